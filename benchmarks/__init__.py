@@ -1,0 +1,1 @@
+"""Measures: workloads, load, streams, records, statistics, engines and launchers."""

@@ -1,0 +1,124 @@
+"""A launch command: an argument list and variables, never a line for a shell."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Self
+
+import msgspec
+
+from benchmarks.errors import BadInput
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
+_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|SECRET|PASSWORD)(_|$)|(^|_)TOKEN$")
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
+
+
+class Command(msgspec.Struct, frozen=True):
+    """Secrets stand in it as placeholders such as $API_KEY, so it can be stored and shown."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        assignments = [f"{name}={_quote(value)}" for name, value in self.env.items()]
+        return " ".join([*assignments, *map(_quote, self.argv)])
+
+    def options(self) -> list[tuple[str, str | None, slice]]:
+        """Each flag, with its value and the place that both take in `argv`."""
+        found = []
+        for index, word in enumerate(self.argv):
+            if _is_flag(word):
+                name, equals, value = word.partition("=")
+                following = self.argv[index + 1] if index + 1 < len(self.argv) else "--"
+                apart = not equals and not _is_flag(following)
+                stem, dot, key = name.partition(".")  # vLLM reads `_` as `-`, and takes `--flag.key` for JSON.
+                flag = stem.replace("_", "-") + dot + key
+                found.append((flag, following if apart else value if equals else None, slice(index, index + 1 + apart)))
+        return found
+
+    def value_of(self, *flags: str) -> str | None:
+        return next((value for flag, value, _ in reversed(self.options()) if flag in flags), None)
+
+    def without(self, *flags: str, takes_value: bool = True) -> Self:
+        argv = list(self.argv)
+        for flag, _, place in reversed(self.options()):
+            if flag.partition(".")[0] in flags:
+                del argv[place if takes_value else slice(place.start, place.start + 1)]
+        return msgspec.structs.replace(self, argv=tuple(argv))
+
+    def plus(self, *words: str) -> Self:
+        return msgspec.structs.replace(self, argv=(*self.argv, *words))
+
+    def with_option(self, flag: str, value: str) -> Self:
+        return self.without(flag).plus(flag, value)
+
+    def placeholders(self) -> set[str]:
+        return {match[1] for word in (*self.argv, *self.env.values()) if (match := _PLACEHOLDER.fullmatch(word))}
+
+    def revealed(self, values: Mapping[str, str]) -> "Command":
+        if missing := self.placeholders() - values.keys():
+            raise BadInput(
+                f"The command uses ${min(missing)}, which is not set. Set it where tailtuner runs, or write its value.",
+                field="command",
+            )
+
+        def reveal(word: str) -> str:
+            return values[word[1:]] if _PLACEHOLDER.fullmatch(word) else word
+
+        return Command(tuple(map(reveal, self.argv)), {name: reveal(value) for name, value in self.env.items()})
+
+
+def parse_command(text: str) -> tuple[Command, dict[str, str]]:
+    """The command, and the secrets taken out of it."""
+    try:
+        words = shlex.split(re.sub(r"\\\r?\n", " ", text))
+    except ValueError as error:
+        raise BadInput(
+            f"The command cannot be read: {str(error).lower()}. Check its quotes.", field="command"
+        ) from None
+    if operator := next((word for word in words if word in _SHELL_OPERATORS or "\0" in word), None):
+        raise BadInput(
+            f"The command holds {operator!r}, but it is not run by a shell. Give one program with its arguments, "
+            "or put the rest in a script.",
+            field="command",
+        )
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+
+    def conceal(name: str, value: str) -> str:
+        if not _SECRET_NAME.search(name) or _PLACEHOLDER.fullmatch(value):
+            return value
+        while name in secrets:
+            name += "_2"
+        secrets[name] = value
+        return f"${name}"
+
+    words = words[1:] if words[:1] == ["env"] and len(words) > 1 and _ASSIGNMENT.fullmatch(words[1]) else words
+    while words and (match := _ASSIGNMENT.fullmatch(words[0])):
+        env[match[1]] = conceal(match[1].upper(), match[2])
+        del words[0]
+    if not words:
+        raise BadInput("The command names no program. Write one such as: vllm serve MODEL.", field="command")
+    argv, name = [], ""
+    for word in words:
+        if _is_flag(word):
+            flag, equals, value = word.partition("=")
+            name = re.sub(r"\W", "_", flag.lstrip("-")).upper()
+            argv += [flag, conceal(name, value)] if equals and _SECRET_NAME.search(name) else [word]
+        elif match := _ASSIGNMENT.fullmatch(word):
+            if _SECRET_NAME.search(match[1].upper()):
+                raise BadInput(f"Put {match[1]}=... before the program, where it is kept secret.", field="command")
+            argv.append(word)
+        else:
+            argv.append(conceal(name, word))
+    return Command(tuple(argv), env), secrets
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and not re.fullmatch(r"-[\d.]+", word)
+
+
+def _quote(word: str) -> str:
+    return f'"{word}"' if _PLACEHOLDER.fullmatch(word) else shlex.quote(word)

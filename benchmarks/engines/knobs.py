@@ -1,0 +1,157 @@
+"""Knobs: their values, and how each kind is written into a command."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchmarks.engines.command import Command
+from benchmarks.errors import BadInput
+from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_RATE_RPS
+
+Value = int | float | str | bool
+Knobs = dict[str, Value]
+
+_SWITCH_WORDS = {
+    "true": True,
+    "on": True,
+    "yes": True,
+    "1": True,
+    "false": False,
+    "off": False,
+    "no": False,
+    "0": False,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knob:
+    """A load knob. Its subclasses are the engine knobs."""
+
+    name: str
+    kind: Literal["int", "float", "switch", "text"] = "int"
+    low: float = 1
+    high: float = 2**31
+    changes_output: bool = False
+
+    def parse(self, text: object) -> Value:
+        word = str(text).strip()
+        if self.kind == "text":
+            if word and word.isprintable() and not word.startswith(("-", "$")):
+                return word
+            raise BadInput(f"{word!r} is not a value for {self.name}. Give text that does not start with - or $.")
+        if self.kind == "switch":
+            if word.lower() in _SWITCH_WORDS:
+                return _SWITCH_WORDS[word.lower()]
+            raise BadInput(f"{word!r} is not a value for {self.name}. Give on or off.")
+        try:
+            number = float(word)
+        except ValueError:
+            number = math.nan
+        if not self.low <= number <= self.high or (self.kind == "int" and not number.is_integer()):
+            sort = "a whole number" if self.kind == "int" else "a number"
+            span = f"of {self.low:g} or more" if self.high == 2**31 else f"from {self.low:g} to {self.high:g}"
+            raise BadInput(f"{word!r} is not a value for {self.name}. Give {sort} {span}.")
+        return int(number) if self.kind == "int" else number
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlagKnob(Knob):
+    flag: str
+
+    def write(self, command: Command, value: Value) -> Command:
+        return command.with_option(self.flag, str(value))
+
+    def read(self, command: Command) -> Value | None:
+        return self._parsed(command.value_of(self.flag))
+
+    def _parsed(self, text: object) -> Value | None:
+        try:
+            return None if text is None else self.parse(text)
+        except BadInput:  # Such as vLLM's "8k": the engine understands it, and we leave it alone.
+            return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchKnob(FlagKnob):
+    kind: Literal["switch"] = "switch"
+
+    @property
+    def _off_flag(self) -> str:
+        return "--no-" + self.flag.removeprefix("--")
+
+    def write(self, command: Command, value: Value) -> Command:
+        return command.without(self.flag, self._off_flag, takes_value=False).plus(
+            self.flag if value else self._off_flag
+        )
+
+    def read(self, command: Command) -> Value | None:
+        given = [flag for flag, _, _ in command.options() if flag in (self.flag, self._off_flag)]
+        return given[-1] == self.flag if given else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationKnob(FlagKnob):
+    """One key of vLLM's speculative settings, which a command can spell in four ways."""
+
+    key: str
+    flag: str = "--speculative-config"
+
+    _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+    _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+    def write(self, command: Command, value: Value) -> Command:
+        settings = self._settings(command)
+        bare = command.without(self.flag, "-sc", *self._SHORTHANDS)
+        if not value or (self.key == "method" and not settings):  # vLLM refuses a width of 0.
+            return bare
+        if self.key == "method" and value == "ngram" != settings.get("method"):
+            settings.pop("model", None)
+        settings = (settings or self._NGRAM) | {self.key: value}
+        return bare.plus(self.flag, json.dumps(settings, separators=(",", ":")))
+
+    def read(self, command: Command) -> Value | None:
+        settings = self._settings(command)
+        return self._parsed(settings.get(self.key)) if settings or self.kind == "text" else 0
+
+    def _settings(self, command: Command) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for flag, value, _ in command.options():
+            stem, _, key = flag.partition(".")
+            if stem in (self.flag, "-sc") and not key:
+                whole = _json_or_text(value)
+                if not isinstance(whole, dict):
+                    raise BadInput(f"{stem} is not a JSON object. Put its JSON in single quotes.", field="command")
+                settings |= {name.replace("-", "_"): each for name, each in whole.items()}
+            elif stem in (self.flag, "-sc") or stem in self._SHORTHANDS:
+                settings[self._SHORTHANDS.get(stem, key.replace("-", "_"))] = _json_or_text(value)
+        return settings
+
+
+def _json_or_text(text: str | None) -> Any:
+    try:
+        return json.loads(text or "")
+    except ValueError:
+        return text
+
+
+LOAD_KNOBS = {
+    "concurrency": Knob(name="concurrency", high=MAX_CONCURRENCY),
+    "rate": Knob(name="rate", kind="float", low=0.001, high=MAX_RATE_RPS),
+}
+
+
+def engine_part(knobs: Knobs) -> Knobs:
+    return {name: value for name, value in knobs.items() if name not in LOAD_KNOBS}
+
+
+def format_value(value: Value | None) -> str:
+    if value is None:
+        return "default"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def format_knobs(knobs: Knobs) -> str:
+    return ", ".join(f"{name} {format_value(value)}" for name, value in knobs.items())

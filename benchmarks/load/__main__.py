@@ -1,0 +1,83 @@
+"""A load process. It reads its plan from its parent, and ends when the pipe from the parent closes."""
+
+import contextlib
+import gc
+import os
+import resource
+import selectors
+import socket
+import sys
+from urllib.parse import urlsplit
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.load.connection import Peer
+from benchmarks.load.driver import Driver
+from benchmarks.load.messages import Batch, Ready, frame, read_message
+
+_WANTED_DESCRIPTORS = 65_536
+
+
+class _Outbox:
+    """Never blocks while the load runs, however slowly the parent reads."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        os.set_blocking(1, False)
+
+    def send(self, message: Batch | Ready) -> None:
+        self._pending += frame(message)
+        if isinstance(message, Batch) and message.final:
+            os.set_blocking(1, True)
+        with contextlib.suppress(BlockingIOError):
+            while self._pending:
+                del self._pending[: os.write(1, self._pending)]
+
+
+def _resolve(endpoint: Endpoint) -> Peer:
+    url = urlsplit(endpoint.url)
+    secure, hostname = url.scheme == "https", url.hostname or ""
+    candidates = socket.getaddrinfo(hostname, url.port or (443 if secure else 80), type=socket.SOCK_STREAM)
+    family, _, _, _, address = next((each for each in candidates[:-1] if _answers(each[0], each[4])), candidates[-1])
+    return Peer(family, address, hostname, endpoint.ssl_context() if secure else None)
+
+
+def _answers(family: int, address: tuple) -> bool:
+    """A name such as localhost has several addresses, and the server may listen on only one."""
+    with contextlib.suppress(OSError), socket.socket(family) as probe:
+        probe.settimeout(2)
+        return probe.connect_ex(address) == 0
+    return False
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def main() -> None:
+    _allow_many_connections()
+    plan = read_message(sys.stdin.buffer)
+    if plan is None:
+        return
+    outbox = _Outbox()
+    driver = Driver(plan, _resolve(plan.endpoint), outbox.send)
+    gc.disable()  # A collection pauses the loop for milliseconds, and nothing here makes cycles.
+    driver.prepare()
+    outbox.send(Ready())
+    start = read_message(sys.stdin.buffer)
+    if start is None:
+        return
+    driver.selector.register(sys.stdin, selectors.EVENT_READ, lambda _: driver.stop())
+    driver.run(start.at)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BrokenPipeError:
+        pass  # The parent has gone.
+    except OSError as error:
+        sys.exit(str(error))
+    os._exit(0)  # Freeing thousands of connections one by one would only delay the report.

@@ -1,0 +1,198 @@
+"""The event loop of a load process. Sends come first: a read can wait, because the kernel has stamped it."""
+
+import math
+import select
+import selectors
+from collections import deque
+from collections.abc import Callable
+from time import monotonic, process_time
+
+from benchmarks.load.connection import Connection, Peer
+from benchmarks.load.feeds import ClosedFeed, Feed, OpenFeed
+from benchmarks.load.messages import Batch, Plan
+from benchmarks.load.pool import Pool
+from benchmarks.load.recorder import Recorder
+from benchmarks.load.reply import Failure
+from benchmarks.load.request import Request
+from benchmarks.record_layout import UNFINISHED
+
+_LONGEST_WAIT_S = 0.004  # A wait that overruns this shows that the process was not running.
+_CHORE_INTERVAL_S = 0.1
+_LOOK_AHEAD_S = 0.25
+_LONGEST_PREPARATION_S = 1.0
+_MAX_SPARE_CONNECTIONS = 256
+_STOPPED = Failure(UNFINISHED, "The run was stopped first.")
+
+
+class Driver:
+    def __init__(self, plan: Plan, peer: Peer, report: Callable[[Batch], None]) -> None:
+        self._load, self._report = plan.load, report
+        self._closed_loop = plan.load.concurrency is not None
+        self._feed: Feed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
+        self.selector = selectors.DefaultSelector()
+        self._pool = Pool(peer, self.selector, self)
+        self._recorder = Recorder(plan.endpoint)
+        self._limit = plan.load.max_in_flight or math.inf
+        self._unsent: deque[Request] = deque()  # Due, and waiting for a connection.
+        self._busy: dict[Connection, None] = {}
+        self._in_flight = self._resent = 0
+        self._slot_freed_at = self._start_at = self._cpu_at_start_s = 0.0
+        self._server_closes = False
+        self._stopped_at: float | None = None
+        self.watched_until = self._polled_at = monotonic()
+
+    def prepare(self) -> None:
+        """Opens the connections that the first requests need."""
+        give_up_at, expected = monotonic() + _LONGEST_PREPARATION_S, -1
+        while monotonic() < give_up_at:
+            before, expected = expected, self._look_ahead(0.0)
+            if before == expected and not self._pool.opening:
+                break
+            self._poll(0.001 if self._pool.opening else 0.0, sending=False)
+
+    def run(self, start_at: float) -> None:
+        self._start_at, self._cpu_at_start_s = start_at, process_time()
+        self.watched_until = self._polled_at = chores_at = look_ahead_at = monotonic()
+        while self._stopped_at is None and (self._in_flight or self._feed.next_due_s < math.inf):
+            self._send_due()
+            now = monotonic()
+            if now >= look_ahead_at:
+                look_ahead_at = now + 0.001
+                self._look_ahead(now - start_at)
+            if now >= chores_at:
+                chores_at = now + _CHORE_INTERVAL_S
+                self._expire(now)
+                self._report(self._batch())
+            next_at = start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
+            self._poll(min(next_at - monotonic(), _LONGEST_WAIT_S), sending=True)
+        if self._stopped_at is not None:
+            self._record_unfinished(self._stopped_at)
+        self._report(self._batch(final=True))
+
+    def stop(self) -> None:
+        self._stopped_at = self._stopped_at or monotonic()
+
+    def opened(self, connection: Connection) -> None:
+        self._pool.put(connection)
+        if self._closed_loop and self._unsent:  # A user's request is due only once there is a line to send it on.
+            self._unsent[0].due_at = self._unsent[0].released_at = monotonic()
+        self._send_waiting()
+
+    def open_failed(self, connection: Connection, failure: Failure) -> None:
+        if len(self._unsent) > len(self._pool.opening):
+            self._finish(self._unsent.popleft(), failure, monotonic())
+
+    def closed(self, connection: Connection) -> None:
+        self._pool.forget(connection)
+        self._busy.pop(connection, None)
+
+    def answered(self, connection: Connection, request: Request, failure: Failure | None, at: float) -> None:
+        if connection.is_closed:
+            self._server_closes = self._server_closes or failure is None
+        else:
+            del self._busy[connection]
+            self._pool.put(connection)
+        self._finish(request, failure, at)
+
+    def unread(self, request: Request) -> None:
+        request.resent = self._server_closes = True
+        self._resent += 1
+        self._unsent.appendleft(request)
+
+    def _poll(self, wait_s: float, *, sending: bool) -> None:
+        called_at, wait_s = monotonic(), max(wait_s, 0.0)
+        if wait_s > 0.002:
+            ready = self.selector.select(wait_s - 0.001)
+        else:  # epoll rounds its timeout up to a millisecond, and select does not.
+            if wait_s:
+                select.select([self.selector], [], [], wait_s)
+            ready = self.selector.select(0)
+        now = monotonic()
+        attentive_s = min(now - called_at, wait_s)
+        self.watched_until, self._polled_at = self._polled_at + attentive_s, now
+        for key, events in ready:
+            key.data(events)
+            if sending and (self._unsent or monotonic() >= self._start_at + self._feed.next_due_s):
+                self._send_due()
+
+    def _send_due(self) -> None:
+        feed = self._feed
+        while self._stopped_at is None and self._in_flight < self._limit:
+            due_at = self._start_at + feed.next_due_s
+            if due_at > monotonic():
+                break
+            request = feed.take()
+            request.due_at, request.released_at = due_at, max(due_at, self._slot_freed_at)
+            self._in_flight += 1
+            self._unsent.append(request)
+            self._send_waiting()
+            if self._unsent:  # Out of connections: let the loop open some before taking more.
+                break
+        self._send_waiting()
+        if self._unsent:
+            self._top_up(spare=0)
+
+    def _send_waiting(self) -> None:
+        while self._unsent and self._stopped_at is None and (connection := self._pool.take()):
+            self._busy[connection] = None
+            connection.send(self._unsent.popleft())
+
+    def _look_ahead(self, now_s: float) -> int:
+        expected = self._feed.prepare(now_s + max(_LOOK_AHEAD_S, 2 * self._pool.handshake_s))
+        if self._server_closes and self._closed_loop:
+            expected += min(self._in_flight, _MAX_SPARE_CONNECTIONS)
+        room = self._limit if self._server_closes else self._limit - self._in_flight
+        self._top_up(spare=int(min(expected, room)))
+        return expected + len(self._pool.idle)
+
+    def _top_up(self, *, spare: int) -> None:
+        failure = self._pool.top_up(needed=len(self._unsent), spare=spare)
+        if failure and self._unsent:
+            self._finish(self._unsent.popleft(), failure, monotonic())
+
+    def _finish(self, request: Request, failure: Failure | None, at: float) -> None:
+        self._recorder.add(request, failure, ended_at=at, start_at=self._start_at)
+        if self._in_flight == self._limit:
+            self._slot_freed_at = at
+        self._in_flight -= 1
+        self._feed.ended(at - self._start_at, ok=failure is None)
+
+    def _expire(self, now: float) -> None:
+        self._pool.expire(now)
+        oldest_allowed = now - self._load.timeout_s
+        timeout = Failure("timeout", f"No complete reply within {self._load.timeout_s:g} s.")
+        for connection in list(self._busy):
+            request = connection.request
+            assert request
+            if request.reply.done:
+                if now - connection.read_at > _CHORE_INTERVAL_S:  # The stream is over, but the response stays open.
+                    connection.abandon(request.reply.close(whole=False))
+            elif request.released_at < oldest_allowed:
+                connection.abandon(timeout)
+        while self._unsent and self._unsent[0].released_at < oldest_allowed:
+            self._finish(self._unsent.popleft(), timeout, now)
+
+    def _record_unfinished(self, at: float) -> None:
+        for connection in list(self._busy):
+            assert connection.request
+            reply = connection.request.reply
+            connection.abandon(reply.close(whole=False) if reply.done else _STOPPED)
+        while self._unsent:
+            self._finish(self._unsent.popleft(), _STOPPED, at)
+        for due_s, shape in self._feed.overdue(at - self._start_at):
+            request = Request(shape, b"")
+            request.due_at = self._start_at + due_s
+            self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
+
+    def _batch(self, *, final: bool = False) -> Batch:
+        rows, labels = self._recorder.drain()
+        return Batch(
+            rows=rows,
+            labels=labels,
+            in_flight=self._in_flight,
+            cpu_s=process_time() - self._cpu_at_start_s,
+            resent=self._resent,
+            shortage=self._pool.shortage,
+            stopped_at_s=None if self._stopped_at is None else self._stopped_at - self._start_at,
+            final=final,
+        )

@@ -1,0 +1,177 @@
+"""The parent's side of a load: starts the processes together, and collects what they record."""
+
+import contextlib
+import math
+import os
+import queue
+import secrets
+import subprocess
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from benchmarks.errors import CannotMeasure
+from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
+from benchmarks.processes import environment_without_secrets, python_module
+from benchmarks.records import ROW_DTYPE, Records
+from benchmarks.reports.conditions import ClientState
+from benchmarks.workloads.data import Trace
+from benchmarks.workloads.schedule import trace_rows
+
+_TOKENS_PER_PROCESS_S = 40_000  # Leaves a process over half of its core, for bursts.
+_USERS_PER_PROCESS = 512
+_READY_TIMEOUT_S = 30.0
+_START_DELAY_S = 0.02
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    elapsed_s: float
+    records: Records  # Of the requests that ended since the last progress.
+    in_flight: int
+
+
+def process_count(plan: Plan, cores: int) -> int:
+    load, data = plan.load, plan.workload.data
+    if load.max_in_flight:  # One limit cannot be shared exactly between processes.
+        return 1
+    if load.concurrency:
+        needed = load.concurrency / _USERS_PER_PROCESS
+    elif isinstance(data, Trace) and load.replays_trace:
+        rows = trace_rows(data, load)
+        span_s = max(data.starts_s[rows[-1]] - data.starts_s[rows[0]], 1.0) / load.speed
+        needed = sum(data.outputs[rows.start : rows.stop]) / span_s / _TOKENS_PER_PROCESS_S
+    else:
+        needed = (load.rate_rps or 0) * (plan.workload.output_lengths.typical + 10) / _TOKENS_PER_PROCESS_S
+    # One core is left to the parent, and to a server on the same machine.
+    wanted = load.processes or max(1, min(math.ceil(needed), cores - 1))
+    return min(wanted, load.concurrency or wanted)
+
+
+class LoadGenerator:
+    """A context in which the load runs. Call `collect` until `finished`."""
+
+    def __init__(self, plan: Plan) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._plan = msgspec.structs.replace(plan, nonce=secrets.token_hex(8), shards=process_count(plan, cores))
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._inbox: queue.SimpleQueue[tuple[int, Ready | Batch | None]] = queue.SimpleQueue()
+        self._latest: dict[int, Batch] = {}
+        self._cleanup = contextlib.ExitStack()
+        self._start_at = 0.0
+        self.failure: CannotMeasure | None = None  # Set when a process dies; what it had sent is still collected.
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as cleanup:
+            self._stderr = cleanup.enter_context(tempfile.TemporaryFile())
+            cleanup.callback(self._end_processes)
+            self._start()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._cleanup.close()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._start_at
+
+    @property
+    def finished(self) -> bool:
+        return self.failure is not None or sum(batch.final for batch in self._latest.values()) == self._plan.shards
+
+    @property
+    def stopped_at_s(self) -> float | None:
+        stops_s = [batch.stopped_at_s for batch in self._latest.values() if batch.stopped_at_s is not None]
+        return min(stops_s, default=None)
+
+    @property
+    def client_state(self) -> ClientState:
+        batches = self._latest.values()
+        return ClientState(
+            processes=self._plan.shards,
+            cpu_share=max((batch.cpu_s for batch in batches), default=0.0) / max(self.elapsed_s, 0.1),
+            resent=sum(batch.resent for batch in batches),
+            shortage=next((batch.shortage for batch in batches if batch.shortage), ""),
+        )
+
+    def collect(self, wait_s: float) -> Progress:
+        """Waits that long, or until the load is finished."""
+        until, parts = time.monotonic() + wait_s, []
+        while not self.finished:
+            try:
+                shard, batch = self._inbox.get(timeout=max(until - time.monotonic(), 0))
+            except queue.Empty:
+                break
+            if isinstance(batch, Batch):
+                self._latest[shard] = batch
+                parts.append(Records(np.frombuffer(batch.rows, ROW_DTYPE), batch.labels))
+            elif shard not in self._latest or not self._latest[shard].final:
+                self.failure = self._death(shard)
+        in_flight = sum(batch.in_flight for batch in self._latest.values())
+        return Progress(elapsed_s=self.elapsed_s, records=Records.join(parts), in_flight=in_flight)
+
+    def stop(self) -> None:
+        """The requests in flight are recorded as unfinished."""
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                assert process.stdin
+                process.stdin.close()
+
+    def _start(self) -> None:
+        for shard in range(self._plan.shards):
+            process = subprocess.Popen(
+                python_module("benchmarks.load"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                env=environment_without_secrets(),
+                process_group=0,  # Ctrl-C is for the parent, which then stops the load in good order.
+            )
+            self._processes.append(process)
+            threading.Thread(target=self._read, args=(shard, process), daemon=True).start()
+        for shard in range(self._plan.shards):
+            self._send(shard, msgspec.structs.replace(self._plan, shard=shard))
+        for _ in self._processes:
+            try:
+                shard, message = self._inbox.get(timeout=_READY_TIMEOUT_S)
+            except queue.Empty:
+                raise CannotMeasure("A load process did not get ready. Check that this machine has CPU free.") from None
+            if message is None:
+                raise self._death(shard)
+        self._start_at = time.monotonic() + _START_DELAY_S
+        for shard in range(self._plan.shards):
+            self._send(shard, Start(self._start_at))
+
+    def _send(self, shard: int, message: Plan | Start) -> None:
+        pipe = self._processes[shard].stdin
+        assert pipe
+        with contextlib.suppress(BrokenPipeError):  # Its reader reports the death.
+            pipe.write(frame(message))
+            pipe.flush()
+
+    def _read(self, shard: int, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout
+        with process.stdout:
+            while (message := read_message(process.stdout)) is not None:
+                self._inbox.put((shard, message))
+        self._inbox.put((shard, None))
+
+    def _death(self, shard: int) -> CannotMeasure:
+        status = self._processes[shard].wait()
+        self._stderr.seek(0)
+        last_line = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = last_line or f"exit status {status}"
+        return CannotMeasure(f"A load process ended early ({cause}). Check this machine's memory and limits.")
+
+    def _end_processes(self) -> None:
+        self.stop()
+        for process in self._processes:
+            process.kill()
+            process.wait()

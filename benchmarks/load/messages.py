@@ -1,0 +1,59 @@
+"""What passes through the pipes between a load process and its parent."""
+
+import struct
+from typing import IO, Any
+
+import msgspec
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.workloads.spec import Load, Workload
+from benchmarks.workloads.text import TokenScale
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    endpoint: Endpoint
+    model: str
+    workload: Workload
+    load: Load
+    scale: TokenScale = TokenScale()
+    context_tokens: int | None = None
+    speaks_vllm: bool = False  # Takes `cache_salt` and `continuous_usage_stats`, which some engines reject.
+    nonce: str = ""
+    shard: int = 0
+    shards: int = 1
+
+
+class Start(msgspec.Struct, tag=True):
+    at: float  # On the monotonic clock, which the processes of one machine share.
+
+
+class Ready(msgspec.Struct, tag=True):
+    pass
+
+
+class Batch(msgspec.Struct, kw_only=True, tag=True):
+    rows: bytes  # Of the requests that ended since the last batch.
+    labels: list[str]
+    in_flight: int
+    cpu_s: float
+    resent: int
+    shortage: str
+    stopped_at_s: float | None = None
+    final: bool = False
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def read_message(pipe: IO[bytes]) -> Any:
+    """The next message, or None once the other side has gone."""
+    header = pipe.read(_LENGTH.size)
+    if len(header) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack(header)
+    payload = pipe.read(length)
+    return msgspec.msgpack.decode(payload, type=Plan | Start | Ready | Batch) if len(payload) == length else None

@@ -1,0 +1,185 @@
+"""Reads one OpenAI chat or completions stream, and keeps only its timing, counts and fate."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from benchmarks.load.sse import MAX_EVENT_BYTES, EventParser, EventTooLarge
+from benchmarks.server_errors import error_text
+
+_KEPT_BODY_BYTES = 4096
+_MAX_COUNT = 2**31 - 1
+
+
+class _Delta(msgspec.Struct, gc=False):
+    role: Any = None
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    refusal: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    audio: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+
+
+class Reply:
+    __slots__ = (
+        "_blanks",
+        "_body",
+        "_finish_reason",
+        "_first_blank_at",
+        "_last_blank_at",
+        "_parser",
+        "_saw_event",
+        "done",
+        "failure",
+        "first_at",
+        "http_status",
+        "last_at",
+        "outputs",
+        "prompt_tokens",
+        "usage_tokens",
+    )
+
+    def __init__(self) -> None:
+        self._parser = EventParser()
+        self._body = b""
+        self._finish_reason: str | None = None
+        self._blanks = 0
+        self._first_blank_at = self._last_blank_at = 0.0
+        self._saw_event = False
+        self.http_status = 200
+        self.done = False  # [DONE] came, or a failure did: nothing after it counts.
+        self.failure: Failure | None = None
+        self.first_at: float | None = None
+        self.last_at = 0.0
+        self.outputs = 0  # Chunks that held generated output.
+        self.prompt_tokens: int | None = None
+        self.usage_tokens: int | None = None
+
+    def feed(self, body: bytes, at: float) -> None:
+        if not self._saw_event:
+            self._body += body[: _KEPT_BODY_BYTES - len(self._body)]
+            if self.http_status != 200:
+                return
+        try:
+            for event_type, data in self._parser.feed(body):
+                if not self.done:
+                    self._take(event_type, data, at)
+        except EventTooLarge:
+            self._fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
+
+    def close(self, *, whole: bool) -> Failure | None:
+        """Settles the outcome. `whole` says that HTTP's own framing ended properly."""
+        if self.http_status != 200:
+            return Failure(f"http_{self.http_status}", error_text(self._body) or "The response had no body.")
+        if self.failure:
+            return self.failure
+        if whole and not self._saw_event:
+            if self._body.lstrip().startswith((b"{", b"<")):
+                return Failure("not_a_stream", f"The response is not an event stream: {error_text(self._body)}")
+            return Failure("empty", "The stream held no event.")
+        if not (self.done or (whole and self._finish_reason)):
+            how = "ended with neither a finish reason nor [DONE]" if whole else "was cut off before its end"
+            return Failure("truncated", f"The stream {how}.")
+        self._count_blank_tokens()
+        return Failure("empty", "The stream held no generated output.") if self.first_at is None else None
+
+    def _take(self, event_type: bytes, data: bytes, at: float) -> None:
+        self._saw_event = True
+        if event_type == b"error":
+            return self._fail("stream_error", error_text(data))
+        try:
+            chunk = _decode(data)
+        except (ValueError, RecursionError):
+            return self._take_other(event_type, data, at)
+        if chunk.error or chunk.object == "error":
+            return self._fail("stream_error", error_text(data))
+        if chunk.choices:
+            choice = chunk.choices[0]
+            delta = choice.delta
+            text = choice.text if delta is None else delta.content
+            if text or (delta is not None and _holds_other_output(delta)) or self._usage_grew(chunk.usage, choice):
+                self.outputs += 1
+                self.last_at = at
+                if self.first_at is None:
+                    self.first_at = at
+            elif text == "" and (delta is None or not delta.role):
+                self._first_blank_at = self._first_blank_at if self._blanks else at
+                self._last_blank_at = at
+                self._blanks += 1
+            if choice.finish_reason:
+                self._finish_reason = choice.finish_reason
+                if choice.finish_reason in ("error", "abort"):
+                    self._fail("stream_error", f"The server ended the reply with finish reason {choice.finish_reason}.")
+        if (usage := chunk.usage) is not None:
+            if usage.completion_tokens and 0 < usage.completion_tokens <= _MAX_COUNT:
+                self.usage_tokens = usage.completion_tokens
+            if usage.prompt_tokens and 0 < usage.prompt_tokens <= _MAX_COUNT:
+                self.prompt_tokens = usage.prompt_tokens
+
+    def _take_other(self, event_type: bytes, data: bytes, at: float) -> None:
+        repaired = data.decode(errors="replace").encode()  # The specification replaces bytes that are not UTF-8.
+        if repaired != data:
+            self._take(event_type, repaired, at)
+        elif data.strip() == b"[DONE]":
+            self.done = True
+        elif data.strip() and event_type in (b"", b"message"):  # Other types, such as pings, are not for us.
+            self._fail("malformed", f"An event is not an OpenAI chunk: {error_text(data)}")
+
+    def _usage_grew(self, usage: _Usage | None, choice: _Choice) -> bool:
+        """Special tokens and partial characters have no text, but running usage shows them."""
+        if usage is None or not usage.completion_tokens:
+            return False
+        if self.usage_tokens is None:  # A lone total on the closing chunk says nothing about that chunk.
+            return not choice.finish_reason and usage.completion_tokens > self.outputs
+        return usage.completion_tokens > self.usage_tokens
+
+    def _count_blank_tokens(self) -> None:
+        """Without running usage, chunks of empty text were tokens if the total needs exactly them."""
+        if not self._blanks or self.usage_tokens != self.outputs + self._blanks:
+            return
+        if self.outputs or self._finish_reason == "length":
+            self.first_at = self._first_blank_at if self.first_at is None else min(self.first_at, self._first_blank_at)
+            self.last_at = max(self.last_at, self._last_blank_at)
+
+    def _fail(self, kind: str, message: str) -> None:
+        if not self.done:
+            self.failure, self.done = Failure(kind, message), True
+
+
+def _holds_other_output(delta: _Delta) -> bool:
+    return bool(
+        delta.reasoning
+        or delta.reasoning_content
+        or delta.tool_calls
+        or delta.function_call
+        or delta.refusal
+        or delta.audio
+    )

@@ -1,0 +1,90 @@
+"""One request: its bytes, and what is known of it while it is under way."""
+
+import math
+from random import Random
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from benchmarks.load.messages import Plan
+from benchmarks.load.reply import Reply
+from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.schedule import Shape
+from benchmarks.workloads.text import WORDS, PromptWriter
+
+ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+
+
+class Request:
+    __slots__ = ("blind_s", "due_at", "payload", "released_at", "reply", "resent", "sent_at", "shape")
+
+    def __init__(self, shape: Shape, payload: bytes) -> None:
+        self.shape, self.payload = shape, payload
+        self.reply = Reply()
+        self.due_at = self.sent_at = math.nan
+        self.released_at = math.nan  # Later than `due_at` only when the limit on requests in flight held it back.
+        self.blind_s = 0.0  # By how much a token's timestamp may be late, because we were busy.
+        self.resent = False
+
+
+def prompt_fields(api: str, text: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
+
+
+class RequestBuilder:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._writer = PromptWriter(
+            nonce=plan.nonce,
+            shard=plan.shard,
+            scale=plan.scale,
+            shared_prefix_tokens=plan.workload.shared_prefix_tokens,
+        )
+        url = urlsplit(plan.endpoint.url)
+        headers = {
+            "host": url.netloc,
+            "user-agent": "tailtuner",
+            "accept": "text/event-stream",
+            "accept-encoding": "identity",
+            "content-type": "application/json",
+        } | plan.endpoint.request_headers()
+        lines = [f"POST {url.path}{ROUTES[plan.workload.api]} HTTP/1.1", *map(": ".join, headers.items())]
+        self._head = "\r\n".join([*lines, "content-length: "]).encode()
+        running_usage = {"continuous_usage_stats": True} if plan.speaks_vllm else {}
+        self._common = {"model": plan.model, "stream": True, "stream_options": {"include_usage": True} | running_usage}
+
+    def build(self, shape: Shape) -> Request:
+        data = self._plan.workload.data
+        if isinstance(data, PromptSet):
+            fields = self._own_prompt(data, shape)
+        else:
+            shape = self._fitted(shape)
+            # Rows drawn at random repeat, so their prefix blocks would be cache hits that the trace never had.
+            blocks = data.blocks_of(shape.row) if isinstance(data, Trace) and self._plan.load.replays_trace else ()
+            fields = prompt_fields(self._plan.workload.api, self._writer.write(shape.prompt_tokens, blocks))
+            fields["ignore_eos"] = True
+        body = msgspec.json.encode(self._common | fields | {"max_tokens": shape.output_tokens})
+        return Request(shape, b"%s%d\r\n\r\n%s" % (self._head, len(body), body))
+
+    def _fitted(self, shape: Shape) -> Shape:
+        context = self._plan.context_tokens
+        if not self._plan.load.clip_to_context or not context or shape.prompt_tokens + shape.output_tokens <= context:
+            return shape
+        output_tokens = min(shape.output_tokens, max(context // 2, context - shape.prompt_tokens))
+        return shape._replace(prompt_tokens=context - output_tokens, output_tokens=output_tokens)
+
+    def _own_prompt(self, prompts: PromptSet, shape: Shape) -> dict[str, Any]:
+        """Prompts share the cache within one pass over the file, as in production, and with nothing before it."""
+        passes, index = divmod(shape.row, len(prompts))
+        prompt, salt = prompts.prompts[index], f"{self._plan.nonce}-{passes}"
+        fields: dict[str, Any] = {}
+        marker = ""
+        if self._plan.speaks_vllm:
+            fields["cache_salt"] = salt
+        else:
+            marker = " ".join(Random(salt).choices(WORDS, k=4)) + "\n"
+        if self._plan.workload.api == "completions":
+            return fields | {"prompt": marker + prompt.text}
+        first, *others = prompt.messages
+        return fields | {"messages": [first | {"content": marker + first["content"]}, *others]}

@@ -1,0 +1,20 @@
+"""What every process that tailtuner starts has in common."""
+
+import os
+import sys
+
+_SECRET_VARIABLES = ("DATABASE_URL", "REDIS_URL", "DJANGO_SETTINGS_MODULE")
+_SECRET_PREFIXES = ("TAILTUNER_SECRET", "TAILTUNER_TOKEN", "TAILTUNER_API_KEY", "TAILTUNER_ADMIN", "CELERY_")
+
+
+def python_module(name: str) -> list[str]:
+    # -P keeps the working directory off the path: vLLM's own checkout has a folder called `benchmarks`.
+    return [sys.executable, "-P", "-m", name]
+
+
+def environment_without_secrets() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _SECRET_VARIABLES and not name.startswith(_SECRET_PREFIXES)
+    }

@@ -1,0 +1,114 @@
+"""Records are the truth: one flat row per request, from which every figure is computed."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from benchmarks.errors import BadInput
+from benchmarks.record_layout import FIELDS, MAX_LABELS
+
+ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
+CHUNK_FORMAT = 1
+LABEL_COLUMNS = ("status", "error", "cohort")
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    rows: NDArray[Any]
+    labels: Sequence[str] = ("",)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        return self.rows[column]
+
+    def where(self, selection: Mask | NDArray[np.intp] | slice) -> "Records":
+        return Records(self.rows[selection], self.labels)
+
+    @property
+    def ok(self) -> Mask:
+        return self["status"] == 0
+
+    def latency_s(self, metric: str) -> Floats:
+        """NaN where the request failed, or has no such figure."""
+        tokens = self["output_tokens"]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if metric == "tpot":
+                values = np.where(tokens > 1, (self["e2e_s"] - self["ttft_s"]) / (tokens - 1), np.nan)
+            elif metric == "e2e_per_token":
+                values = np.where(tokens > 0, self["e2e_s"] / tokens, np.nan)
+            else:
+                values = self[f"{metric}_s"]
+        return np.where(self.ok, values, np.nan)
+
+    @classmethod
+    def empty(cls) -> "Records":
+        return cls(np.zeros(0, ROW_DTYPE))
+
+    @classmethod
+    def from_columns(cls, *, labels: Sequence[str] = ("",), **columns: ArrayLike) -> "Records":
+        """Columns that are left out get the value that a punctual client and a truthful server would give."""
+        rows = np.zeros(np.size(columns["due_s"]), ROW_DTYPE)
+        for name, values in columns.items():
+            rows[name] = values
+        defaults = {
+            "sent_s": rows["due_s"],
+            "ended_s": rows["due_s"] + np.nan_to_num(rows["e2e_s"]),
+            "asked_prompt_tokens": rows["prompt_tokens"],
+            "asked_output_tokens": rows["output_tokens"],
+        }
+        for name in defaults.keys() - columns.keys():
+            rows[name] = defaults[name]
+        return cls(rows, labels)
+
+    @classmethod
+    def join(cls, parts: Iterable["Records"], *, count: int | None = None) -> "Records":
+        """Merges parts in the order due. With `count`, parts are read one by one, which halves the peak memory."""
+        if count is None:
+            parts = list(parts)
+            count = sum(map(len, parts))
+        rows, filled = np.empty(count, ROW_DTYPE), 0
+        numbers = {"": 0}
+        for part in parts:
+            share = rows[filled : filled + len(part)]
+            share[:] = part.rows
+            renumbered = np.array([numbers.setdefault(label, len(numbers)) for label in part.labels])
+            for column in LABEL_COLUMNS:
+                share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
+            filled += len(part)
+        rows = rows[:filled]
+        order = np.argsort(rows["due_s"], kind="stable")
+        for name, _ in FIELDS:
+            rows[name] = rows[name][order]
+        return cls(rows, tuple(numbers))
+
+    def encode(self) -> bytes:
+        chunk = _Chunk(
+            format=CHUNK_FORMAT,
+            labels=list(self.labels),
+            columns={name: self[name].tobytes() for name, _ in FIELDS},
+        )
+        return zlib.compress(msgspec.msgpack.encode(chunk), 1)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Records":
+        chunk = msgspec.msgpack.decode(zlib.decompress(data), type=_Chunk)
+        if chunk.format > CHUNK_FORMAT:
+            raise BadInput(f"These records are in format {chunk.format}, from a newer tailtuner. Upgrade to read them.")
+        columns = {name: np.frombuffer(values, ROW_DTYPE[name]) for name, values in chunk.columns.items()}
+        return cls.from_columns(labels=chunk.labels, **columns)
+
+
+class _Chunk(msgspec.Struct):
+    format: int
+    labels: list[str]
+    columns: dict[str, bytes]

@@ -1,0 +1,1 @@
+"""Figures computed from records, whether measured, imported or simulated."""

@@ -1,0 +1,108 @@
+"""The report of a run: the one place where records become figures."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from benchmarks.records import Floats, Records
+from benchmarks.reports.client_check import check_client
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, good_requests, judge, worst
+from benchmarks.reports.warnings import find_warnings, warning
+from benchmarks.reports.window import Window, find_window
+from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.stats.quantiles import Sample
+from benchmarks.stats.rates import rate_interval
+from benchmarks.workloads.spec import Load
+
+REPORT_FORMAT = 1
+PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+Report = dict[str, Any]
+
+
+def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
+    """`records` are the whole run's, warm-up included, in the order due."""
+    window = find_window(records, load, conditions.stopped_at_s)
+    due, ok_count = window.due, int(window.due.ok.sum())
+    objectives = [judge(due, objective) for objective in slo]
+    client, limitation = check_client(due, slo, conditions.client)
+    cut_short = conditions.stopped_at_s is not None
+    if limitation or cut_short:
+        objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
+    trusted = bool(ok_count) and not limitation and not cut_short
+    report: Report = {
+        "format": REPORT_FORMAT,
+        "source": conditions.source,
+        "verdict": worst([objective["verdict"] for objective in objectives]),
+        "within_slo": trusted and all(objective["within"] for objective in objectives) if slo else None,
+        "objectives": objectives,
+        "window": {"start_s": window.start_s, "end_s": window.end_s, "span_s": window.span_s},
+        "requests": {"sent": len(due), "ok": ok_count, "failed": len(due) - ok_count},
+        "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
+        "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
+        **{f"{metric}_ms": latency_figures(due.latency_s(metric)) for metric in METRIC_LABELS},
+        **_rates(records, window, slo),
+        **_offered_and_achieved(due, window, load),
+        "attainment": float(good_requests(due, slo).mean()) if len(due) else None,
+        "energy": None,
+        "client": client,
+        "errors": _errors(due),
+    }
+    limited = [warning("client_limited", limitation)] if limitation else []
+    return report | {"warnings": limited + find_warnings(report, due, load, conditions)}
+
+
+def latency_figures(values_s: Floats) -> dict[str, Any] | None:
+    values_ms = values_s[~np.isnan(values_s)] * 1000
+    if not len(values_ms):
+        return None
+    sample = Sample(values_ms)
+    intervals = {}
+    for name, level in PERCENTILES.items():
+        value, high = sample.percentile(level), sample.upper_bound(level, ALPHA / 2)
+        low = min(sample.lower_bound(level, ALPHA / 2), value)
+        intervals[name] = [low, max(high, value) if math.isfinite(high) else None]
+    return {
+        "mean": float(values_ms.mean()),
+        **{name: sample.percentile(level) for name, level in PERCENTILES.items()},
+        "max": float(values_ms.max()),
+        "count": len(values_ms),
+        "intervals": intervals,
+    }
+
+
+def _rates(records: Records, window: Window, slo: Slo) -> Report:
+    completed = window.completed(records)
+    rates: Report = {}
+    for name, counted in (("throughput", records.ok), ("goodput", good_requests(records, slo))):
+        times_s = records["ended_s"][completed & counted]
+        rates[f"{name}_count"] = len(times_s)
+        rates[f"{name}_rps"] = len(times_s) / window.span_s if window.span_s else None
+        interval = rate_interval(times_s, window.start_s, window.end_s) if window.span_s else None
+        rates[f"{name}_interval_rps"] = interval and list(interval)
+    tokens = int(records["output_tokens"].sum(where=completed & records.ok, dtype=np.int64))
+    return rates | {"output_tokens_per_s": tokens / window.span_s if window.span_s else None}
+
+
+def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:
+    """The rate at which requests were due, and the rate at which they really left. A closed loop offers no rate."""
+    offered_rps = achieved_rps = None
+    sent_s = due["sent_s"][~np.isnan(due["sent_s"])]
+    timed = load.duration_s is not None and not load.replays_trace
+    due_span_s = window.span_s if timed else float(np.ptp(due["due_s"])) if len(due) else 0.0
+    if due_span_s and len(sent_s):
+        ends = 0 if timed else 1  # N requests have N - 1 gaps.
+        offered_rps = (len(due) - ends) / due_span_s if load.concurrency is None else None
+        achieved_rps = (len(sent_s) - ends) / max(due_span_s, float(sent_s.max()) - window.start_s)
+    return {"offered_rps": offered_rps, "achieved_rps": achieved_rps}
+
+
+def _errors(due: Records) -> list[dict[str, Any]]:
+    errors = []
+    for status in np.unique(due["status"][~due.ok]):
+        messages = due["error"][due["status"] == status]
+        example = due.labels[int(np.bincount(messages).argmax())]
+        errors.append({"kind": due.labels[status], "count": len(messages), "example": example})
+    return sorted(errors, key=lambda error: -error["count"])

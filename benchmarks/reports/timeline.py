@@ -1,0 +1,57 @@
+"""A run second by second. The live chart and the finished report draw the same points."""
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from benchmarks.records import Records
+from benchmarks.reports.objectives import good_requests
+from benchmarks.slo import METRIC_LABELS, Slo
+
+ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
+_MAX_POINTS = 600
+
+Point = dict[str, Any]
+
+
+class Timeline:
+    def __init__(self, slo: Slo, *, rolling_steps: int = ROLLING_S) -> None:
+        self._slo = slo
+        self._recent: deque[Records] = deque(maxlen=rolling_steps)
+        self._time_s = 0.0
+
+    def add(self, ended: Records, *, time_s: float, in_flight: int) -> Point:
+        """`ended` are the requests that ended since the last point."""
+        step_s, self._time_s = time_s - self._time_s, time_s
+        self._recent.append(ended)
+        whole_step = step_s >= 0.5  # The sliver at a run's end would draw a spike.
+        point: Point = {
+            "time_s": round(time_s, 2),
+            "in_flight": in_flight,
+            "ended": len(ended),
+            "errors": int((~ended.ok).sum()),
+            "throughput_rps": round(int(ended.ok.sum()) / step_s, 2) if whole_step else None,
+            "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if whole_step else None,
+        }
+        for metric in METRIC_LABELS:
+            values_ms = np.concatenate([part.latency_s(metric) for part in self._recent]) * 1000
+            values_ms = values_ms[~np.isnan(values_ms)]
+            point[metric] = np.percentile(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
+        return point
+
+
+def whole_timeline(records: Records, slo: Slo) -> list[Point]:
+    if not len(records):
+        return []
+    order = np.argsort(records["ended_s"])
+    ended_s = records["ended_s"][order]
+    step_s = max(1, math.ceil(ended_s[-1] / _MAX_POINTS))
+    times_s = np.append(np.arange(step_s, ended_s[-1], step_s), ended_s[-1])
+    ends, dues = np.searchsorted(ended_s, times_s, "right"), np.searchsorted(records["due_s"], times_s, "right")
+    timeline = Timeline(slo, rolling_steps=math.ceil(ROLLING_S / step_s))
+    return [
+        timeline.add(records.where(order[first:end]), time_s=float(time_s), in_flight=int(due - end))
+        for time_s, first, end, due in zip(times_s, [0, *ends[:-1]], ends, dues, strict=True)
+    ]

@@ -1,0 +1,76 @@
+"""What a reader must know before trusting a report."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.stats.quantiles import samples_needed
+from benchmarks.units import format_ms
+from benchmarks.workloads.spec import Load
+
+_PROMPT_TOLERANCE = 0.02
+
+
+def warning(code: str, message: str) -> dict[str, str]:
+    return {"code": code, "message": message}
+
+
+def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: Conditions) -> list[dict[str, str]]:
+    found = [*_about_evidence(report, conditions), *_about_tokens(due, conditions), *_about_trend(due, load)]
+    return [warning(code, message) for code, message in found]
+
+
+def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[tuple[str, str]]:
+    if conditions.stopped_at_s is not None:
+        yield "stopped_early", "The run ended early, so it gives no verdict. Requests in flight count as unfinished."
+    unjudged = [each for each in report["objectives"] if each["count"] < each["needed"]]
+    if unjudged:
+        short = unjudged[0]
+        shortfall = f"{short['label']} needs {short['needed']:,} requests to be met, and has {short['count']:,}."
+        yield "too_few_samples", f"{shortfall} Run for longer."
+    elif not report["objectives"] and (count := report["requests"]["ok"]) < (needed := samples_needed(0.01)):
+        yield "too_few_samples", f"A p99 from {count:,} requests is a rough guess; it takes {needed}. Run for longer."
+
+
+def _about_tokens(due: Records, conditions: Conditions) -> Iterator[tuple[str, str]]:
+    ok = due.ok
+    if estimated := int((due["estimated"] & ok).sum()):
+        yield (
+            "estimated_tokens",
+            f"{estimated:,} replies came without usage, so each chunk of output counts as one token. "
+            "Token counts and TPOT are estimates.",
+        )
+    short = ok & (due["output_tokens"] < due["asked_output_tokens"])
+    if short.any() and not conditions.real_text:  # A real prompt's reply ends where the model ends it.
+        got, asked = due["output_tokens"][short].mean(), due["asked_output_tokens"][short].mean()
+        yield (
+            "short_replies",
+            f"{int(short.sum()):,} replies were shorter than asked ({got:,.0f} of {asked:,.0f} tokens on average), "
+            "which flatters e2e and throughput. The server may not honour ignore_eos.",
+        )
+    asked_prompts = ok & (due["asked_prompt_tokens"] > 0)
+    if asked_prompts.any():
+        got, asked = due["prompt_tokens"][asked_prompts].mean(), due["asked_prompt_tokens"][asked_prompts].mean()
+        if abs(got - asked) > max(_PROMPT_TOLERANCE * asked, 1):
+            yield (
+                "prompt_length_off",
+                f"The server counted {got:,.0f} prompt tokens on average, where {asked:,.0f} were asked for. "
+                "Its chat template may be longer than the prompt, or it has no /tokenize route to calibrate with.",
+            )
+
+
+def _about_trend(due: Records, load: Load) -> Iterator[tuple[str, str]]:
+    e2e_s = due["e2e_s"][due.ok]
+    if load.rate_rps is None or len(e2e_s) < 40:
+        return
+    medians_ms = [float(np.median(quarter)) * 1000 for quarter in np.array_split(e2e_s, 4)]
+    if all(later > 1.05 * earlier for earlier, later in pairwise(medians_ms)) and medians_ms[3] > 1.5 * medians_ms[0]:
+        yield (
+            "latency_rising",
+            f"Median e2e rose all through the run, from {format_ms(medians_ms[0])} to {format_ms(medians_ms[3])}. "
+            "The server is probably not keeping up with this rate, and a longer run would be worse.",
+        )

@@ -1,0 +1,61 @@
+"""A report in a sentence, the same on a page, in a terminal and in a factsheet."""
+
+from typing import Any
+
+from benchmarks.units import format_ms
+
+VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
+_VERDICT_WORDS = {"met": "Meets SLO", "missed": "Misses SLO", "inconclusive": "Inconclusive"}
+
+
+def format_rate(rate_rps: float | None) -> str:
+    if rate_rps is None:
+        return "no data"
+    return f"{rate_rps:,.1f} req/s" if rate_rps >= 10 else f"{rate_rps:.2f} req/s"
+
+
+def deciding_objective(report: dict[str, Any]) -> dict[str, Any]:
+    """Of those with the report's verdict, the one nearest to its limit or furthest past it."""
+    candidates = [each for each in report["objectives"] if each["verdict"] == report["verdict"]]
+    return max(candidates, key=lambda each: (not each["within"], (each["value_ms"] or 0) / each["limit_ms"]))
+
+
+def describe_objective(objective: dict[str, Any]) -> str:
+    return f"{objective['label']} {format_ms(objective['value_ms'])}, limit {format_ms(objective['limit_ms'])}"
+
+
+def headline(report: dict[str, Any]) -> str:
+    requests = report["requests"]
+    count = f"{requests['sent']:,} requests" + (f", {requests['failed']:,} failed" if requests["failed"] else "")
+    simulated = " (simulated)" if report["source"] == "simulated" else ""
+    if verdict := report["verdict"]:
+        return (
+            f"{VERDICT_MARKS[verdict]} {_VERDICT_WORDS[verdict]}{simulated}: "
+            f"{describe_objective(deciding_objective(report))}, goodput {format_rate(report['goodput_rps'])}, {count}"
+        )
+    p99 = format_ms(report["e2e_ms"] and report["e2e_ms"]["p99"])
+    return f"No SLO was set{simulated}: p99 e2e {p99}, throughput {format_rate(report['throughput_rps'])}, {count}"
+
+
+def why_inconclusive(report: dict[str, Any]) -> str:
+    if report["verdict"] != "inconclusive":
+        return ""
+    codes = {each["code"] for each in report["warnings"]}
+    if "stopped_early" in codes:
+        return "The run ended early."
+    if "client_limited" in codes:
+        return "The load generator was the bottleneck, so these figures cannot judge the server."
+    objective = deciding_objective(report)
+    if not objective["count"]:
+        return f"No request falls under {objective['label']}."
+    side = "Within" if objective["within"] else "Over"
+    if objective["within"] and objective["count"] < objective["needed"]:
+        return f"Within the limit as measured, but 95% confidence takes at least {objective['needed']:,} requests."
+    return f"{side} the limit as measured, but too near it for 95% confidence at this length. Run for longer."
+
+
+def format_interval(bounds: list[float | None] | None) -> str:
+    if not bounds:
+        return "no data"
+    low, high = (None if bound is None else f"{bound:,.0f}" if bound >= 100 else f"{bound:.3g}" for bound in bounds)
+    return f"{low} to {high}" if high else f"{low} or more"

@@ -1,0 +1,24 @@
+"""What a server says about itself."""
+
+from typing import Any
+
+import msgspec
+
+EMULATOR_OWNER = "tailtuner-emulator"
+
+
+class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    model_source: str = ""  # The repository or path behind the served name.
+    engine: str = ""  # Empty when it is not recognised.
+    version: str = ""
+    context_tokens: int | None = None
+    settings: dict[str, Any] = {}
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.engine == "emulator"
+
+    @property
+    def speaks_vllm(self) -> bool:
+        return self.engine in ("vllm", "emulator")

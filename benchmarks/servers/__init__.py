@@ -1,0 +1,1 @@
+"""Control traffic to a server: what it is, and what state it is in."""

@@ -1,0 +1,88 @@
+"""One measurement of a running server, from the checks before it to the last record."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import CannotMeasure
+from benchmarks.load.generator import LoadGenerator, Progress
+from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.server_info import ServerInfo
+from benchmarks.servers.discovery import refusal
+from benchmarks.servers.preflight import plan_load
+from benchmarks.workloads.spec import Load, Workload
+
+_TICK_S = 1.0
+_STOP_POLL_S = 0.25
+_HOPELESS_AFTER = 5  # Requests.
+_TURNED_AWAY = {"connection", "not_a_stream"} | {
+    f"http_{status}" for status in (301, 302, 307, 308, 400, 401, 403, 404, 405, 413, 422)
+}
+
+
+def measure(
+    *,
+    endpoint: Endpoint,
+    server: ServerInfo,
+    workload: Workload,
+    load: Load,
+    on_progress: Callable[[Progress], None],
+    should_stop: Callable[[], bool],
+) -> tuple[Conditions, CannotMeasure | None]:
+    """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
+    gate = _Gate(endpoint)
+    with LoadGenerator(plan_load(endpoint, server, workload, load)) as generator:
+        pending: list[Records] = []
+        tick_at = time.monotonic() + _TICK_S
+        while not generator.finished:
+            progress = generator.collect(min(_STOP_POLL_S, tick_at - time.monotonic()))
+            pending.append(progress.records)
+            gate.watch(progress)
+            if gate.is_hopeless or should_stop():
+                generator.stop()
+            if generator.finished or time.monotonic() >= tick_at:
+                records = Records.join(pending)
+                on_progress(Progress(elapsed_s=progress.elapsed_s, records=records, in_flight=progress.in_flight))
+                pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
+        conditions = Conditions(
+            source="simulated" if server.is_simulated else "measured",
+            real_text=workload.has_real_text,
+            client=generator.client_state,
+            stopped_at_s=generator.elapsed_s if generator.failure else generator.stopped_at_s,
+        )
+    return conditions, generator.failure or gate.failure()
+
+
+class _Gate:
+    """Notices that no request gets in at all, which says nothing about latency and is not worth waiting out."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._refusals: Counter[tuple[str, str]] = Counter()
+        self._admitted = self.is_hopeless = False
+
+    def watch(self, progress: Progress) -> None:
+        if self._admitted or self.is_hopeless:
+            return
+        records = progress.records
+        for status, error in np.column_stack([records["status"], records["error"]]).tolist():
+            if records.labels[status] not in _TURNED_AWAY:
+                self._admitted = True
+                return
+            self._refusals[records.labels[status], records.labels[error]] += 1
+        self.is_hopeless = self._refusals.total() >= _HOPELESS_AFTER and not progress.in_flight
+
+    def failure(self) -> CannotMeasure | None:
+        if self._admitted or not self._refusals:
+            return None
+        (kind, message), _ = self._refusals.most_common(1)[0]
+        if kind.startswith("http_"):
+            return refusal(int(kind.removeprefix("http_")), message, self._endpoint)
+        return CannotMeasure(
+            f"No request to {self._endpoint.url} got through. {message} "
+            "Check that the server is running and streams OpenAI-style replies."
+        )

@@ -1,0 +1,89 @@
+"""Checks before the load starts: how the server counts tokens, and whether the requests fit its context."""
+
+from functools import partial
+from operator import add
+from random import Random
+
+import httpx
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import BadInput
+from benchmarks.load.messages import Plan
+from benchmarks.load.request import ROUTES, prompt_fields
+from benchmarks.server_info import ServerInfo
+from benchmarks.servers.discovery import control_client, optional_json
+from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.schedule import trace_rows
+from benchmarks.workloads.spec import Load, Workload
+from benchmarks.workloads.text import WORDS, TokenScale
+
+_SHORT_WORDS = 4
+
+
+def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: Load) -> Plan:
+    with control_client(endpoint) as client:
+        if isinstance(workload.data, PromptSet):
+            scale, longest = TokenScale(), _longest_own_request(client, server, workload, workload.data)
+        else:
+            scale, longest = _token_scale(client, server, workload.api), _longest_synthetic_request(workload, load)
+    clipped = load.clip_to_context and not workload.has_real_text
+    if server.context_tokens and longest > server.context_tokens and not clipped:
+        other = "" if workload.has_real_text else " choose to clip prompts to the context (--clip-to-context),"
+        raise BadInput(
+            f"The longest request needs {longest:,} tokens, but {server.model} has a context of "
+            f"{server.context_tokens:,}. Shorten the prompts or outputs,{other} "
+            f"or restart vLLM with --max-model-len {longest}.",
+            field="prompt_tokens",
+        )
+    return Plan(
+        endpoint=endpoint,
+        model=server.model,
+        workload=workload,
+        load=load,
+        scale=scale,
+        context_tokens=server.context_tokens,
+        speaks_vllm=server.speaks_vllm,
+    )
+
+
+def _longest_synthetic_request(workload: Workload, load: Load) -> int:
+    trace = workload.data
+    if not isinstance(trace, Trace):
+        return workload.prompt_lengths.longest + workload.output_lengths.longest
+    rows = trace_rows(trace, load) if load.replays_trace else range(len(trace))
+    return max(map(add, trace.prompts[rows.start : rows.stop], trace.outputs[rows.start : rows.stop]), default=0)
+
+
+def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Workload, prompts: PromptSet) -> int:
+    """0 when the server cannot count; a prompt that is too long then fails as a request."""
+    default_output = workload.output_lengths.longest
+    longest = max(prompts.prompts, key=lambda each: len(each.text) / 4 + (each.output_tokens or default_output))
+    fields = {"messages": longest.messages} if workload.api == "chat" else {"prompt": longest.text}
+    counted = _tokenize(client, server, fields)
+    return counted + (longest.output_tokens or default_output) if counted else 0
+
+
+def _token_scale(client: httpx.Client, server: ServerInfo, api: str) -> TokenScale:
+    """Counts a short and a long prompt, which tells the chat template's share from the words'."""
+    long_words = min(len(WORDS), (server.context_tokens or 1024) // 4)
+    counters = [partial(_tokenize, client, server)]
+    if server.engine:  # An engine behind a proxy that hides /tokenize. An unknown server gets no request unasked.
+        counters.append(partial(_generate_one_token, client, server, api))
+    for counter in counters if long_words > _SHORT_WORDS else ():
+        short = counter(prompt_fields(api, " ".join(Random().sample(WORDS, _SHORT_WORDS))))
+        long = short and counter(prompt_fields(api, " ".join(Random().sample(WORDS, long_words))))
+        if long > short:
+            tokens_per_word = (long - short) / (long_words - _SHORT_WORDS)
+            return TokenScale(short - tokens_per_word * _SHORT_WORDS, tokens_per_word)
+    return TokenScale()
+
+
+def _tokenize(client: httpx.Client, server: ServerInfo, fields: dict) -> int:
+    count = optional_json(client, "/tokenize", {"model": server.model} | fields).get("count")
+    return count if isinstance(count, int) else 0
+
+
+def _generate_one_token(client: httpx.Client, server: ServerInfo, api: str, fields: dict) -> int:
+    usage = optional_json(client, ROUTES[api], {"model": server.model, "max_tokens": 1} | fields).get("usage")
+    count = usage.get("prompt_tokens") if isinstance(usage, dict) else None
+    return count if isinstance(count, int) else 0

@@ -1,0 +1,102 @@
+"""Confidence bounds on a percentile of correlated latencies. docs/statistics.md gives the method and its coverage."""
+
+import math
+
+import numpy as np
+from scipy.special import betaincinv
+
+from benchmarks.records import Floats, Mask
+from benchmarks.stats.correlation import design_effect
+
+_BULK_LEVEL = 0.8  # Low enough that every run has many requests above it, from which to judge the correlation.
+_SHORT_RUN_PENALTY = 4.0
+_TAIL_ALLOWANCE = 1.7
+_FEW_SPELLS = 75.0  # With fewer independent spells than this, the run's own spread understates the tail's.
+
+
+def samples_needed(allowed_share: float, alpha: float = 0.05) -> int:
+    """With no miss at all: 299 for p99."""
+    return math.ceil(math.log(alpha) / math.log1p(-allowed_share))
+
+
+def share_upper(share: float, count: float, alpha: float) -> float:
+    """Clopper and Pearson's one-sided bound, for a count that need not be whole."""
+    return 1.0 if share >= 1 else float(betaincinv(share * count + 1, (1 - share) * count, 1 - alpha))
+
+
+def share_lower(share: float, count: float, alpha: float) -> float:
+    return 1 - share_upper(1 - share, count, alpha)
+
+
+def effective_count(count: int, effect: float) -> float:
+    """A run that is short beside its own correlation underestimates it, so the estimate is raised to match."""
+    return max(1.0, count / (effect * (1 + _SHORT_RUN_PENALTY * math.sqrt((effect - 1) / count))))
+
+
+class Sample:
+    """Latencies in the order due. A request that failed is infinitely slow."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values, self.count = values, len(values)
+        self._sorted = np.sort(values)
+        self._finite = self._sorted[: np.searchsorted(self._sorted, np.inf)]
+        self._bulk_effect = design_effect(values > self._ranked(_BULK_LEVEL))
+
+    def percentile(self, level: float) -> float:
+        """Of the finite values, interpolated as NumPy and `vllm bench serve` do."""
+        rank, between = divmod(level * (len(self._finite) - 1), 1)
+        pair = self._finite[int(rank) : int(rank) + 2]
+        return float(pair[0] + between * (pair[-1] - pair[0]))
+
+    def upper_bound(self, level: float, alpha: float) -> float:
+        """Infinite when there are too few requests to give one."""
+        if self.count < samples_needed(1 - level, alpha):
+            return math.inf
+        independent = self._independent(self.values > self._ranked(level))
+        return max(self._ranked(self._level_bound(level, independent, alpha)), self._tail_bound(level, alpha))
+
+    def lower_bound(self, level: float, alpha: float) -> float:
+        if self.count < samples_needed(level, alpha):
+            return 0.0
+        independent = self._independent(self.values > self._ranked(level), at_least=self._bulk_effect)
+        return self._ranked(1 - self._level_bound(1 - level, independent, alpha), below=True)
+
+    def is_surely_within(self, level: float, limit: float, alpha: float) -> bool:
+        misses = self.values > limit
+        share_is_small = share_upper(float(misses.mean()), self._independent(misses), alpha) <= 1 - level + 1e-12
+        return share_is_small and self._tail_bound(level, alpha) <= limit
+
+    def is_surely_beyond(self, level: float, limit: float, alpha: float) -> bool:
+        misses = self.values > limit
+        share = float(misses.mean())
+        # By Markov's inequality, so large a share is rare however the requests are correlated.
+        return share * alpha >= 1 - level - 1e-12 or share_lower(share, self._independent(misses), alpha) > 1 - level
+
+    def _independent(self, flags: Mask, *, at_least: float = 1.0) -> float:
+        return effective_count(self.count, max(design_effect(flags), at_least))
+
+    def _tail_bound(self, level: float, alpha: float) -> float:
+        """The bound for independent requests, moved out along an exponential tail for what correlation hides.
+
+        A queue's worst spells are rare, so a run may hold none and show no miss; its correlation still shows.
+        """
+        seen_level = self._level_bound(level, self.count, alpha)
+        seen = self._ranked(seen_level)
+        if not math.isfinite(seen):
+            return math.inf
+        independent = effective_count(self.count, self._bulk_effect)
+        hidden = share_upper(1 - seen_level, independent, alpha) / share_upper(1 - seen_level, self.count, alpha)
+        scale = (self.percentile(0.9) - self.percentile(0.5)) / math.log(5)
+        return seen + scale * math.log(hidden) * (_TAIL_ALLOWANCE + _FEW_SPELLS / independent)
+
+    def _level_bound(self, level: float, independent: float, alpha: float) -> float:
+        """The lowest level of the sample that is at or above the true `level`, with confidence 1 - alpha."""
+        low, high = 0.0, 1 - level
+        for _ in range(24):
+            middle = (low + high) / 2
+            low, high = (middle, high) if share_upper(middle, independent, alpha) <= 1 - level else (low, middle)
+        return 1 - low
+
+    def _ranked(self, level: float, *, below: bool = False) -> float:
+        rank = math.floor(level * self.count) if below else math.ceil(level * self.count) - 1
+        return float(self._sorted[min(max(rank, 0), self.count - 1)])

@@ -1,0 +1,63 @@
+"""What users bring in files, in the compact form that is stored and handed to load processes."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+PREFIX_BLOCK_TOKENS = 512
+
+
+class Trace(msgspec.Struct, frozen=True, kw_only=True, tag="trace"):
+    """Requests in order of arrival. Each column is a little-endian array."""
+
+    start_s: bytes  # float64, from the first request.
+    prompt_tokens: bytes  # int32
+    output_tokens: bytes  # int32
+    cohort: bytes = b""  # uint16 indexes into `cohorts`; empty when there are none.
+    cohorts: tuple[str, ...] = ()
+    block_ids: bytes = b""  # int64. Equal ids stand for equal text, PREFIX_BLOCK_TOKENS long.
+    block_ends: bytes = b""  # int64: where each request's ids end in `block_ids`.
+
+    def __len__(self) -> int:
+        return len(self.start_s) // 8
+
+    @property
+    def starts_s(self) -> Sequence[float]:
+        return memoryview(self.start_s).cast("d")
+
+    @property
+    def prompts(self) -> Sequence[int]:
+        return memoryview(self.prompt_tokens).cast("i")
+
+    @property
+    def outputs(self) -> Sequence[int]:
+        return memoryview(self.output_tokens).cast("i")
+
+    def cohort_of(self, row: int) -> str:
+        return self.cohorts[memoryview(self.cohort).cast("H")[row]] if self.cohort else ""
+
+    def blocks_of(self, row: int) -> Sequence[int]:
+        if not self.block_ends:
+            return ()
+        ends = memoryview(self.block_ends).cast("q")
+        return memoryview(self.block_ids).cast("q")[ends[row - 1] if row else 0 : ends[row]]
+
+
+class Prompt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    messages: list[dict[str, str]]  # Each has `role` and `content`; plain text is one message from the user.
+    output_tokens: int | None = None
+    cohort: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(message["content"] for message in self.messages)
+
+
+class PromptSet(msgspec.Struct, frozen=True, kw_only=True, tag="prompts"):
+    prompts: list[Prompt]
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+
+WorkloadData = Trace | PromptSet

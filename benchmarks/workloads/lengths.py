@@ -1,0 +1,48 @@
+"""Token counts, fixed or drawn from a distribution."""
+
+import math
+import re
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from benchmarks.errors import BadInput
+
+MAX_TOKENS = 2_000_000
+_Z_99 = 2.3263
+
+
+@dataclass(frozen=True, slots=True)
+class Lengths:
+    kind: Literal["uniform", "lognormal"]
+    first: int  # The shortest of a uniform range; the median of a lognormal.
+    longest: int  # A lognormal is cut at its 99th percentile, so that every request is known to fit the context.
+
+    def draw(self, rng: Random) -> int:
+        if self.first == self.longest:
+            return self.first
+        if self.kind == "uniform":
+            return rng.randint(self.first, self.longest)
+        sigma = math.log(self.longest / self.first) / _Z_99
+        return max(1, min(self.longest, round(rng.lognormvariate(math.log(self.first), sigma))))
+
+    @property
+    def typical(self) -> int:
+        return (self.first + self.longest) // 2 if self.kind == "uniform" else self.first
+
+
+def parse_lengths(text: str, *, field: str) -> Lengths:
+    compact = "".join(text.lower().split())
+    if match := re.fullmatch(r"(\d{1,9})(?:\.\.(\d{1,9}))?", compact):
+        lengths = Lengths("uniform", int(match[1]), int(match[2] or match[1]))
+    elif match := re.fullmatch(r"lognormal:(\d{1,9}),(\d{1,9})", compact):
+        lengths = Lengths("lognormal", int(match[1]), int(match[2]))
+    else:
+        raise BadInput(
+            f"{text!r} is not a length in tokens. Write a count (256), a range (64..512), "
+            "or lognormal:MEDIAN,LONGEST (lognormal:300,2000).",
+            field=field,
+        )
+    if not 1 <= lengths.first <= lengths.longest <= MAX_TOKENS:
+        raise BadInput(f"{text!r} is out of range. Use 1 to {MAX_TOKENS:,} tokens, the smaller first.", field=field)
+    return lengths

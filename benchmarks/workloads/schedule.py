@@ -1,0 +1,79 @@
+"""Which requests a load sends, and when. The same seed gives the same schedule, however the server answers."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate, count
+from random import Random
+from typing import NamedTuple
+
+from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.spec import Load, Workload
+
+
+class Shape(NamedTuple):
+    prompt_tokens: int  # 0 for the user's own prompts, whose length only the server knows.
+    output_tokens: int
+    cohort: str = ""
+    row: int = 0  # In a trace. In a set of prompts it counts on past the end, pass after pass.
+
+
+def shapes(workload: Workload, seed: int) -> Iterator[Shape]:
+    """Endless requests, for a load that brings its own timing."""
+    rng = Random(f"lengths {seed}")
+    data, outputs = workload.data, workload.output_lengths
+    if isinstance(data, Trace):
+        while True:
+            yield _trace_shape(data, rng.randrange(len(data)))
+    elif isinstance(data, PromptSet):
+        order = list(range(len(data)))
+        for first_row in count(0, len(data)):
+            rng.shuffle(order)  # A sorted file would otherwise make the load drift.
+            for index in order:
+                prompt = data.prompts[index]
+                yield Shape(0, prompt.output_tokens or outputs.draw(rng), prompt.cohort, first_row + index)
+    else:
+        prompts = workload.prompt_lengths
+        while True:
+            yield Shape(prompts.draw(rng), outputs.draw(rng))
+
+
+def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape]]:
+    """Due times and requests of an open load, warm-up included."""
+    if load.rate_rps is not None:
+        endless: Iterator[tuple[float, Shape]] = zip(
+            _due_times_s(load, load.rate_rps), shapes(workload, load.seed), strict=False
+        )
+    else:
+        assert isinstance(workload.data, Trace)
+        endless = _replay(workload.data, load)
+    measured, last_due_s = 0, load.last_due_s
+    for due_s, shape in endless:
+        if due_s >= last_due_s or measured == load.requests:
+            return
+        measured += due_s >= load.warmup_s
+        yield due_s, shape
+
+
+def trace_rows(trace: Trace, load: Load) -> range:
+    """The rows inside the load's time window."""
+    starts_s = trace.starts_s
+    end = len(trace) if load.trace_to_s is None else bisect_left(starts_s, load.trace_to_s)
+    return range(bisect_left(starts_s, load.trace_from_s), end)
+
+
+def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:
+    if load.arrivals == "constant":
+        return (number / rate_rps for number in count())
+    rng = Random(f"arrivals {load.seed}")
+    shape = load.burstiness if load.arrivals == "gamma" else 1.0
+    return accumulate(rng.gammavariate(shape, 1 / (shape * rate_rps)) for _ in count())
+
+
+def _replay(trace: Trace, load: Load) -> Iterator[tuple[float, Shape]]:
+    starts_s, rows = trace.starts_s, trace_rows(trace, load)
+    for row in rows:
+        yield (starts_s[row] - starts_s[rows[0]]) / load.speed, _trace_shape(trace, row)
+
+
+def _trace_shape(trace: Trace, row: int) -> Shape:
+    return Shape(trace.prompts[row], trace.outputs[row], trace.cohort_of(row), row)

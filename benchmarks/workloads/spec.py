@@ -1,0 +1,160 @@
+"""A workload says what requests look like; a load says when they are sent."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from benchmarks.errors import BadInput
+from benchmarks.units import format_span
+from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.lengths import Lengths, parse_lengths
+
+MAX_CONCURRENCY = 20_000
+MAX_RATE_RPS = 20_000
+MAX_REQUESTS = 10_000_000
+MAX_DURATION_S = 7 * 24 * 3600
+MAX_PROCESSES = 64
+
+DEFAULT_DURATION_S = 30.0
+DEFAULT_WARMUP_S = 5.0
+DEFAULT_TIMEOUT_S = 600.0
+ARRIVALS = ("poisson", "constant", "gamma")
+APIS = ("chat", "completions")
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    name: str = ""
+    prompt_tokens: str = "128"
+    output_tokens: str = "64"
+    shared_prefix_tokens: int = 0  # Part of `prompt_tokens`, not added to it.
+    api: Literal["chat", "completions"] = "chat"
+    data: Trace | PromptSet | None = None
+
+    @property
+    def prompt_lengths(self) -> Lengths:
+        return parse_lengths(self.prompt_tokens, field="prompt_tokens")
+
+    @property
+    def output_lengths(self) -> Lengths:
+        return parse_lengths(self.output_tokens, field="output_tokens")
+
+    @property
+    def has_real_text(self) -> bool:
+        return isinstance(self.data, PromptSet)
+
+    def check(self) -> None:
+        typical, _ = self.prompt_lengths.typical, self.output_lengths
+        if self.shared_prefix_tokens and self.data is not None:
+            raise BadInput(
+                "A shared prefix applies to synthetic prompts only. Leave it at 0 with a file.",
+                field="shared_prefix_tokens",
+            )
+        if not 0 <= self.shared_prefix_tokens < typical:
+            raise BadInput(
+                f"The shared prefix is part of the prompt, which typically has {typical:,} tokens. "
+                f"Give 0 to {typical - 1:,}, or lengthen the prompts.",
+                field="shared_prefix_tokens",
+            )
+
+    def describe(self) -> str:
+        if isinstance(self.data, Trace):
+            return f"a trace of {len(self.data):,} requests, {self.api} API"
+        if isinstance(self.data, PromptSet):
+            return f"{len(self.data):,} own prompts, up to {self.output_tokens} output tokens, {self.api} API"
+        prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
+        return f"{self.prompt_tokens} prompt tokens{prefix}, {self.output_tokens} output tokens, {self.api} API"
+
+
+class Load(msgspec.Struct, frozen=True, kw_only=True):
+    """Closed loop with `concurrency`, open arrivals with `rate_rps`, and with neither the times of a trace."""
+
+    concurrency: int | None = None
+    rate_rps: float | None = None
+    arrivals: Literal["poisson", "constant", "gamma"] = "poisson"
+    burstiness: float = 0.25  # The shape of gamma gaps: 1 is Poisson, and less is burstier.
+    speed: float = 1.0
+    trace_from_s: float = 0.0
+    trace_to_s: float | None = None
+    duration_s: float | None = None
+    requests: int | None = None
+    warmup_s: float = 0.0
+    max_in_flight: int | None = None
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    clip_to_context: bool = False
+    processes: int | None = None  # None: as many as the load needs and the cores allow.
+    seed: int = 0
+
+    @property
+    def replays_trace(self) -> bool:
+        return self.concurrency is None and self.rate_rps is None
+
+    @property
+    def last_due_s(self) -> float:
+        return math.inf if self.duration_s is None else self.warmup_s + self.duration_s
+
+    def check(self, workload: Workload) -> None:
+        self._check_ranges()
+        if self.concurrency is not None and self.rate_rps is not None:
+            raise BadInput("Give a concurrency (closed loop) or a rate (open arrivals), not both.", field="rate_rps")
+        if self.duration_s is not None and self.requests is not None:
+            raise BadInput("Give a duration or a number of requests, not both.", field="requests")
+        if self.concurrency is not None and self.max_in_flight is not None and self.max_in_flight < self.concurrency:
+            raise BadInput(
+                "A closed loop already limits the requests in flight. Lower the concurrency instead.",
+                field="max_in_flight",
+            )
+        if self.replays_trace:
+            if not isinstance(workload.data, Trace):
+                raise BadInput("No load was given. Give a concurrency, a rate or a trace.", field="concurrency")
+        elif self.duration_s is None and self.requests is None:
+            raise BadInput("The load has no end. Give a duration or a number of requests.", field="duration_s")
+        if self.rate_rps:
+            self._check_size(self.rate_rps)
+
+    def _check_ranges(self) -> None:
+        ranges = (
+            ("concurrency", "The concurrency", 1, MAX_CONCURRENCY),
+            ("rate_rps", "The rate in req/s", 0.001, MAX_RATE_RPS),
+            ("burstiness", "The burstiness", 0.01, 100),
+            ("speed", "The speed", 0.001, 100_000),
+            ("trace_from_s", "The start in the trace, in seconds,", 0, 10**9),
+            ("trace_to_s", "The end in the trace, in seconds,", self.trace_from_s, 10**9),
+            ("duration_s", "The duration in seconds", 0.1, MAX_DURATION_S),
+            ("requests", "The number of requests", 1, MAX_REQUESTS),
+            ("warmup_s", "The warm-up in seconds", 0, 3600),
+            ("max_in_flight", "The limit on requests in flight", 1, MAX_CONCURRENCY),
+            ("timeout_s", "The timeout in seconds", 0.01, 86_400),
+            ("processes", "The number of load processes", 1, MAX_PROCESSES),
+            ("seed", "The seed", 0, 2**53),
+        )
+        for field, subject, low, high in ranges:
+            value = getattr(self, field)
+            if value is not None and not low <= value <= high:
+                raise BadInput(f"{subject} is {value:,}. Give a value from {low:,} to {high:,}.", field=field)
+
+    def _check_size(self, rate_rps: float) -> None:
+        if (count := rate_rps * (self.warmup_s + (self.duration_s or 0))) > MAX_REQUESTS:
+            raise BadInput(
+                f"That is about {count:,.0f} requests, and a run holds {MAX_REQUESTS:,}. Lower the rate or duration.",
+                field="duration_s",
+            )
+        if (self.requests or 0) / rate_rps > MAX_DURATION_S:
+            raise BadInput("That would take over 7 days. Raise the rate, or send fewer requests.", field="requests")
+
+    def describe(self) -> str:
+        if self.concurrency is not None:
+            parts = [f"closed loop at concurrency {self.concurrency}"]
+        elif self.rate_rps is not None:
+            parts = [f"{self.arrivals} arrivals at {self.rate_rps:g} req/s"]
+        else:
+            parts = [f"trace replay at {self.speed:g}× speed"]
+        if self.duration_s is not None:
+            parts.append(f"for {format_span(self.duration_s)}")
+        if self.requests is not None:
+            parts.append(f"for {self.requests:,} requests")
+        if self.warmup_s:
+            parts.append(f"after {format_span(self.warmup_s)} of warm-up")
+        if self.max_in_flight:
+            parts.append(f"with at most {self.max_in_flight} in flight")
+        return " ".join(parts)
