@@ -1,0 +1,3 @@
+from emulator.main import main
+
+main()

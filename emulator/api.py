@@ -1,0 +1,119 @@
+"""The emulator's routes, as a bare ASGI application so that it starts fast."""
+
+import asyncio
+import dataclasses
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from benchmarks.server_info import EMULATOR_OWNER
+from emulator.completions import CompletionRequest, ReplyWriter
+from emulator.live_engine import LiveEngine
+from tuner.engine.profiles import EngineSettings
+from tuner.engine.scheduler import Sequence
+
+Receive = Callable[[], Awaitable[dict[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+
+_MAX_BODY_BYTES = 16 * 2**20
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Api:
+    def __init__(self, engine: LiveEngine, *, model: str, api_key: str, settings: EngineSettings) -> None:
+        self._engine, self._model, self._api_key = engine, model, api_key
+        self._context_tokens = engine.scheduler.profile.context_tokens
+        card = {"id": model, "object": "model", "owned_by": EMULATOR_OWNER, "max_model_len": self._context_tokens}
+        self._fixed_replies = {
+            "/health": {},
+            "/version": {"version": "simulated"},
+            "/v1/models": {"object": "list", "data": [card]},
+            "/server_info": {"vllm_config": {"scheduler_config": dataclasses.asdict(settings)}},
+        }
+
+    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        try:
+            self._check_key(scope)
+            if path in self._fixed_replies:
+                await _reply_json(send, self._fixed_replies[path])
+            elif path == "/metrics":
+                await _reply(send, 200, b"text/plain; version=0.0.4", self._engine.metrics.text())
+            elif path == "/tokenize":
+                await _reply_json(send, {"count": len((await _read_request(receive)).tokens())})
+            elif path in ("/v1/completions", "/v1/chat/completions"):
+                await self._complete(await _read_request(receive), receive, send, chat="chat" in path)
+            else:
+                raise _Refused(404, "There is no such route.")
+        except _Refused as refused:
+            await _reply_json(send, {"error": {"message": str(refused), "code": refused.status}}, refused.status)
+
+    def _check_key(self, scope: dict[str, Any]) -> None:
+        if self._api_key and scope["path"].startswith("/v1"):
+            given = dict(scope["headers"]).get(b"authorization", b"")
+            if not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
+                raise _Refused(401, "Unauthorized")
+
+    async def _complete(self, request: CompletionRequest, receive: Receive, send: Send, *, chat: bool) -> None:
+        if request.model not in (None, self._model):
+            raise _Refused(404, f"The model `{request.model}` does not exist.")
+        sequence = request.sequence()
+        if (needed := sequence.prompt_tokens + sequence.output_tokens) > self._context_tokens:
+            raise _Refused(400, f"The request needs {needed} tokens, but the context holds {self._context_tokens}.")
+        writer = ReplyWriter(request, sequence, chat=chat, model=self._model)
+        output = self._engine.submit(sequence)
+        watcher = asyncio.create_task(self._abandon_on_disconnect(sequence, receive))
+        try:
+            if request.stream:
+                await send(_response_start(200, [(b"content-type", b"text/event-stream")]))
+            sent = 0
+            while sent < sequence.output_tokens:
+                await output.changed.wait()
+                output.changed.clear()
+                if output.abandoned:
+                    return
+                body = (b"" if sent else writer.opening()) + writer.tokens(sent, output.tokens)
+                sent = output.tokens
+                if request.stream:
+                    await send({"type": "http.response.body", "body": body, "more_body": sent < sequence.output_tokens})
+            if not request.stream:
+                await _reply_json(send, writer.whole())
+        finally:
+            watcher.cancel()
+
+    async def _abandon_on_disconnect(self, sequence: Sequence, receive: Receive) -> None:
+        await receive()
+        self._engine.abandon(sequence)
+
+
+async def _read_request(receive: Receive) -> CompletionRequest:
+    body, more = b"", True
+    while more:
+        message = await receive()
+        body, more = body + message.get("body", b""), message.get("more_body", False)
+        if len(body) > _MAX_BODY_BYTES:
+            raise _Refused(413, f"The body is over {_MAX_BODY_BYTES // 2**20} MiB.")
+    try:
+        return msgspec.json.decode(body, type=CompletionRequest)
+    except ValueError as error:
+        raise _Refused(400, str(error)) from None
+
+
+def _response_start(status: int, headers: list[tuple[bytes, bytes]]) -> dict[str, Any]:
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+async def _reply(send: Send, status: int, content_type: bytes, body: bytes) -> None:
+    await send(_response_start(status, [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]))
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _reply_json(send: Send, value: object, status: int = 200) -> None:
+    await _reply(send, status, b"application/json", msgspec.json.encode(value))

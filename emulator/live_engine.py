@@ -1,0 +1,68 @@
+"""Runs the scheduler on the wall clock."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from emulator.metrics import Metrics
+from tuner.engine.scheduler import Scheduler, Sequence, Step
+
+_CATCH_UP_S = 0.02  # Timers fire late. Up to this much is made up, so that steps keep their average length.
+
+
+@dataclass(slots=True)
+class Output:
+    """The owner of a sequence. `changed` is set when it has new tokens, or its client has left."""
+
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0.0
+    started_at: float = 0.0
+    tokens: int = 0
+    abandoned: bool = False
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class LiveEngine:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.metrics = scheduler, Metrics(scheduler)
+        self._loop_task: asyncio.Task[None] | None = None
+
+    def submit(self, sequence: Sequence) -> Output:
+        output = sequence.owner = Output()
+        self.scheduler.add(sequence)
+        if self._loop_task is None or self._loop_task.done():
+            self._loop_task = asyncio.create_task(self._run())
+        return output
+
+    def abandon(self, sequence: Sequence) -> None:
+        self.scheduler.abort(sequence)
+        sequence.owner.abandoned = True
+        sequence.owner.changed.set()
+
+    async def _run(self) -> None:
+        ends_at = time.monotonic()
+        while not self.scheduler.is_idle:
+            began_at = time.monotonic()
+            step = self.scheduler.advance()
+            ends_at = max(ends_at, began_at - _CATCH_UP_S) + step.duration_s
+            await asyncio.sleep(ends_at - time.monotonic())
+            self._publish(step, began_at)
+
+    def _publish(self, step: Step, began_at: float) -> None:
+        now = time.monotonic()
+        for sequence in step.admitted:
+            sequence.owner.admitted_at = began_at
+        for sequence in step.started:
+            sequence.owner.started_at = now
+        for sequence in (*self.scheduler.running, *step.finished):
+            output = sequence.owner
+            if (tokens := self.scheduler.generated(sequence)) > output.tokens:
+                output.tokens = tokens
+                output.changed.set()
+        for sequence in step.finished:
+            output = sequence.owner
+            self.metrics.observe(
+                queue_s=output.admitted_at - output.arrived_at,
+                prefill_s=output.started_at - output.admitted_at,
+                decode_s=now - output.started_at,
+            )

@@ -1,0 +1,80 @@
+"""The emulator's command line, which takes vLLM's flags."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+
+import uvicorn
+
+from benchmarks.errors import BadInput
+from emulator.api import Api
+from emulator.live_engine import LiveEngine
+from tuner.engine.profiles import PROFILES, EngineSettings
+from tuner.engine.scheduler import Scheduler
+
+
+def _parser() -> argparse.ArgumentParser:
+    defaults = EngineSettings()
+    parser = argparse.ArgumentParser(
+        prog="tailtuner-emulator",
+        description="A simulated OpenAI-compatible server with continuous batching. It runs no model.",
+        epilog="example: tailtuner-emulator serve demo --port 8001 --max-num-seqs 16",
+        allow_abbrev=False,
+    )
+    parser.add_argument("action", choices=["serve"])
+    parser.add_argument("model", nargs="?", default="demo", help="any name")
+    parser.add_argument("--profile", choices=PROFILES, default="demo", help="how long its steps take")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--served-model-name")
+    parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY", ""))
+    parser.add_argument("--max-model-len", type=int)
+    parser.add_argument("--max-num-seqs", type=int, default=defaults.max_num_seqs)
+    parser.add_argument("--max-num-batched-tokens", type=int, default=defaults.max_num_batched_tokens)
+    parser.add_argument("--gpu-memory-utilization", type=float, default=defaults.gpu_memory_utilization)
+    parser.add_argument("--speculative-config", "-sc", type=json.loads)
+    parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    for flag in ("--dtype", "--kv-cache-memory-bytes", "--tensor-parallel-size", "--seed"):
+        parser.add_argument(flag, help="accepted, with no effect")
+    parser.add_argument("--enforce-eager", action="store_true", help="accepted, with no effect")
+    return parser
+
+
+def _spec_width(config: object) -> int:
+    if config is None:
+        return 0
+    width = config.get("num_speculative_tokens") if isinstance(config, dict) else None
+    if not isinstance(width, int) or width < 1:
+        raise BadInput("num_speculative_tokens must be above 0. To turn speculation off, leave the flag out.")
+    return width
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    profile = PROFILES[options.profile]
+    profile = dataclasses.replace(profile, context_tokens=options.max_model_len or profile.context_tokens)
+    try:
+        settings = EngineSettings(
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=options.max_num_batched_tokens,
+            spec_width=_spec_width(options.speculative_config),
+            prefix_caching=options.enable_prefix_caching,
+            gpu_memory_utilization=options.gpu_memory_utilization,
+        )
+        engine = LiveEngine(Scheduler(profile, settings))
+    except BadInput as error:
+        sys.exit(f"Error: {error}")
+    api = Api(engine, model=options.served_model_name or options.model, api_key=options.api_key, settings=settings)
+    print(f"Simulated server on http://{options.host}:{options.port} with {settings}", flush=True)
+    uvicorn.run(
+        api,
+        host=options.host,
+        port=options.port,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        interface="asgi3",
+        timeout_graceful_shutdown=1,
+    )

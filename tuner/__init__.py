@@ -1,0 +1,1 @@
+"""Decides: knob spaces, searches and the simulated engine. No I/O and no clock."""

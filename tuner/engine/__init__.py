@@ -1,0 +1,1 @@
+"""A simulated engine with continuous batching."""

@@ -1,0 +1,66 @@
+"""How long a simulated engine's steps take, and how it is set up."""
+
+from dataclasses import dataclass
+
+from benchmarks.errors import BadInput
+
+REFERENCE_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile:
+    """A model on some hardware. A step's time is linear in what it holds."""
+
+    step_s: float
+    sequence_s: float  # For each sequence that is decoding.
+    prefill_token_s: float
+    cached_token_s: float  # For each token in the KV cache.
+    draft_token_s: float  # For each speculative token that is checked.
+    acceptance: float  # The chance that a draft token is right, given that those before it were.
+    kv_tokens: int  # At REFERENCE_MEMORY_SHARE.
+    weights_share: float = 0.3  # Of the card's memory.
+    context_tokens: int = 8192
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSettings:
+    """The engine knobs, with vLLM's defaults."""
+
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    spec_width: int = 0
+    prefix_caching: bool = True
+    gpu_memory_utilization: float = REFERENCE_MEMORY_SHARE
+
+    def kv_tokens(self, profile: Profile) -> int:
+        spare = self.gpu_memory_utilization - profile.weights_share
+        return int(profile.kv_tokens * spare / (REFERENCE_MEMORY_SHARE - profile.weights_share))
+
+    def check(self, profile: Profile) -> None:
+        """Refuses what vLLM refuses."""
+        if self.max_num_seqs < 1:
+            raise BadInput("max_num_seqs must be at least 1.")
+        if self.max_num_batched_tokens < self.max_num_seqs:
+            raise BadInput(
+                f"max_num_batched_tokens ({self.max_num_batched_tokens}) must be at least "
+                f"max_num_seqs ({self.max_num_seqs})."
+            )
+        if self.kv_tokens(profile) < profile.context_tokens:
+            raise BadInput(
+                f"Out of memory: the KV cache cannot hold one request of {profile.context_tokens} tokens. "
+                "Raise gpu_memory_utilization, or lower max_model_len."
+            )
+
+
+# Invented, and fitted to no real model: fast enough that a demo gathers a p99 in seconds.
+PROFILES = {
+    "demo": Profile(
+        step_s=0.004,
+        sequence_s=0.00012,
+        prefill_token_s=0.00002,
+        cached_token_s=0.0000001,
+        draft_token_s=0.0002,
+        acceptance=0.3,
+        kv_tokens=60_000,
+    ),
+}
