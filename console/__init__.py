@@ -1,0 +1,1 @@
+"""Remembers and shows: the Django project, split by subject."""

@@ -1,0 +1,1 @@
+"""The command line. Its commands call the same services as the pages."""

@@ -1,0 +1,96 @@
+"""Turns flags into the values that services take."""
+
+import getpass
+import math
+import os
+from argparse import Namespace
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.endpoint import trusting
+from benchmarks.errors import BadInput
+from benchmarks.slo import Slo, parse_slo
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
+from console.runs.services import fresh_seed
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.targets.services import set_access, target_named
+from console.workloads.models import StoredWorkload
+
+
+def author() -> str:
+    try:
+        return f"{getpass.getuser()} (command line)"
+    except (KeyError, OSError):  # A container's user may have no name.
+        return "command line"
+
+
+def target_from(options: Namespace) -> Target:
+    """Flags override a stored target for this command only; it is not saved."""
+    stored = getattr(options, "target", None)
+    if not (stored or options.url or options.launch):
+        raise BadInput("No server was given. Give --url URL, --launch COMMAND or --target NAME.")
+    target = target_named(stored) if stored else Target(engine=options.engine)
+    target.model = options.model or target.model
+    target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
+    if options.ca_cert:
+        target.ca_pem = _read_certificate(Path(options.ca_cert))
+    if not stored or options.api_key or options.header or options.set:
+        kept = [f"{name}={value}" for name, value in target.knobs.items()]
+        set_access(
+            target,
+            url=options.url or target.url,
+            command=options.launch or str(target.spec.command or ""),
+            api_key=options.api_key or (None if stored else os.environ.get("TAILTUNER_API_KEY")),
+            headers=options.header or None,
+            settings=[*kept, *options.set],
+            may_set_command=True,  # Whoever has a shell here can run any command already.
+        )
+    return target
+
+
+def slo_from(options: Namespace) -> Slo:
+    stored = dict(StoredSlo.objects.filter(name__in=options.slo).values_list("name", "objectives"))
+    if not all(map(str.strip, options.slo)):  # An unset variable in a pipeline must not switch the gate off.
+        raise BadInput("--slo is empty. Give an objective such as e2e:p99<=2s, or leave the flag out.")
+    return parse_slo(stored.get(spec, spec) for spec in options.slo)
+
+
+def workload_from(options: Namespace) -> Workload:
+    workload = Workload()
+    if options.workload:
+        stored = StoredWorkload.objects.filter(name=options.workload).first()
+        if stored is None:
+            names = ", ".join(StoredWorkload.objects.values_list("name", flat=True)[:20]) or "none yet"
+            raise BadInput(f"There is no workload {options.workload!r} (stored: {names}). Add it in the console.")
+        workload = stored.workload
+    names_given = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "api")
+    overrides = {name: value for name in names_given if (value := getattr(options, name)) is not None}
+    return msgspec.structs.replace(workload, **overrides)
+
+
+def load_from(options: Namespace, *, default_warmup_s: float = DEFAULT_WARMUP_S) -> Load:
+    unbounded = options.duration is None and options.requests is None
+    return Load(
+        concurrency=options.concurrency,
+        rate_rps=options.rate,
+        arrivals=options.arrivals,
+        burstiness=options.burstiness,
+        duration_s=DEFAULT_DURATION_S if unbounded else options.duration,
+        requests=options.requests,
+        warmup_s=default_warmup_s if options.warmup is None else options.warmup,
+        max_in_flight=options.max_in_flight,
+        timeout_s=options.timeout,
+        processes=options.processes,
+        seed=fresh_seed() if options.seed is None else options.seed,
+    )
+
+
+def _read_certificate(path: Path) -> str:
+    try:
+        pem = path.read_text(encoding="ascii", errors="ignore")
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}. Give the CA's certificate as a PEM file.") from None
+    trusting(pem or "empty")
+    return pem

@@ -1,0 +1,78 @@
+"""What commands print on standard output. Everything goes through Text, so no server's words are read as markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from benchmarks.reports.wording import format_interval, format_rate, headline, why_inconclusive
+from benchmarks.units import format_ms, format_share
+from console.runs.presenting import latency_rows
+
+_VERDICT_STYLES = {"met": "bold green", "missed": "bold red", "inconclusive": "bold yellow"}
+_PIPED_WIDTH = 200
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(Text(text, style=style), soft_wrap=True)
+
+
+def say_verdict(text: str, verdict: str | None) -> None:
+    say(text, _VERDICT_STYLES.get(verdict or "", "bold"))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    _console().print(table)
+
+
+def print_report(report: dict[str, Any]) -> None:
+    say_verdict(headline(report), report["verdict"])
+    if reason := why_inconclusive(report):
+        say(reason)
+    for each in report["objectives"] if len(report["objectives"]) > 1 else ():
+        say(f"  {each['verdict']}: {each['spec']}, measured {format_ms(each['value_ms'])}")
+    print_table(["", "p50", "p95", "p99", "p99, 95% interval", "max"], map(_latency_cells, latency_rows(report)))
+    say(f"Throughput  {format_rate(report['throughput_rps'])}")
+    if report["objectives"]:
+        bounds = format_interval(report["goodput_interval_rps"])
+        say(f"Goodput     {format_rate(report['goodput_rps'])} (95% interval {bounds})")
+        say(f"Attainment  {format_share(report['attainment'])}")
+    if report["offered_rps"] is not None:
+        say(f"Offered     {format_rate(report['offered_rps'])}, achieved {format_rate(report['achieved_rps'])}")
+    if lag := report["client"] and report["client"]["send_lag_ms"]:
+        say(f"Send lag    {format_ms(lag['p99'])} at p99")
+    say("Energy      not measured")
+    for error in report["errors"]:
+        say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}", "red")
+    print_warnings(report["warnings"])
+
+
+def print_warnings(warnings: list[dict[str, str]]) -> None:
+    for warning in warnings:
+        say(f"Warning ({warning['code']}): {warning['message']}", "yellow")
+
+
+def _latency_cells(row: dict[str, Any]) -> list[str]:
+    figures = row["figures"]
+    if not figures:
+        return [row["label"], *["no data"] * 5]
+    percentiles = [format_ms(figures[name]) for name in ("p50", "p95", "p99")]
+    return [row["label"], *percentiles, format_interval(figures["intervals"]["p99"]), format_ms(figures["max"])]
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=_PIPED_WIDTH)

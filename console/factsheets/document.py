@@ -1,0 +1,50 @@
+"""A factsheet's content, apart from any format in which it is shown."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.engines.knobs import engine_part, format_knobs
+from benchmarks.reports.wording import headline, why_inconclusive
+from console.runs.models import Run
+from console.runs.presenting import latency_rows
+
+_NOT_STATED = "not stated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factsheet:
+    model: str
+    simulated: bool
+    headline: str
+    caveat: str
+    facts: list[tuple[str, str]]
+    latency_rows: list[dict[str, Any]]
+    report: dict[str, Any]
+
+
+def run_factsheet(run: Run) -> Factsheet:
+    assert run.report
+    server, spec = run.server or {}, run.spec
+    model, source = server.get("model", _NOT_STATED), server.get("model_source")
+    settings = server.get("settings", {}) | (spec.own_knobs or {}) | engine_part(run.knobs)
+    unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
+    context = server.get("context_tokens")
+    facts = [
+        ("Model", f"{model} ({source})" if source and source != model else model),
+        ("Engine", f"{server.get('engine', '')} {server.get('version', '')}".strip() or "not recognised"),
+        ("Context length", f"{context:,} tokens" if context else "not disclosed by the server"),
+        ("Hardware", "none: the server is simulated" if run.simulated else spec.hardware or _NOT_STATED),
+        ("Settings", format_knobs(settings) or unknown_settings),
+        ("Workload", run.workload.describe()),
+        ("Load", run.load.describe()),
+        ("Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
+    ]
+    return Factsheet(
+        model=model,
+        simulated=run.simulated,
+        headline=headline(run.report),
+        caveat=why_inconclusive(run.report),
+        facts=facts,
+        latency_rows=latency_rows(run.report),
+        report=run.report,
+    )

@@ -1,0 +1,1 @@
+"""What all background work shares: claims, leases, events and the live socket."""

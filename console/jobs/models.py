@@ -1,0 +1,111 @@
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from console.targets.secrets import Secrets
+from console.targets.spec import TargetSpec
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+SNAPSHOT_FORMAT = 1
+
+
+class State(models.TextChoices):
+    QUEUED = "queued"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    STOPPED = "stopped"  # By a person.
+    FAILED = "failed"  # The server, the input or the machine; `error` says which.
+    ERRORED = "errored"  # A bug of ours.
+
+
+ACTIVE_STATES = (State.QUEUED, State.RUNNING)
+
+
+class Job(models.Model):
+    """Work on one target. It keeps a snapshot of the target, so later edits do not change it."""
+
+    kind: ClassVar[str]
+
+    state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
+    target = models.ForeignKey("targets.Target", null=True, blank=True, on_delete=models.SET_NULL)
+    target_snapshot = models.JSONField()
+    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)  # Of all the JSON in the row.
+    sealed_secrets = models.TextField(blank=True)  # Kept only while the job can still run.
+    inline = models.BooleanField(default=False)  # Run by a command or by another job, never by a worker on its own.
+    stop_requested = models.BooleanField(default=False)
+    worker = models.CharField(max_length=300, blank=True)
+    fence = models.PositiveBigIntegerField(default=0)
+    error = models.TextField(blank=True)
+    error_is_bad_input = models.BooleanField(default=False)
+    created_by = models.CharField(max_length=150, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True, blank=True)
+    heartbeat_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        abstract = True
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()} {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse(self.kind, args=[self.pk])
+
+    @property
+    def stream(self) -> str:
+        return f"{self.kind}-{self.pk}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE_STATES
+
+    @property
+    def spec(self) -> TargetSpec:
+        return msgspec.convert(self.target_snapshot, TargetSpec)
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets.unseal(self.sealed_secrets)
+
+    def row(self) -> models.QuerySet[Any]:
+        """For an update that leaves the other columns to their own writers."""
+        return type(self)._default_manager.filter(pk=self.pk)
+
+    def perform(self, claim: "Claim") -> None:
+        raise NotImplementedError
+
+    def salvage(self) -> None:
+        """Makes what it can of the work of a worker that vanished."""
+
+
+class Event(models.Model):
+    """What a live page shows. A page asks for those after its last `sequence`, so it never loses one."""
+
+    stream = models.CharField(max_length=40)
+    sequence = models.PositiveIntegerField()
+    kind = models.CharField(max_length=20)
+    data = models.JSONField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["stream", "sequence"], name="one_event_per_sequence")]
+
+    def __str__(self) -> str:
+        return f"{self.stream} #{self.sequence} {self.kind}"
+
+
+class Lease(models.Model):
+    """One job at a time loads a set of GPUs. Each holder gets a higher `fence` than the one before."""
+
+    resource = models.CharField(max_length=600, unique=True)
+    holder = models.CharField(max_length=40, blank=True)  # A job's stream; it holds the lease while it is running.
+    fence = models.PositiveBigIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return self.resource

@@ -1,0 +1,150 @@
+"""A job's life: queued, claimed under a lease, performed, ended."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from benchmarks.errors import BadInput, Stopped, TailtunerError
+from console.jobs.claims import Claim, ClaimLost, Listener, process_is_ending
+from console.jobs.events import add_event
+from console.jobs.models import ACTIVE_STATES, Job, Lease, State
+from console.jobs.workers import has_vanished, this_worker
+
+logger = logging.getLogger(__name__)
+
+_VANISHED = "The process that ran this ended without finishing it. What it had measured is kept."
+
+
+def job_models() -> dict[str, type[Job]]:
+    return {model.kind: model for model in apps.get_models() if issubclass(model, Job)}
+
+
+def find_job(stream: str) -> Job | None:
+    kind, _, number = stream.rpartition("-")
+    model = job_models().get(kind)
+    return model._default_manager.filter(pk=int(number)).first() if model and number.isdecimal() else None
+
+
+def submit(job: Job) -> None:
+    if job.inline:
+        job.worker = this_worker()
+    job.save()
+    if not job.inline:
+        transaction.on_commit(lambda: _enqueue(job))
+
+
+def execute(job: Job, listener: Listener | None = None) -> bool:
+    """Runs a queued job to its end. False if it is not ours to run now, so a job delivered twice runs once."""
+    if not _claim(job):
+        return False
+    claim = Claim(job, listener)
+    try:
+        with claim.kept_alive():
+            job.perform(claim)
+        ending: dict[str, Any] = {"state": State.STOPPED if claim.should_stop() else State.COMPLETED}
+    except ClaimLost:
+        return True
+    except Exception as error:
+        ending = ending_for(error)
+    _end(job, State.RUNNING, **ending)
+    enqueue_waiting()
+    return True
+
+
+def execute_inline(job: Job, listener: Listener) -> None:
+    """Waits for the target if another job has it."""
+    announced = None
+    while not execute(job, listener) and job.row().filter(state=State.QUEUED).update(heartbeat_at=timezone.now()):
+        if (holder := lease_holder(job)) and holder != announced:
+            listener("phase", {"text": f"Waiting for the target, which {holder} is using"})
+            announced = holder
+        if process_is_ending.is_set():
+            request_stop(job)
+        time.sleep(0.25)
+    job.refresh_from_db()
+
+
+def ending_for(error: Exception) -> dict[str, Any]:
+    if isinstance(error, Stopped):
+        return {"state": State.STOPPED}
+    if isinstance(error, TailtunerError):
+        return {"state": State.FAILED, "error": str(error), "error_is_bad_input": isinstance(error, BadInput)}
+    logger.error("A job crashed", exc_info=error)
+    return {"state": State.ERRORED, "error": bug_report(error)}
+
+
+def bug_report(error: Exception) -> str:
+    return f"tailtuner hit a bug of its own ({type(error).__name__}). Please report it, with {settings.LOG_FILE}."
+
+
+def request_stop(job: Job) -> None:
+    job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True)
+    _end(job, State.QUEUED, state=State.STOPPED)
+
+
+def lease_holder(job: Job) -> Job | None:
+    lease = Lease.objects.filter(resource=job.spec.resource).first()
+    holder = find_job(lease.holder) if lease else None
+    return holder if holder and holder.state == State.RUNNING else None
+
+
+def end_vanished() -> None:
+    for job in _jobs(state__in=ACTIVE_STATES):
+        if job.worker:  # Without one it waits for a worker, or is a trial, which ends with its study.
+            _end_if_vanished(job)
+
+
+def enqueue_waiting() -> None:
+    for job in sorted(_jobs(state=State.QUEUED, inline=False), key=lambda each: each.created_at):
+        if not lease_holder(job):
+            _enqueue(job)
+
+
+def _jobs(**conditions: Any) -> Iterator[Job]:
+    for model in job_models().values():
+        yield from model._default_manager.filter(**conditions)
+
+
+def _enqueue(job: Job) -> None:
+    from console.jobs.tasks import execute_job  # Importing Celery's app would slow every command's start.
+
+    try:
+        execute_job.delay(job.stream)
+    except Exception as error:  # The row is the truth; `tidy` queues it again once the broker is back.
+        logger.warning("Could not queue %s: %s", job, error)
+
+
+def _claim(job: Job) -> bool:
+    if holder := lease_holder(job):
+        _end_if_vanished(holder)
+    with transaction.atomic():
+        lease, _ = Lease.objects.select_for_update().get_or_create(resource=job.spec.resource)
+        if lease_holder(job):
+            return False
+        now = timezone.now()
+        claimed = {"state": State.RUNNING, "worker": this_worker(), "fence": lease.fence + 1, "heartbeat_at": now}
+        if not job.row().filter(state=State.QUEUED).update(**claimed, started_at=job.started_at or now):
+            return False
+        lease.holder, lease.fence = job.stream, lease.fence + 1
+        lease.save()
+    job.refresh_from_db()
+    return True
+
+
+def _end_if_vanished(job: Job) -> None:
+    if has_vanished(job) and _end(job, job.state, state=State.FAILED, error=_VANISHED):
+        job.salvage()
+
+
+def _end(job: Job, from_state: str, **ending: Any) -> bool:
+    with transaction.atomic():
+        row = job.row().filter(state=from_state, fence=job.fence)
+        if ended := bool(row.update(**ending, sealed_secrets="", ended_at=timezone.now())):
+            add_event(job.stream, "end", {"state": ending["state"]})
+    return ended

@@ -1,0 +1,1 @@
+"""Runs: each measures one setting."""

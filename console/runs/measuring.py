@@ -1,0 +1,92 @@
+"""Carries out a run: the one path from a Run row to its records and report."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.launchers.base import Launcher
+from benchmarks.load.generator import Progress
+from benchmarks.reports.timeline import Point, Timeline
+from benchmarks.servers.discovery import discover
+from benchmarks.servers.measurement import measure
+from console.jobs.claims import Claim
+from console.runs.models import Run
+from console.runs.records import store_records
+from console.runs.reporting import report_fields
+from console.targets.launching import launcher_for
+
+_DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
+
+
+def benchmark(run: Run, claim: Claim) -> None:
+    claim.phase("Starting the server" if run.spec.command else "Connecting")
+    with launcher_for(run.spec, run.secrets) as launcher:
+        endpoint = launcher.start(run.knobs, claim.should_stop)
+        claim.phase("Measuring")
+        measure_run(
+            run,
+            claim,
+            launcher=launcher,
+            endpoint=endpoint,
+            should_stop=claim.should_stop,
+            on_point=lambda point: claim.emit("tick", point),
+        )
+
+
+def measure_run(
+    run: Run,
+    claim: Claim,
+    *,
+    launcher: Launcher,
+    endpoint: Endpoint,
+    should_stop: Callable[[], bool],
+    on_point: Callable[[Point], None],
+) -> None:
+    """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised."""
+    try:
+        server = discover(endpoint, run.spec.model)
+    except CannotMeasure as error:
+        raise _death(run, launcher) or error from None
+    claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
+    timeline = Timeline(run.slo)
+
+    def on_progress(progress: Progress) -> None:
+        with claim.writing():
+            store_records(run, progress.records)
+            on_point(timeline.add(progress.records, time_s=progress.elapsed_s, in_flight=progress.in_flight))
+
+    conditions, failure = measure(
+        endpoint=endpoint,
+        server=server,
+        workload=run.workload,
+        load=run.load,
+        on_progress=on_progress,
+        should_stop=lambda: should_stop() or launcher.death() is not None,
+    )
+    claim.save(run, **report_fields(run, conditions))
+    had_errors = not run.report or run.report["errors"]
+    if failure := (_death(run, launcher) if had_errors else None) or failure:
+        raise failure
+    if conditions.stopped_at_s is not None:
+        raise launcher.death() or Stopped
+    _require_evidence(run)
+
+
+def _death(run: Run, launcher: Launcher) -> CannotMeasure | None:
+    if run.spec.command and not launcher.death():
+        time.sleep(_DEATH_NOTICE_S)
+    return launcher.death()
+
+
+def _require_evidence(run: Run) -> None:
+    if not run.report or not run.report["requests"]["sent"]:
+        raise CannotMeasure("No request was due in the window. Raise the rate or the duration, or shorten the warm-up.")
+    if not run.report["requests"]["ok"] and not run.slo:  # With an SLO, that is a result: it is missed.
+        error = run.report["errors"][0]
+        raise CannotMeasure(
+            f"All {run.report['requests']['sent']:,} requests failed ({error['kind']}: {error['example']}). "
+            "Check the server's log, or lower the load."
+        )

@@ -1,0 +1,83 @@
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from django.db import models
+
+from benchmarks.slo import Slo, parse_slo
+from benchmarks.workloads.spec import Load, Workload
+from console.jobs.models import Job
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+
+class LoadJob(Job):
+    """A job that sends load, with its snapshot of an SLO and a workload."""
+
+    slo_specs = models.JSONField(default=list, blank=True)
+    workload_snapshot = models.JSONField()
+    simulated = models.BooleanField(default=False)
+
+    class Meta(Job.Meta):
+        abstract = True
+
+    @property
+    def slo(self) -> Slo:
+        return parse_slo(self.slo_specs)
+
+    @property
+    def workload(self) -> Workload:
+        return msgspec.convert(self.workload_snapshot, Workload)
+
+    def snapshot_fields(self) -> dict[str, Any]:
+        """What a job that belongs to this one inherits."""
+        names = ("target_id", "target_snapshot", "slo_specs", "workload_snapshot", "simulated", "created_by")
+        return {name: getattr(self, name) for name in names}
+
+
+class Run(LoadJob):
+    kind = "run"
+
+    load_snapshot = models.JSONField()
+    knobs = models.JSONField(default=dict, blank=True)
+    server = models.JSONField(null=True, blank=True)
+    conditions = models.JSONField(null=True, blank=True)
+    report = models.JSONField(null=True, blank=True)
+    charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
+
+    # Set when the run is a trial.
+    study = models.ForeignKey("studies.Study", null=True, blank=True, on_delete=models.CASCADE, related_name="trials")
+    number = models.PositiveIntegerField(null=True, blank=True)
+    why = models.TextField(blank=True)
+    restarted = models.BooleanField(default=False)
+    start_s = models.FloatField(default=0)
+    took_s = models.FloatField(null=True, blank=True)
+
+    @property
+    def load(self) -> Load:
+        return msgspec.convert(self.load_snapshot, Load)
+
+    @property
+    def command(self) -> str:
+        return str(self.spec.command_with(self.knobs)) if self.spec.command else ""
+
+    def perform(self, claim: "Claim") -> None:
+        from console.runs.measuring import benchmark
+
+        benchmark(self, claim)
+
+    def salvage(self) -> None:
+        from console.runs.reporting import salvage_run
+
+        salvage_run(self)
+
+
+class RecordChunk(models.Model):
+    """The requests that ended within about a second, as `Records.encode` packs them."""
+
+    run = models.ForeignKey(Run, on_delete=models.CASCADE, related_name="chunks")
+    count = models.PositiveIntegerField()
+    data = models.BinaryField()
+
+    def __str__(self) -> str:
+        return f"{self.count} records of run {self.run_id}"

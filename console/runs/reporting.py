@@ -1,0 +1,33 @@
+"""Turns a run's stored records into what its row keeps."""
+
+from typing import Any
+
+import msgspec
+
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.timeline import whole_timeline
+from console.runs.models import Run
+from console.runs.records import load_records
+
+
+def report_fields(run: Run, conditions: Conditions) -> dict[str, Any]:
+    from benchmarks.reports.summary import summarise  # SciPy loads here, after the load and not before it.
+
+    records, slo = load_records(run), run.slo
+    return {
+        "conditions": msgspec.to_builtins(conditions),
+        "report": summarise(records, load=run.load, slo=slo, conditions=conditions) if len(records) else None,
+        "charts": {"timeline": whole_timeline(records, slo)},
+    }
+
+
+def salvage_run(run: Run) -> None:
+    """Reports on the records that reached the database before the run's process vanished."""
+    records = load_records(run)
+    if len(records) and run.report is None:
+        conditions = Conditions(
+            source="simulated" if run.simulated else "measured",
+            real_text=run.workload.has_real_text,
+            stopped_at_s=float(records["ended_s"].max()),
+        )
+        run.row().update(**report_fields(run, conditions))

@@ -1,0 +1,41 @@
+"""Starting runs."""
+
+import secrets
+from typing import Any
+
+import msgspec
+
+from benchmarks.slo import Slo
+from benchmarks.workloads.spec import Load, Workload
+from console.jobs.services import submit
+from console.runs.models import Run
+from console.targets.models import Target
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(10**9)
+
+
+def load_job_fields(target: Target, slo: Slo, workload: Workload) -> dict[str, Any]:
+    workload.check()
+    return target.job_fields() | {
+        "slo_specs": list(map(str, slo)),
+        "workload_snapshot": msgspec.to_builtins(workload),
+        "simulated": target.spec.is_emulator,
+    }
+
+
+def start_run(
+    *, target: Target, slo: Slo, workload: Workload, load: Load, created_by: str, inline: bool = False
+) -> Run:
+    fields = load_job_fields(target, slo, workload)
+    load.check(workload)
+    run = Run(
+        **fields,
+        load_snapshot=msgspec.to_builtins(load),
+        knobs=target.spec.own_knobs or {},
+        created_by=created_by,
+        inline=inline,
+    )
+    submit(run)
+    return run

@@ -1,0 +1,133 @@
+"""One set of settings: SQLite and a folder as the job queue, unless DATABASE_URL and REDIS_URL say otherwise."""
+
+import os
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import dj_database_url
+
+from console.home import home_folder, secret_key
+
+
+def _listed(variable: str) -> list[str]:
+    return [item.strip() for item in os.environ.get(variable, "").split(",") if item.strip()]
+
+
+HOME = home_folder()
+SECRET_KEY = secret_key(HOME)
+DEBUG = False
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_listed("TAILTUNER_ALLOWED_HOSTS")]
+CSRF_TRUSTED_ORIGINS = _listed("TAILTUNER_TRUSTED_ORIGINS")
+
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_celery_beat",
+    "console.jobs",
+    "console.runs",
+    "console.slos",
+    "console.studies",
+    "console.targets",
+    "console.ui",
+    "console.workloads",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "console.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+LOGIN_URL = LOGOUT_REDIRECT_URL = "login"
+LOGIN_REDIRECT_URL = "home"
+SESSION_COOKIE_NAME = "tailtuner_session"  # Cookies ignore the port, and other tools run on localhost too.
+CSRF_COOKIE_NAME = "tailtuner_csrf"
+PASSWORD_RESET_TIMEOUT = 3600  # Also the life of a login link, in seconds.
+AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+
+_ROOT = Path(__file__).resolve().parent.parent
+_ASSETS = _ROOT / "tailtuner_assets" if (_ROOT / "tailtuner_assets").is_dir() else _ROOT  # A wheel, or a checkout.
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_ASSETS / "templates"],
+        "OPTIONS": {
+            "builtins": [
+                "django.templatetags.static",
+                "console.ui.templatetags.figures",
+                "console.ui.templatetags.navigation",
+            ],
+            "context_processors": [
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+                "django.template.context_processors.request",
+            ],
+        },
+    }
+]
+_PLOTLY = find_spec("plotly")
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [_ASSETS / "static", ("plotly", Path((_PLOTLY and _PLOTLY.origin) or "").parent / "package_data")]
+WHITENOISE_USE_FINDERS = True  # Nothing to collect before the first start.
+warnings.filterwarnings("ignore", "StreamingHttpResponse must consume")  # WhiteNoise under ASGI.
+
+DATABASES: dict[str, Any] = {
+    "default": (os.environ.get("DATABASE_URL") and dj_database_url.config())
+    or {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": HOME / "tailtuner.sqlite3",
+        "OPTIONS": {
+            "transaction_mode": "IMMEDIATE",  # A transaction that reads and then writes would otherwise fail at once.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+            "timeout": 30,
+        },
+    }
+}
+
+CHANNEL_LAYERS: dict[str, Any] = {}
+CELERY_BROKER_TRANSPORT_OPTIONS: dict[str, Any] = {}
+if CELERY_BROKER_URL := os.environ.get("REDIS_URL", ""):
+    # redis-py's default timeout equals channels_redis's blocking pop, which would fail idle sockets.
+    _REDIS = {"hosts": [{"address": CELERY_BROKER_URL, "socket_timeout": 15}]}
+    CHANNEL_LAYERS["default"] = {"BACKEND": "channels_redis.core.RedisChannelLayer", "CONFIG": _REDIS}
+else:
+    CELERY_BROKER_URL = "filesystem://"
+    (HOME / "queue").mkdir(exist_ok=True)
+    CELERY_BROKER_TRANSPORT_OPTIONS = {
+        "data_folder_in": str(HOME / "queue"),
+        "data_folder_out": str(HOME / "queue"),
+        "control_folder": str(HOME / "queue-control"),
+        "polling_interval": 0.2,
+    }
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_PREFETCH_MULTIPLIER = 1
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+CELERY_WORKER_HIJACK_ROOT_LOGGER = False
+CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
+CELERY_BEAT_SCHEDULE = {
+    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": 10, "options": {"expire_seconds": 10}}
+}
+
+LOG_FILE = HOME / "tailtuner.log"
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "{asctime} {levelname} {name}: {message}", "style": "{"}},
+    "handlers": {"file": {"class": "logging.FileHandler", "filename": LOG_FILE, "formatter": "plain", "delay": True}},
+    "root": {"handlers": ["file"], "level": "WARNING"},
+    "loggers": {"django.request": {"level": "ERROR"}},  # A refused login link would otherwise be logged whole.
+}

@@ -1,0 +1,30 @@
+from django import forms
+
+from benchmarks.errors import BadInput
+from benchmarks.slo import parse_slo
+from console.slos.models import StoredSlo
+from console.ui.forms import SectionedForm, text_area
+
+
+class SloForm(SectionedForm, forms.ModelForm):
+    objectives = forms.CharField(
+        widget=text_area(4),
+        initial="e2e:p99<=2s",
+        max_length=2000,
+        help_text="One a line; all must hold. The metrics are ttft (first token), tpot (each later token), e2e "
+        "(last token) and e2e_per_token. Examples: ttft:p95<=300ms, or e2e:p99<=5s@1..256 for replies of "
+        "up to 256 tokens.",
+    )
+
+    class Meta:
+        model = StoredSlo
+        fields = ["name", "objectives"]
+
+    def clean_objectives(self) -> str:
+        try:
+            slo = parse_slo([self.cleaned_data["objectives"]])
+        except BadInput as error:
+            raise forms.ValidationError(str(error)) from None
+        if not slo:
+            raise forms.ValidationError("Give at least one objective, such as e2e:p99<=2s.")
+        return "\n".join(map(str, slo))

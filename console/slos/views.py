@@ -1,0 +1,18 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+
+from console.slos.forms import SloForm
+from console.slos.models import StoredSlo
+from console.ui.pages import confirm_delete, edit_page
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    return render(request, "slos/index.html", {"slos": StoredSlo.objects.all()})
+
+
+def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    return edit_page(request, SloForm, pk, noun="SLO")
+
+
+def delete(request: HttpRequest, pk: int) -> HttpResponse:
+    return confirm_delete(request, get_object_or_404(StoredSlo, pk=pk), noun="SLO", back="slos")

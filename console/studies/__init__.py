@@ -1,0 +1,1 @@
+"""Studies: each is a search, whose trials are runs."""

@@ -1,0 +1,46 @@
+from typing import TYPE_CHECKING
+
+import msgspec
+from django.db import models
+from django.utils import timezone
+
+from console.jobs.models import ACTIVE_STATES, State
+from console.runs.models import LoadJob, Run
+from tuner.plan import StudyPlan
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+
+class StudyQuerySet(models.QuerySet["Study"]):
+    def for_listing(self) -> "StudyQuerySet":
+        return self.select_related("baseline", "best").defer("baseline__charts", "best__charts")
+
+
+class Study(LoadJob):
+    kind = "study"
+
+    plan_snapshot = models.JSONField()
+    baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    best = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    verdict = models.CharField(max_length=16, blank=True)
+    ending = models.TextField(blank=True)  # Why the search proposed nothing more.
+
+    objects = StudyQuerySet.as_manager()
+
+    class Meta(LoadJob.Meta):
+        verbose_name_plural = "studies"
+
+    @property
+    def plan(self) -> StudyPlan:
+        return msgspec.convert(self.plan_snapshot, StudyPlan)
+
+    def perform(self, claim: "Claim") -> None:
+        from console.studies.conducting import conduct
+
+        conduct(self, claim)
+
+    def salvage(self) -> None:
+        for trial in self.trials.filter(state__in=ACTIVE_STATES):
+            trial.row().update(state=State.FAILED, error="Its study was interrupted.", ended_at=timezone.now())
+            trial.salvage()

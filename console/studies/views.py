@@ -1,0 +1,49 @@
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from console.jobs.events import events_after
+from console.jobs.views import job_context
+from console.runs.presenting import chart_settings
+from console.studies.demo import start_demo
+from console.studies.forms import StudyForm
+from console.studies.models import Study
+from console.studies.presenting import comparison_rows, study_headline
+from console.ui.pages import page_of, start_page
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    return render(request, "studies/index.html", {"page": page_of(request, Study.objects.for_listing())})
+
+
+def new(request: HttpRequest) -> HttpResponse:
+    return start_page(request, StudyForm, template="studies/new.html")
+
+
+@require_POST
+def demo(request: HttpRequest) -> HttpResponse:
+    return redirect(start_demo(created_by=request.user.get_username()))
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    study = get_object_or_404(Study, pk=pk)
+    charts = chart_settings(study.slo) | {"events": [] if study.is_active else events_after(study.stream, 0)}
+    context = {"charts": charts, "headline": study_headline(study), "comparison": comparison_rows(study)}
+    return render(request, "studies/detail.html", job_context(study) | _trials_context(study) | context)
+
+
+def trials(request: HttpRequest, pk: int) -> HttpResponse:
+    """The table alone, which a live page fetches again after each trial."""
+    return render(request, "studies/_trials.html", _trials_context(get_object_or_404(Study, pk=pk)))
+
+
+def _trials_context(study: Study) -> dict[str, Any]:
+    plan = study.plan
+    return {
+        "study": study,
+        "plan": plan,
+        "knob_names": list(dict.fromkeys([*plan.start, *(dimension.name for dimension in plan.space)])),
+        "trials": study.trials.order_by("number").defer("charts"),
+    }

@@ -1,0 +1,1 @@
+"""Models served on hardware, and how to reach or launch them."""

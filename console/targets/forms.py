@@ -1,0 +1,101 @@
+from typing import Any
+
+from django import forms
+
+from benchmarks.engines.knobs import format_value
+from console.targets import services
+from console.targets.models import Target
+from console.ui.forms import SectionedForm, reporting_bad_input, text_area
+
+
+class TargetForm(SectionedForm, forms.ModelForm):
+    sections = (
+        ("", ["name", "access"]),
+        ("Server", ["address", "launch", "settings", "api_key", "forget_secrets", "model"]),
+        ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
+    )
+    advanced = ["headers", "ca_pem", "start_timeout_s", "gpu_set"]
+    field_aliases = {"url": "address", "command": "launch"}
+    shown_when = {
+        "access=attached": ["address", "headers", "ca_pem"],
+        "access=managed": ["launch", "settings", "start_timeout_s"],
+    }
+
+    access = forms.ChoiceField(
+        label="Kind",
+        widget=forms.RadioSelect,
+        choices=[
+            ("attached", "Attached: a running server. Only the load can be tuned."),
+            ("managed", "Managed: tailtuner launches it on the worker's machine, and can restart it with new knobs."),
+        ],
+    )
+    address = forms.CharField(label="URL", required=False, max_length=500, help_text="Such as http://gpu-host:8000")
+    launch = forms.CharField(
+        label="Launch command",
+        required=False,
+        widget=text_area(3),
+        help_text="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
+        "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
+    )
+    settings = forms.CharField(
+        label="Settings in force", required=False, help_text="Optional knobs on top of the command: max_num_seqs=64"
+    )
+    api_key = forms.CharField(
+        label="API key",
+        required=False,
+        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
+        help_text="Stored encrypted and never shown. Blank keeps the stored key, unless the URL changes.",
+    )
+    forget_secrets = forms.BooleanField(label="Remove the stored key and headers", required=False)
+    headers = forms.CharField(
+        label="Extra headers",
+        required=False,
+        widget=text_area(2),
+        help_text="One 'Name: value' a line. Stored like the key.",
+    )
+
+    class Meta:
+        model = Target
+        fields = ["name", "model", "gpu_model", "gpu_count", "price_per_hour", "ca_pem", "start_timeout_s", "gpu_set"]
+        widgets = {"ca_pem": text_area(3)}
+        help_texts = {
+            "model": "Blank takes the first model that the server lists.",
+            "price_per_hour": "For all of its GPUs together, in your currency.",
+            "ca_pem": "PEM text, for HTTPS with a private CA.",
+            "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
+        }
+
+    def __init__(self, *args: Any, is_admin: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_admin, target = is_admin, self.instance
+        self.initial = {
+            **self.initial,
+            "access": "managed" if target.command else "attached",
+            "address": target.url,
+            "launch": str(target.spec.command or ""),
+            "settings": " ".join(f"{name}={format_value(value)}" for name, value in target.knobs.items()),
+        }
+        if not is_admin:
+            self.fields["launch"].widget.attrs["readonly"] = True
+            self.fields["launch"].help_text = "Only an admin may set a launch command."
+        if not target.sealed_secrets:
+            del self.fields["forget_secrets"]
+
+    def _post_clean(self) -> None:
+        super()._post_clean()  # type: ignore[misc]
+        if self.errors:
+            return
+        data = self.cleaned_data
+        managed, forget = data["access"] == "managed", data.get("forget_secrets")
+        if not data["launch" if managed else "address"]:
+            return self.add_error("launch" if managed else "address", "This field is required.")
+        with reporting_bad_input(self, default_field="settings"):
+            services.set_access(
+                self.instance,
+                url="" if managed else data["address"],
+                command=data["launch"] if managed else "",
+                api_key=data["api_key"] or ("" if forget else None),
+                headers=data["headers"].splitlines() or ([] if forget else None),
+                settings=data["settings"].replace(",", " ").split() if managed else [],
+                may_set_command=self._is_admin,
+            )

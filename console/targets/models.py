@@ -1,0 +1,73 @@
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from django.core.validators import MinValueValidator
+from django.db import models
+from django.urls import reverse
+
+from benchmarks.engines.command import Command
+from console.jobs.models import Job
+from console.targets.spec import DEFAULT_START_TIMEOUT_S, TargetSpec
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+
+class Target(models.Model):
+    name = models.CharField(max_length=100, unique=True)
+    url = models.CharField("URL", max_length=500, blank=True)
+    command = models.JSONField(null=True, blank=True)
+    engine = models.CharField(max_length=20, default="vllm")
+    model = models.CharField(max_length=300, blank=True)
+    knobs = models.JSONField(default=dict, blank=True)
+    sealed_secrets = models.TextField(blank=True)
+    ca_pem = models.TextField("CA certificate", blank=True)
+    start_timeout_s = models.PositiveIntegerField(
+        "Start timeout (s)", default=DEFAULT_START_TIMEOUT_S, validators=[MinValueValidator(1)]
+    )
+    gpu_model = models.CharField("GPU model", max_length=100, blank=True)
+    gpu_count = models.PositiveSmallIntegerField("GPU count", null=True, blank=True, validators=[MinValueValidator(1)])
+    price_per_hour = models.FloatField(null=True, blank=True, validators=[MinValueValidator(0)])
+    gpu_set = models.CharField("GPU set", max_length=100, blank=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("target", args=[self.pk])
+
+    @property
+    def spec(self) -> TargetSpec:
+        renamed: dict[str, Any] = {
+            "engine_name": self.engine,
+            "command": msgspec.convert(self.command, Command | None),
+        }
+        same = {name: getattr(self, name) for name in TargetSpec.__struct_fields__ if name not in renamed}
+        return TargetSpec(**same, **renamed)
+
+    def job_fields(self) -> dict[str, Any]:
+        """What a new job on this target starts with. The target need not be stored."""
+        return {
+            "target": self if self.pk else None,
+            "target_snapshot": msgspec.to_builtins(self.spec),
+            "sealed_secrets": self.sealed_secrets,
+        }
+
+
+class Check(Job):
+    """One press of "Test connection"."""
+
+    kind = "check"
+
+    server = models.JSONField(null=True, blank=True)
+
+    def get_absolute_url(self) -> str:
+        return self.target.get_absolute_url() if self.target else reverse("targets")
+
+    def perform(self, claim: "Claim") -> None:
+        from console.targets.checking import check_target
+
+        check_target(self, claim)

@@ -1,0 +1,37 @@
+"""Credentials, encrypted at rest under a key derived from the secret key."""
+
+import base64
+
+import msgspec
+from cryptography.fernet import Fernet, InvalidToken
+from django.utils.crypto import salted_hmac
+
+from benchmarks.errors import BadInput
+
+_FORMAT = "1:"
+
+
+class Secrets(msgspec.Struct, frozen=True, kw_only=True):
+    api_key: str = ""
+    headers: dict[str, str] = {}
+    command: dict[str, str] = {}  # The values of the command's placeholders.
+
+    def __repr__(self) -> str:
+        return "Secrets(…)"
+
+    def seal(self) -> str:
+        return "" if self == Secrets() else _FORMAT + _cipher().encrypt(msgspec.json.encode(self)).decode()
+
+    @classmethod
+    def unseal(cls, sealed: str) -> "Secrets":
+        try:
+            return msgspec.json.decode(_cipher().decrypt(sealed.removeprefix(_FORMAT)), type=cls) if sealed else cls()
+        except InvalidToken:
+            raise BadInput(
+                "The target's credentials were stored under another secret key. "
+                "Set TAILTUNER_SECRET_KEY back, or edit the target and enter them again."
+            ) from None
+
+
+def _cipher() -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(salted_hmac("tailtuner.secrets", "", algorithm="sha256").digest()))

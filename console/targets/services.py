@@ -1,0 +1,75 @@
+"""Making and changing targets."""
+
+import msgspec
+
+from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
+from benchmarks.engines.command import parse_command
+from benchmarks.engines.knobs import engine_part
+from benchmarks.errors import BadInput
+from console.jobs.services import submit
+from console.targets.models import Check, Target
+from console.targets.secrets import Secrets
+
+
+def set_access(
+    target: Target,
+    *,
+    url: str = "",
+    command: str = "",
+    api_key: str | None = None,
+    headers: list[str] | None = None,
+    settings: list[str] | None = None,
+    may_set_command: bool,
+) -> None:
+    """Checks and fills in how a target is reached, without saving it. None keeps what is stored."""
+    if bool(url.strip()) == bool(command.strip()):
+        raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
+    launch, typed_secrets = parse_command(command) if command.strip() else (None, {})
+    if not may_set_command and (launch != target.spec.command or typed_secrets):
+        raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
+    new_url = normalise_url(url) if url.strip() else ""
+    kept = _readable_secrets(target) if new_url == target.url else Secrets()  # A key never follows a changed URL.
+    placeholders = launch.placeholders() if launch else set()
+    target.sealed_secrets = Secrets(
+        api_key=kept.api_key if api_key is None else check_api_key(api_key),
+        headers=kept.headers if headers is None else parse_headers(headers),
+        command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
+    ).seal()
+    target.url, target.command = new_url, msgspec.to_builtins(launch)
+    if target.ca_pem:
+        trusting(target.ca_pem)
+    _set_knobs(target, settings)
+
+
+def start_check(target: Target, *, created_by: str) -> Check:
+    check = Check(**target.job_fields(), created_by=created_by)
+    if target.command is None:  # It sends no load, so it need not wait for the target's running job.
+        check.target_snapshot["gpu_set"] = f"connection test of {target.name}"
+    submit(check)
+    return check
+
+
+def target_named(name: str) -> Target:
+    if target := Target.objects.filter(name=name).first():
+        return target
+    names = ", ".join(Target.objects.values_list("name", flat=True)[:20]) or "none yet"
+    raise BadInput(f"There is no target {name!r} (stored: {names}). Add it with: tailtuner target add")
+
+
+def _set_knobs(target: Target, settings: list[str] | None) -> None:
+    engine = target.spec.engine
+    if settings is not None:
+        target.knobs = engine.parse_assignments(settings)
+    if target.knobs != engine_part(target.knobs):
+        raise BadInput("Concurrency and rate belong to a run, not to a target. Leave them out.", field="settings")
+    if target.command is None and target.knobs:
+        raise BadInput("An attached target's settings cannot be changed from here. Leave them out.", field="settings")
+    if target.command:
+        engine.knobs_in(target.spec.command_with({}))  # Speculative settings that cannot be read fail now, not later.
+
+
+def _readable_secrets(target: Target) -> Secrets:
+    try:
+        return Secrets.unseal(target.sealed_secrets)
+    except BadInput:  # Editing is the remedy for that error.
+        return Secrets()

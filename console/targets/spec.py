@@ -1,0 +1,68 @@
+"""A target as a value, without its secrets: what a job keeps as its snapshot."""
+
+from pathlib import PurePath
+from urllib.parse import urlsplit
+
+import msgspec
+
+from benchmarks.engines import engine_named
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import Knobs
+from benchmarks.server_info import EMULATOR_OWNER
+
+DEFAULT_START_TIMEOUT_S = 900
+
+
+class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: str = ""  # Empty for one that was given on the command line and never stored.
+    url: str = ""
+    command: Command | None = None
+    engine_name: str = "vllm"
+    model: str = ""
+    knobs: Knobs = {}  # The settings in force, on top of the command.
+    ca_pem: str = ""
+    start_timeout_s: float = DEFAULT_START_TIMEOUT_S
+    gpu_model: str = ""
+    gpu_count: int | None = None
+    price_per_hour: float | None = None  # For all its GPUs together.
+    gpu_set: str = ""
+
+    @property
+    def label(self) -> str:
+        if self.name or not self.command:
+            return self.name or self.url
+        return " ".join([PurePath(self.command.argv[0]).name, *self.command.argv[1:3]])
+
+    @property
+    def engine(self) -> Engine:
+        return engine_named(self.engine_name)
+
+    @property
+    def is_emulator(self) -> bool:
+        """Known from the command. An emulator behind a URL is recognised by its answers instead."""
+        return self.command is not None and any(PurePath(word).name == EMULATOR_OWNER for word in self.command.argv)
+
+    @property
+    def resource(self) -> str:
+        """What its jobs take turns on."""
+        if self.gpu_set:
+            return f"set {self.gpu_set}"
+        if self.command is None:
+            return "server " + urlsplit(self.url).netloc.replace("localhost", "127.0.0.1")
+        if self.is_emulator:
+            return f"emulator {self.name}"
+        return f"local GPUs {self.command.env.get('CUDA_VISIBLE_DEVICES', 'all')}"
+
+    @property
+    def own_knobs(self) -> Knobs | None:
+        """The engine knobs that it is launched with; None when it is attached."""
+        return self.engine.knobs_in(self.command_with({})) if self.command else None
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.gpu_count or 1} × {self.gpu_model}" if self.gpu_model else ""
+
+    def command_with(self, knobs: Knobs) -> Command:
+        assert self.command
+        return self.engine.apply(self.command, self.knobs | knobs)

@@ -1,0 +1,56 @@
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from console.jobs.views import job_context
+from console.targets import services
+from console.targets.forms import TargetForm
+from console.targets.models import Target
+from console.ui.pages import confirm_delete, edit_page
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    return render(request, "targets/index.html", {"targets": Target.objects.all()})
+
+
+def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    return edit_page(request, TargetForm, pk, noun="target", is_admin=request.user.is_superuser)
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    target = get_object_or_404(Target, pk=pk)
+    check = target.check_set.first()
+    context = {
+        "target": target,
+        "spec": target.spec,
+        "runs": target.run_set.filter(study=None).defer("charts")[:10],
+        "studies": target.study_set.for_listing()[:10],
+    }
+    if check and _reached_alike(check.target_snapshot, target):
+        context |= job_context(check)
+    return render(request, "targets/detail.html", context)
+
+
+@require_POST
+def check(request: HttpRequest, pk: int) -> HttpResponse:
+    target = get_object_or_404(Target, pk=pk)
+    return redirect(services.start_check(target, created_by=request.user.get_username()))
+
+
+def delete(request: HttpRequest, pk: int) -> HttpResponse:
+    target = get_object_or_404(Target, pk=pk)
+    if target.command and not request.user.is_superuser:
+        raise PermissionDenied("Only an admin may remove a target that has a launch command.")
+    return confirm_delete(request, target, noun="target", back="targets")
+
+
+def _reached_alike(snapshot: dict, target: Target) -> bool:
+    """A test of what the target was before an edit says nothing of it now."""
+    then, now = snapshot, target.spec
+    return (then["url"], then["model"], then["knobs"], then["command"]) == (
+        now.url,
+        now.model,
+        now.knobs,
+        target.command,
+    )

@@ -1,0 +1,56 @@
+"""Form parts that every subject uses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from django import forms
+
+from benchmarks.errors import BadInput
+from benchmarks.units import parse_duration_s
+
+
+class SectionedForm(forms.Form):
+    """Lays itself out for templates/ui/_form_fields.html."""
+
+    sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()
+    advanced: ClassVar[list[str]] = []
+    shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
+    field_aliases: ClassVar[dict[str, str]] = {}  # From the names that services blame to this form's.
+
+    def layout(self) -> list[dict[str, Any]]:
+        sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
+        conditions = {name: when for when, names in self.shown_when.items() for name in names}
+        return [
+            {
+                "title": title,
+                "folded": folded,
+                "has_errors": any(name in self.errors for name in names),
+                "fields": [(self[name], conditions.get(name, "")) for name in names if name in self.fields],
+            }
+            for title, names, folded in [*sections, ("More options", self.advanced, True)]
+            if names
+        ]
+
+
+class DurationField(forms.CharField):
+    def to_python(self, value: Any) -> Any:
+        text = super().to_python(value)
+        try:
+            return parse_duration_s(text) if text else None
+        except BadInput as error:
+            raise forms.ValidationError(str(error)) from None
+
+
+def text_area(rows: int) -> forms.Textarea:
+    return forms.Textarea(attrs={"rows": rows, "spellcheck": "false"})
+
+
+@contextmanager
+def reporting_bad_input(form: SectionedForm, *, default_field: str = "") -> Iterator[None]:
+    """Puts a service's complaint beside the field that it blames."""
+    try:
+        yield
+    except BadInput as error:
+        field = form.field_aliases.get(error.field or "", error.field or default_field)
+        form.add_error(field if field in form.fields else None, str(error))

@@ -1,0 +1,47 @@
+"""Filters that write figures with their units. A missing value reads "no data", never 0."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from django import template
+
+from benchmarks.engines.knobs import Knobs, format_knobs, format_value
+from benchmarks.reports import wording
+from benchmarks.units import format_ms, format_share, format_span
+
+register = template.Library()
+
+
+def _tolerant(write: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda value: "no data" if value in (None, "") else write(value)  # Templates turn a missing key into "".
+
+
+register.filter("ms", _tolerant(format_ms))
+register.filter("rate", _tolerant(wording.format_rate))
+register.filter("share", _tolerant(format_share))
+register.filter("span", _tolerant(format_span))
+register.filter("count", _tolerant(lambda value: f"{value:,.0f}"))
+register.filter("knobs", format_knobs)
+register.filter("headline", wording.headline)
+register.filter("why_inconclusive", wording.why_inconclusive)
+
+
+@register.filter
+def when(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC" if moment else "no data"
+
+
+@register.filter
+def knob(knobs: Knobs, name: str) -> str:
+    return format_value(knobs.get(name))
+
+
+@register.filter
+def verdict(word: str) -> str:
+    return f"{wording.VERDICT_MARKS[word]} {word}"
+
+
+@register.filter
+def interval(bounds: list[float | None] | None) -> str:
+    return wording.format_interval(bounds)

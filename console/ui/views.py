@@ -1,0 +1,27 @@
+from django.contrib.auth.decorators import login_not_required
+from django.db import DatabaseError, connection
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import render
+
+from console.runs.models import Run
+from console.studies.models import Study
+from console.targets.models import Target
+
+
+def home(request: HttpRequest) -> HttpResponse:
+    context = {
+        "has_targets": Target.objects.exists(),
+        "studies": Study.objects.for_listing()[:5],
+        "runs": Run.objects.filter(study=None).defer("charts")[:5],
+    }
+    return render(request, "ui/home.html", context)
+
+
+@login_not_required
+def health(request: HttpRequest) -> HttpResponse:
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except DatabaseError:
+        return JsonResponse({"status": "no database"}, status=503)
+    return JsonResponse({"status": "ok"})

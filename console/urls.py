@@ -1,0 +1,16 @@
+from django.urls import include, path
+
+from console.ui import views
+
+urlpatterns = [
+    path("", views.home, name="home"),
+    path("healthz", views.health),
+    path("", include("console.accounts.urls")),
+    path("jobs/", include("console.jobs.urls")),
+    path("targets/", include("console.targets.urls")),
+    path("slos/", include("console.slos.urls")),
+    path("workloads/", include("console.workloads.urls")),
+    path("runs/", include("console.runs.urls")),
+    path("studies/", include("console.studies.urls")),
+    path("factsheets/", include("console.factsheets.urls")),
+]

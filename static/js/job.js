@@ -1,0 +1,40 @@
+// The page of a run, a study or a connection test: draws what is stored, and follows the job while it is active.
+
+import { followEvents } from "./live.js";
+import { Timeline } from "./timeline.js";
+
+const byId = (id) => document.getElementById(id);
+const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent);
+const timeline = settings && new Timeline(byId("timeline"), settings);
+let latestFetch = 0;
+
+function chart(events) {
+  for (const { kind, data } of events) {
+    if (kind === "tick") timeline.addPoint(data);
+    if (kind === "trial") timeline.addMark(data);
+  }
+  timeline.draw();
+}
+
+async function refreshTrials() {
+  const thisFetch = ++latestFetch;
+  const response = await fetch(byId("trials").dataset.url);
+  const html = await response.text();
+  if (response.ok && !response.redirected && thisFetch === latestFetch) byId("trials").innerHTML = html;
+}
+
+function onEvents(events) {
+  if (events.at(-1).kind === "end") return location.reload();
+  const phase = events.findLast((event) => event.kind === "phase");
+  if (phase) byId("phase").textContent = phase.data.text;
+  if (timeline) chart(events);
+  if (events.some((event) => ["trial", "standing"].includes(event.kind))) refreshTrials();
+}
+
+if (timeline) {
+  settings.timeline?.forEach((point) => timeline.addPoint(point));
+  chart(settings.events ?? []);
+}
+if (byId("live")) {
+  followEvents(byId("live").dataset.stream, { onEvents, onConnection: (open) => (byId("offline").hidden = open) });
+}

@@ -1,0 +1,22 @@
+// A job's events over a WebSocket. After a drop it asks for those after the last one seen, so none is lost.
+
+const RETRY_MS = 1000;
+
+export function followEvents(stream, { onEvents, onConnection }) {
+  let after = 0;
+  const connect = () => {
+    const scheme = location.protocol === "https:" ? "wss" : "ws";
+    const socket = new WebSocket(`${scheme}://${location.host}/ws/jobs/${stream}/?after=${after}`);
+    socket.onopen = () => onConnection(true);
+    socket.onmessage = (message) => {
+      const { events } = JSON.parse(message.data);
+      after = events.at(-1).sequence;
+      onEvents(events);
+    };
+    socket.onclose = () => {
+      onConnection(false);
+      setTimeout(connect, RETRY_MS);
+    };
+  };
+  connect();
+}

@@ -1,0 +1,24 @@
+// Behaviour that any page may use: copy and print buttons, and fields that apply to one choice only.
+
+for (const button of document.querySelectorAll("[data-copy]")) {
+  button.addEventListener("click", async () => {
+    const text = button.previousElementSibling;
+    getSelection().selectAllChildren(text);
+    // The clipboard API exists only on HTTPS and localhost.
+    if (navigator.clipboard) await navigator.clipboard.writeText(text.textContent);
+    else document.execCommand("copy");
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+}
+
+document.querySelector("[data-print]")?.addEventListener("click", () => print());
+
+function showFieldsThatApply() {
+  for (const field of document.querySelectorAll("[data-when]")) {
+    const [name, values] = field.dataset.when.split("=");
+    field.hidden = !values.split("|").includes(field.closest("form").elements[name].value);
+  }
+}
+document.addEventListener("change", showFieldsThatApply);
+showFieldsThatApply();

@@ -1,0 +1,85 @@
+// Latency, goodput, requests in flight and errors against time, for a run or a whole study.
+
+import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
+
+const PERCENTILES = [["p50", 3, "dot"], ["p95", 2, "dashdot"], ["p99", 1, "solid"]];
+const MOST_LABELS = 30;
+
+export class Timeline {
+  points = [];
+  marks = [];
+
+  constructor(container, settings) {
+    this.settings = settings;
+    const wide = settings.metrics.length % 2 === 1;
+    this.latencies = settings.metrics.map(({ metric, label }, index) =>
+      addChart(container, { name: metric, title: `${label} latency`, note: "over the last 5 s", wide: wide && !index }),
+    );
+    this.rates = addChart(container, { name: "goodput", title: settings.has_slo ? "Goodput" : "Throughput" });
+    this.counts = addChart(container, { name: "in-flight", title: "Requests in flight and errors" });
+  }
+
+  addPoint(point) {
+    this.points.push(point);
+  }
+
+  // A trial begins: the lines break, because nothing is measured across a change of knobs.
+  addMark(mark) {
+    this.marks.push(mark);
+    this.points.push({ time_s: mark.time_s });
+  }
+
+  draw() {
+    const times = this.points.map((point) => point.time_s);
+    const series = (pick) => this.points.map((point) => pick(point) ?? null);
+    const end = Math.max(times.at(-1) ?? 0, 5);
+    this.settings.metrics.forEach(({ metric, limits }, index) =>
+      draw(this.latencies[index], () => ({
+        traces: [
+          ...PERCENTILES.map(([name, hue, dash], rank) =>
+            line(name, times, series((point) => point[metric]?.[rank]), hue, dash, { hovertemplate: "%{y:,.1f} ms" }),
+          ),
+          ...limits.map((limit) => sloLine(limit, 0, end)),
+        ],
+        layout: this.layout("ms", end, index === 0),
+      })),
+    );
+    const perSecond = { hovertemplate: "%{y:,.1f} req/s" };
+    draw(this.rates, () => ({
+      traces: [
+        line("Throughput", times, series((point) => point.throughput_rps), 3, "dot", perSecond),
+        ...(this.settings.has_slo ? [line("Goodput", times, series((point) => point.goodput_rps), 1, "solid", perSecond)] : []),
+      ],
+      layout: this.layout("req/s", end),
+    }));
+    draw(this.counts, () => ({
+      traces: [
+        line("In flight", times, series((point) => point.in_flight), 1),
+        line("Errors", times, series((point) => point.errors), 4, "dot"),
+      ],
+      layout: this.layout("requests", end),
+    }));
+  }
+
+  layout(unit, end, labelled = false) {
+    const upright = (x0, x1) => ({ xref: "x", yref: "paper", x0, x1, y0: 0, y1: 1, layer: "below" });
+    const shapes = this.marks.map(({ time_s, restart }) => ({
+      type: "line",
+      ...upright(time_s, time_s),
+      line: { color: colour("control-line"), width: 1, dash: restart ? "solid" : "dot" },
+    }));
+    const note = (x, text, more = {}) => ({ x, text, y: 1, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { size: 10 }, ...more });
+    const annotations = (labelled ? this.marks : []).map((mark) =>
+      note(mark.time_s, this.marks.length > MOST_LABELS ? mark.number : `${mark.number}: ${asText(mark.change).replaceAll(", ", "<br>")}`, {
+        textangle: this.marks.length > 6 && this.marks.length <= MOST_LABELS ? -90 : 0,
+        align: "left",
+        hovertext: `${asText(mark.knobs)}<br>${asText(mark.why)}`,
+      }),
+    );
+    if (this.settings.warmup_s) {
+      shapes.push({ type: "rect", ...upright(0, this.settings.warmup_s), fillcolor: colour("sunken"), line: { width: 0 } });
+      annotations.push(note(0, "warm-up", { y: 0, yanchor: "bottom" }));
+    }
+    return { xaxis: axis("seconds", { range: [0, end], showgrid: !this.marks.length }), yaxis: axis(unit), shapes, annotations };
+  }
+}

@@ -1,0 +1,16 @@
+"""The console's settings, with a throwaway home."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+os.environ["TAILTUNER_HOME"] = tempfile.mkdtemp(prefix="tailtuner-tests-")
+atexit.register(shutil.rmtree, os.environ["TAILTUNER_HOME"], ignore_errors=True)
+
+from console.settings import *  # noqa: E402, F403
+from console.settings import DATABASES, HOME  # noqa: E402
+
+if "sqlite" in DATABASES["default"]["ENGINE"]:
+    DATABASES["default"]["TEST"] = {"NAME": HOME / "test.sqlite3"}  # A file, which a job's threads can share.
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
