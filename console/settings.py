@@ -129,5 +129,8 @@ LOGGING = {
     "formatters": {"plain": {"format": "{asctime} {levelname} {name}: {message}", "style": "{"}},
     "handlers": {"file": {"class": "logging.FileHandler", "filename": LOG_FILE, "formatter": "plain", "delay": True}},
     "root": {"handlers": ["file"], "level": "WARNING"},
-    "loggers": {"django.request": {"level": "ERROR"}},  # A refused login link would otherwise be logged whole.
+    "loggers": {
+        "django.request": {"level": "ERROR"},  # A refused login link would otherwise be logged whole.
+        "kombu.connection": {"level": "ERROR"},  # It warns that a folder has no host name.
+    },
 }

@@ -23,6 +23,7 @@ from benchmarks.load.request import Request
 _SO_TIMESTAMPNS = 35 if sys.platform == "linux" else None
 _TIMESPEC = struct.Struct("ll")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
+_CROSSING_S = 0.5  # The longest round trip in which a close and our request may have crossed.
 _READ_BYTES = 65_536
 _BUFFER = bytearray(_READ_BYTES)
 _BUFFERS, _VIEW = [_BUFFER], memoryview(_BUFFER)
@@ -37,6 +38,7 @@ class Peer(NamedTuple):
 
 class Listener(Protocol):
     watched_until: float  # Nothing that is unread now arrived before this.
+    keeps_alive: bool  # Some connection has had a second reply.
 
     def opened(self, connection: "Connection") -> None: ...
 
@@ -62,6 +64,7 @@ class Connection:
         self._connected = self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
         self._awaits_room = True
         self.is_closed = False
+        self.replies = 0
         self.request: Request | None = None
         self.read_at = self.changed_at = monotonic()
         self._socket.setblocking(False)
@@ -194,6 +197,7 @@ class Connection:
         if reply.outputs > outputs + stamped and (not outputs or (not stamped and reply.done)):
             request.blind_s = max(request.blind_s, self.read_at - self._listener.watched_until)
         if self._complete:
+            self.replies += 1
             if not self._keep_alive or self._unsent:
                 self.close()
             self._settle(reply.close(whole=True), self.read_at)
@@ -230,10 +234,12 @@ class Connection:
     def _was_never_read(self, error: OSError | None) -> bool:
         """Tells a kept-alive connection that closed under our request from a server that took it and hung up."""
         assert self.request
-        if monotonic() - self.request.sent_at > 1.0:
+        if monotonic() - self.request.sent_at > _CROSSING_S:
             return False
-        if error is not None or self._tls:  # Closing on unread bytes resets; a TLS goodbye reads them first.
-            return monotonic() - self.request.sent_at < 0.25
+        if self.replies and not self._listener.keeps_alive:  # It may close after every reply, without saying so.
+            return True
+        if error is not None:  # Closing on unread bytes resets the connection.
+            return True
         try:
             return fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)) != bytes(4)  # Still unacknowledged.
         except OSError:

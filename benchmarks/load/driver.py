@@ -37,7 +37,7 @@ class Driver:
         self._busy: dict[Connection, None] = {}
         self._in_flight = self._resent = 0
         self._slot_freed_at = self._start_at = self._cpu_at_start_s = 0.0
-        self._server_closes = False
+        self._server_closes = self._distrusts_reuse = self.keeps_alive = False
         self._stopped_at: float | None = None
         self.watched_until = self._polled_at = monotonic()
 
@@ -87,6 +87,9 @@ class Driver:
         self._busy.pop(connection, None)
 
     def answered(self, connection: Connection, request: Request, failure: Failure | None, at: float) -> None:
+        self.keeps_alive = self.keeps_alive or connection.replies > 1
+        if self._distrusts_reuse:
+            connection.close()
         if connection.is_closed:
             self._server_closes = self._server_closes or failure is None
         else:
@@ -98,6 +101,10 @@ class Driver:
         request.resent = self._server_closes = True
         self._resent += 1
         self._unsent.appendleft(request)
+        if not self.keeps_alive:
+            self._distrusts_reuse = True
+            for used in [each for each in self._pool.idle if each.replies]:
+                used.close()
 
     def _poll(self, wait_s: float, *, sending: bool) -> None:
         called_at, wait_s = monotonic(), max(wait_s, 0.0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.engines.knobs import engine_part, format_knobs
+from benchmarks.engines.knobs import format_knobs
 from benchmarks.reports.wording import headline, why_inconclusive
 from console.runs.models import Run
 from console.runs.presenting import latency_rows
@@ -26,7 +26,8 @@ def run_factsheet(run: Run) -> Factsheet:
     assert run.report
     server, spec = run.server or {}, run.spec
     model, source = server.get("model", _NOT_STATED), server.get("model_source")
-    settings = server.get("settings", {}) | (spec.own_knobs or {}) | engine_part(run.knobs)
+    launched_with = spec.engine.knobs_in(spec.command_with(run.knobs)) if spec.command else {}
+    settings = server.get("settings", {}) | launched_with
     unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
     context = server.get("context_tokens")
     facts = [

@@ -1,0 +1,174 @@
+from itertools import pairwise
+
+import httptools
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.load.reply import Reply
+from benchmarks.load.sse import EventParser
+from tests.support.scripted_server import DONE, event, token, usage
+
+ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+LAST = token(finish="length")
+
+
+def read(*pieces, whole=True):
+    """Piece n arrives at time n."""
+    reply = Reply()
+    for at, piece in enumerate(pieces):
+        reply.feed(piece, at)
+    failure = reply.close(whole=whole)
+    return reply, failure and failure.kind
+
+
+def split(data, cuts):
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
+    return [data[start:end] for start, end in pairwise(edges)]
+
+
+@pytest.mark.parametrize(
+    ("stream", "events"),
+    [
+        (b"data:a\r\rdata: b\r\n\r\n", [(b"", b"a"), (b"", b"b")]),
+        (b"\xef\xbb\xbfdata: a\n\n\xef\xbb\xbfdata: b\n\n", [(b"", b"a")]),
+        (b": ping\n\nid: 1\nretry: 5\nevent: e\ndata: a\ndata\ndata:  b\n\n", [(b"e", b"a\n\n b")]),
+        (b"event: e\n\ndata: a\n\ndata: cut\n", [(b"", b"a")]),
+    ],
+)
+def test_events_follow_the_specification(stream, events):
+    assert EventParser().feed(stream) == events
+
+
+PIECES = [
+    ROLE,
+    token(),
+    token("é😀"),
+    token(""),
+    LAST,
+    usage(3),
+    DONE,
+    b": hi\n",
+    b"\n",
+    b"\r",
+    b"\xef\xbb\xbf",
+    b"data: ",
+]
+PIECES += [b"event: error\n", b"event: ping\n", event({"error": "x"}), b"data: {\n", b"data: }\n", b"\xff"]
+
+
+@given(
+    pieces=st.lists(st.sampled_from(PIECES) | st.binary(max_size=6), max_size=12),
+    newline=st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    cuts=st.lists(st.integers(0, 2000), max_size=30),
+)
+def test_however_the_bytes_are_split_the_record_is_the_same(pieces, newline, cuts):
+    def record(parts):
+        reply = Reply()
+        for part in parts:
+            reply.feed(part, 0.0)
+        return reply.close(whole=True), reply.outputs, reply.usage_tokens, reply.prompt_tokens, reply.first_at
+
+    pieces = [piece.replace(b"\n", newline) for piece in pieces]
+    stream = b"".join(pieces)
+    assert (
+        record([stream]) == record(pieces) == record(split(stream, cuts)) == record(split(stream, range(len(stream))))
+    )
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text(max_size=3),
+        lambda inner: (
+            st.lists(inner, max_size=2)
+            | st.dictionaries(
+                st.sampled_from(
+                    ["choices", "delta", "content", "usage", "completion_tokens", "finish_reason", "error"]
+                ),
+                inner,
+            )
+        ),
+    )
+)
+def test_any_json_ends_as_a_success_or_a_named_failure(value):
+    reply, failure = read(event(value), LAST, DONE)
+    assert failure in (None, "malformed", "stream_error")
+    assert 0 < (reply.usage_tokens or 1) < 2**31
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [
+        {"content": " "},
+        {"reasoning": "a"},
+        {"reasoning_content": "a"},
+        {"tool_calls": [{"index": 0}]},
+        {"refusal": "no"},
+    ],
+)
+def test_the_first_token_is_the_first_output_of_any_kind(delta):
+    reply, failure = read(ROLE, token(""), event({"choices": [{"delta": delta}]}), LAST, usage(2), DONE)
+    assert (failure, reply.first_at, reply.last_at) == (None, 2, 3)
+
+
+def test_the_closing_chunks_are_not_the_last_token():
+    reply, _ = read(token(), token(), token("", "stop"), usage(2), DONE)
+    assert reply.last_at == 1
+
+
+def test_tokens_without_text_count_when_usage_shows_them():
+    by_total, _ = read(token(""), token(), token("", "length"), usage(3), DONE)
+    running = [token("", usage={"completion_tokens": count}) for count in (0, 1, 4)]
+    by_running_usage, _ = read(*running, DONE)
+    assert [(each.first_at, each.last_at) for each in (by_total, by_running_usage)] == [(0, 2), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "whole", "kind"),
+    [
+        ([token(), event({"error": {"message": "engine died"}}), DONE], True, "stream_error"),
+        ([token(), event({"object": "error", "message": "old vLLM"}), DONE], True, "stream_error"),
+        ([token(), b"event: error\ndata: overloaded\n\n"], True, "stream_error"),
+        ([token(), token("", "abort"), DONE], True, "stream_error"),
+        ([token(), b"data: {broken\n\n", LAST, DONE], True, "malformed"),
+        ([b"data: " + b"x" * 2**23], True, "malformed"),
+        ([token()], True, "truncated"),
+        ([token(), LAST], False, "truncated"),
+        ([ROLE, token("", "stop"), usage(1), DONE], True, "empty"),
+        ([DONE], True, "empty"),
+        ([], True, "empty"),
+        ([b'{"choices": []}'], True, "not_a_stream"),
+        ([token(), LAST], True, None),
+        ([token(), DONE], False, None),
+        ([b"event: ping\ndata: 1\n\n", b'data: {"choices":[{"text":"\xff"}]}\n\n', DONE], True, None),
+    ],
+)
+def test_a_stream_is_judged_by_what_it_holds(pieces, whole, kind):
+    assert read(*pieces, whole=whole)[1] == kind
+
+
+@pytest.mark.shared_data
+@pytest.mark.parametrize(
+    ("name", "tokens", "kind"),
+    [
+        ("vllm/chat-stream-usage", 6, None),
+        ("vllm/chat-stream-ignore-eos", 12, None),
+        ("vllm/completions-stream-ngram", 16, None),
+        ("vllm/completions-stream", 6, None),
+        ("vllm/stream-sigkill", 3, "truncated"),
+        ("llama.cpp/chat-stream", 6, None),
+        ("llama.cpp/completions-stream", 6, None),
+    ],
+)
+def test_real_engines_streams(shared, name, tokens, kind):
+    class Wire:
+        pieces, whole = [], False
+        on_body = pieces.append
+
+        def on_message_complete(self):
+            self.whole = True
+
+    wire = Wire()
+    httptools.HttpResponseParser(wire).feed_data((shared / f"captures/{name}.http").read_bytes())
+    reply, failure = read(*wire.pieces, whole=wire.whole)
+    assert (reply.usage_tokens or reply.outputs, failure) == (tokens, kind)

@@ -1,0 +1,52 @@
+import pytest
+
+from benchmarks.endpoint import Endpoint, normalise_url, parse_headers
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.launchers.local import free_port
+from benchmarks.servers.discovery import discover
+from tests.support.scripted_server import whole_reply
+
+
+@pytest.mark.parametrize("text", ["GPU:8000", "http://gpu:8000/", "http://gpu:8000/v1", "gpu:8000/v1/chat/completions"])
+def test_any_url_of_a_server_means_its_root(text):
+    assert normalise_url(text) == "http://gpu:8000"
+
+
+@pytest.mark.parametrize(
+    "text", ["ftp://gpu", "http://", "http://gpu:port", "http://me:pw@gpu", "http://g pu", "http://[x"]
+)
+def test_a_bad_url_is_refused(text):
+    with pytest.raises(BadInput):
+        normalise_url(text)
+
+
+@pytest.mark.parametrize("line", ["no colon", "X: a\r\nY: b", "Content-Length: 1"])
+def test_a_header_cannot_break_the_request(line):
+    with pytest.raises(BadInput):
+        parse_headers([line])
+
+
+def test_a_dead_url_names_cause_and_remedy():
+    with pytest.raises(CannotMeasure, match=r"Connection refused\. Check that the server is running"):
+        discover(Endpoint(url=f"http://127.0.0.1:{free_port()}"))
+
+
+def test_an_unknown_model_lists_those_that_are_served(emulator_url):
+    with pytest.raises(BadInput, match="It serves: demo"):
+        discover(Endpoint(url=emulator_url), "llama")
+
+
+def test_a_key_that_the_server_echoes_is_hidden(serve):
+    server = serve(routes={"/v1/models": lambda: [whole_reply(500, {"error": "bad sk-12345"})]})
+    with pytest.raises(CannotMeasure, match=r"bad \*\*\*"):
+        discover(Endpoint(url=server.url, api_key="sk-12345"))
+
+
+@pytest.mark.shared_data
+def test_the_real_vllm_is_recognised(serve, shared):
+    def capture(name):
+        return lambda: [(shared / "captures/vllm" / name).read_bytes()]
+
+    server = serve(routes={"/v1/models": capture("models.http"), "/version": capture("version.http")})
+    found = discover(Endpoint(url=server.url))
+    assert (found.model, found.engine, found.version, found.context_tokens) == ("smol", "vllm", "0.32.0", 512)

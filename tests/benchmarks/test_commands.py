@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from benchmarks.engines.command import parse_command
+from benchmarks.engines.vllm import VLLM
+from benchmarks.errors import BadInput
+
+
+def applied(text, **knobs):
+    return VLLM.apply(parse_command(text)[0], knobs)
+
+
+def speculation(command):
+    return json.loads(command.value_of("--speculative-config"))
+
+
+@pytest.mark.parametrize(
+    "old", ["--max-num-seqs 4", "--max-num-seqs=4", "--max_num_seqs 4", "--max-num-seqs 4 " * 2, ""]
+)
+def test_a_knob_replaces_its_flag_however_that_is_spelled(old):
+    assert (
+        str(applied(f"vllm serve m {old} --enforce-eager", max_num_seqs=9))
+        == "vllm serve m --enforce-eager --max-num-seqs 9"
+    )
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        """--speculative-config '{"method":"draft_model","model":"d","num_speculative_tokens":2}'""",
+        """-sc '{"method":"draft_model","model":"d"}' --spec-tokens 2""",
+        "-sc.method draft_model --speculative_config.model=d --speculative-config.num-speculative-tokens 2",
+        "--spec-method draft_model --spec-model d --spec-tokens 2",
+    ],
+)
+def test_spec_width_edits_the_settings_that_are_there_and_zero_removes_them(old):
+    assert VLLM.knobs_in(applied(f"vllm serve m {old}"))["spec_width"] == 2
+    edited = applied(f"vllm serve m {old}", spec_width=6)
+    assert speculation(edited) == {"method": "draft_model", "model": "d", "num_speculative_tokens": 6}
+    assert len(edited.argv) == 5
+    assert str(applied(f"vllm serve m {old}", spec_width=0)) == "vllm serve m"
+
+
+def test_spec_width_uses_ngram_where_the_command_has_no_speculation():
+    assert speculation(applied("vllm serve m", spec_width=4))["method"] == "ngram"
+
+
+def test_a_switch_does_not_swallow_the_word_after_it():
+    command = applied("vllm serve --enable-prefix-caching m", prefix_caching=False)
+    assert str(command) == "vllm serve m --no-enable-prefix-caching"
+
+
+def test_secrets_leave_the_command_and_come_back_at_launch():
+    command, secrets = parse_command("HF_TOKEN=hf_1 A=b vllm serve m --api-key=k1 k2 --max-num-batched-tokens 64")
+    assert (
+        str(command)
+        == 'HF_TOKEN="$HF_TOKEN" A=b vllm serve m --api-key "$API_KEY" "$API_KEY_2" --max-num-batched-tokens 64'
+    )
+    assert parse_command(str(command)) == (command, {})
+    assert str(command.revealed(secrets)).startswith("HF_TOKEN=hf_1 A=b vllm serve m --api-key k1 k2")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("vllm serve 'm", "quotes"), ("", "no program"), ("cd x && vllm serve m", "not run by a shell")],
+)
+def test_a_bad_command_says_why(text, said):
+    with pytest.raises(BadInput, match=said):
+        parse_command(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["max_num_seqs=1.5", "max_num_seqs=$(id)", "spec_method=--x", "turbo=1", "rate=nan", "x"]
+)
+def test_a_bad_knob_value_never_reaches_a_command(text):
+    with pytest.raises(BadInput):
+        VLLM.parse_assignments([text])

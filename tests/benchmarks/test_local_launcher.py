@@ -1,0 +1,82 @@
+import shlex
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from benchmarks.engines.command import parse_command
+from benchmarks.engines.vllm import VLLM
+from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.launchers.local import LocalLauncher
+from tests.support.commands import living
+from tests.support.emulators import EMULATOR
+
+
+def launcher_of(text, timeout_s=30):
+    command, secrets = parse_command(text)
+    return LocalLauncher(engine=VLLM, command=command, secrets=secrets, start_timeout_s=timeout_s)
+
+
+def python(code):
+    return shlex.join([sys.executable, "-c", code])
+
+
+def test_it_starts_on_loopback_with_the_knobs_and_a_restart_replaces_the_server():
+    launcher = launcher_of(f"{EMULATOR} --host 0.0.0.0 --port 1 --max-num-seqs 2")
+    try:
+        first = launcher.start({"max_num_seqs": 3}, lambda: False)
+        second = launcher.start({"max_num_seqs": 5}, lambda: False)
+        assert httpx.get(f"{second.url}/server_info").json()["vllm_config"]["scheduler_config"]["max_num_seqs"] == 5
+        assert "http://127.0.0.1" in launcher.log_tail()
+        with pytest.raises(httpx.ConnectError):
+            httpx.get(f"{first.url}/health")
+    finally:
+        launcher.stop()
+
+
+def test_a_server_that_exits_gives_the_end_of_its_log_without_secrets():
+    launcher = launcher_of(python("import sys; print('no GPU', sys.argv); sys.exit(3)") + " --api-key hunter22")
+    with pytest.raises(ServerFailed, match=r"(?s)status 3.*no GPU") as failure:
+        launcher.start({}, lambda: False)
+    assert "hunter22" not in str(failure.value)
+
+
+def test_the_cause_survives_a_long_traceback_after_it():
+    launcher = launcher_of(python("print('torch.OutOfMemoryError: CUDA'); print('  frame\\n' * 99); exit(1)"))
+    with pytest.raises(ServerFailed, match="OutOfMemoryError"):
+        launcher.start({}, lambda: False)
+
+
+def test_a_missing_program_is_named():
+    with pytest.raises(BadInput, match=r"'no-such-vllm' was not found.*full path"):
+        launcher_of("no-such-vllm serve m").start({}, lambda: False)
+
+
+def test_the_server_gets_the_environment_without_our_secrets(monkeypatch):
+    for name in ("TAILTUNER_SECRET_KEY", "DATABASE_URL", "HF_HOME"):
+        monkeypatch.setenv(name, f"value-of-{name}")
+    code = "import os; exit(str([v for v in os.environ.values() if v.startswith('value-of')]))"
+    with pytest.raises(ServerFailed, match=r"\['value-of-HF_HOME'\]"):
+        launcher_of(python(code)).start({}, lambda: False)
+
+
+def test_a_server_that_never_gets_ready_times_out():
+    with pytest.raises(ServerFailed, match="not ready after"):
+        launcher_of(python("import time; time.sleep(60)"), timeout_s=0.5).start({}, lambda: False)
+
+
+def test_stopping_ends_children_that_ignore_sigterm():
+    child = "import signal, time; signal.signal(15, signal.SIG_IGN); print('deaf', flush=True); time.sleep(60)"
+    launcher = launcher_of(python(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"))
+    before, seen = set(psutil.Process().children(recursive=True)), set()
+
+    def once_it_runs():
+        ready = "deaf" in launcher.log_tail()
+        seen.update(set(psutil.Process().children(recursive=True)) - before)
+        return ready
+
+    with pytest.raises(Stopped):
+        launcher.start({}, once_it_runs)
+    assert len(seen) >= 3
+    assert not living(seen)

@@ -1,0 +1,67 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.commands import Tailtuner
+from tests.support.emulators import running_emulator
+from tests.support.scripted_server import ScriptedServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail a test that lacks a program that it needs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("forbid_skips") and not item.get_closest_marker("shared_data"):
+        report.outcome, report.longrepr = "failed", f"Skipped, where that is forbidden: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def shared():
+    if not (SHARED / "captures").is_dir():
+        pytest.skip("the outside data is absent; set TAILTUNER_SHARED_DATA")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def emulator_url():
+    with running_emulator("--max-model-len", "2048") as url:
+        yield url
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(ScriptedServer(*arguments, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def migrated_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("migrated")
+    assert Tailtuner(home).run("runs").returncode == 0
+    return home
+
+
+@pytest.fixture
+def tailtuner(migrated_home, tmp_path):
+    command = Tailtuner(shutil.copytree(migrated_home, tmp_path / "home"))
+    yield command
+    command.end_all()

@@ -1,0 +1,50 @@
+import pytest
+
+from benchmarks.slo import parse_slo
+from benchmarks.workloads.spec import Load
+from console.jobs import services as jobs
+from console.runs.services import start_run
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.workloads.models import StoredWorkload
+from tests.support.measuring import SHORT
+
+
+@pytest.fixture(autouse=True)
+def queued(transactional_db, monkeypatch):
+    """The jobs handed to Celery. The end-to-end tests have a real worker; these run jobs by hand."""
+    streams = []
+    monkeypatch.setattr(jobs, "_enqueue", lambda job: streams.append(job.stream))
+    return streams
+
+
+@pytest.fixture
+def operator_client(client, django_user_model):
+    client.force_login(django_user_model.objects.create_user("operator"))
+    return client
+
+
+@pytest.fixture
+def target(emulator_url):
+    return Target.objects.create(name="emulated", url=emulator_url, gpu_model="H100", gpu_count=2)
+
+
+@pytest.fixture
+def chosen(target):
+    """The fields of a form that starts a job."""
+    return {
+        "target": target.pk,
+        "workload": StoredWorkload.objects.create(name="short", prompt_tokens="8", output_tokens="4").pk,
+        "slo": StoredSlo.objects.create(name="5 s", objectives="e2e:p99<=5s").pk,
+        "duration_s": "0.5",
+        "warmup_s": "0",
+    }
+
+
+@pytest.fixture
+def queue_run(target):
+    def queue(on=target, **load):
+        load = Load(**(load or {"concurrency": 2, "requests": 6}))
+        return start_run(target=on, slo=parse_slo(["e2e:p99<=5s"]), workload=SHORT, load=load, created_by="test")
+
+    return queue

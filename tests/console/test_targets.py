@@ -1,0 +1,82 @@
+import pytest
+from django.db import connection
+
+from benchmarks.launchers.local import free_port
+from console.jobs.services import execute
+from console.targets.models import Check, Target
+from console.targets.secrets import Secrets
+from tests.support.emulators import EMULATOR
+
+FORM = {"name": "gpu", "start_timeout_s": 30, "access": "attached", "address": "gpu-host:8000/v1"}
+MANAGED = FORM | {"access": "managed", "launch": f"{EMULATOR} --api-key sk-in-command"}
+
+
+def page_after_check(client, target):
+    client.post(f"/targets/{target.pk}/check/")
+    execute(Check.objects.first())
+    return client.get(target.get_absolute_url()).text
+
+
+def everything_stored():
+    with connection.cursor() as cursor:
+        return str(
+            [cursor.execute(f"SELECT * FROM {name}").fetchall() for name in connection.introspection.table_names()]
+        )
+
+
+def test_a_key_is_encrypted_never_shown_and_kept_through_an_edit(admin_client):
+    admin_client.post("/targets/new/", FORM | {"api_key": "sk-typed"})
+    target = Target.objects.get()
+    admin_client.post(f"/targets/{target.pk}/edit/", FORM | {"gpu_count": 4})
+    target.refresh_from_db()
+    assert (target.url, target.gpu_count) == ("http://gpu-host:8000", 4)
+    assert Secrets.unseal(target.sealed_secrets).api_key == "sk-typed"
+    assert "sk-typed" not in everything_stored() + admin_client.get(f"/targets/{target.pk}/edit/").text
+
+
+def test_a_key_does_not_follow_a_changed_url(admin_client):
+    admin_client.post("/targets/new/", FORM | {"api_key": "sk-typed"})
+    admin_client.post(f"/targets/{Target.objects.get().pk}/edit/", FORM | {"address": "other-host:8000"})
+    assert Target.objects.get().sealed_secrets == ""
+
+
+def test_only_an_admin_sets_a_command(admin_client, operator_client):
+    assert "Only an admin may set or remove" in operator_client.post("/targets/new/", MANAGED).text
+    admin_client.post("/targets/new/", MANAGED)
+    target = Target.objects.get()
+    edit, unchanged = f"/targets/{target.pk}/edit/", MANAGED | {"launch": str(target.spec.command)}
+    assert "Only an admin may set or remove" in operator_client.post(edit, MANAGED | {"launch": "other"}).text
+    assert operator_client.post(edit, unchanged | {"gpu_model": "L4"}).status_code == 302
+    assert operator_client.post(f"/targets/{target.pk}/delete/").status_code == 403
+
+
+def test_testing_a_managed_target_launches_it_with_its_secret(admin_client):
+    admin_client.post("/targets/new/", MANAGED)
+    page = page_after_check(admin_client, Target.objects.get())
+    assert all(text in page for text in ("✓ Connected", "demo", "8,192 tokens", "simulated"))
+    assert "sk-in-command" not in page + everything_stored()
+
+
+def test_testing_a_dead_url_says_what_is_wrong(admin_client):
+    target = Target.objects.create(name="dead", url=f"http://127.0.0.1:{free_port()}")
+    assert "Connection refused. Check that the server is running" in page_after_check(admin_client, target)
+
+
+def test_what_a_server_says_stays_text(admin_client, serve):
+    server = serve(routes={"/v1/models": {"data": [{"id": "<script>alert(1)</script>"}]}})
+    page = page_after_check(admin_client, Target.objects.create(name="odd", url=server.url))
+    assert "&lt;script&gt;alert(1)" in page
+    assert "<script>alert" not in page
+
+
+@pytest.mark.parametrize(
+    ("form", "field"),
+    [
+        (FORM | {"address": "ftp://x"}, "address"),
+        (FORM | {"ca_pem": "not PEM"}, "ca_pem"),
+        (MANAGED | {"launch": "vllm serve 'm"}, "launch"),
+        (MANAGED | {"settings": "max_num_seqs=many"}, "settings"),
+    ],
+)
+def test_an_error_stands_beside_its_field(admin_client, form, field):
+    assert list(admin_client.post("/targets/new/", form).context["form"].errors) == [field]

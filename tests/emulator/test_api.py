@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+import httpx
+
+from tests.support.commands import wait_for
+from tests.support.emulators import running_emulator
+from tests.support.measuring import measured
+
+
+def test_it_answers_without_streaming_too(emulator_url):
+    reply = httpx.post(f"{emulator_url}/v1/completions", json={"prompt": "a b c", "max_tokens": 2}).json()
+    assert (reply["choices"][0]["text"], reply["usage"]["total_tokens"]) == (" word word", 5)
+
+
+def test_it_refuses_what_vllm_refuses(emulator_url):
+    bodies = [{"model": "other"}, {"max_tokens": 9999}, {"max_tokens": "many"}]
+    assert [httpx.post(f"{emulator_url}/v1/completions", json=body).status_code for body in bodies] == [404, 400, 400]
+    flags = ["--max-num-seqs", "64", "--max-num-batched-tokens", "32"]
+    result = subprocess.run([sys.executable, "-m", "emulator", "serve", *flags], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "must be at least max_num_seqs" in result.stderr
+
+
+def test_its_runs_are_labelled_simulated_even_by_url(emulator_url):
+    assert measured(emulator_url, concurrency=1, requests=2)[0]["source"] == "simulated"
+
+
+def test_a_client_that_leaves_frees_its_place():
+    with running_emulator() as url:
+        with httpx.stream("POST", f"{url}/v1/completions", json={"max_tokens": 8000, "stream": True}) as response:
+            lines = response.iter_lines()
+            next(lines)
+            assert "vllm:num_requests_running 1.0" in httpx.get(f"{url}/metrics").text
+        wait_for(lambda: "vllm:num_requests_running 0.0" in httpx.get(f"{url}/metrics").text, timeout_s=10)

@@ -1,0 +1,70 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.commands import login_link_in
+
+pytestmark = pytest.mark.browser
+
+POINTS = "(document.getElementById('chart-e2e')?.data?.[2].y.filter(Boolean).length ?? 0)"
+
+
+def wait_for_more_points(page, than):
+    page.wait_for_function(f"() => {POINTS} > {than}")
+    return page.evaluate(POINTS)
+
+
+def test_the_demo_from_login_to_factsheet(tailtuner, page):
+    _, url, printed = tailtuner.up()
+    page.goto(url)
+    page.get_by_label("Username").fill("admin")
+    page.get_by_label("Password").fill(re.search(r"not shown again:\s+(\S+)", printed)[1])
+    page.get_by_role("button", name="Log in").click()
+    page.get_by_role("button", name="Run the demo").click()
+
+    wait_for_more_points(page, wait_for_more_points(page, 0))
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    expect(page.locator("#chart-e2e")).to_contain_text("SLO: p99 e2e")
+    expect(page.locator("#trials tbody tr").nth(1)).to_be_visible(timeout=30_000)
+    expect(page.locator("#chart-e2e .annotation").nth(1)).to_contain_text("2:")
+
+    goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
+    expect(goodputs).to_have_count(2, timeout=150_000)
+    baseline, best = (float(text.split()[0]) for text in goodputs.all_inner_texts())
+    assert best > 2 * baseline
+    expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo")
+
+    page.get_by_role("link", name="AI factsheet").click()
+    for text in ("simulated server", "p99", "SLO compliance", "not measured"):
+        expect(page.locator(".sheet")).to_contain_text(text)
+
+
+def test_a_benchmark_from_nothing_survives_a_reload_and_stops(tailtuner, page, emulator_url):
+    _, url, printed = tailtuner.up()
+    page.goto(login_link_in(printed))
+    page.get_by_role("link", name="Add a target").click()
+    page.get_by_label("Name").fill("mine")
+    page.get_by_label("URL", exact=True).fill(emulator_url)
+    page.get_by_role("button", name="Save").click()
+    page.get_by_role("button", name="Test connection").click()
+    expect(page.locator(".banner")).to_contain_text("2,048 tokens", timeout=30_000)
+    for kind in ("slos", "workloads"):
+        page.goto(f"{url}/{kind}/new/")
+        page.get_by_label("Name").fill("usual")
+        page.get_by_role("button", name="Save").click()
+
+    page.goto(f"{url}/runs/new/")
+    page.get_by_label("Open arrivals").check()
+    page.get_by_label("Duration").fill("10m")
+    page.get_by_label("Warm-up").fill("0")
+    page.get_by_role("button", name="Start benchmark").click()
+    wait_for_more_points(page, 2)
+    first_times = "document.getElementById('chart-e2e').data[2].x.slice(0, 3)"
+    before = page.evaluate(first_times)
+    page.reload()
+    wait_for_more_points(page, 2)
+    assert page.evaluate(first_times) == before
+
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".banner")).to_contain_text("Inconclusive (simulated)", timeout=30_000)

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support.real_vllm import vllm_command, vllm_program
+
+pytestmark = [
+    pytest.mark.real_vllm,
+    pytest.mark.timeout(1200),
+    pytest.mark.skipif(not vllm_program(), reason="TAILTUNER_TEST_VLLM names no vllm; see docs/development.md"),
+]
+
+
+def test_a_study_changes_a_knob_of_the_real_server_and_measures_both_settings(tailtuner):
+    study = tailtuner.json(
+        "tune --strategy hill-climb --knob max_num_seqs=1,8 --start max_num_seqs=1 --concurrency 8 --slo e2e:p99<=60s "
+        "--prompt-tokens 100 --output-tokens 16 --duration 12 --warmup 4 --launch",
+        vllm_command() + " --api-key sk-for-the-test",
+        statuses=[0, 98],
+        timeout_s=1100,
+    )
+    one, eight = (trial["report"] for trial in study["trials"])
+    assert (study["restarts"], study["source"], study["best"]["knobs"]["max_num_seqs"]) == (2, "measured", 8)
+    for report in (one, eight):
+        count = report["requests"]["sent"]
+        assert (report["errors"], report["output_tokens"]) == ([], 16 * count)
+        assert report["prompt_tokens"] == pytest.approx(100 * count, rel=0.02)
+        assert (report["server"]["engine"], report["server"]["context_tokens"]) == ("vllm", 512)
+    # One at a time, a request spends most of its life in the queue, however fast the machine is today.
+    assert one["ttft_ms"]["p50"] / one["e2e_ms"]["p50"] > 0.75 > eight["ttft_ms"]["p50"] / eight["e2e_ms"]["p50"]

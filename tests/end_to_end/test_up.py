@@ -1,0 +1,47 @@
+import json
+import signal
+import socket
+
+import httpx
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from tests.support.commands import descendants_once, living, login_link_in
+
+
+def start_demo(url, printed):
+    """The session cookie of the admin who started it."""
+    with httpx.Client(follow_redirects=True) as browser:
+        browser.get(login_link_in(printed))
+        browser.post(f"{url}/studies/demo/", headers={"x-csrftoken": browser.cookies["tailtuner_csrf"]})
+        return {"cookie": f"tailtuner_session={browser.cookies['tailtuner_session']}"}
+
+
+def test_sockets_need_a_login_and_our_origin_and_resume_after_any_event(tailtuner):
+    _, url, printed = tailtuner.up()
+    cookie, socket_url = start_demo(url, printed), f"ws{url[4:]}/ws/jobs/study-1/"
+    for headers, origin in [({}, url), (cookie, "http://127.0.0.1:1"), (cookie, None)]:
+        with pytest.raises(InvalidStatus, match="403"):
+            connect(socket_url, additional_headers=headers, origin=origin, proxy=None).__enter__()
+    for after in (0, 1):
+        with connect(f"{socket_url}?after={after}", additional_headers=cookie, origin=url, proxy=None) as live:
+            assert json.loads(live.recv(30))["events"][0]["sequence"] == after + 1
+
+
+def test_ctrl_c_stops_everything_with_the_trials_server(tailtuner):
+    process, url, printed = tailtuner.up()
+    start_demo(url, printed)
+    children = descendants_once(process, "benchmarks.load")
+    assert any("beat" in child.cmdline() for child in living(children))
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 0
+    assert not living(children)
+    assert {run["state"] for run in tailtuner.json("runs")["runs"]} <= {"stopped", "completed"}
+
+
+def test_a_port_in_use_is_named(tailtuner):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = tailtuner.run(f"up --port {taken.getsockname()[1]}")
+    assert result.returncode == 2
+    assert "Address already in use" in result.stderr

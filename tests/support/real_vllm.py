@@ -1,0 +1,25 @@
+"""How to serve a small model with the CPU build of vLLM."""
+
+import os
+import shlex
+import shutil
+
+SETTINGS = (
+    "VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo "
+    "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 VLLM_SERVER_DEV_MODE=1"
+)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAGS = (
+    "--served-model-name smol --dtype bfloat16 --max-model-len 512 --kv-cache-memory-bytes 512M "
+    "--gpu-memory-utilization 0.1 --enforce-eager --max-num-batched-tokens 512"
+)
+
+
+def vllm_program():
+    return shutil.which(os.environ.get("TAILTUNER_TEST_VLLM", ""))
+
+
+def vllm_command():
+    """Pinned to one core, which leaves the others to the load."""
+    pinned = f"taskset -c {min(os.sched_getaffinity(0))}"
+    return f"{SETTINGS} {pinned} {shlex.quote(vllm_program())} serve {MODEL} {FLAGS}"

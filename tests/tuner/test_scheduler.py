@@ -1,0 +1,84 @@
+import dataclasses
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tuner.engine.profiles import EngineSettings, Profile
+from tuner.engine.scheduler import Scheduler, Sequence
+
+TEXTBOOK = Profile(
+    step_s=1,
+    sequence_s=0,
+    prefill_token_s=0,
+    cached_token_s=0,
+    draft_token_s=0,
+    acceptance=0.8,
+    kv_tokens=1000,
+    context_tokens=200,
+)
+
+
+def played(sequences, *, profile=TEXTBOOK, within_s=0.0, **settings):
+    """Each sequence's times of first and last token, and the scheduler."""
+    scheduler, now_s, firsts, lasts = Scheduler(profile, EngineSettings(**settings)), 0.0, {}, {}
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while not scheduler.is_idle:
+        step = scheduler.advance(within_s)
+        now_s += step.duration_s
+        assert not firsts.keys() & step.started
+        assert not lasts.keys() & step.finished
+        firsts |= dict.fromkeys(step.started, now_s)
+        lasts |= dict.fromkeys(step.finished, now_s)
+    return [(firsts[each], lasts[each]) for each in sequences], scheduler
+
+
+def test_a_waiting_request_joins_the_batch_as_soon_as_a_place_is_free():
+    times, _ = played([Sequence(10, 2), Sequence(10, 5), Sequence(10, 2)], max_num_seqs=2)
+    assert times == [(1, 2), (1, 5), (3, 4)]
+
+
+def test_a_long_prompt_is_chunked_around_the_decoding():
+    times, _ = played([Sequence(1, 9), Sequence(45, 1)], max_num_seqs=4, max_num_batched_tokens=16)
+    assert times == [(1, 9), (3, 3)]
+
+
+def test_a_full_cache_preempts_the_newest_and_it_still_finishes():
+    small = dataclasses.replace(TEXTBOOK, kv_tokens=201)
+    times, scheduler = played([Sequence(50, 100), Sequence(50, 100)], profile=small)
+    assert (times[0], scheduler.counters.preemptions) == ((1, 100), 1)
+    assert times[1][1] > 140
+
+
+@pytest.mark.parametrize(("caching", "first_s"), [(True, 12), (False, 20)])
+def test_a_cached_prefix_is_not_computed_again(caching, first_s):
+    pair = [Sequence(100, 1, prefix=(("system", 80),)) for _ in range(2)]
+    times, _ = played(pair, max_num_seqs=1, max_num_batched_tokens=10, prefix_caching=caching)
+    assert times[1][0] == first_s
+
+
+def test_speculation_trades_fewer_steps_for_dearer_ones():
+    def last_s(draft_token_s):
+        profile = dataclasses.replace(TEXTBOOK, draft_token_s=draft_token_s)
+        return played([Sequence(10, 100)], profile=profile, spec_width=4)[0][0][1]
+
+    assert last_s(0.01) < 100 < last_s(2)
+
+
+@given(st.lists(st.tuples(st.integers(1, 100), st.integers(1, 100)), min_size=1, max_size=12), st.integers(0, 3))
+def test_jumping_over_steps_changes_no_time(lengths, width):
+    profile = dataclasses.replace(TEXTBOOK, sequence_s=0.1, prefill_token_s=0.01, cached_token_s=0.003, kv_tokens=301)
+    settings = {"profile": profile, "max_num_seqs": 5, "max_num_batched_tokens": 64, "spec_width": width}
+    stepped, jumped = (played([Sequence(*each) for each in lengths], within_s=s, **settings)[0] for s in (0, math.inf))
+    assert sum(stepped, ()) == pytest.approx(sum(jumped, ()))
+
+
+def test_an_aborted_request_frees_its_place():
+    scheduler, first, second = Scheduler(TEXTBOOK, EngineSettings(max_num_seqs=1)), Sequence(5, 50), Sequence(5, 1)
+    scheduler.add(first)
+    scheduler.add(second)
+    scheduler.advance()
+    scheduler.abort(first)
+    assert (scheduler.advance().finished, scheduler.kv_usage) == ([second], 0)
