@@ -1,0 +1,186 @@
+"""A file's bytes as UTF-8 with Unix line ends, however it was packed and encoded, and what reading it turned up."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
+
+from benchmarks.errors import BadInput
+from benchmarks.files.limits import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_ROWS
+
+HEAD_LINES = 100  # How far down a header may be.
+SLICE_ROWS = 10_000  # Rows held as Python objects at a time.
+
+_READ_BYTES = 2**20
+_SHOWN_CHARS = 60
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1": "a Parquet file",
+    b"%PDF": "a PDF",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"\xfd7zXZ": "packed with xz",
+    b"BZh91AY": "packed with bzip2",
+    b"\x1f\x8b": "packed twice",
+}
+
+
+@dataclass(slots=True, kw_only=True)
+class _Skip:
+    count: int
+    first_line: int
+    detail: str
+    damaged: bool
+
+
+@dataclass(slots=True, kw_only=True)
+class Document:
+    name: str
+    data: bytes = b""
+    notes: list[str] = field(default_factory=list)
+    _skips: dict[str, _Skip] = field(default_factory=dict)
+
+    @property
+    def suffix(self) -> str:
+        return PurePath(self.name.lower().removesuffix(".gz")).suffix
+
+    def lines(self) -> Iterator[bytes]:
+        return iter(io.BytesIO(self.data))
+
+    def problem(self, message: str, *, line: int | None = None, column: str = "", field: str | None = None) -> BadInput:
+        place = [self.name, *([f"line {line}"] if line else []), *([f"column {shown(column)}"] if column else [])]
+        return BadInput(f"{', '.join(place)}: {message}", field=field)
+
+    def skip(self, reason: str, *, line: int, count: int = 1, detail: str = "", damaged: bool = True) -> None:
+        """`damaged` is False for rows that a sound file has too, such as failed requests."""
+        self._skips.setdefault(reason, _Skip(count=0, first_line=line, detail=detail, damaged=damaged)).count += count
+
+    def skipped(self) -> list[dict[str, Any]]:
+        skips = sorted(self._skips.items(), key=lambda item: item[1].first_line)
+        return [{"reason": reason, "count": skip.count, "first_line": skip.first_line} for reason, skip in skips]
+
+    def check_enough_kept(self, kept: int) -> None:
+        """What is left of a mostly unreadable file would misrepresent it."""
+        damaged = sum(skip.count for skip in self._skips.values() if skip.damaged)
+        total = kept + sum(skip.count for skip in self._skips.values())
+        if kept and 2 * damaged <= total:
+            return
+        if not self._skips:
+            raise self.problem("it holds no requests. Check that the export finished.")
+        reason, skip = max(self._skips.items(), key=lambda item: item[1].count)
+        raise self.problem(
+            f"{reason}{skip.detail and f' ({skip.detail})'}. Only {kept:,} of {total:,} rows can be used. "
+            "Correct the rows like this one, or export the file again.",
+            line=skip.first_line,
+        )
+
+    def check_lines(self) -> None:
+        self.check_rows(self.data.count(b"\n") - HEAD_LINES)
+        start = 0
+        while len(self.data) - start > MAX_LINE_BYTES:
+            end = self.data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)
+            if end < 0:
+                raise self.problem(
+                    f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put one request on each line.",
+                    line=self.line_at(start),
+                )
+            start = end + 1
+
+    def check_rows(self, count: int) -> None:
+        if count > MAX_ROWS:
+            raise self.problem(f"it has more than {MAX_ROWS:,} rows. Keep only the period that you need.")
+
+    def line_at(self, offset: int) -> int:
+        return self.data.count(b"\n", 0, offset) + 1
+
+
+def shown(text: str) -> str:
+    """A user's text inside a message: quoted, short and without control characters."""
+    return repr(text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…")
+
+
+def open_document(source: Path | BinaryIO, name: str = "") -> Document:
+    document = Document(name=name or (str(source) if isinstance(source, Path) else "The file"))
+    try:
+        if isinstance(source, Path):
+            _check_size(document, source.stat().st_size)
+            with source.open("rb") as stream:
+                data = _read(document, stream)
+        else:
+            data = _read(document, source)
+    except OSError as error:
+        raise document.problem(f"it cannot be read ({error.strerror or error}). Check the path.") from None
+    if data.startswith(b"\x1f\x8b"):
+        data = _gunzipped(document, data)
+    data = _as_utf8(document, data)
+    document.data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    if (offset := document.data.find(b"\0")) >= 0:
+        raise document.problem(
+            "it holds a NUL byte, so it is not text. Save it as CSV or JSON Lines.", line=document.line_at(offset)
+        )
+    if not document.data or document.data.isspace():
+        raise document.problem("it is empty. Check that the export finished.")
+    return document
+
+
+def _read(document: Document, stream: BinaryIO | gzip.GzipFile) -> bytes:
+    buffer = io.BytesIO()
+    while piece := stream.read(_READ_BYTES):
+        buffer.write(piece)
+        _check_size(document, buffer.tell())
+    return buffer.getvalue()
+
+
+def _check_size(document: Document, size_bytes: int) -> None:
+    if size_bytes > MAX_FILE_BYTES:
+        raise document.problem(
+            f"it holds more than {MAX_FILE_BYTES >> 20} MiB. Keep only the period and the columns that you need."
+        )
+
+
+def _gunzipped(document: Document, data: bytes) -> bytes:
+    try:
+        return _read(document, gzip.GzipFile(fileobj=io.BytesIO(data)))
+    except (OSError, EOFError, zlib.error):
+        raise document.problem("its gzip data is damaged or cut short. Download or pack it again.") from None
+
+
+def _as_utf8(document: Document, data: bytes) -> bytes:
+    if other := next((kind for magic, kind in _OTHER_FORMATS.items() if data.startswith(magic)), None):
+        raise document.problem(f"it is {other}. Save it as CSV or JSON Lines, plain or with gzip.")
+    if encoding := _wide_encoding(data):
+        try:
+            return data.decode(encoding).encode()
+        except UnicodeError:
+            raise document.problem(f"it is not valid {encoding.upper()}. Save it again as UTF-8.") from None
+    data = data.replace(codecs.BOM_UTF8, b"")  # Files joined with `cat` have one each.
+    if data.isascii():
+        return data
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        if not data[: error.start].isascii():
+            raise document.problem("the UTF-8 text is damaged here. Save it again as UTF-8.", line=line) from None
+        document.notes.append(f"Line {line} is not UTF-8, so the file was read as Windows-1252.")
+        return data.decode("cp1252", errors="replace").encode()
+    return data
+
+
+def _wide_encoding(data: bytes) -> str:
+    if marked := next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None):
+        return marked
+    even, odd = data[0:200:2].count(0), data[1:200:2].count(0)  # In UTF-16, every other byte of Latin text is 0.
+    if max(even, odd) > len(data[:200]) / 4 and not min(even, odd):
+        return "utf-16-be" if even else "utf-16-le"
+    return ""

@@ -1,0 +1,101 @@
+"""The columns that we know, as text, whether they came from CSV or from JSON."""
+
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.errors import BadInput
+from benchmarks.files.document import Document, shown
+from benchmarks.files.names import ROLE_HINTS, Meaning, roles_among
+from benchmarks.records import Mask
+
+_LISTED_NAMES = 12
+
+
+@dataclass(slots=True)
+class Column:
+    name: str
+    meaning: Meaning
+    # One cell a line. That takes a tenth of the memory of a list, and one pattern can search many cells at once.
+    slices: list[str] = field(default_factory=list)
+
+    def extend(self, cells: Sequence[str]) -> None:
+        text = "\n".join(cells)
+        if text.count("\n") >= len(cells):
+            text = "\n".join(cell.replace("\n", "\0") for cell in cells)
+        self.slices.append(text)
+
+    def __iter__(self) -> Iterator[str]:
+        for text in self.slices:
+            yield from text.split("\n")
+
+    def cell(self, row: int) -> str:
+        for text in self.slices:
+            if row < (count := text.count("\n") + 1):
+                return text.split("\n")[row].strip()
+            row -= count
+        raise IndexError(row)
+
+    def find(self, pattern: re.Pattern[str], *, holding: str = "") -> int | None:
+        """The first row that matches. Slices that lack the text `holding` are passed over."""
+        row = 0
+        for text in self.slices:
+            if holding in text and (match := pattern.search(text)):
+                return row + text.count("\n", 0, match.start())
+            row += text.count("\n") + 1
+        return None
+
+
+@dataclass(slots=True, kw_only=True)
+class Table:
+    document: Document
+    names: list[str]  # Of all the file's columns, known or not.
+    separator: str  # Empty for JSON.
+    lines: "array[int]" = field(default_factory=lambda: array("i"))
+    columns: dict[str, Column] = field(default_factory=dict)  # By role.
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def assign(self, columns: list[Column], needed: Sequence[str]) -> None:
+        """Gives each role the column whose name fits it best."""
+        for column in sorted(columns, key=lambda column: column.meaning.rank):
+            chosen = self.columns.setdefault(column.meaning.role, column)
+            if chosen is column or chosen.slices == column.slices:
+                continue
+            if chosen.meaning == column.meaning:
+                raise self.document.problem("two columns have this name. Remove or rename one.", column=column.name)
+            if column.meaning.role in needed:
+                self.document.notes.append(f"Column {shown(chosen.name)} was used, not {shown(column.name)}.")
+        if "time" not in self.columns and "date" in self.columns:
+            self.columns["time"] = self.columns.pop("date")
+
+    def problem(self, column: Column, row: int, message: str, *, field: str | None = None) -> BadInput:
+        message = f"{shown(column.cell(row))} {message}"
+        return self.document.problem(message, line=self.lines[row], column=column.name, field=field)
+
+    def drop(self, kept: Mask, bad: Mask, column: Column, fault: str, *, damaged: bool = True) -> None:
+        """Takes the `bad` rows out of `kept`. A row is counted once, under its first fault."""
+        if len(rows := np.flatnonzero(kept & bad)):
+            self.document.skip(
+                f"column {shown(column.name)} {fault}",
+                line=self.lines[rows[0]],
+                count=len(rows),
+                detail=f"it holds {shown(column.cell(int(rows[0])))}",
+                damaged=damaged,
+            )
+            kept[rows] = False
+
+
+def check_names(document: Document, names: list[str], needed: Sequence[str], *, line: int) -> None:
+    roles = roles_among(names)
+    if missing := [ROLE_HINTS[role] for role in needed if role not in roles]:
+        listed = ", ".join(map(shown, names[:_LISTED_NAMES])) + (" and more" if len(names) > _LISTED_NAMES else "")
+        raise document.problem(
+            f"no column is named for {', or for '.join(missing)}. Found {listed or 'no names'}. "
+            "Rename the columns, or add a header that names them.",
+            line=line,
+        )

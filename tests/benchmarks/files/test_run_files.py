@@ -1,0 +1,169 @@
+import csv
+import io
+import json
+from math import nan
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.errors import BadInput
+from benchmarks.files.record_export import export_records
+from benchmarks.files.run_import import read_runs
+from benchmarks.files.workload_files import read_workload_file
+from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.summary import summarise
+from benchmarks.workloads.spec import Load
+
+KNOBS = {"concurrency": 4, "prefix_caching": True, "gpu_memory_utilization": 0.9}
+FORMATS = pytest.mark.parametrize("format", ["csv", "jsonl"])
+VLLM = {
+    "model_id": "m",
+    "request_rate": "inf",
+    "max_concurrency": 1,
+    "duration": 3.5,
+    "input_lens": [10, 20, 30],
+    "output_lens": [2, 0, 3],
+    "ttfts": [0.25, 0.0, 0.5],
+    "itls": [[0.75], [], [1.0, 1.0]],
+    "latencies": [1.0, 0.0, 2.5],
+    "start_times": [100.0, 101.0, 101.0],
+    "queue_times": [0.0, 1.0, 1.0],
+    "errors": ["", "Traceback:\n  here\nTimeoutError\n", ""],
+}
+
+
+def two_records(error="=1+1"):
+    return Records.from_columns(
+        labels=("", "timeout", error, "chat"),
+        due_s=[0.5, 1.25],
+        sent_s=[0.625, nan],
+        ended_s=[2.5, 9.0],
+        ttft_s=[0.25, nan],
+        e2e_s=[2.0, nan],
+        prompt_tokens=[101, 0],
+        output_tokens=[8, 2],
+        asked_prompt_tokens=[100, 200],
+        asked_output_tokens=[10, 20],
+        status=[0, 1],
+        error=[0, 2],
+        cohort=[3, 0],
+        estimated=[False, True],
+    )
+
+
+def exported(records, format, **arguments):
+    return b"".join(export_records(records, knobs=KNOBS, format=format, **arguments))
+
+
+def runs_in(text):
+    return read_runs(io.BytesIO(text.encode()))
+
+
+def report_of(run):
+    return summarise(run.records, load=run.load, slo=(), conditions=Conditions())
+
+
+def test_csv_leaves_absent_values_empty_and_formulas_inert():
+    assert exported(two_records(), "csv").decode().splitlines() == [
+        "start_s,ttft_s,e2e_s,prompt_tokens,output_tokens,status,error,sent_s,cohort,ended_s,asked_prompt_tokens,"
+        "asked_output_tokens,estimated,source,concurrency,prefix_caching,gpu_memory_utilization",
+        "0.5,0.25,2.0,101,8,ok,,0.625,chat,2.5,100,10,false,measured,4,true,0.9",
+        "1.25,,,,2,timeout,'=1+1,,,9.0,200,20,true,measured,4,true,0.9",
+    ]
+
+
+def test_json_lines_have_null_for_absent_values():
+    failed = json.loads(exported(two_records(), "jsonl").splitlines()[1])
+    assert (failed["e2e_s"], failed["cohort"], failed["error"], failed["concurrency"]) == (None, None, "=1+1", 4)
+
+
+@FORMATS
+def test_an_export_imports_as_the_same_run(format):
+    content = exported(two_records(), format, source="simulated")
+    (run,) = read_runs(io.BytesIO(content))
+    assert (run.knobs, run.load, run.simulated, run.notes) == (KNOBS, Load(concurrency=4, requests=2), True, [])
+    assert exported(run.records, format, source="simulated") == content
+
+
+@FORMATS
+@given(error=st.text("=+-@'\",; \t\néa1", min_size=1, max_size=8).filter(lambda text: text == text.rstrip()))
+def test_any_message_stays_text_and_comes_back(format, error):
+    content = exported(two_records(error), format)
+    (run,) = read_runs(io.BytesIO(content))
+    assert run.records.labels[run.records["error"][1]] == error
+    if format == "csv":
+        assert list(csv.DictReader(io.StringIO(content.decode())))[1]["error"][0] not in "=+-@ \t\n"
+
+
+@FORMATS
+def test_an_export_replays_a_failed_request_with_its_asked_lengths(format):
+    file = read_workload_file(io.BytesIO(exported(two_records(), format)))
+    trace = file.data
+    assert (file.format, file.skipped, list(trace.starts_s)) == ("tailtuner records", [], [0, 0.75])
+    assert (list(trace.prompts), list(trace.outputs)) == ([101, 200], [8, 20])
+    assert [trace.cohort_of(0), trace.cohort_of(1)] == ["chat", ""]
+
+
+def test_rows_with_equal_knobs_are_one_run():
+    first, second = runs_in(
+        "id;rate;start_s;TTFT (ms);e2e_s;prompt_tokens;output_tokens\n"
+        "a;8;1;100;0,5;3;4\nb;2,5;0;200;0,5;3;4\nc;8,0;0;300;0,5;3;4\nd;8;2;900;0,5;3;4\n"
+    )
+    assert (first.load, second.knobs) == (Load(rate_rps=8, requests=2), {"rate": 2.5})
+    assert first.records["ttft_s"].tolist() == [0.3, 0.1]
+    assert first.notes == [
+        "Skipped 1 of the file's rows, first at line 5: column 'TTFT (ms)' is longer than the whole request.",
+        "Columns that are not knobs were ignored: 'id'.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("start_s,prompt_tokens,output_tokens\n0,1,1\n", "time to the first token"),
+        ("start_s,ttft,e2e,in,out\n0,1,2,1,1\n", "line 2, column 'ttft'.*no unit"),
+        ("start_s,ttft_s,e2e_s,in,out,concurrency\n0,1,2,1,1,many\n", "line 2, column 'concurrency'"),
+        ('{"request_throughput": 7.1, "completed": 96}', "--save-detailed"),
+        (json.dumps(VLLM | {"errors": [""]}), "'errors' has 1 entries"),
+    ],
+)
+def test_a_file_that_is_not_a_run_is_refused(text, message):
+    with pytest.raises(BadInput, match=message):
+        runs_in(text)
+
+
+@pytest.mark.parametrize("absent", [(), ("latencies", "start_times", "queue_times")], ids=["current", "older"])
+def test_a_vllm_result_is_a_run(absent):
+    (run,) = runs_in(json.dumps({key: value for key, value in VLLM.items() if key not in absent}))
+    report = report_of(run)
+    assert (run.model, run.origin, run.load) == ("m", "vllm bench serve", Load(concurrency=1, requests=3))
+    assert run.records["due_s"].tolist() == [0, 1, 1]
+    assert (report["e2e_ms"]["mean"], report["throughput_rps"]) == (1750, 2 / 3.5)
+    assert report["errors"] == [{"kind": "error", "count": 1, "example": "TimeoutError"}]
+    assert len(run.notes) == bool(absent)
+
+
+def test_appended_vllm_results_are_a_run_each():
+    _, paced = runs_in(json.dumps(VLLM) + "\n" + json.dumps(VLLM | {"request_rate": 2.0, "burstiness": 0.5}))
+    assert paced.load == Load(rate_rps=2, arrivals="gamma", burstiness=0.5, max_in_flight=1, requests=3)
+    assert "leave out the wait for a place under --max-concurrency (up to 1 s)" in paced.notes[0]
+
+
+@pytest.mark.shared_data
+def test_a_real_vllm_result_keeps_its_own_figures(shared):
+    path = shared / "captures/vllm/bench-serve-result.json"
+    own, report = json.loads(path.read_text()), report_of(*read_runs(path))
+    figures = [report["e2e_ms"][name] for name in ("mean", "p50", "p99")]
+    assert figures == pytest.approx([own["mean_e2el_ms"], own["median_e2el_ms"], own["p99_e2el_ms"]], rel=1e-9)
+    # vLLM's clock also runs from before the first request is sent until after the last connection is closed.
+    assert report["throughput_rps"] == pytest.approx(own["request_throughput"], rel=2e-4)
+    assert report["output_tokens"] == own["total_output_tokens"]
+
+
+@pytest.mark.shared_data
+def test_a_real_sweep_is_a_run_for_each_setting(shared):
+    runs = read_runs(shared / "captures/vllm/sweep.csv")
+    assert sum(len(run.records) for run in runs) == 1145
+    assert (runs[0].knobs, runs[0].load) == ({"max_num_seqs": 1, "concurrency": 1}, Load(concurrency=1, requests=12))
