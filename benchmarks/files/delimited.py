@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from benchmarks.files.document import HEAD_LINES, SLICE_ROWS, Document
@@ -46,14 +47,18 @@ def find_header(document: Document, needed: Sequence[str]) -> Header:
     return best
 
 
-def read_delimited(document: Document, needed: Sequence[str]) -> Table:
+def read_delimited(document: Document, needed: Sequence[str], *, ignored: Sequence[str] = ()) -> Table:
     document.check_lines()
     header = find_header(document, needed)
     check_names(document, header.names, needed, line=header.line)
     if len(header.names) > MAX_COLUMNS:
         raise document.problem(f"it has over {MAX_COLUMNS:,} columns. Keep those that you need.", line=header.line)
     table = Table(document=document, names=header.names, separator=header.separator)
-    columns = {index: Column(name, meaning) for index, name in enumerate(header.names) if (meaning := meaning_of(name))}
+    columns = {
+        index: Column(name, meaning)
+        for index, name in enumerate(header.names)
+        if (meaning := meaning_of(name)) and meaning.role not in ignored
+    }
     rows = _rows(document, header)
     while part := list(islice(rows, SLICE_ROWS)):
         if not table.lines and _names_units(" ".join(part[0][1])):
@@ -64,8 +69,9 @@ def read_delimited(document: Document, needed: Sequence[str]) -> Table:
             continue
         table.lines.extend([line for line, _ in part])
         document.check_rows(len(table))
+        cell_rows = [cells for _, cells in part]
         for index, column in columns.items():
-            column.extend([cells[index] for _, cells in part])
+            column.extend(list(map(itemgetter(index), cell_rows)))
     table.assign(list(columns.values()), needed)
     return table
 

@@ -1,7 +1,7 @@
 """JSON objects as the rows of a table."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -15,7 +15,7 @@ from benchmarks.files.table import Column, Table, check_names
 _ENCODER = msgspec.json.Encoder()
 
 
-def read_json_table(document: Document, needed: Sequence[str]) -> Table:
+def read_json_table(document: Document, needed: Sequence[str], *, ignored: Sequence[str] = ()) -> Table:
     table = Table(document=document, names=[], separator="")
     columns: dict[Meaning, Column] = {}
     sizes: list[int] = []
@@ -31,7 +31,7 @@ def read_json_table(document: Document, needed: Sequence[str]) -> Table:
             check_names(document, table.names, needed, line=lines[0])
         spellings: dict[Meaning, list[str]] = {meaning: [] for meaning in columns}
         for key in keys:
-            if meaning := meaning_of(key):
+            if (meaning := meaning_of(key)) and meaning.role not in ignored:
                 spellings.setdefault(meaning, []).append(key)
         for meaning, names in spellings.items():
             if meaning not in columns:
@@ -60,11 +60,11 @@ def _objects(document: Document, part: Slice) -> tuple[list[int], list[dict[str,
 
 
 def _cells(rows: list[dict[str, Any]], names: list[str]) -> list[str]:
-    values: list[Any] = [None] * len(rows)
-    for name in names:
+    values: list[Any] = list(map(dict.get, rows, repeat(names[0]))) if names else [None] * len(rows)
+    for name in names[1:]:
         values = [row.get(name, value) for row, value in zip(rows, values, strict=True)]
     try:
-        if set(map(type, values)) <= {int, float, list}:
+        if set(map(type, values)) <= {int, float, bool, list}:
             return _ENCODER.encode_lines(values).decode().split("\n")[:-1]
         return [v if type(v) is str else "" if v is None else _ENCODER.encode(v).decode() for v in values]
     except (ValueError, RecursionError):  # Half a surrogate pair, inside a list or an object.

@@ -25,7 +25,7 @@ def read_labels(table: Table, column: Column | None) -> tuple[Numbers, list[str]
     if column is None:
         return np.zeros(len(table), np.intp), [""]
     cells: dict[str, int] = {}
-    numbers = np.fromiter((cells.setdefault(cell, len(cells)) for cell in column), np.intp, len(table))
+    numbers = np.concatenate([_numbered(text.split("\n"), cells) for text in column.slices])
     texts = {"": 0}
     merged = np.array([texts.setdefault(_text(cell, table), len(texts)) for cell in cells], np.intp)
     return merged[numbers], list(texts)
@@ -59,6 +59,12 @@ def check_cohort(document: Document, name: str, *, count: int, line: int) -> Non
 def well_formed(text: str) -> str:
     """JSON can spell half a surrogate pair, which nothing can store or send."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _numbered(cells: list[str], numbers: dict[str, int]) -> Numbers:
+    for cell in dict.fromkeys(cells):
+        numbers.setdefault(cell, len(numbers))
+    return np.fromiter(map(numbers.__getitem__, cells), np.intp, len(cells))
 
 
 def _text(cell: str, table: Table) -> str:

@@ -13,6 +13,7 @@ KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for kno
 
 TRACE_ROLES = ("time", "prompt_tokens", "output_tokens")
 RECORD_ROLES = (*TRACE_ROLES, "ttft", "e2e")
+OUTCOME_ROLES = ("ttft", "e2e", "sent", "ended", "estimated", "source")  # A trace has no use for these.
 ROLE_HINTS = {
     "time": "the time (such as timestamp or start_s)",
     "prompt_tokens": "the prompt's tokens (such as prompt_tokens or input_length)",

@@ -96,7 +96,10 @@ def _first(columns: Sequence[Column], patterns: dict[str, re.Pattern[str]], mark
 
 
 def _read_slice(text: str, mark: str, units: Mapping[str, float]) -> Floats:
-    if _OTHER_MARK[mark] not in text and "_" not in text:
+    other = _OTHER_MARK[mark]
+    if other in text and len(_EITHER[other].findall(text)) == text.count(other):  # All of them group thousands.
+        text = text.replace(other, "")
+    if other not in text and "_" not in text:
         try:
             return np.array([float(cell or "nan") for cell in text.replace(",", ".").split("\n")])
         except ValueError:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.files.labels import read_cohorts, read_labels, read_statuses
-from benchmarks.files.names import KNOBS, TRACE_ROLES
+from benchmarks.files.names import KNOBS, RECORD_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.prefix_blocks import read_blocks
@@ -23,7 +23,7 @@ _USUAL_UNITS = {"BurstGPT": "s", "Mooncake": "ms"}
 
 
 def trace_format(table: Table) -> str:
-    if "ttft" in table.columns and "e2e" in table.columns and table.columns["time"].meaning.key == "start":
+    if roles_among(table.names) >= {*RECORD_ROLES} and table.columns["time"].meaning.key == "start":
         return _RECORDS
     time, prompt, output = (table.columns[role].meaning.key for role in TRACE_ROLES)
     name = _FORMATS.get((time, prompt, output), "table")
@@ -35,9 +35,8 @@ def read_trace(table: Table, options: ReadOptions) -> Trace:
     if not len(table):
         table.document.check_enough_kept(0)
     time = table.columns["time"]
-    measures = [table.columns[role] for role in ("ttft", "e2e") if role in table.columns]
     counts = [table.columns[role] for role in _COUNT_ROLES]
-    mark = decimal_mark(table, measures=[] if holds_dates(time) else [time, *measures], counts=counts, options=options)
+    mark = decimal_mark(table, measures=[] if holds_dates(time) else [time], counts=counts, options=options)
     times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(trace_format(table), ""))
     kept = np.ones(len(table), bool)
     table.drop(kept, np.isnan(times_s), time, "is not a time")

@@ -10,7 +10,7 @@ from benchmarks.files.delimited import find_header, read_delimited
 from benchmarks.files.document import HEAD_LINES, Document, open_document
 from benchmarks.files.json_table import flattened, read_json_table
 from benchmarks.files.json_values import first_values, looks_like_json
-from benchmarks.files.names import TRACE_ROLES, roles_among
+from benchmarks.files.names import OUTCOME_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.options import NO_OPTIONS, ReadOptions
 from benchmarks.files.prompts import is_prompt, read_json_prompts, read_text_prompts
 from benchmarks.files.traces import read_trace, trace_format
@@ -47,7 +47,7 @@ def read_workload_file(
     kind = _json_kind(document, expect) if in_json else _text_kind(document, expect)
     data: Trace | PromptSet
     if kind == "trace":
-        table = (read_json_table if in_json else read_delimited)(document, TRACE_ROLES)
+        table = (read_json_table if in_json else read_delimited)(document, TRACE_ROLES, ignored=OUTCOME_ROLES)
         document.data = b""  # The table has what is needed, and the rest may be hundreds of megabytes.
         data, format = read_trace(table, options), trace_format(table)
     elif in_json:
