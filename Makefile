@@ -4,7 +4,7 @@ PORT ?= 8000
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install install-dev run test lint format
+.PHONY: install install-dev run test perf lint format
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -24,6 +24,9 @@ run: install
 
 test: install-dev
 	$(BIN)/pytest $(ARGS)
+
+perf: install-dev
+	$(BIN)/python -m tests.perf $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

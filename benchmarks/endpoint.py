@@ -13,6 +13,7 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
 _HEADER_VALUE = re.compile(r"[\x20-\x7e]*")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "content-type", "accept-encoding"}
 _SHORTEST_SECRET = 4
+_TELLING_PREFIX = 6
 
 
 class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,13 +34,16 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
 
     def redact(self, text: str) -> str:
         """Servers echo what they were sent, so their words pass through here before they are kept."""
-        return redact(text, [self.api_key, *self.headers.values()])
+        return redact(text, [self.api_key, *(value.rpartition(" ")[2] for value in self.headers.values())])
 
 
 def redact(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
+            cut_at = text.find(secret[:_TELLING_PREFIX])  # The text may have been cut short inside the secret.
+            if cut_at >= 0 and secret.startswith(text[cut_at:]):
+                text = text[:cut_at] + "***"
     return text
 
 
@@ -58,7 +62,7 @@ def normalise_url(text: str) -> str:
     text = text.strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
-        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        sound = parts.scheme in ("http", "https") and bool((parts.hostname or "").encode("idna")) and parts.port != 0
     except ValueError:
         sound = False
     if "@" in text or "?" in text:

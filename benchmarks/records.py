@@ -31,8 +31,9 @@ class Records:
     def __getitem__(self, column: str) -> NDArray[Any]:
         return self.rows[column]
 
-    def where(self, selection: Mask | NDArray[np.intp] | slice) -> "Records":
-        return Records(self.rows[selection], self.labels)
+    def where(self, selection: NDArray[np.intp] | slice) -> "Records":
+        # For rows of many fields, `take` is far faster than indexing.
+        return Records(self.rows[selection] if isinstance(selection, slice) else self.rows.take(selection), self.labels)
 
     @property
     def ok(self) -> Mask:
@@ -87,7 +88,7 @@ class Records:
             filled += len(part)
         rows = rows[:filled]
         order = np.argsort(rows["due_s"], kind="stable")
-        for name, _ in FIELDS:
+        for name, _ in FIELDS:  # Column by column, so that the rows are never held twice.
             rows[name] = rows[name][order]
         return cls(rows, tuple(numbers))
 

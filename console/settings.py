@@ -119,7 +119,8 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
 CELERY_BEAT_SCHEDULE = {
-    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": 10, "options": {"expire_seconds": 10}}
+    "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
+    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": 10, "options": {"expire_seconds": 10}},
 }
 
 LOG_FILE = HOME / "tailtuner.log"

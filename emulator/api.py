@@ -1,7 +1,6 @@
 """The emulator's routes, as a bare ASGI application so that it starts fast."""
 
 import asyncio
-import dataclasses
 import hmac
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -35,7 +34,7 @@ class Api:
             "/health": {},
             "/version": {"version": "simulated"},
             "/v1/models": {"object": "list", "data": [card]},
-            "/server_info": {"vllm_config": {"scheduler_config": dataclasses.asdict(settings)}},
+            "/server_info": {"vllm_config": _as_vllm_config(settings)},
         }
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
@@ -91,6 +90,20 @@ class Api:
     async def _abandon_on_disconnect(self, sequence: Sequence, receive: Receive) -> None:
         await receive()
         self._engine.abandon(sequence)
+
+
+def _as_vllm_config(settings: EngineSettings) -> dict[str, Any]:
+    return {
+        "scheduler_config": {
+            "max_num_seqs": settings.max_num_seqs,
+            "max_num_batched_tokens": settings.max_num_batched_tokens,
+        },
+        "cache_config": {
+            "enable_prefix_caching": settings.prefix_caching,
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
+        },
+        "speculative_config": {"num_speculative_tokens": settings.spec_width} if settings.spec_width else None,
+    }
 
 
 async def _read_request(receive: Receive) -> CompletionRequest:

@@ -9,11 +9,12 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import MAX_DURATION_S, Load, Workload
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
-from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
+from tuner.searches import DEFAULT_STRATEGY, STRATEGIES, SWEEP
 from tuner.searches.hill_climb import PAPER_SPACE, PAPER_START
 from tuner.space import Dimension, Space
 
 _MAX_ROUNDS = 1000
+_MAX_SWEEP_POINTS = 50
 
 
 def plan_study(
@@ -55,6 +56,24 @@ def plan_study(
     return plan
 
 
+def plan_sweep(*, slo: Slo, workload: Workload, load: Load, loads: Dimension, points: int, managed: bool) -> StudyPlan:
+    """Concurrency is spread by ratio, and a rate evenly, since a queue's knee is sharp."""
+    values = loads.spread(min(points, _MAX_SWEEP_POINTS + 1), geometric=loads.name == "concurrency")
+    if not 2 <= len(values) <= _MAX_SWEEP_POINTS:
+        raise BadInput(f"A sweep takes 2 to {_MAX_SWEEP_POINTS} loads, such as 1,2,4,8 or 1..32.", field="loads")
+    plan = StudyPlan(
+        strategy=SWEEP,
+        space=(Dimension(name=loads.name, choices=tuple(values)),),
+        start={loads.name: values[0]},
+        slo=slo,
+        load=load,
+        restarts_engine=managed,
+        budget_s=MAX_DURATION_S,
+    )
+    _check_loads(plan, workload)
+    return plan
+
+
 def _load_knobs(load: Load) -> Knobs:
     given = {"concurrency": load.concurrency, "rate": load.rate_rps}
     return {name: value for name, value in given.items() if value is not None}
@@ -65,7 +84,7 @@ def _default_space(start: Knobs, load: Load, workload: Workload, *, managed: boo
     if "rate" in start:
         rate_rps = float(start["rate"])
         loads = [Dimension(name="rate", low=rate_rps / 4, high=rate_rps * 4)]
-    elif workload.data is not None and not workload.has_real_text and "concurrency" not in start:
+    elif workload.is_trace and "concurrency" not in start:
         loads = []  # A trace brings its own load.
     else:
         loads = [msgspec.structs.replace(concurrency, high=max(16, 2 * int(start.get("concurrency", 0))))]

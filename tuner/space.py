@@ -33,6 +33,15 @@ class Dimension(msgspec.Struct, frozen=True, kw_only=True):
         inside = min(max(number, self.low), self.high)
         return round(inside) if self.is_whole else min(max(float(f"{inside:.3g}"), self.low), self.high)
 
+    def spread(self, count: int, *, geometric: bool) -> list[Value]:
+        """Up to `count` values from end to end of a range; or all the choices."""
+        if self.choices:
+            return list(self.choices)
+        shares = (step / max(count - 1, 1) for step in range(count))
+        if geometric and self.low > 0:
+            return list(dict.fromkeys(self.nearest(self.low * (self.high / self.low) ** share) for share in shares))
+        return list(dict.fromkeys(self.nearest(self.low + (self.high - self.low) * share) for share in shares))
+
     def __contains__(self, value: Value) -> bool:
         if self.choices:
             return value in self.choices

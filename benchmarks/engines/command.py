@@ -11,7 +11,8 @@ from benchmarks.errors import BadInput
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|SECRET|PASSWORD)(_|$)|(^|_)TOKEN$")
+_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)|(^|_)(TOKEN|KEY|PASS|PASSWD|AUTH)$")
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
 
 
@@ -88,7 +89,7 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     secrets: dict[str, str] = {}
 
     def conceal(name: str, value: str) -> str:
-        if not _SECRET_NAME.search(name) or _PLACEHOLDER.fullmatch(value):
+        if not _is_secret(name, value) or _PLACEHOLDER.fullmatch(value):
             return value
         while name in secrets:
             name += "_2"
@@ -101,19 +102,23 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
         del words[0]
     if not words:
         raise BadInput("The command names no program. Write one such as: vllm serve MODEL.", field="command")
-    argv, name = [], ""
+    argv, name = [], "ARGUMENT"
     for word in words:
         if _is_flag(word):
             flag, equals, value = word.partition("=")
             name = re.sub(r"\W", "_", flag.lstrip("-")).upper()
-            argv += [flag, conceal(name, value)] if equals and _SECRET_NAME.search(name) else [word]
+            argv += [flag, conceal(name, value)] if equals and _is_secret(name, value) else [word]
         elif match := _ASSIGNMENT.fullmatch(word):
-            if _SECRET_NAME.search(match[1].upper()):
+            if _is_secret(match[1].upper(), match[2]):
                 raise BadInput(f"Put {match[1]}=... before the program, where it is kept secret.", field="command")
             argv.append(word)
         else:
             argv.append(conceal(name, word))
     return Command(tuple(argv), env), secrets
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
 
 
 def _is_flag(word: str) -> bool:

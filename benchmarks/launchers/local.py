@@ -21,7 +21,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerFailed, Stopped
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import environment_without_secrets
-from benchmarks.servers.discovery import control_client
+from benchmarks.servers.control import ask, control_client
 from benchmarks.units import format_span
 
 _TAIL_LINES = 20
@@ -120,8 +120,8 @@ class LocalLauncher:
 
     def _is_ready(self, client: httpx.Client) -> bool:
         try:
-            status = client.get(self._engine.health_path, timeout=1.0).status_code
-            return status == 200 or (status == 404 and client.get("/v1/models", timeout=1.0).status_code == 200)
+            status = ask(client, self._engine.health_path, timeout_s=1.0).status
+            return status == 200 or (status == 404 and ask(client, "/v1/models", timeout_s=1.0).status == 200)
         except httpx.HTTPError:
             return False
 

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple, Protocol
 
 import httptools
 
+from benchmarks.load.parking import Parking
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
 
-_SO_TIMESTAMPNS = 35 if sys.platform == "linux" else None
+KERNEL_STAMPS = sys.platform == "linux"
+_SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
 _CROSSING_S = 0.5  # The longest round trip in which a close and our request may have crossed.
@@ -38,7 +40,9 @@ class Peer(NamedTuple):
 
 class Listener(Protocol):
     watched_until: float  # Nothing that is unread now arrived before this.
+    parking: Parking
     keeps_alive: bool  # Some connection has had a second reply.
+    lingers: bool  # Responses stay open after their stream is over, so their end is not waited for.
 
     def opened(self, connection: "Connection") -> None: ...
 
@@ -62,14 +66,15 @@ class Connection:
             self._tls = peer.tls.wrap_bio(self._tls_in, self._tls_out, server_hostname=peer.hostname)
         self._unsent = b""
         self._connected = self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
-        self._awaits_room = True
+        self._awaits_room = self._watched = True
+        self._parked = False
         self.is_closed = False
         self.replies = 0
         self.request: Request | None = None
         self.read_at = self.changed_at = monotonic()
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if _SO_TIMESTAMPNS:
+        if KERNEL_STAMPS:
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         if (code := self._socket.connect_ex(peer.address)) not in (0, errno.EINPROGRESS):
             self._socket.close()
@@ -87,6 +92,12 @@ class Connection:
         except OSError as error:
             self._lost(error)
 
+    def wake(self) -> None:
+        """Reads what came while it was parked."""
+        self._parked = False
+        self._on_ready(selectors.EVENT_READ)
+        self._set_watched(not (self._parked or self.is_closed))
+
     def abandon(self, failure: Failure | None) -> None:
         """Gives up on the request. Closing is what tells the server to stop generating."""
         self.close()
@@ -95,7 +106,7 @@ class Connection:
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
-            self._selector.unregister(self._socket)
+            self._set_watched(False)
             self._socket.close()
             del self._parser  # It refers back to us, and the load process runs without the cycle collector.
             self._listener.closed(self)
@@ -201,6 +212,11 @@ class Connection:
             if not self._keep_alive or self._unsent:
                 self.close()
             self._settle(reply.close(whole=True), self.read_at)
+        elif reply.done and self._listener.lingers:
+            self.abandon(reply.close(whole=False))
+        elif stamped and not (reply.done or self._unsent) and self._listener.parking.park(self, request):
+            self._parked = True
+            self._set_watched(False)
 
     def _write(self, data: bytes) -> None:
         self._unsent += data
@@ -210,6 +226,13 @@ class Connection:
             except BlockingIOError:
                 self._watch(for_room=True)
         self._watch(for_room=bool(self._unsent))
+
+    def _set_watched(self, watched: bool) -> None:
+        if watched and not self._watched:
+            self._selector.register(self._socket, selectors.EVENT_READ, self._on_ready)
+        elif self._watched and not watched:
+            self._selector.unregister(self._socket)
+        self._watched = watched
 
     def _watch(self, *, for_room: bool) -> None:
         if for_room != self._awaits_room:

@@ -5,11 +5,12 @@ import select
 import selectors
 from collections import deque
 from collections.abc import Callable
-from time import monotonic, process_time
+from time import monotonic, process_time, sleep
 
-from benchmarks.load.connection import Connection, Peer
+from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
 from benchmarks.load.feeds import ClosedFeed, Feed, OpenFeed
 from benchmarks.load.messages import Batch, Plan
+from benchmarks.load.parking import Parking
 from benchmarks.load.pool import Pool
 from benchmarks.load.recorder import Recorder
 from benchmarks.load.reply import Failure
@@ -17,6 +18,9 @@ from benchmarks.load.request import Request
 from benchmarks.record_layout import UNFINISHED
 
 _LONGEST_WAIT_S = 0.004  # A wait that overruns this shows that the process was not running.
+_CROWD = 100  # Requests in flight.
+_NAP_S = 0.0005
+_WOKEN_PER_TURN = 16
 _CHORE_INTERVAL_S = 0.1
 _LOOK_AHEAD_S = 0.25
 _LONGEST_PREPARATION_S = 1.0
@@ -31,13 +35,16 @@ class Driver:
         self._feed: Feed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
         self.selector = selectors.DefaultSelector()
         self._pool = Pool(peer, self.selector, self)
+        self.parking = Parking(lengths_are_known=not plan.workload.has_real_text)
         self._recorder = Recorder(plan.endpoint)
         self._limit = plan.load.max_in_flight or math.inf
         self._unsent: deque[Request] = deque()  # Due, and waiting for a connection.
         self._busy: dict[Connection, None] = {}
         self._in_flight = self._resent = 0
+        self._awaited = 0  # In flight, and to be recorded.
+        self._last_due_s = plan.load.last_due_s
         self._slot_freed_at = self._start_at = self._cpu_at_start_s = 0.0
-        self._server_closes = self._distrusts_reuse = self.keeps_alive = False
+        self._server_closes = self._distrusts_reuse = self.keeps_alive = self.lingers = False
         self._stopped_at: float | None = None
         self.watched_until = self._polled_at = monotonic()
 
@@ -53,7 +60,7 @@ class Driver:
     def run(self, start_at: float) -> None:
         self._start_at, self._cpu_at_start_s = start_at, process_time()
         self.watched_until = self._polled_at = chores_at = look_ahead_at = monotonic()
-        while self._stopped_at is None and (self._in_flight or self._feed.next_due_s < math.inf):
+        while self._stopped_at is None and (self._awaited or self._feed.next_due_s < self._last_due_s):
             self._send_due()
             now = monotonic()
             if now >= look_ahead_at:
@@ -64,7 +71,7 @@ class Driver:
                 self._expire(now)
                 self._report(self._batch())
             next_at = start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
-            self._poll(min(next_at - monotonic(), _LONGEST_WAIT_S), sending=True)
+            self._poll(min(min(next_at, self.parking.next_at) - monotonic(), _LONGEST_WAIT_S), sending=True)
         if self._stopped_at is not None:
             self._record_unfinished(self._stopped_at)
         self._report(self._batch(final=True))
@@ -108,7 +115,13 @@ class Driver:
 
     def _poll(self, wait_s: float, *, sending: bool) -> None:
         called_at, wait_s = monotonic(), max(wait_s, 0.0)
-        if wait_s > 0.002:
+        self.parking.is_crowded = KERNEL_STAMPS and self._in_flight > _CROWD
+        if self.parking.is_crowded:
+            # Being woken for every token costs both ends more than reading it does, and the stamps lose nothing.
+            if wait_s:
+                sleep(min(wait_s, _NAP_S))
+            ready, wait_s = self.selector.select(0), 0.0
+        elif wait_s > 0.002:
             ready = self.selector.select(wait_s - 0.001)
         else:  # epoll rounds its timeout up to a millisecond, and select does not.
             if wait_s:
@@ -121,6 +134,10 @@ class Driver:
             key.data(events)
             if sending and (self._unsent or monotonic() >= self._start_at + self._feed.next_due_s):
                 self._send_due()
+        for _ in range(_WOKEN_PER_TURN):
+            if self.parking.next_at > now:
+                break
+            self.parking.wake_next()
 
     def _send_due(self) -> None:
         feed = self._feed
@@ -128,7 +145,9 @@ class Driver:
             due_at = self._start_at + feed.next_due_s
             if due_at > monotonic():
                 break
-            request = feed.take()
+            recorded, request = feed.next_due_s < self._last_due_s, feed.take()
+            request.recorded = recorded
+            self._awaited += recorded
             request.due_at, request.released_at = due_at, max(due_at, self._slot_freed_at)
             self._in_flight += 1
             self._unsent.append(request)
@@ -158,7 +177,9 @@ class Driver:
             self._finish(self._unsent.popleft(), failure, monotonic())
 
     def _finish(self, request: Request, failure: Failure | None, at: float) -> None:
-        self._recorder.add(request, failure, ended_at=at, start_at=self._start_at)
+        if request.recorded:
+            self._awaited -= 1
+            self._recorder.add(request, failure, ended_at=at, start_at=self._start_at)
         if self._in_flight == self._limit:
             self._slot_freed_at = at
         self._in_flight -= 1
@@ -173,6 +194,7 @@ class Driver:
             assert request
             if request.reply.done:
                 if now - connection.read_at > _CHORE_INTERVAL_S:  # The stream is over, but the response stays open.
+                    self.lingers = self.lingers or not (self.keeps_alive or request.reply.failure)
                     connection.abandon(request.reply.close(whole=False))
             elif request.released_at < oldest_allowed:
                 connection.abandon(timeout)
@@ -186,7 +208,7 @@ class Driver:
             connection.abandon(reply.close(whole=False) if reply.done else _STOPPED)
         while self._unsent:
             self._finish(self._unsent.popleft(), _STOPPED, at)
-        for due_s, shape in self._feed.overdue(at - self._start_at):
+        for due_s, shape in self._feed.overdue(min(at - self._start_at, self._last_due_s - 1e-9)):
             request = Request(shape, b"")
             request.due_at = self._start_at + due_s
             self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
@@ -196,7 +218,7 @@ class Driver:
         return Batch(
             rows=rows,
             labels=labels,
-            in_flight=self._in_flight,
+            in_flight=0 if final else self._in_flight,
             cpu_s=process_time() - self._cpu_at_start_s,
             resent=self._resent,
             shortage=self._pool.shortage,

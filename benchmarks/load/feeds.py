@@ -112,5 +112,5 @@ class ClosedFeed:
         return iter(())
 
     def _look_ahead(self) -> None:
-        more = self._due_s and self._left > 0 and self._due_s[0] < self._load.last_due_s
+        more = self._due_s and self._left > 0 and self._due_s[0] < self._load.last_sent_s
         self.next_due_s = self._due_s[0] if more else math.inf

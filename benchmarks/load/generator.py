@@ -22,7 +22,6 @@ from benchmarks.processes import environment_without_secrets, python_module
 from benchmarks.records import ROW_DTYPE, Records
 from benchmarks.reports.conditions import ClientState
 from benchmarks.workloads.data import Trace
-from benchmarks.workloads.schedule import trace_rows
 
 _TOKENS_PER_PROCESS_S = 40_000  # Leaves a process over half of its core, for bursts.
 _USERS_PER_PROCESS = 512
@@ -44,8 +43,7 @@ def process_count(plan: Plan, cores: int) -> int:
     if load.concurrency:
         needed = load.concurrency / _USERS_PER_PROCESS
     elif isinstance(data, Trace) and load.replays_trace:
-        rows = trace_rows(data, load)
-        span_s = max(data.starts_s[rows[-1]] - data.starts_s[rows[0]], 1.0) / load.speed
+        rows, span_s = load.trace_rows(data), max(load.replay_span_s(data), 1.0)
         needed = sum(data.outputs[rows.start : rows.stop]) / span_s / _TOKENS_PER_PROCESS_S
     else:
         needed = (load.rate_rps or 0) * (plan.workload.output_lengths.typical + 10) / _TOKENS_PER_PROCESS_S

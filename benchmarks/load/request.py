@@ -17,7 +17,7 @@ ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 
 
 class Request:
-    __slots__ = ("blind_s", "due_at", "payload", "released_at", "reply", "resent", "sent_at", "shape")
+    __slots__ = ("blind_s", "due_at", "payload", "recorded", "released_at", "reply", "resent", "sent_at", "shape")
 
     def __init__(self, shape: Shape, payload: bytes) -> None:
         self.shape, self.payload = shape, payload
@@ -26,6 +26,7 @@ class Request:
         self.released_at = math.nan  # Later than `due_at` only when the limit on requests in flight held it back.
         self.blind_s = 0.0  # By how much a token's timestamp may be late, because we were busy.
         self.resent = False
+        self.recorded = True  # False in the cool-down.
 
 
 def prompt_fields(api: str, text: str) -> dict[str, Any]:

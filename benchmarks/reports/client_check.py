@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import ClientState
 from benchmarks.slo import Objective, Slo
+from benchmarks.stats.percentiles import percentiles
 from benchmarks.units import format_ms
 
 _LEAST_TOLERANCE_S = 0.010
@@ -35,7 +36,7 @@ def check_client(due: Records, slo: Slo, state: ClientState | None) -> tuple[dic
     late = int((lags_s > _tolerance_s(due, slo)).sum())
     if late >= _FEWEST_LATE and late > 0.01 * len(lags_s):
         return figures, (
-            f"The load generator fell behind: its own delay was {format_ms(float(np.percentile(lags_s, 99)) * 1000)} "
+            f"The load generator fell behind: its own delay was {format_ms(float(percentiles(lags_s, 99)) * 1000)} "
             f"at p99, with {state.cpu_share:.0%} of a core in use. The latencies include that delay. {_REMEDY}"
         )
     if blamed := next((objective for objective in slo if _missed_only_by_lag(due, objective)), None):
@@ -46,7 +47,7 @@ def check_client(due: Records, slo: Slo, state: ClientState | None) -> tuple[dic
 def _tolerance_s(due: Records, slo: Slo) -> float:
     scales_s = [objective.limit_s for objective in slo if objective.metric in ("ttft", "e2e")]
     if not scales_s and due.ok.any():
-        scales_s = [float(np.percentile(due["ttft_s"][due.ok], 99))]
+        scales_s = [float(percentiles(due["ttft_s"][due.ok], 99))]
     return min(max(_SHARE_OF_LIMIT * min(scales_s, default=np.inf), _LEAST_TOLERANCE_S), _MOST_TOLERANCE_S)
 
 
@@ -62,5 +63,5 @@ def _missed_only_by_lag(due: Records, objective: Objective) -> bool:
 def _spread_ms(values_s: Floats) -> dict[str, float] | None:
     if not len(values_s):
         return None
-    p50, p99, highest = np.percentile(values_s, [50, 99, 100]) * 1000
+    p50, p99, highest = percentiles(values_s, [50, 99, 100]) * 1000
     return {"p50": float(p50), "p99": float(p99), "max": float(highest)}

@@ -17,3 +17,4 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     real_text: bool = False
     client: ClientState | None = None  # None when our load generator did not make the records.
     stopped_at_s: float | None = None
+    server_samples: list[dict[str, float]] = []  # From its /metrics, each with `time_s` from the start of the run.

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Floats, Records
 from benchmarks.reports.client_check import check_client
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, good_requests, judge, worst
-from benchmarks.reports.warnings import find_warnings, warning
+from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, good_requests, judge, worst
+from benchmarks.reports.server_state import summarise_samples
+from benchmarks.reports.tail import explain_tail
+from benchmarks.reports.warnings import failed_stragglers, find_warnings, warning
 from benchmarks.reports.window import Window, find_window
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.quantiles import Sample
@@ -28,10 +31,16 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
     due, ok_count = window.due, int(window.due.ok.sum())
     objectives = [judge(due, objective) for objective in slo]
     client, limitation = check_client(due, slo, conditions.client)
-    cut_short = conditions.stopped_at_s is not None
-    if limitation or cut_short:
+    server_metrics = summarise_samples(conditions.server_samples, window.start_s, window.end_s)
+    doubts = [warning("client_limited", limitation)] if limitation else []
+    if limitation or conditions.stopped_at_s is not None:
         objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
-    trusted = bool(ok_count) and not limitation and not cut_short
+    elif stragglers := failed_stragglers(records, window):
+        doubts.append(stragglers)
+        objectives = [each | {"verdict": INCONCLUSIVE} if each["verdict"] == MET else each for each in objectives]
+    has_evidence = ok_count and any(objective["count"] for objective in objectives)
+    trusted = bool(has_evidence) and not doubts and conditions.stopped_at_s is None
+    unfinished = int((due["status"] == due.labels.index(UNFINISHED)).sum()) if UNFINISHED in due.labels else 0
     report: Report = {
         "format": REPORT_FORMAT,
         "source": conditions.source,
@@ -39,7 +48,7 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
         "within_slo": trusted and all(objective["within"] for objective in objectives) if slo else None,
         "objectives": objectives,
         "window": {"start_s": window.start_s, "end_s": window.end_s, "span_s": window.span_s},
-        "requests": {"sent": len(due), "ok": ok_count, "failed": len(due) - ok_count},
+        "requests": {"sent": len(due), "ok": ok_count, "failed": len(due) - ok_count, "unfinished": unfinished},
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
         **{f"{metric}_ms": latency_figures(due.latency_s(metric)) for metric in METRIC_LABELS},
@@ -48,10 +57,11 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
         "attainment": float(good_requests(due, slo).mean()) if len(due) else None,
         "energy": None,
         "client": client,
+        "server_metrics": server_metrics,
+        "tail": explain_tail(due, slo, server_metrics),
         "errors": _errors(due),
     }
-    limited = [warning("client_limited", limitation)] if limitation else []
-    return report | {"warnings": limited + find_warnings(report, due, load, conditions)}
+    return report | {"warnings": doubts + find_warnings(report, due, load, conditions)}
 
 
 def latency_figures(values_s: Floats) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.records import Records
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.stats.percentiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
 _MAX_POINTS = 600
@@ -38,7 +39,7 @@ class Timeline:
         for metric in METRIC_LABELS:
             values_ms = np.concatenate([part.latency_s(metric) for part in self._recent]) * 1000
             values_ms = values_ms[~np.isnan(values_ms)]
-            point[metric] = np.percentile(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
+            point[metric] = percentiles(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
         return point
 
 

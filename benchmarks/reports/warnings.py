@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.window import Window
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Load
@@ -22,6 +23,20 @@ def warning(code: str, message: str) -> dict[str, str]:
 def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: Conditions) -> list[dict[str, str]]:
     found = [*_about_evidence(report, conditions), *_about_tokens(due, conditions), *_about_trend(due, load)]
     return [warning(code, message) for code, message in found]
+
+
+def failed_stragglers(records: Records, window: Window) -> dict[str, str] | None:
+    """Warm-up is left out, but a request of it that hangs through the window takes a user away from the load."""
+    warm_up = records.where(slice(len(records) - len(window.due)))
+    failed = ~warm_up.ok & (warm_up["ended_s"] > window.start_s + window.span_s / 10)
+    if not failed.any():
+        return None
+    kind = records.labels[warm_up["status"][failed][0]]
+    return warning(
+        "warmup_failures",
+        f"{int(failed.sum()):,} requests from the warm-up stayed open well into the window, and then failed ({kind}). "
+        "The figures leave them out, so they cannot show that the SLO is met.",
+    )
 
 
 def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[tuple[str, str]]:

@@ -26,7 +26,8 @@ def describe_objective(objective: dict[str, Any]) -> str:
 
 def headline(report: dict[str, Any]) -> str:
     requests = report["requests"]
-    count = f"{requests['sent']:,} requests" + (f", {requests['failed']:,} failed" if requests["failed"] else "")
+    lost = {"failed": requests["failed"] - requests["unfinished"], "cut off by the stop": requests["unfinished"]}
+    count = f"{requests['sent']:,} requests" + "".join(f", {many:,} {how}" for how, many in lost.items() if many)
     simulated = " (simulated)" if report["source"] == "simulated" else ""
     if verdict := report["verdict"]:
         return (
@@ -45,6 +46,8 @@ def why_inconclusive(report: dict[str, Any]) -> str:
         return "The run ended early."
     if "client_limited" in codes:
         return "The load generator was the bottleneck, so these figures cannot judge the server."
+    if "warmup_failures" in codes:
+        return "Requests from the warm-up hung and failed."
     objective = deciding_objective(report)
     if not objective["count"]:
         return f"No request falls under {objective['label']}."

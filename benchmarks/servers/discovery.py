@@ -4,52 +4,58 @@ import ssl
 from typing import Any
 
 import httpx
+import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.server_errors import error_text
 from benchmarks.server_info import EMULATOR_OWNER, ServerInfo
+from benchmarks.servers.control import CONTROL_TIMEOUT_S, ask, control_client, optional_json
 
-CONTROL_TIMEOUT_S = 5.0
 _ENGINES_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp", EMULATOR_OWNER: "emulator"}
-
-
-def control_client(endpoint: Endpoint) -> httpx.Client:
-    """Ignores proxy variables, as the load does, so that both take the same path."""
-    return httpx.Client(
-        base_url=endpoint.url,
-        headers=endpoint.request_headers(),
-        verify=endpoint.ssl_context() if endpoint.url.startswith("https:") else False,
-        timeout=CONTROL_TIMEOUT_S,
-        trust_env=False,
-        limits=httpx.Limits(max_keepalive_connections=0),
-    )
-
-
-def optional_json(client: httpx.Client, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The object from a route that not every server has; empty where there is none."""
-    try:
-        response = client.get(path) if body is None else client.post(path, json=body)
-        value = response.json() if response.status_code == 200 else None
-    except (httpx.HTTPError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
+# vLLM shows these only with VLLM_SERVER_DEV_MODE=1. Nothing else in that reply is kept: it holds tokens and paths.
+_SETTING_NAMES = {
+    "max_num_seqs": "max_num_seqs",
+    "max_num_batched_tokens": "max_num_batched_tokens",
+    "num_speculative_tokens": "spec_width",
+    "enable_prefix_caching": "prefix_caching",
+    "gpu_memory_utilization": "gpu_memory_utilization",
+    "cache_dtype": "kv_cache_dtype",
+    "dtype": "dtype",
+    "quantization": "quantization",
+    "tensor_parallel_size": "tensor_parallel_size",
+    "revision": "revision",
+}
 
 
 def discover(endpoint: Endpoint, model: str = "") -> ServerInfo:
     with control_client(endpoint) as client:
         models = _list_models(client, endpoint, required=not model)
         entry = _choose(models, model, endpoint)
+        engine = _ENGINES_BY_OWNER.get(str(entry.get("owned_by")), "")
         version = optional_json(client, "/version").get("version")
+        config = optional_json(client, "/server_info?config_format=json") if engine in ("vllm", "emulator") else {}
     meta = entry.get("meta")
     context = entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
     return ServerInfo(
         model=entry["id"],
         model_source=str(entry.get("root") or "")[:300],
-        engine=_ENGINES_BY_OWNER.get(str(entry.get("owned_by")), ""),
+        engine=engine,
         version=str(version or "")[:100],
         context_tokens=context if isinstance(context, int) and context > 0 else None,
+        settings=_settings_in(config.get("vllm_config")),
     )
+
+
+def _settings_in(config: Any) -> dict[str, Any]:
+    sections = [each for each in config.values() if isinstance(each, dict)] if isinstance(config, dict) else []
+    found = {
+        name: section[key]
+        for key, name in _SETTING_NAMES.items()
+        for section in reversed(sections)
+        if isinstance(section.get(key), int | float | str)
+    }
+    return {name: value[:100] if isinstance(value, str) else value for name, value in found.items()}
 
 
 def refusal(status: int, complaint: str, endpoint: Endpoint) -> CannotMeasure:
@@ -70,18 +76,18 @@ def refusal(status: int, complaint: str, endpoint: Endpoint) -> CannotMeasure:
 
 def _list_models(client: httpx.Client, endpoint: Endpoint, *, required: bool) -> list[dict[str, Any]]:
     try:
-        response = client.get("/v1/models")
+        answer = ask(client, "/v1/models")
     except httpx.HTTPError as error:
         raise _unreachable(error, endpoint) from None
-    if response.status_code not in (200, 404, 405):
-        raise refusal(response.status_code, error_text(response.content), endpoint)
+    if answer.status not in (200, 404, 405):
+        raise refusal(answer.status, error_text(answer.body), endpoint)
     try:
-        models = [entry for entry in response.json()["data"] if isinstance(entry["id"], str)]
+        models = [entry for entry in msgspec.json.decode(answer.body)["data"] if isinstance(entry["id"], str)]
     except (ValueError, KeyError, TypeError):
         models = []
     if required and not models:
         raise CannotMeasure(
-            f"{endpoint.url}/v1/models lists no model (HTTP {response.status_code}). Check that the URL is the root "
+            f"{endpoint.url}/v1/models lists no model (HTTP {answer.status}). Check that the URL is the root "
             "of an OpenAI-compatible server, or name the model yourself."
         )
     return models

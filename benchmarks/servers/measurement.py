@@ -12,15 +12,18 @@ from benchmarks.load.generator import LoadGenerator, Progress
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
+from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import refusal
+from benchmarks.servers.metrics import MetricsSampler
 from benchmarks.servers.preflight import plan_load
 from benchmarks.workloads.spec import Load, Workload
 
 _TICK_S = 1.0
 _STOP_POLL_S = 0.25
 _HOPELESS_AFTER = 5  # Requests.
-_TURNED_AWAY = {"connection", "not_a_stream"} | {
-    f"http_{status}" for status in (301, 302, 307, 308, 400, 401, 403, 404, 405, 413, 422)
+_ABOUT_CONTENT = {"http_400", "http_413", "http_422"}
+_TURNED_AWAY = {"connection", "not_a_stream", *_ABOUT_CONTENT} | {
+    f"http_{status}" for status in (301, 302, 307, 308, 401, 403, 404, 405)
 }
 
 
@@ -35,7 +38,9 @@ def measure(
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     gate = _Gate(endpoint)
-    with LoadGenerator(plan_load(endpoint, server, workload, load)) as generator:
+    generator = LoadGenerator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
+    sampler = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
+    with generator, sampler.sampling(lambda: generator.elapsed_s):
         pending: list[Records] = []
         tick_at = time.monotonic() + _TICK_S
         while not generator.finished:
@@ -48,12 +53,17 @@ def measure(
                 records = Records.join(pending)
                 on_progress(Progress(elapsed_s=progress.elapsed_s, records=records, in_flight=progress.in_flight))
                 pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
-        conditions = Conditions(
-            source="simulated" if server.is_simulated else "measured",
-            real_text=workload.has_real_text,
-            client=generator.client_state,
-            stopped_at_s=generator.elapsed_s if generator.failure else generator.stopped_at_s,
+        client, stopped_at_s = (
+            generator.client_state,
+            generator.elapsed_s if generator.failure else generator.stopped_at_s,
         )
+    conditions = Conditions(
+        source="simulated" if server.is_simulated else "measured",
+        real_text=workload.has_real_text,
+        client=client,
+        stopped_at_s=stopped_at_s,
+        server_samples=sampler.samples,
+    )
     return conditions, generator.failure or gate.failure()
 
 
@@ -74,7 +84,10 @@ class _Gate:
                 self._admitted = True
                 return
             self._refusals[records.labels[status], records.labels[error]] += 1
-        self.is_hopeless = self._refusals.total() >= _HOPELESS_AFTER and not progress.in_flight
+        # A refusal of one request's content is quick, while the requests that got in may still be under way.
+        about_content = any(kind in _ABOUT_CONTENT for kind, _ in self._refusals)
+        needed = _HOPELESS_AFTER * (1 + 4 * progress.in_flight if about_content else 1)
+        self.is_hopeless = self._refusals.total() >= needed
 
     def failure(self) -> CannotMeasure | None:
         if self._admitted or not self._refusals:

@@ -11,9 +11,8 @@ from benchmarks.errors import BadInput
 from benchmarks.load.messages import Plan
 from benchmarks.load.request import ROUTES, prompt_fields
 from benchmarks.server_info import ServerInfo
-from benchmarks.servers.discovery import control_client, optional_json
+from benchmarks.servers.control import control_client, optional_json
 from benchmarks.workloads.data import PromptSet, Trace
-from benchmarks.workloads.schedule import trace_rows
 from benchmarks.workloads.spec import Load, Workload
 from benchmarks.workloads.text import WORDS, TokenScale
 
@@ -50,7 +49,7 @@ def _longest_synthetic_request(workload: Workload, load: Load) -> int:
     trace = workload.data
     if not isinstance(trace, Trace):
         return workload.prompt_lengths.longest + workload.output_lengths.longest
-    rows = trace_rows(trace, load) if load.replays_trace else range(len(trace))
+    rows = load.trace_rows(trace) if load.replays_trace else range(len(trace))
     return max(map(add, trace.prompts[rows.start : rows.stop], trace.outputs[rows.start : rows.stop]), default=0)
 
 

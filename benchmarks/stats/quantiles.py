@@ -7,6 +7,7 @@ from scipy.special import betaincinv
 
 from benchmarks.records import Floats, Mask
 from benchmarks.stats.correlation import design_effect
+from benchmarks.stats.percentiles import percentiles_of_sorted
 
 _BULK_LEVEL = 0.8  # Low enough that every run has many requests above it, from which to judge the correlation.
 _SHORT_RUN_PENALTY = 4.0
@@ -43,17 +44,17 @@ class Sample:
         self._bulk_effect = design_effect(values > self._ranked(_BULK_LEVEL))
 
     def percentile(self, level: float) -> float:
-        """Of the finite values, interpolated as NumPy and `vllm bench serve` do."""
-        rank, between = divmod(level * (len(self._finite) - 1), 1)
-        pair = self._finite[int(rank) : int(rank) + 2]
-        return float(pair[0] + between * (pair[-1] - pair[0]))
+        """Of the finite values."""
+        return float(percentiles_of_sorted(self._finite, 100 * level))
 
     def upper_bound(self, level: float, alpha: float) -> float:
         """Infinite when there are too few requests to give one."""
         if self.count < samples_needed(1 - level, alpha):
             return math.inf
         independent = self._independent(self.values > self._ranked(level))
-        return max(self._ranked(self._level_bound(level, independent, alpha)), self._tail_bound(level, alpha))
+        # The slowest request seen is bound enough for a percentile in the bulk.
+        beyond = min(self._tail_bound(level, alpha), self._ranked(1) if level < _BULK_LEVEL else math.inf)
+        return max(self._ranked(self._level_bound(level, independent, alpha)), beyond)
 
     def lower_bound(self, level: float, alpha: float) -> float:
         if self.count < samples_needed(level, alpha):

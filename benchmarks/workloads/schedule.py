@@ -1,6 +1,5 @@
 """Which requests a load sends, and when. The same seed gives the same schedule, however the server answers."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate, count
 from random import Random
@@ -38,7 +37,7 @@ def shapes(workload: Workload, seed: int) -> Iterator[Shape]:
 
 
 def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape]]:
-    """Due times and requests of an open load, warm-up included."""
+    """Due times and requests of an open load, warm-up and cool-down included."""
     if load.rate_rps is not None:
         endless: Iterator[tuple[float, Shape]] = zip(
             _due_times_s(load, load.rate_rps), shapes(workload, load.seed), strict=False
@@ -46,19 +45,12 @@ def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape
     else:
         assert isinstance(workload.data, Trace)
         endless = _replay(workload.data, load)
-    measured, last_due_s = 0, load.last_due_s
+    measured, last_sent_s = 0, load.last_sent_s
     for due_s, shape in endless:
-        if due_s >= last_due_s or measured == load.requests:
+        if due_s >= last_sent_s or measured == load.requests:
             return
         measured += due_s >= load.warmup_s
         yield due_s, shape
-
-
-def trace_rows(trace: Trace, load: Load) -> range:
-    """The rows inside the load's time window."""
-    starts_s = trace.starts_s
-    end = len(trace) if load.trace_to_s is None else bisect_left(starts_s, load.trace_to_s)
-    return range(bisect_left(starts_s, load.trace_from_s), end)
 
 
 def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:
@@ -70,7 +62,7 @@ def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:
 
 
 def _replay(trace: Trace, load: Load) -> Iterator[tuple[float, Shape]]:
-    starts_s, rows = trace.starts_s, trace_rows(trace, load)
+    starts_s, rows = trace.starts_s, load.trace_rows(trace)
     for row in rows:
         yield (starts_s[row] - starts_s[rows[0]]) / load.speed, _trace_shape(trace, row)
 

@@ -1,6 +1,7 @@
 """A workload says what requests look like; a load says when they are sent."""
 
 import math
+from bisect import bisect_left
 from typing import Literal
 
 import msgspec
@@ -16,11 +17,19 @@ MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 7 * 24 * 3600
 MAX_PROCESSES = 64
 
+_LONGEST_COOL_DOWN_S = 60.0
 DEFAULT_DURATION_S = 30.0
 DEFAULT_WARMUP_S = 5.0
 DEFAULT_TIMEOUT_S = 600.0
 ARRIVALS = ("poisson", "constant", "gamma")
 APIS = ("chat", "completions")
+
+
+class FileInfo(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    kind: Literal["trace", "prompts"]
+    count: int
+    digest: str  # SHA-256 of the data as it is stored.
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,7 +38,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens: str = "64"
     shared_prefix_tokens: int = 0  # Part of `prompt_tokens`, not added to it.
     api: Literal["chat", "completions"] = "chat"
-    data: Trace | PromptSet | None = None
+    file: FileInfo | None = None
+    data: Trace | PromptSet | None = None  # The file's content. A snapshot leaves it out.
 
     @property
     def prompt_lengths(self) -> Lengths:
@@ -41,11 +51,15 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_real_text(self) -> bool:
-        return isinstance(self.data, PromptSet)
+        return self.file.kind == "prompts" if self.file else isinstance(self.data, PromptSet)
+
+    @property
+    def is_trace(self) -> bool:
+        return self.file.kind == "trace" if self.file else isinstance(self.data, Trace)
 
     def check(self) -> None:
         typical, _ = self.prompt_lengths.typical, self.output_lengths
-        if self.shared_prefix_tokens and self.data is not None:
+        if self.shared_prefix_tokens and (self.is_trace or self.has_real_text):
             raise BadInput(
                 "A shared prefix applies to synthetic prompts only. Leave it at 0 with a file.",
                 field="shared_prefix_tokens",
@@ -58,10 +72,11 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
             )
 
     def describe(self) -> str:
-        if isinstance(self.data, Trace):
-            return f"a trace of {len(self.data):,} requests, {self.api} API"
-        if isinstance(self.data, PromptSet):
-            return f"{len(self.data):,} own prompts, up to {self.output_tokens} output tokens, {self.api} API"
+        if self.file and self.is_trace:
+            return f"the trace {self.file.name} ({self.file.count:,} requests), {self.api} API"
+        if self.file:
+            outputs = f"up to {self.output_tokens} output tokens"
+            return f"the prompts in {self.file.name} ({self.file.count:,}), {outputs}, {self.api} API"
         prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
         return f"{self.prompt_tokens} prompt tokens{prefix}, {self.output_tokens} output tokens, {self.api} API"
 
@@ -93,6 +108,12 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     def last_due_s(self) -> float:
         return math.inf if self.duration_s is None else self.warmup_s + self.duration_s
 
+    @property
+    def last_sent_s(self) -> float:
+        """A steady load goes on, unmeasured, while the window's last requests end: an emptying server flatters them."""
+        steady = self.warmup_s and self.duration_s and not self.replays_trace
+        return self.last_due_s + (min(self.duration_s or 0, _LONGEST_COOL_DOWN_S) if steady else 0)
+
     def check(self, workload: Workload) -> None:
         self._check_ranges()
         if self.concurrency is not None and self.rate_rps is not None:
@@ -107,10 +128,37 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         if self.replays_trace:
             if not isinstance(workload.data, Trace):
                 raise BadInput("No load was given. Give a concurrency, a rate or a trace.", field="concurrency")
+            self._check_replay(workload.data)
+        elif (self.speed, self.trace_from_s, self.trace_to_s) != (1, 0, None):
+            raise BadInput("A speed and a time window apply only when a trace sets the times.", field="speed")
         elif self.duration_s is None and self.requests is None:
             raise BadInput("The load has no end. Give a duration or a number of requests.", field="duration_s")
         if self.rate_rps:
             self._check_size(self.rate_rps)
+
+    def trace_rows(self, trace: Trace) -> range:
+        """The rows inside the time window."""
+        end = len(trace) if self.trace_to_s is None else bisect_left(trace.starts_s, self.trace_to_s)
+        return range(bisect_left(trace.starts_s, self.trace_from_s), end)
+
+    def replay_span_s(self, trace: Trace) -> float:
+        rows = self.trace_rows(trace)
+        return (trace.starts_s[rows[-1]] - trace.starts_s[rows[0]]) / self.speed
+
+    def _check_replay(self, trace: Trace) -> None:
+        if not (rows := self.trace_rows(trace)):
+            raise BadInput(
+                f"No request falls in that window; the trace lasts {format_span(trace.starts_s[-1])}. Widen it.",
+                field="trace_from_s",
+            )
+        span_s = self.replay_span_s(trace)
+        if min(span_s, self.last_due_s) > MAX_DURATION_S and self.requests is None:
+            raise BadInput("That replay would take over 7 days. Raise the speed, or give a window.", field="speed")
+        if (rate_rps := len(rows) / max(span_s, 1.0)) > MAX_RATE_RPS:
+            raise BadInput(
+                f"That replay would send {rate_rps:,.0f} req/s, and the limit is {MAX_RATE_RPS:,}. Lower the speed.",
+                field="speed",
+            )
 
     def _check_ranges(self) -> None:
         ranges = (
@@ -149,6 +197,9 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             parts = [f"{self.arrivals} arrivals at {self.rate_rps:g} req/s"]
         else:
             parts = [f"trace replay at {self.speed:g}× speed"]
+            if self.trace_from_s or self.trace_to_s:
+                end = format_span(self.trace_to_s) if self.trace_to_s else "its end"
+                parts.append(f"from {format_span(self.trace_from_s)} to {end}")
         if self.duration_s is not None:
             parts.append(f"for {format_span(self.duration_s)}")
         if self.requests is not None:
@@ -157,4 +208,4 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             parts.append(f"after {format_span(self.warmup_s)} of warm-up")
         if self.max_in_flight:
             parts.append(f"with at most {self.max_in_flight} in flight")
-        return " ".join(parts)
+        return " ".join(parts) + (", clipped to the context" if self.clip_to_context else "")

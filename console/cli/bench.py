@@ -10,11 +10,12 @@ from console.runs.services import start_run
 
 
 def bench(options: Namespace) -> int:
+    target, slo, workload = inputs.target_from(options), inputs.slo_from(options), inputs.workload_from(options)
     run = start_run(
-        target=inputs.target_from(options),
-        slo=inputs.slo_from(options),
-        workload=inputs.workload_from(options),
-        load=inputs.load_from(options),
+        target=target,
+        slo=slo,
+        workload=workload,
+        load=inputs.load_from(options, workload),
         created_by=inputs.author(),
         inline=True,
     )

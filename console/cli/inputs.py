@@ -3,19 +3,24 @@
 import getpass
 import math
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from benchmarks.endpoint import trusting
 from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
 from benchmarks.slo import Slo, parse_slo
+from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
 from console.runs.services import fresh_seed
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.targets.services import set_access, target_named
+from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 
 
@@ -58,33 +63,62 @@ def slo_from(options: Namespace) -> Slo:
 
 
 def workload_from(options: Namespace) -> Workload:
-    workload = Workload()
-    if options.workload:
-        stored = StoredWorkload.objects.filter(name=options.workload).first()
-        if stored is None:
-            names = ", ".join(StoredWorkload.objects.values_list("name", flat=True)[:20]) or "none yet"
-            raise BadInput(f"There is no workload {options.workload!r} (stored: {names}). Add it in the console.")
-        workload = stored.workload
-    names_given = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "api")
-    overrides = {name: value for name in names_given if (value := getattr(options, name)) is not None}
-    return msgspec.structs.replace(workload, **overrides)
+    if options.trace and options.prompts:
+        raise BadInput("A trace has lengths and no text, so it cannot be combined with --prompts. Give one of them.")
+    if options.workload and options.preset:
+        raise BadInput("Give a stored --workload or a --preset, not both.")
+    workload = _stored_workload(options.workload) if options.workload else PRESETS.get(options.preset, Workload())
+    names = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "api")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    workload = msgspec.structs.replace(workload, **given)
+    if path := options.trace or options.prompts:
+        expect: Literal["trace", "prompts"] = "trace" if options.trace else "prompts"
+        file, data, about = store_file(
+            Path(path), name=Path(path).name, expect=expect, options=read_options_from(options)
+        )
+        workload = msgspec.structs.replace(workload, file=file, data=data)
+        for each in about["skipped_reasons"]:
+            print(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}", file=sys.stderr)
+        for note in about["notes"]:
+            print(note, file=sys.stderr)
+    if workload.file and ("prompt_tokens" in given or (workload.is_trace and "output_tokens" in given)):
+        raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out the flags that set them.")
+    return workload
 
 
-def load_from(options: Namespace, *, default_warmup_s: float = DEFAULT_WARMUP_S) -> Load:
+def load_from(
+    options: Namespace, workload: Workload, *, default_warmup_s: float = DEFAULT_WARMUP_S, has_load_knob: bool = False
+) -> Load:
+    plays_whole = workload.is_trace and not has_load_knob and options.concurrency is None and options.rate is None
     unbounded = options.duration is None and options.requests is None
     return Load(
         concurrency=options.concurrency,
         rate_rps=options.rate,
         arrivals=options.arrivals,
         burstiness=options.burstiness,
-        duration_s=DEFAULT_DURATION_S if unbounded else options.duration,
+        speed=options.speed,
+        trace_from_s=options.trace_from,
+        trace_to_s=options.trace_to,
+        duration_s=DEFAULT_DURATION_S if unbounded and not plays_whole else options.duration,
         requests=options.requests,
-        warmup_s=default_warmup_s if options.warmup is None else options.warmup,
+        warmup_s=(0.0 if plays_whole else default_warmup_s) if options.warmup is None else options.warmup,
         max_in_flight=options.max_in_flight,
         timeout_s=options.timeout,
+        clip_to_context=options.clip_to_context,
         processes=options.processes,
         seed=fresh_seed() if options.seed is None else options.seed,
     )
+
+
+def read_options_from(options: Namespace) -> ReadOptions:
+    return ReadOptions(time_unit=options.time_unit, date_order=options.date_order, decimal=options.decimal)
+
+
+def _stored_workload(name: str) -> Workload:
+    if stored := StoredWorkload.objects.filter(name=name).first():
+        return stored.workload
+    names = ", ".join(StoredWorkload.objects.values_list("name", flat=True)[:20]) or "none yet"
+    raise BadInput(f"There is no workload {name!r} (stored: {names}). Add it in the console.")
 
 
 def _read_certificate(path: Path) -> str:

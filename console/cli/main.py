@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from benchmarks.errors import BadInput, TailtunerError
 from console import bootstrap
-from console.cli import parsers
+from console.cli import commands
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
 
 _DJANGO_COMMANDS = {
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         f"Django's own commands work too: {', '.join(sorted(_DJANGO_COMMANDS))}.",
     )
     parser.add_argument("--version", action="version", version=version("tailtuner"))
-    parsers.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
     return parser
 
 

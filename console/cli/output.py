@@ -55,6 +55,8 @@ def print_report(report: dict[str, Any]) -> None:
     if lag := report["client"] and report["client"]["send_lag_ms"]:
         say(f"Send lag    {format_ms(lag['p99'])} at p99")
     say("Energy      not measured")
+    if report["tail"]:
+        say(f"Tail        {report['tail']['summary']}")
     for error in report["errors"]:
         say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}", "red")
     print_warnings(report["warnings"])

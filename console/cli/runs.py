@@ -1,12 +1,22 @@
+import sys
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
+from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput
-from benchmarks.reports.wording import format_rate
+from benchmarks.reports.objectives import worst
+from benchmarks.reports.wording import format_rate, headline
 from benchmarks.units import format_ms
-from console.cli import output
+from console.cli import inputs, output
+from console.cli.exits import BY_VERDICT
 from console.jobs.services import end_vanished
+from console.runs.comparing import compare_runs
+from console.runs.exporting import export_run
+from console.runs.importing import import_runs
 from console.runs.models import Run
-from console.runs.presenting import listing_json
+from console.runs.presenting import listing_json, report_json
+from console.runs.services import run_numbered
 
 _SHOWN = 30
 
@@ -16,7 +26,7 @@ def listing(options: Namespace) -> int:
         raise BadInput("--limit must be 1 or more.")
     end_vanished()  # With no console running, nothing else would notice a command that was killed.
     runs = [
-        listing_json(run) for run in Run.objects.defer("charts")[: options.limit or (None if options.json else _SHOWN)]
+        listing_json(run) for run in Run.objects.for_listing()[: options.limit or (None if options.json else _SHOWN)]
     ]
     if options.json:
         output.print_json({"runs": runs})
@@ -36,3 +46,53 @@ def listing(options: Namespace) -> int:
     else:
         output.say("No runs yet. Start one with: tailtuner bench --url URL --concurrency 8")
     return 0
+
+
+def compare(options: Namespace) -> int:
+    comparison = compare_runs(options.runs)
+    if options.json:
+        output.print_json(
+            {"runs": [run.pk for run in comparison.runs], "figures": comparison.rows, "cautions": comparison.cautions}
+        )
+        return 0
+    rows = ([row["label"], *(_cell_text(cell, row["unit"]) for cell in row["cells"])] for row in comparison.rows)
+    output.print_table(["", *(f"{run}{' (simulated)' * run.simulated}" for run in comparison.runs)], rows)
+    for caution in comparison.cautions:
+        output.say(caution, "yellow")
+    return 0
+
+
+def export(options: Namespace) -> int:
+    as_lines = options.format == "jsonl" if options.format else (options.output or "").endswith((".jsonl", ".ndjson"))
+    pieces = export_run(run_numbered(options.run), "jsonl" if as_lines else "csv", with_warmup=options.with_warmup)
+    if not options.output:
+        sys.stdout.buffer.writelines(pieces)
+        return 0
+    try:
+        with Path(options.output).open("wb") as file:
+            file.writelines(pieces)
+    except OSError as error:
+        raise BadInput(f"Cannot write {options.output}: {error.strerror}. Choose another --output.") from None
+    return 0
+
+
+def import_file(options: Namespace) -> int:
+    path = Path(options.file)
+    runs = import_runs(
+        path,
+        name=path.name,
+        options=inputs.read_options_from(options),
+        slo=inputs.slo_from(options),
+        created_by=inputs.author(),
+    )
+    if options.json:
+        output.print_json({"runs": [report_json(run) for run in runs]})
+    else:
+        for run in runs:
+            output.say(f"{run} ({format_knobs(run.knobs) or run.load_text}): {headline(run.report or {})}")
+    return BY_VERDICT[worst([(run.report or {})["verdict"] for run in runs])]
+
+
+def _cell_text(cell: dict[str, Any], unit: str) -> str:
+    value = format_ms(cell["value"]) if unit == "ms" else format_rate(cell["value"])
+    return f"{value} ({cell['reading']})" if cell["reading"] else value

@@ -1,6 +1,7 @@
 from argparse import Namespace
 
 from benchmarks.engines.base import split_assignment
+from benchmarks.engines.knobs import LOAD_KNOBS
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import why_inconclusive
 from console.cli import inputs, output
@@ -16,14 +17,16 @@ from tuner.space import parse_space
 
 def tune(options: Namespace) -> int:
     target = inputs.target_from(options)
-    engine = target.spec.engine
+    engine, workload = target.spec.engine, inputs.workload_from(options)
+    space, start = parse_space(options.knob, engine), engine.parse_assignments(options.start)
+    has_load_knob = any(name in LOAD_KNOBS for name in [*start, *(dimension.name for dimension in space)])
     study = start_study(
         target=target,
         slo=inputs.slo_from(options),
-        workload=inputs.workload_from(options),
-        load=inputs.load_from(options, default_warmup_s=PAPER_WARMUP_S),
-        space=parse_space(options.knob, engine),
-        start=engine.parse_assignments(options.start),
+        workload=workload,
+        load=inputs.load_from(options, workload, default_warmup_s=PAPER_WARMUP_S, has_load_knob=has_load_knob),
+        space=space,
+        start=start,
         strategy=options.strategy,
         budget_s=options.budget,
         climb=ClimbSettings(steps=dict(map(_step, options.step)), rounds=options.rounds),

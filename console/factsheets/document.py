@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.engines.knobs import format_knobs
+from benchmarks.engines.knobs import engine_part, format_knobs
 from benchmarks.reports.wording import headline, why_inconclusive
 from console.runs.models import Run
 from console.runs.presenting import latency_rows
@@ -27,7 +27,7 @@ def run_factsheet(run: Run) -> Factsheet:
     server, spec = run.server or {}, run.spec
     model, source = server.get("model", _NOT_STATED), server.get("model_source")
     launched_with = spec.engine.knobs_in(spec.command_with(run.knobs)) if spec.command else {}
-    settings = server.get("settings", {}) | launched_with
+    settings = server.get("settings", {}) | (launched_with or engine_part(run.knobs))
     unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
     context = server.get("context_tokens")
     facts = [
@@ -36,9 +36,9 @@ def run_factsheet(run: Run) -> Factsheet:
         ("Context length", f"{context:,} tokens" if context else "not disclosed by the server"),
         ("Hardware", "none: the server is simulated" if run.simulated else spec.hardware or _NOT_STATED),
         ("Settings", format_knobs(settings) or unknown_settings),
-        ("Workload", run.workload.describe()),
-        ("Load", run.load.describe()),
-        ("Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
+        ("Workload", run.workload_text),
+        ("Load", run.load_text),
+        ("Imported" if run.imported_from else "Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
     ]
     return Factsheet(
         model=model,

@@ -2,13 +2,16 @@ from typing import Any
 
 from django import forms
 
+from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEFAULT_WARMUP_S, Load
 from console.runs import services
+from console.runs.importing import import_runs
 from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.ui.forms import DurationField, SectionedForm
+from console.ui.forms import DurationField, SectionedForm, blaming
+from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 
 
@@ -20,6 +23,8 @@ class _SloField(forms.ModelChoiceField):
 class LoadJobForm(SectionedForm):
     """What a benchmark and a study both ask."""
 
+    advanced = ["timeout_s", "seed", "clip_to_context"]
+
     target = forms.ModelChoiceField(Target.objects.all(), empty_label=None)
     workload = forms.ModelChoiceField(StoredWorkload.objects.all(), empty_label=None)
     slo = _SloField(StoredSlo.objects.all(), label="SLO", empty_label=None)
@@ -27,6 +32,12 @@ class LoadJobForm(SectionedForm):
     warmup_s = DurationField(label="Warm-up", initial=f"{DEFAULT_WARMUP_S:g}s", help_text="Left out of every figure.")
     timeout_s = DurationField(label="Request timeout", initial=f"{DEFAULT_TIMEOUT_S:g}s", required=False)
     seed = forms.IntegerField(required=False, help_text="Repeats arrivals and lengths. Prompt text is always fresh.")
+    clip_to_context = forms.BooleanField(label="Shorten requests that do not fit the context", required=False)
+
+    def make_slo_optional(self) -> None:
+        slo = self.fields["slo"]
+        assert isinstance(slo, forms.ModelChoiceField)
+        slo.required, slo.empty_label, slo.initial = False, "None: measure only", StoredSlo.objects.first()
 
     def chosen_slo(self) -> Slo:
         return self.cleaned_data["slo"].slo if self.cleaned_data["slo"] else ()
@@ -37,6 +48,7 @@ class LoadJobForm(SectionedForm):
             "duration_s": data["duration_s"],
             "warmup_s": data["warmup_s"],
             "timeout_s": DEFAULT_TIMEOUT_S if data["timeout_s"] is None else data["timeout_s"],
+            "clip_to_context": data["clip_to_context"],
             "seed": services.fresh_seed() if data["seed"] is None else data["seed"],
         }
         return Load(**common | values)
@@ -45,10 +57,29 @@ class LoadJobForm(SectionedForm):
 class BenchmarkForm(LoadJobForm):
     sections = (
         ("", ["target", "workload", "slo"]),
-        ("Load", ["mode", "concurrency", "rate_rps", "arrivals", "duration_s", "warmup_s"]),
+        (
+            "Load",
+            [
+                "mode",
+                "concurrency",
+                "rate_rps",
+                "arrivals",
+                "speed",
+                "trace_from_s",
+                "trace_to_s",
+                "duration_s",
+                "warmup_s",
+            ],
+        ),
     )
-    advanced = ["max_in_flight", "timeout_s", "seed"]
-    shown_when = {"mode=closed": ["concurrency"], "mode=open": ["rate_rps", "arrivals", "max_in_flight"]}
+    advanced = ["max_in_flight", "burstiness", *LoadJobForm.advanced]
+    shown_when = {
+        "mode=closed": ["concurrency"],
+        "mode=open": ["rate_rps", "arrivals", "burstiness"],
+        "mode=trace": ["speed", "trace_from_s", "trace_to_s"],
+        "mode=closed|open": ["duration_s", "warmup_s"],
+        "mode=open|trace": ["max_in_flight"],
+    }
 
     mode = forms.ChoiceField(
         label="Kind",
@@ -57,6 +88,7 @@ class BenchmarkForm(LoadJobForm):
         choices=[
             ("closed", "Closed loop: a fixed number of users, each waiting for a reply before the next request."),
             ("open", "Open arrivals: requests come at a rate, however slowly the server answers."),
+            ("trace", "Trace replay: requests come at the times in the workload's trace."),
         ],
     )
     concurrency = forms.IntegerField(required=False, initial=8)
@@ -64,25 +96,37 @@ class BenchmarkForm(LoadJobForm):
     arrivals = forms.ChoiceField(
         required=False, choices=[("poisson", "Poisson"), ("constant", "Constant"), ("gamma", "Bursty (gamma)")]
     )
+    burstiness = forms.FloatField(
+        required=False, initial=Load().burstiness, help_text="For gamma arrivals: 1 is Poisson, and less is burstier."
+    )
+    speed = forms.FloatField(label="Speed (×)", required=False, initial=1)
+    trace_from_s = DurationField(label="From", required=False, help_text="Counted from its first request, such as 90m.")
+    trace_to_s = DurationField(label="To", required=False, help_text="Blank plays it to the end.")
     max_in_flight = forms.IntegerField(
         label="Most requests in flight", required=False, help_text="The rest wait, and the wait counts as latency."
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        slo = self.fields["slo"]
-        assert isinstance(slo, forms.ModelChoiceField)
-        slo.required, slo.empty_label, slo.initial = False, "None: measure only", StoredSlo.objects.first()
+        self.make_slo_optional()
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
 
     def start(self, created_by: str) -> Run:
         data = self.cleaned_data
         if data["mode"] == "closed":
             load = self.load_with(concurrency=data["concurrency"] or 0)
-        else:
+        elif data["mode"] == "open":
             load = self.load_with(
-                rate_rps=data["rate_rps"] or 0,
-                arrivals=data["arrivals"] or "poisson",
-                max_in_flight=data["max_in_flight"],
+                rate_rps=data["rate_rps"] or 0, **self._given("arrivals", "burstiness", "max_in_flight")
+            )
+        elif data["workload"].workload.is_trace:
+            replay = self._given("speed", "trace_from_s", "trace_to_s", "max_in_flight")
+            load = self.load_with(duration_s=None, warmup_s=0.0, **replay)
+        else:
+            raise BadInput(
+                "This workload has no trace. Choose one that has, or another kind of load.", field="workload"
             )
         return services.start_run(
             target=data["target"],
@@ -91,3 +135,25 @@ class BenchmarkForm(LoadJobForm):
             load=load,
             created_by=created_by,
         )
+
+
+class ImportForm(ReadingForm):
+    sections = (("", ["upload", "slo"]),)
+
+    upload = forms.FileField(
+        label="File",
+        help_text="The result of vllm bench serve --save-result --save-detailed, or records as tailtuner exports them.",
+    )
+    slo = _SloField(StoredSlo.objects.all(), label="SLO", required=False, empty_label="None")
+
+    def start(self, created_by: str) -> Run:
+        upload, slo = self.cleaned_data["upload"], self.cleaned_data["slo"]
+        with blaming("upload"):
+            runs = import_runs(
+                upload.file,
+                name=upload.name,
+                options=self.read_options(),
+                slo=slo.slo if slo else (),
+                created_by=created_by,
+            )
+        return runs[0]

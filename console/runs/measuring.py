@@ -10,6 +10,7 @@ from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.load.generator import Progress
 from benchmarks.reports.timeline import Point, Timeline
+from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure
 from console.jobs.claims import Claim
@@ -17,6 +18,7 @@ from console.runs.models import Run
 from console.runs.records import store_records
 from console.runs.reporting import report_fields
 from console.targets.launching import launcher_for
+from console.workloads.files import with_data
 
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
 
@@ -47,7 +49,7 @@ def measure_run(
 ) -> None:
     """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised."""
     try:
-        server = discover(endpoint, run.spec.model)
+        server = unless_stopped(lambda: discover(endpoint, run.spec.model), should_stop)
     except CannotMeasure as error:
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
@@ -61,13 +63,13 @@ def measure_run(
     conditions, failure = measure(
         endpoint=endpoint,
         server=server,
-        workload=run.workload,
+        workload=with_data(run.workload),
         load=run.load,
         on_progress=on_progress,
         should_stop=lambda: should_stop() or launcher.death() is not None,
     )
     claim.save(run, **report_fields(run, conditions))
-    had_errors = not run.report or run.report["errors"]
+    had_errors = not run.report or run.report["requests"]["failed"] > run.report["requests"]["unfinished"]
     if failure := (_death(run, launcher) if had_errors else None) or failure:
         raise failure
     if conditions.stopped_at_s is not None:

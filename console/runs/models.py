@@ -35,6 +35,11 @@ class LoadJob(Job):
         return {name: getattr(self, name) for name in names}
 
 
+class RunQuerySet(models.QuerySet["Run"]):
+    def for_listing(self) -> "RunQuerySet":
+        return self.defer("charts", "conditions")
+
+
 class Run(LoadJob):
     kind = "run"
 
@@ -44,6 +49,7 @@ class Run(LoadJob):
     conditions = models.JSONField(null=True, blank=True)
     report = models.JSONField(null=True, blank=True)
     charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
+    imported_from = models.CharField(max_length=300, blank=True)
 
     # Set when the run is a trial.
     study = models.ForeignKey("studies.Study", null=True, blank=True, on_delete=models.CASCADE, related_name="trials")
@@ -53,9 +59,24 @@ class Run(LoadJob):
     start_s = models.FloatField(default=0)
     took_s = models.FloatField(null=True, blank=True)
 
+    objects = RunQuerySet.as_manager()
+
     @property
     def load(self) -> Load:
         return msgspec.convert(self.load_snapshot, Load)
+
+    @property
+    def load_text(self) -> str:
+        if self.imported_from and self.load.replays_trace:
+            return f"{self.load.requests or 0:,} requests, at a load that the file does not name"
+        return self.load.describe()
+
+    @property
+    def workload_text(self) -> str:
+        workload = self.workload
+        if self.imported_from:  # The file does not say which API was used.
+            return f"{workload.prompt_tokens} prompt tokens, {workload.output_tokens} output tokens"
+        return workload.describe()
 
     @property
     def command(self) -> str:

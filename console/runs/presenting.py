@@ -18,7 +18,7 @@ def listing_json(run: Run) -> dict[str, Any]:
         "study": run.study_id,
         "target": run.spec.label,
         "source": "simulated" if run.simulated else "measured",
-        "load": run.load.describe(),
+        "load": run.load_text,
         "created_at": run.created_at.isoformat(),
         "error": run.error or None,
     } | {key: report.get(key) for key in ("verdict", "requests", "e2e_ms", "throughput_rps", "goodput_rps")}

@@ -5,19 +5,27 @@ from typing import Any
 import msgspec
 
 from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.distribution import percentile_curves, slowest_requests
+from benchmarks.reports.server_state import sample_series
+from benchmarks.reports.summary import summarise
 from benchmarks.reports.timeline import whole_timeline
+from benchmarks.reports.window import find_window
 from console.runs.models import Run
 from console.runs.records import load_records
 
 
 def report_fields(run: Run, conditions: Conditions) -> dict[str, Any]:
-    from benchmarks.reports.summary import summarise  # SciPy loads here, after the load and not before it.
-
     records, slo = load_records(run), run.slo
+    due = find_window(records, run.load).due
     return {
         "conditions": msgspec.to_builtins(conditions),
         "report": summarise(records, load=run.load, slo=slo, conditions=conditions) if len(records) else None,
-        "charts": {"timeline": whole_timeline(records, slo)},
+        "charts": {
+            "timeline": whole_timeline(records, slo),
+            "distribution": percentile_curves(due),
+            "slowest": slowest_requests(due),
+            "server": sample_series(conditions.server_samples),
+        },
     }
 
 

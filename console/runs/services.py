@@ -1,15 +1,17 @@
-"""Starting runs."""
+"""Starting and finding runs."""
 
 import secrets
 from typing import Any
 
 import msgspec
 
+from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.services import submit
 from console.runs.models import Run
 from console.targets.models import Target
+from console.workloads.files import with_data
 
 
 def fresh_seed() -> int:
@@ -20,7 +22,7 @@ def load_job_fields(target: Target, slo: Slo, workload: Workload) -> dict[str, A
     workload.check()
     return target.job_fields() | {
         "slo_specs": list(map(str, slo)),
-        "workload_snapshot": msgspec.to_builtins(workload),
+        "workload_snapshot": msgspec.to_builtins(msgspec.structs.replace(workload, data=None)),
         "simulated": target.spec.is_emulator,
     }
 
@@ -29,7 +31,7 @@ def start_run(
     *, target: Target, slo: Slo, workload: Workload, load: Load, created_by: str, inline: bool = False
 ) -> Run:
     fields = load_job_fields(target, slo, workload)
-    load.check(workload)
+    load.check(with_data(workload))
     run = Run(
         **fields,
         load_snapshot=msgspec.to_builtins(load),
@@ -39,3 +41,9 @@ def start_run(
     )
     submit(run)
     return run
+
+
+def run_numbered(number: int) -> Run:
+    if run := Run.objects.filter(pk=number).first():
+        return run
+    raise BadInput(f"There is no run {number}. List them with: tailtuner runs")

@@ -1,23 +1,56 @@
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, Literal
 
-from django.http import HttpRequest, HttpResponse
+from asgiref.sync import sync_to_async
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
+from benchmarks.errors import BadInput
 from console.jobs.views import job_context
-from console.runs.forms import BenchmarkForm
+from console.runs.comparing import compare_runs
+from console.runs.exporting import export_run
+from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
 from console.runs.presenting import chart_settings, latency_rows
 from console.ui.pages import page_of, start_page
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(
-        request, "runs/index.html", {"page": page_of(request, Run.objects.filter(study=None).defer("charts"))}
-    )
+    return render(request, "runs/index.html", {"page": page_of(request, Run.objects.filter(study=None).for_listing())})
 
 
 def new(request: HttpRequest) -> HttpResponse:
-    return start_page(request, BenchmarkForm, template="runs/new.html")
+    return start_page(request, BenchmarkForm, title="New benchmark", action="Start benchmark")
+
+
+def import_file(request: HttpRequest) -> HttpResponse:
+    return start_page(request, ImportForm, title="Import runs", action="Import")
+
+
+def compare(request: HttpRequest) -> HttpResponse:
+    try:
+        comparison = compare_runs([int(text[:18]) for text in request.GET.getlist("run") if text.isdecimal()])
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect("runs")
+    curves = [{"name": str(run), "distribution": (run.charts or {})["distribution"]} for run in comparison.runs]
+    charts = chart_settings(comparison.runs[0].slo) | {"compared": curves}
+    return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
+
+
+def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) -> StreamingHttpResponse:
+    pieces = export_run(get_object_or_404(Run, pk=pk), file_format)
+
+    async def stream() -> AsyncIterator[bytes]:  # Under ASGI, Django would read a plain iterator whole.
+        while (piece := await sync_to_async(lambda: next(pieces, None))()) is not None:
+            yield piece
+
+    return StreamingHttpResponse(
+        stream(),
+        content_type="text/csv; charset=utf-8" if file_format == "csv" else "application/x-ndjson",
+        headers={"Content-Disposition": f'attachment; filename="run-{pk}.{file_format}"'},
+    )
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from django import forms
@@ -11,7 +9,7 @@ from console.runs.forms import LoadJobForm
 from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
-from console.ui.forms import DurationField
+from console.ui.forms import DurationField, blaming
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
 from tuner.searches.hill_climb import PAPER_SPACE, PAPER_STEPS, PAPER_WARMUP_S
@@ -26,7 +24,6 @@ class StudyForm(LoadJobForm):
         ("", ["target", "workload", "slo"]),
         ("Search", ["strategy", "budget", "rounds", "duration_s", "warmup_s"]),
     )
-    advanced = ["timeout_s", "seed"]
 
     strategy = forms.ChoiceField(choices=[(name, name) for name in STRATEGIES], initial=DEFAULT_STRATEGY)
     budget = DurationField(initial=f"{DEFAULT_BUDGET_S / 60:g}m", help_text="For the whole study, restarts included.")
@@ -81,20 +78,40 @@ class StudyForm(LoadJobForm):
         for name in _KNOB_NAMES:
             knob = target.spec.engine.knob(name)
             if text := data[f"{name}_values"]:
-                with _blaming(f"{name}_values"):
+                with blaming(f"{name}_values"):
                     space.append(parse_dimension(knob, text))
                 if data[f"{name}_step"] is not None:
                     steps[name] = data[f"{name}_step"]
             if text := data[f"{name}_start"]:
-                with _blaming(f"{name}_start"):
+                with blaming(f"{name}_start"):
                     start[name] = knob.parse(text)
         return tuple(space), start, steps
 
 
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        error.field = field
-        raise
+class SweepForm(LoadJobForm):
+    sections = (("", ["target", "workload", "slo"]), ("Loads", ["knob", "loads", "points", "duration_s", "warmup_s"]))
+
+    knob = forms.ChoiceField(
+        label="Vary", choices=[("concurrency", "Concurrency (closed loop)"), ("rate", "Rate in req/s (Poisson)")]
+    )
+    loads = forms.CharField(initial="1..64", help_text="A range (1..64) or a list (1,2,4,8).")
+    points = forms.IntegerField(initial=7, help_text="How many loads to take from a range.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["duration_s"].label = "Duration of each"
+        self.make_slo_optional()
+
+    def start(self, created_by: str) -> Study:
+        data = self.cleaned_data
+        with blaming("loads"):
+            loads = parse_dimension(LOAD_KNOBS[data["knob"]], data["loads"])
+        return services.start_sweep(
+            target=data["target"],
+            slo=self.chosen_slo(),
+            workload=data["workload"].workload,
+            load=self.load_with(),
+            loads=loads,
+            points=data["points"],
+            created_by=created_by,
+        )

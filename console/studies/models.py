@@ -7,6 +7,7 @@ from django.utils import timezone
 from console.jobs.models import ACTIVE_STATES, State
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
+from tuner.searches import SWEEP
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
 
 class StudyQuerySet(models.QuerySet["Study"]):
     def for_listing(self) -> "StudyQuerySet":
-        return self.select_related("baseline", "best").defer("baseline__charts", "best__charts")
+        return self.select_related("baseline", "best").defer(
+            "baseline__charts", "best__charts", "baseline__conditions", "best__conditions"
+        )
 
 
 class Study(LoadJob):
@@ -30,6 +33,13 @@ class Study(LoadJob):
 
     class Meta(LoadJob.Meta):
         verbose_name_plural = "studies"
+
+    def __str__(self) -> str:
+        return f"Sweep {self.pk}" if self.is_sweep else super().__str__()
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.plan_snapshot["strategy"] == SWEEP)
 
     @property
     def plan(self) -> StudyPlan:

@@ -40,7 +40,7 @@ def comparison_rows(study: Study) -> list[tuple[str, str, str]]:
 
 
 def study_json(study: Study) -> dict[str, Any]:
-    trials = list(study.trials.order_by("number").defer("charts"))
+    trials = list(study.trials.order_by("number").for_listing())
     return {
         "study": study.pk,
         "state": study.state,

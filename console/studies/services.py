@@ -1,4 +1,4 @@
-"""Starting studies."""
+"""Starting studies and sweeps."""
 
 import msgspec
 
@@ -9,9 +9,10 @@ from console.jobs.services import submit
 from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.targets.models import Target
-from tuner.plan import ClimbSettings
-from tuner.planning import plan_study
-from tuner.space import Space
+from console.workloads.files import with_data
+from tuner.plan import ClimbSettings, StudyPlan
+from tuner.planning import plan_study, plan_sweep
+from tuner.space import Dimension, Space
 
 
 def start_study(
@@ -31,7 +32,7 @@ def start_study(
     fields = load_job_fields(target, slo, workload)
     plan = plan_study(
         slo=slo,
-        workload=workload,
+        workload=with_data(workload),
         load=load,
         space=space,
         start=start,
@@ -40,6 +41,26 @@ def start_study(
         budget_s=budget_s,
         climb=climb,
     )
-    study = Study(**fields, plan_snapshot=msgspec.to_builtins(plan), created_by=created_by, inline=inline)
+    return _submitted(Study(**fields, created_by=created_by, inline=inline), plan)
+
+
+def start_sweep(
+    *,
+    target: Target,
+    slo: Slo,
+    workload: Workload,
+    load: Load,
+    loads: Dimension,
+    points: int,
+    created_by: str,
+    inline: bool = False,
+) -> Study:
+    fields = load_job_fields(target, slo, workload)
+    plan = plan_sweep(slo=slo, workload=workload, load=load, loads=loads, points=points, managed=bool(target.command))
+    return _submitted(Study(**fields, created_by=created_by, inline=inline), plan)
+
+
+def _submitted(study: Study, plan: StudyPlan) -> Study:
+    study.plan_snapshot = msgspec.to_builtins(plan)
     submit(study)
     return study

@@ -8,9 +8,10 @@ from console.jobs.events import events_after
 from console.jobs.views import job_context
 from console.runs.presenting import chart_settings
 from console.studies.demo import start_demo
-from console.studies.forms import StudyForm
+from console.studies.forms import StudyForm, SweepForm
 from console.studies.models import Study
 from console.studies.presenting import comparison_rows, study_headline
+from console.studies.sweeps import sweep_result
 from console.ui.pages import page_of, start_page
 
 
@@ -19,7 +20,11 @@ def index(request: HttpRequest) -> HttpResponse:
 
 
 def new(request: HttpRequest) -> HttpResponse:
-    return start_page(request, StudyForm, template="studies/new.html")
+    return start_page(request, StudyForm, template="studies/new.html", title="New study", action="Start study")
+
+
+def new_sweep(request: HttpRequest) -> HttpResponse:
+    return start_page(request, SweepForm, title="New sweep", action="Start sweep")
 
 
 @require_POST
@@ -30,6 +35,10 @@ def demo(request: HttpRequest) -> HttpResponse:
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     study = get_object_or_404(Study, pk=pk)
     charts = chart_settings(study.slo) | {"events": [] if study.is_active else events_after(study.stream, 0)}
+    if study.is_sweep:
+        sweep = sweep_result(study)
+        shown = {"charts": charts | {"sweep": sweep}, "headline": sweep["summary"]}
+        return render(request, "studies/sweep.html", job_context(study) | _trials_context(study) | shown)
     context = {"charts": charts, "headline": study_headline(study), "comparison": comparison_rows(study)}
     return render(request, "studies/detail.html", job_context(study) | _trials_context(study) | context)
 
@@ -45,5 +54,5 @@ def _trials_context(study: Study) -> dict[str, Any]:
         "study": study,
         "plan": plan,
         "knob_names": list(dict.fromkeys([*plan.start, *(dimension.name for dimension in plan.space)])),
-        "trials": study.trials.order_by("number").defer("charts"),
+        "trials": study.trials.order_by("number").for_listing(),
     }

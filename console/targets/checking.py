@@ -2,6 +2,7 @@
 
 import msgspec
 
+from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from console.jobs.claims import Claim
 from console.targets.launching import launcher_for
@@ -12,5 +13,6 @@ def check_target(check: Check, claim: Claim) -> None:
     spec = check.spec
     claim.phase("Starting the server" if spec.command else "Connecting")
     with launcher_for(spec, check.secrets) as launcher:
-        server = discover(launcher.start({}, claim.should_stop), spec.model)
+        endpoint = launcher.start({}, claim.should_stop)
+        server = unless_stopped(lambda: discover(endpoint, spec.model), claim.should_stop)
         claim.save(check, server=msgspec.to_builtins(server))

@@ -24,7 +24,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {
         "target": target,
         "spec": target.spec,
-        "runs": target.run_set.filter(study=None).defer("charts")[:10],
+        "runs": target.run_set.filter(study=None).for_listing()[:10],
         "studies": target.study_set.for_listing()[:10],
     }
     if check and _reached_alike(check.target_snapshot, target):

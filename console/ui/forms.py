@@ -54,3 +54,12 @@ def reporting_bad_input(form: SectionedForm, *, default_field: str = "") -> Iter
     except BadInput as error:
         field = form.field_aliases.get(error.field or "", error.field or default_field)
         form.add_error(field if field in form.fields else None, str(error))
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        error.field = field
+        raise

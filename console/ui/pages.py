@@ -34,9 +34,13 @@ def edit_page(request: HttpRequest, form_class: Any, pk: int | None, *, noun: st
     return render(request, "ui/edit.html", context | {"form": form})
 
 
-def start_page(request: HttpRequest, form_class: Any, *, template: str) -> HttpResponse:
+def start_page(
+    request: HttpRequest, form_class: Any, *, title: str, action: str, template: str = "ui/start.html"
+) -> HttpResponse:
     """A form that starts a job. The address can fill it in, as in ?target=3."""
-    form = form_class(request.POST) if request.method == "POST" else form_class(initial=request.GET.dict())
+    form = (
+        form_class(request.POST, request.FILES) if request.method == "POST" else form_class(initial=request.GET.dict())
+    )
     if form.is_valid():
         with reporting_bad_input(form):
             return redirect(form.start(request.user.get_username()))
@@ -45,7 +49,7 @@ def start_page(request: HttpRequest, form_class: Any, *, template: str) -> HttpR
         for name, field in form.fields.items()
         if field.required and hasattr(field, "queryset") and not field.queryset.exists()
     ]
-    return render(request, template, {"form": form, "missing": missing})
+    return render(request, template, {"form": form, "missing": missing, "title": title, "action": action})
 
 
 def confirm_delete(request: HttpRequest, instance: models.Model, *, noun: str, back: str) -> HttpResponse:

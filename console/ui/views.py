@@ -12,7 +12,7 @@ def home(request: HttpRequest) -> HttpResponse:
     context = {
         "has_targets": Target.objects.exists(),
         "studies": Study.objects.for_listing()[:5],
-        "runs": Run.objects.filter(study=None).defer("charts")[:5],
+        "runs": Run.objects.filter(study=None).for_listing()[:5],
     }
     return render(request, "ui/home.html", context)
 

@@ -1,24 +1,93 @@
+import json
+from typing import Any
+
+import msgspec
 from django import forms
 
-from console.ui.forms import SectionedForm, reporting_bad_input
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.workloads.presets import PRESETS
+from console.ui.forms import SectionedForm, blaming, reporting_bad_input
+from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 
+_LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
 
-class WorkloadForm(SectionedForm, forms.ModelForm):
+
+def _optional_choice(label: str, *choices: tuple[str, str]) -> forms.ChoiceField:
+    return forms.ChoiceField(label=label, required=False, choices=[("", "Work it out from the file"), *choices])
+
+
+class ReadingForm(SectionedForm):
+    """Settles what an uploaded file leaves ambiguous."""
+
+    advanced = ["time_unit", "date_order", "decimal"]
+
+    time_unit = _optional_choice("Time unit", *((unit, unit) for unit in ("s", "ms", "us", "ns")))
+    date_order = _optional_choice("Date order", ("dmy", "Day first (dmy)"), ("mdy", "Month first (mdy)"))
+    decimal = _optional_choice("Decimal mark", (".", "Point: 1.5"), (",", "Comma: 1,5"))
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(**{name: self.cleaned_data[name] or None for name in ReadingForm.advanced})
+
+
+class WorkloadForm(ReadingForm, forms.ModelForm):
+    sections = (("", ["name", "source", "upload", "preset", *_LENGTH_FIELDS, "api"]),)
+    shown_when = {
+        "source=synthetic": ["preset", "prompt_tokens", "shared_prefix_tokens"],
+        "source=synthetic|prompts": ["output_tokens"],
+        "source=trace|prompts": ["upload"],
+    }
+
+    source = forms.ChoiceField(
+        label="Requests",
+        widget=forms.RadioSelect,
+        choices=[
+            ("synthetic", "Synthetic: random words, with the lengths that you give."),
+            ("prompts", "Your own prompts: JSON Lines, or text with one a line."),
+            ("trace", "A trace: Azure, BurstGPT, Mooncake, or any table with a time and two token counts."),
+        ],
+    )
+    upload = forms.FileField(label="File", required=False, help_text="It may be gzipped. Blank keeps the stored file.")
+    preset = forms.ChoiceField(
+        required=False, choices=[("", "None"), *((name, name) for name in PRESETS)], help_text="Fills in the lengths."
+    )
+
     class Meta:
         model = StoredWorkload
-        fields = ["name", "prompt_tokens", "output_tokens", "shared_prefix_tokens", "api"]
+        fields = ["name", *_LENGTH_FIELDS, "api"]
         help_texts = {
             "prompt_tokens": "A count (256), a range (64..512), or lognormal:MEDIAN,LONGEST. "
             "The chat template counts towards it.",
-            "output_tokens": "Written the same way. The server is asked for exactly this many.",
+            "output_tokens": "Written the same way. Synthetic replies have exactly this many; replies to your own "
+            "prompts, at most.",
             "shared_prefix_tokens": "The start that all of a run's prompts share, such as a system prompt. "
             "At 0, no prompt hits the prefix cache.",
             "api": "A model with no chat template needs Completions.",
         }
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial["source"] = self.instance.file["kind"] if self.instance.file else "synthetic"
+        fills = {name: {field: getattr(each, field) for field in _LENGTH_FIELDS} for name, each in PRESETS.items()}
+        self.fields["preset"].widget.attrs["data-fills"] = json.dumps(fills)
+
     def _post_clean(self) -> None:
         super()._post_clean()  # type: ignore[misc]
         if not self.errors:
             with reporting_bad_input(self):
+                with blaming("upload"):
+                    self._set_file()
                 self.instance.workload.check()
+
+    def _set_file(self) -> None:
+        source, upload = self.cleaned_data["source"], self.cleaned_data["upload"]
+        if source == "synthetic":
+            self.instance.file = None
+            return
+        self.instance.shared_prefix_tokens = 0
+        if upload:
+            file, _, _ = store_file(upload.file, name=upload.name, expect=source, options=self.read_options())
+            self.instance.file = msgspec.to_builtins(file)
+        elif source != self.initial["source"]:
+            raise BadInput("Choose the file to read.")

@@ -5,6 +5,19 @@ from django.urls import reverse
 from benchmarks.workloads.spec import Workload
 
 
+class StoredFile(models.Model):
+    """A trace or a set of prompts, already read. It is named by its content, so a run's snapshot can refer to it."""
+
+    digest = models.CharField(max_length=64, unique=True)
+    format = models.PositiveSmallIntegerField(default=1)
+    data = models.BinaryField()
+    description = models.JSONField()
+    stored_at = models.DateTimeField(auto_now=True)
+
+    def __str__(self) -> str:
+        return self.digest
+
+
 class StoredWorkload(models.Model):
     name = models.CharField(max_length=100, unique=True)
     prompt_tokens = models.CharField(max_length=40, default=Workload().prompt_tokens)
@@ -13,6 +26,7 @@ class StoredWorkload(models.Model):
     api = models.CharField(
         "API", max_length=16, default="chat", choices=[("chat", "Chat"), ("completions", "Completions")]
     )
+    file = models.JSONField(null=True, blank=True)  # A FileInfo.
 
     class Meta:
         ordering = ["name"]
@@ -22,7 +36,7 @@ class StoredWorkload(models.Model):
         return self.name
 
     def get_absolute_url(self) -> str:
-        return reverse("workloads")
+        return reverse("workload", args=[self.pk]) if self.file else reverse("workloads")
 
     @property
     def workload(self) -> Workload:

@@ -3,11 +3,17 @@ from django.shortcuts import get_object_or_404, render
 
 from console.ui.pages import confirm_delete, edit_page
 from console.workloads.forms import WorkloadForm
-from console.workloads.models import StoredWorkload
+from console.workloads.models import StoredFile, StoredWorkload
 
 
 def index(request: HttpRequest) -> HttpResponse:
     return render(request, "workloads/index.html", {"workloads": StoredWorkload.objects.all()})
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    stored = get_object_or_404(StoredWorkload, pk=pk, file__isnull=False)
+    file = get_object_or_404(StoredFile.objects.defer("data"), digest=(stored.file or {})["digest"])
+    return render(request, "workloads/detail.html", {"stored": stored, "about": file.description})
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:

@@ -1,11 +1,14 @@
-// The page of a run, a study or a connection test: draws what is stored, and follows the job while it is active.
+// The page of runs, a study or a connection test: draws what is stored, and follows the job while it is active.
 
+import { drawDistributions } from "./distribution.js";
 import { followEvents } from "./live.js";
+import { drawServerMetrics } from "./server_metrics.js";
+import { drawSweep } from "./sweep.js";
 import { Timeline } from "./timeline.js";
 
 const byId = (id) => document.getElementById(id);
 const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent);
-const timeline = settings && new Timeline(byId("timeline"), settings);
+const timeline = byId("timeline") && new Timeline(byId("timeline"), settings);
 let latestFetch = 0;
 
 function chart(events) {
@@ -35,6 +38,9 @@ if (timeline) {
   settings.timeline?.forEach((point) => timeline.addPoint(point));
   chart(settings.events ?? []);
 }
+if (byId("distribution")) drawDistributions(byId("distribution"), settings);
+if (byId("server-charts")) drawServerMetrics(byId("server-charts"), settings.server);
+if (byId("sweep")) drawSweep(byId("sweep"), settings);
 if (byId("live")) {
   followEvents(byId("live").dataset.stream, { onEvents, onConnection: (open) => (byId("offline").hidden = open) });
 }

@@ -22,3 +22,11 @@ function showFieldsThatApply() {
 }
 document.addEventListener("change", showFieldsThatApply);
 showFieldsThatApply();
+
+// A choice that fills other fields in, such as a preset.
+for (const choice of document.querySelectorAll("[data-fills]")) {
+  choice.addEventListener("change", () => {
+    const values = JSON.parse(choice.dataset.fills)[choice.value] ?? {};
+    for (const [name, value] of Object.entries(values)) choice.form.elements[name].value = value;
+  });
+}

@@ -76,3 +76,12 @@ def test_a_bad_command_says_why(text, said):
 def test_a_bad_knob_value_never_reaches_a_command(text):
     with pytest.raises(BadInput):
         VLLM.parse_assignments([text])
+
+
+@pytest.mark.parametrize(
+    "text", ["HUB_KEY=hush vllm", "HTTPS_PROXY=http://me:hush@proxy vllm", "vllm --from=s3://me:hush@x"]
+)
+def test_other_shapes_of_secret_are_kept_out_too(text):
+    command, secrets = parse_command(text)
+    assert "hush" not in str(command)
+    assert "hush" in str(command.revealed(secrets))

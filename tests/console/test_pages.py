@@ -18,7 +18,14 @@ def test_slos_and_workloads_are_stored_checked_and_deleted(operator_client):
     assert "is not an objective" in operator_client.post("/slos/new/", {"name": "a", "objectives": "fast"}).text
     saved = operator_client.post("/slos/new/?next=/runs/new/", {"name": "a", "objectives": "E2E:p99 <= 2000ms"})
     assert (saved.url, StoredSlo.objects.get().objectives) == ("/runs/new/", "e2e:p99<=2s")
-    form = {"name": "w", "prompt_tokens": "64..32", "output_tokens": "8", "shared_prefix_tokens": 0, "api": "chat"}
+    form = {
+        "name": "w",
+        "source": "synthetic",
+        "prompt_tokens": "64..32",
+        "output_tokens": "8",
+        "shared_prefix_tokens": 0,
+        "api": "chat",
+    }
     assert "prompt_tokens" in operator_client.post("/workloads/new/", form).context["form"].errors
     assert (
         operator_client.post("/workloads/new/?next=//elsewhere", form | {"prompt_tokens": "32..64"}).url

@@ -24,5 +24,6 @@ def test_a_study_changes_a_knob_of_the_real_server_and_measures_both_settings(ta
         assert (report["errors"], report["output_tokens"]) == ([], 16 * count)
         assert report["prompt_tokens"] == pytest.approx(100 * count, rel=0.02)
         assert (report["server"]["engine"], report["server"]["context_tokens"]) == ("vllm", 512)
+        assert report["server"]["settings"]["max_num_seqs"] == report["server_metrics"]["running_max"]
     # One at a time, a request spends most of its life in the queue, however fast the machine is today.
     assert one["ttft_ms"]["p50"] / one["e2e_ms"]["p50"] > 0.75 > eight["ttft_ms"]["p50"] / eight["e2e_ms"]["p50"]

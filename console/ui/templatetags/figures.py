@@ -45,3 +45,8 @@ def verdict(word: str) -> str:
 @register.filter
 def interval(bounds: list[float | None] | None) -> str:
     return wording.format_interval(bounds)
+
+
+@register.filter
+def words(name: str) -> str:
+    return name.replace("_", " ")

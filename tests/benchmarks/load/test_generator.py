@@ -20,7 +20,7 @@ def most_at_once(records):
 def test_it_times_first_and_last_tokens_and_sends_exactly_what_was_asked(serve):
     server = serve(steady(ttft_s=0.1, gap_s=0.05))
     report, records = measured(server.url, concurrency=4, requests=12)
-    assert report["requests"] == {"sent": 12, "ok": 12, "failed": 0}
+    assert report["requests"] == {"sent": 12, "ok": 12, "failed": 0, "unfinished": 0}
     assert (len(server.requests), report["output_tokens"], most_at_once(records)) == (12, 48, 4)
     assert records["ttft_s"].min() >= 0.099
     assert records["e2e_s"].min() >= 0.247
@@ -40,6 +40,13 @@ def test_warm_up_is_left_out_and_the_slow_end_is_waited_for(serve):
     report, records = measured(server.url, rate_rps=10, arrivals="constant", warmup_s=0.45, duration_s=0.5)
     assert (len(records), report["requests"]["ok"]) == (10, 5)
     assert report["e2e_ms"]["max"] >= 1199
+    assert len(server.requests) == 15  # The load went on meanwhile, for as long as the window at most.
+
+
+def test_users_who_hang_from_the_warm_up_on_keep_a_run_from_passing(serve):
+    server = serve(lambda request: steady(60 if request.number < 3 else 0.005)(request))
+    report, _ = measured(server.url, concurrency=4, warmup_s=0.5, duration_s=1, timeout_s=2, slo=["e2e:p50<=1s"])
+    assert (report["verdict"], report["within_slo"], codes(report)) == ("inconclusive", False, {"warmup_failures"})
 
 
 def test_closed_loop_users_start_apart(serve):
@@ -53,6 +60,15 @@ def test_several_processes_make_one_run(serve, load):
     report, _ = measured(server.url, **load, requests=41, processes=3)
     assert (report["client"]["processes"], report["requests"]["ok"]) == (3, 41)
     assert len({request.prompt for request in server.requests}) == 41
+
+
+@pytest.mark.parametrize("sent_tokens", [20, 6])
+def test_a_crowd_of_streams_is_counted_whole_whether_or_not_they_end_when_expected(serve, sent_tokens):
+    steps = [SSE_HEAD, *[chunk(token()), 0.05] * (sent_tokens - 1), chunk(token(finish="length") + DONE) + END]
+    workload = Workload(prompt_tokens="8", output_tokens="20")
+    report, records = measured(serve(lambda _: steps).url, workload=workload, concurrency=150, requests=300)
+    assert (report["errors"], set(records["output_tokens"])) == ([], {sent_tokens})
+    assert records["e2e_s"].min() >= 0.049 * (sent_tokens - 1)
 
 
 def test_each_failure_has_its_cause(serve):
@@ -111,6 +127,16 @@ def test_a_server_that_turns_everything_away_ends_a_long_run_at_once(serve):
     server = serve(lambda _: [whole_reply(400, {"error": {"message": "no chat template"}})])
     with pytest.raises(CannotMeasure, match=r"no chat template.*completions API"):
         measured(server.url, concurrency=2, duration_s=3600)
+
+
+def test_a_slowly_refused_key_ends_an_open_run_early_and_is_never_quoted(serve):
+    key = "".join(f"{number}k" for number in range(200))
+    server = serve(lambda _: [0.3, whole_reply(403, {"error": f"bad key {key}"})])
+    with pytest.raises(CannotMeasure, match="refused the API key"):
+        measured(server.url, endpoint={"api_key": key}, rate_rps=30, duration_s=3600)
+    server.script = lambda _: [whole_reply(500, {"error": f"bad key {key}"})]
+    report, _ = measured(server.url, endpoint={"api_key": key}, concurrency=1, requests=1)
+    assert report["errors"][0]["example"] == "bad key ***"
 
 
 def test_stopping_keeps_what_ended_and_gives_no_verdict(serve):

@@ -82,3 +82,7 @@ def test_a_timeline_leaves_a_gap_where_nothing_ended():
     points = whole_timeline(records_of([0.5, 9.0, np.nan], due_s=[0.0, 0.1, 0.2]), parse_slo([SLO]))
     assert (points[0]["e2e"], points[0]["errors"], points[0]["goodput_rps"]) == ([500, 500, 500], 1, 1)
     assert (points[7]["e2e"], points[7]["in_flight"]) == (None, 1)
+
+
+def test_an_slo_that_covers_no_request_is_not_within():
+    assert report_of(records_of([0.5] * 400), f"{SLO}@500..")["within_slo"] is False

@@ -1,10 +1,11 @@
 import pytest
 
 from benchmarks.endpoint import Endpoint, normalise_url, parse_headers
-from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.errors import BadInput, CannotMeasure, Stopped
 from benchmarks.launchers.local import free_port
+from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
-from tests.support.scripted_server import whole_reply
+from tests.support.scripted_server import SSE_HEAD, chunk, whole_reply
 
 
 @pytest.mark.parametrize("text", ["GPU:8000", "http://gpu:8000/", "http://gpu:8000/v1", "gpu:8000/v1/chat/completions"])
@@ -13,7 +14,7 @@ def test_any_url_of_a_server_means_its_root(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["ftp://gpu", "http://", "http://gpu:port", "http://me:pw@gpu", "http://g pu", "http://[x"]
+    "text", ["ftp://gpu", "http://", "http://gpu:port", "http://me:pw@gpu", "http://g pu", "http://[x", "a..b"]
 )
 def test_a_bad_url_is_refused(text):
     with pytest.raises(BadInput):
@@ -29,6 +30,14 @@ def test_a_header_cannot_break_the_request(line):
 def test_a_dead_url_names_cause_and_remedy():
     with pytest.raises(CannotMeasure, match=r"Connection refused\. Check that the server is running"):
         discover(Endpoint(url=f"http://127.0.0.1:{free_port()}"))
+
+
+def test_a_server_that_drips_bytes_times_out_and_can_be_left_sooner(serve):
+    endpoint = Endpoint(url=serve(routes={"/v1/models": lambda: [SSE_HEAD, *[chunk(b" "), 0.2] * 500]}).url)
+    with pytest.raises(Stopped):
+        unless_stopped(lambda: discover(endpoint), lambda: True)
+    with pytest.raises(CannotMeasure, match="no answer within 5 s"):
+        discover(endpoint)
 
 
 def test_an_unknown_model_lists_those_that_are_served(emulator_url):

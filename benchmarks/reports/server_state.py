@@ -1,0 +1,62 @@
+"""What the server's own metrics said during a run. They cover all its traffic, not only ours."""
+
+from itertools import pairwise
+from statistics import fmean
+
+Samples = list[dict[str, float]]
+
+
+def summarise_samples(samples: Samples, start_s: float, end_s: float) -> dict[str, float | None] | None:
+    if not samples:
+        return None
+    inside = [sample for sample in samples if start_s < sample["time_s"] < end_s]
+    before = [sample for sample in samples if sample["time_s"] <= start_s][-1:]
+    after = [sample for sample in samples if sample["time_s"] >= end_s][:1]
+    spanning = before + inside + after
+    summary: dict[str, float | None] = {"samples": len(inside)}
+    for gauge in ("running", "waiting", "kv_usage"):
+        values = _values(inside, gauge)
+        summary |= {f"{gauge}_mean": fmean(values) if values else None, f"{gauge}_max": max(values, default=None)}
+    return summary | {
+        "preemptions": _increase(spanning, "preemptions"),
+        "prefix_hit_rate": _share(spanning, "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),
+        "spec_acceptance": _share(spanning, "accepted_tokens", "draft_tokens", gauge="acceptance_rate"),
+        "queue_mean_ms": _mean_ms(spanning, "queue"),
+        "prefill_mean_ms": _mean_ms(spanning, "prefill"),
+    }
+
+
+def sample_series(samples: Samples) -> list[dict[str, float | None]]:
+    """For charts: the gauges as they stood, and the counters as what happened since the sample before."""
+    return [
+        {name: now.get(name) for name in ("time_s", "running", "waiting", "kv_usage")}
+        | {
+            "preemptions": _increase([then, now], "preemptions"),
+            "prefix_hit_rate": _share([then, now], "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),
+            "spec_acceptance": _share([then, now], "accepted_tokens", "draft_tokens", gauge="acceptance_rate"),
+        }
+        for then, now in pairwise(samples)
+    ]
+
+
+def _values(samples: Samples, name: str) -> list[float]:
+    return [sample[name] for sample in samples if name in sample]
+
+
+def _increase(samples: Samples, counter: str) -> float | None:
+    """A counter that fell was reset, and counts on from 0."""
+    steps = [later - earlier if later >= earlier else later for earlier, later in pairwise(_values(samples, counter))]
+    return sum(steps) if steps else None
+
+
+def _share(samples: Samples, part: str, whole: str, *, gauge: str = "") -> float | None:
+    some, total = _increase(samples, part), _increase(samples, whole)
+    if some is not None and total:
+        return some / total
+    readings = [value for value in _values(samples, gauge) if value >= 0]  # Old releases write -1 for "off".
+    return readings[-1] if readings else None
+
+
+def _mean_ms(samples: Samples, stage: str) -> float | None:
+    mean_s = _share(samples, f"{stage}_s", f"{stage}_count")
+    return None if mean_s is None else mean_s * 1000

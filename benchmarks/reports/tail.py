@@ -1,0 +1,145 @@
+"""Explains the tail: in which stage the slowest requests lose their time, and which requests they are."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.records import Floats, Mask, Records
+from benchmarks.reports.objectives import good_requests
+from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.stats.percentiles import percentiles
+from benchmarks.units import format_ms
+
+STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
+_FEWEST_IN_TAIL = 3
+_FEWEST_REQUESTS = 10
+_LENGTH_BANDS = 4
+_MAX_COHORTS = 20
+_FLAT_TAIL = 1.15
+_MARKEDLY_LONGER = 1.5
+
+
+def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) -> dict[str, Any] | None:
+    if due.ok.sum() < _FEWEST_REQUESTS:
+        return None
+    metric = _tightest_metric(due, slo)
+    values_s = due.latency_s(metric)
+    ranked = np.argsort(np.nan_to_num(values_s, nan=np.inf))[: int(np.isfinite(values_s).sum())]
+    slowest = due.where(ranked[-max(_FEWEST_IN_TAIL, math.ceil(len(ranked) / 100)) :])
+    middle = ranked[len(ranked) * 2 // 5 : len(ranked) * 3 // 5 + 1]
+    typical = due.where(middle[:: 1 + len(middle) // 20_000])
+    prefill = _PrefillEstimate(due, (server_metrics or {}).get("prefill_mean_ms"))
+    explanation: dict[str, Any] = {
+        "metric": metric,
+        "prefill_basis": prefill.basis,
+        "slowest": _profile(slowest, metric, prefill),
+        "typical": _profile(typical, metric, prefill),
+    }
+    good = good_requests(due, slo)
+    return explanation | _cause(explanation) | {"groups": _groups(due, good)}
+
+
+def _tightest_metric(due: Records, slo: Slo) -> str:
+    def strain(metric: str, percentile: float, limit_s: float) -> float:
+        values_s = due.latency_s(metric)
+        values_s = values_s[np.isfinite(values_s)]
+        return float(percentiles(values_s, percentile)) / limit_s if len(values_s) >= _FEWEST_REQUESTS else -1.0
+
+    strains = [(strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo]
+    return max([(0.0, "e2e"), *strains])[1]
+
+
+class _PrefillEstimate:
+    """A client sees only the sum of queue and prefill, so the split is an estimate."""
+
+    def __init__(self, due: Records, server_mean_ms: float | None) -> None:
+        tokens, to_first_s = due["prompt_tokens"][due.ok], (due["ttft_s"] - _unsent_s(due))[due.ok]
+        outsized = tokens > _MARKEDLY_LONGER * percentiles(tokens, 95)  # Too few to fill a band, yet often the tail.
+        bands = [inside for inside in [*(band & ~outsized for band in _bands(tokens, 8)), outsized] if inside.any()]
+        self._tokens = [float(tokens[inside].mean()) for inside in bands]
+        self._seconds = np.array([percentiles(to_first_s[inside], 5) for inside in bands])
+        self.basis = "fastest"  # The fastest requests of each length, taken to have met no queue.
+        if server_mean_ms is not None and (fastest_mean_s := self.seconds(tokens).mean()) > 0:
+            self._seconds *= server_mean_ms / 1000 / fastest_mean_s
+            self.basis = "server"
+
+    def seconds(self, prompt_tokens: Floats) -> Floats:
+        return np.interp(prompt_tokens, self._tokens, self._seconds)
+
+
+def _unsent_s(records: Records) -> Floats:
+    return np.nan_to_num(records["sent_s"] - records["due_s"])
+
+
+def _profile(records: Records, metric: str, prefill: _PrefillEstimate) -> dict[str, Any]:
+    unsent_s = _unsent_s(records)
+    prefill_s = np.minimum(prefill.seconds(records["prompt_tokens"]), records["ttft_s"] - unsent_s)
+    stages_s = {
+        "unsent": unsent_s,
+        "queue": records["ttft_s"] - unsent_s - prefill_s,
+        "prefill": prefill_s,
+        "decode": records["e2e_s"] - records["ttft_s"],
+    }
+    return {
+        "count": len(records),
+        "mean_ms": float(records.latency_s(metric).mean()) * 1000,
+        "stages_ms": {stage: float(seconds.mean()) * 1000 for stage, seconds in stages_s.items()},
+        "prompt_tokens": float(records["prompt_tokens"].mean()),
+        "output_tokens": float(records["output_tokens"].mean()),
+    }
+
+
+def _cause(explanation: dict[str, Any]) -> dict[str, str]:
+    metric, slowest, typical = explanation["metric"], explanation["slowest"], explanation["typical"]
+    stages = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"]}.get(metric, list(STAGE_LABELS))
+    sentence = (
+        f"The slowest {slowest['count']:,} requests average {format_ms(slowest['mean_ms'])} {METRIC_LABELS[metric]}, "
+        f"and typical ones {format_ms(typical['mean_ms'])}."
+    )
+    if slowest["mean_ms"] < _FLAT_TAIL * typical["mean_ms"]:
+        stage = max(stages, key=lambda each: slowest["stages_ms"][each])
+        sentence += f" There is hardly a tail; the largest part of their time goes to {STAGE_LABELS[stage]}."
+    else:
+        stage = max(stages, key=lambda each: slowest["stages_ms"][each] - typical["stages_ms"][each])
+        sentence += f" The largest part of the difference is {STAGE_LABELS[stage]}."
+    for column, noun in (("prompt_tokens", "prompts"), ("output_tokens", "replies")):
+        if typical[column] and slowest[column] >= _MARKEDLY_LONGER * typical[column]:
+            sentence += f" Their {noun} are longer: {slowest[column]:,.0f} tokens against {typical[column]:,.0f}."
+    return {"stage": stage, "summary": sentence}
+
+
+def _groups(due: Records, good: Mask) -> dict[str, list[dict[str, Any]]]:
+    """A failed request has no lengths of its own, so it is grouped by those that it asked for."""
+    members: dict[str, list[tuple[str, Mask]]] = {}
+    for name in ("prompt_tokens", "output_tokens"):
+        tokens = np.where(due.ok, due[name], due[f"asked_{name}"])
+        bands = _bands(tokens, _LENGTH_BANDS)
+        members[name] = [(f"{tokens[inside].min():,} to {tokens[inside].max():,}", inside) for inside in bands]
+    sizes = np.bincount(due["cohort"])
+    largest = np.argsort(-sizes)[: min(_MAX_COHORTS, np.count_nonzero(sizes))]
+    members["cohort"] = [(due.labels[cohort] or "(none)", due["cohort"] == cohort) for cohort in largest]
+    latencies_ms = {metric: due.latency_s(metric) * 1000 for metric in ("ttft", "e2e")}
+    return {
+        name: [_group(label, np.flatnonzero(inside), good, latencies_ms) for label, inside in groups]
+        for name, groups in members.items()
+        if len(groups) > 1
+    }
+
+
+def _bands(tokens: Floats, most: int) -> list[Mask]:
+    """Masks of about equal size. Equal lengths stay together."""
+    edges = np.unique(np.sort(tokens)[(len(tokens) - 1) * np.arange(1, most) // most])
+    band = np.searchsorted(edges, tokens)
+    return [band == each for each in np.flatnonzero(np.bincount(band))]
+
+
+def _group(label: str, rows: NDArray[np.intp], good: Mask, latencies_ms: dict[str, Floats]) -> dict[str, Any]:
+    group: dict[str, Any] = {"label": label, "count": len(rows), "attainment": float(good[rows].mean())}
+    for metric, all_ms in latencies_ms.items():
+        values_ms = all_ms[rows]
+        values_ms = values_ms[~np.isnan(values_ms)]
+        p50, p99 = percentiles(values_ms, [50, 99]).tolist() if len(values_ms) else (None, None)
+        group[f"{metric}_ms"] = {"p50": p50, "p99": p99}
+    return group

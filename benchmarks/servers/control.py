@@ -1,0 +1,72 @@
+"""Small requests to a server, none of which can hang or flood us."""
+
+import concurrent.futures
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import httpx
+import msgspec
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import Stopped
+
+CONTROL_TIMEOUT_S = 5.0
+_MAX_BODY_BYTES = 32 * 2**20
+
+T = TypeVar("T")
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+def control_client(endpoint: Endpoint) -> httpx.Client:
+    """Ignores proxy variables, as the load does, so that both take the same path."""
+    return httpx.Client(
+        base_url=endpoint.url,
+        headers=endpoint.request_headers(),
+        verify=endpoint.ssl_context() if endpoint.url.startswith("https:") else False,
+        trust_env=False,
+        limits=httpx.Limits(max_keepalive_connections=0),
+    )
+
+
+def ask(client: httpx.Client, path: str, body: Any = None, *, timeout_s: float = CONTROL_TIMEOUT_S) -> Answer:
+    """httpx's own timeout is for each read, which a server that drips bytes never trips."""
+    give_up_at, content = time.monotonic() + timeout_s, bytearray()
+    with client.stream("GET" if body is None else "POST", path, json=body, timeout=timeout_s) as response:
+        for piece in response.iter_bytes():
+            content += piece
+            if time.monotonic() > give_up_at or len(content) > _MAX_BODY_BYTES:
+                raise httpx.ReadTimeout("The response did not end.")
+    return Answer(response.status_code, bytes(content))
+
+
+def optional_json(client: httpx.Client, path: str, body: Any = None) -> dict[str, Any]:
+    """The object from a route that not every server has; empty where there is none."""
+    try:
+        answer = ask(client, path, body)
+        value = msgspec.json.decode(answer.body) if answer.status == 200 else None
+    except (httpx.HTTPError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def unless_stopped(work: Callable[[], T], should_stop: Callable[[], bool]) -> T:
+    """Does the work in a thread, so that Stop need not wait for a slow server."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def do_it() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=do_it, daemon=True).start()
+    while not concurrent.futures.wait([outcome], timeout=0.1).done:
+        if should_stop():
+            raise Stopped
+    return outcome.result()

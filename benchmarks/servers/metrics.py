@@ -1,0 +1,103 @@
+"""Samples a server's /metrics while a run goes on."""
+
+import contextlib
+import math
+import re
+import threading
+from collections.abc import Callable, Iterator
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.servers.control import ask, control_client
+
+# Each quantity's names, the newest first. A few releases export two of them at once.
+_NAMES = {
+    "running": ["vllm:num_requests_running"],
+    "waiting": ["vllm:num_requests_waiting"],
+    "kv_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
+    "preemptions": ["vllm:num_preemptions_total"],
+    "prefix_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
+    "prefix_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
+    "prefix_hit_rate": ["vllm:gpu_prefix_cache_hit_rate"],
+    "accepted_tokens": ["vllm:spec_decode_num_accepted_tokens_total"],
+    "draft_tokens": ["vllm:spec_decode_num_draft_tokens_total"],
+    "acceptance_rate": ["vllm:spec_decode_draft_acceptance_rate"],
+    "queue_s": ["vllm:request_queue_time_seconds_sum"],
+    "queue_count": ["vllm:request_queue_time_seconds_count"],
+    "prefill_s": ["vllm:request_prefill_time_seconds_sum"],
+    "prefill_count": ["vllm:request_prefill_time_seconds_count"],
+}
+_SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
+# Parsing the whole page would take milliseconds from the load, which may share this core.
+_WANTED_LINE = re.compile(rf"\n((?:{'|'.join(name for names in _NAMES.values() for name in names)})[{{ ].*)")
+_FIRST_INTERVAL_S = 1.0
+_INTERVAL_S = (
+    2.0  # A scrape stalls vLLM's API process for some milliseconds, which must stay well under 1% of the time.
+)
+_FIRST_SAMPLES = 10
+_MAX_SAMPLES = 600
+_SCRAPE_TIMEOUT_S = 2.0
+_LAST_SAMPLE_WAIT_S = 0.3
+
+
+def parse_metrics(text: str, model: str = "") -> dict[str, float]:
+    """What the server does not export is absent."""
+    series: dict[str, list[tuple[str, float]]] = {}
+    for line in _WANTED_LINE.findall("\n" + text):
+        with contextlib.suppress(ValueError):
+            for family in text_string_to_metric_families(line):
+                for sample in family.samples:
+                    if math.isfinite(sample.value):
+                        series.setdefault(sample.name, []).append((sample.labels.get("model_name", ""), sample.value))
+    quantities = {}
+    for quantity, names in _NAMES.items():
+        if found := next((series[name] for name in names if name in series), None):
+            values = [value for label, value in found if label == model] or [value for _, value in found]
+            quantities[quantity] = sum(values) / (len(values) if quantity in _SHARES else 1)
+    return quantities
+
+
+class MetricsSampler:
+    """A server without metrics, or one that stops answering, costs these samples and nothing else."""
+
+    def __init__(self, endpoint: Endpoint, *, model: str) -> None:
+        self._client, self._model = control_client(endpoint), model
+        self._samples: list[dict[str, float]] = []
+        self._interval_s = _INTERVAL_S
+        self._offered = True
+        self._take(lambda: 0.0)  # The counters as they stood before the load.
+
+    @property
+    def samples(self) -> list[dict[str, float]]:
+        return list(self._samples)
+
+    @contextlib.contextmanager
+    def sampling(self, clock_s: Callable[[], float]) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._keep_taking, args=(clock_s, done), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join(_LAST_SAMPLE_WAIT_S)
+
+    def _keep_taking(self, clock_s: Callable[[], float], done: threading.Event) -> None:
+        with contextlib.closing(self._client):
+            while self._offered and not done.is_set():
+                done.wait(_FIRST_INTERVAL_S if len(self._samples) < _FIRST_SAMPLES else self._interval_s)
+                self._take(clock_s)
+                if len(self._samples) > _MAX_SAMPLES:
+                    self._samples, self._interval_s = self._samples[::2], self._interval_s * 2
+
+    def _take(self, clock_s: Callable[[], float]) -> None:
+        try:
+            answer = ask(self._client, "/metrics", timeout_s=_SCRAPE_TIMEOUT_S)
+        except httpx.HTTPError:
+            return
+        if quantities := parse_metrics(answer.body.decode(errors="replace"), self._model):
+            self._samples.append(quantities | {"time_s": round(clock_s(), 2)})
+        elif not self._samples and answer.status < 500:
+            self._offered = False

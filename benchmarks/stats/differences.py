@@ -1,0 +1,30 @@
+"""Whether two measured figures differ by more than their noise."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Interval = Sequence[float | None]
+
+
+class Difference(NamedTuple):
+    change: float
+    low: float  # The ends of its 95% interval; infinite where a figure's own interval is open.
+    high: float
+
+    @property
+    def exceeds_noise(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+def difference(before: float, before_interval: Interval, after: float, after_interval: Interval) -> Difference:
+    """Combines two independent intervals side by side (Zou and Donner's MOVER), so they may be lopsided."""
+    before_down, before_up = _margins(before, before_interval)
+    after_down, after_up = _margins(after, after_interval)
+    change = after - before
+    return Difference(change, change - math.hypot(after_down, before_up), change + math.hypot(after_up, before_down))
+
+
+def _margins(value: float, interval: Interval) -> tuple[float, float]:
+    low, high = interval
+    return value - (low or 0.0), math.inf if high is None else high - value

@@ -1,0 +1,170 @@
+"""The commands. Nothing here needs Django, so --help is instant."""
+
+import argparse
+from typing import Any
+
+from console.cli import flags
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
+from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
+
+Parser = argparse.ArgumentParser
+
+
+def add_commands(commands: Any) -> None:
+    for add in (_add_up, _add_bench, _add_sweep, _add_tune, _add_workload, _add_target):
+        add(commands)
+    for add in (_add_runs, _add_compare, _add_export, _add_import, _add_login_link):
+        add(commands)
+
+
+def _command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary[0].upper() + summary[1:] + ".",
+        epilog="examples:\n" + "\n".join(f"  {line}" for line in examples) if examples else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def _add_up(commands: Any) -> None:
+    parser = _command(
+        commands, "up", "up:up", "start the console: web server, worker and beat", "tailtuner up --port 8080"
+    )
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def _add_login_link(commands: Any) -> None:
+    parser = _command(commands, "login-link", "up:login_link", "print a link that logs in once", "tailtuner login-link")
+    parser.add_argument("username", nargs="?", help="default: the first admin")
+    parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")
+
+
+def _add_bench(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "bench",
+        "bench:bench",
+        "measure one setting",
+        "# 8 users for 30 seconds",
+        "tailtuner bench --url http://localhost:8001 --concurrency 8",
+        "# Gate a deploy: exit status 99 if the SLO is missed at 20 req/s",
+        "tailtuner bench --url http://localhost:8001 --rate 20 --duration 2m --slo 'e2e:p99<=2s' --json",
+        "# Replay ten minutes of a trace at twice its speed",
+        "tailtuner bench --url http://localhost:8001 --trace trace.csv --from 1h --to 70m --speed 2",
+    )
+    flags.add_server(parser)
+    flags.add_load(parser)
+
+
+def _add_tune(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "tune",
+        "tune:tune",
+        "find the settings with the most goodput within an SLO",
+        "# With no GPU, on the simulated server",
+        "tailtuner tune --launch 'tailtuner-emulator serve demo' --slo 'e2e:p99<=1s' --duration 5 --budget 2m",
+        "# Choose the knobs and the baseline",
+        "tailtuner tune --launch 'vllm serve MODEL' --slo 'e2e:p99<=3s' \\",
+        "    --knob concurrency=2..64 --knob max_num_seqs=8,16,32 --start max_num_seqs=8",
+    )
+    flags.add_server(parser)
+    flags.add_load(parser)
+    search = parser.add_argument_group("search")
+    search.add_argument("--knob", action="append", default=[], metavar="NAME=LOW..HIGH|NAME=A,B,C")
+    search.add_argument("--start", action="append", default=[], metavar="NAME=VALUE", help="the baseline")
+    search.add_argument("--strategy", choices=STRATEGIES, default=DEFAULT_STRATEGY)
+    search.add_argument(
+        "--budget", type=flags.duration, default=DEFAULT_BUDGET_S, help="for the whole study (default 15m)"
+    )
+    search.add_argument("--step", action="append", default=[], metavar="NAME=SIZE", help="of hill-climb")
+    search.add_argument("--rounds", type=int, default=ClimbSettings().rounds, help="of hill-climb (default 8)")
+
+
+def _add_target(commands: Any) -> None:
+    actions = _command(commands, "target", "", "store and list targets").add_subparsers(required=True, metavar="ACTION")
+    add = _command(
+        actions,
+        "add",
+        "targets:add",
+        "store a target",
+        "tailtuner target add prod --url http://gpu-host:8000 --gpu-model H100 --gpu-count 2 --price-per-hour 5.6",
+        "tailtuner target add staging --launch 'vllm serve MODEL' --set max_num_seqs=64",
+    )
+    add.add_argument("name")
+    flags.add_server(add, stored=False)
+    add.add_argument("--gpu-model", default="")
+    add.add_argument("--gpu-count", type=int)
+    add.add_argument("--price-per-hour", type=float, help="for all of its GPUs together")
+    add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
+    flags.add_json(add)
+    flags.add_json(_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
+
+
+def _add_runs(commands: Any) -> None:
+    parser = _command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
+    parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
+    flags.add_json(parser)
+
+
+def _add_sweep(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "sweep",
+        "sweep:sweep",
+        "measure a series of loads, and find the knee",
+        "tailtuner sweep --url http://localhost:8001 --concurrency 1,2,4,8,16,32",
+        "tailtuner sweep --url http://localhost:8001 --rate 5..40 --points 8 --slo 'e2e:p99<=2s'",
+    )
+    flags.add_server(parser)
+    flags.add_load(parser, series=True)
+
+
+def _add_workload(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "workload",
+        "workload:show",
+        "show the rate, burstiness and lengths in a trace or a file of prompts",
+        "tailtuner workload trace.csv.gz",
+    )
+    parser.add_argument("file")
+    flags.add_reading(parser)
+    flags.add_json(parser)
+
+
+def _add_compare(commands: Any) -> None:
+    parser = _command(
+        commands, "compare", "runs:compare", "put runs side by side, each against the first", "tailtuner compare 1 2"
+    )
+    parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
+    flags.add_json(parser)
+
+
+def _add_export(commands: Any) -> None:
+    parser = _command(
+        commands, "export", "runs:export", "write a run's records, one a request", "tailtuner export 1 --output run.csv"
+    )
+    parser.add_argument("run", type=int)
+    parser.add_argument("--format", choices=["csv", "jsonl"], help="default: by the file's ending, or else csv")
+    parser.add_argument("--output", metavar="FILE", help="default: standard output")
+    parser.add_argument("--with-warmup", action="store_true", help="also the requests that the figures leave out")
+
+
+def _add_import(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "import",
+        "runs:import_file",
+        "store runs from a records file, or from vllm bench serve --save-result --save-detailed",
+        "tailtuner import result.json --slo 'e2e:p99<=2s'",
+    )
+    parser.add_argument("file")
+    flags.add_slo(parser)
+    flags.add_reading(parser)
+    flags.add_json(parser)

@@ -1,0 +1,52 @@
+from argparse import Namespace
+
+from benchmarks.engines.knobs import LOAD_KNOBS, format_value
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.reports.wording import format_rate
+from benchmarks.units import format_ms
+from console.cli import inputs, output
+from console.cli.exits import BY_VERDICT
+from console.cli.progress import follow
+from console.studies.presenting import study_json
+from console.studies.services import start_sweep
+from console.studies.sweeps import sweep_result
+from tuner.space import parse_dimension
+
+
+def sweep(options: Namespace) -> int:
+    if bool(options.concurrencies) == bool(options.rates):
+        raise BadInput("Give the loads to measure, as either --concurrency 1,2,4,8 or --rate 5..40.")
+    knob, workload = LOAD_KNOBS["rate" if options.rates else "concurrency"], inputs.workload_from(options)
+    study = start_sweep(
+        target=inputs.target_from(options),
+        slo=inputs.slo_from(options),
+        workload=workload,
+        load=inputs.load_from(options, workload, has_load_knob=True),
+        loads=parse_dimension(knob, options.rates or options.concurrencies),
+        points=options.points,
+        created_by=inputs.author(),
+        inline=True,
+    )
+    follow(study, total_s=None)
+    result = sweep_result(study)
+    if not result["points"]:
+        raise CannotMeasure(f"{study} ended before any load had a result.")
+    if options.json:
+        output.print_json(study_json(study) | result)
+    else:
+        output.say_verdict(result["summary"], study.verdict)
+        headings = [knob.name, "Verdict", "Throughput", "Goodput", "p99 TTFT", "p99 e2e"]
+        output.print_table(
+            headings, (_cells(point, point == result["knee"]) for point in result["points"]), text_columns=2
+        )
+        output.say(f"Stored as sweep {study.pk}.", "dim")
+    return BY_VERDICT[study.verdict or None]
+
+
+def _cells(point: dict, is_knee: bool) -> list[str]:
+    return [
+        format_value(point["load"]) + " ← knee" * is_knee,
+        point["verdict"] or "no SLO",
+        *(format_rate(point[name]) for name in ("throughput_rps", "goodput_rps")),
+        *(format_ms(point["p99_ms"][metric]) for metric in ("ttft", "e2e")),
+    ]

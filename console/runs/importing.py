@@ -1,0 +1,64 @@
+"""Runs that something else measured."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import msgspec
+from django.db import transaction
+from django.utils import timezone
+
+from benchmarks.files.options import ReadOptions
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.warnings import warning
+from benchmarks.server_info import ServerInfo
+from benchmarks.slo import Slo
+from benchmarks.workloads.spec import Workload
+from console.jobs.models import State
+from console.runs.models import Run
+from console.runs.records import store_records
+from console.runs.reporting import report_fields
+from console.runs.services import load_job_fields
+from console.targets.models import Target
+
+if TYPE_CHECKING:
+    from benchmarks.files.run_import import ImportedRun
+
+_RECORDS_PER_CHUNK = 50_000
+
+
+def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo: Slo, created_by: str) -> list[Run]:
+    from benchmarks.files.run_import import read_runs  # The readers load only for a command that has a file.
+
+    found = read_runs(source, name=name, options=options)
+    with transaction.atomic():
+        return [_store(each, name=name[:100], slo=slo, created_by=created_by) for each in found]
+
+
+def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> Run:
+    records = imported.records
+    run = Run.objects.create(
+        **load_job_fields(Target(name=name), slo, _workload_of(imported)) | {"simulated": imported.simulated},
+        state=State.COMPLETED,
+        load_snapshot=msgspec.to_builtins(imported.load),
+        knobs=imported.knobs,
+        server=msgspec.to_builtins(ServerInfo(model=imported.model)) if imported.model else None,
+        imported_from=imported.origin,
+        created_by=created_by,
+        ended_at=timezone.now(),
+    )
+    for first in range(0, len(records), _RECORDS_PER_CHUNK):
+        store_records(run, records.where(slice(first, first + _RECORDS_PER_CHUNK)))
+    fields = report_fields(run, Conditions(source="simulated" if imported.simulated else "measured"))
+    notes = [f"Imported from {imported.origin}; tailtuner cannot tell whether that client kept up.", *imported.notes]
+    fields["report"]["warnings"].append(warning("imported", " ".join(notes)))
+    run.row().update(**fields)
+    run.refresh_from_db()
+    return run
+
+
+def _workload_of(imported: "ImportedRun") -> Workload:
+    def span(column: str) -> str:
+        tokens = imported.records[column].clip(1, 2_000_000)
+        return "..".join(map(str, dict.fromkeys([tokens.min(), tokens.max()])))
+
+    return Workload(prompt_tokens=span("asked_prompt_tokens"), output_tokens=span("asked_output_tokens"))

@@ -1,0 +1,36 @@
+// Latency against percentile, on an axis that gives p90 to p99 as much room as p0 to p90.
+
+import { addChart, asText, axis, draw, line, sloLine } from "./plot.js";
+
+const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
+const TICKS = [0, 50, 90, 95, 99, 99.9, 99.99, 99.999, 99.9999];
+const nines = (percentile) => -Math.log10(1 - percentile / 100);
+const percentileOf = (count) => `p${Number((100 - 100 * 10 ** -count).toFixed(Math.ceil(count)))}`;
+
+export function drawDistributions(container, settings) {
+  const runs = settings.compared ?? [{ name: "Measured", distribution: settings.distribution }];
+  const usual = [{ metric: "e2e", label: "e2e", limits: [] }, { metric: "ttft", label: "TTFT", limits: [] }];
+  const metrics = [...settings.metrics, ...usual.filter((each) => !settings.metrics.some(({ metric }) => metric === each.metric))]
+    .filter(({ metric }) => runs.some((run) => run.distribution[metric]));
+  const charts = metrics.map(({ metric, label }) => addChart(container, { name: `${metric}-distribution`, title: `${label} by percentile` }));
+  metrics.forEach(({ metric, limits }, index) => {
+    const curves = runs.map((run) => ({ name: run.name, ...(run.distribution[metric] ?? { nines: [], ms: [] }) }));
+    const end = Math.max(...curves.map((curve) => curve.nines.at(-1) ?? 0));
+    draw(charts[index], () => ({
+      traces: [
+        ...curves.map((curve, place) =>
+          line(asText(curve.name), curve.nines, curve.ms, (place % 4) + 1, DASHES[place % DASHES.length], {
+            text: curve.nines.map(percentileOf),
+            hovertemplate: "%{text}: %{y:,.1f} ms",
+          }),
+        ),
+        ...limits.map((limit) => sloLine(limit, 0, end)),
+      ],
+      layout: {
+        hovermode: "closest",
+        xaxis: axis("percentile", { range: [0, end], tickvals: TICKS.map(nines), ticktext: TICKS.map((each) => `p${each}`) }),
+        yaxis: axis("ms"),
+      },
+    }));
+  });
+}

@@ -1,0 +1,22 @@
+// A file's rate over time, and its lengths.
+
+import { addChart, axis, colour, draw, line } from "./plot.js";
+
+const container = document.getElementById("workload-charts");
+const { rate, prompt_lengths: prompts, output_lengths: outputs } = JSON.parse(document.getElementById("chart-data").textContent);
+const lengths = [["Prompt", prompts], ["Output", outputs]].filter(([, histogram]) => histogram);
+const rateChart = rate && addChart(container, { name: "rate", title: "Rate", wide: true });
+const lengthCharts = lengths.map(([name]) => addChart(container, { name: `${name}-lengths`, title: `${name} lengths` }));
+
+if (rate) {
+  draw(rateChart, () => ({
+    traces: [line("Rate", rate.time_s, rate.rps, 1, "solid", { fill: "tozeroy", hovertemplate: "%{y:,.2f} req/s" })],
+    layout: { showlegend: false, xaxis: axis("seconds"), yaxis: axis("req/s") },
+  }));
+}
+lengths.forEach(([, { edges, counts }], index) =>
+  draw(lengthCharts[index], () => ({
+    traces: [{ type: "bar", name: "Requests", x: edges.slice(0, -1), y: counts, offset: 0, width: counts.map((_, bin) => edges[bin + 1] - edges[bin]), marker: { color: colour("series-1") } }],
+    layout: { showlegend: false, xaxis: axis("tokens"), yaxis: axis("requests") },
+  })),
+);

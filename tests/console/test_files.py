@@ -1,0 +1,84 @@
+import json
+from datetime import timedelta
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.files.uploadedfile import SimpleUploadedFile
+from django.utils import timezone
+
+from console.jobs.services import execute
+from console.runs.models import Run
+from console.studies.models import Study
+from console.workloads.files import forget_unused_files
+from console.workloads.models import StoredFile, StoredWorkload
+
+TRACE = b"timestamp_s,input_tokens,output_tokens\n0,20,2\n1,30,3\n2,40,0\n3,50,5\n"
+FORM = {"name": "mine", "prompt_tokens": "8", "output_tokens": "4", "shared_prefix_tokens": 0, "api": "chat"}
+
+
+def upload(client, content, source="trace", name="<b>.csv"):
+    return client.post(
+        "/workloads/new/", FORM | {"source": source, "upload": SimpleUploadedFile(name, content)}, follow=True
+    )
+
+
+def downloaded(response):
+    async def read():
+        return b"".join([piece async for piece in response])
+
+    return async_to_sync(read)()
+
+
+def test_an_uploaded_trace_is_described_and_replayed(operator_client, chosen):
+    page = upload(operator_client, TRACE).text
+    assert "Skipped 1 row, from line 4" in page
+    assert "&lt;b&gt;.csv" in page
+    form = chosen | {"mode": "trace", "speed": 10}
+    assert "has no trace" in operator_client.post("/runs/new/", form).text
+    operator_client.post("/runs/new/", form | {"workload": StoredWorkload.objects.get(name="mine").pk})
+    execute(Run.objects.get())
+    report = Run.objects.get().report
+    assert (report["requests"]["ok"], report["prompt_tokens"], report["output_tokens"]) == (3, 100, 10)
+
+
+def test_a_bad_file_is_explained_beside_its_field(operator_client):
+    assert list(upload(operator_client, b"a,b\n1,2\n").context["form"].errors) == ["upload"]
+
+
+def test_a_file_is_forgotten_once_nothing_needs_it(operator_client):
+    upload(operator_client, b"A private prompt\n", "prompts", "prompts.txt")
+    StoredFile.objects.update(stored_at=timezone.now() - timedelta(days=1))
+    forget_unused_files()
+    assert StoredFile.objects.exists()
+    StoredWorkload.objects.all().delete()
+    forget_unused_files()
+    assert not StoredFile.objects.exists()
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_an_export_imports_with_the_same_figures_and_stays_simulated(operator_client, queue_run, ending):
+    run = queue_run(concurrency=2, requests=12)
+    execute(run)
+    exported = downloaded(operator_client.get(f"/runs/{run.pk}/records.{ending}"))
+    page = operator_client.post("/runs/import/", {"upload": SimpleUploadedFile(f"r.{ending}", exported)}, follow=True)
+    copy = Run.objects.first()
+    assert "Imported from records file" in page.text
+    assert (copy.report["source"], copy.load.concurrency) == ("simulated", 2)
+    assert copy.report["e2e_ms"]["p99"] == pytest.approx(run.report["e2e_ms"]["p99"], abs=0.01)
+    compared = operator_client.get(f"/runs/compare/?run={run.pk}&run={copy.pk}").text
+    assert "The SLOs differ" in compared
+    assert "beyond the noise" not in compared
+
+
+def test_comparing_needs_two_runs(operator_client):
+    assert "Choose 2 to 8" in operator_client.get("/runs/compare/?run=1", follow=True).text
+
+
+def test_a_sweep_draws_each_load(operator_client, chosen):
+    url = operator_client.post(
+        "/studies/new-sweep/", chosen | {"knob": "concurrency", "loads": "1..16", "points": 3}
+    ).url
+    execute(Study.objects.get())
+    page = operator_client.get(url)
+    assert "No knee up to concurrency 16" in page.text
+    assert json.dumps([point["load"] for point in page.context["charts"]["sweep"]["points"]]) == "[1, 4, 16]"

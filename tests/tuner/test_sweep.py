@@ -1,0 +1,38 @@
+from tuner.searches.sweep import Knee, find_knee
+from tuner.space import Dimension
+
+
+def point(rate_rps, p99_ms, within=None, *codes):
+    warnings = [{"code": code} for code in codes]
+    return {
+        "goodput_rps": rate_rps,
+        "throughput_rps": rate_rps,
+        "e2e_ms": {"p99": p99_ms},
+        "within_slo": within,
+        "warnings": warnings,
+    }
+
+
+def test_the_knee_is_where_goodput_within_the_slo_stops_growing():
+    assert find_knee([point(5, 1, True), point(9.9, 2, True), point(10, 4, True), point(12, 9, False)]) == Knee(
+        1, passed=True
+    )
+
+
+def test_without_an_slo_it_is_the_most_throughput_for_the_latency():
+    assert find_knee([point(5, 100), point(10, 110), point(12, 200)]) == Knee(1, passed=True)
+
+
+def test_a_limited_client_is_not_the_servers_knee():
+    assert find_knee([point(5, 1, True), point(10, 1, True), point(4, 9, False, "client_limited")]) == Knee(
+        1, passed=False
+    )
+
+
+def test_there_is_no_knee_when_every_load_misses():
+    assert find_knee([point(1, 9, False), None]) is None
+
+
+def test_a_range_is_spread_by_ratio_or_evenly():
+    assert Dimension(name="concurrency", low=1, high=16).spread(5, geometric=True) == [1, 2, 4, 8, 16]
+    assert Dimension(name="rate", low=5.0, high=20.0).spread(4, geometric=False) == [5, 10, 15, 20]

@@ -1,0 +1,48 @@
+"""A sweep: one setting of the engine under a rising series of loads."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.engines.knobs import format_value
+from tuner.searches.base import Proposals, Search, Trial
+
+_AS_GOOD = 0.97  # On a plateau, the knee is where it begins, not where noise peaks.
+
+
+class Knee(NamedTuple):
+    place: int
+    passed: bool  # False when it is the highest load that was judged, so the real knee may be higher.
+
+
+def find_knee(reports: Sequence[dict[str, Any] | None]) -> Knee | None:
+    """With an SLO, the least load that gives the most goodput within it. With none, the most throughput per p99."""
+    judged = {
+        place: report
+        for place, report in enumerate(reports)
+        if report and not any(each["code"] in ("client_limited", "stopped_early") for each in report["warnings"])
+    }
+    merits = {
+        place: report["goodput_rps"] if report["within_slo"] else report["throughput_rps"] / report["e2e_ms"]["p99"]
+        for place, report in judged.items()
+        if report["within_slo"] is not False and report["e2e_ms"] and report["e2e_ms"]["p99"] and report["goodput_rps"]
+    }
+    if not merits:
+        return None
+    place = min(place for place, merit in merits.items() if merit >= _AS_GOOD * max(merits.values()))
+    return Knee(place, passed=place < max(judged))
+
+
+class Sweep(Search):
+    def propose(self) -> Proposals:
+        (dimension,) = self.plan.space
+        for number, value in enumerate(dimension.choices, 1):
+            why = f"Load {number} of {len(dimension.choices)}: {dimension.name} {format_value(value)}."
+            yield self.trial_of({dimension.name: value}, why)
+        self.ending = "Every load was measured."
+
+    def best(self) -> Trial | None:
+        knee = find_knee([trial.outcome.report for trial in self.trials])
+        return self.trials[knee.place] if knee else None
+
+    def verdict(self) -> str | None:
+        return super().verdict() if self.plan.slo else None
