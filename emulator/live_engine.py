@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from emulator.metrics import Metrics
+from emulator.power import PowerModel
 from tuner.engine.scheduler import Scheduler, Sequence, Step
 
 _CATCH_UP_S = 0.02  # Timers fire late. Up to this much is made up, so that steps keep their average length.
@@ -24,7 +25,8 @@ class Output:
 
 class LiveEngine:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.metrics = scheduler, Metrics(scheduler)
+        self._power = PowerModel()
+        self.scheduler, self.metrics = scheduler, Metrics(scheduler, self._power)
         self._loop_task: asyncio.Task[None] | None = None
 
     def submit(self, sequence: Sequence) -> Output:
@@ -41,12 +43,14 @@ class LiveEngine:
 
     async def _run(self) -> None:
         ends_at = time.monotonic()
+        self._power.set_stepping(True)
         while not self.scheduler.is_idle:
             began_at = time.monotonic()
             step = self.scheduler.advance()
             ends_at = max(ends_at, began_at - _CATCH_UP_S) + step.duration_s
             await asyncio.sleep(ends_at - time.monotonic())
             self._publish(step, began_at)
+        self._power.set_stepping(False)
 
     def _publish(self, step: Step, began_at: float) -> None:
         now = time.monotonic()

@@ -1,10 +1,11 @@
-"""The emulator's /metrics, under vLLM's names."""
+"""The emulator's /metrics, under vLLM's and dcgm-exporter's names."""
 
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from emulator.power import PowerModel
 from tuner.engine.scheduler import Scheduler
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.8, 1, 1.5, 2, 3, 5, 10, 20, 60)
@@ -13,8 +14,8 @@ _TOTALS = ("time_to_first_token", "e2e_request_latency")
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._registry = scheduler, CollectorRegistry()
+    def __init__(self, scheduler: Scheduler, power: PowerModel) -> None:
+        self._scheduler, self._power, self._registry = scheduler, power, CollectorRegistry()
         self._registry.register(self)
         self._histograms = [
             Histogram(f"vllm:{name}_seconds", "Simulated.", buckets=_BUCKETS_S, registry=self._registry)
@@ -38,4 +39,4 @@ class Metrics:
         yield CounterMetricFamily("vllm:spec_decode_num_accepted_tokens", "Simulated.", int(counters.accepted_tokens))
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._registry) + self._power.text()

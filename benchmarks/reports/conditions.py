@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from benchmarks.power.log import PowerLog
+
 
 class ClientState(msgspec.Struct, frozen=True, kw_only=True):
     processes: int = 1
@@ -18,3 +20,4 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     client: ClientState | None = None  # None when our load generator did not make the records.
     stopped_at_s: float | None = None
     server_samples: list[dict[str, float]] = []  # From its /metrics, each with `time_s` from the start of the run.
+    power: PowerLog | None = None  # None when there was no meter.

@@ -9,6 +9,7 @@ from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Floats, Records
 from benchmarks.reports.client_check import check_client
 from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.energy import summarise_energy
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, good_requests, judge, worst
 from benchmarks.reports.server_state import summarise_samples
 from benchmarks.reports.tail import explain_tail
@@ -41,6 +42,8 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
     has_evidence = ok_count and any(objective["count"] for objective in objectives)
     trusted = bool(has_evidence) and not doubts and conditions.stopped_at_s is None
     unfinished = int((due["status"] == due.labels.index(UNFINISHED)).sum()) if UNFINISHED in due.labels else 0
+    rates = _rates(records, window, slo)
+    energy, energy_warnings = summarise_energy(conditions, window, rates)
     report: Report = {
         "format": REPORT_FORMAT,
         "source": conditions.source,
@@ -52,16 +55,16 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
         **{f"{metric}_ms": latency_figures(due.latency_s(metric)) for metric in METRIC_LABELS},
-        **_rates(records, window, slo),
+        **rates,
         **_offered_and_achieved(due, window, load),
         "attainment": float(good_requests(due, slo).mean()) if len(due) else None,
-        "energy": None,
+        "energy": energy,
         "client": client,
         "server_metrics": server_metrics,
         "tail": explain_tail(due, slo, server_metrics),
         "errors": _errors(due),
     }
-    return report | {"warnings": doubts + find_warnings(report, due, load, conditions)}
+    return report | {"warnings": doubts + find_warnings(report, due, load, conditions) + energy_warnings}
 
 
 def latency_figures(values_s: Floats) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """One measurement of a running server, from the checks before it to the last record."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,9 @@ import numpy as np
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure
 from benchmarks.load.generator import LoadGenerator, Progress
+from benchmarks.power.dcgm import DcgmMeter
+from benchmarks.power.sampler import PowerSampler
+from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
@@ -35,12 +39,15 @@ def measure(
     load: Load,
     on_progress: Callable[[Progress], None],
     should_stop: Callable[[], bool],
+    meter: MeterSpec | None = None,
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     gate = _Gate(endpoint)
     generator = LoadGenerator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
     sampler = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
-    with generator, sampler.sampling(lambda: generator.elapsed_s):
+    power = _power_sampler(meter, endpoint, server, load)
+    metering = power.sampling(lambda: generator.elapsed_s) if power else contextlib.nullcontext()
+    with generator, sampler.sampling(lambda: generator.elapsed_s), metering:
         pending: list[Records] = []
         tick_at = time.monotonic() + _TICK_S
         while not generator.finished:
@@ -63,8 +70,18 @@ def measure(
         client=client,
         stopped_at_s=stopped_at_s,
         server_samples=sampler.samples,
+        power=power.log() if power else None,
     )
     return conditions, generator.failure or gate.failure()
+
+
+def _power_sampler(meter: MeterSpec | None, endpoint: Endpoint, server: ServerInfo, load: Load) -> PowerSampler | None:
+    if meter:
+        return PowerSampler(DcgmMeter(meter.url), meter, window_start_s=load.warmup_s)
+    if server.is_simulated:  # The emulator models its own power.
+        own = MeterSpec(url=f"{endpoint.url}/metrics")
+        return PowerSampler(DcgmMeter(own.url, ca_pem=endpoint.ca_pem), own, window_start_s=load.warmup_s)
+    return None
 
 
 class _Gate:

@@ -54,7 +54,7 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"Offered     {format_rate(report['offered_rps'])}, achieved {format_rate(report['achieved_rps'])}")
     if lag := report["client"] and report["client"]["send_lag_ms"]:
         say(f"Send lag    {format_ms(lag['p99'])} at p99")
-    say("Energy      not measured")
+    say(f"Energy      {_energy_line(report['energy'])}")
     if report["tail"]:
         say(f"Tail        {report['tail']['summary']}")
     for error in report["errors"]:
@@ -65,6 +65,21 @@ def print_report(report: dict[str, Any]) -> None:
 def print_warnings(warnings: list[dict[str, str]]) -> None:
     for warning in warnings:
         say(f"Warning ({warning['code']}): {warning['message']}", "yellow")
+
+
+def _energy_line(energy: dict[str, Any] | None) -> str:
+    if not energy:
+        return "not measured"
+    figures = [
+        f"{joules:,.{decimals}f} J per {unit}"
+        for unit, joules, decimals in (
+            ("request", energy["joules_per_request"], 2),
+            ("output token", energy["joules_per_output_token"], 3),
+        )
+        if joules is not None
+    ]
+    simulated = " (simulated)" if energy["source"] == "simulated" else ""
+    return ", ".join([*figures, f"{energy['mean_watts']:,.0f} W ±{energy['uncertainty']:.0%}"]) + simulated
 
 
 def _latency_cells(row: dict[str, Any]) -> list[str]:

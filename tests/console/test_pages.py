@@ -45,7 +45,7 @@ def test_a_benchmark_goes_from_form_to_report_to_factsheet(operator_client, chos
     page = operator_client.get(page_url).text
     assert page.index("? Inconclusive (simulated)") < page.index('id="timeline"')
     sheet = operator_client.get(f"/factsheets/runs/{run.pk}/").text
-    assert all(text in sheet for text in ("constant arrivals at 40 req/s", "of 20", "not measured", "simulated server"))
+    assert all(text in sheet for text in ("constant arrivals at 40 req/s", "of 20", "J per output", "simulated server"))
     assert page_url in operator_client.get("/runs/").text
 
 

@@ -1,0 +1,1 @@
+"""Reads what a server's GPUs draw."""

@@ -1,0 +1,79 @@
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.power.spec import MeterSpec
+from benchmarks.records import Records
+from benchmarks.reports.summary import summarise
+from benchmarks.servers.discovery import discover
+from benchmarks.servers.measurement import measure
+from benchmarks.workloads.spec import Load
+from tests.support.measuring import SHORT, codes, measured
+from tests.support.scripted_server import HANG_UP, whole_reply
+
+
+class Exporter(BaseHTTPRequestHandler):
+    """One card that draws 300 W."""
+
+    def do_GET(self):
+        self.server.headers_seen.append(str(self.headers))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{gpu="0",UUID="GPU-a"} %d\n' % (time.monotonic() * 3e5))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def exporter():
+    with HTTPServer(("127.0.0.1", 0), Exporter) as server:
+        server.headers_seen = []
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def metered(endpoint, power_url, **load):
+    load, parts = Load(**load), []
+    conditions, failure = measure(
+        endpoint=endpoint,
+        server=discover(endpoint),
+        workload=SHORT,
+        load=load,
+        on_progress=lambda progress: parts.append(progress.records),
+        should_stop=lambda: False,
+        meter=MeterSpec(url=power_url),
+    )
+    assert failure is None
+    return summarise(Records.join(parts), load=load, slo=(), conditions=conditions)
+
+
+def test_a_run_reads_the_meter_and_sends_it_no_secret(serve, exporter):
+    endpoint = Endpoint(url=serve().url, api_key="key-secret", headers={"X-Team": "team-secret"})
+    report = metered(endpoint, f"http://127.0.0.1:{exporter.server_port}/metrics", rate_rps=20, duration_s=3)
+    energy = report["energy"]
+    assert energy["mean_watts"] == pytest.approx(300, rel=max(0.03, energy["uncertainty"]))
+    assert energy["joules_per_request"] == pytest.approx(energy["mean_watts"] / report["throughput_rps"])
+    assert (energy["source"], "secret" in "".join(exporter.headers_seen)) == ("measured", False)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[HANG_UP], [60], [whole_reply(401, {})], [whole_reply(200, {})]],
+    ids=["hangs up", "hangs", "refuses", "is no meter"],
+)
+def test_a_meter_that_fails_costs_only_the_energy(serve, steps):
+    meter = serve(routes={"/metrics": lambda: steps})
+    report = metered(Endpoint(url=serve().url), f"{meter.url}/metrics?token=secret", concurrency=2, requests=20)
+    assert (report["energy"], report["requests"]["ok"], "energy_meter_failed" in codes(report)) == (None, 20, True)
+    assert "secret" not in str(report["warnings"])
+
+
+def test_a_busy_emulator_is_metered_unasked_and_labelled(emulator_url):
+    energy = measured(emulator_url, concurrency=32, warmup_s=0.5, duration_s=2)[0]["energy"]
+    assert energy["source"] == "simulated"
+    assert 60 < energy["mean_watts"] <= 300 * (1 + energy["uncertainty"])
