@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--gpu-memory-utilization", type=float, default=defaults.gpu_memory_utilization)
     parser.add_argument("--speculative-config", "-sc", type=json.loads)
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
-    for flag in ("--dtype", "--kv-cache-memory-bytes", "--tensor-parallel-size", "--seed"):
+    for flag in ("--dtype", "--kv-cache-dtype", "--kv-cache-memory-bytes", "--tensor-parallel-size", "--seed"):
         parser.add_argument(flag, help="accepted, with no effect")
     parser.add_argument("--enforce-eager", action="store_true", help="accepted, with no effect")
     return parser
@@ -52,7 +52,7 @@ def _spec_width(config: object) -> int:
 
 
 def main() -> None:
-    options = _parser().parse_args()
+    options = _parser().parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
     profile = PROFILES[options.profile]
     profile = dataclasses.replace(profile, context_tokens=options.max_model_len or profile.context_tokens)
     try:

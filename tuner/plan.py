@@ -5,9 +5,11 @@ import msgspec
 from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
-from tuner.space import Space
+from tuner.constraints import broken_constraint
+from tuner.space import Dimension, Space
 
 DEFAULT_BUDGET_S = 900.0
+GOAL_NAMES = ("goodput", "cost", "energy", "latency")
 
 
 class ClimbSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,6 +21,13 @@ class ClimbSettings(msgspec.Struct, frozen=True, kw_only=True):
     miss_penalty_per_s: float = 5.0
 
 
+class Lessons(msgspec.Struct, frozen=True, kw_only=True):
+    """What earlier studies learned about the same target and workload."""
+
+    winners: tuple[Knobs, ...] = ()  # The newest first.
+    failures: tuple[Knobs, ...] = ()
+
+
 class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     strategy: str
     space: Space
@@ -28,6 +37,21 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     restarts_engine: bool  # False for an attached target.
     budget_s: float = DEFAULT_BUDGET_S
     climb: ClimbSettings = ClimbSettings()
+    goal: str = "goodput"
+    own_knobs: Knobs = {}  # Those that the command sets.
+    length_is_free: bool = False  # No duration was given, so `auto` chooses every trial's.
+    lessons: Lessons = Lessons()
+
+    @property
+    def load_dimension(self) -> Dimension | None:
+        return next((dimension for dimension in self.space if dimension.is_load), None)
+
+    @property
+    def engine_space(self) -> Space:
+        return tuple(dimension for dimension in self.space if not dimension.is_load)
+
+    def refusal(self, knobs: Knobs) -> str:
+        return broken_constraint(self.own_knobs | knobs)
 
     def load_for(self, knobs: Knobs) -> Load:
         if "concurrency" in knobs:

@@ -1,56 +1,88 @@
 """Turns what a user asked for into a complete plan, or says what is wrong with it."""
 
 import math
+from dataclasses import dataclass, field
 
-import msgspec
-
-from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, engine_part
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import MAX_DURATION_S, Load, Workload
-from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
-from tuner.searches import DEFAULT_STRATEGY, STRATEGIES, SWEEP
-from tuner.searches.hill_climb import PAPER_SPACE, PAPER_START
+from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
+from tuner.plan import DEFAULT_BUDGET_S, GOAL_NAMES, ClimbSettings, Lessons, StudyPlan
+from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP
+from tuner.searches.paper import PAPER_SPACE, PAPER_START, PAPER_WARMUP_S
 from tuner.space import Dimension, Space
 
+USUAL_SPACE = (
+    Dimension(name="concurrency", low=1, high=512),
+    Dimension(name="max_num_seqs", low=1, high=512),
+    Dimension(name="max_num_batched_tokens", low=256, high=16_384),
+    Dimension(name="spec_width", low=0, high=8),
+)
 _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
+_SHORTEST_BUDGET_S = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyRequest:
+    """What a user asks of a search. An empty space stands for the usual one."""
+
+    space: Space = ()
+    start: Knobs = field(default_factory=dict)
+    strategy: str = DEFAULT_STRATEGY
+    goal: str = "goodput"
+    budget_s: float = DEFAULT_BUDGET_S
+    climb: ClimbSettings = field(default_factory=ClimbSettings)
+    length_is_free: bool = False
+
+    @property
+    def has_load_knob(self) -> bool:
+        return any(name in LOAD_KNOBS for name in [*self.start, *(dimension.name for dimension in self.space)])
+
+
+def usual_warmup_s(strategy: str) -> float:
+    """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
+    return {AUTO: 0.0, HILL_CLIMB: PAPER_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
 def plan_study(
+    request: StudyRequest,
     *,
     slo: Slo,
     workload: Workload,
     load: Load,
-    space: Space,
-    start: Knobs,
     own_knobs: Knobs | None,
-    strategy: str = DEFAULT_STRATEGY,
-    budget_s: float = DEFAULT_BUDGET_S,
-    climb: ClimbSettings | None = None,
+    lessons: Lessons | None = None,
 ) -> StudyPlan:
     """`own_knobs` are those that the target's command sets; None for an attached target."""
     if not slo:
         raise BadInput("A study needs an SLO to tune for. Give one, such as e2e:p99<=2s.", field="slo")
-    if strategy not in STRATEGIES:
-        raise BadInput(f"There is no strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.", field="strategy")
+    for kind, name, known in (("strategy", request.strategy, STRATEGIES), ("goal", request.goal, GOAL_NAMES)):
+        if name not in known:
+            raise BadInput(f"There is no {kind} {name!r}. Use one of: {', '.join(known)}.", field=kind)
     managed = own_knobs is not None
-    start = _load_knobs(load) | start
-    space = space or _default_space(start, load, workload, managed=managed)
-    _check_knobs([*start, *(dimension.name for dimension in space)], managed=managed)
+    start = _load_knobs(load) | request.start
+    space = request.space or _default_space(request, start, workload, managed=managed)
+    _check_knobs(request, space, start, managed=managed)
     for dimension in space:
-        if (value := _starting_value(dimension, own_knobs or {})) is not None:
+        if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
             start.setdefault(dimension.name, value)
     plan = StudyPlan(
-        strategy=strategy,
+        strategy=request.strategy,
+        goal=request.goal,
         space=space,
         start=dict(sorted(start.items(), key=lambda item: item[0] not in LOAD_KNOBS)),
         slo=slo,
         load=load,
         restarts_engine=managed,
-        budget_s=budget_s,
-        climb=climb or ClimbSettings(),
+        own_knobs=own_knobs or {},
+        budget_s=request.budget_s,
+        climb=request.climb,
+        length_is_free=request.length_is_free,
+        lessons=lessons or Lessons(),
     )
+    if refusal := plan.refusal(plan.start):
+        raise BadInput(f"The engine would refuse the baseline: {refusal} Change one of them.")
     _check_loads(plan, workload)
     _check_climb(plan)
     return plan
@@ -79,21 +111,23 @@ def _load_knobs(load: Load) -> Knobs:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _default_space(start: Knobs, load: Load, workload: Workload, *, managed: bool) -> Space:
-    concurrency, *engine = PAPER_SPACE
-    if "rate" in start:
+def _default_space(request: StudyRequest, start: Knobs, workload: Workload, *, managed: bool) -> Space:
+    concurrency, *engine = PAPER_SPACE if request.strategy == HILL_CLIMB else USUAL_SPACE
+    if request.goal == "latency" or (workload.is_trace and not start.keys() & LOAD_KNOBS.keys()):
+        loads = []  # The load is given.
+    elif "rate" in start:
         rate_rps = float(start["rate"])
-        loads = [Dimension(name="rate", low=rate_rps / 4, high=rate_rps * 4)]
-    elif workload.is_trace and "concurrency" not in start:
-        loads = []  # A trace brings its own load.
+        loads = [Dimension(name="rate", low=max(rate_rps / 16, 0.001), high=float(min(rate_rps * 16, MAX_RATE_RPS)))]
     else:
-        loads = [msgspec.structs.replace(concurrency, high=max(16, 2 * int(start.get("concurrency", 0))))]
+        high = min(max(concurrency.high, 2 * int(start.get("concurrency", 0))), MAX_CONCURRENCY)
+        loads = [Dimension(name="concurrency", low=concurrency.low, high=high)]
     if not loads and not managed:
-        raise BadInput("An attached target under a trace leaves nothing to tune. Benchmark it, or tune the rate.")
+        raise BadInput("An attached target under a given load leaves nothing to tune. Benchmark it, or tune the rate.")
     return (*loads, *(engine if managed else ()))
 
 
-def _check_knobs(names: list[str], *, managed: bool) -> None:
+def _check_knobs(request: StudyRequest, space: Space, start: Knobs, *, managed: bool) -> None:
+    names = [*start, *(dimension.name for dimension in space)]
     if LOAD_KNOBS.keys() <= set(names):
         raise BadInput("A study is closed loop or open: use concurrency or rate, not both.")
     if not managed and (needs_restart := engine_part(dict.fromkeys(names, 0))):
@@ -101,30 +135,32 @@ def _check_knobs(names: list[str], *, managed: bool) -> None:
             f"Changing {next(iter(needs_restart))} takes a restart, and an attached target cannot be restarted. "
             "Tune concurrency or rate, or give a launch command."
         )
+    if request.goal == "latency" and any(each.is_load and each.lowest < each.highest for each in space):
+        raise BadInput(
+            "The lowest p99 is sought at a given load. Give one concurrency or rate, not a range.", field="goal"
+        )
+    if request.goal != "goodput" and request.strategy == HILL_CLIMB:
+        raise BadInput("hill-climb's score is goodput. Choose another strategy for this goal.", field="goal")
 
 
-def _starting_value(dimension: Dimension, own_knobs: Knobs) -> int | float | str | None:
+def _starting_value(dimension: Dimension, own_knobs: Knobs, strategy: str) -> Value | None:
+    """None leaves the engine's own default, which is the honest baseline; only the paper's climb starts elsewhere."""
     if dimension.name in own_knobs:
         return own_knobs[dimension.name]
-    if dimension.name in PAPER_START:
+    if dimension.name in PAPER_START and (dimension.is_load or strategy == HILL_CLIMB):
         return dimension.nearest(float(PAPER_START[dimension.name]))
-    if dimension.is_load:
-        return (
-            dimension.choices[0] if dimension.choices else dimension.nearest(math.sqrt(dimension.low * dimension.high))
-        )
-    return None
+    return dimension.at(0.3) if dimension.is_load else None
 
 
 def _check_loads(plan: StudyPlan, workload: Workload) -> None:
     first = plan.load_for(plan.start)
     first.check(workload)
-    for dimension in plan.space:
-        if dimension.is_load:
-            plan.load_for({dimension.name: max(dimension.choices or [dimension.high])}).check(workload)
-    if not first.warmup_s + (first.duration_s or 0) < plan.budget_s <= MAX_DURATION_S:
+    if loads := plan.load_dimension:
+        plan.load_for({loads.name: loads.highest}).check(workload)
+    one_trial_s = _SHORTEST_BUDGET_S if plan.strategy == AUTO else first.warmup_s + (first.duration_s or 0)
+    if not one_trial_s < plan.budget_s <= MAX_DURATION_S:
         raise BadInput(
-            f"The budget of {plan.budget_s:g} s must be longer than one trial, and at most 7 days. "
-            "Change it, or shorten the trials.",
+            f"The budget of {plan.budget_s:g} s must be longer than one trial ({one_trial_s:g} s), and at most 7 days.",
             field="budget",
         )
 

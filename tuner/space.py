@@ -1,7 +1,9 @@
 """The values that a study may try."""
 
+import math
 import re
 from collections.abc import Iterable
+from random import Random
 
 import msgspec
 
@@ -26,10 +28,64 @@ class Dimension(msgspec.Struct, frozen=True, kw_only=True):
     def is_whole(self) -> bool:
         return isinstance(self.low, int)
 
+    @property
+    def is_ordered(self) -> bool:
+        return not any(isinstance(choice, str) for choice in self.choices)
+
+    @property
+    def lowest(self) -> float:
+        return self._numbers[0]
+
+    @property
+    def highest(self) -> float:
+        return self._numbers[-1]
+
+    @property
+    def _numbers(self) -> list[float]:
+        return [choice for choice in self.choices if not isinstance(choice, str)] or [self.low, self.high]
+
+    def position(self, number: float) -> float:
+        """From 0 at the lowest value to 1 at the highest, by ratio, as most knobs act."""
+        return (self._scaled(number) - self._scaled(self.lowest)) / (
+            self._scaled(self.highest) - self._scaled(self.lowest) or 1
+        )
+
+    def at(self, position: float) -> Value:
+        scaled = self._scaled(self.lowest) + position * (self._scaled(self.highest) - self._scaled(self.lowest))
+        return self.nearest(math.exp(scaled) - self._shift)
+
+    def _scaled(self, number: float) -> float:
+        return math.log(max(number + self._shift, 1e-9))
+
+    @property
+    def _shift(self) -> float:
+        return 0 if self.lowest > 0 else 1 - self.lowest
+
+    def draw(self, rng: Random) -> Value:
+        return rng.choice(self.choices) if self.choices else self.at(rng.random())
+
+    def at_most(self, number: float) -> float:
+        """The highest allowed value that is no more than a number; the lowest if there is none."""
+        if self.choices:
+            return max((choice for choice in self._numbers if choice <= number * (1 + 1e-9)), default=self.lowest)
+        inside = min(max(number, self.low), self.high)
+        return math.floor(inside + 1e-6) if self.is_whole else float(self.nearest(inside))
+
+    def beside(self, number: float, way: int) -> Value:
+        """The next allowed value above (1) or below (-1) a number; the end of the range if there is none."""
+        if self.choices:
+            return next(
+                (choice for choice in self._numbers[::way] if way * (choice - number) > 0), self._numbers[::way][-1]
+            )
+        return self.nearest(number + way * (1 if self.is_whole else (self.high - self.low) / 10))
+
+    def rounded(self, value: Value) -> Value:
+        return value if self.choices or isinstance(value, str) else self.nearest(value)
+
     def nearest(self, number: float) -> Value:
         """The allowed value nearest to a number."""
         if self.choices:
-            return min(self.choices, key=lambda choice: 0 if isinstance(choice, str) else abs(choice - number))
+            return min(self._numbers, key=lambda choice: abs(choice - min(max(number, self.lowest), self.highest)))
         inside = min(max(number, self.low), self.high)
         return round(inside) if self.is_whole else min(max(float(f"{inside:.3g}"), self.low), self.high)
 
@@ -67,12 +123,16 @@ def parse_space(specs: Iterable[str], engine: Engine) -> Space:
 
 
 def parse_dimension(knob: Knob, text: str) -> Dimension:
-    if knob.kind in ("int", "float") and (match := re.fullmatch(r"(.*?)\.\.(.*)", text)):
+    if knob.kind in ("int", "float", "any") and (match := re.fullmatch(r"(.*?)\.\.(.*)", text)):
         low, high = knob.parse(match[1]), knob.parse(match[2])
-        assert not isinstance(low, str)
-        assert not isinstance(high, str)
+        if isinstance(low, str) or isinstance(high, str):
+            raise BadInput(f"The range {text} of {knob.name} is not of numbers. Give a list such as a,b,c instead.")
+        if isinstance(high, float):
+            low = float(low)
         if low > high:
             raise BadInput(f"The range {text} of {knob.name} is empty. Put the smaller value first.")
         return Dimension(name=knob.name, low=low, high=high)
     choices = list(dict.fromkeys(map(knob.parse, text.split(","))))
-    return Dimension(name=knob.name, choices=tuple(choices if knob.kind == "text" else sorted(choices)))
+    return Dimension(
+        name=knob.name, choices=tuple(choices if any(isinstance(each, str) for each in choices) else sorted(choices))
+    )

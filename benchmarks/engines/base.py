@@ -1,9 +1,10 @@
 """What tailtuner knows of an engine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.engines.command import Command
+from benchmarks.engines.declared import parse_declaration
 from benchmarks.engines.knobs import LOAD_KNOBS, FlagKnob, Knob, Knobs
 from benchmarks.errors import BadInput
 
@@ -14,11 +15,23 @@ class Engine:
     knobs: tuple[FlagKnob, ...]  # In the order in which they are written.
     health_path: str
     api_key_variable: str
+    programs: tuple[str, ...]  # Those known to print every flag for `help_arguments`.
+    help_arguments: tuple[str, ...]
+
+    def with_declared(self, declarations: Iterable[str]) -> "Engine":
+        knobs = (*self.knobs, *map(parse_declaration, declarations))
+        taken = [*LOAD_KNOBS, *(knob.name for knob in knobs), *dict.fromkeys(knob.flag for knob in self.knobs)]
+        taken += [knob.flag for knob in knobs[len(self.knobs) :]]
+        if repeated := next((name for name in taken if taken.count(name) > 1), None):
+            raise BadInput(f"{repeated} is a knob already. Declare only new ones.", field="declared_knobs")
+        return replace(self, knobs=knobs)
 
     def knob(self, name: str) -> Knob:
         known = LOAD_KNOBS | {knob.name: knob for knob in self.knobs}
         if name not in known:
-            raise BadInput(f"{self.name} has no knob called {name!r}. Its knobs are: {', '.join(known)}.")
+            raise BadInput(
+                f"{self.name} has no knob called {name!r}. Use one of {', '.join(known)}, or declare it as a knob."
+            )
         return known[name]
 
     def parse_assignments(self, assignments: Iterable[str]) -> Knobs:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,14 +30,16 @@ class Knob:
     """A load knob. Its subclasses are the engine knobs."""
 
     name: str
-    kind: Literal["int", "float", "switch", "text"] = "int"
+    kind: Literal["int", "float", "switch", "text", "any"] = "int"
     low: float = 1
     high: float = 2**31
     changes_output: bool = False
 
     def parse(self, text: object) -> Value:
         word = str(text).strip()
-        if self.kind == "text":
+        if self.kind == "any" and (match := re.fullmatch(r"-?\d{1,15}(\.\d+)?", word)):
+            return float(word) if match[1] else int(word)
+        if self.kind in ("text", "any"):
             if word and word.isprintable() and not word.startswith(("-", "$")):
                 return word
             raise BadInput(f"{word!r} is not a value for {self.name}. Give text that does not start with - or $.")

@@ -13,6 +13,9 @@ class Launcher(Protocol):
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """Replaces any server started before, and returns once the new one is ready."""
 
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        """Raises BadInput if the installed engine lacks the flag of one."""
+
     def death(self) -> ServerFailed | None:
         """Why the server is gone, with the end of its log; None while it lives."""
 
@@ -30,6 +33,9 @@ class Attached:
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         return self.endpoint
+
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        pass
 
     def death(self) -> None:
         return None

@@ -19,6 +19,7 @@ from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.launchers.installed import installed_flags
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import environment_without_secrets
 from benchmarks.servers.control import ask, control_client
@@ -81,6 +82,20 @@ class LocalLauncher:
             self.stop()
             raise
         return endpoint
+
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        in_command = {flag for flag, _, _ in self._command.options()}
+        knobs = [knob for knob in self._engine.knobs if knob.name in names and knob.flag.startswith("--")]
+        if unproven := [knob for knob in knobs if knob.flag not in in_command]:
+            inherited = environment_without_secrets()
+            command = self._command.revealed(inherited | self._secrets)
+            argv = [find_program(command), *command.argv[1:]]
+            flags = installed_flags(self._engine, argv, inherited | command.env, should_stop)
+            if lacking := next((knob for knob in unproven if flags and knob.flag.partition(".")[0] not in flags), None):
+                raise BadInput(
+                    f"The installed {self._engine.name} has no flag {lacking.flag}. "
+                    f"Leave the knob {lacking.name} out, or use a release that has it."
+                )
 
     def death(self) -> ServerFailed | None:
         return self._exit("while it was being measured")

@@ -23,7 +23,8 @@ _NAP_S = 0.0005
 _WOKEN_PER_TURN = 16
 _CHORE_INTERVAL_S = 0.1
 _LOOK_AHEAD_S = 0.25
-_LONGEST_PREPARATION_S = 1.0
+_TLS_HEAD_START_S = 1.75  # Until replies free connections, each request needs a handshake: too dear at a high rate.
+_LONGEST_PREPARATION_S = {False: 1.0, True: 6.0}  # Without TLS, and with it.
 _MAX_SPARE_CONNECTIONS = 256
 _STOPPED = Failure(UNFINISHED, "The run was stopped first.")
 
@@ -31,6 +32,7 @@ _STOPPED = Failure(UNFINISHED, "The run was stopped first.")
 class Driver:
     def __init__(self, plan: Plan, peer: Peer, report: Callable[[Batch], None]) -> None:
         self._load, self._report = plan.load, report
+        self._is_secure = peer.tls is not None
         self._closed_loop = plan.load.concurrency is not None
         self._feed: Feed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
         self.selector = selectors.DefaultSelector()
@@ -50,9 +52,9 @@ class Driver:
 
     def prepare(self) -> None:
         """Opens the connections that the first requests need."""
-        give_up_at, expected = monotonic() + _LONGEST_PREPARATION_S, -1
+        give_up_at, expected = monotonic() + _LONGEST_PREPARATION_S[self._is_secure], -1
         while monotonic() < give_up_at:
-            before, expected = expected, self._look_ahead(0.0)
+            before, expected = expected, self._look_ahead(_TLS_HEAD_START_S if self._is_secure else 0.0)
             if before == expected and not self._pool.opening:
                 break
             self._poll(0.001 if self._pool.opening else 0.0, sending=False)

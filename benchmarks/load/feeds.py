@@ -2,9 +2,11 @@
 
 import heapq
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import Protocol
 
 from benchmarks.load.messages import Plan
@@ -60,7 +62,7 @@ class OpenFeed:
             if full or not self._following or self._following[0] > until_s:
                 break
             self._prepare_one()
-        return len(self._prepared)
+        return bisect_right(self._prepared, until_s, key=itemgetter(0))
 
     def overdue(self, now_s: float) -> Iterator[tuple[float, Shape]]:
         yield from ((due_s, request.shape) for due_s, request in self._prepared if due_s <= now_s)

@@ -2,12 +2,15 @@
 
 import errno
 import selectors
+from itertools import takewhile
 from time import monotonic
 
 from benchmarks.load.connection import Connection, Listener, Peer
 from benchmarks.load.reply import Failure
 
 _MAX_IDLE_S = 1.9  # Under the shortest common keep-alive limit: gunicorn's 2 s. vLLM's is 5 s.
+_MAX_UNUSED_S = 10.0  # That limit starts with the first reply.
+_MAX_TLS_HANDSHAKES = 64  # At once. Each takes milliseconds of CPU at both ends, so more would only queue.
 _CONNECT_TIMEOUT_S = 10.0
 _RETRY_S = 0.1
 _OPENED_PER_TURN = 4
@@ -52,7 +55,8 @@ class Pool:
     def top_up(self, *, needed: int, spare: int) -> Failure | None:
         """Opens a few connections at most, so that sends keep their turn. A failure is one waiting request's."""
         wanted = needed + (spare if monotonic() >= self._retry_at else 0)
-        for _ in range(min(wanted - len(self.idle) - len(self.opening), _OPENED_PER_TURN)):
+        room = _MAX_TLS_HANDSHAKES - len(self.opening) if self._peer.tls else _OPENED_PER_TURN
+        for _ in range(min(wanted - len(self.idle) - len(self.opening), _OPENED_PER_TURN, room)):
             try:
                 self.opening[Connection(self._peer, self._selector, self._listener)] = None
             except OSError as error:
@@ -65,8 +69,9 @@ class Pool:
         return None
 
     def expire(self, now: float) -> None:
-        while self.idle and now - (oldest := next(iter(self.idle))).changed_at > _MAX_IDLE_S:
-            oldest.close()
+        for connection in list(takewhile(lambda each: now - each.changed_at > _MAX_IDLE_S, self.idle)):
+            if connection.replies or now - connection.changed_at > _MAX_UNUSED_S:
+                connection.close()
         while self.opening and now - (oldest := next(iter(self.opening))).changed_at > _CONNECT_TIMEOUT_S:
             oldest.close()
             failure = Failure("connection", f"Could not connect: no answer in {_CONNECT_TIMEOUT_S:g} s.")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from console.cli import flags
-from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
+from tuner.plan import DEFAULT_BUDGET_S, GOAL_NAMES, ClimbSettings
 from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
 
 Parser = argparse.ArgumentParser
@@ -68,10 +68,12 @@ def _add_tune(commands: Any) -> None:
         "tune:tune",
         "find the settings with the most goodput within an SLO",
         "# With no GPU, on the simulated server",
-        "tailtuner tune --launch 'tailtuner-emulator serve demo' --slo 'e2e:p99<=1s' --duration 5 --budget 2m",
+        "tailtuner tune --launch 'tailtuner-emulator serve demo' --slo 'e2e:p99<=1s' --budget 90s",
         "# Choose the knobs and the baseline",
         "tailtuner tune --launch 'vllm serve MODEL' --slo 'e2e:p99<=3s' \\",
         "    --knob concurrency=2..64 --knob max_num_seqs=8,16,32 --start max_num_seqs=8",
+        "# Go on after a pause, a stop or a crash",
+        "tailtuner tune --resume 3",
     )
     flags.add_server(parser)
     flags.add_load(parser)
@@ -82,6 +84,8 @@ def _add_tune(commands: Any) -> None:
     search.add_argument(
         "--budget", type=flags.duration, default=DEFAULT_BUDGET_S, help="for the whole study (default 15m)"
     )
+    search.add_argument("--goal", choices=GOAL_NAMES, default="goodput", help="latency: the lowest p99 at a given load")
+    search.add_argument("--resume", type=int, metavar="STUDY", help="go on from its last finished trial")
     search.add_argument("--step", action="append", default=[], metavar="NAME=SIZE", help="of hill-climb")
     search.add_argument("--rounds", type=int, default=ClimbSettings().rounds, help="of hill-climb (default 8)")
 
@@ -100,7 +104,6 @@ def _add_target(commands: Any) -> None:
     flags.add_server(add, stored=False)
     add.add_argument("--gpu-model", default="")
     add.add_argument("--gpu-count", type=int)
-    add.add_argument("--price-per-hour", type=float, help="for all of its GPUs together")
     add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
     flags.add_json(add)
     flags.add_json(_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))

@@ -34,6 +34,10 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     server.add_argument("--api-key", help="safer in the variable TAILTUNER_API_KEY")
     server.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'")
     server.add_argument("--ca-cert", metavar="FILE", help="the PEM certificate of a private CA")
+    server.add_argument("--declare", action="append", default=[], metavar="NAME=--FLAG|NAME=env:VAR", help="a new knob")
+    server.add_argument("--power-url", metavar="URL", help="a dcgm-exporter, to measure energy")
+    server.add_argument("--power-gpus", metavar="A,B", help="UUIDs or indexes on that meter (default: all)")
+    server.add_argument("--price-per-hour", type=float, help="for all of the server's GPUs together")
     server.add_argument("--start-timeout", type=duration, help="for a launched server (default 15m)")
 
 
@@ -53,7 +57,9 @@ def add_load(parser: Parser, *, series: bool = False) -> None:
     load.add_argument("--burstiness", type=float, default=0.25, help="of gamma: 1 is Poisson, less is burstier")
     load.add_argument("--duration", type=duration, help="after the warm-up (default 30 s)")
     load.add_argument("--requests", type=int, metavar="N", help="measure N requests instead")
-    load.add_argument("--warmup", type=duration, help="left out of the figures (default 5 s; 10 s in hill-climb)")
+    load.add_argument(
+        "--warmup", type=duration, help="left out of the figures (default 5 s; hill-climb 10 s; auto chooses)"
+    )
     load.add_argument("--max-in-flight", type=int, metavar="N", help="further requests wait; none is dropped")
     load.add_argument("--timeout", type=duration, default=DEFAULT_TIMEOUT_S, help="for one request (default 600 s)")
     load.add_argument("--processes", type=int, metavar="N", help="load processes (default: as the load needs)")

@@ -37,11 +37,15 @@ def target_from(options: Namespace) -> Target:
     if not (stored or options.url or options.launch):
         raise BadInput("No server was given. Give --url URL, --launch COMMAND or --target NAME.")
     target = target_named(stored) if stored else Target(engine=options.engine)
-    target.model = options.model or target.model
+    for name in ("model", "power_url", "power_gpus", "price_per_hour"):
+        if getattr(options, name) is not None:
+            setattr(target, name, getattr(options, name))
+    if not 0 <= (target.price_per_hour or 0) < math.inf:
+        raise BadInput("--price-per-hour must be a number, 0 or more.")
     target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
     if options.ca_cert:
         target.ca_pem = _read_certificate(Path(options.ca_cert))
-    if not stored or options.api_key or options.header or options.set:
+    if not stored or options.api_key or options.header or options.set or options.declare or options.power_url:
         kept = [f"{name}={value}" for name, value in target.knobs.items()]
         set_access(
             target,
@@ -50,6 +54,7 @@ def target_from(options: Namespace) -> Target:
             api_key=options.api_key or (None if stored else os.environ.get("TAILTUNER_API_KEY")),
             headers=options.header or None,
             settings=[*kept, *options.set],
+            declarations=[*target.declared_knobs, *options.declare],
             may_set_command=True,  # Whoever has a shell here can run any command already.
         )
     return target

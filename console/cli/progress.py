@@ -56,6 +56,8 @@ class _Display:
     def _tick(self, point: dict[str, Any]) -> None:
         self._ended, self._errors = self._ended + point["ended"], self._errors + point["errors"]
         clock = format_span(round(point["time_s"])) + (f" of {format_span(self._total_s)}" if self._total_s else "")
+        if "left_s" in point:
+            clock += f", {format_span(point['left_s'])} left"
         p50, _, p99 = point["e2e"] or (None, None, None)
         line = (
             f"{clock} | {self._ended:,} ended, {self._errors:,} failed, {point['in_flight']:,} in flight | "

@@ -7,6 +7,7 @@ from benchmarks.units import format_ms
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
+from console.studies.models import Study
 from console.studies.presenting import study_json
 from console.studies.services import start_sweep
 from console.studies.sweeps import sweep_result
@@ -28,14 +29,18 @@ def sweep(options: Namespace) -> int:
         inline=True,
     )
     follow(study, total_s=None)
+    return report_sweep(study, as_json=options.json)
+
+
+def report_sweep(study: Study, *, as_json: bool) -> int:
     result = sweep_result(study)
     if not result["points"]:
         raise CannotMeasure(f"{study} ended before any load had a result.")
-    if options.json:
+    if as_json:
         output.print_json(study_json(study) | result)
     else:
         output.say_verdict(result["summary"], study.verdict)
-        headings = [knob.name, "Verdict", "Throughput", "Goodput", "p99 TTFT", "p99 e2e"]
+        headings = [result["knob"], "Verdict", "Throughput", "Goodput", "p99 TTFT", "p99 e2e"]
         output.print_table(
             headings, (_cells(point, point == result["knee"]) for point in result["points"]), text_columns=2
         )

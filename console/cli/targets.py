@@ -10,7 +10,7 @@ from console.targets.models import Target
 
 def add(options: Namespace) -> int:
     target = inputs.target_from(options)
-    for name in ("name", "gpu_model", "gpu_count", "price_per_hour", "gpu_set"):
+    for name in ("name", "gpu_model", "gpu_count", "gpu_set"):
         setattr(target, name, getattr(options, name))
     try:
         target.full_clean()

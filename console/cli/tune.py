@@ -1,46 +1,56 @@
 from argparse import Namespace
 
 from benchmarks.engines.base import split_assignment
-from benchmarks.engines.knobs import LOAD_KNOBS
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import why_inconclusive
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
+from console.cli.sweep import report_sweep
+from console.jobs.models import State
 from console.studies.models import Study
-from console.studies.presenting import comparison_rows, study_headline, study_json
-from console.studies.services import start_study
+from console.studies.presenting import admission_advice, comparison, gain_sentences, study_headline, study_json
+from console.studies.services import resume_study, start_study
 from tuner.plan import ClimbSettings
-from tuner.searches.hill_climb import PAPER_WARMUP_S
+from tuner.planning import StudyRequest, usual_warmup_s
 from tuner.space import parse_space
 
 
 def tune(options: Namespace) -> int:
-    target = inputs.target_from(options)
-    engine, workload = target.spec.engine, inputs.workload_from(options)
-    space, start = parse_space(options.knob, engine), engine.parse_assignments(options.start)
-    has_load_knob = any(name in LOAD_KNOBS for name in [*start, *(dimension.name for dimension in space)])
-    study = start_study(
-        target=target,
-        slo=inputs.slo_from(options),
-        workload=workload,
-        load=inputs.load_from(options, workload, default_warmup_s=PAPER_WARMUP_S, has_load_knob=has_load_knob),
-        space=space,
-        start=start,
-        strategy=options.strategy,
-        budget_s=options.budget,
-        climb=ClimbSettings(steps=dict(map(_step, options.step)), rounds=options.rounds),
-        created_by=inputs.author(),
-        inline=True,
-    )
-    follow(study, total_s=study.plan.budget_s)
+    if options.resume is not None and (options.url or options.launch or options.target or options.knob or options.slo):
+        raise BadInput("A resumed study keeps its own server, knobs and SLO. Give only --resume STUDY.")
+    study = _start(options) if options.resume is None else resume_study(options.resume, inline=True)
+    if study.is_active:
+        follow(study, total_s=None)
+    if study.is_sweep:
+        return report_sweep(study, as_json=options.json)
     if not study.verdict:
-        raise CannotMeasure(f"{study} ended before any trial had a result.")
+        raise CannotMeasure(
+            f"{study} ended before any trial had a result. Go on with: tailtuner tune --resume {study.pk}"
+        )
     if options.json:
         output.print_json(study_json(study))
     else:
         _print_study(study)
-    return BY_VERDICT[study.verdict]
+    return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
+
+
+def _start(options: Namespace) -> Study:
+    target, workload = inputs.target_from(options), inputs.workload_from(options)
+    request = StudyRequest(
+        space=parse_space(options.knob, target.spec.engine),
+        start=target.spec.engine.parse_assignments(options.start),
+        strategy=options.strategy,
+        goal=options.goal,
+        budget_s=options.budget,
+        climb=ClimbSettings(steps=dict(map(_step, options.step)), rounds=options.rounds),
+        length_is_free=options.duration is None,
+    )
+    load = inputs.load_from(
+        options, workload, default_warmup_s=usual_warmup_s(options.strategy), has_load_knob=request.has_load_knob
+    )
+    slo, author = inputs.slo_from(options), inputs.author()
+    return start_study(request, target=target, slo=slo, workload=workload, load=load, created_by=author, inline=True)
 
 
 def _step(text: str) -> tuple[str, float]:
@@ -56,9 +66,14 @@ def _print_study(study: Study) -> None:
     best = study.best
     if best and best.report and (reason := why_inconclusive(best.report)):
         output.say(reason)
-    output.print_table(["", "Baseline", "Best"], comparison_rows(study))
+    for sentence in gain_sentences(study):
+        output.say(sentence)
+    sides = comparison(study)
+    output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
     if best and best.command:
         output.say(f"Serve with:\n  {best.command}")
-    if best and "concurrency" in best.knobs:
-        output.say(f"This holds only behind an admission limit of {best.knobs['concurrency']} requests in flight.")
-    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {study.ending}", "dim")
+    if best and (advice := admission_advice(best)):
+        output.say(advice)
+    output.print_warnings((study.findings or {})["warnings"])
+    ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
+    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {ending}", "dim")

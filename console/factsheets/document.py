@@ -20,6 +20,7 @@ class Factsheet:
     facts: list[tuple[str, str]]
     latency_rows: list[dict[str, Any]]
     report: dict[str, Any]
+    warnings: list[dict[str, str]]
 
 
 def run_factsheet(run: Run) -> Factsheet:
@@ -40,6 +41,7 @@ def run_factsheet(run: Run) -> Factsheet:
         ("Load", run.load_text),
         ("Imported" if run.imported_from else "Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
     ]
+    findings = run.study.findings if run.study and not run.study.is_sweep else None
     return Factsheet(
         model=model,
         simulated=run.simulated,
@@ -48,4 +50,5 @@ def run_factsheet(run: Run) -> Factsheet:
         facts=facts,
         latency_rows=latency_rows(run.report),
         report=run.report,
+        warnings=run.report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else []),
     )

@@ -18,6 +18,7 @@ class State(models.TextChoices):
     QUEUED = "queued"
     RUNNING = "running"
     COMPLETED = "completed"
+    PAUSED = "paused"
     STOPPED = "stopped"  # By a person.
     FAILED = "failed"  # The server, the input or the machine; `error` says which.
     ERRORED = "errored"  # A bug of ours.
@@ -30,6 +31,7 @@ class Job(models.Model):
     """Work on one target. It keeps a snapshot of the target, so later edits do not change it."""
 
     kind: ClassVar[str]
+    can_resume: ClassVar[bool] = False
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
     target = models.ForeignKey("targets.Target", null=True, blank=True, on_delete=models.SET_NULL)
@@ -38,6 +40,7 @@ class Job(models.Model):
     sealed_secrets = models.TextField(blank=True)  # Kept only while the job can still run.
     inline = models.BooleanField(default=False)  # Run by a command or by another job, never by a worker on its own.
     stop_requested = models.BooleanField(default=False)
+    pause_requested = models.BooleanField(default=False)  # The stop is meant as a pause.
     worker = models.CharField(max_length=300, blank=True)
     fence = models.PositiveBigIntegerField(default=0)
     error = models.TextField(blank=True)

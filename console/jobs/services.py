@@ -83,9 +83,29 @@ def bug_report(error: Exception) -> str:
     return f"tailtuner hit a bug of its own ({type(error).__name__}). Please report it, with {settings.LOG_FILE}."
 
 
-def request_stop(job: Job) -> None:
-    job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True)
-    _end(job, State.QUEUED, state=State.STOPPED)
+def request_stop(job: Job, *, pause: bool = False) -> None:
+    job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause and job.can_resume)
+    for idle_state in (State.QUEUED, State.PAUSED):
+        _end(job, idle_state, state=State.STOPPED)
+
+
+def requeue(job: Job, *, inline: bool) -> bool:
+    """Gives a job that has ended another turn. False if it is active."""
+    afresh = {
+        "stop_requested": False,
+        "pause_requested": False,
+        "error": "",
+        "error_is_bad_input": False,
+        "ended_at": None,
+    }
+    owner = {"inline": inline, "worker": this_worker() if inline else "", "heartbeat_at": timezone.now()}
+    with transaction.atomic():
+        if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
+            add_event(job.stream, "phase", {"text": "Resuming"})
+    job.refresh_from_db()
+    if requeued and not inline:
+        _enqueue(job)
+    return requeued
 
 
 def lease_holder(job: Job) -> Job | None:
@@ -145,6 +165,14 @@ def _end_if_vanished(job: Job) -> None:
 def _end(job: Job, from_state: str, **ending: Any) -> bool:
     with transaction.atomic():
         row = job.row().filter(state=from_state, fence=job.fence)
-        if ended := bool(row.update(**ending, sealed_secrets="", ended_at=timezone.now())):
+        if (
+            ending["state"] == State.STOPPED
+            and from_state != State.PAUSED
+            and row.filter(pause_requested=True).exists()
+        ):
+            ending["state"] = State.PAUSED
+        if ending["state"] == State.COMPLETED or not job.can_resume:
+            ending["sealed_secrets"] = ""
+        if ended := bool(row.update(**ending, ended_at=timezone.now())):
             add_event(job.stream, "end", {"state": ending["state"]})
     return ended

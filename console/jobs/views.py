@@ -13,7 +13,7 @@ def stop(request: HttpRequest, stream: str) -> HttpResponse:
     job = services.find_job(stream)
     if job is None:
         raise Http404
-    services.request_stop(job)
+    services.request_stop(job, pause="pause" in request.POST)
     return redirect(job)
 
 

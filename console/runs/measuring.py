@@ -9,6 +9,7 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.load.generator import Progress
+from benchmarks.records import Records
 from benchmarks.reports.timeline import Point, Timeline
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
@@ -46,6 +47,7 @@ def measure_run(
     endpoint: Endpoint,
     should_stop: Callable[[], bool],
     on_point: Callable[[Point], None],
+    is_lost: Callable[[Records], bool] = lambda ended: False,
 ) -> None:
     """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised."""
     try:
@@ -53,9 +55,11 @@ def measure_run(
     except CannotMeasure as error:
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
-    timeline = Timeline(run.slo)
+    timeline, lost = Timeline(run.slo), False
 
     def on_progress(progress: Progress) -> None:
+        nonlocal lost
+        lost = is_lost(progress.records)
         with claim.writing():
             store_records(run, progress.records)
             on_point(timeline.add(progress.records, time_s=progress.elapsed_s, in_flight=progress.in_flight))
@@ -65,14 +69,15 @@ def measure_run(
         server=server,
         workload=with_data(run.workload),
         load=run.load,
+        meter=run.spec.meter,
         on_progress=on_progress,
-        should_stop=lambda: should_stop() or launcher.death() is not None,
+        should_stop=lambda: lost or should_stop() or launcher.death() is not None,
     )
     claim.save(run, **report_fields(run, conditions))
     had_errors = not run.report or run.report["requests"]["failed"] > run.report["requests"]["unfinished"]
     if failure := (_death(run, launcher) if had_errors else None) or failure:
         raise failure
-    if conditions.stopped_at_s is not None:
+    if conditions.stopped_at_s is not None and not lost:
         raise launcher.death() or Stopped
     _require_evidence(run)
 

@@ -55,6 +55,8 @@ class Run(LoadJob):
     study = models.ForeignKey("studies.Study", null=True, blank=True, on_delete=models.CASCADE, related_name="trials")
     number = models.PositiveIntegerField(null=True, blank=True)
     why = models.TextField(blank=True)
+    role = models.CharField(max_length=16, blank=True)
+    counts = models.BooleanField(default=False)  # The search was told of it; not so for one that was interrupted.
     restarted = models.BooleanField(default=False)
     start_s = models.FloatField(default=0)
     took_s = models.FloatField(null=True, blank=True)

@@ -35,6 +35,7 @@ def chart_settings(slo: Slo) -> dict[str, Any]:
     metrics = dict.fromkeys(objective.metric for objective in slo) or ("e2e", "ttft")
     return {
         "has_slo": bool(slo),
+        "objectives": [{"label": each.label, "ms": each.limit_s * 1000} for each in slo],
         "metrics": [
             {
                 "metric": metric,

@@ -6,63 +6,86 @@ from typing import Any
 import msgspec
 from django.utils import timezone
 
-from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import CannotMeasure, Stopped
-from benchmarks.launchers.base import Launcher
+from benchmarks.errors import BadInput, CannotMeasure, Stopped
 from benchmarks.reports.timeline import Point
 from console.jobs.claims import Claim, ClaimLost
-from console.jobs.models import State
+from console.jobs.models import Event, State
 from console.jobs.services import ending_for
-from console.runs.measuring import measure_run
 from console.runs.models import Run
 from console.studies.models import Study
 from console.studies.presenting import trial_line
+from console.studies.trial_server import TrialServer
 from console.targets.launching import launcher_for
+from tuner.findings import find
 from tuner.searches import new_search
-from tuner.searches.base import Outcome, Proposal
+from tuner.trials import Outcome, Proposal
 
 _MAX_FAILURES_IN_A_ROW = 3  # On an attached target, where no restart can mend anything.
 
 
 def conduct(study: Study, claim: Claim) -> None:
     with launcher_for(study.spec, study.secrets) as launcher:
-        _Conductor(study, claim, launcher).run()
+        _Conductor(study, claim, TrialServer(launcher, claim)).run()
 
 
 class _Conductor:
-    def __init__(self, study: Study, claim: Claim, launcher: Launcher) -> None:
-        self._study, self._claim, self._launcher = study, claim, launcher
+    def __init__(self, study: Study, claim: Claim, server: TrialServer) -> None:
+        self._study, self._claim, self._server = study, claim, server
         self._plan = study.plan
         self._search = new_search(self._plan)
         self._runs: list[Run] = []
-        self._endpoint: Endpoint | None = None
-        self._began_at = time.monotonic()
+        self._replay()
+        self._told_at = time.monotonic()
+        # A resumed study's chart goes on from where it was, though an interrupted trial costs no budget.
+        last = Event.objects.filter(stream=study.stream, kind__in=("tick", "trial")).order_by("sequence").last()
+        self._chart_origin = self._told_at - (last.data["time_s"] if last else 0.0)
 
     def run(self) -> None:
+        if not self._runs:
+            self._server.check_flags([dimension.name for dimension in self._plan.engine_space], self._should_stop)
         while not self._should_stop() and (proposal := self._search.ask()):
             run = self._begin_trial(proposal)
-            error = self._carry_out(run)
-            if error is not None and not isinstance(error, CannotMeasure | Stopped):
-                raise error
+            error = self._carry_out(run, proposal)
             if isinstance(error, Stopped):
                 break
-            report = None if error else run.report
-            self._search.tell(Outcome(report=report, start_s=run.start_s, took_s=run.took_s or 0.0))
-            self._save_standing()
-            if error and self._is_hopeless(run):
+            if error and (not isinstance(error, CannotMeasure) or self._is_hopeless(run)):
                 raise error
+            self._tell(run)
+            self._save_standing()
+            self._require_energy(run)
         if not self._claim.should_stop():
-            if not self._search.trials:
+            if not self._runs:
                 raise CannotMeasure("The budget ran out before the baseline was measured. Give a larger budget.")
             self._claim.save(self._study, ending=self._search.ending or "The budget is spent.")
 
+    def _replay(self) -> None:
+        """Tells the search the trials that were finished before a pause or a crash, and sets aside any other."""
+        for run in self._study.trials.exclude(number=None).order_by("number").for_listing():
+            if run.counts and (proposal := self._search.ask()) and proposal.knobs == run.knobs:
+                self._tell(run)
+            elif run.counts:
+                raise BadInput(
+                    f"{self._study} was begun by another version of tailtuner. Start a new study, which learns from it."
+                )
+            else:
+                self._claim.save(run, number=None)
+
+    def _tell(self, run: Run) -> None:
+        report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
+        self._search.tell(Outcome(report=report, start_s=run.start_s, took_s=run.took_s or 0.0))
+        self._runs.append(run)
+
     @property
-    def _elapsed_s(self) -> float:
-        return time.monotonic() - self._began_at
+    def _left_s(self) -> float:
+        return self._search.left_s - (time.monotonic() - self._told_at)
 
     def _should_stop(self) -> bool:
-        return self._claim.should_stop() or self._elapsed_s > self._plan.budget_s
+        return self._claim.should_stop() or self._left_s < 0
+
+    def _clock(self) -> dict[str, float]:
+        left = {} if self._study.is_sweep else {"left_s": round(max(self._left_s, 0))}
+        return {"time_s": round(time.monotonic() - self._chart_origin, 2)} | left
 
     def _begin_trial(self, proposal: Proposal) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
@@ -77,64 +100,60 @@ class _Conductor:
                 load_snapshot=msgspec.to_builtins(proposal.load),
                 knobs=proposal.knobs,
                 why=proposal.why,
-                restarted=proposal.restart,
+                role=proposal.role,
+                restarted=proposal.restart or (self._plan.restarts_engine and not self._server.is_up),
             )
             changes = {name: value for name, value in run.knobs.items() if before.get(name) != value}
-            mark = {"number": run.number, "time_s": self._elapsed_s, "why": run.why, "restart": run.restarted}
-            self._claim.emit("trial", mark | {"change": format_knobs(changes), "knobs": format_knobs(run.knobs)})
-        self._runs.append(run)
+            mark = {"number": run.number, "why": run.why, "restart": run.restarted, "knobs": format_knobs(run.knobs)}
+            self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
-    def _carry_out(self, run: Run) -> Exception | None:
-        began_s = sum(trial.outcome.took_s for trial in self._search.trials)
+    def _carry_out(self, run: Run, proposal: Proposal) -> Exception | None:
+        def on_point(point: Point) -> None:
+            self._claim.emit("tick", point | self._clock() | {"trial": run.number})
+
         failure = None
         try:
-            self._measure(run)
+            self._server.measure(run, proposal.loss_rule, should_stop=self._should_stop, on_point=on_point)
         except ClaimLost:
             raise
         except Exception as error:
             failure = error
         ending: dict[str, Any] = ending_for(failure) if failure else {"state": State.COMPLETED}
-        self._claim.save(run, **ending, took_s=self._elapsed_s - began_s, ended_at=timezone.now())
+        counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run))
+        took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()
+        self._claim.save(run, **ending, counts=counts, took_s=took_s, ended_at=timezone.now())
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
 
-    def _measure(self, run: Run) -> None:
-        if run.restarted or self._endpoint is None:
-            self._claim.phase(f"Trial {run.number}: {'starting the server' if run.restarted else 'connecting'}")
-            before_s = self._elapsed_s
-            try:
-                self._endpoint = self._launcher.start(run.knobs, self._should_stop)
-            finally:
-                self._claim.save(run, start_s=self._elapsed_s - before_s)
-        self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
-
-        def on_point(point: Point) -> None:
-            self._claim.emit("tick", point | {"trial": run.number, "time_s": round(self._elapsed_s, 2)})
-
-        measure_run(
-            run,
-            self._claim,
-            launcher=self._launcher,
-            endpoint=self._endpoint,
-            should_stop=self._should_stop,
-            on_point=on_point,
-        )
-
-    def _is_hopeless(self, run: Run) -> bool:
+    def _is_hopeless(self, failed: Run) -> bool:
         """A baseline that never served a request is a mistake in the setup, which every other trial would share."""
-        if run.number == 1:
-            return not (run.report and run.report["requests"]["ok"])
-        recent = self._search.trials[-_MAX_FAILURES_IN_A_ROW:]
-        return not self._plan.restarts_engine and sum(trial.failed for trial in recent) == _MAX_FAILURES_IN_A_ROW
+        if failed.number == 1:
+            return not (failed.report and failed.report["requests"]["ok"])
+        earlier = self._search.trials[1 - _MAX_FAILURES_IN_A_ROW :]
+        return not self._plan.restarts_engine and sum(trial.failed for trial in earlier) == _MAX_FAILURES_IN_A_ROW - 1
+
+    def _require_energy(self, run: Run) -> None:
+        if self._plan.goal == "energy" and run.number == 1 and run.report and not run.report["energy"]:
+            causes = " ".join(each["message"] for each in run.report["warnings"] if each["code"].startswith("energy"))
+            raise CannotMeasure(f"The baseline gave no energy figure to tune for. {causes or 'Give a power URL.'}")
 
     def _save_standing(self) -> None:
-        baseline, best = self._search.baseline(), self._search.best()
+        study, search = self._study, self._search
+        findings = find(
+            search,
+            real_text=study.workload.has_real_text,
+            output_changing={knob.name for knob in study.spec.engine.knobs if knob.changes_output},
+            price_per_hour=study.spec.price_per_hour,
+        )
+        baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
         self._claim.save(
-            self._study,
-            baseline=baseline and self._runs[baseline.number - 1],
-            best=best and self._runs[best.number - 1],
-            verdict=self._search.verdict() or "",
+            study,
+            baseline=baseline,
+            best=best,
+            findings=findings,
+            verdict=search.verdict() or "",
             simulated=any(run.simulated for run in self._runs),
         )
-        self._claim.emit("standing", {})
+        figure = best and search.goal.figure(best.report, study.spec.price_per_hour or 1.0)
+        self._claim.emit("standing", self._clock() | {"best": figure and figure[0], "trial": findings["best"]})

@@ -3,89 +3,121 @@ from typing import Any
 from django import forms
 
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
+from benchmarks.workloads.spec import DEFAULT_DURATION_S
 from console.runs.forms import LoadJobForm
 from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
 from console.ui.forms import DurationField, blaming
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
-from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
-from tuner.searches.hill_climb import PAPER_SPACE, PAPER_STEPS, PAPER_WARMUP_S
+from tuner.planning import USUAL_SPACE, StudyRequest, usual_warmup_s
+from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES
+from tuner.searches.paper import PAPER_SPACE, PAPER_STEPS
 from tuner.space import Space, parse_dimension
 
-_KNOB_NAMES = [*LOAD_KNOBS, *(knob.name for knob in VLLM.knobs)]
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
+_GOALS = {
+    "goodput": "Most goodput",
+    "cost": "Lowest cost per million tokens",
+    "energy": "Least energy per request",
+    "latency": "Lowest p99 at a given load",
+}
 
 
 class StudyForm(LoadJobForm):
     sections = (
         ("", ["target", "workload", "slo"]),
-        ("Search", ["strategy", "budget", "rounds", "duration_s", "warmup_s"]),
+        ("Search", ["goal", "strategy", "budget", "duration_s", "warmup_s", "rounds"]),
     )
+    shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
 
+    goal = forms.ChoiceField(choices=list(_GOALS.items()), required=False)
     strategy = forms.ChoiceField(choices=[(name, name) for name in STRATEGIES], initial=DEFAULT_STRATEGY)
     budget = DurationField(initial=f"{DEFAULT_BUDGET_S / 60:g}m", help_text="For the whole study, restarts included.")
-    rounds = forms.IntegerField(initial=ClimbSettings().rounds, help_text="The most moves that the climb makes.")
+    duration_s = DurationField(
+        label="Duration of a trial", required=False, help_text="Blank: auto chooses; the others take 30 s."
+    )
+    warmup_s = DurationField(
+        label="Warm-up", required=False, help_text="Blank: auto chooses; hill-climb takes 10 s, and the others 5 s."
+    )
+    rounds = forms.IntegerField(
+        initial=ClimbSettings().rounds, required=False, help_text="The most moves that the climb makes."
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["duration_s"].label = "Duration of a trial"
-        self.fields["warmup_s"].initial = f"{PAPER_WARMUP_S:g}s"
-        ranges = {dimension.name: dimension.values_text for dimension in PAPER_SPACE}
-        for name in _KNOB_NAMES:
+        self._specs = {target.pk: target.spec for target in Target.objects.all()}
+        self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
+        ranges = _ranges(USUAL_SPACE)
+        for name in self._knobs:
             initials = {"values": ranges.get(name), "step": PAPER_STEPS.get(name)}
             for column, heading in _COLUMNS.items():
                 field = forms.FloatField if column == "step" else forms.CharField
-                self.fields[f"{name}_{column}"] = field(required=False, initial=initials.get(column))
-                self.fields[f"{name}_{column}"].widget.attrs["aria-label"] = f"{name}: {heading}"
+                self.fields[f"knob_{name}_{column}"] = field(required=False, initial=initials.get(column))
+                self.fields[f"knob_{name}_{column}"].widget.attrs["aria-label"] = f"{name}: {heading}"
 
     def knob_rows(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "restarts": name not in LOAD_KNOBS, "cells": [self[f"{name}_{each}"] for each in _COLUMNS]}
-            for name in _KNOB_NAMES
+            {"knob": knob, "cells": [self[f"knob_{name}_{each}"] for each in _COLUMNS]}
+            for name, knob in self._knobs.items()
         ]
 
-    def knobs_by_target(self) -> dict[int, dict[str, str] | None]:
-        """For the page's hints: what each managed target's command sets."""
-        own = {target.pk: target.spec.own_knobs for target in Target.objects.all()}
-        return {
-            pk: None if knobs is None else {name: format_value(each) for name, each in knobs.items()}
-            for pk, knobs in own.items()
-        }
+    def page_data(self) -> dict[str, Any]:
+        """For the page's script: each target's knobs with their present values, and the strategies' own ranges."""
+        targets = {}
+        for pk, spec in self._specs.items():
+            own, engine_knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command else ()
+            targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | {
+                knob.name: format_value(own.get(knob.name)) for knob in engine_knobs
+            }
+        return {"targets": targets, "climb_ranges": _ranges(PAPER_SPACE), "usual_ranges": _ranges(USUAL_SPACE)}
 
     def start(self, created_by: str) -> Study:
         data = self.cleaned_data
         space, start, steps = self._read_knobs(data["target"])
         if not space:
             raise BadInput("There is nothing to tune. Give at least one knob some values to try.")
-        return services.start_study(
-            target=data["target"],
-            slo=self.chosen_slo(),
-            workload=data["workload"].workload,
-            load=self.load_with(),
+        request = StudyRequest(
             space=space,
             start=start,
             strategy=data["strategy"],
+            goal=data["goal"] or "goodput",
             budget_s=data["budget"],
-            climb=ClimbSettings(steps=steps, rounds=data["rounds"]),
-            created_by=created_by,
+            climb=ClimbSettings(
+                steps=steps, rounds=ClimbSettings().rounds if data["rounds"] is None else data["rounds"]
+            ),
+            length_is_free=data["duration_s"] is None,
+        )
+        workload = data["workload"].workload
+        plays_trace = workload.is_trace and not request.has_load_knob
+        load = self.load_with(
+            duration_s=DEFAULT_DURATION_S if data["duration_s"] is None and not plays_trace else data["duration_s"],
+            warmup_s=(0.0 if plays_trace else usual_warmup_s(request.strategy))
+            if data["warmup_s"] is None
+            else data["warmup_s"],
+        )
+        return services.start_study(
+            request, target=data["target"], slo=self.chosen_slo(), workload=workload, load=load, created_by=created_by
         )
 
     def _read_knobs(self, target: Target) -> tuple[Space, Knobs, dict[str, float]]:
-        data, space, start, steps = self.cleaned_data, [], {}, {}
-        for name in _KNOB_NAMES:
-            knob = target.spec.engine.knob(name)
-            if text := data[f"{name}_values"]:
-                with blaming(f"{name}_values"):
-                    space.append(parse_dimension(knob, text))
-                if data[f"{name}_step"] is not None:
-                    steps[name] = data[f"{name}_step"]
-            if text := data[f"{name}_start"]:
-                with blaming(f"{name}_start"):
-                    start[name] = knob.parse(text)
+        data, engine, space, start, steps = self.cleaned_data, target.spec.engine, [], {}, {}
+        for name in self._knobs:
+            values, first, step = (f"knob_{name}_{column}" for column in _COLUMNS)
+            if data[values]:
+                with blaming(values):
+                    space.append(parse_dimension(engine.knob(name), data[values]))
+                if data[step] is not None:
+                    steps[name] = data[step]
+            if data[first]:
+                with blaming(first):
+                    start[name] = engine.knob(name).parse(data[first])
         return tuple(space), start, steps
+
+
+def _ranges(space: Space) -> dict[str, str]:
+    return {dimension.name: dimension.values_text for dimension in space}
 
 
 class SweepForm(LoadJobForm):

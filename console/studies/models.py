@@ -22,11 +22,13 @@ class StudyQuerySet(models.QuerySet["Study"]):
 
 class Study(LoadJob):
     kind = "study"
+    can_resume = True
 
     plan_snapshot = models.JSONField()
     baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     best = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     verdict = models.CharField(max_length=16, blank=True)
+    findings = models.JSONField(null=True, blank=True)  # From tuner.findings.
     ending = models.TextField(blank=True)  # Why the search proposed nothing more.
 
     objects = StudyQuerySet.as_manager()
@@ -44,6 +46,10 @@ class Study(LoadJob):
     @property
     def plan(self) -> StudyPlan:
         return msgspec.convert(self.plan_snapshot, StudyPlan)
+
+    def trial_named(self, finding: str) -> Run | None:
+        number = (self.findings or {}).get(finding)
+        return self.trials.filter(number=number).for_listing().first() if number else None
 
     def perform(self, claim: "Claim") -> None:
         from console.studies.conducting import conduct

@@ -1,7 +1,8 @@
-"""A study as pages, the terminal and scripts see it."""
+"""A study in words and as JSON, for pages, the terminal and scripts."""
 
 from typing import Any
 
+from benchmarks.engines.deployment import deployment_forms
 from benchmarks.engines.knobs import format_knobs, format_value
 from benchmarks.reports.wording import VERDICT_MARKS, deciding_objective, describe_objective, format_rate, headline
 from benchmarks.units import format_ms, format_share
@@ -9,6 +10,18 @@ from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.presenting import report_json
 from console.studies.models import Study
+from tuner.goals import GOALS, Goal
+
+_FINDINGS_IN_JSON = (
+    "goal",
+    "confirmed",
+    "gain",
+    "gain_from_load",
+    "gain_from_engine",
+    "drift",
+    "warnings",
+    "safe_to_automate",
+)
 
 
 def trial_line(run: Run) -> str:
@@ -21,26 +34,63 @@ def study_headline(study: Study) -> str:
         return ""
     mark, simulated = VERDICT_MARKS[study.verdict], " (simulated)" if study.simulated else ""
     if study.best is None or not study.best.report:
-        return f"{mark} No setting that was tried was within the SLO{simulated}"
-    report = study.best.report
-    figures = f"goodput {format_rate(report['goodput_rps'])}, {describe_objective(deciding_objective(report))}"
-    if study.best == study.baseline:
+        nearest = study.trial_named("nearest")
+        if not nearest or not nearest.report:
+            return f"{mark} Nothing that was tried meets this SLO{simulated}"
+        near = f"{format_knobs(nearest.knobs)}: {describe_objective(deciding_objective(nearest.report))}"
+        return f"{mark} Nothing that was tried meets this SLO{simulated}; the nearest is {near}"
+    report, goal = study.best.report, GOALS[study.plan.goal]
+    figure = goal.figure(report, study.spec.price_per_hour or 1.0)
+    achieved = goal.format(figure[0]) if figure else "not measured"
+    figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
+    if study.baseline and study.best.knobs == study.baseline.knobs:
         return f"{mark} Nothing beat your settings{simulated}: {figures}"
-    before = format_rate(study.baseline.report["goodput_rps"] if study.baseline and study.baseline.report else None)
     standing = "meets the SLO" if study.verdict == "met" else "is within the SLO as measured"
-    return f"{mark} The best setting {standing}{simulated}: {figures}; the baseline's goodput was {before}"
+    return f"{mark} The best setting {standing}{simulated}: {figures}"
 
 
-def comparison_rows(study: Study) -> list[tuple[str, str, str]]:
-    """Each row has a label, the baseline's value and the best trial's."""
-    sides = [study.baseline, study.best]
-    names = dict.fromkeys(name for run in sides if run for name in run.knobs)
-    baseline, best = (_comparison_column(run, list(names)) for run in sides)
-    return [(label, baseline.get(label, "no data"), best.get(label, "no data")) for label in baseline | best]
+def gain_sentences(study: Study) -> list[str]:
+    findings, goal = study.findings or {}, GOALS[study.plan.goal]
+    parts = {"gain": "Against the baseline"}
+    if findings.get("gain_from_load") and findings.get("gain_from_engine"):
+        parts |= {"gain_from_load": "From the load alone", "gain_from_engine": "From the engine's knobs"}
+    sentences = [
+        f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
+    ]
+    if findings.get("gain") and study.best and findings["baseline_at_best_load"] == findings["best"]:
+        sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
+    return sentences
+
+
+def admission_advice(run: Run) -> str:
+    if concurrency := run.knobs.get("concurrency"):
+        return (
+            f"Admit at most {concurrency} requests in flight. This goodput holds only behind that limit; "
+            "it does not say what rate of open traffic the server can take."
+        )
+    return f"Admit at most {format_rate(run.knobs['rate'])}." if "rate" in run.knobs else ""
+
+
+def comparison(study: Study) -> dict[str, Any]:
+    """The trials to show side by side, and a row of their values for each figure."""
+    own_best = study.trial_named("baseline_at_best_load")
+    sides = {
+        "Baseline": study.baseline,
+        "At its best load": own_best if own_best not in (study.baseline, study.best) else None,
+        "Best": study.best,
+    }
+    runs = {label: run for label, run in sides.items() if run and run.report}
+    names = list(dict.fromkeys(name for run in runs.values() for name in run.knobs))
+    columns = [_column(study, run, names) for run in runs.values()]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    return {"runs": runs, "rows": [(label, [column.get(label, "no data") for column in columns]) for label in labels]}
 
 
 def study_json(study: Study) -> dict[str, Any]:
-    trials = list(study.trials.order_by("number").for_listing())
+    trials = list(study.trials.order_by("pk").for_listing())
+    findings, best = study.findings or {}, study.best
+    described = {trial.pk: _trial_json(trial, findings) for trial in trials}
+    named = {name: study.trial_named(name) for name in ("baseline", "baseline_at_best_load", "nearest")}
     return {
         "study": study.pk,
         "state": study.state,
@@ -48,17 +98,37 @@ def study_json(study: Study) -> dict[str, Any]:
         "strategy": study.plan.strategy,
         "verdict": study.verdict or None,
         "restarts": sum(trial.restarted for trial in trials),
+        "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts),
         "ending": study.ending,
-        "trials": [_trial_json(trial) for trial in trials],
-        "baseline": study.baseline and _trial_json(study.baseline),
-        "best": study.best and _trial_json(study.best) | {"command": study.best.command or None},
+        "trials": [described[trial.pk] for trial in trials if trial.counts],
+        **{name: run and described[run.pk] for name, run in named.items()},
+        "best": best and described[best.pk] | {"command": best.command or None, "deployment": deployment_of(best)},
+        **{name: findings.get(name) for name in _FINDINGS_IN_JSON},
     }
 
 
-def _comparison_column(run: Run | None, knob_names: list[str]) -> dict[str, str]:
-    if run is None or not run.report:
-        return {}
-    report = run.report
+def deployment_of(run: Run) -> dict[str, str]:
+    return deployment_forms(run.spec.command_with(run.knobs)) if run.spec.command else {}
+
+
+def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:
+    def signed(amount: float | None) -> str:
+        return "unbounded" if amount is None else ("−" if amount < 0 else "+") + goal.format(abs(amount))
+
+    low, high = gain["interval"]
+    noise = "" if gain["exceeds_noise"] else ", which is within the noise"
+    return (
+        f"{goal.format(gain['before'])} → {goal.format(gain['after'])}, a change of {signed(gain['change'])} "
+        f"(95% interval {signed(low)} to {signed(high)}){noise}."
+    )
+
+
+def _column(study: Study, run: Run, knob_names: list[str]) -> dict[str, str]:
+    report, price_per_hour = run.report or {}, study.spec.price_per_hour
+    extras = {}
+    for goal, known in ((GOALS["cost"], price_per_hour), (GOALS["energy"], report["energy"])):
+        if known and (figure := goal.figure(report, price_per_hour or 1.0)):
+            extras[goal.label.capitalize()] = goal.format(figure[0])
     return {
         **{name: format_value(run.knobs.get(name)) for name in knob_names},
         "Verdict": f"{VERDICT_MARKS[report['verdict']]} {report['verdict']}",
@@ -69,18 +139,24 @@ def _comparison_column(run: Run | None, knob_names: list[str]) -> dict[str, str]
             for each in report["objectives"]
         },
         "Attainment": format_share(report["attainment"]),
+        **extras,
         "Requests": f"{report['requests']['sent']:,}",
     }
 
 
-def _trial_json(run: Run) -> dict[str, Any]:
+def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
+    report = report_json(run)
+    if report and run.number == findings.get("best"):  # Whoever reads only the winner must see the study's caveats.
+        report["warnings"] = [*report["warnings"], *findings["warnings"]]
     return {
         "number": run.number,
         "run": run.pk,
         "state": run.state,
+        "role": run.role,
         "knobs": run.knobs,
         "why": run.why,
+        "outcome": findings.get("outcomes", {}).get(str(run.number)),
         "restarted": run.restarted,
         "error": run.error or None,
-        "report": report_json(run),
+        "report": report,
     }

@@ -1,47 +1,43 @@
-"""Starting studies and sweeps."""
+"""Starting and resuming studies and sweeps."""
 
 import msgspec
 
-from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
-from console.jobs.services import submit
+from console.jobs.models import State
+from console.jobs.services import end_vanished, requeue, submit
 from console.runs.services import load_job_fields
+from console.studies.lessons import lessons_for
 from console.studies.models import Study
 from console.targets.models import Target
 from console.workloads.files import with_data
-from tuner.plan import ClimbSettings, StudyPlan
-from tuner.planning import plan_study, plan_sweep
-from tuner.space import Dimension, Space
+from tuner.plan import StudyPlan
+from tuner.planning import StudyRequest, plan_study, plan_sweep
+from tuner.space import Dimension
 
 
 def start_study(
+    request: StudyRequest,
     *,
     target: Target,
     slo: Slo,
     workload: Workload,
     load: Load,
-    space: Space,
-    start: Knobs,
-    strategy: str,
-    budget_s: float,
-    climb: ClimbSettings,
     created_by: str,
     inline: bool = False,
 ) -> Study:
-    fields = load_job_fields(target, slo, workload)
+    spec = target.spec
+    if request.goal == "cost" and not spec.price_per_hour:
+        raise BadInput("Tuning for cost needs the target's price per hour. Give one (--price-per-hour).", field="goal")
+    if request.goal == "energy" and not (spec.power_url or spec.is_emulator):
+        raise BadInput("Tuning for energy needs a meter. Give a dcgm-exporter's URL (--power-url).", field="goal")
+    study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
+    lessons = lessons_for(study, request.goal)
     plan = plan_study(
-        slo=slo,
-        workload=with_data(workload),
-        load=load,
-        space=space,
-        start=start,
-        own_knobs=target.spec.own_knobs,
-        strategy=strategy,
-        budget_s=budget_s,
-        climb=climb,
+        request, slo=slo, workload=with_data(workload), load=load, own_knobs=spec.own_knobs, lessons=lessons
     )
-    return _submitted(Study(**fields, created_by=created_by, inline=inline), plan)
+    return _submitted(study, plan)
 
 
 def start_sweep(
@@ -55,9 +51,20 @@ def start_sweep(
     created_by: str,
     inline: bool = False,
 ) -> Study:
-    fields = load_job_fields(target, slo, workload)
+    study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
     plan = plan_sweep(slo=slo, workload=workload, load=load, loads=loads, points=points, managed=bool(target.command))
-    return _submitted(Study(**fields, created_by=created_by, inline=inline), plan)
+    return _submitted(study, plan)
+
+
+def resume_study(number: int, *, inline: bool = False) -> Study:
+    """It goes on from its last finished trial, with what is left of its budget."""
+    end_vanished()
+    study = Study.objects.filter(pk=number).first()
+    if study is None:
+        raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
+    if study.state != State.COMPLETED and not requeue(study, inline=inline):
+        raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
+    return study
 
 
 def _submitted(study: Study, plan: StudyPlan) -> Study:

@@ -13,7 +13,7 @@ from tuner.searches.sweep import find_knee
 
 def sweep_result(study: Study) -> dict[str, Any]:
     knob = study.plan.space[0].name
-    trials = list(study.trials.filter(state=State.COMPLETED).order_by("number").for_listing())
+    trials = list(study.trials.filter(state=State.COMPLETED, counts=True).order_by("number").for_listing())
     points = [_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
     knee = find_knee([trial.report for trial in trials])
     simulated = " (simulated)" if study.simulated else ""

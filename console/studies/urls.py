@@ -8,5 +8,6 @@ urlpatterns = [
     path("new-sweep/", views.new_sweep, name="sweep-new"),
     path("demo/", views.demo, name="demo"),
     path("<int:pk>/", views.detail, name="study"),
+    path("<int:pk>/resume/", views.resume, name="study-resume"),
     path("<int:pk>/trials/", views.trials, name="study-trials"),
 ]

@@ -1,16 +1,20 @@
 from typing import Any
 
+from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
+from benchmarks.errors import BadInput
 from console.jobs.events import events_after
 from console.jobs.views import job_context
 from console.runs.presenting import chart_settings
+from console.studies.charting import study_charts
 from console.studies.demo import start_demo
 from console.studies.forms import StudyForm, SweepForm
 from console.studies.models import Study
-from console.studies.presenting import comparison_rows, study_headline
+from console.studies.presenting import admission_advice, comparison, deployment_of, gain_sentences, study_headline
+from console.studies.services import resume_study
 from console.studies.sweeps import sweep_result
 from console.ui.pages import page_of, start_page
 
@@ -32,6 +36,16 @@ def demo(request: HttpRequest) -> HttpResponse:
     return redirect(start_demo(created_by=request.user.get_username()))
 
 
+@require_POST
+def resume(request: HttpRequest, pk: int) -> HttpResponse:
+    study = get_object_or_404(Study, pk=pk)
+    try:
+        resume_study(pk)
+    except BadInput as error:
+        messages.error(request, str(error))
+    return redirect(study)
+
+
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     study = get_object_or_404(Study, pk=pk)
     charts = chart_settings(study.slo) | {"events": [] if study.is_active else events_after(study.stream, 0)}
@@ -39,7 +53,14 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         sweep = sweep_result(study)
         shown = {"charts": charts | {"sweep": sweep}, "headline": sweep["summary"]}
         return render(request, "studies/sweep.html", job_context(study) | _trials_context(study) | shown)
-    context = {"charts": charts, "headline": study_headline(study), "comparison": comparison_rows(study)}
+    context = {
+        "charts": charts | study_charts(study),
+        "headline": study_headline(study),
+        "gains": gain_sentences(study),
+        "comparison": comparison(study),
+        "deployment": study.best and deployment_of(study.best),
+        "admission": study.best and admission_advice(study.best),
+    }
     return render(request, "studies/detail.html", job_context(study) | _trials_context(study) | context)
 
 
@@ -49,10 +70,10 @@ def trials(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def _trials_context(study: Study) -> dict[str, Any]:
-    plan = study.plan
+    plan, outcomes = study.plan, {} if study.is_sweep else (study.findings or {}).get("outcomes", {})
     return {
         "study": study,
         "plan": plan,
         "knob_names": list(dict.fromkeys([*plan.start, *(dimension.name for dimension in plan.space)])),
-        "trials": study.trials.order_by("number").for_listing(),
+        "trials": [(trial, outcomes.get(str(trial.number), "")) for trial in study.trials.order_by("pk").for_listing()],
     }

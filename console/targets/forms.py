@@ -12,13 +12,13 @@ class TargetForm(SectionedForm, forms.ModelForm):
     sections = (
         ("", ["name", "access"]),
         ("Server", ["address", "launch", "settings", "api_key", "forget_secrets", "model"]),
-        ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
+        ("Hardware", ["gpu_model", "gpu_count", "price_per_hour", "power_url", "power_gpus"]),
     )
-    advanced = ["headers", "ca_pem", "start_timeout_s", "gpu_set"]
-    field_aliases = {"url": "address", "command": "launch"}
+    advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "gpu_set"]
+    field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
     shown_when = {
         "access=attached": ["address", "headers", "ca_pem"],
-        "access=managed": ["launch", "settings", "start_timeout_s"],
+        "access=managed": ["launch", "settings", "declarations", "start_timeout_s"],
     }
 
     access = forms.ChoiceField(
@@ -46,6 +46,13 @@ class TargetForm(SectionedForm, forms.ModelForm):
         widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
         help_text="Stored encrypted and never shown. Blank keeps the stored key, unless the URL changes.",
     )
+    declarations = forms.CharField(
+        label="Declared knobs",
+        required=False,
+        widget=text_area(2),
+        help_text="More things to tune, one a line: block_size=--block-size, backend=env:VLLM_ATTENTION_BACKEND, or "
+        "eager=--enforce-eager switch. Add changes-output to one that can change what the model says. Admins only.",
+    )
     forget_secrets = forms.BooleanField(label="Remove the stored key and headers", required=False)
     headers = forms.CharField(
         label="Extra headers",
@@ -56,11 +63,24 @@ class TargetForm(SectionedForm, forms.ModelForm):
 
     class Meta:
         model = Target
-        fields = ["name", "model", "gpu_model", "gpu_count", "price_per_hour", "ca_pem", "start_timeout_s", "gpu_set"]
+        fields = [
+            "name",
+            "model",
+            "gpu_model",
+            "gpu_count",
+            "price_per_hour",
+            "power_url",
+            "power_gpus",
+            "ca_pem",
+            "start_timeout_s",
+            "gpu_set",
+        ]
         widgets = {"ca_pem": text_area(3)}
         help_texts = {
             "model": "Blank takes the first model that the server lists.",
             "price_per_hour": "For all of its GPUs together, in your currency.",
+            "power_url": "A dcgm-exporter, such as http://gpu-host:9400. Without one, energy is not measured.",
+            "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
             "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
         }
@@ -72,6 +92,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
             **self.initial,
             "access": "managed" if target.command else "attached",
             "address": target.url,
+            "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
             "settings": " ".join(f"{name}={format_value(value)}" for name, value in target.knobs.items()),
         }
@@ -97,5 +118,6 @@ class TargetForm(SectionedForm, forms.ModelForm):
                 api_key=data["api_key"] or ("" if forget else None),
                 headers=data["headers"].splitlines() or ([] if forget else None),
                 settings=data["settings"].replace(",", " ").split() if managed else [],
+                declarations=data["declarations"].splitlines() if managed else [],
                 may_set_command=self._is_admin,
             )

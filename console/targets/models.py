@@ -20,6 +20,9 @@ class Target(models.Model):
     engine = models.CharField(max_length=20, default="vllm")
     model = models.CharField(max_length=300, blank=True)
     knobs = models.JSONField(default=dict, blank=True)
+    declared_knobs = models.JSONField(default=list, blank=True)
+    power_url = models.CharField("Power meter URL", max_length=500, blank=True)
+    power_gpus = models.CharField("Its GPUs on the meter", max_length=500, blank=True)
     sealed_secrets = models.TextField(blank=True)
     ca_pem = models.TextField("CA certificate", blank=True)
     start_timeout_s = models.PositiveIntegerField(
@@ -43,6 +46,7 @@ class Target(models.Model):
     def spec(self) -> TargetSpec:
         renamed: dict[str, Any] = {
             "engine_name": self.engine,
+            "declared_knobs": tuple(self.declared_knobs),
             "command": msgspec.convert(self.command, Command | None),
         }
         same = {name: getattr(self, name) for name in TargetSpec.__struct_fields__ if name not in renamed}

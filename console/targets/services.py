@@ -6,6 +6,7 @@ from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, tru
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
+from benchmarks.power.spec import check_power_url
 from console.jobs.services import submit
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
@@ -19,6 +20,7 @@ def set_access(
     api_key: str | None = None,
     headers: list[str] | None = None,
     settings: list[str] | None = None,
+    declarations: list[str] | None = None,
     may_set_command: bool,
 ) -> None:
     """Checks and fills in how a target is reached, without saving it. None keeps what is stored."""
@@ -27,6 +29,12 @@ def set_access(
     launch, typed_secrets = parse_command(command) if command.strip() else (None, {})
     if not may_set_command and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
+    if declarations is not None:
+        declared = [line.strip() for line in declarations if line.strip()]
+        if not may_set_command and declared != target.declared_knobs:
+            raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
+        target.declared_knobs = declared
+    target.power_url = target.power_url and check_power_url(target.power_url)
     new_url = normalise_url(url) if url.strip() else ""
     kept = _readable_secrets(target) if new_url == target.url else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()

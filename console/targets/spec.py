@@ -9,6 +9,7 @@ from benchmarks.engines import engine_named
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
+from benchmarks.power.spec import MeterSpec
 from benchmarks.server_info import EMULATOR_OWNER
 
 DEFAULT_START_TIMEOUT_S = 900
@@ -21,6 +22,9 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     engine_name: str = "vllm"
     model: str = ""
     knobs: Knobs = {}  # The settings in force, on top of the command.
+    declared_knobs: tuple[str, ...] = ()
+    power_url: str = ""
+    power_gpus: str = ""  # UUIDs or indexes, apart by commas.
     ca_pem: str = ""
     start_timeout_s: float = DEFAULT_START_TIMEOUT_S
     gpu_model: str = ""
@@ -36,7 +40,12 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def engine(self) -> Engine:
-        return engine_named(self.engine_name)
+        return engine_named(self.engine_name).with_declared(self.declared_knobs)
+
+    @property
+    def meter(self) -> MeterSpec | None:
+        gpus = tuple(self.power_gpus.replace(",", " ").split())
+        return MeterSpec(url=self.power_url, gpus=gpus, gpu_count=self.gpu_count) if self.power_url else None
 
     @property
     def is_emulator(self) -> bool:

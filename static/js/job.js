@@ -3,6 +3,7 @@
 import { drawDistributions } from "./distribution.js";
 import { followEvents } from "./live.js";
 import { drawServerMetrics } from "./server_metrics.js";
+import { drawStudy } from "./study.js";
 import { drawSweep } from "./sweep.js";
 import { Timeline } from "./timeline.js";
 
@@ -10,11 +11,13 @@ const byId = (id) => document.getElementById(id);
 const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent);
 const timeline = byId("timeline") && new Timeline(byId("timeline"), settings);
 let latestFetch = 0;
+let countdown;
 
 function chart(events) {
   for (const { kind, data } of events) {
     if (kind === "tick") timeline.addPoint(data);
     if (kind === "trial") timeline.addMark(data);
+    if (kind === "standing") timeline.addStanding(data);
   }
   timeline.draw();
 }
@@ -26,10 +29,26 @@ async function refreshTrials() {
   if (response.ok && !response.redirected && thisFetch === latestFetch) byId("trials").innerHTML = html;
 }
 
+// The budget also runs during a restart, when no event comes.
+function countDownFrom(leftS) {
+  const endsAt = Date.now() + leftS * 1000;
+  const show = () => {
+    const seconds = Math.max(Math.round((endsAt - Date.now()) / 1000), 0);
+    byId("time-left").textContent = `${Math.floor(seconds / 60)} min ${seconds % 60} s left`;
+  };
+  clearInterval(countdown);
+  countdown = setInterval(show, 1000);
+  show();
+}
+
 function onEvents(events) {
   if (events.at(-1).kind === "end") return location.reload();
   const phase = events.findLast((event) => event.kind === "phase");
   if (phase) byId("phase").textContent = phase.data.text;
+  const trial = events.findLast((event) => event.kind === "trial");
+  if (trial) byId("why").textContent = trial.data.why;
+  const clock = events.findLast((event) => "left_s" in event.data);
+  if (clock) countDownFrom(clock.data.left_s);
   if (timeline) chart(events);
   if (events.some((event) => ["trial", "standing"].includes(event.kind))) refreshTrials();
 }
@@ -40,6 +59,7 @@ if (timeline) {
 }
 if (byId("distribution")) drawDistributions(byId("distribution"), settings);
 if (byId("server-charts")) drawServerMetrics(byId("server-charts"), settings.server);
+if (byId("study-charts")) drawStudy(byId("study-charts"), settings);
 if (byId("sweep")) drawSweep(byId("sweep"), settings);
 if (byId("live")) {
   followEvents(byId("live").dataset.stream, { onEvents, onConnection: (open) => (byId("offline").hidden = open) });

@@ -8,6 +8,7 @@ const MOST_LABELS = 30;
 export class Timeline {
   points = [];
   marks = [];
+  standings = [];
 
   constructor(container, settings) {
     this.settings = settings;
@@ -17,10 +18,15 @@ export class Timeline {
     );
     this.rates = addChart(container, { name: "goodput", title: settings.has_slo ? "Goodput" : "Throughput" });
     this.counts = addChart(container, { name: "in-flight", title: "Requests in flight and errors" });
+    this.best = settings.goal && addChart(container, { name: "best", title: `Best ${settings.goal.label} so far`, note: "within the SLO; confirming can lower it", wide: true });
   }
 
   addPoint(point) {
     this.points.push(point);
+  }
+
+  addStanding(standing) {
+    this.standings.push(standing);
   }
 
   // A trial begins: the lines break, because nothing is measured across a change of knobs.
@@ -59,6 +65,13 @@ export class Timeline {
       ],
       layout: this.layout("requests", end),
     }));
+    if (!this.best) return;
+    const steps = [...this.standings, { ...this.standings.at(-1), time_s: end }];
+    draw(this.best, () => {
+      const trace = line("Best so far", steps.map((step) => step.time_s), steps.map((step) => step.best ?? null), 1);
+      trace.line.shape = "hv";
+      return { traces: [trace], layout: { ...this.layout(this.settings.goal.unit, end), showlegend: false } };
+    });
   }
 
   layout(unit, end, labelled = false) {
@@ -66,16 +79,19 @@ export class Timeline {
     const shapes = this.marks.map(({ time_s, restart }) => ({
       type: "line",
       ...upright(time_s, time_s),
-      line: { color: colour("control-line"), width: 1, dash: restart ? "solid" : "dot" },
+      line: { color: colour(restart ? "control-line" : "line"), width: 1, dash: restart ? "solid" : "dot" },
     }));
     const note = (x, text, more = {}) => ({ x, text, y: 1, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { size: 10 }, ...more });
-    const annotations = (labelled ? this.marks : []).map((mark) =>
-      note(mark.time_s, this.marks.length > MOST_LABELS ? mark.number : `${mark.number}: ${asText(mark.change).replaceAll(", ", "<br>")}`, {
-        textangle: this.marks.length > 6 && this.marks.length <= MOST_LABELS ? -90 : 0,
+    // With many trials only restarts are spelled out; every mark tells its story on hover.
+    const crowded = this.marks.length > 8;
+    const annotations = (labelled ? this.marks : []).map((mark) => {
+      const spelled = !crowded || (mark.restart && this.marks.filter((each) => each.restart).length <= MOST_LABELS);
+      return note(mark.time_s, spelled ? `${mark.number}: ${asText(mark.change).replaceAll(", ", "<br>")}` : "•", {
+        textangle: crowded && spelled ? -90 : 0,
         align: "left",
-        hovertext: `${asText(mark.knobs)}<br>${asText(mark.why)}`,
-      }),
-    );
+        hovertext: `Trial ${mark.number}: ${asText(mark.knobs)}<br>${asText(mark.why)}`,
+      });
+    });
     if (this.settings.warmup_s) {
       shapes.push({ type: "rect", ...upright(0, this.settings.warmup_s), fillcolor: colour("sunken"), line: { width: 0 } });
       annotations.push(note(0, "warm-up", { y: 0, yanchor: "bottom" }));

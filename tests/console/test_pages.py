@@ -56,9 +56,11 @@ def test_a_bad_load_keeps_the_form_and_starts_nothing(operator_client, chosen):
 
 
 def test_an_attached_target_is_tuned_over_its_load(operator_client, chosen):
-    form = chosen | {"strategy": "hill-climb", "budget": "1m", "rounds": 1, "concurrency_values": "1,8"}
-    assert "cannot be restarted" in operator_client.post("/studies/new/", form | {"max_num_seqs_values": "1..4"}).text
-    page_url = operator_client.post("/studies/new/", form | {"concurrency_start": 1}).url
+    form = chosen | {"strategy": "hill-climb", "budget": "1m", "rounds": 1, "knob_concurrency_values": "1,8"}
+    assert (
+        "cannot be restarted" in operator_client.post("/studies/new/", form | {"knob_max_num_seqs_values": "1..4"}).text
+    )
+    page_url = operator_client.post("/studies/new/", form | {"knob_concurrency_start": 1}).url
     execute(Study.objects.get())
     study = Study.objects.get()
     assert (study.baseline.knobs, study.best.knobs) == ({"concurrency": 1}, {"concurrency": 8})

@@ -47,6 +47,7 @@ def test_only_an_admin_sets_a_command(admin_client, operator_client):
     edit, unchanged = f"/targets/{target.pk}/edit/", MANAGED | {"launch": str(target.spec.command)}
     assert "Only an admin may set or remove" in operator_client.post(edit, MANAGED | {"launch": "other"}).text
     assert operator_client.post(edit, unchanged | {"gpu_model": "L4"}).status_code == 302
+    assert "may declare knobs" in operator_client.post(edit, unchanged | {"declarations": "x=env:PATH"}).text
     assert operator_client.post(f"/targets/{target.pk}/delete/").status_code == 403
 
 

@@ -1,3 +1,9 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import descendants_once, living, wait_for
 from tests.support.emulators import EMULATOR
 
 QUICK = "--duration 1 --warmup 0.2 --prompt-tokens 8 --output-tokens 16"
@@ -30,3 +36,69 @@ def test_a_command_that_never_starts_ends_the_study_at_once(tailtuner):
     assert (result.returncode, result.stdout) == (1, "")
     assert "unrecognized arguments: --typo" in result.stderr
     assert len(tailtuner.json("runs")["runs"]) == 1
+
+
+@pytest.mark.parametrize("fault", ["hang", "die"])
+def test_a_server_that_fails_mid_trial_costs_that_trial_and_leaves_its_log(tailtuner, fault):
+    launch = f"{sys.executable} {Path(__file__).parents[1]}/support/faulty_engine.py {fault} 4 serve"
+    study = tailtuner.json(
+        f"tune --launch '{launch}' --strategy grid {QUICK} --concurrency 8 --knob max_num_seqs=1,4,8 "
+        "--start max_num_seqs=1 --slo e2e:p99<=5s --timeout 2",
+        statuses=[98],
+    )
+    (failed,) = (trial for trial in study["trials"] if trial["state"] == "failed")
+    assert (failed["knobs"]["max_num_seqs"], study["best"]["knobs"]["max_num_seqs"]) == (4, 8)
+    assert f"made to {fault}" in failed["error"]
+
+
+def test_auto_survives_sigkill_resumes_and_keeps_to_its_budget(tailtuner):
+    process = tailtuner.start(
+        f"tune --launch '{EMULATOR} --max-num-seqs 2 --api-key sk-kept' --knob concurrency=1..48 "
+        "--knob max_num_seqs=1..48 --prompt-tokens 8 --output-tokens 16 --slo e2e:p99<=1s --budget 30"
+    )
+    while "Trial 3: measuring" not in process.stderr.readline():
+        pass
+    children = descendants_once(process, "benchmarks.load")
+    process.kill()
+    process.communicate()
+    wait_for(lambda: not living(children), timeout_s=15)
+
+    study = tailtuner.json("tune --resume 1", statuses=[0, 98])
+    assert [trial["number"] for trial in study["trials"]] == list(range(1, len(study["trials"]) + 1))
+    assert [trial["run"] for trial in study["trials"][:2]] == [1, 2]
+    assert (study["strategy"], study["state"], study["spent_s"] <= 31) == ("auto", "completed", True)
+    assert study["best"]["report"]["goodput_rps"] > 3 * study["baseline"]["report"]["goodput_rps"]
+    assert tailtuner.json("tune --resume 1", statuses=[0, 98])["trials"] == study["trials"]
+
+
+def test_a_flag_that_the_installed_engine_lacks_is_refused_before_any_start(tailtuner):
+    result = tailtuner.run(f"{CLIMB} --declare block=--block-size --knob block=16,32 --concurrency 2 --slo e2e:p99<=1s")
+    assert (result.returncode, tailtuner.json("runs")["runs"]) == (2, [])
+    assert "has no flag --block-size" in result.stderr
+
+
+def test_it_tunes_for_energy_and_marks_a_knob_that_changes_output(tailtuner):
+    study = tailtuner.json(
+        f"tune --launch '{EMULATOR}' --goal energy --strategy grid --duration 3 --warmup 0.2 --output-tokens 8 "
+        "--knob concurrency=16 --knob kv_cache_dtype=fp8 --start concurrency=1 --slo e2e:p99<=5s",
+        statuses=[0, 98],
+    )
+    assert (
+        study["gain"]["after"] == study["best"]["report"]["energy"]["joules_per_request"] < study["gain"]["before"] / 3
+    )
+    assert {"changes_output", "unconfirmed"} <= {warning["code"] for warning in study["warnings"]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--goal energy", "--power-url"),
+        ("--goal cost", "--price-per-hour"),
+        ("--goal latency --knob rate=1..9", "at a given load"),
+        ("--resume 1", "Give only --resume"),
+    ],
+)
+def test_a_goal_that_cannot_be_pursued_says_what_it_needs(tailtuner, emulator_url, flags, said):
+    result = tailtuner.run(f"tune --url {emulator_url} --slo e2e:p99<=1s {flags}")
+    assert result.returncode == 2
+    assert said in result.stderr

@@ -63,6 +63,7 @@ def measure():
     with tempfile.TemporaryDirectory() as folder:
         for rate_rps, limit_ms in OUR_LIMITS_MS.items():
             yield _ours(Path(folder), rate_rps, limit_ms)
-        yield _ours(Path(folder), 500, 10, secure=True)
+        yield _ours(Path(folder), 300, 10, secure=True)
+        yield _ours(Path(folder), 500, None, secure=True)
     for name in PEERS:
         yield from _peer(name)

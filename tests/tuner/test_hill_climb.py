@@ -5,16 +5,18 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.plan import ClimbSettings
-from tuner.planning import plan_study
+from tuner.planning import StudyRequest, plan_study
 from tuner.searches import new_search
-from tuner.searches.base import Outcome
 from tuner.space import parse_space
+from tuner.trials import Outcome
+
+NOTHING_SET = {}
 
 
-def plan_of(*knobs, **options):
-    defaults = {"start": {}, "own_knobs": {}, "budget_s": 10**5, "load": Load(duration_s=30, warmup_s=10)}
-    space, slo = parse_space(knobs, VLLM), parse_slo(["e2e:p99<=1s"])
-    return plan_study(slo=slo, workload=Workload(), space=space, strategy="hill-climb", **defaults | options)
+def plan_of(*knobs, own_knobs=NOTHING_SET, budget_s=10**5, **options):
+    request = StudyRequest(space=parse_space(knobs, VLLM), strategy="hill-climb", budget_s=budget_s, **options)
+    load = Load(duration_s=30, warmup_s=10)
+    return plan_study(request, slo=parse_slo(["e2e:p99<=1s"]), workload=Workload(), load=load, own_knobs=own_knobs)
 
 
 def climbed(plan, engine):
@@ -26,6 +28,7 @@ def climbed(plan, engine):
             goodput_rps, p99_s = result
             report = {
                 "goodput_rps": goodput_rps,
+                "goodput_interval_rps": [goodput_rps, goodput_rps],
                 "within_slo": p99_s <= 1,
                 "verdict": "met" if p99_s <= 1 else "missed",
                 "requests": {"ok": 1},

@@ -5,64 +5,23 @@ It is a pure function of its plan and of what it was told, so telling it the sto
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.workloads.spec import Load
+from tuner.goals import GOALS
 from tuner.plan import StudyPlan
-
-
-@dataclass(frozen=True, kw_only=True)
-class Proposal:
-    knobs: Knobs
-    load: Load
-    why: str
-    restart: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    report: dict[str, Any] | None  # None when the setting failed to start, or could not be measured.
-    start_s: float  # Spent on starting the server.
-    took_s: float  # In all.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial:
-    number: int  # From 1.
-    proposal: Proposal
-    outcome: Outcome
-
-    @property
-    def knobs(self) -> Knobs:
-        return self.proposal.knobs
-
-    @property
-    def report(self) -> dict[str, Any]:
-        return self.outcome.report or {}
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome.report is None
-
-    @property
-    def goodput_rps(self) -> float:
-        return self.report.get("goodput_rps") or 0.0
-
-    @property
-    def within_slo(self) -> bool:
-        return bool(self.report.get("within_slo"))
-
+from tuner.trials import Outcome, Proposal, Trial
 
 Proposals = Generator[Proposal, Trial, None]
+
+_SHORTEST_TIMEOUT_S = 10.0
 
 
 class Search(ABC):
     def __init__(self, plan: StudyPlan) -> None:
-        self.plan = plan
+        self.plan, self.goal = plan, GOALS[plan.goal]
         self.trials: list[Trial] = []
         self.ending = ""  # Why it proposes nothing more.
         self._proposals = self.propose()
@@ -93,29 +52,57 @@ class Search(ABC):
         return self.trials[0] if self.trials else None
 
     def best(self) -> Trial | None:
-        """The most goodput among the trials that were within the SLO as measured."""
-        return max((each for each in self.trials if each.within_slo), key=lambda each: each.goodput_rps, default=None)
+        """The best for the goal among the trials that were within the SLO as measured."""
+        return max((trial for trial in self.trials if trial.within_slo), key=self.merit, default=None)
+
+    def baseline_at_best_load(self) -> Trial | None:
+        """The baseline's engine settings under the load that suits them best, where a search looks for that."""
+        return None
+
+    def is_confirmed(self, trial: Trial) -> bool:
+        """Measured on fresh requests, at knobs that were fixed beforehand."""
+        return False
 
     def verdict(self) -> str | None:
-        """The best trial's. With none, the SLO is missed unless some trial could not tell."""
+        """The best trial's. With none, the SLO is missed unless some trial came near enough to leave it open."""
         if best := self.best():
             return str(best.report["verdict"])
-        verdicts = {trial.report["verdict"] for trial in self.trials if not trial.failed}
+        judged = [trial for trial in self.trials if not trial.failed]
+        verdicts = {"missed" if trial.warns("stopped_early") else trial.report["verdict"] for trial in judged}
         return "missed" if verdicts == {"missed"} else "inconclusive" if verdicts else None
+
+    def merit(self, trial: Trial) -> float:
+        return 0.0 if trial.failed else self.goal.merit(trial.report)
+
+    def needs_restart(self, knobs: Knobs) -> bool:
+        last = self.trials[-1] if self.trials else None
+        return self.plan.restarts_engine and (last is None or last.failed or last.setting != engine_part(knobs))
 
     def trial_of(self, knobs: Knobs, why: str, *, always_restart: bool = False) -> Proposal:
         """A trial of the plan's own length, on fresh random numbers."""
-        last = self.trials[-1] if self.trials else None
-        changed = last is None or last.failed or engine_part(last.knobs) != engine_part(knobs)
-        load = msgspec.structs.replace(self.plan.load_for(knobs), seed=self.plan.load.seed + len(self.trials))
-        restart = self.plan.restarts_engine and (always_restart or changed)
-        return Proposal(knobs=knobs, load=load, why=why, restart=restart)
+        return Proposal(
+            knobs=knobs,
+            load=self.load_for(knobs),
+            why=why,
+            restart=self.needs_restart(knobs) or (always_restart and self.plan.restarts_engine),
+            role="trial" if self.trials else "baseline",
+        )
+
+    def load_for(self, knobs: Knobs) -> Load:
+        load = self.plan.load_for(knobs)
+        return msgspec.structs.replace(load, seed=load.seed + len(self.trials), timeout_s=self.timeout_s)
+
+    @property
+    def timeout_s(self) -> float:
+        """A server that hangs must cost one trial, not the whole budget."""
+        e2e_limits_s = [each.limit_s for each in self.plan.slo if each.metric == "e2e" and not each.output_range]
+        patience_s = 5 * max(e2e_limits_s) if e2e_limits_s else self.plan.budget_s / 8
+        return min(self.plan.load.timeout_s, max(patience_s, _SHORTEST_TIMEOUT_S))
 
     def expected_cost_s(self, proposal: Proposal) -> float:
         last = next((trial for trial in reversed(self.trials) if not trial.failed), self.trials[-1])
-        planned_s = _planned_s(last.proposal.load)
-        beyond_plan_s = max(last.outcome.took_s - last.outcome.start_s - planned_s, 0.0)
-        return self.restart_s * proposal.restart + _planned_s(proposal.load) + beyond_plan_s
+        beyond_plan_s = max(last.outcome.took_s - last.outcome.start_s - planned_s(last.proposal.load), 0.0)
+        return self.restart_s * proposal.restart + planned_s(proposal.load) + beyond_plan_s
 
     @property
     def restart_s(self) -> float:
@@ -124,5 +111,5 @@ class Search(ABC):
         return max((starts_s[1:] or starts_s)[-3:], default=0.0)
 
 
-def _planned_s(load: Load) -> float:
+def planned_s(load: Load) -> float:
     return load.warmup_s + (load.duration_s or 0.0)

@@ -4,17 +4,11 @@ import math
 from collections.abc import Iterator
 
 from benchmarks.engines.knobs import Knobs, Value, format_value
-from tuner.searches.base import Proposals, Search, Trial
+from tuner.searches.base import Proposals, Search
+from tuner.searches.paper import PAPER_STEPS
 from tuner.space import Dimension
+from tuner.trials import Trial
 
-PAPER_SPACE = (
-    Dimension(name="concurrency", low=2, high=16),
-    Dimension(name="max_num_seqs", low=4, high=16),
-    Dimension(name="spec_width", low=0, high=16),
-)
-PAPER_START: Knobs = {"concurrency": 8, "max_num_seqs": 8, "spec_width": 8}
-PAPER_STEPS = {"concurrency": 2, "max_num_seqs": 3, "spec_width": 4}
-PAPER_WARMUP_S = 10.0
 _COST_PER_UNIT = {"concurrency": 0.01, "max_num_seqs": 0.01, "spec_width": 0.02}
 _DEFAULT_STEPS_IN_RANGE = 6
 
@@ -27,6 +21,8 @@ class HillClimb(Search):
             neighbours = []
             for name, value in self._moves(here.knobs):
                 knobs = here.knobs | {name: value}
+                if self.plan.refusal(knobs):
+                    continue
                 trial = next((each for each in self.trials if each.knobs == knobs), None)
                 if trial is None:
                     change = f"{name} {format_value(here.knobs.get(name))} → {format_value(value)}"

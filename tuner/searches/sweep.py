@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import format_value
-from tuner.searches.base import Proposals, Search, Trial
+from tuner.searches.base import Proposals, Search
+from tuner.trials import Trial
 
 _AS_GOOD = 0.97  # On a plateau, the knee is where it begins, not where noise peaks.
 
@@ -39,6 +40,10 @@ class Sweep(Search):
             why = f"Load {number} of {len(dimension.choices)}: {dimension.name} {format_value(value)}."
             yield self.trial_of({dimension.name: value}, why)
         self.ending = "Every load was measured."
+
+    @property
+    def timeout_s(self) -> float:
+        return self.plan.load.timeout_s  # The far side of the knee is what a sweep is for.
 
     def best(self) -> Trial | None:
         knee = find_knee([trial.outcome.report for trial in self.trials])

@@ -1,0 +1,56 @@
+"""Knobs that an admin declares: any other flag or environment variable."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import FlagKnob, Value
+from benchmarks.errors import BadInput
+
+_DECLARATION = re.compile(
+    r"([a-z][a-z0-9_]*)\s*=\s*(--[A-Za-z][\w.-]*|env:[A-Za-z_]\w*)((?:\s+(?:switch|changes-output))*)"
+)
+_SET_BY_LAUNCHER = ("--host", "--port", "--uds", "--api-key")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariableKnob(FlagKnob):
+    """`flag` is the variable's name."""
+
+    def write(self, command: Command, value: Value) -> Command:
+        text = str(int(value)) if isinstance(value, bool) else str(value)
+        return msgspec.structs.replace(command, env=command.env | {self.flag: text})
+
+    def read(self, command: Command) -> Value | None:
+        return self._parsed(command.env.get(self.flag))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BareFlagKnob(FlagKnob):
+    """On when the flag is there, and off when it is not."""
+
+    def write(self, command: Command, value: Value) -> Command:
+        return command.without(self.flag, takes_value=False).plus(*[self.flag] * bool(value))
+
+    def read(self, command: Command) -> Value | None:
+        return any(flag == self.flag for flag, _, _ in command.options())
+
+
+def parse_declaration(text: str) -> FlagKnob:
+    match = _DECLARATION.fullmatch(text.strip())
+    if not match:
+        raise BadInput(
+            f"{text!r} does not declare a knob. Write NAME=--flag or NAME=env:VARIABLE, then 'switch' if it is on or "
+            "off, and 'changes-output' if it can change what the model says.",
+            field="declared_knobs",
+        )
+    name, where, traits = match[1], match[2], match[3].split()
+    flag = where.removeprefix("env:") if where.startswith("env:") else where.replace("_", "-")
+    if flag in _SET_BY_LAUNCHER:
+        raise BadInput(f"tailtuner sets {flag} itself, so it cannot be a knob.", field="declared_knobs")
+    is_switch = "switch" in traits
+    knob_class = VariableKnob if where.startswith("env:") else BareFlagKnob if is_switch else FlagKnob
+    kind = "switch" if is_switch else "any"
+    return knob_class(name=name, flag=flag, kind=kind, changes_output="changes-output" in traits)  # type: ignore[arg-type]

@@ -1,0 +1,74 @@
+"""A launch command in the forms that people deploy. Strings are written as JSON, which YAML reads unchanged."""
+
+import json
+import re
+from pathlib import PurePath
+
+from benchmarks.engines.command import Command
+
+
+def deployment_forms(command: Command) -> dict[str, str]:
+    """Only the command itself when it does not say `serve`, since a wrapper's arguments are not vLLM's."""
+    forms = {"command": str(command)}
+    if "serve" not in command.argv[1:]:
+        return forms
+    serve_at = command.argv.index("serve", 1)
+    program, arguments = PurePath(command.argv[serve_at - 1]).name, Command(command.argv[serve_at + 1 :], command.env)
+    return forms | {
+        "vllm_config": _config_file(arguments),
+        "kubernetes": _kubernetes(program, arguments),
+        "compose": _compose(program, arguments),
+    }
+
+
+def _config_file(arguments: Command) -> str:
+    lines, argv, options = ["# vllm serve --config THIS_FILE.yaml"], arguments.argv, arguments.options()
+    if argv and not argv[0].startswith("-"):
+        lines.append(f"model: {json.dumps(argv[0])}")
+    ends = [*(place.start for _, _, place in options[1:]), len(argv)]
+    for (flag, value, place), end in zip(options, ends, strict=False):
+        values = [] if value is None else [value, *argv[place.stop : end]]
+        if Command(tuple(values)).placeholders() or not flag.startswith("--"):
+            lines.append(f"# Also pass: {Command(argv[place.start : end])}")
+        else:
+            written = json.dumps(values) if len(values) > 1 else _scalar(values[0]) if values else "true"
+            lines.append(f"{flag.removeprefix('--')}: {written}")
+    if arguments.env:
+        lines.append(f"# Also set: {Command((), arguments.env)}")
+    return "\n".join(lines)
+
+
+def _scalar(text: str) -> str:
+    return text if re.fullmatch(r"(0|[1-9]\d*)(\.\d*[1-9])?", text) else json.dumps(text)
+
+
+def _kubernetes(program: str, arguments: Command) -> str:
+    def expanded(word: str) -> str:
+        return json.dumps(f"$({word[1:]})" if word[1:] in secrets and word[0] == "$" else word.replace("$(", "$$("))
+
+    secrets = arguments.placeholders()
+    lines = [
+        f"command: {json.dumps([program, 'serve'])}",
+        "args:",
+        *(f"  - {expanded(word)}" for word in arguments.argv),
+    ]
+    plain = {name: value for name, value in arguments.env.items() if value != f"${name}"}
+    if plain or secrets:
+        lines.append("env:")
+    for name in sorted(secrets):
+        lines += [f"  - name: {name}", f"    valueFrom: {{secretKeyRef: {{name: vllm, key: {name}}}}}"]
+    for name, value in plain.items():
+        lines += [f"  - name: {name}", f"    value: {expanded(value)}"]
+    return "\n".join(lines)
+
+
+def _compose(program: str, arguments: Command) -> str:
+    def expanded(word: str) -> str:
+        return json.dumps(f"${{{word[1:]}}}" if word[1:] in secrets and word[0] == "$" else word.replace("$", "$$"))
+
+    secrets = arguments.placeholders()
+    lines = [f"entrypoint: {json.dumps([program, 'serve'])}", "command:"]
+    lines += [f"  - {expanded(word)}" for word in arguments.argv]
+    if arguments.env:
+        lines += ["environment:", *(f"  {name}: {expanded(value)}" for name, value in arguments.env.items())]
+    return "\n".join(lines)

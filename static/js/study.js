@@ -1,0 +1,60 @@
+// A finished study: every trial's goodput against each objective, and the goal against each knob.
+
+import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
+
+const KINDS = {
+  outside: ["Outside the SLO", "x-thin-open", 8, "control-line"],
+  within: ["Within it", "circle", 8, "series-1"],
+  baseline: ["Baseline", "square-open", 12, "series-4"],
+  best: ["Best", "star", 16, "series-2"],
+};
+
+function scatter(trials, x, y) {
+  return Object.entries(KINDS).map(([kind, [name, symbol, size, hue]]) => {
+    const ofKind = trials.filter((trial) => trial.kind === kind);
+    return {
+      name,
+      mode: "markers",
+      x: ofKind.map(x),
+      y: ofKind.map(y),
+      text: ofKind.map((trial) => asText(trial.label)),
+      hovertemplate: "%{text}<br>%{x}, %{y:,.1f}<extra></extra>",
+      marker: { symbol, size, color: colour(hue), line: { width: 1.5, color: colour(hue) } },
+    };
+  });
+}
+
+// The trials that no other beats on both goodput and latency.
+function frontier(trials, latency) {
+  const ranked = trials.filter((trial) => latency(trial) !== null).sort((a, b) => latency(a) - latency(b));
+  let most = 0;
+  return ranked.filter((trial) => trial.goodput_rps > most && (most = trial.goodput_rps));
+}
+
+export function drawStudy(container, { trials, knobs, goal, objectives }) {
+  const frontiers = objectives.map((each, place) => addChart(container, { name: `frontier-${place}`, title: `Goodput and ${each.label}` }));
+  const effects = knobs.map((knob) => addChart(container, { name: `effect-${knob}`, title: knob, note: "other knobs differ too; hover for them" }));
+  const goodput = (trial) => trial.goodput_rps;
+  objectives.forEach((limit, place) => {
+    const latency = (trial) => trial.objectives_ms[place];
+    const edge = frontier(trials, latency);
+    draw(frontiers[place], () => ({
+      traces: [
+        line("Frontier", edge.map(goodput), edge.map(latency), 3, "dot", { hoverinfo: "skip" }),
+        ...scatter(trials, goodput, latency).map((trace) => ({ ...trace, showlegend: false })),
+        sloLine(limit, 0, 1.05 * Math.max(...trials.map(goodput), 1)),
+      ],
+      layout: { hovermode: "closest", xaxis: axis("goodput, req/s", { hoverformat: ",.1f" }), yaxis: axis("ms") },
+    }));
+  });
+  knobs.forEach((knob, place) => {
+    const values = [...new Set(trials.map((trial) => trial.knobs[knob]))];
+    const numeric = values.every((value) => typeof value === "number");
+    const type = !numeric ? "category" : Math.min(...values) > 0 && Math.max(...values) / Math.min(...values) >= 8 ? "log" : "linear";
+    const ticks = numeric && values.length <= 6 ? { tickvals: values } : type === "log" ? { dtick: "D2" } : {};
+    draw(effects[place], () => ({
+      traces: scatter(trials, (trial) => trial.knobs[knob], (trial) => trial.figure),
+      layout: { hovermode: "closest", xaxis: axis(knob, { type, rangemode: "normal", ...ticks }), yaxis: axis(`${goal.label.split(" per ")[0]}, ${goal.unit}`) },
+    }));
+  });
+}

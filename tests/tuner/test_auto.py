@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.workloads.spec import Workload
+from tests.support.engine_suite import LARGE, SMALL
+from tests.support.virtual_study import Case, run_study
+from tuner.findings import find
+from tuner.plan import Lessons
+
+CASE = Case(
+    name="speculation hurts",
+    profile=replace(SMALL, step_s=0.012, sequence_s=0.0005, draft_token_s=0.0005),
+    workload=Workload(prompt_tokens="64", output_tokens="32"),
+    slo="e2e:p99<=1.2s",
+    knobs="concurrency=1..128 max_num_seqs=1..128 spec_width=0..8",
+    start="concurrency=2 max_num_seqs=4 spec_width=8",
+    noise=0.0,
+)
+
+
+def studied(case=CASE, **options):
+    search = run_study(case, case.plan(1, **options))
+    return search, find(search, real_text=False, output_changing={"spec_width"}, price_per_hour=2.0)
+
+
+def codes(findings):
+    return {warning["code"] for warning in findings["warnings"]}
+
+
+def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alike():
+    search, findings = studied()
+    best, baseline = search.best(), search.baseline()
+    assert (best.knobs["spec_width"], best.proposal.role, findings["confirmed"]) == (0, "confirmation", True)
+    assert 0.8 < best.strain <= 0.97
+    assert [trial.proposal.load.seed for trial in search.trials].count(best.proposal.load.seed) == 1
+    assert (baseline.number, baseline.proposal.load.duration_s) == (len(search.trials), best.proposal.load.duration_s)
+    assert sum(trial.proposal.restart for trial in search.trials) < len(search.trials) / 1.4
+
+
+def test_the_gain_is_split_between_load_and_engine_and_carries_its_caveats():
+    _, findings = studied()
+    whole, load, engine = (findings[name] for name in ("gain", "gain_from_load", "gain_from_engine"))
+    assert load["change"] + engine["change"] == pytest.approx(whole["change"])
+    assert 0 < whole["interval"][0] < whole["change"] < whole["interval"][1]
+    assert 0 < load["change"] < engine["change"]
+    assert (codes(findings), findings["safe_to_automate"]) == ({"synthetic_text", "changes_output"}, False)
+
+
+def test_when_the_knobs_do_nothing_the_baseline_stands():
+    flat = replace(
+        CASE, knobs="prefix_caching=off,on max_num_batched_tokens=1024..8192", start="concurrency=8", noise=0.003
+    )
+    search, findings = studied(flat)
+    assert (search.best().knobs, findings["gain"]) == ({"concurrency": 8}, None)
+
+
+def test_a_gain_that_drift_could_explain_says_so():
+    speeding_up = replace(CASE, knobs="max_num_batched_tokens=1024..8192", start="concurrency=8", drift=-0.4)
+    _, findings = studied(speeding_up)
+    assert findings["drift"]["share"] < -0.15
+    assert "drift" in codes(findings) or findings["gain"] is None
+
+
+def test_it_does_not_go_back_into_a_region_that_crashed():
+    search, _ = studied(replace(CASE, crashes=lambda settings: settings.max_num_seqs > 30))
+    failures = [trial.knobs["max_num_seqs"] for trial in search.trials if trial.failed]
+    assert failures == sorted(set(failures), reverse=True)
+    assert 12 < search.best().knobs["max_num_seqs"] <= 30
+
+
+def test_it_starts_from_an_earlier_winner_and_skips_earlier_failures():
+    winner, failure = {"concurrency": 33, "max_num_seqs": 40, "spec_width": 0}, {"max_num_seqs": 40, "spec_width": 3}
+    search, _ = studied(lessons=Lessons(winners=(winner,), failures=(failure,)))
+    assert [trial.knobs for trial in search.trials if trial.proposal.restart][1] == winner
+    assert failure not in [trial.setting for trial in search.trials]
+
+
+def test_an_overloaded_probe_is_ended_early_and_open_arrivals_are_confirmed_as_asked():
+    search, _ = studied(replace(CASE, knobs="rate=1..200 max_num_seqs=1..16", start="rate=2 max_num_seqs=4"))
+    lost = [trial for trial in search.trials if trial.warns("stopped_early")]
+    assert lost
+    assert all(trial.report["window"]["span_s"] < trial.proposal.load.duration_s for trial in lost)
+    assert search.best().proposal.load.arrivals == "poisson"
+
+
+def test_a_loose_limit_does_not_pass_a_rate_that_the_server_cannot_keep_up():
+    textbook = replace(SMALL, step_s=0.01, sequence_s=0, prefill_token_s=0, cached_token_s=0)  # 25 req/s at most.
+    search, _ = studied(
+        replace(CASE, profile=textbook, slo="e2e:p99<=20s", knobs="rate=1..200", start="rate=5 max_num_seqs=8")
+    )
+    assert 21 < search.best().knobs["rate"] < 25
+
+
+def test_the_latency_goal_keeps_the_load_and_lowers_the_p99():
+    helps = replace(LARGE, acceptance=0.8, draft_token_s=0.00002)
+    search, findings = studied(
+        replace(CASE, profile=helps, knobs="spec_width=0..8", start="rate=10 spec_width=0"), goal="latency"
+    )
+    assert {trial.knobs["rate"] for trial in search.trials} == {10}
+    assert findings["gain"]["share"] < -0.3
+
+
+def test_the_cost_goal_is_in_money_per_million_tokens():
+    search, findings = studied(goal="cost")
+    assert findings["gain"]["after"] == pytest.approx(2 / 3600 / (search.best().goodput_rps * 32) * 1e6)
+    assert findings["gain"]["share"] < -0.5

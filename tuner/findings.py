@@ -1,0 +1,141 @@
+"""What a study found: the gain and where it came from, how far it can be trusted, and why each trial lost."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.engines.knobs import LOAD_KNOBS
+from benchmarks.reports.wording import describe_objective
+from benchmarks.stats.differences import difference
+from tuner.searches.base import Search
+from tuner.trials import Trial
+
+TEXT_SENSITIVE_KNOBS = ("spec_width", "spec_method", "prefix_caching")
+_NOTABLE_DRIFT = 0.05
+
+
+def find(search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None) -> dict[str, Any]:
+    """Trials are named by their numbers."""
+    best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
+    price = price_per_hour or 1.0
+    findings: dict[str, Any] = {
+        "goal": search.plan.goal,
+        "baseline": baseline and baseline.number,
+        "best": best and best.number,
+        "baseline_at_best_load": own_best and own_best.number,
+        "nearest": None if best else _nearest(search),
+        "confirmed": bool(best and search.is_confirmed(best)),
+        "gain": _gain(search, baseline, best, price),
+        "gain_from_load": _gain(search, baseline, own_best, price),
+        "gain_from_engine": _gain(search, own_best, best, price),
+        "drift": _drift(search.trials),
+        "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
+    }
+    warnings = list(_warnings(search, findings, best, real_text, output_changing))
+    blocking = {"synthetic_text", "changes_output", "unconfirmed", "drift"} & {code for code, _ in warnings}
+    return findings | {
+        "warnings": [{"code": code, "message": message} for code, message in warnings],
+        "safe_to_automate": bool(best and not blocking and best.report["verdict"] == "met"),
+    }
+
+
+def _gain(search: Search, before: Trial | None, after: Trial | None, price_per_hour: float) -> dict[str, Any] | None:
+    if not before or not after or before is after or before.failed:
+        return None
+    first, second = (search.goal.figure(trial.report, price_per_hour) for trial in (before, after))
+    if not first or not second:
+        return None
+    change = difference(*first, *second)
+    return {
+        "before": first[0],
+        "after": second[0],
+        "change": change.change,
+        "interval": [None if math.isinf(end) else end for end in (change.low, change.high)],
+        "share": change.change / first[0] if first[0] else None,
+        "exceeds_noise": change.exceeds_noise,
+    }
+
+
+def _nearest(search: Search) -> int | None:
+    served = [trial for trial in search.trials if trial.report.get("e2e_ms")]
+    return min(served, key=lambda trial: trial.strain).number if served else None
+
+
+def _drift(trials: list[Trial]) -> dict[str, Any] | None:
+    """The largest change in speed between two measurements of the very same knobs; None if none was repeated."""
+    firsts: dict[str, Trial] = {}
+    pairs: list[dict[str, Any]] = []
+    for trial in trials:
+        if trial.report.get("e2e_ms") and not trial.warns("stopped_early"):
+            first = firsts.setdefault(repr(sorted(trial.knobs.items())), trial)
+            if first is not trial:
+                pairs.append({"trials": [first.number, trial.number], "share": _pace(trial) / _pace(first) - 1})
+    return max(pairs, key=lambda pair: abs(math.log1p(pair["share"])), default=None)
+
+
+def _pace(trial: Trial) -> float:
+    """Time per token, which neither the luck of reply lengths nor a growing queue moves."""
+    return max(float((trial.report["tpot_ms"] or trial.report["e2e_ms"])["p50"]), 1e-6)
+
+
+def _warnings(
+    search: Search, findings: dict[str, Any], best: Trial | None, real_text: bool, output_changing: set[str]
+) -> Iterator[tuple[str, str]]:
+    tuned = {dimension.name for dimension in search.plan.space}
+    if not real_text and (sensitive := [name for name in TEXT_SENSITIVE_KNOBS if name in tuned]):
+        yield (
+            "synthetic_text",
+            f"The prompts were random words, which say nothing about {' or '.join(sensitive)} on real ones. "
+            "Repeat the study on your own prompts before you rely on that choice.",
+        )
+    if best is None:
+        return
+    start = search.plan.own_knobs | search.plan.start
+    if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
+        yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."
+    if not findings["confirmed"]:
+        yield (
+            "unconfirmed",
+            "The best trial was picked from many and not confirmed on fresh requests, so it may owe something to luck.",
+        )
+    if drift := findings["drift"]:
+        moved = abs(math.log1p(drift["share"]))
+        gains = [findings[name] for name in ("gain", "gain_from_engine")]
+        explained = [
+            gain for gain in gains if gain and gain["before"] and abs(math.log(gain["after"] / gain["before"])) <= moved
+        ]
+        if moved > _NOTABLE_DRIFT and (explained or best.strain * math.exp(moved) > 1):
+            effect = "explain the gain" if explained else "use up the winner's headroom"
+            first, second = drift["trials"]
+            yield (
+                "drift",
+                f"The same setting took {drift['share']:+.0%} time per token in trial {second} against trial {first}. "
+                f"Drift of that size could {effect}.",
+            )
+    elif findings["gain"]:
+        yield "drift_unknown", "No setting was measured twice, so drift of the machine would have gone unseen."
+
+
+def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
+    if trial is best:
+        return "The winner."
+    if trial.failed:
+        return "The server failed."
+    if trial.warns("stopped_early"):
+        return "Ended early: too many requests were late."
+    if trial.warns("client_limited"):
+        return "Not judged: the load generator was the bottleneck."
+    if not trial.within_slo:
+        objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
+        if objective["value_ms"] and objective["value_ms"] > objective["limit_ms"]:
+            return f"Over the limit: {describe_objective(objective)}."
+        return f"{objective['misses']:,} of {objective['count']:,} requests were late or failed."
+    if best is None or not search.merit(best):
+        return "Within the SLO, but it did not hold when measured again."
+    if (lead := search.merit(trial) / search.merit(best) - 1) < -0.005:
+        return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label}."
+    if trial.knobs == best.knobs:
+        return "The winning setting, measured before."
+    if trial.strain > best.strain and any(name in trial.knobs for name in LOAD_KNOBS):
+        return f"Less headroom: at {trial.strain:.0%} of the limit."
+    return "No better than the winner beyond the noise."

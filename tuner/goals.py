@@ -1,0 +1,59 @@
+"""What a study makes as good as it can, within the SLO."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.reports.wording import format_rate
+from benchmarks.units import format_ms
+
+Report = dict[str, Any]
+Figure = tuple[float, list[float | None]]  # A value and its 95% interval.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    label: str
+    figure: Callable[[Report, float], Figure | None]  # From a report and the price per hour.
+    format: Callable[[float], str]
+    more_is_better: bool = False
+
+    def merit(self, report: Report) -> float:
+        """Higher is better, and 0 is "no figure"."""
+        value, _ = self.figure(report, 1.0) or (0.0, None)
+        return value if self.more_is_better or not value else 1 / value
+
+
+def _goodput(report: Report, price_per_hour: float) -> Figure | None:
+    return None if report["goodput_rps"] is None else (report["goodput_rps"], report["goodput_interval_rps"])
+
+
+def _cost(report: Report, price_per_hour: float) -> Figure | None:
+    """Per million output tokens of good requests."""
+    if not report["goodput_rps"] or not report["output_tokens"]:
+        return None
+    at_one_rps = price_per_hour / 3600 * 1e6 * report["requests"]["ok"] / report["output_tokens"]
+    low_rps, high_rps = report["goodput_interval_rps"]
+    return at_one_rps / report["goodput_rps"], [at_one_rps / high_rps, at_one_rps / low_rps if low_rps else None]
+
+
+def _energy(report: Report, price_per_hour: float) -> Figure | None:
+    joules = (report["energy"] or {}).get("joules_per_request")
+    if not joules or not report["throughput_rps"]:
+        return None
+    low_rps, high_rps = report["throughput_interval_rps"]
+    margin = (report["energy"].get("uncertainty") or 0) + (high_rps - low_rps) / 2 / report["throughput_rps"]
+    return joules, [joules * max(1 - margin, 0), joules * (1 + margin)]
+
+
+def _latency(report: Report, price_per_hour: float) -> Figure | None:
+    figures = report[f"{report['objectives'][0]['metric']}_ms"]
+    return figures and (figures["p99"], figures["intervals"]["p99"])
+
+
+GOALS = {
+    "goodput": Goal(label="goodput", figure=_goodput, format=format_rate, more_is_better=True),
+    "cost": Goal(label="cost per million output tokens", figure=_cost, format=lambda cost: f"{cost:.3g}"),
+    "energy": Goal(label="energy per request", figure=_energy, format=lambda joules: f"{joules:.3g} J"),
+    "latency": Goal(label="p99 latency", figure=_latency, format=format_ms),
+}

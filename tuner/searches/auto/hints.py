@@ -1,0 +1,120 @@
+"""What a probe's report suggests about each engine knob. It uses only what a real server shows."""
+
+from typing import NamedTuple
+
+from benchmarks.engines.knobs import Knobs, Value
+from tuner.trials import Trial
+
+# Where neither the command nor the server says, vLLM's defaults are the best guess.
+_DEFAULTS: Knobs = {
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 2048,
+    "spec_width": 0,
+    "prefix_caching": True,
+    "gpu_memory_utilization": 0.9,
+}
+
+
+class Hint(NamedTuple):
+    promise: float  # From 0 to 1: how likely a move this way is to pay.
+    aim: float | None  # Where to move to; None for the end of the range.
+    reason: str
+
+
+class Evidence:
+    def __init__(self, trial: Trial, own_knobs: Knobs) -> None:
+        report = trial.report
+        self.knobs = _DEFAULTS | (report.get("server") or {}).get("settings", {}) | own_knobs | trial.knobs
+        self._metrics = report["server_metrics"] or {}
+        ok = max(report["requests"]["ok"], 1)
+        self._prompt_tokens = report["prompt_tokens"] / ok
+        self._prefill_share = report["prompt_tokens"] / max(report["prompt_tokens"] + 20 * report["output_tokens"], 1)
+        self._tightest = max(report["objectives"], key=lambda each: (each["value_ms"] or 0) / each["limit_ms"])[
+            "metric"
+        ]
+        mean_s = (report["e2e_ms"] or {"mean": 0})["mean"] / 1000
+        self._in_flight = trial.proposal.load.concurrency or 1.5 * (report["throughput_rps"] or 0) * mean_s
+
+    @property
+    def is_short_of_cache(self) -> bool:
+        return bool(self._metrics.get("preemptions")) or (self._metrics.get("kv_usage_max") or 0) > 0.93
+
+    @property
+    def batch_is_capped(self) -> bool:
+        batch = self._metrics.get("running_max") or self._in_flight
+        return bool(batch >= 0.85 * self._number("max_num_seqs"))
+
+    def hint(self, name: str, direction: int) -> Hint:
+        up = direction > 0
+        if name == "max_num_seqs":
+            return self._more_sequences() if up else self._fewer_sequences()
+        if name == "max_num_batched_tokens":
+            return self._token_budget(up)
+        if name == "spec_width":
+            return self._speculation(up)
+        if name == "prefix_caching":
+            return Hint(0.7, None, "prompts may share a prefix") if up else Hint(0.06, None, "the cache has a cost")
+        if name == "gpu_memory_utilization":
+            if up and self.is_short_of_cache:
+                return Hint(0.95, None, "the KV cache was full")
+            return Hint(0.3 if up and not self._metrics else 0.06 * up, None, "the KV cache may matter")
+        if name == "spec_method" and not self._number("spec_width"):
+            return Hint(0.0, None, "")
+        return Hint(0.55, None, "its effect is not known")
+
+    def value_of(self, name: str) -> Value | None:
+        return self.knobs.get(name)
+
+    def _number(self, name: str) -> float:
+        return float(self.knobs[name])
+
+    def _more_sequences(self) -> Hint:
+        if self.batch_is_capped:
+            return Hint(1.0, max(64.0, 8 * self._number("max_num_seqs")), "the batch was at its limit")
+        return Hint(
+            0.06, 2 * self._number("max_num_seqs"), "the batch was not at its limit, but a larger one may still help"
+        )
+
+    def _fewer_sequences(self) -> Hint:
+        batch = self._metrics.get("running_max") or min(self._in_flight, self._number("max_num_seqs"))
+        if self._metrics.get("preemptions"):
+            return Hint(0.4, 0.9 * (self._metrics.get("running_mean") or batch), "requests were preempted")
+        if self._tightest == "tpot":
+            return Hint(0.3, 0.75 * batch, "a smaller batch decodes faster")
+        return Hint(
+            0.15, max(1.2 * batch, 1) if not self.batch_is_capped else batch / 2, "unused places may have a cost"
+        )
+
+    def _token_budget(self, up: bool) -> Hint:
+        budget = self._number("max_num_batched_tokens")
+        decoding = min(self._in_flight, self._number("max_num_seqs")) * (1 + self._number("spec_width"))
+        if not up:
+            if self._tightest == "tpot" and self._prompt_tokens > budget / 16:
+                return Hint(0.75, max(budget / 6, 2 * decoding), "long prefill steps stall the decoding")
+            return Hint(
+                0.1 + 0.4 * self._prefill_share,
+                max(budget / 4, 2 * decoding),
+                "smaller prefill chunks smooth the decoding",
+            )
+        if self._prompt_tokens + decoding > budget / 2:
+            aim = max(4 * budget, 3 * (self._prompt_tokens + decoding))
+            return Hint(
+                0.35 if self._tightest == "tpot" else 0.85 if self._prompt_tokens > 3 * budget else 0.7,
+                aim,
+                "prompts hardly fit a step's token budget",
+            )
+        return Hint(0.1 + 0.4 * self._prefill_share, 4 * budget, "more prompts could be read in one step")
+
+    def _speculation(self, up: bool) -> Hint:
+        width, accepted = self._number("spec_width"), self._metrics.get("spec_acceptance")
+        if not width:
+            return Hint(0.75, 3, "speculation has not been tried")
+        if accepted is None:
+            return Hint(0.4, 2 * width, "wider drafts may pay") if up else Hint(0.9, 0, "drafts may be wasted")
+        reason = f"{accepted:.0%} of draft tokens were accepted"
+        if up:
+            return Hint(0.7 if accepted > 0.6 else 0.3 if accepted > 0.45 else 0.06, 2 * width, reason)
+        gained = accepted * width  # Extra tokens a step.
+        return Hint(
+            0.9 if accepted < 0.45 else 0.4, 0 if gained < 0.9 else min(round(1.5 * gained), width // 2), reason
+        )

@@ -1,0 +1,165 @@
+"""Chooses the next engine setting: a line search along each knob, taken in the order of their promise."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from benchmarks.engines.knobs import Knobs, Value, engine_part, format_value
+from tuner.plan import StudyPlan
+from tuner.searches.auto.hints import Evidence
+from tuner.space import Dimension
+
+_LEAST_PROMISE = 0.05
+_SLIGHT_MOVE = 0.08  # Of a knob's range.
+_NO_DIFFERENCE = 0.025
+_SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    origin: Knobs  # With the engine's own values filled in.
+    changes: Knobs
+    promise: float
+    reason: str
+    lesson: Knobs = field(default_factory=dict)  # The earlier winner that it follows, with its load.
+
+    @property
+    def why(self) -> str:
+        steps = (
+            f"{name} {format_value(self.origin.get(name))} → {format_value(to)}" for name, to in self.changes.items()
+        )
+        return f"{', '.join(steps)}, because {self.reason}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tried:
+    move: Move
+    gain: float | None  # As a share of the score before; None if the server failed.
+    won: bool
+
+
+class Mover:
+    def __init__(self, plan: StudyPlan) -> None:
+        self._plan = plan
+        self.history: list[Tried] = []
+
+    def next_move(self, setting: Knobs, evidence: Evidence, seen: list[Knobs]) -> Move | None:
+        self._here = {
+            each.name: value for each in self._plan.engine_space if (value := evidence.value_of(each.name)) is not None
+        }
+        moves = [self._repaired(move, setting) for move in self._candidates(evidence)]
+        moves = [move for move in moves if move.promise >= _LEAST_PROMISE and self._is_new(setting, move, seen)]
+        best = max(moves, key=lambda move: move.promise, default=None)
+        return best and self._bundled(best, moves, setting, seen)
+
+    def _candidates(self, evidence: Evidence) -> Iterator[Move]:
+        for winner in self._plan.lessons.winners[:1]:
+            allowed = {
+                each.name: winner[each.name] for each in self._plan.engine_space if winner.get(each.name, "") in each
+            }
+            if not self.history:
+                yield replace(self._move(allowed, math.inf, "an earlier study found it best"), lesson=winner)
+        for dimension in self._plan.engine_space:
+            here = self._here.get(dimension.name)
+            if dimension.is_ordered and here is not None and not isinstance(here, str):
+                yield from filter(None, (self._along(dimension, float(here), way, evidence) for way in (1, -1)))
+            else:
+                hint, tried = evidence.hint(dimension.name, 1), self._tried_values(dimension.name)
+                for value in dimension.choices or (dimension.at(0.25), dimension.at(0.75)):
+                    if value not in tried:
+                        yield self._move({dimension.name: value}, hint.promise * 0.8 ** len(tried), hint.reason)
+
+    def _along(self, dimension: Dimension, here: float, way: int, evidence: Evidence) -> Move | None:
+        name, hint = dimension.name, evidence.hint(dimension.name, way)
+        tried = self._tried_values(name)
+        ahead = sorted(
+            (value for value in tried if way * (float(value) - here) > 0), key=lambda value: way * float(value)
+        )
+        behind = sorted(
+            (value for value in tried if way * (float(value) - here) < 0), key=lambda value: -way * float(value)
+        )
+        if ahead:
+            return self._between(dimension, here, float(ahead[0]), tried[ahead[0]], hint.promise)
+        promise, reason = hint.promise, hint.reason
+        if behind and (loss := tried[behind[0]]) is not None:
+            if abs(loss) < _NO_DIFFERENCE:
+                promise *= 0.3
+            elif promise < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
+                promise, reason = momentum, f"it did better than at {format_value(behind[0])}"
+        aim = way * 1e18 if hint.aim is None else hint.aim
+        if name == "max_num_seqs" and way > 0 and (loads := self._plan.load_dimension) and loads.name == "concurrency":
+            aim = min(aim, loads.highest)  # Places that no user can fill only risk memory.
+        value = dimension.nearest(aim)
+        if way * (float(value) - here) <= 0 and way * (aim - here) > 0:
+            value = dimension.beside(here, way)
+        if way * (float(value) - here) <= 0:
+            return None
+        is_slight = abs(dimension.position(float(value)) - dimension.position(here)) < _SLIGHT_MOVE
+        return self._move({name: value}, promise * (0.2 if is_slight else 1), reason)
+
+    def _between(
+        self, dimension: Dimension, here: float, there: float, loss: float | None, promise: float
+    ) -> Move | None:
+        gap = abs(dimension.position(there) - dimension.position(here))
+        share = 0.7 if loss is None and dimension.name in _SAFE_TOGETHER else 0.5  # Their gains last until they fail.
+        value = dimension.at(share * dimension.position(there) + (1 - share) * dimension.position(here))
+        if not min(here, there) < float(value) < max(here, there) or gap < 1.5 * _SLIGHT_MOVE:
+            return None
+        if loss is None:
+            return self._move(
+                {dimension.name: value}, promise * min(0.4 + 1.5 * gap, 0.9), f"the server failed at {there:g}"
+            )
+        # The top of a hill can lie between two values, however alike they did.
+        hilly = 0.1 if dimension.name in _SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
+        return self._move(
+            {dimension.name: value},
+            gap * (hilly + promise / 3) / (1 + 3 * abs(loss)),
+            f"the best may lie between {here:g} and {there:g}",
+        )
+
+    def _tried_values(self, name: str) -> dict[Value, float | None]:
+        """The values that lost or were left behind, each with its score against the one kept; None for a failure."""
+        values: dict[Value, float | None] = {}
+        for tried in self.history:
+            changes, origin = tried.move.changes, tried.move.origin
+            if name in changes and tried.won and name in origin:
+                values[origin[name]] = -(tried.gain or 0.0)
+            elif name in changes and not tried.won and len(changes) == 1:
+                values[changes[name]] = tried.gain
+        return {value: loss for value, loss in values.items() if value != self._here.get(name)}
+
+    def _bundled(self, best: Move, moves: list[Move], setting: Knobs, seen: list[Knobs]) -> Move:
+        """Sure things share a restart, unless that has gone wrong before."""
+        sure = [move for move in moves if move.promise >= 0.7 and move.changes.keys() <= set(_SAFE_TOGETHER)]
+        if (
+            best not in sure
+            or len(sure) < 2
+            or any(len(each.move.changes) > 1 and not each.won for each in self.history)
+        ):
+            return best
+        changes = {name: value for move in sure for name, value in move.changes.items()}
+        bundle = self._move(changes, best.promise, ", and ".join(move.reason for move in sure))
+        return bundle if self._is_new(setting, bundle, seen) else best
+
+    def _repaired(self, move: Move, setting: Knobs) -> Move:
+        """vLLM wants a token budget of at least one token a sequence."""
+        knobs = self._plan.own_knobs | setting | move.changes
+        if not self._plan.refusal(knobs):
+            return move
+        dimensions = {dimension.name: dimension for dimension in self._plan.engine_space}
+        sequences, tokens = float(knobs["max_num_seqs"]), float(knobs["max_num_batched_tokens"])
+        repair: Knobs = {}
+        if "max_num_seqs" in move.changes and "max_num_batched_tokens" in dimensions:
+            repair["max_num_batched_tokens"] = tokens = dimensions["max_num_batched_tokens"].at_most(4 * sequences)
+        if sequences > tokens and "max_num_seqs" in dimensions:
+            repair["max_num_seqs"] = dimensions["max_num_seqs"].at_most(tokens)
+        return self._move(move.changes | repair, move.promise, move.reason)
+
+    def _is_new(self, setting: Knobs, move: Move, seen: list[Knobs]) -> bool:
+        knobs = setting | move.changes
+        failed_before = [engine_part(each) for each in self._plan.lessons.failures]
+        return bool(move.changes) and knobs not in seen and knobs not in failed_before and not self._plan.refusal(knobs)
+
+    def _move(self, changes: Knobs, promise: float, reason: str) -> Move:
+        real = {name: value for name, value in changes.items() if value != self._here.get(name)}
+        return Move(origin=self._here, changes=real, promise=promise, reason=reason)

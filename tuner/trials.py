@@ -1,0 +1,75 @@
+"""What a search proposes, and what it is told."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.workloads.spec import Load
+from tuner.early_stop import LossRule
+
+Role = Literal["baseline", "trial", "probe", "confirmation"]
+_HOPELESS_STRAIN = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    knobs: Knobs
+    load: Load
+    why: str
+    restart: bool
+    role: Role = "trial"
+    loss_rule: LossRule | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    report: dict[str, Any] | None  # None when the setting failed to start, died or hung.
+    start_s: float  # Spent on starting the server.
+    took_s: float  # In all.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    number: int  # From 1.
+    proposal: Proposal
+    outcome: Outcome
+
+    @property
+    def knobs(self) -> Knobs:
+        return self.proposal.knobs
+
+    @property
+    def setting(self) -> Knobs:
+        return engine_part(self.knobs)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        return self.outcome.report or {}
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome.report is None
+
+    @property
+    def goodput_rps(self) -> float:
+        return self.report.get("goodput_rps") or 0.0
+
+    @property
+    def within_slo(self) -> bool:
+        return bool(self.report.get("within_slo"))
+
+    def warns(self, code: str) -> bool:
+        return any(warning["code"] == code for warning in self.report.get("warnings", ()))
+
+    @property
+    def strain(self) -> float:
+        """The worst objective's figure over its limit: 1 is right at the SLO."""
+        requests = self.report.get("requests")
+        if not requests or not requests["ok"]:
+            return _HOPELESS_STRAIN
+        objectives = self.report["objectives"]
+        strain = max((each["value_ms"] or 0) / each["limit_ms"] for each in objectives)
+        errors = (requests["failed"] - requests["unfinished"]) / requests["sent"]
+        if errors > min(1 - each["percentile"] / 100 for each in objectives) or self.warns("warmup_failures"):
+            return float(max(strain, 1.2 + 2 * errors))
+        return float(max(strain, 1.1 if self.warns("stopped_early") else 0.001))
