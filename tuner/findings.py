@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from benchmarks.engines.knobs import LOAD_KNOBS
@@ -17,7 +18,8 @@ _NOTABLE_DRIFT = 0.05
 def find(search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None) -> dict[str, Any]:
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
-    price = price_per_hour or 1.0
+    drift = _drift(search.trials)
+    gain = partial(_gain, search, price_per_hour=price_per_hour or 1.0, drift=abs(drift["share"]) if drift else 0.0)
     findings: dict[str, Any] = {
         "goal": search.plan.goal,
         "baseline": baseline and baseline.number,
@@ -25,10 +27,10 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
         "baseline_at_best_load": own_best and own_best.number,
         "nearest": None if best else _nearest(search),
         "confirmed": bool(best and search.is_confirmed(best)),
-        "gain": _gain(search, baseline, best, price),
-        "gain_from_load": _gain(search, baseline, own_best, price),
-        "gain_from_engine": _gain(search, own_best, best, price),
-        "drift": _drift(search.trials),
+        "gain": gain(baseline, best),
+        "gain_from_load": gain(baseline, own_best),
+        "gain_from_engine": gain(own_best, best),
+        "drift": drift,
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }
     warnings = list(_warnings(search, findings, best, real_text, output_changing))
@@ -39,13 +41,17 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
     }
 
 
-def _gain(search: Search, before: Trial | None, after: Trial | None, price_per_hour: float) -> dict[str, Any] | None:
+def _gain(
+    search: Search, before: Trial | None, after: Trial | None, *, price_per_hour: float, drift: float
+) -> dict[str, Any] | None:
+    """The two were measured at different times, so the interval is widened by the drift that was seen."""
     if not before or not after or before is after or before.failed:
         return None
     first, second = (search.goal.figure(trial.report, price_per_hour) for trial in (before, after))
     if not first or not second:
         return None
-    change = difference(*first, *second)
+    change, slack = difference(*first, *second), drift * min(first[0], second[0])
+    change = change._replace(low=change.low - slack, high=change.high + slack)
     return {
         "before": first[0],
         "after": second[0],
@@ -67,7 +73,7 @@ def _drift(trials: list[Trial]) -> dict[str, Any] | None:
     pairs: list[dict[str, Any]] = []
     for trial in trials:
         if trial.report.get("e2e_ms") and not trial.warns("stopped_early"):
-            first = firsts.setdefault(repr(sorted(trial.knobs.items())), trial)
+            first = firsts.setdefault(repr((sorted(trial.knobs.items()), trial.proposal.load.arrivals)), trial)
             if first is not trial:
                 pairs.append({"trials": [first.number, trial.number], "share": _pace(trial) / _pace(first) - 1})
     return max(pairs, key=lambda pair: abs(math.log1p(pair["share"])), default=None)
@@ -99,18 +105,19 @@ def _warnings(
             "The best trial was picked from many and not confirmed on fresh requests, so it may owe something to luck.",
         )
     if drift := findings["drift"]:
-        moved = abs(math.log1p(drift["share"]))
-        gains = [findings[name] for name in ("gain", "gain_from_engine")]
-        explained = [
-            gain for gain in gains if gain and gain["before"] and abs(math.log(gain["after"] / gain["before"])) <= moved
-        ]
-        if moved > _NOTABLE_DRIFT and (explained or best.strain * math.exp(moved) > 1):
-            effect = "explain the gain" if explained else "use up the winner's headroom"
+        if abs(drift["share"]) > _NOTABLE_DRIFT:
             first, second = drift["trials"]
+            effects = {
+                "explain the gain": any(
+                    findings[name] and not findings[name]["exceeds_noise"] for name in ("gain", "gain_from_engine")
+                ),
+                "use up the winner's headroom": best.strain * (1 + abs(drift["share"])) > 1,
+            }
+            could = " or ".join(effect for effect, applies in effects.items() if applies)
             yield (
                 "drift",
                 f"The same setting took {drift['share']:+.0%} time per token in trial {second} against trial {first}. "
-                f"Drift of that size could {effect}.",
+                + (f"Drift of that size could {could}." if could else "The gain's interval allows for that."),
             )
     elif findings["gain"]:
         yield "drift_unknown", "No setting was measured twice, so drift of the machine would have gone unseen."

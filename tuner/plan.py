@@ -50,6 +50,10 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     def engine_space(self) -> Space:
         return tuple(dimension for dimension in self.space if not dimension.is_load)
 
+    @property
+    def has_random_arrivals(self) -> bool:
+        return "rate" in self.start and self.load.arrivals != "constant"
+
     def refusal(self, knobs: Knobs) -> str:
         return broken_constraint(self.own_knobs | knobs)
 

@@ -38,19 +38,21 @@ export class Timeline {
   draw() {
     const times = this.points.map((point) => point.time_s);
     const series = (pick) => this.points.map((point) => pick(point) ?? null);
+    // A probe can be so short that it has a single point, which a line alone would hide.
+    const dots = this.marks.length ? { mode: "lines+markers", marker: { size: 3 } } : {};
     const end = Math.max(times.at(-1) ?? 0, 5);
     this.settings.metrics.forEach(({ metric, limits }, index) =>
       draw(this.latencies[index], () => ({
         traces: [
           ...PERCENTILES.map(([name, hue, dash], rank) =>
-            line(name, times, series((point) => point[metric]?.[rank]), hue, dash, { hovertemplate: "%{y:,.1f} ms" }),
+            line(name, times, series((point) => point[metric]?.[rank]), hue, dash, { hovertemplate: "%{y:,.1f} ms", ...dots }),
           ),
           ...limits.map((limit) => sloLine(limit, 0, end)),
         ],
         layout: this.layout("ms", end, index === 0),
       })),
     );
-    const perSecond = { hovertemplate: "%{y:,.1f} req/s" };
+    const perSecond = { hovertemplate: "%{y:,.1f} req/s", ...dots };
     draw(this.rates, () => ({
       traces: [
         line("Throughput", times, series((point) => point.throughput_rps), 3, "dot", perSecond),

@@ -1,5 +1,13 @@
+import os
+
 import pytest
 
+from benchmarks.engines.command import Command, parse_command
+from benchmarks.engines.deployment import deployment_forms
+from benchmarks.engines.vllm import VLLM
+from benchmarks.launchers.installed import installed_flags
+from benchmarks.launchers.local import LocalLauncher
+from benchmarks.servers.discovery import discover
 from tests.support.real_vllm import vllm_command, vllm_program
 
 pytestmark = [
@@ -27,3 +35,18 @@ def test_a_study_changes_a_knob_of_the_real_server_and_measures_both_settings(ta
         assert report["server"]["settings"]["max_num_seqs"] == report["server_metrics"]["running_max"]
     # One at a time, a request spends most of its life in the queue, however fast the machine is today.
     assert one["ttft_ms"]["p50"] / one["e2e_ms"]["p50"] > 0.75 > eight["ttft_ms"]["p50"] / eight["e2e_ms"]["p50"]
+
+
+def test_the_real_server_reads_our_config_file_and_lists_its_flags(tmp_path):
+    knobs = {"max_num_seqs": 7, "spec_width": 2, "prefix_caching": False}
+    command = VLLM.apply(parse_command(vllm_command())[0], knobs)
+    flags = installed_flags(VLLM, list(command.argv), os.environ | command.env, lambda: False)
+    assert {knob.flag for knob in VLLM.knobs} <= flags
+
+    (config := tmp_path / "winner.yaml").write_text(deployment_forms(command)["vllm_config"])
+    from_file = Command((*command.argv[: command.argv.index("serve") + 1], "--config", str(config)), command.env)
+    launcher = LocalLauncher(engine=VLLM, command=from_file, start_timeout_s=600)
+    try:
+        assert discover(launcher.start({}, lambda: False)).settings.items() >= knobs.items()
+    finally:
+        launcher.stop()

@@ -34,7 +34,8 @@ def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alik
     assert (best.knobs["spec_width"], best.proposal.role, findings["confirmed"]) == (0, "confirmation", True)
     assert 0.8 < best.strain <= 0.97
     assert [trial.proposal.load.seed for trial in search.trials].count(best.proposal.load.seed) == 1
-    assert (baseline.number, baseline.proposal.load.duration_s) == (len(search.trials), best.proposal.load.duration_s)
+    assert baseline.number > best.number
+    assert baseline.proposal.load.duration_s == best.proposal.load.duration_s
     assert sum(trial.proposal.restart for trial in search.trials) < len(search.trials) / 1.4
 
 
@@ -55,11 +56,26 @@ def test_when_the_knobs_do_nothing_the_baseline_stands():
     assert (search.best().knobs, findings["gain"]) == ({"concurrency": 8}, None)
 
 
-def test_a_gain_that_drift_could_explain_says_so():
-    speeding_up = replace(CASE, knobs="max_num_batched_tokens=1024..8192", start="concurrency=8", drift=-0.4)
-    _, findings = studied(speeding_up)
+def test_a_machine_that_speeds_up_does_not_pass_for_a_better_setting():
+    search, findings = studied(
+        replace(CASE, knobs="max_num_batched_tokens=1024..8192", start="concurrency=2", drift=-0.4)
+    )
+    assert search.best().knobs == {"concurrency": 2}
     assert findings["drift"]["share"] < -0.15
-    assert "drift" in codes(findings) or findings["gain"] is None
+
+
+def test_a_gain_no_larger_than_the_drift_says_so():
+    small_gain = replace(
+        CASE,
+        profile=replace(CASE.profile, draft_token_s=0.0004),
+        knobs="spec_width=0,1",
+        start="concurrency=32 spec_width=1",
+        slo="e2e:p99<=9s",
+    )
+    (_, steady), (_, drifting) = (studied(replace(small_gain, drift=drift)) for drift in (0, 1.0))
+    assert steady["gain"]["exceeds_noise"]
+    assert "drift" not in codes(steady)
+    assert "could explain the gain" in drifting["warnings"][-1]["message"]
 
 
 def test_it_does_not_go_back_into_a_region_that_crashed():

@@ -7,7 +7,7 @@ from tuner.trials import Trial
 
 _SAFETY = 1.5  # In standard deviations of the number of requests that arrive while a slow one is served.
 _PRIOR_WEIGHT = 1.5  # In long trials.
-_AIMED_STRAIN = 0.8  # Random arrivals bring rare bad spells, which most trials lack.
+_AIMED_STRAIN = 0.76  # Random arrivals bring rare bad spells, which most trials lack.
 _STEEPNESS = 4.0  # Near a queue's knee, 1% more load is taken to give this many per cent more latency.
 _LEAST_STEP, _MOST_STEP = 0.88, 1.06
 

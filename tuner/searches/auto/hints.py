@@ -23,17 +23,18 @@ class Hint(NamedTuple):
 
 class Evidence:
     def __init__(self, trial: Trial, own_knobs: Knobs) -> None:
-        report = trial.report
+        report = trial.report  # Empty when the server died, which leaves only the knobs to go by.
         self.knobs = _DEFAULTS | (report.get("server") or {}).get("settings", {}) | own_knobs | trial.knobs
-        self._metrics = report["server_metrics"] or {}
-        ok = max(report["requests"]["ok"], 1)
-        self._prompt_tokens = report["prompt_tokens"] / ok
-        self._prefill_share = report["prompt_tokens"] / max(report["prompt_tokens"] + 20 * report["output_tokens"], 1)
-        self._tightest = max(report["objectives"], key=lambda each: (each["value_ms"] or 0) / each["limit_ms"])[
-            "metric"
+        self._metrics = report.get("server_metrics") or {}
+        prompts, outputs = report.get("prompt_tokens", 0), report.get("output_tokens", 0)
+        self._prompt_tokens = prompts / report["requests"]["ok"] if outputs else 0.0
+        self._prefill_share = prompts / max(prompts + 20 * outputs, 1)
+        strains = [
+            ((each["value_ms"] or 0) / each["limit_ms"], each["metric"]) for each in report.get("objectives", ())
         ]
-        mean_s = (report["e2e_ms"] or {"mean": 0})["mean"] / 1000
-        self._in_flight = trial.proposal.load.concurrency or 1.5 * (report["throughput_rps"] or 0) * mean_s
+        self._tightest = max(strains, default=(0, "e2e"))[1]
+        mean_s = (report.get("e2e_ms") or {"mean": 0})["mean"] / 1000
+        self._in_flight = trial.proposal.load.concurrency or 1.5 * (report.get("throughput_rps") or 0) * mean_s
 
     @property
     def is_short_of_cache(self) -> bool:

@@ -34,8 +34,9 @@ class Pacing:
     @property
     def setting_s(self) -> float:
         """What the probes of one engine setting may take."""
-        share = 0.04 if self.plan.engine_space else 0.3
-        return max(0.5 * self.restart_s, share * self.plan.budget_s, 2 * self.cost_s(self.shortest_probe_s))
+        budget_s = self.plan.budget_s
+        share_s = max(0.04 * budget_s, 0.06 * budget_s - self.restart_s) if self.plan.engine_space else 0.3 * budget_s
+        return max(0.5 * self.restart_s, share_s, 2 * self.cost_s(self.shortest_probe_s))
 
     @property
     def shortest_probe_s(self) -> float:
@@ -53,6 +54,21 @@ class Pacing:
             return min(self.plan.load.duration_s, self.plan.budget_s / 6)
         for_a_verdict_s = min(_FEWEST_IN_A_CONFIRMATION / self.rate_rps, self.plan.budget_s / 9)
         return max(self.plan.budget_s / 18, for_a_verdict_s, self.shortest_probe_s)
+
+    def long_trial_s(self, spare_s: float) -> float:
+        """Time that exploring left over goes to the trials that decide, up to a point."""
+        roomy_s = min(spare_s / 5, 2 * self.confirmation_s) if self.plan.length_is_free else 0.0
+        return max(self.confirmation_s, roomy_s)
+
+    @property
+    def baseline_again_s(self) -> float:
+        own_best_load_s = self.cost_s(2 * self.probe_s) if self.plan.has_random_arrivals else 0.0
+        return self.cost_s(self.confirmation_s) + own_best_load_s + 0.02 * self.plan.budget_s
+
+    @property
+    def closing_s(self) -> float:
+        """Kept back from exploring, for the winner's restart and confirmation and for the baseline's."""
+        return 2 * self.restart_s + (4.3 if self.plan.has_random_arrivals else 2.8) * self.cost_s(self.confirmation_s)
 
     def warmup_s(self, *, restarted: bool) -> float:
         """Long enough to fill the server; a fresh one is also slow on its first requests."""

@@ -1,376 +1,240 @@
 """The course of an `auto` study: baseline, exploration, confirmation, and the baseline again."""
 
-import copy
 import math
 from collections.abc import Generator
-from dataclasses import dataclass, field
 
 import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part, format_value
-from benchmarks.stats.differences import difference
 from tuner.early_stop import LossRule
-from tuner.searches.auto.capacity import safe_rate_rps
+from tuner.searches.auto.acceptance import WORTH_A_CHANGE, beats, is_sustained, passes
 from tuner.searches.auto.hints import Evidence
-from tuner.searches.auto.knee import Curve, falls_behind
 from tuner.searches.auto.moves import Move, Mover, Tried
 from tuner.searches.auto.pacing import Pacing
+from tuner.searches.auto.setting import SEARCH_STRAIN, Setting
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Proposal, Role, Trial
 
 _RESTARTS_PER_15_MINUTES = 12
 _MOST_PROBES = 7
-_WORTH_A_CHANGE = 1.015
-_PROBE_RULE = LossRule(misses=15, share=0.4)
-_SEARCH_STRAIN = 0.95
-_AIMED_STRAIN = 0.92  # The headroom that a recommendation is chosen with...
-_ACCEPTED_STRAIN = 0.97  # ...and the least that its confirmation must show.
 _MOST_CONFIRMATIONS = 4
-
-
-@dataclass
-class _Setting:
-    knobs: Knobs
-    curve: Curve | None
-    trials: list[Trial] = field(default_factory=list)
-    failed: bool = False
-    ceiling: float = math.inf  # No higher load is recommended: one was refuted.
+_PROBE_RULE = LossRule(misses=15, share=0.4)
 
 
 class Auto(Search):
     def propose(self) -> Proposals:
-        self._settings: list[_Setting] = []
+        self._own = self._leader = Setting(self.plan, engine_part(self.plan.start))
+        self._settings = [self._own]
         self._confirmed: Trial | None = None
         self._rejected: list[Trial] = []
-        own = self._new_setting(engine_part(self.plan.start))
-        yield from self._measure(own, self.plan.start, "The baseline.", "baseline", self._pacing.probe_s)
-        yield from self._find_knee(own, rival=None)
-        yield from self._explore(own)
-        for setting in sorted(self._usable(), key=lambda each: each is not self._leader)[:2]:
-            if not self._confirmed and (setting is self._leader or self._leader.failed):
-                yield from self._confirm(setting, own)
-        yield from self._measure_baseline_again(own)
-        self.ending = self.ending or "The search is complete."
-
-    # What it concludes.
+        yield from self._measure(self._own, self.plan.start, "The baseline.", "baseline", self._pacing.probe_s)
+        yield from self._find_knee(self._own, rival=None)
+        yield from self._explore()
+        finalist = None if self._leader.failed else self._right_sized(self._leader)
+        if finalist:
+            yield from self._confirm(finalist)
+        if (not finalist or finalist.failed) and (runner_up := self._runner_up()):
+            yield from self._confirm(runner_up)
+        if not self._own.failed:
+            yield from self._measure_baseline_again()
+        self.ending = "The search is complete."
 
     def baseline(self) -> Trial | None:
         """Its longest measurement, which is the one made in the same way as the winner's."""
-        measured = [trial for trial in self.trials if trial.knobs == self.plan.start and not trial.failed]
+        measured = [trial for trial in self._own.served if self._is_baseline(trial)]
         return max(measured, key=lambda trial: trial.proposal.load.duration_s or 0, default=super().baseline())
 
     def best(self) -> Trial | None:
         baseline = self.baseline()
         if self._confirmed:
-            keeps_baseline = baseline and self._passes(baseline) and not self._beats(self._confirmed, baseline)
-            return baseline if keeps_baseline else self._confirmed
-        candidates = [trial for trial in self.trials if trial.within_slo and not self._is_discredited(trial)]
-        return max([trial for trial in candidates if self._passes(trial)] or candidates, key=self.merit, default=None)
+            stands = baseline and passes(self.plan, baseline) and not beats(self.plan, self._confirmed, baseline)
+            return baseline if stands else self._confirmed
+        candidates = [trial for trial in self.trials if is_sustained(self.plan, trial) and not self._is_refuted(trial)]
+        return max(
+            [trial for trial in candidates if passes(self.plan, trial)] or candidates, key=self.merit, default=None
+        )
 
     def baseline_at_best_load(self) -> Trial | None:
-        own = self._settings[0]
-        if self._confirmed and self._confirmed.setting == own.knobs:
+        if self._confirmed and self._confirmed.setting == self._own.knobs:
             return self.best()
-        passing = [trial for trial in own.trials if self._passes(trial)] if own.curve else []
+        passing = [trial for trial in self._own.served if passes(self.plan, trial)] if self._own.curve else []
+        if self.plan.has_random_arrivals and not any(trial.proposal.role == "trial" for trial in passing):
+            return None  # Only the given rate was tried under the arrivals that count.
         return max(passing, key=self.merit, default=None)
 
     def is_confirmed(self, trial: Trial) -> bool:
         return trial is self._confirmed or (trial is self.baseline() and trial.number > 1)
 
-    # Its phases.
-
-    def _explore(self, leader: _Setting) -> Proposals:
-        self._leader, mover = leader, Mover(self.plan)
-        most_restarts = _RESTARTS_PER_15_MINUTES * max(1, self.plan.budget_s / 900)
-        while self.plan.engine_space and (witness := self._witness(leader)):
-            pacing = self._pacing
-            if sum(trial.proposal.restart for trial in self.trials) + 3 > most_restarts:
+    def _explore(self) -> Proposals:
+        mover, most_restarts = Mover(self.plan), _RESTARTS_PER_15_MINUTES * max(1, self.plan.budget_s / 900)
+        while self.plan.engine_space:
+            leader, pacing = self._leader, self._pacing
+            closing_s = pacing.closing_s if mover.history else pacing.cost_s(pacing.confirmation_s)
+            restarts = sum(trial.proposal.restart for trial in self.trials)
+            if restarts + 3 > most_restarts or self.left_s < self.restart_s + 0.75 * pacing.setting_s + closing_s:
                 return
-            if self.left_s < self.restart_s + 0.75 * pacing.setting_s + self._closing_s(first_move=not mover.history):
-                return
-            move = mover.next_move(
-                leader.knobs, Evidence(witness, self.plan.own_knobs), [each.knobs for each in self._settings]
-            )
+            evidence = Evidence(leader.witness() or self.trials[0], self.plan.own_knobs)
+            move = mover.next_move(leader.knobs, evidence, [each.knobs for each in self._settings])
             if move is None:
                 return
-            setting = self._new_setting(leader.knobs | move.changes)
-            knobs = self._knobs(setting, self._first_load(leader, move, witness))
-            yield from self._measure(setting, knobs, move.why, "probe", pacing.probe_s)
+            self._settings.append(setting := Setting(self.plan, leader.knobs | move.changes))
+            yield from self._measure(
+                setting, setting.at(self._first_load(move, evidence)), move.why, "probe", pacing.probe_s
+            )
             yield from self._find_knee(setting, rival=leader)
-            gain = None if setting.failed else self._score(setting) / max(self._score(leader), 1e-12) - 1
-            won = gain is not None and (leader.failed or 1 + gain > _WORTH_A_CHANGE)
+            gain = None if setting.failed else self._lead(setting, leader) - 1
+            won = gain is not None and (leader.failed or 1 + gain > WORTH_A_CHANGE)
             mover.history.append(Tried(move=move, gain=gain, won=won))
-            self._leader = leader = setting if won else leader
+            self._leader = setting if won else leader
 
-    def _find_knee(self, setting: _Setting, rival: _Setting | None) -> Proposals:
-        began_s = self.left_s + setting.trials[0].outcome.took_s - setting.trials[0].outcome.start_s
-        while setting.curve and not setting.failed and len(setting.trials) < _MOST_PROBES:
-            load = setting.curve.next_load(_SEARCH_STRAIN, mean_output_tokens=self._mean_output_tokens)
+    def _find_knee(self, setting: Setting, rival: Setting | None) -> Proposals:
+        loads = self.plan.load_dimension
+        while loads and setting.curve and not setting.failed and len(setting.trials) < _MOST_PROBES:
+            load = setting.curve.next_load(SEARCH_STRAIN, mean_output_tokens=self._reply_tokens)
             pacing, last = self._pacing, setting.trials[-1]
             if load is None or self.left_s < pacing.cost_s(pacing.probe_s) + 1.5 * pacing.cost_s(pacing.confirmation_s):
                 return
-            distance = math.log(load / self._load_of(last))
-            lead = self._score(setting) / max(self._score(rival), 1e-12) if rival else math.inf
-            if distance < 0 and lead * (1.02 - 0.35 * distance) < 1:
+            distance = math.log(load / setting.load_of(last))
+            if rival and distance < 0 and self._lead(setting, rival) * (1.02 - 0.35 * distance) < 1:
                 return  # Even a lucky knee would lose.
-            if began_s - self.left_s > pacing.setting_s * (1.4 if abs(distance) > 0.3 else 0.8):
+            spent_s = sum(trial.outcome.took_s - trial.outcome.start_s for trial in setting.trials)
+            if spent_s > pacing.setting_s * (1.4 if abs(distance) > 0.3 else 0.8):
                 return
-            side = "within the SLO" if last.strain < _SEARCH_STRAIN else "too near the SLO or past it"
-            why = f"Looking for the knee: {self._load_name} {format_value(last.knobs[self._load_name])} was {side}."
-            yield from self._measure(setting, self._knobs(setting, load), why, "probe", pacing.probe_s)
+            side = "had room to spare" if distance > 0 else "was too much"
+            why = f"Looking for the knee: {loads.name} {format_value(last.knobs[loads.name])} {side}."
+            yield from self._measure(setting, setting.at(load), why, "probe", pacing.probe_s)
 
-    def _confirm(self, setting: _Setting, own: _Setting) -> Proposals:
+    def _confirm(self, setting: Setting) -> Proposals:
         """Each attempt has its load fixed beforehand and requests of its own, so no probe's luck carries over."""
-        setting = self._right_sized(setting, own)
-        keep_s = self._baseline_again_s(own, setting)
+        kept_s = self.restart_s * (setting is not self._own) + self._pacing.baseline_again_s
+        longest_s = self._pacing.long_trial_s(self._spare_s(setting) - kept_s)
         for share in (0.22, 0.3) if setting.curve else ():
-            pacing = self._pacing
-            spare_s = self.left_s - keep_s - self.restart_s * self.needs_restart(setting.knobs)
-            duration_s = min(share * spare_s - pacing.cost_s(0), pacing.confirmation_s)
-            if not setting.failed and duration_s >= pacing.probe_s:
+            duration_s = min(share * (self._spare_s(setting) - kept_s) - self._pacing.cost_s(0), longest_s)
+            if not setting.failed and duration_s >= self._pacing.probe_s:
                 why = "A closer look at the best setting's knee, on fresh requests."
-                knobs = self._knobs(setting, self._safe_load(setting))
-                yield from self._measure(setting, knobs, why, "trial", duration_s)
+                yield from self._measure(setting, self._safe_knobs(setting), why, "trial", duration_s)
         why = "Confirming the best setting, with headroom, on fresh requests."
-        for attempt in range(_MOST_CONFIRMATIONS if setting.curve else 1):
-            pacing = self._pacing
-            spare_s = self.left_s - self.restart_s * self.needs_restart(setting.knobs) - 1.5 * pacing.cost_s(0)
-            duration_s = min(pacing.confirmation_s, max(spare_s - keep_s, spare_s / 2))
-            knobs = self._knobs(setting, self._safe_load(setting))
+        for attempt in range(_MOST_CONFIRMATIONS):
+            spare_s = self._spare_s(setting) - 1.5 * self._pacing.cost_s(0)
+            duration_s, knobs = min(longest_s, max(spare_s - kept_s, spare_s / 2)), self._safe_knobs(setting)
             if (
                 setting.failed
-                or duration_s < pacing.shortest_probe_s
+                or duration_s < self._pacing.shortest_probe_s
                 or any(each.knobs == knobs for each in self._rejected)
             ):
                 return
             trial = yield from self._measure(setting, knobs, why, "confirmation", duration_s)
-            if self._passes(trial) or (trial.within_slo and self._is_lowest(trial) and not self._falls_behind(trial)):
+            loads = self.plan.load_dimension
+            cannot_back_off = not loads or setting.load_of(trial) <= loads.lowest
+            if passes(self.plan, trial) or (cannot_back_off and is_sustained(self.plan, trial)):
                 self._confirmed = trial
                 return
             self._rejected.append(trial)
-            setting.ceiling = self._load_of(trial) * (0.96 - 0.04 * attempt)
-            why = f"Trial {trial.number} showed too little headroom, so confirming at a lower load."
+            setting.ceiling = setting.load_of(trial) * (0.96 - 0.04 * attempt)
+            why = f"Trial {trial.number} did not hold with headroom, so confirming at a lower load."
 
-    def _measure_baseline_again(self, own: _Setting) -> Proposals:
-        if own.failed or (self._confirmed and self._confirmed.knobs == self.plan.start):
-            return
-        pacing = self._pacing
-        drain_s = (
-            self.trials[0].outcome.took_s
-            - self.trials[0].outcome.start_s
-            - (self.trials[0].proposal.load.duration_s or 0)
+    def _measure_baseline_again(self) -> Proposals:
+        own, winner, first = self._own, self._confirmed, self.trials[0]
+        like_winner_s = (winner and winner.proposal.load.duration_s) or self._pacing.confirmation_s
+        # An overloaded baseline takes long to drain, and the longer the more it was given.
+        overrun = max(
+            (first.outcome.took_s - first.outcome.start_s) / self._pacing.cost_s(first.proposal.load.duration_s or 0), 1
         )
-        spare_s = (
-            self.left_s
-            - self.restart_s * self.needs_restart(own.knobs)
-            - 1.2 * max(drain_s, pacing.cost_s(0))
-            - 0.01 * self.plan.budget_s
-        )
-        like_winner_s = self._confirmed and self._confirmed.proposal.load.duration_s
-        duration_s = min(like_winner_s or pacing.confirmation_s, spare_s)
-        if duration_s >= pacing.shortest_probe_s:
-            why = "The baseline again, measured like the winner, which also shows any drift."
-            yield from self._measure(own, self.plan.start, why, "baseline", duration_s)
-
-    # One trial.
+        if not (winner and winner.knobs == self.plan.start):
+            duration_s = min(like_winner_s, self._room_s(own) / overrun)
+            if duration_s >= self._pacing.shortest_probe_s:
+                why = "The baseline again, measured like the winner, which also shows any drift."
+                yield from self._measure(own, self.plan.start, why, "baseline", duration_s)
+        if winner and winner.setting != own.knobs and not own.failed and not self.needs_restart(own.knobs):
+            duration_s, knobs = min(like_winner_s, self._room_s(own)), self._safe_knobs(own)
+            if own.curve and duration_s >= self._pacing.probe_s:
+                why = "The baseline's settings at their own best load, to tell the engine's gain from the load's."
+                yield from self._measure(own, knobs, why, "trial", duration_s)
 
     def _measure(
-        self, setting: _Setting, knobs: Knobs, why: str, role: Role, duration_s: float
+        self, setting: Setting, knobs: Knobs, why: str, role: Role, duration_s: float
     ) -> Generator[Proposal, Trial, Trial]:
         restart, load = self.needs_restart(knobs), self.load_for(knobs)
-        is_probe = role == "probe" or not self.trials
         if not load.replays_trace:
+            changes = {"duration_s": round(duration_s, 2), "requests": None}
             warmup_s = self._pacing.warmup_s(restarted=restart)
-            if not is_probe:
-                warmup_s = max(warmup_s, min(load.warmup_s, duration_s))
-            # Probes share their random numbers, so that they differ by their knobs and not by luck.
-            seed = self.plan.load.seed if is_probe else load.seed
-            if (
-                role == "probe" and setting.curve and self._has_random_arrivals
-            ):  # A few seconds of random arrivals would measure only their luck.
-                load = msgspec.structs.replace(load, arrivals="constant")
-            load = msgspec.structs.replace(
-                load, duration_s=round(duration_s, 2), requests=None, warmup_s=warmup_s, seed=seed
-            )
+            if role == "probe" or not self.trials:
+                # Probes share their random numbers, so that they differ by their knobs and not by luck.
+                changes |= {"warmup_s": warmup_s, "seed": self.plan.load.seed}
+            else:
+                changes |= {"warmup_s": max(warmup_s, min(load.warmup_s, duration_s))}
+            load = msgspec.structs.replace(load, **changes)
+            if role == "probe" and setting.curve and self.plan.has_random_arrivals:
+                load = msgspec.structs.replace(load, arrivals="constant")  # Seconds of random ones would measure luck.
         rule = None if role == "baseline" else _PROBE_RULE if role == "probe" else self._long_rule(duration_s)
         trial = yield Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, loss_rule=rule)
-        setting.trials.append(trial)
-        setting.failed |= trial.failed
-        if setting.curve and not trial.failed and (is_probe or not self._has_random_arrivals):
-            setting.curve.add(trial)
+        setting.add(trial)
         return trial
 
     def _long_rule(self, duration_s: float) -> LossRule:
         allowed = max(each.allowed_share for each in self.plan.slo)
         return LossRule(misses=math.ceil(2 * allowed * self._pacing.rate_rps * duration_s) + 10, share=5 * allowed)
 
-    # Judging settings and trials.
-
-    def _score(self, setting: _Setting) -> float:
-        """What the setting would give for the goal at its best load, scaled down by any distance from the SLO."""
-        trials = [trial for trial in setting.trials if not trial.failed]
-        if not trials:
+    def _first_load(self, move: Move, evidence: Evidence) -> float:
+        if not (loads := self.plan.load_dimension):
             return 0.0
-        if setting.curve is None:
-            trial = trials[0]
-            merit = (
-                self.merit(trial) if self.plan.goal in ("energy", "latency") else trial.report["throughput_rps"] or 0
-            )
-            if trial.proposal.load.concurrency is None and self.plan.goal in ("goodput", "cost"):
-                merit = 1 / trial.strain  # Every setting completes a fixed open load, so the most headroom is best.
-            return float(merit / max(trial.strain / _SEARCH_STRAIN, 1) ** 3)
-        load = setting.curve.best_load(_SEARCH_STRAIN, mean_output_tokens=self._mean_output_tokens)
-        score = setting.curve.rate_at(load, self._mean_output_tokens)
-        if self.plan.goal == "energy":
-            watts = [(each.report["energy"] or {}).get("mean_watts") for each in self._by_nearness(trials, load)]
-            score /= next(filter(None, watts), math.inf)
-        is_stuck = self.plan.load_dimension and load == self.plan.load_dimension.lowest
-        return score / (max(setting.curve.strain_at(load) / _SEARCH_STRAIN, 1) ** 3 if is_stuck else 1)
+        if not self._leader.served:
+            return loads.at_most(float(self.plan.start[loads.name]) / 2)
+        if remembered := move.lesson.get(loads.name):
+            return loads.at_most(float(remembered))
+        more_places = float(move.changes.get("max_num_seqs", 0)) > float(move.origin.get("max_num_seqs", 0))
+        leap = 1.04 if not (more_places and evidence.batch_is_capped) else 2 if loads.name == "concurrency" else 1.6
+        return loads.at_most(leap * self._leader.knee(self._reply_tokens))
 
-    def _passes(self, trial: Trial) -> bool:
-        if self._has_random_arrivals:  # Their headroom is in the rate, and evenly paced probes prove nothing of them.
-            is_true_load = trial.proposal.load.arrivals == self.plan.load.arrivals
-            return is_true_load and trial.within_slo and not self._falls_behind(trial)
-        return trial.within_slo and trial.strain <= _ACCEPTED_STRAIN and not self._falls_behind(trial)
-
-    def _beats(self, winner: Trial, baseline: Trial) -> bool:
-        winner_rps, baseline_rps = winner.proposal.load.rate_rps, baseline.proposal.load.rate_rps
-        if self.plan.goal in ("goodput", "cost") and winner_rps and baseline_rps:  # Both serve what they are offered.
-            return winner_rps > _WORTH_A_CHANGE * baseline_rps
-        before, after = (self.goal.figure(trial.report, 1.0) for trial in (baseline, winner))
-        if not before or not after:
-            return False
-        change = difference(*before, *after)
-        if math.isinf(change.low) or math.isinf(change.high):  # Too few requests for an interval: ask for a wide lead.
-            return self.merit(winner) > 1.15 * self.merit(baseline)
-        return change.exceeds_noise and self.merit(winner) > self.merit(baseline)
-
-    def _is_discredited(self, trial: Trial) -> bool:
-        crashed = any(each.failed and each.knobs == trial.setting for each in self._settings[1:])
-        overruled = (each for each in self._rejected if each.setting == trial.setting and not each.within_slo)
-        return (
-            crashed
-            or trial.proposal.load.arrivals != self.plan.load.arrivals
-            or any(self._load_of(each) <= self._load_of(trial) for each in overruled)
-        )
-
-    def _is_lowest(self, trial: Trial) -> bool:
-        return self.plan.load_dimension is None or self._load_of(trial) <= self.plan.load_dimension.lowest
-
-    @staticmethod
-    def _falls_behind(trial: Trial) -> bool:
-        return trial.proposal.load.rate_rps is not None and falls_behind(trial)
-
-    # Small things.
-
-    def _new_setting(self, knobs: Knobs) -> _Setting:
-        loads = self.plan.load_dimension
-        self._settings.append(_Setting(knobs, Curve(loads) if loads else None))
-        return self._settings[-1]
-
-    def _right_sized(self, setting: _Setting, own: _Setting) -> _Setting:
+    def _right_sized(self, setting: Setting) -> Setting:
         """Exploring opens the batch wide. If a restart is due anyway, it is cut back to what the load can fill."""
         places = next((each for each in self.plan.engine_space if each.name == "max_num_seqs"), None)
         opened = setting.knobs.get("max_num_seqs")
         if not (places and opened and setting.curve and setting.curve.is_closed and self.needs_restart(setting.knobs)):
             return setting
-        enough = places.beside(1.3 * self._safe_load(setting), 1)
-        if opened == own.knobs.get("max_num_seqs") or float(enough) * 1.3 > float(opened):
+        enough = places.beside(1.3 * setting.safe_load(self._reply_tokens), 1)
+        smaller = setting.variant({"max_num_seqs": enough})
+        is_known = any(each.knobs == smaller.knobs for each in self._settings)
+        if is_known or opened == self._own.knobs.get("max_num_seqs") or 1.3 * float(enough) > float(opened):
             return setting
-        self._settings.append(_Setting(setting.knobs | {"max_num_seqs": enough}, copy.deepcopy(setting.curve)))
-        return self._settings[-1]
+        self._settings.append(smaller)
+        return smaller
 
-    def _usable(self) -> list[_Setting]:
-        return sorted((each for each in self._settings if not each.failed), key=self._score, reverse=True)
+    def _runner_up(self) -> Setting | None:
+        alive = [each for each in self._settings if each.served and not each.failed]
+        return max(alive, key=lambda each: each.score(self._reply_tokens), default=None)
 
-    def _witness(self, setting: _Setting) -> Trial | None:
-        """Its trial at the highest load that was not far past the knee, which shows what holds it back."""
-        trials = [trial for trial in setting.trials if not trial.failed]
-        near = [trial for trial in trials if trial.strain < 1.5]
-        return max(near, key=self._load_of) if near else min(trials, key=self._load_of, default=None)
+    def _is_baseline(self, trial: Trial) -> bool:
+        return trial.knobs == self.plan.start and trial.proposal.load.arrivals == self.plan.load.arrivals
 
-    def _first_load(self, leader: _Setting, move: Move, witness: Trial) -> float:
-        if not leader.curve or not (loads := self.plan.load_dimension):
-            return 0.0
-        if remembered := move.lesson.get(loads.name):
-            return loads.at_most(float(remembered))
-        knee = leader.curve.best_load(_SEARCH_STRAIN, mean_output_tokens=self._mean_output_tokens)
-        uncapped = float(move.changes.get("max_num_seqs", 0)) > float(move.origin.get("max_num_seqs", 0))
-        return loads.at_most(
-            knee
-            * (
-                (2 if leader.curve.is_closed else 1.6)
-                if uncapped and Evidence(witness, self.plan.own_knobs).batch_is_capped
-                else 1.04
-            )
-        )
+    def _is_refuted(self, trial: Trial) -> bool:
+        """Its setting later crashed, or missed the SLO under no more load."""
+        setting = next(each for each in self._settings if each.knobs == trial.setting)
+        missed = (each for each in self._rejected if each.setting == trial.setting and not each.within_slo)
+        crashed = setting.failed and setting is not self._own
+        return crashed or any(setting.load_of(each) <= setting.load_of(trial) for each in missed)
 
-    def _safe_load(self, setting: _Setting) -> float:
-        if not setting.curve or not (loads := self.plan.load_dimension):
-            return 0.0
-        # Short probes can show a plateau that is only noise, so the first long trial goes up to the knee.
-        looked = any(map(self._is_long, setting.trials))
-        load = setting.curve.best_load(
-            _AIMED_STRAIN, mean_output_tokens=self._mean_output_tokens, trusts_plateau=looked
-        )
-        if self._has_random_arrivals:
-            knee = setting.curve.load_at(1.0)
-            served = [trial for trial in setting.trials if trial.report.get("e2e_ms")]
-            near = min(served, key=lambda trial: abs(math.log(trial.strain)), default=None)
-            load = safe_rate_rps(
-                even_knee_rps=knee,
-                slow_reply_s=near.report["e2e_ms"]["p99"] / 1000 / min(near.strain, 1) if near else 0,
-                gap_variation=self.plan.load.burstiness**-0.5 if self.plan.load.arrivals == "gamma" else 1,
-                trials=[
-                    trial for trial in setting.trials if self._is_long(trial) and self._load_of(trial) < loads.highest
-                ],
-            )
-        return loads.at_most(min(load, setting.ceiling))
+    def _lead(self, setting: Setting, rival: Setting) -> float:
+        return setting.score(self._reply_tokens) / max(rival.score(self._reply_tokens), 1e-12)
 
-    def _is_long(self, trial: Trial) -> bool:
-        return trial.proposal.role in ("trial", "confirmation") and not trial.failed
+    def _safe_knobs(self, setting: Setting) -> Knobs:
+        return setting.at(setting.safe_load(self._reply_tokens))
 
-    @property
-    def _has_random_arrivals(self) -> bool:
-        return "rate" in self.plan.start and self.plan.load.arrivals != "constant"
+    def _spare_s(self, setting: Setting) -> float:
+        return self.left_s - self.restart_s * self.needs_restart(setting.knobs)
 
-    def _knobs(self, setting: _Setting, load: float) -> Knobs:
-        return self.plan.start | setting.knobs | ({self._load_name: load} if setting.curve else {})
-
-    def _load_of(self, trial: Trial) -> float:
-        return float(trial.knobs.get(self._load_name, 0))
-
-    def _by_nearness(self, trials: list[Trial], load: float) -> list[Trial]:
-        return sorted(trials, key=lambda trial: abs(self._load_of(trial) - load))
-
-    def _closing_s(self, *, first_move: bool) -> float:
-        """Kept back for the winner's restart and confirmation, and for the baseline's."""
-        pacing = self._pacing
-        confirmation_s = pacing.cost_s(pacing.confirmation_s)
+    def _room_s(self, setting: Setting) -> float:
+        """The longest window that still ends safely inside the budget."""
         return (
-            confirmation_s
-            if first_move
-            else 2 * self.restart_s + (4 if self._has_random_arrivals else 2.8) * confirmation_s
+            self._spare_s(setting) - 1.3 * self._pacing.cost_s(0) - self.plan.load.warmup_s - 0.01 * self.plan.budget_s
         )
-
-    def _baseline_again_s(self, own: _Setting, winner: _Setting) -> float:
-        pacing = self._pacing
-        return self.restart_s * (own is not winner) + pacing.cost_s(pacing.confirmation_s) + 0.02 * self.plan.budget_s
-
-    @property
-    def _load_name(self) -> str:
-        return self.plan.load_dimension.name if self.plan.load_dimension else ""
 
     @property
     def _pacing(self) -> Pacing:
         return Pacing(self.plan, self.restart_s, [trial for trial in self.trials if trial.report.get("e2e_ms")])
 
     @property
-    def _mean_output_tokens(self) -> float:
+    def _reply_tokens(self) -> float:
         reports = [trial.report for trial in self.trials if not trial.failed]
-        return (
-            float(
-                sum(each["output_tokens"] for each in reports) / max(sum(each["requests"]["ok"] for each in reports), 1)
-            )
-            or 1.0
-        )
+        replies = sum(report["requests"]["ok"] for report in reports)
+        return sum(report["output_tokens"] for report in reports) / replies if replies else 1.0

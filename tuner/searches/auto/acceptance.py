@@ -1,0 +1,43 @@
+"""When a trial is good enough to recommend, and when it is enough better than the baseline."""
+
+import math
+
+from benchmarks.stats.differences import difference
+from tuner.goals import GOALS
+from tuner.plan import StudyPlan
+from tuner.searches.auto.knee import falls_behind
+from tuner.trials import Trial
+
+WORTH_A_CHANGE = 1.015
+_ACCEPTED_STRAIN = 0.97
+_ACCEPTED_ON_FEW = 0.88
+_MANY_REQUESTS = 1000
+_WIDE_LEAD = 1.15
+
+
+def is_sustained(plan: StudyPlan, trial: Trial) -> bool:
+    """Within the SLO under the arrivals that were asked for, with no backlog building up."""
+    load = trial.proposal.load
+    return trial.within_slo and load.arrivals == plan.load.arrivals and not (load.rate_rps and falls_behind(trial))
+
+
+def passes(plan: StudyPlan, trial: Trial) -> bool:
+    """Sustained, with headroom. Under random arrivals most of that is in the chosen rate, given enough requests."""
+    accepted = _ACCEPTED_STRAIN
+    if plan.has_random_arrivals:
+        accepted = 1.0 if trial.within_slo and trial.report["requests"]["ok"] >= _MANY_REQUESTS else _ACCEPTED_ON_FEW
+    return is_sustained(plan, trial) and trial.strain <= accepted
+
+
+def beats(plan: StudyPlan, winner: Trial, baseline: Trial) -> bool:
+    winner_rps, baseline_rps = winner.proposal.load.rate_rps, baseline.proposal.load.rate_rps
+    if plan.goal in ("goodput", "cost") and winner_rps and baseline_rps:  # Both serve what they are offered.
+        return winner_rps > WORTH_A_CHANGE * baseline_rps
+    goal = GOALS[plan.goal]
+    before, after = (goal.figure(trial.report, 1.0) for trial in (baseline, winner))
+    if not before or not after:
+        return False
+    change, lead = difference(*before, *after), goal.merit(winner.report) / (goal.merit(baseline.report) or 1e-12)
+    if math.isinf(change.low) or math.isinf(change.high):  # Too few requests for an interval.
+        return lead > _WIDE_LEAD
+    return change.exceeds_noise and lead > WORTH_A_CHANGE

@@ -1,0 +1,120 @@
+"""One setting of the engine's knobs, and what its trials say about it."""
+
+import copy
+import math
+
+from benchmarks.engines.knobs import Knobs
+from tuner.goals import GOALS
+from tuner.plan import StudyPlan
+from tuner.searches.auto.capacity import safe_rate_rps
+from tuner.searches.auto.knee import Curve
+from tuner.trials import Trial
+
+SEARCH_STRAIN = 0.95  # Settings are compared at this share of the limit...
+_AIMED_STRAIN = 0.92  # ...and the winner's load is chosen for this one, which leaves headroom.
+
+
+class Setting:
+    """Methods that take `reply_tokens` want the mean reply length over the whole study."""
+
+    def __init__(self, plan: StudyPlan, knobs: Knobs) -> None:
+        self._plan, self._loads, self.knobs = plan, plan.load_dimension, knobs
+        self.curve = Curve(self._loads) if self._loads else None
+        self.trials: list[Trial] = []
+        self.failed = False
+        self.ceiling = math.inf  # No higher load is recommended: one was refuted.
+
+    def add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.failed |= trial.failed
+        # Under random arrivals the curve is of evenly paced probes, with which long trials cannot be mixed.
+        is_apart = self._plan.has_random_arrivals and trial.proposal.role != "probe" and trial.number > 1
+        if self.curve and not trial.failed and not is_apart:
+            self.curve.add(trial)
+
+    def variant(self, changes: Knobs) -> "Setting":
+        """A setting that should behave as this one does, and starts from its curve."""
+        other = Setting(self._plan, self.knobs | changes)
+        other.curve = copy.deepcopy(self.curve)
+        return other
+
+    def at(self, load: float) -> Knobs:
+        return self._plan.start | self.knobs | ({self._loads.name: load} if self._loads else {})
+
+    def load_of(self, trial: Trial) -> float:
+        return float(trial.knobs[self._loads.name]) if self._loads else 0.0
+
+    @property
+    def served(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.failed]
+
+    def witness(self) -> Trial | None:
+        """The trial that best shows what holds the setting back: its highest load short of a collapse."""
+        near = [trial for trial in self.served if trial.strain < 2.5]
+        return max(near, key=self.load_of) if near else min(self.served, key=self.load_of, default=None)
+
+    def knee(self, reply_tokens: float) -> float:
+        return self.curve.best_load(SEARCH_STRAIN, mean_output_tokens=reply_tokens) if self.curve else 0.0
+
+    def score(self, reply_tokens: float) -> float:
+        """What it would give for the goal at its best load, scaled down by any distance from the SLO."""
+        if not self.served:
+            return 0.0
+        if not (self.curve and self._loads):
+            return self._score_at_given_load(self.served[0])
+        load = self.knee(reply_tokens)
+        score = self.curve.rate_at(load, reply_tokens)
+        if self._plan.goal == "energy":
+            nearest_first = sorted(self.served, key=lambda trial: abs(self.load_of(trial) - load))
+            score /= next(
+                filter(None, ((each.report["energy"] or {}).get("mean_watts") for each in nearest_first)), math.inf
+            )
+        return score * (_shortfall(self.curve.strain_at(load)) if load == self._loads.lowest else 1)
+
+    def safe_load(self, reply_tokens: float) -> float:
+        """The load to recommend, with headroom."""
+        if not (self.curve and self._loads):
+            return 0.0
+        long_trials = [trial for trial in self.served if _is_long(trial)]
+        if self._plan.has_random_arrivals:
+            load = self._safe_random_rate(
+                self.curve,
+                [each for each in long_trials if self.load_of(each) < self._loads.highest or not each.within_slo],
+            )
+        else:
+            curve = self.curve
+            if long_trials and all(trial.strain < 1 for trial in long_trials):  # Then no short probe holds it back.
+                curve = Curve(self._loads)
+                for trial in long_trials:
+                    curve.add(trial)
+            # Short probes can show a plateau that is only noise, so the first long trial goes up to the knee.
+            load = curve.best_load(_AIMED_STRAIN, mean_output_tokens=reply_tokens, trusts_plateau=bool(long_trials))
+        return self._loads.at_most(min(load, self.ceiling))
+
+    def _safe_random_rate(self, curve: Curve, long_trials: list[Trial]) -> float:
+        answered = [trial for trial in self.served if trial.report["e2e_ms"]]
+        near = min(answered, key=lambda trial: abs(math.log(trial.strain)), default=None)
+        load = self._plan.load
+        return safe_rate_rps(
+            even_knee_rps=curve.load_at(1.0),
+            slow_reply_s=near.report["e2e_ms"]["p99"] / 1000 / min(near.strain, 1) if near else 0,
+            gap_variation=load.burstiness**-0.5 if load.arrivals == "gamma" else 1,
+            trials=long_trials,
+        )
+
+    def _score_at_given_load(self, trial: Trial) -> float:
+        if self._plan.goal in ("energy", "latency"):
+            merit = GOALS[self._plan.goal].merit(trial.report)
+        elif trial.proposal.load.concurrency is None:
+            merit = 1 / trial.strain  # Every setting completes a given open load, so the most headroom is best.
+        else:
+            merit = trial.report["throughput_rps"] or 0.0
+        return merit * _shortfall(trial.strain)
+
+
+def _shortfall(strain: float) -> float:
+    return max(strain / SEARCH_STRAIN, 1) ** -3
+
+
+def _is_long(trial: Trial) -> bool:
+    return trial.proposal.role in ("trial", "confirmation")
