@@ -13,19 +13,25 @@ from tuner.trials import Trial
 
 TEXT_SENSITIVE_KNOBS = ("spec_width", "spec_method", "prefix_caching")
 _NOTABLE_DRIFT = 0.05
+_FEWEST_FOR_DRIFT = 12  # Requests.
 
 
 def find(search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None) -> dict[str, Any]:
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
     drift = _drift(search.trials)
-    gain = partial(_gain, search, price_per_hour=price_per_hour or 1.0, drift=abs(drift["share"]) if drift else 0.0)
+    gain = partial(
+        _gain,
+        search,
+        price_per_hour=price_per_hour or 1.0,
+        drift=abs(drift["share"]) if drift and drift["exceeds_noise"] else 0.0,
+    )
     findings: dict[str, Any] = {
         "goal": search.plan.goal,
         "baseline": baseline and baseline.number,
         "best": best and best.number,
         "baseline_at_best_load": own_best and own_best.number,
-        "nearest": None if best else _nearest(search),
+        "nearest": None if best or not (nearest := search.nearest()) else nearest.number,
         "confirmed": bool(best and search.is_confirmed(best)),
         "gain": gain(baseline, best),
         "gain_from_load": gain(baseline, own_best),
@@ -34,7 +40,7 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }
     warnings = list(_warnings(search, findings, best, real_text, output_changing))
-    blocking = {"synthetic_text", "changes_output", "unconfirmed", "drift"} & {code for code, _ in warnings}
+    blocking = {"synthetic_text", "changes_output", "unconfirmed", "crashed", "drift"} & {code for code, _ in warnings}
     return findings | {
         "warnings": [{"code": code, "message": message} for code, message in warnings],
         "safe_to_automate": bool(best and not blocking and best.report["verdict"] == "met"),
@@ -62,26 +68,30 @@ def _gain(
     }
 
 
-def _nearest(search: Search) -> int | None:
-    served = [trial for trial in search.trials if trial.report.get("e2e_ms")]
-    return min(served, key=lambda trial: trial.strain).number if served else None
-
-
 def _drift(trials: list[Trial]) -> dict[str, Any] | None:
-    """The largest change in speed between two measurements of the very same knobs; None if none was repeated."""
+    """The largest change in time per token between two measurements of the same thing; None if none was repeated."""
     firsts: dict[str, Trial] = {}
     pairs: list[dict[str, Any]] = []
     for trial in trials:
-        if trial.report.get("e2e_ms") and not trial.warns("stopped_early"):
-            first = firsts.setdefault(repr((sorted(trial.knobs.items()), trial.proposal.load.arrivals)), trial)
+        if trial.count >= _FEWEST_FOR_DRIFT and trial.report["e2e_ms"] and not trial.warns("stopped_early"):
+            first = firsts.setdefault(trial.sameness, trial)
             if first is not trial:
-                pairs.append({"trials": [first.number, trial.number], "share": _pace(trial) / _pace(first) - 1})
-    return max(pairs, key=lambda pair: abs(math.log1p(pair["share"])), default=None)
+                before, after = _pace(first), _pace(trial)
+                # Random arrivals move the batch, and the pace with it; a closed loop holds both still.
+                is_real = bool(trial.proposal.load.concurrency) or difference(*before, *after).exceeds_noise
+                pairs.append(
+                    {
+                        "trials": [first.number, trial.number],
+                        "share": after[0] / before[0] - 1,
+                        "exceeds_noise": is_real,
+                    }
+                )
+    return max(pairs, key=lambda pair: (pair["exceeds_noise"], abs(math.log1p(pair["share"]))), default=None)
 
 
-def _pace(trial: Trial) -> float:
-    """Time per token, which neither the luck of reply lengths nor a growing queue moves."""
-    return max(float((trial.report["tpot_ms"] or trial.report["e2e_ms"])["p50"]), 1e-6)
+def _pace(trial: Trial) -> tuple[float, list[float | None]]:
+    figures = trial.report["tpot_ms"] or trial.report["e2e_ms"]
+    return max(figures["p50"], 1e-6), figures["intervals"]["p50"]
 
 
 def _warnings(
@@ -99,13 +109,18 @@ def _warnings(
     start = search.plan.own_knobs | search.plan.start
     if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."
+    if died := next((trial for trial in search.trials if trial.failed and trial.setting == best.setting), None):
+        yield (
+            "crashed",
+            f"The server failed with these engine knobs in trial {died.number}. Keep to the admission limit.",
+        )
     if not findings["confirmed"]:
         yield (
             "unconfirmed",
             "The best trial was picked from many and not confirmed on fresh requests, so it may owe something to luck.",
         )
     if drift := findings["drift"]:
-        if abs(drift["share"]) > _NOTABLE_DRIFT:
+        if drift["exceeds_noise"] and abs(drift["share"]) > _NOTABLE_DRIFT:
             first, second = drift["trials"]
             effects = {
                 "explain the gain": any(
@@ -132,17 +147,23 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return "Ended early: too many requests were late."
     if trial.warns("client_limited"):
         return "Not judged: the load generator was the bottleneck."
+    if not trial.count:
+        return "Too short: no request was due in its window."
+    if not search.plan.slo:
+        return ""
+    if best and trial.sameness == best.sameness:
+        return "The winning setting, in another measurement."
     if not trial.within_slo:
         objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
         if objective["value_ms"] and objective["value_ms"] > objective["limit_ms"]:
             return f"Over the limit: {describe_objective(objective)}."
         return f"{objective['misses']:,} of {objective['count']:,} requests were late or failed."
     if best is None or not search.merit(best):
-        return "Within the SLO, but it did not hold when measured again."
+        return "Within the SLO here, but not borne out under the load asked for."
     if (lead := search.merit(trial) / search.merit(best) - 1) < -0.005:
-        return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label}."
-    if trial.knobs == best.knobs:
-        return "The winning setting, measured before."
+        return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label} as measured."
+    if trial.proposal.load.arrivals != search.plan.load.arrivals:
+        return "Within the SLO, but evenly paced, which is easier than the arrivals asked for."
     if trial.strain > best.strain and any(name in trial.knobs for name in LOAD_KNOBS):
         return f"Less headroom: at {trial.strain:.0%} of the limit."
     return "No better than the winner beyond the noise."

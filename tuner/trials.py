@@ -1,5 +1,6 @@
 """What a search proposes, and what it is told."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,6 +44,11 @@ class Trial:
         return engine_part(self.knobs)
 
     @property
+    def sameness(self) -> str:
+        """Equal for trials that measure the same thing."""
+        return repr((sorted(self.knobs.items()), self.proposal.load.arrivals))
+
+    @property
     def report(self) -> dict[str, Any]:
         return self.outcome.report or {}
 
@@ -57,6 +63,11 @@ class Trial:
     @property
     def within_slo(self) -> bool:
         return bool(self.report.get("within_slo"))
+
+    @property
+    def count(self) -> int:
+        """The requests due in its window."""
+        return 0 if self.failed else int(self.report["requests"]["sent"])
 
     def warns(self, code: str) -> bool:
         return any(warning["code"] == code for warning in self.report.get("warnings", ()))
@@ -73,3 +84,9 @@ class Trial:
         if errors > min(1 - each["percentile"] / 100 for each in objectives) or self.warns("warmup_failures"):
             return float(max(strain, 1.2 + 2 * errors))
         return float(max(strain, 1.1 if self.warns("stopped_early") else 0.001))
+
+
+def longest_of_each(trials: Iterable[Trial]) -> list[Trial]:
+    """One trial for each set of knobs and arrivals, so that a lucky short one cannot stand for it."""
+    by_count = sorted((trial for trial in trials if trial.count), key=lambda trial: trial.count)
+    return list({trial.sameness: trial for trial in by_count}.values())

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from benchmarks.power.log import PowerLog
 from benchmarks.power.meter import Meter, MeterFailed
 from benchmarks.power.spec import MeterSpec
 from benchmarks.power.tracking import CardTracker
+from benchmarks.servers.control import in_background
 
 _SHORTEST_INTERVAL_S = 0.1
 _LIVE_INTERVAL_S = 0.5
@@ -39,16 +41,8 @@ class PowerSampler:
                 failure=self._failure,
             )
 
-    @contextlib.contextmanager
-    def sampling(self, clock_s: Callable[[], float]) -> Iterator[None]:
-        done = threading.Event()
-        thread = threading.Thread(target=self._keep_taking, args=(clock_s, done), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join(_LAST_READING_WAIT_S)
+    def sampling(self, clock_s: Callable[[], float]) -> contextlib.AbstractContextManager[None]:
+        return in_background(partial(self._keep_taking, clock_s), patience_s=_LAST_READING_WAIT_S)
 
     def take(self, clock_s: Callable[[], float]) -> None:
         asked_s = clock_s()

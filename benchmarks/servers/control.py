@@ -1,9 +1,10 @@
 """Small requests to a server, none of which can hang or flood us."""
 
 import concurrent.futures
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
@@ -70,3 +71,16 @@ def unless_stopped(work: Callable[[], T], should_stop: Callable[[], bool]) -> T:
         if should_stop():
             raise Stopped
     return outcome.result()
+
+
+@contextlib.contextmanager
+def in_background(work: Callable[[threading.Event], None], *, patience_s: float) -> Iterator[None]:
+    """Runs the work beside a block. Its event is set when the block ends, and it then has `patience_s` to finish."""
+    done = threading.Event()
+    thread = threading.Thread(target=work, args=(done,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(patience_s)

@@ -4,13 +4,14 @@ import contextlib
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.servers.control import ask, control_client
+from benchmarks.servers.control import ask, control_client, in_background
 
 # Each quantity's names, the newest first. A few releases export two of them at once.
 _NAMES = {
@@ -73,16 +74,8 @@ class MetricsSampler:
     def samples(self) -> list[dict[str, float]]:
         return list(self._samples)
 
-    @contextlib.contextmanager
-    def sampling(self, clock_s: Callable[[], float]) -> Iterator[None]:
-        done = threading.Event()
-        thread = threading.Thread(target=self._keep_taking, args=(clock_s, done), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join(_LAST_SAMPLE_WAIT_S)
+    def sampling(self, clock_s: Callable[[], float]) -> contextlib.AbstractContextManager[None]:
+        return in_background(partial(self._keep_taking, clock_s), patience_s=_LAST_SAMPLE_WAIT_S)
 
     def _keep_taking(self, clock_s: Callable[[], float], done: threading.Event) -> None:
         with contextlib.closing(self._client):

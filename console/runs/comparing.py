@@ -32,7 +32,12 @@ def compare_runs(numbers: list[int]) -> Comparison:
 def _cautions(runs: list[Run]) -> list[str]:
     differences: dict[str, set[object]] = {
         "Simulated and measured runs are mixed here.": {run.simulated for run in runs},
-        "The workloads differ, which alone can explain a difference.": {run.workload_text for run in runs},
+        "The workloads differ, which alone can explain a difference.": {
+            run.workload_text.removesuffix(f", {run.workload.api} API") for run in runs
+        },
+        "An imported run's rates span its first request to its last, so they read lower than a timed window's.": {
+            bool(run.imported_from) for run in runs
+        },
         "The SLOs differ, so goodput is left out.": {frozenset(run.slo_specs) for run in runs},
     }
     doubts = [

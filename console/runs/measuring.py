@@ -37,6 +37,7 @@ def benchmark(run: Run, claim: Claim) -> None:
             should_stop=claim.should_stop,
             on_point=lambda point: claim.emit("tick", point),
         )
+    require_evidence(run)
 
 
 def measure_run(
@@ -79,7 +80,6 @@ def measure_run(
         raise failure
     if conditions.stopped_at_s is not None and not lost:
         raise launcher.death() or Stopped
-    _require_evidence(run)
 
 
 def _death(run: Run, launcher: Launcher) -> CannotMeasure | None:
@@ -88,7 +88,7 @@ def _death(run: Run, launcher: Launcher) -> CannotMeasure | None:
     return launcher.death()
 
 
-def _require_evidence(run: Run) -> None:
+def require_evidence(run: Run) -> None:
     if not run.report or not run.report["requests"]["sent"]:
         raise CannotMeasure("No request was due in the window. Raise the rate or the duration, or shorten the warm-up.")
     if not run.report["requests"]["ok"] and not run.slo:  # With an SLO, that is a result: it is missed.

@@ -19,7 +19,9 @@ def report_fields(run: Run, conditions: Conditions) -> dict[str, Any]:
     due = find_window(records, run.load).due
     return {
         "conditions": msgspec.to_builtins(conditions),
-        "report": summarise(records, load=run.load, slo=slo, conditions=conditions) if len(records) else None,
+        "report": summarise(records, load=run.load, slo=slo, conditions=conditions)
+        if len(records) or run.study_id
+        else None,
         "charts": {
             "timeline": whole_timeline(records, slo),
             "distribution": percentile_curves(due),

@@ -1,5 +1,6 @@
 """Drives a search against a target: ask, restart, measure, tell."""
 
+import re
 import time
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 from django.utils import timezone
 
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import BadInput, CannotMeasure, Stopped
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.reports.timeline import Point
 from console.jobs.claims import Claim, ClaimLost
 from console.jobs.models import Event, State
@@ -21,7 +22,9 @@ from tuner.findings import find
 from tuner.searches import new_search
 from tuner.trials import Outcome, Proposal
 
-_MAX_FAILURES_IN_A_ROW = 3  # On an attached target, where no restart can mend anything.
+_MAX_FAILURES_IN_A_ROW = 3
+_ENOUGH_TO_TELL = 5  # Requests.
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Killed\)", re.IGNORECASE)
 
 
 def conduct(study: Study, claim: Claim) -> None:
@@ -49,14 +52,16 @@ class _Conductor:
             error = self._carry_out(run, proposal)
             if isinstance(error, Stopped):
                 break
-            if error and (not isinstance(error, CannotMeasure) or self._is_hopeless(run)):
+            if error and not run.counts:
                 raise error
             self._tell(run)
             self._save_standing()
-            self._require_energy(run)
+            self._require_something_to_judge(run)
         if not self._claim.should_stop():
             if not self._runs:
                 raise CannotMeasure("The budget ran out before the baseline was measured. Give a larger budget.")
+            if all(run.error for run in self._runs):
+                raise CannotMeasure(self._runs[0].error)
             self._claim.save(self._study, ending=self._search.ending or "The budget is spent.")
 
     def _replay(self) -> None:
@@ -120,22 +125,33 @@ class _Conductor:
         except Exception as error:
             failure = error
         ending: dict[str, Any] = ending_for(failure) if failure else {"state": State.COMPLETED}
-        counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run))
+        counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run, failure))
         took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()
         self._claim.save(run, **ending, counts=counts, took_s=took_s, ended_at=timezone.now())
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
 
-    def _is_hopeless(self, failed: Run) -> bool:
-        """A baseline that never served a request is a mistake in the setup, which every other trial would share."""
-        if failed.number == 1:
-            return not (failed.report and failed.report["requests"]["ok"])
-        earlier = self._search.trials[1 - _MAX_FAILURES_IN_A_ROW :]
-        return not self._plan.restarts_engine and sum(trial.failed for trial in earlier) == _MAX_FAILURES_IN_A_ROW - 1
+    def _is_hopeless(self, failed: Run, error: Exception) -> bool:
+        """A mistake in the setup, or a server that is gone, would fail every other trial too."""
+        trials, plan = self._search.trials, self._plan
+        if not trials:
+            died_serving = isinstance(error, ServerFailed) and failed.server is not None
+            too_big = isinstance(error, ServerFailed) and plan.engine_space and _OUT_OF_MEMORY.search(str(error))
+            return not (died_serving or too_big or (failed.report and failed.report["requests"]["ok"]))
+        recent = trials[1 - _MAX_FAILURES_IN_A_ROW :]
+        all_failed = sum(trial.failed for trial in recent) == _MAX_FAILURES_IN_A_ROW - 1
+        return all_failed and (not plan.restarts_engine or all(trial.failed for trial in trials))
 
-    def _require_energy(self, run: Run) -> None:
-        if self._plan.goal == "energy" and run.number == 1 and run.report and not run.report["energy"]:
-            causes = " ".join(each["message"] for each in run.report["warnings"] if each["code"].startswith("energy"))
+    def _require_something_to_judge(self, run: Run) -> None:
+        report = run.report
+        if run.state != State.COMPLETED or not report or report["requests"]["ok"] < _ENOUGH_TO_TELL:
+            return
+        if report["objectives"] and not any(each["count"] for each in report["objectives"]) and run is self._runs[0]:
+            raise BadInput(
+                "No request falls under the SLO. Check its output ranges; TPOT needs replies of 2 tokens or more."
+            )
+        if self._plan.goal == "energy" and not any(each.report and each.report["energy"] for each in self._runs):
+            causes = " ".join(each["message"] for each in report["warnings"] if each["code"].startswith("energy"))
             raise CannotMeasure(f"The baseline gave no energy figure to tune for. {causes or 'Give a power URL.'}")
 
     def _save_standing(self) -> None:

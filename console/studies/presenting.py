@@ -59,6 +59,13 @@ def gain_sentences(study: Study) -> list[str]:
     ]
     if findings.get("gain") and study.best and findings["baseline_at_best_load"] == findings["best"]:
         sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
+    elif (
+        findings.get("gain")
+        and study.plan.load_dimension
+        and study.plan.engine_space
+        and not findings["baseline_at_best_load"]
+    ):
+        sentences.append("No load was found at which the baseline's settings hold, so that gain is not split by cause.")
     return sentences
 
 

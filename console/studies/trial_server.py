@@ -12,9 +12,10 @@ from benchmarks.reports.timeline import Point
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.settling import generates, wait_until_drained
 from console.jobs.claims import Claim
-from console.runs.measuring import measure_run
+from console.runs.measuring import measure_run, require_evidence
 from console.runs.models import Run
 from tuner.early_stop import LossRule, LossWatch
+from tuner.searches import AUTO
 
 _LONGEST_HANG_CHECK_S = 30.0
 
@@ -52,6 +53,8 @@ class TrialServer:
             on_point=on_point,
             is_lost=LossWatch(loss_rule, run.slo, run.load).add,
         )
+        if run.study and run.study.plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
+            require_evidence(run)
         unless_stopped(partial(self._settle, run, endpoint), should_stop)
 
     def _start(self, run: Run, should_stop: Callable[[], bool]) -> Endpoint:

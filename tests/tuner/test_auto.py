@@ -121,3 +121,42 @@ def test_the_cost_goal_is_in_money_per_million_tokens():
     search, findings = studied(goal="cost")
     assert findings["gain"]["after"] == pytest.approx(2 / 3600 / (search.best().goodput_rps * 32) * 1e6)
     assert findings["gain"]["share"] < -0.5
+
+
+@pytest.mark.parametrize("start", ["rate=0.3 max_num_seqs=4", "concurrency=128 max_num_seqs=1"])
+def test_a_sparse_or_swamped_baseline_on_a_small_budget_still_leads_somewhere(start):
+    knobs = f"{start.partition('=')[0]}=1..128 max_num_seqs=1..128"
+    search, _ = studied(replace(CASE, knobs=knobs, start=start, restart_s=1, slo="e2e:p99<=1s"), budget_s=150)
+    assert search.best().goodput_rps > 10
+
+
+def test_at_a_given_load_an_overloaded_baseline_loses_to_a_setting_that_keeps_up():
+    given = replace(CASE, knobs="max_num_seqs=4..128", start="rate=12 max_num_seqs=4", restart_s=1, slo="e2e:p99<=2s")
+    search, findings = studied(given, budget_s=60)
+    assert (search.best().knobs["max_num_seqs"] > 4, findings["confirmed"]) == (True, True)
+
+
+def test_a_server_that_dies_under_load_is_recommended_below_it_with_a_warning():
+    class Fragile(Case):
+        def measure(self, knobs, load, **options):
+            return (None, 2.0) if knobs["concurrency"] > 14 else super().measure(knobs, load, **options)
+
+    for start in (8, 20):
+        search, findings = studied(
+            Fragile(**vars(CASE) | {"knobs": "concurrency=1..64", "start": f"concurrency={start}"})
+        )
+        assert 8 <= search.best().knobs["concurrency"] <= 14
+        assert (findings["confirmed"], "crashed" in codes(findings)) == (True, True)
+
+
+def test_a_baseline_too_big_to_start_is_followed_by_a_smaller_one():
+    too_big = replace(CASE, start="concurrency=8 max_num_seqs=256", crashes=lambda settings: settings.max_num_seqs > 40)
+    search, _ = studied(too_big)
+    assert search.best().knobs["max_num_seqs"] <= 40
+
+
+def test_the_luck_of_random_arrivals_is_not_called_drift():
+    steady = replace(CASE, knobs="rate=1..200 max_num_seqs=1..128", start="rate=5 max_num_seqs=4", restart_s=1)
+    for seed in range(4):
+        search = run_study(steady, steady.plan(seed, budget_s=80))
+        assert "drift" not in codes(find(search, real_text=True, output_changing=set(), price_per_hour=None))

@@ -31,8 +31,9 @@ def climbed(plan, engine):
                 "goodput_interval_rps": [goodput_rps, goodput_rps],
                 "within_slo": p99_s <= 1,
                 "verdict": "met" if p99_s <= 1 else "missed",
-                "requests": {"ok": 1},
-                "objectives": [{"value_ms": p99_s * 1000, "limit_ms": 1000}],
+                "requests": {"sent": 1, "ok": 1, "failed": 0, "unfinished": 0},
+                "e2e_ms": {"p99": p99_s * 1000},
+                "objectives": [{"value_ms": p99_s * 1000, "limit_ms": 1000, "percentile": 99}],
             }
         search.tell(Outcome(report=report, start_s=60, took_s=100))
     return search

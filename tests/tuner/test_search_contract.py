@@ -10,6 +10,7 @@ from tests.support.engine_suite import SMALL
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.searches import STRATEGIES, new_search
+from tuner.trials import longest_of_each
 
 pytestmark = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -63,4 +64,4 @@ def test_an_impossible_slo_has_no_best_but_a_nearest(strategy):
     search = run_study(hopeless, hopeless.plan(5, strategy=strategy))
     findings = find(search, real_text=True, output_changing=set(), price_per_hour=None)
     assert (search.best(), search.verdict(), findings["safe_to_automate"]) == (None, "missed", False)
-    assert search.trials[findings["nearest"] - 1].strain == min(trial.strain for trial in search.trials)
+    assert search.trials[findings["nearest"] - 1].strain == min(each.strain for each in longest_of_each(search.trials))

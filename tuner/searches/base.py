@@ -12,11 +12,12 @@ from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.workloads.spec import Load
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
-from tuner.trials import Outcome, Proposal, Trial
+from tuner.trials import Outcome, Proposal, Trial, longest_of_each
 
 Proposals = Generator[Proposal, Trial, None]
 
 _SHORTEST_TIMEOUT_S = 10.0
+_NEAR_THE_LIMIT = 1.1
 
 
 class Search(ABC):
@@ -67,9 +68,23 @@ class Search(ABC):
         """The best trial's. With none, the SLO is missed unless some trial came near enough to leave it open."""
         if best := self.best():
             return str(best.report["verdict"])
-        judged = [trial for trial in self.trials if not trial.failed]
-        verdicts = {"missed" if trial.warns("stopped_early") else trial.report["verdict"] for trial in judged}
-        return "missed" if verdicts == {"missed"} else "inconclusive" if verdicts else None
+        if not (nearest := self.nearest()):
+            return self._any_missed() or ("inconclusive" if any(trial.count for trial in self.trials) else None)
+        is_open = nearest.report["verdict"] != "missed" and nearest.strain < _NEAR_THE_LIMIT
+        return "inconclusive" if is_open else self._any_missed() or "inconclusive"
+
+    def nearest(self) -> Trial | None:
+        """The trial that came closest to the SLO, among those that can judge the server."""
+        judged = (
+            each for each in longest_of_each(self.trials) if each.report["e2e_ms"] and not each.warns("client_limited")
+        )
+        return min(judged, key=lambda trial: trial.strain, default=None)
+
+    def _any_missed(self) -> str | None:
+        lost = (
+            trial.report["verdict"] == "missed" or trial.warns("stopped_early") for trial in self.trials if trial.count
+        )
+        return "missed" if any(lost) else None
 
     def merit(self, trial: Trial) -> float:
         return 0.0 if trial.failed else self.goal.merit(trial.report)

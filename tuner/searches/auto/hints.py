@@ -13,6 +13,7 @@ _DEFAULTS: Knobs = {
     "prefix_caching": True,
     "gpu_memory_utilization": 0.9,
 }
+_USES_MEMORY = {"max_num_seqs": 1.0, "max_num_batched_tokens": 0.9, "spec_width": 0.8}
 
 
 class Hint(NamedTuple):
@@ -25,6 +26,7 @@ class Evidence:
     def __init__(self, trial: Trial, own_knobs: Knobs) -> None:
         report = trial.report  # Empty when the server died, which leaves only the knobs to go by.
         self.knobs = _DEFAULTS | (report.get("server") or {}).get("settings", {}) | own_knobs | trial.knobs
+        self.has_died = trial.failed
         self._metrics = report.get("server_metrics") or {}
         prompts, outputs = report.get("prompt_tokens", 0), report.get("output_tokens", 0)
         self._prompt_tokens = prompts / report["requests"]["ok"] if outputs else 0.0
@@ -47,6 +49,12 @@ class Evidence:
 
     def hint(self, name: str, direction: int) -> Hint:
         up = direction > 0
+        if self.has_died and name in _USES_MEMORY:
+            return Hint(
+                0.06 if up else _USES_MEMORY[name],
+                self._number(name) / 4,
+                "the server failed, perhaps for lack of memory",
+            )
         if name == "max_num_seqs":
             return self._more_sequences() if up else self._fewer_sequences()
         if name == "max_num_batched_tokens":

@@ -101,6 +101,8 @@ class Curve:
         load, top = self.load_at(strain), self._top()
         if self.is_closed and load > top.load and (top.is_full or self._has_levelled(mean_output_tokens)):
             return None
+        if not self.is_closed and top.strain < 0.6 and top.load * top.mean_s < 1:  # The server is mostly idle.
+            load = max(load, 2 / top.mean_s)
         load = self._dimension.at_most(load)
         near = 0.10 if self.is_closed else 0.04
         if any(abs(math.log(load / point.load)) < near and point.strain < 1.3 for point in self._points):

@@ -78,15 +78,15 @@ class Mover:
         behind = sorted(
             (value for value in tried if way * (float(value) - here) < 0), key=lambda value: -way * float(value)
         )
-        if ahead:
+        if ahead and not (evidence.has_died and tried[ahead[0]] is None):  # With no sound setting yet, go on past it.
             return self._between(dimension, here, float(ahead[0]), tried[ahead[0]], hint.promise)
         promise, reason = hint.promise, hint.reason
         if behind and (loss := tried[behind[0]]) is not None:
             if abs(loss) < _NO_DIFFERENCE:
                 promise *= 0.3
             elif promise < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
-                promise, reason = momentum, f"it did better than at {format_value(behind[0])}"
-        aim = way * 1e18 if hint.aim is None else hint.aim
+                promise, reason = momentum, f"{format_value(behind[0])}, on the other side, seemed worse"
+        aim = way * 1e18 if hint.aim is None or ahead else hint.aim
         if name == "max_num_seqs" and way > 0 and (loads := self._plan.load_dimension) and loads.name == "concurrency":
             aim = min(aim, loads.highest)  # Places that no user can fill only risk memory.
         value = dimension.nearest(aim)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.workloads.spec import Load
 from tuner.plan import StudyPlan
 from tuner.searches.base import planned_s
 from tuner.trials import Trial
@@ -20,8 +21,9 @@ class Pacing:
     def reply_s(self) -> float:
         """How long a slow request takes when the server is not overloaded."""
         if not self.recent:
-            limits_s = [each.limit_s for each in self.plan.slo if each.metric == "e2e"]
-            return min([*limits_s, self.plan.budget_s / 200])
+            return min(
+                [self.plan.budget_s / 40, 3.0, *(each.limit_s for each in self.plan.slo if each.metric == "e2e")]
+            )
         sound = [trial for trial in self.recent if trial.strain < 1.3][-3:]
         if sound:
             return max(trial.report["e2e_ms"]["p95"] for trial in sound) / 1000
@@ -52,12 +54,23 @@ class Pacing:
     def confirmation_s(self) -> float:
         if not self.plan.length_is_free and self.plan.load.duration_s:
             return min(self.plan.load.duration_s, self.plan.budget_s / 6)
+        if self.plan.load.requests:
+            return min(max(self.plan.load.requests / self.rate_rps, self.shortest_probe_s), self.plan.budget_s / 6)
         for_a_verdict_s = min(_FEWEST_IN_A_CONFIRMATION / self.rate_rps, self.plan.budget_s / 9)
         return max(self.plan.budget_s / 18, for_a_verdict_s, self.shortest_probe_s)
 
+    def enough_s(self, load: Load) -> float:
+        """A window in which this load brings a few requests, at a sparse rate or behind a long queue."""
+        needed_s = 20 / load.rate_rps if load.rate_rps else 1.2 * (load.concurrency or 0) / self.rate_rps
+        return min(needed_s, self.plan.budget_s / 15)
+
     def long_trial_s(self, spare_s: float) -> float:
         """Time that exploring left over goes to the trials that decide, up to a point."""
-        roomy_s = min(spare_s / 5, 2 * self.confirmation_s) if self.plan.length_is_free else 0.0
+        roomy_s = (
+            min(spare_s / 5, 2 * self.confirmation_s)
+            if self.plan.length_is_free and not self.plan.load.requests
+            else 0.0
+        )
         return max(self.confirmation_s, roomy_s)
 
     @property

@@ -13,11 +13,14 @@ from tuner.searches.auto.moves import Move, Mover, Tried
 from tuner.searches.auto.pacing import Pacing
 from tuner.searches.auto.setting import SEARCH_STRAIN, Setting
 from tuner.searches.base import Proposals, Search
-from tuner.trials import Proposal, Role, Trial
+from tuner.trials import Proposal, Role, Trial, longest_of_each
 
 _RESTARTS_PER_15_MINUTES = 12
 _MOST_PROBES = 7
 _MOST_CONFIRMATIONS = 4
+_MOST_REPEATS = 2
+_FEWEST_REQUESTS = 12
+_SHORTEST_LIFE_S = 0.5  # A server that failed sooner than this after its start never got to serve.
 _PROBE_RULE = LossRule(misses=15, share=0.4)
 
 
@@ -26,18 +29,27 @@ class Auto(Search):
         self._own = self._leader = Setting(self.plan, engine_part(self.plan.start))
         self._settings = [self._own]
         self._confirmed: Trial | None = None
+        self._settled = 1 + _MOST_REPEATS
         self._rejected: list[Trial] = []
         yield from self._measure(self._own, self.plan.start, "The baseline.", "baseline", self._pacing.probe_s)
+        self._settled = len(self.trials)  # Trials up to here are the first measurement of the baseline.
+        yield from self._retreat_if_it_died()
         yield from self._find_knee(self._own, rival=None)
         yield from self._explore()
-        finalist = None if self._leader.failed else self._right_sized(self._leader)
+        finalist = self._right_sized(self._leader) if self._leader.served and not self._leader.failed else None
         if finalist:
             yield from self._confirm(finalist)
-        if (not finalist or finalist.failed) and (runner_up := self._runner_up()):
+        if not self._confirmed and (runner_up := self._runner_up(finalist)):
             yield from self._confirm(runner_up)
-        if not self._own.failed:
+        if self._own.served and not self._own.failed and not self.trials[self._settled - 1].failed:
             yield from self._measure_baseline_again()
-        self.ending = "The search is complete."
+        tried = {
+            name for each in self._settings for name, value in each.knobs.items() if value != self._own.knobs.get(name)
+        }
+        untried = [each.name for each in self.plan.engine_space if each.name not in tried]
+        self.ending = "The search is complete." + (
+            f" It left {', '.join(untried)} untried, for lack of time or promise." if untried else ""
+        )
 
     def baseline(self) -> Trial | None:
         """Its longest measurement, which is the one made in the same way as the winner's."""
@@ -49,7 +61,11 @@ class Auto(Search):
         if self._confirmed:
             stands = baseline and passes(self.plan, baseline) and not beats(self.plan, self._confirmed, baseline)
             return baseline if stands else self._confirmed
-        candidates = [trial for trial in self.trials if is_sustained(self.plan, trial) and not self._is_refuted(trial)]
+        candidates = [
+            trial
+            for trial in longest_of_each(self.trials)
+            if is_sustained(self.plan, trial) and not self._is_refuted(trial)
+        ]
         return max(
             [trial for trial in candidates if passes(self.plan, trial)] or candidates, key=self.merit, default=None
         )
@@ -57,13 +73,23 @@ class Auto(Search):
     def baseline_at_best_load(self) -> Trial | None:
         if self._confirmed and self._confirmed.setting == self._own.knobs:
             return self.best()
-        passing = [trial for trial in self._own.served if passes(self.plan, trial)] if self._own.curve else []
+        measured = longest_of_each(self._own.served) if self._own.curve else []
+        passing = [
+            trial for trial in measured if is_sustained(self.plan, trial) and trial.count >= 2 * _FEWEST_REQUESTS
+        ]
         if self.plan.has_random_arrivals and not any(trial.proposal.role == "trial" for trial in passing):
             return None  # Only the given rate was tried under the arrivals that count.
         return max(passing, key=self.merit, default=None)
 
     def is_confirmed(self, trial: Trial) -> bool:
-        return trial is self._confirmed or (trial is self.baseline() and trial.number > 1)
+        return trial is self._confirmed or (trial is self.baseline() and trial.number > self._settled)
+
+    def _retreat_if_it_died(self) -> Proposals:
+        loads, first = self.plan.load_dimension, self.trials[-1]
+        if loads and first.failed and first.outcome.took_s > first.outcome.start_s + _SHORTEST_LIFE_S:
+            self._own.failed, load = False, loads.at_most(self._own.load_of(first) / 2)
+            why = "The server died under the baseline's load, so half of that."
+            yield from self._measure(self._own, self._own.at(load), why, "probe", self._pacing.probe_s)
 
     def _explore(self) -> Proposals:
         mover, most_restarts = Mover(self.plan), _RESTARTS_PER_15_MINUTES * max(1, self.plan.budget_s / 900)
@@ -82,23 +108,28 @@ class Auto(Search):
                 setting, setting.at(self._first_load(move, evidence)), move.why, "probe", pacing.probe_s
             )
             yield from self._find_knee(setting, rival=leader)
-            gain = None if setting.failed else self._lead(setting, leader) - 1
+            gain = None if setting.failed or not setting.served else self._lead(setting, leader) - 1
             won = gain is not None and (leader.failed or 1 + gain > WORTH_A_CHANGE)
             mover.history.append(Tried(move=move, gain=gain, won=won))
             self._leader = setting if won else leader
 
     def _find_knee(self, setting: Setting, rival: Setting | None) -> Proposals:
         loads = self.plan.load_dimension
-        while loads and setting.curve and not setting.failed and len(setting.trials) < _MOST_PROBES:
+        while loads and setting.curve and setting.trials[-1].count and len(setting.trials) < _MOST_PROBES:
             load = setting.curve.next_load(SEARCH_STRAIN, mean_output_tokens=self._reply_tokens)
             pacing, last = self._pacing, setting.trials[-1]
-            if load is None or self.left_s < pacing.cost_s(pacing.probe_s) + 1.5 * pacing.cost_s(pacing.confirmation_s):
+            if (
+                load is None
+                or load > setting.ceiling
+                or self.left_s < pacing.cost_s(pacing.probe_s) + 1.5 * pacing.cost_s(pacing.confirmation_s)
+            ):
                 return
             distance = math.log(load / setting.load_of(last))
             if rival and distance < 0 and self._lead(setting, rival) * (1.02 - 0.35 * distance) < 1:
                 return  # Even a lucky knee would lose.
             spent_s = sum(trial.outcome.took_s - trial.outcome.start_s for trial in setting.trials)
-            if spent_s > pacing.setting_s * (1.4 if abs(distance) > 0.3 else 0.8):
+            is_far_below = distance > 0.5  # A score from here would say how far we probed, not what it can do.
+            if spent_s > pacing.setting_s * (3 if is_far_below else 1.4 if abs(distance) > 0.3 else 0.8):
                 return
             side = "had room to spare" if distance > 0 else "was too much"
             why = f"Looking for the knee: {loads.name} {format_value(last.knobs[loads.name])} {side}."
@@ -130,11 +161,11 @@ class Auto(Search):
                 self._confirmed = trial
                 return
             self._rejected.append(trial)
-            setting.ceiling = setting.load_of(trial) * (0.96 - 0.04 * attempt)
+            setting.ceiling = min(setting.ceiling, setting.load_of(trial) * (0.96 - 0.04 * attempt))
             why = f"Trial {trial.number} did not hold with headroom, so confirming at a lower load."
 
     def _measure_baseline_again(self) -> Proposals:
-        own, winner, first = self._own, self._confirmed, self.trials[0]
+        own, winner, first = self._own, self._confirmed, self.trials[self._settled - 1]
         like_winner_s = (winner and winner.proposal.load.duration_s) or self._pacing.confirmation_s
         # An overloaded baseline takes long to drain, and the longer the more it was given.
         overrun = max(
@@ -155,10 +186,12 @@ class Auto(Search):
         self, setting: Setting, knobs: Knobs, why: str, role: Role, duration_s: float
     ) -> Generator[Proposal, Trial, Trial]:
         restart, load = self.needs_restart(knobs), self.load_for(knobs)
+        is_short = role == "probe" or not self.trials
         if not load.replays_trace:
+            duration_s = max(duration_s, self._pacing.enough_s(load)) if is_short else duration_s
             changes = {"duration_s": round(duration_s, 2), "requests": None}
             warmup_s = self._pacing.warmup_s(restarted=restart)
-            if role == "probe" or not self.trials:
+            if is_short:
                 # Probes share their random numbers, so that they differ by their knobs and not by luck.
                 changes |= {"warmup_s": warmup_s, "seed": self.plan.load.seed}
             else:
@@ -168,8 +201,27 @@ class Auto(Search):
                 load = msgspec.structs.replace(load, arrivals="constant")  # Seconds of random ones would measure luck.
         rule = None if role == "baseline" else _PROBE_RULE if role == "probe" else self._long_rule(duration_s)
         trial = yield Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, loss_rule=rule)
+        for _ in range(_MOST_REPEATS if is_short else 0):
+            longer_s = self._longer_s(trial)
+            if not longer_s:
+                break
+            load = msgspec.structs.replace(load, duration_s=longer_s, warmup_s=self._pacing.warmup_s(restarted=False))
+            why = f"Trial {trial.number} held too few requests to learn from, so the same again for longer."
+            trial = yield Proposal(knobs=knobs, load=load, why=why, restart=False, role=role, loss_rule=rule)
         setting.add(trial)
         return trial
+
+    def _longer_s(self, trial: Trial) -> float | None:
+        """How long to repeat a probe for, if it was too short for the server that it met."""
+        duration_s = trial.proposal.load.duration_s
+        if not duration_s or trial.failed or trial.count >= _FEWEST_REQUESTS or trial.warns("stopped_early"):
+            return None
+        if trial.count >= 3 and trial.strain > 2:  # Plainly too much already.
+            return None
+        longer_s = min(
+            max(3 * duration_s, trial.outcome.took_s - trial.outcome.start_s), self.plan.budget_s / 10, self.left_s / 4
+        )
+        return round(longer_s, 2) if longer_s > 1.5 * duration_s else None
 
     def _long_rule(self, duration_s: float) -> LossRule:
         allowed = max(each.allowed_share for each in self.plan.slo)
@@ -200,8 +252,8 @@ class Auto(Search):
         self._settings.append(smaller)
         return smaller
 
-    def _runner_up(self) -> Setting | None:
-        alive = [each for each in self._settings if each.served and not each.failed]
+    def _runner_up(self, finalist: Setting | None) -> Setting | None:
+        alive = [each for each in self._settings if each.served and not each.failed and each is not finalist]
         return max(alive, key=lambda each: each.score(self._reply_tokens), default=None)
 
     def _is_baseline(self, trial: Trial) -> bool:

@@ -7,11 +7,12 @@ from benchmarks.engines.knobs import Knobs
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
 from tuner.searches.auto.capacity import safe_rate_rps
-from tuner.searches.auto.knee import Curve
+from tuner.searches.auto.knee import Curve, falls_behind
 from tuner.trials import Trial
 
 SEARCH_STRAIN = 0.95  # Settings are compared at this share of the limit...
 _AIMED_STRAIN = 0.92  # ...and the winner's load is chosen for this one, which leaves headroom.
+_BELOW_A_CRASH = 0.8
 
 
 class Setting:
@@ -26,10 +27,18 @@ class Setting:
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
-        self.failed |= trial.failed
+        if trial.failed:
+            # A server that dies only above loads that it has served is still of use below them.
+            died_above = self.served and self.load_of(trial) > max(map(self.load_of, self.served))
+            self.failed |= not died_above
+            self.ceiling = min(self.ceiling, _BELOW_A_CRASH * self.load_of(trial))
         # Under random arrivals the curve is of evenly paced probes, with which long trials cannot be mixed.
-        is_apart = self._plan.has_random_arrivals and trial.proposal.role != "probe" and trial.number > 1
-        if self.curve and not trial.failed and not is_apart:
+        is_apart = (
+            self._plan.has_random_arrivals
+            and trial.proposal.role != "probe"
+            and (_is_long(trial) or len(self.trials) > 1)
+        )
+        if self.curve and trial.count and not is_apart:
             self.curve.add(trial)
 
     def variant(self, changes: Knobs) -> "Setting":
@@ -46,7 +55,7 @@ class Setting:
 
     @property
     def served(self) -> list[Trial]:
-        return [trial for trial in self.trials if not trial.failed]
+        return [trial for trial in self.trials if trial.count]
 
     def witness(self) -> Trial | None:
         """The trial that best shows what holds the setting back: its highest load short of a collapse."""
@@ -54,14 +63,18 @@ class Setting:
         return max(near, key=self.load_of) if near else min(self.served, key=self.load_of, default=None)
 
     def knee(self, reply_tokens: float) -> float:
-        return self.curve.best_load(SEARCH_STRAIN, mean_output_tokens=reply_tokens) if self.curve else 0.0
+        if not (self.curve and self._loads):
+            return 0.0
+        return self._loads.at_most(
+            min(self.curve.best_load(SEARCH_STRAIN, mean_output_tokens=reply_tokens), self.ceiling)
+        )
 
     def score(self, reply_tokens: float) -> float:
         """What it would give for the goal at its best load, scaled down by any distance from the SLO."""
         if not self.served:
             return 0.0
         if not (self.curve and self._loads):
-            return self._score_at_given_load(self.served[0])
+            return self._score_at_given_load(max(self.served, key=lambda trial: trial.count))
         load = self.knee(reply_tokens)
         score = self.curve.rate_at(load, reply_tokens)
         if self._plan.goal == "energy":
@@ -109,7 +122,8 @@ class Setting:
             merit = 1 / trial.strain  # Every setting completes a given open load, so the most headroom is best.
         else:
             merit = trial.report["throughput_rps"] or 0.0
-        return merit * _shortfall(trial.strain)
+        is_overloaded = trial.proposal.load.rate_rps and falls_behind(trial)  # A longer trial would be far worse.
+        return merit * _shortfall(max(trial.strain, 1) * 2 if is_overloaded else trial.strain)
 
 
 def _shortfall(strain: float) -> float:
