@@ -126,8 +126,9 @@ def test_the_cost_goal_is_in_money_per_million_tokens():
 @pytest.mark.parametrize("start", ["rate=0.3 max_num_seqs=4", "concurrency=128 max_num_seqs=1"])
 def test_a_sparse_or_swamped_baseline_on_a_small_budget_still_leads_somewhere(start):
     knobs = f"{start.partition('=')[0]}=1..128 max_num_seqs=1..128"
-    search, _ = studied(replace(CASE, knobs=knobs, start=start, restart_s=1, slo="e2e:p99<=1s"), budget_s=150)
-    assert search.best().goodput_rps > 10
+    case = replace(CASE, knobs=knobs, start=start, restart_s=1, slo="e2e:p99<=1s")
+    for seed in range(4):
+        assert run_study(case, case.plan(seed, budget_s=150)).best().goodput_rps > 10
 
 
 def test_at_a_given_load_an_overloaded_baseline_loses_to_a_setting_that_keeps_up():

@@ -33,7 +33,7 @@ class Auto(Search):
         self._rejected: list[Trial] = []
         yield from self._measure(self._own, self.plan.start, "The baseline.", "baseline", self._pacing.probe_s)
         self._settled = len(self.trials)  # Trials up to here are the first measurement of the baseline.
-        yield from self._retreat_if_it_died()
+        yield from self._find_footing()
         yield from self._find_knee(self._own, rival=None)
         yield from self._explore()
         finalist = self._right_sized(self._leader) if self._leader.served and not self._leader.failed else None
@@ -84,9 +84,14 @@ class Auto(Search):
     def is_confirmed(self, trial: Trial) -> bool:
         return trial is self._confirmed or (trial is self.baseline() and trial.number > self._settled)
 
-    def _retreat_if_it_died(self) -> Proposals:
+    def _find_footing(self) -> Proposals:
+        """Where the baseline's load taught nothing, another load has to."""
         loads, first = self.plan.load_dimension, self.trials[-1]
-        if loads and first.failed and first.outcome.took_s > first.outcome.start_s + _SHORTEST_LIFE_S:
+        if loads and not first.failed and not first.count:
+            load = loads.at_most(self._own.load_of(first) * (8 if loads.name == "rate" else 1 / 8))
+            why = "No request was due under the baseline's load, so one at which some will be."
+            yield from self._measure(self._own, self._own.at(load), why, "probe", self._pacing.probe_s)
+        elif loads and first.failed and first.outcome.took_s > first.outcome.start_s + _SHORTEST_LIFE_S:
             self._own.failed, load = False, loads.at_most(self._own.load_of(first) / 2)
             why = "The server died under the baseline's load, so half of that."
             yield from self._measure(self._own, self._own.at(load), why, "probe", self._pacing.probe_s)
@@ -205,7 +210,8 @@ class Auto(Search):
             longer_s = self._longer_s(trial)
             if not longer_s:
                 break
-            load = msgspec.structs.replace(load, duration_s=longer_s, warmup_s=self._pacing.warmup_s(restarted=False))
+            warmup_s, seed = self._pacing.warmup_s(restarted=False), load.seed + (not trial.count) * 10**6
+            load = msgspec.structs.replace(load, duration_s=longer_s, warmup_s=warmup_s, seed=seed)
             why = f"Trial {trial.number} held too few requests to learn from, so the same again for longer."
             trial = yield Proposal(knobs=knobs, load=load, why=why, restart=False, role=role, loss_rule=rule)
         setting.add(trial)
