@@ -5,7 +5,7 @@ from django.db import models
 
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
-from console.jobs.models import Job
+from console.jobs.models import Job, State
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
@@ -66,6 +66,12 @@ class Run(LoadJob):
     @property
     def load(self) -> Load:
         return msgspec.convert(self.load_snapshot, Load)
+
+    @property
+    def was_cut_as_lost(self) -> bool:
+        """A trial that its search ended early, which is not the same as one that a person stopped."""
+        warnings = self.report["warnings"] if self.report and self.state == State.COMPLETED else []
+        return any(warning["code"] == "stopped_early" for warning in warnings)
 
     @property
     def load_text(self) -> str:

@@ -26,6 +26,8 @@ _FINDINGS_IN_JSON = (
 
 def trial_line(run: Run) -> str:
     result = headline(run.report) if run.state == State.COMPLETED and run.report else run.error or run.state
+    if run.was_cut_as_lost:
+        result = "✗ Ended early: too many requests were late"
     return f"Trial {run.number} ({format_knobs(run.knobs)}): {result}"
 
 
