@@ -73,7 +73,7 @@ class Records:
 
     @classmethod
     def join(cls, parts: Iterable["Records"], *, count: int | None = None) -> "Records":
-        """Merges parts in the order due. With `count`, parts are read one by one, which halves the peak memory."""
+        """Merges parts in the order due. With `count`, parts are read one by one, to save memory."""
         if count is None:
             parts = list(parts)
             count = sum(map(len, parts))
@@ -86,11 +86,7 @@ class Records:
             for column in LABEL_COLUMNS:
                 share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
             filled += len(part)
-        rows = rows[:filled]
-        order = np.argsort(rows["due_s"], kind="stable")
-        for name, _ in FIELDS:  # Column by column, so that the rows are never held twice.
-            rows[name] = rows[name][order]
-        return cls(rows, tuple(numbers))
+        return cls(rows.take(np.argsort(rows["due_s"][:filled], kind="stable")), tuple(numbers))
 
     def encode(self) -> bytes:
         chunk = _Chunk(

@@ -20,8 +20,11 @@ def use_settings() -> None:
         os.environ["DJANGO_SETTINGS_MODULE"] = "console.settings"  # Whatever another project left in the shell.
 
 
-def ready() -> None:
+def ready(*, with_scheduler: bool = True) -> None:
+    """Beat's app imports Celery and has twenty migrations, which a command that only measures need not wait for."""
     use_settings()
+    if not with_scheduler:
+        settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app != "django_celery_beat"]
     django.setup()
     try:
         if _has_pending_migrations():

@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> int:
         if arguments and arguments[0] in _DJANGO_COMMANDS:
             return _run_django(arguments)
         options = _parser().parse_args(arguments)
-        bootstrap.ready()
+        bootstrap.ready(with_scheduler=options.handler == "up:up")
         module, _, function = options.handler.partition(":")
         return int(getattr(import_module(f"console.cli.{module}"), function)(options))
     except TailtunerError as error:
