@@ -17,7 +17,7 @@ _USES_MEMORY = {"max_num_seqs": 1.0, "max_num_batched_tokens": 0.9, "spec_width"
 
 
 class Hint(NamedTuple):
-    promise: float  # From 0 to 1: how likely a move this way is to pay.
+    promise: float  # From 0 to about 1: how likely a move this way is to pay.
     aim: float | None  # Where to move to; None for the end of the range.
     reason: str
 
@@ -79,7 +79,7 @@ class Evidence:
 
     def _more_sequences(self) -> Hint:
         if self.batch_is_capped:
-            return Hint(1.0, max(64.0, 8 * self._number("max_num_seqs")), "the batch was at its limit")
+            return Hint(1.0, max(64.0, 4 * self._number("max_num_seqs")), "the batch was at its limit")
         return Hint(
             0.06, 2 * self._number("max_num_seqs"), "the batch was not at its limit, but a larger one may still help"
         )
@@ -125,5 +125,7 @@ class Evidence:
             return Hint(0.7 if accepted > 0.6 else 0.3 if accepted > 0.45 else 0.06, 2 * width, reason)
         gained = accepted * width  # Extra tokens a step.
         return Hint(
-            0.9 if accepted < 0.45 else 0.4, 0 if gained < 0.9 else min(round(1.5 * gained), width // 2), reason
+            1.1 if accepted < 0.2 else 0.9 if accepted < 0.45 else 0.4,
+            0 if gained < 0.9 else min(round(1.5 * gained), width // 2),
+            reason,
         )

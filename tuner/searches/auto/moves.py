@@ -101,13 +101,17 @@ class Mover:
         self, dimension: Dimension, here: float, there: float, loss: float | None, promise: float
     ) -> Move | None:
         gap = abs(dimension.position(there) - dimension.position(here))
-        share = 0.7 if loss is None and dimension.name in _SAFE_TOGETHER else 0.5  # Their gains last until they fail.
+        # A restart that fails teaches little, so each failure makes the next step towards it shorter.
+        failures = list(self._tried_values(dimension.name).values()).count(None)
+        share = 0.5 if loss is not None else 0.6**failures
         value = dimension.at(share * dimension.position(there) + (1 - share) * dimension.position(here))
         if not min(here, there) < float(value) < max(here, there) or gap < 1.5 * _SLIGHT_MOVE:
             return None
         if loss is None:
             return self._move(
-                {dimension.name: value}, promise * min(0.4 + 1.5 * gap, 0.9), f"the server failed at {there:g}"
+                {dimension.name: value},
+                promise * min(0.4 + 1.5 * gap, 0.9) * 0.9 ** (failures - 1),
+                f"the server failed at {there:g}",
             )
         # The top of a hill can lie between two values, however alike they did.
         hilly = 0.1 if dimension.name in _SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
