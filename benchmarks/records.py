@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from benchmarks.record_layout import FIELDS, MAX_LABELS
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
 CHUNK_FORMAT = 1
 LABEL_COLUMNS = ("status", "error", "cohort")
+_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens")
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -24,12 +25,17 @@ Mask = NDArray[np.bool_]
 class Records:
     rows: NDArray[Any]
     labels: Sequence[str] = ("",)
+    _packed: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, column: str) -> NDArray[Any]:
-        return self.rows[column]
+        if column not in _MUCH_USED:
+            return self.rows[column]
+        if column not in self._packed:  # Reading a column in place drags every whole row through the CPU's cache.
+            self._packed[column] = np.ascontiguousarray(self.rows[column])
+        return self._packed[column]
 
     def where(self, selection: NDArray[np.intp] | slice) -> "Records":
         # For rows of many fields, `take` is far faster than indexing.
