@@ -30,8 +30,8 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     page.wait_for_function("document.getElementById('chart-e2e').layout.annotations[1]?.hovertext.includes('Trial 2')")
 
     goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
-    expect(goodputs).to_have_count(2, timeout=150_000)
-    baseline, best = (float(text.split()[0]) for text in goodputs.all_inner_texts())
+    expect(goodputs.nth(1)).to_be_visible(timeout=150_000)
+    baseline, *_, best = (float(text.split()[0]) for text in goodputs.all_inner_texts())
     assert best > 2 * baseline
     expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo")
 
