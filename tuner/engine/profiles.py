@@ -18,6 +18,7 @@ class Profile:
     draft_token_s: float  # For each speculative token that is checked.
     acceptance: float  # The chance that a draft token is right, given that those before it were.
     kv_tokens: int  # At REFERENCE_MEMORY_SHARE.
+    overhead_s: float = 0.0  # Outside the steps: the network, parsing and tokenising, before a request can queue.
     weights_share: float = 0.3  # Of the card's memory.
     context_tokens: int = 8192
 
@@ -50,6 +51,20 @@ class EngineSettings:
                 f"Out of memory: the KV cache cannot hold one request of {profile.context_tokens} tokens. "
                 "Raise gpu_memory_utilization, or lower max_model_len."
             )
+
+
+def textbook_profile(token_s: float) -> Profile:
+    """Every step takes the same time, whatever the batch; prompts are free, and memory is no limit."""
+    return Profile(
+        step_s=token_s,
+        sequence_s=0,
+        prefill_token_s=0,
+        cached_token_s=0,
+        draft_token_s=0,
+        acceptance=0,
+        kv_tokens=10**12,
+        context_tokens=10**7,
+    )
 
 
 # Invented, and fitted to no real model: fast enough that a demo gathers a p99 in seconds.
