@@ -1,0 +1,1 @@
+"""A discrete-event simulator of replicas behind traffic policies."""

@@ -1,0 +1,104 @@
+"""What a simulation is asked: which replicas, behind which policies, under which traffic."""
+
+from typing import Literal
+
+import msgspec
+
+from benchmarks.errors import BadInput
+from benchmarks.ranges import check_ranges
+from benchmarks.slo import Slo
+from benchmarks.workloads.spec import Load, Workload
+from tuner.engine.profiles import EngineSettings, Profile
+from tuner.policies.settings import Policies
+
+BATCHINGS = ("continuous", "static")
+MAX_REPLICAS = 10_000
+
+_STATIC_ONLY = ("adaptive_bins", "adaptive_batch", "batch_wait_s", "straggler_factor")
+_CONTINUOUS_ONLY = ("router", "hedge", "breaker_failures")  # A static pool has one queue, and no replica to choose.
+
+
+class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Trouble in the main pool, for a time."""
+
+    replicas: int | None = None  # The first so many; None for all.
+    from_s: float = 0.0
+    to_s: float | None = None
+    slowness: float = 1.0  # Stretches every step.
+    error_chance: float = 0.0  # That an attempt fails at once.
+    stall_chance: float = 0.0  # That an attempt is held up before it queues...
+    stall_s: float = 0.0  # ...for this long.
+
+
+class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    replicas: int = 1
+    batching: Literal["continuous", "static"] = "continuous"  # A static batch holds up to max_num_seqs.
+    fallback_replicas: int = 0
+    fallback_speed: float = 1.0  # Above 1 for a smaller model.
+    cancels: bool = True  # False: a replica finishes work that nobody waits for, as behind some proxies.
+    faults: tuple[Fault, ...] = ()
+
+    def check(self) -> None:
+        ranges = {"replicas": (1, MAX_REPLICAS), "fallback_replicas": (0, MAX_REPLICAS), "fallback_speed": (0.01, 100)}
+        check_ranges(self, ranges, prefix="fleet.")
+        for number, fault in enumerate(self.faults):
+            ranges = {
+                "replicas": (1, self.replicas),
+                "from_s": (0, 10**9),
+                "to_s": (fault.from_s, 10**9),
+                "slowness": (0.01, 10**6),
+                "error_chance": (0, 1),
+                "stall_chance": (0, 1),
+                "stall_s": (0, 86_400),
+            }
+            check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
+
+
+class Scenario(msgspec.Struct, frozen=True, kw_only=True):
+    profile: Profile
+    settings: EngineSettings = EngineSettings()
+    workload: Workload  # With its data, if it has a file.
+    load: Load
+    slo: Slo = ()
+    fleet: Fleet = Fleet()
+    policies: Policies = Policies()
+    fan_out: int = 1  # A request is this many calls, and waits for them all.
+
+    def check(self) -> None:
+        if self.workload.has_real_text:
+            raise BadInput(
+                "A simulation has no tokeniser, so it cannot tell how long your prompts are. "
+                "Measure them once and use that run's records as a trace, or give lengths.",
+                field="workload",
+            )
+        self.workload.check()
+        self.load.check(self.workload)
+        self.settings.check(self.profile)
+        self.fleet.check()
+        self.policies.check(self.slo)
+        check_ranges(self, {"fan_out": (1, 1000)})
+        self._check_mix()
+
+    def _check_mix(self) -> None:
+        policies, fleet = self.policies, self.fleet
+        is_static = fleet.batching == "static"
+        for name in _CONTINUOUS_ONLY if is_static else _STATIC_ONLY:
+            if getattr(policies, name) != getattr(Policies(), name):
+                raise BadInput(
+                    f"policies.{name} does not apply to {fleet.batching} batching. Leave it out, or change that.",
+                    field=f"policies.{name}",
+                )
+        if is_static and self.settings.spec_width:
+            raise BadInput("Static batches do not speculate. Set spec_width to 0.", field="settings.spec_width")
+        if policies.bins > 1 and fleet.replicas == 1 and (policies.reserve_replicas or not is_static):
+            raise BadInput(
+                "Here bins only choose the replica, and there is one. Add replicas, or share static batches.",
+                field="policies.bins",
+            )
+        needs_fallback = policies.spill or (policies.degrade_above and not policies.degrade_to_tokens)
+        if bool(needs_fallback) != bool(fleet.fallback_replicas):
+            raise BadInput(
+                "policies.spill, and degrading to a smaller model, need a fallback pool, and nothing else uses one. "
+                "Set both fleet.fallback_replicas and such a policy, or neither.",
+                field="fleet.fallback_replicas",
+            )
