@@ -1,0 +1,1 @@
+"""A twin: a simulated engine that is fitted to measured runs."""
