@@ -19,6 +19,7 @@ class Profile:
     acceptance: float  # The chance that a draft token is right, given that those before it were.
     kv_tokens: int  # At REFERENCE_MEMORY_SHARE.
     overhead_s: float = 0.0  # Outside the steps: the network, parsing and tokenising, before a request can queue.
+    plans_ahead: bool = False  # As with vLLM's async scheduling: a newcomer misses the step that is planned already.
     weights_share: float = 0.3  # Of the card's memory.
     context_tokens: int = 8192
 

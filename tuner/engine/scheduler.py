@@ -23,6 +23,7 @@ class Sequence:
     to_prefill: int = field(default=0, init=False)
     generated: int = field(default=0, init=False)  # When its decoding last began.
     decoding_since: int | None = field(default=None, init=False)
+    earliest_step: int = field(default=0, init=False)
     last_step: int = field(default=-1, init=False)
     tokens_per_step: float = field(default=1.0, init=False)
 
@@ -68,6 +69,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
         sequence.tokens_per_step = (1 - acceptance ** (self._settings.spec_width + 1)) / (1 - acceptance)
+        sequence.earliest_step = self._steps + (self.profile.plans_ahead and bool(self.running))
         self.waiting.append(sequence)
 
     def abort(self, sequence: Sequence) -> None:
@@ -94,7 +96,8 @@ class Scheduler:
             + self._kv_used * profile.cached_token_s
         )
         growth_s = self._tokens_per_step * profile.cached_token_s
-        steps = 1 if prefill_tokens or preempted else self._uneventful_steps(first_s, growth_s, within_s)
+        is_early = self.waiting and self.waiting[0].earliest_step > self._steps
+        steps = 1 if prefill_tokens or preempted or is_early else self._uneventful_steps(first_s, growth_s, within_s)
         self._steps += steps
         self._kv_used += steps * self._tokens_per_step
         self.counters.draft_tokens += steps * self._decoders * width
@@ -118,7 +121,8 @@ class Scheduler:
         admitted = []
         while self.waiting and budget > 0 and len(self.running) < self._settings.max_num_seqs:
             tokens = self.waiting[0].prompt_tokens + self.waiting[0].generated
-            if self.running and self._kv_used + self._tokens_per_step + tokens > self._kv_capacity:
+            is_early = self.waiting[0].earliest_step > self._steps
+            if self.running and (is_early or self._kv_used + self._tokens_per_step + tokens > self._kv_capacity):
                 break
             sequence = self.waiting.popleft()
             if not sequence.generated and not sequence.to_prefill:
