@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-PARTS = ("truthfulness", "overhead", "stopping", "trace_loading", "coverage", "agreement", "tuning")
+PARTS = ("truthfulness", "overhead", "stopping", "trace_loading", "coverage", "agreement", "tuning", "twin")
 MARKS = {True: "✓", False: "✗", None: " "}
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

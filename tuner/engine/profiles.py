@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from benchmarks.errors import BadInput
 
 REFERENCE_MEMORY_SHARE = 0.9
+NO_KV_LIMIT = 10**12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,7 +64,7 @@ def textbook_profile(token_s: float) -> Profile:
         cached_token_s=0,
         draft_token_s=0,
         acceptance=0,
-        kv_tokens=10**12,
+        kv_tokens=NO_KV_LIMIT,
         context_tokens=10**7,
     )
 

@@ -1,12 +1,21 @@
 """A fitted twin, with what is known about how far it can be trusted."""
 
+from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from benchmarks.engines.knobs import Value
+from benchmarks.engines.knobs import Value, format_value
 from benchmarks.records import Records
-from tuner.engine.profiles import EngineSettings, Profile
+from benchmarks.reports.warnings import warning
+from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
+
+_MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
+_POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.
+_SOME_HITS = 0.05
+_SAMPLED_ROWS = 100_000
 
 
 class Figure(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,12 +36,14 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class MeasuredRange(msgspec.Struct, frozen=True, kw_only=True):
-    most_sequences: int  # In one batch.
+    fewest_sequences: float = 1.0  # In a batch, on average over a reply; the quietest 5% of replies aside.
+    most_sequences: int
     prompt_tokens: tuple[int, int]  # The least and the most.
     output_tokens: tuple[int, int]
     most_kv_tokens: int
-    reached_kv_limit: bool  # If not, the profile's kv_tokens is no limit, since the real one is unknown.
+    reached_kv_limit: bool  # If not, the profile's kv_tokens is from the server's gauge, or else NO_KV_LIMIT.
     knobs: dict[str, tuple[Value, ...]]  # The values that each engine knob had.
+    assumed: tuple[str, ...] = ()  # Given knobs that a run is taken to have had, though its records cannot tell.
     saw_prefix_hits: bool = False
 
 
@@ -48,6 +59,89 @@ class Twin(msgspec.Struct, frozen=True, kw_only=True):
     measured: MeasuredRange
 
 
+def typical_errors(checks: Sequence[Check]) -> dict[str, float]:
+    """By each figure's label: the median, over the runs, of the size of its error."""
+    errors: dict[str, list[float]] = {}
+    for figure in (figure for check in checks for figure in check.figures):
+        errors.setdefault(figure.label, []).append(abs(figure.error))
+    return {label: median(each) for label, each in errors.items()}
+
+
+def summary_of(fitted: Sequence[Check], held_out: Sequence[Check], *, is_one_run: bool) -> str:
+    own, other = (max(typical_errors(checks).items(), key=lambda each: each[1]) for checks in (fitted, held_out))
+    runs, count = len(fitted), sum(check.requests for check in fitted)
+    if is_one_run:
+        return (
+            f"Fitted to {count:,} requests of one run, the twin is off by at most {own[1]:.1%} ({own[0]}); "
+            "with no other run to check on, a fit to that run's start is off by at most "
+            f"{other[1]:.1%} ({other[0]}) on its end."
+        )
+    return (
+        f"Fitted to {count:,} requests of {runs} runs, the twin's worst figure is off by a median of {own[1]:.1%} "
+        f"({own[0]}) on those runs, and of {other[1]:.1%} ({other[0]}) on runs left out of the fit."
+    )
+
+
 def cautions(twin: Twin, *, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
     """Warnings for a prediction: `settings` are those simulated, and `records` and `report` what came of it."""
-    return []
+    metrics, found = report.get("server_metrics") or {}, []
+    if beyond := [
+        *_beyond_batches(twin, settings, metrics),
+        *_beyond_lengths(twin.measured, records),
+        *_beyond_knobs(twin.measured, settings, metrics),
+    ]:
+        message = (
+            f"This goes beyond what the twin was fitted to: {'; '.join(beyond)}. Measure a run like it, and fit again."
+        )
+        found.append(warning("outside_measured_range", message))
+    for checks, where in ((twin.fitted, "that it was fitted to"), (twin.held_out, "left out of its fit")):
+        errors = typical_errors(checks)
+        if poor := [f"{label} by {error:.0%}" for label, error in errors.items() if error > _POOR[label[:3] == "p99"]]:
+            message = (
+                f"On requests {where}, the twin misses {', '.join(poor)}, so its predictions may be as far off. "
+                "The server's speed may have drifted, or it may not batch as vLLM does. Fit to longer, recent runs."
+            )
+            return [*found, warning("poor_fit", message)]
+    return found
+
+
+def _beyond_batches(twin: Twin, settings: EngineSettings, metrics: dict[str, Any]) -> Iterator[str]:
+    measured = twin.measured
+    most, mean = metrics.get("running_max"), metrics.get("running_mean")
+    if most and most > _MARGIN * measured.most_sequences:
+        yield f"batches reach {most:,.0f} sequences, and the runs' reached {measured.most_sequences:,}"
+    if mean is not None and 2 * max(mean, 1) < measured.fewest_sequences:
+        yield f"batches average {mean:.1f} sequences, and the runs' seldom fell below {measured.fewest_sequences:g}"
+    kv_tokens = (metrics.get("kv_usage_max") or 0) * settings.kv_tokens(twin.profile)
+    if kv_tokens > _MARGIN * measured.most_kv_tokens:
+        held = f"the KV cache holds up to {kv_tokens:,.0f} tokens, and the runs' held {measured.most_kv_tokens:,}"
+        if measured.reached_kv_limit:
+            yield held
+        elif twin.profile.kv_tokens < NO_KV_LIMIT:
+            yield f"{held} and never filled it, so its size is an estimate from the server's gauge"
+        else:
+            yield f"{held} and never filled it, so its size is unknown and no limit is simulated"
+
+
+def _beyond_lengths(measured: MeasuredRange, records: Records) -> Iterator[str]:
+    sample = records.where(slice(None, None, len(records) // _SAMPLED_ROWS + 1))
+    for noun, (least, most) in (("prompt", measured.prompt_tokens), ("output", measured.output_tokens)):
+        if len(tokens := sample[f"{noun}_tokens"][sample.ok]):
+            typical, long = np.percentile(tokens, [50, 99])
+            if long > _MARGIN * most or 2 * typical < least:
+                had = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+                yield f"{noun}s have {typical:,.0f} tokens at p50 and {long:,.0f} at p99, and the runs' had {had}"
+
+
+def _beyond_knobs(measured: MeasuredRange, settings: EngineSettings, metrics: dict[str, Any]) -> Iterator[str]:
+    for name, values in measured.knobs.items():
+        value = getattr(settings, name)
+        asked = f"{name} is {format_value(value)}"
+        if name in measured.assumed:
+            yield f"{asked}, which the runs do not name, so they are taken to have had it and it shows no effect"
+        elif name == "spec_width" and value and not any(values):
+            yield f"{asked}, and no run speculated, so no draft is taken to be accepted"
+        elif name != "max_num_seqs" and not float(values[0]) <= value <= float(values[-1]):  # That shows as a batch.
+            yield f"{asked}, and the runs had only {', '.join(map(format_value, values))}"
+    if (metrics.get("prefix_hit_rate") or 0) > _SOME_HITS and not measured.saw_prefix_hits:
+        yield "prompts hit the prefix cache, and any hits in the runs are already in the twin's cost of a prompt"

@@ -1,0 +1,159 @@
+"""The bounded part of a run that a twin is fitted to or checked on."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.records import Floats, Mask, Records
+from tuner.engine.profiles import EngineSettings
+from tuner.twin.observed import Observed
+
+ENGINE_KNOBS = tuple(field.name for field in dataclasses.fields(EngineSettings))
+_LONGEST = 6000  # Requests, however large the batch.
+_BATCHES = 4  # A stretch fills the batch at least this many times over.
+_LOST_USER_TIME = 0.02
+
+Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """Requests in the order sent."""
+
+    sent_s: Floats
+    prompt_tokens: Counts
+    output_tokens: Counts
+    prefix_tokens: int = 0  # That all prompts share.
+    concurrency: int | None = None  # In a closed loop, only each user's first time in `sent_s` holds.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    sent_s: Floats
+    first_s: Floats
+    ended_s: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    name: str
+    knobs: Knobs  # The engine knobs that the run names.
+    server_metrics: dict[str, Any]
+    traffic: Traffic  # The measured requests, then stand-ins for any that were sent but not recorded.
+    measured: Timings
+    scored: Mask  # Of the measured requests; the others are there only to load the engine.
+    window_s: tuple[float, float] | None  # Where throughput is counted; None for the scored requests' whole span.
+
+    @property
+    def prompt_tokens(self) -> Counts:
+        return self.traffic.prompt_tokens[: len(self.scored)]
+
+    @property
+    def output_tokens(self) -> Counts:
+        return self.traffic.output_tokens[: len(self.scored)]
+
+    @property
+    def count(self) -> int:
+        return int(self.scored.sum())
+
+    def split(self, share: float) -> tuple["Stretch", "Stretch"]:
+        """The same traffic twice: scoring only the first share of its requests, and only the rest."""
+        early = self.scored & (np.cumsum(self.scored) <= share * self.count)
+        late, name = self.scored & ~early, f"the last {1 - share:.0%} of {self.name}"
+        return (
+            dataclasses.replace(self, scored=early, window_s=None),
+            dataclasses.replace(self, scored=late, window_s=None, name=name),
+        )
+
+
+def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
+    """About that many requests, from where the run was busiest. None if it has none to score."""
+    records, load = run.records, run.load
+    sent_s = np.where(np.isnan(records["sent_s"]), records["due_s"], records["sent_s"])
+    first_s = records["due_s"] + records["ttft_s"]
+    ended_s = np.where(records.ok, records["due_s"] + records["e2e_s"], records["ended_s"])
+    # A request that failed before its first token cost the engine next to nothing.
+    served = (ended_s >= first_s) & (first_s > sent_s) & (~records.ok | (records["output_tokens"] > 0))
+    rows = np.flatnonzero(served)
+    rows = rows[np.argsort(sent_s[rows], kind="stable")]
+    if not len(rows):
+        return None
+    counts = records.ok[rows] & (records["due_s"][rows] >= load.warmup_s)
+    part = _busiest(Timings(sent_s=sent_s[rows], first_s=first_s[rows], ended_s=ended_s[rows]), counts, requests)
+    rows, later, scored = rows[part], rows[part.stop :], counts[part]
+    if len(later):  # Whatever overlaps the requests that are cut off would be played without them.
+        undisturbed = scored & (ended_s[rows] < first_s[later].min())
+        scored = undisturbed if undisturbed.any() else scored
+    if not scored.any():
+        return None
+    measured = Timings(sent_s=sent_s[rows], first_s=first_s[rows], ended_s=ended_s[rows])
+    spent_s = np.nan_to_num(ended_s - sent_s)
+    is_closed = not part.start and spent_s[~served].sum() <= _LOST_USER_TIME * spent_s.sum()
+    prompt_tokens, output_tokens = _lengths(records.where(rows))
+    traffic = Traffic(
+        sent_s=measured.sent_s,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        prefix_tokens=run.workload.shared_prefix_tokens if run.workload else 0,
+        concurrency=load.concurrency if is_closed else None,
+    )
+    cooled_down = not len(later) and load.last_sent_s > load.last_due_s and ended_s[rows].max() > load.last_due_s
+    return Stretch(
+        name=run.name,
+        knobs={name: value for name, value in run.knobs.items() if name in ENGINE_KNOBS},
+        server_metrics=run.server_metrics or {},
+        traffic=_continued(traffic, load.last_sent_s) if cooled_down else traffic,
+        measured=measured,
+        scored=scored,
+        window_s=(load.warmup_s, load.last_due_s) if cooled_down and not part.start else None,
+    )
+
+
+def _busiest(timings: Timings, counts: Mask, requests: int) -> slice:
+    """It begins on an empty server, as a replay does."""
+    decoding = np.arange(1, len(counts) + 1) - np.searchsorted(np.sort(timings.ended_s), np.sort(timings.first_s))
+    warmup = int(counts.argmax())
+    length = min(max(requests, _BATCHES * int(decoding.max())), _LONGEST)
+    if len(counts) <= warmup + length and warmup <= _LONGEST:
+        return slice(0, len(counts))
+    is_empty = np.r_[True, timings.sent_s[1:] > np.maximum.accumulate(timings.ended_s)[:-1]]
+    starts = np.flatnonzero(is_empty[: max(len(counts) - length, 0) + 1])
+    starts = starts[starts >= warmup]
+    if not len(starts):
+        start = 0 if warmup <= _LONGEST else warmup - length // 2
+        return slice(start, warmup + length)
+    work = np.r_[0, np.cumsum(decoding)]
+    start = int(starts[np.argmax(work[starts + length] - work[starts])])
+    return slice(start, start + length)
+
+
+def _lengths(records: Records) -> tuple[Counts, Counts]:
+    """A reply that broke off has no count, so it is given what the others made in as long."""
+    tpots_s = records.latency_s("tpot")
+    tpot_s = np.median(tpots_s[tpots_s > 0]) if (tpots_s > 0).any() else np.inf
+    made = 1 + (records["ended_s"] - records["due_s"] - records["ttft_s"]) / tpot_s
+    prompts = np.where(records["prompt_tokens"] > 0, records["prompt_tokens"], records["asked_prompt_tokens"])
+    usual = np.median(prompts[prompts > 0]) if prompts.any() else 1
+    return (
+        np.where(prompts > 0, prompts, usual).astype(np.int64),
+        np.where(records.ok, records["output_tokens"], made).astype(np.int64),
+    )
+
+
+def _continued(traffic: Traffic, last_sent_s: float) -> Traffic:
+    """A steady load goes on, unrecorded, while its last requests end. The run's own requests stand in for those."""
+    count = len(traffic.sent_s)
+    again = np.arange(3 * count) % count
+    gaps_s = np.diff(traffic.sent_s) if count > 1 else np.full(1, np.inf)
+    sent_s = np.r_[traffic.sent_s, traffic.sent_s[-1] + np.cumsum(np.resize(gaps_s, 2 * count))]
+    kept = slice(None) if traffic.concurrency else slice(max(int(np.searchsorted(sent_s, last_sent_s)), count))
+    return dataclasses.replace(
+        traffic,
+        sent_s=sent_s[kept],
+        prompt_tokens=traffic.prompt_tokens[again][kept],
+        output_tokens=traffic.output_tokens[again][kept],
+    )
