@@ -10,7 +10,7 @@ import msgspec
 from benchmarks.load.messages import Plan
 from benchmarks.load.reply import Reply
 from benchmarks.workloads.data import PromptSet, Trace
-from benchmarks.workloads.schedule import Shape
+from benchmarks.workloads.schedule import Shape, clipped
 from benchmarks.workloads.text import WORDS, PromptWriter
 
 ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -70,10 +70,7 @@ class RequestBuilder:
 
     def _fitted(self, shape: Shape) -> Shape:
         context = self._plan.context_tokens
-        if not self._plan.load.clip_to_context or not context or shape.prompt_tokens + shape.output_tokens <= context:
-            return shape
-        output_tokens = min(shape.output_tokens, max(context // 2, context - shape.prompt_tokens))
-        return shape._replace(prompt_tokens=context - output_tokens, output_tokens=output_tokens)
+        return clipped(shape, context) if self._plan.load.clip_to_context and context else shape
 
     def _own_prompt(self, prompts: PromptSet, shape: Shape) -> dict[str, Any]:
         """Prompts share the cache within one pass over the file, as in production, and with nothing before it."""

@@ -1,7 +1,6 @@
 """Checks before the load starts: how the server counts tokens, and whether the requests fit its context."""
 
 from functools import partial
-from operator import add
 from random import Random
 
 import httpx
@@ -12,7 +11,8 @@ from benchmarks.load.messages import Plan
 from benchmarks.load.request import ROUTES, prompt_fields
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.control import control_client, optional_json
-from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.data import PromptSet
+from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from benchmarks.workloads.text import WORDS, TokenScale
 
@@ -24,7 +24,7 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         if isinstance(workload.data, PromptSet):
             scale, longest = TokenScale(), _longest_own_request(client, server, workload, workload.data)
         else:
-            scale, longest = _token_scale(client, server, workload.api), _longest_synthetic_request(workload, load)
+            scale, longest = _token_scale(client, server, workload.api), longest_request_tokens(workload, load)
     clipped = load.clip_to_context and not workload.has_real_text
     if server.context_tokens and longest > server.context_tokens and not clipped:
         other = "" if workload.has_real_text else " choose to clip prompts to the context (--clip-to-context),"
@@ -43,14 +43,6 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         context_tokens=server.context_tokens,
         speaks_vllm=server.speaks_vllm,
     )
-
-
-def _longest_synthetic_request(workload: Workload, load: Load) -> int:
-    trace = workload.data
-    if not isinstance(trace, Trace):
-        return workload.prompt_lengths.longest + workload.output_lengths.longest
-    rows = load.trace_rows(trace) if load.replays_trace else range(len(trace))
-    return max(map(add, trace.prompts[rows.start : rows.stop], trace.outputs[rows.start : rows.stop]), default=0)
 
 
 def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Workload, prompts: PromptSet) -> int:

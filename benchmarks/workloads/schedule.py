@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, count
+from operator import add
 from random import Random
 from typing import NamedTuple
 
@@ -51,6 +52,23 @@ def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape
             return
         measured += due_s >= load.warmup_s
         yield due_s, shape
+
+
+def clipped(shape: Shape, context_tokens: int) -> Shape:
+    """The prompt gives way, and the output only beyond half of the context."""
+    if shape.prompt_tokens + shape.output_tokens <= context_tokens:
+        return shape
+    output_tokens = min(shape.output_tokens, max(context_tokens // 2, context_tokens - shape.prompt_tokens))
+    return shape._replace(prompt_tokens=context_tokens - output_tokens, output_tokens=output_tokens)
+
+
+def longest_request_tokens(workload: Workload, load: Load) -> int:
+    """Prompt and output together, for lengths that are drawn or replayed."""
+    trace = workload.data
+    if not isinstance(trace, Trace):
+        return workload.prompt_lengths.longest + workload.output_lengths.longest
+    rows = load.trace_rows(trace) if load.replays_trace else range(len(trace))
+    return max(map(add, trace.prompts[rows.start : rows.stop], trace.outputs[rows.start : rows.stop]), default=0)
 
 
 def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:

@@ -5,12 +5,12 @@ Decoding costs O(1) a step: each sequence decodes at a rate of its own, so the s
 
 import heapq
 import math
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
+from tuner.engine.prefix_cache import Prefix, PrefixCache
 from tuner.engine.profiles import EngineSettings, Profile
 
 
@@ -18,7 +18,7 @@ from tuner.engine.profiles import EngineSettings, Profile
 class Sequence:
     prompt_tokens: int
     output_tokens: int
-    prefix: tuple[tuple[Hashable, int], ...] = ()  # Leading blocks: a key for the text up to each, and its tokens.
+    prefix: Prefix = ()
     owner: Any = None
     to_prefill: int = field(default=0, init=False)
     generated: int = field(default=0, init=False)  # When its decoding last began.
@@ -54,8 +54,10 @@ class Scheduler:
         self.counters = Counters()
         self._prefilling: deque[Sequence] = deque()
         self._endings: list[tuple[int, int, Sequence]] = []
-        self._cache: OrderedDict[Hashable, int] = OrderedDict()
-        self._steps = self._decoders = self._decodes_begun = self._cache_tokens = 0
+        self._prefixes = PrefixCache()
+        self._decoder_s = profile.sequence_s + settings.spec_width * profile.draft_token_s
+        self._steps = self._decoders = self._decodes_begun = self._to_prefill = 0
+        # Every sequence reads its whole context, shared or not, so sharing adds to the capacity and leaves this alone.
         self._kv_used = self._tokens_per_step = 0.0
 
     @property
@@ -64,12 +66,17 @@ class Scheduler:
 
     @property
     def kv_usage(self) -> float:
-        return min(self._kv_used / self._kv_capacity, 1.0)
+        shared = self._prefixes.shared_tokens
+        return min((self._kv_used - shared) / (self._kv_capacity - shared), 1.0)
 
     def add(self, sequence: Sequence) -> None:
-        acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
-        sequence.tokens_per_step = (1 - acceptance ** (self._settings.spec_width + 1)) / (1 - acceptance)
-        sequence.earliest_step = self._steps + (self.profile.plans_ahead and bool(self.running))
+        if width := self._settings.spec_width:
+            acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
+            sequence.tokens_per_step = (1 - acceptance ** (width + 1)) / (1 - acceptance)
+        if not self._settings.prefix_caching:
+            sequence.prefix = ()
+        if self.profile.plans_ahead and self.running:
+            sequence.earliest_step = self._steps + 1
         self.waiting.append(sequence)
 
     def abort(self, sequence: Sequence) -> None:
@@ -83,29 +90,55 @@ class Scheduler:
 
     def advance(self, within_s: float = 0.0) -> Step:
         """Runs one step; or, while all it does is decode, as many as begin within `within_s`."""
-        preempted = self._make_room()
-        width = self._settings.spec_width
-        budget = self._settings.max_num_batched_tokens - self._decoders * (1 + width)
-        admitted = [] if preempted else self._admit(budget - sum(each.to_prefill for each in self._prefilling))
-        prefill_tokens, prefilled = self._prefill(budget)
-        profile = self.profile
-        first_s = (
-            profile.step_s
-            + self._decoders * (profile.sequence_s + width * profile.draft_token_s)
-            + prefill_tokens * profile.prefill_token_s
-            + self._kv_used * profile.cached_token_s
-        )
-        growth_s = self._tokens_per_step * profile.cached_token_s
+        preempted = self._kv_used + self._tokens_per_step > self._kv_capacity and self._make_room()
+        budget = self._settings.max_num_batched_tokens - self._decoders * (1 + self._settings.spec_width)
+        admitted = self._admit(budget) if self.waiting and not preempted else []
         is_early = self.waiting and self.waiting[0].earliest_step > self._steps
-        steps = 1 if prefill_tokens or preempted or is_early else self._uneventful_steps(first_s, growth_s, within_s)
+        if not (preempted or is_early or (self._prefilling and budget > 0)):
+            duration_s, finished = self.coast(within_s)
+            return Step(duration_s, admitted, [], finished)
+        prefill_tokens, prefilled = self._prefill(budget)
+        duration_s = self._decoding_step_s() + prefill_tokens * self.profile.prefill_token_s
+        self._count_steps(1)
+        started = []
+        for sequence in prefilled:
+            if not sequence.generated:
+                started.append(sequence)
+            self._begin_decoding(sequence)
+        return Step(duration_s, admitted, started, self._finish())
+
+    def coasting_s(self) -> float:
+        """How long it will now do nothing but decode, if it is left alone. 0 when its next step does more."""
+        room = self._kv_capacity - self._kv_used
+        if self._prefilling or room < self._tokens_per_step or (self.waiting and self._has_room()):
+            return 0.0
+        steps = max(int(min(self._endings[0][0] - self._steps, room / self._tokens_per_step)), 1)
+        growth_s = self._tokens_per_step * self.profile.cached_token_s
+        return steps * (self._decoding_step_s() + growth_s * (steps - 1) / 2)
+
+    def coast(self, within_s: float = math.inf) -> tuple[float, list[Sequence]]:
+        """Only decodes, for the steps that begin within `within_s`. Gives their time, and the sequences that ended."""
+        first_s, growth_s = self._decoding_step_s(), self._tokens_per_step * self.profile.cached_token_s
+        steps = 1
+        if self._decoders and within_s:
+            most = min(self._endings[0][0] - self._steps, (self._kv_capacity - self._kv_used) / self._tokens_per_step)
+            if within_s < math.inf:
+                linear_s = first_s - growth_s / 2  # Solves steps × linear + steps² × growth / 2 = within.
+                reach = 2 * within_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * within_s))
+                most = min(most, math.ceil(reach - 1e-9))
+            steps = int(most) if most > 1 else 1
+        self._count_steps(steps)
+        return steps * (first_s + growth_s * (steps - 1) / 2), self._finish()
+
+    def _decoding_step_s(self) -> float:
+        return self.profile.step_s + self._decoders * self._decoder_s + self._kv_used * self.profile.cached_token_s
+
+    def _count_steps(self, steps: int) -> None:
         self._steps += steps
         self._kv_used += steps * self._tokens_per_step
-        self.counters.draft_tokens += steps * self._decoders * width
-        self.counters.accepted_tokens += steps * (self._tokens_per_step - self._decoders)
-        started = [sequence for sequence in prefilled if not sequence.generated]
-        for sequence in prefilled:
-            self._begin_decoding(sequence)
-        return Step(steps * first_s + growth_s * steps * (steps - 1) / 2, admitted, started, list(self._finish()))
+        if width := self._settings.spec_width:
+            self.counters.draft_tokens += steps * self._decoders * width
+            self.counters.accepted_tokens += steps * (self._tokens_per_step - self._decoders)
 
     def _make_room(self) -> bool:
         """Preempts the newest sequences, which later compute their cache again."""
@@ -117,22 +150,38 @@ class Scheduler:
             self.counters.preemptions += 1
         return self.counters.preemptions > before
 
+    def _has_room(self) -> bool:
+        """For the first that waits."""
+        if len(self.running) >= self._settings.max_num_seqs:
+            return False
+        first = self.waiting[0]
+        tokens = first.prompt_tokens + first.generated - (self._prefixes.in_use(first.prefix) if first.prefix else 0)
+        return not self.running or self._kv_used + self._tokens_per_step + tokens <= self._kv_capacity
+
     def _admit(self, budget: int) -> list[Sequence]:
         admitted = []
-        while self.waiting and budget > 0 and len(self.running) < self._settings.max_num_seqs:
-            tokens = self.waiting[0].prompt_tokens + self.waiting[0].generated
-            is_early = self.waiting[0].earliest_step > self._steps
-            if self.running and (is_early or self._kv_used + self._tokens_per_step + tokens > self._kv_capacity):
+        while self.waiting and self._to_prefill < budget and self._has_room():
+            if self.running and self.waiting[0].earliest_step > self._steps:
                 break
             sequence = self.waiting.popleft()
             if not sequence.generated and not sequence.to_prefill:
                 admitted.append(sequence)
-            sequence.to_prefill = max(1, tokens - self._cached_tokens(sequence))
-            budget -= sequence.to_prefill
+            tokens = sequence.prompt_tokens + sequence.generated
+            hits = self._use_prefix(sequence) if sequence.prefix else 0
+            self.counters.prefix_queries += sequence.prompt_tokens * self._settings.prefix_caching
+            sequence.to_prefill = tokens - hits if tokens > hits else 1
+            self._to_prefill += sequence.to_prefill
             self._kv_used += tokens
             self.running[sequence] = None
             self._prefilling.append(sequence)
         return admitted
+
+    def _use_prefix(self, sequence: Sequence) -> int:
+        hits, shared = self._prefixes.use(sequence.prefix)
+        self._kv_capacity += shared
+        self._prefixes.evict_to(self._kv_capacity - self._kv_used - sequence.prompt_tokens - sequence.generated)
+        self.counters.prefix_hits += hits
+        return hits
 
     def _prefill(self, budget: int) -> tuple[int, list[Sequence]]:
         spent, prefilled = 0, []
@@ -143,18 +192,8 @@ class Scheduler:
             spent += chunk
             if not sequence.to_prefill:
                 prefilled.append(self._prefilling.popleft())
-                self._remember_prefix(sequence)
+        self._to_prefill -= spent
         return spent, prefilled
-
-    def _uneventful_steps(self, first_s: float, growth_s: float, within_s: float) -> int:
-        if not self._decoders:
-            return 1
-        steps = min(self._endings[0][0] - self._steps, (self._kv_capacity - self._kv_used) / self._tokens_per_step)
-        if within_s < math.inf:
-            linear_s = first_s - growth_s / 2  # Solves steps × linear + steps² × growth / 2 = within.
-            reach = 2 * within_s / (linear_s + math.sqrt(linear_s**2 + 2 * growth_s * within_s))
-            steps = min(steps, math.ceil(reach))
-        return max(1, int(steps))
 
     def _begin_decoding(self, sequence: Sequence) -> None:
         sequence.generated += 1
@@ -167,20 +206,26 @@ class Scheduler:
         self._tokens_per_step += sequence.tokens_per_step
         heapq.heappush(self._endings, (sequence.last_step, self._decodes_begun, sequence))
 
-    def _finish(self) -> Iterable[Sequence]:
-        while self._endings and self._endings[0][0] <= self._steps:
-            last_step, _, sequence = heapq.heappop(self._endings)
+    def _finish(self) -> list[Sequence]:
+        finished, endings = [], self._endings
+        while endings and endings[0][0] <= self._steps:
+            last_step, _, sequence = heapq.heappop(endings)
             if sequence.last_step == last_step:  # Otherwise it was preempted or aborted since.
                 self._release(sequence)
-                yield sequence
+                finished.append(sequence)
+        return finished
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self._kv_used -= sequence.prompt_tokens + self._progress(sequence)
+        progress = self._progress(sequence)
+        self._kv_used -= sequence.prompt_tokens + progress
+        if sequence.prefix:
+            self._kv_capacity -= self._prefixes.release(sequence.prefix)
         if sequence.decoding_since is None:
             self._prefilling.remove(sequence)
+            self._to_prefill -= sequence.to_prefill
         else:
-            sequence.generated = self.generated(sequence)
+            sequence.generated = min(sequence.output_tokens, int(progress + 1e-9))
             sequence.decoding_since, sequence.last_step = None, -1
             self._decoders -= 1
             self._tokens_per_step -= sequence.tokens_per_step
@@ -190,25 +235,3 @@ class Scheduler:
     def _progress(self, sequence: Sequence) -> float:
         steps = 0 if sequence.decoding_since is None else self._steps - sequence.decoding_since
         return sequence.generated + steps * sequence.tokens_per_step
-
-    def _cached_tokens(self, sequence: Sequence) -> int:
-        if not self._settings.prefix_caching:
-            return 0
-        hits = 0
-        for key, tokens in sequence.prefix:
-            if key not in self._cache:
-                break
-            hits += tokens
-        self.counters.prefix_queries += sequence.prompt_tokens
-        self.counters.prefix_hits += hits
-        return hits
-
-    def _remember_prefix(self, sequence: Sequence) -> None:
-        """The cache lives in memory that running sequences leave free; a prefix's last blocks are evicted first."""
-        if not self._settings.prefix_caching:
-            return
-        for key, tokens in reversed(sequence.prefix):
-            self._cache_tokens += tokens - self._cache.pop(key, 0)
-            self._cache[key] = tokens
-        while self._cache and self._cache_tokens > self._kv_capacity - self._kv_used + sequence.prompt_tokens:
-            self._cache_tokens -= self._cache.popitem(last=False)[1]

@@ -1,0 +1,237 @@
+"""Joins the policies: it is told what happened, and tells its host what to send, cancel or refuse.
+
+Every request that arrives ends exactly once: by `finished`, by `abandon`, or by the host's `refuse`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from benchmarks.slo import Slo
+from tuner.policies.admission import AdaptiveLimit, ConcurrencyLimit, RateLimit, Shedder
+from tuner.policies.lengths import Bins
+from tuner.policies.pool import Pool
+from tuner.policies.queueing import new_queue
+from tuner.policies.settings import Policies
+from tuner.policies.tail import Degrader, Hedger, Retrier
+from tuner.policies.traffic import (
+    DEADLINE,
+    RATE_LIMITED,
+    SERVER_ERROR,
+    SHED,
+    TIMEOUT,
+    UNAVAILABLE,
+    Attempt,
+    Host,
+    Request,
+    Upstream,
+)
+
+
+@dataclass(slots=True)
+class Tally:
+    requests: int = 0
+    attempts: int = 0
+    hedges: int = 0
+    retries: int = 0
+    spilled: int = 0
+
+
+class Dispatcher:
+    """With `bins`, each bin's requests go to the replicas that are reserved for it."""
+
+    def __init__(
+        self,
+        host: Host,
+        upstreams: Sequence[Upstream],
+        policies: Policies,
+        *,
+        slo: Slo = (),
+        bins: Bins | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._host, self._policies, rng = host, policies, Random(f"policies {seed}")
+        self._main = Pool([each for each in upstreams if not each.is_fallback], policies, rng, bins)
+        self._fallback = Pool([each for each in upstreams if each.is_fallback], policies, rng, None)
+        self.queue, self.tally, most = new_queue(policies), Tally(), policies.limit or math.inf
+        self.limit = ConcurrencyLimit(most)
+        if policies.adaptive_limit:
+            self.limit = AdaptiveLimit(slo, replicas=len(self._main.upstreams), most=most)
+        self._rate_limit = RateLimit(policies.rate_limit_rps) if policies.rate_limit_rps else None
+        self._shedder = None if policies.max_queue_s is None else Shedder(policies.max_queue_s)
+        self._hedger = Hedger(after_s=policies.hedge_after_s, share=policies.hedge_budget) if policies.hedge else None
+        self._retrier = Retrier(
+            retries=policies.retries, backoff_s=policies.retry_backoff_s, share=policies.retry_budget, rng=rng
+        )
+        self._budgets = [budget for budget in (self._hedger and self._hedger.budget, self._retrier.budget) if budget]
+        self._degrader = None
+        if policies.degrade_above:
+            self._degrader = Degrader(above=policies.degrade_above, to_tokens=policies.degrade_to_tokens)
+
+    def arrive(self, request: Request) -> None:
+        now_s = request.arrived_s
+        self.tally.requests += 1
+        if self._rate_limit and not self._rate_limit.admits(now_s):
+            return self._refuse(request, RATE_LIMITED, now_s)
+        for budget in self._budgets:
+            budget.earn()
+        if self._degrader:
+            self._degrader.apply(request, self._main.in_flight + self.queue.length)
+        if self._policies.deadline_s:
+            self._host.call_at(now_s + self._policies.deadline_s, self._expire, request)
+        self._place(request, now_s)
+
+    def first_token(self, attempt: Attempt, now_s: float) -> None:
+        """From here on, bytes have gone to the client: the request is neither hedged nor retried."""
+        request = attempt.request
+        request.first_token_s = now_s
+        if self._hedger:
+            self._hedger.observe(now_s - request.attempts[0].sent_s)
+        if breakers := self._pool_of(attempt).breakers:
+            breakers.succeeded(attempt.upstream)
+        if len(request.attempts) > 1:
+            for loser in request.attempts:
+                if loser is not attempt:
+                    self._cancel(loser, now_s)
+            self._fill_places(now_s)
+
+    def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
+        request, service_s = attempt.request, now_s - attempt.sent_s
+        request.is_over = True
+        if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
+            # A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it.
+            since_s = max(request.arrived_s, attempt.sent_s - (self._policies.max_queue_s or 0))
+            first_s, company = request.first_token_s or now_s, (attempt.company + self._main.in_flight) / 2
+            self.limit.observe(company, first_s - since_s, now_s - since_s, output_tokens)
+        if self._shedder:
+            self._shedder.observe(service_s)
+        self._release(attempt).router.observe(attempt.upstream, service_s, output_tokens, now_s)
+        if self.queue.length:
+            self._fill_places(now_s)
+
+    def failed(self, attempt: Attempt, now_s: float, reason: str = SERVER_ERROR) -> None:
+        request = attempt.request
+        if breakers := self._release(attempt).breakers:
+            breakers.failed(attempt.upstream, now_s)
+        request.failed_on += (attempt.upstream,)
+        if not request.attempts:
+            wait_s = self._retrier.wait_s(len(request.failed_on)) if request.first_token_s is None else None
+            if wait_s is None:
+                self._refuse(request, reason, now_s)
+            else:
+                self._host.call_at(now_s + wait_s, self._place, request)
+        self._fill_places(now_s)
+
+    def abandon(self, request: Request, now_s: float) -> None:
+        """Its client has left."""
+        self._drop(request, now_s)
+        self._fill_places(now_s)
+
+    def _place(self, request: Request, now_s: float) -> None:
+        if request.is_over:
+            return
+        if request.needs_fallback or (not self.queue.length and self._has_place()):
+            return self._start(request, now_s)
+        shedder = self._shedder
+        ahead = self.queue.length if self._policies.queue == "first-come" else 0  # In another order it may overtake.
+        if shedder and shedder.is_hopeless(ahead, self.limit.places):
+            return self._refuse(request, SHED, now_s)
+        self.queue.push(request)
+        if shedder:
+            self._host.call_at(now_s + shedder.max_queue_s, self._shed, (request, len(request.failed_on)))
+
+    def _has_place(self) -> bool:
+        return self._main.in_flight < self.limit.places or self._may_spill()
+
+    def _may_spill(self) -> bool:
+        """The fallback pool takes as many for each of its replicas as the main one does."""
+        share = len(self._fallback.upstreams) / len(self._main.upstreams)
+        return self._policies.spill and self._fallback.in_flight < share * self.limit.places
+
+    def _fill_places(self, now_s: float) -> None:
+        while self.queue.length and self._has_place():
+            self._start(self.queue.pop(), now_s)
+
+    def _start(self, request: Request, now_s: float) -> None:
+        upstream = None
+        if not request.needs_fallback and self._main.in_flight < self.limit.places:
+            upstream = self._main.choose(request, now_s)
+        if upstream is None and (request.needs_fallback or self._may_spill()):
+            upstream = self._fallback.choose(request, now_s)
+            self.tally.spilled += upstream is not None and not request.needs_fallback
+        if upstream is None:
+            return self._refuse(request, UNAVAILABLE, now_s)
+        if request.failed_on:
+            self.tally.retries += 1
+        attempt = self._send(request, upstream, now_s)
+        if self._hedger and self._hedger.after_s is not None:
+            self._host.call_at(now_s + self._hedger.after_s, self._hedge, attempt)
+
+    def _send(self, request: Request, upstream: Upstream, now_s: float) -> Attempt:
+        pool = self._fallback if upstream.is_fallback else self._main
+        pool.in_flight += 1
+        upstream.in_flight += 1
+        self.tally.attempts += 1
+        attempt = Attempt(request, upstream, now_s, pool.in_flight)
+        request.attempts += (attempt,)
+        if pool.breakers:
+            pool.breakers.sent(upstream, now_s)
+        if self._policies.retry_after_s:
+            self._host.call_at(now_s + self._policies.retry_after_s, self._give_up_on, attempt)
+        self._host.send(attempt)
+        return attempt
+
+    def _hedge(self, attempt: Attempt, now_s: float) -> None:
+        assert self._hedger
+        request, pool = attempt.request, self._pool_of(attempt)
+        if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.places:
+            return
+        if (upstream := pool.choose(request, now_s)) and self._hedger.budget.spend():
+            self.tally.hedges += 1
+            self._send(request, upstream, now_s)
+
+    def _give_up_on(self, attempt: Attempt, now_s: float) -> None:
+        if attempt.is_live and attempt.request.first_token_s is None:
+            self._host.cancel(attempt)
+            self._pool_of(attempt).router.observe(attempt.upstream, now_s - attempt.sent_s, 0, now_s)
+            self.failed(attempt, now_s, TIMEOUT)
+
+    def _expire(self, request: Request, now_s: float) -> None:
+        if not request.is_over and request.first_token_s is None:
+            self._refuse(request, DEADLINE, now_s)
+            self._fill_places(now_s)
+
+    def _shed(self, waiter: tuple[Request, int], now_s: float) -> None:
+        request, failures = waiter
+        if request.is_queued and len(request.failed_on) == failures:  # A retry's wait has its own timer.
+            self._refuse(request, SHED, now_s)
+
+    def _refuse(self, request: Request, reason: str, now_s: float) -> None:
+        self._drop(request, now_s)
+        self._host.refuse(request, reason)
+
+    def _drop(self, request: Request, now_s: float) -> None:
+        request.is_over = True
+        if request.is_queued:
+            self.queue.remove(request)
+        for attempt in request.attempts:
+            self._cancel(attempt, now_s)
+
+    def _cancel(self, attempt: Attempt, now_s: float) -> None:
+        pool = self._release(attempt)
+        if attempt.request.first_token_s in (None, now_s):  # Its silence so far is news about its replica.
+            pool.router.observe(attempt.upstream, now_s - attempt.sent_s, 0, now_s)
+        self._host.cancel(attempt)
+
+    def _release(self, attempt: Attempt) -> Pool:
+        request, pool = attempt.request, self._pool_of(attempt)
+        attempt.is_live = False
+        pool.in_flight -= 1
+        attempt.upstream.in_flight -= 1
+        others = request.attempts
+        request.attempts = tuple(each for each in others if each is not attempt) if len(others) > 1 else ()
+        return pool
+
+    def _pool_of(self, attempt: Attempt) -> Pool:
+        return self._fallback if attempt.upstream.is_fallback else self._main

@@ -1,0 +1,42 @@
+"""Output lengths as policies see them: predicted from the prompt, and sorted into bins."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+
+_PROMPT_BANDS = 64
+_FEWEST_IN_A_BAND = 50
+
+
+class Bins:
+    """Bins of equal mass in a sample. Equal lengths share a bin, so there may be fewer than were asked for."""
+
+    def __init__(self, sample: Sequence[float], count: int) -> None:
+        values = np.asarray(sample, float)
+        edges = np.unique(np.quantile(values, np.arange(1, count) / count, method="inverted_cdf"))
+        self._edges: list[float] = edges[edges < values.max()].tolist()
+        self.count = len(self._edges) + 1
+        self._work = np.bincount(np.searchsorted(self._edges, values), weights=values, minlength=self.count)
+
+    def of(self, tokens: float) -> int:
+        return bisect_left(self._edges, tokens)
+
+    def reserve(self, replicas: int) -> list[range]:
+        """Each bin's replicas, in proportion to its tokens. Neighbours share the one that a boundary cuts."""
+        ends = [0.0, *(np.cumsum(self._work) / self._work.sum() * replicas).round(6)]
+        firsts = [min(int(end), replicas - 1) for end in ends]
+        return [range(firsts[each], max(math.ceil(ends[each + 1]), firsts[each] + 1)) for each in range(self.count)]
+
+
+class LengthPredictor:
+    """The median output of earlier requests with a prompt of about the same length."""
+
+    def __init__(self, prompt_tokens: Sequence[int], output_tokens: Sequence[int]) -> None:
+        self._bands = Bins(prompt_tokens, min(_PROMPT_BANDS, max(len(prompt_tokens) // _FEWEST_IN_A_BAND, 1)))
+        bands, outputs = np.array([self._bands.of(tokens) for tokens in prompt_tokens]), np.asarray(output_tokens)
+        self._medians = [float(np.median(outputs[bands == band])) for band in range(self._bands.count)]
+
+    def predict(self, prompt_tokens: int) -> float:
+        return self._medians[self._bands.of(prompt_tokens)]

@@ -1,0 +1,91 @@
+"""Which replica gets a request."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from tuner.policies.traffic import Upstream
+
+_NEW_SAMPLE_WEIGHT = 0.2
+_MEMORY_S = 20.0  # A replica that is shunned gives no news, so its reputation fades and it is tried again.
+
+
+class Router:
+    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+        raise NotImplementedError
+
+    def observe(self, upstream: Upstream, took_s: float, output_tokens: int, now_s: float) -> None:
+        """An attempt has ended, with so many tokens to show for its time."""
+
+
+class RoundRobin(Router):
+    def __init__(self) -> None:
+        self._turn = -1
+
+    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+        self._turn += 1
+        return candidates[self._turn % len(candidates)]
+
+
+class LeastLoaded(Router):
+    """The fewest requests in flight. Equals take turns."""
+
+    def __init__(self) -> None:
+        self._next = 0
+
+    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+        loads = [upstream.in_flight for upstream in candidates]
+        least = min(loads)
+        try:
+            place = loads.index(least, self._next)
+        except ValueError:
+            place = loads.index(least)
+        self._next = place + 1
+        return candidates[place]
+
+
+@dataclass(slots=True)
+class _Pace:
+    took_s: float = 0.0
+    tokens: float = 0.0
+    seen_s: float = -math.inf
+
+    def add(self, took_s: float, tokens: int, now_s: float, weight: float) -> None:
+        self.took_s += weight * (took_s - self.took_s)
+        self.tokens += weight * (tokens + 1 - self.tokens)
+        self.seen_s = now_s
+
+    @property
+    def token_s(self) -> float:
+        return self.took_s / self.tokens if self.tokens else 0.0
+
+
+class LatencyEwma(Router):
+    """Of two replicas drawn at random, the one with the lower recent time per token × requests in flight."""
+
+    def __init__(self, rng: Random) -> None:
+        self._rng, self._pool = rng, _Pace()
+        self._paces: dict[Upstream, _Pace] = {}
+
+    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+        if (count := len(candidates)) == 1:
+            return candidates[0]
+        place = int(self._rng.random() * count)
+        one, other = candidates[place], candidates[(place + 1 + int(self._rng.random() * (count - 1))) % count]
+        return one if self._cost(one, now_s) <= self._cost(other, now_s) else other
+
+    def observe(self, upstream: Upstream, took_s: float, output_tokens: int, now_s: float) -> None:
+        pace = self._paces.get(upstream) or self._paces.setdefault(upstream, _Pace())
+        pace.add(took_s, output_tokens, now_s, _NEW_SAMPLE_WEIGHT)
+        self._pool.add(took_s, output_tokens, now_s, _NEW_SAMPLE_WEIGHT / len(self._paces))
+
+    def _cost(self, upstream: Upstream, now_s: float) -> float:
+        token_s = self._pool.token_s or 1.0
+        if pace := self._paces.get(upstream):
+            token_s += (pace.token_s - token_s) * math.exp((pace.seen_s - now_s) / _MEMORY_S)
+        return token_s * (upstream.in_flight + 1)
+
+
+def new_router(name: str, rng: Random) -> Router:
+    return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded()

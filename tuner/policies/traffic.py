@@ -1,0 +1,57 @@
+"""What policies know about a request, and what they ask of whoever runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+SHED, RATE_LIMITED, DEADLINE = "shed", "rate_limited", "deadline"
+UNAVAILABLE, SERVER_ERROR, TIMEOUT = "unavailable", "server_error", "timeout"
+
+Timer = Callable[[Any, float], None]  # Takes its argument, and the time.
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    arrived_s: float
+    prompt_tokens: int
+    expected_tokens: float  # Of output: true, or predicted.
+    cohort: str = ""
+    owner: Any = None  # The host's own.
+    attempts: tuple["Attempt", ...] = ()  # Those in flight.
+    failed_on: tuple["Upstream", ...] = ()
+    first_token_s: float | None = None
+    max_tokens: int | None = None  # Set when it is degraded.
+    needs_fallback: bool = False
+    is_queued: bool = False
+    is_over: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Upstream:
+    """A replica, as its router sees it."""
+
+    number: int
+    is_fallback: bool = False
+    in_flight: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    request: Request
+    upstream: Upstream
+    sent_s: float
+    company: int  # Attempts in flight in its pool as it left, itself included.
+    is_live: bool = True
+    handle: Any = None  # The host's own.
+
+
+class Host(Protocol):
+    """The simulator, or a proxy. None of these may call back into the dispatcher before it returns."""
+
+    def send(self, attempt: Attempt) -> None: ...
+
+    def cancel(self, attempt: Attempt) -> None: ...
+
+    def refuse(self, request: Request, reason: str) -> None: ...
+
+    def call_at(self, time_s: float, timer: Timer, argument: Any) -> None: ...

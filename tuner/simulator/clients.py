@@ -1,0 +1,165 @@
+"""The load, as a measurement would send it: open arrivals or a closed loop, with the same warm-up and timeouts."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.record_layout import UNFINISHED
+from benchmarks.workloads.schedule import Shape, open_schedule, shapes
+from benchmarks.workloads.users import FAILURE_PAUSE_S, stagger_span_s
+from tuner.policies.dispatcher import Dispatcher
+from tuner.policies.traffic import TIMEOUT, Request
+from tuner.simulator.events import Events
+from tuner.simulator.recorder import Recorder
+from tuner.simulator.requests import Requests
+from tuner.simulator.scenario import Scenario
+
+_REQUESTS_PER_BREATH = 2000
+
+
+@dataclass(slots=True, eq=False)
+class _Caller:
+    due_s: float
+    shape: Shape
+    sent_s: float = math.nan
+    calls: tuple[Request, ...] = ()  # Empty once it has ended.
+    awaited: int = 0
+
+
+class Clients:
+    """`on_breath` is called every few thousand requests."""
+
+    dispatcher: Dispatcher
+
+    def __init__(
+        self, scenario: Scenario, events: Events, requests: Requests, recorder: Recorder, on_breath: Callable[[], None]
+    ) -> None:
+        self._load = load = scenario.load
+        self._events, self._requests, self._recorder, self._on_breath = events, requests, recorder, on_breath
+        self._fan_out, self._last_due_s, self._last_sent_s = scenario.fan_out, load.last_due_s, load.last_sent_s
+        self._places, self._left = load.max_in_flight or math.inf, load.requests or math.inf
+        self._unsent: deque[_Caller] = deque()
+        self._sent: deque[_Caller] = deque()  # Oldest first, with some that have ended behind one that has not.
+        self._watches_timeouts = False
+        self._promised = 0  # Measured requests that are due or under way. The load ends with the last of them.
+        self._until_breath = _REQUESTS_PER_BREATH
+        self.begun = self.ended = self.degraded = 0
+        self.last_measured_due_s = 0.0
+        if load.concurrency:
+            self._shapes = shapes(scenario.workload, load.seed)
+            for user in range(load.concurrency):
+                self._ask_at(stagger_span_s(load) * user / load.concurrency)
+        else:
+            self._schedule = open_schedule(scenario.workload, load)
+            self._expect_next()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._promised
+
+    def call_ended(self, request: Request, now_s: float, output_tokens: int, failure: str) -> None:
+        caller = request.owner.caller
+        caller.awaited -= 1
+        if failure and self._fan_out > 1:
+            self._events.call_at(now_s, self._fail, (caller, failure))
+        elif not caller.awaited:
+            self._end(caller, request, now_s, output_tokens, failure)
+
+    def cut_off(self, now_s: float) -> None:
+        for caller in (*self._unsent, *(each for each in self._sent if each.calls)):
+            if caller.due_s < self._last_due_s:
+                self._record(caller, caller.calls[0] if caller.calls else None, now_s, 0, UNFINISHED)
+
+    def _expect_next(self) -> None:
+        if arrival := next(self._schedule, None):
+            self._promised += arrival[0] < self._last_due_s
+            self._events.call_at(arrival[0], self._arrive, arrival[1])
+
+    def _arrive(self, shape: Shape, now_s: float) -> None:
+        self._expect_next()
+        self._begin(shape, now_s)
+
+    def _ask_at(self, due_s: float) -> None:
+        if self._left and due_s < self._last_sent_s:
+            self._left -= due_s >= self._load.warmup_s
+            self._promised += due_s < self._last_due_s
+            self._events.call_at(due_s, self._begin, next(self._shapes))
+
+    def _begin(self, shape: Shape, now_s: float) -> None:
+        self.begun += 1
+        if now_s < self._last_due_s:
+            self.last_measured_due_s = now_s
+        caller = _Caller(now_s, self._requests.fitted(shape))
+        if self._places and not self._unsent:
+            self._send(caller, now_s)
+        else:
+            self._unsent.append(caller)
+
+    def _send(self, caller: _Caller, now_s: float) -> None:
+        self._places -= 1
+        self._sent.append(caller)
+        if not self._watches_timeouts:
+            self._watches_timeouts = True
+            self._events.call_at(now_s + self._load.timeout_s, self._time_out)
+        caller.sent_s, caller.awaited = now_s, self._fan_out
+        caller.calls = calls = tuple([self._requests.new(caller.shape, caller, now_s) for _ in range(self._fan_out)])
+        for request in calls:
+            self.dispatcher.arrive(request)
+
+    def _send_waiting(self, _: None, now_s: float) -> None:
+        while self._places and self._unsent:
+            self._send(self._unsent.popleft(), now_s)
+
+    def _time_out(self, _: None, now_s: float) -> None:
+        while self._sent and self._sent[0].sent_s + self._load.timeout_s <= now_s:
+            self._fail((self._sent[0], TIMEOUT), now_s)
+        self._watches_timeouts = bool(self._sent)
+        if self._sent:
+            self._events.call_at(self._sent[0].sent_s + self._load.timeout_s, self._time_out)
+
+    def _fail(self, failure: tuple[_Caller, str], now_s: float) -> None:
+        caller, reason = failure
+        if calls := caller.calls:
+            self._end(caller, calls[0], now_s, 0, reason)
+            for request in calls:
+                if not request.is_over:
+                    self.dispatcher.abandon(request, now_s)
+
+    def _end(self, caller: _Caller, last: Request, now_s: float, output_tokens: int, failure: str) -> None:
+        if self._fan_out > 1 and not failure:
+            if any(call.first_token_s is None for call in caller.calls):
+                return  # One has just failed, and that ends it.
+            last = max(caller.calls, key=lambda call: call.first_token_s or 0.0)
+        caller.calls = ()
+        self._places += 1
+        while self._sent and not self._sent[0].calls:
+            self._sent.popleft()
+        if self._unsent:
+            self._events.call_at(now_s, self._send_waiting)
+        if self._load.concurrency:
+            self._ask_at(now_s + FAILURE_PAUSE_S if failure else now_s)
+        if caller.due_s < self._last_due_s:
+            self._record(caller, last, now_s, output_tokens, failure)
+            self._promised -= 1
+            if not self._promised:
+                self._events.stop()
+        self._until_breath -= self._fan_out
+        if self._until_breath <= 0:
+            self._until_breath = _REQUESTS_PER_BREATH
+            self._on_breath()
+
+    def _record(self, caller: _Caller, call: Request | None, now_s: float, output_tokens: int, failure: str) -> None:
+        shape, numbers = caller.shape, self._recorder.label_numbers
+        first_s = served_s = math.nan
+        if call and call.first_token_s is not None:
+            first_s, served_s = call.first_token_s, call.owner.served_s
+            is_degraded = call.needs_fallback or output_tokens < shape.output_tokens
+            self.degraded += is_degraded and not failure and caller.due_s >= self._load.warmup_s
+        self.ended += 1
+        self._recorder.rows.append(
+            (
+                *(caller.due_s, caller.sent_s, served_s, first_s, now_s),
+                *(shape.prompt_tokens, output_tokens, shape.output_tokens, numbers[failure], numbers[shape.cohort]),
+            )
+        )

@@ -1,0 +1,161 @@
+"""Runs a scenario in virtual time. The same seed gives the same records."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from benchmarks.records import Floats, Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.summary import PERCENTILES
+from benchmarks.reports.warnings import warning
+from benchmarks.workloads.data import Trace
+from tuner.engine.scheduler import Scheduler
+from tuner.simulator.clients import Clients
+from tuner.simulator.cluster import Cluster, NewScheduler
+from tuner.simulator.events import Events
+from tuner.simulator.recorder import Recorder
+from tuner.simulator.requests import Requests, check_context
+from tuner.simulator.result import Progress, Result
+from tuner.simulator.scenario import Scenario
+from tuner.simulator.servers import Usage
+
+_FIRST_TICK_S = 1.0
+_MOST_SAMPLES = 1000
+_ROWS_PER_FLUSH = 20_000
+
+
+def simulate(
+    scenario: Scenario,
+    *,
+    on_progress: Callable[[Progress], bool] | None = None,
+    give_up: Callable[[Records], bool] | None = None,
+    new_scheduler: NewScheduler = Scheduler,
+) -> Result:
+    """Either callback ends the run by returning True. `give_up` sees the records of each virtual second."""
+    scenario.check()
+    check_context(scenario)
+    return _Simulation(scenario, on_progress, give_up, new_scheduler).run()
+
+
+class _Simulation:
+    def __init__(
+        self,
+        scenario: Scenario,
+        on_progress: Callable[[Progress], bool] | None,
+        give_up: Callable[[Records], bool] | None,
+        new_scheduler: NewScheduler,
+    ) -> None:
+        self._scenario, self._on_progress, self._give_up = scenario, on_progress, give_up
+        self._events, requests, load, data = Events(), Requests(scenario), scenario.load, scenario.workload.data
+        self._recorder = Recorder(data.cohorts if isinstance(data, Trace) else (), load.warmup_s)
+        self._marks: list[tuple[float, Usage, dict[str, int]]] = []  # At the window's start and end.
+        self._window_end_s = math.inf if load.replays_trace else load.last_due_s
+        for time_s in (load.warmup_s, self._window_end_s):
+            if time_s < math.inf:
+                self._events.call_at(time_s, self._mark)
+        self._cluster = Cluster(scenario, self._events, requests.bins, self._on_end, new_scheduler)
+        self._clients = Clients(scenario, self._events, requests, self._recorder, self._breathe)
+        self._clients.dispatcher = self._cluster.dispatcher
+        self._samples: list[dict[str, float]] = []
+        self._tick_s = _FIRST_TICK_S
+        self._stopped_at_s: float | None = None
+
+    def run(self) -> Result:
+        if not self._clients.is_done:
+            self._events.call_at(0.0, self._tick)
+            self._events.run()
+        now_s = self._events.now_s
+        is_timed = self._window_end_s < math.inf and self._stopped_at_s is None
+        while len(self._marks) < 2:  # A sparse load can end before its window does.
+            self._mark(None, self._window_end_s if is_timed else now_s)
+        if self._stopped_at_s is not None:
+            self._clients.cut_off(now_s)
+        self._samples.append(self._cluster.sample(now_s))
+        records, waits_s = self._recorder.finish()
+        inside = self._inside(waits_s)
+        return Result(
+            records=records,
+            conditions=Conditions(source="simulated", stopped_at_s=self._stopped_at_s, server_samples=self._samples),
+            inside=inside,
+            warnings=_warnings(inside),
+        )
+
+    def _on_end(self, *ending: Any) -> None:
+        self._clients.call_ended(*ending)
+
+    def _mark(self, _: None, now_s: float) -> None:
+        self._marks.append((now_s, self._cluster.usage(now_s), asdict(self._cluster.dispatcher.tally)))
+
+    def _tick(self, _: None, now_s: float) -> None:
+        self._samples.append(self._cluster.sample(now_s))
+        if len(self._samples) > _MOST_SAMPLES:
+            self._samples, self._tick_s = self._samples[::2], 2 * self._tick_s
+        if self._give_up and self._recorder.rows and self._give_up(self._recorder.flush()):
+            self._stop()
+        self._events.call_at(now_s + self._tick_s, self._tick)
+
+    def _breathe(self) -> None:
+        if len(self._recorder.rows) > _ROWS_PER_FLUSH and not self._give_up:
+            self._recorder.flush()
+        progress = Progress(time_s=self._events.now_s, ended=self._clients.ended, share=self._share_done())
+        if self._on_progress and self._on_progress(progress):
+            self._stop()
+
+    def _stop(self) -> None:
+        if not self._clients.is_done and self._stopped_at_s is None:
+            self._stopped_at_s = self._events.now_s
+            self._events.stop()
+
+    def _share_done(self) -> float:
+        load, data, clients = self._scenario.load, self._scenario.workload.data, self._clients
+        shares = [clients.last_measured_due_s / load.last_due_s, clients.begun / (load.requests or math.inf)]
+        if load.replays_trace and isinstance(data, Trace):
+            shares.append(clients.begun / len(load.trace_rows(data)))
+        return min(max(shares), 1.0) * clients.ended / clients.begun
+
+    def _inside(self, waits_s: Floats) -> dict[str, Any]:
+        (from_s, before, tally_before), (to_s, after, tally_after) = self._marks
+        tally = {name: count - tally_before[name] for name, count in tally_after.items()}
+        fleet, policies, batches = self._scenario.fleet, self._scenario.policies, after.batches - before.batches
+        requests, places = tally.pop("requests"), self._cluster.dispatcher.limit.places
+        return {
+            "replicas": fleet.replicas,
+            "batching": fleet.batching,
+            "lengths": policies.lengths if policies.uses_lengths else None,
+            "queue_ms": _spread_ms(waits_s),
+            "batch_size_mean": (after.members - before.members) / batches if batches else None,
+            "utilisation": (after.busy_s - before.busy_s) / (to_s - from_s) / fleet.replicas if to_s > from_s else None,
+            **tally,
+            "attempts_per_request": tally["attempts"] / requests if requests else None,
+            "degraded": self._clients.degraded,
+            "stragglers": after.stragglers - before.stragglers,
+            "final_limit": places if places < math.inf else None,
+        }
+
+
+def _spread_ms(values_s: Floats) -> dict[str, float] | None:
+    if not len(values_s):
+        return None
+    levels = (np.quantile(values_s, [*PERCENTILES.values(), 1]) * 1000).tolist()
+    return {"mean": float(values_s.mean()) * 1000} | dict(zip([*PERCENTILES, "max"], levels, strict=True))
+
+
+def _warnings(inside: dict[str, Any]) -> list[dict[str, str]]:
+    found = []
+    if inside["lengths"] == "true":
+        found.append(
+            warning(
+                "true_lengths",
+                "The policies knew each reply's length beforehand, which no server does, so this is an upper bound. "
+                "Predicted lengths show what can be had.",
+            )
+        )
+    if inside["degraded"]:
+        message = (
+            f"{inside['degraded']:,} replies were cut short or came from the smaller model, and count as successes."
+        )
+        found.append(warning("degraded", message))
+    return found
