@@ -1,11 +1,40 @@
 """The fewest replicas that meet an SLO, what they cost, and how much more they take."""
 
+import math
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from tuner.simulator.scenario import Scenario
+from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.summary import Report
+from benchmarks.reports.warnings import warning
+from benchmarks.stats.quantiles import samples_needed
+from benchmarks.units import format_ms, format_share, format_span
+from benchmarks.workloads.spec import MAX_DURATION_S
+from tuner.capacity_search import (
+    Standard,
+    TrafficSearch,
+    arrivals,
+    backlog,
+    holds,
+    most_per_replica_rps,
+    offered_rps,
+    scaled,
+    simulate_or_stop,
+)
+from tuner.simulator.requests import check_context
+from tuner.simulator.result import Result
+from tuner.simulator.scenario import MAX_REPLICAS, Scenario
+
+_EVIDENCE = 20  # Times the fewest requests that could meet the SLO. With fewer, caution would buy spare replicas.
+_PATIENCE = 30  # Times the SLO's longest limit. A backlog that grows by 3% of the traffic then breaks it.
+_MOST_REQUESTS_ADDED = 100_000
+_FIRST_STEP = 1.15
+_USUAL_SIMULATIONS = 12
 
 
 class Attempt(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,13 +76,28 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[dict[str, str]] = []
 
     def chosen(self, scenario: Scenario) -> Scenario | None:
-        """The scenario that was planned for, on the replicas found."""
-        raise NotImplementedError
+        """The scenario that was planned for, as it was simulated on the replicas found."""
+        return None if self.replicas is None else _on(_lengthened(scenario), self.replicas)
 
 
 def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
     """Raises BadInput for whatever `plan_capacity` would refuse."""
-    raise NotImplementedError
+    if not scenario.slo:
+        raise BadInput("A capacity plan needs an SLO to meet. Give one, such as e2e:p99<=2s.", field="slo")
+    if scenario.load.concurrency is not None:
+        raise BadInput(
+            "A closed loop slows down when the server does, so it shows no capacity. Give a rate or a trace.",
+            field="concurrency",
+        )
+    if price_per_replica_hour is not None and not 0 < price_per_replica_hour <= 10**9:
+        raise BadInput(
+            f"The price of a replica for an hour is {price_per_replica_hour:g}. Give one above 0, or none.",
+            field="price_per_replica_hour",
+        )
+    _on(scenario, MAX_REPLICAS).check()
+    check_context(scenario)
+    if offered_rps(scenario) is None:
+        raise BadInput("All of that trace's requests come at once, so it has no rate. Give one.", field="rate_rps")
 
 
 def plan_capacity(
@@ -62,4 +106,263 @@ def plan_capacity(
     price_per_replica_hour: float | None = None,
     on_progress: Callable[[str, float], bool] | None = None,
 ) -> CapacityPlan:
-    raise NotImplementedError
+    """The scenario's own number of replicas is ignored. `on_progress` returns True to stop."""
+    check_plan(scenario, price_per_replica_hour=price_per_replica_hour)
+    planner = _Planner(scenario, on_progress or (lambda label, share: False))
+    try:
+        return planner.plan(price_per_replica_hour)
+    except Stopped:
+        return planner.ending("stopped", "Stopped before the plan was complete.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Trial:
+    report: Report
+    backlog: str
+    plenty: int  # So many replicas would give every call one to itself.
+
+    def passes(self, standard: Standard) -> bool:
+        return holds(self.report, standard) and not self.backlog
+
+
+class _Planner:
+    def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
+        self._scenario, self._on_progress = _lengthened(asked), on_progress
+        self._warnings = _caveats(asked, self._scenario)
+        self._rate_rps = offered_rps(self._scenario) or 0.0
+        self._least = next(count for count in range(1, MAX_REPLICAS + 1) if _is_valid(_on(asked, count)))
+        self._per_replica_rps: float | None = None
+        self._trials: dict[int, _Trial] = {}
+        self._simulations = 0
+
+    def plan(self, price_per_replica_hour: float | None) -> CapacityPlan:
+        self._per_replica_rps = most_per_replica_rps(self._scenario, lambda each: self._run(each, "Sizing one replica"))
+        guess = math.ceil(self._rate_rps / self._per_replica_rps) if self._per_replica_rps else 1
+        within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
+        if within is None:
+            return self._without_replicas()
+        short = _short_of_requests(self._trials[within].report)
+        met = None if short else self._fewest("met", start=within)
+        replicas = met or within
+        report = self._trials[replicas].report
+        headroom = self._headroom(replicas, "met" if met else "within")
+        if met:
+            headline = f"{_count(met)} {'meets' if met == 1 else 'meet'} the SLO at {self._rate_rps:,.4g} req/s"
+            headline += (
+                f", with room for {_percent(headroom)} more traffic." if headroom else ", with no room to spare."
+            )
+            if within < met:
+                headline += f" With {within:,} it is within the SLO as simulated, but too near the limit to be sure."
+        else:
+            doubt = short or "However many there are, it is too near the limit to be sure."
+            headline = f"With {_count(within)}, {self._rate_rps:,.4g} req/s is within the SLO as simulated. {doubt}"
+        self._warnings += report["warnings"]
+        paid = replicas + self._scenario.fleet.fallback_replicas
+        return self.ending(
+            "found" if met else "inconclusive",
+            headline,
+            replicas=replicas,
+            headroom=headroom,
+            capacity_rps=self._rate_rps * (1 + headroom),
+            cost=None
+            if price_per_replica_hour is None
+            else _cost(report, self._rate_rps, paid, price_per_replica_hour),
+        )
+
+    def ending(self, outcome: Any, headline: str, **found: Any) -> CapacityPlan:
+        return CapacityPlan(
+            outcome=outcome,
+            headline=headline,
+            objectives=[objective.label for objective in self._scenario.slo],
+            limits_ms=[objective.limit_s * 1000 for objective in self._scenario.slo],
+            tried=[_attempt(replicas, self._trials[replicas]) for replicas in sorted(self._trials)],
+            offered_rps=self._rate_rps,
+            warnings=self._warnings,
+            **found,
+        )
+
+    def _fewest(self, standard: Standard, *, start: int) -> int | None:
+        """Strides that grow until they cross the answer, and then bisection."""
+        failing, passing, step = self._least - 1, start, _FIRST_STEP
+        while not (trial := self._trial(passing)).passes(standard):
+            if passing >= trial.plenty:
+                return None
+            failing, passing, step = passing, min(math.ceil(passing * step), trial.plenty), min(step**2, 8.0)
+        middle = passing - 1 if passing == start else (failing + passing) // 2  # A start that passes is rarely beaten.
+        while passing - failing > 1:
+            failing, passing = (failing, middle) if self._trial(middle).passes(standard) else (middle, passing)
+            middle = (failing + passing) // 2
+        return passing
+
+    def _trial(self, replicas: int) -> _Trial:
+        if replicas not in self._trials:
+            scenario = _on(self._scenario, replicas)
+            result = self._run(scenario, f"Trying {_count(replicas)}")
+            report = result.report(scenario)
+            growing = backlog(scenario, report, self._per_replica_rps)
+            self._trials[replicas] = _Trial(report=report, backlog=growing, plenty=_plenty(scenario, result))
+        return self._trials[replicas]
+
+    def _headroom(self, replicas: int, standard: Standard) -> float:
+        scenario = _on(self._scenario, replicas)
+        search = TrafficSearch(
+            scenario,
+            slos=[scenario.slo],
+            standard=standard,
+            run=lambda each: self._run(each, f"Finding the headroom of {_count(replicas)}"),
+            per_replica_rps=self._per_replica_rps,
+        )
+        passing, failing = search.highest_multiple(scenario.slo)
+        if failing == math.inf:
+            self._warnings.append(warning("headroom_open", "The headroom is the most that was tried, and may be more."))
+        if not _is_short(scenario) and _is_short(scaled(scenario, passing)):
+            message = "Played fast enough to use the headroom, the trace is short, so the headroom may be less."
+            self._warnings.append(warning("short_run", message))
+        return passing - 1
+
+    def _without_replicas(self) -> CapacityPlan:
+        most = max(self._trials)
+        trial = self._trials[most]
+        report = trial.report
+        if unjudged := next((each for each in report["objectives"] if not each["count"]), None):
+            return self.ending("inconclusive", f"No request counts towards {unjudged['label']}. Change the objective.")
+        if trial.backlog and report["within_slo"]:
+            return self.ending("impossible", f"Even {_count(most)} fall behind. {trial.backlog}")
+        return self.ending("impossible", f"No number of replicas meets this SLO, because {self._obstacle(most)}.")
+
+    def _obstacle(self, replicas: int) -> str:
+        report, scenario = self._trials[replicas].report, self._scenario
+        missed = next((each for each in report["objectives"] if not each["within"]), None)
+        if report["errors"] and (missed is None or (missed["value_ms"] or 0) <= missed["limit_ms"]):
+            share = format_share(report["requests"]["failed"] / report["requests"]["sent"])
+            return f"even with {replicas:,}, {share} of requests fail, mostly as “{report['errors'][0]['kind']}”"
+        if missed is None:
+            return f"even with {replicas:,}, requests from the warm-up hang and fail"
+        figure = (
+            f"{missed['label']} is {format_ms(missed['value_ms'])}, over the limit of {format_ms(missed['limit_ms'])}"
+        )
+        policies = scenario.policies
+        holds_back = policies.limit or policies.adaptive_limit or policies.batch_wait_s or scenario.load.max_in_flight
+        if replicas == MAX_REPLICAS or scenario.fleet.faults or holds_back:
+            cause = " (requests are held back before they reach a replica)" if holds_back else ""
+            return f"even with {replicas:,}, {figure}{cause}"
+        return f"even alone on a replica a request takes too long: {figure}"
+
+    def _run(self, scenario: Scenario, label: str) -> Result:
+        done, self._simulations = self._simulations, self._simulations + 1
+        # Nobody knows how long a search is, so its progress slows as it nears the end.
+        return simulate_or_stop(
+            scenario, lambda share: self._on_progress(label, 1 - math.exp(-1.5 * (done + share) / _USUAL_SIMULATIONS))
+        )
+
+
+def _on(scenario: Scenario, replicas: int) -> Scenario:
+    return replace(scenario, fleet=replace(scenario.fleet, replicas=replicas))
+
+
+def _is_valid(scenario: Scenario) -> bool:
+    try:
+        scenario.check()
+    except BadInput:
+        return False
+    return True
+
+
+def _least_span_s(scenario: Scenario) -> float:
+    return _PATIENCE * max((each.limit_s for each in scenario.slo if each.metric in ("ttft", "e2e")), default=1.0)
+
+
+def _is_short(scenario: Scenario) -> bool:
+    return arrivals(scenario)[1] < 0.999 * _least_span_s(scenario)
+
+
+def _lengthened(scenario: Scenario) -> Scenario:
+    """Virtual time is cheap, so a steady load runs for as long as the verdict needs."""
+    load = scenario.load
+    if load.rate_rps is None:
+        return scenario
+    needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
+    span_s = max(needed / load.rate_rps, _least_span_s(scenario))
+    span_s = min(span_s, _MOST_REQUESTS_ADDED / load.rate_rps, MAX_DURATION_S / 2)
+    if load.duration_s is not None:
+        return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
+    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
+
+
+def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
+    found = []
+    if simulated.load != asked.load:
+        message = f"The load was too short to plan on, so it was simulated as {simulated.load.describe()}."
+        found.append(warning("lengthened", message))
+    if _is_short(simulated):
+        message = (
+            f"The traffic lasts {format_span(arrivals(simulated)[1])}, which is short beside the SLO's limit, so a "
+            f"slowly growing backlog may not show. Give {format_span(_least_span_s(simulated))} or more."
+        )
+        found.append(warning("short_run", message))
+    if asked.policies.limit or asked.policies.rate_limit_rps:
+        found.append(warning("fixed_limit", "The limit is for the whole fleet, and did not grow with the replicas."))
+    if spare := asked.fleet.fallback_replicas:
+        found.append(
+            warning("fallback", f"The fallback pool ({_count(spare)}) is extra, and costed at the same price.")
+        )
+    return found
+
+
+def _plenty(scenario: Scenario, result: Result) -> int:
+    if any(fault.replicas for fault in scenario.fleet.faults):
+        return MAX_REPLICAS  # Every healthy replica dilutes the faulty ones further.
+    due_s, ended_s, policies = result.records["due_s"], result.records["ended_s"], scenario.policies
+    overlap = int((np.searchsorted(due_s, ended_s, side="right") - np.arange(len(due_s))).max(initial=1))
+    return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
+
+
+def _short_of_requests(report: Report) -> str:
+    short = next((each for each in report["objectives"] if each["count"] < each["needed"]), None)
+    if short is None:
+        return ""
+    return f"That proves little: {short['label']} needs {short['needed']:,} requests, and has {short['count']:,}."
+
+
+def _attempt(replicas: int, trial: _Trial) -> Attempt:
+    report = trial.report
+    if trial.passes("met"):
+        reason = ""
+    elif missed := next((each for each in report["objectives"] if not each["within"]), None):
+        share = format_share(missed["misses"] / missed["count"])
+        reason = f"{share} of requests failed or were over the limit of {missed['label']}."
+    else:
+        reason = trial.backlog or _short_of_requests(report) or "Too near the limit to be sure."
+    return Attempt(
+        replicas=replicas,
+        passes=not reason,
+        verdict=report["verdict"],
+        reason=reason,
+        attainment=report["attainment"],
+        goodput_rps=report["goodput_rps"],
+        utilisation=report["simulation"]["utilisation"],
+        values_ms=[objective["value_ms"] for objective in report["objectives"]],
+    )
+
+
+def _cost(report: Report, rate_rps: float, replicas: int, price_per_replica_hour: float) -> Cost:
+    """At the traffic that is offered, so the headroom is paid for too."""
+    per_hour, sent = replicas * price_per_replica_hour, report["requests"]["sent"]
+    output_per_s = rate_rps * report["output_tokens"] / sent
+    total_per_s = output_per_s + rate_rps * report["prompt_tokens"] / sent
+    return Cost(
+        price_per_replica_hour=price_per_replica_hour,
+        per_hour=per_hour,
+        output_tokens_per_s=output_per_s,
+        total_tokens_per_s=total_per_s,
+        per_million_output_tokens=per_hour / 3600 / output_per_s * 1e6,
+        per_million_total_tokens=per_hour / 3600 / total_per_s * 1e6,
+    )
+
+
+def _count(replicas: int) -> str:
+    return "1 replica" if replicas == 1 else f"{replicas:,} replicas"
+
+
+def _percent(share: float) -> str:
+    return f"{math.floor(share * 100):,}%"

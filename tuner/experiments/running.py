@@ -1,13 +1,27 @@
 """Simulates each variant of an experiment."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
+from benchmarks.errors import Stopped
+from benchmarks.reports.warnings import warning
+from benchmarks.units import format_span
 from benchmarks.workloads.spec import Workload
+from tuner.capacity_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
 from tuner.engine.profiles import EngineSettings, Profile
-from tuner.experiments.file import Experiment
+from tuner.experiments.charts import make_chart, make_table
+from tuner.experiments.figures import Figure, find_figure
+from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings
+from tuner.experiments.inputs import Inputs
+from tuner.experiments.outcomes import Measure, Outcome, by_series, course, measure, moments_s, slo_of
+from tuner.experiments.reading import VIOLATIONS, read
+from tuner.experiments.theory import find_curve, why_not
 from tuner.simulator.result import Result
 from tuner.simulator.scenario import Scenario
+
+_USUAL_PROBES = 6  # For each capacity.
 
 
 def check_experiment(
@@ -20,7 +34,7 @@ def check_experiment(
     seed: int | None = None,
 ) -> None:
     """Raises BadInput for whatever `run_experiment` would refuse."""
-    raise NotImplementedError
+    _check(experiment, Inputs(trace=trace, speed=speed, profile=profile, settings=settings, seed=seed))
 
 
 def run_experiment(
@@ -35,4 +49,142 @@ def run_experiment(
     on_variant: Callable[[str, Scenario, Result], None] | None = None,
 ) -> Findings:
     """`on_progress` gets a label and the share done, and returns True to stop."""
-    raise NotImplementedError
+    inputs = Inputs(trace=trace, speed=speed, profile=profile, settings=settings, seed=seed)
+    _check(experiment, inputs)
+    runner = _Runner(experiment, on_progress or (lambda label, share: False))
+    with suppress(Stopped):
+        for variant in experiment.variants:
+            scenario = inputs.scenario(variant)
+            result = runner.run(variant, scenario)
+            if on_variant:
+                on_variant(variant.name, scenario, result)
+    return _findings(experiment, inputs, runner.outcomes, runner.caveats)
+
+
+def _check(experiment: Experiment, inputs: Inputs) -> None:
+    for variant in experiment.variants:
+        with blaming(variant.name if len(experiment.variants) > 1 else ""):
+            inputs.scenario(variant)
+
+
+class _Runner:
+    def __init__(self, experiment: Experiment, on_progress: Callable[[str, float], bool]) -> None:
+        self.outcomes: list[Outcome] = []
+        self.caveats: list[tuple[str, str, str]] = []  # A variant's name, a code and a message.
+        self._experiment, self._on_progress = experiment, on_progress
+        self._figures = list(dict.fromkeys(map(find_figure, experiment.figures)))
+        self._capacities = [figure for figure in self._figures if figure.kind == "capacity"]
+        self._simulations = 0  # Of the variant under way.
+        self._guess = 1.0  # Neighbouring variants have much the same capacity.
+
+    def run(self, variant: Variant, scenario: Scenario) -> Result:
+        self._simulations = 0
+        result = self._simulate(scenario, variant.name)
+        records, report = result.records, result.report(scenario)
+        measures = self._search(variant, scenario) if self._capacities else {}
+        for figure in self._figures:
+            if figure not in self._capacities:
+                measures[figure] = measure(records, report, scenario, figure, slo_of(variant, figure))
+        timed = [find_figure(chart.figure) for chart in self._experiment.show.charts if chart.over_time]
+        courses = {
+            figure: course(records, scenario, figure, slo_of(variant, figure))
+            for figure in timed + [VIOLATIONS] * bool(scenario.slo)
+        }
+        times_s = moments_s(records, scenario)
+        self.outcomes.append(
+            Outcome(
+                variant=variant, scenario=scenario, report=report, measures=measures, times_s=times_s, courses=courses
+            )
+        )
+        self.caveats += [(variant.name, each["code"], each["message"]) for each in report["warnings"]]
+        if any(fault.from_s > times_s[-1] for fault in scenario.fleet.faults):
+            message = f"The traffic ends after {format_span(times_s[-1])}, before a fault starts. Move its from_s."
+            self.caveats.append((variant.name, "late_fault", message))
+        return result
+
+    def _search(self, variant: Variant, scenario: Scenario) -> dict[Figure, Measure]:
+        def run(each: Scenario) -> Result:
+            return self._simulate(each, f"{variant.name}: capacity")
+
+        if (rate_rps := offered_rps(scenario)) is None:
+            return dict.fromkeys(self._capacities, Measure(value=None))
+        slos = {figure: slo_of(variant, figure) for figure in self._capacities}
+        per_replica_rps = most_per_replica_rps(scenario, run)
+        search = TrafficSearch(
+            scenario, slos=list(slos.values()), standard="within", run=run, per_replica_rps=per_replica_rps
+        )
+        measures, guess = {}, self._guess
+        for figure, slo in slos.items():
+            passing, failing = search.highest_multiple(slo, start=guess)
+            is_found = passing > 0 and failing < math.inf
+            measures[figure] = Measure(value=passing * rate_rps if is_found else None)
+            if not is_found:
+                bound = f"held even at {passing:.3g}" if passing else f"broke even at {failing:.3g}"
+                message = f"There is no figure for {figure.label}: the SLO {bound} times the traffic."
+                self.caveats.append((variant.name, f"no_{figure.name}", message))
+            elif figure == self._capacities[0]:
+                self._guess = passing
+        return measures
+
+    def _simulate(self, scenario: Scenario, label: str) -> Result:
+        done, self._simulations = self._simulations, self._simulations + 1
+
+        def wants_stop(share: float) -> bool:
+            if self._capacities:  # Nobody knows how long a search is, so its progress slows as it nears the end.
+                share = 1 - math.exp(-(done + share) / (_USUAL_PROBES * len(self._capacities)))
+            return self._on_progress(label, (len(self.outcomes) + share) / len(self._experiment.variants))
+
+        return simulate_or_stop(scenario, wants_stop)
+
+
+def _findings(
+    experiment: Experiment, inputs: Inputs, outcomes: list[Outcome], caveats: list[tuple[str, str, str]]
+) -> Findings:
+    total, is_stopped = len(experiment.variants), len(outcomes) < len(experiment.variants)
+    reading = [f"Stopped after {len(outcomes)} of {total} variants."] * is_stopped
+    warnings = [warning(*each) for each in (*inputs.caveats(experiment), *_grouped(caveats, len(outcomes)))]
+    charts = []
+    for spec in experiment.show.charts if outcomes else ():
+        curves = {}
+        for name, members in by_series(outcomes).items():
+            if spec.theory and (curve := find_curve(spec.theory, find_figure(spec.figure), members)):
+                curves[name] = curve
+                reading.append(f"In “{name}”, {curve.remark}" if name else curve.remark[0].upper() + curve.remark[1:])
+        if spec.theory and not curves:
+            warnings.append(warning("no_theory", why_not(spec.theory)))
+        charts.append(make_chart(experiment, spec, outcomes, curves))
+    return Findings(
+        title=experiment.title,
+        about=experiment.about,
+        setup=_setup(experiment, inputs),
+        reading=reading + (read(experiment, outcomes) if outcomes else []),
+        table=make_table(experiment, outcomes),
+        charts=charts,
+        warnings=warnings,
+        stopped=is_stopped,
+    )
+
+
+def _grouped(caveats: list[tuple[str, str, str]], variants: int) -> Iterator[tuple[str, str]]:
+    """One warning for each code, in the words of the first variant that had it."""
+    for code in dict.fromkeys(code for _, code, _ in caveats):
+        (name, message), *others = [(name, message) for name, each, message in caveats if each == code]
+        more = f" (and likewise {len(others)} more)" if others else ""
+        yield code.partition("@")[0], f"In “{name}”{more}: {message}" if variants > 1 else message
+
+
+def _setup(experiment: Experiment, inputs: Inputs) -> str:
+    variant = experiment.variants[0]
+    scenario, traffic = inputs.scenario(variant), variant.design.traffic
+    fleet, engine = scenario.fleet, "the given engine" if inputs.profile else "the scenario's invented engine"
+    if inputs.trace or traffic.is_steady:
+        load = f"{scenario.load.describe()}; {scenario.workload.describe().rpartition(', ')[0]}"
+    else:
+        extras = ["in bursts"] * bool(traffic.bursts) + [f"in {len(traffic.cohorts)} cohorts"] * bool(traffic.cohorts)
+        load = ", ".join([traffic.steady(seed=0)[1].describe(), *extras])
+    subject = f"“{variant.name}” has " if len(experiment.variants) > 1 else ""
+    return (
+        f"Simulated on {engine}, with seed {scenario.load.seed}. {subject}{fleet.replicas:,} "
+        f"{'replica' if fleet.replicas == 1 else 'replicas'} with {fleet.batching} batches of up to "
+        f"{scenario.settings.max_num_seqs:,}; {load}."
+    )

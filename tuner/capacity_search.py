@@ -1,0 +1,200 @@
+"""How much open traffic a fleet takes within an SLO, found by simulating more and less of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.objectives import MET
+from benchmarks.reports.summary import Report
+from benchmarks.slo import Slo
+from benchmarks.workloads.data import Trace
+from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
+from tuner.simulator.result import Result
+from tuner.simulator.scenario import Fleet, Scenario
+from tuner.simulator.simulation import simulate
+
+PRECISION = 0.02
+LOWEST_MULTIPLE = 1 / 64
+HIGHEST_MULTIPLE = 256.0
+_FIRST_STEP = 1.06
+_SATURATED_REQUESTS = 4000
+_LONGEST_TIMEOUT_S = 86_400
+
+Simulate = Callable[[Scenario], Result]
+Standard = Literal["within", "met"]  # As measured, or at 95% confidence.
+
+
+class Bracket(NamedTuple):
+    """Multiples of a scenario's traffic."""
+
+    passing: float  # 0 if even the least that was tried failed.
+    failing: float  # Infinite if even the most passed.
+
+
+def simulate_or_stop(scenario: Scenario, wants_stop: Callable[[float], bool]) -> Result:
+    """`wants_stop` gets the share done. Half a simulation proves nothing, so stopping raises."""
+    if wants_stop(0.0):
+        raise Stopped
+    result = simulate(scenario, on_progress=lambda progress: wants_stop(progress.share))
+    if result.conditions.stopped_at_s is not None:
+        raise Stopped
+    return result
+
+
+def arrivals(scenario: Scenario) -> tuple[float, float]:
+    """How many requests an open load offers, warm-up included, and over how many seconds."""
+    load, trace = scenario.load, scenario.workload.data
+    if load.rate_rps is not None:
+        span_s = load.warmup_s + (load.duration_s or (load.requests or 0) / load.rate_rps)
+        return load.rate_rps * span_s, span_s
+    assert isinstance(trace, Trace)
+    rows = load.trace_rows(trace)
+    due_s = (np.asarray(trace.starts_s[rows.start : rows.stop]) - trace.starts_s[rows.start]) / load.speed
+    count = int(np.searchsorted(due_s, load.last_due_s))
+    if load.requests is not None:
+        count = min(count, int(np.searchsorted(due_s, load.warmup_s)) + load.requests)
+    return count, float(due_s[count - 1])
+
+
+def offered_rps(scenario: Scenario) -> float | None:
+    """None for a trace whose requests all come at once."""
+    count, span_s = arrivals(scenario)
+    return count / span_s if span_s else None
+
+
+def scaled(scenario: Scenario, multiple: float) -> Scenario:
+    """A trace plays faster or slower. A rate changes, and the run gets neither shorter nor fewer requests."""
+    load = scenario.load
+    if load.rate_rps is not None:
+        load = replace(
+            load,
+            rate_rps=load.rate_rps * multiple,
+            duration_s=load.duration_s and load.duration_s / min(multiple, 1),
+            requests=load.requests and math.ceil(load.requests * max(multiple, 1)),
+        )
+        return replace(scenario, load=load)
+    load = replace(
+        load,
+        speed=load.speed * multiple,
+        duration_s=load.duration_s and load.duration_s / multiple,
+        warmup_s=load.warmup_s / multiple,
+    )
+    # A fault still starts at the same request, or a faster replay would end before it.
+    faults = tuple(
+        replace(each, from_s=each.from_s / multiple, to_s=each.to_s and each.to_s - each.from_s * (1 - 1 / multiple))
+        for each in scenario.fleet.faults
+    )
+    return replace(scenario, load=load, fleet=replace(scenario.fleet, faults=faults))
+
+
+def has_like_work(scenario: Scenario) -> bool:
+    """Whether one bare replica, given requests drawn at random, shows what the fleet has to do."""
+    trace, fleet = scenario.workload.data, scenario.fleet
+    hits_depend_on_order = isinstance(trace, Trace) and trace.block_ids and scenario.settings.prefix_caching
+    is_sped_up = any(fault.slowness < 1 for fault in fleet.faults)
+    return not (hits_depend_on_order or is_sped_up or fleet.fallback_replicas or scenario.policies.degrade_above)
+
+
+def most_per_replica_rps(scenario: Scenario, run: Simulate) -> float | None:
+    """The most that a replica finishes, however long requests may wait. Traffic above it builds a backlog for ever.
+
+    A short run can end before that backlog breaks the SLO, so the SLO alone would let too few replicas pass.
+    """
+    if not has_like_work(scenario):
+        return None
+    policies, batch = scenario.policies, min(scenario.settings.max_num_seqs, MAX_CONCURRENCY // 2)
+    # Bins bring static batches nearer to continuous batching, and not past it.
+    batching = "continuous" if policies.uses_lengths else scenario.fleet.batching
+    rates_rps = []
+    for users in {2 * batch, max(batch // 4, 1), max(batch // 16, 1)}:  # A full batch is not always the fastest.
+        rounds = max(10, _SATURATED_REQUESTS // users)
+        load = Load(
+            concurrency=users,
+            requests=users * (rounds + 4),
+            timeout_s=_LONGEST_TIMEOUT_S,
+            clip_to_context=scenario.load.clip_to_context,
+            seed=scenario.load.seed,
+        )
+        bare = Scenario(
+            profile=scenario.profile,
+            settings=scenario.settings,
+            workload=scenario.workload,
+            load=load,
+            fleet=Fleet(batching=batching),
+        )
+        ended_s = np.sort(run(bare).records["ended_s"])[2 * users - 1 : -2 * users]  # Less the filling and draining.
+        if ended_s[-1] == ended_s[0]:
+            return None
+        rates_rps.append((len(ended_s) - 1) / float(ended_s[-1] - ended_s[0]))
+    return max(rates_rps) / scenario.fan_out
+
+
+def backlog(scenario: Scenario, report: Report, per_replica_rps: float | None) -> str:
+    """Why the fleet does not keep up, or nothing if it does."""
+    most_rps = per_replica_rps and per_replica_rps * scenario.fleet.replicas
+    if most_rps and (rate_rps := offered_rps(scenario)) and rate_rps > most_rps:
+        return f"A backlog grows: {rate_rps:,.4g} req/s arrive, and at most about {most_rps:,.4g} can finish."
+    if any(each["code"] == "latency_rising" for each in report["warnings"]):
+        return "A backlog grows: latency rose all through the run."
+    return ""
+
+
+def holds(report: Report, standard: Standard) -> bool:
+    return bool(report["within_slo"]) and (standard == "within" or report["verdict"] == MET)
+
+
+class TrafficSearch:
+    """Each simulation is judged by every SLO, so one search narrows the next."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        *,
+        slos: Sequence[Slo],
+        standard: Standard,
+        run: Simulate,
+        per_replica_rps: float | None,
+    ) -> None:
+        self._scenario, self._standard, self._run, self._per_replica_rps = scenario, standard, run, per_replica_rps
+        self._passed: dict[Slo, dict[float, bool]] = {slo: {} for slo in slos}
+
+    def highest_multiple(self, slo: Slo, *, start: float = 1.0) -> Bracket:
+        """A good guess as `start` saves most of the simulations."""
+        if not self._passed[slo] and not self._try(start):
+            self._try(1.0)
+        step = _FIRST_STEP
+        while True:
+            passing, failing = bracket = self._bracket(slo)
+            if passing and failing < math.inf:
+                if failing <= passing * (1 + PRECISION):
+                    return bracket
+                multiple = math.sqrt(passing * failing)
+            else:
+                multiple = min(passing * step, HIGHEST_MULTIPLE) if passing else max(failing / step, LOWEST_MULTIPLE)
+                step = min(step**2, 2.0)
+            if multiple in self._passed[slo] or not self._try(multiple):
+                return bracket
+
+    def _bracket(self, slo: Slo) -> Bracket:
+        """A pass above a failure was luck, and does not count."""
+        passed = self._passed[slo]
+        failing = min((multiple for multiple in passed if not passed[multiple]), default=math.inf)
+        passing = max((multiple for multiple in passed if multiple < failing), default=0.0)
+        return Bracket(passing, failing)
+
+    def _try(self, multiple: float) -> bool:
+        """False for more or less traffic than a run can hold."""
+        scenario = scaled(self._scenario, multiple)
+        try:
+            scenario.load.check(scenario.workload)
+        except BadInput:
+            return False
+        result = self._run(scenario)
+        for slo, passed in self._passed.items():
+            report = result.report(replace(scenario, slo=slo))
+            passed[multiple] = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
+        return True

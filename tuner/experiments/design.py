@@ -1,0 +1,132 @@
+"""The parts of a scenario file that describe one simulation, and that a variant may change."""
+
+import msgspec
+
+from benchmarks.errors import BadInput
+from benchmarks.ranges import check_ranges
+from benchmarks.slo import Slo, parse_slo
+from tuner.engine.profiles import PROFILES, EngineSettings, Profile, textbook_profile
+from tuner.experiments.strict import suggest, within
+from tuner.experiments.traffic import Traffic
+from tuner.policies.settings import Policies
+from tuner.simulator.scenario import Fleet, Scenario
+
+_ENGINE_RANGES = {
+    "token_ms": (0.001, 60_000),
+    "step_ms": (0.001, 60_000),
+    "sequence_ms": (0, 60_000),
+    "prefill_token_ms": (0, 60_000),
+    "cached_token_ms": (0, 60_000),
+    "draft_token_ms": (0, 60_000),
+    "acceptance": (0, 1),
+    "kv_tokens": (16, 10**12),
+    "context_tokens": (2, 10**7),
+}
+_SETTINGS_RANGES = {
+    "max_num_seqs": (1, 100_000),
+    "max_num_batched_tokens": (1, 10**7),
+    "spec_width": (0, 64),
+    "gpu_memory_utilization": (0.01, 1),
+}
+_MAX_SLOS = 8
+
+
+class Engine(msgspec.Struct, frozen=True, kw_only=True):
+    """One of: a profile by name, the textbook server, or step times."""
+
+    profile: str | None = None
+    token_ms: float | None = None
+    step_ms: float | None = None
+    sequence_ms: float = 0.0
+    prefill_token_ms: float = 0.0
+    cached_token_ms: float = 0.0
+    draft_token_ms: float = 0.0
+    acceptance: float = 0.0
+    kv_tokens: int = 10**12
+    context_tokens: int | None = None  # None: whatever the KV cache holds.
+
+    def check(self) -> None:
+        check_ranges(self, _ENGINE_RANGES, prefix="engine.")
+        if [self.profile, self.token_ms, self.step_ms].count(None) != 2:
+            raise BadInput("engine needs exactly one of profile, token_ms and step_ms. Give one.", field="engine")
+        if self.step_ms is None and self != Engine(profile=self.profile, token_ms=self.token_ms):
+            raise BadInput("engine takes other fields only with step_ms. Give that, or drop them.", field="engine")
+        if self.profile is not None and self.profile not in PROFILES:
+            raise BadInput(
+                f"engine.profile names no profile. {suggest(self.profile, PROFILES)}", field="engine.profile"
+            )
+
+    def as_profile(self) -> Profile:
+        if self.profile is not None:
+            return PROFILES[self.profile]
+        if self.token_ms is not None:
+            return textbook_profile(self.token_ms / 1000)
+        assert self.step_ms is not None
+        return Profile(
+            step_s=self.step_ms / 1000,
+            sequence_s=self.sequence_ms / 1000,
+            prefill_token_s=self.prefill_token_ms / 1000,
+            cached_token_s=self.cached_token_ms / 1000,
+            draft_token_s=self.draft_token_ms / 1000,
+            acceptance=self.acceptance,
+            kv_tokens=self.kv_tokens,
+            # Half, so that rounding, or a lower gpu_memory_utilization, leaves room for one request.
+            context_tokens=self.context_tokens or min(self.kv_tokens // 2, 10**7),
+        )
+
+
+class Design(msgspec.Struct, frozen=True, kw_only=True):
+    engine: Engine
+    traffic: Traffic
+    settings: EngineSettings = EngineSettings()
+    slo: str | tuple[str, ...] | dict[str, str] = ()  # Named ones are judged side by side, and the first rules.
+    fleet: Fleet = Fleet()
+    policies: Policies = Policies()
+    fan_out: int = 1
+    seed: int = 0
+
+    @property
+    def named_slos(self) -> dict[str, Slo]:
+        return {name: parse_slo([text]) for name, text in self.slo.items()} if isinstance(self.slo, dict) else {}
+
+    @property
+    def main_slo(self) -> Slo:
+        if isinstance(self.slo, dict):
+            return next(iter(self.named_slos.values()), ())
+        return parse_slo([self.slo] if isinstance(self.slo, str) else self.slo)
+
+    def steady_scenario(self) -> Scenario:
+        """Without the traffic's bursts and cohorts, which take time to generate."""
+        workload, load = self.traffic.steady(self.seed)
+        return Scenario(
+            profile=self.engine.as_profile(),
+            settings=self.settings,
+            workload=workload,
+            load=load,
+            slo=self.main_slo,
+            fleet=self.fleet,
+            policies=self.policies,
+            fan_out=self.fan_out,
+        )
+
+    def check(self) -> None:
+        check_ranges(self, {"seed": (0, 2**53)})
+        check_ranges(self.settings, _SETTINGS_RANGES, prefix="settings.")
+        self.engine.check()
+        self.traffic.check()
+        try:
+            named, _ = self.named_slos, self.main_slo
+        except BadInput as error:
+            raise within(error, "slo") from None
+        if len(named) > _MAX_SLOS or not all(named.values()):
+            raise BadInput(f"slo takes up to {_MAX_SLOS} names. Give each at least one objective.", field="slo")
+        try:
+            self.settings.check(self.engine.as_profile())
+        except BadInput as error:
+            raise within(error, "settings") from None
+        self.steady_scenario().check()
+        cohorts = [cohort.name for cohort in self.traffic.cohorts]
+        for name in self.policies.priorities if cohorts else ():
+            if name not in cohorts:
+                field = f"policies.priorities.{name}"
+                raise BadInput(f"{field} names no cohort. {suggest(name, cohorts)}", field=field)

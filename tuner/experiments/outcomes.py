@@ -1,0 +1,135 @@
+"""A variant's figures, and whether two of them differ by more than noise."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+from scipy.stats import wilcoxon
+
+from benchmarks.records import Floats, Records
+from benchmarks.reports.objectives import good_requests
+from benchmarks.reports.summary import PERCENTILES, Report
+from benchmarks.reports.window import Window, find_window
+from benchmarks.slo import Slo
+from benchmarks.stats.percentiles import percentiles_of_sorted
+from tuner.experiments.figures import SLO_FIGURES, Figure
+from tuner.experiments.file import Variant
+from tuner.simulator.scenario import Scenario
+
+STRETCHES = 16
+MOMENTS = 60  # Points on a chart over time.
+_ALPHA = 0.02  # A reading makes many comparisons.
+_SMALLEST_CHANGE = 0.02
+_SMALLEST_CAPACITY_CHANGE = 0.08  # The search's precision on both sides, and what another seed moves it by.
+_INSIDE = {"batch_size": "batch_size_mean", "attempts": "attempts_per_request"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    value: float | None
+    stretches: list[float | None] = field(default_factory=list)  # The same figure, for each part of the run.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    variant: Variant
+    scenario: Scenario
+    report: Report
+    measures: dict[Figure, Measure]
+    times_s: list[float]  # The middle of each moment.
+    courses: dict[Figure, list[float | None]]
+
+    def value(self, figure: Figure) -> float | None:
+        return self.measures[figure].value
+
+    def slo(self, figure: Figure) -> Slo:
+        return slo_of(self.variant, figure)
+
+
+def by_series(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
+    series: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        series.setdefault(outcome.variant.series, []).append(outcome)
+    return series
+
+
+def slo_of(variant: Variant, figure: Figure) -> Slo:
+    is_named = figure.scope and figure.kind in SLO_FIGURES
+    return variant.design.named_slos[figure.scope] if is_named else variant.design.main_slo
+
+
+def measure(records: Records, report: Report, scenario: Scenario, figure: Figure, slo: Slo) -> Measure:
+    """Any figure but capacity, which takes a search."""
+    if figure.is_from_records:
+        window = find_window(records, scenario.load)
+        whole = _values(records, window, figure, slo, np.array([window.start_s, window.end_s]))[0]
+        return Measure(value=whole, stretches=_values(records, window, figure, slo, _edges_s(window, STRETCHES)))
+    inside = report["simulation"]
+    if figure.latency:
+        return Measure(value=inside["queue_ms"] and inside["queue_ms"][figure.latency[1]])
+    value = report["offered_rps"] if figure.kind == "offered" else inside[_INSIDE.get(figure.kind, figure.kind)]
+    return Measure(value=value * 100 if figure.unit == "%" and value is not None else value)
+
+
+def moments_s(records: Records, scenario: Scenario) -> list[float]:
+    edges_s = _edges_s(find_window(records, scenario.load), MOMENTS)
+    return ((edges_s[:-1] + edges_s[1:]) / 2).tolist()
+
+
+def course(records: Records, scenario: Scenario, figure: Figure, slo: Slo) -> list[float | None]:
+    window = find_window(records, scenario.load)
+    return _values(records, window, figure, slo, _edges_s(window, MOMENTS))
+
+
+def differs(figure: Figure, before: Measure, after: Measure) -> bool:
+    """Variants get the same requests, so each stretch of one run is held against the same stretch of the other."""
+    assert before.value is not None
+    assert after.value is not None
+    change = after.value - before.value
+    smallest = _SMALLEST_CAPACITY_CHANGE if figure.kind == "capacity" else _SMALLEST_CHANGE
+    if abs(change) <= smallest * max(before.value, after.value):
+        return False
+    if not figure.is_from_records:
+        return True
+    pairs = zip(before.stretches, after.stretches, strict=True)
+    changes = [late - early for early, late in pairs if early is not None and late is not None and late != early]
+    return len(changes) > 1 and wilcoxon(changes, alternative="greater" if change > 0 else "less").pvalue <= _ALPHA / 2
+
+
+def _edges_s(window: Window, parts: int) -> Floats:
+    """Over the time in which requests are due, which is the same for every variant."""
+    last_s = min(float(window.due["due_s"][-1]), window.end_s) if len(window.due) else window.end_s
+    return np.linspace(window.start_s, last_s, parts + 1)
+
+
+def _values(records: Records, window: Window, figure: Figure, slo: Slo, edges_s: Floats) -> list[float | None]:
+    """Between each pair of edges. As in a report, rates go by when requests end, and the rest by when they are due."""
+    due = window.due
+    if figure.scope and figure.kind != "violations" and figure.kind != "goodput":
+        records, due = _cohort(records, figure.scope), _cohort(due, figure.scope)
+    if figure.unit == "req/s":
+        if edges_s[0] == edges_s[-1]:
+            return [None] * (len(edges_s) - 1)
+        counted = good_requests(records, slo) if figure.kind == "goodput" else records.ok
+        return (np.histogram(records["ended_s"][counted], edges_s)[0] / np.diff(edges_s)).tolist()
+    if figure.latency:
+        metric, statistic = figure.latency
+        values = due.latency_s(metric) * 1000
+    else:
+        statistic, values = "mean", 100.0 * ~(good_requests(due, slo) if figure.kind == "violations" else due.ok)
+    rows = [0, *np.searchsorted(due["due_s"], edges_s[1:-1]), len(due)]
+    return [_statistic(values[first:end], statistic) for first, end in pairwise(rows)]
+
+
+def _cohort(records: Records, name: str) -> Records:
+    number = records.labels.index(name) if name in records.labels else -1
+    return records.where(np.flatnonzero(records["cohort"].astype(int) == number))
+
+
+def _statistic(values: Floats, statistic: str) -> float | None:
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return None
+    if statistic in PERCENTILES:
+        return float(percentiles_of_sorted(np.sort(values), 100 * PERCENTILES[statistic]))
+    return float(values.mean() if statistic == "mean" else values.max())

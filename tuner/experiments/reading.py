@@ -1,0 +1,195 @@
+"""Sentences about an experiment. Each is computed from its figures, so it holds for any file and any traffic."""
+
+from collections.abc import Iterator, Sequence
+
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from benchmarks.units import format_span
+from tuner.experiments.figures import Figure, find_figure
+from tuner.experiments.file import Experiment, format_position
+from tuner.experiments.outcomes import Outcome, by_series, differs
+
+VIOLATIONS = Figure("violations")
+_NOISE = "no difference beyond the noise"
+_MANY_FAILURES = 0.01
+_RECOVERED_POINTS = 10.0  # Violations within so many points of those before the fault.
+_LASTING_MOMENTS = 3
+
+
+def read(experiment: Experiment, outcomes: list[Outcome]) -> list[str]:
+    figures = [find_figure(name) for name in experiment.show.read]
+    series = by_series(outcomes)
+    sentences = [_verdicts(experiment, outcomes)]
+    for figure in figures:
+        sentences += _along_the_sweep(experiment, figure, series)
+        sentences.append(_side_by_side(experiment, figure, outcomes))
+    sentences += [_slos_disagree(figures, outcomes), _recovery(outcomes)]
+    if any(figure.latency for figure in figures):
+        sentences.append(_failures(outcomes))
+    return [sentence for sentence in sentences if sentence]
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def _named(experiment: Experiment, chosen: list[Outcome], outcomes: list[Outcome]) -> str:
+    parts, everything = [], by_series(outcomes)
+    for name, members in by_series(chosen).items():
+        positions = [format_position(each.variant.position) for each in members if each.variant.position is not None]
+        at = f"{experiment.sweep_label} {', '.join(positions)}"
+        if not positions:
+            parts.append(f"“{members[0].variant.name}”")
+        elif not name:
+            parts.append(at)
+        else:
+            parts.append(f"“{name}”" + ("" if len(members) == len(everything[name]) else f" ({at})"))
+    return listed(parts)
+
+
+def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
+    groups = {
+        verdict: chosen
+        for verdict in (MET, INCONCLUSIVE, MISSED)
+        if (chosen := [outcome for outcome in outcomes if outcome.report["verdict"] == verdict])
+    }
+    if not groups:
+        return ""
+    named = next(iter(outcomes[0].variant.design.named_slos), "")
+    subject = f"The SLO ({named})" if named else "The SLO"
+    parts = []
+    for verdict, chosen in groups.items():
+        if len(chosen) == len(outcomes):
+            return f"{subject} is {verdict}{' in every variant' * (len(outcomes) > 1)}."
+        is_rest = verdict == MISSED and len(chosen) > 2 and sum(map(len, groups.values())) == len(outcomes)
+        parts.append(f"{verdict} in {'the rest' if is_rest else _named(experiment, chosen, outcomes)}")
+    return f"{subject} is {'; '.join(parts)}."
+
+
+def _along_the_sweep(experiment: Experiment, figure: Figure, series: dict[str, list[Outcome]]) -> Iterator[str]:
+    for name, members in series.items():
+        known = [outcome for outcome in members if outcome.value(figure) is not None]
+        if len(known) > 1:
+            subject = f"{figure.heading} in “{name}”" if name else figure.heading
+            yield f"{subject}: {_trend(experiment.sweep_label, figure, known)}."
+
+
+def _trend(label: str, figure: Figure, members: list[Outcome]) -> str:
+    def at(outcome: Outcome) -> str:
+        assert outcome.variant.position is not None
+        return f"{figure.format(outcome.value(figure))} at {label} {format_position(outcome.variant.position)}"
+
+    first, last = members[0], members[-1]
+    ranked = sorted(members, key=lambda outcome: outcome.value(figure) or 0)
+    turns = [
+        f"{word} is {at(outcome)}"
+        for word, outcome in (("the lowest", ranked[0]), ("the highest", ranked[-1]))
+        if _differ(figure, first, outcome) and _differ(figure, last, outcome)
+    ]
+    change = _change(figure, first, last)
+    ends = f"{'up' if change > 0 else 'down'} from {at(first)} to {at(last)}"
+    return "; ".join([ends if change else f"{at(first)} and {at(last)}, {_NOISE}", *turns])
+
+
+def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome]) -> str:
+    """At the end of the sweep, each series against the first."""
+    swept = [outcome.variant.position for outcome in outcomes if outcome.variant.position is not None]
+    end = swept[-1] if swept else None
+    rivals = [outcome for outcome in outcomes if outcome.variant.position in (end, None)]
+    subject = figure.heading + ("" if end is None else f" at {experiment.sweep_label} {format_position(end)}")
+    if len(rivals) == 1:
+        return "" if len(outcomes) > 1 else f"{subject}: {figure.format(rivals[0].value(figure))}."
+    base, *others = rivals
+    if base.value(figure) is None and all(each.value(figure) is None for each in others):
+        return f"{subject}: no data."
+    groups: dict[str, list[str]] = {}
+    for outcome in others:
+        name, value = f"“{outcome.variant.series}”", outcome.value(figure)
+        if value is None or base.value(figure) is None:
+            groups.setdefault(figure.format(value), []).append(name)
+        else:
+            relation = {-1: "lower", 0: _NOISE, 1: "higher"}[_change(figure, base, outcome)]
+            groups.setdefault(relation, []).append(f"{name} ({figure.format(value)})")
+    against = "; ".join(f"{relation} in {listed(names)}" for relation, names in groups.items())
+    return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {against}."
+
+
+def _slos_disagree(figures: list[Figure], outcomes: list[Outcome]) -> str:
+    """Two SLOs disagree when one prefers a variant to another, and the second prefers the other."""
+    for kind in ("capacity", "violations", "goodput"):
+        rivals = [figure for figure in figures if figure.kind == kind and figure.scope]
+        known = [each for each in outcomes if all(each.value(figure) is not None for figure in rivals)]
+        if len(rivals) < 2 or len(known) < 2:
+            continue
+        sign = -1 if kind == "violations" else 1
+        clashes = [
+            (min(_gain(one, b, a) * sign, _gain(other, a, b) * sign), one, other, a, b)
+            for number, one in enumerate(rivals)
+            for other in rivals[number + 1 :]
+            for a in known
+            for b in known
+        ]
+        for size, one, other, a, b in sorted(clashes, key=lambda clash: -clash[0])[:10]:
+            if size > 0 and _differ(one, a, b) and _differ(other, a, b):
+                return (
+                    f"The SLOs disagree on {kind}: {one.scope}, “{a.variant.name}” beats “{b.variant.name}” "
+                    f"({one.format(a.value(one))} to {one.format(b.value(one))}); {other.scope}, it loses "
+                    f"({other.format(a.value(other))} to {other.format(b.value(other))})."
+                )
+    return ""
+
+
+def _recovery(outcomes: list[Outcome]) -> str:
+    groups: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        if phrase := _after_the_fault(outcome):
+            groups.setdefault(phrase, []).append(f"“{outcome.variant.name}”")
+    parts = "; ".join(f"{phrase} in {listed(names)}" for phrase, names in groups.items())
+    return parts and f"Once the fault ends, violations {parts}."
+
+
+def _after_the_fault(outcome: Outcome) -> str:
+    faults = outcome.scenario.fleet.faults
+    if not faults or any(fault.to_s is None for fault in faults) or VIOLATIONS not in outcome.courses:
+        return ""
+    from_s, to_s = min(fault.from_s for fault in faults), max(fault.to_s or 0 for fault in faults)
+    half_s = (outcome.times_s[1] - outcome.times_s[0]) / 2
+    points = [(at_s, y) for at_s, y in zip(outcome.times_s, outcome.courses[VIOLATIONS], strict=True) if y is not None]
+    before = [share for at_s, share in points if at_s + half_s <= from_s]
+    after = [(at_s, share) for at_s, share in points if at_s > to_s]
+    if not before or len(after) < _LASTING_MOMENTS:
+        return ""
+    usual = max(before) + _RECOVERED_POINTS
+    if usual >= 100:
+        return ""
+    for start in range(len(after) - _LASTING_MOMENTS + 1):
+        if all(share <= usual for _, share in after[start : start + _LASTING_MOMENTS]):
+            delay = f"after about {after[start][0] - half_s - to_s:,.0f} s" if start else "at once"
+            return f"are back to normal {delay}"
+    return f"stay high for the remaining {format_span(round(after[-1][0] + half_s - to_s))}"
+
+
+def _failures(outcomes: list[Outcome]) -> str:
+    def failed(outcome: Outcome) -> float:
+        return outcome.report["requests"]["failed"] / max(outcome.report["requests"]["sent"], 1)
+
+    worst = max(outcomes, key=failed)
+    if failed(worst) < _MANY_FAILURES:
+        return ""
+    return (
+        "Latencies leave out the requests that failed or were refused: "
+        f"up to {VIOLATIONS.format(100 * failed(worst))} of all, in “{worst.variant.name}”."
+    )
+
+
+def _differ(figure: Figure, one: Outcome, other: Outcome) -> bool:
+    return differs(figure, one.measures[figure], other.measures[figure])
+
+
+def _gain(figure: Figure, before: Outcome, after: Outcome) -> float:
+    """From -1 to 1."""
+    early, late = before.value(figure) or 0, after.value(figure) or 0
+    return (late - early) / (max(early, late) or 1)
+
+
+def _change(figure: Figure, before: Outcome, after: Outcome) -> int:
+    return (1 if _gain(figure, before, after) > 0 else -1) if _differ(figure, before, after) else 0
