@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 from typing import Literal
@@ -18,13 +19,16 @@ class Lengths:
     first: int  # The shortest of a uniform range; the median of a lognormal.
     longest: int  # A lognormal is cut at its 99th percentile, so that every request is known to fit the context.
 
-    def draw(self, rng: Random) -> int:
-        if self.first == self.longest:
-            return self.first
-        if self.kind == "uniform":
-            return rng.randint(self.first, self.longest)
-        sigma = math.log(self.longest / self.first) / _Z_99
-        return max(1, min(self.longest, round(rng.lognormvariate(math.log(self.first), sigma))))
+    def drawn(self, rng: Random) -> Iterator[int]:
+        first, longest = self.first, self.longest
+        middle, sigma = math.log(first), math.log(longest / first) / _Z_99
+        while first == longest:
+            yield first
+        while self.kind == "uniform":
+            yield rng.randrange(first, longest + 1)
+        while True:
+            tokens = round(math.exp(rng.normalvariate(middle, sigma)))
+            yield longest if tokens > longest else tokens or 1
 
     @property
     def typical(self) -> int:

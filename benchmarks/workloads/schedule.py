@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 def shapes(workload: Workload, seed: int) -> Iterator[Shape]:
     """Endless requests, for a load that brings its own timing."""
     rng = Random(f"lengths {seed}")
-    data, outputs = workload.data, workload.output_lengths
+    data, outputs = workload.data, workload.output_lengths.drawn(rng)
     if isinstance(data, Trace):
         while True:
             yield _trace_shape(data, rng.randrange(len(data)))
@@ -30,11 +30,9 @@ def shapes(workload: Workload, seed: int) -> Iterator[Shape]:
             rng.shuffle(order)  # A sorted file would otherwise make the load drift.
             for index in order:
                 prompt = data.prompts[index]
-                yield Shape(0, prompt.output_tokens or outputs.draw(rng), prompt.cohort, first_row + index)
+                yield Shape(0, prompt.output_tokens or next(outputs), prompt.cohort, first_row + index)
     else:
-        prompts = workload.prompt_lengths
-        while True:
-            yield Shape(prompts.draw(rng), outputs.draw(rng))
+        yield from map(Shape, workload.prompt_lengths.drawn(rng), outputs)
 
 
 def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape]]:

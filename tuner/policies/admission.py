@@ -9,6 +9,7 @@ from tuner.policies.strain import strain_of
 _NEW_SAMPLE_WEIGHT = 0.05
 _FIRST_PLACES_PER_REPLICA = 16
 _AIMED_STRAIN = 0.92
+_SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
 _LEAST_STEP, _MOST_STEP = 0.7, 2.0
 _NEAR_THE_LIMIT = 0.85
 _FEWEST_SAMPLES = 8
@@ -88,7 +89,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         # A reply that was in time with little company says nothing against the present limit, nor for a higher one.
         near = _NEAR_THE_LIMIT * self.places
         votes = sorted(vote for company, vote in self._votes[objective] if company >= near or vote < company)
-        rank = int(objective.allowed_share * len(self._votes[objective]))
+        rank = int(_SPENT_SHARE * objective.allowed_share * len(self._votes[objective]))
         if len(votes) <= rank:
             return self.places
         # Short replies end first, so only a whole generation can vouch for a higher limit.

@@ -29,10 +29,13 @@ class BatchSize:
     most: int
     size: float
     fastest_step_s: float = math.inf
+    fewest_members: float = math.inf
 
     def observe(self, *, members: int, strain: float, step_s: float, backlog: int) -> None:
         self.fastest_step_s = min(self.fastest_step_s, step_s)
-        is_curable = strain * self.fastest_step_s / step_s < _AIMED_STRAIN
+        self.fewest_members = min(self.fewest_members, members)
+        has_tried_small = self.fewest_members <= max(self.most / 8, 1)
+        is_curable = not has_tried_small or strain * self.fastest_step_s / step_s < _AIMED_STRAIN
         # Smaller batches serve less, so behind a backlog they would only lengthen the wait.
         if strain > _AIMED_STRAIN and is_curable and backlog < self.size:
             self.size = max(min(self.size, members) * _SHRINK, 1)

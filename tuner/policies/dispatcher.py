@@ -171,7 +171,7 @@ class Dispatcher:
     def _send(self, request: Request, upstream: Upstream, now_s: float) -> Attempt:
         pool = self._fallback if upstream.is_fallback else self._main
         pool.in_flight += 1
-        upstream.in_flight += 1
+        pool.router.count(upstream, 1)
         self.tally.attempts += 1
         attempt = Attempt(request, upstream, now_s, pool.in_flight)
         request.attempts += (attempt,)
@@ -228,7 +228,7 @@ class Dispatcher:
         request, pool = attempt.request, self._pool_of(attempt)
         attempt.is_live = False
         pool.in_flight -= 1
-        attempt.upstream.in_flight -= 1
+        pool.router.count(attempt.upstream, -1)
         others = request.attempts
         request.attempts = tuple(each for each in others if each is not attempt) if len(others) > 1 else ()
         return pool

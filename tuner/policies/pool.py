@@ -13,7 +13,7 @@ from tuner.policies.traffic import Request, Upstream
 class Pool:
     def __init__(self, upstreams: Sequence[Upstream], policies: Policies, rng: Random, bins: Bins | None) -> None:
         self.upstreams, self._bins, self.in_flight = upstreams, bins, 0
-        self.router = new_router(policies.router, rng)
+        self.router = new_router(policies.router, upstreams, rng)
         self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
         self.breakers = None
         if policies.breaker_failures:

@@ -1,6 +1,7 @@
 """Which replica gets a request."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
@@ -14,6 +15,10 @@ _MEMORY_S = 20.0  # A replica that is shunned gives no news, so its reputation f
 class Router:
     def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
         raise NotImplementedError
+
+    def count(self, upstream: Upstream, change: int) -> None:
+        """An attempt has begun (1) or ended (-1)."""
+        upstream.in_flight += change
 
     def observe(self, upstream: Upstream, took_s: float, output_tokens: int, now_s: float) -> None:
         """An attempt has ended, with so many tokens to show for its time."""
@@ -31,18 +36,23 @@ class RoundRobin(Router):
 class LeastLoaded(Router):
     """The fewest requests in flight. Equals take turns."""
 
-    def __init__(self) -> None:
-        self._next = 0
+    def __init__(self, upstreams: Sequence[Upstream]) -> None:
+        self._all, self._least = upstreams, 0
+        self._by_load: defaultdict[int, dict[Upstream, None]] = defaultdict(dict, {0: dict.fromkeys(upstreams)})
 
     def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
-        loads = [upstream.in_flight for upstream in candidates]
-        least = min(loads)
-        try:
-            place = loads.index(least, self._next)
-        except ValueError:
-            place = loads.index(least)
-        self._next = place + 1
-        return candidates[place]
+        if candidates is self._all:
+            return next(iter(self._by_load[self._least]))
+        least = min(upstream.in_flight for upstream in candidates)
+        equals = {upstream for upstream in candidates if upstream.in_flight == least}
+        return next(upstream for upstream in self._by_load[least] if upstream in equals)
+
+    def count(self, upstream: Upstream, change: int) -> None:
+        del self._by_load[upstream.in_flight][upstream]
+        upstream.in_flight += change
+        self._by_load[upstream.in_flight][upstream] = None
+        if upstream.in_flight < self._least or not self._by_load[self._least]:
+            self._least = upstream.in_flight
 
 
 @dataclass(slots=True)
@@ -87,5 +97,5 @@ class LatencyEwma(Router):
         return token_s * (upstream.in_flight + 1)
 
 
-def new_router(name: str, rng: Random) -> Router:
-    return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded()
+def new_router(name: str, upstreams: Sequence[Upstream], rng: Random) -> Router:
+    return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded(upstreams)

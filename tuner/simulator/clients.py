@@ -20,6 +20,7 @@ _REQUESTS_PER_BREATH = 2000
 
 @dataclass(slots=True, eq=False)
 class _Caller:
+    number: int
     due_s: float
     shape: Shape
     sent_s: float = math.nan
@@ -52,7 +53,7 @@ class Clients:
                 self._ask_at(stagger_span_s(load) * user / load.concurrency)
         else:
             self._schedule = open_schedule(scenario.workload, load)
-            self._expect_next()
+            self._arrive(None, -math.inf)
 
     @property
     def is_done(self) -> bool:
@@ -71,14 +72,17 @@ class Clients:
             if caller.due_s < self._last_due_s:
                 self._record(caller, caller.calls[0] if caller.calls else None, now_s, 0, UNFINISHED)
 
-    def _expect_next(self) -> None:
-        if arrival := next(self._schedule, None):
+    def _arrive(self, shape: Shape | None, now_s: float) -> None:
+        """Takes all that is due now, so that no replica starts a step between them."""
+        shapes_due = [shape] if shape else []
+        while (arrival := next(self._schedule, None)) and arrival[0] == now_s:
+            self._promised += now_s < self._last_due_s
+            shapes_due.append(arrival[1])
+        if arrival:
             self._promised += arrival[0] < self._last_due_s
             self._events.call_at(arrival[0], self._arrive, arrival[1])
-
-    def _arrive(self, shape: Shape, now_s: float) -> None:
-        self._expect_next()
-        self._begin(shape, now_s)
+        for each in shapes_due:
+            self._begin(each, now_s)
 
     def _ask_at(self, due_s: float) -> None:
         if self._left and due_s < self._last_sent_s:
@@ -90,7 +94,7 @@ class Clients:
         self.begun += 1
         if now_s < self._last_due_s:
             self.last_measured_due_s = now_s
-        caller = _Caller(now_s, self._requests.fitted(shape))
+        caller = _Caller(self.begun, now_s, self._requests.fitted(shape))
         if self._places and not self._unsent:
             self._send(caller, now_s)
         else:
@@ -159,7 +163,7 @@ class Clients:
         self.ended += 1
         self._recorder.rows.append(
             (
-                *(caller.due_s, caller.sent_s, served_s, first_s, now_s),
+                *(caller.number, caller.due_s, caller.sent_s, served_s, first_s, now_s),
                 *(shape.prompt_tokens, output_tokens, shape.output_tokens, numbers[failure], numbers[shape.cohort]),
             )
         )

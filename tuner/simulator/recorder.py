@@ -15,10 +15,10 @@ _MESSAGES = {
     TIMEOUT: "It took longer than its timeout.",
     UNFINISHED: "The simulation was stopped.",
 }
-_COLUMNS = 10
+_COLUMNS = 11
 
-# Due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
-Row = tuple[float, float, float, float, float, int, int, int, int, int]
+# Its number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
+Row = tuple[int, float, float, float, float, float, int, int, int, int, int]
 
 
 class Recorder:
@@ -27,11 +27,12 @@ class Recorder:
         self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
         self.rows: list[Row] = []
         self._parts: list[Records] = []
+        self._numbers: list[Floats] = []
         self._waits_s: list[Floats] = []
 
     def flush(self) -> Records:
         """The requests that ended since the last time."""
-        due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
+        numbers, due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
             np.array(self.rows, float).reshape(-1, _COLUMNS).T
         )
         self.rows.clear()
@@ -50,10 +51,13 @@ class Recorder:
             cohort=cohort,
         )
         self._parts.append(part)
+        self._numbers.append(numbers.copy())
         self._waits_s.append((served_s - due_s)[(status == 0) & (due_s >= self._warmup_s)])
         return part
 
     def finish(self) -> tuple[Records, Floats]:
         """All records, and how long each measured success waited for its service to begin."""
         self.flush()
-        return Records.join(self._parts), np.concatenate(self._waits_s)
+        records = Records(np.concatenate([part.rows for part in self._parts]), tuple(self.label_numbers))
+        self._parts.clear()
+        return records.where(np.argsort(np.concatenate(self._numbers))), np.concatenate(self._waits_s)

@@ -33,7 +33,8 @@ class Requests:
         self._error, self._rng = policies.prediction_error, Random(f"predictions {seed}")
         self._predictor = self.bins = None
         if policies.uses_lengths:
-            history = [self.fitted(shape) for shape in islice(shapes(workload, seed + 10**9), _HISTORY)]
+            count = min(_HISTORY, 10 * len(workload.data)) if workload.data else _HISTORY
+            history = [self.fitted(shape) for shape in islice(shapes(workload, seed + 10**9), count)]
             if policies.lengths == "predicted" and self._error is None:
                 prompts, outputs, *_ = zip(*history, strict=True)
                 self._predictor = LengthPredictor(prompts, outputs)

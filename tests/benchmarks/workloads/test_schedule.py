@@ -1,3 +1,4 @@
+from itertools import islice
 from random import Random
 
 import numpy as np
@@ -31,7 +32,7 @@ def test_a_number_of_requests_is_counted_after_the_warm_up():
 
 def test_lognormal_lengths_have_their_median_and_never_pass_the_longest():
     lengths, rng = parse_lengths("lognormal:300,2000", field=""), Random(0)
-    drawn = [lengths.draw(rng) for _ in range(5000)]
+    drawn = list(islice(lengths.drawn(rng), 5000))
     assert (np.median(drawn), max(drawn)) == (pytest.approx(300, rel=0.05), 2000)
 
 
