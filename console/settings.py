@@ -34,6 +34,7 @@ INSTALLED_APPS = [
     "console.studies",
     "console.targets",
     "console.ui",
+    "console.whatif",
     "console.workloads",
 ]
 MIDDLEWARE = [
@@ -61,6 +62,7 @@ AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.Mi
 
 _ROOT = Path(__file__).resolve().parent.parent
 _ASSETS = _ROOT / "tailtuner_assets" if (_ROOT / "tailtuner_assets").is_dir() else _ROOT  # A wheel, or a checkout.
+SCENARIOS_FOLDER = _ASSETS / "scenarios"
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",

@@ -92,10 +92,16 @@ def workload_from(options: Namespace) -> Workload:
 
 
 def load_from(
-    options: Namespace, workload: Workload, *, default_warmup_s: float = DEFAULT_WARMUP_S, has_load_knob: bool = False
+    options: Namespace,
+    workload: Workload,
+    *,
+    default_warmup_s: float = DEFAULT_WARMUP_S,
+    default_seed: int | None = None,
+    has_load_knob: bool = False,
 ) -> Load:
     plays_whole = workload.is_trace and not has_load_knob and options.concurrency is None and options.rate is None
     unbounded = options.duration is None and options.requests is None
+    seed = default_seed if options.seed is None else options.seed
     return Load(
         concurrency=options.concurrency,
         rate_rps=options.rate,
@@ -111,7 +117,7 @@ def load_from(
         timeout_s=options.timeout,
         clip_to_context=options.clip_to_context,
         processes=options.processes,
-        seed=fresh_seed() if options.seed is None else options.seed,
+        seed=fresh_seed() if seed is None else seed,
     )
 
 

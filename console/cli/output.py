@@ -11,7 +11,7 @@ from rich.text import Text
 
 from benchmarks.reports.wording import format_interval, format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms, format_share
-from console.runs.presenting import latency_rows
+from console.runs.presenting import latency_rows, scenario_facts, simulation_facts
 
 _VERDICT_STYLES = {"met": "bold green", "missed": "bold red", "inconclusive": "bold yellow"}
 _PIPED_WIDTH = 200
@@ -38,6 +38,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_
     _console().print(table)
 
 
+def print_facts(facts: Iterable[tuple[str, str]]) -> None:
+    for label, text in facts:
+        say(f"{label:<11} {text}")
+
+
 def print_report(report: dict[str, Any]) -> None:
     say_verdict(headline(report), report["verdict"])
     if reason := why_inconclusive(report):
@@ -57,6 +62,8 @@ def print_report(report: dict[str, Any]) -> None:
     say(f"Energy      {_energy_line(report['energy'])}")
     if report["tail"]:
         say(f"Tail        {report['tail']['summary']}")
+    if "scenario" in report:
+        print_facts([*simulation_facts(report), *scenario_facts(report)])
     for error in report["errors"]:
         say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}", "red")
     print_warnings(report["warnings"])

@@ -1,6 +1,7 @@
 """Runs a job in this process, showing its events on standard error."""
 
 import signal
+import time
 from types import FrameType
 from typing import Any
 
@@ -43,13 +44,15 @@ class _Display:
     def __init__(self, live: Live, total_s: float | None) -> None:
         self._live, self._total_s = live, total_s
         self._ended = self._errors = 0
-        self._printed_at_s = 0.0
+        self._printed_at_s, self._began_at = 0.0, time.monotonic()
 
     def show(self, kind: str, data: dict[str, Any]) -> None:
         if kind == "trial":
             self._ended = self._errors = 0
         elif kind == "tick":
             self._tick(data)
+        elif kind == "progress":
+            self._redraw(f"{data['share']:.0%} | {data['text']}", time.monotonic() - self._began_at)
         elif "text" in data:
             self._live.console.print(Text(data["text"], style="dim" if kind == "phase" else ""))
 
@@ -63,8 +66,11 @@ class _Display:
             f"{clock} | {self._ended:,} ended, {self._errors:,} failed, {point['in_flight']:,} in flight | "
             f"e2e p50 {format_ms(p50)}, p99 {format_ms(p99)} | goodput {format_rate(point['goodput_rps'])}"
         )
+        self._redraw(line, point["time_s"])
+
+    def _redraw(self, line: str, time_s: float) -> None:
         if self._live.console.is_terminal:
             self._live.update(Text(line), refresh=True)
-        elif point["time_s"] - self._printed_at_s >= _PLAIN_INTERVAL_S:
-            self._printed_at_s = point["time_s"]
+        elif time_s - self._printed_at_s >= _PLAIN_INTERVAL_S:
+            self._printed_at_s = time_s
             self._live.console.print(Text(line))

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.engines.knobs import engine_part, format_knobs
 from benchmarks.reports.wording import headline, why_inconclusive
 from console.runs.models import Run
-from console.runs.presenting import latency_rows
+from console.runs.presenting import latency_rows, scenario_facts
 
 _NOT_STATED = "not stated"
 
@@ -25,25 +25,15 @@ class Factsheet:
 
 def run_factsheet(run: Run) -> Factsheet:
     assert run.report
-    server, spec = run.server or {}, run.spec
-    model, source = server.get("model", _NOT_STATED), server.get("model_source")
-    launched_with = spec.engine.knobs_in(spec.command_with(run.knobs)) if spec.command else {}
-    settings = server.get("settings", {}) | (launched_with or engine_part(run.knobs))
-    unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
-    context = server.get("context_tokens")
     facts = [
-        ("Model", f"{model} ({source})" if source and source != model else model),
-        ("Engine", f"{server.get('engine', '')} {server.get('version', '')}".strip() or "not recognised"),
-        ("Context length", f"{context:,} tokens" if context else "not disclosed by the server"),
-        ("Hardware", "none: the server is simulated" if run.simulated else spec.hardware or _NOT_STATED),
-        ("Settings", format_knobs(settings) or unknown_settings),
+        *(scenario_facts(run.report) if run.scenario else _server_facts(run)),
         ("Workload", run.workload_text),
         ("Load", run.load_text),
         ("Imported" if run.imported_from else "Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
     ]
     findings = run.study.findings if run.study and not run.study.is_sweep else None
     return Factsheet(
-        model=model,
+        model=(run.server or {}).get("model", _NOT_STATED),
         simulated=run.simulated,
         headline=headline(run.report),
         caveat=why_inconclusive(run.report),
@@ -52,3 +42,18 @@ def run_factsheet(run: Run) -> Factsheet:
         report=run.report,
         warnings=run.report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else []),
     )
+
+
+def _server_facts(run: Run) -> list[tuple[str, str]]:
+    server, spec = run.server or {}, run.spec
+    model, source = server.get("model", _NOT_STATED), server.get("model_source")
+    settings = server.get("settings", {}) | (run.launched_knobs or engine_part(run.knobs))
+    unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
+    context = server.get("context_tokens")
+    return [
+        ("Model", f"{model} ({source})" if source and source != model else model),
+        ("Engine", f"{server.get('engine', '')} {server.get('version', '')}".strip() or "not recognised"),
+        ("Context length", f"{context:,} tokens" if context else "not disclosed by the server"),
+        ("Hardware", "none: the server is simulated" if run.simulated else spec.hardware or _NOT_STATED),
+        ("Settings", format_knobs(settings) or unknown_settings),
+    ]

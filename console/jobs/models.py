@@ -32,6 +32,7 @@ class Job(models.Model):
 
     kind: ClassVar[str]
     can_resume: ClassVar[bool] = False
+    takes_lease: ClassVar[bool] = True  # False for work that loads no GPU.
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
     target = models.ForeignKey("targets.Target", null=True, blank=True, on_delete=models.SET_NULL)

@@ -109,7 +109,7 @@ def requeue(job: Job, *, inline: bool) -> bool:
 
 
 def lease_holder(job: Job) -> Job | None:
-    lease = Lease.objects.filter(resource=job.spec.resource).first()
+    lease = Lease.objects.filter(resource=job.spec.resource).first() if job.takes_lease else None
     holder = find_job(lease.holder) if lease else None
     return holder if holder and holder.state == State.RUNNING else None
 
@@ -141,20 +141,25 @@ def _enqueue(job: Job) -> None:
 
 
 def _claim(job: Job) -> bool:
+    if not job.takes_lease:
+        return _begin(job, fence=job.fence + 1)
     if holder := lease_holder(job):
         _end_if_vanished(holder)
     with transaction.atomic():
         lease, _ = Lease.objects.select_for_update().get_or_create(resource=job.spec.resource)
-        if lease_holder(job):
-            return False
-        now = timezone.now()
-        claimed = {"state": State.RUNNING, "worker": this_worker(), "fence": lease.fence + 1, "heartbeat_at": now}
-        if not job.row().filter(state=State.QUEUED).update(**claimed, started_at=job.started_at or now):
+        if lease_holder(job) or not _begin(job, fence=lease.fence + 1):
             return False
         lease.holder, lease.fence = job.stream, lease.fence + 1
         lease.save()
-    job.refresh_from_db()
     return True
+
+
+def _begin(job: Job, *, fence: int) -> bool:
+    now = timezone.now()
+    claimed = {"state": State.RUNNING, "worker": this_worker(), "fence": fence, "heartbeat_at": now}
+    if begun := bool(job.row().filter(state=State.QUEUED).update(**claimed, started_at=job.started_at or now)):
+        job.refresh_from_db()
+    return begun
 
 
 def _end_if_vanished(job: Job) -> None:

@@ -4,7 +4,7 @@ from django import forms
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEFAULT_WARMUP_S, Load
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEFAULT_WARMUP_S, Load, Workload
 from console.runs import services
 from console.runs.importing import import_runs
 from console.runs.models import Run
@@ -54,23 +54,22 @@ class LoadJobForm(SectionedForm):
         return Load(**common | values)
 
 
-class BenchmarkForm(LoadJobForm):
-    sections = (
-        ("", ["target", "workload", "slo"]),
-        (
-            "Load",
-            [
-                "mode",
-                "concurrency",
-                "rate_rps",
-                "arrivals",
-                "speed",
-                "trace_from_s",
-                "trace_to_s",
-                "duration_s",
-                "warmup_s",
-            ],
-        ),
+class AnyLoadForm(LoadJobForm):
+    """Asks for a load of any kind, and perhaps an SLO."""
+
+    load_section = (
+        "Load",
+        [
+            "mode",
+            "concurrency",
+            "rate_rps",
+            "arrivals",
+            "speed",
+            "trace_from_s",
+            "trace_to_s",
+            "duration_s",
+            "warmup_s",
+        ],
     )
     advanced = ["max_in_flight", "burstiness", *LoadJobForm.advanced]
     shown_when = {
@@ -110,29 +109,34 @@ class BenchmarkForm(LoadJobForm):
         super().__init__(*args, **kwargs)
         self.make_slo_optional()
 
-    def _given(self, *names: str) -> dict[str, Any]:
+    def given(self, *names: str) -> dict[str, Any]:
         return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
 
-    def start(self, created_by: str) -> Run:
+    def chosen_load(self, workload: Workload) -> Load:
         data = self.cleaned_data
         if data["mode"] == "closed":
-            load = self.load_with(concurrency=data["concurrency"] or 0)
-        elif data["mode"] == "open":
-            load = self.load_with(
-                rate_rps=data["rate_rps"] or 0, **self._given("arrivals", "burstiness", "max_in_flight")
-            )
-        elif data["workload"].workload.is_trace:
-            replay = self._given("speed", "trace_from_s", "trace_to_s", "max_in_flight")
-            load = self.load_with(duration_s=None, warmup_s=0.0, **replay)
-        else:
+            return self.load_with(concurrency=data["concurrency"] or 0)
+        if data["mode"] == "open":
+            arrivals = self.given("arrivals", "burstiness", "max_in_flight")
+            return self.load_with(rate_rps=data["rate_rps"] or 0, **arrivals)
+        if not workload.is_trace:
             raise BadInput(
                 "This workload has no trace. Choose one that has, or another kind of load.", field="workload"
             )
+        replay = self.given("speed", "trace_from_s", "trace_to_s", "max_in_flight")
+        return self.load_with(duration_s=None, warmup_s=0.0, **replay)
+
+
+class BenchmarkForm(AnyLoadForm):
+    sections = (("", ["target", "workload", "slo"]), AnyLoadForm.load_section)
+
+    def start(self, created_by: str) -> Run:
+        workload = self.cleaned_data["workload"].workload
         return services.start_run(
-            target=data["target"],
+            target=self.cleaned_data["target"],
             slo=self.chosen_slo(),
-            workload=data["workload"].workload,
-            load=load,
+            workload=workload,
+            load=self.chosen_load(workload),
             created_by=created_by,
         )
 

@@ -23,8 +23,6 @@ from console.targets.models import Target
 if TYPE_CHECKING:
     from benchmarks.files.run_import import ImportedRun
 
-_RECORDS_PER_CHUNK = 50_000
-
 
 def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo: Slo, created_by: str) -> list[Run]:
     from benchmarks.files.run_import import read_runs  # The readers load only for a command that has a file.
@@ -46,8 +44,7 @@ def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> 
         created_by=created_by,
         ended_at=timezone.now(),
     )
-    for first in range(0, len(records), _RECORDS_PER_CHUNK):
-        store_records(run, records.where(slice(first, first + _RECORDS_PER_CHUNK)))
+    store_records(run, records)
     fields = report_fields(run, Conditions(source="simulated" if imported.simulated else "measured"))
     notes = [f"Imported from {imported.origin}; tailtuner cannot tell whether that client kept up.", *imported.notes]
     fields["report"]["warnings"].append(warning("imported", " ".join(notes)))

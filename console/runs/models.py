@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from django.db import models
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import Job, State
@@ -74,6 +75,11 @@ class Run(LoadJob):
         return any(warning["code"] == "stopped_early" for warning in warnings)
 
     @property
+    def scenario(self) -> dict[str, Any] | None:
+        """What the simulator was asked, if it made this run."""
+        return (self.report or {}).get("scenario")
+
+    @property
     def load_text(self) -> str:
         if self.imported_from and self.load.replays_trace:
             return f"{self.load.requests or 0:,} requests, at a load that the file does not name"
@@ -89,6 +95,12 @@ class Run(LoadJob):
     @property
     def command(self) -> str:
         return str(self.spec.command_with(self.knobs)) if self.spec.command else ""
+
+    @property
+    def launched_knobs(self) -> Knobs:
+        """Every engine knob in the command that started its server; none if it was attached."""
+        spec = self.spec
+        return spec.engine.knobs_in(spec.command_with(self.knobs)) if spec.command else {}
 
     def perform(self, claim: "Claim") -> None:
         from console.runs.measuring import benchmark

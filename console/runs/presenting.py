@@ -2,8 +2,23 @@
 
 from typing import Any
 
+from benchmarks.engines.knobs import format_knobs
 from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.units import format_ms, format_share
 from console.runs.models import Run
+
+_LENGTHS = {
+    "true": "true: the policies know each reply's length beforehand, which no real server does",
+    "predicted": "predicted: the policies go by a guess of each reply's length",
+}
+_POLICY_COUNTS = {
+    "hedges": "Hedges",
+    "retries": "Retries",
+    "spilled": "Spilled over",
+    "degraded": "Degraded",
+    "stragglers": "Stragglers moved",
+    "final_limit": "Limit at the end",
+}
 
 
 def report_json(run: Run) -> dict[str, Any] | None:
@@ -28,6 +43,39 @@ def latency_rows(report: dict[str, Any]) -> list[dict[str, Any]]:
     """e2e per token is shown only where an objective uses it."""
     metrics = dict.fromkeys(["ttft", "tpot", "e2e", *(objective["metric"] for objective in report["objectives"])])
     return [{"metric": metric, "label": METRIC_LABELS[metric], "figures": report[f"{metric}_ms"]} for metric in metrics]
+
+
+def scenario_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """What the simulator was asked."""
+    scenario, twin = report["scenario"], report["twin"]
+    fleet, lengths = scenario["fleet"], report["simulation"]["lengths"]
+    knobs = [
+        format_knobs({name: value}) + " (inferred)" * (name in scenario["inferred"])
+        for name, value in scenario["settings"].items()
+    ]
+    policies = format_knobs(scenario["changed"]) or "none: each request goes at once to the least loaded replica"
+    return [
+        ("Engine", f"{scenario['engine']} (simulated)"),
+        *([("Twin", twin["summary"])] if twin else []),
+        ("Knobs", ", ".join(knobs)),
+        ("Replicas", f"{fleet['replicas']:,}, with {fleet['batching']} batching"),
+        ("Policies", policies),
+        *([("Lengths", _LENGTHS[lengths])] if lengths else []),
+    ]
+
+
+def simulation_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """What only a simulator can see. A policy that never acted is left out."""
+    inside = report["simulation"]
+    queue, batch = inside["queue_ms"] or {}, inside["batch_size_mean"]
+    facts = [
+        ("Queue delay", ", ".join(f"{name} {format_ms(queue.get(name))}" for name in ("mean", "p50", "p99"))),
+        ("Mean batch", "no data" if batch is None else f"{batch:,.1f} requests"),
+        ("Utilisation", format_share(inside["utilisation"])),
+    ]
+    if inside["hedges"] or inside["retries"]:
+        facts.append(("Attempts", f"{inside['attempts_per_request']:.3f} for each request"))
+    return facts + [(label, f"{inside[key]:,.0f}") for key, label in _POLICY_COUNTS.items() if inside[key]]
 
 
 def chart_settings(slo: Slo) -> dict[str, Any]:

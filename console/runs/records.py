@@ -5,10 +5,19 @@ from django.db.models import Max, Sum
 from benchmarks.records import Records
 from console.runs.models import RecordChunk, Run
 
+_RECORDS_PER_CHUNK = 50_000
+
+
+def chunks_of(run: Run, records: Records) -> list[RecordChunk]:
+    """Not yet saved, so that a long run can be packed before its transaction begins."""
+    starts = range(0, len(records), _RECORDS_PER_CHUNK)
+    parts = (records.where(slice(first, first + _RECORDS_PER_CHUNK)) for first in starts)
+    return [RecordChunk(run=run, count=len(part), data=part.encode()) for part in parts]
+
 
 def store_records(run: Run, records: Records) -> None:
-    if len(records):
-        RecordChunk.objects.create(run=run, count=len(records), data=records.encode())
+    for chunk in chunks_of(run, records):
+        chunk.save()
 
 
 def load_records(run: Run) -> Records:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.distribution import percentile_curves, slowest_requests
 from benchmarks.reports.server_state import sample_series
@@ -14,8 +15,9 @@ from console.runs.models import Run
 from console.runs.records import load_records
 
 
-def report_fields(run: Run, conditions: Conditions) -> dict[str, Any]:
-    records, slo = load_records(run), run.slo
+def report_fields(run: Run, conditions: Conditions, records: Records | None = None) -> dict[str, Any]:
+    """`records` spare reading them back, for a caller that has them all, in the order due."""
+    records, slo = load_records(run) if records is None else records, run.slo
     due = find_window(records, run.load).due
     return {
         "conditions": msgspec.to_builtins(conditions),
@@ -40,4 +42,4 @@ def salvage_run(run: Run) -> None:
             real_text=run.workload.has_real_text,
             stopped_at_s=float(records["ended_s"].max()),
         )
-        run.row().update(**report_fields(run, conditions))
+        run.row().update(**report_fields(run, conditions, records))

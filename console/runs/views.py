@@ -12,7 +12,7 @@ from console.runs.comparing import compare_runs
 from console.runs.exporting import export_run
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
-from console.runs.presenting import chart_settings, latency_rows
+from console.runs.presenting import chart_settings, latency_rows, scenario_facts, simulation_facts
 from console.ui.pages import page_of, start_page
 
 
@@ -59,4 +59,6 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         return redirect(run.study)
     charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
+    if run.report and run.scenario:
+        context |= {"scenario_facts": scenario_facts(run.report), "simulation_facts": simulation_facts(run.report)}
     return render(request, "runs/detail.html", job_context(run) | context)

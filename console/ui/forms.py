@@ -14,18 +14,21 @@ class SectionedForm(forms.Form):
     """Lays itself out for templates/ui/_form_fields.html."""
 
     sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()
+    optional_sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Folded, unless something in them is set.
     advanced: ClassVar[list[str]] = []
     shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
     field_aliases: ClassVar[dict[str, str]] = {}  # From the names that services blame to this form's.
 
     def layout(self) -> list[dict[str, Any]]:
         sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
+        sections += [(title, names, True) for title, names in self.optional_sections]
+        in_use = {name for _, names in self.optional_sections for name in names if self[name].value()}
         conditions = {name: when for when, names in self.shown_when.items() for name in names}
         return [
             {
                 "title": title,
                 "folded": folded,
-                "has_errors": any(name in self.errors for name in names),
+                "open": any(name in self.errors or name in in_use for name in names),
                 "fields": [(self[name], conditions.get(name, "")) for name in names if name in self.fields],
             }
             for title, names, folded in [*sections, ("More options", self.advanced, True)]

@@ -35,12 +35,17 @@ def edit_page(request: HttpRequest, form_class: Any, pk: int | None, *, noun: st
 
 
 def start_page(
-    request: HttpRequest, form_class: Any, *, title: str, action: str, template: str = "ui/start.html"
+    request: HttpRequest,
+    form_class: Any,
+    *,
+    title: str,
+    action: str,
+    template: str = "ui/start.html",
+    initial: dict[str, Any] | None = None,
 ) -> HttpResponse:
     """A form that starts a job. The address can fill it in, as in ?target=3."""
-    form = (
-        form_class(request.POST, request.FILES) if request.method == "POST" else form_class(initial=request.GET.dict())
-    )
+    posted = (request.POST, request.FILES) if request.method == "POST" else ()
+    form = form_class(*posted, initial=(initial or {}) | request.GET.dict())
     if form.is_valid():
         with reporting_bad_input(form):
             return redirect(form.start(request.user.get_username()))

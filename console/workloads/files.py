@@ -16,6 +16,7 @@ from benchmarks.workloads.spec import FileInfo, Workload
 from console.jobs.models import State
 from console.runs.models import Run
 from console.studies.models import Study
+from console.whatif.models import WhatIf
 from console.workloads.models import StoredFile, StoredWorkload
 
 _KEPT_UNUSED = timedelta(hours=1)
@@ -50,7 +51,8 @@ def with_data(workload: Workload) -> Workload:
 def forget_unused_files() -> None:
     """Prompts can be sensitive, so a file is kept only while a workload, or a job that could still run, needs it."""
     files = list(StoredWorkload.objects.values_list("file", flat=True))
-    for jobs in (Run.objects.filter(ended_at=None), Study.objects.exclude(state=State.COMPLETED)):
+    waiting = (model.objects.filter(ended_at=None) for model in (Run, WhatIf))
+    for jobs in (*waiting, Study.objects.exclude(state=State.COMPLETED)):
         files += [snapshot.get("file") for snapshot in jobs.values_list("workload_snapshot", flat=True)]
     needed = {file["digest"] for file in files if file}
     StoredFile.objects.filter(stored_at__lt=timezone.now() - _KEPT_UNUSED).exclude(digest__in=needed).delete()

@@ -1,4 +1,4 @@
-// The page of runs, a study or a connection test: draws what is stored, and follows the job while it is active.
+// The page of runs, a study, a what-if or a connection test: draws what is stored, and follows the job while it is active.
 
 import { drawDistributions } from "./distribution.js";
 import { followEvents } from "./live.js";
@@ -6,6 +6,7 @@ import { drawServerMetrics } from "./server_metrics.js";
 import { drawStudy } from "./study.js";
 import { drawSweep } from "./sweep.js";
 import { Timeline } from "./timeline.js";
+import { drawWhatIf } from "./what_if.js";
 
 const byId = (id) => document.getElementById(id);
 const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent);
@@ -41,10 +42,15 @@ function countDownFrom(leftS) {
   show();
 }
 
+function showProgress({ text, share }) {
+  byId("phase").textContent = text;
+  Object.assign(byId("share"), { hidden: share === undefined, value: share ?? 0 });
+}
+
 function onEvents(events) {
   if (events.at(-1).kind === "end") return location.reload();
-  const phase = events.findLast((event) => event.kind === "phase");
-  if (phase) byId("phase").textContent = phase.data.text;
+  const progress = events.findLast((event) => ["phase", "progress"].includes(event.kind));
+  if (progress) showProgress(progress.data);
   const trial = events.findLast((event) => event.kind === "trial");
   if (trial) byId("why").textContent = trial.data.why;
   const clock = events.findLast((event) => "left_s" in event.data);
@@ -61,6 +67,7 @@ if (byId("distribution")) drawDistributions(byId("distribution"), settings);
 if (byId("server-charts")) drawServerMetrics(byId("server-charts"), settings.server);
 if (byId("study-charts")) drawStudy(byId("study-charts"), settings);
 if (byId("sweep")) drawSweep(byId("sweep"), settings);
+if (byId("what-if-charts")) drawWhatIf(byId("what-if-charts"), settings);
 if (byId("live")) {
   followEvents(byId("live").dataset.stream, { onEvents, onConnection: (open) => (byId("offline").hidden = open) });
 }

@@ -1,0 +1,1 @@
+"""What-ifs: questions that the simulator answers, with no GPU."""

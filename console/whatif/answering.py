@@ -1,0 +1,100 @@
+"""Carries out a what-if: fits its twin, simulates, and stores the answer."""
+
+import time
+
+import msgspec
+
+from benchmarks.errors import Stopped
+from benchmarks.units import format_span
+from console.jobs.claims import Claim
+from console.whatif.engines import Engine, fitted_engine, unfitted_engine
+from console.whatif.models import WhatIf
+from console.whatif.question import Capacity, ScenarioFile
+from console.whatif.scenarios import overrides_for, scenario_for
+from console.whatif.storing import store_run
+from console.workloads.files import with_data
+from tuner.simulator.result import Progress, Result
+from tuner.simulator.scenario import Scenario
+from tuner.simulator.simulation import simulate
+
+_PROGRESS_INTERVAL_S = 0.5
+
+
+def answer(what_if: WhatIf, claim: Claim) -> None:
+    question, engine = what_if.question, _engine(what_if, claim)
+    if isinstance(question, ScenarioFile):
+        return _experiment(what_if, claim, question, engine)
+    assert engine
+    scenario = scenario_for(question, engine, with_data(what_if.workload), what_if.slo)
+    if isinstance(question, Capacity):
+        return _plan(what_if, claim, scenario, engine, question.price_per_hour)
+    _simulate(what_if, claim, scenario, engine)
+
+
+class _Reporter:
+    """Passes progress on at a pace that people can read, and tells the simulator when to stop."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim, self._told_at = claim, time.monotonic()
+
+    def __call__(self, text: str, share: float) -> bool:
+        if time.monotonic() - self._told_at >= _PROGRESS_INTERVAL_S:
+            self._claim.emit("progress", {"text": text, "share": round(share, 3)})
+            self._told_at = time.monotonic()
+        return self._claim.should_stop()
+
+    def simulating(self, progress: Progress) -> bool:
+        return self(f"{format_span(progress.time_s)} simulated, {progress.ended:,} requests ended", progress.share)
+
+
+def _engine(what_if: WhatIf, claim: Claim) -> Engine | None:
+    if not (basis := what_if.basis) or not basis.is_twin:
+        return unfitted_engine(basis, what_if.knobs) if basis else None
+    claim.phase("Fitting the twin")
+    basis = msgspec.structs.replace(basis, file=bytes(what_if.fit_file))
+    claim.save(what_if, fit_file=b"")
+    engine = fitted_engine(basis, what_if.knobs, claim.should_stop)
+    claim.save(what_if, twin=msgspec.to_builtins(engine.twin))
+    return engine
+
+
+def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine) -> None:
+    claim.phase("Simulating")
+    result = simulate(scenario, on_progress=_Reporter(claim).simulating)
+    claim.phase("Storing the records")
+    store_run(what_if, claim, scenario, engine, result)
+
+
+def _plan(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, price_per_hour: float | None) -> None:
+    from tuner.capacity_plan import plan_capacity
+
+    claim.phase("Searching for the fewest replicas")
+    plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
+    claim.save(what_if, plan=msgspec.to_builtins(plan))
+    if plan.outcome == "stopped" or not plan.tried:
+        raise Stopped
+    # Without an answer, the largest fleet that was tried shows why there is none.
+    largest = msgspec.structs.replace(scenario.fleet, replicas=plan.tried[-1].replicas)
+    _simulate(what_if, claim, plan.chosen(scenario) or msgspec.structs.replace(scenario, fleet=largest), engine)
+
+
+def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: Engine | None) -> None:
+    from tuner.experiments.file import parse_experiment
+    from tuner.experiments.running import run_experiment
+
+    cautions: dict[str, dict[str, str]] = {}  # The first of each kind, since most variants would repeat it.
+
+    def heed_twin(variant: str, scenario: Scenario, result: Result) -> None:
+        if engine and engine.twin:
+            for each in engine.warnings(scenario.settings, result.records, result.report(scenario)):
+                cautions.setdefault(each["code"], each | {"message": f"{variant}: {each['message']}"})
+
+    claim.phase("Simulating the variants")
+    findings = run_experiment(
+        parse_experiment(question.text),
+        **overrides_for(question, engine, with_data(what_if.workload)),
+        on_progress=_Reporter(claim),
+        on_variant=heed_twin,
+    )
+    findings = msgspec.structs.replace(findings, warnings=[*findings.warnings, *cautions.values()])
+    claim.save(what_if, findings=msgspec.to_builtins(findings))

@@ -1,0 +1,161 @@
+"""Chooses what a simulated engine is based on, and gathers the runs that its twin is fitted to."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.records import Records
+from benchmarks.workloads.spec import Load
+from console.jobs.models import State
+from console.runs.models import Run
+from console.runs.records import load_records
+from console.runs.services import run_numbered
+from console.targets.models import Target
+from console.whatif.knobs import modelled_part
+from console.whatif.question import Basis
+from tuner.engine.profiles import PROFILES
+from tuner.simulator.scenario import Fleet
+from tuner.twin.observed import Observed
+
+MOST_RUNS = 50
+_RECENT_RUNS = 12
+_RUNS_SEARCHED = 200
+_TOKEN_MS_RANGE = (0.001, 60_000)
+
+
+class _PackedRun(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    records: bytes
+    load: Load
+    knobs: Knobs
+    simulated: bool
+
+
+def textbook_basis(token_ms: float) -> Basis:
+    low, high = _TOKEN_MS_RANGE
+    if not low <= token_ms <= high:
+        raise BadInput(f"A step of {token_ms:g} ms is out of range. Give {low:g} to {high:,}.", field="token_ms")
+    return Basis(kind="textbook", label=f"textbook server at {token_ms:g} ms a token", token_ms=token_ms)
+
+
+def profile_basis(name: str) -> Basis:
+    if name not in PROFILES:
+        raise BadInput(f"There is no profile {name!r}. Use one of: {', '.join(PROFILES)}.", field="profile")
+    return Basis(kind="profile", label=f"profile {name}", profile=name)
+
+
+def file_basis(source: Path | BinaryIO, *, name: str, options: ReadOptions) -> Basis:
+    from benchmarks.files.run_import import read_runs  # The readers load only for a command that has a file.
+
+    found, name = read_runs(source, name=name, options=options), name[:100]
+    packed = [
+        _PackedRun(
+            name=name if len(found) == 1 else f"{name}, run {number}",
+            records=run.records.encode(),
+            load=run.load,
+            knobs=run.knobs,
+            simulated=run.simulated,
+        )
+        for number, run in enumerate(found, 1)
+    ]
+    return Basis(
+        kind="file",
+        label=f"twin of {name}",
+        model=found[-1].model,
+        notes=tuple(dict.fromkeys(note for run in found for note in run.notes)),
+        file=msgspec.msgpack.encode(packed),
+    )
+
+
+def runs_basis(numbers: list[int]) -> Basis:
+    numbers = list(dict.fromkeys(numbers))
+    if not 1 <= len(numbers) <= MOST_RUNS:
+        raise BadInput(f"Choose 1 to {MOST_RUNS} runs to fit a twin to.", field="runs")
+    runs = [run_numbered(number) for number in numbers]
+    for run in runs:
+        if flaw := _why_unfit(run):
+            raise BadInput(f"{run} {flaw}, so no twin can be fitted to it. Choose another.", field="runs")
+    if len(models := {run.server["model"] for run in runs if run.server and not run.scenario}) > 1:
+        raise BadInput(f"These runs are of different models ({', '.join(sorted(models))}). Choose one's.", field="runs")
+    named = f"run{'s' * (len(runs) > 1)} {', '.join(map(str, numbers))}" if len(runs) < 5 else f"{len(runs)} runs"
+    return Basis(kind="runs", label=f"twin of {named}", model=_model_of(runs[-1]), runs=tuple(numbers))
+
+
+def target_basis(target: Target) -> Basis:
+    """Its latest runs and trials, as long as they are of the server that it is now."""
+    spec, in_force = target.spec, target.spec.own_knobs or {}
+    completed = target.run_set.filter(state=State.COMPLETED).for_listing()[:_RUNS_SEARCHED]
+    alike = [
+        run
+        for run in completed
+        if not _why_unfit(run)
+        and (run.spec.url, run.spec.command) == (spec.url, spec.command)
+        and _unmodelled(run.launched_knobs) == _unmodelled(in_force)
+    ]
+    if not alike:
+        raise BadInput(
+            f"{target} has no completed run, as it is set up now, to fit a twin to. Benchmark or sweep it first.",
+            field="target",
+        )
+    runs = [run for run in alike if (_model_of(run), run.simulated) == (_model_of(alike[0]), alike[0].simulated)]
+    # A twin takes its settings from its last run, which must not be a trial of other ones.
+    as_it_is = next((run for run in runs if run.launched_knobs == in_force), runs[0])
+    others = [run for run in runs if run != as_it_is][: _RECENT_RUNS - 1]
+    return Basis(
+        kind="runs",
+        label=f"twin of {target}",
+        model=_model_of(as_it_is),
+        runs=tuple(run.pk for run in [*reversed(others), as_it_is]),
+        target=target.pk,
+        knobs=modelled_part(in_force),
+        price_per_hour=spec.price_per_hour,
+    )
+
+
+def observed_runs(basis: Basis) -> list[Observed]:
+    if basis.kind == "runs":
+        return [_observed(run_numbered(number)) for number in basis.runs]
+    return [
+        Observed(
+            name=run.name, records=Records.decode(run.records), load=run.load, knobs=run.knobs, simulated=run.simulated
+        )
+        for run in msgspec.msgpack.decode(basis.file, type=list[_PackedRun])
+    ]
+
+
+def _observed(run: Run) -> Observed:
+    return Observed(
+        name=str(run),
+        records=load_records(run),
+        load=run.load,
+        knobs=modelled_part((run.server or {}).get("settings", {})) | run.launched_knobs | run.knobs,
+        server_metrics=(run.report or {})["server_metrics"],
+        workload=run.workload,
+        simulated=run.simulated,
+    )
+
+
+def _why_unfit(run: Run) -> str:
+    if not run.report:
+        return f"is {run.state} and has no figures"
+    if not run.report["requests"]["ok"]:
+        return "has no request that succeeded"
+    if any(warning["code"] == "client_limited" for warning in run.report["warnings"]):
+        return "timed its load generator more than the server"
+    if run.scenario and (run.scenario["changed"] or msgspec.convert(run.scenario["fleet"], Fleet) != Fleet()):
+        return "simulates more than one plain server"
+    return ""
+
+
+def _unmodelled(knobs: Knobs) -> dict[str, Any]:
+    """Such as quantization: with another value it is another engine. The method follows the speculation's width."""
+    ignored = {*modelled_part(knobs), "spec_method"}
+    return {name: value for name, value in knobs.items() if name not in ignored}
+
+
+def _model_of(run: Run) -> str:
+    return str((run.server or {}).get("model", ""))

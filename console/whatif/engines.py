@@ -1,0 +1,69 @@
+"""The simulated engine of a what-if: its basis, with the question's knobs on top."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.records import Records
+from benchmarks.reports.warnings import warning
+from console.whatif.bases import observed_runs
+from console.whatif.question import Basis
+from tuner.engine.profiles import PROFILES, EngineSettings, Profile, textbook_profile
+from tuner.twin.twin import Twin, cautions
+
+_NO_BUDGET = EngineSettings(max_num_batched_tokens=10**15)  # A free prompt must not wait for the next step.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    basis: Basis
+    profile: Profile
+    settings: EngineSettings
+    twin: Twin | None = None
+
+    @property
+    def knobs(self) -> Knobs:
+        """Those that mean something on it."""
+        knobs = asdict(self.settings)
+        if self.basis.kind != "textbook":
+            return knobs
+        return {
+            name: value for name, value in knobs.items() if name == "max_num_seqs" or value != getattr(_NO_BUDGET, name)
+        }
+
+    @property
+    def inferred(self) -> list[str]:
+        """The knobs whose values were read from the records' timing, and that the question left alone."""
+        twin = self.twin
+        return [name for name in twin.inferred if self.knobs[name] == getattr(twin.settings, name)] if twin else []
+
+    def warnings(self, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
+        notes = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
+        return notes + (cautions(self.twin, settings=settings, records=records, report=report) if self.twin else [])
+
+
+def unfitted_engine(basis: Basis, knobs: Knobs) -> Engine:
+    """For a twin, a stand-in without limits, on which a question can be checked before the fit."""
+    if basis.kind == "profile":
+        return Engine(basis=basis, profile=PROFILES[basis.profile], settings=_with(EngineSettings(), knobs))
+    if basis.is_twin:
+        loosest = replace(_NO_BUDGET, max_num_seqs=1)
+        stand_in = replace(textbook_profile(0.01), weights_share=0)
+        return Engine(basis=basis, profile=stand_in, settings=_with(loosest, knobs))
+    if knobs.get("spec_width"):
+        raise BadInput("The textbook server does not speculate. Use a profile or a twin.", field="settings.spec_width")
+    return Engine(basis=basis, profile=textbook_profile(basis.token_ms / 1000), settings=_with(_NO_BUDGET, knobs))
+
+
+def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -> Engine:
+    from tuner.twin.fit import fit_twin  # It needs SciPy, which is slow to load.
+
+    given = basis.knobs | knobs
+    twin = fit_twin(observed_runs(basis), given=given, should_stop=should_stop)
+    return Engine(basis=basis, profile=twin.profile, settings=_with(twin.settings, given), twin=twin)
+
+
+def _with(settings: EngineSettings, knobs: dict[str, Any]) -> EngineSettings:
+    return replace(settings, **knobs)

@@ -1,0 +1,31 @@
+"""The engine knobs that the simulator models."""
+
+from collections.abc import Iterable
+
+from benchmarks.engines.base import split_assignment
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value
+from benchmarks.engines.vllm import VLLM
+from benchmarks.errors import BadInput
+from tuner.engine.profiles import EngineSettings
+
+MODELLED = tuple(EngineSettings.__dataclass_fields__)
+
+
+def modelled_part(knobs: Knobs) -> Knobs:
+    return {name: value for name, value in knobs.items() if name in MODELLED}
+
+
+def parse_knob(name: str, text: str) -> Value:
+    if name in LOAD_KNOBS:
+        raise BadInput(f"{name} belongs to the load, not to the engine. Give it as --{name}.")
+    if name not in MODELLED:
+        raise BadInput(
+            f"The simulator does not model {name!r}. It models {', '.join(MODELLED)}. "
+            "For any other knob, measure the server with it and fit a twin to that run."
+        )
+    return VLLM.knob(name).parse(text)
+
+
+def parse_knobs(assignments: Iterable[str]) -> Knobs:
+    pairs = (split_assignment(text, example="max_num_seqs=64") for text in assignments)
+    return {name: parse_knob(name, text) for name, text in pairs}

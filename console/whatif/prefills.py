@@ -1,0 +1,89 @@
+"""What a what-if's form starts with, when a link names a target, a run or an earlier what-if."""
+
+from typing import Any
+
+import msgspec
+
+from benchmarks.workloads.spec import Load, Workload
+from console.jobs.models import State
+from console.runs.models import LoadJob, Run
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.whatif.forms import LENGTH_FIELDS
+from console.whatif.models import WhatIf
+from console.whatif.policies import changed_in, written
+from console.whatif.question import Basis, Capacity, ScenarioFile
+from console.workloads.models import StoredWorkload
+
+Values = dict[str, Any]
+
+
+def for_target(target: Target | None) -> Values:
+    """Its latest run's question. With no target named, that of the target that was measured last."""
+    runs = Run.objects.filter(state=State.COMPLETED).exclude(target=None).exclude(report=None).for_listing()
+    if run := (runs.filter(target=target) if target else runs).first():
+        return _like_measured(run) | {"source": "target", "target": run.target_id}
+    return {"source": "target" if target else "profile"}
+
+
+def for_run(run: Run) -> Values:
+    if what_if := WhatIf.objects.filter(run=run).first():
+        return for_what_if(what_if)
+    return _like_measured(run) | {"source": "runs", "runs": [run]}
+
+
+def for_what_if(what_if: WhatIf) -> Values:
+    question, basis = what_if.question, what_if.basis
+    values = _engine(basis) if basis else {}
+    if isinstance(question, ScenarioFile):
+        return values | msgspec.structs.asdict(question) | {"trace": _stored(what_if.workload)}
+    changed = what_if.knobs | changed_in(question.fleet) | changed_in(question.policies)
+    values |= _requests(what_if.workload) | _slo(what_if) | _load(question.load)
+    values |= {name: written(value) for name, value in changed.items()}
+    if isinstance(question, Capacity):
+        values |= {"question": "capacity", "price_per_hour": question.price_per_hour}
+    return values
+
+
+def _like_measured(run: Run) -> Values:
+    """The form keeps its own duration, since a measurement's is too short to be worth simulating."""
+    report, workload, load = run.report or {}, run.workload, _load(run.load)
+    values = _requests(workload) | (_slo(run) if run.slo_specs else {})
+    if workload.file and (workload.has_real_text or not values["workload"]) and (ok := report["requests"]["ok"]):
+        values |= {"workload": None} | {name: round(report[name] / ok) for name in ("prompt_tokens", "output_tokens")}
+    if load["mode"] == "trace" and not values["workload"]:
+        load = {"mode": "open", "rate_rps": float(f"{report['offered_rps'] or 1:.3g}")}
+    return values | {name: value for name, value in load.items() if name not in ("duration_s", "warmup_s", "seed")}
+
+
+def _engine(basis: Basis) -> Values:
+    return {
+        "source": "target" if basis.target else basis.kind,
+        "target": basis.target,
+        "runs": list(Run.objects.filter(pk__in=basis.runs).for_listing()),
+        "profile": basis.profile,
+    } | ({"token_ms": basis.token_ms} if basis.token_ms else {})
+
+
+def _requests(workload: Workload) -> Values:
+    return {"workload": _stored(workload)} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
+
+
+def _stored(workload: Workload) -> StoredWorkload | None:
+    if workload.file:
+        return StoredWorkload.objects.filter(file__digest=workload.file.digest).first()
+    stored = StoredWorkload.objects.filter(name=workload.name).first()
+    return stored if stored and stored.workload == workload else None
+
+
+def _slo(job: LoadJob) -> Values:
+    stored = next((each for each in StoredSlo.objects.all() if each.slo == job.slo), None)
+    return {"slo": stored, "objectives": ", ".join(job.slo_specs)}
+
+
+def _load(load: Load) -> Values:
+    mode = "trace" if load.replays_trace else "open" if load.rate_rps else "closed"
+    values = {name: value for name, value in msgspec.structs.asdict(load).items() if value is not None}
+    return {"mode": mode} | {
+        name: written(value) if isinstance(value, float) else value for name, value in values.items()
+    }

@@ -1,0 +1,51 @@
+"""What a what-if asks, as a value: the job keeps it as its snapshot."""
+
+from typing import Literal
+
+import msgspec
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.workloads.spec import Load
+from tuner.policies.settings import Policies
+from tuner.simulator.scenario import Fleet
+
+DEFAULT_SEED = 0  # Fixed, so that two what-ifs differ only in what was changed.
+
+
+class Basis(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the simulated engine's timing comes from."""
+
+    kind: Literal["runs", "file", "profile", "textbook"]
+    label: str
+    model: str = ""
+    runs: tuple[int, ...] = ()
+    target: int | None = None  # The one whose runs these are, if they were chosen by it.
+    knobs: Knobs = {}  # Those in force on that target.
+    price_per_hour: float | None = None  # That target's.
+    profile: str = ""
+    token_ms: float = 0.0
+    notes: tuple[str, ...] = ()  # On how a file was read.
+    file: bytes = b""  # Its runs, packed. A snapshot leaves them out.
+
+    @property
+    def is_twin(self) -> bool:
+        return self.kind in ("runs", "file")
+
+
+class Simulation(msgspec.Struct, frozen=True, kw_only=True, tag="simulation"):
+    load: Load
+    fleet: Fleet = Fleet()
+    policies: Policies = Policies()
+
+
+class Capacity(Simulation, frozen=True, kw_only=True, tag="capacity"):
+    price_per_hour: float | None = None  # For one replica.
+
+
+class ScenarioFile(msgspec.Struct, frozen=True, kw_only=True, tag="experiment"):
+    text: str
+    speed: float = 1.0
+    seed: int | None = None  # None: the file's own.
+
+
+Question = Simulation | Capacity | ScenarioFile

@@ -1,0 +1,40 @@
+"""Scenario files: those that ship, and a user's own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.conf import settings
+
+from benchmarks.errors import BadInput
+from benchmarks.files.document import open_document
+from tuner.experiments.file import parse_experiment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shipped:
+    name: str
+    title: str
+    about: str
+
+
+def shipped_scenarios() -> list[Shipped]:
+    experiments = {name: parse_experiment(shipped_text(name)) for name in _paths()}
+    return [Shipped(name=name, title=each.title, about=each.about) for name, each in experiments.items()]
+
+
+def shipped_text(name: str) -> str:
+    if path := _paths().get(name):
+        return path.read_text(encoding="utf-8")
+    raise BadInput(f"There is no scenario {name!r}. Use one of: {', '.join(_paths())}.")
+
+
+def scenario_text(name_or_path: str) -> str:
+    path = Path(name_or_path)
+    is_bare_name = path.stem == name_or_path
+    if name_or_path in _paths() or (is_bare_name and not path.is_file()):
+        return shipped_text(name_or_path)
+    return open_document(path).data.decode()
+
+
+def _paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(settings.SCENARIOS_FOLDER.glob("*.toml"))}

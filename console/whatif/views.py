@@ -1,0 +1,69 @@
+from typing import Any
+
+from django.db import models
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+
+from benchmarks.errors import BadInput
+from console.jobs.views import job_context
+from console.runs.models import Run
+from console.runs.presenting import scenario_facts
+from console.targets.models import Target
+from console.ui.pages import page_of, start_page
+from console.whatif import prefills, presenting
+from console.whatif.forms import ExperimentForm, WhatIfForm
+from console.whatif.models import WhatIf
+from console.whatif.question import ScenarioFile
+from console.whatif.scenario_files import shipped_scenarios, shipped_text
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, WhatIf.objects.for_listing())
+    rows = [(what_if, presenting.verdict_of(what_if), presenting.summary_of(what_if)) for what_if in page]
+    return render(request, "whatif/index.html", {"page": page, "rows": rows, "scenarios": shipped_scenarios()})
+
+
+def new(request: HttpRequest) -> HttpResponse:
+    if what_if := _linked(request, "like", WhatIf.objects.all()):
+        initial = prefills.for_what_if(what_if)
+    elif run := _linked(request, "run", Run.objects.exclude(report=None)):
+        initial = prefills.for_run(run)
+    else:
+        initial = prefills.for_target(_linked(request, "target", Target.objects.all()))
+    return start_page(request, WhatIfForm, title="What if…", action="Simulate", initial=initial)
+
+
+def new_experiment(request: HttpRequest) -> HttpResponse:
+    what_if, name = _linked(request, "like", WhatIf.objects.all()), request.GET.get("scenario")
+    try:
+        initial = prefills.for_what_if(what_if) if what_if else {"text": name and shipped_text(name)}
+    except BadInput:
+        raise Http404 from None
+    return start_page(request, ExperimentForm, title="New experiment", action="Run the experiment", initial=initial)
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    what_if = get_object_or_404(WhatIf.objects.defer("fit_file"), pk=pk)
+    if what_if.run and not what_if.plan:
+        return redirect(what_if.run)
+    context: dict[str, Any] = {
+        "what_if": what_if,
+        "verdict": presenting.verdict_of(what_if),
+        "warnings": presenting.warnings_of(what_if),
+        "is_experiment": isinstance(what_if.question, ScenarioFile),
+    }
+    if findings := what_if.findings:
+        context |= {"table": presenting.findings_table(findings), "charts": findings["charts"]}
+    elif plan := what_if.plan:
+        context |= {
+            "table": presenting.plan_table(plan),
+            "charts": presenting.plan_charts(plan),
+            "tiles": presenting.plan_facts(plan),
+            "scenario_facts": what_if.run and scenario_facts(what_if.run.report or {}),
+        }
+    return render(request, "whatif/detail.html", job_context(what_if) | context)
+
+
+def _linked(request: HttpRequest, name: str, rows: models.QuerySet[Any]) -> Any:
+    number = request.GET.get(name, "")
+    return get_object_or_404(rows, pk=int(number[:18])) if number.isdecimal() else None
