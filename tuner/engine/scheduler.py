@@ -109,26 +109,31 @@ class Scheduler:
 
     def coasting_s(self) -> float:
         """How long it will now do nothing but decode, if it is left alone. 0 when its next step does more."""
-        room = self._kv_capacity - self._kv_used
-        if self._prefilling or room < self._tokens_per_step or (self.waiting and self._has_room()):
+        is_full = self._kv_used + self._tokens_per_step > self._kv_capacity
+        if self._prefilling or is_full or (self.waiting and self._has_room()):
             return 0.0
-        steps = max(int(min(self._endings[0][0] - self._steps, room / self._tokens_per_step)), 1)
+        steps = self._uneventful_steps()
         growth_s = self._tokens_per_step * self.profile.cached_token_s
         return steps * (self._decoding_step_s() + growth_s * (steps - 1) / 2)
 
     def coast(self, within_s: float = math.inf) -> tuple[float, list[Sequence]]:
         """Only decodes, for the steps that begin within `within_s`. Gives their time, and the sequences that ended."""
         first_s, growth_s = self._decoding_step_s(), self._tokens_per_step * self.profile.cached_token_s
-        steps = 1
-        if self._decoders and within_s:
-            most = min(self._endings[0][0] - self._steps, (self._kv_capacity - self._kv_used) / self._tokens_per_step)
-            if within_s < math.inf:
-                linear_s = first_s - growth_s / 2  # Solves steps × linear + steps² × growth / 2 = within.
-                reach = 2 * within_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * within_s))
-                most = min(most, math.ceil(reach - 1e-9))
-            steps = int(most) if most > 1 else 1
+        steps = self._uneventful_steps() if self._decoders and within_s else 1
+        if steps > 1 and within_s < math.inf:
+            linear_s = first_s - growth_s / 2  # Solves steps × linear + steps² × growth / 2 = within.
+            reach = 2 * within_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * within_s))
+            if reach < steps:
+                steps = math.ceil(reach - 1e-9) or 1
         self._count_steps(steps)
         return steps * (first_s + growth_s * (steps - 1) / 2), self._finish()
+
+    def _uneventful_steps(self) -> int:
+        """Until a sequence ends, or the memory is full."""
+        steps, room = self._endings[0][0] - self._steps, self._kv_capacity - self._kv_used
+        if steps * self._tokens_per_step > room:
+            steps = int(room / self._tokens_per_step)
+        return steps if steps > 1 else 1
 
     def _decoding_step_s(self) -> float:
         return self.profile.step_s + self._decoders * self._decoder_s + self._kv_used * self.profile.cached_token_s

@@ -11,7 +11,7 @@ from benchmarks.workloads.users import FAILURE_PAUSE_S, stagger_span_s
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.traffic import TIMEOUT, Request
 from tuner.simulator.events import Events
-from tuner.simulator.recorder import Recorder
+from tuner.simulator.recorder import ROW, Recorder
 from tuner.simulator.requests import Requests
 from tuner.simulator.scenario import Scenario
 
@@ -31,7 +31,7 @@ class _Caller:
 class Clients:
     """`on_breath` is called every few thousand requests."""
 
-    dispatcher: Dispatcher
+    _dispatcher: Dispatcher
 
     def __init__(
         self, scenario: Scenario, events: Events, requests: Requests, recorder: Recorder, on_breath: Callable[[], None]
@@ -47,12 +47,14 @@ class Clients:
         self._until_breath = _REQUESTS_PER_BREATH
         self.begun = self.ended = self.degraded = 0
         self.last_measured_due_s = 0.0
-        if load.concurrency:
-            self._shapes = shapes(scenario.workload, load.seed)
-            for user in range(load.concurrency):
-                self._ask_at(stagger_span_s(load) * user / load.concurrency)
-        else:
-            self._schedule = open_schedule(scenario.workload, load)
+        self._shapes = shapes(scenario.workload, load.seed)
+        self._schedule = open_schedule(scenario.workload, load)
+
+    def start(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, users = dispatcher, self._load.concurrency or 0
+        for user in range(users):
+            self._ask_at(stagger_span_s(self._load) * user / users)
+        if not users:
             self._arrive(None, -math.inf)
 
     @property
@@ -94,7 +96,7 @@ class Clients:
         self.begun += 1
         if now_s < self._last_due_s:
             self.last_measured_due_s = now_s
-        caller = _Caller(self.begun, now_s, self._requests.fitted(shape))
+        caller = _Caller(self.begun, now_s, self._requests.fitted(shape) if self._load.clip_to_context else shape)
         if self._places and not self._unsent:
             self._send(caller, now_s)
         else:
@@ -107,9 +109,12 @@ class Clients:
             self._watches_timeouts = True
             self._events.call_at(now_s + self._load.timeout_s, self._time_out)
         caller.sent_s, caller.awaited = now_s, self._fan_out
-        caller.calls = calls = tuple([self._requests.new(caller.shape, caller, now_s) for _ in range(self._fan_out)])
+        calls: tuple[Request, ...] = (self._requests.new(caller.shape, caller, now_s),)
+        if self._fan_out > 1:
+            calls += tuple(self._requests.new(caller.shape, caller, now_s) for _ in range(self._fan_out - 1))
+        caller.calls = calls
         for request in calls:
-            self.dispatcher.arrive(request)
+            self._dispatcher.arrive(request)
 
     def _send_waiting(self, _: None, now_s: float) -> None:
         while self._places and self._unsent:
@@ -128,7 +133,7 @@ class Clients:
             self._end(caller, calls[0], now_s, 0, reason)
             for request in calls:
                 if not request.is_over:
-                    self.dispatcher.abandon(request, now_s)
+                    self._dispatcher.abandon(request, now_s)
 
     def _end(self, caller: _Caller, last: Request, now_s: float, output_tokens: int, failure: str) -> None:
         if self._fan_out > 1 and not failure:
@@ -162,8 +167,17 @@ class Clients:
             self.degraded += is_degraded and not failure and caller.due_s >= self._load.warmup_s
         self.ended += 1
         self._recorder.rows.append(
-            (
-                *(caller.number, caller.due_s, caller.sent_s, served_s, first_s, now_s),
-                *(shape.prompt_tokens, output_tokens, shape.output_tokens, numbers[failure], numbers[shape.cohort]),
+            ROW.pack(
+                caller.number,
+                caller.due_s,
+                caller.sent_s,
+                served_s,
+                first_s,
+                now_s,
+                shape.prompt_tokens,
+                output_tokens,
+                shape.output_tokens,
+                numbers[failure],
+                numbers[shape.cohort],
             )
         )

@@ -68,7 +68,8 @@ class ContinuousReplica:
         self._stepped_s += duration_s
         self._member_s += duration_s * (len(self._scheduler.running) + len(self._finished))
         self._turn += 1
-        self._call_at(max(since_s + duration_s, now_s), self._wake, self._turn)
+        ends_s = since_s + duration_s
+        self._call_at(ends_s if ends_s > now_s else now_s, self._wake, self._turn)
 
     def _wake(self, turn: int, now_s: float) -> None:
         if turn != self._turn:

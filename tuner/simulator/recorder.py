@@ -1,5 +1,7 @@
 """Collects simulated requests as they end, and gives them as a measurement's records."""
 
+from struct import Struct
+
 import numpy as np
 
 from benchmarks.record_layout import UNFINISHED
@@ -15,17 +17,15 @@ _MESSAGES = {
     TIMEOUT: "It took longer than its timeout.",
     UNFINISHED: "The simulation was stopped.",
 }
-_COLUMNS = 11
-
-# Its number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
-Row = tuple[int, float, float, float, float, float, int, int, int, int, int]
+# A request's number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
+ROW = Struct("11d")
 
 
 class Recorder:
     def __init__(self, cohorts: tuple[str, ...], warmup_s: float) -> None:
         labels = dict.fromkeys(["", *_MESSAGES, *_MESSAGES.values(), *cohorts])
         self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
-        self.rows: list[Row] = []
+        self.rows: list[bytes] = []
         self._parts: list[Records] = []
         self._numbers: list[Floats] = []
         self._waits_s: list[Floats] = []
@@ -33,7 +33,7 @@ class Recorder:
     def flush(self) -> Records:
         """The requests that ended since the last time."""
         numbers, due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
-            np.array(self.rows, float).reshape(-1, _COLUMNS).T
+            np.frombuffer(b"".join(self.rows)).reshape(-1, ROW.size // 8).T
         )
         self.rows.clear()
         part = Records.from_columns(

@@ -45,7 +45,8 @@ class Requests:
 
     def new(self, shape: Shape, caller: object, now_s: float) -> Request:
         work = Work(caller, shape.output_tokens, self._prefix(shape) if self._trace or self._shared_tokens else ())
-        return Request(now_s, shape.prompt_tokens, self._expected_tokens(shape), shape.cohort, work)
+        expected_tokens = self._expected_tokens(shape) if self.bins else shape.output_tokens
+        return Request(now_s, shape.prompt_tokens, expected_tokens, shape.cohort, work)
 
     def _expected_tokens(self, shape: Shape) -> float:
         if self._predictor:

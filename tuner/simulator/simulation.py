@@ -56,14 +56,14 @@ class _Simulation:
         for time_s in (load.warmup_s, self._window_end_s):
             if time_s < math.inf:
                 self._events.call_at(time_s, self._mark)
-        self._cluster = Cluster(scenario, self._events, requests.bins, self._on_end, new_scheduler)
         self._clients = Clients(scenario, self._events, requests, self._recorder, self._breathe)
-        self._clients.dispatcher = self._cluster.dispatcher
+        self._cluster = Cluster(scenario, self._events, requests.bins, self._clients.call_ended, new_scheduler)
         self._samples: list[dict[str, float]] = []
         self._tick_s = _FIRST_TICK_S
         self._stopped_at_s: float | None = None
 
     def run(self) -> Result:
+        self._clients.start(self._cluster.dispatcher)
         if not self._clients.is_done:
             self._events.call_at(0.0, self._tick)
             self._events.run()
@@ -82,9 +82,6 @@ class _Simulation:
             inside=inside,
             warnings=_warnings(inside),
         )
-
-    def _on_end(self, *ending: Any) -> None:
-        self._clients.call_ended(*ending)
 
     def _mark(self, _: None, now_s: float) -> None:
         self._marks.append((now_s, self._cluster.usage(now_s), asdict(self._cluster.dispatcher.tally)))
