@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.reports.footprint import cost_of
 from benchmarks.reports.wording import format_rate
 from benchmarks.units import format_ms
 
@@ -30,9 +31,10 @@ def _goodput(report: Report, price_per_hour: float) -> Figure | None:
 
 def _cost(report: Report, price_per_hour: float) -> Figure | None:
     """Per million output tokens of good requests."""
-    if not report["goodput_rps"] or not report["output_tokens"]:
+    cost = cost_of(report, price_per_hour=price_per_hour)
+    if not cost or not cost.per_million_good_output_tokens:
         return None
-    at_one_rps = price_per_hour / 3600 * 1e6 * report["requests"]["ok"] / report["output_tokens"]
+    at_one_rps = cost.per_million_good_output_tokens * report["goodput_rps"]
     low_rps, high_rps = report["goodput_interval_rps"]
     return at_one_rps / report["goodput_rps"], [at_one_rps / high_rps, at_one_rps / low_rps if low_rps else None]
 

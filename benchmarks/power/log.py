@@ -35,6 +35,7 @@ class CardLog(msgspec.Struct, frozen=True, kw_only=True):
 class PowerLog(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()
     gpu_count: int | None = None
+    meter: str = "dcgm-exporter"
     is_simulated: bool = False
     cards: list[CardLog] = []  # All that the meter showed, the target's or not.
     failed_readings: int = 0

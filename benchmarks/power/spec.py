@@ -6,6 +6,8 @@ import msgspec
 
 from benchmarks.errors import BadInput
 
+SHORTEST_IDLE_S = 4
+LONGEST_IDLE_S = 600
 _EXAMPLE = "Give dcgm-exporter's address, such as http://gpu-host:9400/metrics."
 
 

@@ -7,6 +7,7 @@ from benchmarks.power.cards import describe_card, target_cards
 from benchmarks.power.draw import mean_draw
 from benchmarks.power.log import CardLog, PowerLog
 from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.footprint import JOULES_PER_WH
 from benchmarks.reports.warnings import warning
 from benchmarks.reports.window import Window
 from benchmarks.units import format_span
@@ -45,13 +46,20 @@ def summarise_energy(
     watts = sum(draw.watts for draw in draws)
     # One meter updates all its cards together, so their errors add up and do not cancel.
     uncertainty = sum(draw.watts * draw.uncertainty for draw in draws) / watts
+    request_joules = _joules_each(watts, rates["throughput_rps"])
     energy = {
-        "joules_per_request": _joules_each(watts, rates["throughput_rps"]),
+        "joules_per_request": request_joules,
         "joules_per_output_token": _joules_each(watts, rates["output_tokens_per_s"]),
         "joules_per_good_request": _joules_each(watts, rates["goodput_rps"]),
+        "wh_per_1000_requests": request_joules and request_joules * 1000 / JOULES_PER_WH,
         "mean_watts": watts,
+        "idle_watts": None,
+        "joules_per_request_above_idle": None,
         "uncertainty": uncertainty,
         "source": "simulated" if log.is_simulated else conditions.source,
+        "meter": "emulator" if log.is_simulated else log.meter,
+        "gpus": len(cards),
+        "method": "counter" if all(card.is_counted for card in cards) else "power",
     }
     warnings = [warning("energy_gpus", doubt) for doubt in doubts] + trouble
     if uncertainty > _ROUGH_ABOVE:

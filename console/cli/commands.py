@@ -155,6 +155,10 @@ def _add_target(commands: Any) -> None:
     add.add_argument("--gpu-model", default="")
     add.add_argument("--gpu-count", type=int)
     add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
+    notes = add.add_argument_group("for factsheets")
+    notes.add_argument("--model-revision", default="", metavar="TEXT", help="such as the commit of the weights")
+    notes.add_argument("--intended-use", default="", metavar="TEXT", help="what this deployment is for")
+    notes.add_argument("--limits", default="", metavar="TEXT", help="what it should not be relied on for")
     flags.add_json(add)
     flags.add_json(_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
 

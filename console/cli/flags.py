@@ -38,6 +38,10 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     server.add_argument("--power-url", metavar="URL", help="a dcgm-exporter, to measure energy")
     server.add_argument("--power-gpus", metavar="A,B", help="UUIDs or indexes on that meter (default: all)")
     server.add_argument("--price-per-hour", type=float, help="for all of the server's GPUs together")
+    server.add_argument(
+        "--grid-intensity", dest="grid_g_per_kwh", type=float, metavar="G", help="g CO2e per kWh, for a carbon figure"
+    )
+    server.add_argument("--pue", type=float, help="the building's power over its computers', such as 1.2")
     server.add_argument("--start-timeout", type=duration, help="for a launched server (default 15m)")
 
 

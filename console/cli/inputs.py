@@ -19,7 +19,7 @@ from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
 from console.runs.services import fresh_seed
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.targets.services import set_access, target_named
+from console.targets.services import check_figures, set_access, target_named
 from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 
@@ -37,11 +37,10 @@ def target_from(options: Namespace) -> Target:
     if not (stored or options.url or options.launch):
         raise BadInput("No server was given. Give --url URL, --launch COMMAND or --target NAME.")
     target = target_named(stored) if stored else Target(engine=options.engine)
-    for name in ("model", "power_url", "power_gpus", "price_per_hour"):
+    for name in ("model", "power_url", "power_gpus", "price_per_hour", "grid_g_per_kwh", "pue"):
         if getattr(options, name) is not None:
             setattr(target, name, getattr(options, name))
-    if not 0 <= (target.price_per_hour or 0) < math.inf:
-        raise BadInput("--price-per-hour must be a number, 0 or more.")
+    check_figures(target)
     target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
     if options.ca_cert:
         target.ca_pem = _read_certificate(Path(options.ca_cert))

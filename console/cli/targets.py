@@ -10,7 +10,7 @@ from console.targets.models import Target
 
 def add(options: Namespace) -> int:
     target = inputs.target_from(options)
-    for name in ("name", "gpu_model", "gpu_count", "gpu_set"):
+    for name in ("name", "gpu_model", "gpu_count", "gpu_set", "model_revision", "intended_use", "limits"):
         setattr(target, name, getattr(options, name))
     try:
         target.full_clean()
@@ -48,4 +48,9 @@ def _as_json(target: Target) -> dict[str, Any]:
         "gpu_model": spec.gpu_model or None,
         "gpu_count": spec.gpu_count,
         "price_per_hour": spec.price_per_hour,
+        "grid_g_per_kwh": spec.grid_g_per_kwh,
+        "pue": spec.pue,
+        "model_revision": spec.model_revision or None,
+        "intended_use": spec.intended_use or None,
+        "limits": spec.limits or None,
     }

@@ -7,13 +7,17 @@ from console.targets import services
 from console.targets.models import Target
 from console.ui.forms import SectionedForm, reporting_bad_input, text_area
 
+_NOTES = forms.Textarea(attrs={"rows": 3})
+
 
 class TargetForm(SectionedForm, forms.ModelForm):
     sections = (
         ("", ["name", "access"]),
         ("Server", ["address", "launch", "settings", "api_key", "forget_secrets", "model"]),
-        ("Hardware", ["gpu_model", "gpu_count", "price_per_hour", "power_url", "power_gpus"]),
+        ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
+        ("Energy", ["power_url", "power_gpus", "grid_g_per_kwh", "pue"]),
     )
+    optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
     advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "gpu_set"]
     field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
     shown_when = {
@@ -74,8 +78,13 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "ca_pem",
             "start_timeout_s",
             "gpu_set",
+            "grid_g_per_kwh",
+            "pue",
+            "model_revision",
+            "intended_use",
+            "limits",
         ]
-        widgets = {"ca_pem": text_area(3)}
+        widgets = {"ca_pem": text_area(3), "intended_use": _NOTES, "limits": _NOTES}
         help_texts = {
             "model": "Blank takes the first model that the server lists.",
             "price_per_hour": "For all of its GPUs together, in your currency.",
@@ -83,6 +92,11 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
             "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
+            "grid_g_per_kwh": "Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
+            "pue": "The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
+            "model_revision": "Such as the commit of the weights.",
+            "intended_use": "What this deployment is for. Up to 4,000 characters.",
+            "limits": "What it should not be relied on for. Up to 4,000 characters.",
         }
 
     def __init__(self, *args: Any, is_admin: bool, **kwargs: Any) -> None:
@@ -111,6 +125,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
         if not data["launch" if managed else "address"]:
             return self.add_error("launch" if managed else "address", "This field is required.")
         with reporting_bad_input(self, default_field="settings"):
+            services.check_figures(self.instance)
             services.set_access(
                 self.instance,
                 url="" if managed else data["address"],

@@ -1,16 +1,19 @@
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from django.core.validators import MinValueValidator
+from django.core.validators import MaxLengthValidator, MaxValueValidator, MinValueValidator
 from django.db import models
 from django.urls import reverse
 
 from benchmarks.engines.command import Command
+from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.jobs.models import Job
 from console.targets.spec import DEFAULT_START_TIMEOUT_S, TargetSpec
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
+
+_NOTE_LENGTH = [MaxLengthValidator(4000)]
 
 
 class Target(models.Model):
@@ -23,6 +26,12 @@ class Target(models.Model):
     declared_knobs = models.JSONField(default=list, blank=True)
     power_url = models.CharField("Power meter URL", max_length=500, blank=True)
     power_gpus = models.CharField("Its GPUs on the meter", max_length=500, blank=True)
+    idle_s = models.FloatField(
+        "Idle time to meter (s)",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(SHORTEST_IDLE_S), MaxValueValidator(LONGEST_IDLE_S)],
+    )
     sealed_secrets = models.TextField(blank=True)
     ca_pem = models.TextField("CA certificate", blank=True)
     start_timeout_s = models.PositiveIntegerField(
@@ -32,6 +41,11 @@ class Target(models.Model):
     gpu_count = models.PositiveSmallIntegerField("GPU count", null=True, blank=True, validators=[MinValueValidator(1)])
     price_per_hour = models.FloatField(null=True, blank=True, validators=[MinValueValidator(0)])
     gpu_set = models.CharField("GPU set", max_length=100, blank=True)
+    grid_g_per_kwh = models.FloatField("Grid intensity (g CO2e/kWh)", null=True, blank=True)
+    pue = models.FloatField("PUE", null=True, blank=True)
+    model_revision = models.CharField(max_length=200, blank=True)
+    intended_use = models.TextField(blank=True, validators=_NOTE_LENGTH)
+    limits = models.TextField(blank=True, validators=_NOTE_LENGTH)
 
     class Meta:
         ordering = ["name"]
@@ -67,6 +81,7 @@ class Check(Job):
     kind = "check"
 
     server = models.JSONField(null=True, blank=True)
+    meter = models.JSONField(null=True, blank=True)
 
     def get_absolute_url(self) -> str:
         return self.target.get_absolute_url() if self.target else reverse("targets")

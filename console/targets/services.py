@@ -7,6 +7,7 @@ from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import check_power_url
+from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.services import submit
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
@@ -47,6 +48,10 @@ def set_access(
     if target.ca_pem:
         trusting(target.ca_pem)
     _set_knobs(target, settings)
+
+
+def check_figures(target: Target) -> None:
+    check_footprint_inputs(price_per_hour=target.price_per_hour, grid_g_per_kwh=target.grid_g_per_kwh, pue=target.pue)
 
 
 def start_check(target: Target, *, created_by: str) -> Check:

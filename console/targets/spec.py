@@ -25,12 +25,18 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     declared_knobs: tuple[str, ...] = ()
     power_url: str = ""
     power_gpus: str = ""  # UUIDs or indexes, apart by commas.
+    idle_s: float | None = None  # How long a run goes on metering after its load.
     ca_pem: str = ""
     start_timeout_s: float = DEFAULT_START_TIMEOUT_S
     gpu_model: str = ""
     gpu_count: int | None = None
     price_per_hour: float | None = None  # For all its GPUs together.
     gpu_set: str = ""
+    grid_g_per_kwh: float | None = None
+    pue: float | None = None
+    model_revision: str = ""
+    intended_use: str = ""  # The owner's notes, for factsheets.
+    limits: str = ""
 
     @property
     def label(self) -> str:

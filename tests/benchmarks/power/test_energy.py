@@ -55,9 +55,12 @@ def test_the_figures_are_the_draw_over_the_rates():
     energy, warned = energy_of(lambda t: [card(t, watts=300)], e2e_s=(0.01, 0.09, np.nan, 0.01), slo=["e2e:p99<=50ms"])
     assert energy.pop("uncertainty") < 0.02
     assert (energy.pop("source"), warned) == ("measured", set())
+    assert [energy.pop(key) for key in ("meter", "gpus", "method")] == ["dcgm-exporter", 1, "counter"]
+    assert (energy.pop("idle_watts"), energy.pop("joules_per_request_above_idle")) == (None, None)
     assert energy == pytest.approx(
         {
             "mean_watts": 300,
+            "wh_per_1000_requests": 40 / 3.6,
             "joules_per_request": 40,
             "joules_per_output_token": 40 / 11,
             "joules_per_good_request": 60,
