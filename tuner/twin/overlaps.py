@@ -1,13 +1,11 @@
-"""What the records alone show of the engine: who was decoding beside whom, and what that cost."""
+"""What the records alone show of the engine: who was decoding beside whom."""
 
 import numpy as np
-from scipy.optimize import nnls
 
 from benchmarks.records import Floats
 from tuner.twin.stretch import Stretch
 
 _SAME_MOMENT_S = 1e-5
-_REWEIGHTINGS = 4
 
 
 class Overlaps:
@@ -39,6 +37,9 @@ class Overlaps:
         )
         self.tokens_decoded, self.tokens_attended = during_reply(pace), during_reply(pace * (prompts + later / 2))
         self.mean_batch = np.maximum(during_reply(np.ones(len(own))) / np.maximum(self.decode_s, _SAME_MOMENT_S), 1)
+        self.prefilled_while_waiting = _total(self._first_s, own, first_s + _SAME_MOMENT_S) - _total(
+            self._first_s, own, sent_s
+        )
         self.tokens_prefilled = _total(self._first_s, own, ended_s + _SAME_MOMENT_S) - _total(
             self._first_s, own, first_s + _SAME_MOMENT_S
         )
@@ -63,29 +64,3 @@ def _total(moments_s: Floats, amounts: Floats, times_s: Floats) -> Floats:
     order = np.argsort(moments_s)
     totals: Floats = np.r_[0, np.cumsum(amounts[order])]
     return totals[np.searchsorted(moments_s[order], times_s, side="right")]
-
-
-def step_terms(overlaps: Overlaps, *, width: int, tokens_per_step: float) -> Floats:
-    """For each request, what its steps held in all: steps, sequences, prefill tokens, cached tokens and drafts."""
-    sequences = overlaps.tokens_decoded / tokens_per_step
-    return np.c_[
-        overlaps.later_tokens / tokens_per_step,
-        sequences,
-        overlaps.tokens_prefilled,
-        overlaps.tokens_attended / tokens_per_step,
-        sequences * width,
-    ]
-
-
-def solve_costs(terms: Floats, times_s: Floats, *, usual: Floats) -> Floats:
-    """Non-negative least squares on relative errors, which discounts outliers such as preempted requests.
-
-    Where the terms cannot be told apart, the costs lean towards `usual`.
-    """
-    rows = terms / times_s[:, None] * usual
-    weights, lean = np.ones(len(rows)), 1e-3 * np.sqrt(len(rows)) * np.eye(len(usual))
-    for _ in range(_REWEIGHTINGS):
-        costs: Floats = nnls(np.r_[rows * weights[:, None], lean], np.r_[weights, lean.diagonal()])[0]
-        errors = np.abs(rows @ costs - 1)
-        weights = 1 / np.sqrt(1 + (errors / (2 * np.median(errors) + 1e-4)) ** 2)
-    return costs * usual

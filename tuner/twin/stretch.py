@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.engines.knobs import Knobs
 from benchmarks.records import Floats, Mask, Records
 from tuner.engine.profiles import EngineSettings
 from tuner.twin.observed import Observed
@@ -41,7 +40,7 @@ class Timings:
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
     name: str
-    knobs: Knobs  # The engine knobs that the run names.
+    knobs: dict[str, Any]  # The engine knobs that the run names.
     server_metrics: dict[str, Any]
     traffic: Traffic  # The measured requests, then stand-ins for any that were sent but not recorded.
     measured: Timings
@@ -59,6 +58,15 @@ class Stretch:
     @property
     def count(self) -> int:
         return int(self.scored.sum())
+
+    def as_replayed(self, timings: Timings) -> "Stretch":
+        """As if a replay had been the measurement. What it left unfinished is taken to end when it stopped."""
+        count, stop_s = len(self.scored), float(np.nanmax(timings.ended_s))
+        sent_s, first_s, ended_s = (
+            np.nan_to_num(each_s[:count], nan=stop_s + place)
+            for place, each_s in enumerate((timings.sent_s, timings.first_s, timings.ended_s))
+        )
+        return dataclasses.replace(self, measured=Timings(sent_s=sent_s, first_s=first_s, ended_s=ended_s))
 
     def split(self, share: float) -> tuple["Stretch", "Stretch"]:
         """The same traffic twice: scoring only the first share of its requests, and only the rest."""
