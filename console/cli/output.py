@@ -48,7 +48,7 @@ def print_report(report: dict[str, Any]) -> None:
     if reason := why_inconclusive(report):
         say(reason)
     for each in report["objectives"] if len(report["objectives"]) > 1 else ():
-        say(f"  {each['verdict']}: {each['spec']}, measured {format_ms(each['value_ms'])}")
+        say(f"  {each['verdict']}: {each['spec']}, {report['source']} {format_ms(each['value_ms'])}")
     print_table(["", "p50", "p95", "p99", "p99, 95% interval", "max"], map(_latency_cells, latency_rows(report)))
     say(f"Throughput  {format_rate(report['throughput_rps'])}")
     if report["objectives"]:

@@ -113,7 +113,7 @@ def _print_answer(what_if: WhatIf) -> None:
         output.say(findings["setup"])
         output.print_facts([("Twin", what_if.twin["summary"])] if what_if.twin else [])
     elif plan:
-        output.say_verdict(plan["headline"], presenting.verdict_of(what_if))
+        output.say_verdict(presenting.summary_of(what_if), presenting.verdict_of(what_if))
         output.print_facts((label, f"{figure} {note}") for label, figure, note in presenting.plan_facts(plan))
         _print_table(presenting.plan_table(plan))
         facts = scenario_facts(run.report) if run and run.report else []

@@ -109,9 +109,6 @@ class AnyLoadForm(LoadJobForm):
         super().__init__(*args, **kwargs)
         self.make_slo_optional()
 
-    def given(self, *names: str) -> dict[str, Any]:
-        return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
-
     def chosen_load(self, workload: Workload) -> Load:
         data = self.cleaned_data
         if data["mode"] == "closed":

@@ -71,7 +71,7 @@ def simulation_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     facts = [
         ("Queue delay", ", ".join(f"{name} {format_ms(queue.get(name))}" for name in ("mean", "p50", "p99"))),
         ("Mean batch", "no data" if batch is None else f"{batch:,.1f} requests"),
-        ("Utilisation", format_share(inside["utilisation"])),
+        ("Utilisation", f"{format_share(inside['utilisation'])} (the time that a replica has any work)"),
     ]
     if inside["hedges"] or inside["retries"]:
         facts.append(("Attempts", f"{inside['attempts_per_request']:.3f} for each request"))

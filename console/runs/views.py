@@ -34,7 +34,10 @@ def compare(request: HttpRequest) -> HttpResponse:
     except BadInput as error:
         messages.error(request, str(error))
         return redirect("runs")
-    curves = [{"name": str(run), "distribution": (run.charts or {})["distribution"]} for run in comparison.runs]
+    curves = [
+        {"name": f"{run}{' (simulated)' * run.simulated}", "distribution": (run.charts or {})["distribution"]}
+        for run in comparison.runs
+    ]
     charts = chart_settings(comparison.runs[0].slo) | {"compared": curves}
     return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
 
@@ -58,6 +61,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     if run.study and run.is_active:  # A trial's live chart is its study's.
         return redirect(run.study)
     charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
+    charts["simulated"] = run.simulated
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
     if run.report and run.scenario:
         context |= {"scenario_facts": scenario_facts(run.report), "simulation_facts": simulation_facts(run.report)}

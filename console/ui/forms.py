@@ -1,6 +1,6 @@
 """Form parts that every subject uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -19,6 +19,9 @@ class SectionedForm(forms.Form):
     shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
     field_aliases: ClassVar[dict[str, str]] = {}  # From the names that services blame to this form's.
 
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
+
     def layout(self) -> list[dict[str, Any]]:
         sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
         sections += [(title, names, True) for title, names in self.optional_sections]
@@ -36,13 +39,24 @@ class SectionedForm(forms.Form):
         ]
 
 
-class DurationField(forms.CharField):
+class ParsedField(forms.CharField):
+    """Read as the command line reads it. Blank gives None."""
+
+    def __init__(self, parse: Callable[[str], Any], **options: Any) -> None:
+        super().__init__(**options)
+        self._parse = parse
+
     def to_python(self, value: Any) -> Any:
         text = super().to_python(value)
         try:
-            return parse_duration_s(text) if text else None
+            return self._parse(text) if text else None
         except BadInput as error:
             raise forms.ValidationError(str(error)) from None
+
+
+class DurationField(ParsedField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(parse_duration_s, **options)
 
 
 def text_area(rows: int) -> forms.Textarea:

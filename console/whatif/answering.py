@@ -74,8 +74,9 @@ def _plan(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, pri
     if plan.outcome == "stopped" or not plan.tried:
         raise Stopped
     # Without an answer, the largest fleet that was tried shows why there is none.
-    largest = msgspec.structs.replace(scenario.fleet, replicas=plan.tried[-1].replicas)
-    _simulate(what_if, claim, plan.chosen(scenario) or msgspec.structs.replace(scenario, fleet=largest), engine)
+    shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1].replicas).chosen(scenario)
+    assert shown
+    _simulate(what_if, claim, shown, engine)
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: Engine | None) -> None:

@@ -1,14 +1,16 @@
 """The part of a what-if's form that chooses the simulated engine."""
 
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from django import forms
 
 from benchmarks.errors import BadInput
 from console.runs.models import Run
 from console.targets.models import Target
-from console.ui.forms import blaming
+from console.ui.forms import ParsedField, blaming
 from console.whatif import bases
+from console.whatif.knobs import MODELLED, parse_knob
 from console.whatif.question import Basis
 from console.workloads.forms import ReadingForm
 from tuner.engine.profiles import PROFILES
@@ -23,7 +25,8 @@ SOURCES = [
 
 
 class EngineForm(ReadingForm):
-    engine_section = ("Engine", ["source", "target", "runs", "upload", "profile", "token_ms"])
+    engine_section = ("Engine", ["source", "target", "runs", "upload", *ReadingForm.advanced, "profile", "token_ms"])
+    advanced: ClassVar[list[str]] = []
     shown_when = {
         "source=target": ["target"],
         "source=runs": ["runs"],
@@ -51,6 +54,9 @@ class EngineForm(ReadingForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        for name in MODELLED:
+            widget = forms.TextInput({"placeholder": "as the engine has it"})
+            self.fields[name] = ParsedField(partial(parse_knob, name), required=False, label=name, widget=widget)
         measured = Run.objects.filter(what_if=None).exclude(report=None).for_listing()[: bases.MOST_RUNS]
         linked = [run for run in self.initial.get("runs", ()) if isinstance(run, Run)]  # However old they are.
         self.fields["runs"].widget.choices = [(run.pk, _described(run)) for run in dict.fromkeys([*linked, *measured])]

@@ -39,6 +39,11 @@ class Engine:
         twin = self.twin
         return [name for name in twin.inferred if self.knobs[name] == getattr(twin.settings, name)] if twin else []
 
+    @property
+    def has_kv_limit(self) -> bool:
+        """Without one, the share of the KV cache in use means nothing."""
+        return self.twin.measured.reached_kv_limit if self.twin else self.basis.kind != "textbook"
+
     def warnings(self, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
         notes = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
         return notes + (cautions(self.twin, settings=settings, records=records, report=report) if self.twin else [])

@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 from django import forms
@@ -9,10 +8,10 @@ from benchmarks.workloads.spec import Workload
 from console.runs.forms import AnyLoadForm
 from console.ui.forms import blaming, text_area
 from console.whatif.engine_forms import SOURCES, EngineForm
-from console.whatif.knobs import MODELLED, parse_knob
+from console.whatif.knobs import MODELLED
 from console.whatif.models import WhatIf
 from console.whatif.policies import TYPES
-from console.whatif.policy_fields import HELP, ParsedField, policy_fields
+from console.whatif.policy_fields import HELP, policy_fields
 from console.whatif.question import DEFAULT_SEED, Capacity, ScenarioFile, Simulation
 from console.whatif.services import ask
 from console.workloads.models import StoredWorkload
@@ -37,7 +36,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         *((title, list(names)) for title, names in HELP.items()),
         ("Fallback pool", [*_FALLBACK_FIELDS]),
     )
-    advanced = [*AnyLoadForm.advanced, *EngineForm.advanced]
+    advanced = AnyLoadForm.advanced
     shown_when = {
         "question=simulation": ["replicas"],
         "question=capacity": ["price_per_hour"],
@@ -48,7 +47,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
     }
     field_aliases = {
         "price_per_replica_hour": "price_per_hour",
-        "load": "mode",
+        "slo": "objectives",
         **{f"policies.{name}": name for name in TYPES},
         **{f"fleet.{name}": name for name in _FLEET_FIELDS},
         **{f"settings.{name}": name for name in MODELLED},
@@ -90,9 +89,6 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         slo = self.fields["slo"]
         assert isinstance(slo, forms.ModelChoiceField)
         slo.empty_label = "Objectives typed here"
-        for name in MODELLED:
-            widget = forms.TextInput({"placeholder": "as the engine has it"})
-            self.fields[name] = ParsedField(partial(parse_knob, name), label=name, widget=widget)
         self.fields.update(policy_fields())
 
     def clean_seed(self) -> int:
@@ -116,12 +112,13 @@ class WhatIfForm(EngineForm, AnyLoadForm):
 
 class ExperimentForm(EngineForm):
     sections = (("", ["text"]), ("Traffic", ["trace", "speed", "seed"]), EngineForm.engine_section)
+    optional_sections = (("Knobs, for an engine other than the scenario's", [*MODELLED]),)
 
     text = forms.CharField(label="Scenario", widget=text_area(26), help_text="TOML. Edit it freely.")
     trace = forms.ModelChoiceField(
         StoredWorkload.objects.filter(file__kind="trace"),
         required=False,
-        empty_label="None: the scenario's own traffic",
+        empty_label="The scenario's own",
         help_text="A stored workload that has a trace.",
     )
     speed = forms.FloatField(label="Speed of the trace (×)", initial=1)
@@ -139,7 +136,7 @@ class ExperimentForm(EngineForm):
             return ask(
                 ScenarioFile(text=data["text"].replace("\r\n", "\n") + "\n", speed=data["speed"], seed=data["seed"]),
                 basis=basis,
-                knobs={},
+                knobs=self.given(*MODELLED),
                 workload=data["trace"].workload if data["trace"] else Workload(),
                 created_by=created_by,
             )

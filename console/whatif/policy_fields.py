@@ -1,13 +1,11 @@
 """A form field for each policy setting. Blank is always the default."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from django import forms
 from msgspec import inspect
 
-from benchmarks.errors import BadInput
+from console.ui.forms import ParsedField
 from console.whatif.policies import TYPES, parse_policy, written
 from tuner.policies.settings import Policies
 
@@ -53,24 +51,9 @@ HELP = {
 }
 
 
-class ParsedField(forms.CharField):
-    """Read as the command line reads it. Blank gives None."""
-
-    def __init__(self, parse: Callable[[str], Any], **options: Any) -> None:
-        super().__init__(required=False, **options)
-        self._parse = parse
-
-    def to_python(self, value: Any) -> Any:
-        text = super().to_python(value)
-        try:
-            return self._parse(text) if text else None
-        except BadInput as error:
-            raise forms.ValidationError(str(error)) from None
-
-
 def policy_fields() -> dict[str, forms.Field]:
     return {
-        name: ParsedField(partial(parse_policy, name), label=name, help_text=text, widget=_widget(name))
+        name: ParsedField(partial(parse_policy, name), required=False, label=name, help_text=text, widget=_widget(name))
         for section in HELP.values()
         for name, text in section.items()
     }

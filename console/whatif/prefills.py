@@ -15,7 +15,7 @@ from console.whatif.policies import changed_in, written
 from console.whatif.question import Basis, Capacity, ScenarioFile
 from console.workloads.models import StoredWorkload
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # By field. "notice" says what could not be carried over.
 
 
 def for_target(target: Target | None) -> Values:
@@ -33,12 +33,14 @@ def for_run(run: Run) -> Values:
 
 
 def for_what_if(what_if: WhatIf) -> Values:
-    question, basis = what_if.question, what_if.basis
-    values = _engine(basis) if basis else {}
+    question, basis, workload = what_if.question, what_if.basis, what_if.workload
+    values = (_engine(basis) if basis else {}) | {name: written(value) for name, value in what_if.knobs.items()}
     if isinstance(question, ScenarioFile):
-        return values | msgspec.structs.asdict(question) | {"trace": _stored(what_if.workload)}
-    changed = what_if.knobs | changed_in(question.fleet) | changed_in(question.policies)
-    values |= _requests(what_if.workload) | _slo(what_if) | _load(question.load)
+        if workload.file and not _stored(workload):
+            values["notice"] = f"{workload.file.name} is not a stored workload. Add it as one, to use it again."
+        return values | msgspec.structs.asdict(question) | {"trace": _stored(workload)}
+    changed = changed_in(question.fleet) | changed_in(question.policies)
+    values |= _traffic(workload, question.load, what_if.run) | _slo(what_if)
     values |= {name: written(value) for name, value in changed.items()}
     if isinstance(question, Capacity):
         values |= {"question": "capacity", "price_per_hour": question.price_per_hour}
@@ -47,13 +49,22 @@ def for_what_if(what_if: WhatIf) -> Values:
 
 def _like_measured(run: Run) -> Values:
     """The form keeps its own duration, since a measurement's is too short to be worth simulating."""
-    report, workload, load = run.report or {}, run.workload, _load(run.load)
-    values = _requests(workload) | (_slo(run) if run.slo_specs else {})
-    if workload.file and (workload.has_real_text or not values["workload"]) and (ok := report["requests"]["ok"]):
-        values |= {"workload": None} | {name: round(report[name] / ok) for name in ("prompt_tokens", "output_tokens")}
-    if load["mode"] == "trace" and not values["workload"]:
-        load = {"mode": "open", "rate_rps": float(f"{report['offered_rps'] or 1:.3g}")}
-    return values | {name: value for name, value in load.items() if name not in ("duration_s", "warmup_s", "seed")}
+    values = _traffic(run.workload, run.load, run) | _slo(run)
+    return {name: value for name, value in values.items() if name not in ("duration_s", "warmup_s", "seed")}
+
+
+def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
+    stored = None if workload.has_real_text else _stored(workload)
+    values = _load(load) | {"workload": stored} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
+    if stored or not (workload.file or (run and run.imported_from)):
+        return values
+    remedy = "To simulate those very requests, store their trace or records as a workload, and choose it."
+    if not run or not run.report or not (ok := run.report["requests"]["ok"]):
+        return values | {"notice": f"The form does not have the earlier lengths. {remedy}"}
+    values |= {name: max(round(run.report[name] / ok), 1) for name in ("prompt_tokens", "output_tokens")}
+    if load.replays_trace:
+        values |= _load(Load(rate_rps=float(f"{run.report['offered_rps'] or 1:.3g}")))
+    return values | {"notice": f"The form has the mean lengths of {run}, which flatter the tail. {remedy}"}
 
 
 def _engine(basis: Basis) -> Values:
@@ -63,10 +74,6 @@ def _engine(basis: Basis) -> Values:
         "runs": list(Run.objects.filter(pk__in=basis.runs).for_listing()),
         "profile": basis.profile,
     } | ({"token_ms": basis.token_ms} if basis.token_ms else {})
-
-
-def _requests(workload: Workload) -> Values:
-    return {"workload": _stored(workload)} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
 
 
 def _stored(workload: Workload) -> StoredWorkload | None:

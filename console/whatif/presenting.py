@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.reports.wording import format_rate, headline
+from benchmarks.reports.wording import VERDICT_MARKS, format_rate, headline
 from benchmarks.units import format_ms, format_share
 from console.runs.presenting import report_json
 from console.whatif.models import WhatIf
@@ -42,7 +42,8 @@ def summary_of(what_if: WhatIf) -> str:
     if what_if.findings:
         return next(iter(what_if.findings["reading"]), "")
     if what_if.plan:
-        return str(what_if.plan["headline"])
+        mark = VERDICT_MARKS[_PLAN_VERDICTS[what_if.plan["outcome"]]]
+        return f"{mark} Capacity plan (simulated): {what_if.plan['headline']}"
     return headline(what_if.run.report or {}) if what_if.run else ""
 
 
@@ -66,7 +67,7 @@ def warnings_of(what_if: WhatIf) -> list[dict[str, str]]:
 
 def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Labels, figures, and what each figure means."""
-    if plan["outcome"] != "found":
+    if not plan["replicas"]:
         return []
     facts = [("Replicas", f"{plan['replicas']:,}", f"for {format_rate(plan['offered_rps'])}")]
     if plan["headroom"] is not None:
@@ -99,7 +100,7 @@ def plan_table(plan: dict[str, Any]) -> Table:
         )
         for each in plan["tried"]
     ]
-    headings = [*plan["objectives"], "Attainment", "Goodput", "Utilisation"]
+    headings = [*plan["objectives"], "Attainment", "Goodput", "Time busy"]
     return Table(subject="Replicas", headings=headings, rows=rows)
 
 
@@ -140,8 +141,10 @@ def _cell(value: float | None, unit: str) -> str:
         return format_ms(value)
     if unit == "req/s":
         return format_rate(value)
-    if value is None or unit == "%":
-        return format_share(value and value / 100)
+    if value is None:
+        return "no data"
+    if unit == "%":  # Rounding must hide neither a rare violation nor a rare miss.
+        return "<0.01%" if 0 < value < 0.01 else ">99.99%" if 99.99 < value < 100 else f"{round(value, 2):g}%"
     return f"{_figure(value)} {unit}".strip()
 
 

@@ -37,4 +37,4 @@ def scenario_text(name_or_path: str) -> str:
 
 
 def _paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(settings.SCENARIOS_FOLDER.glob("*.toml"))}
+    return {path.stem: path for path in sorted(settings.SCENARIOS_FOLDER.glob("*.toml"), key=lambda path: path.stem)}

@@ -65,7 +65,7 @@ def _checked_title(question: Question, engine: Engine | None, knobs: Knobs, work
 
         check_plan(scenario, price_per_replica_hour=question.price_per_hour)
         check_context(scenario)
-        return f"Replicas for {question.load.describe()}"
+        return f"The fewest replicas for {question.load.describe()}"
     scenario.check()
     check_context(scenario)
     replicas = question.fleet.replicas

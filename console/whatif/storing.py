@@ -6,6 +6,7 @@ import msgspec
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
 from console.jobs.claims import Claim
 from console.jobs.models import State
@@ -31,8 +32,10 @@ def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine,
         server=msgspec.to_builtins(ServerInfo(model=engine.basis.model or label, engine="simulator")),
         started_at=what_if.started_at,
     )
-    run.target_snapshot = what_if.target_snapshot | {"name": f"{replicas:,} × {label}" if replicas > 1 else label}
-    fields = report_fields(run, result.conditions, result.records)
+    run.target_snapshot = what_if.target_snapshot | {
+        "name": f"{label}, on {replicas:,} replicas" if replicas > 1 else label
+    }
+    fields = report_fields(run, _known_part(result.conditions, engine), result.records)
     if not fields["report"] or not fields["report"]["requests"]["sent"]:
         if was_stopped:
             raise Stopped
@@ -49,6 +52,13 @@ def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine,
         for chunk in chunks:
             chunk.save()
         claim.save(what_if, run=run)
+
+
+def _known_part(conditions: Conditions, engine: Engine) -> Conditions:
+    if engine.has_kv_limit:
+        return conditions
+    samples = [{name: each[name] for name in each if name != "kv_usage"} for each in conditions.server_samples]
+    return msgspec.structs.replace(conditions, server_samples=samples)
 
 
 def _described(scenario: Scenario, engine: Engine) -> dict[str, Any]:

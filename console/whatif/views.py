@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.contrib import messages
 from django.db import models
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -30,7 +31,7 @@ def new(request: HttpRequest) -> HttpResponse:
         initial = prefills.for_run(run)
     else:
         initial = prefills.for_target(_linked(request, "target", Target.objects.all()))
-    return start_page(request, WhatIfForm, title="What if…", action="Simulate", initial=initial)
+    return _form_page(request, WhatIfForm, title="What if…", action="Simulate", initial=initial)
 
 
 def new_experiment(request: HttpRequest) -> HttpResponse:
@@ -39,7 +40,7 @@ def new_experiment(request: HttpRequest) -> HttpResponse:
         initial = prefills.for_what_if(what_if) if what_if else {"text": name and shipped_text(name)}
     except BadInput:
         raise Http404 from None
-    return start_page(request, ExperimentForm, title="New experiment", action="Run the experiment", initial=initial)
+    return _form_page(request, ExperimentForm, title="New experiment", action="Run the experiment", initial=initial)
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
@@ -49,6 +50,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context: dict[str, Any] = {
         "what_if": what_if,
         "verdict": presenting.verdict_of(what_if),
+        "summary": presenting.summary_of(what_if),
         "warnings": presenting.warnings_of(what_if),
         "is_experiment": isinstance(what_if.question, ScenarioFile),
     }
@@ -62,6 +64,12 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
             "scenario_facts": what_if.run and scenario_facts(what_if.run.report or {}),
         }
     return render(request, "whatif/detail.html", job_context(what_if) | context)
+
+
+def _form_page(request: HttpRequest, form_class: Any, *, initial: prefills.Values, **page: Any) -> HttpResponse:
+    if request.method == "GET" and "notice" in initial:
+        messages.warning(request, initial["notice"])
+    return start_page(request, form_class, initial=initial, **page)
 
 
 def _linked(request: HttpRequest, name: str, rows: models.QuerySet[Any]) -> Any:

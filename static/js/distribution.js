@@ -8,7 +8,7 @@ const nines = (percentile) => -Math.log10(1 - percentile / 100);
 const percentileOf = (count) => `p${Number((100 - 100 * 10 ** -count).toFixed(Math.ceil(count)))}`;
 
 export function drawDistributions(container, settings) {
-  const runs = settings.compared ?? [{ name: "Measured", distribution: settings.distribution }];
+  const runs = settings.compared ?? [{ name: settings.simulated ? "Simulated" : "Measured", distribution: settings.distribution }];
   const usual = [{ metric: "e2e", label: "e2e", limits: [] }, { metric: "ttft", label: "TTFT", limits: [] }];
   const metrics = [...settings.metrics, ...usual.filter((each) => !settings.metrics.some(({ metric }) => metric === each.metric))]
     .filter(({ metric }) => runs.some((run) => run.distribution[metric]));

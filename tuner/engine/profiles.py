@@ -46,12 +46,14 @@ class EngineSettings:
         if self.max_num_batched_tokens < self.max_num_seqs:
             raise BadInput(
                 f"max_num_batched_tokens ({self.max_num_batched_tokens}) must be at least "
-                f"max_num_seqs ({self.max_num_seqs})."
+                f"max_num_seqs ({self.max_num_seqs}).",
+                field="settings.max_num_batched_tokens",
             )
         if self.kv_tokens(profile) < profile.context_tokens:
             raise BadInput(
                 f"Out of memory: the KV cache cannot hold one request of {profile.context_tokens} tokens. "
-                "Raise gpu_memory_utilization, or lower max_model_len."
+                "Raise gpu_memory_utilization, or lower max_model_len.",
+                field="settings.gpu_memory_utilization",
             )
 
 
