@@ -83,6 +83,13 @@ def test_hedging_cuts_the_tail_within_its_budget():
     assert 1.02 < hedged["simulation"]["attempts_per_request"] <= 1.05
 
 
+def test_hedges_are_not_spent_on_first_tokens_that_take_just_the_usual_time():
+    stalls = {"rate_rps": 2, "requests": 3000, "faults": (Fault(stall_chance=0.01, stall_s=2),)}
+    report = report_of(places=9, replicas=20, hedge=True, **stalls)
+    assert report["simulation"]["attempts_per_request"] < 1.02
+    assert report["e2e_ms"]["p99"] < 200
+
+
 def test_hedges_stop_at_the_budget_when_everything_is_slow():
     report = report_of(places=9, replicas=2, rate_rps=9, requests=1000, hedge=True, hedge_after_s=0.001)
     assert report["simulation"]["hedges"] in (49, 50)

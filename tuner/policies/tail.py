@@ -9,6 +9,7 @@ from tuner.policies.traffic import Request, Upstream
 _SAMPLES_KEPT = 1000
 _SAMPLES_BETWEEN_UPDATES = 50
 _SPENT_ON_THE_USUAL = 0.8  # Of a hedge budget. The rest is kept for bursts.
+_MARGIN = 1.05  # Idle replicas answer in the very same time, and a hedge for each tie would drain the budget.
 _RELIEF = 0.8
 
 
@@ -42,7 +43,7 @@ class Hedger:
         self._recent_s.append(ttft_s)
         self._count += 1
         if self._count % _SAMPLES_BETWEEN_UPDATES == 0:
-            self.after_s = sorted(self._recent_s)[math.ceil(self._level * len(self._recent_s)) - 1]
+            self.after_s = _MARGIN * sorted(self._recent_s)[math.ceil(self._level * len(self._recent_s)) - 1]
 
 
 class Retrier:
