@@ -1,5 +1,6 @@
 """How much open traffic a fleet takes within an SLO, found by simulating more and less of it."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -13,14 +14,14 @@ from benchmarks.reports.summary import Report
 from benchmarks.slo import Slo
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
+from tuner.policies.settings import Policies
 from tuner.simulator.result import Result
 from tuner.simulator.scenario import Fleet, Scenario
 from tuner.simulator.simulation import simulate
 
-PRECISION = 0.02
+PRECISION = 0.03
 LOWEST_MULTIPLE = 1 / 64
 HIGHEST_MULTIPLE = 256.0
-_FIRST_STEP = 1.06
 _SATURATED_REQUESTS = 4000
 _LONGEST_TIMEOUT_S = 86_400
 
@@ -106,31 +107,34 @@ def most_per_replica_rps(scenario: Scenario, run: Simulate) -> float | None:
     """
     if not has_like_work(scenario):
         return None
-    policies, batch = scenario.policies, min(scenario.settings.max_num_seqs, MAX_CONCURRENCY // 2)
-    # Bins bring static batches nearer to continuous batching, and not past it.
-    batching = "continuous" if policies.uses_lengths else scenario.fleet.batching
-    rates_rps = []
-    for users in {2 * batch, max(batch // 4, 1), max(batch // 16, 1)}:  # A full batch is not always the fastest.
-        rounds = max(10, _SATURATED_REQUESTS // users)
-        load = Load(
-            concurrency=users,
-            requests=users * (rounds + 4),
-            timeout_s=_LONGEST_TIMEOUT_S,
-            clip_to_context=scenario.load.clip_to_context,
-            seed=scenario.load.seed,
-        )
-        bare = Scenario(
-            profile=scenario.profile,
-            settings=scenario.settings,
-            workload=scenario.workload,
-            load=load,
-            fleet=Fleet(batching=batching),
-        )
-        ended_s = np.sort(run(bare).records["ended_s"])[2 * users - 1 : -2 * users]  # Less the filling and draining.
-        if ended_s[-1] == ended_s[0]:
-            return None
-        rates_rps.append((len(ended_s) - 1) / float(ended_s[-1] - ended_s[0]))
-    return max(rates_rps) / scenario.fan_out
+    most = min(scenario.settings.max_num_seqs, MAX_CONCURRENCY // 2)
+    sizes = {most, *(size for size in (most // 4, most // 16) if size >= 8)}  # A full batch is not always the fastest.
+    return max(_saturated_rps(scenario, size, run) for size in sorted(sizes)) / scenario.fan_out
+
+
+def _saturated_rps(scenario: Scenario, size: int, run: Simulate) -> float:
+    policies = Policies()
+    if scenario.fleet.batching == "static":
+        batching = ("bins", "lengths", "prediction_error", "straggler_factor")
+        policies = Policies(**{name: getattr(scenario.policies, name) for name in batching})
+    users = min(size * (policies.bins + 1), MAX_CONCURRENCY)  # So many that a full batch always waits.
+    load = Load(
+        concurrency=users,
+        requests=users * (max(10, _SATURATED_REQUESTS // users) + 4),
+        timeout_s=_LONGEST_TIMEOUT_S,
+        clip_to_context=scenario.load.clip_to_context,
+        seed=scenario.load.seed,
+    )
+    bare = Scenario(
+        profile=scenario.profile,
+        settings=dataclasses.replace(scenario.settings, max_num_seqs=size),
+        workload=scenario.workload,
+        load=load,
+        fleet=Fleet(batching=scenario.fleet.batching),
+        policies=policies,
+    )
+    ended_s = np.sort(run(bare).records["ended_s"])[2 * users - 1 : -2 * users]  # Less the filling and the draining.
+    return (len(ended_s) - 1) / float(ended_s[-1] - ended_s[0])
 
 
 def backlog(scenario: Scenario, report: Report, per_replica_rps: float | None) -> str:
@@ -164,20 +168,30 @@ class TrafficSearch:
 
     def highest_multiple(self, slo: Slo, *, start: float = 1.0) -> Bracket:
         """A good guess as `start` saves most of the simulations."""
-        if not self._passed[slo] and not self._try(start):
+        passing, failing = self._bracket(slo)
+        if passing < start < failing and not self._try(start):
             self._try(1.0)
-        step = _FIRST_STEP
+        step = 1 + PRECISION
         while True:
             passing, failing = bracket = self._bracket(slo)
-            if passing and failing < math.inf:
-                if failing <= passing * (1 + PRECISION):
-                    return bracket
-                multiple = math.sqrt(passing * failing)
+            if failing <= passing * (1 + PRECISION) * 1.0001:
+                return bracket
+            # Strides grow away from the guess, until they would pass the middle of what is still open.
+            middle = math.sqrt(passing * failing) if passing else 0.0
+            if start <= passing:
+                multiple = min(passing * step, middle, HIGHEST_MULTIPLE)
             else:
-                multiple = min(passing * step, HIGHEST_MULTIPLE) if passing else max(failing / step, LOWEST_MULTIPLE)
-                step = min(step**2, 2.0)
+                multiple = max(failing / step, middle, LOWEST_MULTIPLE)
+            step = min(step**2, 2.0)
             if multiple in self._passed[slo] or not self._try(multiple):
                 return bracket
+
+    def note(self, multiple: float, result: Result) -> None:
+        """Takes in a simulation of that multiple."""
+        scenario = scaled(self._scenario, multiple)
+        for slo, passed in self._passed.items():
+            report = result.report(replace(scenario, slo=slo))
+            passed[multiple] = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
 
     def _bracket(self, slo: Slo) -> Bracket:
         """A pass above a failure was luck, and does not count."""
@@ -193,8 +207,5 @@ class TrafficSearch:
             scenario.load.check(scenario.workload)
         except BadInput:
             return False
-        result = self._run(scenario)
-        for slo, passed in self._passed.items():
-            report = result.report(replace(scenario, slo=slo))
-            passed[multiple] = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
+        self.note(multiple, self._run(scenario))
         return True

@@ -72,7 +72,9 @@ class Figure:
     def format(self, value: float | None) -> str:
         if value is None:
             return "no data"
-        number = f"{value:,.0f}" if value >= 100 else "99.9" if 99.9 < value < 100 else f"{value:.3g}"
+        if self.unit == "%" and 99.9 < value < 100:  # Nearly all must not read as all.
+            value = 99.9
+        number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
         return number + (self.unit if self.unit in ("", "%") else f" {self.unit}")
 
 

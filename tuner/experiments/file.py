@@ -138,6 +138,8 @@ def _flattened(table: Table, path: tuple[str, ...] = ()) -> dict[tuple[str, ...]
 def _with(table: Any, path: tuple[str, ...], value: Any) -> Any:
     if not path:
         return value
+    if isinstance(table, list) and table:  # As in fleet.faults.slowness, which changes every fault.
+        return [_with(each, path, value) for each in table]
     table = table if isinstance(table, dict) else {}
     return table | {path[0]: _with(table.get(path[0]), path[1:], value)}
 
@@ -176,7 +178,7 @@ def _variants(
             continue
         for step, position in enumerate(sweep[swept]):
             changes = {tuple(field.split(".", 2)): values[step] for field, values in sweep.items()} | own
-            name = ", ".join(filter(None, [series, f"{label} {format_position(position)}"]))
+            name = ", ".join(filter(None, [series, f"{label} = {format_position(position)}"]))
             yield _variant(base, changes, name=name, series=series, position=position)
 
 

@@ -1,18 +1,21 @@
 """Sentences about an experiment. Each is computed from its figures, so it holds for any file and any traffic."""
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations, permutations
 
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.units import format_span
-from tuner.experiments.figures import Figure, find_figure
+from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure
 from tuner.experiments.file import Experiment, format_position
 from tuner.experiments.outcomes import Outcome, by_series, differs
 
 VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"
+_RELATIONS = {-1: "lower", 0: _NOISE, 1: "higher"}
 _MANY_FAILURES = 0.01
 _RECOVERED_POINTS = 10.0  # Violations within so many points of those before the fault.
 _LASTING_MOMENTS = 3
+_CLASHES_TESTED = 10
 
 
 def read(experiment: Experiment, outcomes: list[Outcome]) -> list[str]:
@@ -20,9 +23,9 @@ def read(experiment: Experiment, outcomes: list[Outcome]) -> list[str]:
     series = by_series(outcomes)
     sentences = [_verdicts(experiment, outcomes)]
     for figure in figures:
-        sentences += _along_the_sweep(experiment, figure, series)
+        sentences += _along_the_sweep(experiment.sweep_label, figure, series)
         sentences.append(_side_by_side(experiment, figure, outcomes))
-    sentences += [_slos_disagree(figures, outcomes), _recovery(outcomes)]
+    sentences += [*_slos_compared(figures, outcomes), _recovery(outcomes)]
     if any(figure.latency for figure in figures):
         sentences.append(_failures(outcomes))
     return [sentence for sentence in sentences if sentence]
@@ -35,8 +38,8 @@ def listed(parts: Sequence[str]) -> str:
 def _named(experiment: Experiment, chosen: list[Outcome], outcomes: list[Outcome]) -> str:
     parts, everything = [], by_series(outcomes)
     for name, members in by_series(chosen).items():
-        positions = [format_position(each.variant.position) for each in members if each.variant.position is not None]
-        at = f"{experiment.sweep_label} {', '.join(positions)}"
+        positions = [_position(each) for each in members if each.variant.position is not None]
+        at = f"{experiment.sweep_label} = {', '.join(positions)}"
         if not positions:
             parts.append(f"“{members[0].variant.name}”")
         elif not name:
@@ -65,29 +68,42 @@ def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
     return f"{subject} is {'; '.join(parts)}."
 
 
-def _along_the_sweep(experiment: Experiment, figure: Figure, series: dict[str, list[Outcome]]) -> Iterator[str]:
+def _along_the_sweep(label: str, figure: Figure, series: dict[str, list[Outcome]]) -> Iterator[str]:
+    trends: dict[str, list[str]] = {}
     for name, members in series.items():
-        known = [outcome for outcome in members if outcome.value(figure) is not None]
-        if len(known) > 1:
-            subject = f"{figure.heading} in “{name}”" if name else figure.heading
-            yield f"{subject}: {_trend(experiment.sweep_label, figure, known)}."
+        first, *others = [outcome for outcome in members if outcome.value(figure) is not None] or members[:1]
+        where = f" in “{name}”" if name else ""
+        if others and isinstance(first.variant.position, str | bool):  # Choices have no order, and so no trend.
+            parts = [f"{_RELATIONS[_change(figure, first, each)]}, {_at(label, figure, each)}" for each in others]
+            yield f"{figure.heading}{where}: {'; '.join([_at(label, figure, first), *parts])}."
+        elif others:
+            span = f"from {label} = {_position(first)} to {_position(others[-1])}"
+            trends.setdefault(span, []).append(_trend(label, figure, [first, *others], where))
+    for span, parts in trends.items():
+        yield f"{figure.heading}, {span}: {'; '.join(parts)}."
 
 
-def _trend(label: str, figure: Figure, members: list[Outcome]) -> str:
-    def at(outcome: Outcome) -> str:
-        assert outcome.variant.position is not None
-        return f"{figure.format(outcome.value(figure))} at {label} {format_position(outcome.variant.position)}"
-
+def _trend(label: str, figure: Figure, members: list[Outcome], where: str) -> str:
     first, last = members[0], members[-1]
     ranked = sorted(members, key=lambda outcome: outcome.value(figure) or 0)
-    turns = [
-        f"{word} is {at(outcome)}"
-        for word, outcome in (("the lowest", ranked[0]), ("the highest", ranked[-1]))
+    turns = "".join(
+        f", but {_at(label, figure, outcome)}"
+        for outcome in (ranked[0], ranked[-1])
         if _differ(figure, first, outcome) and _differ(figure, last, outcome)
-    ]
-    change = _change(figure, first, last)
-    ends = f"{'up' if change > 0 else 'down'} from {at(first)} to {at(last)}"
-    return "; ".join([ends if change else f"{at(first)} and {at(last)}, {_NOISE}", *turns])
+    )
+    early, late = figure.format(first.value(figure)), figure.format(last.value(figure))
+    if change := _change(figure, first, last):
+        return f"{'up' if change > 0 else 'down'} from {early} to {late}{where}{turns}"
+    return f"{_NOISE}{where} ({early} and {late}){turns}"
+
+
+def _at(label: str, figure: Figure, outcome: Outcome) -> str:
+    return f"{figure.format(outcome.value(figure))} at {label} = {_position(outcome)}"
+
+
+def _position(outcome: Outcome) -> str:
+    assert outcome.variant.position is not None
+    return format_position(outcome.variant.position)
 
 
 def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome]) -> str:
@@ -95,7 +111,7 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome
     swept = [outcome.variant.position for outcome in outcomes if outcome.variant.position is not None]
     end = swept[-1] if swept else None
     rivals = [outcome for outcome in outcomes if outcome.variant.position in (end, None)]
-    subject = figure.heading + ("" if end is None else f" at {experiment.sweep_label} {format_position(end)}")
+    subject = figure.heading + ("" if end is None else f" at {experiment.sweep_label} = {format_position(end)}")
     if len(rivals) == 1:
         return "" if len(outcomes) > 1 else f"{subject}: {figure.format(rivals[0].value(figure))}."
     base, *others = rivals
@@ -107,34 +123,47 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome
         if value is None or base.value(figure) is None:
             groups.setdefault(figure.format(value), []).append(name)
         else:
-            relation = {-1: "lower", 0: _NOISE, 1: "higher"}[_change(figure, base, outcome)]
+            relation = _RELATIONS[_change(figure, base, outcome)]
             groups.setdefault(relation, []).append(f"{name} ({figure.format(value)})")
     against = "; ".join(f"{relation} in {listed(names)}" for relation, names in groups.items())
     return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {against}."
 
 
-def _slos_disagree(figures: list[Figure], outcomes: list[Outcome]) -> str:
-    """Two SLOs disagree when one prefers a variant to another, and the second prefers the other."""
-    for kind in ("capacity", "violations", "goodput"):
+def _slos_compared(figures: list[Figure], outcomes: list[Outcome]) -> Iterator[str]:
+    for kind in SLO_FIGURES:
         rivals = [figure for figure in figures if figure.kind == kind and figure.scope]
         known = [each for each in outcomes if all(each.value(figure) is not None for figure in rivals)]
-        if len(rivals) < 2 or len(known) < 2:
-            continue
-        sign = -1 if kind == "violations" else 1
-        clashes = [
-            (min(_gain(one, b, a) * sign, _gain(other, a, b) * sign), one, other, a, b)
-            for number, one in enumerate(rivals)
-            for other in rivals[number + 1 :]
-            for a in known
-            for b in known
-        ]
-        for size, one, other, a, b in sorted(clashes, key=lambda clash: -clash[0])[:10]:
-            if size > 0 and _differ(one, a, b) and _differ(other, a, b):
-                return (
-                    f"The SLOs disagree on {kind}: {one.scope}, “{a.variant.name}” beats “{b.variant.name}” "
-                    f"({one.format(a.value(one))} to {one.format(b.value(one))}); {other.scope}, it loses "
-                    f"({other.format(a.value(other))} to {other.format(b.value(other))})."
-                )
+        if len(rivals) > 1 and known:
+            yield _widest_gap(rivals, known)
+            yield _reversal(rivals, known)
+
+
+def _widest_gap(rivals: list[Figure], outcomes: list[Outcome]) -> str:
+    def gap(outcome: Outcome) -> float:
+        ranked = sorted(rivals, key=lambda figure: outcome.value(figure) or 0)
+        low, high = outcome.measures[ranked[0]], outcome.measures[ranked[-1]]
+        return (high.value or 0) - (low.value or 0) if differs(ranked[0], low, high) else 0
+
+    widest, kind = max(outcomes, key=gap), rivals[0].kind
+    if not gap(widest):
+        return f"Between the SLOs there is {_NOISE} in {kind}."
+    values = listed([f"{figure.format(widest.value(figure))} ({figure.scope})" for figure in rivals])
+    return f"The SLOs disagree on {kind}, most in “{widest.variant.name}”: {values}."
+
+
+def _reversal(rivals: list[Figure], outcomes: list[Outcome]) -> str:
+    """One SLO puts a variant above another, and the next SLO below it."""
+    clashes = [
+        (min(_gain(one, b, a), _gain(other, a, b)), one, other, a, b)
+        for one, other in combinations(rivals, 2)
+        for a, b in permutations(outcomes, 2)
+    ]
+    for size, one, other, a, b in sorted(clashes, key=lambda clash: -clash[0])[:_CLASHES_TESTED]:
+        if size > 0 and _differ(one, a, b) and _differ(other, a, b):
+            return (
+                f"They also rank variants differently: against “{b.variant.name}”, “{a.variant.name}” has higher "
+                f"{one.label} and lower {other.label}."
+            )
     return ""
 
 

@@ -21,7 +21,7 @@ from tuner.experiments.theory import find_curve, why_not
 from tuner.simulator.result import Result
 from tuner.simulator.scenario import Scenario
 
-_USUAL_PROBES = 6  # For each capacity.
+_USUAL_PROBES = 2  # For each capacity.
 
 
 def check_experiment(
@@ -75,13 +75,13 @@ class _Runner:
         self._figures = list(dict.fromkeys(map(find_figure, experiment.figures)))
         self._capacities = [figure for figure in self._figures if figure.kind == "capacity"]
         self._simulations = 0  # Of the variant under way.
-        self._guess = 1.0  # Neighbouring variants have much the same capacity.
+        self._guesses: dict[tuple[str, Figure], float] = {}  # Neighbours in a sweep have much the same capacity.
 
     def run(self, variant: Variant, scenario: Scenario) -> Result:
         self._simulations = 0
         result = self._simulate(scenario, variant.name)
         records, report = result.records, result.report(scenario)
-        measures = self._search(variant, scenario) if self._capacities else {}
+        measures = self._search(variant, scenario, result) if self._capacities else {}
         for figure in self._figures:
             if figure not in self._capacities:
                 measures[figure] = measure(records, report, scenario, figure, slo_of(variant, figure))
@@ -102,7 +102,7 @@ class _Runner:
             self.caveats.append((variant.name, "late_fault", message))
         return result
 
-    def _search(self, variant: Variant, scenario: Scenario) -> dict[Figure, Measure]:
+    def _search(self, variant: Variant, scenario: Scenario, result: Result) -> dict[Figure, Measure]:
         def run(each: Scenario) -> Result:
             return self._simulate(each, f"{variant.name}: capacity")
 
@@ -113,17 +113,18 @@ class _Runner:
         search = TrafficSearch(
             scenario, slos=list(slos.values()), standard="within", run=run, per_replica_rps=per_replica_rps
         )
-        measures, guess = {}, self._guess
+        search.note(1.0, result)
+        measures = {}
         for figure, slo in slos.items():
-            passing, failing = search.highest_multiple(slo, start=guess)
+            passing, failing = search.highest_multiple(slo, start=self._guesses.get((variant.series, figure), 1.0))
             is_found = passing > 0 and failing < math.inf
             measures[figure] = Measure(value=passing * rate_rps if is_found else None)
-            if not is_found:
+            if is_found:
+                self._guesses[variant.series, figure] = passing
+            else:
                 bound = f"held even at {passing:.3g}" if passing else f"broke even at {failing:.3g}"
                 message = f"There is no figure for {figure.label}: the SLO {bound} times the traffic."
                 self.caveats.append((variant.name, f"no_{figure.name}", message))
-            elif figure == self._capacities[0]:
-                self._guess = passing
         return measures
 
     def _simulate(self, scenario: Scenario, label: str) -> Result:
@@ -182,9 +183,9 @@ def _setup(experiment: Experiment, inputs: Inputs) -> str:
     else:
         extras = ["in bursts"] * bool(traffic.bursts) + [f"in {len(traffic.cohorts)} cohorts"] * bool(traffic.cohorts)
         load = ", ".join([traffic.steady(seed=0)[1].describe(), *extras])
-    subject = f"“{variant.name}” has " if len(experiment.variants) > 1 else ""
+    subject = f"“{variant.name}” has" if len(experiment.variants) > 1 else "The fleet has"
     return (
-        f"Simulated on {engine}, with seed {scenario.load.seed}. {subject}{fleet.replicas:,} "
+        f"Simulated on {engine}, with seed {scenario.load.seed}. {subject} {fleet.replicas:,} "
         f"{'replica' if fleet.replicas == 1 else 'replicas'} with {fleet.batching} batches of up to "
         f"{scenario.settings.max_num_seqs:,}; {load}."
     )
