@@ -9,6 +9,15 @@ from console.runs.models import Run
 from console.runs.services import run_numbered
 
 _MAX_RUNS = 8
+_DOUBTS = (
+    "client_limited",
+    "stopped_early",
+    "short_replies",
+    "outside_measured_range",
+    "poor_fit",
+    "true_lengths",
+    "degraded",
+)
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
 
 
@@ -44,6 +53,6 @@ def _cautions(runs: list[Run]) -> list[str]:
         f"{run}: {each['message']}"
         for run in runs
         for each in (run.report or {})["warnings"]
-        if each["code"] in ("client_limited", "stopped_early", "short_replies")
+        if each["code"] in _DOUBTS
     ]
     return [*(caution for caution, kinds in differences.items() if len(kinds) > 1), *doubts, _DRIFT]

@@ -10,7 +10,9 @@ const MOST_MARKERS = 24;
 const MOST_TICKS = 12;
 
 const pick = (choices, place) => choices[place % choices.length];
-const plain = (value) => (typeof value === "string" ? asText(value) : value);
+// A bar's name is broken into short lines, since Plotly would tilt a long one.
+const wrapped = (text) => (text.match(/\S.{0,11}(?=\s|$)|\S+/g) ?? []).map(asText).join("<br>");
+const plain = (value) => (typeof value === "string" ? wrapped(value) : value);
 
 function traceOf(series, place, kind) {
   const [name, x, hue] = [asText(series.name), series.x.map(plain), (place % HUES) + 1];
@@ -28,7 +30,7 @@ function limitOf({ label, y }) {
 function figureOf(chart) {
   const xs = [...new Set(chart.series.filter((series) => !series.reference).flatMap((series) => series.x))];
   const ticks = xs.length <= MOST_TICKS ? { tickvals: xs } : {};
-  const across = chart.kind === "bar" ? { type: "category" } : { type: chart.log_x ? "log" : "linear", rangemode: "normal", ...ticks };
+  const across = chart.kind === "bar" ? { type: "category", showgrid: false } : { type: chart.log_x ? "log" : "linear", rangemode: "normal", ...ticks };
   const up = chart.log_y ? { type: "log", tickformat: ",~r", ...logTicks(chart) } : {};
   return {
     traces: [...chart.series.map((series, place) => traceOf(series, place, chart.kind)), ...chart.slo_lines.map(limitOf)],

@@ -9,6 +9,7 @@ from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Lease, State
 from console.jobs.services import execute
+from console.runs.comparing import compare_runs
 from console.runs.exporting import export_run
 from console.runs.models import Run
 from console.runs.records import load_records
@@ -203,6 +204,11 @@ def test_no_twin_is_fitted_to_a_fleet_or_to_two_models(answered, measured, targe
         bases.runs_basis([answered(replicas=2).run.pk])
     with pytest.raises(BadInput, match="different models"):
         bases.runs_basis([measured(target).pk, measured(target, server={"model": "qwen"}).pk])
+
+
+def test_a_comparison_repeats_what_flatters_a_simulation(answered):
+    plain, binned = answered().run, answered(batching="static", bins=2, output_tokens="5..15").run
+    assert any(each.startswith(f"{binned}: The policies knew") for each in compare_runs([plain.pk, binned.pk]).cautions)
 
 
 def test_a_stopped_simulation_keeps_what_it_had(monkeypatch):

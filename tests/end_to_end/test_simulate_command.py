@@ -30,7 +30,7 @@ def test_the_textbook_server_has_no_token_budget(tailtuner):
     line = "simulate --token-ms 10 --prompt-tokens 50000 --output-tokens 10 --warmup 0"
     assert tailtuner.json(line, "--concurrency", 200, "--requests", 200)["e2e_ms"]["max"] <= 110.001
     static = tailtuner.json(f"{line} --concurrency 8192 --requests 16384 --batching static --set max_num_seqs=4096")
-    assert static["throughput_rps"] == pytest.approx(4096 / 0.1, rel=0.25)
+    assert static["simulation"]["batch_size_mean"] > 2048
 
 
 def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_path):
