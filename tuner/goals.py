@@ -1,4 +1,4 @@
-"""What a study makes as good as it can, within the SLO."""
+"""What a study makes as good as it can, within the SLO. --help imports this, so it stays light."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ Figure = tuple[float, list[float | None]]  # A value and its 95% interval.
 @dataclass(frozen=True, kw_only=True)
 class Goal:
     label: str
+    choice: str  # As a form offers it.
+    unit: str
     figure: Callable[[Report, float], Figure | None]  # From a report and the price per hour.
     format: Callable[[float], str]
     more_is_better: bool = False
@@ -54,8 +56,24 @@ def _latency(report: Report, price_per_hour: float) -> Figure | None:
 
 
 GOALS = {
-    "goodput": Goal(label="goodput", figure=_goodput, format=format_rate, more_is_better=True),
-    "cost": Goal(label="cost per million output tokens", figure=_cost, format=lambda cost: f"{cost:.3g}"),
-    "energy": Goal(label="energy per request", figure=_energy, format=lambda joules: f"{joules:.3g} J"),
-    "latency": Goal(label="p99 latency", figure=_latency, format=format_ms),
+    "goodput": Goal(
+        label="goodput", choice="Most goodput", unit="req/s", figure=_goodput, format=format_rate, more_is_better=True
+    ),
+    "cost": Goal(
+        label="cost per million output tokens",
+        choice="Lowest cost per million tokens",
+        unit="per million tokens",
+        figure=_cost,
+        format=lambda cost: f"{cost:.3g}",
+    ),
+    "energy": Goal(
+        label="energy per request",
+        choice="Least energy per request",
+        unit="J",
+        figure=_energy,
+        format=lambda joules: f"{joules:.3g} J",
+    ),
+    "latency": Goal(
+        label="p99 latency", choice="Lowest p99 at a given load", unit="ms", figure=_latency, format=format_ms
+    ),
 }

@@ -9,7 +9,6 @@ from tuner.constraints import broken_constraint
 from tuner.space import Dimension, Space
 
 DEFAULT_BUDGET_S = 900.0
-GOAL_NAMES = ("goodput", "cost", "energy", "latency")
 
 
 class ClimbSettings(msgspec.Struct, frozen=True, kw_only=True):

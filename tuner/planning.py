@@ -7,7 +7,8 @@ from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
-from tuner.plan import DEFAULT_BUDGET_S, GOAL_NAMES, ClimbSettings, Lessons, StudyPlan
+from tuner.goals import GOALS
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
 from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP
 from tuner.searches.paper import PAPER_SPACE, PAPER_START, PAPER_WARMUP_S
 from tuner.space import Dimension, Space
@@ -57,7 +58,7 @@ def plan_study(
     """`own_knobs` are those that the target's command sets; None for an attached target."""
     if not slo:
         raise BadInput("A study needs an SLO to tune for. Give one, such as e2e:p99<=2s.", field="slo")
-    for kind, name, known in (("strategy", request.strategy, STRATEGIES), ("goal", request.goal, GOAL_NAMES)):
+    for kind, name, known in (("strategy", request.strategy, STRATEGIES), ("goal", request.goal, GOALS)):
         if name not in known:
             raise BadInput(f"There is no {kind} {name!r}. Use one of: {', '.join(known)}.", field=kind)
     managed = own_knobs is not None

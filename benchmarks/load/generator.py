@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.errors import CannotMeasure
 from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
+from benchmarks.power.log import PowerLog
 from benchmarks.processes import environment_without_secrets, python_module
 from benchmarks.records import ROW_DTYPE, Records
 from benchmarks.reports.conditions import ClientState
@@ -34,6 +35,7 @@ class Progress:
     elapsed_s: float
     records: Records  # Of the requests that ended since the last progress.
     in_flight: int
+    power: PowerLog | None = None  # What the meter has said so far.
 
 
 def process_count(plan: Plan, cores: int) -> int:

@@ -32,6 +32,14 @@ class CardLog(msgspec.Struct, frozen=True, kw_only=True):
     resets: int = 0
 
 
+class IdleLog(msgspec.Struct, frozen=True, kw_only=True):
+    """A pause after the load, with times counted from its own start."""
+
+    length_s: float
+    cards: list[CardLog] = []
+    server_was_busy: bool = False
+
+
 class PowerLog(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()
     gpu_count: int | None = None
@@ -40,3 +48,4 @@ class PowerLog(msgspec.Struct, frozen=True, kw_only=True):
     cards: list[CardLog] = []  # All that the meter showed, the target's or not.
     failed_readings: int = 0
     failure: str = ""  # The last one.
+    idle: IdleLog | None = None

@@ -23,6 +23,8 @@ class CardReading(NamedTuple):
 
 
 class Meter(Protocol):
+    kind: str  # Empty until a reading has found the meter.
+
     def read(self) -> list[CardReading]:
         """Each card once. Raises MeterFailed."""
 

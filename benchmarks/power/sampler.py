@@ -30,11 +30,15 @@ class PowerSampler:
         self._is_simulated = False
         self._failed_readings, self._failure = 0, ""
 
-    def log(self) -> PowerLog:
+    def log(self) -> PowerLog | None:
+        """None if a meter that nobody asked for is not there."""
+        if self._spec.is_automatic and not self._meter.kind:
+            return None
         with self._lock:
             return PowerLog(
                 gpus=self._spec.gpus,
                 gpu_count=self._spec.gpu_count,
+                meter="emulator" if self._is_simulated else self._meter.kind,
                 is_simulated=self._is_simulated,
                 cards=[card.log() for card in self._cards.values()],
                 failed_readings=self._failed_readings,
@@ -43,6 +47,11 @@ class PowerSampler:
 
     def sampling(self, clock_s: Callable[[], float]) -> contextlib.AbstractContextManager[None]:
         return in_background(partial(self._keep_taking, clock_s), patience_s=_LAST_READING_WAIT_S)
+
+    def read_once(self) -> PowerLog | None:
+        with contextlib.closing(self._meter):
+            self.take(time.monotonic)
+        return self.log()
 
     def take(self, clock_s: Callable[[], float]) -> None:
         asked_s = clock_s()

@@ -6,20 +6,27 @@ import msgspec
 
 from benchmarks.errors import BadInput
 
+NVML = "nvml"  # Stands in for a URL: the cards of the machine that sends the load.
 SHORTEST_IDLE_S = 4
 LONGEST_IDLE_S = 600
-_EXAMPLE = "Give dcgm-exporter's address, such as http://gpu-host:9400/metrics."
+_EXAMPLE = "Give the address of dcgm-exporter or Triton's metrics, such as http://gpu-host:9400/metrics, or nvml."
 
 
 class MeterSpec(msgspec.Struct, frozen=True, kw_only=True):
     url: str
     gpus: tuple[str, ...] = ()  # UUIDs or indexes. Empty: every card that the meter shows.
     gpu_count: int | None = None  # How many cards the server uses, where that is known.
+    is_automatic: bool = False  # Nobody asked for it, so its absence is no failure.
+    is_launched: bool = False  # tailtuner started the server, with the two variables below.
+    cuda_visible_devices: str | None = None
+    cuda_device_order: str = ""
 
 
 def check_power_url(text: str) -> str:
     """The address in full. No message repeats the text, which may hold a password."""
     text = text.strip()
+    if text.lower() == NVML:
+        return NVML
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         is_sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

@@ -5,6 +5,7 @@ from typing import Any
 from benchmarks.errors import CannotMeasure
 from benchmarks.power.cards import describe_card, target_cards
 from benchmarks.power.draw import mean_draw
+from benchmarks.power.idle import idle_watts
 from benchmarks.power.log import CardLog, PowerLog
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.footprint import JOULES_PER_WH
@@ -15,7 +16,10 @@ from benchmarks.units import format_span
 _ROUGH_ABOVE = 0.1
 _MOST_UNREAD_SHARE = 0.2
 _READING_GAP_S = 0.5  # Unread time that a healthy meter may leave at the edges.
-_SLOW_METER_REMEDY = "Run for longer, or start dcgm-exporter with -c 1000: by default it updates every 30 s."
+_SLOW_METER_REMEDIES = {
+    "dcgm-exporter": "Run for longer, or start dcgm-exporter with -c 1000: by default it updates every 30 s.",
+    "triton": "Run for longer, or start Triton with a lower --metrics-interval-ms.",
+}
 
 Warnings = list[dict[str, str]]
 
@@ -34,11 +38,11 @@ def summarise_energy(
     except CannotMeasure as error:
         return _withheld("energy_gpus", str(error))
     if lost := next((card for card in cards if _is_lost(card, window)), None):
-        cause = log.failure or "Its values were blank, absent or late. Check the exporter's log."
+        cause = log.failure or "Its values were blank, absent or late. Check the meter's log, or nvidia-smi."
         return _withheld("energy_meter_failed", f"Much of the window has no reading of {describe_card(lost)}. {cause}")
     draws = [draw for card in cards if (draw := mean_draw(card, window.start_s, window.end_s))]
     trouble = _trouble(log, cards)
-    remedy = "Run for longer." if log.is_simulated else _SLOW_METER_REMEDY
+    remedy = _SLOW_METER_REMEDIES.get(log.meter, "Run for longer.")
     if len(draws) < len(cards):
         cause = f"The power meter updated too seldom for a window of {format_span(window.span_s)}. {remedy}"
         withheld = warning("energy_window_short", f"Energy is not measured. {cause}")
@@ -47,24 +51,41 @@ def summarise_energy(
     # One meter updates all its cards together, so their errors add up and do not cancel.
     uncertainty = sum(draw.watts * draw.uncertainty for draw in draws) / watts
     request_joules = _joules_each(watts, rates["throughput_rps"])
+    idle, idle_warnings = _idle(log, cards, most_watts=watts * (1 + uncertainty))
+    # A difference that is within the uncertainty is no measurement of the requests' share.
+    extra_watts = watts - idle if idle is not None and watts - idle > watts * uncertainty else None
     energy = {
         "joules_per_request": request_joules,
         "joules_per_output_token": _joules_each(watts, rates["output_tokens_per_s"]),
         "joules_per_good_request": _joules_each(watts, rates["goodput_rps"]),
         "wh_per_1000_requests": request_joules and request_joules * 1000 / JOULES_PER_WH,
         "mean_watts": watts,
-        "idle_watts": None,
-        "joules_per_request_above_idle": None,
+        "idle_watts": idle,
+        "joules_per_request_above_idle": extra_watts and _joules_each(extra_watts, rates["throughput_rps"]),
         "uncertainty": uncertainty,
         "source": "simulated" if log.is_simulated else conditions.source,
-        "meter": "emulator" if log.is_simulated else log.meter,
+        "meter": log.meter,
         "gpus": len(cards),
         "method": "counter" if all(card.is_counted for card in cards) else "power",
     }
-    warnings = [warning("energy_gpus", doubt) for doubt in doubts] + trouble
+    warnings = [warning("energy_gpus", doubt) for doubt in doubts] + trouble + idle_warnings
     if uncertainty > _ROUGH_ABOVE:
         warnings.append(_rough(cards, uncertainty, window, remedy))
     return energy, warnings
+
+
+def _idle(log: PowerLog, cards: list[CardLog], *, most_watts: float) -> tuple[float | None, Warnings]:
+    if log.idle is None:
+        return None, []
+    try:
+        watts = idle_watts(log.idle, [card.name for card in cards])
+    except CannotMeasure as error:
+        cause = str(error)
+    else:
+        if watts <= most_watts:
+            return watts, []
+        cause = f"The GPUs drew more in the pause ({watts:,.0f} W) than under load. Check what else uses them."
+    return None, [warning("energy_idle", f"Idle power is not measured. {cause}")]
 
 
 def _joules_each(watts: float, per_s: float | None) -> float | None:

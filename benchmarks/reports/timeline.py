@@ -2,11 +2,15 @@
 
 import math
 from collections import deque
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from benchmarks.power.charting import watts_between
+from benchmarks.power.log import PowerLog
 from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.percentiles import percentiles
@@ -41,6 +45,21 @@ class Timeline:
             values_ms = values_ms[~np.isnan(values_ms)]
             point[metric] = percentiles(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
         return point
+
+
+def power_figures(log: PowerLog, watts: float | None, *, server_is_simulated: bool) -> Point:
+    """What a meter adds to a point."""
+    return {"watts": watts, "watts_simulated": log.is_simulated or server_is_simulated}
+
+
+def with_power(points: list[Point], conditions: Conditions) -> list[Point]:
+    if not (log := conditions.power):
+        return points
+    is_simulated, times_s = conditions.source == "simulated", [0.0, *(point["time_s"] for point in points)]
+    return [
+        point | power_figures(log, watts_between(log, *step_s), server_is_simulated=is_simulated)
+        for point, step_s in zip(points, pairwise(times_s), strict=True)
+    ]
 
 
 def whole_timeline(records: Records, slo: Slo) -> list[Point]:

@@ -1,23 +1,25 @@
 """One measurement of a running server, from the checks before it to the last record."""
 
 import contextlib
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.errors import CannotMeasure
+from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.load.generator import LoadGenerator, Progress
-from benchmarks.power.dcgm import DcgmMeter
-from benchmarks.power.sampler import PowerSampler
+from benchmarks.power.choosing import power_sampler
 from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import refusal
+from benchmarks.servers.idling import watch_idle
 from benchmarks.servers.metrics import MetricsSampler
 from benchmarks.servers.preflight import plan_load
 from benchmarks.workloads.spec import Load, Workload
@@ -45,7 +47,7 @@ def measure(
     gate = _Gate(endpoint)
     generator = LoadGenerator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
     sampler = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
-    power = _power_sampler(meter, endpoint, server, load)
+    power = power_sampler(meter, endpoint, server, window_start_s=load.warmup_s)
     metering = power.sampling(lambda: generator.elapsed_s) if power else contextlib.nullcontext()
     with generator, sampler.sampling(lambda: generator.elapsed_s), metering:
         pending: list[Records] = []
@@ -58,7 +60,7 @@ def measure(
                 generator.stop()
             if generator.finished or time.monotonic() >= tick_at:
                 records = Records.join(pending)
-                on_progress(Progress(elapsed_s=progress.elapsed_s, records=records, in_flight=progress.in_flight))
+                on_progress(dataclasses.replace(progress, records=records, power=power.log() if power else None))
                 pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
         client, stopped_at_s = (
             generator.client_state,
@@ -75,13 +77,25 @@ def measure(
     return conditions, generator.failure or gate.failure()
 
 
-def _power_sampler(meter: MeterSpec | None, endpoint: Endpoint, server: ServerInfo, load: Load) -> PowerSampler | None:
-    if meter:
-        return PowerSampler(DcgmMeter(meter.url), meter, window_start_s=load.warmup_s)
-    if server.is_simulated:  # The emulator models its own power.
-        own = MeterSpec(url=f"{endpoint.url}/metrics")
-        return PowerSampler(DcgmMeter(own.url, ca_pem=endpoint.ca_pem), own, window_start_s=load.warmup_s)
-    return None
+def with_idle_power(
+    conditions: Conditions,
+    *,
+    endpoint: Endpoint,
+    server: ServerInfo,
+    meter: MeterSpec | None,
+    idle_s: float,
+    should_stop: Callable[[], bool],
+) -> Conditions:
+    """Leaves the server alone for that long. A stop costs the idle figure only."""
+    try:
+        metrics = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
+    except Stopped:
+        return conditions
+    power = power_sampler(meter, endpoint, server)
+    assert power
+    assert conditions.power
+    idle = watch_idle(power, metrics, length_s=idle_s, should_stop=should_stop)
+    return msgspec.structs.replace(conditions, power=msgspec.structs.replace(conditions.power, idle=idle))
 
 
 class _Gate:

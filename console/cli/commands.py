@@ -4,7 +4,8 @@ import argparse
 from typing import Any
 
 from console.cli import flags
-from tuner.plan import DEFAULT_BUDGET_S, GOAL_NAMES, ClimbSettings
+from tuner.goals import GOALS
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.policies.settings import LENGTHS, Policies
 from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
 
@@ -57,8 +58,11 @@ def _add_bench(commands: Any) -> None:
         "tailtuner bench --url http://localhost:8001 --rate 20 --duration 2m --slo 'e2e:p99<=2s' --json",
         "# Replay ten minutes of a trace at twice its speed",
         "tailtuner bench --url http://localhost:8001 --trace trace.csv --from 1h --to 70m --speed 2",
+        "# Energy, idle power and carbon, from the GPUs of this machine",
+        "tailtuner bench --url http://localhost:8001 --rate 20 --power-url nvml --idle 10s --grid-intensity 380",
     )
     flags.add_server(parser)
+    flags.add_idle(parser)
     flags.add_load(parser)
 
 
@@ -85,7 +89,7 @@ def _add_tune(commands: Any) -> None:
     search.add_argument(
         "--budget", type=flags.duration, default=DEFAULT_BUDGET_S, help="for the whole study (default 15m)"
     )
-    search.add_argument("--goal", choices=GOAL_NAMES, default="goodput", help="latency: the lowest p99 at a given load")
+    search.add_argument("--goal", choices=GOALS, default="goodput", help="latency: the lowest p99 at a given load")
     search.add_argument("--resume", type=int, metavar="STUDY", help="go on from its last finished trial")
     search.add_argument("--step", action="append", default=[], metavar="NAME=SIZE", help="of hill-climb")
     search.add_argument("--rounds", type=int, default=ClimbSettings().rounds, help="of hill-climb (default 8)")
@@ -152,6 +156,7 @@ def _add_target(commands: Any) -> None:
     )
     add.add_argument("name")
     flags.add_server(add, stored=False)
+    flags.add_idle(add)
     add.add_argument("--gpu-model", default="")
     add.add_argument("--gpu-count", type=int)
     add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")

@@ -35,7 +35,7 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     server.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'")
     server.add_argument("--ca-cert", metavar="FILE", help="the PEM certificate of a private CA")
     server.add_argument("--declare", action="append", default=[], metavar="NAME=--FLAG|NAME=env:VAR", help="a new knob")
-    server.add_argument("--power-url", metavar="URL", help="a dcgm-exporter, to measure energy")
+    server.add_argument("--power-url", metavar="URL", help="dcgm-exporter, Triton's metrics, or nvml for this machine")
     server.add_argument("--power-gpus", metavar="A,B", help="UUIDs or indexes on that meter (default: all)")
     server.add_argument("--price-per-hour", type=float, help="for all of the server's GPUs together")
     server.add_argument(
@@ -43,6 +43,10 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     )
     server.add_argument("--pue", type=float, help="the building's power over its computers', such as 1.2")
     server.add_argument("--start-timeout", type=duration, help="for a launched server (default 15m)")
+
+
+def add_idle(parser: Parser) -> None:
+    parser.add_argument("--idle", type=duration, metavar="TIME", help="meter idle power in a pause after the load: 10s")
 
 
 def add_load(parser: Parser, *, series: bool = False) -> None:

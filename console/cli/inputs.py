@@ -40,7 +40,6 @@ def target_from(options: Namespace) -> Target:
     for name in ("model", "power_url", "power_gpus", "price_per_hour", "grid_g_per_kwh", "pue"):
         if getattr(options, name) is not None:
             setattr(target, name, getattr(options, name))
-    check_figures(target)
     target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
     if options.ca_cert:
         target.ca_pem = _read_certificate(Path(options.ca_cert))
@@ -56,6 +55,9 @@ def target_from(options: Namespace) -> Target:
             declarations=[*target.declared_knobs, *options.declare],
             may_set_command=True,  # Whoever has a shell here can run any command already.
         )
+    if getattr(options, "idle", None) is not None:
+        target.idle_s = options.idle
+    check_figures(target)
     return target
 
 

@@ -4,11 +4,14 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.reports.footprint import Carbon, Cost
+from benchmarks.reports.footprint_wording import footprint_facts
 from benchmarks.reports.wording import format_interval, format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms, format_share
 from console.runs.presenting import latency_rows, scenario_facts, simulation_facts
@@ -59,7 +62,7 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"Offered     {format_rate(report['offered_rps'])}, achieved {format_rate(report['achieved_rps'])}")
     if lag := report["client"] and report["client"]["send_lag_ms"]:
         say(f"Send lag    {format_ms(lag['p99'])} at p99")
-    say(f"Energy      {_energy_line(report['energy'])}")
+    _print_footprint(report)
     if report["tail"]:
         say(f"Tail        {report['tail']['summary']}")
     if "scenario" in report:
@@ -74,19 +77,13 @@ def print_warnings(warnings: list[dict[str, str]]) -> None:
         say(f"Warning ({warning['code']}): {warning['message']}", "yellow")
 
 
-def _energy_line(energy: dict[str, Any] | None) -> str:
-    if not energy:
-        return "not measured"
-    figures = [
-        f"{joules:,.{decimals}f} J per {unit}"
-        for unit, joules, decimals in (
-            ("request", energy["joules_per_request"], 2),
-            ("output token", energy["joules_per_output_token"], 3),
-        )
-        if joules is not None
-    ]
-    simulated = " (simulated)" if energy["source"] == "simulated" else ""
-    return ", ".join([*figures, f"{energy['mean_watts']:,.0f} W ±{energy['uncertainty']:.0%}"]) + simulated
+def _print_footprint(report: dict[str, Any]) -> None:
+    carbon = msgspec.convert(report.get("carbon"), Carbon | None)
+    cost = msgspec.convert(report.get("cost"), Cost | None)
+    for label, text, basis in footprint_facts(report["energy"], carbon, cost):
+        print_facts([(label, text)])
+        if basis:
+            say(f"{'':<11} {basis}", "dim")
 
 
 def _latency_cells(row: dict[str, Any]) -> list[str]:

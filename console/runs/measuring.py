@@ -9,11 +9,12 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.load.generator import Progress
+from benchmarks.power.charting import latest_watts
 from benchmarks.records import Records
-from benchmarks.reports.timeline import Point, Timeline
+from benchmarks.reports.timeline import Point, Timeline, power_figures
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
-from benchmarks.servers.measurement import measure
+from benchmarks.servers.measurement import measure, with_idle_power
 from console.jobs.claims import Claim
 from console.runs.models import Run
 from console.runs.records import store_records
@@ -61,9 +62,12 @@ def measure_run(
     def on_progress(progress: Progress) -> None:
         nonlocal lost
         lost = is_lost(progress.records)
+        point = timeline.add(progress.records, time_s=progress.elapsed_s, in_flight=progress.in_flight)
+        if log := progress.power:
+            point |= power_figures(log, latest_watts(log, progress.elapsed_s), server_is_simulated=server.is_simulated)
         with claim.writing():
             store_records(run, progress.records)
-            on_point(timeline.add(progress.records, time_s=progress.elapsed_s, in_flight=progress.in_flight))
+            on_point(point)
 
     conditions, failure = measure(
         endpoint=endpoint,
@@ -74,6 +78,17 @@ def measure_run(
         on_progress=on_progress,
         should_stop=lambda: lost or should_stop() or launcher.death() is not None,
     )
+    is_metered = conditions.power and conditions.power.cards and not failure and conditions.stopped_at_s is None
+    if is_metered and run.spec.idle_s and not run.study_id:  # A study's budget is for its trials.
+        claim.phase("Measuring idle power")
+        conditions = with_idle_power(
+            conditions,
+            endpoint=endpoint,
+            server=server,
+            meter=run.spec.meter,
+            idle_s=run.spec.idle_s,
+            should_stop=lambda: should_stop() or launcher.death() is not None,
+        )
     claim.save(run, **report_fields(run, conditions))
     had_errors = not run.report or run.report["requests"]["failed"] > run.report["requests"]["unfinished"]
     if failure := (_death(run, launcher) if had_errors else None) or failure:

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import msgspec
+
 from benchmarks.engines.knobs import format_knobs
+from benchmarks.reports.footprint import Carbon, Cost, carbon_of, cost_of
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.units import format_ms, format_share
 from console.runs.models import Run
@@ -22,7 +25,20 @@ _POLICY_COUNTS = {
 
 
 def report_json(run: Run) -> dict[str, Any] | None:
-    return run.report and {"run": run.pk} | run.report | {"server": run.server}
+    if not run.report:
+        return None
+    carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
+    return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server}
+
+
+def carbon_and_cost(run: Run) -> tuple[Carbon | None, Cost | None]:
+    """From the inputs that its target had when it ran."""
+    assert run.report
+    spec = run.spec
+    return (
+        carbon_of(run.report, grid_g_per_kwh=spec.grid_g_per_kwh, pue=spec.pue),
+        cost_of(run.report, price_per_hour=spec.price_per_hour),
+    )
 
 
 def listing_json(run: Run) -> dict[str, Any]:

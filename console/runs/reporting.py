@@ -9,7 +9,7 @@ from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.distribution import percentile_curves, slowest_requests
 from benchmarks.reports.server_state import sample_series
 from benchmarks.reports.summary import summarise
-from benchmarks.reports.timeline import whole_timeline
+from benchmarks.reports.timeline import whole_timeline, with_power
 from benchmarks.reports.window import find_window
 from console.runs.models import Run
 from console.runs.records import load_records
@@ -25,7 +25,7 @@ def report_fields(run: Run, conditions: Conditions, records: Records | None = No
         if len(records) or run.study_id
         else None,
         "charts": {
-            "timeline": whole_timeline(records, slo),
+            "timeline": with_power(whole_timeline(records, slo), conditions),
             "distribution": percentile_curves(due),
             "slowest": slowest_requests(due),
             "server": sample_series(conditions.server_samples),

@@ -7,12 +7,13 @@ from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
+from benchmarks.reports.footprint_wording import footprint_facts
 from console.jobs.views import job_context
 from console.runs.comparing import compare_runs
 from console.runs.exporting import export_run
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
-from console.runs.presenting import chart_settings, latency_rows, scenario_facts, simulation_facts
+from console.runs.presenting import carbon_and_cost, chart_settings, latency_rows, scenario_facts, simulation_facts
 from console.ui.pages import page_of, start_page
 
 
@@ -63,6 +64,14 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
     charts["simulated"] = run.simulated
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
+    if run.report:
+        carbon, cost = carbon_and_cost(run)
+        if run.report["energy"] or cost:
+            context |= {
+                "carbon": carbon,
+                "cost": cost,
+                "footprint": footprint_facts(run.report["energy"], carbon, cost),
+            }
     if run.report and run.scenario:
         context |= {"scenario_facts": scenario_facts(run.report), "simulation_facts": simulation_facts(run.report)}
     return render(request, "runs/detail.html", job_context(run) | context)

@@ -10,6 +10,7 @@ from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
 from console.ui.forms import DurationField, blaming
+from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.planning import USUAL_SPACE, StudyRequest, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES
@@ -17,12 +18,6 @@ from tuner.searches.paper import PAPER_SPACE, PAPER_STEPS
 from tuner.space import Space, parse_dimension
 
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
-_GOALS = {
-    "goodput": "Most goodput",
-    "cost": "Lowest cost per million tokens",
-    "energy": "Least energy per request",
-    "latency": "Lowest p99 at a given load",
-}
 
 
 class StudyForm(LoadJobForm):
@@ -32,7 +27,7 @@ class StudyForm(LoadJobForm):
     )
     shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
 
-    goal = forms.ChoiceField(choices=list(_GOALS.items()), required=False)
+    goal = forms.ChoiceField(choices=[(name, goal.choice) for name, goal in GOALS.items()], required=False)
     strategy = forms.ChoiceField(choices=[(name, name) for name in STRATEGIES], initial=DEFAULT_STRATEGY)
     budget = DurationField(initial=f"{DEFAULT_BUDGET_S / 60:g}m", help_text="For the whole study, restarts included.")
     duration_s = DurationField(

@@ -30,8 +30,8 @@ def start_study(
     spec = target.spec
     if request.goal == "cost" and not spec.price_per_hour:
         raise BadInput("Tuning for cost needs the target's price per hour. Give one (--price-per-hour).", field="goal")
-    if request.goal == "energy" and not (spec.power_url or spec.is_emulator):
-        raise BadInput("Tuning for energy needs a meter. Give a dcgm-exporter's URL (--power-url).", field="goal")
+    if request.goal == "energy" and not spec.meter:
+        raise BadInput("Tuning for energy needs a meter. Give one (--power-url).", field="goal")
     study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
     lessons = lessons_for(study, request.goal)
     plan = plan_study(

@@ -1,7 +1,13 @@
 """The work behind "Test connection"."""
 
+from typing import Any
+
 import msgspec
 
+from benchmarks.errors import CannotMeasure
+from benchmarks.power.cards import describe_card, target_cards
+from benchmarks.power.choosing import power_sampler
+from benchmarks.power.log import PowerLog
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from console.jobs.claims import Claim
@@ -15,4 +21,19 @@ def check_target(check: Check, claim: Claim) -> None:
     with launcher_for(spec, check.secrets) as launcher:
         endpoint = launcher.start({}, claim.should_stop)
         server = unless_stopped(lambda: discover(endpoint, spec.model), claim.should_stop)
-        claim.save(check, server=msgspec.to_builtins(server))
+        power = power_sampler(spec.meter, endpoint, server)
+        log = unless_stopped(power.read_once, claim.should_stop) if power else None
+        claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log))
+
+
+def _meter_findings(log: PowerLog) -> dict[str, Any]:
+    """A meter that fails does not fail the test, as it would not fail a run."""
+    if not log.cards:
+        return {"problem": log.failure}
+    try:
+        cards, doubts = target_cards(log)
+    except CannotMeasure as error:
+        return {"problem": str(error)}
+    if blank := next((card for card in cards if not card.read_s), None):
+        return {"problem": f"The power meter has neither energy nor power for {describe_card(blank)}."}
+    return {"kind": log.meter, "gpus": [describe_card(card) for card in cards], "doubts": doubts}

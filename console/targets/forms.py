@@ -15,7 +15,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
         ("", ["name", "access"]),
         ("Server", ["address", "launch", "settings", "api_key", "forget_secrets", "model"]),
         ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
-        ("Energy", ["power_url", "power_gpus", "grid_g_per_kwh", "pue"]),
+        ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
     optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
     advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "gpu_set"]
@@ -75,6 +75,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "price_per_hour",
             "power_url",
             "power_gpus",
+            "idle_s",
             "ca_pem",
             "start_timeout_s",
             "gpu_set",
@@ -88,7 +89,9 @@ class TargetForm(SectionedForm, forms.ModelForm):
         help_texts = {
             "model": "Blank takes the first model that the server lists.",
             "price_per_hour": "For all of its GPUs together, in your currency.",
-            "power_url": "A dcgm-exporter, such as http://gpu-host:9400. Without one, energy is not measured.",
+            "power_url": "A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
+            "Blank: a managed target tries nvml, and an attached one is not metered.",
+            "idle_s": "A pause after each benchmark, such as 10. Blank: idle power is not measured.",
             "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
             "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
@@ -125,7 +128,6 @@ class TargetForm(SectionedForm, forms.ModelForm):
         if not data["launch" if managed else "address"]:
             return self.add_error("launch" if managed else "address", "This field is required.")
         with reporting_bad_input(self, default_field="settings"):
-            services.check_figures(self.instance)
             services.set_access(
                 self.instance,
                 url="" if managed else data["address"],
@@ -136,3 +138,4 @@ class TargetForm(SectionedForm, forms.ModelForm):
                 declarations=data["declarations"].splitlines() if managed else [],
                 may_set_command=self._is_admin,
             )
+            services.check_figures(self.instance)

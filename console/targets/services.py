@@ -1,12 +1,14 @@
 """Making and changing targets."""
 
+from urllib.parse import urlsplit
+
 import msgspec
 
 from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
-from benchmarks.power.spec import check_power_url
+from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.services import submit
 from console.targets.models import Check, Target
@@ -51,7 +53,21 @@ def set_access(
 
 
 def check_figures(target: Target) -> None:
+    """The inputs of its energy, carbon and cost. Comes after `set_access`."""
     check_footprint_inputs(price_per_hour=target.price_per_hour, grid_g_per_kwh=target.grid_g_per_kwh, pue=target.pue)
+    if target.idle_s is not None and not SHORTEST_IDLE_S <= target.idle_s <= LONGEST_IDLE_S:
+        raise BadInput(
+            f"The idle time is {target.idle_s:g} s. Give {SHORTEST_IDLE_S} to {LONGEST_IDLE_S} s.", field="idle_s"
+        )
+    if target.idle_s and not target.spec.meter:
+        raise BadInput("Idle power needs a meter. Give one (--power-url), or leave the idle time out.", field="idle_s")
+    host = urlsplit(target.url).hostname
+    if target.power_url == NVML and host not in (None, "localhost", "127.0.0.1", "::1") and not target.power_gpus:
+        raise BadInput(
+            f"NVML reads the GPUs of the machine that sends the load, and the server is at {host}. If that is the same "
+            "machine, list the server's GPUs (--power-gpus). Otherwise give a dcgm-exporter's URL.",
+            field="power_url",
+        )
 
 
 def start_check(target: Target, *, created_by: str) -> Check:

@@ -1,5 +1,6 @@
 """A target as a value, without its secrets: what a job keeps as its snapshot."""
 
+import os
 from pathlib import PurePath
 from urllib.parse import urlsplit
 
@@ -9,10 +10,11 @@ from benchmarks.engines import engine_named
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.power.spec import MeterSpec
+from benchmarks.power.spec import NVML, MeterSpec
 from benchmarks.server_info import EMULATOR_OWNER
 
 DEFAULT_START_TIMEOUT_S = 900
+MAX_NOTE_CHARS = 4000
 
 
 class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,8 +52,19 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def meter(self) -> MeterSpec | None:
-        gpus = tuple(self.power_gpus.replace(",", " ").split())
-        return MeterSpec(url=self.power_url, gpus=gpus, gpu_count=self.gpu_count) if self.power_url else None
+        """A server that is launched here runs on this machine's cards, so NVML is tried for it unasked."""
+        if not (self.power_url or self.command):
+            return None
+        environment = os.environ | self.command.env if self.command else {}
+        return MeterSpec(
+            url=self.power_url or NVML,
+            gpus=tuple(self.power_gpus.replace(",", " ").split()),
+            gpu_count=self.gpu_count,
+            is_automatic=not self.power_url,
+            is_launched=self.command is not None,
+            cuda_visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
+            cuda_device_order=environment.get("CUDA_DEVICE_ORDER", ""),
+        )
 
     @property
     def is_emulator(self) -> bool:

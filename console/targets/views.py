@@ -47,10 +47,5 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
 
 def _reached_alike(snapshot: dict, target: Target) -> bool:
     """A test of what the target was before an edit says nothing of it now."""
-    then, now = snapshot, target.spec
-    return (then["url"], then["model"], then["knobs"], then["command"]) == (
-        now.url,
-        now.model,
-        now.knobs,
-        target.command,
-    )
+    names = ("url", "model", "knobs", "command", "power_url", "power_gpus", "gpu_count")
+    return all(snapshot[name] == getattr(target, name) for name in names)

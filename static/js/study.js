@@ -1,4 +1,4 @@
-// A finished study: every trial's goodput against each objective, and the goal against each knob.
+// A finished study: every trial's goodput and energy against each objective, and the goal against each knob.
 
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
@@ -9,7 +9,7 @@ const KINDS = {
   best: ["Best", "star", 16, "series-2"],
 };
 
-function scatter(trials, x, y) {
+function scatter(trials, x, y, xMargin) {
   return Object.entries(KINDS).map(([kind, [name, symbol, size, hue]]) => {
     const ofKind = trials.filter((trial) => trial.kind === kind);
     return {
@@ -17,6 +17,7 @@ function scatter(trials, x, y) {
       mode: "markers",
       x: ofKind.map(x),
       y: ofKind.map(y),
+      ...(xMargin && { error_x: { array: ofKind.map(xMargin), color: colour(hue), thickness: 1, width: 0 } }),
       text: ofKind.map((trial) => asText(trial.label)),
       hovertemplate: "%{text}<br>%{x}, %{y:,.1f}<extra></extra>",
       marker: { symbol, size, color: colour(hue), line: { width: 1.5, color: colour(hue) } },
@@ -33,6 +34,11 @@ function frontier(trials, latency) {
 
 export function drawStudy(container, { trials, knobs, goal, objectives }) {
   const frontiers = objectives.map((each, place) => addChart(container, { name: `frontier-${place}`, title: `Goodput and ${each.label}` }));
+  const metered = trials.filter((trial) => trial.joules_per_request);
+  const simulated = metered.some((trial) => trial.energy_simulated) ? " (simulated)" : "";
+  const energies = (metered.length ? objectives : []).map((each, place) =>
+    addChart(container, { name: `energy-${place}`, title: `Energy per request${simulated} and ${each.label}`, note: "bars: the meter's uncertainty" }),
+  );
   const effects = knobs.map((knob) => addChart(container, { name: `effect-${knob}`, title: knob, note: "other knobs differ too; hover for them" }));
   const goodput = (trial) => trial.goodput_rps;
   objectives.forEach((limit, place) => {
@@ -45,6 +51,17 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
         sloLine(limit, 0, 1.05 * Math.max(...trials.map(goodput), 1)),
       ],
       layout: { hovermode: "closest", xaxis: axis("goodput, req/s", { hoverformat: ",.1f" }), yaxis: axis("ms") },
+    }));
+  });
+  energies.forEach((chart, place) => {
+    const joules = (trial) => trial.joules_per_request;
+    const margin = (trial) => joules(trial) * trial.energy_uncertainty;
+    draw(chart, () => ({
+      traces: [
+        ...scatter(metered, joules, (trial) => trial.objectives_ms[place], margin).map((trace) => ({ ...trace, showlegend: false })),
+        sloLine(objectives[place], 0, 1.05 * Math.max(...metered.map((trial) => joules(trial) + margin(trial)))),
+      ],
+      layout: { hovermode: "closest", xaxis: axis(`J per request${simulated}`, { hoverformat: ",.3r" }), yaxis: axis("ms") },
     }));
   });
   knobs.forEach((knob, place) => {

@@ -1,4 +1,4 @@
-// Latency, goodput, requests in flight and errors against time, for a run or a whole study.
+// Latency, goodput, requests in flight, errors and power against time, for a run or a whole study.
 
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
@@ -67,6 +67,15 @@ export class Timeline {
       ],
       layout: this.layout("requests", end),
     }));
+    const metered = this.points.find((point) => point.watts != null);
+    if (metered) {
+      const simulated = metered.watts_simulated ? " (simulated)" : "";
+      this.power ??= this.addPowerChart(`GPU power${simulated}`);
+      draw(this.power, () => ({
+        traces: [line(`Power${simulated}`, times, series((point) => point.watts), 2, "solid", { hovertemplate: "%{y:,.0f} W", ...dots })],
+        layout: { ...this.layout("W", end), showlegend: false },
+      }));
+    }
     if (!this.best) return;
     const steps = [...this.standings, { ...this.standings.at(-1), time_s: end }];
     draw(this.best, () => {
@@ -74,6 +83,14 @@ export class Timeline {
       trace.line.shape = "hv";
       return { traces: [trace], layout: { ...this.layout(this.settings.goal.unit, end), showlegend: false } };
     });
+  }
+
+  // Only the first reading shows that there is a meter.
+  addPowerChart(title) {
+    const counts = this.counts.parentElement;
+    const chart = addChart(counts.parentElement, { name: "power", title, note: "a gap where the meter gave nothing", wide: true });
+    counts.after(chart.parentElement);
+    return chart;
   }
 
   layout(unit, end, labelled = false) {

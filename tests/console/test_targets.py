@@ -6,6 +6,7 @@ from console.jobs.services import execute
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
 from tests.support.emulators import EMULATOR
+from tests.support.meters import TRITON, exporter
 
 FORM = {"name": "gpu", "start_timeout_s": 30, "access": "attached", "address": "gpu-host:8000/v1"}
 MANAGED = FORM | {"access": "managed", "launch": f"{EMULATOR} --api-key sk-in-command"}
@@ -63,6 +64,21 @@ def test_testing_a_dead_url_says_what_is_wrong(admin_client):
     assert "Connection refused. Check that the server is running" in page_after_check(admin_client, target)
 
 
+def test_testing_a_connection_tries_the_meter_too(admin_client, serve):
+    with exporter(TRITON) as meter:
+        target = Target.objects.create(name="gpu", url=serve().url, power_url=meter.url)
+        assert "triton: GPU-a" in page_after_check(admin_client, target)
+        Target.objects.update(power_gpus="GPU-b")
+        assert "✓ Connected" not in admin_client.get(target.get_absolute_url()).text
+        page = page_after_check(admin_client, target)
+    assert all(text in page for text in ("✓ Connected", "Energy would not be measured", "shows no GPU GPU-b"))
+
+
+def test_the_owners_notes_are_kept_and_stay_text(admin_client):
+    page = admin_client.post("/targets/new/", FORM | {"limits": "<b>No</b> advice", "grid_g_per_kwh": 0}, follow=True)
+    assert all(text in page.text for text in ("&lt;b&gt;No&lt;/b&gt; advice", "0 g CO2e/kWh"))
+
+
 def test_what_a_server_says_stays_text(admin_client, serve):
     server = serve(routes={"/v1/models": {"data": [{"id": "<script>alert(1)</script>"}]}})
     page = page_after_check(admin_client, Target.objects.create(name="odd", url=server.url))
@@ -75,6 +91,11 @@ def test_what_a_server_says_stays_text(admin_client, serve):
     [
         (FORM | {"address": "ftp://x"}, "address"),
         (FORM | {"ca_pem": "not PEM"}, "ca_pem"),
+        (FORM | {"pue": 0.5}, "pue"),
+        (FORM | {"price_per_hour": -1}, "price_per_hour"),
+        (FORM | {"limits": "x" * 4001}, "limits"),
+        (FORM | {"idle_s": 10}, "idle_s"),
+        (FORM | {"power_url": "nvml"}, "power_url"),
         (MANAGED | {"launch": "vllm serve 'm"}, "launch"),
         (MANAGED | {"settings": "max_num_seqs=many"}, "settings"),
     ],

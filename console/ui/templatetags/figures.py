@@ -8,6 +8,7 @@ from django import template
 
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.reports import wording
+from benchmarks.reports.footprint_wording import format_figure
 from benchmarks.units import format_ms, format_share, format_span
 
 register = template.Library()
@@ -22,6 +23,7 @@ register.filter("rate", _tolerant(wording.format_rate))
 register.filter("share", _tolerant(format_share))
 register.filter("span", _tolerant(format_span))
 register.filter("count", _tolerant(lambda value: f"{value:,.0f}"))
+register.filter("figure", _tolerant(format_figure))
 register.filter("knobs", format_knobs)
 register.filter("headline", wording.headline)
 register.filter("why_inconclusive", wording.why_inconclusive)

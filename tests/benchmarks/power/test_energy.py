@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from benchmarks.power.log import PowerLog
+from benchmarks.power.charting import latest_watts, watts_between
+from benchmarks.power.log import IdleLog, PowerLog
 from benchmarks.power.meter import CardReading, MeterFailed
 from benchmarks.power.sampler import PowerSampler
 from benchmarks.power.spec import MeterSpec
@@ -15,6 +16,8 @@ from tests.support.measuring import codes, records_of, report_of
 
 
 class MadeUpMeter:
+    kind = "dcgm-exporter"
+
     def __init__(self, cards_at):
         self.cards_at, self.now_s = cards_at, 0.0
 
@@ -31,9 +34,10 @@ def log_of(cards_at, *, until_s, warmup_s=0, **spec):
     return msgspec.json.decode(msgspec.json.encode(sampler.log()), type=PowerLog)
 
 
-def energy_of(cards_at, *, duration_s=20, warmup_s=0, e2e_s=(0.05,), slo=(), **spec):
+def energy_of(cards_at, *, duration_s=20, warmup_s=0, e2e_s=(0.05,), slo=(), idle=None, **spec):
     """At 10 req/s, with 11 output tokens each."""
     log = log_of(cards_at, until_s=warmup_s + duration_s + 1, warmup_s=warmup_s, **spec)
+    log = msgspec.structs.replace(log, idle=idle)
     records = records_of(np.resize(e2e_s, (warmup_s + duration_s) * 10))
     report = report_of(records, *slo, load=Load(rate_rps=10, warmup_s=warmup_s, duration_s=duration_s), power=log)
     return report["energy"], {code for code in codes(report) if code.startswith("energy")}
@@ -173,3 +177,49 @@ def test_a_long_run_keeps_a_short_log_with_all_its_energy():
     (logged,) = log_of(lambda t: [card(t)], until_s=6 * 3600).cards
     assert len(logged.spans) <= 750
     assert sum(span.joules for span in logged.spans) == pytest.approx(300 * 6 * 3600, rel=0.001)
+
+
+def pause(counter_j, *, length_s=10, period_s=0.1, **facts):
+    log = log_of(lambda t: [card(0, counter_j=2e6 + counter_j(last_update_s(t, period_s)))], until_s=length_s)
+    return IdleLog(length_s=length_s, cards=log.cards, **facts)
+
+
+@pytest.mark.parametrize(("period_s", "length_s"), [(0.1, 10), (2, 10), (5, 25)])
+def test_idle_power_leaves_out_the_seconds_in_which_a_card_winds_down(period_s, length_s):
+    idle = pause(lambda t: 60 * t + 100 * min(t, 3), period_s=period_s, length_s=length_s)
+    energy, warned = energy_of(lambda t: [card(t)], idle=idle)
+    assert (energy["idle_watts"], energy["joules_per_request_above_idle"]) == pytest.approx((60, 24), rel=0.03)
+    assert (energy["joules_per_request"], warned) == (pytest.approx(30, rel=0.01), set())
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        pause(lambda t: 60 * t + 100 * min(t, 6)),
+        pause(lambda t: 60 * t, period_s=7),
+        pause(lambda t: 60 * t, server_was_busy=True),
+        pause(lambda t: 400 * t),
+        IdleLog(length_s=10),
+    ],
+    ids=["still falling", "slow meter", "other traffic", "other tenant", "meter gone"],
+)
+def test_idle_power_is_never_guessed(idle):
+    energy, warned = energy_of(lambda t: [card(t)], idle=idle)
+    assert (energy["idle_watts"], energy["joules_per_request_above_idle"], warned) == (None, None, {"energy_idle"})
+    assert energy["mean_watts"] == pytest.approx(300, rel=0.01)
+
+
+def test_a_chart_shows_the_targets_cards_and_a_gap_where_one_is_unknown():
+    def cards_at(time_s):
+        return [card(time_s, 100), card(time_s, 200, 1), *[card(time_s, 400, 2)] * (time_s < 10)]
+
+    log = log_of(cards_at, until_s=20, gpus=("0", "2"))
+    assert (watts_between(log, 4, 5), watts_between(log, 14, 15)) == (pytest.approx(500, rel=0.03), None)
+    assert latest_watts(log, 20) is None
+
+
+def test_a_live_chart_holds_a_slow_meters_value_until_its_counter_has_stopped():
+    def live_watts(now_s):
+        return latest_watts(log_of(lambda t: [card(last_update_s(min(t, 20), 5))], until_s=now_s), now_s)
+
+    assert [live_watts(now_s) for now_s in (4, 12, 30)] == [None, pytest.approx(300, rel=0.03), None]

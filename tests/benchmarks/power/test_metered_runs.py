@@ -1,7 +1,3 @@
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from benchmarks.endpoint import Endpoint
@@ -12,29 +8,8 @@ from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import SHORT, codes, measured
+from tests.support.meters import DCGM, TRITON, exporter
 from tests.support.scripted_server import HANG_UP, whole_reply
-
-
-class Exporter(BaseHTTPRequestHandler):
-    """One card that draws 300 W."""
-
-    def do_GET(self):
-        self.server.headers_seen.append(str(self.headers))
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(b'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{gpu="0",UUID="GPU-a"} %d\n' % (time.monotonic() * 3e5))
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def exporter():
-    with HTTPServer(("127.0.0.1", 0), Exporter) as server:
-        server.headers_seen = []
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def metered(endpoint, power_url, **load):
@@ -52,13 +27,15 @@ def metered(endpoint, power_url, **load):
     return summarise(Records.join(parts), load=load, slo=(), conditions=conditions)
 
 
-def test_a_run_reads_the_meter_and_sends_it_no_secret(serve, exporter):
+@pytest.mark.parametrize(("page", "kind"), [(DCGM, "dcgm-exporter"), (TRITON, "triton")], ids=["dcgm", "triton"])
+def test_a_run_reads_the_meter_and_sends_it_no_secret(serve, page, kind):
     endpoint = Endpoint(url=serve().url, api_key="key-secret", headers={"X-Team": "team-secret"})
-    report = metered(endpoint, f"http://127.0.0.1:{exporter.server_port}/metrics", rate_rps=20, duration_s=3)
+    with exporter(page) as meter:
+        report = metered(endpoint, meter.url, rate_rps=20, duration_s=3)
     energy = report["energy"]
     assert energy["mean_watts"] == pytest.approx(300, rel=max(0.03, energy["uncertainty"]))
     assert energy["joules_per_request"] == pytest.approx(energy["mean_watts"] / report["throughput_rps"])
-    assert (energy["source"], "secret" in "".join(exporter.headers_seen)) == ("measured", False)
+    assert (energy["source"], energy["meter"], "secret" in "".join(meter.headers_seen)) == ("measured", kind, False)
 
 
 @pytest.mark.parametrize(
