@@ -28,6 +28,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_celery_beat",
+    "console.factsheets",
     "console.jobs",
     "console.runs",
     "console.slos",

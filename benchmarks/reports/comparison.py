@@ -10,15 +10,15 @@ _Figure = tuple[float, Interval] | None
 
 
 def compare_reports(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    rows = [_row("Throughput", "req/s", [_rate(report, "throughput") for report in reports])]
+    rows = [compared_row("Throughput", "req/s", [_rate(report, "throughput") for report in reports])]
     slos = {frozenset(objective["spec"] for objective in report["objectives"]) for report in reports}
     if len(slos) == 1 and reports[0]["objectives"]:  # Goodputs under different SLOs measure different things.
-        rows.append(_row("Goodput", "req/s", [_rate(report, "goodput") for report in reports]))
+        rows.append(compared_row("Goodput", "req/s", [_rate(report, "goodput") for report in reports]))
     for metric in ("ttft", "tpot", "e2e"):
         for name in ("p50", "p95", "p99"):
             latencies = (report[f"{metric}_ms"] for report in reports)
             figures = [each and (each[name], each["intervals"][name]) for each in latencies]
-            rows.append(_row(f"{name} {METRIC_LABELS[metric]}", "ms", figures))
+            rows.append(compared_row(f"{name} {METRIC_LABELS[metric]}", "ms", figures))
     return rows
 
 
@@ -26,7 +26,7 @@ def _rate(report: dict[str, Any], name: str) -> _Figure:
     return None if report[f"{name}_rps"] is None else (report[f"{name}_rps"], report[f"{name}_interval_rps"])
 
 
-def _row(label: str, unit: str, figures: list[_Figure]) -> dict[str, Any]:
+def compared_row(label: str, unit: str, figures: list[_Figure]) -> dict[str, Any]:
     cells = [
         {"value": figure and figure[0], "interval": figure and figure[1]}
         | _against(figures[0] if place else None, figure)

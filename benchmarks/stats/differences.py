@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from scipy.special import bdtrc
+
 Interval = Sequence[float | None]
 
 
@@ -23,6 +25,14 @@ def difference(before: float, before_interval: Interval, after: float, after_int
     after_down, after_up = _margins(after, after_interval)
     change = after - before
     return Difference(change, change - math.hypot(after_down, before_up), change + math.hypot(after_up, before_down))
+
+
+def share_is_lower(part: tuple[int, int], *, among: tuple[int, int], looks: int) -> bool:
+    """Whether a group's (good, count) is below that of all by more than chance, as the worst of `looks` groups."""
+    (good, count), (all_good, all_count) = part, among
+    bad, all_bad = count - good, all_count - all_good
+    # The chance that so many of the bad requests fall in a group of its size.
+    return bool(bad and bdtrc(bad - 1, all_bad, count / all_count) * looks < 0.05)
 
 
 def _margins(value: float, interval: Interval) -> tuple[float, float]:

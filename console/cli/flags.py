@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from datetime import date
 
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
@@ -15,6 +16,13 @@ def duration(text: str) -> float:
         return parse_duration_s(text)
     except BadInput as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date. Write it as 2026-11-30.") from None
 
 
 def add_json(parser: Parser) -> None:

@@ -1,59 +1,241 @@
-"""A factsheet's content, apart from any format in which it is shown."""
+"""A factsheet's content, apart from any format. It is what JSON exports and what publishing freezes.
 
-from dataclasses import dataclass
-from typing import Any
+The docstrings become the descriptions in the published schema. Fields may be added, with a default; anything else takes
+a new `format`.
+"""
 
-from benchmarks.engines.knobs import engine_part, format_knobs
-from benchmarks.reports.wording import headline, why_inconclusive
-from console.runs.models import Run
-from console.runs.presenting import latency_rows, scenario_facts
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Final, Literal
 
-_NOT_STATED = "not stated"
+import msgspec
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.reports.footprint import Carbon, Cost
+
+FACTSHEET_FORMAT: Final = 1
+_OUR_OWN_WORDS = {"source", "verdict", "by", "knob", "metric", "code"}
+
+Source = Literal["measured", "simulated"]
+Verdict = Literal["met", "missed", "inconclusive"] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Factsheet:
+class Estimate(msgspec.Struct, frozen=True):
+    """A value with its 95% interval. `high` is null where there are too few requests for an upper bound."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+class Latency(msgspec.Struct, frozen=True, kw_only=True):
+    """Of the successful requests. The curve gives the latency at each of `curve_nines`: 1 is p90, and 2 is p99."""
+
+    metric: str
+    count: int
+    p50_ms: Estimate
+    p95_ms: Estimate
+    p99_ms: Estimate
+    p99_over_p50: float | None
+    curve_nines: list[float]
+    curve_ms: list[float]
+
+
+class Objective(msgspec.Struct, frozen=True, kw_only=True):
+    """`misses` are the requests that were late or failed."""
+
+    spec: str
+    label: str
+    metric: str
+    limit_ms: float
+    value_ms: float | None
+    count: int
+    misses: int
+    verdict: Verdict
+
+
+class Group(msgspec.Struct, frozen=True, kw_only=True):
+    """Requests of like length, or of one cohort."""
+
+    by: Literal["prompt_tokens", "output_tokens", "cohort"]
+    label: str
+    count: int
+    attainment: float
+    ttft_p99_ms: float | None
+    e2e_p50_ms: float | None
+    e2e_p99_ms: float | None
+
+
+class Fairness(msgspec.Struct, frozen=True, kw_only=True):
+    """`worst` has the lowest attainment, and among equals the highest p99."""
+
+    groups: list[Group]
+    worst: Group | None
+    gap_exceeds_noise: bool
+
+    def worst_by(self, by: str) -> Group | None:
+        return worst_of([group for group in self.groups if group.by == by])
+
+
+def worst_of(groups: list[Group]) -> Group | None:
+    return min(groups, key=lambda group: (group.attainment, -(group.e2e_p99_ms or 0)), default=None)
+
+
+class Energy(msgspec.Struct, frozen=True, kw_only=True):
+    """Of the GPUs alone, idling included. `uncertainty` is a share of `mean_watts`."""
+
+    source: Source
+    mean_watts: float
+    uncertainty: float
+    joules_per_request: float | None
+    joules_per_output_token: float | None
+    joules_per_good_request: float | None
+    wh_per_1000_requests: float | None = None
+    idle_watts: float | None = None
+
+
+class Failure(msgspec.Struct, frozen=True, kw_only=True):
+    kind: str
+    count: int
+    example: str = ""
+
+
+class Caveat(msgspec.Struct, frozen=True, kw_only=True):
+    code: str
+    message: str
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """One run. A figure that was not measured is null. The hash is of the CSV that `tailtuner export RUN` writes."""
+
+    run: int
+    source: Source
+    date: datetime
+    settings: Knobs
+    workload: str
+    load: str
+    verdict: Verdict
+    window_s: float
+    requests: int
+    failed: int
+    error_rate: float | None
+    errors: list[Failure]
+    latencies: list[Latency]
+    objectives: list[Objective]
+    attainment: float | None
+    throughput_rps: Estimate | None
+    goodput_rps: Estimate | None
+    fairness: Fairness
+    energy: Energy | None
+    carbon: Carbon | None
+    cost: Cost | None
+    warnings: list[Caveat]
+    records_sha256: str | None
+
+    def latency(self, metric: str) -> Latency | None:
+        return next((each for each in self.latencies if each.metric == metric), None)
+
+
+class Subject(msgspec.Struct, frozen=True, kw_only=True):
+    """Text that is empty was not stated."""
+
+    target: str
     model: str
-    simulated: bool
+    model_source: str
+    revision: str
+    engine: str
+    engine_version: str
+    context_tokens: int | None
+    hardware: str
+    simulation: list[tuple[str, str]]
+    intended_use: str
+    limits: str
+
+
+class LoadMark(msgspec.Struct, frozen=True, kw_only=True):
+    load: float
+    run: int
+
+
+class BreakingPoint(msgspec.Struct, frozen=True, kw_only=True):
+    """With the same settings and workload: the lowest load that missed the SLO, and the highest below it that held."""
+
+    knob: Literal["concurrency", "rate"]
+    found_by: str
+    held: LoadMark | None
+    broke: LoadMark | None
+
+
+class PastRun(msgspec.Struct, frozen=True, kw_only=True):
+    run: int
+    date: datetime
+    load: str
+    settings: Knobs
+    verdict: Verdict
+    e2e_p99_ms: float | None
+    goodput_rps: float | None
+    joules_per_request: float | None
+
+
+class Period(msgspec.Struct, frozen=True, kw_only=True):
+    start: datetime
+    end: datetime
+    runs: list[PastRun]
+
+
+class Factsheet(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model behaves in a deployment. `result` is the run, a study's winner, or a period's latest run."""
+
+    format: Literal[1]
+    kind: Literal["run", "study", "period"]
+    about: str
+    made_at: datetime
+    made_with: str
+    version: int | None = None
+    source: Source
+    verdict: Verdict
     headline: str
-    caveat: str
-    facts: list[tuple[str, str]]
-    latency_rows: list[dict[str, Any]]
-    report: dict[str, Any]
-    warnings: list[dict[str, str]]
+    remarks: list[str]
+    subject: Subject
+    result: Measurement
+    before: Measurement | None = None
+    period: Period | None = None
+    breaking_point: BreakingPoint | None
+    method: list[str]
+    not_measured: list[str]
+    command: str | None
 
 
-def run_factsheet(run: Run) -> Factsheet:
-    assert run.report
-    facts = [
-        *(scenario_facts(run.report) if run.scenario else _server_facts(run)),
-        ("Workload", run.workload_text),
-        ("Load", run.load_text),
-        ("Imported" if run.imported_from else "Date", f"{run.started_at or run.created_at:%Y-%m-%d %H:%M} UTC"),
-    ]
-    findings = run.study.findings if run.study and not run.study.is_sweep else None
-    return Factsheet(
-        model=(run.server or {}).get("model", _NOT_STATED),
-        simulated=run.simulated,
-        headline=headline(run.report),
-        caveat=why_inconclusive(run.report),
-        facts=facts,
-        latency_rows=latency_rows(run.report),
-        report=run.report,
-        warnings=run.report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else []),
+def with_text_changed(sheet: Factsheet, change: Callable[[str], str]) -> Factsheet:
+    """Applies `change` to all that a person or a server may have written."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: each if name in _OUR_OWN_WORDS else changed(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [changed(each) for each in value]
+        return change(value) if isinstance(value, str) else value
+
+    return msgspec.convert(
+        changed(msgspec.to_builtins(sheet, builtin_types=[datetime])) | {"kind": sheet.kind}, Factsheet
     )
 
 
-def _server_facts(run: Run) -> list[tuple[str, str]]:
-    server, spec = run.server or {}, run.spec
-    model, source = server.get("model", _NOT_STATED), server.get("model_source")
-    settings = server.get("settings", {}) | (run.launched_knobs or engine_part(run.knobs))
-    unknown_settings = "the engine's defaults" if spec.command else "not disclosed by the server"
-    context = server.get("context_tokens")
-    return [
-        ("Model", f"{model} ({source})" if source and source != model else model),
-        ("Engine", f"{server.get('engine', '')} {server.get('version', '')}".strip() or "not recognised"),
-        ("Context length", f"{context:,} tokens" if context else "not disclosed by the server"),
-        ("Hardware", "none: the server is simulated" if run.simulated else spec.hardware or _NOT_STATED),
-        ("Settings", format_knobs(settings) or unknown_settings),
-    ]
+class _Formatted(msgspec.Struct):
+    format: int
+
+
+def write_factsheet(sheet: Factsheet) -> str:
+    return msgspec.json.format(msgspec.json.encode(sheet)).decode() + "\n"
+
+
+def read_factsheet(text: str) -> Factsheet:
+    if (found := msgspec.json.decode(text, type=_Formatted).format) > FACTSHEET_FORMAT:
+        raise BadInput(f"This factsheet is in format {found}, from a newer tailtuner. Upgrade to read it.")
+    return msgspec.json.decode(text, type=Factsheet)
+
+
+def json_schema() -> dict[str, Any]:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | {"title": f"tailtuner AI factsheet, format {FACTSHEET_FORMAT}"} | msgspec.json.schema(Factsheet)

@@ -1,14 +1,124 @@
-from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect, render
+from collections.abc import Callable
+from typing import Any
 
-from console.factsheets.document import run_factsheet
+from django.contrib import messages
+from django.contrib.auth.decorators import login_not_required
+from django.db import models
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.text import slugify
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST, require_safe
+
+from console.factsheets import building, services
+from console.factsheets.comparing import compared_versions
+from console.factsheets.document import Factsheet, json_schema
+from console.factsheets.exports import CONTENT_TYPES, export
+from console.factsheets.forms import InputsForm, PeriodForm
+from console.factsheets.layout import layout_of
+from console.factsheets.models import Link, Version
 from console.runs.models import Run
+from console.studies.models import Study
+from console.targets.models import Target
+from console.ui.forms import reporting_bad_input
+from console.ui.pages import page_of
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    versions = Version.objects.defer("document", "shared_document")
+    return render(request, "factsheets/index.html", {"page": page_of(request, versions)})
 
 
 def for_run(request: HttpRequest, pk: int) -> HttpResponse:
-    run = get_object_or_404(Run, pk=pk)
-    if not run.report:
-        messages.error(request, f"{run} has no figures, so it has no factsheet.")
-        return redirect(run)
-    return render(request, "factsheets/run.html", {"run": run, "sheet": run_factsheet(run)})
+    run, form = get_object_or_404(Run, pk=pk), InputsForm(request.GET)
+    return _draft(request, run, form, lambda: building.run_factsheet(run, form.inputs()))
+
+
+def for_study(request: HttpRequest, pk: int) -> HttpResponse:
+    study, form = get_object_or_404(Study, pk=pk), InputsForm(request.GET)
+    return _draft(request, study, form, lambda: building.study_factsheet(study, form.inputs()))
+
+
+def for_target(request: HttpRequest, pk: int) -> HttpResponse:
+    target, form = get_object_or_404(Target, pk=pk), PeriodForm(request.GET)
+    return _draft(request, target, form, lambda: building.period_factsheet(target, *form.period(), form.inputs()))
+
+
+def published(request: HttpRequest, pk: int) -> HttpResponse:
+    version = get_object_or_404(Version, pk=pk)
+    links = [(link, request.build_absolute_uri(link.get_absolute_url())) for link in version.links.all()]
+    before = Version.objects.filter(series=version.series, number__lt=version.number).only("number").first()
+    context = {"version": version, "links": links, "before": before}
+    return _shown(request, "published", version.sheet(), context, stored_json=version.document)
+
+
+def compare(request: HttpRequest) -> HttpResponse:
+    chosen = [int(text[:18]) for text in request.GET.getlist("version") if text.isdecimal()]
+    versions = list(Version.objects.filter(pk__in=chosen).order_by("pk"))
+    if len(versions) != 2:
+        messages.error(request, "Tick exactly two versions to compare.")
+        return redirect("factsheets")
+    first, second = versions
+    is_one_series = first.series == second.series
+    names = (f"Version {first.number}", f"Version {second.number}") if is_one_series else (str(first), str(second))
+    context = {"versions": versions, "tables": compared_versions(first.sheet(), second.sheet(), names)}
+    return render(request, "factsheets/compare.html", context)
+
+
+@require_POST
+def share(request: HttpRequest, pk: int) -> HttpResponse:
+    version = get_object_or_404(Version, pk=pk)
+    services.share(version, created_by=request.user.get_username())
+    return redirect(version)
+
+
+@require_POST
+def revoke(request: HttpRequest, pk: int) -> HttpResponse:
+    link = get_object_or_404(Link, pk=pk)
+    services.revoke(link)
+    messages.success(request, "The link no longer works.")
+    return redirect(link.version)
+
+
+@login_not_required
+@require_safe
+@never_cache
+def shared(request: HttpRequest, token: str) -> HttpResponse:
+    version = get_object_or_404(Link, token=token, revoked_at=None).version
+    response = _shown(request, "shared", version.sheet(shared=True), {}, stored_json=version.shared_document)
+    response.headers["Referrer-Policy"], response.headers["X-Robots-Tag"] = "no-referrer", "noindex"
+    return response
+
+
+@login_not_required
+@require_safe
+def schema(request: HttpRequest) -> HttpResponse:
+    return JsonResponse(json_schema(), json_dumps_params={"indent": 2})
+
+
+def _draft(
+    request: HttpRequest, subject: models.Model, form: InputsForm, build: Callable[[], Factsheet]
+) -> HttpResponse:
+    context = {"subject": subject, "form": form}
+    if form.is_valid():
+        with reporting_bad_input(form):
+            sheet = build()
+            if request.method != "POST":
+                return _shown(request, "draft", sheet, context)
+            version = services.publish(sheet, published_by=request.user.get_username())
+            messages.success(request, f"Published as version {version.number}. It will never change.")
+            return redirect(version)
+    return render(request, "factsheets/draft.html", context, status=400)
+
+
+def _shown(
+    request: HttpRequest, page: str, sheet: Factsheet, context: dict[str, Any], *, stored_json: str = ""
+) -> HttpResponse:
+    """The page, or with ?format= the file."""
+    if (file_format := request.GET.get("format", "")) not in CONTENT_TYPES:
+        return render(request, f"factsheets/{page}.html", context | {"layout": layout_of(sheet)})
+    paper = "letter" if request.GET.get("paper") == "letter" else "a4"
+    content = stored_json.encode() if stored_json and file_format == "json" else export(sheet, file_format, paper=paper)
+    name = slugify(f"factsheet {sheet.about} {f'v{sheet.version}' if sheet.version else ''}")
+    disposition = {"Content-Disposition": f'attachment; filename="{name}.{file_format}"'}
+    return HttpResponse(content, content_type=CONTENT_TYPES[file_format], headers=disposition)

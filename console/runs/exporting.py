@@ -1,5 +1,6 @@
 """A run's records as a file."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Literal
 
@@ -21,3 +22,14 @@ def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: b
         format=file_format,
         source="simulated" if run.simulated else "measured",
     )
+
+
+def records_hash(run: Run) -> str | None:
+    """The SHA-256 of its CSV, which anyone can check. A long run's takes seconds, so it is kept."""
+    if not run.records_sha256 and run.chunks.exists():
+        digest = hashlib.sha256()
+        for piece in export_run(run, "csv"):
+            digest.update(piece)
+        run.records_sha256 = digest.hexdigest()
+        run.row().update(records_sha256=run.records_sha256)
+    return run.records_sha256 or None

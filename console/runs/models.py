@@ -50,6 +50,7 @@ class Run(LoadJob):
     conditions = models.JSONField(null=True, blank=True)
     report = models.JSONField(null=True, blank=True)
     charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
+    records_sha256 = models.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it.
     imported_from = models.CharField(max_length=300, blank=True)
 
     # Set when the run is a trial.

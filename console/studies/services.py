@@ -59,12 +59,16 @@ def start_sweep(
 def resume_study(number: int, *, inline: bool = False) -> Study:
     """It goes on from its last finished trial, with what is left of its budget."""
     end_vanished()
-    study = Study.objects.filter(pk=number).first()
-    if study is None:
-        raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
+    study = study_numbered(number)
     if study.state != State.COMPLETED and not requeue(study, inline=inline):
         raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
     return study
+
+
+def study_numbered(number: int) -> Study:
+    if study := Study.objects.filter(pk=number).first():
+        return study
+    raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
 
 
 def _submitted(study: Study, plan: StudyPlan) -> Study:

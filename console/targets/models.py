@@ -8,12 +8,12 @@ from django.urls import reverse
 from benchmarks.engines.command import Command
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.jobs.models import Job
-from console.targets.spec import DEFAULT_START_TIMEOUT_S, TargetSpec
+from console.targets.spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
 
-_NOTE_LENGTH = [MaxLengthValidator(4000)]
+_NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 
 
 class Target(models.Model):

@@ -36,7 +36,7 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo")
 
     page.get_by_role("link", name="AI factsheet").click()
-    for text in ("simulated server", "p99", "SLO compliance", "Energy per request (simulated)"):
+    for text in ("simulated server", "p99", "Before and after", "Energy (simulated)"):
         expect(page.locator(".sheet")).to_contain_text(text)
 
 

@@ -3,7 +3,18 @@
 import sys
 from importlib import import_module
 
-PARTS = ("truthfulness", "overhead", "stopping", "trace_loading", "coverage", "agreement", "tuning", "twin")
+PARTS = (
+    "truthfulness",
+    "overhead",
+    "stopping",
+    "trace_loading",
+    "coverage",
+    "agreement",
+    "simulating",
+    "factsheets",
+    "tuning",
+    "twin",
+)
 MARKS = {True: "✓", False: "✗", None: " "}
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -1,0 +1,50 @@
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from benchmarks.errors import BadInput
+from console.cli import inputs
+from console.factsheets import building, services
+from console.factsheets.document import Factsheet
+from console.factsheets.exports import CONTENT_TYPES, export
+from console.factsheets.forms import whole_days
+from console.factsheets.inputs import Inputs
+from console.runs.services import run_numbered
+from console.studies.services import study_numbered
+from console.targets.services import target_named
+
+
+def factsheet(options: Namespace) -> int:
+    path = Path(options.output) if options.output not in (None, "-") else None
+    ending = path.suffix.lower().removeprefix(".") if path else ""
+    file_format = options.format or (ending if ending in CONTENT_TYPES else "md")
+    if file_format == "pdf" and not path and sys.stdout.isatty():
+        raise BadInput("A PDF cannot be shown in a terminal. Give --output FILE.")
+    if path and (path.is_dir() or not path.parent.is_dir()):  # Found out before anything is published.
+        raise BadInput(f"Cannot write {path}. Give a file's name, in a folder that exists.")
+    sheet = _sheet(options)
+    if options.publish:
+        version = services.publish(sheet, published_by=inputs.author())
+        print(f"Published as factsheet {version.pk}: {version}.", file=sys.stderr)
+        sheet = version.sheet()
+    content = export(sheet, file_format, paper=options.paper)
+    try:
+        path.write_bytes(content) if path else sys.stdout.buffer.write(content)
+    except (PermissionError, FileNotFoundError) as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Give another --output.") from None
+    return 0
+
+
+def _sheet(options: Namespace) -> Factsheet:
+    given = Inputs(**{name: getattr(options, name) for name in Inputs.__struct_fields__})
+    if (options.start or options.end) and options.target is None:
+        raise BadInput("--from and --to choose a target's runs. Give --target NAME, or leave them out.")
+    if options.published is not None:
+        if options.publish or given != Inputs():
+            raise BadInput("A published factsheet never changes. Make a new one from its run, study or target.")
+        return services.version_numbered(options.published).sheet()
+    if options.target is not None:
+        return building.period_factsheet(target_named(options.target), *whole_days(options.start, options.end), given)
+    if options.study is not None:
+        return building.study_factsheet(study_numbered(options.study), given)
+    return building.run_factsheet(run_numbered(options.run), given)

@@ -1,0 +1,41 @@
+from datetime import UTC, date, datetime, time, timedelta
+
+from django import forms
+from django.utils import timezone
+
+from console.factsheets.inputs import Inputs
+from console.ui.forms import SectionedForm, text_area
+
+USUAL_PERIOD = timedelta(days=30)
+
+
+class InputsForm(SectionedForm):
+    """Lives in the address, so a draft can be passed on, and its downloads match it."""
+
+    intended_use = forms.CharField(required=False, widget=text_area(2))
+    limits = forms.CharField(required=False, widget=text_area(2))
+    model_revision = forms.CharField(required=False, max_length=300)
+    price_per_hour = forms.FloatField(required=False, help_text="For all its GPUs together.")
+    grid_g_per_kwh = forms.FloatField(label="Grid intensity (g CO₂e/kWh)", required=False)
+    pue = forms.FloatField(label="PUE", required=False)
+
+    def inputs(self) -> Inputs:
+        given = {name: self.cleaned_data[name] for name in Inputs.__struct_fields__}
+        return Inputs(**{name: None if value == "" else value for name, value in given.items()})
+
+
+class PeriodForm(InputsForm):
+    field_order = ["start", "end"]
+
+    start = forms.DateField(label="From (UTC)", required=False, widget=forms.DateInput(attrs={"type": "date"}))
+    end = forms.DateField(label="To (UTC)", required=False, widget=forms.DateInput(attrs={"type": "date"}))
+
+    def period(self) -> tuple[datetime, datetime]:
+        return whole_days(self.cleaned_data["start"], self.cleaned_data["end"])
+
+
+def whole_days(first: date | None, last: date | None) -> tuple[datetime, datetime]:
+    """By default, the last 30."""
+    last = last or timezone.now().date()
+    first = first or last - min(USUAL_PERIOD, last - last.min)
+    return datetime.combine(first, time.min, UTC), datetime.combine(last, time.max, UTC)

@@ -1,0 +1,72 @@
+import hashlib
+import secrets
+from typing import TYPE_CHECKING, Any
+
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+if TYPE_CHECKING:
+    from console.factsheets.document import Factsheet
+
+
+class Version(models.Model):
+    """A published factsheet. It refers to no other row, so no edit or deletion can change it."""
+
+    series = models.CharField(max_length=600)  # Versions are numbered within a target.
+    number = models.PositiveIntegerField()
+    title = models.CharField(max_length=600)
+    about = models.CharField(max_length=100)
+    verdict = models.CharField(max_length=16, blank=True)
+    simulated = models.BooleanField()
+    document = models.TextField()  # The JSON export, byte for byte.
+    shared_document = models.TextField()
+    published_by = models.CharField(max_length=150)
+    published_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        ordering = ["-pk"]
+        constraints = [models.UniqueConstraint(fields=["series", "number"], name="one_version_per_number")]
+
+    def __str__(self) -> str:
+        return f"{self.title}, version {self.number}"
+
+    def save(self, **options: Any) -> None:
+        if not self._state.adding:
+            raise TypeError("A published factsheet never changes.")
+        super().save(**options)
+
+    def get_absolute_url(self) -> str:
+        return reverse("factsheet", args=[self.pk])
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.document.encode()).hexdigest()
+
+    def sheet(self, *, shared: bool = False) -> "Factsheet":
+        from console.factsheets.document import read_factsheet  # Every command loads the models.
+
+        return read_factsheet(self.shared_document if shared else self.document)
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
+
+
+class Link(models.Model):
+    """Whoever has its token can read the version, redacted, until it is revoked."""
+
+    version = models.ForeignKey(Version, on_delete=models.CASCADE, related_name="links")
+    token = models.CharField(max_length=64, unique=True, default=new_token)
+    created_by = models.CharField(max_length=150)
+    created_at = models.DateTimeField(default=timezone.now)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return f"Link {self.pk} to {self.version}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("shared-factsheet", args=[self.token])

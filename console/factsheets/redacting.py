@@ -1,0 +1,41 @@
+"""The factsheet that a shared link shows: no launch command, address, host name or path, and no server's own words."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from console.factsheets.document import Factsheet, Measurement, with_text_changed
+from console.targets.spec import TargetSpec
+
+WITHHELD = "[withheld]"
+
+_PLACES = (
+    r"\b[a-z][a-z0-9+.-]{1,20}://\S*[^\s.,;)]",
+    r"\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b",
+    r"\[[0-9a-f:]*:[0-9a-f:]*\](?::\d+)?",
+    r"\b(?:[a-z][\w-]*\.){2,}[a-z]{2,}\b(?::\d+)?",
+    r"\bGPU-[0-9a-f-]{8,}",
+)
+_LIKE_A_HOST = re.compile(r"\S*[\d.-]\S*")
+_FOLDERS = re.compile(r"(?<![\w/])~?(?:/[\w.@+-]+)+/(?=[\w.@+-])")  # A model's own folder name is kept.
+
+
+def redacted(sheet: Factsheet, specs: list[TargetSpec], *, secrets: Iterable[str] = ()) -> Factsheet:
+    words = {*secrets, *(urlsplit(url).hostname for spec in specs for url in (spec.url, spec.power_url))}
+    words |= {spec.name for spec in specs if _LIKE_A_HOST.fullmatch(spec.name) and spec.name != sheet.subject.model}
+    known = [rf"(?<![\w-]){re.escape(word)}(?![\w-])(?::\d+)?" for word in sorted(filter(None, words), key=len)[::-1]]
+    private = re.compile("|".join([*_PLACES, *known]), re.IGNORECASE)
+    sheet = with_text_changed(sheet, lambda text: _FOLDERS.sub("…/", private.sub(WITHHELD, text)))
+    return replace(
+        sheet,
+        command=None,
+        subject=replace(sheet.subject, target=""),  # A target is often named after its host.
+        result=_without_examples(sheet.result),
+        before=sheet.before and _without_examples(sheet.before),
+    )
+
+
+def _without_examples(result: Measurement) -> Measurement:
+    return replace(result, errors=[replace(each, example="") for each in result.errors])
