@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.records import Records
 from benchmarks.workloads.spec import Load
 from tuner.early_stop import LossRule
+from tuner.twin.stretch import Stretch
 
 Role = Literal["baseline", "trial", "probe", "confirmation"]
 _HOPELESS_STRAIN = 10.0
@@ -27,6 +29,7 @@ class Outcome:
     report: dict[str, Any] | None  # None when the setting failed to start, died or hung.
     start_s: float  # Spent on starting the server.
     took_s: float  # In all.
+    records: Records | None = None  # Only a search that `reads_records` needs them, and none keeps them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Trial:
     number: int  # From 1.
     proposal: Proposal
     outcome: Outcome
+    stretch: Stretch | None = None  # A bounded part of its records, for a search that reads them.
 
     @property
     def knobs(self) -> Knobs:

@@ -14,6 +14,7 @@ from console.jobs.claims import Claim, ClaimLost
 from console.jobs.models import Event, State
 from console.jobs.services import ending_for
 from console.runs.models import Run
+from console.runs.records import load_records
 from console.studies.models import Study
 from console.studies.presenting import trial_line
 from console.studies.trial_server import TrialServer
@@ -78,7 +79,8 @@ class _Conductor:
 
     def _tell(self, run: Run) -> None:
         report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
-        self._search.tell(Outcome(report=report, start_s=run.start_s, took_s=run.took_s or 0.0))
+        records = load_records(run) if report and self._search.reads_records else None
+        self._search.tell(Outcome(report=report, records=records, start_s=run.start_s, took_s=run.took_s or 0.0))
         self._runs.append(run)
 
     @property

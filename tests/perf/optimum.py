@@ -1,5 +1,6 @@
 """A simulated engine's best goodput, by brute force."""
 
+import dataclasses
 import hashlib
 import json
 import tempfile
@@ -8,8 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-ROOT = Path(__file__).parents[2]
-_SOURCES = ["tuner/engine/scheduler.py", "tuner/engine/simulation.py", "tests/perf/optimum.py"]
+_ROUNDS = ((300, 6, 30), (2000, 8, 5), (20_000, 10, 1))  # Requests a run, bisections, and the settings kept.
 _VALUES = {
     "max_num_seqs": [8, 16, 24, 32, 48, 64, 96, 128, 160, 256],
     "spec_width": [0, 1, 2, 3, 4, 5, 6, 8],
@@ -21,7 +21,7 @@ _VALUES = {
 def measured_long(case, plan, knobs, requests, *, seed=7, slowness=None):
     """The goodput of a long run at the speed that the engine has when a study ends; 0 if it misses the SLO."""
     load = replace(plan.load_for(knobs), duration_s=None, requests=requests, warmup_s=10, seed=seed, timeout_s=30)
-    report, _ = case.measure(knobs, load, slowness=slowness or 1 + case.drift)
+    report = case.measure(knobs, load, slowness=slowness or 1 + case.drift).report
     if not report or not report["within_slo"]:
         return 0.0
     if load.rate_rps:
@@ -54,7 +54,7 @@ def _search(case):
     plan = case.plan(0)
     axes = {each.name: each.choices or [v for v in _VALUES[each.name] if v in each] for each in plan.engine_space}
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    for requests, steps, kept in ((300, 6, 30), (2000, 8, 5), (20_000, 10, 1)):
+    for requests, steps, kept in _ROUNDS:
         ranked = sorted(
             ((_best_load(case, plan, each, requests, steps), each) for each in settings), key=lambda x: -x[0][0]
         )
@@ -62,12 +62,23 @@ def _search(case):
     return ranked[0][0]
 
 
-def optimum(case):
-    """The goodput and its knobs. It takes minutes, so it is kept until the simulator or the case changes."""
+def _behaviour(case):
+    """Short runs at the start and under the most load. They change with the simulator, not with its wording."""
+    plan, sound = case.plan(0), dataclasses.replace(case, crashes=lambda settings: False)
+    for knobs in (plan.start, {each.name: each.at(1.0) for each in plan.space}):
+        load = replace(plan.load_for(knobs), duration_s=None, requests=300, warmup_s=0)
+        yield f"{sound.measure(knobs, load).report['e2e_ms']['mean']:.3g}"
+
+
+def cache_of(case):
     crashes = case.crashes.__code__.co_consts, [cell.cell_contents for cell in case.crashes.__closure__ or ()]
     facts = case.profile, case.workload, case.slo, case.knobs, case.place_cost_s, case.drift, crashes
-    key = hashlib.sha256(repr(facts).encode() + b"".join((ROOT / name).read_bytes() for name in _SOURCES)).hexdigest()
-    cached = Path(tempfile.gettempdir()) / f"tailtuner-optimum-{key[:24]}.json"
-    if not cached.exists():
+    key = hashlib.sha256(repr((facts, _VALUES, _ROUNDS, *_behaviour(case))).encode()).hexdigest()
+    return Path(tempfile.gettempdir()) / f"tailtuner-optimum-{key[:24]}.json"
+
+
+def optimum(case):
+    """The goodput and its knobs. It takes minutes, so it is kept until the case or the engine's behaviour changes."""
+    if not (cached := cache_of(case)).exists():
         cached.write_text(json.dumps(_search(case)))
     return json.loads(cached.read_text())

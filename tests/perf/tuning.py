@@ -6,12 +6,12 @@ from random import Random
 from statistics import median
 
 from tests.perf.optimum import measured_long, optimum
-from tests.support.engine_suite import SUITE, drawn_case
+from tests.support.engine_suite import SUITE, UNLIKE_THE_TWIN, drawn_case
 from tests.support.virtual_study import run_study
 from tuner.searches import AUTO, STRATEGIES
 
 SEEDS = range(10)
-CASES = (*SUITE, *map(drawn_case, range(1, 13)))  # Raise it for engines that auto was not developed on.
+CASES = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 25)))  # auto was not developed on those from 13 on.
 
 
 def outcome(case, strategy, seed):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from random import Random
 
 from benchmarks.workloads.spec import Workload
+from tests.support.other_engines import Padded, Roofline, Thrashing
 from tests.support.virtual_study import Case
 from tuner.engine.profiles import Profile
 
@@ -124,6 +125,37 @@ SUITE = (
         slo="e2e:p99<=5s",
         knobs="rate=1..400 max_num_seqs=1..64 spec_width=0..8",
         start="rate=20 max_num_seqs=4 spec_width=0",
+    ),
+)
+
+# A twin's step model is wrong for these, as it is in part for any real server.
+UNLIKE_THE_TWIN = (
+    Case(
+        name="open loop, padded batches",
+        profile=replace(SMALL, sequence_s=0.0003),
+        workload=CHAT,
+        slo="e2e:p99<=3s",
+        knobs=OPEN,
+        start="rate=5 max_num_seqs=8 spec_width=4",
+        scheduler=Padded,
+    ),
+    Case(
+        name="open loop, roofline",
+        profile=replace(LARGE, sequence_s=0.0002, prefill_token_s=0.0001, acceptance=0.6, draft_token_s=0.0001),
+        workload=CHAT,
+        slo="ttft:p99<=800ms,e2e:p99<=4s",
+        knobs=OPEN,
+        start="rate=3 max_num_seqs=8 spec_width=0",
+        scheduler=Roofline,
+    ),
+    Case(
+        name="open loop, large batches thrash",
+        profile=SMALL,
+        workload=CHAT,
+        slo="e2e:p99<=4s",
+        knobs=OPEN,
+        start="rate=5 max_num_seqs=8 spec_width=0",
+        scheduler=Thrashing,
     ),
 )
 

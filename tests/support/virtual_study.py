@@ -15,13 +15,15 @@ from benchmarks.workloads.spec import Load, Workload
 from tuner.early_stop import LossWatch
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler
-from tuner.engine.simulation import Simulation
 from tuner.planning import StudyRequest, plan_study, usual_warmup_s
 from tuner.searches import new_search
+from tuner.simulator.scenario import Fault, Fleet, Scenario
+from tuner.simulator.simulation import simulate
 from tuner.space import parse_space
 from tuner.trials import Outcome
 
 TRIAL_OVERHEAD_S = 0.3
+THINKING_S = 2.0  # For fitting a twin and asking it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Case:
     drift: float = 0.0  # How much slower it has become after 15 minutes.
     shows_metrics: bool = True
     restart_s: float = 60.0
+    scheduler: type[Scheduler] = Scheduler
 
     def plan(self, seed, *, lessons=None, **request):
         start = VLLM.parse_assignments(self.start.split())
@@ -53,25 +56,35 @@ class Case:
         )
 
     def measure(self, knobs, load, *, slowness=1.0, loss_rule=None):
-        """The report and the seconds taken; None for a setting that does not start."""
+        """An outcome with no restart in it, and with no report for a setting that does not start."""
         settings, slo = EngineSettings(**engine_part(knobs)), parse_slo([self.slo])
         profile = dataclasses.replace(
             self.profile, step_s=self.profile.step_s + self.place_cost_s * settings.max_num_seqs
         )
-        try:
-            scheduler = Scheduler(profile, settings, seed=load.seed)
-        except BadInput:
-            return None, 0.0
-        if self.crashes(settings):
-            return None, 0.0
+        if self.crashes(settings) or not _starts(profile, settings):
+            return Outcome(report=None, start_s=0.0, took_s=0.0)
+        fleet = Fleet(faults=(Fault(slowness=slowness),))
+        scenario = Scenario(profile=profile, settings=settings, workload=self.workload, load=load, fleet=fleet)
         give_up = loss_rule and LossWatch(loss_rule, slo, load).add
-        simulation = Simulation(scheduler, self.workload, load, slowness=slowness, give_up=give_up)
-        records, conditions = simulation.run()
-        report = summarise(records, load=load, slo=slo, conditions=conditions)
-        return report if self.shows_metrics else report | {"server_metrics": None}, simulation.now_s
+        result = simulate(scenario, give_up=give_up, new_scheduler=self.scheduler)
+        report = summarise(result.records, load=load, slo=slo, conditions=result.conditions)
+        return Outcome(
+            report=report if self.shows_metrics else report | {"server_metrics": None},
+            records=result.records,
+            start_s=0.0,
+            took_s=result.conditions.server_samples[-1]["time_s"],
+        )
 
     def slowness(self, elapsed_s, rng):
         return (1 + self.drift * elapsed_s / 900) * math.exp(rng.gauss(0, self.noise))
+
+
+def _starts(profile, settings):
+    try:
+        settings.check(profile)
+    except BadInput:
+        return False
+    return True
 
 
 def run_study(case, plan, *, stop_after=None):
@@ -79,9 +92,10 @@ def run_study(case, plan, *, stop_after=None):
     while (proposal := search.ask()) and len(search.trials) != stop_after:
         start_s = case.restart_s * proposal.restart
         slowness = case.slowness(plan.budget_s - search.left_s, rng)
-        report, took_s = case.measure(proposal.knobs, proposal.load, slowness=slowness, loss_rule=proposal.loss_rule)
-        took_s += start_s + TRIAL_OVERHEAD_S
+        outcome = case.measure(proposal.knobs, proposal.load, slowness=slowness, loss_rule=proposal.loss_rule)
+        asked_a_twin = search.reads_records and proposal.role in ("trial", "confirmation")  # At most.
+        took_s = outcome.took_s + start_s + TRIAL_OVERHEAD_S + THINKING_S * asked_a_twin
         if took_s > search.left_s:  # The console stops such a trial at the budget's end, and it counts for nothing.
             break
-        search.tell(Outcome(report=report, start_s=start_s, took_s=took_s))
+        search.tell(dataclasses.replace(outcome, start_s=start_s, took_s=took_s))
     return search

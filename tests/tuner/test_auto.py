@@ -2,11 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.workloads.spec import Workload
+from benchmarks.workloads.spec import Load, Workload
+from tests.perf.optimum import measured_long
 from tests.support.engine_suite import LARGE, SMALL
+from tests.support.other_engines import Padded, Roofline, Thrashing
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.plan import Lessons
+from tuner.trials import Outcome
 
 CASE = Case(
     name="speculation hurts",
@@ -140,7 +143,8 @@ def test_at_a_given_load_an_overloaded_baseline_loses_to_a_setting_that_keeps_up
 def test_a_server_that_dies_under_load_is_recommended_below_it_with_a_warning():
     class Fragile(Case):
         def measure(self, knobs, load, **options):
-            return (None, 2.0) if knobs["concurrency"] > 14 else super().measure(knobs, load, **options)
+            died = Outcome(report=None, start_s=0.0, took_s=2.0)
+            return died if knobs["concurrency"] > 14 else super().measure(knobs, load, **options)
 
     for start in (8, 20):
         search, findings = studied(
@@ -161,3 +165,38 @@ def test_the_luck_of_random_arrivals_is_not_called_drift():
     for seed in range(4):
         search = run_study(steady, steady.plan(seed, budget_s=80))
         assert "drift" not in codes(find(search, real_text=True, output_changing=set(), price_per_hour=None))
+
+
+OPEN = replace(CASE, knobs="rate=1..200", start="rate=10 max_num_seqs=32", slo="e2e:p99<=2s")
+
+
+def test_a_twin_places_an_open_rate_that_holds_on_a_long_run_and_no_records_are_kept():
+    search, _ = studied(OPEN, budget_s=300)
+    best = search.best()
+    assert "found on a twin" in best.proposal.why
+    held, too_much = (
+        measured_long(OPEN, search.plan, best.knobs | {"rate": share * best.knobs["rate"]}, 6000) for share in (1, 1.1)
+    )
+    assert (held > 0, too_much) == (True, 0)
+    assert all(trial.outcome.records is None for trial in search.trials)
+
+
+@pytest.mark.parametrize("scheduler", [Padded, Roofline, Thrashing])
+def test_the_other_engines_are_not_the_linear_one(scheduler):
+    load, knobs = Load(concurrency=40, requests=200), {"max_num_seqs": 64}
+    linear, other = (
+        each.measure(knobs, load).report["e2e_ms"]["mean"] for each in (CASE, replace(CASE, scheduler=scheduler))
+    )
+    assert abs(other / linear - 1) > 0.03
+
+
+def test_a_twin_that_does_not_reproduce_the_trials_is_not_asked():
+    class Stalling(Case):
+        def measure(self, knobs, load, **options):
+            outcome = super().measure(knobs, load, **options)
+            outcome.records.rows["e2e_s"][::25] += 1.5
+            return replace(outcome, records=outcome.records.where(slice(None)))
+
+    search, _ = studied(Stalling(**vars(OPEN)), budget_s=300)
+    assert search.is_confirmed(search.best())
+    assert "twin" not in search.best().proposal.why

@@ -5,19 +5,24 @@ It is a pure function of its plan and of what it was told, so telling it the sto
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from dataclasses import replace
 
 import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.records import Records
 from benchmarks.workloads.spec import Load
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
 from tuner.trials import Outcome, Proposal, Trial, longest_of_each
+from tuner.twin.observed import Observed
+from tuner.twin.stretch import Stretch, stretch_of
 
 Proposals = Generator[Proposal, Trial, None]
 
 _SHORTEST_TIMEOUT_S = 10.0
 _NEAR_THE_LIMIT = 1.1
+_KEPT_REQUESTS = 1500
 
 
 class Search(ABC):
@@ -39,11 +44,28 @@ class Search(ABC):
 
     def tell(self, outcome: Outcome) -> None:
         assert self._pending
-        self.trials.append(Trial(number=len(self.trials) + 1, proposal=self._pending, outcome=outcome))
+        trial = Trial(number=len(self.trials) + 1, proposal=self._pending, outcome=replace(outcome, records=None))
+        if self.reads_records and outcome.records and not trial.failed:
+            trial = replace(trial, stretch=self._stretch_of(trial, outcome.records))
+        self.trials.append(trial)
         try:
             self._pending = self._proposals.send(self.trials[-1])
         except StopIteration:
             self._pending = None
+
+    @property
+    def reads_records(self) -> bool:
+        return False
+
+    def _stretch_of(self, trial: Trial, records: Records) -> Stretch | None:
+        run = Observed(
+            name=f"trial {trial.number}",
+            records=records,
+            load=trial.proposal.load,
+            knobs=self.plan.own_knobs | trial.knobs,
+            server_metrics=trial.report["server_metrics"],
+        )
+        return stretch_of(run, requests=_KEPT_REQUESTS)
 
     @property
     def left_s(self) -> float:

@@ -13,6 +13,7 @@ from tuner.twin.checks import latencies_s
 from tuner.twin.replay import replay_stretch
 from tuner.twin.stretch import Stretch, Timings
 
+COSTS = ("step_s", "sequence_s", "prefill_token_s", "cached_token_s", "draft_token_s")
 _LEVELS = np.array([2, 10, 30, 50, 70, 90, 99])
 _LEVEL_WEIGHTS = np.array([0.3, 0.3, 0.3, 1.0, 0.3, 0.4, 1.0])
 _IS_HEADLINE = np.isin(_LEVELS, (50, 99))
@@ -36,6 +37,9 @@ class Engine:
 
     def with_profile(self, **changes: Any) -> "Engine":
         return replace(self, profile=replace(self.profile, **changes))
+
+    def slowed(self, factor: float) -> "Engine":
+        return self.with_profile(**{name: factor * getattr(self.profile, name) for name in COSTS})
 
     def with_unnamed(self, **changes: Any) -> "Engine":
         return replace(self, unnamed=replace(self.unnamed, **changes))

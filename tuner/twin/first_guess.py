@@ -7,11 +7,11 @@ from scipy.optimize import nnls
 
 from benchmarks.records import Floats
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
+from tuner.twin.engine import COSTS
 from tuner.twin.overlaps import Overlaps
 from tuner.twin.refine import Free
 from tuner.twin.stretch import Stretch
 
-COSTS = ("step_s", "sequence_s", "prefill_token_s", "cached_token_s", "draft_token_s")
 _PREFILL = COSTS.index("prefill_token_s")
 _USUAL_SHARES = np.array([1, 0.01, 0.004, 5e-6, 0.004])  # Of a step's fixed cost, as on a GPU with an 8B model.
 _USUAL_ACCEPTANCE = 0.5

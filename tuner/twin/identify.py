@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.engines.knobs import Knobs
 from tuner.engine.profiles import NO_KV_LIMIT, REFERENCE_MEMORY_SHARE, EngineSettings
-from tuner.twin.engine import Engine, Judge, Scored
-from tuner.twin.first_guess import COSTS, FirstGuess
+from tuner.twin.engine import COSTS, Engine, Judge, Scored
+from tuner.twin.first_guess import FirstGuess
 from tuner.twin.refine import Free, refine
 from tuner.twin.stretch import Stretch
 
@@ -24,6 +24,11 @@ _CLOSE_ENOUGH, _PAST_POLISHING = 0.03, 0.15  # The worst error of a p50 or a p99
 
 def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool] = lambda: False) -> Engine:
     return _Identification(stretches, given, Judge(stretches, should_stop)).run()
+
+
+def identify_roughly(stretches: Sequence[Stretch]) -> Engine:
+    """In a fifth of the time, for runs that name their knobs."""
+    return _Identification(stretches, {}, Judge(stretches, lambda: False)).run_roughly()
 
 
 class _Identification:
@@ -45,6 +50,10 @@ class _Identification:
         if not self._guess.speculates:
             engine = engine.with_profile(draft_token_s=engine.profile.prefill_token_s)
         return engine.with_profile(kv_tokens=round(engine.profile.kv_tokens))
+
+    def run_roughly(self) -> Engine:
+        best = self._choose([self._corrected(each) for each in self._with_each_limit()])
+        return self._refine(self._judge.calibrate(best), 0.03, 0.015).engine
 
     def _with_each_limit(self) -> list[Engine]:
         """With no limit first; then, if requests were kept out of the batch, with what may have kept them out."""

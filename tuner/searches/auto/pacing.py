@@ -81,10 +81,9 @@ class Pacing:
     @property
     def closing_s(self) -> float:
         """Kept back from exploring, for the winner's restart and confirmation and for the baseline's."""
-        measuring_s = (4.3 if self.plan.has_random_arrivals else 2.8) * self.cost_s(self.confirmation_s)
-        return 2 * self.restart_s + min(
-            measuring_s, 0.28 * self.plan.budget_s
-        )  # Slow replies must not starve the search.
+        trials, most_share = (3.3, 0.21) if self.plan.has_random_arrivals else (2.8, 0.28)
+        # Slow replies must not starve the search.
+        return 2 * self.restart_s + min(trials * self.cost_s(self.confirmation_s), most_share * self.plan.budget_s)
 
     def warmup_s(self, *, restarted: bool) -> float:
         """Long enough to fill the server; a fresh one is also slow on its first requests."""

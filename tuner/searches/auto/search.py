@@ -51,6 +51,11 @@ class Auto(Search):
             f" It left {', '.join(untried)} untried, for lack of time or promise." if untried else ""
         )
 
+    @property
+    def reads_records(self) -> bool:
+        """A twin has no queue in the client, which a limit on requests in flight would make."""
+        return self.plan.has_random_arrivals and bool(self.plan.load_dimension) and not self.plan.load.max_in_flight
+
     def baseline(self) -> Trial | None:
         """Its longest measurement, which is the one made in the same way as the winner's."""
         measured = [trial for trial in self._own.served if self._is_baseline(trial)]
@@ -144,7 +149,8 @@ class Auto(Search):
         """Each attempt has its load fixed beforehand and requests of its own, so no probe's luck carries over."""
         kept_s = self.restart_s * (setting is not self._own) + self._pacing.baseline_again_s
         longest_s = self._pacing.long_trial_s(self._spare_s(setting) - kept_s)
-        for share in (0.22, 0.3) if setting.curve else ():
+        shares = (0.4, 0.3) if self.plan.has_random_arrivals else (0.22, 0.3)
+        for share in shares if setting.curve else ():
             duration_s = min(share * (self._spare_s(setting) - kept_s) - self._pacing.cost_s(0), longest_s)
             if not setting.failed and duration_s >= self._pacing.probe_s:
                 why = "A closer look at the best setting's knee, on fresh requests."
@@ -152,17 +158,18 @@ class Auto(Search):
         why = "Confirming the best setting, with headroom, on fresh requests."
         for attempt in range(_MOST_CONFIRMATIONS):
             spare_s = self._spare_s(setting) - 1.5 * self._pacing.cost_s(0)
-            duration_s, knobs = min(longest_s, max(spare_s - kept_s, spare_s / 2)), self._safe_knobs(setting)
-            if (
-                setting.failed
-                or duration_s < self._pacing.shortest_probe_s
-                or any(each.knobs == knobs for each in self._rejected)
-            ):
+            duration_s = min(longest_s, max(spare_s - kept_s, spare_s / 2))
+            if setting.failed or duration_s < self._pacing.shortest_probe_s:
                 return
+            knobs, was_rehearsed = self._final_knobs(setting)
+            if any(each.knobs == knobs for each in self._rejected):
+                return
+            why += " Its rate was found on a twin that reproduces its trials." * was_rehearsed
             trial = yield from self._measure(setting, knobs, why, "confirmation", duration_s)
             loads = self.plan.load_dimension
             cannot_back_off = not loads or setting.load_of(trial) <= loads.lowest
-            if passes(self.plan, trial) or (cannot_back_off and is_sustained(self.plan, trial)):
+            needs_no_more = cannot_back_off or was_rehearsed  # The twin has shown the headroom that one trial cannot.
+            if passes(self.plan, trial) or (needs_no_more and is_sustained(self.plan, trial)):
                 self._confirmed = trial
                 return
             self._rejected.append(trial)
@@ -182,10 +189,10 @@ class Auto(Search):
                 why = "The baseline again, measured like the winner, which also shows any drift."
                 yield from self._measure(own, self.plan.start, why, "baseline", duration_s)
         if winner and winner.setting != own.knobs and not own.failed and not self.needs_restart(own.knobs):
-            duration_s, knobs = min(like_winner_s, self._room_s(own)), self._safe_knobs(own)
+            duration_s = min(like_winner_s, self._room_s(own))
             if own.curve and duration_s >= self._pacing.probe_s:
                 why = "The baseline's settings at their own best load, to tell the engine's gain from the load's."
-                yield from self._measure(own, knobs, why, "trial", duration_s)
+                yield from self._measure(own, self._final_knobs(own)[0], why, "trial", duration_s)
 
     def _measure(
         self, setting: Setting, knobs: Knobs, why: str, role: Role, duration_s: float
@@ -277,6 +284,12 @@ class Auto(Search):
 
     def _safe_knobs(self, setting: Setting) -> Knobs:
         return setting.at(setting.safe_load(self._reply_tokens))
+
+    def _final_knobs(self, setting: Setting) -> tuple[Knobs, bool]:
+        """And whether a twin placed their rate."""
+        load = setting.safe_load(self._reply_tokens)
+        rehearsed = setting.rehearsed_rate(load) if self.reads_records else None
+        return setting.at(rehearsed or load), rehearsed is not None
 
     def _spare_s(self, setting: Setting) -> float:
         return self.left_s - self.restart_s * self.needs_restart(setting.knobs)
