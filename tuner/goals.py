@@ -60,7 +60,7 @@ GOALS = {
         label="goodput", choice="Most goodput", unit="req/s", figure=_goodput, format=format_rate, more_is_better=True
     ),
     "cost": Goal(
-        label="cost per million output tokens",
+        label="cost per million good output tokens",
         choice="Lowest cost per million tokens",
         unit="per million tokens",
         figure=_cost,

@@ -37,7 +37,7 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
   const metered = trials.filter((trial) => trial.joules_per_request);
   const simulated = metered.some((trial) => trial.energy_simulated) ? " (simulated)" : "";
   const energies = (metered.length ? objectives : []).map((each, place) =>
-    addChart(container, { name: `energy-${place}`, title: `Energy per request${simulated} and ${each.label}`, note: "bars: the meter's uncertainty" }),
+    addChart(container, { name: `energy-${place}`, title: `Energy${simulated} and ${each.label}`, note: "bars show uncertainty" }),
   );
   const effects = knobs.map((knob) => addChart(container, { name: `effect-${knob}`, title: knob, note: "other knobs differ too; hover for them" }));
   const goodput = (trial) => trial.goodput_rps;

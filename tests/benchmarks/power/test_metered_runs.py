@@ -1,11 +1,13 @@
 import pytest
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.power.log import PowerLog
 from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
 from benchmarks.servers.discovery import discover
-from benchmarks.servers.measurement import measure
+from benchmarks.servers.measurement import measure, with_idle_power
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import SHORT, codes, measured
 from tests.support.meters import DCGM, TRITON, exporter
@@ -54,3 +56,24 @@ def test_a_busy_emulator_is_metered_unasked_and_labelled(emulator_url):
     energy = measured(emulator_url, concurrency=32, warmup_s=0.5, duration_s=2)[0]["energy"]
     assert energy["source"] == "simulated"
     assert 60 < energy["mean_watts"] <= 300 * (1 + energy["uncertainty"])
+
+
+@pytest.mark.parametrize(
+    ("running", "is_stopped", "was_busy"),
+    [(0, False, False), (3, False, True), (0, True, None)],
+    ids=["idle", "busy", "stopped"],
+)
+def test_a_pause_notices_other_traffic_and_a_stop(serve, running, is_stopped, was_busy):
+    page = b"vllm:num_requests_running %d\n" % running
+    reply = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(page), page)
+    endpoint = Endpoint(url=serve(routes={"/metrics": lambda: [reply]}).url)
+    with exporter() as meter:
+        idle = with_idle_power(
+            Conditions(power=PowerLog()),
+            endpoint=endpoint,
+            server=discover(endpoint),
+            meter=MeterSpec(url=meter.url),
+            idle_s=2,
+            should_stop=lambda: is_stopped,
+        ).power.idle
+    assert (idle and idle.server_was_busy) == was_busy
