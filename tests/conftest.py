@@ -8,6 +8,7 @@ from hypothesis import settings
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
 from tests.support.scripted_server import ScriptedServer
+from tests.support.stack import MissingProgram, Postgres, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -51,6 +52,26 @@ def serve():
     yield start
     for server in servers:
         server.close()
+
+
+def _or_skip(server_class):
+    try:
+        return server_class()
+    except MissingProgram as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A test that stops it must start it again. So with `redis`."""
+    with _or_skip(Postgres) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis():
+    with _or_skip(Redis) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
