@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -13,11 +14,10 @@ from django.conf import settings
 from django.http.request import split_domain_port, validate_host
 from django.urls import re_path
 
-from console.jobs.events import events_after
+from console.jobs.feeds import watching
 from console.jobs.services import find_job
 
-_POLL_S = 0.25
-_EVENTS_PER_MESSAGE = 1000
+logger = logging.getLogger(__name__)
 
 
 def is_same_origin(scope: dict[str, Any]) -> bool:
@@ -32,7 +32,15 @@ def is_same_origin(scope: dict[str, Any]) -> bool:
 
 
 class JobConsumer(AsyncJsonWebsocketConsumer):
+    channel_layer_alias = "none"  # Its feed listens to the layer. A consumer that did would die with Redis.
     _sender: asyncio.Task[None] | None = None
+
+    async def __call__(self, *connection: Any) -> None:
+        try:
+            await super().__call__(*connection)
+        finally:  # Also when it is cancelled, for which `disconnect` is not called.
+            if self._sender:
+                self._sender.cancel()
 
     async def connect(self) -> None:
         self._stream = self.scope["url_route"]["kwargs"].get("stream", "")
@@ -41,36 +49,22 @@ class JobConsumer(AsyncJsonWebsocketConsumer):
             return await self.close()
         await self.accept()
         after = parse_qs(self.scope["query_string"].decode("latin-1")).get("after", ["0"])[0]
-        self._rung = asyncio.Event()
         self._sender = asyncio.create_task(self._send_events(int(after[:9]) if after.isdecimal() else 0))
-        if self.channel_layer:
-            await self.channel_layer.group_add(self._stream, self.channel_name)
-
-    async def disconnect(self, code: int) -> None:
-        if self._sender:
-            self._sender.cancel()
-            if self.channel_layer:
-                await self.channel_layer.group_discard(self._stream, self.channel_name)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **kwargs: Any) -> None:
         """Pages only listen."""
 
-    async def ring(self, message: dict[str, Any]) -> None:
-        self._rung.set()
-
     async def _send_events(self, after: int) -> None:
         try:
-            while True:
-                self._rung.clear()
-                events = await database_sync_to_async(events_after)(self._stream, after, limit=_EVENTS_PER_MESSAGE)
-                if events:
+            with watching(self._stream) as feed:
+                while events := await feed.after(after):
                     await self.send_json({"events": events})
                     after = events[-1]["sequence"]
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._rung.wait(), _POLL_S)
+        except OSError:  # The viewer left in the middle of a message.
+            return
         except Exception:
-            await self.close()  # The page connects again, and goes on from its last event.
-            raise
+            logger.exception("The socket of %s failed", self._stream)
+        await self.close()  # The page connects again, and goes on from its last event.
 
 
 socket_application = AuthMiddlewareStack(

@@ -15,7 +15,7 @@ export function followEvents(stream, { onEvents, onConnection }) {
     };
     socket.onclose = () => {
       onConnection(false);
-      setTimeout(connect, RETRY_MS);
+      setTimeout(connect, RETRY_MS * (0.5 + Math.random())); // So that a restarted server's viewers do not all come at once.
     };
   };
   connect();
