@@ -6,9 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import dj_database_url
-
+from console import proxy
+from console.database.configuration import database_settings
 from console.home import home_folder, secret_key
+from console.jobs.queues import HOUSEKEEPING_QUEUE
 
 
 def _listed(variable: str) -> list[str]:
@@ -18,8 +19,10 @@ def _listed(variable: str) -> list[str]:
 HOME = home_folder()
 SECRET_KEY = secret_key(HOME)
 DEBUG = False
+CSRF_TRUSTED_ORIGINS = [proxy.as_origin(each) for each in _listed("TAILTUNER_TRUSTED_ORIGINS")]
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_listed("TAILTUNER_ALLOWED_HOSTS")]
-CSRF_TRUSTED_ORIGINS = _listed("TAILTUNER_TRUSTED_ORIGINS")
+ALLOWED_HOSTS += proxy.hosts_of(CSRF_TRUSTED_ORIGINS)
+globals().update(proxy.tls_settings(CSRF_TRUSTED_ORIGINS))
 
 INSTALLED_APPS = [
     "django.contrib.auth",
@@ -28,6 +31,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_celery_beat",
+    "console.database",
     "console.factsheets",
     "console.jobs",
     "console.runs",
@@ -88,18 +92,7 @@ STATICFILES_DIRS = [_ASSETS / "static", ("plotly", Path((_PLOTLY and _PLOTLY.ori
 WHITENOISE_USE_FINDERS = True  # Nothing to collect before the first start.
 warnings.filterwarnings("ignore", "StreamingHttpResponse must consume")  # WhiteNoise under ASGI.
 
-DATABASES: dict[str, Any] = {
-    "default": (os.environ.get("DATABASE_URL") and dj_database_url.config())
-    or {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": HOME / "tailtuner.sqlite3",
-        "OPTIONS": {
-            "transaction_mode": "IMMEDIATE",  # A transaction that reads and then writes would otherwise fail at once.
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
-            "timeout": 30,
-        },
-    }
-}
+DATABASES = {"default": database_settings(HOME)}
 
 CHANNEL_LAYERS: dict[str, Any] = {}
 CELERY_BROKER_TRANSPORT_OPTIONS: dict[str, Any] = {}
@@ -116,6 +109,10 @@ else:
         "control_folder": str(HOME / "queue-control"),
         "polling_interval": 0.2,
     }
+HAS_SHARED_BROKER = bool(CHANNEL_LAYERS)
+LEASE_S = float(os.environ.get("TAILTUNER_LEASE_S") or 40)  # A job with no heartbeat for this long is taken over.
+CELERY_TASK_DEFAULT_QUEUE = HOUSEKEEPING_QUEUE  # Jobs name their own.
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_PREFETCH_MULTIPLIER = 1
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
@@ -123,7 +120,7 @@ CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
 CELERY_BEAT_SCHEDULE = {
     "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
-    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": 10, "options": {"expire_seconds": 10}},
+    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": LEASE_S / 4, "options": {"expire_seconds": 10}},
 }
 
 LOG_FILE = HOME / "tailtuner.log"
@@ -131,8 +128,11 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "{asctime} {levelname} {name}: {message}", "style": "{"}},
-    "handlers": {"file": {"class": "logging.FileHandler", "filename": LOG_FILE, "formatter": "plain", "delay": True}},
-    "root": {"handlers": ["file"], "level": "WARNING"},
+    "handlers": {
+        "file": {"class": "logging.FileHandler", "filename": LOG_FILE, "formatter": "plain", "delay": True},
+        "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
+    },
+    "root": {"handlers": ["file", "stderr"] if os.environ.get("TAILTUNER_LOG_TO_STDERR") else ["file"], "level": "WARNING"},
     "loggers": {
         "django.request": {"level": "ERROR"},  # A refused login link would otherwise be logged whole.
         "kombu.connection": {"level": "ERROR"},  # It warns that a folder has no host name.

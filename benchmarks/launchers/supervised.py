@@ -10,6 +10,7 @@ from typing import IO
 
 import psutil
 
+from benchmarks.leash import current_leash
 from benchmarks.processes import python_module
 
 _END_TIMEOUT_S = 10.0
@@ -19,14 +20,17 @@ class Supervised:
     def __init__(self, argv: Sequence[str], *, env: Mapping[str, str], log: IO[bytes] | None = None) -> None:
         self._status: int | None = None
         self._ended = False
+        leash = current_leash()
         self._supervisor = subprocess.Popen(
-            [*python_module("benchmarks.launchers.supervisor"), *argv],
+            [*python_module("benchmarks.launchers.supervisor"), str(leash.until), *argv],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             env=env,
             start_new_session=True,
         )
+        assert self._supervisor.stdin
+        leash.hold(self._supervisor.stdin)
 
     @property
     def exit_status(self) -> int | None:
@@ -38,7 +42,8 @@ class Supervised:
 
     def ask_to_end(self) -> None:
         assert self._supervisor.stdin
-        self._supervisor.stdin.close()
+        with contextlib.suppress(OSError):
+            self._supervisor.stdin.close()
 
     def end(self) -> None:
         """Returns once the whole group is gone, so that its port and GPU memory are free."""

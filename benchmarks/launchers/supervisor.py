@@ -1,4 +1,4 @@
-"""Runs a command, and ends its whole process group when it exits or the pipe from the parent closes.
+"""Runs a command, and ends its process group when it exits, the pipe from the parent closes, or its leash runs out.
 
 The parent starts this as the leader of a new group. Its standard output carries the command's exit status, and its
 standard error the command's log. vLLM's EngineCore outlives its API process, so the last step is always SIGKILL.
@@ -10,6 +10,9 @@ import select
 import signal
 import subprocess
 import sys
+import time
+
+from benchmarks.leash import read_deadline
 
 _GRACE_S = 5.0
 
@@ -17,13 +20,19 @@ _GRACE_S = 5.0
 def main() -> None:
     told_to_end: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: told_to_end.append(number))
+    until: float | None = float(sys.argv[1])
+    if time.monotonic() > float(sys.argv[1]):
+        sys.exit("The job's lease ran out before this could start.")
     try:
-        child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        child = subprocess.Popen(sys.argv[2:], stdin=subprocess.DEVNULL, stdout=sys.stderr)
     except OSError as error:
-        sys.exit(f"{sys.argv[1]}: {error.strerror}")
+        sys.exit(f"{sys.argv[2]}: {error.strerror}")
     try:
-        while child.poll() is None and not told_to_end and not select.select([sys.stdin], [], [], 0.1)[0]:
-            pass
+        while child.poll() is None and not told_to_end and until is not None:
+            if select.select([sys.stdin], [], [], 0.1)[0]:
+                until = read_deadline(sys.stdin.fileno())
+            elif time.monotonic() > until:
+                return  # With no grace: another worker may soon want the GPU.
         if child.returncode is not None:
             print(child.returncode, flush=True)
         os.killpg(0, signal.SIGTERM)

@@ -2,14 +2,18 @@
 
 import contextlib
 import gc
+import math
 import os
 import resource
 import selectors
+import signal
 import socket
 import sys
+import time
 from urllib.parse import urlsplit
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.leash import read_deadline
 from benchmarks.load.connection import Peer
 from benchmarks.load.driver import Driver
 from benchmarks.load.messages import Batch, Ready, frame, read_message
@@ -56,6 +60,21 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def _die_at(until: float) -> None:
+    """By SIGALRM, which needs nothing of the load's loop."""
+    if (left_s := until - time.monotonic()) <= 0:
+        sys.exit("The job's lease ran out.")
+    if left_s < math.inf:
+        signal.setitimer(signal.ITIMER_REAL, left_s)
+
+
+def _hear_parent(driver: Driver) -> None:
+    if (until := read_deadline(sys.stdin.fileno())) is None:
+        driver.stop()
+    else:
+        _die_at(until)
+
+
 def main() -> None:
     _allow_many_connections()
     plan = read_message(sys.stdin.buffer)
@@ -69,7 +88,8 @@ def main() -> None:
     start = read_message(sys.stdin.buffer)
     if start is None:
         return
-    driver.selector.register(sys.stdin, selectors.EVENT_READ, lambda _: driver.stop())
+    _die_at(start.until)
+    driver.selector.register(sys.stdin, selectors.EVENT_READ, lambda _: _hear_parent(driver))
     driver.run(start.at)
 
 

@@ -9,14 +9,16 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 import numpy as np
 
 from benchmarks.errors import CannotMeasure
+from benchmarks.leash import current_leash
 from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
 from benchmarks.power.log import PowerLog
 from benchmarks.processes import environment_without_secrets, python_module
@@ -54,18 +56,61 @@ def process_count(plan: Plan, cores: int) -> int:
     return min(wanted, load.concurrency or wanted)
 
 
-class LoadGenerator:
+def divided(plan: Plan, *, machines: int = 1) -> Plan:
+    """With its shards, of which each machine runs as many, and the nonce that keeps its text fresh."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    each = math.ceil(process_count(plan, 1 + (cores - 1) * machines) / machines)
+    each = min(each, (plan.load.concurrency or each * machines) // machines)
+    return msgspec.structs.replace(plan, nonce=secrets.token_hex(8), shards=each * machines)
+
+
+class Generator(Protocol):
     """A context in which the load runs. Call `collect` until `finished`."""
 
-    def __init__(self, plan: Plan) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._plan = msgspec.structs.replace(plan, nonce=secrets.token_hex(8), shards=process_count(plan, cores))
+    failure: CannotMeasure | None  # Set when a part of it dies; what that had sent is still collected.
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None: ...
+
+    @property
+    def elapsed_s(self) -> float: ...
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def stopped_at_s(self) -> float | None: ...
+
+    @property
+    def client_state(self) -> ClientState: ...
+
+    def collect(self, wait_s: float) -> Progress:
+        """Waits that long, or until the load is finished."""
+
+    def stop(self) -> None:
+        """The requests in flight are recorded as unfinished."""
+
+
+def _soon() -> float:
+    return time.monotonic() + _START_DELAY_S
+
+
+class LoadGenerator:
+    """Load from this machine. Given `shards`, it runs only those of a divided plan.
+
+    `start_time` is asked once the processes are ready, and gives a time on the monotonic clock.
+    """
+
+    def __init__(self, plan: Plan, *, shards: range | None = None, start_time: Callable[[], float] = _soon) -> None:
+        self._plan = plan if shards else divided(plan)
+        self._shards, self._start_time = shards or range(self._plan.shards), start_time
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inbox: queue.SimpleQueue[tuple[int, Ready | Batch | None]] = queue.SimpleQueue()
         self._latest: dict[int, Batch] = {}
         self._cleanup = contextlib.ExitStack()
         self._start_at = 0.0
-        self.failure: CannotMeasure | None = None  # Set when a process dies; what it had sent is still collected.
+        self.failure: CannotMeasure | None = None
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -84,7 +129,7 @@ class LoadGenerator:
 
     @property
     def finished(self) -> bool:
-        return self.failure is not None or sum(batch.final for batch in self._latest.values()) == self._plan.shards
+        return self.failure is not None or sum(batch.final for batch in self._latest.values()) == len(self._shards)
 
     @property
     def stopped_at_s(self) -> float | None:
@@ -95,14 +140,13 @@ class LoadGenerator:
     def client_state(self) -> ClientState:
         batches = self._latest.values()
         return ClientState(
-            processes=self._plan.shards,
+            processes=len(self._shards),
             cpu_share=max((batch.cpu_s for batch in batches), default=0.0) / max(self.elapsed_s, 0.1),
             resent=sum(batch.resent for batch in batches),
             shortage=next((batch.shortage for batch in batches if batch.shortage), ""),
         )
 
     def collect(self, wait_s: float) -> Progress:
-        """Waits that long, or until the load is finished."""
         until, parts = time.monotonic() + wait_s, []
         while not self.finished:
             try:
@@ -118,14 +162,13 @@ class LoadGenerator:
         return Progress(elapsed_s=self.elapsed_s, records=Records.join(parts), in_flight=in_flight)
 
     def stop(self) -> None:
-        """The requests in flight are recorded as unfinished."""
         for process in self._processes:
             with contextlib.suppress(OSError):
                 assert process.stdin
                 process.stdin.close()
 
     def _start(self) -> None:
-        for shard in range(self._plan.shards):
+        for shard in range(len(self._shards)):
             process = subprocess.Popen(
                 python_module("benchmarks.load"),
                 stdin=subprocess.PIPE,
@@ -136,8 +179,8 @@ class LoadGenerator:
             )
             self._processes.append(process)
             threading.Thread(target=self._read, args=(shard, process), daemon=True).start()
-        for shard in range(self._plan.shards):
-            self._send(shard, msgspec.structs.replace(self._plan, shard=shard))
+        for shard in range(len(self._shards)):
+            self._send(shard, msgspec.structs.replace(self._plan, shard=self._shards[shard]))
         for _ in self._processes:
             try:
                 shard, message = self._inbox.get(timeout=_READY_TIMEOUT_S)
@@ -145,9 +188,11 @@ class LoadGenerator:
                 raise CannotMeasure("A load process did not get ready. Check that this machine has CPU free.") from None
             if message is None:
                 raise self._death(shard)
-        self._start_at = time.monotonic() + _START_DELAY_S
-        for shard in range(self._plan.shards):
-            self._send(shard, Start(self._start_at))
+        self._start_at, leash = self._start_time(), current_leash()
+        for shard, process in enumerate(self._processes):
+            self._send(shard, Start(self._start_at, leash.until))
+            assert process.stdin
+            leash.hold(process.stdin)
 
     def _send(self, shard: int, message: Plan | Start) -> None:
         pipe = self._processes[shard].stdin

@@ -1,5 +1,6 @@
 """What passes through the pipes between a load process and its parent."""
 
+import math
 import struct
 from typing import IO, Any
 
@@ -27,6 +28,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 class Start(msgspec.Struct, tag=True):
     at: float  # On the monotonic clock, which the processes of one machine share.
+    until: float = math.inf  # Its leash.
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
-from benchmarks.load.generator import LoadGenerator, Progress
+from benchmarks.load.generator import Generator, LoadGenerator, Progress
+from benchmarks.load.messages import Plan
 from benchmarks.power.choosing import power_sampler
 from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
@@ -42,10 +43,11 @@ def measure(
     on_progress: Callable[[Progress], None],
     should_stop: Callable[[], bool],
     meter: MeterSpec | None = None,
+    new_generator: Callable[[Plan], Generator] = LoadGenerator,
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     gate = _Gate(endpoint)
-    generator = LoadGenerator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
+    generator = new_generator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
     sampler = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
     power = power_sampler(meter, endpoint, server, window_start_s=load.warmup_s)
     metering = power.sampling(lambda: generator.elapsed_s) if power else contextlib.nullcontext()
@@ -62,10 +64,9 @@ def measure(
                 records = Records.join(pending)
                 on_progress(dataclasses.replace(progress, records=records, power=power.log() if power else None))
                 pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
-        client, stopped_at_s = (
-            generator.client_state,
-            generator.elapsed_s if generator.failure else generator.stopped_at_s,
-        )
+        client, stopped_at_s = generator.client_state, generator.stopped_at_s
+        if generator.failure and stopped_at_s is None:
+            stopped_at_s = generator.elapsed_s
     conditions = Conditions(
         source="simulated" if server.is_simulated else "measured",
         real_text=workload.has_real_text,

@@ -98,6 +98,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     timeout_s: float = DEFAULT_TIMEOUT_S
     clip_to_context: bool = False
     processes: int | None = None  # None: as many as the load needs and the cores allow.
+    workers: int = 1  # Above 1, so many of the console's workers send it together.
     seed: int = 0
 
     @property
@@ -124,6 +125,11 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             raise BadInput(
                 "A closed loop already limits the requests in flight. Lower the concurrency instead.",
                 field="max_in_flight",
+            )
+        if self.workers > 1 and (self.max_in_flight or self.workers > (self.concurrency or self.workers)):
+            raise BadInput(
+                "Workers cannot share a limit on requests in flight, nor a user. Use one worker, or change the load.",
+                field="workers",
             )
         if self.replays_trace:
             if not isinstance(workload.data, Trace):
@@ -174,6 +180,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             ("max_in_flight", "The limit on requests in flight", 1, MAX_CONCURRENCY),
             ("timeout_s", "The timeout in seconds", 0.01, 86_400),
             ("processes", "The number of load processes", 1, MAX_PROCESSES),
+            ("workers", "The number of workers", 1, MAX_PROCESSES),
             ("seed", "The seed", 0, 2**53),
         )
         for field, subject, low, high in ranges:
@@ -208,4 +215,6 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             parts.append(f"after {format_span(self.warmup_s)} of warm-up")
         if self.max_in_flight:
             parts.append(f"with at most {self.max_in_flight} in flight")
+        if self.workers > 1:
+            parts.append(f"from {self.workers} workers")
         return " ".join(parts) + (", clipped to the context" if self.clip_to_context else "")

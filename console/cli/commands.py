@@ -13,9 +13,21 @@ Parser = argparse.ArgumentParser
 
 
 def add_commands(commands: Any) -> None:
-    for add in (_add_up, _add_bench, _add_sweep, _add_tune, _add_simulate, _add_workload, _add_target):
+    for add in (
+        _add_up,
+        _add_worker,
+        _add_beat,
+        _add_bench,
+        _add_sweep,
+        _add_tune,
+        _add_simulate,
+        _add_workload,
+        _add_target,
+    ):
         add(commands)
     for add in (_add_runs, _add_compare, _add_factsheet, _add_export, _add_import, _add_login_link):
+        add(commands)
+    for add in (_add_web, _add_backup, _add_restore, _add_adopt_key):
         add(commands)
 
 
@@ -38,6 +50,45 @@ def _add_up(commands: Any) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
+
+
+def _add_worker(commands: Any) -> None:
+    summary = "run a fleet's jobs"
+    parser = _command(commands, "worker", "workers:worker", summary, "tailtuner worker --queue default --queue rack-4")
+    parser.add_argument("--queue", action="append", metavar="NAME", help="default: default")
+    parser.add_argument("--concurrency", type=int, default=16, metavar="N", help="jobs at a time (default 16)")
+    parser.add_argument("--check", action="store_true", help="exit 0 if a worker on this host is alive")
+
+
+def _add_beat(commands: Any) -> None:
+    summary = "run a fleet's periodic work, such as recovering jobs whose worker has gone"
+    parser = _command(commands, "beat", "workers:beat", summary, "tailtuner beat")
+    parser.add_argument("--check", action="store_true", help="exit 0 if it has lately done that work on this host")
+
+
+def _add_web(commands: Any) -> None:
+    parser = _command(commands, "web", "web:web", "run a fleet's web server", "tailtuner web --host 0.0.0.0")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def _add_backup(commands: Any) -> None:
+    summary = "write everything in the database to a file"
+    parser = _command(commands, "backup", "backups:backup", summary, "tailtuner backup tailtuner.backup")
+    parser.add_argument("file", metavar="FILE", help="- for standard output")
+
+
+def _add_restore(commands: Any) -> None:
+    summary = "load a backup, into SQLite or PostgreSQL"
+    parser = _command(commands, "restore", "backups:restore", summary, "tailtuner restore tailtuner.backup")
+    parser.add_argument("file", metavar="FILE", help="- for standard input")
+    parser.add_argument("--replace", action="store_true", help="delete everything that the database holds now")
+    parser.add_argument("--ignore-key", action="store_true", help="go on although the credentials cannot be read")
+
+
+def _add_adopt_key(commands: Any) -> None:
+    summary = "make this secret key the fleet's, after the old one was lost or retired"
+    _command(commands, "adopt-key", "backups:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")
 
 
 def _add_login_link(commands: Any) -> None:
@@ -64,6 +115,7 @@ def _add_bench(commands: Any) -> None:
     flags.add_server(parser)
     flags.add_idle(parser)
     flags.add_load(parser)
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="spread the load over N running workers")
 
 
 def _add_tune(commands: Any) -> None:
@@ -159,6 +211,7 @@ def _add_target(commands: Any) -> None:
     flags.add_idle(add)
     add.add_argument("--gpu-model", default="")
     add.add_argument("--gpu-count", type=int)
+    add.add_argument("--queue", default="", help="of the workers that run its jobs (default: default)")
     add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
     notes = add.add_argument_group("for factsheets")
     notes.add_argument("--model-revision", default="", metavar="TEXT", help="such as the commit of the weights")

@@ -118,6 +118,7 @@ def load_from(
         timeout_s=options.timeout,
         clip_to_context=options.clip_to_context,
         processes=options.processes,
+        workers=getattr(options, "workers", 1),
         seed=fresh_seed() if seed is None else seed,
     )
 

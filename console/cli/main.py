@@ -21,6 +21,9 @@ _DJANGO_COMMANDS = {
     "shell",
     "showmigrations",
 }
+_SERVICES = {"up:up", "web:web", "workers:worker", "workers:beat"}
+_WITH_SCHEDULER = {"up:up", "workers:beat", "backups:backup", "backups:restore"}
+_UNDER_ANY_KEY = {"backups:backup", "backups:restore", "backups:adopt_key"}
 
 
 def main() -> None:
@@ -32,7 +35,7 @@ def run(arguments: list[str]) -> int:
         if arguments and arguments[0] in _DJANGO_COMMANDS:
             return _run_django(arguments)
         options = _parser().parse_args(arguments)
-        bootstrap.ready(with_scheduler=options.handler == "up:up")
+        _get_ready(options.handler)
         module, _, function = options.handler.partition(":")
         return int(getattr(import_module(f"console.cli.{module}"), function)(options))
     except TailtunerError as error:
@@ -49,6 +52,12 @@ def run(arguments: list[str]) -> int:
         logging.getLogger(__name__).exception("A command crashed")
         print(f"tailtuner: {bug_report(error)}", file=sys.stderr)
         return COULD_NOT_MEASURE
+
+
+def _get_ready(handler: str) -> None:
+    bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "backups:backup")
+    if handler not in _UNDER_ANY_KEY:
+        bootstrap.check_key(refuse=handler in _SERVICES)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ from django.core.exceptions import ValidationError
 
 from benchmarks.errors import BadInput
 from console.cli import inputs, output
+from console.jobs.queues import check_queue
 from console.targets.models import Target
 
 
@@ -12,6 +13,7 @@ def add(options: Namespace) -> int:
     target = inputs.target_from(options)
     for name in ("name", "gpu_model", "gpu_count", "gpu_set", "model_revision", "intended_use", "limits"):
         setattr(target, name, getattr(options, name))
+    target.queue = options.queue and check_queue(options.queue)
     try:
         target.full_clean()
     except ValidationError as error:
@@ -45,6 +47,7 @@ def _as_json(target: Target) -> dict[str, Any]:
         "command": str(spec.command_with({})) if spec.command else None,
         "engine": spec.engine_name,
         "knobs": spec.knobs,
+        "queue": spec.queue or None,
         "gpu_model": spec.gpu_model or None,
         "gpu_count": spec.gpu_count,
         "price_per_hour": spec.price_per_hour,

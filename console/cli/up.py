@@ -18,7 +18,6 @@ from benchmarks.processes import python_module
 from console.accounts.services import FIRST_ADMIN, create_first_admin, login_path
 from console.jobs.services import end_vanished
 
-_WORKER_THREADS = 16  # A job mostly waits on its load processes and its server.
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -56,13 +55,8 @@ def up(options: Namespace) -> int:
 def _commands(host: str, port: int) -> dict[str, list[str]]:
     web = ["console.asgi:application", "--host", host, "--port", str(port), "--lifespan", "off"]
     web += ["--log-level", "warning", "--timeout-graceful-shutdown", "1"]
-    celery = [*python_module("celery"), "--quiet", "--app", "console.celery"]
-    worker = ["--pool", "threads", "--concurrency", str(_WORKER_THREADS)]
-    return {
-        "web server": [*python_module("uvicorn"), *web],
-        "worker": [*celery, "worker", *worker, "--without-gossip", "--without-mingle", "--without-heartbeat"],
-        "beat": [*celery, "beat"],
-    }
+    ours = python_module("console.cli")
+    return {"web server": [*python_module("uvicorn"), *web], "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
 
 
 def _check_free(host: str, port: int) -> None:

@@ -22,8 +22,8 @@ _LIKE_A_HOST = re.compile(r"\S*[\d.-]\S*")
 _FOLDERS = re.compile(r"(?<![\w/])~?(?:/[\w.@+-]+)+/(?=[\w.@+-])")  # A model's own folder name is kept.
 
 
-def redacted(sheet: Factsheet, specs: list[TargetSpec], *, secrets: Iterable[str] = ()) -> Factsheet:
-    words = {*secrets, *(urlsplit(url).hostname for spec in specs for url in (spec.url, spec.power_url))}
+def redacted(sheet: Factsheet, specs: list[TargetSpec], *, private_words: Iterable[str]) -> Factsheet:
+    words = {*private_words, *(urlsplit(url).hostname for spec in specs for url in (spec.url, spec.power_url))}
     words |= {spec.name for spec in specs if _LIKE_A_HOST.fullmatch(spec.name) and spec.name != sheet.subject.model}
     known = [rf"(?<![\w-]){re.escape(word)}(?![\w-])(?::\d+)?" for word in sorted(filter(None, words), key=len)[::-1]]
     private = re.compile("|".join([*_PLACES, *known]), re.IGNORECASE)

@@ -25,6 +25,7 @@ _LOAD_FLAGS = {
     "timeout_s": "--timeout",
     "clip_to_context": "--clip-to-context",
     "processes": "--processes",
+    "workers": "--workers",
 }
 
 
@@ -80,6 +81,7 @@ def _server(job: LoadJob, knobs: Knobs) -> Flags:
     yield "--model", spec.model or None
     yield "--power-url", spec.power_url.partition("?")[0] or None  # A query may hold a token.
     yield "--power-gpus", spec.power_gpus or None
+    yield "--idle", spec.idle_s if isinstance(job, Run) else None
     yield "--price-per-hour", spec.price_per_hour
 
 

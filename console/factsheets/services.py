@@ -1,5 +1,7 @@
 """Publishing and sharing factsheets."""
 
+import socket
+
 from django.db import IntegrityError, transaction
 from django.db.models import Max
 from django.utils import timezone
@@ -16,6 +18,7 @@ from console.targets.secrets import Secrets
 def publish(sheet: Factsheet, *, published_by: str) -> Version:
     run = Run.objects.for_listing().get(pk=sheet.result.run)
     specs = [run.spec, *([run.target.spec] if run.target else [])]
+    hosts = [socket.gethostname(), (run.study or run).worker.partition(" ")[0]]
     series = f"target {run.target_id}" if run.target_id else f"server {run.spec.label}"[:600]
     while True:
         number = (Version.objects.filter(series=series).aggregate(last=Max("number"))["last"] or 0) + 1
@@ -30,7 +33,7 @@ def publish(sheet: Factsheet, *, published_by: str) -> Version:
                     verdict=sheet.verdict or "",
                     simulated=sheet.source == "simulated",
                     document=write_factsheet(sheet),
-                    shared_document=write_factsheet(redacted(sheet, specs, secrets=_secrets_of(run))),
+                    shared_document=write_factsheet(redacted(sheet, specs, private_words=[*hosts, *_secrets_of(run)])),
                     published_by=published_by,
                 )
         except IntegrityError:

@@ -2,6 +2,7 @@
 
 import math
 
+from benchmarks.reports.footprint_wording import format_figure
 from benchmarks.reports.wording import VERDICT_MARKS, format_interval, format_rate
 from benchmarks.units import format_ms, format_share
 from console.factsheets.blocks import Cell
@@ -12,11 +13,7 @@ GROUPINGS = {"prompt_tokens": "Prompt tokens", "output_tokens": "Output tokens",
 
 
 def amount(value: float | None, unit: str = "") -> str:
-    """Three significant digits, and never an exponent."""
-    if value is None:
-        return NOT_MEASURED
-    decimals = max(2 - math.floor(math.log10(abs(value))), 0) if value else 0
-    return f"{value:,.{min(decimals, 9)}f} {unit}".strip()
+    return NOT_MEASURED if value is None else f"{format_figure(value)} {unit}".strip()
 
 
 def latency_cell(estimate: Estimate) -> Cell:

@@ -5,6 +5,7 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from console.jobs.queues import DEFAULT_QUEUE
 from console.targets.secrets import Secrets
 from console.targets.spec import TargetSpec
 
@@ -44,6 +45,8 @@ class Job(models.Model):
     pause_requested = models.BooleanField(default=False)  # The stop is meant as a pause.
     worker = models.CharField(max_length=300, blank=True)
     fence = models.PositiveBigIntegerField(default=0)
+    writes = models.PositiveBigIntegerField(default=0)  # Counted, so that one which is repeated is made once.
+    interruptions = models.PositiveSmallIntegerField(default=0)  # Since it last made progress.
     error = models.TextField(blank=True)
     error_is_bad_input = models.BooleanField(default=False)
     created_by = models.CharField(max_length=150, blank=True)
@@ -73,6 +76,10 @@ class Job(models.Model):
     @property
     def spec(self) -> TargetSpec:
         return msgspec.convert(self.target_snapshot, TargetSpec)
+
+    @property
+    def queue(self) -> str:
+        return self.spec.queue or DEFAULT_QUEUE
 
     @property
     def secrets(self) -> Secrets:
@@ -113,3 +120,16 @@ class Lease(models.Model):
 
     def __str__(self) -> str:
         return self.resource
+
+
+class Worker(models.Model):
+    """A Celery worker, as it last described itself."""
+
+    name = models.CharField(max_length=300, unique=True)
+    host = models.CharField(max_length=255)
+    queues = models.JSONField()
+    free_slots = models.PositiveSmallIntegerField()
+    seen_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.name

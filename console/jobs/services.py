@@ -1,24 +1,30 @@
 """A job's life: queued, claimed under a lease, performed, ended."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.db import transaction
+from django.db import connection, transaction
+from django.db.models import F
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped, TailtunerError
-from console.jobs.claims import Claim, ClaimLost, Listener, process_is_ending
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State
 from console.jobs.workers import has_vanished, this_worker
 
 logger = logging.getLogger(__name__)
 
-_VANISHED = "The process that ran this ended without finishing it. What it had measured is kept."
+_VANISHED = "The process that ran this ended, froze or lost the database. What it had measured is kept."
+_MOST_INTERRUPTIONS = 3  # A study that kills its workers must not kill them all.
+_RESUMED_WITHIN = timedelta(minutes=15)  # Later, its load would come as a surprise.
 
 
 def job_models() -> dict[str, type[Job]]:
@@ -35,6 +41,7 @@ def submit(job: Job) -> None:
     if job.inline:
         job.worker = this_worker()
     job.save()
+    job.row().update(heartbeat_at=Now())
     if not job.inline:
         transaction.on_commit(lambda: _enqueue(job))
 
@@ -45,22 +52,36 @@ def execute(job: Job, listener: Listener | None = None) -> bool:
         return False
     claim = Claim(job, listener)
     try:
+        ending = _perform(job, claim)
+        is_handed_on = ending["state"] == State.STOPPED and process_is_ending.is_set() and settings.HAS_SHARED_BROKER
+        claim.patiently(lambda: (is_handed_on and _hand_on(job)) or _end(job, State.RUNNING, **ending))
+        enqueue_waiting()
+    except (ClaimLost, *DATABASE_TROUBLE) as error:
+        logger.warning("%s was interrupted: %r", job, error.__cause__ or error)
+        connection.close()
+        with contextlib.suppress(*DATABASE_TROUBLE):  # Then `tidy` does it.
+            _interrupt(job)
+    return True
+
+
+def _perform(job: Job, claim: Claim) -> dict[str, Any]:
+    try:
         with claim.kept_alive():
             job.perform(claim)
-        ending: dict[str, Any] = {"state": State.STOPPED if claim.should_stop() else State.COMPLETED}
-    except ClaimLost:
-        return True
+    except (ClaimLost, *DATABASE_TROUBLE):
+        raise
     except Exception as error:
-        ending = ending_for(error)
-    _end(job, State.RUNNING, **ending)
-    enqueue_waiting()
-    return True
+        if not claim.is_lost:
+            return ending_for(error)
+    if claim.is_lost:  # Whatever went wrong may be only because its load and server were ended.
+        raise ClaimLost
+    return {"state": State.STOPPED if claim.should_stop() else State.COMPLETED}
 
 
 def execute_inline(job: Job, listener: Listener) -> None:
     """Waits for the target if another job has it."""
     announced = None
-    while not execute(job, listener) and job.row().filter(state=State.QUEUED).update(heartbeat_at=timezone.now()):
+    while not execute(job, listener) and job.row().filter(state=State.QUEUED).update(heartbeat_at=Now()):
         if (holder := lease_holder(job)) and holder != announced:
             listener("phase", {"text": f"Waiting for the target, which {holder} is using"})
             announced = holder
@@ -97,8 +118,9 @@ def requeue(job: Job, *, inline: bool) -> bool:
         "error": "",
         "error_is_bad_input": False,
         "ended_at": None,
+        "interruptions": 0,
     }
-    owner = {"inline": inline, "worker": this_worker() if inline else "", "heartbeat_at": timezone.now()}
+    owner = {"inline": inline, "worker": this_worker() if inline else "", "heartbeat_at": Now()}
     with transaction.atomic():
         if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
             add_event(job.stream, "phase", {"text": "Resuming"})
@@ -117,12 +139,12 @@ def lease_holder(job: Job) -> Job | None:
 def end_vanished() -> None:
     for job in _jobs(state__in=ACTIVE_STATES):
         if job.worker:  # Without one it waits for a worker, or is a trial, which ends with its study.
-            _end_if_vanished(job)
+            end_if_vanished(job)
 
 
-def enqueue_waiting() -> None:
+def enqueue_waiting(*, queues: set[str] | None = None) -> None:
     for job in sorted(_jobs(state=State.QUEUED, inline=False), key=lambda each: each.created_at):
-        if not lease_holder(job):
+        if (queues is None or job.queue in queues) and not lease_holder(job):
             _enqueue(job)
 
 
@@ -135,7 +157,7 @@ def _enqueue(job: Job) -> None:
     from console.jobs.tasks import execute_job  # Importing Celery's app would slow every command's start.
 
     try:
-        execute_job.delay(job.stream)
+        execute_job.apply_async([job.stream], queue=job.queue)
     except Exception as error:  # The row is the truth; `tidy` queues it again once the broker is back.
         logger.warning("Could not queue %s: %s", job, error)
 
@@ -144,7 +166,7 @@ def _claim(job: Job) -> bool:
     if not job.takes_lease:
         return _begin(job, fence=job.fence + 1)
     if holder := lease_holder(job):
-        _end_if_vanished(holder)
+        end_if_vanished(holder)
     with transaction.atomic():
         lease, _ = Lease.objects.select_for_update().get_or_create(resource=job.spec.resource)
         if lease_holder(job) or not _begin(job, fence=lease.fence + 1):
@@ -156,15 +178,36 @@ def _claim(job: Job) -> bool:
 
 def _begin(job: Job, *, fence: int) -> bool:
     now = timezone.now()
-    claimed = {"state": State.RUNNING, "worker": this_worker(), "fence": fence, "heartbeat_at": now}
+    claimed = {"state": State.RUNNING, "worker": this_worker(), "fence": fence, "heartbeat_at": Now()}
     if begun := bool(job.row().filter(state=State.QUEUED).update(**claimed, started_at=job.started_at or now)):
         job.refresh_from_db()
     return begun
 
 
-def _end_if_vanished(job: Job) -> None:
-    if has_vanished(job) and _end(job, job.state, state=State.FAILED, error=_VANISHED):
+def end_if_vanished(job: Job) -> None:
+    if has_vanished(job):
+        _interrupt(job)
+
+
+def _interrupt(job: Job) -> None:
+    """A study goes on elsewhere. Any other job ends, since to repeat it would send its load twice."""
+    is_recent = (
+        job.row().filter(heartbeat_at__gte=Now() - _RESUMED_WITHIN, interruptions__lt=_MOST_INTERRUPTIONS).exists()
+    )
+    if not (is_recent and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=_VANISHED):
         job.salvage()
+
+
+def _hand_on(job: Job) -> bool:
+    if not job.can_resume:
+        return False
+    with transaction.atomic():
+        row = job.row().filter(state=State.RUNNING, fence=job.fence, inline=False, stop_requested=False)
+        if handed_on := bool(row.update(state=State.QUEUED, worker="", interruptions=F("interruptions") + 1)):
+            job.salvage()
+            add_event(job.stream, "phase", {"text": "Its worker has gone. Waiting for another, to go on"})
+            transaction.on_commit(lambda: _enqueue(job))
+    return handed_on
 
 
 def _end(job: Job, from_state: str, **ending: Any) -> bool:

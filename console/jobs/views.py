@@ -6,6 +6,7 @@ from django.views.decorators.http import require_POST
 
 from console.jobs import services
 from console.jobs.models import Job, State
+from console.jobs.workers import live_workers
 
 
 @require_POST
@@ -18,4 +19,9 @@ def stop(request: HttpRequest, stream: str) -> HttpResponse:
 
 
 def job_context(job: Job) -> dict[str, Any]:
-    return {"job": job, "waiting_for": services.lease_holder(job) if job.state == State.QUEUED else None}
+    is_waiting = job.state == State.QUEUED
+    return {
+        "job": job,
+        "waiting_for": services.lease_holder(job) if is_waiting else None,
+        "has_no_worker": is_waiting and not job.inline and not live_workers(job.queue),
+    }

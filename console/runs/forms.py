@@ -1,6 +1,7 @@
 from typing import Any
 
 from django import forms
+from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
@@ -126,6 +127,9 @@ class AnyLoadForm(LoadJobForm):
 
 class BenchmarkForm(AnyLoadForm):
     sections = (("", ["target", "workload", "slo"]), AnyLoadForm.load_section)
+    advanced = [*AnyLoadForm.advanced, "workers"]
+
+    workers = forms.IntegerField(required=False, initial=1, help_text="How many workers send the load together.")
 
     def start(self, created_by: str) -> Run:
         workload = self.cleaned_data["workload"].workload
@@ -133,7 +137,7 @@ class BenchmarkForm(AnyLoadForm):
             target=self.cleaned_data["target"],
             slo=self.chosen_slo(),
             workload=workload,
-            load=self.chosen_load(workload),
+            load=replace(self.chosen_load(workload), **self.given("workers")),
             created_by=created_by,
         )
 

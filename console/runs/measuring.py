@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.base import Launcher
-from benchmarks.load.generator import Progress
+from benchmarks.load.generator import LoadGenerator, Progress
 from benchmarks.power.charting import latest_watts
 from benchmarks.records import Records
 from benchmarks.reports.timeline import Point, Timeline, power_figures
@@ -19,6 +20,7 @@ from console.jobs.claims import Claim
 from console.runs.models import Run
 from console.runs.records import store_records
 from console.runs.reporting import report_fields
+from console.runs.spreading import SpreadLoad
 from console.targets.launching import launcher_for
 from console.workloads.files import with_data
 
@@ -57,7 +59,7 @@ def measure_run(
     except CannotMeasure as error:
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
-    timeline, lost = Timeline(run.slo), False
+    timeline, lost, is_spread = Timeline(run.slo), False, run.load.workers > 1
 
     def on_progress(progress: Progress) -> None:
         nonlocal lost
@@ -65,9 +67,13 @@ def measure_run(
         point = timeline.add(progress.records, time_s=progress.elapsed_s, in_flight=progress.in_flight)
         if log := progress.power:
             point |= power_figures(log, latest_watts(log, progress.elapsed_s), server_is_simulated=server.is_simulated)
-        with claim.writing():
-            store_records(run, progress.records)
+
+        def store() -> None:
+            if not is_spread:  # Each worker stores its own.
+                store_records(run, progress.records)
             on_point(point)
+
+        claim.write(store)
 
     conditions, failure = measure(
         endpoint=endpoint,
@@ -75,6 +81,7 @@ def measure_run(
         workload=with_data(run.workload),
         load=run.load,
         meter=run.spec.meter,
+        new_generator=partial(SpreadLoad, run, claim) if is_spread else LoadGenerator,
         on_progress=on_progress,
         should_stop=lambda: lost or should_stop() or launcher.death() is not None,
     )
@@ -89,7 +96,7 @@ def measure_run(
             idle_s=run.spec.idle_s,
             should_stop=lambda: should_stop() or launcher.death() is not None,
         )
-    claim.save(run, **report_fields(run, conditions))
+    claim.save(run, **claim.patiently(lambda: report_fields(run, conditions)))
     had_errors = not run.report or run.report["requests"]["failed"] > run.report["requests"]["unfinished"]
     if failure := (_death(run, launcher) if had_errors else None) or failure:
         raise failure

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 from django.db import models
+from django.urls import reverse
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import Slo, parse_slo
@@ -112,6 +113,33 @@ class Run(LoadJob):
         from console.runs.reporting import salvage_run
 
         salvage_run(self)
+
+
+class Share(Job):
+    """One worker's part of a run whose load is spread."""
+
+    kind = "share"
+    takes_lease = False  # Its run holds the target.
+
+    run = models.ForeignKey(Run, on_delete=models.CASCADE, related_name="shares")
+    number = models.PositiveSmallIntegerField()
+    worker_queue = models.CharField(max_length=100)
+    plan = models.JSONField()  # The load's plan, less what the run already holds.
+    is_ready = models.BooleanField(default=False)
+    starts_at = models.FloatField(null=True, blank=True)  # In Unix seconds, by the database's clock.
+    progress = models.JSONField(null=True, blank=True)
+
+    def get_absolute_url(self) -> str:
+        return reverse("run", args=[self.run_id])
+
+    @property
+    def queue(self) -> str:
+        return self.worker_queue
+
+    def perform(self, claim: "Claim") -> None:
+        from console.runs.shares import send_share
+
+        send_share(self, claim)
 
 
 class RecordChunk(models.Model):

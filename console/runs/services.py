@@ -8,7 +8,9 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
+from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.services import submit
+from console.jobs.workers import workers_for
 from console.runs.models import Run
 from console.targets.models import Target
 from console.workloads.files import with_data
@@ -32,6 +34,13 @@ def start_run(
 ) -> Run:
     fields = load_job_fields(target, slo, workload)
     load.check(with_data(workload))
+    if load.workers > 1:
+        if target.command:
+            raise BadInput(
+                "A launched server listens on its own machine only, so other workers cannot reach it. Give a URL.",
+                field="workers",
+            )
+        workers_for(target.queue or DEFAULT_QUEUE, load.workers)
     run = Run(
         **fields,
         load_snapshot=msgspec.to_builtins(load),

@@ -10,7 +10,7 @@ from django.utils import timezone
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.reports.timeline import Point
-from console.jobs.claims import Claim, ClaimLost
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.models import Event, State
 from console.jobs.services import ending_for
 from console.runs.models import Run
@@ -96,23 +96,23 @@ class _Conductor:
 
     def _begin_trial(self, proposal: Proposal) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
-        with self._claim.writing():
-            run = Run.objects.create(
-                **self._study.snapshot_fields(),
-                study=self._study,
-                number=len(self._runs) + 1,
-                state=State.RUNNING,
-                inline=True,
-                started_at=timezone.now(),
-                load_snapshot=msgspec.to_builtins(proposal.load),
-                knobs=proposal.knobs,
-                why=proposal.why,
-                role=proposal.role,
-                restarted=proposal.restart or (self._plan.restarts_engine and not self._server.is_up),
-            )
-            changes = {name: value for name, value in run.knobs.items() if before.get(name) != value}
-            mark = {"number": run.number, "why": run.why, "restart": run.restarted, "knobs": format_knobs(run.knobs)}
-            self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
+        run = Run(
+            **self._study.snapshot_fields(),
+            study=self._study,
+            number=len(self._runs) + 1,
+            state=State.RUNNING,
+            inline=True,
+            started_at=timezone.now(),
+            load_snapshot=msgspec.to_builtins(proposal.load),
+            knobs=proposal.knobs,
+            why=proposal.why,
+            role=proposal.role,
+            restarted=proposal.restart or (self._plan.restarts_engine and not self._server.is_up),
+        )
+        changes = {name: value for name, value in run.knobs.items() if before.get(name) != value}
+        mark = {"number": run.number, "why": run.why, "restart": run.restarted, "knobs": format_knobs(run.knobs)}
+        self._claim.write(run.save)
+        self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
     def _carry_out(self, run: Run, proposal: Proposal) -> Exception | None:
@@ -122,7 +122,7 @@ class _Conductor:
         failure = None
         try:
             self._server.measure(run, proposal.loss_rule, should_stop=self._should_stop, on_point=on_point)
-        except ClaimLost:
+        except (ClaimLost, *DATABASE_TROUBLE):
             raise
         except Exception as error:
             failure = error
@@ -170,6 +170,7 @@ class _Conductor:
             baseline=baseline,
             best=best,
             findings=findings,
+            interruptions=0,
             verdict=search.verdict() or "",
             simulated=any(run.simulated for run in self._runs),
         )

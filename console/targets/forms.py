@@ -18,7 +18,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
     optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
-    advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "gpu_set"]
+    advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
     field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
     shown_when = {
         "access=attached": ["address", "headers", "ca_pem"],
@@ -78,6 +78,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "idle_s",
             "ca_pem",
             "start_timeout_s",
+            "queue",
             "gpu_set",
             "grid_g_per_kwh",
             "pue",
@@ -94,6 +95,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "idle_s": "A pause after each benchmark, such as 10. Blank: idle power is not measured.",
             "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
+            "queue": "Its jobs run on workers started with this --queue. Blank: the default ones.",
             "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
             "grid_g_per_kwh": "Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
             "pue": "The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",

@@ -40,6 +40,7 @@ class Target(models.Model):
     gpu_model = models.CharField("GPU model", max_length=100, blank=True)
     gpu_count = models.PositiveSmallIntegerField("GPU count", null=True, blank=True, validators=[MinValueValidator(1)])
     price_per_hour = models.FloatField(null=True, blank=True, validators=[MinValueValidator(0)])
+    queue = models.CharField("Worker queue", max_length=60, blank=True)
     gpu_set = models.CharField("GPU set", max_length=100, blank=True)
     grid_g_per_kwh = models.FloatField("Grid intensity (g CO2e/kWh)", null=True, blank=True)
     pue = models.FloatField("PUE", null=True, blank=True)

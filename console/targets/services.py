@@ -10,6 +10,7 @@ from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
+from console.jobs.queues import check_queue
 from console.jobs.services import submit
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
@@ -37,6 +38,7 @@ def set_access(
         if not may_set_command and declared != target.declared_knobs:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
+    target.queue = target.queue and check_queue(target.queue)
     target.power_url = target.power_url and check_power_url(target.power_url)
     new_url = normalise_url(url) if url.strip() else ""
     kept = _readable_secrets(target) if new_url == target.url else Secrets()  # A key never follows a changed URL.

@@ -12,6 +12,7 @@ from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.power.spec import NVML, MeterSpec
 from benchmarks.server_info import EMULATOR_OWNER
+from console.jobs.queues import DEFAULT_QUEUE
 
 DEFAULT_START_TIMEOUT_S = 900
 MAX_NOTE_CHARS = 4000
@@ -34,6 +35,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     gpu_count: int | None = None
     price_per_hour: float | None = None  # For all its GPUs together.
     gpu_set: str = ""
+    queue: str = ""  # Of the workers that run its jobs. Empty: the default one.
     grid_g_per_kwh: float | None = None
     pue: float | None = None
     model_revision: str = ""
@@ -80,7 +82,8 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
             return "server " + urlsplit(self.url).netloc.replace("localhost", "127.0.0.1")
         if self.is_emulator:
             return f"emulator {self.name}"
-        return f"local GPUs {self.command.env.get('CUDA_VISIBLE_DEVICES', 'all')}"
+        machine = "local" if self.queue in ("", DEFAULT_QUEUE) else f"queue {self.queue}'s"
+        return f"{machine} GPUs {self.command.env.get('CUDA_VISIBLE_DEVICES', 'all')}"
 
     @property
     def own_knobs(self) -> Knobs | None:

@@ -46,12 +46,15 @@ def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine,
     for name, value in fields.items():
         setattr(run, name, value)
     chunks = chunks_of(run, result.records)
-    with claim.writing():
+
+    def store() -> None:
         run.ended_at = timezone.now()
         run.save()
         for chunk in chunks:
             chunk.save()
         claim.save(what_if, run=run)
+
+    claim.write(store)
 
 
 def _known_part(conditions: Conditions, engine: Engine) -> Conditions:

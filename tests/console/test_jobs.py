@@ -2,12 +2,13 @@ import threading
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import OperationalError, connection
 from django.utils import timezone
 
 from console.jobs import services
 from console.jobs.claims import Claim, ClaimLost
 from console.jobs.events import events_after
+from console.jobs.workers import this_worker
 from console.runs.models import Run
 from console.runs.records import load_records, store_records
 from console.targets.models import Target
@@ -78,3 +79,25 @@ def test_a_run_keeps_its_snapshot_when_the_target_goes(queue_run, target):
     target.delete()
     services.execute(Run.objects.get())
     assert (state_of(run), run.spec.name) == ("completed", "emulated")
+
+
+def test_a_write_whose_commit_went_through_unanswered_is_not_made_again(queue_run, monkeypatch):
+    run, commit, failures = queue_run(), connection.commit, [OperationalError("the answer was lost")]
+    run.row().update(state="running")
+
+    def commit_and_fail_once():
+        commit()
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(connection, "commit", commit_and_fail_once)
+    Claim(run).phase("once")
+    assert (failures, len(events_after(run.stream, 0))) == ([], 1)
+
+
+def test_a_process_of_another_container_with_our_host_name_is_not_taken_for_dead(queue_run):
+    run, (host, _, table) = queue_run(), this_worker().split(" ")
+    for worker, state in ((f"{host} 4194303 another", "running"), (f"{host} 4194303 {table}", "failed")):
+        run.row().update(state="running", worker=worker)
+        services.end_vanished()
+        assert state_of(run) == state

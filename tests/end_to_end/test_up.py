@@ -33,7 +33,7 @@ def test_ctrl_c_stops_everything_with_the_trials_server(tailtuner):
     process, url, printed = tailtuner.up()
     start_demo(url, printed)
     children = descendants_once(process, "benchmarks.load")
-    assert any("beat" in child.cmdline() for child in living(children))
+    assert any("--beat" in child.cmdline() for child in living(children))
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0
     assert not living(children)

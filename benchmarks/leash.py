@@ -1,0 +1,64 @@
+"""Ends child processes whose parent has lost the right to run them, even if that parent is frozen.
+
+The parent keeps writing a later deadline into each child's pipe. Deadlines are on the monotonic clock, which the
+processes of one machine share.
+"""
+
+import contextlib
+import math
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import IO
+
+_DEADLINE = struct.Struct("<d")
+
+
+class Leash:
+    def __init__(self, until: float = math.inf) -> None:
+        self.until = until
+        self._pipes: set[IO[bytes]] = set()
+
+    @property
+    def has_run_out(self) -> bool:
+        return time.monotonic() >= self.until
+
+    def hold(self, pipe: IO[bytes]) -> None:
+        if self.until < math.inf:
+            self._pipes.add(pipe)
+
+    def move(self, until: float) -> None:
+        """Once it has run out, it stays so: a child may be gone already."""
+        self.until = 0.0 if self.has_run_out else until
+        for pipe in list(self._pipes):
+            try:
+                pipe.write(_DEADLINE.pack(self.until))
+                pipe.flush()
+            except (OSError, ValueError):
+                self._pipes.discard(pipe)
+                with contextlib.suppress(OSError):  # What it could not send would fail its owner's close.
+                    pipe.close()
+
+    @contextlib.contextmanager
+    def over_children(self) -> Iterator[None]:
+        """Holds the children that this thread starts."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Leash | None] = ContextVar("leash", default=None)
+
+
+def current_leash() -> Leash:
+    return _current.get() or Leash()
+
+
+def read_deadline(descriptor: int) -> float | None:
+    """The latest, in the child. None once the parent has closed the pipe."""
+    data = os.read(descriptor, 512 * _DEADLINE.size)
+    return _DEADLINE.unpack(data[-_DEADLINE.size :])[0] if data else None
