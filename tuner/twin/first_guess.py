@@ -67,7 +67,9 @@ class FirstGuess:
     def fullest_cache(self, profile: Profile) -> float:
         """The `kv_tokens` that the runs would just have filled."""
         return max(
-            float(np.percentile(each.kv_tokens, 98)) * profile.kv_tokens / its.kv_tokens(profile)
+            max(float(np.percentile(each.kv_tokens, 98)), each.longest_tokens)
+            * profile.kv_tokens
+            / its.kv_tokens(profile)
             for each, its in zip(self.overlaps, self._settings, strict=True)
         )
 

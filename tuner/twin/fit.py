@@ -38,7 +38,7 @@ def fit_twin(
     given = {name: value for name, value in (given or {}).items() if name in ENGINE_KNOBS}
     fitted, spare = _choose(_usable(runs, should_stop))
     engine = identify(fitted, given, should_stop)
-    held_out = [check(each, engine.replay(each)) for each in spare] or _cross_checks(fitted, given, should_stop)
+    held_out = [_unseen_check(engine, each) for each in spare] or _cross_checks(fitted, given, should_stop)
     settings = engine.settings_for(fitted[-1].knobs)
     overlaps = [Overlaps(each, prefix_is_cached=engine.settings_for(each.knobs).prefix_caching) for each in fitted]
     measured = _measured_range(engine, fitted, overlaps, given)
@@ -109,7 +109,14 @@ def _cross_checks(stretches: list[Stretch], given: Knobs, should_stop: Callable[
         identify([each for place, each in enumerate(stretches) if place % folds != fold], given, should_stop)
         for fold in range(folds)
     ]
-    return [check(each, engines[place % folds].replay(each)) for place, each in enumerate(stretches)]
+    return [_unseen_check(engines[place % folds], each) for place, each in enumerate(stretches)]
+
+
+def _unseen_check(engine: Engine, stretch: Stretch) -> Check:
+    share = engine.settings_for(stretch.knobs).gpu_memory_utilization
+    if engine.profile.weights_share > 0.9 * share:  # A guess, which this run refutes by having started.
+        engine = engine.with_profile(weights_share=share / 2)
+    return check(stretch, engine.replay(stretch))
 
 
 def _with_memory(engine: Engine, stretches: list[Stretch], overlaps: list[Overlaps]) -> Profile:
@@ -124,7 +131,7 @@ def _with_memory(engine: Engine, stretches: list[Stretch], overlaps: list[Overla
         )
         profile = replace(profile, kv_tokens=math.ceil(NO_KV_LIMIT * max(gauged, 1.02 * needed)))
     # Records do not show the model's context, so only memory bounds it. Half leaves room to ask about less memory.
-    longest = max(int((each.prompt_tokens + each.output_tokens).max()) for each in stretches)
+    longest = max(each.longest_tokens for each in overlaps)
     room = min(each.kv_tokens(profile) for each in settings)
     return replace(profile, context_tokens=min(max(longest, room // 2), room, 10**7))
 

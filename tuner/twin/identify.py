@@ -96,7 +96,7 @@ class _Identification:
                 for name in COSTS
             }
             growth = self._guess.fullest_cache(self._start) / guess.fullest_cache(self._start)
-            engine = engine.with_profile(**costs, kv_tokens=now.kv_tokens * min(growth, 1.1))
+            engine = engine.with_profile(**costs, kv_tokens=now.kv_tokens * min(max(growth, 0.9), 1.1))
             tried.append(self._judge.score(engine))
         return min(tried, key=_loss)
 

@@ -27,6 +27,7 @@ class Overlaps:
         def during_reply(rate: Floats) -> Floats:
             return self._integral(rate, ended_s) - self._integral(rate, first_s)
 
+        self.longest_tokens = int((stretch.prompt_tokens + stretch.output_tokens).max())
         self.ttft_s, self.decode_s = first_s - sent_s, ended_s - first_s
         self.own_prompt_tokens, self.later_tokens = own[scored], later[scored]
         # At its first token no older request is still set aside, so the engine then holds all that seem to decode.
