@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import sys
 from pathlib import Path
 
 import django
@@ -11,8 +12,8 @@ from django.core.management import call_command
 from django.db import OperationalError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from benchmarks.errors import CannotMeasure
-from console.home import locked
+from benchmarks.errors import BadInput, CannotMeasure
+from console.database.locks import setup_lock
 
 
 def use_settings() -> None:
@@ -20,25 +21,38 @@ def use_settings() -> None:
         os.environ["DJANGO_SETTINGS_MODULE"] = "console.settings"  # Whatever another project left in the shell.
 
 
-def ready(*, with_scheduler: bool = True) -> None:
-    """Beat's app imports Celery and has twenty migrations, which a command that only measures need not wait for."""
+def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
+    """Beat's app imports Celery and has twenty migrations, which a command that only measures need not wait for.
+
+    Without `upgrade`, a database that an earlier release made is left as it is.
+    """
     use_settings()
     if not with_scheduler:
         settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app != "django_celery_beat"]
     django.setup()
     try:
-        if _has_pending_migrations():
-            with locked(settings.HOME):
+        applied = set(MigrationRecorder(connection).applied_migrations())
+        if not applied or (upgrade and _migrations_on_disk() - applied):
+            with setup_lock():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
     except OperationalError as error:
         raise CannotMeasure(f"Cannot open the database: {error}. Check DATABASE_URL and TAILTUNER_HOME.") from None
 
 
-def _has_pending_migrations() -> bool:
-    """Compares names only: loading the migrations would delay every command."""
-    on_disk = {
+def check_key(*, refuse: bool) -> None:
+    """Several homes can share a DATABASE_URL, and each would generate a secret key of its own."""
+    from console.database.keys import key_problem
+
+    if os.environ.get("DATABASE_URL") and (problem := key_problem()):
+        if refuse:
+            raise BadInput(problem)
+        print(f"tailtuner: {problem}", file=sys.stderr)
+
+
+def _migrations_on_disk() -> set[tuple[str, str]]:
+    """Names only: loading the migrations would delay every command."""
+    return {
         (app.label, module.name)
         for app in apps.get_app_configs()
         for module in pkgutil.iter_modules([str(Path(app.path) / "migrations")])
     }
-    return bool(on_disk - set(MigrationRecorder(connection).applied_migrations()))

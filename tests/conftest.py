@@ -8,16 +8,34 @@ from hypothesis import settings
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
 from tests.support.scripted_server import ScriptedServer
-from tests.support.stack import MissingProgram, Postgres, Redis
+from tests.support.stack import MissingProgram, Postgres, Redis, database_of_its_own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
+SERVER_URL = os.environ.get("DATABASE_URL", "")  # The tests make databases beside the one that it names.
 
 
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that lacks a program that it needs")
+    parser.addoption(
+        "--database-only",
+        action="store_true",
+        help="run only the tests whose outcome the choice of database can change",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("database_only"):
+        config.hook.pytest_deselected(items=[item for item in items if not _uses_chosen_database(item)])
+        items[:] = filter(_uses_chosen_database, items)
+
+
+def _uses_chosen_database(item):
+    """pytest-django blocks the database for any other test, and a command gets it only from the fixture."""
+    fixtures = {"db", "transactional_db", "tailtuner"} & set(item.fixturenames)
+    return (fixtures or item.get_closest_marker("django_db")) and not item.get_closest_marker("real_vllm")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -75,14 +93,17 @@ def redis():
 
 
 @pytest.fixture(scope="session")
-def migrated_home(tmp_path_factory):
-    home = tmp_path_factory.mktemp("migrated")
-    assert Tailtuner(home).run("runs").returncode == 0
-    return home
+def migrated(tmp_path_factory):
+    """A home, and on PostgreSQL a database, for each test to copy."""
+    with database_of_its_own(SERVER_URL) as database_url:
+        template = Tailtuner(tmp_path_factory.mktemp("migrated"), database_url=database_url)
+        assert template.run("runs").returncode == 0
+        yield template
 
 
 @pytest.fixture
-def tailtuner(migrated_home, tmp_path):
-    command = Tailtuner(shutil.copytree(migrated_home, tmp_path / "home"))
-    yield command
-    command.end_all()
+def tailtuner(migrated, tmp_path):
+    with database_of_its_own(SERVER_URL, migrated.env["DATABASE_URL"]) as database_url:
+        command = Tailtuner(shutil.copytree(migrated.home, tmp_path / "home"), database_url=database_url)
+        yield command
+        command.end_all()

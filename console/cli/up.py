@@ -1,9 +1,7 @@
 """`tailtuner up`: the web server, a worker and beat, which all end when this process does."""
 
 import contextlib
-import os
 import signal
-import socket
 import threading
 import time
 from argparse import Namespace
@@ -12,15 +10,15 @@ import httpx
 import psutil
 from django.conf import settings
 
-from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import python_module
 from console.accounts.services import FIRST_ADMIN, create_first_admin, login_path
+from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
 
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def login_link(options: Namespace) -> int:
@@ -30,14 +28,13 @@ def login_link(options: Namespace) -> int:
 
 def up(options: Namespace) -> int:
     host, port = options.host, options.port
-    _check_free(host, port)
-    url = f"http://{_in_url(_EVERYWHERE.get(host, host))}:{port}"
+    check_free(host, port)
+    url = local_url(host, port)
     ending = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: ending.set())
     end_vanished()
-    allowed = ",".join([os.environ.get("TAILTUNER_ALLOWED_HOSTS", ""), *_own_names(host)])
-    env = os.environ | {"TAILTUNER_ALLOWED_HOSTS": allowed, "TAILTUNER_HOME": str(settings.HOME)}
+    env = server_environment(host) | {"TAILTUNER_HOME": str(settings.HOME)}
     with settings.LOG_FILE.open("ab") as log:
         parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}
     try:
@@ -53,33 +50,8 @@ def up(options: Namespace) -> int:
 
 
 def _commands(host: str, port: int) -> dict[str, list[str]]:
-    web = ["console.asgi:application", "--host", host, "--port", str(port), "--lifespan", "off"]
-    web += ["--log-level", "warning", "--timeout-graceful-shutdown", "1"]
     ours = python_module("console.cli")
-    return {"web server": [*python_module("uvicorn"), *web], "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
-
-
-def _check_free(host: str, port: int) -> None:
-    if not 0 < port < 2**16:
-        raise BadInput(f"{port} is not a port. Give one from 1 to 65535.")
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address on this machine"
-        raise BadInput(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --port (make run PORT=8001)."
-        ) from None
-
-
-def _own_names(host: str) -> list[str]:
-    if host not in _EVERYWHERE:
-        return [_in_url(host)]
-    addresses = (each for interface in psutil.net_if_addrs().values() for each in interface)
-    return [socket.gethostname(), *(_in_url(each.address) for each in addresses if each.family != psutil.AF_LINK)]
-
-
-def _in_url(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
+    return {"web server": server_command(host, port), "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
 
 
 def _wait_until_ready(url: str, parts: dict[str, Supervised], ending: threading.Event) -> None:

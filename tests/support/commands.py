@@ -45,10 +45,10 @@ def descendants_once(process, word):
 
 
 class Tailtuner:
-    def __init__(self, home, program=None):
+    def __init__(self, home, program=None, database_url=""):
         self.home = Path(home)
         self.program = program or Path(sys.executable).with_name("tailtuner")
-        self.env = {"TAILTUNER_HOME": str(home)}
+        self.env = {"TAILTUNER_HOME": str(home), "DATABASE_URL": database_url, "REDIS_URL": ""}
         self._started = []
 
     def start(self, line, *arguments, prefix=()):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -140,9 +141,18 @@ def new_database(server_url, template_url=None):
     return urlsplit(server_url)._replace(path=f"/{name}").geturl()
 
 
-def drop_database(server_url, url):
-    with psycopg.connect(server_url, autocommit=True) as server:
-        server.execute(f'DROP DATABASE "{_name_in(url)}" WITH (FORCE)')
+@contextmanager
+def database_of_its_own(server_url, template_url=None):
+    """With no server, an empty URL, which means SQLite."""
+    if not server_url:
+        yield ""
+        return
+    url = new_database(server_url, template_url)
+    try:
+        yield url
+    finally:
+        with psycopg.connect(server_url, autocommit=True) as server:
+            server.execute(f'DROP DATABASE "{_name_in(url)}" WITH (FORCE)')
 
 
 def _name_in(url):

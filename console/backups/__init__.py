@@ -1,0 +1,1 @@
+"""Backups that move between databases and releases."""

@@ -1,0 +1,117 @@
+"""A backup's file: gzip over JSON lines. A header, then each table followed by its rows, then an end mark."""
+
+import base64
+import gzip
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import IO, Any, Self
+
+import msgspec
+
+from benchmarks.errors import BadInput
+
+FORMAT = 1
+_MAGIC = b"tailtuner backup "
+_END = {"end": True}
+_COMPRESSION_LEVEL = 3  # Most of the bytes are records, which are compressed already.
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    release: str
+    made_at: datetime
+    key_fingerprint: str
+    migrations: list[tuple[str, str]]
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    columns: list[str]
+    last_id: int | None  # The highest ever given out, which a deleted row may have had.
+
+
+class Writer:
+    def __init__(self, file: IO[bytes], header: Header) -> None:
+        self._zipped = gzip.GzipFile(filename="", fileobj=file, mode="wb", compresslevel=_COMPRESSION_LEVEL)
+        self._zipped.write(b"%s%d\n" % (_MAGIC, FORMAT))
+        self._line(msgspec.to_builtins(header))
+        self.rows = 0
+
+    def add(self, table: Table, rows: Iterable[Sequence[Any]]) -> None:
+        self._line(msgspec.to_builtins(table))
+        for row in rows:
+            self._line(row)
+            self.rows += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._zipped:
+            if error_type is None:
+                self._line(_END)
+
+    def _line(self, value: Any) -> None:
+        self._zipped.write(json.dumps(value, default=_as_text, separators=(",", ":")).encode() + b"\n")
+
+
+class Reader:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._zipped = gzip.GzipFile(fileobj=file, mode="rb")
+        self._check_format()
+        try:
+            self.header = msgspec.convert(self._line(), Header)
+        except msgspec.ValidationError:
+            raise damaged() from None
+        self._next = self._line()
+
+    def tables(self) -> Iterator[tuple[Table, Iterator[list[Any]]]]:
+        """Use up each table's rows before asking for the next."""
+        while self._next != _END:
+            yield msgspec.convert(self._next, Table), self._rows()
+        self.verify()
+
+    def verify(self) -> None:
+        """Reads on to the checksum."""
+        while self._read_line():
+            pass
+
+    def _rows(self) -> Iterator[list[Any]]:
+        while isinstance(line := self._line(), list):
+            yield line
+        self._next = line
+
+    def _check_format(self) -> None:
+        try:
+            first = self._zipped.readline(len(_MAGIC) + 8)
+        except OSError:
+            first = b""
+        except (EOFError, zlib.error):
+            raise damaged() from None
+        if not first.startswith(_MAGIC):
+            raise BadInput("That is not a tailtuner backup. Give a file as tailtuner backup wrote it.")
+        if first != b"%s%d\n" % (_MAGIC, FORMAT):
+            self.verify()
+            raise BadInput("The backup is in the format of a newer release. Upgrade tailtuner, and restore again.")
+
+    def _line(self) -> Any:
+        try:
+            return json.loads(self._read_line())
+        except ValueError:
+            raise damaged() from None
+
+    def _read_line(self) -> bytes:
+        try:
+            return self._zipped.readline()
+        except (OSError, EOFError, zlib.error):
+            raise damaged() from None
+
+
+def damaged() -> BadInput:
+    return BadInput("The backup is damaged or cut short, so nothing was changed. Copy it again, or use an earlier one.")
+
+
+def _as_text(value: Any) -> str:
+    """As a field's `to_python` reads it. Django's own encoder would drop the microseconds."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes | memoryview) else str(value)

@@ -1,0 +1,105 @@
+"""Replaces the database with a backup, wholly or not at all."""
+
+from datetime import datetime
+from typing import IO
+
+import msgspec
+from django.apps import apps
+from django.db import connection, transaction
+from django.db.migrations.loader import MigrationLoader
+from django.utils import timezone
+
+from benchmarks.errors import BadInput
+from console.backups import tables
+from console.backups.archive import Reader
+from console.backups.loading import load
+from console.database import keys
+from console.database.locks import setup_lock
+from console.jobs.events import add_event
+from console.jobs.models import ACTIVE_STATES, State, Worker
+from console.jobs.services import job_models
+from console.jobs.workers import silent_since
+from console.targets.secrets import Secrets
+
+_FILLED_ON_FIRST_USE = {"auth_permission", "database_keyfingerprint", "django_content_type", "django_migrations"}
+_INTERRUPTED = "This had not ended when the backup was made, and a restore starts nothing."
+
+
+class Restored(msgspec.Struct, frozen=True, kw_only=True):
+    rows: int
+    made_at: datetime
+    ended_jobs: list[str]
+    key_differs: bool
+    unreadable: list[str]  # What has credentials that our secret key does not open.
+
+
+def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = False) -> Restored:
+    reader = Reader(file)
+    _check_release(reader)
+    with setup_lock(), connection.constraint_checks_disabled(), transaction.atomic(durable=True):
+        _check_replaceable(replace)
+        rows = load(reader)
+        ended_jobs = _end_jobs()
+        if (unreadable := _with_unreadable_credentials()) and not ignore_key:
+            raise BadInput(
+                f"The secret key in {keys.key_source()} cannot read the credentials of {', '.join(unreadable)}, so "
+                "nothing was changed. Set TAILTUNER_SECRET_KEY to the key of the installation that made the backup; a "
+                "generated one is in the file secret-key of its home. If it is lost, add --ignore-key, and enter the "
+                "credentials again afterwards."
+            )
+        keys.adopt_key()
+    return Restored(
+        rows=rows,
+        made_at=reader.header.made_at,
+        ended_jobs=ended_jobs,
+        key_differs=reader.header.key_fingerprint != keys.own_fingerprint(),
+        unreadable=unreadable,
+    )
+
+
+def _check_release(reader: Reader) -> None:
+    known = MigrationLoader(None).graph.nodes
+    if unknown := [".".join(name) for name in reader.header.migrations if name not in known]:
+        reader.verify()
+        raise BadInput(
+            f"The backup was made by a newer release ({reader.header.release}, with the migration {unknown[0]}). "
+            "Upgrade tailtuner, and restore again."
+        )
+
+
+def _check_replaceable(replace: bool) -> None:
+    in_use = [name for name in tables.own_tables() if name not in _FILLED_ON_FIRST_USE and tables.has_rows(name)]
+    if in_use and not replace:
+        raise BadInput(
+            f"This database is not empty: it has rows in {', '.join(in_use[:3])}. Restore into a new TAILTUNER_HOME or "
+            "database, or add --replace to delete everything in this one."
+        )
+    for kind, model in job_models().items():
+        if model._default_manager.filter(state=State.RUNNING, heartbeat_at__gte=silent_since()).exists():
+            raise BadInput(f"A {kind} is running on this database. Stop the console and its workers, and try again.")
+
+
+def _end_jobs() -> list[str]:
+    """No worker has them now, and their servers may be in other use, so a person decides what runs again."""
+    Worker.objects.all().delete()
+    ended = []
+    for model in sorted(job_models().values(), key=lambda each: not each.can_resume):  # A study ends its own trials.
+        ending = {"state": State.PAUSED} if model.can_resume else {"state": State.FAILED, "sealed_secrets": ""}
+        for job in model._default_manager.filter(state__in=ACTIVE_STATES).order_by("pk"):
+            job.row().update(**ending, error=_INTERRUPTED, ended_at=timezone.now())
+            add_event(job.stream, "end", {"state": ending["state"]})
+            job.salvage()
+            ended.append(str(job))
+    return ended
+
+
+def _with_unreadable_credentials() -> list[str]:
+    unreadable = []
+    for model in apps.get_models():
+        if any(field.name == "sealed_secrets" for field in model._meta.fields):
+            for row in model._base_manager.exclude(sealed_secrets="").iterator():
+                try:
+                    Secrets.unseal(row.serializable_value("sealed_secrets"))
+                except BadInput:
+                    unreadable.append(str(row))
+    return unreadable
