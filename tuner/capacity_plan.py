@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.footprint import cost_per_million
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
 from benchmarks.stats.quantiles import samples_needed
@@ -57,8 +58,8 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     per_hour: float
     output_tokens_per_s: float
     total_tokens_per_s: float  # Prompts and outputs.
-    per_million_output_tokens: float
-    per_million_total_tokens: float
+    per_million_output_tokens: float | None
+    per_million_total_tokens: float | None
 
 
 class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
@@ -355,8 +356,8 @@ def _cost(report: Report, rate_rps: float, replicas: int, price_per_replica_hour
         per_hour=per_hour,
         output_tokens_per_s=output_per_s,
         total_tokens_per_s=total_per_s,
-        per_million_output_tokens=per_hour / 3600 / output_per_s * 1e6,
-        per_million_total_tokens=per_hour / 3600 / total_per_s * 1e6,
+        per_million_output_tokens=cost_per_million(output_per_s, price_per_hour=per_hour),
+        per_million_total_tokens=cost_per_million(total_per_s, price_per_hour=per_hour),
     )
 
 

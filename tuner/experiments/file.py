@@ -1,5 +1,6 @@
 """A scenario file: TOML text in, an experiment out. docs/experiments.md describes the format."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from tuner.experiments.design import Design
 from tuner.experiments.figures import SLO_FIGURES, find_figure
-from tuner.experiments.strict import check_keys, convert, suggest
+from tuner.experiments.strict import check_keys, convert, quoted, suggest
 
 FORMAT = 1
 MAX_FILE_CHARACTERS = 100_000
@@ -18,6 +19,8 @@ MAX_VARIANTS = 200
 MAX_CALLS = 50_000_000  # Over all variants: about an hour.
 MAX_FIGURES = 40
 _LONGEST_NAME = 80
+# These would steer a terminal, or turn a table's row around. Joiners, which emoji and some scripts need, are text.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 Table = dict[str, Any]
 Position = bool | int | float | str
@@ -116,19 +119,25 @@ def _read_toml(text: str) -> Table:
 def _check_format(version: Any) -> None:
     if type(version) is int and version > FORMAT:
         raise BadInput(f"This scenario is in format {version}, from a newer tailtuner. Upgrade.", field="format")
-    if type(version) is not int or version != FORMAT:
+    if version is None:
         raise BadInput(f"The scenario does not give its format. Start it with: format = {FORMAT}", field="format")
+    if type(version) is not int or version != FORMAT:
+        raise BadInput(f"format is {quoted(version)}. Write the bare whole number: format = {FORMAT}", field="format")
 
 
 def _name(value: Any, *, field: str, longest: int = _LONGEST_NAME) -> str:
     name = " ".join(value.split()) if isinstance(value, str) else ""
-    if not 1 <= len(name) <= longest or not name.isprintable():
-        raise BadInput(f"{field} needs a name in quotes, of 1 to {longest} characters. Give one.", field=field)
+    if not name:
+        raise BadInput(f"{field} needs a name in quotes. Give one.", field=field)
+    if len(name) > longest:
+        raise BadInput(f"{field} has {len(name):,} characters. Keep to {longest}.", field=field)
+    if control := _CONTROL.search(name):
+        raise BadInput(f"{field} holds the control character U+{ord(control[0]):04X}. Take it out.", field=field)
     return name
 
 
 def _flattened(table: Table, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    flat = {}
+    flat: dict[tuple[str, ...], Any] = {}
     for key, value in table.items():
         is_branch = isinstance(value, dict) and value and len(path) < 2  # No field lies deeper.
         flat |= _flattened(value, (*path, key)) if is_branch else {(*path, key): value}

@@ -93,7 +93,9 @@ def differs(figure: Figure, before: Measure, after: Measure) -> bool:
         return True
     pairs = zip(before.stretches, after.stretches, strict=True)
     changes = [late - early for early, late in pairs if early is not None and late is not None and late != early]
-    return len(changes) > 1 and wilcoxon(changes, alternative="greater" if change > 0 else "less").pvalue <= _ALPHA / 2
+    if len(changes) < 2:
+        return False
+    return bool(wilcoxon(changes, alternative="greater" if change > 0 else "less").pvalue <= _ALPHA / 2)
 
 
 def _edges_s(window: Window, parts: int) -> Floats:
@@ -116,7 +118,8 @@ def _values(records: Records, window: Window, figure: Figure, slo: Slo, edges_s:
         metric, statistic = figure.latency
         values = due.latency_s(metric) * 1000
     else:
-        statistic, values = "mean", 100.0 * ~(good_requests(due, slo) if figure.kind == "violations" else due.ok)
+        is_fine = good_requests(due, slo) if figure.kind == "violations" else due.ok
+        statistic, values = "mean", np.where(is_fine, 0.0, 100.0)
     rows = [0, *np.searchsorted(due["due_s"], edges_s[1:-1]), len(due)]
     return [_statistic(values[first:end], statistic) for first, end in pairwise(rows)]
 

@@ -12,6 +12,7 @@ from tuner.experiments.outcomes import Outcome, by_series, differs
 VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"
 _RELATIONS = {-1: "lower", 0: _NOISE, 1: "higher"}
+_UNSURE_BUT_BROKEN = f"broken as simulated, though {INCONCLUSIVE} at 95% confidence,"
 _MANY_FAILURES = 0.01
 _RECOVERED_POINTS = 10.0  # Violations within so many points of those before the fault.
 _LASTING_MOMENTS = 3
@@ -49,11 +50,17 @@ def _named(experiment: Experiment, chosen: list[Outcome], outcomes: list[Outcome
     return listed(parts)
 
 
+def _standing(outcome: Outcome) -> str | None:
+    """One bad spell is one piece of evidence, however many requests it hit. That must not read as a near miss."""
+    verdict: str | None = outcome.report["verdict"]
+    return _UNSURE_BUT_BROKEN if verdict == INCONCLUSIVE and not outcome.report["within_slo"] else verdict
+
+
 def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
     groups = {
-        verdict: chosen
-        for verdict in (MET, INCONCLUSIVE, MISSED)
-        if (chosen := [outcome for outcome in outcomes if outcome.report["verdict"] == verdict])
+        standing: chosen
+        for standing in (MET, INCONCLUSIVE, _UNSURE_BUT_BROKEN, MISSED)
+        if (chosen := [outcome for outcome in outcomes if _standing(outcome) == standing])
     }
     if not groups:
         return ""
@@ -62,7 +69,7 @@ def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
     parts = []
     for verdict, chosen in groups.items():
         if len(chosen) == len(outcomes):
-            return f"{subject} is {verdict}{' in every variant' * (len(outcomes) > 1)}."
+            return f"{subject} is {verdict}{' in every variant' * (len(outcomes) > 1)}".removesuffix(",") + "."
         is_rest = verdict == MISSED and len(chosen) > 2 and sum(map(len, groups.values())) == len(outcomes)
         parts.append(f"{verdict} in {'the rest' if is_rest else _named(experiment, chosen, outcomes)}")
     return f"{subject} is {'; '.join(parts)}."

@@ -47,7 +47,7 @@ def _check(value: Any, kind: Any, field: str) -> None:
             msgspec.convert(value, kind)
         except (msgspec.ValidationError, OverflowError):
             wanted = " or ".join(map(_describe, choices))
-            raise BadInput(f"{field} is {_quoted(value)}. Give {wanted}.", field=field) from None
+            raise BadInput(f"{field} is {quoted(value)}. Give {wanted}.", field=field) from None
 
 
 def _check_table(table: dict[str, Any], kind: Any, field: str) -> None:
@@ -81,7 +81,7 @@ def _describe(kind: Any) -> str:
     return _WORDS.get(kind, "a table")
 
 
-def _quoted(value: Any) -> str:
+def quoted(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "a list"
     return _shortened(f'"{value}"' if isinstance(value, str) else str(value).lower())
