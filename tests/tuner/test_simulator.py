@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 from random import Random
 
 import numpy as np
@@ -66,6 +67,14 @@ def test_jumping_between_events_gives_the_times_of_stepping_token_by_token(plans
             scheduler.add(Sequence(shape.prompt_tokens, shape.output_tokens, owner=due_s))
     assert scheduler.counters.preemptions > 5
     assert simulate(scenario).records["ended_s"] == pytest.approx([ends_s[due_s] for due_s in sorted(ends_s)])
+
+
+def test_ended_requests_leave_no_cycles_and_the_collector_is_left_as_it_was():
+    thresholds = gc.get_threshold()
+    gc.collect()
+    simulate(scenario_of("1..20", rate_rps=15, requests=5000, replicas=2, hedge=True, deadline_s=0.2))
+    assert gc.collect() < 2000
+    assert gc.get_threshold() == thresholds
 
 
 def test_a_seed_decides_the_result():
