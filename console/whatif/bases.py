@@ -97,8 +97,10 @@ def target_basis(target: Target) -> Basis:
         and _unmodelled(run.launched_knobs) == _unmodelled(in_force)
     ]
     if not alike:
+        expired = " The records of its older runs have expired." * any(run.records_expired_at for run in completed)
         raise BadInput(
-            f"{target} has no completed run, as it is set up now, to fit a twin to. Benchmark or sweep it first.",
+            f"{target} has no completed run, as it is set up now, to fit a twin to.{expired} "
+            "Benchmark or sweep it first.",
             field="target",
         )
     runs = [run for run in alike if (_model_of(run), run.simulated) == (_model_of(alike[0]), alike[0].simulated)]
@@ -142,6 +144,8 @@ def _observed(run: Run) -> Observed:
 def _why_unfit(run: Run) -> str:
     if not run.report:
         return f"is {run.state} and has no figures"
+    if run.records_expired_at:
+        return f"has records that expired on {run.records_expired_at:%Y-%m-%d}"
     if not run.report["requests"]["ok"]:
         return "has no request that succeeded"
     if any(warning["code"] == "client_limited" for warning in run.report["warnings"]):

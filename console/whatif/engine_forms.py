@@ -57,9 +57,10 @@ class EngineForm(ReadingForm):
         for name in MODELLED:
             widget = forms.TextInput({"placeholder": "as the engine has it"})
             self.fields[name] = ParsedField(partial(parse_knob, name), required=False, label=name, widget=widget)
-        measured = Run.objects.filter(what_if=None).exclude(report=None).for_listing()[: bases.MOST_RUNS]
+        measured = Run.objects.filter(what_if=None, records_expired_at=None).exclude(report=None).for_listing()
         linked = [run for run in self.initial.get("runs", ()) if isinstance(run, Run)]  # However old they are.
-        self.fields["runs"].widget.choices = [(run.pk, _described(run)) for run in dict.fromkeys([*linked, *measured])]
+        offered = dict.fromkeys([*linked, *measured[: bases.MOST_RUNS]])
+        self.fields["runs"].widget.choices = [(run.pk, _described(run)) for run in offered]
 
     def chosen_basis(self) -> Basis | None:
         data, source = self.cleaned_data, self.cleaned_data["source"]

@@ -1,10 +1,11 @@
 from typing import Any
 
 from django import forms
+from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
-from benchmarks.workloads.spec import Workload
+from benchmarks.workloads.spec import Load, Workload
 from console.runs.forms import AnyLoadForm
 from console.ui.forms import blaming, text_area
 from console.whatif.engine_forms import SOURCES, EngineForm
@@ -28,7 +29,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         ("", ["question", "replicas", "price_per_hour"]),
         EngineForm.engine_section,
         ("Requests", ["workload", *LENGTH_FIELDS]),
-        AnyLoadForm.load_section,
+        ("Load", [*AnyLoadForm.load_section[1], "requests"]),
         ("What is fast enough", ["slo", "objectives"]),
         ("Engine knobs", [*MODELLED, "batching"]),
     )
@@ -68,6 +69,11 @@ class WhatIfForm(EngineForm, AnyLoadForm):
     )
     output_tokens = forms.CharField(required=False, initial=Workload().output_tokens, help_text="The same forms.")
     shared_prefix_tokens = forms.IntegerField(required=False, initial=0, help_text="The start that all prompts share.")
+    requests = forms.IntegerField(
+        label="Number of requests",
+        required=False,
+        help_text="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
+    )
     objectives = forms.CharField(
         required=False, initial="e2e:p99<=2s", help_text="Apart by commas. Blank gives figures without a verdict."
     )
@@ -90,6 +96,15 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         assert isinstance(slo, forms.ModelChoiceField)
         slo.empty_label = "Objectives typed here"
         self.fields.update(policy_fields())
+        self.fields["duration_s"].required = False
+
+    def chosen_load(self, workload: Workload) -> Load:
+        load, requests = super().chosen_load(workload), self.cleaned_data["requests"]
+        if requests is not None:
+            return replace(load, requests=requests, duration_s=None)
+        if load.duration_s is None and not load.replays_trace:
+            raise BadInput("Give a duration, or a number of requests.", field="duration_s")
+        return load
 
     def clean_seed(self) -> int:
         return DEFAULT_SEED if self.cleaned_data["seed"] is None else int(self.cleaned_data["seed"])

@@ -50,7 +50,8 @@ def for_what_if(what_if: WhatIf) -> Values:
 def _like_measured(run: Run) -> Values:
     """The form keeps its own duration, since a measurement's is too short to be worth simulating."""
     values = _traffic(run.workload, run.load, run) | _slo(run)
-    return {name: value for name, value in values.items() if name not in ("duration_s", "warmup_s", "seed")}
+    forms_own = ("duration_s", "requests", "warmup_s", "seed")
+    return {name: value for name, value in values.items() if name not in forms_own}
 
 
 def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:

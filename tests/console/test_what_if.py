@@ -109,6 +109,13 @@ def test_the_form_works_untouched_in_an_empty_console(operator_client, answered)
     assert what_if.run.report["verdict"] == "met"
 
 
+def test_a_number_of_requests_takes_the_place_of_the_duration(operator_client, answered, trace):
+    first = answered(requests=70, duration_s="")
+    again = answered(form=submitted_as_shown(operator_client, f"/what-if/new/?run={first.run.pk}"))
+    replay = answered(requests=70, mode="trace", workload=trace.pk)
+    assert [each.run.report["requests"]["sent"] for each in (first, again, replay)] == [70, 70, 70]
+
+
 def test_asking_again_starts_from_the_same_question(operator_client, answered):
     changes = {"replicas": 3, "limit": 2, "max_queue_s": "250ms", "hedge": "on", "max_num_seqs": 4, "seed": 7}
     first = answered(**changes, arrivals="gamma", burstiness=0.5)
@@ -121,6 +128,8 @@ def test_asking_again_starts_from_the_same_question(operator_client, answered):
     ("changes", "field", "words"),
     [
         ({"replicas": 0}, "replicas", "from 1 to"),
+        ({"requests": 0}, "requests", "1"),
+        ({"duration_s": ""}, "duration_s", "or a number of requests"),
         ({"token_ms": -1}, "token_ms", "out of range"),
         ({"queue": "shortest-first"}, "queue", "needs a limit"),
         ({"deadline_s": "soon"}, "deadline_s", "not a duration"),
