@@ -90,6 +90,13 @@ def test_hedges_are_not_spent_on_first_tokens_that_take_just_the_usual_time():
     assert report["e2e_ms"]["p99"] < 200
 
 
+def test_a_stall_still_gets_its_hedge_when_crowds_of_barely_late_calls_want_the_budget():
+    stalls = {"rate_rps": 20, "requests": 300, "fan_out": 40, "faults": (Fault(stall_chance=0.005, stall_s=1),)}
+    report = report_of("8..16", profile=DEMO, places=64, replicas=10, hedge=True, slo="e2e:p99<=0.9s", **stalls)
+    assert report["attainment"] >= 0.99
+    assert report["simulation"]["attempts_per_request"] <= 1.05
+
+
 def test_hedges_stop_at_the_budget_when_everything_is_slow():
     report = report_of(places=9, replicas=2, rate_rps=9, requests=1000, hedge=True, hedge_after_s=0.001)
     assert report["simulation"]["hedges"] in (49, 50)

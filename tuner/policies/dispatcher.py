@@ -187,9 +187,14 @@ class Dispatcher:
         request, pool = attempt.request, self._pool_of(attempt)
         if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.places:
             return
-        if (upstream := pool.choose(request, now_s)) and self._hedger.budget.spend():
+        if not (upstream := pool.choose(request, now_s)):
+            return
+        waited_s = now_s - attempt.sent_s
+        if self._hedger.affords(waited_s):
             self.tally.hedges += 1
             self._send(request, upstream, now_s)
+        elif waited_s:  # If it is still silent after as long again, it needs a hedge more than those that took them.
+            self._host.call_at(now_s + waited_s, self._hedge, attempt)
 
     def _give_up_on(self, attempt: Attempt, now_s: float) -> None:
         if attempt.is_live and attempt.request.first_token_s is None:

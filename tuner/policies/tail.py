@@ -10,6 +10,8 @@ _SAMPLES_KEPT = 1000
 _SAMPLES_BETWEEN_UPDATES = 50
 _SPENT_ON_THE_USUAL = 0.8  # Of a hedge budget. The rest is kept for bursts.
 _MARGIN = 1.05  # Idle replicas answer in the very same time, and a hedge for each tie would drain the budget.
+_CLEARLY_LATE = 1.9  # Times the delay, which a request reaches when it is looked at a second time.
+_KEPT_FOR_STALLS = 5
 _RELIEF = 0.8
 
 
@@ -22,8 +24,8 @@ class Budget:
     def earn(self) -> None:
         self._saved = min(self._saved + self._share, self._most)
 
-    def spend(self) -> bool:
-        affordable = self._saved >= 1
+    def spend(self, *, keeping: float = 0.0) -> bool:
+        affordable = self._saved >= 1 + keeping
         self._saved -= affordable
         return affordable
 
@@ -36,6 +38,11 @@ class Hedger:
         self.after_s, self._is_fixed = after_s, after_s is not None
         self._recent_s: deque[float] = deque(maxlen=_SAMPLES_KEPT)
         self._count = 0
+
+    def affords(self, waited_s: float) -> bool:
+        """A delay that was learnt lies among the usual waits, and those must not use up what a stall will need."""
+        is_barely_late = not self._is_fixed and waited_s < _CLEARLY_LATE * (self.after_s or 0)
+        return self.budget.spend(keeping=_KEPT_FOR_STALLS * is_barely_late)
 
     def observe(self, ttft_s: float) -> None:
         if self._is_fixed:
