@@ -17,8 +17,8 @@ def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
     """Latency against "nines" (1 is p90, 2 is p99), which gives the tail as much room as the bulk."""
     curves = {}
     for metric in METRIC_LABELS:
-        values_ms = due.latency_s(metric) * 1000
-        values_ms = values_ms[~np.isnan(values_ms)]
+        values_s = due.latency_s(metric)
+        values_ms = values_s[~np.isnan(values_s)] * 1000
         if len(values_ms) > 1:
             reach = math.log10(len(values_ms))
             nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
@@ -32,7 +32,9 @@ def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
 def slowest_requests(due: Records) -> list[dict[str, Any]]:
     """By the time from due to ended, so that timeouts are among them."""
     waited_s = np.nan_to_num(due["ended_s"] - due["due_s"])
-    slowest = np.argsort(-waited_s)[:_SLOWEST]
+    least_s = np.partition(waited_s, -_SLOWEST)[-_SLOWEST] if len(due) > _SLOWEST else -np.inf
+    candidates = np.flatnonzero(waited_s >= least_s)
+    slowest = candidates[np.argsort(-waited_s[candidates], kind="stable")[:_SLOWEST]]
     return [
         {
             "due_s": float(row["due_s"]),

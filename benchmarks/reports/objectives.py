@@ -68,5 +68,7 @@ def worst(verdicts: list[str]) -> str | None:
 
 
 def _in_scope(records: Records, objective: Objective) -> Mask:
+    if not objective.output_range:
+        return np.ones(len(records), bool)
     tokens = np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
     return (tokens >= (objective.min_output_tokens or 0)) & (tokens <= (objective.max_output_tokens or np.inf))

@@ -87,10 +87,10 @@ def latency_figures(values_s: Floats) -> dict[str, Any] | None:
 
 
 def _rates(records: Records, window: Window, slo: Slo) -> Report:
-    completed = window.completed(records)
+    completed, ended_s = window.completed(records), np.ascontiguousarray(records["ended_s"])
     rates: Report = {}
     for name, counted in (("throughput", records.ok), ("goodput", good_requests(records, slo))):
-        times_s = records["ended_s"][completed & counted]
+        times_s = ended_s[completed & counted]
         rates[f"{name}_count"] = len(times_s)
         rates[f"{name}_rps"] = len(times_s) / window.span_s if window.span_s else None
         interval = rate_interval(times_s, window.start_s, window.end_s) if window.span_s else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.power.charting import watts_between
 from benchmarks.power.log import PowerLog
-from benchmarks.records import Records
+from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
@@ -24,13 +24,12 @@ Point = dict[str, Any]
 class Timeline:
     def __init__(self, slo: Slo, *, rolling_steps: int = ROLLING_S) -> None:
         self._slo = slo
-        self._recent: deque[Records] = deque(maxlen=rolling_steps)
+        self._recent_ms: dict[str, deque[Floats]] = {metric: deque(maxlen=rolling_steps) for metric in METRIC_LABELS}
         self._time_s = 0.0
 
     def add(self, ended: Records, *, time_s: float, in_flight: int) -> Point:
         """`ended` are the requests that ended since the last point."""
         step_s, self._time_s = time_s - self._time_s, time_s
-        self._recent.append(ended)
         whole_step = step_s >= 0.5  # The sliver at a run's end would draw a spike.
         point: Point = {
             "time_s": round(time_s, 2),
@@ -40,9 +39,10 @@ class Timeline:
             "throughput_rps": round(int(ended.ok.sum()) / step_s, 2) if whole_step else None,
             "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if whole_step else None,
         }
-        for metric in METRIC_LABELS:
-            values_ms = np.concatenate([part.latency_s(metric) for part in self._recent]) * 1000
-            values_ms = values_ms[~np.isnan(values_ms)]
+        for metric, recent_ms in self._recent_ms.items():
+            values_s = ended.latency_s(metric)
+            recent_ms.append(values_s[~np.isnan(values_s)] * 1000)
+            values_ms = np.concatenate(recent_ms)
             point[metric] = percentiles(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
         return point
 
@@ -65,8 +65,9 @@ def with_power(points: list[Point], conditions: Conditions) -> list[Point]:
 def whole_timeline(records: Records, slo: Slo) -> list[Point]:
     if not len(records):
         return []
-    order = np.argsort(records["ended_s"])
-    ended_s = records["ended_s"][order]
+    ended_s = np.ascontiguousarray(records["ended_s"])
+    order = np.argsort(ended_s)
+    ended_s = ended_s[order]
     step_s = max(1, math.ceil(ended_s[-1] / _MAX_POINTS))
     times_s = np.append(np.arange(step_s, ended_s[-1], step_s), ended_s[-1])
     ends, dues = np.searchsorted(ended_s, times_s, "right"), np.searchsorted(records["due_s"], times_s, "right")

@@ -1,8 +1,7 @@
 """The part of a run that its figures describe."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
-
-import numpy as np
 
 from benchmarks.records import Mask, Records
 from benchmarks.workloads.spec import Load
@@ -24,7 +23,8 @@ class Window:
 
 def find_window(records: Records, load: Load, stopped_at_s: float | None = None) -> Window:
     """`records` are in the order due."""
-    due = records.where(slice(int(np.searchsorted(records["due_s"], load.warmup_s)), None))
+    first = bisect_left(records["due_s"], load.warmup_s)  # NumPy's search would first copy the column.
+    due = records.where(slice(first, None)) if first else records  # The same object keeps its packed columns.
     if load.duration_s is not None and not load.replays_trace:
         end_s = load.last_due_s if stopped_at_s is None else min(load.last_due_s, stopped_at_s)
         return Window(load.warmup_s, max(end_s, load.warmup_s), due)
