@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from console import proxy
+from console.accounts.configuration import sign_in_settings
 from console.database.configuration import database_settings
 from console.home import home_folder, secret_key
 from console.jobs.queues import HOUSEKEEPING_QUEUE
@@ -31,6 +32,8 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_celery_beat",
+    "console.accounts",
+    "console.audit",
     "console.database",
     "console.factsheets",
     "console.jobs",
@@ -44,12 +47,13 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
+    "console.ui.policy.policy_middleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "console.accounts.middleware.AccessMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
@@ -64,6 +68,7 @@ SESSION_COOKIE_NAME = "tailtuner_session"  # Cookies ignore the port, and other 
 CSRF_COOKIE_NAME = "tailtuner_csrf"
 PASSWORD_RESET_TIMEOUT = 3600  # Also the life of a login link, in seconds.
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+TRUSTED_PROXIES, SSO_HEADER, SSO_ROLE = sign_in_settings()
 
 _ROOT = Path(__file__).resolve().parent.parent
 _ASSETS = _ROOT / "tailtuner_assets" if (_ROOT / "tailtuner_assets").is_dir() else _ROOT  # A wheel, or a checkout.
@@ -79,6 +84,7 @@ TEMPLATES = [
                 "console.ui.templatetags.navigation",
             ],
             "context_processors": [
+                "console.accounts.access.abilities",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
                 "django.template.context_processors.request",
@@ -119,6 +125,7 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
 CELERY_BEAT_SCHEDULE = {
+    "expire old rows": {"task": "console.retention.tasks.expire_old", "schedule": 600},
     "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
     "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": LEASE_S / 4, "options": {"expire_seconds": 10}},
 }

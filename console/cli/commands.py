@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from console.accounts.roles import ROLE_NAMES
 from console.cli import flags
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
@@ -25,9 +26,9 @@ def add_commands(commands: Any) -> None:
         _add_target,
     ):
         add(commands)
-    for add in (_add_runs, _add_compare, _add_factsheet, _add_export, _add_import, _add_login_link):
+    for add in (_add_runs, _add_compare, _add_factsheet, _add_export, _add_import, _add_user, _add_login_link):
         add(commands)
-    for add in (_add_web, _add_backup, _add_restore, _add_adopt_key):
+    for add in (_add_web, _add_backup, _add_restore, _add_expire, _add_adopt_key):
         add(commands)
 
 
@@ -86,9 +87,44 @@ def _add_restore(commands: Any) -> None:
     parser.add_argument("--ignore-key", action="store_true", help="go on although the credentials cannot be read")
 
 
+def _add_expire(commands: Any) -> None:
+    summary = "delete the events and records that are older than their settings allow"
+    example = "TAILTUNER_KEEP_RECORDS_DAYS=90 tailtuner expire --dry-run"
+    parser = _command(commands, "expire", "expire:expire_now", summary, example)
+    parser.add_argument("--dry-run", action="store_true", help="only count what is due")
+    flags.add_json(parser)
+
+
 def _add_adopt_key(commands: Any) -> None:
     summary = "make this secret key the fleet's, after the old one was lost or retired"
     _command(commands, "adopt-key", "backups:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")
+
+
+def _add_user(commands: Any) -> None:
+    actions = _command(commands, "user", "", "manage users").add_subparsers(required=True, metavar="ACTION")
+    add = _command(
+        actions,
+        "add",
+        "users:add",
+        "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input",
+        "tailtuner user add NAME --role operator",
+        "tailtuner user add admin --role admin --if-missing < password.txt",
+    )
+    role = _command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
+    password = _command(actions, "password", "users:password", "set a user's password, given as for add")
+    disable = _command(actions, "disable", "users:set_active", "keep a user out")
+    enable = _command(actions, "enable", "users:set_active", "let a user in again")
+    remove = _command(actions, "remove", "users:remove", "delete a user")
+    for parser in (add, role, password, disable, enable, remove):
+        parser.add_argument("name")
+    for parser in (add, password):
+        parser.add_argument("--no-password", action="store_true", help="for single sign-on or login links")
+    add.add_argument("--role", choices=ROLE_NAMES, default="viewer", help="default: viewer")
+    add.add_argument("--if-missing", action="store_true", help="leave a user of that name as it is, and exit 0")
+    role.add_argument("role", choices=ROLE_NAMES)
+    disable.set_defaults(is_active=False)
+    enable.set_defaults(is_active=True)
+    flags.add_json(_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
 
 
 def _add_login_link(commands: Any) -> None:

@@ -16,6 +16,7 @@ from benchmarks.processes import python_module
 from console.accounts.services import FIRST_ADMIN, create_first_admin, login_path
 from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
+from console.retention.rules import check_settings
 
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0
@@ -29,6 +30,7 @@ def login_link(options: Namespace) -> int:
 def up(options: Namespace) -> int:
     host, port = options.host, options.port
     check_free(host, port)
+    check_settings()
     url = local_url(host, port)
     ending = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -9,6 +9,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.processes import python_module
 from console.jobs.queues import DEFAULT_QUEUE, HOUSEKEEPING_QUEUE, check_queue
 from console.jobs.workers import live_workers, own_queue, this_worker
+from console.retention.rules import check_settings
 
 _HOUSEKEEPING_THREADS = 4
 _MOST_THREADS = 256
@@ -27,6 +28,7 @@ def worker(options: Namespace) -> int:
 def beat(options: Namespace) -> int:
     if options.check:
         return _check("beat", HOUSEKEEPING_QUEUE)
+    check_settings()
     return _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
 
 

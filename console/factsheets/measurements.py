@@ -34,6 +34,9 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         warnings.insert(
             0, {"code": "run_failed", "message": "The run failed before its end. These figures stop there."}
         )
+    if run.records_expired_at:
+        expired = f"The records expired on {run.records_expired_at:%Y-%m-%d}, after they gave these figures."
+        warnings.append({"code": "records_expired", "message": f"{expired} Only an earlier export has their hash."})
     return Measurement(
         run=run.pk,
         source="simulated" if run.simulated else "measured",

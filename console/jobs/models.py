@@ -95,6 +95,10 @@ class Job(models.Model):
     def salvage(self) -> None:
         """Makes what it can of the work of a worker that vanished."""
 
+    def lasting_events(self, events: "models.QuerySet[Event]", count: int) -> "models.QuerySet[Event]":
+        """Those that never expire, since its page still shows them. It wrote `count` in all."""
+        return events.none()
+
 
 class Event(models.Model):
     """What a live page shows. A page asks for those after its last `sequence`, so it never loses one."""

@@ -51,7 +51,8 @@ class Run(LoadJob):
     conditions = models.JSONField(null=True, blank=True)
     report = models.JSONField(null=True, blank=True)
     charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
-    records_sha256 = models.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it.
+    records_sha256 = models.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it, or they expire.
+    records_expired_at = models.DateTimeField(null=True, blank=True)
     imported_from = models.CharField(max_length=300, blank=True)
 
     # Set when the run is a trial.

@@ -52,6 +52,7 @@ def listing_json(run: Run) -> dict[str, Any]:
         "load": run.load_text,
         "created_at": run.created_at.isoformat(),
         "error": run.error or None,
+        "records_expired_at": run.records_expired_at and run.records_expired_at.isoformat(),
     } | {key: report.get(key) for key in ("verdict", "requests", "e2e_ms", "throughput_rps", "goodput_rps")}
 
 

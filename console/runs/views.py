@@ -3,13 +3,14 @@ from typing import Any, Literal
 
 from asgiref.sync import sync_to_async
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint_wording import footprint_facts
 from console.jobs.views import job_context
 from console.runs.comparing import compare_runs
+from console.runs.expiry import expiry_of
 from console.runs.exporting import export_run
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
@@ -43,8 +44,12 @@ def compare(request: HttpRequest) -> HttpResponse:
     return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
 
 
-def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) -> StreamingHttpResponse:
-    pieces = export_run(get_object_or_404(Run, pk=pk), file_format)
+def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) -> HttpResponseBase:
+    run = get_object_or_404(Run, pk=pk)
+    try:
+        pieces = export_run(run, file_format)
+    except BadInput as error:  # Not a redirect, which a script would follow and save as the records.
+        return render(request, "runs/no_records.html", {"run": run, "error": error}, status=410)
 
     async def stream() -> AsyncIterator[bytes]:  # Under ASGI, Django would read a plain iterator whole.
         while (piece := await sync_to_async(lambda: next(pieces, None))()) is not None:
@@ -64,6 +69,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
     charts["simulated"] = run.simulated
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
+    context["records_expire_at"] = expiry_of(run)
     if run.report:
         carbon, cost = carbon_and_cost(run)
         if run.report["energy"] or cost:

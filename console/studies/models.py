@@ -4,13 +4,15 @@ import msgspec
 from django.db import models
 from django.utils import timezone
 
-from console.jobs.models import ACTIVE_STATES, State
+from console.jobs.models import ACTIVE_STATES, Event, State
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
 from tuner.searches import SWEEP
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
+
+_LASTING_POINTS = 1000
 
 
 class StudyQuerySet(models.QuerySet["Study"]):
@@ -55,6 +57,12 @@ class Study(LoadJob):
         from console.studies.conducting import conduct
 
         conduct(self, claim)
+
+    def lasting_events(self, events: models.QuerySet[Event], count: int) -> models.QuerySet[Event]:
+        """Its chart is drawn from them."""
+        stride = 2 ** (count // _LASTING_POINTS).bit_length()  # A power of two, so that thinning twice does no harm.
+        spaced = events.alias(skipped=models.F("sequence") % stride)
+        return spaced.filter(models.Q(kind__in=("trial", "standing")) | models.Q(kind="tick", skipped=0))
 
     def salvage(self) -> None:
         for trial in self.trials.filter(state__in=ACTIVE_STATES):

@@ -5,15 +5,18 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
+from console.accounts.actors import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
 from console.runs.services import load_job_fields
 from console.studies.lessons import lessons_for
 from console.studies.models import Study
+from console.targets.limits import check_operators_knobs
 from console.targets.models import Target
 from console.workloads.files import with_data
 from tuner.plan import StudyPlan
 from tuner.planning import StudyRequest, plan_study, plan_sweep
+from tuner.searches import new_search
 from tuner.space import Dimension
 
 
@@ -28,6 +31,9 @@ def start_study(
     inline: bool = False,
 ) -> Study:
     spec = target.spec
+    if not current_actor().is_admin:
+        choices = [(dimension.name, choice) for dimension in request.space for choice in dimension.choices]
+        check_operators_knobs(spec, [*choices, *request.start.items()])
     if request.goal == "cost" and not spec.price_per_hour:
         raise BadInput("Tuning for cost needs the target's price per hour. Give one (--price-per-hour).", field="goal")
     if request.goal == "energy" and not spec.meter:
@@ -60,6 +66,12 @@ def resume_study(number: int, *, inline: bool = False) -> Study:
     """It goes on from its last finished trial, with what is left of its budget."""
     end_vanished()
     study = study_numbered(number)
+    expired = study.trials.filter(counts=True, state=State.COMPLETED).exclude(records_expired_at=None)
+    if study.state != State.COMPLETED and expired.exists() and new_search(study.plan).reads_records:
+        raise BadInput(
+            f"{study} cannot go on: its search reads its trials' records, which have expired. "
+            "Start a new study, which learns from it."
+        )
     if study.state != State.COMPLETED and not requeue(study, inline=inline):
         raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
     return study
