@@ -17,6 +17,7 @@ from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_ms, format_share, format_span
 from benchmarks.workloads.spec import MAX_DURATION_S
 from tuner.capacity_search import (
+    Bracket,
     Standard,
     TrafficSearch,
     arrivals,
@@ -34,6 +35,8 @@ from tuner.simulator.scenario import MAX_REPLICAS, Scenario
 _EVIDENCE = 20  # Times the fewest requests that could meet the SLO. With fewer, caution would buy spare replicas.
 _PATIENCE = 30  # Times the SLO's longest limit. A backlog that grows by 3% of the traffic then breaks it.
 _MOST_REQUESTS_ADDED = 100_000
+_SECOND_LOOK = 6.0  # Times as long, for a load whose slow swings left the verdict open.
+_WORTH_A_SECOND_LOOK = 1.1  # Traffic that is within the SLO as simulated, over that which surely is.
 _FIRST_STEP = 1.15
 _USUAL_SIMULATIONS = 12
 
@@ -73,12 +76,16 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     offered_rps: float | None = None
     headroom: float | None = None  # 0.25: the SLO is still met with 25% more traffic.
     capacity_rps: float | None = None  # The traffic with that headroom used up.
+    headroom_as_simulated: float | None = None  # With no allowance for chance.
+    lengthening: float = 1.0  # Of the load, for a second look.
     cost: Cost | None = None
     warnings: list[dict[str, str]] = []
 
     def chosen(self, scenario: Scenario) -> Scenario | None:
         """The scenario that was planned for, as it was simulated on the replicas found."""
-        return None if self.replicas is None else _on(_lengthened(scenario), self.replicas)
+        return (
+            None if self.replicas is None else _on(_stretched(_lengthened(scenario), self.lengthening), self.replicas)
+        )
 
 
 def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
@@ -128,8 +135,9 @@ class _Trial:
 
 class _Planner:
     def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
-        self._scenario, self._on_progress = _lengthened(asked), on_progress
-        self._warnings = _caveats(asked, self._scenario)
+        self._asked, self._scenario, self._on_progress = asked, _lengthened(asked), on_progress
+        self._warnings: list[dict[str, str]] = []
+        self._lengthening, self._may_lengthen = 1.0, _second_look(self._scenario)
         self._rate_rps = offered_rps(self._scenario) or 0.0
         self._least = next(count for count in range(1, MAX_REPLICAS + 1) if _is_valid(_on(asked, count)))
         self._per_replica_rps: float | None = None
@@ -140,22 +148,27 @@ class _Planner:
         self._per_replica_rps = most_per_replica_rps(self._scenario, lambda each: self._run(each, "Sizing one replica"))
         guess = math.ceil(self._rate_rps / self._per_replica_rps) if self._per_replica_rps else 1
         within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
+        if within and self._may_lengthen > 1 and not self._trials[within].passes("met"):
+            self._lengthening, self._may_lengthen = self._may_lengthen, 1.0
+            self._scenario, self._trials = _stretched(self._scenario, self._lengthening), {}
+            within = self._fewest("within", start=within)
         if within is None:
             return self._without_replicas()
         short = _short_of_requests(self._trials[within].report)
         met = None if short else self._fewest("met", start=within)
         replicas = met or within
         report = self._trials[replicas].report
-        headroom = self._headroom(replicas, "met" if met else "within")
+        headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
             headline = f"{_count(met)} {'meets' if met == 1 else 'meet'} the SLO at {self._rate_rps:,.4g} req/s"
-            headline += (
-                f", with room for {_percent(headroom)} more traffic." if headroom else ", with no room to spare."
-            )
+            headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
+            if 1 + as_simulated > _WORTH_A_SECOND_LOOK * (1 + headroom):
+                headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
+            headline += "."
             if within < met:
-                headline += f" With {within:,} it is within the SLO as simulated, but too near the limit to be sure."
+                headline += f" With {within:,} it is within the SLO as simulated, but not at 95% confidence."
         else:
-            doubt = short or "However many there are, it is too near the limit to be sure."
+            doubt = short or "However many there are, this much traffic cannot prove it at 95% confidence."
             headline = f"With {_count(within)}, {self._rate_rps:,.4g} req/s is within the SLO as simulated. {doubt}"
         self._warnings += report["warnings"]
         paid = replicas + self._scenario.fleet.fallback_replicas
@@ -164,6 +177,7 @@ class _Planner:
             headline,
             replicas=replicas,
             headroom=headroom,
+            headroom_as_simulated=as_simulated,
             capacity_rps=self._rate_rps * (1 + headroom),
             cost=None
             if price_per_replica_hour is None
@@ -178,7 +192,8 @@ class _Planner:
             limits_ms=[objective.limit_s * 1000 for objective in self._scenario.slo],
             tried=[_attempt(replicas, self._trials[replicas]) for replicas in sorted(self._trials)],
             offered_rps=self._rate_rps,
-            warnings=self._warnings,
+            lengthening=self._lengthening,
+            warnings=_caveats(self._asked, self._scenario) + self._warnings,
             **found,
         )
 
@@ -204,22 +219,30 @@ class _Planner:
             self._trials[replicas] = _Trial(report=report, backlog=growing, plenty=_plenty(scenario, result))
         return self._trials[replicas]
 
-    def _headroom(self, replicas: int, standard: Standard) -> float:
+    def _headroom(self, replicas: int, standard: Standard) -> tuple[float, float]:
+        """To that standard, and as simulated."""
+
+        def search(scenario: Scenario, standard: Standard, start: float) -> Bracket:
+            return TrafficSearch(
+                scenario,
+                slos=[scenario.slo],
+                standard=standard,
+                run=lambda each: self._run(each, f"Finding the headroom of {_count(replicas)}"),
+                per_replica_rps=self._per_replica_rps,
+            ).highest_multiple(scenario.slo, start=start)
+
         scenario = _on(self._scenario, replicas)
-        search = TrafficSearch(
-            scenario,
-            slos=[scenario.slo],
-            standard=standard,
-            run=lambda each: self._run(each, f"Finding the headroom of {_count(replicas)}"),
-            per_replica_rps=self._per_replica_rps,
-        )
-        passing, failing = search.highest_multiple(scenario.slo)
+        passing, failing = search(scenario, standard, 1.0)
+        within = search(scenario, "within", passing).passing if standard == "met" else passing
+        if self._may_lengthen > 1 and within > _WORTH_A_SECOND_LOOK * passing:
+            passing, failing = search(_stretched(scenario, self._may_lengthen), standard, math.sqrt(passing * within))
+            passing = max(passing, 1.0)
         if failing == math.inf:
             self._warnings.append(warning("headroom_open", "The headroom is the most that was tried, and may be more."))
         if not _is_short(scenario) and _is_short(scaled(scenario, passing)):
             message = "Played fast enough to use the headroom, the trace is short, so the headroom may be less."
             self._warnings.append(warning("short_run", message))
-        return passing - 1
+        return passing - 1, max(within, passing) - 1
 
     def _without_replicas(self) -> CapacityPlan:
         most = max(self._trials)
@@ -290,6 +313,21 @@ def _lengthened(scenario: Scenario) -> Scenario:
     return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
 
 
+def _second_look(scenario: Scenario) -> float:
+    """How many times as long its load can be made: 1 for a trace, or where that would add little."""
+    if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
+        return 1.0  # A longer calm would dilute a passing fault.
+    count, span_s = arrivals(scenario)
+    times = min(_SECOND_LOOK, _MOST_REQUESTS_ADDED / count, MAX_DURATION_S / 2 / span_s)
+    return float(math.floor(times)) if times >= 2 else 1.0
+
+
+def _stretched(scenario: Scenario, times: float) -> Scenario:
+    load = scenario.load
+    duration_s, requests = load.duration_s and load.duration_s * times, load.requests and round(load.requests * times)
+    return replace(scenario, load=replace(load, duration_s=duration_s, requests=requests))
+
+
 def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
     found = []
     if simulated.load != asked.load:
@@ -333,7 +371,7 @@ def _attempt(replicas: int, trial: _Trial) -> Attempt:
         share = format_share(missed["misses"] / missed["count"])
         reason = f"{share} of requests failed or were over the limit of {missed['label']}."
     else:
-        reason = trial.backlog or _short_of_requests(report) or "Too near the limit to be sure."
+        reason = trial.backlog or _short_of_requests(report) or "Within the SLO, but not at 95% confidence."
     return Attempt(
         replicas=replicas,
         passes=not reason,

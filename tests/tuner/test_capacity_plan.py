@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import msgspec
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.errors import BadInput
-from tests.support.simulating import scenario_of, trace_of
+from tests.support.simulating import TEN_MS, scenario_of, trace_of
 from tuner.capacity_plan import CapacityPlan, plan_capacity
 from tuner.capacity_search import TrafficSearch, most_per_replica_rps, scaled
 from tuner.simulator.scenario import Fault
@@ -13,6 +14,7 @@ from tuner.simulator.simulation import simulate
 
 # Each replica serves one request at a time, in 100 ms.
 EVEN = {"rate_rps": 25, "arrivals": "constant", "duration_s": 60, "slo": "e2e:p90<=150ms"}
+SLOWED_BY_COMPANY = dataclasses.replace(TEN_MS, sequence_s=0.003)
 
 
 def codes(plan):
@@ -39,6 +41,17 @@ def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_sho
     assert not next(each for each in plan.tried if each.replicas == plan.replicas - 1).passes
     assert "lengthened" in codes(plan)
     assert plan.cost is None
+
+
+def test_a_verdict_that_a_short_run_leaves_open_buys_no_spare_replica():
+    scenario = scenario_of("20", profile=SLOWED_BY_COMPANY, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s")
+    report = simulate(scenario).report(scenario)
+    assert (report["verdict"], report["attainment"]) == ("inconclusive", 1)
+    plan = plan_capacity(scenario)
+    chosen = plan.chosen(scenario)
+    assert (plan.outcome, plan.replicas, simulate(chosen).report(chosen)["verdict"]) == ("found", 1, "met")
+    assert "6 min" in plan.warnings[0]["message"]
+    assert plan.headroom <= plan.headroom_as_simulated
 
 
 def test_a_short_trace_does_not_hide_a_growing_backlog():
