@@ -21,6 +21,7 @@ from console.whatif.scenario_files import scenario_text, shipped_scenarios, ship
 from console.whatif.services import ask
 from tuner.simulator.scenario import Fleet
 
+_COLUMNS_A_TABLE = 6
 _FLEET_FLAGS = ("replicas", "batching", "fallback_replicas", "fallback_speed")
 _ENGINE_FLAGS = {"fit", "run", "target", "profile", "token_ms", "set"}
 _TRACE_FLAGS = {"trace", "workload", "speed", "time_unit", "date_order", "decimal"}
@@ -126,9 +127,13 @@ def _print_answer(what_if: WhatIf) -> None:
 
 
 def _print_table(table: presenting.Table) -> None:
-    verdicts = int(table.has_verdicts)
-    output.print_table(
-        [table.subject, *["Verdict"] * verdicts, *table.headings],
-        ([row.label, *[": ".join(filter(None, [row.verdict, row.note]))] * verdicts, *row.cells] for row in table.rows),
-        text_columns=1 + verdicts,
-    )
+    """A wide one comes in parts, since a terminal would fold its figures."""
+    for first in range(0, len(table.headings), _COLUMNS_A_TABLE):
+        part, verdicts = slice(first, first + _COLUMNS_A_TABLE), int(table.has_verdicts and not first)
+        rows = (
+            [row.label, *[": ".join(filter(None, [row.verdict, row.note]))] * verdicts, *row.cells[part]]
+            for row in table.rows
+        )
+        output.print_table(
+            [table.subject, *["Verdict"] * verdicts, *table.headings[part]], rows, text_columns=1 + verdicts
+        )

@@ -70,6 +70,10 @@ def _sweep():
         "15%, or the noise",
         median(errors) <= max(0.15, noise),
     )
+    rows = [[run for cell, run in cells.items() if cell[0] == places] for places in sorted(dict(cells.keys()))]
+    errors = [median(abs(each.figures[0].error) for each in fit_twin(row).held_out) for row in rows]
+    text = f"median error {median(errors):.0%} ({min(errors):.0%} to {max(errors):.0%} over {len(rows)} starts)"
+    yield "CPU sweep: a cell from others of the same server start", text, "15%", median(errors) <= 0.15
     text = f"median error {median(abs(each.error) for each in figures.values()):.0%}"
     yield "CPU sweep: every cell's throughput, from a fit to them all", text, "", None
 
