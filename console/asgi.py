@@ -7,6 +7,7 @@ _pages = get_asgi_application()  # Sets Django up, which the imports below need.
 
 from channels.routing import ProtocolTypeRouter  # noqa: E402
 
-from console.jobs.sockets import socket_application  # noqa: E402
+from console import socket_urls  # noqa: E402
+from console.accounts.sockets import guarded_router  # noqa: E402
 
-application = ProtocolTypeRouter({"http": _pages, "websocket": socket_application})
+application = ProtocolTypeRouter({"http": _pages, "websocket": guarded_router(socket_urls.urlpatterns)})

@@ -1,11 +1,13 @@
 from django.urls import include, path
 
+from console.accounts.access import for_anyone, for_viewers
 from console.ui import views
 
 urlpatterns = [
-    path("", views.home, name="home"),
-    path("healthz", views.health),
+    path("", for_viewers(views.home), name="home"),
+    path("healthz", for_anyone(views.health)),
     path("", include("console.accounts.urls")),
+    path("audit/", include("console.audit.urls")),
     path("jobs/", include("console.jobs.urls")),
     path("targets/", include("console.targets.urls")),
     path("slos/", include("console.slos.urls")),

@@ -3,6 +3,7 @@
 import httpx
 
 from benchmarks.endpoint import trusting
+from benchmarks.guarded_http import guarded_client
 from benchmarks.power import dcgm, triton
 from benchmarks.power.meter import CardReading, MeterFailed
 from benchmarks.servers.control import ask
@@ -19,7 +20,7 @@ class PageMeter:
         self.kind = ""
         self._url = url
         self._subject = f"The power meter at {url.partition('?')[0]}"  # A query may hold a token.
-        self._client = httpx.Client(verify=trusting(ca_pem) if url.startswith("https:") else False, trust_env=False)
+        self._client = guarded_client(verify=trusting(ca_pem) if url.startswith("https:") else False)
 
     def read(self) -> list[CardReading]:
         text = self._fetch()

@@ -12,6 +12,7 @@ import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import Stopped
+from benchmarks.guarded_http import guarded_client
 
 CONTROL_TIMEOUT_S = 5.0
 _MAX_BODY_BYTES = 32 * 2**20
@@ -26,11 +27,10 @@ class Answer(NamedTuple):
 
 def control_client(endpoint: Endpoint) -> httpx.Client:
     """Ignores proxy variables, as the load does, so that both take the same path."""
-    return httpx.Client(
+    return guarded_client(
         base_url=endpoint.url,
         headers=endpoint.request_headers(),
         verify=endpoint.ssl_context() if endpoint.url.startswith("https:") else False,
-        trust_env=False,
         limits=httpx.Limits(max_keepalive_connections=0),
     )
 

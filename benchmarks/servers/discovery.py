@@ -6,6 +6,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from benchmarks.addresses import ForbiddenAddress
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.server_errors import error_text
@@ -110,7 +111,9 @@ def _unreachable(error: httpx.HTTPError, endpoint: Endpoint) -> CannotMeasure:
     cause: BaseException = error
     while not isinstance(cause, OSError) and (deeper := cause.__cause__ or cause.__context__):
         cause = deeper
-    if isinstance(cause, ssl.SSLCertVerificationError):
+    if isinstance(cause, ForbiddenAddress):
+        detail, remedy = str(cause).rstrip("."), "Give the server's own address."
+    elif isinstance(cause, ssl.SSLCertVerificationError):
         detail = f"its certificate is not trusted ({cause.verify_message})"
         remedy = "Give the certificate of your CA, and use the host name that the server's certificate has."
     elif isinstance(cause, ssl.SSLError):

@@ -1,1 +1,1 @@
-"""Users and signing in."""
+"""Users, their roles, and signing in."""

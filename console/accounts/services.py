@@ -1,12 +1,17 @@
-"""The first admin, and links that log in once."""
+"""Adding, changing and removing users, and links that log in once."""
 
 import secrets
 
 from django.contrib.auth.models import User
+from django.contrib.auth.password_validation import validate_password
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
+from django.core.exceptions import ValidationError
+from django.db import IntegrityError, transaction
 from django.urls import reverse
 
 from benchmarks.errors import BadInput
+from console.accounts import throttling
+from console.accounts.roles import Role, flags_of, granted_role
 
 FIRST_ADMIN = "admin"
 
@@ -30,11 +35,82 @@ def create_first_admin() -> str | None:
     return password
 
 
+def add_user(name: str, *, role: Role, password: str | None) -> User:
+    """With no password, only the proxy or a login link signs the user in."""
+    user = User(username=User.normalize_username(name), **flags_of(role))
+    try:
+        user.clean_fields(exclude=["password"])
+    except ValidationError:
+        raise BadInput("A name has 1 to 150 letters, digits and @ . + - _, and nothing else.", field="name") from None
+    _give_password(user, password)
+    taken = BadInput(f"There is a user {name!r} already. Choose another name, or change that user.", field="name")
+    if User.objects.filter(username__iexact=user.username).exists():
+        raise taken
+    try:
+        with transaction.atomic():
+            user.save()
+    except IntegrityError:
+        raise taken from None
+    return user
+
+
+@transaction.atomic
+def change_user(user: User, *, role: Role | None = None, is_active: bool | None = None) -> None:
+    """None keeps what is stored."""
+    admins = _lock_admins()
+    user.refresh_from_db()
+    for name, value in flags_of(role or granted_role(user)).items():
+        setattr(user, name, value)
+    user.is_active = user.is_active if is_active is None else is_active
+    if not (user.is_superuser and user.is_active):
+        _check_not_last(user, admins)
+    user.save(update_fields=["is_superuser", "is_staff", "is_active"])
+
+
+def set_password(user: User, password: str | None) -> None:
+    """It ends the user's sessions."""
+    _give_password(user, password)
+    user.save(update_fields=["password"])
+    throttling.forgive(user.username)
+
+
+@transaction.atomic
+def remove_user(user: User) -> None:
+    _check_not_last(user, _lock_admins())
+    user.delete()
+
+
+def user_named(name: str) -> User:
+    if user := User.objects.filter(username=name).first():
+        return user
+    raise BadInput(f"There is no user {name!r}. List them with: tailtuner user list")
+
+
+def _give_password(user: User, password: str | None) -> None:
+    try:
+        if password is not None:
+            validate_password(password, user)
+    except ValidationError as error:
+        raise BadInput(" ".join(error.messages), field="password") from None
+    user.set_password(password)
+
+
+def _lock_admins() -> list[int]:
+    """So that two admins cannot remove each other at once."""
+    admins = User.objects.select_for_update().filter(is_superuser=True, is_active=True).order_by("pk")
+    return list(admins.values_list("pk", flat=True))
+
+
+def _check_not_last(user: User, admins: list[int]) -> None:
+    if admins == [user.pk]:
+        raise BadInput(f"{user.username} is the last admin. Make someone else an admin first.", field="role")
+
+
 def login_path(username: str | None = None) -> str:
     users = User.objects.filter(is_active=True).order_by("pk")
     user = (users.filter(username=username) if username else users.filter(is_superuser=True)).first()
     if user is None:
-        raise BadInput(f"There is no user {username or FIRST_ADMIN!r}. Add one with: tailtuner createsuperuser")
+        raise BadInput(f"There is no user {username or FIRST_ADMIN!r}. Add one with: tailtuner user add NAME")
     return reverse("login-link", args=[user.pk, _LoginTokens().make_token(user)])
 
 

@@ -1,6 +1,5 @@
 """Turns flags into the values that services take."""
 
-import getpass
 import math
 import os
 import sys
@@ -16,6 +15,7 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
+from console.accounts.actors import command_line_actor
 from console.runs.services import fresh_seed
 from console.slos.models import StoredSlo
 from console.targets.models import Target
@@ -25,10 +25,7 @@ from console.workloads.models import StoredWorkload
 
 
 def author() -> str:
-    try:
-        return f"{getpass.getuser()} (command line)"
-    except (KeyError, OSError):  # A container's user may have no name.
-        return "command line"
+    return command_line_actor().name
 
 
 def target_from(options: Namespace) -> Target:

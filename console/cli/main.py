@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from benchmarks.errors import BadInput, TailtunerError
 from console import bootstrap
+from console.accounts.actors import acting_as, command_line_actor
 from console.cli import commands
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
 
@@ -22,7 +23,7 @@ _DJANGO_COMMANDS = {
     "showmigrations",
 }
 _SERVICES = {"up:up", "web:web", "workers:worker", "workers:beat"}
-_WITH_SCHEDULER = {"up:up", "workers:beat", "backups:backup", "backups:restore"}
+_WITH_SCHEDULER = {"up:up", "web:web", "workers:beat", "backups:backup", "backups:restore"}
 _UNDER_ANY_KEY = {"backups:backup", "backups:restore", "backups:adopt_key"}
 
 
@@ -30,6 +31,7 @@ def main() -> None:
     sys.exit(run(sys.argv[1:]))
 
 
+@acting_as(command_line_actor())
 def run(arguments: list[str]) -> int:
     try:
         if arguments and arguments[0] in _DJANGO_COMMANDS:
@@ -56,6 +58,8 @@ def run(arguments: list[str]) -> int:
 
 def _get_ready(handler: str) -> None:
     bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "backups:backup")
+    if handler in _SERVICES:
+        bootstrap.check_release()
     if handler not in _UNDER_ANY_KEY:
         bootstrap.check_key(refuse=handler in _SERVICES)
 

@@ -6,12 +6,17 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from console.audit.tracking import Audited
+
 if TYPE_CHECKING:
     from console.factsheets.document import Factsheet
 
 
-class Version(models.Model):
+class Version(Audited):
     """A published factsheet. It refers to no other row, so no edit or deletion can change it."""
+
+    audit_ignores = ("document", "shared_document", "series", "published_by", "published_at")
+    audit_verbs = {"created": "published"}
 
     series = models.CharField(max_length=600)  # Versions are numbered within a target.
     number = models.PositiveIntegerField()
@@ -53,8 +58,11 @@ def new_token() -> str:
     return secrets.token_urlsafe(24)
 
 
-class Link(models.Model):
+class Link(Audited):
     """Whoever has its token can read the version, redacted, until it is revoked."""
+
+    audit_ignores = ("version", "token", "created_by", "created_at")
+    audit_verbs = {"created": "shared", "changed": "revoked"}
 
     version = models.ForeignKey(Version, on_delete=models.CASCADE, related_name="links")
     token = models.CharField(max_length=64, unique=True, default=new_token)

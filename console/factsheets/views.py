@@ -2,7 +2,6 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import messages
-from django.contrib.auth.decorators import login_not_required
 from django.db import models
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -80,7 +79,6 @@ def revoke(request: HttpRequest, pk: int) -> HttpResponse:
     return redirect(link.version)
 
 
-@login_not_required
 @require_safe
 @never_cache
 def shared(request: HttpRequest, token: str) -> HttpResponse:
@@ -90,7 +88,6 @@ def shared(request: HttpRequest, token: str) -> HttpResponse:
     return response
 
 
-@login_not_required
 @require_safe
 def schema(request: HttpRequest) -> HttpResponse:
     return JsonResponse(json_schema(), json_dumps_params={"indent": 2})

@@ -15,6 +15,8 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped, TailtunerError
+from console.accounts.actors import acting_as
+from console.audit.jobs import job_actor, record_job
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State
@@ -41,6 +43,7 @@ def submit(job: Job) -> None:
     if job.inline:
         job.worker = this_worker()
     job.save()
+    record_job("started", job)
     job.row().update(heartbeat_at=Now())
     if not job.inline:
         transaction.on_commit(lambda: _enqueue(job))
@@ -66,7 +69,7 @@ def execute(job: Job, listener: Listener | None = None) -> bool:
 
 def _perform(job: Job, claim: Claim) -> dict[str, Any]:
     try:
-        with claim.kept_alive():
+        with acting_as(job_actor(job)), claim.kept_alive():
             job.perform(claim)
     except (ClaimLost, *DATABASE_TROUBLE):
         raise
@@ -105,6 +108,8 @@ def bug_report(error: Exception) -> str:
 
 
 def request_stop(job: Job, *, pause: bool = False) -> None:
+    if job.row().filter(state__in=[*ACTIVE_STATES, State.PAUSED]).exists():
+        record_job("paused" if pause and job.can_resume else "stopped", job)
     job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause and job.can_resume)
     for idle_state in (State.QUEUED, State.PAUSED):
         _end(job, idle_state, state=State.STOPPED)
@@ -124,6 +129,7 @@ def requeue(job: Job, *, inline: bool) -> bool:
     with transaction.atomic():
         if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
             add_event(job.stream, "phase", {"text": "Resuming"})
+            record_job("resumed", job)
     job.refresh_from_db()
     if requeued and not inline:
         _enqueue(job)

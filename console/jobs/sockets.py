@@ -1,34 +1,17 @@
 """The WebSocket that streams a job's events to its page."""
 
 import asyncio
-import contextlib
 import logging
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs
 
-from channels.auth import AuthMiddlewareStack
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncJsonWebsocketConsumer
-from channels.routing import URLRouter
-from django.conf import settings
-from django.http.request import split_domain_port, validate_host
-from django.urls import re_path
 
 from console.jobs.feeds import watching
 from console.jobs.services import find_job
 
 logger = logging.getLogger(__name__)
-
-
-def is_same_origin(scope: dict[str, Any]) -> bool:
-    """Stricter than Channels' validator, which would let in a page from another port of this host."""
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    origin, host = headers.get("origin", ""), headers.get("host", "")
-    if origin in settings.CSRF_TRUSTED_ORIGINS:
-        return True
-    with contextlib.suppress(ValueError):
-        return urlsplit(origin).netloc == host and validate_host(split_domain_port(host)[0], settings.ALLOWED_HOSTS)
-    return False
 
 
 class JobConsumer(AsyncJsonWebsocketConsumer):
@@ -43,9 +26,8 @@ class JobConsumer(AsyncJsonWebsocketConsumer):
                 self._sender.cancel()
 
     async def connect(self) -> None:
-        self._stream = self.scope["url_route"]["kwargs"].get("stream", "")
-        allowed = self.scope["user"].is_authenticated and is_same_origin(self.scope)
-        if not allowed or not await database_sync_to_async(find_job)(self._stream):
+        self._stream = self.scope["url_route"]["kwargs"]["stream"]
+        if not await database_sync_to_async(find_job)(self._stream):
             return await self.close()
         await self.accept()
         after = parse_qs(self.scope["query_string"].decode("latin-1")).get("after", ["0"])[0]
@@ -65,13 +47,3 @@ class JobConsumer(AsyncJsonWebsocketConsumer):
         except Exception:
             logger.exception("The socket of %s failed", self._stream)
         await self.close()  # The page connects again, and goes on from its last event.
-
-
-socket_application = AuthMiddlewareStack(
-    URLRouter(
-        [
-            re_path(r"^ws/jobs/(?P<stream>[a-z]+-\d{1,18})/$", JobConsumer.as_asgi()),
-            re_path("", JobConsumer.as_asgi()),  # Refuses, where the router would raise.
-        ]
-    )
-)

@@ -13,6 +13,7 @@ from benchmarks.reports.warnings import warning
 from benchmarks.server_info import ServerInfo
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Workload
+from console.audit.recording import record
 from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.records import store_records
@@ -50,6 +51,7 @@ def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> 
     fields["report"]["warnings"].append(warning("imported", " ".join(notes)))
     run.row().update(**fields)
     run.refresh_from_db()
+    record("imported", run, after={"file": name})
     return run
 
 

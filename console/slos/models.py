@@ -2,9 +2,10 @@ from django.db import models
 from django.urls import reverse
 
 from benchmarks.slo import Slo, parse_slo
+from console.audit.tracking import Audited
 
 
-class StoredSlo(models.Model):
+class StoredSlo(Audited):
     name = models.CharField(max_length=100, unique=True)
     objectives = models.TextField()  # One spec a line.
 

@@ -118,7 +118,11 @@ class TargetForm(SectionedForm, forms.ModelForm):
         if not is_admin:
             self.fields["launch"].widget.attrs["readonly"] = True
             self.fields["launch"].help_text = "Only an admin may set a launch command."
-        if not target.sealed_secrets:
+            self.fields["address"].help_text += ". Only an admin may give it a key."
+            for name in ("declarations", *(("address", "queue", "ca_pem") if target.is_privileged else ())):
+                self.fields[name].widget.attrs["readonly"] = True
+            del self.fields["api_key"], self.fields["headers"]
+        if not (is_admin and target.sealed_secrets):
             del self.fields["forget_secrets"]
 
     def _post_clean(self) -> None:
@@ -134,8 +138,8 @@ class TargetForm(SectionedForm, forms.ModelForm):
                 self.instance,
                 url="" if managed else data["address"],
                 command=data["launch"] if managed else "",
-                api_key=data["api_key"] or ("" if forget else None),
-                headers=data["headers"].splitlines() or ([] if forget else None),
+                api_key=data.get("api_key") or ("" if forget else None),
+                headers=data.get("headers", "").splitlines() or ([] if forget else None),
                 settings=data["settings"].replace(",", " ").split() if managed else [],
                 declarations=data["declarations"].splitlines() if managed else [],
                 may_set_command=self._is_admin,

@@ -6,8 +6,12 @@ from django.db import models
 from django.urls import reverse
 
 from benchmarks.engines.command import Command
+from benchmarks.errors import BadInput
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
+from console.audit.recording import Secret, Values
+from console.audit.tracking import Audited
 from console.jobs.models import Job
+from console.targets.secrets import Secrets
 from console.targets.spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
 
 if TYPE_CHECKING:
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
 _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 
 
-class Target(models.Model):
+class Target(Audited):
     name = models.CharField(max_length=100, unique=True)
     url = models.CharField("URL", max_length=500, blank=True)
     command = models.JSONField(null=True, blank=True)
@@ -66,6 +70,20 @@ class Target(models.Model):
         }
         same = {name: getattr(self, name) for name in TargetSpec.__struct_fields__ if name not in renamed}
         return TargetSpec(**same, **renamed)
+
+    @property
+    def is_privileged(self) -> bool:
+        """It holds something that only an admin may give."""
+        return bool(self.command or self.sealed_secrets)
+
+    def audit_values(self) -> Values:
+        values = super().audit_values() | {"command": self.command and str(self.spec.command)}
+        try:  # Sealing the same secrets again gives other bytes, which is no change.
+            secrets = Secrets.unseal(self.sealed_secrets)
+        except BadInput:
+            return values
+        opened = {"api_key": secrets.api_key, "headers": secrets.headers, "command_secrets": secrets.command}
+        return values | {"sealed_secrets": None} | {name: Secret(value) for name, value in opened.items()}
 
     def job_fields(self) -> dict[str, Any]:
         """What a new job on this target starts with. The target need not be stored."""

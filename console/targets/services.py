@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
@@ -12,6 +13,7 @@ from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_p
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
+from console.targets.limits import check_operators_edit, check_operators_knobs
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
 
@@ -27,12 +29,17 @@ def set_access(
     declarations: list[str] | None = None,
     may_set_command: bool,
 ) -> None:
-    """Checks and fills in how a target is reached, without saving it. None keeps what is stored."""
+    """Checks and fills in how a target is reached, without saving it. None keeps what is stored.
+
+    `may_set_command` says that an admin asks, who alone may also set credentials.
+    """
     if bool(url.strip()) == bool(command.strip()):
         raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
     launch, typed_secrets = parse_command(command) if command.strip() else (None, {})
     if not may_set_command and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
+    if not may_set_command and (api_key is not None or headers is not None):
+        raise BadInput("Only an admin may set or remove a key or headers. Ask one.", field="api_key")
     if declarations is not None:
         declared = [line.strip() for line in declarations if line.strip()]
         if not may_set_command and declared != target.declared_knobs:
@@ -41,6 +48,9 @@ def set_access(
     target.queue = target.queue and check_queue(target.queue)
     target.power_url = target.power_url and check_power_url(target.power_url)
     new_url = normalise_url(url) if url.strip() else ""
+    for field, address in (("url", new_url), ("power_url", target.power_url)):
+        if address not in ("", NVML):
+            check_host(address, field=field)
     kept = _readable_secrets(target) if new_url == target.url else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
     target.sealed_secrets = Secrets(
@@ -51,7 +61,11 @@ def set_access(
     target.url, target.command = new_url, msgspec.to_builtins(launch)
     if target.ca_pem:
         trusting(target.ca_pem)
+    as_found = target.spec
     _set_knobs(target, settings)
+    if not may_set_command:
+        check_operators_edit(target)
+        check_operators_knobs(as_found, target.knobs.items(), field="settings")
 
 
 def check_figures(target: Target) -> None:

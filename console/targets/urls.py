@@ -1,12 +1,13 @@
 from django.urls import path
 
+from console.accounts.access import for_operators, for_viewers
 from console.targets import views
 
 urlpatterns = [
-    path("", views.index, name="targets"),
-    path("new/", views.edit, name="target-new"),
-    path("<int:pk>/", views.detail, name="target"),
-    path("<int:pk>/edit/", views.edit, name="target-edit"),
-    path("<int:pk>/check/", views.check, name="target-check"),
-    path("<int:pk>/delete/", views.delete, name="target-delete"),
+    path("", for_viewers(views.index), name="targets"),
+    path("new/", for_operators(views.edit), name="target-new"),
+    path("<int:pk>/", for_viewers(views.detail), name="target"),
+    path("<int:pk>/edit/", for_operators(views.edit), name="target-edit"),
+    path("<int:pk>/check/", for_operators(views.check), name="target-check"),
+    path("<int:pk>/delete/", for_operators(views.delete), name="target-delete"),
 ]

@@ -3,6 +3,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
+from console.accounts.actors import current_actor
 from console.jobs.views import job_context
 from console.targets import services
 from console.targets.forms import TargetForm
@@ -15,7 +16,9 @@ def index(request: HttpRequest) -> HttpResponse:
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
-    return edit_page(request, TargetForm, pk, noun="target", is_admin=request.user.is_superuser)
+    is_admin = current_actor().is_admin
+    may_delete = is_admin or not any(target.is_privileged for target in Target.objects.filter(pk=pk or 0))
+    return edit_page(request, TargetForm, pk, noun="target", may_delete=may_delete, is_admin=is_admin)
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
@@ -40,8 +43,8 @@ def check(request: HttpRequest, pk: int) -> HttpResponse:
 
 def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
-    if target.command and not request.user.is_superuser:
-        raise PermissionDenied("Only an admin may remove a target that has a launch command.")
+    if target.is_privileged and not current_actor().is_admin:
+        raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
     return confirm_delete(request, target, noun="target", back="targets")
 
 

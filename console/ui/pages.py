@@ -19,11 +19,13 @@ def page_of(request: HttpRequest, rows: models.QuerySet[Any]) -> Page[Any]:
     return Paginator(rows, _PAGE_SIZE).get_page(request.GET.get("page"))
 
 
-def edit_page(request: HttpRequest, form_class: Any, pk: int | None, *, noun: str, **options: Any) -> HttpResponse:
+def edit_page(
+    request: HttpRequest, form_class: Any, pk: int | None, *, noun: str, may_delete: bool = True, **options: Any
+) -> HttpResponse:
     instance = get_object_or_404(form_class._meta.model, pk=pk) if pk is not None else None
     context = {
         "title": f"Edit {instance}" if instance else f"New {noun}",
-        "delete_url": instance and reverse(f"{noun.lower()}-delete", args=[pk]),
+        "delete_url": instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk]),
     }
     posted = (request.POST, request.FILES) if request.method == "POST" else ()
     form = form_class(*posted, instance=instance, **options)

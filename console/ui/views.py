@@ -1,4 +1,3 @@
-from django.contrib.auth.decorators import login_not_required
 from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
@@ -17,7 +16,6 @@ def home(request: HttpRequest) -> HttpResponse:
     return render(request, "ui/home.html", context)
 
 
-@login_not_required
 def health(request: HttpRequest) -> HttpResponse:
     try:
         with connection.cursor() as cursor:

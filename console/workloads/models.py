@@ -3,6 +3,7 @@ from django.db import models
 from django.urls import reverse
 
 from benchmarks.workloads.spec import Workload
+from console.audit.tracking import Audited
 
 
 class StoredFile(models.Model):
@@ -18,7 +19,7 @@ class StoredFile(models.Model):
         return self.digest
 
 
-class StoredWorkload(models.Model):
+class StoredWorkload(Audited):
     name = models.CharField(max_length=100, unique=True)
     prompt_tokens = models.CharField(max_length=40, default=Workload().prompt_tokens)
     output_tokens = models.CharField(max_length=40, default=Workload().output_tokens)

@@ -2,12 +2,15 @@ import pytest
 
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
+from console.accounts.roles import Role
+from console.accounts.services import add_user
 from console.jobs import services as jobs
 from console.runs.services import start_run
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.workloads.models import StoredWorkload
 from tests.support.measuring import SHORT
+from tests.support.resolver import stand_in_resolver
 
 
 @pytest.fixture(autouse=True)
@@ -18,9 +21,15 @@ def queued(transactional_db, monkeypatch):
     return streams
 
 
+@pytest.fixture(autouse=True)
+def names(monkeypatch):
+    """What host names resolve to. No name server is asked."""
+    return stand_in_resolver(monkeypatch)
+
+
 @pytest.fixture
-def operator_client(client, django_user_model):
-    client.force_login(django_user_model.objects.create_user("operator"))
+def operator_client(client):
+    client.force_login(add_user("operator", role=Role.OPERATOR, password=None))
     return client
 
 

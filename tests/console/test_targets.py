@@ -2,10 +2,13 @@ import pytest
 from django.db import connection
 
 from benchmarks.launchers.local import free_port
+from benchmarks.workloads.spec import Load
 from console.jobs.services import execute
+from console.runs.services import start_run
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
 from tests.support.emulators import EMULATOR
+from tests.support.measuring import SHORT
 from tests.support.meters import TRITON, exporter
 
 FORM = {"name": "gpu", "start_timeout_s": 30, "access": "attached", "address": "gpu-host:8000/v1"}
@@ -39,6 +42,31 @@ def test_a_key_does_not_follow_a_changed_url(admin_client):
     admin_client.post("/targets/new/", FORM | {"api_key": "sk-typed"})
     admin_client.post(f"/targets/{Target.objects.get().pk}/edit/", FORM | {"address": "other-host:8000"})
     assert Target.objects.get().sealed_secrets == ""
+
+
+def test_a_job_never_takes_a_key_to_a_url_that_it_was_not_entered_for(admin_client, serve):
+    first, second = serve(), serve()
+    secrets = {"api_key": "sk-typed", "headers": "X-Team: secret"}
+    admin_client.post("/targets/new/", FORM | secrets | {"address": first.url})
+    common = {"slo": (), "workload": SHORT, "load": Load(concurrency=1, requests=2), "created_by": "test"}
+    queued_earlier = start_run(target=Target.objects.get(), **common)
+    admin_client.post(f"/targets/{Target.objects.get().pk}/edit/", FORM | {"address": second.url})
+    for run in (queued_earlier, start_run(target=Target.objects.get(), **common)):
+        execute(run)
+    sent = [
+        {(each.headers.get("authorization"), each.headers.get("x-team")) for each in server.requests}
+        for server in (first, second)
+    ]
+    assert sent == [{("Bearer sk-typed", "secret")}, {(None, None)}]
+
+
+@pytest.mark.parametrize("field", ["address", "power_url"])
+@pytest.mark.parametrize("host", ["169.254.7.7", "[fe80::7]", "inward.test"])
+def test_a_link_local_address_is_not_stored(admin_client, names, field, host):
+    names["inward.test"] = ["169.254.7.7"]
+    errors = admin_client.post("/targets/new/", FORM | {field: f"http://{host}:8000"}).context["form"].errors
+    assert "link-local or cloud-metadata" in errors[field][0]
+    assert not Target.objects.exists()
 
 
 def test_only_an_admin_sets_a_command(admin_client, operator_client):

@@ -27,7 +27,9 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     expect(page.locator("#chart-e2e")).to_contain_text("SLO: p99 e2e")
     expect(page.locator("#trials tbody tr").nth(1)).to_be_visible(timeout=30_000)
-    page.wait_for_function("document.getElementById('chart-e2e').layout.annotations[1]?.hovertext.includes('Trial 2')")
+    page.wait_for_function(
+        "() => document.getElementById('chart-e2e').layout.annotations[1]?.hovertext.includes('Trial 2')"
+    )
 
     goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
     expect(goodputs.nth(1)).to_be_visible(timeout=150_000)

@@ -54,7 +54,7 @@ def test_power_is_charted_live_and_afterwards_and_a_study_plots_energy(tailtuner
     page.goto(f"{url}/runs/1/")
     expect(page.get_by_role("heading", name="GPU power (simulated)")).to_be_visible(timeout=30_000)
     expect(page.locator("#footprint")).to_contain_text("No PUE was entered", timeout=60_000)
-    page.wait_for_function("document.getElementById('chart-power')?.data?.[0].y.some((watts) => watts > 50)")
+    page.wait_for_function("() => document.getElementById('chart-power')?.data?.[0].y.some((watts) => watts > 50)")
 
     trials = "--strategy grid --knob concurrency=1,4 --duration 3 --warmup 0.2 --output-tokens 8"
     tailtuner.json(f"tune --url {emulator_url} --slo e2e:p99<=2s {trials}", statuses=[0, 98])

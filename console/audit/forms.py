@@ -1,0 +1,40 @@
+from datetime import UTC, datetime, time
+from typing import Any
+
+from django import forms
+from django.db.models import QuerySet
+
+from console.audit.models import Entry
+
+_DAY = forms.DateInput(attrs={"type": "date"})
+
+
+class FilterForm(forms.Form):
+    actor = forms.CharField(label="Who", required=False)
+    action = forms.ChoiceField(required=False)
+    kind = forms.ChoiceField(required=False)
+    subject = forms.CharField(label="Name", required=False)
+    start = forms.DateField(label="From (UTC)", required=False, widget=_DAY)
+    end = forms.DateField(label="To (UTC)", required=False, widget=_DAY)
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        for name in ("action", "kind"):
+            field = self.fields[name]
+            assert isinstance(field, forms.ChoiceField)
+            words = Entry.objects.order_by(name).values_list(name, flat=True).distinct()
+            field.choices = [("", "Any"), *((word, word) for word in words)]
+
+    def entries(self) -> QuerySet[Entry]:
+        if not self.is_valid():
+            return Entry.objects.none()
+        data = self.cleaned_data
+        conditions = {
+            "actor__icontains": data["actor"],
+            "action": data["action"],
+            "kind": data["kind"],
+            "subject__icontains": data["subject"],
+            "at__gte": data["start"] and datetime.combine(data["start"], time.min, UTC),
+            "at__lte": data["end"] and datetime.combine(data["end"], time.max, UTC),
+        }
+        return Entry.objects.filter(**{lookup: value for lookup, value in conditions.items() if value})

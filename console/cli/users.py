@@ -1,0 +1,109 @@
+"""`tailtuner user`. A password is never an argument, which other users of the machine could read."""
+
+import getpass
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from benchmarks.errors import BadInput
+from console.accounts import services
+from console.accounts.roles import granted_role, role_named
+from console.cli import output
+
+_PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
+
+
+def add(options: Namespace) -> int:
+    if options.if_missing and User.objects.filter(username=options.name).exists():
+        output.say(f"The user {options.name} exists, and is left as it is.")
+        return 0
+    user = services.add_user(options.name, role=role_named(options.role), password=_password(options))
+    output.say(f"Added the {options.role} {user}.")
+    return 0
+
+
+def listing(options: Namespace) -> int:
+    users = [_as_json(user) for user in User.objects.order_by("username")]
+    if options.json:
+        output.print_json({"users": users})
+    elif users:
+        rows = (
+            [
+                each["name"],
+                each["role"],
+                _yes(each["active"]),
+                _yes(each["has_password"]),
+                each["last_login"] or "never",
+            ]
+            for each in users
+        )
+        output.print_table(["Name", "Role", "Active", "Password", "Last login"], rows, text_columns=5)
+    else:
+        output.say("No users yet. Add one with: tailtuner user add NAME --role admin")
+    return 0
+
+
+def role(options: Namespace) -> int:
+    services.change_user(services.user_named(options.name), role=role_named(options.role))
+    output.say(f"{options.name} now has the role {options.role}.")
+    return 0
+
+
+def password(options: Namespace) -> int:
+    services.set_password(services.user_named(options.name), _password(options))
+    output.say(f"{'Removed' if options.no_password else 'Set'} the password of {options.name}.")
+    return 0
+
+
+def set_active(options: Namespace) -> int:
+    services.change_user(services.user_named(options.name), is_active=options.is_active)
+    output.say(f"{'Enabled' if options.is_active else 'Disabled'} {options.name}.")
+    return 0
+
+
+def remove(options: Namespace) -> int:
+    services.remove_user(services.user_named(options.name))
+    output.say(f"Removed {options.name}.")
+    return 0
+
+
+def _password(options: Namespace) -> str | None:
+    if options.no_password:
+        return None
+    if given := os.environ.get(_PASSWORD_VARIABLE) or (_prompted() if sys.stdin.isatty() else _piped()):
+        return given
+    raise BadInput(f"No password was given. Pipe one in, set {_PASSWORD_VARIABLE}, or add --no-password.")
+
+
+def _piped() -> str:
+    line = sys.stdin.buffer.readline().rstrip(b"\r\n")
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeError:
+        raise BadInput("The password is not UTF-8 text. Pipe it in as one line of text.") from None
+
+
+def _prompted() -> str:
+    try:
+        if (typed := getpass.getpass("Password: ")) != getpass.getpass("Again: "):
+            raise BadInput("The two passwords differ. Try again.")
+    except EOFError:
+        return ""
+    return typed
+
+
+def _as_json(user: User) -> dict[str, Any]:
+    return {
+        "name": user.username,
+        "role": str(granted_role(user)),
+        "active": user.is_active,
+        "has_password": user.has_usable_password(),
+        "last_login": user.last_login and user.last_login.isoformat(timespec="seconds"),
+    }
+
+
+def _yes(answer: bool) -> str:
+    return "yes" if answer else "no"
