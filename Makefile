@@ -4,7 +4,7 @@ PORT ?= 8000
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install install-dev run test perf lint format
+.PHONY: install install-dev run test test-postgres perf lint format
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -24,6 +24,9 @@ run: install
 
 test: install-dev
 	$(BIN)/pytest $(ARGS)
+
+test-postgres: install-dev
+	$(BIN)/python -m tests.support.on_postgres $(BIN)/pytest --database-only $(ARGS)
 
 perf: install-dev
 	$(BIN)/python -m tests.perf $(ARGS)

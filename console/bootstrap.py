@@ -49,6 +49,18 @@ def check_key(*, refuse: bool) -> None:
         print(f"tailtuner: {problem}", file=sys.stderr)
 
 
+def check_release() -> None:
+    """A service that was left out of an upgrade would fail later, in the middle of someone's job."""
+    ours = _migrations_on_disk()
+    own_apps = {app.label for app in apps.get_app_configs() if app.name.startswith("console.")}
+    unknown = sorted(name for name in MigrationRecorder(connection).applied_migrations() if name not in ours)
+    if newer := [f"{app}.{name}" for app, name in unknown if app in own_apps]:
+        raise BadInput(
+            f"A newer release has migrated this database ({newer[0]}). Upgrade tailtuner here too, or go back with: "
+            "tailtuner restore --replace FILE"
+        )
+
+
 def _migrations_on_disk() -> set[tuple[str, str]]:
     """Names only: loading the migrations would delay every command."""
     return {

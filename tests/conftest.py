@@ -35,7 +35,8 @@ def pytest_collection_modifyitems(config, items):
 def _uses_chosen_database(item):
     """pytest-django blocks the database for any other test, and a command gets it only from the fixture."""
     fixtures = {"db", "transactional_db", "tailtuner"} & set(item.fixturenames)
-    return (fixtures or item.get_closest_marker("django_db")) and not item.get_closest_marker("real_vllm")
+    markers = {marker.name for marker in item.iter_markers()}
+    return (fixtures or "django_db" in markers) and not markers & {"real_vllm", "own_stack"}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 
 import msgspec
 
@@ -16,6 +16,8 @@ FORMAT = 1
 _MAGIC = b"tailtuner backup "
 _END = {"end": True}
 _COMPRESSION_LEVEL = 3  # Most of the bytes are records, which are compressed already.
+
+Shape = TypeVar("Shape")
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,16 +62,13 @@ class Reader:
     def __init__(self, file: IO[bytes]) -> None:
         self._zipped = gzip.GzipFile(fileobj=file, mode="rb")
         self._check_format()
-        try:
-            self.header = msgspec.convert(self._line(), Header)
-        except msgspec.ValidationError:
-            raise damaged() from None
+        self.header = self._as(Header, self._line())
         self._next = self._line()
 
     def tables(self) -> Iterator[tuple[Table, Iterator[list[Any]]]]:
         """Use up each table's rows before asking for the next."""
         while self._next != _END:
-            yield msgspec.convert(self._next, Table), self._rows()
+            yield self._as(Table, self._next), self._rows()
         self.verify()
 
     def verify(self) -> None:
@@ -85,7 +84,9 @@ class Reader:
     def _check_format(self) -> None:
         try:
             first = self._zipped.readline(len(_MAGIC) + 8)
-        except OSError:
+        except OSError as error:
+            if repr(_MAGIC[:2]) in str(error):  # gzip quotes the two bytes that it found.
+                raise BadInput("That looks like a backup that was unpacked. Pack it again with gzip.") from None
             first = b""
         except (EOFError, zlib.error):
             raise damaged() from None
@@ -94,6 +95,12 @@ class Reader:
         if first != b"%s%d\n" % (_MAGIC, FORMAT):
             self.verify()
             raise BadInput("The backup is in the format of a newer release. Upgrade tailtuner, and restore again.")
+
+    def _as(self, shape: type[Shape], line: Any) -> Shape:
+        try:
+            return msgspec.convert(line, shape)
+        except msgspec.ValidationError:
+            raise damaged() from None
 
     def _line(self) -> Any:
         try:

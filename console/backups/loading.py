@@ -10,7 +10,6 @@ from django.core.management.sql import emit_post_migrate_signal
 from django.db import DataError, IntegrityError, connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.state import ProjectState
-from msgspec import ValidationError as WrongShape
 
 from benchmarks.errors import BadInput
 from console.backups import tables
@@ -36,7 +35,7 @@ def load(reader: Reader) -> int:
             f"This database refuses a row of the backup, so nothing was changed: {str(error).strip()} "
             "Mend that row where the backup was made, and make a new one."
         ) from None
-    except (KeyError, TypeError, ValueError, ValidationError, WrongShape):
+    except (KeyError, TypeError, ValueError, ValidationError):
         raise damaged() from None
     if models:
         raise damaged()

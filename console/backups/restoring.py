@@ -21,7 +21,6 @@ from console.jobs.services import job_models
 from console.jobs.workers import silent_since
 from console.targets.secrets import Secrets
 
-_FILLED_ON_FIRST_USE = {"auth_permission", "database_keyfingerprint", "django_content_type", "django_migrations"}
 _INTERRUPTED = "This had not ended when the backup was made, and a restore starts nothing."
 
 
@@ -68,8 +67,7 @@ def _check_release(reader: Reader) -> None:
 
 
 def _check_replaceable(replace: bool) -> None:
-    in_use = [name for name in tables.own_tables() if name not in _FILLED_ON_FIRST_USE and tables.has_rows(name)]
-    if in_use and not replace:
+    if (in_use := tables.in_use()) and not replace:
         raise BadInput(
             f"This database is not empty: it has rows in {', '.join(in_use[:3])}. Restore into a new TAILTUNER_HOME or "
             "database, or add --replace to delete everything in this one."

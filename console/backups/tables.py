@@ -8,6 +8,8 @@ from django.db.migrations.state import ProjectState
 
 Model = type[models.Model]
 
+_FILLED_ON_FIRST_USE = {"auth_permission", "database_keyfingerprint", "django_content_type", "django_migrations"}
+
 
 def models_in(state: ProjectState) -> dict[str, Model]:
     """Every model that has a table at that point in the migrations, link tables included."""
@@ -22,8 +24,10 @@ def own_tables() -> list[str]:
     return [name for name in connection.introspection.table_names() if name in known or name.startswith(prefixes)]
 
 
-def has_rows(table: str) -> bool:
-    return _value_of(f"SELECT 1 FROM {connection.ops.quote_name(table)} LIMIT 1") is not None
+def in_use() -> list[str]:
+    """The tables with rows that a new database would not have."""
+    names = (name for name in own_tables() if name not in _FILLED_ON_FIRST_USE)
+    return [name for name in names if _value_of(f"SELECT 1 FROM {connection.ops.quote_name(name)} LIMIT 1")]
 
 
 def drop(table: str) -> None:

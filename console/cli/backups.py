@@ -13,6 +13,7 @@ from django.conf import settings
 from django.db import connection
 
 from benchmarks.errors import BadInput
+from console.backups import tables
 from console.backups.dumping import dump
 from console.backups.restoring import restore_from
 from console.database import keys
@@ -35,6 +36,8 @@ def backup(options: Namespace) -> int:
     except OSError as error:
         raise BadInput(f"Cannot write {name}: {error.strerror}. Give a file in a folder of yours with room.") from None
     print(f"Wrote {rows:,} rows to {name}.", file=sys.stderr)
+    if not tables.in_use():
+        print("This database is empty. If it should not be, check TAILTUNER_HOME and DATABASE_URL.", file=sys.stderr)
     print(f"Stored credentials need the secret key in {keys.key_source()}, which is not in it.", file=sys.stderr)
     return 0
 

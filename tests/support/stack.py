@@ -78,7 +78,7 @@ class Postgres(_Server):
     crash_signal = signal.SIGQUIT  # "Immediate" shutdown: no checkpoint, so the next start replays the log.
 
     def __init__(self):
-        self._programs = _postgres_programs()
+        self.programs = _postgres_programs()
         super().__init__("postgres")
         self.url = f"postgresql://tailtuner@127.0.0.1:{self.port}/postgres"
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
@@ -87,7 +87,7 @@ class Postgres(_Server):
             os.chown(self.folder, account.pw_uid, account.pw_gid)
         options = ["--username=tailtuner", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         made = subprocess.run(
-            [self._programs / "initdb", *options, "data"],
+            [self.programs / "initdb", *options, "data"],
             cwd=self.folder,
             capture_output=True,
             text=True,
@@ -101,7 +101,7 @@ class Postgres(_Server):
     def _command(self):
         # Without fsync, commits still survive the death of the server, though not that of the machine.
         values = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "max_connections=200"]
-        return [self._programs / "postgres", "-D", "data", "-p", str(self.port), *(f"--{each}" for each in values)]
+        return [self.programs / "postgres", "-D", "data", "-p", str(self.port), *(f"--{each}" for each in values)]
 
     def _answers(self):
         try:
