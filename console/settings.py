@@ -37,7 +37,9 @@ INSTALLED_APPS = [
     "console.database",
     "console.factsheets",
     "console.jobs",
+    "console.rollouts",
     "console.runs",
+    "console.serving",
     "console.slos",
     "console.studies",
     "console.targets",
@@ -125,6 +127,11 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
 CELERY_BEAT_SCHEDULE = {
+    "reconcile servers": {
+        "task": "console.serving.tasks.reconcile_all",
+        "schedule": LEASE_S / 4,
+        "options": {"expire_seconds": 10},
+    },
     "expire old rows": {"task": "console.retention.tasks.expire_old", "schedule": 600},
     "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
     "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": LEASE_S / 4, "options": {"expire_seconds": 10}},
@@ -139,7 +146,10 @@ LOGGING = {
         "file": {"class": "logging.FileHandler", "filename": LOG_FILE, "formatter": "plain", "delay": True},
         "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
     },
-    "root": {"handlers": ["file", "stderr"] if os.environ.get("TAILTUNER_LOG_TO_STDERR") else ["file"], "level": "WARNING"},
+    "root": {
+        "handlers": ["file", "stderr"] if os.environ.get("TAILTUNER_LOG_TO_STDERR") else ["file"],
+        "level": "WARNING",
+    },
     "loggers": {
         "django.request": {"level": "ERROR"},  # A refused login link would otherwise be logged whole.
         "kombu.connection": {"level": "ERROR"},  # It warns that a folder has no host name.

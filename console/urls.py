@@ -10,6 +10,8 @@ urlpatterns = [
     path("audit/", include("console.audit.urls")),
     path("jobs/", include("console.jobs.urls")),
     path("targets/", include("console.targets.urls")),
+    path("targets/", include("console.serving.urls")),
+    path("rollouts/", include("console.rollouts.urls")),
     path("slos/", include("console.slos.urls")),
     path("workloads/", include("console.workloads.urls")),
     path("runs/", include("console.runs.urls")),

@@ -11,7 +11,10 @@ from benchmarks.errors import ServerFailed
 
 class Launcher(Protocol):
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        """Replaces any server started before, and returns once the new one is ready."""
+        """Replaces any server started before, a lasting one too, and returns once the new one is ready.
+
+        The new one is for trials, and ends when we do.
+        """
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         """Raises BadInput if the installed engine lacks the flag of one."""
@@ -22,7 +25,20 @@ class Launcher(Protocol):
     def log_tail(self) -> str: ...
 
     def stop(self) -> None:
-        """Leaves the target as it was found."""
+        """Ends the server that `start` began."""
+
+
+class Host(Launcher, Protocol):
+    """A launcher that can also keep a lasting server: one at a fixed address, which outlives us."""
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        """Returns once such a server is ready. One that already has these knobs is kept, and any other replaced."""
+
+    def serves(self, knobs: Knobs) -> bool:
+        """Whether a lasting server lives with these knobs. It asks the machine, and trusts no memory."""
+
+    def retire(self) -> None:
+        """Ends the lasting server, if there is one."""
 
 
 @dataclass(frozen=True)

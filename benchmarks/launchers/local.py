@@ -1,7 +1,7 @@
-"""Starts a server on this machine, on a free loopback port."""
+"""Starts a server on this machine: on a free loopback port for trials, or at its own address to last."""
 
+import hashlib
 import os
-import re
 import shutil
 import signal
 import socket
@@ -10,25 +10,30 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import httpx
 
-from benchmarks.endpoint import Endpoint, redact
+from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.launchers.address import Address
 from benchmarks.launchers.installed import installed_flags
+from benchmarks.launchers.lasting import Lasting
+from benchmarks.launchers.logs import TAIL_BYTES, failure_with_log, telling_end
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import environment_without_secrets
 from benchmarks.servers.control import ask, control_client
 from benchmarks.units import format_span
 
-_TAIL_LINES = 20
-_TAIL_BYTES = 64 * 1024
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |out of memory", re.IGNORECASE)
+
+class Post(NamedTuple):
+    """Where a lasting server listens, and the folder through which it is found."""
+
+    address: Address
+    folder: Path
 
 
 def find_program(command: Command) -> str:
@@ -53,27 +58,18 @@ class LocalLauncher:
         secrets: dict[str, str] | None = None,
         api_key: str = "",
         start_timeout_s: float,
+        post: Post | None = None,
     ) -> None:
         self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
-        self._secrets, self._api_key = secrets or {}, api_key
-        self._process: Supervised | None = None
+        self._secrets, self._api_key, self._post = secrets or {}, api_key, post
+        self._process: Supervised | Lasting | None = None
         self._log: IO[bytes] | None = None
         self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        argv, env, endpoint = self._launch_for(knobs, Address("127.0.0.1", free_port()))
         self.stop()
-        port, inherited = free_port(), environment_without_secrets()
-        command = self._engine.apply(self._command, knobs).without("--uds")
-        command = command.with_option("--host", "127.0.0.1").with_option("--port", str(port))
-        values = inherited | self._secrets
-        placeholders, command = command.placeholders(), command.revealed(values)
-        env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
-        if self._api_key:
-            env[self._engine.api_key_variable] = self._api_key
-        api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable, "")
-        self._hidden = [api_key, *(values[name] for name in placeholders)]
-        endpoint = Endpoint(url=f"http://127.0.0.1:{port}", api_key=api_key)
-        argv = [find_program(command), *command.argv[1:]]
+        self.retire()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as the server.
         self._process = Supervised(argv, env=env, log=self._log)
         try:
@@ -82,6 +78,33 @@ class LocalLauncher:
             self.stop()
             raise
         return endpoint
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        assert self._post
+        address, lasting = self._post.address, Lasting(self._post.folder)
+        argv, env, endpoint = self._launch_for(knobs, address)
+        self.stop()
+        if not self.serves(knobs):
+            lasting.end()
+            if problem := address.problem():  # Whatever listens there would pass for our server.
+                raise ServerFailed(
+                    f"Cannot listen on {address}: {problem}. Free it, or give the target another address."
+                )
+            lasting.start(argv, env=env, fingerprint=self._fingerprint(knobs))
+        self._process, self._log = lasting, lasting.log_path.open("rb")
+        try:
+            self._wait_until_ready(endpoint, should_stop)
+        except ServerFailed:
+            lasting.end()
+            raise
+        return endpoint
+
+    def serves(self, knobs: Knobs) -> bool:
+        return bool(self._post and Lasting(self._post.folder).fingerprint == self._fingerprint(knobs))
+
+    def retire(self) -> None:
+        if self._post:
+            Lasting(self._post.folder).end()
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         in_command = {flag for flag, _, _ in self._command.options()}
@@ -104,19 +127,34 @@ class LocalLauncher:
         if self._log is None:
             return ""
         size = os.fstat(self._log.fileno()).st_size
-        text = os.pread(self._log.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0)).decode(errors="replace")
-        lines = [line[:500] for line in redact(_ESCAPES.sub("", text), self._hidden).splitlines() if line.strip()]
-        earlier, last = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
-        # vLLM ends with a long traceback from its API process, well after the engine has printed the real cause.
-        causes = [line for line in earlier if _ERROR_LINE.search(line)][-2:]
-        return "\n".join([*causes, "...", *last] if causes else last)
+        return telling_end(os.pread(self._log.fileno(), TAIL_BYTES, max(size - TAIL_BYTES, 0)), self._hidden)
 
     def stop(self) -> None:
-        if self._process:
+        if isinstance(self._process, Supervised):
             self._process.end()
         if self._log:
             self._log.close()
         self._process = self._log = None
+
+    def _launch_for(self, knobs: Knobs, address: Address) -> tuple[list[str], dict[str, str], Endpoint]:
+        inherited = environment_without_secrets()
+        command = self._engine.apply(self._command, knobs).without("--uds")
+        command = command.with_option("--host", address.host).with_option("--port", str(address.port))
+        values = inherited | self._secrets
+        placeholders, command = command.placeholders(), command.revealed(values)
+        env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
+        if self._api_key:
+            env[self._engine.api_key_variable] = self._api_key
+        api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable, "")
+        self._hidden = [api_key, *(values[name] for name in placeholders)]
+        return [find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
+
+    def _fingerprint(self, knobs: Knobs) -> str:
+        assert self._post
+        command = self._engine.apply(self._command, knobs)
+        return hashlib.sha256(
+            repr((command.argv, sorted(command.env.items()), str(self._post.address))).encode()
+        ).hexdigest()
 
     def _wait_until_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
         give_up_at = time.monotonic() + self._start_timeout_s
@@ -148,8 +186,7 @@ class LocalLauncher:
         return self._failure(f"The server {how} {when}. Fix the command or the setting that its log points to.")
 
     def _failure(self, sentence: str) -> ServerFailed:
-        tail = self.log_tail()
-        return ServerFailed(f"{sentence}\nThe end of its log:\n{tail}" if tail else f"{sentence} Its log is empty.")
+        return failure_with_log(sentence, self.log_tail())
 
 
 def free_port() -> int:

@@ -54,7 +54,7 @@ class Supervised:
         give_up_at = time.monotonic() + _END_TIMEOUT_S
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._supervisor.wait(_END_TIMEOUT_S)
-        while self._group_lives():
+        while group_lives(self._supervisor.pid):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._supervisor.pid, signal.SIGKILL)
             if time.monotonic() > give_up_at:
@@ -65,9 +65,10 @@ class Supervised:
         assert self._supervisor.stdout
         self._supervisor.stdout.close()
 
-    def _group_lives(self) -> bool:
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError, psutil.Error):
-                if os.getpgid(pid) == self._supervisor.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                    return True
-        return False
+
+def group_lives(group: int) -> bool:
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False

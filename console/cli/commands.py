@@ -5,6 +5,8 @@ from typing import Any
 
 from console.accounts.roles import ROLE_NAMES
 from console.cli import flags
+from console.cli.flags import add_command
+from console.cli.rollout_commands import add_rollout, add_serving_actions
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.policies.settings import LENGTHS, Policies
@@ -21,6 +23,7 @@ def add_commands(commands: Any) -> None:
         _add_bench,
         _add_sweep,
         _add_tune,
+        add_rollout,
         _add_simulate,
         _add_workload,
         _add_target,
@@ -32,21 +35,8 @@ def add_commands(commands: Any) -> None:
         add(commands)
 
 
-def _command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        description=summary[0].upper() + summary[1:] + ".",
-        epilog="examples:\n" + "\n".join(f"  {line}" for line in examples) if examples else None,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.set_defaults(handler=handler)
-    return parser
-
-
 def _add_up(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands, "up", "up:up", "start the console: web server, worker and beat", "tailtuner up --port 8080"
     )
     parser.add_argument("--host", default="127.0.0.1")
@@ -55,7 +45,9 @@ def _add_up(commands: Any) -> None:
 
 def _add_worker(commands: Any) -> None:
     summary = "run a fleet's jobs"
-    parser = _command(commands, "worker", "workers:worker", summary, "tailtuner worker --queue default --queue rack-4")
+    parser = add_command(
+        commands, "worker", "workers:worker", summary, "tailtuner worker --queue default --queue rack-4"
+    )
     parser.add_argument("--queue", action="append", metavar="NAME", help="default: default")
     parser.add_argument("--concurrency", type=int, default=16, metavar="N", help="jobs at a time (default 16)")
     parser.add_argument("--check", action="store_true", help="exit 0 if a worker on this host is alive")
@@ -63,25 +55,25 @@ def _add_worker(commands: Any) -> None:
 
 def _add_beat(commands: Any) -> None:
     summary = "run a fleet's periodic work, such as recovering jobs whose worker has gone"
-    parser = _command(commands, "beat", "workers:beat", summary, "tailtuner beat")
+    parser = add_command(commands, "beat", "workers:beat", summary, "tailtuner beat")
     parser.add_argument("--check", action="store_true", help="exit 0 if it has lately done that work on this host")
 
 
 def _add_web(commands: Any) -> None:
-    parser = _command(commands, "web", "web:web", "run a fleet's web server", "tailtuner web --host 0.0.0.0")
+    parser = add_command(commands, "web", "web:web", "run a fleet's web server", "tailtuner web --host 0.0.0.0")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
 
 
 def _add_backup(commands: Any) -> None:
     summary = "write everything in the database to a file"
-    parser = _command(commands, "backup", "backups:backup", summary, "tailtuner backup tailtuner.backup")
+    parser = add_command(commands, "backup", "backups:backup", summary, "tailtuner backup tailtuner.backup")
     parser.add_argument("file", metavar="FILE", help="- for standard output")
 
 
 def _add_restore(commands: Any) -> None:
     summary = "load a backup, into SQLite or PostgreSQL"
-    parser = _command(commands, "restore", "backups:restore", summary, "tailtuner restore tailtuner.backup")
+    parser = add_command(commands, "restore", "backups:restore", summary, "tailtuner restore tailtuner.backup")
     parser.add_argument("file", metavar="FILE", help="- for standard input")
     parser.add_argument("--replace", action="store_true", help="delete everything that the database holds now")
     parser.add_argument("--ignore-key", action="store_true", help="go on although the credentials cannot be read")
@@ -90,19 +82,19 @@ def _add_restore(commands: Any) -> None:
 def _add_expire(commands: Any) -> None:
     summary = "delete the events and records that are older than their settings allow"
     example = "TAILTUNER_KEEP_RECORDS_DAYS=90 tailtuner expire --dry-run"
-    parser = _command(commands, "expire", "expire:expire_now", summary, example)
+    parser = add_command(commands, "expire", "expire:expire_now", summary, example)
     parser.add_argument("--dry-run", action="store_true", help="only count what is due")
     flags.add_json(parser)
 
 
 def _add_adopt_key(commands: Any) -> None:
     summary = "make this secret key the fleet's, after the old one was lost or retired"
-    _command(commands, "adopt-key", "backups:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")
+    add_command(commands, "adopt-key", "backups:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")
 
 
 def _add_user(commands: Any) -> None:
-    actions = _command(commands, "user", "", "manage users").add_subparsers(required=True, metavar="ACTION")
-    add = _command(
+    actions = add_command(commands, "user", "", "manage users").add_subparsers(required=True, metavar="ACTION")
+    add = add_command(
         actions,
         "add",
         "users:add",
@@ -110,11 +102,11 @@ def _add_user(commands: Any) -> None:
         "tailtuner user add NAME --role operator",
         "tailtuner user add admin --role admin --if-missing < password.txt",
     )
-    role = _command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
-    password = _command(actions, "password", "users:password", "set a user's password, given as for add")
-    disable = _command(actions, "disable", "users:set_active", "keep a user out")
-    enable = _command(actions, "enable", "users:set_active", "let a user in again")
-    remove = _command(actions, "remove", "users:remove", "delete a user")
+    role = add_command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
+    password = add_command(actions, "password", "users:password", "set a user's password, given as for add")
+    disable = add_command(actions, "disable", "users:set_active", "keep a user out")
+    enable = add_command(actions, "enable", "users:set_active", "let a user in again")
+    remove = add_command(actions, "remove", "users:remove", "delete a user")
     for parser in (add, role, password, disable, enable, remove):
         parser.add_argument("name")
     for parser in (add, password):
@@ -124,17 +116,19 @@ def _add_user(commands: Any) -> None:
     role.add_argument("role", choices=ROLE_NAMES)
     disable.set_defaults(is_active=False)
     enable.set_defaults(is_active=True)
-    flags.add_json(_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
+    flags.add_json(add_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
 
 
 def _add_login_link(commands: Any) -> None:
-    parser = _command(commands, "login-link", "up:login_link", "print a link that logs in once", "tailtuner login-link")
+    parser = add_command(
+        commands, "login-link", "up:login_link", "print a link that logs in once", "tailtuner login-link"
+    )
     parser.add_argument("username", nargs="?", help="default: the first admin")
     parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")
 
 
 def _add_bench(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "bench",
         "bench:bench",
@@ -155,7 +149,7 @@ def _add_bench(commands: Any) -> None:
 
 
 def _add_tune(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "tune",
         "tune:tune",
@@ -184,7 +178,7 @@ def _add_tune(commands: Any) -> None:
 
 
 def _add_simulate(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "simulate",
         "simulate:simulate",
@@ -233,8 +227,10 @@ def _add_simulate(commands: Any) -> None:
 
 
 def _add_target(commands: Any) -> None:
-    actions = _command(commands, "target", "", "store and list targets").add_subparsers(required=True, metavar="ACTION")
-    add = _command(
+    actions = add_command(commands, "target", "", "store, list and stop targets").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    add = add_command(
         actions,
         "add",
         "targets:add",
@@ -249,22 +245,24 @@ def _add_target(commands: Any) -> None:
     add.add_argument("--gpu-count", type=int)
     add.add_argument("--queue", default="", help="of the workers that run its jobs (default: default)")
     add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
+    add.add_argument("--serve-at", default="", metavar="HOST:PORT", help="after a rollout (default: on loopback)")
     notes = add.add_argument_group("for factsheets")
     notes.add_argument("--model-revision", default="", metavar="TEXT", help="such as the commit of the weights")
     notes.add_argument("--intended-use", default="", metavar="TEXT", help="what this deployment is for")
     notes.add_argument("--limits", default="", metavar="TEXT", help="what it should not be relied on for")
     flags.add_json(add)
-    flags.add_json(_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
+    flags.add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
+    add_serving_actions(actions)
 
 
 def _add_runs(commands: Any) -> None:
-    parser = _command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
+    parser = add_command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
     parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
     flags.add_json(parser)
 
 
 def _add_sweep(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "sweep",
         "sweep:sweep",
@@ -277,7 +275,7 @@ def _add_sweep(commands: Any) -> None:
 
 
 def _add_workload(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "workload",
         "workload:show",
@@ -290,7 +288,7 @@ def _add_workload(commands: Any) -> None:
 
 
 def _add_compare(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands, "compare", "runs:compare", "put runs side by side, each against the first", "tailtuner compare 1 2"
     )
     parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
@@ -298,7 +296,7 @@ def _add_compare(commands: Any) -> None:
 
 
 def _add_factsheet(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "factsheet",
         "factsheet:factsheet",
@@ -328,7 +326,7 @@ def _add_factsheet(commands: Any) -> None:
 
 
 def _add_export(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands, "export", "runs:export", "write a run's records, one a request", "tailtuner export 1 --output run.csv"
     )
     parser.add_argument("run", type=int)
@@ -338,7 +336,7 @@ def _add_export(commands: Any) -> None:
 
 
 def _add_import(commands: Any) -> None:
-    parser = _command(
+    parser = add_command(
         commands,
         "import",
         "runs:import_file",

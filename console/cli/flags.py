@@ -2,6 +2,7 @@
 
 import argparse
 from datetime import date
+from typing import Any
 
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
@@ -23,6 +24,19 @@ def day(text: str) -> date:
         return date.fromisoformat(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date. Write it as 2026-11-30.") from None
+
+
+def add_command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary[0].upper() + summary[1:] + ".",
+        epilog="examples:\n" + "\n".join(f"  {line}" for line in examples) if examples else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(handler=handler)
+    return parser
 
 
 def add_json(parser: Parser) -> None:
@@ -50,6 +64,7 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
         "--grid-intensity", dest="grid_g_per_kwh", type=float, metavar="G", help="g CO2e per kWh, for a carbon figure"
     )
     server.add_argument("--pue", type=float, help="the building's power over its computers', such as 1.2")
+    server.add_argument("--allow-restart", action="store_true", help="restart the target even if it is serving")
     server.add_argument("--start-timeout", type=duration, help="for a launched server (default 15m)")
 
 

@@ -38,6 +38,7 @@ def target_from(options: Namespace) -> Target:
         if getattr(options, name) is not None:
             setattr(target, name, getattr(options, name))
     target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
+    target.may_restart |= options.allow_restart
     if options.ca_cert:
         target.ca_pem = _read_certificate(Path(options.ca_cert))
     if not stored or options.api_key or options.header or options.set or options.declare or options.power_url:

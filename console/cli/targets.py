@@ -4,6 +4,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 
 from benchmarks.errors import BadInput
+from benchmarks.launchers.address import parse_address
 from console.cli import inputs, output
 from console.jobs.queues import check_queue
 from console.targets.models import Target
@@ -14,6 +15,7 @@ def add(options: Namespace) -> int:
     for name in ("name", "gpu_model", "gpu_count", "gpu_set", "model_revision", "intended_use", "limits"):
         setattr(target, name, getattr(options, name))
     target.queue = options.queue and check_queue(options.queue)
+    target.serve_at = options.serve_at and str(parse_address(options.serve_at, field="serve_at"))
     try:
         target.full_clean()
     except ValidationError as error:
@@ -27,7 +29,7 @@ def add(options: Namespace) -> int:
 
 
 def listing(options: Namespace) -> int:
-    targets = [_as_json(target) for target in Target.objects.all()]
+    targets = [_as_json(target) for target in Target.objects.select_related("server")]
     if options.json:
         output.print_json({"targets": targets})
     elif targets:
@@ -39,11 +41,12 @@ def listing(options: Namespace) -> int:
 
 
 def _as_json(target: Target) -> dict[str, Any]:
-    spec = target.spec
+    spec, server = target.spec, getattr(target, "server", None)
     return {
         "name": spec.name,
         "kind": "managed" if spec.command else "attached",
-        "url": spec.url or None,
+        "url": spec.url or (server and server.url) or None,
+        "serving": bool(server) if spec.command else None,
         "command": str(spec.command_with({})) if spec.command else None,
         "engine": spec.engine_name,
         "knobs": spec.knobs,

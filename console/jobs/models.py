@@ -32,7 +32,8 @@ class Job(models.Model):
     """Work on one target. It keeps a snapshot of the target, so later edits do not change it."""
 
     kind: ClassVar[str]
-    can_resume: ClassVar[bool] = False
+    can_resume: ClassVar[bool] = False  # On another worker.
+    can_pause: ClassVar[bool] = False
     takes_lease: ClassVar[bool] = True  # False for work that loads no GPU.
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)

@@ -109,7 +109,7 @@ def bug_report(error: Exception) -> str:
 
 def request_stop(job: Job, *, pause: bool = False) -> None:
     if job.row().filter(state__in=[*ACTIVE_STATES, State.PAUSED]).exists():
-        record_job("paused" if pause and job.can_resume else "stopped", job)
+        record_job("paused" if pause and job.can_pause else "stopped", job)
     job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause and job.can_resume)
     for idle_state in (State.QUEUED, State.PAUSED):
         _end(job, idle_state, state=State.STOPPED)

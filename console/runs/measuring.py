@@ -21,7 +21,7 @@ from console.runs.models import Run
 from console.runs.records import store_records
 from console.runs.reporting import report_fields
 from console.runs.spreading import SpreadLoad
-from console.targets.launching import launcher_for
+from console.serving.borrowing import launcher_for
 from console.workloads.files import with_data
 
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
@@ -29,7 +29,7 @@ _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor
 
 def benchmark(run: Run, claim: Claim) -> None:
     claim.phase("Starting the server" if run.spec.command else "Connecting")
-    with launcher_for(run.spec, run.secrets) as launcher:
+    with launcher_for(run, claim) as launcher:
         endpoint = launcher.start(run.knobs, claim.should_stop)
         claim.phase("Measuring")
         measure_run(

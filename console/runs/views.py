@@ -66,6 +66,8 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     run = get_object_or_404(Run, pk=pk)
     if run.study and run.is_active:  # A trial's live chart is its study's.
         return redirect(run.study)
+    if run.is_active and (rollout := run.rollouts.first()):
+        return redirect(rollout)
     charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
     charts["simulated"] = run.simulated
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}

@@ -15,10 +15,10 @@ from console.jobs.models import Event, State
 from console.jobs.services import ending_for
 from console.runs.models import Run
 from console.runs.records import load_records
+from console.serving.borrowing import launcher_for
 from console.studies.models import Study
 from console.studies.presenting import trial_line
 from console.studies.trial_server import TrialServer
-from console.targets.launching import launcher_for
 from tuner.findings import find
 from tuner.searches import new_search
 from tuner.trials import Outcome, Proposal
@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Kille
 
 
 def conduct(study: Study, claim: Claim) -> None:
-    with launcher_for(study.spec, study.secrets) as launcher:
+    with launcher_for(study, claim) as launcher:
         _Conductor(study, claim, TrialServer(launcher, claim)).run()
 
 

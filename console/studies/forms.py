@@ -22,11 +22,12 @@ _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
 
 class StudyForm(LoadJobForm):
     sections = (
-        ("", ["target", "workload", "slo"]),
+        ("", ["target", "workload", "slo", "may_restart"]),
         ("Search", ["goal", "strategy", "budget", "duration_s", "warmup_s", "rounds"]),
     )
     shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
 
+    may_restart = forms.BooleanField(label="Restart the target even if it is serving", required=False)
     goal = forms.ChoiceField(choices=[(name, goal.choice) for name, goal in GOALS.items()], required=False)
     strategy = forms.ChoiceField(choices=[(name, name) for name in STRATEGIES], initial=DEFAULT_STRATEGY)
     budget = DurationField(initial=f"{DEFAULT_BUDGET_S / 60:g}m", help_text="For the whole study, restarts included.")
@@ -70,6 +71,7 @@ class StudyForm(LoadJobForm):
 
     def start(self, created_by: str) -> Study:
         data = self.cleaned_data
+        data["target"].may_restart |= data["may_restart"]  # For this study only: it is not saved.
         space, start, steps = self._read_knobs(data["target"])
         if not space:
             raise BadInput("There is nothing to tune. Give at least one knob some values to try.")

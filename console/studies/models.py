@@ -24,7 +24,7 @@ class StudyQuerySet(models.QuerySet["Study"]):
 
 class Study(LoadJob):
     kind = "study"
-    can_resume = True
+    can_resume = can_pause = True
 
     plan_snapshot = models.JSONField()
     baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")

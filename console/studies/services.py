@@ -9,6 +9,7 @@ from console.accounts.actors import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
 from console.runs.services import load_job_fields
+from console.serving.services import is_serving, refusal_to_restart
 from console.studies.lessons import lessons_for
 from console.studies.models import Study
 from console.targets.limits import check_operators_knobs
@@ -43,6 +44,8 @@ def start_study(
     plan = plan_study(
         request, slo=slo, workload=with_data(workload), load=load, own_knobs=spec.own_knobs, lessons=lessons
     )
+    if plan.engine_space and not spec.may_restart and is_serving(target):
+        raise refusal_to_restart(target.name)
     return _submitted(study, plan)
 
 

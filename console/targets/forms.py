@@ -3,6 +3,7 @@ from typing import Any
 from django import forms
 
 from benchmarks.engines.knobs import format_value
+from console.serving.services import check_edit
 from console.targets import services
 from console.targets.models import Target
 from console.ui.forms import SectionedForm, reporting_bad_input, text_area
@@ -18,11 +19,11 @@ class TargetForm(SectionedForm, forms.ModelForm):
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
     optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
-    advanced = ["declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
+    advanced = ["serve_at", "may_restart", "declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
     field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
     shown_when = {
         "access=attached": ["address", "headers", "ca_pem"],
-        "access=managed": ["launch", "settings", "declarations", "start_timeout_s"],
+        "access=managed": ["launch", "settings", "declarations", "start_timeout_s", "serve_at", "may_restart"],
     }
 
     access = forms.ChoiceField(
@@ -80,6 +81,8 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "start_timeout_s",
             "queue",
             "gpu_set",
+            "serve_at",
+            "may_restart",
             "grid_g_per_kwh",
             "pue",
             "model_revision",
@@ -96,6 +99,8 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
             "queue": "Its jobs run on workers started with this --queue. Blank: the default ones.",
+            "serve_at": "After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
+            "may_restart": "For a staging target. Each restart is an outage.",
             "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
             "grid_g_per_kwh": "Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
             "pue": "The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
@@ -145,3 +150,4 @@ class TargetForm(SectionedForm, forms.ModelForm):
                 may_set_command=self._is_admin,
             )
             services.check_figures(self.instance)
+            check_edit(self.instance)

@@ -11,7 +11,13 @@ from console.targets.spec import TargetSpec
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")  # A command such as ssh hands its arguments to a shell.
 # What decides where its command runs, and who receives its credentials.
-_ROUTING = {"url": "URL", "queue": "worker queue", "ca_pem": "CA certificate", "engine": "engine"}
+_ROUTING = {
+    "url": "URL",
+    "queue": "worker queue",
+    "ca_pem": "CA certificate",
+    "engine": "engine",
+    "serve_at": "address",
+}
 
 
 def check_operators_edit(target: Target) -> None:

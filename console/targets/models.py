@@ -46,6 +46,8 @@ class Target(Audited):
     price_per_hour = models.FloatField(null=True, blank=True, validators=[MinValueValidator(0)])
     queue = models.CharField("Worker queue", max_length=60, blank=True)
     gpu_set = models.CharField("GPU set", max_length=100, blank=True)
+    serve_at = models.CharField("Address to serve at", max_length=300, blank=True)
+    may_restart = models.BooleanField("Studies may restart it while it is serving", default=False)
     grid_g_per_kwh = models.FloatField("Grid intensity (g CO2e/kWh)", null=True, blank=True)
     pue = models.FloatField("PUE", null=True, blank=True)
     model_revision = models.CharField(max_length=200, blank=True)

@@ -9,6 +9,7 @@ from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, tru
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
+from benchmarks.launchers.address import parse_address
 from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.queues import check_queue
@@ -46,6 +47,7 @@ def set_access(
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
     target.queue = target.queue and check_queue(target.queue)
+    target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
     target.power_url = target.power_url and check_power_url(target.power_url)
     new_url = normalise_url(url) if url.strip() else ""
     for field, address in (("url", new_url), ("power_url", target.power_url)):

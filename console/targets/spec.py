@@ -36,6 +36,8 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     price_per_hour: float | None = None  # For all its GPUs together.
     gpu_set: str = ""
     queue: str = ""  # Of the workers that run its jobs. Empty: the default one.
+    serve_at: str = ""  # Where its lasting server listens. Chosen at the first rollout, if nobody has.
+    may_restart: bool = False  # Whether studies and benchmarks may, while it is serving.
     grid_g_per_kwh: float | None = None
     pue: float | None = None
     model_revision: str = ""
@@ -93,6 +95,9 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def hardware(self) -> str:
         return f"{self.gpu_count or 1} × {self.gpu_model}" if self.gpu_model else ""
+
+    def holding(self, knobs: Knobs) -> "TargetSpec":
+        return msgspec.structs.replace(self, knobs=knobs)
 
     def command_with(self, knobs: Knobs) -> Command:
         assert self.command

@@ -1,10 +1,13 @@
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
+from benchmarks.errors import BadInput
 from console.accounts.actors import current_actor
 from console.jobs.views import job_context
+from console.serving.services import check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Target
@@ -45,6 +48,11 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if target.is_privileged and not current_actor().is_admin:
         raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
+    try:
+        check_removal(target)
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect("serving", pk)
     return confirm_delete(request, target, noun="target", back="targets")
 
 

@@ -56,7 +56,7 @@ function onEvents(events) {
   const clock = events.findLast((event) => "left_s" in event.data);
   if (clock) countDownFrom(clock.data.left_s);
   if (timeline) chart(events);
-  if (events.some((event) => ["trial", "standing"].includes(event.kind))) refreshTrials();
+  if (byId("trials") && events.some((event) => ["trial", "standing"].includes(event.kind))) refreshTrials();
 }
 
 if (timeline) {

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from benchmarks.endpoint import Endpoint
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.deployment import deployment_forms
 from benchmarks.engines.vllm import VLLM
@@ -50,3 +51,18 @@ def test_the_real_server_reads_our_config_file_and_lists_its_flags(tmp_path):
         assert discover(launcher.start({}, lambda: False)).settings.items() >= knobs.items()
     finally:
         launcher.stop()
+
+
+def test_a_bad_change_to_the_real_server_is_rolled_back(tailtuner):
+    tailtuner.json("target add real --set max_num_seqs=16 --launch", vllm_command())
+    # One at a time, a first token waits for seven whole replies; in a batch, for no more than seven short prompts.
+    result = tailtuner.json(
+        "rollout --target real --set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 "
+        "--output-tokens 48 --requests 24 --warmup 0",
+        statuses=[99],
+        timeout_s=1100,
+    )
+    assert (result["outcome"], result["source"], len(result["outages_s"])) == ("rolled_back", "measured", 2)
+    assert "missed the SLO" in result["reason"]
+    assert result["looks"][0]["ttft_ms"]["p50"] > result["before"]["ttft_ms"]["p50"]
+    assert discover(Endpoint(url=result["url"])).settings["max_num_seqs"] == result["knobs"]["max_num_seqs"] == 16

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.launchers.lasting import Lasting
 from benchmarks.launchers.local import free_port
 
 
@@ -42,6 +43,12 @@ def descendants_once(process, word):
             return any(word in child.cmdline() for child in children) and children
 
     return wait_for(found)
+
+
+def end_lasting_servers(home):
+    """Those that rollouts left serving."""
+    for folder in Path(home).glob("servers/*"):
+        Lasting(folder).end()
 
 
 class Tailtuner:
@@ -92,6 +99,7 @@ class Tailtuner:
                     process.communicate(timeout=30)
                 except subprocess.TimeoutExpired:
                     process.kill()
+        end_lasting_servers(self.home)
 
 
 def login_link_in(printed):

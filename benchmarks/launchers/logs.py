@@ -1,0 +1,25 @@
+"""The end of a server's log, fit to be stored and shown."""
+
+import re
+
+from benchmarks.endpoint import redact
+from benchmarks.errors import ServerFailed
+
+TAIL_BYTES = 64 * 1024
+
+_TAIL_LINES = 20
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |out of memory", re.IGNORECASE)
+
+
+def telling_end(log: bytes, secrets: list[str]) -> str:
+    text = redact(_ESCAPES.sub("", log[-TAIL_BYTES:].decode(errors="replace")), secrets)
+    lines = [line[:500] for line in text.splitlines() if line.strip()]
+    earlier, last = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
+    # vLLM ends with a long traceback from its API process, well after the engine has printed the real cause.
+    causes = [line for line in earlier if _ERROR_LINE.search(line)][-2:]
+    return "\n".join([*causes, "...", *last] if causes else last)
+
+
+def failure_with_log(sentence: str, tail: str) -> ServerFailed:
+    return ServerFailed(f"{sentence}\nThe end of its log:\n{tail}" if tail else f"{sentence} Its log is empty.")

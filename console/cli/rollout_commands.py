@@ -1,0 +1,43 @@
+"""The flags of the commands that change what a target serves."""
+
+from typing import Any
+
+from console.cli import flags
+
+
+def add_rollout(commands: Any) -> None:
+    parser = flags.add_command(
+        commands,
+        "rollout",
+        "rollout:rollout",
+        "apply new settings to a managed target, and roll them back if they fail",
+        "# Exit status 0 if it is promoted, 99 if it is rolled back, and 98 if it waits for a decision",
+        "tailtuner rollout --target prod --set max_num_seqs=64 --slo 'e2e:p99<=2s' --rate 10 --duration 1m",
+        "# The winner of a study, watched under the traffic that the target gets anyway",
+        "tailtuner rollout --target prod --study 3 --real-traffic --duration 10m",
+        "# Undo",
+        "tailtuner target history prod",
+        "tailtuner rollout --target prod --return-to 4",
+    )
+    parser.add_argument("--target", metavar="NAME", help="it is started first, if it is stopped")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an engine knob to change")
+    parser.add_argument("--real-traffic", action="store_true", help="watch the server's own metrics, and send no load")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--study", type=int, help="take its winner's knobs, and by default its SLO and load")
+    which.add_argument("--return-to", type=int, metavar="SETTING", help="restart with earlier knobs, with no watch")
+    which.add_argument("--promote", type=int, metavar="ROLLOUT", help="keep the settings of one that paused")
+    which.add_argument("--roll-back", type=int, metavar="ROLLOUT", help="undo one that paused")
+    which.add_argument("--watch-again", type=int, metavar="ROLLOUT", help="give one that paused another look")
+    flags.add_load(parser)
+
+
+def add_serving_actions(actions: Any) -> None:
+    summaries = {
+        "stop": "stop the server that a rollout left serving",
+        "restore": "bring a serving target back to its settings in force",
+        "history": "list every setting that a target has had",
+    }
+    for name, summary in summaries.items():
+        parser = flags.add_command(actions, name, f"serving:{name}", summary, f"tailtuner target {name} prod")
+        parser.add_argument("name")
+        flags.add_json(parser)

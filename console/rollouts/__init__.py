@@ -1,0 +1,1 @@
+"""Changing a target's settings under guard."""

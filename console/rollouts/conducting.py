@@ -1,0 +1,152 @@
+"""Carries out a rollout: watch the old settings, apply the new, watch them, and promote or roll back."""
+
+import time
+from collections.abc import Callable
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
+from console.jobs.services import bug_report
+from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
+from console.rollouts.probing import ProbeWatcher
+from console.rollouts.settling import settle
+from console.rollouts.traffic import TrafficWatcher
+from console.serving.guardian import guarded
+from console.serving.history import note_setting
+from console.serving.keeping import Keeper
+from console.serving.models import Standing
+from console.serving.services import is_serving
+from console.targets.models import Target
+from tuner.guard import LOOK_LENGTHS
+
+
+def conduct(rollout: Rollout, claim: Claim) -> None:
+    if rollout.outcome:
+        return
+    if not (target := Target.objects.filter(pk=rollout.target_id, command__isnull=False).first()):
+        raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
+    keeper = Keeper(target, claim)
+    try:
+        with guarded(rollout):
+            _Conductor(rollout, claim, keeper).run()
+    finally:
+        keeper.host.stop()
+
+
+class _Conductor:
+    def __init__(self, rollout: Rollout, claim: Claim, keeper: Keeper) -> None:
+        self._rollout, self._claim, self._keeper, self._target = rollout, claim, keeper, keeper.target
+        self._was_serving = is_serving(keeper.target)
+        self._down_since: float | None = None
+        self._watcher = (TrafficWatcher if rollout.watch == Watch.TRAFFIC else ProbeWatcher)(
+            rollout, claim, keeper.host
+        )
+
+    def run(self) -> None:
+        rollout = self._rollout
+        if rollout.step == Step.BEFORE:
+            self._prepare()
+        outcome, reason = Outcome.ROLLED_BACK, rollout.reason
+        if rollout.step != Step.ROLLING_BACK:
+            outcome, reason = self._try_new_settings()
+        if outcome == Outcome.ROLLED_BACK:
+            self._roll_back(reason)
+        self._claim.write(lambda: settle(rollout, self._target, outcome, reason))
+
+    def _prepare(self) -> None:
+        """Nothing has changed yet, so an error here ends the rollout and no more."""
+        rollout, claim = self._rollout, self._claim
+        if self._target.knobs != rollout.before_knobs or self._target.spec.command != rollout.spec.command:
+            raise BadInput(f"{self._target} was changed while this waited. Look at it, and start a new rollout.")
+        if rollout.watch == Watch.NONE:
+            return
+        claim.phase("Checking the engine's flags")
+        self._keeper.host.check_knobs(list(rollout.after_knobs.keys() - rollout.before_knobs.keys()), claim.should_stop)
+        if rollout.after_knobs == rollout.before_knobs:
+            return
+        try:
+            claim.phase("Connecting" if self._was_serving else "Starting the target with its settings in force")
+            self._watcher.watch_before(self._keeper.serve(rollout.before_knobs, claim.should_stop))
+        except ServerFailed as error:  # The change may be the cure.
+            claim.phase(f"There is nothing to compare with. {str(error).partition('. ')[0]}.")
+        except BadInput:
+            if not self._was_serving and not self._keeper.host.serves(rollout.before_knobs):
+                self._keeper.retire()
+            raise
+        if claim.should_stop():
+            raise Stopped
+
+    def _try_new_settings(self) -> tuple[Outcome, str]:
+        try:
+            return self._watch(self._apply())
+        except (ClaimLost, *DATABASE_TROUBLE):
+            raise
+        except Stopped:
+            return Outcome.ROLLED_BACK, "It was stopped before its verdict."
+        except TailtunerError as error:
+            return Outcome.ROLLED_BACK, str(error)
+        except Exception as error:
+            self._roll_back(bug_report(error))
+            self._claim.write(lambda: settle(self._rollout, self._target, Outcome.ROLLED_BACK, self._rollout.reason))
+            raise
+
+    def _apply(self) -> Endpoint:
+        rollout = self._rollout
+
+        def announce() -> None:
+            self._claim.save(rollout, step=Step.APPLYING)
+            link = rollout.get_absolute_url()
+            note_setting(self._target, rollout.after_knobs, why=str(rollout), link=link, standing=Standing.ON_TRIAL)
+
+        self._claim.write(announce)
+        self._claim.phase("Starting the server with the new settings")
+        endpoint = self._restart(rollout.after_knobs, self._claim.should_stop)
+        self._claim.save(rollout, step=Step.WATCHING)
+        return endpoint
+
+    def _watch(self, endpoint: Endpoint) -> tuple[Outcome, str]:
+        rollout = self._rollout
+        if rollout.watch == Watch.NONE:
+            return Outcome.PROMOTED, "The server is ready and gives tokens. Its latency was not measured."
+        while True:
+            self._watcher.look(endpoint, LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)])
+            verdict, evidence = self._watcher.verdict()
+            if verdict == MISSED:
+                return Outcome.ROLLED_BACK, f"The new settings missed the SLO. {evidence}"
+            self._keeper.require_tokens(endpoint)
+            worse = " ".join(self._watcher.regressions())
+            self._claim.save(rollout, looks=rollout.looks + 1)
+            if verdict == MET and worse:
+                return Outcome.ROLLED_BACK, f"The new settings met the SLO, but are worse than the old. {worse}"
+            if verdict == MET:
+                return Outcome.PROMOTED, f"The new settings met the SLO. {evidence}"
+            if verdict == INCONCLUSIVE and rollout.looks >= len(LOOK_LENGTHS):
+                return Outcome.PAUSED, f"The watch was inconclusive. {evidence} {worse}".strip()
+
+    def _roll_back(self, reason: str) -> None:
+        rollout, claim = self._rollout, self._claim
+        claim.save(rollout, step=Step.ROLLING_BACK, reason=reason)
+        claim.phase("Rolling back to the last good settings")
+        try:
+            self._restart(rollout.good_knobs, lambda: claim.is_lost)
+        except TailtunerError as error:
+            if not self._was_serving:
+                self._keeper.retire()
+            claim.write(lambda: concluded.send(Rollout, rollout=rollout))
+            raise CannotMeasure(
+                f"{self._target} is DOWN: the last good settings do not serve either. {error}\n\n"
+                f"Why it was rolled back: {reason}"
+            ) from None
+
+    def _restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        """An outage lasts until some settings give tokens again, so it can span a failed start and a rollback."""
+        if self._down_since is None and not self._keeper.host.serves(knobs):
+            self._down_since = time.monotonic()
+        endpoint = self._keeper.serve(knobs, should_stop)
+        self._keeper.require_tokens(endpoint)
+        if self._down_since is not None:
+            outage_s, self._down_since = round(time.monotonic() - self._down_since, 1), None
+            self._claim.save(self._rollout, outages_s=[*self._rollout.outages_s, outage_s])
+        return endpoint

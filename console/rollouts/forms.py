@@ -1,0 +1,98 @@
+from typing import Any
+
+from django import forms
+
+from benchmarks.errors import BadInput
+from benchmarks.workloads.spec import Load, Workload
+from console.rollouts import proposals
+from console.rollouts.models import Proposal, Watch
+from console.runs.forms import AnyLoadForm
+from console.studies.models import Study
+from console.targets.models import Target
+from console.ui.forms import DurationField, SectionedForm, blaming
+
+_MANAGED = Target.objects.filter(command__isnull=False)
+_REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."
+
+
+class ChangeForm(AnyLoadForm):
+    sections = (
+        ("", ["target", "changes", "slo"]),
+        ("Watch under", ["mode", "workload", *AnyLoadForm.load_section[1][1:]]),
+    )
+    shown_when = {
+        **AnyLoadForm.shown_when,
+        "mode=closed|open": [],
+        "mode=closed|open|traffic": ["duration_s", "warmup_s"],
+        "mode=closed|open|trace": ["workload"],
+    }
+
+    target = forms.ModelChoiceField(_MANAGED, label="Managed target", empty_label=None)
+    changes = forms.CharField(
+        label="New settings",
+        required=False,
+        help_text="Such as max_num_seqs=64. Blank starts the target, and checks the settings that it has.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        mode, slo = self.fields["mode"], self.fields["slo"]
+        assert isinstance(mode, forms.ChoiceField)
+        assert isinstance(slo, forms.ModelChoiceField)
+        mode.choices = [(Watch.TRAFFIC.value, _REAL_TRAFFIC), *mode.choices]  # type: ignore[misc]
+        mode.initial, slo.required, slo.empty_label = "open", True, None
+        self.fields["workload"].required = False
+        self.fields["duration_s"].initial = "2m"
+
+    def start(self, created_by: str) -> Proposal:
+        data, target = self.cleaned_data, self.cleaned_data["target"]
+        with blaming("changes"):
+            changes = target.spec.engine.parse_assignments(data["changes"].replace(",", " ").split())
+        if data["mode"] == Watch.TRAFFIC:
+            watch, workload = Watch.TRAFFIC, Workload()
+            load = Load(duration_s=data["duration_s"], warmup_s=data["warmup_s"])
+        elif data["workload"]:
+            watch, workload = Watch.PROBE, data["workload"].workload
+            load = self.chosen_load(workload)
+        else:
+            raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
+        return proposals.propose(
+            target=target,
+            changes=changes,
+            slo=self.chosen_slo(),
+            workload=workload,
+            load=load,
+            watch=watch,
+            created_by=created_by,
+        )
+
+
+class WinnerForm(SectionedForm):
+    sections = (("", ["study", "target", "duration_s", "watch"]),)
+
+    study = forms.ModelChoiceField(Study.objects.filter(best__isnull=False).only("plan_snapshot"), empty_label=None)
+    target = forms.ModelChoiceField(
+        _MANAGED, label="Managed target", empty_label=None, help_text="Production, if the study tuned its staging twin."
+    )
+    watch = forms.ChoiceField(
+        label="Watch under",
+        widget=forms.RadioSelect,
+        initial=Watch.PROBE.value,
+        choices=[
+            (Watch.PROBE.value, "The winner's own load, on top of any real traffic. It is near the server's limit."),
+            (Watch.TRAFFIC.value, _REAL_TRAFFIC),
+        ],
+    )
+    duration_s = DurationField(
+        label="Watch for", required=False, help_text="Blank: as long as the winner's trial, or 10m of real traffic."
+    )
+
+    def start(self, created_by: str) -> Proposal:
+        data = self.cleaned_data
+        return proposals.propose_winner(
+            Study.objects.get(pk=data["study"].pk),
+            target=data["target"],
+            watch=data["watch"],
+            duration_s=data["duration_s"],
+            created_by=created_by,
+        )

@@ -1,0 +1,131 @@
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from django.db import models
+from django.dispatch import Signal, receiver
+from django.urls import reverse
+from django.utils import timezone
+
+from benchmarks.workloads.spec import Load
+from console.audit.tracking import Audited
+from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, State
+from console.runs.models import LoadJob, Run
+from console.serving.models import restored
+from console.studies.models import Study
+from console.targets.models import Target
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+
+concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
+
+
+class Watch(models.TextChoices):
+    PROBE = "probe", "probe load"
+    TRAFFIC = "traffic", "real traffic"
+    NONE = "none", "a single request"  # For a return to earlier settings, which must not wait.
+
+
+class Step(models.TextChoices):
+    """Each is stored before it is taken, so that another worker can go on from it."""
+
+    BEFORE = "before"
+    APPLYING = "applying"
+    WATCHING = "watching"
+    ROLLING_BACK = "rolling_back"
+
+
+class Outcome(models.TextChoices):
+    PROMOTED = "promoted"
+    ROLLED_BACK = "rolled_back"
+    PAUSED = "paused"
+
+
+class Rollout(LoadJob):
+    kind = "rollout"
+    can_resume = True
+
+    before_knobs = models.JSONField()
+    after_knobs = models.JSONField()
+    good_knobs = models.JSONField()  # What it rolls back to: those before, unless they were on trial themselves.
+    watch = models.CharField(max_length=16, choices=Watch)
+    load_snapshot = models.JSONField()  # Watching real traffic uses only its duration and warm-up.
+    step = models.CharField(max_length=16, choices=Step, default=Step.BEFORE)
+    outcome = models.CharField(max_length=16, choices=Outcome, blank=True)
+    reason = models.TextField(blank=True)
+    outages_s = models.JSONField(default=list, blank=True)  # One a restart.
+    runs = models.ManyToManyField(Run, related_name="rollouts", blank=True)
+    traffic = models.JSONField(default=dict, blank=True)  # "before" and "after": each objective's slices.
+    looks = models.PositiveSmallIntegerField(default=0)  # That have ended.
+    study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
+
+    @property
+    def load(self) -> Load:
+        return msgspec.convert(self.load_snapshot, Load)
+
+    def perform(self, claim: "Claim") -> None:
+        from console.rollouts.conducting import conduct
+
+        conduct(self, claim)
+
+    def salvage(self) -> None:
+        for run in self.runs.filter(state__in=ACTIVE_STATES):
+            run.row().update(state=State.FAILED, error="Its rollout was interrupted.", ended_at=timezone.now())
+            run.salvage()
+
+
+class Decision(models.TextChoices):
+    OPEN = "open"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    SUPERSEDED = "superseded"
+
+
+class Proposal(Audited):
+    """A change that waits for an operator, or for a schedule's policy."""
+
+    audit_ignores = ("workload_snapshot", "load_snapshot", "snapshot_format", "created_at")
+
+    target = models.ForeignKey(Target, on_delete=models.CASCADE, related_name="proposals")
+    changes = models.JSONField()  # Knobs to set on top of those in force.
+    study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposals")
+    slo_specs = models.JSONField()
+    workload_snapshot = models.JSONField()
+    load_snapshot = models.JSONField()
+    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)
+    watch = models.CharField(max_length=16, choices=Watch)
+    decision = models.CharField(max_length=16, choices=Decision, default=Decision.OPEN, db_index=True)
+    held_because = models.TextField(blank=True)  # Why a policy did not approve it.
+    created_by = models.CharField(max_length=150, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    decided_by = models.CharField(max_length=150, blank=True)
+    rollout = models.OneToOneField(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposal")
+
+    class Meta:
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return f"Proposal {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("proposal", args=[self.pk])
+
+    @property
+    def load(self) -> Load:
+        return msgspec.convert(self.load_snapshot, Load)
+
+
+@receiver(restored)
+def _close_interrupted(target: Target, **_: Any) -> None:
+    undecided = target.rollout_set.filter(outcome="").exclude(state__in=ACTIVE_STATES).exclude(step=Step.BEFORE)
+    for rollout in undecided:
+        if rollout.after_knobs == target.knobs != rollout.good_knobs:
+            rollout.outcome, rollout.reason = Outcome.PAUSED, "It was interrupted, and the new settings still serve."
+        else:
+            rollout.outcome = Outcome.ROLLED_BACK
+            rollout.reason = (
+                rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
+            )
+        rollout.save(update_fields=["outcome", "reason"])
+        concluded.send(Rollout, rollout=rollout)

@@ -1,0 +1,148 @@
+"""Watches a rollout under a load of our own. Each look is a run."""
+
+import time
+from typing import Any
+
+import msgspec
+from django.utils import timezone
+from msgspec.structs import replace
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.knobs import Knobs, format_knobs
+from benchmarks.launchers.base import Launcher
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from benchmarks.reports.regression import regressions
+from benchmarks.reports.timeline import Point
+from benchmarks.reports.window import find_window
+from benchmarks.reports.wording import deciding_objective, describe_objective
+from benchmarks.workloads.spec import Load
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
+from console.jobs.models import Event, State
+from console.jobs.services import ending_for
+from console.rollouts.models import Rollout
+from console.runs.measuring import measure_run
+from console.runs.models import Run
+from console.runs.records import load_records
+from tuner.early_stop import LossWatch
+from tuner.guard import loss_rule, probe_verdict, requests_needed
+
+BEFORE, AFTER = "before", "after"
+
+_SHORTEST_TIMEOUT_S = 30.0
+_TIMEOUT_IN_LIMITS = 10
+
+
+class ProbeWatcher:
+    def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
+        self._rollout, self._claim, self._launcher = rollout, claim, launcher
+        last = Event.objects.filter(stream=rollout.stream, kind__in=("tick", "trial")).order_by("sequence").last()
+        self._chart_origin = time.monotonic() - (last.data["time_s"] if last else 0.0)
+
+    def watch_before(self, endpoint: Endpoint) -> None:
+        if not self._ended(BEFORE):
+            self._measure(endpoint, BEFORE, self._rollout.before_knobs, self._load(1), "The settings in force")
+
+    def look(self, endpoint: Endpoint, length: int) -> None:
+        rollout = self._rollout
+        load = replace(self._load(length), seed=rollout.load.seed + rollout.looks)  # At first the same as before.
+        self._measure(endpoint, AFTER, rollout.after_knobs, load, f"The new settings, look {rollout.looks + 1}")
+
+    def verdict(self) -> tuple[str, str]:
+        rollout, runs = self._rollout, self._ended(AFTER)
+        report = runs[-1].report
+        if not report or not report["requests"]["sent"]:
+            return INCONCLUSIVE, "No request was due in the window. Raise the rate or the duration."
+        objective = deciding_objective(report)
+        misses = f"{objective['misses']:,} of {objective['count']:,} late or failed"
+        evidence = f"{runs[-1]}: {describe_objective(objective)}; {misses}."
+        if runs[-1].was_cut_as_lost and not _warns(runs[-1], "client_limited"):
+            return MISSED, evidence
+        trusted = [run for run in runs if run.report and not _warns(run, "client_limited")]
+        seen = [find_window(load_records(run), run.load).due for run in trusted]
+        verdict = probe_verdict(seen, rollout.slo, rollout.looks)
+        if len(trusted) < len(runs):
+            evidence += " Looks in which the load generator was the bottleneck were left out."
+        if verdict == MET and any(_warns(run, "warmup_failures") for run in runs):
+            return INCONCLUSIVE, f"{evidence} Requests from a warm-up hung and failed."
+        if verdict == INCONCLUSIVE and (count := sum(map(len, seen))) < (
+            needed := requests_needed(rollout.slo, rollout.looks)
+        ):
+            evidence += f" All looks together saw {count:,} requests, and it takes at least {needed:,}."
+        return verdict, evidence
+
+    def regressions(self) -> list[str]:
+        """The first look repeats the load of before, so those two are compared."""
+        pair = [runs[0] for runs in (self._ended(BEFORE), self._ended(AFTER)) if runs]
+        reports = [run.report for run in pair if run.report and not _warns(run, "stopped_early", "client_limited")]
+        return regressions(*reports) if len(reports) == 2 else []
+
+    def _ended(self, role: str) -> list[Run]:
+        return list(self._rollout.runs.filter(role=role, state=State.COMPLETED).order_by("pk").defer("charts"))
+
+    def _load(self, length: int) -> Load:
+        """A hung server is rolled back when its requests time out, which must not take the usual ten minutes."""
+        load, slo = self._rollout.load, self._rollout.slo
+        limits_s = [each.limit_s for each in slo if each.metric == "e2e" and not each.output_range]
+        patience_s = max(_SHORTEST_TIMEOUT_S, _TIMEOUT_IN_LIMITS * max(limits_s)) if limits_s else load.timeout_s
+        return replace(
+            load,
+            duration_s=load.duration_s and load.duration_s * length,
+            requests=load.requests and load.requests * length,
+            timeout_s=min(load.timeout_s, patience_s),
+        )
+
+    def _measure(self, endpoint: Endpoint, role: str, knobs: Knobs, load: Load, why: str) -> None:
+        rollout, claim = self._rollout, self._claim
+        spec = replace(rollout.spec.holding(knobs), idle_s=None)
+        run = Run(
+            **rollout.snapshot_fields() | {"target_snapshot": msgspec.to_builtins(spec)},
+            state=State.RUNNING,
+            inline=True,
+            started_at=timezone.now(),
+            load_snapshot=msgspec.to_builtins(load),
+            knobs=spec.own_knobs,
+            role=role,
+            why=why,
+        )
+
+        def begin() -> None:
+            run.save()
+            rollout.runs.add(run)
+
+        def on_point(point: Point) -> None:
+            claim.emit("tick", point | self._clock())
+
+        claim.write(begin)
+        claim.phase(f"{why}: {load.describe()}")
+        mark = {
+            "number": run.pk,
+            "why": why,
+            "restart": not rollout.looks,
+            "knobs": format_knobs(knobs),
+            "change": role,
+        }
+        claim.emit("trial", mark | self._clock())
+        try:
+            measure_run(
+                run,
+                claim,
+                launcher=self._launcher,
+                endpoint=endpoint,
+                should_stop=claim.should_stop,
+                on_point=on_point,
+                is_lost=LossWatch(loss_rule(rollout.slo), rollout.slo, load).add,
+            )
+        except (ClaimLost, *DATABASE_TROUBLE):
+            raise
+        except Exception as error:
+            claim.save(run, **ending_for(error), ended_at=timezone.now())
+            raise
+        claim.save(run, state=State.COMPLETED, ended_at=timezone.now())
+        claim.save(rollout, simulated=run.simulated, interruptions=0)
+
+    def _clock(self) -> dict[str, Any]:
+        return {"time_s": round(time.monotonic() - self._chart_origin, 2)}
+
+
+def _warns(run: Run, *codes: str) -> bool:
+    return any(warning["code"] in codes for warning in (run.report or {}).get("warnings", []))

@@ -1,0 +1,163 @@
+"""Changes that wait for approval."""
+
+import statistics
+
+import msgspec
+from django.db import transaction
+from msgspec.structs import replace
+
+from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.errors import BadInput
+from benchmarks.slo import Slo, parse_slo
+from benchmarks.workloads.spec import Load, Workload
+from console.jobs.models import State
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
+from console.rollouts.services import check_rollout, start_rollout
+from console.runs.models import Run
+from console.runs.services import fresh_seed
+from console.studies.models import Study
+from console.targets.models import Target
+
+DEFAULT_TRAFFIC_WATCH_S = 600.0
+
+_TRAFFIC_WARMUP_S = 30.0
+_RECENT_STARTS = 10
+
+
+def propose(
+    *,
+    target: Target,
+    changes: Knobs,
+    slo: Slo,
+    workload: Workload,
+    load: Load,
+    watch: str,
+    study: Study | None = None,
+    created_by: str,
+) -> Proposal:
+    check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
+    with transaction.atomic():
+        for older in target.proposals.filter(decision=Decision.OPEN, created_by=created_by):
+            _decide(older, Decision.SUPERSEDED, by=created_by)
+        return Proposal.objects.create(
+            target=target,
+            changes=changes,
+            study=study,
+            slo_specs=list(map(str, slo)),
+            workload_snapshot=msgspec.to_builtins(replace(workload, data=None)),
+            load_snapshot=msgspec.to_builtins(load),
+            watch=watch,
+            created_by=created_by,
+        )
+
+
+def winning_knobs(study: Study) -> Knobs:
+    if study.is_sweep or study.is_active or not study.best:
+        raise BadInput(f"{study} has no winner to roll out. Wait for it, or choose another.", field="study")
+    if not (knobs := engine_part(study.best.knobs)):
+        raise BadInput(f"{study} tuned only the load, so it has no server settings to roll out.", field="study")
+    return knobs
+
+
+def traffic_watch(duration_s: float | None, warmup_s: float | None = None) -> Load:
+    watch_s = duration_s or DEFAULT_TRAFFIC_WATCH_S
+    return Load(duration_s=watch_s, warmup_s=min(_TRAFFIC_WARMUP_S, watch_s / 4) if warmup_s is None else warmup_s)
+
+
+def watch_for_winner(study: Study, watch: str, duration_s: float | None) -> Load:
+    """A probe repeats the load at which the winner was confirmed."""
+    assert study.best
+    if watch == Watch.TRAFFIC:
+        return traffic_watch(duration_s)
+    load = replace(study.best.load, seed=fresh_seed())
+    return replace(load, duration_s=duration_s, requests=None) if duration_s else load
+
+
+def propose_winner(
+    study: Study, *, target: Target, watch: str, duration_s: float | None = None, created_by: str
+) -> Proposal:
+    """The target can be another than the study's, as when a staging twin was tuned."""
+    changes = winning_knobs(study)
+    return propose(
+        target=target,
+        changes=changes,
+        slo=study.slo,
+        workload=study.workload,
+        load=watch_for_winner(study, watch, duration_s),
+        watch=watch,
+        study=study,
+        created_by=created_by,
+    )
+
+
+def approve(proposal: Proposal, *, by: str, inline: bool = False) -> Rollout:
+    with transaction.atomic():
+        _decide(proposal, Decision.APPROVED, by=by)
+        proposal.rollout = rollout = start_rollout(
+            target=Target.objects.get(pk=proposal.target_id),
+            changes=proposal.changes,
+            slo=parse_slo(proposal.slo_specs),
+            workload=msgspec.convert(proposal.workload_snapshot, Workload),
+            load=proposal.load,
+            watch=proposal.watch,
+            study=proposal.study,
+            created_by=by,
+            inline=inline,
+        )
+        proposal.save(update_fields=["rollout"])
+    return rollout
+
+
+def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "") -> Rollout | None:
+    """Leaves it open for a person, with the reason, unless its evidence is sound and changes are not frozen."""
+    try:
+        if not (hold := frozen_because or _doubt(proposal)):
+            return approve(proposal, by=by)
+    except BadInput as error:
+        hold = str(error)
+    proposal.refresh_from_db()
+    proposal.held_because = hold
+    proposal.save(update_fields=["held_because"])
+    return None
+
+
+def reject(proposal: Proposal, *, by: str) -> None:
+    with transaction.atomic():
+        _decide(proposal, Decision.REJECTED, by=by)
+
+
+def restart_s(target: Target, study: Study | None = None) -> float | None:
+    """How long a restart lately took: of this target in rollouts, or else in trials. None if none was timed."""
+    promoted = target.rollout_set.filter(outcome=Outcome.PROMOTED).values_list("outages_s", flat=True)
+    times_s = [each for outages_s in promoted[:_RECENT_STARTS] for each in outages_s]
+    for trials in (Run.objects.filter(target=target), *([study.trials] if study else [])):
+        restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
+        times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
+    return statistics.median(times_s) if times_s else None
+
+
+def _doubt(proposal: Proposal) -> str:
+    study, target = proposal.study, proposal.target
+    if not study or not study.findings:
+        return "No study bears it out."
+    if study.simulated and not target.spec.is_emulator:
+        return f"{study} was simulated."
+    if not study.findings["safe_to_automate"]:
+        warnings = " ".join(each["message"] for each in study.findings["warnings"])
+        return f"{study} is not safe to apply unseen. {warnings or 'Its verdict is not met.'}"
+    gain = study.findings["gain_from_engine"] or study.findings["gain"]
+    if gain and not gain["exceeds_noise"] and study.baseline and (study.baseline.report or {}).get("within_slo"):
+        return f"The gain in {study} is within the noise, so it may not be worth a restart."
+    recent = target.rollout_set.exclude(outcome="").first()
+    if recent and recent.outcome == Outcome.PAUSED and recent.after_knobs == target.knobs:
+        return f"{recent} is waiting for a decision."
+    if recent and recent.outcome == Outcome.ROLLED_BACK and recent.after_knobs == target.knobs | proposal.changes:
+        return f"{recent} tried these settings, and was rolled back."
+    return ""
+
+
+def _decide(proposal: Proposal, decision: Decision, *, by: str) -> None:
+    if (now := Proposal.objects.select_for_update().get(pk=proposal.pk).decision) != Decision.OPEN:
+        raise BadInput(f"{proposal} is {now} already.")
+    proposal.decision, proposal.decided_by = decision, by
+    proposal.save(update_fields=["decision", "decided_by"])

@@ -1,0 +1,128 @@
+"""Starting rollouts, and deciding those that paused."""
+
+import msgspec
+from django.db import transaction
+
+from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.errors import BadInput
+from benchmarks.slo import Slo
+from benchmarks.workloads.spec import Load, Workload
+from console.accounts.actors import current_actor
+from console.jobs.models import ACTIVE_STATES
+from console.jobs.services import end_vanished, requeue, submit
+from console.rollouts.models import Outcome, Rollout, Step, Watch
+from console.rollouts.settling import settle
+from console.rollouts.traffic import check_watchable
+from console.runs.services import load_job_fields
+from console.serving.history import last_good_knobs
+from console.serving.models import Setting
+from console.serving.services import is_serving, require_managed
+from console.studies.models import Study
+from console.targets.limits import check_operators_knobs
+from console.targets.models import Target
+from console.workloads.files import with_data
+
+
+def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workload, load: Load, watch: str) -> None:
+    require_managed(target)
+    if changes != engine_part(changes):
+        raise BadInput("Concurrency and rate belong to the load, not to the server. Leave them out.", field="changes")
+    for name, value in changes.items():
+        target.spec.engine.knob(name).parse(value)
+    if not current_actor().is_admin:
+        check_operators_knobs(target.spec, changes.items(), field="changes")
+    if not slo:
+        raise BadInput("A rollout needs an SLO to guard, such as e2e:p99<=2s. Give one.", field="slo")
+    if watch == Watch.PROBE:
+        workload.check()
+        load.check(with_data(workload))
+    else:
+        check_watchable(slo)
+        if not load.duration_s:
+            raise BadInput("Real traffic is watched for a time. Give a duration, such as 10m.", field="duration_s")
+        Load(concurrency=1, duration_s=load.duration_s, warmup_s=load.warmup_s).check(Workload())
+
+
+def start_rollout(
+    *,
+    target: Target,
+    changes: Knobs,
+    slo: Slo,
+    workload: Workload,
+    load: Load,
+    watch: str = Watch.PROBE,
+    study: Study | None = None,
+    created_by: str,
+    inline: bool = False,
+) -> Rollout:
+    check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
+    rollout = Rollout(**load_job_fields(target, slo, workload), watch=watch, study=study)
+    return _submitted(rollout, target, target.knobs | changes, load, created_by=created_by, inline=inline)
+
+
+def return_to(setting: Setting, *, created_by: str, inline: bool = False) -> Rollout:
+    """An undo must not wait for a verdict, so it only checks that the server gives tokens."""
+    target = setting.target
+    require_managed(target)
+    for name in setting.knobs:
+        target.spec.engine.knob(name)
+    rollout = Rollout(**load_job_fields(target, (), Workload()), watch=Watch.NONE)
+    return _submitted(rollout, target, setting.knobs, Load(), created_by=created_by, inline=inline)
+
+
+def promote(rollout: Rollout, *, by: str) -> None:
+    with transaction.atomic():
+        settle(rollout, _undecided_target(rollout), Outcome.PROMOTED, f"Promoted by {by}. {rollout.reason}")
+
+
+def roll_back(rollout: Rollout, *, by: str, inline: bool = False) -> None:
+    _go_on(rollout, Step.ROLLING_BACK, f"Rolled back by {by}. {rollout.reason}", inline=inline)
+
+
+def watch_again(rollout: Rollout, *, inline: bool = False) -> None:
+    _go_on(rollout, Step.WATCHING, "", inline=inline)
+
+
+def awaits_decision(rollout: Rollout) -> bool:
+    """A later rollout, or stopping the target, decides it too."""
+    target = rollout.target
+    if rollout.outcome != Outcome.PAUSED or rollout.is_active or not target or not is_serving(target):
+        return False
+    later = target.rollout_set.filter(pk__gt=rollout.pk)
+    has_moved_on = later.exclude(step=Step.BEFORE).exists() or later.filter(state__in=ACTIVE_STATES).exists()
+    return target.knobs == rollout.after_knobs and not has_moved_on
+
+
+def rollout_numbered(number: int) -> Rollout:
+    if rollout := Rollout.objects.filter(pk=number).first():
+        return rollout
+    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
+
+
+def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load, *, created_by: str, inline: bool) -> Rollout:
+    end_vanished()
+    with transaction.atomic():
+        Target.objects.select_for_update().get(pk=target.pk)
+        if other := target.rollout_set.filter(state__in=ACTIVE_STATES).first():
+            raise BadInput(f"{other} is changing {target} now. Wait for it, or stop it, which rolls it back.")
+        rollout.before_knobs, rollout.after_knobs, rollout.good_knobs = target.knobs, knobs, last_good_knobs(target)
+        rollout.load_snapshot, rollout.created_by, rollout.inline = msgspec.to_builtins(load), created_by, inline
+        rollout.sealed_secrets = ""  # It uses the target's own.
+        submit(rollout)
+    return rollout
+
+
+def _undecided_target(rollout: Rollout) -> Target:
+    target = Target.objects.select_for_update().filter(pk=rollout.target_id).first()
+    rollout.refresh_from_db()
+    if not target or not awaits_decision(rollout):
+        raise BadInput(f"{rollout} is not waiting for a decision. Start a new one, or return to earlier settings.")
+    return target
+
+
+def _go_on(rollout: Rollout, step: Step, reason: str, *, inline: bool) -> None:
+    with transaction.atomic():
+        _undecided_target(rollout)
+        rollout.step, rollout.outcome, rollout.reason = step, "", reason
+        rollout.save(update_fields=["step", "outcome", "reason"])
+    requeue(rollout, inline=inline)

@@ -1,0 +1,97 @@
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from benchmarks.errors import BadInput
+from console.jobs.events import events_after
+from console.jobs.views import job_context
+from console.rollouts import presenting, proposals, services
+from console.rollouts.forms import ChangeForm, WinnerForm
+from console.rollouts.models import Decision, Proposal, Rollout, Watch
+from console.runs.presenting import chart_settings
+from console.serving.models import Setting
+from console.studies.presenting import gain_sentences, study_headline
+from console.ui.pages import page_of, start_page
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    context = {
+        "proposals": Proposal.objects.filter(decision=Decision.OPEN).select_related("target")[:50],
+        "page": page_of(request, Rollout.objects.defer("traffic")),
+    }
+    return render(request, "rollouts/index.html", context)
+
+
+def new(request: HttpRequest) -> HttpResponse:
+    return start_page(request, ChangeForm, title="Roll out new settings", action="Review the proposal")
+
+
+def new_from_study(request: HttpRequest) -> HttpResponse:
+    return start_page(request, WinnerForm, title="Roll out a study's winner", action="Review the proposal")
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    rollout = get_object_or_404(Rollout, pk=pk)
+    runs = list(rollout.runs.order_by("pk").for_listing())
+    context = {
+        "rollout": rollout,
+        "headline": presenting.rollout_headline(rollout),
+        "tone": presenting.VERDICTS.get(rollout.outcome, ""),
+        "changes": presenting.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
+        "watch": presenting.watch_text(rollout),
+        "awaits_decision": services.awaits_decision(rollout),
+        "runs": runs,
+        "traffic": presenting.traffic_rows(rollout),
+    }
+    if rollout.watch == Watch.PROBE and (runs or rollout.is_active):
+        events = [] if rollout.is_active else events_after(rollout.stream, 0)
+        context["charts"] = chart_settings(rollout.slo) | {"events": events}
+    return render(request, "rollouts/detail.html", job_context(rollout) | context)
+
+
+@require_POST
+def decide(request: HttpRequest, pk: int) -> HttpResponse:
+    rollout, by = get_object_or_404(Rollout, pk=pk), request.user.get_username()
+    try:
+        if "promote" in request.POST:
+            services.promote(rollout, by=by)
+        elif "roll_back" in request.POST:
+            services.roll_back(rollout, by=by)
+        elif "watch_again" in request.POST:
+            services.watch_again(rollout)
+    except BadInput as error:
+        messages.error(request, str(error))
+    return redirect(rollout)
+
+
+def proposal(request: HttpRequest, pk: int) -> HttpResponse:
+    shown, by = get_object_or_404(Proposal, pk=pk), request.user.get_username()
+    if request.method == "POST":
+        try:
+            if "approve" in request.POST:
+                return redirect(proposals.approve(shown, by=by))
+            if "reject" in request.POST:
+                proposals.reject(shown, by=by)
+        except BadInput as error:
+            messages.error(request, str(error))
+        return redirect(shown)
+    target, study = shown.target, shown.study
+    context = {
+        "proposal": shown,
+        "changes": presenting.knob_changes(target.spec, target.knobs, target.knobs | shown.changes),
+        "watch": presenting.watch_text(shown),
+        "outage": presenting.outage_text(shown),
+        "evidence": study and [study_headline(study), *gain_sentences(study)],
+    }
+    return render(request, "rollouts/proposal.html", context)
+
+
+@require_POST
+def return_to(request: HttpRequest, pk: int) -> HttpResponse:
+    setting = get_object_or_404(Setting, pk=pk)
+    try:
+        return redirect(services.return_to(setting, created_by=request.user.get_username()))
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect("serving", setting.target_id)

@@ -1,0 +1,40 @@
+"""Every setting that a target has had."""
+
+from typing import Any
+
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+
+from benchmarks.engines.knobs import Knobs
+from console.serving.models import Server, Setting, Standing
+from console.targets.models import Target
+
+
+def note_setting(target: Target, knobs: Knobs, *, why: str, link: str = "", standing: str = Standing.GOOD) -> None:
+    """Nothing is added while the target has just these knobs already."""
+    command, latest = str(target.spec.holding(knobs).command_with({})), target.history.first()
+    if not latest or (latest.knobs, latest.command) != (knobs, command):
+        Setting.objects.create(target=target, knobs=knobs, command=command, why=why, link=link, standing=standing)
+
+
+def note_return(target: Target, knobs: Knobs, *, why: str, link: str = "") -> None:
+    if (latest := target.history.first()) and latest.knobs != knobs:
+        settle_trial(target, Standing.ROLLED_BACK)
+    note_setting(target, knobs, why=why, link=link)
+
+
+def settle_trial(target: Target, standing: str) -> None:
+    if (latest := target.history.first()) and latest.standing == Standing.ON_TRIAL:
+        latest.standing = standing
+        latest.save()
+
+
+def last_good_knobs(target: Target) -> Knobs:
+    good = target.history.filter(standing=Standing.GOOD).first()
+    return dict(good.knobs if good else target.knobs)
+
+
+@receiver(post_save, sender=Target)
+def _note_edit(instance: Target, created: bool, raw: bool, update_fields: Any, **_: Any) -> None:
+    if instance.command and not (raw or update_fields or Server.objects.filter(target=instance).exists()):
+        note_setting(instance, instance.knobs, why="The target was added" if created else "The target was edited")

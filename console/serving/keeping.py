@@ -1,0 +1,98 @@
+"""A target's lasting server, in the hands of the job that holds the target's lease."""
+
+import socket
+from collections.abc import Callable
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import CannotMeasure, ServerFailed
+from benchmarks.launchers.address import steady_address
+from benchmarks.servers.discovery import discover
+from benchmarks.servers.settling import generates
+from console.jobs.claims import Claim
+from console.jobs.workers import live_workers
+from console.serving.history import note_return
+from console.serving.models import Server, Upkeep, restored
+from console.targets.launching import new_host
+from console.targets.models import Target
+from console.targets.secrets import Secrets
+
+_FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
+
+
+class Keeper:
+    def __init__(self, target: Target, claim: Claim) -> None:
+        self.target, self._claim = target, claim
+        _require_its_machine(target)
+        if not target.serve_at:
+            target.serve_at = str(steady_address())
+            claim.write(lambda: target.save(update_fields=["serve_at"]))
+        self.host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        """The intent is stored first, so that whoever comes after a crash knows that there should be a server."""
+        self._store(machine=socket.gethostname())
+        endpoint = self.host.serve(knobs, should_stop)
+        self._store(url=endpoint.url, sealed_secrets=Secrets(api_key=endpoint.api_key).seal())
+        return endpoint
+
+    def require_tokens(self, endpoint: Endpoint) -> None:
+        """A server can be ready and still unable to generate."""
+        try:
+            model = discover(endpoint, self.target.model).model
+        except CannotMeasure as error:
+            raise self.host.death() or error from None
+        if not generates(endpoint, model, "completions", timeout_s=_FIRST_TOKEN_TIMEOUT_S):
+            raise self.host.death() or ServerFailed(f"The server is up, but gives no token.\n{self.host.log_tail()}")
+
+    def restore(self) -> None:
+        """To the settings in force. Stop does not interrupt it."""
+        target = self.target
+        self._claim.phase("Bringing the target back to its settings in force")
+        self.require_tokens(self.serve(target.knobs, lambda: self._claim.is_lost))
+
+        def note() -> None:
+            note_return(target, target.knobs, why="Restored after an interruption")
+            restored.send(Keeper, target=target)
+
+        self._claim.write(note)
+
+    def retire(self) -> None:
+        self._claim.write(lambda: None)
+        self.host.retire()
+        self._claim.write(lambda: Server.objects.filter(target=self.target).delete())
+
+    def _store(self, **values: str) -> None:
+        self._claim.write(lambda: Server.objects.update_or_create(target=self.target, defaults=values))
+
+
+def keep_up(upkeep: Upkeep, claim: Claim) -> None:
+    if not (target := serving_target(upkeep.target_id)):
+        return
+    keeper = Keeper(target, claim)
+    try:
+        if upkeep.stops:
+            claim.phase("Stopping the server")
+            keeper.retire()
+        else:
+            keeper.restore()
+    finally:
+        keeper.host.stop()
+
+
+def serving_target(target_id: int | None) -> Target | None:
+    """As it is now: a job's snapshot may be from before a rollout."""
+    return Target.objects.filter(pk=target_id, server__isnull=False).select_related("server").first()
+
+
+def _require_its_machine(target: Target) -> None:
+    server = Server.objects.filter(target=target).first()
+    if (
+        server
+        and server.machine != socket.gethostname()
+        and any(each.host == server.machine for each in live_workers())
+    ):
+        raise CannotMeasure(
+            f"{target} is serving on {server.machine}, and this job ran on {socket.gethostname()}. "
+            "Run the command there, or give the target a queue that only that machine's workers serve."
+        )

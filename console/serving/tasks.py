@@ -1,0 +1,23 @@
+from django.conf import settings
+
+from console.celery import app
+from console.jobs.queues import DEFAULT_QUEUE
+from console.jobs.workers import live_workers, own_queue
+from console.serving import reconciling
+from console.serving.models import Server
+
+
+@app.task
+def reconcile_all() -> None:
+    workers = live_workers()
+    for target_id, queue, machine in Server.objects.values_list("target", "target__queue", "machine"):
+        there = (each for each in workers if each.host == machine and (queue or DEFAULT_QUEUE) in each.queues)
+        if (worker := next(there, None)) and worker.free_slots:
+            mine = own_queue(worker.name)
+            to = mine if mine in worker.queues else queue or DEFAULT_QUEUE
+            reconcile.apply_async([target_id], queue=to, expires=settings.LEASE_S)
+
+
+@app.task
+def reconcile(target_id: int) -> None:
+    reconciling.reconcile(target_id)

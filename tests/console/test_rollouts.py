@@ -1,0 +1,159 @@
+import msgspec
+import pytest
+from django.conf import settings
+from django.urls import reverse
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.command import parse_command
+from benchmarks.errors import BadInput
+from benchmarks.servers.discovery import discover
+from benchmarks.slo import parse_slo
+from benchmarks.workloads.spec import Load
+from console.jobs import services as jobs
+from console.rollouts import proposals, services
+from console.rollouts.models import Proposal, Rollout, Step
+from console.serving.services import endpoint_of
+from console.targets.models import Target
+from tests.support.commands import end_lasting_servers
+from tests.support.emulators import EMULATOR
+from tests.support.measuring import SHORT
+
+CHANGE = {
+    "changes": {"max_num_seqs": 32},
+    "slo": parse_slo(["e2e:p90<=20s"]),
+    "workload": SHORT,
+    "load": Load(concurrency=16, requests=200),
+    "watch": "probe",
+    "created_by": "test",
+}
+
+
+@pytest.fixture
+def managed():
+    command = msgspec.to_builtins(parse_command(EMULATOR)[0])
+    yield Target.objects.create(name="prod", command=command, knobs={"max_num_seqs": 4})
+    end_lasting_servers(settings.HOME)
+
+
+def served_seqs(target):
+    return discover(Endpoint(url=endpoint_of(target).url)).settings["max_num_seqs"]
+
+
+def finish(job):
+    assert jobs.execute(job := type(job).objects.get(pk=job.pk))
+    job.refresh_from_db()
+    return job
+
+
+def test_an_operator_proposes_approves_decides_and_undoes_in_pages(operator_client, managed, chosen):
+    asked = {
+        "target": managed.pk,
+        "changes": "max_num_seqs=32",
+        "mode": "closed",
+        "concurrency": 1,
+        "duration_s": "0.3",
+    }
+    page = operator_client.post(reverse("rollout-new"), chosen | asked, follow=True).text
+    assert all(words in page for words in ("max_num_seqs", "the target is stopped", "No study bears"))
+    proposal = Proposal.objects.get()
+    assert not Rollout.objects.exists()
+
+    for _ in range(2):
+        page = operator_client.post(proposal.get_absolute_url(), {"approve": ""}, follow=True).text
+    assert "approved already" in page
+    rollout = finish(Rollout.objects.get())
+    assert "Keep the new settings" in operator_client.get(rollout.get_absolute_url()).text
+    assert (
+        "Promoted by operator"
+        in operator_client.post(reverse("rollout-decide", args=[rollout.pk]), {"promote": ""}, follow=True).text
+    )
+    assert served_seqs(managed) == 32
+
+    managed.refresh_from_db()
+    later = proposals.propose(target=managed, **CHANGE | {"changes": {"max_num_seqs": 2}})
+    assert "with a rollback" in operator_client.get(later.get_absolute_url()).text
+
+    assert "Restart with these" in operator_client.get(reverse("serving", args=[managed.pk])).text
+    operator_client.post(reverse("setting-return", args=[managed.history.last().pk]))
+    assert (finish(Rollout.objects.first()).outcome, served_seqs(managed)) == ("promoted", 4)
+
+
+def test_a_serving_target_cannot_be_relaunched_by_an_edit_or_deleted(admin_client, managed):
+    finish(services.return_to(managed.history.get(), created_by="test"))
+    managed.refresh_from_db()
+    form = {
+        "name": "prod",
+        "access": "managed",
+        "launch": EMULATOR,
+        "start_timeout_s": 60,
+        "serve_at": managed.serve_at,
+    }
+    edit = reverse("target-edit", args=[managed.pk])
+    assert "with a rollout" in admin_client.post(edit, form | {"settings": "max_num_seqs=9"}).text
+    assert admin_client.post(edit, form | {"settings": "max_num_seqs=4", "gpu_model": "L4"}).status_code == 302
+    assert "Stop it first" in admin_client.post(reverse("target-delete", args=[managed.pk]), follow=True).text
+
+    admin_client.post(reverse("target-stop", args=[managed.pk]))
+    finish(managed.upkeep_set.get())
+    assert admin_client.post(edit, form | {"settings": "max_num_seqs=9"}).status_code == 302
+    assert [each.knobs["max_num_seqs"] for each in managed.history.all()] == [9, 4]
+
+
+class Death(BaseException):
+    """No handler of ours catches it, as none would a kill."""
+
+
+@pytest.mark.parametrize("step", Step.values)
+def test_another_worker_finishes_a_rollout_from_any_step(managed, monkeypatch, step):
+    is_bad = step == Step.ROLLING_BACK
+    changes = {"max_num_batched_tokens": 2} if is_bad else CHANGE["changes"]
+    rollout = services.start_rollout(target=managed, **CHANGE | {"changes": changes})
+    say = jobs.Claim.phase
+
+    def die_at_the_step(claim, text):
+        if claim.job.step == step and "flags" not in text:
+            raise Death
+        say(claim, text)
+
+    with monkeypatch.context() as patch, pytest.raises(Death):  # noqa: PT012
+        patch.setattr(jobs.Claim, "phase", die_at_the_step)
+        jobs.execute(rollout)
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "has_vanished", lambda job: True)
+        jobs.end_vanished()
+
+    rollout = finish(rollout)
+    managed.refresh_from_db()
+    assert rollout.outcome == ("rolled_back" if is_bad else "promoted")
+    assert served_seqs(managed) == managed.knobs["max_num_seqs"] == (4 if is_bad else 32)
+    assert not rollout.runs.filter(state="running").exists()
+
+
+def test_a_target_whose_old_settings_fail_too_is_reported_down(managed):
+    managed.knobs = {"max_num_seqs": 64, "max_num_batched_tokens": 2}
+    managed.save()
+    rollout = finish(services.start_rollout(target=managed, **CHANGE))
+    assert (rollout.state, rollout.outcome, "is DOWN" in rollout.error, endpoint_of(managed)) == (
+        "failed",
+        "",
+        True,
+        None,
+    )
+
+
+def test_one_rollout_at_a_time_and_an_operator_gives_no_free_text(managed):
+    with pytest.raises(BadInput, match="Only an admin"):
+        services.start_rollout(target=managed, **CHANGE | {"changes": {"quantization": "a;b"}})
+    services.start_rollout(target=managed, **CHANGE)
+    with pytest.raises(BadInput, match="is changing prod now"):
+        services.start_rollout(target=managed, **CHANGE)
+
+
+def test_a_policy_holds_a_proposal_that_no_study_bears_out_or_that_is_frozen(managed):
+    proposal = proposals.propose(target=managed, **CHANGE)
+    assert proposals.approve_by_policy(proposal, by="weekly") is None
+    assert (proposal.decision, proposal.held_because) == ("open", "No study bears it out.")
+    assert proposals.approve_by_policy(proposal, by="weekly", frozen_because="The budget is spent.") is None
+    assert proposal.held_because == "The budget is spent."
+    proposals.propose(target=managed, **CHANGE)
+    assert list(managed.proposals.values_list("decision", flat=True)) == ["open", "superseded"]

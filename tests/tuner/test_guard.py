@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks.monitoring.histograms import LATENCY_NAMES, Histogram, Lateness, parse_histograms
+from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.regression import regressions
+from benchmarks.reports.summary import summarise
+from benchmarks.slo import parse_slo
+from benchmarks.workloads.spec import Load
+from tuner.guard import LOOK_LENGTHS, probe_verdict, traffic_got_worse, traffic_verdict
+
+SLO = parse_slo(["e2e:p99<=1s"])
+
+
+def requests(e2e_s, rate_rps=50):
+    count = len(e2e_s)
+    tokens = {"prompt_tokens": np.full(count, 8), "output_tokens": np.full(count, 8)}
+    return Records.from_columns(due_s=np.arange(count) / rate_rps, ttft_s=e2e_s / 2, e2e_s=e2e_s, **tokens)
+
+
+def watched(rng, p99_s, count):
+    seen = []
+    for look, length in enumerate(LOOK_LENGTHS):
+        seen.append(requests(rng.exponential(p99_s / math.log(100), count * length)))
+        if (verdict := probe_verdict(seen, SLO, look)) != "inconclusive":
+            break
+    return verdict
+
+
+def test_three_looks_pass_a_setting_at_its_limit_at_most_one_time_in_twenty():
+    rng = np.random.default_rng(1)
+    assert sum(watched(rng, 1.0, 500) == "met" for _ in range(400)) <= 20
+
+
+@pytest.mark.parametrize(
+    ("p99_s", "count", "verdict"), [(0.3, 200, "met"), (3, 200, "missed"), (0.3, 20, "inconclusive")]
+)
+def test_looks_add_up_to_a_verdict_where_there_are_requests_enough(p99_s, count, verdict):
+    assert watched(np.random.default_rng(2), p99_s, count) == verdict
+
+
+def report(median_s, rate_rps=50, seed=0):
+    records = requests(np.random.default_rng(seed).lognormal(math.log(median_s), 0.2, 1000), rate_rps)
+    return summarise(
+        records, load=Load(rate_rps=rate_rps, requests=1000), slo=SLO, conditions=Conditions(source="measured")
+    )
+
+
+def test_a_regression_is_beyond_the_noise_and_large_enough_to_matter():
+    assert not regressions(report(0.3), report(0.3, seed=1))
+    assert not regressions(report(0.01), report(0.02, seed=1))  # Twice as slow, and a hundredth of the limit.
+    assert "p99 e2e rose" in regressions(report(0.2), report(0.4, seed=1))[0]
+    assert "Goodput fell" in regressions(report(0.3), report(0.3, rate_rps=30, seed=1))[0]
+    assert not regressions(report(0.2), report(0.4, rate_rps=80, seed=1))  # It bought goodput, within the SLO.
+
+
+def test_real_traffic_passes_only_if_even_the_bucket_that_the_limit_cuts_fits():
+    assert traffic_verdict([Lateness(100, 0, 0)] * 12, SLO[0], 0) == "met"
+    assert traffic_verdict([Lateness(100, 0, 9)] * 12, SLO[0], 0) == "inconclusive"
+    assert traffic_verdict([Lateness(100, 9, 9)] * 12, SLO[0], 0) == "missed"
+    assert traffic_verdict([], SLO[0], 0) == traffic_verdict([Lateness(0, 0, 0)], SLO[0], 0) == "inconclusive"
+
+
+def test_late_requests_in_one_spell_count_for_less_than_scattered_ones():
+    scattered, spell = [Lateness(1000, 5, 5)] * 12, [Lateness(1000, 60, 60), *[Lateness(1000, 0, 0)] * 11]
+    assert [traffic_verdict(each, SLO[0], 0) for each in (scattered, spell)] == ["met", "inconclusive"]
+    assert traffic_got_worse([Lateness(1000, 0, 0)] * 12, scattered)
+    assert not traffic_got_worse(scattered, scattered)
+
+
+def test_a_histogram_bounds_the_late_requests_and_survives_a_restart():
+    histogram = Histogram((0.5, 1.0, math.inf), (70, 90, 100))
+    assert [histogram.lateness(limit_s) for limit_s in (0.1, 0.8, 1.0, 5)] == [
+        (100, 30, 100),
+        (100, 10, 30),
+        (100, 10, 10),
+        (100, 0, 10),
+    ]
+    assert histogram.since(Histogram(histogram.bounds_s, (10, 10, 10))).cumulative == (60, 80, 90)
+    assert histogram.since(Histogram(histogram.bounds_s, (500, 600, 700))) == histogram
+
+
+def test_a_server_s_engines_are_summed_and_other_models_left_out():
+    series = [("0", "m", 3), ("1", "m", 4), ("0", "other", 50)]
+    text = "".join(
+        f'vllm:e2e_request_latency_seconds_bucket{{engine="{engine}",le="{le}",model_name="{model}"}} {count}\n'
+        for engine, model, count in series
+        for le in ("1.0", "+Inf")
+    )
+    assert parse_histograms(text, LATENCY_NAMES, "m") == {"e2e": Histogram((1.0, math.inf), (7, 7))}

@@ -1,0 +1,80 @@
+"""A rollout's guard: whether what was seen of the new settings meets the SLO.
+
+It looks up to three times, each time at all that it has seen. The looks share a 5% chance of a wrong `met`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchmarks.monitoring.histograms import Lateness
+from benchmarks.records import Records
+from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, judged_latencies_s, worst
+from benchmarks.slo import Objective, Slo
+from benchmarks.stats.quantiles import Sample, effective_count, samples_needed, share_lower, share_upper
+from tuner.early_stop import LossRule
+
+LOOK_LENGTHS = (1, 1, 2)  # In multiples of the watch that was asked for.
+_LOOK_ALPHAS = (0.03, 0.01, 0.01)
+_CLEARLY_LOST_MISSES = 20
+_CLEARLY_LOST_TIMES_ALLOWED = 20
+
+
+def loss_rule(slo: Slo) -> LossRule:
+    """Users feel a bad change for as long as it is watched, so a plain failure does not wait for the look's end."""
+    allowed_share = max(objective.allowed_share for objective in slo)
+    return LossRule(misses=_CLEARLY_LOST_MISSES, share=_CLEARLY_LOST_TIMES_ALLOWED * allowed_share)
+
+
+def requests_needed(slo: Slo, look: int) -> int:
+    """For `met`, if none is late."""
+    return max(samples_needed(objective.allowed_share, _alpha(look)) for objective in slo)
+
+
+def probe_verdict(seen: Sequence[Records], slo: Slo, look: int) -> str:
+    """`seen` holds the requests due in each look's window."""
+    return worst([_probe_verdict(seen, objective, _alpha(look)) for objective in slo]) or INCONCLUSIVE
+
+
+def traffic_verdict(slices: Sequence[Lateness], objective: Objective, look: int) -> str:
+    """From a server's histogram, in short slices of time. Late requests come in spells, so they count for less."""
+    low, high = late_share_bounds(slices, _alpha(look))
+    return MET if high <= objective.allowed_share else MISSED if low > objective.allowed_share else INCONCLUSIVE
+
+
+def traffic_got_worse(before: Sequence[Lateness], after: Sequence[Lateness]) -> bool:
+    return late_share_bounds(after, ALPHA / 2)[0] > late_share_bounds(before, ALPHA / 2)[1]
+
+
+def late_share_bounds(slices: Sequence[Lateness], alpha: float) -> tuple[float, float]:
+    if not (busy := [each for each in slices if each.requests]):
+        return 0.0, 1.0
+    requests, surely, perhaps = (np.array(column, float) for column in zip(*busy, strict=True))
+    return (
+        share_lower(surely.sum() / requests.sum(), _independent(surely, requests), alpha),
+        share_upper(perhaps.sum() / requests.sum(), _independent(perhaps, requests), alpha),
+    )
+
+
+def _independent(late: np.ndarray, requests: np.ndarray) -> float:
+    total, share = requests.sum(), late.sum() / requests.sum()
+    if share in (0, 1) or len(requests) < 2:
+        return float(total)
+    spread = ((late - share * requests) ** 2).sum() * len(requests) / (len(requests) - 1)
+    return effective_count(math.ceil(total), max(spread / (total * share * (1 - share)), 1.0))
+
+
+def _probe_verdict(seen: Sequence[Records], objective: Objective, alpha: float) -> str:
+    values_s = np.concatenate([np.empty(0), *(judged_latencies_s(due, objective) for due in seen)])
+    if not len(values_s):
+        return INCONCLUSIVE
+    sample, level = Sample(values_s), objective.percentile / 100
+    if sample.is_surely_within(level, objective.limit_s, alpha):
+        return MET
+    return MISSED if sample.is_surely_beyond(level, objective.limit_s, ALPHA) else INCONCLUSIVE
+
+
+def _alpha(look: int) -> float:
+    """`look` counts from 0."""
+    return _LOOK_ALPHAS[min(look, len(_LOOK_ALPHAS) - 1)]
