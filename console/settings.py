@@ -33,6 +33,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_celery_beat",
     "console.accounts",
+    "console.alerts",
     "console.audit",
     "console.database",
     "console.factsheets",

@@ -1,0 +1,152 @@
+from datetime import datetime
+
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from console.audit.recording import Secret, Values
+from console.audit.tracking import Audited
+from console.targets.models import Target
+
+
+class Severity(models.TextChoices):
+    """From the most urgent to the least."""
+
+    PAGE = "page", "page"
+    TICKET = "ticket", "ticket"
+    INFO = "info", "info"
+
+
+def is_at_least(severity: str, floor: str) -> bool:
+    return Severity.values.index(severity) <= Severity.values.index(floor)
+
+
+class Alert(models.Model):
+    """One spell of a condition. If the condition comes back, that is another row with the same key."""
+
+    key = models.CharField(max_length=300, db_index=True)
+    target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="alerts")
+    target_name = models.CharField(max_length=100, blank=True)  # As it was, since receivers match by it.
+    kind = models.CharField(max_length=60)
+    severity = models.CharField(max_length=16, choices=Severity)
+    title = models.TextField()
+    detail = models.TextField(blank=True)
+    link = models.CharField(max_length=500, blank=True)  # A path in the console.
+    is_notice = models.BooleanField(default=False)  # News, such as a promotion: it is over as soon as it is told.
+    fired_at = models.DateTimeField(default=timezone.now)
+    resolved_at = models.DateTimeField(null=True, blank=True, db_index=True)
+
+    class Meta:
+        ordering = ["-pk"]
+        constraints = [
+            models.UniqueConstraint(fields=["key"], condition=models.Q(resolved_at=None), name="one_firing_per_key"),
+            models.UniqueConstraint(fields=["key"], condition=models.Q(is_notice=True), name="one_notice_per_key"),
+        ]
+
+    def __str__(self) -> str:
+        return f"Alert {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("alert", args=[self.pk])
+
+    @property
+    def is_firing(self) -> bool:
+        return self.resolved_at is None
+
+
+class Format(models.TextChoices):
+    SLACK = "slack", "Slack"
+    WEBHOOK = "webhook", "Webhook, as Alertmanager sends"
+    ALERTMANAGER = "alertmanager", "Alertmanager"
+    EMAIL = "email", "Email"
+
+
+class Receiver(Audited):
+    """Where alerts go."""
+
+    audit_ignores = ("refreshed_at",)
+
+    name = models.CharField(max_length=100, unique=True)
+    format = models.CharField(max_length=16, choices=Format)
+    sealed_url = models.TextField(blank=True)  # Whoever has a webhook's URL can post to it.
+    shown_address = models.TextField()  # The URL's host alone, or the email addresses.
+    least_severity = models.CharField(max_length=16, choices=Severity, default=Severity.INFO)
+    target_names = models.JSONField(default=list, blank=True)  # Empty: every target.
+    is_enabled = models.BooleanField(default=True)
+    refreshed_at = models.DateTimeField(null=True, blank=True)  # When an Alertmanager last heard what still fires.
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("receivers")
+
+    def audit_values(self) -> Values:
+        return super().audit_values() | {"sealed_url": Secret(self.sealed_url)}
+
+    def wants(self, alert: Alert) -> bool:
+        is_its_target = not self.target_names or alert.target_name in self.target_names
+        return self.is_enabled and is_its_target and is_at_least(alert.severity, self.least_severity)
+
+
+class Silence(Audited):
+    """Holds back the alerts that match every field that it gives."""
+
+    target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.CASCADE, related_name="silences")
+    kind = models.CharField(max_length=60, blank=True)
+    key = models.CharField(max_length=300, blank=True)
+    reason = models.CharField(max_length=300, blank=True)
+    created_by = models.CharField(max_length=150, blank=True)
+    starts_at = models.DateTimeField(default=timezone.now)
+    ends_at = models.DateTimeField()
+
+    class Meta:
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return f"Silence {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("alerts")
+
+    def covers(self, alert: Alert, now: datetime) -> bool:
+        matches = self.target_id in (None, alert.target_id) and self.kind in ("", alert.kind)
+        return matches and self.key in ("", alert.key) and self.starts_at <= now < self.ends_at
+
+
+class News(models.TextChoices):
+    FIRING = "firing", "firing"
+    RESOLVED = "resolved", "resolved"
+
+
+class Progress(models.TextChoices):
+    WAITING = "waiting", "waiting"
+    DELIVERED = "delivered", "delivered"
+    FAILED = "failed", "failed"
+    DROPPED = "dropped", "not sent"
+
+
+class Delivery(models.Model):
+    """One message to one receiver. It is stored with its alert, so no restart loses it."""
+
+    alert = models.ForeignKey(Alert, on_delete=models.CASCADE, related_name="deliveries")
+    receiver = models.ForeignKey(Receiver, on_delete=models.CASCADE, related_name="deliveries")
+    news = models.CharField(max_length=16, choices=News)
+    progress = models.CharField(max_length=16, choices=Progress, default=Progress.WAITING, db_index=True)
+    attempts = models.PositiveIntegerField(default=0)
+    note = models.TextField(blank=True)  # Why it has not arrived.
+    created_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(default=timezone.now)
+    first_tried_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["pk"]
+        verbose_name_plural = "deliveries"
+        constraints = [models.UniqueConstraint(fields=["alert", "receiver", "news"], name="one_delivery_of_each")]
+
+    def __str__(self) -> str:
+        return f"Delivery {self.pk}"
