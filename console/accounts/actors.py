@@ -20,6 +20,7 @@ class Actor(NamedTuple):
         return self.role >= Role.ADMIN
 
 
+VISITOR = "(visitor)"  # No user can have this name.
 _BACKGROUND = Actor("tailtuner", "background")
 _current = ContextVar("actor", default=_BACKGROUND)
 

@@ -9,7 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 
 from console.accounts.access import View, access_of, request_role
-from console.accounts.actors import Actor, acting_as
+from console.accounts.actors import VISITOR, Actor, acting_as
 from console.accounts.peers import client_address
 from console.accounts.roles import Role
 from console.accounts.single_sign_on import follow_proxy
@@ -22,8 +22,8 @@ class AccessMiddleware:
     def __call__(self, request: HttpRequest) -> HttpResponse:
         if settings.SSO_HEADER:
             follow_proxy(request)
-        via = getattr(request, "via", "page")
-        with acting_as(Actor(request.user.get_username(), via, request_role(request), client_address(request))):
+        name, via = request.user.get_username() or VISITOR, getattr(request, "via", "page")
+        with acting_as(Actor(name, via, request_role(request), client_address(request))):
             return self._get_response(request)
 
     def process_view(self, request: HttpRequest, view: View, *_: Any) -> HttpResponse | None:

@@ -1,4 +1,4 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.contrib.auth import signals
 
 
@@ -11,9 +11,9 @@ class AuditConfig(AppConfig):
         from console.audit import people
         from console.audit.tracking import Audited, track
 
-        for model in self.apps.get_models():
+        for model in apps.get_models():
             if issubclass(model, Audited):
-                track(model, model.audit_values)
+                track(model, lambda row: row.audit_values())
         track(User, people.user_values)
         signals.user_logged_in.connect(people.logged_in)
         signals.user_logged_out.connect(people.logged_out)

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.contrib.auth.models import User
 
-from console.accounts.actors import acting_as, current_actor
+from console.accounts.actors import VISITOR, acting_as, current_actor
 from console.accounts.roles import granted_role
 from console.audit.recording import Values, record
 
@@ -26,7 +26,7 @@ def logged_out(user: User | None, **_: Any) -> None:
 def login_failed(credentials: dict[str, Any], **_: Any) -> None:
     """A name that is nobody's is not kept, because it is often a password."""
     user = User.objects.filter(username=credentials.get("username")).first() or User(username="(unknown)")
-    with acting_as(current_actor()._replace(name="(visitor)")):
+    with acting_as(current_actor()._replace(name=VISITOR)):
         record("failed to log in as", user)
 
 

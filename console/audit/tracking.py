@@ -34,6 +34,7 @@ class AuditedQuerySet(models.QuerySet[Row]):
 class Audited(models.Model):
     audit_ignores: ClassVar[tuple[str, ...]] = ()  # Fields that are bulky, or that no person sets.
     audit_secrets: ClassVar[tuple[str, ...]] = ()  # Besides those named like *_key, *_token or sealed_*.
+    audit_kind: ClassVar[str] = ""  # In place of its verbose name.
     audit_verbs: ClassVar[dict[str, str]] = {}  # Other words for "created", "changed" and "deleted".
 
     objects = AuditedQuerySet.as_manager()

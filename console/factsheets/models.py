@@ -16,6 +16,7 @@ class Version(Audited):
     """A published factsheet. It refers to no other row, so no edit or deletion can change it."""
 
     audit_ignores = ("document", "shared_document", "series", "published_by", "published_at")
+    audit_kind = "factsheet"
     audit_verbs = {"created": "published"}
 
     series = models.CharField(max_length=600)  # Versions are numbered within a target.
@@ -62,6 +63,7 @@ class Link(Audited):
     """Whoever has its token can read the version, redacted, until it is revoked."""
 
     audit_ignores = ("version", "token", "created_by", "created_at")
+    audit_kind = "factsheet link"
     audit_verbs = {"created": "shared", "changed": "revoked"}
 
     version = models.ForeignKey(Version, on_delete=models.CASCADE, related_name="links")

@@ -92,6 +92,8 @@ def execute_inline(job: Job, listener: Listener) -> None:
             request_stop(job)
         time.sleep(0.25)
     job.refresh_from_db()
+    if job.state == State.STOPPED and not job.stop_requested:  # By Ctrl-C.
+        record_job("stopped", job)
 
 
 def ending_for(error: Exception) -> dict[str, Any]:

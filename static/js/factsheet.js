@@ -2,9 +2,10 @@
 
 import { asText, axis, colour, draw, line } from "./plot.js";
 
-function trace({ name, x, y, style }) {
+function trace({ name: given, x, y, style }) {
+  const name = asText(given);
   const hover = { hovertemplate: "%{y:,.1f} ms" };
-  if (style === "limit") return { name: asText(name), x, y, mode: "lines", hoverinfo: "skip", line: { color: colour("missed"), dash: "dash", width: 1.5 } };
+  if (style === "limit") return { name, x, y, mode: "lines", hoverinfo: "skip", line: { color: colour("missed"), dash: "dash", width: 1.5 } };
   if (style === "points") return { name, x, y, mode: "markers", marker: { color: colour("series-1"), size: 8 }, ...hover };
   return style === "main" ? line(name, x, y, 1, "solid", hover) : line(name, x, y, 4, "dot", hover);
 }
@@ -17,7 +18,7 @@ for (const plot of document.querySelectorAll("[data-chart]")) {
     layout: {
       hovermode: "closest",
       margin: { l: 48, r: 12, t: 28, b: 28 },
-      xaxis: axis("", { range, tickvals: ticks.map(([place]) => place), ticktext: ticks.map(([, label]) => label) }),
+      xaxis: axis("", { range, tickvals: ticks.map(([place]) => place), ticktext: ticks.map(([, label]) => asText(label)) }),
       yaxis: axis(unit),
     },
   }));

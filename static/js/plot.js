@@ -19,7 +19,7 @@ export function addChart(container, { name, title, note = "", wide = false }) {
 
 export function axis(title, more = {}) {
   const line = colour("line");
-  return { title: { text: title, standoff: 8 }, gridcolor: line, zerolinecolor: line, automargin: true, rangemode: "tozero", ...more };
+  return { title: { text: asText(title), standoff: 8 }, gridcolor: line, zerolinecolor: line, automargin: true, rangemode: "tozero", ...more };
 }
 
 export function line(name, x, y, series, dash = "solid", more = {}) {

@@ -70,7 +70,7 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
     const type = !numeric ? "category" : Math.min(...values) > 0 && Math.max(...values) / Math.min(...values) >= 8 ? "log" : "linear";
     const ticks = numeric && values.length <= 6 ? { tickvals: values } : type === "log" ? { tickvals: [-1, 0, 1, 2, 3, 4, 5].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power)) } : {};
     draw(effects[place], () => ({
-      traces: scatter(trials, (trial) => trial.knobs[knob], (trial) => trial.figure),
+      traces: scatter(trials, (trial) => (numeric ? trial.knobs[knob] : asText(trial.knobs[knob])), (trial) => trial.figure),
       layout: { hovermode: "closest", xaxis: axis(knob, { type, rangemode: "normal", ...ticks }), yaxis: axis(`${goal.label.split(" per ")[0]}, ${goal.unit}`) },
     }));
   });

@@ -2,7 +2,7 @@
 
 import { addChart, asText, axis, colour, draw, line } from "./plot.js";
 
-const HUES = 4;
+const HUES = 5;
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "cross", "star"];
 const PATTERNS = ["", "/", ".", "x", "\\"];
@@ -35,9 +35,9 @@ function figureOf(chart) {
   return {
     traces: [...chart.series.map((series, place) => traceOf(series, place, chart.kind)), ...chart.slo_lines.map(limitOf)],
     layout: {
-      xaxis: axis(asText(chart.x_title), across),
+      xaxis: axis(chart.x_title, across),
       xaxis2: { overlaying: "x", range: [0, 1], visible: false, fixedrange: true },
-      yaxis: axis(asText(chart.y_title), { hoverformat: ",.4~r", ...up }),
+      yaxis: axis(chart.y_title, { hoverformat: ",.4~r", ...up }),
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     },
   };

@@ -20,7 +20,8 @@ from tests.support.scripted_server import steady, whole_reply
 
 SPELLINGS = """
 169.254.169.254 169.254.0.1 169.254.169.254. 2852039166 0xa9fea9fe 0251.0376.0251.0376 169.254.43518 169.16689662
-0xA9.254.0251.254 １６９。２５４。１６９。２５４ [::ffff:169.254.169.254] [::ffff:a9fe:a9fe] [::a9fe:a9fe] [::ffff:0:a9fe:a9fe]
+0xA9.254.0251.254 １６９。２５４。１６９。２５４ [::ffff:169.254.169.254] [::ffff:a9fe:a9fe]
+[::a9fe:a9fe] [::ffff:0:a9fe:a9fe]
 [64:ff9b::a9fe:a9fe] [2002:a9fe:a9fe::] [2001:0:1:1::5601:5601] [fe80::1] [FE80::1%25eth0] [febf::1] [fd00:ec2::254]
 [fd20:ce::254] 100.100.100.200 168.63.129.16 192.0.0.192 metadata.google.internal Metadata.Google.Internal.
 """
@@ -62,7 +63,7 @@ def test_every_client_checks_again_when_it_connects(names, serve, monkeypatch):
     monkeypatch.setattr(addresses, "_FORBIDDEN_NETWORKS", [ip_network("127.0.0.1")])
     check_host(url)
     names["fickle.test"] = ["127.0.0.1"]
-    with pytest.raises(CannotMeasure, match="never calls. Give the server's own address"):
+    with pytest.raises(CannotMeasure, match=r"never calls\. Give the server's own address"):
         discover(Endpoint(url=url))
     with pytest.raises(MeterFailed, match="never calls"):
         PageMeter(f"{url}/metrics").read()

@@ -2,12 +2,13 @@ import pytest
 from django.db import transaction
 from django.utils import timezone
 
+from benchmarks.errors import Stopped
 from console.accounts.services import set_password
 from console.audit.models import Entry
 from console.audit.recording import changes_between
 from console.cli import main
 from console.factsheets.models import Link
-from console.jobs.services import execute
+from console.jobs.services import execute, execute_inline
 from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.studies.models import Study
@@ -87,6 +88,15 @@ def test_jobs_are_logged_as_they_start_pause_resume_and_stop(operator_client):
     for url, form in ((stop, {"pause": ""}), (f"/studies/{study.pk}/resume/", {}), (stop, {}), (stop, {})):
         operator_client.post(url, form)
     assert logged(kind="study") == [("operator", each, "study") for each in ("started", "paused", "resumed", "stopped")]
+
+
+def test_a_command_that_is_interrupted_has_stopped_its_job(monkeypatch, queue_run):
+    def interrupted(run, claim):
+        raise Stopped
+
+    monkeypatch.setattr(Run, "perform", interrupted)
+    execute_inline(queue_run(), lambda kind, data: None)
+    assert [action for _, action, _ in logged(kind="run")] == ["started", "stopped"]
 
 
 def test_publishing_sharing_and_revoking_are_logged(operator_client, queue_run):
