@@ -118,7 +118,7 @@ def _reliability(result: Measurement) -> list[Block]:
     )
     if not rows:
         return [Text(errors), Text("No request succeeded, so there are no latencies.", "muted")]
-    note = f"Under each figure is its 95% interval, in ms. The window was {format_span(result.window_s)}."
+    note = f"With each figure is its 95% interval, in ms. The window was {format_span(result.window_s)}."
     return [Table(["Latency", "p50", "p95", "p99", "Samples"], rows), Text(errors), Text(note, "muted")]
 
 

@@ -16,8 +16,10 @@ _PLACES = (
     r"\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b",
     r"\[[0-9a-f:]*:[0-9a-f:]*\](?::\d+)?",
     r"\b(?:[a-z][\w-]*\.){2,}[a-z]{2,}\b(?::\d+)?",
+    r"\b[a-z][\w-]*\.(?:internal|local|localdomain|lan|corp|svc|com|net|org|io)\b(?::\d+)?",
     r"\bGPU-[0-9a-f-]{8,}",
 )
+_LIKE_A_FIGURE = re.compile(r"[\d.,]{0,5}")  # Such as a header's "1", which would be cut out of "1,000 ms".
 _LIKE_A_HOST = re.compile(r"\S*[\d.-]\S*")
 _FOLDERS = re.compile(r"(?<![\w/])~?(?:/[\w.@+-]+)+/(?=[\w.@+-])")  # A model's own folder name is kept.
 
@@ -25,7 +27,8 @@ _FOLDERS = re.compile(r"(?<![\w/])~?(?:/[\w.@+-]+)+/(?=[\w.@+-])")  # A model's 
 def redacted(sheet: Factsheet, specs: list[TargetSpec], *, private_words: Iterable[str]) -> Factsheet:
     words = {*private_words, *(urlsplit(url).hostname for spec in specs for url in (spec.url, spec.power_url))}
     words |= {spec.name for spec in specs if _LIKE_A_HOST.fullmatch(spec.name) and spec.name != sheet.subject.model}
-    known = [rf"(?<![\w-]){re.escape(word)}(?![\w-])(?::\d+)?" for word in sorted(filter(None, words), key=len)[::-1]]
+    longest_first = sorted((word for word in words if word and not _LIKE_A_FIGURE.fullmatch(word)), key=len)[::-1]
+    known = [rf"(?<![\w-]){re.escape(word)}(?![\w-])(?::\d+)?" for word in longest_first]
     private = re.compile("|".join([*_PLACES, *known]), re.IGNORECASE)
     sheet = with_text_changed(sheet, lambda text: _FOLDERS.sub("…/", private.sub(WITHHELD, text)))
     return replace(

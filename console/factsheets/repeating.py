@@ -8,6 +8,7 @@ from benchmarks.engines.knobs import Knobs, Value, engine_part
 from benchmarks.workloads.spec import Load, Workload
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
+from console.targets.spec import TargetSpec
 
 Flags = Iterator[tuple[str, Any]]  # None and False leave a flag out, and True gives it no value.
 
@@ -77,19 +78,21 @@ def _assignments(flag: str, knobs: Knobs) -> Flags:
 def _server(job: LoadJob, knobs: Knobs) -> Flags:
     spec = job.spec
     yield ("--launch", str(spec.command_with(knobs))) if spec.command else ("--url", spec.url)
+    yield "--engine", spec.engine_name if spec.engine_name != TargetSpec().engine_name else None
     yield from (("--declare", line) for line in spec.declared_knobs)
     yield "--model", spec.model or None
     yield "--power-url", spec.power_url.partition("?")[0] or None  # A query may hold a token.
     yield "--power-gpus", spec.power_gpus or None
     yield "--idle", spec.idle_s if isinstance(job, Run) else None
     yield "--price-per-hour", spec.price_per_hour
+    yield from (("--grid-intensity", spec.grid_g_per_kwh), ("--pue", spec.pue))
 
 
 def _simulator(run: Run) -> Flags:
     what_if, scenario = run.what_if, run.scenario or {}
     if basis := what_if.basis:
         yield from (("--run", number) for number in basis.runs)
-        yield "--fit", basis.label if basis.kind == "file" else None
+        yield "--fit", basis.file_name
         yield "--profile", basis.profile or None
         yield "--token-ms", basis.token_ms or None
     yield from _assignments("--set", (basis.knobs if basis else {}) | what_if.knobs)

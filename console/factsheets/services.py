@@ -62,4 +62,5 @@ def _secrets_of(run: Run) -> list[str]:
         secrets = Secrets.unseal(run.target.sealed_secrets if run.target else "")
     except BadInput:
         return []
-    return [secrets.api_key, *secrets.headers.values(), *secrets.command.values()]
+    tokens = [value.rpartition(" ")[2] for value in secrets.headers.values()]  # Without a scheme such as "Bearer".
+    return [secrets.api_key, *secrets.headers.values(), *tokens, *secrets.command.values()]

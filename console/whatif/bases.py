@@ -16,7 +16,7 @@ from console.runs.records import load_records
 from console.runs.services import run_numbered
 from console.targets.models import Target
 from console.whatif.knobs import modelled_part
-from console.whatif.question import Basis
+from console.whatif.question import TWIN_OF, Basis
 from tuner.engine.profiles import PROFILES
 from tuner.simulator.scenario import Fleet
 from tuner.twin.observed import Observed
@@ -64,7 +64,7 @@ def file_basis(source: Path | BinaryIO, *, name: str, options: ReadOptions) -> B
     ]
     return Basis(
         kind="file",
-        label=f"twin of {name}",
+        label=TWIN_OF + name,
         model=found[-1].model,
         notes=tuple(dict.fromkeys(note for run in found for note in run.notes)),
         file=msgspec.msgpack.encode(packed),

@@ -10,6 +10,7 @@ from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fleet
 
 DEFAULT_SEED = 0  # Fixed, so that two what-ifs differ only in what was changed.
+TWIN_OF = "twin of "
 
 
 class Basis(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +27,10 @@ class Basis(msgspec.Struct, frozen=True, kw_only=True):
     token_ms: float = 0.0
     notes: tuple[str, ...] = ()  # On how a file was read.
     file: bytes = b""  # Its runs, packed. A snapshot leaves them out.
+
+    @property
+    def file_name(self) -> str | None:
+        return self.label.removeprefix(TWIN_OF) if self.kind == "file" else None
 
     @property
     def is_twin(self) -> bool:

@@ -249,7 +249,7 @@ def test_two_versions_are_compared_with_their_noise(gpu, operator_client):
 
 def test_a_shared_link_needs_no_login_hides_what_is_private_and_can_be_revoked(operator_client):
     command = msgspec.to_builtins(parse_command("vllm serve /srv/private/llama --download-dir /mnt/weights")[0])
-    sealed = Secrets(api_key="sk-typed-by-mistake").seal()
+    sealed = Secrets(api_key="sk-typed-by-mistake", headers={"X-Tenant": "99", "Authorization": "Bearer t0ken"}).seal()
     target = Target.objects.create(
         name="gpu-9", command=command, power_url="http://meter:9400/metrics", sealed_secrets=sealed
     )
@@ -257,10 +257,13 @@ def test_a_shared_link_needs_no_login_hides_what_is_private_and_can_be_revoked(o
     run.report["warnings"] = [{"code": "energy_gaps", "message": "The meter at http://meter:9400/metrics failed."}]
     run.report["errors"] = [{"kind": "http_500", "count": 1, "example": "worker node3 died"}]
     note = "Runs on gpu-9, db.corp.example.com and 10.1.2.3 with sk-typed-by-mistake, for support."
+    note += " Also t0ken at box7.internal. It is up 99 days in 100."
     version = services.publish(run_factsheet(run, Inputs(intended_use=note)), published_by="carol")
     operator_client.post(f"/factsheets/{version.pk}/share/")
     link, visitor = version.links.get(), type(operator_client)()
     private = ("gpu-9", "srv", "weights", "vllm serve", "9400", "node3", "corp", "10.1.2", "sk-typed", "carol")
+    private += ("t0ken", "box7")
+    assert "up 99 days" in version.shared_document
     for file_format in ("", "html", "json", "md", "pdf"):
         content = visitor.get(link.get_absolute_url(), {"format": file_format}).content
         is_pdf = file_format == "pdf"

@@ -20,7 +20,7 @@ def sheet_of(tailtuner, line):
 
 
 def test_a_factsheet_is_written_checked_and_its_run_repeated(tailtuner, emulator_url, tmp_path):
-    tailtuner.json(f"bench --url {emulator_url} {LOAD} --slo e2e:p99<=5s", statuses=JUDGED)
+    tailtuner.json(f"bench --url {emulator_url} {LOAD} --slo e2e:p99<=5s --grid-intensity 380", statuses=JUDGED)
     assert tailtuner.run("factsheet 1 --paper Letter --publish --output a.pdf").returncode == 0
     assert "Version 1" in PdfReader(tmp_path / "a.pdf").pages[0].extract_text()
     sheet = sheet_of(tailtuner, "--published 1")
@@ -28,6 +28,7 @@ def test_a_factsheet_is_written_checked_and_its_run_repeated(tailtuner, emulator
     assert hashlib.sha256((tmp_path / "run.csv").read_bytes()).hexdigest() == sheet["result"]["records_sha256"]
     tailtuner.json(shlex.join(shlex.split(sheet["command"])[1:]), statuses=JUDGED)
     assert sheet_of(tailtuner, "2")["command"] == sheet["command"]
+    assert "--grid-intensity 380" in sheet["command"]
 
 
 def test_a_simulations_command_gives_the_same_records(tailtuner):
@@ -36,6 +37,9 @@ def test_a_simulations_command_gives_the_same_records(tailtuner):
     tailtuner.json(shlex.join(shlex.split(sheet["command"])[1:]))
     assert (sheet["source"], sheet["result"]["energy"]) == ("simulated", None)
     assert sheet_of(tailtuner, "2")["result"]["records_sha256"] == sheet["result"]["records_sha256"]
+    tailtuner.run("export 1 --output run.csv")
+    tailtuner.json("simulate --fit run.csv --trace run.csv")
+    assert "--fit run.csv " in sheet_of(tailtuner, "3")["command"]
 
 
 @pytest.mark.parametrize(
