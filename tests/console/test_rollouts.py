@@ -40,7 +40,8 @@ def served_seqs(target):
 
 
 def finish(job):
-    assert jobs.execute(job := type(job).objects.get(pk=job.pk))
+    job.refresh_from_db()
+    assert jobs.execute(job)
     job.refresh_from_db()
     return job
 
