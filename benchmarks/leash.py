@@ -8,22 +8,26 @@ import contextlib
 import math
 import os
 import struct
+import threading
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import IO
 
 _DEADLINE = struct.Struct("<d")
+_PULSE_S = 0.25
 
 
 class Leash:
     def __init__(self, until: float = math.inf) -> None:
         self.until = until
         self._pipes: set[IO[bytes]] = set()
+        self._shorter: Leash | None = None
+        self._moving = threading.Lock()
 
     @property
     def has_run_out(self) -> bool:
-        return time.monotonic() >= self.until
+        return time.monotonic() >= min(self.until, (self._shorter or self).until)
 
     def hold(self, pipe: IO[bytes]) -> None:
         if self.until < math.inf:
@@ -31,7 +35,8 @@ class Leash:
 
     def move(self, until: float) -> None:
         """Once it has run out, it stays so: a child may be gone already."""
-        self.until = 0.0 if self.has_run_out else until
+        with self._moving:
+            self.until = 0.0 if self.has_run_out else until
         for pipe in list(self._pipes):
             try:
                 pipe.write(_DEADLINE.pack(self.until))
@@ -49,6 +54,31 @@ class Leash:
             yield
         finally:
             _current.reset(token)
+
+    @contextlib.contextmanager
+    def shortened(self, most_still_s: float) -> Iterator["Leash"]:
+        """A leash that runs out with this one, and also if this process stands still that long. Then both have."""
+        if self.until == math.inf:
+            yield self
+            return
+
+        def deadline() -> float:
+            return min(self.until, time.monotonic() + most_still_s)
+
+        def pulse() -> None:
+            while not done.wait(_PULSE_S):
+                shorter.move(deadline())
+
+        shorter = self._shorter = Leash(deadline())
+        done = threading.Event()
+        threading.Thread(target=pulse, daemon=True).start()
+        try:
+            yield shorter
+        finally:
+            done.set()
+            if shorter.has_run_out:
+                self.move(0.0)
+            self._shorter = None
 
 
 _current: ContextVar[Leash | None] = ContextVar("leash", default=None)

@@ -12,6 +12,7 @@ import sys
 import time
 from urllib.parse import urlsplit
 
+from benchmarks.addresses import allowed_addresses
 from benchmarks.endpoint import Endpoint
 from benchmarks.leash import read_deadline
 from benchmarks.load.connection import Peer
@@ -19,6 +20,7 @@ from benchmarks.load.driver import Driver
 from benchmarks.load.messages import Batch, Ready, frame, read_message
 
 _WANTED_DESCRIPTORS = 65_536
+_LAST_BATCH_S = 60.0
 
 
 class _Outbox:
@@ -40,7 +42,7 @@ class _Outbox:
 def _resolve(endpoint: Endpoint) -> Peer:
     url = urlsplit(endpoint.url)
     secure, hostname = url.scheme == "https", url.hostname or ""
-    candidates = socket.getaddrinfo(hostname, url.port or (443 if secure else 80), type=socket.SOCK_STREAM)
+    candidates = allowed_addresses(hostname, url.port or (443 if secure else 80))
     family, _, _, _, address = next((each for each in candidates[:-1] if _answers(each[0], each[4])), candidates[-1])
     return Peer(family, address, hostname, endpoint.ssl_context() if secure else None)
 
@@ -60,19 +62,27 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _die_at(until: float) -> None:
-    """By SIGALRM, which needs nothing of the load's loop."""
-    if (left_s := until - time.monotonic()) <= 0:
-        sys.exit("The job's lease ran out.")
-    if left_s < math.inf:
-        signal.setitimer(signal.ITIMER_REAL, left_s)
+class _Deadline:
+    """Ends this process when its leash runs out. By SIGALRM, which needs nothing of the load's loop."""
 
+    def __init__(self, until: float, driver: Driver) -> None:
+        self._until, self._driver = until, driver
+        os.set_blocking(sys.stdin.fileno(), False)
+        signal.signal(signal.SIGALRM, self._hear_parent)  # If this process stood still, later deadlines are waiting.
+        driver.selector.register(sys.stdin, selectors.EVENT_READ, self._hear_parent)
+        self._hear_parent()
 
-def _hear_parent(driver: Driver) -> None:
-    if (until := read_deadline(sys.stdin.fileno())) is None:
-        driver.stop()
-    else:
-        _die_at(until)
+    def _hear_parent(self, *_: object) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while (until := read_deadline(sys.stdin.fileno())) is not None:
+                self._until = until
+            self._driver.stop()
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            self._until = time.monotonic() + _LAST_BATCH_S
+        if (left_s := self._until - time.monotonic()) <= 0:
+            sys.exit("The job's lease ran out.")
+        if left_s < math.inf:
+            signal.setitimer(signal.ITIMER_REAL, left_s)
 
 
 def main() -> None:
@@ -88,8 +98,7 @@ def main() -> None:
     start = read_message(sys.stdin.buffer)
     if start is None:
         return
-    _die_at(start.until)
-    driver.selector.register(sys.stdin, selectors.EVENT_READ, lambda _: _hear_parent(driver))
+    _Deadline(start.until, driver)
     driver.run(start.at)
 
 

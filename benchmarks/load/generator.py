@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.errors import CannotMeasure
-from benchmarks.leash import current_leash
+from benchmarks.leash import Leash, current_leash
 from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
 from benchmarks.power.log import PowerLog
 from benchmarks.processes import environment_without_secrets, python_module
@@ -30,6 +30,7 @@ _TOKENS_PER_PROCESS_S = 40_000  # Leaves a process over half of its core, for bu
 _USERS_PER_PROCESS = 512
 _READY_TIMEOUT_S = 30.0
 _START_DELAY_S = 0.02
+_MOST_STILL_S = 3.75  # What is sent while the parent is frozen may never be stored, nor may the second before.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,7 +117,9 @@ class LoadGenerator:
         with contextlib.ExitStack() as cleanup:
             self._stderr = cleanup.enter_context(tempfile.TemporaryFile())
             cleanup.callback(self._end_processes)
-            self._start()
+            self._prepare()
+            self._start_at = self._start_time()
+            self._start(cleanup.enter_context(current_leash().shortened(_MOST_STILL_S)))
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -167,7 +170,7 @@ class LoadGenerator:
                 assert process.stdin
                 process.stdin.close()
 
-    def _start(self) -> None:
+    def _prepare(self) -> None:
         for shard in range(len(self._shards)):
             process = subprocess.Popen(
                 python_module("benchmarks.load"),
@@ -188,7 +191,8 @@ class LoadGenerator:
                 raise CannotMeasure("A load process did not get ready. Check that this machine has CPU free.") from None
             if message is None:
                 raise self._death(shard)
-        self._start_at, leash = self._start_time(), current_leash()
+
+    def _start(self, leash: Leash) -> None:
         for shard, process in enumerate(self._processes):
             self._send(shard, Start(self._start_at, leash.until))
             assert process.stdin
