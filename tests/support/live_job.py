@@ -45,14 +45,14 @@ def live_job(env):
     ):
         try:
             job = LiveJob(f"http://127.0.0.1:{port}", web, writer)
-            wait_for(lambda: _answers(job.url), timeout_s=60)
+            wait_for(lambda: answers(job.url), timeout_s=60)
             yield job
         finally:
             writer.kill()
             web.kill()
 
 
-def _answers(url):
+def answers(url):
     with contextlib.suppress(httpx.TransportError):
         return httpx.get(f"{url}/healthz", trust_env=False).is_success
 
