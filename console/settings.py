@@ -38,6 +38,7 @@ INSTALLED_APPS = [
     "console.database",
     "console.factsheets",
     "console.jobs",
+    "console.monitoring",
     "console.rollouts",
     "console.runs",
     "console.serving",
@@ -120,6 +121,7 @@ else:
     }
 HAS_SHARED_BROKER = bool(CHANNEL_LAYERS)
 LEASE_S = float(os.environ.get("TAILTUNER_LEASE_S") or 40)  # A job with no heartbeat for this long is taken over.
+MONITOR_INTERVAL_S = float(os.environ.get("TAILTUNER_MONITOR_INTERVAL_S") or 15)
 CELERY_TASK_DEFAULT_QUEUE = HOUSEKEEPING_QUEUE  # Jobs name their own.
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_TASK_IGNORE_RESULT = True

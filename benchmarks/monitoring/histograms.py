@@ -11,12 +11,9 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-# Each metric's names, the newest first. Histograms of the gaps between tokens count tokens, so they are not TPOT.
-LATENCY_NAMES = {
-    "ttft": ["vllm:time_to_first_token_seconds"],
-    "tpot": ["vllm:request_time_per_output_token_seconds"],
-    "e2e": ["vllm:e2e_request_latency_seconds"],
-}
+from benchmarks.monitoring.names import VLLM_NAMES
+
+LATENCY_NAMES = {metric: VLLM_NAMES.histograms[metric] for metric in ("ttft", "tpot", "e2e")}
 
 
 class Lateness(NamedTuple):

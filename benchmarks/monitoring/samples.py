@@ -1,0 +1,149 @@
+"""Reads the samples that matter from a /metrics page or from Prometheus's answer, and groups them into series."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.monitoring.names import MetricNames
+
+METRIC_NAME = r"[A-Za-z_:][A-Za-z0-9_:]*"
+
+_STARTED = "process_start_time_seconds"
+_PARTS = ("_bucket", "_sum", "_created")
+_LINE = re.compile(rf"^({METRIC_NAME})(?:\{{(.*)\}})?[ \t]+(\S+)", re.MULTILINE)
+_LABEL = re.compile(r'(\w{1,200})="([^"\\]*(?:\\.[^"\\]*)*)"')
+_MATCHER = r'\s*(?!__)[A-Za-z_][A-Za-z0-9_]*\s*(?:=~|!~|!=|=)\s*"(?:[^"\\\x00-\x1f]|\\["\\])*"\s*'
+_MOST_SAMPLES = 100_000
+_LARGEST_COUNT = 2**53
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Series(msgspec.Struct, frozen=True, array_like=True):
+    """One histogram of one process, as its counters stand."""
+
+    key: str
+    instance: str
+    born_s: float | None
+    bounds: tuple[float, ...]
+    cumulative: tuple[int, ...]
+    total: float
+
+
+class _Point(msgspec.Struct):
+    metric: dict[str, str]
+    value: tuple[float, str]
+
+
+class _Vector(msgspec.Struct):
+    result: list[_Point]
+
+
+class _Reply(msgspec.Struct):
+    status: str
+    data: _Vector | None = None
+    error: str = ""
+
+
+def parse_selector(text: str, *, field: str) -> str:
+    """Label matchers, without their braces."""
+    inner = text.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
+    if inner and not re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*", inner):
+        raise BadInput(f'{text!r} is not a set of labels. Write them like job="vllm",pod=~"chat-.*".', field=field)
+    return inner
+
+
+def sample_names(names: MetricNames) -> list[str]:
+    histograms = (name + part for each in names.histograms.values() for name in each for part in _PARTS)
+    return [*histograms, *(name for each in names.gauges.values() for name in each), _STARTED]
+
+
+def query_for(names: MetricNames, selector: str) -> str:
+    """Raw counters, and not their increase, which Prometheus extrapolates."""
+    return "{" + ",".join(filter(None, [f'__name__=~"{"|".join(sample_names(names))}"', selector])) + "}"
+
+
+def samples_on_page(text: str, names: MetricNames) -> list[Sample]:
+    wanted = set(sample_names(names))
+    lines = [line for line in _LINE.findall(text) if line[0] in wanted]
+    return _finite([(name, dict(_LABEL.findall(labels)), value) for name, labels, value in lines])
+
+
+def samples_in_reply(body: bytes) -> list[Sample]:
+    try:
+        reply = msgspec.json.decode(body, type=_Reply)
+    except ValueError:
+        raise CannotMeasure("Its answer is not Prometheus's. Give the URL that /api/v1/query is under.") from None
+    if reply.status != "success" or reply.data is None:
+        raise CannotMeasure(f"It refused the query: {reply.error[:200]}")
+    return _finite([(each.metric.pop("__name__", ""), each.metric, each.value[1]) for each in reply.data.result])
+
+
+def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, Series]:
+    """By an identity that a restart changes. A histogram that contradicts itself is left out."""
+    by_name, found = _by_name(samples, model), {}
+    started = {_instance(each.labels): each.value for each in by_name[_STARTED]}
+    for key, candidates in names.histograms.items():
+        name = next((each for each in candidates if by_name[f"{each}_bucket"]), "")
+        buckets, sums, births = (_by_identity(by_name[name + part]) for part in _PARTS)
+        for identity, lines in buckets.items():
+            pairs = sorted((_number(each.labels.get("le", "")), int(each.value)) for each in lines)
+            bounds, cumulative = zip(*pairs, strict=True)
+            is_sound = all(a[0] < b[0] and a[1] <= b[1] for a, b in pairwise(pairs)) and bounds[-1] == math.inf
+            if is_sound and identity in sums:
+                instance = _instance(lines[0].labels)
+                born_s = births[identity][0].value if identity in births else started.get(instance)
+                series = Series(key, instance, born_s, bounds, cumulative, sums[identity][0].value)
+                found[f"{key} {identity} {born_s}"] = series
+    return found
+
+
+def find_gauges(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, float]:
+    by_name = _by_name(samples, model)
+    found = {key: next(filter(None, (by_name[name] for name in each)), []) for key, each in names.gauges.items()}
+    return {key: sum(each.value for each in lines) for key, lines in found.items() if lines}
+
+
+def _finite(lines: Sequence[tuple[str, dict[str, str], str]]) -> list[Sample]:
+    if len(lines) > _MOST_SAMPLES:
+        raise CannotMeasure(f"It gave {len(lines):,} samples, and the limit is {_MOST_SAMPLES:,}. Narrow the labels.")
+    samples = (Sample(name, labels, _number(value)) for name, labels, value in lines)
+    return [sample for sample in samples if 0 <= sample.value < _LARGEST_COUNT]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _by_name(samples: Sequence[Sample], model: str) -> defaultdict[str, list[Sample]]:
+    """Of several models, only the target's."""
+    is_named = any(each.labels.get("model_name") == model for each in samples)
+    grouped = defaultdict(list)
+    for sample in samples:
+        if not is_named or sample.labels.get("model_name", model) == model:
+            grouped[sample.name].append(sample)
+    return grouped
+
+
+def _by_identity(samples: Iterable[Sample]) -> dict[str, list[Sample]]:
+    grouped = defaultdict(list)
+    for sample in samples:
+        grouped[",".join(sorted(f"{k}={v}" for k, v in sample.labels.items() if k != "le"))].append(sample)
+    return grouped
+
+
+def _instance(labels: Mapping[str, str]) -> str:
+    return f"{labels.get('job', '')} {labels.get('instance', '')}"

@@ -1,0 +1,75 @@
+"""What was seen of a server's traffic. Tallies are stored as running totals, so any window is one subtraction."""
+
+import zlib
+from typing import NamedTuple
+
+import msgspec
+
+from benchmarks.errors import CannotMeasure
+from benchmarks.monitoring.spreads import Spread
+
+_FORMAT = b"\x01"
+
+
+class Tally(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+    spreads: dict[str, Spread] = {}  # By metric or stage.
+    seen_s: float = 0.0
+    own_load_s: float = 0.0  # Left out, since tailtuner was loading the server. Not part of `seen_s`.
+    restarts: int = 0
+    backlog_growth: float = 0.0  # Of the requests inside the server.
+    waiting_request_s: float = 0.0
+    probes: int = 0
+    failed_probes: int = 0
+    probe_s: float = 0.0  # Of those that succeeded.
+    exact: int = 0  # Requests that came with a record of their own,
+    good: int = 0  # and those of them that were good.
+
+    def __add__(self, other: "Tally") -> "Tally":
+        spreads = self.spreads | {key: self[key] + spread for key, spread in other.spreads.items()}
+        return Tally(spreads=spreads, **{name: getattr(self, name) + getattr(other, name) for name in _NUMBERS})
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        spreads = {key: spread - other[key] for key, spread in self.spreads.items()}
+        return Tally(spreads=spreads, **{name: getattr(self, name) - getattr(other, name) for name in _NUMBERS})
+
+    def __getitem__(self, key: str) -> Spread:
+        return self.spreads.get(key, _NOTHING)
+
+    @property
+    def requests(self) -> int:
+        return self["e2e"].count
+
+    @property
+    def rate_rps(self) -> float | None:
+        """Of requests that ended."""
+        return self.requests / self.seen_s if self.seen_s > 0 else None
+
+    @property
+    def demand_rps(self) -> float | None:
+        """Of requests that arrived, which an overloaded server's own rate understates."""
+        return max(self.requests + self.backlog_growth, 0) / self.seen_s if self.seen_s > 0 else None
+
+    def encode(self) -> bytes:
+        return _FORMAT + zlib.compress(msgspec.msgpack.encode(self))
+
+    @staticmethod
+    def decode(data: bytes | memoryview) -> "Tally":
+        if not data:
+            return Tally()
+        if bytes(data[:1]) != _FORMAT:
+            raise CannotMeasure("A later release of tailtuner stored this traffic. Upgrade this one.")
+        return _DECODER.decode(zlib.decompress(data[1:]))
+
+
+class Window(NamedTuple):
+    tally: Tally
+    span_s: float  # Less than was asked for, while monitoring is younger than that.
+
+    @property
+    def coverage(self) -> float:
+        return min(self.tally.seen_s / self.span_s, 1.0) if self.span_s > 0 else 0.0
+
+
+_NOTHING = Spread()
+_NUMBERS = Tally.__struct_fields__[1:]
+_DECODER = msgspec.msgpack.Decoder(Tally)

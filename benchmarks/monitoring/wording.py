@@ -1,0 +1,58 @@
+"""Bounds as people read them. They are rounded outward, so that a range never claims more than is known."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+NO_DATA = "no data"
+
+
+def format_window(seconds: float) -> str:
+    """As Prometheus writes a duration."""
+    whole = round(seconds)
+    unit_s, unit = next(each for each in ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s")) if whole % each[0] == 0)
+    if whole <= 86_400 and unit == "d":
+        return "24h" if whole else "0s"
+    return f"{whole // unit_s}{unit}"
+
+
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return NO_DATA
+    return f"{seconds:,.4g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def format_latency(bounds: Sequence[Any] | None) -> str:
+    if not bounds:
+        return NO_DATA
+    low, high = bounds
+    if high is None:
+        return f"over {format_seconds(low)}"
+    return f"{format_seconds(low)} to {format_seconds(high)}" if low else f"up to {format_seconds(high)}"
+
+
+def format_shares(bounds: Sequence[float] | None, digits: int = 2) -> str:
+    return _outward(bounds and [100 * each for each in bounds], digits, lambda text: f"{text}%")
+
+
+def format_rates(bounds: Sequence[float] | None) -> str:
+    return f"{_outward(bounds, 1 if bounds[1] >= 1 else 3, str)} req/s" if bounds else NO_DATA
+
+
+def format_burn(bounds: Sequence[float] | None) -> str:
+    return _outward(bounds, 1, lambda text: f"{text}×")
+
+
+def format_budget(bounds: Sequence[float] | None) -> str:
+    if bounds and bounds[1] <= 0:
+        return "exhausted"
+    return format_shares(bounds and [max(each, 0) for each in bounds], 1)
+
+
+def _outward(bounds: Sequence[float] | None, digits: int, with_unit: Callable[[str], str]) -> str:
+    if not bounds:
+        return NO_DATA
+    scale = 10**digits
+    low, high = math.floor(bounds[0] * scale + 1e-6) / scale, math.ceil(bounds[1] * scale - 1e-6) / scale
+    is_one_figure = (bounds[1] - bounds[0]) * scale < 0.5
+    return with_unit(f"{low:,g}") if is_one_figure else f"{with_unit(f'{low:,g}')} to {with_unit(f'{high:,g}')}"

@@ -1,0 +1,1 @@
+"""Watches the real traffic of targets."""

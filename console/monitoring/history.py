@@ -1,0 +1,54 @@
+"""Stores running totals, thins them as they age, and gives the traffic of any window."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from django.conf import settings
+from django.db import connection
+
+from benchmarks.monitoring.standing import HOUR_S, NOW_S
+from benchmarks.monitoring.tallies import Tally, Window
+from console.monitoring.models import Status, Total
+
+KEPT_S = {0: 2 * HOUR_S + NOW_S, NOW_S: 25 * HOUR_S}  # By step. The hourly rows stay until they expire.
+
+# Through the ORM, building this query takes longer than all the rest of a reading.
+_FIRST_FROM = f"(SELECT data FROM {Total._meta.db_table} WHERE monitor_id = %s AND at_s >= %s ORDER BY at_s LIMIT 1)"
+
+
+class Slice(NamedTuple):
+    start_s: float
+    end_s: float
+    tally: Tally
+
+
+def store_totals(status: Status, now_s: float) -> None:
+    last_s = status.memory.get("stored_s", 0)
+    step_s = next((step_s for step_s in (HOUR_S, NOW_S) if now_s // step_s > last_s // step_s), 0)
+    Total.objects.create(monitor_id=status.pk, at_s=now_s, step_s=step_s, data=status.totals)
+    status.memory["stored_s"] = now_s
+    for finer_s, kept_s in KEPT_S.items() if step_s else ():
+        Total.objects.filter(monitor_id=status.pk, step_s=finer_s, at_s__lt=now_s - kept_s).delete()
+
+
+def windows_of(status: Status, lengths_s: Iterable[float], now_s: float) -> dict[float, Window]:
+    """Each begins at the first row inside it, so that it never holds older traffic."""
+    lengths_s, totals, slack_s = list(set(lengths_s)), Tally.decode(status.totals), settings.MONITOR_INTERVAL_S / 2
+    with connection.cursor() as cursor:
+        starts = [value for length_s in lengths_s for value in (status.pk, now_s - length_s - slack_s)]
+        cursor.execute("SELECT " + ", ".join([_FIRST_FROM] * len(lengths_s)), starts)
+        firsts = cursor.fetchone()
+    return {
+        length_s: Window(totals - Tally.decode(first) if first else Tally(), min(length_s, now_s - status.began_s))
+        for length_s, first in zip(lengths_s, firsts, strict=True)
+    }
+
+
+def slices_of(monitor_id: int, start_s: float, end_s: float, *, step_s: float) -> list[Slice]:
+    """Each is about `step_s` long, or as short as the rows that are left allow."""
+    rows = Total.objects.filter(monitor_id=monitor_id, at_s__range=(start_s, end_s)).order_by("at_s")
+    stored = list(rows.values_list("at_s", "data"))
+    chosen = {at_s // step_s: (at_s, data) for at_s, data in stored}  # The last of each step.
+    ends = [(at_s, Tally.decode(data)) for at_s, data in [*stored[:1], *chosen.values()]]
+    return [Slice(a_s, b_s, after - before) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]

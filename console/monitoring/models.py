@@ -1,0 +1,118 @@
+import time
+from functools import cached_property
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.urls import reverse
+
+from benchmarks.monitoring.rules import Rule, parse_rules
+from benchmarks.monitoring.stages import Stage, parse_stages
+from benchmarks.slo import Objective, Slo, parse_slo
+from console.audit.tracking import Audited
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+
+SILENT_INTERVALS = 8  # With no reading for so long, there is no data.
+
+
+class Source(models.TextChoices):
+    SCRAPE = "scrape", "The server's own /metrics"
+    PROMETHEUS = "prometheus", "A Prometheus"
+    GATEWAY = "gateway", "A gateway's record of each request"
+
+
+class Monitor(Audited):
+    """What people set. `services.save_monitor` checks it."""
+
+    target = models.OneToOneField(Target, on_delete=models.CASCADE, related_name="monitor")
+    stored_slo = models.ForeignKey(StoredSlo, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    objectives = models.TextField()  # One a line, as are the rules and the stages. They follow `stored_slo`.
+    source = models.CharField(max_length=16, choices=Source, default=Source.SCRAPE)
+    prometheus_url = models.CharField(max_length=500, blank=True)  # Also where outside stages are read.
+    sealed_secrets = models.TextField(blank=True)  # Prometheus's bearer token.
+    selector = models.TextField(blank=True)  # The labels of the target's series there.
+    probe = models.BooleanField(default=False)
+    rules = models.TextField(blank=True)
+    stages = models.TextField(blank=True)
+    composite = models.CharField(max_length=100, blank=True)  # An objective for the server and its outside stages.
+
+    class Meta:
+        ordering = ["target__name"]
+
+    def __str__(self) -> str:
+        return f"Monitor of {self.target}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("monitor", args=[self.target_id])
+
+    @cached_property
+    def slo(self) -> Slo:
+        return parse_slo([self.objectives])
+
+    @cached_property
+    def plain_rules(self) -> tuple[Rule, ...]:
+        return parse_rules(self.rules.splitlines())
+
+    @cached_property
+    def stage_list(self) -> tuple[Stage, ...]:
+        return parse_stages(self.stages.splitlines())
+
+    @property
+    def outside_stages(self) -> list[Stage]:
+        return [stage for stage in self.stage_list if stage.metric]
+
+    @property
+    def composite_objective(self) -> Objective | None:
+        return next(iter(parse_slo([self.composite])), None)
+
+    @property
+    def main_objective(self) -> Objective:
+        """The one that the server's stages share."""
+        return max(self.slo, key=lambda each: (not each.output_range, each.metric == "e2e", each.percentile))
+
+
+class Status(models.Model):
+    """What the readers write. Times are in Unix seconds."""
+
+    monitor = models.OneToOneField(Monitor, primary_key=True, on_delete=models.CASCADE, related_name="status")
+    began_s = models.FloatField(default=time.time)
+    due_s = models.FloatField(default=0)  # A reader claims the next reading by moving this on.
+    read_s = models.FloatField(null=True, blank=True)  # Of the last that brought data.
+    judged_s = models.FloatField(default=0)
+    problem = models.TextField(blank=True)
+    totals = models.BinaryField(default=bytes)  # A Tally.
+    cursor = models.BinaryField(default=bytes)
+    memory = models.JSONField(default=dict)
+    assessment = models.JSONField(default=dict)
+
+    def __str__(self) -> str:
+        return f"Status {self.pk}"
+
+
+class Total(models.Model):
+    """The running totals at one time. To roll history up is to delete the rows in between."""
+
+    monitor = models.ForeignKey(Monitor, on_delete=models.CASCADE, related_name="totals", db_index=False)
+    at_s = models.FloatField()
+    step_s = models.PositiveIntegerField()  # It is the first of its hour, of its five minutes, or (0) of neither.
+    data = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=["monitor", "at_s"], name="totals_by_time")]
+
+    def __str__(self) -> str:
+        return f"Totals of monitor {self.monitor_id} at {self.at_s:.0f}"
+
+
+def silence_s() -> float:
+    return float(SILENT_INTERVALS * settings.MONITOR_INTERVAL_S)
+
+
+def current(assessment: dict[str, Any], now_s: float) -> dict[str, Any]:
+    """An assessment that nobody has renewed says nothing of the present, though its budget still stands."""
+    if now_s - assessment.get("at_s", 0) <= silence_s():
+        return assessment
+    return {"state": "no_data", "now": None, "budget_left": assessment.get("budget_left"), "alerts": []} | {
+        name: assessment[name] for name in ("alerts", "at_s") if name in assessment
+    }
