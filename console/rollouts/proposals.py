@@ -128,8 +128,10 @@ def reject(proposal: Proposal, *, by: str) -> None:
 
 def restart_s(target: Target, study: Study | None = None) -> float | None:
     """How long a restart lately took: of this target in rollouts, or else in trials. None if none was timed."""
-    promoted = target.rollout_set.filter(outcome=Outcome.PROMOTED).values_list("outages_s", flat=True)
-    times_s = [each for outages_s in promoted[:_RECENT_STARTS] for each in outages_s]
+    applied = target.rollout_set.filter(outcome__in=(Outcome.PROMOTED, Outcome.PAUSED)).values_list(
+        "outages_s", flat=True
+    )
+    times_s = [each for outages_s in applied[:_RECENT_STARTS] for each in outages_s]
     for trials in (Run.objects.filter(target=target), *([study.trials] if study else [])):
         restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
         times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
