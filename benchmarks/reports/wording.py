@@ -51,10 +51,10 @@ def why_inconclusive(report: dict[str, Any]) -> str:
     objective = deciding_objective(report)
     if not objective["count"]:
         return f"No request falls under {objective['label']}."
-    side = "Within" if objective["within"] else "Over"
+    side = f"{'Within' if objective['within'] else 'Over'} the limit as {report['source']}"
     if objective["within"] and objective["count"] < objective["needed"]:
-        return f"Within the limit as measured, but 95% confidence takes at least {objective['needed']:,} requests."
-    return f"{side} the limit as measured, but too near it for 95% confidence at this length. Run for longer."
+        return f"{side}, but 95% confidence takes at least {objective['needed']:,} requests."
+    return f"{side}, but too near it for 95% confidence at this length. Run for longer."
 
 
 def format_interval(bounds: list[float | None] | None) -> str:

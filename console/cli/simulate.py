@@ -21,7 +21,6 @@ from console.whatif.scenario_files import scenario_text, shipped_scenarios, ship
 from console.whatif.services import ask
 from tuner.simulator.scenario import Fleet
 
-_COLUMNS_A_TABLE = 6
 _FLEET_FLAGS = ("replicas", "batching", "fallback_replicas", "fallback_speed")
 _ENGINE_FLAGS = {"fit", "run", "target", "profile", "token_ms", "set"}
 _TRACE_FLAGS = {"trace", "workload", "speed", "time_unit", "date_order", "decimal"}
@@ -126,14 +125,11 @@ def _print_answer(what_if: WhatIf) -> None:
     output.say(f"Stored as what-if {what_if.pk}{f', with run {run.pk}' if run else ''}.", "dim")
 
 
-def _print_table(table: presenting.Table) -> None:
-    """A wide one comes in parts, since a terminal would fold its figures."""
-    for first in range(0, len(table.headings), _COLUMNS_A_TABLE):
-        part, verdicts = slice(first, first + _COLUMNS_A_TABLE), int(table.has_verdicts and not first)
-        rows = (
-            [row.label, *[": ".join(filter(None, [row.verdict, row.note]))] * verdicts, *row.cells[part]]
+def _print_table(whole: presenting.Table) -> None:
+    for table in whole.parts():
+        verdicts = int(table.has_verdicts)
+        rows = [
+            [row.label, *[": ".join(filter(None, [row.verdict, row.note]))] * verdicts, *row.cells]
             for row in table.rows
-        )
-        output.print_table(
-            [table.subject, *["Verdict"] * verdicts, *table.headings[part]], rows, text_columns=1 + verdicts
-        )
+        ]
+        output.print_table([table.subject, *["Verdict"] * verdicts, *table.headings], rows, text_columns=1 + verdicts)

@@ -1,6 +1,6 @@
 """A what-if's answer as pages, terminals and scripts see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.reports.wording import VERDICT_MARKS, format_rate, headline
@@ -8,6 +8,7 @@ from benchmarks.units import format_ms, format_share
 from console.runs.presenting import report_json
 from console.whatif.models import WhatIf
 
+_MOST_COLUMNS = 6
 _PLAN_VERDICTS = {"found": "met", "impossible": "missed", "inconclusive": "inconclusive", "stopped": "inconclusive"}
 
 
@@ -29,6 +30,17 @@ class Table:
     @property
     def has_verdicts(self) -> bool:
         return any(row.verdict for row in self.rows)
+
+    def parts(self) -> list["Table"]:
+        """Narrow enough for a page or a terminal. The verdicts are in the first."""
+        if len(self.headings) <= _MOST_COLUMNS + 1:
+            return [self]
+        rest = [Row(label=row.label, verdict=None, cells=row.cells[_MOST_COLUMNS:]) for row in self.rows]
+        first = [replace(row, cells=row.cells[:_MOST_COLUMNS]) for row in self.rows]
+        return [
+            replace(self, headings=self.headings[:_MOST_COLUMNS], rows=first),
+            *replace(self, headings=self.headings[_MOST_COLUMNS:], rows=rest).parts(),
+        ]
 
 
 def verdict_of(what_if: WhatIf) -> str | None:

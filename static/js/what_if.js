@@ -16,7 +16,8 @@ const plain = (value) => (typeof value === "string" ? wrapped(value) : value);
 
 function traceOf(series, place, kind) {
   const [name, x, hue] = [asText(series.name), series.x.map(plain), (place % HUES) + 1];
-  if (series.reference) return { name, x, y: series.y, mode: "lines", line: { color: colour("muted"), dash: pick(DASHES.slice(1), place), width: 1.5 } };
+  // Rings, since a line would vanish under the simulation that agrees with it.
+  if (series.reference) return { name, x, y: series.y, mode: "markers", marker: { color: colour("muted"), symbol: "circle-open", size: 14 } };
   if (kind === "bar") return { name, x, y: series.y, type: "bar", marker: { color: colour(`series-${hue}`), pattern: { shape: pick(PATTERNS, place) } } };
   const marker = { symbol: pick(SYMBOLS, place), size: 7, maxdisplayed: MOST_MARKERS };
   return line(name, x, series.y, hue, pick(DASHES, place), { mode: "lines+markers", marker });

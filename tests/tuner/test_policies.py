@@ -93,7 +93,7 @@ def test_hedges_are_not_spent_on_first_tokens_that_take_just_the_usual_time():
 def test_a_stall_still_gets_its_hedge_when_crowds_of_barely_late_calls_want_the_budget():
     stalls = {"rate_rps": 20, "requests": 300, "fan_out": 40, "faults": (Fault(stall_chance=0.005, stall_s=1),)}
     report = report_of("8..16", profile=DEMO, places=64, replicas=10, hedge=True, slo="e2e:p99<=0.9s", **stalls)
-    assert report["attainment"] >= 0.99
+    assert report["attainment"] == 1
     assert report["simulation"]["attempts_per_request"] <= 1.05
 
 
