@@ -92,7 +92,9 @@ class Reader:
             raise damaged() from None
         if not first.startswith(_MAGIC):
             raise BadInput("That is not a tailtuner backup. Give a file as tailtuner backup wrote it.")
-        if first != b"%s%d\n" % (_MAGIC, FORMAT):
+        if not (number := first.removeprefix(_MAGIC).strip()).isdigit():
+            raise damaged()
+        if int(number) != FORMAT:
             self.verify()
             raise BadInput("The backup is in the format of a newer release. Upgrade tailtuner, and restore again.")
 

@@ -63,6 +63,12 @@ def test_a_later_format_asks_for_an_upgrade():
         rows_in(gzip.compress(b"tailtuner backup 2\nanything"))
 
 
+def test_other_line_ends_are_not_taken_for_a_later_format(whole):
+    assert rows_in(gzip.compress(gzip.decompress(whole).replace(b"\n", b"\r\n"))) == ROWS
+    with pytest.raises(BadInput, match="damaged"):
+        rows_in(gzip.compress(gzip.decompress(whole).replace(b"\n", b"\r")))
+
+
 def test_an_unpacked_backup_is_told_from_a_strange_file(whole):
     with pytest.raises(BadInput, match="was unpacked"):
         rows_in(gzip.decompress(whole))

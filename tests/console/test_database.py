@@ -41,7 +41,9 @@ def test_json_can_be_filtered_by_value_and_by_key():
     stored_json({"state": "failed", "count": 3})
     for lookup in ({"data": {"state": "failed", "count": 3}}, {"data__state": "failed"}, {"data__count__gt": 2}):
         assert Event.objects.filter(**lookup).count() == 1
-    assert Event.objects.filter(data__has_key="count").count() == 1
+    for lookup in ({"data__has_key": "count"}, {"data__has_keys": ["count"]}, {"data__has_any_keys": ["count", "b"]}):
+        assert Event.objects.filter(**lookup).count() == 1
+    assert Event.objects.filter(data__has_keys=["count", "b"]).count() == 0
     assert Event.objects.filter(data__state="completed").count() == 0
 
 
