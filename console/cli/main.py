@@ -1,6 +1,7 @@
 """Parses the command line, and turns every ending into a message and an exit status."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -28,6 +29,8 @@ _UNDER_ANY_KEY = {"backups:backup", "backups:restore", "backups:adopt_key"}
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale that lacks ✓ must not cost the result.
+        sys.stdout.reconfigure(errors="replace")
     sys.exit(run(sys.argv[1:]))
 
 
