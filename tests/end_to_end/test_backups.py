@@ -99,7 +99,7 @@ def test_the_first_releases_home_upgrades_whole(copy):
 
 def test_a_home_keeps_nothing_outside_the_database_that_a_backup_would_miss(used):
     others = {path.name for path in used.home.iterdir() if not path.name.startswith("tailtuner.sqlite3")}
-    assert others <= {"lock", "queue", "queue-control", "secret-key", "tailtuner.log"}
+    assert others <= {"lock", "queue", "queue-control", "secret-key", "servers", "tailtuner.log"}
 
 
 @pytest.mark.own_stack

@@ -64,10 +64,10 @@ def test_the_files_own_commands_make_a_working_fleet(folder, postgres, redis):  
         with httpx.Client(base_url=fleet.url, trust_env=False, timeout=60) as browser:
             submit(browser, "/login/", username="admin", password=PASSWORD)
             start_benchmark(browser)
-            end = next(event for event in live_events(browser, "run-1") if event["kind"] == "end")
-            assert end["data"]["state"] == "completed"
+            assert any(event["kind"] == "end" for event in live_events(browser, "run-1"))
             assert browser.get("/static/plotly/plotly.min.js").status_code == 200
         [run] = json.loads(fleet.run("beat", ["tailtuner", "runs", "--json"]).stdout)["runs"]
+        assert run["state"] == "completed", run["error"]
         assert run["requests"]["ok"] > 0
         assert [fleet.log(name) for name in OURS if "Traceback" in fleet.log(name)] == []
 

@@ -40,6 +40,8 @@ def install_as_the_image_does(folder):
     source.mkdir()
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    wheel = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert all((source / name).is_dir() for name in wheel["packages"]), ".dockerignore leaves a package out"
     install = (
         instructions("RUN")[0].replace("/opt/tailtuner", str(prefix)).replace("pip install", "pip install --no-deps")
     )
