@@ -1,5 +1,6 @@
 """Scenario files: those that ship, and a user's own."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Shipped:
     about: str
 
 
+@functools.cache  # Checking them all takes longer than the rest of the list page.
 def shipped_scenarios() -> list[Shipped]:
     experiments = {name: parse_experiment(shipped_text(name)) for name in _paths()}
     return [Shipped(name=name, title=each.title, about=each.about) for name, each in experiments.items()]
