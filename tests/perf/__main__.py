@@ -12,6 +12,7 @@ PARTS = (
     "agreement",
     "simulating",
     "factsheets",
+    "scale",
     "tuning",
     "twin",
 )
