@@ -18,7 +18,3 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_simulated(self) -> bool:
         return self.engine == "emulator"
-
-    @property
-    def speaks_vllm(self) -> bool:
-        return self.engine in ("vllm", "emulator")

@@ -5,27 +5,37 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from benchmarks.engines.vllm import VLLM
+from benchmarks.monitoring.names import LENGTHS
 from emulator.power import PowerModel
 from tuner.engine.scheduler import Scheduler
 
-_BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.8, 1, 1.5, 2, 3, 5, 10, 20, 60)
-_STAGES = ("request_queue_time", "request_prefill_time", "request_decode_time")
-_TOTALS = ("time_to_first_token", "e2e_request_latency")
-
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, power: PowerModel) -> None:
+    def __init__(self, scheduler: Scheduler, power: PowerModel, *, context_tokens: int) -> None:
         self._scheduler, self._power, self._registry = scheduler, power, CollectorRegistry()
         self._registry.register(self)
-        self._histograms = [
-            Histogram(f"vllm:{name}_seconds", "Simulated.", buckets=_BUCKETS_S, registry=self._registry)
-            for name in (*_STAGES, *_TOTALS)
-        ]
+        lengths = [n for zeros in range(10) for step in (1, 2, 5) if (n := step * 10**zeros) <= context_tokens]
+        self._histograms = {
+            key: Histogram(VLLM.metrics.histograms[key][0], "Simulated.", buckets=bounds, registry=self._registry)
+            for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, lengths)}.items()
+        }
 
-    def observe(self, *, queue_s: float, prefill_s: float, decode_s: float) -> None:
-        values_s = (queue_s, prefill_s, decode_s, queue_s + prefill_s, queue_s + prefill_s + decode_s)
-        for histogram, value_s in zip(self._histograms, values_s, strict=True):
-            histogram.observe(value_s)
+    def observe(
+        self, *, queue_s: float, prefill_s: float, decode_s: float, prompt_tokens: int, output_tokens: int
+    ) -> None:
+        values = {
+            "queue": queue_s,
+            "prefill": prefill_s,
+            "decode": decode_s,
+            "ttft": queue_s + prefill_s,
+            "e2e": queue_s + prefill_s + decode_s,
+            "tpot": decode_s / (output_tokens - 1) if output_tokens > 1 else 0,  # vLLM also counts it as 0.
+            "prompt_tokens": prompt_tokens,
+            "output_tokens": output_tokens,
+        }
+        for key, value in values.items():
+            self._histograms[key].observe(value)
 
     def collect(self) -> Iterator[Metric]:
         scheduler, counters = self._scheduler, self._scheduler.counters

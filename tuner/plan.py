@@ -37,6 +37,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     budget_s: float = DEFAULT_BUDGET_S
     climb: ClimbSettings = ClimbSettings()
     goal: str = "goodput"
+    batch_must_fit_budget: bool = True
     own_knobs: Knobs = {}  # Those that the command sets.
     length_is_free: bool = False  # No duration was given, so `auto` chooses every trial's.
     lessons: Lessons = Lessons()
@@ -54,7 +55,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
         return "rate" in self.start and self.load.arrivals != "constant"
 
     def refusal(self, knobs: Knobs) -> str:
-        return broken_constraint(self.own_knobs | knobs)
+        return broken_constraint(self.own_knobs | knobs) if self.batch_must_fit_budget else ""
 
     def load_for(self, knobs: Knobs) -> Load:
         if "concurrency" in knobs:

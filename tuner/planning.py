@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from benchmarks.engines.base import Engine
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
+from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
@@ -11,14 +13,9 @@ from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
 from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP
 from tuner.searches.paper import PAPER_SPACE, PAPER_START, PAPER_WARMUP_S
-from tuner.space import Dimension, Space
+from tuner.space import Dimension, Space, parse_dimension
 
-USUAL_SPACE = (
-    Dimension(name="concurrency", low=1, high=512),
-    Dimension(name="max_num_seqs", low=1, high=512),
-    Dimension(name="max_num_batched_tokens", low=256, high=16_384),
-    Dimension(name="spec_width", low=0, high=8),
-)
+_USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
 _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
 _SHORTEST_BUDGET_S = 5.0
@@ -41,6 +38,16 @@ class StudyRequest:
         return any(name in LOAD_KNOBS for name in [*self.start, *(dimension.name for dimension in self.space)])
 
 
+def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
+    """The concurrency first."""
+    if strategy == HILL_CLIMB:
+        return tuple(each for each in PAPER_SPACE if each.is_load or each.name in engine.usual_values)
+    return (
+        _USUAL_CONCURRENCY,
+        *(parse_dimension(engine.knob(name), text) for name, text in engine.usual_values.items()),
+    )
+
+
 def usual_warmup_s(strategy: str) -> float:
     """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
     return {AUTO: 0.0, HILL_CLIMB: PAPER_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
@@ -54,6 +61,7 @@ def plan_study(
     load: Load,
     own_knobs: Knobs | None,
     lessons: Lessons | None = None,
+    engine: Engine = VLLM,
 ) -> StudyPlan:
     """`own_knobs` are those that the target's command sets; None for an attached target."""
     if not slo:
@@ -63,7 +71,7 @@ def plan_study(
             raise BadInput(f"There is no {kind} {name!r}. Use one of: {', '.join(known)}.", field=kind)
     managed = own_knobs is not None
     start = _load_knobs(load) | request.start
-    space = request.space or _default_space(request, start, workload, managed=managed)
+    space = request.space or _default_space(request, start, workload, engine, managed=managed)
     _check_knobs(request, space, start, managed=managed)
     for dimension in space:
         if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
@@ -77,6 +85,7 @@ def plan_study(
         load=load,
         restarts_engine=managed,
         own_knobs=own_knobs or {},
+        batch_must_fit_budget=engine.batch_must_fit_budget,
         budget_s=request.budget_s,
         climb=request.climb,
         length_is_free=request.length_is_free,
@@ -112,8 +121,8 @@ def _load_knobs(load: Load) -> Knobs:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _default_space(request: StudyRequest, start: Knobs, workload: Workload, *, managed: bool) -> Space:
-    concurrency, *engine = PAPER_SPACE if request.strategy == HILL_CLIMB else USUAL_SPACE
+def _default_space(request: StudyRequest, start: Knobs, workload: Workload, engine: Engine, *, managed: bool) -> Space:
+    concurrency, *engine_space = usual_space(engine, request.strategy)
     if request.goal == "latency" or (workload.is_trace and not start.keys() & LOAD_KNOBS.keys()):
         loads = []  # The load is given.
     elif "rate" in start:
@@ -124,7 +133,7 @@ def _default_space(request: StudyRequest, start: Knobs, workload: Workload, *, m
         loads = [Dimension(name="concurrency", low=concurrency.low, high=high)]
     if not loads and not managed:
         raise BadInput("An attached target under a given load leaves nothing to tune. Benchmark it, or tune the rate.")
-    return (*loads, *(engine if managed else ()))
+    return (*loads, *(engine_space if managed else ()))
 
 
 def _check_knobs(request: StudyRequest, space: Space, start: Knobs, *, managed: bool) -> None:

@@ -12,7 +12,7 @@ from benchmarks.errors import BadInput
 _DECLARATION = re.compile(
     r"([a-z][a-z0-9_]*)\s*=\s*(--[A-Za-z][\w.-]*|env:[A-Za-z_]\w*)((?:\s+(?:switch|changes-output))*)"
 )
-_SET_BY_LAUNCHER = ("--host", "--port", "--uds", "--api-key")
+_SET_BY_LAUNCHER = ("--host", "--hostname", "--port", "--openai-port", "--uds", "--api-key")
 
 
 @dataclass(frozen=True, kw_only=True)

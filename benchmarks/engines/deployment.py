@@ -5,12 +5,16 @@ import re
 from pathlib import PurePath
 
 from benchmarks.engines.command import Command
+from benchmarks.engines.model_json import CHANGES_VARIABLE
 
 
-def deployment_forms(command: Command) -> dict[str, str]:
+def deployment_forms(command: Command, engine_name: str = "vllm") -> dict[str, str]:
     """Only the command itself when it does not say `serve`, since a wrapper's arguments are not vLLM's."""
     forms = {"command": str(command)}
-    if "serve" not in command.argv[1:]:
+    if changes := command.env.get(CHANGES_VARIABLE):
+        bare = Command(command.argv, {name: value for name, value in command.env.items() if name != CHANGES_VARIABLE})
+        return {"command": f"# First set these in the model's model.json: {changes}\n{bare}"}
+    if engine_name != "vllm" or "serve" not in command.argv[1:]:
         return forms
     serve_at = command.argv.index("serve", 1)
     program, arguments = PurePath(command.argv[serve_at - 1]).name, Command(command.argv[serve_at + 1 :], command.env)

@@ -61,12 +61,13 @@ class Knob:
 @dataclass(frozen=True, kw_only=True)
 class FlagKnob(Knob):
     flag: str
+    aliases: tuple[str, ...] = ()
 
     def write(self, command: Command, value: Value) -> Command:
-        return command.with_option(self.flag, str(value))
+        return command.without(*self.aliases).with_option(self.flag, str(value))
 
     def read(self, command: Command) -> Value | None:
-        return self._parsed(command.value_of(self.flag))
+        return self._parsed(command.value_of(self.flag, *self.aliases))
 
     def _parsed(self, text: object) -> Value | None:
         try:
@@ -91,6 +92,19 @@ class SwitchKnob(FlagKnob):
     def read(self, command: Command) -> Value | None:
         given = [flag for flag, _, _ in command.options() if flag in (self.flag, self._off_flag)]
         return given[-1] == self.flag if given else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffSwitchKnob(FlagKnob):
+    """On unless its flag is there."""
+
+    kind: Literal["switch"] = "switch"
+
+    def write(self, command: Command, value: Value) -> Command:
+        return command.without(self.flag, takes_value=False).plus(*[self.flag] * (not value))
+
+    def read(self, command: Command) -> Value | None:
+        return all(flag != self.flag for flag, _, _ in command.options())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from benchmarks.errors import Stopped
 from benchmarks.launchers.supervised import Supervised
 
 _HELP_TIMEOUT_S = 45.0
+_FEWEST_FLAGS = 10  # A shorter help is an overview, or a stand-in's.
 
 
 def installed_flags(
@@ -18,7 +19,8 @@ def installed_flags(
 ) -> set[str] | None:
     """None when it cannot be told: a wrapper script might start a server instead of printing help."""
     end = next((place for place, word in enumerate(argv) if PurePath(word).name in engine.programs), None)
-    if end is None or argv[end + 1 : end + 2] != [engine.help_arguments[0]]:
+    subcommand = list(engine.help_arguments[:-1])
+    if end is None or argv[end + 1 : end + 1 + len(subcommand)] != subcommand:
         return None
     with tempfile.TemporaryFile() as output:
         process = Supervised([*argv[: end + 1], *engine.help_arguments], env=env, log=output)
@@ -32,4 +34,4 @@ def installed_flags(
             process.end()
         output.seek(0)
         flags = set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", output.read().decode(errors="replace")))
-    return flags if status == 0 and {"--port", "--max-model-len"} <= flags else None
+    return flags if status == 0 and engine.port_flag in flags and len(flags) >= _FEWEST_FLAGS else None

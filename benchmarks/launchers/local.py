@@ -12,8 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import httpx
-
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
@@ -23,9 +21,10 @@ from benchmarks.launchers.address import Address
 from benchmarks.launchers.installed import installed_flags
 from benchmarks.launchers.lasting import Lasting
 from benchmarks.launchers.logs import TAIL_BYTES, failure_with_log, telling_end
+from benchmarks.launchers.readiness import is_ready
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import environment_without_secrets
-from benchmarks.servers.control import ask, control_client
+from benchmarks.servers.control import control_client
 from benchmarks.units import format_span
 
 
@@ -138,14 +137,11 @@ class LocalLauncher:
 
     def _launch_for(self, knobs: Knobs, address: Address) -> tuple[list[str], dict[str, str], Endpoint]:
         inherited = environment_without_secrets()
-        command = self._engine.apply(self._command, knobs).without("--uds")
-        command = command.with_option("--host", address.host).with_option("--port", str(address.port))
-        values = inherited | self._secrets
+        command, values = self._engine.apply(self._command, knobs), inherited | self._secrets
         placeholders, command = command.placeholders(), command.revealed(values)
+        command = self._engine.launchable(command, host=address.host, port=address.port, api_key=self._api_key)
         env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
-        if self._api_key:
-            env[self._engine.api_key_variable] = self._api_key
-        api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable, "")
+        api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable) or self._api_key
         self._hidden = [api_key, *(values[name] for name in placeholders)]
         return [find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
 
@@ -159,7 +155,7 @@ class LocalLauncher:
     def _wait_until_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
         give_up_at = time.monotonic() + self._start_timeout_s
         with control_client(endpoint) as client:
-            while not self._is_ready(client):
+            while not is_ready(client, self._engine):
                 if failure := self._exit("before it was ready"):
                     raise failure
                 if should_stop():
@@ -170,13 +166,6 @@ class LocalLauncher:
                         "If it was still loading, raise the start timeout."
                     )
                 time.sleep(0.1)
-
-    def _is_ready(self, client: httpx.Client) -> bool:
-        try:
-            status = ask(client, self._engine.health_path, timeout_s=1.0).status
-            return status == 200 or (status == 404 and ask(client, "/v1/models", timeout_s=1.0).status == 200)
-        except httpx.HTTPError:
-            return False
 
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None

@@ -10,6 +10,8 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.workloads.spec import Load, Workload
 from benchmarks.workloads.text import TokenScale
 
+UNKNOWN_SERVER_FIELDS = ("ignore_eos", "stream_options")  # Most take or ignore these; one that does not says so.
+
 _LENGTH = struct.Struct("<Q")
 
 
@@ -20,7 +22,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     load: Load
     scale: TokenScale = TokenScale()
     context_tokens: int | None = None
-    speaks_vllm: bool = False  # Takes `cache_salt` and `continuous_usage_stats`, which some engines reject.
+    fields: tuple[str, ...] = UNKNOWN_SERVER_FIELDS  # The optional ones that its requests may carry.
     nonce: str = ""
     shard: int = 0
     shards: int = 1

@@ -52,8 +52,11 @@ class RequestBuilder:
         } | plan.endpoint.request_headers()
         lines = [f"POST {url.path}{ROUTES[plan.workload.api]} HTTP/1.1", *map(": ".join, headers.items())]
         self._head = "\r\n".join([*lines, "content-length: "]).encode()
-        running_usage = {"continuous_usage_stats": True} if plan.speaks_vllm else {}
-        self._common = {"model": plan.model, "stream": True, "stream_options": {"include_usage": True} | running_usage}
+        self._common: dict[str, Any] = {"model": plan.model, "stream": True}
+        if "stream_options" in plan.fields:
+            running_usage = {"continuous_usage_stats": True} if "continuous_usage_stats" in plan.fields else {}
+            self._common["stream_options"] = {"include_usage": True} | running_usage
+        self._to_full_length = {"ignore_eos": True} if "ignore_eos" in plan.fields else {}
 
     def build(self, shape: Shape) -> Request:
         data = self._plan.workload.data
@@ -64,7 +67,7 @@ class RequestBuilder:
             # Rows drawn at random repeat, so their prefix blocks would be cache hits that the trace never had.
             blocks = data.blocks_of(shape.row) if isinstance(data, Trace) and self._plan.load.replays_trace else ()
             fields = prompt_fields(self._plan.workload.api, self._writer.write(shape.prompt_tokens, blocks))
-            fields["ignore_eos"] = True
+            fields |= self._to_full_length
         body = msgspec.json.encode(self._common | fields | {"max_tokens": shape.output_tokens})
         return Request(shape, b"%s%d\r\n\r\n%s" % (self._head, len(body), body))
 
@@ -78,7 +81,7 @@ class RequestBuilder:
         prompt, salt = prompts.prompts[index], f"{self._plan.nonce}-{passes}"
         fields: dict[str, Any] = {}
         marker = ""
-        if self._plan.speaks_vllm:
+        if "cache_salt" in self._plan.fields:
             fields["cache_salt"] = salt
         else:
             marker = " ".join(Random(salt).choices(WORDS, k=4)) + "\n"

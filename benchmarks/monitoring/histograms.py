@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.monitoring.names import VLLM_NAMES
+from benchmarks.engines import ENGINES
+from benchmarks.engines.metric_names import merged
 
-LATENCY_NAMES = {metric: VLLM_NAMES.histograms[metric] for metric in ("ttft", "tpot", "e2e")}
+_NAMES = merged([engine.metrics.histograms for engine in ENGINES.values()])
+LATENCY_NAMES = {metric: _NAMES[metric] for metric in ("ttft", "tpot", "e2e")}
 
 
 class Lateness(NamedTuple):

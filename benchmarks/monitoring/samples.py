@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from benchmarks.engines.metric_names import MetricNames
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.monitoring.names import MetricNames
 
 METRIC_NAME = r"[A-Za-z_:][A-Za-z0-9_:]*"
 

@@ -8,51 +8,60 @@ import msgspec
 
 from benchmarks.addresses import ForbiddenAddress
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines import ENGINES
+from benchmarks.engines.base import Engine, InfoRoute
+from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.server_errors import error_text
 from benchmarks.server_info import EMULATOR_OWNER, ServerInfo
 from benchmarks.servers.control import CONTROL_TIMEOUT_S, ask, control_client, optional_json
 
-_ENGINES_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp", EMULATOR_OWNER: "emulator"}
-# vLLM shows these only with VLLM_SERVER_DEV_MODE=1. Nothing else in that reply is kept: it holds tokens and paths.
-_SETTING_NAMES = {
-    "max_num_seqs": "max_num_seqs",
-    "max_num_batched_tokens": "max_num_batched_tokens",
-    "num_speculative_tokens": "spec_width",
-    "enable_prefix_caching": "prefix_caching",
-    "gpu_memory_utilization": "gpu_memory_utilization",
-    "cache_dtype": "kv_cache_dtype",
-    "dtype": "dtype",
-    "quantization": "quantization",
-    "tensor_parallel_size": "tensor_parallel_size",
-    "revision": "revision",
-}
+_BY_OWNER = {engine.owner: engine for engine in ENGINES.values() if engine.owner} | {EMULATOR_OWNER: VLLM}
 
 
-def discover(endpoint: Endpoint, model: str = "") -> ServerInfo:
+def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> ServerInfo:
+    """`engine_name` is believed only if the server does not reveal its own. vLLM always does, so it is no hint."""
+    hinted = ENGINES.get(engine_name) if engine_name != VLLM.name else None
     with control_client(endpoint) as client:
-        models = _list_models(client, endpoint, required=not model)
-        entry = _choose(models, model, endpoint)
-        engine = _ENGINES_BY_OWNER.get(str(entry.get("owned_by")), "")
-        version = optional_json(client, "/version").get("version")
-        config = optional_json(client, "/server_info?config_format=json") if engine in ("vllm", "emulator") else {}
+        if hinted and hinted.started_model:
+            _list_models(client, endpoint, required=False)
+            return ServerInfo(model=model or hinted.started_model, engine=hinted.name)
+        entry = _choose(_list_models(client, endpoint, required=not model), model, endpoint)
+        owner = str(entry.get("owned_by"))
+        engine = _BY_OWNER.get(owner) or _marked_engine(client, entry) or hinted
+        route = engine.info if engine and engine.info else InfoRoute(path="")
+        info = optional_json(client, route.path) if route.path else {}
+        version = info.get(route.version_key) or optional_json(client, "/version").get("version")
     meta = entry.get("meta")
-    context = entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+    context = entry.get("max_model_len") or (
+        meta.get("n_ctx") if isinstance(meta, dict) else info.get(route.context_key)
+    )
     return ServerInfo(
         model=entry["id"],
         model_source=str(entry.get("root") or "")[:300],
-        engine=engine,
+        engine="emulator" if owner == EMULATOR_OWNER else engine.name if engine else "",
         version=str(version or "")[:100],
         context_tokens=context if isinstance(context, int) and context > 0 else None,
-        settings=_settings_in(config.get("vllm_config")),
+        settings=_settings_in(info, route),
     )
 
 
-def _settings_in(config: Any) -> dict[str, Any]:
-    sections = [each for each in config.values() if isinstance(each, dict)] if isinstance(config, dict) else []
+def _marked_engine(client: httpx.Client, entry: dict[str, Any]) -> Engine | None:
+    """Only a server that names the model as its own owner is asked more."""
+    for engine in ENGINES.values() if entry.get("owned_by") == entry["id"] else ():
+        if engine.info and engine.info.mark:
+            key, beginning = engine.info.mark
+            if str(optional_json(client, engine.info.path).get(key)).startswith(beginning):
+                return engine
+    return None
+
+
+def _settings_in(info: dict[str, Any], route: InfoRoute) -> dict[str, Any]:
+    config = info.get("vllm_config")
+    sections = [each for each in config.values() if isinstance(each, dict)] if isinstance(config, dict) else [info]
     found = {
         name: section[key]
-        for key, name in _SETTING_NAMES.items()
+        for key, name in route.settings.items()
         for section in reversed(sections)
         if isinstance(section.get(key), int | float | str)
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -29,6 +30,10 @@ _TICK_S = 1.0
 _STOP_POLL_S = 0.25
 _HOPELESS_AFTER = 5  # Requests.
 _ABOUT_CONTENT = {"http_400", "http_413", "http_422"}
+_ABOUT_A_FIELD = re.compile(
+    r"(unknown|unrecogni[sz]ed|unexpected|extra|additional) (\w+ )?(field|input|argument|param|propert|key)",
+    re.IGNORECASE,
+)
 _TURNED_AWAY = {"connection", "not_a_stream", *_ABOUT_CONTENT} | {
     f"http_{status}" for status in (301, 302, 307, 308, 401, 403, 404, 405)
 }
@@ -46,8 +51,25 @@ def measure(
     new_generator: Callable[[Plan], Generator] = LoadGenerator,
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
-    gate = _Gate(endpoint)
-    generator = new_generator(unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop))
+    plan = unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
+    while True:
+        gate = _Gate(endpoint, droppable=plan.fields if not server.engine and load.workers == 1 else ())
+        conditions, failure = _send(plan, server, gate, on_progress, should_stop, meter, new_generator)
+        if not (refused := gate.refused_fields()) or should_stop():
+            return conditions, failure
+        plan = msgspec.structs.replace(plan, fields=tuple(name for name in plan.fields if name not in refused))
+
+
+def _send(
+    plan: Plan,
+    server: ServerInfo,
+    gate: "_Gate",
+    on_progress: Callable[[Progress], None],
+    should_stop: Callable[[], bool],
+    meter: MeterSpec | None,
+    new_generator: Callable[[Plan], Generator],
+) -> tuple[Conditions, CannotMeasure | None]:
+    endpoint, workload, load, generator = plan.endpoint, plan.workload, plan.load, new_generator(plan)
     sampler = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
     power = power_sampler(meter, endpoint, server, window_start_s=load.warmup_s)
     metering = power.sampling(lambda: generator.elapsed_s) if power else contextlib.nullcontext()
@@ -60,7 +82,9 @@ def measure(
             gate.watch(progress)
             if gate.is_hopeless or should_stop():
                 generator.stop()
-            if generator.finished or time.monotonic() >= tick_at:
+            if gate.refused_fields():  # These say nothing of the server's speed, and it will be asked more plainly.
+                generator.stop()
+            elif generator.finished or time.monotonic() >= tick_at:
                 records = Records.join(pending)
                 on_progress(dataclasses.replace(progress, records=records, power=power.log() if power else None))
                 pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
@@ -102,13 +126,14 @@ def with_idle_power(
 class _Gate:
     """Notices that no request gets in at all, which says nothing about latency and is not worth waiting out."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, *, droppable: tuple[str, ...]) -> None:
+        self._endpoint, self._droppable = endpoint, droppable
+        self._refused: list[str] = []
         self._refusals: Counter[tuple[str, str]] = Counter()
         self._admitted = self.is_hopeless = False
 
     def watch(self, progress: Progress) -> None:
-        if self._admitted or self.is_hopeless:
+        if self._admitted or self.is_hopeless or self._refused:
             return
         records = progress.records
         for status, error in np.column_stack([records["status"], records["error"]]).tolist():
@@ -116,10 +141,18 @@ class _Gate:
                 self._admitted = True
                 return
             self._refusals[records.labels[status], records.labels[error]] += 1
+        said = " ".join(message for kind, message in self._refusals if kind in _ABOUT_CONTENT)
+        self._refused = [name for name in self._droppable if name in said] or list(
+            self._droppable[:1] if _ABOUT_A_FIELD.search(said) else ()
+        )
         # A refusal of one request's content is quick, while the requests that got in may still be under way.
         about_content = any(kind in _ABOUT_CONTENT for kind, _ in self._refusals)
         needed = _HOPELESS_AFTER * (1 + 4 * progress.in_flight if about_content else 1)
         self.is_hopeless = self._refusals.total() >= needed
+
+    def refused_fields(self) -> list[str]:
+        """The optional fields for which a server that we do not know turned the first requests away."""
+        return self._refused
 
     def failure(self) -> CannotMeasure | None:
         if self._admitted or not self._refusals:

@@ -11,25 +11,11 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines import ENGINES
+from benchmarks.engines.metric_names import merged
 from benchmarks.servers.control import ask, control_client, in_background
 
-# Each quantity's names, the newest first. A few releases export two of them at once.
-_NAMES = {
-    "running": ["vllm:num_requests_running"],
-    "waiting": ["vllm:num_requests_waiting"],
-    "kv_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
-    "preemptions": ["vllm:num_preemptions_total"],
-    "prefix_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
-    "prefix_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
-    "prefix_hit_rate": ["vllm:gpu_prefix_cache_hit_rate"],
-    "accepted_tokens": ["vllm:spec_decode_num_accepted_tokens_total"],
-    "draft_tokens": ["vllm:spec_decode_num_draft_tokens_total"],
-    "acceptance_rate": ["vllm:spec_decode_draft_acceptance_rate"],
-    "queue_s": ["vllm:request_queue_time_seconds_sum"],
-    "queue_count": ["vllm:request_queue_time_seconds_count"],
-    "prefill_s": ["vllm:request_prefill_time_seconds_sum"],
-    "prefill_count": ["vllm:request_prefill_time_seconds_count"],
-}
+_NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
 # Parsing the whole page would take milliseconds from the load, which may share this core.
 _WANTED_LINE = re.compile(rf"\n((?:{'|'.join(name for names in _NAMES.values() for name in names)})[{{ ].*)")

@@ -6,8 +6,10 @@ from random import Random
 import httpx
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines import ENGINES
+from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
-from benchmarks.load.messages import Plan
+from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
 from benchmarks.load.request import ROUTES, prompt_fields
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.control import control_client, optional_json
@@ -31,9 +33,10 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         raise BadInput(
             f"The longest request needs {longest:,} tokens, but {server.model} has a context of "
             f"{server.context_tokens:,}. Shorten the prompts or outputs,{other} "
-            f"or restart vLLM with --max-model-len {longest}.",
+            f"or restart the server with a longer context (in vLLM, --max-model-len {longest}).",
             field="prompt_tokens",
         )
+    engine = VLLM if server.is_simulated else ENGINES.get(server.engine)
     return Plan(
         endpoint=endpoint,
         model=server.model,
@@ -41,7 +44,7 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         load=load,
         scale=scale,
         context_tokens=server.context_tokens,
-        speaks_vllm=server.speaks_vllm,
+        fields=("stream_options", *engine.extra_fields) if engine else UNKNOWN_SERVER_FIELDS,
     )
 
 

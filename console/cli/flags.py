@@ -4,6 +4,7 @@ import argparse
 from datetime import date
 from typing import Any
 
+from benchmarks.engines import ENGINES
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
 from benchmarks.workloads.presets import PRESETS
@@ -50,7 +51,7 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     which.add_argument("--launch", metavar="COMMAND", help="start the server with this command; no shell runs it")
     if stored:
         which.add_argument("--target", metavar="NAME", help="a stored target")
-    server.add_argument("--engine", default="vllm")
+    server.add_argument("--engine", default="vllm", help=f"one of: {', '.join(ENGINES)} (default vllm)")
     server.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an engine knob")
     server.add_argument("--model", help="default: the first that the server lists")
     server.add_argument("--api-key", help="safer in the variable TAILTUNER_API_KEY")

@@ -1,4 +1,5 @@
 from argparse import Namespace
+from typing import Any
 
 from benchmarks.engines.base import split_assignment
 from benchmarks.errors import BadInput, CannotMeasure
@@ -9,7 +10,14 @@ from console.cli.progress import follow
 from console.cli.sweep import report_sweep
 from console.jobs.models import State
 from console.studies.models import Study
-from console.studies.presenting import admission_advice, comparison, gain_sentences, study_headline, study_json
+from console.studies.presenting import (
+    admission_advice,
+    comparison,
+    deployment_of,
+    gain_sentences,
+    study_headline,
+    study_json,
+)
 from console.studies.services import resume_study, start_study
 from tuner.plan import ClimbSettings
 from tuner.planning import StudyRequest, usual_warmup_s
@@ -36,6 +44,10 @@ def tune(options: Namespace) -> int:
 
 
 def _start(options: Namespace) -> Study:
+    return start_study(**job_values(options), created_by=inputs.author(), inline=True)
+
+
+def job_values(options: Namespace) -> dict[str, Any]:
     target, workload = inputs.target_from(options), inputs.workload_from(options)
     request = StudyRequest(
         space=parse_space(options.knob, target.spec.engine),
@@ -49,8 +61,7 @@ def _start(options: Namespace) -> Study:
     load = inputs.load_from(
         options, workload, default_warmup_s=usual_warmup_s(options.strategy), has_load_knob=request.has_load_knob
     )
-    slo, author = inputs.slo_from(options), inputs.author()
-    return start_study(request, target=target, slo=slo, workload=workload, load=load, created_by=author, inline=True)
+    return {"request": request, "target": target, "slo": inputs.slo_from(options), "workload": workload, "load": load}
 
 
 def _step(text: str) -> tuple[str, float]:
@@ -71,7 +82,7 @@ def _print_study(study: Study) -> None:
     sides = comparison(study)
     output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
     if best and best.command:
-        output.say(f"Serve with:\n  {best.command}")
+        output.say(f"Serve with:\n  {deployment_of(best)['command']}")
     if best and (advice := admission_advice(best)):
         output.say(advice)
     output.print_warnings((study.findings or {})["warnings"])

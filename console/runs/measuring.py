@@ -55,7 +55,7 @@ def measure_run(
 ) -> None:
     """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised."""
     try:
-        server = unless_stopped(lambda: discover(endpoint, run.spec.model), should_stop)
+        server = unless_stopped(lambda: discover(endpoint, run.spec.model, run.spec.engine_name), should_stop)
     except CannotMeasure as error:
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)

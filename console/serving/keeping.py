@@ -39,7 +39,7 @@ class Keeper:
     def require_tokens(self, endpoint: Endpoint) -> None:
         """A server can be ready and still unable to generate."""
         try:
-            model = discover(endpoint, self.target.model).model
+            model = discover(endpoint, self.target.model, self.target.engine).model
         except CannotMeasure as error:
             raise self.host.death() or error from None
         if not generates(endpoint, model, "completions", timeout_s=_FIRST_TOKEN_TIMEOUT_S):

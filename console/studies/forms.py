@@ -3,6 +3,7 @@ from typing import Any
 from django import forms
 
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
+from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
 from console.runs.forms import LoadJobForm
@@ -12,9 +13,9 @@ from console.targets.models import Target
 from console.ui.forms import DurationField, blaming
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
-from tuner.planning import USUAL_SPACE, StudyRequest, usual_warmup_s
+from tuner.planning import StudyRequest, usual_space, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES
-from tuner.searches.paper import PAPER_SPACE, PAPER_STEPS
+from tuner.searches.paper import PAPER_STEPS
 from tuner.space import Space, parse_dimension
 
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
@@ -45,7 +46,7 @@ class StudyForm(LoadJobForm):
         super().__init__(*args, **kwargs)
         self._specs = {target.pk: target.spec for target in Target.objects.all()}
         self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
-        ranges = _ranges(USUAL_SPACE)
+        ranges = _ranges(usual_space(VLLM))
         for name in self._knobs:
             initials = {"values": ranges.get(name), "step": PAPER_STEPS.get(name)}
             for column, heading in _COLUMNS.items():
@@ -67,9 +68,17 @@ class StudyForm(LoadJobForm):
             targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | {
                 knob.name: format_value(own.get(knob.name)) for knob in engine_knobs
             }
-        return {"targets": targets, "climb_ranges": _ranges(PAPER_SPACE), "usual_ranges": _ranges(USUAL_SPACE)}
+        ranges = {
+            pk: {"climb": _ranges(usual_space(spec.engine, HILL_CLIMB)), "usual": _ranges(usual_space(spec.engine))}
+            for pk, spec in self._specs.items()
+        }
+        first = None if self.is_bound else _ranges(usual_space(VLLM))  # What the fields were filled with.
+        return {"targets": targets, "ranges": ranges, "first_ranges": first}
 
     def start(self, created_by: str) -> Study:
+        return services.start_study(**self.job_values(), created_by=created_by)
+
+    def job_values(self) -> dict[str, Any]:
         data = self.cleaned_data
         data["target"].may_restart |= data["may_restart"]  # For this study only: it is not saved.
         space, start, steps = self._read_knobs(data["target"])
@@ -94,9 +103,8 @@ class StudyForm(LoadJobForm):
             if data["warmup_s"] is None
             else data["warmup_s"],
         )
-        return services.start_study(
-            request, target=data["target"], slo=self.chosen_slo(), workload=workload, load=load, created_by=created_by
-        )
+        target, slo = data["target"], self.chosen_slo()
+        return {"request": request, "target": target, "slo": slo, "workload": workload, "load": load}
 
     def _read_knobs(self, target: Target) -> tuple[Space, Knobs, dict[str, float]]:
         data, engine, space, start, steps = self.cleaned_data, target.spec.engine, [], {}, {}

@@ -117,7 +117,7 @@ def study_json(study: Study) -> dict[str, Any]:
 
 
 def deployment_of(run: Run) -> dict[str, str]:
-    return deployment_forms(run.spec.command_with(run.knobs)) if run.spec.command else {}
+    return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
 
 
 def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:

@@ -31,6 +31,15 @@ def start_study(
     created_by: str,
     inline: bool = False,
 ) -> Study:
+    study, plan = planned_study(request, target=target, slo=slo, workload=workload, load=load)
+    study.created_by, study.inline = created_by, inline
+    return _submitted(study, plan)
+
+
+def planned_study(
+    request: StudyRequest, *, target: Target, slo: Slo, workload: Workload, load: Load
+) -> tuple[Study, StudyPlan]:
+    """Makes every check, and stores nothing."""
     spec = target.spec
     if not current_actor().is_admin:
         choices = [(dimension.name, choice) for dimension in request.space for choice in dimension.choices]
@@ -39,14 +48,22 @@ def start_study(
         raise BadInput("Tuning for cost needs the target's price per hour. Give one (--price-per-hour).", field="goal")
     if request.goal == "energy" and not spec.meter:
         raise BadInput("Tuning for energy needs a meter. Give one (--power-url).", field="goal")
-    study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
+    study = Study(**load_job_fields(target, slo, workload))
     lessons = lessons_for(study, request.goal)
     plan = plan_study(
-        request, slo=slo, workload=with_data(workload), load=load, own_knobs=spec.own_knobs, lessons=lessons
+        request,
+        slo=slo,
+        workload=with_data(workload),
+        load=load,
+        own_knobs=spec.own_knobs,
+        lessons=lessons,
+        engine=spec.engine,
     )
+    for dimension in plan.engine_space:  # A value that cannot be written into this command is refused now.
+        spec.command_with({dimension.name: dimension.choices[-1] if dimension.choices else dimension.high})
     if plan.engine_space and not spec.may_restart and is_serving(target):
         raise refusal_to_restart(target.name)
-    return _submitted(study, plan)
+    return study, plan
 
 
 def start_sweep(

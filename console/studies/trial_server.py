@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import CannotMeasure
+from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.launchers.base import Launcher
 from benchmarks.reports.timeline import Point
 from benchmarks.servers.control import unless_stopped
@@ -44,15 +44,20 @@ class TrialServer:
     ) -> None:
         endpoint = self._endpoint if self._endpoint and not run.restarted else self._start(run, should_stop)
         self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
-        measure_run(
-            run,
-            self._claim,
-            launcher=self._launcher,
-            endpoint=endpoint,
-            should_stop=should_stop,
-            on_point=on_point,
-            is_lost=LossWatch(loss_rule, run.slo, run.load).add,
-        )
+        try:
+            measure_run(
+                run,
+                self._claim,
+                launcher=self._launcher,
+                endpoint=endpoint,
+                should_stop=should_stop,
+                on_point=on_point,
+                is_lost=LossWatch(loss_rule, run.slo, run.load).add,
+            )
+        except BadInput as error:
+            if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.
+                raise CannotMeasure(str(error)) from None
+            raise
         if run.study and run.study.plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
             require_evidence(run)
         unless_stopped(partial(self._settle, run, endpoint), should_stop)

@@ -20,7 +20,7 @@ def check_target(check: Check, claim: Claim) -> None:
     claim.phase("Starting the server" if spec.command else "Connecting")
     with launcher_for(check, claim) as launcher:
         endpoint = launcher.start({}, claim.should_stop)
-        server = unless_stopped(lambda: discover(endpoint, spec.model), claim.should_stop)
+        server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
         power = power_sampler(spec.meter, endpoint, server)
         log = unless_stopped(power.read_once, claim.should_stop) if power else None
         claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log))

@@ -2,6 +2,7 @@ from typing import Any
 
 from django import forms
 
+from benchmarks.engines import ENGINES
 from benchmarks.engines.knobs import format_value
 from console.serving.services import check_edit
 from console.targets import services
@@ -14,7 +15,7 @@ _NOTES = forms.Textarea(attrs={"rows": 3})
 class TargetForm(SectionedForm, forms.ModelForm):
     sections = (
         ("", ["name", "access"]),
-        ("Server", ["address", "launch", "settings", "api_key", "forget_secrets", "model"]),
+        ("Server", ["address", "launch", "engine", "settings", "api_key", "forget_secrets", "model"]),
         ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
@@ -41,6 +42,12 @@ class TargetForm(SectionedForm, forms.ModelForm):
         widget=text_area(3),
         help_text="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
         "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
+    )
+    engine = forms.TypedChoiceField(
+        choices=[(name, name) for name in ENGINES],
+        required=False,
+        empty_value="vllm",
+        help_text="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
     )
     settings = forms.CharField(
         label="Settings in force", required=False, help_text="Optional knobs on top of the command: max_num_seqs=64"
@@ -71,6 +78,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
         fields = [
             "name",
             "model",
+            "engine",
             "gpu_model",
             "gpu_count",
             "price_per_hour",

@@ -1,6 +1,6 @@
-// Shows only the knobs that the chosen target has, with its own values as hints, and each strategy's own ranges.
+// Shows only the knobs that the chosen target has, with its own values as hints, and the usual ranges of its engine and the strategy.
 
-const { targets, climb_ranges: climbRanges, usual_ranges: usualRanges } = JSON.parse(document.getElementById("form-data").textContent);
+const { targets, ranges, first_ranges: firstRanges } = JSON.parse(document.getElementById("form-data").textContent);
 const [target, strategy] = ["id_target", "id_strategy"].map((id) => document.getElementById(id));
 const rows = document.querySelectorAll("#knobs [data-knob]");
 
@@ -13,8 +13,12 @@ function showKnobs() {
   }
 }
 
+const chosenRanges = () => ranges[target.value][strategy.value === "hill-climb" ? "climb" : "usual"];
+let offered = firstRanges ?? chosenRanges();
+
 function swapUntouchedRanges() {
-  const [from, to] = strategy.value === "hill-climb" ? [usualRanges, climbRanges] : [climbRanges, usualRanges];
+  const [from, to] = [offered, chosenRanges()];
+  offered = to;
   for (const row of rows) {
     const values = row.querySelector("[name$=_values]");
     if (values.value === (from[row.dataset.knob] ?? "")) values.value = to[row.dataset.knob] ?? "";
@@ -22,5 +26,7 @@ function swapUntouchedRanges() {
 }
 
 target.addEventListener("change", showKnobs);
+target.addEventListener("change", swapUntouchedRanges);
 strategy.addEventListener("change", swapUntouchedRanges);
 showKnobs();
+if (firstRanges) swapUntouchedRanges();

@@ -1,0 +1,160 @@
+"""One visit to a target: its probe, its counters and its outside stages. Nothing here touches the database."""
+
+import time
+from dataclasses import dataclass, field
+from urllib.parse import urlencode
+
+import httpx
+import msgspec
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.metric_names import MetricNames
+from benchmarks.errors import CannotMeasure
+from benchmarks.monitoring.counters import Footprint, Reading
+from benchmarks.monitoring.samples import (
+    Sample,
+    Series,
+    find_gauges,
+    find_series,
+    query_for,
+    samples_in_reply,
+    samples_on_page,
+)
+from benchmarks.monitoring.stages import Stage
+from benchmarks.server_errors import error_text
+from benchmarks.servers.control import ask, control_client, optional_json
+
+PROBE_TIMEOUT_S = 10.0
+_EMULATORS_MARK = " Simulated.\n"  # Its help text.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errand:
+    monitor_id: int
+    source: str
+    server: Endpoint | None
+    prometheus: Endpoint | None
+    selector: str
+    names: MetricNames
+    model: str
+    stages: list[Stage]
+    probes: bool
+
+
+@dataclass(kw_only=True)
+class Visit:
+    monitor_id: int
+    at_s: float = 0.0
+    reading: Reading | None = None
+    problems: list[str] = field(default_factory=list)
+    simulated: bool = False
+    probe: Footprint | None = None
+    probe_problem: str = ""
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int = 1
+
+
+class _Completion(msgspec.Struct):
+    choices: list[msgspec.Raw]
+    usage: _Usage | None = None
+
+
+def pay_visit(errand: Errand) -> Visit:
+    """The probe goes first, so that the same reading holds it."""
+    visit = Visit(monitor_id=errand.monitor_id)
+    if errand.probes and errand.server:
+        try:
+            visit.probe = _probe(errand.server, errand.model)
+        except CannotMeasure as error:
+            visit.probe_problem = str(error)
+    try:
+        origin, samples = _samples(errand, visit)
+        series = find_series(samples, errand.names, errand.model)
+        if errand.source != "gateway" and not any(each.key == "e2e" for each in series.values()):
+            remedy = "Check the labels." if errand.source == "prometheus" else "Check that its metrics are on."
+            raise CannotMeasure(f"There is no histogram of request latency at {origin}. {remedy}")
+        visit.at_s = time.time()
+        gauges = find_gauges(samples, errand.names, errand.model)
+        visit.reading = Reading(origin, series | _outside_series(errand, visit), gauges)
+    except CannotMeasure as error:
+        visit.at_s = time.time()
+        visit.problems.append(str(error))
+    return visit
+
+
+def _samples(errand: Errand, visit: Visit) -> tuple[str, list[Sample]]:
+    if errand.source == "gateway":
+        return "the gateway", []
+    if errand.source == "prometheus" and errand.prometheus:
+        origin = f"{errand.prometheus.url} for {{{errand.selector}}}"
+        return origin, _query(errand.prometheus, query_for(errand.names, errand.selector))
+    if not errand.server:
+        raise CannotMeasure("Its server is not running. A rollout starts it.")
+    text = _fetch(errand.server, "/metrics").decode(errors="replace")
+    visit.simulated = _EMULATORS_MARK in text
+    return f"{errand.server.url}/metrics", samples_on_page(text, errand.names)
+
+
+def _outside_series(errand: Errand, visit: Visit) -> dict[str, Series]:
+    series: dict[str, Series] = {}
+    for stage in errand.stages:
+        assert errand.prometheus
+        try:
+            found = find_series(_query(errand.prometheus, query_for(stage.names, stage.selector)), stage.names)
+        except CannotMeasure as error:
+            visit.problems.append(str(error))
+            break  # Each of the others would wait as long.
+        if not found:
+            visit.problems.append(f"Prometheus has no histogram for the stage {stage}. Check its name and labels.")
+        series |= found
+    return series
+
+
+def _query(prometheus: Endpoint, query: str) -> list[Sample]:
+    body = _fetch(prometheus, "/api/v1/query?" + urlencode({"query": query}))
+    try:
+        return samples_in_reply(body)
+    except CannotMeasure as error:
+        raise CannotMeasure(prometheus.redact(f"{prometheus.url} could not be read. {error}")) from None
+
+
+def _probe(server: Endpoint, model: str) -> Footprint:
+    request = {"model": model or _first_model(server), "prompt": "Hello", "max_tokens": 1}
+    with control_client(server) as client:
+        began_s = time.monotonic()
+        body = _answer(client, server, "/v1/completions", request, timeout_s=PROBE_TIMEOUT_S)
+        took_s = time.monotonic() - began_s
+    try:
+        completion = msgspec.json.decode(body, type=_Completion)
+    except ValueError:
+        completion = _Completion([])
+    if not completion.choices:
+        raise CannotMeasure(f"{server.url} answered the probe with no completion.")
+    lengths = {"prompt_tokens": (completion.usage or _Usage()).prompt_tokens, "output_tokens": 1}
+    return {"e2e": took_s, "ttft": took_s, "prefill": took_s, "queue": 0, "decode": 0, "tpot": 0, **lengths}
+
+
+def _first_model(server: Endpoint) -> str:
+    with control_client(server) as client:
+        match optional_json(client, "/v1/models"):
+            case {"data": [{"id": str(model)}, *_]}:
+                return model
+    raise CannotMeasure(f"{server.url} listed no model.")
+
+
+def _fetch(endpoint: Endpoint, path: str) -> bytes:
+    with control_client(endpoint) as client:
+        return _answer(client, endpoint, path)
+
+
+def _answer(client: httpx.Client, endpoint: Endpoint, path: str, body: object = None, **options: float) -> bytes:
+    where = endpoint.url + path.partition("?")[0]
+    try:
+        answer = ask(client, path, body, **options)
+    except httpx.HTTPError as error:
+        raise CannotMeasure(endpoint.redact(f"{where} did not answer: {error or type(error).__name__}.")) from None
+    if answer.status != 200:
+        raise CannotMeasure(endpoint.redact(f"{where} answered {answer.status}: {error_text(answer.body)}"))
+    return answer.body
