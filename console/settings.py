@@ -39,8 +39,10 @@ INSTALLED_APPS = [
     "console.factsheets",
     "console.jobs",
     "console.monitoring",
+    "console.retention",
     "console.rollouts",
     "console.runs",
+    "console.schedules",
     "console.serving",
     "console.slos",
     "console.studies",
@@ -55,6 +57,7 @@ MIDDLEWARE = [
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
+    "console.monitoring.exposition.token_middleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "console.accounts.middleware.AccessMiddleware",
@@ -128,8 +131,11 @@ CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_PREFETCH_MULTIPLIER = 1
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
-CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
+CELERY_BEAT_SCHEDULER = "console.schedules.beat:SteadyScheduler"
 CELERY_BEAT_SCHEDULE = {
+    "advance schedules": {"task": "console.schedules.tasks.tick", "schedule": 3, "options": {"expire_seconds": 10}},
+    "deliver alerts": {"task": "console.alerts.tasks.deliver", "schedule": 3, "options": {"expire_seconds": 10}},
+    "look for changes": {"task": "console.alerts.tasks.look_around", "schedule": 10, "options": {"expire_seconds": 10}},
     "reconcile servers": {
         "task": "console.serving.tasks.reconcile_all",
         "schedule": LEASE_S / 4,
@@ -137,6 +143,11 @@ CELERY_BEAT_SCHEDULE = {
     },
     "expire old rows": {"task": "console.retention.tasks.expire_old", "schedule": 600},
     "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
+    "notice unread targets": {
+        "task": "console.monitoring.tasks.judge_unread",
+        "schedule": 2 * MONITOR_INTERVAL_S,
+        "options": {"expire_seconds": 30},
+    },
     "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": LEASE_S / 4, "options": {"expire_seconds": 10}},
 }
 

@@ -26,7 +26,10 @@ class Output:
 class LiveEngine:
     def __init__(self, scheduler: Scheduler) -> None:
         self._power = PowerModel()
-        self.scheduler, self.metrics = scheduler, Metrics(scheduler, self._power)
+        self.scheduler, self.metrics = (
+            scheduler,
+            Metrics(scheduler, self._power, context_tokens=scheduler.profile.context_tokens),
+        )
         self._loop_task: asyncio.Task[None] | None = None
 
     def submit(self, sequence: Sequence) -> Output:
@@ -69,4 +72,6 @@ class LiveEngine:
                 queue_s=output.admitted_at - output.arrived_at,
                 prefill_s=output.started_at - output.admitted_at,
                 decode_s=now - output.started_at,
+                prompt_tokens=sequence.prompt_tokens,
+                output_tokens=sequence.output_tokens,
             )

@@ -29,7 +29,8 @@ def compose(steps: Sequence[Step], limit_s: float) -> Composite | None:
     # If each step keeps to its part of the limit, the whole does; if each passes its part, the whole does too.
     at_most = _least_sum([sum(calls * share for share, calls in step) for step in most])
     at_least = 1 - _least_sum([1 - np.max([share for share, _ in step], axis=0) for step in least])
-    return Composite((max(at_least, 0.0), min(at_most, 1.0)), (_independently(least), _independently(most)))
+    independent = (_independently(least, first_tick=1), _independently(most, first_tick=0))
+    return Composite((max(at_least, 0.0), min(at_most, 1.0)), independent)
 
 
 def _beyond(spread: Spread, end: int, limit_s: float) -> Floats:
@@ -51,9 +52,10 @@ def _least_sum(costs: Sequence[Floats]) -> float:
     return float(best[-1])
 
 
-def _independently(steps: Sequence[Sequence[tuple[Floats, int]]]) -> float:
+def _independently(steps: Sequence[Sequence[tuple[Floats, int]]], *, first_tick: int) -> float:
+    """A bucket's lower bound is itself exceeded, so its shares are read one tick on."""
     masses = np.ones(1)
     for step in steps:
-        within = np.prod([(1 - share) ** calls for share, calls in step], axis=0)
-        masses = np.convolve(masses, np.diff(within, prepend=0))[: _TICKS + 1]
+        within = np.prod([(1 - share[first_tick:]) ** calls for share, calls in step], axis=0)
+        masses = np.convolve(masses, np.diff(within, prepend=0))[: len(within)]
     return float(np.clip(1 - masses.sum(), 0, 1))

@@ -11,7 +11,7 @@ from benchmarks.monitoring.spreads import Spread
 from benchmarks.monitoring.tallies import Tally
 
 _FORMAT = b"\x01"
-_BRIDGED_INTERVALS = 20  # Over a longer gap, nobody can say when the requests came.
+BRIDGED_INTERVALS = 20  # Over a longer gap, nobody can say when the requests came.
 
 Footprint = dict[str, float]  # What one request of our own added to each histogram, at most.
 
@@ -31,12 +31,8 @@ class Cursor(msgspec.Struct, frozen=True, kw_only=True):
     gauges: dict[str, float] = {}
     probes: list[tuple[float, Footprint]] = []  # Sent, and not yet taken out.
 
-    @property
-    def latest(self) -> list[Series]:
-        return [series for at_s, series in self.series.values() if at_s == self.at_s]
-
     def with_probe(self, footprint: Footprint, now_s: float) -> "Cursor":
-        return msgspec.structs.replace(self, probes=[*self.probes[-_BRIDGED_INTERVALS:], (now_s, footprint)])
+        return msgspec.structs.replace(self, probes=[*self.probes[-BRIDGED_INTERVALS:], (now_s, footprint)])
 
     def encode(self) -> bytes:
         return _FORMAT + zlib.compress(msgspec.msgpack.encode(self), 1)
@@ -49,7 +45,7 @@ class Cursor(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float) -> tuple[Tally, Cursor]:
-    oldest_s = now_s - _BRIDGED_INTERVALS * interval_s
+    oldest_s = now_s - BRIDGED_INTERVALS * interval_s
     series = {identity: (now_s, each) for identity, each in reading.series.items()}
     moved = Cursor(origin=reading.origin, at_s=now_s, series=series, gauges=reading.gauges)
     if cursor.origin != reading.origin or not oldest_s <= cursor.at_s < now_s:
@@ -74,7 +70,7 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
     span_s = now_s - cursor.at_s
     seen_s = span_s if continued else min(span_s, interval_s) if "e2e" in spreads else 0.0
     tally = Tally(
-        spreads=spreads if seen_s else {},
+        spreads=spreads,
         seen_s=seen_s,
         restarts=int(restarted),
         backlog_growth=sum(reading.gauges.values()) - sum(cursor.gauges.values()) if continued else 0.0,

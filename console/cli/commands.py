@@ -5,8 +5,11 @@ from typing import Any
 
 from console.accounts.roles import ROLE_NAMES
 from console.cli import flags
+from console.cli.alert_commands import add_alerts, add_receivers
 from console.cli.flags import add_command
+from console.cli.monitor_commands import add_monitor
 from console.cli.rollout_commands import add_rollout, add_serving_actions
+from console.cli.schedule_commands import add_schedule
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.policies.settings import LENGTHS, Policies
@@ -24,6 +27,10 @@ def add_commands(commands: Any) -> None:
         _add_sweep,
         _add_tune,
         add_rollout,
+        add_monitor,
+        add_schedule,
+        add_alerts,
+        add_receivers,
         _add_simulate,
         _add_workload,
         _add_target,

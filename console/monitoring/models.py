@@ -1,6 +1,7 @@
 import time
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import models
@@ -10,6 +11,8 @@ from benchmarks.monitoring.rules import Rule, parse_rules
 from benchmarks.monitoring.stages import Stage, parse_stages
 from benchmarks.slo import Objective, Slo, parse_slo
 from console.audit.tracking import Audited
+from console.jobs.queues import DEFAULT_QUEUE
+from console.serving.models import Server
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 
@@ -20,6 +23,13 @@ class Source(models.TextChoices):
     SCRAPE = "scrape", "The server's own /metrics"
     PROMETHEUS = "prometheus", "A Prometheus"
     GATEWAY = "gateway", "A gateway's record of each request"
+
+
+class State(models.TextChoices):
+    WATCHING = "watching"
+    OWN_LOAD = "own_load", "Under our own load"
+    NO_DATA = "no_data", "No data"
+    STOPPED = "stopped"
 
 
 class Monitor(Audited):
@@ -45,6 +55,27 @@ class Monitor(Audited):
 
     def get_absolute_url(self) -> str:
         return reverse("monitor", args=[self.target_id])
+
+    def alert_key(self, name: str) -> str:
+        return f"monitor {self.target_id} {name}"
+
+    @property
+    def server(self) -> Server | None:
+        return getattr(self.target, "server", None)
+
+    @property
+    def server_url(self) -> str:
+        return self.target.url or (self.server.url if self.server else "")
+
+    @property
+    def is_stopped(self) -> bool:
+        """On purpose, so that its silence is no news."""
+        return self.source == Source.SCRAPE and not (self.target.url or self.server)
+
+    @property
+    def reader_needed(self) -> str:
+        machine = self.server and only_machine(self.server.url, self.server.machine)
+        return f"on the queue {self.target.queue or DEFAULT_QUEUE}" + (f", on {machine}" if machine else "")
 
     @cached_property
     def slo(self) -> Slo:
@@ -105,14 +136,24 @@ class Total(models.Model):
         return f"Totals of monitor {self.monitor_id} at {self.at_s:.0f}"
 
 
+def locked_status(**conditions: Any) -> Status | None:
+    statuses = Status.objects.select_for_update(of=["self"]).select_related("monitor__target__server")
+    return next(iter(statuses.defer("assessment").filter(**conditions)), None)
+
+
+def only_machine(url: str | None, machine: str | None) -> str:
+    """The one from which a lasting server can be reached, if it listens on loopback."""
+    host = urlsplit(url or "").hostname or ""
+    return machine or "" if host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.") else ""
+
+
 def silence_s() -> float:
     return float(SILENT_INTERVALS * settings.MONITOR_INTERVAL_S)
 
 
 def current(assessment: dict[str, Any], now_s: float) -> dict[str, Any]:
-    """An assessment that nobody has renewed says nothing of the present, though its budget still stands."""
+    """An assessment that nobody has renewed says nothing of the present, though its budgets still stand."""
     if now_s - assessment.get("at_s", 0) <= silence_s():
         return assessment
-    return {"state": "no_data", "now": None, "budget_left": assessment.get("budget_left"), "alerts": []} | {
-        name: assessment[name] for name in ("alerts", "at_s") if name in assessment
-    }
+    nothing = {"at_s": None, "period": None, "alerts": [], "simulated": False, "tuning": None}
+    return nothing | assessment | {"state": State.NO_DATA, "now": None}

@@ -2,14 +2,14 @@ from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 
+from console.monitoring.fleet import fleet
 from console.runs.models import Run
 from console.studies.models import Study
-from console.targets.models import Target
 
 
 def home(request: HttpRequest) -> HttpResponse:
     context = {
-        "has_targets": Target.objects.exists(),
+        "fleet": fleet(),
         "studies": Study.objects.for_listing()[:5],
         "runs": Run.objects.filter(study=None).for_listing()[:5],
     }

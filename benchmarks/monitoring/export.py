@@ -1,0 +1,118 @@
+"""A monitor's alerts as a rule file for Prometheus."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.monitoring.rules import Rule
+from benchmarks.monitoring.standing import BURN_WINDOWS_S, BURNS, FEWEST_LATE
+from benchmarks.monitoring.wording import format_window
+from benchmarks.slo import Objective, Slo
+
+_PATIENCE = "2m"
+
+
+class Exposed(NamedTuple):
+    name: str
+    bounds: Sequence[float]
+
+
+class Watched(NamedTuple):
+    number: int
+    target: str
+    selector: str
+    slo: Slo
+    rules: Sequence[Rule]
+    histograms: Mapping[str, Exposed]
+
+
+def rule_file(monitors: Sequence[Watched]) -> str:
+    """Every value is written as JSON, which is YAML too, and so stays text."""
+    lines = ["# Written by tailtuner. It needs Prometheus 2.42 or later.", "groups:" if monitors else "groups: []"]
+    for each in monitors:
+        lines += [f"  - name: tailtuner-{each.number}", "    rules:"]
+        for rule in _rules(each):
+            fields = [f"{name}: {_quoted(value)}" for name, value in rule.items()]
+            lines += [f"      - {fields[0]}", *(f"        {field}" for field in fields[1:])]
+    return "\n".join(lines) + "\n"
+
+
+def next_bound(bounds: Sequence[float], limit_s: float) -> float | None:
+    """Only requests beyond it are surely late."""
+    return next((bound for bound in sorted(bounds) if limit_s - 1e-9 <= bound < float("inf")), None)
+
+
+def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
+    def can_show(objective: Objective) -> bool:
+        return objective.metric in watched.histograms and not objective.output_range
+
+    slo, rules = list(filter(can_show, watched.slo)), [rule for rule in watched.rules if can_show(rule.objective)]
+    windows = [(objective, window_s) for objective in slo for window_s in BURN_WINDOWS_S]
+    for objective, window_s in dict.fromkeys([*windows, *((rule.objective, rule.over_s) for rule in rules)]):
+        yield from _recordings(watched, objective, window_s)
+    for objective in slo:
+        for severity in ("page", "ticket"):
+            expression = " or ".join(_burning(watched, objective, severity))
+            summary = f"is spending its error budget for {objective} too fast"
+            yield _alert(watched, "BudgetBurn", expression, severity, summary, {"objective": str(objective)})
+    for rule in rules:
+        expression = f"{_series('late_share', watched, rule.objective, rule.over_s)} > {rule.objective.allowed_share}"
+        alert = _alert(watched, "Latency", expression, rule.severity, rule.condition, {"rule": rule.condition})
+        yield alert | dict.fromkeys(("for", "keep_firing_for"), format_window(rule.for_s))
+    counted = f"count({watched.histograms['e2e'].name}_count{{{watched.selector}}}) or vector(0)"
+    yield {"record": "tailtuner:series", "expr": counted, "labels": _own_labels(watched)}
+    silent = f'tailtuner:series{{target_id="{watched.number}"}} == 0'
+    yield _alert(watched, "NoData", silent, "page", "has no metrics", {}) | {"for": _PATIENCE, "keep_firing_for": "0s"}
+
+
+def _recordings(watched: Watched, objective: Objective, window_s: float) -> Iterator[dict[str, Any]]:
+    (name, bounds), window = watched.histograms[objective.metric], format_window(window_s)
+    bound = next_bound(bounds, objective.limit_s)
+    # Servers and releases of Prometheus differ on whether a whole number ends in ".0".
+    spelled = r"\+Inf" if bound is None else re.escape(f"{bound:.12g}") + (r"(\.0)?" if bound % 1 == 0 else "")
+    every = f"sum(increase({name}_count{{{watched.selector}}}[{window}]))"
+    in_time = f"sum(increase({name}_bucket{{{watched.selector},le=~`{spelled}`}}[{window}]))"
+    labels = _own_labels(watched) | {"objective": str(objective), "window": window}
+    yield {"record": "tailtuner:late_requests", "expr": f"{every} - {in_time}", "labels": labels}
+    share = f"{_series('late_requests', watched, objective, window_s)} / on() group_left() {every}"
+    yield {"record": "tailtuner:late_share", "expr": share, "labels": labels}
+
+
+def _burning(watched: Watched, objective: Objective, severity: str) -> Iterator[str]:
+    for burn in (each for each in BURNS if each.severity == severity):
+        long, short = (_series("late_share", watched, objective, each) for each in (burn.long_s, burn.short_s))
+        share, late = (
+            f"{burn.rate * objective.allowed_share:.9g}",
+            _series("late_requests", watched, objective, burn.long_s),
+        )
+        yield f"({long} > {share} and on() {short} > {share} and on() {late} >= {FEWEST_LATE})"
+
+
+def _alert(
+    watched: Watched, name: str, expression: str, severity: str, summary: str, labels: dict[str, str]
+) -> dict[str, Any]:
+    """An alert's own labels are templates, so the target's name comes from the series."""
+    return {
+        "alert": f"Tailtuner{name}",
+        "expr": f"max by (target) ({expression})",
+        "keep_firing_for": _PATIENCE,
+        "labels": {"severity": severity, "target_id": str(watched.number)} | labels,
+        "annotations": {"summary": "{{ $labels.target }} " + summary},
+    }
+
+
+def _series(name: str, watched: Watched, objective: Objective, window_s: float) -> str:
+    return (
+        f'tailtuner:{name}{{target_id="{watched.number}",objective="{objective}",window="{format_window(window_s)}"}}'
+    )
+
+
+def _own_labels(watched: Watched) -> dict[str, str]:
+    return {"target": watched.target, "target_id": str(watched.number)}
+
+
+def _quoted(value: Any) -> str:
+    """YAML has no surrogate pairs, and takes some characters for line breaks."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)

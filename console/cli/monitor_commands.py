@@ -1,0 +1,47 @@
+"""The flags of `tailtuner monitor`."""
+
+from argparse import BooleanOptionalAction
+from typing import Any
+
+from console.cli import flags
+
+
+def add_monitor(commands: Any) -> None:
+    parser = commands.add_parser("monitor", help="watch the real traffic of targets")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    _add_set(actions)
+    flags.add_json(flags.add_command(actions, "list", "monitors:listing", "list the monitors, worst first"))
+    for name, summary in (
+        ("status", "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data"),
+        ("remove", "stop monitoring a target, and delete its history of traffic"),
+    ):
+        action = flags.add_command(actions, name, f"monitors:{name}", summary, f"tailtuner monitor {name} prod")
+        action.add_argument("name")
+        flags.add_json(action)
+    summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
+    rules = flags.add_command(actions, "rules", "monitors:rules", summary, example)
+    rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
+    flags.add_command(actions, "token", "monitors:token", "print the bearer token of the console's /metrics")
+
+
+def _add_set(actions: Any) -> None:
+    parser = flags.add_command(
+        actions,
+        "set",
+        "monitors:set_up",
+        "monitor a target, or change how. A flag replaces what it names, and '' clears it",
+        "tailtuner monitor set prod --slo 'e2e:p99<=2s'",
+        "tailtuner monitor set prod --rule 'e2e:p95>2s over 5m for 2m' --stage 'queue<=300ms' --probe",
+        "# Every replica together, from a Prometheus that scrapes them already",
+        """tailtuner monitor set prod --source prometheus --prometheus http://prometheus:9090 --labels 'job="chat"'""",
+    )
+    parser.add_argument("name", help="a stored target")
+    flags.add_slo(parser)
+    parser.add_argument("--rule", action="append", metavar="RULE", help="a plain rule")
+    parser.add_argument("--stage", action="append", metavar="STAGE", help="NAME<=BUDGET [from HISTOGRAM{LABELS} [xN]]")
+    parser.add_argument("--composite", metavar="SPEC", help="an objective for the server and its outside stages")
+    parser.add_argument("--source", choices=["scrape", "prometheus", "gateway"], help="at first: scrape")
+    parser.add_argument("--prometheus", metavar="URL", help="its bearer token is read from TAILTUNER_PROMETHEUS_TOKEN")
+    parser.add_argument("--labels", metavar="LABELS", help="of the server's series in Prometheus")
+    parser.add_argument("--probe", action=BooleanOptionalAction, help="send one tiny request a minute")
+    flags.add_json(parser)

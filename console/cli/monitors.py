@@ -1,0 +1,113 @@
+"""`tailtuner monitor`. Workers do the reading, so these only set monitors up and show what is stored."""
+
+import os
+import time
+from argparse import Namespace
+from typing import Any
+
+from benchmarks.monitoring.wording import format_budget, format_latency, format_seconds, format_shares
+from console.cli import inputs, output
+from console.cli.exits import BY_VERDICT
+from console.jobs.queues import DEFAULT_QUEUE
+from console.jobs.workers import live_workers
+from console.monitoring import presenting, services
+from console.monitoring.budgets import frozen_because
+from console.monitoring.exporting import export_rules
+from console.monitoring.exposition import metrics_token
+from console.monitoring.fleet import fleet
+from console.monitoring.models import Monitor, current
+from console.slos.models import StoredSlo
+
+
+def set_up(options: Namespace) -> int:
+    target = inputs.target_named(options.name)
+    stored = StoredSlo.objects.filter(name=options.slo[0]).first() if len(options.slo) == 1 else None
+    monitor = services.save_monitor(
+        target,
+        slo=stored or (list(map(str, inputs.slo_from(options))) if options.slo else None),
+        source=options.source,
+        prometheus_url=options.prometheus,
+        prometheus_token=os.environ.get("TAILTUNER_PROMETHEUS_TOKEN") if options.prometheus else None,
+        selector=options.labels,
+        probe=options.probe,
+        rules=options.rule,
+        stages=options.stage,
+        composite=options.composite,
+    )
+    if options.json:
+        output.print_json({"target": target.name, "settings": services.settings_of(monitor)})
+        return 0
+    output.say(f"{target} is monitored against {', '.join(map(str, monitor.slo))}.")
+    for line in presenting.caveats(monitor, {"now": None}):
+        output.say(line, "dim")
+    if not live_workers(target.queue or DEFAULT_QUEUE):
+        output.say(f"Nothing reads it until a worker runs {monitor.reader_needed}, as in: tailtuner up", "yellow")
+    return 0
+
+
+def listing(options: Namespace) -> int:
+    glances = [each for each in fleet() if each.assessment]
+    if options.json:
+        output.print_json({"monitors": [{"target": each.name} | (each.assessment or {}) for each in glances]})
+    elif glances:
+        rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in glances)
+        output.print_table(["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"], rows, text_columns=3)
+    else:
+        output.say("No target is monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'")
+    return 0
+
+
+def status(options: Namespace) -> int:
+    monitor = services.monitor_of(inputs.target_named(options.name))
+    assessment = current(monitor.status.assessment, time.time())
+    verdict, problem, frozen = presenting.verdict_of(assessment), monitor.status.problem, frozen_because(monitor.target)
+    if options.json:
+        said = {"verdict": verdict, "problem": problem or None, "frozen_because": frozen or None}
+        output.print_json({"target": options.name, "settings": services.settings_of(monitor)} | said | assessment)
+        return BY_VERDICT[verdict]
+    output.say_verdict(presenting.headline(assessment), verdict)
+    unread = "" if assessment["state"] != "no_data" else f"It is read by a worker {monitor.reader_needed}."
+    for line in filter(None, [problem or unread, frozen]):
+        output.say(line, "yellow")
+    output.print_facts(_facts(assessment))
+    for line in presenting.caveats(monitor, assessment):
+        output.say(line, "dim")
+    return BY_VERDICT[verdict]
+
+
+def remove(options: Namespace) -> int:
+    services.remove_monitor(inputs.target_named(options.name))
+    if options.json:
+        output.print_json({"removed": options.name})
+    else:
+        output.say(f"{options.name} is no longer monitored.")
+    return 0
+
+
+def rules(options: Namespace) -> int:
+    named = [services.monitor_of(inputs.target_named(name)) for name in dict.fromkeys(options.names)]
+    print(export_rules(named or Monitor.objects.select_related("status", "target__server")), end="")
+    return 0
+
+
+def token(options: Namespace) -> int:
+    print(metrics_token())
+    return 0
+
+
+def _facts(assessment: dict[str, Any]) -> list[tuple[str, str]]:
+    facts = [(each["severity"].capitalize(), each["title"]) for each in assessment["alerts"]]
+    for each in (assessment["period"] or {}).get("objectives", []):
+        figures = f"attainment {format_shares(each['attainment'])}, budget left {format_budget(each['budget_left'])}"
+        facts.append(("30 days", f"{each['spec']}: {figures}"))
+    if not (now := assessment["now"]):
+        return facts
+    for stage in now["stages"]:
+        tail = f"mean {format_seconds(stage['mean_s'])}, p{stage['percentile']:g} {format_latency(stage['value_s'])}"
+        budget = f", budget {format_seconds(stage['budget_s'])} {stage['verdict']}" if stage["budget_s"] else ""
+        facts.append(("Stage", f"{stage['name']}: {tail}{budget}"))
+    if whole := now["composite"]:
+        facts.append(("Composite", f"{whole['spec']} {whole['verdict']}, late {format_shares(whole['late_share'])}"))
+    if now["replicas_needed"]:
+        facts.append(("Replicas", f"{now['replicas_needed']} needed, by study {assessment['tuning']['study']}"))
+    return facts + [("Drift", line) for line in now["drifts"] or []]

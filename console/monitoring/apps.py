@@ -1,0 +1,8 @@
+from django.apps import AppConfig
+
+
+class MonitoringConfig(AppConfig):
+    name = "console.monitoring"
+
+    def ready(self) -> None:
+        from console.monitoring import following  # noqa: F401  # It listens for edits and deletions.

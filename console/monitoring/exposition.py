@@ -1,0 +1,126 @@
+"""tailtuner's own /metrics. What is not known has no sample, never a 0."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+from django.utils.crypto import constant_time_compare, salted_hmac
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from console.alerts import services as alerts
+from console.jobs.models import ACTIVE_STATES
+from console.jobs.services import job_models
+from console.jobs.workers import live_workers
+from console.monitoring.models import State, Status, current
+
+PATH = "/metrics"
+
+_HELP = {
+    "target_has_data": "1 while the target's real traffic is being seen.",
+    "target_under_own_load": "1 while tailtuner loads the target, which leaves its traffic out.",
+    "target_verdict": "1 for the verdict on its recent traffic.",
+    "target_p99_seconds": "The bounds of the bucket that holds the 99th percentile.",
+    "target_goodput_rps": "Good requests a second.",
+    "target_demand_rps": "Arrivals a second, over 5 minutes.",
+    "target_knee_rps": "The goodput that a study measured for one replica.",
+    "target_replicas_needed": "Replicas that would each run at 80% of the knee.",
+    "target_drifted": "1 while traffic differs from the workload that was tuned for.",
+    "slo_attainment_ratio": "The share of requests within the limit, over 30 days.",
+    "slo_budget_left_ratio": "The share of the 30-day error budget that is left.",
+    "slo_burn_rate": "The late share over the allowed share.",
+    "stage_mean_seconds": "A stage's mean time, over 5 minutes.",
+    "stage_over_budget": "1 while the stage surely overspends.",
+    "alerts_firing": "Alerts that are firing.",
+    "jobs": "Jobs that are queued or running.",
+    "workers": "Workers that were heard from lately.",
+}
+
+Point = tuple[str, dict[str, str], float | None]
+
+
+def metrics_token() -> str:
+    """It opens /metrics and nothing else."""
+    given = os.environ.get("TAILTUNER_METRICS_TOKEN", "").strip()
+    return given or salted_hmac("tailtuner.metrics", "", algorithm="sha256").hexdigest()
+
+
+def metrics(request: HttpRequest) -> HttpResponse:
+    registry = CollectorRegistry()
+    registry.register(_Collector())
+    return HttpResponse(generate_latest(registry), content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def token_middleware(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Lets a Prometheus in, and tells one that is refused why, instead of showing it the login page."""
+
+    def admit(request: HttpRequest) -> HttpResponse:
+        if request.path != PATH:
+            return get_response(request)
+        if constant_time_compare(request.headers.get("authorization", ""), f"Bearer {metrics_token()}"):
+            return metrics(request)
+        if (response := get_response(request)).status_code != 302:
+            return response
+        refusal = "Send the bearer token that this prints: tailtuner monitor token\n"
+        return HttpResponse(refusal, status=401, content_type="text/plain", headers={"WWW-Authenticate": "Bearer"})
+
+    return admit
+
+
+class _Collector:
+    def collect(self) -> Iterator[Metric]:
+        families = {name: GaugeMetricFamily(f"tailtuner_{name}", text) for name, text in _HELP.items()}
+        for name, labels, value in _points():
+            if value is not None:
+                families[name].add_sample(f"tailtuner_{name}", labels, float(value))
+        yield from families.values()
+
+
+def _points() -> Iterator[Point]:
+    now_s = time.time()
+    for target, stored in Status.objects.values_list("monitor__target__name", "assessment"):
+        assessment = current(stored, now_s)
+        own = {"target": target} | ({"simulated": "true"} if assessment["simulated"] else {})
+        for name, labels, value in _of_target(assessment):
+            yield name, own | labels, value
+    firing = dict(alerts.firing().order_by().values_list("severity").annotate(Count("pk")))
+    for severity in ("page", "ticket", "info"):
+        yield "alerts_firing", {"severity": severity}, firing.get(severity, 0)
+    for kind, model in job_models().items():
+        states = list(model._default_manager.filter(state__in=ACTIVE_STATES).values_list("state", flat=True))
+        for state in ACTIVE_STATES:
+            yield "jobs", {"kind": kind, "state": state.value}, states.count(state)
+    yield "workers", {}, len(live_workers())
+
+
+def _of_target(assessment: dict[str, Any]) -> Iterator[Point]:
+    yield "target_has_data", {}, assessment["state"] == State.WATCHING
+    yield "target_under_own_load", {}, assessment["state"] == State.OWN_LOAD
+    yield "target_knee_rps", {}, (assessment["tuning"] or {}).get("knee_rps")
+    for each in (assessment["period"] or {}).get("objectives", []):
+        yield from _bounded("slo_attainment_ratio", {"objective": each["spec"]}, each["attainment"])
+        yield from _bounded("slo_budget_left_ratio", {"objective": each["spec"]}, each["budget_left"])
+    if not (now := assessment["now"]):
+        return
+    for verdict in (MET, MISSED, INCONCLUSIVE):
+        yield "target_verdict", {"verdict": verdict}, now["verdict"] == verdict
+    yield from _bounded("target_p99_seconds", {"metric": now["metric"]}, now["p99_s"])
+    yield from _bounded("target_goodput_rps", {}, now["goodput_rps"])
+    yield "target_demand_rps", {}, now["demand_rps"]
+    yield "target_replicas_needed", {}, now["replicas_needed"]
+    yield "target_drifted", {}, None if now["drifts"] is None else bool(now["drifts"])
+    for each in now["objectives"]:
+        for window, rates in each["burn_rates"].items():
+            yield from _bounded("slo_burn_rate", {"objective": each["spec"], "window": window}, rates)
+    for stage in now["stages"]:
+        yield "stage_mean_seconds", {"stage": stage["name"]}, stage["mean_s"]
+        yield "stage_over_budget", {"stage": stage["name"]}, stage["over_share"] and stage["verdict"] == MISSED
+
+
+def _bounded(name: str, labels: dict[str, str], bounds: Sequence[float | None] | None) -> Iterator[Point]:
+    for end, value in zip(("low", "high"), bounds or (), strict=False):
+        yield name, labels | {"bound": end}, value

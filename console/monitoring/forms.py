@@ -1,0 +1,83 @@
+from typing import Any
+
+from django import forms
+
+from console.monitoring import services
+from console.monitoring.models import Monitor, Source
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.ui.forms import SectionedForm, text_area
+
+_USUAL_SLO = "e2e:p99<=2s"
+
+
+class MonitorForm(SectionedForm):
+    sections = (("", ["stored_slo", "source", "slo", "rules", "probe"]),)
+    optional_sections = (
+        ("Prometheus", ["prometheus_url", "selector", "prometheus_token"]),
+        ("Stages", ["stages", "composite"]),
+    )
+    shown_when = {"stored_slo=": ["slo"]}
+
+    stored_slo = forms.ModelChoiceField(
+        StoredSlo.objects.all(), label="SLO", required=False, empty_label="Objectives of its own"
+    )
+    source = forms.ChoiceField(label="Read the traffic from", choices=Source.choices)
+    slo = forms.CharField(
+        label="Objectives",
+        widget=text_area(2),
+        required=False,
+        help_text="One a line, on e2e, ttft or tpot. Each gets an error budget and burn-rate alerts.",
+    )
+    rules = forms.CharField(
+        label="Plain rules",
+        widget=text_area(2),
+        required=False,
+        help_text="One a line, such as: e2e:p95>2s over 5m for 2m page (or ticket, or info).",
+    )
+    probe = forms.BooleanField(
+        label="Send a probe",
+        required=False,
+        help_text="One request for one token each minute. It notices failures, which the server's metrics leave out.",
+    )
+    prometheus_url = forms.CharField(label="URL", required=False, help_text="As the source, or for outside stages.")
+    selector = forms.CharField(label="The server's labels", required=False, help_text='Such as job="chat".')
+    prometheus_token = forms.CharField(
+        label="Bearer token",
+        required=False,
+        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
+        help_text="Blank keeps the stored one, unless the URL changes.",
+    )
+    stages = forms.CharField(
+        label="Budgets",
+        widget=text_area(4),
+        required=False,
+        help_text="One a line. The server's are queue, prefill and decode: queue<=300ms. An outside one names its "
+        'histogram, and perhaps a fan-out: retrieval<=200ms from search_seconds{job="rag"} x4',
+    )
+    composite = forms.CharField(
+        label="Composite SLO", required=False, help_text="For the server and its outside stages: e2e:p99<=3s"
+    )
+
+    def __init__(self, *arguments: Any, target: Target) -> None:
+        initial: dict[str, Any] = {"slo": _USUAL_SLO, "stored_slo": StoredSlo.objects.first()}
+        if monitor := Monitor.objects.filter(target=target).first():
+            texts = {"slo": monitor.objectives, "rules": monitor.rules, "stages": monitor.stages}
+            initial = services.settings_of(monitor) | texts | {"stored_slo": monitor.stored_slo_id}
+        super().__init__(*arguments, initial=initial)
+        self.target, self.monitor = target, monitor
+
+    def add_error(self, field: str | None, error: Any) -> None:
+        """The objectives are hidden while a stored SLO is chosen."""
+        super().add_error("stored_slo" if field == "slo" and self.data.get("stored_slo") else field, error)
+
+    def save(self) -> Monitor:
+        data = self.cleaned_data
+        return services.save_monitor(
+            self.target,
+            slo=data["stored_slo"] or data["slo"].splitlines(),
+            rules=data["rules"].splitlines(),
+            stages=data["stages"].splitlines(),
+            prometheus_token=data["prometheus_token"] or None,
+            **{name: data[name] for name in ("source", "probe", "prometheus_url", "selector", "composite")},
+        )

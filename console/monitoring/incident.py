@@ -1,0 +1,137 @@
+"""For someone who was just paged: since when, which stage, and what changed."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import accumulate
+
+from benchmarks.engines.knobs import format_value
+from benchmarks.monitoring.standing import DAY_S, HOUR_S, NOW_S, late_share, lateness
+from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.wording import format_seconds, format_shares
+from benchmarks.slo import Objective
+from benchmarks.units import format_span
+from console.monitoring.assessing import all_stages
+from console.monitoring.history import Slice, slices_of
+from console.monitoring.models import Monitor
+from console.serving.models import Setting
+
+_LOOKS_BACK_S = 3 * DAY_S
+_NOTABLE_RATIO = 1.25
+_NOTABLE_SHARE_OF_LIMIT = 0.05
+_RECENT_CHANGE_S = 6 * HOUR_S
+_FEWEST_TO_COMPARE = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    setting: Setting
+    what: str
+    when: str
+    is_recent: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    since: datetime
+    since_text: str
+    lateness: str = ""
+    stage: str = ""
+    traffic: list[str]
+    changes: list[Change]
+
+
+def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Incident | None:
+    """Of the first objective that is being missed."""
+    slices = slices_of(monitor.pk, now_s - _LOOKS_BACK_S, now_s, step_s=1)
+    onsets = ((each, _onset(slices, each, now_s)) for each in objectives)
+    if not (found := next(((each, place) for each, place in onsets if place is not None), None)):
+        return None
+    objective, place = found
+    since_s = slices[place].start_s
+    before = sum((each.tally for each in slices[:place] if each.end_s > since_s - HOUR_S), Tally())
+    after = sum((each.tally for each in slices[place:]), Tally())
+    can_compare = before.requests >= _FEWEST_TO_COMPARE
+    was = f", against {format_shares(late_share(before, objective))} before" if can_compare else ""
+    restarts = [each.end_s for each in slices if each.tally.restarts and each.end_s > since_s - HOUR_S]
+    return Incident(
+        since=moment(since_s),
+        since_text=f"{format_span(now_s - since_s)} ago"
+        + ("" if can_compare else ", or earlier: little was seen before"),
+        lateness=f"{format_shares(late_share(after, objective))} of requests were late by {objective} since{was}.",
+        stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
+        traffic=(_shifts(before, after) if can_compare else [])
+        + [f"The server restarted at about {moment(at_s):%H:%M} UTC." for at_s in restarts[-3:]],
+        changes=_changes(monitor, since_s),
+    )
+
+
+def changes_around(monitor: Monitor, since_s: float, now_s: float) -> Incident:
+    ago = f"{format_span(max(now_s - since_s, 0))} ago"
+    return Incident(since=moment(since_s), since_text=ago, traffic=[], changes=_changes(monitor, since_s))
+
+
+def moment(at_s: float) -> datetime:
+    return datetime.fromtimestamp(at_s, UTC)
+
+
+def describe_change(setting: Setting, earlier: Setting | None) -> str:
+    if not earlier:
+        return "Its first settings"
+    names = [name for name in earlier.knobs | setting.knobs if earlier.knobs.get(name) != setting.knobs.get(name)]
+    values = ((name, earlier.knobs.get(name), setting.knobs.get(name)) for name in names)
+    return ", ".join(f"{name} {format_value(a)} → {format_value(b)}" for name, a, b in values) or "A new command"
+
+
+def _onset(slices: list[Slice], objective: Objective, now_s: float) -> int | None:
+    """The slice from which late requests are most in excess of half their present share."""
+    seen = [lateness(each.tally, objective) for each in slices]
+    for length_s in (NOW_S, HOUR_S, _LOOKS_BACK_S):
+        recent = [counts for each, counts in zip(slices, seen, strict=True) if each.end_s > now_s - length_s]
+        share = sum(each.surely_late for each in recent) / max(sum(each.requests for each in recent), 1)
+        if share > objective.allowed_share:
+            usual = max(objective.allowed_share, share / 2)
+            excess = list(accumulate(each.surely_late - usual * each.requests for each in reversed(seen)))
+            return len(seen) - 1 - excess.index(max(excess))
+    return None
+
+
+def _blame(monitor: Monitor, before: Tally, after: Tally, objective: Objective) -> str:
+    """By means, which are exact where the buckets are too coarse."""
+    means = [(stage.name, before[stage.key].mean, after[stage.key].mean) for stage in all_stages(monitor)]
+    known = [(now - then, name, then, now) for name, then, now in means if then is not None and now is not None]
+    if not known:
+        return ""
+    grown = (each for each in sorted(known, reverse=True) if each[0] > _NOTABLE_SHARE_OF_LIMIT * objective.limit_s)
+    said = [f"{name}: its mean rose from {format_seconds(a)} to {format_seconds(b)}" for _, name, a, b in grown]
+    return "; then ".join(said) + "." if said else "No stage's mean rose much, so only a few requests are slow."
+
+
+def _longest(monitor: Monitor, tally: Tally) -> str:
+    mean_s, name = max((tally[stage.key].mean or 0, stage.name) for stage in all_stages(monitor))
+    return f"{name} takes longest, with a mean of {format_seconds(mean_s)}." if mean_s else ""
+
+
+def _shifts(before: Tally, after: Tally) -> list[str]:
+    figures = (
+        ("Arrivals", before.demand_rps, after.demand_rps, "{:,.1f} req/s"),
+        ("Mean prompts", before["prompt_tokens"].mean, after["prompt_tokens"].mean, "{:,.0f} tokens"),
+        ("Mean replies", before["output_tokens"].mean, after["output_tokens"].mean, "{:,.0f} tokens"),
+    )
+    return [
+        f"{subject} went from {unit.format(then)} to {unit.format(now)}."
+        for subject, then, now, unit in figures
+        if then and now and not 1 / _NOTABLE_RATIO < now / then < _NOTABLE_RATIO
+    ]
+
+
+def _changes(monitor: Monitor, since_s: float) -> list[Change]:
+    """Those since it began, and the last one before."""
+    history, changes = list(monitor.target.history.all()[:6]), []
+    for setting, earlier in zip(history, history[1:], strict=False):
+        lead_s = since_s - setting.since.timestamp()
+        when = f"{format_span(abs(lead_s))} {'before' if lead_s >= 0 else 'after'} it began"
+        what = describe_change(setting, earlier)
+        changes.append(Change(setting=setting, what=what, when=when, is_recent=lead_s < _RECENT_CHANGE_S))
+        if lead_s >= 0:
+            break
+    return changes

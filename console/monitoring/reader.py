@@ -1,0 +1,117 @@
+"""A thread in each worker that reads the targets which that worker can reach. It takes no job's slot and no message.
+
+Each visit has a thread of its own, so a slow target delays only itself. Only the reader's thread uses the database.
+"""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+
+from django.conf import settings
+from django.db import connection
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.names import metric_names
+from console.jobs.queues import DEFAULT_QUEUE
+from console.monitoring.models import Status, only_machine
+from console.monitoring.recording import record_visit
+from console.monitoring.sources import Errand, Visit, pay_visit
+from console.serving.services import endpoint_of
+from console.targets.secrets import Secrets
+
+logger = logging.getLogger(__name__)
+
+_PROBE_INTERVALS = 4
+_PASSES_PER_INTERVAL = 15
+_MOST_CLAIMS_A_PASS = 40  # Which also spreads a fleet's readings over the interval.
+
+
+class Reader:
+    def __init__(self, queues: Sequence[str]) -> None:
+        self._queues = [*queues, ""] if DEFAULT_QUEUE in queues else list(queues)
+        self._visiting: set[int] = set()
+        self._visits: SimpleQueue[Visit] = SimpleQueue()
+
+    def run(self, ending: threading.Event) -> None:
+        while not ending.is_set():
+            pass_ends_at = time.monotonic() + settings.MONITOR_INTERVAL_S / _PASSES_PER_INTERVAL
+            try:
+                self.start_due()
+            except Exception:
+                logger.exception("Could not start the readings that are due")
+                connection.close()
+                ending.wait(settings.MONITOR_INTERVAL_S)
+            self.record_until(pass_ends_at)
+        connection.close()
+
+    def start_due(self) -> int:
+        now_s, interval_s, host = time.time(), settings.MONITOR_INTERVAL_S, socket.gethostname()
+        ours = Status.objects.filter(monitor__target__queue__in=self._queues)
+        due = ours.exclude(due_s__range=(now_s, now_s + 2 * interval_s)).order_by("due_s")  # A clock may be set back.
+        server = "monitor__target__server__"
+        rows = due.values_list("pk", "due_s", server + "url", server + "machine")
+        mine = [
+            (pk, due_s) for pk, due_s, *place in rows if pk not in self._visiting and only_machine(*place) in ("", host)
+        ]
+        started = 0
+        for pk, due_s in mine[:_MOST_CLAIMS_A_PASS]:
+            next_s = (due_s if 0 <= now_s - due_s < interval_s / 2 else now_s) + interval_s
+            if Status.objects.filter(pk=pk, due_s=due_s).update(due_s=next_s):
+                started += self._start(pk, now_s)
+        return started
+
+    def record_until(self, ends_at: float) -> None:
+        with contextlib.suppress(Empty):
+            while True:
+                self.record_next(timeout_s=max(ends_at - time.monotonic(), 0))
+
+    def record_next(self, *, timeout_s: float) -> None:
+        visit = self._visits.get(timeout=timeout_s)
+        self._visiting.discard(visit.monitor_id)
+        try:
+            record_visit(visit)
+        except Exception:
+            logger.exception("Could not record a reading of monitor %s", visit.monitor_id)
+            connection.close()
+
+    def _start(self, pk: int, now_s: float) -> bool:
+        statuses = Status.objects.select_related("monitor__target").defer("totals", "cursor", "assessment")
+        if not (status := statuses.filter(pk=pk).first()):
+            return False
+        try:
+            threading.Thread(target=self._visit, args=(errand_for(status, now_s),), daemon=True).start()
+        except BadInput as error:
+            self._visits.put(Visit(monitor_id=pk, at_s=now_s, problems=[str(error)]))
+        self._visiting.add(pk)
+        return True
+
+    def _visit(self, errand: Errand) -> None:
+        try:
+            self._visits.put(pay_visit(errand))
+        except Exception as error:
+            logger.exception("Could not read monitor %s", errand.monitor_id)
+            problem = f"Reading it failed with {type(error).__name__}. See the worker's log."
+            self._visits.put(Visit(monitor_id=errand.monitor_id, at_s=time.time(), problems=[problem]))
+
+
+def errand_for(status: Status, now_s: float) -> Errand:
+    monitor, target = status.monitor, status.monitor.target
+    token = Secrets.unseal(monitor.sealed_secrets).api_key
+    since_probe_s = abs(now_s - status.memory.get("probe", {}).get("at_s", 0))
+    is_probe_due = since_probe_s >= (_PROBE_INTERVALS - 0.5) * settings.MONITOR_INTERVAL_S
+    return Errand(
+        monitor_id=monitor.pk,
+        source=monitor.source,
+        server=endpoint_of(target),
+        prometheus=Endpoint(url=monitor.prometheus_url, api_key=token) if monitor.prometheus_url else None,
+        selector=monitor.selector,
+        names=metric_names(target.engine),
+        model=target.model,
+        stages=monitor.outside_stages,
+        probes=monitor.probe and is_probe_due and not status.memory.get("own_load"),
+    )

@@ -1,0 +1,67 @@
+"""What a target was tuned for, and a workload like its traffic of today."""
+
+import time
+
+from django.db.models import Q
+from django.utils import timezone
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.drift import Tuning, lengths_like
+from benchmarks.monitoring.names import LENGTHS
+from benchmarks.monitoring.standing import HOUR_S
+from console.jobs.models import State
+from console.monitoring.history import windows_of
+from console.monitoring.models import Monitor
+from console.rollouts.models import Outcome, Rollout
+from console.runs.models import Run
+from console.slos.models import StoredSlo
+from console.studies.models import Study
+from console.workloads.models import StoredWorkload
+
+_STUDIES_TRIED = 10
+
+
+def find_tuning(monitor: Monitor) -> Tuning | None:
+    """From the latest study of the target, or of a twin whose winner it got. One with the knobs in force comes first."""
+    rolled_out = Rollout.objects.filter(target=monitor.target_id, outcome=Outcome.PROMOTED).values("study")
+    studies = Study.objects.filter(Q(target=monitor.target_id) | Q(pk__in=rolled_out), state=State.COMPLETED)
+    bests = list(studies.exclude(best=None).values_list("best", flat=True)[:_STUDIES_TRIED])
+    runs = Run.objects.filter(pk__in=bests).for_listing().order_by("-study")
+    sound = [run for run in runs if run.report and run.report["requests"]["ok"] and run.report["throughput_rps"]]
+    in_force = monitor.target.spec.own_knobs or {}
+    tunings = [_tuning(run, monitor, in_force) for run in sound]
+    return next((each for each in tunings if each.knee_rps), next(iter(tunings), None))
+
+
+def live_workload(monitor: Monitor) -> StoredWorkload:
+    """Stores one with the lengths of the last hour, unless there is one like it."""
+    tally = windows_of(monitor.status, [HOUR_S], time.time())[HOUR_S].tally
+    lengths = {key: lengths_like(tally[key]) for key in LENGTHS}
+    if not all(lengths.values()):
+        raise BadInput("No request's lengths were seen in the last hour. Choose a workload yourself.")
+    name = f"{monitor.target.name[:70]}, live {timezone.now():%Y-%m-%d %H:%M:%S}"
+    alike = StoredWorkload.objects.filter(**lengths, shared_prefix_tokens=0, file__isnull=True).first()
+    return alike or StoredWorkload.objects.update_or_create(name=name, defaults=lengths)[0]
+
+
+def stored_slo_of(monitor: Monitor) -> StoredSlo:
+    alike = monitor.stored_slo or StoredSlo.objects.filter(objectives=monitor.objectives).first()
+    name = f"{monitor.target.name[:70]}, {timezone.now():%Y-%m-%d %H:%M:%S}"
+    return alike or StoredSlo.objects.update_or_create(name=name, defaults={"objectives": monitor.objectives})[0]
+
+
+def _tuning(run: Run, monitor: Monitor, in_force: Knobs) -> Tuning:
+    assert run.report
+    assert run.study_id
+    report, succeeded = run.report, run.report["requests"]["ok"]
+    holds_today = report["within_slo"] and run.launched_knobs == in_force and set(monitor.slo) <= set(run.slo)
+    return Tuning(
+        study=run.study_id,
+        prompt_tokens=report["prompt_tokens"] / succeeded,
+        output_tokens=report["output_tokens"] / succeeded,
+        rate_rps=report["throughput_rps"],
+        knee_rps=report["goodput_rps"] if holds_today else None,
+        is_closed_loop=run.load.concurrency is not None,
+        simulated=run.simulated,
+    )
