@@ -10,7 +10,6 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load
-from console.celery import app
 from console.cli.main import _parser
 from console.factsheets.building import run_factsheet
 from console.factsheets.inputs import Inputs
@@ -61,7 +60,7 @@ def aged(job, *, days, **changes):
 
 def test_beat_is_set_to_run_it():
     assert expire_old.name in [entry["task"] for entry in settings.CELERY_BEAT_SCHEDULE.values()]
-    assert expire_old.name.rpartition(".")[0] in app.conf.include
+    assert expire_old.name.removesuffix(".tasks.expire_old") in settings.INSTALLED_APPS  # Where Celery looks.
 
 
 def test_by_default_old_events_go_and_records_stay(queue_run):
