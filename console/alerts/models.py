@@ -4,9 +4,10 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
-from console.audit.recording import Secret, Values
+from benchmarks.errors import BadInput
 from console.audit.tracking import Audited
 from console.targets.models import Target
+from console.targets.secrets import Secrets
 
 
 class Severity(models.TextChoices):
@@ -68,8 +69,9 @@ class Receiver(Audited):
 
     name = models.CharField(max_length=100, unique=True)
     format = models.CharField(max_length=16, choices=Format)
-    sealed_url = models.TextField(blank=True)  # Whoever has a webhook's URL can post to it.
+    sealed_url = models.TextField(blank=True)  # Of the webhook or the mail server. It holds their credentials.
     shown_address = models.TextField()  # The URL's host alone, or the email addresses.
+    sender = models.CharField(max_length=254, blank=True)  # Of email.
     least_severity = models.CharField(max_length=16, choices=Severity, default=Severity.INFO)
     target_names = models.JSONField(default=list, blank=True)  # Empty: every target.
     is_enabled = models.BooleanField(default=True)
@@ -84,8 +86,14 @@ class Receiver(Audited):
     def get_absolute_url(self) -> str:
         return reverse("receivers")
 
-    def audit_values(self) -> Values:
-        return super().audit_values() | {"sealed_url": Secret(self.sealed_url)}
+    @property
+    def url(self) -> str:
+        try:
+            return Secrets.unseal(self.sealed_url).api_key
+        except BadInput:
+            raise BadInput(
+                f"The URL of {self} was stored under another secret key. Edit it, and enter the URL again.", field="url"
+            ) from None
 
     def wants(self, alert: Alert) -> bool:
         is_its_target = not self.target_names or alert.target_name in self.target_names

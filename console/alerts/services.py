@@ -4,6 +4,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from benchmarks.errors import BadInput
 from console.alerts.models import Alert, Delivery, News, Receiver, Severity, is_at_least
 from console.targets.models import Target
 
@@ -46,6 +47,12 @@ def firing() -> QuerySet[Alert]:
     return Alert.objects.filter(resolved_at=None)
 
 
+def alert_numbered(number: int) -> Alert:
+    if alert := Alert.objects.filter(pk=number).first():
+        return alert
+    raise BadInput(f"There is no alert {number}. List them with: tailtuner alert list")
+
+
 def resolve_all(alerts: QuerySet[Alert]) -> None:
     for alert in alerts.filter(resolved_at=None):
         _resolve(alert)
@@ -60,7 +67,7 @@ def _opened(alert: Alert, target: Target | None) -> Alert | None:
             receivers = (each for each in Receiver.objects.all() if each.wants(alert))
             Delivery.objects.bulk_create(Delivery(alert=alert, receiver=each, news=News.FIRING) for each in receivers)
     except IntegrityError:
-        if alert.target and not Target.objects.filter(pk=alert.target.pk).exists():
+        if not Alert.objects.filter(key=alert.key).exists():
             raise
         return None
     return alert

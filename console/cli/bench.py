@@ -1,4 +1,5 @@
 from argparse import Namespace
+from typing import Any
 
 from benchmarks.errors import CannotMeasure
 from console.cli import inputs, output
@@ -9,16 +10,13 @@ from console.runs.presenting import report_json
 from console.runs.services import start_run
 
 
-def bench(options: Namespace) -> int:
+def job_values(options: Namespace) -> dict[str, Any]:
     target, slo, workload = inputs.target_from(options), inputs.slo_from(options), inputs.workload_from(options)
-    run = start_run(
-        target=target,
-        slo=slo,
-        workload=workload,
-        load=inputs.load_from(options, workload),
-        created_by=inputs.author(),
-        inline=True,
-    )
+    return {"target": target, "slo": slo, "workload": workload, "load": inputs.load_from(options, workload)}
+
+
+def bench(options: Namespace) -> int:
+    run = start_run(**job_values(options), created_by=inputs.author(), inline=True)
     follow(run, total_s=run.load.duration_s and run.load.last_due_s)
     report = report_json(run)
     if not report or not report["requests"]["sent"]:

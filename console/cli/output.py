@@ -1,6 +1,7 @@
 """What commands print on standard output. Everything goes through Text, so no server's words are read as markup."""
 
 import json
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ _PIPED_WIDTH = 200
 
 def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def answer(options: Namespace, value: dict[str, Any], sentence: str) -> int:
+    """For a command whose whole output is one or the other."""
+    print_json(value) if options.json else say(sentence)
+    return 0
 
 
 def say(text: str = "", style: str = "") -> None:

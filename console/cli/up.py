@@ -14,6 +14,7 @@ from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import python_module
 from console.accounts.services import FIRST_ADMIN, create_first_admin, login_path
+from console.alerts import links
 from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
 from console.retention.rules import check_settings
@@ -36,7 +37,7 @@ def up(options: Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: ending.set())
     end_vanished()
-    env = server_environment(host) | {"TAILTUNER_HOME": str(settings.HOME)}
+    env = server_environment(host) | {"TAILTUNER_HOME": str(settings.HOME), links.VARIABLE: links.console_url(url)}
     with settings.LOG_FILE.open("ab") as log:
         parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}
     try:

@@ -108,11 +108,11 @@ def approve(proposal: Proposal, *, by: str, inline: bool = False) -> Rollout:
     return rollout
 
 
-def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "") -> Rollout | None:
+def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "", inline: bool = False) -> Rollout | None:
     """Leaves it open for a person, with the reason, unless its evidence is sound and changes are not frozen."""
     try:
         if not (hold := frozen_because or _doubt(proposal)):
-            return approve(proposal, by=by)
+            return approve(proposal, by=by, inline=inline)
     except BadInput as error:
         hold = str(error)
     proposal.refresh_from_db()

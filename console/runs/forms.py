@@ -132,14 +132,12 @@ class BenchmarkForm(AnyLoadForm):
     workers = forms.IntegerField(required=False, initial=1, help_text="How many workers send the load together.")
 
     def start(self, created_by: str) -> Run:
+        return services.start_run(**self.job_values(), created_by=created_by)
+
+    def job_values(self) -> dict[str, Any]:
         workload = self.cleaned_data["workload"].workload
-        return services.start_run(
-            target=self.cleaned_data["target"],
-            slo=self.chosen_slo(),
-            workload=workload,
-            load=replace(self.chosen_load(workload), **self.given("workers")),
-            created_by=created_by,
-        )
+        load = replace(self.chosen_load(workload), **self.given("workers"))
+        return {"target": self.cleaned_data["target"], "slo": self.chosen_slo(), "workload": workload, "load": load}
 
 
 class ImportForm(ReadingForm):

@@ -29,17 +29,22 @@ def load_job_fields(target: Target, slo: Slo, workload: Workload) -> dict[str, A
     }
 
 
+def check_run(*, target: Target, workload: Workload, load: Load) -> None:
+    workload.check()
+    load.check(with_data(workload))
+    if load.workers > 1 and target.command:
+        raise BadInput(
+            "A launched server listens on its own machine only, so other workers cannot reach it. Give a URL.",
+            field="workers",
+        )
+
+
 def start_run(
     *, target: Target, slo: Slo, workload: Workload, load: Load, created_by: str, inline: bool = False
 ) -> Run:
     fields = load_job_fields(target, slo, workload)
-    load.check(with_data(workload))
+    check_run(target=target, workload=workload, load=load)
     if load.workers > 1:
-        if target.command:
-            raise BadInput(
-                "A launched server listens on its own machine only, so other workers cannot reach it. Give a URL.",
-                field="workers",
-            )
         workers_for(target.queue or DEFAULT_QUEUE, load.workers)
     run = Run(
         **fields,

@@ -14,7 +14,9 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.workloads.data import PromptSet, Trace, WorkloadData
 from benchmarks.workloads.spec import FileInfo, Workload
 from console.jobs.models import State
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout
 from console.runs.models import Run
+from console.schedules.models import Schedule
 from console.studies.models import Study
 from console.whatif.models import WhatIf
 from console.workloads.models import StoredFile, StoredWorkload
@@ -51,8 +53,10 @@ def with_data(workload: Workload) -> Workload:
 def forget_unused_files() -> None:
     """Prompts can be sensitive, so a file is kept only while a workload, or a job that could still run, needs it."""
     files = list(StoredWorkload.objects.values_list("file", flat=True))
-    waiting = (model.objects.filter(ended_at=None) for model in (Run, WhatIf))
-    for jobs in (*waiting, Study.objects.exclude(state=State.COMPLETED)):
+    waiting = (model.objects.filter(ended_at=None) for model in (Run, WhatIf, Rollout))
+    undecided = (Proposal.objects.filter(decision=Decision.OPEN), Rollout.objects.filter(outcome=Outcome.PAUSED))
+    for jobs in (*waiting, *undecided, Study.objects.exclude(state=State.COMPLETED)):
         files += [snapshot.get("file") for snapshot in jobs.values_list("workload_snapshot", flat=True)]
+    files += [job["workload"].get("file") for job in Schedule.objects.values_list("job_snapshot", flat=True)]
     needed = {file["digest"] for file in files if file}
     StoredFile.objects.filter(stored_at__lt=timezone.now() - _KEPT_UNUSED).exclude(digest__in=needed).delete()

@@ -25,7 +25,7 @@ from console.studies.demo import start_demo
 # What is expected, apart from what the routes declare. To open a route wider than usual, name it here too.
 OPEN_TO_ANYONE = {"healthz", "login", "login-link", "shared-factsheet", "factsheet-schema"}
 VIEWERS_MAY_POST = {"logout", "account"}
-ADMINS_ONLY = ("/users/", "/audit/")
+ADMINS_ONLY = ("/alerts/receivers/", "/users/", "/audit/")
 
 ABSENT_ROW = ["987654", "run-987654", "00000000-0000-0000-0000-000000000000", "word"]
 

@@ -1,0 +1,8 @@
+from django.apps import AppConfig
+
+
+class AlertsConfig(AppConfig):
+    name = "console.alerts"
+
+    def ready(self) -> None:
+        from console.alerts import changes  # noqa: F401  # It listens for rollouts.

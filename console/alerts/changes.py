@@ -1,0 +1,114 @@
+"""Tells the team what happens to a target's settings: rollouts, proposals that wait, and a server that stays down."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import Q
+from django.db.models.signals import pre_delete
+from django.dispatch import receiver
+from django.urls import reverse
+from django.utils import timezone
+
+from benchmarks.engines.knobs import format_knobs
+from console.alerts.models import Alert, Severity
+from console.alerts.services import announce, fire, firing, resolve, resolve_all
+from console.jobs.models import ACTIVE_STATES, State
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
+from console.serving.models import Server, restored
+from console.targets.models import Target
+
+_DOWN, _PAUSED, _PROPOSED = "target_down", "rollout_paused", "proposal_waiting"
+_OWN_REVIEW = timedelta(minutes=2)  # Whoever proposes in the console mostly approves on the next page.
+_NOTICES = {
+    Outcome.PROMOTED.value: (Severity.INFO, "promoted new settings on"),
+    Outcome.ROLLED_BACK.value: (Severity.TICKET, "was rolled back on"),
+}
+
+
+@receiver(concluded)
+def _tell_of_rollout(rollout: Rollout, **_: Any) -> None:
+    if not (target := rollout.target):
+        return
+    simulated = " (simulated)" * rollout.simulated
+    tried = format_knobs(rollout.after_knobs) or "the command's own"
+    about: dict[str, Any] = {"detail": f"Settings: {tried}. {rollout.reason}", "link": rollout.get_absolute_url()}
+    if not rollout.outcome:
+        title = f"{target} is down: {rollout} could not be rolled back{simulated}"
+        if Server.objects.filter(target=target).exists():
+            fire(_key(_DOWN, target.pk), target=target, kind=_DOWN, severity=Severity.PAGE, title=title, **about)
+        else:  # It was stopped before, so nobody is without service.
+            key = f"{_DOWN}:{rollout.stream}"
+            announce(key, target=target, kind=_DOWN, severity=Severity.TICKET, title=title, **about)
+        return
+    resolve(_key(_DOWN, target.pk))
+    if rollout.outcome == Outcome.PAUSED:
+        title = f"{rollout} on {target} waits for a decision{simulated}"
+        fire(_key(_PAUSED, rollout.pk), target=target, kind=_PAUSED, severity=Severity.TICKET, title=title, **about)
+        return
+    resolve(_key(_PAUSED, rollout.pk))
+    (severity, verb), kind = _NOTICES[rollout.outcome], f"rollout_{rollout.outcome}"
+    title = f"{rollout} {verb} {target}{simulated}"
+    announce(_key(kind, rollout.pk), target=target, kind=kind, severity=severity, title=title, **about)
+
+
+@receiver(restored)
+def _serves_again(target: Target, **_: Any) -> None:
+    resolve(_key(_DOWN, target.pk))
+
+
+@receiver(pre_delete, sender=Target)
+def _forget_target(instance: Target, **_: Any) -> None:
+    resolve_all(instance.alerts.all())
+
+
+def look_for_changes() -> None:
+    """What no signal tells of."""
+    from console.rollouts.services import awaits_decision  # Every command loads this module for its signals.
+
+    for kind, keys in ((_PROPOSED, _waiting_proposals()), (_DOWN, _serving_targets())):
+        began = timezone.now()
+        resolve_all(firing().filter(kind=kind, fired_at__lt=began).exclude(key__in=list(keys)))
+    for alert in firing().filter(kind=_PAUSED):
+        rollout = Rollout.objects.filter(pk=alert.key.rpartition(":")[2]).first()
+        if not rollout or not (rollout.is_active or awaits_decision(rollout)):
+            resolve(alert.key)
+
+
+def _waiting_proposals() -> Iterator[str]:
+    has_waited = ~Q(held_because="") | Q(created_at__lt=timezone.now() - _OWN_REVIEW)
+    for proposal in Proposal.objects.filter(has_waited, decision=Decision.OPEN).select_related("target"):
+        yield fire(
+            _key(_PROPOSED, proposal.pk),
+            target=proposal.target,
+            kind=_PROPOSED,
+            severity=Severity.TICKET,
+            title=f"{proposal} for {proposal.target} waits for approval",
+            detail=f"{format_knobs(proposal.changes)}, from {proposal.created_by}. {proposal.held_because}".strip(),
+            link=proposal.get_absolute_url(),
+        ).key
+
+
+def _serving_targets() -> Iterator[str]:
+    for server in Server.objects.select_related("target"):
+        target = server.target
+        yield (key := _key(_DOWN, target.pk))
+        upkeep = target.upkeep_set.filter(stops=False, created_at__gte=server.since)
+        last = upkeep.exclude(state__in=ACTIVE_STATES).first()
+        if not last or last.state not in (State.FAILED, State.ERRORED):
+            continue
+        was_mended = target.rollout_set.filter(ended_at__gt=last.ended_at).exclude(outcome="").exists()
+        if not was_mended and not Alert.objects.filter(key=key, resolved_at__gt=last.ended_at).exists():
+            fire(
+                key,
+                target=target,
+                kind=_DOWN,
+                severity=Severity.PAGE,
+                title=f"{target} is down, and could not be started again",
+                detail=last.error,
+                link=reverse("serving", args=[target.pk]),
+            )
+
+
+def _key(kind: str, number: int) -> str:
+    return f"{kind}:{number}"

@@ -1,0 +1,132 @@
+"""Works through the stored deliveries. Any number of processes may do so at once."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import connection
+from django.utils import timezone
+
+from benchmarks.errors import TailtunerError
+from console.alerts import messages, sending
+from console.alerts.models import Delivery, Format, News, Progress, Receiver
+from console.alerts.silences import silence_over, silences_in_force
+from console.jobs.services import bug_report
+
+logger = logging.getLogger(__name__)
+
+GIVEN_UP_AFTER = timedelta(hours=24)
+
+_FIRST_PAUSE_S = 5.0  # It doubles with each attempt.
+_LONGEST_PAUSE_S = 600.0
+_CLAIMED_FOR = timedelta(minutes=2)  # After that, whoever was sending it is taken for dead.
+_REFRESHED_EVERY = timedelta(minutes=1)
+_MOST_A_ROUND = 20  # For one receiver, so that a storm of alerts holds up no other.
+_THREADS = 8
+
+
+def deliver_due() -> None:
+    busy = set(Delivery.objects.filter(progress=Progress.WAITING).values_list("receiver", flat=True))
+    receivers = [each for each in Receiver.objects.all() if each.pk in busy or _needs_refresh(each, timezone.now())]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(_serve, receivers))
+
+
+def _serve(receiver: Receiver) -> None:
+    try:
+        _deliver_to(receiver)
+        if _needs_refresh(receiver, now := timezone.now()):
+            _refresh(receiver, now)
+    finally:
+        connection.close()
+
+
+def _deliver_to(receiver: Receiver) -> None:
+    """The messages of one key keep their order, or an old "resolved" could close a new alert."""
+    held_keys, sent, silences = set(), 0, silences_in_force()
+    for delivery in receiver.deliveries.filter(progress=Progress.WAITING).select_related("alert"):
+        alert, now = delivery.alert, timezone.now()
+        if alert.key in held_keys:
+            continue
+        silence = silence_over(alert, silences) if delivery.news == News.FIRING else None
+        if why := _why_needless(delivery, receiver, is_silenced=bool(silence), now=now):
+            _change(delivery, progress=Progress.DROPPED, note=why, ended_at=now)
+        elif silence or not _is_due(delivery, now) or not _claim(delivery, now):
+            held_keys.add(alert.key)
+        elif not _attempt(delivery, receiver, now) or (sent := sent + 1) >= _MOST_A_ROUND:
+            return
+
+
+def _why_needless(delivery: Delivery, receiver: Receiver, *, is_silenced: bool, now: datetime) -> str:
+    alert = delivery.alert
+    if delivery.news == News.RESOLVED:
+        was_tried = alert.deliveries.filter(receiver=receiver, news=News.FIRING, attempts__gt=0).exists()
+        if not was_tried:
+            return "It never heard that the alert fired."
+    if not receiver.is_enabled:
+        return "The receiver is switched off."
+    if is_silenced and not alert.is_firing:
+        return "It was silenced until it was over."
+    is_old = alert.resolved_at and now - alert.resolved_at > GIVEN_UP_AFTER
+    if is_old and delivery.news == News.FIRING and not delivery.attempts:
+        return "It had been over for a day before the console ran."
+    return ""
+
+
+def _is_due(delivery: Delivery, now: datetime) -> bool:
+    """A longer wait than we ever ask for means that the clock was set back."""
+    return not timedelta() < delivery.due_at - now <= timedelta(seconds=2 * _LONGEST_PAUSE_S)
+
+
+def _claim(delivery: Delivery, now: datetime) -> bool:
+    first = delivery.first_tried_at or now
+    return _change(delivery, attempts=delivery.attempts + 1, due_at=now + _CLAIMED_FOR, first_tried_at=first)
+
+
+def _attempt(delivery: Delivery, receiver: Receiver, now: datetime) -> bool:
+    try:
+        sending.send(receiver, delivery.alert, delivery.news, now)
+    except sending.PartlyDelivered as error:
+        return _change(delivery, progress=Progress.DELIVERED, note=str(error), ended_at=timezone.now())
+    except Exception as error:
+        if not isinstance(error, TailtunerError):
+            logger.exception("%s crashed", delivery)
+        _put_off(delivery, error)
+        return False
+    return _change(delivery, progress=Progress.DELIVERED, note="", ended_at=timezone.now())
+
+
+def _put_off(delivery: Delivery, error: Exception) -> None:
+    now, note = timezone.now(), str(error) if isinstance(error, TailtunerError) else bug_report(error)
+    if now - (delivery.first_tried_at or now) > GIVEN_UP_AFTER and not delivery.alert.is_firing:
+        _change(delivery, progress=Progress.FAILED, note=note, ended_at=now)
+        return
+    pause_s = max(_FIRST_PAUSE_S * 2 ** min(delivery.attempts - 1, 20), getattr(error, "retry_after_s", 0.0))
+    _change(delivery, note=note, due_at=now + timedelta(seconds=min(pause_s, _LONGEST_PAUSE_S)))
+
+
+def _change(delivery: Delivery, **values: Any) -> bool:
+    """Only if nobody has touched it since we read it."""
+    row = Delivery.objects.filter(pk=delivery.pk, progress=Progress.WAITING, attempts=delivery.attempts)
+    if changed := bool(row.update(**values)):
+        for name, value in values.items():
+            setattr(delivery, name, value)
+    return changed
+
+
+def _needs_refresh(receiver: Receiver, now: datetime) -> bool:
+    is_stale = not receiver.refreshed_at or abs(now - receiver.refreshed_at) > _REFRESHED_EVERY
+    return receiver.format == Format.ALERTMANAGER and receiver.is_enabled and is_stale
+
+
+def _refresh(receiver: Receiver, now: datetime) -> None:
+    """Alertmanager forgets its alerts when it restarts, and expects to be told again. It notifies nobody twice."""
+    if not Receiver.objects.filter(pk=receiver.pk, refreshed_at=receiver.refreshed_at).update(refreshed_at=now):
+        return
+    told = receiver.deliveries.filter(progress=Progress.DELIVERED, alert__resolved_at=None).select_related("alert")
+    try:
+        if alerts := [messages.postable_alert(each.alert, News.FIRING, now) for each in told]:
+            sending.post_to_alertmanager(receiver, alerts)
+    except TailtunerError as error:
+        logger.warning("Could not remind %s of what is firing: %s", receiver, error)

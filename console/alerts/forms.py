@@ -1,0 +1,78 @@
+from typing import Any
+
+from django import forms
+
+from benchmarks.errors import BadInput
+from console.alerts.models import Alert, Format, Receiver, Severity, Silence
+from console.alerts.receivers import save_receiver
+from console.alerts.silences import add_silence
+from console.targets.models import Target
+from console.ui.forms import DurationField, SectionedForm
+
+
+class ReceiverForm(SectionedForm):
+    sections = (
+        ("", ["name", "format", "url", "to", "sender"]),
+        ("What it hears", ["least_severity", "is_enabled", "targets"]),
+    )
+    shown_when = {"format=email": ["to", "sender"]}
+
+    name = forms.CharField(max_length=100)
+    format = forms.ChoiceField(choices=Format)
+    url = forms.CharField(
+        label="URL",
+        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
+        help_text="Stored encrypted, and never shown. For email: smtp+starttls://USER:PASSWORD@HOST",
+    )
+    to = forms.CharField(required=False, help_text="Addresses, apart by commas.")
+    sender = forms.CharField(label="From", required=False)
+    least_severity = forms.ChoiceField(
+        label="Severities",
+        initial=Severity.INFO,
+        choices=[(Severity.INFO, "All"), (Severity.TICKET, "Pages and tickets"), (Severity.PAGE, "Pages only")],
+    )
+    is_enabled = forms.BooleanField(label="Switched on", required=False, initial=True)
+    targets = forms.ModelMultipleChoiceField(
+        Target.objects.all(),
+        to_field_name="name",
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text="With none ticked, it hears of all.",
+    )
+
+    def __init__(self, *args: Any, receiver: Receiver | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._receiver = receiver
+        if receiver:
+            self.fields["name"].disabled, self.fields["url"].required = True, False
+            self.fields["url"].widget.attrs["placeholder"] = "Blank keeps the stored one"
+            same = ("name", "format", "sender", "least_severity", "is_enabled")
+            self.initial = {name: getattr(receiver, name) for name in same} | {"targets": receiver.target_names}
+            self.initial["to"] = receiver.shown_address if receiver.format == Format.EMAIL else ""
+
+    def save(self) -> Receiver:
+        data = self.cleaned_data
+        if not self._receiver and Receiver.objects.filter(name=data["name"]).exists():
+            raise BadInput("A receiver has that name already. Choose another, or edit it.", field="name")
+        return save_receiver(
+            data["name"],
+            url=data["url"] or None,
+            to=[data["to"]],
+            target_names=[target.name for target in data["targets"]],
+            **{name: data[name] for name in ("format", "sender", "least_severity", "is_enabled")},
+        )
+
+
+class SilenceForm(SectionedForm):
+    alert = forms.ModelChoiceField(Alert.objects.filter(resolved_at=None), required=False, empty_label="Any")
+    target = forms.ModelChoiceField(Target.objects.all(), required=False, empty_label="Any")
+    kind = forms.CharField(required=False, max_length=60, help_text="Such as regression. Blank: any.")
+    duration_s = DurationField(label="For", initial="2h")
+    reason = forms.CharField(required=False, max_length=300)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["alert"].label_from_instance = lambda alert: alert.title[:80]  # type: ignore[attr-defined]
+
+    def start(self, created_by: str) -> Silence:
+        return add_silence(**self.cleaned_data)

@@ -1,0 +1,94 @@
+import contextlib
+
+from django.contrib import messages
+from django.db.models import Count, Max, Q
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from benchmarks.errors import BadInput, TailtunerError
+from console.alerts import receivers, silences
+from console.alerts.forms import ReceiverForm, SilenceForm
+from console.alerts.models import Alert, Delivery, Progress, Receiver, Severity
+from console.alerts.services import firing
+from console.ui.forms import reporting_bad_input
+from console.ui.pages import page_of, start_page
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    in_force = silences.silences_in_force()
+    worst_first = sorted(firing(), key=lambda alert: Severity.values.index(alert.severity))
+    context = {
+        "firing": [(alert, silences.silence_over(alert, in_force)) for alert in worst_first],
+        "silences": in_force,
+        "page": page_of(request, Alert.objects.exclude(resolved_at=None)),
+        "has_receiver": Receiver.objects.filter(is_enabled=True).exists(),
+        "stuck": Delivery.objects.filter(progress=Progress.WAITING).exclude(note="").select_related("receiver").first(),
+    }
+    return render(request, "alerts/index.html", context)
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    alert = get_object_or_404(Alert, pk=pk)
+    context = {
+        "alert": alert,
+        "silence": alert.is_firing and silences.silence_over(alert, silences.silences_in_force()),
+        "deliveries": alert.deliveries.select_related("receiver"),
+    }
+    return render(request, "alerts/detail.html", context)
+
+
+def new_silence(request: HttpRequest) -> HttpResponse:
+    return start_page(request, SilenceForm, title="Silence alerts", action="Silence")
+
+
+@require_POST
+def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
+    with contextlib.suppress(BadInput):  # It is over either way.
+        silences.end_silence(pk)
+    return redirect("alerts")
+
+
+def list_receivers(request: HttpRequest) -> HttpResponse:
+    rows = Receiver.objects.order_by("name").annotate(
+        delivered_at=Max("deliveries__ended_at", filter=Q(deliveries__progress=Progress.DELIVERED)),
+        waiting=Count("deliveries", filter=Q(deliveries__progress=Progress.WAITING)),
+    )
+    history = Delivery.objects.select_related("receiver", "alert").order_by("-pk")
+    return render(request, "alerts/receivers.html", {"receivers": rows, "page": page_of(request, history)})
+
+
+def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    receiver = get_object_or_404(Receiver, pk=pk) if pk is not None else None
+    form = ReceiverForm(request.POST if request.method == "POST" else None, receiver=receiver)
+    if form.is_valid():
+        with reporting_bad_input(form):
+            messages.success(request, f"Saved the receiver {form.save()}.")
+            return redirect("receivers")
+    context = {
+        "form": form,
+        "title": f"Edit {receiver}" if receiver else "New receiver",
+        "delete_url": receiver and reverse("receiver-delete", args=[pk]),
+    }
+    return render(request, "ui/edit.html", context)
+
+
+@require_POST
+def try_receiver(request: HttpRequest, pk: int) -> HttpResponse:
+    receiver = get_object_or_404(Receiver, pk=pk)
+    try:
+        receivers.send_test(receiver)
+        messages.success(request, f"{receiver} accepted the test.")
+    except TailtunerError as error:
+        messages.error(request, f"The test of {receiver} failed. {error}")
+    return redirect("receivers")
+
+
+def delete_receiver(request: HttpRequest, pk: int) -> HttpResponse:
+    receiver = get_object_or_404(Receiver, pk=pk)
+    if request.method != "POST":
+        context = {"instance": receiver, "noun": "receiver", "back": "receivers"}
+        return render(request, "ui/confirm_delete.html", context | {"stays": "The history of its deliveries goes too."})
+    receivers.remove_receiver(receiver)
+    return redirect("receivers")

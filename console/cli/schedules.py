@@ -1,0 +1,154 @@
+import contextlib
+import sys
+import threading
+import time
+from argparse import ArgumentParser, Namespace
+
+from django.db import connection
+
+from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
+from console.alerts.delivering import deliver_due
+from console.cli import bench, commands, output, tune
+from console.cli.exits import BY_VERDICT
+from console.cli.progress import follow
+from console.jobs.claims import DATABASE_TROUBLE
+from console.jobs.models import Job
+from console.jobs.queues import HOUSEKEEPING_QUEUE
+from console.jobs.services import end_vanished
+from console.jobs.workers import live_workers
+from console.rollouts.models import Watch
+from console.rollouts.presenting import VERDICTS
+from console.runs.services import run_numbered
+from console.schedules import presenting, services, turns
+from console.schedules.job import ScheduledJob
+from console.schedules.models import OPEN_STAGES, Stage, Turn
+from console.targets.services import target_named
+
+_JOBS = {"bench": bench.job_values, "tune": tune.job_values}
+
+
+def add(options: Namespace) -> int:
+    if options.job[0] not in _JOBS:
+        raise BadInput(f"A schedule runs bench or tune, not {options.job[0]!r}. Write it after --, with its flags.")
+    parser = ArgumentParser(prog="tailtuner schedule add NAME --")
+    commands.add_commands(parser.add_subparsers())
+    job_options = parser.parse_args(options.job)
+    if getattr(job_options, "resume", None) is not None:
+        raise BadInput("A schedule starts a new study each time. Give its flags in place of --resume.")
+    values = _JOBS[options.job[0]](job_options)
+    schedule = services.save_schedule(
+        options.name,
+        cron=options.cron,
+        time_zone=options.time_zone,
+        window=options.window,
+        policy=services.Policy(
+            notify=options.notify,
+            publishes=options.publish,
+            winner=options.winner,
+            rollout_target=None if options.to is None else target_named(options.to),
+            watch=Watch.TRAFFIC if options.real_traffic else Watch.PROBE,
+            watch_s=options.watch,
+        ),
+        job=ScheduledJob.of(**values),
+        target=values["target"],
+        replace=options.replace,
+    )
+    if not live_workers(HOUSEKEEPING_QUEUE):
+        print("Schedules run only while the console does. Start it with: tailtuner up", file=sys.stderr)
+    options.json |= job_options.json
+    coming = "; ".join(presenting.next_times(schedule)) or "none while it is paused"
+    return output.answer(
+        options, presenting.schedule_json(schedule), f"Stored the schedule {schedule}. Next: {coming}."
+    )
+
+
+def listing(options: Namespace) -> int:
+    found = presenting.with_last_turns()
+    if options.json or not found:
+        as_json = {"schedules": [presenting.schedule_json(*each) for each in found]}
+        return output.answer(options, as_json, "No schedules yet. Add one with: tailtuner schedule add")
+    rows = (
+        [
+            each.name,
+            f"{each.cron} {each.time_zone}",
+            f"{each.job.kind} {each.target_label}",
+            next(iter(presenting.next_times(each)), "paused"),
+            _outcome(last) if last else "none yet",
+        ]
+        for each, last in found
+    )
+    output.print_table(["Name", "Cron", "Job", "Next", "Last"], rows, text_columns=5)
+    return 0
+
+
+def remove(options: Namespace) -> int:
+    services.remove_schedule(services.schedule_named(options.name))
+    return output.answer(options, {"name": options.name, "removed": True}, f"Removed the schedule {options.name}.")
+
+
+def pause(options: Namespace) -> int:
+    services.set_paused(schedule := services.schedule_named(options.name), True)
+    return output.answer(options, presenting.schedule_json(schedule), f"Paused {schedule}.")
+
+
+def resume(options: Namespace) -> int:
+    services.set_paused(schedule := services.schedule_named(options.name), False)
+    coming = "; ".join(presenting.next_times(schedule))
+    return output.answer(options, presenting.schedule_json(schedule), f"Resumed {schedule}. Next: {coming}.")
+
+
+def baseline(options: Namespace) -> int:
+    schedule = services.schedule_named(options.name)
+    chosen = services.set_baseline(schedule, None if options.run is None else run_numbered(options.run))
+    return output.answer(options, presenting.schedule_json(schedule), f"{chosen} is the baseline of {schedule} now.")
+
+
+def history(options: Namespace) -> int:
+    schedule = services.schedule_named(options.name)
+    found = list(schedule.turns.all()[: max(options.limit, 0)])
+    if options.json or not found:
+        return output.answer(options, {"history": list(map(presenting.turn_json, found))}, "It has not been due yet.")
+    rows = ([schedule.timing.local(each.due_at), _outcome(each), str(each.job or ""), each.note] for each in found)
+    output.print_table(["Due", "Outcome", "Job", "What happened"], rows, text_columns=4)
+    return 0
+
+
+def run(options: Namespace) -> int:
+    schedule = services.schedule_named(options.name)
+    end_vanished()
+    for left_over in schedule.turns.filter(stage__in=(Stage.RUNNING, Stage.APPLYING)):  # No beat may have ended it.
+        turns.advance(left_over.pk)
+    turn = turns.run_now(schedule, ignore_window=options.ignore_window, inline=True)
+    while turn.stage in OPEN_STAGES:
+        if (job := turn.rollout or turn.job) and job.inline and job.is_active:
+            _execute(turn, job)
+        else:  # Beat was quicker, and gave the rollout to a worker.
+            time.sleep(0.5)
+        turns.advance(turn.pk, inline=True)
+        turn = Turn.objects.get(pk=turn.pk)
+    deliver_due()
+    if turn.stage != Stage.COMPLETED:
+        raise CannotMeasure(turn.note)
+    output.answer(options, presenting.turn_json(turn), f"{turn.job}: {_outcome(turn)}. {turn.note}")
+    return BY_VERDICT[VERDICTS.get(turn.rollout.outcome, "inconclusive") if turn.rollout else turn.verdict or None]
+
+
+def _execute(turn: Turn, job: Job) -> None:
+    """There may be no beat to stop it at the end of its window, so a thread looks too."""
+    done = threading.Event()
+
+    def keep_to_window() -> None:
+        while not done.wait(1):
+            with contextlib.suppress(*DATABASE_TROUBLE):
+                turns.keep_to_window(turn, job)
+        connection.close()
+
+    threading.Thread(target=keep_to_window, daemon=True).start()
+    with contextlib.suppress(TailtunerError):  # The turn takes its error from the job.
+        follow(job, total_s=None)
+    done.set()
+
+
+def _outcome(turn: Turn) -> str:
+    word = turn.verdict if turn.stage == Stage.COMPLETED and turn.verdict else turn.stage
+    return word + ", a regression" * (turn.comparison == "worse")

@@ -1,0 +1,103 @@
+"""The benchmark's and the study's own forms, with when to run them and what to do with the result."""
+
+from typing import Any
+
+from django import forms
+
+from console.rollouts.models import Watch
+from console.runs.forms import BenchmarkForm
+from console.schedules.job import ScheduledJob
+from console.schedules.models import Notify, Schedule, Winner
+from console.schedules.services import Policy, save_schedule
+from console.schedules.timing import zone_names
+from console.studies.forms import StudyForm
+from console.targets.models import Target
+from console.ui.forms import DurationField, SectionedForm
+
+_WHEN = ("", ["name", "cron", "time_zone", "window"])
+_ROLLOUT = ["rollout_target", "watch", "watch_s"]
+_RESULT = ("With each result", ["notify", "publishes", "winner", *_ROLLOUT])
+_IF_ROLLED_OUT = {"winner=propose|apply": _ROLLOUT}
+
+
+class ScheduleForm(SectionedForm):
+    """By itself, it edits a schedule and leaves its job alone."""
+
+    sections: Any = (_WHEN, _RESULT)
+    shown_when = _IF_ROLLED_OUT
+
+    name = forms.CharField(max_length=100)
+    cron = forms.CharField(max_length=200, initial="0 3 * * *", help_text="Minute, hour, day, month and weekday.")
+    time_zone = forms.ChoiceField(choices=lambda: [(name, name) for name in zone_names()], initial="UTC")
+    window = forms.CharField(
+        label="Maintenance window",
+        max_length=100,
+        required=False,
+        help_text="It starts and ends inside it: 02:00-05:00, sat,sun 22:00-06:00, or 2h from each time.",
+    )
+    notify = forms.ChoiceField(label="Tell the team", choices=Notify, initial=Notify.CHANGES)
+    publishes = forms.BooleanField(label="Publish a factsheet", required=False)
+    winner = forms.ChoiceField(label="The winner", choices=Winner, initial=Winner.KEEP, widget=forms.RadioSelect)
+    rollout_target = forms.ModelChoiceField(
+        Target.objects.filter(command__isnull=False),
+        label="Roll it out to",
+        required=False,
+        empty_label="The target that is tuned",
+    )
+    watch = forms.ChoiceField(
+        label="Watch it under", choices=[(each, each.label) for each in (Watch.PROBE, Watch.TRAFFIC)], required=False
+    )
+    watch_s = DurationField(label="Watch it for", required=False, help_text="Blank: as its trial, or 10m of traffic.")
+
+    def __init__(self, *args: Any, schedule: Schedule | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._schedule = schedule
+        if schedule:
+            self.fields["name"].disabled = True
+            self.initial |= {name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]}
+            self.initial["watch_s"] = schedule.watch_s and f"{schedule.watch_s:g}s"
+            if schedule.rollout_target == schedule.target:
+                self.initial["rollout_target"] = None
+        if not self._is_study():
+            for name in ("winner", *_ROLLOUT):
+                del self.fields[name]
+
+    def start(self, created_by: str) -> Schedule:
+        data, values = self.cleaned_data, self._job_values()
+        rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
+        return save_schedule(
+            data["name"],
+            **{name: data[name] for name in ("cron", "time_zone", "window")},
+            policy=Policy(notify=data["notify"], publishes=data["publishes"], **rollout),
+            job=ScheduledJob.of(**values) if values else None,
+            target=values.get("target"),
+            replace=self._schedule is not None,
+        )
+
+    def _is_study(self) -> bool:
+        return bool(self._schedule and self._schedule.job.request)
+
+    def _job_values(self) -> dict[str, Any]:
+        return {}
+
+
+class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):
+    sections = (_WHEN, _RESULT, ("Benchmark", BenchmarkForm.sections[0][1]), *BenchmarkForm.sections[1:])
+    shown_when = BenchmarkForm.shown_when
+
+    def _is_study(self) -> bool:
+        return False
+
+    def _job_values(self) -> dict[str, Any]:
+        return self.job_values()
+
+
+class ScheduledStudyForm(ScheduleForm, StudyForm):
+    sections = (_WHEN, _RESULT, ("Study", StudyForm.sections[0][1]), *StudyForm.sections[1:])
+    shown_when = StudyForm.shown_when | _IF_ROLLED_OUT
+
+    def _is_study(self) -> bool:
+        return True
+
+    def _job_values(self) -> dict[str, Any]:
+        return self.job_values()

@@ -1,0 +1,76 @@
+"""What a schedule runs, as values that were checked when it was stored."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from benchmarks.slo import Slo, parse_slo
+from benchmarks.units import format_span
+from benchmarks.workloads.spec import Load, Workload
+from console.targets.models import Target
+from tuner.planning import StudyRequest
+
+JOB_FORMAT = 1
+
+
+class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = JOB_FORMAT
+    slo_specs: tuple[str, ...]
+    workload: Workload
+    load: Load
+    request: StudyRequest | None = None  # None for a benchmark.
+    target_name: str = ""  # Empty for a server that only this job knows.
+    target_fields: dict[str, Any] = {}  # On top of the stored target as it is at the time, or of a blank one.
+
+    @classmethod
+    def of(
+        cls, *, target: Target, slo: Slo, workload: Workload, load: Load, request: StudyRequest | None = None
+    ) -> "ScheduledJob":
+        """`target` may differ from its stored row, as flags make it for one command."""
+        base = Target.objects.get(pk=target.pk) if target.pk else Target()
+        names = (each.name for each in Target._meta.fields if each.name not in ("id", "sealed_secrets", "knobs"))
+        fields = {name: getattr(target, name) for name in names}
+        # A tuple and a list of the same words are the same command.
+        own = {name: value for name, value in fields.items() if _json(value) != _json(getattr(base, name))}
+        knobs = {name: value for name, value in target.knobs.items() if base.knobs.get(name) != value}
+        return cls(
+            slo_specs=tuple(map(str, slo)),
+            workload=replace(workload, data=None),
+            load=load,
+            request=request,
+            target_name=base.name,
+            target_fields=own | ({"knobs": knobs} if knobs else {}),
+        )
+
+    @property
+    def slo(self) -> Slo:
+        return parse_slo(self.slo_specs)
+
+    @property
+    def kind(self) -> str:
+        return "tune" if self.request else "bench"
+
+    @property
+    def fingerprint(self) -> str:
+        """Results can be compared while this stays the same."""
+        fields = {name: value for name, value in self.target_fields.items() if name != "may_restart"}
+        same = replace(self, load=replace(self.load, seed=0), target_name="", target_fields=fields)
+        return hashlib.sha256(_json(same)).hexdigest()[:16]
+
+    def describe(self) -> str:
+        if not self.request:
+            return f"Benchmark: {self.load.describe()}"
+        knobs = ", ".join(map(str, self.request.space)) or "the usual knobs"
+        return f"Study of {knobs}, for up to {format_span(self.request.budget_s)}"
+
+    def applied_to(self, target: Target) -> Target:
+        """The result is never saved."""
+        for name, value in self.target_fields.items():
+            setattr(target, name, target.knobs | value if name == "knobs" else value)
+        return target
+
+
+def _json(value: Any) -> bytes:
+    return msgspec.json.encode(value, order="sorted")

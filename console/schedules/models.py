@@ -1,0 +1,160 @@
+import copy
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import msgspec
+from django.conf import settings
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from benchmarks.errors import BadInput
+from console.audit.tracking import Audited
+from console.factsheets.models import Version
+from console.rollouts.models import Proposal, Rollout, Watch
+from console.runs.models import Run
+from console.studies.models import Study
+from console.targets.models import Target
+
+if TYPE_CHECKING:  # Every command loads the models, and few need these.
+    from console.schedules.job import ScheduledJob
+    from console.schedules.timing import Timing
+
+
+class Winner(models.TextChoices):
+    KEEP = "keep", "Only keep it"
+    PROPOSE = "propose", "Propose it, for an operator to approve"
+    APPLY = "apply", "Apply it under guard, if the evidence is sound"
+
+
+class Notify(models.TextChoices):
+    CHANGES = "changes", "Only if something changed"
+    ALWAYS = "always", "Of every result"
+
+
+class Schedule(Audited):
+    audit_ignores = ("next_due_at", "author_user")
+
+    name = models.CharField(max_length=100, unique=True)
+    cron = models.CharField(max_length=200)
+    time_zone = models.CharField(max_length=64, default="UTC")
+    window = models.CharField(max_length=100, blank=True)
+    is_paused = models.BooleanField(default=False)
+    next_due_at = models.DateTimeField(null=True, blank=True)  # None while it is paused.
+
+    job_snapshot = models.JSONField()
+    target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="schedules")
+    sealed_secrets = models.TextField(blank=True)  # Of a server that is not a stored target.
+
+    notify = models.CharField(max_length=16, choices=Notify, default=Notify.CHANGES)
+    publishes = models.BooleanField(default=False)
+    winner = models.CharField(max_length=16, choices=Winner, default=Winner.KEEP)
+    rollout_target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    watch = models.CharField(max_length=16, choices=Watch, default=Watch.PROBE)
+    watch_s = models.FloatField(null=True, blank=True)
+    baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+
+    author = models.CharField(max_length=150)
+    author_role = models.PositiveSmallIntegerField()  # When they saved it.
+    author_is_user = models.BooleanField(default=False)  # Not so on the command line.
+    author_user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, null=True, blank=True, on_delete=models.SET_NULL, related_name="+"
+    )
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("schedule", args=[self.pk])
+
+    @property
+    def signature(self) -> str:
+        """Who its jobs, proposals and factsheets are by."""
+        return f"schedule {self.name}"
+
+    @property
+    def job(self) -> "ScheduledJob":
+        from console.schedules.job import ScheduledJob
+
+        return msgspec.convert(self.job_snapshot, ScheduledJob)
+
+    @cached_property
+    def timing(self) -> "Timing":
+        from console.schedules.timing import Timing
+
+        return Timing(self.cron, self.time_zone, self.window)
+
+    @property
+    def is_privileged(self) -> bool:
+        """It holds something that only an admin may give."""
+        return bool(self.sealed_secrets or self.job.target_fields.keys() - {"may_restart"})
+
+    @property
+    def target_label(self) -> str:
+        if self.job.target_name and not self.target:
+            return f"{self.job.target_name} (deleted)"
+        return self.target_to_load().spec.label
+
+    def target_to_load(self) -> Target:
+        job = self.job
+        if job.target_name and not self.target:
+            raise BadInput(f"Its target {job.target_name} was deleted. Give the schedule another job.", field="target")
+        return job.applied_to(copy.copy(self.target) if self.target else Target(sealed_secrets=self.sealed_secrets))
+
+
+class Stage(models.TextChoices):
+    WAITING = "waiting"
+    RUNNING = "running"
+    APPLYING = "applying"
+    COMPLETED = "completed"
+    SKIPPED = "skipped"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+OPEN_STAGES = (Stage.WAITING, Stage.RUNNING, Stage.APPLYING)
+
+
+class Turn(models.Model):
+    """One of a schedule's times, and what came of it."""
+
+    schedule = models.ForeignKey(Schedule, on_delete=models.CASCADE, related_name="turns")
+    due_at = models.DateTimeField(default=timezone.now)
+    started_by = models.CharField(max_length=150, blank=True)  # Blank when the clock did.
+    start_by = models.DateTimeField(null=True, blank=True)
+    window_ends_at = models.DateTimeField(null=True, blank=True)
+    stage = models.CharField(max_length=16, choices=Stage, default=Stage.WAITING, db_index=True)
+    note = models.TextField(blank=True)  # Why it waits or was skipped, or what it found and did.
+    was_cut_off = models.BooleanField(default=False)  # By the end of its window.
+    fingerprint = models.CharField(max_length=16, blank=True)  # Of the job that it ran.
+
+    run = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    proposal = models.ForeignKey(Proposal, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    rollout = models.ForeignKey(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    factsheet = models.ForeignKey(Version, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    verdict = models.CharField(max_length=16, blank=True)
+    comparison = models.CharField(max_length=16, blank=True)  # With the baseline.
+    figures = models.JSONField(null=True, blank=True)  # For the trend, which would otherwise read every report.
+
+    class Meta:
+        ordering = ["-pk"]
+        constraints = [models.UniqueConstraint(fields=["schedule", "due_at"], name="one_turn_per_time")]
+
+    def __str__(self) -> str:
+        return f"Turn {self.pk}"
+
+    @property
+    def job(self) -> Run | Study | None:
+        return self.study or self.run
+
+    def left_s(self, now: datetime) -> float | None:
+        """Of its window."""
+        return (self.window_ends_at - now).total_seconds() if self.window_ends_at else None
+
+    def add_note(self, *sentences: str) -> None:
+        self.note = " ".join(filter(None, [self.note, *sentences]))

@@ -1,0 +1,142 @@
+"""What is done with a result: it is compared and told of, its winner goes on, and its factsheet is published."""
+
+from django.utils import timezone
+
+from benchmarks.errors import BadInput
+from benchmarks.reports.wording import headline
+from benchmarks.units import format_span
+from console.accounts.actors import acting_as
+from console.factsheets.building import run_factsheet, study_factsheet
+from console.factsheets.document import Factsheet
+from console.factsheets.inputs import Inputs
+from console.factsheets.services import publish
+from console.monitoring.budgets import frozen_because
+from console.rollouts.models import Decision, Outcome, Proposal
+from console.rollouts.presenting import knob_changes, rollout_headline
+from console.rollouts.proposals import approve_by_policy, propose_winner, winning_knobs
+from console.schedules import baselines, telling, windows
+from console.schedules.authors import actor_of
+from console.schedules.models import Schedule, Stage, Turn, Winner
+from console.schedules.trend import figures_of
+from console.serving.services import is_serving
+from console.studies.models import Study
+from console.studies.presenting import study_headline
+from console.targets.models import Target
+
+
+def factsheet_for(turn: Turn) -> Factsheet | str | None:
+    """Or why there is none. None if none is wanted."""
+    if not turn.schedule.publishes or not turn.job:
+        return None
+    try:
+        return study_factsheet(turn.study, Inputs()) if turn.study else turn.run and run_factsheet(turn.run, Inputs())
+    except BadInput as error:
+        return f"No factsheet was published. {error}"
+
+
+def conclude_job(turn: Turn, sheet: Factsheet | str | None, *, inline: bool) -> None:
+    schedule, study = turn.schedule, turn.study
+    turn.stage = Stage.COMPLETED
+    if turn.fingerprint != schedule.job.fingerprint or (turn.job and turn.job.target_id != schedule.target_id):
+        return turn.add_note("The schedule's job was changed meanwhile, so nothing is done with this result.")
+    _judge(turn)
+    try:
+        with acting_as(actor_of(schedule)):
+            if study and schedule.winner != Winner.KEEP:
+                _pass_winner_on(turn, study, inline=inline)
+            if not turn.rollout:
+                _publish(turn, sheet)
+    except BadInput as error:
+        turn.add_note(str(error))
+        telling.tell_of_trouble(turn, "could not act on its result")
+    else:
+        telling.resolve_trouble(schedule)
+
+
+def conclude_rollout(turn: Turn, sheet: Factsheet | str | None) -> None:
+    rollout, turn.stage = turn.rollout, Stage.COMPLETED
+    if not rollout or not rollout.outcome:
+        turn.add_note(f"{rollout} ended with no outcome. {rollout.error}" if rollout else "Its rollout was deleted.")
+        return telling.tell_of_trouble(turn, "could not apply its winner")
+    turn.add_note(f"{rollout_headline(rollout)}.")
+    if rollout.outcome == Outcome.PROMOTED:
+        with acting_as(actor_of(turn.schedule)):
+            _publish(turn, sheet)
+    elif sheet:
+        turn.add_note("No factsheet was published, since its winner was not promoted.")
+
+
+def _judge(turn: Turn) -> None:
+    """Of a study, the trial that is compared is its first: the settings that were in force."""
+    schedule, study = turn.schedule, turn.study
+    run = turn.run = study.baseline if study else turn.run
+    report = run.report if run else None
+    turn.verdict = study.verdict if study else (report or {}).get("verdict") or ""
+    turn.figures = figures_of(run, study)
+    no_baseline = baselines.Comparison(baselines.UNKNOWN, "The study did not measure the settings in force.")
+    comparison = baselines.compare(schedule.baseline, run) if run else no_baseline
+    turn.comparison = comparison.outcome
+    if comparison.outcome in (baselines.FIRST, baselines.BETTER):
+        schedule.baseline = run
+        schedule.save(update_fields=["baseline"])
+    turn.add_note(comparison.words)
+    telling.tell_of_result(turn, study_headline(study) if study else headline(report) if report else "", comparison)
+
+
+def _pass_winner_on(turn: Turn, study: Study, *, inline: bool) -> None:
+    schedule, target = turn.schedule, turn.schedule.rollout_target
+    if not target:
+        raise BadInput("The target for its winner was deleted. Edit the schedule.")
+    if why := _why_not_proposed(schedule, study, target):
+        return turn.add_note(why)
+    changes = winning_knobs(study)
+    waiting = target.proposals.filter(decision=Decision.OPEN, created_by=schedule.signature)
+    if schedule.winner == Winner.PROPOSE and (
+        same := next((each for each in waiting if each.changes == changes), None)
+    ):
+        return turn.add_note(f"{same} has the same winner, and still waits.")
+    turn.proposal = proposal = propose_winner(
+        study, target=target, watch=schedule.watch, duration_s=schedule.watch_s, created_by=schedule.signature
+    )
+    if schedule.winner == Winner.APPLY:
+        hold = _why_held(turn, proposal)
+        turn.rollout = approve_by_policy(proposal, by=schedule.signature, frozen_because=hold, inline=inline)
+    if turn.rollout:
+        turn.stage = Stage.APPLYING
+    else:
+        turn.add_note(f"{proposal} waits for an operator.", proposal.held_because)
+
+
+def _why_not_proposed(schedule: Schedule, study: Study, target: Target) -> str:
+    if not study.best:
+        return "It has no winner."
+    try:
+        is_in_force = not knob_changes(target.spec, target.knobs, target.knobs | winning_knobs(study))
+    except BadInput:  # The winner sets no engine knob.
+        is_in_force = True
+    if is_in_force:
+        return f"Its winner would change nothing on {target}."
+    findings = study.findings or {}
+    gain, before = findings.get("gain_from_engine") or findings.get("gain"), study.baseline and study.baseline.report
+    if target == schedule.target and gain and not gain["exceeds_noise"] and before and before["within_slo"]:
+        return "Its winner's gain is within the noise, so it is not proposed."
+    return ""
+
+
+def _why_held(turn: Turn, proposal: Proposal) -> str:
+    target, left_s = proposal.target, turn.left_s(timezone.now())
+    if not is_serving(target):
+        return f"{target} is stopped, and a schedule does not start it."
+    if turn.schedule.is_paused and not turn.started_by:
+        return "The schedule was paused meanwhile."
+    probe_s = proposal.load.duration_s or (proposal.study and proposal.study.best and proposal.study.best.took_s) or 0
+    if left_s is not None and left_s < (needed_s := windows.rollout_s(turn.schedule, target, probe_s)):
+        return f"The rollout needs about {format_span(round(needed_s))}, which the window no longer had."
+    return frozen_because(target)
+
+
+def _publish(turn: Turn, sheet: Factsheet | str | None) -> None:
+    if isinstance(sheet, str):
+        turn.add_note(sheet)
+    elif sheet:
+        turn.factsheet = publish(sheet, published_by=turn.schedule.signature)

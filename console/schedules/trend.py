@@ -1,0 +1,70 @@
+"""A schedule's results over the weeks, with what changed between them."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+from benchmarks.engines.knobs import format_knobs
+from console.runs.models import Run
+from console.runs.presenting import chart_settings
+from console.schedules.models import Schedule, Turn
+from console.studies.models import Study
+
+FIGURES_FORMAT = 1
+MOST_POINTS = 3000
+
+
+def figures_of(run: Run | None, study: Study | None) -> dict[str, Any]:
+    """`measured` is a benchmark's run or a study's first trial, and `winner` a study's best."""
+    best, server = study.best if study else None, (run and run.server) or {}
+    deciding = best if study else run
+    return {
+        "format": FIGURES_FORMAT,
+        "measured": _point(run),
+        "winner": _point(best),
+        "within_slo": bool(deciding and deciding.report and deciding.report["within_slo"]),
+        "server": " ".join(filter(None, (server.get(name) for name in ("engine", "version", "model")))),
+    }
+
+
+def trend_of(schedule: Schedule, since: datetime) -> dict[str, Any]:
+    rows = schedule.turns.filter(due_at__gte=since, figures__isnull=False).order_by("-due_at")
+    turns = list(rows.only("schedule", "due_at", "figures", "fingerprint", "comparison")[:MOST_POINTS])[::-1]
+    points = [
+        {"at": each.due_at.isoformat(), "job": each.fingerprint, "comparison": each.comparison, **(each.figures or {})}
+        for each in turns
+    ]
+    changes = sorted([*_changes_between(turns), *_settings(schedule, since)], key=lambda each: each["at"])
+    return chart_settings(schedule.job.slo) | {"points": points, "changes": changes}
+
+
+def _point(run: Run | None) -> dict[str, Any] | None:
+    """A trial that was cut short is left out: its figures are of its first seconds alone."""
+    if not run or not (report := run.report) or run.was_cut_as_lost:
+        return None
+    rate = "goodput" if report["objectives"] else "throughput"
+    latencies = {name: report[f"{name}_ms"] for name in ("ttft", "tpot", "e2e", "e2e_per_token")}
+    return {name: each and [each["p99"], *each["intervals"]["p99"]] for name, each in latencies.items()} | {
+        "run": run.pk,
+        "simulated": run.simulated,
+        "requests": report["requests"]["ok"],
+        "rate": [report[f"{rate}_rps"], *(report[f"{rate}_interval_rps"] or ())],
+        "energy": report["energy"] and [report["energy"]["joules_per_request"]],
+    }
+
+
+def _changes_between(turns: list[Turn]) -> Iterator[dict[str, Any]]:
+    for before, after in pairwise(turns):
+        old, new = ((each.figures or {})["server"] for each in (before, after))
+        if before.fingerprint != after.fingerprint:
+            yield {"at": after.due_at, "what": "The schedule's job was changed", "link": ""}
+        if old and new and old != new:
+            yield {"at": after.due_at, "what": f"The server was {old}, and is now {new}", "link": ""}
+
+
+def _settings(schedule: Schedule, since: datetime) -> Iterator[dict[str, Any]]:
+    history = schedule.target.history.filter(since__gte=since)[:MOST_POINTS] if schedule.target else []
+    for setting in history:
+        knobs = format_knobs(setting.knobs) or "the command's own settings"
+        yield {"at": setting.since, "what": f"{setting.why}: {knobs}", "link": setting.link}

@@ -1,0 +1,118 @@
+from datetime import timedelta
+from functools import partial
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
+from django.views.decorators.http import require_POST
+
+from benchmarks.errors import BadInput
+from console.jobs.queues import HOUSEKEEPING_QUEUE
+from console.jobs.workers import live_workers
+from console.schedules import presenting, services, turns
+from console.schedules.forms import ScheduledBenchmarkForm, ScheduledStudyForm, ScheduleForm
+from console.schedules.models import OPEN_STAGES, Schedule, Stage
+from console.schedules.timing import Timing
+from console.schedules.trend import MOST_POINTS, trend_of
+from console.ui.pages import page_of, start_page
+
+_WEEKS = (1, 4, 13, 52)
+_USUAL_WEEKS = 13
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    rows = [(each, presenting.next_times(each)[:1], last) for each, last in presenting.with_last_turns()]
+    return render(request, "schedules/index.html", {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)})
+
+
+def with_job(request: HttpRequest, kind: str, pk: int | None = None) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk) if pk is not None else None
+    return start_page(
+        request,
+        partial(ScheduledStudyForm if kind == "study" else ScheduledBenchmarkForm, schedule=schedule),
+        title=f"Give {schedule} a new {kind}" if schedule else f"Schedule a {kind}",
+        action="Save",
+        template=f"schedules/{'study' if kind == 'study' else 'form'}.html",
+        initial={"target": schedule.target_id} if schedule else None,
+    )
+
+
+def edit(request: HttpRequest, pk: int) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk)
+    form = partial(ScheduleForm, schedule=schedule)
+    return start_page(request, form, title=f"Edit {schedule}", action="Save", template="schedules/form.html")
+
+
+def preview(request: HttpRequest) -> HttpResponse:
+    """The next times of a form that is being filled in."""
+    cron, zone, window = (request.GET.get(name, "")[:200] for name in ("cron", "time_zone", "window"))
+    try:
+        timing = Timing(cron, zone or "UTC", window)
+        return JsonResponse(
+            {"words": timing.words, "times": list(map(timing.local, timing.next_three(timezone.now())))}
+        )
+    except BadInput as error:
+        return JsonResponse({"error": str(error)})
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk)
+    page = page_of(request, schedule.turns.defer("figures"))
+    latest = schedule.turns.filter(stage=Stage.COMPLETED).first()
+    context = {
+        "schedule": schedule,
+        "job": schedule.job,
+        "next_times": presenting.next_times(schedule),
+        "policy": presenting.policy_sentences(schedule),
+        "is_open": schedule.timing.is_open(timezone.now()),
+        "is_under_way": schedule.turns.filter(stage__in=OPEN_STAGES).exists(),
+        "has_beat": live_workers(HOUSEKEEPING_QUEUE),
+        "regression": latest if latest and latest.comparison == "worse" and latest.run != schedule.baseline else None,
+        "page": page,
+        "turns": [(schedule.timing.local(turn.due_at), turn) for turn in page],
+    }
+    return render(request, "schedules/detail.html", context)
+
+
+def trend(request: HttpRequest, pk: int) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk)
+    weeks = next((each for each in _WEEKS if str(each) == request.GET.get("weeks")), _USUAL_WEEKS)
+    shown = trend_of(schedule, timezone.now() - timedelta(weeks=weeks))
+    context = {
+        "schedule": schedule,
+        "weeks": weeks,
+        "spans": _WEEKS,
+        "trend": shown,
+        "is_cut": len(shown["points"]) == MOST_POINTS,
+        "simulated": any((each["measured"] or each["winner"] or {}).get("simulated") for each in shown["points"]),
+    }
+    return render(request, "schedules/trend.html", context)
+
+
+@require_POST
+def act(request: HttpRequest, pk: int) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk)
+    try:
+        if "run" in request.POST:
+            turns.run_now(schedule, ignore_window=request.POST["run"] == "outside")
+        elif "pause" in request.POST or "resume" in request.POST:
+            services.set_paused(schedule, "pause" in request.POST)
+        elif "accept" in request.POST:
+            messages.success(request, f"{services.set_baseline(schedule)} is the baseline now.")
+    except BadInput as error:
+        messages.error(request, str(error))
+    return redirect(schedule)
+
+
+def delete(request: HttpRequest, pk: int) -> HttpResponse:
+    schedule = get_object_or_404(Schedule, pk=pk)
+    if request.method != "POST":
+        stays = "Its history and its trend go too. Its runs, studies and factsheets stay."
+        context = {"instance": schedule, "noun": "schedule", "back": "schedules", "stays": stays}
+        return render(request, "ui/confirm_delete.html", context)
+    try:
+        services.remove_schedule(schedule)
+    except BadInput as error:
+        messages.error(request, str(error))
+    return redirect("schedules")
