@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import os
 import re
 import shutil
 import sqlite3
@@ -108,7 +109,7 @@ def test_every_row_survives_the_way_to_postgresql_and_back(used, backup, postgre
     done(fleet.run("restore", backup))
     assert_all_there(with_its_key(tmp_path / "reader", postgres.new_database(fleet.env["DATABASE_URL"])))
     with fleet.start("backup -") as piped:
-        subprocess.run([back.program, "restore", "-"], stdin=piped.stdout, env=back.env, check=True)
+        subprocess.run([back.program, "restore", "-"], stdin=piped.stdout, env=os.environ | back.env, check=True)
     assert every_row(back) == every_row(used)
     for tailtuner, query in [(fleet, in_postgres), (back, in_sqlite)]:
         done(tailtuner.run("target add next --url http://127.0.0.1:9"))
@@ -133,7 +134,7 @@ def test_the_first_releases_backup_restores_and_is_upgraded(used, tailtuner):
 @pytest.mark.own_stack
 def test_the_first_releases_postgresql_tables_become_like_new_ones(postgres, tmp_path):
     old, new = (Tailtuner(tmp_path / name, database_url=postgres.new_database()) for name in ("old", "new"))
-    env = old.env | {"DJANGO_SETTINGS_MODULE": "console.settings"}
+    env = os.environ | old.env | {"DJANGO_SETTINGS_MODULE": "console.settings"}
     subprocess.run([sys.executable, "-c", _MIGRATE_AS_DJANGO_WOULD], env=env, check=True)
     assert "jsonb" in {column[2] for column in in_postgres(old, _COLUMNS)}
     assert [target["name"] for target in old.json("target list")["targets"]] == ["old"]
