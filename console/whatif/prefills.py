@@ -20,7 +20,7 @@ Values = dict[str, Any]  # By field. "notice" says what could not be carried ove
 
 def for_target(target: Target | None) -> Values:
     """Its latest run's question. With no target named, that of the target that was measured last."""
-    runs = Run.objects.filter(state=State.COMPLETED).exclude(target=None).exclude(report=None).for_listing()
+    runs = Run.objects.filter(state=State.COMPLETED, report__isnull=False).exclude(target=None).for_listing()
     if run := (runs.filter(target=target) if target else runs).first():
         return _like_measured(run) | {"source": "target", "target": run.target_id}
     return {"source": "target" if target else "profile"}

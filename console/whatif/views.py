@@ -27,7 +27,7 @@ def index(request: HttpRequest) -> HttpResponse:
 def new(request: HttpRequest) -> HttpResponse:
     if what_if := _linked(request, "like", WhatIf.objects.all()):
         initial = prefills.for_what_if(what_if)
-    elif run := _linked(request, "run", Run.objects.exclude(report=None)):
+    elif run := _linked(request, "run", Run.objects.filter(report__isnull=False)):
         initial = prefills.for_run(run)
     else:
         initial = prefills.for_target(_linked(request, "target", Target.objects.all()))
