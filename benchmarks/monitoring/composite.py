@@ -27,7 +27,7 @@ def compose(steps: Sequence[Step], limit_s: float) -> Composite | None:
         [[(_beyond(spread, end, limit_s), calls) for spread, calls in step] for step in steps] for end in (0, 1)
     )
     # If each step keeps to its part of the limit, the whole does; if each passes its part, the whole does too.
-    at_most = _least_sum([sum(calls * share for share, calls in step) for step in most])
+    at_most = _least_sum([np.sum([calls * share for share, calls in step], axis=0) for step in most])
     at_least = 1 - _least_sum([1 - np.max([share for share, _ in step], axis=0) for step in least])
     independent = (_independently(least, first_tick=1), _independently(most, first_tick=0))
     return Composite((max(at_least, 0.0), min(at_most, 1.0)), independent)

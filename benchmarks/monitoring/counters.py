@@ -55,10 +55,10 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
     restarted = continued = False
     for identity, now in reading.series.items():
         grown = _growth(known[identity][1], now) if identity in known else None
-        if now.key == "e2e":
-            continued, restarted = continued or grown is not None, restarted or grown is None
         # A stranger with a past, such as another replica behind the same address, counts only from here on.
         is_newborn = identity in known if now.born_s is None else identity not in known and now.born_s >= cursor.at_s
+        if now.key == "e2e":
+            continued, restarted = continued or grown is not None, restarted or (grown is None and is_newborn)
         if grown is None and is_newborn:
             grown = _spread(now.bounds, now.cumulative, now.total)
         if grown is not None:
@@ -74,7 +74,7 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
         seen_s=seen_s,
         restarts=int(restarted),
         backlog_growth=sum(reading.gauges.values()) - sum(cursor.gauges.values()) if continued else 0.0,
-        waiting_request_s=reading.gauges.get("waiting", 0.0) * seen_s,
+        waiting_s=seen_s if reading.gauges.get("waiting") else 0.0,
     )
     return tally, msgspec.structs.replace(moved, series=known | series, probes=probes)
 

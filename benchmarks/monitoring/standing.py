@@ -91,7 +91,7 @@ def is_above(window: Window, objective: Objective, times_allowed: float = 1.0) -
     tally, shares = window.tally, late_share(window.tally, objective)
     if shares and shares[0] > times_allowed * objective.allowed_share + 1e-12:
         return True
-    is_idle = not tally.requests and tally.waiting_request_s < 1e-6
+    is_idle = not tally.requests and tally.waiting_s < 1e-6
     can_tell = shares or is_idle or (objective.output_range and tally.exact)
     return False if can_tell and window.coverage >= COVERAGE_TO_PASS else None
 

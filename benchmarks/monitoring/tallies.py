@@ -17,7 +17,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
     own_load_s: float = 0.0  # Left out, since tailtuner was loading the server. Not part of `seen_s`.
     restarts: int = 0
     backlog_growth: float = 0.0  # Of the requests inside the server.
-    waiting_request_s: float = 0.0
+    waiting_s: float = 0.0  # In which any request waited in the queue.
     probes: int = 0
     failed_probes: int = 0
     probe_s: float = 0.0  # Of those that succeeded.

@@ -116,7 +116,7 @@ def _objective(objective: Objective, verdict: str, tally: Tally, windows: Window
 def _stage(stage: Stage, monitor: Monitor, tally: Tally) -> dict[str, Any]:
     whole = (monitor.composite_objective if stage.metric else None) or monitor.main_objective
     objective = stage.objective(whole.percentile)
-    over = objective and standing.late_share(tally, objective)
+    over = standing.late_share(tally, objective) if objective else None
     return {
         "name": stage.name,
         "calls": stage.calls,

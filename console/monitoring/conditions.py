@@ -60,8 +60,8 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
         yield Condition(str(rule), "latency", rule.severity, holds, title, detail, rule.for_s, clear_s)
     recent = windows[NOW_S]
     was_seen = recent.coverage >= COVERAGE_TO_PASS and recent.span_s >= NOW_S
-    is_stuck = not recent.tally.requests and recent.tally.waiting_request_s >= recent.tally.seen_s
-    detail = "For 5 minutes requests have waited and none has finished, so no latency shows it."
+    is_stuck = not recent.tally.requests and recent.tally.waiting_s >= COVERAGE_TO_PASS * NOW_S
+    detail = "Requests are waiting and none has finished for 5 minutes, so no latency shows it."
     holds = is_stuck if was_seen or recent.tally.requests else None
     yield Condition("stalled", "stalled", "page", holds, "no request finishes", detail, 0, 0)
     if monitor.composite:

@@ -83,7 +83,8 @@ def _badness(glance: Glance) -> tuple[bool, int, bool, float]:
 
 def _active_jobs() -> defaultdict[int, list[ActiveJob]]:
     jobs = defaultdict(list)
-    for model in (each for each in job_models().values() if each.takes_lease):
+    models: list[Any] = [each for each in job_models().values() if each.takes_lease]
+    for model in models:
         active = model._default_manager.filter(state__in=ACTIVE_STATES, target__isnull=False).order_by("pk")
         if model is Run:  # A study or a rollout stands for its runs.
             active = active.filter(study=None, rollouts=None)

@@ -1,6 +1,7 @@
 from typing import Any
 
 from django import forms
+from django.http import QueryDict
 
 from console.monitoring import services
 from console.monitoring.models import Monitor, Source
@@ -59,12 +60,12 @@ class MonitorForm(SectionedForm):
         label="Composite SLO", required=False, help_text="For the server and its outside stages: e2e:p99<=3s"
     )
 
-    def __init__(self, *arguments: Any, target: Target) -> None:
+    def __init__(self, data: QueryDict | None, *, target: Target) -> None:
         initial: dict[str, Any] = {"slo": _USUAL_SLO, "stored_slo": StoredSlo.objects.first()}
         if monitor := Monitor.objects.filter(target=target).first():
             texts = {"slo": monitor.objectives, "rules": monitor.rules, "stages": monitor.stages}
             initial = services.settings_of(monitor) | texts | {"stored_slo": monitor.stored_slo_id}
-        super().__init__(*arguments, initial=initial)
+        super().__init__(data, initial=initial)
         self.target, self.monitor = target, monitor
 
     def add_error(self, field: str | None, error: Any) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from benchmarks.engines.knobs import format_value
 from benchmarks.monitoring.standing import DAY_S, HOUR_S, NOW_S, late_share, lateness
@@ -127,7 +127,7 @@ def _shifts(before: Tally, after: Tally) -> list[str]:
 def _changes(monitor: Monitor, since_s: float) -> list[Change]:
     """Those since it began, and the last one before."""
     history, changes = list(monitor.target.history.all()[:6]), []
-    for setting, earlier in zip(history, history[1:], strict=False):
+    for setting, earlier in pairwise(history):
         lead_s = since_s - setting.since.timestamp()
         when = f"{format_span(abs(lead_s))} {'before' if lead_s >= 0 else 'after'} it began"
         what = describe_change(setting, earlier)

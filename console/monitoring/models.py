@@ -155,5 +155,5 @@ def current(assessment: dict[str, Any], now_s: float) -> dict[str, Any]:
     """An assessment that nobody has renewed says nothing of the present, though its budgets still stand."""
     if now_s - assessment.get("at_s", 0) <= silence_s():
         return assessment
-    nothing = {"at_s": None, "period": None, "alerts": [], "simulated": False, "tuning": None}
+    nothing: dict[str, Any] = {"at_s": None, "period": None, "alerts": [], "simulated": False, "tuning": None}
     return nothing | assessment | {"state": State.NO_DATA, "now": None}

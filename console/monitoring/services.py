@@ -67,7 +67,9 @@ def save_monitor(
     _check_stages(monitor)
     with transaction.atomic():
         monitor.save()
-        Status.objects.update_or_create(monitor=monitor, defaults={"due_s": 0})
+        status, _ = Status.objects.select_for_update().get_or_create(monitor=monitor)
+        status.due_s, status.memory["tuning_s"] = 0, 0  # Both are looked at again at once.
+        status.save()
     return monitor
 
 

@@ -23,7 +23,7 @@ _STUDIES_TRIED = 10
 
 
 def find_tuning(monitor: Monitor) -> Tuning | None:
-    """From the latest study of the target, or of a twin whose winner it got. One with the knobs in force comes first."""
+    """From the latest study of the target, or of a twin whose winner it got. One with a knee comes first."""
     rolled_out = Rollout.objects.filter(target=monitor.target_id, outcome=Outcome.PROMOTED).values("study")
     studies = Study.objects.filter(Q(target=monitor.target_id) | Q(pk__in=rolled_out), state=State.COMPLETED)
     bests = list(studies.exclude(best=None).values_list("best", flat=True)[:_STUDIES_TRIED])

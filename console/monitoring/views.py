@@ -50,7 +50,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 def edit(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
-    form = MonitorForm(*([request.POST] if request.method == "POST" else []), target=target)
+    form = MonitorForm(request.POST if request.method == "POST" else None, target=target)
     if form.is_valid():
         with reporting_bad_input(form):
             monitor = form.save()

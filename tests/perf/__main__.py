@@ -13,6 +13,7 @@ PARTS = (
     "simulating",
     "factsheets",
     "scale",
+    "monitoring",
     "tuning",
     "twin",
 )

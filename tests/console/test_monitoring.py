@@ -1,0 +1,227 @@
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from django.utils import timezone
+
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.standing import DAY_S, HOUR_S, PERIOD_S
+from benchmarks.records import Records
+from console.monitoring import expiry
+from console.monitoring.budgets import frozen_because
+from console.monitoring.history import windows_of
+from console.monitoring.judging import judge_unread
+from console.monitoring.models import Monitor, Status, Total
+from console.monitoring.recording import record_requests
+from console.monitoring.services import remove_monitor, save_monitor, settings_of
+from console.retention.services import expire
+from console.runs.models import Run
+from console.slos.models import StoredSlo
+from console.studies.models import Study
+from console.targets.models import Target
+from tests.support.crowding import finished_study
+from tests.support.watching import Watch
+
+RULE = "e2e:p95>2s over 5m for 2m"
+LOOPBACK = "http://127.0.0.1:9"  # Only stored, and never called.
+
+
+def test_a_fast_burn_pages_once_and_resolves_once(target):
+    watch = Watch(target, ago_s=3 * HOUR_S)
+    watch.traffic(HOUR_S, fast=100, step_s=60)
+    assert (watch.assessment["now"]["verdict"], watch.assessment["period"]["budget_left"]) == ("met", [1, 1])
+    watch.traffic(180, slow=25)
+    assert (watch.assessment["now"]["verdict"], watch.alerts) == ("missed", [])
+    watch.traffic(420, slow=25)
+    assert watch.alerts == [("burn_rate", "page", True)]
+    watch.traffic(35 * 60, fast=100, step_s=60)
+    assert watch.alerts == [("burn_rate", "page", False)]
+    spent = 1000 / 10_500 / 0.01 * (HOUR_S + 600 + 35 * 60) / PERIOD_S
+    assert watch.assessment["period"]["budget_left"] == pytest.approx([1 - spent] * 2)
+
+
+def test_a_plain_rule_waits_and_does_not_flap(target):
+    watch = Watch(target, ago_s=HOUR_S, slo=["e2e:p99<=60s"], rules=["e2e:p95>2s over 30s for 2m"])
+    watch.traffic(60, slow=10)
+    watch.traffic(60, fast=10)
+    assert watch.alerts == []
+    watch.traffic(150, slow=10)
+    for _ in range(3):
+        watch.traffic(90, fast=10)
+        watch.traffic(15, slow=10)
+    assert watch.alerts == [("latency", "page", True)]
+    watch.traffic(180, fast=10)
+    assert watch.alerts == [("latency", "page", False)]
+
+
+def test_missing_data_pages_passes_nothing_and_resolves_nothing(target):
+    watch = Watch(target, ago_s=HOUR_S, slo=["e2e:p99<=60s"], rules=[RULE])
+    watch.traffic(180, slow=50)
+    watch.outage(600)
+    assert (watch.assessment["state"], watch.assessment["now"]) == ("no_data", None)
+    assert watch.alerts == [("latency", "page", True), ("no_data", "page", True)]
+    watch.traffic(75, fast=500)
+    assert watch.assessment["now"]["verdict"] == "inconclusive"
+    assert watch.alerts == [("latency", "page", True), ("no_data", "page", False)]
+
+
+def test_a_server_that_finishes_nothing_pages_but_an_idle_one_does_not(target):
+    watch = Watch(target, ago_s=HOUR_S)
+    watch.traffic(360, step_s=60)
+    assert (watch.alerts, watch.assessment["now"]["verdict"]) == ([], "inconclusive")
+    watch.server.waiting.set(40)
+    watch.traffic(60)
+    assert watch.alerts == []
+    watch.traffic(300, step_s=30)
+    assert watch.alerts == [("stalled", "page", True)]
+
+
+def test_a_target_that_no_worker_reads_has_no_data_and_a_stopped_one_pages_nobody(target):
+    target.queue = "rack-4"
+    target.save()
+    stopped = Target.objects.create(name="stopped", command={"argv": ["vllm", "serve", "m"]})
+    watches = [Watch(each, ago_s=600) for each in (target, stopped)]
+    for after_s in range(60, 300, 60):
+        judge_unread(watches[1].now_s + after_s)
+    assert [each.alerts for each in watches] == [[("no_data", "page", True)], []]
+    assert "on the queue rack-4" in Status.objects.get(monitor__target=target).problem
+    remove_monitor(target)
+    assert (watches[0].alerts, Total.objects.filter(monitor=watches[0].monitor.pk).count()) == (
+        [("no_data", "page", False)],
+        0,
+    )
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_our_own_load_is_left_out_even_if_it_fits_between_two_readings(target, queue_run, by_url):
+    watch = Watch(target, ago_s=45)
+    run = queue_run(Target(url=target.url.replace("127.0.0.1", "localhost")) if by_url else target)
+    watch.traffic(15, fast=7)  # It is only queued.
+    run.row().update(state="completed", started_at=timezone.now(), ended_at=timezone.now() - timedelta(seconds=20))
+    watch.traffic(15, slow=1000)
+    assert watch.assessment["state"] == "own_load"
+    watch.traffic(15, fast=7)
+    period = watch.assessment["period"]
+    assert (period["requests"], period["own_load_s"], period["budget_left"]) == (14, 15, [1, 1])
+
+
+def test_load_on_another_target_hides_nothing(target, queue_run):
+    watch = Watch(target, ago_s=15)
+    queue_run(Target.objects.create(name="other", url=LOOPBACK)).row().update(
+        state="running", started_at=timezone.now()
+    )
+    watch.traffic(15, slow=9)
+    assert watch.assessment["period"]["requests"] == 9
+
+
+def test_three_failed_probes_page(target):
+    watch = Watch(target, ago_s=600, probe=True)
+    for failures in range(1, 4):
+        watch.read(probe_problem="It answered 503.")
+        assert watch.alerts == [("probe", "page", True)] * (failures == 3)
+
+
+def test_an_exhausted_budget_freezes_changes(target):
+    assert frozen_because(target) == ""
+    watch = Watch(target, ago_s=29 * DAY_S)
+    watch.traffic(30, fast=990, slow=9)
+    assert frozen_because(target) == ""
+    watch.traffic(15, slow=5)
+    assert "e2e:p99<=2s is exhausted (23 of 2,003 requests were late)" in frozen_because(target)
+
+
+def test_old_rows_are_thinned_and_expire_while_windows_stay_exact(target, settings):
+    settings.MONITOR_INTERVAL_S = 120
+    watch = Watch(target, ago_s=33 * DAY_S)
+    watch.traffic(27 * HOUR_S, fast=1, step_s=1200)
+    watch.traffic(3 * HOUR_S, fast=1, step_s=120)
+    rows, status = Total.objects.all(), Status.objects.get()
+    assert rows.filter(at_s__lt=watch.now_s - 26 * HOUR_S).count() <= 5
+    assert rows.filter(step_s=0).count() <= 42
+    windows = windows_of(status, [HOUR_S, PERIOD_S], watch.now_s)
+    assert (windows[HOUR_S].tally.requests, windows[PERIOD_S].tally.requests) == (30, 81 + 90)
+    assert windows_of(status, [HOUR_S], watch.now_s + DAY_S)[HOUR_S].tally.requests == 0
+    count = rows.count()
+    assert (expire(*expiry.RULES), rows.count()) == (count, 0)
+
+
+def test_a_gateways_records_are_exact_and_its_failures_are_late(target):
+    e2e_s = np.array([1.19] * 90 + [1.21] * 6 + [np.nan] * 4)
+    columns = {"ttft_s": np.full(100, 0.1), "e2e_s": e2e_s, "status": np.isnan(e2e_s), "output_tokens": np.full(100, 8)}
+    records = Records.from_columns(labels=["", "http_503"], due_s=np.zeros(100), **columns)
+    assert not record_requests(target, records)
+    watch = Watch(target, ago_s=15, source="gateway", slo=["e2e:p99<=1.2s", "e2e_per_token:p99<=1s@1..16"])
+    for after_s, each in ((0, Records.empty()), (10, records), (10, Records.empty())):
+        assert record_requests(target, each, now_s=watch.now_s + after_s)
+    watch.server.page = lambda: ""
+    watch.read()
+    now = watch.assessment["now"]
+    assert [each["late_share"] for each in now["objectives"]] == [[0.1, 0.1], [0.04, 0.04]]
+    assert (now["verdict"], now["failed"], now["goodput_rps"]) == ("missed", 4, [9, 9])
+
+
+def test_drift_raises_a_ticket_and_the_knee_gives_the_replicas(target, operator_client):
+    best = finished_study(target).best
+    Run.objects.filter(pk=best.pk).update(report=best.report | {"goodput_rps": 5, "throughput_rps": 5})
+    watch = Watch(target, ago_s=HOUR_S, slo=["e2e:p99<=5s"])
+    tuned = {key: round(watch.assessment["tuning"][key]) for key in ("prompt_tokens", "output_tokens")}
+    watch.traffic(300, fast=180, step_s=60, **tuned)
+    assert (watch.assessment["now"]["drifts"], watch.assessment["now"]["replicas_needed"]) == ([], 1)
+    watch.traffic(780, fast=600, step_s=60, **tuned | {"prompt_tokens": 900})
+    assert (len(watch.assessment["now"]["drifts"]), watch.assessment["now"]["replicas_needed"]) == (2, 3)
+    assert watch.alerts == [("drift", "ticket", True)]
+    form = operator_client.post(f"{watch.monitor.get_absolute_url()}study/", follow=True).context["form"]
+    assert form.fields["workload"].queryset.get(pk=form["workload"].value()).prompt_tokens == "808"
+    assert StoredSlo.objects.get(pk=form["slo"].value()).objectives == "e2e:p99<=5s"
+    save_monitor(target, slo=["e2e:p99<=1s"])
+    watch.read()
+    assert (watch.assessment["now"]["replicas_needed"], Study.objects.count()) == (None, 1)
+
+
+def test_a_change_keeps_the_rest_and_follows_its_stored_slo(target):
+    stored = StoredSlo.objects.create(name="chat", objectives="e2e:p99<=2s")
+    save_monitor(target, slo=stored, rules=[RULE], prometheus_url=LOOPBACK + "/api/v1/", prometheus_token="secret")
+    assert save_monitor(target, probe=True).sealed_secrets
+    stored.objectives = "ttft:p95<=1s"
+    stored.save()
+    stored.delete()
+    kept = settings_of(Monitor.objects.get())
+    assert (kept["slo"], kept["rules"], kept["prometheus_url"]) == (["ttft:p95<=1s"], [RULE + " page"], LOOPBACK)
+    assert save_monitor(target, **kept).sealed_secrets
+    assert not save_monitor(target, prometheus_url=LOOPBACK + "0").sealed_secrets
+
+
+@pytest.mark.parametrize(
+    ("settings", "field"),
+    [
+        ({"slo": []}, "slo"),
+        ({"slo": ["e2e_per_token:p99<=1s"]}, "slo"),
+        ({"source": "statsd"}, "source"),
+        ({"source": "prometheus"}, "prometheus_url"),
+        ({"source": "prometheus", "prometheus_url": LOOPBACK}, "selector"),
+        ({"prometheus_url": "ftp://127.0.0.1"}, "prometheus_url"),
+        ({"selector": 'a="b"} or {c="d"'}, "selector"),
+        ({"rules": ["p95>2s over 10s"]}, "rules"),
+        ({"rules": [f"p95>{n}s" for n in range(1, 30)]}, "rules"),
+        ({"stages": ["queue<=1s", "decode<=1.5s"]}, "stages"),
+        ({"stages": ["search from search_seconds"]}, "prometheus_url"),
+        ({"composite": "e2e:p99<=3s"}, "stages"),
+        ({"composite": "tpot:p99<=3s"}, "composite"),
+    ],
+)
+def test_bad_settings_name_their_field_and_change_nothing(target, settings, field):
+    before = settings_of(save_monitor(target, slo=["e2e:p99<=2s"]))
+    with pytest.raises(BadInput) as refusal:
+        save_monitor(target, **settings)
+    assert (refusal.value.field, settings_of(Monitor.objects.get())) == (field, before)
+
+
+def test_a_reading_that_another_reader_overtook_is_dropped(target):
+    watch = Watch(target, ago_s=60)
+    stale = watch.server.reading()
+    watch.traffic(15, fast=10)
+    fresh, watch.server.reading = watch.server.reading, lambda: stale
+    watch.read(after_s=-5)
+    watch.server.reading = fresh
+    watch.read(after_s=20)
+    assert watch.assessment["period"]["requests"] == 10

@@ -1,0 +1,53 @@
+import threading
+from contextlib import contextmanager
+
+import httpx
+
+from tests.support.commands import login_link_in, wait_for
+from tests.support.prometheus import Prometheus, promtool
+
+
+@contextmanager
+def users(url, *, tokens):
+    done = threading.Event()
+
+    def keep_asking():
+        with httpx.Client(trust_env=False, timeout=30) as client:
+            while not done.wait(0.02):
+                client.post(f"{url}/v1/completions", json={"model": "demo", "prompt": "hi", "max_tokens": tokens})
+
+    thread = threading.Thread(target=keep_asking)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_worker_reads_a_target_alerts_on_it_and_tells_prometheus(tailtuner, emulator_url, page, tmp_path):
+    tailtuner.env["TAILTUNER_MONITOR_INTERVAL_S"] = "0.5"
+    tailtuner.json(f"target add chat --url {emulator_url}")
+    assert tailtuner.run("monitor set chat").returncode == 2
+    tailtuner.json("monitor set chat --slo e2e:p90<=300ms --stage decode<=300ms --rule 'p50>300ms over 3s for 1s'")
+    assert tailtuner.json("monitor status chat", statuses=[98])["state"] == "no_data"
+    (tmp_path / "rules.yml").write_text(tailtuner.run("monitor rules").stdout)
+    promtool("check", "rules", tmp_path / "rules.yml")
+    _, url, printed = tailtuner.up()
+    bearer = {"authorization": {"credentials": tailtuner.run("monitor token").stdout.strip()}}
+    with Prometheus({"tailtuner": ([url], bearer)}) as prometheus:
+        with users(emulator_url, tokens=80):
+            wait_for(lambda: prometheus.query('tailtuner_alerts_firing{severity="page"} == 1'), 90)
+            wait_for(lambda: prometheus.query('tailtuner_target_verdict{verdict="missed"} == 1'))
+            status = tailtuner.json("monitor status chat", statuses=[99])
+            assert [each["kind"] for each in status["alerts"]] == ["latency"]
+            assert "decode: mean" in tailtuner.run("monitor status chat").stdout
+            page.goto(login_link_in(printed))
+            page.get_by_role("link", name="chat").click()
+            assert "decode takes longest" in page.locator("#incident").inner_text()
+            page.locator("#chart-traffic-4 .main-svg").first.wait_for()
+        with users(emulator_url, tokens=1):
+            wait_for(lambda: prometheus.query('tailtuner_alerts_firing{severity="page"} == 0'), 60)
+    assert "chat" in tailtuner.run("monitor list").stdout
+    tailtuner.json("monitor remove chat")
+    assert tailtuner.json("monitor list") == {"monitors": []}

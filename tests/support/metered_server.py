@@ -1,0 +1,50 @@
+"""A server's metrics, written by the library that vLLM uses, for requests that a test makes up."""
+
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+
+from benchmarks.engines.vllm import VLLM
+from benchmarks.monitoring.counters import Reading
+from benchmarks.monitoring.names import LENGTHS
+from benchmarks.monitoring.samples import find_gauges, find_series, samples_on_page
+
+_TOKEN_BOUNDS = [step * 10**zeros for zeros in range(5) for step in (1, 2, 5)]
+
+
+class MeteredServer:
+    def __init__(self, born_s=0.0):
+        self.restart(born_s)
+
+    def restart(self, born_s):
+        """With `born_s` None, it does not say when it started."""
+        self.born_s, self.registry = born_s, CollectorRegistry()
+        self.waiting = Gauge("vllm:num_requests_waiting", "", registry=self.registry)
+        self._histograms = {
+            key: Histogram(VLLM.metrics.histograms[key][0], "", ["model_name"], buckets=bounds, registry=self.registry)
+            for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, _TOKEN_BOUNDS)}.items()
+        }
+        self.serve(0)
+
+    def serve(self, count, *, queue_s=0.01, prefill_s=0.05, decode_s=0.3, prompt_tokens=100, output_tokens=31):
+        values = {"queue": queue_s, "prefill": prefill_s, "decode": decode_s, "ttft": queue_s + prefill_s}
+        values |= {"e2e": queue_s + prefill_s + decode_s, "tpot": decode_s / max(output_tokens - 1, 1)}
+        for key, value in (values | {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}).items():
+            histogram = self._histograms[key].labels("chat")
+            for _ in range(count):
+                histogram.observe(value)
+
+    def page(self):
+        lines = [line for line in generate_latest(self.registry).decode().splitlines() if "_created" not in line]
+        return "\n".join(lines + [f"process_start_time_seconds {self.born_s}"] * (self.born_s is not None)) + "\n"
+
+    def reply(self):
+        """As a route of a ScriptedServer."""
+        body = self.page().encode()
+        return [b"HTTP/1.1 200 OK\r\ncontent-type: text/plain\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)]
+
+    def reading(self):
+        return reading_of(self.page())
+
+
+def reading_of(page, model=""):
+    samples = samples_on_page(page, VLLM.metrics)
+    return Reading("here", find_series(samples, VLLM.metrics, model), find_gauges(samples, VLLM.metrics, model))
