@@ -52,12 +52,12 @@ class Lasting:
 
     def end(self) -> None:
         """Returns once the whole group is gone, so that its port and GPU memory are free."""
-        group, began_at = None, time.monotonic()
+        group, began_at = 0, time.monotonic()
         while self._lives() or (group and group_lives(group)):
             _require_lease()
             if (waited_s := time.monotonic() - began_at) > _END_TIMEOUT_S:
                 raise ServerFailed(f"The server would not end. Look at its process group ({group}) on that machine.")
-            if group is None and (group := self._state().get("group")):
+            if not group and (group := self._state().get("group", 0)):
                 _signal(group, signal.SIGTERM)
             elif group and waited_s > _GRACE_S:
                 _signal(group, signal.SIGKILL)

@@ -2,12 +2,12 @@ from argparse import Namespace
 from typing import Any
 
 from benchmarks.errors import CannotMeasure
-from console.cli import inputs, output
-from console.cli.exits import BY_VERDICT
+from console.cli import inputs
+from console.cli.gating import check_gate, finish_bench
 from console.cli.progress import follow
 from console.jobs.models import State
 from console.runs.presenting import report_json
-from console.runs.services import start_run
+from console.runs.services import run_numbered, start_run
 
 
 def job_values(options: Namespace) -> dict[str, Any]:
@@ -16,14 +16,11 @@ def job_values(options: Namespace) -> dict[str, Any]:
 
 
 def bench(options: Namespace) -> int:
+    baseline = None if options.baseline is None else report_json(run_numbered(options.baseline))
+    check_gate(options, baseline)
     run = start_run(**job_values(options), created_by=inputs.author(), inline=True)
     follow(run, total_s=run.load.duration_s and run.load.last_due_s)
     report = report_json(run)
     if not report or not report["requests"]["sent"]:
         raise CannotMeasure(f"{run} was stopped before it had measured anything.")
-    if options.json:
-        output.print_json(report)
-    else:
-        output.print_report(report)
-        output.say(f"Stored as run {run.pk}.", "dim")
-    return BY_VERDICT["inconclusive" if run.state == State.STOPPED else report["verdict"]]
+    return finish_bench(options, report, baseline, was_stopped=run.state == State.STOPPED)

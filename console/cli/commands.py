@@ -10,6 +10,7 @@ from console.cli.flags import add_command
 from console.cli.monitor_commands import add_monitor
 from console.cli.rollout_commands import add_rollout, add_serving_actions
 from console.cli.schedule_commands import add_schedule
+from console.cli.settings_commands import add_settings
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.policies.settings import LENGTHS, Policies
@@ -31,6 +32,7 @@ def add_commands(commands: Any) -> None:
         add_schedule,
         add_alerts,
         add_receivers,
+        add_settings,
         _add_simulate,
         _add_workload,
         _add_target,
@@ -153,6 +155,12 @@ def _add_bench(commands: Any) -> None:
     flags.add_idle(parser)
     flags.add_load(parser)
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="spread the load over N running workers")
+    gate = parser.add_argument_group("in a pipeline")
+    gate.add_argument(
+        "--baseline", type=int, metavar="RUN", help="exit 99 if it is worse than that run beyond the noise"
+    )
+    gate.add_argument("--junit", metavar="FILE", help="write JUnit XML, with a test for each objective")
+    gate.add_argument("--markdown", metavar="FILE", help="append a summary for a pull request")
 
 
 def _add_tune(commands: Any) -> None:

@@ -35,6 +35,8 @@ def add(options: Namespace) -> int:
     job_options = parser.parse_args(options.job)
     if getattr(job_options, "resume", None) is not None:
         raise BadInput("A schedule starts a new study each time. Give its flags in place of --resume.")
+    if any(getattr(job_options, name, None) for name in ("baseline", "junit", "markdown")):
+        raise BadInput("A schedule keeps its own baseline and writes no file. See: tailtuner schedule baseline --help")
     values = _JOBS[options.job[0]](job_options)
     schedule = services.save_schedule(
         options.name,

@@ -25,7 +25,7 @@ from tuner.guard import LOOK_LENGTHS
 def conduct(rollout: Rollout, claim: Claim) -> None:
     if rollout.outcome:
         return
-    if not (target := Target.objects.filter(pk=rollout.target_id, command__isnull=False).first()):
+    if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):
         raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
     keeper = Keeper(target, claim)
     try:

@@ -132,7 +132,7 @@ def restart_s(target: Target, study: Study | None = None) -> float | None:
         "outages_s", flat=True
     )
     times_s = [each for outages_s in applied[:_RECENT_STARTS] for each in outages_s]
-    for trials in (Run.objects.filter(target=target), *([study.trials] if study else [])):
+    for trials in (Run.objects.filter(target=target), *([study.trials.all()] if study else [])):
         restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
         times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
     return statistics.median(times_s) if times_s else None

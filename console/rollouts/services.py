@@ -113,7 +113,7 @@ def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load, *, cr
 
 
 def _undecided_target(rollout: Rollout) -> Target:
-    target = Target.objects.select_for_update().filter(pk=rollout.target_id).first()
+    target = Target.objects.select_for_update().filter(pk=rollout.target_id or 0).first()
     rollout.refresh_from_db()
     if not target or not awaits_decision(rollout):
         raise BadInput(f"{rollout} is not waiting for a decision. Start a new one, or return to earlier settings.")

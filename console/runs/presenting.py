@@ -28,7 +28,9 @@ def report_json(run: Run) -> dict[str, Any] | None:
     if not run.report:
         return None
     carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
-    return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server}
+    steady = msgspec.structs.replace(run.load, duration_s=None, requests=None, warmup_s=0, workers=1)
+    asked = {"load": steady.describe(), "workload": run.workload_text}  # What must be equal for a fair comparison.
+    return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
 
 
 def carbon_and_cost(run: Run) -> tuple[Carbon | None, Cost | None]:

@@ -82,7 +82,7 @@ def keep_up(upkeep: Upkeep, claim: Claim) -> None:
 
 def serving_target(target_id: int | None) -> Target | None:
     """As it is now: a job's snapshot may be from before a rollout."""
-    return Target.objects.filter(pk=target_id, server__isnull=False).select_related("server").first()
+    return Target.objects.filter(pk=target_id or 0, server__isnull=False).select_related("server").first()
 
 
 def _require_its_machine(target: Target) -> None:

@@ -11,7 +11,7 @@ _SERVER_FIELDS = ("url", "command", "knobs", "model", "engine_name", "gpu_model"
 
 def lessons_for(study: Study, goal: str) -> Lessons:
     """From studies of the very same server and requests; a changed command starts afresh."""
-    recent = Study.objects.exclude(findings=None).for_listing()[:_STUDIES_READ]
+    recent = Study.objects.filter(findings__isnull=False).for_listing()[:_STUDIES_READ]
     alike = [each for each in recent if not each.is_sweep and _subject(each) == _subject(study)]
     winners = [each.best.knobs for each in alike if each.best and (each.plan.goal, each.slo) == (goal, study.slo)]
     # A failure may have been a busy GPU, so only the last study's are heeded; the next one tries them again.

@@ -1,0 +1,136 @@
+"""A benchmark as a pipeline's gate: its regression against an earlier run, and files for CI. It needs only reports."""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from benchmarks.errors import BadInput
+from benchmarks.reports.comparison import compare_reports
+from benchmarks.reports.regression import regressions
+from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
+from benchmarks.units import format_ms
+from console.cli import output
+from console.cli.exits import BY_VERDICT
+from console.factsheets.markdown import as_plain_text
+
+Report = dict[str, Any]
+
+_DOUBTS = ("stopped_early", "client_limited")
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def check_gate(options: Namespace, baseline: Report | None) -> None:
+    """Before the load, so that no run is wasted."""
+    for path in filter(None, (options.junit, options.markdown)):
+        _write(path, "", mode="a")
+    if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or _is_doubtful(baseline)):
+        raise BadInput(f"Run {options.baseline} has no sound figures to compare with. Choose another --baseline.")
+
+
+def finish_bench(options: Namespace, report: Report, baseline: Report | None, *, was_stopped: bool) -> int:
+    """Prints the result and writes the files. A regression exits as a missed SLO does."""
+    regression = _regression(baseline, report) if baseline else None
+    if options.junit:
+        _write(options.junit, _junit(report, regression))
+    if options.markdown:
+        _write(options.markdown, _markdown(report, baseline, regression), mode="a")  # CI's own summary file is shared.
+    if options.json:
+        output.print_json(report | ({"regression": regression} if regression else {}))
+    else:
+        output.print_report(report)
+        if regression:
+            output.say_verdict(regression["summary"], regression["verdict"])
+        output.say(f"Stored as run {report['run']}.", "dim")
+    verdicts = ["inconclusive" if was_stopped else report["verdict"], regression and regression["verdict"]]
+    return max(BY_VERDICT[verdict or None] for verdict in verdicts)
+
+
+def _regression(baseline: Report, report: Report) -> dict[str, Any]:
+    against, found, verdict = f"run {baseline['run']}", [], "inconclusive"
+    if reason := _why_incomparable(baseline, report):
+        summary = f"Cannot be compared with {against}: {reason}."
+    elif found := regressions(baseline, report):
+        verdict, summary = "missed", f"Worse than {against}. {' '.join(found)}"
+    else:
+        verdict, summary = "met", f"No worse than {against} beyond the noise."
+    return {
+        "baseline": baseline["run"],
+        "verdict": verdict,
+        "found": found,
+        "summary": f"{VERDICT_MARKS[verdict]} {summary}",
+    }
+
+
+def _why_incomparable(baseline: Report, report: Report) -> str:
+    if _is_doubtful(report):
+        return "this run ended early, or its load generator was the bottleneck"
+    if baseline["source"] != report["source"]:
+        return "one is simulated, and the other measured"
+    if {each["spec"] for each in baseline["objectives"]} != {each["spec"] for each in report["objectives"]}:
+        return "their SLOs differ"
+    old, new = baseline.get("asked") or {}, report.get("asked") or {}
+    differing = [name for name in ("load", "workload") if old.get(name) != new.get(name)]
+    return f"its {differing[0]} was {old.get(differing[0])}" if differing else ""
+
+
+def _is_doubtful(report: Report) -> bool:
+    return any(each["code"] in _DOUBTS for each in report["warnings"])
+
+
+def _junit(report: Report, regression: dict[str, Any] | None) -> str:
+    cases = [
+        (
+            each["spec"],
+            each["verdict"],
+            f"{describe_objective(each)}; {each['misses']:,} of {each['count']:,} late or failed",
+        )
+        for each in report["objectives"]
+    ]
+    cases += [("no regression", regression["verdict"], regression["summary"])] if regression else []
+    cases = cases or [("measured", "met", headline(report))]
+    tags = {"missed": "failure", "inconclusive": "error"}  # Both fail the command, so neither may look skipped.
+    counts = {f"{tag}s": str(sum(verdict == word for _, verdict, _ in cases)) for word, tag in tags.items()}
+    name = f"tailtuner run {report['run']} ({report['source']})"
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", counts, name=name, tests=str(len(cases)), time=f"{report['window']['span_s']:.3f}"
+    )
+    for title, verdict, detail in cases:
+        case = ElementTree.SubElement(suite, "testcase", name=title, classname="tailtuner.bench")
+        if verdict in tags:
+            ElementTree.SubElement(case, tags[verdict], type=verdict, message=detail).text = f"{verdict}: {detail}"
+    ElementTree.SubElement(suite, "system-out").text = "\n".join([headline(report), *_remarks(report)])
+    ElementTree.indent(root)
+    return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode", xml_declaration=True)) + "\n"
+
+
+def _markdown(report: Report, baseline: Report | None, regression: dict[str, Any] | None) -> str:
+    compared = [baseline, report] if baseline else [report]
+    headings = ["", *(f"Run {each['run']}" for each in compared), *(["Change"] if baseline else [])]
+    rows = [headings, ["---", *["---:"] * (len(headings) - 1)]]
+    for row in compare_reports(compared):
+        write = format_ms if row["unit"] == "ms" else format_rate
+        change = [row["cells"][-1]["reading"]] if baseline else []
+        rows.append([row["label"], *(write(cell["value"]) for cell in row["cells"]), *change])
+    paragraphs = [
+        f"### {as_plain_text(headline(report))}",
+        *([f"**{as_plain_text(regression['summary'])}**"] if regression else []),
+        "\n".join(f"| {' | '.join(cells)} |" for cells in rows),
+        *(f"> {as_plain_text(remark)}" for remark in _remarks(report)),
+    ]
+    return "\n\n".join(paragraphs) + "\n\n"
+
+
+def _remarks(report: Report) -> list[str]:
+    errors = (f"{each['count']:,} × {each['kind']}: {each['example']}" for each in report["errors"])
+    return list(filter(None, [why_inconclusive(report), *errors, *(each["message"] for each in report["warnings"])]))
+
+
+def _write(path: str, text: str, *, mode: str = "w") -> None:
+    try:
+        with Path(path).open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Choose another file.") from None

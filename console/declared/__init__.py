@@ -1,0 +1,1 @@
+"""Settings as code: one YAML file that holds targets, SLOs, workloads, schedules, monitors and receivers."""

@@ -1,0 +1,128 @@
+"""Targets in the file."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.db import models
+from msgspec.structs import replace
+
+from benchmarks.endpoint import normalise_url
+from benchmarks.engines.command import parse_command
+from benchmarks.errors import BadInput
+from console.declared.nodes import Fields, Node
+from console.declared.sections import Secret, Section, Surroundings, save_checked, unless_usual
+from console.serving.services import check_edit, check_removal
+from console.targets.models import Target
+from console.targets.secrets import Secrets
+from console.targets.services import check_figures, set_access
+
+_ACCESS = ("url", "launch", "knobs", "declared_knobs", "api_key_env", "headers_env", "launch_env", "power_url_env")
+_APART = ("id", "name", "url", "sealed_secrets")
+_PLAIN = [each for each in Target._meta.fields if each.name not in _APART and not isinstance(each, models.JSONField)]
+_KEPT_IF_ABSENT = ("serve_at",)  # Like the knobs, a rollout sets it.
+
+
+def dump_target(target: Target) -> dict[str, Any]:
+    secrets, owner = Secrets.unseal(target.sealed_secrets), ("target", target.name)
+    values = {
+        "url": target.url,
+        "launch": str(target.spec.command or ""),
+        "knobs": dict(sorted(target.knobs.items())),
+        "declared_knobs": target.declared_knobs,
+        **{each.name: getattr(target, each.name) for each in _PLAIN},
+        "api_key_env": Secret.of(secrets.api_key, *owner, "api key"),
+        "headers_env": {
+            name: Secret.of(value, *owner, "header", name) for name, value in secrets.headers.items() if value
+        },
+        "launch_env": {name: Secret.of(value, *owner, name) for name, value in secrets.command.items() if value},
+    }
+    if urlsplit(target.power_url).query or "@" in target.power_url:
+        values |= {"power_url": "", "power_url_env": Secret.of(target.power_url, *owner, "power url")}
+    return unless_usual(values, **{each.name: each.default for each in _PLAIN if each.has_default()})
+
+
+def fill_target(target: Target, node: Node, around: Surroundings, *, base: Target) -> None:
+    """A field that is left out takes its value from `base`. Nothing is saved."""
+    entry = node.fields(*_ACCESS, *(each.name for each in _PLAIN))
+    power_url = target.power_url
+    for each in _PLAIN:
+        absent = getattr(target if each.name in _KEPT_IF_ABSENT else base, each.name)
+        setattr(target, each.name, _value_for(each, entry[each.name]) if each.name in entry else absent)
+    if "power_url_env" in entry:
+        target.power_url = around.secret(entry["power_url_env"], stored=power_url)
+    with entry.blamed(command="launch", settings="knobs", api_key="api_key_env", headers="headers_env"):
+        _fill_access(target, entry, around, base)
+        check_figures(target)
+
+
+def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Target) -> None:
+    url, launch = entry.text("url", base.url), entry.text("launch", str(base.spec.command or ""))
+    if launch.strip() and (written := parse_command(launch)[1]):
+        name = min(written)
+        raise entry["launch"].problem(
+            f'It holds a secret. Write "${name}" there, and add launch_env: {{{name}: VARIABLE}}.'
+        )
+    stored = _readable(target) if (normalise_url(url) if url else "") == target.url else Secrets()
+    inherited, headers = _readable(base), entry.children("headers_env")
+    knobs = {name: child.text() for name, child in entry.children("knobs").items()}
+    if launch and (base.pk or "knobs" not in entry):
+        knobs = {name: str(value) for name, value in target.knobs.items()} | knobs
+    try:
+        set_access(
+            target,
+            url=url,
+            command=launch,
+            api_key=around.secret(entry.get("api_key_env"), stored=stored.api_key) or inherited.api_key,
+            headers=[
+                *(f"{name}: {value}" for name, value in inherited.headers.items()),
+                *(
+                    f"{name}: {around.secret(each, stored=stored.headers.get(name, ''))}"
+                    for name, each in headers.items()
+                ),
+            ],
+            settings=[f"{name}={value}" for name, value in knobs.items()],
+            declarations=entry.texts("declared_knobs") or base.declared_knobs,
+            may_set_command=True,
+        )
+    except BadInput as error:
+        error.field = error.field or "knobs"
+        raise
+    given = dict(inherited.command)
+    for name, child in entry.children("launch_env").items():
+        if not target.spec.command or name not in target.spec.command.placeholders():
+            raise child.problem(f'The launch command has no "${name}". Add it there, or leave this out.')
+        given[name] = around.secret(child, stored=stored.command.get(name, ""))
+    target.sealed_secrets = replace(Secrets.unseal(target.sealed_secrets), command=given).seal()
+
+
+def _value_for(field: models.Field, node: Node) -> Any:
+    if isinstance(field, models.BooleanField):
+        return node.switch()
+    if not isinstance(field, models.IntegerField | models.FloatField):
+        return node.text()
+    is_whole = isinstance(field, models.IntegerField)
+    value = node.seconds() if field.name.endswith("_s") else node.number(whole=is_whole)
+    return round(value) if is_whole else value
+
+
+def _readable(target: Target) -> Secrets:
+    try:
+        return Secrets.unseal(target.sealed_secrets)
+    except BadInput:  # Loading them again is the remedy for that.
+        return Secrets()
+
+
+def _load(name: str, node: Node, around: Surroundings) -> None:
+    target = Target.objects.select_for_update().filter(name=name).first() or Target(name=name)
+    fill_target(target, node, around, base=Target())
+    with node.fields(*_ACCESS, *(each.name for each in _PLAIN)).blamed():
+        check_edit(target)
+        save_checked(target)
+
+
+def _remove(target: Target) -> None:
+    check_removal(target)
+    target.delete()
+
+
+TARGETS = Section(rows=Target.objects.all, dump=dump_target, load=_load, remove=_remove)

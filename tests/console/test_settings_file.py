@@ -1,0 +1,153 @@
+from pathlib import Path
+
+import pytest
+
+from benchmarks.errors import BadInput
+from console.accounts.actors import Actor, acting_as, command_line_actor
+from console.accounts.roles import Role
+from console.audit.models import Entry
+from console.declared.exporting import BY_NAME, export_yaml
+from console.declared.loading import load_yaml
+from console.declared.parsing import variables_named
+from console.schedules.models import Schedule
+from console.serving.models import Server
+from console.targets.models import Target
+from console.targets.secrets import Secrets
+from console.workloads.models import StoredWorkload
+
+FILE = Path(__file__).with_name("settings.yaml").read_text()
+SECRETS = {
+    "TEST_LAUNCH_KEY": "sk-launch",
+    "TEST_KEY": "sk-attached",
+    "TEST_HEADER": "team-blue",
+    "TEST_HOOK": "http://127.0.0.1:9/hook-secret",
+}
+
+
+def load(text=FILE, secrets=SECRETS, **options):
+    with acting_as(command_line_actor()):
+        return load_yaml(text, secrets=secrets, **options)
+
+
+def stored():
+    return {name: section.dumped() for name, section in BY_NAME.items()}
+
+
+def test_a_file_is_stored_as_it_reads_and_loading_it_again_leaves_no_trace():
+    assert [change.action for change in load()] == ["added"] * 8
+    prod, attached = Target.objects.get(name="prod"), Target.objects.get(name="no")
+    assert (prod.knobs, prod.price_per_hour) == ({"max_num_seqs": 8, "prefix_caching": False}, 5.6)
+    assert Secrets.unseal(prod.sealed_secrets).command == {"API_KEY": "sk-launch"}
+    assert Secrets.unseal(attached.sealed_secrets) == Secrets(api_key="sk-attached", headers={"X-Team": "team-blue"})
+    nightly, weekly = Schedule.objects.all()
+    assert (nightly.job.load.duration_s, nightly.job.load.warmup_s, nightly.window) == (300, 5, "02:00-05:00")
+    assert (weekly.job.request.space[1].choices, weekly.target_to_load().may_restart) == ((8, 16, 32), True)
+
+    entries = Entry.objects.count()
+    assert (load(), load(secrets={}), Entry.objects.count()) == ([], [], entries)
+    assert variables_named(FILE) == SECRETS.keys()
+
+
+def test_an_export_holds_no_secret_and_rebuilds_everything():
+    load()
+    before, text = stored(), export_yaml()
+    assert not [secret for secret in SECRETS.values() if secret in text]
+    assert load(text, {}) == []
+
+    load("slos: {}\nworkloads: {}\ntargets: {}\nmonitors: {}\nschedules: {}\nreceivers: {}", prune=True)
+    assert not any(stored().values())
+    values = {
+        "PROD_API_KEY": "sk-launch",
+        "NO_API_KEY": "sk-attached",
+        "X_TEAM": "team-blue",
+        "URL": SECRETS["TEST_HOOK"],
+    }
+    load(text, {name: value for name in variables_named(text) for end, value in values.items() if name.endswith(end)})
+    assert stored() == before
+
+
+def test_a_dry_run_shows_the_difference_and_changes_nothing():
+    load()
+    before = stored()
+    changes = load(FILE.replace("5.6", "6"), SECRETS | {"TEST_KEY": "sk-new"}, dry_run=True)
+    assert [(change.name, change.fields) for change in changes] == [
+        ("prod", {"price_per_hour": (5.6, 6)}),
+        ("no", {"api_key_env": ("(a secret)", "(a new secret)")}),
+    ]
+    assert stored() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "gpu_count: 2",
+            "gpu_cont: 2",
+            "Line 14, targets.prod.gpu_cont: There is no such field. Did you mean gpu_count",
+        ),
+        ("5.6", "5,6", "Line 15, targets.prod.price_per_hour: '5,6' cannot be used"),
+        ("max_num_seqs: 8,", "max_num_seqs: 0,", "Line 12, targets.prod.knobs: '0' is not a value"),
+        ("api_key_env: TEST_KEY", "api_key: sk-attached", "Line 20, targets.no.api_key: A secret is never written"),
+        ("TEST_KEY", "sk-attached", "Line 20, targets.no.api_key_env: That is not a variable's name"),
+        ('"$API_KEY"', "sk-launch", "Line 10, targets.prod.launch: It holds a secret"),
+        ("TEST_HOOK", "UNSET", "Line 48, receivers.on-call.url_env: That environment variable is not set"),
+        ("0 3 * * *", "*/5 * * * *", "Line 29: This is not YAML"),
+        ("0 3 * * *", "0 25 * * *", "Line 29, schedules.nightly.cron:"),
+        ("rate_rps: 20", "rate_rps: -1", "Line 35, schedules.nightly.load: The rate"),
+        ("  weekly:", "  nightly:", "Line 36, schedules.nightly: It is given on line 28 too"),
+        ("format: 1", "format: 2", "Line 1, format: This tailtuner reads format 1"),
+        ("H100", "!run H100", "Line 13, targets.prod.gpu_model: The tag"),
+        ("  short:\n", "  short: &loop\n    <<: *loop\n", "go round in a circle"),
+    ],
+)
+def test_a_wrong_file_gets_its_line_field_and_remedy_and_loads_nothing(old, new, words):
+    with pytest.raises(BadInput) as raised:
+        load(FILE.replace(old, new))
+    assert words in str(raised.value)
+    assert "sk-" not in str(raised.value)
+    assert not any(stored().values())
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n      ", "\n\t\t\t").replace("\n    ", "\n\t\t").replace("\n  ", "\n\t"),
+        lambda text: text.replace("\n    ", "\n\xa0\xa0\xa0\xa0"),
+        lambda text: "---\n" + text.replace("gpu_model: H100", "GPU-Model: “H100”  # Pasted.") + "...\n",
+        lambda text: "x-card: &card {gpu_count: 2, gpu_model: L4}\n" + text.replace("gpu_count: 2", "<<: *card"),
+        lambda text: text.replace("  short:\n", "  - name: short\n"),
+    ],
+)
+def test_a_file_as_people_save_it_loads_the_same(resave):
+    load()
+    assert load(resave(FILE)) == []
+
+
+def test_a_stored_key_does_not_follow_a_changed_url():
+    load()
+    with pytest.raises(BadInput, match="not set, and no secret is stored"):
+        load(FILE.replace(":8001", ":8002"), {})
+
+
+def test_a_serving_target_keeps_the_knobs_that_a_rollout_gave_it():
+    load()
+    Target.objects.filter(name="prod").update(knobs={"max_num_seqs": 32}, serve_at="127.0.0.1:20001")
+    Server.objects.create(target=Target.objects.get(name="prod"))
+    with pytest.raises(BadInput, match=r"Line 9, targets\.prod: prod is serving"):
+        load()
+    assert load(FILE.replace("    knobs: {max_num_seqs: 8, prefix_caching: off}\n", "")) == []
+
+
+def test_a_trace_is_read_beside_the_file_and_never_for_a_remote_caller(tmp_path):
+    (tmp_path / "week.csv").write_text("start_s,prompt_tokens,output_tokens\n0,10,5\n1,20,6\n")
+    with pytest.raises(BadInput, match="does not hold that file"):
+        load(f"workloads: {{week: {{trace: {tmp_path / 'week.csv'}}}}}")
+    load("workloads: {week: {trace: week.csv}}", folder=tmp_path)
+    assert StoredWorkload.objects.get().file["count"] == 2
+    assert [change.name for change in load(export_yaml().replace("week:", "copy:"))] == ["copy"]
+
+
+def test_only_an_admin_loads():
+    with acting_as(Actor("someone", "page", Role.OPERATOR)), pytest.raises(BadInput, match="only an admin"):
+        load_yaml(FILE, secrets=SECRETS)

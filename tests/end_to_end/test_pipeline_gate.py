@@ -1,0 +1,39 @@
+from xml.etree import ElementTree
+
+from tests.support.scripted_server import steady
+
+BENCH = "bench --concurrency 8 --requests 80 --warmup 0 --prompt-tokens 8 --output-tokens 2"
+
+
+def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tailtuner, serve, tmp_path):
+    server, junit, summary = serve(steady(ttft_s=0.15)), tmp_path / "junit.xml", tmp_path / "summary.md"
+    bench = f"{BENCH} --slo e2e:p80<=5s --url {server.url}"
+    first = tailtuner.json(bench)["run"]
+    gated = f"{bench} --baseline {first} --junit {junit} --markdown {summary}"
+
+    server.script = steady(ttft_s=0.03)
+    assert tailtuner.json(gated)["regression"]["verdict"] == "met"
+    assert ElementTree.parse(junit).find("testsuite").get("failures") == "0"
+
+    server.script = steady(ttft_s=0.7)
+    report = tailtuner.json(gated, statuses=[99])
+    assert (report["verdict"], "e2e rose" in report["regression"]["summary"]) == ("met", True)
+    cases = {case.get("name"): [child.tag for child in case] for case in ElementTree.parse(junit).iter("testcase")}
+    assert cases == {"e2e:p80<=5s": [], "no regression": ["failure"]}
+    assert all(
+        words in summary.read_text() for words in (f"Worse than run {first}", "| p50 e2e |", "beyond the noise |")
+    )
+
+
+def test_runs_of_different_loads_are_not_compared(tailtuner, serve):
+    url = serve().url
+    first = tailtuner.json(f"{BENCH} --url {url}")["run"]
+    report = tailtuner.json(f"{BENCH} --concurrency 2 --url {url} --baseline {first}", statuses=[98])
+    assert "its load was closed loop at concurrency 8" in report["regression"]["summary"]
+
+
+def test_a_bad_baseline_or_path_is_refused_before_any_load(tailtuner, serve):
+    server = serve()
+    for flags in ("--baseline 7", "--junit no-such-folder/junit.xml"):
+        assert tailtuner.run(f"{BENCH} --url {server.url} {flags}").returncode == 2
+    assert not server.requests
