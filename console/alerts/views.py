@@ -13,7 +13,14 @@ from console.alerts.forms import ReceiverForm, SilenceForm
 from console.alerts.models import Alert, Delivery, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.ui.forms import reporting_bad_input
+from console.ui.listing import BY_AGE, Listing
 from console.ui.pages import page_of, start_page
+
+_EARLIER = Listing(
+    search=("title", "target_name", "kind"),
+    filters={"severity": {each: Q(severity=each) for each in Severity.values}},
+    sorts=BY_AGE | {"target": "target_name"},
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -22,7 +29,7 @@ def index(request: HttpRequest) -> HttpResponse:
     context = {
         "firing": [(alert, silences.silence_over(alert, in_force)) for alert in worst_first],
         "silences": in_force,
-        "page": page_of(request, Alert.objects.exclude(resolved_at=None)),
+        **_EARLIER.context(request, Alert.objects.exclude(resolved_at=None)),
         "has_receiver": Receiver.objects.filter(is_enabled=True).exists(),
         "stuck": Delivery.objects.filter(progress=Progress.WAITING).exclude(note="").select_related("receiver").first(),
     }

@@ -27,6 +27,7 @@ def parse_file(text: str) -> Fields:
     if len(text) > MOST_CHARS:
         raise BadInput(f"The file has over {MOST_CHARS:,} characters. Split it, and load each part.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    text = re.sub(r"\A\s*?```[a-z]*$|^```\s*\Z", "", text, flags=re.MULTILINE).replace(":\xa0", ": ")  # From pasting.
     # Tabs and no-break spaces are what editors and pasting leave. A file that works with them is left as it is.
     plain = _ODD_INDENT.sub(lambda indent: indent[0].replace("\xa0", " ").expandtabs(2), text)
     try:

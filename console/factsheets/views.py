@@ -20,12 +20,18 @@ from console.runs.models import Run
 from console.studies.models import Study
 from console.targets.models import Target
 from console.ui.forms import reporting_bad_input
-from console.ui.pages import page_of
+from console.ui.listing import BY_AGE, SOURCES, Listing, verdicts_in
+
+_LISTING = Listing(
+    search=("title", "about", "published_by"),
+    filters={"verdict": verdicts_in("verdict"), "source": SOURCES},
+    sorts=BY_AGE,
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
     versions = Version.objects.defer("document", "shared_document")
-    return render(request, "factsheets/index.html", {"page": page_of(request, versions)})
+    return render(request, "factsheets/index.html", _LISTING.context(request, versions))
 
 
 def for_run(request: HttpRequest, pk: int) -> HttpResponse:

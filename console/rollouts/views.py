@@ -1,4 +1,5 @@
 from django.contrib import messages
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
@@ -8,17 +9,24 @@ from console.jobs.events import events_after
 from console.jobs.views import job_context
 from console.rollouts import presenting, proposals, services
 from console.rollouts.forms import ChangeForm, WinnerForm
-from console.rollouts.models import Decision, Proposal, Rollout, Watch
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.runs.presenting import chart_settings
 from console.serving.models import Setting
 from console.studies.presenting import gain_sentences, study_headline
-from console.ui.pages import page_of, start_page
+from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, Listing
+from console.ui.pages import start_page
+
+_LISTING = Listing(
+    search=(*JOB_SEARCH, "after_knobs"),
+    filters={"state": JOB_STATES, "outcome": {each.label.lower(): Q(outcome=each) for each in Outcome}},
+    sorts=JOB_SORTS,
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
     context = {
         "proposals": Proposal.objects.filter(decision=Decision.OPEN).select_related("target")[:50],
-        "page": page_of(request, Rollout.objects.defer("traffic")),
+        **_LISTING.context(request, Rollout.objects.defer("traffic")),
     }
     return render(request, "rollouts/index.html", context)
 

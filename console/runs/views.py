@@ -15,11 +15,18 @@ from console.runs.exporting import export_run
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
 from console.runs.presenting import carbon_and_cost, chart_settings, latency_rows, scenario_facts, simulation_facts
-from console.ui.pages import page_of, start_page
+from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, SOURCES, Listing, verdicts_in
+from console.ui.pages import start_page
+
+_LISTING = Listing(
+    search=(*JOB_SEARCH, "imported_from"),
+    filters={"state": JOB_STATES, "verdict": verdicts_in("report__verdict"), "source": SOURCES},
+    sorts=JOB_SORTS,
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "runs/index.html", {"page": page_of(request, Run.objects.filter(study=None).for_listing())})
+    return render(request, "runs/index.html", _LISTING.context(request, Run.objects.filter(study=None).for_listing()))
 
 
 def new(request: HttpRequest) -> HttpResponse:

@@ -11,9 +11,10 @@ from console.rollouts.models import Watch
 from console.schedules.models import Notify, Schedule, Turn, Winner
 
 
-def with_last_turns() -> list[tuple[Schedule, Turn | None]]:
+def with_last_turns(numbers: list[int] | None = None) -> list[tuple[Schedule, Turn | None]]:
     newest = Subquery(Turn.objects.filter(schedule=OuterRef("pk")).values("pk")[:1])
-    schedules = list(Schedule.objects.select_related("target", "rollout_target").annotate(last_turn=newest))
+    rows = Schedule.objects.all() if numbers is None else Schedule.objects.filter(pk__in=numbers)
+    schedules = list(rows.select_related("target", "rollout_target").annotate(last_turn=newest))
     turns = Turn.objects.in_bulk(each.last_turn for each in schedules if each.last_turn)
     return [(each, turns.get(each.last_turn)) for each in schedules]
 

@@ -2,6 +2,7 @@ from datetime import timedelta
 from functools import partial
 
 from django.contrib import messages
+from django.db.models import F, Q
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
@@ -15,15 +16,25 @@ from console.schedules.forms import ScheduledBenchmarkForm, ScheduledStudyForm, 
 from console.schedules.models import OPEN_STAGES, Schedule, Stage
 from console.schedules.timing import Timing
 from console.schedules.trend import MOST_POINTS, trend_of
+from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import page_of, start_page
 
 _WEEKS = (1, 4, 13, 52)
 _USUAL_WEEKS = 13
+_LISTING = Listing(
+    search=("name", "target__name", "cron"),
+    filters={"state": {"active": Q(is_paused=False), "paused": Q(is_paused=True)}},
+    sorts=BY_NAME | {"next time": F("next_due_at").asc(nulls_last=True)},
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    rows = [(each, presenting.next_times(each)[:1], last) for each, last in presenting.with_last_turns()]
-    return render(request, "schedules/index.html", {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)})
+    listed = _LISTING.context(request, Schedule.objects.only("pk"))
+    found = {each.pk: (each, last) for each, last in presenting.with_last_turns([each.pk for each in listed["page"]])}
+    rows = [(each, presenting.next_times(each)[:1], last) for each, last in (found[row.pk] for row in listed["page"])]
+    return render(
+        request, "schedules/index.html", listed | {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)}
+    )
 
 
 def with_job(request: HttpRequest, kind: str, pk: int | None = None) -> HttpResponse:

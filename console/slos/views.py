@@ -3,11 +3,14 @@ from django.shortcuts import get_object_or_404, render
 
 from console.slos.forms import SloForm
 from console.slos.models import StoredSlo
+from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import confirm_delete, edit_page
+
+_LISTING = Listing(search=("name", "objectives"), sorts=BY_NAME)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "slos/index.html", {"slos": StoredSlo.objects.all()})
+    return render(request, "slos/index.html", _LISTING.context(request, StoredSlo.objects.all()))
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:

@@ -45,6 +45,10 @@ def study_headline(study: Study) -> str:
     figure = goal.figure(report, study.spec.price_per_hour or 1.0)
     achieved = goal.format(figure[0]) if figure else "not measured"
     figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
+    if study.plan.goal == "goodput" and [each.name for each in study.plan.space] == ["rate"]:
+        load, surely = study.best.load, "" if study.verdict == "met" else ", as measured"
+        taken = f"{format_rate(load.rate_rps)} of {load.arrivals} arrivals"
+        return f"{mark} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
     if study.baseline and study.best.knobs == study.baseline.knobs:
         return f"{mark} Nothing beat your settings{simulated}: {figures}"
     standing = "meets the SLO" if study.verdict == "met" else "is within the SLO as measured"

@@ -5,6 +5,7 @@ from console.studies import views
 
 urlpatterns = [
     path("", for_viewers(views.index), name="studies"),
+    path("capacity/", for_operators(views.new_capacity), name="capacity-new"),
     path("new/", for_operators(views.new), name="study-new"),
     path("new-sweep/", for_operators(views.new_sweep), name="sweep-new"),
     path("demo/", for_operators(views.demo), name="demo"),

@@ -9,6 +9,7 @@ from benchmarks.errors import BadInput
 from console.jobs.events import events_after
 from console.jobs.views import job_context
 from console.runs.presenting import chart_settings
+from console.studies.capacity import CapacityForm
 from console.studies.charting import study_charts
 from console.studies.demo import start_demo
 from console.studies.forms import StudyForm, SweepForm
@@ -16,15 +17,26 @@ from console.studies.models import Study
 from console.studies.presenting import admission_advice, comparison, deployment_of, gain_sentences, study_headline
 from console.studies.services import resume_study
 from console.studies.sweeps import sweep_result
-from console.ui.pages import page_of, start_page
+from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, SOURCES, Listing, verdicts_in
+from console.ui.pages import start_page
+
+_LISTING = Listing(
+    search=JOB_SEARCH,
+    filters={"state": JOB_STATES, "verdict": verdicts_in("verdict"), "source": SOURCES},
+    sorts=JOB_SORTS,
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "studies/index.html", {"page": page_of(request, Study.objects.for_listing())})
+    return render(request, "studies/index.html", _LISTING.context(request, Study.objects.for_listing()))
 
 
 def new(request: HttpRequest) -> HttpResponse:
     return start_page(request, StudyForm, template="studies/new.html", title="New study", action="Start study")
+
+
+def new_capacity(request: HttpRequest) -> HttpResponse:
+    return start_page(request, CapacityForm, title="How much traffic can it take?", action="Find out")
 
 
 def new_sweep(request: HttpRequest) -> HttpResponse:

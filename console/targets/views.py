@@ -1,5 +1,6 @@
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
@@ -11,11 +12,24 @@ from console.serving.services import check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Target
+from console.ui.listing import BY_NAME, Listing, highest
 from console.ui.pages import confirm_delete, edit_page
+
+_LISTING = Listing(
+    search=("name", "url", "command", "model", "gpu_model"),
+    filters={
+        "kind": {
+            "attached": Q(command__isnull=True),
+            "managed": Q(command__isnull=False),
+            "serving": Q(server__isnull=False),
+        }
+    },
+    sorts=BY_NAME | {"price": highest("price_per_hour")},
+)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "targets/index.html", {"targets": Target.objects.all()})
+    return render(request, "targets/index.html", _LISTING.context(request, Target.objects.all()))
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:

@@ -8,6 +8,7 @@ from benchmarks.errors import Stopped
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.whatif.engines import Engine, fitted_engine, unfitted_engine
+from console.whatif.footprint import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.question import Capacity, ScenarioFile
 from console.whatif.scenarios import overrides_for, scenario_for
@@ -70,7 +71,8 @@ def _plan(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, pri
 
     claim.phase("Searching for the fewest replicas")
     plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
-    claim.save(what_if, plan=msgspec.to_builtins(plan))
+    footprint = plan.replicas and fleet_footprint(what_if.basis, plan.replicas + scenario.fleet.fallback_replicas)
+    claim.save(what_if, plan=msgspec.to_builtins(plan) | {"footprint": footprint})
     if plan.outcome == "stopped" or not plan.tried:
         raise Stopped
     # Without an answer, the largest fleet that was tried shows why there is none.

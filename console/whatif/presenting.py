@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.reports.wording import VERDICT_MARKS, format_rate, headline
 from benchmarks.units import format_ms, format_share
 from console.runs.presenting import report_json
+from console.whatif.footprint import footprint_tiles
 from console.whatif.models import WhatIf
 
 _MOST_COLUMNS = 6
@@ -93,7 +94,7 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
                 f"per million output tokens; {_figure(cost['per_million_total_tokens'])} counting prompts",
             ),
         ]
-    return facts
+    return facts + footprint_tiles(plan.get("footprint"))
 
 
 def plan_table(plan: dict[str, Any]) -> Table:

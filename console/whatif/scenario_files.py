@@ -1,4 +1,4 @@
-"""Scenario files: those that ship, and a user's own."""
+"""The scenario files that ship."""
 
 import functools
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from pathlib import Path
 from django.conf import settings
 
 from benchmarks.errors import BadInput
-from benchmarks.files.document import open_document
 from tuner.experiments.file import parse_experiment
 
 
@@ -30,12 +29,8 @@ def shipped_text(name: str) -> str:
     raise BadInput(f"There is no scenario {name!r}. Use one of: {', '.join(_paths())}.")
 
 
-def scenario_text(name_or_path: str) -> str:
-    path = Path(name_or_path)
-    is_bare_name = path.stem == name_or_path
-    if name_or_path in _paths() or (is_bare_name and not path.is_file()):
-        return shipped_text(name_or_path)
-    return open_document(path).data.decode()
+def shipped_names() -> list[str]:
+    return list(_paths())
 
 
 def _paths() -> dict[str, Path]:

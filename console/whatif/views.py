@@ -10,18 +10,21 @@ from console.jobs.views import job_context
 from console.runs.models import Run
 from console.runs.presenting import scenario_facts
 from console.targets.models import Target
-from console.ui.pages import page_of, start_page
+from console.ui.listing import BY_AGE, JOB_SEARCH, JOB_STATES, Listing
+from console.ui.pages import start_page
 from console.whatif import prefills, presenting
 from console.whatif.forms import ExperimentForm, WhatIfForm
 from console.whatif.models import WhatIf
 from console.whatif.question import ScenarioFile
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 
+_LISTING = Listing(search=(*JOB_SEARCH, "title"), filters={"state": JOB_STATES}, sorts=BY_AGE)
+
 
 def index(request: HttpRequest) -> HttpResponse:
-    page = page_of(request, WhatIf.objects.for_listing())
-    rows = [(what_if, presenting.verdict_of(what_if), presenting.summary_of(what_if)) for what_if in page]
-    return render(request, "whatif/index.html", {"page": page, "rows": rows, "scenarios": shipped_scenarios()})
+    listed = _LISTING.context(request, WhatIf.objects.for_listing())
+    rows = [(what_if, presenting.verdict_of(what_if), presenting.summary_of(what_if)) for what_if in listed["page"]]
+    return render(request, "whatif/index.html", listed | {"rows": rows, "scenarios": shipped_scenarios()})
 
 
 def new(request: HttpRequest) -> HttpResponse:

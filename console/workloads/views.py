@@ -1,13 +1,23 @@
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 
+from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import confirm_delete, edit_page
 from console.workloads.forms import WorkloadForm
 from console.workloads.models import StoredFile, StoredWorkload
 
+_LISTING = Listing(
+    search=("name", "file__name"),
+    filters={
+        "kind": {"synthetic": Q(file__isnull=True), "trace": Q(file__kind="trace"), "prompts": Q(file__kind="prompts")}
+    },
+    sorts=BY_NAME,
+)
+
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "workloads/index.html", {"workloads": StoredWorkload.objects.all()})
+    return render(request, "workloads/index.html", _LISTING.context(request, StoredWorkload.objects.all()))
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:

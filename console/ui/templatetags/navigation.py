@@ -9,5 +9,6 @@ register = template.Library()
 @register.simple_tag(takes_context=True)
 def nav_link(context: RequestContext, url_name: str, label: str) -> str:
     url = reverse(url_name)
-    current = "page" if context["request"].path.startswith(url) else "false"
+    path = context["request"].path
+    current = "page" if path == url or (url != "/" and path.startswith(url)) else "false"
     return format_html('<a href="{}" aria-current="{}">{}</a>', url, current, label)

@@ -1,0 +1,43 @@
+"""The power and carbon of a planned fleet. The simulator has no model of power, so this scales what was metered."""
+
+from typing import Any
+
+from benchmarks.reports.footprint_wording import format_figure
+from console.runs.models import Run
+from console.whatif.question import Basis
+
+
+def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
+    """From the least to the most that one replica drew in the twin's runs. None if none of them was metered."""
+    runs = Run.objects.filter(pk__in=basis.runs if basis else ()).select_related("target").for_listing()
+    metered = [(run, energy["mean_watts"]) for run in runs if (energy := (run.report or {}).get("energy"))]
+    if not metered:
+        return None
+    watts = [replicas * pick(each for _, each in metered) for pick in (min, max)]
+    latest = metered[0][0]
+    spec = latest.target.spec if latest.target else latest.spec
+    grid, pue = spec.grid_g_per_kwh, spec.pue or 1.0
+    return {
+        "watts": watts,
+        "g_per_hour": None if grid is None else [each / 1000 * pue * grid for each in watts],
+        "grid_g_per_kwh": grid,
+        "pue": spec.pue,
+        "runs": [run.pk for run, _ in metered],
+        "simulated": any(run.simulated for run, _ in metered),
+    }
+
+
+def footprint_tiles(footprint: dict[str, Any] | None) -> list[tuple[str, str, str]]:
+    if not footprint:
+        return [("Power and carbon", "not measured", "they take a twin of runs that had a power meter")]
+    drawn = "simulated" if footprint["simulated"] else "metered"
+    power = ("GPU power", f"{_range(footprint['watts'])} W", f"if each draws as {drawn} in the twin's runs")
+    if footprint["g_per_hour"] is None:
+        return [power, ("Carbon", "not known", "the target has no grid intensity")]
+    cooling = f"PUE {footprint['pue']:g}" if footprint["pue"] else "no cooling"
+    inputs = f"CO2e an hour for the GPUs alone, at {footprint['grid_g_per_kwh']:g} g/kWh and {cooling}"
+    return [power, ("Carbon", f"{_range(footprint['g_per_hour'])} g", inputs)]
+
+
+def _range(ends: list[float]) -> str:
+    return " to ".join(dict.fromkeys(map(format_figure, ends)))
