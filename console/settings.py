@@ -115,11 +115,11 @@ if CELERY_BROKER_URL := os.environ.get("REDIS_URL", ""):
     CHANNEL_LAYERS["default"] = {"BACKEND": "channels_redis.core.RedisChannelLayer", "CONFIG": _REDIS}
 else:
     CELERY_BROKER_URL = "filesystem://"
+    CELERY_BROKER_TRANSPORT = "console.jobs.folder_queue:Transport"
     (HOME / "queue").mkdir(exist_ok=True)
     CELERY_BROKER_TRANSPORT_OPTIONS = {
         "data_folder_in": str(HOME / "queue"),
         "data_folder_out": str(HOME / "queue"),
-        "control_folder": str(HOME / "queue-control"),
         "polling_interval": 0.2,
     }
 HAS_SHARED_BROKER = bool(CHANNEL_LAYERS)
