@@ -19,7 +19,7 @@ class Bounds(NamedTuple):
     high: float | None  # None: beyond the last bucket.
 
 
-class Spread(msgspec.Struct, frozen=True, array_like=True):
+class Spread(msgspec.Struct, frozen=True):
     counts: dict[Bucket, int] = {}  # Empty buckets are left out.
     total: float = 0.0  # The sum of the values, which makes the mean exact.
 

@@ -11,16 +11,13 @@ from benchmarks.monitoring.spreads import Spread
 _FORMAT = b"\x01"
 
 
-class Tally(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+class Tally(msgspec.Struct, frozen=True, kw_only=True):
     spreads: dict[str, Spread] = {}  # By metric or stage.
     seen_s: float = 0.0
     own_load_s: float = 0.0  # Left out, since tailtuner was loading the server. Not part of `seen_s`.
     restarts: int = 0
     backlog_growth: float = 0.0  # Of the requests inside the server.
     waiting_s: float = 0.0  # In which any request waited in the queue.
-    probes: int = 0
-    failed_probes: int = 0
-    probe_s: float = 0.0  # Of those that succeeded.
     exact: int = 0  # Requests that came with a record of their own,
     good: int = 0  # and those of them that were good.
 
@@ -50,7 +47,9 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
         return max(self.requests + self.backlog_growth, 0) / self.seen_s if self.seen_s > 0 else None
 
     def encode(self) -> bytes:
-        return _FORMAT + zlib.compress(msgspec.msgpack.encode(self))
+        """In columns, which compress well, since most bounds occur in several."""
+        columns = {key: (each.total, *_columns(each)) for key, each in self.spreads.items()}
+        return _FORMAT + zlib.compress(msgspec.msgpack.encode((columns, [getattr(self, name) for name in _NUMBERS])))
 
     @staticmethod
     def decode(data: bytes | memoryview) -> "Tally":
@@ -58,7 +57,12 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
             return Tally()
         if bytes(data[:1]) != _FORMAT:
             raise CannotMeasure("A later release of tailtuner stored this traffic. Upgrade this one.")
-        return _DECODER.decode(zlib.decompress(data[1:]))
+        columns, numbers = msgspec.msgpack.decode(zlib.decompress(data[1:]))
+        spreads = {
+            key: Spread(dict(zip(zip(lows, highs, strict=True), counts, strict=True)), total)
+            for key, (total, lows, highs, counts) in columns.items()
+        }
+        return Tally(spreads=spreads, **dict(zip(_NUMBERS, numbers, strict=False)))
 
 
 class Window(NamedTuple):
@@ -70,6 +74,10 @@ class Window(NamedTuple):
         return min(self.tally.seen_s / self.span_s, 1.0) if self.span_s > 0 else 0.0
 
 
+def _columns(spread: Spread) -> tuple[list[float], list[float], list[int]]:
+    buckets = sorted(spread.counts)
+    return [low for low, _ in buckets], [high for _, high in buckets], [spread.counts[each] for each in buckets]
+
+
 _NOTHING = Spread()
-_NUMBERS = Tally.__struct_fields__[1:]
-_DECODER = msgspec.msgpack.Decoder(Tally)
+_NUMBERS = Tally.__struct_fields__[1:]  # Stored in this order, so a new one goes last.

@@ -99,7 +99,7 @@ def _facts(assessment: dict[str, Any]) -> list[tuple[str, str]]:
     facts = [(each["severity"].capitalize(), each["title"]) for each in assessment["alerts"]]
     for each in (assessment["period"] or {}).get("objectives", []):
         figures = f"attainment {format_shares(each['attainment'])}, budget left {format_budget(each['budget_left'])}"
-        facts.append(("30 days", f"{each['spec']}: {figures}"))
+        facts.append(("Budget", f"{each['spec']}: {figures}"))
     if not (now := assessment["now"]):
         return facts
     for stage in now["stages"]:

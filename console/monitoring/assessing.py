@@ -14,6 +14,7 @@ from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.monitoring.wording import format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.slo import Objective
+from benchmarks.stats.quantiles import samples_needed
 from console.monitoring.models import Monitor
 
 Windows = Mapping[float, Window]
@@ -86,19 +87,21 @@ def assess_composite(monitor: Monitor, window: Window) -> dict[str, Any] | None:
     tally = window.tally
     outside = ([(tally[each.key], each.calls) for each in step] for step in serial_steps(monitor.outside_stages))
     composed = compose([[(tally[whole.metric], 1)], *outside], whole.limit_s)
+    is_enough = tally[whole.metric].count >= samples_needed(whole.allowed_share)
+    can_pass = is_enough and window.coverage >= standing.COVERAGE_TO_PASS
     return {
         "spec": str(whole),
-        "verdict": _verdict_of(composed and composed.late_share, whole, window.coverage),
+        "verdict": _verdict_of(composed and composed.late_share, whole, can_pass=can_pass),
         "late_share": composed and composed.late_share,
         "late_share_if_independent": composed and composed.if_independent,
     }
 
 
-def _verdict_of(late_share: standing.Pair | None, objective: Objective, coverage: float) -> str:
+def _verdict_of(late_share: standing.Pair | None, objective: Objective, *, can_pass: bool = True) -> str:
     if late_share and late_share[0] > objective.allowed_share + 1e-12:
         return MISSED
     is_within = late_share and late_share[1] <= objective.allowed_share + 1e-12
-    return MET if is_within and coverage >= standing.COVERAGE_TO_PASS else INCONCLUSIVE
+    return MET if is_within and can_pass else INCONCLUSIVE
 
 
 def _objective(objective: Objective, verdict: str, tally: Tally, windows: Windows) -> dict[str, Any]:
@@ -125,5 +128,5 @@ def _stage(stage: Stage, monitor: Monitor, tally: Tally) -> dict[str, Any]:
         "percentile": (objective or whole).percentile,
         "value_s": tally[stage.key].percentile((objective or whole).percentile),
         "over_share": over,
-        "verdict": objective and _verdict_of(over, objective, 1.0),
+        "verdict": objective and _verdict_of(over, objective),
     }

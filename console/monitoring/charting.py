@@ -40,7 +40,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
         "prompt_tokens": [each["prompt_tokens"].mean for each in tallies],
         "output_tokens": [each["output_tokens"].mean for each in tallies],
         "marks": _settings(monitor, start_s)
-        + [{"at": each.end_s * 1000, "label": "", "text": "Restart"} for each in slices if each.tally.restarts],
+        + [{"at": each.end_s * 1000, "label": "", "text": "Restart"} for each in slices if each.has_restart],
     }
 
 

@@ -1,4 +1,4 @@
-"""The hourly totals of real traffic. Finer ones are thinned as they are written."""
+"""The coarsest totals of real traffic. Finer ones are thinned as they are written."""
 
 from datetime import datetime
 

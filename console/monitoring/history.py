@@ -1,34 +1,46 @@
 """Stores running totals, thins them as they age, and gives the traffic of any window."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 from django.conf import settings
 from django.db import connection
 
-from benchmarks.monitoring.standing import HOUR_S, NOW_S
+from benchmarks.monitoring.standing import HOUR_S, MINUTE_S, NOW_S
 from benchmarks.monitoring.tallies import Tally, Window
 from console.monitoring.models import Status, Total
 
-KEPT_S = {0: 2 * HOUR_S + NOW_S, NOW_S: 25 * HOUR_S}  # By step. The hourly rows stay until they expire.
+_COARSEST_S = 6 * HOUR_S  # These rows stay until they expire.
+_KEPT_S = {HOUR_S: 73 * HOUR_S, 15 * MINUTE_S: 25 * HOUR_S, NOW_S: 7 * HOUR_S, 0: HOUR_S + NOW_S}  # By step.
 
 # Through the ORM, building this query takes longer than all the rest of a reading.
 _FIRST_FROM = f"(SELECT data FROM {Total._meta.db_table} WHERE monitor_id = %s AND at_s >= %s ORDER BY at_s LIMIT 1)"
 
 
-class Slice(NamedTuple):
+@dataclass(frozen=True)
+class Slice:
     start_s: float
     end_s: float
-    tally: Tally
+    before: Tally  # The running totals at each end.
+    after: Tally
+
+    @cached_property
+    def tally(self) -> Tally:
+        return self.after - self.before
+
+    @property
+    def has_restart(self) -> bool:
+        return self.after.restarts > self.before.restarts
 
 
 def store_totals(status: Status, now_s: float) -> None:
     last_s = status.memory.get("stored_s", 0)
-    step_s = next((step_s for step_s in (HOUR_S, NOW_S) if now_s // step_s > last_s // step_s), 0)
+    step_s = next((step_s for step_s in (_COARSEST_S, *_KEPT_S) if step_s and now_s // step_s > last_s // step_s), 0)
     Total.objects.create(monitor_id=status.pk, at_s=now_s, step_s=step_s, data=status.totals)
     status.memory["stored_s"] = now_s
-    for finer_s, kept_s in KEPT_S.items() if step_s else ():
+    for finer_s, kept_s in _KEPT_S.items() if step_s else ():
         Total.objects.filter(monitor_id=status.pk, step_s=finer_s, at_s__lt=now_s - kept_s).delete()
 
 
@@ -51,4 +63,4 @@ def slices_of(monitor_id: int, start_s: float, end_s: float, *, step_s: float) -
     stored = list(rows.values_list("at_s", "data"))
     chosen = {at_s // step_s: (at_s, data) for at_s, data in stored}  # The last of each step.
     ends = [(at_s, Tally.decode(data)) for at_s, data in [*stored[:1], *chosen.values()]]
-    return [Slice(a_s, b_s, after - before) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]
+    return [Slice(a_s, b_s, before, after) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]

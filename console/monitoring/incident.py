@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import accumulate, pairwise
 
+from django.conf import settings
+
 from benchmarks.engines.knobs import format_value
+from benchmarks.monitoring.histograms import Lateness
 from benchmarks.monitoring.standing import DAY_S, HOUR_S, NOW_S, late_share, lateness
 from benchmarks.monitoring.tallies import Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
@@ -48,26 +51,31 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
         return None
     objective, place = found
     since_s = slices[place].start_s
-    before = sum((each.tally for each in slices[:place] if each.end_s > since_s - HOUR_S), Tally())
-    after = sum((each.tally for each in slices[place:]), Tally())
+    hour_before = next(each for each in slices if each.end_s > since_s - HOUR_S)
+    before, after = slices[place].before - hour_before.before, slices[-1].after - slices[place].before
     can_compare = before.requests >= _FEWEST_TO_COMPARE
     was = f", against {format_shares(late_share(before, objective))} before" if can_compare else ""
-    restarts = [each.end_s for each in slices if each.tally.restarts and each.end_s > since_s - HOUR_S]
+    restarts = [each.end_s for each in slices if each.has_restart and each.end_s > since_s - HOUR_S]
     return Incident(
         since=moment(since_s),
-        since_text=f"{format_span(now_s - since_s)} ago"
+        since_text=f"{format_span(round(now_s - since_s))} ago"
         + ("" if can_compare else ", or earlier: little was seen before"),
         lateness=f"{format_shares(late_share(after, objective))} of requests were late by {objective} since{was}.",
         stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
         traffic=(_shifts(before, after) if can_compare else [])
         + [f"The server restarted at about {moment(at_s):%H:%M} UTC." for at_s in restarts[-3:]],
-        changes=_changes(monitor, since_s),
+        changes=_changes(monitor, since_s, slices[place].end_s),
     )
 
 
 def changes_around(monitor: Monitor, since_s: float, now_s: float) -> Incident:
-    ago = f"{format_span(max(now_s - since_s, 0))} ago"
-    return Incident(since=moment(since_s), since_text=ago, traffic=[], changes=_changes(monitor, since_s))
+    ago = f"{format_span(max(round(now_s - since_s), 0))} ago"
+    return Incident(
+        since=moment(since_s),
+        since_text=ago,
+        traffic=[],
+        changes=_changes(monitor, since_s, since_s + settings.MONITOR_INTERVAL_S),
+    )
 
 
 def moment(at_s: float) -> datetime:
@@ -84,7 +92,8 @@ def describe_change(setting: Setting, earlier: Setting | None) -> str:
 
 def _onset(slices: list[Slice], objective: Objective, now_s: float) -> int | None:
     """The slice from which late requests are most in excess of half their present share."""
-    seen = [lateness(each.tally, objective) for each in slices]
+    totals = [lateness(each, objective) for each in [*(each.before for each in slices[:1]), *(s.after for s in slices)]]
+    seen = [Lateness(*(b - a for a, b in zip(*ends, strict=True))) for ends in pairwise(totals)]
     for length_s in (NOW_S, HOUR_S, _LOOKS_BACK_S):
         recent = [counts for each, counts in zip(slices, seen, strict=True) if each.end_s > now_s - length_s]
         share = sum(each.surely_late for each in recent) / max(sum(each.requests for each in recent), 1)
@@ -124,12 +133,14 @@ def _shifts(before: Tally, after: Tally) -> list[str]:
     ]
 
 
-def _changes(monitor: Monitor, since_s: float) -> list[Change]:
-    """Those since it began, and the last one before."""
+def _changes(monitor: Monitor, since_s: float, until_s: float) -> list[Change]:
+    """Those since it began, which was between those two times, and the last one before."""
     history, changes = list(monitor.target.history.all()[:6]), []
     for setting, earlier in pairwise(history):
         lead_s = since_s - setting.since.timestamp()
-        when = f"{format_span(abs(lead_s))} {'before' if lead_s >= 0 else 'after'} it began"
+        when = f"{format_span(round(abs(lead_s)))} {'before' if lead_s > 0 else 'after'} it began"
+        if since_s - until_s <= lead_s < 1:
+            when = "just as it began"
         what = describe_change(setting, earlier)
         changes.append(Change(setting=setting, what=what, when=when, is_recent=lead_s < _RECENT_CHANGE_S))
         if lead_s >= 0:

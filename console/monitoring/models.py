@@ -126,7 +126,7 @@ class Total(models.Model):
 
     monitor = models.ForeignKey(Monitor, on_delete=models.CASCADE, related_name="totals", db_index=False)
     at_s = models.FloatField()
-    step_s = models.PositiveIntegerField()  # It is the first of its hour, of its five minutes, or (0) of neither.
+    step_s = models.PositiveIntegerField()  # The longest step of history that it is the first row of, or 0.
     data = models.BinaryField()
 
     class Meta:

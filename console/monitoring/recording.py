@@ -56,9 +56,11 @@ def record_visit(visit: Visit) -> None:
         problems += _note_reading(status, visit, visit.reading)
     if memory["own_load"]:
         tally = Tally(own_load_s=tally.seen_s, restarts=tally.restarts)
-    _add(status, tally + _note_probe(status, visit))
+    if visit.probe or visit.probe_problem:
+        _note_probe(status, visit)
+    _add(status, tally)
     status.cursor, status.problem = cursor.encode(), " ".join(problems)
-    if visit.reading or visit.probe or visit.probe_problem:
+    if visit.reading:
         store_totals(status, visit.at_s)
     judge(status, visit.at_s)
 
@@ -84,9 +86,7 @@ def _note_reading(status: Status, visit: Visit, reading: Reading) -> list[str]:
     return [f"The server's metrics cannot show {objective}." for objective in blind]
 
 
-def _note_probe(status: Status, visit: Visit) -> Tally:
-    if not (visit.probe or visit.probe_problem):
-        return Tally()
+def _note_probe(status: Status, visit: Visit) -> None:
     failures = 0 if visit.probe else status.memory.get("probe", {}).get("failures", 0) + 1
     took_s = visit.probe["e2e"] if visit.probe else None
     status.memory["probe"] = {
@@ -95,4 +95,3 @@ def _note_probe(status: Status, visit: Visit) -> Tally:
         "problem": visit.probe_problem,
         "took_s": took_s,
     }
-    return Tally(probes=1, failed_probes=int(not visit.probe), probe_s=took_s or 0.0)

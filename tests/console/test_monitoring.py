@@ -137,7 +137,7 @@ def test_old_rows_are_thinned_and_expire_while_windows_stay_exact(target, settin
     watch.traffic(3 * HOUR_S, fast=1, step_s=120)
     rows, status = Total.objects.all(), Status.objects.get()
     assert rows.filter(at_s__lt=watch.now_s - 26 * HOUR_S).count() <= 5
-    assert rows.filter(step_s=0).count() <= 42
+    assert rows.filter(step_s=0).count() <= 33
     windows = windows_of(status, [HOUR_S, PERIOD_S], watch.now_s)
     assert (windows[HOUR_S].tally.requests, windows[PERIOD_S].tally.requests) == (30, 81 + 90)
     assert windows_of(status, [HOUR_S], watch.now_s + DAY_S)[HOUR_S].tally.requests == 0

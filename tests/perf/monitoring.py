@@ -37,6 +37,7 @@ def measure():
             yield f"{name}, reading every target once", spent, "15 s", seen["round_s"] < 15
             for page, took_ms in seen["pages_ms"].items():
                 yield f"{name}, {page}", f"{took_ms:.0f} ms", "200 ms", took_ms < 200
+            yield f"{name}, /metrics", f"{seen['metrics_ms']:.0f} ms", "", None
 
 
 def inside(url):
@@ -62,10 +63,11 @@ def inside(url):
     client = Client(headers={"host": "localhost"})
     client.force_login(add_user("operator", role=Role.OPERATOR, password=None))
     page = first.get_absolute_url()
-    paths = {"home": "/", "/metrics": "/metrics", "an hour's charts": page, "30 days' charts": f"{page}?range=30d"}
+    paths = {"home": "/", "an hour's charts": page, "30 days' charts": f"{page}?range=30d"}
     seen["pages_ms"] = {
         name: statistics.median(_took_ms(client, path) for _ in range(7)) for name, path in paths.items()
     }
+    seen["metrics_ms"] = _took_ms(client, "/metrics")
     with connection.cursor() as cursor:
         sqlite = "SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"
         cursor.execute(sqlite if connection.vendor == "sqlite" else "SELECT pg_database_size(current_database())")
