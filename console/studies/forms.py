@@ -11,6 +11,7 @@ from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
 from console.ui.forms import DurationField, blaming
+from console.workloads.models import StoredWorkload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.planning import StudyRequest, usual_space, usual_warmup_s
@@ -73,7 +74,8 @@ class StudyForm(LoadJobForm):
             for pk, spec in self._specs.items()
         }
         first = None if self.is_bound else _ranges(usual_space(VLLM))  # What the fields were filled with.
-        return {"targets": targets, "ranges": ranges, "first_ranges": first}
+        traces = list(StoredWorkload.objects.filter(file__kind="trace").values_list("pk", flat=True))
+        return {"targets": targets, "ranges": ranges, "traces": traces, "first_ranges": first}
 
     def start(self, created_by: str) -> Study:
         return services.start_study(**self.job_values(), created_by=created_by)

@@ -1,7 +1,7 @@
 // Shows only the knobs that the chosen target has, with its own values as hints, and the usual ranges of its engine and the strategy.
 
-const { targets, ranges, first_ranges: firstRanges } = JSON.parse(document.getElementById("form-data").textContent);
-const [target, strategy] = ["id_target", "id_strategy"].map((id) => document.getElementById(id));
+const { targets, ranges, traces, first_ranges: firstRanges } = JSON.parse(document.getElementById("form-data").textContent);
+const [target, strategy, workload] = ["id_target", "id_strategy", "id_workload"].map((id) => document.getElementById(id));
 const rows = document.querySelectorAll("#knobs [data-knob]");
 
 function showKnobs() {
@@ -13,7 +13,12 @@ function showKnobs() {
   }
 }
 
-const chosenRanges = () => ranges[target.value][strategy.value === "hill-climb" ? "climb" : "usual"];
+// A trace brings its own load, unless that would leave nothing to tune.
+function chosenRanges() {
+  const usual = ranges[target.value][strategy.value === "hill-climb" ? "climb" : "usual"];
+  const playsTrace = traces.includes(Number(workload.value)) && "max_num_seqs" in targets[target.value];
+  return playsTrace ? { ...usual, concurrency: "" } : usual;
+}
 let offered = firstRanges ?? chosenRanges();
 
 function swapUntouchedRanges() {
@@ -26,7 +31,6 @@ function swapUntouchedRanges() {
 }
 
 target.addEventListener("change", showKnobs);
-target.addEventListener("change", swapUntouchedRanges);
-strategy.addEventListener("change", swapUntouchedRanges);
+for (const choice of [target, strategy, workload]) choice.addEventListener("change", swapUntouchedRanges);
 showKnobs();
 if (firstRanges) swapUntouchedRanges();
