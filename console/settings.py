@@ -8,6 +8,7 @@ from typing import Any
 
 from console import proxy
 from console.accounts.configuration import sign_in_settings
+from console.api.limits import calls_per_minute
 from console.database.configuration import database_settings
 from console.home import home_folder, secret_key
 from console.jobs.queues import HOUSEKEEPING_QUEUE
@@ -15,6 +16,11 @@ from console.jobs.queues import HOUSEKEEPING_QUEUE
 
 def _listed(variable: str) -> list[str]:
     return [item.strip() for item in os.environ.get(variable, "").split(",") if item.strip()]
+
+
+def _folder_of(package: str) -> Path:
+    found = find_spec(package)
+    return Path((found and found.origin) or "").parent
 
 
 HOME = home_folder()
@@ -34,9 +40,11 @@ INSTALLED_APPS = [
     "django_celery_beat",
     "console.accounts",
     "console.alerts",
+    "console.api",
     "console.audit",
     "console.database",
     "console.factsheets",
+    "console.gateways",
     "console.jobs",
     "console.monitoring",
     "console.retention",
@@ -47,6 +55,7 @@ INSTALLED_APPS = [
     "console.slos",
     "console.studies",
     "console.targets",
+    "console.tokens",
     "console.ui",
     "console.whatif",
     "console.workloads",
@@ -60,6 +69,7 @@ MIDDLEWARE = [
     "console.monitoring.exposition.token_middleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "console.api.middleware.TokenMiddleware",
     "console.accounts.middleware.AccessMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
@@ -76,6 +86,7 @@ CSRF_COOKIE_NAME = "tailtuner_csrf"
 PASSWORD_RESET_TIMEOUT = 3600  # Also the life of a login link, in seconds.
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
 TRUSTED_PROXIES, SSO_HEADER, SSO_ROLE = sign_in_settings()
+API_CALLS_PER_MINUTE = calls_per_minute()
 
 _ROOT = Path(__file__).resolve().parent.parent
 _ASSETS = _ROOT / "tailtuner_assets" if (_ROOT / "tailtuner_assets").is_dir() else _ROOT  # A wheel, or a checkout.
@@ -99,9 +110,12 @@ TEMPLATES = [
         },
     }
 ]
-_PLOTLY = find_spec("plotly")
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [_ASSETS / "static", ("plotly", Path((_PLOTLY and _PLOTLY.origin) or "").parent / "package_data")]
+STATICFILES_DIRS = [
+    _ASSETS / "static",
+    ("plotly", _folder_of("plotly") / "package_data"),
+    ("ninja", _folder_of("ninja") / "static" / "ninja"),
+]
 WHITENOISE_USE_FINDERS = True  # Nothing to collect before the first start.
 warnings.filterwarnings("ignore", "StreamingHttpResponse must consume")  # WhiteNoise under ASGI.
 

@@ -17,6 +17,7 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 _MAX_BODY_BYTES = 16 * 2**20
+_MARK = (b"x-served-by", EMULATOR_OWNER.encode())  # By which a gateway labels its records as simulated.
 
 
 class _Refused(Exception):
@@ -120,7 +121,7 @@ async def _read_request(receive: Receive) -> CompletionRequest:
 
 
 def _response_start(status: int, headers: list[tuple[bytes, bytes]]) -> dict[str, Any]:
-    return {"type": "http.response.start", "status": status, "headers": headers}
+    return {"type": "http.response.start", "status": status, "headers": [*headers, _MARK]}
 
 
 async def _reply(send: Send, status: int, content_type: bytes, body: bytes) -> None:

@@ -7,10 +7,12 @@ from console.accounts.roles import ROLE_NAMES
 from console.cli import flags
 from console.cli.alert_commands import add_alerts, add_receivers
 from console.cli.flags import add_command
+from console.cli.gateway_commands import add_gateway, add_shift
 from console.cli.monitor_commands import add_monitor
 from console.cli.rollout_commands import add_rollout, add_serving_actions
 from console.cli.schedule_commands import add_schedule
 from console.cli.settings_commands import add_settings
+from console.cli.token_commands import add_token
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.policies.settings import LENGTHS, Policies
@@ -28,6 +30,8 @@ def add_commands(commands: Any) -> None:
         _add_sweep,
         _add_tune,
         add_rollout,
+        add_gateway,
+        add_shift,
         add_monitor,
         add_schedule,
         add_alerts,
@@ -40,7 +44,7 @@ def add_commands(commands: Any) -> None:
         add(commands)
     for add in (_add_runs, _add_compare, _add_factsheet, _add_export, _add_import, _add_user, _add_login_link):
         add(commands)
-    for add in (_add_web, _add_backup, _add_restore, _add_expire, _add_adopt_key):
+    for add in (add_token, _add_web, _add_backup, _add_restore, _add_expire, _add_adopt_key):
         add(commands)
 
 

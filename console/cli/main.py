@@ -1,29 +1,17 @@
 """Parses the command line, and turns every ending into a message and an exit status."""
 
-import argparse
 import io
 import logging
 import os
 import sys
-from importlib import import_module
-from importlib.metadata import version
 
 from benchmarks.errors import BadInput, TailtunerError
-from console import bootstrap
 from console.accounts.actors import acting_as, command_line_actor
-from console.cli import commands
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
+from console.cli.parsing import DJANGO_COMMANDS, function_named, parser
+from console.cli.remote.offers import NEEDS_NO_CONSOLE, SERVICES, not_offered
 
-_DJANGO_COMMANDS = {
-    "changepassword",
-    "check",
-    "createsuperuser",
-    "makemigrations",
-    "migrate",
-    "shell",
-    "showmigrations",
-}
-_SERVICES = {"up:up", "web:web", "workers:worker", "workers:beat"}
+_REMOTE_VARIABLES = ("TAILTUNER_URL", "TAILTUNER_TOKEN")
 _WITH_SCHEDULER = {"up:up", "web:web", "workers:beat", "backups:backup", "backups:restore"}
 _UNDER_ANY_KEY = {"backups:backup", "backups:restore", "backups:adopt_key"}
 
@@ -37,12 +25,7 @@ def main() -> None:
 @acting_as(command_line_actor())
 def run(arguments: list[str]) -> int:
     try:
-        if arguments and arguments[0] in _DJANGO_COMMANDS:
-            return _run_django(arguments)
-        options = _parser().parse_args(arguments)
-        _get_ready(options.handler)
-        module, _, function = options.handler.partition(":")
-        return int(getattr(import_module(f"console.cli.{module}"), function)(options))
+        return _run(arguments)
     except TailtunerError as error:
         print(f"tailtuner: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else COULD_NOT_MEASURE
@@ -52,6 +35,8 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_MEASURE
     except Exception as error:
+        if "django" not in sys.modules:  # Then there is no log to point to.
+            raise
         from console.jobs.services import bug_report
 
         logging.getLogger(__name__).exception("A command crashed")
@@ -59,28 +44,38 @@ def run(arguments: list[str]) -> int:
         return COULD_NOT_MEASURE
 
 
+def _run(arguments: list[str]) -> int:
+    is_remote = any(os.environ.get(name, "").strip() for name in _REMOTE_VARIABLES)
+    if arguments and arguments[0] in DJANGO_COMMANDS:
+        if is_remote:
+            raise not_offered(arguments)
+        return _run_django(arguments)
+    options = parser().parse_args(arguments)
+    if is_remote and options.handler not in SERVICES | NEEDS_NO_CONSOLE:
+        from console.cli.remote.driving import drive
+
+        return drive(arguments, options)
+    for name in _REMOTE_VARIABLES:  # The commands that this one starts are meant for this machine too.
+        os.environ.pop(name, None)
+    if options.handler not in NEEDS_NO_CONSOLE:
+        _get_ready(options.handler)
+    return int(function_named(options.handler)(options))
+
+
 def _get_ready(handler: str) -> None:
+    from console import bootstrap
+
     bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "backups:backup")
-    if handler in _SERVICES:
+    if handler in SERVICES:
         bootstrap.check_release()
     if handler not in _UNDER_ANY_KEY:
-        bootstrap.check_key(refuse=handler in _SERVICES)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tailtuner",
-        description="Measure a vLLM server's tail latency, and find the settings with the most goodput within an SLO.",
-        epilog="Exit status: 0 done (and met), 99 missed, 98 inconclusive, 2 bad input, 1 could not measure. "
-        f"Django's own commands work too: {', '.join(sorted(_DJANGO_COMMANDS))}.",
-    )
-    parser.add_argument("--version", action="version", version=version("tailtuner"))
-    commands.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
-    return parser
+        bootstrap.check_key(refuse=handler in SERVICES)
 
 
 def _run_django(arguments: list[str]) -> int:
     from django.core.management import execute_from_command_line
+
+    from console import bootstrap
 
     bootstrap.use_settings()
     if arguments[0] not in ("makemigrations", "migrate", "showmigrations"):

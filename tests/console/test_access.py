@@ -23,7 +23,7 @@ from console.runs.models import Run
 from console.studies.demo import start_demo
 
 # What is expected, apart from what the routes declare. To open a route wider than usual, name it here too.
-OPEN_TO_ANYONE = {"healthz", "login", "login-link", "shared-factsheet", "factsheet-schema"}
+OPEN_TO_ANYONE = {"healthz", "gateway-sync", "login", "login-link", "shared-factsheet", "factsheet-schema"}
 VIEWERS_MAY_POST = {"logout", "account"}
 ADMINS_ONLY = ("/alerts/receivers/", "/users/", "/audit/")
 

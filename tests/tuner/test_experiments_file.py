@@ -44,7 +44,7 @@ def test_a_file_saved_on_windows_reads_the_same():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("fleet.replica = 3", "fleet.replica is not a field of a scenario. Did you mean replicas?"),
+        ("fleet.replica = 3", "fleet.replica is not a known field. Did you mean replicas?"),
         ("polices.limit = 3", "Did you mean policies?"),
         ("settings.max_num_seq = 3", "Did you mean max_num_seqs?"),
         ('fleet.replicas = "3"', 'fleet.replicas is "3". Give a whole number.'),

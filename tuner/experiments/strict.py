@@ -32,7 +32,7 @@ def check_keys(table: dict[str, Any], known: Iterable[str], *, prefix: str = "")
     for key in table:
         if key not in known:
             field = prefix + _shortened(key)
-            raise BadInput(f"{field} is not a field of a scenario. {suggest(key, known)}", field=field)
+            raise BadInput(f"{field} is not a known field. {suggest(key, known)}", field=field)
 
 
 def _check(value: Any, kind: Any, field: str) -> None:

@@ -8,11 +8,15 @@ from tuner.policies.strain import strain_of
 
 _NEW_SAMPLE_WEIGHT = 0.05
 _FIRST_PLACES_PER_REPLICA = 16
-_AIMED_STRAIN = 0.92
-_SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
-_LEAST_STEP, _MOST_STEP = 0.7, 2.0
-_NEAR_THE_LIMIT = 0.85
 _FEWEST_SAMPLES = 8
+# The rest were chosen by a search over simulated engines of many kinds, at twice their capacity and below it.
+_AIMED_STRAIN = 0.93
+_SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
+_LEAST_STEP, _MOST_STEP = 0.6, 1.45
+_NEAR_THE_LIMIT = 0.83
+_AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
+_OPENING_STEP, _AS_PROMPT, _EASY_STRAIN = 1.6, 1.05, 0.56
+_KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
 
 
 class RateLimit:
@@ -47,8 +51,14 @@ class ConcurrencyLimit:
     def __init__(self, places: float = math.inf) -> None:
         self.places = places
 
-    def observe(self, company: float, ttft_s: float, e2e_s: float, output_tokens: int) -> None:
-        """A request has succeeded, with so many in flight beside it."""
+    def began(self, company: int, queued_s: float, ttft_s: float) -> None:
+        """A stream that left with so many in flight has its first token. `ttft_s` includes `queued_s`."""
+
+    def observe(self, company: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+        """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
+
+    def take_over(self, before: "ConcurrencyLimit") -> None:
+        """From the limit that was in force until the settings changed."""
 
 
 class AdaptiveLimit(ConcurrencyLimit):
@@ -60,37 +70,95 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def __init__(self, slo: Slo, *, replicas: int, most: float = math.inf) -> None:
         super().__init__(min(_FIRST_PLACES_PER_REPLICA * replicas, most))
-        self._least, self._most = min(replicas, most), most
+        self._replicas, self._least, self._most = replicas, min(replicas, most), most
         self._votes: dict[Objective, deque[tuple[float, float]]] = {objective: deque() for objective in slo}
-        self._unread = 0
+        self._unread = self._firsts = self._replies = 0
         self._fastest_first_s = self._fastest_token_s = math.inf
+        self._usual_e2e_s = self._first_ttfts_s = 0.0
+        self._is_opening = True
 
-    def observe(self, company: float, ttft_s: float, e2e_s: float, output_tokens: int) -> None:
+    def take_over(self, before: ConcurrencyLimit) -> None:
+        if not isinstance(before, AdaptiveLimit):
+            self.places = min(before.places, self._most) if before.places < math.inf else self.places
+        elif (before._replicas, before._most, list(before._votes)) == (self._replicas, self._most, list(self._votes)):
+            vars(self).update(vars(before))
+        else:
+            self._set(before.places * self._replicas / before._replicas)
+
+    def began(self, company: int, queued_s: float, ttft_s: float) -> None:
         self._fastest_first_s = min(self._fastest_first_s, ttft_s)
+        self._firsts += 1
+        if self._firsts <= _FEWEST_SAMPLES:
+            self._first_ttfts_s += (ttft_s - queued_s - self._first_ttfts_s) / self._firsts
+        for objective in self._votes:
+            if objective.metric == "ttft" and not objective.output_range:
+                self._vote_on_ttft(objective, company, ttft_s)
+        # Replies are slow to end, and until they say otherwise a first token as prompt as ever is sign enough of room.
+        if (
+            self._is_opening
+            and self._firsts > _FEWEST_SAMPLES
+            and ttft_s - queued_s <= _AS_PROMPT * self._first_ttfts_s
+        ):
+            self._set(max(self.places, _OPENING_STEP * company))
+
+    def observe(self, company: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+        self._replies += 1
+        self._usual_e2e_s += (e2e_s - self._usual_e2e_s) * max(1 / self._replies, _NEW_SAMPLE_WEIGHT)
         if output_tokens >= _FEWEST_SAMPLES:
-            self._fastest_token_s = min(self._fastest_token_s, (e2e_s - ttft_s) / (output_tokens - 1))
-        alone_s = self._fastest_first_s + (output_tokens - 1) * self._fastest_token_s
-        for objective, votes in self._votes.items():
-            if not (strain := strain_of(objective, ttft_s, e2e_s, output_tokens)):
+            self._fastest_token_s = min(self._fastest_token_s, (e2e_s - (ttft_s or 0)) / (output_tokens - 1))
+        alone_s = (self._fastest_first_s if ttft_s else 0) + (output_tokens - 1) * self._fastest_token_s
+        if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
+            self._set(max(self.places, _OPENING_STEP * company))  # The SLO has no say about this traffic.
+        for objective in self._votes:
+            if not (strain := strain_of(objective, ttft_s or 0, e2e_s, output_tokens)):
                 continue
+            if objective.metric == "ttft":
+                if objective.output_range and ttft_s:
+                    self._vote_on_ttft(objective, company, ttft_s)
             # A reply that is too long for the limit at any load would only drive the limit to nothing.
-            if objective.metric == "e2e" and objective.limit_s < alone_s < math.inf:
-                continue
-            votes.append((company, company * min(max(_AIMED_STRAIN / strain, _LEAST_STEP), _MOST_STEP)))
-            while len(votes) > max(3 * self.places, min(2 / objective.allowed_share, 2000)):
-                votes.popleft()
+            elif not (objective.metric == "e2e" and objective.limit_s < alone_s < math.inf):
+                self._vote(objective, company, _AIMED_STRAIN / strain, strain)
+
+    def _vote_on_ttft(self, objective: Objective, company: float, ttft_s: float) -> None:
+        """TTFT is flat until the server's batch is full. Then, by Little's law, each request more adds its share."""
+        strain = ttft_s / objective.limit_s
+        step = 1 + _TTFT_GAIN * (_AIMED_TTFT - strain) * objective.limit_s / (
+            self._usual_e2e_s or 2 * objective.limit_s
+        )
+        if strain < _AIMED_STRAIN:  # Prompts differ so much that one which was in time says nothing against the limit.
+            step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - strain))
+            step *= max(self.places / company, 1) if company >= _NEAR_THE_LIMIT * self.places else 1
+        self._vote(objective, company, step, strain)
+
+    def _vote(self, objective: Objective, company: float, step: float, strain: float) -> None:
+        votes = self._votes[objective]
+        votes.append((company, company * min(max(step, _LEAST_STEP), _MOST_STEP)))
+        # The first replies met a rush of prompts that a steady load does not have, so they are soon forgotten.
+        most = min(_KEPT_MISSES / objective.allowed_share, _KEPT_SHARE * self._replies, 2000)
+        while len(votes) > max(_KEPT_GENERATIONS * self.places, most, 2 * _FEWEST_SAMPLES):
+            votes.popleft()
+        self._is_opening &= strain < _EASY_STRAIN
         self._unread += 1
-        if self._unread >= max(self.places / 4, _FEWEST_SAMPLES / 2):
+        if self._unread >= max(self.places / 4, _FEWEST_SAMPLES / 2) or (step < 1 and len(votes) < 100):
             self._unread = 0
-            wishes = [self._wish(objective) for objective, votes in self._votes.items() if votes]
-            self.places = min(max(round(min(wishes, default=self.places)), self._least), self._most)
+            wish = min(self._wish(objective) for objective, votes in self._votes.items() if votes)
+            self._set(max(wish, self.places) if self._is_opening else wish)
 
     def _wish(self, objective: Objective) -> float:
-        # A reply that was in time with little company says nothing against the present limit, nor for a higher one.
-        near = _NEAR_THE_LIMIT * self.places
-        votes = sorted(vote for company, vote in self._votes[objective] if company >= near or vote < company)
-        rank = int(_SPENT_SHARE * objective.allowed_share * len(self._votes[objective]))
+        # A reply that was in time with less company says nothing against the present limit.
+        known = self._votes[objective]
+        near = _NEAR_THE_LIMIT * min(self.places, max(company for company, _ in known))
+        votes = sorted(
+            vote if vote < company or company >= _NEAR_THE_LIMIT * self.places else max(vote, self.places)
+            for company, vote in known
+            if company >= near or vote < company
+        )
+        rank = int(_SPENT_SHARE * objective.allowed_share * len(known))
         if len(votes) <= rank:
             return self.places
         # Short replies end first, so only a whole generation can vouch for a higher limit.
-        return votes[rank] if len(votes) >= max(self.places, _FEWEST_SAMPLES) else min(votes[rank], self.places)
+        is_vouched = len(known) >= max(near, _FEWEST_SAMPLES) and len(votes) >= _FEWEST_SAMPLES
+        return votes[rank] if is_vouched else min(votes[rank], self.places)
+
+    def _set(self, places: float) -> None:
+        self.places = min(max(round(places), self._least), self._most)

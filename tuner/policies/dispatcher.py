@@ -41,6 +41,8 @@ class Tally:
 class Dispatcher:
     """With `bins`, each bin's requests go to the replicas that are reserved for it."""
 
+    _hedger: Hedger | None
+
     def __init__(
         self,
         host: Host,
@@ -51,10 +53,27 @@ class Dispatcher:
         bins: Bins | None = None,
         seed: int = 0,
     ) -> None:
-        self._host, self._policies, rng = host, policies, Random(f"policies {seed}")
+        self._host, self._rng, self.tally = host, Random(f"policies {seed}"), Tally()
+        self._configure(upstreams, policies, slo, bins)
+
+    def reconfigure(
+        self, upstreams: Sequence[Upstream], policies: Policies, now_s: float, *, slo: Slo, bins: Bins | None = None
+    ) -> None:
+        """No request is lost. An upstream that stays must be the same object."""
+        queue, limit, hedger, before = self.queue, self.limit, self._hedger, self._policies
+        self._configure(upstreams, policies, slo, bins)
+        self.limit.take_over(limit)
+        if policies == before:
+            self._hedger = hedger
+        while queue.length:
+            self.queue.push(queue.pop())
+        self._fill_places(now_s)
+
+    def _configure(self, upstreams: Sequence[Upstream], policies: Policies, slo: Slo, bins: Bins | None) -> None:
+        self._policies, rng = policies, self._rng
         self._main = Pool([each for each in upstreams if not each.is_fallback], policies, rng, bins)
         self._fallback = Pool([each for each in upstreams if each.is_fallback], policies, rng, None)
-        self.queue, self.tally, most = new_queue(policies), Tally(), policies.limit or math.inf
+        self.queue, most = new_queue(policies), policies.limit or math.inf
         self.limit = ConcurrencyLimit(most)
         if policies.adaptive_limit:
             self.limit = AdaptiveLimit(slo, replicas=len(self._main.upstreams), most=most)
@@ -64,7 +83,6 @@ class Dispatcher:
         self._retrier = Retrier(
             retries=policies.retries, backoff_s=policies.retry_backoff_s, share=policies.retry_budget, rng=rng
         )
-        self._budgets = [budget for budget in (self._hedger and self._hedger.budget, self._retrier.budget) if budget]
         self._degrader = None
         if policies.degrade_above:
             self._degrader = Degrader(above=policies.degrade_above, to_tokens=policies.degrade_to_tokens)
@@ -74,8 +92,10 @@ class Dispatcher:
         self.tally.requests += 1
         if self._rate_limit and not self._rate_limit.admits(now_s):
             return self._refuse(request, RATE_LIMITED, now_s)
-        for budget in self._budgets:
-            budget.earn()
+        if self._hedger:
+            self._hedger.budget.earn()
+        if self._retrier.budget:
+            self._retrier.budget.earn()
         if self._degrader:
             self._degrader.apply(request, self._main.in_flight + self.queue.length)
         if self._policies.deadline_s:
@@ -86,7 +106,10 @@ class Dispatcher:
         """From here on, bytes have gone to the client: the request is neither hedged nor retried."""
         request = attempt.request
         request.first_token_s = now_s
-        if self._hedger:
+        if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
+            queued_s = self._queued_s(attempt)
+            self.limit.began(attempt.company, queued_s, queued_s + now_s - attempt.sent_s)
+        if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
         if breakers := self._pool_of(attempt).breakers:
             breakers.succeeded(attempt.upstream)
@@ -94,16 +117,14 @@ class Dispatcher:
             for loser in request.attempts:
                 if loser is not attempt:
                     self._cancel(loser, now_s)
+        if self.queue.length:
             self._fill_places(now_s)
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, service_s = attempt.request, now_s - attempt.sent_s
         request.is_over = True
         if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
-            # A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it.
-            since_s = max(request.arrived_s, attempt.sent_s - (self._policies.max_queue_s or 0))
-            first_s, company = request.first_token_s or now_s, (attempt.company + self._main.in_flight) / 2
-            self.limit.observe(company, first_s - since_s, now_s - since_s, output_tokens)
+            self._teach_limit(attempt, now_s, output_tokens)
         if self._shedder:
             self._shedder.observe(service_s)
         self._release(attempt).router.observe(attempt.upstream, service_s, output_tokens, now_s)
@@ -127,6 +148,18 @@ class Dispatcher:
         """Its client has left."""
         self._drop(request, now_s)
         self._fill_places(now_s)
+
+    def _teach_limit(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
+        request, since_s = attempt.request, attempt.sent_s - self._queued_s(attempt)
+        e2e_s, ttft_s = now_s - since_s, (request.first_token_s or now_s) - since_s
+        # Until its first token it waited only for those before it. After that, it shared the server with newcomers.
+        decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if request.streams else 0.5
+        company = attempt.company + decoding_share * (self._main.in_flight - attempt.company) / 2
+        self.limit.observe(company, ttft_s if request.streams else None, e2e_s, output_tokens)
+
+    def _queued_s(self, attempt: Attempt) -> float:
+        """A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it."""
+        return min(attempt.sent_s - attempt.request.arrived_s, self._policies.max_queue_s or 0)
 
     def _place(self, request: Request, now_s: float) -> None:
         if request.is_over:
@@ -165,29 +198,28 @@ class Dispatcher:
         if request.failed_on:
             self.tally.retries += 1
         attempt = self._send(request, upstream, now_s)
-        if self._hedger and self._hedger.after_s is not None:
+        # A reply that comes whole is usually late because it is long, so only a delay that was given hedges it.
+        if self._hedger and self._hedger.after_s is not None and (request.streams or self._policies.hedge_after_s):
             self._host.call_at(now_s + self._hedger.after_s, self._hedge, attempt)
 
     def _send(self, request: Request, upstream: Upstream, now_s: float) -> Attempt:
         pool = self._fallback if upstream.is_fallback else self._main
-        pool.in_flight += 1
-        pool.router.count(upstream, 1)
+        pool.count(upstream, 1)
         self.tally.attempts += 1
         attempt = Attempt(request, upstream, now_s, pool.in_flight)
         request.attempts += (attempt,)
         if pool.breakers:
             pool.breakers.sent(upstream, now_s)
-        if self._policies.retry_after_s:
+        if self._policies.retry_after_s and request.streams:
             self._host.call_at(now_s + self._policies.retry_after_s, self._give_up_on, attempt)
         self._host.send(attempt)
         return attempt
 
     def _hedge(self, attempt: Attempt, now_s: float) -> None:
-        assert self._hedger
         request, pool = attempt.request, self._pool_of(attempt)
         if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.places:
             return
-        if not (upstream := pool.choose(request, now_s)):
+        if not self._hedger or not (upstream := pool.choose(request, now_s)):
             return
         waited_s = now_s - attempt.sent_s
         if self._hedger.affords(waited_s):
@@ -203,7 +235,7 @@ class Dispatcher:
             self.failed(attempt, now_s, TIMEOUT)
 
     def _expire(self, request: Request, now_s: float) -> None:
-        if not request.is_over and request.first_token_s is None:
+        if not request.is_over and request.first_token_s is None and (request.streams or not request.attempts):
             self._refuse(request, DEADLINE, now_s)
             self._fill_places(now_s)
 
@@ -232,8 +264,7 @@ class Dispatcher:
     def _release(self, attempt: Attempt) -> Pool:
         request, pool = attempt.request, self._pool_of(attempt)
         attempt.is_live = False
-        pool.in_flight -= 1
-        pool.router.count(attempt.upstream, -1)
+        pool.count(attempt.upstream, -1)
         others = request.attempts
         request.attempts = tuple(each for each in others if each is not attempt) if len(others) > 1 else ()
         return pool

@@ -12,12 +12,20 @@ from tuner.policies.traffic import Request, Upstream
 
 class Pool:
     def __init__(self, upstreams: Sequence[Upstream], policies: Policies, rng: Random, bins: Bins | None) -> None:
-        self.upstreams, self._bins, self.in_flight = upstreams, bins, 0
+        self.upstreams, self._members, self._bins = upstreams, set(upstreams), bins
+        self.in_flight = sum(upstream.in_flight for upstream in upstreams)
         self.router = new_router(policies.router, upstreams, rng)
         self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
         self.breakers = None
         if policies.breaker_failures:
             self.breakers = Breakers(failures=policies.breaker_failures, open_s=policies.breaker_open_s)
+
+    def count(self, upstream: Upstream, change: int) -> None:
+        if upstream in self._members:
+            self.in_flight += change
+            self.router.count(upstream, change)
+        else:  # It has left the pool, and is finishing what it had.
+            upstream.in_flight += change
 
     def choose(self, request: Request, now_s: float) -> Upstream | None:
         """Never one that has the request already, and one that failed it only if there is no other."""

@@ -37,8 +37,10 @@ class LeastLoaded(Router):
     """The fewest requests in flight. Equals take turns."""
 
     def __init__(self, upstreams: Sequence[Upstream]) -> None:
-        self._all, self._least = upstreams, 0
-        self._by_load: defaultdict[int, dict[Upstream, None]] = defaultdict(dict, {0: dict.fromkeys(upstreams)})
+        self._all, self._by_load = upstreams, defaultdict[int, dict[Upstream, None]](dict)
+        for upstream in upstreams:
+            self._by_load[upstream.in_flight][upstream] = None
+        self._least = min(self._by_load, default=0)
 
     def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
         if candidates is self._all:

@@ -17,6 +17,7 @@ class Request:
     expected_tokens: float  # Of output: true, or predicted.
     cohort: str = ""
     owner: Any = None  # The host's own.
+    streams: bool = True  # If not, its whole reply is its first token.
     attempts: tuple["Attempt", ...] = ()  # Those in flight.
     failed_on: tuple["Upstream", ...] = ()
     first_token_s: float | None = None

@@ -1,0 +1,90 @@
+from typing import Any
+
+from django import forms
+from django.db import transaction
+
+from console.gateways import services
+from console.gateways.models import Gateway, Shift
+from console.gateways.policies import parse_chosen
+from console.targets.models import Target
+from console.ui.forms import DurationField, ParsedField, SectionedForm, reporting_bad_input, text_area
+from console.whatif.policies import written
+
+
+def _targets(**options: Any) -> forms.ModelMultipleChoiceField:
+    return forms.ModelMultipleChoiceField(Target.objects.all(), widget=forms.CheckboxSelectMultiple, **options)
+
+
+class GatewayForm(SectionedForm, forms.ModelForm):
+    sections = (("", ["name", "replicas", "stored_slo", "chosen", "staging"]),)
+    optional_sections = (("Fallback", ["fallbacks"]),)
+    advanced = ["instance_count"]
+    field_aliases = {"instances": "instance_count"}
+
+    replicas = _targets(help_text="Targets that serve the same model.")
+    fallbacks = _targets(required=False, help_text="For the policies spill and degrade_above.")
+    chosen = ParsedField(
+        lambda text: parse_chosen(filter(str.strip, text.splitlines())),
+        label="Policies",
+        required=False,
+        widget=text_area(4),
+        help_text="One NAME=VALUE a line, as in What if; limit=48 holds a tuned concurrency. With an SLO alone, it "
+        "finds the limit by itself. With several replicas it hedges and retries, which hedge=off and retries=0 end.",
+    )
+
+    class Meta:
+        model = Gateway
+        fields = ["name", "stored_slo", "staging", "instance_count"]
+        labels = {"stored_slo": "SLO", "staging": "Staging target", "instance_count": "Instances"}
+        help_texts = {
+            "staging": 'Where "Tune for yesterday\'s traffic" runs its study.',
+            "instance_count": "Behind your load balancer. Each takes its part of a fixed limit.",
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if (gateway := self.instance).pk:
+            self.initial.update(replicas=gateway.targets(), fallbacks=gateway.targets(fallback=True))
+            self.initial["chosen"] = "\n".join(f"{name}={written(value)}" for name, value in gateway.policies.items())
+
+    def save(self, commit: bool = True) -> Gateway:
+        with transaction.atomic():
+            gateway = super().save()
+            services.set_members(gateway, self.cleaned_data["replicas"])
+            services.set_members(gateway, self.cleaned_data["fallbacks"], fallback=True)
+        return gateway
+
+    def _post_clean(self) -> None:
+        super()._post_clean()  # type: ignore[misc]
+        if not self.errors:
+            gateway, data = self.instance, self.cleaned_data
+            gateway.policies = data["chosen"] or {}
+            gateway.objectives = gateway.stored_slo.objectives if gateway.stored_slo else ""
+            with reporting_bad_input(self):
+                services.check_gateway(gateway, data["replicas"], data["fallbacks"])
+
+
+class CallerKeyForm(forms.Form):
+    name = forms.CharField(max_length=100)
+    cohort = forms.CharField(max_length=100, required=False)
+
+
+class ShiftForm(SectionedForm):
+    gateway = forms.ModelChoiceField(Gateway.objects.all())
+    targets = _targets(label="New replicas", help_text="They must be serving, and able to carry all of the traffic.")
+    percents = ParsedField(
+        services.parse_percents,
+        label="Steps",
+        initial=services.DEFAULT_PERCENTS,
+        help_text="The new replicas' share of the traffic, in percent. A last step at 100 must prove the SLO.",
+    )
+    step_s = DurationField(
+        label="Duration of a step",
+        initial=f"{services.DEFAULT_STEP_S / 60:g}m",
+        help_text="Up to four times as long, while the evidence is too little.",
+    )
+
+    def start(self, created_by: str) -> Shift:
+        data = self.cleaned_data
+        steps = {"percents": data["percents"], "step_s": data["step_s"]}
+        return services.start_shift(data["gateway"], list(data["targets"]), **steps, created_by=created_by)

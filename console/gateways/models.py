@@ -1,0 +1,179 @@
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from django.conf import settings
+from django.db import models
+from django.db.models.functions import Now
+from django.urls import reverse
+from django.utils import timezone
+
+from benchmarks.slo import Slo, parse_slo
+from console.audit.tracking import Audited
+from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, Job
+from console.rollouts.models import Outcome
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from gateway.settings import MAIN_SET
+
+if TYPE_CHECKING:
+    from console.jobs.claims import Claim
+
+BATCH_FORMAT = 1
+SILENCE_S = 15.0  # After which an instance counts as gone.
+
+
+class Gateway(Audited):
+    audit_secrets = ("token_sha256",)
+
+    name = models.CharField(max_length=100, unique=True)
+    stored_slo = models.ForeignKey(StoredSlo, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    objectives = models.TextField(blank=True)  # What is left of the SLO if that is deleted.
+    policies = models.JSONField(default=dict, blank=True)
+    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)
+    instance_count = models.PositiveIntegerField(default=1)
+    staging = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
+    set_name = models.CharField(max_length=40, default=MAIN_SET)  # A promoted set keeps its name, and so its limit.
+    token_sha256 = models.CharField(max_length=64, blank=True, db_index=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("gateway", args=[self.pk])
+
+    @property
+    def slo(self) -> Slo:
+        return self.stored_slo.slo if self.stored_slo else parse_slo([self.objectives])
+
+    def targets(self, *, fallback: bool = False) -> list[Target]:
+        return list(Target.objects.filter(memberships__gateway=self, memberships__is_fallback=fallback))
+
+    def live_instances(self) -> "models.QuerySet[Instance]":
+        return self.instances.filter(seen_s__gt=time.time() - SILENCE_S, has_left=False).order_by("host", "pk")
+
+    def shift_in_force(self) -> "Shift | None":
+        """Only while it is watched: Stop, or a worker's lasting silence, sends the traffic back with no help."""
+        watched_since = Now() - timedelta(seconds=2 * settings.LEASE_S)
+        active = self.shifts.filter(state__in=ACTIVE_STATES, heartbeat_at__gt=watched_since)
+        return active.filter(stop_requested=False, outcome="", step_began_s__isnull=False).first()
+
+
+class Member(Audited):
+    """A target that gets a gateway's traffic."""
+
+    audit_kind = "gateway replica"
+
+    gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="members")
+    target = models.ForeignKey(Target, on_delete=models.CASCADE, related_name="memberships")
+    is_fallback = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["gateway", "target"], name="one_place_in_a_gateway")]
+
+    def __str__(self) -> str:
+        return f"{self.target} behind {self.gateway}"
+
+
+class CallerKey(Audited):
+    audit_secrets = ("key_sha256",)
+
+    gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="caller_keys")
+    name = models.CharField(max_length=100)
+    cohort = models.CharField(max_length=100, blank=True)
+    key_sha256 = models.CharField(max_length=64)
+
+    class Meta:
+        ordering = ["name", "pk"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Instance(models.Model):
+    """One process of a gateway, as it last described itself."""
+
+    gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="instances")
+    key = models.CharField(max_length=300)
+    host = models.CharField(max_length=300, blank=True)
+    seen_s = models.FloatField(default=0)
+    has_left = models.BooleanField(default=False)
+    revision = models.CharField(max_length=300, blank=True)
+    refusal = models.TextField(blank=True)
+    busy = models.JSONField(default=dict)
+    limits = models.JSONField(default=dict)
+    overdue = models.JSONField(default=dict)
+    dropped = models.PositiveBigIntegerField(default=0)
+    last_batch = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["gateway", "key"], name="one_row_per_instance")]
+
+    def __str__(self) -> str:
+        return f"{self.host} {self.key}"
+
+
+class Batch(models.Model):
+    """The requests that ended at one instance within about a second. Times are in Unix seconds."""
+
+    gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="batches", db_index=False)
+    ended_s = models.FloatField(db_index=True)  # Of the last.
+    count = models.PositiveIntegerField()
+    format = models.PositiveSmallIntegerField(default=BATCH_FORMAT)
+    data = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=["gateway", "ended_s"], name="batches_by_time")]
+
+    def __str__(self) -> str:
+        return f"{self.count} records of gateway {self.gateway_id}"
+
+
+class Drain(models.Model):
+    """Keeps new requests from a target for as long as the job that restarts it is active."""
+
+    target = models.OneToOneField(Target, on_delete=models.CASCADE, related_name="drain")
+    holder = models.CharField(max_length=40)  # The job's stream.
+    began_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return f"Drain of target {self.target_id}"
+
+
+class Shift(Job):
+    """A rollout that moves a gateway's traffic to other targets in steps. Its own target is the first of those."""
+
+    kind = "shift"
+    can_resume = True
+    takes_lease = False
+
+    gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="shifts")
+    old_targets = models.ManyToManyField(Target, related_name="shifts_from")
+    new_targets = models.ManyToManyField(Target, related_name="shifts_to")
+    slo_specs = models.JSONField()
+    percents = models.JSONField()  # Of the traffic, at each step. The last is 100.
+    step_s = models.FloatField()
+    step_began_s = models.FloatField(null=True, blank=True)
+    steps = models.JSONField(default=list, blank=True)  # What was seen in each that has ended.
+    outcome = models.CharField(max_length=16, choices=Outcome, blank=True)
+    reason = models.TextField(blank=True)
+
+    @property
+    def slo(self) -> Slo:
+        return parse_slo(self.slo_specs)
+
+    @property
+    def set_name(self) -> str:
+        return self.stream
+
+    @property
+    def percent(self) -> float:
+        return float(self.percents[min(len(self.steps), len(self.percents) - 1)])
+
+    def perform(self, claim: "Claim") -> None:
+        from console.gateways.shifting import conduct_shift
+
+        conduct_shift(self, claim)

@@ -1,0 +1,138 @@
+import msgspec
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.views.decorators.cache import never_cache
+from django.views.decorators.csrf import csrf_exempt
+from django.views.decorators.http import require_POST
+
+from benchmarks.errors import BadInput
+from console.gateways import presenting, reuse, services, syncing
+from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
+from console.gateways.models import CallerKey, Gateway, Shift
+from console.jobs.views import job_context
+from console.rollouts.presenting import VERDICTS
+from console.ui.pages import confirm_delete, edit_page, start_page
+from gateway import wire
+
+_HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    return render(request, "gateways/index.html", {"gateways": Gateway.objects.select_related("stored_slo")})
+
+
+def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    return edit_page(request, GatewayForm, pk, noun="gateway")
+
+
+def delete(request: HttpRequest, pk: int) -> HttpResponse:
+    return confirm_delete(request, get_object_or_404(Gateway, pk=pk), noun="gateway", back="gateways")
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway = get_object_or_404(Gateway, pk=pk)
+    shifts = [(each, presenting.shift_outcome(each)) for each in gateway.shifts.all()[:10]]
+    context = {"gateway": gateway, "hours": _HOURS, "shifts": shifts}
+    try:
+        context |= presenting.gateway_context(gateway)
+    except BadInput as error:
+        messages.error(request, str(error))
+    return render(request, "gateways/detail.html", context)
+
+
+@never_cache
+@require_POST
+def token(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway, console = get_object_or_404(Gateway, pk=pk), request.build_absolute_uri("/").rstrip("/")
+    command = f"TAILTUNER_TOKEN_GATEWAY={services.new_token(gateway)} tailtuner gateway --console {console} --port 8080"
+    return render(request, "gateways/secret.html", {"gateway": gateway, "title": "Its new token", "text": command})
+
+
+@never_cache
+@require_POST
+def add_key(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway, form = get_object_or_404(Gateway, pk=pk), CallerKeyForm(request.POST)
+    if not form.is_valid():
+        messages.error(request, "Give the caller a name, and perhaps a cohort, of up to 100 characters.")
+        return redirect(gateway)
+    key, title = services.new_caller_key(gateway, **form.cleaned_data), f"The key of {form.cleaned_data['name']}"
+    return render(request, "gateways/secret.html", {"gateway": gateway, "title": title, "text": key})
+
+
+@require_POST
+def remove_key(request: HttpRequest, pk: int) -> HttpResponse:
+    key = get_object_or_404(CallerKey, pk=pk)
+    key.delete()
+    if not key.gateway.caller_keys.exists():
+        messages.warning(request, "No key is left, so the gateway now passes on anyone's request with their own key.")
+    return redirect(key.gateway)
+
+
+@require_POST
+def save_run(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway, hours = get_object_or_404(Gateway, pk=pk), request.POST.get("hours", "")
+    try:
+        by = request.user.get_username()
+        return redirect(reuse.save_as_run(gateway, hours=int(hours) if hours in _HOURS else 1, created_by=by))
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect(gateway)
+
+
+@require_POST
+def tune(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway, workload = get_object_or_404(Gateway, pk=pk), None
+    try:
+        workload = reuse.yesterdays_workload(gateway)
+        return redirect(reuse.tune_staging(gateway, workload, created_by=request.user.get_username()))
+    except BadInput as error:
+        messages.warning(request, str(error))
+    if workload:
+        return redirect(f"{reverse('study-new')}?workload={workload.pk}&slo={gateway.stored_slo_id or ''}")
+    return redirect(gateway)
+
+
+def new_shift(request: HttpRequest) -> HttpResponse:
+    return start_page(request, ShiftForm, title="Shift traffic to new replicas", action="Start the shift")
+
+
+def shift(request: HttpRequest, pk: int) -> HttpResponse:
+    shown = get_object_or_404(Shift, pk=pk)
+    if request.method == "POST":
+        try:
+            services.decide(shown, to_new="promote" in request.POST, by=request.user.get_username())
+        except BadInput as error:
+            messages.error(request, str(error))
+        return redirect(shown)
+    context = {
+        "shift": shown,
+        "headline": presenting.shift_headline(shown),
+        "tone": VERDICTS.get(presenting.shift_outcome(shown), ""),
+        "is_latest": services.is_latest(shown),
+        "simulated": any((step["new"] or {}).get("source") == "simulated" for step in shown.steps),
+    }
+    return render(request, "gateways/shift.html", job_context(shown) | context)
+
+
+@csrf_exempt
+@never_cache
+@require_POST
+def sync(request: HttpRequest) -> HttpResponse:
+    """A gateway's own token opens this, and nothing else."""
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        return JsonResponse({"error": "Send the gateway's token as a bearer token."}, status=400)
+    if not (gateway := services.gateway_with(given)):
+        return JsonResponse({"error": "No gateway has this token. Its page makes a new one."}, status=401)
+    try:
+        report = msgspec.json.decode(request.body, type=wire.Report)
+    except (ValueError, RecursionError) as error:
+        return JsonResponse({"error": f"The report cannot be read: {error}"}, status=400)
+    try:
+        if report.format > wire.FORMAT:
+            raise BadInput("This gateway is newer than the console. Upgrade the console.")
+        return HttpResponse(msgspec.json.encode(syncing.sync(gateway, report)), content_type="application/json")
+    except BadInput as error:
+        return JsonResponse({"error": str(error)}, status=409)

@@ -1,0 +1,1 @@
+"""Enforces the tuner's traffic policies on live requests. No Django."""

@@ -1,0 +1,148 @@
+"""The gateway's heart: who may call, and which set of replicas a request goes to."""
+
+import math
+from collections import Counter
+from random import choices
+
+from benchmarks.endpoint import Endpoint
+from gateway.clients import Client, Incoming
+from gateway.couriers import Outbox
+from gateway.exchanges import Exchange
+from gateway.heads import BY_REASON, OwnReply, refusal, value_of
+from gateway.lanes import Lane, Member
+from gateway.metrics import Metrics
+from gateway.records import Record, label
+from gateway.replicas import Replica
+from gateway.routes import route_of
+from gateway.settings import Settings, digest_of
+from gateway.spans import Span
+from tuner.policies.settings import Policies
+from tuner.policies.traffic import UNAVAILABLE
+
+_COHORT_HEADER = b"x-tailtuner-cohort"
+_MOST_COHORTS = 200  # Callers name them, and each is a series in /metrics.
+_OWN_ROUTES = (b"/metrics", b"/healthz", b"/health")
+_FOR_LISTINGS = Policies(router="round-robin", retries=2, retry_backoff_s=0)
+
+_NOT_FOUND = refusal(404, "not_found", "The gateway forwards only the inference routes and /v1/models.")
+_WRONG_METHOD = refusal(405, "wrong_method", "That route does not take this method.")
+_UNKNOWN_CALLER = refusal(
+    401, "invalid_api_key", "Give a caller's key as a bearer token.", b"www-authenticate: Bearer\r\n"
+)
+
+
+class Proxy:
+    def __init__(self, settings: Settings) -> None:
+        self.clients: set[Client] = set()
+        self.held_bytes = 0
+        self.is_draining = False
+        self.lanes: dict[str, Lane] = {}
+        self.records: list[Outbox[Record]] = []
+        self.spans: Outbox[tuple[Span, Record]] | None = None
+        self._replicas: dict[tuple[object, ...], Replica] = {}
+        self._cohorts: set[str] = set()
+        self._listings = Lane("", [], _FOR_LISTINGS, ())
+        self._nowhere = Lane("", [], Policies(), ())
+        self._metrics = Metrics(self)
+        self.apply(settings)
+
+    def apply(self, settings: Settings) -> None:
+        """They must have been checked. No request in flight is touched."""
+        self.settings, slo = settings, settings.objectives
+        self._callers = {caller.key_sha256: caller for caller in settings.callers}
+        members = [(self._replica_at(each.endpoint), each) for each in settings.upstreams if not each.draining]
+        self._in_use = {replica for replica, _ in members}
+        fallback = [member for member in members if member[1].fallback]
+        lanes: dict[str, Lane] = {}
+        serving: list[Member] = []
+        for name in settings.sets:
+            if own := [member for member in members if member[1].set == name and not member[1].fallback]:
+                policies = settings.policies_for(len(own))
+                lanes[name] = self.lanes.get(name) or Lane(name, own + fallback, policies, slo)
+                lanes[name].update(own + fallback, policies, slo)
+                serving += own if settings.shares.get(name, 1) else []
+        self.lanes = lanes
+        self._open = [lane for name, lane in lanes.items() if settings.shares.get(name, 1)]
+        self._weights = [settings.shares.get(lane.name, 1) for lane in self._open]
+        self._listings.update(serving, _FOR_LISTINGS, ())
+
+    def screen(self, incoming: Incoming) -> OwnReply | None:
+        """From its head alone, so that no stranger's body is read."""
+        if incoming.target.partition(b"?")[0] in _OWN_ROUTES:
+            return None if incoming.method in (b"GET", b"HEAD") else _WRONG_METHOD
+        if not (route := route_of(incoming.target)):
+            return _NOT_FOUND
+        if incoming.method != route.method:
+            return _WRONG_METHOD
+        if self._callers:
+            scheme, _, key = value_of(incoming.headers, b"authorization").partition(b" ")
+            incoming.caller = self._callers.get(digest_of(key.strip())) if scheme.lower() == b"bearer" else None
+            return None if incoming.caller else _UNKNOWN_CALLER
+        return None
+
+    def handle(self, client: Client, incoming: Incoming) -> None:
+        if not (route := route_of(incoming.target)):
+            if incoming.target.startswith(b"/metrics"):
+                return client.reply(self._metrics.reply())
+            return client.reply(OwnReply(200, b"{}") if self._open and not self.is_draining else BY_REASON[UNAVAILABLE])
+        if not self._open:
+            lane = self._nowhere
+        elif not route.operation:
+            lane = self._listings
+        else:  # Drawn at random, so that each set gets the same kind of traffic.
+            lane = self._open[0] if len(self._open) == 1 else choices(self._open, self._weights)[0]
+        exchange = client.answer = Exchange(self, client, incoming, route, lane)
+        if lane is self._nowhere:
+            exchange.refuse(UNAVAILABLE)
+        else:
+            lane.dispatcher.arrive(exchange.request)
+
+    def cohort_of(self, incoming: Incoming) -> str:
+        if incoming.caller and incoming.caller.cohort:
+            return incoming.caller.cohort
+        cohort = label(value_of(incoming.headers, _COHORT_HEADER))
+        if len(self._cohorts) < _MOST_COHORTS:
+            self._cohorts.add(cohort)
+        return cohort if not cohort or cohort in self._cohorts or cohort in self._ranked() else "other"
+
+    def note(self, record: Record, span: Span | None) -> None:
+        self._metrics.count(record)
+        for outbox in self.records:
+            outbox.add(record)
+        if span and self.spans:
+            self.spans.add((span, record))
+
+    def tidy(self, now_s: float) -> None:
+        for client in list(self.clients):
+            client.check(now_s)
+        for key, replica in list(self._replicas.items()):
+            replica.expire(now_s)
+            if not (replica in self._in_use or replica.busy or replica.idle):
+                del self._replicas[key]
+        for lane in self.lanes.values():
+            lane.learn()
+
+    def busy(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for replica in self._replicas.values():
+            counts[replica.url] = counts.get(replica.url, 0) + replica.busy
+        return counts
+
+    def limits(self) -> dict[str, int]:
+        places = {name: lane.dispatcher.limit.places for name, lane in self.lanes.items()}
+        return {name: int(count) for name, count in places.items() if count < math.inf}
+
+    def overdue(self, now_s: float) -> dict[str, int]:
+        """By set. A request that hangs has no record yet, and a verdict must not overlook it."""
+        exchanges = (client.answer for client in self.clients if isinstance(client.answer, Exchange))
+        return Counter(each.lane.name for each in exchanges if each.is_late(now_s))
+
+    def outboxes(self) -> list[Outbox]:
+        return [*self.records, *filter(None, [self.spans])]
+
+    def _ranked(self) -> dict[str, int]:
+        return dict(self.settings.policies.get("priorities") or {})
+
+    def _replica_at(self, endpoint: Endpoint) -> Replica:
+        key = (endpoint.url, endpoint.ca_pem, *endpoint.request_headers().items())
+        return self._replicas.get(key) or self._replicas.setdefault(key, Replica(endpoint))

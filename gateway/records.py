@@ -1,0 +1,70 @@
+"""One record for each real request. It holds no text of the prompt or the reply."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from benchmarks.records import Records
+
+CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
+GAVE_UP = "gave_up"  # ...or once it was late.
+LONGEST_LABEL = 100
+
+_Label = Annotated[str, msgspec.Meta(max_length=1000)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Seconds = Annotated[float, msgspec.Meta(ge=-1, le=10**10)]
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False):
+    start_s: _Seconds  # Since 1970.
+    queue_s: _Seconds | None = None  # Until the attempt that answered was sent.
+    ttft_s: _Seconds | None = None  # A reply that is not streamed has none.
+    e2e_s: _Seconds
+    prompt_tokens: _Count
+    output_tokens: _Count = 0
+    context_tokens: int = 0
+    max_tokens: _Count = 0
+    estimated: bool = True  # No usage came, so the prompt is counted by its bytes and the reply by its chunks.
+    status: _Label = "ok"
+    cohort: _Label = ""
+    template: _Label = ""
+    model: _Label = ""
+    version: _Label = ""
+    operation: _Label = ""
+    set: _Label = ""
+    upstream: _Label = ""
+    attempts: _Count = 1
+    degraded: _Label = ""
+    simulated: bool = False  # The emulator answered.
+
+    @property
+    def is_judged(self) -> bool:
+        """A caller's own mistake or change of mind is neither good nor bad service."""
+        return self.status != CANCELLED and (self.status == "http_429" or not self.status.startswith("http_4"))
+
+
+def label(text: bytes) -> str:
+    return "".join(filter(str.isprintable, text[:LONGEST_LABEL].decode(errors="replace"))) if text else ""
+
+
+def as_records(records: Sequence[Record], *, start_s: float) -> Records:
+    """Those that the SLO judges, as the records of a run that began at `start_s`."""
+    rows = sorted((each for each in records if each.is_judged), key=lambda each: each.start_s)
+    labels = {"": 0}
+    statuses = [0 if each.status == "ok" else labels.setdefault(each.status, len(labels)) for each in rows]
+    cohorts = [labels.setdefault(each.cohort, len(labels)) for each in rows]
+    return Records.from_columns(
+        labels=tuple(labels),
+        due_s=[each.start_s - start_s for each in rows],
+        ended_s=[each.start_s - start_s + each.e2e_s for each in rows],
+        ttft_s=[math.nan if each.ttft_s is None else each.ttft_s for each in rows],
+        e2e_s=[each.e2e_s if each.status == "ok" else math.nan for each in rows],
+        prompt_tokens=[each.prompt_tokens for each in rows],
+        output_tokens=[each.output_tokens for each in rows],
+        asked_output_tokens=[each.output_tokens if each.status == "ok" else each.max_tokens for each in rows],
+        status=statuses,
+        cohort=cohorts,
+        estimated=[each.estimated and each.status == "ok" for each in rows],
+    )

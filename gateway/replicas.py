@@ -1,0 +1,195 @@
+"""An upstream server, and the connections to it that are kept alive."""
+
+import asyncio
+import logging
+import math
+from time import monotonic
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from benchmarks.addresses import allowed_addresses
+from benchmarks.endpoint import Endpoint
+from gateway.heads import MAX_HEAD_BYTES, Header
+
+logger = logging.getLogger(__name__)
+
+_MAX_IDLE_S = 3.0  # vLLM closes a connection after 5.
+_CONNECT_TIMEOUT_S = 5.0
+_ADDRESSES_KEPT_S = 30.0
+_COMPLAINT_EVERY_S = 10.0
+
+
+class Receiver(Protocol):
+    def got_head(self, status: int, phrase: bytes, headers: list[Header]) -> None: ...
+
+    def got_body(self, body: bytes, is_whole: bool) -> None: ...
+
+    def lost(self, *, may_be_unread: bool) -> None: ...
+
+
+class Replica:
+    def __init__(self, endpoint: Endpoint) -> None:
+        parts = urlsplit(endpoint.url)
+        self.url, self.prefix, self.host_header = endpoint.url, parts.path.encode(), parts.netloc.encode()
+        self._tls = endpoint.ssl_context() if parts.scheme == "https" else None
+        self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
+        self.credentials = {name.encode(): value.encode() for name, value in endpoint.request_headers().items()}
+        self.idle: dict[Connection, float] = {}  # Oldest first.
+        self.busy = 0
+        self._addresses: list[str] = []
+        self._resolved_s = self._complained_s = -math.inf
+        self._lookup: asyncio.Future[None] | None = None
+
+    def take(self) -> "Connection | None":
+        while self.idle:
+            if not (connection := self.idle.popitem()[0]).is_closing:
+                return connection
+        return None
+
+    def put(self, connection: "Connection") -> None:
+        self.idle[connection] = monotonic()
+
+    def expire(self, now_s: float) -> None:
+        for connection in [each for each, since_s in self.idle.items() if now_s - since_s > _MAX_IDLE_S]:
+            connection.close()
+
+    async def connect(self) -> "Connection | None":
+        try:
+            if monotonic() - self._resolved_s > _ADDRESSES_KEPT_S:
+                if not self._lookup or self._lookup.done():
+                    self._lookup = asyncio.ensure_future(self._resolve())
+                    self._lookup.add_done_callback(lambda lookup: lookup.cancelled() or lookup.exception())
+                if not self._addresses:  # Otherwise the last ones serve meanwhile.
+                    await self._lookup
+            return await self._connect_to_any()
+        except OSError as error:
+            self._resolved_s = -math.inf
+            if monotonic() - self._complained_s > _COMPLAINT_EVERY_S:
+                self._complained_s = monotonic()
+                logger.warning("Cannot connect to %s: %s", self.url, str(error) or "no answer")
+            return None
+
+    async def _resolve(self) -> None:
+        found = await asyncio.to_thread(allowed_addresses, self._host, self._port)
+        self._addresses, self._resolved_s = [each[4][0] for each in found], monotonic()
+
+    async def _connect_to_any(self) -> "Connection":
+        *others, last = self._addresses
+        for address in others:
+            try:
+                return await self._connect_to(address)
+            except OSError:  # As with localhost, where a server may listen on only one of two.
+                self._addresses = [*(each for each in self._addresses if each != address), address]
+        return await self._connect_to(last)
+
+    async def _connect_to(self, address: str) -> "Connection":
+        name = self._host if self._tls else None
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self), address, self._port, ssl=self._tls, server_hostname=name
+            )
+        return connection
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._headers: list[Header] = []
+        self._parts: list[bytes] = []
+        self._phrase = b""
+        self._head_bytes = 0
+        self._has_head = self._is_whole = self._is_framed = self._keeps_alive = False
+        self._was_used = self._is_paused = False
+
+    @property
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def send(self, receiver: Receiver, request: bytes) -> None:
+        self._receiver, self._head_bytes = receiver, 0
+        self._has_head = self._is_whole = False
+        self._transport.write(request)
+
+    def set_paused(self, is_paused: bool) -> None:
+        if is_paused != self._is_paused and not self.is_closing:
+            self._is_paused = is_paused
+            self._transport.pause_reading() if is_paused else self._transport.resume_reading()
+
+    def close(self) -> None:
+        """Closing is what tells a server to stop generating."""
+        self._receiver = None
+        self._replica.idle.pop(self, None)
+        self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:  # Such as the 408 with which some servers close an idle connection.
+            return self.close()
+        is_sound = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            is_sound = self._keeps_alive = False
+        if self._has_head:
+            parts = self._parts
+            body = parts[0] if len(parts) == 1 else b"".join(parts)
+            parts.clear()
+            if self._is_whole:
+                self._release()
+                return receiver.got_body(body, True)
+            receiver.got_body(body, False)
+        else:
+            self._head_bytes += len(data)
+            is_sound &= self._head_bytes <= MAX_HEAD_BYTES
+        if not is_sound and self._receiver:
+            self.close()
+            receiver.lost(may_be_unread=False)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        receiver, self._receiver = self._receiver, None
+        self._replica.idle.pop(self, None)
+        del self._parser  # It refers back to us.
+        if receiver and self._has_head and not self._is_framed and error is None:
+            receiver.got_body(b"", True)
+        elif receiver:
+            receiver.lost(may_be_unread=self._was_used and not self._has_head and not self._head_bytes)
+
+    # httptools calls these six.
+
+    def on_message_begin(self) -> None:
+        if self._is_whole:
+            raise ValueError("A second reply to one request")
+        self._headers, self._phrase, self._is_framed = [], b"", False
+
+    def on_status(self, part: bytes) -> None:
+        self._phrase += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._has_head:
+            self._headers.append((lower := name.lower(), name, value))
+            self._is_framed |= lower in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200 and self._receiver:
+            self._has_head = True
+            self._receiver.got_head(status, self._phrase, self._headers)
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_message_complete(self) -> None:
+        self._is_whole, self._keeps_alive = self._has_head, self._parser.should_keep_alive()
+
+    def _release(self) -> None:
+        if not self._keeps_alive or self._transport.get_write_buffer_size():
+            return self.close()
+        self._receiver, self._was_used = None, True
+        self.set_paused(False)
+        self._replica.put(self)

@@ -1,0 +1,72 @@
+"""A gateway's settings as TOML."""
+
+import codecs
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from benchmarks.errors import BadInput
+from gateway.settings import FORMAT, Settings, check_format, digest_of
+from tuner.experiments.strict import convert
+
+_MOST_BYTES = 2**20
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def read_settings_file(path: Path) -> Settings:
+    """They are not checked yet, since flags may add to them."""
+    try:
+        table = tomllib.loads(_text_of(path))
+        if "format" not in table:
+            raise BadInput(f"format is missing. Begin the file with: format = {FORMAT}")
+        check_format(table["format"])
+        if isinstance(table.get("slo"), str):
+            table["slo"] = [table["slo"]]
+        table = _filled(table)
+        for caller in _tables(table, "callers"):
+            if isinstance(caller.get("key"), str) and caller["key"].strip():
+                caller["key_sha256"] = digest_of(caller.pop("key").strip().encode())
+        for upstream in _tables(table, "upstreams"):
+            if isinstance(upstream.get("ca_file"), str):
+                upstream["ca_pem"] = _text_of(path.parent / upstream.pop("ca_file"))
+        return convert(table, Settings)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}.") from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}", field=error.field) from None
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise BadInput(f"{path.name} is over 1 MiB, so it cannot be the right file.")
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"Cannot read {path.name}: {error.strerror}.") from None
+    except UnicodeError:
+        raise BadInput(f"{path.name} is not UTF-8 text. Save it as that.") from None
+    return re.sub("\r+\n?", "\n", text)
+
+
+def _tables(table: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    found = table.get(key)
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _filled(value: Any) -> Any:
+    """${NAME} in any text stands for that variable, which keeps keys out of the file."""
+    if isinstance(value, dict):
+        return {key: _filled(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_filled(each) for each in value]
+    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
+
+
+def _variable(match: re.Match[str]) -> str:
+    if not os.environ.get(match[1]):
+        raise BadInput(f"It uses the variable {match[1]}, which is not set. Set it, and start again.")
+    return os.environ[match[1]]
