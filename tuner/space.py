@@ -54,6 +54,9 @@ class Dimension(msgspec.Struct, frozen=True, kw_only=True):
         scaled = self._scaled(self.lowest) + position * (self._scaled(self.highest) - self._scaled(self.lowest))
         return self.nearest(math.exp(scaled) - self._shift)
 
+    def towards(self, here: float, there: float, share: float) -> Value:
+        return self.at(share * self.position(there) + (1 - share) * self.position(here))
+
     def _scaled(self, number: float) -> float:
         return math.log(max(number + self._shift, 1e-9))
 

@@ -3,11 +3,14 @@
 import dataclasses
 import hashlib
 import json
-import tempfile
 from itertools import product
 from pathlib import Path
+from random import Random
 
 from msgspec.structs import replace
+
+from benchmarks.engines.knobs import engine_part
+from tuner.engine.scheduler import Scheduler
 
 _ROUNDS = ((300, 6, 30), (2000, 8, 5), (20_000, 10, 1))  # Requests a run, bisections, and the settings kept.
 _VALUES = {
@@ -18,15 +21,30 @@ _VALUES = {
 }
 
 
-def measured_long(case, plan, knobs, requests, *, seed=7, slowness=None):
-    """The goodput of a long run at the speed that the engine has when a study ends; 0 if it misses the SLO."""
+def _long_report(case, plan, knobs, requests, *, seed=7, slowness=None):
     load = replace(plan.load_for(knobs), duration_s=None, requests=requests, warmup_s=10, seed=seed, timeout_s=30)
-    report = case.measure(knobs, load, slowness=slowness or 1 + case.drift).report
-    if not report or not report["within_slo"]:
-        return 0.0
-    if load.rate_rps:
-        return load.rate_rps * report["attainment"]
-    return load.concurrency / report["e2e_ms"]["mean"] * 1000 * report["attainment"]
+    return case.measure(knobs, load, slowness=slowness or 1 + case.drift).report
+
+
+def _carried_rps(knobs, report):
+    return knobs.get("rate") or knobs["concurrency"] / report["e2e_ms"]["mean"] * 1000
+
+
+def measured_long(case, plan, knobs, requests, **conditions):
+    """The goodput of a long run at the speed that the engine has when a study ends; 0 if it misses the SLO."""
+    report = _long_report(case, plan, knobs, requests, **conditions)
+    return _carried_rps(knobs, report) * report["attainment"] if report and report["within_slo"] else 0.0
+
+
+def _cannot_beat(case, plan, setting, requests, rival_rps, rival_knobs):
+    """It misses under the rival's load while carrying no more, and less load would carry less."""
+    knobs = rival_knobs | setting
+    report = _long_report(dataclasses.replace(case, shows_metrics=True), plan, knobs, requests)
+    if not report or not report["e2e_ms"]:
+        return not report
+    may_peak_lower = report["server_metrics"]["preemptions"] or case.scheduler is not Scheduler
+    is_slower = "rate" in knobs or (_carried_rps(knobs, report) < rival_rps and not may_peak_lower)
+    return is_slower and not report["within_slo"]
 
 
 def _best_load(case, plan, setting, requests, steps):
@@ -54,12 +72,15 @@ def _search(case):
     plan = case.plan(0)
     axes = {each.name: each.choices or [v for v in _VALUES[each.name] if v in each] for each in plan.engine_space}
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    Random(0).shuffle(settings)  # Good rivals then turn up early.
     for requests, steps, kept in _ROUNDS:
-        ranked = sorted(
-            ((_best_load(case, plan, each, requests, steps), each) for each in settings), key=lambda x: -x[0][0]
-        )
-        settings = [setting for _, setting in ranked[:kept]]
-    return ranked[0][0]
+        ranked = []
+        for setting in settings:
+            if len(ranked) < kept or not ranked[-1][0] or not _cannot_beat(case, plan, setting, requests, *ranked[-1]):
+                ranked.append(_best_load(case, plan, setting, requests, steps))
+                ranked = sorted(ranked, key=lambda each: -each[0])[:kept]
+        settings = [engine_part(knobs) for _, knobs in ranked]
+    return ranked[0]
 
 
 def _behaviour(case):
@@ -74,11 +95,12 @@ def cache_of(case):
     crashes = case.crashes.__code__.co_consts, [cell.cell_contents for cell in case.crashes.__closure__ or ()]
     facts = case.profile, case.workload, case.slo, case.knobs, case.place_cost_s, case.drift, crashes
     key = hashlib.sha256(repr((facts, _VALUES, _ROUNDS, *_behaviour(case))).encode()).hexdigest()
-    return Path(tempfile.gettempdir()) / f"tailtuner-optimum-{key[:24]}.json"
+    return Path.home() / ".cache" / "tailtuner" / "optima" / f"{key[:24]}.json"
 
 
 def optimum(case):
     """The goodput and its knobs. It takes minutes, so it is kept until the case or the engine's behaviour changes."""
     if not (cached := cache_of(case)).exists():
+        cached.parent.mkdir(parents=True, exist_ok=True)
         cached.write_text(json.dumps(_search(case)))
     return json.loads(cached.read_text())

@@ -6,19 +6,24 @@ from random import Random
 from statistics import median
 
 from tests.perf.optimum import measured_long, optimum
-from tests.support.engine_suite import SUITE, UNLIKE_THE_TWIN, drawn_case
+from tests.support.engine_suite import SUITE, UNLIKE_THE_TWIN, drawn_case, drawn_unlike_the_twin
 from tests.support.virtual_study import run_study
 from tuner.searches import AUTO, STRATEGIES
 
 SEEDS = range(10)
-CASES = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 25)))  # auto was not developed on those from 13 on.
+STUDIED = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 13)))
+# Whoever changes auto after looking into one of these draws new ones.
+UNSEEN = (*map(drawn_case, range(101, 119)), *map(drawn_unlike_the_twin, range(50, 62)))
+CASES = (*STUDIED, *UNSEEN)
+NO_TWIN = "auto with no twin"
+CONTENDERS = (*STRATEGIES, NO_TWIN)
 
 
-def outcome(case, strategy, seed):
+def outcome(case, contender, seed):
     """The share of the best goodput that the recommendation gives when measured again (0 if it misses, None if there
     is none), and the restarts."""
-    plan = case.plan(seed, strategy=strategy)
-    search = run_study(case, plan)
+    plan = case.plan(seed, strategy=AUTO if contender == NO_TWIN else contender)
+    search = run_study(case, plan, shows_records=contender != NO_TWIN)
     restarts, best = sum(trial.proposal.restart for trial in search.trials), search.best()
     if best is None:
         return None, restarts
@@ -28,28 +33,40 @@ def outcome(case, strategy, seed):
     return measured_long(case, plan, best.knobs, 6000, seed=10**6 + seed) / optimum(case)[0], restarts
 
 
-def outcomes_of(place, strategies=tuple(STRATEGIES), seeds=SEEDS):
-    return {strategy: [outcome(CASES[place], strategy, seed) for seed in seeds] for strategy in strategies}
+def outcomes_of(place, contenders=CONTENDERS, seeds=SEEDS):
+    return {contender: [outcome(CASES[place], contender, seed) for seed in seeds] for contender in contenders}
 
 
 def _median_share(outcomes):
     return median(share or 0.0 for share, _ in outcomes)
 
 
-def measure(seeds=SEEDS):
-    with ProcessPoolExecutor() as pool:
-        results = list(pool.map(partial(outcomes_of, seeds=seeds), range(len(CASES))))
-    for case, result in zip(CASES, results, strict=True):
-        shares = {strategy: _median_share(outcomes) for strategy, outcomes in result.items()}
-        text = ", ".join(f"{strategy} {share:.0%}" for strategy, share in shares.items())
-        yield case.name, text, "auto 90%", shares[AUTO] >= 0.9
-    pooled = {strategy: [each for result in results for each in result[strategy]] for strategy in STRATEGIES}
-    for strategy, outcomes in pooled.items():
+def _pooled(group, results, *, has_targets):
+    pooled = {contender: [each for result in results for each in result[contender]] for contender in CONTENDERS}
+    for contender, outcomes in pooled.items():
         share, recommended = _median_share(outcomes), [share for share, _ in outcomes if share is not None]
         missed = recommended.count(0.0) / max(len(recommended), 1)
         most_restarts = max(restarts for _, restarts in outcomes)
         text = f"median {share:.1%}; {missed:.1%} of {len(recommended)} picks miss; at most {most_restarts} restarts"
-        if strategy == AUTO:
-            yield strategy, text, "95%, 5%, 12", share >= 0.95 and missed <= 0.05 and most_restarts <= 12
+        if contender != AUTO:
+            yield f"{group}, {contender}", text, "below auto", share < _median_share(pooled[AUTO])
+        elif has_targets:
+            yield f"{group}, auto", text, "95%, 5%, 12", share >= 0.95 and missed <= 0.05 and most_restarts <= 12
         else:
-            yield strategy, text, "below auto", share < _median_share(pooled[AUTO])
+            yield f"{group}, auto", text, "", None
+
+
+def judged(results):
+    for case, result in zip(CASES, results, strict=True):
+        shares = {contender: _median_share(outcomes) for contender, outcomes in result.items()}
+        text = ", ".join(f"{contender} {share:.1%}" for contender, share in shares.items())
+        yield case.name, text, "auto 90%", shares[AUTO] >= 0.9
+    yield from _pooled("studied engines", results[: len(STUDIED)], has_targets=True)
+    yield from _pooled("unseen engines", results[len(STUDIED) :], has_targets=True)
+    open_loops = [result for case, result in zip(CASES, results, strict=True) if "rate" in case.start]
+    yield from _pooled("open loops alone", open_loops, has_targets=False)
+
+
+def measure(seeds=SEEDS):
+    with ProcessPoolExecutor() as pool:
+        yield from judged(list(pool.map(partial(outcomes_of, seeds=seeds), range(len(CASES)))))

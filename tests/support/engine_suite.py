@@ -188,3 +188,10 @@ def drawn_case(seed):
         crashes=lambda settings: settings.max_num_seqs > most_sequences,
         noise=rng.choice([0.005, 0.02]),
     )
+
+
+def drawn_unlike_the_twin(seed):
+    """Half are open loops, and each kind of step time comes with both loops."""
+    scheduler, case = (Padded, Roofline, Thrashing)[seed // 2 % 3], drawn_case(3 * seed + seed % 2)
+    loop = case.name.partition(", ")[2]
+    return replace(case, name=f"drawn {scheduler.__name__.lower()} {seed}, {loop}", scheduler=scheduler)

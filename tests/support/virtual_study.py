@@ -23,7 +23,7 @@ from tuner.space import parse_space
 from tuner.trials import Outcome
 
 TRIAL_OVERHEAD_S = 0.3
-THINKING_S = 2.0  # For fitting a twin and asking it.
+THINKING_S = 2.0  # For fitting a twin and asking it, charged wherever a search may have done so.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +87,18 @@ def _starts(profile, settings):
     return True
 
 
-def run_study(case, plan, *, stop_after=None):
+def run_study(case, plan, *, stop_after=None, shows_records=True):
+    """A search that is shown no records can fit no twin."""
     search, rng = new_search(plan), Random(plan.load.seed)
     while (proposal := search.ask()) and len(search.trials) != stop_after:
         start_s = case.restart_s * proposal.restart
         slowness = case.slowness(plan.budget_s - search.left_s, rng)
         outcome = case.measure(proposal.knobs, proposal.load, slowness=slowness, loss_rule=proposal.loss_rule)
-        asked_a_twin = search.reads_records and proposal.role in ("trial", "confirmation")  # At most.
+        may_have_asked = proposal.restart or (plan.has_random_arrivals and proposal.role in ("trial", "confirmation"))
+        asked_a_twin = shows_records and search.reads_records and may_have_asked
         took_s = outcome.took_s + start_s + TRIAL_OVERHEAD_S + THINKING_S * asked_a_twin
         if took_s > search.left_s:  # The console stops such a trial at the budget's end, and it counts for nothing.
             break
-        search.tell(dataclasses.replace(outcome, start_s=start_s, took_s=took_s))
+        records = outcome.records if shows_records else None
+        search.tell(dataclasses.replace(outcome, records=records, start_s=start_s, took_s=took_s))
     return search

@@ -200,3 +200,45 @@ def test_a_twin_that_does_not_reproduce_the_trials_is_not_asked():
     search, _ = studied(Stalling(**vars(OPEN)), budget_s=300)
     assert search.is_confirmed(search.best())
     assert "twin" not in search.best().proposal.why
+
+
+def restarts_of(search):
+    return [trial for trial in search.trials if trial.proposal.restart]
+
+
+def test_a_twin_moves_several_knobs_in_one_restart_and_so_gets_further_in_few():
+    poor = replace(
+        CASE, start="concurrency=4 max_num_seqs=4 spec_width=8", profile=replace(CASE.profile, acceptance=0.5)
+    )
+    guided, blind = (run_study(poor, poor.plan(1, budget_s=480), shows_records=shown) for shown in (True, False))
+    first_move = restarts_of(guided)[1]
+    assert "a twin" in first_move.proposal.why
+    assert (first_move.knobs["max_num_seqs"] > 16, first_move.knobs["spec_width"] < 3) == (True, True)
+    assert guided.best().goodput_rps > 1.1 * blind.best().goodput_rps
+
+
+def test_a_knob_that_no_twin_models_is_still_tried_and_kept_when_it_pays():
+    shared = replace(
+        CASE,
+        profile=replace(CASE.profile, prefill_token_s=0.0001),
+        workload=Workload(prompt_tokens="600", output_tokens="32", shared_prefix_tokens=560),
+        slo="e2e:p99<=3s",
+        knobs="rate=1..200 max_num_seqs=1..128 prefix_caching=off,on",
+        start="rate=4 max_num_seqs=4 prefix_caching=off",
+    )
+    search, _ = studied(shared)
+    assert (search.best().knobs["prefix_caching"], search.is_confirmed(search.best())) == (True, True)
+
+
+def test_a_small_budget_is_not_spent_on_asking_a_twin_for_settings():
+    search, _ = studied(replace(CASE, restart_s=1), budget_s=100)
+    assert len(restarts_of(search)) > 3
+    assert not any("twin" in trial.proposal.why for trial in search.trials)
+
+
+def test_with_no_twin_a_batch_that_bursts_make_too_slow_is_cut_back():
+    roomy = replace(CASE, knobs="rate=1..200 max_num_seqs=1..256", start="rate=20 max_num_seqs=256")
+    search = run_study(roomy, roomy.plan(1), shows_records=False)
+    first_move = restarts_of(search)[1]
+    assert "a burst can fill a batch" in first_move.proposal.why
+    assert first_move.knobs["max_num_seqs"] <= 64

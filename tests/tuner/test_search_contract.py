@@ -44,11 +44,17 @@ def test_its_best_is_within_the_slo_and_beats_a_poor_baseline(strategy):
 
 
 def test_telling_it_the_stored_trials_resumes_it_exactly(strategy):
-    plan = CASE.plan(3, strategy=strategy)
-    whole, resumed = run_study(CASE, plan), new_search(plan)
-    for trial in whole.trials:
+    plan, stored = CASE.plan(3, strategy=strategy), []
+
+    class Storing(Case):
+        def measure(self, knobs, load, **options):
+            stored.append(super().measure(knobs, load, **options))
+            return stored[-1]
+
+    whole, resumed = run_study(Storing(**vars(CASE)), plan), new_search(plan)
+    for trial, outcome in zip(whole.trials, stored, strict=True):
         assert resumed.ask() == trial.proposal
-        resumed.tell(replace(trial.outcome, report=json.loads(json.dumps(trial.outcome.report))))
+        resumed.tell(replace(trial.outcome, report=json.loads(json.dumps(outcome.report)), records=outcome.records))
     assert resumed.best().number == whole.best().number
 
 

@@ -29,6 +29,11 @@ def passes(plan: StudyPlan, trial: Trial) -> bool:
     return is_sustained(plan, trial) and trial.strain <= accepted
 
 
+def lead_needed(*, rival_lacks_knee: bool, tames_bursts: bool) -> float:
+    """For a setting to take the lead on its evenly paced probes. Those flatter it, and hide what a burst would do."""
+    return WORTH_A_CHANGE * (1.06 if rival_lacks_knee else 1) * (0.92 if tames_bursts else 1)
+
+
 def beats(plan: StudyPlan, winner: Trial, baseline: Trial) -> bool:
     winner_rps, baseline_rps = winner.proposal.load.rate_rps, baseline.proposal.load.rate_rps
     if plan.goal in ("goodput", "cost") and winner_rps and baseline_rps:  # Both serve what they are offered.

@@ -9,7 +9,7 @@ _SAFETY = 1.5  # In standard deviations of the number of requests that arrive wh
 _PRIOR_WEIGHT = 1.5  # In long trials.
 _AIMED_STRAIN = 0.76  # Random arrivals bring rare bad spells, which most trials lack.
 _STEEPNESS = 4.0  # Near a queue's knee, 1% more load is taken to give this many per cent more latency.
-_LEAST_STEP, _MOST_STEP = 0.88, 1.06
+_LEAST_STEP, _MOST_STEP = 0.88, 1.1
 
 
 def safe_rate_rps(*, even_knee_rps: float, slow_reply_s: float, gap_variation: float, trials: list[Trial]) -> float:
@@ -22,9 +22,14 @@ def safe_rate_rps(*, even_knee_rps: float, slow_reply_s: float, gap_variation: f
         met_rps = math.sqrt(asked_rps * (trial.report["offered_rps"] or asked_rps))  # What arrived is part of its luck.
         total += math.log(met_rps * min(max(step, _LEAST_STEP), _MOST_STEP))
         weights += 1
-    refuted = (
-        (trial.proposal.load.rate_rps or 0.0) * (0.96 if trial.strain < 1.3 else 0.92)
-        for trial in trials
+    return min(math.exp(total / weights), unrefuted_rate_rps(trials))
+
+
+def unrefuted_rate_rps(long_trials: list[Trial]) -> float:
+    """Some way below every rate that missed the SLO, and further below one that collapsed."""
+    rates_rps = (
+        (trial.proposal.load.rate_rps or 0.0) * (0.92 if trial.strain >= 1.3 or trial.warns("stopped_early") else 0.96)
+        for trial in long_trials
         if not trial.within_slo
     )
-    return min([math.exp(total / weights), *refuted])
+    return min(rates_rps, default=math.inf)

@@ -1,6 +1,7 @@
 """What a probe's report suggests about each engine knob. It uses only what a real server shows."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import Knobs, Value
 from tuner.trials import Trial
@@ -13,6 +14,8 @@ _DEFAULTS: Knobs = {
     "prefix_caching": True,
     "gpu_memory_utilization": 0.9,
 }
+_SLOW_BATCH = 0.8  # The share of a limit that decoding alone takes.
+_LONG_REPLY = 1.4  # Times the mean.
 _USES_MEMORY = {"max_num_seqs": 1.0, "max_num_batched_tokens": 0.9, "spec_width": 0.8}
 
 
@@ -20,6 +23,7 @@ class Hint(NamedTuple):
     promise: float  # From 0 to about 1: how likely a move this way is to pay.
     aim: float | None  # Where to move to; None for the end of the range.
     reason: str
+    tames_bursts: bool = False  # Evenly paced probes will not show that gain.
 
 
 class Evidence:
@@ -37,6 +41,8 @@ class Evidence:
         self._tightest = max(strains, default=(0, "e2e"))[1]
         mean_s = (report.get("e2e_ms") or {"mean": 0})["mean"] / 1000
         self._in_flight = trial.proposal.load.concurrency or 1.5 * (report.get("throughput_rps") or 0) * mean_s
+        self._is_open = trial.proposal.load.rate_rps is not None
+        self._decoding_strain = _decoding_strain(report)
 
     @property
     def is_short_of_cache(self) -> bool:
@@ -78,6 +84,8 @@ class Evidence:
         return float(self.knobs[name])
 
     def _more_sequences(self) -> Hint:
+        if self._is_open and self._decoding_strain > _SLOW_BATCH:
+            return Hint(0.06, 1.5 * self._number("max_num_seqs"), "a larger batch may help, though this one was slow")
         if self.batch_is_capped:
             return Hint(1.0, max(64.0, 4 * self._number("max_num_seqs")), "the batch was at its limit")
         return Hint(
@@ -88,6 +96,9 @@ class Evidence:
         batch = self._metrics.get("running_max") or min(self._in_flight, self._number("max_num_seqs"))
         if self._metrics.get("preemptions"):
             return Hint(0.4, 0.9 * (self._metrics.get("running_mean") or batch), "requests were preempted")
+        if self._is_open and self._decoding_strain > 1:
+            aim = 2 ** math.floor(math.log2(max(0.9 * batch, 1)))  # Engines pad batches to round sizes.
+            return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late", tames_bursts=True)
         if self._tightest == "tpot":
             return Hint(0.3, 0.75 * batch, "a smaller batch decodes faster")
         return Hint(
@@ -129,3 +140,12 @@ class Evidence:
             0 if gained < 0.9 else min(round(1.5 * gained), width // 2),
             reason,
         )
+
+
+def _decoding_strain(report: dict[str, Any]) -> float:
+    """The share of its limit that a long reply takes when the batch is at its slowest, with no wait before it."""
+    if not report.get("tpot_ms"):
+        return 0.0
+    tpot_ms, tokens = report["tpot_ms"]["p95"], _LONG_REPLY * report["output_tokens"] / report["requests"]["ok"]
+    taken_ms = {"e2e": tpot_ms * tokens, "tpot": tpot_ms, "e2e_per_token": tpot_ms}
+    return float(max((taken_ms.get(each["metric"], 0) / each["limit_ms"] for each in report["objectives"]), default=0))

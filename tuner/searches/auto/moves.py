@@ -6,11 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from benchmarks.engines.knobs import Knobs, Value, engine_part, format_value
 from tuner.plan import StudyPlan
+from tuner.searches.auto.adviser import Advice
 from tuner.searches.auto.hints import Evidence
 from tuner.space import Dimension
 
 _LEAST_PROMISE = 0.05
+_LEAST_AGAINST_A_TWIN = 0.2  # A promise.
+_LEAST_ADVISED_GAIN = 0.015
+_OVERRULED = 0.25  # What is left of a hint's promise once a twin has looked along its knob.
 _SLIGHT_MOVE = 0.08  # Of a knob's range.
+_ANOTHER_BATCH, _LARGE_BATCH = 3, 64
+_FAVOURED_BY_A_BATCH = {"spec_width": -1, "max_num_batched_tokens": 1}
 _NO_DIFFERENCE = 0.025
 _SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
 
@@ -22,6 +28,8 @@ class Move:
     promise: float
     reason: str
     lesson: Knobs = field(default_factory=dict)  # The earlier winner that it follows, with its load.
+    load: float | None = None  # Where a twin expects its knee.
+    tames_bursts: bool = False
 
     @property
     def why(self) -> str:
@@ -43,14 +51,32 @@ class Mover:
         self._plan = plan
         self.history: list[Tried] = []
 
-    def next_move(self, setting: Knobs, evidence: Evidence, seen: list[Knobs]) -> Move | None:
+    def next_move(
+        self, setting: Knobs, evidence: Evidence, seen: list[Knobs], advice: Advice | None, *, only_advised: bool
+    ) -> Move | None:
         self._here = {
             each.name: value for each in self._plan.engine_space if (value := evidence.value_of(each.name)) is not None
         }
-        moves = [self._repaired(move, setting) for move in self._candidates(evidence)]
-        moves = [move for move in moves if move.promise >= _LEAST_PROMISE and self._is_new(setting, move, seen)]
+        moves = [] if only_advised else [self._repaired(move, setting) for move in self._candidates(evidence)]
+        moves = [move for move in moves if move.promise >= _LEAST_PROMISE]
+        if advice:
+            moves = [*self._advised(advice, may_add_drafts=not only_advised), *_overruled(moves, advice)]
+        moves = [move for move in moves if self._is_new(setting, move, seen)]
         best = max(moves, key=lambda move: move.promise, default=None)
         return best and self._bundled(best, moves, setting, seen)
+
+    def _advised(self, advice: Advice, *, may_add_drafts: bool) -> Iterator[Move]:
+        """A twin tells the knobs' effects apart, so a first try of speculation can share its restart."""
+        if advice.gain < _LEAST_ADVISED_GAIN:
+            return
+        changes, reason = advice.changes, f"a twin that reproduces the trials gains {advice.gain:.0%} that way"
+        widths = next((each for each in self._plan.engine_space if each.name == "spec_width"), None)
+        has_drafted = self._here.get("spec_width") or any("spec_width" in each.move.changes for each in self.history)
+        if may_add_drafts and widths and not has_drafted:
+            changes, reason = changes | {"spec_width": widths.nearest(2)}, f"{reason}, and speculation is untried"
+        is_a_leap = advice.gain > 0.25 or changes != advice.changes
+        caution = 1 if "concurrency" in self._plan.start else 0.82 if is_a_leap else 0.97  # Overload teaches little.
+        yield replace(self._move(changes, min(0.5 + 2 * advice.gain, 0.99), reason), load=caution * advice.load)
 
     def _candidates(self, evidence: Evidence) -> Iterator[Move]:
         for winner in self._plan.lessons.winners[:1]:
@@ -78,6 +104,10 @@ class Mover:
         behind = sorted(
             (value for value in tried if way * (float(value) - here) < 0), key=lambda value: -way * float(value)
         )
+        if hint.tames_bursts and hint.aim and not (ahead and hint.aim <= float(ahead[0])):
+            return replace(
+                self._move({name: dimension.nearest(hint.aim)}, hint.promise, hint.reason), tames_bursts=True
+            )
         if ahead and not (evidence.has_died and tried[ahead[0]] is None):  # With no sound setting yet, go on past it.
             return self._between(dimension, here, float(ahead[0]), tried[ahead[0]], hint.promise)
         promise, reason = hint.promise, hint.reason
@@ -104,7 +134,7 @@ class Mover:
         # A restart that fails teaches little, so each failure makes the next step towards it shorter.
         failures = list(self._tried_values(dimension.name).values()).count(None)
         share = 0.5 if loss is not None else 0.6**failures
-        value = dimension.at(share * dimension.position(there) + (1 - share) * dimension.position(here))
+        value = dimension.towards(here, there, share)
         if not min(here, there) < float(value) < max(here, there) or gap < 1.5 * _SLIGHT_MOVE:
             return None
         if loss is None:
@@ -127,14 +157,32 @@ class Mover:
         for tried in self.history:
             changes, origin = tried.move.changes, tried.move.origin
             if name in changes and tried.won and name in origin:
-                values[origin[name]] = -(tried.gain or 0.0)
-            elif name in changes and not tried.won and len(changes) == 1:
-                values[changes[name]] = tried.gain
-        return {value: loss for value, loss in values.items() if value != self._here.get(name)}
+                value, loss = origin[name], None if tried.gain is None else -tried.gain
+            elif name in changes and not tried.won and (len(changes) == 1 or _lost_by_drafts(name, tried)):
+                value, loss = changes[name], tried.gain
+            else:
+                continue
+            if value != self._here.get(name) and (
+                loss is None or not self._deserves_another_try(name, value, tried.move)
+            ):
+                values[value] = loss
+        return values
+
+    def _deserves_another_try(self, name: str, value: Value, lost_in: Move) -> bool:
+        """A larger batch favours fewer drafts and more tokens a step. A loss beside other changes may be theirs."""
+        if name not in _FAVOURED_BY_A_BATCH or name not in self._here:
+            return False
+        then, now = (float(each.get("max_num_seqs", 1)) for each in (lost_in.origin, self._here))
+        is_outdated = len(lost_in.changes) > 1 or (then < _LARGE_BATCH and now >= _ANOTHER_BATCH * then)
+        return is_outdated and _FAVOURED_BY_A_BATCH[name] * (float(value) - float(self._here[name])) > 0
 
     def _bundled(self, best: Move, moves: list[Move], setting: Knobs, seen: list[Knobs]) -> Move:
         """Sure things share a restart, unless that has gone wrong before."""
-        sure = [move for move in moves if move.promise >= 0.7 and move.changes.keys() <= set(_SAFE_TOGETHER)]
+        sure = [
+            move
+            for move in moves
+            if move.promise >= 0.7 and not move.load and move.changes.keys() <= set(_SAFE_TOGETHER)
+        ]
         if (
             best not in sure
             or len(sure) < 2
@@ -167,3 +215,17 @@ class Mover:
     def _move(self, changes: Knobs, promise: float, reason: str) -> Move:
         real = {name: value for name, value in changes.items() if value != self._here.get(name)}
         return Move(origin=self._here, changes=real, promise=promise, reason=reason)
+
+
+def _overruled(moves: list[Move], advice: Advice) -> Iterator[Move]:
+    """Along the knobs that a twin has searched, a hint comes later; a weak one not at all, if the twin fits closely."""
+    for move in moves:
+        if not move.changes.keys() <= advice.foreseen:
+            yield move
+        elif move.promise >= _LEAST_AGAINST_A_TWIN or not advice.is_close:
+            yield replace(move, promise=move.promise * _OVERRULED)
+
+
+def _lost_by_drafts(name: str, tried: Tried) -> bool:
+    """Its first drafts were all that a twin had not foreseen."""
+    return name == "spec_width" and tried.gain is not None and not tried.move.origin.get(name)

@@ -1,125 +1,131 @@
-"""Tries rates of random arrivals on a twin of one setting, for far longer than a study could on the server."""
+"""Tries settings and loads on a twin of the server, far more of them and for far longer than a study could."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.records import Records
-from benchmarks.reports.objectives import judge
+from benchmarks.reports.objectives import judged_latencies_s
+from tuner.engine.profiles import EngineSettings
 from tuner.plan import StudyPlan
-from tuner.twin.checks import check, latencies_s
 from tuner.twin.engine import Engine
-from tuner.twin.identify import identify_roughly
 from tuner.twin.replay import replay
-from tuner.twin.stretch import Stretch, Timings, Traffic
+from tuner.twin.stretch import ENGINE_KNOBS, Counts, Timings, Traffic
 
-_FEWEST_REQUESTS = 200
-_FITTED_REQUESTS = 300  # Of each trial.
-_REHEARSED_REQUESTS = 8000
-_BISECTIONS = 4
-_TOLERATED_ERRORS = {"p50": 0.1, "p99": 0.2}
-_TOLERATED_SPREAD = 0.025  # Of the speed from trial to trial. More may be a cost that the model lacks, and not noise.
-_USUAL_SPREAD = 0.012
-_MODEL_DOUBT = 0.012  # In the rate.
-_SAFETY = 1.6  # In standard deviations.
-_AIMED_STRAIN = 0.93
+_AIMED_STRAIN = 0.96
 _BELOW_SATURATION = 0.985
+_CLOSE_ENOUGH = 0.02  # In the strain.
+_MOST_RUNS = 5
+
+
+class Showing(NamedTuple):
+    """How a setting did under one load."""
+
+    load: float
+    strain: float
+    carried_rps: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rehearsal:
-    """A twin that reproduces the trials, slowed to the speed that the server can be relied on for."""
+    """Every run has the same requests and the same luck, so settings differ by their knobs alone."""
 
     plan: StudyPlan
     engine: Engine
-    stretches: list[Stretch]
+    lengths: Counts  # The prompt and output tokens of requests that were measured.
+    requests: int
 
-    def safe_rate_rps(self, lowest_rps: float, highest_rps: float) -> float:
-        """The highest rate in this range that leaves headroom on the twin."""
-        traffic = self._traffic()
-        high = min(highest_rps, _BELOW_SATURATION * self._saturation_rps(traffic))
-        if (high_room := self._room(traffic, high)) >= 0 or high <= lowest_rps:
-            return high
-        low, low_room = lowest_rps, None
-        for _ in range(_BISECTIONS):
-            if (room := self._room(traffic, middle := (low + high) / 2)) >= 0:
-                low, low_room = middle, room
-            else:
-                high, high_room = middle, room
-        return low if low_room is None else low + (high - low) * low_room / (low_room - high_room)
+    def slowed(self, log_slowness: float) -> "Rehearsal":
+        return replace(self, engine=self.engine.slowed(math.exp(log_slowness)))
 
-    def _traffic(self) -> Traffic:
-        """At one request a second exactly, with the lengths of the trials' requests."""
-        rng, load = np.random.default_rng(self.plan.load.seed), self.plan.load
-        gaps_s = rng.gamma(load.burstiness if load.arrivals == "gamma" else 1, size=_REHEARSED_REQUESTS)
-        lengths = np.concatenate(
-            [np.c_[each.prompt_tokens, each.output_tokens][each.scored] for each in self.stretches]
-        )
-        prompts, outputs = rng.permutation(np.resize(lengths, (_REHEARSED_REQUESTS, 2))).T
-        return Traffic(sent_s=np.cumsum(gaps_s / gaps_s.mean()), prompt_tokens=prompts, output_tokens=outputs)
-
-    def _play(self, traffic: Traffic, rate_rps: float, count: int) -> Timings:
-        paced = Traffic(
-            sent_s=traffic.sent_s / rate_rps, prompt_tokens=traffic.prompt_tokens, output_tokens=traffic.output_tokens
-        )
-        return replay(paced, self.engine.profile, self.engine.settings_for(self.stretches[-1].knobs), awaited=count)
-
-    def _saturation_rps(self, traffic: Traffic) -> float:
-        """A loose limit would hide a backlog that grows slowly."""
-        first_s = self._play(traffic, math.inf, _REHEARSED_REQUESTS).first_s
-        filled = _REHEARSED_REQUESTS // 8
-        return (len(first_s) - filled) / max(float(first_s[-1] - first_s[filled]), 1e-9)
-
-    def _room(self, traffic: Traffic, rate_rps: float) -> float:
-        """Above 0 within the aim. The inverse of a strain is about linear in the rate."""
-        timings = self._play(traffic, rate_rps, _REHEARSED_REQUESTS)
+    def play(self, knobs: Knobs, load: float) -> Showing:
+        traffic = self._traffic(load)
+        timings, users = self._replay(knobs, traffic), traffic.concurrency or 0
+        steady = slice(edge := min(users, self.requests // 4), self.requests - edge)
+        e2e_s = (timings.ended_s - timings.sent_s)[steady]
         records = Records.from_columns(
-            due_s=timings.sent_s,
-            ttft_s=timings.first_s - timings.sent_s,
-            e2e_s=timings.ended_s - timings.sent_s,
-            output_tokens=traffic.output_tokens,
+            due_s=timings.sent_s[steady],
+            ttft_s=(timings.first_s - timings.sent_s)[steady],
+            e2e_s=e2e_s,
+            output_tokens=traffic.output_tokens[steady],
         )
-        figures = [judge(records, objective) for objective in self.plan.slo]
-        return _AIMED_STRAIN / max(1e-9, *((each["value_ms"] or 0) / each["limit_ms"] for each in figures)) - 1
+        strains = [
+            float(np.percentile(values_s, each.percentile)) / each.limit_s
+            for each in self.plan.slo
+            if len(values_s := judged_latencies_s(records, each))
+        ]
+        return Showing(load, max([1e-3, *strains]), users / float(e2e_s.mean()) if users else load)
+
+    def knee(self, knobs: Knobs, near: float) -> Showing:
+        """The load that leaves just the aimed headroom. The inverse of a strain is about linear in the load."""
+        loads = self.plan.load_dimension
+        assert loads
+        highest = min(loads.highest, self.requests / 4) if self.is_closed else loads.highest
+        steepness = 0.8 if self.is_closed else 4.0
+        below: Showing | None = None
+        above: Showing | None = None
+        for _ in range(_MOST_RUNS):
+            near = max(min(round(near) if self.is_closed else near, highest), loads.lowest)
+            if near in (each.load for each in (below, above) if each):
+                break
+            shown = self.play(knobs, near)
+            below, above = (shown, above) if _room(shown) >= 0 else (below, shown)
+            if abs(_room(shown)) < _CLOSE_ENOUGH:
+                break
+            if below and above:
+                near = _between(below, above, lambda share: min(max(share, 0.2), 0.8)).load
+            else:
+                near *= min(max((1 + _room(shown)) ** (1 / steepness), 0.4), 2.5)
+                steepness /= 1.5
+        if below and above:
+            return _between(below, above, lambda share: share)
+        return shown if below else shown._replace(carried_rps=self.worth_rps(shown))
+
+    def capacity_rps(self, knobs: Knobs, knee: Showing) -> float:
+        """Under open arrivals, a loose limit would hide a backlog that grows slowly."""
+        if self.is_closed:
+            return knee.carried_rps
+        first_s, filled = self._replay(knobs, self._traffic(math.inf)).first_s, self.requests // 5
+        saturation_rps = (len(first_s) - filled) / max(float(first_s[-1] - first_s[filled]), 1e-9)
+        return min(knee.carried_rps, _BELOW_SATURATION * saturation_rps)
+
+    def worth_rps(self, shown: Showing) -> float:
+        """A rough capacity from one run, good enough to rank settings under the same load."""
+        room = _AIMED_STRAIN / shown.strain
+        return float(shown.carried_rps * room ** (0.1 if self.is_closed and room > 1 else 0.25))
+
+    def settings(self, knobs: Knobs) -> EngineSettings:
+        named = {name: value for name, value in (self.plan.own_knobs | knobs).items() if name in ENGINE_KNOBS}
+        return self.engine.settings_for(named)
+
+    @property
+    def is_closed(self) -> bool:
+        return "rate" not in self.plan.start
+
+    def _traffic(self, load: float) -> Traffic:
+        rng, asked = np.random.default_rng(self.plan.load.seed), self.plan.load
+        prompts, outputs = rng.permutation(np.resize(self.lengths, (self.requests, 2))).T
+        if self.is_closed:
+            reply_s = float(outputs.mean()) * self.engine.profile.step_s
+            sent_s = np.arange(self.requests) * reply_s / load
+            return Traffic(sent_s=sent_s, prompt_tokens=prompts, output_tokens=outputs, concurrency=int(load))
+        gaps = np.ones(self.requests)
+        if self.plan.has_random_arrivals:
+            gaps = rng.gamma(asked.burstiness if asked.arrivals == "gamma" else 1, size=self.requests)
+        return Traffic(sent_s=np.cumsum(gaps / gaps.mean()) / load, prompt_tokens=prompts, output_tokens=outputs)
+
+    def _replay(self, knobs: Knobs, traffic: Traffic) -> Timings:
+        return replay(traffic, self.engine.profile, self.settings(knobs), awaited=self.requests)
 
 
-def rehearsal_of(plan: StudyPlan, stretches: list[Stretch]) -> Rehearsal | None:
-    """None unless a twin reproduces these trials of one setting, allowing each a speed of its own."""
-    if sum(each.count for each in stretches) < _FEWEST_REQUESTS:
-        return None
-    engine = identify_roughly([each.split(min(_FITTED_REQUESTS / each.count, 1))[0] for each in stretches])
-    matches = [_matched_speed(engine, each) for each in stretches]
-    weights = np.sqrt([each.count for each in stretches])
-    errors = [_misfit(plan, each, timings) for each, (_, timings) in zip(stretches, matches, strict=True)]
-    logs = np.array([log for log, _ in matches])
-    mean = float(np.average(logs, weights=weights))
-    spread = math.sqrt((float(((logs - mean) ** 2).sum()) + 2 * _USUAL_SPREAD**2) / (len(logs) + 1))
-    if spread > _TOLERATED_SPREAD or np.average(errors, weights=weights) > 1:
-        return None
-    doubt = math.sqrt(spread**2 * (1 + 1 / len(logs)) + _MODEL_DOUBT**2)
-    return Rehearsal(plan=plan, engine=engine.slowed(math.exp(mean + _SAFETY * doubt)), stretches=stretches)
+def _room(shown: Showing) -> float:
+    return _AIMED_STRAIN / shown.strain - 1
 
 
-def _misfit(plan: StudyPlan, stretch: Stretch, timings: Timings) -> float:
-    """The worst error in what the SLO rests on, as a share of what is tolerated."""
-    names = {"tpot_p50", "e2e_p50", *(f"{each.metric.removesuffix('_per_token')}_p99" for each in plan.slo)}
-    figures = [figure for figure in check(stretch, timings).figures if figure.name in names]
-    return max(abs(figure.error) / _TOLERATED_ERRORS[figure.name[-3:]] for figure in figures)
-
-
-def _matched_speed(engine: Engine, stretch: Stretch) -> tuple[float, Timings]:
-    """The logarithm of the slowness at which a replay has the trial's typical e2e, and that replay."""
-    wanted = np.log(latencies_s(stretch, stretch.measured)["e2e"]).mean()
-    tried: list[tuple[float, float, Timings]] = []
-    log, slope = 0.0, 3.0
-    for _ in range(3):
-        timings = engine.slowed(math.exp(log)).replay(stretch)
-        error = float(np.log(latencies_s(stretch, timings)["e2e"]).mean() - wanted)
-        if tried and log != tried[-1][1]:
-            slope = max((error - tried[-1][0]) / (log - tried[-1][1]), 1.0)
-        tried.append((error, log, timings))
-        if abs(error) < 0.005:
-            break
-        log -= min(max(error / slope, -0.2), 0.2)
-    return min(tried, key=lambda each: abs(each[0]))[1:]
+def _between(below: Showing, above: Showing, bounded: Callable[[float], float]) -> Showing:
+    share = bounded(_room(below) / (_room(below) - _room(above)))
+    return Showing(*(low + share * (high - low) for low, high in zip(below, above, strict=True)))

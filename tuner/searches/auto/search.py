@@ -7,10 +7,12 @@ import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part, format_value
 from tuner.early_stop import LossRule
-from tuner.searches.auto.acceptance import WORTH_A_CHANGE, beats, is_sustained, passes
+from tuner.searches.auto.acceptance import beats, is_sustained, lead_needed, passes
+from tuner.searches.auto.adviser import MODELLED_KNOBS, Advice, Adviser, adviser_for
 from tuner.searches.auto.hints import Evidence
 from tuner.searches.auto.moves import Move, Mover, Tried
 from tuner.searches.auto.pacing import Pacing
+from tuner.searches.auto.reach import values_in_reach
 from tuner.searches.auto.setting import SEARCH_STRAIN, Setting
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Proposal, Role, Trial, longest_of_each
@@ -21,6 +23,8 @@ _MOST_CONFIRMATIONS = 4
 _MOST_REPEATS = 2
 _FEWEST_REQUESTS = 12
 _SHORTEST_LIFE_S = 0.5  # A server that failed sooner than this after its start never got to serve.
+_ENOUGH_TO_BEAR_OUT_A_TWIN = 300  # Requests.
+_GUIDED_BUDGET_S = 240.0  # Of less, a twin would take too large a share for its own thinking.
 _PROBE_RULE = LossRule(misses=15, share=0.4)
 
 
@@ -31,6 +35,7 @@ class Auto(Search):
         self._confirmed: Trial | None = None
         self._settled = 1 + _MOST_REPEATS
         self._rejected: list[Trial] = []
+        self._fitted: tuple[int, Setting, Adviser | None] = 0, self._own, None
         yield from self._measure(self._own, self.plan.start, "The baseline.", "baseline", self._pacing.probe_s)
         self._settled = len(self.trials)  # Trials up to here are the first measurement of the baseline.
         yield from self._find_footing()
@@ -53,8 +58,7 @@ class Auto(Search):
 
     @property
     def reads_records(self) -> bool:
-        """A twin has no queue in the client, which a limit on requests in flight would make."""
-        return self.plan.has_random_arrivals and bool(self.plan.load_dimension) and not self.plan.load.max_in_flight
+        return self._is_guided or self._places_on_a_twin
 
     def baseline(self) -> Trial | None:
         """Its longest measurement, which is the one made in the same way as the winner's."""
@@ -103,25 +107,51 @@ class Auto(Search):
 
     def _explore(self) -> Proposals:
         mover, most_restarts = Mover(self.plan), _RESTARTS_PER_15_MINUTES * max(1, self.plan.budget_s / 900)
-        while self.plan.engine_space:
+        is_last = False
+        while self.plan.engine_space and not is_last:
             leader, pacing = self._leader, self._pacing
-            closing_s = pacing.closing_s if mover.history else pacing.cost_s(pacing.confirmation_s)
+            spare_s = self.left_s - (pacing.closing_s if mover.history else pacing.cost_s(pacing.confirmation_s))
+            # The restart that is kept for the winner may go to a twin's choice among values that have all served.
+            is_last = spare_s < self.restart_s + 0.75 * pacing.setting_s
             restarts = sum(trial.proposal.restart for trial in self.trials)
-            if restarts + 3 > most_restarts or self.left_s < self.restart_s + 0.75 * pacing.setting_s + closing_s:
+            if restarts + 3 > most_restarts or spare_s < 0 or (is_last and not mover.history):
                 return
             evidence = Evidence(leader.witness() or self.trials[0], self.plan.own_knobs)
-            move = mover.next_move(leader.knobs, evidence, [each.knobs for each in self._settings])
-            if move is None:
+            advice, seen = self._advice(evidence, may_leap=not is_last), [each.knobs for each in self._settings]
+            if not (move := mover.next_move(leader.knobs, evidence, seen, advice, only_advised=is_last)):
                 return
-            self._settings.append(setting := Setting(self.plan, leader.knobs | move.changes))
-            yield from self._measure(
-                setting, setting.at(self._first_load(move, evidence)), move.why, "probe", pacing.probe_s
-            )
+            if not (move.changes.keys() <= set(MODELLED_KNOBS) or self.needs_restart(leader.knobs)):
+                yield from self._find_even_knee(leader)  # No twin can compare these two.
+            mover.history.append((yield from self._try(move, evidence)))
+
+    def _try(self, move: Move, evidence: Evidence) -> Generator[Proposal, Trial, Tried]:
+        """A twin allows for the luck of random arrivals and learns more from them, so one such probe may do."""
+        leader, load = self._leader, self._first_load(move, evidence)
+        self._settings.append(setting := Setting(self.plan, leader.knobs | move.changes))
+        at_random = bool(move.load) and self.plan.has_random_arrivals
+        duration_s = self._pacing.probe_s * (1.5 if at_random else 1)
+        trial = yield from self._measure(setting, setting.at(load), move.why, "probe", duration_s, evenly=not at_random)
+        if not (at_random and trial.strain < 1.2 and self._guide(setting, leader)):
             yield from self._find_knee(setting, rival=leader)
-            gain = None if setting.failed or not setting.served else self._lead(setting, leader) - 1
-            won = gain is not None and (leader.failed or 1 + gain > WORTH_A_CHANGE)
-            mover.history.append(Tried(move=move, gain=gain, won=won))
-            self._leader = setting if won else leader
+        if setting.failed or not setting.served:
+            return Tried(move=move, gain=None, won=False)
+        if (guide := self._guide(setting, leader)) and guide.knows(leader):
+            lead, needed = guide.score(setting) / guide.score(leader), 1.0
+        else:
+            lead = self._lead(setting, leader)
+            needed = lead_needed(rival_lacks_knee=leader.lacks_even_knee, tames_bursts=move.tames_bursts)
+        self._leader = setting if leader.failed or lead > needed else leader
+        return Tried(move=move, gain=lead - 1, won=self._leader is setting)
+
+    def _advice(self, evidence: Evidence, *, may_leap: bool) -> Advice | None:
+        if self._leader.failed or not (guide := self._guide(self._leader)):
+            return None
+        values = values_in_reach(self.plan.engine_space, evidence.knobs, self._settings, may_leap=may_leap)
+        return guide.advice(self._leader, values)
+
+    def _find_even_knee(self, setting: Setting) -> Proposals:
+        if setting.lacks_even_knee and not setting.failed and not self.needs_restart(setting.knobs):
+            yield from self._find_knee(setting, rival=None)
 
     def _find_knee(self, setting: Setting, rival: Setting | None) -> Proposals:
         loads = self.plan.load_dimension
@@ -147,6 +177,8 @@ class Auto(Search):
 
     def _confirm(self, setting: Setting) -> Proposals:
         """Each attempt has its load fixed beforehand and requests of its own, so no probe's luck carries over."""
+        if setting.lacks_even_knee and not self._placer(setting):
+            yield from self._find_even_knee(setting)
         kept_s = self.restart_s * (setting is not self._own) + self._pacing.baseline_again_s
         longest_s = self._pacing.long_trial_s(self._spare_s(setting) - kept_s)
         shares = (0.4, 0.3) if self.plan.has_random_arrivals else (0.22, 0.3)
@@ -154,21 +186,23 @@ class Auto(Search):
             duration_s = min(share * (self._spare_s(setting) - kept_s) - self._pacing.cost_s(0), longest_s)
             if not setting.failed and duration_s >= self._pacing.probe_s:
                 why = "A closer look at the best setting's knee, on fresh requests."
-                yield from self._measure(setting, self._safe_knobs(setting), why, "trial", duration_s)
+                knobs = self._placed(setting, to_learn=True)[0]
+                yield from self._measure(setting, knobs, why, "trial", duration_s)
         why = "Confirming the best setting, with headroom, on fresh requests."
         for attempt in range(_MOST_CONFIRMATIONS):
             spare_s = self._spare_s(setting) - 1.5 * self._pacing.cost_s(0)
             duration_s = min(longest_s, max(spare_s - kept_s, spare_s / 2))
             if setting.failed or duration_s < self._pacing.shortest_probe_s:
                 return
-            knobs, was_rehearsed = self._final_knobs(setting)
+            knobs, was_rehearsed = self._placed(setting)
             if any(each.knobs == knobs for each in self._rejected):
                 return
             why += " Its rate was found on a twin that reproduces its trials." * was_rehearsed
             trial = yield from self._measure(setting, knobs, why, "confirmation", duration_s)
             loads = self.plan.load_dimension
             cannot_back_off = not loads or setting.load_of(trial) <= loads.lowest
-            needs_no_more = cannot_back_off or was_rehearsed  # The twin has shown the headroom that one trial cannot.
+            # A twin has shown the headroom that one trial cannot.
+            needs_no_more = cannot_back_off or (was_rehearsed and trial.count >= _ENOUGH_TO_BEAR_OUT_A_TWIN)
             if passes(self.plan, trial) or (needs_no_more and is_sustained(self.plan, trial)):
                 self._confirmed = trial
                 return
@@ -192,10 +226,10 @@ class Auto(Search):
             duration_s = min(like_winner_s, self._room_s(own))
             if own.curve and duration_s >= self._pacing.probe_s:
                 why = "The baseline's settings at their own best load, to tell the engine's gain from the load's."
-                yield from self._measure(own, self._final_knobs(own)[0], why, "trial", duration_s)
+                yield from self._measure(own, self._placed(own)[0], why, "trial", duration_s)
 
     def _measure(
-        self, setting: Setting, knobs: Knobs, why: str, role: Role, duration_s: float
+        self, setting: Setting, knobs: Knobs, why: str, role: Role, duration_s: float, *, evenly: bool = True
     ) -> Generator[Proposal, Trial, Trial]:
         restart, load = self.needs_restart(knobs), self.load_for(knobs)
         is_short = role == "probe" or not self.trials
@@ -209,7 +243,7 @@ class Auto(Search):
             else:
                 changes |= {"warmup_s": max(warmup_s, min(load.warmup_s, duration_s))}
             load = msgspec.structs.replace(load, **changes)
-            if role == "probe" and setting.curve and self.plan.has_random_arrivals:
+            if role == "probe" and evenly and setting.curve and self.plan.has_random_arrivals:
                 load = msgspec.structs.replace(load, arrivals="constant")  # Seconds of random ones would measure luck.
         rule = None if role == "baseline" else _PROBE_RULE if role == "probe" else self._long_rule(duration_s)
         trial = yield Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, loss_rule=rule)
@@ -247,6 +281,8 @@ class Auto(Search):
             return loads.at_most(float(self.plan.start[loads.name]) / 2)
         if remembered := move.lesson.get(loads.name):
             return loads.at_most(float(remembered))
+        if move.load:
+            return loads.at_most(move.load)
         more_places = float(move.changes.get("max_num_seqs", 0)) > float(move.origin.get("max_num_seqs", 0))
         leap = 1.04 if not (more_places and evidence.batch_is_capped) else 2 if loads.name == "concurrency" else 1.6
         return loads.at_most(leap * self._leader.knee(self._reply_tokens))
@@ -282,14 +318,41 @@ class Auto(Search):
     def _lead(self, setting: Setting, rival: Setting) -> float:
         return setting.score(self._reply_tokens) / max(rival.score(self._reply_tokens), 1e-12)
 
-    def _safe_knobs(self, setting: Setting) -> Knobs:
-        return setting.at(setting.safe_load(self._reply_tokens))
+    def _placed(self, setting: Setting, *, to_learn: bool = False) -> tuple[Knobs, bool]:
+        """Its knobs at a load with headroom, and whether a twin found that load."""
+        if not (self.plan.load_dimension and (placer := self._placer(setting))):
+            return setting.at(setting.safe_load(self._reply_tokens)), False
+        rate_rps = min(placer.safe_rate_rps(setting, to_learn=to_learn), setting.highest_rate_rps())
+        return setting.at(self.plan.load_dimension.at_most(rate_rps)), True
 
-    def _final_knobs(self, setting: Setting) -> tuple[Knobs, bool]:
-        """And whether a twin placed their rate."""
-        load = setting.safe_load(self._reply_tokens)
-        rehearsed = setting.rehearsed_rate(load) if self.reads_records else None
-        return setting.at(rehearsed or load), rehearsed is not None
+    def _guide(self, *chief: Setting) -> Adviser | None:
+        return self._adviser(list(chief)) if self._is_guided else None
+
+    def _placer(self, setting: Setting) -> Adviser | None:
+        return self._adviser([setting]) if self._places_on_a_twin else None
+
+    def _adviser(self, chief: list[Setting]) -> Adviser | None:
+        """A fit takes time from the budget, so the last one is used for as long as it is up to date."""
+        trials, first, adviser = self._fitted
+        if trials != len(self.trials) or not (first is chief[0] or (adviser and adviser.knows(chief[0]))):
+            adviser = adviser_for(self.plan, chief, [each for each in self._settings[::-1] if each not in chief])
+            self._fitted = len(self.trials), chief[0], adviser
+        return adviser
+
+    @property
+    def _is_guided(self) -> bool:
+        is_modelled = any(each.name in MODELLED_KNOBS for each in self.plan.engine_space)
+        is_for_goodput = self.plan.goal in ("goodput", "cost")
+        return self._suits_a_twin and is_modelled and is_for_goodput and self.plan.budget_s >= _GUIDED_BUDGET_S
+
+    @property
+    def _places_on_a_twin(self) -> bool:
+        return self._suits_a_twin and self.plan.has_random_arrivals
+
+    @property
+    def _suits_a_twin(self) -> bool:
+        """It has no queue in the client, which a limit on requests in flight would make."""
+        return bool(self.plan.load_dimension) and not self.plan.load.max_in_flight
 
     def _spare_s(self, setting: Setting) -> float:
         return self.left_s - self.restart_s * self.needs_restart(setting.knobs)

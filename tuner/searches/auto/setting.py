@@ -6,14 +6,12 @@ import math
 from benchmarks.engines.knobs import Knobs
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
-from tuner.searches.auto.capacity import safe_rate_rps
+from tuner.searches.auto.capacity import safe_rate_rps, unrefuted_rate_rps
 from tuner.searches.auto.knee import Curve, falls_behind
-from tuner.searches.auto.rehearsal import rehearsal_of
 from tuner.trials import Trial
 
 SEARCH_STRAIN = 0.95  # Settings are compared at this share of the limit...
 _AIMED_STRAIN = 0.92  # ...and the winner's load is chosen for this one, which leaves headroom.
-_MOST_REHEARSED = 5  # Trials.
 _BELOW_A_CRASH = 0.8
 
 
@@ -58,6 +56,14 @@ class Setting:
     @property
     def served(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.count]
+
+    @property
+    def lacks_even_knee(self) -> bool:
+        """It was probed only under random arrivals, for a twin."""
+        probes = [trial for trial in self.served if trial.proposal.role == "probe"]
+        return self._plan.has_random_arrivals and {trial.proposal.load.arrivals for trial in probes} == {
+            self._plan.load.arrivals
+        }
 
     def witness(self) -> Trial | None:
         """The trial that best shows what holds the setting back: its highest load short of a collapse."""
@@ -106,20 +112,11 @@ class Setting:
             load = curve.best_load(_AIMED_STRAIN, mean_output_tokens=reply_tokens, trusts_plateau=bool(long_trials))
         return self._loads.at_most(min(load, self.ceiling))
 
-    def rehearsed_rate(self, ruled_rps: float) -> float | None:
-        """A better safe rate than the rule's, if a twin reproduces the trials. It takes about a second.
-
-        It stays near the rule's rate and near what was tried, so that a wrong twin can do little harm.
-        """
-        kept = [trial for trial in self.served if trial.stretch and self.load_of(trial) > 0.5 * ruled_rps]
-        long_trials = [trial for trial in kept if _is_long(trial)][-3:]
-        probes = sorted((trial for trial in kept if not _is_long(trial)), key=self.load_of)
-        chosen = probes[len(long_trials) - _MOST_REHEARSED :] + long_trials
-        rehearsal = rehearsal_of(self._plan, [trial.stretch for trial in chosen if trial.stretch])
-        if not (rehearsal and self._loads):
-            return None
-        highest_rps = min(1.2 * ruled_rps, 1.1 * max(map(self.load_of, chosen)), self.ceiling, self._loads.highest)
-        return self._loads.at_most(rehearsal.safe_rate_rps(0.85 * ruled_rps, highest_rps))
+    def highest_rate_rps(self) -> float:
+        """However much a twin promises: near what was tried, and below what was refuted."""
+        long_trials = [trial for trial in self.served if _is_long(trial)]
+        reach_rps = (1.12 if long_trials else 1.3) * max(map(self.load_of, self.served))
+        return min(reach_rps, unrefuted_rate_rps(long_trials), self.ceiling)
 
     def _safe_random_rate(self, curve: Curve, long_trials: list[Trial]) -> float:
         answered = [trial for trial in self.served if trial.report["e2e_ms"]]
