@@ -75,15 +75,13 @@ class TrialServer:
         assert run.report
         assert run.server
         model, patience_s = run.server["model"], min(run.load.timeout_s, _LONGEST_HANG_CHECK_S)
-        if run.report["server_metrics"]:
+        shows_metrics = bool(run.report["server_metrics"])
+        if shows_metrics:
             wait_until_drained(endpoint, model, timeout_s=patience_s)
         # Left-over work that the server does not report is ahead of this one request, so it drains the server too.
-        in_doubt = (
-            run.report["errors"] or not run.report["requests"]["ok"] or run.load.last_sent_s > run.load.last_due_s
-        )
-        if (run.report["errors"] or (in_doubt and not run.report["server_metrics"])) and not generates(
-            endpoint, model, run.workload.api, timeout_s=patience_s
-        ):
+        may_hold_work = not run.report["requests"]["ok"] or run.load.last_sent_s > run.load.last_due_s
+        in_doubt = run.report["errors"] or (may_hold_work and not shows_metrics)
+        if in_doubt and not generates(endpoint, model, run.workload.api, timeout_s=patience_s):
             log = self._launcher.log_tail()
             raise self._launcher.death() or CannotMeasure(
                 f"The server stopped answering: even with the load gone, it gave no token within {patience_s:g} s. "
