@@ -5,6 +5,7 @@ RUN python -m venv /opt/tailtuner \
     && /opt/tailtuner/bin/pip install --no-cache-dir --constraint constraints.txt .
 
 FROM python:3.11-slim
+RUN apt-get update && apt-get install --yes --no-install-recommends openssh-client && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --home-dir /var/lib/tailtuner tailtuner \
     && install --directory --owner tailtuner --group tailtuner --mode 700 /var/lib/tailtuner
 COPY --from=build /opt/tailtuner /opt/tailtuner

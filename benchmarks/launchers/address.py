@@ -20,8 +20,20 @@ class Address(NamedTuple):
 
     @property
     def url(self) -> str:
-        """As its own machine reaches it."""
-        return f"http://{Address(_EVERYWHERE.get(self.host, self.host), self.port)}"
+        return f"http://{self.as_reached}"
+
+    @property
+    def as_reached(self) -> "Address":
+        """From its own machine."""
+        return Address(_EVERYWHERE.get(self.host, self.host), self.port)
+
+    @property
+    def is_everywhere(self) -> bool:
+        return self.host in _EVERYWHERE
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
 
     def problem(self) -> str:
         """Why nothing can listen there, on this machine; empty if something can."""

@@ -40,6 +40,9 @@ class Host(Launcher, Protocol):
     def retire(self) -> None:
         """Ends the lasting server, if there is one."""
 
+    def examine(self, should_stop: Callable[[], bool]) -> list[str]:
+        """Checks that it could start a server, and disturbs none. Returns what it found, or raises what is wrong."""
+
 
 @dataclass(frozen=True)
 class Attached:

@@ -3,10 +3,12 @@
 Usage: keeper FOLDER FINGERPRINT PROGRAM ARGUMENT...
 
 It returns once the server has been started, detached and in a group of its own. The group holds the folder's lock for
-as long as it lives, so a process number that was handed out again is never mistaken for it.
+as long as it lives, so a process number that was handed out again is never mistaken for it. The agent takes this
+to other machines, so it uses only the standard library of Python 3.9.
 """
 
 import contextlib
+import enum
 import fcntl
 import json
 import os
@@ -14,6 +16,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -21,19 +24,34 @@ STATE_FORMAT = 1
 LOCK, STATE, STATUS, LOG = "lock", "state.json", "status", "server.log"
 
 _GRACE_S = 5.0
+_CLEANUP_TIMEOUT_S = 60.0
 _LOCK_PATIENCE_S = 2.0  # Whoever asks if it lives holds the lock for an instant.
 _MOST_LOG_BYTES = 64 * 2**20
 _KEPT_LOG_BYTES = 2**20
 
 
-def main() -> None:
-    folder, fingerprint, argv = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
+class Fate(enum.Enum):
+    GO_ON = enum.auto()
+    END = enum.auto()
+    KILL = enum.auto()  # With no grace: another worker may soon want the GPU.
+
+
+def keep(
+    folder: Path,
+    fingerprint: str,
+    argv: Sequence[str],
+    *,
+    cleanup: Sequence[str] = (),
+    fate: Callable[[], Fate] = lambda: Fate.GO_ON,
+) -> None:
+    """`cleanup` is a command that removes what the server has outside its group."""
     lock = _take_lock(folder)
     started, tell_started = os.pipe()
     if os.fork():
         os.close(tell_started)
         os.read(started, 1)
-        os._exit(0)
+        lock.close()
+        return
     os.setsid()
     told_to_end: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: told_to_end.append(number))
@@ -47,15 +65,20 @@ def main() -> None:
     try:
         child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=[lock.fileno()])
         os.close(tell_started)
-        while child.poll() is None and not told_to_end:
+        verdict = Fate.GO_ON
+        while child.poll() is None and not told_to_end and (verdict := fate()) is Fate.GO_ON:
             time.sleep(0.1)
             with contextlib.suppress(OSError):  # A full disk must not end the server.
                 _trim(log)
         if child.returncode is not None:
             _write(folder / STATUS, str(child.returncode))
-        os.killpg(0, signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_GRACE_S)
+        if verdict is not Fate.KILL:
+            os.killpg(0, signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_S)
+        if cleanup:
+            child.kill()
+            subprocess.run(cleanup, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CLEANUP_TIMEOUT_S)
     except OSError as error:
         print(f"{argv[0]}: {error.strerror}", flush=True)
     finally:
@@ -86,4 +109,4 @@ def _trim(log: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    keep(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -3,11 +3,9 @@
 import hashlib
 import os
 import shutil
-import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -16,16 +14,14 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.errors import BadInput, ServerFailed
 from benchmarks.launchers.address import Address
-from benchmarks.launchers.installed import installed_flags
+from benchmarks.launchers.installed import installed_flags, require_flags
 from benchmarks.launchers.lasting import Lasting
-from benchmarks.launchers.logs import TAIL_BYTES, failure_with_log, telling_end
-from benchmarks.launchers.readiness import is_ready
+from benchmarks.launchers.logs import exit_failure, file_end, telling_end
+from benchmarks.launchers.readiness import wait_until_ready
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import environment_without_secrets
-from benchmarks.servers.control import control_client
-from benchmarks.units import format_span
 
 
 class Post(NamedTuple):
@@ -106,27 +102,22 @@ class LocalLauncher:
             Lasting(self._post.folder).end()
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
-        in_command = {flag for flag, _, _ in self._command.options()}
-        knobs = [knob for knob in self._engine.knobs if knob.name in names and knob.flag.startswith("--")]
-        if unproven := [knob for knob in knobs if knob.flag not in in_command]:
+        def installed() -> set[str] | None:
             inherited = environment_without_secrets()
             command = self._command.revealed(inherited | self._secrets)
             argv = [find_program(command), *command.argv[1:]]
-            flags = installed_flags(self._engine, argv, inherited | command.env, should_stop)
-            if lacking := next((knob for knob in unproven if flags and knob.flag.partition(".")[0] not in flags), None):
-                raise BadInput(
-                    f"The installed {self._engine.name} has no flag {lacking.flag}. "
-                    f"Leave the knob {lacking.name} out, or use a release that has it."
-                )
+            return installed_flags(self._engine, argv, inherited | command.env, should_stop)
+
+        require_flags(self._engine, self._command, names, installed)
+
+    def examine(self, should_stop: Callable[[], bool]) -> list[str]:
+        return [f"Found {find_program(self._command.revealed(environment_without_secrets() | self._secrets))}."]
 
     def death(self) -> ServerFailed | None:
         return self._exit("while it was being measured")
 
     def log_tail(self) -> str:
-        if self._log is None:
-            return ""
-        size = os.fstat(self._log.fileno()).st_size
-        return telling_end(os.pread(self._log.fileno(), TAIL_BYTES, max(size - TAIL_BYTES, 0)), self._hidden)
+        return telling_end(file_end(self._log), self._hidden) if self._log else ""
 
     def stop(self) -> None:
         if isinstance(self._process, Supervised):
@@ -153,29 +144,18 @@ class LocalLauncher:
         ).hexdigest()
 
     def _wait_until_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
-        give_up_at = time.monotonic() + self._start_timeout_s
-        with control_client(endpoint) as client:
-            while not is_ready(client, self._engine):
-                if failure := self._exit("before it was ready"):
-                    raise failure
-                if should_stop():
-                    raise Stopped
-                if time.monotonic() > give_up_at:
-                    raise self._failure(
-                        f"The server was not ready after {format_span(self._start_timeout_s)}. "
-                        "If it was still loading, raise the start timeout."
-                    )
-                time.sleep(0.1)
+        wait_until_ready(
+            endpoint,
+            self._engine,
+            timeout_s=self._start_timeout_s,
+            failure=lambda: self._exit("before it was ready"),
+            log_tail=self.log_tail,
+            should_stop=should_stop,
+        )
 
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None
-        if status is None:
-            return None
-        how = f"exited with status {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
-        return self._failure(f"The server {how} {when}. Fix the command or the setting that its log points to.")
-
-    def _failure(self, sentence: str) -> ServerFailed:
-        return failure_with_log(sentence, self.log_tail())
+        return None if status is None else exit_failure(status, when, self.log_tail())
 
 
 def free_port() -> int:

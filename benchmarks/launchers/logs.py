@@ -1,6 +1,9 @@
 """The end of a server's log, fit to be stored and shown."""
 
+import os
 import re
+import signal
+from typing import IO
 
 from benchmarks.endpoint import redact
 from benchmarks.errors import ServerFailed
@@ -10,6 +13,15 @@ TAIL_BYTES = 64 * 1024
 _TAIL_LINES = 20
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |out of memory", re.IGNORECASE)
+
+
+def file_end(log: IO[bytes]) -> bytes:
+    return os.pread(log.fileno(), TAIL_BYTES, max(os.fstat(log.fileno()).st_size - TAIL_BYTES, 0))
+
+
+def exit_failure(status: int, when: str, tail: str) -> ServerFailed:
+    how = f"exited with status {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
+    return failure_with_log(f"The server {how} {when}. Fix the command or the setting that its log points to.", tail)
 
 
 def telling_end(log: bytes, secrets: list[str]) -> str:

@@ -8,8 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-import psutil
-
+from benchmarks.launchers.kept import group_lives
 from benchmarks.leash import current_leash
 from benchmarks.processes import python_module
 
@@ -64,11 +63,3 @@ class Supervised:
         self._status = self.exit_status
         assert self._supervisor.stdout
         self._supervisor.stdout.close()
-
-
-def group_lives(group: int) -> bool:
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False

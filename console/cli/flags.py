@@ -2,13 +2,14 @@
 
 import argparse
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.engines import ENGINES
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import APIS, ARRIVALS, DEFAULT_TIMEOUT_S
+from console.cli.launcher_flags import add_launchers
 
 Parser = argparse.ArgumentParser
 
@@ -25,6 +26,10 @@ def day(text: str) -> date:
         return date.fromisoformat(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date. Write it as 2026-11-30.") from None
+
+
+def records_format(options: argparse.Namespace) -> Literal["csv", "jsonl"]:
+    return options.format or ("jsonl" if (options.output or "").endswith((".jsonl", ".ndjson")) else "csv")
 
 
 def add_command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
@@ -67,6 +72,7 @@ def add_server(parser: Parser, *, stored: bool = True) -> None:
     server.add_argument("--pue", type=float, help="the building's power over its computers', such as 1.2")
     server.add_argument("--allow-restart", action="store_true", help="restart the target even if it is serving")
     server.add_argument("--start-timeout", type=duration, help="for a launched server (default 15m)")
+    add_launchers(parser)
 
 
 def add_idle(parser: Parser) -> None:

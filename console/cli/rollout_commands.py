@@ -41,3 +41,7 @@ def add_serving_actions(actions: Any) -> None:
         parser = flags.add_command(actions, name, f"serving:{name}", summary, f"tailtuner target {name} prod")
         parser.add_argument("name")
         flags.add_json(parser)
+    summary = "test the connection; only a server on the worker's own machine is started for it"
+    parser = flags.add_command(actions, "test", "checks:test", summary, "tailtuner target test prod")
+    parser.add_argument("name")
+    flags.add_json(parser)

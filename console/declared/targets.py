@@ -12,11 +12,22 @@ from benchmarks.errors import BadInput
 from console.declared.nodes import Fields, Node
 from console.declared.sections import Secret, Section, Surroundings, save_checked, unless_usual
 from console.serving.services import check_edit, check_removal
+from console.targets.launcher_fields import LAUNCHER_NAMES, flat_values, launcher_from
 from console.targets.models import Target
 from console.targets.secrets import Secrets
 from console.targets.services import check_figures, set_access
 
-_ACCESS = ("url", "launch", "knobs", "declared_knobs", "api_key_env", "headers_env", "launch_env", "power_url_env")
+_ACCESS: tuple[str, ...] = (
+    "url",
+    "launch",
+    "knobs",
+    "declared_knobs",
+    "api_key_env",
+    "headers_env",
+    "launch_env",
+    "power_url_env",
+)
+_ACCESS += (*LAUNCHER_NAMES, "ssh_key_env", "kubeconfig_env")
 _APART = ("id", "name", "url", "sealed_secrets")
 _PLAIN = [each for each in Target._meta.fields if each.name not in _APART and not isinstance(each, models.JSONField)]
 _KEPT_IF_ABSENT = ("serve_at",)  # Like the knobs, a rollout sets it.
@@ -27,6 +38,9 @@ def dump_target(target: Target) -> dict[str, Any]:
     values = {
         "url": target.url,
         "launch": str(target.spec.command or ""),
+        **flat_values(target.spec.launcher),
+        "ssh_key_env": Secret.of(secrets.ssh_key, *owner, "ssh key"),
+        "kubeconfig_env": Secret.of(secrets.kubeconfig, *owner, "kubeconfig"),
         "knobs": dict(sorted(target.knobs.items())),
         "declared_knobs": target.declared_knobs,
         **{each.name: getattr(target, each.name) for each in _PLAIN},
@@ -36,9 +50,11 @@ def dump_target(target: Target) -> dict[str, Any]:
         },
         "launch_env": {name: Secret.of(value, *owner, name) for name, value in secrets.command.items() if value},
     }
+    if target.spec.launcher.kubernetes:  # They are the Deployment's own.
+        values |= {"launch": "", "knobs": {}, "launch_env": {}}
     if urlsplit(target.power_url).query or "@" in target.power_url:
         values |= {"power_url": "", "power_url_env": Secret.of(target.power_url, *owner, "power url")}
-    return unless_usual(values, **{each.name: each.default for each in _PLAIN if each.has_default()})
+    return unless_usual(values, docker_cache=None, **{each.name: each.default for each in _PLAIN if each.has_default()})
 
 
 def fill_target(target: Target, node: Node, around: Surroundings, *, base: Target) -> None:
@@ -50,7 +66,14 @@ def fill_target(target: Target, node: Node, around: Surroundings, *, base: Targe
         setattr(target, each.name, _value_for(each, entry[each.name]) if each.name in entry else absent)
     if "power_url_env" in entry:
         target.power_url = around.secret(entry["power_url_env"], stored=power_url)
-    with entry.blamed(command="launch", settings="knobs", api_key="api_key_env", headers="headers_env"):
+    with entry.blamed(
+        command="launch",
+        settings="knobs",
+        api_key="api_key_env",
+        headers="headers_env",
+        ssh_key="ssh_key_env",
+        kubeconfig="kubeconfig_env",
+    ):
         _fill_access(target, entry, around, base)
         check_figures(target)
 
@@ -65,7 +88,18 @@ def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Targ
     stored = _readable(target) if (normalise_url(url) if url else "") == target.url else Secrets()
     inherited, headers = _readable(base), entry.children("headers_env")
     knobs = {name: child.text() for name, child in entry.children("knobs").items()}
-    if launch and (base.pk or "knobs" not in entry):
+    flat = {
+        name: entry.switch(name) if name == "ssh_direct" else entry.text(name)
+        for name in LAUNCHER_NAMES
+        if name in entry
+    }
+    launcher = launcher_from(flat_values(base.spec.launcher) | flat)
+    logins = {
+        name: around.secret(entry.get(f"{name}_env"), stored=getattr(_readable(target), name))
+        or getattr(inherited, name)
+        for name in ("ssh_key", "kubeconfig")
+    }
+    if (launch or launcher.kubernetes) and (base.pk or "knobs" not in entry):
         knobs = {name: str(value) for name, value in target.knobs.items()} | knobs
     try:
         set_access(
@@ -82,11 +116,15 @@ def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Targ
             ],
             settings=[f"{name}={value}" for name, value in knobs.items()],
             declarations=entry.texts("declared_knobs") or base.declared_knobs,
+            launcher=launcher,
+            **logins,
             may_set_command=True,
         )
     except BadInput as error:
         error.field = error.field or "knobs"
         raise
+    if launcher.kubernetes:
+        return
     given = dict(inherited.command)
     for name, child in entry.children("launch_env").items():
         if not target.spec.command or name not in target.spec.command.placeholders():

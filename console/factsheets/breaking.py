@@ -23,7 +23,7 @@ def breaking_point(run: Run) -> BreakingPoint | None:
 
 
 def _is_like(sweep: Study, run: Run) -> bool:
-    same_server = (sweep.spec.url, sweep.spec.command) == (run.spec.url, run.spec.command)
+    same_server = all(getattr(sweep.spec, name) == getattr(run.spec, name) for name in ("url", "command", "launcher"))
     return same_server and sweep.workload == run.workload and set(sweep.slo_specs) == set(run.slo_specs)
 
 

@@ -63,7 +63,7 @@ class _Conductor:
         if rollout.watch == Watch.NONE:
             return
         claim.phase("Checking the engine's flags")
-        self._keeper.host.check_knobs(list(rollout.after_knobs.keys() - rollout.before_knobs.keys()), claim.should_stop)
+        self._keeper.check_change(rollout.after_knobs, claim.should_stop)
         if rollout.after_knobs == rollout.before_knobs:
             return
         try:
@@ -143,6 +143,7 @@ class _Conductor:
     def _restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """An outage lasts until some settings give tokens again, so it can span a failed start and a rollback."""
         if self._down_since is None and not self._keeper.host.serves(knobs):
+            self._keeper.drain()  # First, since it still serves meanwhile.
             self._down_since = time.monotonic()
         endpoint = self._keeper.serve(knobs, should_stop)
         self._keeper.require_tokens(endpoint)

@@ -5,4 +5,4 @@ class ServingConfig(AppConfig):
     name = "console.serving"
 
     def ready(self) -> None:
-        from console.serving import history  # noqa: F401  # It listens for edits of targets.
+        from console.serving import deployments, history  # noqa: F401  # They listen for edits of targets.

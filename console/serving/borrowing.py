@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import ServerFailed
+from benchmarks.errors import CannotMeasure, ServerFailed
 from benchmarks.launchers.base import Launcher
 from console.jobs.claims import Claim
 from console.jobs.models import Job
@@ -42,6 +42,8 @@ class _Borrowed:
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         spec, in_force = self._job.spec, self._keeper.target.spec
         if self._current is not self._trials:
+            if spec.launcher.kubernetes and spec.command != in_force.command:
+                raise CannotMeasure(f"The owners of {spec.name} have changed its arguments. Start again with those.")
             if (spec.command, spec.holding(spec.knobs | knobs).own_knobs) == (in_force.command, in_force.own_knobs):
                 return self._keeper.serve(in_force.knobs, should_stop)
             if not spec.may_restart:
@@ -49,6 +51,7 @@ class _Borrowed:
             self._leaving.enter_context(guarded(self._job, pause_s=_TRIAL_SERVER_ENDS_S))
             self._leaving.callback(self._keeper.host.stop)
             self._leaving.callback(self._keeper.restore)
+            self._keeper.drain()
             self._current = self._trials
         return self._trials.start(knobs, should_stop)
 

@@ -36,5 +36,5 @@ def last_good_knobs(target: Target) -> Knobs:
 
 @receiver(post_save, sender=Target)
 def _note_edit(instance: Target, created: bool, raw: bool, update_fields: Any, **_: Any) -> None:
-    if instance.command and not (raw or update_fields or Server.objects.filter(target=instance).exists()):
+    if instance.command and not (raw or update_fields) and (created or not Server.objects.filter(target=instance)):
         note_setting(instance, instance.knobs, why="The target was added" if created else "The target was edited")

@@ -7,10 +7,13 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import CannotMeasure, ServerFailed
 from benchmarks.launchers.address import steady_address
+from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.settling import generates
+from console.gateways.draining import drain, end_drain
 from console.jobs.claims import Claim
 from console.jobs.workers import live_workers
+from console.serving.deployments import adopt_owners_changes
 from console.serving.history import note_return
 from console.serving.models import Server, Upkeep, restored
 from console.targets.launching import new_host
@@ -24,17 +27,34 @@ class Keeper:
     def __init__(self, target: Target, claim: Claim) -> None:
         self.target, self._claim = target, claim
         _require_its_machine(target)
-        if not target.serve_at:
-            target.serve_at = str(steady_address())
+        adopt_owners_changes(target, claim.write)
+        launcher = target.spec.launcher
+        if not (target.serve_at or launcher.kubernetes):
+            target.serve_at = str(steady_address()._replace(host="0.0.0.0" if launcher.is_exposed else "127.0.0.1"))
             claim.write(lambda: target.save(update_fields=["serve_at"]))
         self.host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """The intent is stored first, so that whoever comes after a crash knows that there should be a server."""
-        self._store(machine=socket.gethostname())
+        self._store(machine="" if self.target.spec.launcher.is_exposed else socket.gethostname())
+        if not self.host.serves(knobs):
+            self.drain()
         endpoint = self.host.serve(knobs, should_stop)
         self._store(url=endpoint.url, sealed_secrets=Secrets(api_key=endpoint.api_key).seal())
+        end_drain(self.target, self._claim)
         return endpoint
+
+    def drain(self) -> None:
+        """Its gateways send it nothing until it is served again, or the job ends."""
+        if not self.target.spec.launcher.kubernetes:  # A Deployment replaces its pods one by one, and goes on serving.
+            drain(self.target, self._claim)
+
+    def check_change(self, knobs: Knobs, should_stop: Callable[[], bool]) -> None:
+        """Refuses what cannot be served, before anything is watched or restarted."""
+        if isinstance(self.host, KubernetesLauncher):
+            self.host.check_change(knobs)
+        else:
+            self.host.check_knobs(list(knobs.keys() - self.target.knobs.keys()), should_stop)
 
     def require_tokens(self, endpoint: Endpoint) -> None:
         """A server can be ready and still unable to generate."""
@@ -58,6 +78,7 @@ class Keeper:
         self._claim.write(note)
 
     def retire(self) -> None:
+        self.drain()
         self._claim.write(lambda: None)
         self.host.retire()
         self._claim.write(lambda: Server.objects.filter(target=self.target).delete())
@@ -89,7 +110,7 @@ def _require_its_machine(target: Target) -> None:
     server = Server.objects.filter(target=target).first()
     if (
         server
-        and server.machine != socket.gethostname()
+        and server.machine not in ("", socket.gethostname())
         and any(each.host == server.machine for each in live_workers())
     ):
         raise CannotMeasure(

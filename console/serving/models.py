@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.dispatch import Signal
@@ -14,12 +14,18 @@ if TYPE_CHECKING:
 restored = Signal()  # With `target`, which serves its settings in force again. Sent inside a transaction.
 
 
+def protect_unless_deployment(collector: Any, field: Any, servers: Any, using: str) -> None:
+    """A Deployment has its owners to end it."""
+    are_deployments = all(each.target.spec.launcher.kubernetes for each in servers)
+    (models.CASCADE if are_deployments else models.PROTECT)(collector, field, servers, using)
+
+
 class Server(models.Model):
     """While this exists, its managed target is meant to be serving the settings in force."""
 
-    target = models.OneToOneField(Target, on_delete=models.PROTECT, related_name="server")
+    target = models.OneToOneField(Target, on_delete=protect_unless_deployment, related_name="server")
     url = models.CharField(max_length=500, blank=True)  # Blank until it has first been ready.
-    machine = models.CharField(max_length=255, blank=True)  # Of the worker that started it, if it runs there.
+    machine = models.CharField(max_length=255, blank=True)  # Where it or its tunnel runs; blank if all reach it.
     sealed_secrets = models.TextField(blank=True)  # What lets us in.
     since = models.DateTimeField(default=timezone.now)
 

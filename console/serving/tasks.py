@@ -11,8 +11,8 @@ from console.serving.models import Server
 def reconcile_all() -> None:
     workers = live_workers()
     for target_id, queue, machine in Server.objects.values_list("target", "target__queue", "machine"):
-        there = (each for each in workers if each.host == machine and (queue or DEFAULT_QUEUE) in each.queues)
-        if (worker := next(there, None)) and worker.free_slots:
+        there = (each for each in workers if machine in ("", each.host) and (queue or DEFAULT_QUEUE) in each.queues)
+        if worker := next((each for each in there if each.free_slots), None):
             mine = own_queue(worker.name)
             to = mine if mine in worker.queues else queue or DEFAULT_QUEUE
             reconcile.apply_async([target_id], queue=to, expires=settings.LEASE_S)

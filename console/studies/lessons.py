@@ -6,7 +6,7 @@ from console.studies.models import Study
 from tuner.plan import Lessons
 
 _STUDIES_READ = 50
-_SERVER_FIELDS = ("url", "command", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
+_SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
 
 
 def lessons_for(study: Study, goal: str) -> Lessons:

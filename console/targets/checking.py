@@ -1,9 +1,11 @@
 """The work behind "Test connection"."""
 
+import socket
 from typing import Any
 
 import msgspec
 
+from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure
 from benchmarks.power.cards import describe_card, target_cards
 from benchmarks.power.choosing import power_sampler
@@ -12,18 +14,33 @@ from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from console.jobs.claims import Claim
 from console.serving.borrowing import launcher_for
+from console.serving.deployments import adopt_owners_changes
+from console.serving.keeping import serving_target
+from console.serving.services import endpoint_of
+from console.targets.launching import new_host
 from console.targets.models import Check
 
 
 def check_target(check: Check, claim: Claim) -> None:
     spec = check.spec
-    claim.phase("Starting the server" if spec.command else "Connecting")
-    with launcher_for(check, claim) as launcher:
-        endpoint = launcher.start({}, claim.should_stop)
-        server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
-        power = power_sampler(spec.meter, endpoint, server)
-        log = unless_stopped(power.read_once, claim.should_stop) if power else None
-        claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log))
+    claim.phase("Starting the server" if spec.command and not spec.launcher else "Connecting")
+    if not spec.launcher:
+        with launcher_for(check, claim) as launcher:
+            return _look_at(launcher.start({}, claim.should_stop), check, claim)
+    host = new_host(spec, check.secrets, target_id=None)
+    claim.save(check, findings=unless_stopped(lambda: host.examine(claim.should_stop), claim.should_stop))
+    if target := serving_target(check.target_id):
+        adopt_owners_changes(target, claim.write)
+        if target.server.machine in ("", socket.gethostname()) and (endpoint := endpoint_of(target)):
+            _look_at(endpoint, check, claim)
+
+
+def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
+    spec = check.spec
+    server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
+    power = power_sampler(spec.meter, endpoint, server)
+    log = unless_stopped(power.read_once, claim.should_stop) if power else None
+    claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log))
 
 
 def _meter_findings(log: PowerLog) -> dict[str, Any]:

@@ -6,16 +6,30 @@ from benchmarks.engines import ENGINES
 from benchmarks.engines.knobs import format_value
 from console.serving.services import check_edit
 from console.targets import services
+from console.targets.launcher_fields import LAUNCHER_NAMES, NAMES_BY_PART, flat_values
+from console.targets.launcher_form import CREDENTIALS, LauncherFields, kind_of, launcher_access
 from console.targets.models import Target
 from console.ui.forms import SectionedForm, reporting_bad_input, text_area
 
 _NOTES = forms.Textarea(attrs={"rows": 3})
 
 
-class TargetForm(SectionedForm, forms.ModelForm):
+class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
     sections = (
         ("", ["name", "access"]),
-        ("Server", ["address", "launch", "engine", "settings", "api_key", "forget_secrets", "model"]),
+        (
+            "Server",
+            [
+                "address",
+                *LauncherFields.base_fields,
+                "launch",
+                "engine",
+                "settings",
+                "api_key",
+                "forget_secrets",
+                "model",
+            ],
+        ),
         ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
@@ -23,8 +37,13 @@ class TargetForm(SectionedForm, forms.ModelForm):
     advanced = ["serve_at", "may_restart", "declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
     field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
     shown_when = {
-        "access=attached": ["address", "headers", "ca_pem"],
-        "access=managed": ["launch", "settings", "declarations", "start_timeout_s", "serve_at", "may_restart"],
+        "access=attached": ["address"],
+        "access=attached|kubernetes": ["headers", "ca_pem"],
+        "access=managed|ssh|docker": ["launch", "settings", "serve_at"],
+        "access=managed|ssh|docker|kubernetes": ["declarations", "start_timeout_s", "may_restart"],
+        "access=ssh|docker": [*NAMES_BY_PART["ssh"], "ssh_key"],
+        "access=docker": NAMES_BY_PART["docker"],
+        "access=kubernetes": [*NAMES_BY_PART["kubernetes"], "kubeconfig"],
     }
 
     access = forms.ChoiceField(
@@ -33,6 +52,9 @@ class TargetForm(SectionedForm, forms.ModelForm):
         choices=[
             ("attached", "Attached: a running server. Only the load can be tuned."),
             ("managed", "Managed: tailtuner launches it on the worker's machine, and can restart it with new knobs."),
+            ("ssh", "Managed over SSH: the same, on another machine."),
+            ("docker", "Managed in Docker: the same, in a container, on the worker's machine or over SSH."),
+            ("kubernetes", "Managed on Kubernetes: tailtuner changes the arguments of a Deployment."),
         ],
     )
     address = forms.CharField(label="URL", required=False, max_length=500, help_text="Such as http://gpu-host:8000")
@@ -65,7 +87,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
         help_text="More things to tune, one a line: block_size=--block-size, backend=env:VLLM_ATTENTION_BACKEND, or "
         "eager=--enforce-eager switch. Add changes-output to one that can change what the model says. Admins only.",
     )
-    forget_secrets = forms.BooleanField(label="Remove the stored key and headers", required=False)
+    forget_secrets = forms.BooleanField(label="Remove the stored keys and headers", required=False)
     headers = forms.CharField(
         label="Extra headers",
         required=False,
@@ -102,7 +124,7 @@ class TargetForm(SectionedForm, forms.ModelForm):
             "model": "Blank takes the first model that the server lists.",
             "price_per_hour": "For all of its GPUs together, in your currency.",
             "power_url": "A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
-            "Blank: a managed target tries nvml, and an attached one is not metered.",
+            "Blank tries nvml for a server that the worker runs itself, and meters no other.",
             "idle_s": "A pause after each benchmark, such as 10. Blank: idle power is not measured.",
             "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
@@ -122,7 +144,8 @@ class TargetForm(SectionedForm, forms.ModelForm):
         self._is_admin, target = is_admin, self.instance
         self.initial = {
             **self.initial,
-            "access": "managed" if target.command else "attached",
+            **flat_values(target.spec.launcher),
+            "access": kind_of(target.spec.launcher) if target.command else "attached",
             "address": target.url,
             "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
@@ -134,7 +157,8 @@ class TargetForm(SectionedForm, forms.ModelForm):
             self.fields["address"].help_text += ". Only an admin may give it a key."
             for name in ("declarations", *(("address", "queue", "ca_pem") if target.is_privileged else ())):
                 self.fields[name].widget.attrs["readonly"] = True
-            del self.fields["api_key"], self.fields["headers"]
+            for name in ("api_key", "headers", *LAUNCHER_NAMES, *CREDENTIALS):
+                del self.fields[name]
         if not (is_admin and target.sealed_secrets):
             del self.fields["forget_secrets"]
 
@@ -143,19 +167,27 @@ class TargetForm(SectionedForm, forms.ModelForm):
         if self.errors:
             return
         data = self.cleaned_data
-        managed, forget = data["access"] == "managed", data.get("forget_secrets")
-        if not data["launch" if managed else "address"]:
-            return self.add_error("launch" if managed else "address", "This field is required.")
-        with reporting_bad_input(self, default_field="settings"):
+        kind, forget = data["access"], data.get("forget_secrets")
+        managed, has_command = kind != "attached", kind not in ("attached", "kubernetes")
+        if not self._is_admin and managed and kind != kind_of(self.instance.spec.launcher):
+            return self.add_error("access", "Only an admin may set or remove a launcher. Ask one.")
+        needed = {"address": not managed, "launch": has_command, kind: kind in self.fields}
+        if lacking := next((name for name, is_needed in needed.items() if is_needed and not data[name]), None):
+            return self.add_error(lacking, "This field is required.")
+        typed_settings = data["settings"].replace(",", " ").split() if has_command else []
+        if kind == "kubernetes":
+            self.instance.serve_at = ""
+        with reporting_bad_input(self, default_field="settings" if has_command else ""):
             services.set_access(
                 self.instance,
                 url="" if managed else data["address"],
-                command=data["launch"] if managed else "",
+                command=data["launch"] if has_command else "",
                 api_key=data.get("api_key") or ("" if forget else None),
                 headers=data.get("headers", "").splitlines() or ([] if forget else None),
-                settings=data["settings"].replace(",", " ").split() if managed else [],
+                settings=None if kind == "kubernetes" else typed_settings,
                 declarations=data["declarations"].splitlines() if managed else [],
                 may_set_command=self._is_admin,
+                **(launcher_access(data) if self._is_admin else {}),
             )
             services.check_figures(self.instance)
             check_edit(self.instance)

@@ -1,29 +1,71 @@
 """Chooses the launcher for a target."""
 
 from django.conf import settings
+from django.utils.crypto import salted_hmac
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.base import Attached, Host, Launcher
+from benchmarks.launchers.kubernetes.cluster import Cluster
+from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.launchers.local import LocalLauncher, Post
+from benchmarks.launchers.remote import RemoteLauncher, RemotePost
 from console.targets.secrets import Secrets
 from console.targets.spec import TargetSpec
 
 
 def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
-    if spec.command is None:
-        return Attached(Endpoint(url=spec.url, api_key=secrets.api_key, headers=secrets.headers, ca_pem=spec.ca_pem))
-    return new_host(spec, secrets, target_id=None)
+    return new_host(spec, secrets, target_id=None) if spec.command else Attached(given_endpoint(spec, secrets))
+
+
+def given_endpoint(spec: TargetSpec, secrets: Secrets) -> Endpoint:
+    """Of a server whose URL is not ours to choose: an attached one, or a Deployment."""
+    cluster = spec.launcher.kubernetes
+    url, api_key = cluster.url if cluster else spec.url, secrets.api_key or secrets.command.get("API_KEY", "")
+    return Endpoint(url=url, api_key=api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
 
 
 def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Host:
     """Only with the number of a stored target can it keep a lasting server."""
+    if spec.launcher.kubernetes:
+        return deployment_host(spec, secrets, target_id=target_id)
     folder = settings.HOME / "servers" / str(target_id)
+    address = parse_address(spec.serve_at, field="serve_at") if target_id else None
+    if spec.launcher:
+        return RemoteLauncher(
+            spec.launcher,
+            engine=spec.engine,
+            command=spec.command_with({}),
+            secrets=secrets.command,
+            api_key=secrets.api_key,
+            ssh_key=secrets.ssh_key,
+            start_timeout_s=spec.start_timeout_s,
+            trial_slot=f"trial-{_own_name(spec.resource)}",
+            post=address and RemotePost(address, f"server-{_own_name(target_id)}", folder),
+        )
     return LocalLauncher(
         engine=spec.engine,
         command=spec.command_with({}),
         secrets=secrets.command,
         api_key=secrets.api_key,
         start_timeout_s=spec.start_timeout_s,
-        post=Post(parse_address(spec.serve_at, field="serve_at"), folder) if target_id else None,
+        post=address and Post(address, folder),
     )
+
+
+def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> KubernetesLauncher:
+    assert spec.launcher.kubernetes
+    return KubernetesLauncher(
+        Cluster(spec.launcher.kubernetes, secrets.kubeconfig),
+        engine=spec.engine,
+        command=spec.command_with({}),
+        endpoint=given_endpoint(spec, secrets),
+        start_timeout_s=spec.start_timeout_s,
+        may_restart=spec.may_restart,
+        signature=_own_name(target_id),
+    )
+
+
+def _own_name(subject: object) -> str:
+    """The same for every worker of a fleet, and another for each other console that uses the same machine."""
+    return salted_hmac("tailtuner.launchers", str(subject), algorithm="sha256").hexdigest()[:12]

@@ -7,6 +7,7 @@ from django.urls import reverse
 
 from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput
+from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.audit.recording import Secret, Values
 from console.audit.tracking import Audited
@@ -24,6 +25,7 @@ class Target(Audited):
     name = models.CharField(max_length=100, unique=True)
     url = models.CharField("URL", max_length=500, blank=True)
     command = models.JSONField(null=True, blank=True)
+    launcher = models.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
     engine = models.CharField(max_length=20, default="vllm")
     model = models.CharField(max_length=300, blank=True)
     knobs = models.JSONField(default=dict, blank=True)
@@ -69,6 +71,7 @@ class Target(Audited):
             "engine_name": self.engine,
             "declared_knobs": tuple(self.declared_knobs),
             "command": msgspec.convert(self.command, Command | None),
+            "launcher": msgspec.convert(self.launcher, LauncherSettings),
         }
         same = {name: getattr(self, name) for name in TargetSpec.__struct_fields__ if name not in renamed}
         return TargetSpec(**same, **renamed)
@@ -85,6 +88,7 @@ class Target(Audited):
         except BadInput:
             return values
         opened = {"api_key": secrets.api_key, "headers": secrets.headers, "command_secrets": secrets.command}
+        opened |= {"ssh_key": secrets.ssh_key, "kubeconfig": secrets.kubeconfig}
         return values | {"sealed_secrets": None} | {name: Secret(value) for name, value in opened.items()}
 
     def job_fields(self) -> dict[str, Any]:
@@ -103,6 +107,7 @@ class Check(Job):
 
     server = models.JSONField(null=True, blank=True)
     meter = models.JSONField(null=True, blank=True)
+    findings = models.JSONField(default=list, blank=True)  # Of its launcher, as sentences.
 
     def get_absolute_url(self) -> str:
         return self.target.get_absolute_url() if self.target else reverse("targets")

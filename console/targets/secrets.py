@@ -15,6 +15,8 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True):
     api_key: str = ""
     headers: dict[str, str] = {}
     command: dict[str, str] = {}  # The values of the command's placeholders.
+    ssh_key: str = ""
+    kubeconfig: str = ""
 
     def __repr__(self) -> str:
         return "Secrets(…)"

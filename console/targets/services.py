@@ -1,5 +1,6 @@
 """Making and changing targets."""
 
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -10,10 +11,12 @@ from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.launchers.address import parse_address
+from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
+from console.targets.launcher_access import check_launch, chosen_launcher, deployments_command, launcher_secrets
 from console.targets.limits import check_operators_edit, check_operators_knobs
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
@@ -28,16 +31,21 @@ def set_access(
     headers: list[str] | None = None,
     settings: list[str] | None = None,
     declarations: list[str] | None = None,
+    launcher: LauncherSettings | dict[str, Any] | None = None,
+    ssh_key: str | None = None,
+    kubeconfig: str | None = None,
     may_set_command: bool,
 ) -> None:
     """Checks and fills in how a target is reached, without saving it. None keeps what is stored.
 
-    `may_set_command` says that an admin asks, who alone may also set credentials.
+    `may_set_command` says that an admin asks, who alone may also set credentials and a launcher. An empty `launcher`
+    means the worker's own machine. A Deployment takes no `command`: that is read from its cluster.
     """
-    if bool(url.strip()) == bool(command.strip()):
+    place = chosen_launcher(target, launcher, is_attached=bool(url.strip()), is_admin=may_set_command)
+    if bool(url.strip()) == bool(command.strip() or place.kubernetes):
         raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
-    launch, typed_secrets = parse_command(command) if command.strip() else (None, {})
-    if not may_set_command and (launch != target.spec.command or typed_secrets):
+    launch, typed_secrets = parse_command(command) if command.strip() and not place.kubernetes else (None, {})
+    if not may_set_command and not place.kubernetes and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
     if not may_set_command and (api_key is not None or headers is not None):
         raise BadInput("Only an admin may set or remove a key or headers. Ask one.", field="api_key")
@@ -53,14 +61,22 @@ def set_access(
     for field, address in (("url", new_url), ("power_url", target.power_url)):
         if address not in ("", NVML):
             check_host(address, field=field)
-    kept = _readable_secrets(target) if new_url == target.url else Secrets()  # A key never follows a changed URL.
+    stored = _readable_secrets(target)
+    logins = launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
+    if place.kubernetes:
+        launch, typed_secrets = deployments_command(target, place, command, logins["kubeconfig"])
+    is_same_server = (new_url, _service_url(place)) == (target.url, _service_url(target.spec.launcher))
+    kept = stored if is_same_server else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
-    target.sealed_secrets = Secrets(
+    secrets = Secrets(
         api_key=kept.api_key if api_key is None else check_api_key(api_key),
         headers=kept.headers if headers is None else parse_headers(headers),
         command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
-    ).seal()
+        **logins,
+    )
+    target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
     target.url, target.command = new_url, msgspec.to_builtins(launch)
+    check_launch(target, secrets)
     if target.ca_pem:
         trusting(target.ca_pem)
     as_found = target.spec
@@ -88,9 +104,9 @@ def check_figures(target: Target) -> None:
         )
 
 
-def start_check(target: Target, *, created_by: str) -> Check:
-    check = Check(**target.job_fields(), created_by=created_by)
-    if target.command is None:  # It sends no load, so it need not wait for the target's running job.
+def start_check(target: Target, *, created_by: str, inline: bool = False) -> Check:
+    check = Check(**target.job_fields(), created_by=created_by, inline=inline)
+    if target.command is None or target.launcher:  # It disturbs nothing, so it need not wait for a running job.
         check.target_snapshot["gpu_set"] = f"connection test of {target.name}"
     submit(check)
     return check
@@ -113,6 +129,10 @@ def _set_knobs(target: Target, settings: list[str] | None) -> None:
         raise BadInput("An attached target's settings cannot be changed from here. Leave them out.", field="settings")
     if target.command:
         engine.knobs_in(target.spec.command_with({}))  # Speculative settings that cannot be read fail now, not later.
+
+
+def _service_url(launcher: LauncherSettings) -> str:
+    return launcher.kubernetes.url if launcher.kubernetes else ""
 
 
 def _readable_secrets(target: Target) -> Secrets:

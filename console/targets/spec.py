@@ -10,6 +10,7 @@ from benchmarks.engines import engine_named
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
+from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import NVML, MeterSpec
 from benchmarks.server_info import EMULATOR_OWNER
 from console.jobs.queues import DEFAULT_QUEUE
@@ -22,6 +23,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: str = ""  # Empty for one that was given on the command line and never stored.
     url: str = ""
     command: Command | None = None
+    launcher: LauncherSettings = LauncherSettings()
     engine_name: str = "vllm"
     model: str = ""
     knobs: Knobs = {}  # The settings in force, on top of the command.
@@ -48,6 +50,8 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     def label(self) -> str:
         if self.name or not self.command:
             return self.name or self.url
+        if self.launcher.kubernetes:
+            return str(self.launcher.kubernetes)
         return " ".join([PurePath(self.command.argv[0]).name, *self.command.argv[1:3]])
 
     @property
@@ -57,15 +61,16 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def meter(self) -> MeterSpec | None:
         """A server that is launched here runs on this machine's cards, so NVML is tried for it unasked."""
-        if not (self.power_url or self.command):
+        own_child = None if self.launcher else self.command
+        if not (self.power_url or own_child) or (self.launcher.is_remote and self.power_url == NVML):
             return None
-        environment = os.environ | self.command.env if self.command else {}
+        environment = os.environ | own_child.env if own_child else {}
         return MeterSpec(
             url=self.power_url or NVML,
             gpus=tuple(self.power_gpus.replace(",", " ").split()),
             gpu_count=self.gpu_count,
             is_automatic=not self.power_url,
-            is_launched=self.command is not None,
+            is_launched=own_child is not None,
             cuda_visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
             cuda_device_order=environment.get("CUDA_DEVICE_ORDER", ""),
         )
@@ -82,10 +87,14 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
             return f"set {self.gpu_set}"
         if self.command is None:
             return "server " + urlsplit(self.url).netloc.replace("localhost", "127.0.0.1")
+        ssh, docker, cluster = self.launcher.ssh, self.launcher.docker, self.launcher.kubernetes
+        if cluster:
+            return f"Deployment {cluster} at {urlsplit(cluster.url).netloc}"
         if self.is_emulator:
             return f"emulator {self.name}"
         machine = "local" if self.queue in ("", DEFAULT_QUEUE) else f"queue {self.queue}'s"
-        return f"{machine} GPUs {self.command.env.get('CUDA_VISIBLE_DEVICES', 'all')}"
+        gpus = docker.gpus if docker and docker.gpus != "all" else self.command.env.get("CUDA_VISIBLE_DEVICES", "all")
+        return f"{ssh.machine}'s GPUs {gpus}" if ssh else f"{machine} GPUs {gpus}"
 
     @property
     def own_knobs(self) -> Knobs | None:

@@ -1,3 +1,4 @@
+import msgspec
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
@@ -12,6 +13,7 @@ from console.serving.services import check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Target
+from console.targets.spec import TargetSpec
 from console.ui.listing import BY_NAME, Listing, highest
 from console.ui.pages import confirm_delete, edit_page
 
@@ -73,4 +75,5 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
 def _reached_alike(snapshot: dict, target: Target) -> bool:
     """A test of what the target was before an edit says nothing of it now."""
     names = ("url", "model", "knobs", "command", "power_url", "power_gpus", "gpu_count")
-    return all(snapshot[name] == getattr(target, name) for name in names)
+    is_same_place = msgspec.convert(snapshot, TargetSpec).launcher == target.spec.launcher
+    return is_same_place and all(snapshot[name] == getattr(target, name) for name in names)

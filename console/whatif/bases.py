@@ -93,7 +93,7 @@ def target_basis(target: Target) -> Basis:
         run
         for run in completed
         if not _why_unfit(run)
-        and (run.spec.url, run.spec.command) == (spec.url, spec.command)
+        and (run.spec.url, run.spec.command, run.spec.launcher) == (spec.url, spec.command, spec.launcher)
         and _unmodelled(run.launched_knobs) == _unmodelled(in_force)
     ]
     if not alike:

@@ -1,0 +1,1 @@
+"""Changes the arguments of a Deployment that someone else made."""

@@ -1,0 +1,127 @@
+"""A container's arguments as a launch command, and a launch command as a patch to that container."""
+
+import hashlib
+import json
+import re
+import shlex
+from pathlib import PurePath
+
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import Command, parse_command
+from benchmarks.engines.declared import VariableKnob
+from benchmarks.errors import BadInput
+from benchmarks.launchers.kubernetes.cluster import Object
+
+_SHELLS = ("sh", "bash", "ash", "dash", "zsh")
+_QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
+_SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
+_REFERENCE = re.compile(r"\$(\(\w+\)|\{\w+\}|\w+)")  # To a variable, which Kubernetes or the shell fills in.
+_PREAMBLE = re.compile(r"exec|env|[A-Za-z_]\w*=.*", re.DOTALL)
+
+
+def chosen_container(deployment: Object, name: str) -> Object:
+    containers = deployment["spec"]["template"]["spec"]["containers"]
+    if len(fitting := [each for each in containers if name in ("", each["name"])]) != 1:
+        names = ", ".join(each["name"] for each in containers)
+        raise BadInput(
+            f"The Deployment's containers are {names}. Name the one that runs the engine (--kubernetes-container).",
+            field="kubernetes_container",
+        )
+    return dict(fitting[0])
+
+
+def fingerprint(container: Object) -> str:
+    """Of all that we may change."""
+    variables = {each["name"]: each for each in container.get("env", [])}
+    launch = [container.get("command"), container.get("args"), variables]
+    return hashlib.sha256(json.dumps(launch, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def undoing(original: Object, container: Object) -> Object:
+    """The change that takes the container back to the original."""
+    before, after = ({each["name"]: each for each in side.get("env", [])} for side in (original, container))
+    variables = [
+        before.get(name, {"name": name, "$patch": "delete"})
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    return {name: original.get(name) for name in ("name", "command", "args")} | (
+        {"env": variables} if variables else {}
+    )
+
+
+def changed(container: Object, change: Object) -> Object:
+    """As the API server would leave it."""
+    variables = {each["name"]: each for each in (*container.get("env", []), *change.get("env", []))}
+    merged = container | change | {"env": [each for each in variables.values() if "$patch" not in each]}
+    return {name: value for name, value in merged.items() if value}
+
+
+def as_patch(change: Object) -> Object:
+    return {"spec": {"template": {"spec": {"containers": [change]}}}}
+
+
+class Launch:
+    """How a container starts its engine. Where the image's entry point is the program, the image stands in for it."""
+
+    def __init__(self, container: Object, engine: Engine) -> None:
+        self._container, self._engine = container, engine
+        program, words = container.get("command", []), container.get("args", [])
+        argv = [*(program or [container["image"]]), *words]
+        self._is_script = len(argv) > 2 and PurePath(argv[0]).name in _SHELLS and argv[-2].endswith("c")
+        written = _script_words(argv[-1]) if self._is_script else argv
+        values = [shlex.split(word)[0] for word in written] if self._is_script else argv
+        start = next((place for place, word in enumerate(values) if not _PREAMBLE.fullmatch(word)), len(values))
+        self._preamble, self._written = written[:start], dict(zip(values, written, strict=True))
+        concealed, secrets = parse_command(shlex.join(values[start:]))
+        references = {name: value for name, value in secrets.items() if _REFERENCE.fullmatch(value)}
+        self.secrets = {name: value for name, value in secrets.items() if name not in references}
+        self.command = Command(_filled(concealed.argv, references), self._knob_variables())
+
+    def has(self, command: Command) -> bool:
+        """The order of the knobs' flags is no difference."""
+        ours, theirs = (self._engine.apply(each, self._engine.knobs_in(each)) for each in (self.command, command))
+        return ours == theirs
+
+    def change_to(self, command: Command, *, reveals: bool = True) -> Object:
+        words = list(_filled(command.argv, self.secrets if reveals else {}))
+        program, args = self._container.get("command", []), self._container.get("args", [])
+        change: Object = {"name": self._container["name"]}
+        if self._is_script:
+            script = " ".join([*self._preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
+            change |= {"args": [*args[:-1], script]} if args else {"command": [*program[:-1], script]}
+        elif not program:
+            change["args"] = words[1:]
+        else:
+            words = [*self._preamble, *words]
+            same = next((place for place, word in enumerate(program) if words[place : place + 1] != [word]), None)
+            split = len(program[:same]) if args else len(words)
+            change |= {"args": words[split:]} if args else {}
+            change |= {"command": words[:split]} if words[:split] != program else {}
+        removed = [{"name": name, "$patch": "delete"} for name in self.command.env.keys() - command.env.keys()]
+        new = [{"name": name, "value": text} for name, text in sorted(command.env.items() - self.command.env.items())]
+        return change | ({"env": removed + new} if removed or new else {})
+
+    def _knob_variables(self) -> dict[str, str]:
+        """Its other variables are none of our business, and may be secret."""
+        names = {knob.flag for knob in self._engine.knobs if isinstance(knob, VariableKnob)}
+        variables = [each for each in self._container.get("env", []) if each["name"] in names]
+        if indirect := next((each["name"] for each in variables if "valueFrom" in each), None):
+            raise BadInput(f"The Deployment takes {indirect} from elsewhere, so it cannot be a knob. Give it a value.")
+        return {each["name"]: each.get("value", "") for each in variables}
+
+
+def _script_words(script: str) -> list[str]:
+    script = re.sub(r"\\\r?\n", " ", script).strip()
+    bare = _REFERENCE.sub("", re.sub(_QUOTED, "_", script, flags=re.DOTALL))
+    if re.search(r"""[;&|<>()`'"\\\n]|(^|\s)#""", bare):
+        raise BadInput(
+            "The container runs a shell script of more than one plain command, so its flags cannot be changed safely. "
+            "Give the engine's command in the container's args, and move the rest to an init container.",
+            field="kubernetes",
+        )
+    return _SHELL_WORD.findall(script)
+
+
+def _filled(argv: tuple[str, ...], values: dict[str, str]) -> tuple[str, ...]:
+    return tuple(values.get(word[1:], word) if word.startswith("$") else word for word in argv)

@@ -1,0 +1,291 @@
+"""The launcher for a Deployment. It is always serving: a trial borrows it, and a rollout changes it for good."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
+from benchmarks.launchers.kubernetes import marks
+from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object
+from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
+from benchmarks.launchers.kubernetes.pods import Pods
+from benchmarks.launchers.kubernetes.restorer import Restorer
+from benchmarks.launchers.logs import failure_with_log, telling_end
+from benchmarks.launchers.readiness import is_ready
+from benchmarks.leash import current_leash
+from benchmarks.servers.control import control_client
+from benchmarks.units import format_span
+
+OBSTACLE_PATIENCE_S = 300.0
+
+_POLL_S = 0.5
+_WATCH_S = 1.0
+_API_PATIENCE_S = 20.0
+
+
+def read_launch(cluster: Cluster, engine: Engine) -> Launch:
+    """As its owners have it: without a trial that is under way, or was left."""
+    deployment = cluster.deployment()
+    return Launch(marks.without_trial(deployment, chosen_container(deployment, cluster.settings.container)), engine)
+
+
+class KubernetesLauncher:
+    def __init__(
+        self,
+        cluster: Cluster,
+        *,
+        engine: Engine,
+        command: Command,
+        endpoint: Endpoint,
+        start_timeout_s: float,
+        may_restart: bool,
+        signature: str = "",
+    ) -> None:
+        """`signature` marks what this target's rollouts write, so that any other change is known to be an owner's."""
+        self._cluster, self._engine, self._command, self._endpoint = cluster, engine, command, endpoint
+        self._start_timeout_s, self._may_restart, self._signature = start_timeout_s, may_restart, signature
+        self._name, self._holder = f"the Deployment {cluster.settings}", uuid.uuid4().hex
+        self._restorer: Restorer | None = None
+        self._pods: Pods | None = None
+        self._secrets: dict[str, str] = {}
+        self._death: ServerFailed | None = None
+        self._unwatched = threading.Event()
+
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        def plan(deployment: Object, container: Object, original: Object) -> Object | None:
+            wanted = self._engine.apply(self._command, knobs)
+            if Launch(original, self._engine).has(wanted):
+                return self._back_to(original, deployment, container)
+            if not self._may_restart:
+                raise BadInput(
+                    f"This would restart {self._name}, which is serving. Tune a staging one, or allow the restarts "
+                    "(--allow-restart).",
+                    field="may_restart",
+                )
+            self._refuse_if_owned(deployment, original, wanted)
+            self._restorer = self._restorer or Restorer(self._cluster, self._holder)
+            return self._trial(deployment, container, wanted)
+
+        return self._change(plan, should_stop)
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        def plan(deployment: Object, container: Object, original: Object) -> Object | None:
+            wanted = self._engine.apply(self._command, knobs)
+            if Launch(original, self._engine).has(wanted):
+                return self._back_to(original, deployment, container)
+            self._refuse_if_owned(deployment, original, wanted)
+            change = Launch(container, self._engine).change_to(wanted)
+            applied = self._applied_mark(changed(container, change))
+            return {"metadata": {"annotations": {marks.TRIAL: None, marks.APPLIED: applied}}} | as_patch(change)
+
+        return self._change(plan, should_stop)
+
+    def serves(self, knobs: Knobs) -> bool:
+        """Keeping its pods alive is the cluster's own work."""
+        deployment = self._cluster.deployment()
+        container = self._container_in(deployment)
+        wanted = self._engine.apply(self._command, knobs)
+        return not marks.trial_on(deployment, container) and Launch(container, self._engine).has(wanted)
+
+    def retire(self) -> None:
+        """A Deployment is its owners' to scale down."""
+
+    def owners_launch(self) -> Launch | None:
+        """None while it has the arguments that this target's last rollout wrote."""
+        deployment = self._cluster.deployment()
+        original = marks.without_trial(deployment, self._container_in(deployment))
+        return None if self._is_ours(deployment, original) else Launch(original, self._engine)
+
+    def check_change(self, knobs: Knobs) -> None:
+        deployment, wanted = self._cluster.deployment(), self._engine.apply(self._command, knobs)
+        original = marks.without_trial(deployment, self._container_in(deployment))
+        if not Launch(original, self._engine).has(wanted):
+            self._refuse_if_owned(deployment, original, wanted)
+
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        """The role may not run anything in a pod, so a flag that the engine lacks shows only as a crash."""
+        if names and (owner := self._owner(self._cluster.deployment())):
+            raise BadInput(
+                f"{owner} owns {self._name}, and would undo each trial. Tune a copy that it does not own, or pause its "
+                "sync and give --gitops no. A rollout to this target then gives the patch to commit."
+            )
+
+    def examine(self, should_stop: Callable[[], bool]) -> list[str]:
+        lacking, deployment = self._cluster.lacking_permissions(), self._cluster.deployment()
+        owner, container, spec = self._owner(deployment), self._container_in(deployment), deployment["spec"]
+        if lacking := [each for each in lacking if not (owner and each.startswith("patch"))]:
+            raise CannotMeasure(
+                f"Permissions are missing in {self._cluster.settings.namespace}: {', '.join(lacking)}. "
+                "Grant the role in deploy/kubernetes-role.yaml."
+            )
+        self._require_running(deployment)
+        Launch(container, self._engine)
+        surges = spec["strategy"].get("rollingUpdate", {}).get("maxSurge", 0) not in (0, "0%")
+        notes = {
+            f"The role allows all that is needed on {self._name}.": True,
+            f"{owner} owns it, so a rollout gives a patch to commit, and changes nothing.": owner,
+            "It has a trial's arguments at present.": marks.trial_on(deployment, container),
+            "A restart needs spare GPUs, since its new pod starts beside the old.": surges,
+            "It has no readiness probe, so its Service sends requests to a pod that is still loading.": (
+                "readinessProbe" not in container
+            ),
+            f"It has {spec['replicas']} replicas. The load measures them together, but the server's own metrics come "
+            "from any one of them, and cannot be relied on.": spec["replicas"] > 1,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def death(self) -> ServerFailed | None:
+        return self._death
+
+    def log_tail(self) -> str:
+        log = self._pods.log(self._cluster) if self._pods else b""
+        return telling_end(log, [self._endpoint.api_key, *self._secrets.values()])
+
+    def stop(self) -> None:
+        """Returns once the Deployment serves as it did before the first trial."""
+        self._unwatched.set()
+        restorer, self._restorer, leash = self._restorer, None, current_leash()
+        if not restorer:
+            return
+        try:
+            marks.end_trial(self._cluster, self._holder, patience_s=_API_PATIENCE_S)
+        except CannotMeasure as error:
+            restorer.take_over()
+            raise CannotMeasure(
+                f"A trial's arguments are still on {self._name}. A detached process tries for an hour to put the old "
+                f"ones back; they are in its annotation {marks.TRIAL}. {error}"
+            ) from None
+        restorer.dismiss()
+        with contextlib.suppress(Stopped):
+            self._wait_until_served(self._cluster.deployment(), lambda: leash.has_run_out)
+
+    def _change(
+        self, plan: Callable[[Object, Object, Object], Object | None], should_stop: Callable[[], bool]
+    ) -> Endpoint:
+        def checked_plan(deployment: Object) -> Object | None:
+            container = self._container_in(deployment)
+            launch = Launch(original := marks.without_trial(deployment, container), self._engine)
+            if not (launch.has(self._command) or self._is_ours(deployment, original)):
+                raise CannotMeasure(
+                    f"Someone has changed the arguments of {self._name}, and they are left as they are. Start again."
+                )
+            self._require_running(deployment)
+            self._secrets = launch.secrets
+            if current_leash().has_run_out:  # It may be a successor's by now.
+                raise Stopped
+            return plan(deployment, container, original)
+
+        self._unwatched.set()
+        self._unwatched, self._death = threading.Event(), None
+        deployment = marks.edit(self._cluster, checked_plan, patience_s=_API_PATIENCE_S)
+        endpoint, pods = self._wait_until_served(deployment, should_stop)
+        threading.Thread(target=self._watch, args=(pods, self._unwatched), daemon=True).start()
+        return endpoint
+
+    def _trial(self, deployment: Object, container: Object, wanted: Command) -> Object:
+        launch, original = Launch(container, self._engine), marks.without_trial(deployment, container)
+        change = {"name": container["name"]} if launch.has(wanted) else launch.change_to(wanted)
+        result = changed(container, change)
+        mark = marks.trial_mark(self._holder, undo=undoing(original, result), result=result)
+        return {"metadata": {"annotations": {marks.TRIAL: mark}}} | as_patch(change)
+
+    def _back_to(self, original: Object, deployment: Object, container: Object) -> Object | None:
+        if marks.TRIAL not in marks.annotations_of(deployment):
+            return None
+        return {"metadata": {"annotations": {marks.TRIAL: None}}} | as_patch(undoing(original, container))
+
+    def _wait_until_served(self, deployment: Object, should_stop: Callable[[], bool]) -> tuple[Endpoint, Pods]:
+        endpoint = replace(self._endpoint, api_key=self._endpoint.api_key or self._secrets.get("API_KEY", ""))
+        container = self._container_in(deployment)
+        began_at = unhindered_at = time.monotonic()
+        restarts_before, holdup = None, ""
+        with control_client(endpoint) as client:
+            while time.monotonic() - began_at < self._start_timeout_s:
+                try:
+                    pods = self._pods = Pods.read(self._cluster, container["name"])
+                except ClusterAway as error:
+                    holdup = str(error)
+                else:
+                    restarts_before = pods.restarts if restarts_before is None else restarts_before
+                    if failure := self._failure(pods, container, restarts_before, "before it was ready"):
+                        raise failure
+                    if pods.only_new_serve and is_ready(client, self._engine):
+                        return endpoint, pods
+                    unanswered = f"Its pods are ready, but {endpoint.url} does not answer. Check the Service's URL."
+                    holdup = unanswered if pods.only_new_serve else pods.obstacle
+                    unhindered_at = unhindered_at if pods.obstacle else time.monotonic()
+                    if time.monotonic() - unhindered_at > OBSTACLE_PATIENCE_S:
+                        raise ServerFailed(holdup)
+                if should_stop():
+                    raise Stopped
+                time.sleep(_POLL_S)
+        raise failure_with_log(
+            f"The server was not ready after {format_span(self._start_timeout_s)}. "
+            + (holdup or "If it was still loading, raise the start timeout."),
+            self.log_tail(),
+        )
+
+    def _watch(self, start: Pods, unwatched: threading.Event) -> None:
+        """`death` is asked many times a second, which an API server must be spared."""
+        container = self._container_in(start.deployment)
+        while not unwatched.wait(_WATCH_S):
+            with contextlib.suppress(TailtunerError):  # The pods serve on while the API is away.
+                pods = self._pods = Pods.read(self._cluster, start.container)
+                failure = self._failure(pods, container, start.restarts, "while it was being measured")
+                if not failure and {pod["metadata"]["name"] for pod in pods.new} != start.restarts.keys():
+                    failure = ServerFailed(
+                        f"The pods of {self._name} were replaced or scaled while it was being measured. "
+                        "Measure again when nothing evicts, restarts or scales it."
+                    )
+                if failure and not unwatched.is_set():
+                    self._death = failure
+                    return
+
+    def _failure(self, pods: Pods, container: Object, restarts: dict[str, int], when: str) -> ServerFailed | None:
+        if fingerprint(self._container_in(pods.deployment)) != fingerprint(container):
+            return ServerFailed(f"Someone changed the arguments of {self._name} {when}. Start again.")
+        if cause := pods.failure(restarts):
+            return failure_with_log(f"{cause} {when}. Fix the setting or the limit that it points to.", self.log_tail())
+        return None
+
+    def _container_in(self, deployment: Object) -> Object:
+        return chosen_container(deployment, self._cluster.settings.container)
+
+    def _applied_mark(self, container: Object) -> str:
+        return f"{self._signature}:{fingerprint(container)}"
+
+    def _is_ours(self, deployment: Object, container: Object) -> bool:
+        return marks.annotations_of(deployment).get(marks.APPLIED) == self._applied_mark(container)
+
+    def _owner(self, deployment: Object) -> str:
+        choice = self._cluster.settings.gitops
+        return "" if choice == "no" else marks.gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
+
+    def _refuse_if_owned(self, deployment: Object, original: Object, wanted: Command) -> None:
+        if owner := self._owner(deployment):
+            raise BadInput(
+                f"{owner} owns {self._name}, and would undo the change, so none was made. Commit this patch instead:\n"
+                + patch_to_commit(self._cluster, Launch(original, self._engine).change_to(wanted, reveals=False))
+            )
+
+    def _require_running(self, deployment: Object) -> None:
+        if deployment["spec"].get("paused") or not deployment["spec"]["replicas"]:
+            state = "paused. Resume it" if deployment["spec"].get("paused") else "scaled to 0. Scale it up"
+            raise CannotMeasure(f"The Deployment {self._cluster.settings} is {state}.")
+
+
+def patch_to_commit(cluster: Cluster, change: Object) -> str:
+    """A strategic merge patch, as Kustomize and `kubectl patch` take it."""
+    import yaml
+
+    metadata = {"name": cluster.settings.deployment, "namespace": cluster.settings.namespace}
+    patch = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata} | as_patch(change)
+    return yaml.safe_dump(patch, sort_keys=False, width=2**16).strip()

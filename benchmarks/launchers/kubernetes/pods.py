@@ -1,0 +1,98 @@
+"""How a Deployment's pods are doing."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from benchmarks.launchers.kubernetes.cluster import Cluster, Object, owner_of
+from benchmarks.launchers.kubernetes.marks import annotations_of
+
+_REVISION = "deployment.kubernetes.io/revision"
+_HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+
+
+@dataclass(frozen=True)
+class Pods:
+    deployment: Object
+    container: str
+    new: list[Object]  # Those of its present template.
+    old: list[Object]  # Also those that are being ended: they may still answer, and they hold their GPUs.
+
+    @classmethod
+    def read(cls, cluster: Cluster, container: str) -> Self:
+        deployment = cluster.deployment()
+        is_observed = deployment.get("status", {}).get("observedGeneration", 0) >= deployment["metadata"]["generation"]
+        revision = annotations_of(deployment).get(_REVISION) if is_observed else "unknown"
+        is_new = {
+            each["metadata"]["uid"]: annotations_of(each).get(_REVISION) == revision
+            for each in cluster.replica_sets(deployment)
+        }
+        pods = [
+            each
+            for each in cluster.pods(deployment)
+            if owner_of(each) in is_new and each["status"].get("phase") not in ("Failed", "Succeeded")
+        ]
+        new = [each for each in pods if is_new[owner_of(each)] and not _is_ending(each)]
+        return cls(deployment, container, new, [each for each in pods if each not in new])
+
+    @property
+    def only_new_serve(self) -> bool:
+        ready = [each for each in self.new if _condition(each, "Ready").get("status") == "True"]
+        return not self.old and len(ready) == len(self.new) == self.deployment["spec"]["replicas"] > 0
+
+    @property
+    def restarts(self) -> dict[str, int]:
+        return {_name(each): self._status(each).get("restartCount", 0) for each in (*self.new, *self.old)}
+
+    def failure(self, restarts_before: dict[str, int]) -> str:
+        """What went wrong with a new pod, for good."""
+        for pod in self.new:
+            status, name = self._status(pod), _name(pod)
+            waiting, ended = (status.get("state", {}).get(state, {}) for state in ("waiting", "terminated"))
+            is_looping = waiting.get("reason") == "CrashLoopBackOff"
+            if waiting.get("reason") in _HOPELESS:
+                return f"The pod {name} cannot start ({waiting['reason']}: {waiting.get('message', '')[:300]})"
+            if ended or is_looping or status.get("restartCount", 0) > restarts_before.get(name, 0):
+                ended = ended or status.get("lastState", {}).get("terminated", {})
+                if ended.get("reason") == "OOMKilled":
+                    return f"The pod {name} ran out of memory (OOMKilled)"
+                crashed = "is in a crash loop" if is_looping else "crashed"
+                return f"The pod {name} {crashed} (exit status {ended.get('exitCode', 'unknown')})"
+        return ""
+
+    @property
+    def obstacle(self) -> str:
+        """Why a new pod has no place to run. An autoscaler may yet make one."""
+        if (refusal := _condition(self.deployment, "ReplicaFailure")).get("status") == "True":
+            return f"The Deployment cannot create a pod: {refusal.get('message', '')[:300]}"
+        for pod in self.new:
+            scheduling = _condition(pod, "PodScheduled")
+            if scheduling.get("reason") == "Unschedulable" and not any(map(_is_ending, self.old)):
+                remedy = "With no spare GPU, give the Deployment the strategy Recreate, or maxSurge 0."
+                said = scheduling.get("message", "")[:300]
+                return f"The pod {_name(pod)} is unschedulable: {said} {remedy if self.old else ''}".strip()
+        return ""
+
+    def log(self, cluster: Cluster) -> bytes:
+        """Of the new pod that is worst off, from before its restart if it has just had one."""
+        if not self.new:
+            return b""
+        pod = min(self.new, key=lambda each: self._status(each).get("ready", False))
+        status = self._status(pod)
+        has_restarted = status.get("lastState") and not status.get("ready") and "terminated" not in status["state"]
+        return cluster.log(_name(pod), self.container, previous=bool(has_restarted))
+
+    def _status(self, pod: Object) -> Object:
+        statuses = pod["status"].get("containerStatuses", [])
+        return next((each for each in statuses if each["name"] == self.container), {})
+
+
+def _name(pod: Object) -> str:
+    return str(pod["metadata"]["name"])
+
+
+def _is_ending(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def _condition(item: Object, kind: str) -> Object:
+    return next((each for each in item.get("status", {}).get("conditions", []) if each["type"] == kind), {})

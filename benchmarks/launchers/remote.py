@@ -1,0 +1,265 @@
+"""Starts a server through the agent: on another machine, in a container, or both."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
+from benchmarks.launchers import docker
+from benchmarks.launchers.address import Address
+from benchmarks.launchers.installed import HELP_TIMEOUT_S, flags_in_help, help_command, require_flags
+from benchmarks.launchers.local import free_port
+from benchmarks.launchers.logs import exit_failure, failure_with_log, telling_end
+from benchmarks.launchers.readiness import wait_until_ready
+from benchmarks.launchers.session import Machine, Session, ThisMachine
+from benchmarks.launchers.settings import Docker, LauncherSettings
+from benchmarks.launchers.ssh import LastingTunnel, SshMachine
+from benchmarks.processes import environment_without_secrets
+
+_END_TIMEOUT_S = 25.0
+_DOCKER_TIMEOUT_S = 20.0
+
+
+class RemotePost(NamedTuple):
+    """Where a lasting server listens, its name on its machine, and the folder of its tunnel on ours."""
+
+    address: Address
+    slot: str
+    folder: Path
+
+
+def with_secrets_in_variables(engine: Engine, command: Command, *, has_api_key: bool) -> Command:
+    """Every user of a machine can read its processes' arguments, and Docker stores them."""
+    if (key := command.value_of("--api-key")) and engine.api_key_variable:
+        command = Command(command.without("--api-key").argv, command.env | {engine.api_key_variable: key})
+    if exposed := Command(command.argv).placeholders():
+        raise BadInput(
+            f"${min(exposed)} would stand in the server's arguments, which other users of its machine can read. "
+            "Set a variable before the program instead, as in HF_TOKEN=... vllm serve MODEL.",
+            field="command",
+        )
+    if has_api_key and engine.api_key_flag and not engine.api_key_variable:
+        raise BadInput(
+            f"{engine.name} takes a key only in its arguments, which other users of its machine can read. "
+            "Leave the key out, and keep the server on loopback.",
+            field="api_key",
+        )
+    return command
+
+
+def _never() -> bool:
+    return False
+
+
+class RemoteLauncher:
+    def __init__(
+        self,
+        settings: LauncherSettings,
+        *,
+        engine: Engine,
+        command: Command,
+        secrets: dict[str, str] | None = None,
+        api_key: str = "",
+        ssh_key: str = "",
+        start_timeout_s: float,
+        trial_slot: str,
+        post: RemotePost | None = None,
+    ) -> None:
+        """Whatever is found in `trial_slot` is a stray, so only the holder of a lease may have that name."""
+        self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
+        self._secrets, self._api_key, self._trial_slot, self._post = secrets or {}, api_key, trial_slot, post
+        self._docker, self._ssh = settings.docker, settings.ssh and SshMachine(settings.ssh, ssh_key)
+        self._machine: Machine = self._ssh or ThisMachine()
+        self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
+        self._tunnel = None
+        if self._tunnels and post:
+            self._tunnel = LastingTunnel(self._tunnels, post.address.as_reached, post.folder)
+        self._session: Session | None = None
+        self._is_trial = False
+        self._hidden: list[str] = []
+
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        self.stop()
+        is_exposed = self._ssh and not self._tunnels
+        address = self._make_room(knobs, Address("0.0.0.0" if is_exposed else "127.0.0.1", 0), should_stop)
+        request, api_key = self._launch_for(knobs, address, self._trial_slot)
+        entrance = Address("127.0.0.1", free_port()) if self._tunnels else None
+        forward = f"{entrance}:{address}" if entrance else ""
+        self._session = Session(self._machine, request | {"lasting_as": ""}, should_stop, forward=forward)
+        self._is_trial = True
+        try:
+            return self._once_ready(entrance or self._outside(address), api_key, should_stop)
+        except BaseException:
+            self.stop()
+            raise
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        assert self._post
+        self.stop()
+        address, slot, fingerprint = self._post.address, self._post.slot, self._fingerprint(knobs)
+        request, api_key = self._launch_for(knobs, address, slot)
+        if is_kept := self._ask("fingerprint", should_stop, slot=slot) == fingerprint:
+            request = {"do": "follow", "slot": slot}
+        else:
+            self._make_room(knobs, address, should_stop)
+            request["lasting_as"] = fingerprint
+        session = self._session = Session(self._machine, request, should_stop)
+        entrance = self._tunnel.open(should_stop) if self._tunnel else self._outside(address)
+        try:
+            return self._once_ready(entrance, api_key, should_stop)
+        except ServerFailed:
+            # One that served before may be well, and only our way to it broken.
+            if "exit" in session.events or not (is_kept or session.is_over):
+                self._ask("clear", slots=self._cleanups(slot))
+            raise
+
+    def serves(self, knobs: Knobs) -> bool:
+        if not self._post or (self._tunnel and not self._tunnel.is_open):
+            return False
+        return bool(self._ask("fingerprint", slot=self._post.slot) == self._fingerprint(knobs))
+
+    def retire(self) -> None:
+        if self._post:
+            self._ask("clear", slots=self._cleanups(self._post.slot))
+        if self._tunnel:
+            self._tunnel.close()
+
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        def installed() -> set[str] | None:
+            command = self._revealed({})
+            if self._docker or not (argv := help_command(self._engine, list(command.argv))):  # It could mean a pull.
+                return None
+            done = self._ask("run", should_stop, argv=argv, env=command.env, timeout_s=HELP_TIMEOUT_S)
+            return None if done["status"] else flags_in_help(self._engine, done["output"])
+
+        require_flags(self._engine, self._command, names, installed)
+
+    def examine(self, should_stop: Callable[[], bool]) -> list[str]:
+        search = self._program({})
+        if not (program := self._ask("find", should_stop, **search)):
+            raise self._missing(search["program"])
+        found = [f"Logged in to {self._ssh}, whose host key is the trusted one."] if self._ssh else []
+        if self._tunnels:
+            self._tunnels.require_tunnels()
+            found.append("It allows tunnels.")
+        return [*found, f"Found {program}.", *(self._examine_docker(self._docker, should_stop) if self._docker else [])]
+
+    def death(self) -> ServerFailed | None:
+        return self._exit("while it was being measured")
+
+    def log_tail(self) -> str:
+        return telling_end(self._session.log, self._hidden) if self._session else ""
+
+    def stop(self) -> None:
+        if self._session:
+            self._session.close(_END_TIMEOUT_S if self._is_trial else 0)
+        self._session, self._is_trial = None, False
+
+    def _ask(self, action: str, should_stop: Callable[[], bool] = _never, **request: Any) -> Any:
+        return Session(self._machine, {"do": action} | request, should_stop).answer(should_stop)
+
+    def _make_room(self, knobs: Knobs, address: Address, should_stop: Callable[[], bool]) -> Address:
+        search = self._program(knobs)
+        slots = self._cleanups(self._trial_slot, *([self._post.slot] if self._post else []))
+        answer = self._ask("prepare", should_stop, **search, slots=slots, host=address.host, port=address.port)
+        if answer.get("missing"):
+            raise self._missing(search["program"])
+        if problem := answer.get("taken"):  # Whatever listens there would pass for our server.
+            raise ServerFailed(
+                f"Cannot listen on {address} on {self._machine}: {problem}. "
+                "Free it, or give the target another address."
+            )
+        return Address(address.host, answer["port"])
+
+    def _program(self, knobs: Knobs) -> dict[str, Any]:
+        command = self._revealed(knobs)
+        if self._docker:
+            return {"program": "docker", "path": None}
+        return {"program": command.argv[0], "path": command.env.get("PATH")}
+
+    def _missing(self, program: str) -> BadInput:
+        return BadInput(
+            f"The command {program!r} was not found, or cannot be executed, on {self._machine}. "
+            + ("Install it there." if self._docker else "Give its full path: an SSH session has only a short PATH."),
+            field="command",
+        )
+
+    def _cleanups(self, *slots: str) -> dict[str, list[str]]:
+        return {slot: docker.removal(slot) if self._docker else [] for slot in slots}
+
+    def _revealed(self, knobs: Knobs) -> Command:
+        command = self._engine.apply(self._command, knobs)
+        command = with_secrets_in_variables(self._engine, command, has_api_key=bool(self._api_key))
+        values = environment_without_secrets() | self._secrets
+        self._hidden = [self._api_key, *(values.get(name, "") for name in command.placeholders())]
+        return command.revealed(values)
+
+    def _launch_for(self, knobs: Knobs, address: Address, slot: str) -> tuple[dict[str, Any], str]:
+        command, variable = self._revealed(knobs), self._engine.api_key_variable
+        api_key = command.env.get(variable) or self._api_key
+        host = "0.0.0.0" if self._docker else address.host
+        command = self._engine.launchable(command, host=host, port=address.port, api_key=api_key)
+        command = Command(command.argv, {"PYTHONUNBUFFERED": "1"} | command.env)
+        if self._docker:
+            secret = {name for name, value in command.env.items() if value and value in self._hidden}
+            command = docker.in_container(self._docker, command, address=address, slot=slot, secret=secret)
+        cleanup = self._cleanups(slot)[slot]
+        return {"do": "launch", "slot": slot, "argv": command.argv, "env": command.env, "cleanup": cleanup}, api_key
+
+    def _fingerprint(self, knobs: Knobs) -> str:
+        assert self._post
+        command = self._engine.apply(self._command, knobs)
+        container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
+        launch = (command.argv, sorted(command.env.items()), str(self._post.address), container)
+        return hashlib.sha256(repr(launch).encode()).hexdigest()
+
+    def _outside(self, address: Address) -> Address:
+        return Address(self._ssh.hostname, address.port) if self._ssh and address.is_everywhere else address
+
+    def _once_ready(self, address: Address, api_key: str, should_stop: Callable[[], bool]) -> Endpoint:
+        endpoint = Endpoint(url=address.url, api_key=api_key)
+        wait_until_ready(
+            endpoint,
+            self._engine,
+            timeout_s=self._start_timeout_s,
+            failure=lambda: self._exit("before it was ready") or self._refused_tunnel(),
+            log_tail=self.log_tail,
+            should_stop=should_stop,
+        )
+        return endpoint
+
+    def _exit(self, when: str) -> ServerFailed | None:
+        if not (session := self._session):
+            return None
+        is_over = session.is_over
+        if (status := session.events.get("exit")) is not None:
+            is_signal = self._docker and 128 < status < 160  # So Docker reports one.
+            return exit_failure(128 - status if is_signal else status, when, self.log_tail())
+        if is_over:
+            return failure_with_log(str(session.failure()), self.log_tail())
+        if self._tunnel and not self._is_trial and not self._tunnel.is_open:
+            return ServerFailed(str(self._tunnel.failure()))
+        return None
+
+    def _refused_tunnel(self) -> ServerFailed | None:
+        """The server would look slow to start, for as long as the timeout allows."""
+        if not (self._tunnels and self._session):
+            return None
+        said = self._tunnel.said if self._tunnel and not self._is_trial else self._session.said
+        return ServerFailed(str(self._tunnels.explain(said))) if "administratively prohibited" in said else None
+
+    def _examine_docker(self, settings: Docker, should_stop: Callable[[], bool]) -> list[str]:
+        def ask_docker(*words: str) -> dict[str, Any]:
+            return dict(self._ask("run", should_stop, argv=["docker", *words], env={}, timeout_s=_DOCKER_TIMEOUT_S))
+
+        version = ask_docker("version", "--format", "{{.Server.Version}}")
+        if version["status"]:
+            raise CannotMeasure(docker.engine_problem(version["output"].strip(), self._machine))
+        is_absent = ask_docker("image", "inspect", "--format", "{{.Id}}", settings.image)["status"]
+        image = "is not there yet, so the first start pulls it" if is_absent else "is there"
+        return [f"Docker {version['output'].strip()} answers.", f"The image {settings.image} {image}."]

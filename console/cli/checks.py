@@ -1,0 +1,35 @@
+"""`tailtuner target test`."""
+
+from argparse import Namespace
+
+from benchmarks.errors import CannotMeasure
+from console.cli import inputs, output
+from console.cli.progress import follow
+from console.jobs.models import State
+from console.targets.models import Check
+from console.targets.services import start_check, target_named
+
+
+def test(options: Namespace) -> int:
+    follow(check := start(options))
+    return report(options, check)
+
+
+def start(options: Namespace) -> Check:
+    return start_check(target_named(options.name), **inputs.job_owner())
+
+
+def report(options: Namespace, check: Check) -> int:
+    if check.state != State.COMPLETED:
+        raise CannotMeasure("The test was stopped before its end. Run it again.")
+    if options.json:
+        output.print_json(
+            {"name": options.name, "findings": check.findings, "server": check.server, "meter": check.meter}
+        )
+        return 0
+    meter = check.meter or {}
+    serving = [f"It serves {check.server['model']}."] if check.server else []
+    for line in ("✓ Connected", *check.findings, *serving, meter.get("problem"), *meter.get("doubts", ())):
+        if line:
+            output.say(line)
+    return 0

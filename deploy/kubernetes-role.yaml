@@ -1,0 +1,38 @@
+# The least that tailtuner needs to tune one Deployment. Put its name in resourceNames, then:
+#   kubectl apply --namespace NAMESPACE --filename kubernetes-role.yaml
+# Whoever may patch a Deployment can run any image in its pods, with any secret of the namespace.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tailtuner
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tailtuner
+rules:
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [vllm]
+    verbs: [get, patch] # Where GitOps owns it, get is enough.
+  - apiGroups: [apps]
+    resources: [replicasets] # To tell new pods from old.
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tailtuner
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: tailtuner
+subjects:
+  - kind: ServiceAccount
+    name: tailtuner
