@@ -1,20 +1,22 @@
 import time
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import models
 from django.urls import reverse
 
-from benchmarks.monitoring.rules import Rule, parse_rules
-from benchmarks.monitoring.stages import Stage, parse_stages
 from benchmarks.slo import Objective, Slo, parse_slo
 from console.audit.tracking import Audited
 from console.jobs.queues import DEFAULT_QUEUE
 from console.serving.models import Server
 from console.slos.models import StoredSlo
 from console.targets.models import Target
+
+if TYPE_CHECKING:  # They bring SciPy in, which would slow the start of every command.
+    from benchmarks.monitoring.rules import Rule
+    from benchmarks.monitoring.stages import Stage
 
 SILENT_INTERVALS = 8  # With no reading for so long, there is no data.
 
@@ -82,15 +84,19 @@ class Monitor(Audited):
         return parse_slo([self.objectives])
 
     @cached_property
-    def plain_rules(self) -> tuple[Rule, ...]:
+    def plain_rules(self) -> tuple["Rule", ...]:
+        from benchmarks.monitoring.rules import parse_rules
+
         return parse_rules(self.rules.splitlines())
 
     @cached_property
-    def stage_list(self) -> tuple[Stage, ...]:
+    def stage_list(self) -> tuple["Stage", ...]:
+        from benchmarks.monitoring.stages import parse_stages
+
         return parse_stages(self.stages.splitlines())
 
     @property
-    def outside_stages(self) -> list[Stage]:
+    def outside_stages(self) -> list["Stage"]:
         return [stage for stage in self.stage_list if stage.metric]
 
     @property
