@@ -22,7 +22,7 @@ class ReceiverForm(SectionedForm):
     url = forms.CharField(
         label="URL",
         widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
-        help_text="Stored encrypted, and never shown. For email: smtp+starttls://USER:PASSWORD@HOST",
+        help_text="Stored encrypted, and never shown. For email, the mail server: smtps://USER:PASS@HOST",
     )
     to = forms.CharField(required=False, help_text="Addresses, apart by commas.")
     sender = forms.CharField(label="From", required=False)

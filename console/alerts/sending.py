@@ -29,6 +29,10 @@ class Undelivered(TailtunerError):
         self.retry_after_s = retry_after_s
 
 
+class PartlyDelivered(Undelivered):
+    """Not tried again, or those who have it would get it each time."""
+
+
 def send(receiver: Receiver, alert: Alert, news: str, now: datetime) -> None:
     if receiver.format == Format.EMAIL:
         _mail(receiver.url, messages.email_message(alert, news, receiver, now))
@@ -45,10 +49,17 @@ def post_to_alertmanager(receiver: Receiver, alerts: list[dict[str, Any]]) -> No
     _post(parts._replace(path=parts.path.rstrip("/").removesuffix(_ALERTS_PATH) + _ALERTS_PATH).geturl(), alerts)
 
 
+def _trusting() -> ssl.SSLContext:
+    """The public authorities, and this machine's own."""
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context
+
+
 def _post(url: str, payload: Any) -> None:
     try:
         with (
-            guarded_client(timeout=TIMEOUT_S, verify=ssl.create_default_context()) as client,
+            guarded_client(timeout=TIMEOUT_S, verify=_trusting()) as client,
             client.stream("POST", url, json=payload) as answer,
         ):
             status, wait = answer.status_code, answer.headers.get("retry-after", "")
@@ -80,7 +91,7 @@ class _CheckedSmtps(smtplib.SMTP_SSL, _CheckedSmtp):
 
 
 def _mail(url: str, message: EmailMessage) -> None:
-    parts, tls = urlsplit(url), ssl.create_default_context()
+    parts, tls = urlsplit(url), _trusting()
     server = (parts.hostname or "", parts.port or MAIL_PORTS[parts.scheme], socket.gethostname())
     try:
         smtp = (
@@ -106,7 +117,3 @@ def _mail(url: str, message: EmailMessage) -> None:
         raise Undelivered(f"Could not send mail: {error}") from None
     if refused:
         raise PartlyDelivered(f"The mail server refused {', '.join(refused)}. The others have it.")
-
-
-class PartlyDelivered(Undelivered):
-    """Not tried again, or those who have it would get it each time."""

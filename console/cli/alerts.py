@@ -1,4 +1,3 @@
-import sys
 from argparse import Namespace
 
 from benchmarks.errors import BadInput
@@ -7,6 +6,7 @@ from console.alerts.models import Alert, Receiver
 from console.alerts.presenting import alert_json, receiver_json, silence_json
 from console.alerts.services import alert_numbered, firing
 from console.cli import output
+from console.cli.terminal import terminal
 from console.targets.services import target_named
 
 _MOST_EARLIER = 200
@@ -33,7 +33,9 @@ def listing(options: Namespace) -> int:
     else:
         output.say("Nothing is firing.")
     for each in in_force:
-        covered = " ".join(filter(None, [each.key or each.kind, each.target and f"on {each.target}"])) or "everything"
+        covered = (
+            " ".join(filter(None, [each.key or each.kind, f"on {each.target}" if each.target else ""])) or "everything"
+        )
         output.say(f"{each}: {covered}, until {each.ends_at:%Y-%m-%d %H:%M} UTC. {each.reason}")
     return 0
 
@@ -60,7 +62,9 @@ def add_receiver(options: Namespace) -> int:
     receiver = receivers.save_receiver(
         options.name,
         format=options.format,
-        url=sys.stdin.readline() if options.url == "-" else options.url,
+        url=terminal().standard_input().readline().decode("utf-8-sig", "replace")
+        if options.url == "-"
+        else options.url,
         to=options.to,
         sender=options.sender,
         least_severity=options.severity,

@@ -1,6 +1,6 @@
 """The benchmark's and the study's own forms, with when to run them and what to do with the result."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from django import forms
 
@@ -23,7 +23,7 @@ _IF_ROLLED_OUT = {"winner=propose|apply": _ROLLOUT}
 class ScheduleForm(SectionedForm):
     """By itself, it edits a schedule and leaves its job alone."""
 
-    sections: Any = (_WHEN, _RESULT)
+    sections: ClassVar[Any] = (_WHEN, _RESULT)
     shown_when = _IF_ROLLED_OUT
 
     name = forms.CharField(max_length=100)
@@ -54,7 +54,7 @@ class ScheduleForm(SectionedForm):
         self._schedule = schedule
         if schedule:
             self.fields["name"].disabled = True
-            self.initial |= {name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]}
+            self.initial.update({name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]})
             self.initial["watch_s"] = schedule.watch_s and f"{schedule.watch_s:g}s"
             if schedule.rollout_target == schedule.target:
                 self.initial["rollout_target"] = None
@@ -62,7 +62,8 @@ class ScheduleForm(SectionedForm):
             for name in ("winner", *_ROLLOUT):
                 del self.fields[name]
 
-    def start(self, created_by: str) -> Schedule:
+    def start(self, created_by: str) -> Any:
+        """It gives the schedule, where a job's own form gives a job."""
         data, values = self.cleaned_data, self._job_values()
         rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
         return save_schedule(
@@ -82,7 +83,7 @@ class ScheduleForm(SectionedForm):
 
 
 class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):
-    sections = (_WHEN, _RESULT, ("Benchmark", BenchmarkForm.sections[0][1]), *BenchmarkForm.sections[1:])
+    sections: ClassVar[Any] = (_WHEN, _RESULT, ("Benchmark", BenchmarkForm.sections[0][1]), *BenchmarkForm.sections[1:])
     shown_when = BenchmarkForm.shown_when
 
     def _is_study(self) -> bool:
@@ -93,7 +94,7 @@ class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):
 
 
 class ScheduledStudyForm(ScheduleForm, StudyForm):
-    sections = (_WHEN, _RESULT, ("Study", StudyForm.sections[0][1]), *StudyForm.sections[1:])
+    sections: ClassVar[Any] = (_WHEN, _RESULT, ("Study", StudyForm.sections[0][1]), *StudyForm.sections[1:])
     shown_when = StudyForm.shown_when | _IF_ROLLED_OUT
 
     def _is_study(self) -> bool:

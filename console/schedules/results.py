@@ -26,10 +26,10 @@ from console.targets.models import Target
 
 def factsheet_for(turn: Turn) -> Factsheet | str | None:
     """Or why there is none. None if none is wanted."""
-    if not turn.schedule.publishes or not turn.job:
+    if not turn.schedule.publishes or not (job := turn.job):
         return None
     try:
-        return study_factsheet(turn.study, Inputs()) if turn.study else turn.run and run_factsheet(turn.run, Inputs())
+        return study_factsheet(job, Inputs()) if isinstance(job, Study) else run_factsheet(job, Inputs())
     except BadInput as error:
         return f"No factsheet was published. {error}"
 

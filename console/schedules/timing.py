@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -81,13 +81,12 @@ class Timing:
     def window_end(self, moment: datetime) -> datetime | None:
         """Of the window that is open at that moment."""
         if not isinstance(self._window, timedelta):
-            return self._window and self._window.end_around(moment, self.zone)
-        latest = None
-        for each in self.times_after(moment - self._window):
-            if each > moment:
-                break
-            latest = each
-        return latest and latest + self._window
+            return self._window.end_around(moment, self.zone) if self._window else None
+        for back in (timedelta(hours=1), timedelta(days=1), self._window):  # A week of minutes is slow to go through.
+            since = moment - min(back, self._window)
+            if passed := list(takewhile(lambda each: each <= moment, self.times_after(since))):
+                return passed[-1] + self._window
+        return None
 
     def latest_start(self, due_at: datetime) -> datetime:
         """A time is given up once the next has come, so that none piles up."""

@@ -43,7 +43,7 @@ function plot(name, title, unit, limits = []) {
     traces: [
       series(hasWinners ? "Settings in force" : "Result", "measured", name, 1, "solid", "circle"),
       ...(hasWinners ? [series("Winner, at its own load", "winner", name, 2, "dash", "diamond")] : []),
-      regressions(name),
+      ...(name === "energy" ? [] : [regressions(name)]), // Energy is not judged.
       ...limits.map((limit) => sloLine(limit, times[0], times.at(-1))),
     ],
     layout: { xaxis: axis("Time (UTC)", { type: "date" }), yaxis: axis(unit), ...marks() },
