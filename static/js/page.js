@@ -30,3 +30,12 @@ for (const choice of document.querySelectorAll("[data-fills]")) {
     for (const [name, value] of Object.entries(values)) choice.form.elements[name].value = value;
   });
 }
+
+// A table that is wider than its card scrolls, which the keyboard can do only if it can focus it.
+const overflowWatch = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    if (target.scrollWidth > target.clientWidth) target.tabIndex = 0;
+    else target.removeAttribute("tabindex");
+  }
+});
+for (const table of document.querySelectorAll(".table")) overflowWatch.observe(table);

@@ -23,7 +23,7 @@ def audit(page):
     audit = PageAudit(page)
     page.set_default_timeout(60_000)
     yield audit
-    assert audit.findings == []
+    assert not audit.findings, "\n".join(audit.findings)
 
 
 def open_console(tailtuner, page):
@@ -104,7 +104,7 @@ def test_from_a_trace_to_a_rollout_a_schedule_and_a_capacity_plan(tailtuner, pag
     expect(page.get_by_role("heading", level=1)).to_contain_text("Sundays")
 
     follow(page, "What if", "Plan capacity")
-    page.get_by_label("Trace replay").check()
+    page.get_by_role("radio", name="Trace replay").check()
     page.get_by_label("Speed").first.fill("3")
     submit(page, "Simulate")
     banner(page, "Capacity plan (simulated)")

@@ -32,9 +32,9 @@ class PageAudit:
         for scheme, width in (("light", 1280), ("dark", 390)):
             page.emulate_media(color_scheme=scheme)
             page.set_viewport_size({"width": width, "height": 800})
-            self.findings += [f"{kind} ({scheme}): {each}" for each in page.evaluate(_SERIOUS)]
             if not any(page.evaluate(_FITS) or page.wait_for_timeout(250) for _ in range(20)):  # Charts resize late.
                 self.findings.append(f"{kind} is wider than {width} px")
+            self.findings += [f"{kind} ({scheme}): {each}" for each in page.evaluate(_SERIOUS)]
         page.emulate_media(color_scheme="light")
         page.set_viewport_size({"width": 1280, "height": 800})
 
