@@ -17,26 +17,29 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 class Access(NamedTuple):
     to_read: Role
     to_change: Role
+    to_delete: Role | None = None  # Where DELETE takes more than the other changes.
 
     def needed_for(self, method: str) -> Role:
+        if method == "DELETE" and self.to_delete:
+            return self.to_delete
         return self.to_read if method in _SAFE_METHODS else self.to_change
 
 
 def for_anyone(view: View) -> View:
-    return _declared(view, Access(Role.NONE, Role.NONE))
+    return declared(view, Access(Role.NONE, Role.NONE))
 
 
 def for_viewers(view: View, *, may_post: bool = False) -> View:
     """To post to it takes an operator, unless it changes only the viewer's own account."""
-    return _declared(view, Access(Role.VIEWER, Role.VIEWER if may_post else Role.OPERATOR))
+    return declared(view, Access(Role.VIEWER, Role.VIEWER if may_post else Role.OPERATOR))
 
 
 def for_operators(view: View) -> View:
-    return _declared(view, Access(Role.OPERATOR, Role.OPERATOR))
+    return declared(view, Access(Role.OPERATOR, Role.OPERATOR))
 
 
 def for_admins(view: View) -> View:
-    return _declared(view, Access(Role.ADMIN, Role.ADMIN))
+    return declared(view, Access(Role.ADMIN, Role.ADMIN))
 
 
 def access_of(view: Any) -> Access | None:
@@ -54,7 +57,7 @@ def abilities(request: HttpRequest) -> dict[str, Any]:
     return {"can": {"operate": role >= Role.OPERATOR, "administer": role >= Role.ADMIN}}
 
 
-def _declared(view: View, access: Access) -> View:
+def declared(view: View, access: Access) -> View:
     @wraps(view)
     def routed(*arguments: Any, **named: Any) -> Any:  # A copy, since one view may serve several routes.
         return view(*arguments, **named)

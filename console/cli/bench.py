@@ -6,6 +6,7 @@ from console.cli import inputs
 from console.cli.gating import check_gate, finish_bench
 from console.cli.progress import follow
 from console.jobs.models import State
+from console.runs.models import Run
 from console.runs.presenting import report_json
 from console.runs.services import run_numbered, start_run
 
@@ -16,11 +17,21 @@ def job_values(options: Namespace) -> dict[str, Any]:
 
 
 def bench(options: Namespace) -> int:
-    baseline = None if options.baseline is None else report_json(run_numbered(options.baseline))
-    check_gate(options, baseline)
-    run = start_run(**job_values(options), created_by=inputs.author(), inline=True)
-    follow(run, total_s=run.load.duration_s and run.load.last_due_s)
-    report = report_json(run)
-    if not report or not report["requests"]["sent"]:
+    follow(run := start(options))
+    return report(options, run)
+
+
+def start(options: Namespace) -> Run:
+    check_gate(options, _baseline(options))
+    return start_run(**job_values(options), **inputs.job_owner())
+
+
+def report(options: Namespace, run: Run) -> int:
+    figures = report_json(run)
+    if not figures or not figures["requests"]["sent"]:
         raise CannotMeasure(f"{run} was stopped before it had measured anything.")
-    return finish_bench(options, report, baseline, was_stopped=run.state == State.STOPPED)
+    return finish_bench(options, figures, _baseline(options), was_stopped=run.state == State.STOPPED)
+
+
+def _baseline(options: Namespace) -> dict[str, Any] | None:
+    return None if options.baseline is None else report_json(run_numbered(options.baseline))

@@ -1,9 +1,9 @@
-import sys
 from argparse import Namespace
-from pathlib import Path
+from pathlib import PurePath
 
 from benchmarks.errors import BadInput
-from console.cli import inputs
+from console.cli import inputs, output
+from console.cli.terminal import terminal
 from console.factsheets import building, services
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES, export
@@ -15,27 +15,23 @@ from console.targets.services import target_named
 
 
 def factsheet(options: Namespace) -> int:
-    path = Path(options.output) if options.output not in (None, "-") else None
-    ending = path.suffix.lower().removeprefix(".") if path else ""
+    path = options.output if options.output != "-" else None
+    ending = PurePath(path).suffix.lower().removeprefix(".") if path else ""
     file_format = options.format or (ending if ending in CONTENT_TYPES else "md")
-    if file_format == "pdf" and not path and sys.stdout.isatty():
+    if file_format == "pdf" and not path and terminal().is_screen():
         raise BadInput("A PDF cannot be shown in a terminal. Give --output FILE.")
-    if path and (path.is_dir() or not path.parent.is_dir()):  # Found out before anything is published.
-        raise BadInput(f"Cannot write {path}. Give a file's name, in a folder that exists.")
-    sheet = _sheet(options)
+    if path:
+        terminal().check_writable(path)
+    sheet = sheet_for(options)
     if options.publish:
         version = services.publish(sheet, published_by=inputs.author())
-        print(f"Published as factsheet {version.pk}: {version}.", file=sys.stderr)
+        output.note(f"Published as factsheet {version.pk}: {version}.")
         sheet = version.sheet()
-    content = export(sheet, file_format, paper=options.paper)
-    try:
-        path.write_bytes(content) if path else sys.stdout.buffer.write(content)
-    except (PermissionError, FileNotFoundError) as error:
-        raise BadInput(f"Cannot write {path}: {error.strerror}. Give another --output.") from None
+    output.write(export(sheet, file_format, paper=options.paper), path)
     return 0
 
 
-def _sheet(options: Namespace) -> Factsheet:
+def sheet_for(options: Namespace) -> Factsheet:
     given = Inputs(**{name: getattr(options, name) for name in Inputs.__struct_fields__})
     if (options.start or options.end) and options.target is None:
         raise BadInput("--from and --to choose a target's runs. Give --target NAME, or leave them out.")

@@ -2,7 +2,6 @@
 
 import re
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -13,6 +12,7 @@ from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format
 from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.exits import BY_VERDICT
+from console.cli.terminal import terminal
 from console.factsheets.markdown import as_plain_text
 
 Report = dict[str, Any]
@@ -24,7 +24,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 def check_gate(options: Namespace, baseline: Report | None) -> None:
     """Before the load, so that no run is wasted."""
     for path in filter(None, (options.junit, options.markdown)):
-        _write(path, "", mode="a")
+        terminal().check_writable(path)
     if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or _is_doubtful(baseline)):
         raise BadInput(f"Run {options.baseline} has no sound figures to compare with. Choose another --baseline.")
 
@@ -33,9 +33,9 @@ def finish_bench(options: Namespace, report: Report, baseline: Report | None, *,
     """Prints the result and writes the files. A regression exits as a missed SLO does."""
     regression = _regression(baseline, report) if baseline else None
     if options.junit:
-        _write(options.junit, _junit(report, regression))
+        output.write(_junit(report, regression), options.junit)
     if options.markdown:
-        _write(options.markdown, _markdown(report, baseline, regression), mode="a")  # CI's own summary file is shared.
+        output.write(_markdown(report, baseline, regression), options.markdown, appends=True)  # CI's file is shared.
     if options.json:
         output.print_json(report | ({"regression": regression} if regression else {}))
     else:
@@ -126,11 +126,3 @@ def _markdown(report: Report, baseline: Report | None, regression: dict[str, Any
 def _remarks(report: Report) -> list[str]:
     errors = (f"{each['count']:,} × {each['kind']}: {each['example']}" for each in report["errors"])
     return list(filter(None, [why_inconclusive(report), *errors, *(each["message"] for each in report["warnings"])]))
-
-
-def _write(path: str, text: str, *, mode: str = "w") -> None:
-    try:
-        with Path(path).open(mode, encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise BadInput(f"Cannot write {path}: {error.strerror}. Choose another file.") from None

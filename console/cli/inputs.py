@@ -1,57 +1,73 @@
 """Turns flags into the values that services take."""
 
 import math
-import os
-import sys
 from argparse import Namespace
-from pathlib import Path
-from typing import Literal
+from pathlib import PurePath
+from typing import Any, Literal
 
 import msgspec
 
 from benchmarks.endpoint import trusting
 from benchmarks.errors import BadInput
+from benchmarks.files.document import open_document
 from benchmarks.files.options import ReadOptions
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
-from console.accounts.actors import command_line_actor
+from console.accounts.actors import current_actor
+from console.cli.terminal import Note, terminal
 from console.runs.services import fresh_seed
+from console.serving.deployments import adopt_owners_changes
 from console.slos.models import StoredSlo
+from console.targets.launcher_fields import launcher_from
 from console.targets.models import Target
 from console.targets.services import check_figures, set_access, target_named
 from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 
+_ACCESS_FLAGS = ("api_key", "header", "set", "declare", "power_url", "ca_cert")
+
 
 def author() -> str:
-    return command_line_actor().name
+    return current_actor().name
+
+
+def job_owner() -> dict[str, Any]:
+    return {"created_by": author(), "inline": terminal().is_local}
+
+
+def file_named(name: str) -> dict[str, Any]:
+    """As the readers of files take it."""
+    return {"source": terminal().source(name), "name": PurePath(name).name}
 
 
 def target_from(options: Namespace) -> Target:
     """Flags override a stored target for this command only; it is not saved."""
     stored = getattr(options, "target", None)
-    if not (stored or options.url or options.launch):
+    if not (stored or options.url or options.launch or options.kubernetes):
         raise BadInput("No server was given. Give --url URL, --launch COMMAND or --target NAME.")
     target = target_named(stored) if stored else Target(engine=options.engine)
+    place = _launcher_access(options, is_stored=bool(stored))
+    adopt_owners_changes(target)
     for name in ("model", "power_url", "power_gpus", "price_per_hour", "grid_g_per_kwh", "pue"):
         if getattr(options, name) is not None:
             setattr(target, name, getattr(options, name))
     target.start_timeout_s = math.ceil(options.start_timeout or target.start_timeout_s)
     target.may_restart |= options.allow_restart
     if options.ca_cert:
-        target.ca_pem = _read_certificate(Path(options.ca_cert))
-    if not stored or options.api_key or options.header or options.set or options.declare or options.power_url:
+        target.ca_pem = _read_certificate(options.ca_cert)
+    if not stored or any(getattr(options, name) for name in _ACCESS_FLAGS):
         kept = [f"{name}={value}" for name, value in target.knobs.items()]
         set_access(
             target,
             url=options.url or target.url,
             command=options.launch or str(target.spec.command or ""),
-            api_key=options.api_key or (None if stored else os.environ.get("TAILTUNER_API_KEY")),
+            api_key=options.api_key or (None if stored else terminal().variables().get("TAILTUNER_API_KEY") or None),
             headers=options.header or None,
             settings=[*kept, *options.set],
             declarations=[*target.declared_knobs, *options.declare],
-            may_set_command=True,  # Whoever has a shell here can run any command already.
+            may_set_command=current_actor().is_admin,
+            **place,
         )
     if getattr(options, "idle", None) is not None:
         target.idle_s = options.idle
@@ -77,14 +93,12 @@ def workload_from(options: Namespace) -> Workload:
     workload = msgspec.structs.replace(workload, **given)
     if path := options.trace or options.prompts:
         expect: Literal["trace", "prompts"] = "trace" if options.trace else "prompts"
-        file, data, about = store_file(
-            Path(path), name=Path(path).name, expect=expect, options=read_options_from(options)
-        )
+        file, data, about = store_file(**file_named(path), expect=expect, options=read_options_from(options))
         workload = msgspec.structs.replace(workload, file=file, data=data)
         for each in about["skipped_reasons"]:
-            print(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}", file=sys.stderr)
+            terminal().show(Note(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}"))
         for note in about["notes"]:
-            print(note, file=sys.stderr)
+            terminal().show(Note(note))
     if workload.file and ("prompt_tokens" in given or (workload.is_trace and "output_tokens" in given)):
         raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out the flags that set them.")
     return workload
@@ -129,13 +143,30 @@ def _stored_workload(name: str) -> Workload:
     if stored := StoredWorkload.objects.filter(name=name).first():
         return stored.workload
     names = ", ".join(StoredWorkload.objects.values_list("name", flat=True)[:20]) or "none yet"
-    raise BadInput(f"There is no workload {name!r} (stored: {names}). Add it in the console.")
+    raise BadInput(f"There is no workload {name!r} (stored: {names}). Add it in the console.", field="workload")
 
 
-def _read_certificate(path: Path) -> str:
+def _launcher_access(options: Namespace, *, is_stored: bool) -> dict[str, Any]:
+    names = ("ssh_key", "ssh_host_key", "kubeconfig")
+    texts = {name: _read_text(file, name) for name in names if (file := getattr(options, name)) is not None}
+    launcher = launcher_from(vars(options) | texts)
+    if is_stored and (launcher or texts):
+        raise BadInput("A stored target keeps its own launcher. Leave out its flags, or edit the target.")
+    return {} if is_stored else {"launcher": launcher} | {name: texts.get(name) for name in ("ssh_key", "kubeconfig")}
+
+
+def _read_text(name: str, flag: str) -> str:
+    """The name is not repeated, since it may be the secret itself."""
     try:
-        pem = path.read_text(encoding="ascii", errors="ignore")
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}. Give the CA's certificate as a PEM file.") from None
-    trusting(pem or "empty")
+        return open_document(terminal().source(name), flag).data.decode()
+    except (BadInput, ValueError):
+        raise BadInput(f"The file of --{flag.replace('_', '-')} cannot be read as text. Check its path.") from None
+
+
+def _read_certificate(name: str) -> str:
+    try:
+        pem = open_document(terminal().source(name), name).data.decode("ascii", errors="ignore")
+    except BadInput:
+        raise BadInput(f"Cannot read {name} as text. Give the CA's certificate as a PEM file.") from None
+    trusting(pem)
     return pem

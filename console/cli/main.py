@@ -35,7 +35,7 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_MEASURE
     except Exception as error:
-        if "django" not in sys.modules:  # Then there is no log to point to.
+        if "console.settings" not in sys.modules:  # Then there is no log to point to.
             raise
         from console.jobs.services import bug_report
 

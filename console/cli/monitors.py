@@ -1,6 +1,5 @@
 """`tailtuner monitor`. Workers do the reading, so these only set monitors up and show what is stored."""
 
-import os
 import time
 from argparse import Namespace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from benchmarks.monitoring.wording import format_budget, format_latency, format_seconds, format_shares
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
+from console.cli.terminal import terminal
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
 from console.monitoring import presenting, services
@@ -27,7 +27,7 @@ def set_up(options: Namespace) -> int:
         slo=stored or (list(map(str, inputs.slo_from(options))) if options.slo else None),
         source=options.source,
         prometheus_url=options.prometheus,
-        prometheus_token=os.environ.get("TAILTUNER_PROMETHEUS_TOKEN") if options.prometheus else None,
+        prometheus_token=terminal().variables().get("TAILTUNER_PROMETHEUS_TOKEN") if options.prometheus else None,
         selector=options.labels,
         probe=options.probe,
         rules=options.rule,
@@ -86,12 +86,12 @@ def remove(options: Namespace) -> int:
 
 def rules(options: Namespace) -> int:
     named = [services.monitor_of(inputs.target_named(name)) for name in dict.fromkeys(options.names)]
-    print(export_rules(named or Monitor.objects.select_related("status", "target__server")), end="")
+    output.write(export_rules(named or Monitor.objects.select_related("status", "target__server")))
     return 0
 
 
 def token(options: Namespace) -> int:
-    print(metrics_token())
+    output.write(metrics_token() + "\n")
     return 0
 
 

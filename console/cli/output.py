@@ -1,4 +1,4 @@
-"""What commands print on standard output. Everything goes through Text, so no server's words are read as markup."""
+"""What commands print."""
 
 import json
 from argparse import Namespace
@@ -6,23 +6,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from benchmarks.reports.footprint import Carbon, Cost
 from benchmarks.reports.footprint_wording import footprint_facts
 from benchmarks.reports.wording import format_interval, format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms, format_share
-from console.runs.presenting import latency_rows, scenario_facts, simulation_facts
+from console.cli.terminal import Content, Line, Note, Table, terminal
 
 _VERDICT_STYLES = {"met": "bold green", "missed": "bold red", "inconclusive": "bold yellow"}
-_PIPED_WIDTH = 200
 
 
 def print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+    write(json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write(content: str | bytes, name: str | None = None, *, appends: bool = False) -> None:
+    """To a file, or with no name to standard output."""
+    terminal().show(Content(content.encode() if isinstance(content, str) else content, name, appends))
+
+
+def note(text: str) -> None:
+    terminal().show(Note(text))
 
 
 def answer(options: Namespace, value: dict[str, Any], sentence: str) -> int:
@@ -32,7 +36,7 @@ def answer(options: Namespace, value: dict[str, Any], sentence: str) -> int:
 
 
 def say(text: str = "", style: str = "") -> None:
-    _console().print(Text(text, style=style), soft_wrap=True)
+    terminal().show(Line(text, style))
 
 
 def say_verdict(text: str, verdict: str | None) -> None:
@@ -40,12 +44,7 @@ def say_verdict(text: str, verdict: str | None) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for index, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    _console().print(table)
+    terminal().show(Table(list(headings), list(map(list, rows)), text_columns))
 
 
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:
@@ -54,6 +53,8 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
 
 
 def print_report(report: dict[str, Any]) -> None:
+    from console.runs.presenting import latency_rows, scenario_facts, simulation_facts  # The rest needs no Django.
+
     say_verdict(headline(report), report["verdict"])
     if reason := why_inconclusive(report):
         say(reason)
@@ -99,8 +100,3 @@ def _latency_cells(row: dict[str, Any]) -> list[str]:
         return [row["label"], *["no data"] * 5]
     percentiles = [format_ms(figures[name]) for name in ("p50", "p95", "p99")]
     return [row["label"], *percentiles, format_interval(figures["intervals"]["p99"]), format_ms(figures["max"])]
-
-
-def _console() -> Console:
-    console = Console(highlight=False)
-    return console if console.is_terminal else Console(highlight=False, width=_PIPED_WIDTH)

@@ -1,76 +1,28 @@
 """Runs a job in this process, showing its events on standard error."""
 
-import signal
-import time
-from types import FrameType
-from typing import Any
-
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.reports.wording import format_rate
-from benchmarks.units import format_ms, format_span
+from console.cli.display import displaying, on_interrupt
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Job, State
 from console.jobs.services import execute_inline
+from console.runs.models import Run
 
-_PLAIN_INTERVAL_S = 5.0  # Between lines in a log, where nothing can be redrawn.
 
-
-def follow(job: Job, *, total_s: float | None) -> None:
+def follow(job: Job) -> None:
     """Returns once the job has completed or was stopped; raises its error if it failed."""
-    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    console = Console(stderr=True, highlight=False, soft_wrap=True)
-    try:
-        with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
-            display = _Display(live, total_s)
-            display.show("phase", {"text": f"{job} on {job.spec.label}"})
-            execute_inline(job, display.show)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with on_interrupt(process_is_ending.set), displaying(title_of(job), length_s(job)) as display:
+        execute_inline(job, display.show)
+    raise_failure(job)
+
+
+def title_of(job: Job) -> str:
+    return f"{job} on {job.spec.label}"
+
+
+def length_s(job: Job) -> float | None:
+    return job.load.duration_s and job.load.last_due_s if isinstance(job, Run) else None
+
+
+def raise_failure(job: Job) -> None:
     if job.state in (State.FAILED, State.ERRORED):
         raise BadInput(job.error) if job.error_is_bad_input else CannotMeasure(job.error)
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    process_is_ending.set()
-    signal.signal(number, signal.SIG_DFL)  # A second one ends us at once, and our children follow.
-
-
-class _Display:
-    def __init__(self, live: Live, total_s: float | None) -> None:
-        self._live, self._total_s = live, total_s
-        self._ended = self._errors = 0
-        self._printed_at_s, self._began_at = 0.0, time.monotonic()
-
-    def show(self, kind: str, data: dict[str, Any]) -> None:
-        if kind == "trial":
-            self._ended = self._errors = 0
-        elif kind == "tick":
-            self._tick(data)
-        elif kind == "progress":
-            self._redraw(f"{data['share']:.0%} | {data['text']}", time.monotonic() - self._began_at)
-        elif "text" in data:
-            self._live.console.print(Text(data["text"], style="dim" if kind == "phase" else ""))
-
-    def _tick(self, point: dict[str, Any]) -> None:
-        self._ended, self._errors = self._ended + point["ended"], self._errors + point["errors"]
-        clock = format_span(round(point["time_s"])) + (f" of {format_span(self._total_s)}" if self._total_s else "")
-        if "left_s" in point:
-            clock += f", {format_span(point['left_s'])} left"
-        p50, _, p99 = point["e2e"] or (None, None, None)
-        line = (
-            f"{clock} | {self._ended:,} ended, {self._errors:,} failed, {point['in_flight']:,} in flight | "
-            f"e2e p50 {format_ms(p50)}, p99 {format_ms(p99)} | goodput {format_rate(point['goodput_rps'])}"
-        )
-        self._redraw(line, point["time_s"])
-
-    def _redraw(self, line: str, time_s: float) -> None:
-        if self._live.console.is_terminal:
-            self._live.update(Text(line), refresh=True)
-        elif time_s - self._printed_at_s >= _PLAIN_INTERVAL_S:
-            self._printed_at_s = time_s
-            self._live.console.print(Text(line))

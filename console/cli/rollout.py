@@ -1,4 +1,5 @@
 from argparse import Namespace
+from typing import Any
 
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure
@@ -6,18 +7,27 @@ from benchmarks.workloads.spec import Workload
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
+from console.cli.terminal import terminal
 from console.rollouts import proposals, services
 from console.rollouts.models import Outcome, Rollout, Watch
 from console.rollouts.presenting import VERDICTS, rollout_headline, rollout_json
 from console.serving.models import Setting
 from console.studies.services import study_numbered
+from console.targets.models import Target
 from console.targets.services import target_named
 
 
 def rollout(options: Namespace) -> int:
-    job = _decide(options) or _start(options)
-    if job.is_active:
-        follow(job, total_s=None)
+    if (job := start(options)).is_active:
+        follow(job)
+    return report(options, job)
+
+
+def start(options: Namespace) -> Rollout:
+    return _decide(options) or _start(options)
+
+
+def report(options: Namespace, job: Rollout) -> int:
     if not job.outcome:
         raise CannotMeasure(f"{job} was stopped. {rollout_headline(job)}.")
     result = rollout_json(job)
@@ -42,20 +52,24 @@ def _decide(options: Namespace) -> Rollout | None:
     if options.promote:
         services.promote(paused, by=inputs.author())
     elif options.roll_back:
-        services.roll_back(paused, by=inputs.author(), inline=True)
+        services.roll_back(paused, by=inputs.author(), inline=terminal().is_local)
     else:
-        services.watch_again(paused, inline=True)
+        services.watch_again(paused, inline=terminal().is_local)
     return paused
 
 
 def _start(options: Namespace) -> Rollout:
     if not options.target:
         raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
-    target, author = target_named(options.target), inputs.author()
+    target = target_named(options.target)
     if options.return_to:
         if options.set or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
             raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
-        return services.return_to(setting, created_by=author, inline=True)
+        return services.return_to(setting, **inputs.job_owner())
+    return services.start_rollout(**job_values(options, target), **inputs.job_owner())
+
+
+def job_values(options: Namespace, target: Target) -> dict[str, Any]:
     study = study_numbered(options.study) if options.study else None
     changes = (proposals.winning_knobs(study) if study else {}) | target.spec.engine.parse_assignments(options.set)
     watch = Watch.TRAFFIC if options.real_traffic else Watch.PROBE
@@ -69,14 +83,5 @@ def _start(options: Namespace) -> Rollout:
     else:
         workload = inputs.workload_from(options)
         load = inputs.load_from(options, workload)
-    return services.start_rollout(
-        target=target,
-        changes=changes,
-        slo=inputs.slo_from(options) or (study.slo if study else ()),
-        workload=workload,
-        load=load,
-        watch=watch,
-        study=study,
-        created_by=author,
-        inline=True,
-    )
+    guard = {"slo": inputs.slo_from(options) or (study.slo if study else ()), "watch": watch, "study": study}
+    return {"target": target, "changes": changes, "workload": workload, "load": load} | guard

@@ -1,6 +1,4 @@
-import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from benchmarks.engines.knobs import format_knobs
@@ -10,6 +8,8 @@ from benchmarks.reports.wording import format_rate, headline
 from benchmarks.units import format_ms
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
+from console.cli.flags import records_format
+from console.cli.terminal import opened_for_writing
 from console.jobs.services import end_vanished
 from console.runs.comparing import compare_runs
 from console.runs.exporting import export_run
@@ -63,24 +63,15 @@ def compare(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    as_lines = options.format == "jsonl" if options.format else (options.output or "").endswith((".jsonl", ".ndjson"))
-    pieces = export_run(run_numbered(options.run), "jsonl" if as_lines else "csv", with_warmup=options.with_warmup)
-    if not options.output:
-        sys.stdout.buffer.writelines(pieces)
-        return 0
-    try:
-        with Path(options.output).open("wb") as file:
-            file.writelines(pieces)
-    except OSError as error:
-        raise BadInput(f"Cannot write {options.output}: {error.strerror}. Choose another --output.") from None
+    pieces = export_run(run_numbered(options.run), records_format(options), with_warmup=options.with_warmup)
+    with opened_for_writing(options.output) as file:
+        file.writelines(pieces)
     return 0
 
 
 def import_file(options: Namespace) -> int:
-    path = Path(options.file)
     runs = import_runs(
-        path,
-        name=path.name,
+        **inputs.file_named(options.file),
         options=inputs.read_options_from(options),
         slo=inputs.slo_from(options),
         created_by=inputs.author(),

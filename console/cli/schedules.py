@@ -1,16 +1,17 @@
 import contextlib
-import sys
 import threading
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from django.db import connection
 
 from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
 from console.alerts.delivering import deliver_due
-from console.cli import bench, commands, output, tune
+from console.cli import bench, output, tune
 from console.cli.exits import BY_VERDICT
+from console.cli.parsing import parser
 from console.cli.progress import follow
+from console.cli.terminal import terminal
 from console.jobs.claims import DATABASE_TROUBLE
 from console.jobs.models import Job
 from console.jobs.queues import HOUSEKEEPING_QUEUE
@@ -30,9 +31,7 @@ _JOBS = {"bench": bench.job_values, "tune": tune.job_values}
 def add(options: Namespace) -> int:
     if options.job[0] not in _JOBS:
         raise BadInput(f"A schedule runs bench or tune, not {options.job[0]!r}. Write it after --, with its flags.")
-    parser = ArgumentParser(prog="tailtuner schedule add NAME --")
-    commands.add_commands(parser.add_subparsers())
-    job_options = parser.parse_args(options.job)
+    job_options = parser().parse_args(options.job)
     if getattr(job_options, "resume", None) is not None:
         raise BadInput("A schedule starts a new study each time. Give its flags in place of --resume.")
     if any(getattr(job_options, name, None) for name in ("baseline", "junit", "markdown")):
@@ -56,7 +55,7 @@ def add(options: Namespace) -> int:
         replace=options.replace,
     )
     if not live_workers(HOUSEKEEPING_QUEUE):
-        print("Schedules run only while the console does. Start it with: tailtuner up", file=sys.stderr)
+        output.note("Schedules run only while the console does. Start it with: tailtuner up")
     options.json |= job_options.json
     coming = "; ".join(presenting.next_times(schedule)) or "none while it is paused"
     return output.answer(
@@ -115,12 +114,16 @@ def history(options: Namespace) -> int:
     return 0
 
 
-def run(options: Namespace) -> int:
+def start(options: Namespace) -> Turn:
     schedule = services.schedule_named(options.name)
     end_vanished()
     for left_over in schedule.turns.filter(stage__in=(Stage.RUNNING, Stage.APPLYING)):  # No beat may have ended it.
         turns.advance(left_over.pk)
-    turn = turns.run_now(schedule, ignore_window=options.ignore_window, inline=True)
+    return turns.run_now(schedule, ignore_window=options.ignore_window, inline=terminal().is_local)
+
+
+def run(options: Namespace) -> int:
+    turn = start(options)
     while turn.stage in OPEN_STAGES:
         if (job := turn.rollout or turn.job) and job.inline and job.is_active:
             _execute(turn, job)
@@ -129,6 +132,10 @@ def run(options: Namespace) -> int:
         turns.advance(turn.pk, inline=True)
         turn = Turn.objects.get(pk=turn.pk)
     deliver_due()
+    return report(options, turn)
+
+
+def report(options: Namespace, turn: Turn) -> int:
     if turn.stage != Stage.COMPLETED:
         raise CannotMeasure(turn.note)
     output.answer(options, presenting.turn_json(turn), f"{turn.job}: {_outcome(turn)}. {turn.note}")
@@ -147,7 +154,7 @@ def _execute(turn: Turn, job: Job) -> None:
 
     threading.Thread(target=keep_to_window, daemon=True).start()
     with contextlib.suppress(TailtunerError):  # The turn takes its error from the job.
-        follow(job, total_s=None)
+        follow(job)
     done.set()
 
 

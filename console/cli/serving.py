@@ -6,33 +6,26 @@ from benchmarks.engines.knobs import format_knobs
 from console.cli import inputs, output
 from console.cli.progress import follow
 from console.jobs.services import end_vanished
+from console.serving.models import Upkeep
+from console.serving.presenting import setting_json
 from console.serving.services import is_serving, require_managed, start_upkeep
 from console.targets.services import target_named
 from console.ui.templatetags.figures import when
 
 
 def stop(options: Namespace) -> int:
-    return _keep_up(options, stops=True)
+    if upkeep := start(options):
+        follow(upkeep)
+    return report(options, upkeep)
 
 
-def restore(options: Namespace) -> int:
-    return _keep_up(options, stops=False)
+restore = stop  # `start` tells them apart.
 
 
 def history(options: Namespace) -> int:
     settings = list(target_named(options.name).history.all())
     if options.json:
-        rows = [
-            {
-                "setting": each.pk,
-                "since": each.since.isoformat(),
-                "knobs": each.knobs,
-                "standing": each.standing,
-                "why": each.why,
-            }
-            for each in settings
-        ]
-        output.print_json({"settings": rows})
+        output.print_json({"settings": list(map(setting_json, settings))})
     else:
         lines = (
             [str(each.pk), when(each.since), format_knobs(each.knobs), each.get_standing_display(), each.why]
@@ -42,12 +35,16 @@ def history(options: Namespace) -> int:
     return 0
 
 
-def _keep_up(options: Namespace, *, stops: bool) -> int:
+def start(options: Namespace) -> Upkeep | None:
     target = target_named(options.name)
     require_managed(target)
     end_vanished()
-    if is_serving(target):
-        follow(start_upkeep(target, stops=stops, created_by=inputs.author(), inline=True), total_s=None)
+    stops = options.handler == "serving:stop"
+    return start_upkeep(target, stops=stops, **inputs.job_owner()) if is_serving(target) else None
+
+
+def report(options: Namespace, _: Upkeep | None) -> int:
+    target = target_named(options.name)
     serving = is_serving(target)
     if options.json:
         output.print_json({"name": target.name, "serving": serving})

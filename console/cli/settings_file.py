@@ -1,46 +1,43 @@
 """`tailtuner settings export` and `load`."""
 
 import json
-import os
-import sys
 from argparse import Namespace
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import BinaryIO
 
 import msgspec
 
-from benchmarks.errors import BadInput
 from benchmarks.files.document import open_document
 from console.cli import output
+from console.cli.terminal import terminal
+from console.declared.exporting import export_yaml
+from console.declared.loading import load_yaml
 from console.declared.parsing import Change
 
 _MARKS = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
 
 
 def export(options: Namespace) -> int:
-    from console.declared.exporting import export_yaml
-
-    return write_export(options, export_yaml())
+    output.write(export_yaml(), options.output)
+    return 0
 
 
 def load(options: Namespace) -> int:
-    from console.declared.loading import load_yaml
+    user, name = terminal(), options.file
+    document = (
+        open_document(user.standard_input(), "standard input")
+        if name == "-"
+        else open_document(user.source(name), name)
+    )
 
-    text, folder = read_file(options), Path(options.file).absolute().parent
-    changes = load_yaml(text, secrets=os.environ, dry_run=options.dry_run, prune=options.prune, folder=folder)
-    return print_changes(options, changes)
+    def find_file(written: str) -> Path | BinaryIO | None:
+        path = str(PurePath(name).parent / written)
+        return user.source(path) if user.has_file(path) else None
 
-
-def read_file(options: Namespace) -> str:
-    source = sys.stdin.buffer if options.file == "-" else Path(options.file)
-    return open_document(source, "standard input" if options.file == "-" else "").data.decode()
-
-
-def write_export(options: Namespace, text: str) -> int:
-    try:
-        Path(options.output).write_text(text, encoding="utf-8") if options.output else sys.stdout.write(text)
-    except OSError as error:
-        raise BadInput(f"Cannot write {options.output}: {error.strerror}. Choose another --output.") from None
-    return 0
+    how = {"dry_run": options.dry_run, "prune": options.prune}
+    return print_changes(
+        options, load_yaml(document.data.decode(), secrets=user.variables(), find_file=find_file, **how)
+    )
 
 
 def print_changes(options: Namespace, changes: list[Change]) -> int:

@@ -1,14 +1,16 @@
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
+from pathlib import PurePath
 
 import msgspec
 
 from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.files.document import open_document
 from benchmarks.workloads.spec import Workload
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
+from console.cli.terminal import terminal
 from console.jobs.models import State
 from console.runs.presenting import scenario_facts
 from console.targets.services import target_named
@@ -17,7 +19,7 @@ from console.whatif.knobs import parse_knobs
 from console.whatif.models import WhatIf
 from console.whatif.policies import parse_policies
 from console.whatif.question import DEFAULT_SEED, Basis, Capacity, Question, ScenarioFile, Simulation
-from console.whatif.scenario_files import scenario_text, shipped_scenarios, shipped_text
+from console.whatif.scenario_files import shipped_names, shipped_scenarios, shipped_text
 from console.whatif.services import ask
 from tuner.simulator.scenario import Fleet
 
@@ -28,22 +30,31 @@ _SCENARIO_FLAGS = {"scenario", "seed", "json", *_ENGINE_FLAGS, *_TRACE_FLAGS}
 
 
 def simulate(options: Namespace) -> int:
-    if options.list_scenarios:
-        return _list_scenarios(as_json=options.json)
-    if options.print_scenario is not None:
-        print(shipped_text(options.print_scenario), end="")
-        return 0
+    if what_if := start(options):
+        follow(what_if)
+    return report(options, what_if)
+
+
+def start(options: Namespace) -> WhatIf | None:
+    if options.list_scenarios or options.print_scenario is not None:
+        return None
     knobs, workload, basis = parse_knobs(options.set), inputs.workload_from(options), _basis(options)
-    what_if = ask(
+    return ask(
         _simulation(options, basis, workload) if options.scenario is None else _scenario_file(options, workload),
         basis=basis and msgspec.structs.replace(basis, model=options.model or basis.model),
         knobs=knobs,
         workload=workload,
         slo=inputs.slo_from(options),
-        created_by=inputs.author(),
-        inline=True,
+        **inputs.job_owner(),
     )
-    follow(what_if, total_s=None)
+
+
+def report(options: Namespace, what_if: WhatIf | None) -> int:
+    if options.list_scenarios:
+        return _list_scenarios(as_json=options.json)
+    if what_if is None:
+        output.write(shipped_text(options.print_scenario))
+        return 0
     if not (what_if.run or what_if.plan or what_if.findings):
         raise CannotMeasure(f"{what_if} was stopped before it had simulated anything.")
     if options.json:
@@ -55,8 +66,7 @@ def simulate(options: Namespace) -> int:
 
 def _basis(options: Namespace) -> Basis | None:
     if options.fit is not None:
-        path = Path(options.fit)
-        return bases.file_basis(path, name=path.name, options=inputs.read_options_from(options))
+        return bases.file_basis(**inputs.file_named(options.fit), options=inputs.read_options_from(options))
     if options.run:
         return bases.runs_basis(options.run)
     if options.target is not None:
@@ -90,7 +100,14 @@ def _scenario_file(options: Namespace, workload: Workload) -> ScenarioFile:
         )
     if options.workload and not workload.is_trace:
         raise BadInput(f"The workload {options.workload!r} has no trace. Give one that has, or edit the scenario.")
-    return ScenarioFile(text=scenario_text(options.scenario), speed=options.speed, seed=options.seed)
+    return ScenarioFile(text=_scenario_text(options.scenario), speed=options.speed, seed=options.seed)
+
+
+def _scenario_text(name: str) -> str:
+    is_bare_name = PurePath(name).stem == name
+    if name in shipped_names() or (is_bare_name and not terminal().has_file(name)):
+        return shipped_text(name)
+    return open_document(terminal().source(name), name).data.decode()
 
 
 def _list_scenarios(*, as_json: bool) -> int:

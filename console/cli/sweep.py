@@ -15,28 +15,30 @@ from tuner.space import parse_dimension
 
 
 def sweep(options: Namespace) -> int:
+    follow(study := start(options))
+    return report(options, study)
+
+
+def start(options: Namespace) -> Study:
     if bool(options.concurrencies) == bool(options.rates):
         raise BadInput("Give the loads to measure, as either --concurrency 1,2,4,8 or --rate 5..40.")
     knob, workload = LOAD_KNOBS["rate" if options.rates else "concurrency"], inputs.workload_from(options)
-    study = start_sweep(
+    return start_sweep(
         target=inputs.target_from(options),
         slo=inputs.slo_from(options),
         workload=workload,
         load=inputs.load_from(options, workload, has_load_knob=True),
         loads=parse_dimension(knob, options.rates or options.concurrencies),
         points=options.points,
-        created_by=inputs.author(),
-        inline=True,
+        **inputs.job_owner(),
     )
-    follow(study, total_s=None)
-    return report_sweep(study, as_json=options.json)
 
 
-def report_sweep(study: Study, *, as_json: bool) -> int:
+def report(options: Namespace, study: Study) -> int:
     result = sweep_result(study)
     if not result["points"]:
         raise CannotMeasure(f"{study} ended before any load had a result.")
-    if as_json:
+    if options.json:
         output.print_json(study_json(study) | result)
     else:
         output.say_verdict(result["summary"], study.verdict)

@@ -1,5 +1,4 @@
 from argparse import Namespace
-from typing import Any
 
 from django.core.exceptions import ValidationError
 
@@ -7,7 +6,11 @@ from benchmarks.errors import BadInput
 from benchmarks.launchers.address import parse_address
 from console.cli import inputs, output
 from console.jobs.queues import check_queue
+from console.serving.services import check_edit
+from console.targets.launcher_access import check_launch
 from console.targets.models import Target
+from console.targets.presenting import target_json
+from console.targets.secrets import Secrets
 
 
 def add(options: Namespace) -> int:
@@ -16,20 +19,22 @@ def add(options: Namespace) -> int:
         setattr(target, name, getattr(options, name))
     target.queue = options.queue and check_queue(options.queue)
     target.serve_at = options.serve_at and str(parse_address(options.serve_at, field="serve_at"))
+    check_launch(target, Secrets.unseal(target.sealed_secrets))
+    check_edit(target)
     try:
         target.full_clean()
     except ValidationError as error:
         raise BadInput(" ".join(f"{field}: {said[0]}" for field, said in error.message_dict.items())) from None
     target.save()
     if options.json:
-        output.print_json(_as_json(target))
+        output.print_json(target_json(target))
     else:
         output.say(f"Stored the target {target.name}.")
     return 0
 
 
 def listing(options: Namespace) -> int:
-    targets = [_as_json(target) for target in Target.objects.select_related("server")]
+    targets = [target_json(target) for target in Target.objects.select_related("server")]
     if options.json:
         output.print_json({"targets": targets})
     elif targets:
@@ -38,25 +43,3 @@ def listing(options: Namespace) -> int:
     else:
         output.say("No targets yet. Add one with: tailtuner target add NAME --url URL")
     return 0
-
-
-def _as_json(target: Target) -> dict[str, Any]:
-    spec, server = target.spec, getattr(target, "server", None)
-    return {
-        "name": spec.name,
-        "kind": "managed" if spec.command else "attached",
-        "url": spec.url or (server and server.url) or None,
-        "serving": bool(server) if spec.command else None,
-        "command": str(spec.command_with({})) if spec.command else None,
-        "engine": spec.engine_name,
-        "knobs": spec.knobs,
-        "queue": spec.queue or None,
-        "gpu_model": spec.gpu_model or None,
-        "gpu_count": spec.gpu_count,
-        "price_per_hour": spec.price_per_hour,
-        "grid_g_per_kwh": spec.grid_g_per_kwh,
-        "pue": spec.pue,
-        "model_revision": spec.model_revision or None,
-        "intended_use": spec.intended_use or None,
-        "limits": spec.limits or None,
-    }

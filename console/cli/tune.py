@@ -4,10 +4,10 @@ from typing import Any
 from benchmarks.engines.base import split_assignment
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import why_inconclusive
-from console.cli import inputs, output
+from console.cli import inputs, output, sweep
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
-from console.cli.sweep import report_sweep
+from console.cli.terminal import terminal
 from console.jobs.models import State
 from console.studies.models import Study
 from console.studies.presenting import (
@@ -25,13 +25,22 @@ from tuner.space import parse_space
 
 
 def tune(options: Namespace) -> int:
-    if options.resume is not None and (options.url or options.launch or options.target or options.knob or options.slo):
+    if (study := start(options)).is_active:
+        follow(study)
+    return report(options, study)
+
+
+def start(options: Namespace) -> Study:
+    if options.resume is None:
+        return start_study(**job_values(options), **inputs.job_owner())
+    if options.url or options.launch or options.kubernetes or options.target or options.knob or options.slo:
         raise BadInput("A resumed study keeps its own server, knobs and SLO. Give only --resume STUDY.")
-    study = _start(options) if options.resume is None else resume_study(options.resume, inline=True)
-    if study.is_active:
-        follow(study, total_s=None)
+    return resume_study(options.resume, inline=terminal().is_local)
+
+
+def report(options: Namespace, study: Study) -> int:
     if study.is_sweep:
-        return report_sweep(study, as_json=options.json)
+        return sweep.report(options, study)
     if not study.verdict:
         raise CannotMeasure(
             f"{study} ended before any trial had a result. Go on with: tailtuner tune --resume {study.pk}"
@@ -41,10 +50,6 @@ def tune(options: Namespace) -> int:
     else:
         _print_study(study)
     return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
-
-
-def _start(options: Namespace) -> Study:
-    return start_study(**job_values(options), created_by=inputs.author(), inline=True)
 
 
 def job_values(options: Namespace) -> dict[str, Any]:

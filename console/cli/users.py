@@ -1,19 +1,14 @@
-"""`tailtuner user`. A password is never an argument, which other users of the machine could read."""
+"""`tailtuner user`."""
 
-import getpass
-import os
-import sys
 from argparse import Namespace
-from typing import Any
 
 from django.contrib.auth.models import User
 
-from benchmarks.errors import BadInput
 from console.accounts import services
-from console.accounts.roles import granted_role, role_named
+from console.accounts.presenting import user_json
+from console.accounts.roles import role_named
 from console.cli import output
-
-_PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
+from console.cli.passwords import read_password
 
 
 def add(options: Namespace) -> int:
@@ -26,7 +21,7 @@ def add(options: Namespace) -> int:
 
 
 def listing(options: Namespace) -> int:
-    users = [_as_json(user) for user in User.objects.order_by("username")]
+    users = [user_json(user) for user in User.objects.order_by("username")]
     if options.json:
         output.print_json({"users": users})
     elif users:
@@ -71,38 +66,7 @@ def remove(options: Namespace) -> int:
 
 
 def _password(options: Namespace) -> str | None:
-    if options.no_password:
-        return None
-    if given := os.environ.get(_PASSWORD_VARIABLE) or (_prompted() if sys.stdin.isatty() else _piped()):
-        return given
-    raise BadInput(f"No password was given. Pipe one in, set {_PASSWORD_VARIABLE}, or add --no-password.")
-
-
-def _piped() -> str:
-    line = sys.stdin.buffer.readline().rstrip(b"\r\n")
-    try:
-        return line.decode("utf-8-sig")
-    except UnicodeError:
-        raise BadInput("The password is not UTF-8 text. Pipe it in as one line of text.") from None
-
-
-def _prompted() -> str:
-    try:
-        if (typed := getpass.getpass("Password: ")) != getpass.getpass("Again: "):
-            raise BadInput("The two passwords differ. Try again.")
-    except EOFError:
-        return ""
-    return typed
-
-
-def _as_json(user: User) -> dict[str, Any]:
-    return {
-        "name": user.username,
-        "role": str(granted_role(user)),
-        "active": user.is_active,
-        "has_password": user.has_usable_password(),
-        "last_login": user.last_login and user.last_login.isoformat(timespec="seconds"),
-    }
+    return None if options.no_password else read_password()
 
 
 def _yes(answer: bool) -> str:

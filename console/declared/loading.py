@@ -1,7 +1,6 @@
 """Makes the stored settings match a file: all of it, or none."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from django.db import transaction
@@ -11,7 +10,7 @@ from console.accounts.actors import current_actor
 from console.declared.exporting import BY_NAME
 from console.declared.nodes import Node
 from console.declared.parsing import Change, parse_file
-from console.declared.sections import Secret, Surroundings
+from console.declared.sections import FileFinder, Secret, Surroundings
 
 
 def load_yaml(
@@ -20,15 +19,15 @@ def load_yaml(
     secrets: Mapping[str, str],
     dry_run: bool = False,
     prune: bool = False,
-    folder: Path | None = None,
+    find_file: FileFinder | None = None,
 ) -> list[Change]:
     """A dry run does it all and takes it back, so it finds every error that loading would.
 
-    With `prune`, entries that a section of the file lacks are removed. `folder` is where the files that it names lie.
+    With `prune`, entries that a section of the file lacks are removed. `find_file` gives the files that it names.
     """
     if not current_actor().is_admin:
         raise BadInput("A settings file can hold launch commands and credentials, so only an admin may load one.")
-    file, around = parse_file(text), Surroundings(variables=secrets, folder=folder)
+    file, around = parse_file(text), Surroundings(variables=secrets, find_file=find_file)
     with transaction.atomic():
         changes = [
             change

@@ -61,6 +61,18 @@ def variables_named(text: str) -> set[str]:
     return names
 
 
+def files_named(text: str) -> set[str]:
+    """The traces and prompts of its workloads, as it writes them."""
+    file = parse_file(text)
+    inline = (each for job in file.children("schedules").values() for each in _under(job, "workload"))
+    workloads = [*file.children("workloads").values(), *(each for each in inline if not each.is_text)]
+    return {each.text() for workload in workloads for each in _under(workload, "trace", "prompts")}
+
+
+def _under(node: Node, *keys: str) -> list[Node]:
+    return [child for key, child in node.children().items() if key.lower() in keys and not child.is_empty]
+
+
 def _compose(text: str) -> Node:
     try:
         documents = [each for each in map(Node, yaml.compose_all(text, yaml.SafeLoader)) if not each.is_empty]

@@ -69,16 +69,17 @@ def _file_in(entry: Fields, around: Surroundings, stored: FileInfo | None) -> Fi
     kind, node = cast(Literal["trace", "prompts"], kinds[0]), entry[kinds[0]]
     name, digest = Path(node.text()).name, entry.text("sha256")
     with node.blamed():
-        if around.folder and ((path := around.folder / node.text()).is_file() or not digest):
+        if around.find_file and (source := around.find_file(node.text())):
             options = ReadOptions(**{option: choice_in(entry, option, known) for option, known in _READING.items()})
-            return store_file(path, name=name, expect=kind, options=options)[0]
-        if stored and (stored.kind, stored.name) == (kind, name) and digest in ("", stored.digest):
+            return store_file(source, name=name, expect=kind, options=options)[0]
+        is_same = digest == (stored and stored.digest) or not (digest or around.find_file)
+        if stored and (stored.kind, stored.name) == (kind, name) and is_same:
             return stored
         if StoredFile.objects.filter(digest=digest).exists():
             data = with_data(Workload(file=FileInfo(name=name, kind=kind, count=0, digest=digest)))
             if data.data is not None and Workload(data=data.data).is_trace == (kind == "trace"):
                 return FileInfo(name=name, kind=kind, count=len(data.data), digest=digest)
-    remedy = "Put it beside the settings file." if around.folder else "Upload it as a workload first, and export."
+    remedy = "Put it beside the settings file." if around.find_file else "Upload it as a workload first, and export."
     raise node.problem(f"This console does not hold that file. {remedy}")
 
 

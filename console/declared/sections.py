@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -12,6 +12,8 @@ from django.db import models
 from benchmarks.errors import BadInput
 from console.declared.nodes import Node
 from console.declared.parsing import variable_in
+
+FileFinder = Callable[[str], Path | BinaryIO | None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Secret:
 @dataclass(frozen=True, kw_only=True)
 class Surroundings:
     variables: Mapping[str, str]
-    folder: Path | None  # Of the file. None when it came from afar, and so may read nothing here.
+    find_file: FileFinder | None  # None when no file came with it.
 
     def secret(self, node: Node | None, *, stored: str = "") -> str:
         """A variable that is not set leaves a stored secret as it is, so that an export loads anywhere it came from."""

@@ -121,6 +121,10 @@ def _shown(
     if (file_format := request.GET.get("format", "")) not in CONTENT_TYPES:
         return render(request, f"factsheets/{page}.html", context | {"layout": layout_of(sheet)})
     paper = "letter" if request.GET.get("paper") == "letter" else "a4"
+    return file_response(sheet, file_format, paper=paper, stored_json=stored_json)
+
+
+def file_response(sheet: Factsheet, file_format: str, *, paper: str, stored_json: str = "") -> HttpResponse:
     content = stored_json.encode() if stored_json and file_format == "json" else export(sheet, file_format, paper=paper)
     name = slugify(f"factsheet {sheet.about} {f'v{sheet.version}' if sheet.version else ''}")
     disposition = {"Content-Disposition": f'attachment; filename="{name}.{file_format}"'}

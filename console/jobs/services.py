@@ -12,6 +12,7 @@ from django.conf import settings
 from django.db import connection, transaction
 from django.db.models import F
 from django.db.models.functions import Now
+from django.dispatch import Signal
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped, TailtunerError
@@ -23,6 +24,8 @@ from console.jobs.models import ACTIVE_STATES, Job, Lease, State
 from console.jobs.workers import has_vanished, this_worker
 
 logger = logging.getLogger(__name__)
+
+queued = Signal()  # With `job`, which someone started or resumed. Sent inside that transaction.
 
 _VANISHED = "The process that ran this ended, froze or lost the database. What it had measured is kept."
 _MOST_INTERRUPTIONS = 3  # A study that kills its workers must not kill them all.
@@ -39,11 +42,13 @@ def find_job(stream: str) -> Job | None:
     return model._default_manager.filter(pk=int(number)).first() if model and number.isdecimal() else None
 
 
+@transaction.atomic
 def submit(job: Job) -> None:
     if job.inline:
         job.worker = this_worker()
     job.save()
     record_job("started", job)
+    queued.send(type(job), job=job)
     job.row().update(heartbeat_at=Now())
     if not job.inline:
         transaction.on_commit(lambda: _enqueue(job))
@@ -113,7 +118,7 @@ def request_stop(job: Job, *, pause: bool = False) -> None:
     if job.row().filter(state__in=[*ACTIVE_STATES, State.PAUSED]).exists():
         record_job("paused" if pause and job.can_pause else "stopped", job)
     job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause and job.can_resume)
-    for idle_state in (State.QUEUED, State.PAUSED):
+    for idle_state in (State.QUEUED,) if pause else (State.QUEUED, State.PAUSED):
         _end(job, idle_state, state=State.STOPPED)
 
 
@@ -132,6 +137,7 @@ def requeue(job: Job, *, inline: bool) -> bool:
         if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
             add_event(job.stream, "phase", {"text": "Resuming"})
             record_job("resumed", job)
+            queued.send(type(job), job=job)
     job.refresh_from_db()
     if requeued and not inline:
         _enqueue(job)

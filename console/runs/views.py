@@ -54,9 +54,13 @@ def compare(request: HttpRequest) -> HttpResponse:
 def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) -> HttpResponseBase:
     run = get_object_or_404(Run, pk=pk)
     try:
-        pieces = export_run(run, file_format)
+        return records_response(run, file_format)
     except BadInput as error:  # Not a redirect, which a script would follow and save as the records.
         return render(request, "runs/no_records.html", {"run": run, "error": error}, status=410)
+
+
+def records_response(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: bool = False) -> HttpResponseBase:
+    pieces = export_run(run, file_format, with_warmup=with_warmup)
 
     async def stream() -> AsyncIterator[bytes]:  # Under ASGI, Django would read a plain iterator whole.
         while (piece := await sync_to_async(lambda: next(pieces, None))()) is not None:
@@ -65,7 +69,7 @@ def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) 
     return StreamingHttpResponse(
         stream(),
         content_type="text/csv; charset=utf-8" if file_format == "csv" else "application/x-ndjson",
-        headers={"Content-Disposition": f'attachment; filename="run-{pk}.{file_format}"'},
+        headers={"Content-Disposition": f'attachment; filename="run-{run.pk}.{file_format}"'},
     )
 
 

@@ -21,11 +21,15 @@ from console.jobs.services import execute, request_stop
 from console.jobs.sockets import JobConsumer
 from console.runs.models import Run
 from console.studies.demo import start_demo
+from console.tokens.services import make_token
 
 # What is expected, apart from what the routes declare. To open a route wider than usual, name it here too.
 OPEN_TO_ANYONE = {"healthz", "gateway-sync", "login", "login-link", "shared-factsheet", "factsheet-schema"}
-VIEWERS_MAY_POST = {"logout", "account"}
+VIEWERS_MAY_POST = {"logout", "account", "tokens", "token-revoke"}
 ADMINS_ONLY = ("/alerts/receivers/", "/users/", "/audit/")
+VIEWERS_MAY_CALL = {"run_command", "revoke_token"}  # Each command has a role of its own; see test_remote_commands.
+ADMINS_CALL = {"delete_gateway", "delete_caller_key"}
+ADMINS_PATHS = tuple(f"/api/v1/{each}" for each in ("audit", "receivers", "settings", "users"))
 
 ABSENT_ROW = ["987654", "run-987654", "00000000-0000-0000-0000-000000000000", "word"]
 
@@ -86,7 +90,7 @@ async def is_accepted(url, client, **options):
 
 
 def test_every_url_and_socket_admits_just_the_roles_that_it_should(client_of, queue_run):
-    pages = list(routes_in("console.urls", ABSENT_ROW))
+    pages = [each for each in routes_in("console.urls", ABSENT_ROW) if resolve(each[1]).namespace != "api"]
     for route, url in pages:
         access, name = access_of(route.callback), route.name or url.strip("/")
         assert access, f"{url} declares no role. Wrap its view in for_viewers, for_operators or for_admins."
@@ -111,6 +115,32 @@ def test_every_url_and_socket_admits_just_the_roles_that_it_should(client_of, qu
             assert not is_accepted(url, client_of(Role.ADMIN), origin=origin), (url, origin)
     assert len(pages) > 50
     assert live
+
+
+def test_every_operation_admits_just_the_tokens_that_it_should_and_no_session(client_of, settings):
+    settings.API_CALLS_PER_MINUTE = 10_000
+    description, owner = Client().get("/api/v1/openapi.json").json(), services.user_named("admin")
+    bearers = {role: make_token(owner, "test", role=role, days=1)[1] if role else "wrong" for role in Role}
+    session, reached = client_of(Role.ADMIN), {"openapi-json"}
+    for template, operations in description["paths"].items():
+        url = re.sub(r"\{\w+\}", "987654", template)
+        reached.add(resolve(url).url_name)
+        for method, operation in operations.items():
+            name = operation["operationId"]
+            needed = Role.VIEWER if method == "get" or name in VIEWERS_MAY_CALL else Role.OPERATOR
+            needed = Role.OPERATOR if name == "list_links" else needed
+            needed = Role.ADMIN if name in ADMINS_CALL or url.startswith(ADMINS_PATHS) else needed
+            assert operation["x-role"] == str(needed), name
+            assert session.generic(method.upper(), url).status_code == 401, name
+            for role, bearer in bearers.items():
+                response = Client().generic(method.upper(), url, headers={"Authorization": f"Bearer {bearer}"})
+                assert is_refusal(response) == (role < needed), (name, role)
+                assert response.status_code < 400 or response.json()["error"]["code"] != "bug", name
+    routed = (route.name for route, url in routes_in("console.urls", ABSENT_ROW) if resolve(url).namespace == "api")
+    assert reached == set(routed)
+    assert len(reached) > 60
+    for page in ("/", "/tokens/", "/api/v1/docs"):
+        assert is_refusal(Client().get(page, headers={"Authorization": f"Bearer {bearers[Role.ADMIN]}"}))
 
 
 def says_ok(request):

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load
-from console.cli.main import _parser
+from console.cli.parsing import parser
 from console.factsheets.building import run_factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
@@ -44,7 +44,7 @@ def old_run(queue_run):
 @pytest.fixture
 def command(capsys):
     def run(line):
-        options = _parser().parse_args(line.split())
+        options = parser().parse_args(line.split())
         module, _, function = options.handler.partition(":")
         getattr(import_module(f"console.cli.{module}"), function)(options)
         return capsys.readouterr().out

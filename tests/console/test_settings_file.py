@@ -143,7 +143,7 @@ def test_a_trace_is_read_beside_the_file_and_never_for_a_remote_caller(tmp_path)
     (tmp_path / "week.csv").write_text("start_s,prompt_tokens,output_tokens\n0,10,5\n1,20,6\n")
     with pytest.raises(BadInput, match="does not hold that file"):
         load(f"workloads: {{week: {{trace: {tmp_path / 'week.csv'}}}}}")
-    load("workloads: {week: {trace: week.csv}}", folder=tmp_path)
+    load("workloads: {week: {trace: week.csv}}", find_file=tmp_path.joinpath)
     assert StoredWorkload.objects.get().file["count"] == 2
     assert [change.name for change in load(export_yaml().replace("week:", "copy:"))] == ["copy"]
 

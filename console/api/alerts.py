@@ -1,0 +1,92 @@
+from typing import Literal
+
+from django.http import HttpRequest
+from ninja import Query
+from pydantic import Field
+
+from console.alerts import services, silences
+from console.alerts.models import Alert
+from console.alerts.presenting import alert_json, silence_json
+from console.api.errors import found
+from console.api.routing import Subject
+from console.api.schemas import In, Json, Moment, Name, Number, Out, Page, Paging
+from console.targets.services import target_named
+from console.ui.forms import blaming
+
+router = Subject("Alerts")
+
+Severity = Literal["page", "ticket", "info"]
+
+
+class AlertOut(Out):
+    alert: int
+    state: Literal["firing", "resolved", "notice"]
+    target: str | None
+    kind: str
+    severity: Severity
+    title: str
+    fired_at: str
+    silenced_until: str | None
+
+
+class AlertFilter(Paging):
+    firing: bool | None = None
+    target: str | None = None
+    kind: str | None = None
+    severity: Severity | None = None
+    since: Moment | None = None
+
+
+class SilenceIn(In):
+    """With no alert, target or kind, it covers everything."""
+
+    duration_s: float
+    alert: Number | None = None
+    target: Name | None = None
+    kind: str = Field("", max_length=60)
+    reason: str = Field("", max_length=300)
+
+
+class SilenceOut(Out):
+    silence: int
+    ends_at: str
+
+
+@router.get("/alerts", response=Page[AlertOut])
+def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
+    """List alerts, newest first."""
+    rows, in_force = (
+        Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver"),
+        silences.silences_in_force(),
+    )
+    lookups = {"resolved_at__isnull": filters.firing, "target_name": filters.target, "fired_at__gte": filters.since}
+    same = filters.model_dump(include={"kind", "severity"})
+    return filters.page(rows, lambda alert: alert_json(alert, in_force), **lookups, **same)
+
+
+@router.get("/alerts/{int:alert}", response=AlertOut)
+def get_alert(request: HttpRequest, alert: Number) -> Json:
+    """Read an alert, with its deliveries."""
+    return alert_json(found(services.alert_numbered, alert), silences.silences_in_force())
+
+
+@router.get("/silences", response=Page[SilenceOut])
+def list_silences(request: HttpRequest, paging: Query[Paging]) -> Json:
+    """List the silences in force."""
+    return paging.page(silences.silences_in_force(), silence_json)
+
+
+@router.post("/silences", response={201: SilenceOut})
+def add_silence(request: HttpRequest, body: SilenceIn) -> Json:
+    """Hold messages back for a time."""
+    with blaming("alert"):
+        alert = None if body.alert is None else services.alert_numbered(body.alert)
+    with blaming("target"):
+        target = None if body.target is None else target_named(body.target)
+    return silence_json(silences.add_silence(**body.given("duration_s", "kind", "reason"), alert=alert, target=target))
+
+
+@router.delete("/silences/{int:silence}", response={204: None})
+def end_silence(request: HttpRequest, silence: Number) -> None:
+    """End a silence."""
+    found(silences.end_silence, silence)

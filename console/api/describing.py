@@ -1,0 +1,54 @@
+"""The API as a whole, its OpenAPI description, and the page to browse that."""
+
+from importlib import import_module
+from typing import Any
+
+from django.conf import settings
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import render
+from ninja import NinjaAPI
+from ninja.errors import HttpError, ValidationError
+
+from benchmarks.files.limits import MAX_FILE_BYTES
+from console.api.errors import answer_error
+from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
+from console.api.middleware import PREFIX
+from console.api.routing import Subject
+from console.api.schemas import Error
+from console.ui.policy import POLICY
+
+_MODULES = (
+    "targets slos workloads runs studies simulations rollouts gateways jobs schedules monitors alerts receivers factsheets "
+    "settings_file tokens users audit commands"
+)
+_ABOUT = f"""Send a token as `Authorization: Bearer TOKEN`.
+Keys may be added to an answer; none is renamed or removed.
+
+A call that starts a job answers 202 at once.
+Follow the job under **Jobs**, and then read it again.
+
+Limits: {settings.API_CALLS_PER_MINUTE:,} calls a minute for each token, {MOST_BODY_BYTES / 2**20:g} MiB of JSON,
+{MAX_FILE_BYTES >> 20} MiB of files, and {MOST_ITEMS} items a page."""
+
+
+class _Api(NinjaAPI):
+    def get_openapi_schema(self, **options: Any) -> Any:
+        schema = super().get_openapi_schema(path_prefix=PREFIX)
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        error = Error.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema["components"]["schemas"] |= error.pop("$defs") | {"Error": error}
+        return schema
+
+
+api = _Api(title="tailtuner", version="1", description=_ABOUT, urls_namespace="api", docs_url=None)
+SUBJECTS: list[Subject] = [import_module(f"console.api.{name}").router for name in _MODULES.split()]
+for _subject in SUBJECTS:
+    api.add_router("", _subject)
+for _kind in (Exception, Http404, HttpError, ValidationError):
+    api.add_exception_handler(_kind, answer_error)
+
+
+def browse(request: HttpRequest) -> HttpResponse:
+    response = render(request, "api/docs.html")
+    response["Content-Security-Policy"] = POLICY.replace("img-src 'self'", "img-src 'self' data:")  # Swagger's icons.
+    return response

@@ -1,0 +1,10 @@
+"""Idempotency keys, once nobody can still be retrying."""
+
+from console.api.models import KeyedCall
+from console.retention.rules import Rule
+
+RULES = [
+    Rule(
+        name="calls", unit="keys", default_days=7, due=lambda before: [KeyedCall.objects.filter(created_at__lt=before)]
+    )
+]

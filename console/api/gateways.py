@@ -1,0 +1,198 @@
+"""A gateway's own token and its callers' keys are secrets, so only its page makes them."""
+
+from typing import Annotated, Literal
+
+from django.http import HttpRequest
+from django.shortcuts import get_object_or_404
+from ninja import Query
+from pydantic import Field
+
+from benchmarks.errors import BadInput
+from console.accounts.actors import current_actor
+from console.accounts.roles import Role
+from console.api.errors import check_form, found
+from console.api.idempotency import Key, done_once, started_once
+from console.api.jobs import JobFilter, JobOut, job_json
+from console.api.rollouts import Outcome
+from console.api.routing import Subject, needs
+from console.api.runs import RunOut, run_json
+from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
+from console.gateways import presenting, reuse, services
+from console.gateways.forms import GatewayForm
+from console.gateways.models import CallerKey, Gateway, Shift
+from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.targets.services import target_named
+from console.ui.forms import blaming
+from console.whatif.policies import written
+
+router = Subject("Gateways")
+
+_FORM_FIELDS = {"stored_slo": "slo", "chosen": "policies", "instance_count": "instances"}
+
+
+class GatewayIn(In):
+    replicas: Texts = Field(description="Targets that serve the same model.")
+    fallbacks: Texts = []
+    slo: Name | None = Field(None, description="A stored one's name.")
+    policies: Knobs = Field({}, examples=[{"limit": 48}])
+    staging: Name | None = Field(None, description="The target that is tuned for its traffic.")
+    instances: Number = 1
+
+
+class ShiftIn(In):
+    gateway: Name
+    to: Texts = Field(min_length=1, description="The new replicas.")
+    percents: list[float] | None = Field(None, description=f"At each step, by default {services.DEFAULT_PERCENTS}.")
+    step_s: float = services.DEFAULT_STEP_S
+
+
+class GatewayOut(Out):
+    name: str
+    replicas: list[str]
+    fallbacks: list[str]
+    slo: str | None
+    policies: Json
+    caller_keys: list[Json]
+
+
+class ShiftOut(JobOut):
+    shift: int
+    gateway: str
+    outcome: Outcome | None
+    reason: str | None
+    steps: list[Json]
+
+
+@router.get("/gateways", response=Page[GatewayOut])
+def list_gateways(request: HttpRequest, filters: Query[Search]) -> Json:
+    """List the gateways."""
+    return filters.page(
+        Gateway.objects.select_related("stored_slo", "staging"), _as_json, name__icontains=filters.search
+    )
+
+
+@router.post("/gateways/{path:name}/run", response={201: RunOut})
+def save_traffic(
+    request: HttpRequest, name: str, hours: Annotated[int, Query(ge=1, le=24)] = 1, key: Key = None
+) -> Json:
+    """Store a gateway's latest traffic as a run."""
+    gateway, by = found(services.gateway_named, name), current_actor().name
+    return done_once(request, lambda: run_json(reuse.save_as_run(gateway, hours=hours, created_by=by)))
+
+
+@router.post("/gateways/{path:name}/tune", response={202: JobOut})
+def tune_for_traffic(request: HttpRequest, name: str, key: Key = None) -> Json:
+    """Tune a gateway's staging target for yesterday's traffic."""
+    gateway, by = found(services.gateway_named, name), current_actor().name
+    study = started_once(
+        request, lambda: reuse.tune_staging(gateway, reuse.yesterdays_workload(gateway), created_by=by)
+    )
+    return job_json(study) | {"study": study.pk}
+
+
+@router.get("/gateways/{path:name}", response=GatewayOut)
+def get_gateway(request: HttpRequest, name: str) -> Json:
+    """Read a gateway, with a report on its recent traffic."""
+    gateway = found(services.gateway_named, name)
+    now = presenting.gateway_context(gateway)
+    live = [
+        {name: getattr(each, name) for name in ("host", "revision", "refusal", "limits")} for each in now["instances"]
+    ]
+    members = [each | {"target": each["target"].name} for each in now["replicas"]]
+    return _as_json(gateway) | {"live_instances": live, "members": members, "report": now["report"]}
+
+
+@router.put("/gateways/{path:name}", response=GatewayOut)
+def save_gateway(request: HttpRequest, name: str, body: GatewayIn) -> Json:
+    """Store a gateway, or replace its settings."""
+    if not (slo := StoredSlo.objects.filter(name=body.slo).first()) and body.slo:
+        raise BadInput(f"There is no stored SLO {body.slo!r}. Add it under /slos.", field="slo")
+    values = {
+        "name": name,
+        "replicas": _targets(body.replicas, field="replicas"),
+        "fallbacks": _targets(body.fallbacks, field="fallbacks"),
+        "staging": next(iter(_targets([body.staging] if body.staging else [], field="staging")), None),
+        "stored_slo": slo,
+        "chosen": "\n".join(assignments(body.policies)),
+        "instance_count": body.instances,
+    }
+    check_form(form := GatewayForm(values, instance=Gateway.objects.filter(name=name).first()), **_FORM_FIELDS)
+    return _as_json(form.save())
+
+
+@router.delete("/gateways/{path:name}", response={204: None})
+@needs(Role.ADMIN)
+def delete_gateway(request: HttpRequest, name: str) -> None:
+    """Delete a gateway, with its records."""
+    found(services.gateway_named, name).delete()
+
+
+@router.delete("/caller-keys/{int:key}", response={204: None})
+@needs(Role.ADMIN)
+def delete_caller_key(request: HttpRequest, key: Number) -> None:
+    """Remove a caller's key.
+    A gateway with no key left passes on anyone's request, with that caller's own key.
+    """
+    get_object_or_404(CallerKey, pk=key).delete()
+
+
+@router.get("/shifts", response=Page[ShiftOut])
+def list_shifts(request: HttpRequest, filters: Query[JobFilter], gateway: str | None = None) -> Json:
+    """List the shifts of traffic, newest first."""
+    return filters.jobs(Shift.objects.select_related("gateway"), _shift_json, gateway__name=gateway)
+
+
+@router.post("/shifts", response={202: ShiftOut})
+def start_shift(request: HttpRequest, body: ShiftIn, key: Key = None) -> Json:
+    """Move a gateway's traffic to new replicas, in steps."""
+
+    def start() -> Shift:
+        with blaming("gateway"):
+            gateway = services.gateway_named(body.gateway)
+        percents = services.parse_percents(",".join(map(str, body.percents or [])) or services.DEFAULT_PERCENTS)
+        new, by = _targets(body.to, field="to"), current_actor().name
+        return services.start_shift(gateway, new, percents=percents, step_s=body.step_s, created_by=by)
+
+    return _shift_json(started_once(request, start))
+
+
+@router.get("/shifts/{int:shift}", response=ShiftOut)
+def get_shift(request: HttpRequest, shift: Number) -> Json:
+    """Read a shift, with what each step saw."""
+    return _shift_json(get_object_or_404(Shift, pk=shift))
+
+
+@router.post("/shifts/{int:shift}/{decision}", response=ShiftOut)
+def decide_shift(request: HttpRequest, shift: Number, decision: Literal["promote", "roll-back"]) -> Json:
+    """Move all traffic at once: on after a pause, or back after a promotion."""
+    chosen = get_object_or_404(Shift, pk=shift)
+    services.decide(chosen, to_new=decision == "promote", by=current_actor().name)
+    return _shift_json(chosen)
+
+
+def _targets(names: list[str], *, field: str) -> list[Target]:
+    with blaming(field):
+        return list(map(target_named, names))
+
+
+def _as_json(gateway: Gateway) -> Json:
+    return {
+        "name": gateway.name,
+        "replicas": [each.name for each in gateway.targets()],
+        "fallbacks": [each.name for each in gateway.targets(fallback=True)],
+        "slo": gateway.stored_slo and gateway.stored_slo.name,
+        "objectives": list(map(str, gateway.slo)),
+        "policies": {name: written(value) for name, value in gateway.policies.items()},
+        "staging": gateway.staging and gateway.staging.name,
+        "instances": gateway.instance_count,
+        "caller_keys": [
+            {"key": each.pk, "name": each.name, "cohort": each.cohort} for each in gateway.caller_keys.all()
+        ],
+    }
+
+
+def _shift_json(shift: Shift) -> Json:
+    return (
+        job_json(shift) | presenting.shift_json(shift) | ({"outcome": None, "reason": None} if shift.is_active else {})
+    )

@@ -1,0 +1,126 @@
+"""What runs, studies, simulations, rollouts and connection tests have in common."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest
+from ninja import Path, Query
+from pydantic import Field
+
+from benchmarks.errors import BadInput
+from console.api.limits import MOST_EVENTS
+from console.api.routing import Subject
+from console.api.schemas import JobState, Json, Moment, Number, Out, Page, Paging
+from console.jobs import services
+from console.jobs.events import events_after
+from console.jobs.models import Job, State
+from console.jobs.workers import live_workers
+
+router = Subject("Jobs")
+
+Stream = Annotated[str, Path(pattern=r"^[a-z]{1,20}-[0-9]{1,15}$", description="Such as run-12 or study-3.")]
+
+
+class JobOut(Out):
+    job: str = Field(description="Its name under /jobs/.")
+    state: JobState
+    error: str | None
+    target: str
+    page: str = Field(description="Its path in the console.")
+    created_by: str
+    created_at: str
+    started_at: str | None
+    ended_at: str | None
+
+
+class Event(Out):
+    sequence: int
+    kind: str
+    data: Json
+
+
+class News(Out):
+    events: list[Event]
+    more: bool = Field(description="Ask again at once.")
+    ended: bool = Field(description="The job is over, and these are its last events.")
+    waiting_for: str | None = Field(description="The job that has its target.")
+    lacks_worker: bool
+
+
+class JobFilter(Paging):
+    state: JobState | None = None
+    target: str | None = Field(None, description="A stored target's name.")
+    created_by: str | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+
+    def jobs(self, rows: QuerySet[Any], as_json: Callable[[Any], Json], **lookups: Any) -> Json:
+        own = {"state": self.state, "target__name": self.target, "created_by": self.created_by}
+        period = {"created_at__gte": self.since, "created_at__lt": self.until}
+        return self.page(rows.order_by("-pk"), as_json, **own, **period, **lookups)
+
+
+def job_json(job: Job) -> Json:
+    times = {name: getattr(job, name) for name in ("created_at", "started_at", "ended_at")}
+    return {
+        "job": job.stream,
+        "state": job.state,
+        "error": job.error or None,
+        "target": job.spec.label,
+        "page": job.get_absolute_url(),
+        "created_by": job.created_by,
+    } | {name: moment and moment.isoformat() for name, moment in times.items()}
+
+
+@router.get("/jobs/{job}", response=JobOut)
+def get_job(request: HttpRequest, job: Stream) -> Json:
+    """Read any job's state.
+    A connection test also has `server`, `meter` and `findings`.
+    """
+    found = _job(job)
+    return job_json(found) | {
+        name: getattr(found, name) for name in ("server", "meter", "findings") if found.kind == "check"
+    }
+
+
+@router.get("/jobs/{job}/events", response=News)
+def list_events(request: HttpRequest, job: Stream, after: Number = 0) -> Json:
+    """Follow a job.
+    Give the last sequence number that you saw, and you lose no event, even across a restart.
+    """
+    found = _job(job)  # Read first: if it had ended by then, no event can come after these.
+    events, is_waiting = events_after(found.stream, after, limit=MOST_EVENTS), found.state == State.QUEUED
+    holder = services.lease_holder(found) if is_waiting else None
+    return {
+        "events": events,
+        "more": len(events) == MOST_EVENTS,
+        "ended": not found.is_active and len(events) < MOST_EVENTS,
+        "waiting_for": holder and str(holder),
+        "lacks_worker": is_waiting and not found.inline and not live_workers(found.queue),
+    }
+
+
+@router.post("/jobs/{job}/{action}", response={202: JobOut})
+def stop_job(request: HttpRequest, job: Stream, action: Literal["stop", "pause"]) -> Any:
+    """Stop a job, or pause a study.
+    It keeps what it has measured, and a rollout rolls back.
+    """
+    found = _job(job)
+    if action == "pause" and not found.can_pause:
+        raise BadInput(f"{found} cannot pause. Stop it instead.", field="action")
+    services.request_stop(found, pause=action == "pause")
+    return job_json(_job(job))
+
+
+@router.get("/workers", response=Page[Out])
+def list_workers(request: HttpRequest, paging: Query[Paging]) -> Json:
+    """List the workers that are alive."""
+    names = ("name", "host", "queues", "free_slots")
+    return paging.page(list(live_workers()), lambda worker: {name: getattr(worker, name) for name in names})
+
+
+def _job(stream: str) -> Job:
+    if not (job := services.find_job(stream)):
+        raise Http404
+    return job

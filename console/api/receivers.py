@@ -1,0 +1,63 @@
+from typing import Literal
+
+from django.http import HttpRequest
+from ninja import Query
+from pydantic import Field
+
+from console.accounts.roles import Role
+from console.alerts import receivers
+from console.alerts.models import Receiver
+from console.alerts.presenting import receiver_json
+from console.api.alerts import Severity
+from console.api.errors import found
+from console.api.routing import Subject
+from console.api.schemas import In, Json, Out, Page, Search, Text, Texts
+
+router = Subject("Receivers", least=Role.ADMIN)
+
+
+class ReceiverIn(In):
+    format: Literal["slack", "webhook", "alertmanager", "email"]
+    url: Text | None = Field(None, description="Never given back. With none, the stored one stays.")
+    to: Texts = Field([], description="For email.")
+    sender: Text = Field("", description="For email.")
+    severity: Severity = Field("info", description="The least that it hears.")
+    targets: Texts = Field([], description="By default, all.")
+    enabled: bool = True
+
+
+class ReceiverOut(Out):
+    name: str
+    format: str
+    address: str = Field(description="The URL's host alone, or the email addresses.")
+    severity: Severity
+    targets: list[str]
+    enabled: bool
+
+
+@router.get("/receivers", response=Page[ReceiverOut])
+def list_receivers(request: HttpRequest, filters: Query[Search]) -> Json:
+    """List where alerts go."""
+    return filters.page(Receiver.objects.all(), receiver_json, name__icontains=filters.search)
+
+
+@router.post("/receivers/{path:name}/test", response={204: None})
+def test_receiver(request: HttpRequest, name: str) -> None:
+    """Send a receiver a test.
+    If it does not arrive, the status is 424.
+    """
+    receivers.send_test(found(receivers.receiver_named, name))
+
+
+@router.put("/receivers/{path:name}", response=ReceiverOut)
+def save_receiver(request: HttpRequest, name: str, body: ReceiverIn) -> Json:
+    """Store a receiver, or replace one."""
+    same = body.model_dump(include={"format", "url", "to", "sender"})
+    hears = {"least_severity": body.severity, "target_names": body.targets, "is_enabled": body.enabled}
+    return receiver_json(receivers.save_receiver(name, **same, **hears))
+
+
+@router.delete("/receivers/{path:name}", response={204: None})
+def delete_receiver(request: HttpRequest, name: str) -> None:
+    """Delete a receiver."""
+    receivers.remove_receiver(found(receivers.receiver_named, name))

@@ -1,0 +1,163 @@
+from argparse import Namespace
+from typing import Any, Literal
+
+from django.http import HttpRequest
+from django.shortcuts import get_object_or_404
+from ninja import Query
+from pydantic import Field
+
+from console.accounts.actors import current_actor
+from console.api.asking import LoadIn
+from console.api.errors import found
+from console.api.idempotency import Key, started_once
+from console.api.jobs import JobFilter, JobOut, job_json
+from console.api.routing import Subject
+from console.api.schemas import Json, Number, Out, Page, Paging, Text
+from console.cli import rollout as command
+from console.rollouts import presenting, proposals, services
+from console.rollouts.models import Proposal, Rollout
+from console.serving.models import Setting
+from console.targets.services import target_named
+
+router = Subject("Rollouts")
+
+Outcome = Literal["promoted", "rolled_back", "paused"]
+Decision = Literal["open", "approved", "rejected", "superseded"]
+
+
+class ChangeIn(LoadIn):
+    command = "rollout"
+
+    target: Text
+    study: Number | None = Field(None, description="Take its winner's knobs, and by default its SLO and load.")
+    real_traffic: bool = Field(False, description="Watch the server's own metrics, and send no load.")
+
+
+class RolloutOut(JobOut):
+    """Read singly, it has the keys of `tailtuner rollout --json` too."""
+
+    rollout: int
+    outcome: Outcome | None
+    reason: str | None
+
+
+class ProposalOut(Out):
+    proposal: int
+    target: str
+    changes: Json
+    decision: Decision
+    study: int | None
+    rollout: int | None
+
+
+class RolloutFilter(JobFilter):
+    outcome: Outcome | None = None
+
+
+class ProposalFilter(Paging):
+    target: str | None = None
+    decision: Decision | None = None
+
+
+@router.get("/rollouts", response=Page[RolloutOut])
+def list_rollouts(request: HttpRequest, filters: Query[RolloutFilter]) -> Json:
+    """List rollouts, newest first."""
+    return filters.jobs(Rollout.objects.defer("traffic"), _summary, outcome=filters.outcome)
+
+
+@router.post("/rollouts", response={202: RolloutOut})
+def start_rollout(request: HttpRequest, body: ChangeIn, key: Key = None) -> Json:
+    """Apply new knobs under guard, now."""
+    return _whole(body.start(request, command.start))
+
+
+@router.get("/rollouts/{int:rollout}", response=RolloutOut)
+def get_rollout(request: HttpRequest, rollout: Number) -> Json:
+    """Read a rollout, with what it saw."""
+    return _whole(found(services.rollout_numbered, rollout))
+
+
+@router.post("/rollouts/{int:rollout}/{decision}", response={202: RolloutOut})
+def decide_rollout(
+    request: HttpRequest, rollout: Number, decision: Literal["promote", "roll-back", "watch-again"], key: Key = None
+) -> Json:
+    """Decide a rollout that paused."""
+    paused = found(services.rollout_numbered, rollout)
+
+    def decide() -> Rollout:
+        if decision == "watch-again":
+            services.watch_again(paused)
+        else:
+            (services.promote if decision == "promote" else services.roll_back)(paused, by=current_actor().name)
+        return paused
+
+    return _whole(started_once(request, decide))
+
+
+@router.post("/rollouts/return/{int:setting}", response={202: RolloutOut})
+def return_to_setting(request: HttpRequest, setting: Number, key: Key = None) -> Json:
+    """Restart a target with a setting from its history."""
+    earlier = get_object_or_404(Setting, pk=setting)
+    return _whole(started_once(request, lambda: services.return_to(earlier, created_by=current_actor().name)))
+
+
+@router.get("/proposals", response=Page[ProposalOut])
+def list_proposals(request: HttpRequest, filters: Query[ProposalFilter]) -> Json:
+    """List the changes that were proposed, newest first."""
+    rows = Proposal.objects.select_related("target")
+    return filters.page(rows, _proposal_json, target__name=filters.target, decision=filters.decision)
+
+
+@router.post("/proposals", response={201: ProposalOut})
+def propose(request: HttpRequest, body: ChangeIn) -> Json:
+    """Propose a change, for an operator to approve."""
+
+    def store(options: Namespace) -> Proposal:
+        values: dict[str, Any] = command.job_values(options, target_named(body.target))
+        return proposals.propose(**values, created_by=current_actor().name)
+
+    return _proposal_json(body.read(store))
+
+
+@router.get("/proposals/{int:proposal}", response=ProposalOut)
+def get_proposal(request: HttpRequest, proposal: Number) -> Json:
+    """Read a proposal, with the outage to expect."""
+    shown = get_object_or_404(Proposal, pk=proposal)
+    return _proposal_json(shown) | {"watch": presenting.watch_text(shown), "outage": presenting.outage_text(shown)}
+
+
+@router.post("/proposals/{int:proposal}/approve", response={202: RolloutOut})
+def approve_proposal(request: HttpRequest, proposal: Number, key: Key = None) -> Json:
+    """Approve a proposal, which starts its rollout."""
+    chosen = get_object_or_404(Proposal, pk=proposal)
+    return _whole(started_once(request, lambda: proposals.approve(chosen, by=current_actor().name)))
+
+
+@router.post("/proposals/{int:proposal}/reject", response=ProposalOut)
+def reject_proposal(request: HttpRequest, proposal: Number) -> Json:
+    """Reject a proposal."""
+    proposals.reject(chosen := get_object_or_404(Proposal, pk=proposal), by=current_actor().name)
+    return _proposal_json(chosen)
+
+
+def _summary(rollout: Rollout) -> Json:
+    own = {"rollout": rollout.pk, "outcome": rollout.outcome or None, "reason": rollout.reason or None}
+    return job_json(rollout) | own | {"source": "simulated" if rollout.simulated else "measured"}
+
+
+def _whole(rollout: Rollout) -> Json:
+    return job_json(rollout) | presenting.rollout_json(rollout)
+
+
+def _proposal_json(proposal: Proposal) -> Json:
+    return {
+        "proposal": proposal.pk,
+        "target": proposal.target.name,
+        "changes": proposal.changes,
+        "slo": proposal.slo_specs,
+        "decision": proposal.decision,
+        "study": proposal.study_id,
+        "rollout": proposal.rollout_id,
+        "created_at": proposal.created_at.isoformat(),
+        **{name: getattr(proposal, name) or None for name in ("held_because", "created_by", "decided_by")},
+    }

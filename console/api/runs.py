@@ -1,0 +1,149 @@
+from typing import Literal
+
+from django.http import HttpRequest, HttpResponseBase
+from ninja import File, Form, Query, UploadedFile
+from pydantic import Field
+
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from console.accounts.actors import current_actor
+from console.api.asking import ServerLoadIn
+from console.api.errors import Refusal, found
+from console.api.idempotency import Key, done_once
+from console.api.jobs import JobFilter, JobOut, job_json
+from console.api.routing import Subject, gives_file
+from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict
+from console.api.stand_in import options_of
+from console.cli import bench, inputs
+from console.runs.comparing import compare_runs
+from console.runs.importing import import_runs
+from console.runs.models import Run
+from console.runs.presenting import listing_json, report_json
+from console.runs.services import run_numbered
+from console.runs.views import records_response
+from console.ui.forms import blaming
+
+router = Subject("Runs")
+
+
+class BenchIn(ServerLoadIn):
+    command = "bench"
+
+    workers: Number | None = Field(None, description="How many send the load together.")
+
+
+class Latency(Out):
+    mean: float | None
+    p50: float | None
+    p95: float | None
+    p99: float | None
+    max: float | None
+
+
+class Report(Out):
+    """As `tailtuner bench --json` prints it. What was not measured is null."""
+
+    run: int
+    source: Source
+    verdict: Verdict | None
+    requests: dict[str, int]
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    e2e_ms: Latency | None
+    throughput_rps: float | None
+    goodput_rps: float | None
+    attainment: float | None
+    errors: list[Json]
+    warnings: list[Json]
+
+
+class RunSummary(JobOut):
+    run: int
+    study: int | None
+    source: Source
+    load: str
+    verdict: Verdict | None
+    goodput_rps: float | None
+
+
+class RunOut(RunSummary):
+    slo: list[str]
+    knobs: Json
+    report: Report | None
+
+
+class RunFilter(JobFilter):
+    study: Number | None = Field(None, description="The trials of this one.")
+    trials: bool | None = Field(None, description="Only trials, or none.")
+    verdict: Verdict | None = None
+    simulated: bool | None = None
+
+
+class Importing(Reading):
+    slo: Texts = []
+
+
+class Imported(Out):
+    runs: list[RunOut]
+
+
+def run_json(run: Run) -> Json:
+    return _summary(run) | {"slo": run.slo_specs, "knobs": run.knobs, "report": report_json(run)}
+
+
+@router.get("/runs", response=Page[RunSummary])
+def list_runs(request: HttpRequest, filters: Query[RunFilter]) -> Json:
+    """List runs, newest first."""
+    lookups = {"study": filters.study, "simulated": filters.simulated, "report__verdict": filters.verdict}
+    alone = None if filters.trials is None else not filters.trials
+    return filters.jobs(Run.objects.for_listing(), _summary, study__isnull=alone, **lookups)
+
+
+@router.post("/runs", response={202: RunOut})
+def start_run(request: HttpRequest, body: BenchIn, key: Key = None) -> Json:
+    """Start a benchmark."""
+    return run_json(body.start(request, bench.start))
+
+
+@router.post("/runs/import", response={201: Imported})
+def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Importing], key: Key = None) -> Json:
+    """Store runs from a records file, or from a result of vllm bench serve."""
+    with blaming("slo"):
+        slo = inputs.slo_from(options_of("bench", {"slo": how.slo}))
+
+    def store() -> Json:
+        reading, by = ReadOptions(**how.model_dump(exclude={"slo"})), current_actor().name
+        with blaming("file"):
+            runs = import_runs(file.file, name=str(file.name), options=reading, slo=slo, created_by=by)
+        return {"runs": list(map(run_json, runs))}
+
+    return done_once(request, store)
+
+
+@router.get("/runs/compare", response=Out)
+def compare(request: HttpRequest, run: Query[list[Number]]) -> Json:
+    """Put runs side by side, each against the first."""
+    with blaming("run"):
+        comparison = compare_runs(run)
+    return {"runs": [each.pk for each in comparison.runs], "figures": comparison.rows, "cautions": comparison.cautions}
+
+
+@router.get("/runs/{int:run}", response=RunOut)
+def get_run(request: HttpRequest, run: Number) -> Json:
+    """Read a run, with its report once it has one."""
+    return run_json(found(run_numbered, run))
+
+
+@router.get("/runs/{int:run}/records", **gives_file("text/csv", "application/x-ndjson"))
+def get_records(
+    request: HttpRequest, run: Number, format: Literal["csv", "jsonl"] = "csv", with_warmup: bool = False
+) -> HttpResponseBase:
+    """Download a run's records, one a request."""
+    try:
+        return records_response(found(run_numbered, run), format, with_warmup=with_warmup)
+    except BadInput as error:
+        raise Refusal("gone", str(error)) from None
+
+
+def _summary(run: Run) -> Json:
+    return listing_json(run) | job_json(run)

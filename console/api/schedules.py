@@ -1,0 +1,151 @@
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Query
+from pydantic import Field
+
+from benchmarks.errors import BadInput
+from console.api.errors import found
+from console.api.idempotency import Key, done_once
+from console.api.routing import Subject
+from console.api.runs import BenchIn
+from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
+from console.api.studies import TuneIn
+from console.cli import bench, tune
+from console.rollouts.models import Watch
+from console.runs.services import run_numbered
+from console.schedules import presenting, services, turns
+from console.schedules.job import ScheduledJob
+from console.schedules.trend import trend_of
+from console.targets.services import target_named
+from console.ui.forms import blaming
+
+router = Subject("Schedules")
+
+
+class ScheduleIn(In):
+    """A new one has either `bench` or `tune`. With neither, one that exists keeps its job."""
+
+    cron: Text = Field(examples=["0 3 * * *"])
+    time_zone: Text = "UTC"
+    window: Text = Field("", description="02:00-05:00, 'sat,sun 22:00-06:00', or 2h from each time.")
+    bench: BenchIn | None = None
+    tune: TuneIn | None = None
+    notify: Literal["changes", "always"] = "changes"
+    publish: bool = Field(False, description="Publish a factsheet of each result.")
+    winner: Literal["keep", "propose", "apply"] = "keep"
+    to: Name | None = Field(None, description="The target that gets the winner. By default, the one that is tuned.")
+    real_traffic: bool = False
+    watch_s: float | None = None
+
+
+class ScheduleChange(In):
+    paused: bool
+
+
+class Baseline(In):
+    run: Number | None = Field(None, description="By default the latest result, which accepts a regression.")
+
+
+class TurnOut(Out):
+    due_at: str
+    state: str
+    verdict: str | None
+    run: int | None
+    study: int | None
+    rollout: int | None
+
+
+class ScheduleOut(Out):
+    name: str
+    cron: str
+    time_zone: str
+    paused: bool
+    next: list[str]
+    kind: Literal["bench", "tune"]
+    last: TurnOut | None
+
+
+@router.get("/schedules", response=Page[ScheduleOut])
+def list_schedules(request: HttpRequest, paging: Query[Paging], paused: bool | None = None) -> Json:
+    """List the schedules."""
+    rows = [pair for pair in presenting.with_last_turns() if paused in (None, pair[0].is_paused)]
+    return paging.page(rows, lambda pair: presenting.schedule_json(*pair))
+
+
+@router.get("/schedules/{path:name}/history", response=Page[TurnOut])
+def list_turns(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
+    """List what came of each of a schedule's times, newest first."""
+    return paging.page(found(services.schedule_named, name).turns.defer("figures"), presenting.turn_json)
+
+
+@router.get("/schedules/{path:name}/trend", response=Out)
+def get_trend(request: HttpRequest, name: str, weeks: Annotated[int, Query(ge=1, le=520)] = 13) -> Json:
+    """Read a schedule's figures over time."""
+    return trend_of(found(services.schedule_named, name), timezone.now() - timedelta(weeks=weeks))
+
+
+@router.post("/schedules/{path:name}/run", response={202: TurnOut})
+def run_schedule(request: HttpRequest, name: str, ignore_window: bool = False, key: Key = None) -> Json:
+    """Run a schedule's job now."""
+    schedule = found(services.schedule_named, name)
+    return done_once(request, lambda: presenting.turn_json(turns.run_now(schedule, ignore_window=ignore_window)))
+
+
+@router.post("/schedules/{path:name}/baseline", response=ScheduleOut)
+def set_baseline(request: HttpRequest, name: str, body: Baseline) -> Json:
+    """Choose the run that a schedule's results are compared with."""
+    schedule = found(services.schedule_named, name)
+    with blaming("run"):
+        services.set_baseline(schedule, None if body.run is None else run_numbered(body.run))
+    return get_schedule(request, name)
+
+
+@router.get("/schedules/{path:name}", response=ScheduleOut)
+def get_schedule(request: HttpRequest, name: str) -> Json:
+    """Read a schedule."""
+    schedule = found(services.schedule_named, name)
+    return presenting.schedule_json(schedule, schedule.turns.first())
+
+
+@router.put("/schedules/{path:name}", response=ScheduleOut)
+def save_schedule(request: HttpRequest, name: str, body: ScheduleIn) -> Json:
+    """Store a schedule, or replace one and keep its history."""
+    if body.bench and body.tune:
+        raise BadInput("A schedule runs a benchmark or a study. Give one of them.", field="tune")
+    values: dict[str, Any] = {}
+    if asked := body.bench or body.tune:
+        values = asked.read(bench.job_values if body.bench else tune.job_values)
+    with blaming("to"):
+        to = target_named(body.to) if body.to else None
+    policy = services.Policy(
+        notify=body.notify,
+        publishes=body.publish,
+        winner=body.winner,
+        rollout_target=to,
+        watch=Watch.TRAFFIC if body.real_traffic else Watch.PROBE,
+        watch_s=body.watch_s,
+    )
+    timing, job = (
+        body.model_dump(include={"cron", "time_zone", "window"}),
+        ScheduledJob.of(**values) if values else None,
+    )
+    saved = services.save_schedule(name, **timing, policy=policy, job=job, target=values.get("target"))
+    return get_schedule(request, saved.name)
+
+
+@router.patch("/schedules/{path:name}", response=ScheduleOut)
+def pause_schedule(request: HttpRequest, name: str, body: ScheduleChange) -> Json:
+    """Pause a schedule, or end its pause."""
+    services.set_paused(found(services.schedule_named, name), body.paused)
+    return get_schedule(request, name)
+
+
+@router.delete("/schedules/{path:name}", response={204: None})
+def delete_schedule(request: HttpRequest, name: str) -> None:
+    """Delete a schedule and its history.
+    Its runs stay.
+    """
+    services.remove_schedule(found(services.schedule_named, name))

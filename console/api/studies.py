@@ -1,0 +1,113 @@
+from typing import Literal
+
+from django.http import HttpRequest
+from ninja import Query
+from pydantic import Field
+
+from console.accounts.actors import current_actor
+from console.api.asking import ServerLoadIn
+from console.api.errors import found
+from console.api.idempotency import Key, started_once
+from console.api.jobs import JobFilter, JobOut, job_json
+from console.api.routing import Subject
+from console.api.schemas import Json, Knobs, Number, Page, Source, Text, Verdict
+from console.cli import sweep, tune
+from console.studies import demo, services
+from console.studies.models import Study
+from console.studies.presenting import study_json
+from console.studies.sweeps import sweep_result
+from tuner.goals import GOALS
+from tuner.searches import STRATEGIES
+
+router = Subject("Studies")
+
+
+class TuneIn(ServerLoadIn):
+    command = "tune"
+    flags = {"space": "knob", "baseline": "start", "steps": "step"}
+
+    space: dict[str, Text] = Field({}, examples=[{"concurrency": "2..64", "max_num_seqs": "8,16,32"}])
+    baseline: Knobs = Field({}, description="The knobs to start from.")
+    strategy: Literal[tuple(STRATEGIES)] | None = None  # type: ignore[valid-type]
+    goal: Literal[tuple(GOALS)] | None = None  # type: ignore[valid-type]
+    budget_s: float | None = None
+    steps: dict[str, float] = Field({}, description="Of hill-climb.")
+    rounds: Number | None = Field(None, description="Of hill-climb.")
+
+
+class SweepIn(ServerLoadIn):
+    command = "sweep"
+
+    concurrencies: Text | None = Field(None, examples=["1,2,4,8"])
+    rates: Text | None = Field(None, examples=["5..40"])
+    points: Number | None = Field(None, description="How many loads to take from a range.")
+
+
+class StudySummary(JobOut):
+    study: int
+    source: Source
+    strategy: str
+    verdict: Verdict | None
+
+
+class StudyOut(StudySummary):
+    """As `tailtuner tune --json` prints it. A sweep also has `points` and `knee`."""
+
+    restarts: int
+    trials: list[Json]
+    baseline: Json | None
+    best: Json | None
+
+
+class StudyFilter(JobFilter):
+    verdict: Verdict | None = None
+
+
+@router.get("/studies", response=Page[StudySummary])
+def list_studies(request: HttpRequest, filters: Query[StudyFilter]) -> Json:
+    """List studies and sweeps, newest first."""
+    return filters.jobs(Study.objects.defer("findings"), _summary, verdict=filters.verdict)
+
+
+@router.post("/studies", response={202: StudyOut})
+def start_study(request: HttpRequest, body: TuneIn, key: Key = None) -> Json:
+    """Start a search for the best setting."""
+    return _whole(body.start(request, tune.start))
+
+
+@router.post("/studies/sweep", response={202: StudyOut})
+def start_sweep(request: HttpRequest, body: SweepIn, key: Key = None) -> Json:
+    """Start to measure a series of loads."""
+    return _whole(body.start(request, sweep.start))
+
+
+@router.post("/studies/demo", response={202: StudyOut})
+def start_demo(request: HttpRequest, key: Key = None) -> Json:
+    """Start the demo, a study of the simulated server."""
+    return _whole(started_once(request, lambda: demo.start_demo(created_by=current_actor().name)))
+
+
+@router.get("/studies/{int:study}", response=StudyOut)
+def get_study(request: HttpRequest, study: Number) -> Json:
+    """Read a study, with its trials."""
+    return _whole(found(services.study_numbered, study))
+
+
+@router.post("/studies/{int:study}/resume", response={202: StudyOut})
+def resume_study(request: HttpRequest, study: Number, key: Key = None) -> Json:
+    """Go on from a study's last finished trial."""
+    found(services.study_numbered, study)
+    return _whole(started_once(request, lambda: services.resume_study(study)))
+
+
+def _summary(study: Study) -> Json:
+    return job_json(study) | {
+        "study": study.pk,
+        "source": "simulated" if study.simulated else "measured",
+        "strategy": study.plan_snapshot["strategy"],
+        "verdict": study.verdict or None,
+    }
+
+
+def _whole(study: Study) -> Json:
+    return job_json(study) | study_json(study) | (sweep_result(study) if study.is_sweep else {})

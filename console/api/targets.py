@@ -1,0 +1,172 @@
+from typing import Literal
+
+from django.http import HttpRequest
+from ninja import Query
+from pydantic import Field
+
+from benchmarks.engines import ENGINES
+from console.accounts.actors import current_actor
+from console.api.errors import Refusal, found
+from console.api.idempotency import Key, started_once
+from console.api.jobs import JobOut, job_json
+from console.api.routing import Subject
+from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Paging, Search, Text, Texts, assignments
+from console.serving import services as serving
+from console.serving.presenting import setting_json
+from console.targets import services
+from console.targets.models import Target
+from console.targets.presenting import target_json
+
+router = Subject("Targets")
+
+
+class TargetSettings(In):
+    """The fields that are stored as they are given."""
+
+    engine: Literal[tuple(ENGINES)] = "vllm"  # type: ignore[valid-type]
+    model: Text = ""
+    power_url: Text = ""
+    power_gpus: Text = ""
+    idle_s: float | None = None
+    ca_pem: str = ""
+    start_timeout_s: Number = Target().start_timeout_s
+    gpu_model: Text = ""
+    gpu_count: Number | None = None
+    price_per_hour: float | None = None
+    queue: Text = ""
+    gpu_set: Text = ""
+    serve_at: Text = ""
+    may_restart: bool = False
+    grid_g_per_kwh: float | None = None
+    pue: float | None = None
+    model_revision: Text = ""
+    intended_use: Text = ""
+    limits: Text = ""
+
+
+class TargetChange(TargetSettings):
+    """Only an admin may give a launch command, a launcher, declared knobs or credentials."""
+
+    name: Name = ""
+    url: Text = Field("", description="Of a running server. Give this or `launch`.")
+    launch: Text = Field("", description="The command that starts the server.")
+    knobs: Knobs = Field({}, description="The settings in force.")
+    declared_knobs: Texts = []
+    api_key: Text = Field("", description="Never given back. An empty one removes it.")
+    headers: dict[str, Text] = Field({}, description="Never given back.")
+    launcher: Json = Field(
+        {}, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."
+    )
+    ssh_key: str = Field("", description="Never given back. An empty one removes it.")
+    kubeconfig: str = Field("", description="Never given back. An empty one removes it.")
+
+
+class NewTarget(TargetChange):
+    name: Name
+
+
+class TargetOut(Out):
+    name: str
+    kind: Literal["attached", "managed"]
+    url: str | None
+    command: str | None
+    serving: bool | None
+    engine: str
+    knobs: Json
+    has_credentials: bool
+
+
+class TargetFilter(Search):
+    kind: Literal["attached", "managed"] | None = None
+    engine: str | None = None
+
+
+@router.get("/targets", response=Page[TargetOut])
+def list_targets(request: HttpRequest, filters: Query[TargetFilter]) -> Json:
+    """List the targets."""
+    lookups = {"name__icontains": filters.search, "engine": filters.engine}
+    is_attached = filters.kind and filters.kind == "attached"
+    return filters.page(Target.objects.select_related("server"), _as_json, command__isnull=is_attached, **lookups)
+
+
+@router.post("/targets", response={201: TargetOut})
+def add_target(request: HttpRequest, body: NewTarget) -> Json:
+    """Store a target."""
+    return _saved(Target(), body)
+
+
+@router.get("/targets/{path:name}/history", response=Page[Out])
+def list_settings(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
+    """List every setting that a target has had, newest first."""
+    return paging.page(found(services.target_named, name).history.all(), setting_json)
+
+
+@router.post("/targets/{path:name}/check", response={202: JobOut})
+def check_target(request: HttpRequest, name: str, key: Key = None) -> Json:
+    """Test the connection to a target."""
+    target = found(services.target_named, name)
+    return job_json(started_once(request, lambda: services.start_check(target, created_by=current_actor().name)))
+
+
+@router.post("/targets/{path:name}/stop", response={202: JobOut})
+def stop_target(request: HttpRequest, name: str, key: Key = None) -> Json:
+    """Stop the server that a rollout left serving."""
+    target, by = found(services.target_named, name), current_actor().name
+    return job_json(started_once(request, lambda: serving.start_upkeep(target, stops=True, created_by=by)))
+
+
+@router.get("/targets/{path:name}", response=TargetOut)
+def get_target(request: HttpRequest, name: str) -> Json:
+    """Read a target."""
+    return _as_json(found(services.target_named, name))
+
+
+@router.patch("/targets/{path:name}", response=TargetOut)
+def change_target(request: HttpRequest, name: str, body: TargetChange) -> Json:
+    """Change a target.
+    What is left out stays, except that a key never follows a new URL.
+    """
+    return _saved(found(services.target_named, name), body)
+
+
+@router.delete("/targets/{path:name}", response={204: None})
+def delete_target(request: HttpRequest, name: str) -> None:
+    """Delete a target.
+    Its runs stay.
+    """
+    target = found(services.target_named, name)
+    if target.is_privileged and not current_actor().is_admin:
+        raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
+    serving.check_removal(target)
+    target.delete()
+
+
+def _saved(target: Target, body: TargetChange) -> Json:
+    given = body.given()
+    for name, value in body.given("name", *TargetSettings.model_fields).items():
+        setattr(target, name, value)
+    target.clean_fields()
+    is_moved = body.url or body.launch or body.launcher.get("kubernetes")
+    url, launch = (body.url, body.launch) if is_moved else (target.url, str(target.spec.command or ""))
+    services.set_access(
+        target,
+        url=url,
+        command=launch,
+        api_key=given.get("api_key"),
+        headers=[f"{name}: {value}" for name, value in body.headers.items()] if "headers" in given else None,
+        settings=assignments(body.knobs) if "knobs" in given or url else None,
+        declarations=given.get("declared_knobs"),
+        may_set_command=current_actor().is_admin,
+        **body.given("launcher", "ssh_key", "kubeconfig"),
+    )
+    services.check_figures(target)
+    serving.check_edit(target)
+    target.full_clean()
+    target.save()
+    return _as_json(target)
+
+
+def _as_json(target: Target) -> Json:
+    stored = {name: getattr(target, name) for name in (*TargetSettings.model_fields, "declared_knobs")}
+    launch = {"launch": str(target.spec.command or "") or None, "has_credentials": bool(target.sealed_secrets)}
+    return {name: None if value == "" else value for name, value in stored.items()} | launch | target_json(target)

@@ -1,0 +1,67 @@
+from typing import Literal
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.http import HttpRequest
+from ninja import Query
+from pydantic import Field
+
+from console.accounts import services
+from console.accounts.presenting import user_json
+from console.accounts.roles import Role, role_named
+from console.api.errors import found
+from console.api.routing import Subject
+from console.api.schemas import In, Json, Out, Page, Search, Text
+
+router = Subject("Users", least=Role.ADMIN)
+
+RoleName = Literal["viewer", "operator", "admin"]
+
+
+class NewUser(In):
+    name: Text
+    role: RoleName = "viewer"
+    password: Text | None = Field(None, description="With none, only single sign-on and links log the user in.")
+
+
+class UserChange(In):
+    role: RoleName | None = None
+    active: bool | None = None
+    password: Text | None = Field(None, description="Null removes it.")
+
+
+class UserOut(Out):
+    name: str
+    role: RoleName
+    active: bool
+    has_password: bool
+    last_login: str | None
+
+
+@router.get("/users", response=Page[UserOut])
+def list_users(request: HttpRequest, filters: Query[Search]) -> Json:
+    """List the users."""
+    return filters.page(User.objects.order_by("username"), user_json, username__icontains=filters.search)
+
+
+@router.post("/users", response={201: UserOut})
+def add_user(request: HttpRequest, body: NewUser) -> Json:
+    """Add a user."""
+    return user_json(services.add_user(body.name, role=role_named(body.role), password=body.password))
+
+
+@router.patch("/users/{name}", response=UserOut)
+def change_user(request: HttpRequest, name: str, body: UserChange) -> Json:
+    """Change a user's role or password, or disable the user."""
+    user = found(services.user_named, name)
+    with transaction.atomic():
+        services.change_user(user, role=role_named(body.role) if body.role else None, is_active=body.active)
+        if body.given("password"):
+            services.set_password(user, body.password)
+    return user_json(user)
+
+
+@router.delete("/users/{name}", response={204: None})
+def delete_user(request: HttpRequest, name: str) -> None:
+    """Delete a user, and the user's tokens."""
+    services.remove_user(found(services.user_named, name))

@@ -1,0 +1,45 @@
+"""From words to options."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from benchmarks.errors import BadInput
+from console.cli import commands
+from console.cli.terminal import terminal
+
+DJANGO_COMMANDS = ("changepassword", "check", "createsuperuser", "makemigrations", "migrate", "shell", "showmigrations")
+
+
+class _Parser(argparse.ArgumentParser):
+    """On a console, it must neither print nor exit."""
+
+    def error(self, message: str) -> Any:
+        if terminal().is_local:
+            super().error(message)
+        raise BadInput(f"The console cannot read this command ({message}). It may be of another release.")
+
+    def print_help(self, file: Any = None) -> None:
+        return super().print_help(file) if terminal().is_local else self.error("it gives no help")
+
+
+@functools.cache
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="tailtuner",
+        description="Measure a vLLM server's tail latency, and find the settings with the most goodput within an SLO.",
+        epilog="Exit status: 0 done (and met), 99 missed, 98 inconclusive, 2 bad input, 1 could not measure. "
+        "With TAILTUNER_URL and TAILTUNER_TOKEN set, commands drive that console. "
+        f"Django's own commands work too: {', '.join(DJANGO_COMMANDS)}.",
+    )
+    top.add_argument("--version", action="version", version=version("tailtuner"))
+    commands.add_commands(top.add_subparsers(required=True, metavar="COMMAND"))
+    return top
+
+
+def function_named(handler: str) -> Callable[..., Any]:
+    module, _, function = handler.partition(":")
+    return getattr(import_module(f"console.cli.{module}"), function)

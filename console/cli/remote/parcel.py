@@ -1,0 +1,82 @@
+"""What goes with a command: the files and secrets that it names. The client chooses them, never the console."""
+
+import io
+import os
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.errors import BadInput
+from benchmarks.files.document import open_document
+from benchmarks.files.limits import MAX_FILE_BYTES
+from console.cli import passwords
+from console.cli.parsing import parser
+
+_SECRET_FLAGS = ("ssh_key", "kubeconfig")
+READ_FLAGS = ("trace", "prompts", "fit", "ca_cert", "ssh_host_key", "file", "scenario", *_SECRET_FLAGS)
+WRITTEN_FLAGS = ("output", "junit", "markdown")
+STANDARD_INPUT = "-"
+
+
+@dataclass
+class Parcel:
+    files: dict[str, bytes] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def add_file(self, name: str, *, label: str = "") -> None:
+        """`label` is for a name that may be the secret itself."""
+        label = label or Path(name).name
+        try:
+            with Path(name).open("rb") as file:
+                self.files[name] = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise BadInput(f"{label}: it cannot be read ({error.strerror}). Check the path.") from None
+        if sum(map(len, self.files.values())) > MAX_FILE_BYTES:
+            raise BadInput(f"{label}: a command can send {MAX_FILE_BYTES >> 20} MiB. Pack it with gzip, or cut it.")
+
+    def add_variables(self, *names: str) -> None:
+        self.variables |= {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def parcel_for(options: Namespace) -> Parcel:
+    if options.handler == "schedules:add" and options.job[0] in ("bench", "tune"):
+        return parcel_for(parser().parse_args(options.job))
+    parcel, given = Parcel(), vars(options)
+    if options.handler == "settings_file:load":
+        _add_settings(parcel, options.file)
+        return parcel
+    for flag in READ_FLAGS:
+        if (name := given.get(flag)) and not (flag == "scenario" and _may_be_shipped(name)):
+            parcel.add_file(name, label=f"--{flag}".replace("_", "-") * (flag in _SECRET_FLAGS))
+    if "api_key" in given and not given.get("target"):
+        parcel.add_variables("TAILTUNER_API_KEY")
+    if given.get("prometheus"):
+        parcel.add_variables("TAILTUNER_PROMETHEUS_TOKEN")
+    if given.get("no_password") is False:
+        parcel.variables[passwords.VARIABLE] = passwords.read_password()
+    if options.handler == "alerts:add_receiver" and options.url == STANDARD_INPUT:
+        parcel.files[STANDARD_INPUT] = sys.stdin.buffer.readline()
+    return parcel
+
+
+def written_by(options: Namespace) -> set[str]:
+    return {name for flag in WRITTEN_FLAGS if (name := getattr(options, flag, None))}
+
+
+def _may_be_shipped(name: str) -> bool:
+    return Path(name).stem == name and not Path(name).is_file()
+
+
+def _add_settings(parcel: Parcel, name: str) -> None:
+    from console.declared.parsing import files_named, variables_named
+
+    if name == STANDARD_INPUT:
+        parcel.files[name] = sys.stdin.buffer.read(MAX_FILE_BYTES)
+    else:
+        parcel.add_file(name)
+    text = open_document(io.BytesIO(parcel.files[name]), "standard input" if name == "-" else name).data.decode()
+    parcel.add_variables(*variables_named(text))
+    for path in (Path(name).parent / each for each in files_named(text)):
+        if path.is_file():  # Or else the console may hold it already.
+            parcel.add_file(str(path))

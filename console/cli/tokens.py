@@ -1,0 +1,47 @@
+"""`tailtuner token`."""
+
+from argparse import Namespace
+
+from django.contrib.auth.models import User
+
+from benchmarks.errors import BadInput
+from console.accounts.roles import granted_role, role_named
+from console.accounts.services import user_named
+from console.cli import output
+from console.tokens import services
+
+
+def add(options: Namespace) -> int:
+    admins = User.objects.filter(is_superuser=True, is_active=True).order_by("pk")
+    if not (user := admins.first() if options.user is None else user_named(options.user)):
+        raise BadInput("There is no admin yet. Give --user NAME, or add one with: tailtuner user add NAME --role admin")
+    role = role_named(options.role) if options.role else granted_role(user)
+    token, secret = services.make_token(user, options.name, role=role, days=options.days)
+    if options.json:
+        output.print_json(services.token_json(token) | {"secret": secret})
+    else:
+        output.note(f"Token {token.pk}: {role}, for {user}, until {token.expires_at:%Y-%m-%d}. It is not shown again.")
+        output.write(secret + "\n")
+    return 0
+
+
+def listing(options: Namespace) -> int:
+    found = list(map(services.token_json, services.visible_tokens()))
+    if options.json or not found:
+        return output.answer(options, {"tokens": found}, "No tokens yet. Make one with: tailtuner token add NAME")
+    rows = (
+        [
+            str(each["token"]),
+            *(each[name] for name in ("name", "user", "role", "state")),
+            each["expires_at"][:10],
+            (each["last_used_at"] or "never")[:10],
+        ]
+        for each in found
+    )
+    output.print_table(["Token", "Name", "User", "Role", "State", "Expires", "Last used"], rows, text_columns=7)
+    return 0
+
+
+def revoke(options: Namespace) -> int:
+    services.revoke(token := services.token_numbered(options.token))
+    return output.answer(options, services.token_json(token), f"Revoked the token {token}.")

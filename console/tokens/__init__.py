@@ -1,0 +1,1 @@
+"""Tokens, with which scripts sign in to the API."""

@@ -1,0 +1,21 @@
+from typing import Any
+
+from django import forms
+
+from console.accounts.roles import DUTIES, Role
+from console.tokens.services import MOST_DAYS
+from console.ui.forms import SectionedForm
+
+
+class TokenForm(SectionedForm):
+    name = forms.CharField(max_length=60, help_text="What it is for. The audit log names it.")
+    days = forms.IntegerField(label="Expires in (days)", initial=90, min_value=1, max_value=MOST_DAYS)
+    role = forms.ChoiceField(widget=forms.RadioSelect, initial=str(Role.VIEWER))
+
+    def __init__(self, *args: Any, highest: Role) -> None:
+        super().__init__(*args)
+        role = self.fields["role"]
+        assert isinstance(role, forms.ChoiceField)
+        role.choices = [
+            (str(each), f"{str(each).capitalize()}: {duty}.") for each, duty in DUTIES.items() if each <= highest
+        ]
