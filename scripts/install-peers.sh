@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the load generators that `make perf` measures beside tailtuner, each in an environment of its own.
+# Installs the load generators and the proxy that `make perf` measures beside tailtuner, each in an environment of its own.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,4 +9,5 @@ install() {
 }
 install aiperf 'aiperf==0.13.*'
 install guidellm 'guidellm==0.8.*' torch==2.13.0
+install litellm 'litellm[proxy]==1.108.*'
 bash scripts/install-test-vllm.sh .venv-vllm

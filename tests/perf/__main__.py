@@ -12,6 +12,7 @@ PARTS = (
     "agreement",
     "simulating",
     "factsheets",
+    "gateway",
     "scale",
     "monitoring",
     "tuning",

@@ -71,6 +71,20 @@ def test_at_twice_the_capacity_the_adaptive_limit_keeps_most_of_the_best_goodput
     assert report["goodput_rps"] > report["objectives"][0]["percentile"] / 100 * report["throughput_rps"]
 
 
+def test_the_adaptive_limit_holds_a_ttft_that_is_flat_until_the_batch_is_full():
+    engine = {"workload": Workload(output_tokens="32..96"), "profile": DEMO, "places": 24, "slo": "ttft:p99<=300ms"}
+    most_rps = report_of(**engine, concurrency=48, warmup_s=5, duration_s=15)["throughput_rps"]
+    report = report_of(
+        **engine, rate_rps=2 * most_rps, warmup_s=5, duration_s=40, adaptive_limit=True, max_queue_s=0.015
+    )
+    assert report["goodput_rps"] > max(0.95 * most_rps, 0.99 * report["throughput_rps"])
+
+
+def test_the_adaptive_limit_opens_for_a_server_with_room_before_any_reply_has_ended():
+    load = {"rate_rps": 100, "duration_s": 10, "slo": "e2e:p99<=20s"}
+    assert report_of("500", places=9999, adaptive_limit=True, max_queue_s=0.1, **load)["attainment"] > 0.99
+
+
 def test_replies_too_long_for_any_load_do_not_drive_the_adaptive_limit_to_nothing():
     workload = trace_of(np.arange(6000) / 50, np.where(np.arange(6000) % 20, 20, 500))
     assert report_of(workload, places=99, slo="e2e:p99<=1s", adaptive_limit=True, max_queue_s=0.1)["attainment"] > 0.9

@@ -179,7 +179,7 @@ class Dispatcher:
 
     def _may_spill(self) -> bool:
         """The fallback pool takes as many for each of its replicas as the main one does."""
-        share = len(self._fallback.upstreams) / len(self._main.upstreams)
+        share = len(self._fallback.upstreams) / (len(self._main.upstreams) or 1)
         return self._policies.spill and self._fallback.in_flight < share * self.limit.places
 
     def _fill_places(self, now_s: float) -> None:
