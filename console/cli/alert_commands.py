@@ -9,7 +9,13 @@ def add_alerts(commands: Any) -> None:
     actions = add_command(commands, "alert", "", "list and silence alerts").add_subparsers(
         required=True, metavar="ACTION"
     )
-    listing = add_command(actions, "list", "alerts:listing", "list what is firing, and the silences in force")
+    listing = add_command(
+        actions,
+        "list",
+        "alerts:listing",
+        "list what is firing, and the silences in force",
+        "tailtuner alert list --all",
+    )
     listing.add_argument("--all", action="store_true", help="also the last 200 that are over")
     silence = add_command(
         actions,
@@ -43,9 +49,17 @@ def add_receivers(commands: Any) -> None:
         "tailtuner receiver add pager --format alertmanager --url http://alertmanager:9093 --severity page",
         "tailtuner receiver add mail --format email --url smtp://localhost --from tt@example.com --to sre@example.com",
     )
-    remove = add_command(actions, "remove", "alerts:remove_receiver", "delete a receiver")
-    test = add_command(actions, "test", "alerts:try_receiver", "send it a test; exit 1 if that does not arrive")
-    listing = add_command(actions, "list", "alerts:list_receivers", "list the receivers")
+    remove = add_command(
+        actions, "remove", "alerts:remove_receiver", "delete a receiver", "tailtuner receiver remove team"
+    )
+    test = add_command(
+        actions,
+        "test",
+        "alerts:try_receiver",
+        "send it a test; exit 1 if that does not arrive",
+        "tailtuner receiver test team",
+    )
+    listing = add_command(actions, "list", "alerts:list_receivers", "list the receivers", "tailtuner receiver list")
     for parser in (add, remove, test):
         parser.add_argument("name")
     add.add_argument("--format", required=True, choices=["slack", "webhook", "alertmanager", "email"])

@@ -10,7 +10,11 @@ def add_monitor(commands: Any) -> None:
     parser = commands.add_parser("monitor", help="watch the real traffic of targets")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     _add_set(actions)
-    flags.add_json(flags.add_command(actions, "list", "monitors:listing", "list the monitors, worst first"))
+    flags.add_json(
+        flags.add_command(
+            actions, "list", "monitors:listing", "list the monitors, worst first", "tailtuner monitor list"
+        )
+    )
     for name, summary in (
         ("status", "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data"),
         ("remove", "stop monitoring a target, and delete its history of traffic"),
@@ -21,7 +25,13 @@ def add_monitor(commands: Any) -> None:
     summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
     rules = flags.add_command(actions, "rules", "monitors:rules", summary, example)
     rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
-    flags.add_command(actions, "token", "monitors:token", "print the bearer token of the console's /metrics")
+    flags.add_command(
+        actions,
+        "token",
+        "monitors:token",
+        "print the bearer token of the console's /metrics",
+        "tailtuner monitor token",
+    )
 
 
 def _add_set(actions: Any) -> None:
