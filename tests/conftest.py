@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
+from tests.support.launcher_fixtures import *  # noqa: F403
 from tests.support.scripted_server import ScriptedServer
 from tests.support.stack import MissingProgram, Postgres, Redis, database_of_its_own
 

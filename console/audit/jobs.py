@@ -10,6 +10,7 @@ def record_job(action: str, job: Job) -> None:
         return
     spec = job.spec
     target = {"target": spec.name, "url": spec.url, "command": spec.command and str(spec.command)}
+    target |= {"launcher": str(spec.launcher)} if spec.launcher else {}
     record(action, job, after=target if action == "started" else None)
 
 

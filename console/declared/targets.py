@@ -86,6 +86,8 @@ def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Targ
             f'It holds a secret. Write "${name}" there, and add launch_env: {{{name}: VARIABLE}}.'
         )
     stored = _readable(target) if (normalise_url(url) if url else "") == target.url else Secrets()
+    if (cluster := target.spec.launcher.kubernetes) and entry.text("kubernetes_url", cluster.url) != cluster.url:
+        stored = Secrets()
     inherited, headers = _readable(base), entry.children("headers_env")
     knobs = {name: child.text() for name, child in entry.children("knobs").items()}
     flat = {

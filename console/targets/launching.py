@@ -55,10 +55,12 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
 
 def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> KubernetesLauncher:
     assert spec.launcher.kubernetes
+    assert spec.command
     return KubernetesLauncher(
         Cluster(spec.launcher.kubernetes, secrets.kubeconfig),
         engine=spec.engine,
-        command=spec.command_with({}),
+        command=spec.command,
+        knobs=spec.knobs,
         endpoint=given_endpoint(spec, secrets),
         start_timeout_s=spec.start_timeout_s,
         may_restart=spec.may_restart,

@@ -47,9 +47,14 @@ class KubernetesLauncher:
         endpoint: Endpoint,
         start_timeout_s: float,
         may_restart: bool,
+        knobs: Knobs | None = None,
         signature: str = "",
     ) -> None:
-        """`signature` marks what this target's rollouts write, so that any other change is known to be an owner's."""
+        """`command` is as the Deployment's owners gave it, and `knobs` lie on top of it in every start.
+
+        `signature` marks what this target's rollouts write, so that any other change is known to be an owner's.
+        """
+        self._knobs = knobs or {}
         self._cluster, self._engine, self._command, self._endpoint = cluster, engine, command, endpoint
         self._start_timeout_s, self._may_restart, self._signature = start_timeout_s, may_restart, signature
         self._name, self._holder = f"the Deployment {cluster.settings}", uuid.uuid4().hex
@@ -61,7 +66,7 @@ class KubernetesLauncher:
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         def plan(deployment: Object, container: Object, original: Object) -> Object | None:
-            wanted = self._engine.apply(self._command, knobs)
+            wanted = self._with(knobs)
             if Launch(original, self._engine).has(wanted):
                 return self._back_to(original, deployment, container)
             if not self._may_restart:
@@ -78,7 +83,7 @@ class KubernetesLauncher:
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         def plan(deployment: Object, container: Object, original: Object) -> Object | None:
-            wanted = self._engine.apply(self._command, knobs)
+            wanted = self._with(knobs)
             if Launch(original, self._engine).has(wanted):
                 return self._back_to(original, deployment, container)
             self._refuse_if_owned(deployment, original, wanted)
@@ -92,7 +97,7 @@ class KubernetesLauncher:
         """Keeping its pods alive is the cluster's own work."""
         deployment = self._cluster.deployment()
         container = self._container_in(deployment)
-        wanted = self._engine.apply(self._command, knobs)
+        wanted = self._with(knobs)
         return not marks.trial_on(deployment, container) and Launch(container, self._engine).has(wanted)
 
     def retire(self) -> None:
@@ -105,7 +110,7 @@ class KubernetesLauncher:
         return None if self._is_ours(deployment, original) else Launch(original, self._engine)
 
     def check_change(self, knobs: Knobs) -> None:
-        deployment, wanted = self._cluster.deployment(), self._engine.apply(self._command, knobs)
+        deployment, wanted = self._cluster.deployment(), self._with(knobs)
         original = marks.without_trial(deployment, self._container_in(deployment))
         if not Launch(original, self._engine).has(wanted):
             self._refuse_if_owned(deployment, original, wanted)
@@ -240,7 +245,7 @@ class KubernetesLauncher:
             with contextlib.suppress(TailtunerError):  # The pods serve on while the API is away.
                 pods = self._pods = Pods.read(self._cluster, start.container)
                 failure = self._failure(pods, container, start.restarts, "while it was being measured")
-                if not failure and {pod["metadata"]["name"] for pod in pods.new} != start.restarts.keys():
+                if not failure and pods.names != start.names:
                     failure = ServerFailed(
                         f"The pods of {self._name} were replaced or scaled while it was being measured. "
                         "Measure again when nothing evicts, restarts or scales it."
@@ -255,6 +260,9 @@ class KubernetesLauncher:
         if cause := pods.failure(restarts):
             return failure_with_log(f"{cause} {when}. Fix the setting or the limit that it points to.", self.log_tail())
         return None
+
+    def _with(self, knobs: Knobs) -> Command:
+        return self._engine.apply(self._command, self._knobs | knobs)
 
     def _container_in(self, deployment: Object) -> Object:
         return chosen_container(deployment, self._cluster.settings.container)

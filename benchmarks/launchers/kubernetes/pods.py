@@ -6,7 +6,6 @@ from typing import Self
 from benchmarks.launchers.kubernetes.cluster import Cluster, Object, owner_of
 from benchmarks.launchers.kubernetes.marks import annotations_of
 
-_REVISION = "deployment.kubernetes.io/revision"
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 
 
@@ -16,28 +15,36 @@ class Pods:
     container: str
     new: list[Object]  # Those of its present template.
     old: list[Object]  # Also those that are being ended: they may still answer, and they hold their GPUs.
+    is_settled: bool  # The controllers are not about to add or end a new pod.
 
     @classmethod
     def read(cls, cluster: Cluster, container: str) -> Self:
         deployment = cluster.deployment()
+        sets = cluster.replica_sets(deployment)
+        # Its revision would not do: under Recreate, that stays the old one's until the old pods are gone.
+        is_new = {each["metadata"]["uid"]: _template(each) == _template(deployment) for each in sets}
+        wanted = sum(each["spec"]["replicas"] for each in sets if is_new[each["metadata"]["uid"]])
         is_observed = deployment.get("status", {}).get("observedGeneration", 0) >= deployment["metadata"]["generation"]
-        revision = annotations_of(deployment).get(_REVISION) if is_observed else "unknown"
-        is_new = {
-            each["metadata"]["uid"]: annotations_of(each).get(_REVISION) == revision
-            for each in cluster.replica_sets(deployment)
-        }
         pods = [
             each
             for each in cluster.pods(deployment)
             if owner_of(each) in is_new and each["status"].get("phase") not in ("Failed", "Succeeded")
         ]
         new = [each for each in pods if is_new[owner_of(each)] and not _is_ending(each)]
-        return cls(deployment, container, new, [each for each in pods if each not in new])
+        return cls(
+            deployment, container, new, [each for each in pods if each not in new], is_observed and wanted == len(new)
+        )
 
     @property
     def only_new_serve(self) -> bool:
         ready = [each for each in self.new if _condition(each, "Ready").get("status") == "True"]
-        return not self.old and len(ready) == len(self.new) == self.deployment["spec"]["replicas"] > 0
+        return (
+            self.is_settled and not self.old and len(ready) == len(self.new) == self.deployment["spec"]["replicas"] > 0
+        )
+
+    @property
+    def names(self) -> set[str]:
+        return {_name(each) for each in (*self.new, *self.old) if not _is_ending(each)}
 
     @property
     def restarts(self) -> dict[str, int]:
@@ -84,6 +91,12 @@ class Pods:
     def _status(self, pod: Object) -> Object:
         statuses = pod["status"].get("containerStatuses", [])
         return next((each for each in statuses if each["name"] == self.container), {})
+
+
+def _template(owner: Object) -> tuple[Object, ...]:
+    template = owner["spec"]["template"]
+    labels = template["metadata"].get("labels", {}) | {"pod-template-hash": ""}
+    return template["spec"], annotations_of(template), labels
 
 
 def _name(pod: Object) -> str:

@@ -1,0 +1,73 @@
+"""Reading and changing a container's arguments, in the ways that people write them."""
+
+import pytest
+
+from benchmarks.engines.vllm import VLLM
+from benchmarks.errors import BadInput
+from benchmarks.launchers.kubernetes.container import Launch, changed, chosen_container, undoing
+from benchmarks.launchers.kubernetes.marks import gitops_owner
+
+BARE = {"name": "engine", "image": "vllm/vllm-openai"}
+NEW = ["--max-num-seqs", "8"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"args": NEW}),
+        ({"args": ["--model", "m", "--max_num_seqs=2"]}, {"args": ["--model", "m", *NEW]}),
+        ({"command": ["vllm", "serve", "m"]}, {"command": ["vllm", "serve", "m", *NEW]}),
+        (
+            {"command": ["vllm", "serve", "--max-num-seqs", "2"], "args": ["$(MODEL)", "--api-key", "$(KEY)"]},
+            {"command": ["vllm", "serve"], "args": ["$(MODEL)", "--api-key", "$(KEY)", *NEW]},
+        ),
+        (
+            {"command": ["env", "A=b", "vllm"], "args": ["serve", "--api-key", "sk-hunter22"]},
+            {"command": ["env", "A=b", "vllm"], "args": ["serve", "--api-key", "sk-hunter22", *NEW]},
+        ),
+        (
+            {"command": ["/bin/sh", "-c"], "args": ["A='b c' exec vllm serve \"$MODEL\" \\\n --max-num-seqs 2 ~/x\n"]},
+            {"command": ["/bin/sh", "-c"], "args": ["A='b c' exec vllm serve \"$MODEL\" ~/x --max-num-seqs 8"]},
+        ),
+        (
+            {"command": ["bash", "-lc", 'vllm serve m --api-key "${KEY}" -x \'{"a": 1}\'']},
+            {"command": ["bash", "-lc", 'vllm serve m --api-key "${KEY}" -x \'{"a": 1}\' --max-num-seqs 8']},
+        ),
+    ],
+)
+def test_a_knob_is_changed_and_nothing_else(before, after):
+    launch = Launch(BARE | before, VLLM)
+    wanted = VLLM.apply(launch.command, {"max_num_seqs": 8})
+    result = changed(BARE | before, launch.change_to(wanted))
+    assert result == BARE | after
+    assert (Launch(result, VLLM).has(wanted), launch.has(wanted)) == (True, False)
+    assert changed(result, undoing(BARE | before, result)) == BARE | before
+    assert "hunter22" not in str(launch.command) + str(launch.change_to(wanted, reveals=False))
+
+
+@pytest.mark.parametrize(
+    "script", ["pip install x && vllm serve m", "vllm serve m | tee log", "cd /x\nvllm serve", "'"]
+)
+def test_a_script_of_several_commands_is_refused(script):
+    with pytest.raises(BadInput, match="more than one plain command"):
+        Launch(BARE | {"command": ["sh", "-c"], "args": [script]}, VLLM)
+
+
+def test_among_several_containers_one_must_be_named():
+    deployment = {"spec": {"template": {"spec": {"containers": [{"name": "proxy"}, BARE]}}}}
+    assert chosen_container(deployment, "engine") == BARE
+    with pytest.raises(BadInput, match="proxy, engine"):
+        chosen_container(deployment, "")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "owner"),
+    [
+        ({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}, "Argo CD"),
+        ({"managedFields": [{"manager": "argocd-controller"}]}, "Argo CD"),
+        ({"labels": {"helm.toolkit.fluxcd.io/name": "x"}}, "Flux"),
+        ({"labels": {"app.kubernetes.io/managed-by": "Helm"}}, ""),
+    ],
+)
+def test_gitops_is_recognised(metadata, owner):
+    assert gitops_owner({"metadata": metadata}) == owner

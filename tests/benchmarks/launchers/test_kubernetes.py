@@ -1,0 +1,131 @@
+"""Against a real API server, with the shipped role's token."""
+
+import shlex
+
+import pytest
+import yaml
+from msgspec.structs import replace
+
+from benchmarks.engines.vllm import VLLM
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
+from benchmarks.launchers.kubernetes import launcher
+from benchmarks.launchers.kubernetes.cluster import Cluster
+from benchmarks.launchers.kubernetes.container import Launch
+from benchmarks.launchers.kubernetes.marks import TRIAL
+from tests.support.commands import wait_for
+from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR, IS_KILLED
+from tests.support.hosts import batch_size_at, deployment_host, never
+
+PLAIN = {"args": ["demo", "--max-num-seqs", "2"]}
+
+
+def test_it_waits_until_the_old_pod_is_gone_and_restores_the_container_exactly(deploy):
+    variables = [{"name": "BACKEND", "value": "a"}, {"name": "OTHER", "value": "b"}]
+    script = {
+        "command": ["sh", "-c"],
+        "args": ["exec tailtuner-emulator serve  demo --max-num-seqs=2"],
+        "env": variables,
+    }
+    deployment = deploy(script, gpus=2, strategy="RollingUpdate", grace_s=2).once_serving()
+    before = deployment.container
+    host = deployment_host(deployment, engine=VLLM.with_declared(["backend=env:BACKEND", "new=env:NEW"]))
+    host.start({"max_num_seqs": 3, "backend": "c", "new": 1}, never)
+    assert (len(deployment.pods), batch_size_at(deployment.url)) == (1, 3)
+    assert {each["name"]: each["value"] for each in deployment.container["env"]} == {
+        "BACKEND": "c",
+        "OTHER": "b",
+        "NEW": "1",
+    }
+    host.stop()
+    assert (deployment.container, batch_size_at(deployment.url)) == (before, 2)
+    assert TRIAL not in deployment.read()["metadata"]["annotations"]
+
+
+def test_it_says_why_a_pod_fails(deploy):
+    deployment = deploy({"command": shlex.split(FAULTY_EMULATOR)}).once_serving()
+    host = deployment_host(deployment)
+    for value, said in ((IS_KILLED, r"out of memory \(OOMKilled\)"), (CRASHES, "(?s)crash loop.*no room")):
+        with pytest.raises(ServerFailed, match=said):
+            host.start({"max_num_seqs": value}, never)
+    host.stop()
+    assert batch_size_at(deployment.url)
+
+
+def test_with_no_spare_gpu_a_rolling_update_is_unschedulable_and_the_old_pod_serves_on(deploy, monkeypatch):
+    monkeypatch.setattr(launcher, "OBSTACLE_PATIENCE_S", 0.5)
+    deployment = deploy(PLAIN, strategy="RollingUpdate").once_serving()
+    host, pods = deployment_host(deployment), list(deployment.pods)
+    assert "spare GPUs" in " ".join(host.examine(never))
+    with pytest.raises(ServerFailed, match=r"unschedulable: .*Insufficient nvidia.com/gpu.*Recreate"):
+        host.start({"max_num_seqs": 3}, never)
+    host.stop()
+    assert (list(deployment.pods), batch_size_at(deployment.url)) == (pods, 2)
+
+
+def test_it_is_measured_as_it_is_and_restarted_only_with_leave(deploy):
+    deployment = deploy({"args": ["demo", "--max-num-seqs=2", "--enforce-eager"]}).once_serving()
+    host = deployment_host(deployment, may_restart=False)
+    host.start({"max_num_seqs": 2, "spec_width": 0}, never)
+    with pytest.raises(BadInput, match="--allow-restart"):
+        host.start({"max_num_seqs": 3}, never)
+    host.stop()
+    assert deployment.read()["metadata"]["generation"] == 1
+
+
+def test_the_annotation_is_enough_to_undo_a_trial_whose_machine_is_gone(deploy):
+    deployment = deploy(PLAIN).once_serving()
+    lost = deployment_host(deployment)
+    lost.start({"max_num_seqs": 3}, never)
+    lost._restorer.dismiss()
+    successor = deployment_host(deployment, may_restart=False)
+    successor.start({}, never)
+    assert (deployment.container["args"], batch_size_at(deployment.url)) == (PLAIN["args"], 2)
+    for host in (lost, successor):
+        host.stop()
+
+
+def test_a_change_by_its_owners_ends_the_trial_and_is_never_undone(deploy):
+    deployment = deploy(PLAIN).once_serving()
+    host = deployment_host(deployment)
+    host.start({"max_num_seqs": 3}, never)
+    deployment.set_args("demo", "--max-num-seqs", "9")
+    assert "Someone changed the arguments" in str(wait_for(host.death))
+    with pytest.raises(CannotMeasure, match="left as they are"):
+        host.start({"max_num_seqs": 4}, never)
+    host.stop()
+    assert batch_size_at(deployment.url) == 9
+
+
+def test_under_gitops_it_changes_nothing_and_gives_the_patch(deploy):
+    deployment = deploy(PLAIN, metadata={"labels": {"kustomize.toolkit.fluxcd.io/name": "apps"}})
+    host = deployment_host(deployment)
+    with pytest.raises(BadInput, match="Flux owns"):
+        host.check_knobs(["max_num_seqs"], never)
+    with pytest.raises(BadInput, match="Commit this patch") as refusal:
+        host.serve({"max_num_seqs": 3}, never)
+    assert deployment.read()["metadata"]["generation"] == 1
+    patch = yaml.safe_load(str(refusal.value).partition("\n")[2])
+    cluster = Cluster(deployment.settings, deployment.kubeconfig)
+    cluster.patch(deployment.once_serving().read(), patch)
+    assert VLLM.knobs_in(Launch(deployment.container, VLLM).command)["max_num_seqs"] == 3
+
+
+def test_a_test_of_the_connection_names_what_is_wrong(deploy, control_plane):
+    deployment = deploy(PLAIN)
+    host, role = (
+        deployment_host(deployment),
+        f"/apis/rbac.authorization.k8s.io/v1/namespaces/{deployment.namespace}/roles/tailtuner",
+    )
+    with pytest.raises(CannotMeasure, match="did not accept the credentials"):
+        Cluster(deployment.settings, control_plane.kubeconfig("wrong")).deployment()
+    with pytest.raises(CannotMeasure, match=r"permission is missing.*\"other\" is forbidden"):
+        Cluster(replace(deployment.settings, deployment="other"), deployment.kubeconfig).deployment()
+    with pytest.raises(CannotMeasure, match="credentials cannot be loaded"):
+        Cluster(replace(deployment.settings, context="other"), deployment.kubeconfig).deployment()
+    deployment.change({"spec": {"paused": True}})
+    with pytest.raises(CannotMeasure, match="is paused"):
+        host.examine(never)
+    control_plane.send("PATCH", role, {"rules": control_plane.send("GET", role)["rules"][:2]})
+    wait_for(Cluster(deployment.settings, deployment.kubeconfig).lacking_permissions)
+    with pytest.raises(CannotMeasure, match="list pods, get pods/log"):
+        host.examine(never)

@@ -1,0 +1,87 @@
+"""Studies, rollouts and schedules through each launcher, from the command line."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import wait_for
+from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR
+from tests.support.hosts import batch_size_at
+from tests.support.real_vllm import vllm_command, vllm_program
+
+LOAD = "--slo e2e:p50<=30s --concurrency 4 --output-tokens 4 --requests 12 --warmup 0"
+STUDY = f"tune --strategy grid --knob max_num_seqs=3,4 --start max_num_seqs=3 {LOAD}"
+
+
+@pytest.fixture(params=["ssh", "docker over ssh", "kubernetes"])
+def flags(request):
+    command = f"{FAULTY_EMULATOR} --max-num-seqs 2"
+    if request.param == "kubernetes":
+        return request.getfixturevalue("deploy")({"command": shlex.split(command)}).once_serving().flags
+    sshd = request.getfixturevalue("sshd" if request.param == "ssh" else "docker_sshd")
+    return f"{sshd.flags} {'--docker' * (request.param != 'ssh')} --launch {shlex.quote(command)}"
+
+
+def test_a_target_is_tested_rolled_out_tuned_on_a_schedule_and_rolled_back(flags, tailtuner):
+    assert tailtuner.json(f"target add gpu {flags}")["launcher"]["format"] == 1
+    assert tailtuner.json("target test gpu")["findings"]
+    url = tailtuner.json(f"rollout --target gpu --set max_num_seqs=8 {LOAD}", statuses=[0, 99])["url"]
+    in_force = tailtuner.json("target list")["targets"][0]["knobs"].get("max_num_seqs", 2)  # Noise may roll it back.
+    assert batch_size_at(url) == in_force
+    assert "--allow-restart" in tailtuner.run(f"{STUDY} --target gpu").stderr
+
+    assert (
+        tailtuner.run(f"schedule add nightly --cron '0 3 1 1 *' -- {STUDY} --target gpu --allow-restart").returncode
+        == 0
+    )
+    study = tailtuner.json("schedule run nightly", statuses=[0, 98])["study"]
+    trials = tailtuner.json(f"tune --resume {study}", statuses=[0, 98])["trials"]
+    assert [each["report"]["server"]["settings"]["max_num_seqs"] for each in trials] == [3, 4]
+    assert batch_size_at(url) == in_force
+
+    failed = tailtuner.json(f"rollout --target gpu --set max_num_seqs={CRASHES} {LOAD}", statuses=[99])
+    assert ("no room" in failed["reason"], failed["url"], batch_size_at(url)) == (True, url, in_force)
+    is_deployment = "--kubernetes" in flags
+    assert tailtuner.run("target stop gpu").returncode == (2 if is_deployment else 0)
+    assert batch_size_at(url) == (in_force if is_deployment else None)
+
+
+def test_a_deployment_that_is_not_stored_is_restored_after_a_run_and_after_a_killed_study(deploy, tailtuner):
+    deployment = deploy({"args": ["demo", "--max-num-seqs", "2"]}).once_serving()
+    before = deployment.container
+    run = tailtuner.json(f"bench {LOAD} {deployment.flags} --set max_num_seqs=5 --allow-restart", statuses=[0, 98])
+    assert (run["server"]["settings"]["max_num_seqs"], deployment.container) == (5, before)
+    study = tailtuner.start(f"{STUDY} {deployment.flags} --allow-restart")
+    wait_for(lambda: deployment.container != before, 60)
+    study.kill()
+    wait_for(lambda: deployment.container == before)
+
+
+@pytest.mark.real_vllm
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(not vllm_program(), reason="TAILTUNER_TEST_VLLM names no vllm; see docs/development.md")
+def test_a_study_tunes_the_real_vllm_over_ssh(new_sshd, tailtuner):
+    sshd = new_sshd(**hub_variables())
+    study = tailtuner.json(
+        "tune --strategy hill-climb --knob max_num_seqs=1,8 --start max_num_seqs=1 --concurrency 8 --slo e2e:p99<=120s "
+        f"--prompt-tokens 32 --output-tokens 16 --requests 16 --warmup 0 {sshd.flags} --launch",
+        vllm_command() + " --max-num-seqs 4 --api-key sk-for-the-test",
+        statuses=[0, 98],
+        timeout_s=1100,
+    )
+    reports = [trial["report"] for trial in study["trials"]]
+    assert [each["server"]["settings"]["max_num_seqs"] for each in reports] == [1, 8]
+    assert [(each["source"], each["errors"], each["output_tokens"]) for each in reports] == [("measured", [], 256)] * 2
+    assert [each["energy"] for each in reports] == [None, None]
+
+
+def hub_variables():
+    """An SSH session inherits nothing, and the model is in our cache or comes the way that ours would."""
+    names = [
+        name
+        for name in os.environ
+        if name.startswith(("HF_", "SSL_CERT", "REQUESTS_CA")) or name.upper().endswith("_PROXY")
+    ]
+    return {"HF_HOME": Path.home() / ".cache/huggingface"} | {name: os.environ[name] for name in names}
