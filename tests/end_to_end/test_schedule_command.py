@@ -88,4 +88,4 @@ def test_the_form_shows_the_next_times_and_the_trend_draws_each_result(tailtuner
     page.click("text=Trend")
     page.locator("#chart-rate .point").nth(1).wait_for()
     assert page.evaluate("document.getElementById('chart-e2e').data.at(-1).y") == [5000, 5000]
-    assert "Energy was not measured" in page.inner_text("#trend")
+    assert "J per request" in page.inner_text("#chart-energy")

@@ -39,6 +39,9 @@ def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publ
     def history():
         return tailtuner.json("schedule history retune")["history"]
 
+    def requests_monitored():
+        return (tailtuner.json("monitor status prod", statuses=(0, 98))["now"] or {}).get("requests")
+
     def published():
         time.sleep(1)
         return next((turn for turn in history() if turn["factsheet"]), None)
@@ -53,7 +56,7 @@ def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publ
         tailtuner.json("monitor set prod --slo e2e:p90<=20s --rule 'e2e:p50>1.5s over 10s for 2s'")
         running.enter_context(users(url, 1))
         console, console_url, _ = tailtuner.up()
-        wait_for(lambda: tailtuner.run("monitor status prod").returncode == 0, timeout_s=90)
+        wait_for(requests_monitored, timeout_s=90)
         assert hook.heard() == []
 
         running.enter_context(users(url, CROWD - 1))
