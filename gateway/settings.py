@@ -154,7 +154,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 def check_format(number: object) -> None:
     if number != FORMAT:
-        raise BadInput(f"The settings are in format {number}, and this gateway reads format {FORMAT}.", field="format")
+        raise BadInput(
+            f"The settings are in format {number!r}, and this gateway reads format {FORMAT}.", field="format"
+        )
 
 
 def digest_of(key: bytes) -> str:

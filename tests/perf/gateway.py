@@ -22,6 +22,7 @@ import psutil
 from msgspec.structs import asdict
 
 from benchmarks.launchers.local import free_port
+from benchmarks.slo import parse_slo
 from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Workload
 from gateway.settings import Settings
@@ -41,7 +42,9 @@ STALL_S, STALL_EVERY_S = 1.0, 4.0
 
 def _bench(folder, url, flags):
     """None if it got no measurement, as from a proxy that has stopped answering."""
-    result = Tailtuner(folder / "home").run(f"bench --url {url} --seed 1 --json {flags}", prefix=ON_SERVER_CORE)
+    result = Tailtuner(folder / "home").run(
+        f"bench --url {url} --api-key {proxies.KEY} --seed 1 --json {flags}", prefix=ON_SERVER_CORE
+    )
     return json.loads(result.stdout) if result.stdout else None
 
 
@@ -151,8 +154,8 @@ def _overload(folder, slo, *, max_num_seqs, with_peers):
         if policies is not None:
             measured += f"; simulated {words(predict(**load, timeout_s=4, **policies), best)}"
         if name.startswith("Gateway"):
-            is_within = _figure(report, metric, "p99") <= report["objectives"][0]["limit_ms"]
-            verdict = "90%, within the SLO", report["goodput_rps"] >= 0.9 * best_rps and is_within
+            is_within = (_figure(report, metric, "p99") or np.inf) <= parse_slo([slo])[0].limit_s * 1000
+            verdict = "90%, within the SLO", is_within and report["goodput_rps"] >= 0.9 * best_rps
         yield f"{name}, at {load['rate_rps']} req/s", measured, *verdict
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 
 from benchmarks.launchers.local import free_port
@@ -15,6 +16,7 @@ from tests.support.gateways import gateway_command
 from tests.support.nginx import NGINX, listens, running_nginx
 
 NO_LIMIT = 4000
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM needs one. The others pass it on, to servers that ask for none.
 MISSING = {"nginx": not NGINX, "LiteLLM": not program_of("litellm")}
 
 
@@ -40,13 +42,18 @@ def nginx(urls, folder, **policies):
 
 @contextlib.contextmanager
 def litellm(urls, folder, model, router=None, **parameters):
-    """With one worker, and no database, logging or keys."""
+    """With one worker, and no database or logging."""
     shared = {"model": f"openai/{model}", "api_key": "none"} | parameters
     models = [{"model_name": model, "litellm_params": shared | {"api_base": f"{url}/v1"}} for url in urls]
     (path := folder / "litellm.yaml").write_text(json.dumps({"model_list": models, "router_settings": router or {}}))
     port, env = (
         free_port(),
-        {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "PATH": os.environ["PATH"]},
+        {
+            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+            "LITELLM_LOG": "ERROR",
+            "LITELLM_MASTER_KEY": KEY,
+            "PATH": os.environ["PATH"],
+        },
     )
     command = [*ON_CLIENT_CORE, program_of("litellm"), "--config", path, "--host", "127.0.0.1", "--port", str(port)]
     with (
@@ -54,7 +61,7 @@ def litellm(urls, folder, model, router=None, **parameters):
         subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,
     ):
         try:
-            wait_for(lambda: process.poll() is not None or listens(port), 180)
+            wait_for(lambda: process.poll() is not None or listens(port), 600)
             assert process.poll() is None, (folder / "litellm.log").read_text()[-2000:]
             yield f"http://127.0.0.1:{port}", process
         finally:

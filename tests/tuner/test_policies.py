@@ -90,6 +90,19 @@ def test_replies_too_long_for_any_load_do_not_drive_the_adaptive_limit_to_nothin
     assert report_of(workload, places=99, slo="e2e:p99<=1s", adaptive_limit=True, max_queue_s=0.1)["attainment"] > 0.9
 
 
+def test_prompts_that_hold_everybody_up_do_not_either():
+    workload = trace_of(np.arange(3000) / 30, 100, prompts=np.where(np.arange(3000) % 40, 20, 8000))
+    engine = {"profile": dataclasses.replace(DEMO, context_tokens=9999), "places": 99, "max_num_batched_tokens": 128}
+    report = report_of(workload, **engine, slo="ttft:p99<=400ms", adaptive_limit=True, max_queue_s=0.02)
+    assert report["requests"]["ok"] > 900
+
+
+def test_the_adaptive_limit_comes_back_from_a_single_place():
+    load = {"rate_rps": 50, "warmup_s": 150, "duration_s": 20, "faults": (Fault(from_s=5, to_s=90, slowness=3),)}
+    report = report_of("6", places=99, slo="e2e:p99<=0.15s", adaptive_limit=True, max_queue_s=0.01, **load)
+    assert report["attainment"] > 0.95
+
+
 def test_hedging_cuts_the_tail_within_its_budget():
     stalls = {"faults": (Fault(stall_chance=0.02, stall_s=2),), "rate_rps": 20, "requests": 5000}
     plain, hedged = (report_of(places=9, replicas=4, hedge=hedge, **stalls) for hedge in (False, True))

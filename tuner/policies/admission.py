@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from statistics import median
 
 from benchmarks.slo import Objective, Slo
 from tuner.policies.strain import strain_of
@@ -9,6 +10,8 @@ from tuner.policies.strain import strain_of
 _NEW_SAMPLE_WEIGHT = 0.05
 _FIRST_PLACES_PER_REPLICA = 16
 _FEWEST_SAMPLES = 8
+_LATEST = 16
+_IDLE_SLOWDOWN, _IDLE_TTFT_STRAIN = 1.2, 0.15
 # The rest were chosen by a search over simulated engines of many kinds, at twice their capacity and below it.
 _AIMED_STRAIN = 0.93
 _SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
@@ -75,6 +78,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         self._unread = self._firsts = self._replies = 0
         self._fastest_first_s = self._fastest_token_s = math.inf
         self._usual_e2e_s = self._first_ttfts_s = 0.0
+        self._latest_ttfts_s, self._latest_slowdowns = deque[float](maxlen=_LATEST), deque[float](maxlen=_LATEST)
         self._is_opening = True
 
     def take_over(self, before: ConcurrencyLimit) -> None:
@@ -87,6 +91,7 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def began(self, company: int, queued_s: float, ttft_s: float) -> None:
         self._fastest_first_s = min(self._fastest_first_s, ttft_s)
+        self._latest_ttfts_s.append(ttft_s)
         self._firsts += 1
         if self._firsts <= _FEWEST_SAMPLES:
             self._first_ttfts_s += (ttft_s - queued_s - self._first_ttfts_s) / self._firsts
@@ -94,11 +99,8 @@ class AdaptiveLimit(ConcurrencyLimit):
             if objective.metric == "ttft" and not objective.output_range:
                 self._vote_on_ttft(objective, company, ttft_s)
         # Replies are slow to end, and until they say otherwise a first token as prompt as ever is sign enough of room.
-        if (
-            self._is_opening
-            and self._firsts > _FEWEST_SAMPLES
-            and ttft_s - queued_s <= _AS_PROMPT * self._first_ttfts_s
-        ):
+        is_prompt = self._firsts > _FEWEST_SAMPLES and ttft_s - queued_s <= _AS_PROMPT * self._first_ttfts_s
+        if self._is_opening and is_prompt:
             self._set(max(self.places, _OPENING_STEP * company))
 
     def observe(self, company: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
@@ -107,6 +109,8 @@ class AdaptiveLimit(ConcurrencyLimit):
         if output_tokens >= _FEWEST_SAMPLES:
             self._fastest_token_s = min(self._fastest_token_s, (e2e_s - (ttft_s or 0)) / (output_tokens - 1))
         alone_s = (self._fastest_first_s if ttft_s else 0) + (output_tokens - 1) * self._fastest_token_s
+        if 0 < alone_s < math.inf:
+            self._latest_slowdowns.append(e2e_s / alone_s)
         if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
             self._set(max(self.places, _OPENING_STEP * company))  # The SLO has no say about this traffic.
         for objective in self._votes:
@@ -121,10 +125,8 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def _vote_on_ttft(self, objective: Objective, company: float, ttft_s: float) -> None:
         """TTFT is flat until the server's batch is full. Then, by Little's law, each request more adds its share."""
-        strain = ttft_s / objective.limit_s
-        step = 1 + _TTFT_GAIN * (_AIMED_TTFT - strain) * objective.limit_s / (
-            self._usual_e2e_s or 2 * objective.limit_s
-        )
+        strain, stay_s = ttft_s / objective.limit_s, self._usual_e2e_s or 2 * objective.limit_s
+        step = 1 + _TTFT_GAIN * (_AIMED_TTFT * objective.limit_s - ttft_s) / stay_s
         if strain < _AIMED_STRAIN:  # Prompts differ so much that one which was in time says nothing against the limit.
             step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - strain))
             step *= max(self.places / company, 1) if company >= _NEAR_THE_LIMIT * self.places else 1
@@ -132,7 +134,9 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def _vote(self, objective: Objective, company: float, step: float, strain: float) -> None:
         votes = self._votes[objective]
-        votes.append((company, company * min(max(step, _LEAST_STEP), _MOST_STEP)))
+        vote = company * min(max(step, _LEAST_STEP), _MOST_STEP)
+        has_room_for_one = strain * (company + 1) < _AIMED_STRAIN * company and step > 1
+        votes.append((company, max(vote, company + 1) if has_room_for_one else vote))  # Or 1 would stay 1 for good.
         # The first replies met a rush of prompts that a steady load does not have, so they are soon forgotten.
         most = min(_KEPT_MISSES / objective.allowed_share, _KEPT_SHARE * self._replies, 2000)
         while len(votes) > max(_KEPT_GENERATIONS * self.places, most, 2 * _FEWEST_SAMPLES):
@@ -142,7 +146,16 @@ class AdaptiveLimit(ConcurrencyLimit):
         if self._unread >= max(self.places / 4, _FEWEST_SAMPLES / 2) or (step < 1 and len(votes) < 100):
             self._unread = 0
             wish = min(self._wish(objective) for objective, votes in self._votes.items() if votes)
+            if self._is_idling():
+                wish = max(wish, self.places + (company >= self.places))
             self._set(max(wish, self.places) if self._is_opening else wish)
+
+    def _is_idling(self) -> bool:
+        """If the usual request is as fast as on an empty server, load is not why others are late."""
+        if len(self._latest_slowdowns) < _LATEST or median(self._latest_slowdowns) > _IDLE_SLOWDOWN:
+            return False
+        usual_s = median(self._latest_ttfts_s or [0.0])
+        return all(usual_s < _IDLE_TTFT_STRAIN * each.limit_s for each in self._votes if each.metric == "ttft")
 
     def _wish(self, objective: Objective) -> float:
         # A reply that was in time with less company says nothing against the present limit.
