@@ -40,10 +40,11 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }
     warnings = list(_warnings(search, findings, best, real_text, output_changing))
-    blocking = {"synthetic_text", "changes_output", "unconfirmed", "crashed", "drift"} & {code for code, _ in warnings}
+    blocking = {"synthetic_text", "changes_output", "unconfirmed", "crashed"} & {code for code, _ in warnings}
+    is_in_doubt = bool(blocking or (best and _effects_of_drift(findings, best)))
     return findings | {
         "warnings": [{"code": code, "message": message} for code, message in warnings],
-        "safe_to_automate": bool(best and not blocking and best.report["verdict"] == "met"),
+        "safe_to_automate": bool(best and not is_in_doubt and best.report["verdict"] == "met"),
     }
 
 
@@ -122,13 +123,7 @@ def _warnings(
     if drift := findings["drift"]:
         if drift["exceeds_noise"] and abs(drift["share"]) > _NOTABLE_DRIFT:
             first, second = drift["trials"]
-            effects = {
-                "explain the gain": any(
-                    findings[name] and not findings[name]["exceeds_noise"] for name in ("gain", "gain_from_engine")
-                ),
-                "use up the winner's headroom": best.strain * (1 + abs(drift["share"])) > 1,
-            }
-            could = " or ".join(effect for effect, applies in effects.items() if applies)
+            could = " or ".join(_effects_of_drift(findings, best))
             yield (
                 "drift",
                 f"The same setting took {drift['share']:+.0%} time per token in trial {second} against trial {first}. "
@@ -136,6 +131,18 @@ def _warnings(
             )
     elif findings["gain"]:
         yield "drift_unknown", "No setting was measured twice, so drift of the machine would have gone unseen."
+
+
+def _effects_of_drift(findings: dict[str, Any], best: Trial) -> list[str]:
+    drift = findings["drift"]
+    if not drift or not drift["exceeds_noise"] or abs(drift["share"]) <= _NOTABLE_DRIFT:
+        return []
+    gains = (findings[name] for name in ("gain", "gain_from_engine"))
+    effects = {
+        "explain the gain": any(gain and not gain["exceeds_noise"] for gain in gains),
+        "use up the winner's headroom": best.strain * (1 + abs(drift["share"])) > 1,
+    }
+    return [effect for effect, applies in effects.items() if applies]
 
 
 def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:

@@ -81,7 +81,8 @@ def _sound_alarms(status: Status, conditions: Iterable[Condition], now_s: float)
             firing.append(words | {"name": each.name, "title": each.title, "since_s": alarm.since_s})
             if each.name not in was_firing:
                 link = monitor.get_absolute_url() + ("#drift" if each.kind == "drift" else "")
-                words |= {"title": f"{monitor.target}: {each.title}", "detail": each.detail, "link": link}
+                simulated = " (simulated)" * bool(status.memory.get("simulated") or monitor.target.spec.is_emulator)
+                words |= {"title": f"{monitor.target}{simulated}: {each.title}", "detail": each.detail, "link": link}
                 alerts.fire(monitor.alert_key(each.name), target=monitor.target, **words)
     for name in was_firing - set(after):
         alerts.resolve(monitor.alert_key(name))
