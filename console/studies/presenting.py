@@ -121,6 +121,8 @@ def study_json(study: Study) -> dict[str, Any]:
 
 
 def deployment_of(run: Run) -> dict[str, str]:
+    if run.spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
+        return {"command": run.command}
     return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
 
 

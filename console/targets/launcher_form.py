@@ -13,7 +13,9 @@ CREDENTIALS = ("ssh_key", "kubeconfig")
 _PARTS_BY_KIND = {"ssh": ["ssh"], "docker": ["ssh", "docker"], "kubernetes": ["kubernetes"]}
 
 
-class _NeverShown(forms.Textarea):
+class Textarea(forms.Textarea):
+    """It never shows its value. Pages style a widget by the name of its class."""
+
     def format_value(self, value: Any) -> None:
         return None
 
@@ -23,7 +25,7 @@ def _text(label: str, help_text: str, **options: Any) -> forms.CharField:
 
 
 def _credential(label: str, help_text: str) -> forms.CharField:
-    widget = _NeverShown(attrs={"rows": 2, "spellcheck": "false", "autocomplete": "off"})
+    widget = Textarea(attrs={"rows": 2, "spellcheck": "false", "autocomplete": "off"})
     return _text(label, f"{help_text} Stored encrypted and never shown.", widget=widget)
 
 

@@ -1,3 +1,4 @@
+import re
 from ipaddress import ip_network
 
 import pytest
@@ -6,12 +7,14 @@ from msgspec.structs import replace
 from benchmarks import addresses
 from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import Docker, LauncherSettings, Ssh
+from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from console.accounts.actors import acting_as, command_line_actor
 from console.audit.models import Entry
 from console.declared.exporting import export_yaml
 from console.declared.loading import load_yaml
 from console.jobs.services import execute
+from console.rollouts.services import start_rollout
 from console.runs.services import start_run
 from console.serving.models import Server, Upkeep
 from console.serving.reconciling import reconcile
@@ -21,6 +24,7 @@ from console.targets.secrets import Secrets
 from console.targets.services import set_access
 from tests.console.test_targets import everything_stored, page_after_check
 from tests.support.faulty_emulator import FAULTY_EMULATOR
+from tests.support.hosts import batch_size_at, deployment_host, never
 from tests.support.measuring import SHORT
 
 FORM = {"name": "gpu", "start_timeout_s": 60}
@@ -157,3 +161,22 @@ def test_a_deployment_is_serving_from_the_start_and_its_owners_have_the_last_wor
     assert Target.objects.get().gpu_count == 2
     admin_client.post(f"/targets/{target.pk}/delete/")
     assert (Target.objects.count(), Server.objects.count(), deployment.container["args"][-1]) == (0, 0, "7")
+
+
+def test_a_trial_left_on_a_deployment_is_undone_and_under_gitops_a_rollout_gives_the_patch(deploy):
+    deployment = deploy({"args": ["demo", "--max-num-seqs", "2"]}).once_serving()
+    (target := managed(LauncherSettings(kubernetes=deployment.settings), "", kubeconfig=deployment.kubeconfig)).save()
+    lost = deployment_host(deployment)
+    lost.start({"max_num_seqs": 3}, never)
+    lost._restorer.dismiss()
+    lost._unwatched.set()
+    reconcile(target.pk)
+    execute(Upkeep.objects.get())
+    assert (Upkeep.objects.get().state, batch_size_at(deployment.url)) == ("completed", 2)
+
+    deployment.change({"metadata": {"annotations": {"argocd.argoproj.io/tracking-id": "apps"}}})
+    guard = {"slo": parse_slo(["e2e:p50<=9s"]), "workload": SHORT, "load": Load(concurrency=1, requests=9)}
+    execute(rollout := start_rollout(target=target, changes={"max_num_seqs": 4}, created_by="test", **guard))
+    rollout.refresh_from_db()
+    assert re.search(r"(?s)Argo CD owns.*kind: Deployment.*--max-num-seqs\s+- '4'", rollout.error)
+    assert (rollout.runs.count(), deployment.container["args"][-1]) == (0, "2")

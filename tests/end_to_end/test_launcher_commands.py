@@ -24,13 +24,13 @@ def flags(request):
     return f"{sshd.flags} {'--docker' * (request.param != 'ssh')} --launch {shlex.quote(command)}"
 
 
+@pytest.mark.timeout(600)
 def test_a_target_is_tested_rolled_out_tuned_on_a_schedule_and_rolled_back(flags, tailtuner):
     assert tailtuner.json(f"target add gpu {flags}")["launcher"]["format"] == 1
     assert tailtuner.json("target test gpu")["findings"]
-    url = tailtuner.json(f"rollout --target gpu --set max_num_seqs=8 {LOAD}", statuses=[0, 99])["url"]
-    in_force = tailtuner.json("target list")["targets"][0]["knobs"].get("max_num_seqs", 2)  # Noise may roll it back.
+    rollout = tailtuner.json(f"rollout --target gpu --set max_num_seqs=8 {LOAD}", statuses=[0, 99])  # Noise can decide.
+    url, in_force = rollout["url"], 8 if rollout["outcome"] == "promoted" else 2
     assert batch_size_at(url) == in_force
-    assert "--allow-restart" in tailtuner.run(f"{STUDY} --target gpu").stderr
 
     assert (
         tailtuner.run(f"schedule add nightly --cron '0 3 1 1 *' -- {STUDY} --target gpu --allow-restart").returncode

@@ -108,6 +108,8 @@ class Cluster:
             with guarded_client(base_url=configuration.host, verify=self._tls, timeout=_TIMEOUT_S) as client:
                 headers["content-type"] = content_type
                 answer = client.request(method, path, headers=headers, extensions=name, **options)
+        except UnicodeError:
+            raise CannotMeasure("The kubeconfig's token or address is not plain ASCII. Export it again.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             said = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             remedy = "certificate authority" if "CERTIFICATE" in said else "address, and the network"
@@ -118,6 +120,8 @@ class Cluster:
             raise Outdated
         if not answer.is_success:
             raise self._refusal(answer)
+        if not path.endswith("/log") and "json" not in answer.headers.get("content-type", ""):
+            raise CannotMeasure(f"{configuration.host} does not answer as Kubernetes does. Check the kubeconfig.")
         return answer
 
     def _refusal(self, answer: httpx.Response) -> CannotMeasure:
@@ -146,7 +150,7 @@ class Cluster:
                 config.load_incluster_config(configuration)
             else:
                 config.load_kube_config(os.environ.get("KUBECONFIG"), context, configuration, False)
-        except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, KeyError) as error:
+        except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, LookupError) as error:
             said = str(error)[:200] if isinstance(error, config.ConfigException) else type(error).__name__
             raise CannotMeasure(
                 f"The cluster's credentials cannot be loaded ({said}). Give a kubeconfig (--kubeconfig), as this "
