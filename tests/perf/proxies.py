@@ -6,13 +6,15 @@ import os
 import secrets
 import subprocess
 
+import httpx
+
 from benchmarks.launchers.local import free_port
 from gateway.nginx import nginx_configuration
 from gateway.settings import Settings, UpstreamSettings
 from tests.perf.peers import program_of
 from tests.perf.rig import ON_CLIENT_CORE
 from tests.support.commands import wait_for
-from tests.support.gateways import gateway_command
+from tests.support.gateways import CHAT, chat, gateway_command
 from tests.support.nginx import NGINX, listens, running_nginx
 
 NO_LIMIT = 4000
@@ -63,6 +65,9 @@ def litellm(urls, folder, model, router=None, **parameters):
         try:
             wait_for(lambda: process.poll() is not None or listens(port), 600)
             assert process.poll() is None, (folder / "litellm.log").read_text()[-2000:]
-            yield f"http://127.0.0.1:{port}", process
+            url, headers = f"http://127.0.0.1:{port}", {"authorization": f"Bearer {KEY}"}
+            # Its first request loads much more code.
+            httpx.post(url + CHAT, json=chat(model=model), headers=headers, timeout=300, trust_env=False)
+            yield url, process
         finally:
             process.kill()

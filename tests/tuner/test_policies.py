@@ -139,7 +139,7 @@ def test_a_retry_budget_bounds_the_extra_load_of_an_outage():
         outage = {"faults": DEAD_REPLICA, "rate_rps": 50, "requests": 1000}
         return report_of(retries=3, retry_budget=budget, **outage)["simulation"]["attempts"]
 
-    assert (attempts(None), attempts(0.1)) == (4000, pytest.approx(1100, abs=3))
+    assert (attempts(None), attempts(0.1)) == (4000, pytest.approx(1100, abs=5))
 
 
 def test_nothing_is_retried_or_hedged_after_its_first_token():

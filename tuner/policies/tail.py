@@ -56,7 +56,7 @@ class Hedger:
 class Retrier:
     def __init__(self, *, retries: int, backoff_s: float, share: float | None, rng: Random) -> None:
         self._retries, self._backoff_s, self._rng = retries, backoff_s, rng
-        self.budget = None if share is None else Budget(share, most=10, at_first=3)
+        self.budget = None if share is None else Budget(share, most=10, at_first=5)
 
     def wait_s(self, failures: int) -> float | None:
         """None to give up. The wait is random, so that requests which failed together do not return together."""
