@@ -90,7 +90,7 @@ def delay(folder):
     }
     for name, way in _installed(ways):
         with timed_server() as (server, _), way([server]) as (url, process):
-            for rate_rps, seconds in ((10, 5), (200, 5)) if name == "LiteLLM" else ((200, 15),):
+            for rate_rps, seconds in ((10, 5), (200, 5)) if name == "LiteLLM" else ((200, 12),):
                 flags = f"--model timed --rate {rate_rps} --duration {seconds} --warmup 3 --timeout 5"
                 cpu_s = process and sum(psutil.Process(process.pid).cpu_times()[:2])
                 report = _bench(folder, url, f"{flags} --prompt-tokens 64 --output-tokens 64")
@@ -145,7 +145,7 @@ def _overload(folder, slo, *, max_num_seqs, with_peers):
         return f"{share:.0%} of the best, p99 {metric} of successes {format_ms(_figure(report, metric, 'p99'))}"
 
     for name, (way, policies) in _installed(ways):
-        load = {"rate_rps": round(2 * best_rps), "duration_s": 15 if name.startswith(("Gateway", "nginx")) else 4}
+        load = {"rate_rps": round(2 * best_rps), "duration_s": {"Gateway": 15, "nginx": 8}.get(name.split(",")[0], 4)}
         with _emulator(max_num_seqs) as server, way([server.url]) as (url, _):
             report = _bench(
                 folder, url, f"{flags} --rate {load['rate_rps']} --warmup 5 --duration {load['duration_s']}"
