@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from django.http import HttpRequest
@@ -17,7 +17,7 @@ from console.api.errors import Refusal
 from console.api.idempotency import Key, done_once, started_once
 from console.api.middleware import refusal_of
 from console.api.routing import Subject, needs
-from console.api.schemas import In, Json, Out
+from console.api.schemas import In, Json, Out, stream_of
 from console.api.stand_in import StandIn
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE
 from console.cli.parsing import function_named, parser
@@ -64,7 +64,7 @@ def run_command(
     """
     if len(files := files or []) != len(command.file_names):
         raise BadInput("Give one name for each file.", field="file_names")
-    uploads: dict[str, Any] = {name: each.file for name, each in zip(command.file_names, files, strict=True)}
+    uploads = {name: stream_of(each) for name, each in zip(command.file_names, files, strict=True)}
     stand_in = StandIn(uploads, command.variables, command.is_screen)
     with using(stand_in):
         options, offer = _admitted(command.arguments)

@@ -18,29 +18,32 @@ from console.api.schemas import Error
 from console.ui.policy import POLICY
 
 _MODULES = (
-    "targets slos workloads runs studies simulations rollouts gateways jobs schedules monitors alerts receivers factsheets "
-    "settings_file tokens users audit commands"
+    "targets slos workloads runs studies simulations rollouts gateways jobs schedules monitors alerts receivers "
+    "factsheets settings_file tokens users audit commands"
 )
-_ABOUT = f"""Send a token as `Authorization: Bearer TOKEN`.
+_ABOUT = """Send a token as `Authorization: Bearer TOKEN`.
 Keys may be added to an answer; none is renamed or removed.
 
 A call that starts a job answers 202 at once.
 Follow the job under **Jobs**, and then read it again.
 
-Limits: {settings.API_CALLS_PER_MINUTE:,} calls a minute for each token, {MOST_BODY_BYTES / 2**20:g} MiB of JSON,
-{MAX_FILE_BYTES >> 20} MiB of files, and {MOST_ITEMS} items a page."""
+Limits: {calls:,} calls a minute for each token,
+{json_mib:g} MiB of JSON, {file_mib} MiB of files, {items} items a page.
+"""
 
 
 class _Api(NinjaAPI):
     def get_openapi_schema(self, **options: Any) -> Any:
         schema = super().get_openapi_schema(path_prefix=PREFIX)
+        sizes = {"json_mib": MOST_BODY_BYTES / 2**20, "file_mib": MAX_FILE_BYTES >> 20, "items": MOST_ITEMS}
+        schema["info"]["description"] = _ABOUT.format(calls=settings.API_CALLS_PER_MINUTE, **sizes)
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         error = Error.model_json_schema(ref_template="#/components/schemas/{model}")
         schema["components"]["schemas"] |= error.pop("$defs") | {"Error": error}
         return schema
 
 
-api = _Api(title="tailtuner", version="1", description=_ABOUT, urls_namespace="api", docs_url=None)
+api = _Api(title="tailtuner", version="1", urls_namespace="api", docs_url=None)
 SUBJECTS: list[Subject] = [import_module(f"console.api.{name}").router for name in _MODULES.split()]
 for _subject in SUBJECTS:
     api.add_router("", _subject)

@@ -77,7 +77,7 @@ def get_monitor(request: HttpRequest, target: str) -> Json:
 def save_monitor(request: HttpRequest, target: str, body: MonitorIn) -> Json:
     """Monitor a target, or change how."""
     stored = StoredSlo.objects.filter(name=body.slo[0]).first() if body.slo and len(body.slo) == 1 else None
-    services.save_monitor(found(target_named, target), **body.model_dump() | {"slo": stored or body.slo})
+    services.save_monitor(found(target_named, target), slo=stored or body.slo, **body.model_dump(exclude={"slo"}))
     return get_monitor(request, target)
 
 

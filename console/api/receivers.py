@@ -53,7 +53,7 @@ def test_receiver(request: HttpRequest, name: str) -> None:
 def save_receiver(request: HttpRequest, name: str, body: ReceiverIn) -> Json:
     """Store a receiver, or replace one."""
     same = body.model_dump(include={"format", "url", "to", "sender"})
-    hears = {"least_severity": body.severity, "target_names": body.targets, "is_enabled": body.enabled}
+    hears: Json = {"least_severity": body.severity, "target_names": body.targets, "is_enabled": body.enabled}
     return receiver_json(receivers.save_receiver(name, **same, **hears))
 
 

@@ -48,5 +48,5 @@ def needs(role: Role) -> Callable[[Operation], Operation]:
 
 def gives_file(*content_types: str) -> dict[str, Any]:
     """An operation's options, for one that answers with something other than JSON."""
-    content = {each: {"schema": {}} for each in content_types}
+    content: dict[str, Any] = {each: {"schema": {}} for each in content_types}
     return {"response": {200: None}, "openapi_extra": {"responses": {200: {"content": content}}}}

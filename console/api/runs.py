@@ -12,7 +12,7 @@ from console.api.errors import Refusal, found
 from console.api.idempotency import Key, done_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject, gives_file
-from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict
+from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict, stream_of
 from console.api.stand_in import options_of
 from console.cli import bench, inputs
 from console.runs.comparing import compare_runs
@@ -114,7 +114,7 @@ def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Import
     def store() -> Json:
         reading, by = ReadOptions(**how.model_dump(exclude={"slo"})), current_actor().name
         with blaming("file"):
-            runs = import_runs(file.file, name=str(file.name), options=reading, slo=slo, created_by=by)
+            runs = import_runs(stream_of(file), name=str(file.name), options=reading, slo=slo, created_by=by)
         return {"runs": list(map(run_json, runs))}
 
     return done_once(request, store)

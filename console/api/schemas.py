@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, BinaryIO, Generic, Literal, TypeVar, cast
 
+from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from console.api.errors import STATUSES
-from console.api.limits import MOST_ITEMS
+from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
 
 Item = TypeVar("Item")
 Json = dict[str, Any]
@@ -39,7 +40,8 @@ JobState = Literal["queued", "running", "completed", "paused", "stopped", "faile
 
 
 class In(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # Bounding the length also refuses half a surrogate pair, which nothing could encode.
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, str_max_length=MOST_BODY_BYTES)
 
     def given(self, *names: str) -> Json:
         """What the caller sent: of these fields, or of all."""
@@ -91,6 +93,10 @@ class Reading(BaseModel):
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     decimal: Literal[".", ","] | None = None
+
+
+def stream_of(upload: UploadedFile) -> BinaryIO:
+    return cast(BinaryIO, upload.file)
 
 
 def assignments(values: dict[str, Any]) -> list[str]:

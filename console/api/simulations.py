@@ -48,8 +48,9 @@ class SimulateIn(LoadIn):
     scenario_text: str | None = Field(None, description="Run this experiment, in TOML.")
 
     def options(self) -> Namespace:
+        asked = {name for name, value in self.given().items() if value is not None and value is not False}
         for names in (_ENGINES, ("capacity", "scenario", "scenario_text")):
-            if len(given := [name for name in names if getattr(self, name) not in (None, False)]) > 1:
+            if len(given := [name for name in names if name in asked]) > 1:
                 raise BadInput(f"Give {given[0]} or {given[1]}, not both.", field=given[1])
         options = super().options()
         vars(options).update(each for name, each in _FILES.items() if getattr(self, name) is not None)

@@ -9,7 +9,7 @@ from pydantic import Field
 from benchmarks.files.options import ReadOptions
 from benchmarks.workloads.spec import Workload
 from console.api.routing import Subject
-from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text
+from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text, stream_of
 from console.ui.forms import blaming
 from console.workloads.files import store_file
 from console.workloads.models import StoredFile, StoredWorkload
@@ -60,7 +60,7 @@ def upload_file(request: HttpRequest, name: str, file: File[UploadedFile], how: 
     """Give a workload a trace, or your own prompts."""
     stored, reading = get_object_or_404(StoredWorkload, name=name), ReadOptions(**how.model_dump(exclude={"kind"}))
     with blaming("file"):
-        info, _, _ = store_file(file.file, name=str(file.name), expect=how.kind, options=reading)
+        info, _, _ = store_file(stream_of(file), name=str(file.name), expect=how.kind, options=reading)
     return _saved(stored, {"file": msgspec.to_builtins(info), "shared_prefix_tokens": 0})
 
 

@@ -23,7 +23,9 @@ class _Parser(argparse.ArgumentParser):
         raise BadInput(f"The console cannot read this command ({message}). It may be of another release.")
 
     def print_help(self, file: Any = None) -> None:
-        return super().print_help(file) if terminal().is_local else self.error("it gives no help")
+        if not terminal().is_local:
+            self.error("it gives no help")
+        super().print_help(file)
 
 
 @functools.cache

@@ -107,7 +107,8 @@ def opened_for_writing(name: str | None, *, appends: bool = False) -> Iterator[B
     if not name:
         sys.stdout.flush()
         yield sys.stdout.buffer
-        return sys.stdout.buffer.flush()
+        sys.stdout.buffer.flush()
+        return
     try:
         with Path(name).open("ab") if appends else Path(name).open("wb") as file:
             yield file

@@ -93,6 +93,7 @@ def test_lists_are_filtered_and_paged(operator, target):
         ("POST /runs", BENCH | {"url": "http://127.0.0.1:1"}, (400, "target")),
         ("POST /runs", BENCH | {"knobs": {"max_num_seqs": 4}}, (400, "knobs")),
         ("POST /runs", BENCH | {"knobs": {"max_num_seqs": None}}, (400, "knobs.max_num_seqs")),
+        ("POST /simulations", {"records": "\ud800"}, (400, "records")),
         ("POST /runs", [], (400, None)),
         ("POST /runs", None, (400, None)),
         ("POST /slos", {"name": "x"}, (400, "objectives")),

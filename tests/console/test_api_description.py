@@ -22,6 +22,15 @@ from tests.support.emulators import EMULATOR
 
 EXAMPLES = int(os.environ.get("TAILTUNER_TEST_API_EXAMPLES") or 6)  # Of each operation.
 LOAD = {"concurrency": 2, "requests": 6, "warmup_s": 0, "output_tokens": "4", "slo": ["x"]}
+SOUND = {  # With only two of its fields made up, a call gets past the first checks.
+    **{f"POST /api/v1/{each}": LOAD | {"target": "x"} for each in ("runs", "rollouts", "proposals")},
+    "POST /api/v1/studies": {"target": "x", "slo": ["x"]},
+    "POST /api/v1/studies/sweep": {"target": "x", "rates": "1,2"},
+    "POST /api/v1/simulations": LOAD | {"token_ms": 1},
+    "POST /api/v1/targets": {"name": "new", "launch": EMULATOR},
+    "PUT /api/v1/schedules/{name}": {"cron": "0 4 * * *"},
+    "PUT /api/v1/gateways/{name}": {"replicas": ["x"]},
+}
 
 
 @pytest.fixture
@@ -76,6 +85,7 @@ def escapes(rows, monkeypatch):
     return tried
 
 
+@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
 @pytest.mark.timeout(60 * EXAMPLES)
 def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description(rows, escapes, monkeypatch):
     api, named = rows
@@ -87,6 +97,8 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
         for values in (case.path_parameters, case.query, case.body) if uses_rows else ():
             if isinstance(values, dict):
                 values |= {key: named[key] for key in values.keys() & named.keys()}
+        if uses_rows and isinstance(case.body, dict) and (sound := SOUND.get(case.operation.label)):
+            case.body = sound | dict(list(case.body.items())[-2:])
         with transaction.atomic():  # Each call meets the same rows.
             response = case.call(headers={"Authorization": f"Bearer {api.secret}"})
             transaction.set_rollback(True)
@@ -106,7 +118,8 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
             attempt(case, uses_rows=not is_blind)
 
         try_cases()
-    assert (failures, escapes) == ({}, [])
+    assert not failures, "\n".join(map(str, failures.items()))
+    assert escapes == []
     assert len(accepted) > 50
 
 

@@ -41,7 +41,13 @@ class Connection:
             raise self._not_a_console(response) from None
 
     def send(
-        self, method: str, path: str, *, stream: bool = False, before_retry: Callable[[], None] = bool, **options: Any
+        self,
+        method: str,
+        path: str,
+        *,
+        stream: bool = False,
+        before_retry: Callable[[], None] = lambda: None,
+        **options: Any,
     ) -> httpx.Response:
         """Tries until the console answers. Every call is safe to repeat, by its nature or by its idempotency key."""
         patience_s = self._patience_s if self._has_answered else min(self._patience_s, _FIRST_PATIENCE_S)
