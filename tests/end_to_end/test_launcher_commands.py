@@ -72,7 +72,8 @@ def test_a_study_tunes_the_real_vllm_over_ssh(new_sshd, tailtuner):
         timeout_s=1100,
     )
     reports = [trial["report"] for trial in study["trials"]]
-    assert [each["server"]["settings"]["max_num_seqs"] for each in reports] == [1, 8]
+    alone, batched = (each["server_metrics"]["running_max"] for each in reports)
+    assert alone == 1 < batched <= 8
     assert [(each["source"], each["errors"], each["output_tokens"]) for each in reports] == [("measured", [], 256)] * 2
     assert [each["energy"] for each in reports] == [None, None]
 
