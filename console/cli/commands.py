@@ -116,10 +116,16 @@ def _add_user(commands: Any) -> None:
         "tailtuner user add admin --role admin --if-missing < password.txt",
     )
     role = add_command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
-    password = add_command(actions, "password", "users:password", "set a user's password, given as for add")
-    disable = add_command(actions, "disable", "users:set_active", "keep a user out")
-    enable = add_command(actions, "enable", "users:set_active", "let a user in again")
-    remove = add_command(actions, "remove", "users:remove", "delete a user")
+    password = add_command(
+        actions,
+        "password",
+        "users:password",
+        "set a user's password, given as for add",
+        "tailtuner user password admin",
+    )
+    disable = add_command(actions, "disable", "users:set_active", "keep a user out", "tailtuner user disable intern")
+    enable = add_command(actions, "enable", "users:set_active", "let a user in again", "tailtuner user enable intern")
+    remove = add_command(actions, "remove", "users:remove", "delete a user", "tailtuner user remove intern")
     for parser in (add, role, password, disable, enable, remove):
         parser.add_argument("name")
     for parser in (add, password):
