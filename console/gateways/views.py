@@ -1,5 +1,8 @@
+import time
+
 import msgspec
 from django.contrib import messages
+from django.db.models import Count, Q
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
@@ -10,17 +13,26 @@ from django.views.decorators.http import require_POST
 from benchmarks.errors import BadInput
 from console.gateways import presenting, reuse, services, syncing
 from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
-from console.gateways.models import CallerKey, Gateway, Shift
+from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
 from console.jobs.views import job_context
 from console.rollouts.presenting import VERDICTS
+from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import confirm_delete, edit_page, start_page
 from gateway import wire
 
 _HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
 
+_LISTING = Listing(search=("name",), sorts=BY_NAME)
+
 
 def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "gateways/index.html", {"gateways": Gateway.objects.select_related("stored_slo")})
+    is_live = Q(instances__seen_s__gt=time.time() - SILENCE_S, instances__has_left=False)
+    gateways = Gateway.objects.select_related("stored_slo").prefetch_related("members__target")
+    return render(
+        request,
+        "gateways/index.html",
+        _LISTING.context(request, gateways.annotate(running=Count("instances", filter=is_live))),
+    )
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:

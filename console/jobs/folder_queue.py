@@ -19,9 +19,9 @@ class Channel(filesystem.Channel):
     supports_fanout = False
     get_table = virtual.Channel.get_table
 
-    def _put(self, queue: str, message: Any, **_: Any) -> None:
+    def _put(self, queue: str, payload: Any, **_: Any) -> None:
         stem = Path(self.data_folder_out) / f"{round(time.monotonic() * 1000)}_{uuid.uuid4()}"
-        stem.write_text(dumps(message))
+        stem.write_text(dumps(payload))
         stem.rename(f"{stem}.{queue}.msg")
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:

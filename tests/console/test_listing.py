@@ -32,7 +32,19 @@ def test_runs_are_found_by_target_number_and_verdict(operator_client, queue_run)
 
 @pytest.mark.parametrize(
     "path",
-    ["runs", "studies", "rollouts", "schedules", "alerts", "what-if", "factsheets", "targets", "slos", "workloads"],
+    [
+        "runs",
+        "studies",
+        "rollouts",
+        "schedules",
+        "alerts",
+        "what-if",
+        "factsheets",
+        "gateways",
+        "targets",
+        "slos",
+        "workloads",
+    ],
 )
 def test_every_choice_of_every_list_can_be_asked_for(operator_client, path):
     for name, choices, _ in operator_client.get(f"/{path}/").context["finder"]["selects"]:

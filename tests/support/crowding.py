@@ -10,12 +10,19 @@ from django.db import transaction
 
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
+from console.accounts.actors import acting_as, command_line_actor
+from console.alerts.services import announce, fire
 from console.factsheets.building import run_factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
+from console.gateways.models import Gateway, Member
 from console.jobs.services import execute
+from console.monitoring.services import save_monitor
+from console.rollouts.models import Rollout
 from console.runs.models import Run
-from console.runs.services import start_run
+from console.runs.services import load_job_fields, start_run
+from console.schedules.job import ScheduledJob
+from console.schedules.services import save_schedule
 from console.slos.models import StoredSlo
 from console.studies.services import start_study
 from console.targets.models import Target
@@ -65,7 +72,7 @@ class Crowd:
 
     @transaction.atomic
     def add_targets(self, count):
-        """Each brings 50 runs: 25 benchmarks, two studies of 12 trials, and a what-if's. One factsheet too."""
+        """Each brings 50 runs: 25 benchmarks, two studies of 12 trials, and a what-if's. One of each other row too."""
         for number in range(first := Target.objects.count(), first + count):
             target = _saved_copy(self.target, name=f"target {number}")
             StoredSlo.objects.create(name=f"SLO {number}", objectives="e2e:p99<=5s")
@@ -75,6 +82,7 @@ class Crowd:
                 self.add_study(target, trials=12)
             _saved_copy(self.what_if, run=_saved_copy(self.what_if.run))
             _saved_copy(self.version, series=f"target {target.pk}")
+            _keep_watch(target)
 
     def add_runs(self, target, count):
         Run.objects.bulk_create(self._run_like(self.run, target=target) for _ in range(count))
@@ -91,6 +99,20 @@ class Crowd:
 
     def _run_like(self, run, **changes):
         return _copy(run, **self._bulk, report=run.report | self._report, **changes)
+
+
+def _keep_watch(target):
+    load = Load(concurrency=1, duration_s=30)
+    save_monitor(target, slo=list(map(str, SLO)))
+    with acting_as(command_line_actor()):
+        job = ScheduledJob.of(target=target, slo=SLO, workload=SHORT, load=load)
+        save_schedule(f"nightly {target.pk}", cron="0 3 1 1 *", job=job, target=target)
+    for raise_alert in (fire, announce):
+        raise_alert(f"{raise_alert.__name__} {target.pk}", target=target, kind="latency", severity="page", title="Slow")
+    Member.objects.create(gateway=Gateway.objects.create(name=f"gateway {target.pk}"), target=target)
+    knobs = dict.fromkeys(("before_knobs", "after_knobs", "good_knobs"), {})  # noqa: RUF024
+    done_with = {"state": "completed", "outcome": "promoted", "watch": "probe", "load_snapshot": {}}
+    Rollout.objects.create(**load_job_fields(target, SLO, SHORT), **knobs, **done_with)
 
 
 def _copy(row, **changes):
