@@ -12,8 +12,8 @@ from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_he
 from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo, parse_slo
-from tuner.experiments.strict import convert, within
 from tuner.policies.settings import Policies
+from tuner.strict import convert, within
 
 FORMAT = 1
 MAIN_SET = "main"

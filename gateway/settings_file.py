@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.errors import BadInput
 from gateway.settings import FORMAT, Settings, check_format, digest_of
-from tuner.experiments.strict import convert
+from tuner.strict import convert
 
 _MOST_BYTES = 2**20
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

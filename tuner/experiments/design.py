@@ -6,10 +6,10 @@ from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo, parse_slo
 from tuner.engine.profiles import PROFILES, EngineSettings, Profile, textbook_profile
-from tuner.experiments.strict import suggest, within
 from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fleet, Scenario
+from tuner.strict import suggest, within
 
 _ENGINE_RANGES = {
     "token_ms": (0.001, 60_000),

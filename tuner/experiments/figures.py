@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import METRIC_LABELS
-from tuner.experiments.strict import suggest
+from tuner.strict import suggest
 
 SLO_FIGURES = ("violations", "goodput", "capacity")
 STATISTICS = ("mean", "p50", "p95", "p99", "max")

@@ -15,7 +15,7 @@ from benchmarks.ranges import check_ranges
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.schedule import open_schedule, shapes
 from benchmarks.workloads.spec import DEFAULT_TIMEOUT_S, FileInfo, Load, Workload
-from tuner.experiments.strict import within
+from tuner.strict import within
 
 MAX_GENERATED_REQUESTS = 2_000_000
 MAX_COHORTS = 100
