@@ -118,7 +118,8 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
+    is_hub_token = name == "HFT"  # llama.cpp's short form of --hf-token.
+    return bool(is_hub_token or _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
 
 
 def _is_flag(word: str) -> bool:

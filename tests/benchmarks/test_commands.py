@@ -85,3 +85,8 @@ def test_other_shapes_of_secret_are_kept_out_too(text):
     command, secrets = parse_command(text)
     assert "hush" not in str(command)
     assert "hush" in str(command.revealed(secrets))
+
+
+def test_llama_cpp_s_short_flag_for_a_hub_token_is_a_secret():
+    command, secrets = parse_command("llama-server -hf org/model -hft hf_1")
+    assert (str(command), secrets) == ('llama-server -hf org/model -hft "$HFT"', {"HFT": "hf_1"})
