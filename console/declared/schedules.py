@@ -32,6 +32,10 @@ def _dump(schedule: Schedule) -> dict[str, Any]:
     loaded = dump_target(schedule.target_to_load()) if schedule.target or not job.target_name else {}
     if "knobs" in loaded:  # Only those that it sets itself, since a rollout changes the others.
         loaded["knobs"] = job.target_fields.get("knobs", own.get("knobs"))
+    for name in sorted(own.keys() & job.target_fields.keys()):
+        # A target's dump leaves out what is usual, but an override back to that must be written.
+        if isinstance(usual := getattr(Target(), name), str | int) and job.target_fields[name] == usual:
+            loaded[name] = usual
     values = {
         "cron": schedule.cron,
         "time_zone": schedule.time_zone,

@@ -151,3 +151,12 @@ def test_a_trace_is_read_beside_the_file_and_never_for_a_remote_caller(tmp_path)
 def test_only_an_admin_loads():
     with acting_as(Actor("someone", "page", Role.OPERATOR)), pytest.raises(BadInput, match="only an admin"):
         load_yaml(FILE, secrets=SECRETS)
+
+
+def test_a_schedule_can_override_its_target_back_to_what_is_usual():
+    allowed = FILE.replace("    gpu_count: 2\n", "    gpu_count: 2\n    may_restart: yes\n")
+    load(allowed.replace("max_num_seqs: [8, 16, 32]", "").replace("    winner: propose\n", ""))
+    refused = export_yaml().replace("    target: prod\n", "    target: prod\n    overrides: {may_restart: no}\n")
+    assert [change.name for change in load(refused, {})] == ["weekly"]
+    assert load(export_yaml(), {}) == []
+    assert not Schedule.objects.get(name="weekly").target_to_load().may_restart
