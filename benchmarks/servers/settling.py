@@ -1,5 +1,6 @@
 """Between trials: waiting until the server has drained, and telling a hung server from an overloaded one."""
 
+import re
 import time
 
 import httpx
@@ -11,6 +12,7 @@ from benchmarks.servers.metrics import parse_metrics
 
 _POLL_S = 0.1
 _STEADY_S = 1.5  # A count that has not fallen for this long is someone else's traffic.
+_ERROR_EVENT = re.compile(rb'^(error:|event: ?error|data: ?\{ ?"(error": ?[{"]|object": ?"error"))', re.MULTILINE)
 
 
 def wait_until_drained(endpoint: Endpoint, model: str, *, timeout_s: float) -> None:
@@ -34,6 +36,9 @@ def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> 
     body = {"model": model, "max_tokens": 1, "stream": True} | prompt_fields(api, "time")
     try:
         with control_client(endpoint) as client:
-            return ask(client, ROUTES[api], body, timeout_s=timeout_s).status < 500
+            answer = ask(client, ROUTES[api], body, timeout_s=timeout_s)
     except httpx.HTTPError:
         return False
+    # A stream has said 200 before its engine fails. One that is only overloaded still works.
+    has_failed = _ERROR_EVENT.search(answer.body) and b"overloaded" not in answer.body
+    return answer.status < 500 and not has_failed
