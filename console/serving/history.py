@@ -18,9 +18,11 @@ def note_setting(target: Target, knobs: Knobs, *, why: str, link: str = "", stan
 
 
 def note_return(target: Target, knobs: Knobs, *, why: str, link: str = "") -> None:
+    """Settings that were only on trial are no better for having been restored."""
     if (latest := target.history.first()) and latest.knobs != knobs:
         settle_trial(target, Standing.ROLLED_BACK)
-    note_setting(target, knobs, why=why, link=link)
+    standing = Standing.GOOD if knobs == last_good_knobs(target) else Standing.ON_TRIAL
+    note_setting(target, knobs, why=why, link=link, standing=standing)
 
 
 def settle_trial(target: Target, standing: str) -> None:

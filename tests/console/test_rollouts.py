@@ -12,6 +12,7 @@ from benchmarks.workloads.spec import Load
 from console.jobs import services as jobs
 from console.rollouts import proposals, services
 from console.rollouts.models import Proposal, Rollout, Step
+from console.serving import history
 from console.serving.services import endpoint_of
 from console.targets.models import Target
 from tests.support.commands import end_lasting_servers
@@ -158,3 +159,13 @@ def test_a_policy_holds_a_proposal_that_no_study_bears_out_or_that_is_frozen(man
     assert proposal.held_because == "The budget is spent."
     proposals.propose(target=managed, **CHANGE)
     assert list(managed.proposals.values_list("decision", flat=True)) == ["open", "superseded"]
+
+
+def test_settings_on_trial_do_not_become_good_by_being_restored(managed):
+    paused = {"max_num_seqs": 8}
+    for knobs in (paused, {"max_num_seqs": 16}):
+        history.note_setting(managed, knobs, why="A rollout", standing="on_trial")
+    history.note_return(managed, paused, why="Restored after an interruption")
+    assert history.last_good_knobs(managed) == {"max_num_seqs": 4}
+    history.note_return(managed, {"max_num_seqs": 4}, why="Rolled back")
+    assert [each.standing for each in managed.history.all()[:3]] == ["good", "rolled_back", "rolled_back"]
