@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput, Stopped
 from benchmarks.reports.objectives import MET
 from benchmarks.reports.summary import Report
+from benchmarks.reports.warning_codes import warns
 from benchmarks.slo import Slo
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
@@ -142,7 +143,7 @@ def backlog(scenario: Scenario, report: Report, per_replica_rps: float | None) -
     most_rps = per_replica_rps and per_replica_rps * scenario.fleet.replicas
     if most_rps and (rate_rps := offered_rps(scenario)) and rate_rps > most_rps:
         return f"A backlog grows: {rate_rps:,.4g} req/s arrive, and at most about {most_rps:,.4g} can finish."
-    if any(each["code"] == "latency_rising" for each in report["warnings"]):
+    if warns(report, "latency_rising"):
         return "A backlog grows: latency rose all through the run."
     return ""
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.records import Records
+from benchmarks.reports.warning_codes import warns
 from benchmarks.workloads.spec import Load
 from tuner.early_stop import LossRule
 from tuner.twin.stretch import Stretch
@@ -74,7 +75,7 @@ class Trial:
         return 0 if self.failed else int(self.report["requests"]["sent"])
 
     def warns(self, code: str) -> bool:
-        return any(warning["code"] == code for warning in self.report.get("warnings", ()))
+        return warns(self.report, code)
 
     @property
     def strain(self) -> float:

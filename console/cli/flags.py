@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from benchmarks.engines import ENGINES
 from benchmarks.errors import BadInput
+from benchmarks.files.options import DATE_ORDERS, DECIMALS, TIME_UNITS
 from benchmarks.units import parse_duration_s
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import APIS, ARRIVALS, DEFAULT_TIMEOUT_S
@@ -125,6 +126,6 @@ def add_slo(parser: Parser) -> None:
 
 def add_reading(parser: Parser) -> None:
     reading = parser.add_argument_group("reading a file", "Needed only when a file is ambiguous, which is then said.")
-    reading.add_argument("--time-unit", choices=["s", "ms", "us", "ns"])
-    reading.add_argument("--date-order", choices=["dmy", "mdy"])
-    reading.add_argument("--decimal", choices=[".", ","], metavar="{. or ,}")
+    reading.add_argument("--time-unit", choices=TIME_UNITS)
+    reading.add_argument("--date-order", choices=DATE_ORDERS)
+    reading.add_argument("--decimal", choices=DECIMALS, metavar="{. or ,}")

@@ -5,6 +5,7 @@ from django.db import models
 from django.urls import reverse
 
 from benchmarks.engines.knobs import Knobs
+from benchmarks.reports.warning_codes import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import Job, State
@@ -74,8 +75,7 @@ class Run(LoadJob):
     @property
     def was_cut_as_lost(self) -> bool:
         """A trial that its search ended early, which is not the same as one that a person stopped."""
-        warnings = self.report["warnings"] if self.report and self.state == State.COMPLETED else []
-        return any(warning["code"] == "stopped_early" for warning in warnings)
+        return self.state == State.COMPLETED and warns(self.report, "stopped_early")
 
     @property
     def scenario(self) -> dict[str, Any] | None:

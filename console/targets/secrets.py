@@ -34,6 +34,14 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True):
                 "Set TAILTUNER_SECRET_KEY back, or edit the target and enter them again."
             ) from None
 
+    @classmethod
+    def unseal_or_empty(cls, sealed: str) -> "Secrets":
+        """For work that must go on under another secret key, such as the edit that enters them again."""
+        try:
+            return cls.unseal(sealed)
+        except BadInput:
+            return cls()
+
 
 def _cipher() -> Fernet:
     return Fernet(base64.urlsafe_b64encode(salted_hmac("tailtuner.secrets", "", algorithm="sha256").digest()))

@@ -61,7 +61,7 @@ def set_access(
     for field, address in (("url", new_url), ("power_url", target.power_url)):
         if address not in ("", NVML):
             check_host(address, field=field)
-    stored = _readable_secrets(target)
+    stored = Secrets.unseal_or_empty(target.sealed_secrets)
     logins = launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
     if place.kubernetes:
         launch, typed_secrets = deployments_command(target, place, command, logins["kubeconfig"])
@@ -133,10 +133,3 @@ def _set_knobs(target: Target, settings: list[str] | None) -> None:
 
 def _service_url(launcher: LauncherSettings) -> str:
     return launcher.kubernetes.url if launcher.kubernetes else ""
-
-
-def _readable_secrets(target: Target) -> Secrets:
-    try:
-        return Secrets.unseal(target.sealed_secrets)
-    except BadInput:  # Editing is the remedy for that error.
-        return Secrets()

@@ -1,6 +1,5 @@
 """Making, finding and revoking tokens."""
 
-import hashlib
 import secrets
 from datetime import timedelta
 from typing import Any
@@ -13,6 +12,7 @@ from benchmarks.errors import BadInput
 from console.accounts.actors import current_actor
 from console.accounts.roles import Role, role_of
 from console.tokens.models import Token
+from gateway.settings import digest_of
 
 MOST_DAYS = 366
 
@@ -75,4 +75,4 @@ def token_json(token: Token) -> dict[str, Any]:
 
 
 def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return digest_of(secret.encode(errors="replace"))

@@ -9,6 +9,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.records import Records
+from benchmarks.reports.warning_codes import warns
 from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run
@@ -148,7 +149,7 @@ def _why_unfit(run: Run) -> str:
         return f"has records that expired on {run.records_expired_at:%Y-%m-%d}"
     if not run.report["requests"]["ok"]:
         return "has no request that succeeded"
-    if any(warning["code"] == "client_limited" for warning in run.report["warnings"]):
+    if warns(run.report, "client_limited"):
         return "timed its load generator more than the server"
     if run.scenario and (run.scenario["changed"] or msgspec.convert(run.scenario["fleet"], Fleet) != Fleet()):
         return "simulates more than one plain server"

@@ -5,7 +5,7 @@ import msgspec
 from django import forms
 
 from benchmarks.errors import BadInput
-from benchmarks.files.options import ReadOptions
+from benchmarks.files.options import TIME_UNITS, ReadOptions
 from benchmarks.workloads.presets import PRESETS
 from console.ui.forms import SectionedForm, blaming, reporting_bad_input
 from console.workloads.files import store_file
@@ -23,7 +23,7 @@ class ReadingForm(SectionedForm):
 
     advanced = ["time_unit", "date_order", "decimal"]
 
-    time_unit = _optional_choice("Time unit", *((unit, unit) for unit in ("s", "ms", "us", "ns")))
+    time_unit = _optional_choice("Time unit", *((unit, unit) for unit in TIME_UNITS))
     date_order = _optional_choice("Date order", ("dmy", "Day first (dmy)"), ("mdy", "Month first (mdy)"))
     decimal = _optional_choice("Decimal mark", (".", "Point: 1.5"), (",", "Comma: 1,5"))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import format_value
+from benchmarks.reports.warning_codes import warns
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Trial
 
@@ -20,7 +21,7 @@ def find_knee(reports: Sequence[dict[str, Any] | None]) -> Knee | None:
     judged = {
         place: report
         for place, report in enumerate(reports)
-        if report and not any(each["code"] in ("client_limited", "stopped_early") for each in report["warnings"])
+        if report and not warns(report, "client_limited", "stopped_early")
     }
     merits = {
         place: report["goodput_rps"] if report["within_slo"] else report["throughput_rps"] / report["e2e_ms"]["p99"]

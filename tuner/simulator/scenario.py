@@ -11,7 +11,6 @@ from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.policies.settings import Policies
 
-BATCHINGS = ("continuous", "static")
 MAX_REPLICAS = 10_000
 
 _STATIC_ONLY = ("adaptive_bins", "adaptive_batch", "batch_wait_s", "straggler_factor")
