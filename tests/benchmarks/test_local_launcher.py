@@ -54,7 +54,8 @@ def test_a_missing_program_is_named():
 
 
 def test_the_server_gets_the_environment_without_our_secrets(monkeypatch):
-    for name in ("TAILTUNER_SECRET_KEY", "DATABASE_URL", "HF_HOME"):
+    tokens = ("TAILTUNER_METRICS_TOKEN", "TAILTUNER_PROMETHEUS_TOKEN")
+    for name in ("TAILTUNER_SECRET_KEY", "DATABASE_URL", *tokens, "HF_HOME"):
         monkeypatch.setenv(name, f"value-of-{name}")
     code = "import os; exit(str([v for v in os.environ.values() if v.startswith('value-of')]))"
     with pytest.raises(ServerFailed, match=r"\['value-of-HF_HOME'\]"):
