@@ -19,7 +19,8 @@ class Channel(filesystem.Channel):
     supports_fanout = False
     get_table = virtual.Channel.get_table
 
-    def _put(self, queue: str, payload: Any, **_: Any) -> None:
+    # kombu's two base classes give the second parameter different names, and pass it by position.
+    def _put(self, queue: str, payload: Any, **_: Any) -> None:  # type: ignore[override]
         stem = Path(self.data_folder_out) / f"{round(time.monotonic() * 1000)}_{uuid.uuid4()}"
         stem.write_text(dumps(payload))
         stem.rename(f"{stem}.{queue}.msg")
