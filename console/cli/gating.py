@@ -56,6 +56,8 @@ def _regression(baseline: Report, report: Report) -> dict[str, Any]:
         summary = f"Cannot be compared with {against}: {reason}."
     elif found := [*_more_failures(baseline, report), *regressions(baseline, report)]:
         verdict, summary = "missed", f"Worse than {against}. {' '.join(found)}"
+    elif not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (baseline, report)):
+        summary = f"Cannot be compared with {against}: too few requests to show a difference."
     else:
         verdict, summary = "met", f"No worse than {against} beyond the noise."
     return {
@@ -77,15 +79,14 @@ def _more_failures(baseline: Report, report: Report) -> list[str]:
 
 
 def _why_incomparable(baseline: Report, report: Report) -> str:
-    if _is_doubtful(report):
-        return "this run ended early, or its load generator was the bottleneck"
     if baseline["source"] != report["source"]:
         return "one is simulated, and the other measured"
     if {each["spec"] for each in baseline["objectives"]} != {each["spec"] for each in report["objectives"]}:
         return "their SLOs differ"
     old, new = baseline.get("asked") or {}, report.get("asked") or {}
-    differing = [name for name in ("load", "workload") if old.get(name) != new.get(name)]
-    return f"its {differing[0]} was {old.get(differing[0])}" if differing else ""
+    if differing := [name for name in ("load", "workload") if old.get(name) != new.get(name)]:
+        return f"its {differing[0]} was {old.get(differing[0])}"
+    return "this run ended early, or its load generator was the bottleneck" if _is_doubtful(report) else ""
 
 
 def _is_doubtful(report: Report) -> bool:

@@ -132,6 +132,8 @@ class _Conductor:
         try:
             self._restart(rollout.good_knobs, lambda: claim.is_lost)
         except TailtunerError as error:
+            if isinstance(error, BadInput) and self._keeper.host.serves(rollout.good_knobs):
+                return  # Nothing can be launched from here, so the old server was never stopped.
             if not self._was_serving:
                 self._keeper.retire()
             claim.write(lambda: concluded.send(Rollout, rollout=rollout))

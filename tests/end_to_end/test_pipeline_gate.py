@@ -6,16 +6,16 @@ BENCH = "bench --concurrency 8 --requests 80 --warmup 0 --prompt-tokens 8 --outp
 
 
 def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tailtuner, serve, tmp_path):
-    server, junit, summary = serve(steady(ttft_s=0.15)), tmp_path / "junit.xml", tmp_path / "summary.md"
+    server, junit, summary = serve(steady(ttft_s=0.3)), tmp_path / "junit.xml", tmp_path / "summary.md"
     bench = f"{BENCH} --slo e2e:p80<=5s --url {server.url}"
     first = tailtuner.json(bench)["run"]
     gated = f"{bench} --baseline {first} --junit {junit} --markdown {summary}"
 
-    server.script = steady(ttft_s=0.03)
+    server.script = steady(ttft_s=0.1)
     assert tailtuner.json(gated)["regression"]["verdict"] == "met"
     assert ElementTree.parse(junit).find("testsuite").get("failures") == "0"
 
-    server.script = steady(ttft_s=0.7)
+    server.script = steady(ttft_s=0.9)
     report = tailtuner.json(gated, statuses=[99])
     assert (report["verdict"], "e2e rose" in report["regression"]["summary"]) == ("met", True)
     cases = {case.get("name"): [child.tag for child in case] for case in ElementTree.parse(junit).iter("testcase")}
@@ -26,10 +26,12 @@ def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tail
 
 
 def test_runs_of_different_loads_are_not_compared(tailtuner, serve):
-    url = serve().url
+    url = serve(steady(ttft_s=0.15)).url
     first = tailtuner.json(f"{BENCH} --url {url}")["run"]
-    report = tailtuner.json(f"{BENCH} --concurrency 2 --url {url} --baseline {first}", statuses=[98])
+    report = tailtuner.json(f"{BENCH} --concurrency 2 --requests 4 --url {url} --baseline {first}", statuses=[98])
     assert "its load was closed loop at concurrency 8" in report["regression"]["summary"]
+    report = tailtuner.json(f"{BENCH} --requests 3 --url {url} --baseline {first}", statuses=[98, 99])
+    assert report["regression"]["verdict"] != "met"
 
 
 def test_a_bad_baseline_or_path_is_refused_before_any_load(tailtuner, serve):

@@ -172,3 +172,12 @@ def test_bad_input_starts_nothing(tailtuner, line, words):
     tailtuner.json("target add attached --url http://127.0.0.1:9")
     result = tailtuner.run(line)
     assert (result.returncode, words in result.stderr, list(tailtuner.home.glob("servers/*"))) == (2, True, [])
+
+
+def test_a_shell_that_cannot_launch_the_server_leaves_it_serving(tailtuner):
+    tailtuner.env["MODEL_NAME"] = "demo"
+    add(tailtuner, f"{EMULATOR} --served-model-name $MODEL_NAME")
+    tailtuner.json(f"{ROLLOUT} --slo e2e:p50<=20s --concurrency 4 --requests 40 --set max_num_seqs=16")
+    del tailtuner.env["MODEL_NAME"]
+    result = tailtuner.json("rollout --target prod --return-to 1", statuses=[99])
+    assert ("$MODEL_NAME" in result["reason"], seqs_served_at(result["url"])) == (True, 16)
