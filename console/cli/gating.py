@@ -9,6 +9,7 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
 from benchmarks.reports.objectives import ALPHA
 from benchmarks.reports.regression import regressions
+from benchmarks.reports.warning_codes import warns
 from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
@@ -90,7 +91,7 @@ def _why_incomparable(baseline: Report, report: Report) -> str:
 
 
 def _is_doubtful(report: Report) -> bool:
-    return any(each["code"] in _DOUBTS for each in report["warnings"])
+    return warns(report, *_DOUBTS)
 
 
 def _junit(report: Report, regression: dict[str, Any] | None) -> str:

@@ -85,10 +85,14 @@ def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Targ
         raise entry["launch"].problem(
             f'It holds a secret. Write "${name}" there, and add launch_env: {{{name}: VARIABLE}}.'
         )
-    stored = _readable(target) if (normalise_url(url) if url else "") == target.url else Secrets()
+    stored = (
+        Secrets.unseal_or_empty(target.sealed_secrets)
+        if (normalise_url(url) if url else "") == target.url
+        else Secrets()
+    )
     if (cluster := target.spec.launcher.kubernetes) and entry.text("kubernetes_url", cluster.url) != cluster.url:
         stored = Secrets()
-    inherited, headers = _readable(base), entry.children("headers_env")
+    inherited, headers = Secrets.unseal_or_empty(base.sealed_secrets), entry.children("headers_env")
     knobs = {name: child.text() for name, child in entry.children("knobs").items()}
     flat = {
         name: entry.switch(name) if name == "ssh_direct" else entry.text(name)
@@ -97,7 +101,9 @@ def _fill_access(target: Target, entry: Fields, around: Surroundings, base: Targ
     }
     launcher = launcher_from(flat_values(base.spec.launcher) | flat)
     logins = {
-        name: around.secret(entry.get(f"{name}_env"), stored=getattr(_readable(target), name))
+        name: around.secret(
+            entry.get(f"{name}_env"), stored=getattr(Secrets.unseal_or_empty(target.sealed_secrets), name)
+        )
         or getattr(inherited, name)
         for name in ("ssh_key", "kubeconfig")
     }
@@ -143,13 +149,6 @@ def _value_for(field: models.Field, node: Node) -> Any:
     is_whole = isinstance(field, models.IntegerField)
     value = node.seconds() if field.name.endswith("_s") else node.number(whole=is_whole)
     return round(value) if is_whole else value
-
-
-def _readable(target: Target) -> Secrets:
-    try:
-        return Secrets.unseal(target.sealed_secrets)
-    except BadInput:  # Loading them again is the remedy for that.
-        return Secrets()
 
 
 def _load(name: str, node: Node, around: Surroundings) -> None:

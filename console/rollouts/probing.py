@@ -13,6 +13,7 @@ from benchmarks.launchers.base import Launcher
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.regression import regressions
 from benchmarks.reports.timeline import Point
+from benchmarks.reports.warning_codes import warns
 from benchmarks.reports.window import find_window
 from benchmarks.reports.wording import deciding_objective, describe_objective
 from benchmarks.workloads.spec import Load
@@ -55,14 +56,14 @@ class ProbeWatcher:
         objective = deciding_objective(report)
         misses = f"{objective['misses']:,} of {objective['count']:,} late or failed"
         evidence = f"{runs[-1]}: {describe_objective(objective)}; {misses}."
-        if runs[-1].was_cut_as_lost and not _warns(runs[-1], "client_limited"):
+        if runs[-1].was_cut_as_lost and not warns(runs[-1].report, "client_limited"):
             return MISSED, evidence
-        trusted = [run for run in runs if run.report and not _warns(run, "client_limited")]
+        trusted = [run for run in runs if run.report and not warns(run.report, "client_limited")]
         seen = [find_window(load_records(run), run.load).due for run in trusted]
         verdict = probe_verdict(seen, rollout.slo, rollout.looks)
         if len(trusted) < len(runs):
             evidence += " Looks in which the load generator was the bottleneck were left out."
-        if verdict == MET and any(_warns(run, "warmup_failures") for run in runs):
+        if verdict == MET and any(warns(run.report, "warmup_failures") for run in runs):
             return INCONCLUSIVE, f"{evidence} Requests from a warm-up hung and failed."
         if verdict == INCONCLUSIVE and (count := sum(map(len, seen))) < (
             needed := requests_needed(rollout.slo, rollout.looks)
@@ -73,7 +74,9 @@ class ProbeWatcher:
     def regressions(self) -> list[str]:
         """The first look repeats the load of before, so those two are compared."""
         pair = [runs[0] for runs in (self._ended(BEFORE), self._ended(AFTER)) if runs]
-        reports = [run.report for run in pair if run.report and not _warns(run, "stopped_early", "client_limited")]
+        reports = [
+            run.report for run in pair if run.report and not warns(run.report, "stopped_early", "client_limited")
+        ]
         return regressions(*reports) if len(reports) == 2 else []
 
     def _ended(self, role: str) -> list[Run]:
@@ -142,7 +145,3 @@ class ProbeWatcher:
 
     def _clock(self) -> dict[str, Any]:
         return {"time_s": round(time.monotonic() - self._chart_origin, 2)}
-
-
-def _warns(run: Run, *codes: str) -> bool:
-    return any(warning["code"] in codes for warning in (run.report or {}).get("warnings", []))
