@@ -70,7 +70,7 @@ def test_from_a_trace_to_a_rollout_a_schedule_and_a_capacity_plan(tailtuner, pag
     url = open_console(tailtuner, page)
 
     follow(page, "Add a target")
-    page.get_by_label("Managed").check()
+    page.get_by_label("Managed: tailtuner launches").check()
     page.get_by_label("Grid intensity").fill("400")
     submit(page, "Save", Name="prod", Launch_command=EMULATOR, Settings_in_force="max_num_seqs=1", Price_per_hour="2.5")
     follow(page, "SLOs", "Add an SLO")
