@@ -105,7 +105,7 @@ def test_from_a_trace_to_a_rollout_a_schedule_and_a_capacity_plan(tailtuner, pag
 
     follow(page, "What if", "Plan capacity")
     page.get_by_role("radio", name="Trace replay").check()
-    page.get_by_label("Speed").first.fill("3")
+    page.get_by_label("Speed (×)").fill("3")
     submit(page, "Simulate")
     banner(page, "Capacity plan (simulated)")
     expect(page.locator(".tiles")).to_contain_text(
