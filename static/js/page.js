@@ -31,11 +31,7 @@ for (const choice of document.querySelectorAll("[data-fills]")) {
   });
 }
 
-// A table that is wider than its card scrolls, which the keyboard can do only if it can focus it.
-const overflowWatch = new ResizeObserver((entries) => {
-  for (const { target } of entries) {
-    if (target.scrollWidth > target.clientWidth) target.tabIndex = 0;
-    else target.removeAttribute("tabindex");
-  }
-});
-for (const table of document.querySelectorAll(".table")) overflowWatch.observe(table);
+// A table that is wider than its card scrolls, which the keyboard can do only if it can focus something there.
+for (const table of document.querySelectorAll(".table")) {
+  if (!table.querySelector("a[href], button, input")) table.tabIndex = 0;
+}

@@ -136,10 +136,10 @@ def test_a_serving_target_is_measured_as_it_runs_and_restarted_only_with_leave(t
 def test_real_traffic_decides_without_any_load_of_ours(tailtuner):
     url = start_serving(tailtuner, seqs=32)
     users = Path(__file__).parents[1] / "support" / "users.py"
-    with subprocess.Popen([sys.executable, users, url, "8", "150"]) as traffic:
+    with subprocess.Popen([sys.executable, users, url, "16", "200", "32"]) as traffic:
         try:
             watch = "rollout --target prod --real-traffic --duration 5 --warmup 1"
-            bad = tailtuner.json(f"{watch} --slo e2e:p90<=100ms --set max_num_seqs=1", statuses=[99])
+            bad = tailtuner.json(f"{watch} --slo e2e:p90<=500ms --set max_num_seqs=1", statuses=[99])
             good = tailtuner.json(f"{watch} --slo e2e:p90<=5s --set max_num_seqs=16")
         finally:
             traffic.kill()

@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-_SERIOUS = """async () => (await axe.run({resultTypes: ["violations"]})).violations
+# The element #api is Swagger UI, whose markup is not ours.
+_SERIOUS = """async () => (await axe.run({exclude: ["#api"]}, {resultTypes: ["violations"]})).violations
     .filter((each) => ["serious", "critical"].includes(each.impact))
     .map((each) => `${each.id}: ${each.nodes[0].html.slice(0, 160)} ${each.nodes[0].any[0]?.message ?? ""}`)"""
 _FITS = "() => document.documentElement.scrollWidth <= innerWidth"
