@@ -66,7 +66,7 @@ def test_a_file_saved_on_windows_reads_the_same():
         ("about = no quotes", "line 7"),
         ("variants = [{ fan_out = 2 }]", "variants[0].name needs a name"),
         ('variants = [{ name = "A" }, { name = "A" }]', "Two variants are named “A”"),
-        ('variants = [{ name = "A", fleet.replicaz = 2 }]', "In the variant “A”: fleet.replicaz is not a field"),
+        ('variants = [{ name = "A", fleet.replicaz = 2 }]', "In the variant “A”: fleet.replicaz is not a known field"),
         ("sweep.fan_out = 3", "sweep.fan_out is not a list"),
         ("sweep = { fan_out = [1, 2], seed = [1] }", "sweep.seed moves in step"),
         (f"sweep.seed = {list(range(201))}", "201 variants"),
