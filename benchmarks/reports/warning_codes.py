@@ -7,3 +7,8 @@ from typing import Any
 def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
     """Whether it has any of these."""
     return any(warning["code"] in codes for warning in (report or {}).get("warnings", ()))
+
+
+def is_doubtful(report: Mapping[str, Any] | None) -> bool:
+    """Its figures may describe the load generator, or a part of the run, and so compare with no other's."""
+    return warns(report, "client_limited", "stopped_early")

@@ -9,7 +9,7 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
 from benchmarks.reports.objectives import ALPHA
 from benchmarks.reports.regression import regressions
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.warning_codes import is_doubtful
 from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
@@ -20,7 +20,6 @@ from console.factsheets.markdown import as_plain_text
 
 Report = dict[str, Any]
 
-_DOUBTS = ("stopped_early", "client_limited")
 _LEAST_FAILURE_RISE = 0.01
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -29,7 +28,7 @@ def check_gate(options: Namespace, baseline: Report | None) -> None:
     """Before the load, so that no run is wasted."""
     for path in filter(None, (options.junit, options.markdown)):
         terminal().check_writable(path)
-    if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or _is_doubtful(baseline)):
+    if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or is_doubtful(baseline)):
         raise BadInput(f"Run {options.baseline} has no sound figures to compare with. Choose another --baseline.")
 
 
@@ -87,11 +86,7 @@ def _why_incomparable(baseline: Report, report: Report) -> str:
     old, new = baseline.get("asked") or {}, report.get("asked") or {}
     if differing := [name for name in ("load", "workload") if old.get(name) != new.get(name)]:
         return f"its {differing[0]} was {old.get(differing[0])}"
-    return "this run ended early, or its load generator was the bottleneck" if _is_doubtful(report) else ""
-
-
-def _is_doubtful(report: Report) -> bool:
-    return warns(report, *_DOUBTS)
+    return "this run ended early, or its load generator was the bottleneck" if is_doubtful(report) else ""
 
 
 def _junit(report: Report, regression: dict[str, Any] | None) -> str:

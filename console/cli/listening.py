@@ -6,9 +6,8 @@ import socket
 import psutil
 
 from benchmarks.errors import BadInput
+from benchmarks.launchers.address import Address
 from benchmarks.processes import python_module
-
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def server_command(host: str, port: int) -> list[str]:
@@ -23,7 +22,7 @@ def server_environment(host: str) -> dict[str, str]:
 
 
 def local_url(host: str, port: int) -> str:
-    return f"http://{_in_url(_EVERYWHERE.get(host, host))}:{port}"
+    return Address(host, port).url
 
 
 def check_free(host: str, port: int) -> None:
@@ -39,7 +38,7 @@ def check_free(host: str, port: int) -> None:
 
 
 def _own_names(host: str) -> list[str]:
-    if host not in _EVERYWHERE:
+    if not Address(host, 0).is_everywhere:
         return [_in_url(host)]
     addresses = (each for interface in psutil.net_if_addrs().values() for each in interface)
     return [socket.gethostname(), *(_in_url(each.address) for each in addresses if each.family != psutil.AF_LINK)]

@@ -22,6 +22,12 @@ def last_sequence(stream: str) -> int:
     return Event.objects.filter(stream=stream).aggregate(last=Max("sequence"))["last"] or 0
 
 
+def charted_s(stream: str) -> float:
+    """Where the chart of a job that is resumed goes on from."""
+    last = Event.objects.filter(stream=stream, kind__in=("tick", "trial")).order_by("sequence").last()
+    return float(last.data["time_s"]) if last else 0.0
+
+
 def events_after(stream: str, sequence: int, *, limit: int | None = None) -> list[dict[str, Any]]:
     events = Event.objects.filter(stream=stream, sequence__gt=sequence).order_by("sequence")
     return [dict(event) for event in events.values("sequence", "kind", "data")[:limit]]

@@ -13,12 +13,13 @@ from benchmarks.launchers.base import Launcher
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.regression import regressions
 from benchmarks.reports.timeline import Point
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.warning_codes import is_doubtful, warns
 from benchmarks.reports.window import find_window
 from benchmarks.reports.wording import deciding_objective, describe_objective
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
-from console.jobs.models import Event, State
+from console.jobs.events import charted_s
+from console.jobs.models import State
 from console.jobs.services import ending_for
 from console.rollouts.models import Rollout
 from console.runs.measuring import measure_run
@@ -36,8 +37,7 @@ _TIMEOUT_IN_LIMITS = 10
 class ProbeWatcher:
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
-        last = Event.objects.filter(stream=rollout.stream, kind__in=("tick", "trial")).order_by("sequence").last()
-        self._chart_origin = time.monotonic() - (last.data["time_s"] if last else 0.0)
+        self._chart_origin = time.monotonic() - charted_s(rollout.stream)
 
     def watch_before(self, endpoint: Endpoint) -> None:
         if not self._ended(BEFORE):
@@ -74,9 +74,7 @@ class ProbeWatcher:
     def regressions(self) -> list[str]:
         """The first look repeats the load of before, so those two are compared."""
         pair = [runs[0] for runs in (self._ended(BEFORE), self._ended(AFTER)) if runs]
-        reports = [
-            run.report for run in pair if run.report and not warns(run.report, "stopped_early", "client_limited")
-        ]
+        reports = [run.report for run in pair if run.report and not is_doubtful(run.report)]
         return regressions(*reports) if len(reports) == 2 else []
 
     def _ended(self, role: str) -> list[Run]:

@@ -11,7 +11,8 @@ from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.reports.timeline import Point
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
-from console.jobs.models import Event, State
+from console.jobs.events import charted_s
+from console.jobs.models import State
 from console.jobs.services import ending_for
 from console.runs.models import Run
 from console.runs.records import load_records
@@ -42,8 +43,7 @@ class _Conductor:
         self._replay()
         self._told_at = time.monotonic()
         # A resumed study's chart goes on from where it was, though an interrupted trial costs no budget.
-        last = Event.objects.filter(stream=study.stream, kind__in=("tick", "trial")).order_by("sequence").last()
-        self._chart_origin = self._told_at - (last.data["time_s"] if last else 0.0)
+        self._chart_origin = self._told_at - charted_s(study.stream)
 
     def run(self) -> None:
         if not self._runs:

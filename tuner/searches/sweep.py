@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.warning_codes import is_doubtful
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Trial
 
@@ -18,11 +18,7 @@ class Knee(NamedTuple):
 
 def find_knee(reports: Sequence[dict[str, Any] | None]) -> Knee | None:
     """With an SLO, the least load that gives the most goodput within it. With none, the most throughput per p99."""
-    judged = {
-        place: report
-        for place, report in enumerate(reports)
-        if report and not warns(report, "client_limited", "stopped_early")
-    }
+    judged = {place: report for place, report in enumerate(reports) if report and not is_doubtful(report)}
     merits = {
         place: report["goodput_rps"] if report["within_slo"] else report["throughput_rps"] / report["e2e_ms"]["p99"]
         for place, report in judged.items()
