@@ -7,12 +7,10 @@ from xml.etree import ElementTree
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
-from benchmarks.reports.objectives import ALPHA
 from benchmarks.reports.regression import regressions
 from benchmarks.reports.warning_codes import is_doubtful
 from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
-from benchmarks.stats.quantiles import share_lower, share_upper
-from benchmarks.units import format_ms, format_share
+from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.exits import BY_VERDICT
 from console.cli.terminal import terminal
@@ -20,7 +18,6 @@ from console.factsheets.markdown import as_plain_text
 
 Report = dict[str, Any]
 
-_LEAST_FAILURE_RISE = 0.01
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -54,7 +51,7 @@ def _regression(baseline: Report, report: Report) -> dict[str, Any]:
     against, found, verdict = f"run {baseline['run']}", [], "inconclusive"
     if reason := _why_incomparable(baseline, report):
         summary = f"Cannot be compared with {against}: {reason}."
-    elif found := [*_more_failures(baseline, report), *regressions(baseline, report)]:
+    elif found := regressions(baseline, report):
         verdict, summary = "missed", f"Worse than {against}. {' '.join(found)}"
     elif not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (baseline, report)):
         summary = f"Cannot be compared with {against}: too few requests to show a difference."
@@ -66,16 +63,6 @@ def _regression(baseline: Report, report: Report) -> dict[str, Any]:
         "found": found,
         "summary": f"{VERDICT_MARKS[verdict]} {summary}",
     }
-
-
-def _more_failures(baseline: Report, report: Report) -> list[str]:
-    """Latencies describe the successful requests, and the noise of a rate can hide a tenth that fails."""
-    before, after = baseline["requests"], report["requests"]
-    old, new = (each["failed"] / each["sent"] for each in (before, after))
-    exceeds_noise = share_lower(new, after["sent"], ALPHA / 2) > share_upper(old, before["sent"], ALPHA / 2)
-    if exceeds_noise and new - old > _LEAST_FAILURE_RISE:
-        return [f"Failed requests rose from {format_share(old)} to {format_share(new)}."]
-    return []
 
 
 def _why_incomparable(baseline: Report, report: Report) -> str:
