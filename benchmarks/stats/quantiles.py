@@ -13,6 +13,7 @@ _BULK_LEVEL = 0.8  # Low enough that every run has many requests above it, from 
 _SHORT_RUN_PENALTY = 4.0
 _TAIL_ALLOWANCE = 1.7
 _FEW_SPELLS = 75.0  # With fewer independent spells than this, the run's own spread understates the tail's.
+_FURTHEST_BOUND = 3.0  # Times the slowest request. Further out, a bound is the tail model's and no longer the run's.
 
 
 def samples_needed(allowed_share: float, alpha: float = 0.05) -> int:
@@ -48,13 +49,14 @@ class Sample:
         return float(percentiles_of_sorted(self._finite, 100 * level))
 
     def upper_bound(self, level: float, alpha: float) -> float:
-        """Infinite when there are too few requests to give one."""
+        """Infinite when there are too few independent requests to give one, as when a queue grows all run."""
         if self.count < samples_needed(1 - level, alpha):
             return math.inf
         independent = self._independent(self.values > self._ranked(level))
         # The slowest request seen is bound enough for a percentile in the bulk.
         beyond = min(self._tail_bound(level, alpha), self._ranked(1) if level < _BULK_LEVEL else math.inf)
-        return max(self._ranked(self._level_bound(level, independent, alpha)), beyond)
+        bound = max(self._ranked(self._level_bound(level, independent, alpha)), beyond)
+        return bound if bound <= _FURTHEST_BOUND * self._ranked(1) else math.inf
 
     def lower_bound(self, level: float, alpha: float) -> float:
         if self.count < samples_needed(level, alpha):

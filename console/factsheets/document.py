@@ -22,7 +22,7 @@ Verdict = Literal["met", "missed", "inconclusive"] | None
 
 
 class Estimate(msgspec.Struct, frozen=True):
-    """A value with its 95% interval. `high` is null where there are too few requests for an upper bound."""
+    """A value with its 95% interval. `high` is null where the requests are too few, or too alike, to bound it."""
 
     value: float
     low: float | None

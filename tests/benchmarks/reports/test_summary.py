@@ -72,6 +72,13 @@ def test_a_queue_that_grows_all_run_is_flagged():
     assert "latency_rising" in codes(report_of(records_of(np.linspace(0.1, 0.9, 400)), SLO))
 
 
+def test_an_overloaded_run_has_no_upper_bound_on_its_tail():
+    report = report_of(records_of(np.linspace(0.1, 20, 1000)), "e2e:p95<=1s")
+    (_, p50_high), (p95_low, p95_high) = (report["e2e_ms"]["intervals"][name] for name in ("p50", "p95"))
+    assert (p95_high, report["objectives"][0]["upper_ms"], report["verdict"]) == (None, None, "missed")
+    assert max(p50_high, p95_low) <= report["e2e_ms"]["max"]
+
+
 def test_the_headline_leads_with_the_verdict_and_says_simulated():
     assert headline(report_of(records_of([0.5] * 300), SLO, source="simulated")).startswith(
         "✓ Meets SLO (simulated): p99 e2e 500 ms, limit 1,000 ms, goodput 9.87 req/s, 300 requests"
