@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from benchmarks.reports.warning_codes import warns
 from benchmarks.units import format_ms
 
 VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
@@ -41,12 +42,11 @@ def headline(report: dict[str, Any]) -> str:
 def why_inconclusive(report: dict[str, Any]) -> str:
     if report["verdict"] != "inconclusive":
         return ""
-    codes = {each["code"] for each in report["warnings"]}
-    if "stopped_early" in codes:
+    if warns(report, "stopped_early"):
         return "The run ended early."
-    if "client_limited" in codes:
+    if warns(report, "client_limited"):
         return "The load generator was the bottleneck, so these figures cannot judge the server."
-    if "warmup_failures" in codes:
+    if warns(report, "warmup_failures"):
         return "Requests from the warm-up hung and failed."
     objective = deciding_objective(report)
     if not objective["count"]:

@@ -5,19 +5,11 @@ from typing import Any
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
+from benchmarks.reports.warning_codes import comparison_caveats
 from console.runs.models import Run
 from console.runs.services import run_numbered
 
 _MAX_RUNS = 8
-_DOUBTS = (
-    "client_limited",
-    "stopped_early",
-    "short_replies",
-    "outside_measured_range",
-    "poor_fit",
-    "true_lengths",
-    "degraded",
-)
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
 
 
@@ -49,10 +41,5 @@ def _cautions(runs: list[Run]) -> list[str]:
         },
         "The SLOs differ, so goodput is left out.": {frozenset(run.slo_specs) for run in runs},
     }
-    doubts = [
-        f"{run}: {each['message']}"
-        for run in runs
-        for each in (run.report or {})["warnings"]
-        if each["code"] in _DOUBTS
-    ]
+    doubts = [f"{run}: {caveat}" for run in runs for caveat in comparison_caveats(run.report or {})]
     return [*(caution for caution, kinds in differences.items() if len(kinds) > 1), *doubts, _DRIFT]
