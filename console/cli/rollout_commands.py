@@ -15,6 +15,8 @@ def add_rollout(commands: Any) -> None:
         "tailtuner rollout --target prod --set max_num_seqs=64 --slo 'e2e:p99<=2s' --rate 10 --duration 1m",
         "# The winner of a study, watched under the traffic that the target gets anyway",
         "tailtuner rollout --target prod --study 3 --real-traffic --duration 10m",
+        "# A trace plays for 10 minutes at most, unless --duration, --requests or --trace-to says otherwise",
+        "tailtuner rollout --target prod --study 3 --trace week.csv --trace-from 36h",
         "# Undo",
         "tailtuner target history prod",
         "tailtuner rollout --target prod --return-to 4",

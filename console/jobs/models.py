@@ -96,6 +96,14 @@ class Job(models.Model):
     def salvage(self) -> None:
         """Makes what it can of the work of a worker that vanished."""
 
+    def salvage_parts(self, parts: models.QuerySet[Any]) -> None:
+        for part in parts.filter(state__in=ACTIVE_STATES):
+            part.row().update(state=State.FAILED, error=f"Its {self.kind} was interrupted.", ended_at=timezone.now())
+            part.salvage()
+
+    def withdraw(self) -> None:
+        """Undoes what queuing it changed, since it will not begin. Called in a transaction."""
+
     def lasting_events(self, events: "models.QuerySet[Event]", count: int) -> "models.QuerySet[Event]":
         """Those that never expire, since its page still shows them. It wrote `count` in all."""
         return events.none()

@@ -115,9 +115,10 @@ def bug_report(error: Exception) -> str:
 
 
 def request_stop(job: Job, *, pause: bool = False) -> None:
+    pause = pause and job.can_pause
     if job.row().filter(state__in=[*ACTIVE_STATES, State.PAUSED]).exists():
-        record_job("paused" if pause and job.can_pause else "stopped", job)
-    job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause and job.can_resume)
+        record_job("paused" if pause else "stopped", job)
+    job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause)
     for idle_state in (State.QUEUED,) if pause else (State.QUEUED, State.PAUSED):
         _end(job, idle_state, state=State.STOPPED)
 
@@ -140,7 +141,7 @@ def requeue(job: Job, *, inline: bool) -> bool:
             queued.send(type(job), job=job)
     job.refresh_from_db()
     if requeued and not inline:
-        _enqueue(job)
+        transaction.on_commit(lambda: _enqueue(job))
     return requeued
 
 
@@ -236,5 +237,7 @@ def _end(job: Job, from_state: str, **ending: Any) -> bool:
         if ending["state"] == State.COMPLETED or not job.can_resume:
             ending["sealed_secrets"] = ""
         if ended := bool(row.update(**ending, ended_at=timezone.now())):
+            if from_state == State.QUEUED:
+                job.withdraw()
             add_event(job.stream, "end", {"state": ending["state"]})
     return ended

@@ -27,7 +27,11 @@ def conduct(rollout: Rollout, claim: Claim) -> None:
         return
     if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):
         raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
-    keeper = Keeper(target, claim)
+    try:
+        keeper = Keeper(target, claim)
+    except TailtunerError:
+        claim.write(rollout.withdraw)
+        raise
     try:
         with guarded(rollout):
             _Conductor(rollout, claim, keeper).run()
@@ -68,7 +72,7 @@ class _Conductor:
             return
         try:
             claim.phase("Connecting" if self._was_serving else "Starting the target with its settings in force")
-            self._watcher.watch_before(self._keeper.serve(rollout.before_knobs, claim.should_stop))
+            self._watch_before(self._keeper.serve(rollout.before_knobs, claim.should_stop))
         except ServerFailed as error:  # The change may be the cure.
             claim.phase(f"There is nothing to compare with. {str(error).partition('. ')[0]}.")
         except BadInput:
@@ -77,6 +81,17 @@ class _Conductor:
             raise
         if claim.should_stop():
             raise Stopped
+
+    def _watch_before(self, endpoint: Endpoint) -> None:
+        """If the server is sound, the fault is the watch's, which would fail again after a needless restart."""
+        try:
+            self._watcher.watch_before(endpoint)
+        except CannotMeasure as error:
+            try:
+                self._keeper.require_tokens(endpoint)
+            except CannotMeasure:
+                raise ServerFailed(str(error)) from None
+            raise
 
     def _try_new_settings(self) -> tuple[Outcome, str]:
         try:

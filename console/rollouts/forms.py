@@ -3,9 +3,11 @@ from typing import Any
 from django import forms
 
 from benchmarks.errors import BadInput
+from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load, Workload
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
+from console.rollouts.services import DEFAULT_WATCH_S
 from console.runs.forms import AnyLoadForm
 from console.studies.models import Study
 from console.targets.models import Target
@@ -43,6 +45,7 @@ class ChangeForm(AnyLoadForm):
         mode.initial, slo.required, slo.empty_label = "open", True, None
         self.fields["workload"].required = False
         self.fields["duration_s"].initial = "2m"
+        self.fields["trace_to_s"].help_text = f"Blank plays it for {format_span(DEFAULT_WATCH_S)} at most."
 
     def start(self, created_by: str) -> Proposal:
         data, target = self.cleaned_data, self.cleaned_data["target"]

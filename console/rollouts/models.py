@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from benchmarks.workloads.spec import Load
 from console.audit.tracking import Audited
-from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, State
+from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
 from console.serving.models import restored
 from console.studies.models import Study
@@ -17,6 +17,7 @@ from console.targets.models import Target
 if TYPE_CHECKING:
     from console.jobs.claims import Claim
 
+BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 
 concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
 
@@ -70,9 +71,22 @@ class Rollout(LoadJob):
         conduct(self, claim)
 
     def salvage(self) -> None:
-        for run in self.runs.filter(state__in=ACTIVE_STATES):
-            run.row().update(state=State.FAILED, error="Its rollout was interrupted.", ended_at=timezone.now())
-            run.salvage()
+        self.salvage_parts(self.runs.all())
+
+    def withdraw(self) -> None:
+        """One that was to watch again, or to roll back, waits for a decision as before."""
+        self.refresh_from_db()
+        if not self.outcome and self.step != Step.BEFORE and self.target and self.is_on_trial(self.target):
+            self.conclude(Outcome.PAUSED, "The last decision was not carried out, so the new settings still serve.")
+
+    def is_on_trial(self, target: Target) -> bool:
+        """Only a pause puts settings in force that are not yet good."""
+        return bool(self.after_knobs == target.knobs != self.good_knobs)
+
+    def conclude(self, outcome: Outcome, reason: str) -> None:
+        self.outcome, self.reason = outcome, reason
+        self.save(update_fields=["outcome", "reason"])
+        concluded.send(Rollout, rollout=self)
 
 
 class Decision(models.TextChoices):
@@ -120,12 +134,8 @@ class Proposal(Audited):
 def _close_interrupted(target: Target, **_: Any) -> None:
     undecided = target.rollout_set.filter(outcome="").exclude(state__in=ACTIVE_STATES).exclude(step=Step.BEFORE)
     for rollout in undecided:
-        if rollout.after_knobs == target.knobs != rollout.good_knobs:
-            rollout.outcome, rollout.reason = Outcome.PAUSED, "It was interrupted, and the new settings still serve."
+        if rollout.is_on_trial(target):
+            rollout.conclude(Outcome.PAUSED, "It was interrupted, and the new settings still serve.")
         else:
-            rollout.outcome = Outcome.ROLLED_BACK
-            rollout.reason = (
-                rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
-            )
-        rollout.save(update_fields=["outcome", "reason"])
-        concluded.send(Rollout, rollout=rollout)
+            why = rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
+            rollout.conclude(Outcome.ROLLED_BACK, why)

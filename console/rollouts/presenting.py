@@ -4,8 +4,7 @@ from typing import Any
 
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.units import format_span
-from console.rollouts.models import Outcome, Proposal, Rollout, Step, Watch
-from console.rollouts.probing import AFTER, BEFORE
+from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
 from console.rollouts.proposals import restart_s
 from console.rollouts.traffic import describe_lateness, slices_of
 from console.runs.presenting import report_json

@@ -1,34 +1,29 @@
 """Watches a rollout under a load of our own. Each look is a run."""
 
-import time
-from typing import Any
+from functools import partial
 
 import msgspec
-from django.utils import timezone
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.launchers.base import Launcher
+from benchmarks.records import Records
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.regression import regressions
-from benchmarks.reports.timeline import Point
 from benchmarks.reports.warning_codes import is_doubtful, warns
 from benchmarks.reports.window import find_window
 from benchmarks.reports.wording import deciding_objective, describe_objective
 from benchmarks.workloads.spec import Load
-from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
-from console.jobs.events import charted_s
+from console.jobs.claims import Claim
 from console.jobs.models import State
-from console.jobs.services import ending_for
-from console.rollouts.models import Rollout
+from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
+from console.rollouts.models import AFTER, BEFORE, Rollout
 from console.runs.measuring import measure_run
 from console.runs.models import Run
 from console.runs.records import load_records
 from tuner.early_stop import LossWatch
 from tuner.guard import loss_rule, probe_verdict, requests_needed
-
-BEFORE, AFTER = "before", "after"
 
 _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
@@ -37,7 +32,8 @@ _TIMEOUT_IN_LIMITS = 10
 class ProbeWatcher:
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
-        self._chart_origin = time.monotonic() - charted_s(rollout.stream)
+        self._clock = ChartClock(rollout)
+        self._due: dict[int, Records] = {}  # By run, since each verdict counts every look again.
 
     def watch_before(self, endpoint: Endpoint) -> None:
         if not self._ended(BEFORE):
@@ -59,15 +55,14 @@ class ProbeWatcher:
         if runs[-1].was_cut_as_lost and not warns(runs[-1].report, "client_limited"):
             return MISSED, evidence
         trusted = [run for run in runs if run.report and not warns(run.report, "client_limited")]
-        seen = [find_window(load_records(run), run.load).due for run in trusted]
+        seen = [self._due_in(run) for run in trusted]
         verdict = probe_verdict(seen, rollout.slo, rollout.looks)
         if len(trusted) < len(runs):
             evidence += " Looks in which the load generator was the bottleneck were left out."
         if verdict == MET and any(warns(run.report, "warmup_failures") for run in runs):
             return INCONCLUSIVE, f"{evidence} Requests from a warm-up hung and failed."
-        if verdict == INCONCLUSIVE and (count := sum(map(len, seen))) < (
-            needed := requests_needed(rollout.slo, rollout.looks)
-        ):
+        count, needed = sum(map(len, seen)), requests_needed(rollout.slo, rollout.looks)
+        if verdict == INCONCLUSIVE and count < needed:
             evidence += f" All looks together saw {count:,} requests, and it takes at least {needed:,}."
         return verdict, evidence
 
@@ -79,6 +74,11 @@ class ProbeWatcher:
 
     def _ended(self, role: str) -> list[Run]:
         return list(self._rollout.runs.filter(role=role, state=State.COMPLETED).order_by("pk").defer("charts"))
+
+    def _due_in(self, run: Run) -> Records:
+        if run.pk not in self._due:
+            self._due[run.pk] = find_window(load_records(run), run.load).due
+        return self._due[run.pk]
 
     def _load(self, length: int) -> Load:
         """A hung server is rolled back when its requests time out, which must not take the usual ten minutes."""
@@ -97,9 +97,7 @@ class ProbeWatcher:
         spec = replace(rollout.spec.holding(knobs), idle_s=None)
         run = Run(
             **rollout.snapshot_fields() | {"target_snapshot": msgspec.to_builtins(spec)},
-            state=State.RUNNING,
-            inline=True,
-            started_at=timezone.now(),
+            **begun_now(),
             load_snapshot=msgspec.to_builtins(load),
             knobs=spec.own_knobs,
             role=role,
@@ -110,9 +108,6 @@ class ProbeWatcher:
             run.save()
             rollout.runs.add(run)
 
-        def on_point(point: Point) -> None:
-            claim.emit("tick", point | self._clock())
-
         claim.write(begin)
         claim.phase(f"{why}: {load.describe()}")
         mark = {
@@ -122,24 +117,18 @@ class ProbeWatcher:
             "knobs": format_knobs(knobs),
             "change": role,
         }
-        claim.emit("trial", mark | self._clock())
-        try:
-            measure_run(
-                run,
-                claim,
-                launcher=self._launcher,
-                endpoint=endpoint,
-                should_stop=claim.should_stop,
-                on_point=on_point,
-                is_lost=LossWatch(loss_rule(rollout.slo), rollout.slo, load).add,
-            )
-        except (ClaimLost, *DATABASE_TROUBLE):
-            raise
-        except Exception as error:
-            claim.save(run, **ending_for(error), ended_at=timezone.now())
-            raise
-        claim.save(run, state=State.COMPLETED, ended_at=timezone.now())
+        claim.emit("trial", mark | self._clock.now())
+        measure = partial(
+            measure_run,
+            run,
+            claim,
+            launcher=self._launcher,
+            endpoint=endpoint,
+            should_stop=claim.should_stop,
+            on_point=lambda point: claim.emit("tick", point | self._clock.now()),
+            is_lost=LossWatch(loss_rule(rollout.slo), rollout.slo, load).add,
+        )
+        end_part(run, claim, failure := failure_of(measure))
+        if failure:
+            raise failure
         claim.save(rollout, simulated=run.simulated, interruptions=0)
-
-    def _clock(self) -> dict[str, Any]:
-        return {"time_s": round(time.monotonic() - self._chart_origin, 2)}

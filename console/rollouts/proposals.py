@@ -12,13 +12,11 @@ from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
-from console.rollouts.services import check_rollout, start_rollout
+from console.rollouts.services import DEFAULT_WATCH_S, bounded_probe, check_rollout, start_rollout
 from console.runs.models import Run
 from console.runs.services import fresh_seed
 from console.studies.models import Study
 from console.targets.models import Target
-
-DEFAULT_TRAFFIC_WATCH_S = 600.0
 
 _TRAFFIC_WARMUP_S = 30.0
 _RECENT_STARTS = 10
@@ -35,6 +33,7 @@ def propose(
     study: Study | None = None,
     created_by: str,
 ) -> Proposal:
+    load = bounded_probe(load, workload)
     check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
     with transaction.atomic():
         for older in target.proposals.filter(decision=Decision.OPEN, created_by=created_by):
@@ -59,8 +58,15 @@ def winning_knobs(study: Study) -> Knobs:
     return knobs
 
 
+def gains_only_noise(study: Study) -> bool:
+    """Not so if the settings in force missed the SLO, since then any winner is a gain."""
+    findings, before = study.findings or {}, study.baseline and study.baseline.report
+    gain = findings.get("gain_from_engine") or findings.get("gain")
+    return bool(gain and not gain["exceeds_noise"] and before and before["within_slo"])
+
+
 def traffic_watch(duration_s: float | None, warmup_s: float | None = None) -> Load:
-    watch_s = duration_s or DEFAULT_TRAFFIC_WATCH_S
+    watch_s = duration_s or DEFAULT_WATCH_S
     return Load(duration_s=watch_s, warmup_s=min(_TRAFFIC_WARMUP_S, watch_s / 4) if warmup_s is None else warmup_s)
 
 
@@ -147,8 +153,7 @@ def _doubt(proposal: Proposal) -> str:
     if not study.findings["safe_to_automate"]:
         warnings = " ".join(each["message"] for each in study.findings["warnings"])
         return f"{study} is not safe to apply unseen. {warnings or 'Its verdict is not met.'}"
-    gain = study.findings["gain_from_engine"] or study.findings["gain"]
-    if gain and not gain["exceeds_noise"] and study.baseline and (study.baseline.report or {}).get("within_slo"):
+    if gains_only_noise(study):
         return f"The gain in {study} is within the noise, so it may not be worth a restart."
     recent = target.rollout_set.exclude(outcome="").first()
     if recent and recent.outcome == Outcome.PAUSED and recent.after_knobs == target.knobs:

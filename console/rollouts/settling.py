@@ -1,6 +1,6 @@
 """What a rollout's outcome means for its target."""
 
-from console.rollouts.models import Outcome, Rollout, concluded
+from console.rollouts.models import Outcome, Rollout
 from console.serving.history import note_return, settle_trial
 from console.serving.models import Standing
 from console.targets.models import Target
@@ -14,6 +14,4 @@ def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> N
         settle_trial(target, Standing.GOOD)
     target.knobs = rollout.good_knobs if outcome == Outcome.ROLLED_BACK else rollout.after_knobs
     target.save(update_fields=["knobs"])
-    rollout.outcome, rollout.reason = outcome, reason
-    rollout.save(update_fields=["outcome", "reason"])
-    concluded.send(Rollout, rollout=rollout)
+    rollout.conclude(outcome, reason)

@@ -13,8 +13,7 @@ from benchmarks.servers.control import ask, control_client
 from benchmarks.slo import Objective, Slo
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
-from console.rollouts.models import Rollout
-from console.rollouts.probing import AFTER, BEFORE
+from console.rollouts.models import AFTER, BEFORE, Rollout
 from tuner.guard import traffic_got_worse, traffic_verdict
 
 _LONGEST_SLICE_S = 15.0

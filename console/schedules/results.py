@@ -13,7 +13,7 @@ from console.factsheets.services import publish
 from console.monitoring.budgets import frozen_because
 from console.rollouts.models import Decision, Outcome, Proposal
 from console.rollouts.presenting import knob_changes, rollout_headline
-from console.rollouts.proposals import approve_by_policy, propose_winner, winning_knobs
+from console.rollouts.proposals import approve_by_policy, gains_only_noise, propose_winner, winning_knobs
 from console.schedules import baselines, telling, windows
 from console.schedules.authors import actor_of
 from console.schedules.models import Schedule, Stage, Turn, Winner
@@ -116,9 +116,7 @@ def _why_not_proposed(schedule: Schedule, study: Study, target: Target) -> str:
         is_in_force = True
     if is_in_force:
         return f"Its winner would change nothing on {target}."
-    findings = study.findings or {}
-    gain, before = findings.get("gain_from_engine") or findings.get("gain"), study.baseline and study.baseline.report
-    if target == schedule.target and gain and not gain["exceeds_noise"] and before and before["within_slo"]:
+    if target == schedule.target and gains_only_noise(study):
         return "Its winner's gain is within the noise, so it is not proposed."
     return ""
 

@@ -9,7 +9,8 @@ from benchmarks.units import format_span
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
 from console.jobs.models import Job
 from console.rollouts.models import Rollout, Watch
-from console.rollouts.proposals import DEFAULT_TRAFFIC_WATCH_S, restart_s
+from console.rollouts.proposals import restart_s
+from console.rollouts.services import DEFAULT_WATCH_S
 from console.schedules.models import Schedule, Winner
 from console.serving.services import is_serving
 from console.studies.models import Study
@@ -53,7 +54,7 @@ def fitted_request(schedule: Schedule, left_s: float | None) -> StudyRequest | N
 
 def rollout_s(schedule: Schedule, target: Target, probe_s: float) -> float:
     """A watch before and after, the restart between them, and another for a rollback."""
-    watch_s = schedule.watch_s or (DEFAULT_TRAFFIC_WATCH_S if schedule.watch == Watch.TRAFFIC else probe_s)
+    watch_s = schedule.watch_s or (DEFAULT_WATCH_S if schedule.watch == Watch.TRAFFIC else probe_s)
     return 2.5 * watch_s + 2 * _restart_s(target) + _REACTION_S  # A watch has a warm-up too.
 
 

@@ -1,3 +1,7 @@
+import io
+import shlex
+import sys
+
 import msgspec
 import pytest
 from django.conf import settings
@@ -5,16 +9,20 @@ from django.urls import reverse
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.command import parse_command
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.files.options import ReadOptions
 from benchmarks.servers.discovery import discover
 from benchmarks.slo import parse_slo
-from benchmarks.workloads.spec import Load
+from benchmarks.workloads.spec import Load, Workload
 from console.jobs import services as jobs
-from console.rollouts import proposals, services
+from console.rollouts import conducting, probing, proposals, services
 from console.rollouts.models import Proposal, Rollout, Step
+from console.rollouts.settling import settle
 from console.serving import history
+from console.serving.models import Server
 from console.serving.services import endpoint_of
 from console.targets.models import Target
+from console.workloads.files import store_file
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
@@ -169,3 +177,70 @@ def test_settings_on_trial_do_not_become_good_by_being_restored(managed):
     assert history.last_good_knobs(managed) == {"max_num_seqs": 4}
     history.note_return(managed, {"max_num_seqs": 4}, why="Rolled back")
     assert [each.standing for each in managed.history.all()[:3]] == ["good", "rolled_back", "rolled_back"]
+
+
+def test_a_server_that_is_healthy_but_errs_gets_its_new_settings(managed):
+    command = parse_command(f"{shlex.quote(sys.executable)} -m tests.support.erring_engine serve demo")[0]
+    managed.command, managed.knobs = msgspec.to_builtins(command), {"max_num_seqs": 5}
+    managed.save()
+    rollout = finish(services.start_rollout(target=managed, **CHANGE))
+    assert (rollout.outcome, served_seqs(managed)) == ("promoted", 32)
+    assert "made to err" in rollout.runs.get(role="before").error
+
+
+def test_a_probe_that_cannot_measure_a_sound_server_restarts_nothing(managed, monkeypatch):
+    def fail(*_, **__):
+        raise CannotMeasure("A load process did not get ready.")
+
+    monkeypatch.setattr(probing, "measure_run", fail)
+    rollout = finish(services.start_rollout(target=managed, **CHANGE))
+    assert (rollout.state, rollout.step, rollout.outages_s, served_seqs(managed)) == ("failed", "before", [], 4)
+
+
+@pytest.fixture
+def paused(managed):
+    """As its last look leaves it, less the server's process."""
+    rollout = services.start_rollout(target=managed, **CHANGE)
+    Server.objects.create(target=managed)
+    history.note_setting(managed, rollout.after_knobs, why=str(rollout), standing="on_trial")
+    settle(rollout, managed, "paused", "The watch was inconclusive.")
+    rollout.row().update(state="completed", step=Step.WATCHING)
+    return rollout
+
+
+@pytest.mark.parametrize("decide", [services.watch_again, lambda rollout: services.roll_back(rollout, by="test")])
+@pytest.mark.parametrize("state", ["stopped", "failed"])
+def test_a_decision_that_never_begins_leaves_the_rollout_waiting_for_another(paused, decide, state, monkeypatch):
+    def refuse(*_):
+        raise CannotMeasure("It is serving on another machine.")
+
+    decide(paused)
+    if state == "stopped":
+        jobs.request_stop(paused)
+    else:
+        monkeypatch.setattr(conducting, "Keeper", refuse)
+        finish(paused)
+    paused.refresh_from_db()
+    assert (paused.state, paused.outcome, services.awaits_decision(paused)) == (state, "paused", True)
+    services.promote(paused, by="test")
+    assert history.last_good_knobs(paused.target) == {"max_num_seqs": 32}
+
+
+def test_a_rollout_cannot_be_paused_like_a_study(managed):
+    rollout = services.start_rollout(target=managed, **CHANGE)
+    jobs.request_stop(rollout, pause=True)
+    rollout.refresh_from_db()
+    assert (rollout.state, rollout.outcome) == ("stopped", "")
+
+
+@pytest.mark.parametrize(
+    ("load", "duration_s"),
+    [(Load(), 600), (Load(speed=2000), None), (Load(duration_s=3600), 3600), (Load(trace_to_s=86_401), None)],
+)
+def test_a_long_trace_is_probed_for_ten_minutes_unless_it_is_given_an_end(managed, load, duration_s):
+    rows = "".join(f"{day * 86_400},8,4\n" for day in range(9))
+    trace = io.BytesIO(f"start_s,prompt_tokens,output_tokens\n{rows}".encode())
+    file, _, _ = store_file(trace, name="week.csv", expect="trace", options=ReadOptions())
+    change = CHANGE | {"workload": Workload(file=file), "load": load}
+    assert proposals.propose(target=managed, **change).load.duration_s == duration_s
+    assert services.start_rollout(target=managed, **change).load.duration_s == duration_s
