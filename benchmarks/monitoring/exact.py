@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from benchmarks.monitoring.histograms import LATENCIES
 from benchmarks.monitoring.names import LENGTHS
 from benchmarks.monitoring.spreads import FAILED, Spread
 from benchmarks.monitoring.standing import spread_key
@@ -19,7 +20,7 @@ _BOUNDS = [round(step * 10.0**power, 9) for power in range(-3, 7) for step in _S
 
 def tally_records(records: Records, slo: Slo, watched: Iterable[Objective] = ()) -> Tally:
     """Each limit becomes a bound, so that no request is in doubt."""
-    plain = (Objective(metric=metric, percentile=99, limit_s=1) for metric in ("ttft", "tpot", "e2e"))
+    plain = (Objective(metric=metric, percentile=99, limit_s=1) for metric in LATENCIES)
     objectives = [*slo, *watched, *plain]
     spreads = {key: _spread(records[key][records.ok].astype(float), []) for key in LENGTHS}
     for key, objective in {spread_key(each): each for each in objectives}.items():

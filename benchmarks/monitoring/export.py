@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.monitoring.histograms import can_show
 from benchmarks.monitoring.rules import Rule
 from benchmarks.monitoring.standing import BURN_WINDOWS_S, BURNS, FEWEST_LATE
 from benchmarks.monitoring.wording import format_window
@@ -44,10 +45,8 @@ def next_bound(bounds: Sequence[float], limit_s: float) -> float | None:
 
 
 def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
-    def can_show(objective: Objective) -> bool:
-        return objective.metric in watched.histograms and not objective.output_range
-
-    slo, rules = list(filter(can_show, watched.slo)), [rule for rule in watched.rules if can_show(rule.objective)]
+    slo = [objective for objective in watched.slo if can_show(objective, watched.histograms)]
+    rules = [rule for rule in watched.rules if can_show(rule.objective, watched.histograms)]
     windows = [(objective, window_s) for objective in slo for window_s in BURN_WINDOWS_S]
     for objective, window_s in dict.fromkeys([*windows, *((rule.objective, rule.over_s) for rule in rules)]):
         yield from _recordings(watched, objective, window_s)

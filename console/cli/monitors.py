@@ -15,7 +15,7 @@ from console.monitoring.budgets import frozen_because
 from console.monitoring.exporting import export_rules
 from console.monitoring.exposition import metrics_token
 from console.monitoring.fleet import fleet
-from console.monitoring.models import Monitor, current
+from console.monitoring.models import Monitor, State, current
 from console.slos.models import StoredSlo
 
 
@@ -66,7 +66,7 @@ def status(options: Namespace) -> int:
         output.print_json({"target": options.name, "settings": services.settings_of(monitor)} | said | assessment)
         return BY_VERDICT[verdict]
     output.say_verdict(presenting.headline(assessment), verdict)
-    unread = "" if assessment["state"] != "no_data" else f"It is read by a worker {monitor.reader_needed}."
+    unread = "" if assessment["state"] != State.NO_DATA else f"It is read by a worker {monitor.reader_needed}."
     for line in filter(None, [problem or unread, frozen]):
         output.say(line, "yellow")
     output.print_facts(_facts(assessment))

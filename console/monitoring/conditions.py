@@ -67,7 +67,7 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
     if monitor.composite:
         yield _composite(status, windows, now, stages)
     drifts = now and now["drifts"]
-    holds = (None if drifts is None else bool(drifts)) if status.memory.get("tuning") else False
+    holds = (None if drifts is None else bool(drifts)) if status.remembered.tuning else False
     title, wait_s = "traffic has left the workload that it was tuned for", _DRIFT_PATIENCES * patience_s
     yield Condition(
         "drift", "drift", "ticket", holds, title, " ".join([*(drifts or []), "Tune it again."]), wait_s, wait_s
@@ -75,15 +75,15 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
 
 
 def _of_sight(status: Status, now_s: float) -> Iterator[Condition]:
-    patience_s, is_excused = silence_s(), status.memory.get("own_load")
+    patience_s, memory = silence_s(), status.remembered
     is_silent = now_s - (status.read_s or status.began_s) > patience_s / 2
-    holds = None if is_silent and is_excused else is_silent
+    holds = None if is_silent and (memory.own_load or memory.own_restart) else is_silent
     yield Condition("no data", "no_data", "page", holds, "no data", status.problem, patience_s / 2, patience_s / 4)
     holds, title = None if is_silent else bool(status.problem), "part of its data is missing"
     yield Condition("part", "no_data", "ticket", holds, title, status.problem, patience_s, patience_s)
-    if status.monitor.probe and (probe := status.memory.get("probe")):
-        holds = None if is_excused else probe["failures"] >= _FAILED_PROBES
-        yield Condition("probe", "probe", "page", holds, "it fails its probe", probe["problem"], 0, patience_s)
+    if status.monitor.probe and (probe := memory.probe):
+        holds = None if memory.own_load else probe.failures >= _FAILED_PROBES
+        yield Condition("probe", "probe", "page", holds, "it fails its probe", probe.problem, 0, patience_s)
 
 
 def _burn(objective: Objective, severity: str, windows: Windows, stages: str) -> Condition:

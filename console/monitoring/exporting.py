@@ -19,7 +19,7 @@ def export_rules(monitors: Iterable[Monitor]) -> str:
 def bounds_of(monitor: Monitor) -> dict[str, list[float]]:
     """Of the server's buckets, as last seen."""
     usual = metric_names(monitor.target.engine).usual_bounds
-    return {key: list(bounds) for key, bounds in usual.items()} | dict(monitor.status.memory.get("bounds", {}))
+    return {key: list(bounds) for key, bounds in {**usual, **monitor.status.remembered.bounds}.items()}
 
 
 def _watched(monitor: Monitor) -> Watched:

@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from console.alerts import services as alerts
+from console.alerts.models import Severity
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import job_models
 from console.jobs.workers import live_workers
@@ -88,7 +89,7 @@ def _points() -> Iterator[Point]:
         for name, labels, value in _of_target(assessment):
             yield name, own | labels, value
     firing = dict(alerts.firing().order_by().values_list("severity").annotate(Count("pk")))
-    for severity in ("page", "ticket", "info"):
+    for severity in Severity.values:
         yield "alerts_firing", {"severity": severity}, firing.get(severity, 0)
     for kind, model in job_models().items():
         states = list(model._default_manager.filter(state__in=ACTIVE_STATES).values_list("state", flat=True))

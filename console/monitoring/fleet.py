@@ -9,6 +9,7 @@ from benchmarks.monitoring.wording import format_budget, format_latency, format_
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.slo import METRIC_LABELS
+from console.alerts.models import Severity
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.models import State as JobState
 from console.jobs.services import job_models
@@ -17,7 +18,6 @@ from console.runs.models import Run
 from console.targets.models import Target
 
 _WORST_FIRST = [MISSED, State.NO_DATA, INCONCLUSIVE, State.OWN_LOAD, MET, State.STOPPED]
-_SEVERITIES = ["page", "ticket", "info"]
 
 
 class ActiveJob(NamedTuple):
@@ -52,7 +52,7 @@ def fleet() -> list[Glance]:
 
 def _glance(pk: int, name: str, jobs: list[ActiveJob], assessment: dict[str, Any]) -> Glance:
     now, state = assessment["now"], assessment["state"]
-    alerts = sorted(assessment["alerts"], key=lambda each: _SEVERITIES.index(each["severity"]))
+    alerts = sorted(assessment["alerts"], key=lambda each: Severity.values.index(each["severity"]))
     more = f" (and {len(alerts) - 1} more)" if len(alerts) > 1 else ""
     return Glance(
         pk,
@@ -78,7 +78,7 @@ def _badness(glance: Glance) -> tuple[bool, int, bool, float]:
         return True, len(_WORST_FIRST), not glance.jobs, 0
     severities, budget = {each["severity"] for each in assessment["alerts"]}, _budget(assessment)
     place = _WORST_FIRST.index(assessment["now"]["verdict"] if assessment["now"] else assessment["state"])
-    return "page" not in severities, place, not severities, budget[0] if budget else 1
+    return Severity.PAGE not in severities, place, not severities, budget[0] if budget else 1
 
 
 def _active_jobs() -> defaultdict[int, list[ActiveJob]]:

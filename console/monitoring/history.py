@@ -36,10 +36,10 @@ class Slice:
 
 
 def store_totals(status: Status, now_s: float) -> None:
-    last_s = status.memory.get("stored_s", 0)
+    last_s = status.remembered.stored_s
     step_s = next((step_s for step_s in (_COARSEST_S, *_KEPT_S) if step_s and now_s // step_s > last_s // step_s), 0)
     Total.objects.create(monitor_id=status.pk, at_s=now_s, step_s=step_s, data=status.totals)
-    status.memory["stored_s"] = now_s
+    status.remembered.stored_s = now_s
     for finer_s, kept_s in _KEPT_S.items() if step_s else ():
         Total.objects.filter(monitor_id=status.pk, step_s=finer_s, at_s__lt=now_s - kept_s).delete()
 

@@ -3,6 +3,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+import msgspec
 from django.conf import settings
 from django.db import models
 from django.urls import reverse
@@ -17,6 +18,7 @@ from console.targets.models import Target
 if TYPE_CHECKING:  # They bring SciPy in, which would slow the start of every command.
     from benchmarks.monitoring.rules import Rule
     from benchmarks.monitoring.stages import Stage
+    from console.monitoring.memory import Memory
 
 SILENT_INTERVALS = 8  # With no reading for so long, there is no data.
 
@@ -89,6 +91,11 @@ class Monitor(Audited):
 
         return parse_rules(self.rules.splitlines())
 
+    @property
+    def watched(self) -> list[Objective]:
+        """Those of its SLO and of its rules."""
+        return list(dict.fromkeys([*self.slo, *(rule.objective for rule in self.plain_rules)]))
+
     @cached_property
     def stage_list(self) -> tuple["Stage", ...]:
         from benchmarks.monitoring.stages import parse_stages
@@ -120,11 +127,22 @@ class Status(models.Model):
     problem = models.TextField(blank=True)
     totals = models.BinaryField(default=bytes)  # A Tally.
     cursor = models.BinaryField(default=bytes)
-    memory = models.JSONField(default=dict)
+    memory = models.JSONField(default=dict)  # Read and changed through `remembered`.
     assessment = models.JSONField(default=dict)
 
     def __str__(self) -> str:
         return f"Status {self.pk}"
+
+    def save(self, **options: Any) -> None:
+        if "remembered" in self.__dict__:
+            self.memory = msgspec.to_builtins(self.remembered)
+        super().save(**options)
+
+    @cached_property
+    def remembered(self) -> "Memory":
+        from console.monitoring.memory import Memory
+
+        return Memory.of(self.memory)
 
 
 class Total(models.Model):

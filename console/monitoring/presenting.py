@@ -42,7 +42,7 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
     if monitor.source == Source.GATEWAY:
         return said
     bounds = bounds_of(monitor)
-    limits = {(each.metric, each.limit_s) for each in [*monitor.slo, *(r.objective for r in monitor.plain_rules)]}
+    limits = {(each.metric, each.limit_s) for each in monitor.watched}
     for metric, limit_s in sorted(each for each in limits if each[0] in bounds):
         above, limit = (
             next_bound(bounds[metric], limit_s),

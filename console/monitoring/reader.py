@@ -15,7 +15,7 @@ from django.conf import settings
 from django.db import connection
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.errors import BadInput
+from benchmarks.errors import TailtunerError
 from benchmarks.monitoring.names import metric_names
 from console.jobs.queues import DEFAULT_QUEUE
 from console.monitoring.models import Status, only_machine
@@ -85,7 +85,7 @@ class Reader:
             return False
         try:
             threading.Thread(target=self._visit, args=(errand_for(status, now_s),), daemon=True).start()
-        except BadInput as error:
+        except TailtunerError as error:
             self._visits.put(Visit(monitor_id=pk, at_s=now_s, problems=[str(error)]))
         self._visiting.add(pk)
         return True
@@ -100,9 +100,9 @@ class Reader:
 
 
 def errand_for(status: Status, now_s: float) -> Errand:
-    monitor, target = status.monitor, status.monitor.target
+    monitor, target, memory = status.monitor, status.monitor.target, status.remembered
     token = Secrets.unseal(monitor.sealed_secrets).api_key
-    since_probe_s = abs(now_s - status.memory.get("probe", {}).get("at_s", 0))
+    since_probe_s = abs(now_s - (memory.probe.at_s if memory.probe else 0))
     is_probe_due = since_probe_s >= (_PROBE_INTERVALS - 0.5) * settings.MONITOR_INTERVAL_S
     return Errand(
         monitor_id=monitor.pk,
@@ -113,5 +113,5 @@ def errand_for(status: Status, now_s: float) -> Errand:
         names=metric_names(target.engine),
         model=target.model,
         stages=monitor.outside_stages,
-        probes=monitor.probe and is_probe_due and not status.memory.get("own_load"),
+        probes=monitor.probe and is_probe_due and not memory.own_load,
     )

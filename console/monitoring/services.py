@@ -9,7 +9,7 @@ from django.db import transaction
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url
 from benchmarks.errors import BadInput
-from benchmarks.monitoring.histograms import LATENCY_NAMES
+from benchmarks.monitoring.histograms import check_shown
 from benchmarks.monitoring.rules import parse_rules
 from benchmarks.monitoring.samples import parse_selector
 from benchmarks.monitoring.stages import check_budgets, parse_stages
@@ -68,7 +68,7 @@ def save_monitor(
     with transaction.atomic():
         monitor.save()
         status, _ = Status.objects.select_for_update().get_or_create(monitor=monitor)
-        status.due_s, status.memory["tuning_s"] = 0, 0  # Both are looked at again at once.
+        status.due_s, status.remembered.tuning_s = 0, 0  # Both are looked at again at once.
         status.save()
     return monitor
 
@@ -134,13 +134,9 @@ def _check_source(monitor: Monitor) -> None:
 def _check_objectives(monitor: Monitor) -> None:
     if not monitor.slo:
         raise BadInput("A monitor needs an SLO. Give at least one objective, such as e2e:p99<=2s.", field="slo")
-    watched = [*(("slo", each) for each in monitor.slo), *(("rules", rule.objective) for rule in monitor.plain_rules)]
-    for field, objective in watched if monitor.source != Source.GATEWAY else ():
-        if objective.metric not in LATENCY_NAMES or objective.output_range:
-            raise BadInput(
-                f"A server's metrics cannot show {objective}. Use ttft, tpot or e2e, with no range of lengths.",
-                field=field,
-            )
+    if monitor.source != Source.GATEWAY:
+        check_shown(monitor.slo)
+        check_shown((rule.objective for rule in monitor.plain_rules), field="rules")
     shortest_s = 2 * settings.MONITOR_INTERVAL_S
     if brief := next((rule for rule in monitor.plain_rules if rule.over_s < shortest_s), None):
         raise BadInput(f"{brief} looks over less than two readings. Give it {shortest_s:g}s or more.", field="rules")

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
+from benchmarks.monitoring.histograms import check_shown
 from benchmarks.slo import Slo
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import Load, Workload
@@ -14,7 +15,6 @@ from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import end_vanished, requeue, submit
 from console.rollouts.models import Outcome, Rollout, Step, Watch
 from console.rollouts.settling import settle
-from console.rollouts.traffic import check_watchable
 from console.runs.services import load_job_fields
 from console.serving.history import last_good_knobs
 from console.serving.models import Setting
@@ -50,7 +50,7 @@ def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workloa
         workload.check()
         load.check(with_data(workload))
     else:
-        check_watchable(slo)
+        check_shown(slo)
         if not load.duration_s:
             raise BadInput("Real traffic is watched for a time. Give a duration, such as 10m.", field="duration_s")
         Load(concurrency=1, duration_s=load.duration_s, warmup_s=load.warmup_s).check(Workload())

@@ -5,12 +5,15 @@ import time
 import httpx
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.errors import BadInput, Stopped
+from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.base import Launcher
-from benchmarks.monitoring.histograms import LATENCY_NAMES, Histogram, Lateness, parse_histograms
+from benchmarks.monitoring.counters import Cursor, Reading, advance
+from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness
+from benchmarks.monitoring.samples import find_series, samples_on_page
+from benchmarks.monitoring.tallies import Tally
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED, worst
 from benchmarks.servers.control import ask, control_client
-from benchmarks.slo import Objective, Slo
+from benchmarks.slo import Objective
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.rollouts.models import AFTER, BEFORE, Rollout
@@ -18,11 +21,6 @@ from tuner.guard import traffic_got_worse, traffic_verdict
 
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
-
-
-def check_watchable(slo: Slo) -> None:
-    if blind := next((each for each in slo if each.metric not in LATENCY_NAMES or each.output_range), None):
-        raise BadInput(f"A server's metrics cannot show {blind}. Watch under probe load, or leave it out.", field="slo")
 
 
 def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
@@ -71,25 +69,26 @@ class TrafficWatcher:
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
         seen = {str(each): slices_of(rollout, side, each) for each in rollout.slo}
         with control_client(endpoint) as client:
-            earlier = self._scrape(client)
+            _, cursor = self._read(client, Cursor())
             for number in range(count):
                 self._claim.emit("progress", {"share": number / count, "text": text})
                 self._wait(watch_s / count)
-                now = self._scrape(client)
+                tally, cursor = self._read(client, cursor)
                 for each in rollout.slo:
-                    if each.metric in now and each.metric in earlier:
-                        seen[str(each)].append(now[each.metric].since(earlier[each.metric]).lateness(each.limit_s))
-                earlier |= now
+                    if each.metric in tally.spreads:
+                        seen[str(each)].append(tally[each.metric].lateness(each.limit_s))
                 self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
                 if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:
                     return
 
-    def _scrape(self, client: httpx.Client) -> dict[str, Histogram]:
+    def _read(self, client: httpx.Client, cursor: Cursor) -> tuple[Tally, Cursor]:
+        """What ended since the cursor. After a reading that fails, the next one holds that too."""
         try:
-            text = ask(client, "/metrics").body.decode(errors="replace")
-        except httpx.HTTPError:
-            return {}
-        return parse_histograms(text, LATENCY_NAMES, self._rollout.spec.model)
+            samples = samples_on_page(ask(client, "/metrics").body.decode(errors="replace"), LATENCY_NAMES)
+        except (httpx.HTTPError, CannotMeasure):
+            return Tally(), cursor
+        reading = Reading(str(client.base_url), find_series(samples, LATENCY_NAMES, self._rollout.spec.model), {})
+        return advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)
 
     def _wait(self, seconds: float) -> None:
         until = time.monotonic() + seconds

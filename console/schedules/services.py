@@ -7,11 +7,11 @@ from django.db import transaction
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
 from console.accounts.actors import current_actor
 from console.accounts.roles import Role
 from console.rollouts.models import Watch
-from console.rollouts.traffic import check_watchable
 from console.runs.models import Run
 from console.runs.services import check_run
 from console.schedules import authors, telling, windows
@@ -178,7 +178,7 @@ def _checked_rollout_target(schedule: Schedule, policy: Policy) -> Target:
     for name in engine_knobs:
         target.spec.engine.knob(name)
     if policy.watch == Watch.TRAFFIC:
-        check_watchable(job.slo)
+        check_shown(job.slo)
     if policy.watch_s is not None and not 0 < policy.watch_s <= MAX_DURATION_S:
         raise BadInput("A watch lasts more than 0 s, and at most 7 days.", field="watch_s")
     return target

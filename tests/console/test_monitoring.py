@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.monitoring.standing import DAY_S, HOUR_S, PERIOD_S
 from benchmarks.records import Records
+from benchmarks.workloads.spec import Load
 from console.monitoring import expiry
 from console.monitoring.budgets import frozen_because
 from console.monitoring.history import windows_of
@@ -15,11 +16,14 @@ from console.monitoring.models import Monitor, Status, Total
 from console.monitoring.recording import record_requests
 from console.monitoring.services import remove_monitor, save_monitor, settings_of
 from console.retention.services import expire
+from console.rollouts.services import start_rollout
 from console.runs.models import Run
+from console.serving.models import Server
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
 from tests.support.crowding import finished_study
+from tests.support.measuring import SHORT
 from tests.support.watching import Watch
 
 RULE = "e2e:p95>2s over 5m for 2m"
@@ -119,6 +123,63 @@ def test_three_failed_probes_page(target):
     for failures in range(1, 4):
         watch.read(probe_problem="It answered 503.")
         assert watch.alerts == [("probe", "page", True)] * (failures == 3)
+
+
+@pytest.fixture
+def serving():
+    target = Target.objects.create(name="prod", command={"argv": ["vllm", "serve", "m"]}, may_restart=True)
+    Server.objects.create(target=target, url=LOOPBACK)
+    return target
+
+
+def rollout_at(step, watch):
+    change = {"changes": {"max_num_seqs": 8}, "slo": watch.monitor.slo, "workload": SHORT, "created_by": "test"}
+    rollout = start_rollout(target=watch.monitor.target, load=Load(duration_s=600), watch="traffic", **change)
+    rollout.row().update(state="running", step=step)
+    return rollout
+
+
+@pytest.mark.parametrize(("step", "url"), [("applying", LOOPBACK), ("rolling_back", LOOPBACK), ("before", "")])
+def test_a_rollouts_own_restart_pages_nobody_but_a_server_that_stays_down_does(serving, step, url):
+    watch = Watch(serving, ago_s=HOUR_S, probe=True)
+    Server.objects.update(url=url)
+    rollout = rollout_at(step, watch)
+    watch.outage(600, probe_problem="It did not answer.")
+    assert (watch.alerts, Status.objects.get().problem) == ([], f"{rollout} is restarting it.")
+    rollout.row().update(state="failed")
+    watch.outage(90)
+    assert watch.alerts == [("no_data", "page", True)]
+
+
+@pytest.mark.parametrize("step", ["before", "watching"])
+def test_a_server_that_falls_silent_while_a_rollout_only_watches_it_pages(serving, step):
+    watch = Watch(serving, ago_s=HOUR_S)
+    rollout_at(step, watch)
+    watch.outage(150)
+    assert watch.alerts == [("no_data", "page", True)]
+
+
+@pytest.mark.parametrize("source", ["scrape", "gateway"])
+def test_a_studys_restarts_page_nobody(serving, source):
+    watch = Watch(serving, ago_s=HOUR_S, probe=True, source=source)
+    Study.objects.create(
+        **serving.job_fields(), workload_snapshot={}, plan_snapshot={"strategy": "tpe"}, state="running"
+    )
+    for _ in range(10):
+        record_requests(serving, Records.empty(), now_s=watch.now_s)
+        (watch.read if source == "gateway" else watch.outage)(30, probe_problem="It did not answer.")
+    assert watch.alerts == []
+
+
+def test_a_memory_with_no_version_is_taken_up_and_a_later_one_is_refused(target):
+    watch = Watch(target, ago_s=HOUR_S)
+    watch.outage(150)
+    Status.objects.update(memory={key: each for key, each in Status.objects.get().memory.items() if key != "format"})
+    watch.traffic(60, fast=1)
+    assert (watch.alerts, Status.objects.get().memory["format"]) == ([("no_data", "page", False)], 1)
+    Status.objects.update(memory={"format": 2, "alarms": []})
+    with pytest.raises(CannotMeasure, match="later release"):
+        watch.read()
 
 
 def test_an_exhausted_budget_freezes_changes(target):

@@ -1,6 +1,8 @@
 import io
 import shlex
 import sys
+from itertools import cycle
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -18,6 +20,7 @@ from console.jobs import services as jobs
 from console.rollouts import conducting, probing, proposals, services
 from console.rollouts.models import Proposal, Rollout, Step
 from console.rollouts.settling import settle
+from console.rollouts.traffic import TrafficWatcher, slices_of
 from console.serving import history
 from console.serving.models import Server
 from console.serving.services import endpoint_of
@@ -26,6 +29,7 @@ from console.workloads.files import store_file
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
+from tests.support.metered_server import MeteredServer
 
 CHANGE = {
     "changes": {"max_num_seqs": 32},
@@ -244,3 +248,20 @@ def test_a_long_trace_is_probed_for_ten_minutes_unless_it_is_given_an_end(manage
     change = CHANGE | {"workload": Workload(file=file), "load": load}
     assert proposals.propose(target=managed, **change).load.duration_s == duration_s
     assert services.start_rollout(target=managed, **change).load.duration_s == duration_s
+
+
+def test_replicas_behind_one_address_add_none_of_their_past_to_a_watch_of_real_traffic(managed, serve):
+    replicas = [MeteredServer(born_s) for born_s in (1.0, 2.0)]
+    for replica, late in zip(replicas, (300, 500), strict=True):
+        replica.serve(late, queue_s=60)
+    in_turn = cycle(replicas)
+
+    def metrics():
+        (replica := next(in_turn)).serve(10)
+        return replica.reply()
+
+    rollout = services.start_rollout(target=managed, **CHANGE | {"watch": "traffic", "load": Load(duration_s=0.1)})
+    rollout.row().update(state="running")
+    watcher = TrafficWatcher(rollout, jobs.Claim(rollout), Mock(death=lambda: None))
+    watcher.look(Endpoint(url=serve(routes={"/metrics": metrics}).url), 1)
+    assert (slices_of(rollout, "after", rollout.slo[0]), watcher.verdict()[0]) == ([(10, 0, 0)] * 11, "met")

@@ -103,6 +103,7 @@ def _fill(url):
         rows = list(Total.objects.values("at_s", "step_s", "data"))
         for monitor in others:
             Total.objects.bulk_create(Total(monitor=monitor, **row) for row in rows)
+        status.save()
         Status.objects.update(totals=status.totals, began_s=now_s - ages_s[0], memory=status.memory)
     return first
 

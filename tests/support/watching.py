@@ -30,10 +30,10 @@ class Watch:
             self.server.serve(slow, **like | {"queue_s": 3})
             self.read(step_s)
 
-    def outage(self, seconds):
+    def outage(self, seconds, **more):
         for _ in range(seconds // 15):
             self.now_s += 15
-            record_visit(Visit(monitor_id=self.monitor.pk, at_s=self.now_s, problems=["It did not answer."]))
+            record_visit(Visit(monitor_id=self.monitor.pk, at_s=self.now_s, problems=["It did not answer."], **more))
 
     @property
     def assessment(self):

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.monitoring.histograms import LATENCY_NAMES, Histogram, Lateness, parse_histograms
+from benchmarks.monitoring.histograms import Lateness
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.regression import regressions
@@ -69,25 +69,3 @@ def test_late_requests_in_one_spell_count_for_less_than_scattered_ones():
     assert [traffic_verdict(each, SLO[0], 0) for each in (scattered, spell)] == ["met", "inconclusive"]
     assert traffic_got_worse([Lateness(1000, 0, 0)] * 12, scattered)
     assert not traffic_got_worse(scattered, scattered)
-
-
-def test_a_histogram_bounds_the_late_requests_and_survives_a_restart():
-    histogram = Histogram((0.5, 1.0, math.inf), (70, 90, 100))
-    assert [histogram.lateness(limit_s) for limit_s in (0.1, 0.8, 1.0, 5)] == [
-        (100, 30, 100),
-        (100, 10, 30),
-        (100, 10, 10),
-        (100, 0, 10),
-    ]
-    assert histogram.since(Histogram(histogram.bounds_s, (10, 10, 10))).cumulative == (60, 80, 90)
-    assert histogram.since(Histogram(histogram.bounds_s, (500, 600, 700))) == histogram
-
-
-def test_a_server_s_engines_are_summed_and_other_models_left_out():
-    series = [("0", "m", 3), ("1", "m", 4), ("0", "other", 50)]
-    text = "".join(
-        f'vllm:e2e_request_latency_seconds_bucket{{engine="{engine}",le="{le}",model_name="{model}"}} {count}\n'
-        for engine, model, count in series
-        for le in ("1.0", "+Inf")
-    )
-    assert parse_histograms(text, LATENCY_NAMES, "m") == {"e2e": Histogram((1.0, math.inf), (7, 7))}
