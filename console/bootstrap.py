@@ -8,12 +8,10 @@ from pathlib import Path
 import django
 from django.apps import apps
 from django.conf import settings
-from django.core.management import call_command
 from django.db import OperationalError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from benchmarks.errors import BadInput, CannotMeasure
-from console.database.locks import setup_lock
 
 
 def use_settings() -> None:
@@ -33,8 +31,9 @@ def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
     try:
         applied = set(MigrationRecorder(connection).applied_migrations())
         if not applied or (upgrade and _migrations_on_disk() - applied):
-            with setup_lock():
-                call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            from console.database.migrating import migrate  # Most commands need none of what it imports.
+
+            migrate()
     except OperationalError as error:
         raise CannotMeasure(f"Cannot open the database: {error}. Check DATABASE_URL and TAILTUNER_HOME.") from None
 
