@@ -1,11 +1,10 @@
-"""The API as a whole, its OpenAPI description, and the page to browse that."""
+"""The API as a whole, and its OpenAPI description."""
 
 from importlib import import_module
 from typing import Any
 
 from django.conf import settings
-from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.http import Http404
 from ninja import NinjaAPI
 from ninja.errors import HttpError, ValidationError
 
@@ -15,7 +14,6 @@ from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
 from console.api.middleware import PREFIX
 from console.api.routing import Subject
 from console.api.schemas import Error
-from console.ui.policy import POLICY
 
 _MODULES = (
     "targets slos workloads runs studies simulations rollouts gateways jobs schedules monitors alerts receivers "
@@ -49,9 +47,3 @@ for _subject in SUBJECTS:
     api.add_router("", _subject)
 for _kind in (Exception, Http404, HttpError, ValidationError):
     api.add_exception_handler(_kind, answer_error)
-
-
-def browse(request: HttpRequest) -> HttpResponse:
-    response = render(request, "api/docs.html")
-    response["Content-Security-Policy"] = POLICY.replace("img-src 'self'", "img-src 'self' data:")  # Swagger's icons.
-    return response

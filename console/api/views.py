@@ -1,0 +1,10 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from console.ui.policy import POLICY
+
+
+def browse(request: HttpRequest) -> HttpResponse:
+    response = render(request, "api/docs.html")
+    response["Content-Security-Policy"] = POLICY.replace("img-src 'self'", "img-src 'self' data:")  # Swagger's icons.
+    return response
