@@ -6,7 +6,7 @@ from console.cli.flags import add_command, add_json
 
 
 def add_settings(commands: Any) -> None:
-    summary = "keep targets, SLOs, workloads, schedules and alert rules in a YAML file"
+    summary = "keep targets, SLOs, workloads, gateways, schedules and alert rules in a YAML file"
     actions = add_command(commands, "settings", "", summary).add_subparsers(required=True, metavar="ACTION")
     export = add_command(
         actions,

@@ -1,1 +1,1 @@
-"""Settings as code: one YAML file that holds targets, SLOs, workloads, schedules, monitors and receivers."""
+"""Settings as code: one YAML file of SLOs, workloads, targets, gateways, monitors, schedules and receivers."""

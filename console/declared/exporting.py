@@ -5,13 +5,14 @@ from typing import Any
 import yaml
 
 from console.declared.alerting import MONITORS, RECEIVERS
+from console.declared.gateways import GATEWAYS
 from console.declared.parsing import FILE_FORMAT, SECTIONS
 from console.declared.requests import SLOS, WORKLOADS
 from console.declared.schedules import SCHEDULES
 from console.declared.sections import Secret
 from console.declared.targets import TARGETS
 
-BY_NAME = dict(zip(SECTIONS, (SLOS, WORKLOADS, TARGETS, MONITORS, SCHEDULES, RECEIVERS), strict=True))
+BY_NAME = dict(zip(SECTIONS, (SLOS, WORKLOADS, TARGETS, GATEWAYS, MONITORS, SCHEDULES, RECEIVERS), strict=True))
 
 _HEADING = "# Load with: tailtuner settings load FILE. Each *_env field names the variable that holds a secret.\n"
 

@@ -39,7 +39,7 @@ def load_yaml(
             if section in file:
                 changes += _prune(section, file[section])
         if prune:  # What stays must not refer to what went.
-            for section in ("monitors", "schedules", "receivers"):
+            for section in ("gateways", "monitors", "schedules", "receivers"):
                 for name, node in file.children(section).items():
                     _load_entry(section, name, node, around)
         transaction.set_rollback(dry_run)

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import yaml
 
@@ -159,6 +160,14 @@ class Fields(Mapping[str, Node]):
     def switch(self, name: str, default: bool = False) -> bool:
         return self[name].switch() if name in self else default
 
+    def whole_number(self, name: str, default: int) -> int:
+        return int(self[name].number(whole=True)) if name in self else default
+
+    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> Any:
+        if name in self and self.text(name).lower() not in choices:
+            raise self[name].problem(f"{self.text(name)!r} is not known. Use one of: {', '.join(choices)}.")
+        return self.text(name).lower() or default
+
     def children(self, name: str) -> dict[str, Node]:
         return self[name].children() if name in self else {}
 
@@ -170,7 +179,7 @@ class Fields(Mapping[str, Node]):
         except Misplaced:
             raise
         except BadInput as error:
-            name = error.field or ""
+            name = (error.field or "").partition(".")[0]
             raise self.get(aliases.get(name, name), self.node).problem(str(error)) from None
 
 

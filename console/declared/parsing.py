@@ -9,7 +9,8 @@ from benchmarks.errors import BadInput
 from console.declared.nodes import Fields, Misplaced, Node
 
 FILE_FORMAT = 1
-SECTIONS = ("slos", "workloads", "targets", "monitors", "schedules", "receivers")  # Each refers only to earlier ones.
+# Each refers only to earlier ones.
+SECTIONS = ("slos", "workloads", "targets", "gateways", "monitors", "schedules", "receivers")
 MOST_CHARS = 2 * 2**20
 
 _ODD_INDENT = re.compile(r"^[ \t\xa0]+", re.MULTILINE)

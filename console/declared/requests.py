@@ -30,12 +30,6 @@ def stored_slo_in(node: Node) -> StoredSlo | None:
     return StoredSlo.objects.filter(name=node.text()).first() if node.is_text else None
 
 
-def choice_in(entry: Fields, name: str, choices: Any, default: Any = None) -> Any:
-    if name in entry and entry.text(name).lower() not in choices:
-        raise entry[name].problem(f"{entry.text(name)!r} is not known. Use one of: {', '.join(choices)}.")
-    return entry.text(name).lower() or default
-
-
 def dump_workload(workload: Workload) -> dict[str, Any]:
     values = {name: getattr(workload, name) for name in _SHAPE}
     shape = unless_usual(values, shared_prefix_tokens=0, api=Workload().api)
@@ -50,10 +44,8 @@ def workload_in(node: Node, around: Surroundings, *, stored: Workload | None) ->
     workload = Workload(
         prompt_tokens=entry.text("prompt_tokens", usual.prompt_tokens),
         output_tokens=entry.text("output_tokens", usual.output_tokens),
-        shared_prefix_tokens=int(entry["shared_prefix_tokens"].number(whole=True))
-        if "shared_prefix_tokens" in entry
-        else 0,
-        api=choice_in(entry, "api", APIS, usual.api),
+        shared_prefix_tokens=entry.whole_number("shared_prefix_tokens", 0),
+        api=entry.choice("api", APIS, usual.api),
         file=_file_in(entry, around, stored.file if stored else None),
     )
     with entry.blamed():
@@ -70,7 +62,7 @@ def _file_in(entry: Fields, around: Surroundings, stored: FileInfo | None) -> Fi
     name, digest = Path(node.text()).name, entry.text("sha256")
     with node.blamed():
         if around.find_file and (source := around.find_file(node.text())):
-            options = ReadOptions(**{option: choice_in(entry, option, known) for option, known in _READING.items()})
+            options = ReadOptions(**{option: entry.choice(option, known) for option, known in _READING.items()})
             return store_file(source, name=name, expect=kind, options=options)[0]
         is_same = digest == (stored and stored.digest) or not (digest or around.find_file)
         if stored and (stored.kind, stored.name) == (kind, name) and is_same:

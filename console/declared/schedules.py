@@ -7,14 +7,13 @@ import msgspec
 
 from benchmarks.workloads.spec import ARRIVALS, DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
 from console.declared.nodes import Fields, Node
-from console.declared.requests import choice_in, dump_workload, slo_in, workload_in
+from console.declared.requests import dump_workload, slo_in, workload_in
 from console.declared.sections import Section, Surroundings, unless_usual
-from console.declared.targets import dump_target, fill_target
+from console.declared.targets import dump_target, fill_target, named_target
 from console.schedules import services
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Schedule
 from console.targets.models import Target
-from console.targets.services import target_named
 from console.workloads.models import StoredWorkload
 from tuner.plan import ClimbSettings
 from tuner.planning import StudyRequest, usual_warmup_s
@@ -111,7 +110,7 @@ def _load(name: str, node: Node, around: Surroundings) -> None:
                 notify=entry.text("notify", usual.notify),
                 publishes=entry.switch("publish"),
                 winner=entry.text("winner", usual.winner),
-                rollout_target=_named_target(entry["rollout_target"]) if "rollout_target" in entry else None,
+                rollout_target=named_target(entry["rollout_target"]) if "rollout_target" in entry else None,
                 watch=entry.text("watch", usual.watch),
                 watch_s=entry["watch_s"].seconds() if "watch_s" in entry else None,
             ),
@@ -124,17 +123,12 @@ def _load(name: str, node: Node, around: Surroundings) -> None:
         services.set_paused(schedule, entry.switch("paused"))
 
 
-def _named_target(node: Node) -> Target:
-    with node.blamed():
-        return target_named(node.text())
-
-
 def _target_in(entry: Fields, around: Surroundings, stored: Schedule | None) -> Target:
     if "target" not in entry and "overrides" in entry:
         target = stored.target_to_load() if stored and not stored.job.target_name else Target()
         fill_target(target, entry["overrides"], around, base=Target())
         return target
-    target = _named_target(entry.needed("target"))
+    target = named_target(entry.needed("target"))
     if "overrides" in entry:
         fill_target(target, entry["overrides"], around, base=copy.copy(target))
     return target
@@ -155,7 +149,7 @@ def _load_in(entry: Fields, workload: Workload, request: StudyRequest | None) ->
     values: dict[str, Any] = {}
     for name, node in entry.items():
         if name == "arrivals":
-            values[name] = choice_in(entry, name, ARRIVALS)
+            values[name] = entry.choice(name, ARRIVALS)
         elif name == "clip_to_context":
             values[name] = node.switch()
         else:
@@ -184,7 +178,7 @@ def _study_in(node: Node, target: Target, *, is_timed: bool) -> StudyRequest:
         budget_s=entry["budget_s"].seconds() if "budget_s" in entry else usual.budget_s,
         climb=ClimbSettings(
             steps={name: child.number() for name, child in entry.children("steps").items()},
-            rounds=int(entry["rounds"].number(whole=True)) if "rounds" in entry else usual.climb.rounds,
+            rounds=entry.whole_number("rounds", usual.climb.rounds),
         ),
         length_is_free=not is_timed,
     )

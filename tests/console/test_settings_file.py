@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from console.audit.models import Entry
 from console.declared.exporting import BY_NAME, export_yaml
 from console.declared.loading import load_yaml
 from console.declared.parsing import variables_named
+from console.gateways import services as gateways
+from console.gateways.models import Gateway
 from console.schedules.models import Schedule
 from console.serving.models import Server
 from console.targets.models import Target
@@ -160,3 +163,74 @@ def test_a_schedule_can_override_its_target_back_to_what_is_usual():
     assert [change.name for change in load(refused, {})] == ["weekly"]
     assert load(export_yaml(), {}) == []
     assert not Schedule.objects.get(name="weekly").target_to_load().may_restart
+
+
+GATEWAY = """
+slos: {chat: e2e:p99<=2s}
+targets: {blue: {url: "127.0.0.1:8001"}, green: {url: "127.0.0.1:8002"}, small: {url: "127.0.0.1:8003"}}
+gateways:
+  front:
+    replicas: [blue]
+    fallbacks: small
+    slo: chat
+    instances: 2
+    policies: {limit: 48, hedge: off, max_queue_s: 250ms, spill: on, queue: priority, priorities: [chat:0, batch:1]}
+"""
+
+
+@pytest.fixture
+def gateway():
+    load(GATEWAY)
+    return Gateway.objects.get()
+
+
+def test_a_gateway_is_stored_as_it_reads_keeps_its_token_and_is_rebuilt_from_an_export(gateway):
+    assert [str(*gateway.targets(fallback=each)) for each in (False, True)] == ["blue", "small"]
+    assert (gateway.stored_slo.name, gateway.instance_count) == ("chat", 2)
+    expected = {"limit": 48, "hedge": False, "max_queue_s": 0.25, "spill": True, "queue": "priority"}
+    assert gateway.policies == expected | {"priorities": {"chat": 0, "batch": 1}}
+    token = gateways.new_token(gateway)
+    assert [change.fields for change in load(GATEWAY.replace("48", "64"))] == [{"policies.limit": (48, 64)}]
+    assert gateways.gateway_with(token) == gateway
+
+    gateway.stored_slo.delete()
+    before, text = stored(), export_yaml()
+    assert before["gateways"]["front"]["slo"] == ["e2e:p99<=2s"]
+    assert load(text) == []
+    load("targets: {}\ngateways: {}", prune=True)
+    assert not any(stored().values())
+    load(text)
+    assert stored() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("[blue]", "[red]", "Line 6, gateways.front.replicas: There is no target"),
+        ("[blue]", "[]", "Line 6, gateways.front.replicas: It has no replicas"),
+        ("[blue]", "[blue, small]", "Line 7, gateways.front.fallbacks: A target cannot be both"),
+        ("instances: 2", "instances: 0", "Line 9, gateways.front.instances:"),
+        ("limit: 48", "limt: 48", "Line 10, gateways.front.policies.limt: There is no policy"),
+        ("limit: 48", "limit: 48, batch_wait_s: 1", "Line 10, gateways.front.policies:"),
+    ],
+)
+def test_a_wrong_gateway_gets_its_line(old, new, words):
+    with pytest.raises(BadInput, match=words):
+        load(GATEWAY.replace(old, new))
+    assert not any(stored().values())
+
+
+def test_a_file_from_before_a_shift_does_not_send_the_traffic_back_or_prune_a_running_gateway(gateway):
+    gateway.instances.create(key="one", seen_s=time.time() + 3600)
+    green = Target.objects.get(name="green")
+    shift = gateways.start_shift(gateway, [green], percents=[100], step_s=1, created_by="test")
+    with pytest.raises(BadInput, match="is moving the traffic"):
+        load(GATEWAY.replace("[blue]", "[blue, green]"))
+    gateways.promote(shift, "It held.")
+    shift.row().update(state="completed")
+    with pytest.raises(BadInput, match=r"Line 6.*moved the traffic away from these, and green has it now"):
+        load(GATEWAY)
+    assert load(GATEWAY.replace("[blue]", "")) == load(GATEWAY.replace("[blue]", "green")) == []
+    with pytest.raises(BadInput, match="front is running"):
+        load("gateways: {}", prune=True)
+    assert gateway.targets() == [green]
