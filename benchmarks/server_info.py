@@ -14,6 +14,7 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     version: str = ""
     context_tokens: int | None = None
     settings: dict[str, Any] = {}
+    settings_problem: str = ""  # Why a server that may disclose its settings did not, as a sentence.
 
     @property
     def is_simulated(self) -> bool:

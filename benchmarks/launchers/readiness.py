@@ -34,12 +34,13 @@ def wait_until_ready(
             if should_stop():
                 raise Stopped
             if time.monotonic() > give_up_at:
-                raise failure_with_log(
-                    f"The server was not ready after {format_span(timeout_s)}. "
-                    "If it was still loading, raise the start timeout.",
-                    log_tail(),
-                )
+                raise not_ready(timeout_s, log_tail())
             time.sleep(0.1)
+
+
+def not_ready(timeout_s: float, log_tail: str, *, holdup: str = "") -> ServerFailed:
+    remedy = holdup or "If it was still loading, raise the start timeout."
+    return failure_with_log(f"The server was not ready after {format_span(timeout_s)}. {remedy}", log_tail)
 
 
 def is_ready(client: httpx.Client, engine: Engine) -> bool:
@@ -49,7 +50,7 @@ def is_ready(client: httpx.Client, engine: Engine) -> bool:
             status = ask(client, "/v1/models", timeout_s=_TIMEOUT_S).status
         if status == 200 and engine.is_healthy_while_loading:
             one_token = {"model": engine.started_model, "prompt": "time", "max_tokens": 1}
-            return ask(client, ROUTES["completions"], one_token, timeout_s=_TOKEN_TIMEOUT_S).status < 500
+            status = ask(client, ROUTES["completions"], one_token, timeout_s=_TOKEN_TIMEOUT_S).status
         return status == 200
     except httpx.HTTPError:
         return False

@@ -24,6 +24,14 @@ class Answer(NamedTuple):
     status: int
     body: bytes
 
+    def json_object(self) -> dict[str, Any]:
+        """Empty unless it is a success that holds one."""
+        try:
+            value = msgspec.json.decode(self.body) if self.status == 200 else None
+        except ValueError:
+            return {}
+        return value if isinstance(value, dict) else {}
+
 
 def control_client(endpoint: Endpoint) -> httpx.Client:
     """Ignores proxy variables, as the load does, so that both take the same path."""
@@ -49,11 +57,9 @@ def ask(client: httpx.Client, path: str, body: Any = None, *, timeout_s: float =
 def optional_json(client: httpx.Client, path: str, body: Any = None) -> dict[str, Any]:
     """The object from a route that not every server has; empty where there is none."""
     try:
-        answer = ask(client, path, body)
-        value = msgspec.json.decode(answer.body) if answer.status == 200 else None
+        return ask(client, path, body).json_object()
     except (httpx.HTTPError, ValueError):
         return {}
-    return value if isinstance(value, dict) else {}
 
 
 def unless_stopped(work: Callable[[], T], should_stop: Callable[[], bool]) -> T:

@@ -15,22 +15,23 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.server_errors import error_text
 from benchmarks.server_info import EMULATOR_OWNER, ServerInfo
 from benchmarks.servers.control import CONTROL_TIMEOUT_S, ask, control_client, optional_json
+from benchmarks.servers.refusals import refusal
 
 _BY_OWNER = {engine.owner: engine for engine in ENGINES.values() if engine.owner} | {EMULATOR_OWNER: VLLM}
+_INFO_TIMEOUT_S = 20.0  # At its first /server_info, vLLM runs several programs to describe its machine.
 
 
 def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> ServerInfo:
     """`engine_name` is believed only if the server does not reveal its own. vLLM always does, so it is no hint."""
     hinted = ENGINES.get(engine_name) if engine_name != VLLM.name else None
+    if hinted and hinted.started_model:
+        return ServerInfo(model=served_model(endpoint, model, engine_name), engine=hinted.name)
     with control_client(endpoint) as client:
-        if hinted and hinted.started_model:
-            _list_models(client, endpoint, required=False)
-            return ServerInfo(model=model or hinted.started_model, engine=hinted.name)
-        entry = _choose(_list_models(client, endpoint, required=not model), model, endpoint)
+        entry = _model_entry(client, endpoint, model)
         owner = str(entry.get("owned_by"))
         engine = _BY_OWNER.get(owner) or _marked_engine(client, entry) or hinted
         route = engine.info if engine and engine.info else InfoRoute(path="")
-        info = optional_json(client, route.path) if route.path else {}
+        info, settings_problem = _info_at(client, route.path) if route.path else ({}, "")
         version = info.get(route.version_key) or optional_json(client, "/version").get("version")
     meta = entry.get("meta")
     context = entry.get("max_model_len") or (
@@ -43,7 +44,33 @@ def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> Serv
         version=str(version or "")[:100],
         context_tokens=context if isinstance(context, int) and context > 0 else None,
         settings=_settings_in(info, route),
+        settings_problem=settings_problem,
     )
+
+
+def served_model(endpoint: Endpoint, model: str, engine_name: str) -> str:
+    """The name that `discover` finds, without its wait for the server's settings."""
+    with control_client(endpoint) as client:
+        if (engine := ENGINES.get(engine_name)) and engine.started_model:
+            _list_models(client, endpoint, required=False)
+            return model or engine.started_model
+        return str(_model_entry(client, endpoint, model)["id"])
+
+
+def _info_at(client: httpx.Client, path: str) -> tuple[dict[str, Any], str]:
+    """What it says, or why it could not. A route that is switched off is no problem."""
+    try:
+        answer = ask(client, path, timeout_s=_INFO_TIMEOUT_S)
+    except httpx.TimeoutException:
+        cause = f"gave no answer within {_INFO_TIMEOUT_S:g} s"
+    except httpx.HTTPError:
+        cause = "closed the connection"
+    else:
+        if answer.status < 500 and answer.status != httpx.codes.TOO_MANY_REQUESTS:
+            return answer.json_object(), ""
+        cause = f"answered HTTP {answer.status}"
+    route = path.partition("?")[0]
+    return {}, f"The server's {route} {cause}, so its own settings are not known. Try again when it is less busy."
 
 
 def _marked_engine(client: httpx.Client, entry: dict[str, Any]) -> Engine | None:
@@ -68,22 +95,6 @@ def _settings_in(info: dict[str, Any], route: InfoRoute) -> dict[str, Any]:
     return {name: value[:100] if isinstance(value, str) else value for name, value in found.items()}
 
 
-def refusal(status: int, complaint: str, endpoint: Endpoint) -> CannotMeasure:
-    if status in (401, 403):
-        cause = "refused the API key" if endpoint.api_key else "wants an API key, and none was given"
-        return CannotMeasure(f"{endpoint.url} {cause} (HTTP {status}). Give the key that the server was started with.")
-    if 300 <= status < 400:
-        return CannotMeasure(f"{endpoint.url} redirects (HTTP {status}), which is not followed. Give the final URL.")
-    if status in (404, 405):
-        remedy = "Check the URL and the model's name, or choose the other API (chat or completions)."
-    elif status < 500 and status != 429:
-        remedy = "Change the workload to suit; a model with no chat template needs the completions API."
-    else:
-        remedy = "Check the server's log, and try again when it is healthy."
-    said = f": {endpoint.redact(complaint).rstrip('.')}" if complaint else ""
-    return CannotMeasure(f"{endpoint.url} answered HTTP {status}{said}. {remedy}")
-
-
 def _list_models(client: httpx.Client, endpoint: Endpoint, *, required: bool) -> list[dict[str, Any]]:
     try:
         answer = ask(client, "/v1/models")
@@ -103,8 +114,8 @@ def _list_models(client: httpx.Client, endpoint: Endpoint, *, required: bool) ->
     return models
 
 
-def _choose(models: list[dict[str, Any]], wanted: str, endpoint: Endpoint) -> dict[str, Any]:
-    if not models:
+def _model_entry(client: httpx.Client, endpoint: Endpoint, wanted: str) -> dict[str, Any]:
+    if not (models := _list_models(client, endpoint, required=not wanted)):
         return {"id": wanted}
     for entry in models:
         if not wanted or entry["id"] == wanted:

@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import re
 import time
-from collections import Counter
 from collections.abc import Callable
 
 import msgspec
-import numpy as np
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
@@ -20,23 +17,14 @@ from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.control import unless_stopped
-from benchmarks.servers.discovery import refusal
 from benchmarks.servers.idling import watch_idle
 from benchmarks.servers.metrics import MetricsSampler
 from benchmarks.servers.preflight import plan_load
+from benchmarks.servers.refusals import RefusalWatch
 from benchmarks.workloads.spec import Load, Workload
 
 _TICK_S = 1.0
 _STOP_POLL_S = 0.25
-_HOPELESS_AFTER = 5  # Requests.
-_ABOUT_CONTENT = {"http_400", "http_413", "http_422"}
-_ABOUT_A_FIELD = re.compile(
-    r"(unknown|unrecogni[sz]ed|unexpected|extra|additional) (\w+ )?(field|input|argument|param|propert|key)",
-    re.IGNORECASE,
-)
-_TURNED_AWAY = {"connection", "not_a_stream", *_ABOUT_CONTENT} | {
-    f"http_{status}" for status in (301, 302, 307, 308, 401, 403, 404, 405)
-}
 
 
 def measure(
@@ -53,9 +41,9 @@ def measure(
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     plan = unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
     while True:
-        gate = _Gate(endpoint, droppable=plan.fields if not server.engine and load.workers == 1 else ())
-        conditions, failure = _send(plan, server, gate, on_progress, should_stop, meter, new_generator)
-        if not (refused := gate.refused_fields()) or should_stop():
+        refusals = RefusalWatch(endpoint, droppable=plan.fields if not server.engine and load.workers == 1 else ())
+        conditions, failure = _send(plan, server, refusals, on_progress, should_stop, meter, new_generator)
+        if not (refused := refusals.refused_fields()) or should_stop():
             return conditions, failure
         plan = msgspec.structs.replace(plan, fields=tuple(name for name in plan.fields if name not in refused))
 
@@ -63,7 +51,7 @@ def measure(
 def _send(
     plan: Plan,
     server: ServerInfo,
-    gate: "_Gate",
+    refusals: RefusalWatch,
     on_progress: Callable[[Progress], None],
     should_stop: Callable[[], bool],
     meter: MeterSpec | None,
@@ -79,10 +67,10 @@ def _send(
         while not generator.finished:
             progress = generator.collect(min(_STOP_POLL_S, tick_at - time.monotonic()))
             pending.append(progress.records)
-            gate.watch(progress)
-            if gate.is_hopeless or should_stop():
+            refusals.add(progress)
+            if refusals.is_hopeless or should_stop():
                 generator.stop()
-            if gate.refused_fields():  # These say nothing of the server's speed, and it will be asked more plainly.
+            if refusals.refused_fields():  # These say nothing of the server's speed, and it will be asked more plainly.
                 generator.stop()
             elif generator.finished or time.monotonic() >= tick_at:
                 records = Records.join(pending)
@@ -99,7 +87,7 @@ def _send(
         server_samples=sampler.samples,
         power=power.log() if power else None,
     )
-    return conditions, generator.failure or gate.failure()
+    return conditions, generator.failure or refusals.failure()
 
 
 def with_idle_power(
@@ -121,46 +109,3 @@ def with_idle_power(
     assert conditions.power
     idle = watch_idle(power, metrics, length_s=idle_s, should_stop=should_stop)
     return msgspec.structs.replace(conditions, power=msgspec.structs.replace(conditions.power, idle=idle))
-
-
-class _Gate:
-    """Notices that no request gets in at all, which says nothing about latency and is not worth waiting out."""
-
-    def __init__(self, endpoint: Endpoint, *, droppable: tuple[str, ...]) -> None:
-        self._endpoint, self._droppable = endpoint, droppable
-        self._refused: list[str] = []
-        self._refusals: Counter[tuple[str, str]] = Counter()
-        self._admitted = self.is_hopeless = False
-
-    def watch(self, progress: Progress) -> None:
-        if self._admitted or self.is_hopeless or self._refused:
-            return
-        records = progress.records
-        for status, error in np.column_stack([records["status"], records["error"]]).tolist():
-            if records.labels[status] not in _TURNED_AWAY:
-                self._admitted = True
-                return
-            self._refusals[records.labels[status], records.labels[error]] += 1
-        said = " ".join(message for kind, message in self._refusals if kind in _ABOUT_CONTENT)
-        self._refused = [name for name in self._droppable if name in said] or list(
-            self._droppable[:1] if _ABOUT_A_FIELD.search(said) else ()
-        )
-        # A refusal of one request's content is quick, while the requests that got in may still be under way.
-        about_content = any(kind in _ABOUT_CONTENT for kind, _ in self._refusals)
-        needed = _HOPELESS_AFTER * (1 + 4 * progress.in_flight if about_content else 1)
-        self.is_hopeless = self._refusals.total() >= needed
-
-    def refused_fields(self) -> list[str]:
-        """The optional fields for which a server that we do not know turned the first requests away."""
-        return self._refused
-
-    def failure(self) -> CannotMeasure | None:
-        if self._admitted or not self._refusals:
-            return None
-        (kind, message), _ = self._refusals.most_common(1)[0]
-        if kind.startswith("http_"):
-            return refusal(int(kind.removeprefix("http_")), message, self._endpoint)
-        return CannotMeasure(
-            f"No request to {self._endpoint.url} got through. {message} "
-            "Check that the server is running and streams OpenAI-style replies."
-        )

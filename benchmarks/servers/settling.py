@@ -1,18 +1,16 @@
 """Between trials: waiting until the server has drained, and telling a hung server from an overloaded one."""
 
-import re
 import time
 
 import httpx
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.load.request import ROUTES, prompt_fields
 from benchmarks.servers.control import ask, control_client
 from benchmarks.servers.metrics import parse_metrics
+from benchmarks.servers.one_token import token_problem
 
 _POLL_S = 0.1
 _STEADY_S = 1.5  # A count that has not fallen for this long is someone else's traffic.
-_ERROR_EVENT = re.compile(rb'^(error:|event: ?error|data: ?\{ ?"(error": ?[{"]|object": ?"error"))', re.MULTILINE)
 
 
 def wait_until_drained(endpoint: Endpoint, model: str, *, timeout_s: float) -> None:
@@ -32,13 +30,4 @@ def wait_until_drained(endpoint: Endpoint, model: str, *, timeout_s: float) -> N
 
 
 def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> bool:
-    """A hung engine can still answer /health, so this asks for a token."""
-    body = {"model": model, "max_tokens": 1, "stream": True} | prompt_fields(api, "time")
-    try:
-        with control_client(endpoint) as client:
-            answer = ask(client, ROUTES[api], body, timeout_s=timeout_s)
-    except httpx.HTTPError:
-        return False
-    # A stream has said 200 before its engine fails. One that is only overloaded still works.
-    has_failed = _ERROR_EVENT.search(answer.body) and b"overloaded" not in answer.body
-    return answer.status < 500 and not has_failed
+    return not token_problem(endpoint, model, api, timeout_s=timeout_s)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import CannotMeasure, ServerFailed
+from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.servers.discovery import discover
-from benchmarks.servers.settling import generates
+from benchmarks.launchers.logs import failure_with_log
+from benchmarks.servers.discovery import served_model
+from benchmarks.servers.one_token import token_problem
 from console.gateways.draining import drain, end_drain
 from console.jobs.claims import Claim
 from console.jobs.workers import live_workers
@@ -59,11 +60,12 @@ class Keeper:
     def require_tokens(self, endpoint: Endpoint) -> None:
         """A server can be ready and still unable to generate."""
         try:
-            model = discover(endpoint, self.target.model, self.target.engine).model
+            model = served_model(endpoint, self.target.model, self.target.engine)
         except CannotMeasure as error:
             raise self.host.death() or error from None
-        if not generates(endpoint, model, "completions", timeout_s=_FIRST_TOKEN_TIMEOUT_S):
-            raise self.host.death() or ServerFailed(f"The server is up, but gives no token.\n{self.host.log_tail()}")
+        if problem := token_problem(endpoint, model, "completions", "chat", timeout_s=_FIRST_TOKEN_TIMEOUT_S):
+            sentence = f"The server is up, but gives no token ({problem})."
+            raise self.host.death() or failure_with_log(sentence, self.host.log_tail())
 
     def restore(self) -> None:
         """To the settings in force. Stop does not interrupt it."""
@@ -79,7 +81,7 @@ class Keeper:
 
     def retire(self) -> None:
         self.drain()
-        self._claim.write(lambda: None)
+        self._claim.write(lambda: None)  # Raises if the lease is lost: the server may be a successor's by now.
         self.host.retire()
         self._claim.write(lambda: Server.objects.filter(target=self.target).delete())
 

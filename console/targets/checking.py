@@ -40,7 +40,8 @@ def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
     server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
     power = power_sampler(spec.meter, endpoint, server)
     log = unless_stopped(power.read_once, claim.should_stop) if power else None
-    claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log))
+    findings = [*check.findings, server.settings_problem] if server.settings_problem else check.findings
+    claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log), findings=findings)
 
 
 def _meter_findings(log: PowerLog) -> dict[str, Any]:

@@ -116,8 +116,9 @@ def test_an_attached_server_s_engine_is_recognised_where_it_can_be(serve, owner,
     assert (found.engine, found.version, found.model) == expected
 
 
-def test_an_engine_that_is_healthy_while_it_loads_must_give_a_token(serve):
-    loading = serve(lambda request: [whole_reply(503, {})], routes={"/health": {"status": "ok"}})
+@pytest.mark.parametrize("status", [404, 503])
+def test_an_engine_that_is_healthy_while_it_loads_must_give_a_token(serve, status):
+    loading = serve(lambda request: [whole_reply(status, {})], routes={"/health": {"status": "ok"}})
     with control_client(Endpoint(url=loading.url)) as client:
         assert (is_ready(client, ENGINES["tgi"]), is_ready(client, ENGINES["mlx"])) == (True, False)
 

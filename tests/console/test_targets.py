@@ -10,6 +10,7 @@ from console.targets.secrets import Secrets
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
 from tests.support.meters import TRITON, exporter
+from tests.support.scripted_server import whole_reply
 
 FORM = {"name": "gpu", "start_timeout_s": 30, "access": "attached", "address": "gpu-host:8000/v1"}
 MANAGED = FORM | {"access": "managed", "launch": f"{EMULATOR} --api-key sk-in-command"}
@@ -90,6 +91,12 @@ def test_testing_a_managed_target_launches_it_with_its_secret(admin_client):
 def test_testing_a_dead_url_says_what_is_wrong(admin_client):
     target = Target.objects.create(name="dead", url=f"http://127.0.0.1:{free_port()}")
     assert "Connection refused. Check that the server is running" in page_after_check(admin_client, target)
+
+
+def test_testing_a_connection_says_that_the_settings_could_not_be_read(admin_client, serve):
+    models = {"data": [{"id": "m", "owned_by": "vllm"}]}
+    server = serve(routes={"/v1/models": models, "/server_info": lambda: [whole_reply(503, {})]})
+    assert "settings are not known" in page_after_check(admin_client, Target.objects.create(name="gpu", url=server.url))
 
 
 def test_testing_a_connection_tries_the_meter_too(admin_client, serve):

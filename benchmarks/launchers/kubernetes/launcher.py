@@ -19,10 +19,9 @@ from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed,
 from benchmarks.launchers.kubernetes.pods import Pods
 from benchmarks.launchers.kubernetes.restorer import Restorer
 from benchmarks.launchers.logs import failure_with_log, telling_end
-from benchmarks.launchers.readiness import is_ready
+from benchmarks.launchers.readiness import is_ready, not_ready
 from benchmarks.leash import current_leash
 from benchmarks.servers.control import control_client
-from benchmarks.units import format_span
 
 OBSTACLE_PATIENCE_S = 300.0
 
@@ -232,11 +231,7 @@ class KubernetesLauncher:
                 if should_stop():
                     raise Stopped
                 time.sleep(_POLL_S)
-        raise failure_with_log(
-            f"The server was not ready after {format_span(self._start_timeout_s)}. "
-            + (holdup or "If it was still loading, raise the start timeout."),
-            self.log_tail(),
-        )
+        raise not_ready(self._start_timeout_s, self.log_tail(), holdup=holdup)
 
     def _watch(self, start: Pods, unwatched: threading.Event) -> None:
         """`death` is asked many times a second, which an API server must be spared."""

@@ -3,6 +3,7 @@ import pytest
 from benchmarks.endpoint import Endpoint, normalise_url, parse_headers
 from benchmarks.errors import BadInput, CannotMeasure, Stopped
 from benchmarks.launchers.local import free_port
+from benchmarks.servers import discovery
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from tests.support.scripted_server import SSE_HEAD, chunk, whole_reply
@@ -49,6 +50,21 @@ def test_a_key_that_the_server_echoes_is_hidden(serve):
     server = serve(routes={"/v1/models": lambda: [whole_reply(500, {"error": "bad sk-12345"})]})
     with pytest.raises(CannotMeasure, match=r"bad \*\*\*"):
         discover(Endpoint(url=server.url, api_key="sk-12345"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "problem"),
+    [
+        ([60], "The server's /server_info gave no answer within 1 s"),
+        ([whole_reply(503, {})], "The server's /server_info answered HTTP 503"),
+        ([whole_reply(404, {})], ""),
+    ],
+)
+def test_settings_that_could_not_be_read_are_told_from_those_that_are_not_offered(serve, monkeypatch, steps, problem):
+    monkeypatch.setattr(discovery, "_INFO_TIMEOUT_S", 1)
+    server = serve(routes={"/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]}, "/server_info": lambda: steps})
+    found = discover(Endpoint(url=server.url))
+    assert (found.settings, found.settings_problem.partition(",")[0]) == ({}, problem)
 
 
 @pytest.mark.shared_data
