@@ -7,12 +7,11 @@ from typing import Self
 
 import msgspec
 
+from benchmarks.engines.secrets import is_secret, variable_name
 from benchmarks.errors import BadInput
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)|(^|_)(TOKEN|KEY|PASS|PASSWD|AUTH)$")
-_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
 
 
@@ -34,8 +33,7 @@ class Command(msgspec.Struct, frozen=True):
                 name, equals, value = word.partition("=")
                 following = self.argv[index + 1] if index + 1 < len(self.argv) else "--"
                 apart = not equals and not _is_flag(following)
-                stem, dot, key = name.partition(".")  # vLLM reads `_` as `-`, and takes `--flag.key` for JSON.
-                flag = stem.replace("_", "-") + dot + key
+                flag = normal_flag(name)
                 found.append((flag, following if apart else value if equals else None, slice(index, index + 1 + apart)))
         return found
 
@@ -45,7 +43,7 @@ class Command(msgspec.Struct, frozen=True):
     def without(self, *flags: str, takes_value: bool = True) -> Self:
         argv = list(self.argv)
         for flag, _, place in reversed(self.options()):
-            if flag.partition(".")[0] in flags:
+            if flag in flags or flag.partition(".")[0] in flags:
                 del argv[place if takes_value else slice(place.start, place.start + 1)]
         return msgspec.structs.replace(self, argv=tuple(argv))
 
@@ -71,6 +69,12 @@ class Command(msgspec.Struct, frozen=True):
         return Command(tuple(map(reveal, self.argv)), {name: reveal(value) for name, value in self.env.items()})
 
 
+def normal_flag(flag: str) -> str:
+    """vLLM reads `_` as `-`, except in the key of `--flag.key`, which sets one key of that flag's JSON."""
+    stem, dot, key = flag.partition(".")
+    return stem.replace("_", "-") + dot + key
+
+
 def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     """The command, and the secrets taken out of it."""
     try:
@@ -89,7 +93,7 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     secrets: dict[str, str] = {}
 
     def conceal(name: str, value: str) -> str:
-        if not _is_secret(name, value) or _PLACEHOLDER.fullmatch(value):
+        if not is_secret(name, value) or _PLACEHOLDER.fullmatch(value):
             return value
         while name in secrets:
             name += "_2"
@@ -106,20 +110,15 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     for word in words:
         if _is_flag(word):
             flag, equals, value = word.partition("=")
-            name = re.sub(r"\W", "_", flag.lstrip("-")).upper()
-            argv += [flag, conceal(name, value)] if equals and _is_secret(name, value) else [word]
+            name = variable_name(flag)
+            argv += [flag, conceal(name, value)] if equals and is_secret(name, value) else [word]
         elif match := _ASSIGNMENT.fullmatch(word):
-            if _is_secret(match[1].upper(), match[2]):
+            if is_secret(match[1].upper(), match[2]):
                 raise BadInput(f"Put {match[1]}=... before the program, where it is kept secret.", field="command")
             argv.append(word)
         else:
             argv.append(conceal(name, word))
     return Command(tuple(argv), env), secrets
-
-
-def _is_secret(name: str, value: str) -> bool:
-    is_hub_token = name == "HFT"  # llama.cpp's short form of --hf-token.
-    return bool(is_hub_token or _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
 
 
 def _is_flag(word: str) -> bool:

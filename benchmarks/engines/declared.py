@@ -1,41 +1,15 @@
 """Knobs that an admin declares: any other flag or environment variable."""
 
 import re
-from dataclasses import dataclass
 
-import msgspec
-
-from benchmarks.engines.command import Command
-from benchmarks.engines.knobs import FlagKnob, Value
+from benchmarks.engines.command import normal_flag
+from benchmarks.engines.knobs import BareFlagKnob, FlagKnob, VariableKnob
 from benchmarks.errors import BadInput
 
 _DECLARATION = re.compile(
     r"([a-z][a-z0-9_]*)\s*=\s*(--[A-Za-z][\w.-]*|env:[A-Za-z_]\w*)((?:\s+(?:switch|changes-output))*)"
 )
 _SET_BY_LAUNCHER = ("--host", "--hostname", "--port", "--openai-port", "--uds", "--api-key")
-
-
-@dataclass(frozen=True, kw_only=True)
-class VariableKnob(FlagKnob):
-    """`flag` is the variable's name."""
-
-    def write(self, command: Command, value: Value) -> Command:
-        text = str(int(value)) if isinstance(value, bool) else str(value)
-        return msgspec.structs.replace(command, env=command.env | {self.flag: text})
-
-    def read(self, command: Command) -> Value | None:
-        return self._parsed(command.env.get(self.flag))
-
-
-@dataclass(frozen=True, kw_only=True)
-class BareFlagKnob(FlagKnob):
-    """On when the flag is there, and off when it is not."""
-
-    def write(self, command: Command, value: Value) -> Command:
-        return command.without(self.flag, takes_value=False).plus(*[self.flag] * bool(value))
-
-    def read(self, command: Command) -> Value | None:
-        return any(flag == self.flag for flag, _, _ in command.options())
 
 
 def parse_declaration(text: str) -> FlagKnob:
@@ -47,7 +21,7 @@ def parse_declaration(text: str) -> FlagKnob:
             field="declared_knobs",
         )
     name, where, traits = match[1], match[2], match[3].split()
-    flag = where.removeprefix("env:") if where.startswith("env:") else where.replace("_", "-")
+    flag = where.removeprefix("env:") if where.startswith("env:") else normal_flag(where)
     if flag in _SET_BY_LAUNCHER:
         raise BadInput(f"tailtuner sets {flag} itself, so it cannot be a knob.", field="declared_knobs")
     is_switch = "switch" in traits

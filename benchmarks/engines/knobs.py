@@ -1,10 +1,11 @@
 """Knobs: their values, and how each kind is written into a command."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+import msgspec
 
 from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput
@@ -108,48 +109,26 @@ class OffSwitchKnob(FlagKnob):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeculationKnob(FlagKnob):
-    """One key of vLLM's speculative settings, which a command can spell in four ways."""
-
-    key: str
-    flag: str = "--speculative-config"
-
-    _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
-    _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+class VariableKnob(FlagKnob):
+    """`flag` is the variable's name."""
 
     def write(self, command: Command, value: Value) -> Command:
-        settings = self._settings(command)
-        bare = command.without(self.flag, "-sc", *self._SHORTHANDS)
-        if not value or (self.key == "method" and not settings):  # vLLM refuses a width of 0.
-            return bare
-        if self.key == "method" and value == "ngram" != settings.get("method"):
-            settings.pop("model", None)
-        settings = (settings or self._NGRAM) | {self.key: value}
-        return bare.plus(self.flag, json.dumps(settings, separators=(",", ":")))
+        text = str(int(value)) if isinstance(value, bool) else str(value)
+        return msgspec.structs.replace(command, env=command.env | {self.flag: text})
 
     def read(self, command: Command) -> Value | None:
-        settings = self._settings(command)
-        return self._parsed(settings.get(self.key)) if settings or self.kind == "text" else 0
-
-    def _settings(self, command: Command) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
-        for flag, value, _ in command.options():
-            stem, _, key = flag.partition(".")
-            if stem in (self.flag, "-sc") and not key:
-                whole = _json_or_text(value)
-                if not isinstance(whole, dict):
-                    raise BadInput(f"{stem} is not a JSON object. Put its JSON in single quotes.", field="command")
-                settings |= {name.replace("-", "_"): each for name, each in whole.items()}
-            elif stem in (self.flag, "-sc") or stem in self._SHORTHANDS:
-                settings[self._SHORTHANDS.get(stem, key.replace("-", "_"))] = _json_or_text(value)
-        return settings
+        return self._parsed(command.env.get(self.flag))
 
 
-def _json_or_text(text: str | None) -> Any:
-    try:
-        return json.loads(text or "")
-    except ValueError:
-        return text
+@dataclass(frozen=True, kw_only=True)
+class BareFlagKnob(FlagKnob):
+    """On when the flag is there, and off when it is not."""
+
+    def write(self, command: Command, value: Value) -> Command:
+        return command.without(self.flag, takes_value=False).plus(*[self.flag] * bool(value))
+
+    def read(self, command: Command) -> Value | None:
+        return any(flag == self.flag for flag, _, _ in command.options())
 
 
 LOAD_KNOBS = {

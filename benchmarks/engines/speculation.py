@@ -1,6 +1,8 @@
-"""The speculative width of an engine that spreads speculation over several flags."""
+"""The knobs of speculative decoding, each of which reaches into several flags."""
 
+import json
 from dataclasses import dataclass
+from typing import Any
 
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import FlagKnob, Value
@@ -9,6 +11,8 @@ from benchmarks.errors import BadInput
 
 @dataclass(frozen=True, kw_only=True)
 class WidthKnob(FlagKnob):
+    """The width, on an engine that has a flag for each setting."""
+
     family: tuple[str, ...]  # How the flags begin that a width of 0 removes.
     drafter_flags: tuple[str, ...] = ()  # One of them must say what drafts, unless the engine needs none.
     ngram: tuple[str, ...] = ()  # What to add to a command that has no drafter.
@@ -38,3 +42,54 @@ class WidthKnob(FlagKnob):
 
     def _width_flag(self, command: Command) -> str:
         return self.ngram_flag if self.ngram_flag and command.value_of(self.ngram[0]) == self.ngram[1] else self.flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationKnob(FlagKnob):
+    """One key of vLLM's speculative settings, which a command can spell in four ways."""
+
+    key: str
+    flag: str = "--speculative-config"
+
+    _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+    _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+    def write(self, command: Command, value: Value) -> Command:
+        settings = self._settings(command)
+        bare = command.without(self.flag, "-sc", *self._SHORTHANDS)
+        if not value or (self.key == "method" and not settings):  # vLLM refuses a width of 0.
+            return bare
+        if self.key == "method" and value == "ngram" != settings.get("method"):
+            settings.pop("model", None)
+        settings = (settings or self._NGRAM) | {self.key: value}
+        return bare.plus(self.flag, json.dumps(settings, separators=(",", ":")))
+
+    def read(self, command: Command) -> Value | None:
+        settings = self._settings(command)
+        return self._parsed(settings.get(self.key)) if settings or self.kind == "text" else 0
+
+    def _settings(self, command: Command) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for flag, value, _ in command.options():
+            stem, _, key = flag.partition(".")
+            if stem in (self.flag, "-sc") and not key:
+                whole = _json_or_text(value)
+                if Command((value or "",)).placeholders():
+                    raise BadInput(
+                        f"{stem} is kept secret, so it cannot be tuned. Give its token or login in a variable before "
+                        "the program, and write the rest out.",
+                        field="command",
+                    )
+                if not isinstance(whole, dict):
+                    raise BadInput(f"{stem} is not a JSON object. Put its JSON in single quotes.", field="command")
+                settings |= {name.replace("-", "_"): each for name, each in whole.items()}
+            elif stem in (self.flag, "-sc") or stem in self._SHORTHANDS:
+                settings[self._SHORTHANDS.get(stem, key.replace("-", "_"))] = _json_or_text(value)
+        return settings
+
+
+def _json_or_text(text: str | None) -> Any:
+    try:
+        return json.loads(text or "")
+    except ValueError:
+        return text

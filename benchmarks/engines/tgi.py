@@ -1,6 +1,5 @@
 from benchmarks.engines.base import Engine, InfoRoute
-from benchmarks.engines.declared import VariableKnob
-from benchmarks.engines.knobs import FlagKnob
+from benchmarks.engines.knobs import FlagKnob, VariableKnob
 from benchmarks.engines.metric_names import MetricNames
 from benchmarks.engines.speculation import WidthKnob
 

@@ -1,6 +1,7 @@
 from benchmarks.engines.base import Engine, InfoRoute
-from benchmarks.engines.knobs import FlagKnob, SpeculationKnob, SwitchKnob
+from benchmarks.engines.knobs import FlagKnob, SwitchKnob
 from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.speculation import SpeculationKnob
 from benchmarks.server_info import EMULATOR_OWNER
 
 _LATENCY_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)

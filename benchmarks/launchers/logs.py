@@ -6,6 +6,7 @@ import signal
 from typing import IO
 
 from benchmarks.endpoint import redact
+from benchmarks.engines.secrets import secrets_in_json
 from benchmarks.errors import ServerFailed
 
 TAIL_BYTES = 64 * 1024
@@ -25,6 +26,7 @@ def exit_failure(status: int, when: str, tail: str) -> ServerFailed:
 
 
 def telling_end(log: bytes, secrets: list[str]) -> str:
+    secrets = [*secrets, *(part for each in secrets for part in secrets_in_json(each))]  # A server reformats JSON.
     text = redact(_ESCAPES.sub("", log[-TAIL_BYTES:].decode(errors="replace")), secrets)
     lines = [line[:500] for line in text.splitlines() if line.strip()]
     earlier, last = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]

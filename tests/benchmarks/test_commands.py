@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 
@@ -90,3 +91,37 @@ def test_other_shapes_of_secret_are_kept_out_too(text):
 def test_llama_cpp_s_short_flag_for_a_hub_token_is_a_secret():
     command, secrets = parse_command("llama-server -hf org/model -hft hf_1")
     assert (str(command), secrets) == ('llama-server -hf org/model -hft "$HFT"', {"HFT": "hf_1"})
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        """--hf-overrides '{"token": "hush"}'""",
+        """--model-loader-extra-config='{"a": "b", "s3": {"secretAccessKey":"hush"}}'""",
+        """--extra '{"headers": {"Authorization": "Bearer hush"}}'""",
+        """--hf-overrides "{'hf_token': 'hush'}" """,
+        "--hf-overrides.token hush",
+    ],
+)
+def test_json_that_holds_a_secret_is_kept_out_whole(words):
+    command, secrets = parse_command(f"vllm serve m {words}")
+    assert "hush" not in str(command)
+    assert command.revealed(secrets).argv[-1] == shlex.split(words)[-1].rpartition("=")[2]
+    assert parse_command(str(command)) == (command, {})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"pad_token": "<|pad|>", "cls_token": "[CLS]", "eos_token_id": 2},
+        {"classifier_from_token": ["no", "yes"]},
+        {"token": "$(HF_TOKEN)"},
+    ],
+)
+def test_json_that_only_speaks_of_tokens_stays_readable(value):
+    assert parse_command(f"vllm serve m --hf-overrides '{json.dumps(value)}'")[1] == {}
+
+
+def test_speculative_settings_that_hold_a_secret_say_why_they_cannot_be_tuned():
+    with pytest.raises(BadInput, match="is kept secret"):
+        applied("""vllm serve m -sc '{"model": "d", "token": "hush"}'""", spec_width=2)

@@ -46,6 +46,16 @@ def test_declared_knobs_reach_flags_switches_and_variables():
     assert engine.knob("backend").changes_output
 
 
+def test_a_declared_key_of_a_json_flag_keeps_its_spelling_and_replaces_its_old_value():
+    engine = VLLM.with_declared(["graphs=--compilation_config.cudagraph_mode"])
+    command = parse_command("vllm serve m --compilation-config.cudagraph_mode NONE --compilation-config.mode 3")[0]
+    assert engine.knobs_in(command)["graphs"] == "NONE"
+    assert (
+        str(engine.apply(command, {"graphs": "FULL"}))
+        == "vllm serve m --compilation-config.mode 3 --compilation-config.cudagraph_mode FULL"
+    )
+
+
 @pytest.mark.parametrize("text", ["x=rm -rf", "p=--port", "rate=--rate", "seqs=--max-num-seqs"])
 def test_a_bad_declaration_is_refused(text):
     with pytest.raises(BadInput):

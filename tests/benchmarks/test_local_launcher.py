@@ -42,6 +42,12 @@ def test_a_server_that_exits_gives_the_end_of_its_log_without_secrets():
     assert "hunter22" not in str(failure.value)
 
 
+def test_a_secret_that_the_server_took_out_of_its_json_is_hidden_in_the_log():
+    code = "import json, sys; sys.exit(str(json.loads(sys.argv[2])))"
+    with pytest.raises(ServerFailed, match=r"\{'token': '\*\*\*'\}"):
+        launcher_of(python(code) + """ --hf-overrides '{"token": "hunter22"}'""").start({}, lambda: False)
+
+
 def test_the_cause_survives_a_long_traceback_after_it():
     launcher = launcher_of(python("print('torch.OutOfMemoryError: CUDA'); print('  frame\\n' * 99); exit(1)"))
     with pytest.raises(ServerFailed, match="OutOfMemoryError"):

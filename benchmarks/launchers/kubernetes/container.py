@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command, parse_command
-from benchmarks.engines.declared import VariableKnob
+from benchmarks.engines.knobs import VariableKnob
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
 
@@ -79,9 +79,9 @@ class Launch:
         self.command = Command(_filled(concealed.argv, references), self._knob_variables())
 
     def has(self, command: Command) -> bool:
-        """The order of the knobs' flags is no difference."""
+        """The order of the knobs' flags is no difference, nor is whether a secret is concealed."""
         ours, theirs = (self._engine.apply(each, self._engine.knobs_in(each)) for each in (self.command, command))
-        return ours == theirs
+        return (_filled(ours.argv, self.secrets), ours.env) == (_filled(theirs.argv, self.secrets), theirs.env)
 
     def change_to(self, command: Command, *, reveals: bool = True) -> Object:
         words = list(_filled(command.argv, self.secrets if reveals else {}))

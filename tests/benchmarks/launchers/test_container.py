@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.engines.command import Command
 from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.container import Launch, changed, chosen_container, undoing
@@ -43,6 +44,14 @@ def test_a_knob_is_changed_and_nothing_else(before, after):
     assert (Launch(result, VLLM).has(wanted), launch.has(wanted)) == (True, False)
     assert changed(result, undoing(BARE | before, result)) == BARE | before
     assert "hunter22" not in str(launch.command) + str(launch.change_to(wanted, reveals=False))
+
+
+def test_a_secret_in_json_reaches_the_cluster_and_is_no_change_of_the_arguments():
+    args = ["m", "--hf-overrides", '{"token": "hunter22"}']
+    launch = Launch(BARE | {"args": args}, VLLM)
+    assert launch.command.argv[-1] == "$HF_OVERRIDES"
+    assert launch.change_to(launch.command.plus(*NEW))["args"] == [*args, *NEW]
+    assert launch.has(Command((BARE["image"], *args)))
 
 
 @pytest.mark.parametrize(
