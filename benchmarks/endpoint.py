@@ -21,6 +21,8 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     api_key: str = ""
     headers: dict[str, str] = {}
     ca_pem: str = ""
+    is_tunnelled: bool = False  # Through SSH, whose delay counts in every latency.
+    parent_pid: int | None = None  # Of a server that was launched on this machine: all its processes are below that.
 
     def __repr__(self) -> str:
         return f"Endpoint({self.url})"

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from msgspec.structs import replace
+
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
@@ -68,11 +70,10 @@ class LocalLauncher:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as the server.
         self._process = Supervised(argv, env=env, log=self._log)
         try:
-            self._wait_until_ready(endpoint, should_stop)
+            return self._once_ready(endpoint, should_stop)
         except BaseException:
             self.stop()
             raise
-        return endpoint
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         assert self._post
@@ -88,11 +89,10 @@ class LocalLauncher:
             lasting.start(argv, env=env, fingerprint=self._fingerprint(knobs))
         self._process, self._log = lasting, lasting.log_path.open("rb")
         try:
-            self._wait_until_ready(endpoint, should_stop)
+            return self._once_ready(endpoint, should_stop)
         except ServerFailed:
             lasting.end()
             raise
-        return endpoint
 
     def serves(self, knobs: Knobs) -> bool:
         return bool(self._post and Lasting(self._post.folder).fingerprint == self._fingerprint(knobs))
@@ -143,7 +143,8 @@ class LocalLauncher:
             repr((command.argv, sorted(command.env.items()), str(self._post.address))).encode()
         ).hexdigest()
 
-    def _wait_until_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
+    def _once_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> Endpoint:
+        assert self._process
         wait_until_ready(
             endpoint,
             self._engine,
@@ -152,6 +153,7 @@ class LocalLauncher:
             log_tail=self.log_tail,
             should_stop=should_stop,
         )
+        return replace(endpoint, parent_pid=self._process.group)  # Its supervisor, or its keeper, leads the group.
 
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None

@@ -146,7 +146,7 @@ class RemoteLauncher:
         found = [f"Logged in to {self._ssh}, whose host key is the trusted one."] if self._ssh else []
         if self._tunnels:
             self._tunnels.require_tunnels()
-            found.append("It allows tunnels.")
+            found.append("It allows tunnels. A tunnel's delay counts in every latency; --ssh-direct uses none.")
         return [*found, f"Found {program}.", *(self._examine_docker(self._docker, should_stop) if self._docker else [])]
 
     def death(self) -> ServerFailed | None:
@@ -222,7 +222,7 @@ class RemoteLauncher:
         return Address(self._ssh.hostname, address.port) if self._ssh and address.is_everywhere else address
 
     def _once_ready(self, address: Address, api_key: str, should_stop: Callable[[], bool]) -> Endpoint:
-        endpoint = Endpoint(url=address.url, api_key=api_key)
+        endpoint = Endpoint(url=address.url, api_key=api_key, is_tunnelled=bool(self._tunnels))
         wait_until_ready(
             endpoint,
             self._engine,

@@ -28,6 +28,7 @@ class Supervised:
             env=env,
             start_new_session=True,
         )
+        self.group = self._supervisor.pid
         assert self._supervisor.stdin
         leash.hold(self._supervisor.stdin)
 
@@ -53,9 +54,9 @@ class Supervised:
         give_up_at = time.monotonic() + _END_TIMEOUT_S
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._supervisor.wait(_END_TIMEOUT_S)
-        while group_lives(self._supervisor.pid):
+        while group_lives(self.group):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._supervisor.pid, signal.SIGKILL)
+                os.killpg(self.group, signal.SIGKILL)
             if time.monotonic() > give_up_at:
                 break
             time.sleep(0.05)

@@ -20,7 +20,7 @@ def power_sampler(
     elif spec.url == NVML:
         from benchmarks.power.nvml import NvmlMeter  # Other runs are spared the import of its bindings.
 
-        meter = NvmlMeter(spec)
+        meter = NvmlMeter(spec, parent_pid=endpoint.parent_pid)
     else:
         meter = PageMeter(spec.url)
     return PowerSampler(meter, spec, window_start_s=window_start_s)

@@ -21,7 +21,7 @@ class LocalCard(NamedTuple):
 def server_cards(
     cards: list[LocalCard], spec: MeterSpec, *, own_pids: Set[int], card_of_slice: Callable[[str], str]
 ) -> list[LocalCard]:
-    """`own_pids` are the processes that tailtuner launched. Raises MeterFailed where the answer would be a guess."""
+    """`own_pids` are those of a server that was launched. Raises MeterFailed where the answer would be a guess."""
     if spec.gpus:  # The report picks them, as it does from any meter.
         return cards
     if spec.cuda_visible_devices is not None:

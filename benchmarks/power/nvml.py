@@ -18,9 +18,9 @@ _NOT_ON_OFFER = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSIO
 class NvmlMeter:
     """Starts NVML at the first reading, which is off the load's thread: waking a driver can take seconds."""
 
-    def __init__(self, spec: MeterSpec) -> None:
+    def __init__(self, spec: MeterSpec, *, parent_pid: int | None = None) -> None:
         self.kind = ""
-        self._spec = spec
+        self._spec, self._parent_pid = spec, parent_pid
         self._handles: dict[LocalCard, Any] = {}
         self._refusal = ""
 
@@ -54,10 +54,16 @@ class NvmlMeter:
             raise MeterFailed(f"NVML could not list the GPUs ({error}). Check that nvidia-smi works.") from None
         if not handles:
             raise MeterFailed(f"NVML shows no GPU on {socket.gethostname()}. Give a dcgm-exporter's URL instead.")
-        children = psutil.Process().children(recursive=True) if self._spec.is_launched else []
-        own_pids = {child.pid for child in children}
+        own_pids = _pids_below(self._parent_pid) if self._parent_pid else set()
         chosen = server_cards(list(handles), self._spec, own_pids=own_pids, card_of_slice=_card_of_slice)
         self._handles = {card: handles[card] for card in chosen}
+
+
+def _pids_below(parent_pid: int) -> set[int]:
+    try:
+        return {child.pid for child in psutil.Process(parent_pid).children(recursive=True)}
+    except psutil.NoSuchProcess:
+        return set()
 
 
 def _all_cards() -> dict[LocalCard, Any]:

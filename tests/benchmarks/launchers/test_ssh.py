@@ -124,7 +124,7 @@ def test_a_lasting_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path):
         Lasting(tmp_path).end()
         assert (batch_size_at(url), host.serves({})) == (None, False)
         assert (host.serve({}, never).url, processes_with(mark)) == (url, server)
-        assert url != post.address.url
+        assert (url != post.address.url, host.serve({}, never).is_tunnelled) == (True, True)
     finally:
         host.stop()
         host.retire()
@@ -135,7 +135,8 @@ def test_a_direct_server_needs_no_tunnel_and_never_takes_anothers_port(new_sshd,
     host = remote_host(sshd=sshd, ssh=replace(sshd.settings, direct=True), post=post)
     with socket.create_server(post.address), pytest.raises(ServerFailed, match="Cannot listen on"):
         host.serve({}, never)
-    assert host.serve({"max_num_seqs": 4}, never).url == post.address.url
+    endpoint = host.serve({"max_num_seqs": 4}, never)
+    assert (endpoint.url, endpoint.is_tunnelled) == (post.address.url, False)
     host.stop()
     assert batch_size_at(post.address.url) == 4
 

@@ -3,14 +3,23 @@
 import contextlib
 import ctypes
 import subprocess
+import uuid
 
 import pynvml
 import pytest
 
+from benchmarks.engines.command import parse_command
+from benchmarks.engines.vllm import VLLM
+from benchmarks.launchers.address import steady_address
+from benchmarks.launchers.local import LocalLauncher, Post
+from benchmarks.power.choosing import power_sampler
 from benchmarks.power.meter import MeterFailed
 from benchmarks.power.nvml import NvmlMeter
 from benchmarks.power.sampler import PowerSampler
 from benchmarks.power.spec import NVML, MeterSpec
+from benchmarks.server_info import ServerInfo
+from tests.support.emulators import EMULATOR
+from tests.support.hosts import never, processes_with
 from tests.support.meters import build_nvml
 
 
@@ -100,15 +109,26 @@ def test_a_card_on_which_nothing_computes_counts_only_if_it_is_listed(cards):
     assert (watts(), watts(gpus=("1",))) == ([100, 400], [100, 200, 400])
 
 
-def test_a_launched_server_is_metered_on_the_cards_that_it_uses(cards):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as server:
-        cards[1].pid = server.pid
-        assert watts(is_launched=True, is_automatic=True) == [200]
+@pytest.mark.parametrize("how", ["start", "serve"])
+def test_a_launched_server_is_metered_on_its_cards_and_not_on_another_jobs(cards, tmp_path, how):
+    mark, post = uuid.uuid4().hex, Post(steady_address(), tmp_path)
+    command = parse_command(f"{EMULATOR} --served-model-name {mark}")[0]
+    launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=60, post=post)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as another_jobs_server:
+        try:
+            endpoint = getattr(launcher, how)({}, never)
+            (server,) = (each for each in processes_with(mark) if not each.children())
+            cards[0].pid, cards[1].pid = another_jobs_server.pid, server.pid
+            log = power_sampler(MeterSpec(url=NVML, is_automatic=True), endpoint, ServerInfo(model=mark)).read_once()
+        finally:
+            launcher.stop()
+            launcher.retire()
+    assert [card.name for card in log.cards] == ["GPU-200-aa"]
 
 
 def test_other_peoples_cards_are_not_metered_unasked(driver):
     with pytest.raises(MeterFailed, match="does not show the server's process"):
-        read(is_launched=True, is_automatic=True)
+        read(is_automatic=True)
 
 
 def test_a_missing_driver_is_a_failure_only_for_one_who_asked(driver):
