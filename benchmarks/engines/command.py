@@ -3,12 +3,14 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from benchmarks.engines.secrets import is_secret, variable_name
 from benchmarks.errors import BadInput
+
+COMMAND_FORMAT = 1
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
@@ -24,6 +26,15 @@ class Command(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         assignments = [f"{name}={_quote(value)}" for name, value in self.env.items()]
         return " ".join([*assignments, *map(_quote, self.argv)])
+
+    def stored(self) -> dict[str, Any]:
+        return {"format": COMMAND_FORMAT, "argv": list(self.argv), "env": dict(self.env)}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        if (found := stored.get("format", 1)) != COMMAND_FORMAT:  # The first release wrote none.
+            raise BadInput(f"The launch command has format {found}. Use a release that reads it.", field="command")
+        return msgspec.convert(stored, cls)
 
     def options(self) -> list[tuple[str, str | None, slice]]:
         """Each flag, with its value and the place that both take in `argv`."""

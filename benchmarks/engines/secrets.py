@@ -9,9 +9,7 @@ _SECRET_NAME = re.compile(
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
 # A pattern and no parser, so that JSON with a mistake in it gives nothing away either.
 _JSON_PAIR = re.compile(r"""(["'])(?P<key>[\w.-]+)\1\s*:\s*(["'])(?P<text>(?:\\.|(?!\3)[^\\])+)""")
-_NO_SECRET = re.compile(
-    r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]"
-)  # A variable, or a special token.
+_NO_SECRET = re.compile(r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]")  # A variable, or a special token.
 
 
 def variable_name(name: str) -> str:

@@ -6,6 +6,7 @@ from benchmarks.endpoint import trusting
 from benchmarks.guarded_http import guarded_client
 from benchmarks.power import dcgm, triton
 from benchmarks.power.meter import CardReading, MeterFailed
+from benchmarks.power.spec import shown_power_url
 from benchmarks.servers.control import ask
 
 _PARSERS = {"dcgm-exporter": dcgm.parse_cards, "triton": triton.parse_cards}
@@ -19,7 +20,7 @@ class PageMeter:
     def __init__(self, url: str, *, ca_pem: str = "") -> None:
         self.kind = ""
         self._url = url
-        self._subject = f"The power meter at {url.partition('?')[0]}"  # A query may hold a token.
+        self._subject = f"The power meter at {shown_power_url(url)}"
         self._client = guarded_client(verify=trusting(ca_pem) if url.startswith("https:") else False)
 
     def read(self) -> list[CardReading]:

@@ -3,22 +3,23 @@ from argparse import Namespace
 from django.core.exceptions import ValidationError
 
 from benchmarks.errors import BadInput
-from benchmarks.launchers.address import parse_address
 from console.cli import inputs, output
-from console.jobs.queues import check_queue
 from console.serving.services import check_edit
 from console.targets.launcher_access import check_launch
 from console.targets.models import Target
 from console.targets.presenting import target_json
 from console.targets.secrets import Secrets
+from console.targets.services import check_place
+
+_PLACE = ("queue", "gpu_set", "serve_at")
+_DESCRIPTION = ("name", "gpu_model", "gpu_count", "model_revision", "intended_use", "limits")
 
 
 def add(options: Namespace) -> int:
     target = inputs.target_from(options)
-    for name in ("name", "gpu_model", "gpu_count", "gpu_set", "model_revision", "intended_use", "limits"):
+    for name in (*_PLACE, *_DESCRIPTION):
         setattr(target, name, getattr(options, name))
-    target.queue = options.queue and check_queue(options.queue)
-    target.serve_at = options.serve_at and str(parse_address(options.serve_at, field="serve_at"))
+    check_place(target)
     check_launch(target, Secrets.unseal(target.sealed_secrets))
     check_edit(target)
     try:

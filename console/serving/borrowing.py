@@ -12,8 +12,8 @@ from benchmarks.launchers.base import Launcher
 from console.jobs.claims import Claim
 from console.jobs.models import Job
 from console.serving.guardian import guarded
-from console.serving.keeping import Keeper, serving_target
-from console.serving.services import refusal_to_restart
+from console.serving.keeping import Keeper
+from console.serving.services import refusal_to_restart, serving_target
 from console.targets.launching import new_host, new_launcher
 
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.

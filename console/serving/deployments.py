@@ -26,7 +26,7 @@ def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], N
 
     @transaction.atomic
     def adopt() -> None:
-        target.command, target.knobs = msgspec.to_builtins(launch.command), {}
+        target.command, target.knobs = launch.command.stored(), {}
         target.sealed_secrets = msgspec.structs.replace(secrets, command=launch.secrets).seal()
         target.save(update_fields=["command", "knobs", "sealed_secrets"])
         note_setting(target, {}, why="The Deployment was changed by its owners")

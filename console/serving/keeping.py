@@ -17,6 +17,7 @@ from console.jobs.workers import live_workers
 from console.serving.deployments import adopt_owners_changes
 from console.serving.history import note_return
 from console.serving.models import Server, Upkeep, restored
+from console.serving.services import serving_target
 from console.targets.launching import new_host
 from console.targets.models import Target
 from console.targets.secrets import Secrets
@@ -101,11 +102,6 @@ def keep_up(upkeep: Upkeep, claim: Claim) -> None:
             keeper.restore()
     finally:
         keeper.host.stop()
-
-
-def serving_target(target_id: int | None) -> Target | None:
-    """As it is now: a job's snapshot may be from before a rollout."""
-    return Target.objects.filter(pk=target_id or 0, server__isnull=False).select_related("server").first()
 
 
 def _require_its_machine(target: Target) -> None:

@@ -10,8 +10,7 @@ from benchmarks.errors import TailtunerError
 from console.jobs.models import ACTIVE_STATES, State
 from console.jobs.services import job_models
 from console.serving.deployments import adopt_owners_changes
-from console.serving.keeping import serving_target
-from console.serving.services import start_upkeep
+from console.serving.services import serving_target, start_upkeep
 from console.targets.launching import new_host
 from console.targets.models import Target
 from console.targets.secrets import Secrets

@@ -1,5 +1,6 @@
 """Starting and stopping a target's lasting server, and what may be done to a target that has one."""
 
+from django.db.models import Q
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
@@ -10,11 +11,18 @@ from console.targets.launching import given_endpoint
 from console.targets.models import Target
 from console.targets.secrets import Secrets
 
+SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
+
 _LAUNCH_FIELDS = ("url", "engine", "knobs", "declared_knobs", "serve_at", "queue", "gpu_set")
 
 
 def is_serving(target: Target) -> bool:
-    return bool(target.spec.launcher.kubernetes or (target.pk and Server.objects.filter(target=target).exists()))
+    return bool(target.spec.launcher.kubernetes or (target.pk and serving_target(target.pk)))
+
+
+def serving_target(target_id: int | None) -> Target | None:
+    """As it is now: a job's snapshot may be from before a rollout."""
+    return Target.objects.filter(SERVING, pk=target_id or 0).select_related("server").first()
 
 
 def endpoint_of(target: Target) -> Endpoint | None:

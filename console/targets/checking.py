@@ -15,8 +15,7 @@ from benchmarks.servers.discovery import discover
 from console.jobs.claims import Claim
 from console.serving.borrowing import launcher_for
 from console.serving.deployments import adopt_owners_changes
-from console.serving.keeping import serving_target
-from console.serving.services import endpoint_of
+from console.serving.services import endpoint_of, serving_target
 from console.targets.launching import new_host
 from console.targets.models import Check
 

@@ -1,9 +1,11 @@
+import re
 from typing import Any
 
 from django import forms
 
 from benchmarks.engines import ENGINES
-from benchmarks.engines.knobs import format_value
+from benchmarks.engines.knobs import Knobs, format_value
+from benchmarks.power.spec import shown_power_url
 from console.serving.services import check_edit
 from console.targets import services
 from console.targets.launcher_fields import LAUNCHER_NAMES, NAMES_BY_PART, flat_values
@@ -149,7 +151,8 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
             "address": target.url,
             "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
-            "settings": " ".join(f"{name}={format_value(value)}" for name, value in target.knobs.items()),
+            "power_url": shown_power_url(target.power_url),
+            "settings": _as_typed(target.knobs),
         }
         if not is_admin:
             self.fields["launch"].widget.attrs["readonly"] = True
@@ -174,7 +177,7 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
         needed = {"address": not managed, "launch": has_command, kind: kind in self.fields}
         if lacking := next((name for name, is_needed in needed.items() if is_needed and not data[name]), None):
             return self.add_error(lacking, "This field is required.")
-        typed_settings = data["settings"].replace(",", " ").split() if has_command else []
+        typed_settings = _assignments(data["settings"]) if has_command else []
         if kind == "kubernetes":
             self.instance.serve_at = ""
         with reporting_bad_input(self, default_field="settings" if has_command else ""):
@@ -191,3 +194,14 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
             )
             services.check_figures(self.instance)
             check_edit(self.instance)
+
+
+def _as_typed(knobs: Knobs) -> str:
+    """Numbers are not rounded, or saving the form would change them."""
+    texts = {name: repr(value) if isinstance(value, float) else format_value(value) for name, value in knobs.items()}
+    return " ".join(f"{name}={text}" for name, text in texts.items())
+
+
+def _assignments(text: str) -> list[str]:
+    """They are apart by spaces or commas, which a declared knob's value may hold too."""
+    return list(filter(None, re.split(r"[,\s]+(?=[\w-]+=|$)", text)))

@@ -24,11 +24,11 @@ _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 class Target(Audited):
     name = models.CharField(max_length=100, unique=True)
     url = models.CharField("URL", max_length=500, blank=True)
-    command = models.JSONField(null=True, blank=True)
+    command = models.JSONField(null=True, blank=True)  # A Command; null for an attached target.
     launcher = models.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
     engine = models.CharField(max_length=20, default="vllm")
     model = models.CharField(max_length=300, blank=True)
-    knobs = models.JSONField(default=dict, blank=True)
+    knobs = models.JSONField(default=dict, blank=True)  # Plain values, under the knobs' public names.
     declared_knobs = models.JSONField(default=list, blank=True)
     power_url = models.CharField("Power meter URL", max_length=500, blank=True)
     power_gpus = models.CharField("Its GPUs on the meter", max_length=500, blank=True)
@@ -70,7 +70,7 @@ class Target(Audited):
         renamed: dict[str, Any] = {
             "engine_name": self.engine,
             "declared_knobs": tuple(self.declared_knobs),
-            "command": msgspec.convert(self.command, Command | None),
+            "command": Command.from_stored(self.command) if self.command else None,
             "launcher": msgspec.convert(self.launcher, LauncherSettings),
         }
         same = {name: getattr(self, name) for name in TargetSpec.__struct_fields__ if name not in renamed}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from benchmarks.power.spec import shown_power_url
 from console.targets.models import Target
 
 
@@ -16,6 +17,7 @@ def target_json(target: Target) -> dict[str, Any]:
         "launcher": target.launcher or None,
         "engine": spec.engine_name,
         "knobs": spec.knobs,
+        "power_url": shown_power_url(spec.power_url) or None,
         "queue": spec.queue or None,
         "gpu_model": spec.gpu_model or None,
         "gpu_count": spec.gpu_count,

@@ -3,11 +3,9 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
-from benchmarks.engines.command import parse_command
+from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.launchers.address import parse_address
@@ -16,6 +14,7 @@ from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_p
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
+from console.serving.services import is_serving
 from console.targets.launcher_access import check_launch, chosen_launcher, deployments_command, launcher_secrets
 from console.targets.limits import check_operators_edit, check_operators_knobs
 from console.targets.models import Check, Target
@@ -44,7 +43,7 @@ def set_access(
     place = chosen_launcher(target, launcher, is_attached=bool(url.strip()), is_admin=may_set_command)
     if bool(url.strip()) == bool(command.strip() or place.kubernetes):
         raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
-    launch, typed_secrets = parse_command(command) if command.strip() and not place.kubernetes else (None, {})
+    launch, typed_secrets = _typed_command(target, "" if place.kubernetes else command, is_admin=may_set_command)
     if not may_set_command and not place.kubernetes and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
     if not may_set_command and (api_key is not None or headers is not None):
@@ -54,13 +53,10 @@ def set_access(
         if not may_set_command and declared != target.declared_knobs:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
-    target.queue = target.queue and check_queue(target.queue)
-    target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
-    target.power_url = target.power_url and check_power_url(target.power_url)
-    new_url = normalise_url(url) if url.strip() else ""
-    for field, address in (("url", new_url), ("power_url", target.power_url)):
-        if address not in ("", NVML):
-            check_host(address, field=field)
+    check_place(target)
+    _check_meter(target)
+    if new_url := normalise_url(url) if url.strip() else "":
+        check_host(new_url, field="url")
     stored = Secrets.unseal_or_empty(target.sealed_secrets)
     logins = launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
     if place.kubernetes:
@@ -75,7 +71,7 @@ def set_access(
         **logins,
     )
     target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
-    target.url, target.command = new_url, msgspec.to_builtins(launch)
+    target.url, target.command = new_url, launch.stored() if launch else None
     check_launch(target, secrets)
     if target.ca_pem:
         trusting(target.ca_pem)
@@ -84,6 +80,12 @@ def set_access(
     if not may_set_command:
         check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
+
+
+def check_place(target: Target) -> None:
+    """Where its jobs run, and where it listens."""
+    target.queue = target.queue and check_queue(target.queue)
+    target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
 
 
 def check_figures(target: Target) -> None:
@@ -117,6 +119,22 @@ def target_named(name: str) -> Target:
         return target
     names = ", ".join(Target.objects.values_list("name", flat=True)[:20]) or "none yet"
     raise BadInput(f"There is no target {name!r} (stored: {names}). Add it with: tailtuner target add")
+
+
+def _typed_command(target: Target, text: str, *, is_admin: bool) -> tuple[Command | None, dict[str, str]]:
+    """An earlier release may have left a secret in the stored one. To conceal it is to change the launch."""
+    stored = target.spec.command
+    if stored and text.strip() == str(stored) and (not is_admin or is_serving(target)):
+        return stored, {}
+    return parse_command(text) if text.strip() else (None, {})
+
+
+def _check_meter(target: Target) -> None:
+    if target.power_url:
+        stored = Target.objects.filter(pk=target.pk).first() if target.pk else None
+        target.power_url = check_power_url(target.power_url, stored=stored.power_url if stored else "")
+    if target.power_url not in ("", NVML):
+        check_host(target.power_url, field="power_url")
 
 
 def _set_knobs(target: Target, settings: list[str] | None) -> None:

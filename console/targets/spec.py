@@ -70,7 +70,6 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
             gpus=tuple(self.power_gpus.replace(",", " ").split()),
             gpu_count=self.gpu_count,
             is_automatic=not self.power_url,
-            is_launched=own_child is not None,
             cuda_visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
             cuda_device_order=environment.get("CUDA_DEVICE_ORDER", ""),
         )

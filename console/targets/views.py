@@ -1,15 +1,16 @@
-import msgspec
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
+from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
+from benchmarks.power.spec import shown_power_url
 from console.accounts.actors import current_actor
 from console.jobs.views import job_context
-from console.serving.services import check_removal
+from console.serving.services import SERVING, check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Target
@@ -23,7 +24,7 @@ _LISTING = Listing(
         "kind": {
             "attached": Q(command__isnull=True),
             "managed": Q(command__isnull=False),
-            "serving": Q(server__isnull=False),
+            "serving": SERVING,
         }
     },
     sorts=BY_NAME | {"price": highest("price_per_hour")},
@@ -45,11 +46,11 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     check = target.check_set.first()
     context = {
         "target": target,
-        "spec": target.spec,
+        "spec": replace(target.spec, power_url=shown_power_url(target.power_url)),
         "runs": target.run_set.filter(study=None).for_listing()[:10],
         "studies": target.study_set.for_listing()[:10],
     }
-    if check and _reached_alike(check.target_snapshot, target):
+    if check and _reached_alike(check.spec, target.spec):
         context |= job_context(check)
     return render(request, "targets/detail.html", context)
 
@@ -72,8 +73,7 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     return confirm_delete(request, target, noun="target", back="targets")
 
 
-def _reached_alike(snapshot: dict, target: Target) -> bool:
+def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:
     """A test of what the target was before an edit says nothing of it now."""
-    names = ("url", "model", "knobs", "command", "power_url", "power_gpus", "gpu_count")
-    is_same_place = msgspec.convert(snapshot, TargetSpec).launcher == target.spec.launcher
-    return is_same_place and all(snapshot[name] == getattr(target, name) for name in names)
+    names = ("url", "model", "knobs", "command", "launcher", "power_url", "power_gpus", "gpu_count")
+    return all(getattr(tested, name) == getattr(now, name) for name in names)

@@ -120,7 +120,7 @@ def test_the_lease_names_the_remote_gpus_and_our_own_are_never_metered():
     specs = [replace(pinned, launcher=there), replace(here, launcher=replace(there, docker=Docker(gpus="1")))]
     assert [(each.resource, each.meter) for each in specs] == [("gpu-1's GPUs 1", None)] * 2
     assert replace(here, launcher=LauncherSettings(docker=Docker())).resource == here.resource
-    assert not replace(specs[0], power_url="http://gpu-1:9400").meter.is_launched
+    assert replace(specs[0], power_url="http://gpu-1:9400").meter.cuda_visible_devices is None
 
 
 def test_the_settings_file_carries_a_launcher_and_not_its_key(sshd):

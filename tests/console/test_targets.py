@@ -1,12 +1,15 @@
 import pytest
 from django.db import connection
 
+from benchmarks.errors import BadInput
 from benchmarks.launchers.local import free_port
 from benchmarks.workloads.spec import Load
+from console.accounts.roles import Role
 from console.jobs.services import execute
 from console.runs.services import start_run
 from console.targets.models import Check, Target
 from console.targets.secrets import Secrets
+from tests.support.api import Api
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
 from tests.support.meters import TRITON, exporter
@@ -43,6 +46,40 @@ def test_a_key_does_not_follow_a_changed_url(admin_client):
     admin_client.post("/targets/new/", FORM | {"api_key": "sk-typed"})
     admin_client.post(f"/targets/{Target.objects.get().pk}/edit/", FORM | {"address": "other-host:8000"})
     assert Target.objects.get().sealed_secrets == ""
+
+
+def test_a_meters_query_is_shown_to_nobody_and_kept_only_for_its_own_address(admin_client):
+    admin_client.post("/targets/new/", FORM | {"power_url": "127.0.0.1:2/metrics?token=hush"})
+    target, shown = Target.objects.get(), "http://127.0.0.1:2/metrics?…"
+    edit = f"/targets/{target.pk}/edit/"
+    for page in (target.get_absolute_url(), edit):
+        assert [word in admin_client.get(page).text for word in (shown, "hush")] == [True, False]
+    assert Api(Role.VIEWER)("GET /targets/gpu")["power_url"] == shown
+    assert admin_client.post(edit, FORM | {"power_url": shown}).status_code == 302
+    assert "Give it again" in admin_client.post(edit, FORM | {"power_url": shown.replace(":2", ":3")}).text
+    assert Target.objects.get().power_url == "http://127.0.0.1:2/metrics?token=hush"
+
+
+def test_saving_the_form_leaves_the_settings_in_force_as_they_are(admin_client):
+    form = MANAGED | {"declarations": "sizes=--sizes"}
+    admin_client.post(
+        "/targets/new/", form | {"settings": "gpu_memory_utilization=0.91255, sizes=1,2 prefix_caching=no"}
+    )
+    edit = f"/targets/{Target.objects.get().pk}/edit/"
+    admin_client.post(edit, form | {"settings": admin_client.get(edit).context["form"].initial["settings"]})
+    assert Target.objects.get().knobs == {"gpu_memory_utilization": 0.91255, "sizes": "1,2", "prefix_caching": False}
+
+
+def test_a_command_from_before_its_format_is_read_and_an_admins_save_conceals_its_secret(admin_client, operator_client):
+    target = Target.objects.create(name="gpu", command={"argv": ["vllm", "--hf-overrides", '{"token": "hush"}']})
+    edit, form = f"/targets/{target.pk}/edit/", MANAGED | {"launch": str(target.spec.command)}
+    assert [each.post(edit, form).status_code for each in (operator_client, admin_client)] == [302, 302]
+    assert Target.objects.get().command == {"format": 1, "argv": ["vllm", "--hf-overrides", "$HF_OVERRIDES"], "env": {}}
+
+
+def test_a_command_of_a_later_format_is_not_misread():
+    with pytest.raises(BadInput, match="has format 2"):
+        _ = Target(command={"format": 2, "argv": ["vllm"]}).spec
 
 
 def test_a_job_never_takes_a_key_to_a_url_that_it_was_not_entered_for(admin_client, serve):

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.errors import BadInput
 from benchmarks.power.dcgm import parse_cards
 from benchmarks.power.meter import CardReading
-from benchmarks.power.spec import check_power_url
+from benchmarks.power.spec import check_power_url, shown_power_url
 from emulator.power import PowerModel
 
 COUNTER, POWER = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "DCGM_FI_DEV_POWER_USAGE"
@@ -60,3 +60,7 @@ def test_a_bad_power_url_names_its_field(text):
     with pytest.raises(BadInput) as raised:
         check_power_url(text)
     assert (raised.value.field, "secret" in str(raised.value)) == ("power_url", False)
+
+
+def test_a_power_url_is_shown_without_what_can_hold_a_secret():
+    assert shown_power_url("http://me:hush@gpu:9400/metrics?key=a@b") == "http://…@gpu:9400/metrics?…"
