@@ -6,6 +6,7 @@ from django.contrib.auth import login, update_session_auth_hash
 from django.contrib.auth import views as auth_views
 from django.contrib.auth.models import User
 from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
@@ -16,6 +17,20 @@ from console.accounts.actors import acting_as, current_actor
 from console.accounts.forms import LoginForm, OwnPasswordForm, UserForm
 from console.accounts.roles import granted_role
 from console.ui.forms import reporting_bad_input
+from console.ui.listing import BY_AGE, Listing, highest
+
+_LISTING = Listing(
+    search=("username",),
+    filters={
+        "role": {
+            "viewer": Q(is_superuser=False, is_staff=False),
+            "operator": Q(is_superuser=False, is_staff=True),
+            "admin": Q(is_superuser=True),
+        },
+        "state": {"active": Q(is_active=True), "disabled": Q(is_active=False)},
+    },
+    sorts={"name": "username", "last login": highest("last_login"), **BY_AGE},
+)
 
 
 class LoginView(auth_views.LoginView):
@@ -57,8 +72,9 @@ def account(request: HttpRequest) -> HttpResponse:
 
 
 def users(request: HttpRequest) -> HttpResponse:
-    people = [(user, str(granted_role(user))) for user in User.objects.order_by("username")]
-    return render(request, "accounts/users.html", {"people": people})
+    context = _LISTING.context(request, User.objects.all())
+    people = [(user, str(granted_role(user))) for user in context["page"]]
+    return render(request, "accounts/users.html", context | {"people": people})
 
 
 def edit_user(request: HttpRequest, pk: int | None = None) -> HttpResponse:

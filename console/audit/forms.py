@@ -5,17 +5,24 @@ from django import forms
 from django.db.models import QuerySet
 
 from console.audit.models import Entry
+from console.ui.listing import BY_AGE, Listing
+
+LISTING = Listing(search=("actor", "via", "address", "action", "kind", "subject", "changes"), sorts=BY_AGE)
 
 _DAY = forms.DateInput(attrs={"type": "date"})
 
 
 class FilterForm(forms.Form):
+    """`q` and `sort` are only shown here. LISTING applies them, as on any list."""
+
+    q = forms.CharField(label="Search", required=False, widget=forms.SearchInput)
     actor = forms.CharField(label="Who", required=False)
     action = forms.ChoiceField(required=False)
     kind = forms.ChoiceField(required=False)
     subject = forms.CharField(label="Name", required=False)
     start = forms.DateField(label="From (UTC)", required=False, widget=_DAY)
     end = forms.DateField(label="To (UTC)", required=False, widget=_DAY)
+    sort = forms.ChoiceField(required=False, choices=[(name, name) for name in LISTING.sorts])
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -4,13 +4,13 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from console.audit.forms import FilterForm
+from console.audit.forms import LISTING, FilterForm
 from console.ui.pages import page_of
 
 
 def index(request: HttpRequest) -> HttpResponse:
     form = FilterForm(request.GET)
-    page = page_of(request, form.entries())
+    page = page_of(request, LISTING.narrowed(request, form.entries()))
     rows = [(entry, [(name, *map(_as_text, pair)) for name, pair in sorted(entry.changes.items())]) for entry in page]
     return render(request, "audit/index.html", {"form": form, "page": page, "rows": rows})
 

@@ -1,16 +1,31 @@
 from django.contrib import messages
 from django.contrib.auth.models import User
+from django.db.models import Q
+from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
-from django.views.decorators.http import require_POST
 
 from console.accounts.actors import current_actor
 from console.accounts.roles import role_named
 from console.tokens import services
 from console.tokens.forms import TokenForm
 from console.ui.forms import reporting_bad_input
-from console.ui.pages import page_of
+from console.ui.listing import BY_AGE, Listing, highest
+
+_IN_DATE = Q(revoked_at__isnull=True, expires_at__gt=Now())
+_LISTING = Listing(
+    search=("name", "user__username", "hint"),
+    filters={
+        "state": {
+            "active": _IN_DATE & Q(user__is_active=True),
+            "expired": Q(revoked_at__isnull=True, expires_at__lte=Now()),
+            "revoked": Q(revoked_at__isnull=False),
+            "disabled": _IN_DATE & Q(user__is_active=False),
+        }
+    },
+    sorts={**BY_AGE, "name": "name", "expiry": "expires_at", "last used": highest("last_used_at")},
+)
 
 
 @never_cache
@@ -25,12 +40,14 @@ def index(request: HttpRequest) -> HttpResponse:
                 request.user, data["name"], role=role_named(data["role"]), days=data["days"]
             )
     exports = f"export TAILTUNER_URL={request.build_absolute_uri('/').rstrip('/')}\nexport TAILTUNER_TOKEN={secret}"
-    context = {"form": form, "exports": secret and exports, "page": page_of(request, services.visible_tokens())}
+    context = {"form": form, "exports": secret and exports} | _LISTING.context(request, services.visible_tokens())
     return render(request, "tokens/index.html", context)
 
 
-@require_POST
 def revoke(request: HttpRequest, pk: int) -> HttpResponse:
-    services.revoke(token := get_object_or_404(services.visible_tokens(), pk=pk))
+    token = get_object_or_404(services.visible_tokens(), pk=pk)
+    if request.method != "POST":
+        return render(request, "tokens/confirm_revoke.html", {"token": token})
+    services.revoke(token)
     messages.success(request, f"Revoked the token {token}.")
     return redirect("tokens")

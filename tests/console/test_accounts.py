@@ -217,3 +217,15 @@ def test_the_user_command(monkeypatch, capsys):
     (user,) = json.loads(capsys.readouterr().out)["users"]
     assert (user["name"], user["role"], user["has_password"]) == ("second", "admin", False)
     assert Entry.objects.get(action="deleted").via == "command line"
+
+
+def test_users_are_searched_filtered_and_sorted(admin_client):
+    def names(**query):
+        return [user.username for user in admin_client.get("/users/", query).context["page"]]
+
+    add_user("zoe", role=Role.OPERATOR, password=None)
+    change_user(add_user("bo", role=Role.VIEWER, password=None), is_active=False)
+    assert (names(), names(sort="oldest")) == (["admin", "bo", "zoe"], ["admin", "zoe", "bo"])
+    assert [names(role=role) for role in ("viewer", "operator", "admin")] == [["bo"], ["zoe"], ["admin"]]
+    assert (names(state="disabled"), names(q="ZO"), names(sort="last login")[0]) == (["bo"], ["zoe"], "admin")
+    assert "Nothing matches" in admin_client.get("/users/?q=nobody").text

@@ -129,6 +129,8 @@ def test_the_page_filters_and_keeps_text_as_text(admin_client, operator_client):
     today = timezone.now().date()
     assert subjects(actor="OPER", action="created", start=today, end=today) == ["<b>bold</b>"]
     assert subjects(kind="target") == subjects(subject="GP") == ["gpu"]
+    assert subjects(q="P99 operator") == ["<b>bold</b>"]
+    assert subjects(sort="oldest") == subjects()[::-1] != subjects()
     assert subjects(end="2001-01-01") == subjects(start="soon") == subjects(actor="\0") == []
     page = admin_client.get("/audit/").text
     assert "&lt;b&gt;bold" in page

@@ -13,6 +13,7 @@ from console.accounts.roles import Role
 from console.audit.models import Entry
 from console.cli import main
 from console.tokens.models import Token
+from console.tokens.services import make_token
 from tests.support.api import Api
 
 
@@ -28,7 +29,9 @@ def test_the_page_shows_a_token_once_stores_only_its_hash_and_revokes_it(operato
     assert Token.objects.get().last_used_at
     kept = serializers.serialize("json", [*Token.objects.all(), *Entry.objects.all()])
     assert secret[10:-4] not in kept + operator_client.get("/tokens/").text
-    operator_client.post(f"/tokens/{Token.objects.get().pk}/revoke/")
+    revoke = f"/tokens/{Token.objects.get().pk}/revoke/"
+    assert ("cannot be undone" in operator_client.get(revoke).text, status_with(secret)) == (True, 200)
+    operator_client.post(revoke)
     assert status_with(secret) == 401
     assert list(Entry.objects.filter(kind="token").values_list("action", flat=True)) == ["revoked", "created"]
 
@@ -87,3 +90,19 @@ def test_the_command_prints_the_secret_alone_and_lists_without_it(capsys):
     assert (token["role"], token["ends_with"]) == ("operator", secret[-4:])
     assert main.run(["token", "revoke", str(token["token"])]) == 0
     assert status_with(secret) == 401
+
+
+def test_tokens_are_searched_filtered_and_sorted(admin_client):
+    def names(**query):
+        return [token.name for token in admin_client.get("/tokens/", query).context["page"]]
+
+    states = ["active", "expired", "revoked", "disabled"]
+    for days, state in enumerate(states, start=1):
+        make_token(users.add_user(f"{state}-user", role=Role.VIEWER, password=None), state, role=Role.VIEWER, days=days)
+    Token.objects.filter(name="expired").update(expires_at=timezone.now() - timedelta(minutes=1))
+    Token.objects.filter(name="revoked").update(revoked_at=timezone.now())
+    users.change_user(users.user_named("disabled-user"), is_active=False)
+    assert [names(state=state) for state in states] == [[token.state] for token in Token.objects.reverse()]
+    assert (names(), names(sort="expiry")[:2]) == (states[::-1], ["expired", "active"])
+    assert names(q="revoked-user") == ["revoked"]
+    assert "No tokens yet" not in admin_client.get("/tokens/?q=nothing").text
