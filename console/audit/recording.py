@@ -25,15 +25,29 @@ class Secret:
 
 
 def record(action: str, subject: models.Model, *, before: Values | None = None, after: Values | None = None) -> None:
+    kind = getattr(subject, "audit_kind", "") or str(subject._meta.verbose_name)
+    record_named(action, kind, str(subject), subject_id=str(subject.pk or ""), before=before, after=after)
+
+
+def record_named(
+    action: str,
+    kind: str,
+    name: str,
+    *,
+    subject_id: str = "",
+    before: Values | None = None,
+    after: Values | None = None,
+) -> None:
+    """For a subject that is not a row."""
     actor = current_actor()
     Entry.objects.create(
         actor=actor.name[:200],
         via=actor.via[:100],
         address=actor.address,
         action=action,
-        kind=getattr(subject, "audit_kind", "") or str(subject._meta.verbose_name),
-        subject_id=str(subject.pk or ""),
-        subject=_plain(str(subject))[:300],
+        kind=kind,
+        subject_id=subject_id,
+        subject=_plain(name)[:300],
         changes=changes_between(before or {}, after or {}),
     )
 

@@ -10,6 +10,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from console.audit.recording import record_named
 from console.backups import tables
 from console.backups.archive import Reader
 from console.backups.loading import load
@@ -34,6 +35,7 @@ class Restored(msgspec.Struct, frozen=True, kw_only=True):
 
 def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = False) -> Restored:
     reader = Reader(file)
+    made_at = reader.header.made_at
     _check_release(reader)
     with setup_lock(), connection.constraint_checks_disabled(), transaction.atomic(durable=True):
         _check_replaceable(replace)
@@ -47,13 +49,10 @@ def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = F
                 "credentials again afterwards."
             )
         keys.adopt_key()
-    return Restored(
-        rows=rows,
-        made_at=reader.header.made_at,
-        ended_jobs=ended_jobs,
-        key_differs=reader.header.key_fingerprint != keys.own_fingerprint(),
-        unreadable=unreadable,
-    )
+        about = {"release": reader.header.release, "rows": rows, "ended_jobs": ended_jobs, "unreadable": unreadable}
+        record_named("restored", "backup", f"the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC", after=about)
+    key_differs = reader.header.key_fingerprint != keys.own_fingerprint()
+    return Restored(rows=rows, made_at=made_at, ended_jobs=ended_jobs, key_differs=key_differs, unreadable=unreadable)
 
 
 def _check_release(reader: Reader) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import json
 import os
 import re
 import shutil
@@ -110,6 +111,8 @@ def test_every_row_survives_the_way_to_postgresql_and_back(used, backup, postgre
     assert_all_there(with_its_key(tmp_path / "reader", postgres.new_database(fleet.env["DATABASE_URL"])))
     with fleet.start("backup -") as piped:
         subprocess.run([back.program, "restore", "-"], stdin=piped.stdout, env=os.environ | back.env, check=True)
+    assert in_sqlite(back, "SELECT count(*) FROM audit_entry WHERE action = 'restored'") == [(2,)]
+    in_sqlite(back, "DELETE FROM audit_entry WHERE action = 'restored'")
     assert every_row(back) == every_row(used)
     for tailtuner, query in [(fleet, in_postgres), (back, in_sqlite)]:
         done(tailtuner.run("target add next --url http://127.0.0.1:9"))
@@ -172,6 +175,11 @@ def test_a_restore_waits_for_running_jobs_and_starts_none_again(copy, tmp_path):
     assert "not started again: Study 1, Run 1" in done(restored.run("restore busy")).stderr
     assert in_sqlite(restored, "SELECT state FROM runs_run WHERE id = 1") == [("failed",)]
     assert in_sqlite(restored, "SELECT state FROM studies_study") == [("paused",)]
+    [(via, subject, changes)] = in_sqlite(
+        restored, "SELECT via, subject, changes FROM audit_entry WHERE kind = 'backup'"
+    )
+    assert (via, json.loads(changes)["ended_jobs"]) == ("command line", [None, ["Study 1", "Run 1"]])
+    assert subject.startswith("the backup of 20")
 
 
 def test_a_failed_backup_leaves_the_last_one_and_the_database(copy, tmp_path):
