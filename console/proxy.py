@@ -1,11 +1,12 @@
 """The settings that follow from TAILTUNER_TRUSTED_ORIGINS, the addresses at which a proxy serves the console."""
 
+from datetime import timedelta
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from benchmarks.errors import BadInput
 
-_YEAR_S = 365 * 24 * 3600
+_YEAR_S = int(timedelta(days=365).total_seconds())
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 

@@ -55,10 +55,8 @@ class SilenceOut(Out):
 @router.get("/alerts", response=Page[AlertOut])
 def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
     """List alerts, newest first."""
-    rows, in_force = (
-        Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver"),
-        silences.silences_in_force(),
-    )
+    rows = Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver")
+    in_force = silences.silences_in_force()
     lookups = {"resolved_at__isnull": filters.firing, "target_name": filters.target, "fired_at__gte": filters.since}
     same = filters.model_dump(include={"kind", "severity"})
     return filters.page(rows, lambda alert: alert_json(alert, in_force), **lookups, **same)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.presets import PRESETS
+from benchmarks.workloads.spec import APIS, ARRIVALS
 from console.api.idempotency import started_once
 from console.api.schemas import In, Knobs, Number, Text, Texts, assignments
 from console.api.stand_in import StandIn, options_of
@@ -43,10 +44,10 @@ class LoadIn(In):
     prompt_tokens: Text | None = Field(None, examples=["64..512"])
     output_tokens: Text | None = None
     shared_prefix_tokens: Number | None = None
-    api: Literal["chat", "completions"] | None = None
+    api: Literal[APIS] | None = None  # type: ignore[valid-type]
     concurrency: Number | None = None
     rate_rps: float | None = None
-    arrivals: Literal["poisson", "constant", "gamma"] | None = None
+    arrivals: Literal[ARRIVALS] | None = None  # type: ignore[valid-type]
     burstiness: float | None = None
     speed: float | None = None
     trace_from_s: float | None = None

@@ -81,7 +81,7 @@ def _sign_in(request: Any) -> Token | None:
 def _too_frequent(token: Token) -> HttpResponse | None:
     """Counted in this process, since a count in the database would make every reader a writer."""
     window, elapsed_s = divmod(time.time(), _WINDOW_S)
-    cache.add(key := f"calls {token.digest} {window}".replace(" ", "-"), 0, 2 * _WINDOW_S)
+    cache.add(key := f"calls-{token.digest}-{window}", 0, 2 * _WINDOW_S)
     if cache.incr(key) <= settings.API_CALLS_PER_MINUTE:
         return None
     wait_s = math.ceil(_WINDOW_S - elapsed_s)

@@ -10,7 +10,8 @@ class KeyedCall(models.Model):
     key = models.CharField(max_length=200)
     fingerprint = models.CharField(max_length=64)
     job = models.CharField(max_length=40, blank=True)  # The stream of the job that it started.
-    answer = models.JSONField(null=True, blank=True)  # For one that starts no job, once it is done.
+    # For one that starts no job, once it is done. It is only sent again, never read, so the API's version is its own.
+    answer = models.JSONField(null=True, blank=True)
     created_at = models.DateTimeField(default=timezone.now, db_index=True)
 
     class Meta:

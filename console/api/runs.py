@@ -5,7 +5,6 @@ from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import BadInput
-from benchmarks.files.options import ReadOptions
 from console.accounts.actors import current_actor
 from console.api.asking import ServerLoadIn
 from console.api.errors import Refusal, found
@@ -112,7 +111,7 @@ def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Import
         slo = inputs.slo_from(options_of("bench", {"slo": how.slo}))
 
     def store() -> Json:
-        reading, by = ReadOptions(**how.model_dump(exclude={"slo"})), current_actor().name
+        reading, by = how.read_options(), current_actor().name
         with blaming("file"):
             runs = import_runs(stream_of(file), name=str(file.name), options=reading, slo=slo, created_by=by)
         return {"runs": list(map(run_json, runs))}

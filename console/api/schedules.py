@@ -128,10 +128,8 @@ def save_schedule(request: HttpRequest, name: str, body: ScheduleIn) -> Json:
         watch=Watch.TRAFFIC if body.real_traffic else Watch.PROBE,
         watch_s=body.watch_s,
     )
-    timing, job = (
-        body.model_dump(include={"cron", "time_zone", "window"}),
-        ScheduledJob.of(**values) if values else None,
-    )
+    timing = body.model_dump(include={"cron", "time_zone", "window"})
+    job = ScheduledJob.of(**values) if values else None
     saved = services.save_schedule(name, **timing, policy=policy, job=job, target=values.get("target"))
     return get_schedule(request, saved.name)
 

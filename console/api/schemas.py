@@ -8,6 +8,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
+from benchmarks.files.options import DATE_ORDERS, DECIMALS, TIME_UNITS, ReadOptions
 from console.api.errors import STATUSES
 from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
 
@@ -90,9 +91,12 @@ class Search(Paging):
 class Reading(BaseModel):
     """Settles what an uploaded file leaves ambiguous."""
 
-    time_unit: Literal["s", "ms", "us", "ns"] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
-    decimal: Literal[".", ","] | None = None
+    time_unit: Literal[TIME_UNITS] | None = None  # type: ignore[valid-type]
+    date_order: Literal[DATE_ORDERS] | None = None  # type: ignore[valid-type]
+    decimal: Literal[DECIMALS] | None = None  # type: ignore[valid-type]
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(**self.model_dump(include=set(Reading.model_fields)))
 
 
 def stream_of(upload: UploadedFile) -> BinaryIO:

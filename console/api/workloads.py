@@ -6,8 +6,7 @@ from django.shortcuts import get_object_or_404
 from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
-from benchmarks.files.options import ReadOptions
-from benchmarks.workloads.spec import Workload
+from benchmarks.workloads.spec import APIS, Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text, stream_of
 from console.ui.forms import blaming
@@ -22,7 +21,7 @@ class WorkloadChange(In):
     prompt_tokens: Text = Field(Workload().prompt_tokens, description="256, 64..512 or lognormal:MEDIAN,LONGEST.")
     output_tokens: Text = Workload().output_tokens
     shared_prefix_tokens: Number = 0
-    api: Literal["chat", "completions"] = "chat"
+    api: Literal[APIS] = Workload().api  # type: ignore[valid-type]
     file: None = Field(None, description="Give null to drop its file.")
 
 
@@ -58,9 +57,9 @@ def add_workload(request: HttpRequest, body: NewWorkload) -> Json:
 @router.post("/workloads/{path:name}/file", response=WorkloadOut)
 def upload_file(request: HttpRequest, name: str, file: File[UploadedFile], how: Form[Upload]) -> Json:
     """Give a workload a trace, or your own prompts."""
-    stored, reading = get_object_or_404(StoredWorkload, name=name), ReadOptions(**how.model_dump(exclude={"kind"}))
+    stored = get_object_or_404(StoredWorkload, name=name)
     with blaming("file"):
-        info, _, _ = store_file(stream_of(file), name=str(file.name), expect=how.kind, options=reading)
+        info, _, _ = store_file(stream_of(file), name=str(file.name), expect=how.kind, options=how.read_options())
     return _saved(stored, {"file": msgspec.to_builtins(info), "shared_prefix_tokens": 0})
 
 
