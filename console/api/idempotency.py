@@ -30,7 +30,7 @@ def started_once(request: Any, start: Callable[[], Any]) -> Any:
     if not (call := _call_of(request)):
         return start()
     if earlier := _earlier(call):
-        return find_job(earlier.job)
+        return _job_of(earlier)
     context = _starting.set(call)
     try:
         if (job := start()) and not call.pk:  # It queued nothing, as when a rollout is promoted.
@@ -38,10 +38,16 @@ def started_once(request: Any, start: Callable[[], Any]) -> Any:
         return job
     except (IntegrityError, TailtunerError):
         if earlier := _earlier(call):  # A twin of this call was first.
-            return find_job(earlier.job)
+            return _job_of(earlier)
         raise
     finally:
         _starting.reset(context)
+
+
+def _job_of(call: KeyedCall) -> Job:
+    if not (job := find_job(call.job)):
+        raise Refusal("gone", f"That key started {call.job}, which has been deleted. Use a new key.", field=_HEADER)
+    return job
 
 
 @receiver(queued)

@@ -143,6 +143,13 @@ def test_a_repeated_key_gives_the_first_job(operator, admin, target):
     assert Run.objects.count() == 3
 
 
+def test_a_key_whose_job_was_deleted_says_so_and_starts_no_other(operator, target):
+    operator("POST /runs", BENCH, key="once")
+    Run.objects.all().delete()
+    assert operator.refusal("POST /runs", BENCH, key="once") == (410, "Idempotency-Key")
+    assert not Run.objects.exists()
+
+
 def test_calls_that_race_with_one_key_start_one_job(operator, target, monkeypatch, queued):
     together, start_run = threading.Barrier(3, timeout=60), bench.start_run
     twins = [Api(Role.OPERATOR, operator.user) for _ in range(3)]
