@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from benchmarks.errors import BadInput
 from console.cli.parsing import parser
-from console.cli.terminal import Piece, Terminal
+from console.cli.terminal import STANDARD_STREAM, Piece, Terminal
 
 
 @dataclass
@@ -35,7 +35,7 @@ class StandIn(Terminal):
         return name in self.files
 
     def standard_input(self) -> BinaryIO:
-        return self.files.get("-") or io.BytesIO()
+        return self.files.get(STANDARD_STREAM) or io.BytesIO()
 
     def variables(self) -> Mapping[str, str]:
         return self.sent_variables

@@ -16,13 +16,12 @@ from benchmarks.errors import BadInput
 from console.backups import tables
 from console.backups.dumping import dump
 from console.backups.restoring import restore_from
+from console.cli.terminal import STANDARD_STREAM
 from console.database import keys
-
-_STANDARD_STREAM = "-"
 
 
 def backup(options: Namespace) -> int:
-    piped = options.file == _STANDARD_STREAM
+    piped = options.file == STANDARD_STREAM
     name = "standard output" if piped else options.file
     if piped and sys.stdout.isatty():
         raise BadInput("A backup cannot be shown in a terminal. Give a FILE, or redirect standard output.")
@@ -43,7 +42,7 @@ def backup(options: Namespace) -> int:
 
 
 def restore(options: Namespace) -> int:
-    piped = options.file == _STANDARD_STREAM
+    piped = options.file == STANDARD_STREAM
     if piped and sys.stdin.isatty():
         raise BadInput("Nothing is piped in. Give a FILE, or redirect standard input.")
     try:

@@ -17,6 +17,8 @@ from rich.text import Text
 
 from benchmarks.errors import BadInput
 
+STANDARD_STREAM = "-"  # In place of a file's name.
+
 _PIPED_WIDTH = 200
 
 
@@ -80,6 +82,8 @@ class Terminal:
 
     def check_writable(self, name: str) -> None:
         """Before the work, so that none is wasted and nothing is published."""
+        if name == STANDARD_STREAM:
+            return
         path = Path(name)
         if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"Cannot write {path}. Give a file's name, in a folder that exists and is yours.")
@@ -104,7 +108,7 @@ def using(other: Terminal) -> Iterator[None]:
 
 @contextmanager
 def opened_for_writing(name: str | None, *, appends: bool = False) -> Iterator[BinaryIO]:
-    if not name:
+    if not name or name == STANDARD_STREAM:
         sys.stdout.flush()
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()

@@ -7,6 +7,7 @@ from benchmarks.errors import BadInput
 from console.accounts.actors import Actor, acting_as, command_line_actor
 from console.accounts.roles import Role
 from console.audit.models import Entry
+from console.cli import main
 from console.declared.exporting import BY_NAME, export_yaml
 from console.declared.loading import load_yaml
 from console.declared.parsing import variables_named
@@ -234,3 +235,10 @@ def test_a_file_from_before_a_shift_does_not_send_the_traffic_back_or_prune_a_ru
     with pytest.raises(BadInput, match="front is running"):
         load("gateways: {}", prune=True)
     assert gateway.targets() == [green]
+
+
+def test_a_dash_as_the_output_is_standard_output(gateway, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(main, "_get_ready", lambda handler: None)
+    assert main.run(["settings", "export", "--output", "-"]) == 0
+    assert (capsys.readouterr().out, list(tmp_path.iterdir())) == (export_yaml(), [])

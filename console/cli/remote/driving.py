@@ -31,7 +31,7 @@ def drive(arguments: list[str], options: Namespace) -> int:
         return _download(console, options)
     if not (offer := offer_for(options)):
         raise not_offered(arguments)
-    for name in written_by(options) - {"-"}:
+    for name in written_by(options):
         terminal().check_writable(name)
     command = _Command(console, arguments, options)
     with on_interrupt(command.interrupted.set) if offer.start else contextlib.nullcontext():

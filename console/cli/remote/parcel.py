@@ -12,11 +12,11 @@ from benchmarks.files.document import open_document
 from benchmarks.files.limits import MAX_FILE_BYTES
 from console.cli import passwords
 from console.cli.parsing import parser
+from console.cli.terminal import STANDARD_STREAM
 
 _SECRET_FLAGS = ("ssh_key", "kubeconfig")
 READ_FLAGS = ("trace", "prompts", "fit", "ca_cert", "ssh_host_key", "file", "scenario", *_SECRET_FLAGS)
 WRITTEN_FLAGS = ("output", "junit", "markdown")
-STANDARD_INPUT = "-"
 
 
 @dataclass
@@ -48,15 +48,15 @@ def parcel_for(options: Namespace) -> Parcel:
         return parcel
     for flag in READ_FLAGS:
         if (name := given.get(flag)) and not (flag == "scenario" and _may_be_shipped(name)):
-            parcel.add_file(name, label=f"--{flag}".replace("_", "-") * (flag in _SECRET_FLAGS))
+            parcel.add_file(name, label=f"--{flag}".replace("_", "-") if flag in _SECRET_FLAGS else "")
     if "api_key" in given and not given.get("target"):
         parcel.add_variables("TAILTUNER_API_KEY")
     if given.get("prometheus"):
         parcel.add_variables("TAILTUNER_PROMETHEUS_TOKEN")
     if given.get("no_password") is False:
         parcel.variables[passwords.VARIABLE] = passwords.read_password()
-    if options.handler == "alerts:add_receiver" and options.url == STANDARD_INPUT:
-        parcel.files[STANDARD_INPUT] = sys.stdin.buffer.readline()
+    if options.handler == "alerts:add_receiver" and options.url == STANDARD_STREAM:
+        parcel.files[STANDARD_STREAM] = sys.stdin.buffer.readline()
     return parcel
 
 
@@ -71,11 +71,12 @@ def _may_be_shipped(name: str) -> bool:
 def _add_settings(parcel: Parcel, name: str) -> None:
     from console.declared.parsing import files_named, variables_named
 
-    if name == STANDARD_INPUT:
+    if name == STANDARD_STREAM:
         parcel.files[name] = sys.stdin.buffer.read(MAX_FILE_BYTES)
     else:
         parcel.add_file(name)
-    text = open_document(io.BytesIO(parcel.files[name]), "standard input" if name == "-" else name).data.decode()
+    label = "standard input" if name == STANDARD_STREAM else name
+    text = open_document(io.BytesIO(parcel.files[name]), label).data.decode()
     parcel.add_variables(*variables_named(text))
     for path in (Path(name).parent / each for each in files_named(text)):
         if path.is_file():  # Or else the console may hold it already.
