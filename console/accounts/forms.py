@@ -7,7 +7,7 @@ from django.db import transaction
 
 from console.accounts import services
 from console.accounts.actors import current_actor
-from console.accounts.roles import DUTIES, granted_role, role_named
+from console.accounts.roles import granted_role, role_choices, role_named
 from console.accounts.throttling import Throttled, counting_failure
 from console.ui.forms import SectionedForm
 
@@ -39,11 +39,7 @@ class OwnPasswordForm(PasswordChangeForm):
 
 class UserForm(SectionedForm):
     name = forms.CharField(max_length=150, help_text="For single sign-on, exactly as the proxy sends it.")
-    role = forms.ChoiceField(
-        widget=forms.RadioSelect,
-        initial="viewer",
-        choices=[(str(role), f"{str(role).capitalize()}: {duty}.") for role, duty in DUTIES.items()],
-    )
+    role = forms.ChoiceField(widget=forms.RadioSelect, initial="viewer", choices=role_choices())
     password = forms.CharField(
         required=False,
         strip=False,

@@ -18,12 +18,17 @@ class Role(IntEnum):
         return self.name.lower()
 
 
-DUTIES = {
+_DUTIES = {
     Role.VIEWER: "reads everything but users and the audit log",
     Role.OPERATOR: "also runs benchmarks and studies, and publishes factsheets",
     Role.ADMIN: "also sets launch commands and credentials, and manages users",
 }
-ROLE_NAMES = [str(role) for role in DUTIES]
+ROLE_NAMES = [str(role) for role in _DUTIES]
+
+
+def role_choices(highest: Role = Role.ADMIN) -> list[tuple[str, str]]:
+    """For a form."""
+    return [(str(role), f"{str(role).capitalize()}: {duty}.") for role, duty in _DUTIES.items() if role <= highest]
 
 
 def role_named(name: str) -> Role:

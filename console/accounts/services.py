@@ -7,13 +7,14 @@ from django.contrib.auth.password_validation import validate_password
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
+from django.db.models import QuerySet
 from django.urls import reverse
 
 from benchmarks.errors import BadInput
 from console.accounts import throttling
 from console.accounts.roles import Role, flags_of, granted_role
 
-FIRST_ADMIN = "admin"
+_USUAL_ADMIN = "admin"
 
 
 class _LoginTokens(PasswordResetTokenGenerator):
@@ -28,10 +29,10 @@ class _LoginTokens(PasswordResetTokenGenerator):
 
 def create_first_admin() -> str | None:
     """The generated password, if this call made the admin."""
-    if User.objects.filter(is_superuser=True).exists() or User.objects.filter(username=FIRST_ADMIN).exists():
+    if User.objects.filter(is_superuser=True).exists() or User.objects.filter(username=_USUAL_ADMIN).exists():
         return None
     password = secrets.token_urlsafe(15)
-    User.objects.create_superuser(FIRST_ADMIN, password=password)
+    User.objects.create_superuser(_USUAL_ADMIN, password=password)
     return password
 
 
@@ -95,10 +96,13 @@ def _give_password(user: User, password: str | None) -> None:
     user.set_password(password)
 
 
+def _admins() -> QuerySet[User]:
+    return User.objects.filter(is_superuser=True, is_active=True).order_by("pk")
+
+
 def _lock_admins() -> list[int]:
     """So that two admins cannot remove each other at once."""
-    admins = User.objects.select_for_update().filter(is_superuser=True, is_active=True).order_by("pk")
-    return list(admins.values_list("pk", flat=True))
+    return list(_admins().select_for_update().values_list("pk", flat=True))
 
 
 def _check_not_last(user: User, admins: list[int]) -> None:
@@ -106,11 +110,15 @@ def _check_not_last(user: User, admins: list[int]) -> None:
         raise BadInput(f"{user.username} is the last admin. Make someone else an admin first.", field="role")
 
 
+def first_admin() -> User:
+    if admin := _admins().first():
+        return admin
+    raise BadInput("There is no admin yet. Add one with: tailtuner user add NAME --role admin")
+
+
 def login_path(username: str | None = None) -> str:
-    users = User.objects.filter(is_active=True).order_by("pk")
-    user = (users.filter(username=username) if username else users.filter(is_superuser=True)).first()
-    if user is None:
-        raise BadInput(f"There is no user {username or FIRST_ADMIN!r}. Add one with: tailtuner user add NAME")
+    if not (user := user_named(username) if username else first_admin()).is_active:
+        raise BadInput(f"{user} is disabled. Let them in again with: tailtuner user enable {user}")
     return reverse("login-link", args=[user.pk, _LoginTokens().make_token(user)])
 
 

@@ -46,6 +46,11 @@ def add_command(commands: Any, name: str, handler: str, summary: str, *examples:
     return parser
 
 
+def add_actions(commands: Any, name: str, summary: str) -> Any:
+    """A command such as `user`, to which `add_command` then adds `add`, `list` and the like."""
+    return add_command(commands, name, "", summary).add_subparsers(required=True, metavar="ACTION")
+
+
 def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 

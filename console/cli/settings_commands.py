@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from console.cli.flags import add_command, add_json
+from console.cli.flags import add_actions, add_command, add_json
 
 
 def add_settings(commands: Any) -> None:
     summary = "keep targets, SLOs, workloads, gateways, schedules and alert rules in a YAML file"
-    actions = add_command(commands, "settings", "", summary).add_subparsers(required=True, metavar="ACTION")
+    actions = add_actions(commands, "settings", summary)
     export = add_command(
         actions,
         "export",

@@ -3,12 +3,12 @@
 from typing import Any
 
 from console.accounts.roles import ROLE_NAMES
-from console.cli.flags import add_command, add_json
+from console.cli.flags import add_actions, add_command, add_json
 
 
 def add_token(commands: Any) -> None:
     summary = "manage tokens for the API and the remote command line"
-    actions = add_command(commands, "token", "", summary).add_subparsers(required=True, metavar="ACTION")
+    actions = add_actions(commands, "token", summary)
     add = add_command(
         actions,
         "add",

@@ -2,19 +2,14 @@
 
 from argparse import Namespace
 
-from django.contrib.auth.models import User
-
-from benchmarks.errors import BadInput
 from console.accounts.roles import granted_role, role_named
-from console.accounts.services import user_named
+from console.accounts.services import first_admin, user_named
 from console.cli import output
 from console.tokens import services
 
 
 def add(options: Namespace) -> int:
-    admins = User.objects.filter(is_superuser=True, is_active=True).order_by("pk")
-    if not (user := admins.first() if options.user is None else user_named(options.user)):
-        raise BadInput("There is no admin yet. Give --user NAME, or add one with: tailtuner user add NAME --role admin")
+    user = first_admin() if options.user is None else user_named(options.user)
     role = role_named(options.role) if options.role else granted_role(user)
     token, secret = services.make_token(user, options.name, role=role, days=options.days)
     if options.json:

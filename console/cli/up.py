@@ -13,7 +13,7 @@ from django.conf import settings
 from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.supervised import Supervised
 from benchmarks.processes import python_module
-from console.accounts.services import FIRST_ADMIN, create_first_admin, login_path
+from console.accounts.services import create_first_admin, first_admin, login_path
 from console.alerts import links
 from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
@@ -21,11 +21,6 @@ from console.retention.rules import check_settings
 
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0
-
-
-def login_link(options: Namespace) -> int:
-    print(options.console.rstrip("/") + login_path(options.username))
-    return 0
 
 
 def up(options: Namespace) -> int:
@@ -76,12 +71,12 @@ def _check_alive(parts: dict[str, Supervised]) -> None:
 
 
 def _announce(url: str, *, exposed: bool) -> None:
-    password = create_first_admin()
+    password, admin = create_first_admin(), first_admin()
     lines = [f"tailtuner is running at {url}", "", f"  Log in (once, within an hour):  {url}{login_path()}"]
     if password:
-        lines.append(f"  Or as {FIRST_ADMIN}, with this password, which is not shown again:  {password}")
+        lines.append(f"  Or as {admin}, with this password, which is not shown again:  {password}")
     else:
-        lines.append(f"  Set a new password with:  tailtuner changepassword {FIRST_ADMIN}")
+        lines.append(f"  Set a new password with:  tailtuner user password {admin}")
     if exposed:
         lines.append("  It listens beyond this machine over plain HTTP; put a TLS proxy in front of it.")
     print("\n".join([*lines, "", f"State and log: {settings.HOME}. Ctrl-C stops everything."]), flush=True)

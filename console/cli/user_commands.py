@@ -4,11 +4,11 @@ from typing import Any
 
 from console.accounts.roles import ROLE_NAMES
 from console.cli import flags
-from console.cli.flags import add_command
+from console.cli.flags import add_actions, add_command
 
 
 def add_user(commands: Any) -> None:
-    actions = add_command(commands, "user", "", "manage users").add_subparsers(required=True, metavar="ACTION")
+    actions = add_actions(commands, "user", "manage users")
     add = add_command(
         actions,
         "add",
@@ -42,7 +42,7 @@ def add_user(commands: Any) -> None:
 
 def add_login_link(commands: Any) -> None:
     parser = add_command(
-        commands, "login-link", "up:login_link", "print a link that logs in once", "tailtuner login-link"
+        commands, "login-link", "users:login_link", "print a link that logs in once", "tailtuner login-link"
     )
     parser.add_argument("username", nargs="?", help="default: the first admin")
     parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")

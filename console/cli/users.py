@@ -65,6 +65,11 @@ def remove(options: Namespace) -> int:
     return 0
 
 
+def login_link(options: Namespace) -> int:
+    output.write(f"{options.console.rstrip('/')}{services.login_path(options.username)}\n")
+    return 0
+
+
 def _password(options: Namespace) -> str | None:
     return None if options.no_password else read_password()
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from django import forms
 
-from console.accounts.roles import DUTIES, Role
+from console.accounts.roles import Role, role_choices
 from console.tokens.services import MOST_DAYS
 from console.ui.forms import SectionedForm
 
@@ -16,6 +16,4 @@ class TokenForm(SectionedForm):
         super().__init__(*args)
         role = self.fields["role"]
         assert isinstance(role, forms.ChoiceField)
-        role.choices = [
-            (str(each), f"{str(each).capitalize()}: {duty}.") for each, duty in DUTIES.items() if each <= highest
-        ]
+        role.choices = role_choices(highest)

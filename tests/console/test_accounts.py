@@ -229,3 +229,9 @@ def test_users_are_searched_filtered_and_sorted(admin_client):
     assert [names(role=role) for role in ("viewer", "operator", "admin")] == [["bo"], ["zoe"], ["admin"]]
     assert (names(state="disabled"), names(q="ZO"), names(sort="last login")[0]) == (["bo"], ["zoe"], "admin")
     assert "Nothing matches" in admin_client.get("/users/?q=nobody").text
+
+
+def test_a_link_for_a_disabled_user_says_so():
+    change_user(add_user("away", role=Role.VIEWER, password=None), is_active=False)
+    with pytest.raises(BadInput, match="tailtuner user enable away"):
+        login_path("away")
