@@ -18,7 +18,7 @@ from gateway.couriers import TIMEOUT_S, Courier
 from gateway.proxy import Proxy
 from gateway.records import Record
 from gateway.settings import Settings
-from gateway.wire import SYNC_PATH, Orders, Report
+from gateway.wire import SYNC_PATH, InstanceReport, Orders
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Follower(Courier[Record]):
     def deliver(self, batch: list[Record], number: int) -> None:
         proxy = self._proxy
         busy, limits, overdue = self._on_loop(lambda: (proxy.busy(), proxy.limits(), proxy.overdue(time.monotonic())))
-        report = Report(
+        report = InstanceReport(
             instance=self._instance,
             host=socket.gethostname(),
             revision=self._revision,

@@ -1,4 +1,4 @@
-"""A set of replicas behind one dispatcher: the host that the policies drive."""
+"""A set of replicas behind one dispatcher: the runtime that the policies drive."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.slo import Slo
 from gateway.legs import Leg
-from gateway.lengths import Lengths
+from gateway.lengths import LengthLearner
 from gateway.replicas import Replica
 from gateway.settings import UpstreamSettings
 from tuner.policies.dispatcher import Dispatcher
@@ -23,7 +23,7 @@ class Lane:
         self.name, self._loop = name, asyncio.get_running_loop()
         self._upstreams: dict[tuple[str, bool], Upstream] = {}
         self._members: dict[Upstream, Member] = {}
-        self.lengths: Lengths | None = None
+        self.lengths: LengthLearner | None = None
         self._take(members, policies, slo)
         self.dispatcher = Dispatcher(self, list(self._members), policies, slo=slo, seed=SystemRandom().getrandbits(32))
 
@@ -63,7 +63,7 @@ class Lane:
         self._may_replace_attempts = bool(
             policies.hedge or policies.retries or policies.retry_after_s or policies.deadline_s
         )
-        self.lengths = Lengths(policies, self.lengths) if policies.uses_lengths else None
+        self.lengths = LengthLearner(policies, self.lengths) if policies.uses_lengths else None
 
     def _reconfigure(self) -> None:
         bins = self.lengths.bins if self.lengths else None

@@ -11,8 +11,8 @@ _FIRST_LESSON = 20
 _FIRST_GUESS_TOKENS = 256
 
 
-class Lengths:
-    def __init__(self, policies: Policies, before: "Lengths | None") -> None:
+class LengthLearner:
+    def __init__(self, policies: Policies, before: "LengthLearner | None") -> None:
         self._policies = policies
         self._seen: deque[tuple[Asked, int]] = before._seen if before else deque(maxlen=_KEPT)
         self._unread, self._learnt_from = len(self._seen), 0

@@ -31,7 +31,7 @@ _THREAD_TURN_S = 0.0005  # How long a courier may keep the loop from the interpr
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ServeOptions:
     """What cannot change while it runs."""
 
     read_settings: Callable[[], Settings]
@@ -44,53 +44,53 @@ class Launch:
     collector_headers: dict[str, str] = field(default_factory=dict)
 
 
-def serve(launch: Launch) -> None:
-    settings = launch.read_settings()
+def serve(options: ServeOptions) -> None:
+    settings = options.read_settings()
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(_MOST_FILES, most)), most))
     sys.setswitchinterval(_THREAD_TURN_S)
-    uvloop.run(_serve(launch, settings))
+    uvloop.run(_serve(options, settings))
 
 
-async def _serve(launch: Launch, settings: Settings) -> None:
+async def _serve(options: ServeOptions, settings: Settings) -> None:
     loop, proxy, signals = asyncio.get_running_loop(), Proxy(settings), asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, signals.put_nowait, number)
-    couriers = _couriers(launch, proxy)
-    server = await _listen(launch, proxy)
+    couriers = _couriers(options, proxy)
+    server = await _listen(options, proxy)
     for courier in couriers:
         courier.start()
     tidying = asyncio.create_task(_tidy(proxy))
     gc.freeze()  # Or each full collection would go through every module, and stall all streams.
     while await signals.get() == signal.SIGHUP:
-        await _reload(launch, proxy)
+        await _reload(options, proxy)
     server.close()
-    await _drain(proxy, launch.drain_s, signals)
+    await _drain(proxy, options.drain_s, signals)
     tidying.cancel()
     for courier in couriers:
         courier.end()
     await asyncio.gather(*(asyncio.to_thread(courier.join, _LAST_DELIVERY_S) for courier in couriers))
 
 
-def _couriers(launch: Launch, proxy: Proxy) -> list[Courier]:
-    couriers: list[Courier] = [Printer()] if launch.prints_records else []
-    if launch.console:
-        couriers.append(Follower(launch.console, proxy))
+def _couriers(options: ServeOptions, proxy: Proxy) -> list[Courier]:
+    couriers: list[Courier] = [Printer()] if options.prints_records else []
+    if options.console:
+        couriers.append(Follower(options.console, proxy))
     proxy.records = [courier.outbox for courier in couriers]
-    if launch.collector_url:
-        couriers.append(SpanExporter(launch.collector_url, launch.collector_headers))
+    if options.collector_url:
+        couriers.append(SpanExporter(options.collector_url, options.collector_headers))
         proxy.spans = couriers[-1].outbox
     return couriers
 
 
-async def _listen(launch: Launch, proxy: Proxy) -> asyncio.Server:
-    host, loop = launch.host, asyncio.get_running_loop()
+async def _listen(options: ServeOptions, proxy: Proxy) -> asyncio.Server:
+    host, loop = options.host, asyncio.get_running_loop()
     try:
-        server = await loop.create_server(lambda: Client(proxy), host, launch.port, backlog=4096)
+        server = await loop.create_server(lambda: Client(proxy), host, options.port, backlog=4096)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address on this machine"
-        raise BadInput(f"Cannot listen on {host}:{launch.port}: {cause}. Choose another --host or --port.") from None
+        raise BadInput(f"Cannot listen on {host}:{options.port}: {cause}. Choose another --host or --port.") from None
     logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, server.sockets[0].getsockname()[1])
     return server
 
@@ -104,11 +104,11 @@ async def _tidy(proxy: Proxy) -> None:
             logger.exception("Tidying failed")
 
 
-async def _reload(launch: Launch, proxy: Proxy) -> None:
-    if launch.console:
+async def _reload(options: ServeOptions, proxy: Proxy) -> None:
+    if options.console:
         return logger.info("The settings come from the console, so there is nothing to reload.")
     try:
-        proxy.apply(await asyncio.to_thread(launch.read_settings))
+        proxy.apply(await asyncio.to_thread(options.read_settings))
         logger.info("Reloaded the settings.")
     except BadInput as error:
         logger.warning("The new settings cannot be used, so the last ones stay: %s", error)

@@ -133,8 +133,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         policies = self.policies_for(len(self.upstreams))
         if name := next((name for name in _SIMULATED_ONLY if self.policies.get(name)), None):
             raise BadInput(f"policies.{name} exists only in simulations. Leave it out.", field=f"policies.{name}")
-        needs_fallback = policies.spill or (policies.degrade_above and not policies.degrade_to_tokens)
-        if self.upstreams and bool(needs_fallback) != any(each.fallback for each in self.upstreams):
+        if self.upstreams and policies.uses_fallback != any(each.fallback for each in self.upstreams):
             raise BadInput(
                 "policies.spill, and degrading to a smaller model, need a fallback upstream, and nothing else uses "
                 "one. Give both, or neither.",

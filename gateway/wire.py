@@ -13,7 +13,7 @@ _Name = Annotated[str, msgspec.Meta(max_length=300)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
-class Report(msgspec.Struct, kw_only=True):
+class InstanceReport(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     instance: _Name  # New with each process.
     host: _Name = ""

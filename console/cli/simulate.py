@@ -142,7 +142,7 @@ def _print_answer(what_if: WhatIf) -> None:
     output.say(f"Stored as what-if {what_if.pk}{f', with run {run.pk}' if run else ''}.", "dim")
 
 
-def _print_table(whole: presenting.Table) -> None:
+def _print_table(whole: presenting.AnswerTable) -> None:
     for table in whole.parts():
         verdicts = int(table.has_verdicts)
         rows = [

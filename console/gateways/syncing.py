@@ -14,13 +14,13 @@ from console.monitoring.recording import record_requests
 from console.targets.models import Target
 from gateway.records import Record, as_records
 from gateway.settings import UpstreamSettings
-from gateway.wire import Orders, Report
+from gateway.wire import InstanceReport, Orders
 
 _TOLERATED_SKEW_S = 2.0  # Less may be only the time that the report took.
 _FRESH_S = 300.0  # A backlog after an outage is stored, but must not pass for the present in a monitor.
 
 
-def sync(gateway: Gateway, report: Report) -> Orders:
+def sync(gateway: Gateway, report: InstanceReport) -> Orders:
     now_s, (settings, upstreams) = time.time(), settings_for(gateway)
     if abs(skew_s := now_s - report.clock_s) > _TOLERATED_SKEW_S:
         for record in report.records:

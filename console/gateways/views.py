@@ -139,7 +139,7 @@ def sync(request: HttpRequest) -> HttpResponse:
     if not (gateway := services.gateway_with(given)):
         return JsonResponse({"error": "No gateway has this token. Its page makes a new one."}, status=401)
     try:
-        report = msgspec.json.decode(request.body, type=wire.Report)
+        report = msgspec.json.decode(request.body, type=wire.InstanceReport)
     except (ValueError, RecursionError) as error:
         return JsonResponse({"error": f"The report cannot be read: {error}"}, status=400)
     try:

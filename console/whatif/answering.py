@@ -7,7 +7,7 @@ import msgspec
 from benchmarks.errors import Stopped
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
-from console.whatif.engines import Engine, fitted_engine, unfitted_engine
+from console.whatif.engines import SimulatedEngine, fitted_engine, unfitted_engine
 from console.whatif.footprint import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.question import Capacity, ScenarioFile
@@ -48,7 +48,7 @@ class _Reporter:
         return self(f"{format_span(progress.time_s)} simulated, {progress.ended:,} requests ended", progress.share)
 
 
-def _engine(what_if: WhatIf, claim: Claim) -> Engine | None:
+def _engine(what_if: WhatIf, claim: Claim) -> SimulatedEngine | None:
     if not (basis := what_if.basis) or not basis.is_twin:
         return unfitted_engine(basis, what_if.knobs) if basis else None
     claim.phase("Fitting the twin")
@@ -59,14 +59,16 @@ def _engine(what_if: WhatIf, claim: Claim) -> Engine | None:
     return engine
 
 
-def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine) -> None:
+def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine) -> None:
     claim.phase("Simulating")
     result = simulate(scenario, on_progress=_Reporter(claim).simulating)
     claim.phase("Storing the records")
     store_run(what_if, claim, scenario, engine, result)
 
 
-def _plan(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, price_per_hour: float | None) -> None:
+def _plan(
+    what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, price_per_hour: float | None
+) -> None:
     from tuner.capacity_plan import plan_capacity
 
     claim.phase("Searching for the fewest replicas")
@@ -81,7 +83,7 @@ def _plan(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, pri
     _simulate(what_if, claim, shown, engine)
 
 
-def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: Engine | None) -> None:
+def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
     from tuner.experiments.file import parse_experiment
     from tuner.experiments.running import run_experiment
 
@@ -95,7 +97,7 @@ def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: E
     claim.phase("Simulating the variants")
     findings = run_experiment(
         parse_experiment(question.text),
-        **overrides_for(question, engine, with_data(what_if.workload)),
+        overrides_for(question, engine, with_data(what_if.workload)),
         on_progress=_Reporter(claim),
         on_variant=heed_twin,
     )

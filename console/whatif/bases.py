@@ -16,9 +16,8 @@ from console.runs.models import Run
 from console.runs.records import load_records
 from console.runs.services import run_numbered
 from console.targets.models import Target
-from console.whatif.knobs import modelled_part
 from console.whatif.question import TWIN_OF, Basis
-from tuner.engine.profiles import PROFILES
+from tuner.engine.profiles import PROFILES, modelled_part
 from tuner.simulator.scenario import Fleet
 from tuner.twin.observed import Observed
 

@@ -10,10 +10,10 @@ from console.runs.models import Run
 from console.targets.models import Target
 from console.ui.forms import ParsedField, blaming
 from console.whatif import bases
-from console.whatif.knobs import MODELLED, parse_knob
+from console.whatif.knobs import parse_knob
 from console.whatif.question import Basis
 from console.workloads.forms import ReadingForm
-from tuner.engine.profiles import PROFILES
+from tuner.engine.profiles import MODELLED_KNOBS, PROFILES
 
 SOURCES = [
     ("target", "A twin of a target, fitted to its recent runs and trials."),
@@ -54,7 +54,7 @@ class EngineForm(ReadingForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in MODELLED:
+        for name in MODELLED_KNOBS:
             widget = forms.TextInput({"placeholder": "as the engine has it"})
             self.fields[name] = ParsedField(partial(parse_knob, name), required=False, label=name, widget=widget)
         measured = Run.objects.filter(what_if=None, records_expired_at=None, report__isnull=False).for_listing()

@@ -17,7 +17,7 @@ _NO_BUDGET = EngineSettings(max_num_batched_tokens=10**15)  # A free prompt must
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class SimulatedEngine:
     basis: Basis
     profile: Profile
     settings: EngineSettings
@@ -49,25 +49,27 @@ class Engine:
         return notes + (cautions(self.twin, settings=settings, records=records, report=report) if self.twin else [])
 
 
-def unfitted_engine(basis: Basis, knobs: Knobs) -> Engine:
+def unfitted_engine(basis: Basis, knobs: Knobs) -> SimulatedEngine:
     """For a twin, a stand-in without limits, on which a question can be checked before the fit."""
     if basis.kind == "profile":
-        return Engine(basis=basis, profile=PROFILES[basis.profile], settings=_with(EngineSettings(), knobs))
+        return SimulatedEngine(basis=basis, profile=PROFILES[basis.profile], settings=_with(EngineSettings(), knobs))
     if basis.is_twin:
         loosest = replace(_NO_BUDGET, max_num_seqs=1)
         stand_in = replace(textbook_profile(0.01), weights_share=0)
-        return Engine(basis=basis, profile=stand_in, settings=_with(loosest, knobs))
+        return SimulatedEngine(basis=basis, profile=stand_in, settings=_with(loosest, knobs))
     if knobs.get("spec_width"):
         raise BadInput("The textbook server does not speculate. Use a profile or a twin.", field="settings.spec_width")
-    return Engine(basis=basis, profile=textbook_profile(basis.token_ms / 1000), settings=_with(_NO_BUDGET, knobs))
+    return SimulatedEngine(
+        basis=basis, profile=textbook_profile(basis.token_ms / 1000), settings=_with(_NO_BUDGET, knobs)
+    )
 
 
-def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -> Engine:
+def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -> SimulatedEngine:
     from tuner.twin.fit import fit_twin  # It needs SciPy, which is slow to load.
 
     given = basis.knobs | knobs
     twin = fit_twin(observed_runs(basis), given=given, should_stop=should_stop)
-    return Engine(basis=basis, profile=twin.profile, settings=_with(twin.settings, given), twin=twin)
+    return SimulatedEngine(basis=basis, profile=twin.profile, settings=_with(twin.settings, given), twin=twin)
 
 
 def _with(settings: EngineSettings, knobs: dict[str, Any]) -> EngineSettings:

@@ -9,13 +9,13 @@ from benchmarks.workloads.spec import Load, Workload
 from console.runs.forms import AnyLoadForm
 from console.ui.forms import blaming, text_area
 from console.whatif.engine_forms import SOURCES, EngineForm
-from console.whatif.knobs import MODELLED
 from console.whatif.models import WhatIf
 from console.whatif.policies import TYPES
 from console.whatif.policy_fields import HELP, policy_fields
 from console.whatif.question import DEFAULT_SEED, Capacity, ScenarioFile, Simulation
 from console.whatif.services import ask
 from console.workloads.models import StoredWorkload
+from tuner.engine.profiles import MODELLED_KNOBS
 from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fleet
 
@@ -31,7 +31,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         ("Requests", ["workload", *LENGTH_FIELDS]),
         ("Load", [*AnyLoadForm.load_section[1], "requests"]),
         ("What is fast enough", ["slo", "objectives"]),
-        ("Engine knobs", [*MODELLED, "batching"]),
+        ("Engine knobs", [*MODELLED_KNOBS, "batching"]),
     )
     optional_sections = (
         *((title, list(names)) for title, names in HELP.items()),
@@ -51,7 +51,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         "slo": "objectives",
         **{f"policies.{name}": name for name in TYPES},
         **{f"fleet.{name}": name for name in _FLEET_FIELDS},
-        **{f"settings.{name}": name for name in MODELLED},
+        **{f"settings.{name}": name for name in MODELLED_KNOBS},
     }
 
     question = forms.ChoiceField(
@@ -121,13 +121,13 @@ class WhatIfForm(EngineForm, AnyLoadForm):
             fleet = Fleet(**self.given("batching", *_FALLBACK_FIELDS))
             question = Capacity(**setup, fleet=fleet, price_per_hour=price)
         return ask(
-            question, basis=basis, knobs=self.given(*MODELLED), workload=workload, slo=slo, created_by=created_by
+            question, basis=basis, knobs=self.given(*MODELLED_KNOBS), workload=workload, slo=slo, created_by=created_by
         )
 
 
 class ExperimentForm(EngineForm):
     sections = (("", ["text"]), ("Traffic", ["trace", "speed", "seed"]), EngineForm.engine_section)
-    optional_sections = (("Knobs, for an engine other than the scenario's", [*MODELLED]),)
+    optional_sections = (("Knobs, for an engine other than the scenario's", [*MODELLED_KNOBS]),)
 
     text = forms.CharField(label="Scenario", widget=text_area(26), help_text="TOML. Edit it freely.")
     trace = forms.ModelChoiceField(
@@ -151,7 +151,7 @@ class ExperimentForm(EngineForm):
             return ask(
                 ScenarioFile(text=data["text"].replace("\r\n", "\n") + "\n", speed=data["speed"], seed=data["seed"]),
                 basis=basis,
-                knobs=self.given(*MODELLED),
+                knobs=self.given(*MODELLED_KNOBS),
                 workload=data["trace"].workload if data["trace"] else Workload(),
                 created_by=created_by,
             )

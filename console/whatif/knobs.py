@@ -1,4 +1,4 @@
-"""The engine knobs that the simulator models."""
+"""A what-if's engine knobs, as people type them."""
 
 from collections.abc import Iterable
 
@@ -6,21 +6,15 @@ from benchmarks.engines.base import split_assignment
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value
 from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
-from tuner.engine.profiles import EngineSettings
-
-MODELLED = tuple(EngineSettings.__dataclass_fields__)
-
-
-def modelled_part(knobs: Knobs) -> Knobs:
-    return {name: value for name, value in knobs.items() if name in MODELLED}
+from tuner.engine.profiles import MODELLED_KNOBS
 
 
 def parse_knob(name: str, text: str) -> Value:
     if name in LOAD_KNOBS:
         raise BadInput(f"{name} belongs to the load, not to the engine. Give it as --{name}.")
-    if name not in MODELLED:
+    if name not in MODELLED_KNOBS:
         raise BadInput(
-            f"The simulator does not model {name!r}. It models {', '.join(MODELLED)}. "
+            f"The simulator does not model {name!r}. It models {', '.join(MODELLED_KNOBS)}. "
             "For any other knob, measure the server with it and fit a twin to that run."
         )
     return VLLM.knob(name).parse(text)

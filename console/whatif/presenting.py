@@ -14,7 +14,7 @@ _PLAN_VERDICTS = {"found": "met", "impossible": "missed", "inconclusive": "incon
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class AnswerRow:
     label: str
     verdict: str | None
     cells: list[str]
@@ -23,20 +23,20 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class AnswerTable:
     subject: str
     headings: list[str]
-    rows: list[Row]
+    rows: list[AnswerRow]
 
     @property
     def has_verdicts(self) -> bool:
         return any(row.verdict for row in self.rows)
 
-    def parts(self) -> list["Table"]:
+    def parts(self) -> list["AnswerTable"]:
         """Narrow enough for a page or a terminal. The verdicts are in the first."""
         if len(self.headings) <= _MOST_COLUMNS + 1:
             return [self]
-        rest = [Row(label=row.label, verdict=None, cells=row.cells[_MOST_COLUMNS:]) for row in self.rows]
+        rest = [AnswerRow(label=row.label, verdict=None, cells=row.cells[_MOST_COLUMNS:]) for row in self.rows]
         first = [replace(row, cells=row.cells[:_MOST_COLUMNS]) for row in self.rows]
         return [
             replace(self, headings=self.headings[:_MOST_COLUMNS], rows=first),
@@ -97,9 +97,9 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     return facts + footprint_tiles(plan.get("footprint"))
 
 
-def plan_table(plan: dict[str, Any]) -> Table:
+def plan_table(plan: dict[str, Any]) -> AnswerTable:
     rows = [
-        Row(
+        AnswerRow(
             label=f"{each['replicas']:,}",
             verdict=each["verdict"],
             cells=[
@@ -114,7 +114,7 @@ def plan_table(plan: dict[str, Any]) -> Table:
         for each in plan["tried"]
     ]
     headings = [*plan["objectives"], "Attainment", "Goodput", "Time busy"]
-    return Table(subject="Replicas", headings=headings, rows=rows)
+    return AnswerTable(subject="Replicas", headings=headings, rows=rows)
 
 
 def plan_charts(plan: dict[str, Any]) -> list[dict[str, Any]]:
@@ -136,17 +136,17 @@ def plan_charts(plan: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def findings_table(findings: dict[str, Any]) -> Table:
+def findings_table(findings: dict[str, Any]) -> AnswerTable:
     columns = findings["table"]["columns"]
     rows = [
-        Row(
+        AnswerRow(
             label=row["variant"],
             verdict=row["verdict"],
             cells=[_cell(value, column["unit"]) for value, column in zip(row["values"], columns, strict=True)],
         )
         for row in findings["table"]["rows"]
     ]
-    return Table(subject="Variant", headings=[column["label"] for column in columns], rows=rows)
+    return AnswerTable(subject="Variant", headings=[column["label"] for column in columns], rows=rows)
 
 
 def _cell(value: float | None, unit: str) -> str:

@@ -9,7 +9,7 @@ from benchmarks.workloads.spec import Workload
 from console.jobs.services import submit
 from console.runs.services import load_job_fields
 from console.targets.models import Target
-from console.whatif.engines import Engine, unfitted_engine
+from console.whatif.engines import SimulatedEngine, unfitted_engine
 from console.whatif.models import WhatIf
 from console.whatif.question import Basis, Capacity, Question, ScenarioFile
 from console.whatif.scenarios import overrides_for, scenario_for
@@ -45,7 +45,9 @@ def ask(
     return what_if
 
 
-def _checked_title(question: Question, engine: Engine | None, knobs: Knobs, workload: Workload, slo: Slo) -> str:
+def _checked_title(
+    question: Question, engine: SimulatedEngine | None, knobs: Knobs, workload: Workload, slo: Slo
+) -> str:
     if isinstance(question, ScenarioFile):
         from tuner.experiments.file import parse_experiment
         from tuner.experiments.running import check_experiment
@@ -53,7 +55,7 @@ def _checked_title(question: Question, engine: Engine | None, knobs: Knobs, work
         if knobs and not engine:
             raise BadInput("A scenario sets its own engine's knobs. Edit the file, or give another engine as well.")
         experiment = parse_experiment(question.text)
-        check_experiment(experiment, **overrides_for(question, engine, workload))
+        check_experiment(experiment, overrides_for(question, engine, workload))
         return experiment.title
     if not engine:
         raise BadInput(
@@ -64,7 +66,6 @@ def _checked_title(question: Question, engine: Engine | None, knobs: Knobs, work
         from tuner.capacity_plan import check_plan
 
         check_plan(scenario, price_per_replica_hour=question.price_per_hour)
-        check_context(scenario)
         return f"The fewest replicas for {question.load.describe()}"
     scenario.check()
     check_context(scenario)

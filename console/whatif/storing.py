@@ -13,14 +13,14 @@ from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.records import chunks_of
 from console.runs.reporting import report_fields
-from console.whatif.engines import Engine
+from console.whatif.engines import SimulatedEngine
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, written
 from tuner.simulator.result import Result
 from tuner.simulator.scenario import Scenario
 
 
-def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine, result: Result) -> None:
+def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, result: Result) -> None:
     was_stopped = result.conditions.stopped_at_s is not None
     replicas, label = scenario.fleet.replicas, engine.basis.label
     run = Run(
@@ -57,14 +57,14 @@ def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Engine,
     claim.write(store)
 
 
-def _known_part(conditions: Conditions, engine: Engine) -> Conditions:
+def _known_part(conditions: Conditions, engine: SimulatedEngine) -> Conditions:
     if engine.has_kv_limit:
         return conditions
     samples = [{name: each[name] for name in each if name != "kv_usage"} for each in conditions.server_samples]
     return msgspec.structs.replace(conditions, server_samples=samples)
 
 
-def _described(scenario: Scenario, engine: Engine) -> dict[str, Any]:
+def _described(scenario: Scenario, engine: SimulatedEngine) -> dict[str, Any]:
     changed = changed_in(scenario.fleet) | changed_in(scenario.policies)
     return {
         "engine": engine.basis.label,

@@ -28,7 +28,7 @@ from console.targets.secrets import Secrets
 from console.workloads.files import with_data
 from gateway.records import Record
 from gateway.settings import Settings
-from gateway.wire import SYNC_PATH, Report
+from gateway.wire import SYNC_PATH, InstanceReport
 
 SLO = "e2e:p99<=2s"
 
@@ -57,7 +57,7 @@ def sync(gateway):
     token = services.new_token(gateway)
 
     def post(token=token, **fields):
-        body = msgspec.json.encode(Report(**{"instance": "a", "clock_s": time.time()} | fields))
+        body = msgspec.json.encode(InstanceReport(**{"instance": "a", "clock_s": time.time()} | fields))
         return Client(enforce_csrf_checks=True).post(
             SYNC_PATH, body, "application/json", headers={"authorization": f"Bearer {token}"}
         )

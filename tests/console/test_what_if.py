@@ -18,7 +18,7 @@ from console.whatif import answering, bases
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, parse_policies, written
 from console.whatif.policy_fields import policy_fields
-from console.whatif.presenting import Row, Table
+from console.whatif.presenting import AnswerRow, AnswerTable
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
@@ -267,7 +267,9 @@ def test_an_experiment_is_picked_edited_pointed_at_a_trace_and_read(operator_cli
 
 def test_a_wide_table_is_split_and_loses_no_column():
     cells = [str(number) for number in range(15)]
-    parts = Table(subject="Variant", headings=cells, rows=[Row(label="A", verdict="met", cells=cells)]).parts()
+    parts = AnswerTable(
+        subject="Variant", headings=cells, rows=[AnswerRow(label="A", verdict="met", cells=cells)]
+    ).parts()
     assert [(part.has_verdicts, part.headings) for part in parts] == [
         (True, cells[:6]),
         (False, cells[6:12]),

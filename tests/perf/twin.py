@@ -10,7 +10,7 @@ import numpy as np
 from tests.conftest import SHARED
 from tests.support.real_runs import cpu_sweep, gpu_run
 from tuner.twin.checks import check
-from tuner.twin.engine import Engine
+from tuner.twin.engine import TwinEngine
 from tuner.twin.fit import fit_twin
 from tuner.twin.stretch import stretch_of
 
@@ -40,7 +40,7 @@ def _gpu_runs():
 
 def _throughput(twin, run):
     stretch = stretch_of(run, requests=len(run.records))
-    return check(stretch, Engine(profile=twin.profile, unnamed=twin.settings).replay(stretch)).figures[0]
+    return check(stretch, TwinEngine(profile=twin.profile, unnamed=twin.settings).replay(stretch)).figures[0]
 
 
 def _sweep():

@@ -10,6 +10,7 @@ from tests.support.simulating import trace_of
 from tuner.engine.profiles import PROFILES, EngineSettings, textbook_profile
 from tuner.experiments.file import parse_experiment
 from tuner.experiments.findings import Findings
+from tuner.experiments.overrides import Overrides
 from tuner.experiments.running import check_experiment, run_experiment
 from tuner.experiments.theory import multi_bin_rps
 
@@ -22,8 +23,9 @@ traffic = { rate_rps = 5, requests = 600, output_tokens = "5..15" }
 """
 
 
-def run(text, **arguments):
-    return run_experiment(parse_experiment(text), **arguments)
+def run(text, *, on_progress=None, on_variant=None, **overrides):
+    experiment = parse_experiment(text)
+    return run_experiment(experiment, Overrides(**overrides), on_progress=on_progress, on_variant=on_variant)
 
 
 def shipped(name, **lines):
@@ -52,7 +54,9 @@ def codes(findings):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_scenario_takes_a_trace_and_a_twin(name):
     trace = trace_of(np.arange(100), 10)
-    check_experiment(parse_experiment(SHIPPED[name]), trace=trace, profile=PROFILES["demo"], settings=EngineSettings())
+    check_experiment(
+        parse_experiment(SHIPPED[name]), Overrides(trace=trace, profile=PROFILES["demo"], settings=EngineSettings())
+    )
 
 
 def test_saturated_bins_match_the_closed_form_within_two_percent():
@@ -198,7 +202,9 @@ def test_a_trace_of_one_request_is_read_without_a_crash(name):
 
 def test_a_request_too_long_for_the_engine_is_refused_before_anything_runs():
     with pytest.raises(BadInput, match="clip_to_context"):
-        check_experiment(parse_experiment(SMALL), trace=trace_of([0], 5, prompts=9000), profile=PROFILES["demo"])
+        check_experiment(
+            parse_experiment(SMALL), Overrides(trace=trace_of([0], 5, prompts=9000), profile=PROFILES["demo"])
+        )
 
 
 @pytest.mark.parametrize("finished", [0, 1])

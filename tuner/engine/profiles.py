@@ -1,6 +1,8 @@
 """How long a simulated engine's steps take, and how it is set up."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from benchmarks.errors import BadInput
 
@@ -55,6 +57,18 @@ class EngineSettings:
                 "Raise gpu_memory_utilization, or lower max_model_len.",
                 field="settings.gpu_memory_utilization",
             )
+
+
+MODELLED_KNOBS = tuple(field.name for field in fields(EngineSettings))
+
+
+def modelled_part(knobs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in knobs.items() if name in MODELLED_KNOBS}
+
+
+def tokens_per_step(acceptance: float, spec_width: int) -> float:
+    """On average: a step's own token, and the drafts up to the first wrong one."""
+    return (1 - acceptance ** (spec_width + 1)) / (1 - acceptance)
 
 
 def textbook_profile(token_s: float) -> Profile:

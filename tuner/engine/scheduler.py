@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from tuner.engine.prefix_cache import Prefix, PrefixCache
-from tuner.engine.profiles import EngineSettings, Profile
+from tuner.engine.profiles import EngineSettings, Profile, tokens_per_step
 
 
 @dataclass(slots=True, eq=False)
@@ -72,7 +72,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if width := self._settings.spec_width:
             acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
-            sequence.tokens_per_step = (1 - acceptance ** (width + 1)) / (1 - acceptance)
+            sequence.tokens_per_step = tokens_per_step(acceptance, width)
         if not self._settings.prefix_caching:
             sequence.prefix = ()
         if self.profile.plans_ahead and self.running:

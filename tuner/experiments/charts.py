@@ -3,26 +3,29 @@
 from collections.abc import Sequence
 
 from tuner.experiments.figures import Figure, find_figure
-from tuner.experiments.file import ChartSpec, Experiment, Position, format_position
-from tuner.experiments.findings import Chart, Column, Row, Series, SloLine, Table
-from tuner.experiments.outcomes import Outcome, by_series
-from tuner.experiments.theory import Curve
+from tuner.experiments.file import ChartSpec, Experiment, Position
+from tuner.experiments.findings import Chart, Column, Series, SloLine, VariantRow, VariantTable
+from tuner.experiments.outcomes import VariantOutcome, by_series
+from tuner.experiments.theory import TheoryCurve
+from tuner.experiments.wording import format_position
 
 _WIDE_RANGE = 16  # From the least of a sweep to its most, which calls for a log axis.
 
 
-def make_table(experiment: Experiment, outcomes: list[Outcome]) -> Table:
+def make_table(experiment: Experiment, outcomes: list[VariantOutcome]) -> VariantTable:
     figures = [find_figure(name) for name in experiment.show.columns]
-    return Table(
+    return VariantTable(
         columns=[Column(key=figure.name, label=figure.heading, unit=figure.unit) for figure in figures],
         rows=[
-            Row(variant=each.variant.name, verdict=each.report["verdict"], values=list(map(each.value, figures)))
+            VariantRow(variant=each.variant.name, verdict=each.report["verdict"], values=list(map(each.value, figures)))
             for each in outcomes
         ],
     )
 
 
-def make_chart(experiment: Experiment, spec: ChartSpec, outcomes: list[Outcome], curves: dict[str, Curve]) -> Chart:
+def make_chart(
+    experiment: Experiment, spec: ChartSpec, outcomes: list[VariantOutcome], curves: dict[str, TheoryCurve]
+) -> Chart:
     """`curves` are the theory's, by series."""
     figure = find_figure(spec.figure)
     positions = list(dict.fromkeys(each.variant.position for each in outcomes if each.variant.position is not None))
@@ -47,9 +50,14 @@ def make_chart(experiment: Experiment, spec: ChartSpec, outcomes: list[Outcome],
 
 
 def _compared(
-    figure: Figure, outcomes: list[Outcome], positions: Sequence[Position], curves: dict[str, Curve], *, is_line: bool
+    figure: Figure,
+    outcomes: list[VariantOutcome],
+    positions: Sequence[Position],
+    curves: dict[str, TheoryCurve],
+    *,
+    is_line: bool,
 ) -> list[Series]:
-    def x_of(outcome: Outcome, position: Position | None = None) -> float | str:
+    def x_of(outcome: VariantOutcome, position: Position | None = None) -> float | str:
         position = outcome.variant.position if position is None else position
         if position is None:
             return outcome.variant.name
@@ -71,7 +79,7 @@ def _compared(
     return series
 
 
-def _slo_lines(figure: Figure, outcome: Outcome) -> list[SloLine]:
+def _slo_lines(figure: Figure, outcome: VariantOutcome) -> list[SloLine]:
     slo = outcome.slo(figure)
     if figure.kind == "violations" and len(slo) == 1 and not slo[0].output_range:
         return [SloLine(label=f"SLO allows {slo[0].allowed_share * 100:g}%", y=slo[0].allowed_share * 100)]

@@ -5,7 +5,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo, parse_slo
-from tuner.engine.profiles import PROFILES, EngineSettings, Profile, textbook_profile
+from tuner.engine.profiles import NO_KV_LIMIT, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fleet, Scenario
@@ -19,7 +19,7 @@ _ENGINE_RANGES = {
     "cached_token_ms": (0, 60_000),
     "draft_token_ms": (0, 60_000),
     "acceptance": (0, 1),
-    "kv_tokens": (16, 10**12),
+    "kv_tokens": (16, NO_KV_LIMIT),
     "context_tokens": (2, 10**7),
 }
 _SETTINGS_RANGES = {
@@ -31,7 +31,7 @@ _SETTINGS_RANGES = {
 _MAX_SLOS = 8
 
 
-class Engine(msgspec.Struct, frozen=True, kw_only=True):
+class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     """One of: a profile by name, the textbook server, or step times."""
 
     profile: str | None = None
@@ -42,14 +42,14 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     cached_token_ms: float = 0.0
     draft_token_ms: float = 0.0
     acceptance: float = 0.0
-    kv_tokens: int = 10**12
+    kv_tokens: int = NO_KV_LIMIT
     context_tokens: int | None = None  # None: whatever the KV cache holds.
 
     def check(self) -> None:
         check_ranges(self, _ENGINE_RANGES, prefix="engine.")
         if [self.profile, self.token_ms, self.step_ms].count(None) != 2:
             raise BadInput("engine needs exactly one of profile, token_ms and step_ms. Give one.", field="engine")
-        if self.step_ms is None and self != Engine(profile=self.profile, token_ms=self.token_ms):
+        if self.step_ms is None and self != EngineSpec(profile=self.profile, token_ms=self.token_ms):
             raise BadInput("engine takes other fields only with step_ms. Give that, or drop them.", field="engine")
         if self.profile is not None and self.profile not in PROFILES:
             raise BadInput(
@@ -76,7 +76,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Design(msgspec.Struct, frozen=True, kw_only=True):
-    engine: Engine
+    engine: EngineSpec
     traffic: Traffic
     settings: EngineSettings = EngineSettings()
     slo: str | tuple[str, ...] | dict[str, str] = ()  # Named ones are judged side by side, and the first rules.

@@ -11,6 +11,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from tuner.experiments.design import Design
 from tuner.experiments.figures import SLO_FIGURES, find_figure
+from tuner.experiments.wording import format_position
 from tuner.strict import check_keys, convert, quoted, suggest
 
 FORMAT = 1
@@ -22,7 +23,7 @@ _LONGEST_NAME = 80
 # These would steer a terminal, or turn a table's row around. Joiners, which emoji and some scripts need, are text.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 Position = bool | int | float | str
 
 
@@ -63,8 +64,8 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
 class _Header(msgspec.Struct, kw_only=True):
     title: str
     about: str = ""
-    variants: tuple[Table, ...] = ()
-    sweep: Table = {}
+    variants: tuple[TomlTable, ...] = ()
+    sweep: TomlTable = {}
     show: Show = Show()
 
 
@@ -102,7 +103,7 @@ def blaming(name: str) -> Iterator[None]:
         raise BadInput(f"In the variant “{name}”: {error}" if name else str(error), field=error.field) from None
 
 
-def _read_toml(text: str) -> Table:
+def _read_toml(text: str) -> TomlTable:
     if len(text) > MAX_FILE_CHARACTERS:
         raise BadInput(
             f"That is {len(text):,} characters, and a scenario has at most {MAX_FILE_CHARACTERS:,}. "
@@ -136,7 +137,7 @@ def _name(value: Any, *, field: str, longest: int = _LONGEST_NAME) -> str:
     return name
 
 
-def _flattened(table: Table, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+def _flattened(table: TomlTable, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
     flat: dict[tuple[str, ...], Any] = {}
     for key, value in table.items():
         is_branch = isinstance(value, dict) and value and len(path) < 2  # No field lies deeper.
@@ -153,7 +154,7 @@ def _with(table: Any, path: tuple[str, ...], value: Any) -> Any:
     return table | {path[0]: _with(table.get(path[0]), path[1:], value)}
 
 
-def _read_sweep(table: Table) -> dict[str, list[Position]]:
+def _read_sweep(table: TomlTable) -> dict[str, list[Position]]:
     """The first field is the axis, and any others move in step with it."""
     sweep = {".".join(path): values for path, values in _flattened(table).items()}
     for field, values in sweep.items():
@@ -171,12 +172,8 @@ def _read_sweep(table: Table) -> dict[str, list[Position]]:
     return sweep
 
 
-def format_position(position: Position) -> str:
-    return f"{position:g}" if isinstance(position, float) else str(position).lower()
-
-
 def _variants(
-    base: Table, entries: tuple[Table, ...], sweep: dict[str, list[Position]], label: str
+    base: TomlTable, entries: tuple[TomlTable, ...], sweep: dict[str, list[Position]], label: str
 ) -> Iterator[Variant]:
     swept = next(iter(sweep), "")
     for number, entry in enumerate(entries or ({},)):
@@ -192,7 +189,7 @@ def _variants(
 
 
 def _variant(
-    base: Table, changes: dict[tuple[str, ...], Any], *, name: str, series: str, position: Position | None
+    base: TomlTable, changes: dict[tuple[str, ...], Any], *, name: str, series: str, position: Position | None
 ) -> Variant:
     for path, value in changes.items():
         base = _with(base, path, value)

@@ -11,15 +11,15 @@ class Column(msgspec.Struct, frozen=True, kw_only=True):
     unit: str = ""  # "ms", "req/s", "%" (values from 0 to 100), or none.
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class VariantRow(msgspec.Struct, frozen=True, kw_only=True):
     variant: str
     verdict: str | None  # By the scenario's SLO; None without one.
     values: list[float | None]  # One for each column. None is "no data".
 
 
-class Table(msgspec.Struct, frozen=True, kw_only=True):
+class VariantTable(msgspec.Struct, frozen=True, kw_only=True):
     columns: list[Column]
-    rows: list[Row]
+    rows: list[VariantRow]
 
 
 class Series(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +50,7 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     about: str
     setup: str  # The engine and the traffic that were really used, in a sentence.
     reading: list[str]
-    table: Table
+    table: VariantTable
     charts: list[Chart]
     warnings: list[dict[str, str]]  # Each has a code and a message, as in a report.
     stopped: bool = False  # Then it holds only the variants that had finished.

@@ -31,7 +31,7 @@ class Measure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class VariantOutcome:
     variant: Variant
     scenario: Scenario
     report: Report
@@ -46,8 +46,8 @@ class Outcome:
         return slo_of(self.variant, figure)
 
 
-def by_series(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
-    series: dict[str, list[Outcome]] = {}
+def by_series(outcomes: list[VariantOutcome]) -> dict[str, list[VariantOutcome]]:
+    series: dict[str, list[VariantOutcome]] = {}
     for outcome in outcomes:
         series.setdefault(outcome.variant.series, []).append(outcome)
     return series

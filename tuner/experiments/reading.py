@@ -1,13 +1,14 @@
 """Sentences about an experiment. Each is computed from its figures, so it holds for any file and any traffic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import combinations, permutations
 
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.units import format_span
 from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure
-from tuner.experiments.file import Experiment, format_position
-from tuner.experiments.outcomes import Outcome, by_series, differs
+from tuner.experiments.file import Experiment
+from tuner.experiments.outcomes import VariantOutcome, by_series, differs
+from tuner.experiments.wording import format_position, listed
 
 VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"
@@ -19,7 +20,7 @@ _LASTING_MOMENTS = 3
 _CLASHES_TESTED = 10
 
 
-def read(experiment: Experiment, outcomes: list[Outcome]) -> list[str]:
+def read(experiment: Experiment, outcomes: list[VariantOutcome]) -> list[str]:
     figures = [find_figure(name) for name in experiment.show.read]
     series = by_series(outcomes)
     sentences = [_verdicts(experiment, outcomes)]
@@ -32,11 +33,7 @@ def read(experiment: Experiment, outcomes: list[Outcome]) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
-def listed(parts: Sequence[str]) -> str:
-    return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])} and {parts[-1]}"
-
-
-def _named(experiment: Experiment, chosen: list[Outcome], outcomes: list[Outcome]) -> str:
+def _named(experiment: Experiment, chosen: list[VariantOutcome], outcomes: list[VariantOutcome]) -> str:
     parts, everything = [], by_series(outcomes)
     for name, members in by_series(chosen).items():
         positions = [_position(each) for each in members if each.variant.position is not None]
@@ -50,13 +47,13 @@ def _named(experiment: Experiment, chosen: list[Outcome], outcomes: list[Outcome
     return listed(parts)
 
 
-def _standing(outcome: Outcome) -> str | None:
+def _standing(outcome: VariantOutcome) -> str | None:
     """One bad spell is one piece of evidence, however many requests it hit. That must not read as a near miss."""
     verdict: str | None = outcome.report["verdict"]
     return _UNSURE_BUT_BROKEN if verdict == INCONCLUSIVE and not outcome.report["within_slo"] else verdict
 
 
-def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
+def _verdicts(experiment: Experiment, outcomes: list[VariantOutcome]) -> str:
     groups = {
         standing: chosen
         for standing in (MET, INCONCLUSIVE, _UNSURE_BUT_BROKEN, MISSED)
@@ -75,7 +72,7 @@ def _verdicts(experiment: Experiment, outcomes: list[Outcome]) -> str:
     return f"{subject} is {'; '.join(parts)}."
 
 
-def _along_the_sweep(label: str, figure: Figure, series: dict[str, list[Outcome]]) -> Iterator[str]:
+def _along_the_sweep(label: str, figure: Figure, series: dict[str, list[VariantOutcome]]) -> Iterator[str]:
     trends: dict[str, list[str]] = {}
     for name, members in series.items():
         first, *others = [outcome for outcome in members if outcome.value(figure) is not None] or members[:1]
@@ -90,7 +87,7 @@ def _along_the_sweep(label: str, figure: Figure, series: dict[str, list[Outcome]
         yield f"{figure.heading}, {span}: {'; '.join(parts)}."
 
 
-def _trend(label: str, figure: Figure, members: list[Outcome], where: str) -> str:
+def _trend(label: str, figure: Figure, members: list[VariantOutcome], where: str) -> str:
     first, last = members[0], members[-1]
     ranked = sorted(members, key=lambda outcome: outcome.value(figure) or 0)
     turns = "".join(
@@ -104,16 +101,16 @@ def _trend(label: str, figure: Figure, members: list[Outcome], where: str) -> st
     return f"{_NOISE}{where} ({early} and {late}){turns}"
 
 
-def _at(label: str, figure: Figure, outcome: Outcome) -> str:
+def _at(label: str, figure: Figure, outcome: VariantOutcome) -> str:
     return f"{figure.format(outcome.value(figure))} at {label} = {_position(outcome)}"
 
 
-def _position(outcome: Outcome) -> str:
+def _position(outcome: VariantOutcome) -> str:
     assert outcome.variant.position is not None
     return format_position(outcome.variant.position)
 
 
-def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome]) -> str:
+def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[VariantOutcome]) -> str:
     """At the end of the sweep, each series against the first."""
     swept = [outcome.variant.position for outcome in outcomes if outcome.variant.position is not None]
     end = swept[-1] if swept else None
@@ -136,7 +133,7 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Outcome
     return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {against}."
 
 
-def _slos_compared(figures: list[Figure], outcomes: list[Outcome]) -> Iterator[str]:
+def _slos_compared(figures: list[Figure], outcomes: list[VariantOutcome]) -> Iterator[str]:
     for kind in SLO_FIGURES:
         rivals = [figure for figure in figures if figure.kind == kind and figure.scope]
         known = [each for each in outcomes if all(each.value(figure) is not None for figure in rivals)]
@@ -145,8 +142,8 @@ def _slos_compared(figures: list[Figure], outcomes: list[Outcome]) -> Iterator[s
             yield _reversal(rivals, known)
 
 
-def _widest_gap(rivals: list[Figure], outcomes: list[Outcome]) -> str:
-    def gap(outcome: Outcome) -> float:
+def _widest_gap(rivals: list[Figure], outcomes: list[VariantOutcome]) -> str:
+    def gap(outcome: VariantOutcome) -> float:
         ranked = sorted(rivals, key=lambda figure: outcome.value(figure) or 0)
         low, high = outcome.measures[ranked[0]], outcome.measures[ranked[-1]]
         return (high.value or 0) - (low.value or 0) if differs(ranked[0], low, high) else 0
@@ -158,7 +155,7 @@ def _widest_gap(rivals: list[Figure], outcomes: list[Outcome]) -> str:
     return f"The SLOs disagree on {kind}, most in “{widest.variant.name}”: {values}."
 
 
-def _reversal(rivals: list[Figure], outcomes: list[Outcome]) -> str:
+def _reversal(rivals: list[Figure], outcomes: list[VariantOutcome]) -> str:
     """One SLO puts a variant above another, and the next SLO below it."""
     clashes = [
         (min(_gain(one, b, a), _gain(other, a, b)), one, other, a, b)
@@ -174,7 +171,7 @@ def _reversal(rivals: list[Figure], outcomes: list[Outcome]) -> str:
     return ""
 
 
-def _recovery(outcomes: list[Outcome]) -> str:
+def _recovery(outcomes: list[VariantOutcome]) -> str:
     groups: dict[str, list[str]] = {}
     for outcome in outcomes:
         if phrase := _after_the_fault(outcome):
@@ -183,7 +180,7 @@ def _recovery(outcomes: list[Outcome]) -> str:
     return parts and f"Once the fault ends, violations {parts}."
 
 
-def _after_the_fault(outcome: Outcome) -> str:
+def _after_the_fault(outcome: VariantOutcome) -> str:
     faults = outcome.scenario.fleet.faults
     if not faults or any(fault.to_s is None for fault in faults) or VIOLATIONS not in outcome.courses:
         return ""
@@ -204,8 +201,8 @@ def _after_the_fault(outcome: Outcome) -> str:
     return f"stay high for the remaining {format_span(round(after[-1][0] + half_s - to_s))}"
 
 
-def _failures(outcomes: list[Outcome]) -> str:
-    def failed(outcome: Outcome) -> float:
+def _failures(outcomes: list[VariantOutcome]) -> str:
+    def failed(outcome: VariantOutcome) -> float:
         return outcome.report["requests"]["failed"] / max(outcome.report["requests"]["sent"], 1)
 
     worst = max(outcomes, key=failed)
@@ -217,15 +214,15 @@ def _failures(outcomes: list[Outcome]) -> str:
     )
 
 
-def _differ(figure: Figure, one: Outcome, other: Outcome) -> bool:
+def _differ(figure: Figure, one: VariantOutcome, other: VariantOutcome) -> bool:
     return differs(figure, one.measures[figure], other.measures[figure])
 
 
-def _gain(figure: Figure, before: Outcome, after: Outcome) -> float:
+def _gain(figure: Figure, before: VariantOutcome, after: VariantOutcome) -> float:
     """From -1 to 1."""
     early, late = before.value(figure) or 0, after.value(figure) or 0
     return (late - early) / (max(early, late) or 1)
 
 
-def _change(figure: Figure, before: Outcome, after: Outcome) -> int:
+def _change(figure: Figure, before: VariantOutcome, after: VariantOutcome) -> int:
     return (1 if _gain(figure, before, after) > 0 else -1) if _differ(figure, before, after) else 0

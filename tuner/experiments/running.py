@@ -7,15 +7,13 @@ from contextlib import suppress
 from benchmarks.errors import Stopped
 from benchmarks.reports.warnings import warning
 from benchmarks.units import format_span
-from benchmarks.workloads.spec import Workload
 from tuner.capacity_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
-from tuner.engine.profiles import EngineSettings, Profile
 from tuner.experiments.charts import make_chart, make_table
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings
-from tuner.experiments.inputs import Inputs
-from tuner.experiments.outcomes import Measure, Outcome, by_series, course, measure, moments_s, slo_of
+from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, course, measure, moments_s, slo_of
+from tuner.experiments.overrides import Overrides
 from tuner.experiments.reading import VIOLATIONS, read
 from tuner.experiments.theory import find_curve, why_not
 from tuner.simulator.result import Result
@@ -24,52 +22,36 @@ from tuner.simulator.scenario import Scenario
 _USUAL_PROBES = 2  # For each capacity.
 
 
-def check_experiment(
-    experiment: Experiment,
-    *,
-    trace: Workload | None = None,
-    speed: float = 1.0,
-    profile: Profile | None = None,
-    settings: EngineSettings | None = None,
-    seed: int | None = None,
-) -> None:
+def check_experiment(experiment: Experiment, overrides: Overrides) -> None:
     """Raises BadInput for whatever `run_experiment` would refuse."""
-    _check(experiment, Inputs(trace=trace, speed=speed, profile=profile, settings=settings, seed=seed))
+    for variant in experiment.variants:
+        with blaming(variant.name if len(experiment.variants) > 1 else ""):
+            overrides.scenario(variant)
 
 
 def run_experiment(
     experiment: Experiment,
+    overrides: Overrides | None = None,
     *,
-    trace: Workload | None = None,
-    speed: float = 1.0,
-    profile: Profile | None = None,
-    settings: EngineSettings | None = None,
-    seed: int | None = None,
     on_progress: Callable[[str, float], bool] | None = None,
     on_variant: Callable[[str, Scenario, Result], None] | None = None,
 ) -> Findings:
     """`on_progress` gets a label and the share done, and returns True to stop."""
-    inputs = Inputs(trace=trace, speed=speed, profile=profile, settings=settings, seed=seed)
-    _check(experiment, inputs)
+    overrides = overrides or Overrides()
+    check_experiment(experiment, overrides)
     runner = _Runner(experiment, on_progress or (lambda label, share: False))
     with suppress(Stopped):
         for variant in experiment.variants:
-            scenario = inputs.scenario(variant)
+            scenario = overrides.scenario(variant)
             result = runner.run(variant, scenario)
             if on_variant:
                 on_variant(variant.name, scenario, result)
-    return _findings(experiment, inputs, runner.outcomes, runner.caveats)
-
-
-def _check(experiment: Experiment, inputs: Inputs) -> None:
-    for variant in experiment.variants:
-        with blaming(variant.name if len(experiment.variants) > 1 else ""):
-            inputs.scenario(variant)
+    return _findings(experiment, overrides, runner.outcomes, runner.caveats)
 
 
 class _Runner:
     def __init__(self, experiment: Experiment, on_progress: Callable[[str, float], bool]) -> None:
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[VariantOutcome] = []
         self.caveats: list[tuple[str, str, str]] = []  # A variant's name, a code and a message.
         self._experiment, self._on_progress = experiment, on_progress
         self._figures = list(dict.fromkeys(map(find_figure, experiment.figures)))
@@ -92,7 +74,7 @@ class _Runner:
         }
         times_s = moments_s(records, scenario)
         self.outcomes.append(
-            Outcome(
+            VariantOutcome(
                 variant=variant, scenario=scenario, report=report, measures=measures, times_s=times_s, courses=courses
             )
         )
@@ -139,11 +121,11 @@ class _Runner:
 
 
 def _findings(
-    experiment: Experiment, inputs: Inputs, outcomes: list[Outcome], caveats: list[tuple[str, str, str]]
+    experiment: Experiment, overrides: Overrides, outcomes: list[VariantOutcome], caveats: list[tuple[str, str, str]]
 ) -> Findings:
     total, is_stopped = len(experiment.variants), len(outcomes) < len(experiment.variants)
     reading = [f"Stopped after {len(outcomes)} of {total} variants."] * is_stopped
-    warnings = [warning(*each) for each in (*inputs.caveats(experiment), *_grouped(caveats, len(outcomes)))]
+    warnings = [warning(*each) for each in (*overrides.caveats(experiment), *_grouped(caveats, len(outcomes)))]
     charts = []
     for spec in experiment.show.charts if outcomes else ():
         curves = {}
@@ -157,7 +139,7 @@ def _findings(
     return Findings(
         title=experiment.title,
         about=experiment.about,
-        setup=_setup(experiment, inputs),
+        setup=_setup(experiment, overrides),
         reading=reading + (read(experiment, outcomes) if outcomes else []),
         table=make_table(experiment, outcomes),
         charts=charts,
@@ -174,11 +156,11 @@ def _grouped(caveats: list[tuple[str, str, str]], variants: int) -> Iterator[tup
         yield code.partition("@")[0], f"In “{name}”{more}: {message}" if variants > 1 else message
 
 
-def _setup(experiment: Experiment, inputs: Inputs) -> str:
+def _setup(experiment: Experiment, overrides: Overrides) -> str:
     variant = experiment.variants[0]
-    scenario, traffic = inputs.scenario(variant), variant.design.traffic
-    fleet, engine = scenario.fleet, "the given engine" if inputs.profile else "the scenario's invented engine"
-    if inputs.trace or traffic.is_steady:
+    scenario, traffic = overrides.scenario(variant), variant.design.traffic
+    fleet, engine = scenario.fleet, "the given engine" if overrides.profile else "the scenario's invented engine"
+    if overrides.trace or traffic.is_steady:
         load = f"{scenario.load.describe()}; {scenario.workload.describe().rpartition(', ')[0]}"
     else:
         extras = ["in bursts"] * bool(traffic.bursts) + [f"in {len(traffic.cohorts)} cohorts"] * bool(traffic.cohorts)

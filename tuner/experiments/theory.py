@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from benchmarks.stats.quantiles import share_lower, share_upper
 from tuner.engine.profiles import textbook_profile
 from tuner.experiments.figures import Figure
-from tuner.experiments.outcomes import Outcome
+from tuner.experiments.outcomes import VariantOutcome
 from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fleet
 
@@ -20,9 +20,9 @@ _NEEDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Curve:
+class TheoryCurve:
     name: str
-    points: list[tuple[Outcome, float]]
+    points: list[tuple[VariantOutcome, float]]
     remark: str
 
 
@@ -36,7 +36,7 @@ def any_slow(share: float, calls: int) -> float:
     return 1 - (1 - share) ** calls
 
 
-def find_curve(theory: str, figure: Figure, series: list[Outcome]) -> Curve | None:
+def find_curve(theory: str, figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None:
     return _multi_bin(figure, series) if theory == "multi-bin" else _fan_out(figure, series)
 
 
@@ -44,16 +44,16 @@ def why_not(theory: str) -> str:
     return f"The {theory} formula is left out, since it needs {_NEEDS[theory]}."
 
 
-def _multi_bin(figure: Figure, series: list[Outcome]) -> Curve | None:
+def _multi_bin(figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None:
     points = [(outcome, rate_rps) for outcome in series if (rate_rps := _saturated_rps(outcome))]
     if not points:
         return None
     gap = max(abs((outcome.value(figure) or 0) / rate_rps - 1) for outcome, rate_rps in points)
     remark = f"throughput differs from the closed form B / (m + D / K) by at most {gap:.2%}."
-    return Curve(name="B / (m + D / K)", points=points, remark=remark)
+    return TheoryCurve(name="B / (m + D / K)", points=points, remark=remark)
 
 
-def _saturated_rps(outcome: Outcome) -> float | None:
+def _saturated_rps(outcome: VariantOutcome) -> float | None:
     scenario = outcome.scenario
     lengths, batch, token_s = scenario.workload.output_lengths, scenario.settings.max_num_seqs, scenario.profile.step_s
     applies = (
@@ -72,7 +72,7 @@ def _saturated_rps(outcome: Outcome) -> float | None:
     return scenario.fleet.replicas * multi_bin_rps(batch=batch, shortest_s=shortest_s, longest_s=longest_s, bins=bins)
 
 
-def _fan_out(figure: Figure, series: list[Outcome]) -> Curve | None:
+def _fan_out(figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None:
     single = next((outcome for outcome in series if outcome.scenario.fan_out == 1), None)
     widest = max(series, key=lambda outcome: outcome.scenario.fan_out)
     is_helped = any(each.scenario.policies.hedge or each.scenario.policies.retries for each in series)
@@ -96,13 +96,13 @@ def _fan_out(figure: Figure, series: list[Outcome]) -> Curve | None:
     else:
         remark += "They agree within the noise at every N."
     points = [(outcome, 100 * any_slow(share, outcome.scenario.fan_out)) for outcome in series]
-    return Curve(name="1 − (1 − p)^N", points=points, remark=remark)
+    return TheoryCurve(name="1 − (1 − p)^N", points=points, remark=remark)
 
 
-def _share(outcome: Outcome, figure: Figure) -> float:
+def _share(outcome: VariantOutcome, figure: Figure) -> float:
     return (outcome.value(figure) or 0) / 100
 
 
-def _interval(outcome: Outcome, figure: Figure) -> tuple[float, float]:
+def _interval(outcome: VariantOutcome, figure: Figure) -> tuple[float, float]:
     share, count = _share(outcome, figure), outcome.report["requests"]["sent"]
     return share_lower(share, count, _ALPHA), share_upper(share, count, _ALPHA)

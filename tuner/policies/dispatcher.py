@@ -1,6 +1,6 @@
-"""Joins the policies: it is told what happened, and tells its host what to send, cancel or refuse.
+"""Joins the policies: it is told what happened, and tells its runtime what to send, cancel or refuse.
 
-Every request that arrives ends exactly once: by `finished`, by `abandon`, or by the host's `refuse`.
+Every request that arrives ends exactly once: by `finished`, by `abandon`, or by the runtime's `refuse`.
 """
 
 import math
@@ -23,8 +23,8 @@ from tuner.policies.traffic import (
     TIMEOUT,
     UNAVAILABLE,
     Attempt,
-    Host,
     Request,
+    Runtime,
     Upstream,
 )
 
@@ -45,7 +45,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        host: Host,
+        runtime: Runtime,
         upstreams: Sequence[Upstream],
         policies: Policies,
         *,
@@ -53,7 +53,7 @@ class Dispatcher:
         bins: Bins | None = None,
         seed: int = 0,
     ) -> None:
-        self._host, self._rng, self.tally = host, Random(f"policies {seed}"), Tally()
+        self._runtime, self._rng, self.tally = runtime, Random(f"policies {seed}"), Tally()
         self._configure(upstreams, policies, slo, bins)
 
     def reconfigure(
@@ -99,7 +99,7 @@ class Dispatcher:
         if self._degrader:
             self._degrader.apply(request, self._main.in_flight + self.queue.length)
         if self._policies.deadline_s:
-            self._host.call_at(now_s + self._policies.deadline_s, self._expire, request)
+            self._runtime.call_at(now_s + self._policies.deadline_s, self._expire, request)
         self._place(request, now_s)
 
     def first_token(self, attempt: Attempt, now_s: float) -> None:
@@ -141,7 +141,7 @@ class Dispatcher:
             if wait_s is None:
                 self._refuse(request, reason, now_s)
             else:
-                self._host.call_at(now_s + wait_s, self._place, request)
+                self._runtime.call_at(now_s + wait_s, self._place, request)
         self._fill_places(now_s)
 
     def abandon(self, request: Request, now_s: float) -> None:
@@ -172,7 +172,7 @@ class Dispatcher:
             return self._refuse(request, SHED, now_s)
         self.queue.push(request)
         if shedder:
-            self._host.call_at(now_s + shedder.max_queue_s, self._shed, (request, len(request.failed_on)))
+            self._runtime.call_at(now_s + shedder.max_queue_s, self._shed, (request, len(request.failed_on)))
 
     def _has_place(self) -> bool:
         return self._main.in_flight < self.limit.places or self._may_spill()
@@ -200,7 +200,7 @@ class Dispatcher:
         attempt = self._send(request, upstream, now_s)
         # A reply that comes whole is usually late because it is long, so only a delay that was given hedges it.
         if self._hedger and self._hedger.after_s is not None and (request.streams or self._policies.hedge_after_s):
-            self._host.call_at(now_s + self._hedger.after_s, self._hedge, attempt)
+            self._runtime.call_at(now_s + self._hedger.after_s, self._hedge, attempt)
 
     def _send(self, request: Request, upstream: Upstream, now_s: float) -> Attempt:
         pool = self._fallback if upstream.is_fallback else self._main
@@ -211,8 +211,8 @@ class Dispatcher:
         if pool.breakers:
             pool.breakers.sent(upstream, now_s)
         if self._policies.retry_after_s and request.streams:
-            self._host.call_at(now_s + self._policies.retry_after_s, self._give_up_on, attempt)
-        self._host.send(attempt)
+            self._runtime.call_at(now_s + self._policies.retry_after_s, self._give_up_on, attempt)
+        self._runtime.send(attempt)
         return attempt
 
     def _hedge(self, attempt: Attempt, now_s: float) -> None:
@@ -226,11 +226,11 @@ class Dispatcher:
             self.tally.hedges += 1
             self._send(request, upstream, now_s)
         elif waited_s:  # If it is still silent after as long again, it needs a hedge more than those that took them.
-            self._host.call_at(now_s + waited_s, self._hedge, attempt)
+            self._runtime.call_at(now_s + waited_s, self._hedge, attempt)
 
     def _give_up_on(self, attempt: Attempt, now_s: float) -> None:
         if attempt.is_live and attempt.request.first_token_s is None:
-            self._host.cancel(attempt)
+            self._runtime.cancel(attempt)
             self._pool_of(attempt).router.observe(attempt.upstream, now_s - attempt.sent_s, 0, now_s)
             self.failed(attempt, now_s, TIMEOUT)
 
@@ -246,7 +246,7 @@ class Dispatcher:
 
     def _refuse(self, request: Request, reason: str, now_s: float) -> None:
         self._drop(request, now_s)
-        self._host.refuse(request, reason)
+        self._runtime.refuse(request, reason)
 
     def _drop(self, request: Request, now_s: float) -> None:
         request.is_over = True
@@ -259,7 +259,7 @@ class Dispatcher:
         pool = self._release(attempt)
         if attempt.request.first_token_s in (None, now_s):  # Its silence so far is news about its replica.
             pool.router.observe(attempt.upstream, now_s - attempt.sent_s, 0, now_s)
-        self._host.cancel(attempt)
+        self._runtime.cancel(attempt)
 
     def _release(self, attempt: Attempt) -> Pool:
         request, pool = attempt.request, self._pool_of(attempt)

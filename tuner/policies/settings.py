@@ -8,8 +8,6 @@ from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo
 
-ROUTERS = ("round-robin", "least-loaded", "latency")
-QUEUES = ("first-come", "priority", "shortest-first")
 LENGTHS = ("true", "predicted")
 
 _DAY_S = 86_400
@@ -75,6 +73,10 @@ class Policies(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def uses_lengths(self) -> bool:
         return self.bins > 1 or self.queue == "shortest-first" or self.straggler_factor is not None
+
+    @property
+    def uses_fallback(self) -> bool:
+        return bool(self.spill or (self.degrade_above and not self.degrade_to_tokens))
 
     def check(self, slo: Slo) -> None:
         check_ranges(self, _RANGES, prefix="policies.")

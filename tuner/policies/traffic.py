@@ -16,7 +16,7 @@ class Request:
     prompt_tokens: int
     expected_tokens: float  # Of output: true, or predicted.
     cohort: str = ""
-    owner: Any = None  # The host's own.
+    owner: Any = None  # The runtime's own.
     streams: bool = True  # If not, its whole reply is its first token.
     attempts: tuple["Attempt", ...] = ()  # Those in flight.
     failed_on: tuple["Upstream", ...] = ()
@@ -43,10 +43,10 @@ class Attempt:
     sent_s: float
     company: int  # Attempts in flight in its pool as it left, itself included.
     is_live: bool = True
-    handle: Any = None  # The host's own.
+    handle: Any = None  # The runtime's own.
 
 
-class Host(Protocol):
+class Runtime(Protocol):
     """The simulator, or a proxy. None of these may call back into the dispatcher before it returns."""
 
     def send(self, attempt: Attempt) -> None: ...

@@ -1,4 +1,4 @@
-"""The replicas and their faults: the host that the dispatcher's policies drive."""
+"""The replicas and their faults: the runtime that the dispatcher's policies drive."""
 
 import math
 from collections.abc import Callable

@@ -94,8 +94,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
                 "Here bins only choose the replica, and there is one. Add replicas, or share static batches.",
                 field="policies.bins",
             )
-        needs_fallback = policies.spill or (policies.degrade_above and not policies.degrade_to_tokens)
-        if bool(needs_fallback) != bool(fleet.fallback_replicas):
+        if policies.uses_fallback != bool(fleet.fallback_replicas):
             raise BadInput(
                 "policies.spill, and degrading to a smaller model, need a fallback pool, and nothing else uses one. "
                 "Set both fleet.fallback_replicas and such a policy, or neither.",

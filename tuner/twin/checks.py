@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.records import Floats
 from tuner.twin.stretch import Stretch, Timings
-from tuner.twin.twin import Check, Figure
+from tuner.twin.twin import Check, CheckedFigure
 
 _LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e"}
 _PERCENTILES = (50, 99)
@@ -31,7 +31,7 @@ def check(stretch: Stretch, predicted: Timings) -> Check:
             real_ms, twin_ms = (1000 * float(np.percentile(each[metric], level)) for each in both_s)
             pairs.append((f"{metric}_p{level}", f"p{level} {label}", "ms", real_ms, twin_ms))
     figures = (
-        Figure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
+        CheckedFigure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
         for name, label, unit, real, twin in pairs
         if real > 0
     )

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from benchmarks.records import Floats
-from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
+from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile, tokens_per_step
 from tuner.twin.engine import COSTS
 from tuner.twin.overlaps import Overlaps
 from tuner.twin.refine import Free
@@ -104,7 +104,7 @@ class FirstGuess:
 
 def _terms(overlaps: Overlaps, width: int, acceptance: float) -> Floats:
     """For each request, what its steps held in all, in the order of COSTS."""
-    gain = _tokens_per_step(acceptance, width)
+    gain = tokens_per_step(acceptance, width)
     sequences = overlaps.tokens_decoded / gain
     columns = overlaps.later_tokens / gain, sequences, overlaps.tokens_prefilled, overlaps.tokens_attended / gain
     return np.column_stack([*columns, sequences * width])
@@ -124,15 +124,11 @@ def _solve(rows: Floats, *, usual: Floats) -> Floats:
     return shares * usual
 
 
-def _tokens_per_step(acceptance: float, width: int) -> float:
-    return (1 - acceptance ** (width + 1)) / (1 - acceptance)
-
-
 def _acceptance_in_metrics(stretches: Sequence[Stretch], settings: Sequence[EngineSettings]) -> float | None:
     """A server shows the share of all drafts that were accepted, which falls with the width."""
     grid, found = np.linspace(0, 0.99, 100), []
     for stretch, its in zip(stretches, settings, strict=True):
         share, width = stretch.server_metrics.get("spec_acceptance"), its.spec_width
         if share is not None and width:
-            found.append(np.interp(1 + share * width, [_tokens_per_step(each, width) for each in grid], grid))
+            found.append(np.interp(1 + share * width, [tokens_per_step(each, width) for each in grid], grid))
     return float(np.mean(found)) if found else None

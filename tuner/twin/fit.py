@@ -8,13 +8,13 @@ import numpy as np
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, Stopped
-from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
+from tuner.engine.profiles import MODELLED_KNOBS, NO_KV_LIMIT, EngineSettings, Profile, modelled_part
 from tuner.twin.checks import check
-from tuner.twin.engine import Engine
+from tuner.twin.engine import TwinEngine
 from tuner.twin.identify import identify
 from tuner.twin.observed import Observed
 from tuner.twin.overlaps import Overlaps
-from tuner.twin.stretch import ENGINE_KNOBS, Stretch, stretch_of
+from tuner.twin.stretch import Stretch, stretch_of
 from tuner.twin.twin import Check, MeasuredRange, Twin, summary_of
 
 FEWEST_REQUESTS = 10
@@ -35,7 +35,7 @@ def fit_twin(
 
     `given` are the knobs of the question. They stand in for knobs that a run does not name, where its records agree.
     """
-    given = {name: value for name, value in (given or {}).items() if name in ENGINE_KNOBS}
+    given = modelled_part(given or {})
     fitted, spare = _choose(_usable(runs, should_stop))
     engine = identify(fitted, given, should_stop)
     held_out = [_unseen_check(engine, each) for each in spare] or _cross_checks(fitted, given, should_stop)
@@ -50,7 +50,7 @@ def fit_twin(
         settings=settings,
         inferred=tuple(
             name
-            for name in ENGINE_KNOBS
+            for name in MODELLED_KNOBS
             if name not in fitted[-1].knobs and getattr(settings, name) != getattr(presumed, name)
         ),
         runs=tuple(each.name for each in fitted),
@@ -112,14 +112,14 @@ def _cross_checks(stretches: list[Stretch], given: Knobs, should_stop: Callable[
     return [_unseen_check(engines[place % folds], each) for place, each in enumerate(stretches)]
 
 
-def _unseen_check(engine: Engine, stretch: Stretch) -> Check:
+def _unseen_check(engine: TwinEngine, stretch: Stretch) -> Check:
     share = engine.settings_for(stretch.knobs).gpu_memory_utilization
     if engine.profile.weights_share > 0.9 * share:  # A guess, which this run refutes by having started.
         engine = engine.with_profile(weights_share=share / 2)
     return check(stretch, engine.replay(stretch))
 
 
-def _with_memory(engine: Engine, stretches: list[Stretch], overlaps: list[Overlaps]) -> Profile:
+def _with_memory(engine: TwinEngine, stretches: list[Stretch], overlaps: list[Overlaps]) -> Profile:
     """A cache that never filled still has a size, which the server's gauge may tell."""
     profile = engine.profile
     usage, place = max((each.server_metrics.get("kv_usage_max") or 0, n) for n, each in enumerate(stretches))
@@ -136,7 +136,9 @@ def _with_memory(engine: Engine, stretches: list[Stretch], overlaps: list[Overla
     return replace(profile, context_tokens=min(max(longest, room // 2), room, 10**7))
 
 
-def _measured_range(engine: Engine, stretches: list[Stretch], overlaps: list[Overlaps], given: Knobs) -> MeasuredRange:
+def _measured_range(
+    engine: TwinEngine, stretches: list[Stretch], overlaps: list[Overlaps], given: Knobs
+) -> MeasuredRange:
     prompts = np.concatenate([each.prompt_tokens[each.scored] for each in stretches])
     outputs = np.concatenate([each.output_tokens[each.scored] for each in stretches])
     settings = [engine.settings_for(each.knobs) for each in stretches]
@@ -147,7 +149,7 @@ def _measured_range(engine: Engine, stretches: list[Stretch], overlaps: list[Ove
         output_tokens=(int(outputs.min()), int(outputs.max())),
         most_kv_tokens=round(max(each.kv_tokens.max() for each in overlaps)),
         reached_kv_limit=engine.profile.kv_tokens < NO_KV_LIMIT,
-        knobs={name: tuple(sorted({getattr(each, name) for each in settings})) for name in ENGINE_KNOBS},
+        knobs={name: tuple(sorted({getattr(each, name) for each in settings})) for name in MODELLED_KNOBS},
         assumed=tuple(
             name
             for name in _UNSEEN_IN_RECORDS

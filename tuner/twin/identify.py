@@ -8,9 +8,10 @@ import numpy as np
 
 from benchmarks.engines.knobs import Knobs
 from tuner.engine.profiles import NO_KV_LIMIT, REFERENCE_MEMORY_SHARE, EngineSettings
-from tuner.twin.engine import COSTS, Engine, Judge, Scored
+from tuner.twin.engine import COSTS, TwinEngine
 from tuner.twin.first_guess import FirstGuess
 from tuner.twin.refine import Free, refine
+from tuner.twin.scoring import Judge, Scored
 from tuner.twin.stretch import Stretch
 
 _TOKEN_BUDGETS = (2048, 8192)  # vLLM's defaults, which depend on the card.
@@ -22,11 +23,11 @@ _POLISHING = ((2, 0.01), (3, 0.02), (5, 0.005), (8, 0.01))  # The weight of p50 
 _CLOSE_ENOUGH, _PAST_POLISHING = 0.03, 0.15  # The worst error of a p50 or a p99.
 
 
-def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool] = lambda: False) -> Engine:
+def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool] = lambda: False) -> TwinEngine:
     return _Identification(stretches, given, Judge(stretches, should_stop)).run()
 
 
-def identify_roughly(stretches: Sequence[Stretch]) -> Engine:
+def identify_roughly(stretches: Sequence[Stretch]) -> TwinEngine:
     """In a fifth of the time, for runs that name their knobs."""
     return _Identification(stretches, {}, Judge(stretches, lambda: False)).run_roughly()
 
@@ -40,7 +41,7 @@ class _Identification:
         self._saw_preemptions = any(stretch.server_metrics.get("preemptions") for stretch in stretches)
         self._start, self._free = self._guess.profile(), self._guess.free_fields()
 
-    def run(self) -> Engine:
+    def run(self) -> TwinEngine:
         best = self._choose([self._corrected(each) for each in self._with_each_limit()])
         best = self._choose_budget(self._refine(self._judge.calibrate(best), 0.04))
         best = self._judge.calibrate(best)
@@ -51,14 +52,14 @@ class _Identification:
             engine = engine.with_profile(draft_token_s=engine.profile.prefill_token_s)
         return engine.with_profile(kv_tokens=round(engine.profile.kv_tokens))
 
-    def run_roughly(self) -> Engine:
+    def run_roughly(self) -> TwinEngine:
         best = self._choose([self._corrected(each) for each in self._with_each_limit()])
         return self._refine(self._judge.calibrate(best), 0.03, 0.015).engine
 
-    def _with_each_limit(self) -> list[Engine]:
+    def _with_each_limit(self) -> list[TwinEngine]:
         """With no limit first; then, if requests were kept out of the batch, with what may have kept them out."""
         engines = [
-            Engine(profile=self._start, unnamed=replace(self._unnamed, max_num_seqs=cap)) for cap in self._caps()
+            TwinEngine(profile=self._start, unnamed=replace(self._unnamed, max_num_seqs=cap)) for cap in self._caps()
         ]
         metrics = [stretch.server_metrics for stretch in self._stretches]
         limited = [each.with_profile(kv_tokens=self._guess.fullest_cache(self._start)) for each in engines]
@@ -84,7 +85,7 @@ class _Identification:
         full = [each for each in dict.fromkeys((common, most)) if (batches == each).sum() >= _OFTEN_FULL]
         return [cap, *(each for each in full if each < min(cap, crowd))]
 
-    def _corrected(self, engine: Engine) -> Scored:
+    def _corrected(self, engine: TwinEngine) -> Scored:
         """Preempted replies bias the first guess. The same guess, made from a replay, shows by how much."""
         tried = [self._judge.score(engine)]
         for _ in range(_CORRECTIONS if engine.profile.kv_tokens < NO_KV_LIMIT else 0):
@@ -122,7 +123,7 @@ class _Identification:
     def _without_needless_limits(self, best: Scored) -> Scored:
         """A limit may have won only while the costs were rough. One that is not real would bend every prediction."""
         cap, budget = self._caps()[0], self._unnamed.max_num_batched_tokens
-        changes: list[Callable[[Engine], Engine]] = [
+        changes: list[Callable[[TwinEngine], TwinEngine]] = [
             lambda engine: engine.with_unnamed(max_num_batched_tokens=budget),
             lambda engine: engine.with_unnamed(max_num_seqs=cap),
         ]

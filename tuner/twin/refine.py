@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import lsq_linear
 
 from benchmarks.records import Floats
-from tuner.twin.engine import Judge, Scored
+from tuner.twin.scoring import Judge, Scored
 
 _DAMPINGS = (0.03, 0.3, 1.0)
 _EXACT = 1e-7

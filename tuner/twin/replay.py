@@ -7,11 +7,11 @@ import numpy as np
 
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler, Sequence
-from tuner.twin.stretch import Stretch, Timings, Traffic
+from tuner.twin.stretch import ReplayTraffic, Stretch, Timings
 
 
 def replay(
-    traffic: Traffic, profile: Profile, settings: EngineSettings, *, awaited: int, until_s: float = -math.inf
+    traffic: ReplayTraffic, profile: Profile, settings: EngineSettings, *, awaited: int, until_s: float = -math.inf
 ) -> Timings:
     """Goes on until the first `awaited` requests have ended and the time has come. The rest may be left as NaN."""
     scheduler, count = Scheduler(profile, settings), len(traffic.sent_s)

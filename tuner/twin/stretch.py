@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.records import Floats, Mask, Records
-from tuner.engine.profiles import EngineSettings
+from tuner.engine.profiles import modelled_part
 from tuner.twin.observed import Observed
 
-ENGINE_KNOBS = tuple(field.name for field in dataclasses.fields(EngineSettings))
 _LONGEST = 6000  # Requests, however large the batch.
 _BATCHES = 4  # A stretch fills the batch at least this many times over.
 _LOST_USER_TIME = 0.02
@@ -20,7 +19,7 @@ Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traffic:
+class ReplayTraffic:
     """Requests in the order sent."""
 
     sent_s: Floats
@@ -42,7 +41,7 @@ class Stretch:
     name: str
     knobs: dict[str, Any]  # The engine knobs that the run names.
     server_metrics: dict[str, Any]
-    traffic: Traffic  # The measured requests, then stand-ins for any that were sent but not recorded.
+    traffic: ReplayTraffic  # The measured requests, then stand-ins for any that were sent but not recorded.
     measured: Timings
     scored: Mask  # Of the measured requests; the others are there only to load the engine.
     window_s: tuple[float, float] | None  # Where throughput is counted; None for the scored requests' whole span.
@@ -102,7 +101,7 @@ def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
     spent_s = np.nan_to_num(ended_s - sent_s)
     is_closed = not part.start and spent_s[~served].sum() <= _LOST_USER_TIME * spent_s.sum()
     prompt_tokens, output_tokens = _lengths(records.where(rows))
-    traffic = Traffic(
+    traffic = ReplayTraffic(
         sent_s=measured.sent_s,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -112,7 +111,7 @@ def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
     cooled_down = not len(later) and load.last_sent_s > load.last_due_s and ended_s[rows].max() > load.last_due_s
     return Stretch(
         name=run.name,
-        knobs={name: value for name, value in run.knobs.items() if name in ENGINE_KNOBS},
+        knobs=modelled_part(run.knobs),
         server_metrics=run.server_metrics or {},
         traffic=_continued(traffic, load.last_sent_s) if cooled_down else traffic,
         measured=measured,
@@ -152,7 +151,7 @@ def _lengths(records: Records) -> tuple[Counts, Counts]:
     )
 
 
-def _continued(traffic: Traffic, last_sent_s: float) -> Traffic:
+def _continued(traffic: ReplayTraffic, last_sent_s: float) -> ReplayTraffic:
     """A steady load goes on, unrecorded, while its last requests end. The run's own requests stand in for those."""
     count = len(traffic.sent_s)
     again = np.arange(3 * count) % count

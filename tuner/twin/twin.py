@@ -18,7 +18,7 @@ _SOME_HITS = 0.05
 _SAMPLED_ROWS = 100_000
 
 
-class Figure(msgspec.Struct, frozen=True, kw_only=True):
+class CheckedFigure(msgspec.Struct, frozen=True, kw_only=True):
     name: str  # "throughput", or a metric and a percentile, as in "ttft_p99".
     label: str
     unit: str  # "req/s" or "ms".
@@ -32,7 +32,7 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
 
     run: str
     requests: int
-    figures: tuple[Figure, ...]
+    figures: tuple[CheckedFigure, ...]
 
 
 class MeasuredRange(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from tuner.searches.auto.rehearsal import Showing
 from tuner.searches.auto.setting import Setting
 from tuner.trials import Trial
 
-MODELLED_KNOBS = ("spec_width", "max_num_batched_tokens", "max_num_seqs")
+ADVISED_KNOBS = ("spec_width", "max_num_batched_tokens", "max_num_seqs")  # Those that a twin may choose.
 _FEWEST_FITTED, _MOST_FITTED = 3, 6  # Trials.
 _CLOSE_SPREAD = 0.02
 _FEWEST_IN_A_TRIAL = 20
@@ -58,7 +58,7 @@ class Adviser:
         if opened := self._allowed(best, "max_num_seqs", values.get("max_num_seqs", []))[-1:]:
             best = opened[0]
         (knee, best_rps), unmoved = self._knee(best, knee.load), 0
-        for name in [name for name in MODELLED_KNOBS if name in values] * 2:
+        for name in [name for name in ADVISED_KNOBS if name in values] * 2:
             other = self._best_of(self._along(best, name, values), knee.load) or best
             other_knee, other_rps = self._knee(other, knee.load)
             needs_less = name == "max_num_seqs" and other != best and _WORTH_A_STEP * other_rps > best_rps
@@ -145,7 +145,7 @@ def _telling(setting: Setting) -> list[Trial]:
 
 
 def _unmodelled(setting: Setting) -> Knobs:
-    return {name: value for name, value in setting.knobs.items() if name not in MODELLED_KNOBS}
+    return {name: value for name, value in setting.knobs.items() if name not in ADVISED_KNOBS}
 
 
 def _in_flight(trial: Trial) -> float:

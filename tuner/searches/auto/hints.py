@@ -1,19 +1,15 @@
 """What a probe's report suggests about each engine knob. It uses only what a real server shows."""
 
 import math
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import Knobs, Value
+from tuner.engine.profiles import EngineSettings
 from tuner.trials import Trial
 
 # Where neither the command nor the server says, vLLM's defaults are the best guess.
-_DEFAULTS: Knobs = {
-    "max_num_seqs": 256,
-    "max_num_batched_tokens": 2048,
-    "spec_width": 0,
-    "prefix_caching": True,
-    "gpu_memory_utilization": 0.9,
-}
+_DEFAULTS: Knobs = asdict(EngineSettings())
 _SLOW_BATCH = 0.8  # The share of a limit that decoding alone takes.
 _LONG_REPLY = 1.4  # Times the mean.
 _USES_MEMORY = {"max_num_seqs": 1.0, "max_num_batched_tokens": 0.9, "spec_width": 0.8}

@@ -9,7 +9,7 @@ from tuner.plan import StudyPlan
 from tuner.searches.auto.rehearsal import Rehearsal
 from tuner.trials import Trial
 from tuner.twin.checks import check, latencies_s
-from tuner.twin.engine import Engine
+from tuner.twin.engine import TwinEngine
 from tuner.twin.identify import identify_roughly
 from tuner.twin.stretch import Counts, Stretch, Timings
 
@@ -25,7 +25,7 @@ class Likeness:
     """A twin that reproduces some trials, allowing each a speed of its own."""
 
     plan: StudyPlan
-    engine: Engine
+    engine: TwinEngine
     lengths: Counts
     slowness: list[tuple[Trial, float]]  # Logarithms, against the twin.
     spread: float
@@ -74,7 +74,7 @@ def _misfit(plan: StudyPlan, stretch: Stretch, timings: Timings) -> float:
     return max(abs(figure.error) / _TOLERATED_ERRORS[figure.name[-3:]] for figure in figures)
 
 
-def _matched_speed(engine: Engine, stretch: Stretch) -> tuple[float, Timings]:
+def _matched_speed(engine: TwinEngine, stretch: Stretch) -> tuple[float, Timings]:
     """The logarithm of the slowness at which a replay has the trial's typical e2e, and that replay."""
     wanted = np.log(latencies_s(stretch, stretch.measured)["e2e"]).mean()
     tried: list[tuple[float, float, Timings]] = []

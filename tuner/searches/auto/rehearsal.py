@@ -10,11 +10,11 @@ import numpy as np
 from benchmarks.engines.knobs import Knobs
 from benchmarks.records import Records
 from benchmarks.reports.objectives import judged_latencies_s
-from tuner.engine.profiles import EngineSettings
+from tuner.engine.profiles import EngineSettings, modelled_part
 from tuner.plan import StudyPlan
-from tuner.twin.engine import Engine
+from tuner.twin.engine import TwinEngine
 from tuner.twin.replay import replay
-from tuner.twin.stretch import ENGINE_KNOBS, Counts, Timings, Traffic
+from tuner.twin.stretch import Counts, ReplayTraffic, Timings
 
 _AIMED_STRAIN = 0.96
 _BELOW_SATURATION = 0.985
@@ -35,7 +35,7 @@ class Rehearsal:
     """Every run has the same requests and the same luck, so settings differ by their knobs alone."""
 
     plan: StudyPlan
-    engine: Engine
+    engine: TwinEngine
     lengths: Counts  # The prompt and output tokens of requests that were measured.
     requests: int
 
@@ -99,26 +99,25 @@ class Rehearsal:
         return float(shown.carried_rps * room ** (0.1 if self.is_closed and room > 1 else 0.25))
 
     def settings(self, knobs: Knobs) -> EngineSettings:
-        named = {name: value for name, value in (self.plan.own_knobs | knobs).items() if name in ENGINE_KNOBS}
-        return self.engine.settings_for(named)
+        return self.engine.settings_for(modelled_part(self.plan.own_knobs | knobs))
 
     @property
     def is_closed(self) -> bool:
         return "rate" not in self.plan.start
 
-    def _traffic(self, load: float) -> Traffic:
+    def _traffic(self, load: float) -> ReplayTraffic:
         rng, asked = np.random.default_rng(self.plan.load.seed), self.plan.load
         prompts, outputs = rng.permutation(np.resize(self.lengths, (self.requests, 2))).T
         if self.is_closed:
             reply_s = float(outputs.mean()) * self.engine.profile.step_s
             sent_s = np.arange(self.requests) * reply_s / load
-            return Traffic(sent_s=sent_s, prompt_tokens=prompts, output_tokens=outputs, concurrency=int(load))
+            return ReplayTraffic(sent_s=sent_s, prompt_tokens=prompts, output_tokens=outputs, concurrency=int(load))
         gaps = np.ones(self.requests)
         if self.plan.has_random_arrivals:
             gaps = rng.gamma(asked.burstiness if asked.arrivals == "gamma" else 1, size=self.requests)
-        return Traffic(sent_s=np.cumsum(gaps / gaps.mean()) / load, prompt_tokens=prompts, output_tokens=outputs)
+        return ReplayTraffic(sent_s=np.cumsum(gaps / gaps.mean()) / load, prompt_tokens=prompts, output_tokens=outputs)
 
-    def _replay(self, knobs: Knobs, traffic: Traffic) -> Timings:
+    def _replay(self, knobs: Knobs, traffic: ReplayTraffic) -> Timings:
         return replay(traffic, self.engine.profile, self.settings(knobs), awaited=self.requests)
 
 

@@ -8,7 +8,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs, engine_part, format_value
 from tuner.early_stop import LossRule
 from tuner.searches.auto.acceptance import beats, is_sustained, lead_needed, passes
-from tuner.searches.auto.adviser import MODELLED_KNOBS, Advice, Adviser, adviser_for
+from tuner.searches.auto.adviser import ADVISED_KNOBS, Advice, Adviser, adviser_for
 from tuner.searches.auto.hints import Evidence
 from tuner.searches.auto.moves import Move, Mover, Tried
 from tuner.searches.auto.pacing import Pacing
@@ -120,7 +120,7 @@ class Auto(Search):
             advice, seen = self._advice(evidence, may_leap=not is_last), [each.knobs for each in self._settings]
             if not (move := mover.next_move(leader.knobs, evidence, seen, advice, only_advised=is_last)):
                 return
-            if not (move.changes.keys() <= set(MODELLED_KNOBS) or self.needs_restart(leader.knobs)):
+            if not (move.changes.keys() <= set(ADVISED_KNOBS) or self.needs_restart(leader.knobs)):
                 yield from self._find_even_knee(leader)  # No twin can compare these two.
             mover.history.append((yield from self._try(move, evidence)))
 
@@ -341,7 +341,7 @@ class Auto(Search):
 
     @property
     def _is_guided(self) -> bool:
-        is_modelled = any(each.name in MODELLED_KNOBS for each in self.plan.engine_space)
+        is_modelled = any(each.name in ADVISED_KNOBS for each in self.plan.engine_space)
         is_for_goodput = self.plan.goal in ("goodput", "cost")
         return self._suits_a_twin and is_modelled and is_for_goodput and self.plan.budget_s >= _GUIDED_BUDGET_S
 

@@ -12,20 +12,22 @@ from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.experiments.file import Experiment, Variant
-from tuner.experiments.reading import listed
 from tuner.experiments.traffic import Traffic
+from tuner.experiments.wording import listed
 from tuner.simulator.scenario import Scenario
 
 _KEPT_WITH_A_TRACE = ("traffic.scale", "traffic.timeout_s", "traffic.clip_to_context")
 
 
 @dataclass(kw_only=True)
-class Inputs:
-    trace: Workload | None
-    speed: float
-    profile: Profile | None
-    settings: EngineSettings | None
-    seed: int | None
+class Overrides:
+    """What takes the place of a scenario file's own traffic, engine and seed."""
+
+    trace: Workload | None = None
+    speed: float = 1.0
+    profile: Profile | None = None
+    settings: EngineSettings | None = None
+    seed: int | None = None
     _made: dict[tuple[Traffic, int], tuple[Workload, Load]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:

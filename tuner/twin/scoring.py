@@ -1,0 +1,81 @@
+"""How far an engine's replays are from the runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.errors import Stopped
+from benchmarks.records import Floats
+from tuner.twin.checks import latencies_s
+from tuner.twin.engine import TwinEngine
+from tuner.twin.stretch import Stretch, Timings
+
+_LEVELS = np.array([2, 10, 30, 50, 70, 90, 99])
+_LEVEL_WEIGHTS = np.array([0.3, 0.3, 0.3, 1.0, 0.3, 0.4, 1.0])
+_IS_HEADLINE = np.isin(_LEVELS, (50, 99))
+_USUAL_SCATTER, _SCATTERS = 0.05, (0.004, 0.1)
+_REQUEST_WEIGHT = 0.7  # Of all of a run's single requests together, against one percentile.
+_OUTLIER = 0.1  # Errors beyond this share count less and less.
+_TINY_S = 1e-6
+
+
+@dataclass(frozen=True)
+class Scored:
+    engine: TwinEngine
+    apart: Floats  # The logarithm of each predicted figure over the measured one.
+    errors: Floats  # The same, weighed.
+
+    @property
+    def loss(self) -> float:
+        return float(self.errors @ self.errors)
+
+
+class Judge:
+    """Single requests tell the costs apart. Percentiles still agree where a replay's order of events diverges."""
+
+    def __init__(self, stretches: Sequence[Stretch], should_stop: Callable[[], bool]) -> None:
+        self._stretches, self._should_stop = stretches, should_stop
+        measured = [each_s for stretch in stretches for each_s in _present_s(stretch, stretch.measured)]
+        self._measured, self._counts = _features(measured), [len(each) for each in measured]
+        self._is_headline = np.r_[np.zeros(sum(self._counts), bool), np.tile(_IS_HEADLINE, len(measured))]
+        self._weigh([_USUAL_SCATTER] * len(measured), stress=1.0)
+
+    def score(self, engine: TwinEngine) -> Scored:
+        predicted = []
+        for stretch in self._stretches:
+            if self._should_stop():
+                raise Stopped
+            predicted += _present_s(stretch, engine.replay(stretch))
+        return self._scored(engine, _features(predicted) - self._measured)
+
+    def calibrate(self, scored: Scored, *, stress: float = 1.0) -> Scored:
+        """From now on, single latencies count by how well their kind is predicted, and p50 and p99 `stress` times.
+
+        A TPOT is often exact, where a TTFT depends on the luck of arriving early or late in a step.
+        """
+        kinds = np.split(scored.apart, np.cumsum(self._counts))[:-1]
+        self._weigh([float(np.clip(np.percentile(np.abs(each), 80), *_SCATTERS)) for each in kinds], stress=stress)
+        return self._scored(scored.engine, scored.apart)
+
+    def worst_headline(self, scored: Scored) -> float:
+        return float(np.abs(scored.apart[self._is_headline]).max())
+
+    def _weigh(self, scatters: list[float], *, stress: float) -> None:
+        pairs = zip(self._counts, scatters, strict=True)
+        singles = [np.full(count, _REQUEST_WEIGHT * _USUAL_SCATTER / scatter / count**0.5) for count, scatter in pairs]
+        levels = np.tile(_LEVEL_WEIGHTS * np.where(_IS_HEADLINE, stress, 1), len(scatters))
+        self._weights = np.concatenate([*singles, levels]) / np.sqrt(len(self._stretches))
+
+    def _scored(self, engine: TwinEngine, apart: Floats) -> Scored:
+        return Scored(engine, apart, self._weights * apart / (1 + (apart / _OUTLIER) ** 2) ** 0.25)
+
+
+def _present_s(stretch: Stretch, timings: Timings) -> list[Floats]:
+    return [each_s for each_s in latencies_s(stretch, timings).values() if len(each_s)]
+
+
+def _features(latencies: list[Floats]) -> Floats:
+    """The logarithms of all the latencies, then of each kind's percentiles."""
+    levels = [np.interp(_LEVELS * (len(each) - 1) / 100, np.arange(len(each)), np.sort(each)) for each in latencies]
+    return np.log(np.concatenate([*latencies, *levels]) + _TINY_S)
