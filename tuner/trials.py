@@ -32,6 +32,10 @@ class Outcome:
     took_s: float  # In all.
     records: Records | None = None  # Only a search that `reads_records` needs them, and none keeps them.
 
+    @property
+    def measuring_s(self) -> float:
+        return self.took_s - self.start_s
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:

@@ -69,7 +69,7 @@ def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Simulat
 def _plan(
     what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, price_per_hour: float | None
 ) -> None:
-    from tuner.capacity_plan import plan_capacity
+    from tuner.capacity.planner import plan_capacity
 
     claim.phase("Searching for the fewest replicas")
     plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))

@@ -63,7 +63,7 @@ def _checked_title(
         )
     scenario = scenario_for(question, engine, workload, slo)
     if isinstance(question, Capacity):
-        from tuner.capacity_plan import check_plan
+        from tuner.capacity.planner import check_plan
 
         check_plan(scenario, price_per_replica_hour=question.price_per_hour)
         return f"The fewest replicas for {question.load.describe()}"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from benchmarks.errors import Stopped
 from benchmarks.reports.warnings import warning
 from benchmarks.units import format_span
-from tuner.capacity_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
+from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
 from tuner.experiments.charts import make_chart, make_table
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming

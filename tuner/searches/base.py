@@ -138,7 +138,7 @@ class Search(ABC):
 
     def expected_cost_s(self, proposal: Proposal) -> float:
         last = next((trial for trial in reversed(self.trials) if not trial.failed), self.trials[-1])
-        beyond_plan_s = max(last.outcome.took_s - last.outcome.start_s - planned_s(last.proposal.load), 0.0)
+        beyond_plan_s = max(last.outcome.measuring_s - planned_s(last.proposal.load), 0.0)
         return self.restart_s * proposal.restart + planned_s(proposal.load) + beyond_plan_s
 
     @property

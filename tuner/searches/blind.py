@@ -29,7 +29,7 @@ class Grid(Search):
 
     def propose(self) -> Proposals:
         first = yield self.trial_of(self.plan.start, "The baseline.")
-        measuring_s = first.outcome.took_s - first.outcome.start_s
+        measuring_s = first.outcome.measuring_s
         levels = next((n for n in range(_MOST_LEVELS, 2, -1) if self._cost_s(n, measuring_s) <= self.left_s), 2)
         settings = list(self._points(self.plan.engine_space, levels))
         Random(self.plan.load.seed).shuffle(settings)  # A grid that the budget cuts short still covers every knob.

@@ -63,6 +63,9 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     policies: Policies = Policies()
     fan_out: int = 1  # A request is this many calls, and waits for them all.
 
+    def on_replicas(self, count: int) -> "Scenario":
+        return msgspec.structs.replace(self, fleet=msgspec.structs.replace(self.fleet, replicas=count))
+
     def check(self) -> None:
         if self.workload.has_real_text:
             raise BadInput(

@@ -93,5 +93,5 @@ class Pacing:
     def cost_s(self, duration_s: float) -> float:
         """With the warm-up before it, and the wait for its last replies."""
         timed = [trial for trial in self.recent if not trial.warns("stopped_early") and trial.strain < 1.3][-3:]
-        drains_s = [trial.outcome.took_s - trial.outcome.start_s - planned_s(trial.proposal.load) for trial in timed]
+        drains_s = [trial.outcome.measuring_s - planned_s(trial.proposal.load) for trial in timed]
         return self.warmup_s(restarted=False) + duration_s + max([*drains_s, self.reply_s])

@@ -1,0 +1,182 @@
+"""Searches for the fewest replicas that meet an SLO, and for how much more traffic they take."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.warnings import warning
+from tuner.capacity.fleet_runs import FleetRun, short_of_requests
+from tuner.capacity.plan import CapacityPlan, PlanOutcome, fleet_cost
+from tuner.capacity.spans import WORTH_A_SECOND_LOOK, is_short, lengthened, second_look, stretched
+from tuner.capacity.traffic_search import (
+    Bracket,
+    Standard,
+    TrafficSearch,
+    most_per_replica_rps,
+    offered_rps,
+    scaled,
+    simulate_or_stop,
+)
+from tuner.capacity.wording import caveats, count_replicas, met_headline, unproven_headline, without_replicas
+from tuner.simulator.requests import check_context
+from tuner.simulator.result import Result
+from tuner.simulator.scenario import MAX_REPLICAS, Scenario
+
+_FIRST_STEP = 1.15
+_USUAL_SIMULATIONS = 12
+
+
+def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
+    """Raises BadInput for whatever `plan_capacity` would refuse."""
+    if not scenario.slo:
+        raise BadInput("A capacity plan needs an SLO to meet. Give one, such as e2e:p99<=2s.", field="slo")
+    if scenario.load.concurrency is not None:
+        raise BadInput(
+            "A closed loop slows down when the server does, so it shows no capacity. Give a rate or a trace.",
+            field="concurrency",
+        )
+    if price_per_replica_hour is not None and not 0 < price_per_replica_hour <= 10**9:
+        raise BadInput(
+            f"The price of a replica for an hour is {price_per_replica_hour:g}. Give one above 0, or none.",
+            field="price_per_replica_hour",
+        )
+    scenario.on_replicas(MAX_REPLICAS).check()
+    check_context(scenario)
+    if offered_rps(scenario) is None:
+        raise BadInput("All of that trace's requests come at once, so it has no rate. Give one.", field="rate_rps")
+
+
+def plan_capacity(
+    scenario: Scenario,
+    *,
+    price_per_replica_hour: float | None = None,
+    on_progress: Callable[[str, float], bool] | None = None,
+) -> CapacityPlan:
+    """The scenario's own number of replicas is ignored. `on_progress` returns True to stop."""
+    check_plan(scenario, price_per_replica_hour=price_per_replica_hour)
+    planner = _Planner(scenario, on_progress or (lambda label, share: False))
+    try:
+        return planner.plan(price_per_replica_hour)
+    except Stopped:
+        return planner.ending("stopped", "Stopped before the plan was complete.")
+
+
+class _Planner:
+    def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
+        self._asked, self._scenario, self._on_progress = asked, lengthened(asked), on_progress
+        self._warnings: list[dict[str, str]] = []
+        self._lengthening, self._may_lengthen = 1.0, second_look(self._scenario)
+        self._rate_rps = offered_rps(self._scenario) or 0.0
+        self._least = next(count for count in range(1, MAX_REPLICAS + 1) if _is_valid(asked.on_replicas(count)))
+        self._per_replica_rps: float | None = None
+        self._runs: dict[int, FleetRun] = {}
+        self._simulations = 0
+
+    def plan(self, price_per_replica_hour: float | None) -> CapacityPlan:
+        self._per_replica_rps = most_per_replica_rps(
+            self._scenario, lambda each: self._simulate(each, "Sizing one replica")
+        )
+        guess = math.ceil(self._rate_rps / self._per_replica_rps) if self._per_replica_rps else 1
+        within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
+        if within and self._may_lengthen > 1 and not self._runs[within].passes("met"):
+            self._lengthening, self._may_lengthen = self._may_lengthen, 1.0
+            self._scenario, self._runs = stretched(self._scenario, self._lengthening), {}
+            within = self._fewest("within", start=within)
+        if within is None:
+            return self.ending(*without_replicas(self._runs[max(self._runs)]))
+        short = short_of_requests(self._runs[within].report)
+        met = None if short else self._fewest("met", start=within)
+        replicas = met or within
+        report = self._runs[replicas].report
+        headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
+        if met:
+            headline = met_headline(
+                met=met, within=within, rate_rps=self._rate_rps, headroom=headroom, as_simulated=as_simulated
+            )
+        else:
+            headline = unproven_headline(within=within, rate_rps=self._rate_rps, doubt=short)
+        self._warnings += report["warnings"]
+        paid, price = replicas + self._scenario.fleet.fallback_replicas, price_per_replica_hour
+        return self.ending(
+            "found" if met else "inconclusive",
+            headline,
+            replicas=replicas,
+            headroom=headroom,
+            headroom_as_simulated=as_simulated,
+            capacity_rps=self._rate_rps * (1 + headroom),
+            cost=None if price is None else fleet_cost(report, self._rate_rps, paid, price),
+        )
+
+    def ending(self, outcome: PlanOutcome, headline: str, **found: Any) -> CapacityPlan:
+        return CapacityPlan(
+            outcome=outcome,
+            headline=headline,
+            objectives=[objective.label for objective in self._scenario.slo],
+            limits_ms=[objective.limit_s * 1000 for objective in self._scenario.slo],
+            tried=[self._runs[replicas].as_tried() for replicas in sorted(self._runs)],
+            offered_rps=self._rate_rps,
+            lengthening=self._lengthening,
+            warnings=caveats(self._asked, self._scenario) + self._warnings,
+            **found,
+        )
+
+    def _fewest(self, standard: Standard, *, start: int) -> int | None:
+        """Strides that grow until they cross the answer, and then bisection."""
+        failing, passing, step = self._least - 1, start, _FIRST_STEP
+        while not (run := self._run_on(passing)).passes(standard):
+            if passing >= run.plenty:
+                return None
+            failing, passing, step = passing, min(math.ceil(passing * step), run.plenty), min(step**2, 8.0)
+        middle = passing - 1 if passing == start else (failing + passing) // 2  # A start that passes is rarely beaten.
+        while passing - failing > 1:
+            failing, passing = (failing, middle) if self._run_on(middle).passes(standard) else (middle, passing)
+            middle = (failing + passing) // 2
+        return passing
+
+    def _run_on(self, replicas: int) -> FleetRun:
+        if replicas not in self._runs:
+            scenario = self._scenario.on_replicas(replicas)
+            result = self._simulate(scenario, f"Trying {count_replicas(replicas)}")
+            self._runs[replicas] = FleetRun.of(scenario, result, self._per_replica_rps)
+        return self._runs[replicas]
+
+    def _headroom(self, replicas: int, standard: Standard) -> tuple[float, float]:
+        """To that standard, and as simulated."""
+
+        def search(scenario: Scenario, standard: Standard, start: float) -> Bracket:
+            return TrafficSearch(
+                scenario,
+                slos=[scenario.slo],
+                standard=standard,
+                run=lambda each: self._simulate(each, f"Finding the headroom of {count_replicas(replicas)}"),
+                per_replica_rps=self._per_replica_rps,
+            ).highest_multiple(scenario.slo, start=start)
+
+        scenario = self._scenario.on_replicas(replicas)
+        passing, failing = search(scenario, standard, 1.0)
+        within = search(scenario, "within", passing).passing if standard == "met" else passing
+        if self._may_lengthen > 1 and within > WORTH_A_SECOND_LOOK * passing:
+            passing, failing = search(stretched(scenario, self._may_lengthen), standard, math.sqrt(passing * within))
+            passing = max(passing, 1.0)
+        if failing == math.inf:
+            self._warnings.append(warning("headroom_open", "The headroom is the most that was tried, and may be more."))
+        if not is_short(scenario) and is_short(scaled(scenario, passing)):
+            message = "Played fast enough to use the headroom, the trace is short, so the headroom may be less."
+            self._warnings.append(warning("short_run", message))
+        return passing - 1, max(within, passing) - 1
+
+    def _simulate(self, scenario: Scenario, label: str) -> Result:
+        done, self._simulations = self._simulations, self._simulations + 1
+        # Nobody knows how long a search is, so its progress slows as it nears the end.
+        return simulate_or_stop(
+            scenario, lambda share: self._on_progress(label, 1 - math.exp(-1.5 * (done + share) / _USUAL_SIMULATIONS))
+        )
+
+
+def _is_valid(scenario: Scenario) -> bool:
+    try:
+        scenario.check()
+    except BadInput:
+        return False
+    return True

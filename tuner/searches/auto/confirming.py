@@ -1,0 +1,94 @@
+"""Measures a finalist on fresh requests, and then the baseline in the same way."""
+
+from benchmarks.engines.knobs import Knobs
+from tuner.searches.auto.acceptance import is_sustained, passes
+from tuner.searches.auto.consulting import Consultant
+from tuner.searches.auto.probing import Prober
+from tuner.searches.auto.setting import Setting
+from tuner.searches.base import Proposals, Search
+from tuner.trials import Trial
+
+_MOST_CONFIRMATIONS = 4
+_ENOUGH_TO_BEAR_OUT_A_TWIN = 300  # Requests.
+
+
+class Confirmer:
+    """`own` is the baseline's setting."""
+
+    def __init__(self, search: Search, own: Setting, prober: Prober, consultant: Consultant) -> None:
+        self._search, self._plan, self._prober, self._consultant = search, search.plan, prober, consultant
+        self._own = own
+        self.confirmed: Trial | None = None
+        self.rejected: list[Trial] = []
+
+    def confirm(self, setting: Setting) -> Proposals:
+        """Each attempt has its load fixed beforehand and requests of its own, so no probe's luck carries over."""
+        if setting.lacks_even_knee and not self._consultant.placer(setting):
+            yield from self._prober.find_even_knee(setting)
+        kept_s = self._search.restart_s * (setting is not self._own) + self._prober.pacing.baseline_again_s
+        longest_s = self._prober.pacing.long_trial_s(self._spare_s(setting) - kept_s)
+        shares = (0.4, 0.3) if self._plan.has_random_arrivals else (0.22, 0.3)
+        for share in shares if setting.curve else ():
+            duration_s = min(share * (self._spare_s(setting) - kept_s) - self._prober.pacing.cost_s(0), longest_s)
+            if not setting.failed and duration_s >= self._prober.pacing.probe_s:
+                why = "A closer look at the best setting's knee, on fresh requests."
+                knobs = self._placed(setting, to_learn=True)[0]
+                yield from self._prober.measure(setting, knobs, why, "trial", duration_s)
+        why = "Confirming the best setting, with headroom, on fresh requests."
+        for attempt in range(_MOST_CONFIRMATIONS):
+            spare_s = self._spare_s(setting) - 1.5 * self._prober.pacing.cost_s(0)
+            duration_s = min(longest_s, max(spare_s - kept_s, spare_s / 2))
+            if setting.failed or duration_s < self._prober.pacing.shortest_probe_s:
+                return
+            knobs, was_rehearsed = self._placed(setting)
+            if any(each.knobs == knobs for each in self.rejected):
+                return
+            why += " Its rate was found on a twin that reproduces its trials." * was_rehearsed
+            trial = yield from self._prober.measure(setting, knobs, why, "confirmation", duration_s)
+            loads = self._plan.load_dimension
+            cannot_back_off = not loads or setting.load_of(trial) <= loads.lowest
+            # A twin has shown the headroom that one trial cannot.
+            needs_no_more = cannot_back_off or (was_rehearsed and trial.count >= _ENOUGH_TO_BEAR_OUT_A_TWIN)
+            if passes(self._plan, trial) or (needs_no_more and is_sustained(self._plan, trial)):
+                self.confirmed = trial
+                return
+            self.rejected.append(trial)
+            setting.ceiling = min(setting.ceiling, setting.load_of(trial) * (0.96 - 0.04 * attempt))
+            why = f"Trial {trial.number} did not hold with headroom, so confirming at a lower load."
+
+    def measure_baseline_again(self, first: Trial) -> Proposals:
+        """`first` is its first measurement."""
+        own, winner = self._own, self.confirmed
+        like_winner_s = (winner and winner.proposal.load.duration_s) or self._prober.pacing.confirmation_s
+        # An overloaded baseline takes long to drain, and the longer the more it was given.
+        expected_s = self._prober.pacing.cost_s(first.proposal.load.duration_s or 0)
+        overrun = max(first.outcome.measuring_s / expected_s, 1)
+        if not (winner and winner.knobs == self._plan.start):
+            duration_s = min(like_winner_s, self._room_s(own) / overrun)
+            if duration_s >= self._prober.pacing.shortest_probe_s:
+                why = "The baseline again, measured like the winner, which also shows any drift."
+                yield from self._prober.measure(own, self._plan.start, why, "baseline", duration_s)
+        if winner and winner.setting != own.knobs and not own.failed and not self._search.needs_restart(own.knobs):
+            duration_s = min(like_winner_s, self._room_s(own))
+            if own.curve and duration_s >= self._prober.pacing.probe_s:
+                why = "The baseline's settings at their own best load, to tell the engine's gain from the load's."
+                yield from self._prober.measure(own, self._placed(own)[0], why, "trial", duration_s)
+
+    def _placed(self, setting: Setting, *, to_learn: bool = False) -> tuple[Knobs, bool]:
+        """Its knobs at a load with headroom, and whether a twin found that load."""
+        if not (self._plan.load_dimension and (placer := self._consultant.placer(setting))):
+            return setting.at(setting.safe_load(self._prober.reply_tokens)), False
+        rate_rps = min(placer.safe_rate_rps(setting, to_learn=to_learn), setting.highest_rate_rps())
+        return setting.at(self._plan.load_dimension.at_most(rate_rps)), True
+
+    def _spare_s(self, setting: Setting) -> float:
+        return self._search.left_s - self._search.restart_s * self._search.needs_restart(setting.knobs)
+
+    def _room_s(self, setting: Setting) -> float:
+        """The longest window that still ends safely inside the budget."""
+        return (
+            self._spare_s(setting)
+            - 1.3 * self._prober.pacing.cost_s(0)
+            - self._plan.load.warmup_s
+            - 0.01 * self._plan.budget_s
+        )

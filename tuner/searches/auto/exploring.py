@@ -1,0 +1,118 @@
+"""Spends restarts on other engine settings, and keeps the one that leads."""
+
+from collections.abc import Generator
+
+from tuner.searches.auto.acceptance import lead_needed
+from tuner.searches.auto.adviser import ADVISED_KNOBS, Advice
+from tuner.searches.auto.consulting import Consultant
+from tuner.searches.auto.hints import Evidence
+from tuner.searches.auto.moves import Move, Mover, Tried
+from tuner.searches.auto.probing import Prober
+from tuner.searches.auto.reach import values_in_reach
+from tuner.searches.auto.setting import Setting
+from tuner.searches.base import Proposals, Search
+from tuner.trials import Proposal, Trial
+
+_RESTARTS_PER_15_MINUTES = 12
+
+
+class Explorer:
+    """`settings` begins with the baseline's, and gains each one that is tried."""
+
+    def __init__(self, search: Search, settings: list[Setting], prober: Prober, consultant: Consultant) -> None:
+        self._search, self._plan, self._prober, self._consultant = search, search.plan, prober, consultant
+        self._settings = settings
+        self._own = self._leader = settings[0]
+
+    def explore(self) -> Proposals:
+        mover, most_restarts = Mover(self._plan), _RESTARTS_PER_15_MINUTES * max(1, self._plan.budget_s / 900)
+        is_last = False
+        while self._plan.engine_space and not is_last:
+            leader, pacing = self._leader, self._prober.pacing
+            spare_s = self._search.left_s - (
+                pacing.closing_s if mover.history else pacing.cost_s(pacing.confirmation_s)
+            )
+            # The restart that is kept for the winner may go to a twin's choice among values that have all served.
+            is_last = spare_s < self._search.restart_s + 0.75 * pacing.setting_s
+            restarts = sum(trial.proposal.restart for trial in self._search.trials)
+            if restarts + 3 > most_restarts or spare_s < 0 or (is_last and not mover.history):
+                return
+            evidence = Evidence(leader.witness() or self._search.trials[0], self._plan.own_knobs)
+            advice, seen = self._advice(evidence, may_leap=not is_last), [each.knobs for each in self._settings]
+            if not (move := mover.next_move(leader.knobs, evidence, seen, advice, only_advised=is_last)):
+                return
+            if not (move.changes.keys() <= set(ADVISED_KNOBS) or self._search.needs_restart(leader.knobs)):
+                yield from self._prober.find_even_knee(leader)  # No twin can compare these two.
+            mover.history.append((yield from self._try(move, evidence)))
+
+    def finalist(self) -> Setting | None:
+        return self._right_sized(self._leader) if self._leader.served and not self._leader.failed else None
+
+    def runner_up(self, finalist: Setting | None) -> Setting | None:
+        alive = [each for each in self._settings if each.served and not each.failed and each is not finalist]
+        return max(alive, key=lambda each: each.score(self._prober.reply_tokens), default=None)
+
+    def untried_knobs(self) -> list[str]:
+        own = self._own.knobs
+        tried = {name for each in self._settings for name, value in each.knobs.items() if value != own.get(name)}
+        return [each.name for each in self._plan.engine_space if each.name not in tried]
+
+    def _try(self, move: Move, evidence: Evidence) -> Generator[Proposal, Trial, Tried]:
+        """A twin allows for the luck of random arrivals and learns more from them, so one such probe may do."""
+        leader, load = self._leader, self._first_load(move, evidence)
+        self._settings.append(setting := Setting(self._plan, leader.knobs | move.changes))
+        at_random = bool(move.load) and self._plan.has_random_arrivals
+        duration_s = self._prober.pacing.probe_s * (1.5 if at_random else 1)
+        trial = yield from self._prober.measure(
+            setting, setting.at(load), move.why, "probe", duration_s, evenly=not at_random
+        )
+        if not (at_random and trial.strain < 1.2 and self._consultant.guide(setting, leader)):
+            yield from self._prober.find_knee(setting, rival=leader)
+        if setting.failed or not setting.served:
+            return Tried(move=move, gain=None, won=False)
+        if (guide := self._consultant.guide(setting, leader)) and guide.knows(leader):
+            lead, needed = guide.score(setting) / guide.score(leader), 1.0
+        else:
+            lead = self._prober.lead(setting, leader)
+            needed = lead_needed(rival_lacks_knee=leader.lacks_even_knee, tames_bursts=move.tames_bursts)
+        self._leader = setting if leader.failed or lead > needed else leader
+        return Tried(move=move, gain=lead - 1, won=self._leader is setting)
+
+    def _advice(self, evidence: Evidence, *, may_leap: bool) -> Advice | None:
+        if self._leader.failed or not (guide := self._consultant.guide(self._leader)):
+            return None
+        values = values_in_reach(self._plan.engine_space, evidence.knobs, self._settings, may_leap=may_leap)
+        return guide.advice(self._leader, values)
+
+    def _first_load(self, move: Move, evidence: Evidence) -> float:
+        if not (loads := self._plan.load_dimension):
+            return 0.0
+        if not self._leader.served:
+            return loads.at_most(float(self._plan.start[loads.name]) / 2)
+        if remembered := move.lesson.get(loads.name):
+            return loads.at_most(float(remembered))
+        if move.load:
+            return loads.at_most(move.load)
+        more_places = float(move.changes.get("max_num_seqs", 0)) > float(move.origin.get("max_num_seqs", 0))
+        leap = 1.04 if not (more_places and evidence.batch_is_capped) else 2 if loads.name == "concurrency" else 1.6
+        return loads.at_most(leap * self._leader.knee(self._prober.reply_tokens))
+
+    def _right_sized(self, setting: Setting) -> Setting:
+        """Exploring opens the batch wide. If a restart is due anyway, it is cut back to what the load can fill."""
+        places = next((each for each in self._plan.engine_space if each.name == "max_num_seqs"), None)
+        opened = setting.knobs.get("max_num_seqs")
+        if not (
+            places
+            and opened
+            and setting.curve
+            and setting.curve.is_closed
+            and self._search.needs_restart(setting.knobs)
+        ):
+            return setting
+        enough = places.beside(1.3 * setting.safe_load(self._prober.reply_tokens), 1)
+        smaller = setting.variant({"max_num_seqs": enough})
+        is_known = any(each.knobs == smaller.knobs for each in self._settings)
+        if is_known or opened == self._own.knobs.get("max_num_seqs") or 1.3 * float(enough) > float(opened):
+            return setting
+        self._settings.append(smaller)
+        return smaller
