@@ -86,13 +86,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The defaults that suit so many replicas, under what was chosen, cut to one instance's part."""
         switches = {each.name for each in msgspec.structs.fields(Policies) if each.type is bool}
         chosen, slo = self.policies, self.objectives
-        defaults: dict[str, Any] = dict(_FOR_SEVERAL_REPLICAS) if replicas > 1 or chosen.get("hedge_after_s") else {}
-        if chosen.get("retries", defaults.get("retries")):
-            defaults["retry_budget"] = _RETRY_BUDGET
-        defaults["adaptive_limit"] = bool(slo) and not chosen.get("limit")
-        if chosen.get("limit") or chosen.get("adaptive_limit", defaults["adaptive_limit"]):
-            waits_s = (_QUEUE_SHARE_OF_LIMIT * each.limit_s for each in slo if each.metric in ("ttft", "e2e"))
-            defaults["max_queue_s"] = min([_LONGEST_QUEUE_S, *waits_s])
+        defaults = _default_policies(chosen, slo, replicas)
         values = {name: value for name, value in (defaults | chosen).items() if value is not False or name in switches}
         policies = convert(values, Policies, field="policies")
         policies.check(slo)
@@ -149,6 +143,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 "callers a key (--caller-key), or leave the credentials out: each caller's own are passed on.",
                 field="callers",
             )
+
+
+def _default_policies(chosen: dict[str, Any], slo: Slo, replicas: int) -> dict[str, Any]:
+    """A default that a chosen policy needs stays on with one replica, or draining the other would be refused."""
+    is_set = {name for name, value in chosen.items() if value is not False and value is not None}
+    defaults: dict[str, Any] = dict(_FOR_SEVERAL_REPLICAS) if replicas > 1 or "hedge_after_s" in is_set else {}
+    if "retry_budget" in is_set:
+        defaults["retries"] = _FOR_SEVERAL_REPLICAS["retries"]
+    if chosen.get("retries", defaults.get("retries")):
+        defaults["retry_budget"] = _RETRY_BUDGET
+    defaults["adaptive_limit"] = bool(slo) and not chosen.get("limit")
+    if chosen.get("limit") or chosen.get("adaptive_limit", defaults["adaptive_limit"]):
+        waits_s = (_QUEUE_SHARE_OF_LIMIT * each.limit_s for each in slo if each.metric in ("ttft", "e2e"))
+        defaults["max_queue_s"] = min([_LONGEST_QUEUE_S, *waits_s])
+    elif "spill" in is_set:
+        defaults["breaker_failures"] = _FOR_SEVERAL_REPLICAS["breaker_failures"]
+    return defaults
 
 
 def check_format(number: object) -> None:

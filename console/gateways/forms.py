@@ -28,7 +28,7 @@ class GatewayForm(SectionedForm, forms.ModelForm):
         label="Policies",
         required=False,
         widget=text_area(4),
-        help_text="One NAME=VALUE a line, as in What if; limit=48 holds a tuned concurrency. With an SLO alone, it "
+        help_text="One NAME=VALUE a line, as in a what-if; limit=48 holds a tuned concurrency. With an SLO alone, it "
         "finds the limit by itself. With several replicas it hedges and retries, which hedge=off and retries=0 end.",
     )
 

@@ -33,7 +33,8 @@ def judge_step(
     elif worse:
         result, why = WORSE, f"On the same traffic, the new replicas are worse than the old. {' '.join(worse)}"
     elif verdict == MET or (not is_last and after and after["within_slo"] and count >= _FEWEST_REQUESTS):
-        result, why = PASSED, f"The new replicas met the SLO over {count:,} requests."
+        standing = "met the SLO" if verdict == MET else "were within the SLO as measured"
+        result, why = PASSED, f"The new replicas {standing} over {count:,} requests."
     else:
         needed = requests_needed(slo, look) if is_last else _FEWEST_REQUESTS
         doubt = f"it takes at least {needed:,}" if count < needed else "too many were late to be sure"

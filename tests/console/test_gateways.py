@@ -217,3 +217,17 @@ def test_a_drain_ends_with_its_job(blue, sync, queue_run):
     assert not settings_in(sync()).upstreams
     request_stop(run)
     assert settings_in(sync()).upstreams
+
+
+def test_one_of_two_replicas_can_be_drained_under_a_retry_budget(gateway, blue, green, sync, queue_run):
+    services.set_members(gateway, [blue, green])
+    Gateway.objects.update(policies={"retry_budget": 0.5})
+    Drain.objects.create(target=blue, holder=queue_run().stream)
+    assert [each.url for each in settings_in(sync()).upstreams] == [green.url]
+
+
+def test_a_step_that_only_stayed_within_the_slo_does_not_claim_to_have_met_it(gateway):
+    few, many = (
+        judge_step([], records(count), gateway.slo, look=0, is_last=False, is_comparable=False) for count in (40, 400)
+    )
+    assert ("were within the SLO as measured" in few["why"], "met the SLO" in many["why"]) == (True, True)

@@ -21,6 +21,18 @@ def test_an_slo_alone_turns_admission_on_and_several_replicas_turn_on_the_rest()
     assert (off.hedge, off.retries, off.breaker_failures) == (False, 0, None)
 
 
+@pytest.mark.parametrize(
+    ("chosen", "name", "value"),
+    [
+        ({"retry_budget": 0.5}, "retries", 1),
+        ({"hedge_after_s": 0.0}, "hedge", True),
+        ({"spill": True}, "breaker_failures", 5),
+    ],
+)
+def test_a_policy_that_rests_on_a_default_still_holds_when_one_replica_is_left(chosen, name, value):
+    assert [getattr(Settings(policies=chosen).policies_for(count), name) for count in (2, 1, 0)] == [value] * 3
+
+
 def test_instances_share_the_fixed_limits():
     policies = Settings(policies={"limit": 48, "rate_limit_rps": 30}, instances=3).policies_for(1)
     assert (policies.limit, policies.rate_limit_rps) == (16, 10)
