@@ -46,5 +46,8 @@ class Sweep(Search):
         knee = find_knee([trial.outcome.report for trial in self.trials])
         return self.trials[knee.place] if knee else None
 
+    def nearest(self) -> Trial | None:
+        return super().nearest() if self.plan.slo else None
+
     def verdict(self) -> str | None:
         return super().verdict() if self.plan.slo else None
