@@ -114,7 +114,7 @@ def target_basis(target: Target) -> Basis:
         runs=tuple(run.pk for run in [*reversed(others), as_it_is]),
         target=target.pk,
         knobs=modelled_part(in_force),
-        price_per_hour=spec.price_per_hour,
+        price_per_hour=spec.price_per_hour or None,  # A plan for a free target has no cost to show.
     )
 
 

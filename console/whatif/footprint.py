@@ -10,10 +10,10 @@ from console.whatif.question import Basis
 def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
     """From the least to the most that one replica drew in the twin's runs. None if none of them was metered."""
     runs = Run.objects.filter(pk__in=basis.runs if basis else ()).select_related("target").for_listing()
-    metered = [(run, energy["mean_watts"]) for run in runs if (energy := (run.report or {}).get("energy"))]
+    metered = [(run, energy) for run in runs if (energy := (run.report or {}).get("energy"))]
     if not metered:
         return None
-    watts = [replicas * pick(each for _, each in metered) for pick in (min, max)]
+    watts = [replicas * pick(energy["mean_watts"] for _, energy in metered) for pick in (min, max)]
     latest = metered[0][0]
     spec = latest.target.spec if latest.target else latest.spec
     grid, pue = spec.grid_g_per_kwh, spec.pue or 1.0
@@ -23,7 +23,7 @@ def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None
         "grid_g_per_kwh": grid,
         "pue": spec.pue,
         "runs": [run.pk for run, _ in metered],
-        "simulated": any(run.simulated for run, _ in metered),
+        "simulated": any(run.simulated or energy.get("source") == "simulated" for run, energy in metered),
     }
 
 

@@ -15,6 +15,7 @@ from console.runs.models import Run
 from console.runs.records import load_records
 from console.targets.models import Target
 from console.whatif import answering, bases
+from console.whatif.footprint import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, parse_policies, written
 from console.whatif.policy_fields import policy_fields
@@ -169,6 +170,21 @@ def test_a_capacity_plan_names_the_fewest_replicas_and_keeps_their_run(operator_
     assert (what_if.run.scenario["fleet"]["replicas"], what_if.run.report["verdict"]) == (3, "met")
     page = operator_client.get(what_if.get_absolute_url()).text
     assert page.index(what_if.plan["headline"][:12]) < page.index("what-if-charts") < page.index("<table")
+
+
+def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, target):
+    target.price_per_hour = 0
+    target.save()
+    measured(target)
+    plan = answered(question="capacity", source="target", target=target.pk, objectives="e2e:p90<=1s").plan
+    assert (plan["replicas"], plan["cost"]) == (1, None)
+
+
+def test_power_from_a_simulated_meter_is_not_called_metered(measured, target):
+    run = measured(target)
+    run.row().update(report=run.report | {"energy": {"mean_watts": 300.0, "source": "simulated"}})
+    footprint = fleet_footprint(bases.runs_basis([run.pk]), 2)
+    assert (footprint["watts"], footprint["simulated"]) == ([600, 600], True)
 
 
 def test_a_twin_of_a_file_shows_its_errors_and_the_file_is_not_kept(operator_client, answered):
