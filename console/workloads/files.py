@@ -19,7 +19,7 @@ from console.runs.models import Run
 from console.schedules.models import Schedule
 from console.studies.models import Study
 from console.whatif.models import WhatIf
-from console.workloads.models import StoredFile, StoredWorkload
+from console.workloads.models import FILE_FORMAT, StoredFile, StoredWorkload
 
 _KEPT_UNUSED = timedelta(hours=1)
 
@@ -35,7 +35,7 @@ def store_file(
     packed, description = msgspec.msgpack.encode(file.data), describe(file)
     digest = hashlib.sha256(packed).hexdigest()
     StoredFile.objects.update_or_create(
-        digest=digest, defaults={"data": zlib.compress(packed, 1), "description": description}
+        digest=digest, defaults={"format": FILE_FORMAT, "data": zlib.compress(packed, 1), "description": description}
     )
     return FileInfo(name=name[:200], kind=expect, count=len(file.data), digest=digest), file.data, description
 
@@ -46,6 +46,7 @@ def with_data(workload: Workload) -> Workload:
     stored = StoredFile.objects.filter(digest=workload.file.digest).first()
     if stored is None:
         raise BadInput(f"{workload.file.name} is no longer stored. Give the file again.", field="workload")
+    stored.check_format()
     data = msgspec.msgpack.decode(zlib.decompress(stored.data), type=Trace | PromptSet)
     return msgspec.structs.replace(workload, data=data)
 

@@ -2,21 +2,31 @@ import msgspec
 from django.db import models
 from django.urls import reverse
 
+from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Workload
 from console.audit.tracking import Audited
+
+FILE_FORMAT = 1  # Of a stored file's data and of its description, which are written together.
 
 
 class StoredFile(models.Model):
     """A trace or a set of prompts, already read. It is named by its content, so a run's snapshot can refer to it."""
 
     digest = models.CharField(max_length=64, unique=True)
-    format = models.PositiveSmallIntegerField(default=1)
+    format = models.PositiveSmallIntegerField(default=FILE_FORMAT)
     data = models.BinaryField()
     description = models.JSONField()
     stored_at = models.DateTimeField(auto_now=True)
 
     def __str__(self) -> str:
         return self.digest
+
+    def check_format(self) -> None:
+        if self.format > FILE_FORMAT:
+            raise BadInput(
+                f"This file is stored in format {self.format}, by a newer tailtuner. Upgrade, or give the file again.",
+                field="workload",
+            )
 
 
 class StoredWorkload(Audited):

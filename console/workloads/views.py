@@ -1,7 +1,9 @@
+from django.contrib import messages
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, render
+from django.shortcuts import get_object_or_404, redirect, render
 
+from benchmarks.errors import BadInput
 from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import confirm_delete, edit_page
 from console.workloads.forms import WorkloadForm
@@ -23,6 +25,11 @@ def index(request: HttpRequest) -> HttpResponse:
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     stored = get_object_or_404(StoredWorkload, pk=pk, file__isnull=False)
     file = get_object_or_404(StoredFile.objects.defer("data"), digest=(stored.file or {})["digest"])
+    try:
+        file.check_format()
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect("workloads")
     return render(request, "workloads/detail.html", {"stored": stored, "about": file.description})
 
 
