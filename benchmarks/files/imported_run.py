@@ -16,3 +16,4 @@ class ImportedRun:
     origin: str
     simulated: bool
     notes: list[str]
+    stopped_at_s: float | None = None

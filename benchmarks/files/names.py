@@ -13,7 +13,8 @@ KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for kno
 
 TRACE_ROLES = ("time", "prompt_tokens", "output_tokens")
 RECORD_ROLES = (*TRACE_ROLES, "ttft", "e2e")
-OUTCOME_ROLES = ("ttft", "e2e", "sent", "ended", "estimated", "source")  # A trace has no use for these.
+# A trace has no use for these.
+OUTCOME_ROLES = ("ttft", "e2e", "sent", "ended", "estimated", "source", "run_duration_s", "stopped_at_s")
 ROLE_HINTS = {
     "time": "the time (such as timestamp or start_s)",
     "prompt_tokens": "the prompt's tokens (such as prompt_tokens or input_length)",
@@ -59,7 +60,7 @@ _NAMES = {
     "e2e": ["e2e", "e2el", "e2elatency", "latency"],
     "blocks": ["hashids"],
     **{role: [role] for role in ("sent", "ended", "status", "error", "cohort", "source", "estimated")},
-    **{name: [name.replace("_", "")] for name in KNOBS},
+    **{name: [name.replace("_", "")] for name in ("warmup_s", "run_duration_s", "stopped_at_s", *KNOBS)},
 }
 _ROLES = {key: (role, rank) for role, keys in _NAMES.items() for rank, key in enumerate(keys)}
 _TIMED_ROLES = ("time", "ttft", "e2e", "sent", "ended")

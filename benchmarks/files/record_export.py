@@ -12,13 +12,19 @@ from numpy.typing import NDArray
 from benchmarks.engines.knobs import Knobs, Value
 from benchmarks.files.document import SLICE_ROWS
 from benchmarks.files.labels import guarded
+from benchmarks.files.window_columns import RunWindow
 from benchmarks.records import Mask, Records
 
 
 def export_records(
-    records: Records, *, knobs: Knobs, format: Literal["csv", "jsonl"], source: str = "measured"
+    records: Records,
+    *,
+    knobs: Knobs,
+    format: Literal["csv", "jsonl"],
+    source: str = "measured",
+    window: RunWindow | None = None,
 ) -> Iterator[bytes]:
-    constants: Knobs = {"source": source, **knobs}
+    constants: Knobs = {"source": source, **knobs, **(window.columns() if window else {})}
     labels = list(records.labels)
     names = [*_columns(Records.empty(), labels), *constants]
     if format == "csv":

@@ -16,6 +16,7 @@ from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, 
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.table import Column, Table
 from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, since_first_s
+from benchmarks.files.window_columns import RunWindow, read_window_columns, window_of_rows
 from benchmarks.records import Mask, Records
 from benchmarks.server_errors import MAX_MESSAGE_CHARS
 from benchmarks.workloads.spec import Load
@@ -23,6 +24,9 @@ from benchmarks.workloads.spec import Load
 _COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_output_tokens")
 _MAX_MESSAGES = 10_000  # Messages that hold a request id are all different.
 _LISTED_NAMES = 10
+_NO_ONE_WINDOW = (
+    "The rows do not fit one warm-up and duration, so all of them count, and rates span the first request to the last."
+)
 
 Columns = dict[str, NDArray[Any]]
 
@@ -40,6 +44,7 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
     since_first_s(table, columns["due_s"], kept)  # Refuses a time that is far from the others.
     columns["estimated"] = _holds(table, "estimated", ("true", "1", "yes"))
     simulated = _holds(table, "source", ("simulated",))
+    windows = read_window_columns(table, mark)
     _note_unknown_columns(table)
 
     runs = []
@@ -49,15 +54,18 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
         if not 0 <= (first_s := float(records["due_s"][0])) <= MAX_SPAN_S:  # A clock's times, not a run's.
             for name in ("due_s", "sent_s", "ended_s"):
                 records.rows[name] -= first_s
+        fitting = window_of_rows(windows, rows, records["due_s"])
+        window = fitting or RunWindow()
         runs.append(
             ImportedRun(
                 records=records,
-                load=_load(knobs, len(rows)),
+                load=window.applied_to(_load(knobs), records["due_s"]),
                 knobs=knobs,
                 model="",
                 origin="records file",
                 simulated=bool(simulated[rows].any()),
-                notes=[],
+                notes=[] if fitting else [_NO_ONE_WINDOW],
+                stopped_at_s=window.stopped_at_s,
             )
         )
     return runs
@@ -73,9 +81,8 @@ def _label_columns(table: Table) -> tuple[Columns, tuple[str, ...]]:
     numbers = {"": 0}
     for name, (indexes, texts) in read.items():
         texts[_MAX_MESSAGES:] = ["(one of many different messages)"] * len(texts[_MAX_MESSAGES:])
-        columns[name] = np.array([numbers.setdefault(text[:MAX_MESSAGE_CHARS], len(numbers)) for text in texts])[
-            indexes
-        ]
+        renumbered = np.array([numbers.setdefault(text[:MAX_MESSAGE_CHARS], len(numbers)) for text in texts])
+        columns[name] = renumbered[indexes]
     return columns, tuple(numbers)
 
 
@@ -157,8 +164,8 @@ def _check_run_count(table: Table, count: int) -> None:
         raise table.document.problem(f"its knobs divide it into more than {MAX_RUNS:,} runs. Import a part of it.")
 
 
-def _load(knobs: Knobs, requests: int) -> Load:
+def _load(knobs: Knobs) -> Load:
     concurrency = int(knobs["concurrency"]) if "concurrency" in knobs else None
     if "rate" in knobs:
-        return Load(requests=requests, rate_rps=float(knobs["rate"]), max_in_flight=concurrency)
-    return Load(requests=requests, concurrency=concurrency)
+        return Load(rate_rps=float(knobs["rate"]), max_in_flight=concurrency)
+    return Load(concurrency=concurrency)

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.files.labels import read_cohorts, read_labels, read_statuses
 from benchmarks.files.names import KNOBS, RECORD_ROLES, TRACE_ROLES, roles_among
-from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts
+from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.prefix_blocks import read_blocks
 from benchmarks.files.table import Table
@@ -40,6 +40,8 @@ def read_trace(table: Table, options: ReadOptions) -> Trace:
     times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(trace_format(table), ""))
     kept = np.ones(len(table), bool)
     table.drop(kept, np.isnan(times_s), time, "is not a time")
+    if trace_format(table) == _RECORDS and (warmups := table.columns.get("warmup_s")):
+        table.drop(kept, times_s < read_numbers(warmups, mark, {}), time, "is in the warm-up", damaged=False)
     tokens = {role: _offered_tokens(table, role, mark) for role in _COUNT_ROLES}
     for role in _COUNT_ROLES:
         drop_uncounted(table, kept, role, tokens[role])

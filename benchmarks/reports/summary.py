@@ -103,10 +103,9 @@ def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:
     """The rate at which requests were due, and the rate at which they really left. A closed loop offers no rate."""
     offered_rps = achieved_rps = None
     sent_s = due["sent_s"][~np.isnan(due["sent_s"])]
-    timed = load.duration_s is not None and not load.replays_trace
-    due_span_s = window.span_s if timed else float(np.ptp(due["due_s"])) if len(due) else 0.0
+    due_span_s = window.span_s if load.is_timed else float(np.ptp(due["due_s"])) if len(due) else 0.0
     if due_span_s and len(sent_s):
-        ends = 0 if timed else 1  # N requests have N - 1 gaps.
+        ends = 0 if load.is_timed else 1  # N requests have N - 1 gaps.
         offered_rps = (len(due) - ends) / due_span_s if load.concurrency is None else None
         achieved_rps = (len(sent_s) - ends) / max(due_span_s, float(sent_s.max()) - window.start_s)
     return {"offered_rps": offered_rps, "achieved_rps": achieved_rps}

@@ -106,13 +106,18 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         return self.concurrency is None and self.rate_rps is None
 
     @property
+    def is_timed(self) -> bool:
+        """Its window is its duration. Any other's runs from the first request due to the last completed."""
+        return self.duration_s is not None and not self.replays_trace
+
+    @property
     def last_due_s(self) -> float:
         return math.inf if self.duration_s is None else self.warmup_s + self.duration_s
 
     @property
     def last_sent_s(self) -> float:
         """A steady load goes on, unmeasured, while the window's last requests end: an emptying server flatters them."""
-        steady = self.warmup_s and self.duration_s and not self.replays_trace
+        steady = self.warmup_s and self.is_timed
         return self.last_due_s + (min(self.duration_s or 0, _LONGEST_COOL_DOWN_S) if steady else 0)
 
     def check(self, workload: Workload) -> None:

@@ -36,8 +36,8 @@ def _cautions(runs: list[Run]) -> list[str]:
         "The workloads differ, which alone can explain a difference.": {
             run.workload_text.removesuffix(f", {run.workload.api} API") for run in runs
         },
-        "An imported run's rates span its first request to its last, so they read lower than a timed window's.": {
-            bool(run.imported_from) for run in runs
+        "Without a duration, rates span the first request to the last, and read lower than a timed window's.": {
+            run.load.is_timed for run in runs
         },
         "The SLOs differ, so goodput is left out.": {frozenset(run.slo_specs) for run in runs},
     }

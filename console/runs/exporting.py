@@ -4,24 +4,31 @@ import hashlib
 from collections.abc import Iterator
 from typing import Literal
 
+import numpy as np
+
 from benchmarks.engines.knobs import Knobs
 from benchmarks.files.record_export import export_records
+from benchmarks.files.window_columns import RunWindow
 from benchmarks.reports.window import find_window
 from console.runs.models import Run
 from console.runs.records import load_records
 
 
 def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: bool = False) -> Iterator[bytes]:
-    """Without the warm-up, the file holds exactly the requests that the latency figures describe."""
+    """The requests that its figures rest on: those due in the window, and those of the warm-up that ran on into it."""
     records, load = load_records(run), run.load
     offered = {"concurrency": load.concurrency, "rate": load.rate_rps}
     knobs: Knobs = {name: value for name, value in offered.items() if value is not None}
-    return export_records(
-        records if with_warmup else find_window(records, load).due,
-        knobs=knobs | run.knobs,
-        format=file_format,
-        source="simulated" if run.simulated else "measured",
-    )
+    window: RunWindow | None = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
+    if not with_warmup:
+        measured = find_window(records, load)
+        if run.export_format == 1:  # Byte for byte, since a published factsheet may hold its hash.
+            records, window = measured.due, None
+        elif load.warmup_s:
+            counted = (records["due_s"] >= load.warmup_s) | (records["ended_s"] >= measured.start_s)
+            records = records.where(np.flatnonzero(counted))
+    source = "simulated" if run.simulated else "measured"
+    return export_records(records, knobs=knobs | run.knobs, format=file_format, source=source, window=window)
 
 
 def records_hash(run: Run) -> str | None:

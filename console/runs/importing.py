@@ -46,7 +46,10 @@ def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> 
         ended_at=timezone.now(),
     )
     store_records(run, records)
-    fields = report_fields(run, Conditions(source="simulated" if imported.simulated else "measured"))
+    conditions = Conditions(
+        source="simulated" if imported.simulated else "measured", stopped_at_s=imported.stopped_at_s
+    )
+    fields = report_fields(run, conditions)
     notes = [f"Imported from {imported.origin}; tailtuner cannot tell whether that client kept up.", *imported.notes]
     fields["report"]["warnings"].append(warning("imported", " ".join(notes)))
     run.row().update(**fields)

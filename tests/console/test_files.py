@@ -1,16 +1,28 @@
+import io
 import json
 from datetime import timedelta
 
+import numpy as np
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.utils import timezone
 
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.files.workload_files import read_workload_file
+from benchmarks.reports.conditions import Conditions
+from console.jobs.models import State
 from console.jobs.services import execute
+from console.runs.exporting import export_run
+from console.runs.importing import import_runs
 from console.runs.models import Run
+from console.runs.records import store_records
+from console.runs.reporting import report_fields
 from console.studies.models import Study
-from console.workloads.files import forget_unused_files
+from console.workloads.files import forget_unused_files, with_data
 from console.workloads.models import StoredFile, StoredWorkload
+from tests.support.measuring import records_of
 
 TRACE = b"timestamp_s,input_tokens,output_tokens\n0,20,2\n1,30,3\n2,40,0\n3,50,5\n"
 FORM = {"name": "mine", "prompt_tokens": "8", "output_tokens": "4", "shared_prefix_tokens": 0, "api": "chat"}
@@ -68,6 +80,46 @@ def test_an_export_imports_with_the_same_figures_and_stays_simulated(operator_cl
     compared = operator_client.get(f"/runs/compare/?run={run.pk}&run={copy.pk}").text
     assert "The SLOs differ" in compared
     assert "beyond the noise" not in compared
+
+
+def stored_run(queue_run, stopped_at_s=None, **load):
+    """Each request takes about a second, so some of the warm-up's end in the window."""
+    run, rng = queue_run(rate_rps=10, warmup_s=2, **load), np.random.default_rng(0)
+    store_records(run, records_of(rng.uniform(0.8, 1.2, 60)))
+    run.row().update(state=State.COMPLETED, **report_fields(run, Conditions(stopped_at_s=stopped_at_s)))
+    return Run.objects.get(pk=run.pk)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+@pytest.mark.parametrize("with_warmup", [False, True])
+@pytest.mark.parametrize("length", [{"duration_s": 4}, {"requests": 40}, {"duration_s": 30, "stopped_at_s": 6}])
+def test_an_export_keeps_its_window(queue_run, ending, with_warmup, length):
+    run = stored_run(queue_run, **length)
+    exported = io.BytesIO(b"".join(export_run(run, ending, with_warmup=with_warmup)))
+    (copy,) = import_runs(exported, name="run", options=ReadOptions(), slo=run.slo, created_by="test")
+    assert copy.load == run.load
+    assert copy.report | {"warnings": copy.report["warnings"][:-1]} == run.report
+
+
+def test_an_export_replays_without_its_warm_up(queue_run):
+    exported = b"".join(export_run(stored_run(queue_run, duration_s=4), "csv"))
+    assert len(read_workload_file(io.BytesIO(exported)).data) == 40
+
+
+def test_an_older_run_exports_the_bytes_that_its_hash_is_of(queue_run):
+    run = stored_run(queue_run, duration_s=4)
+    run.export_format = 1
+    header, *rows = b"".join(export_run(run, "csv")).decode().splitlines()
+    assert (header.endswith(",source,rate"), len(rows)) == (True, 40)
+
+
+def test_a_file_from_a_later_release_is_refused(operator_client):
+    upload(operator_client, TRACE)
+    StoredFile.objects.update(format=99)
+    stored = StoredWorkload.objects.get(name="mine")
+    assert "newer tailtuner" in operator_client.get(stored.get_absolute_url(), follow=True).text
+    with pytest.raises(BadInput, match="newer tailtuner"):
+        with_data(stored.workload)
 
 
 def test_comparing_needs_two_runs(operator_client):

@@ -119,6 +119,14 @@ def test_rows_with_equal_knobs_are_one_run():
     ]
 
 
+@pytest.mark.parametrize("rows", [("1,1,5", "2,1,9"), ("1,1,5", "7,1,5"), ("0,3,5", "1,3,5"), ("1,1,5", "2,,")])
+def test_rows_that_do_not_fit_one_window_all_count(rows):
+    header = "start_s,warmup_s,run_duration_s,ttft_s,e2e_s,prompt_tokens,output_tokens,rate\n"
+    (run,) = runs_in(header + "".join(f"{row},0.1,0.5,3,4,1\n" for row in rows))
+    assert run.load == Load(rate_rps=1, requests=2)
+    assert "do not fit one warm-up and duration" in run.notes[0]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
