@@ -13,9 +13,11 @@ from benchmarks.errors import BadInput
 from benchmarks.record_layout import FIELDS, MAX_LABELS
 
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
+_ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these, and otherwise field by field.
 CHUNK_FORMAT = 1
 LABEL_COLUMNS = ("status", "error", "cohort")
 _MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens")
+_DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "asked_output_tokens": "output_tokens"}
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -41,6 +43,12 @@ class Records:
         # For rows of many fields, `take` is far faster than indexing.
         return Records(self.rows[selection] if isinstance(selection, slice) else self.rows.take(selection), self.labels)
 
+    def from_row(self, first: int) -> "Records":
+        """It shares the packed columns, which would otherwise be held twice."""
+        rest = Records(self.rows[first:], self.labels)
+        rest._packed.update({column: self[column][first:] for column in _MUCH_USED})
+        return rest
+
     @property
     def ok(self) -> Mask:
         return self["status"] == 0
@@ -57,6 +65,14 @@ class Records:
                 values = self[f"{metric}_s"]
         return np.where(self.ok, values, np.nan)
 
+    def sorted_latency_s(self, metric: str) -> Floats:
+        """Without the absent ones. It is kept, since sorting is the dearest part of a long run's report."""
+        if metric not in self._packed:
+            values_s = self.latency_s(metric)
+            self._packed[metric] = values_s[~np.isnan(values_s)]
+            self._packed[metric].sort()
+        return self._packed[metric]
+
     @classmethod
     def empty(cls) -> "Records":
         return cls(np.zeros(0, ROW_DTYPE))
@@ -67,14 +83,11 @@ class Records:
         rows = np.zeros(np.size(columns["due_s"]), ROW_DTYPE)
         for name, values in columns.items():
             rows[name] = values
-        defaults = {
-            "sent_s": rows["due_s"],
-            "ended_s": rows["due_s"] + np.nan_to_num(rows["e2e_s"]),
-            "asked_prompt_tokens": rows["prompt_tokens"],
-            "asked_output_tokens": rows["output_tokens"],
-        }
-        for name in defaults.keys() - columns.keys():
-            rows[name] = defaults[name]
+        for name, like in _DEFAULTS_TO.items():
+            if name not in columns:
+                rows[name] = rows[like]
+        if "ended_s" not in columns:
+            rows["ended_s"] = rows["due_s"] + np.nan_to_num(rows["e2e_s"])
         return cls(rows, labels)
 
     @classmethod
@@ -87,10 +100,11 @@ class Records:
         numbers = {"": 0}
         for part in parts:
             share = rows[filled : filled + len(part)]
-            share[:] = part.rows
-            renumbered = np.array([numbers.setdefault(label, len(numbers)) for label in part.labels])
-            for column in LABEL_COLUMNS:
-                share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
+            share.view(_ROW_BYTES)[:] = part.rows.view(_ROW_BYTES)
+            renumbered = [numbers.setdefault(label, len(numbers)) for label in part.labels]
+            if renumbered != list(range(len(renumbered))):
+                for column in LABEL_COLUMNS:
+                    share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
             filled += len(part)
         return cls(rows.take(np.argsort(rows["due_s"][:filled], kind="stable")), tuple(numbers))
 

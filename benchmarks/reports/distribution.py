@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.records import Records
 from benchmarks.slo import METRIC_LABELS
-from benchmarks.stats.percentiles import percentiles
+from benchmarks.stats.percentiles import percentiles_of_sorted
 
 _POINTS_PER_NINE = 30
 _SLOWEST = 10
@@ -17,14 +17,13 @@ def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
     """Latency against "nines" (1 is p90, 2 is p99), which gives the tail as much room as the bulk."""
     curves = {}
     for metric in METRIC_LABELS:
-        values_s = due.latency_s(metric)
-        values_ms = values_s[~np.isnan(values_s)] * 1000
+        values_ms = due.sorted_latency_s(metric) * 1000
         if len(values_ms) > 1:
             reach = math.log10(len(values_ms))
             nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
             curves[metric] = {
                 "nines": nines.round(4).tolist(),
-                "ms": percentiles(values_ms, 100 - 100 * 10**-nines).round(2).tolist(),
+                "ms": percentiles_of_sorted(values_ms, 100 - 100 * 10**-nines).round(2).tolist(),
             }
     return curves
 

@@ -17,14 +17,10 @@ def good_requests(records: Records, slo: Slo) -> Mask:
     good = records.ok
     for metric in {objective.metric for objective in slo}:
         limits_s = np.full(len(records), np.inf)
-        for objective in sorted(slo, key=lambda each: each.percentile):
+        # The last to apply holds: the highest percentile, and of two limits at one percentile the tighter.
+        for objective in sorted(slo, key=lambda each: (each.percentile, -each.limit_s)):
             if objective.metric == metric:
-                scope = _in_scope(records, objective)
-                peers = [each for each in slo if (each.metric, each.percentile) == (metric, objective.percentile)]
-                limits_s[scope] = objective.limit_s
-                for peer in peers:  # Two limits at one percentile: the tighter one holds.
-                    both = scope & _in_scope(records, peer)
-                    limits_s[both] = np.minimum(limits_s[both], peer.limit_s)
+                limits_s[_in_scope(records, objective)] = objective.limit_s
         good &= ~(records.latency_s(metric) > limits_s)
     return good
 
@@ -40,7 +36,7 @@ def judge(records: Records, objective: Objective) -> dict[str, Any]:
     misses = int((values_s > limit_s).sum())
     verdict, value_s, upper_s = INCONCLUSIVE, None, np.inf
     if len(values_s):
-        sample = Sample(values_s)
+        sample = Sample(values_s, ordered=None if objective.output_range else _ordered_s(records, objective.metric))
         if sample.is_surely_within(level, limit_s, ALPHA):
             verdict = MET
         elif sample.is_surely_beyond(level, limit_s, ALPHA):
@@ -65,6 +61,10 @@ def judge(records: Records, objective: Objective) -> dict[str, Any]:
 
 def worst(verdicts: list[str]) -> str | None:
     return next((verdict for verdict in (MISSED, INCONCLUSIVE, MET) if verdict in verdicts), None)
+
+
+def _ordered_s(records: Records, metric: str) -> Floats:
+    return np.append(records.sorted_latency_s(metric), np.full(np.count_nonzero(~records.ok), np.inf))
 
 
 def _in_scope(records: Records, objective: Objective) -> Mask:

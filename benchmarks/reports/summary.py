@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.record_layout import UNFINISHED
-from benchmarks.records import Floats, Records
+from benchmarks.records import Records
 from benchmarks.reports.client_check import check_client
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.energy import summarise_energy
@@ -29,6 +29,11 @@ Report = dict[str, Any]
 def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
     """`records` are the whole run's, warm-up included, in the order due."""
     window = find_window(records, load, conditions.stopped_at_s)
+    return summarise_window(records, window, load=load, slo=slo, conditions=conditions)
+
+
+def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
+    """For a caller that draws more from the same window, which keeps what was sorted."""
     due, ok_count = window.due, int(window.due.ok.sum())
     objectives = [judge(due, objective) for objective in slo]
     client, limitation = check_client(due, slo, conditions.client)
@@ -54,7 +59,7 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
         "requests": {"sent": len(due), "ok": ok_count, "failed": len(due) - ok_count, "unfinished": unfinished},
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
-        **{f"{metric}_ms": latency_figures(due.latency_s(metric)) for metric in METRIC_LABELS},
+        **{f"{metric}_ms": _latency_figures(due, metric) for metric in METRIC_LABELS},
         **rates,
         **_offered_and_achieved(due, window, load),
         "attainment": float(good_requests(due, slo).mean()) if len(due) else None,
@@ -67,11 +72,12 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
     return report | {"warnings": doubts + find_warnings(report, due, load, conditions) + energy_warnings}
 
 
-def latency_figures(values_s: Floats) -> dict[str, Any] | None:
-    values_ms = values_s[~np.isnan(values_s)] * 1000
+def _latency_figures(due: Records, metric: str) -> dict[str, Any] | None:
+    values_ms = due.latency_s(metric) * 1000
+    values_ms = values_ms[~np.isnan(values_ms)]
     if not len(values_ms):
         return None
-    sample = Sample(values_ms)
+    sample = Sample(values_ms, ordered=due.sorted_latency_s(metric) * 1000)
     intervals = {}
     for name, level in PERCENTILES.items():
         value, high = sample.percentile(level), sample.upper_bound(level, ALPHA / 2)

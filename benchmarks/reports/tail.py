@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
-from benchmarks.stats.percentiles import percentiles
+from benchmarks.stats.percentiles import percentiles, percentiles_of_sorted
 from benchmarks.units import format_ms
 
 STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
@@ -25,10 +25,9 @@ def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) 
     if due.ok.sum() < _FEWEST_REQUESTS:
         return None
     metric = _tightest_metric(due, slo)
-    values_s = due.latency_s(metric)
-    ranked = np.argsort(np.nan_to_num(values_s, nan=np.inf))[: int(np.isfinite(values_s).sum())]
-    slowest = due.where(ranked[-max(_FEWEST_IN_TAIL, math.ceil(len(ranked) / 100)) :])
-    middle = ranked[len(ranked) * 2 // 5 : len(ranked) * 3 // 5 + 1]
+    count = len(due.sorted_latency_s(metric))
+    slowest = due.where(_ranked(due, metric, count - max(_FEWEST_IN_TAIL, math.ceil(count / 100)), count - 1))
+    middle = _ranked(due, metric, count * 2 // 5, count * 3 // 5)
     typical = due.where(middle[:: 1 + len(middle) // 20_000])
     prefill = _PrefillEstimate(due, (server_metrics or {}).get("prefill_mean_ms"))
     explanation: dict[str, Any] = {
@@ -41,11 +40,20 @@ def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) 
     return explanation | _cause(explanation) | {"groups": _groups(due, good)}
 
 
+def _ranked(due: Records, metric: str, first: int, last: int) -> NDArray[np.intp]:
+    """The rows from one place to another, fastest first."""
+    values_s, ordered_s = due.latency_s(metric), due.sorted_latency_s(metric)
+    rows = np.flatnonzero((values_s >= ordered_s[first]) & (values_s <= ordered_s[last]))
+    tied_before = first - int(np.searchsorted(ordered_s, ordered_s[first]))
+    return rows[np.argsort(values_s[rows])][tied_before : tied_before + last - first + 1]
+
+
 def _tightest_metric(due: Records, slo: Slo) -> str:
     def strain(metric: str, percentile: float, limit_s: float) -> float:
-        values_s = due.latency_s(metric)
-        values_s = values_s[np.isfinite(values_s)]
-        return float(percentiles(values_s, percentile)) / limit_s if len(values_s) >= _FEWEST_REQUESTS else -1.0
+        ordered_s = due.sorted_latency_s(metric)
+        if len(ordered_s) < _FEWEST_REQUESTS:
+            return -1.0
+        return float(percentiles_of_sorted(ordered_s, percentile)) / limit_s
 
     strains = [(strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo]
     return max([(0.0, "e2e"), *strains])[1]

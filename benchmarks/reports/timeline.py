@@ -66,7 +66,7 @@ def whole_timeline(records: Records, slo: Slo) -> list[Point]:
     if not len(records):
         return []
     ended_s = np.ascontiguousarray(records["ended_s"])
-    order = np.argsort(ended_s)
+    order = np.argsort(ended_s, kind="stable")  # The fastest kind for what is nearly in order.
     ended_s = ended_s[order]
     step_s = max(1, math.ceil(ended_s[-1] / _MAX_POINTS))
     times_s = np.append(np.arange(step_s, ended_s[-1], step_s), ended_s[-1])

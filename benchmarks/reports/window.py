@@ -24,7 +24,7 @@ class Window:
 def find_window(records: Records, load: Load, stopped_at_s: float | None = None) -> Window:
     """`records` are in the order due."""
     first = bisect_left(records["due_s"], load.warmup_s)  # NumPy's search would first copy the column.
-    due = records.where(slice(first, None)) if first else records  # The same object keeps its packed columns.
+    due = records.from_row(first)
     if load.is_timed:
         end_s = load.last_due_s if stopped_at_s is None else min(load.last_due_s, stopped_at_s)
         return Window(load.warmup_s, max(end_s, load.warmup_s), due)

@@ -38,9 +38,10 @@ def effective_count(count: int, effect: float) -> float:
 class Sample:
     """Latencies in the order due. A request that failed is infinitely slow."""
 
-    def __init__(self, values: Floats) -> None:
+    def __init__(self, values: Floats, *, ordered: Floats | None = None) -> None:
+        """`ordered` spares sorting them, for a caller that has done so."""
         self.values, self.count = values, len(values)
-        self._sorted = np.sort(values)
+        self._sorted = np.sort(values) if ordered is None else ordered
         self._finite = self._sorted[: np.searchsorted(self._sorted, np.inf)]
         self._bulk_effect = design_effect(values > self._ranked(_BULK_LEVEL))
 

@@ -8,7 +8,7 @@ from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.distribution import percentile_curves, slowest_requests
 from benchmarks.reports.server_state import sample_series
-from benchmarks.reports.summary import summarise
+from benchmarks.reports.summary import summarise_window
 from benchmarks.reports.timeline import whole_timeline, with_power
 from benchmarks.reports.window import find_window
 from console.runs.models import Run
@@ -17,20 +17,18 @@ from console.runs.records import load_records
 
 def report_fields(run: Run, conditions: Conditions, records: Records | None = None) -> dict[str, Any]:
     """`records` spare reading them back, for a caller that has them all, in the order due."""
-    records, slo = load_records(run) if records is None else records, run.slo
-    due = find_window(records, run.load).due
-    return {
-        "conditions": msgspec.to_builtins(conditions),
-        "report": summarise(records, load=run.load, slo=slo, conditions=conditions)
-        if len(records) or run.study_id
-        else None,
-        "charts": {
-            "timeline": with_power(whole_timeline(records, slo), conditions),
-            "distribution": percentile_curves(due),
-            "slowest": slowest_requests(due),
-            "server": sample_series(conditions.server_samples),
-        },
+    records, load, slo = load_records(run) if records is None else records, run.load, run.slo
+    window, report = find_window(records, load, conditions.stopped_at_s), None
+    timeline = whole_timeline(records, slo)  # First, so that its memory is free again before the window's is taken.
+    if len(records) or run.study_id:
+        report = summarise_window(records, window, load=load, slo=slo, conditions=conditions)
+    charts = {
+        "timeline": with_power(timeline, conditions),
+        "distribution": percentile_curves(window.due),
+        "slowest": slowest_requests(window.due),
+        "server": sample_series(conditions.server_samples),
     }
+    return {"conditions": msgspec.to_builtins(conditions), "report": report, "charts": charts}
 
 
 def salvage_run(run: Run) -> None:

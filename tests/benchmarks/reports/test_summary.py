@@ -39,6 +39,12 @@ def test_a_good_request_is_within_each_metrics_highest_percentile():
     assert report_of(records, "e2e:p50<=400ms", SLO, "ttft:p95<=500ms")["attainment"] == 0.5
 
 
+def test_of_two_limits_at_one_percentile_the_tighter_holds_where_both_apply():
+    records = records_of([0.8, 0.8, 0.3], output_tokens=[10, 500, 10])
+    for specs in (("e2e:p99<=500ms@..100", SLO), (SLO, "e2e:p99<=500ms@..100")):
+        assert report_of(records, *specs)["attainment"] == 2 / 3
+
+
 def test_an_objective_with_a_range_judges_only_those_lengths():
     report = report_of(records_of([0.5, 5.0] * 300, output_tokens=[10, 500] * 300), f"{SLO}@..100", "e2e:p99<=2s@101..")
     assert [each["verdict"] for each in report["objectives"]] == ["met", "missed"]
