@@ -20,9 +20,9 @@ class FilterForm(forms.Form):
     action = forms.ChoiceField(required=False)
     kind = forms.ChoiceField(required=False)
     subject = forms.CharField(label="Name", required=False)
+    sort = forms.ChoiceField(required=False, choices=[(name, name) for name in LISTING.sorts])
     start = forms.DateField(label="From (UTC)", required=False, widget=_DAY)
     end = forms.DateField(label="To (UTC)", required=False, widget=_DAY)
-    sort = forms.ChoiceField(required=False, choices=[(name, name) for name in LISTING.sorts])
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
