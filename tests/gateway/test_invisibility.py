@@ -95,6 +95,7 @@ def test_a_slow_reader_holds_the_server_back_and_is_dropped_in_the_end(gateway_t
     with gateway.connect() as caller:
         caller.sendall(request())
         with server.accept()[0] as replica:
+            replica.recv(9999)  # A reply that came before its request would end the connection.
             replica.sendall(SSE_HEAD)
             replica.settimeout(1)
             with pytest.raises(TimeoutError):  # noqa: PT012
