@@ -5,6 +5,7 @@ import time
 import msgspec
 
 from benchmarks.errors import Stopped
+from benchmarks.reports.warning_codes import warns
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.whatif.engines import SimulatedEngine, fitted_engine, unfitted_engine
@@ -14,9 +15,11 @@ from console.whatif.question import Capacity, ScenarioFile
 from console.whatif.scenarios import overrides_for, scenario_for
 from console.whatif.storing import store_run
 from console.workloads.files import with_data
+from tuner.capacity.traffic_search import scaled, simulate_or_stop
 from tuner.simulator.result import Progress, Result
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate
+from tuner.twin.twin import OUTSIDE_RANGE
 
 _PROGRESS_INTERVAL_S = 0.5
 
@@ -81,6 +84,18 @@ def _plan(
     shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1].replicas).chosen(scenario)
     assert shown
     _simulate(what_if, claim, shown, engine)
+    if engine.twin and plan.headroom and what_if.run and not warns(what_if.run.report, OUTSIDE_RANGE):
+        _check_headroom(what_if, claim, scaled(shown, 1 + plan.headroom), engine)
+
+
+def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: SimulatedEngine) -> None:
+    """The traffic that was asked about may be like the twin's runs, and that at the end of the headroom far from it."""
+    claim.phase("Checking the headroom against the twin's runs")
+    result, plan = simulate_or_stop(fullest, lambda share: claim.should_stop()), what_if.plan or {}
+    for each in engine.warnings(fullest.settings, result.records, result.report(fullest)):
+        if each["code"] == OUTSIDE_RANGE:
+            caution = each | {"message": f"With the headroom used up: {each['message']}"}
+            claim.save(what_if, plan=plan | {"warnings": [*plan["warnings"], caution]})
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:

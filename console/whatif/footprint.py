@@ -29,11 +29,11 @@ def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None
 
 def footprint_tiles(footprint: dict[str, Any] | None) -> list[tuple[str, str, str]]:
     if not footprint:
-        return [("Power and carbon", "not measured", "they take a twin of runs that had a power meter")]
+        return [("Power and carbon", "not measured", "since they take a twin of runs that had a power meter")]
     drawn = "simulated" if footprint["simulated"] else "metered"
     power = ("GPU power", f"{_range(footprint['watts'])} W", f"if each draws as {drawn} in the twin's runs")
     if footprint["g_per_hour"] is None:
-        return [power, ("Carbon", "not known", "the target has no grid intensity")]
+        return [power, ("Carbon", "not known", "since the target has no grid intensity")]
     cooling = f"PUE {footprint['pue']:g}" if footprint["pue"] else "no cooling"
     inputs = f"CO2e an hour for the GPUs alone, at {footprint['grid_g_per_kwh']:g} g/kWh and {cooling}"
     return [power, ("Carbon", f"{_range(footprint['g_per_hour'])} g", inputs)]

@@ -5,6 +5,7 @@ import pytest
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from benchmarks.reports.warning_codes import warns
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Lease, State
@@ -19,7 +20,7 @@ from console.whatif.footprint import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, parse_policies, written
 from console.whatif.policy_fields import policy_fields
-from console.whatif.presenting import AnswerRow, AnswerTable
+from console.whatif.presenting import AnswerRow, AnswerTable, warnings_of
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
@@ -170,6 +171,14 @@ def test_a_capacity_plan_names_the_fewest_replicas_and_keeps_their_run(operator_
     assert (what_if.run.scenario["fleet"]["replicas"], what_if.run.report["verdict"]) == (3, "met")
     page = operator_client.get(what_if.get_absolute_url()).text
     assert page.index(what_if.plan["headline"][:12]) < page.index("what-if-charts") < page.index("<table")
+
+
+def test_a_plan_warns_when_only_its_headroom_is_beyond_what_the_twin_saw(measured, answered, target):
+    question = {"question": "capacity", "source": "runs", "runs": [measured(target).pk], "duration_s": "30"}
+    what_if = answered(**question, objectives="e2e:p90<=500ms")
+    assert not warns(what_if.run.report, "outside_measured_range")
+    (caution,) = (each["message"] for each in warnings_of(what_if) if each["code"] == "outside_measured_range")
+    assert ("With the headroom used up" in caution, "batches reach" in caution) == (True, True)
 
 
 def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, target):

@@ -12,6 +12,7 @@ from benchmarks.records import Records
 from benchmarks.reports.warnings import warning
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
 
+OUTSIDE_RANGE = "outside_measured_range"
 _MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
 _POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.
 _SOME_HITS = 0.05
@@ -93,7 +94,7 @@ def cautions(twin: Twin, *, settings: EngineSettings, records: Records, report: 
         message = (
             f"This goes beyond what the twin was fitted to: {'; '.join(beyond)}. Measure a run like it, and fit again."
         )
-        found.append(warning("outside_measured_range", message))
+        found.append(warning(OUTSIDE_RANGE, message))
     for checks, where in ((twin.fitted, "that it was fitted to"), (twin.held_out, "left out of its fit")):
         errors = typical_errors(checks)
         if poor := [f"{label} by {error:.0%}" for label, error in errors.items() if error > _POOR[label[:3] == "p99"]]:
