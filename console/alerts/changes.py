@@ -28,6 +28,8 @@ _NOTICES = {
 
 @receiver(concluded)
 def _tell_of_rollout(rollout: Rollout, **_: Any) -> None:
+    from console.serving.services import is_serving  # Every command loads this module for its signals.
+
     if not (target := rollout.target):
         return
     simulated = " (simulated)" * rollout.simulated
@@ -35,7 +37,7 @@ def _tell_of_rollout(rollout: Rollout, **_: Any) -> None:
     about: dict[str, Any] = {"detail": f"Settings: {tried}. {rollout.reason}", "link": rollout.get_absolute_url()}
     if not rollout.outcome:
         title = f"{target} is down: {rollout} could not be rolled back{simulated}"
-        if Server.objects.filter(target=target).exists():
+        if is_serving(target):
             fire(_key(_DOWN, target.pk), target=target, kind=_DOWN, severity=Severity.PAGE, title=title, **about)
         else:  # It was stopped before, so nobody is without service.
             key = f"{_DOWN}:{rollout.stream}"
@@ -64,7 +66,7 @@ def _forget_target(instance: Target, **_: Any) -> None:
 
 def look_for_changes() -> None:
     """What no signal tells of."""
-    from console.rollouts.services import awaits_decision  # Every command loads this module for its signals.
+    from console.rollouts.services import awaits_decision
 
     for kind, keys in ((_PROPOSED, _waiting_proposals()), (_DOWN, _serving_targets())):
         began = timezone.now()

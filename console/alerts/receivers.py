@@ -18,6 +18,7 @@ from console.alerts.models import Alert, Delivery, Format, News, Progress, Recei
 from console.alerts.sending import MAIL_PORTS, send
 from console.alerts.services import firing
 from console.audit.recording import record
+from console.names import checked_name
 from console.targets.secrets import Secrets
 from console.targets.services import target_named
 
@@ -37,8 +38,7 @@ def save_receiver(
 ) -> Receiver:
     """Creates it, or changes the one of that name. A `url` of None keeps the stored one."""
     _require_admin()
-    if not 0 < len(name := name.strip()) <= 100 or not name.isprintable():
-        raise BadInput("Give a name of 1 to 100 printable characters.", field="name")
+    name = checked_name(name)
     for field, value, known in (("format", format, Format), ("least_severity", least_severity, Severity)):
         if value not in known.values:
             raise BadInput(f"{value!r} is not known. Use one of: {', '.join(known.values)}.", field=field)

@@ -21,6 +21,7 @@ from console.rollouts.models import Watch
 from console.rollouts.presenting import VERDICTS
 from console.runs.services import run_numbered
 from console.schedules import presenting, services, turns
+from console.schedules.baselines import WORSE
 from console.schedules.job import ScheduledJob
 from console.schedules.models import OPEN_STAGES, Stage, Turn
 from console.targets.services import target_named
@@ -136,10 +137,10 @@ def run(options: Namespace) -> int:
 
 
 def report(options: Namespace, turn: Turn) -> int:
-    if turn.stage != Stage.COMPLETED:
+    if turn.stage != Stage.COMPLETED or (turn.rollout and not turn.rollout.outcome):
         raise CannotMeasure(turn.note)
     output.answer(options, presenting.turn_json(turn), f"{turn.job}: {_outcome(turn)}. {turn.note}")
-    return BY_VERDICT[VERDICTS.get(turn.rollout.outcome, "inconclusive") if turn.rollout else turn.verdict or None]
+    return BY_VERDICT[VERDICTS[turn.rollout.outcome] if turn.rollout else turn.verdict or None]
 
 
 def _execute(turn: Turn, job: Job) -> None:
@@ -160,4 +161,4 @@ def _execute(turn: Turn, job: Job) -> None:
 
 def _outcome(turn: Turn) -> str:
     word = turn.verdict if turn.stage == Stage.COMPLETED and turn.verdict else turn.stage
-    return word + ", a regression" * (turn.comparison == "worse")
+    return word + ", a regression" * (turn.comparison == WORSE)

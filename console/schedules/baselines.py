@@ -6,17 +6,13 @@ from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.regression import regressions
+from benchmarks.reports.warning_codes import comparison_caveats, is_doubtful
 from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run
 from console.schedules.models import Schedule
 
 FIRST, SAME, BETTER, WORSE, UNKNOWN = "first", "same", "better", "worse", "unknown"
-
-_CANNOT_JUDGE = {
-    "client_limited": "the load generator was the bottleneck",
-    "stopped_early": "it ended early",
-}
 
 
 class Comparison(NamedTuple):
@@ -25,18 +21,15 @@ class Comparison(NamedTuple):
 
 
 def compare(baseline: Run | None, run: Run) -> Comparison:
+    if baseline and _is_same_test(baseline, run) and (how := _how_worse(baseline, run)):
+        return Comparison(WORSE, how)
     if why := _why_unfit(run):
-        was_within = baseline and baseline.report and baseline.report["within_slo"]
-        if baseline and was_within and run.was_cut_as_lost and _is_same_test(baseline, run):
-            return Comparison(WORSE, f"It was cut short as sure to miss the SLO, which {baseline} was within.")
-        return Comparison(UNKNOWN, f"It was not compared with the baseline: {why}.")
+        return Comparison(UNKNOWN, f"It was not compared with the baseline. {why}")
     if not baseline or not baseline.report:
         return Comparison(FIRST, f"{run} is the baseline from now on.")
     if not _is_same_test(baseline, run):
         return Comparison(FIRST, f"{baseline} had another load, so {run} is the baseline from now on.")
     assert run.report
-    if found := regressions(baseline.report, run.report):
-        return Comparison(WORSE, f"Worse than the baseline, {baseline}. {' '.join(found)}")
     if regressions(run.report, baseline.report):
         return Comparison(BETTER, f"Better than {baseline} beyond the noise, so {run} is the baseline from now on.")
     return Comparison(SAME, f"No change beyond the noise from the baseline, {baseline}.")
@@ -44,17 +37,29 @@ def compare(baseline: Run | None, run: Run) -> Comparison:
 
 def check_baseline(schedule: Schedule, run: Run) -> None:
     if why := _why_unfit(run):
-        raise BadInput(f"{run} cannot be a baseline: {why}. Choose another.")
+        raise BadInput(f"{run} cannot be a baseline. {why} Choose another.")
     job = schedule.job
     is_alike = (run.workload, run.slo, run.target_id) == (job.workload, job.slo, schedule.target_id)
     if not is_alike or run.scenario or (not job.request and _pressure(run.load) != _pressure(job.load)):
         raise BadInput(f"{run} had another target, load, workload or SLO than {schedule}. Choose one with the same.")
 
 
+def _how_worse(baseline: Run, run: Run) -> str:
+    """A run can be worse and yet unfit to be a baseline, as when every request failed."""
+    if not (baseline.report and run.report):
+        return ""
+    if baseline.report["within_slo"] and run.was_cut_as_lost:
+        return f"It was cut short as sure to miss the SLO, which {baseline} was within."
+    if run.state != State.COMPLETED or is_doubtful(run.report):
+        return ""
+    found = regressions(baseline.report, run.report)
+    return f"Worse than the baseline, {baseline}. {' '.join(found)}" if found else ""
+
+
 def _why_unfit(run: Run) -> str:
     if run.state != State.COMPLETED or not run.report or not run.report["requests"]["ok"]:
-        return "it has no figures"
-    return next((_CANNOT_JUDGE[each["code"]] for each in run.report["warnings"] if each["code"] in _CANNOT_JUDGE), "")
+        return "It has no figures."
+    return " ".join(["Its figures are in doubt.", *comparison_caveats(run.report)]) if is_doubtful(run.report) else ""
 
 
 def _is_same_test(first: Run, second: Run) -> bool:

@@ -1,5 +1,6 @@
 """Schedules and their turns in words and as JSON."""
 
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -20,8 +21,7 @@ def with_last_turns(numbers: list[int] | None = None) -> list[tuple[Schedule, Tu
 
 
 def next_times(schedule: Schedule) -> list[str]:
-    times = () if schedule.is_paused else islice(schedule.timing.runs_after(timezone.now()), 3)
-    return [schedule.timing.local(each) for each in times]
+    return [schedule.timing.local(each) for each in _coming(schedule)]
 
 
 def policy_sentences(schedule: Schedule) -> list[str]:
@@ -36,14 +36,13 @@ def policy_sentences(schedule: Schedule) -> list[str]:
 
 def schedule_json(schedule: Schedule, last: Turn | None = None) -> dict[str, Any]:
     job, timing = schedule.job, schedule.timing
-    coming = () if schedule.is_paused else islice(timing.runs_after(timezone.now()), 3)
     return {
         "name": schedule.name,
         "cron": schedule.cron,
         "time_zone": schedule.time_zone,
         "window": schedule.window or None,
         "paused": schedule.is_paused,
-        "next": [each.astimezone(timing.zone).isoformat() for each in coming],
+        "next": [each.astimezone(timing.zone).isoformat() for each in _coming(schedule)],
         "kind": job.kind,
         "target": schedule.target_label,
         "job": job.describe(),
@@ -65,3 +64,7 @@ def turn_json(turn: Turn) -> dict[str, Any]:
         **{name: getattr(turn, name) or None for name in ("started_by", "note", "verdict", "comparison")},
         **{name: getattr(turn, f"{name}_id") for name in ("run", "study", "proposal", "rollout", "factsheet")},
     }
+
+
+def _coming(schedule: Schedule) -> list[datetime]:
+    return [] if schedule.is_paused else list(islice(schedule.timing.runs_after(timezone.now()), 3))

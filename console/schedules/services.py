@@ -11,6 +11,7 @@ from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
 from console.accounts.actors import current_actor
 from console.accounts.roles import Role
+from console.names import checked_name
 from console.rollouts.models import Watch
 from console.runs.models import Run
 from console.runs.services import check_run
@@ -54,8 +55,7 @@ def save_schedule(
 
     `job` and `target` come together, as in `ScheduledJob.of(target=target, ...)`. Whoever saves becomes the author.
     """
-    if not 0 < len(name := name.strip()) <= 100 or not name.isprintable():
-        raise BadInput("Give a name of 1 to 100 printable characters.", field="name")
+    name = checked_name(name)
     timing, now = Timing(cron, time_zone, window), timezone.now()
     first_at = timing.next_three(now)[0]
     with transaction.atomic():

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from benchmarks.reports.objectives import MET, MISSED
 from console.alerts.models import Severity
 from console.alerts.services import announce, fire, resolve
 from console.schedules.baselines import BETTER, SAME, WORSE, Comparison
 from console.schedules.models import Notify, Schedule, Turn
 
-_TROUBLE, _REGRESSION, _MISSED = "schedule_failed", "regression", "scheduled_slo_missed"
+_TROUBLE, _REGRESSION, _SLO_MISSED = "schedule_failed", "regression", "scheduled_slo_missed"
 
 
 def tell_of_trouble(turn: Turn, what: str = "gave no result") -> None:
@@ -24,10 +25,10 @@ def tell_of_result(turn: Turn, headline: str, comparison: Comparison) -> None:
         _fire(turn, _REGRESSION, f"The schedule {schedule} found a regression", detail)
     elif comparison.outcome in (SAME, BETTER):
         resolve_regression(schedule)
-    if turn.verdict == "missed":
-        _fire(turn, _MISSED, f"The schedule {schedule} missed its SLO", detail)
-    elif turn.verdict == "met" or (turn.figures or {}).get("within_slo"):
-        resolve(_key(schedule, _MISSED))
+    if turn.verdict == MISSED:
+        _fire(turn, _SLO_MISSED, f"The schedule {schedule} missed its SLO", detail)
+    elif turn.verdict == MET or (turn.figures or {}).get("within_slo"):
+        resolve(_key(schedule, _SLO_MISSED))
     if comparison.outcome == BETTER or schedule.notify == Notify.ALWAYS:
         title = f"The schedule {schedule} {'found an improvement' if comparison.outcome == BETTER else 'has a result'}"
         announce(f"result:{turn.pk}", kind="scheduled_result", severity=Severity.INFO, **_about(turn, title, detail))
@@ -38,7 +39,7 @@ def resolve_regression(schedule: Schedule) -> None:
 
 
 def resolve_everything(schedule: Schedule) -> None:
-    for kind in (_TROUBLE, _REGRESSION, _MISSED):
+    for kind in (_TROUBLE, _REGRESSION, _SLO_MISSED):
         resolve(_key(schedule, kind))
 
 

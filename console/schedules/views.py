@@ -12,6 +12,7 @@ from benchmarks.errors import BadInput
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.workers import live_workers
 from console.schedules import presenting, services, turns
+from console.schedules.baselines import WORSE
 from console.schedules.forms import ScheduledBenchmarkForm, ScheduledStudyForm, ScheduleForm
 from console.schedules.models import OPEN_STAGES, Schedule, Stage
 from console.schedules.timing import Timing
@@ -79,7 +80,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "is_open": schedule.timing.is_open(timezone.now()),
         "is_under_way": schedule.turns.filter(stage__in=OPEN_STAGES).exists(),
         "has_beat": live_workers(HOUSEKEEPING_QUEUE),
-        "regression": latest if latest and latest.comparison == "worse" and latest.run != schedule.baseline else None,
+        "regression": latest if latest and latest.comparison == WORSE and latest.run != schedule.baseline else None,
         "page": page,
         "turns": [(schedule.timing.local(turn.due_at), turn) for turn in page],
     }

@@ -1,11 +1,12 @@
 import io
 import json
+from argparse import Namespace
 from datetime import timedelta
 
 import pytest
 from django.utils import timezone
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.files.options import ReadOptions
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
@@ -15,6 +16,7 @@ from console.accounts.services import add_user, change_user
 from console.alerts.models import Alert
 from console.alerts.services import firing
 from console.audit.models import Entry
+from console.cli import schedules as command
 from console.factsheets.models import Version
 from console.jobs.models import State
 from console.jobs.services import execute, request_stop
@@ -251,6 +253,17 @@ def test_a_slow_decline_is_one_alert_which_resolves_and_an_improvement_is_one_no
     assert (kinds_firing(), [each.kind for each in Alert.objects.all()]) == ([], ["scheduled_result", "regression"])
 
 
+@pytest.mark.parametrize("failed", [60, 600])
+def test_more_failed_requests_are_a_regression_even_if_none_is_left_to_time(target, result_of, failed):
+    schedule_on(target)
+    result_of(1)
+    counts = Run.objects.get().report["requests"] | {"sent": 600}
+    Run.objects.update(report=Run.objects.get().report | {"requests": counts | {"ok": 600}})
+    untimed = dict.fromkeys(("ttft_ms", "tpot_ms", "e2e_ms")) if failed == 600 else {}
+    assert result_of(1, requests=counts | {"ok": 600 - failed, "failed": failed}, **untimed) == "worse"
+    assert "Failed requests rose from 0" in Alert.objects.get(kind="regression").detail
+
+
 def test_a_regression_can_be_accepted_and_a_new_job_starts_a_new_baseline(target, result_of, operator_client):
     schedule = schedule_on(target)
     result_of(1)
@@ -299,6 +312,15 @@ def test_a_twins_winner_goes_to_production_and_is_published_once_promoted(study_
     tick_at("06T03:00:01")
     assert ("would change nothing" if factsheets else "was rolled back") in study_wins().note
     assert Rollout.objects.count() == 1
+
+
+def test_running_a_schedule_whose_rollout_fails_is_an_error_and_no_verdict(study_wins, tick_at):
+    policy = Policy(winner="apply", rollout_target=managed("prod", serving=True))
+    schedule_on(managed("staging"), request=SEQS, policy=policy)
+    tick_at("05T03:00:01")
+    study_wins().rollout.row().update(state=State.FAILED, error="prod is DOWN.")
+    with pytest.raises(CannotMeasure, match="prod is DOWN"):
+        command.report(Namespace(json=True), tick_at("05T03:10"))
 
 
 @pytest.mark.parametrize("why", ["frozen", "is stopped", "window no longer had", "paused meanwhile"])
@@ -381,3 +403,11 @@ def test_beat_goes_on_when_the_clock_is_set_back(clock, monkeypatch):
             beat.tick()
     beat._finalize.cancel()
     assert "advance schedules" in sent
+
+
+def test_the_form_offers_every_time_zone_and_target_with_the_schedules_own_chosen(target, operator_client, chosen):
+    Target.objects.create(name="<b>", url=target.url)
+    page = operator_client.get(f"/schedules/{schedule_on(target, time_zone='Asia/Tokyo').pk}/benchmark/").text
+    assert (f'<option value="{target.pk}" selected>emulated<' in page, ">&lt;b&gt;</option>" in page) == (True, True)
+    assert '<select name="time_zone" id="id_time_zone">' in page
+    assert ('<option value="Asia/Tokyo" selected>' in page, '<option value="UTC">UTC<' in page) == (True, True)
