@@ -43,6 +43,11 @@ def read_arrivals_s(table: Table, mark: str, options: ReadOptions, *, usual_unit
     return values / _PER_SECOND[_unstated_unit(table, column, values, usual_unit)]
 
 
+def shows_its_unit(column: Column, mark: str) -> bool:
+    """By its name, in its cells, or by the size of a Unix time."""
+    return bool(_stated_unit(column) or _unix_unit(read_numbers(column, mark, {})))
+
+
 def read_durations_s(table: Table, column: Column, mark: str, options: ReadOptions) -> Floats:
     if not (unit := _stated_unit(column) or options.time_unit):
         message = "has no unit. End the column's name with _s or _ms, or give --time-unit."
@@ -92,13 +97,19 @@ def _read_in(column: Column, mark: str, unit: str) -> Floats:
     return read_numbers(column, mark, factors) / _PER_SECOND[unit]
 
 
+def _unix_unit(values: Floats) -> str:
+    typical = 0.0 if np.isnan(values).all() else float(np.nanmedian(values))
+    return next(
+        (unit for unit in TIME_UNITS if _UNIX_TIMES_S[0] <= typical / _PER_SECOND[unit] <= _UNIX_TIMES_S[1]), ""
+    )
+
+
 def _unstated_unit(table: Table, column: Column, values: Floats, usual_unit: str) -> str:
     readable = values[~np.isnan(values)]
     typical, notes = float(np.median(readable)), table.document.notes
-    for unit in TIME_UNITS:
-        if _UNIX_TIMES_S[0] <= typical / _PER_SECOND[unit] <= _UNIX_TIMES_S[1]:
-            notes.append(f"Column {shown(column.name)} was read as Unix time in {_UNIT_NAMES[unit]}.")
-            return unit
+    if unit := _unix_unit(readable):
+        notes.append(f"Column {shown(column.name)} was read as Unix time in {_UNIT_NAMES[unit]}.")
+        return unit
     whole = bool((readable == np.floor(readable)).all())
     if usual_unit == "s" or (usual_unit and whole):
         notes.append(f"Column {shown(column.name)} was read as {_UNIT_NAMES[usual_unit]}, as usual in this format.")

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
 from benchmarks.files.record_export import export_records
 from benchmarks.files.run_import import read_runs
 from benchmarks.files.workload_files import read_workload_file
@@ -117,6 +118,15 @@ def test_rows_with_equal_knobs_are_one_run():
         "Skipped 1 of the file's rows, first at line 5: column 'TTFT (ms)' is longer than the whole request.",
         "Columns that are not knobs were ignored: 'id'.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"), [("start_s", 0, 2), ("timestamp", 1_700_000_000, 1_700_000_002), ("start", 0, 2000)]
+)
+def test_a_unit_given_for_the_latencies_leaves_a_time_that_shows_its_own(name, first, second):
+    text = f"{name},ttft,e2e,in,out\n{first},100,500,3,4\n{second},100,500,3,4\n"
+    (run,) = read_runs(io.BytesIO(text.encode()), options=ReadOptions(time_unit="ms"))
+    assert (run.records["due_s"].tolist(), run.records["e2e_s"].tolist()) == ([0, 2], [0.5, 0.5])
 
 
 @pytest.mark.parametrize("rows", [("1,1,5", "2,1,9"), ("1,1,5", "7,1,5"), ("0,3,5", "1,3,5"), ("1,1,5", "2,,")])
