@@ -21,3 +21,4 @@ ROW_FORMAT = "<" + "".join(code for _, code in FIELDS)
 MAX_LABELS = 2**16
 
 UNFINISHED = "unfinished"
+ONE_OF_MANY = "(one of many different messages)"  # Messages that hold a request id are all different.

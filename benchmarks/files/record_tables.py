@@ -18,12 +18,13 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.files.table import Column, Table
 from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, shows_its_unit, since_first_s
 from benchmarks.files.window_columns import RunWindow, read_window_columns, window_of_rows
+from benchmarks.record_layout import ONE_OF_MANY
 from benchmarks.records import Mask, Records
 from benchmarks.server_errors import MAX_MESSAGE_CHARS
 from benchmarks.workloads.spec import Load
 
 _COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_output_tokens")
-_MAX_MESSAGES = 10_000  # Messages that hold a request id are all different.
+_MAX_MESSAGES = 10_000
 _LISTED_NAMES = 10
 _NO_ONE_WINDOW = (
     "The rows do not fit one warm-up and duration, so all of them count, and rates span the first request to the last."
@@ -81,7 +82,7 @@ def _label_columns(table: Table) -> tuple[Columns, tuple[str, ...]]:
     columns: Columns = {}
     numbers = {"": 0}
     for name, (indexes, texts) in read.items():
-        texts[_MAX_MESSAGES:] = ["(one of many different messages)"] * len(texts[_MAX_MESSAGES:])
+        texts[_MAX_MESSAGES:] = [ONE_OF_MANY] * len(texts[_MAX_MESSAGES:])
         renumbered = np.array([numbers.setdefault(text[:MAX_MESSAGE_CHARS], len(numbers)) for text in texts])
         columns[name] = renumbered[indexes]
     return columns, tuple(numbers)

@@ -14,8 +14,6 @@ from benchmarks.files.options import NO_OPTIONS, ReadOptions
 from benchmarks.files.record_tables import read_record_runs
 from benchmarks.files.vllm_results import is_vllm_result, read_vllm_runs
 
-__all__ = ["ImportedRun", "read_runs"]
-
 
 def read_runs(source: Path | BinaryIO, *, name: str = "", options: ReadOptions = NO_OPTIONS) -> list[ImportedRun]:
     document = open_document(source, name)

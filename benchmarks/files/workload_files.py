@@ -25,6 +25,7 @@ _FIGURES = re.compile(r'[\s"]*[-+]?\d[-+\d\s.:/TZe"]*')
 _WEB_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLED_BYTES = 2_000
+_IS_A_TRACE = "it is a trace, with token counts but no text. Give it as a trace (--trace)."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +66,7 @@ def _json_kind(document: Document, expect: Kind | None) -> Kind:
     names = [name for value in values if isinstance(value, dict) for name in flattened(value)]
     has_trace = roles_among([name for name in names if not has_prompts or name.lower() != "prompt"]) >= {*TRACE_ROLES}
     if expect == "prompts" and has_trace and not has_prompts:
-        raise document.problem("it is a trace, with token counts but no text. Give it as a trace (--trace).")
+        raise document.problem(_IS_A_TRACE)
     if expect == "trace" and has_prompts and not has_trace:
         raise document.problem("it holds prompts, but a trace needs a time and two token counts. Give it as prompts.")
     return expect or ("prompts" if has_prompts and not has_trace else "trace")
@@ -75,7 +76,7 @@ def _text_kind(document: Document, expect: Kind | None) -> Kind:
     """Any text would pass for prompts, so whatever resembles a table is read as one, and fails as one."""
     known = find_header(document, TRACE_ROLES).known
     if expect == "prompts" and known == len(TRACE_ROLES):
-        raise document.problem("it is a trace, with token counts but no text. Give it as a trace (--trace).")
+        raise document.problem(_IS_A_TRACE)
     if expect == "prompts" and document.suffix in _TABLE_SUFFIXES:
         raise document.problem("prompts are not read from a table. Save them as JSON Lines, or one a line as .txt.")
     resembles_table = known >= 2 or document.suffix in _TABLE_SUFFIXES or _has_rows_of_figures(document)

@@ -6,10 +6,10 @@ import struct
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
-from benchmarks.record_layout import ROW_FORMAT
+from benchmarks.record_layout import ONE_OF_MANY, ROW_FORMAT
 
 _pack = struct.Struct(ROW_FORMAT).pack
-_MAX_MESSAGES_PER_KIND = 20  # Messages that hold a request id are all different.
+_MAX_MESSAGES_PER_KIND = 20
 
 
 class Recorder:
@@ -53,6 +53,6 @@ class Recorder:
         known = self._messages.setdefault(failure.kind, {})
         if failure.message not in known:
             if len(known) >= _MAX_MESSAGES_PER_KIND:
-                return "(one of many different messages)"
+                return ONE_OF_MANY
             known[failure.message] = self._endpoint.redact(failure.message)
         return known[failure.message]

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.stats.differences import Interval, difference
 
-_Figure = tuple[float, Interval] | None
+Figure = tuple[float, Interval] | None
 
 
 def compare_reports(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -22,11 +22,11 @@ def compare_reports(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return rows
 
 
-def _rate(report: dict[str, Any], name: str) -> _Figure:
+def _rate(report: dict[str, Any], name: str) -> Figure:
     return None if report[f"{name}_rps"] is None else (report[f"{name}_rps"], report[f"{name}_interval_rps"])
 
 
-def compared_row(label: str, unit: str, figures: list[_Figure]) -> dict[str, Any]:
+def compared_row(label: str, unit: str, figures: list[Figure]) -> dict[str, Any]:
     cells = [
         {"value": figure and figure[0], "interval": figure and figure[1]}
         | _against(figures[0] if place else None, figure)
@@ -35,18 +35,16 @@ def compared_row(label: str, unit: str, figures: list[_Figure]) -> dict[str, Any
     return {"label": label, "unit": unit, "cells": cells}
 
 
-def _against(first: _Figure, other: _Figure) -> dict[str, Any]:
+def _against(first: Figure, other: Figure) -> dict[str, Any]:
     if first is None or other is None:
         return {"change": None, "exceeds_noise": None, "reading": ""}
     found = difference(*first, *other)
     change = found.change / first[0] if first[0] else None
     if found.exceeds_noise:
         reading = "beyond the noise"
+    elif math.isinf(found.low if found.change > 0 else found.high):
+        reading = "too few requests to tell"
     else:
-        reading = (
-            "too few requests to tell"
-            if math.isinf(found.low if found.change > 0 else found.high)
-            else "within the noise"
-        )
+        reading = "within the noise"
     amount = "" if change is None else f"{change:+.1%}, "
     return {"change": change, "exceeds_noise": found.exceeds_noise, "reading": amount + reading}

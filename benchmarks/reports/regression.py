@@ -1,8 +1,7 @@
 """Whether a run is worse than an earlier one of the same load, by more than noise and by enough to matter."""
 
-from typing import Any
-
 from benchmarks.reports.objectives import ALPHA
+from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import format_rate
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.stats.differences import difference
@@ -14,8 +13,6 @@ _LEAST_RATE_CHANGE = 0.05
 _LEAST_LATENCY_CHANGE = 0.10
 _LEAST_SHARE_OF_LIMIT = 0.05
 _LEAST_FAILURE_RISE = 0.01
-
-Report = dict[str, Any]
 
 
 def regressions(before: Report, after: Report) -> list[str]:

@@ -58,7 +58,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         return self.file.kind == "trace" if self.file else isinstance(self.data, Trace)
 
     def check(self) -> None:
-        typical, _ = self.prompt_lengths.typical, self.output_lengths
+        typical, _ = self.prompt_lengths.typical, self.output_lengths  # Parsing them checks them.
         if self.shared_prefix_tokens and (self.is_trace or self.has_real_text):
             raise BadInput(
                 "A shared prefix applies to synthetic prompts only. Leave it at 0 with a file.",

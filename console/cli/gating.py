@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
 from benchmarks.reports.regression import regressions
+from benchmarks.reports.summary import Report
 from benchmarks.reports.warning_codes import is_doubtful
 from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms
@@ -15,8 +16,6 @@ from console.cli import output
 from console.cli.exits import BY_VERDICT
 from console.cli.terminal import terminal
 from console.factsheets.markdown import as_plain_text
-
-Report = dict[str, Any]
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.reports.comparison import compared_row
+from benchmarks.reports.comparison import Figure, compared_row
 from benchmarks.reports.wording import format_rate
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_ms, format_share
@@ -70,9 +70,8 @@ def _specs(result: Measurement) -> list[str]:
 def _measured(
     label: str, one: Estimate | None, other: Estimate | None, write: Callable[[float | None], str]
 ) -> list[Cell]:
-    cells = compared_row(label, "", [(each.value, (each.low, each.high)) if each else None for each in (one, other)])[
-        "cells"
-    ]
+    figures: list[Figure] = [(each.value, (each.low, each.high)) if each else None for each in (one, other)]
+    cells = compared_row(label, "", figures)["cells"]
     return [Cell(label), *(Cell(write(cell["value"])) for cell in cells), Cell(cells[1]["reading"])]
 
 

@@ -39,7 +39,7 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         warnings.append({"code": "records_expired", "message": f"{expired} Only an earlier export has their hash."})
     return Measurement(
         run=run.pk,
-        source="simulated" if run.simulated else "measured",
+        source=run.source,
         date=run.started_at or run.created_at,
         settings=settings_of(run),
         workload=run.workload_text,

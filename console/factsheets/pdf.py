@@ -34,7 +34,7 @@ def as_pdf(layout: Layout, *, paper: str) -> bytes:
 def _drawn(section: Section, *, is_wide: bool) -> dict[str, Any]:
     def drawn(block: object) -> Any:
         if isinstance(block, Chart):
-            return {"kind": "chart", "title": block.title, "svg": chart_svg(block, width=820 if is_wide else 400)}
+            return {"kind": "chart", "title": block.title, "svg": chart_svg(block, is_wide=is_wide)}
         return block
 
     return {"title": section.title, "blocks": [*map(drawn, section.blocks)], "beside": [*map(drawn, section.beside)]}

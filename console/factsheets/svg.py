@@ -16,7 +16,8 @@ _STROKES = {
 }
 
 
-def chart_svg(chart: Chart, *, width: int = 400, height: int = 170) -> str:
+def chart_svg(chart: Chart, *, is_wide: bool) -> str:
+    width, height = 820 if is_wide else 400, 170
     legend, top = _legend(chart.series, width)
     step = _round_step(max(value for each in chart.series for value in each.y) or 1)
     steps = math.ceil(max(value for each in chart.series for value in each.y) / step * 1.02) or 1

@@ -27,8 +27,7 @@ def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: b
         elif load.warmup_s:
             counted = (records["due_s"] >= load.warmup_s) | (records["ended_s"] >= measured.start_s)
             records = records.where(np.flatnonzero(counted))
-    source = "simulated" if run.simulated else "measured"
-    return export_records(records, knobs=knobs | run.knobs, format=file_format, source=source, window=window)
+    return export_records(records, knobs=knobs | run.knobs, format=file_format, source=run.source, window=window)
 
 
 def records_hash(run: Run) -> str | None:

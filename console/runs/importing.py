@@ -1,17 +1,19 @@
 """Runs that something else measured."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 from django.db import transaction
 from django.utils import timezone
 
+from benchmarks.files.imported_run import ImportedRun
 from benchmarks.files.options import ReadOptions
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.warnings import warning
 from benchmarks.server_info import ServerInfo
 from benchmarks.slo import Slo
+from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Workload
 from console.audit.recording import record
 from console.jobs.models import State
@@ -20,9 +22,6 @@ from console.runs.records import store_records
 from console.runs.reporting import report_fields
 from console.runs.services import load_job_fields
 from console.targets.models import Target
-
-if TYPE_CHECKING:
-    from benchmarks.files.run_import import ImportedRun
 
 
 def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo: Slo, created_by: str) -> list[Run]:
@@ -33,7 +32,7 @@ def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo
         return [_store(each, name=name[:100], slo=slo, created_by=created_by) for each in found]
 
 
-def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> Run:
+def _store(imported: ImportedRun, *, name: str, slo: Slo, created_by: str) -> Run:
     records = imported.records
     run = Run.objects.create(
         **load_job_fields(Target(name=name), slo, _workload_of(imported)) | {"simulated": imported.simulated},
@@ -46,10 +45,7 @@ def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> 
         ended_at=timezone.now(),
     )
     store_records(run, records)
-    conditions = Conditions(
-        source="simulated" if imported.simulated else "measured", stopped_at_s=imported.stopped_at_s
-    )
-    fields = report_fields(run, conditions)
+    fields = report_fields(run, Conditions(source=run.source, stopped_at_s=imported.stopped_at_s), records)
     notes = [f"Imported from {imported.origin}; tailtuner cannot tell whether that client kept up.", *imported.notes]
     fields["report"]["warnings"].append(warning("imported", " ".join(notes)))
     run.row().update(**fields)
@@ -58,9 +54,9 @@ def _store(imported: "ImportedRun", *, name: str, slo: Slo, created_by: str) -> 
     return run
 
 
-def _workload_of(imported: "ImportedRun") -> Workload:
+def _workload_of(imported: ImportedRun) -> Workload:
     def span(column: str) -> str:
-        tokens = imported.records[column].clip(1, 2_000_000)
+        tokens = imported.records[column].clip(1, MAX_TOKENS)
         return "..".join(map(str, dict.fromkeys([tokens.min(), tokens.max()])))
 
     return Workload(prompt_tokens=span("asked_prompt_tokens"), output_tokens=span("asked_output_tokens"))

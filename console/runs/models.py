@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from django.db import models
@@ -23,6 +23,10 @@ class LoadJob(Job):
 
     class Meta(Job.Meta):
         abstract = True
+
+    @property
+    def source(self) -> Literal["measured", "simulated"]:
+        return "simulated" if self.simulated else "measured"
 
     @property
     def slo(self) -> Slo:

@@ -50,7 +50,7 @@ def listing_json(run: Run) -> dict[str, Any]:
         "state": run.state,
         "study": run.study_id,
         "target": run.spec.label,
-        "source": "simulated" if run.simulated else "measured",
+        "source": run.source,
         "load": run.load_text,
         "created_at": run.created_at.isoformat(),
         "error": run.error or None,

@@ -36,7 +36,7 @@ def salvage_run(run: Run) -> None:
     records = load_records(run)
     if len(records) and run.report is None:
         conditions = Conditions(
-            source="simulated" if run.simulated else "measured",
+            source=run.source,
             real_text=run.workload.has_real_text,
             stopped_at_s=float(records["ended_s"].max()),
         )

@@ -10,7 +10,7 @@ register = template.Library()
 
 @register.filter
 def svg(chart: Chart, is_wide: bool) -> str:
-    return mark_safe(chart_svg(chart, width=820 if is_wide else 400))  # It escapes its own text.
+    return mark_safe(chart_svg(chart, is_wide=is_wide))  # It escapes its own text.
 
 
 @register.filter
