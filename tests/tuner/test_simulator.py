@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 from random import Random
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from benchmarks.workloads.spec import Workload
 from tests.support.simulating import endings_of, report_of, scenario_of, trace_of
 from tuner.engine.profiles import PROFILES, textbook_profile
 from tuner.engine.scheduler import Scheduler, Sequence
-from tuner.policies.settings import QUEUES, ROUTERS
+from tuner.policies.settings import Policies
 from tuner.simulator.scenario import Fault
 from tuner.simulator.simulation import simulate
+
+ROUTERS, QUEUES = (get_args(Policies.__annotations__[name]) for name in ("router", "queue"))
 
 DEMO = PROFILES["demo"]
 
