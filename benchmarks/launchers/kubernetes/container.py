@@ -9,14 +9,17 @@ from pathlib import PurePath
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.knobs import VariableKnob
+from benchmarks.engines.secrets import is_secret
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
+from benchmarks.launchers.settings import Kubernetes
 
 _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
 _SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
 _REFERENCE = re.compile(r"\$(\(\w+\)|\{\w+\}|\w+)")  # To a variable, which Kubernetes or the shell fills in.
 _PREAMBLE = re.compile(r"exec|env|[A-Za-z_]\w*=.*", re.DOTALL)
+_FILL_IN = "# First put each secret back where $NAME stands for it, or the server would be given that very text."
 
 
 def chosen_container(deployment: Object, name: str) -> Object:
@@ -85,15 +88,16 @@ class Launch:
 
     def change_to(self, command: Command, *, reveals: bool = True) -> Object:
         words = list(_filled(command.argv, self.secrets if reveals else {}))
+        preamble = self._preamble if reveals else list(map(_concealed_assignment, self._preamble))
         program, args = self._container.get("command", []), self._container.get("args", [])
         change: Object = {"name": self._container["name"]}
         if self._is_script:
-            script = " ".join([*self._preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
+            script = " ".join([*preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
             change |= {"args": [*args[:-1], script]} if args else {"command": [*program[:-1], script]}
         elif not program:
             change["args"] = words[1:]
         else:
-            words = [*self._preamble, *words]
+            words = [*preamble, *words]
             same = next((place for place, word in enumerate(program) if words[place : place + 1] != [word]), None)
             split = len(program[:same]) if args else len(words)
             change |= {"args": words[split:]} if args else {}
@@ -101,6 +105,16 @@ class Launch:
         removed = [{"name": name, "$patch": "delete"} for name in self.command.env.keys() - command.env.keys()]
         new = [{"name": name, "value": text} for name, text in sorted(command.env.items() - self.command.env.items())]
         return change | ({"env": removed + new} if removed or new else {})
+
+    def patch_to_commit(self, command: Command, deployment: Kubernetes) -> str:
+        """A strategic merge patch, as Kustomize and `kubectl patch` take it. It is shown, so it holds no secret."""
+        import yaml
+
+        change = self.change_to(command, reveals=False)
+        metadata = {"name": deployment.deployment, "namespace": deployment.namespace}
+        patch = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata} | as_patch(change)
+        text = yaml.safe_dump(patch, sort_keys=False, width=2**16).strip()
+        return text if change == self.change_to(command) else f"{_FILL_IN}\n{text}"
 
     def _knob_variables(self) -> dict[str, str]:
         """Its other variables are none of our business, and may be secret."""
@@ -121,6 +135,11 @@ def _script_words(script: str) -> list[str]:
             field="kubernetes",
         )
     return _SHELL_WORD.findall(script)
+
+
+def _concealed_assignment(word: str) -> str:
+    name, _, value = word.partition("=")
+    return f"{name}=${name}" if is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value.strip('"')) else word
 
 
 def _filled(argv: tuple[str, ...], values: dict[str, str]) -> tuple[str, ...]:

@@ -276,19 +276,10 @@ class KubernetesLauncher:
         if owner := self._owner(deployment):
             raise BadInput(
                 f"{owner} owns {self._name}, and would undo the change, so none was made. Commit this patch instead:\n"
-                + patch_to_commit(self._cluster, Launch(original, self._engine).change_to(wanted, reveals=False))
+                + Launch(original, self._engine).patch_to_commit(wanted, self._cluster.settings)
             )
 
     def _require_running(self, deployment: Object) -> None:
         if deployment["spec"].get("paused") or not deployment["spec"]["replicas"]:
             state = "paused. Resume it" if deployment["spec"].get("paused") else "scaled to 0. Scale it up"
             raise CannotMeasure(f"The Deployment {self._cluster.settings} is {state}.")
-
-
-def patch_to_commit(cluster: Cluster, change: Object) -> str:
-    """A strategic merge patch, as Kustomize and `kubectl patch` take it."""
-    import yaml
-
-    metadata = {"name": cluster.settings.deployment, "namespace": cluster.settings.namespace}
-    patch = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata} | as_patch(change)
-    return yaml.safe_dump(patch, sort_keys=False, width=2**16).strip()

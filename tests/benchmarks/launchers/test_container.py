@@ -7,6 +7,7 @@ from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.container import Launch, changed, chosen_container, undoing
 from benchmarks.launchers.kubernetes.marks import gitops_owner
+from benchmarks.launchers.settings import Kubernetes
 
 BARE = {"name": "engine", "image": "vllm/vllm-openai"}
 NEW = ["--max-num-seqs", "8"]
@@ -44,6 +45,21 @@ def test_a_knob_is_changed_and_nothing_else(before, after):
     assert (Launch(result, VLLM).has(wanted), launch.has(wanted)) == (True, False)
     assert changed(result, undoing(BARE | before, result)) == BARE | before
     assert "hunter22" not in str(launch.command) + str(launch.change_to(wanted, reveals=False))
+
+
+@pytest.mark.parametrize(
+    ("container", "has_secret"),
+    [
+        ({"args": ["m", "--api-key", "hunter22"]}, True),
+        ({"command": ["sh", "-c"], "args": ["HF_TOKEN=hunter22 exec vllm serve m"]}, True),
+        ({"command": ["env", "HF_TOKEN=hunter22", "vllm", "serve", "m"]}, True),
+        ({"command": ["sh", "-c"], "args": ['HF_TOKEN="$HUB" vllm serve m --api-key $(KEY)']}, False),
+    ],
+)
+def test_a_patch_to_commit_holds_no_secret_and_says_where_it_left_one_out(container, has_secret):
+    launch = Launch(BARE | container, VLLM)
+    patch = launch.patch_to_commit(launch.command.plus(*NEW), Kubernetes(namespace="a", deployment="b", url=""))
+    assert ("hunter22" in patch, patch.startswith("# First put each secret back")) == (False, has_secret)
 
 
 def test_a_secret_in_json_reaches_the_cluster_and_is_no_change_of_the_arguments():
