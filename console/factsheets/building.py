@@ -29,7 +29,7 @@ _MOST_RUNS_IN_A_PERIOD = 1000
 
 def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
     if run.is_active or not run.report or not run.report["requests"]["sent"]:
-        raise BadInput(f"{run} is {run.state} and has no figures, so it has no factsheet. Choose a run that has ended.")
+        raise BadInput(f"{run} is {run.state} and has no figures, so it has no factsheet. Choose one that has.")
     inputs = inputs.completed_from(run)
     result, breaks = measurement_of(run, inputs), breaking_point(run)
     return Factsheet(
