@@ -24,7 +24,7 @@ def _dump_monitor(monitor: Monitor) -> dict[str, Any]:
 def _load_monitor(name: str, node: Node, around: Surroundings) -> None:
     entry = node.fields("slo", "source", "probe", "rules", "stages", "prometheus_token_env", *_MONITOR_TEXTS)
     same_url = Monitor.objects.filter(target__name=name, prometheus_url=entry.text("prometheus_url")).first()
-    stored_token = Secrets.unseal(same_url.sealed_secrets).api_key if same_url else ""
+    stored_token = Secrets.unseal_or_empty(same_url.sealed_secrets).api_key if same_url else ""
     with entry.blamed(prometheus_token="prometheus_token_env"):
         monitors.save_monitor(
             target_named(name),
@@ -56,11 +56,12 @@ def _dump_receiver(receiver: Receiver) -> dict[str, Any]:
 def _load_receiver(name: str, node: Node, around: Surroundings) -> None:
     entry = node.fields("format", "url_env", "to", "sender", "least_severity", "targets", "enabled")
     stored = Receiver.objects.filter(name=name).first()
+    stored_url = Secrets.unseal_or_empty(stored.sealed_url).api_key if stored else ""
     with entry.blamed(url="url_env"):
         receivers.save_receiver(
             name,
             format=entry.needed("format").text().lower(),
-            url=around.secret(entry.needed("url_env"), stored=stored.url if stored else ""),
+            url=around.secret(entry.needed("url_env"), stored=stored_url),
             to=entry.texts("to"),
             sender=entry.text("sender"),
             least_severity=entry.text("least_severity", Severity.INFO.value),

@@ -70,7 +70,8 @@ def _load_entry(section_name: str, name: str, node: Node, around: Surroundings) 
 
 def _prune(section_name: str, node: Node) -> list[Change]:
     section, changes = BY_NAME[section_name], []
-    for name in sorted(section.dumped().keys() - node.children().keys()):
+    stored = section.rows().values_list(section.name_field, flat=True)
+    for name in sorted(set(stored) - node.children().keys()):
         with node.blamed():
             section.remove(section.rows().get(**{section.name_field: name}))
         changes.append(Change(action="removed", section=section_name, name=name))

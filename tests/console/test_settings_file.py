@@ -242,3 +242,14 @@ def test_a_dash_as_the_output_is_standard_output(gateway, monkeypatch, tmp_path,
     monkeypatch.setattr(main, "_get_ready", lambda handler: None)
     assert main.run(["settings", "export", "--output", "-"]) == 0
     assert (capsys.readouterr().out, list(tmp_path.iterdir())) == (export_yaml(), [])
+
+
+def test_after_a_lost_key_a_load_enters_every_secret_again_and_prunes(settings):
+    source = "    source: prometheus\n    prometheus_url: http://127.0.0.1:9\n    prometheus_token_env: TEST_KEY\n"
+    text = FILE.replace("    rules:\n", f'{source}    selector: job="chat"\n    rules:\n')
+    load(text)
+    before = stored()
+    load("targets: {spare: {url: '127.0.0.1:9', api_key_env: TEST_KEY}}")
+    settings.SECRET_KEY = "another key"
+    load(text, prune=True)
+    assert stored() == before
