@@ -98,6 +98,7 @@ TEMPLATES = [
         "OPTIONS": {
             "builtins": [
                 "django.templatetags.static",
+                "console.ui.templatetags.alerting",
                 "console.ui.templatetags.figures",
                 "console.ui.templatetags.navigation",
             ],

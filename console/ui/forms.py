@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from django import forms
+from django.db import models
 
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
@@ -57,6 +58,16 @@ class ParsedField(forms.CharField):
 class DurationField(ParsedField):
     def __init__(self, **options: Any) -> None:
         super().__init__(parse_duration_s, **options)
+
+
+class StoredChoiceField(forms.ModelChoiceField):
+    """Starts at the newest row, and links to the page that adds one and comes back."""
+
+    def __init__(self, model: type[models.Model], *, add_route: str, **options: Any) -> None:
+        rows = model._default_manager.all()
+        newest = rows.order_by("-pk").values_list("pk", flat=True)
+        super().__init__(rows, **{"empty_label": None, "initial": newest.first} | options)
+        self.add_route = add_route
 
 
 def text_area(rows: int) -> forms.Textarea:

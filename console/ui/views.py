@@ -2,14 +2,17 @@ from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 
+from benchmarks.reports.objectives import MISSED
 from console.monitoring.fleet import fleet
 from console.runs.models import Run
 from console.studies.models import Study
 
 
 def home(request: HttpRequest) -> HttpResponse:
+    glances = fleet()
     context = {
-        "fleet": fleet(),
+        "fleet": glances,
+        "missed": sum(each.tone == MISSED for each in glances),
         "studies": Study.objects.for_listing()[:5],
         "runs": Run.objects.filter(study=None).for_listing()[:5],
     }

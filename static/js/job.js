@@ -35,7 +35,7 @@ function countDownFrom(leftS) {
   const endsAt = Date.now() + leftS * 1000;
   const show = () => {
     const seconds = Math.max(Math.round((endsAt - Date.now()) / 1000), 0);
-    byId("time-left").textContent = `${Math.floor(seconds / 60)} min ${seconds % 60} s left`;
+    byId("time-left").textContent = `${seconds < 60 ? "" : `${Math.floor(seconds / 60)} min `}${seconds % 60} s left`;
   };
   clearInterval(countdown);
   countdown = setInterval(show, 1000);

@@ -2,7 +2,6 @@
 
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
-const RELOAD_MS = 60_000;
 const PATTERNS = ["", "/", ".", "x", "-"];
 
 const utc = (ms) => new Date(ms).toISOString().slice(0, -1); // Plotly would draw a number in the browser's zone.
@@ -100,14 +99,22 @@ function trafficCharts(data) {
   ];
 }
 
-const container = document.getElementById("monitor-charts");
-if (container) {
-  const data = JSON.parse(document.getElementById("monitor-data").textContent);
-  const charts = [...data.objectives.flatMap((objective) => objectiveCharts(data, objective)), ...trafficCharts(data)];
-  const cards = charts.map(([card], place) => addChart(container, { name: `traffic-${place}`, ...card }));
-  charts.forEach(([, drawn], place) => draw(cards[place], drawn));
+function chartsOf(page) {
+  const data = JSON.parse(page.getElementById("monitor-data")?.textContent ?? "null");
+  return data ? [...data.objectives.flatMap((objective) => objectiveCharts(data, objective)), ...trafficCharts(data)] : [];
 }
 
-// Someone who has zoomed in or selected text keeps their view.
-const reloading = setTimeout(() => location.reload(), RELOAD_MS);
-addEventListener("pointerdown", () => clearTimeout(reloading), { once: true });
+const charts = chartsOf(document);
+const cards = charts.map(([card], place) => addChart(document.getElementById("monitor-charts"), { name: `traffic-${place}`, ...card }));
+const zoomed = new Set(); // These keep their view until a double click resets it.
+cards.forEach((card, place) => {
+  draw(card, charts[place][1]);
+  card.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoomed.add(card));
+  card.on("plotly_doubleclick", () => zoomed.delete(card));
+});
+
+document.addEventListener("refreshed", ({ detail: page }) => {
+  const newer = chartsOf(page);
+  if (newer.length !== cards.length) return location.reload();
+  cards.forEach((card, place) => zoomed.has(card) || draw(card, newer[place][1]));
+});

@@ -1,4 +1,4 @@
-// Behaviour that any page may use: copy and print buttons, and fields that apply to one choice only.
+// Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms sent once.
 
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", async () => {
@@ -32,6 +32,20 @@ for (const choice of document.querySelectorAll("[data-fills]")) {
 }
 
 // A table that is wider than its card scrolls, which the keyboard can do only if it can focus something there.
-for (const table of document.querySelectorAll(".table")) {
-  if (!table.querySelector("a[href], button, input")) table.tabIndex = 0;
+function letTablesTakeFocus() {
+  for (const table of document.querySelectorAll(".table")) {
+    if (!table.querySelector("a[href], button, input")) table.tabIndex = 0;
+  }
 }
+document.addEventListener("refreshed", letTablesTakeFocus);
+letTablesTakeFocus();
+
+// An upload can take many seconds, and a second press would start a second job.
+document.addEventListener("submit", (event) => {
+  if (event.target.getAttribute("method") !== "post") return;
+  if (event.target.ariaBusy) event.preventDefault();
+  event.target.ariaBusy = "true";
+});
+const release = () => document.querySelectorAll("form[aria-busy]").forEach((form) => (form.ariaBusy = null));
+addEventListener("pageshow", release);
+addEventListener("keydown", ({ key }) => key === "Escape" && release()); // It also cancels the browser's request.

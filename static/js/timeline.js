@@ -3,7 +3,7 @@
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
 const PERCENTILES = [["p50", 3, "dot"], ["p95", 2, "dashdot"], ["p99", 1, "solid"]];
-const MOST_LABELS = 30;
+const [MARGINS_PX, LETTER_PX, LINE_PX] = [72, 6, 13];
 
 export class Timeline {
   points = [];
@@ -101,13 +101,18 @@ export class Timeline {
       line: { color: colour(restart ? "control-line" : "line"), width: 1, dash: restart ? "solid" : "dot" },
     }));
     const note = (x, text, more = {}) => ({ x, text, y: 1, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { size: 10 }, ...more });
-    // With many trials only restarts are spelled out; every mark tells its story on hover.
-    const crowded = this.marks.length > 8;
-    const annotations = (labelled ? this.marks : []).map((mark) => {
-      const spelled = !crowded || (mark.restart && this.marks.filter((each) => each.restart).length <= MOST_LABELS);
-      return note(mark.time_s, spelled ? `${mark.number}: ${asText(mark.change).replaceAll(", ", "<br>")}` : "•", {
-        textangle: crowded && spelled ? -90 : 0,
-        align: "left",
+    // A label that has no room stands upright if it is a restart's, or else is a dot. Every mark tells its story on hover.
+    const pixelsPerS = (this.latencies[0].clientWidth - MARGINS_PX) / end;
+    const annotations = (labelled ? this.marks : []).map((mark, place) => {
+      const lines = `${mark.number}: ${mark.change || "again"}`.split(", ");
+      const roomPx = ((this.marks[place + 1]?.time_s ?? end) - mark.time_s) * pixelsPerS;
+      const fits = roomPx > LETTER_PX * Math.max(...lines.map((each) => each.length));
+      const stands = !fits && mark.restart && roomPx > LINE_PX * lines.length;
+      return note(mark.time_s, fits || stands ? lines.map(asText).join("<br>") : "•", {
+        textangle: stands ? -90 : 0,
+        align: stands ? "right" : "left",
+        bgcolor: colour("surface"),
+        opacity: 0.85,
         hovertext: `Trial ${mark.number}: ${asText(mark.knobs)}<br>${asText(mark.why)}`,
       });
     });

@@ -1,5 +1,6 @@
 import pytest
 
+from console.alerts.services import fire, resolve
 from console.jobs.services import execute
 from console.runs.models import Run
 from console.slos.models import StoredSlo
@@ -66,3 +67,11 @@ def test_an_attached_target_is_tuned_over_its_load(operator_client, chosen):
     assert (study.baseline.knobs, study.best.knobs) == ({"concurrency": 1}, {"concurrency": 8})
     assert "8 requests in flight" in operator_client.get(page_url).text
     assert page_url in operator_client.get("/").text
+
+
+def test_every_page_counts_what_is_firing(operator_client, target):
+    assert "firing</b>" not in operator_client.get("/runs/").text
+    for key in ("a", "b", "c"):
+        fire(key, target=target, kind="burn", severity="page", title="Late")
+    resolve("c")
+    assert "<b>2 firing</b>" in operator_client.get("/runs/").text

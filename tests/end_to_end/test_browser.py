@@ -70,3 +70,35 @@ def test_a_benchmark_from_nothing_survives_a_reload_and_stops(tailtuner, page, e
 
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".banner")).to_contain_text("Inconclusive (simulated)", timeout=30_000)
+
+
+def test_an_open_page_keeps_up_and_says_when_it_cannot(tailtuner, page):
+    tailtuner.json("target add first --url http://127.0.0.1:9")
+    page.clock.install()
+    page.goto(login_link_in(tailtuner.up()[2]))
+    page.get_by_role("link", name="first", exact=True).focus()
+    tailtuner.json("target add second --url http://127.0.0.1:9")
+    page.clock.fast_forward(15_000)
+    expect(page.locator("#fleet")).to_contain_text("second")
+    expect(page.get_by_role("link", name="first", exact=True)).to_be_focused()
+    expect(page.locator("#stale")).to_be_hidden()
+
+    page.context.clear_cookies()
+    page.clock.fast_forward(15_000)
+    expect(page.locator("#stale")).to_contain_text(re.compile(r"Not updated since .* UTC. You are logged out"))
+
+
+def test_a_form_is_sent_once_however_often_it_is_pressed(tailtuner, page):
+    _, url, printed = tailtuner.up()
+    page.goto(login_link_in(printed))
+    page.goto(f"{url}/slos/new/")
+    page.get_by_label("Name").fill("usual")
+    were_held_back = page.evaluate("""() => {
+        const form = document.querySelector("main form"), held = [];
+        addEventListener("submit", (event) => held.push(event.defaultPrevented));
+        form.requestSubmit();
+        form.requestSubmit();
+        return held;
+    }""")
+    assert were_held_back == [False, True]
+    expect(page.locator(".notice")).to_contain_text("Saved the SLO usual")

@@ -52,7 +52,7 @@ def test_how_much_traffic_can_this_url_take(tailtuner, page, audit):
     with running_emulator("--max-num-seqs", "8") as server_url:
         open_console(tailtuner, page)
         audit.check()
-        follow(page, "Find its capacity")
+        follow(page, "Find a capacity")
         submit(page, "Find out", URL="gpu host", Budget="70s")
         expect(page.locator(".field", has_text="URL").first).to_contain_text("is not a server's URL")
         expect(page.get_by_label("Budget")).to_have_value("70s")

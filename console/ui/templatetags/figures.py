@@ -50,5 +50,11 @@ def interval(bounds: list[float | None] | None) -> str:
 
 
 @register.filter
+def noun(label: str) -> str:
+    """A label inside a sentence: "workload", but "SLO"."""
+    return label if label.isupper() else label.lower()
+
+
+@register.filter
 def words(name: str) -> str:
     return name.replace("_", " ")
