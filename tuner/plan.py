@@ -51,6 +51,14 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(dimension for dimension in self.space if not dimension.is_load)
 
     @property
+    def seeks_capacity(self) -> bool:
+        return self.goal == "goodput" and [each.name for each in self.space] == ["rate"]
+
+    @property
+    def replays_trace(self) -> bool:
+        return self.load_for(self.start).replays_trace
+
+    @property
     def has_random_arrivals(self) -> bool:
         return "rate" in self.start and self.load.arrivals != "constant"
 

@@ -8,6 +8,9 @@ from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
 from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
+from benchmarks.stats.quantiles import samples_needed
+from benchmarks.workloads.data import Trace
+from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
@@ -19,6 +22,7 @@ _USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
 _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
 _SHORTEST_BUDGET_S = 5.0
+_PLAYS_IN_BUDGET = (15, 10, 6)  # The first whose stretch of a trace holds enough requests for a verdict.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,8 @@ def plan_study(
     for dimension in space:
         if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
             start.setdefault(dimension.name, value)
+    if not start.keys() & LOAD_KNOBS.keys():
+        load = _replay_within_budget(load, workload, slo, request.budget_s)
     plan = StudyPlan(
         strategy=request.strategy,
         goal=request.goal,
@@ -114,6 +120,16 @@ def plan_sweep(*, slo: Slo, workload: Workload, load: Load, loads: Dimension, po
     )
     _check_loads(plan, workload)
     return plan
+
+
+def _replay_within_budget(load: Load, workload: Workload, slo: Slo, budget_s: float) -> Load:
+    """A trace that the budget cannot play twice could compare nothing, so each trial plays its busiest stretch."""
+    trace = workload.data
+    if not isinstance(trace, Trace) or not plays_longer_than(load, trace, budget_s / 2):
+        return load
+    needed = max(samples_needed(objective.allowed_share) for objective in slo)
+    stretches = [at_its_busiest(load, trace, budget_s / plays) for plays in _PLAYS_IN_BUDGET]
+    return next((each for each in stretches if len(each.trace_rows(trace)) >= needed), stretches[-1])
 
 
 def _load_knobs(load: Load) -> Knobs:

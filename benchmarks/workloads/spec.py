@@ -121,7 +121,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         return self.last_due_s + (min(self.duration_s or 0, _LONGEST_COOL_DOWN_S) if steady else 0)
 
     def check(self, workload: Workload) -> None:
-        self._check_ranges()
+        self.check_ranges()
         if self.concurrency is not None and self.rate_rps is not None:
             raise BadInput("Give a concurrency (closed loop) or a rate (open arrivals), not both.", field="rate_rps")
         if self.duration_s is not None and self.requests is not None:
@@ -171,7 +171,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
                 field="speed",
             )
 
-    def _check_ranges(self) -> None:
+    def check_ranges(self) -> None:
         ranges = (
             ("concurrency", "The concurrency", 1, MAX_CONCURRENCY),
             ("rate_rps", "The rate in req/s", 0.001, MAX_RATE_RPS),

@@ -11,12 +11,15 @@ from console.runs.importing import import_runs
 from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.ui.forms import DurationField, SectionedForm, blaming
+from console.ui.forms import DurationField, SectionedForm, StoredChoiceField, blaming
 from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 
 
-class _SloField(forms.ModelChoiceField):
+class _SloField(StoredChoiceField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(StoredSlo, add_route="slo-new", label="SLO", **options)
+
     def label_from_instance(self, obj: Any) -> str:
         return f"{obj.name} ({', '.join(obj.objectives.split())})"
 
@@ -26,9 +29,9 @@ class LoadJobForm(SectionedForm):
 
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
-    target = forms.ModelChoiceField(Target.objects.all(), empty_label=None)
-    workload = forms.ModelChoiceField(StoredWorkload.objects.all(), empty_label=None)
-    slo = _SloField(StoredSlo.objects.all(), label="SLO", empty_label=None)
+    target = StoredChoiceField(Target, add_route="target-new")
+    workload = StoredChoiceField(StoredWorkload, add_route="workload-new")
+    slo = _SloField()
     duration_s = DurationField(label="Duration", initial=f"{DEFAULT_DURATION_S:g}s")
     warmup_s = DurationField(label="Warm-up", initial=f"{DEFAULT_WARMUP_S:g}s", help_text="Left out of every figure.")
     timeout_s = DurationField(label="Request timeout", initial=f"{DEFAULT_TIMEOUT_S:g}s", required=False)
@@ -38,7 +41,7 @@ class LoadJobForm(SectionedForm):
     def make_slo_optional(self) -> None:
         slo = self.fields["slo"]
         assert isinstance(slo, forms.ModelChoiceField)
-        slo.required, slo.empty_label, slo.initial = False, "None: measure only", StoredSlo.objects.first()
+        slo.required, slo.empty_label = False, "None: measure only"
 
     def chosen_slo(self) -> Slo:
         return self.cleaned_data["slo"].slo if self.cleaned_data["slo"] else ()
@@ -55,7 +58,18 @@ class LoadJobForm(SectionedForm):
         return Load(**common | values)
 
 
-class AnyLoadForm(LoadJobForm):
+class ReplayForm(LoadJobForm):
+    """Asks which part of a trace to play, and how fast."""
+
+    speed = forms.FloatField(label="Speed (×)", required=False, initial=1)
+    trace_from_s = DurationField(label="From", required=False, help_text="Counted from its first request, such as 90m.")
+    trace_to_s = DurationField(label="To", required=False, help_text="Blank plays it to the end.")
+
+    def chosen_replay(self) -> dict[str, Any]:
+        return self.given("speed", "trace_from_s", "trace_to_s")
+
+
+class AnyLoadForm(ReplayForm):
     """Asks for a load of any kind, and perhaps an SLO."""
 
     load_section = (
@@ -99,9 +113,6 @@ class AnyLoadForm(LoadJobForm):
     burstiness = forms.FloatField(
         required=False, initial=Load().burstiness, help_text="For gamma arrivals: 1 is Poisson, and less is burstier."
     )
-    speed = forms.FloatField(label="Speed (×)", required=False, initial=1)
-    trace_from_s = DurationField(label="From", required=False, help_text="Counted from its first request, such as 90m.")
-    trace_to_s = DurationField(label="To", required=False, help_text="Blank plays it to the end.")
     max_in_flight = forms.IntegerField(
         label="Most requests in flight", required=False, help_text="The rest wait, and the wait counts as latency."
     )
@@ -121,7 +132,7 @@ class AnyLoadForm(LoadJobForm):
             raise BadInput(
                 "This workload has no trace. Choose one that has, or another kind of load.", field="workload"
             )
-        replay = self.given("speed", "trace_from_s", "trace_to_s", "max_in_flight")
+        replay = self.chosen_replay() | self.given("max_in_flight")
         return self.load_with(duration_s=None, warmup_s=0.0, **replay)
 
 
@@ -147,7 +158,7 @@ class ImportForm(ReadingForm):
         label="File",
         help_text="The result of vllm bench serve --save-result --save-detailed, or records as tailtuner exports them.",
     )
-    slo = _SloField(StoredSlo.objects.all(), label="SLO", required=False, empty_label="None")
+    slo = _SloField(required=False, empty_label="None", initial=None)
 
     def start(self, created_by: str) -> Run:
         upload, slo = self.cleaned_data["upload"], self.cleaned_data["slo"]

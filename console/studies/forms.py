@@ -6,7 +6,7 @@ from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
 from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
-from console.runs.forms import LoadJobForm
+from console.runs.forms import LoadJobForm, ReplayForm
 from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
@@ -22,9 +22,9 @@ from tuner.space import Space, parse_dimension
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
 
 
-class StudyForm(LoadJobForm):
+class StudyForm(ReplayForm):
     sections = (
-        ("", ["target", "workload", "slo", "may_restart"]),
+        ("", ["target", "workload", "slo", "speed", "trace_from_s", "trace_to_s", "may_restart"]),
         ("Search", ["goal", "strategy", "budget", "duration_s", "warmup_s", "rounds"]),
     )
     shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
@@ -45,6 +45,7 @@ class StudyForm(LoadJobForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.fields["trace_to_s"].help_text = "Blank: the end, or the busiest stretch if it is long for the budget."
         self._specs = {target.pk: target.spec for target in Target.objects.all()}
         self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
         ranges = _ranges(usual_space(VLLM))
@@ -104,6 +105,7 @@ class StudyForm(LoadJobForm):
             warmup_s=(0.0 if plays_trace else usual_warmup_s(request.strategy))
             if data["warmup_s"] is None
             else data["warmup_s"],
+            **self.chosen_replay() if plays_trace else {},
         )
         target, slo = data["target"], self.chosen_slo()
         return {"request": request, "target": target, "slo": slo, "workload": workload, "load": load}

@@ -45,9 +45,9 @@ def study_headline(study: Study) -> str:
     figure = goal.figure(report, study.spec.price_per_hour or 1.0)
     achieved = goal.format(figure[0]) if figure else "not measured"
     figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
-    if study.plan.goal == "goodput" and [each.name for each in study.plan.space] == ["rate"]:
+    if study.plan.seeks_capacity:
         load, surely = study.best.load, "" if study.verdict == "met" else ", as measured"
-        taken = f"{format_rate(load.rate_rps)} of {load.arrivals} arrivals"
+        taken = f"{format_rate(load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
         return f"{mark} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
     if study.baseline and study.best.knobs == study.baseline.knobs:
         return f"{mark} Nothing beat your settings{simulated}: {figures}"
@@ -56,6 +56,8 @@ def study_headline(study: Study) -> str:
 
 
 def gain_sentences(study: Study) -> list[str]:
+    if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
+        return [_where_it_broke(study, study.best)]
     findings, goal = study.findings or {}, GOALS[study.plan.goal]
     parts = {"gain": "Against the baseline"}
     if findings.get("gain_from_load") and findings.get("gain_from_engine"):
@@ -63,14 +65,11 @@ def gain_sentences(study: Study) -> list[str]:
     sentences = [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
     ]
-    if findings.get("gain") and study.best and findings["baseline_at_best_load"] == findings["best"]:
+    if not findings.get("gain") or not study.plan.engine_space:
+        return sentences
+    if study.best and findings["baseline_at_best_load"] == findings["best"]:
         sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
-    elif (
-        findings.get("gain")
-        and study.plan.load_dimension
-        and study.plan.engine_space
-        and not findings["baseline_at_best_load"]
-    ):
+    elif study.plan.load_dimension and not findings["baseline_at_best_load"]:
         sentences.append("No load was found at which the baseline's settings hold, so that gain is not split by cause.")
     return sentences
 
@@ -124,6 +123,17 @@ def deployment_of(run: Run) -> dict[str, str]:
     if run.spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
         return {"command": run.command}
     return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
+
+
+def _where_it_broke(study: Study, best: Run) -> str:
+    late_rates_rps = [
+        trial.knobs["rate"]
+        for trial in study.trials.filter(state=State.COMPLETED).for_listing()
+        if trial.knobs["rate"] > best.knobs["rate"] and trial.report and not trial.report["within_slo"]
+    ]
+    if not late_rates_rps:
+        return "No higher rate was seen outside the SLO, so it may take more."
+    return f"The lowest rate above that at which a trial was outside the SLO is {format_rate(min(late_rates_rps))}."
 
 
 def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:

@@ -39,7 +39,7 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
   const energies = (metered.length ? objectives : []).map((each, place) =>
     addChart(container, { name: `energy-${place}`, title: `Energy${simulated} and ${each.label}`, note: "bars show uncertainty" }),
   );
-  const effects = knobs.map((knob) => addChart(container, { name: `effect-${knob}`, title: knob, note: "other knobs differ too; hover for them" }));
+  const effects = knobs.map((knob) => addChart(container, { name: `effect-${knob}`, title: knob, note: knobs.length > 1 ? "other knobs differ too; hover for them" : "" }));
   const goodput = (trial) => trial.goodput_rps;
   objectives.forEach((limit, place) => {
     const latency = (trial) => trial.objectives_ms[place];

@@ -30,7 +30,16 @@ function swapUntouchedRanges() {
   }
 }
 
+function showReplayFields() {
+  const hasLoadKnob = [...document.querySelectorAll("[name^=knob_concurrency_], [name^=knob_rate_]")].some((input) => input.type === "text" && input.value);
+  for (const name of ["speed", "trace_from_s", "trace_to_s"]) {
+    document.getElementById(`id_${name}`).closest(".field").hidden = hasLoadKnob || !traces.includes(Number(workload.value));
+  }
+}
+
+target.form.addEventListener("change", showReplayFields);
 target.addEventListener("change", showKnobs);
 for (const choice of [target, strategy, workload]) choice.addEventListener("change", swapUntouchedRanges);
 showKnobs();
 if (firstRanges) swapUntouchedRanges();
+showReplayFields();

@@ -62,6 +62,8 @@ def test_how_much_traffic_can_this_url_take(tailtuner, page, audit):
         answer = banner(page, "It takes at least")
     # Eight places, and a reply of 64 tokens holds one for over a quarter of a second.
     assert 2 < float(re.search(r"at least ([\d.]+) req/s", answer)[1]) < 32
+    assert "baseline" not in answer
+    assert "outside the SLO" in answer
 
 
 def test_from_a_trace_to_a_rollout_a_schedule_and_a_capacity_plan(tailtuner, page, audit, tmp_path):
