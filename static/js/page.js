@@ -49,3 +49,8 @@ document.addEventListener("submit", (event) => {
 const release = () => document.querySelectorAll("form[aria-busy]").forEach((form) => (form.ariaBusy = null));
 addEventListener("pageshow", release);
 addEventListener("keydown", ({ key }) => key === "Escape" && release()); // It also cancels the browser's request.
+
+// In a long form, the reason why it came back may be far down.
+const firstError = document.querySelector(".field-error");
+firstError?.parentElement.querySelector("input, select, textarea")?.focus({ preventScroll: true });
+firstError?.scrollIntoView({ block: "center" });
