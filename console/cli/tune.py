@@ -19,9 +19,12 @@ from console.studies.presenting import (
     study_json,
 )
 from console.studies.services import resume_study, start_study
-from tuner.plan import ClimbSettings
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.planning import StudyRequest, usual_warmup_s
+from tuner.searches import DEFAULT_STRATEGY
 from tuner.space import parse_space
+
+_KEPT = ("url", "launch", "kubernetes", "target", "knob", "start", "slo", "concurrency", "rate", "trace", "duration")
 
 
 def tune(options: Namespace) -> int:
@@ -33,8 +36,9 @@ def tune(options: Namespace) -> int:
 def start(options: Namespace) -> Study:
     if options.resume is None:
         return start_study(**job_values(options), **inputs.job_owner())
-    if options.url or options.launch or options.kubernetes or options.target or options.knob or options.slo:
-        raise BadInput("A resumed study keeps its own server, knobs and SLO. Give only --resume STUDY.")
+    usual = {"budget": DEFAULT_BUDGET_S, "strategy": DEFAULT_STRATEGY, "goal": "goodput"}
+    if any(getattr(options, name) for name in _KEPT) or any(getattr(options, name) != usual[name] for name in usual):
+        raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
     return resume_study(options.resume, inline=terminal().is_local)
 
 

@@ -65,6 +65,8 @@ def gain_sentences(study: Study) -> list[str]:
     sentences = [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
     ]
+    if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
+        sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
     if not findings.get("gain") or not study.plan.engine_space:
         return sentences
     if study.best and findings["baseline_at_best_load"] == findings["best"]:

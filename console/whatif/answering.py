@@ -9,7 +9,7 @@ from benchmarks.reports.warning_codes import warns
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.whatif.engines import SimulatedEngine, fitted_engine, unfitted_engine
-from console.whatif.footprint import fleet_footprint
+from console.whatif.footprint import fleet_footprint, fleet_gpus
 from console.whatif.models import WhatIf
 from console.whatif.question import Capacity, ScenarioFile
 from console.whatif.scenarios import overrides_for, scenario_for
@@ -76,8 +76,12 @@ def _plan(
 
     claim.phase("Searching for the fewest replicas")
     plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
-    footprint = plan.replicas and fleet_footprint(what_if.basis, plan.replicas + scenario.fleet.fallback_replicas)
-    claim.save(what_if, plan=msgspec.to_builtins(plan) | {"footprint": footprint})
+    replicas = plan.replicas and plan.replicas + scenario.fleet.fallback_replicas
+    hardware = {
+        "gpus": replicas and fleet_gpus(what_if.basis, replicas),
+        "footprint": replicas and fleet_footprint(what_if.basis, replicas),
+    }
+    claim.save(what_if, plan=msgspec.to_builtins(plan) | hardware)
     if plan.outcome == "stopped" or not plan.tried:
         raise Stopped
     # Without an answer, the largest fleet that was tried shows why there is none.

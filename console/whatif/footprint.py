@@ -1,10 +1,22 @@
-"""The power and carbon of a planned fleet. The simulator has no model of power, so this scales what was metered."""
+"""A planned fleet's GPUs, power and carbon. The simulator has no model of power, so this scales what was metered."""
 
 from typing import Any
 
 from benchmarks.reports.footprint_wording import format_figure
 from console.runs.models import Run
+from console.targets.spec import TargetSpec
 from console.whatif.question import Basis
+
+_BUSY = 0.9  # A measured server is seldom idle for more than the rest of the time.
+
+
+def fleet_gpus(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
+    """None unless the twin is of a target that states how many it has."""
+    run = Run.objects.filter(pk__in=basis.runs[-1:] if basis else ()).for_listing().first()
+    spec = run and _spec_now(run)
+    if not spec or not spec.gpu_count:
+        return None
+    return {"count": replicas * spec.gpu_count, "per_replica": spec.gpu_count, "model": spec.gpu_model or None}
 
 
 def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
@@ -14,8 +26,7 @@ def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None
     if not metered:
         return None
     watts = [replicas * pick(energy["mean_watts"] for _, energy in metered) for pick in (min, max)]
-    latest = metered[0][0]
-    spec = latest.target.spec if latest.target else latest.spec
+    spec = _spec_now(metered[0][0])
     grid, pue = spec.grid_g_per_kwh, spec.pue or 1.0
     return {
         "watts": watts,
@@ -27,16 +38,22 @@ def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None
     }
 
 
-def footprint_tiles(footprint: dict[str, Any] | None) -> list[tuple[str, str, str]]:
+def footprint_tiles(footprint: dict[str, Any] | None, utilisation: float | None) -> list[tuple[str, str, str]]:
     if not footprint:
         return [("Power and carbon", "not measured", "since they take a twin of runs that had a power meter")]
     drawn = "simulated" if footprint["simulated"] else "metered"
-    power = ("GPU power", f"{_range(footprint['watts'])} W", f"if each draws as {drawn} in the twin's runs")
+    idling = f"; busy {utilisation:.0%} of the time, they may draw less" if utilisation and utilisation < _BUSY else ""
+    power = ("GPU power", f"{_range(footprint['watts'])} W", f"if each draws as {drawn} in the twin's runs{idling}")
     if footprint["g_per_hour"] is None:
         return [power, ("Carbon", "not known", "since the target has no grid intensity")]
     cooling = f"PUE {footprint['pue']:g}" if footprint["pue"] else "no cooling"
     inputs = f"CO2e an hour for the GPUs alone, at {footprint['grid_g_per_kwh']:g} g/kWh and {cooling}"
     return [power, ("Carbon", f"{_range(footprint['g_per_hour'])} g", inputs)]
+
+
+def _spec_now(run: Run) -> TargetSpec:
+    """Its hardware or grid may have been stated since the run."""
+    return run.target.spec if run.target else run.spec
 
 
 def _range(ends: list[float]) -> str:

@@ -82,7 +82,9 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Labels, figures, and what each figure means."""
     if not plan["replicas"]:
         return []
-    facts = [("Replicas", f"{plan['replicas']:,}", f"for {format_rate(plan['offered_rps'])}")]
+    facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {format_rate(plan['offered_rps'])}")]
+    if gpus := plan.get("gpus"):
+        facts.append(("GPUs", f"{gpus['count']:,}", f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"))
     if plan["headroom"] is not None:
         facts.append(("Headroom", f"{int(plan['headroom'] * 100):,}%", f"up to {format_rate(plan['capacity_rps'])}"))
     if cost := plan["cost"]:
@@ -94,7 +96,8 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
                 f"per million output tokens; {_figure(cost['per_million_total_tokens'])} counting prompts",
             ),
         ]
-    return facts + footprint_tiles(plan.get("footprint"))
+    utilisation = next((each["utilisation"] for each in plan["tried"] if each["replicas"] == plan["replicas"]), None)
+    return facts + footprint_tiles(plan.get("footprint"), utilisation)
 
 
 def plan_table(plan: dict[str, Any]) -> AnswerTable:

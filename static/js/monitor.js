@@ -2,6 +2,7 @@
 
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
+const MOST_LABELS = 8;
 const PATTERNS = ["", "/", ".", "x", "-"];
 
 const utc = (ms) => new Date(ms).toISOString().slice(0, -1); // Plotly would draw a number in the browser's zone.
@@ -39,6 +40,9 @@ function layout(data, unit, more = {}) {
   const whole = { yref: "paper", y0: 0, y1: 1 };
   const shades = data.own_load.map(([from, to]) => ({ type: "rect", x0: utc(from), x1: utc(to), ...whole, layer: "below", fillcolor: colour("line"), line: { width: 0 } }));
   const rules = data.marks.map(({ at, label }) => ({ type: "line", x0: utc(at), x1: utc(at), ...whole, line: { color: colour(label ? "text" : "muted"), width: 1.5, dash: label ? "solid" : "dot" } }));
+  // A label lies to the left of its mark, where it would cover an earlier one's.
+  const roomMs = (data.range[1] - data.range[0]) / MOST_LABELS;
+  const hasRoom = ({ at, label }) => !data.marks.some((other) => other.label === label && other.at < at && at - other.at < roomMs);
   const annotations = data.marks.map(({ at, label, text }) => ({
     x: utc(at),
     yref: "paper",
@@ -46,7 +50,7 @@ function layout(data, unit, more = {}) {
     yanchor: "top",
     xanchor: "right",
     showarrow: false,
-    text: label || "restart",
+    text: hasRoom({ at, label }) ? label || "restart" : "•",
     hovertext: asText(text),
     bgcolor: colour("surface"),
     font: { color: colour("text") },

@@ -189,6 +189,16 @@ def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, targe
     assert (plan["replicas"], plan["cost"]) == (1, None)
 
 
+def test_a_plan_counts_the_gpus_of_a_target_that_states_them(operator_client, answered, measured, target):
+    measured(target)
+    what_if = answered(question="capacity", source="target", target=target.pk, objectives="e2e:p90<=1s")
+    assert what_if.plan["gpus"] == {"count": 2 * what_if.plan["replicas"], "per_replica": 2, "model": "H100"}
+    assert "at 2 × H100 a replica" in operator_client.get(what_if.get_absolute_url()).text
+    assert (
+        answered(question="capacity", source="profile", profile="demo", objectives="e2e:p90<=5s").plan["gpus"] is None
+    )
+
+
 def test_power_from_a_simulated_meter_is_not_called_metered(measured, target):
     run = measured(target)
     run.row().update(report=run.report | {"energy": {"mean_watts": 300.0, "source": "simulated"}})

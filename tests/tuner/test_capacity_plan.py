@@ -30,7 +30,7 @@ def test_a_plan_gives_the_fewest_replicas_their_headroom_and_their_cost():
     assert plan.headroom == pytest.approx(plan.capacity_rps / 25 - 1)
     assert plan.cost.per_million_output_tokens == pytest.approx(3 * 1.8 / (250 * 3600) * 1e6)
     assert plan.cost.per_million_total_tokens == pytest.approx(3 * 1.8 / (450 * 3600) * 1e6)
-    assert plan.headline.startswith("3 replicas meet the SLO at 25 req/s")
+    assert plan.headline.startswith("3 replicas meet the SLO at a mean of 25 req/s")
     assert msgspec.json.decode(msgspec.json.encode(plan), type=CapacityPlan) == plan
 
 

@@ -15,7 +15,7 @@ from tuner.simulator.scenario import MAX_REPLICAS, Scenario
 
 def met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
-    headline = f"{count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at {rate_rps:,.4g} req/s"
+    headline = f"{count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate_rps:,.4g} req/s"
     headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
     if 1 + as_simulated > WORTH_A_SECOND_LOOK * (1 + headroom):
         headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
