@@ -29,8 +29,8 @@ class LoadJobForm(SectionedForm):
 
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
-    target = StoredChoiceField(Target, add_route="target-new")
-    workload = StoredChoiceField(StoredWorkload, add_route="workload-new")
+    target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
+    workload: forms.ModelChoiceField = StoredChoiceField(StoredWorkload, add_route="workload-new")
     slo = _SloField()
     duration_s = DurationField(label="Duration", initial=f"{DEFAULT_DURATION_S:g}s")
     warmup_s = DurationField(label="Warm-up", initial=f"{DEFAULT_WARMUP_S:g}s", help_text="Left out of every figure.")

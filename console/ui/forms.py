@@ -66,7 +66,8 @@ class StoredChoiceField(forms.ModelChoiceField):
     def __init__(self, model: type[models.Model], *, add_route: str, **options: Any) -> None:
         rows = model._default_manager.all()
         newest = rows.order_by("-pk").values_list("pk", flat=True)
-        super().__init__(rows, **{"empty_label": None, "initial": newest.first} | options)
+        usual: dict[str, Any] = {"empty_label": None, "initial": newest.first}
+        super().__init__(rows, **usual | options)
         self.add_route = add_route
 
 
