@@ -11,6 +11,7 @@ from console.declared.exporting import BY_NAME
 from console.declared.nodes import Node
 from console.declared.parsing import Change, parse_file
 from console.declared.sections import FileFinder, Secret, Surroundings
+from console.names import checked_name
 
 
 def load_yaml(
@@ -47,8 +48,8 @@ def load_yaml(
 
 
 def _load_entry(section_name: str, name: str, node: Node, around: Surroundings) -> Change | None:
-    if not 0 < len(name) <= 100 or not name.isprintable():
-        raise node.problem("A name has 1 to 100 printable characters. Shorten it.")
+    with node.blamed():
+        checked_name(name)
     section = BY_NAME[section_name]
     try:
         before = section.dumped(name).get(name)

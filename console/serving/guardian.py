@@ -2,11 +2,13 @@
 
 import os
 import subprocess
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.conf import settings
 
+from benchmarks.leash import current_leash
 from benchmarks.processes import python_module
 from console.jobs.models import Job
 
@@ -15,7 +17,7 @@ _UNLESS_TOLD = 'read -r _ || { sleep "$1"; shift; exec "$@"; }'
 
 @contextmanager
 def guarded(job: Job, *, pause_s: int = 0) -> Iterator[None]:
-    """If we die inside the block, a detached process waits `pause_s`, and then restores the job's target."""
+    """If we die or lose our lease inside the block, a detached process waits `pause_s`, and restores the target."""
     if settings.HAS_SHARED_BROKER and not job.inline:
         yield
         return
@@ -32,4 +34,9 @@ def guarded(job: Job, *, pause_s: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        guardian.communicate(b"\n")
+        if current_leash().has_run_out:  # As after a freeze. We may no longer put the target back ourselves.
+            assert guardian.stdin
+            guardian.stdin.close()
+            threading.Thread(target=guardian.wait, daemon=True).start()
+        else:
+            guardian.communicate(b"\n")

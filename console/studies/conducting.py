@@ -2,18 +2,15 @@
 
 import re
 import time
-from typing import Any
 
 import msgspec
-from django.utils import timezone
 
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.reports.timeline import Point
-from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
-from console.jobs.events import charted_s
+from console.jobs.claims import Claim
 from console.jobs.models import State
-from console.jobs.services import ending_for
+from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
 from console.runs.models import Run
 from console.runs.records import load_records
 from console.serving.borrowing import launcher_for
@@ -42,8 +39,7 @@ class _Conductor:
         self._runs: list[Run] = []
         self._replay()
         self._told_at = time.monotonic()
-        # A resumed study's chart goes on from where it was, though an interrupted trial costs no budget.
-        self._chart_origin = self._told_at - charted_s(study.stream)
+        self._chart = ChartClock(study)
 
     def run(self) -> None:
         if not self._runs:
@@ -92,7 +88,7 @@ class _Conductor:
 
     def _clock(self) -> dict[str, float]:
         left = {} if self._study.is_sweep else {"left_s": round(max(self._left_s, 0))}
-        return {"time_s": round(time.monotonic() - self._chart_origin, 2)} | left
+        return self._chart.now() | left
 
     def _begin_trial(self, proposal: Proposal) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
@@ -100,9 +96,7 @@ class _Conductor:
             **self._study.snapshot_fields(),
             study=self._study,
             number=len(self._runs) + 1,
-            state=State.RUNNING,
-            inline=True,
-            started_at=timezone.now(),
+            **begun_now(),
             load_snapshot=msgspec.to_builtins(proposal.load),
             knobs=proposal.knobs,
             why=proposal.why,
@@ -119,17 +113,12 @@ class _Conductor:
         def on_point(point: Point) -> None:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
-        failure = None
-        try:
-            self._server.measure(run, proposal.loss_rule, should_stop=self._should_stop, on_point=on_point)
-        except (ClaimLost, *DATABASE_TROUBLE):
-            raise
-        except Exception as error:
-            failure = error
-        ending: dict[str, Any] = ending_for(failure) if failure else {"state": State.COMPLETED}
+        failure = failure_of(
+            lambda: self._server.measure(run, proposal.loss_rule, should_stop=self._should_stop, on_point=on_point)
+        )
         counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run, failure))
         took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()
-        self._claim.save(run, **ending, counts=counts, took_s=took_s, ended_at=timezone.now())
+        end_part(run, self._claim, failure, counts=counts, took_s=took_s)
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
 

@@ -2,9 +2,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 from django.db import models
-from django.utils import timezone
 
-from console.jobs.models import ACTIVE_STATES, Event, State
+from console.jobs.models import Event
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
 from tuner.searches import SWEEP
@@ -65,6 +64,4 @@ class Study(LoadJob):
         return spaced.filter(models.Q(kind__in=("trial", "standing")) | models.Q(kind="tick", skipped=0))
 
     def salvage(self) -> None:
-        for trial in self.trials.filter(state__in=ACTIVE_STATES):
-            trial.row().update(state=State.FAILED, error="Its study was interrupted.", ended_at=timezone.now())
-            trial.salvage()
+        self.salvage_parts(self.trials.all())

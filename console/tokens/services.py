@@ -11,6 +11,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.accounts.actors import current_actor
 from console.accounts.roles import Role, role_of
+from console.names import checked_name
 from console.tokens.models import Token
 from gateway.settings import digest_of
 
@@ -22,8 +23,7 @@ _USE_NOTED_EVERY = timedelta(minutes=1)
 
 def make_token(user: User, name: str, *, role: Role, days: float) -> tuple[Token, str]:
     """With its secret, which nothing keeps."""
-    if not 0 < len(name := name.strip()) <= 60 or not name.isprintable():
-        raise BadInput("Give a name of 1 to 60 printable characters.", field="name")
+    name = checked_name(name, longest=60)
     if role > role_of(user):
         standing = f"has the role {role_of(user)}" if user.is_active else "is disabled"
         raise BadInput(f"{user} {standing}, so no token of theirs can be {role}. Choose a lower role.", field="role")

@@ -2,6 +2,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -109,6 +110,19 @@ def test_a_command_that_is_killed_leaves_the_old_settings_serving(tailtuner, mom
     wait_for(lambda: standings(tailtuner) == [(8, "good"), (32, "rolled_back"), (8, "good")], 90)
     target = stored(tailtuner)
     assert seqs_served_at(target["url"]) == target["knobs"]["max_num_seqs"] == 8
+
+
+def test_a_command_that_freezes_under_load_leaves_the_old_settings_serving(tailtuner):
+    add(tailtuner)
+    process = tailtuner.start(f"{ROLLOUT} --slo e2e:p99<=20s --rate 2 --duration 6 --set max_num_seqs=32")
+    read_until(process, "look 1")
+    read_until(process, " ended, ")
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(5)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait() == 1
+    wait_for(lambda: standings(tailtuner) == [(8, "good"), (32, "rolled_back"), (8, "good")], 90)
+    assert seqs_served_at(stored(tailtuner)["url"]) == 8
 
 
 def test_a_serving_target_is_measured_as_it_runs_and_restarted_only_with_leave(tailtuner):
