@@ -5,6 +5,8 @@ import re
 
 from benchmarks.errors import BadInput
 
+MINUTE_S, HOUR_S, DAY_S = 60, 3600, 86_400
+
 _SECONDS_PER_UNIT = {"ms": 0.001, "": 1.0, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _DURATION = re.compile(r"(\d{1,12}\.?\d*|\.\d+)\s*(ms|s|min|m|h|)")
 

@@ -12,6 +12,7 @@ from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_he
 from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo, parse_slo
+from benchmarks.units import DAY_S
 from tuner.policies.settings import Policies
 from tuner.strict import convert, within
 
@@ -30,7 +31,7 @@ _SIMULATED_ONLY = (
     "reserve_replicas",
     "straggler_factor",
 )
-_RANGES = {"instances": (1, 10_000), "max_body_bytes": (1024, 2**30), "timeout_s": (1, 86_400)}
+_RANGES = {"instances": (1, 10_000), "max_body_bytes": (1024, 2**30), "timeout_s": (1, DAY_S)}
 
 
 class UpstreamSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

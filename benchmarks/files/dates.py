@@ -11,8 +11,8 @@ from benchmarks.files.document import shown
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.table import Column, Table
 from benchmarks.records import Floats
+from benchmarks.units import DAY_S
 
-_DAY_S = 86_400
 _EPOCH = datetime(1970, 1, 1)
 _SHORTEST_ISO = len("20240131T1200")  # Anything shorter is a date alone.
 _LONGEST_CELL = 80
@@ -67,9 +67,9 @@ def _any_moments_s(table: Table, column: Column, options: ReadOptions) -> Floats
             "Give every time an offset such as +01:00, or none.",
         )
     midnights_s = np.full(len(table), np.nan)
-    midnights_s[list(days.values())] = _day_numbers(table, column, days, options) * _DAY_S
+    midnights_s[list(days.values())] = _day_numbers(table, column, days, options) * DAY_S
     moments_s = midnights_s[np.asarray(day_rows)] + np.asarray(clocks_s)
-    if list(days) == [""] and (jumps := np.abs(np.diff(moments_s)) > _DAY_S / 2).any():
+    if list(days) == [""] and (jumps := np.abs(np.diff(moments_s)) > DAY_S / 2).any():
         raise table.problem(column, int(jumps.argmax()) + 1, "may be on another day than the row before. Add dates.")
     return moments_s
 

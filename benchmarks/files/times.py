@@ -12,6 +12,7 @@ from benchmarks.files.numbers import read_numbers
 from benchmarks.files.options import TIME_UNITS, ReadOptions
 from benchmarks.files.table import Column, Table
 from benchmarks.records import Floats, Mask
+from benchmarks.units import DAY_S
 
 _PER_SECOND = {"h": 1 / 3600, "min": 1 / 60, "s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -63,7 +64,7 @@ def since_first_s(table: Table, times_s: Floats, kept: Mask) -> Floats:
         raise table.problem(
             table.columns["time"],
             int(rows[kept_s.argmax()]),
-            f"is more than {MAX_SPAN_S // 86_400} days after line {table.lines[rows[kept_s.argmin()]]}. "
+            f"is more than {MAX_SPAN_S // DAY_S} days after line {table.lines[rows[kept_s.argmin()]]}. "
             f"Correct the one that is wrong. If neither is, the unit is. {_SAY_WHICH}",
         )
     # A float holds a Unix time to a quarter of a microsecond; rounding takes that noise out of the gaps.
@@ -116,7 +117,7 @@ def _unstated_unit(table: Table, column: Column, values: Floats, usual_unit: str
         return usual_unit
     gaps = np.diff(np.unique(readable))
     gap, last = float(np.median(gaps)) if len(gaps) else 0.0, int(np.nanargmax(values))
-    if _SPREADSHEET_DAYS[0] < typical < _SPREADSHEET_DAYS[1] and not whole and np.ptp(readable) < MAX_SPAN_S / 86_400:
+    if _SPREADSHEET_DAYS[0] < typical < _SPREADSHEET_DAYS[1] and not whole and np.ptp(readable) < MAX_SPAN_S / DAY_S:
         message = "may be a spreadsheet's day number. Format the column as date and time, or give --time-unit s."
         raise table.problem(column, last, message, field="time_unit")
     if usual_unit or gap >= _UNLIKELY_GAP_S:

@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.monitoring.standing import DAY_S, NOW_S, Finding
+from benchmarks.monitoring.standing import NOW_S, Finding
 from benchmarks.monitoring.wording import format_window
 from benchmarks.slo import Objective, parse_slo
-from benchmarks.units import parse_duration_s
+from benchmarks.units import DAY_S, parse_duration_s
 
 _RULE = re.compile(
     r"(?:(?P<metric>\w+)[: ] ?)?p(?P<percentile>[\d.]+) ?(?:>|above) ?(?P<limit>.+?)"

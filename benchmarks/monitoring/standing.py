@@ -7,8 +7,8 @@ from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.slo import Objective, Slo
 from benchmarks.stats.quantiles import share_lower, share_upper
+from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
 
-MINUTE_S, HOUR_S, DAY_S = 60, 3600, 86_400
 NOW_S = 5 * MINUTE_S
 PERIOD_S = 30 * DAY_S
 COVERAGE_TO_PASS = 0.8

@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 NO_DATA = "no data"
+from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
 
 
 def format_window(seconds: float) -> str:
     """As Prometheus writes a duration."""
     whole = round(seconds)
-    unit_s, unit = next(each for each in ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s")) if whole % each[0] == 0)
-    if whole <= 86_400 and unit == "d":
+    unit_s, unit = next(
+        each for each in ((DAY_S, "d"), (HOUR_S, "h"), (MINUTE_S, "m"), (1, "s")) if whole % each[0] == 0
+    )
+    if whole <= DAY_S and unit == "d":
         return "24h" if whole else "0s"
     return f"{whole // unit_s}{unit}"
 

@@ -7,14 +7,14 @@ from typing import Literal
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.units import format_span
+from benchmarks.units import DAY_S, format_span
 from benchmarks.workloads.data import PromptSet, Trace
 from benchmarks.workloads.lengths import Lengths, parse_lengths
 
 MAX_CONCURRENCY = 20_000
 MAX_RATE_RPS = 20_000
 MAX_REQUESTS = 10_000_000
-MAX_DURATION_S = 7 * 24 * 3600
+MAX_DURATION_S = 7 * DAY_S
 MAX_PROCESSES = 64
 
 _LONGEST_COOL_DOWN_S = 60.0
@@ -183,7 +183,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             ("requests", "The number of requests", 1, MAX_REQUESTS),
             ("warmup_s", "The warm-up in seconds", 0, 3600),
             ("max_in_flight", "The limit on requests in flight", 1, MAX_CONCURRENCY),
-            ("timeout_s", "The timeout in seconds", 0.01, 86_400),
+            ("timeout_s", "The timeout in seconds", 0.01, DAY_S),
             ("processes", "The number of load processes", 1, MAX_PROCESSES),
             ("workers", "The number of workers", 1, MAX_PROCESSES),
             ("seed", "The seed", 0, 2**53),

@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from benchmarks.units import DAY_S
 from console.accounts.actors import current_actor
 from console.alerts.models import Alert, Silence
 from console.targets.models import Target
@@ -16,7 +17,7 @@ def add_silence(
     *, duration_s: float, alert: Alert | None = None, target: Target | None = None, kind: str = "", reason: str = ""
 ) -> Silence:
     """With no alert, target or kind, it covers everything."""
-    if not 0 < duration_s <= _LONGEST_DAYS * 86_400:
+    if not 0 < duration_s <= _LONGEST_DAYS * DAY_S:
         raise BadInput(f"A silence lasts up to {_LONGEST_DAYS} days. Give a time such as 2h.", field="duration_s")
     now = timezone.now()
     return Silence.objects.create(

@@ -30,7 +30,6 @@ def index(request: HttpRequest) -> HttpResponse:
         "firing": [(alert, silences.silence_over(alert, in_force)) for alert in worst_first],
         "silences": in_force,
         **_EARLIER.context(request, Alert.objects.exclude(resolved_at=None)),
-        "has_receiver": Receiver.objects.filter(is_enabled=True).exists(),
         "stuck": Delivery.objects.filter(progress=Progress.WAITING).exclude(note="").select_related("receiver").first(),
     }
     return render(request, "alerts/index.html", context)

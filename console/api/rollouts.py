@@ -142,7 +142,7 @@ def reject_proposal(request: HttpRequest, proposal: Number) -> Json:
 
 def _summary(rollout: Rollout) -> Json:
     own = {"rollout": rollout.pk, "outcome": rollout.outcome or None, "reason": rollout.reason or None}
-    return job_json(rollout) | own | {"source": "simulated" if rollout.simulated else "measured"}
+    return job_json(rollout) | own | {"source": rollout.source}
 
 
 def _whole(rollout: Rollout) -> Json:

@@ -103,7 +103,7 @@ def resume_study(request: HttpRequest, study: Number, key: Key = None) -> Json:
 def _summary(study: Study) -> Json:
     return job_json(study) | {
         "study": study.pk,
-        "source": "simulated" if study.simulated else "measured",
+        "source": study.source,
         "strategy": study.plan_snapshot["strategy"],
         "verdict": study.verdict or None,
     }

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from console.cli.flags import add_command, add_json, duration
+from console.cli.flags import add_actions, add_command, add_json, duration
 
 
 def add_alerts(commands: Any) -> None:
-    actions = add_command(commands, "alert", "", "list and silence alerts").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    actions = add_actions(commands, "alert", "list and silence alerts")
     listing = add_command(
         actions,
         "list",
@@ -37,9 +35,7 @@ def add_alerts(commands: Any) -> None:
 
 
 def add_receivers(commands: Any) -> None:
-    actions = add_command(commands, "receiver", "", "set where alerts go").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    actions = add_actions(commands, "receiver", "set where alerts go")
     add = add_command(
         actions,
         "add",

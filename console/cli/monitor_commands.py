@@ -7,8 +7,7 @@ from console.cli import flags
 
 
 def add_monitor(commands: Any) -> None:
-    parser = commands.add_parser("monitor", help="watch the real traffic of targets")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    actions = flags.add_actions(commands, "monitor", "watch the real traffic of targets")
     _add_set(actions)
     flags.add_json(
         flags.add_command(

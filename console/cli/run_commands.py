@@ -27,7 +27,7 @@ def add_export(commands: Any) -> None:
     parser.add_argument("run", type=int)
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: by the file's ending, or else csv")
     parser.add_argument("--output", metavar="FILE", help="default: standard output")
-    parser.add_argument("--with-warmup", action="store_true", help="also the requests that ended before the window")
+    parser.add_argument("--with-warmup", action="store_true", help="also the warm-up, so that it imports whole")
 
 
 def add_import(commands: Any) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from console.cli.flags import add_command, add_json, duration
+from console.cli.flags import add_actions, add_command, add_json, duration
 
 _SUMMARIES = {
     "remove": "delete a schedule and its history; its runs stay",
@@ -15,9 +15,7 @@ _SUMMARIES = {
 
 
 def add_schedule(commands: Any) -> None:
-    actions = add_command(commands, "schedule", "", "repeat a benchmark or a study").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    actions = add_actions(commands, "schedule", "repeat a benchmark or a study")
     _add_add(actions)
     add_json(add_command(actions, "list", "schedules:listing", "list the schedules", "tailtuner schedule list --json"))
     parsers = {

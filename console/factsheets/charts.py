@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from benchmarks.slo import METRIC_LABELS
-from benchmarks.units import format_ms
+from benchmarks.units import DAY_S, format_ms
 from console.factsheets.blocks import Chart, Series
 from console.factsheets.document import Factsheet, Period
 
@@ -37,7 +37,7 @@ def period_chart(sheet: Factsheet, period: Period) -> Chart | None:
     first_s, last_s = (each.date.timestamp() for each in (runs[0], runs[-1]))
     margin_s = max((last_s - first_s) / 12, 180)
     first_s, span_s = first_s - margin_s, last_s - first_s + 2 * margin_s
-    form = "%m-%d %H:%M" if span_s < 4 * 86_400 else "%Y-%m-%d"
+    form = "%m-%d %H:%M" if span_s < 4 * DAY_S else "%Y-%m-%d"
     shares = [(place + 0.5) / _DATE_TICKS for place in range(_DATE_TICKS)]
     zone = runs[0].date.tzinfo
     ticks = [(share, f"{datetime.fromtimestamp(first_s + share * span_s, zone):{form}}") for share in shares]

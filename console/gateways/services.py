@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from django.db import transaction
 
 from benchmarks.errors import BadInput
+from benchmarks.units import DAY_S
 from console.audit.recording import record
 from console.gateways.models import CallerKey, Gateway, Member, Shift
 from console.jobs.models import ACTIVE_STATES
@@ -94,7 +95,7 @@ def start_shift(
     _require_no_shift(gateway)
     if not gateway.slo:
         raise BadInput(f"{gateway} has no SLO for the guard to hold. Give it one.")
-    if not 1 <= step_s <= 86_400:
+    if not 1 <= step_s <= DAY_S:
         raise BadInput("Give each step from 1 s to 24 h.", field="step_s")
     if not gateway.live_instances().exists():
         raise BadInput(f"No instance of {gateway} is following this console, so no traffic would move. Start one.")

@@ -9,12 +9,13 @@ from benchmarks.monitoring.drift import Tuning, find_drifts, replicas_needed
 from benchmarks.monitoring.names import SERVER_STAGES
 from benchmarks.monitoring.spreads import FAILED
 from benchmarks.monitoring.stages import Stage, serial_steps
-from benchmarks.monitoring.standing import BURN_WINDOWS_S, HOUR_S, NOW_S, PERIOD_S
+from benchmarks.monitoring.standing import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.monitoring.wording import format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.slo import Objective
 from benchmarks.stats.quantiles import samples_needed
+from benchmarks.units import HOUR_S
 from console.monitoring.models import Monitor
 
 Windows = Mapping[float, Window]

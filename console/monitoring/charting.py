@@ -4,7 +4,8 @@ from typing import Any
 
 from django.conf import settings
 
-from benchmarks.monitoring.standing import DAY_S, HOUR_S, goodput_rps, late_share, spread_key
+from benchmarks.monitoring.standing import goodput_rps, late_share, spread_key
+from benchmarks.units import DAY_S, HOUR_S
 from console.monitoring.assessing import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.incident import describe_change, moment

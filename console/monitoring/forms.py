@@ -5,7 +5,7 @@ from django.http import QueryDict
 
 from console.monitoring import services
 from console.monitoring.models import Monitor, Source
-from console.slos.models import StoredSlo
+from console.slos.fields import SloField
 from console.targets.models import Target
 from console.ui.forms import SectionedForm, text_area
 
@@ -20,9 +20,7 @@ class MonitorForm(SectionedForm):
     )
     shown_when = {"stored_slo=": ["slo"]}
 
-    stored_slo = forms.ModelChoiceField(
-        StoredSlo.objects.all(), label="SLO", required=False, empty_label="Objectives of its own"
-    )
+    stored_slo = SloField(required=False, empty_label="Objectives of its own")
     source = forms.ChoiceField(label="Read the traffic from", choices=Source.choices)
     slo = forms.CharField(
         label="Objectives",
@@ -61,7 +59,7 @@ class MonitorForm(SectionedForm):
     )
 
     def __init__(self, data: QueryDict | None, *, target: Target) -> None:
-        initial: dict[str, Any] = {"slo": _USUAL_SLO, "stored_slo": StoredSlo.objects.first()}
+        initial: dict[str, Any] = {"slo": _USUAL_SLO}
         if monitor := Monitor.objects.filter(target=target).first():
             texts = {"slo": monitor.objectives, "rules": monitor.rules, "stages": monitor.stages}
             initial = services.settings_of(monitor) | texts | {"stored_slo": monitor.stored_slo_id}

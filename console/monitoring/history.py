@@ -8,8 +8,9 @@ from itertools import pairwise
 from django.conf import settings
 from django.db import connection
 
-from benchmarks.monitoring.standing import HOUR_S, MINUTE_S, NOW_S
+from benchmarks.monitoring.standing import NOW_S
 from benchmarks.monitoring.tallies import Tally, Window
+from benchmarks.units import HOUR_S, MINUTE_S
 from console.monitoring.models import Status, Total
 
 _COARSEST_S = 6 * HOUR_S  # These rows stay until they expire.

@@ -8,11 +8,11 @@ from django.conf import settings
 
 from benchmarks.engines.knobs import format_value
 from benchmarks.monitoring.histograms import Lateness
-from benchmarks.monitoring.standing import DAY_S, HOUR_S, NOW_S, late_share, lateness
+from benchmarks.monitoring.standing import NOW_S, late_share, lateness
 from benchmarks.monitoring.tallies import Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
-from benchmarks.units import format_span
+from benchmarks.units import DAY_S, HOUR_S, format_span
 from console.monitoring.assessing import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor

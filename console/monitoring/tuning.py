@@ -9,7 +9,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.drift import Tuning, lengths_like
 from benchmarks.monitoring.names import LENGTHS
-from benchmarks.monitoring.standing import HOUR_S
+from benchmarks.units import HOUR_S
 from console.jobs.models import State
 from console.monitoring.history import windows_of
 from console.monitoring.models import Monitor

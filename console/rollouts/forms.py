@@ -4,6 +4,8 @@ from django import forms
 
 from benchmarks.errors import BadInput
 from benchmarks.units import format_span
+from benchmarks.workloads.data import Trace
+from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import Load, Workload
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
@@ -12,6 +14,7 @@ from console.runs.forms import AnyLoadForm
 from console.studies.models import Study
 from console.targets.models import Target
 from console.ui.forms import DurationField, SectionedForm, blaming
+from console.workloads.files import with_data
 
 _MANAGED = Target.objects.filter(command__isnull=False)
 _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."
@@ -45,7 +48,7 @@ class ChangeForm(AnyLoadForm):
         mode.initial, slo.required, slo.empty_label = "open", True, None
         self.fields["workload"].required = False
         self.fields["duration_s"].initial = "2m"
-        self.fields["trace_to_s"].help_text = f"Blank plays it for {format_span(DEFAULT_WATCH_S)} at most."
+        self.fields["trace_to_s"].help_text = f"Blank plays its busiest {format_span(DEFAULT_WATCH_S)}."
 
     def start(self, created_by: str) -> Proposal:
         data, target = self.cleaned_data, self.cleaned_data["target"]
@@ -56,7 +59,7 @@ class ChangeForm(AnyLoadForm):
             load = Load(duration_s=data["duration_s"], warmup_s=data["warmup_s"])
         elif data["workload"]:
             watch, workload = Watch.PROBE, data["workload"].workload
-            load = self.chosen_load(workload)
+            load = _short_enough(self.chosen_load(workload), workload)
         else:
             raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
         return proposals.propose(
@@ -68,6 +71,14 @@ class ChangeForm(AnyLoadForm):
             watch=watch,
             created_by=created_by,
         )
+
+
+def _short_enough(load: Load, workload: Workload) -> Load:
+    """A week's trace would hold its target for weeks, since a rollout plays it before and after."""
+    trace = with_data(workload).data
+    if isinstance(trace, Trace) and plays_longer_than(load, trace, DEFAULT_WATCH_S):
+        return at_its_busiest(load, trace, DEFAULT_WATCH_S)
+    return load
 
 
 class WinnerForm(SectionedForm):

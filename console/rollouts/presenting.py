@@ -77,7 +77,7 @@ def rollout_json(rollout: Rollout) -> dict[str, Any]:
         "rollout": rollout.pk,
         "state": rollout.state,
         "target": rollout.spec.name,
-        "source": "simulated" if rollout.simulated else "measured",
+        "source": rollout.source,
         "outcome": rollout.outcome or None,
         "reason": rollout.reason or None,
         "knobs": _stated(spec),

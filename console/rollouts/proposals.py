@@ -12,7 +12,7 @@ from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
-from console.rollouts.services import DEFAULT_WATCH_S, bounded_probe, check_rollout, start_rollout
+from console.rollouts.services import DEFAULT_WATCH_S, check_rollout, start_rollout
 from console.runs.models import Run
 from console.runs.services import fresh_seed
 from console.studies.models import Study
@@ -33,7 +33,6 @@ def propose(
     study: Study | None = None,
     created_by: str,
 ) -> Proposal:
-    load = bounded_probe(load, workload)
     check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
     with transaction.atomic():
         for older in target.proposals.filter(decision=Decision.OPEN, created_by=created_by):
@@ -52,7 +51,8 @@ def propose(
 
 def winning_knobs(study: Study) -> Knobs:
     if study.is_sweep or study.is_active or not study.best:
-        raise BadInput(f"{study} has no winner to roll out. Wait for it, or choose another.", field="study")
+        remedy = "Wait for its end" if study.is_active else "Tune with a larger budget or a looser SLO"
+        raise BadInput(f"{study} has no winner to roll out. {remedy}, or choose another study.", field="study")
     if not (knobs := engine_part(study.best.knobs)):
         raise BadInput(f"{study} tuned only the load, so it has no server settings to roll out.", field="study")
     return knobs

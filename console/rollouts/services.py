@@ -2,13 +2,11 @@
 
 import msgspec
 from django.db import transaction
-from msgspec.structs import replace
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.slo import Slo
-from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import Load, Workload
 from console.accounts.actors import current_actor
 from console.jobs.models import ACTIVE_STATES
@@ -24,16 +22,7 @@ from console.targets.limits import check_operators_knobs
 from console.targets.models import Target
 from console.workloads.files import with_data
 
-DEFAULT_WATCH_S = 600.0  # Of real traffic, and of a trace.
-
-
-def bounded_probe(load: Load, workload: Workload) -> Load:
-    """A trace that is given no end could hold its target for weeks, since it is played up to four times."""
-    has_end = (load.duration_s, load.requests, load.trace_to_s) != (None, None, None)
-    if has_end or not load.replays_trace or not isinstance(trace := with_data(workload).data, Trace):
-        return load
-    is_long = load.speed > 0 and load.trace_rows(trace) and load.replay_span_s(trace) > load.warmup_s + DEFAULT_WATCH_S
-    return replace(load, duration_s=DEFAULT_WATCH_S) if is_long else load
+DEFAULT_WATCH_S = 600.0  # Of real traffic, and of a long trace that a form gives no end.
 
 
 def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workload, load: Load, watch: str) -> None:
@@ -68,7 +57,6 @@ def start_rollout(
     created_by: str,
     inline: bool = False,
 ) -> Rollout:
-    load = bounded_probe(load, workload)
     check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
     rollout = Rollout(**load_job_fields(target, slo, workload), watch=watch, study=study)
     return _submitted(rollout, target, target.knobs | changes, load, created_by=created_by, inline=inline)

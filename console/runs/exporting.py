@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from typing import Literal
 
-import numpy as np
-
 from benchmarks.engines.knobs import Knobs
 from benchmarks.files.record_export import export_records
 from benchmarks.files.window_columns import RunWindow
@@ -15,18 +13,17 @@ from console.runs.records import load_records
 
 
 def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: bool = False) -> Iterator[bytes]:
-    """The requests that its figures rest on: those due in the window, and those of the warm-up that ran on into it."""
+    """Without the warm-up, it holds exactly the requests that the latency figures describe.
+
+    Such a file names no window: it lacks the warm-up's requests that ended in it, so its rates would read low.
+    """
     records, load = load_records(run), run.load
     offered = {"concurrency": load.concurrency, "rate": load.rate_rps}
     knobs: Knobs = {name: value for name, value in offered.items() if value is not None}
-    window: RunWindow | None = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
-    if not with_warmup:
-        measured = find_window(records, load)
-        if run.export_format == 1:  # Byte for byte, since a published factsheet may hold its hash.
-            records, window = measured.due, None
-        elif load.warmup_s:
-            counted = (records["due_s"] >= load.warmup_s) | (records["ended_s"] >= measured.start_s)
-            records = records.where(np.flatnonzero(counted))
+    if with_warmup:
+        window = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
+    else:
+        records, window = find_window(records, load).due, None
     return export_records(records, knobs=knobs | run.knobs, format=file_format, source=run.source, window=window)
 
 

@@ -9,19 +9,11 @@ from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEF
 from console.runs import services
 from console.runs.importing import import_runs
 from console.runs.models import Run
-from console.slos.models import StoredSlo
+from console.slos.fields import SloField
 from console.targets.models import Target
 from console.ui.forms import DurationField, SectionedForm, StoredChoiceField, blaming
 from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
-
-
-class _SloField(StoredChoiceField):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(StoredSlo, add_route="slo-new", label="SLO", **options)
-
-    def label_from_instance(self, obj: Any) -> str:
-        return f"{obj.name} ({', '.join(obj.objectives.split())})"
 
 
 class LoadJobForm(SectionedForm):
@@ -31,7 +23,7 @@ class LoadJobForm(SectionedForm):
 
     target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
     workload: forms.ModelChoiceField = StoredChoiceField(StoredWorkload, add_route="workload-new")
-    slo = _SloField()
+    slo = SloField()
     duration_s = DurationField(label="Duration", initial=f"{DEFAULT_DURATION_S:g}s")
     warmup_s = DurationField(label="Warm-up", initial=f"{DEFAULT_WARMUP_S:g}s", help_text="Left out of every figure.")
     timeout_s = DurationField(label="Request timeout", initial=f"{DEFAULT_TIMEOUT_S:g}s", required=False)
@@ -158,7 +150,7 @@ class ImportForm(ReadingForm):
         label="File",
         help_text="The result of vllm bench serve --save-result --save-detailed, or records as tailtuner exports them.",
     )
-    slo = _SloField(required=False, empty_label="None", initial=None)
+    slo = SloField(required=False, empty_label="None", initial=None)
 
     def start(self, created_by: str) -> Run:
         upload, slo = self.cleaned_data["upload"], self.cleaned_data["slo"]

@@ -57,7 +57,6 @@ class Run(LoadJob):
     report = models.JSONField(null=True, blank=True)
     charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
     records_sha256 = models.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it, or they expire.
-    export_format = models.PositiveSmallIntegerField(default=2)  # Of the CSV that is hashed. 1 has no window.
     records_expired_at = models.DateTimeField(null=True, blank=True)
     imported_from = models.CharField(max_length=300, blank=True)
 

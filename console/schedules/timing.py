@@ -11,13 +11,13 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 
 from benchmarks.errors import BadInput
-from benchmarks.units import format_span, parse_duration_s
+from benchmarks.units import DAY_S, format_span, parse_duration_s
 
 _NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _HOURS = re.compile(r"(?:([a-z,\- ]+) )?([01]?\d|2[0-3]):([0-5]\d) ?[-–] ?([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)")
 _LATEST_START = timedelta(hours=1)  # With no window. Later, its load would come as a surprise.
-_LONGEST_WINDOW_S = 7 * 86_400
+_LONGEST_WINDOW_S = 7 * DAY_S
 _MOST_TIMES_TRIED = 11_000  # More than the minutes of a week.
 
 

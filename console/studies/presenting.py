@@ -108,7 +108,7 @@ def study_json(study: Study) -> dict[str, Any]:
     return {
         "study": study.pk,
         "state": study.state,
-        "source": "simulated" if study.simulated else "measured",
+        "source": study.source,
         "strategy": study.plan.strategy,
         "verdict": study.verdict or None,
         "restarts": sum(trial.restarted for trial in trials),

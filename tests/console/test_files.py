@@ -91,24 +91,22 @@ def stored_run(queue_run, stopped_at_s=None, **load):
 
 
 @pytest.mark.parametrize("ending", ["csv", "jsonl"])
-@pytest.mark.parametrize("with_warmup", [False, True])
 @pytest.mark.parametrize("length", [{"duration_s": 4}, {"requests": 40}, {"duration_s": 30, "stopped_at_s": 6}])
-def test_an_export_keeps_its_window(queue_run, ending, with_warmup, length):
+def test_an_export_with_its_warm_up_keeps_its_window(queue_run, ending, length):
     run = stored_run(queue_run, **length)
-    exported = io.BytesIO(b"".join(export_run(run, ending, with_warmup=with_warmup)))
+    exported = io.BytesIO(b"".join(export_run(run, ending, with_warmup=True)))
     (copy,) = import_runs(exported, name="run", options=ReadOptions(), slo=run.slo, created_by="test")
     assert copy.load == run.load
     assert copy.report | {"warnings": copy.report["warnings"][:-1]} == run.report
 
 
 def test_an_export_replays_without_its_warm_up(queue_run):
-    exported = b"".join(export_run(stored_run(queue_run, duration_s=4), "csv"))
+    exported = b"".join(export_run(stored_run(queue_run, duration_s=4), "csv", with_warmup=True))
     assert len(read_workload_file(io.BytesIO(exported)).data) == 40
 
 
-def test_an_older_run_exports_the_bytes_that_its_hash_is_of(queue_run):
+def test_a_plain_export_holds_only_the_requests_that_the_latencies_describe(queue_run):
     run = stored_run(queue_run, duration_s=4)
-    run.export_format = 1
     header, *rows = b"".join(export_run(run, "csv")).decode().splitlines()
     assert (header.endswith(",source,rate"), len(rows)) == (True, 40)
 

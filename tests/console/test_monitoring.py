@@ -5,8 +5,9 @@ import pytest
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.monitoring.standing import DAY_S, HOUR_S, PERIOD_S
+from benchmarks.monitoring.standing import PERIOD_S
 from benchmarks.records import Records
+from benchmarks.units import DAY_S, HOUR_S
 from benchmarks.workloads.spec import Load
 from console.monitoring import expiry
 from console.monitoring.budgets import frozen_because

@@ -15,7 +15,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.files.options import ReadOptions
 from benchmarks.servers.discovery import discover
 from benchmarks.slo import parse_slo
-from benchmarks.workloads.spec import Load, Workload
+from benchmarks.workloads.spec import Load
 from console.jobs import services as jobs
 from console.rollouts import conducting, probing, proposals, services
 from console.rollouts.models import Proposal, Rollout, Step
@@ -26,6 +26,7 @@ from console.serving.models import Server
 from console.serving.services import endpoint_of
 from console.targets.models import Target
 from console.workloads.files import store_file
+from console.workloads.models import StoredWorkload
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
@@ -238,16 +239,20 @@ def test_a_rollout_cannot_be_paused_like_a_study(managed):
 
 
 @pytest.mark.parametrize(
-    ("load", "duration_s"),
-    [(Load(), 600), (Load(speed=2000), None), (Load(duration_s=3600), 3600), (Load(trace_to_s=86_401), None)],
+    ("typed", "window_s"),
+    [({}, (200_000, 200_600)), ({"speed": 2000}, (0, None)), ({"trace_to_s": "25h"}, (0, 90_000))],
 )
-def test_a_long_trace_is_probed_for_ten_minutes_unless_it_is_given_an_end(managed, load, duration_s):
-    rows = "".join(f"{day * 86_400},8,4\n" for day in range(9))
+def test_the_form_probes_a_long_trace_at_its_busiest_unless_it_is_given_an_end(
+    operator_client, managed, chosen, typed, window_s
+):
+    rows = "".join(f"{start_s},8,4\n" for start_s in (0, 86_400, 200_000, 200_010, 700_000))
     trace = io.BytesIO(f"start_s,prompt_tokens,output_tokens\n{rows}".encode())
     file, _, _ = store_file(trace, name="week.csv", expect="trace", options=ReadOptions())
-    change = CHANGE | {"workload": Workload(file=file), "load": load}
-    assert proposals.propose(target=managed, **change).load.duration_s == duration_s
-    assert services.start_rollout(target=managed, **change).load.duration_s == duration_s
+    week = StoredWorkload.objects.create(name="week", file=msgspec.to_builtins(file))
+    form = chosen | typed | {"target": managed.pk, "workload": week.pk, "mode": "trace", "changes": "max_num_seqs=4"}
+    operator_client.post("/rollouts/new/", form)
+    load = managed.proposals.get().load
+    assert (load.trace_from_s, load.trace_to_s) == window_s
 
 
 def test_replicas_behind_one_address_add_none_of_their_past_to_a_watch_of_real_traffic(managed, serve):

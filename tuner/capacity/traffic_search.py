@@ -13,6 +13,7 @@ from benchmarks.reports.objectives import MET
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warning_codes import warns
 from benchmarks.slo import Slo
+from benchmarks.units import DAY_S
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
 from tuner.policies.settings import Policies
@@ -24,7 +25,7 @@ PRECISION = 0.03
 LOWEST_MULTIPLE = 1 / 64
 HIGHEST_MULTIPLE = 256.0
 _SATURATED_REQUESTS = 4000
-_LONGEST_TIMEOUT_S = 86_400
+_LONGEST_TIMEOUT_S = DAY_S
 
 Simulate = Callable[[Scenario], Result]
 Standard = Literal["within", "met"]  # As measured, or at 95% confidence.

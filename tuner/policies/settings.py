@@ -7,20 +7,20 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo
+from benchmarks.units import DAY_S
 
 LENGTHS = ("true", "predicted")
 
-_DAY_S = 86_400
 _RANGES = {
     "limit": (1, 10**7),
     "rate_limit_rps": (0.001, 10**6),
-    "max_queue_s": (0, _DAY_S),
-    "deadline_s": (0.001, _DAY_S),
-    "overtake_s": (0, _DAY_S),
-    "hedge_after_s": (0, _DAY_S),
+    "max_queue_s": (0, DAY_S),
+    "deadline_s": (0.001, DAY_S),
+    "overtake_s": (0, DAY_S),
+    "hedge_after_s": (0, DAY_S),
     "hedge_budget": (0, 1),
     "retries": (0, 10),
-    "retry_after_s": (0.001, _DAY_S),
+    "retry_after_s": (0.001, DAY_S),
     "retry_backoff_s": (0, 60),
     "retry_budget": (0, 10),
     "breaker_failures": (1, 10_000),
@@ -29,7 +29,7 @@ _RANGES = {
     "degrade_to_tokens": (1, 10**7),
     "prediction_error": (0, 5),
     "bins": (1, 256),
-    "batch_wait_s": (0, _DAY_S),
+    "batch_wait_s": (0, DAY_S),
     "straggler_factor": (1, 100),
 }
 

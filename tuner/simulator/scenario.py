@@ -7,6 +7,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo
+from benchmarks.units import DAY_S
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.policies.settings import Policies
@@ -48,7 +49,7 @@ class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 "slowness": (0.01, 10**6),
                 "error_chance": (0, 1),
                 "stall_chance": (0, 1),
-                "stall_s": (0, 86_400),
+                "stall_s": (0, DAY_S),
             }
             check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
 
