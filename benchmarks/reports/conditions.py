@@ -21,3 +21,5 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     stopped_at_s: float | None = None
     server_samples: list[dict[str, float]] = []  # From its /metrics, each with `time_s` from the start of the run.
     power: PowerLog | None = None  # None when there was no meter.
+    is_tunnelled: bool = False  # The load went through SSH.
+    settings_problem: str = ""  # Why the server's own settings could not be read.

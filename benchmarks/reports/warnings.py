@@ -22,7 +22,7 @@ def warning(code: str, message: str) -> dict[str, str]:
 
 def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: Conditions) -> list[dict[str, str]]:
     found = [*_about_evidence(report, conditions), *_about_tokens(due, conditions), *_about_trend(due, load)]
-    return [warning(code, message) for code, message in found]
+    return [warning(code, message) for code, message in (*found, *_about_server(conditions))]
 
 
 def failed_stragglers(records: Records, window: Window) -> dict[str, str] | None:
@@ -49,6 +49,17 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
         yield "too_few_samples", f"{shortfall} Run for longer."
     elif not report["objectives"] and (count := report["requests"]["ok"]) < (needed := samples_needed(0.01)):
         yield "too_few_samples", f"A p99 from {count:,} requests is a rough guess; it takes {needed}. Run for longer."
+
+
+def _about_server(conditions: Conditions) -> Iterator[tuple[str, str]]:
+    if conditions.is_tunnelled:
+        yield (
+            "ssh_tunnel",
+            "The load went through an SSH tunnel, whose delay counts in every latency, and all streams shared its one "
+            "connection. The server may be faster than this shows. Give --ssh-direct to use no tunnel.",
+        )
+    if conditions.settings_problem:
+        yield "settings_unknown", conditions.settings_problem
 
 
 def _about_tokens(due: Records, conditions: Conditions) -> Iterator[tuple[str, str]]:

@@ -85,6 +85,8 @@ def _send(
         client=client,
         stopped_at_s=stopped_at_s,
         server_samples=sampler.samples,
+        is_tunnelled=endpoint.is_tunnelled,
+        settings_problem=server.settings_problem,
         power=power.log() if power else None,
     )
     return conditions, generator.failure or refusals.failure()

@@ -6,6 +6,7 @@ from benchmarks.launchers.local import free_port
 from benchmarks.servers import discovery
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
+from tests.support.measuring import codes, measured
 from tests.support.scripted_server import SSE_HEAD, chunk, whole_reply
 
 
@@ -65,6 +66,14 @@ def test_settings_that_could_not_be_read_are_told_from_those_that_are_not_offere
     server = serve(routes={"/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]}, "/server_info": lambda: steps})
     found = discover(Endpoint(url=server.url))
     assert (found.settings, found.settings_problem.partition(",")[0]) == ({}, problem)
+
+
+def test_a_report_warns_of_a_tunnel_and_of_settings_that_could_not_be_read(serve):
+    models = {"data": [{"id": "m", "owned_by": "vllm"}]}
+    busy = serve(routes={"/v1/models": models, "/server_info": lambda: [whole_reply(503, {})]})
+    load, both = {"concurrency": 1, "requests": 2}, {"ssh_tunnel", "settings_unknown"}
+    assert both <= codes(measured(busy.url, endpoint={"is_tunnelled": True}, **load)[0])
+    assert not both & codes(measured(serve().url, **load)[0])
 
 
 @pytest.mark.shared_data
