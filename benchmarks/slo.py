@@ -49,7 +49,7 @@ Slo = tuple[Objective, ...]
 
 
 def parse_slo(specs: Iterable[str]) -> Slo:
-    """Each spec holds one objective, or several apart by commas or lines."""
+    """Each spec holds one objective, or several separated by commas or lines."""
     parts = (part for spec in specs for part in re.split(r"[,;\n]", spec) if part.strip())
     return tuple(dict.fromkeys(_parse_objective(part.strip()) for part in parts))
 

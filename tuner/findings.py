@@ -105,6 +105,12 @@ def _warnings(
             f"The prompts were random words, which say nothing about {' or '.join(sensitive)} on real ones. "
             "Repeat the study on your own prompts before you rely on that choice.",
         )
+    if limited := [str(trial.number) for trial in search.trials if trial.warns("client_limited")]:
+        yield (
+            "client_limited",
+            f"The load generator was the bottleneck in trial {', '.join(limited)}, which could not be judged, so the "
+            "server may take more than this study found. Repeat it from a machine with idle cores.",
+        )
     if best is None:
         return
     start = search.plan.own_knobs | search.plan.start

@@ -42,7 +42,7 @@ class Ssh(_Part, frozen=True, kw_only=True):
 
 class Docker(_Part, frozen=True, kw_only=True):
     image: str = DEFAULT_IMAGE
-    gpus: str = "all"  # Or none, or indexes or UUIDs apart by commas.
+    gpus: str = "all"  # Or none, or indexes or UUIDs separated by commas.
     shm_size: str = ""  # Empty: it shares the host's.
     cache: str = DEFAULT_CACHE  # A folder or a volume for downloaded models. Empty: none.
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-NO_DATA = "no data"
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
+
+NO_DATA = "no data"
+_UNITS = ((DAY_S, "d"), (HOUR_S, "h"), (MINUTE_S, "m"), (1, "s"))
 
 
 def format_window(seconds: float) -> str:
     """As Prometheus writes a duration."""
     whole = round(seconds)
-    unit_s, unit = next(
-        each for each in ((DAY_S, "d"), (HOUR_S, "h"), (MINUTE_S, "m"), (1, "s")) if whole % each[0] == 0
-    )
+    unit_s, unit = next(each for each in _UNITS if whole % each[0] == 0)
     if whole <= DAY_S and unit == "d":
         return "24h" if whole else "0s"
     return f"{whole // unit_s}{unit}"

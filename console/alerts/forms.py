@@ -24,7 +24,7 @@ class ReceiverForm(SectionedForm):
         widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
         help_text="Stored encrypted, and never shown. For email, the mail server: smtps://USER:PASS@HOST",
     )
-    to = forms.CharField(required=False, help_text="Addresses, apart by commas.")
+    to = forms.CharField(required=False, help_text="Addresses, separated by commas.")
     sender = forms.CharField(label="From", required=False)
     least_severity = forms.ChoiceField(
         label="Severities",

@@ -31,19 +31,3 @@ def add_rollout(commands: Any) -> None:
     which.add_argument("--roll-back", type=int, metavar="ROLLOUT", help="undo one that paused")
     which.add_argument("--watch-again", type=int, metavar="ROLLOUT", help="give one that paused another look")
     flags.add_load(parser)
-
-
-def add_serving_actions(actions: Any) -> None:
-    summaries = {
-        "stop": "stop the server that a rollout left serving",
-        "restore": "bring a serving target back to its settings in force",
-        "history": "list every setting that a target has had",
-    }
-    for name, summary in summaries.items():
-        parser = flags.add_command(actions, name, f"serving:{name}", summary, f"tailtuner target {name} prod")
-        parser.add_argument("name")
-        flags.add_json(parser)
-    summary = "test the connection; only a server on the worker's own machine is started for it"
-    parser = flags.add_command(actions, "test", "checks:test", summary, "tailtuner target test prod")
-    parser.add_argument("name")
-    flags.add_json(parser)

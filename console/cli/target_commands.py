@@ -4,13 +4,10 @@ from typing import Any
 
 from console.cli import flags
 from console.cli.flags import add_command
-from console.cli.rollout_commands import add_serving_actions
 
 
 def add_target(commands: Any) -> None:
-    actions = add_command(commands, "target", "", "store, list and stop targets").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    actions = flags.add_actions(commands, "target", "store, list and stop targets")
     add = add_command(
         actions,
         "add",
@@ -33,4 +30,20 @@ def add_target(commands: Any) -> None:
     notes.add_argument("--limits", default="", metavar="TEXT", help="what it should not be relied on for")
     flags.add_json(add)
     flags.add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
-    add_serving_actions(actions)
+    _add_serving_actions(actions)
+
+
+def _add_serving_actions(actions: Any) -> None:
+    summaries = {
+        "stop": "stop the server that a rollout left serving",
+        "restore": "bring a serving target back to its settings in force",
+        "history": "list every setting that a target has had",
+    }
+    for name, summary in summaries.items():
+        parser = flags.add_command(actions, name, f"serving:{name}", summary, f"tailtuner target {name} prod")
+        parser.add_argument("name")
+        flags.add_json(parser)
+    summary = "test the connection; only a server on the worker's own machine is started for it"
+    parser = flags.add_command(actions, "test", "checks:test", summary, "tailtuner target test prod")
+    parser.add_argument("name")
+    flags.add_json(parser)

@@ -35,7 +35,9 @@ class CapacityForm(SectionedForm):
     api_key = forms.CharField(
         label="API key", required=False, widget=forms.PasswordInput(attrs={"autocomplete": "new-password"})
     )
-    slo = ParsedField(lambda text: parse_slo([text]), label="SLO", initial="e2e:p99<=2s", help_text="Apart by commas.")
+    slo = ParsedField(
+        lambda text: parse_slo([text]), label="SLO", initial="e2e:p99<=2s", help_text="Or several, with commas."
+    )
     prompt_tokens = forms.CharField(
         initial=Workload().prompt_tokens, help_text="256, 64..512 or lognormal:MEDIAN,LONGEST"
     )

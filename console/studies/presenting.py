@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.engines.deployment import deployment_forms
 from benchmarks.engines.knobs import format_knobs, format_value
+from benchmarks.reports.warning_codes import warns
 from benchmarks.reports.wording import VERDICT_MARKS, deciding_objective, describe_objective, format_rate, headline
 from benchmarks.units import format_ms, format_share
 from console.jobs.models import State
@@ -132,6 +133,7 @@ def _where_it_broke(study: Study, best: Run) -> str:
         trial.knobs["rate"]
         for trial in study.trials.filter(state=State.COMPLETED).for_listing()
         if trial.knobs["rate"] > best.knobs["rate"] and trial.report and not trial.report["within_slo"]
+        if not warns(trial.report, "client_limited")
     ]
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."

@@ -128,7 +128,7 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
             "power_url": "A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
             "Blank tries nvml for a server that the worker runs itself, and meters no other.",
             "idle_s": "A pause after each benchmark, such as 10. Blank: idle power is not measured.",
-            "power_gpus": "UUIDs or indexes, apart by commas. Blank counts all that the meter shows.",
+            "power_gpus": "UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
             "ca_pem": "PEM text, for HTTPS with a private CA.",
             "queue": "Its jobs run on workers started with this --queue. Blank: the default ones.",
             "serve_at": "After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
@@ -203,5 +203,5 @@ def _as_typed(knobs: Knobs) -> str:
 
 
 def _assignments(text: str) -> list[str]:
-    """They are apart by spaces or commas, which a declared knob's value may hold too."""
+    """They are separated by spaces or commas, which a declared knob's value may hold too."""
     return list(filter(None, re.split(r"[,\s]+(?=[\w-]+=|$)", text)))

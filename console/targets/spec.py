@@ -29,7 +29,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     knobs: Knobs = {}  # The settings in force, on top of the command.
     declared_knobs: tuple[str, ...] = ()
     power_url: str = ""
-    power_gpus: str = ""  # UUIDs or indexes, apart by commas.
+    power_gpus: str = ""  # UUIDs or indexes, separated by commas.
     idle_s: float | None = None  # How long a run goes on metering after its load.
     ca_pem: str = ""
     start_timeout_s: float = DEFAULT_START_TIMEOUT_S

@@ -75,7 +75,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         help_text="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
     )
     objectives = forms.CharField(
-        required=False, initial="e2e:p99<=2s", help_text="Apart by commas. Blank gives figures without a verdict."
+        required=False, initial="e2e:p99<=2s", help_text="Separated by commas. Blank gives figures without a verdict."
     )
     batching = forms.ChoiceField(
         required=False, choices=[("continuous", "Continuous, as in vLLM"), ("static", "Static, of max_num_seqs")]

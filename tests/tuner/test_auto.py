@@ -81,6 +81,14 @@ def test_a_gain_no_larger_than_the_drift_says_so():
     assert "could explain the gain" in drifting["warnings"][-1]["message"]
 
 
+def test_a_study_says_when_its_load_generator_was_the_bottleneck():
+    search, findings = studied()
+    assert "client_limited" not in [each["code"] for each in findings["warnings"]]
+    search.trials[1].report["warnings"].append({"code": "client_limited", "message": ""})
+    warnings = find(search, real_text=True, output_changing=set(), price_per_hour=None)["warnings"]
+    assert [each["code"] for each in warnings if "bottleneck in trial 2," in each["message"]] == ["client_limited"]
+
+
 def test_it_does_not_go_back_into_a_region_that_crashed():
     search, _ = studied(replace(CASE, crashes=lambda settings: settings.max_num_seqs > 30))
     failures = [trial.knobs["max_num_seqs"] for trial in search.trials if trial.failed]
