@@ -58,7 +58,9 @@ class Display:
 
     def _tick(self, point: dict[str, Any]) -> None:
         self._ended, self._errors = self._ended + point["ended"], self._errors + point["errors"]
-        clock = format_span(round(point["time_s"])) + (f" of {format_span(self._total_s)}" if self._total_s else "")
+        clock = format_span(round(point["time_s"]))
+        if self._total_s:
+            clock += f" of {format_span(self._total_s)}" if round(point["time_s"]) <= self._total_s else ", finishing"
         if "left_s" in point:
             clock += f", {format_span(point['left_s'])} left"
         p50, _, p99 = point["e2e"] or (None, None, None)

@@ -40,11 +40,12 @@ function letTablesTakeFocus() {
 document.addEventListener("refreshed", letTablesTakeFocus);
 letTablesTakeFocus();
 
-// An upload can take many seconds, and a second press would start a second job.
+// An upload can take many seconds, and a second press would start a second job. A small destructive form asks first.
 document.addEventListener("submit", (event) => {
-  if (event.target.getAttribute("method") !== "post") return;
-  if (event.target.ariaBusy) event.preventDefault();
-  event.target.ariaBusy = "true";
+  const form = event.target;
+  if (form.getAttribute("method") !== "post") return;
+  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
+  form.ariaBusy = "true";
 });
 const release = () => document.querySelectorAll("form[aria-busy]").forEach((form) => (form.ariaBusy = null));
 addEventListener("pageshow", release);
