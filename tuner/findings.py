@@ -12,6 +12,7 @@ from tuner.searches.base import Search
 from tuner.trials import Trial
 
 TEXT_SENSITIVE_KNOBS = ("spec_width", "spec_method", "prefix_caching")
+_NEED_A_PERSON = {"synthetic_text", "part_of_trace", "changes_output", "unconfirmed", "crashed"}
 _NOTABLE_DRIFT = 0.05
 _FEWEST_FOR_DRIFT = 12  # Requests.
 
@@ -40,7 +41,7 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }
     warnings = list(_warnings(search, findings, best, real_text, output_changing))
-    blocking = {"synthetic_text", "changes_output", "unconfirmed", "crashed"} & {code for code, _ in warnings}
+    blocking = _NEED_A_PERSON & {code for code, _ in warnings}
     is_in_doubt = bool(blocking or (best and _effects_of_drift(findings, best)))
     return findings | {
         "warnings": [{"code": code, "message": message} for code, message in warnings],
@@ -110,6 +111,12 @@ def _warnings(
             "client_limited",
             f"The load generator was the bottleneck in trial {', '.join(limited)}, which could not be judged, so the "
             "server may take more than this study found. Repeat it from a machine with idle cores.",
+        )
+    if search.plan.is_trace_cut:
+        yield (
+            "part_of_trace",
+            "The budget could not play the whole trace, so each trial played only the stretch with the most requests, "
+            "on an empty server. A longer rush, or longer requests, may be harder. Benchmark the winner on more of it.",
         )
     if best is None:
         return

@@ -40,6 +40,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     batch_must_fit_budget: bool = True
     own_knobs: Knobs = {}  # Those that the command sets.
     length_is_free: bool = False  # No duration was given, so `auto` chooses every trial's.
+    is_trace_cut: bool = False  # By us, to fit the budget.
     lessons: Lessons = Lessons()
 
     @property

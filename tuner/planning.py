@@ -10,7 +10,7 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.workloads.data import Trace
-from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
+from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_longer_than
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
@@ -80,15 +80,15 @@ def plan_study(
     for dimension in space:
         if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
             start.setdefault(dimension.name, value)
-    if not start.keys() & LOAD_KNOBS.keys():
-        load = _replay_within_budget(load, workload, slo, request.budget_s)
+    played = load if start.keys() & LOAD_KNOBS.keys() else _replay_within_budget(load, workload, slo, request.budget_s)
     plan = StudyPlan(
         strategy=request.strategy,
         goal=request.goal,
         space=space,
         start=dict(sorted(start.items(), key=lambda item: item[0] not in LOAD_KNOBS)),
         slo=slo,
-        load=load,
+        load=played,
+        is_trace_cut=played is not load,
         restarts_engine=managed,
         own_knobs=own_knobs or {},
         batch_must_fit_budget=engine.batch_must_fit_budget,
@@ -128,8 +128,11 @@ def _replay_within_budget(load: Load, workload: Workload, slo: Slo, budget_s: fl
     if not isinstance(trace, Trace) or not plays_longer_than(load, trace, budget_s / 2):
         return load
     needed = max(samples_needed(objective.allowed_share) for objective in slo)
-    stretches = [at_its_busiest(load, trace, budget_s / plays) for plays in _PLAYS_IN_BUDGET]
-    return next((each for each in stretches if len(each.trace_rows(trace)) >= needed), stretches[-1])
+    for plays in _PLAYS_IN_BUDGET:
+        stretch = at_its_busiest(load, trace, budget_s / plays)
+        if count_after_warmup(stretch, trace) >= needed:
+            break
+    return stretch
 
 
 def _load_knobs(load: Load) -> Knobs:

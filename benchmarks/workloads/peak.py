@@ -25,4 +25,14 @@ def at_its_busiest(load: Load, trace: Trace, length_s: float) -> Load:
     counts = np.searchsorted(starts_s, starts_s + span_s) - np.arange(len(starts_s))
     first_s = float(starts_s[counts.argmax()])
     from_s = max(math.floor(first_s - load.warmup_s * load.speed), load.trace_from_s)
-    return replace(load, trace_from_s=float(from_s), trace_to_s=float(math.ceil(first_s + span_s)))
+    rest = replace(load, trace_from_s=float(from_s))
+    return replace(rest, trace_to_s=float(math.ceil(max(first_s, _warm_at_s(rest, trace)) + span_s)))
+
+
+def count_after_warmup(load: Load, trace: Trace) -> int:
+    return len(replace(load, trace_from_s=_warm_at_s(load, trace)).trace_rows(trace))
+
+
+def _warm_at_s(load: Load, trace: Trace) -> float:
+    """A replay begins with its first request, so after a silence the warm-up takes the start of the stretch."""
+    return trace.starts_s[load.trace_rows(trace)[0]] + load.warmup_s * load.speed

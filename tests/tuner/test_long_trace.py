@@ -5,7 +5,9 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from tests.support.simulating import trace_of
+from tuner.findings import find
 from tuner.planning import StudyRequest, plan_study
+from tuner.searches import new_search
 
 RUSH_S = 40_000
 
@@ -16,9 +18,19 @@ def day_with_a_rush(rush_rps):
     return trace_of(np.sort(np.concatenate([np.arange(0.0, 86_400, 100), rush_s])), 8)
 
 
-def planned_load(load, rush_rps=10, **request):
+def planned(load, rush_rps=10, **request):
     slo, workload = parse_slo(["e2e:p99<=1s"]), day_with_a_rush(rush_rps)
-    return plan_study(StudyRequest(**request), slo=slo, workload=workload, load=load, own_knobs={}).load
+    return plan_study(StudyRequest(**request), slo=slo, workload=workload, load=load, own_knobs={})
+
+
+def planned_load(*arguments, **request):
+    return planned(*arguments, **request).load
+
+
+@pytest.mark.parametrize(("load", "codes"), [(Load(), ["part_of_trace"]), (Load(trace_to_s=5000), [])])
+def test_a_study_warns_only_of_a_cut_that_was_not_asked_for(load, codes):
+    findings = find(new_search(planned(load)), real_text=True, output_changing=set(), price_per_hour=None)
+    assert [each["code"] for each in findings["warnings"]] == codes
 
 
 @pytest.mark.parametrize(
@@ -26,15 +38,15 @@ def planned_load(load, rush_rps=10, **request):
     [
         (Load(), 10, (RUSH_S, RUSH_S + 60)),
         (Load(speed=3), 10, (RUSH_S, RUSH_S + 180)),
-        (Load(warmup_s=20), 10, (RUSH_S - 20, RUSH_S + 60)),
+        (Load(warmup_s=20), 10, (RUSH_S - 20, RUSH_S + 80)),  # Nothing comes before the rush.
         (Load(trace_from_s=RUSH_S + 300), 10, (RUSH_S + 300, RUSH_S + 360)),
         (Load(), 3, (RUSH_S, RUSH_S + 90)),  # A minute holds too few requests for a p99.
         (Load(), 1, (RUSH_S, RUSH_S + 150)),
     ],
 )
 def test_a_trace_that_outlasts_the_budget_is_tuned_on_its_busiest_stretch(load, rush_rps, window_s):
-    planned = planned_load(load, rush_rps)
-    assert (planned.trace_from_s, planned.trace_to_s) == window_s
+    played = planned_load(load, rush_rps)
+    assert (played.trace_from_s, played.trace_to_s) == window_s
 
 
 @pytest.mark.parametrize("load", [Load(speed=200), Load(trace_to_s=5000), Load(duration_s=30), Load(requests=50)])
