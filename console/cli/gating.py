@@ -14,7 +14,7 @@ from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format
 from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.exits import BY_VERDICT
-from console.cli.terminal import terminal
+from console.cli.terminal import STANDARD_STREAM, terminal
 from console.factsheets.markdown import as_plain_text
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -23,6 +23,8 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 def check_gate(options: Namespace, baseline: Report | None) -> None:
     """Before the load, so that no run is wasted."""
     for path in filter(None, (options.junit, options.markdown)):
+        if path == STANDARD_STREAM:
+            raise BadInput("Standard output has the report. Give --junit and --markdown the names of files.")
         terminal().check_writable(path)
     if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or is_doubtful(baseline)):
         raise BadInput(f"Run {options.baseline} has no sound figures to compare with. Choose another --baseline.")
@@ -56,6 +58,8 @@ def _regression(baseline: Report, report: Report) -> dict[str, Any]:
         summary = f"Cannot be compared with {against}: too few requests to show a difference."
     else:
         verdict, summary = "met", f"No worse than {against} beyond the noise."
+        if not baseline["e2e_ms"]["intervals"]["p99"][1]:
+            summary += " That run's p99 has no upper bound, so a worse tail could go unseen."
     return {
         "baseline": baseline["run"],
         "verdict": verdict,

@@ -3,12 +3,13 @@ from argparse import Namespace
 import numpy as np
 import pytest
 
+from benchmarks.errors import BadInput
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
 from benchmarks.workloads.spec import Load
 from console.cli import output
-from console.cli.gating import finish_bench
+from console.cli.gating import check_gate, finish_bench
 
 
 def report(number, failing_share):
@@ -37,3 +38,8 @@ def test_more_failures_are_a_regression_even_without_an_slo(monkeypatch, before,
     status = finish_bench(options, report(2, after), report(1, before), was_stopped=False)
     assert found in printed[0]["regression"]["summary"]
     assert status == (0 if found == "No worse" else 99)
+
+
+def test_a_file_for_ci_may_not_share_standard_output_with_the_report():
+    with pytest.raises(BadInput, match="Standard output has the report"):
+        check_gate(Namespace(junit="-", markdown=None, baseline=None), None)

@@ -2,7 +2,9 @@
 
 import math
 
+from benchmarks.reports.objectives import ALPHA
 from benchmarks.stats.differences import difference
+from benchmarks.stats.quantiles import samples_needed
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
 from tuner.searches.auto.knee import falls_behind
@@ -13,6 +15,7 @@ _ACCEPTED_STRAIN = 0.97
 _ACCEPTED_ON_FEW = 0.88
 _MANY_REQUESTS = 1000
 _WIDE_LEAD = 1.15
+_FEW = samples_needed(0.01, ALPHA / 2)  # For an interval of a p99.
 
 
 def is_sustained(plan: StudyPlan, trial: Trial) -> bool:
@@ -43,6 +46,8 @@ def beats(plan: StudyPlan, winner: Trial, baseline: Trial) -> bool:
     if not before or not after:
         return False
     change, lead = difference(*before, *after), goal.merit(winner.report) / (goal.merit(baseline.report) or 1e-12)
-    if math.isinf(change.low) or math.isinf(change.high):  # Too few requests for an interval.
+    is_open = math.isinf(change.low) or math.isinf(change.high)
+    # A p99 of many requests that has no upper bound is too noisy to win on its lead alone.
+    if is_open and (plan.goal != "latency" or min(each.report["requests"]["ok"] for each in (baseline, winner)) < _FEW):
         return lead > _WIDE_LEAD
     return change.exceeds_noise and lead > WORTH_A_CHANGE
