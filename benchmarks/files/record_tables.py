@@ -1,6 +1,5 @@
 """A table of records as runs: rows with equal knobs are one run."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from benchmarks.files.names import KNOBS, meaning_of
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.table import Column, Table
-from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, shows_its_unit, since_first_s
+from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, since_first_s
 from benchmarks.files.window_columns import RunWindow, read_window_columns, window_of_rows
 from benchmarks.record_layout import ONE_OF_MANY
 from benchmarks.records import Mask, Records
@@ -89,9 +88,7 @@ def _label_columns(table: Table) -> tuple[Columns, tuple[str, ...]]:
 
 
 def _time_columns(table: Table, kept: Mask, failed: Mask, mark: str, options: ReadOptions) -> Columns:
-    # A unit that was given for the latencies must not rescale the arrivals, and every rate with them.
-    has_own_unit = options.time_unit and shows_its_unit(table.columns["time"], mark)
-    due_s = read_arrivals_s(table, mark, replace(options, time_unit=None) if has_own_unit else options)
+    due_s = read_arrivals_s(table, mark, options)
     table.drop(kept, np.isnan(due_s), table.columns["time"], "is not a time")
     ttft_s, e2e_s = (read_durations_s(table, table.columns[role], mark, options) for role in ("ttft", "e2e"))
     for role, values_s in (("ttft", ttft_s), ("e2e", e2e_s)):

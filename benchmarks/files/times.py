@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.files.dates import read_moments_s
 from benchmarks.files.document import shown
 from benchmarks.files.limits import MAX_SPAN_S
-from benchmarks.files.names import UNIT_WORDS
+from benchmarks.files.names import UNIT_WORDS, roles_among
 from benchmarks.files.numbers import read_numbers
 from benchmarks.files.options import TIME_UNITS, ReadOptions
 from benchmarks.files.table import Column, Table
@@ -36,7 +36,9 @@ def read_arrivals_s(table: Table, mark: str, options: ReadOptions, *, usual_unit
     column = table.columns["time"]
     if holds_dates(column):
         return _read_dated_s(table, column, options)
-    if unit := options.time_unit or _stated_unit(column):
+    # A unit that was given for the latencies must not rescale the arrivals, and every rate with them.
+    is_for_latencies = options.time_unit and "e2e" in roles_among(table.names) and _shows_its_unit(column, mark)
+    if unit := (None if is_for_latencies else options.time_unit) or _stated_unit(column):
         return _read_in(column, mark, unit)
     values = read_numbers(column, mark, {})
     if np.isnan(values).all():
@@ -44,7 +46,7 @@ def read_arrivals_s(table: Table, mark: str, options: ReadOptions, *, usual_unit
     return values / _PER_SECOND[_unstated_unit(table, column, values, usual_unit)]
 
 
-def shows_its_unit(column: Column, mark: str) -> bool:
+def _shows_its_unit(column: Column, mark: str) -> bool:
     """By its name, in its cells, or by the size of a Unix time."""
     return bool(_stated_unit(column) or _unix_unit(read_numbers(column, mark, {})))
 

@@ -127,6 +127,8 @@ def test_a_unit_given_for_the_latencies_leaves_a_time_that_shows_its_own(name, f
     text = f"{name},ttft,e2e,in,out\n{first},100,500,3,4\n{second},100,500,3,4\n"
     (run,) = read_runs(io.BytesIO(text.encode()), options=ReadOptions(time_unit="ms"))
     assert (run.records["due_s"].tolist(), run.records["e2e_s"].tolist()) == ([0, 2], [0.5, 0.5])
+    trace = read_workload_file(io.BytesIO(text.encode()), options=ReadOptions(time_unit="ms")).data
+    assert list(trace.starts_s) == [0, 2]
 
 
 @pytest.mark.parametrize("rows", [("1,1,5", "2,1,9"), ("1,1,5", "7,1,5"), ("0,3,5", "1,3,5"), ("1,1,5", "2,,")])
