@@ -76,6 +76,7 @@ class Launch:
         values = [shlex.split(word)[0] for word in written] if self._is_script else argv
         start = next((place for place, word in enumerate(values) if not _PREAMBLE.fullmatch(word)), len(values))
         self._preamble, self._written = written[:start], dict(zip(values, written, strict=True))
+        self._concealed_preamble = list(map(_concealed_assignment, self._preamble, values))
         concealed, secrets = parse_command(shlex.join(values[start:]))
         references = {name: value for name, value in secrets.items() if _REFERENCE.fullmatch(value)}
         self.secrets = {name: value for name, value in secrets.items() if name not in references}
@@ -88,7 +89,7 @@ class Launch:
 
     def change_to(self, command: Command, *, reveals: bool = True) -> Object:
         words = list(_filled(command.argv, self.secrets if reveals else {}))
-        preamble = self._preamble if reveals else list(map(_concealed_assignment, self._preamble))
+        preamble = self._preamble if reveals else self._concealed_preamble
         program, args = self._container.get("command", []), self._container.get("args", [])
         change: Object = {"name": self._container["name"]}
         if self._is_script:
@@ -137,9 +138,9 @@ def _script_words(script: str) -> list[str]:
     return _SHELL_WORD.findall(script)
 
 
-def _concealed_assignment(word: str) -> str:
-    name, _, value = word.partition("=")
-    return f"{name}=${name}" if is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value.strip('"')) else word
+def _concealed_assignment(written: str, unquoted: str) -> str:
+    name, _, value = unquoted.partition("=")
+    return f"{name}=${name}" if is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value) else written
 
 
 def _filled(argv: tuple[str, ...], values: dict[str, str]) -> tuple[str, ...]:

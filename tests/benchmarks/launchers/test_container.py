@@ -52,6 +52,8 @@ def test_a_knob_is_changed_and_nothing_else(before, after):
     [
         ({"args": ["m", "--api-key", "hunter22"]}, True),
         ({"command": ["sh", "-c"], "args": ["HF_TOKEN=hunter22 exec vllm serve m"]}, True),
+        ({"command": ["sh", "-c"], "args": ['env "PASSWORD=hunter22" vllm serve m']}, True),
+        ({"command": ["sh", "-c"], "args": [r'X="{\"token\":\"hunter22\"}" vllm serve m']}, True),
         ({"command": ["env", "HF_TOKEN=hunter22", "vllm", "serve", "m"]}, True),
         ({"command": ["sh", "-c"], "args": ['HF_TOKEN="$HUB" vllm serve m --api-key $(KEY)']}, False),
     ],
