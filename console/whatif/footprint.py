@@ -13,7 +13,7 @@ _BUSY = 0.9  # A measured server is seldom idle for more than the rest of the ti
 def fleet_gpus(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
     """None unless the twin is of a target that states how many it has."""
     run = Run.objects.filter(pk__in=basis.runs[-1:] if basis else ()).for_listing().first()
-    spec = run and _spec_now(run)
+    spec = run and (run.spec if run.spec.gpu_count else _spec_now(run))  # The replicas are sized on what was measured.
     if not spec or not spec.gpu_count:
         return None
     return {"count": replicas * spec.gpu_count, "per_replica": spec.gpu_count, "model": spec.gpu_model or None}

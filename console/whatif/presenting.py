@@ -84,7 +84,9 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
         return []
     facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {format_rate(plan['offered_rps'])}")]
     if gpus := plan.get("gpus"):
-        facts.append(("GPUs", f"{gpus['count']:,}", f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"))
+        each = f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"
+        pool = ", with the fallback pool" if gpus["count"] > plan["replicas"] * gpus["per_replica"] else ""
+        facts.append(("GPUs", f"{gpus['count']:,}", each + pool))
     if plan["headroom"] is not None:
         facts.append(("Headroom", f"{int(plan['headroom'] * 100):,}%", f"up to {format_rate(plan['capacity_rps'])}"))
     if cost := plan["cost"]:

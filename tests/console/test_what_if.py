@@ -191,6 +191,7 @@ def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, targe
 
 def test_a_plan_counts_the_gpus_of_a_target_that_states_them(operator_client, answered, measured, target):
     measured(target)
+    Target.objects.filter(pk=target.pk).update(gpu_count=8, gpu_model="B200")  # Not what was measured.
     what_if = answered(question="capacity", source="target", target=target.pk, objectives="e2e:p90<=1s")
     assert what_if.plan["gpus"] == {"count": 2 * what_if.plan["replicas"], "per_replica": 2, "model": "H100"}
     assert "at 2 × H100 a replica" in operator_client.get(what_if.get_absolute_url()).text
