@@ -46,6 +46,8 @@ class GatewayForm(SectionedForm, forms.ModelForm):
         if (gateway := self.instance).pk:
             self.initial.update(replicas=gateway.targets(), fallbacks=gateway.targets(fallback=True))
             self.initial["chosen"] = "\n".join(f"{name}={written(value)}" for name, value in gateway.policies.items())
+            if gateway.objectives and not gateway.stored_slo:
+                self.fields["stored_slo"].help_text = f"Blank keeps its own: {', '.join(map(str, gateway.slo))}."
 
     def save(self, commit: bool = True) -> Gateway:
         with transaction.atomic():
@@ -59,7 +61,8 @@ class GatewayForm(SectionedForm, forms.ModelForm):
         if not self.errors:
             gateway, data = self.instance, self.cleaned_data
             gateway.policies = data["chosen"] or {}
-            gateway.objectives = gateway.stored_slo.objectives if gateway.stored_slo else ""
+            if gateway.stored_slo or self.initial.get("stored_slo"):  # Otherwise any objectives are its own.
+                gateway.objectives = gateway.stored_slo.objectives if gateway.stored_slo else ""
             with reporting_bad_input(self):
                 services.check_gateway(gateway, data["replicas"], data["fallbacks"])
 

@@ -95,6 +95,18 @@ def test_a_gateway_is_made_in_a_form_that_refuses_what_the_gateway_would(operato
         check_removal(blue)
 
 
+def test_the_form_keeps_a_gateways_own_objectives_and_drops_those_of_an_slo_that_is_unchosen(
+    operator_client, gateway, blue
+):
+    path, form = f"/gateways/{gateway.pk}/edit/", {"name": "chat", "replicas": [blue.pk], "instance_count": 2}
+    operator_client.post(path, form)
+    assert Gateway.objects.values_list("instance_count", "stored_slo", "objectives").get() == (2, None, "")
+    Gateway.objects.update(objectives=SLO)
+    assert "Blank keeps its own" in operator_client.get(path).text
+    operator_client.post(path, form | {"instance_count": 3})
+    assert Gateway.objects.values_list("instance_count", "objectives").get() == (3, SLO)
+
+
 def test_a_token_is_shown_once_and_replaces_the_last(admin_client, gateway, sync):
     token = re.search(r"ttg_[\w-]+", admin_client.post(f"/gateways/{gateway.pk}/token/").text)[0]
     assert [sync(each).status_code for each in (token, "", "x")] + [sync().status_code] == [200, 401, 401, 401]
