@@ -14,12 +14,17 @@ from console.alerts.models import Alert, Delivery, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.ui.forms import reporting_bad_input
 from console.ui.listing import BY_AGE, Listing
-from console.ui.pages import page_of, start_page
+from console.ui.pages import start_page
 
 _EARLIER = Listing(
     search=("title", "target_name", "kind"),
     filters={"severity": {each: Q(severity=each) for each in Severity.values}},
     sorts=BY_AGE | {"target": "target_name"},
+)
+_DELIVERIES = Listing(
+    search=("alert__title", "alert__target_name", "receiver__name"),
+    filters={"state": {str(each.label): Q(progress=each) for each in Progress}},
+    sorts=BY_AGE | {"receiver": "receiver__name"},
 )
 
 
@@ -61,8 +66,8 @@ def list_receivers(request: HttpRequest) -> HttpResponse:
         delivered_at=Max("deliveries__ended_at", filter=Q(deliveries__progress=Progress.DELIVERED)),
         waiting=Count("deliveries", filter=Q(deliveries__progress=Progress.WAITING)),
     )
-    history = Delivery.objects.select_related("receiver", "alert").order_by("-pk")
-    return render(request, "alerts/receivers.html", {"receivers": rows, "page": page_of(request, history)})
+    history = _DELIVERIES.context(request, Delivery.objects.select_related("receiver", "alert"))
+    return render(request, "alerts/receivers.html", {"receivers": rows, **history})
 
 
 def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:

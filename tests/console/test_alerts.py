@@ -317,6 +317,8 @@ def test_an_admin_adds_edits_and_tries_a_receiver_and_its_url_shows_nowhere(admi
     pages = ["/alerts/", alert.get_absolute_url(), "/alerts/receivers/", f"{path}/edit/", "/audit/"]
     stored = json.dumps([*Receiver.objects.values(), *Entry.objects.values(), *Delivery.objects.values()], default=str)
     assert "has that name already" in taken.text
+    for query, count in {"q=team&state=waiting&sort=receiver": 1, "state=delivered": 0, "q=nobody": 0}.items():
+        assert len(admin_client.get(f"/alerts/receivers/?{query}").context["page"]) == count
     assert "not reaching team" in admin_client.get("/alerts/").text
     assert "s3cret" not in stored + taken.text + "".join(admin_client.get(page).text for page in pages)
     with acting_as(Actor("olga", "page", Role.OPERATOR)), pytest.raises(BadInput, match="Only an admin"):

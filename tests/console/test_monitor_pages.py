@@ -62,6 +62,8 @@ def test_the_home_page_is_worst_first_in_a_constant_number_of_queries(operator_c
     watched("e paging", slow=500)
     fleet, many = home()
     assert [each.name for each in fleet] == ["e paging", "d missing", "c silent", "b quiet", "a good", "emulated"]
+    for query, found in {"MISSED": ["e paging", "d missing"], "good": ["a good"], "nothing": []}.items():
+        assert [each.name for each in operator_client.get(f"/?q={query}").context["fleet"]] == found
     assert (many, fleet[4].jobs[0].url) == (few, run.get_absolute_url())
     assert (fleet[4].budget, fleet[4].p99, fleet[4].goodput) == ("100%", "300 ms to 500 ms", "5 req/s")
 
