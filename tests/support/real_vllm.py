@@ -3,14 +3,17 @@
 import os
 import shlex
 import shutil
+from pathlib import Path
 
 SETTINGS = (
     "VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 VLLM_SERVER_DEV_MODE=1"
 )
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A CPU with no instructions for bfloat16 reads a prompt five times slower in it.
+DTYPE = "bfloat16" if (_CPU := Path("/proc/cpuinfo")).exists() and "bf16" in _CPU.read_text() else "float32"
 FLAGS = (
-    "--served-model-name smol --dtype bfloat16 --max-model-len 512 --kv-cache-memory-bytes 512M "
+    f"--served-model-name smol --dtype {DTYPE} --max-model-len 512 --kv-cache-memory-bytes 512M "
     "--gpu-memory-utilization 0.1 --enforce-eager --max-num-batched-tokens 512"
 )
 
