@@ -1,7 +1,8 @@
 """What a user says about a file that could be read in more than one way."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 TIME_UNITS = ("s", "ms", "us", "ns")
 DATE_ORDERS = ("dmy", "mdy")
@@ -18,3 +19,8 @@ class ReadOptions:
 
 
 NO_OPTIONS = ReadOptions()
+
+
+def options_among(values: Mapping[str, Any]) -> ReadOptions:
+    """From a command's flags or a form's fields, where an empty one says nothing."""
+    return ReadOptions(**{option.name: values[option.name] or None for option in fields(ReadOptions)})

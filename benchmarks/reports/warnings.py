@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.objectives import MISSED
 from benchmarks.reports.window import Window
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_ms
@@ -43,8 +44,9 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
     if conditions.stopped_at_s is not None:
         yield "stopped_early", "The run ended early, so it gives no verdict. Requests in flight count as unfinished."
     unjudged = [each for each in report["objectives"] if each["count"] < each["needed"]]
-    if unjudged:
-        short = unjudged[0]
+    if unjudged and (short := unjudged[0])["verdict"] == MISSED:
+        yield "too_few_samples", f"{short['label']} is missed, but from {short['count']:,} requests its value is rough."
+    elif unjudged:
         shortfall = f"{short['label']} needs {short['needed']:,} requests to be met, and has {short['count']:,}."
         yield "too_few_samples", f"{shortfall} Run for longer."
     elif not report["objectives"] and (count := report["requests"]["ok"]) < (needed := samples_needed(0.01)):

@@ -6,7 +6,7 @@ from console.alerts.models import Alert, Receiver
 from console.alerts.presenting import alert_json, receiver_json, silence_json
 from console.alerts.services import alert_numbered, firing
 from console.cli import output
-from console.cli.terminal import terminal
+from console.cli.terminal import STANDARD_STREAM, terminal
 from console.targets.services import target_named
 
 _MOST_EARLIER = 200
@@ -63,7 +63,7 @@ def add_receiver(options: Namespace) -> int:
         options.name,
         format=options.format,
         url=terminal().standard_input().readline().decode("utf-8-sig", "replace")
-        if options.url == "-"
+        if options.url == STANDARD_STREAM
         else options.url,
         to=options.to,
         sender=options.sender,

@@ -3,7 +3,7 @@ from pathlib import PurePath
 
 from benchmarks.errors import BadInput
 from console.cli import inputs, output
-from console.cli.terminal import terminal
+from console.cli.terminal import STANDARD_STREAM, terminal
 from console.factsheets import building, services
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES, export
@@ -15,7 +15,7 @@ from console.targets.services import target_named
 
 
 def factsheet(options: Namespace) -> int:
-    path = options.output if options.output != "-" else None
+    path = options.output if options.output != STANDARD_STREAM else None
     ending = PurePath(path).suffix.lower().removeprefix(".") if path else ""
     file_format = options.format or (ending if ending in CONTENT_TYPES else "md")
     if file_format == "pdf" and not path and terminal().is_screen():

@@ -10,7 +10,7 @@ import msgspec
 from benchmarks.endpoint import trusting
 from benchmarks.errors import BadInput
 from benchmarks.files.document import open_document
-from benchmarks.files.options import ReadOptions
+from benchmarks.files.options import options_among
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
@@ -93,7 +93,7 @@ def workload_from(options: Namespace) -> Workload:
     workload = msgspec.structs.replace(workload, **given)
     if path := options.trace or options.prompts:
         expect: Literal["trace", "prompts"] = "trace" if options.trace else "prompts"
-        file, data, about = store_file(**file_named(path), expect=expect, options=read_options_from(options))
+        file, data, about = store_file(**file_named(path), expect=expect, options=options_among(vars(options)))
         workload = msgspec.structs.replace(workload, file=file, data=data)
         for each in about["skipped_reasons"]:
             terminal().show(Note(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}"))
@@ -133,10 +133,6 @@ def load_from(
         workers=getattr(options, "workers", 1),
         seed=fresh_seed() if seed is None else seed,
     )
-
-
-def read_options_from(options: Namespace) -> ReadOptions:
-    return ReadOptions(time_unit=options.time_unit, date_order=options.date_order, decimal=options.decimal)
 
 
 def _stored_workload(name: str) -> Workload:

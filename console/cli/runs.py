@@ -3,6 +3,7 @@ from typing import Any
 
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput
+from benchmarks.files.options import options_among
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import format_rate, headline
 from benchmarks.units import format_ms
@@ -72,7 +73,7 @@ def export(options: Namespace) -> int:
 def import_file(options: Namespace) -> int:
     runs = import_runs(
         **inputs.file_named(options.file),
-        options=inputs.read_options_from(options),
+        options=options_among(vars(options)),
         slo=inputs.slo_from(options),
         created_by=inputs.author(),
     )

@@ -6,6 +6,7 @@ import msgspec
 
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.files.document import open_document
+from benchmarks.files.options import options_among
 from benchmarks.workloads.spec import Workload
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
@@ -66,7 +67,7 @@ def report(options: Namespace, what_if: WhatIf | None) -> int:
 
 def _basis(options: Namespace) -> Basis | None:
     if options.fit is not None:
-        return bases.file_basis(**inputs.file_named(options.fit), options=inputs.read_options_from(options))
+        return bases.file_basis(**inputs.file_named(options.fit), options=options_among(vars(options)))
     if options.run:
         return bases.runs_basis(options.run)
     if options.target is not None:

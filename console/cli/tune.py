@@ -24,7 +24,10 @@ from tuner.planning import StudyRequest, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY
 from tuner.space import parse_space
 
-_KEPT = ("url", "launch", "kubernetes", "target", "knob", "start", "slo", "concurrency", "rate", "trace", "duration")
+_KEPT = (
+    *("url", "launch", "kubernetes", "target", "knob", "start", "slo", "workload", "prompts", "concurrency", "rate"),
+    *("trace", "trace_from", "trace_to", "duration", "requests", "warmup"),
+)
 
 
 def tune(options: Namespace) -> int:
@@ -36,7 +39,7 @@ def tune(options: Namespace) -> int:
 def start(options: Namespace) -> Study:
     if options.resume is None:
         return start_study(**job_values(options), **inputs.job_owner())
-    usual = {"budget": DEFAULT_BUDGET_S, "strategy": DEFAULT_STRATEGY, "goal": "goodput"}
+    usual = {"budget": DEFAULT_BUDGET_S, "strategy": DEFAULT_STRATEGY, "goal": "goodput", "speed": 1}
     if any(getattr(options, name) for name in _KEPT) or any(getattr(options, name) != usual[name] for name in usual):
         raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
     return resume_study(options.resume, inline=terminal().is_local)

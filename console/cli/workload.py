@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.files.description import describe
-from benchmarks.files.options import ReadOptions
+from benchmarks.files.options import options_among
 from benchmarks.files.workload_files import read_workload_file
 from benchmarks.reports.wording import format_rate
 from benchmarks.units import format_share, format_span
@@ -13,8 +13,7 @@ _LENGTHS = {"prompt_lengths": "Prompt tokens", "prompt_chars": "Prompt character
 
 
 def show(options: Namespace) -> int:
-    reading = ReadOptions(time_unit=options.time_unit, date_order=options.date_order, decimal=options.decimal)
-    figures = describe(read_workload_file(Path(options.file), options=reading))
+    figures = describe(read_workload_file(Path(options.file), options=options_among(vars(options))))
     del figures["charts"]
     if options.json:
         output.print_json(figures)

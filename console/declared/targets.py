@@ -108,7 +108,7 @@ def _launch_in(entry: Fields, base: Target) -> str:
     launch = entry.text("launch", str(base.spec.command or ""))
     if launch.strip() and (written := parse_command(launch)[1]):
         name = min(written)
-        raise entry["launch"].problem(
+        raise entry.get("launch", entry.node).problem(
             f'It holds a secret. Write "${name}" there, and add launch_env: {{{name}: VARIABLE}}.'
         )
     return launch

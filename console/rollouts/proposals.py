@@ -50,7 +50,9 @@ def propose(
 
 
 def winning_knobs(study: Study) -> Knobs:
-    if study.is_sweep or study.is_active or not study.best:
+    if study.is_sweep:
+        raise BadInput(f"{study} is a sweep, which has no winner to roll out. Choose another study.", field="study")
+    if study.is_active or not study.best:
         remedy = "Wait for its end" if study.is_active else "Tune with a larger budget or a looser SLO"
         raise BadInput(f"{study} has no winner to roll out. {remedy}, or choose another study.", field="study")
     if not (knobs := engine_part(study.best.knobs)):

@@ -82,7 +82,10 @@ def trials(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def _trials_context(study: Study) -> dict[str, Any]:
-    plan, outcomes = study.plan, {} if study.is_sweep else (study.findings or {}).get("outcomes", {})
+    plan, findings = study.plan, {} if study.is_sweep else study.findings or {}
+    outcomes = findings.get("outcomes", {})
+    if study.is_active and findings.get("best"):
+        outcomes = outcomes | {str(findings["best"]): "The best so far."}
     return {
         "study": study,
         "plan": plan,

@@ -5,7 +5,7 @@ import msgspec
 from django import forms
 
 from benchmarks.errors import BadInput
-from benchmarks.files.options import TIME_UNITS, ReadOptions
+from benchmarks.files.options import TIME_UNITS, ReadOptions, options_among
 from benchmarks.workloads.presets import PRESETS
 from console.ui.forms import SectionedForm, blaming, reporting_bad_input
 from console.workloads.files import store_file
@@ -28,7 +28,7 @@ class ReadingForm(SectionedForm):
     decimal = _optional_choice("Decimal mark", (".", "Point: 1.5"), (",", "Comma: 1,5"))
 
     def read_options(self) -> ReadOptions:
-        return ReadOptions(**{name: self.cleaned_data[name] or None for name in ReadingForm.advanced})
+        return options_among(self.cleaned_data)
 
 
 class WorkloadForm(ReadingForm, forms.ModelForm):

@@ -18,7 +18,9 @@ def test_p99_needs_299_requests_to_be_met():
 
 
 def test_a_few_requests_that_are_all_late_miss():
-    assert report_of(records_of([2.0] * 5), SLO)["verdict"] == "missed"
+    report = report_of(records_of([2.0] * 5), SLO)
+    assert (report["verdict"], codes(report)) == ("missed", {"too_few_samples"})
+    assert "to be met" not in report["warnings"][0]["message"]
 
 
 def test_failures_count_in_the_verdict_but_not_in_the_latencies():
