@@ -3,9 +3,6 @@
 from typing import Any, ClassVar
 
 from django import forms
-from django.forms.utils import flatatt
-from django.utils.html import format_html, format_html_join
-from django.utils.safestring import SafeString
 
 from console.rollouts.models import Watch
 from console.runs.forms import BenchmarkForm
@@ -21,16 +18,6 @@ _WHEN = ("", ["name", "cron", "time_zone", "window"])
 _ROLLOUT = ["rollout_target", "watch", "watch_s"]
 _RESULT = ("With each result", ["notify", "publishes", "winner", *_ROLLOUT])
 _IF_ROLLED_OUT = {"winner=propose|apply": _ROLLOUT}
-
-
-class _QuickSelect(forms.Select):
-    """Django renders a template for each option, and with 600 time zones that is most of the page's time."""
-
-    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
-        chosen = self.format_value(value) or []
-        rows = ((each, " selected" * (str(each) in chosen), label) for each, label in self.choices)
-        options = format_html_join("", '<option value="{}"{}>{}</option>', rows)
-        return format_html('<select name="{}"{}>{}</select>', name, flatatt(self.attrs | (attrs or {})), options)
 
 
 class ScheduleForm(SectionedForm):
@@ -74,9 +61,6 @@ class ScheduleForm(SectionedForm):
         if not self._is_study():
             for name in ("winner", *_ROLLOUT):
                 del self.fields[name]
-        for field in self.fields.values():
-            if type(field.widget) is forms.Select:
-                field.widget = _QuickSelect(field.widget.attrs, field.widget.choices)
 
     def start(self, created_by: str) -> Any:
         """It gives the schedule, where a job's own form gives a job."""

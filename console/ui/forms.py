@@ -6,9 +6,22 @@ from typing import Any, ClassVar
 
 from django import forms
 from django.db import models
+from django.forms.utils import flatatt
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 
 from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
+
+
+class _QuickSelect(forms.Select):
+    """Django renders a template for each option, and with hundreds of them that is most of a page's time."""
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        chosen = self.format_value(value) or []
+        rows = ((each, " selected" * (str(each) in chosen), label) for each, label in self.choices)
+        options = format_html_join("", '<option value="{}"{}>{}</option>', rows)
+        return format_html('<select name="{}"{}>{}</select>', name, flatatt(self.attrs | (attrs or {})), options)
 
 
 class SectionedForm(forms.Form):
@@ -24,6 +37,9 @@ class SectionedForm(forms.Form):
         return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
 
     def layout(self) -> list[dict[str, Any]]:
+        for field in self.fields.values():
+            if type(field.widget) is forms.Select:
+                field.widget = _QuickSelect(field.widget.attrs, field.widget.choices)
         sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
         sections += [(title, names, True) for title, names in self.optional_sections]
         in_use = {name for _, names in self.optional_sections for name in names if self[name].value()}
