@@ -41,6 +41,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "frozen": frozen_because(target),
         "incident": _incident(monitor, assessment, now_s),
         "objectives": _objectives(assessment),
+        "has_budgets": any(stage["budget_s"] for stage in (assessment["now"] or {}).get("stages", ())),
         "ranges": RANGES_S,
         "range": chosen,
         "charts": chart_data(monitor, RANGES_S[chosen], now_s),

@@ -73,7 +73,7 @@ def gain_sentences(study: Study) -> list[str]:
     if study.best and findings["baseline_at_best_load"] == findings["best"]:
         sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
     elif study.plan.load_dimension and not findings["baseline_at_best_load"]:
-        sentences.append("No load was found at which the baseline's settings hold, so that gain is not split by cause.")
+        sentences.append("The baseline's settings were not proven at any load, so that gain is not split by cause.")
     return sentences
 
 
