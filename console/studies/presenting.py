@@ -130,10 +130,10 @@ def deployment_of(run: Run) -> dict[str, str]:
 
 def _where_it_broke(study: Study, best: Run) -> str:
     late_rates_rps = [
-        trial.knobs["rate"]
+        rate_rps
         for trial in study.trials.filter(state=State.COMPLETED).for_listing()
-        if trial.knobs["rate"] > best.knobs["rate"] and trial.report and not trial.report["within_slo"]
-        if not warns(trial.report, "client_limited")
+        if (rate_rps := trial.load.rate_rps or 0) > (best.load.rate_rps or 0)
+        if trial.report and not trial.report["within_slo"] and not warns(trial.report, "client_limited")
     ]
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."
