@@ -3,6 +3,7 @@
 from typing import Any
 
 from benchmarks.engines.knobs import format_value
+from benchmarks.reports.warning_codes import warns
 from benchmarks.reports.wording import VERDICT_MARKS, format_rate
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_ms
@@ -17,14 +18,19 @@ def sweep_result(study: Study) -> dict[str, Any]:
     points = [_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
     knee = find_knee([trial.report for trial in trials])
     simulated = " (simulated)" if study.simulated else ""
+    limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
     if knee is None:
         summary = f"No load that was measured {'was within the SLO' if study.slo else 'could be judged'}{simulated}"
     else:
         point = points[knee.place]
         load = f"{knob} {format_value(point['load'])}"
-        where = f"The knee is at {load}" if knee.passed else f"No knee up to {load}; try higher loads"
+        where = (
+            f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * (not limited)}"
+        )
         rate = f"{'goodput' if study.slo else 'throughput'} {format_rate(point['goodput_rps'])}"
         summary = f"{where}{simulated}: {rate}, p99 e2e {format_ms(point['p99_ms']['e2e'])}"
+    if limited:
+        summary += f". The load generator was the bottleneck at {knob} {', '.join(limited)}; give it idle cores"
     return {
         "knob": knob,
         "points": points,

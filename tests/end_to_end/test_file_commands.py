@@ -30,14 +30,18 @@ def test_own_prompts_never_meet_an_earlier_pass_in_the_cache(tailtuner, serve, t
 
 
 def test_a_sweep_finds_the_knee_and_its_runs_compare_and_export(tailtuner, tmp_path):
-    sweep = tailtuner.json(
-        f"sweep --launch '{EMULATOR} --max-num-seqs 4' --concurrency 1,4,32 --duration 1.5 --warmup 0.5 "
-        "--prompt-tokens 8 --output-tokens 16"
-    )
+    for _ in range(5):  # On a busy machine, a sweep says that it could not judge a load.
+        sweep = tailtuner.json(
+            f"sweep --launch '{EMULATOR} --max-num-seqs 4' --concurrency 1,4,32 --duration 1.5 --warmup 0.5 "
+            "--prompt-tokens 8 --output-tokens 16"
+        )
+        if "load generator was the bottleneck" not in sweep["summary"]:
+            break
+    _, at_knee, past_it = (point["run"] for point in sweep["points"])
     assert (sweep["knee"]["load"], sweep["restarts"]) == (4, 1)
-    figures = {row["label"]: row["cells"] for row in tailtuner.json("compare 2 3")["figures"]}
+    figures = {row["label"]: row["cells"] for row in tailtuner.json(f"compare {at_knee} {past_it}")["figures"]}
     assert figures["p50 e2e"][1]["exceeds_noise"]
-    assert tailtuner.run(f"export 3 --output {tmp_path}/run.csv").returncode == 0
+    assert tailtuner.run(f"export {past_it} --output {tmp_path}/run.csv").returncode == 0
     assert (
         tailtuner.json(f"workload {tmp_path}/run.csv")["requests"] == sweep["trials"][2]["report"]["requests"]["sent"]
     )

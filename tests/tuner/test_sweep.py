@@ -35,6 +35,10 @@ def test_a_limited_client_is_not_the_servers_knee():
     )
 
 
+def test_a_load_that_was_not_judged_may_hide_the_knee():
+    assert find_knee([point(5, 100), point(18, 110, None, "client_limited"), point(20, 900)]) == Knee(0, passed=False)
+
+
 def test_there_is_no_knee_when_every_load_misses():
     assert find_knee([point(1, 9, False), None]) is None
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.reports.warning_codes import is_doubtful
+from benchmarks.reports.warning_codes import is_doubtful, warns
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Trial
 
@@ -13,7 +13,7 @@ _AS_GOOD = 0.97  # On a plateau, the knee is where it begins, not where noise pe
 
 class Knee(NamedTuple):
     place: int
-    passed: bool  # False when it is the highest load that was judged, so the real knee may be higher.
+    passed: bool  # False when the next load was not judged, so the real knee may be higher.
 
 
 def find_knee(reports: Sequence[dict[str, Any] | None]) -> Knee | None:
@@ -27,7 +27,7 @@ def find_knee(reports: Sequence[dict[str, Any] | None]) -> Knee | None:
     if not merits:
         return None
     place = min(place for place, merit in merits.items() if merit >= _AS_GOOD * max(merits.values()))
-    return Knee(place, passed=place < max(judged))
+    return Knee(place, passed=place < max(judged) and not warns(reports[place + 1], "client_limited"))
 
 
 class Sweep(Search):
