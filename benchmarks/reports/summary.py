@@ -95,14 +95,18 @@ def _latency_figures(due: Records, metric: str) -> dict[str, Any] | None:
 def _rates(records: Records, window: Window, slo: Slo) -> Report:
     completed, ended_s = window.completed(records), np.ascontiguousarray(records["ended_s"])
     rates: Report = {}
-    for name, counted in (("throughput", records.ok), ("goodput", good_requests(records, slo))):
-        times_s = ended_s[completed & counted]
+    for name, tokens_name, counted in (
+        ("throughput", "output_tokens_per_s", completed & records.ok),
+        ("goodput", "good_output_tokens_per_s", completed & good_requests(records, slo)),
+    ):
+        times_s = ended_s[counted]
         rates[f"{name}_count"] = len(times_s)
         rates[f"{name}_rps"] = len(times_s) / window.span_s if window.span_s else None
         interval = rate_interval(times_s, window.start_s, window.end_s) if window.span_s else None
         rates[f"{name}_interval_rps"] = interval and list(interval)
-    tokens = int(records["output_tokens"].sum(where=completed & records.ok, dtype=np.int64))
-    return rates | {"output_tokens_per_s": tokens / window.span_s if window.span_s else None}
+        tokens = int(records["output_tokens"].sum(where=counted, dtype=np.int64))
+        rates[tokens_name] = tokens / window.span_s if window.span_s else None
+    return rates
 
 
 def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:

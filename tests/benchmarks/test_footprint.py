@@ -5,6 +5,8 @@ import pytest
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import carbon_of, check_footprint_inputs, cost_of
 from benchmarks.reports.footprint_wording import footprint_facts, format_figure
+from benchmarks.workloads.spec import Load
+from tests.support.measuring import records_of, report_of
 from tuner.goals import GOALS
 
 # As reports were stored before they named their meter.
@@ -35,8 +37,19 @@ def test_cost_is_the_price_over_the_work_of_an_hour():
 
 
 def test_a_study_tunes_the_cost_of_good_requests_only():
-    value, interval = GOALS["cost"].figure(REPORT, 3.6)
-    assert (value, *interval) == pytest.approx((2, 1.25, 2.5))
+    value, interval = GOALS["cost"].figure(REPORT | {"good_output_tokens_per_s": 250.0}, 3.6)
+    assert (value, *interval) == pytest.approx((4, 2.5, 5))
+
+
+def test_long_replies_that_were_late_do_not_make_good_tokens_cheap():
+    records = records_of([0.5, 1.5], due_s=[1.0, 1.0], output_tokens=[10, 990])
+    report = report_of(records, "e2e:p99<=1s", load=Load(rate_rps=1, warmup_s=1, duration_s=2))
+    cost = cost_of(report, price_per_hour=3.6)
+    assert (cost.per_million_output_tokens, cost.per_million_good_output_tokens) == pytest.approx((2, 200))
+
+
+def test_a_stored_report_without_a_count_of_good_tokens_uses_the_mean_length():
+    assert cost_of(REPORT, price_per_hour=3.6).per_million_good_output_tokens == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
