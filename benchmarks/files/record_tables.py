@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from benchmarks.engines.knobs import Knobs, Value
 from benchmarks.errors import BadInput
+from benchmarks.files.arrival_pattern import with_arrivals_of
 from benchmarks.files.document import shown
 from benchmarks.files.imported_run import ImportedRun
 from benchmarks.files.labels import Numbers, read_cohorts, read_labels, read_statuses
@@ -18,7 +19,7 @@ from benchmarks.files.table import Column, Table
 from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, since_first_s
 from benchmarks.files.window_columns import RunWindow, read_window_columns, window_of_rows
 from benchmarks.record_layout import ONE_OF_MANY
-from benchmarks.records import Mask, Records
+from benchmarks.records import Floats, Mask, Records
 from benchmarks.server_errors import MAX_MESSAGE_CHARS
 from benchmarks.workloads.spec import Load
 
@@ -28,6 +29,7 @@ _LISTED_NAMES = 10
 _NO_ONE_WINDOW = (
     "The rows do not fit one warm-up and duration, so all of them count, and rates span the first request to the last."
 )
+_INFERRED_ARRIVALS = "The file does not name the pattern of its arrivals, so that is inferred from their gaps."
 
 Columns = dict[str, NDArray[Any]]
 
@@ -60,12 +62,12 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
         runs.append(
             ImportedRun(
                 records=records,
-                load=window.applied_to(_load(knobs), records["due_s"]),
+                load=window.applied_to(_load(knobs, records["due_s"]), records["due_s"]),
                 knobs=knobs,
                 model="",
                 origin="records file",
                 simulated=bool(simulated[rows].any()),
-                notes=[] if fitting else [_NO_ONE_WINDOW],
+                notes=[_NO_ONE_WINDOW] * (not fitting) + [_INFERRED_ARRIVALS] * ("rate" in knobs),
                 stopped_at_s=window.stopped_at_s,
             )
         )
@@ -165,8 +167,8 @@ def _check_run_count(table: Table, count: int) -> None:
         raise table.document.problem(f"its knobs divide it into more than {MAX_RUNS:,} runs. Import a part of it.")
 
 
-def _load(knobs: Knobs) -> Load:
+def _load(knobs: Knobs, due_s: Floats) -> Load:
     concurrency = int(knobs["concurrency"]) if "concurrency" in knobs else None
     if "rate" in knobs:
-        return Load(rate_rps=float(knobs["rate"]), max_in_flight=concurrency)
+        return with_arrivals_of(due_s, Load(rate_rps=float(knobs["rate"]), max_in_flight=concurrency))
     return Load(concurrency=concurrency)

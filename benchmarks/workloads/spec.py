@@ -16,6 +16,7 @@ MAX_RATE_RPS = 20_000
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 7 * DAY_S
 MAX_PROCESSES = 64
+BURSTINESS_RANGE = (0.01, 100)
 
 _LONGEST_COOL_DOWN_S = 60.0
 DEFAULT_DURATION_S = 30.0
@@ -175,7 +176,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         ranges = (
             ("concurrency", "The concurrency", 1, MAX_CONCURRENCY),
             ("rate_rps", "The rate in req/s", 0.001, MAX_RATE_RPS),
-            ("burstiness", "The burstiness", 0.01, 100),
+            ("burstiness", "The burstiness", *BURSTINESS_RANGE),
             ("speed", "The speed", 0.001, 100_000),
             ("trace_from_s", "The start in the trace, in seconds,", 0, 10**9),
             ("trace_to_s", "The end in the trace, in seconds,", self.trace_from_s, 10**9),
@@ -207,6 +208,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             parts = [f"closed loop at concurrency {self.concurrency}"]
         elif self.rate_rps is not None:
             parts = [f"{self.arrivals} arrivals at {self.rate_rps:g} req/s"]
+            if self.arrivals == "gamma":
+                parts.append(f"(burstiness {self.burstiness:g})")
         else:
             parts = [f"trace replay at {self.speed:g}× speed"]
             if self.trace_from_s or self.trace_to_s:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from itertools import islice
 from math import nan
 
 import pytest
@@ -15,7 +16,8 @@ from benchmarks.files.workload_files import read_workload_file
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
-from benchmarks.workloads.spec import Load
+from benchmarks.workloads.schedule import open_schedule
+from benchmarks.workloads.spec import Load, Workload
 
 KNOBS = {"concurrency": 4, "prefix_caching": True, "gpu_memory_utilization": 0.9}
 FORMATS = pytest.mark.parametrize("format", ["csv", "jsonl"])
@@ -117,6 +119,7 @@ def test_rows_with_equal_knobs_are_one_run():
     assert first.notes == [
         "Skipped 1 of the file's rows, first at line 5: column 'TTFT (ms)' is longer than the whole request.",
         "Columns that are not knobs were ignored: 'id'.",
+        "The file does not name the pattern of its arrivals, so that is inferred from their gaps.",
     ]
 
 
@@ -187,3 +190,14 @@ def test_a_real_sweep_is_a_run_for_each_setting(shared):
     runs = read_runs(shared / "captures/vllm/sweep.csv")
     assert sum(len(run.records) for run in runs) == 1145
     assert (runs[0].knobs, runs[0].load) == ({"max_num_seqs": 1, "concurrency": 1}, Load(concurrency=1, requests=12))
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "burstiness"), [("poisson", 0.25), ("constant", 0.25), ("gamma", 0.1), ("gamma", 4)]
+)
+def test_an_open_run_imports_with_the_pattern_that_its_arrivals_had(arrivals, burstiness):
+    sent = Load(rate_rps=20, arrivals=arrivals, burstiness=burstiness, requests=2000)
+    rows = (f"{due_s},0.1,0.5,8,4,20" for due_s, _ in islice(open_schedule(Workload(), sent), 2000))
+    [run] = runs_in("\n".join(["start_s,ttft_s,e2e_s,prompt_tokens,output_tokens,rate", *rows]))
+    assert (run.load.arrivals, run.load.burstiness) == (arrivals, pytest.approx(burstiness, rel=0.3))
+    assert "inferred from their gaps" in run.notes[0]
