@@ -76,6 +76,8 @@ def _why_incomparable(baseline: Report, report: Report) -> str:
     old, new = baseline.get("asked") or {}, report.get("asked") or {}
     if differing := [name for name in ("load", "workload") if old.get(name) != new.get(name)]:
         return f"its {differing[0]} was {old.get(differing[0])}"
+    if old.get("is_timed") != new.get("is_timed"):  # Only an untimed window holds the drain, which lowers its rates.
+        return "one has --duration and the other --requests, whose rates read lower; give both the same flag"
     return "this run ended early, or its load generator was the bottleneck" if is_doubtful(report) else ""
 
 

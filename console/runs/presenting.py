@@ -29,7 +29,8 @@ def report_json(run: Run) -> dict[str, Any] | None:
         return None
     carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
     steady = msgspec.structs.replace(run.load, duration_s=None, requests=None, warmup_s=0, workers=1)
-    asked = {"load": steady.describe(), "workload": run.workload_text}  # What must be equal for a fair comparison.
+    # What must be equal for a fair comparison.
+    asked = {"load": steady.describe(), "workload": run.workload_text, "is_timed": run.load.is_timed}
     return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
 
 

@@ -32,6 +32,16 @@ def test_runs_of_different_loads_are_not_compared(tailtuner, serve):
     assert "its load was closed loop at concurrency 8" in report["regression"]["summary"]
     report = tailtuner.json(f"{BENCH} --requests 3 --url {url} --baseline {first}", statuses=[98, 99])
     assert report["regression"]["verdict"] != "met"
+    timed = BENCH.replace("--requests 80", "--duration 1")
+    report = tailtuner.json(f"{timed} --url {url} --baseline {first}", statuses=[98])
+    assert "one has --duration and the other --requests" in report["regression"]["summary"]
+
+
+def test_runs_of_different_burstiness_are_not_compared(tailtuner, serve):
+    bench = f"bench --rate 50 --arrivals gamma --requests 10 --warmup 0 --output-tokens 2 --url {serve().url}"
+    first = tailtuner.json(f"{bench} --burstiness 4")["run"]
+    report = tailtuner.json(f"{bench} --burstiness 0.5 --baseline {first}", statuses=[98])
+    assert "its load was gamma arrivals at 50 req/s (burstiness 4)" in report["regression"]["summary"]
 
 
 def test_a_bad_baseline_or_path_is_refused_before_any_load(tailtuner, serve):
