@@ -62,6 +62,7 @@ def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
     counted = f"count({watched.histograms['e2e'].name}_count{{{watched.selector}}}) or vector(0)"
     yield {"record": "tailtuner:series", "expr": counted, "labels": _own_labels(watched)}
     silent = f'tailtuner:series{{target_id="{watched.number}"}} == 0'
+    silent += " unless on(target) tailtuner_target_restarting == 1"  # Absent while the console is down, so that pages.
     yield _alert(watched, "NoData", silent, "page", "has no metrics", {}) | {"for": _PATIENCE, "keep_firing_for": "0s"}
 
 

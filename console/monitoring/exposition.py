@@ -24,6 +24,7 @@ PATH = "/metrics"
 _HELP = {
     "target_has_data": "1 while the target's real traffic is being seen.",
     "target_under_own_load": "1 while tailtuner loads the target, which leaves its traffic out.",
+    "target_restarting": "1 while the target is silent because a study or a rollout is restarting it.",
     "target_verdict": "1 for the verdict on its recent traffic.",
     "target_p99_seconds": "The bounds of the bucket that holds the 99th percentile.",
     "target_goodput_rps": "Good requests a second.",
@@ -101,6 +102,7 @@ def _points() -> Iterator[Point]:
 def _of_target(assessment: dict[str, Any]) -> Iterator[Point]:
     yield "target_has_data", {}, assessment["state"] == State.WATCHING
     yield "target_under_own_load", {}, assessment["state"] == State.OWN_LOAD
+    yield "target_restarting", {}, assessment.get("restarting")
     yield "target_knee_rps", {}, (assessment["tuning"] or {}).get("knee_rps")
     for each in (assessment["period"] or {}).get("objectives", []):
         yield from _bounded("slo_attainment_ratio", {"objective": each["spec"]}, each["attainment"])

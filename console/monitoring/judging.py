@@ -33,6 +33,7 @@ def judge(status: Status, now_s: float) -> None:
         "format": ASSESSMENT_FORMAT,
         "at_s": now_s,
         "state": state,
+        "restarting": memory.own_restart,
         "simulated": _is_simulated(status),
         "now": now,
         "period": assess_period(monitor, windows[PERIOD_S]),

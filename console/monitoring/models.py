@@ -180,4 +180,4 @@ def current(assessment: dict[str, Any], now_s: float) -> dict[str, Any]:
     if now_s - assessment.get("at_s", 0) <= silence_s():
         return assessment
     nothing: dict[str, Any] = {"at_s": None, "period": None, "alerts": [], "simulated": False, "tuning": None}
-    return nothing | assessment | {"state": State.NO_DATA, "now": None}
+    return nothing | assessment | {"state": State.NO_DATA, "restarting": False, "now": None}

@@ -90,5 +90,6 @@ def test_our_metrics_take_the_token_and_pass_promtool():
     assert Client().get("/", headers=bearer).status_code == 302
     text = Client().get("/metrics", headers=bearer).text
     assert r'tailtuner_target_verdict{target="a \"b\"\\",verdict="missed"} 1.0' in text
+    assert r'tailtuner_target_restarting{target="a \"b\"\\"} 0.0' in text
     assert "tailtuner_target_replicas_needed{" not in text
     promtool("check", "metrics", stdin=text)

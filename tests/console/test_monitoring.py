@@ -147,9 +147,11 @@ def test_a_rollouts_own_restart_pages_nobody_but_a_server_that_stays_down_does(s
     rollout = rollout_at(step, watch)
     watch.outage(600, probe_problem="It did not answer.")
     assert (watch.alerts, Status.objects.get().problem) == ([], f"{rollout} is restarting it.")
+    assert Status.objects.get().assessment["restarting"]
     rollout.row().update(state="failed")
     watch.outage(90)
     assert watch.alerts == [("no_data", "page", True)]
+    assert not Status.objects.get().assessment["restarting"]
 
 
 @pytest.mark.parametrize("step", ["before", "watching"])
