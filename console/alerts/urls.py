@@ -9,6 +9,7 @@ urlpatterns = [
     path("silences/new/", for_operators(views.new_silence), name="silence-new"),
     path("silences/<int:pk>/end/", for_operators(views.end_silence), name="silence-end"),
     path("receivers/", for_admins(views.list_receivers), name="receivers"),
+    path("receivers/deliveries/", for_admins(views.list_deliveries), name="deliveries"),
     path("receivers/new/", for_admins(views.edit_receiver), name="receiver-new"),
     path("receivers/<int:pk>/edit/", for_admins(views.edit_receiver), name="receiver-edit"),
     path("receivers/<int:pk>/test/", for_admins(views.try_receiver), name="receiver-test"),

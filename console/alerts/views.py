@@ -10,16 +10,24 @@ from django.views.decorators.http import require_POST
 from benchmarks.errors import BadInput, TailtunerError
 from console.alerts import receivers, silences
 from console.alerts.forms import ReceiverForm, SilenceForm
-from console.alerts.models import Alert, Delivery, Progress, Receiver, Severity
+from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.ui.forms import reporting_bad_input
-from console.ui.listing import BY_AGE, Listing
+from console.ui.listing import BY_AGE, BY_NAME, Listing
 from console.ui.pages import start_page
 
 _EARLIER = Listing(
     search=("title", "target_name", "kind"),
     filters={"severity": {each: Q(severity=each) for each in Severity.values}},
     sorts=BY_AGE | {"target": "target_name"},
+)
+_RECEIVERS = Listing(
+    search=("name", "shown_address"),
+    filters={
+        "format": {each: Q(format=each) for each in Format.values},
+        "state": {"on": Q(is_enabled=True), "off": Q(is_enabled=False)},
+    },
+    sorts=BY_NAME,
 )
 _DELIVERIES = Listing(
     search=("alert__title", "alert__target_name", "receiver__name"),
@@ -62,12 +70,16 @@ def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def list_receivers(request: HttpRequest) -> HttpResponse:
-    rows = Receiver.objects.order_by("name").annotate(
+    rows = Receiver.objects.annotate(
         delivered_at=Max("deliveries__ended_at", filter=Q(deliveries__progress=Progress.DELIVERED)),
         waiting=Count("deliveries", filter=Q(deliveries__progress=Progress.WAITING)),
     )
-    history = _DELIVERIES.context(request, Delivery.objects.select_related("receiver", "alert"))
-    return render(request, "alerts/receivers.html", {"receivers": rows, **history})
+    return render(request, "alerts/receivers.html", _RECEIVERS.context(request, rows))
+
+
+def list_deliveries(request: HttpRequest) -> HttpResponse:
+    rows = Delivery.objects.select_related("receiver", "alert")
+    return render(request, "alerts/deliveries.html", _DELIVERIES.context(request, rows))
 
 
 def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:

@@ -315,9 +315,12 @@ def test_an_admin_adds_edits_and_tries_a_receiver_and_its_url_shows_nowhere(admi
         alert = burn()
         assert heard(hook) == [("test", "firing")]
     pages = ["/alerts/", alert.get_absolute_url(), "/alerts/receivers/", f"{path}/edit/", "/audit/"]
+    pages.append("/alerts/receivers/deliveries/")
     stored = json.dumps([*Receiver.objects.values(), *Entry.objects.values(), *Delivery.objects.values()], default=str)
     assert "has that name already" in taken.text
     for query, count in {"q=team&state=waiting&sort=receiver": 1, "state=delivered": 0, "q=nobody": 0}.items():
+        assert len(admin_client.get(f"/alerts/receivers/deliveries/?{query}").context["page"]) == count
+    for query, count in {"q=team&state=on&sort=newest": 1, "format=slack": 0, "state=off": 0, "q=nobody": 0}.items():
         assert len(admin_client.get(f"/alerts/receivers/?{query}").context["page"]) == count
     assert "not reaching team" in admin_client.get("/alerts/").text
     assert "s3cret" not in stored + taken.text + "".join(admin_client.get(page).text for page in pages)
