@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from benchmarks.workloads.spec import Load, Workload
 from tests.perf.optimum import measured_long
@@ -9,6 +10,7 @@ from tests.support.other_engines import Padded, Roofline, Thrashing
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.plan import Lessons
+from tuner.searches.auto.acceptance import passes
 from tuner.trials import Outcome
 
 CASE = Case(
@@ -187,6 +189,25 @@ def test_a_twin_places_an_open_rate_that_holds_on_a_long_run_and_no_records_are_
     )
     assert (held > 0, too_much) == (True, 0)
     assert all(trial.outcome.records is None for trial in search.trials)
+
+
+class LuckyAtTheEnd(Case):
+    """The baseline's long trial meets no burst."""
+
+    def measure(self, knobs, load, **conditions):
+        is_lucky = knobs == {"rate": 2} and (load.duration_s or 0) > 30
+        return super().measure(knobs, structs.replace(load, arrivals="constant") if is_lucky else load, **conditions)
+
+
+def test_a_lucky_baseline_does_not_overrule_the_lower_rate_that_was_confirmed():
+    profile = replace(SMALL, step_s=0.0125, sequence_s=0.0025, prefill_token_s=0.00009)
+    asked = {"workload": Workload(), "slo": "e2e:p99<=2s", "knobs": "rate=0.05..50", "start": "rate=2"}
+    slow = LuckyAtTheEnd(name="takes less than the baseline's rate", profile=profile, restart_s=0, **asked)
+    search, _ = studied(slow, budget_s=600)
+    best, baseline = search.best(), search.baseline()
+    assert passes(search.plan, baseline)
+    assert measured_long(slow, search.plan, baseline.knobs, 2000) == 0
+    assert (best.proposal.role, measured_long(slow, search.plan, best.knobs, 2000) > 0) == ("confirmation", True)
 
 
 @pytest.mark.parametrize("scheduler", [Padded, Roofline, Thrashing])

@@ -1,6 +1,7 @@
 """The course of an `auto` study: baseline, exploration, confirmation, and the baseline again."""
 
 from benchmarks.engines.knobs import engine_part
+from benchmarks.reports.objectives import MET
 from tuner.searches.auto.acceptance import beats, is_sustained, passes
 from tuner.searches.auto.confirming import Confirmer
 from tuner.searches.auto.consulting import Consultant
@@ -49,8 +50,7 @@ class Auto(Search):
     def best(self) -> Trial | None:
         baseline = self.baseline()
         if confirmed := self._confirmer.confirmed:
-            stands = baseline and passes(self.plan, baseline) and not beats(self.plan, confirmed, baseline)
-            return baseline if stands else confirmed
+            return baseline if baseline and self._stands(baseline, confirmed) else confirmed
         candidates = [
             trial
             for trial in longest_of_each(self.trials)
@@ -83,6 +83,14 @@ class Auto(Search):
             self._own.failed, load = False, loads.at_most(self._own.load_of(first) / 2)
             why = "The server died under the baseline's load, so half of that."
             yield from self._prober.measure(self._own, self._own.at(load), why, "probe", self._prober.pacing.probe_s)
+
+    def _stands(self, baseline: Trial, confirmed: Trial) -> bool:
+        """One trial of random arrivals may meet no burst. Short of proof, it lifts no rate that all the others set."""
+        load_of = self._own.load_of
+        is_lowered = confirmed.setting == baseline.setting and load_of(confirmed) < load_of(baseline)
+        if self.plan.has_random_arrivals and is_lowered and baseline.report["verdict"] != MET:
+            return False
+        return passes(self.plan, baseline) and not beats(self.plan, confirmed, baseline)
 
     def _is_baseline(self, trial: Trial) -> bool:
         return trial.knobs == self.plan.start and trial.proposal.load.arrivals == self.plan.load.arrivals
