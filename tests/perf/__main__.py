@@ -15,6 +15,7 @@ PARTS = (
     "gateway",
     "scale",
     "monitoring",
+    "capacity",
     "tuning",
     "twin",
 )
