@@ -84,7 +84,7 @@ def test_an_export_imports_with_the_same_figures_and_stays_simulated(operator_cl
 
 def stored_run(queue_run, stopped_at_s=None, **load):
     """Each request takes about a second, so some of the warm-up's end in the window."""
-    run, rng = queue_run(rate_rps=10, warmup_s=2, **load), np.random.default_rng(0)
+    run, rng = queue_run(rate_rps=10, arrivals="constant", warmup_s=2, **load), np.random.default_rng(0)
     store_records(run, records_of(rng.uniform(0.8, 1.2, 60)))
     run.row().update(state=State.COMPLETED, **report_fields(run, Conditions(stopped_at_s=stopped_at_s)))
     return Run.objects.get(pk=run.pk)
