@@ -6,11 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from console import proxy
 from console.accounts.configuration import sign_in_settings
 from console.api.limits import calls_per_minute
+from console.core import proxy
+from console.core.home import home_folder, secret_key
 from console.database.configuration import database_settings
-from console.home import home_folder, secret_key
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 
 

@@ -6,8 +6,8 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from console.audit.tracking import Audited
+from console.core.secrets import Secrets
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 
 class Severity(models.TextChoices):

@@ -18,8 +18,8 @@ from console.alerts.models import Alert, Delivery, Format, News, Progress, Recei
 from console.alerts.sending import MAIL_PORTS, send
 from console.alerts.services import firing
 from console.audit.recording import record
-from console.names import checked_name
-from console.targets.secrets import Secrets
+from console.core.names import checked_name
+from console.core.secrets import Secrets
 from console.targets.services import target_named
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -14,13 +14,13 @@ from console.audit.recording import record_named
 from console.backups import tables
 from console.backups.archive import Reader
 from console.backups.loading import load
+from console.core.secrets import Secrets
 from console.database import keys
 from console.database.locks import setup_lock
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, State, Worker
 from console.jobs.services import job_models
 from console.jobs.workers import silent_since
-from console.targets.secrets import Secrets
 
 _INTERRUPTED = "This had not ended when the backup was made, and a restore starts nothing."
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from django.conf import settings
 from django.db import connection
 
-from console.home import locked
+from console.core.home import locked
 
 _ADVISORY_LOCK = int.from_bytes(b"tailtune")
 

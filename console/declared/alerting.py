@@ -4,12 +4,12 @@ from typing import Any
 
 from console.alerts import receivers
 from console.alerts.models import Format, Receiver, Severity
+from console.core.secrets import Secrets
 from console.declared.nodes import Node
 from console.declared.requests import stored_slo_in
 from console.declared.sections import Secret, Section, Surroundings, unless_usual
 from console.monitoring import services as monitors
 from console.monitoring.models import Monitor, Source
-from console.targets.secrets import Secrets
 from console.targets.services import target_named
 
 _MONITOR_TEXTS = ("prometheus_url", "selector", "composite")

@@ -7,11 +7,11 @@ from django.db import transaction
 
 from benchmarks.errors import BadInput
 from console.accounts.actors import current_actor
+from console.core.names import checked_name
 from console.declared.exporting import BY_NAME
 from console.declared.nodes import Node
 from console.declared.parsing import Change, parse_file
 from console.declared.sections import FileFinder, Secret, Surroundings
-from console.names import checked_name
 
 
 def load_yaml(

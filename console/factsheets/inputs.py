@@ -5,7 +5,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.jobs.models import Job
-from console.targets.spec import MAX_NOTE_CHARS
+from console.jobs.target_spec import MAX_NOTE_CHARS
 
 _TEXTS = ("model_revision", "intended_use", "limits")
 

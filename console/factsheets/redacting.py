@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from console.factsheets.document import Factsheet, Measurement, with_text_changed
-from console.targets.spec import TargetSpec
+from console.jobs.target_spec import TargetSpec
 
 WITHHELD = "[withheld]"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from benchmarks.engines.knobs import Knobs, Value, engine_part
 from benchmarks.workloads.spec import Load, Workload
+from console.jobs.target_spec import TargetSpec
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
 from console.targets.launcher_fields import flat_values
-from console.targets.spec import TargetSpec
 
 Flags = Iterator[tuple[str, Any]]  # None and False leave a flag out, and True gives it no value.
 

@@ -8,11 +8,11 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
+from console.core.secrets import Secrets
 from console.factsheets.document import Factsheet, write_factsheet
 from console.factsheets.models import Link, Version
 from console.factsheets.redacting import redacted
 from console.runs.models import Run
-from console.targets.secrets import Secrets
 
 
 def publish(sheet: Factsheet, *, published_by: str) -> Version:

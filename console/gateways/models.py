@@ -1,6 +1,5 @@
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from django.conf import settings
 from django.db import models
@@ -15,9 +14,6 @@ from console.rollouts.models import Outcome
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from gateway.settings import MAIN_SET
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
 
 BATCH_FORMAT = 1
 SILENCE_S = 15.0  # After which an instance counts as gone.
@@ -172,8 +168,3 @@ class Shift(Job):
     @property
     def percent(self) -> float:
         return float(self.percents[min(len(self.steps), len(self.percents) - 1)])
-
-    def perform(self, claim: "Claim") -> None:
-        from console.gateways.shifting import conduct_shift
-
-        conduct_shift(self, claim)

@@ -1,16 +1,14 @@
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import msgspec
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
-from console.targets.secrets import Secrets
-from console.targets.spec import TargetSpec
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
+from console.jobs.target_spec import TargetSpec
 
 SNAPSHOT_FORMAT = 1
 
@@ -90,16 +88,14 @@ class Job(models.Model):
         """For an update that leaves the other columns to their own writers."""
         return type(self)._default_manager.filter(pk=self.pk)
 
-    def perform(self, claim: "Claim") -> None:
-        raise NotImplementedError
+    def parts(self) -> "Iterable[Job]":
+        """The jobs that it carries out under its own claim."""
+        return ()
 
     def salvage(self) -> None:
-        """Makes what it can of the work of a worker that vanished."""
+        from console.jobs.services import recover
 
-    def salvage_parts(self, parts: models.QuerySet[Any]) -> None:
-        for part in parts.filter(state__in=ACTIVE_STATES):
-            part.row().update(state=State.FAILED, error=f"Its {self.kind} was interrupted.", ended_at=timezone.now())
-            part.salvage()
+        recover(self)
 
     def withdraw(self) -> None:
         """Undoes what queuing it changed, since it will not begin. Called in a transaction."""

@@ -21,6 +21,7 @@ from console.audit.jobs import job_actor, record_job
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State
+from console.jobs.registry import executor_of, recovery_of
 from console.jobs.workers import has_vanished, this_worker
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def execute(job: Job, listener: Listener | None = None) -> bool:
 def _perform(job: Job, claim: Claim) -> dict[str, Any]:
     try:
         with acting_as(job_actor(job)), claim.kept_alive():
-            job.perform(claim)
+            executor_of(job)(job, claim)
     except (ClaimLost, *DATABASE_TROUBLE):
         raise
     except Exception as error:
@@ -169,10 +170,10 @@ def _jobs(**conditions: Any) -> Iterator[Job]:
 
 
 def _enqueue(job: Job) -> None:
-    from console.jobs.tasks import execute_job  # Importing Celery's app would slow every command's start.
+    from console.celery import app  # Importing Celery would slow every command's start.
 
     try:
-        execute_job.apply_async([job.stream], queue=job.queue)
+        app.send_task("console.jobs.tasks.execute_job", [job.stream], queue=job.queue, ignore_result=True)
     except Exception as error:  # The row is the truth; `tidy` queues it again once the broker is back.
         logger.warning("Could not queue %s: %s", job, error)
 
@@ -204,13 +205,23 @@ def end_if_vanished(job: Job) -> None:
         _interrupt(job)
 
 
+def recover(job: Job) -> None:
+    """Makes what it can of the work of a worker that vanished."""
+    for part in job.parts():
+        if part.is_active:
+            part.row().update(state=State.FAILED, error=f"Its {job.kind} was interrupted.", ended_at=timezone.now())
+            recover(part)
+    if recovery := recovery_of(job):
+        recovery(job)
+
+
 def _interrupt(job: Job) -> None:
     """A study goes on elsewhere. Any other job ends, since to repeat it would send its load twice."""
     is_recent = (
         job.row().filter(heartbeat_at__gte=Now() - _RESUMED_WITHIN, interruptions__lt=_MOST_INTERRUPTIONS).exists()
     )
     if not (is_recent and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=_VANISHED):
-        job.salvage()
+        recover(job)
 
 
 def _hand_on(job: Job) -> bool:
@@ -219,7 +230,7 @@ def _hand_on(job: Job) -> bool:
     with transaction.atomic():
         row = job.row().filter(state=State.RUNNING, fence=job.fence, inline=False, stop_requested=False)
         if handed_on := bool(row.update(state=State.QUEUED, worker="", interruptions=F("interruptions") + 1)):
-            job.salvage()
+            recover(job)
             add_event(job.stream, "phase", {"text": "Its worker has gone. Waiting for another, to go on"})
             transaction.on_commit(lambda: _enqueue(job))
     return handed_on

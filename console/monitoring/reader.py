@@ -17,12 +17,12 @@ from django.db import connection
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import TailtunerError
 from benchmarks.monitoring.names import metric_names
+from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.monitoring.models import Status, only_machine
 from console.monitoring.recording import record_visit
 from console.monitoring.sources import Errand, Visit, pay_visit
 from console.serving.services import endpoint_of
-from console.targets.secrets import Secrets
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from django.db import models
@@ -13,9 +13,6 @@ from console.runs.models import LoadJob, Run
 from console.serving.models import restored
 from console.studies.models import Study
 from console.targets.models import Target
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 
@@ -65,13 +62,8 @@ class Rollout(LoadJob):
     def load(self) -> Load:
         return msgspec.convert(self.load_snapshot, Load)
 
-    def perform(self, claim: "Claim") -> None:
-        from console.rollouts.conducting import conduct
-
-        conduct(self, claim)
-
-    def salvage(self) -> None:
-        self.salvage_parts(self.runs.all())
+    def parts(self) -> models.QuerySet[Run]:
+        return self.runs.for_listing()
 
     def withdraw(self) -> None:
         """One that was to watch again, or to roll back, waits for a decision as before."""

@@ -4,13 +4,13 @@ from typing import Any
 
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.units import format_span
+from console.jobs.target_spec import TargetSpec
 from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
 from console.rollouts.proposals import restart_s
 from console.rollouts.traffic import describe_lateness, slices_of
 from console.runs.presenting import report_json
 from console.serving.models import Server
 from console.serving.services import is_serving
-from console.targets.spec import TargetSpec
 from tuner.guard import LOOK_LENGTHS
 
 VERDICTS = {Outcome.PROMOTED.value: "met", Outcome.ROLLED_BACK.value: "missed", Outcome.PAUSED.value: "inconclusive"}

@@ -19,7 +19,7 @@ from console.jobs.claims import Claim
 from console.jobs.models import State
 from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
 from console.rollouts.models import AFTER, BEFORE, Rollout
-from console.runs.measuring import measure_run
+from console.runs.jobs import measure_run
 from console.runs.models import Run
 from console.runs.records import load_records
 from tuner.early_stop import LossWatch

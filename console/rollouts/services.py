@@ -11,8 +11,8 @@ from benchmarks.workloads.spec import Load, Workload
 from console.accounts.actors import current_actor
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import end_vanished, requeue, submit
+from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Rollout, Step, Watch
-from console.rollouts.settling import settle
 from console.runs.services import load_job_fields
 from console.serving.history import last_good_knobs
 from console.serving.models import Setting

@@ -13,7 +13,7 @@ from console.jobs.models import ACTIVE_STATES, State
 from console.retention.rules import Rows, Rule, delete_in_batches
 from console.runs.exporting import records_hash
 from console.runs.models import RecordChunk, Run
-from console.runs.reporting import salvage_run
+from console.runs.reporting import recover_run
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _mark_expired(run: Run, due: Rows) -> bool:
     """Before any record is deleted, so that nobody takes what is left for the whole."""
     try:
         if run.report is None:
-            salvage_run(run)
+            recover_run(run)
         records_hash(run)
     except DATABASE_TROUBLE:
         raise

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from django.db import models
@@ -9,9 +9,6 @@ from benchmarks.reports.warning_codes import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import Job, State
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
 
 
 class LoadJob(Job):
@@ -109,16 +106,6 @@ class Run(LoadJob):
         spec = self.spec
         return spec.engine.knobs_in(spec.command_with(self.knobs)) if spec.command else {}
 
-    def perform(self, claim: "Claim") -> None:
-        from console.runs.measuring import benchmark
-
-        benchmark(self, claim)
-
-    def salvage(self) -> None:
-        from console.runs.reporting import salvage_run
-
-        salvage_run(self)
-
 
 class Share(Job):
     """One worker's part of a run whose load is spread."""
@@ -140,11 +127,6 @@ class Share(Job):
     @property
     def queue(self) -> str:
         return self.worker_queue
-
-    def perform(self, claim: "Claim") -> None:
-        from console.runs.shares import send_share
-
-        send_share(self, claim)
 
 
 class RecordChunk(models.Model):

@@ -11,6 +11,7 @@ from benchmarks.reports.server_state import sample_series
 from benchmarks.reports.summary import summarise_window
 from benchmarks.reports.timeline import whole_timeline, with_power
 from benchmarks.reports.window import find_window
+from console.jobs.registry import recovers
 from console.runs.models import Run
 from console.runs.records import load_records
 
@@ -31,7 +32,8 @@ def report_fields(run: Run, conditions: Conditions, records: Records | None = No
     return {"conditions": msgspec.to_builtins(conditions), "report": report, "charts": charts}
 
 
-def salvage_run(run: Run) -> None:
+@recovers(Run)
+def recover_run(run: Run) -> None:
     """Reports on the records that reached the database before the run's process vanished."""
     records = load_records(run)
     if len(records) and run.report is None:

@@ -12,6 +12,7 @@ from benchmarks.load.messages import Plan
 from benchmarks.reports.conditions import ClientState
 from console.jobs.claims import Claim, ClaimLost
 from console.jobs.models import State
+from console.jobs.registry import executes
 from console.jobs.workers import has_vanished
 from console.runs.models import Run, Share
 from console.runs.records import store_records
@@ -40,7 +41,8 @@ def clock_offset_s(run: Run) -> float:
     return float(min(readings)[1])
 
 
-def send_share(share: Share, claim: Claim) -> None:
+@executes(Share)
+def execute_share(share: Share, claim: Claim) -> None:
     run, spec, secrets = share.run, share.spec, share.secrets
     endpoint = Endpoint(url=spec.url, api_key=secrets.api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
     plan = msgspec.convert(

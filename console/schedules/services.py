@@ -11,7 +11,8 @@ from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
 from console.accounts.actors import current_actor
 from console.accounts.roles import Role
-from console.names import checked_name
+from console.core.names import checked_name
+from console.core.secrets import Secrets
 from console.rollouts.models import Watch
 from console.runs.models import Run
 from console.runs.services import check_run
@@ -23,7 +24,6 @@ from console.schedules.timing import Timing
 from console.serving.services import require_managed
 from console.studies.services import planned_study
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 _ONLY_ON_THE_TARGET = {"url", "command", "ca_pem", "declared_knobs"}
 

@@ -8,11 +8,11 @@ from django.db import transaction
 from django.db.models.signals import post_save
 from django.dispatch import receiver
 
+from console.core.secrets import Secrets
 from console.serving.history import note_setting
 from console.serving.models import Server
 from console.targets.launching import deployment_host
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 
 def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:

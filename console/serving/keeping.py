@@ -11,6 +11,7 @@ from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.launchers.logs import failure_with_log
 from benchmarks.servers.discovery import served_model
 from benchmarks.servers.one_token import token_problem
+from console.core.secrets import Secrets
 from console.gateways.draining import drain, end_drain
 from console.jobs.claims import Claim
 from console.jobs.workers import live_workers
@@ -20,7 +21,6 @@ from console.serving.models import Server, Upkeep, restored
 from console.serving.services import serving_target
 from console.targets.launching import new_host
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 

@@ -7,13 +7,13 @@ from datetime import timedelta
 from django.utils import timezone
 
 from benchmarks.errors import TailtunerError
+from console.core.secrets import Secrets
 from console.jobs.models import ACTIVE_STATES, State
 from console.jobs.services import job_models
 from console.serving.deployments import adopt_owners_changes
 from console.serving.services import serving_target, start_upkeep
 from console.targets.launching import new_host
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput
+from console.core.secrets import Secrets
 from console.jobs.services import submit
 from console.serving.models import Server, Upkeep
 from console.targets.launching import given_endpoint
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
 

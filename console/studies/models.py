@@ -1,5 +1,3 @@
-from typing import TYPE_CHECKING
-
 import msgspec
 from django.db import models
 
@@ -7,9 +5,6 @@ from console.jobs.models import Event
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
 from tuner.searches import SWEEP
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
 
 _LASTING_POINTS = 1000
 
@@ -52,16 +47,11 @@ class Study(LoadJob):
         number = (self.findings or {}).get(finding)
         return self.trials.filter(number=number).for_listing().first() if number else None
 
-    def perform(self, claim: "Claim") -> None:
-        from console.studies.conducting import conduct
-
-        conduct(self, claim)
-
     def lasting_events(self, events: models.QuerySet[Event], count: int) -> models.QuerySet[Event]:
         """Its chart is drawn from them."""
         stride = 2 ** (count // _LASTING_POINTS).bit_length()  # A power of two, so that thinning twice does no harm.
         spaced = events.alias(skipped=models.F("sequence") % stride)
         return spaced.filter(models.Q(kind__in=("trial", "standing")) | models.Q(kind="tick", skipped=0))
 
-    def salvage(self) -> None:
-        self.salvage_parts(self.trials.all())
+    def parts(self) -> models.QuerySet[Run]:
+        return self.trials.for_listing()

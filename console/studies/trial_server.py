@@ -12,7 +12,7 @@ from benchmarks.reports.timeline import Point
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.settling import generates, wait_until_drained
 from console.jobs.claims import Claim
-from console.runs.measuring import measure_run, require_evidence
+from console.runs.jobs import measure_run, require_evidence
 from console.runs.models import Run
 from tuner.early_stop import LossRule, LossWatch
 from tuner.searches import AUTO

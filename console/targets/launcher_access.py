@@ -11,8 +11,8 @@ from benchmarks.launchers.remote import with_secrets_in_variables
 from benchmarks.launchers.settings import LauncherSettings, checked_launcher
 from benchmarks.launchers.ssh import check_private_key
 from benchmarks.power.spec import NVML
+from console.core.secrets import Secrets
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 
 def chosen_launcher(

@@ -10,8 +10,8 @@ from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.launchers.local import LocalLauncher, Post
 from benchmarks.launchers.remote import RemoteLauncher, RemotePost
-from console.targets.secrets import Secrets
-from console.targets.spec import TargetSpec
+from console.core.secrets import Secrets
+from console.jobs.target_spec import TargetSpec
 
 
 def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from benchmarks.engines import engine_named
 from benchmarks.engines.knobs import Value
 from benchmarks.errors import BadInput
+from console.jobs.target_spec import TargetSpec
 from console.targets.models import Target
-from console.targets.spec import TargetSpec
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")  # A command such as ssh hands its arguments to a shell.
 # What decides where its command runs, and who receives its credentials.

@@ -11,9 +11,9 @@ from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.audit.recording import Secret, Values
 from console.audit.tracking import Audited
+from console.core.secrets import Secrets
 from console.jobs.models import Job
-from console.targets.secrets import Secrets
-from console.targets.spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
+from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
 
 if TYPE_CHECKING:
     from console.jobs.claims import Claim

@@ -12,13 +12,13 @@ from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
+from console.core.secrets import Secrets
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
 from console.serving.services import is_serving
 from console.targets.launcher_access import check_launch, chosen_launcher, deployments_command, launcher_secrets
 from console.targets.limits import check_operators_edit, check_operators_knobs
 from console.targets.models import Check, Target
-from console.targets.secrets import Secrets
 
 
 def set_access(

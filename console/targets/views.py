@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
 from console.accounts.actors import current_actor
+from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context
 from console.serving.services import SERVING, check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Target
-from console.targets.spec import TargetSpec
 from console.ui.listing import BY_NAME, Listing, highest
 from console.ui.pages import confirm_delete, edit_page
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from benchmarks.reports.footprint_wording import format_figure
+from console.jobs.target_spec import TargetSpec
 from console.runs.models import Run
-from console.targets.spec import TargetSpec
 from console.whatif.question import Basis
 
 _BUSY = 0.9  # A measured server is seldom idle for more than the rest of the time.

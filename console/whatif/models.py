@@ -6,7 +6,6 @@ from django.db import models
 from console.runs.models import LoadJob, Run
 
 if TYPE_CHECKING:
-    from console.jobs.claims import Claim
     from console.whatif.question import Basis, Question
 
 
@@ -47,8 +46,3 @@ class WhatIf(LoadJob):
         from console.whatif.question import Basis
 
         return msgspec.convert(self.basis_snapshot, Basis | None)
-
-    def perform(self, claim: "Claim") -> None:
-        from console.whatif.answering import answer
-
-        answer(self, claim)

@@ -23,9 +23,9 @@ from console.alerts.silences import add_silence, end_silence
 from console.audit.models import Entry
 from console.jobs.models import State
 from console.rollouts import proposals
+from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Step, concluded
 from console.rollouts.services import promote, start_rollout
-from console.rollouts.settling import settle
 from console.serving.models import Server, restored
 from console.serving.services import start_upkeep
 from console.targets.models import Target

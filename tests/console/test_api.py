@@ -16,10 +16,10 @@ from console.alerts.services import fire
 from console.api import limits, middleware
 from console.api.models import KeyedCall
 from console.cli import bench
+from console.core.secrets import Secrets
 from console.jobs.services import execute, find_job
 from console.runs.models import Run
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from tests.support.api import Api
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR

@@ -8,8 +8,8 @@ from console.audit.models import Entry
 from console.audit.recording import changes_between
 from console.cli import main
 from console.factsheets.models import Link
+from console.jobs import services
 from console.jobs.services import execute, execute_inline
-from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
@@ -41,7 +41,8 @@ def test_a_command_and_a_job_are_logged_with_no_word_from_them(monkeypatch, queu
     monkeypatch.setattr(main, "_get_ready", lambda handler: None)
     assert main.run(["target", "add", "typed", "--url", "127.0.0.1:1"]) == 0
     assert Entry.objects.get(subject="typed").via == "command line"
-    monkeypatch.setattr(Run, "perform", lambda run, claim: Target.objects.filter(name="typed").update(gpu_count=4))
+    typed = Target.objects.filter(name="typed")
+    monkeypatch.setattr(services, "executor_of", lambda _: lambda *_: typed.update(gpu_count=4))
     execute(run := queue_run())
     entry = Entry.objects.get(action="changed")
     assert (entry.actor, entry.via, entry.changes) == ("test", str(run), {"gpu_count": [None, 4]})
@@ -94,7 +95,7 @@ def test_a_command_that_is_interrupted_has_stopped_its_job(monkeypatch, queue_ru
     def interrupted(run, claim):
         raise Stopped
 
-    monkeypatch.setattr(Run, "perform", interrupted)
+    monkeypatch.setattr(services, "executor_of", lambda _: interrupted)
     execute_inline(queue_run(), lambda kind, data: None)
     assert [action for _, action, _ in logged(kind="run")] == ["started", "stopped"]
 

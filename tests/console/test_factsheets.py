@@ -21,6 +21,7 @@ from benchmarks.reports.conditions import Conditions
 from benchmarks.slo import parse_slo
 from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Load, Workload
+from console.core.secrets import Secrets
 from console.factsheets import services
 from console.factsheets.building import period_factsheet, run_factsheet, study_factsheet
 from console.factsheets.document import json_schema, read_factsheet
@@ -34,7 +35,6 @@ from console.runs.reporting import report_fields
 from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from tuner.plan import StudyPlan
 from tuner.space import Dimension
 

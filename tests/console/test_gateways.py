@@ -11,6 +11,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.tallies import Tally
 from console.audit.models import Entry
+from console.core.secrets import Secrets
 from console.gateways import services
 from console.gateways.expiry import RULES
 from console.gateways.judging import judge_step
@@ -24,7 +25,6 @@ from console.serving.services import check_removal
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from console.workloads.files import with_data
 from gateway.records import Record
 from gateway.settings import Settings

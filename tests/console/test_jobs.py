@@ -67,7 +67,7 @@ def test_a_vanished_workers_job_ends_with_its_records_and_the_worker_cannot_writ
 
 
 def test_a_bug_errors_the_job_without_showing_a_traceback(queue_run, monkeypatch):
-    monkeypatch.setattr(Run, "perform", lambda *_: 1 / 0)
+    monkeypatch.setattr(services, "executor_of", lambda _: lambda *_: 1 / 0)
     run = queue_run()
     services.execute(run)
     assert state_of(run) == "errored"

@@ -11,6 +11,7 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from console.accounts.actors import acting_as, command_line_actor
 from console.audit.models import Entry
+from console.core.secrets import Secrets
 from console.declared.exporting import export_yaml
 from console.declared.loading import load_yaml
 from console.jobs.services import execute
@@ -20,7 +21,6 @@ from console.serving.models import Server, Upkeep
 from console.serving.reconciling import reconcile
 from console.serving.services import endpoint_of
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from console.targets.services import set_access
 from tests.console.test_targets import everything_stored, page_after_check
 from tests.support.faulty_emulator import FAULTY_EMULATOR

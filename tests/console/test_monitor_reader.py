@@ -5,13 +5,13 @@ from queue import Empty
 import pytest
 from prometheus_client import Histogram
 
+from console.core.secrets import Secrets
 from console.monitoring.exporting import export_rules
 from console.monitoring.models import Status
 from console.monitoring.reader import Reader
 from console.monitoring.services import save_monitor
 from console.serving.models import Server
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from tests.support.commands import wait_for
 from tests.support.metered_server import MeteredServer
 from tests.support.prometheus import Prometheus

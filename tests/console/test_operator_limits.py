@@ -5,10 +5,10 @@ import trustme
 
 from console.accounts.roles import Role
 from console.accounts.services import add_user
+from console.core.secrets import Secrets
 from console.jobs.services import execute
 from console.studies.models import Study
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 
 ATTACHED = {"name": "keyed", "start_timeout_s": 30, "access": "attached", "address": "127.0.0.1:1"}
 MANAGED = {

@@ -17,9 +17,10 @@ from benchmarks.servers.discovery import discover
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from console.jobs import services as jobs
-from console.rollouts import conducting, probing, proposals, services
+from console.rollouts import jobs as conducting
+from console.rollouts import probing, proposals, services
+from console.rollouts.jobs import settle
 from console.rollouts.models import Proposal, Rollout, Step
-from console.rollouts.settling import settle
 from console.rollouts.traffic import TrafficWatcher, slices_of
 from console.serving import history
 from console.serving.models import Server

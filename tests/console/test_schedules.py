@@ -20,8 +20,8 @@ from console.cli import schedules as command
 from console.factsheets.models import Version
 from console.jobs.models import State
 from console.jobs.services import execute, request_stop
+from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Proposal, Rollout
-from console.rollouts.settling import settle
 from console.runs.models import Run
 from console.schedules import results, turns
 from console.schedules.clock import tick

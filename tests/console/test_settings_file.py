@@ -8,6 +8,7 @@ from console.accounts.actors import Actor, acting_as, command_line_actor
 from console.accounts.roles import Role
 from console.audit.models import Entry
 from console.cli import main
+from console.core.secrets import Secrets
 from console.declared.exporting import BY_NAME, export_yaml
 from console.declared.loading import load_yaml
 from console.declared.parsing import variables_named
@@ -16,7 +17,6 @@ from console.gateways.models import Gateway
 from console.schedules.models import Schedule
 from console.serving.models import Server
 from console.targets.models import Target
-from console.targets.secrets import Secrets
 from console.workloads.models import StoredWorkload
 
 FILE = Path(__file__).with_name("settings.yaml").read_text()

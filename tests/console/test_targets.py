@@ -5,10 +5,10 @@ from benchmarks.errors import BadInput
 from benchmarks.launchers.local import free_port
 from benchmarks.workloads.spec import Load
 from console.accounts.roles import Role
+from console.core.secrets import Secrets
 from console.jobs.services import execute
 from console.runs.services import start_run
 from console.targets.models import Check, Target
-from console.targets.secrets import Secrets
 from tests.support.api import Api
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT

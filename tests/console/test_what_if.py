@@ -15,7 +15,8 @@ from console.runs.exporting import export_run
 from console.runs.models import Run
 from console.runs.records import load_records
 from console.targets.models import Target
-from console.whatif import answering, bases
+from console.whatif import bases
+from console.whatif import jobs as answering
 from console.whatif.footprint import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, parse_policies, written

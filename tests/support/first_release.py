@@ -14,7 +14,7 @@ _FOLDER = Path(__file__).with_name("first-release")
 _FACTS = """
 from django.contrib.auth.models import User
 from console.targets.models import Target
-from console.targets.secrets import Secrets
+from console.core.secrets import Secrets
 from console.workloads.models import StoredFile
 print(Secrets.unseal(Target.objects.get(name="hosted").sealed_secrets).api_key, StoredFile.objects.count())
 print(User.objects.get(username="admin").check_password("an old password"))

@@ -8,13 +8,13 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
+from console.jobs.registry import executes
 from console.jobs.services import bug_report
 from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.probing import ProbeWatcher
-from console.rollouts.settling import settle
 from console.rollouts.traffic import TrafficWatcher
 from console.serving.guardian import guarded
-from console.serving.history import note_setting
+from console.serving.history import note_return, note_setting, settle_trial
 from console.serving.keeping import Keeper
 from console.serving.models import Standing
 from console.serving.services import is_serving
@@ -22,7 +22,19 @@ from console.targets.models import Target
 from tuner.guard import LOOK_LENGTHS
 
 
-def conduct(rollout: Rollout, claim: Claim) -> None:
+def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> None:
+    """Call it in a transaction. Until now the settings in force were the old ones, which a crash falls back to."""
+    if outcome == Outcome.ROLLED_BACK:
+        note_return(target, rollout.good_knobs, why=f"{rollout} was rolled back", link=rollout.get_absolute_url())
+    elif outcome == Outcome.PROMOTED:
+        settle_trial(target, Standing.GOOD)
+    target.knobs = rollout.good_knobs if outcome == Outcome.ROLLED_BACK else rollout.after_knobs
+    target.save(update_fields=["knobs"])
+    rollout.conclude(outcome, reason)
+
+
+@executes(Rollout)
+def execute_rollout(rollout: Rollout, claim: Claim) -> None:
     if rollout.outcome:
         return
     if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):

@@ -17,6 +17,7 @@ from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure, with_idle_power
 from console.jobs.claims import Claim
+from console.jobs.registry import executes
 from console.runs.models import Run
 from console.runs.records import store_records
 from console.runs.reporting import report_fields
@@ -27,7 +28,8 @@ from console.workloads.files import with_data
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
 
 
-def benchmark(run: Run, claim: Claim) -> None:
+@executes(Run)
+def execute_run(run: Run, claim: Claim) -> None:
     claim.phase("Starting the server" if run.spec.command else "Connecting")
     with launcher_for(run, claim) as launcher:
         endpoint = launcher.start(run.knobs, claim.should_stop)

@@ -12,6 +12,7 @@ from console.gateways.models import Shift
 from console.gateways.services import promote
 from console.gateways.traffic import MOST_RECORDS, unpack
 from console.jobs.claims import Claim
+from console.jobs.registry import executes
 from console.rollouts.models import Outcome
 from gateway.records import Record
 from tuner.guard import LOOK_LENGTHS
@@ -20,7 +21,8 @@ _POLL_S = 0.5
 _LATE_BATCH_S = 30.0  # Batches of several instances come out of order.
 
 
-def conduct_shift(shift: Shift, claim: Claim) -> None:
+@executes(Shift)
+def execute_shift(shift: Shift, claim: Claim) -> None:
     while not shift.outcome:
         percent = shift.percent
         claim.save(shift, step_began_s=time.time())  # After a worker's death, the step begins again.

@@ -11,6 +11,7 @@ from benchmarks.reports.timeline import Point
 from console.jobs.claims import Claim
 from console.jobs.models import State
 from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
+from console.jobs.registry import executes
 from console.runs.models import Run
 from console.runs.records import load_records
 from console.serving.borrowing import launcher_for
@@ -26,7 +27,8 @@ _ENOUGH_TO_TELL = 5  # Requests.
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Killed\)", re.IGNORECASE)
 
 
-def conduct(study: Study, claim: Claim) -> None:
+@executes(Study)
+def execute_study(study: Study, claim: Claim) -> None:
     with launcher_for(study, claim) as launcher:
         _Conductor(study, claim, TrialServer(launcher, claim)).run()
 

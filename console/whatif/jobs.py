@@ -8,6 +8,7 @@ from benchmarks.errors import Stopped
 from benchmarks.reports.warning_codes import warns
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
+from console.jobs.registry import executes
 from console.whatif.engines import SimulatedEngine, fitted_engine, unfitted_engine
 from console.whatif.footprint import fleet_footprint, fleet_gpus
 from console.whatif.models import WhatIf
@@ -24,7 +25,8 @@ from tuner.twin.twin import OUTSIDE_RANGE
 _PROGRESS_INTERVAL_S = 0.5
 
 
-def answer(what_if: WhatIf, claim: Claim) -> None:
+@executes(WhatIf)
+def execute_what_if(what_if: WhatIf, claim: Claim) -> None:
     question, engine = what_if.question, _engine(what_if, claim)
     if isinstance(question, ScenarioFile):
         return _experiment(what_if, claim, question, engine)
