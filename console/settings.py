@@ -51,7 +51,6 @@ INSTALLED_APPS = [
     "console.rollouts",
     "console.runs",
     "console.schedules",
-    "console.serving",
     "console.slos",
     "console.studies",
     "console.targets",

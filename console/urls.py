@@ -15,7 +15,6 @@ urlpatterns = [
     path("audit/", include("console.audit.urls")),
     path("jobs/", include("console.jobs.urls")),
     path("targets/", include("console.targets.urls")),
-    path("targets/", include("console.serving.urls")),
     path("rollouts/", include("console.rollouts.urls")),
     path("gateways/", include("console.gateways.urls")),
     path("slos/", include("console.slos.urls")),

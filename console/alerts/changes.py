@@ -15,8 +15,7 @@ from console.alerts.models import Alert, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
-from console.serving.models import Server, restored
-from console.targets.models import Target
+from console.targets.models import Server, Target, restored
 
 _DOWN, _PAUSED, _PROPOSED = "target_down", "rollout_paused", "proposal_waiting"
 _OWN_REVIEW = timedelta(minutes=2)  # Whoever proposes in the console mostly approves on the next page.
@@ -28,7 +27,7 @@ _NOTICES = {
 
 @receiver(concluded)
 def _tell_of_rollout(rollout: Rollout, **_: Any) -> None:
-    from console.serving.services import is_serving  # Every command loads this module for its signals.
+    from console.targets.selectors import is_serving
 
     if not (target := rollout.target):
         return

@@ -20,7 +20,7 @@ from console.alerts.services import firing
 from console.audit.recording import record
 from console.core.names import checked_name
 from console.core.secrets import Secrets
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

@@ -22,7 +22,7 @@ from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 from console.ui.forms import blaming
 from console.whatif.policies import written
 

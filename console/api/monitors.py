@@ -14,7 +14,7 @@ from console.monitoring.charting import RANGES_S, chart_data
 from console.monitoring.exporting import export_rules
 from console.monitoring.models import Monitor, current
 from console.slos.models import StoredSlo
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 router = Subject("Monitors")
 

@@ -16,8 +16,8 @@ from console.api.schemas import Json, Number, Out, Page, Paging, Text
 from console.cli import rollout as command
 from console.rollouts import presenting, proposals, services
 from console.rollouts.models import Proposal, Rollout
-from console.serving.models import Setting
-from console.targets.services import target_named
+from console.targets.models import Setting
+from console.targets.selectors import target_named
 
 router = Subject("Rollouts")
 

@@ -19,7 +19,7 @@ from console.runs.services import run_numbered
 from console.schedules import presenting, services, turns
 from console.schedules.job import ScheduledJob
 from console.schedules.trend import trend_of
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 from console.ui.forms import blaming
 
 router = Subject("Schedules")

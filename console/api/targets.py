@@ -11,11 +11,9 @@ from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Paging, Search, Text, Texts, assignments
-from console.serving import services as serving
-from console.serving.presenting import setting_json
 from console.targets import services
 from console.targets.models import Target
-from console.targets.presenting import target_json
+from console.targets.selectors import setting_json, target_json, target_named
 
 router = Subject("Targets")
 
@@ -98,27 +96,27 @@ def add_target(request: HttpRequest, body: NewTarget) -> Json:
 @router.get("/targets/{path:name}/history", response=Page[Out])
 def list_settings(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
     """List every setting that a target has had, newest first."""
-    return paging.page(found(services.target_named, name).history.all(), setting_json)
+    return paging.page(found(target_named, name).history.all(), setting_json)
 
 
 @router.post("/targets/{path:name}/check", response={202: JobOut})
 def check_target(request: HttpRequest, name: str, key: Key = None) -> Json:
     """Test the connection to a target."""
-    target = found(services.target_named, name)
+    target = found(target_named, name)
     return job_json(started_once(request, lambda: services.start_check(target, created_by=current_actor().name)))
 
 
 @router.post("/targets/{path:name}/stop", response={202: JobOut})
 def stop_target(request: HttpRequest, name: str, key: Key = None) -> Json:
     """Stop the server that a rollout left serving."""
-    target, by = found(services.target_named, name), current_actor().name
-    return job_json(started_once(request, lambda: serving.start_upkeep(target, stops=True, created_by=by)))
+    target, by = found(target_named, name), current_actor().name
+    return job_json(started_once(request, lambda: services.start_upkeep(target, stops=True, created_by=by)))
 
 
 @router.get("/targets/{path:name}", response=TargetOut)
 def get_target(request: HttpRequest, name: str) -> Json:
     """Read a target."""
-    return _as_json(found(services.target_named, name))
+    return _as_json(found(target_named, name))
 
 
 @router.patch("/targets/{path:name}", response=TargetOut)
@@ -126,7 +124,7 @@ def change_target(request: HttpRequest, name: str, body: TargetChange) -> Json:
     """Change a target.
     What is left out stays, except that a key never follows a new URL.
     """
-    return _saved(found(services.target_named, name), body)
+    return _saved(found(target_named, name), body)
 
 
 @router.delete("/targets/{path:name}", response={204: None})
@@ -134,10 +132,10 @@ def delete_target(request: HttpRequest, name: str) -> None:
     """Delete a target.
     Its runs stay.
     """
-    target = found(services.target_named, name)
+    target = found(target_named, name)
     if target.is_privileged and not current_actor().is_admin:
         raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
-    serving.check_removal(target)
+    services.check_removal(target)
     target.delete()
 
 
@@ -160,7 +158,7 @@ def _saved(target: Target, body: TargetChange) -> Json:
         **body.given("launcher", "ssh_key", "kubeconfig"),
     )
     services.check_figures(target)
-    serving.check_edit(target)
+    services.check_edit(target)
     target.full_clean()
     target.save()
     return _as_json(target)

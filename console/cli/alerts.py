@@ -7,7 +7,7 @@ from console.alerts.presenting import alert_json, receiver_json, silence_json
 from console.alerts.services import alert_numbered, firing
 from console.cli import output
 from console.cli.terminal import STANDARD_STREAM, terminal
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 _MOST_EARLIER = 200
 

@@ -7,7 +7,8 @@ from console.cli import inputs, output
 from console.cli.progress import follow
 from console.jobs.models import State
 from console.targets.models import Check
-from console.targets.services import start_check, target_named
+from console.targets.selectors import target_named
+from console.targets.services import start_check
 
 
 def test(options: Namespace) -> int:

@@ -11,7 +11,7 @@ from console.factsheets.forms import whole_days
 from console.factsheets.inputs import Inputs
 from console.runs.services import run_numbered
 from console.studies.services import study_numbered
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 
 def factsheet(options: Namespace) -> int:

@@ -17,11 +17,12 @@ from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
 from console.accounts.actors import current_actor
 from console.cli.terminal import Note, terminal
 from console.runs.services import fresh_seed
-from console.serving.deployments import adopt_owners_changes
 from console.slos.models import StoredSlo
 from console.targets.launcher_fields import launcher_from
 from console.targets.models import Target
-from console.targets.services import check_figures, set_access, target_named
+from console.targets.selectors import target_named
+from console.targets.servers import adopt_owners_changes
+from console.targets.services import check_figures, set_access
 from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 

@@ -11,10 +11,9 @@ from console.cli.terminal import terminal
 from console.rollouts import proposals, services
 from console.rollouts.models import Outcome, Rollout, Watch
 from console.rollouts.presenting import VERDICTS, rollout_headline, rollout_json
-from console.serving.models import Setting
 from console.studies.services import study_numbered
-from console.targets.models import Target
-from console.targets.services import target_named
+from console.targets.models import Setting, Target
+from console.targets.selectors import target_named
 
 
 def rollout(options: Namespace) -> int:

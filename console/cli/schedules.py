@@ -24,7 +24,7 @@ from console.schedules import presenting, services, turns
 from console.schedules.baselines import WORSE
 from console.schedules.job import ScheduledJob
 from console.schedules.models import OPEN_STAGES, Stage, Turn
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 _JOBS = {"bench": bench.job_values, "tune": tune.job_values}
 

@@ -6,10 +6,9 @@ from benchmarks.engines.knobs import format_knobs
 from console.cli import inputs, output
 from console.cli.progress import follow
 from console.jobs.services import end_vanished
-from console.serving.models import Upkeep
-from console.serving.presenting import setting_json
-from console.serving.services import is_serving, require_managed, start_upkeep
-from console.targets.services import target_named
+from console.targets.models import Upkeep
+from console.targets.selectors import is_serving, setting_json, target_named
+from console.targets.services import require_managed, start_upkeep
 from console.ui.templatetags.figures import when
 
 

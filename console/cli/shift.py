@@ -7,7 +7,7 @@ from console.gateways import services
 from console.gateways.models import Shift
 from console.gateways.presenting import shift_headline, shift_json
 from console.rollouts.presenting import VERDICTS
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 
 def shift(options: Namespace) -> int:

@@ -14,7 +14,7 @@ from console.cli.progress import follow
 from console.cli.terminal import terminal
 from console.jobs.models import State
 from console.runs.presenting import scenario_facts
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 from console.whatif import bases, presenting
 from console.whatif.knobs import parse_knobs
 from console.whatif.models import WhatIf

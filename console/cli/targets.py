@@ -5,11 +5,9 @@ from django.core.exceptions import ValidationError
 from benchmarks.errors import BadInput
 from console.cli import inputs, output
 from console.core.secrets import Secrets
-from console.serving.services import check_edit
-from console.targets.launcher_access import check_launch
 from console.targets.models import Target
-from console.targets.presenting import target_json
-from console.targets.services import check_place
+from console.targets.selectors import target_json
+from console.targets.services import check_edit, check_launch, check_place
 
 _PLACE = ("queue", "gpu_set", "serve_at")
 _DESCRIPTION = ("name", "gpu_model", "gpu_count", "model_revision", "intended_use", "limits")

@@ -17,7 +17,6 @@ _ONLY_FOR_OLD_DATA = {
     "auth.0011_update_proxy_permissions",
     "contenttypes.0002_remove_content_type_name",
     "database.0002_widen_columns",
-    "serving.0002_first_settings",
 }
 
 

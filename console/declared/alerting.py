@@ -10,7 +10,7 @@ from console.declared.requests import stored_slo_in
 from console.declared.sections import Secret, Section, Surroundings, unless_usual
 from console.monitoring import services as monitors
 from console.monitoring.models import Monitor, Source
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 
 _MONITOR_TEXTS = ("prometheus_url", "selector", "composite")
 

@@ -12,7 +12,7 @@ from console.gateways.models import Gateway
 from console.gateways.policies import parse_chosen
 from console.rollouts.models import Outcome
 from console.targets.models import Target
-from console.targets.services import target_named
+from console.targets.selectors import target_named
 from console.whatif.policies import written
 
 

@@ -13,10 +13,10 @@ from benchmarks.launchers.settings import LauncherSettings
 from console.core.secrets import Secrets
 from console.declared.nodes import Fields, Node
 from console.declared.sections import Secret, Section, Surroundings, save_checked, unless_usual
-from console.serving.services import check_edit, check_removal
 from console.targets.launcher_fields import LAUNCHER_NAMES, flat_values, launcher_from
 from console.targets.models import Target
-from console.targets.services import check_figures, set_access, target_named
+from console.targets.selectors import target_named
+from console.targets.services import check_edit, check_figures, check_removal, set_access
 
 _SECRETS = ("api_key_env", "headers_env", "launch_env", "power_url_env", "ssh_key_env", "kubeconfig_env")
 _APART = ("id", "name", "url", "sealed_secrets")

@@ -1,21 +1,24 @@
 """Takes a target out of its gateways' traffic before it is restarted."""
 
 import time
+from typing import Any
 
 from django.db.models import Q
+from django.dispatch import receiver
 
 from console.gateways.models import Drain, Gateway
 from console.gateways.orders import revision_of, settings_for
 from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES
-from console.serving.services import endpoint_of
-from console.targets.models import Target
+from console.targets.models import Target, drain_requested, serving_resumed
+from console.targets.selectors import endpoint_of
 
 _LONGEST_DRAIN_S = 120.0
 _POLL_S = 0.25
 
 
-def drain(target: Target, claim: Claim) -> None:
+@receiver(drain_requested)
+def drain(target: Target, claim: Claim, **_: Any) -> None:
     """Returns once every instance has stopped sending to it and has nothing left there, or has had two minutes."""
     uses_it = Q(members__target=target) | Q(shifts__new_targets=target, shifts__state__in=ACTIVE_STATES)
     gateways = list(Gateway.objects.filter(pk__in=Gateway.objects.filter(uses_it).values("pk")))
@@ -32,7 +35,8 @@ def drain(target: Target, claim: Claim) -> None:
         time.sleep(_POLL_S)
 
 
-def end_drain(target: Target, claim: Claim) -> None:
+@receiver(serving_resumed)
+def end_drain(target: Target, claim: Claim, **_: Any) -> None:
     claim.write(lambda: Drain.objects.filter(target=target).delete())
 
 

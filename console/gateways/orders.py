@@ -8,8 +8,8 @@ from django.utils.crypto import salted_hmac
 from benchmarks.engines.knobs import format_knobs
 from console.gateways.models import Drain, Gateway
 from console.jobs.services import find_job
-from console.serving.services import endpoint_of
 from console.targets.models import Target
+from console.targets.selectors import endpoint_of
 from gateway.settings import Caller, Settings, UpstreamSettings
 
 

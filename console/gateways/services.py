@@ -12,8 +12,8 @@ from console.gateways.models import CallerKey, Gateway, Member, Shift
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import submit
 from console.rollouts.models import Outcome
-from console.serving.services import endpoint_of
 from console.targets.models import Target
+from console.targets.selectors import endpoint_of
 from gateway.settings import Settings, UpstreamSettings, digest_of
 
 DEFAULT_PERCENTS = "5,25,50"

@@ -16,7 +16,7 @@ from benchmarks.units import DAY_S, HOUR_S, format_span
 from console.monitoring.assessing import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor
-from console.serving.models import Setting
+from console.targets.models import Setting
 
 _LOOKS_BACK_S = 3 * DAY_S
 _NOTABLE_RATIO = 1.25

@@ -11,9 +11,8 @@ from django.urls import reverse
 from benchmarks.slo import Objective, Slo, parse_slo
 from console.audit.tracking import Audited
 from console.jobs.queues import DEFAULT_QUEUE
-from console.serving.models import Server
 from console.slos.models import StoredSlo
-from console.targets.models import Target
+from console.targets.models import Server, Target
 
 if TYPE_CHECKING:  # They bring SciPy in, which would slow the start of every command.
     from benchmarks.monitoring.rules import Rule

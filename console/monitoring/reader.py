@@ -22,7 +22,7 @@ from console.jobs.queues import DEFAULT_QUEUE
 from console.monitoring.models import Status, only_machine
 from console.monitoring.recording import record_visit
 from console.monitoring.sources import Errand, Visit, pay_visit
-from console.serving.services import endpoint_of
+from console.targets.selectors import endpoint_of
 
 logger = logging.getLogger(__name__)
 

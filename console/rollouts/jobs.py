@@ -13,12 +13,11 @@ from console.jobs.services import bug_report
 from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.probing import ProbeWatcher
 from console.rollouts.traffic import TrafficWatcher
-from console.serving.guardian import guarded
-from console.serving.history import note_return, note_setting, settle_trial
-from console.serving.keeping import Keeper
-from console.serving.models import Standing
-from console.serving.services import is_serving
-from console.targets.models import Target
+from console.serving.history import note_return, settle_trial
+from console.targets.history import note_setting
+from console.targets.models import Standing, Target
+from console.targets.selectors import is_serving
+from console.targets.servers import ServerController, watchdog
 from tuner.guard import LOOK_LENGTHS
 
 
@@ -40,19 +39,19 @@ def execute_rollout(rollout: Rollout, claim: Claim) -> None:
     if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):
         raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
     try:
-        keeper = Keeper(target, claim)
+        keeper = ServerController(target, claim)
     except TailtunerError:
         claim.write(rollout.withdraw)
         raise
     try:
-        with guarded(rollout):
+        with watchdog(rollout):
             _Conductor(rollout, claim, keeper).run()
     finally:
         keeper.host.stop()
 
 
 class _Conductor:
-    def __init__(self, rollout: Rollout, claim: Claim, keeper: Keeper) -> None:
+    def __init__(self, rollout: Rollout, claim: Claim, keeper: ServerController) -> None:
         self._rollout, self._claim, self._keeper, self._target = rollout, claim, keeper, keeper.target
         self._was_serving = is_serving(keeper.target)
         self._down_since: float | None = None

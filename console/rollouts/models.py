@@ -10,9 +10,8 @@ from benchmarks.workloads.spec import Load
 from console.audit.tracking import Audited
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
-from console.serving.models import restored
 from console.studies.models import Study
-from console.targets.models import Target
+from console.targets.models import Target, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 

@@ -9,8 +9,8 @@ from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, S
 from console.rollouts.proposals import restart_s
 from console.rollouts.traffic import describe_lateness, slices_of
 from console.runs.presenting import report_json
-from console.serving.models import Server
-from console.serving.services import is_serving
+from console.targets.models import Server
+from console.targets.selectors import is_serving
 from tuner.guard import LOOK_LENGTHS
 
 VERDICTS = {Outcome.PROMOTED.value: "met", Outcome.ROLLED_BACK.value: "missed", Outcome.PAUSED.value: "inconclusive"}

@@ -14,12 +14,11 @@ from console.jobs.services import end_vanished, requeue, submit
 from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Rollout, Step, Watch
 from console.runs.services import load_job_fields
-from console.serving.history import last_good_knobs
-from console.serving.models import Setting
-from console.serving.services import is_serving, require_managed
 from console.studies.models import Study
-from console.targets.limits import check_operators_knobs
-from console.targets.models import Target
+from console.targets.history import last_good_knobs
+from console.targets.models import Setting, Target
+from console.targets.selectors import is_serving
+from console.targets.services import check_operators_knobs, require_managed
 from console.workloads.files import with_data
 
 DEFAULT_WATCH_S = 600.0  # Of real traffic, and of a long trace that a form gives no end.

@@ -11,8 +11,8 @@ from console.rollouts import presenting, proposals, services
 from console.rollouts.forms import ChangeForm, WinnerForm
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.runs.presenting import chart_settings
-from console.serving.models import Setting
 from console.studies.presenting import gain_sentences, study_headline
+from console.targets.models import Setting
 from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, Listing
 from console.ui.pages import start_page
 

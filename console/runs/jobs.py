@@ -22,7 +22,7 @@ from console.runs.models import Run
 from console.runs.records import store_records
 from console.runs.reporting import report_fields
 from console.runs.spreading import SpreadLoad
-from console.serving.borrowing import launcher_for
+from console.targets.servers import launcher_for
 from console.workloads.files import with_data
 
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.

@@ -18,10 +18,10 @@ from console.schedules import baselines, telling, windows
 from console.schedules.authors import actor_of
 from console.schedules.models import Schedule, Stage, Turn, Winner
 from console.schedules.trend import figures_of
-from console.serving.services import is_serving
 from console.studies.models import Study
 from console.studies.presenting import study_headline
 from console.targets.models import Target
+from console.targets.selectors import is_serving
 
 
 def factsheet_for(turn: Turn) -> Factsheet | str | None:

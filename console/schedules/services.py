@@ -21,9 +21,9 @@ from console.schedules.baselines import check_baseline
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Notify, Schedule, Stage, Winner
 from console.schedules.timing import Timing
-from console.serving.services import require_managed
 from console.studies.services import planned_study
 from console.targets.models import Target
+from console.targets.services import require_managed
 
 _ONLY_ON_THE_TARGET = {"url", "command", "ca_pem", "declared_knobs"}
 

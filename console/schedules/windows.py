@@ -12,9 +12,9 @@ from console.rollouts.models import Rollout, Watch
 from console.rollouts.proposals import restart_s
 from console.rollouts.services import DEFAULT_WATCH_S
 from console.schedules.models import Schedule, Winner
-from console.serving.services import is_serving
 from console.studies.models import Study
 from console.targets.models import Target
+from console.targets.selectors import is_serving
 from tuner.planning import StudyRequest
 
 _REACTION_S = 10.0  # Beat looks every few seconds, and a job takes a moment to stop.

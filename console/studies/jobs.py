@@ -14,10 +14,10 @@ from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
 from console.jobs.registry import executes
 from console.runs.models import Run
 from console.runs.records import load_records
-from console.serving.borrowing import launcher_for
 from console.studies.models import Study
 from console.studies.presenting import trial_line
 from console.studies.trial_server import TrialServer
+from console.targets.servers import launcher_for
 from tuner.findings import find
 from tuner.searches import new_search
 from tuner.trials import Outcome, Proposal

@@ -9,11 +9,11 @@ from console.accounts.actors import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
 from console.runs.services import load_job_fields
-from console.serving.services import is_serving, refusal_to_restart
 from console.studies.lessons import lessons_for
 from console.studies.models import Study
-from console.targets.limits import check_operators_knobs
 from console.targets.models import Target
+from console.targets.selectors import is_serving
+from console.targets.services import check_operators_knobs, refusal_to_restart
 from console.workloads.files import with_data
 from tuner.plan import StudyPlan
 from tuner.planning import StudyRequest, plan_study, plan_sweep

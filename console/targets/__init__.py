@@ -1,1 +1,1 @@
-"""Models served on hardware, and how to reach or launch them."""
+"""Models served on hardware: how to reach or launch them, their lasting servers, and the settings they have had."""

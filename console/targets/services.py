@@ -1,24 +1,76 @@
-"""Making and changing targets."""
+"""Making, changing and removing targets, what of that takes an admin, and starting their jobs."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
+from benchmarks.engines import engine_named
 from benchmarks.engines.command import Command, parse_command
-from benchmarks.engines.knobs import engine_part
-from benchmarks.errors import BadInput
+from benchmarks.engines.knobs import Value, engine_part
+from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.launchers.address import parse_address
-from benchmarks.launchers.settings import LauncherSettings
+from benchmarks.launchers.kubernetes.cluster import Cluster, check_kubeconfig
+from benchmarks.launchers.kubernetes.launcher import read_launch
+from benchmarks.launchers.remote import with_secrets_in_variables
+from benchmarks.launchers.settings import LauncherSettings, checked_launcher
+from benchmarks.launchers.ssh import check_private_key
 from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
 from benchmarks.reports.footprint import check_footprint_inputs
 from console.core.secrets import Secrets
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
-from console.serving.services import is_serving
-from console.targets.launcher_access import check_launch, chosen_launcher, deployments_command, launcher_secrets
-from console.targets.limits import check_operators_edit, check_operators_knobs
-from console.targets.models import Check, Target
+from console.targets.models import Check, Target, Upkeep
+from console.targets.selectors import is_serving
+from console.targets.spec import TargetSpec
+
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")  # A command such as ssh hands its arguments to a shell.
+# What decides where its command runs, and who receives its credentials.
+_ROUTING = {
+    "url": "URL",
+    "queue": "worker queue",
+    "ca_pem": "CA certificate",
+    "engine": "engine",
+    "serve_at": "address",
+}
+_LAUNCH_FIELDS = ("url", "engine", "knobs", "declared_knobs", "serve_at", "queue", "gpu_set")
+
+
+def start_check(target: Target, *, created_by: str, inline: bool = False) -> Check:
+    check = Check(**target.job_fields(), created_by=created_by, inline=inline)
+    if target.command is None or target.launcher:  # It disturbs nothing, so it need not wait for a running job.
+        check.target_snapshot["gpu_set"] = f"connection test of {target.name}"
+    submit(check)
+    return check
+
+
+def start_upkeep(target: Target, *, stops: bool = False, created_by: str, inline: bool = False) -> Upkeep:
+    require_managed(target)
+    if stops and target.spec.launcher.kubernetes:
+        raise BadInput(f"{target} is a Deployment, which tailtuner never stops. Scale it to 0, or delete the target.")
+    upkeep = Upkeep(**target.job_fields(), stops=stops, created_by=created_by, inline=inline)
+    submit(upkeep)
+    return upkeep
+
+
+def require_managed(target: Target) -> None:
+    if not target.command:
+        raise BadInput(
+            f"{target} is attached by its URL, so tailtuner cannot restart it. Give it a launch command.",
+            field="target",
+        )
+
+
+def refusal_to_restart(name: str) -> BadInput:
+    return BadInput(
+        f"{name or 'The Deployment'} is serving, and this would restart it. Tune a staging target and roll the winner "
+        "out, or allow the restarts (--allow-restart).",
+        field="may_restart",
+    )
 
 
 def set_access(
@@ -40,7 +92,7 @@ def set_access(
     `may_set_command` says that an admin asks, who alone may also set credentials and a launcher. An empty `launcher`
     means the worker's own machine. A Deployment takes no `command`: that is read from its cluster.
     """
-    place = chosen_launcher(target, launcher, is_attached=bool(url.strip()), is_admin=may_set_command)
+    place = _chosen_launcher(target, launcher, is_attached=bool(url.strip()), is_admin=may_set_command)
     if bool(url.strip()) == bool(command.strip() or place.kubernetes):
         raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
     launch, typed_secrets = _typed_command(target, "" if place.kubernetes else command, is_admin=may_set_command)
@@ -58,9 +110,9 @@ def set_access(
     if new_url := normalise_url(url) if url.strip() else "":
         check_host(new_url, field="url")
     stored = Secrets.unseal_or_empty(target.sealed_secrets)
-    logins = launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
+    logins = _launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
     if place.kubernetes:
-        launch, typed_secrets = deployments_command(target, place, command, logins["kubeconfig"])
+        launch, typed_secrets = _deployments_command(target, place, command, logins["kubeconfig"])
     is_same_server = (new_url, _service_url(place)) == (target.url, _service_url(target.spec.launcher))
     kept = stored if is_same_server else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
@@ -78,7 +130,7 @@ def set_access(
     as_found = target.spec
     _set_knobs(target, settings)
     if not may_set_command:
-        check_operators_edit(target)
+        _check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
 
 
@@ -106,19 +158,129 @@ def check_figures(target: Target) -> None:
         )
 
 
-def start_check(target: Target, *, created_by: str, inline: bool = False) -> Check:
-    check = Check(**target.job_fields(), created_by=created_by, inline=inline)
-    if target.command is None or target.launcher:  # It disturbs nothing, so it need not wait for a running job.
-        check.target_snapshot["gpu_set"] = f"connection test of {target.name}"
-    submit(check)
-    return check
+def check_launch(target: Target, secrets: Secrets) -> None:
+    spec, ssh = target.spec, target.spec.launcher.ssh
+    if spec.launcher.is_remote and spec.power_url == NVML:
+        raise BadInput(
+            "NVML reads the worker's own GPUs, and this server runs elsewhere. Give a dcgm-exporter's URL.",
+            field="power_url",
+        )
+    if spec.launcher.kubernetes and spec.serve_at:
+        raise BadInput("A Deployment serves behind its Service. Leave the address out.", field="serve_at")
+    if ssh and ssh.direct and spec.serve_at and parse_address(spec.serve_at, field="serve_at").is_loopback:
+        raise BadInput(
+            "Without a tunnel, that machine's loopback cannot be reached. Serve at 0.0.0.0:PORT.", field="serve_at"
+        )
+    if spec.command and (ssh or spec.launcher.docker):
+        with_secrets_in_variables(spec.engine, spec.command, has_api_key=bool(secrets.api_key))
 
 
-def target_named(name: str) -> Target:
-    if target := Target.objects.filter(name=name).first():
-        return target
-    names = ", ".join(Target.objects.values_list("name", flat=True)[:20]) or "none yet"
-    raise BadInput(f"There is no target {name!r} (stored: {names}). Add it with: tailtuner target add")
+def check_edit(target: Target) -> None:
+    """Saving another launch would have the reconciler restart production with no guard."""
+    stored = Target.objects.filter(pk=target.pk).first() if target.pk else None
+    deployment = stored.spec.launcher.kubernetes if stored else None
+    if target.spec.launcher.kubernetes and target.knobs != (stored.knobs if stored and deployment else {}):
+        raise BadInput("A Deployment's settings are its own. Change them with a rollout.", field="settings")
+    if not stored or not is_serving(stored):
+        return
+    if deployment:  # Nothing that is saved here restarts it.
+        if not deployment.is_same_as(target.spec.launcher.kubernetes):
+            raise BadInput(f"{stored} is the Deployment {deployment}. Add another target for another server.")
+    elif _launch_of(stored) != _launch_of(target):
+        raise BadInput(
+            f"{stored} is serving. Change its knobs with a rollout, or stop it before you change how it is launched."
+        )
+
+
+def check_removal(target: Target) -> None:
+    if member := target.memberships.first():
+        raise BadInput(f"{target} takes the traffic of the gateway {member.gateway}. Remove it there first.")
+    if is_serving(target) and not target.spec.launcher.kubernetes:
+        raise BadInput(f"{target} is serving. Stop it first, or its server would be left with nobody to end it.")
+
+
+def check_operators_knobs(
+    spec: TargetSpec, assignments: Iterable[tuple[str, Value]], *, field: str | None = None
+) -> None:
+    """Text in a declared knob can name a library, a model or a plug-in, which the server would then run."""
+    built_in, in_force = {knob.name for knob in engine_named(spec.engine_name).knobs}, spec.own_knobs or {}
+    for name, value in assignments:
+        if not isinstance(value, str) or value == in_force.get(name):
+            continue
+        if name not in built_in:
+            raise BadInput(
+                f"Only an admin may give text to the declared knob {name}. Give numbers, or ask one.", field=field
+            )
+        if not _PLAIN_WORD.fullmatch(value):
+            raise BadInput(
+                f"Only an admin may give {name} the value {value!r}. Use letters, digits, - and _.", field=field
+            )
+
+
+def _check_operators_edit(target: Target) -> None:
+    """Only an admin may make a change that could run a command elsewhere, or lead a credential astray."""
+    stored = Target.objects.filter(pk=target.pk).first()
+    if stored is None or not stored.is_privileged:
+        return
+    for name, label in _ROUTING.items():
+        if getattr(target, name).split() != getattr(stored, name).split():  # A browser changes the ends of lines.
+            raise BadInput(
+                f"Only an admin may change the {label} of a target that has a launch command or credentials.",
+                field=name,
+            )
+
+
+def _chosen_launcher(
+    target: Target, given: LauncherSettings | dict[str, Any] | None, *, is_attached: bool, is_admin: bool
+) -> LauncherSettings:
+    stored = target.spec.launcher
+    launcher = (LauncherSettings() if is_attached else stored) if given is None else checked_launcher(given)
+    if launcher != stored and not is_admin:
+        raise BadInput("Only an admin may set or remove a launcher. Ask one.", field="launcher")
+    if launcher and is_attached:
+        raise BadInput(
+            "A URL attaches a server that someone else launches. Give a launch command instead, or for a Deployment "
+            "the URL of its Service (--kubernetes-url).",
+            field="url",
+        )
+    return launcher
+
+
+def _launcher_secrets(
+    launcher: LauncherSettings, kept: Secrets, *, ssh_key: str | None, kubeconfig: str | None, is_admin: bool
+) -> dict[str, str]:
+    if not is_admin and (ssh_key is not None or kubeconfig is not None):
+        raise BadInput("Only an admin may set or remove a launcher's credentials. Ask one.", field="launcher")
+    if ssh_key and not launcher.ssh:
+        raise BadInput("An SSH key was given, but no machine. Give one (--ssh).", field="ssh_key")
+    if kubeconfig and not launcher.kubernetes:
+        raise BadInput("A kubeconfig was given, but no Deployment. Give one (--kubernetes).", field="kubeconfig")
+    return {
+        "ssh_key": (kept.ssh_key if ssh_key is None else check_private_key(ssh_key)) if launcher.ssh else "",
+        "kubeconfig": (kept.kubeconfig if kubeconfig is None else check_kubeconfig(kubeconfig))
+        if launcher.kubernetes
+        else "",
+    }
+
+
+def _deployments_command(
+    target: Target, launcher: LauncherSettings, typed: str, kubeconfig: str
+) -> tuple[Command, dict[str, str]]:
+    """Asks the cluster only for a Deployment that is new to the target, so that other edits need no connection."""
+    spec, cluster = target.spec, launcher.kubernetes
+    assert cluster
+    if spec.engine.wrap:
+        raise BadInput(f"{spec.engine_name} keeps its settings in files, which a patch cannot change.", field="engine")
+    if typed.strip() not in ("", str(spec.command)):
+        raise BadInput("A Deployment's command is read from the Deployment. Leave it out.", field="command")
+    if spec.command and cluster.is_same_as(spec.launcher.kubernetes):
+        return spec.command, {}
+    try:
+        launch = read_launch(Cluster(cluster, kubeconfig), spec.engine)
+    except CannotMeasure as error:
+        raise BadInput(str(error), field="kubernetes") from None
+    target.knobs = {}
+    return launch.command, launch.secrets
 
 
 def _typed_command(target: Target, text: str, *, is_admin: bool) -> tuple[Command | None, dict[str, str]]:
@@ -151,3 +313,10 @@ def _set_knobs(target: Target, settings: list[str] | None) -> None:
 
 def _service_url(launcher: LauncherSettings) -> str:
     return launcher.kubernetes.url if launcher.kubernetes else ""
+
+
+def _launch_of(target: Target) -> list[object]:
+    """Without the keys of its machine, which can be replaced under a running server."""
+    launcher, secrets = target.spec.launcher, replace(Secrets.unseal(target.sealed_secrets), ssh_key="")
+    launcher = replace(launcher, ssh=launcher.ssh and replace(launcher.ssh, host_key=""))
+    return [target.spec.command, launcher, secrets, *(getattr(target, name) for name in _LAUNCH_FIELDS)]

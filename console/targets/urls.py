@@ -9,5 +9,7 @@ urlpatterns = [
     path("<int:pk>/", for_viewers(views.detail), name="target"),
     path("<int:pk>/edit/", for_operators(views.edit), name="target-edit"),
     path("<int:pk>/check/", for_operators(views.check), name="target-check"),
+    path("<int:pk>/settings/", for_viewers(views.history), name="serving"),
+    path("<int:pk>/stop/", for_operators(views.stop), name="target-stop"),
     path("<int:pk>/delete/", for_operators(views.delete), name="target-delete"),
 ]

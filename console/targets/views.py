@@ -11,12 +11,12 @@ from benchmarks.power.spec import shown_power_url
 from console.accounts.actors import current_actor
 from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context
-from console.serving.services import SERVING, check_removal
 from console.targets import services
 from console.targets.forms import TargetForm
-from console.targets.models import Target
+from console.targets.models import Server, Target
+from console.targets.selectors import SERVING
 from console.ui.listing import BY_NAME, Listing, highest
-from console.ui.pages import confirm_delete, edit_page
+from console.ui.pages import confirm_delete, edit_page, page_of
 
 _LISTING = Listing(
     search=("name", "url", "command", "model", "gpu_model"),
@@ -61,12 +61,35 @@ def check(request: HttpRequest, pk: int) -> HttpResponse:
     return redirect(services.start_check(target, created_by=request.user.get_username()))
 
 
+def history(request: HttpRequest, pk: int) -> HttpResponse:
+    target = get_object_or_404(Target, pk=pk)
+    context = {
+        "target": target,
+        "server": Server.objects.filter(target=target).first(),
+        "page": page_of(request, target.history.all()),
+    }
+    upkeep = target.upkeep_set.first()
+    is_news = upkeep and not target.rollout_set.filter(created_at__gt=upkeep.created_at).exists()
+    return render(request, "targets/history.html", context | (job_context(upkeep) if upkeep and is_news else {}))
+
+
+def stop(request: HttpRequest, pk: int) -> HttpResponse:
+    target = get_object_or_404(Target, pk=pk)
+    if request.method != "POST":
+        return render(request, "targets/stop.html", {"target": target})
+    try:
+        services.start_upkeep(target, stops=True, created_by=request.user.get_username())
+    except BadInput as error:
+        messages.error(request, str(error))
+    return redirect("serving", pk)
+
+
 def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if target.is_privileged and not current_actor().is_admin:
         raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
     try:
-        check_removal(target)
+        services.check_removal(target)
     except BadInput as error:
         messages.error(request, str(error))
         return redirect("serving", pk)

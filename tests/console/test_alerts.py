@@ -26,10 +26,8 @@ from console.rollouts import proposals
 from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Step, concluded
 from console.rollouts.services import promote, start_rollout
-from console.serving.models import Server, restored
-from console.serving.services import start_upkeep
-from console.targets.models import Target
-from console.targets.services import set_access
+from console.targets.models import Server, Target, restored
+from console.targets.services import set_access, start_upkeep
 from tests.support.clocks import Clock, all_at_once
 from tests.support.commands import wait_for
 from tests.support.emulators import EMULATOR

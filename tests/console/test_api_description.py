@@ -16,7 +16,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 from benchmarks.errors import CannotMeasure
 from console.alerts import receivers
 from console.alerts.services import fire
-from console.targets import launcher_access
+from console.targets import services as target_services
 from tests.support.api import Api
 from tests.support.emulators import EMULATOR
 
@@ -75,7 +75,7 @@ def escapes(rows, monkeypatch):
         raise OSError("Nothing may leave this test.")
 
     monkeypatch.setattr(receivers, "send", unreachable)
-    monkeypatch.setattr(launcher_access, "Cluster", unreachable)
+    monkeypatch.setattr(target_services, "Cluster", unreachable)
     for owner, name in (
         (socket.socket, "connect"),
         (socket.socket, "connect_ex"),

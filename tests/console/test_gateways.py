@@ -21,10 +21,10 @@ from console.jobs.models import State
 from console.jobs.services import request_stop
 from console.monitoring.models import Monitor, Source, Status
 from console.runs.models import Run
-from console.serving.services import check_removal
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
+from console.targets.services import check_removal
 from console.workloads.files import with_data
 from gateway.records import Record
 from gateway.settings import Settings

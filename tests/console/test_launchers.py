@@ -17,10 +17,9 @@ from console.declared.loading import load_yaml
 from console.jobs.services import execute
 from console.rollouts.services import start_rollout
 from console.runs.services import start_run
-from console.serving.models import Server, Upkeep
-from console.serving.reconciling import reconcile
-from console.serving.services import endpoint_of
-from console.targets.models import Target
+from console.targets.jobs import reconcile
+from console.targets.models import Server, Target, Upkeep
+from console.targets.selectors import endpoint_of
 from console.targets.services import set_access
 from tests.console.test_targets import everything_stored, page_after_check
 from tests.support.faulty_emulator import FAULTY_EMULATOR

@@ -7,8 +7,7 @@ from console.monitoring.charting import RANGES_S
 from console.monitoring.exposition import metrics_token
 from console.monitoring.incident import moment
 from console.monitoring.models import Monitor
-from console.serving.models import Server, Setting
-from console.targets.models import Target
+from console.targets.models import Server, Setting, Target
 from tests.support.prometheus import promtool
 from tests.support.watching import Watch
 

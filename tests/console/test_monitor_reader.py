@@ -10,8 +10,7 @@ from console.monitoring.exporting import export_rules
 from console.monitoring.models import Status
 from console.monitoring.reader import Reader
 from console.monitoring.services import save_monitor
-from console.serving.models import Server
-from console.targets.models import Target
+from console.targets.models import Server, Target
 from tests.support.commands import wait_for
 from tests.support.metered_server import MeteredServer
 from tests.support.prometheus import Prometheus

@@ -19,10 +19,9 @@ from console.monitoring.services import remove_monitor, save_monitor, settings_o
 from console.retention.services import expire
 from console.rollouts.services import start_rollout
 from console.runs.models import Run
-from console.serving.models import Server
 from console.slos.models import StoredSlo
 from console.studies.models import Study
-from console.targets.models import Target
+from console.targets.models import Server, Target
 from tests.support.crowding import finished_study
 from tests.support.measuring import SHORT
 from tests.support.watching import Watch

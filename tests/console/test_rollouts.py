@@ -22,10 +22,9 @@ from console.rollouts import probing, proposals, services
 from console.rollouts.jobs import settle
 from console.rollouts.models import Proposal, Rollout, Step
 from console.rollouts.traffic import TrafficWatcher, slices_of
-from console.serving import history
-from console.serving.models import Server
-from console.serving.services import endpoint_of
-from console.targets.models import Target
+from console.targets import history
+from console.targets.models import Server, Target
+from console.targets.selectors import endpoint_of
 from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
 from tests.support.commands import end_lasting_servers
@@ -224,7 +223,7 @@ def test_a_decision_that_never_begins_leaves_the_rollout_waiting_for_another(pau
     if state == "stopped":
         jobs.request_stop(paused)
     else:
-        monkeypatch.setattr(conducting, "Keeper", refuse)
+        monkeypatch.setattr(conducting, "ServerController", refuse)
         finish(paused)
     paused.refresh_from_db()
     assert (paused.state, paused.outcome, services.awaits_decision(paused)) == (state, "paused", True)

@@ -29,8 +29,7 @@ from console.schedules.job import ScheduledJob
 from console.schedules.models import Schedule, Turn
 from console.schedules.services import Policy, remove_schedule, save_schedule, set_baseline, set_paused
 from console.schedules.trend import trend_of
-from console.serving.models import Server
-from console.targets.models import Target
+from console.targets.models import Server, Target
 from console.targets.services import set_access
 from console.workloads.files import forget_unused_files, store_file, with_data
 from tests.support.clocks import Clock, all_at_once

@@ -15,8 +15,7 @@ from console.declared.parsing import variables_named
 from console.gateways import services as gateways
 from console.gateways.models import Gateway
 from console.schedules.models import Schedule
-from console.serving.models import Server
-from console.targets.models import Target
+from console.targets.models import Server, Target
 from console.workloads.models import StoredWorkload
 
 FILE = Path(__file__).with_name("settings.yaml").read_text()

@@ -1,13 +1,15 @@
+"""Their names are stored in beat's table and in queued messages, so they do not follow this module's."""
+
 from django.conf import settings
 
 from console.celery import app
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers, own_queue
-from console.serving import reconciling
-from console.serving.models import Server
+from console.targets import jobs
+from console.targets.models import Server
 
 
-@app.task
+@app.task(name="console.serving.tasks.reconcile_all")
 def reconcile_all() -> None:
     workers = live_workers()
     for target_id, queue, machine in Server.objects.values_list("target", "target__queue", "machine"):
@@ -18,6 +20,6 @@ def reconcile_all() -> None:
             reconcile.apply_async([target_id], queue=to, expires=settings.LEASE_S)
 
 
-@app.task
+@app.task(name="console.serving.tasks.reconcile")
 def reconcile(target_id: int) -> None:
-    reconciling.reconcile(target_id)
+    jobs.reconcile(target_id)

@@ -3,7 +3,6 @@
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from benchmarks.endpoint import Endpoint
 from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.base import Attached, Host, Launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
@@ -12,17 +11,11 @@ from benchmarks.launchers.local import LocalLauncher, Post
 from benchmarks.launchers.remote import RemoteLauncher, RemotePost
 from console.core.secrets import Secrets
 from console.jobs.target_spec import TargetSpec
+from console.targets.selectors import given_endpoint
 
 
 def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
     return new_host(spec, secrets, target_id=None) if spec.command else Attached(given_endpoint(spec, secrets))
-
-
-def given_endpoint(spec: TargetSpec, secrets: Secrets) -> Endpoint:
-    """Of a server whose URL is not ours to choose: an attached one, or a Deployment."""
-    cluster = spec.launcher.kubernetes
-    url, api_key = cluster.url if cluster else spec.url, secrets.api_key or secrets.command.get("API_KEY", "")
-    return Endpoint(url=url, api_key=api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
 
 
 def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Host:

@@ -1,4 +1,4 @@
-"""Every setting that a target has had."""
+"""Every setting that a target has had, and what is noted when one is saved."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ from django.db.models.signals import post_save
 from django.dispatch import receiver
 
 from benchmarks.engines.knobs import Knobs
-from console.serving.models import Server, Setting, Standing
-from console.targets.models import Target
+from console.targets.models import Server, Setting, Standing, Target
 
 
 def note_setting(target: Target, knobs: Knobs, *, why: str, link: str = "", standing: str = Standing.GOOD) -> None:
@@ -40,3 +39,10 @@ def last_good_knobs(target: Target) -> Knobs:
 def _note_edit(instance: Target, created: bool, raw: bool, update_fields: Any, **_: Any) -> None:
     if instance.command and not (raw or update_fields) and (created or not Server.objects.filter(target=instance)):
         note_setting(instance, instance.knobs, why="The target was added" if created else "The target was edited")
+
+
+@receiver(post_save, sender=Target)
+def _note_its_server(instance: Target, raw: bool, update_fields: Any, **_: Any) -> None:
+    """A Deployment is always serving."""
+    if not (raw or update_fields) and (cluster := instance.spec.launcher.kubernetes):
+        Server.objects.update_or_create(target=instance, defaults={"url": cluster.url})

@@ -1,0 +1,8 @@
+from django.apps import AppConfig
+
+
+class GatewaysConfig(AppConfig):
+    name = "console.gateways"
+
+    def ready(self) -> None:
+        from console.gateways import draining  # noqa: F401  # It listens for restarts.

@@ -1,0 +1,110 @@
+"""What workers do for targets: a connection test, the upkeep of a server, and noticing that one needs it."""
+
+import logging
+import socket
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+from django.utils import timezone
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import CannotMeasure, TailtunerError
+from benchmarks.power.cards import describe_card, target_cards
+from benchmarks.power.choosing import power_sampler
+from benchmarks.power.log import PowerLog
+from benchmarks.servers.control import unless_stopped
+from benchmarks.servers.discovery import discover
+from console.jobs.claims import Claim
+from console.jobs.models import ACTIVE_STATES, State
+from console.jobs.services import job_models
+from console.targets.launchers import new_host
+from console.targets.models import Check, Target, Upkeep
+from console.targets.secrets import Secrets
+from console.targets.selectors import endpoint_of, serving_target
+from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
+from console.targets.services import start_upkeep
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE = timedelta(seconds=15)  # After a failed start. It doubles with each.
+_MOST_DOUBLINGS = 5
+
+
+def check_target(check: Check, claim: Claim) -> None:
+    spec = check.spec
+    claim.phase("Starting the server" if spec.command and not spec.launcher else "Connecting")
+    if not spec.launcher:
+        with launcher_for(check, claim) as launcher:
+            return _look_at(launcher.start({}, claim.should_stop), check, claim)
+    host = new_host(spec, check.secrets, target_id=None)
+    claim.save(check, findings=unless_stopped(lambda: host.examine(claim.should_stop), claim.should_stop))
+    if target := serving_target(check.target_id):
+        adopt_owners_changes(target, claim.write)
+        if target.server.machine in ("", socket.gethostname()) and (endpoint := endpoint_of(target)):
+            _look_at(endpoint, check, claim)
+
+
+def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
+    spec = check.spec
+    server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
+    power = power_sampler(spec.meter, endpoint, server)
+    log = unless_stopped(power.read_once, claim.should_stop) if power else None
+    findings = [*check.findings, server.settings_problem] if server.settings_problem else check.findings
+    claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log), findings=findings)
+
+
+def _meter_findings(log: PowerLog) -> dict[str, Any]:
+    """A meter that fails does not fail the test, as it would not fail a run."""
+    if not log.cards:
+        return {"problem": log.failure}
+    try:
+        cards, doubts = target_cards(log)
+    except CannotMeasure as error:
+        return {"problem": str(error)}
+    if blank := next((card for card in cards if not card.read_s), None):
+        return {"problem": f"The power meter has neither energy nor power for {describe_card(blank)}."}
+    return {"kind": log.meter, "gpus": [describe_card(card) for card in cards], "doubts": doubts}
+
+
+def keep_up(upkeep: Upkeep, claim: Claim) -> None:
+    if not (target := serving_target(upkeep.target_id)):
+        return
+    controller = ServerController(target, claim)
+    try:
+        if upkeep.stops:
+            claim.phase("Stopping the server")
+            controller.retire()
+        else:
+            controller.restore()
+    finally:
+        controller.host.stop()
+
+
+def reconcile(target_id: int) -> None:
+    """Starts an upkeep if it is not serving its settings in force. Only its queue's workers can see its server."""
+    target = serving_target(target_id)
+    if not target or target.server.machine not in ("", socket.gethostname()):
+        return
+    jobs = (model._default_manager.filter(target=target) for model in job_models().values() if model.takes_lease)
+    if any(each.filter(state__in=ACTIVE_STATES).exists() for each in jobs):
+        return
+    recent = list(target.upkeep_set.filter(stops=False)[:_MOST_DOUBLINGS])
+    failures = next((place for place, each in enumerate(recent) if each.state == State.COMPLETED), len(recent))
+    if failures and timezone.now() < (recent[0].ended_at or timezone.now()) + _FIRST_PAUSE * 2 ** (failures - 1):
+        return
+    try:
+        if _is_as_it_should_be(target):
+            return
+    except TailtunerError as error:
+        logger.warning("Could not look at %s: %s", target, error)
+        if target.spec.launcher.kubernetes:  # Its pods serve on while its API is away.
+            return
+    start_upkeep(target, created_by="the reconciler")
+
+
+def _is_as_it_should_be(target: Target) -> bool:
+    adopt_owners_changes(target)
+    host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
+    was_cut_short = (latest := target.history.first()) and latest.knobs != target.knobs
+    return not was_cut_short and host.serves(target.knobs)

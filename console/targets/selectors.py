@@ -1,0 +1,74 @@
+"""Finding targets, where they serve, and what they look like as JSON."""
+
+from typing import Any
+
+from django.db.models import Q
+
+from benchmarks.endpoint import Endpoint
+from benchmarks.errors import BadInput
+from benchmarks.power.spec import shown_power_url
+from console.targets.models import Server, Setting, Target
+from console.targets.secrets import Secrets
+from console.targets.spec import TargetSpec
+
+SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
+
+
+def target_named(name: str) -> Target:
+    if target := Target.objects.filter(name=name).first():
+        return target
+    names = ", ".join(Target.objects.values_list("name", flat=True)[:20]) or "none yet"
+    raise BadInput(f"There is no target {name!r} (stored: {names}). Add it with: tailtuner target add")
+
+
+def is_serving(target: Target) -> bool:
+    return bool(target.spec.launcher.kubernetes or (target.pk and serving_target(target.pk)))
+
+
+def serving_target(target_id: int | None) -> Target | None:
+    """As it is now: a job's snapshot may be from before a rollout."""
+    return Target.objects.filter(SERVING, pk=target_id or 0).select_related("server").first()
+
+
+def endpoint_of(target: Target) -> Endpoint | None:
+    """Where real traffic goes: an attached target's URL, or a managed one's lasting server. None if it is stopped."""
+    if target.url or target.spec.launcher.kubernetes:
+        return given_endpoint(target.spec, Secrets.unseal(target.sealed_secrets))
+    server = Server.objects.filter(target=target).exclude(url="").first()
+    return Endpoint(url=server.url, api_key=Secrets.unseal(server.sealed_secrets).api_key) if server else None
+
+
+def given_endpoint(spec: TargetSpec, secrets: Secrets) -> Endpoint:
+    """Of a server whose URL is not ours to choose: an attached one, or a Deployment."""
+    cluster = spec.launcher.kubernetes
+    url, api_key = cluster.url if cluster else spec.url, secrets.api_key or secrets.command.get("API_KEY", "")
+    return Endpoint(url=url, api_key=api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
+
+
+def target_json(target: Target) -> dict[str, Any]:
+    spec, server = target.spec, getattr(target, "server", None)
+    return {
+        "name": spec.name,
+        "kind": "managed" if spec.command else "attached",
+        "url": spec.url or (server and server.url) or None,
+        "serving": bool(server) if spec.command else None,
+        "command": str(spec.command_with({})) if spec.command else None,
+        "launcher": target.launcher or None,
+        "engine": spec.engine_name,
+        "knobs": spec.knobs,
+        "power_url": shown_power_url(spec.power_url) or None,
+        "queue": spec.queue or None,
+        "gpu_model": spec.gpu_model or None,
+        "gpu_count": spec.gpu_count,
+        "price_per_hour": spec.price_per_hour,
+        "grid_g_per_kwh": spec.grid_g_per_kwh,
+        "pue": spec.pue,
+        "model_revision": spec.model_revision or None,
+        "intended_use": spec.intended_use or None,
+        "limits": spec.limits or None,
+    }
+
+
+def setting_json(setting: Setting) -> dict[str, Any]:
+    same = {name: getattr(setting, name) for name in ("knobs", "standing", "why")}
+    return {"setting": setting.pk, "since": setting.since.isoformat()} | same
