@@ -50,7 +50,11 @@ def check_key(*, refuse: bool) -> None:
 
 def check_release() -> None:
     """A service that was left out of an upgrade would fail later, in the middle of someone's job."""
-    ours = _migrations_on_disk()
+    from django.db.migrations.loader import MigrationLoader
+
+    from console.backups.tables import known_migrations
+
+    ours = known_migrations(MigrationLoader(None))
     own_apps = {app.label for app in apps.get_app_configs() if app.name.startswith("console.")}
     unknown = sorted(name for name in MigrationRecorder(connection).applied_migrations() if name not in ours)
     if newer := [f"{app}.{name}" for app, name in unknown if app in own_apps]:

@@ -7,11 +7,12 @@ from typing import IO
 
 from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from console.backups.archive import Header, Table, Writer
-from console.backups.tables import last_id, models_in
+from console.backups.tables import known_migrations, last_id, models_in
 from console.database.keys import own_fingerprint
 from console.database.locks import setup_lock
 
@@ -21,8 +22,8 @@ _ROWS_PER_FETCH = 32  # A row can hold megabytes of records.
 def dump(file: IO[bytes]) -> int:
     """The number of rows. It reads the tables as they stand, migrated to this release or not."""
     with _snapshot() as loader:
-        applied = sorted(loader.applied_migrations)
-        if unknown := [".".join(name) for name in applied if name not in loader.graph.nodes]:
+        applied = sorted(MigrationRecorder(connection).applied_migrations())
+        if unknown := [".".join(name) for name in applied if name not in known_migrations(loader)]:
             raise BadInput(
                 f"A newer release has migrated this database ({unknown[0]}), so a backup by this one would miss data. "
                 "Make it with the newer release."
@@ -31,7 +32,9 @@ def dump(file: IO[bytes]) -> int:
             release=version("tailtuner"), made_at=timezone.now(), key_fingerprint=own_fingerprint(), migrations=applied
         )
         with Writer(file, header) as writer:
-            for label, model in models_in(loader.project_state(applied)).items():
+            for label, model in models_in(
+                loader.project_state([name for name in loader.applied_migrations if name in loader.graph.nodes])
+            ).items():
                 columns = [field.attname for field in model._meta.local_concrete_fields]
                 rows = model._base_manager.order_by("pk").values_list(*columns).iterator(_ROWS_PER_FETCH)
                 writer.add(Table(model=label, columns=columns, last_id=last_id(model)), rows)

@@ -52,7 +52,7 @@ def _migrate(wanted: list[tuple[str, str]] | None) -> ProjectState:
     plan = [
         step
         for step in executor.migration_plan(leaves)
-        if wanted is None or (step[0].app_label, step[0].name) in wanted
+        if wanted is None or set(step[0].replaces or [(step[0].app_label, step[0].name)]) <= set(wanted)
     ]
     return executor.migrate(leaves, plan=plan)
 

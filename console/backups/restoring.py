@@ -56,7 +56,7 @@ def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = F
 
 
 def _check_release(reader: Reader) -> None:
-    known = MigrationLoader(None).graph.nodes
+    known = tables.known_migrations(MigrationLoader(None))
     if unknown := [".".join(name) for name in reader.header.migrations if name not in known]:
         reader.verify()
         raise BadInput(

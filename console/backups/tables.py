@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.db import connection, models
+from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.db.migrations.state import ProjectState
 
@@ -14,7 +15,16 @@ _FILLED_ON_FIRST_USE = {"auth_permission", "database_keyfingerprint", "django_co
 def models_in(state: ProjectState) -> dict[str, Model]:
     """Every model that has a table at that point in the migrations, link tables included."""
     found = state.apps.get_models(include_auto_created=True)
-    return {model._meta.label_lower: model for model in found if model._meta.managed and not model._meta.proxy}
+    return {_label(model): model for model in found if model._meta.managed and not model._meta.proxy}
+
+
+def _label(model: Model) -> str:
+    table = model._meta.db_table
+    return table.replace("_", ".") if table.startswith("serving_") else model._meta.label_lower
+
+
+def known_migrations(loader: MigrationLoader) -> set[tuple[str, str]]:
+    return {*loader.disk_migrations, *(name for each in loader.replacements.values() for name in each.replaces)}
 
 
 def own_tables() -> list[str]:
