@@ -19,7 +19,7 @@ from console.database import keys
 from console.database.locks import setup_lock
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, State, Worker
-from console.jobs.services import job_models
+from console.jobs.services import job_models, recover
 from console.jobs.workers import silent_since
 
 _INTERRUPTED = "This had not ended when the backup was made, and a restore starts nothing."
@@ -85,7 +85,7 @@ def _end_jobs() -> list[str]:
         for job in model._default_manager.filter(state__in=ACTIVE_STATES).order_by("pk"):
             job.row().update(**ending, error=_INTERRUPTED, ended_at=timezone.now())
             add_event(job.stream, "end", {"state": ending["state"]})
-            job.salvage()
+            recover(job)
             ended.append(str(job))
     return ended
 

@@ -13,8 +13,7 @@ from console.jobs.services import bug_report
 from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.probing import ProbeWatcher
 from console.rollouts.traffic import TrafficWatcher
-from console.serving.history import note_return, settle_trial
-from console.targets.history import note_setting
+from console.targets.history import note_return, note_setting, settle_trial
 from console.targets.models import Standing, Target
 from console.targets.selectors import is_serving
 from console.targets.servers import ServerController, watchdog

@@ -15,12 +15,13 @@ from benchmarks.power.choosing import power_sampler
 from benchmarks.power.log import PowerLog
 from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
+from console.core.secrets import Secrets
 from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES, State
+from console.jobs.registry import executes
 from console.jobs.services import job_models
 from console.targets.launchers import new_host
 from console.targets.models import Check, Target, Upkeep
-from console.targets.secrets import Secrets
 from console.targets.selectors import endpoint_of, serving_target
 from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
 from console.targets.services import start_upkeep
@@ -31,7 +32,8 @@ _FIRST_PAUSE = timedelta(seconds=15)  # After a failed start. It doubles with ea
 _MOST_DOUBLINGS = 5
 
 
-def check_target(check: Check, claim: Claim) -> None:
+@executes(Check)
+def execute_check(check: Check, claim: Claim) -> None:
     spec = check.spec
     claim.phase("Starting the server" if spec.command and not spec.launcher else "Connecting")
     if not spec.launcher:
@@ -67,7 +69,8 @@ def _meter_findings(log: PowerLog) -> dict[str, Any]:
     return {"kind": log.meter, "gpus": [describe_card(card) for card in cards], "doubts": doubts}
 
 
-def keep_up(upkeep: Upkeep, claim: Claim) -> None:
+@executes(Upkeep)
+def execute_upkeep(upkeep: Upkeep, claim: Claim) -> None:
     if not (target := serving_target(upkeep.target_id)):
         return
     controller = ServerController(target, claim)

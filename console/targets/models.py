@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from django.core.validators import MaxLengthValidator, MaxValueValidator, MinValueValidator
@@ -16,9 +16,6 @@ from console.audit.tracking import Audited
 from console.core.secrets import Secrets
 from console.jobs.models import Job
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
-
-if TYPE_CHECKING:
-    from console.jobs.claims import Claim
 
 _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 
@@ -118,11 +115,6 @@ class Check(Job):
     def get_absolute_url(self) -> str:
         return self.target.get_absolute_url() if self.target else reverse("targets")
 
-    def perform(self, claim: "Claim") -> None:
-        from console.targets.jobs import check_target
-
-        check_target(self, claim)
-
 
 def protect_unless_deployment(collector: Any, field: Any, servers: Any, using: str) -> None:
     """A Deployment has its owners to end it."""
@@ -183,8 +175,3 @@ class Upkeep(Job):
 
     def get_absolute_url(self) -> str:
         return reverse("serving", args=[self.target_id]) if self.target_id else reverse("targets")
-
-    def perform(self, claim: "Claim") -> None:
-        from console.targets.jobs import keep_up
-
-        keep_up(self, claim)

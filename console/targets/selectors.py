@@ -7,9 +7,9 @@ from django.db.models import Q
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
+from console.core.secrets import Secrets
+from console.jobs.target_spec import TargetSpec
 from console.targets.models import Server, Setting, Target
-from console.targets.secrets import Secrets
-from console.targets.spec import TargetSpec
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
 

@@ -22,13 +22,13 @@ from benchmarks.leash import current_leash
 from benchmarks.processes import python_module
 from benchmarks.servers.discovery import served_model
 from benchmarks.servers.one_token import token_problem
+from console.core.secrets import Secrets
 from console.jobs.claims import Claim
 from console.jobs.models import Job
 from console.jobs.workers import live_workers
 from console.targets.history import note_return, note_setting
 from console.targets.launchers import deployment_host, new_host, new_launcher
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
-from console.targets.secrets import Secrets
 from console.targets.selectors import serving_target
 from console.targets.services import refusal_to_restart
 

@@ -24,9 +24,9 @@ from benchmarks.reports.footprint import check_footprint_inputs
 from console.core.secrets import Secrets
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
+from console.jobs.target_spec import TargetSpec
 from console.targets.models import Check, Target, Upkeep
 from console.targets.selectors import is_serving
-from console.targets.spec import TargetSpec
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")  # A command such as ssh hands its arguments to a shell.
 # What decides where its command runs, and who receives its credentials.
