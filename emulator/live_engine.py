@@ -4,8 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
-from emulator.metrics import Metrics
-from emulator.power import PowerModel
+from emulator.metrics import Metrics, PowerModel
 from tuner.engine.scheduler import Scheduler, Sequence, Step
 
 _CATCH_UP_S = 0.02  # Timers fire late. Up to this much is made up, so that steps keep their average length.

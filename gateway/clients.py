@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from gateway.heads import MAX_HEAD_BYTES, MAX_HEADERS, Header, OwnReply, refusal, value_of
+from gateway.messages import MAX_HEAD_BYTES, MAX_HEADERS, Header, OwnReply, refusal, value_of
 from gateway.settings import Caller, Settings
 
 MAX_HELD_BYTES = 512 * 2**20  # Of all requests' bodies together.
@@ -43,7 +43,7 @@ class Answer(Protocol):
 
     def set_paused(self, is_paused: bool) -> None: ...
 
-    def check(self, now_s: float) -> None: ...
+    def check(self, now_s: float, timeout_s: float) -> None: ...
 
 
 class Service(Protocol):
@@ -192,7 +192,7 @@ class Client(asyncio.Protocol):
         if self.paused_since_s is not None and now_s - self.paused_since_s > _STALLED_READER_S:
             self.abort()
         elif self.answer:
-            self.answer.check(now_s)
+            self.answer.check(now_s, self._service.settings.timeout_s)
         elif now_s > self._expires_s and self._reading:
             self._refuse(_TOO_SLOW)
             self._take_next()

@@ -1,48 +1,160 @@
-"""One request, from its arrival to its record. Its reply comes from the one leg that is chosen."""
+"""A request from its arrival to its record, its attempts at replicas, and the set of replicas that dispatches them.
 
+Its reply comes from the one attempt that is chosen.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from random import SystemRandom
 from time import monotonic, time
-from typing import TYPE_CHECKING
+from typing import Any
 
+from benchmarks.load.reply import Reply
 from benchmarks.server_info import EMULATOR_OWNER
-from gateway.bodies import read_body, rewritten
+from benchmarks.slo import Slo
 from gateway.clients import Client, Incoming
-from gateway.heads import BY_REASON, HOP_BY_HOP, passed_on, value_of
-from gateway.legs import Leg
-from gateway.meters import fault_in
+from gateway.exporters import Span
+from gateway.messages import (
+    BY_REASON,
+    HOP_BY_HOP,
+    Header,
+    Meter,
+    Route,
+    UsageScanner,
+    fault_in,
+    passed_on,
+    read_body,
+    rewritten,
+    value_of,
+)
 from gateway.records import CANCELLED, GAVE_UP, Record, label
-from gateway.routes import Route
-from gateway.spans import new_span
-from tuner.policies.strain import strain_of
-from tuner.policies.traffic import SERVER_ERROR, TIMEOUT, Request
+from gateway.replicas import Connection, Replica
+from gateway.settings import UpstreamSettings
+from tuner.policies.dispatcher import Dispatcher
+from tuner.policies.lengths import LengthLearner
+from tuner.policies.settings import Policies
+from tuner.policies.traffic import SERVER_ERROR, TIMEOUT, Attempt, Request, Timer, Upstream, slo_ratio_of
 
-if TYPE_CHECKING:
-    from gateway.lanes import Lane
-    from gateway.proxy import Proxy
+_CROSSING_S = 0.5  # The longest round trip in which a server's close and our request may have crossed.
+_connecting: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
 
 _MAX_HELD_BYTES = 256 * 2**10
 _TEMPLATE_HEADER = b"x-tailtuner-template"
 _REPLACED = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding"}
 
+Member = tuple[Replica, UpstreamSettings]
+OnEnd = Callable[[Record, Span | None], None]
+
+
+class LiveAttempt:
+    """One attempt at a request, on one replica."""
+
+    meter: Meter
+
+    def __init__(
+        self, exchange: "Exchange", dispatched: Attempt, replica: Replica, upstream: UpstreamSettings, *, holds: bool
+    ) -> None:
+        self._exchange, self.dispatched, self.replica, self.upstream = exchange, dispatched, replica, upstream
+        self.holds = holds  # Its reply is kept back until the first token, since another attempt may replace it.
+        self.held = bytearray()
+        self.degraded = ""
+        self.status = 0
+        self.head = b""
+        self.is_stream = self.has_length = self.is_over = False
+        self.connection: Connection | None = None
+        self._request = b""
+
+    def start(self, request: bytes) -> None:
+        self._request = request
+        self.replica.busy += 1
+        if connection := self.replica.take():
+            self._send_on(connection)
+        else:
+            self._connect()
+
+    def cancel(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self._end()
+
+    def got_head(self, status: int, phrase: bytes, headers: list[Header]) -> None:
+        self.status, self._request = status, b""
+        self.head = b"HTTP/1.1 %d %s\r\n%s" % (status, phrase, passed_on(headers, HOP_BY_HOP))
+        self.has_length = status in (204, 304) or b"\ncontent-length:" in self.head.lower()
+        self.is_stream = (
+            status == 200
+            and value_of(headers, b"content-type").lower().startswith(b"text/event-stream")
+            and value_of(headers, b"content-encoding") in (b"", b"identity")
+        )
+        self.meter = (
+            Reply() if self.is_stream and self._exchange.route.has_choices else UsageScanner(is_stream=self.is_stream)
+        )
+
+    def got_body(self, body: bytes, is_whole: bool) -> None:
+        if is_whole:
+            self._end()
+        self._exchange.received(self, body, is_whole)
+
+    def lost(self, *, may_be_unread: bool) -> None:
+        self.connection = None
+        if may_be_unread and monotonic() - self.dispatched.sent_s < _CROSSING_S:
+            return self._connect()
+        self._end()
+        self._exchange.ended(self, is_whole=False)
+
+    def _connect(self) -> None:
+        task = asyncio.create_task(self._send_on_new_connection())
+        _connecting.add(task)
+        task.add_done_callback(_connecting.discard)
+
+    async def _send_on_new_connection(self) -> None:
+        connection = await self.replica.connect()
+        if self.is_over:
+            if connection:
+                self.replica.put(connection)
+        elif connection and not connection.is_closing:
+            self._send_on(connection)
+        else:
+            self.lost(may_be_unread=False)
+
+    def _send_on(self, connection: Connection) -> None:
+        self.connection = connection
+        connection.send(self, self._request)
+
+    def _end(self) -> None:
+        self.replica.busy -= not self.is_over
+        self.is_over, self.connection, self._request = True, None, b""
+        self.dispatched.handle = None
+
 
 class Exchange:
-    def __init__(self, proxy: "Proxy", client: Client, incoming: Incoming, route: Route, lane: "Lane") -> None:
-        self._proxy, self._client, self._incoming, self.route, self.lane = proxy, client, incoming, route, lane
-        asked = self._asked = read_body(bytes(incoming.body))
-        expected_tokens = lane.lengths.expected(asked) if lane.lengths else 0.0
-        self.request = Request(
-            incoming.arrived_s, asked.prompt_tokens, expected_tokens, proxy.cohort_of(incoming), self
+    def __init__(
+        self,
+        client: Client,
+        incoming: Incoming,
+        route: Route,
+        replica_set: "ReplicaSet",
+        cohort: str,
+        span: Span | None,
+        on_end: OnEnd,
+    ) -> None:
+        self._client, self._incoming, self.route, self.replica_set = client, incoming, route, replica_set
+        self._span, self._on_end = span, on_end
+        summary = self._summary = read_body(bytes(incoming.body))
+        expected_tokens = (
+            replica_set.lengths.expected(summary.prompt_tokens, summary.max_tokens) if replica_set.lengths else 0.0
         )
-        self.request.streams = asked.streams
-        self._span = new_span(incoming.headers) if proxy.spans is not None and route.operation else None
-        self._chosen: Leg | None = None  # Once there is one, bytes have gone to the client.
-        self._latest: Leg | None = None
-        self._failed: Leg | None = None  # The last whose failure was a whole reply, which can be passed on.
+        self.request = Request(incoming.arrived_s, summary.prompt_tokens, expected_tokens, cohort, self)
+        self.request.streams = summary.streams
+        self._chosen: LiveAttempt | None = None  # Once there is one, bytes have gone to the client.
+        self._latest: LiveAttempt | None = None
+        self._failed: LiveAttempt | None = None  # The last whose failure was a whole reply, which can be passed on.
         self._attempts, self._heard_s = 0, incoming.arrived_s
         self._is_chunked = self._was_slow = self._is_over = False
 
-    def send(self, leg: Leg) -> None:
-        incoming, replica = self._incoming, leg.replica
-        self._latest = leg
+    def send(self, attempt: LiveAttempt) -> None:
+        incoming, replica = self._incoming, attempt.replica
+        self._latest = attempt
         self._attempts += 1
         own = {b"host": replica.host_header, b"accept-encoding": b"identity"}  # A compressed reply cannot be timed.
         dropped = _REPLACED
@@ -52,54 +164,54 @@ class Exchange:
         if self._span:
             own[b"traceparent"] = self._span.traceparent
             dropped = dropped | {b"traceparent"}
-        body = self._body_for(leg)
+        body = self._body_for(attempt)
         if body or incoming.method == b"POST":
             own[b"content-length"] = b"%d" % len(body)
         lines = b"".join([b"%s: %s\r\n" % each for each in own.items()]) + passed_on(incoming.headers, dropped)
-        leg.start(b"%s %s%s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, replica.prefix, incoming.target, lines, body))
+        attempt.start(b"%s %s%s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, replica.prefix, incoming.target, lines, body))
 
-    def received(self, leg: Leg, body: bytes, is_whole: bool) -> None:
+    def received(self, attempt: LiveAttempt, body: bytes, is_whole: bool) -> None:
         now_s = self._heard_s = monotonic()
-        meter = leg.meter
-        if leg is self._chosen:
+        meter = attempt.meter
+        if attempt is self._chosen:
             if body or is_whole:
                 self._client.write(self._framed(body, is_whole))
             meter.feed(body, now_s)
         else:
             meter.feed(body, now_s)
-            leg.held += body
-            has_begun = meter.first_at is not None or (leg.status == 200 and not leg.is_stream)
-            if not leg.holds or has_begun:
-                self._choose(leg, is_whole)
-            elif len(leg.held) > _MAX_HELD_BYTES:
-                self._choose(leg, is_whole)
-                self.lane.dispatcher.first_token(leg.attempt, now_s)
-        if self.request.first_token_s is None and leg.status == 200 and (meter.first_at or not leg.is_stream):
-            self.lane.dispatcher.first_token(leg.attempt, now_s)
+            attempt.held += body
+            has_begun = meter.first_at is not None or (attempt.status == 200 and not attempt.is_stream)
+            if not attempt.holds or has_begun:
+                self._choose(attempt, is_whole)
+            elif len(attempt.held) > _MAX_HELD_BYTES:
+                self._choose(attempt, is_whole)
+                self.replica_set.dispatcher.first_token(attempt.dispatched, now_s)
+        if self.request.first_token_s is None and attempt.status == 200 and (meter.first_at or not attempt.is_stream):
+            self.replica_set.dispatcher.first_token(attempt.dispatched, now_s)
         if is_whole:
-            self.ended(leg, is_whole=True)
+            self.ended(attempt, is_whole=True)
 
-    def ended(self, leg: Leg, *, is_whole: bool) -> None:
-        now_s, dispatcher, status = monotonic(), self.lane.dispatcher, leg.status
+    def ended(self, attempt: LiveAttempt, *, is_whole: bool) -> None:
+        now_s, dispatcher, status = monotonic(), self.replica_set.dispatcher, attempt.status
         if status == 200:
-            fault = fault_in(leg.meter, is_whole=is_whole)
+            fault = fault_in(attempt.meter, is_whole=is_whole)
         else:
             fault = f"http_{status}" if status else "connection"
         is_callers_own = is_whole and 200 < status < 500 and status != 429
         if fault and not is_callers_own:
-            self._failed = leg if is_whole else self._failed
+            self._failed = attempt if is_whole else self._failed
             if self._chosen:
                 self.request.first_token_s = self.request.first_token_s or now_s  # Which rules a retry out.
                 self._finish(fault, is_whole=is_whole)
-            return dispatcher.failed(leg.attempt, now_s)
+            return dispatcher.failed(attempt.dispatched, now_s)
         if not self._chosen:
-            self._choose(leg, is_whole)
+            self._choose(attempt, is_whole)
         if not fault and self.request.first_token_s is None:
-            dispatcher.first_token(leg.attempt, now_s)
+            dispatcher.first_token(attempt.dispatched, now_s)
         if fault or self._was_slow:  # Its time says nothing about the server.
             dispatcher.abandon(self.request, now_s)
         else:
-            dispatcher.finished(leg.attempt, now_s, leg.meter.usage_tokens or leg.meter.outputs or 1)
+            dispatcher.finished(attempt.dispatched, now_s, attempt.meter.usage_tokens or attempt.meter.outputs or 1)
         self._finish(fault, is_whole=is_whole)
 
     def refuse(self, reason: str) -> None:
@@ -107,19 +219,19 @@ class Exchange:
             return
         if self._chosen:
             return self._finish(reason, is_whole=False)
-        if leg := self._failed:
-            self._choose(leg, True)
-            return self._finish("stream_error" if leg.status == 200 else f"http_{leg.status}", is_whole=True)
+        if attempt := self._failed:
+            self._choose(attempt, True)
+            return self._finish("stream_error" if attempt.status == 200 else f"http_{attempt.status}", is_whole=True)
         reply = BY_REASON[reason]
         self._client.write(reply.head() + self._client.end_of_head() + reply.body)
         self._finish("connection" if reason == SERVER_ERROR else reason, is_whole=True)
 
     def client_left(self) -> None:
-        now_s, leg = monotonic(), self._chosen
-        if leg and leg.meter.done:  # Some clients leave at [DONE], before HTTP's own ending.
-            leg.cancel()
-            return self.ended(leg, is_whole=False)
-        self.lane.dispatcher.abandon(self.request, now_s)
+        now_s, attempt = monotonic(), self._chosen
+        if attempt and attempt.meter.done:  # Some clients leave at [DONE], before HTTP's own ending.
+            attempt.cancel()
+            return self.ended(attempt, is_whole=False)
+        self.replica_set.dispatcher.abandon(self.request, now_s)
         self._finish(GAVE_UP if self.is_late(now_s) else CANCELLED, is_whole=False)
 
     def is_late(self, now_s: float) -> bool:
@@ -128,38 +240,38 @@ class Exchange:
             return False
         arrived_s, tokens = self.request.arrived_s, max(self._chosen.meter.outputs, 1) if self._chosen else 1
         ttft_s = (self.request.first_token_s or now_s) - arrived_s
-        clear = ("e2e", "ttft") if self._asked.streams else ("e2e",)  # The others depend on the final length.
-        objectives = (each for each in self.lane.slo if each.metric in clear and not each.output_range)
-        return any((strain_of(each, ttft_s, now_s - arrived_s, tokens) or 0) > 1 for each in objectives)
+        clear = ("e2e", "ttft") if self._summary.streams else ("e2e",)  # The others depend on the final length.
+        objectives = (each for each in self.replica_set.slo if each.metric in clear and not each.output_range)
+        return any((slo_ratio_of(each, ttft_s, now_s - arrived_s, tokens) or 0) > 1 for each in objectives)
 
     def set_paused(self, is_paused: bool) -> None:
         self._was_slow, self._heard_s = True, monotonic()
         if self._chosen and self._chosen.connection:
             self._chosen.connection.set_paused(is_paused)
 
-    def check(self, now_s: float) -> None:
-        if now_s - self._heard_s > self._proxy.settings.timeout_s and self._client.paused_since_s is None:
-            self.lane.dispatcher.abandon(self.request, now_s)
+    def check(self, now_s: float, timeout_s: float) -> None:
+        if now_s - self._heard_s > timeout_s and self._client.paused_since_s is None:
+            self.replica_set.dispatcher.abandon(self.request, now_s)
             self.refuse(TIMEOUT)
 
-    def _body_for(self, leg: Leg) -> bytes | bytearray:
-        cap, model, asked = self.request.max_tokens, leg.upstream.model, self._asked
-        if not (cap and asked.is_readable and self.route.length_key) or 0 < asked.max_tokens <= cap:
+    def _body_for(self, attempt: LiveAttempt) -> bytes | bytearray:
+        cap, model, summary = self.request.max_tokens, attempt.upstream.model, self._summary
+        if not (cap and summary.is_readable and self.route.length_key) or 0 < summary.max_tokens <= cap:
             cap = None
-        leg.degraded = ", ".join([f"max_tokens={cap}"] * bool(cap) + ["fallback"] * leg.upstream.fallback)
-        if not (cap or (model and asked.is_readable)):
+        attempt.degraded = ", ".join([f"max_tokens={cap}"] * bool(cap) + ["fallback"] * attempt.upstream.fallback)
+        if not (cap or (model and summary.is_readable)):
             return self._incoming.body
         return rewritten(bytes(self._incoming.body), model=model, max_tokens=cap, length_key=self.route.length_key)
 
-    def _choose(self, leg: Leg, is_whole: bool) -> None:
-        self._chosen, head = leg, leg.head
-        self._is_chunked = self._incoming.takes_chunks and not leg.has_length
+    def _choose(self, attempt: LiveAttempt, is_whole: bool) -> None:
+        self._chosen, head = attempt, attempt.head
+        self._is_chunked = self._incoming.takes_chunks and not attempt.has_length
         if self._is_chunked:
             head += b"transfer-encoding: chunked\r\n"
-        if leg.degraded:
-            head += b"x-tailtuner-degraded: %s\r\n" % leg.degraded.encode()
-        self._client.write(head + self._client.end_of_head() + self._framed(bytes(leg.held), is_whole))
-        leg.held.clear()
+        if attempt.degraded:
+            head += b"x-tailtuner-degraded: %s\r\n" % attempt.degraded.encode()
+        self._client.write(head + self._client.end_of_head() + self._framed(bytes(attempt.held), is_whole))
+        attempt.held.clear()
 
     def _framed(self, body: bytes, is_whole: bool) -> bytes:
         if not self._is_chunked:
@@ -171,36 +283,107 @@ class Exchange:
         self._is_over = True
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
-            self._proxy.note(self._record(fault), self._span)
+            self._on_end(self._record(fault), self._span)
         self._chosen = self._latest = self._failed = self.request.owner = None  # Each refers back to us.
 
     def _record(self, fault: str) -> Record:
-        now_s, arrived_s, asked, leg = monotonic(), self.request.arrived_s, self._asked, self._chosen or self._latest
+        now_s, arrived_s, summary, attempt = (
+            monotonic(),
+            self.request.arrived_s,
+            self._summary,
+            self._chosen or self._latest,
+        )
         record = Record(
             start_s=round(time() - (now_s - arrived_s), 6),
             e2e_s=round(now_s - arrived_s, 6),
-            prompt_tokens=asked.prompt_tokens,
-            max_tokens=asked.max_tokens,
+            prompt_tokens=summary.prompt_tokens,
+            max_tokens=summary.max_tokens,
             status=fault or "ok",
             cohort=self.request.cohort,
-            template=label(value_of(self._incoming.headers, _TEMPLATE_HEADER)) or asked.template,
+            template=label(value_of(self._incoming.headers, _TEMPLATE_HEADER)) or summary.template,
             operation=self.route.operation,
-            set=self.lane.name,
+            set=self.replica_set.name,
             attempts=self._attempts,
         )
-        if leg:
-            record.upstream, record.version, record.degraded = leg.replica.url, leg.upstream.version, leg.degraded
-            record.queue_s = round(leg.attempt.sent_s - arrived_s, 6)
-        if leg and leg.status == 200:
-            meter = leg.meter
-            record.model = label((leg.upstream.model or asked.model).encode(errors="replace"))  # A server knew it.
-            record.prompt_tokens = meter.prompt_tokens or asked.prompt_tokens
+        if attempt:
+            record.upstream, record.version, record.degraded = (
+                attempt.replica.url,
+                attempt.upstream.version,
+                attempt.degraded,
+            )
+            record.queue_s = round(attempt.dispatched.sent_s - arrived_s, 6)
+        if attempt and attempt.status == 200:
+            meter = attempt.meter
+            record.model = label(
+                (attempt.upstream.model or summary.model).encode(errors="replace")
+            )  # A server knew it.
+            record.prompt_tokens = meter.prompt_tokens or summary.prompt_tokens
             record.output_tokens = meter.usage_tokens or meter.outputs
-            record.estimated, record.simulated = meter.prompt_tokens is None, EMULATOR_OWNER.encode() in leg.head
+            record.estimated, record.simulated = meter.prompt_tokens is None, EMULATOR_OWNER.encode() in attempt.head
             if meter.first_at is not None:
                 record.ttft_s = round(meter.first_at - arrived_s, 6)
                 record.e2e_s = record.e2e_s if fault else round(meter.last_at - arrived_s, 6)
-            if self.lane.lengths and not fault:
-                self.lane.lengths.observe(asked, record.output_tokens)
+            if self.replica_set.lengths and not fault:
+                self.replica_set.lengths.observe(summary.prompt_tokens, summary.max_tokens, record.output_tokens)
         record.context_tokens = record.prompt_tokens + record.output_tokens
         return record
+
+
+class ReplicaSet:
+    """The replicas behind one dispatcher, and the runtime that its policies drive."""
+
+    def __init__(self, name: str, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
+        self.name, self._loop = name, asyncio.get_running_loop()
+        self._upstreams: dict[tuple[str, bool], Upstream] = {}
+        self._members: dict[Upstream, Member] = {}
+        self.lengths: LengthLearner | None = None
+        self._take(members, policies, slo)
+        self.dispatcher = Dispatcher(self, list(self._members), policies, slo=slo, seed=SystemRandom().getrandbits(32))
+
+    def update(self, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
+        """Requests in flight go on, and count against the new limit."""
+        if (list(members), policies, slo) != (list(self._members.values()), self.policies, self.slo):
+            self._take(members, policies, slo)
+            self._reconfigure()
+
+    def learn(self) -> None:
+        if self.lengths and self.lengths.learn() and self.policies.bins > 1:
+            self._reconfigure()
+
+    def send(self, attempt: Attempt) -> None:
+        exchange = attempt.request.owner
+        attempt.handle = LiveAttempt(
+            exchange, attempt, *self._members[attempt.upstream], holds=self._may_replace_attempts
+        )
+        exchange.send(attempt.handle)
+
+    def cancel(self, attempt: Attempt) -> None:
+        if attempt.handle:
+            attempt.handle.cancel()
+
+    def refuse(self, request: Request, reason: str) -> None:
+        if request.owner:
+            request.owner.refuse(reason)
+
+    def call_at(self, time_s: float, timer: Timer, argument: Any) -> None:
+        self._loop.call_later(max(time_s - monotonic(), 0), _fire, timer, argument, time_s)
+
+    def _take(self, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
+        known = self._upstreams
+        self._members = {
+            known.setdefault((each.url, each.fallback), Upstream(len(known), each.fallback)): (replica, each)
+            for replica, each in members
+        }
+        self.policies, self.slo = policies, slo
+        self._may_replace_attempts = bool(
+            policies.hedge or policies.retries or policies.retry_after_s or policies.deadline_s
+        )
+        self.lengths = LengthLearner(policies, self.lengths) if policies.uses_lengths else None
+
+    def _reconfigure(self) -> None:
+        bins = self.lengths.bins if self.lengths else None
+        self.dispatcher.reconfigure(list(self._members), self.policies, monotonic(), slo=self.slo, bins=bins)
+
+
+def _fire(timer: Timer, argument: Any, time_s: float) -> None:
+    timer(argument, max(monotonic(), time_s))  # The loop rounds to a millisecond, so it can be early.

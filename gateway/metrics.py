@@ -1,17 +1,10 @@
 """What /metrics shows."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import TYPE_CHECKING
-
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gateway.heads import OwnReply
 from gateway.records import Record
-
-if TYPE_CHECKING:
-    from gateway.proxy import Proxy
+from tuner.policies.dispatcher import Dispatcher
 
 _PREFIX = "tailtuner_gateway_"
 _BOUNDS_S = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
@@ -29,8 +22,8 @@ _TALLIES = {
 
 
 class Metrics:
-    def __init__(self, proxy: "Proxy") -> None:
-        self._proxy = proxy
+    def __init__(self) -> None:
+        self._current: list[Metric] = []  # Read from the proxy for each page.
         registry = self._registry = CollectorRegistry(auto_describe=False)
         self._requests = Counter(
             f"{_PREFIX}requests", "Requests that have ended", ["set", "cohort", "status"], registry=registry
@@ -53,20 +46,29 @@ class Metrics:
                 if value_s is not None:
                     histogram.labels(record.set).observe(value_s)
 
-    def reply(self) -> OwnReply:
-        return OwnReply(200, generate_latest(self._registry), b"content-type: text/plain; version=0.0.4\r\n")
-
-    def collect(self) -> Iterator[Metric]:
-        proxy = self._proxy
-        lanes = {name: lane.dispatcher for name, lane in proxy.lanes.items()}
-        yield _family("limit", "The admission limit", "set", proxy.limits())
-        yield _family("queued", "Requests that wait", "set", {name: each.queue.length for name, each in lanes.items()})
-        yield _family("in_flight", "Attempts at each upstream", "upstream", proxy.busy())
+    def page(
+        self,
+        dispatchers: dict[str, Dispatcher],
+        *,
+        limits: dict[str, int],
+        busy: dict[str, int],
+        dropped: dict[str, int],
+    ) -> bytes:
+        queued = {name: each.queue.length for name, each in dispatchers.items()}
+        self._current = [
+            _family("limit", "The admission limit", "set", limits),
+            _family("queued", "Requests that wait", "set", queued),
+            _family("in_flight", "Attempts at each upstream", "upstream", busy),
+        ]
         for tally, text in _TALLIES.items():
-            counts = {name: asdict(each.tally)[tally] for name, each in lanes.items()}
-            yield _family(tally, text, "set", counts, CounterMetricFamily)
-        dropped = {outbox.name: outbox.dropped for outbox in proxy.outboxes()}
-        yield _family("dropped", "Records and spans that could not be delivered", "to", dropped, CounterMetricFamily)
+            counts = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}
+            self._current.append(_family(tally, text, "set", counts, CounterMetricFamily))
+        text = "Records and spans that could not be delivered"
+        self._current.append(_family("dropped", text, "to", dropped, CounterMetricFamily))
+        return generate_latest(self._registry)
+
+    def collect(self) -> list[Metric]:
+        return self._current
 
 
 def _family(

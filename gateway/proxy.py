@@ -1,4 +1,4 @@
-"""The gateway's heart: who may call, and which set of replicas a request goes to."""
+"""Decides who may call, and which set of replicas a request goes to."""
 
 import math
 from collections import Counter
@@ -6,16 +6,13 @@ from random import choices
 
 from benchmarks.endpoint import Endpoint
 from gateway.clients import Client, Incoming
-from gateway.couriers import Outbox
-from gateway.exchanges import Exchange
-from gateway.heads import BY_REASON, OwnReply, refusal, value_of
-from gateway.lanes import Lane, Member
+from gateway.exchanges import Exchange, Member, ReplicaSet
+from gateway.exporters import Outbox, Span, new_span
+from gateway.messages import BY_REASON, OwnReply, refusal, route_of, value_of
 from gateway.metrics import Metrics
 from gateway.records import Record, label
 from gateway.replicas import Replica
-from gateway.routes import route_of
 from gateway.settings import Settings, digest_of
-from gateway.spans import Span
 from tuner.policies.settings import Policies
 from tuner.policies.traffic import UNAVAILABLE
 
@@ -36,14 +33,14 @@ class Proxy:
         self.clients: set[Client] = set()
         self.held_bytes = 0
         self.is_draining = False
-        self.lanes: dict[str, Lane] = {}
+        self.sets: dict[str, ReplicaSet] = {}
         self.records: list[Outbox[Record]] = []
         self.spans: Outbox[tuple[Span, Record]] | None = None
         self._replicas: dict[tuple[object, ...], Replica] = {}
         self._cohorts: set[str] = set()
-        self._listings = Lane("", [], _FOR_LISTINGS, ())
-        self._nowhere = Lane("", [], Policies(), ())
-        self._metrics = Metrics(self)
+        self._listings = ReplicaSet("", [], _FOR_LISTINGS, ())
+        self._nowhere = ReplicaSet("", [], Policies(), ())
+        self._metrics = Metrics()
         self.apply(settings)
 
     def apply(self, settings: Settings) -> None:
@@ -53,17 +50,17 @@ class Proxy:
         members = [(self._replica_at(each.endpoint), each) for each in settings.upstreams if not each.draining]
         self._in_use = {replica for replica, _ in members}
         fallback = [member for member in members if member[1].fallback]
-        lanes: dict[str, Lane] = {}
+        sets: dict[str, ReplicaSet] = {}
         serving: list[Member] = []
         for name in settings.sets:
             if own := [member for member in members if member[1].set == name and not member[1].fallback]:
                 policies = settings.policies_for(len(own))
-                lanes[name] = self.lanes.get(name) or Lane(name, own + fallback, policies, slo)
-                lanes[name].update(own + fallback, policies, slo)
+                sets[name] = self.sets.get(name) or ReplicaSet(name, own + fallback, policies, slo)
+                sets[name].update(own + fallback, policies, slo)
                 serving += own if settings.shares.get(name, 1) else []
-        self.lanes = lanes
-        self._open = [lane for name, lane in lanes.items() if settings.shares.get(name, 1)]
-        self._weights = [settings.shares.get(lane.name, 1) for lane in self._open]
+        self.sets = sets
+        self._open = [each for name, each in sets.items() if settings.shares.get(name, 1)]
+        self._weights = [settings.shares.get(each.name, 1) for each in self._open]
         self._listings.update(serving, _FOR_LISTINGS, ())
 
     def screen(self, incoming: Incoming) -> OwnReply | None:
@@ -83,21 +80,24 @@ class Proxy:
     def handle(self, client: Client, incoming: Incoming) -> None:
         if not (route := route_of(incoming.target)):
             if incoming.target.startswith(b"/metrics"):
-                return client.reply(self._metrics.reply())
+                return client.reply(self._metrics_page())
             return client.reply(OwnReply(200, b"{}") if self._open and not self.is_draining else BY_REASON[UNAVAILABLE])
         if not self._open:
-            lane = self._nowhere
+            replica_set = self._nowhere
         elif not route.operation:
-            lane = self._listings
+            replica_set = self._listings
         else:  # Drawn at random, so that each set gets the same kind of traffic.
-            lane = self._open[0] if len(self._open) == 1 else choices(self._open, self._weights)[0]
-        exchange = client.answer = Exchange(self, client, incoming, route, lane)
-        if lane is self._nowhere:
+            replica_set = self._open[0] if len(self._open) == 1 else choices(self._open, self._weights)[0]
+        span = new_span(incoming.headers) if self.spans is not None and route.operation else None
+        exchange = client.answer = Exchange(
+            client, incoming, route, replica_set, self._cohort_of(incoming), span, self._export
+        )
+        if replica_set is self._nowhere:
             exchange.refuse(UNAVAILABLE)
         else:
-            lane.dispatcher.arrive(exchange.request)
+            replica_set.dispatcher.arrive(exchange.request)
 
-    def cohort_of(self, incoming: Incoming) -> str:
+    def _cohort_of(self, incoming: Incoming) -> str:
         if incoming.caller and incoming.caller.cohort:
             return incoming.caller.cohort
         cohort = label(value_of(incoming.headers, _COHORT_HEADER))
@@ -105,7 +105,7 @@ class Proxy:
             self._cohorts.add(cohort)
         return cohort if not cohort or cohort in self._cohorts or cohort in self._ranked() else "other"
 
-    def note(self, record: Record, span: Span | None) -> None:
+    def _export(self, record: Record, span: Span | None) -> None:
         self._metrics.count(record)
         for outbox in self.records:
             outbox.add(record)
@@ -119,8 +119,8 @@ class Proxy:
             replica.expire(now_s)
             if not (replica in self._in_use or replica.busy or replica.idle):
                 del self._replicas[key]
-        for lane in self.lanes.values():
-            lane.learn()
+        for replica_set in self.sets.values():
+            replica_set.learn()
 
     def busy(self) -> dict[str, int]:
         counts: dict[str, int] = {}
@@ -129,16 +129,22 @@ class Proxy:
         return counts
 
     def limits(self) -> dict[str, int]:
-        places = {name: lane.dispatcher.limit.places for name, lane in self.lanes.items()}
+        places = {name: each.dispatcher.limit.places for name, each in self.sets.items()}
         return {name: int(count) for name, count in places.items() if count < math.inf}
 
     def overdue(self, now_s: float) -> dict[str, int]:
         """By set. A request that hangs has no record yet, and a verdict must not overlook it."""
         exchanges = (client.answer for client in self.clients if isinstance(client.answer, Exchange))
-        return Counter(each.lane.name for each in exchanges if each.is_late(now_s))
+        return Counter(each.replica_set.name for each in exchanges if each.is_late(now_s))
 
-    def outboxes(self) -> list[Outbox]:
-        return [*self.records, *filter(None, [self.spans])]
+    def _metrics_page(self) -> OwnReply:
+        page = self._metrics.page(
+            {name: each.dispatcher for name, each in self.sets.items()},
+            limits=self.limits(),
+            busy=self.busy(),
+            dropped={outbox.name: outbox.dropped for outbox in filter(None, [*self.records, self.spans])},
+        )
+        return OwnReply(200, page, b"content-type: text/plain; version=0.0.4\r\n")
 
     def _ranked(self) -> dict[str, int]:
         return dict(self.settings.policies.get("priorities") or {})

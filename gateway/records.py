@@ -1,8 +1,8 @@
-"""One record for each real request. It holds no text of the prompt or the reply."""
+"""A record for each real request, and the messages that carry records to the console and settings back, each second."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,14 +10,22 @@ from benchmarks.records import Records
 
 CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
 GAVE_UP = "gave_up"  # ...or once it was late.
-LONGEST_LABEL = 100
+_LONGEST_LABEL = 100
 
 _Label = Annotated[str, msgspec.Meta(max_length=1000)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Seconds = Annotated[float, msgspec.Meta(ge=-1, le=10**10)]
 
+FORMAT = 1
+SYNC_PATH = "/gateways/sync/"
+
+_Name = Annotated[str, msgspec.Meta(max_length=300)]
+_Total = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
+    """It holds no text of the prompt or the reply."""
+
     start_s: _Seconds  # Since 1970.
     queue_s: _Seconds | None = None  # Until the attempt that answered was sent.
     ttft_s: _Seconds | None = None  # A reply that is not streamed has none.
@@ -46,7 +54,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
 
 
 def label(text: bytes) -> str:
-    return "".join(filter(str.isprintable, text[:LONGEST_LABEL].decode(errors="replace"))) if text else ""
+    return "".join(filter(str.isprintable, text[:_LONGEST_LABEL].decode(errors="replace"))) if text else ""
 
 
 def as_records(records: Sequence[Record], *, start_s: float) -> Records:
@@ -68,3 +76,24 @@ def as_records(records: Sequence[Record], *, start_s: float) -> Records:
         cohort=cohorts,
         estimated=[each.estimated and each.status == "ok" for each in rows],
     )
+
+
+class InstanceReport(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    instance: _Name  # New with each process.
+    host: _Name = ""
+    revision: _Name = ""  # Of the settings in force.
+    refusal: str = ""  # Why it did not take the latest.
+    busy: dict[str, _Total] = {}  # Attempts at each upstream, counted after those settings were applied.
+    limits: dict[str, _Total] = {}
+    overdue: dict[str, _Total] = {}  # Requests of each set that are late, and have not ended.
+    dropped: _Total = 0
+    is_leaving: bool = False
+    clock_s: float = 0.0  # Its own, from which the console tells how far off its records' times are.
+    batch: _Total = 0  # A batch may come twice.
+    records: list[Record] = []
+
+
+class SyncReply(msgspec.Struct, kw_only=True):
+    revision: str
+    settings: dict[str, Any] | None = None  # None if the gateway has them already.

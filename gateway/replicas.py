@@ -11,7 +11,7 @@ import httptools
 
 from benchmarks.addresses import allowed_addresses
 from benchmarks.endpoint import Endpoint
-from gateway.heads import MAX_HEAD_BYTES, Header
+from gateway.messages import MAX_HEAD_BYTES, Header
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from benchmarks.records import Records
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, judged_latencies_s, worst
 from benchmarks.slo import Objective, Slo
 from benchmarks.stats.quantiles import Sample, effective_count, samples_needed, share_lower, share_upper
-from tuner.early_stop import LossRule
+from tuner.trials import EarlyStopRule
 
 LOOK_LENGTHS = (1, 1, 2)  # In multiples of the watch that was asked for.
 _LOOK_ALPHAS = (0.03, 0.01, 0.01)
@@ -21,10 +21,10 @@ _CLEARLY_LOST_MISSES = 20
 _CLEARLY_LOST_TIMES_ALLOWED = 20
 
 
-def loss_rule(slo: Slo) -> LossRule:
+def early_stop_rule(slo: Slo) -> EarlyStopRule:
     """Users feel a bad change for as long as it is watched, so a plain failure does not wait for the look's end."""
     allowed_share = max(objective.allowed_share for objective in slo)
-    return LossRule(misses=_CLEARLY_LOST_MISSES, share=_CLEARLY_LOST_TIMES_ALLOWED * allowed_share)
+    return EarlyStopRule(misses=_CLEARLY_LOST_MISSES, share=_CLEARLY_LOST_TIMES_ALLOWED * allowed_share)
 
 
 def requests_needed(slo: Slo, look: int) -> int:

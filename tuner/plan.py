@@ -5,8 +5,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
-from tuner.constraints import broken_constraint
-from tuner.space import Dimension, Space
+from tuner.space import Dimension, Space, broken_constraint
 
 DEFAULT_BUDGET_S = 900.0
 

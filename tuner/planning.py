@@ -14,8 +14,16 @@ from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
-from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP
-from tuner.searches.paper import PAPER_SPACE, PAPER_START, PAPER_WARMUP_S
+from tuner.searches import (
+    AUTO,
+    DEFAULT_STRATEGY,
+    HILL_CLIMB,
+    HILL_CLIMB_SPACE,
+    HILL_CLIMB_START,
+    HILL_CLIMB_WARMUP_S,
+    STRATEGIES,
+    SWEEP,
+)
 from tuner.space import Dimension, Space, parse_dimension
 
 _USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
@@ -45,7 +53,7 @@ class StudyRequest:
 def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
     """The concurrency first."""
     if strategy == HILL_CLIMB:
-        return tuple(each for each in PAPER_SPACE if each.is_load or each.name in engine.usual_values)
+        return tuple(each for each in HILL_CLIMB_SPACE if each.is_load or each.name in engine.usual_values)
     return (
         _USUAL_CONCURRENCY,
         *(parse_dimension(engine.knob(name), text) for name, text in engine.usual_values.items()),
@@ -54,7 +62,7 @@ def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
 
 def usual_warmup_s(strategy: str) -> float:
     """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
-    return {AUTO: 0.0, HILL_CLIMB: PAPER_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
+    return {AUTO: 0.0, HILL_CLIMB: HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
 def plan_study(
@@ -176,8 +184,8 @@ def _starting_value(dimension: Dimension, own_knobs: Knobs, strategy: str) -> Va
     """None leaves the engine's own default, which is the honest baseline; only the paper's climb starts elsewhere."""
     if dimension.name in own_knobs:
         return own_knobs[dimension.name]
-    if dimension.name in PAPER_START and (dimension.is_load or strategy == HILL_CLIMB):
-        return dimension.nearest(float(PAPER_START[dimension.name]))
+    if dimension.name in HILL_CLIMB_START and (dimension.is_load or strategy == HILL_CLIMB):
+        return dimension.nearest(float(HILL_CLIMB_START[dimension.name]))
     return dimension.at(0.3) if dimension.is_load else None
 
 

@@ -8,7 +8,7 @@ from random import Random
 import msgspec
 
 from benchmarks.engines.base import Engine, split_assignment
-from benchmarks.engines.knobs import LOAD_KNOBS, Knob, Value, format_value
+from benchmarks.engines.knobs import LOAD_KNOBS, Knob, Knobs, Value, format_value
 from benchmarks.errors import BadInput
 
 
@@ -139,3 +139,11 @@ def parse_dimension(knob: Knob, text: str) -> Dimension:
     return Dimension(
         name=knob.name, choices=tuple(choices if any(isinstance(each, str) for each in choices) else sorted(choices))
     )
+
+
+def broken_constraint(knobs: Knobs) -> str:
+    """Why the engine would refuse these knobs; empty if it is not known to."""
+    sequences, tokens = knobs.get("max_num_seqs"), knobs.get("max_num_batched_tokens")
+    if isinstance(sequences, int) and isinstance(tokens, int) and tokens < sequences:
+        return f"max_num_batched_tokens ({tokens}) must be at least max_num_seqs ({sequences})."
+    return ""

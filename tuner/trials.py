@@ -6,13 +6,37 @@ from typing import Any, Literal
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.records import Records
+from benchmarks.reports.objectives import good_requests
 from benchmarks.reports.warning_codes import warns
+from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
-from tuner.early_stop import LossRule
 from tuner.twin.stretch import Stretch
 
 Role = Literal["baseline", "trial", "probe", "confirmation"]
 _HOPELESS_STRAIN = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopRule:
+    """Lost once this many requests of the window, and this share of those that ended, are late or failed."""
+
+    misses: int
+    share: float
+
+
+class EarlyStop:
+    def __init__(self, rule: EarlyStopRule | None, slo: Slo, load: Load) -> None:
+        self._rule, self._slo, self._warmup_s = rule, slo, load.warmup_s
+        self._ended = self._misses = 0
+        self.is_lost = False
+
+    def add(self, ended: Records) -> bool:
+        if self._rule:
+            in_window = ended["due_s"] >= self._warmup_s
+            self._ended += int(in_window.sum())
+            self._misses += int((in_window & ~good_requests(ended, self._slo)).sum())
+            self.is_lost |= self._misses >= max(self._rule.misses, self._rule.share * self._ended)
+        return self.is_lost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +46,7 @@ class Proposal:
     why: str
     restart: bool
     role: Role = "trial"
-    loss_rule: LossRule | None = None
+    loss_rule: EarlyStopRule | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

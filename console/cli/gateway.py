@@ -13,7 +13,7 @@ from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_he
 from benchmarks.errors import BadInput
 from console.gateways.policies import parse_chosen
 from gateway.nginx import left_out_of_nginx, nginx_configuration
-from gateway.serving import ServeOptions, serve
+from gateway.server import ServeOptions, serve
 from gateway.settings import Caller, Settings, UpstreamSettings, digest_of
 from gateway.settings_file import read_settings_file
 

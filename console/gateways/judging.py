@@ -7,7 +7,7 @@ from benchmarks.reports.regression import regressions
 from benchmarks.slo import Slo
 from console.gateways.traffic import report_on
 from gateway.records import Record, as_records
-from tuner.guard import loss_rule, probe_verdict, requests_needed
+from tuner.guard import early_stop_rule, probe_verdict, requests_needed
 
 PASSED, WORSE = "passed", "worse"
 _FEWEST_REQUESTS = 30
@@ -15,7 +15,7 @@ _SHOWN = ("source", "requests", "attainment", "ttft_ms", "e2e_ms")
 
 
 def is_clearly_lost(new: list[Record], slo: Slo) -> bool:
-    records, rule = as_records(new, start_s=0), loss_rule(slo)
+    records, rule = as_records(new, start_s=0), early_stop_rule(slo)
     return int((~good_requests(records, slo)).sum()) >= max(rule.misses, min(rule.share, 1) * len(records))
 
 

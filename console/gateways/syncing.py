@@ -12,15 +12,14 @@ from console.gateways.orders import revision_of, settings_for
 from console.gateways.traffic import store_batch
 from console.monitoring.recording import record_requests
 from console.targets.models import Target
-from gateway.records import Record, as_records
+from gateway.records import InstanceReport, Record, SyncReply, as_records
 from gateway.settings import UpstreamSettings
-from gateway.wire import InstanceReport, Orders
 
 _TOLERATED_SKEW_S = 2.0  # Less may be only the time that the report took.
 _FRESH_S = 300.0  # A backlog after an outage is stored, but must not pass for the present in a monitor.
 
 
-def sync(gateway: Gateway, report: InstanceReport) -> Orders:
+def sync(gateway: Gateway, report: InstanceReport) -> SyncReply:
     now_s, (settings, upstreams) = time.time(), settings_for(gateway)
     if abs(skew_s := now_s - report.clock_s) > _TOLERATED_SKEW_S:
         for record in report.records:
@@ -38,7 +37,7 @@ def sync(gateway: Gateway, report: InstanceReport) -> Orders:
         fresh = [each for each in records if now_s - each.start_s - each.e2e_s < _FRESH_S]
         _feed_monitors(gateway, upstreams, fresh, now_s)
     revision = revision_of(settings)
-    return Orders(revision=revision, settings=None if revision == report.revision else msgspec.to_builtins(settings))
+    return SyncReply(revision=revision, settings=None if revision == report.revision else msgspec.to_builtins(settings))
 
 
 def _feed_monitors(

@@ -18,7 +18,7 @@ from console.jobs.views import job_context
 from console.rollouts.presenting import VERDICTS
 from console.ui.listing import BY_NAME, Listing
 from console.ui.pages import confirm_delete, edit_page, start_page
-from gateway import wire
+from gateway import records as wire
 
 _HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
 

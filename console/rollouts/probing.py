@@ -22,8 +22,8 @@ from console.rollouts.models import AFTER, BEFORE, Rollout
 from console.runs.jobs import measure_run
 from console.runs.models import Run
 from console.runs.records import load_records
-from tuner.early_stop import LossWatch
-from tuner.guard import loss_rule, probe_verdict, requests_needed
+from tuner.guard import early_stop_rule, probe_verdict, requests_needed
+from tuner.trials import EarlyStop
 
 _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
@@ -126,7 +126,7 @@ class ProbeWatcher:
             endpoint=endpoint,
             should_stop=claim.should_stop,
             on_point=lambda point: claim.emit("tick", point | self._clock.now()),
-            is_lost=LossWatch(loss_rule(rollout.slo), rollout.slo, load).add,
+            is_lost=EarlyStop(early_stop_rule(rollout.slo), rollout.slo, load).add,
         )
         end_part(run, claim, failure := failure_of(measure))
         if failure:

@@ -15,8 +15,7 @@ from console.workloads.models import StoredWorkload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.planning import StudyRequest, usual_space, usual_warmup_s
-from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES
-from tuner.searches.paper import PAPER_STEPS
+from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, HILL_CLIMB_STEPS, STRATEGIES
 from tuner.space import Space, parse_dimension
 
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
@@ -50,7 +49,7 @@ class StudyForm(ReplayForm):
         self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
         ranges = _ranges(usual_space(VLLM))
         for name in self._knobs:
-            initials = {"values": ranges.get(name), "step": PAPER_STEPS.get(name)}
+            initials = {"values": ranges.get(name), "step": HILL_CLIMB_STEPS.get(name)}
             for column, heading in _COLUMNS.items():
                 field = forms.FloatField if column == "step" else forms.CharField
                 self.fields[f"knob_{name}_{column}"] = field(required=False, initial=initials.get(column))

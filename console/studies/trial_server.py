@@ -14,8 +14,8 @@ from benchmarks.servers.settling import generates, wait_until_drained
 from console.jobs.claims import Claim
 from console.runs.jobs import measure_run, require_evidence
 from console.runs.models import Run
-from tuner.early_stop import LossRule, LossWatch
 from tuner.searches import AUTO
+from tuner.trials import EarlyStop, EarlyStopRule
 
 _LONGEST_HANG_CHECK_S = 30.0
 
@@ -37,7 +37,7 @@ class TrialServer:
     def measure(
         self,
         run: Run,
-        loss_rule: LossRule | None,
+        loss_rule: EarlyStopRule | None,
         *,
         should_stop: Callable[[], bool],
         on_point: Callable[[Point], None],
@@ -52,7 +52,7 @@ class TrialServer:
                 endpoint=endpoint,
                 should_stop=should_stop,
                 on_point=on_point,
-                is_lost=LossWatch(loss_rule, run.slo, run.load).add,
+                is_lost=EarlyStop(loss_rule, run.slo, run.load).add,
             )
         except BadInput as error:
             if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.

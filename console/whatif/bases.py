@@ -19,7 +19,7 @@ from console.targets.models import Target
 from console.whatif.question import TWIN_OF, Basis
 from tuner.engine.profiles import PROFILES, modelled_part
 from tuner.simulator.scenario import Fleet
-from tuner.twin.observed import Observed
+from tuner.twin.stretch import Observed
 
 MOST_RUNS = 50
 _RECENT_RUNS = 12

@@ -17,9 +17,8 @@ from console.whatif.scenarios import overrides_for, scenario_for
 from console.whatif.storing import store_run
 from console.workloads.files import with_data
 from tuner.capacity.traffic_search import scaled, simulate_or_stop
-from tuner.simulator.result import Progress, Result
 from tuner.simulator.scenario import Scenario
-from tuner.simulator.simulation import simulate
+from tuner.simulator.simulation import Progress, Result, simulate
 from tuner.twin.twin import OUTSIDE_RANGE
 
 _PROGRESS_INTERVAL_S = 0.5
@@ -105,8 +104,9 @@ def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: Si
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
+    from tuner.experiments.runner import run_experiment
+
     from tuner.experiments.file import parse_experiment
-    from tuner.experiments.running import run_experiment
 
     cautions: dict[str, dict[str, str]] = {}  # The first of each kind, since most variants would repeat it.
 

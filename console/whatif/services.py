@@ -14,7 +14,7 @@ from console.whatif.models import WhatIf
 from console.whatif.question import Basis, Capacity, Question, ScenarioFile
 from console.whatif.scenarios import overrides_for, scenario_for
 from console.workloads.files import with_data
-from tuner.simulator.requests import check_context
+from tuner.simulator.scenario import check_context
 
 
 def ask(
@@ -50,7 +50,7 @@ def _checked_title(
 ) -> str:
     if isinstance(question, ScenarioFile):
         from tuner.experiments.file import parse_experiment
-        from tuner.experiments.running import check_experiment
+        from tuner.experiments.runner import check_experiment
 
         if knobs and not engine:
             raise BadInput("A scenario sets its own engine's knobs. Edit the file, or give another engine as well.")

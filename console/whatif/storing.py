@@ -16,8 +16,8 @@ from console.runs.reporting import report_fields
 from console.whatif.engines import SimulatedEngine
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, written
-from tuner.simulator.result import Result
 from tuner.simulator.scenario import Scenario
+from tuner.simulator.simulation import Result
 
 
 def store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, result: Result) -> None:

@@ -26,9 +26,8 @@ from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.services import check_removal
 from console.workloads.files import with_data
-from gateway.records import Record
+from gateway.records import SYNC_PATH, InstanceReport, Record
 from gateway.settings import Settings
-from gateway.wire import SYNC_PATH, InstanceReport
 
 SLO = "e2e:p99<=2s"
 

@@ -8,9 +8,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.launchers.local import free_port
-from gateway.couriers import Outbox
+from gateway.exporters import Outbox, encode_spans
 from gateway.settings import Caller, UpstreamSettings, digest_of
-from gateway.spans import encode_spans
 from tests.support.commands import wait_for
 from tests.support.gateways import chat, settings_of
 from tests.support.scripted_server import DONE, END, HANG_UP, SSE_HEAD, chunk, event, steady, token, whole_reply
@@ -29,7 +28,7 @@ def stalling(_):
 
 
 def queued(gateway, count):
-    wait_for(lambda: gateway.proxy.lanes["main"].dispatcher.queue.length == count)
+    wait_for(lambda: gateway.proxy.sets["main"].dispatcher.queue.length == count)
 
 
 def test_the_excess_is_shed_with_429_and_counted_and_a_freed_place_is_used_again(gateway_to, serve):

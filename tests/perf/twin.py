@@ -9,10 +9,10 @@ import numpy as np
 
 from tests.conftest import SHARED
 from tests.support.real_runs import cpu_sweep, gpu_run
-from tuner.twin.checks import check
-from tuner.twin.engine import TwinEngine
 from tuner.twin.fit import fit_twin
+from tuner.twin.replay import TwinEngine
 from tuner.twin.stretch import stretch_of
+from tuner.twin.twin import check
 
 DRAWS = 10
 CELLS = 5

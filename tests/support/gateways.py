@@ -15,7 +15,7 @@ import httpx
 import uvloop
 
 from gateway.clients import Client
-from gateway.couriers import Outbox
+from gateway.exporters import Outbox
 from gateway.proxy import Proxy
 from gateway.settings import Settings, UpstreamSettings
 from tests.support.commands import wait_for

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.files.run_import import read_runs
 from benchmarks.records import Records
 from benchmarks.workloads.spec import Load
-from tuner.twin.observed import Observed
+from tuner.twin.stretch import Observed
 
 
 def gpu_run(folder):

@@ -3,7 +3,7 @@
 from tuner.engine.profiles import EngineSettings
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate
-from tuner.twin.observed import Observed
+from tuner.twin.stretch import Observed
 
 
 def simulated(profile, settings, workload, load, **options):

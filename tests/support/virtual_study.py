@@ -12,7 +12,6 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.summary import summarise
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
-from tuner.early_stop import LossWatch
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler
 from tuner.planning import StudyRequest, plan_study, usual_warmup_s
@@ -20,7 +19,7 @@ from tuner.searches import new_search
 from tuner.simulator.scenario import Fault, Fleet, Scenario
 from tuner.simulator.simulation import simulate
 from tuner.space import parse_space
-from tuner.trials import Outcome
+from tuner.trials import EarlyStop, Outcome
 
 TRIAL_OVERHEAD_S = 0.3
 THINKING_S = 2.0  # For fitting a twin and asking it, charged wherever a search may have done so.
@@ -65,7 +64,7 @@ class Case:
             return Outcome(report=None, start_s=0.0, took_s=0.0)
         fleet = Fleet(faults=(Fault(slowness=slowness),))
         scenario = Scenario(profile=profile, settings=settings, workload=self.workload, load=load, fleet=fleet)
-        give_up = loss_rule and LossWatch(loss_rule, slo, load).add
+        give_up = loss_rule and EarlyStop(loss_rule, slo, load).add
         result = simulate(scenario, give_up=give_up, new_scheduler=self.scheduler)
         report = summarise(result.records, load=load, slo=slo, conditions=result.conditions)
         return Outcome(

@@ -10,7 +10,7 @@ from tests.support.other_engines import Padded, Roofline, Thrashing
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.plan import Lessons
-from tuner.searches.auto.acceptance import passes
+from tuner.searches.auto.confirmation import passes
 from tuner.trials import Outcome
 
 CASE = Case(

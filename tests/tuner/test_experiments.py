@@ -11,7 +11,7 @@ from tuner.engine.profiles import PROFILES, EngineSettings, textbook_profile
 from tuner.experiments.file import parse_experiment
 from tuner.experiments.findings import Findings
 from tuner.experiments.overrides import Overrides
-from tuner.experiments.running import check_experiment, run_experiment
+from tuner.experiments.runner import check_experiment, run_experiment
 from tuner.experiments.theory import multi_bin_rps
 
 SHIPPED = {path.stem: path.read_text() for path in (Path(__file__).parents[2] / "scenarios").glob("*.toml")}

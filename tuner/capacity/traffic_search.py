@@ -17,9 +17,8 @@ from benchmarks.units import DAY_S
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
 from tuner.policies.settings import Policies
-from tuner.simulator.result import Result
 from tuner.simulator.scenario import Fleet, Scenario
-from tuner.simulator.simulation import simulate
+from tuner.simulator.simulation import Result, simulate
 
 PRECISION = 0.03
 LOWEST_MULTIPLE = 1 / 64

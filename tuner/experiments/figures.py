@@ -1,6 +1,7 @@
 """The figures that a scenario can show: their names, and how they read."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.errors import BadInput
@@ -86,3 +87,11 @@ def find_figure(name: str, *, field: str | None = None) -> Figure:
     if scope and not figure.is_from_records and kind not in SLO_FIGURES:
         raise BadInput(f"{field}: {kind} is known only for the whole run. Drop @{scope[:60]}.", field=field)
     return figure
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def format_position(position: bool | float | str) -> str:
+    return f"{position:g}" if isinstance(position, float) else str(position).lower()

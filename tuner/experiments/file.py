@@ -10,8 +10,7 @@ import msgspec
 
 from benchmarks.errors import BadInput
 from tuner.experiments.design import Design
-from tuner.experiments.figures import SLO_FIGURES, find_figure
-from tuner.experiments.wording import format_position
+from tuner.experiments.figures import SLO_FIGURES, find_figure, format_position
 from tuner.strict import check_keys, convert, quoted, suggest
 
 FORMAT = 1

@@ -11,9 +11,9 @@ from benchmarks.workloads.data import Trace
 from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
+from tuner.experiments.figures import listed
 from tuner.experiments.file import Experiment, Variant
 from tuner.experiments.traffic import Traffic
-from tuner.experiments.wording import listed
 from tuner.simulator.scenario import Scenario
 
 _KEPT_WITH_A_TRACE = ("traffic.scale", "traffic.timeout_s", "traffic.clip_to_context")

@@ -1,11 +1,14 @@
 """How much is let in."""
 
+import heapq
 import math
 from collections import deque
+from collections.abc import Callable, Mapping
 from statistics import median
 
 from benchmarks.slo import Objective, Slo
-from tuner.policies.strain import strain_of
+from tuner.policies.settings import Policies
+from tuner.policies.traffic import Request, slo_ratio_of
 
 _NEW_SAMPLE_WEIGHT = 0.05
 _FIRST_PLACES_PER_REPLICA = 16
@@ -20,6 +23,11 @@ _NEAR_THE_LIMIT = 0.83
 _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
 _OPENING_STEP, _AS_PROMPT, _EASY_STRAIN = 1.6, 1.05, 0.56
 _KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
+
+Order = Callable[[Request], float]  # The lowest goes first, and among equals the earliest.
+
+_PROMPT_TOKENS_PER_OUTPUT_TOKEN = 20  # In the work that they take.
+_NEW_WORK_WEIGHT = 0.01
 
 
 class RateLimit:
@@ -114,7 +122,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
             self._set(max(self.places, _OPENING_STEP * company))  # The SLO has no say about this traffic.
         for objective in self._votes:
-            if not (strain := strain_of(objective, ttft_s or 0, e2e_s, output_tokens)):
+            if not (strain := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens)):
                 continue
             if objective.metric == "ttft":
                 if objective.output_range and ttft_s:
@@ -175,3 +183,59 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def _set(self, places: float) -> None:
         self.places = min(max(round(places), self._least), self._most)
+
+
+def first_come(request: Request) -> float:
+    return request.arrived_s
+
+
+class ByPriority:
+    def __init__(self, priorities: Mapping[str, int]) -> None:
+        self._priorities = priorities
+
+    def __call__(self, request: Request) -> float:
+        return self._priorities.get(request.cohort, 0)
+
+
+class ShortestFirst:
+    """A request counts as having come later the larger it is, by under `overtake_s`. So none starves."""
+
+    def __init__(self, overtake_s: float) -> None:
+        self._overtake_s, self._usual_work = overtake_s, 0.0
+
+    def __call__(self, request: Request) -> float:
+        work = 1 + request.expected_tokens + request.prompt_tokens / _PROMPT_TOKENS_PER_OUTPUT_TOKEN
+        self._usual_work += (work - self._usual_work) * (_NEW_WORK_WEIGHT if self._usual_work else 1)
+        return request.arrived_s + self._overtake_s * work / (work + self._usual_work)
+
+
+class Queue:
+    def __init__(self, order: Order) -> None:
+        self._order, self._pushes = order, 0
+        self._heap: list[tuple[float, int, Request]] = []
+        self.length = 0
+
+    def push(self, request: Request) -> None:
+        request.is_queued = True
+        self.length += 1
+        self._pushes += 1
+        heapq.heappush(self._heap, (self._order(request), self._pushes, request))
+
+    def remove(self, request: Request) -> None:
+        request.is_queued = False
+        self.length -= 1
+        if len(self._heap) > 2 * self.length + 64:  # Those that are always overtaken would never be popped.
+            self._heap = [entry for entry in self._heap if entry[2].is_queued]
+            heapq.heapify(self._heap)
+
+    def pop(self) -> Request:
+        while not (request := heapq.heappop(self._heap)[2]).is_queued:
+            pass
+        self.remove(request)
+        return request
+
+
+def new_queue(policies: Policies) -> Queue:
+    if policies.queue == "priority":
+        return Queue(ByPriority(policies.priorities))
+    return Queue(ShortestFirst(policies.overtake_s) if policies.queue == "shortest-first" else first_come)

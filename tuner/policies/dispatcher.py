@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from random import Random
 
 from benchmarks.slo import Slo
-from tuner.policies.admission import AdaptiveLimit, ConcurrencyLimit, RateLimit, Shedder
+from tuner.policies.admission import AdaptiveLimit, ConcurrencyLimit, RateLimit, Shedder, new_queue
 from tuner.policies.lengths import Bins
-from tuner.policies.pool import Pool
-from tuner.policies.queueing import new_queue
+from tuner.policies.routers import Pool
 from tuner.policies.settings import Policies
 from tuner.policies.tail import Degrader, Hedger, Retrier
 from tuner.policies.traffic import (

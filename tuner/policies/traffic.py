@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from benchmarks.slo import Objective
+
 SHED, RATE_LIMITED, DEADLINE = "shed", "rate_limited", "deadline"
 UNAVAILABLE, SERVER_ERROR, TIMEOUT = "unavailable", "server_error", "timeout"
 
@@ -56,3 +58,14 @@ class Runtime(Protocol):
     def refuse(self, request: Request, reason: str) -> None: ...
 
     def call_at(self, time_s: float, timer: Timer, argument: Any) -> None: ...
+
+
+def slo_ratio_of(objective: Objective, ttft_s: float, e2e_s: float, output_tokens: int) -> float | None:
+    """Its figure over the limit; None where the objective has no say about it."""
+    if not (objective.min_output_tokens or 1) <= output_tokens <= (objective.max_output_tokens or output_tokens):
+        return None
+    if objective.metric == "tpot":
+        return (e2e_s - ttft_s) / (output_tokens - 1) / objective.limit_s if output_tokens > 1 else None
+    if objective.metric == "e2e_per_token":
+        return e2e_s / output_tokens / objective.limit_s
+    return (ttft_s if objective.metric == "ttft" else e2e_s) / objective.limit_s

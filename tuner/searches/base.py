@@ -15,8 +15,7 @@ from benchmarks.workloads.spec import Load
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
 from tuner.trials import Outcome, Proposal, Trial, longest_of_each
-from tuner.twin.observed import Observed
-from tuner.twin.stretch import Stretch, stretch_of
+from tuner.twin.stretch import Observed, Stretch, stretch_of
 
 Proposals = Generator[Proposal, Trial, None]
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from benchmarks.engines.knobs import Knobs, Value, format_value
+from tuner.searches import HILL_CLIMB_STEPS
 from tuner.searches.base import Proposals, Search
-from tuner.searches.paper import PAPER_STEPS
 from tuner.space import Dimension
 from tuner.trials import Trial
 
@@ -62,6 +62,6 @@ class HillClimb(Search):
             return above[:1] + below[-1:]
         if current is None:
             return [dimension.nearest((dimension.low + dimension.high) / 2)]
-        default = PAPER_STEPS.get(dimension.name, (dimension.high - dimension.low) / _DEFAULT_STEPS_IN_RANGE)
+        default = HILL_CLIMB_STEPS.get(dimension.name, (dimension.high - dimension.low) / _DEFAULT_STEPS_IN_RANGE)
         step = max(self.plan.climb.steps.get(dimension.name, default), 1 if dimension.is_whole else 0)
         return [dimension.nearest(float(current) + step), dimension.nearest(float(current) - step)]

@@ -4,18 +4,119 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, islice
+from random import Random
+from struct import Struct
+
+import numpy as np
 
 from benchmarks.record_layout import UNFINISHED
-from benchmarks.workloads.schedule import Shape, open_schedule, shapes
+from benchmarks.records import Floats, Records
+from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
+from benchmarks.workloads.schedule import Shape, clipped, open_schedule, shapes
 from benchmarks.workloads.users import FAILURE_PAUSE_S, stagger_span_s
+from tuner.engine.scheduler import Prefix
 from tuner.policies.dispatcher import Dispatcher
-from tuner.policies.traffic import TIMEOUT, Request
+from tuner.policies.lengths import Bins, LengthPredictor
+from tuner.policies.traffic import DEADLINE, RATE_LIMITED, SERVER_ERROR, SHED, TIMEOUT, UNAVAILABLE, Request
 from tuner.simulator.events import Events
-from tuner.simulator.recorder import ROW, Recorder
-from tuner.simulator.requests import Requests
+from tuner.simulator.replicas import Work
 from tuner.simulator.scenario import Scenario
 
+_MESSAGES = {
+    SHED: "Refused, since it would have queued for too long.",
+    RATE_LIMITED: "Refused by the rate limit.",
+    DEADLINE: "Dropped, with no first token by its deadline.",
+    UNAVAILABLE: "Refused, since every replica's breaker was open.",
+    SERVER_ERROR: "A fault of the scenario made it fail.",
+    TIMEOUT: "It took longer than its timeout.",
+    UNFINISHED: "The simulation was stopped.",
+}
+# A request's number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
+ROW = Struct("11d")
+
+_HISTORY = 20_000  # Requests like the workload's, from which the bins and the predictor learn beforehand.
+
 _REQUESTS_PER_BREATH = 2000
+
+
+class Recorder:
+    def __init__(self, cohorts: tuple[str, ...], warmup_s: float) -> None:
+        labels = dict.fromkeys(["", *_MESSAGES, *_MESSAGES.values(), *cohorts])
+        self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
+        self.rows: list[bytes] = []
+        self._parts: list[Records] = []
+        self._numbers: list[Floats] = []
+        self._waits_s: list[Floats] = []
+
+    def flush(self) -> Records:
+        """The requests that ended since the last time."""
+        numbers, due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
+            np.frombuffer(b"".join(self.rows)).reshape(-1, ROW.size // 8).T
+        )
+        self.rows.clear()
+        part = Records.from_columns(
+            labels=tuple(self.label_numbers),
+            due_s=due_s,
+            sent_s=sent_s,
+            ended_s=ended_s,
+            ttft_s=first_s - due_s,
+            e2e_s=np.where(status == 0, ended_s - due_s, np.nan),
+            prompt_tokens=prompt,
+            output_tokens=output,
+            asked_output_tokens=asked,
+            status=status,
+            error=np.where(status == 0, 0, status + len(_MESSAGES)),
+            cohort=cohort,
+        )
+        self._parts.append(part)
+        self._numbers.append(numbers.copy())
+        self._waits_s.append((served_s - due_s)[(status == 0) & (due_s >= self._warmup_s)])
+        return part
+
+    def finish(self) -> tuple[Records, Floats]:
+        """All records, and how long each measured success waited for its service to begin."""
+        self.flush()
+        records = Records(np.concatenate([part.rows for part in self._parts]), tuple(self.label_numbers))
+        self._parts.clear()
+        return records.where(np.argsort(np.concatenate(self._numbers))), np.concatenate(self._waits_s)
+
+
+class Requests:
+    def __init__(self, scenario: Scenario) -> None:
+        workload, policies, seed = scenario.workload, scenario.policies, scenario.load.seed
+        self._context_tokens, self._shared_tokens = scenario.profile.context_tokens, workload.shared_prefix_tokens
+        self._trace = workload.data if isinstance(workload.data, Trace) and workload.data.block_ends else None
+        self._error, self._rng = policies.prediction_error, Random(f"predictions {seed}")
+        self._predictor = self.bins = None
+        if policies.uses_lengths:
+            count = min(_HISTORY, 10 * len(workload.data)) if workload.data else _HISTORY
+            history = [self.fitted(shape) for shape in islice(shapes(workload, seed + 10**9), count)]
+            if policies.lengths == "predicted" and self._error is None:
+                prompts, outputs, *_ = zip(*history, strict=True)
+                self._predictor = LengthPredictor(prompts, outputs)
+            self.bins = Bins([self._expected_tokens(shape) for shape in history], policies.bins)
+
+    def fitted(self, shape: Shape) -> Shape:
+        return clipped(shape, self._context_tokens)
+
+    def new(self, shape: Shape, caller: object, now_s: float) -> Request:
+        work = Work(caller, shape.output_tokens, self._prefix(shape) if self._trace or self._shared_tokens else ())
+        expected_tokens = self._expected_tokens(shape) if self.bins else shape.output_tokens
+        return Request(now_s, shape.prompt_tokens, expected_tokens, shape.cohort, work)
+
+    def _expected_tokens(self, shape: Shape) -> float:
+        if self._predictor:
+            return self._predictor.predict(shape.prompt_tokens)
+        return shape.output_tokens * self._rng.lognormvariate(0, self._error) if self._error else shape.output_tokens
+
+    def _prefix(self, shape: Shape) -> Prefix:
+        if not self._trace:
+            shared = min(self._shared_tokens, shape.prompt_tokens - 1)
+            return ((shared, shared),) if shared else ()
+        blocks = self._trace.blocks_of(shape.row)[: (shape.prompt_tokens - 1) // PREFIX_BLOCK_TOKENS]
+        keys = islice(accumulate(blocks, lambda before, block: hash((before, block)), initial=0), 1, None)
+        return tuple((key, PREFIX_BLOCK_TOKENS) for key in keys)
 
 
 @dataclass(slots=True, eq=False)

@@ -6,15 +6,13 @@ from random import Random
 from typing import Any
 
 from tuner.engine.scheduler import Scheduler
-from tuner.policies.batching import Batcher
+from tuner.policies.batches import Batcher
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt, Request, Timer, Upstream
-from tuner.simulator.continuous import ContinuousReplica
 from tuner.simulator.events import Events
+from tuner.simulator.replicas import ContinuousReplica, Server, StaticPool, Usage
 from tuner.simulator.scenario import Fault, Scenario
-from tuner.simulator.servers import Server, Usage
-from tuner.simulator.static import StaticPool
 
 OnEnd = Callable[[Request, float, int, str], None]  # The time, the output tokens, and "" or why it failed.
 NewScheduler = Callable[..., Scheduler]

@@ -8,6 +8,7 @@ from benchmarks.errors import BadInput
 from benchmarks.ranges import check_ranges
 from benchmarks.slo import Slo
 from benchmarks.units import DAY_S
+from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.policies.settings import Policies
@@ -104,3 +105,13 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
                 "Set both fleet.fallback_replicas and such a policy, or neither.",
                 field="fleet.fallback_replicas",
             )
+
+
+def check_context(scenario: Scenario) -> None:
+    longest, context = longest_request_tokens(scenario.workload, scenario.load), scenario.profile.context_tokens
+    if longest > context and not scenario.load.clip_to_context:
+        raise BadInput(
+            f"The longest request needs {longest:,} tokens, but the simulated engine has a context of {context:,}. "
+            "Shorten the prompts or outputs, or choose to clip prompts to the context (--clip-to-context).",
+            field="prompt_tokens",
+        )

@@ -2,29 +2,47 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.summary import PERCENTILES
+from benchmarks.reports.summary import PERCENTILES, Report, summarise
 from benchmarks.reports.warnings import warning
 from benchmarks.workloads.data import Trace
 from tuner.engine.scheduler import Scheduler
-from tuner.simulator.clients import Clients
+from tuner.simulator.clients import Clients, Recorder, Requests
 from tuner.simulator.cluster import Cluster, NewScheduler
 from tuner.simulator.events import Events
-from tuner.simulator.recorder import Recorder
-from tuner.simulator.requests import Requests, check_context
-from tuner.simulator.result import Progress, Result
-from tuner.simulator.scenario import Scenario
-from tuner.simulator.servers import Usage
+from tuner.simulator.replicas import Usage
+from tuner.simulator.scenario import Scenario, check_context
 
 _FIRST_TICK_S = 1.0
 _MOST_SAMPLES = 1000
 _ROWS_PER_FLUSH = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    time_s: float  # Virtual.
+    ended: int
+    share: float  # Of the load, from 0 to 1.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    records: Records  # In the order due, warm-up included.
+    conditions: Conditions  # Its server samples are means over the main pool's replicas.
+    inside: dict[str, Any]  # The report's "simulation": see docs/simulation.md.
+    warnings: list[dict[str, str]]
+
+    def added_to(self, report: Report) -> Report:
+        return report | {"simulation": self.inside, "warnings": [*report["warnings"], *self.warnings]}
+
+    def report(self, scenario: Scenario) -> Report:
+        return self.added_to(summarise(self.records, load=scenario.load, slo=scenario.slo, conditions=self.conditions))
 
 
 def simulate(

@@ -9,13 +9,11 @@ import numpy as np
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, Stopped
 from tuner.engine.profiles import MODELLED_KNOBS, NO_KV_LIMIT, EngineSettings, Profile, modelled_part
-from tuner.twin.checks import check
-from tuner.twin.engine import TwinEngine
+from tuner.twin.first_guess import Overlaps
 from tuner.twin.identify import identify
-from tuner.twin.observed import Observed
-from tuner.twin.overlaps import Overlaps
-from tuner.twin.stretch import Stretch, stretch_of
-from tuner.twin.twin import Check, MeasuredRange, Twin, summary_of
+from tuner.twin.replay import TwinEngine
+from tuner.twin.stretch import Observed, Stretch, stretch_of
+from tuner.twin.twin import Check, MeasuredRange, Twin, check, summary_of
 
 FEWEST_REQUESTS = 10
 _REQUESTS = 1000  # Shared among the runs. A fit's time grows with it.

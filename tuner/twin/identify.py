@@ -8,10 +8,9 @@ import numpy as np
 
 from benchmarks.engines.knobs import Knobs
 from tuner.engine.profiles import NO_KV_LIMIT, REFERENCE_MEMORY_SHARE, EngineSettings
-from tuner.twin.engine import COSTS, TwinEngine
 from tuner.twin.first_guess import FirstGuess
-from tuner.twin.refine import Free, refine
-from tuner.twin.scoring import Judge, Scored
+from tuner.twin.optimiser import Free, Judge, Scored, refine
+from tuner.twin.replay import COSTS, TwinEngine
 from tuner.twin.stretch import Stretch
 
 _TOKEN_BUDGETS = (2048, 8192)  # vLLM's defaults, which depend on the card.

@@ -7,15 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.records import Floats, Mask, Records
+from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import modelled_part
-from tuner.twin.observed import Observed
 
 _LONGEST = 6000  # Requests, however large the batch.
 _BATCHES = 4  # A stretch fills the batch at least this many times over.
 _LOST_USER_TIME = 0.02
 
 Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observed:
+    name: str
+    records: Records  # The whole run's, warm-up included, in the order due.
+    load: Load
+    knobs: Knobs  # All that are known to have been in force.
+    server_metrics: dict[str, Any] | None = None  # As in the run's report.
+    workload: Workload | None = None  # Only its shared prefix is used, so a snapshot will do.
+    simulated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +87,18 @@ class Stretch:
             dataclasses.replace(self, scored=early, window_s=None),
             dataclasses.replace(self, scored=late, window_s=None, name=name),
         )
+
+
+def latencies_s(stretch: Stretch, timings: Timings) -> dict[str, Floats]:
+    """Of the scored requests, from when each was sent: a wait in the client is not the engine's doing."""
+    rows = np.flatnonzero(stretch.scored)
+    sent_s, first_s, ended_s = timings.sent_s[rows], timings.first_s[rows], timings.ended_s[rows]
+    later = stretch.output_tokens[rows] - 1
+    return {
+        "ttft": first_s - sent_s,
+        "tpot": (ended_s - first_s)[later > 0] / later[later > 0],
+        "e2e": ended_s - sent_s,
+    }
 
 
 def stretch_of(run: Observed, *, requests: int) -> Stretch | None:

@@ -11,12 +11,16 @@ from benchmarks.engines.knobs import Value, format_value
 from benchmarks.records import Records
 from benchmarks.reports.warnings import warning
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
+from tuner.twin.stretch import Stretch, Timings, latencies_s
 
 OUTSIDE_RANGE = "outside_measured_range"
 _MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
 _POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.
 _SOME_HITS = 0.05
 _SAMPLED_ROWS = 100_000
+
+_LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e"}
+_PERCENTILES = (50, 99)
 
 
 class CheckedFigure(msgspec.Struct, frozen=True, kw_only=True):
@@ -146,3 +150,27 @@ def _beyond_knobs(measured: MeasuredRange, settings: EngineSettings, metrics: di
             yield f"{asked}, and the runs had only {', '.join(map(format_value, values))}"
     if (metrics.get("prefix_hit_rate") or 0) > _SOME_HITS and not measured.saw_prefix_hits:
         yield "prompts hit the prefix cache, and any hits in the runs are already in the twin's cost of a prompt"
+
+
+def check(stretch: Stretch, predicted: Timings) -> Check:
+    real_rps, twin_rps = (_throughput_rps(stretch, timings) for timings in (stretch.measured, predicted))
+    pairs = [("throughput", "Throughput", "req/s", real_rps, twin_rps)]
+    both_s = [latencies_s(stretch, timings) for timings in (stretch.measured, predicted)]
+    for metric, label in _LABELS.items():
+        for level in _PERCENTILES if len(both_s[0][metric]) else ():
+            real_ms, twin_ms = (1000 * float(np.percentile(each[metric], level)) for each in both_s)
+            pairs.append((f"{metric}_p{level}", f"p{level} {label}", "ms", real_ms, twin_ms))
+    figures = (
+        CheckedFigure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
+        for name, label, unit, real, twin in pairs
+        if real > 0
+    )
+    return Check(run=stretch.name, requests=stretch.count, figures=tuple(figures))
+
+
+def _throughput_rps(stretch: Stretch, timings: Timings) -> float:
+    if stretch.window_s:
+        start_s, end_s = stretch.window_s
+        return int(((timings.ended_s >= start_s) & (timings.ended_s <= end_s)).sum()) / (end_s - start_s)
+    rows = np.flatnonzero(stretch.scored)
+    return len(rows) / float(timings.ended_s[rows].max() - timings.sent_s[rows].min())

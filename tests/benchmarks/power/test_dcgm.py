@@ -4,7 +4,7 @@ from benchmarks.errors import BadInput
 from benchmarks.power.dcgm import parse_cards
 from benchmarks.power.meter import CardReading
 from benchmarks.power.spec import check_power_url, shown_power_url
-from emulator.power import PowerModel
+from emulator.metrics import PowerModel
 
 COUNTER, POWER = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "DCGM_FI_DEV_POWER_USAGE"
 

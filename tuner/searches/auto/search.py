@@ -2,11 +2,10 @@
 
 from benchmarks.engines.knobs import engine_part
 from benchmarks.reports.objectives import MET
-from tuner.searches.auto.acceptance import beats, is_sustained, passes
-from tuner.searches.auto.confirming import Confirmer
-from tuner.searches.auto.consulting import Consultant
-from tuner.searches.auto.exploring import Explorer
-from tuner.searches.auto.probing import FEWEST_REQUESTS, MOST_REPEATS, Prober
+from tuner.searches.auto.adviser import Consultant
+from tuner.searches.auto.confirmation import Confirmer, beats, is_sustained, passes
+from tuner.searches.auto.exploration import Explorer
+from tuner.searches.auto.probes import FEWEST_REQUESTS, MOST_REPEATS, Prober
 from tuner.searches.auto.setting import Setting
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Trial, longest_of_each

@@ -5,10 +5,9 @@ from itertools import combinations, permutations
 
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.units import format_span
-from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure
+from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure, format_position, listed
 from tuner.experiments.file import Experiment
 from tuner.experiments.outcomes import VariantOutcome, by_series, differs
-from tuner.experiments.wording import format_position, listed
 
 VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"

@@ -1,4 +1,4 @@
-"""Baselines that learn nothing from their trials."""
+"""Random and grid search, which learn nothing from their trials."""
 
 import math
 from collections.abc import Iterable

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from benchmarks.slo import Slo
 from tuner.policies.lengths import Bins
 from tuner.policies.settings import Policies
-from tuner.policies.strain import strain_of
-from tuner.policies.traffic import Attempt
+from tuner.policies.traffic import Attempt, slo_ratio_of
 
 _AIMED_STRAIN = 0.8  # Of the SLO, for a batch's own time. The rest is for the wait.
 _SHRINK, _GROW = 0.8, 1.1
@@ -93,7 +92,9 @@ class Batcher:
         if not self._policies.adaptive_batch:
             return
         ends = (fewest_tokens, most_tokens)
-        strain = max(strain_of(objective, first_s, took_s, tokens) or 0 for objective in self._slo for tokens in ends)
+        strain = max(
+            slo_ratio_of(objective, first_s, took_s, tokens) or 0 for objective in self._slo for tokens in ends
+        )
         self._sizes[batch.bin].observe(
             members=len(batch.members),
             strain=strain,

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from tuner.policies.traffic import Upstream
+from tuner.policies.lengths import Bins
+from tuner.policies.settings import Policies
+from tuner.policies.tail import Breakers
+from tuner.policies.traffic import Request, Upstream
 
 _NEW_SAMPLE_WEIGHT = 0.2
 _MEMORY_S = 20.0  # A replica that is shunned gives no news, so its reputation fades and it is tried again.
@@ -101,3 +104,35 @@ class LatencyEwma(Router):
 
 def new_router(name: str, upstreams: Sequence[Upstream], rng: Random) -> Router:
     return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded(upstreams)
+
+
+class Pool:
+    def __init__(self, upstreams: Sequence[Upstream], policies: Policies, rng: Random, bins: Bins | None) -> None:
+        self.upstreams, self._members, self._bins = upstreams, set(upstreams), bins
+        self.in_flight = sum(upstream.in_flight for upstream in upstreams)
+        self.router = new_router(policies.router, upstreams, rng)
+        self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
+        self.breakers = None
+        if policies.breaker_failures:
+            self.breakers = Breakers(failures=policies.breaker_failures, open_s=policies.breaker_open_s)
+
+    def count(self, upstream: Upstream, change: int) -> None:
+        if upstream in self._members:
+            self.in_flight += change
+            self.router.count(upstream, change)
+        else:  # It has left the pool, and is finishing what it had.
+            upstream.in_flight += change
+
+    def choose(self, request: Request, now_s: float) -> Upstream | None:
+        """Never one that has the request already, and one that failed it only if there is no other."""
+        candidates = self._reserved[self._bins.of(request.expected_tokens)] if self._bins else self.upstreams
+        if request.attempts or request.failed_on or (self.breakers and self.breakers.open_until_s):
+            usable = self._usable(candidates, request, now_s) or self._usable(self.upstreams, request, now_s)
+            candidates = [upstream for upstream in usable if upstream not in request.failed_on] or usable
+        return self.router.choose(candidates, now_s) if candidates else None
+
+    def _usable(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> list[Upstream]:
+        barred = {attempt.upstream for attempt in request.attempts}
+        if self.breakers:
+            barred |= {each for each in self.breakers.open_until_s if not self.breakers.allows(each, now_s)}
+        return [upstream for upstream in candidates if upstream not in barred]

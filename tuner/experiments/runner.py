@@ -8,16 +8,15 @@ from benchmarks.errors import Stopped
 from benchmarks.reports.warnings import warning
 from benchmarks.units import format_span
 from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
-from tuner.experiments.charts import make_chart, make_table
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming
-from tuner.experiments.findings import Findings
+from tuner.experiments.findings import Findings, make_chart, make_table
 from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, course, measure, moments_s, slo_of
 from tuner.experiments.overrides import Overrides
-from tuner.experiments.reading import VIOLATIONS, read
+from tuner.experiments.sentences import VIOLATIONS, read
 from tuner.experiments.theory import find_curve, why_not
-from tuner.simulator.result import Result
 from tuner.simulator.scenario import Scenario
+from tuner.simulator.simulation import Result
 
 _USUAL_PROBES = 2  # For each capacity.
 
