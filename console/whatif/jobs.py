@@ -104,9 +104,8 @@ def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: Si
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
-    from tuner.experiments.runner import run_experiment
-
     from tuner.experiments.file import parse_experiment
+    from tuner.experiments.runner import run_experiment
 
     cautions: dict[str, dict[str, str]] = {}  # The first of each kind, since most variants would repeat it.
 
