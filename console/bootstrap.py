@@ -31,7 +31,7 @@ def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
     try:
         applied = set(MigrationRecorder(connection).applied_migrations())
         if not applied or (upgrade and _migrations_on_disk() - applied):
-            from console.database.migrating import migrate  # Most commands need none of what it imports.
+            from console.core.database.migrating import migrate
 
             migrate()
     except OperationalError as error:
@@ -40,7 +40,7 @@ def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
 
 def check_key(*, refuse: bool) -> None:
     """Several homes can share a DATABASE_URL, and each would generate a secret key of its own."""
-    from console.database.keys import key_problem
+    from console.core.database.keys import key_problem
 
     if os.environ.get("DATABASE_URL") and (problem := key_problem()):
         if refuse:

@@ -9,8 +9,8 @@ from typing import Any
 from console.accounts.configuration import sign_in_settings
 from console.api.limits import calls_per_minute
 from console.core import proxy
+from console.core.database.configuration import database_settings
 from console.core.home import home_folder, secret_key
-from console.database.configuration import database_settings
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 
 
@@ -42,7 +42,7 @@ INSTALLED_APPS = [
     "console.alerts",
     "console.api",
     "console.audit",
-    "console.database",
+    "console.core.database",
     "console.factsheets",
     "console.gateways",
     "console.jobs",

@@ -13,8 +13,8 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.backups.archive import Header, Table, Writer
 from console.backups.tables import known_migrations, last_id, models_in
-from console.database.keys import own_fingerprint
-from console.database.locks import setup_lock
+from console.core.database.keys import own_fingerprint
+from console.core.database.locks import setup_lock
 
 _ROWS_PER_FETCH = 32  # A row can hold megabytes of records.
 

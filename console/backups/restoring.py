@@ -14,9 +14,9 @@ from console.audit.recording import record_named
 from console.backups import tables
 from console.backups.archive import Reader
 from console.backups.loading import load
+from console.core.database import keys
+from console.core.database.locks import setup_lock
 from console.core.secrets import Secrets
-from console.database import keys
-from console.database.locks import setup_lock
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, State, Worker
 from console.jobs.services import job_models, recover

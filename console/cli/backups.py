@@ -17,7 +17,7 @@ from console.backups import tables
 from console.backups.dumping import dump
 from console.backups.restoring import restore_from
 from console.cli.terminal import STANDARD_STREAM
-from console.database import keys
+from console.core.database import keys
 
 
 def backup(options: Namespace) -> int:

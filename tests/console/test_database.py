@@ -10,7 +10,7 @@ from django.db import connection
 from benchmarks.errors import BadInput
 from console.backups.archive import Reader
 from console.backups.dumping import dump
-from console.database.configuration import database_settings
+from console.core.database.configuration import database_settings
 from console.jobs.models import Event
 from console.targets.models import Target
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.backends.sqlite3 import base, operations
 
-from console.database.storable import execute_storably, storable_json
+from console.core.database.fields import execute_storably, storable_json
 
 
 class DatabaseOperations(operations.DatabaseOperations):

@@ -5,7 +5,7 @@ import os
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from console.database.models import KeyFingerprint
+from console.core.database.models import KeyFingerprint
 
 
 def own_fingerprint() -> str:

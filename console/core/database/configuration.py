@@ -10,7 +10,7 @@ from benchmarks.errors import BadInput
 
 _CONNECT_TIMEOUT_S = 10
 _SQLITE = {
-    "ENGINE": "console.database.sqlite",
+    "ENGINE": "console.core.database.sqlite",
     "OPTIONS": {
         "transaction_mode": "IMMEDIATE",  # A transaction that reads and then writes would otherwise fail at once.
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
@@ -34,4 +34,4 @@ def database_settings(home: Path) -> dict[str, Any]:
             "and percent-encode any / ? # @ or : in the password."
         )
     options = {"connect_timeout": _CONNECT_TIMEOUT_S, **given.get("OPTIONS", {})}
-    return given | {"ENGINE": "console.database.postgresql", "OPTIONS": options}
+    return given | {"ENGINE": "console.core.database.postgresql", "OPTIONS": options}

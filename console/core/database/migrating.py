@@ -9,7 +9,7 @@ from django.db.migrations.operations.fields import FieldOperation
 from django.db.migrations.operations.models import IndexOperation, ModelOperation
 from django.db.migrations.state import ProjectState
 
-from console.database.locks import setup_lock
+from console.core.database.locks import setup_lock
 
 # Their code changes only what an earlier release stored. A later one says so itself, with `elidable=True`.
 _ONLY_FOR_OLD_DATA = {

@@ -6,8 +6,8 @@ from django.db.backends.postgresql import base, operations
 from psycopg.types.numeric import Int8
 from psycopg.types.string import TextLoader
 
-from console.database.postgresql import lookups
-from console.database.storable import execute_storably, storable_json
+from console.core.database.fields import execute_storably, storable_json
+from console.core.database.postgresql import lookups
 
 lookups.register()
 
