@@ -3,8 +3,12 @@ HOST ?= 127.0.0.1
 PORT ?= 8000
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --dist loadfile
 
-.PHONY: install install-dev run test test-postgres perf lint format
+# The tests start hundreds of processes, each of which would otherwise compile our modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install install-dev run test test-slow test-postgres perf lint format
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -23,10 +27,14 @@ run: install
 	@exec $(BIN)/tailtuner up --host $(HOST) --port $(PORT)
 
 test: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) --numprocesses 2 -m 'not slow' $(ARGS)
+
+# More workers than cores, since these mostly wait for loads and servers.
+test-slow: install-dev
+	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
 
 test-postgres: install-dev
-	$(BIN)/python -m tests.support.on_postgres $(BIN)/pytest --database-only $(ARGS)
+	$(BIN)/python -m tests.support.on_postgres $(PYTEST) --numprocesses 2 --database-only $(ARGS)
 
 perf: install-dev
 	$(BIN)/python -m tests.perf $(ARGS)

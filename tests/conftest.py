@@ -9,35 +9,23 @@ from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
 from tests.support.launcher_fixtures import *  # noqa: F403
 from tests.support.scripted_server import ScriptedServer
-from tests.support.stack import MissingProgram, Postgres, Redis, database_of_its_own
+from tests.support.stack import MissingProgram, Postgres, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
-SERVER_URL = os.environ.get("DATABASE_URL", "")  # The tests make databases beside the one that it names.
 
 
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that lacks a program that it needs")
-    parser.addoption(
-        "--database-only",
-        action="store_true",
-        help="run only the tests whose outcome the choice of database can change",
-    )
+    parser.addoption("--database-only", action="store_true", help="run only the tests that use DATABASE_URL's database")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("database_only"):
-        config.hook.pytest_deselected(items=[item for item in items if not _uses_chosen_database(item)])
-        items[:] = filter(_uses_chosen_database, items)
-
-
-def _uses_chosen_database(item):
-    """pytest-django blocks the database for any other test, and a command gets it only from the fixture."""
-    fixtures = {"db", "transactional_db", "tailtuner"} & set(item.fixturenames)
-    markers = {marker.name for marker in item.iter_markers()}
-    return (fixtures or "django_db" in markers) and not markers & {"real_vllm", "own_stack"}
+        config.hook.pytest_deselected(items=[item for item in items if "db" not in item.fixturenames])
+        items[:] = [item for item in items if "db" in item.fixturenames]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -95,17 +83,32 @@ def redis():
 
 
 @pytest.fixture(scope="session")
-def migrated(tmp_path_factory):
-    """A home, and on PostgreSQL a database, for each test to copy."""
-    with database_of_its_own(SERVER_URL) as database_url:
-        template = Tailtuner(tmp_path_factory.mktemp("migrated"), database_url=database_url)
-        assert template.run("runs").returncode == 0
-        yield template
+def migrated_home(tmp_path_factory):
+    """For each test to copy. So with `migrated_postgres_url`, which belongs to this home's key."""
+    template = Tailtuner(tmp_path_factory.mktemp("migrated"))
+    assert template.run("runs").returncode == 0
+    return template.home
+
+
+@pytest.fixture(scope="session")
+def migrated_postgres_url(postgres, migrated_home):
+    url = postgres.new_database()
+    assert Tailtuner(migrated_home, database_url=url).run("runs").returncode == 0
+    return url
 
 
 @pytest.fixture
-def tailtuner(migrated, tmp_path):
-    with database_of_its_own(SERVER_URL, migrated.env["DATABASE_URL"]) as database_url:
-        command = Tailtuner(shutil.copytree(migrated.home, tmp_path / "home"), database_url=database_url)
-        yield command
-        command.end_all()
+def database():
+    """That of `tailtuner`. `on_postgres` and `on_both_databases` in support/stack.py choose another."""
+    return "sqlite"
+
+
+@pytest.fixture
+def tailtuner(database, migrated_home, request, tmp_path):
+    command = Tailtuner(shutil.copytree(migrated_home, tmp_path / "home"))
+    if database == "postgres":
+        (command.home / "tailtuner.sqlite3").unlink()
+        template_url = request.getfixturevalue("migrated_postgres_url")
+        command.env["DATABASE_URL"] = request.getfixturevalue("postgres").new_database(template_url)
+    yield command
+    command.end_all()

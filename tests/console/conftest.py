@@ -1,4 +1,5 @@
 import pytest
+from django.db import connection, transaction
 
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
@@ -12,9 +13,23 @@ from console.workloads.models import StoredWorkload
 from tests.support.measuring import SHORT
 from tests.support.resolver import stand_in_resolver
 
+_FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
+
+
+@pytest.fixture
+def db(django_db_setup, django_db_blocker):
+    """In place of pytest-django's. A job's heartbeat thread and `on_commit` need real commits, so no transaction can
+    enclose a test. Deleting its rows takes a few milliseconds, where Django's flush takes hundreds."""
+    with django_db_blocker.unblock():
+        yield
+        connection.close()
+        with transaction.atomic(), connection.cursor() as cursor:  # Foreign keys are checked at its end.
+            for table in set(connection.introspection.django_table_names()) - _FILLED_BY_MIGRATE:
+                cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+
 
 @pytest.fixture(autouse=True)
-def queued(transactional_db, monkeypatch):
+def queued(db, monkeypatch):
     """The jobs handed to Celery. The end-to-end tests have a real worker; these run jobs by hand."""
     streams = []
     monkeypatch.setattr(jobs, "_enqueue", lambda job: streams.append(job.stream))

@@ -14,7 +14,7 @@ from benchmarks.monitoring.spreads import Spread
 from benchmarks.monitoring.tallies import Tally
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
-from tests.support.stack import Postgres, database_of_its_own
+from tests.support.stack import Postgres
 
 TARGETS = 200
 _MEDIANS = {"ttft": 0.15, "tpot": 0.02, "e2e": 2, "queue": 0.05, "prefill": 0.1, "decode": 1.8}
@@ -23,8 +23,8 @@ _INSIDE = "import sys; sys.path.insert(0, {root!r}); from tests.perf.monitoring 
 
 
 def measure():
-    with running_emulator() as url, Postgres() as postgres, database_of_its_own(postgres.url) as postgres_url:
-        for name, database_url in (("SQLite", ""), ("PostgreSQL", postgres_url)):
+    with running_emulator() as url, Postgres() as postgres:
+        for name, database_url in (("SQLite", ""), ("PostgreSQL", postgres.new_database())):
             with tempfile.TemporaryDirectory() as folder:
                 script = _INSIDE.format(root=str(Path(__file__).parents[2]), url=url)
                 done = Tailtuner(Path(folder) / "home", database_url=database_url).run(

@@ -15,6 +15,9 @@ import psutil
 
 from benchmarks.launchers.lasting import Lasting
 from benchmarks.launchers.local import free_port
+from tests.support.forking import run_forked
+
+PROGRAM = Path(sys.executable).with_name("tailtuner")
 
 
 def wait_for(condition, timeout_s=30):
@@ -52,15 +55,16 @@ def end_lasting_servers(home):
 
 
 class Tailtuner:
-    def __init__(self, home, program=None, database_url=""):
-        self.home = Path(home)
-        self.program = program or Path(sys.executable).with_name("tailtuner")
+    """`start` runs the program itself. So does `run`, given a `prefix` or another program; otherwise it forks."""
+
+    def __init__(self, home, program=PROGRAM, database_url=""):
+        self.home, self.program = Path(home), program
         self.env = {"TAILTUNER_HOME": str(home), "DATABASE_URL": database_url, "REDIS_URL": ""}
         self._started = []
 
     def start(self, line, *arguments, prefix=()):
         process = subprocess.Popen(
-            [*prefix, self.program, *shlex.split(line), *map(str, arguments)],
+            [*prefix, *self._argv(line, arguments)],
             env=os.environ | self.env,
             cwd=self.home.parent,
             stdout=subprocess.PIPE,
@@ -71,10 +75,15 @@ class Tailtuner:
         return process
 
     def run(self, line, *arguments, prefix=(), timeout_s=200):
-        process = self.start(line, *arguments, prefix=prefix)
-        stdout, stderr = process.communicate(timeout=timeout_s)
-        assert "Traceback" not in stderr or "end of its log" in stderr
-        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        if prefix or self.program != PROGRAM:
+            process = self.start(line, *arguments, prefix=prefix)
+            outputs = process.communicate(timeout=timeout_s)
+            result = subprocess.CompletedProcess(process.args, process.returncode, *outputs)
+        else:
+            argv = self._argv(line, arguments)
+            result = run_forked(argv, env=os.environ | self.env, cwd=self.home.parent, timeout_s=timeout_s)
+        assert "Traceback" not in result.stderr or "end of its log" in result.stderr
+        return result
 
     def json(self, line, *arguments, statuses=(0,), **options):
         result = self.run(line, *arguments, "--json", **options)
@@ -100,6 +109,9 @@ class Tailtuner:
                 except subprocess.TimeoutExpired:
                     process.kill()
         end_lasting_servers(self.home)
+
+    def _argv(self, line, arguments):
+        return [str(self.program), *shlex.split(line), *map(str, arguments)]
 
 
 def login_link_in(printed):

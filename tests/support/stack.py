@@ -7,15 +7,19 @@ import signal
 import subprocess
 import tempfile
 import uuid
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psycopg
+import pytest
 import redis
 
 from benchmarks.launchers.local import free_port
 from tests.support.commands import wait_for
+
+# For a test of the `tailtuner` fixture, which is on SQLite otherwise.
+on_postgres = pytest.mark.parametrize("database", ["postgres"])
+on_both_databases = pytest.mark.parametrize("database", ["sqlite", "postgres"])
 
 
 class MissingProgram(Exception):
@@ -96,7 +100,11 @@ class Postgres(_Server):
         assert made.returncode == 0, made.stderr
 
     def new_database(self, template_url=None):
-        return new_database(self.url, template_url)
+        """The URL of a new database: empty, or a copy of one that nobody is connected to."""
+        name, template = f"tailtuner_test_{uuid.uuid4().hex}", _name_in(template_url) if template_url else "template1"
+        with psycopg.connect(self.url, autocommit=True) as server:
+            server.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        return urlsplit(self.url)._replace(path=f"/{name}").geturl()
 
     def _command(self):
         # Without fsync, commits still survive the death of the server, though not that of the machine.
@@ -131,28 +139,6 @@ class Redis(_Server):
                 return client.ping()
         except redis.ConnectionError:
             return False
-
-
-def new_database(server_url, template_url=None):
-    """The URL of a new database: empty, or a copy of one that nobody is connected to."""
-    name = f"tailtuner_test_{uuid.uuid4().hex}"
-    with psycopg.connect(server_url, autocommit=True) as server:
-        server.execute(f'CREATE DATABASE {name} TEMPLATE "{_name_in(template_url) if template_url else "template1"}"')
-    return urlsplit(server_url)._replace(path=f"/{name}").geturl()
-
-
-@contextmanager
-def database_of_its_own(server_url, template_url=None):
-    """With no server, an empty URL, which means SQLite."""
-    if not server_url:
-        yield ""
-        return
-    url = new_database(server_url, template_url)
-    try:
-        yield url
-    finally:
-        with psycopg.connect(server_url, autocommit=True) as server:
-            server.execute(f'DROP DATABASE "{_name_in(url)}" WITH (FORCE)')
 
 
 def _name_in(url):
