@@ -1,13 +1,39 @@
-"""What tailtuner knows of an engine."""
+"""What tailtuner knows of an engine: its knobs, how to launch it, and its routes and metrics."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from benchmarks.engines.command import Command
-from benchmarks.engines.declared import parse_declaration
-from benchmarks.engines.knobs import LOAD_KNOBS, FlagKnob, Knob, Knobs
-from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.command import Command, normal_flag
+from benchmarks.engines.knobs import LOAD_KNOBS, BareFlagKnob, FlagKnob, Knob, Knobs, VariableKnob
 from benchmarks.errors import BadInput
+
+_DECLARATION = re.compile(
+    r"([a-z][a-z0-9_]*)\s*=\s*(--[A-Za-z][\w.-]*|env:[A-Za-z_]\w*)((?:\s+(?:switch|changes-output))*)"
+)
+_SET_BY_LAUNCHER = ("--host", "--hostname", "--port", "--openai-port", "--uds", "--api-key")
+
+Names = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricNames:
+    """What an engine calls its metrics. Each quantity has its names, the newest first."""
+
+    histograms: Names = field(default_factory=dict)  # One observation a request.
+    gauges: Names = field(default_factory=dict)  # Requests that are running, and waiting.
+    details: Names = field(default_factory=dict)  # The other gauges and counters that a run's report shows.
+    usual_bounds: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Until a server has shown its own.
+
+    @property
+    def sampled(self) -> Names:
+        """What a run reads, with the sums and counts that give a stage's mean."""
+        stages = {
+            f"{stage}_{part}": [f"{name}_{ending}" for name in self.histograms.get(stage, ())]
+            for stage in ("queue", "prefill")
+            for part, ending in (("s", "sum"), ("count", "count"))
+        }
+        return {**self.gauges, **self.details, **stages}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +85,7 @@ class Engine:
         return self.wrap(command) if self.wrap else command
 
     def with_declared(self, declarations: Iterable[str]) -> "Engine":
-        knobs = (*self.knobs, *map(parse_declaration, declarations))
+        knobs = (*self.knobs, *map(_parse_declaration, declarations))
         taken = [*LOAD_KNOBS, *(knob.name for knob in knobs), *dict.fromkeys(knob.flag for knob in self.knobs)]
         taken += [knob.flag for knob in knobs[len(self.knobs) :]]
         if repeated := next((name for name in taken if taken.count(name) > 1), None):
@@ -88,8 +114,33 @@ class Engine:
         return {knob.name: value for knob in self.knobs if (value := knob.read(command)) is not None}
 
 
+def merged(tables: Sequence[Names]) -> dict[str, list[str]]:
+    """Engines prefix their names, so one table can serve a server of any."""
+    quantities = dict.fromkeys(quantity for table in tables for quantity in table)
+    return {each: list(dict.fromkeys(name for table in tables for name in table.get(each, ()))) for each in quantities}
+
+
 def split_assignment(text: str, *, example: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise BadInput(f"{text!r} has no value. Write it like {example}.")
     return name.strip().lstrip("-").replace("-", "_").lower(), value.strip()
+
+
+def _parse_declaration(text: str) -> FlagKnob:
+    """An admin may declare any other flag or environment variable as a knob."""
+    match = _DECLARATION.fullmatch(text.strip())
+    if not match:
+        raise BadInput(
+            f"{text!r} does not declare a knob. Write NAME=--flag or NAME=env:VARIABLE, then 'switch' if it is on or "
+            "off, and 'changes-output' if it can change what the model says.",
+            field="declared_knobs",
+        )
+    name, where, traits = match[1], match[2], match[3].split()
+    flag = where.removeprefix("env:") if where.startswith("env:") else normal_flag(where)
+    if flag in _SET_BY_LAUNCHER:
+        raise BadInput(f"tailtuner sets {flag} itself, so it cannot be a knob.", field="declared_knobs")
+    is_switch = "switch" in traits
+    knob_class = VariableKnob if where.startswith("env:") else BareFlagKnob if is_switch else FlagKnob
+    kind = "switch" if is_switch else "any"
+    return knob_class(name=name, flag=flag, kind=kind, changes_output="changes-output" in traits)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A launch command: an argument list and variables, never a line for a shell."""
+"""A launch command: an argument list and variables, never a line for a shell. Its secrets are kept apart."""
 
 import re
 import shlex
@@ -7,11 +7,18 @@ from typing import Any, Self
 
 import msgspec
 
-from benchmarks.engines.secrets import is_secret, variable_name
 from benchmarks.errors import BadInput
 
 COMMAND_FORMAT = 1
 
+_SECRET_NAME = re.compile(
+    r"(^|_)(API_?KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)|(^|_)(TOKEN|KEY|PASS|PASSWD|AUTH|AUTHORIZATION)$"
+    r"|^HFT$"  # llama.cpp's short form of --hf-token.
+)
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
+# A pattern and no parser, so that JSON with a mistake in it gives nothing away either.
+_JSON_PAIR = re.compile(r"""(["'])(?P<key>[\w.-]+)\1\s*:\s*(["'])(?P<text>(?:\\.|(?!\3)[^\\])+)""")
+_NO_SECRET = re.compile(r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]")  # A variable, or a special token.
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
@@ -121,7 +128,7 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     for word in words:
         if _is_flag(word):
             flag, equals, value = word.partition("=")
-            name = variable_name(flag)
+            name = _variable_name(flag)
             argv += [flag, conceal(name, value)] if equals and is_secret(name, value) else [word]
         elif match := _ASSIGNMENT.fullmatch(word):
             if is_secret(match[1].upper(), match[2]):
@@ -130,6 +137,24 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
         else:
             argv.append(conceal(name, word))
     return Command(tuple(argv), env), secrets
+
+
+def is_secret(name: str, value: str) -> bool:
+    """`name` is that of its variable."""
+    return bool(_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value) or secrets_in_json(value))
+
+
+def secrets_in_json(value: str) -> list[str]:
+    return [
+        pair["text"]
+        for pair in _JSON_PAIR.finditer(value)
+        if _SECRET_NAME.search(_variable_name(pair["key"])) and not _NO_SECRET.fullmatch(pair["text"])
+    ]
+
+
+def _variable_name(name: str) -> str:
+    """Of a flag, or of a key in JSON."""
+    return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name.lstrip("-")).upper()
 
 
 def _is_flag(word: str) -> bool:

@@ -9,8 +9,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from benchmarks.files.document import HEAD_LINES, SLICE_ROWS, Document
-from benchmarks.files.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from benchmarks.files.names import UNIT_WORDS, meaning_of, roles_among
+from benchmarks.files.options import MAX_COLUMNS, MAX_LINE_BYTES
 from benchmarks.files.table import Column, Table, check_names
 
 _SEPARATORS = ",;\t| "

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 from benchmarks.errors import BadInput
-from benchmarks.files.limits import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_ROWS
+from benchmarks.files.options import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_ROWS
 
 HEAD_LINES = 100  # How far down a header may be.
 SLICE_ROWS = 10_000  # Rows held as Python objects at a time.

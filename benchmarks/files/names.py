@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines.catalog import ENGINES
 from benchmarks.engines.knobs import LOAD_KNOBS, Knob
 
 KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for knob in engine.knobs} | LOAD_KNOBS

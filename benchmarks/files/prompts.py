@@ -3,9 +3,9 @@
 from typing import Any
 
 from benchmarks.files.document import Document
-from benchmarks.files.json_values import value_slices
-from benchmarks.files.labels import check_cohort, well_formed
-from benchmarks.files.limits import MAX_PROMPTS
+from benchmarks.files.json_rows import value_slices
+from benchmarks.files.options import MAX_PROMPTS
+from benchmarks.files.table import check_cohort, well_formed
 from benchmarks.workloads.data import Prompt, PromptSet
 from benchmarks.workloads.lengths import MAX_TOKENS
 

@@ -1,17 +1,21 @@
 """A table with a time and two token counts, as a trace."""
 
-import numpy as np
+from array import array
 
-from benchmarks.files.labels import read_cohorts, read_labels, read_statuses
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.files.document import shown
 from benchmarks.files.names import KNOBS, RECORD_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import ReadOptions
-from benchmarks.files.prefix_blocks import read_blocks
-from benchmarks.files.table import Table
+from benchmarks.files.table import Column, Table, read_cohorts, read_labels, read_statuses
 from benchmarks.files.times import holds_dates, read_arrivals_s, since_first_s
 from benchmarks.records import Floats
-from benchmarks.workloads.data import Trace
+from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
 
+_decode_blocks = msgspec.json.Decoder(list[int], strict=False).decode
 _RECORDS = "tailtuner records"
 _COUNT_ROLES = ("prompt_tokens", "output_tokens")
 _FORMATS = {
@@ -53,7 +57,7 @@ def read_trace(table: Table, options: ReadOptions) -> Trace:
     order = np.argsort(starts_s, kind="stable")
     rows = np.flatnonzero(kept)[order]
     cohort, cohorts = read_cohorts(table)
-    block_ids, block_ends = read_blocks(table, rows, tokens["prompt_tokens"])
+    block_ids, block_ends = _read_blocks(table, rows, tokens["prompt_tokens"])
     _note_several_runs(table)
     return Trace(
         start_s=starts_s[order].astype("<f8").tobytes(),
@@ -82,3 +86,38 @@ def _note_several_runs(table: Table) -> None:
         table.document.notes.append(
             f"The file holds several runs, which differ in {' and '.join(varied)}. They are replayed all at once."
         )
+
+
+def _read_blocks(table: Table, rows: NDArray[np.intp], prompt_tokens: Floats) -> tuple[bytes, bytes]:
+    """`block_ids` and `block_ends` for these rows, from Mooncake's `hash_ids`, which tell the blocks they share."""
+    if not (column := table.columns.get("blocks")):
+        return b"", b""
+    ids, sizes = _read_lists(table, column)
+    if not sizes[rows].any():
+        return b"", b""
+    overfull = sizes[rows] > prompt_tokens[rows] // PREFIX_BLOCK_TOKENS + 1
+    if 2 * overfull.sum() > len(rows):
+        table.document.notes.append(
+            f"Column {shown(column.name)} was left out: its blocks are shorter than {PREFIX_BLOCK_TOKENS} tokens. "
+            "The prompts will share no prefix."
+        )
+        return b"", b""
+    ends = np.cumsum(sizes[rows])
+    if not np.array_equal(rows, np.arange(len(table))):
+        ids = ids[np.repeat(np.cumsum(sizes)[rows] - ends, sizes[rows]) + np.arange(ends[-1])]
+    return ids.astype("<i8", copy=False).tobytes(), ends.astype("<i8").tobytes()
+
+
+def _read_lists(table: Table, column: Column) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    ids, sizes = array("q"), array("q")
+    for row, cell in enumerate(column):
+        try:
+            blocks = _decode_blocks(cell) if cell else []
+            try:
+                ids.fromlist(blocks)
+            except OverflowError:  # Real hashes are unsigned, or longer; only their equality matters.
+                ids.fromlist([(block + 2**63) % 2**64 - 2**63 for block in blocks])
+        except ValueError:
+            raise table.problem(column, row, "is not a list of block numbers. Write it like [0, 1, 2].") from None
+        sizes.append(len(blocks))
+    return np.asarray(ids), np.asarray(sizes)

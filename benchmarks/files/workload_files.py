@@ -8,13 +8,12 @@ from typing import Any, BinaryIO, Literal
 
 from benchmarks.files.delimited import find_header, read_delimited
 from benchmarks.files.document import HEAD_LINES, Document, open_document
-from benchmarks.files.json_table import flattened, read_json_table
-from benchmarks.files.json_values import first_values, looks_like_json
+from benchmarks.files.json_rows import first_values, flattened, looks_like_json, read_json_table
 from benchmarks.files.names import OUTCOME_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.options import NO_OPTIONS, ReadOptions
 from benchmarks.files.prompts import is_prompt, read_json_prompts, read_text_prompts
+from benchmarks.files.run_files import is_vllm_result
 from benchmarks.files.traces import read_trace, trace_format
-from benchmarks.files.vllm_results import is_vllm_result
 from benchmarks.workloads.data import PromptSet, Trace
 
 Kind = Literal["trace", "prompts"]

@@ -55,3 +55,9 @@ def steady_address() -> Address:
     return next(
         each for _ in _STEADY_PORTS if not (each := Address("127.0.0.1", random.choice(_STEADY_PORTS))).problem()
     )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Starts, watches and ends servers on the machine where they run. `session.py` is its other half.
+"""Starts, watches and ends servers on the machine where they run. `agent_client.py` is its other half.
 
 Its source is sent with each request, so nothing is installed there; it needs Python 3.9, and only the standard library.
 The request is a line of JSON on standard input, which keeps secrets out of every argument list. So is each answer.
@@ -16,8 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.launchers.keeper import Fate, keep
-from benchmarks.launchers.kept import Kept, group_lives
+from benchmarks.launchers.daemon import Action, Daemon, group_lives, start_daemon
 
 _MOST_LOG_BYTES = 64 * 1024
 _LOOK_S = 0.1
@@ -56,13 +55,13 @@ def run(argv: list[str], env: dict[str, str], timeout_s: float) -> dict[str, Any
 
 
 def fingerprint(slot: str) -> "str | None":
-    return _kept(slot).fingerprint
+    return _daemon(slot).fingerprint
 
 
 def clear(slots: dict[str, list[str]]) -> None:
     """Each slot comes with the command that removes what its processes may have left."""
     for slot, cleanup in slots.items():
-        _kept(slot).end_group()
+        _daemon(slot).end_group()
         if cleanup and (done := run(cleanup, {}, 60))["status"]:
             raise OSError(done["output"].strip()[-500:])
 
@@ -79,31 +78,31 @@ def prepare(program: str, path: "str | None", slots: dict[str, list[str]], host:
         return {"taken": (error.strerror or str(error)).partition(" (")[0]}
 
 
-def launch(slot: str, argv: list[str], env: dict[str, str], cleanup: list[str], lasting_as: str) -> "int | None":
-    kept = _kept(slot)
-    kept.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def launch(slot: str, argv: list[str], env: dict[str, str], cleanup: list[str], persistent_as: str) -> "int | None":
+    daemon = _daemon(slot)
+    daemon.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     os.environ.update(env)
     argv = [
         _expanded(word) if place == 0 or argv[place - 1] == "--volume" else word  # No shell will, and Docker does not.
         for place, word in enumerate(argv)
     ]
-    if lasting_as:
-        keep(kept.folder, lasting_as, argv, cleanup=cleanup)
+    if persistent_as:
+        start_daemon(daemon.folder, persistent_as, argv, cleanup=cleanup)
         return follow(slot)
-    pulses = _Pulses()
-    if pulses.read(patience_s=_LAST_WAIT_S) is not Fate.GO_ON:
+    heartbeats = _Heartbeats()
+    if heartbeats.read(patience_s=_LAST_WAIT_S) is not Action.CONTINUE:
         raise OSError("The job's lease ran out before the server could start.")
-    keep(kept.folder, "trial", argv, cleanup=cleanup, fate=pulses.read)
+    start_daemon(daemon.folder, "trial", argv, cleanup=cleanup, next_action=heartbeats.read)
     return follow(slot, owns_input=False)
 
 
 def follow(slot: str, owns_input: bool = True) -> "int | None":
     """Sends the log as it grows. Answers with the exit status, once all of the server is gone."""
-    kept = _kept(slot)
-    group, sent = kept.group, 0
-    with kept.log_path.open("rb") as log:
+    daemon = _daemon(slot)
+    group, sent = daemon.group, 0
+    with daemon.log_path.open("rb") as log:
         while True:
-            status, size = kept.exit_status if kept.group == group else -9, os.fstat(log.fileno()).st_size
+            status, size = daemon.exit_status if daemon.group == group else -9, os.fstat(log.fileno()).st_size
             if size != sent:
                 start = max(sent if sent < size else 0, size - _MOST_LOG_BYTES)
                 _say(log=os.pread(log.fileno(), size - start, start).decode("latin-1"))
@@ -119,24 +118,24 @@ def follow(slot: str, owns_input: bool = True) -> "int | None":
     return status
 
 
-class _Pulses:
+class _Heartbeats:
     """Deadlines count from our start, and not from their arrival, so one that was held up on its way adds no time."""
 
     def __init__(self) -> None:
         self._until_s, self._unread = 0.0, b""
 
-    def read(self, patience_s: float = 0.0) -> Fate:
+    def read(self, patience_s: float = 0.0) -> Action:
         while select.select([0], [], [], patience_s)[0]:
             if not (data := os.read(0, 4096)):
-                return Fate.END
+                return Action.TERMINATE
             *lines, self._unread = (self._unread + data).split(b"\n")
             if lines:
                 self._until_s, patience_s = float(lines[-1]), 0.0
-        return Fate.GO_ON if time.monotonic() - _born_at < self._until_s else Fate.KILL
+        return Action.CONTINUE if time.monotonic() - _born_at < self._until_s else Action.KILL
 
 
-def _kept(slot: str) -> Kept:
-    return Kept(_STATE / "tailtuner" / socket.gethostname() / slot)  # Machines may share a home folder.
+def _daemon(slot: str) -> Daemon:
+    return Daemon(_STATE / "tailtuner" / socket.gethostname() / slot)  # Machines may share a home folder.
 
 
 def _expanded(word: str) -> str:

@@ -11,7 +11,7 @@ from benchmarks.errors import ServerFailed
 
 class Launcher(Protocol):
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        """Replaces any server started before, a lasting one too, and returns once the new one is ready.
+        """Replaces any server started before, a persistent one too, and returns once the new one is ready.
 
         The new one is for trials, and ends when we do.
         """
@@ -29,16 +29,16 @@ class Launcher(Protocol):
 
 
 class Host(Launcher, Protocol):
-    """A launcher that can also keep a lasting server: one at a fixed address, which outlives us."""
+    """A launcher that can also keep a persistent server: one at a fixed address, which outlives us."""
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """Returns once such a server is ready. One that already has these knobs is kept, and any other replaced."""
 
     def serves(self, knobs: Knobs) -> bool:
-        """Whether a lasting server lives with these knobs. It asks the machine, and trusts no memory."""
+        """Whether a persistent server lives with these knobs. It asks the machine, and trusts no memory."""
 
     def retire(self) -> None:
-        """Ends the lasting server, if there is one."""
+        """Ends the persistent server, if there is one."""
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
         """Checks that it could start a server, and disturbs none. Returns what it found, or raises what is wrong."""

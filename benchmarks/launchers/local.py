@@ -1,49 +1,60 @@
-"""Starts a server on this machine: on a free loopback port for trials, or at its own address to last."""
+"""Starts a server on this machine: on a free loopback port for trials, or at its own address if it is persistent."""
 
 import hashlib
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from msgspec.structs import replace
 
+from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, ServerFailed
-from benchmarks.launchers.address import Address
-from benchmarks.launchers.installed import installed_flags, require_flags
-from benchmarks.launchers.lasting import Lasting
-from benchmarks.launchers.logs import exit_failure, file_end, telling_end
-from benchmarks.launchers.readiness import wait_until_ready
-from benchmarks.launchers.supervised import Supervised
-from benchmarks.processes import environment_without_secrets
+from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.launchers.address import Address, free_port
+from benchmarks.launchers.daemon import Daemon
+from benchmarks.launchers.engine_flags import installed_flags, require_flags
+from benchmarks.launchers.health import exit_failure, file_end, telling_end, wait_until_ready
+from benchmarks.launchers.supervisor import Supervised
+from benchmarks.processes import environment_without_secrets, python_module
 
 
-class Post(NamedTuple):
-    """Where a lasting server listens, and the folder through which it is found."""
+class Placement(NamedTuple):
+    """Where a persistent server listens, and the folder through which it is found."""
 
     address: Address
     folder: Path
 
 
-def find_program(command: Command) -> str:
-    """Looks on PATH, then beside our own interpreter, where the `vllm` extra and the emulator are installed."""
-    search_path = command.env.get("PATH", os.environ.get("PATH", os.defpath))
-    name = str(Path(command.argv[0]).expanduser()) if command.argv[0].startswith("~/") else command.argv[0]
-    if program := shutil.which(name, path=f"{search_path}{os.pathsep}{Path(sys.executable).parent}"):
-        return program
-    raise BadInput(
-        f"The command {command.argv[0]!r} was not found, or cannot be executed, on {socket.gethostname()}. "
-        "Install it there, or give its full path.",
-        field="command",
-    )
+class LocalDaemon(Daemon):
+    """One on this machine, which only the holder of a lease may start or end."""
+
+    def start(self, argv: Sequence[str], *, env: Mapping[str, str], fingerprint: str) -> None:
+        _require_lease()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        starter = subprocess.run(
+            [*python_module("benchmarks.launchers.daemon"), str(self.folder), fingerprint, *argv],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=env,
+            start_new_session=True,
+        )
+        if starter.returncode:
+            raise ServerFailed(f"The server could not be started. {starter.stderr.decode(errors='replace')[-500:]}")
+
+    def end(self) -> None:
+        try:
+            self.end_group(_require_lease)
+        except TimeoutError as error:
+            raise ServerFailed(str(error)) from None
 
 
 class LocalLauncher:
@@ -55,11 +66,11 @@ class LocalLauncher:
         secrets: dict[str, str] | None = None,
         api_key: str = "",
         start_timeout_s: float,
-        post: Post | None = None,
+        placement: Placement | None = None,
     ) -> None:
         self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
-        self._secrets, self._api_key, self._post = secrets or {}, api_key, post
-        self._process: Supervised | Lasting | None = None
+        self._secrets, self._api_key, self._placement = secrets or {}, api_key, placement
+        self._process: Supervised | LocalDaemon | None = None
         self._log: IO[bytes] | None = None
         self._hidden: list[str] = []
 
@@ -76,42 +87,42 @@ class LocalLauncher:
             raise
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        assert self._post
-        address, lasting = self._post.address, Lasting(self._post.folder)
+        assert self._placement
+        address, daemon = self._placement.address, LocalDaemon(self._placement.folder)
         argv, env, endpoint = self._launch_for(knobs, address)
         self.stop()
         if not self.serves(knobs):
-            lasting.end()
+            daemon.end()
             if problem := address.problem():  # Whatever listens there would pass for our server.
                 raise ServerFailed(
                     f"Cannot listen on {address}: {problem}. Free it, or give the target another address."
                 )
-            lasting.start(argv, env=env, fingerprint=self._fingerprint(knobs))
-        self._process, self._log = lasting, lasting.log_path.open("rb")
+            daemon.start(argv, env=env, fingerprint=self._fingerprint(knobs))
+        self._process, self._log = daemon, daemon.log_path.open("rb")
         try:
             return self._once_ready(endpoint, should_stop)
         except ServerFailed:
-            lasting.end()
+            daemon.end()
             raise
 
     def serves(self, knobs: Knobs) -> bool:
-        return bool(self._post and Lasting(self._post.folder).fingerprint == self._fingerprint(knobs))
+        return bool(self._placement and LocalDaemon(self._placement.folder).fingerprint == self._fingerprint(knobs))
 
     def retire(self) -> None:
-        if self._post:
-            Lasting(self._post.folder).end()
+        if self._placement:
+            LocalDaemon(self._placement.folder).end()
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         def installed() -> set[str] | None:
             inherited = environment_without_secrets()
             command = self._command.revealed(inherited | self._secrets)
-            argv = [find_program(command), *command.argv[1:]]
+            argv = [_find_program(command), *command.argv[1:]]
             return installed_flags(self._engine, argv, inherited | command.env, should_stop)
 
         require_flags(self._engine, self._command, names, installed)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
-        return [f"Found {find_program(self._command.revealed(environment_without_secrets() | self._secrets))}."]
+        return [f"Found {_find_program(self._command.revealed(environment_without_secrets() | self._secrets))}."]
 
     def death(self) -> ServerFailed | None:
         return self._exit("while it was being measured")
@@ -134,13 +145,13 @@ class LocalLauncher:
         env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
         api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable) or self._api_key
         self._hidden = [api_key, *(values[name] for name in placeholders)]
-        return [find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
+        return [_find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
 
     def _fingerprint(self, knobs: Knobs) -> str:
-        assert self._post
+        assert self._placement
         command = self._engine.apply(self._command, knobs)
         return hashlib.sha256(
-            repr((command.argv, sorted(command.env.items()), str(self._post.address))).encode()
+            repr((command.argv, sorted(command.env.items()), str(self._placement.address))).encode()
         ).hexdigest()
 
     def _once_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> Endpoint:
@@ -153,14 +164,26 @@ class LocalLauncher:
             log_tail=self.log_tail,
             should_stop=should_stop,
         )
-        return replace(endpoint, parent_pid=self._process.group)  # Its supervisor, or its keeper, leads the group.
+        return replace(endpoint, parent_pid=self._process.group)  # Its supervisor, or its daemon, leads the group.
 
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None
         return None if status is None else exit_failure(status, when, self.log_tail())
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _require_lease() -> None:
+    if current_deadline().has_run_out:  # The server may be a successor's by now.
+        raise Stopped
+
+
+def _find_program(command: Command) -> str:
+    """Looks on PATH, then beside our own interpreter, where the `vllm` extra and the emulator are installed."""
+    search_path = command.env.get("PATH", os.environ.get("PATH", os.defpath))
+    name = str(Path(command.argv[0]).expanduser()) if command.argv[0].startswith("~/") else command.argv[0]
+    if program := shutil.which(name, path=f"{search_path}{os.pathsep}{Path(sys.executable).parent}"):
+        return program
+    raise BadInput(
+        f"The command {command.argv[0]!r} was not found, or cannot be executed, on {socket.gethostname()}. "
+        "Install it there, or give its full path.",
+        field="command",
+    )

@@ -10,23 +10,23 @@ from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
-from benchmarks.launchers import docker
-from benchmarks.launchers.address import Address
-from benchmarks.launchers.installed import HELP_TIMEOUT_S, flags_in_help, help_command, require_flags
-from benchmarks.launchers.local import free_port
-from benchmarks.launchers.logs import exit_failure, failure_with_log, telling_end
-from benchmarks.launchers.readiness import wait_until_ready
-from benchmarks.launchers.session import Machine, Session, ThisMachine
+from benchmarks.launchers.address import Address, free_port
+from benchmarks.launchers.agent_client import AgentSession, Machine, ThisMachine
+from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command, require_flags
+from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end, wait_until_ready
 from benchmarks.launchers.settings import Docker, LauncherSettings
-from benchmarks.launchers.ssh import LastingTunnel, SshMachine
+from benchmarks.launchers.ssh import PersistentTunnel, SshMachine
 from benchmarks.processes import environment_without_secrets
 
+_LABEL = "tailtuner.slot"
+_CACHE_INSIDE = "/root/.cache/huggingface"
+_REMOVE_LABELLED = 'ids=$(docker ps --all --quiet --filter "label=$1") && { [ -z "$ids" ] || docker rm --force $ids; }'
 _END_TIMEOUT_S = 25.0
 _DOCKER_TIMEOUT_S = 20.0
 
 
-class RemotePost(NamedTuple):
-    """Where a lasting server listens, its name on its machine, and the folder of its tunnel on ours."""
+class RemotePlacement(NamedTuple):
+    """Where a persistent server listens, its name on its machine, and the folder of its tunnel on ours."""
 
     address: Address
     slot: str
@@ -68,18 +68,18 @@ class RemoteLauncher:
         ssh_key: str = "",
         start_timeout_s: float,
         trial_slot: str,
-        post: RemotePost | None = None,
+        placement: RemotePlacement | None = None,
     ) -> None:
         """Whatever is found in `trial_slot` is a stray, so only the holder of a lease may have that name."""
         self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
-        self._secrets, self._api_key, self._trial_slot, self._post = secrets or {}, api_key, trial_slot, post
+        self._secrets, self._api_key, self._trial_slot, self._placement = secrets or {}, api_key, trial_slot, placement
         self._docker, self._ssh = settings.docker, settings.ssh and SshMachine(settings.ssh, ssh_key)
         self._machine: Machine = self._ssh or ThisMachine()
         self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
         self._tunnel = None
-        if self._tunnels and post:
-            self._tunnel = LastingTunnel(self._tunnels, post.address.as_reached, post.folder)
-        self._session: Session | None = None
+        if self._tunnels and placement:
+            self._tunnel = PersistentTunnel(self._tunnels, placement.address.as_reached, placement.folder)
+        self._session: AgentSession | None = None
         self._is_trial = False
         self._hidden: list[str] = []
 
@@ -90,7 +90,7 @@ class RemoteLauncher:
         request, api_key = self._launch_for(knobs, address, self._trial_slot)
         entrance = Address("127.0.0.1", free_port()) if self._tunnels else None
         forward = f"{entrance}:{address}" if entrance else ""
-        self._session = Session(self._machine, request | {"lasting_as": ""}, should_stop, forward=forward)
+        self._session = AgentSession(self._machine, request | {"persistent_as": ""}, should_stop, forward=forward)
         self._is_trial = True
         try:
             return self._once_ready(entrance or self._outside(address), api_key, should_stop)
@@ -99,33 +99,33 @@ class RemoteLauncher:
             raise
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        assert self._post
+        assert self._placement
         self.stop()
-        address, slot, fingerprint = self._post.address, self._post.slot, self._fingerprint(knobs)
+        address, slot, fingerprint = self._placement.address, self._placement.slot, self._fingerprint(knobs)
         request, api_key = self._launch_for(knobs, address, slot)
-        if is_kept := self._ask("fingerprint", should_stop, slot=slot) == fingerprint:
+        if was_serving := self._ask("fingerprint", should_stop, slot=slot) == fingerprint:
             request = {"do": "follow", "slot": slot}
         else:
             self._make_room(knobs, address, should_stop)
-            request["lasting_as"] = fingerprint
-        session = self._session = Session(self._machine, request, should_stop)
+            request["persistent_as"] = fingerprint
+        session = self._session = AgentSession(self._machine, request, should_stop)
         entrance = self._tunnel.open(should_stop) if self._tunnel else self._outside(address)
         try:
             return self._once_ready(entrance, api_key, should_stop)
         except ServerFailed:
             # One that served before may be well, and only our way to it broken.
-            if "exit" in session.events or not (is_kept or session.is_over):
+            if "exit" in session.events or not (was_serving or session.is_over):
                 self._ask("clear", slots=self._cleanups(slot))
             raise
 
     def serves(self, knobs: Knobs) -> bool:
-        if not self._post or (self._tunnel and not self._tunnel.is_open):
+        if not self._placement or (self._tunnel and not self._tunnel.is_open):
             return False
-        return bool(self._ask("fingerprint", slot=self._post.slot) == self._fingerprint(knobs))
+        return bool(self._ask("fingerprint", slot=self._placement.slot) == self._fingerprint(knobs))
 
     def retire(self) -> None:
-        if self._post:
-            self._ask("clear", slots=self._cleanups(self._post.slot))
+        if self._placement:
+            self._ask("clear", slots=self._cleanups(self._placement.slot))
         if self._tunnel:
             self._tunnel.close()
 
@@ -161,11 +161,11 @@ class RemoteLauncher:
         self._session, self._is_trial = None, False
 
     def _ask(self, action: str, should_stop: Callable[[], bool] = _never, **request: Any) -> Any:
-        return Session(self._machine, {"do": action} | request, should_stop).answer(should_stop)
+        return AgentSession(self._machine, {"do": action} | request, should_stop).answer(should_stop)
 
     def _make_room(self, knobs: Knobs, address: Address, should_stop: Callable[[], bool]) -> Address:
         search = self._program(knobs)
-        slots = self._cleanups(self._trial_slot, *([self._post.slot] if self._post else []))
+        slots = self._cleanups(self._trial_slot, *([self._placement.slot] if self._placement else []))
         answer = self._ask("prepare", should_stop, **search, slots=slots, host=address.host, port=address.port)
         if answer.get("missing"):
             raise self._missing(search["program"])
@@ -190,7 +190,7 @@ class RemoteLauncher:
         )
 
     def _cleanups(self, *slots: str) -> dict[str, list[str]]:
-        return {slot: docker.removal(slot) if self._docker else [] for slot in slots}
+        return {slot: _container_removal(slot) if self._docker else [] for slot in slots}
 
     def _revealed(self, knobs: Knobs) -> Command:
         command = self._engine.apply(self._command, knobs)
@@ -207,15 +207,15 @@ class RemoteLauncher:
         command = Command(command.argv, {"PYTHONUNBUFFERED": "1"} | command.env)
         if self._docker:
             secret = {name for name, value in command.env.items() if value and value in self._hidden}
-            command = docker.in_container(self._docker, command, address=address, slot=slot, secret=secret)
+            command = _in_container(self._docker, command, address=address, slot=slot, secret=secret)
         cleanup = self._cleanups(slot)[slot]
         return {"do": "launch", "slot": slot, "argv": command.argv, "env": command.env, "cleanup": cleanup}, api_key
 
     def _fingerprint(self, knobs: Knobs) -> str:
-        assert self._post
+        assert self._placement
         command = self._engine.apply(self._command, knobs)
         container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
-        launch = (command.argv, sorted(command.env.items()), str(self._post.address), container)
+        launch = (command.argv, sorted(command.env.items()), str(self._placement.address), container)
         return hashlib.sha256(repr(launch).encode()).hexdigest()
 
     def _outside(self, address: Address) -> Address:
@@ -259,7 +259,33 @@ class RemoteLauncher:
 
         version = ask_docker("version", "--format", "{{.Server.Version}}")
         if version["status"]:
-            raise CannotMeasure(docker.engine_problem(version["output"].strip(), self._machine))
+            raise CannotMeasure(_docker_problem(version["output"].strip(), self._machine))
         is_absent = ask_docker("image", "inspect", "--format", "{{.Id}}", settings.image)["status"]
         image = "is not there yet, so the first start pulls it" if is_absent else "is there"
         return [f"Docker {version['output'].strip()} answers.", f"The image {settings.image} {image}."]
+
+
+def _in_container(docker: Docker, command: Command, *, address: Address, slot: str, secret: set[str]) -> Command:
+    """For Docker's own client. The variables named in `secret` go through its environment, and not its arguments."""
+    argv = ["docker", "run", "--init", "--name", f"tailtuner-{slot}", "--label", f"{_LABEL}={slot}"]
+    argv += ["--publish", f"{address}:{address.port}"]
+    if docker.gpus != "none":
+        argv += ["--gpus", "all" if docker.gpus == "all" else f'"device={docker.gpus}"']  # It is read as CSV.
+    argv += ["--shm-size", docker.shm_size] if docker.shm_size else ["--ipc", "host"]
+    if docker.cache:
+        argv += ["--volume", f"{docker.cache}:{_CACHE_INSIDE}"]
+    for name, value in command.env.items():
+        argv += ["--env", name if name in secret else f"{name}={value}"]
+    argv += ["--entrypoint", command.argv[0], docker.image, *command.argv[1:]]
+    return Command(tuple(argv), {name: command.env[name] for name in secret})
+
+
+def _container_removal(slot: str) -> list[str]:
+    """A container is the engine's child, so it survives its client. It is found by its label."""
+    return ["sh", "-c", _REMOVE_LABELLED, "sh", f"{_LABEL}={slot}"]
+
+
+def _docker_problem(said: str, machine: object) -> str:
+    if "permission denied" in said.lower():
+        return f"The user on {machine} may not use Docker. Add it to the docker group. Docker said: {said[-300:]}"
+    return f"Docker does not answer on {machine}. Start its engine. Docker said: {said[-300:]}"

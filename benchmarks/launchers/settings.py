@@ -84,7 +84,7 @@ class LauncherSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
 
     @property
     def is_exposed(self) -> bool:
-        """Whether every worker reaches its lasting server at one URL."""
+        """Whether every worker reaches its persistent server at one URL."""
         return bool(self.kubernetes or (self.ssh and self.ssh.direct))
 
     def stored(self) -> dict[str, Any]:

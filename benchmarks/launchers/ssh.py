@@ -15,9 +15,9 @@ from pathlib import Path
 from benchmarks.addresses import ForbiddenAddress, allowed_addresses
 from benchmarks.errors import BadInput, CannotMeasure, Stopped
 from benchmarks.launchers.address import Address, steady_address
-from benchmarks.launchers.lasting import Lasting
-from benchmarks.launchers.logs import file_end, telling_end
-from benchmarks.launchers.session import AGENT_ARGUMENTS
+from benchmarks.launchers.agent_client import AGENT_ARGUMENTS
+from benchmarks.launchers.health import file_end, telling_end
+from benchmarks.launchers.local import LocalDaemon
 from benchmarks.launchers.settings import SSH_PORT, Ssh
 from benchmarks.processes import environment_without_secrets
 
@@ -125,11 +125,11 @@ class SshMachine:
         return [program, *(word for option in options for word in ("-o", option))]
 
 
-class LastingTunnel:
-    """Leads from a steady port of this machine to a lasting server, and outlives us as that does."""
+class PersistentTunnel:
+    """Leads from a steady port of this machine to a persistent server, and outlives us as that does."""
 
     def __init__(self, machine: SshMachine, to: Address, folder: Path) -> None:
-        self._machine, self._to, self._process = machine, to, Lasting(folder)
+        self._machine, self._to, self._process = machine, to, LocalDaemon(folder)
         self._fingerprint = f"tunnel {machine} {to}"
 
     @property

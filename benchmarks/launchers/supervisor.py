@@ -1,7 +1,8 @@
-"""Runs a command, and ends its process group when it exits, the pipe from the parent closes, or its leash runs out.
+"""A child process that cannot outlive us, however we end.
 
-The parent starts this as the leader of a new group. Its standard output carries the command's exit status, and its
-standard error the command's log. vLLM's EngineCore outlives its API process, so the last step is always SIGKILL.
+A supervisor runs the command as the leader of a new group, and ends that group when the command exits, the pipe from
+the parent closes, or its deadline runs out. Its standard output carries the command's exit status, and its standard
+error the command's log. vLLM's EngineCore outlives its API process, so the last step is always SIGKILL.
 """
 
 import contextlib
@@ -11,10 +12,66 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from typing import IO
 
-from benchmarks.leash import read_deadline
+from benchmarks.deadlines import current_deadline, read_deadline
+from benchmarks.launchers.daemon import group_lives
+from benchmarks.processes import python_module
 
+_END_TIMEOUT_S = 10.0
 _GRACE_S = 5.0
+
+
+class Supervised:
+    def __init__(self, argv: Sequence[str], *, env: Mapping[str, str], log: IO[bytes] | None = None) -> None:
+        self._status: int | None = None
+        self._ended = False
+        deadline = current_deadline()
+        self._supervisor = subprocess.Popen(
+            [*python_module(__name__), str(deadline.until), *argv],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=env,
+            start_new_session=True,
+        )
+        self.group = self._supervisor.pid
+        assert self._supervisor.stdin
+        deadline.send_to(self._supervisor.stdin)
+
+    @property
+    def exit_status(self) -> int | None:
+        """The command's own status, negative for a signal; None while it runs."""
+        if self._status is None and self._supervisor.poll() is not None:
+            assert self._supervisor.stdout
+            self._status = int(self._supervisor.stdout.read() or self._supervisor.returncode)
+        return self._status
+
+    def ask_to_end(self) -> None:
+        assert self._supervisor.stdin
+        with contextlib.suppress(OSError):
+            self._supervisor.stdin.close()
+
+    def end(self) -> None:
+        """Returns once the whole group is gone, so that its port and GPU memory are free."""
+        if self._ended:
+            return
+        self._ended = True
+        self.ask_to_end()
+        give_up_at = time.monotonic() + _END_TIMEOUT_S
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._supervisor.wait(_END_TIMEOUT_S)
+        while group_lives(self.group):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.group, signal.SIGKILL)
+            if time.monotonic() > give_up_at:
+                break
+            time.sleep(0.05)
+        self._supervisor.wait()
+        self._status = self.exit_status
+        assert self._supervisor.stdout
+        self._supervisor.stdout.close()
 
 
 def main() -> None:

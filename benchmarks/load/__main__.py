@@ -13,8 +13,8 @@ import time
 from urllib.parse import urlsplit
 
 from benchmarks.addresses import allowed_addresses
+from benchmarks.deadlines import read_deadline
 from benchmarks.endpoint import Endpoint
-from benchmarks.leash import read_deadline
 from benchmarks.load.connection import Peer
 from benchmarks.load.driver import Driver
 from benchmarks.load.messages import Batch, Ready, frame, read_message
@@ -62,8 +62,8 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-class _Deadline:
-    """Ends this process when its leash runs out. By SIGALRM, which needs nothing of the load's loop."""
+class _DeadlineAlarm:
+    """Ends this process when its deadline runs out. By SIGALRM, which needs nothing of the load's loop."""
 
     def __init__(self, until: float, driver: Driver) -> None:
         self._until, self._driver = until, driver
@@ -98,7 +98,7 @@ def main() -> None:
     start = read_message(sys.stdin.buffer)
     if start is None:
         return
-    _Deadline(start.until, driver)
+    _DeadlineAlarm(start.until, driver)
     driver.run(start.at)
 
 

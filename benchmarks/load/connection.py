@@ -5,6 +5,8 @@ asyncio's transports cannot read that timestamp, which is why this works on the 
 
 import errno
 import fcntl
+import heapq
+import math
 import os
 import selectors
 import socket
@@ -12,16 +14,20 @@ import ssl
 import struct
 import sys
 import termios
+from itertools import count
 from time import monotonic, time
 from typing import Any, NamedTuple, Protocol
 
 import httptools
 
-from benchmarks.load.parking import Parking
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
 
 KERNEL_STAMPS = sys.platform == "linux"
+
+_LONGEST_DEFERRAL_S = 0.25
+_FORGIVEN_SURPRISES = 2
+_FORGIVEN_SHARE = 0.0005  # Of the times that a read was deferred.
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
@@ -38,9 +44,47 @@ class Peer(NamedTuple):
     tls: ssl.SSLContext | None
 
 
+class DeferredReads:
+    """Leaves the middle of a stream in the kernel for a while, and reads it in one go.
+
+    Only a reply's first and last tokens are timed, and a read costs several times what parsing its token does.
+    """
+
+    def __init__(self, *, lengths_are_known: bool) -> None:
+        self._trusted = lengths_are_known
+        self._deferred: list[tuple[float, int, Connection]] = []
+        self._order = count()
+        self._surprises = 0
+        self.is_crowded = False
+        self.next_at = math.inf
+
+    def defer(self, connection: "Connection", request: Request) -> bool:
+        """For half the time that the reply still needs at its pace so far, so that its end is read promptly."""
+        reply = request.reply
+        tokens = reply.usage_tokens or reply.outputs
+        if not (self._trusted and self.is_crowded) or reply.first_at is None or reply.outputs < 2 or tokens < 2:
+            return False
+        gap_s = (reply.last_at - reply.first_at) / (tokens - 1)
+        rest_s = min((request.shape.output_tokens - tokens - 1) * gap_s / 2, _LONGEST_DEFERRAL_S)
+        if rest_s <= 1.5 * gap_s:
+            return False
+        heapq.heappush(self._deferred, (reply.last_at + rest_s, next(self._order), connection))
+        self.next_at = self._deferred[0][0]
+        return True
+
+    def wake_next(self) -> None:
+        _, order, connection = heapq.heappop(self._deferred)
+        self.next_at = self._deferred[0][0] if self._deferred else math.inf
+        request = connection.request
+        connection.wake()
+        if request and connection.request is not request:  # It ended meanwhile, so we were late to see that.
+            self._surprises += 1
+            self._trusted = self._trusted and self._surprises <= _FORGIVEN_SURPRISES + _FORGIVEN_SHARE * order
+
+
 class Listener(Protocol):
     watched_until: float  # Nothing that is unread now arrived before this.
-    parking: Parking
+    deferred_reads: DeferredReads
     keeps_alive: bool  # Some connection has had a second reply.
     lingers: bool  # Responses stay open after their stream is over, so their end is not waited for.
 
@@ -67,7 +111,7 @@ class Connection:
         self._unsent = b""
         self._connected = self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
         self._awaits_room = self._watched = True
-        self._parked = False
+        self._deferred = False
         self.is_closed = False
         self.replies = 0
         self.request: Request | None = None
@@ -93,10 +137,10 @@ class Connection:
             self._lost(error)
 
     def wake(self) -> None:
-        """Reads what came while it was parked."""
-        self._parked = False
+        """Reads what came while its reads were deferred."""
+        self._deferred = False
         self._on_ready(selectors.EVENT_READ)
-        self._set_watched(not (self._parked or self.is_closed))
+        self._set_watched(not (self._deferred or self.is_closed))
 
     def abandon(self, failure: Failure | None) -> None:
         """Gives up on the request. Closing is what tells the server to stop generating."""
@@ -214,8 +258,8 @@ class Connection:
             self._settle(reply.close(whole=True), self.read_at)
         elif reply.done and self._listener.lingers:
             self.abandon(reply.close(whole=False))
-        elif stamped and not (reply.done or self._unsent) and self._listener.parking.park(self, request):
-            self._parked = True
+        elif stamped and not (reply.done or self._unsent) and self._listener.deferred_reads.defer(self, request):
+            self._deferred = True
             self._set_watched(False)
 
     def _write(self, data: bytes) -> None:

@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic, process_time, sleep
 
-from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
+from benchmarks.load.connection import KERNEL_STAMPS, Connection, DeferredReads, Peer
 from benchmarks.load.feeds import ClosedFeed, Feed, OpenFeed
 from benchmarks.load.messages import Batch, Plan
-from benchmarks.load.parking import Parking
 from benchmarks.load.pool import Pool
 from benchmarks.load.recorder import Recorder
 from benchmarks.load.reply import Failure
@@ -37,7 +36,7 @@ class Driver:
         self._feed: Feed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
         self.selector = selectors.DefaultSelector()
         self._pool = Pool(peer, self.selector, self)
-        self.parking = Parking(lengths_are_known=not plan.workload.has_real_text)
+        self.deferred_reads = DeferredReads(lengths_are_known=not plan.workload.has_real_text)
         self._recorder = Recorder(plan.endpoint)
         self._limit = plan.load.max_in_flight or math.inf
         self._unsent: deque[Request] = deque()  # Due, and waiting for a connection.
@@ -73,7 +72,7 @@ class Driver:
                 self._expire(now)
                 self._report(self._batch())
             next_at = start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
-            self._poll(min(min(next_at, self.parking.next_at) - monotonic(), _LONGEST_WAIT_S), sending=True)
+            self._poll(min(min(next_at, self.deferred_reads.next_at) - monotonic(), _LONGEST_WAIT_S), sending=True)
         if self._stopped_at is not None:
             self._record_unfinished(self._stopped_at)
         self._report(self._batch(final=True))
@@ -117,8 +116,8 @@ class Driver:
 
     def _poll(self, wait_s: float, *, sending: bool) -> None:
         called_at, wait_s = monotonic(), max(wait_s, 0.0)
-        self.parking.is_crowded = KERNEL_STAMPS and self._in_flight > _CROWD
-        if self.parking.is_crowded:
+        self.deferred_reads.is_crowded = KERNEL_STAMPS and self._in_flight > _CROWD
+        if self.deferred_reads.is_crowded:
             # Being woken for every token costs both ends more than reading it does, and the stamps lose nothing.
             if wait_s:
                 sleep(min(wait_s, _NAP_S))
@@ -137,9 +136,9 @@ class Driver:
             if sending and (self._unsent or monotonic() >= self._start_at + self._feed.next_due_s):
                 self._send_due()
         for _ in range(_WOKEN_PER_TURN):
-            if self.parking.next_at > now:
+            if self.deferred_reads.next_at > now:
                 break
-            self.parking.wake_next()
+            self.deferred_reads.wake_next()
 
     def _send_due(self) -> None:
         feed = self._feed

@@ -11,8 +11,7 @@ from typing import Protocol
 
 from benchmarks.load.messages import Plan
 from benchmarks.load.request import Request, RequestBuilder
-from benchmarks.workloads.schedule import Shape, open_schedule, shapes
-from benchmarks.workloads.users import FAILURE_PAUSE_S, stagger_span_s
+from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, open_schedule, shapes, stagger_span_s
 
 _MAX_PREPARED_REQUESTS = 4096
 _MAX_PREPARED_BYTES = 32 * 2**20

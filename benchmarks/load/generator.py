@@ -17,8 +17,8 @@ from typing import Protocol, Self
 import msgspec
 import numpy as np
 
+from benchmarks.deadlines import Deadline, current_deadline
 from benchmarks.errors import CannotMeasure
-from benchmarks.leash import Leash, current_leash
 from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
 from benchmarks.power.log import PowerLog
 from benchmarks.processes import environment_without_secrets, python_module
@@ -119,7 +119,7 @@ class LoadGenerator:
             cleanup.callback(self._end_processes)
             self._prepare()
             self._start_at = self._start_time()
-            self._start(cleanup.enter_context(current_leash().shortened(_MOST_STILL_S)))
+            self._start(cleanup.enter_context(current_deadline().shortened(_MOST_STILL_S)))
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -192,11 +192,11 @@ class LoadGenerator:
             if message is None:
                 raise self._death(shard)
 
-    def _start(self, leash: Leash) -> None:
+    def _start(self, deadline: Deadline) -> None:
         for shard, process in enumerate(self._processes):
-            self._send(shard, Start(self._start_at, leash.until))
+            self._send(shard, Start(self._start_at, deadline.until))
             assert process.stdin
-            leash.hold(process.stdin)
+            deadline.send_to(process.stdin)
 
     def _send(self, shard: int, message: Plan | Start) -> None:
         pipe = self._processes[shard].stdin

@@ -30,7 +30,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 class Start(msgspec.Struct, tag=True):
     at: float  # On the monotonic clock, which the processes of one machine share.
-    until: float = math.inf  # Its leash.
+    until: float = math.inf  # Its deadline.
 
 
 class Ready(msgspec.Struct, tag=True):

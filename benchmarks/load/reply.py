@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from benchmarks.load.sse import MAX_EVENT_BYTES, EventParser, EventTooLarge
-from benchmarks.server_errors import error_text
+from benchmarks.server_info import error_text
 
 _KEPT_BODY_BYTES = 4096
 _MAX_COUNT = 2**31 - 1

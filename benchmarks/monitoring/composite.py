@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.monitoring.spreads import Spread
-from benchmarks.monitoring.standing import Pair
+from benchmarks.monitoring.compliance import Pair
+from benchmarks.monitoring.histograms import Histogram
 from benchmarks.records import Floats
 
 _TICKS = 600  # The limit is cut into so many, and every time is rounded outward to one.
 
-Step = Sequence[tuple[Spread, int]]  # Dependencies that are called at the same time, and how often each.
+Step = Sequence[tuple[Histogram, int]]  # Dependencies that are called at the same time, and how often each.
 
 
 class Composite(NamedTuple):
@@ -21,10 +21,10 @@ class Composite(NamedTuple):
 
 def compose(steps: Sequence[Step], limit_s: float) -> Composite | None:
     """The steps follow one another, and each lasts as long as its slowest call."""
-    if not all(spread.count for step in steps for spread, _ in step):
+    if not all(histogram.count for step in steps for histogram, _ in step):
         return None
     least, most = (
-        [[(_beyond(spread, end, limit_s), calls) for spread, calls in step] for step in steps] for end in (0, 1)
+        [[(_beyond(histogram, end, limit_s), calls) for histogram, calls in step] for step in steps] for end in (0, 1)
     )
     # If each step keeps to its part of the limit, the whole does; if each passes its part, the whole does too.
     at_most = _least_sum([np.sum([calls * share for share, calls in step], axis=0) for step in most])
@@ -33,12 +33,12 @@ def compose(steps: Sequence[Step], limit_s: float) -> Composite | None:
     return Composite((max(at_least, 0.0), min(at_most, 1.0)), independent)
 
 
-def _beyond(spread: Spread, end: int, limit_s: float) -> Floats:
+def _beyond(histogram: Histogram, end: int, limit_s: float) -> Floats:
     """For each tick, the share of calls that surely (end 0) or perhaps (end 1) took longer."""
-    ticks = np.minimum(np.array([bucket[end] for bucket in spread.counts]) / limit_s * _TICKS, _TICKS + 1)
+    ticks = np.minimum(np.array([bucket[end] for bucket in histogram.counts]) / limit_s * _TICKS, _TICKS + 1)
     rounded = np.ceil(ticks - 1e-6) if end else np.floor(ticks + 1e-6)
-    counts, each_tick = np.array(list(spread.counts.values())), np.arange(_TICKS + 1)[:, None]
-    return np.asarray((rounded > each_tick if end else rounded >= each_tick) @ counts / spread.count)
+    counts, each_tick = np.array(list(histogram.counts.values())), np.arange(_TICKS + 1)[:, None]
+    return np.asarray((rounded > each_tick if end else rounded >= each_tick) @ counts / histogram.count)
 
 
 def _least_sum(costs: Sequence[Floats]) -> float:

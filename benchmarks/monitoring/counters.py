@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from benchmarks.monitoring.histograms import Histogram
 from benchmarks.monitoring.samples import Series
-from benchmarks.monitoring.spreads import Spread
 from benchmarks.monitoring.tallies import Tally
 
 _FORMAT = b"\x01"
@@ -51,7 +51,7 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
     if cursor.origin != reading.origin or not oldest_s <= cursor.at_s < now_s:
         return Tally(), moved
     known = {identity: each for identity, each in cursor.series.items() if each[0] >= oldest_s}
-    spreads: dict[str, Spread] = {}
+    histograms: dict[str, Histogram] = {}
     restarted = continued = False
     for identity, now in reading.series.items():
         grown = _growth(known[identity][1], now) if identity in known else None
@@ -60,17 +60,19 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
         if now.key == "e2e":
             continued, restarted = continued or grown is not None, restarted or (grown is None and is_newborn)
         if grown is None and is_newborn:
-            grown = _spread(now.bounds, now.cumulative, now.total)
+            grown = _histogram(now.bounds, now.cumulative, now.total)
         if grown is not None:
-            spreads[now.key] = spreads.get(now.key, Spread()) + grown
+            histograms[now.key] = histograms.get(now.key, Histogram()) + grown
     probes = [each for each in cursor.probes if each[0] >= oldest_s]
-    while probes and spreads.get("e2e", Spread()).count:
+    while probes and histograms.get("e2e", Histogram()).count:
         footprint = probes.pop(0)[1]
-        spreads = {key: each.without(footprint[key]) if key in footprint else each for key, each in spreads.items()}
+        histograms = {
+            key: each.without(footprint[key]) if key in footprint else each for key, each in histograms.items()
+        }
     span_s = now_s - cursor.at_s
-    seen_s = span_s if continued else min(span_s, interval_s) if "e2e" in spreads else 0.0
+    seen_s = span_s if continued else min(span_s, interval_s) if "e2e" in histograms else 0.0
     tally = Tally(
-        spreads=spreads,
+        histograms=histograms,
         seen_s=seen_s,
         restarts=int(restarted),
         backlog_growth=sum(reading.gauges.values()) - sum(cursor.gauges.values()) if continued else 0.0,
@@ -79,16 +81,16 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
     return tally, msgspec.structs.replace(moved, series=known | series, probes=probes)
 
 
-def _growth(then: Series, now: Series) -> Spread | None:
+def _growth(then: Series, now: Series) -> Histogram | None:
     """None if the counters were reset."""
     if then.bounds != now.bounds or now.total < then.total:
         return None
     cumulative = tuple(a - b for a, b in zip(now.cumulative, then.cumulative, strict=True))
     if any(a > b for a, b in pairwise((0, *cumulative))):
         return None
-    return _spread(now.bounds, cumulative, now.total - then.total)
+    return _histogram(now.bounds, cumulative, now.total - then.total)
 
 
-def _spread(bounds: tuple[float, ...], cumulative: tuple[int, ...], total: float) -> Spread:
+def _histogram(bounds: tuple[float, ...], cumulative: tuple[int, ...], total: float) -> Histogram:
     buckets = zip(pairwise((0.0, *bounds)), pairwise((0, *cumulative)), strict=True)
-    return Spread({bucket: upto - below for bucket, (below, upto) in buckets if upto > below}, total)
+    return Histogram({bucket: upto - below for bucket, (below, upto) in buckets if upto > below}, total)

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from benchmarks.monitoring.spreads import Spread
+from benchmarks.monitoring.histograms import Histogram
 from benchmarks.monitoring.tallies import Tally
 
 FEWEST_REQUESTS = 100
@@ -46,13 +46,13 @@ def replicas_needed(tally: Tally, tuning: Tuning | None) -> int | None:
     return max(1, math.ceil(tally.demand_rps / (KNEE_SHARE * tuning.knee_rps) - 1e-9))
 
 
-def lengths_like(spread: Spread) -> str | None:
+def lengths_like(histogram: Histogram) -> str | None:
     """Lengths for a workload, with the exact mean and a tail that ends in the bucket of the 99th percentile."""
-    tail, mean = spread.percentile(99), spread.mean
+    tail, mean = histogram.percentile(99), histogram.mean
     if not (tail and mean):
         return None
     longest = math.sqrt(max(tail.low, 1) * (tail.high or max(tail.low, 1)))
-    if len(spread.counts) == 1 or longest <= mean:
+    if len(histogram.counts) == 1 or longest <= mean:
         return str(max(1, round(mean)))
     median = mean
     for _ in range(20):

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.monitoring.compliance import BURN_WINDOWS_S, BURNS, FEWEST_LATE
 from benchmarks.monitoring.histograms import can_show
 from benchmarks.monitoring.rules import Rule
-from benchmarks.monitoring.standing import BURN_WINDOWS_S, BURNS, FEWEST_LATE
 from benchmarks.monitoring.wording import format_window
 from benchmarks.slo import Objective, Slo
 

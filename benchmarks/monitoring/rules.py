@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.monitoring.standing import NOW_S, Finding
+from benchmarks.monitoring.compliance import NOW_S, Finding
 from benchmarks.monitoring.wording import format_window
 from benchmarks.slo import Objective, parse_slo
 from benchmarks.units import DAY_S, parse_duration_s
@@ -30,8 +30,8 @@ class Rule:
 
     @property
     def condition(self) -> str:
-        over, lasting = format_window(self.over_s), format_window(self.for_s)
-        return f"{str(self.objective).replace('<=', '>')} over {over} for {lasting}"
+        over, pending = format_window(self.over_s), format_window(self.for_s)
+        return f"{str(self.objective).replace('<=', '>')} over {over} for {pending}"
 
     def __str__(self) -> str:
         return f"{self.condition} {self.severity}"

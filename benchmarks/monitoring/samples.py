@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.base import MetricNames
 from benchmarks.errors import BadInput, CannotMeasure
 
 METRIC_NAME = r"[A-Za-z_:][A-Za-z0-9_:]*"

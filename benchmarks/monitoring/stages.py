@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.base import MetricNames
 from benchmarks.errors import BadInput
-from benchmarks.monitoring.names import SERVER_STAGES
+from benchmarks.monitoring.histograms import SERVER_STAGES
 from benchmarks.monitoring.samples import METRIC_NAME, parse_selector
 from benchmarks.monitoring.wording import format_seconds
 from benchmarks.slo import Objective

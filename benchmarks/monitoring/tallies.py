@@ -6,13 +6,13 @@ from typing import NamedTuple
 import msgspec
 
 from benchmarks.errors import CannotMeasure
-from benchmarks.monitoring.spreads import Spread
+from benchmarks.monitoring.histograms import Histogram
 
 _FORMAT = b"\x01"
 
 
 class Tally(msgspec.Struct, frozen=True, kw_only=True):
-    spreads: dict[str, Spread] = {}  # By metric or stage.
+    histograms: dict[str, Histogram] = {}  # By metric or stage.
     seen_s: float = 0.0
     own_load_s: float = 0.0  # Left out, since tailtuner was loading the server. Not part of `seen_s`.
     restarts: int = 0
@@ -22,15 +22,15 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     good: int = 0  # and those of them that were good.
 
     def __add__(self, other: "Tally") -> "Tally":
-        spreads = self.spreads | {key: self[key] + spread for key, spread in other.spreads.items()}
-        return Tally(spreads=spreads, **{name: getattr(self, name) + getattr(other, name) for name in _NUMBERS})
+        histograms = self.histograms | {key: self[key] + histogram for key, histogram in other.histograms.items()}
+        return Tally(histograms=histograms, **{name: getattr(self, name) + getattr(other, name) for name in _NUMBERS})
 
     def __sub__(self, other: "Tally") -> "Tally":
-        spreads = {key: spread - other[key] for key, spread in self.spreads.items()}
-        return Tally(spreads=spreads, **{name: getattr(self, name) - getattr(other, name) for name in _NUMBERS})
+        histograms = {key: histogram - other[key] for key, histogram in self.histograms.items()}
+        return Tally(histograms=histograms, **{name: getattr(self, name) - getattr(other, name) for name in _NUMBERS})
 
-    def __getitem__(self, key: str) -> Spread:
-        return self.spreads.get(key, _NOTHING)
+    def __getitem__(self, key: str) -> Histogram:
+        return self.histograms.get(key, _NOTHING)
 
     @property
     def requests(self) -> int:
@@ -48,7 +48,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
 
     def encode(self) -> bytes:
         """In columns, which compress well, since most bounds occur in several."""
-        columns = {key: (each.total, *_columns(each)) for key, each in self.spreads.items()}
+        columns = {key: (each.total, *_columns(each)) for key, each in self.histograms.items()}
         return _FORMAT + zlib.compress(msgspec.msgpack.encode((columns, [getattr(self, name) for name in _NUMBERS])))
 
     @staticmethod
@@ -58,11 +58,11 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
         if bytes(data[:1]) != _FORMAT:
             raise CannotMeasure("A later release of tailtuner stored this traffic. Upgrade this one.")
         columns, numbers = msgspec.msgpack.decode(zlib.decompress(data[1:]))
-        spreads = {
-            key: Spread(dict(zip(zip(lows, highs, strict=True), counts, strict=True)), total)
+        histograms = {
+            key: Histogram(dict(zip(zip(lows, highs, strict=True), counts, strict=True)), total)
             for key, (total, lows, highs, counts) in columns.items()
         }
-        return Tally(spreads=spreads, **dict(zip(_NUMBERS, numbers, strict=False)))
+        return Tally(histograms=histograms, **dict(zip(_NUMBERS, numbers, strict=False)))
 
 
 class Window(NamedTuple):
@@ -74,10 +74,10 @@ class Window(NamedTuple):
         return min(self.tally.seen_s / self.span_s, 1.0) if self.span_s > 0 else 0.0
 
 
-def _columns(spread: Spread) -> tuple[list[float], list[float], list[int]]:
-    buckets = sorted(spread.counts)
-    return [low for low, _ in buckets], [high for _, high in buckets], [spread.counts[each] for each in buckets]
+def _columns(histogram: Histogram) -> tuple[list[float], list[float], list[int]]:
+    buckets = sorted(histogram.counts)
+    return [low for low, _ in buckets], [high for _, high in buckets], [histogram.counts[each] for each in buckets]
 
 
-_NOTHING = Spread()
+_NOTHING = Histogram()
 _NUMBERS = Tally.__struct_fields__[1:]  # Stored in this order, so a new one goes last.

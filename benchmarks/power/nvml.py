@@ -1,18 +1,27 @@
-"""The cards of this machine as a meter, through NVIDIA's management library."""
+"""The cards of this machine that a server runs on, as a meter, through NVIDIA's management library."""
 
 import contextlib
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
-from benchmarks.power.local_cards import LocalCard, server_cards
-from benchmarks.power.meter import MOST_CARD_WATTS, CardReading, MeterFailed
+from benchmarks.power.meters import MOST_CARD_WATTS, CardReading, MeterFailed
 from benchmarks.power.spec import NVML, MeterSpec
 
+_REMEDY = "List the target's GPUs as nvidia-smi -L shows them (--power-gpus)."
 _NOT_ON_OFFER = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+class _Card(NamedTuple):
+    uuid: str
+    nvml_index: int
+    model: str
+    pci_address: tuple[int, ...] = ()
+    is_sliced: bool = False
+    pids: frozenset[int] | None = None  # Of the processes that compute on it. None: NVML does not say.
 
 
 class NvmlMeter:
@@ -21,7 +30,7 @@ class NvmlMeter:
     def __init__(self, spec: MeterSpec, *, parent_pid: int | None = None) -> None:
         self.kind = ""
         self._spec, self._parent_pid = spec, parent_pid
-        self._handles: dict[LocalCard, Any] = {}
+        self._handles: dict[_Card, Any] = {}
         self._refusal = ""
 
     def read(self) -> list[CardReading]:
@@ -55,8 +64,57 @@ class NvmlMeter:
         if not handles:
             raise MeterFailed(f"NVML shows no GPU on {socket.gethostname()}. Give a dcgm-exporter's URL instead.")
         own_pids = _pids_below(self._parent_pid) if self._parent_pid else set()
-        chosen = server_cards(list(handles), self._spec, own_pids=own_pids, card_of_slice=_card_of_slice)
+        chosen = _server_cards(list(handles), self._spec, own_pids=own_pids, card_of_slice=_card_of_slice)
         self._handles = {card: handles[card] for card in chosen}
+
+
+def _server_cards(
+    cards: list[_Card], spec: MeterSpec, *, own_pids: Set[int], card_of_slice: Callable[[str], str]
+) -> list[_Card]:
+    """`own_pids` are those of a server that was launched. Raises MeterFailed where the answer would be a guess."""
+    if spec.gpus:  # The report picks them, as it does from any meter.
+        return cards
+    if spec.cuda_visible_devices is not None:
+        cards = _visible(cards, spec.cuda_visible_devices, spec.cuda_device_order, card_of_slice)
+    # A server need not use all that it can see.
+    if own := [card for card in cards if own_pids & (card.pids or set())]:
+        return own
+    if spec.is_automatic and spec.cuda_visible_devices is None:
+        raise MeterFailed(
+            f"NVML does not show the server's process on any GPU, as can happen in a container. {_REMEDY}"
+        )
+    if in_use := [card for card in cards if card.pids is None or card.pids]:
+        return in_use
+    raise MeterFailed(f"NVML shows no process on the GPUs that the server can use on this machine. {_REMEDY}")
+
+
+def _visible(cards: list[_Card], names: str, order: str, card_of_slice: Callable[[str], str]) -> list[_Card]:
+    visible: list[_Card] = []
+    for name in map(str.strip, names.split(",")):
+        if name.isdecimal():
+            found = _in_cuda_order(cards, order)[int(name) : int(name) + 1]
+        else:
+            uuid = name
+            if name.startswith("MIG-"):  # Older drivers name a slice MIG-<the card's UUID>/<instance>/<instance>.
+                uuid = name[4:].partition("/")[0] if name.startswith("MIG-GPU-") else card_of_slice(name)
+            found = [card for card in cards if uuid.startswith("GPU-") and card.uuid.startswith(uuid)]
+        if len(found) != 1:  # CUDA stops at the first name that it cannot place.
+            break
+        visible += found
+    if not visible:
+        raise MeterFailed(f"CUDA_VISIBLE_DEVICES={names[:200]} names no GPU of this machine. {_REMEDY}")
+    return list(dict.fromkeys(visible))
+
+
+def _in_cuda_order(cards: list[_Card], order: str) -> list[_Card]:
+    """CUDA puts the fastest card first unless it is told otherwise, by a rule that it does not publish."""
+    is_mixed = len({card.model for card in cards}) > 1 and order != "PCI_BUS_ID"
+    if is_mixed or (len(cards) > 1 and any(card.is_sliced for card in cards)):
+        raise MeterFailed(
+            "CUDA_VISIBLE_DEVICES holds indexes, but this machine has unlike or sliced GPUs, which CUDA and NVML may "
+            f"number differently. Give it UUIDs instead. Or: {_REMEDY}"
+        )
+    return sorted(cards, key=lambda card: card.pci_address)
 
 
 def _pids_below(parent_pid: int) -> set[int]:
@@ -66,7 +124,7 @@ def _pids_below(parent_pid: int) -> set[int]:
         return set()
 
 
-def _all_cards() -> dict[LocalCard, Any]:
+def _all_cards() -> dict[_Card, Any]:
     handles = {}
     for index in range(pynvml.nvmlDeviceGetCount()):
         # The count includes cards that this process may not open.
@@ -74,7 +132,7 @@ def _all_cards() -> dict[LocalCard, Any]:
             continue
         pci, mig = _if_offered(pynvml.nvmlDeviceGetPciInfo, handle), _if_offered(pynvml.nvmlDeviceGetMigMode, handle)
         processes = _if_offered(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        card = LocalCard(
+        card = _Card(
             uuid=pynvml.nvmlDeviceGetUUID(handle),
             nvml_index=index,
             model=pynvml.nvmlDeviceGetName(handle),
@@ -94,7 +152,7 @@ def _card_of_slice(uuid: str) -> str:
         return ""
 
 
-def _reading(card: LocalCard, handle: Any) -> CardReading:
+def _reading(card: _Card, handle: Any) -> CardReading:
     """A card that is lost gives blanks, so that it costs the figure only if it is the target's."""
     counter_mj = power_mw = None
     with contextlib.suppress(pynvml.NVMLError):  # Cards before Volta have no counter.

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import ClientState
 from benchmarks.slo import Objective, Slo
-from benchmarks.stats.percentiles import percentiles
+from benchmarks.stats.quantiles import percentiles
 from benchmarks.units import format_ms
 
 _LEAST_TOLERANCE_S = 0.010

@@ -3,14 +3,11 @@
 from typing import Any
 
 from benchmarks.errors import CannotMeasure
-from benchmarks.power.cards import describe_card, target_cards
-from benchmarks.power.draw import mean_draw
-from benchmarks.power.idle import idle_watts
-from benchmarks.power.log import CardLog, PowerLog
-from benchmarks.reports.conditions import Conditions
+from benchmarks.power.draw import idle_watts, mean_draw
+from benchmarks.power.log import CardLog, PowerLog, describe_card, target_cards
+from benchmarks.reports.conditions import Conditions, Window
 from benchmarks.reports.footprint import JOULES_PER_WH
 from benchmarks.reports.warnings import warning
-from benchmarks.reports.window import Window
 from benchmarks.units import format_span
 
 _ROUGH_ABOVE = 0.1

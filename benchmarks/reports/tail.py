@@ -1,4 +1,4 @@
-"""Explains the tail: in which stage the slowest requests lose their time, and which requests they are."""
+"""The tail: its shape, which requests are in it, and in which stage they lose their time."""
 
 import math
 from typing import Any
@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
-from benchmarks.stats.percentiles import percentiles, percentiles_of_sorted
+from benchmarks.stats.quantiles import percentiles, percentiles_of_sorted
 from benchmarks.units import format_ms
 
 STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
+
 _FEWEST_IN_TAIL = 3
 _FEWEST_REQUESTS = 10
 _LENGTH_BANDS = 4
 _MAX_COHORTS = 20
 _FLAT_TAIL = 1.15
 _MARKEDLY_LONGER = 1.5
+_POINTS_PER_NINE = 30
+_SLOWEST = 10
 
 
 def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -40,23 +43,38 @@ def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) 
     return explanation | _cause(explanation) | {"groups": _groups(due, good)}
 
 
-def _ranked(due: Records, metric: str, first: int, last: int) -> NDArray[np.intp]:
-    """The rows from one place to another, fastest first."""
-    values_s, ordered_s = due.latency_s(metric), due.sorted_latency_s(metric)
-    rows = np.flatnonzero((values_s >= ordered_s[first]) & (values_s <= ordered_s[last]))
-    tied_before = first - int(np.searchsorted(ordered_s, ordered_s[first]))
-    return rows[np.argsort(values_s[rows])][tied_before : tied_before + last - first + 1]
+def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
+    """Latency against "nines" (1 is p90, 2 is p99), which gives the tail as much room as the bulk."""
+    curves = {}
+    for metric in METRIC_LABELS:
+        values_ms = due.sorted_latency_s(metric) * 1000
+        if len(values_ms) > 1:
+            reach = math.log10(len(values_ms))
+            nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
+            curves[metric] = {
+                "nines": nines.round(4).tolist(),
+                "ms": percentiles_of_sorted(values_ms, 100 - 100 * 10**-nines).round(2).tolist(),
+            }
+    return curves
 
 
-def _tightest_metric(due: Records, slo: Slo) -> str:
-    def strain(metric: str, percentile: float, limit_s: float) -> float:
-        ordered_s = due.sorted_latency_s(metric)
-        if len(ordered_s) < _FEWEST_REQUESTS:
-            return -1.0
-        return float(percentiles_of_sorted(ordered_s, percentile)) / limit_s
-
-    strains = [(strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo]
-    return max([(0.0, "e2e"), *strains])[1]
+def slowest_requests(due: Records) -> list[dict[str, Any]]:
+    """By the time from due to ended, so that timeouts are among them."""
+    waited_s = np.nan_to_num(due["ended_s"] - due["due_s"])
+    least_s = np.partition(waited_s, -_SLOWEST)[-_SLOWEST] if len(due) > _SLOWEST else -np.inf
+    candidates = np.flatnonzero(waited_s >= least_s)
+    slowest = candidates[np.argsort(-waited_s[candidates], kind="stable")[:_SLOWEST]]
+    return [
+        {
+            "due_s": float(row["due_s"]),
+            "ttft_ms": None if math.isnan(row["ttft_s"]) else float(row["ttft_s"]) * 1000,
+            "ended_ms": float(waited_s[index]) * 1000,
+            "prompt_tokens": int(row["prompt_tokens"]) or None,
+            "output_tokens": int(row["output_tokens"]),
+            "status": due.labels[row["status"]] or "ok",
+        }
+        for index, row in zip(slowest, due.rows[slowest], strict=True)
+    ]
 
 
 class _PrefillEstimate:
@@ -75,6 +93,25 @@ class _PrefillEstimate:
 
     def seconds(self, prompt_tokens: Floats) -> Floats:
         return np.interp(prompt_tokens, self._tokens, self._seconds)
+
+
+def _ranked(due: Records, metric: str, first: int, last: int) -> NDArray[np.intp]:
+    """The rows from one place to another, fastest first."""
+    values_s, ordered_s = due.latency_s(metric), due.sorted_latency_s(metric)
+    rows = np.flatnonzero((values_s >= ordered_s[first]) & (values_s <= ordered_s[last]))
+    tied_before = first - int(np.searchsorted(ordered_s, ordered_s[first]))
+    return rows[np.argsort(values_s[rows])][tied_before : tied_before + last - first + 1]
+
+
+def _tightest_metric(due: Records, slo: Slo) -> str:
+    def strain(metric: str, percentile: float, limit_s: float) -> float:
+        ordered_s = due.sorted_latency_s(metric)
+        if len(ordered_s) < _FEWEST_REQUESTS:
+            return -1.0
+        return float(percentiles_of_sorted(ordered_s, percentile)) / limit_s
+
+    strains = [(strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo]
+    return max([(0.0, "e2e"), *strains])[1]
 
 
 def _unsent_s(records: Records) -> Floats:

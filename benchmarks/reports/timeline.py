@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.power.charting import watts_between
+from benchmarks.power.draw import watts_between
 from benchmarks.power.log import PowerLog
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.objectives import good_requests
 from benchmarks.slo import METRIC_LABELS, Slo
-from benchmarks.stats.percentiles import percentiles
+from benchmarks.stats.quantiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
 _MAX_POINTS = 600

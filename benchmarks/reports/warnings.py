@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.records import Records
-from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.conditions import Conditions, Window
 from benchmarks.reports.objectives import MISSED
-from benchmarks.reports.window import Window
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Load

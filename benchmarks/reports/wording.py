@@ -1,12 +1,30 @@
-"""A report in a sentence, the same on a page, in a terminal and in a factsheet."""
+"""A finished report in words, the same on a page, in a terminal and in a factsheet. Its callers need no NumPy."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.reports.warning_codes import warns
 from benchmarks.units import format_ms
 
 VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
+
+_DOUBTFUL = ("client_limited", "stopped_early")
+_SKEWED = ("short_replies", "outside_measured_range", "poor_fit", "true_lengths", "degraded")
 _VERDICT_WORDS = {"met": "Meets SLO", "missed": "Misses SLO", "inconclusive": "Inconclusive"}
+
+
+def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
+    """Whether it has any of these warnings."""
+    return any(warning["code"] in codes for warning in (report or {}).get("warnings", ()))
+
+
+def is_doubtful(report: Mapping[str, Any] | None) -> bool:
+    """Its figures may describe the load generator, or a part of the run, and so compare with no other's."""
+    return warns(report, *_DOUBTFUL)
+
+
+def comparison_caveats(report: Mapping[str, Any]) -> list[str]:
+    """The messages of the warnings that could alone explain a difference from another report."""
+    return [warning["message"] for warning in report["warnings"] if warning["code"] in (*_DOUBTFUL, *_SKEWED)]
 
 
 def format_rate(rate_rps: float | None) -> str:

@@ -1,5 +1,6 @@
-"""Asks a server what it serves, and says plainly what is wrong when it will not tell."""
+"""Asks a server what it serves and whether it generates, and says plainly what is wrong when it will not tell."""
 
+import re
 import ssl
 from typing import Any
 
@@ -8,17 +9,17 @@ import msgspec
 
 from benchmarks.addresses import ForbiddenAddress
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines import ENGINES
 from benchmarks.engines.base import Engine, InfoRoute
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import ENGINES, VLLM
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.server_errors import error_text
-from benchmarks.server_info import EMULATOR_OWNER, ServerInfo
-from benchmarks.servers.control import CONTROL_TIMEOUT_S, ask, control_client, optional_json
+from benchmarks.http_client import CONTROL_TIMEOUT_S, ask, control_client, optional_json
+from benchmarks.load.request import ROUTES, prompt_fields
+from benchmarks.server_info import EMULATOR_OWNER, ServerInfo, error_text
 from benchmarks.servers.refusals import refusal
 
 _BY_OWNER = {engine.owner: engine for engine in ENGINES.values() if engine.owner} | {EMULATOR_OWNER: VLLM}
 _INFO_TIMEOUT_S = 20.0  # At its first /server_info, vLLM runs several programs to describe its machine.
+_ERROR_EVENT = re.compile(rb'^(error:|event: ?error|data: ?\{ ?"(error": ?[{"]|object": ?"error"))', re.MULTILINE)
 
 
 def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> ServerInfo:
@@ -55,6 +56,35 @@ def served_model(endpoint: Endpoint, model: str, engine_name: str) -> str:
             _list_models(client, endpoint, required=False)
             return model or engine.started_model
         return str(_model_entry(client, endpoint, model)["id"])
+
+
+def token_problem(endpoint: Endpoint, model: str, *apis: str, timeout_s: float) -> str:
+    """What came instead of a token; empty if one came. An API is tried only if the one before it is refused.
+
+    An engine that is hung, or still loading, can answer /health.
+    """
+    try:
+        with control_client(endpoint) as client:
+            for api in apis:
+                body = {"model": model, "max_tokens": 1, "stream": True} | prompt_fields(api, "time")
+                answer = ask(client, ROUTES[api], body, timeout_s=timeout_s)
+                if not httpx.codes.is_client_error(answer.status) or answer.status == httpx.codes.TOO_MANY_REQUESTS:
+                    break
+    except httpx.TimeoutException:
+        return f"no answer within {timeout_s:g} s"
+    except httpx.HTTPError:
+        return "the connection failed"
+    is_streaming = answer.status == httpx.codes.OK
+    has_failed = _ERROR_EVENT.search(answer.body)  # A stream has said 200 before its engine fails.
+    if answer.status == httpx.codes.TOO_MANY_REQUESTS or (is_streaming and has_failed and b"overloaded" in answer.body):
+        return ""  # It is busy giving tokens to others.
+    if is_streaming and not has_failed and b'"choices"' in answer.body:
+        return ""
+    return f"HTTP {answer.status}: {endpoint.redact(error_text(answer.body)).rstrip('.') or 'an empty answer'}"
+
+
+def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> bool:
+    return not token_problem(endpoint, model, api, timeout_s=timeout_s)
 
 
 def _info_at(client: httpx.Client, path: str) -> tuple[dict[str, Any], str]:

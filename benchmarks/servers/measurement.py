@@ -9,20 +9,21 @@ import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.http_client import unless_stopped
 from benchmarks.load.generator import Generator, LoadGenerator, Progress
 from benchmarks.load.messages import Plan
-from benchmarks.power.choosing import power_sampler
+from benchmarks.power.log import IdleLog
+from benchmarks.power.sampler import PowerSampler, power_sampler
 from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
-from benchmarks.servers.control import unless_stopped
-from benchmarks.servers.idling import watch_idle
 from benchmarks.servers.metrics import MetricsSampler
 from benchmarks.servers.preflight import plan_load
 from benchmarks.servers.refusals import RefusalWatch
 from benchmarks.workloads.spec import Load, Workload
 
+_IDLE_POLL_S = 0.1
 _TICK_S = 1.0
 _STOP_POLL_S = 0.25
 
@@ -46,6 +47,27 @@ def measure(
         if not (refused := refusals.refused_fields()) or should_stop():
             return conditions, failure
         plan = msgspec.structs.replace(plan, fields=tuple(name for name in plan.fields if name not in refused))
+
+
+def with_idle_power(
+    conditions: Conditions,
+    *,
+    endpoint: Endpoint,
+    server: ServerInfo,
+    meter: MeterSpec | None,
+    idle_s: float,
+    should_stop: Callable[[], bool],
+) -> Conditions:
+    """Leaves the server alone for that long, while its cards are still warm. A stop costs the idle figure only."""
+    try:
+        metrics = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
+    except Stopped:
+        return conditions
+    power = power_sampler(meter, endpoint, server)
+    assert power
+    assert conditions.power
+    idle = _watch_idle(power, metrics, length_s=idle_s, should_stop=should_stop)
+    return msgspec.structs.replace(conditions, power=msgspec.structs.replace(conditions.power, idle=idle))
 
 
 def _send(
@@ -92,22 +114,22 @@ def _send(
     return conditions, generator.failure or refusals.failure()
 
 
-def with_idle_power(
-    conditions: Conditions,
-    *,
-    endpoint: Endpoint,
-    server: ServerInfo,
-    meter: MeterSpec | None,
-    idle_s: float,
-    should_stop: Callable[[], bool],
-) -> Conditions:
-    """Leaves the server alone for that long. A stop costs the idle figure only."""
-    try:
-        metrics = unless_stopped(lambda: MetricsSampler(endpoint, model=server.model), should_stop)
-    except Stopped:
-        return conditions
-    power = power_sampler(meter, endpoint, server)
-    assert power
-    assert conditions.power
-    idle = watch_idle(power, metrics, length_s=idle_s, should_stop=should_stop)
-    return msgspec.structs.replace(conditions, power=msgspec.structs.replace(conditions.power, idle=idle))
+def _watch_idle(
+    power: PowerSampler, metrics: MetricsSampler, *, length_s: float, should_stop: Callable[[], bool]
+) -> IdleLog | None:
+    """None if it was stopped."""
+    began_at = time.monotonic()
+
+    def clock_s() -> float:
+        return time.monotonic() - began_at
+
+    with power.sampling(clock_s), metrics.sampling(clock_s):
+        while clock_s() < length_s:
+            if should_stop():
+                return None
+            time.sleep(_IDLE_POLL_S)
+    log = power.log()
+    samples = metrics.samples[1:]  # The first may still show the load's last requests.
+    has_requests = any(sample.get("running") or sample.get("waiting") for sample in samples)
+    served_some = len({sample["queue_count"] for sample in samples if "queue_count" in sample}) > 1
+    return IdleLog(length_s=length_s, cards=log.cards if log else [], server_was_busy=has_requests or served_some)

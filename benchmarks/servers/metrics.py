@@ -1,9 +1,10 @@
-"""Samples a server's /metrics while a run goes on."""
+"""A server's /metrics: sampled while a run goes on, and watched until it has drained."""
 
 import contextlib
 import math
 import re
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,9 +12,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines import ENGINES
-from benchmarks.engines.metric_names import merged
-from benchmarks.servers.control import ask, control_client, in_background
+from benchmarks.engines.base import merged
+from benchmarks.engines.catalog import ENGINES
+from benchmarks.http_client import ask, control_client, in_background
 
 _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
@@ -27,6 +28,8 @@ _FIRST_SAMPLES = 10
 _MAX_SAMPLES = 600
 _SCRAPE_TIMEOUT_S = 2.0
 _LAST_SAMPLE_WAIT_S = 0.3
+_DRAIN_POLL_S = 0.1
+_STEADY_S = 1.5  # A count that has not fallen for this long is someone else's traffic.
 
 
 def parse_metrics(text: str, model: str = "") -> dict[str, float]:
@@ -80,3 +83,19 @@ class MetricsSampler:
             self._samples.append(quantities | {"time_s": round(clock_s(), 2)})
         elif not self._samples and answer.status < 500:
             self._offered = False
+
+
+def wait_until_drained(endpoint: Endpoint, model: str, *, timeout_s: float) -> None:
+    """Requests that we hung up on can go on for a moment, and would be charged to the next trial."""
+    fewest, give_up_at, steady_at = float("inf"), time.monotonic() + timeout_s, 0.0
+    with control_client(endpoint) as client:
+        while time.monotonic() < give_up_at:
+            try:
+                metrics = parse_metrics(ask(client, "/metrics").body.decode(errors="replace"), model)
+            except httpx.HTTPError:
+                return
+            if (count := metrics.get("running", 0) + metrics.get("waiting", 0)) < fewest:
+                fewest, steady_at = count, time.monotonic() + _STEADY_S
+            if not count or time.monotonic() > steady_at:
+                return
+            time.sleep(_DRAIN_POLL_S)

@@ -6,13 +6,12 @@ from random import Random
 import httpx
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines import ENGINES
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import ENGINES, VLLM
 from benchmarks.errors import BadInput
+from benchmarks.http_client import control_client, optional_json
 from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
 from benchmarks.load.request import ROUTES, prompt_fields
 from benchmarks.server_info import ServerInfo
-from benchmarks.servers.control import control_client, optional_json
 from benchmarks.workloads.data import PromptSet
 from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload

@@ -1,19 +1,38 @@
-"""Confidence bounds on a percentile of correlated latencies. docs/statistics.md gives the method and its coverage."""
+"""Percentiles of correlated latencies, and bounds on them. docs/statistics.md gives the method and its coverage."""
 
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from benchmarks.records import Floats, Mask
-from benchmarks.stats.correlation import design_effect
-from benchmarks.stats.percentiles import percentiles_of_sorted
 
+_FEWEST_TO_SAMPLE = 4096
+_SAMPLE_STEP = 37
+_MARGIN_SIGMAS = 3
+_MAX_BLOCKS = 4096
 _BULK_LEVEL = 0.8  # Low enough that every run has many requests above it, from which to judge the correlation.
 _SHORT_RUN_PENALTY = 4.0
 _TAIL_ALLOWANCE = 1.7
 _FEW_SPELLS = 75.0  # With fewer independent spells than this, the run's own spread understates the tail's.
 _FURTHEST_BOUND = 3.0  # Times the slowest request. Further out, a bound is the tail model's and no longer the run's.
+
+
+def percentiles(values: Floats, ranks: ArrayLike) -> Floats:
+    """A few, with `ranks` from 0 to 100. As np.percentile and `vllm bench serve` give them, but much faster."""
+    if len(values) < _FEWEST_TO_SAMPLE:
+        return percentiles_of_sorted(np.sort(values), ranks)
+    sample, places = np.sort(values[::_SAMPLE_STEP]), _places(len(values), ranks)
+    neighbours = np.array([_neighbours(values, sample, place) for place in places.flat])
+    below, above = neighbours.T.reshape(2, *places.shape)
+    return below + places % 1 * (above - below)
+
+
+def percentiles_of_sorted(ordered: Floats, ranks: ArrayLike) -> Floats:
+    places = _places(len(ordered), ranks)
+    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+    return below + places % 1 * (above - below)
 
 
 def samples_needed(allowed_share: float, alpha: float = 0.05) -> int:
@@ -43,7 +62,7 @@ class Sample:
         self.values, self.count = values, len(values)
         self._sorted = np.sort(values) if ordered is None else ordered
         self._finite = self._sorted[: np.searchsorted(self._sorted, np.inf)]
-        self._bulk_effect = design_effect(values > self._ranked(_BULK_LEVEL))
+        self._bulk_effect = _design_effect(values > self._ranked(_BULK_LEVEL))
 
     def percentile(self, level: float) -> float:
         """Of the finite values."""
@@ -77,7 +96,7 @@ class Sample:
         return share * alpha >= 1 - level - 1e-12 or share_lower(share, self._independent(misses), alpha) > 1 - level
 
     def _independent(self, flags: Mask, *, at_least: float = 1.0) -> float:
-        return effective_count(self.count, max(design_effect(flags), at_least))
+        return effective_count(self.count, max(_design_effect(flags), at_least))
 
     def _tail_bound(self, level: float, alpha: float) -> float:
         """The bound for independent requests, moved out along an exponential tail for what correlation hides.
@@ -104,3 +123,39 @@ class Sample:
     def _ranked(self, level: float, *, below: bool = False) -> float:
         rank = math.floor(level * self.count) if below else math.ceil(level * self.count) - 1
         return float(self._sorted[min(max(rank, 0), self.count - 1)])
+
+
+def _places(count: int, ranks: ArrayLike) -> Floats:
+    return np.asarray(np.asarray(ranks) / 100 * (count - 1))
+
+
+def _neighbours(values: Floats, sample: Floats, place: float) -> tuple[float, float]:
+    """The two values around that place in their order, exactly. The sample only says which are worth sorting."""
+    share = place / (len(values) - 1)
+    middle, margin = share * len(sample), 2 + _MARGIN_SIGMAS * math.sqrt(len(sample) * share * (1 - share))
+    low = sample[int(middle - margin)] if middle >= margin else -np.inf
+    high = sample[int(middle + margin)] if middle + margin < len(sample) else np.inf
+    is_lower = values < low
+    near, skipped = np.sort(values[~is_lower & (values <= high)]), int(np.count_nonzero(is_lower))
+    below, above = math.floor(place), math.ceil(place)
+    if not skipped <= below <= above < skipped + len(near):  # The sample misled.
+        near, skipped = np.sort(values), 0
+    return near[below - skipped], near[above - skipped]
+
+
+def _design_effect(flags: Mask) -> float:
+    """By what factor correlation widens the variance of the share of `flags`, given in the order due. At least 1.
+
+    It is the integrated autocorrelation time, summed over Geyer's initial positive sequence.
+    """
+    count, share = len(flags), float(np.mean(flags)) if len(flags) else 0.0
+    if count < 8 or share in (0.0, 1.0):
+        return 1.0
+    size = -(-count // _MAX_BLOCKS)
+    blocks = flags[: count - count % size].reshape(-1, size).mean(axis=1)
+    spectrum = np.fft.rfft(blocks - blocks.mean(), 2 * len(blocks))
+    covariances = np.fft.irfft(spectrum * spectrum.conj())[: len(blocks) // 2 * 2] / len(blocks)
+    pairs = covariances.reshape(-1, 2).sum(axis=1)
+    leading = pairs[: int(np.argmax(pairs <= 0))] if (pairs <= 0).any() else pairs
+    long_run_variance = 2 * np.minimum.accumulate(leading).sum() - covariances[0]
+    return max(1.0, float(size * long_run_variance / (share * (1 - share))))

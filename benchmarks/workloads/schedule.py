@@ -9,6 +9,8 @@ from typing import NamedTuple
 from benchmarks.workloads.data import PromptSet, Trace
 from benchmarks.workloads.spec import Load, Workload
 
+FAILURE_PAUSE_S = 0.05  # Without it, a closed loop's user would spin against a server that refuses at once.
+
 
 class Shape(NamedTuple):
     prompt_tokens: int  # 0 for the user's own prompts, whose length only the server knows.
@@ -67,6 +69,13 @@ def longest_request_tokens(workload: Workload, load: Load) -> int:
         return workload.prompt_lengths.longest + workload.output_lengths.longest
     rows = load.trace_rows(trace) if load.replays_trace else range(len(trace))
     return max(map(add, trace.prompts[rows.start : rows.stop], trace.outputs[rows.start : rows.stop]), default=0)
+
+
+def stagger_span_s(load: Load) -> float:
+    """The longest that users' first requests are spread over. Users who start together stay in step for good."""
+    if load.warmup_s:
+        return 0.8 * load.warmup_s
+    return min(1.0, load.duration_s / 20) if load.duration_s else 0.25
 
 
 def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:

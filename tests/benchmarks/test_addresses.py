@@ -11,8 +11,7 @@ from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.load.__main__ import _resolve as load_peer
-from benchmarks.power.meter import MeterFailed
-from benchmarks.power.page import PageMeter
+from benchmarks.power.meters import MeterFailed, PageMeter
 from benchmarks.servers.discovery import discover
 from tests.support.measuring import measured
 from tests.support.resolver import stand_in_resolver

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 
 

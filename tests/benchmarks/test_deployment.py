@@ -1,9 +1,9 @@
 import pytest
 import yaml
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.deployment import deployment_forms
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 
 COMMAND = parse_command(

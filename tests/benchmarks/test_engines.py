@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines import ENGINES
+from benchmarks.engines.catalog import ENGINES
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.deployment import deployment_forms
 from benchmarks.errors import BadInput
-from benchmarks.launchers.readiness import is_ready
-from benchmarks.servers.control import control_client
+from benchmarks.http_client import control_client
+from benchmarks.launchers.health import is_ready
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.metrics import parse_metrics
 from tests.support.scripted_server import whole_reply

@@ -3,8 +3,7 @@ import math
 import pytest
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.footprint import carbon_of, check_footprint_inputs, cost_of
-from benchmarks.reports.footprint_wording import footprint_facts, format_figure
+from benchmarks.reports.footprint import carbon_of, check_footprint_inputs, cost_of, footprint_facts, format_figure
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import records_of, report_of
 from tuner.goals import GOALS

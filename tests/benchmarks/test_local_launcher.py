@@ -5,8 +5,8 @@ import httpx
 import psutil
 import pytest
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput, ServerFailed, Stopped
 from benchmarks.launchers.local import LocalLauncher
 from tests.support.commands import living

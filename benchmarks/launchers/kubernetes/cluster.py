@@ -10,8 +10,8 @@ import httpx
 
 from benchmarks.addresses import check_host
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.guarded_http import guarded_client
-from benchmarks.launchers.logs import TAIL_BYTES
+from benchmarks.http_client import guarded_client
+from benchmarks.launchers.health import TAIL_BYTES
 from benchmarks.launchers.settings import Kubernetes
 
 Object = dict[str, Any]

@@ -7,9 +7,8 @@ import shlex
 from pathlib import PurePath
 
 from benchmarks.engines.base import Engine
-from benchmarks.engines.command import Command, parse_command
+from benchmarks.engines.command import Command, is_secret, parse_command
 from benchmarks.engines.knobs import VariableKnob
-from benchmarks.engines.secrets import is_secret
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
 from benchmarks.launchers.settings import Kubernetes

@@ -8,20 +8,29 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
-from benchmarks.launchers.kubernetes import marks
+from benchmarks.http_client import control_client
+from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, telling_end
 from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object
 from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
 from benchmarks.launchers.kubernetes.pods import Pods
-from benchmarks.launchers.kubernetes.restorer import Restorer
-from benchmarks.launchers.logs import failure_with_log, telling_end
-from benchmarks.launchers.readiness import is_ready, not_ready
-from benchmarks.leash import current_leash
-from benchmarks.servers.control import control_client
+from benchmarks.launchers.kubernetes.trials import (
+    APPLIED,
+    TRIAL,
+    Restorer,
+    annotations_of,
+    edit,
+    end_trial,
+    gitops_owner,
+    trial_annotation,
+    trial_on,
+    without_trial,
+)
 
 OBSTACLE_PATIENCE_S = 300.0
 
@@ -33,7 +42,7 @@ _API_PATIENCE_S = 20.0
 def read_launch(cluster: Cluster, engine: Engine) -> Launch:
     """As its owners have it: without a trial that is under way, or was left."""
     deployment = cluster.deployment()
-    return Launch(marks.without_trial(deployment, chosen_container(deployment, cluster.settings.container)), engine)
+    return Launch(without_trial(deployment, chosen_container(deployment, cluster.settings.container)), engine)
 
 
 class KubernetesLauncher:
@@ -87,8 +96,8 @@ class KubernetesLauncher:
                 return self._back_to(original, deployment, container)
             self._refuse_if_owned(deployment, original, wanted)
             change = Launch(container, self._engine).change_to(wanted)
-            applied = self._applied_mark(changed(container, change))
-            return {"metadata": {"annotations": {marks.TRIAL: None, marks.APPLIED: applied}}} | as_patch(change)
+            applied = self._applied_annotation(changed(container, change))
+            return {"metadata": {"annotations": {TRIAL: None, APPLIED: applied}}} | as_patch(change)
 
         return self._change(plan, should_stop)
 
@@ -97,7 +106,7 @@ class KubernetesLauncher:
         deployment = self._cluster.deployment()
         container = self._container_in(deployment)
         wanted = self._with(knobs)
-        return not marks.trial_on(deployment, container) and Launch(container, self._engine).has(wanted)
+        return not trial_on(deployment, container) and Launch(container, self._engine).has(wanted)
 
     def retire(self) -> None:
         """A Deployment is its owners' to scale down."""
@@ -105,12 +114,12 @@ class KubernetesLauncher:
     def owners_launch(self) -> Launch | None:
         """None while it has the arguments that this target's last rollout wrote."""
         deployment = self._cluster.deployment()
-        original = marks.without_trial(deployment, self._container_in(deployment))
+        original = without_trial(deployment, self._container_in(deployment))
         return None if self._is_ours(deployment, original) else Launch(original, self._engine)
 
     def check_change(self, knobs: Knobs) -> None:
         deployment, wanted = self._cluster.deployment(), self._with(knobs)
-        original = marks.without_trial(deployment, self._container_in(deployment))
+        original = without_trial(deployment, self._container_in(deployment))
         if not Launch(original, self._engine).has(wanted):
             self._refuse_if_owned(deployment, original, wanted)
 
@@ -136,7 +145,7 @@ class KubernetesLauncher:
         notes = {
             f"The role allows all that is needed on {self._name}.": True,
             f"{owner} owns it, so a rollout gives a patch to commit, and changes nothing.": owner,
-            "It has a trial's arguments at present.": marks.trial_on(deployment, container),
+            "It has a trial's arguments at present.": trial_on(deployment, container),
             "A restart needs spare GPUs, since its new pod starts beside the old.": surges,
             "It has no readiness probe, so its Service sends requests to a pod that is still loading.": (
                 "readinessProbe" not in container
@@ -156,55 +165,55 @@ class KubernetesLauncher:
     def stop(self) -> None:
         """Returns once the Deployment serves as it did before the first trial."""
         self._unwatched.set()
-        restorer, self._restorer, leash = self._restorer, None, current_leash()
+        restorer, self._restorer, deadline = self._restorer, None, current_deadline()
         if not restorer:
             return
         try:
-            marks.end_trial(self._cluster, self._holder, patience_s=_API_PATIENCE_S)
+            end_trial(self._cluster, self._holder, patience_s=_API_PATIENCE_S)
         except CannotMeasure as error:
             restorer.take_over()
             raise CannotMeasure(
                 f"A trial's arguments are still on {self._name}. A detached process tries for an hour to put the old "
-                f"ones back; they are in its annotation {marks.TRIAL}. {error}"
+                f"ones back; they are in its annotation {TRIAL}. {error}"
             ) from None
         restorer.dismiss()
         with contextlib.suppress(Stopped):
-            self._wait_until_served(self._cluster.deployment(), lambda: leash.has_run_out)
+            self._wait_until_served(self._cluster.deployment(), lambda: deadline.has_run_out)
 
     def _change(
         self, plan: Callable[[Object, Object, Object], Object | None], should_stop: Callable[[], bool]
     ) -> Endpoint:
         def checked_plan(deployment: Object) -> Object | None:
             container = self._container_in(deployment)
-            launch = Launch(original := marks.without_trial(deployment, container), self._engine)
+            launch = Launch(original := without_trial(deployment, container), self._engine)
             if not (launch.has(self._command) or self._is_ours(deployment, original)):
                 raise CannotMeasure(
                     f"Someone has changed the arguments of {self._name}, and they are left as they are. Start again."
                 )
             self._require_running(deployment)
             self._secrets = launch.secrets
-            if current_leash().has_run_out:  # It may be a successor's by now.
+            if current_deadline().has_run_out:  # It may be a successor's by now.
                 raise Stopped
             return plan(deployment, container, original)
 
         self._unwatched.set()
         self._unwatched, self._death = threading.Event(), None
-        deployment = marks.edit(self._cluster, checked_plan, patience_s=_API_PATIENCE_S)
+        deployment = edit(self._cluster, checked_plan, patience_s=_API_PATIENCE_S)
         endpoint, pods = self._wait_until_served(deployment, should_stop)
         threading.Thread(target=self._watch, args=(pods, self._unwatched), daemon=True).start()
         return endpoint
 
     def _trial(self, deployment: Object, container: Object, wanted: Command) -> Object:
-        launch, original = Launch(container, self._engine), marks.without_trial(deployment, container)
+        launch, original = Launch(container, self._engine), without_trial(deployment, container)
         change = {"name": container["name"]} if launch.has(wanted) else launch.change_to(wanted)
         result = changed(container, change)
-        mark = marks.trial_mark(self._holder, undo=undoing(original, result), result=result)
-        return {"metadata": {"annotations": {marks.TRIAL: mark}}} | as_patch(change)
+        annotation = trial_annotation(self._holder, undo=undoing(original, result), result=result)
+        return {"metadata": {"annotations": {TRIAL: annotation}}} | as_patch(change)
 
     def _back_to(self, original: Object, deployment: Object, container: Object) -> Object | None:
-        if marks.TRIAL not in marks.annotations_of(deployment):
+        if TRIAL not in annotations_of(deployment):
             return None
-        return {"metadata": {"annotations": {marks.TRIAL: None}}} | as_patch(undoing(original, container))
+        return {"metadata": {"annotations": {TRIAL: None}}} | as_patch(undoing(original, container))
 
     def _wait_until_served(self, deployment: Object, should_stop: Callable[[], bool]) -> tuple[Endpoint, Pods]:
         endpoint = replace(self._endpoint, api_key=self._endpoint.api_key or self._secrets.get("API_KEY", ""))
@@ -262,15 +271,15 @@ class KubernetesLauncher:
     def _container_in(self, deployment: Object) -> Object:
         return chosen_container(deployment, self._cluster.settings.container)
 
-    def _applied_mark(self, container: Object) -> str:
+    def _applied_annotation(self, container: Object) -> str:
         return f"{self._signature}:{fingerprint(container)}"
 
     def _is_ours(self, deployment: Object, container: Object) -> bool:
-        return marks.annotations_of(deployment).get(marks.APPLIED) == self._applied_mark(container)
+        return annotations_of(deployment).get(APPLIED) == self._applied_annotation(container)
 
     def _owner(self, deployment: Object) -> str:
         choice = self._cluster.settings.gitops
-        return "" if choice == "no" else marks.gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
+        return "" if choice == "no" else gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
 
     def _refuse_if_owned(self, deployment: Object, original: Object, wanted: Command) -> None:
         if owner := self._owner(deployment):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
 from benchmarks.files.description import describe
-from benchmarks.files.run_import import read_runs
+from benchmarks.files.run_files import read_runs
 from benchmarks.files.workload_files import read_workload_file
 
 SAMPLES = [

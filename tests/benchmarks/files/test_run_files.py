@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
-from benchmarks.files.record_export import export_records
-from benchmarks.files.run_import import read_runs
+from benchmarks.files.record_files import export_records
+from benchmarks.files.run_files import read_runs
 from benchmarks.files.workload_files import read_workload_file
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
-from benchmarks.files import delimited, document, json_values
+from benchmarks.files import delimited, document, json_rows
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.workload_files import read_workload_file
 
@@ -161,7 +161,7 @@ def test_blocks_of_another_size_are_left_out():
 
 
 def test_a_key_that_appears_late_stays_with_its_row(monkeypatch):
-    monkeypatch.setattr(json_values, "SLICE_ROWS", 2)
+    monkeypatch.setattr(json_rows, "SLICE_ROWS", 2)
     trace = read("\n".join(OBJECTS).replace("2500", '2500, "cohort": "batch"')).data
     assert [trace.cohort_of(row) for row in range(3)] == ["", "", "batch"]
 

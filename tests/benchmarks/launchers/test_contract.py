@@ -11,14 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.deadlines import Deadline
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import ServerFailed, Stopped
 from benchmarks.launchers.address import steady_address
-from benchmarks.launchers.local import LocalLauncher, Post
-from benchmarks.launchers.remote import RemotePost
+from benchmarks.launchers.local import LocalLauncher, Placement
+from benchmarks.launchers.remote import RemotePlacement
 from benchmarks.launchers.settings import Docker
-from benchmarks.leash import Leash
 from tests.support.commands import wait_for
 from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR, HANGS
 from tests.support.hosts import batch_size_at, deployment_host, never, processes_with, remote_host
@@ -44,16 +44,16 @@ def rig(request, tmp_path):
     mark, address, made = uuid.uuid4().hex, steady_address(), []
     text = f"{FAULTY_EMULATOR} --served-model-name {mark} --api-key {KEY} --max-num-seqs 2"
     command, secrets = parse_command(text)
-    post = RemotePost(address, "lasting", tmp_path)
+    placement = RemotePlacement(address, "persistent", tmp_path)
     if request.param == "local":
         options = {"engine": VLLM, "command": command, "secrets": secrets, "start_timeout_s": 60}
-        make, options = LocalLauncher, options | {"post": Post(address, tmp_path)}
+        make, options = LocalLauncher, options | {"placement": Placement(address, tmp_path)}
     elif request.param == "ssh":
         sshd = request.getfixturevalue("sshd")
-        make, options = remote_host, {"text": text, "ssh": sshd.settings, "ssh_key": sshd.key, "post": post}
+        make, options = remote_host, {"text": text, "ssh": sshd.settings, "ssh_key": sshd.key, "placement": placement}
     elif request.param == "docker":
         request.getfixturevalue("docker_engine")
-        make, options = remote_host, {"text": text, "docker": Docker(), "post": post}
+        make, options = remote_host, {"text": text, "docker": Docker(), "placement": placement}
     else:
         program, *args = shlex.split(text)
         deployment = request.getfixturevalue("deploy")({"command": [program], "args": args}).once_serving()
@@ -105,7 +105,7 @@ def test_a_start_can_be_stopped_and_ends_at_its_timeout(rig):
     assert not rig.servers(HANGS)
 
 
-def test_a_lasting_server_outlives_its_launcher_and_is_restored_after_a_trial(rig):
+def test_a_persistent_server_outlives_its_launcher_and_is_restored_after_a_trial(rig):
     first = rig.new_host()
     url = first.serve({"max_num_seqs": 4}, never).url
     first.stop()
@@ -135,10 +135,10 @@ def test_a_trial_ends_when_we_are_killed(rig, request):
 
 
 def test_a_trial_ends_when_the_lease_runs_out(rig):
-    leash, host = Leash(time.monotonic() + 120), rig.new_host()
-    with leash.over_children():
+    deadline, host = Deadline(time.monotonic() + 120), rig.new_host()
+    with deadline.over_children():
         host.start({"max_num_seqs": 3}, never)
-        leash.move(time.monotonic() + 0.5)
+        deadline.move(time.monotonic() + 0.5)
         wait_for(lambda: not rig.servers(3), 20)
         with pytest.raises((Stopped, ServerFailed)):
             host.start({"max_num_seqs": 5}, never)

@@ -6,12 +6,12 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
 from benchmarks.launchers.kubernetes import launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.container import Launch
-from benchmarks.launchers.kubernetes.marks import TRIAL
+from benchmarks.launchers.kubernetes.trials import TRIAL
 from tests.support.commands import wait_for
 from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR, IS_KILLED
 from tests.support.hosts import batch_size_at, deployment_host, never

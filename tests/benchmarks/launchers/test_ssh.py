@@ -10,13 +10,12 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks import addresses
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
-from benchmarks.launchers import session
-from benchmarks.launchers.address import Address, steady_address
-from benchmarks.launchers.lasting import Lasting
-from benchmarks.launchers.local import free_port
-from benchmarks.launchers.remote import RemotePost
+from benchmarks.launchers import agent_client
+from benchmarks.launchers.address import Address, free_port, steady_address
+from benchmarks.launchers.local import LocalDaemon
+from benchmarks.launchers.remote import RemotePlacement
 from tests.support.commands import living, wait_for
 from tests.support.faulty_emulator import FAULTY_EMULATOR
 from tests.support.hosts import batch_size_at, never, processes_with, remote_host
@@ -87,7 +86,7 @@ def test_no_secret_stands_in_any_argument_list_or_stays_in_a_file(sshd, tmp_path
 def test_a_broken_or_silent_connection_ends_the_trial_server(sshd, monkeypatch, mishap):
     mark = uuid.uuid4().hex
     host = remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd)
-    monkeypatch.setattr(session, "SILENCE_S", 4.0)
+    monkeypatch.setattr(agent_client, "SILENCE_S", 4.0)
     host.start({}, never)
     connection = own_ssh()
     try:
@@ -100,7 +99,7 @@ def test_a_broken_or_silent_connection_ends_the_trial_server(sshd, monkeypatch, 
     host.stop()
 
 
-def test_a_stray_whose_keeper_was_killed_is_ended_by_the_next_start(sshd):
+def test_a_stray_whose_daemon_was_killed_is_ended_by_the_next_start(sshd):
     mark = uuid.uuid4().hex
     first, second = (remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd) for _ in range(2))
     first.start({}, never)
@@ -116,29 +115,32 @@ def test_a_stray_whose_keeper_was_killed_is_ended_by_the_next_start(sshd):
         second.stop()
 
 
-def test_a_lasting_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path):
-    mark, post = uuid.uuid4().hex, RemotePost(steady_address(), "lasting", tmp_path)
-    host = remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd, post=post)
+def test_a_persistent_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path):
+    mark, placement = uuid.uuid4().hex, RemotePlacement(steady_address(), "persistent", tmp_path)
+    host = remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd, placement=placement)
     try:
         url, server = host.serve({}, never).url, processes_with(mark)
-        Lasting(tmp_path).end()
+        LocalDaemon(tmp_path).end()
         assert (batch_size_at(url), host.serves({})) == (None, False)
         assert (host.serve({}, never).url, processes_with(mark)) == (url, server)
-        assert (url != post.address.url, host.serve({}, never).is_tunnelled) == (True, True)
+        assert (url != placement.address.url, host.serve({}, never).is_tunnelled) == (True, True)
     finally:
         host.stop()
         host.retire()
 
 
 def test_a_direct_server_needs_no_tunnel_and_never_takes_anothers_port(new_sshd, tmp_path):
-    sshd, post = new_sshd("AllowTcpForwarding no"), RemotePost(Address("127.0.0.1", free_port()), "lasting", tmp_path)
-    host = remote_host(sshd=sshd, ssh=replace(sshd.settings, direct=True), post=post)
-    with socket.create_server(post.address), pytest.raises(ServerFailed, match="Cannot listen on"):
+    sshd, placement = (
+        new_sshd("AllowTcpForwarding no"),
+        RemotePlacement(Address("127.0.0.1", free_port()), "persistent", tmp_path),
+    )
+    host = remote_host(sshd=sshd, ssh=replace(sshd.settings, direct=True), placement=placement)
+    with socket.create_server(placement.address), pytest.raises(ServerFailed, match="Cannot listen on"):
         host.serve({}, never)
     endpoint = host.serve({"max_num_seqs": 4}, never)
-    assert (endpoint.url, endpoint.is_tunnelled) == (post.address.url, False)
+    assert (endpoint.url, endpoint.is_tunnelled) == (placement.address.url, False)
     host.stop()
-    assert batch_size_at(post.address.url) == 4
+    assert batch_size_at(placement.address.url) == 4
 
 
 def test_a_flag_that_the_remote_engine_lacks_is_refused(sshd):

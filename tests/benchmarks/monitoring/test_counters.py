@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.samples import find_series, samples_in_reply, samples_on_page
@@ -87,10 +87,10 @@ def test_the_truth_always_lies_within_the_bounds(latencies_s, limit_s, percentil
     counting = Counting(server := busy(0))
     for each in latencies_s:
         server.serve(1, queue_s=0, prefill_s=0, decode_s=each)
-    spread = counting.read(server)["e2e"]
-    low, high = spread.percentile(percentile)
+    histogram = counting.read(server)["e2e"]
+    low, high = histogram.percentile(percentile)
     assert low < sorted(latencies_s)[math.ceil(len(latencies_s) * percentile / 100) - 1] <= (high or math.inf)
-    _, surely, perhaps = spread.lateness(limit_s)
+    _, surely, perhaps = histogram.lateness(limit_s)
     assert surely <= sum(each > limit_s - 1e-9 for each in latencies_s)
     assert perhaps >= sum(each > limit_s + 1e-9 for each in latencies_s)
 

@@ -1,8 +1,7 @@
 import pytest
+from benchmarks.power.meters import CardReading, dcgm_cards
 
 from benchmarks.errors import BadInput
-from benchmarks.power.dcgm import parse_cards
-from benchmarks.power.meter import CardReading
 from benchmarks.power.spec import check_power_url, shown_power_url
 from emulator.metrics import PowerModel
 
@@ -15,23 +14,23 @@ def test_a_card_counts_once_however_many_slices_it_has():
         for name, value in ((COUNTER, "5e3"), (POWER, 250))
         for number in range(3)
     )
-    assert parse_cards(text) == [CardReading("GPU-a", "0", counter_j=5, watts=250, is_sliced=True)]
+    assert dcgm_cards(text) == [CardReading("GPU-a", "0", counter_j=5, watts=250, is_sliced=True)]
 
 
 @pytest.mark.parametrize("blank", ["9223372036854775794", "140737488355328.000000", "NaN", "+Inf", "-1", "N/A"])
 def test_a_blank_is_no_value(blank):
     text = f'{COUNTER}{{UUID="GPU-a"}} {blank}\r\n{POWER}{{UUID="GPU-a"}} {blank}\r\n'
-    assert parse_cards(text) == [CardReading("GPU-a")]
+    assert dcgm_cards(text) == [CardReading("GPU-a")]
 
 
 def test_cards_without_a_uuid_are_told_apart_by_host():
     text = f'{POWER}{{gpu="0",Hostname="a"}} 1\n{POWER}{{gpu="0",hostname="b"}} 2\n{POWER}_LIMIT 9\n{POWER} 0'
-    assert [(card.name, card.watts) for card in parse_cards(text)] == [("a 0", 1), ("b 0", 2)]
+    assert [(card.name, card.watts) for card in dcgm_cards(text)] == [("a 0", 1), ("b 0", 2)]
 
 
 @pytest.mark.shared_data
 def test_a_real_scrape(shared):
-    cards = parse_cards((shared / "data/metrics/dcgm_exporter_t4.txt").read_text())
+    cards = dcgm_cards((shared / "data/metrics/dcgm_exporter_t4.txt").read_text())
     assert cards == [CardReading("GPU-20c56d28-0da5-6d26-a36a-e7af1ce2586e", "0", counter_j=128996.013, watts=8.969)]
 
 
@@ -39,7 +38,7 @@ def test_the_emulator_draws_more_while_it_steps():
     model = PowerModel(iter([0, 10, 12, 13]).__next__)
     model.set_stepping(True)
     model.set_stepping(False)
-    (card,) = parse_cards(model.text().decode())
+    (card,) = dcgm_cards(model.text().decode())
     assert (card.counter_j, card.watts, card.is_simulated) == (13 * 60 + 2 * 240, 60, True)
 
 

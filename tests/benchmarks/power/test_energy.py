@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from benchmarks.power.charting import latest_watts, watts_between
+from benchmarks.power.draw import latest_watts, watts_between
 from benchmarks.power.log import IdleLog, PowerLog
-from benchmarks.power.meter import CardReading, MeterFailed
+from benchmarks.power.meters import CardReading, MeterFailed
 from benchmarks.power.sampler import PowerSampler
 from benchmarks.power.spec import MeterSpec
 from benchmarks.workloads.spec import Load

@@ -8,14 +8,13 @@ import uuid
 import pynvml
 import pytest
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.launchers.address import steady_address
-from benchmarks.launchers.local import LocalLauncher, Post
-from benchmarks.power.choosing import power_sampler
-from benchmarks.power.meter import MeterFailed
+from benchmarks.launchers.local import LocalLauncher, Placement
+from benchmarks.power.meters import MeterFailed
 from benchmarks.power.nvml import NvmlMeter
-from benchmarks.power.sampler import PowerSampler
+from benchmarks.power.sampler import PowerSampler, power_sampler
 from benchmarks.power.spec import NVML, MeterSpec
 from benchmarks.server_info import ServerInfo
 from tests.support.emulators import EMULATOR
@@ -111,9 +110,9 @@ def test_a_card_on_which_nothing_computes_counts_only_if_it_is_listed(cards):
 
 @pytest.mark.parametrize("how", ["start", "serve"])
 def test_a_launched_server_is_metered_on_its_cards_and_not_on_another_jobs(cards, tmp_path, how):
-    mark, post = uuid.uuid4().hex, Post(steady_address(), tmp_path)
+    mark, placement = uuid.uuid4().hex, Placement(steady_address(), tmp_path)
     command = parse_command(f"{EMULATOR} --served-model-name {mark}")[0]
-    launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=60, post=post)
+    launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=60, placement=placement)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as another_jobs_server:
         try:
             endpoint = getattr(launcher, how)({}, never)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from benchmarks.reports.regression import regressions
+from benchmarks.reports.comparison import regressions
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import records_of, report_of
 

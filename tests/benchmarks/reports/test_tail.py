@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.reports.comparison import compare_reports
-from benchmarks.reports.distribution import percentile_curves, slowest_requests
+from benchmarks.reports.tail import percentile_curves, slowest_requests
 from tests.support.measuring import records_of, report_of
 
 SLOW = np.arange(400) % 100 == 0

@@ -2,9 +2,9 @@ import pytest
 
 from benchmarks.endpoint import Endpoint, normalise_url, parse_headers
 from benchmarks.errors import BadInput, CannotMeasure, Stopped
-from benchmarks.launchers.local import free_port
+from benchmarks.http_client import unless_stopped
+from benchmarks.launchers.address import free_port
 from benchmarks.servers import discovery
-from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from tests.support.measuring import codes, measured
 from tests.support.scripted_server import SSE_HEAD, chunk, whole_reply

@@ -1,8 +1,7 @@
 import pytest
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.servers.one_token import token_problem
-from benchmarks.servers.settling import generates
+from benchmarks.servers.discovery import generates, token_problem
 from tests.support.scripted_server import whole_reply
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.stats.differences import difference
+from benchmarks.stats.intervals import difference
 from benchmarks.stats.quantiles import Sample
 from tests.support.queues import PROCESSES, goodput_coverage, runs_of, verdict_rates
 

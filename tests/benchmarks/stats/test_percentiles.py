@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.stats.percentiles import percentiles
+from benchmarks.stats.quantiles import percentiles
 
 COUNT = 50_000
 RNG = np.random.default_rng(0)

@@ -1,0 +1,248 @@
+"""The engines that tailtuner knows. Each is data: our knob and metric names, mapped to its own."""
+
+from benchmarks.engines.base import Engine, InfoRoute, MetricNames
+from benchmarks.engines.knobs import FlagKnob, OffSwitchKnob, SwitchKnob, VariableKnob
+from benchmarks.engines.model_json import ModelJsonKnob, ModelJsonWidthKnob, with_changed_repository
+from benchmarks.engines.speculation import SpeculationKnob, WidthKnob
+from benchmarks.errors import BadInput
+from benchmarks.server_info import EMULATOR_OWNER
+
+_LATENCY_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_TTFT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
+_TPOT_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+
+_SAME_NAMES = (
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "dtype",
+    "quantization",
+    "tensor_parallel_size",
+    "revision",
+)
+
+VLLM = Engine(
+    name="vllm",
+    replaced_flags=("--uds",),
+    api_key_variable="VLLM_API_KEY",
+    programs=("vllm", EMULATOR_OWNER),
+    help_arguments=("serve", "--help=all"),
+    owner="vllm",
+    info=InfoRoute(  # Only with VLLM_SERVER_DEV_MODE=1.
+        path="/server_info?config_format=json",
+        settings={name: name for name in _SAME_NAMES}
+        | {
+            "num_speculative_tokens": "spec_width",
+            "enable_prefix_caching": "prefix_caching",
+            "cache_dtype": "kv_cache_dtype",
+        },
+    ),
+    extra_fields=("ignore_eos", "cache_salt", "continuous_usage_stats"),
+    knobs=(
+        FlagKnob(name="max_num_seqs", flag="--max-num-seqs"),
+        FlagKnob(name="max_num_batched_tokens", flag="--max-num-batched-tokens"),
+        SpeculationKnob(name="spec_width", key="num_speculative_tokens", low=0, high=64),
+        SpeculationKnob(name="spec_method", key="method", kind="text"),
+        SwitchKnob(name="prefix_caching", flag="--enable-prefix-caching"),
+        FlagKnob(name="gpu_memory_utilization", flag="--gpu-memory-utilization", kind="float", low=0.01, high=1),
+        FlagKnob(name="kv_cache_dtype", flag="--kv-cache-dtype", kind="text", changes_output=True),
+        FlagKnob(name="quantization", flag="--quantization", kind="text", changes_output=True),
+    ),
+    usual_values={"max_num_seqs": "1..512", "max_num_batched_tokens": "256..16384", "spec_width": "0..8"},
+    batch_must_fit_budget=True,
+    metrics=MetricNames(
+        histograms={
+            "ttft": ["vllm:time_to_first_token_seconds"],
+            # Histograms of the gaps between tokens count tokens, so they are not TPOT.
+            "tpot": ["vllm:request_time_per_output_token_seconds"],
+            "e2e": ["vllm:e2e_request_latency_seconds"],
+            "queue": ["vllm:request_queue_time_seconds"],
+            "prefill": ["vllm:request_prefill_time_seconds"],
+            "decode": ["vllm:request_decode_time_seconds"],
+            "prompt_tokens": ["vllm:request_prompt_tokens"],
+            "output_tokens": ["vllm:request_generation_tokens"],
+        },
+        gauges={"running": ["vllm:num_requests_running"], "waiting": ["vllm:num_requests_waiting"]},
+        details={
+            "kv_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
+            "preemptions": ["vllm:num_preemptions_total"],
+            "prefix_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
+            "prefix_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
+            "prefix_hit_rate": ["vllm:gpu_prefix_cache_hit_rate"],
+            "accepted_tokens": ["vllm:spec_decode_num_accepted_tokens_total"],
+            "draft_tokens": ["vllm:spec_decode_num_draft_tokens_total"],
+            "acceptance_rate": ["vllm:spec_decode_draft_acceptance_rate"],
+        },
+        usual_bounds={"ttft": (*_TTFT_S, 2560), "tpot": _TPOT_S}
+        | dict.fromkeys(("e2e", "queue", "prefill", "decode"), _LATENCY_S),
+    ),
+)
+
+
+SGLANG = Engine(
+    name="sglang",
+    added_flags=("--enable-metrics",),
+    health_path="/ready",  # /health would generate a token.
+    api_key_flag="--api-key",
+    programs=("sglang",),
+    help_arguments=("serve", "--help"),
+    owner="sglang",
+    info=InfoRoute(
+        path="/get_server_info",
+        settings={"max_running_requests": "max_num_seqs", "chunked_prefill_size": "max_num_batched_tokens"},
+    ),
+    extra_fields=("ignore_eos", "cache_salt"),
+    knobs=(
+        FlagKnob(name="max_num_seqs", flag="--max-running-requests"),
+        FlagKnob(name="max_num_batched_tokens", flag="--chunked-prefill-size"),
+        WidthKnob(
+            name="spec_width",
+            flag="--speculative-num-steps",
+            family=("--speculative-",),
+            drafter_flags=("--speculative-algorithm",),
+            ngram=("--speculative-algorithm", "NGRAM"),
+            plus_one_flag="--speculative-num-draft-tokens",
+            wants=(("--speculative-eagle-topk", "1"),),
+        ),
+        OffSwitchKnob(name="prefix_caching", flag="--disable-radix-cache"),
+        FlagKnob(name="gpu_memory_utilization", flag="--mem-fraction-static", kind="float", low=0.01, high=1),
+        FlagKnob(name="kv_cache_dtype", flag="--kv-cache-dtype", kind="text", changes_output=True),
+        FlagKnob(name="quantization", flag="--quantization", kind="text", changes_output=True),
+    ),
+    # The token budget must be a multiple of the page size.
+    usual_values={"max_num_seqs": "1..512", "max_num_batched_tokens": "512,1024,2048,4096,8192,16384"},
+    metrics=MetricNames(
+        histograms={
+            "ttft": ["sglang:time_to_first_token_seconds"],
+            "e2e": ["sglang:e2e_request_latency_seconds"],
+            "queue": ["sglang:queue_time_seconds"],
+            "prompt_tokens": ["sglang:prompt_tokens_histogram"],
+            "output_tokens": ["sglang:generation_tokens_histogram"],
+        },
+        gauges={"running": ["sglang:num_running_reqs"], "waiting": ["sglang:num_queue_reqs"]},
+        details={
+            "kv_usage": ["sglang:token_usage"],
+            "preemptions": ["sglang:num_retracted_requests_total"],
+            "prefix_hits": ["sglang:cached_tokens_total"],
+            "prefix_queries": ["sglang:prompt_tokens_total"],
+            "prefix_hit_rate": ["sglang:cache_hit_rate"],
+            "acceptance_rate": ["sglang:spec_accept_rate"],
+        },
+    ),
+)
+
+
+TGI = Engine(
+    name="tgi",
+    host_flag="--hostname",
+    replaced_flags=("-p",),
+    api_key_variable="API_KEY",
+    programs=("text-generation-launcher",),
+    # It names the model as its owner.
+    info=InfoRoute(path="/info", mark=("router", "text-generation-router"), context_key="max_total_tokens"),
+    knobs=(
+        FlagKnob(name="max_num_seqs", flag="--max-batch-size"),
+        FlagKnob(name="max_num_batched_tokens", flag="--max-batch-prefill-tokens"),
+        WidthKnob(name="spec_width", flag="--speculate", family=("--speculate",)),
+        VariableKnob(name="prefix_caching", flag="PREFIX_CACHING", kind="switch"),
+        FlagKnob(name="gpu_memory_utilization", flag="--cuda-memory-fraction", kind="float", low=0.01, high=1),
+        FlagKnob(name="kv_cache_dtype", flag="--kv-cache-dtype", kind="text", changes_output=True),
+        FlagKnob(name="quantization", flag="--quantize", kind="text", changes_output=True),
+    ),
+    # Beyond its 128 concurrent requests it answers 429, whatever the batch.
+    usual_values={"max_num_seqs": "1..128", "max_num_batched_tokens": "1024..16384", "spec_width": "0..4"},
+    metrics=MetricNames(
+        histograms={
+            "e2e": ["tgi_request_duration"],
+            "queue": ["tgi_request_queue_duration"],
+            "prompt_tokens": ["tgi_request_input_length"],
+            "output_tokens": ["tgi_request_generated_tokens"],
+        },
+        gauges={"running": ["tgi_batch_current_size"], "waiting": ["tgi_queue_size"]},
+    ),
+)
+
+
+# Triton's OpenAI frontend over its vLLM backend, whose settings are in each model's model.json.
+TRITON = Engine(
+    name="triton",
+    port_flag="--openai-port",
+    wrap=with_changed_repository,
+    health_path="/health/ready",
+    owner="Triton Inference Server",
+    extra_fields=("ignore_eos",),  # It rejects any field that it does not know.
+    knobs=(
+        ModelJsonKnob(name="max_num_seqs", flag="max_num_seqs"),
+        ModelJsonKnob(name="max_num_batched_tokens", flag="max_num_batched_tokens"),
+        ModelJsonWidthKnob(name="spec_width", flag="speculative_config", low=0, high=64),
+        ModelJsonKnob(name="prefix_caching", flag="enable_prefix_caching", kind="switch"),
+        ModelJsonKnob(name="gpu_memory_utilization", flag="gpu_memory_utilization", kind="float", low=0.01, high=1),
+    ),
+    usual_values=VLLM.usual_values,
+    batch_must_fit_budget=True,
+    # Only with REPORT_CUSTOM_METRICS. Its own gauge of pending requests is not vLLM's queue.
+    metrics=MetricNames(histograms=VLLM.metrics.histograms),
+)
+
+
+LLAMA_CPP = Engine(
+    name="llama.cpp",
+    added_flags=("--metrics",),
+    api_key_variable="LLAMA_API_KEY",
+    programs=("llama-server",),
+    owner="llamacpp",
+    info=InfoRoute(path="/props", version_key="build_info", settings={"total_slots": "max_num_seqs"}),
+    extra_fields=("ignore_eos",),
+    knobs=(
+        FlagKnob(name="max_num_seqs", flag="--parallel", aliases=("-np",), high=256),
+        FlagKnob(name="max_num_batched_tokens", flag="--batch-size", aliases=("-b",)),
+        WidthKnob(
+            name="spec_width",
+            flag="--spec-draft-n-max",
+            family=("--spec-", "--model-draft", "-md"),
+            drafter_flags=("--spec-type", "--spec-draft-model", "--model-draft", "-md"),
+            ngram=("--spec-type", "ngram-simple"),
+            ngram_flag="--spec-ngram-simple-size-m",
+        ),
+        SwitchKnob(name="prefix_caching", flag="--cache-prompt"),
+    ),
+    usual_values={"max_num_seqs": "1..32", "max_num_batched_tokens": "128..2048"},
+    batch_must_fit_budget=True,
+    metrics=MetricNames(
+        gauges={"running": ["llamacpp:requests_processing"], "waiting": ["llamacpp:requests_deferred"]},
+        details={
+            "accepted_tokens": ["llamacpp:spec_decode_num_accepted_tokens_total"],
+            "draft_tokens": ["llamacpp:spec_decode_num_draft_tokens_total"],
+        },
+    ),
+)
+
+
+MLX = Engine(
+    name="mlx",
+    is_healthy_while_loading=True,
+    programs=("mlx_lm.server",),
+    started_model="default_model",  # It lists every model in its cache, and loads whichever a request names.
+    knobs=(
+        FlagKnob(name="max_num_seqs", flag="--decode-concurrency"),
+        FlagKnob(name="max_num_batched_tokens", flag="--prefill-step-size"),
+        WidthKnob(
+            name="spec_width",
+            flag="--num-draft-tokens",
+            family=("--num-draft-tokens", "--draft-model"),
+            drafter_flags=("--draft-model",),
+        ),
+    ),
+    usual_values={"max_num_seqs": "1..64", "max_num_batched_tokens": "256..4096"},
+)
+
+
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TGI, TRITON, LLAMA_CPP, MLX)}
+
+
+def engine_named(name: str) -> Engine:
+    if name not in ENGINES:
+        raise BadInput(
+            f"tailtuner does not know the engine {name!r}. Use one of: {', '.join(ENGINES)}.", field="engine"
+        )
+    return ENGINES[name]

@@ -1,0 +1,89 @@
+"""Whether a server that was started can take requests, and what its log says if it cannot."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from typing import IO
+
+import httpx
+
+from benchmarks.endpoint import Endpoint, redact
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import secrets_in_json
+from benchmarks.errors import ServerFailed, Stopped
+from benchmarks.http_client import ask, control_client
+from benchmarks.load.request import ROUTES
+from benchmarks.units import format_span
+
+TAIL_BYTES = 64 * 1024
+
+_TAIL_LINES = 20
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |out of memory", re.IGNORECASE)
+_TIMEOUT_S = 1.0
+_TOKEN_TIMEOUT_S = 10.0
+
+
+def wait_until_ready(
+    endpoint: Endpoint,
+    engine: Engine,
+    *,
+    timeout_s: float,
+    failure: Callable[[], ServerFailed | None],
+    log_tail: Callable[[], str],
+    should_stop: Callable[[], bool],
+) -> None:
+    give_up_at = time.monotonic() + timeout_s
+    with control_client(endpoint) as client:
+        while not is_ready(client, engine):
+            if error := failure():
+                raise error
+            if should_stop():
+                raise Stopped
+            if time.monotonic() > give_up_at:
+                raise not_ready(timeout_s, log_tail())
+            time.sleep(0.1)
+
+
+def is_ready(client: httpx.Client, engine: Engine) -> bool:
+    try:
+        status = ask(client, engine.health_path, timeout_s=_TIMEOUT_S).status
+        if status == 404:  # An older release, or a stand-in.
+            status = ask(client, "/v1/models", timeout_s=_TIMEOUT_S).status
+        if status == 200 and engine.is_healthy_while_loading:
+            one_token = {"model": engine.started_model, "prompt": "time", "max_tokens": 1}
+            status = ask(client, ROUTES["completions"], one_token, timeout_s=_TOKEN_TIMEOUT_S).status
+        return status == 200
+    except httpx.HTTPError:
+        return False
+
+
+def not_ready(timeout_s: float, log_tail: str, *, holdup: str = "") -> ServerFailed:
+    remedy = holdup or "If it was still loading, raise the start timeout."
+    return failure_with_log(f"The server was not ready after {format_span(timeout_s)}. {remedy}", log_tail)
+
+
+def exit_failure(status: int, when: str, tail: str) -> ServerFailed:
+    how = f"exited with status {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
+    return failure_with_log(f"The server {how} {when}. Fix the command or the setting that its log points to.", tail)
+
+
+def failure_with_log(sentence: str, tail: str) -> ServerFailed:
+    return ServerFailed(f"{sentence}\nThe end of its log:\n{tail}" if tail else f"{sentence} Its log is empty.")
+
+
+def file_end(log: IO[bytes]) -> bytes:
+    return os.pread(log.fileno(), TAIL_BYTES, max(os.fstat(log.fileno()).st_size - TAIL_BYTES, 0))
+
+
+def telling_end(log: bytes, secrets: list[str]) -> str:
+    """The end of a log, fit to be stored and shown."""
+    secrets = [*secrets, *(part for each in secrets for part in secrets_in_json(each))]  # A server reformats JSON.
+    text = redact(_ESCAPES.sub("", log[-TAIL_BYTES:].decode(errors="replace")), secrets)
+    lines = [line[:500] for line in text.splitlines() if line.strip()]
+    earlier, last = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
+    # vLLM ends with a long traceback from its API process, well after the engine has printed the real cause.
+    causes = [line for line in earlier if _ERROR_LINE.search(line)][-2:]
+    return "\n".join([*causes, "...", *last] if causes else last)

@@ -1,0 +1,128 @@
+"""What every power meter offers, and the meter that reads a metrics page: dcgm-exporter's or Triton's."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import httpx
+
+from benchmarks.endpoint import trusting
+from benchmarks.errors import CannotMeasure
+from benchmarks.http_client import ask, guarded_client
+from benchmarks.power.spec import shown_power_url
+from benchmarks.server_info import EMULATOR_OWNER
+
+MOST_CARD_WATTS = 10_000.0  # Far above any card's draw, so a reading that implies more is a glitch.
+
+_LABEL = re.compile(r'(\w+)="([^"\\]*(?:\\.[^"\\]*)*)"')
+_BLANK_FROM = 2.0**47  # DCGM's marks for "no value" start here.
+_TIMEOUT_S = 2.0
+_REMEDY = "Check that the power URL is the /metrics of dcgm-exporter (usually on port 9400) or of Triton (8002)."
+
+
+class MeterFailed(CannotMeasure):
+    """One reading was lost. The next may succeed."""
+
+
+class CardReading(NamedTuple):
+    """One physical card. A value may be older than the moment it was read."""
+
+    name: str  # Its UUID, where the meter gives one.
+    gpu_index: str = ""
+    counter_j: float | None = None  # From an arbitrary start.
+    watts: float | None = None
+    is_sliced: bool = False
+    is_simulated: bool = False
+
+
+class Meter(Protocol):
+    kind: str  # Empty until a reading has found the meter.
+
+    def read(self) -> list[CardReading]:
+        """Each card once. Raises MeterFailed."""
+
+    def close(self) -> None: ...
+
+
+class PageMeter:
+    """Knows nothing of the server's endpoint, so it cannot send the server's key or headers."""
+
+    def __init__(self, url: str, *, ca_pem: str = "") -> None:
+        self.kind = ""
+        self._url = url
+        self._subject = f"The power meter at {shown_power_url(url)}"
+        self._client = guarded_client(verify=trusting(ca_pem) if url.startswith("https:") else False)
+
+    def read(self) -> list[CardReading]:
+        text = self._fetch()
+        # The two counters start from different moments, so a meter stays with the kind that it found first.
+        for kind in [self.kind] if self.kind else _PARSERS:
+            if cards := _PARSERS[kind](text):
+                self.kind = kind
+                return cards
+        raise MeterFailed(f"{self._subject} shows no GPU energy or power. {_REMEDY}")
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _fetch(self) -> str:
+        try:
+            answer = ask(self._client, self._url, timeout_s=_TIMEOUT_S)
+        except httpx.TimeoutException:
+            raise MeterFailed(f"{self._subject} did not answer within {_TIMEOUT_S:g} s. {_REMEDY}") from None
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise MeterFailed(f"{self._subject} could not be read ({str(error)[:200]}). {_REMEDY}") from None
+        if answer.status != 200:
+            raise MeterFailed(f"{self._subject} answered HTTP {answer.status}. {_REMEDY} No key is sent to it.")
+        return answer.body.decode(errors="replace")
+
+
+def samples(text: str, names: str) -> Iterator[tuple[str, dict[str, str], str]]:
+    """The name, labels and value of each series whose name matches the pattern `names`."""
+    # Parsing the whole page would take milliseconds from the load, which may share this core.
+    for name, labels, value in re.findall(rf"\n({names})(?:_total)?(\{{.*\}})?[ \t]+(\S+)", "\n" + text):
+        yield name, {label.lower(): said for label, said in _LABEL.findall(labels)}, value
+
+
+def number(text: str, *, below: float) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if 0 <= value < below else None
+
+
+def dcgm_cards(text: str) -> list[CardReading]:
+    cards: dict[str, CardReading] = {}
+    for series, labels, value in samples(text, "DCGM_FI_DEV_(?:TOTAL_ENERGY_CONSUMPTION|POWER_USAGE)"):
+        index = labels.get("gpu", "")
+        name = labels.get("uuid") or f"{labels.get('hostname', '')} {index}".strip()
+        # Every MIG slice repeats its whole card's values, so series replace each other and never add up.
+        card = cards.get(name) or CardReading(
+            name, index, is_sliced="gpu_i_id" in labels, is_simulated=labels.get("modelname") == EMULATOR_OWNER
+        )
+        if series.endswith("POWER_USAGE"):
+            if (watts := number(value, below=MOST_CARD_WATTS)) is not None:
+                card = card._replace(watts=max(watts, card.watts or 0.0))
+        elif (counter_mj := number(value, below=_BLANK_FROM)) is not None:
+            card = card._replace(counter_j=max(counter_mj / 1000, card.counter_j or 0.0))
+        cards[name] = card
+    return [card for card in cards.values() if card.name] or list(cards.values())
+
+
+def triton_cards(text: str) -> list[CardReading]:
+    """Its counter is DCGM's, in joules and counted from Triton's start."""
+    cards: dict[str, CardReading] = {}
+    for series, labels, value in samples(text, "nv_energy_consumption|nv_gpu_power_usage"):
+        name = labels.get("gpu_uuid", "")
+        card = cards.get(name) or CardReading(name)
+        # Triton writes 0 for a power that it could not read, and its counter is 0 until it has been read twice.
+        if series == "nv_gpu_power_usage":
+            cards[name] = card._replace(watts=number(value, below=MOST_CARD_WATTS) or None)
+        else:
+            cards[name] = card._replace(counter_j=number(value, below=math.inf) or None)
+    return list(cards.values())
+
+
+_PARSERS = {"dcgm-exporter": dcgm_cards, "triton": triton_cards}
