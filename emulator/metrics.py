@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from benchmarks.engines.vllm import VLLM
-from benchmarks.monitoring.names import LENGTHS
+from benchmarks.engines.catalog import VLLM
+from benchmarks.monitoring.histograms import LENGTHS
 from benchmarks.server_info import EMULATOR_OWNER
 from tuner.engine.scheduler import Scheduler
 

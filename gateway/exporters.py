@@ -13,7 +13,7 @@ import httpx
 import msgspec
 
 from benchmarks.errors import TailtunerError
-from benchmarks.guarded_http import guarded_client
+from benchmarks.http_client import guarded_client
 from gateway.messages import Header, value_of
 from gateway.records import Record
 

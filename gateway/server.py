@@ -21,8 +21,8 @@ import uvloop
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput, TailtunerError
-from benchmarks.guarded_http import guarded_client
-from benchmarks.server_errors import error_text
+from benchmarks.http_client import guarded_client
+from benchmarks.server_info import error_text
 from gateway.clients import Client
 from gateway.exporters import TIMEOUT_S, Exporter, SpanExporter, StdoutExporter
 from gateway.proxy import Proxy

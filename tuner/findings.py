@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.engines.knobs import LOAD_KNOBS
 from benchmarks.reports.wording import describe_objective
-from benchmarks.stats.differences import difference
+from benchmarks.stats.intervals import difference
 from tuner.searches.base import Search
 from tuner.trials import Trial
 

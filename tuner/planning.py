@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from benchmarks.engines.base import Engine
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import samples_needed

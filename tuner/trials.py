@@ -7,7 +7,7 @@ from typing import Any, Literal
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.records import Records
 from benchmarks.reports.objectives import good_requests
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
 from tuner.twin.stretch import Stretch

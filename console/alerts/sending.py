@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.addresses import allowed_addresses
 from benchmarks.errors import TailtunerError
-from benchmarks.guarded_http import guarded_client
+from benchmarks.http_client import guarded_client
 from console.alerts import messages
 from console.alerts.models import Alert, Format, Receiver
 

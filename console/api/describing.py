@@ -8,7 +8,7 @@ from django.http import Http404
 from ninja import NinjaAPI
 from ninja.errors import HttpError, ValidationError
 
-from benchmarks.files.limits import MAX_FILE_BYTES
+from benchmarks.files.options import MAX_FILE_BYTES
 from console.api.errors import answer_error
 from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
 from console.api.middleware import PREFIX

@@ -3,7 +3,7 @@
 import os
 
 from benchmarks.errors import BadInput
-from benchmarks.files.limits import MAX_FILE_BYTES
+from benchmarks.files.options import MAX_FILE_BYTES
 
 MOST_BODY_BYTES = 5 * 2**19  # As for a page's form.
 MOST_UPLOAD_BYTES = MAX_FILE_BYTES + MOST_BODY_BYTES

@@ -4,7 +4,7 @@ from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines.catalog import ENGINES
 from console.accounts.actors import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once

@@ -4,7 +4,7 @@ import argparse
 from datetime import date
 from typing import Any, Literal
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines.catalog import ENGINES
 from benchmarks.errors import BadInput
 from benchmarks.files.options import DATE_ORDERS, DECIMALS, TIME_UNITS
 from benchmarks.units import parse_duration_s

@@ -6,11 +6,16 @@ from typing import Any
 from xml.etree import ElementTree
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.comparison import compare_reports
-from benchmarks.reports.regression import regressions
+from benchmarks.reports.comparison import compare_reports, regressions
 from benchmarks.reports.summary import Report
-from benchmarks.reports.warning_codes import is_doubtful
-from benchmarks.reports.wording import VERDICT_MARKS, describe_objective, format_rate, headline, why_inconclusive
+from benchmarks.reports.wording import (
+    VERDICT_MARKS,
+    describe_objective,
+    format_rate,
+    headline,
+    is_doubtful,
+    why_inconclusive,
+)
 from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.exits import BY_VERDICT

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.reports.footprint import Carbon, Cost
-from benchmarks.reports.footprint_wording import footprint_facts
+from benchmarks.reports.footprint import Carbon, Cost, footprint_facts
 from benchmarks.reports.wording import format_interval, format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms, format_share
 from console.cli.terminal import Content, Line, Note, Table, terminal

@@ -11,7 +11,7 @@ import psutil
 from django.conf import settings
 
 from benchmarks.errors import CannotMeasure
-from benchmarks.launchers.supervised import Supervised
+from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import python_module
 from console.accounts.services import create_first_admin, first_admin, login_path
 from console.alerts import links

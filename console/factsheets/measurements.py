@@ -6,7 +6,7 @@ import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.reports.footprint import carbon_of, cost_of
-from benchmarks.stats.differences import share_is_lower
+from benchmarks.stats.intervals import share_is_lower
 from console.factsheets.document import (
     Caveat,
     Energy,

@@ -2,7 +2,7 @@
 
 import math
 
-from benchmarks.reports.footprint_wording import format_figure
+from benchmarks.reports.footprint import format_figure
 from benchmarks.reports.wording import VERDICT_MARKS, format_interval, format_rate
 from benchmarks.units import format_ms, format_share
 from console.factsheets.blocks import Cell

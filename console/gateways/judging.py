@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from benchmarks.reports.comparison import regressions
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, good_requests
-from benchmarks.reports.regression import regressions
 from benchmarks.slo import Slo
 from console.gateways.traffic import report_on
 from gateway.records import Record, as_records

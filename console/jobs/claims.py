@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.db.models.functions import Now
 
-from benchmarks.leash import Leash
+from benchmarks.deadlines import Deadline
 from console.jobs.events import add_event
 from console.jobs.models import Job, State
 
@@ -37,7 +37,7 @@ class ClaimLost(Exception):
 class Claim:
     def __init__(self, job: Job, listener: Listener | None = None) -> None:
         self.job, self._listener, self._patience_s = job, listener, _OWN_SHARE_OF_LEASE * settings.LEASE_S
-        self._leash = Leash(time.monotonic() + self._patience_s)
+        self._leash = Deadline(time.monotonic() + self._patience_s)
         self._stop = threading.Event()
         self._writes, self._is_writing = job.writes, False
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from benchmarks.engines import engine_named
 from benchmarks.engines.base import Engine
+from benchmarks.engines.catalog import engine_named
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.launchers.settings import LauncherSettings

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.monitoring import standing
+from benchmarks.monitoring import compliance as standing
+from benchmarks.monitoring.compliance import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.composite import compose
 from benchmarks.monitoring.drift import Tuning, find_drifts, replicas_needed
-from benchmarks.monitoring.names import SERVER_STAGES
-from benchmarks.monitoring.spreads import FAILED
+from benchmarks.monitoring.histograms import FAILED, SERVER_STAGES
 from benchmarks.monitoring.stages import Stage, serial_steps
-from benchmarks.monitoring.standing import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.monitoring.wording import format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst

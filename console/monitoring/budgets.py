@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.monitoring.standing import PERIOD_S, budget_left, lateness
+from benchmarks.monitoring.compliance import PERIOD_S, budget_left, lateness
 from console.monitoring.history import windows_of
 from console.monitoring.models import Status
 from console.targets.models import Target

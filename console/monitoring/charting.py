@@ -4,7 +4,7 @@ from typing import Any
 
 from django.conf import settings
 
-from benchmarks.monitoring.standing import goodput_rps, late_share, spread_key
+from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
 from benchmarks.units import DAY_S, HOUR_S
 from console.monitoring.assessing import all_stages
 from console.monitoring.history import Slice, slices_of
@@ -30,7 +30,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
                 "label": objective.label,
                 "ms": objective.limit_s * 1000,
                 "allowed_share": objective.allowed_share,
-                "values_s": [each[spread_key(objective)].percentile(objective.percentile) for each in tallies],
+                "values_s": [each[histogram_key(objective)].percentile(objective.percentile) for each in tallies],
                 "late_shares": [late_share(each, objective) for each in tallies],
             }
             for objective in monitor.slo

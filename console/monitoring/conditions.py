@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from django.conf import settings
 
-from benchmarks.monitoring.standing import (
+from benchmarks.monitoring.compliance import (
     BURNS,
     COVERAGE_TO_PASS,
     HOUR_S,
     NOW_S,
     Finding,
     burn_rate,
+    histogram_key,
     is_above,
     is_burning,
-    spread_key,
 )
 from benchmarks.monitoring.wording import format_burn, format_latency, format_seconds, format_shares, format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED
@@ -52,7 +52,7 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
         yield ticket._replace(holds=None) if page.holds and ticket.holds else ticket  # One of them is news enough.
     for rule in monitor.plain_rules:
         objective, window, over = rule.objective, windows[rule.over_s], format_window(rule.over_s)
-        value = format_latency(window.tally[spread_key(objective)].percentile(objective.percentile))
+        value = format_latency(window.tally[histogram_key(objective)].percentile(objective.percentile))
         title = f"{objective.label} is above {format_seconds(objective.limit_s)}"
         detail = f"It was {value} over the last {over}.{stages}"
         clear_s = max(rule.for_s, 2 * settings.MONITOR_INTERVAL_S)

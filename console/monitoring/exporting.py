@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.export import Exposed, Watched, rule_file
-from benchmarks.monitoring.names import metric_names
+from benchmarks.monitoring.histograms import metric_names
 from console.monitoring.models import Monitor
 
 _PORTS = {"http": 80, "https": 443}

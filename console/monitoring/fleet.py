@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from benchmarks.monitoring.standing import NOW_S
+from benchmarks.monitoring.compliance import NOW_S
 from benchmarks.monitoring.wording import format_budget, format_latency, format_rates
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS

@@ -8,7 +8,7 @@ from itertools import pairwise
 from django.conf import settings
 from django.db import connection
 
-from benchmarks.monitoring.standing import NOW_S
+from benchmarks.monitoring.compliance import NOW_S
 from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.units import HOUR_S, MINUTE_S
 from console.monitoring.models import Status, Total

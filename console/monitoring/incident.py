@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from django.conf import settings
 
 from benchmarks.engines.knobs import format_value
+from benchmarks.monitoring.compliance import NOW_S, late_share, lateness
 from benchmarks.monitoring.histograms import Lateness
-from benchmarks.monitoring.standing import NOW_S, late_share, lateness
 from benchmarks.monitoring.tallies import Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective

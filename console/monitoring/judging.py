@@ -7,8 +7,8 @@ import msgspec
 from django.conf import settings
 from django.db import transaction
 
+from benchmarks.monitoring.compliance import PERIOD_S
 from benchmarks.monitoring.rules import next_alarm
-from benchmarks.monitoring.standing import PERIOD_S
 from console.alerts import services as alerts
 from console.monitoring.assessing import assess_now, assess_period, window_lengths_s
 from console.monitoring.conditions import Condition, find_conditions

@@ -16,7 +16,7 @@ from django.db import connection
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import TailtunerError
-from benchmarks.monitoring.names import metric_names
+from benchmarks.monitoring.histograms import metric_names
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.monitoring.models import Status, only_machine

@@ -6,8 +6,8 @@ from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
 
+from benchmarks.monitoring.compliance import tally_records
 from benchmarks.monitoring.counters import BRIDGED_INTERVALS, Cursor, Reading, advance
-from benchmarks.monitoring.exact import tally_records
 from benchmarks.monitoring.histograms import LATENCIES, can_show
 from benchmarks.monitoring.tallies import Tally
 from benchmarks.records import Records

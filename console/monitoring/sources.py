@@ -8,8 +8,9 @@ import httpx
 import msgspec
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines.metric_names import MetricNames
+from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
+from benchmarks.http_client import ask, control_client, optional_json
 from benchmarks.monitoring.counters import Footprint, Reading
 from benchmarks.monitoring.samples import (
     Sample,
@@ -21,8 +22,7 @@ from benchmarks.monitoring.samples import (
     samples_on_page,
 )
 from benchmarks.monitoring.stages import Stage
-from benchmarks.server_errors import error_text
-from benchmarks.servers.control import ask, control_client, optional_json
+from benchmarks.server_info import error_text
 
 PROBE_TIMEOUT_S = 10.0
 _EMULATORS_MARK = " Simulated.\n"  # Its help text.

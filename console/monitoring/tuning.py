@@ -8,7 +8,7 @@ from django.utils import timezone
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.drift import Tuning, lengths_like
-from benchmarks.monitoring.names import LENGTHS
+from benchmarks.monitoring.histograms import LENGTHS
 from benchmarks.units import HOUR_S
 from console.jobs.models import State
 from console.monitoring.history import windows_of

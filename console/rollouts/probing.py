@@ -9,11 +9,10 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.launchers.base import Launcher
 from benchmarks.records import Records
+from benchmarks.reports.comparison import regressions
+from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
-from benchmarks.reports.regression import regressions
-from benchmarks.reports.warning_codes import is_doubtful, warns
-from benchmarks.reports.window import find_window
-from benchmarks.reports.wording import deciding_objective, describe_objective
+from benchmarks.reports.wording import deciding_objective, describe_objective, is_doubtful, warns
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim
 from console.jobs.models import State

@@ -6,13 +6,13 @@ import httpx
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.http_client import ask, control_client
 from benchmarks.launchers.base import Launcher
 from benchmarks.monitoring.counters import Cursor, Reading, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness
 from benchmarks.monitoring.samples import find_series, samples_on_page
 from benchmarks.monitoring.tallies import Tally
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED, worst
-from benchmarks.servers.control import ask, control_client
 from benchmarks.slo import Objective
 from benchmarks.units import format_span
 from console.jobs.claims import Claim

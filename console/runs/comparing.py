@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports
-from benchmarks.reports.warning_codes import comparison_caveats
+from benchmarks.reports.wording import comparison_caveats
 from console.runs.models import Run
 from console.runs.services import run_numbered
 

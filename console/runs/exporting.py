@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from benchmarks.engines.knobs import Knobs
-from benchmarks.files.record_export import export_records
-from benchmarks.files.window_columns import RunWindow
-from benchmarks.reports.window import find_window
+from benchmarks.files.record_files import RunWindow, export_records
+from benchmarks.reports.conditions import find_window
 from console.runs.models import Run
 from console.runs.records import load_records
 

@@ -7,8 +7,8 @@ import msgspec
 from django.db import transaction
 from django.utils import timezone
 
-from benchmarks.files.imported_run import ImportedRun
 from benchmarks.files.options import ReadOptions
+from benchmarks.files.record_files import ImportedRun
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.warnings import warning
 from benchmarks.server_info import ServerInfo
@@ -25,7 +25,7 @@ from console.targets.models import Target
 
 
 def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo: Slo, created_by: str) -> list[Run]:
-    from benchmarks.files.run_import import read_runs  # The readers load only for a command that has a file.
+    from benchmarks.files.run_files import read_runs
 
     found = read_runs(source, name=name, options=options)
     with transaction.atomic():

@@ -8,12 +8,12 @@ import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.load.generator import LoadGenerator, Progress
-from benchmarks.power.charting import latest_watts
+from benchmarks.power.draw import latest_watts
 from benchmarks.records import Records
 from benchmarks.reports.timeline import Point, Timeline, power_figures
-from benchmarks.servers.control import unless_stopped
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure, with_idle_power
 from console.jobs.claims import Claim

@@ -5,7 +5,7 @@ from django.db import models
 from django.urls import reverse
 
 from benchmarks.engines.knobs import Knobs
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import Job, State

@@ -5,12 +5,11 @@ from typing import Any
 import msgspec
 
 from benchmarks.records import Records
-from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.distribution import percentile_curves, slowest_requests
+from benchmarks.reports.conditions import Conditions, find_window
 from benchmarks.reports.server_state import sample_series
 from benchmarks.reports.summary import summarise_window
+from benchmarks.reports.tail import percentile_curves, slowest_requests
 from benchmarks.reports.timeline import whole_timeline, with_power
-from benchmarks.reports.window import find_window
 from console.jobs.registry import recovers
 from console.runs.models import Run
 from console.runs.records import load_records

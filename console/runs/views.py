@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.footprint_wording import footprint_facts
+from benchmarks.reports.footprint import footprint_facts
 from console.jobs.views import job_context
 from console.runs.comparing import compare_runs
 from console.runs.expiry import expiry_of

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.regression import regressions
-from benchmarks.reports.warning_codes import comparison_caveats, is_doubtful
+from benchmarks.reports.comparison import regressions
+from benchmarks.reports.wording import comparison_caveats, is_doubtful
 from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run

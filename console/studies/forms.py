@@ -2,8 +2,8 @@ from typing import Any
 
 from django import forms
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
 from console.runs.forms import LoadJobForm, ReplayForm

@@ -4,8 +4,14 @@ from typing import Any
 
 from benchmarks.engines.deployment import deployment_forms
 from benchmarks.engines.knobs import format_knobs, format_value
-from benchmarks.reports.warning_codes import warns
-from benchmarks.reports.wording import VERDICT_MARKS, deciding_objective, describe_objective, format_rate, headline
+from benchmarks.reports.wording import (
+    VERDICT_MARKS,
+    deciding_objective,
+    describe_objective,
+    format_rate,
+    headline,
+    warns,
+)
 from benchmarks.units import format_ms, format_share
 from console.jobs.models import State
 from console.runs.models import Run

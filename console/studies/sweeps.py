@@ -3,8 +3,7 @@
 from typing import Any
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.reports.warning_codes import warns
-from benchmarks.reports.wording import VERDICT_MARKS, format_rate
+from benchmarks.reports.wording import VERDICT_MARKS, format_rate, warns
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_ms
 from console.jobs.models import State

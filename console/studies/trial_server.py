@@ -7,10 +7,11 @@ from functools import partial
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.reports.timeline import Point
-from benchmarks.servers.control import unless_stopped
-from benchmarks.servers.settling import generates, wait_until_drained
+from benchmarks.servers.discovery import generates
+from benchmarks.servers.metrics import wait_until_drained
 from console.jobs.claims import Claim
 from console.runs.jobs import measure_run, require_evidence
 from console.runs.models import Run

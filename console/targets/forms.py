@@ -3,7 +3,7 @@ from typing import Any
 
 from django import forms
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines.catalog import ENGINES
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.power.spec import shown_power_url
 from console.targets import services

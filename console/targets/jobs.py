@@ -10,10 +10,9 @@ from django.utils import timezone
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, TailtunerError
-from benchmarks.power.cards import describe_card, target_cards
-from benchmarks.power.choosing import power_sampler
-from benchmarks.power.log import PowerLog
-from benchmarks.servers.control import unless_stopped
+from benchmarks.http_client import unless_stopped
+from benchmarks.power.log import PowerLog, describe_card, target_cards
+from benchmarks.power.sampler import power_sampler
 from benchmarks.servers.discovery import discover
 from console.core.secrets import Secrets
 from console.jobs.claims import Claim

@@ -7,8 +7,8 @@ from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.base import Attached, Host, Launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.launchers.local import LocalLauncher, Post
-from benchmarks.launchers.remote import RemoteLauncher, RemotePost
+from benchmarks.launchers.local import LocalLauncher, Placement
+from benchmarks.launchers.remote import RemoteLauncher, RemotePlacement
 from console.core.secrets import Secrets
 from console.jobs.target_spec import TargetSpec
 from console.targets.selectors import given_endpoint
@@ -34,7 +34,7 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
             ssh_key=secrets.ssh_key,
             start_timeout_s=spec.start_timeout_s,
             trial_slot=f"trial-{_own_name(spec.resource)}",
-            post=address and RemotePost(address, f"server-{_own_name(target_id)}", folder),
+            post=address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder),
         )
     return LocalLauncher(
         engine=spec.engine,
@@ -42,7 +42,7 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
         secrets=secrets.command,
         api_key=secrets.api_key,
         start_timeout_s=spec.start_timeout_s,
-        post=address and Post(address, folder),
+        post=address and Placement(address, folder),
     )
 
 

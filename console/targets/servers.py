@@ -11,17 +11,16 @@ from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
 
+from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import CannotMeasure, ServerFailed
 from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.base import Launcher
+from benchmarks.launchers.health import failure_with_log
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.launchers.logs import failure_with_log
-from benchmarks.leash import current_leash
 from benchmarks.processes import python_module
-from benchmarks.servers.discovery import served_model
-from benchmarks.servers.one_token import token_problem
+from benchmarks.servers.discovery import served_model, token_problem
 from console.core.secrets import Secrets
 from console.jobs.claims import Claim
 from console.jobs.models import Job
@@ -180,7 +179,7 @@ def watchdog(job: Job, *, pause_s: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        if current_leash().has_run_out:  # As after a freeze. We may no longer put the target back ourselves.
+        if current_deadline().has_run_out:  # As after a freeze. We may no longer put the target back ourselves.
             assert watcher.stdin
             watcher.stdin.close()
             threading.Thread(target=watcher.wait, daemon=True).start()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
-from benchmarks.engines import engine_named
+from benchmarks.engines.catalog import engine_named
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.knobs import Value, engine_part
 from benchmarks.errors import BadInput, CannotMeasure

@@ -9,7 +9,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.records import Records
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run
@@ -49,7 +49,7 @@ def profile_basis(name: str) -> Basis:
 
 
 def file_basis(source: Path | BinaryIO, *, name: str, options: ReadOptions) -> Basis:
-    from benchmarks.files.run_import import read_runs  # The readers load only for a command that has a file.
+    from benchmarks.files.run_files import read_runs
 
     found, name = read_runs(source, name=name, options=options), name[:100]
     packed = [

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from benchmarks.reports.footprint_wording import format_figure
+from benchmarks.reports.footprint import format_figure
 from console.jobs.target_spec import TargetSpec
 from console.runs.models import Run
 from console.whatif.question import Basis

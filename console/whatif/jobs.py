@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from benchmarks.errors import Stopped
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.jobs.registry import executes

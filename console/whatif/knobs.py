@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from benchmarks.engines.base import split_assignment
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from tuner.engine.profiles import MODELLED_KNOBS
 

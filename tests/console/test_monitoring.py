@@ -5,7 +5,7 @@ import pytest
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.monitoring.standing import PERIOD_S
+from benchmarks.monitoring.compliance import PERIOD_S
 from benchmarks.records import Records
 from benchmarks.units import DAY_S, HOUR_S
 from benchmarks.workloads.spec import Load

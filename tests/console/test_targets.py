@@ -2,7 +2,7 @@ import pytest
 from django.db import connection
 
 from benchmarks.errors import BadInput
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from benchmarks.workloads.spec import Load
 from console.accounts.roles import Role
 from console.core.secrets import Secrets

@@ -5,7 +5,7 @@ import pytest
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Lease, State

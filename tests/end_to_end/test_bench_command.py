@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import descendants_once, living, wait_for
 from tests.support.emulators import EMULATOR, running_emulator
 from tests.support.scripted_server import steady

@@ -6,7 +6,7 @@ import sys
 import httpx
 import pytest
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from console.cli.main import run
 from tests.support.commands import wait_for
 from tests.support.gateways import CHAT, chat, gateway_command

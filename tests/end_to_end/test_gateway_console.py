@@ -9,7 +9,7 @@ import time
 import httpx
 import pytest
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import login_link_in, wait_for
 from tests.support.gateways import CHAT, chat, gateway_command
 from tests.support.nginx import listens

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 from tests.support.scripted_server import steady, whole_reply
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from benchmarks.engines.catalog import LLAMA_CPP
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.llama_cpp import LLAMA_CPP
-from benchmarks.launchers.installed import installed_flags
+from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from tests.support.tiny_gguf import write_tiny_model
 

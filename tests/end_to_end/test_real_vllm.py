@@ -3,10 +3,10 @@ import os
 import pytest
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.deployment import deployment_forms
-from benchmarks.engines.vllm import VLLM
-from benchmarks.launchers.installed import installed_flags
+from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from benchmarks.servers.discovery import discover
 from tests.support.real_vllm import vllm_command, vllm_program

@@ -4,8 +4,8 @@ import httpx
 import openai
 import pytest
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.launchers.local import LocalLauncher
 from tests.support.commands import wait_for
 from tests.support.gateways import gateway_command

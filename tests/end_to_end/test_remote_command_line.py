@@ -14,7 +14,7 @@ import httpx
 import pytest
 from pypdf import PdfReader
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner, login_link_in
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure
-from benchmarks.launchers.lasting import Lasting
+from benchmarks.launchers.local import LocalDaemon
 from benchmarks.servers.discovery import discover
 from tests.support.commands import wait_for
 from tests.support.emulators import EMULATOR
@@ -165,7 +165,7 @@ def test_a_console_brings_back_a_server_that_died_and_leaves_it_serving_when_it_
     url = start_serving(tailtuner)
     tailtuner.env["TAILTUNER_LEASE_S"] = "12"
     console, _, _ = tailtuner.up()
-    Lasting(next(tailtuner.home.glob("servers/*"))).end()
+    LocalDaemon(next(tailtuner.home.glob("servers/*"))).end()
     assert seqs_served_at(url) is None
     wait_for(lambda: seqs_served_at(url) == 8, 90)
     console.send_signal(signal.SIGINT)

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner
 
 pytestmark = pytest.mark.own_stack

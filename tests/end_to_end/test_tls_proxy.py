@@ -9,7 +9,7 @@ import httpx
 import pytest
 import trustme
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 from tests.support.visitors import from_manual, live_events, start_benchmark, submit
 

@@ -7,7 +7,7 @@ from google.protobuf.json_format import Parse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from gateway.exporters import Outbox, encode_spans
 from gateway.settings import Caller, UpstreamSettings, digest_of
 from tests.support.commands import wait_for

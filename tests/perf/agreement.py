@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.launchers.local import LocalLauncher
 from tests.perf.rig import SERVER_CORE
 from tests.support.commands import Tailtuner

@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 from msgspec.structs import asdict
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from benchmarks.slo import parse_slo
 from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Workload

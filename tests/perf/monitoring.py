@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines.vllm import VLLM
-from benchmarks.monitoring.spreads import Spread
+from benchmarks.engines.catalog import VLLM
+from benchmarks.monitoring.histograms import Histogram
 from benchmarks.monitoring.tallies import Tally
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
@@ -114,5 +114,5 @@ def _traffic(rng, span_s, *, slowness):
         bounds = np.array([0, *VLLM.metrics.usual_bounds.get(key, lengths), np.inf])
         values = rng.lognormal(np.log(median * slowness), 0.9, 20 * span_s)
         counts = zip(pairwise(bounds.tolist()), np.histogram(values, bounds)[0].tolist(), strict=True)
-        spreads[key] = Spread({bucket: count for bucket, count in counts if count}, float(values.sum()))
+        spreads[key] = Histogram({bucket: count for bucket, count in counts if count}, float(values.sum()))
     return Tally(spreads=spreads, seen_s=float(span_s))

@@ -8,7 +8,7 @@ import subprocess
 
 import httpx
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from gateway.nginx import nginx_configuration
 from gateway.settings import Settings, UpstreamSettings
 from tests.perf.peers import program_of

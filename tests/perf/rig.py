@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 
 CLIENT_CORE, SERVER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 ON_CLIENT_CORE = ["taskset", "-c", str(CLIENT_CORE)]

@@ -15,7 +15,7 @@ import httpx
 from playwright.sync_api import sync_playwright
 from websockets.sync.client import connect
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.perf.rig import timed_server
 from tests.support.commands import Tailtuner, wait_for
 from tests.support.emulators import running_emulator

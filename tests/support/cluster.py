@@ -13,7 +13,7 @@ import httpx
 import trustme
 import yaml
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.stack import MissingProgram, _Server
 
 ROLE = Path(__file__).parents[2] / "deploy/kubernetes-role.yaml"

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from benchmarks.launchers.settings import Kubernetes
 from tests.support.commands import wait_for
 from tests.support.stand_in_process import kill, run_as_container

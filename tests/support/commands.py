@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.launchers.lasting import Lasting
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
+from benchmarks.launchers.local import LocalDaemon
 from tests.support.forking import run_forked
 
 PROGRAM = Path(sys.executable).with_name("tailtuner")
@@ -51,7 +51,7 @@ def descendants_once(process, word):
 def end_lasting_servers(home):
     """Those that rollouts left serving."""
     for folder in Path(home).glob("servers/*"):
-        Lasting(folder).end()
+        LocalDaemon(folder).end()
 
 
 class Tailtuner:

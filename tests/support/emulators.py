@@ -1,7 +1,7 @@
 from contextlib import contextmanager
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.launchers.local import LocalLauncher
 
 EMULATOR = "tailtuner-emulator serve demo"

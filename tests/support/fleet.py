@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psycopg
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner, wait_for
 from tests.support.live_job import answers
 

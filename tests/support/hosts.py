@@ -8,8 +8,8 @@ import httpx
 import psutil
 
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.vllm import VLLM
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher, read_launch
 from benchmarks.launchers.remote import RemoteLauncher

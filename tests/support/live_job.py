@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 from websockets.sync.client import connect
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 
 _ROOT = Path(__file__).parents[2]

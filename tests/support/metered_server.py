@@ -2,9 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import VLLM
 from benchmarks.monitoring.counters import Reading
-from benchmarks.monitoring.names import LENGTHS
+from benchmarks.monitoring.histograms import LENGTHS
 from benchmarks.monitoring.samples import find_gauges, find_series, samples_on_page
 
 _TOKEN_BOUNDS = [step * 10**zeros for zeros in range(5) for step in (1, 2, 5)]

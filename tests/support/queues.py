@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 from scipy.signal import lfilter
 
+from benchmarks.stats.intervals import rate_interval
 from benchmarks.stats.quantiles import Sample
-from benchmarks.stats.rates import rate_interval
 
 LEVELS = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 _LONG_RUN = 4_000_000

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from benchmarks.files.run_import import read_runs
+from benchmarks.files.run_files import read_runs
 from benchmarks.records import Records
 from benchmarks.workloads.spec import Load
 from tuner.twin.stretch import Observed

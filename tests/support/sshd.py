@@ -8,7 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from benchmarks.launchers.kept import Kept
+from benchmarks.launchers.daemon import Daemon
 from benchmarks.launchers.settings import Ssh
 from tests.support.stack import MissingProgram, _Server
 
@@ -56,4 +56,4 @@ class Sshd(_Server):
 
 def end_kept_servers(state):
     for folder in state.glob("tailtuner/*/*"):
-        Kept(folder).end_group()
+        Daemon(folder).end_group()

@@ -14,7 +14,7 @@ import psycopg
 import pytest
 import redis
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 
 # For a test of the `tailtuner` fixture, which is on SQLite otherwise.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import engine_part
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.reports.summary import summarise
 from benchmarks.slo import parse_slo

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.records import Records
+from benchmarks.reports.comparison import regressions
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.regression import regressions
 from benchmarks.reports.summary import summarise
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.engines.vllm import VLLM
+from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput, Stopped
 from benchmarks.reports.objectives import MET
 from benchmarks.reports.summary import Report
-from benchmarks.reports.warning_codes import warns
+from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.units import DAY_S
 from benchmarks.workloads.data import Trace

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.stats import wilcoxon
 
 from benchmarks.records import Floats, Records
+from benchmarks.reports.conditions import Window, find_window
 from benchmarks.reports.objectives import good_requests
 from benchmarks.reports.summary import PERCENTILES, Report
-from benchmarks.reports.window import Window, find_window
 from benchmarks.slo import Slo
-from benchmarks.stats.percentiles import percentiles_of_sorted
+from benchmarks.stats.quantiles import percentiles_of_sorted
 from tuner.experiments.figures import SLO_FIGURES, Figure
 from tuner.experiments.file import Variant
 from tuner.simulator.scenario import Scenario

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.reports.warning_codes import is_doubtful, warns
+from benchmarks.reports.wording import is_doubtful, warns
 from tuner.searches.base import Proposals, Search
 from tuner.trials import Trial
 

@@ -13,8 +13,7 @@ import numpy as np
 from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Floats, Records
 from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
-from benchmarks.workloads.schedule import Shape, clipped, open_schedule, shapes
-from benchmarks.workloads.users import FAILURE_PAUSE_S, stagger_span_s
+from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, clipped, open_schedule, shapes, stagger_span_s
 from tuner.engine.scheduler import Prefix
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins, LengthPredictor

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.errors import BadInput
 from benchmarks.files.document import open_document
-from benchmarks.files.limits import MAX_FILE_BYTES
+from benchmarks.files.options import MAX_FILE_BYTES
 from console.cli import passwords
 from console.cli.parsing import parser
 from console.cli.terminal import STANDARD_STREAM

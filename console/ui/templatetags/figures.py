@@ -8,7 +8,7 @@ from django import template
 
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.reports import wording
-from benchmarks.reports.footprint_wording import format_figure
+from benchmarks.reports.footprint import format_figure
 from benchmarks.units import format_ms, format_share, format_span
 
 register = template.Library()

@@ -1,7 +1,7 @@
 import pytest
-from benchmarks.power.meters import CardReading, dcgm_cards
 
 from benchmarks.errors import BadInput
+from benchmarks.power.meters import CardReading, dcgm_cards
 from benchmarks.power.spec import check_power_url, shown_power_url
 from emulator.metrics import PowerModel
 

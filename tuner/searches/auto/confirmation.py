@@ -4,7 +4,7 @@ import math
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.reports.objectives import ALPHA
-from benchmarks.stats.differences import difference
+from benchmarks.stats.intervals import difference
 from benchmarks.stats.quantiles import samples_needed
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
