@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.monitoring import compliance as standing
+from benchmarks.monitoring import compliance
 from benchmarks.monitoring.compliance import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.composite import compose
 from benchmarks.monitoring.drift import Tuning, find_drifts, replicas_needed
@@ -27,9 +27,11 @@ def window_lengths_s(monitor: Monitor) -> list[float]:
 def assess_period(monitor: Monitor, period: Window) -> dict[str, Any]:
     objectives: list[dict[str, Any]] = []
     for each in monitor.slo:
-        late = standing.late_share(period.tally, each)
+        late = compliance.late_share(period.tally, each)
         within = late and (1 - late[1], 1 - late[0])
-        objectives.append({"spec": str(each), "attainment": within, "budget_left": standing.budget_left(period, each)})
+        objectives.append(
+            {"spec": str(each), "attainment": within, "budget_left": compliance.budget_left(period, each)}
+        )
     budgets = [each["budget_left"] for each in objectives if each["budget_left"]]
     least = budgets and [min(ends) for ends in zip(*budgets, strict=True)]
     return {
@@ -45,7 +47,7 @@ def assess_period(monitor: Monitor, period: Window) -> dict[str, Any]:
 
 def assess_now(monitor: Monitor, windows: Windows, tuning: Tuning | None, *, replicas: int) -> dict[str, Any]:
     """Of the last five minutes, or of the last hour if that says more."""
-    verdicts = {s: [standing.verdict(windows[s], each) for each in monitor.slo] for s in (NOW_S, HOUR_S)}
+    verdicts = {s: [compliance.verdict(windows[s], each) for each in monitor.slo] for s in (NOW_S, HOUR_S)}
     is_decided = {length_s: worst(each) != INCONCLUSIVE for length_s, each in verdicts.items()}
     length_s = HOUR_S if is_decided[HOUR_S] and not is_decided[NOW_S] else NOW_S
     window, metric = windows[length_s], monitor.main_objective.metric
@@ -60,8 +62,8 @@ def assess_now(monitor: Monitor, windows: Windows, tuning: Tuning | None, *, rep
         "metric": metric,
         "p99_s": tally[metric].percentile(99),
         "rate_rps": tally.rate_rps,
-        "goodput_rps": standing.goodput_rps(tally, monitor.slo),
-        "attainment": standing.attainment(tally, monitor.slo),
+        "goodput_rps": compliance.goodput_rps(tally, monitor.slo),
+        "attainment": compliance.attainment(tally, monitor.slo),
         "objectives": [
             _objective(each, verdict, tally, windows)
             for each, verdict in zip(monitor.slo, verdicts[length_s], strict=True)
@@ -88,7 +90,7 @@ def assess_composite(monitor: Monitor, window: Window) -> dict[str, Any] | None:
     outside = ([(tally[each.key], each.calls) for each in step] for step in serial_steps(monitor.outside_stages))
     composed = compose([[(tally[whole.metric], 1)], *outside], whole.limit_s)
     is_enough = tally[whole.metric].count >= samples_needed(whole.allowed_share)
-    can_pass = is_enough and window.coverage >= standing.COVERAGE_TO_PASS
+    can_pass = is_enough and window.coverage >= compliance.COVERAGE_TO_PASS
     return {
         "spec": str(whole),
         "verdict": _verdict_of(composed and composed.late_share, whole, can_pass=can_pass),
@@ -97,7 +99,7 @@ def assess_composite(monitor: Monitor, window: Window) -> dict[str, Any] | None:
     }
 
 
-def _verdict_of(late_share: standing.Pair | None, objective: Objective, *, can_pass: bool = True) -> str:
+def _verdict_of(late_share: compliance.Pair | None, objective: Objective, *, can_pass: bool = True) -> str:
     if late_share and late_share[0] > objective.allowed_share + 1e-12:
         return MISSED
     is_within = late_share and late_share[1] <= objective.allowed_share + 1e-12
@@ -110,16 +112,16 @@ def _objective(objective: Objective, verdict: str, tally: Tally, windows: Window
         "label": objective.label,
         "limit_s": objective.limit_s,
         "verdict": verdict,
-        "value_s": tally[standing.spread_key(objective)].percentile(objective.percentile),
-        "late_share": standing.late_share(tally, objective),
-        "burn_rates": {format_window(s): standing.burn_rate(windows[s].tally, objective) for s in BURN_WINDOWS_S},
+        "value_s": tally[compliance.histogram_key(objective)].percentile(objective.percentile),
+        "late_share": compliance.late_share(tally, objective),
+        "burn_rates": {format_window(s): compliance.burn_rate(windows[s].tally, objective) for s in BURN_WINDOWS_S},
     }
 
 
 def _stage(stage: Stage, monitor: Monitor, tally: Tally) -> dict[str, Any]:
     whole = (monitor.composite_objective if stage.metric else None) or monitor.main_objective
     objective = stage.objective(whole.percentile)
-    over = standing.late_share(tally, objective) if objective else None
+    over = compliance.late_share(tally, objective) if objective else None
     return {
         "name": stage.name,
         "calls": stage.calls,

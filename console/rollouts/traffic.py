@@ -75,7 +75,7 @@ class TrafficWatcher:
                 self._wait(watch_s / count)
                 tally, cursor = self._read(client, cursor)
                 for each in rollout.slo:
-                    if each.metric in tally.spreads:
+                    if each.metric in tally.histograms:
                         seen[str(each)].append(tally[each.metric].lateness(each.limit_s))
                 self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
                 if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:

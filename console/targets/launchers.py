@@ -34,7 +34,7 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
             ssh_key=secrets.ssh_key,
             start_timeout_s=spec.start_timeout_s,
             trial_slot=f"trial-{_own_name(spec.resource)}",
-            post=address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder),
+            placement=address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder),
         )
     return LocalLauncher(
         engine=spec.engine,
@@ -42,7 +42,7 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
         secrets=secrets.command,
         api_key=secrets.api_key,
         start_timeout_s=spec.start_timeout_s,
-        post=address and Placement(address, folder),
+        placement=address and Placement(address, folder),
     )
 
 

@@ -109,10 +109,10 @@ def _fill(url):
 
 
 def _traffic(rng, span_s, *, slowness):
-    spreads, lengths = {}, [step * 10**zeros for zeros in range(5) for step in (1, 2, 5)]
+    histograms, lengths = {}, [step * 10**zeros for zeros in range(5) for step in (1, 2, 5)]
     for key, median in _MEDIANS.items():
         bounds = np.array([0, *VLLM.metrics.usual_bounds.get(key, lengths), np.inf])
         values = rng.lognormal(np.log(median * slowness), 0.9, 20 * span_s)
         counts = zip(pairwise(bounds.tolist()), np.histogram(values, bounds)[0].tolist(), strict=True)
-        spreads[key] = Histogram({bucket: count for bucket, count in counts if count}, float(values.sum()))
-    return Tally(spreads=spreads, seen_s=float(span_s))
+        histograms[key] = Histogram({bucket: count for bucket, count in counts if count}, float(values.sum()))
+    return Tally(histograms=histograms, seen_s=float(span_s))
