@@ -8,7 +8,7 @@ from typing import Any
 
 from console.accounts.configuration import sign_in_settings
 from console.api.limits import calls_per_minute
-from console.core import proxy
+from console.core import security
 from console.core.database.configuration import database_settings
 from console.core.home import home_folder, secret_key
 from console.jobs.queues import HOUSEKEEPING_QUEUE
@@ -26,10 +26,10 @@ def _folder_of(package: str) -> Path:
 HOME = home_folder()
 SECRET_KEY = secret_key(HOME)
 DEBUG = False
-CSRF_TRUSTED_ORIGINS = [proxy.as_origin(each) for each in _listed("TAILTUNER_TRUSTED_ORIGINS")]
+CSRF_TRUSTED_ORIGINS = [security.as_origin(each) for each in _listed("TAILTUNER_TRUSTED_ORIGINS")]
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_listed("TAILTUNER_ALLOWED_HOSTS")]
-ALLOWED_HOSTS += proxy.hosts_of(CSRF_TRUSTED_ORIGINS)
-globals().update(proxy.tls_settings(CSRF_TRUSTED_ORIGINS))
+ALLOWED_HOSTS += security.hosts_of(CSRF_TRUSTED_ORIGINS)
+globals().update(security.tls_settings(CSRF_TRUSTED_ORIGINS))
 
 INSTALLED_APPS = [
     "django.contrib.auth",
@@ -55,13 +55,12 @@ INSTALLED_APPS = [
     "console.studies",
     "console.targets",
     "console.tokens",
-    "console.ui",
     "console.whatif",
     "console.workloads",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
-    "console.ui.policy.policy_middleware",
+    "console.core.security.policy_middleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -97,9 +96,8 @@ TEMPLATES = [
         "OPTIONS": {
             "builtins": [
                 "django.templatetags.static",
-                "console.ui.templatetags.alerting",
-                "console.ui.templatetags.figures",
-                "console.ui.templatetags.navigation",
+                "console.alerts.templatetags.alerts",
+                "console.core.templatetags",
             ],
             "context_processors": [
                 "console.accounts.access.abilities",

@@ -1,7 +1,7 @@
 from django.urls import include, path
 
 from console.accounts.access import for_anyone, for_viewers
-from console.ui import views
+from console.dashboard import views
 
 urlpatterns = [
     path("", for_viewers(views.home), name="home"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from console.cli.parsing import parser
-from console.retention.rules import all_rules
+from console.retention.services import all_rules
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

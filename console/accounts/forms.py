@@ -9,7 +9,7 @@ from console.accounts import services
 from console.accounts.actors import current_actor
 from console.accounts.roles import granted_role, role_choices, role_named
 from console.accounts.throttling import Throttled, counting_failure
-from console.ui.forms import SectionedForm
+from console.core.forms import SectionedForm
 
 
 class LoginForm(AuthenticationForm):

@@ -16,8 +16,8 @@ from console.accounts import services
 from console.accounts.actors import acting_as, current_actor
 from console.accounts.forms import LoginForm, OwnPasswordForm, UserForm
 from console.accounts.roles import granted_role
-from console.ui.forms import reporting_bad_input
-from console.ui.listing import BY_AGE, Listing, highest
+from console.core.forms import reporting_bad_input
+from console.core.pages import BY_AGE, Listing, highest
 
 _LISTING = Listing(
     search=("username",),

@@ -65,7 +65,7 @@ def _forget_target(instance: Target, **_: Any) -> None:
 
 def look_for_changes() -> None:
     """What no signal tells of."""
-    from console.rollouts.services import awaits_decision
+    from console.rollouts.selectors import awaits_decision
 
     for kind, keys in ((_PROPOSED, _waiting_proposals()), (_DOWN, _serving_targets())):
         began = timezone.now()

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from console.alerts.models import Alert, Silence
-from console.retention.rules import Rows, Rule
+from console.core.retention import Rows, Rule
 
 
 def _over(before: datetime) -> list[Rows]:

@@ -12,9 +12,8 @@ from console.alerts import receivers, silences
 from console.alerts.forms import ReceiverForm, SilenceForm
 from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, Severity
 from console.alerts.services import firing
-from console.ui.forms import reporting_bad_input
-from console.ui.listing import BY_AGE, BY_NAME, Listing
-from console.ui.pages import start_page
+from console.core.forms import reporting_bad_input
+from console.core.pages import BY_AGE, BY_NAME, Listing, start_page
 
 _EARLIER = Listing(
     search=("title", "target_name", "kind"),

@@ -10,8 +10,8 @@ from console.alerts.presenting import alert_json, silence_json
 from console.api.errors import found
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Moment, Name, Number, Out, Page, Paging
+from console.core.forms import blaming
 from console.targets.selectors import target_named
-from console.ui.forms import blaming
 
 router = Subject("Alerts")
 

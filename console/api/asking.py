@@ -15,8 +15,8 @@ from console.api.schemas import In, Knobs, Number, Text, Texts, assignments
 from console.api.stand_in import StandIn, options_of
 from console.cli import inputs
 from console.cli.terminal import using
+from console.core.forms import blaming
 from console.targets.selectors import target_named
-from console.ui.forms import blaming
 
 _FLAGS = {
     "rate_rps": "rate",

@@ -1,7 +1,7 @@
 """Idempotency keys, once nobody can still be retrying."""
 
 from console.api.models import KeyedCall
-from console.retention.rules import Rule
+from console.core.retention import Rule
 
 RULES = [
     Rule(

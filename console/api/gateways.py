@@ -17,13 +17,13 @@ from console.api.rollouts import Outcome
 from console.api.routing import Subject, needs
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
+from console.core.forms import blaming
 from console.gateways import presenting, reuse, services
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.targets.selectors import target_named
-from console.ui.forms import blaming
 from console.whatif.policies import written
 
 router = Subject("Gateways")

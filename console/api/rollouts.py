@@ -14,7 +14,8 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import Json, Number, Out, Page, Paging, Text
 from console.cli import rollout as command
-from console.rollouts import presenting, proposals, services
+from console.rollouts import proposals, services
+from console.rollouts import summaries as presenting
 from console.rollouts.models import Proposal, Rollout
 from console.targets.models import Setting
 from console.targets.selectors import target_named

@@ -14,13 +14,12 @@ from console.api.routing import Subject, gives_file
 from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict, stream_of
 from console.api.stand_in import options_of
 from console.cli import bench, inputs
-from console.runs.comparing import compare_runs
-from console.runs.importing import import_runs
+from console.core.forms import blaming
+from console.runs.imports import import_runs
 from console.runs.models import Run
-from console.runs.presenting import listing_json, report_json
-from console.runs.services import run_numbered
+from console.runs.selectors import compare_runs, run_numbered
+from console.runs.summaries import listing_json, report_json
 from console.runs.views import records_response
-from console.ui.forms import blaming
 
 router = Subject("Runs")
 

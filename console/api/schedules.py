@@ -14,13 +14,14 @@ from console.api.runs import BenchIn
 from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
 from console.api.studies import TuneIn
 from console.cli import bench, tune
+from console.core.forms import blaming
 from console.rollouts.models import Watch
-from console.runs.services import run_numbered
-from console.schedules import presenting, services, turns
+from console.runs.selectors import run_numbered
+from console.schedules import services, turns
+from console.schedules import summaries as presenting
 from console.schedules.job import ScheduledJob
-from console.schedules.trend import trend_of
+from console.schedules.summaries import trend_of
 from console.targets.selectors import target_named
-from console.ui.forms import blaming
 
 router = Subject("Schedules")
 

@@ -15,7 +15,7 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import Json, Knobs, Number, Out, Page, Paging, Text, Verdict
 from console.cli import simulate
-from console.whatif import presenting
+from console.whatif import summaries as presenting
 from console.whatif.models import WhatIf
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 

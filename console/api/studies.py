@@ -12,10 +12,10 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import Json, Knobs, Number, Page, Source, Text, Verdict
 from console.cli import sweep, tune
-from console.studies import demo, services
+from console.studies import services
+from console.studies import services as demo
 from console.studies.models import Study
-from console.studies.presenting import study_json
-from console.studies.sweeps import sweep_result
+from console.studies.summaries import study_json, sweep_result
 from tuner.goals import GOALS
 from tuner.searches import STRATEGIES
 

@@ -1,7 +1,7 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from console.ui.policy import POLICY
+from console.core.security import POLICY
 
 
 def browse(request: HttpRequest) -> HttpResponse:

@@ -9,9 +9,9 @@ from pydantic import Field
 from benchmarks.workloads.spec import APIS, Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text, stream_of
-from console.ui.forms import blaming
-from console.workloads.files import store_file
+from console.core.forms import blaming
 from console.workloads.models import StoredFile, StoredWorkload
+from console.workloads.services import store_file
 
 router = Subject("Workloads")
 

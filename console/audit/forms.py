@@ -5,7 +5,7 @@ from django import forms
 from django.db.models import QuerySet
 
 from console.audit.models import Entry
-from console.ui.listing import BY_AGE, Listing
+from console.core.pages import BY_AGE, Listing
 
 LISTING = Listing(search=("actor", "via", "address", "action", "kind", "subject", "changes"), sorts=BY_AGE)
 

@@ -5,7 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from console.audit.forms import LISTING, FilterForm
-from console.ui.pages import page_of
+from console.core.pages import page_of
 
 
 def index(request: HttpRequest) -> HttpResponse:

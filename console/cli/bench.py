@@ -7,8 +7,9 @@ from console.cli.gating import check_gate, finish_bench
 from console.cli.progress import follow
 from console.jobs.models import State
 from console.runs.models import Run
-from console.runs.presenting import report_json
-from console.runs.services import run_numbered, start_run
+from console.runs.selectors import run_numbered
+from console.runs.services import start_run
+from console.runs.summaries import report_json
 
 
 def job_values(options: Namespace) -> dict[str, Any]:

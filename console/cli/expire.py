@@ -4,8 +4,7 @@ from argparse import Namespace
 from datetime import timedelta
 
 from console.cli import output
-from console.retention.rules import all_rules, check_settings
-from console.retention.services import count_due, expire
+from console.retention.services import all_rules, check_settings, count_due, expire
 
 
 def expire_now(options: Namespace) -> int:

@@ -9,7 +9,7 @@ from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES, export
 from console.factsheets.forms import whole_days
 from console.factsheets.inputs import Inputs
-from console.runs.services import run_numbered
+from console.runs.selectors import run_numbered
 from console.studies.services import study_numbered
 from console.targets.selectors import target_named
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers
 from benchmarks.errors import BadInput
-from console.gateways.policies import parse_chosen
+from console.whatif.policies import parse_chosen
 from gateway.nginx import left_out_of_nginx, nginx_configuration
 from gateway.server import ServeOptions, serve
 from gateway.settings import Caller, Settings, UpstreamSettings, digest_of

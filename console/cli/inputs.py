@@ -23,8 +23,8 @@ from console.targets.models import Target
 from console.targets.selectors import target_named
 from console.targets.servers import adopt_owners_changes
 from console.targets.services import check_figures, set_access
-from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
+from console.workloads.services import store_file
 
 _ACCESS_FLAGS = ("api_key", "header", "set", "declare", "power_url", "ca_cert")
 

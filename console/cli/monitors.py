@@ -8,13 +8,13 @@ from benchmarks.monitoring.wording import format_budget, format_latency, format_
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.terminal import terminal
+from console.dashboard.views import fleet
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
 from console.monitoring import presenting, services
 from console.monitoring.budgets import frozen_because
 from console.monitoring.exporting import export_rules
 from console.monitoring.exposition import metrics_token
-from console.monitoring.fleet import fleet
 from console.monitoring.models import Monitor, State, current
 from console.slos.models import StoredSlo
 

@@ -52,7 +52,7 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
 
 
 def print_report(report: dict[str, Any]) -> None:
-    from console.runs.presenting import latency_rows, scenario_facts, simulation_facts  # The rest needs no Django.
+    from console.runs.summaries import latency_rows, scenario_facts, simulation_facts
 
     say_verdict(headline(report), report["verdict"])
     if reason := why_inconclusive(report):

@@ -10,7 +10,7 @@ from console.cli.progress import follow
 from console.cli.terminal import terminal
 from console.rollouts import proposals, services
 from console.rollouts.models import Outcome, Rollout, Watch
-from console.rollouts.presenting import VERDICTS, rollout_headline, rollout_json
+from console.rollouts.summaries import VERDICTS, rollout_headline, rollout_json
 from console.studies.services import study_numbered
 from console.targets.models import Setting, Target
 from console.targets.selectors import target_named

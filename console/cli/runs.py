@@ -12,12 +12,11 @@ from console.cli.exits import BY_VERDICT
 from console.cli.flags import records_format
 from console.cli.terminal import opened_for_writing
 from console.jobs.services import end_vanished
-from console.runs.comparing import compare_runs
-from console.runs.exporting import export_run
-from console.runs.importing import import_runs
+from console.runs.imports import import_runs
 from console.runs.models import Run
-from console.runs.presenting import listing_json, report_json
-from console.runs.services import run_numbered
+from console.runs.records import export_run
+from console.runs.selectors import compare_runs, run_numbered
+from console.runs.summaries import listing_json, report_json
 
 _SHOWN = 30
 

@@ -18,9 +18,10 @@ from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.services import end_vanished
 from console.jobs.workers import live_workers
 from console.rollouts.models import Watch
-from console.rollouts.presenting import VERDICTS
-from console.runs.services import run_numbered
-from console.schedules import presenting, services, turns
+from console.rollouts.summaries import VERDICTS
+from console.runs.selectors import run_numbered
+from console.schedules import services, turns
+from console.schedules import summaries as presenting
 from console.schedules.baselines import WORSE
 from console.schedules.job import ScheduledJob
 from console.schedules.models import OPEN_STAGES, Stage, Turn

@@ -5,11 +5,11 @@ from argparse import Namespace
 from benchmarks.engines.knobs import format_knobs
 from console.cli import inputs, output
 from console.cli.progress import follow
+from console.core.templatetags import when
 from console.jobs.services import end_vanished
 from console.targets.models import Upkeep
 from console.targets.selectors import is_serving, setting_json, target_named
 from console.targets.services import require_managed, start_upkeep
-from console.ui.templatetags.figures import when
 
 
 def stop(options: Namespace) -> int:

@@ -13,10 +13,11 @@ from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
 from console.cli.terminal import terminal
 from console.jobs.models import State
-from console.runs.presenting import scenario_facts
+from console.runs.summaries import scenario_facts
 from console.targets.selectors import target_named
-from console.whatif import bases, presenting
-from console.whatif.knobs import parse_knobs
+from console.whatif import bases
+from console.whatif import summaries as presenting
+from console.whatif.engines import parse_knobs
 from console.whatif.models import WhatIf
 from console.whatif.policies import parse_policies
 from console.whatif.question import DEFAULT_SEED, Basis, Capacity, Question, ScenarioFile, Simulation

@@ -8,9 +8,8 @@ from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
 from console.studies.models import Study
-from console.studies.presenting import study_json
 from console.studies.services import start_sweep
-from console.studies.sweeps import sweep_result
+from console.studies.summaries import study_json, sweep_result
 from tuner.space import parse_dimension
 
 

@@ -10,7 +10,8 @@ from console.cli.progress import follow
 from console.cli.terminal import terminal
 from console.jobs.models import State
 from console.studies.models import Study
-from console.studies.presenting import (
+from console.studies.services import resume_study, start_study
+from console.studies.summaries import (
     admission_advice,
     comparison,
     deployment_of,
@@ -18,7 +19,6 @@ from console.studies.presenting import (
     study_headline,
     study_json,
 )
-from console.studies.services import resume_study, start_study
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
 from tuner.planning import StudyRequest, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY

@@ -17,7 +17,7 @@ from console.accounts.services import create_first_admin, first_admin, login_pat
 from console.alerts import links
 from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
-from console.retention.rules import check_settings
+from console.retention.services import check_settings
 
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0

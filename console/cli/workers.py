@@ -9,7 +9,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.processes import python_module
 from console.jobs.queues import DEFAULT_QUEUE, HOUSEKEEPING_QUEUE, check_queue
 from console.jobs.workers import live_workers, own_queue, this_worker
-from console.retention.rules import check_settings
+from console.retention.services import check_settings
 
 _HOUSEKEEPING_THREADS = 4
 _MOST_THREADS = 256

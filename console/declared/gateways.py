@@ -9,11 +9,10 @@ from console.declared.sections import Section, Surroundings, save_checked, unles
 from console.declared.targets import named_target
 from console.gateways import services
 from console.gateways.models import Gateway
-from console.gateways.policies import parse_chosen
 from console.rollouts.models import Outcome
 from console.targets.models import Target
 from console.targets.selectors import target_named
-from console.whatif.policies import written
+from console.whatif.policies import parse_chosen, written
 
 
 def _dump(gateway: Gateway) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from benchmarks.workloads.spec import APIS, FileInfo, Workload
 from console.declared.nodes import Fields, Node
 from console.declared.sections import Section, Surroundings, save_checked, unless_usual
 from console.slos.models import StoredSlo
-from console.workloads.files import store_file, with_data
 from console.workloads.models import StoredFile, StoredWorkload
+from console.workloads.services import store_file, with_data
 
 _READING = {"time_unit": TIME_UNITS, "date_order": DATE_ORDERS, "decimal": DECIMALS}
 _SHAPE = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "api")

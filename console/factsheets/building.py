@@ -19,9 +19,9 @@ from console.factsheets.measurements import measurement_of, settings_of
 from console.factsheets.repeating import run_command, study_command
 from console.jobs.models import State
 from console.runs.models import Run
-from console.runs.presenting import scenario_facts
+from console.runs.summaries import scenario_facts
 from console.studies.models import Study
-from console.studies.presenting import admission_advice, gain_sentences, study_headline
+from console.studies.summaries import admission_advice, gain_sentences, study_headline
 from console.targets.models import Target
 
 _MOST_RUNS_IN_A_PERIOD = 1000

@@ -3,8 +3,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from django import forms
 from django.utils import timezone
 
+from console.core.forms import SectionedForm, text_area
 from console.factsheets.inputs import Inputs
-from console.ui.forms import SectionedForm, text_area
 
 USUAL_PERIOD = timedelta(days=30)
 

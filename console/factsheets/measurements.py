@@ -20,9 +20,9 @@ from console.factsheets.document import (
     worst_of,
 )
 from console.factsheets.inputs import Inputs
-from console.runs.exporting import records_hash
 from console.runs.models import Run
-from console.runs.presenting import latency_rows
+from console.runs.records import records_hash
+from console.runs.summaries import latency_rows
 
 
 def measurement_of(run: Run, inputs: Inputs) -> Measurement:

@@ -9,6 +9,8 @@ from django.utils.text import slugify
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST, require_safe
 
+from console.core.forms import reporting_bad_input
+from console.core.pages import BY_AGE, SOURCES, Listing, verdicts_in
 from console.factsheets import building, services
 from console.factsheets.comparing import compared_versions
 from console.factsheets.document import Factsheet, json_schema
@@ -19,8 +21,6 @@ from console.factsheets.models import Link, Version
 from console.runs.models import Run
 from console.studies.models import Study
 from console.targets.models import Target
-from console.ui.forms import reporting_bad_input
-from console.ui.listing import BY_AGE, SOURCES, Listing, verdicts_in
 
 _LISTING = Listing(
     search=("title", "about", "published_by"),

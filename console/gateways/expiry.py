@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
+from console.core.retention import Rows, Rule
 from console.gateways.models import Batch, Instance
-from console.retention.rules import Rows, Rule
 
 
 def _old_rows(before: datetime) -> list[Rows]:

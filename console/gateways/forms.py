@@ -3,12 +3,11 @@ from typing import Any
 from django import forms
 from django.db import transaction
 
+from console.core.forms import DurationField, ParsedField, SectionedForm, reporting_bad_input, text_area
 from console.gateways import services
 from console.gateways.models import Gateway, Shift
-from console.gateways.policies import parse_chosen
 from console.targets.models import Target
-from console.ui.forms import DurationField, ParsedField, SectionedForm, reporting_bad_input, text_area
-from console.whatif.policies import written
+from console.whatif.policies import parse_chosen, written
 
 
 def _targets(**options: Any) -> forms.ModelMultipleChoiceField:

@@ -6,7 +6,6 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import msgspec
-from django.db import transaction
 from django.db.models import F, Sum
 from django.db.models.functions import Floor
 from django.utils import timezone
@@ -15,29 +14,26 @@ from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.reports.warnings import warning
 from benchmarks.server_info import ServerInfo
+from benchmarks.units import DAY_S, HOUR_S
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
-from console.audit.recording import record
 from console.gateways.models import Gateway
 from console.gateways.traffic import conditions_of, traffic_of
-from console.jobs.models import State
+from console.runs.imports import store_imported
 from console.runs.models import Run
-from console.runs.records import store_records
-from console.runs.reporting import report_fields
 from console.runs.services import fresh_seed, load_job_fields
 from console.studies.models import Study
 from console.studies.services import start_study
 from console.targets.models import Target
-from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
+from console.workloads.services import store_file
 from gateway.records import Record, as_records
 from tuner.planning import StudyRequest
 
-_HOUR_S = 3600
 _FIRST_CONCURRENCY = 8
 
 
 def save_as_run(gateway: Gateway, *, hours: float, created_by: str) -> Run:
-    traffic = [each for each in traffic_of(gateway, time.time() - hours * _HOUR_S) if each.is_judged]
+    traffic = [each for each in traffic_of(gateway, time.time() - hours * HOUR_S) if each.is_judged]
     if not traffic:
         raise BadInput(f"{gateway} has no records from that time. Send it requests, or choose a longer time.")
     records, conditions = as_records(traffic, start_s=traffic[0].start_s), conditions_of(traffic)
@@ -48,30 +44,22 @@ def save_as_run(gateway: Gateway, *, hours: float, created_by: str) -> Run:
     models = _commonest(traffic, "model")
     run = Run(
         **load_job_fields(target, gateway.slo, workload) | {"simulated": conditions.source == "simulated"},
-        state=State.COMPLETED,
         load_snapshot=msgspec.to_builtins(Load(requests=len(records))),
         server=msgspec.to_builtins(ServerInfo(model=", ".join(models))) if models else None,
         imported_from=origin,
         created_by=created_by,
-        ended_at=timezone.now(),
     )
-    for name, value in report_fields(run, conditions, records).items():
-        setattr(run, name, value)
-    run.report["warnings"] += _caveats(gateway, traffic, origin)
-    with transaction.atomic():
-        run.save()
-        store_records(run, records)
-        record("imported", run, after={"gateway": gateway.name})
-    return run
+    warnings = _caveats(gateway, traffic, origin)
+    return store_imported(run, records, conditions, warnings=warnings, source={"gateway": gateway.name})
 
 
 def yesterdays_workload(gateway: Gateway) -> StoredWorkload:
     """Its busiest hour, since that is what the settings have to carry."""
     day = (timezone.now() - timedelta(days=1)).astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    batches = gateway.batches.filter(ended_s__gte=day.timestamp(), ended_s__lt=day.timestamp() + 24 * _HOUR_S)
-    hours = batches.values(hour=Floor(F("ended_s") / _HOUR_S)).annotate(requests=Sum("count")).order_by("-requests")
-    from_s = float(hours[0]["hour"]) * _HOUR_S if hours else day.timestamp()
-    traffic = [each for each in traffic_of(gateway, from_s, from_s + _HOUR_S) if each.is_judged]
+    batches = gateway.batches.filter(ended_s__gte=day.timestamp(), ended_s__lt=day.timestamp() + DAY_S)
+    hours = batches.values(hour=Floor(F("ended_s") / HOUR_S)).annotate(requests=Sum("count")).order_by("-requests")
+    from_s = float(hours[0]["hour"]) * HOUR_S if hours else day.timestamp()
+    traffic = [each for each in traffic_of(gateway, from_s, from_s + HOUR_S) if each.is_judged]
     if not (lengths := [each.output_tokens for each in traffic if _has_true_length(each)]):
         raise BadInput(f"{gateway} has no record of a reply from yesterday ({day:%Y-%m-%d}, UTC) to tune for.")
     rows = [

@@ -11,14 +11,13 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, start_page
 from console.gateways import presenting, reuse, services, syncing
 from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
 from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
 from console.jobs.views import job_context
-from console.rollouts.presenting import VERDICTS
-from console.ui.listing import BY_NAME, Listing
-from console.ui.pages import confirm_delete, edit_page, start_page
-from gateway import records as wire
+from console.rollouts.summaries import VERDICTS
+from gateway import records
 
 _HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
 
@@ -139,11 +138,11 @@ def sync(request: HttpRequest) -> HttpResponse:
     if not (gateway := services.gateway_with(given)):
         return JsonResponse({"error": "No gateway has this token. Its page makes a new one."}, status=401)
     try:
-        report = msgspec.json.decode(request.body, type=wire.InstanceReport)
+        report = msgspec.json.decode(request.body, type=records.InstanceReport)
     except (ValueError, RecursionError) as error:
         return JsonResponse({"error": f"The report cannot be read: {error}"}, status=400)
     try:
-        if report.format > wire.FORMAT:
+        if report.format > records.FORMAT:
             raise BadInput("This gateway is newer than the console. Upgrade the console.")
         return HttpResponse(msgspec.json.encode(syncing.sync(gateway, report)), content_type="application/json")
     except BadInput as error:

@@ -34,6 +34,17 @@ class ClaimLost(Exception):
     """The job was declared dead, or is about to be, and may be someone else's by now."""
 
 
+def failure_of(work: Callable[[], object]) -> Exception | None:
+    """With the claim or the database gone, nothing can be written, so those are raised."""
+    try:
+        work()
+    except (ClaimLost, *DATABASE_TROUBLE):
+        raise
+    except Exception as error:
+        return error
+    return None
+
+
 class Claim:
     def __init__(self, job: Job, listener: Listener | None = None) -> None:
         self.job, self._listener, self._patience_s = job, listener, _OWN_SHARE_OF_LEASE * settings.LEASE_S

@@ -1,21 +1,35 @@
-"""The database holds the events; the channel layer only rings to say that there are more."""
+"""A job's events. The database holds them, and the channel layer only says that there are more.
 
+Nothing waits for the channel layer, and nothing fails with it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable
 from typing import Any
 
+from channels.layers import get_channel_layer
 from django.conf import settings
 from django.db import transaction
 from django.db.models import Max
 
 from console.jobs.models import Event
 
+logger = logging.getLogger(__name__)
+_TIMEOUT_S = 2.0
+_RETRY_S = 1.0
+_REJOIN_S = 30.0  # Redis forgets its groups when it restarts, and its client may reconnect without a word.
+
 
 def add_event(stream: str, kind: str, data: dict[str, Any]) -> None:
     """Call it in a transaction that has updated the job's row, which makes writers take turns."""
     Event.objects.create(stream=stream, sequence=last_sequence(stream) + 1, kind=kind, data=data)
     if settings.CHANNEL_LAYERS:
-        from console.jobs.bell import ring  # Channels would slow the start of a command that has no use for it.
-
-        transaction.on_commit(lambda: ring(stream))
+        transaction.on_commit(lambda: _notifier_of(os.getpid()).notify(stream))
 
 
 def last_sequence(stream: str) -> int:
@@ -31,3 +45,61 @@ def charted_s(stream: str) -> float:
 def events_after(stream: str, sequence: int, *, limit: int | None = None) -> list[dict[str, Any]]:
     events = Event.objects.filter(stream=stream, sequence__gt=sequence).order_by("sequence")
     return [dict(event) for event in events.values("sequence", "kind", "data")[:limit]]
+
+
+async def listen(stream: str, on_notice: Callable[[], None]) -> None:
+    """Calls back whenever the stream may have new events, until it is cancelled."""
+    if not (layer := get_channel_layer()):
+        return
+    channel = await layer.new_channel()
+    try:
+        while True:
+            try:
+                async with asyncio.timeout(_REJOIN_S):
+                    await layer.group_add(stream, channel)
+                    while await layer.receive(channel):
+                        on_notice()
+            except Exception:  # The notifier logs the outage.
+                await asyncio.sleep(_RETRY_S)
+    finally:
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(layer.group_discard(stream, channel), _TIMEOUT_S)
+
+
+class _Notifier:
+    """Notifies from a thread of its own, so that a Redis that hangs cannot hold up a measurement."""
+
+    def __init__(self) -> None:
+        self._waiting: set[str] = set()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="notifier", daemon=True).start()
+
+    def notify(self, stream: str) -> None:
+        with self._changed:
+            self._waiting.add(stream)
+            self._changed.notify()
+
+    def _run(self) -> None:
+        loop, is_failing = asyncio.new_event_loop(), False  # One loop, so one connection.
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                streams, self._waiting = self._waiting, set()
+            try:
+                loop.run_until_complete(_send(streams))
+                is_failing = False
+            except Exception as error:
+                if not is_failing:
+                    logger.warning("The channel layer is down, so live pages go by their timer: %r", error)
+                is_failing = True
+
+
+@functools.cache
+def _notifier_of(process_id: int) -> _Notifier:
+    """A forked process does not inherit the thread."""
+    return _Notifier()
+
+
+async def _send(streams: set[str]) -> None:
+    for stream in streams:
+        await asyncio.wait_for(get_channel_layer().group_send(stream, {"type": "events.added"}), _TIMEOUT_S)

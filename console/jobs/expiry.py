@@ -6,9 +6,9 @@ from datetime import datetime
 from django.db.models import CharField, Exists, OuterRef, Value
 from django.db.models.functions import Cast, Concat
 
+from console.core.retention import Rows, Rule, delete_in_batches
 from console.jobs.models import ACTIVE_STATES, Event
 from console.jobs.services import job_models
-from console.retention.rules import Rows, Rule, delete_in_batches
 
 
 def _jobs_with_old_events(before: datetime) -> list[Rows]:

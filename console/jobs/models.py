@@ -92,11 +92,6 @@ class Job(models.Model):
         """The jobs that it carries out under its own claim."""
         return ()
 
-    def salvage(self) -> None:
-        from console.jobs.services import recover
-
-        recover(self)
-
     def withdraw(self) -> None:
         """Undoes what queuing it changed, since it will not begin. Called in a transaction."""
 

@@ -30,15 +30,11 @@ def recovers(model: type[J]) -> Callable[[Callable[[J], None]], Callable[[J], No
 
 
 def executor_of(job: Job) -> Callable[[Any, Claim], None]:
-    if hasattr(job, "perform"):
-        return type(job).perform
     _import_jobs_module(job)
     return _executors[job.kind]
 
 
 def recovery_of(job: Job) -> Callable[[Any], None] | None:
-    if hasattr(job, "perform"):
-        return None
     _import_jobs_module(job)
     return _recoveries.get(job.kind)
 

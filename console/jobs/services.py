@@ -16,9 +16,9 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped, TailtunerError
-from console.accounts.actors import acting_as
-from console.audit.jobs import job_actor, record_job
-from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, process_is_ending
+from console.accounts.actors import Actor, acting_as
+from console.audit.recording import record
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, failure_of, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State
 from console.jobs.registry import executor_of, recovery_of
@@ -48,7 +48,7 @@ def submit(job: Job) -> None:
     if job.inline:
         job.worker = this_worker()
     job.save()
-    record_job("started", job)
+    _audit("started", job)
     queued.send(type(job), job=job)
     job.row().update(heartbeat_at=Now())
     if not job.inline:
@@ -74,17 +74,14 @@ def execute(job: Job, listener: Listener | None = None) -> bool:
 
 
 def _perform(job: Job, claim: Claim) -> dict[str, Any]:
-    try:
-        with acting_as(job_actor(job)), claim.kept_alive():
+    def work() -> None:
+        with acting_as(Actor(job.created_by or "tailtuner", str(job))), claim.kept_alive():
             executor_of(job)(job, claim)
-    except (ClaimLost, *DATABASE_TROUBLE):
-        raise
-    except Exception as error:
-        if not claim.is_lost:
-            return ending_for(error)
+
+    failure = failure_of(work)
     if claim.is_lost:  # Whatever went wrong may be only because its load and server were ended.
         raise ClaimLost
-    return {"state": State.STOPPED if claim.should_stop() else State.COMPLETED}
+    return ending_for(failure) if failure else {"state": State.STOPPED if claim.should_stop() else State.COMPLETED}
 
 
 def execute_inline(job: Job, listener: Listener) -> None:
@@ -99,7 +96,7 @@ def execute_inline(job: Job, listener: Listener) -> None:
         time.sleep(0.25)
     job.refresh_from_db()
     if job.state == State.STOPPED and not job.stop_requested:  # By Ctrl-C.
-        record_job("stopped", job)
+        _audit("stopped", job)
 
 
 def ending_for(error: Exception) -> dict[str, Any]:
@@ -118,7 +115,7 @@ def bug_report(error: Exception) -> str:
 def request_stop(job: Job, *, pause: bool = False) -> None:
     pause = pause and job.can_pause
     if job.row().filter(state__in=[*ACTIVE_STATES, State.PAUSED]).exists():
-        record_job("paused" if pause else "stopped", job)
+        _audit("paused" if pause else "stopped", job)
     job.row().filter(state__in=ACTIVE_STATES).update(stop_requested=True, pause_requested=pause)
     for idle_state in (State.QUEUED,) if pause else (State.QUEUED, State.PAUSED):
         _end(job, idle_state, state=State.STOPPED)
@@ -138,7 +135,7 @@ def requeue(job: Job, *, inline: bool) -> bool:
     with transaction.atomic():
         if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
             add_event(job.stream, "phase", {"text": "Resuming"})
-            record_job("resumed", job)
+            _audit("resumed", job)
             queued.send(type(job), job=job)
     job.refresh_from_db()
     if requeued and not inline:
@@ -252,3 +249,12 @@ def _end(job: Job, from_state: str, **ending: Any) -> bool:
                 job.withdraw()
             add_event(job.stream, "end", {"state": ending["state"]})
     return ended
+
+
+def _audit(action: str, job: Job) -> None:
+    if job.kind == "share":  # A part of a run, which has its own entries.
+        return
+    spec = job.spec
+    target = {"target": spec.name, "url": spec.url, "command": spec.command and str(spec.command)}
+    target |= {"launcher": str(spec.launcher)} if spec.launcher else {}
+    record(action, job, after=target if action == "started" else None)

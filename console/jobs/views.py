@@ -1,12 +1,23 @@
 from typing import Any
 
+from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
+from console.core.pages import BY_AGE, Ordering
 from console.jobs import services
-from console.jobs.models import Job, State
+from console.jobs.models import ACTIVE_STATES, Job, State
 from console.jobs.workers import live_workers
+
+JOB_SEARCH = ("target_snapshot__name", "target_snapshot__url", "created_by")
+JOB_SORTS: dict[str, Ordering] = {**BY_AGE, "target": "target_snapshot__name"}
+JOB_STATES = {
+    "active": Q(state__in=ACTIVE_STATES),
+    "completed": Q(state=State.COMPLETED),
+    "stopped or paused": Q(state__in=(State.STOPPED, State.PAUSED)),
+    "failed": Q(state__in=(State.FAILED, State.ERRORED)),
+}
 
 
 @require_POST

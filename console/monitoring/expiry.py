@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
+from console.core.retention import Rows, Rule
 from console.monitoring.models import Monitor, Total
-from console.retention.rules import Rows, Rule
 
 
 def _old_totals(before: datetime) -> list[Rows]:

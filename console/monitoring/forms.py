@@ -3,11 +3,11 @@ from typing import Any
 from django import forms
 from django.http import QueryDict
 
+from console.core.forms import SectionedForm, text_area
 from console.monitoring import services
 from console.monitoring.models import Monitor, Source
-from console.slos.fields import SloField
+from console.slos.forms import SloField
 from console.targets.models import Target
-from console.ui.forms import SectionedForm, text_area
 
 _USUAL_SLO = "e2e:p99<=2s"
 

@@ -14,11 +14,11 @@ from benchmarks.monitoring.rules import parse_rules
 from benchmarks.monitoring.samples import parse_selector
 from benchmarks.monitoring.stages import check_budgets, parse_stages
 from benchmarks.slo import parse_slo
+from console.core.forms import blaming
 from console.core.secrets import Secrets
 from console.monitoring.models import Monitor, Source, Status
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.ui.forms import blaming
 
 _MOST_LINES = 20
 _LONGEST_LINE = 500

@@ -11,6 +11,7 @@ from django.views.decorators.http import require_POST
 from benchmarks.errors import BadInput
 from benchmarks.reports.objectives import MISSED
 from console.alerts import services as alerts
+from console.core.forms import reporting_bad_input
 from console.monitoring import presenting, tuning
 from console.monitoring.budgets import frozen_because
 from console.monitoring.charting import RANGES_S, chart_data
@@ -19,7 +20,6 @@ from console.monitoring.forms import MonitorForm
 from console.monitoring.incident import Incident, changes_around, explain
 from console.monitoring.models import Monitor, State, current
 from console.targets.models import Target
-from console.ui.forms import reporting_bad_input
 
 _USUAL_RANGE = "1h"
 

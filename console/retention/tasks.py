@@ -1,8 +1,7 @@
 import logging
 
 from console.celery import app
-from console.retention.rules import all_rules
-from console.retention.services import expire
+from console.retention.services import all_rules, expire, forget_unused_files
 
 logger = logging.getLogger(__name__)
 
@@ -17,3 +16,8 @@ def expire_old() -> None:
             expire(rule, within_s=_ROUND_S / len(rules))
         except Exception:  # The other rules still get their turn.
             logger.exception("Old %s could not be expired", rule.name)
+
+
+@app.task(name="console.workloads.tasks.forget_unused")  # Beat's stored schedule calls it by this name.
+def forget_unused() -> None:
+    forget_unused_files()

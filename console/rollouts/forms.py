@@ -7,14 +7,14 @@ from benchmarks.units import format_span
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import Load, Workload
+from console.core.forms import DurationField, SectionedForm, blaming
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
 from console.rollouts.services import DEFAULT_WATCH_S
 from console.runs.forms import AnyLoadForm
 from console.studies.models import Study
 from console.targets.models import Target
-from console.ui.forms import DurationField, SectionedForm, blaming
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 
 _MANAGED = Target.objects.filter(command__isnull=False)
 _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."

@@ -11,24 +11,13 @@ from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.registry import executes
 from console.jobs.services import bug_report
 from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
-from console.rollouts.probing import ProbeWatcher
-from console.rollouts.traffic import TrafficWatcher
-from console.targets.history import note_return, note_setting, settle_trial
+from console.rollouts.services import settle
+from console.rollouts.watchers import ProbeWatcher, TrafficWatcher
+from console.targets.history import note_setting
 from console.targets.models import Standing, Target
 from console.targets.selectors import is_serving
 from console.targets.servers import ServerController, watchdog
 from tuner.guard import LOOK_LENGTHS
-
-
-def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> None:
-    """Call it in a transaction. Until now the settings in force were the old ones, which a crash falls back to."""
-    if outcome == Outcome.ROLLED_BACK:
-        note_return(target, rollout.good_knobs, why=f"{rollout} was rolled back", link=rollout.get_absolute_url())
-    elif outcome == Outcome.PROMOTED:
-        settle_trial(target, Standing.GOOD)
-    target.knobs = rollout.good_knobs if outcome == Outcome.ROLLED_BACK else rollout.after_knobs
-    target.save(update_fields=["knobs"])
-    rollout.conclude(outcome, reason)
 
 
 @executes(Rollout)
@@ -44,12 +33,12 @@ def execute_rollout(rollout: Rollout, claim: Claim) -> None:
         raise
     try:
         with watchdog(rollout):
-            _Conductor(rollout, claim, keeper).run()
+            _RolloutRunner(rollout, claim, keeper).run()
     finally:
         keeper.host.stop()
 
 
-class _Conductor:
+class _RolloutRunner:
     def __init__(self, rollout: Rollout, claim: Claim, keeper: ServerController) -> None:
         self._rollout, self._claim, self._keeper, self._target = rollout, claim, keeper, keeper.target
         self._was_serving = is_serving(keeper.target)

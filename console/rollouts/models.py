@@ -16,6 +16,7 @@ from console.targets.models import Target, restored
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 
 concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
+freeze_checked = Signal()  # With `target`. A receiver that forbids automatic changes to it answers with the reason.
 
 
 class Watch(models.TextChoices):

@@ -1,7 +1,5 @@
 """Changes that wait for approval."""
 
-import statistics
-
 import msgspec
 from django.db import transaction
 from msgspec.structs import replace
@@ -10,16 +8,13 @@ from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
-from console.jobs.models import State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.services import DEFAULT_WATCH_S, check_rollout, start_rollout
-from console.runs.models import Run
 from console.runs.services import fresh_seed
 from console.studies.models import Study
 from console.targets.models import Target
 
 _TRAFFIC_WARMUP_S = 30.0
-_RECENT_STARTS = 10
 
 
 def propose(
@@ -132,18 +127,6 @@ def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "", 
 def reject(proposal: Proposal, *, by: str) -> None:
     with transaction.atomic():
         _decide(proposal, Decision.REJECTED, by=by)
-
-
-def restart_s(target: Target, study: Study | None = None) -> float | None:
-    """How long a restart lately took: of this target in rollouts, or else in trials. None if none was timed."""
-    applied = target.rollout_set.filter(outcome__in=(Outcome.PROMOTED, Outcome.PAUSED)).values_list(
-        "outages_s", flat=True
-    )
-    times_s = [each for outages_s in applied[:_RECENT_STARTS] for each in outages_s]
-    for trials in (Run.objects.filter(target=target), *([study.trials.all()] if study else [])):
-        restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
-        times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
-    return statistics.median(times_s) if times_s else None
 
 
 def _doubt(proposal: Proposal) -> str:

@@ -11,15 +11,14 @@ from benchmarks.workloads.spec import Load, Workload
 from console.accounts.actors import current_actor
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import end_vanished, requeue, submit
-from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Rollout, Step, Watch
+from console.rollouts.selectors import awaits_decision
 from console.runs.services import load_job_fields
 from console.studies.models import Study
-from console.targets.history import last_good_knobs
-from console.targets.models import Setting, Target
-from console.targets.selectors import is_serving
+from console.targets.history import last_good_knobs, note_return, settle_trial
+from console.targets.models import Setting, Standing, Target
 from console.targets.services import check_operators_knobs, require_managed
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 
 DEFAULT_WATCH_S = 600.0  # Of real traffic, and of a long trace that a form gives no end.
 
@@ -71,6 +70,17 @@ def return_to(setting: Setting, *, created_by: str, inline: bool = False) -> Rol
     return _submitted(rollout, target, setting.knobs, Load(), created_by=created_by, inline=inline)
 
 
+def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> None:
+    """Applies the outcome to the target, inside a transaction. A crash before this falls back to the old settings."""
+    if outcome == Outcome.ROLLED_BACK:
+        note_return(target, rollout.good_knobs, why=f"{rollout} was rolled back", link=rollout.get_absolute_url())
+    elif outcome == Outcome.PROMOTED:
+        settle_trial(target, Standing.GOOD)
+    target.knobs = rollout.good_knobs if outcome == Outcome.ROLLED_BACK else rollout.after_knobs
+    target.save(update_fields=["knobs"])
+    rollout.conclude(outcome, reason)
+
+
 def promote(rollout: Rollout, *, by: str) -> None:
     with transaction.atomic():
         settle(rollout, _undecided_target(rollout), Outcome.PROMOTED, f"Promoted by {by}. {rollout.reason}")
@@ -82,22 +92,6 @@ def roll_back(rollout: Rollout, *, by: str, inline: bool = False) -> None:
 
 def watch_again(rollout: Rollout, *, inline: bool = False) -> None:
     _go_on(rollout, Step.WATCHING, "", inline=inline)
-
-
-def awaits_decision(rollout: Rollout) -> bool:
-    """A later rollout, or stopping the target, decides it too."""
-    target = rollout.target
-    if rollout.outcome != Outcome.PAUSED or rollout.is_active or not target or not is_serving(target):
-        return False
-    later = target.rollout_set.filter(pk__gt=rollout.pk)
-    has_moved_on = later.exclude(step=Step.BEFORE).exists() or later.filter(state__in=ACTIVE_STATES).exists()
-    return target.knobs == rollout.after_knobs and not has_moved_on
-
-
-def rollout_numbered(number: int) -> Rollout:
-    if rollout := Rollout.objects.filter(pk=number).first():
-        return rollout
-    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
 
 
 def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load, *, created_by: str, inline: bool) -> Rollout:

@@ -5,16 +5,15 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.pages import Listing, start_page
 from console.jobs.events import events_after
-from console.jobs.views import job_context
-from console.rollouts import presenting, proposals, services
+from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
+from console.rollouts import proposals, services, summaries
 from console.rollouts.forms import ChangeForm, WinnerForm
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
-from console.runs.presenting import chart_settings
-from console.studies.presenting import gain_sentences, study_headline
+from console.runs.summaries import chart_settings
+from console.studies.summaries import gain_sentences, study_headline
 from console.targets.models import Setting
-from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, Listing
-from console.ui.pages import start_page
 
 _LISTING = Listing(
     search=(*JOB_SEARCH, "after_knobs"),
@@ -44,13 +43,13 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     runs = list(rollout.runs.order_by("pk").for_listing())
     context = {
         "rollout": rollout,
-        "headline": presenting.rollout_headline(rollout),
-        "tone": presenting.VERDICTS.get(rollout.outcome, ""),
-        "changes": presenting.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
-        "watch": presenting.watch_text(rollout),
+        "headline": summaries.rollout_headline(rollout),
+        "tone": summaries.VERDICTS.get(rollout.outcome, ""),
+        "changes": summaries.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
+        "watch": summaries.watch_text(rollout),
         "awaits_decision": services.awaits_decision(rollout),
         "runs": runs,
-        "traffic": presenting.traffic_rows(rollout),
+        "traffic": summaries.traffic_rows(rollout),
     }
     if rollout.watch == Watch.PROBE and (runs or rollout.is_active):
         events = [] if rollout.is_active else events_after(rollout.stream, 0)
@@ -87,9 +86,9 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
     target, study = shown.target, shown.study
     context = {
         "proposal": shown,
-        "changes": presenting.knob_changes(target.spec, target.knobs, target.knobs | shown.changes),
-        "watch": presenting.watch_text(shown),
-        "outage": presenting.outage_text(shown),
+        "changes": summaries.knob_changes(target.spec, target.knobs, target.knobs | shown.changes),
+        "watch": summaries.watch_text(shown),
+        "outage": summaries.outage_text(shown),
         "evidence": study and [study_headline(study), *gain_sentences(study)],
     }
     return render(request, "rollouts/proposal.html", context)

@@ -8,12 +8,11 @@ from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from console.core.retention import Rows, Rule, delete_in_batches
 from console.jobs.claims import DATABASE_TROUBLE
 from console.jobs.models import ACTIVE_STATES, State
-from console.retention.rules import Rows, Rule, delete_in_batches
-from console.runs.exporting import records_hash
 from console.runs.models import RecordChunk, Run
-from console.runs.reporting import recover_run
+from console.runs.records import records_hash, recover_run
 
 logger = logging.getLogger(__name__)
 

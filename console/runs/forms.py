@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEFAULT_WARMUP_S, Load, Workload
+from console.core.forms import DurationField, SectionedForm, StoredChoiceField, blaming
 from console.runs import services
-from console.runs.importing import import_runs
+from console.runs.imports import import_runs
 from console.runs.models import Run
-from console.slos.fields import SloField
+from console.slos.forms import SloField
 from console.targets.models import Target
-from console.ui.forms import DurationField, SectionedForm, StoredChoiceField, blaming
 from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 

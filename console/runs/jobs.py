@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import msgspec
+from django.utils import timezone
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
@@ -16,14 +18,17 @@ from benchmarks.records import Records
 from benchmarks.reports.timeline import Point, Timeline, power_figures
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure, with_idle_power
+from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim
+from console.jobs.events import charted_s
+from console.jobs.models import State
 from console.jobs.registry import executes
-from console.runs.models import Run
-from console.runs.records import store_records
-from console.runs.reporting import report_fields
-from console.runs.spreading import SpreadLoad
+from console.jobs.services import ending_for
+from console.runs.models import LoadJob, Run
+from console.runs.records import report_fields, store_records
+from console.runs.shares import SpreadLoad
 from console.targets.servers import launcher_for
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
 
@@ -121,3 +126,23 @@ def require_evidence(run: Run) -> None:
             f"All {run.report['requests']['sent']:,} requests failed ({error['kind']}: {error['example']}). "
             "Check the server's log, or lower the load."
         )
+
+
+class RunSeries:
+    """The runs that a job makes under its own claim, as a study does its trials. They share the job's one chart."""
+
+    def __init__(self, job: LoadJob, claim: Claim) -> None:
+        self._job, self._claim = job, claim
+        self._origin = time.monotonic() - charted_s(job.stream)  # A resumed job's chart goes on from where it was.
+
+    def clock(self) -> dict[str, float]:
+        return {"time_s": round(time.monotonic() - self._origin, 2)}
+
+    def new_run(self, load: Load, **fields: Any) -> Run:
+        """Not yet saved. It is never queued."""
+        begun = {"state": State.RUNNING, "inline": True, "started_at": timezone.now()}
+        return Run(**self._job.snapshot_fields() | begun | fields, load_snapshot=msgspec.to_builtins(load))
+
+    def end_run(self, run: Run, failure: Exception | None, **values: Any) -> None:
+        ending = ending_for(failure) if failure else {"state": State.COMPLETED}
+        self._claim.save(run, **ending, **values, ended_at=timezone.now())

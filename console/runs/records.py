@@ -1,11 +1,25 @@
-"""A run's records in the database."""
+"""A run's records: in the database, as a file, and as the report that its row keeps."""
 
+import hashlib
+from collections.abc import Iterator
 from contextlib import closing
+from typing import Any, Literal
 
+import msgspec
 from django.db.models import Max, Sum
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
+from benchmarks.files.record_export import export_records
+from benchmarks.files.window_columns import RunWindow
 from benchmarks.records import Records
+from benchmarks.reports.conditions import Conditions
+from benchmarks.reports.distribution import percentile_curves, slowest_requests
+from benchmarks.reports.server_state import sample_series
+from benchmarks.reports.summary import summarise_window
+from benchmarks.reports.timeline import whole_timeline, with_power
+from benchmarks.reports.window import find_window
+from console.jobs.registry import recovers
 from console.runs.models import RecordChunk, Run
 
 _RECORDS_PER_CHUNK = 50_000
@@ -35,3 +49,58 @@ def load_records(run: Run) -> Records:
             "Measure it again, or import an earlier export. TAILTUNER_KEEP_RECORDS_DAYS says how long records stay."
         )
     return records
+
+
+def report_fields(run: Run, conditions: Conditions, records: Records | None = None) -> dict[str, Any]:
+    """`records` spare reading them back, for a caller that has them all, in the order due."""
+    records, load, slo = load_records(run) if records is None else records, run.load, run.slo
+    window, report = find_window(records, load, conditions.stopped_at_s), None
+    timeline = whole_timeline(records, slo)  # First, so that its memory is free again before the window's is taken.
+    if len(records) or run.study_id:
+        report = summarise_window(records, window, load=load, slo=slo, conditions=conditions)
+    charts = {
+        "timeline": with_power(timeline, conditions),
+        "distribution": percentile_curves(window.due),
+        "slowest": slowest_requests(window.due),
+        "server": sample_series(conditions.server_samples),
+    }
+    return {"conditions": msgspec.to_builtins(conditions), "report": report, "charts": charts}
+
+
+@recovers(Run)
+def recover_run(run: Run) -> None:
+    """Reports on the records that reached the database before the run's process vanished."""
+    records = load_records(run)
+    if len(records) and run.report is None:
+        conditions = Conditions(
+            source=run.source,
+            real_text=run.workload.has_real_text,
+            stopped_at_s=float(records["ended_s"].max()),
+        )
+        run.row().update(**report_fields(run, conditions, records))
+
+
+def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: bool = False) -> Iterator[bytes]:
+    """Without the warm-up, it holds exactly the requests that the latency figures describe.
+
+    Such a file names no window: it lacks the warm-up's requests that ended in it, so its rates would read low.
+    """
+    records, load = load_records(run), run.load
+    offered = {"concurrency": load.concurrency, "rate": load.rate_rps}
+    knobs: Knobs = {name: value for name, value in offered.items() if value is not None}
+    if with_warmup:
+        window = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
+    else:
+        records, window = find_window(records, load).due, None
+    return export_records(records, knobs=knobs | run.knobs, format=file_format, source=run.source, window=window)
+
+
+def records_hash(run: Run) -> str | None:
+    """The SHA-256 of its CSV, which anyone can check. A long run's takes seconds, so it is kept."""
+    if not run.records_sha256 and run.chunks.exists():
+        digest = hashlib.sha256()
+        for piece in export_run(run, "csv"):
+            digest.update(piece)
+        run.records_sha256 = digest.hexdigest()
+        run.row().update(records_sha256=run.records_sha256)
+    return run.records_sha256 or None

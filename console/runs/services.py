@@ -1,4 +1,4 @@
-"""Starting and finding runs."""
+"""Starting runs."""
 
 import secrets
 from typing import Any
@@ -13,7 +13,7 @@ from console.jobs.services import submit
 from console.jobs.workers import workers_for
 from console.runs.models import Run
 from console.targets.models import Target
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 
 
 def fresh_seed() -> int:
@@ -55,9 +55,3 @@ def start_run(
     )
     submit(run)
     return run
-
-
-def run_numbered(number: int) -> Run:
-    if run := Run.objects.filter(pk=number).first():
-        return run
-    raise BadInput(f"There is no run {number}. List them with: tailtuner runs")

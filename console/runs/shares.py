@@ -1,36 +1,43 @@
-"""A worker's part in a run whose load is spread: it gets ready, waits for the common start, and stores its records."""
+"""A load that several workers send together, each its share. They meet in the database, and start by its clock."""
 
 import time
+from types import TracebackType
+from typing import Self
 
 import msgspec
 from django.db.models.functions import Now
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.errors import Stopped
-from benchmarks.load.generator import LoadGenerator
+from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.load.generator import LoadGenerator, Progress, divided
 from benchmarks.load.messages import Plan
+from benchmarks.records import Records
 from benchmarks.reports.conditions import ClientState
-from console.jobs.claims import Claim, ClaimLost
+from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.models import State
 from console.jobs.registry import executes
-from console.jobs.workers import has_vanished
+from console.jobs.services import end_if_vanished, request_stop, submit
+from console.jobs.workers import has_vanished, own_queue, workers_for
 from console.runs.models import Run, Share
 from console.runs.records import store_records
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 
-POLL_S = 0.1
+_POLL_S = 0.1
 _TICK_S = 0.5
 _CLOCK_READINGS = 7
+_READY_TIMEOUT_S = 60.0
+_NOTICE_S = 1.0  # Between setting the start and the start, for every worker to hear of it.
+_HELD_BY_THE_RUN = ("endpoint", "workload", "load")
 
 
-class ShareProgress(msgspec.Struct, frozen=True, kw_only=True):
+class _ShareProgress(msgspec.Struct, frozen=True, kw_only=True):
     elapsed_s: float = 0.0
     in_flight: int = 0
     client: ClientState = ClientState()
     stopped_at_s: float | None = None
 
 
-def clock_offset_s(run: Run) -> float:
+def _clock_offset_s(run: Run) -> float:
     """The database's clock less this machine's monotonic one, from the quickest of a few round trips."""
     readings = []
     for _ in range(_CLOCK_READINGS):
@@ -60,18 +67,18 @@ def execute_share(share: Share, claim: Claim) -> None:
 
 
 def _common_start(share: Share, claim: Claim) -> float:
-    offset_s = claim.patiently(lambda: clock_offset_s(share.run))
+    offset_s = claim.patiently(lambda: _clock_offset_s(share.run))
     claim.save(share, is_ready=True)
     while (starts_at := claim.patiently(share.row().values_list("starts_at", flat=True).get)) is None:
         if claim.should_stop() or not claim.patiently(lambda: _run_goes_on(share)):
             raise Stopped
-        time.sleep(POLL_S)
+        time.sleep(_POLL_S)
     return float(starts_at - offset_s)
 
 
 def _collect(share: Share, claim: Claim, generator: LoadGenerator) -> None:
     collected = generator.collect(_TICK_S)
-    progress = ShareProgress(
+    progress = _ShareProgress(
         elapsed_s=collected.elapsed_s,
         in_flight=collected.in_flight,
         client=generator.client_state,
@@ -90,3 +97,119 @@ def _collect(share: Share, claim: Claim, generator: LoadGenerator) -> None:
 
 def _run_goes_on(share: Share) -> bool:
     return share.run.row().filter(state=State.RUNNING).exists() and not has_vanished(share.run)
+
+
+class SpreadLoad:
+    """A `Generator` whose records are stored already."""
+
+    def __init__(self, run: Run, claim: Claim, plan: Plan) -> None:
+        self._run, self._claim, self._plan = run, claim, divided(plan, machines=run.load.workers)
+        self._shares: list[Share] = []
+        self._start_at, self._last_chunk, self._is_stopping = 0.0, 0, False
+        self.failure: CannotMeasure | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            self._claim.phase(f"Getting {self._run.load.workers} workers ready")
+            self._claim.write(self._submit_shares)
+            self._wait_until_ready()
+            offset_s = self._claim.patiently(lambda: _clock_offset_s(self._run))
+            self._start_at = time.monotonic() + _NOTICE_S
+            self._claim.write(lambda: self._run.shares.update(starts_at=self._start_at + offset_s))
+            self._claim.phase("Measuring")
+            time.sleep(max(-self.elapsed_s, 0))
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.stop()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._start_at
+
+    @property
+    def finished(self) -> bool:
+        return not any(share.is_active for share in self._shares)
+
+    @property
+    def stopped_at_s(self) -> float | None:
+        """With a worker gone, the load was whole only until that was last heard from."""
+        ends_s = (
+            progress.elapsed_s if share.error else progress.stopped_at_s for share, progress in self._progresses()
+        )
+        return min((each for each in ends_s if each is not None), default=None)
+
+    @property
+    def client_state(self) -> ClientState:
+        clients = [progress.client for _, progress in self._progresses()]
+        return ClientState(
+            processes=self._plan.shards,
+            cpu_share=max(each.cpu_share for each in clients),
+            resent=sum(each.resent for each in clients),
+            shortage=next((each.shortage for each in clients if each.shortage), ""),
+        )
+
+    def collect(self, wait_s: float) -> Progress:
+        time.sleep(max(wait_s, 0))
+        self._claim.patiently(self._read_shares)  # Before their chunks, so that none follows a share seen to end.
+        fresh = self._run.chunks.filter(pk__gt=self._last_chunk).order_by("pk").values_list("pk", "data")
+        chunks = self._claim.patiently(lambda: list(fresh.all()))
+        self._last_chunk = chunks[-1][0] if chunks else self._last_chunk
+        return Progress(
+            elapsed_s=self.elapsed_s,
+            records=Records.join(Records.decode(bytes(data)) for _, data in chunks),
+            in_flight=sum(progress.in_flight for share, progress in self._progresses() if share.is_active),
+        )
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        try:
+            for share in self._shares:
+                if share.is_active:
+                    request_stop(share)
+        except DATABASE_TROUBLE:
+            pass  # They stop by themselves once the run has ended.
+
+    def _submit_shares(self) -> None:
+        run, plan = self._run, msgspec.structs.asdict(self._plan)
+        common = {
+            "run": run,
+            "target_snapshot": run.target_snapshot,
+            "sealed_secrets": run.sealed_secrets,
+            "plan": msgspec.to_builtins({name: value for name, value in plan.items() if name not in _HELD_BY_THE_RUN}),
+        }
+        workers = workers_for(run.queue, run.load.workers)
+        self._shares = [Share(**common, number=n, worker_queue=own_queue(each.name)) for n, each in enumerate(workers)]
+        for share in self._shares:
+            submit(share)
+
+    def _wait_until_ready(self) -> None:
+        give_up_at = time.monotonic() + _READY_TIMEOUT_S
+        while not all(share.is_ready for share in self._shares):
+            time.sleep(_POLL_S)
+            self._claim.patiently(self._read_shares)
+            if self._claim.should_stop():
+                raise Stopped
+            if self.failure:
+                raise self.failure
+            if time.monotonic() > give_up_at:
+                raise CannotMeasure(
+                    f"Not every worker was ready within {_READY_TIMEOUT_S:g} s, so no load was sent. "
+                    "Check that each is running and has a free place (--concurrency)."
+                )
+
+    def _read_shares(self) -> None:
+        self._shares = list(self._run.shares.order_by("number"))
+        for share in self._shares:
+            if share.state == State.RUNNING:
+                end_if_vanished(share)
+            elif not self.failure and (share.error or (share.state == State.STOPPED and not self._is_stopping)):
+                cause = share.error or "It was shut down."
+                self.failure = CannotMeasure(f"The worker on {share.worker.partition(' ')[0]} dropped out. {cause}")
+                self.stop()
+
+    def _progresses(self) -> list[tuple[Share, _ShareProgress]]:
+        return [(share, msgspec.convert(share.progress or {}, _ShareProgress)) for share in self._shares]

@@ -8,15 +8,14 @@ from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
-from console.jobs.views import job_context
-from console.runs.comparing import compare_runs
+from console.core.pages import SOURCES, Listing, start_page, verdicts_in
+from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.expiry import expiry_of
-from console.runs.exporting import export_run
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
-from console.runs.presenting import carbon_and_cost, chart_settings, latency_rows, scenario_facts, simulation_facts
-from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, SOURCES, Listing, verdicts_in
-from console.ui.pages import start_page
+from console.runs.records import export_run
+from console.runs.selectors import compare_runs
+from console.runs.summaries import carbon_and_cost, chart_settings, latency_rows, scenario_facts, simulation_facts
 
 _LISTING = Listing(
     search=(*JOB_SEARCH, "imported_from"),

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from console.retention.rules import Rows, Rule
+from console.core.retention import Rows, Rule
 from console.schedules.models import Stage, Turn
 
 

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from django import forms
 
+from console.core.forms import DurationField, SectionedForm
 from console.rollouts.models import Watch
 from console.runs.forms import BenchmarkForm
 from console.schedules.job import ScheduledJob
@@ -12,7 +13,6 @@ from console.schedules.services import Policy, save_schedule
 from console.schedules.timing import zone_names
 from console.studies.forms import StudyForm
 from console.targets.models import Target
-from console.ui.forms import DurationField, SectionedForm
 
 _WHEN = ("", ["name", "cron", "time_zone", "window"])
 _ROLLOUT = ["rollout_target", "watch", "watch_s"]

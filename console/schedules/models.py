@@ -10,16 +10,18 @@ from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from console.accounts.actors import Actor
+from console.accounts.roles import Role, role_of
 from console.audit.tracking import Audited
 from console.factsheets.models import Version
 from console.rollouts.models import Proposal, Rollout, Watch
 from console.runs.models import Run
+from console.schedules.timing import Timing
 from console.studies.models import Study
 from console.targets.models import Target
 
-if TYPE_CHECKING:  # Every command loads the models, and few need these.
+if TYPE_CHECKING:  # It brings SciPy in, which would slow the start of every command.
     from console.schedules.job import ScheduledJob
-    from console.schedules.timing import Timing
 
 
 class Winner(models.TextChoices):
@@ -83,9 +85,7 @@ class Schedule(Audited):
         return msgspec.convert(self.job_snapshot, ScheduledJob)
 
     @cached_property
-    def timing(self) -> "Timing":
-        from console.schedules.timing import Timing
-
+    def timing(self) -> Timing:
         return Timing(self.cron, self.time_zone, self.window)
 
     @property
@@ -98,6 +98,15 @@ class Schedule(Audited):
         if self.job.target_name and not self.target:
             return f"{self.job.target_name} (deleted)"
         return self.target_to_load().spec.label
+
+    def actor(self) -> Actor:
+        """It acts for whoever saved it last, with no more than the role that they had then and have now."""
+        role = Role(self.author_role)
+        if self.author_is_user:
+            role = min(role, role_of(self.author_user) if self.author_user else Role.NONE)
+        if role < (needed := Role.ADMIN if self.is_privileged else Role.OPERATOR):
+            raise BadInput(f"It takes an {needed}, and {self.author} is not one. Have one edit and save the schedule.")
+        return Actor(self.author, self.signature, role)
 
     def target_to_load(self) -> Target:
         job = self.job

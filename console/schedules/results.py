@@ -1,4 +1,4 @@
-"""What is done with a result: it is compared and told of, its winner goes on, and its factsheet is published."""
+"""What is done with a result: it is compared and announced, its winner goes on, and its factsheet is published."""
 
 from django.utils import timezone
 
@@ -10,16 +10,15 @@ from console.factsheets.building import run_factsheet, study_factsheet
 from console.factsheets.document import Factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
-from console.monitoring.budgets import frozen_because
 from console.rollouts.models import Decision, Outcome, Proposal
-from console.rollouts.presenting import knob_changes, rollout_headline
 from console.rollouts.proposals import approve_by_policy, gains_only_noise, propose_winner, winning_knobs
-from console.schedules import baselines, telling, windows
-from console.schedules.authors import actor_of
+from console.rollouts.selectors import why_frozen
+from console.rollouts.summaries import knob_changes, rollout_headline
+from console.schedules import baselines, notifications, windows
 from console.schedules.models import Schedule, Stage, Turn, Winner
-from console.schedules.trend import figures_of
+from console.schedules.summaries import figures_of
 from console.studies.models import Study
-from console.studies.presenting import study_headline
+from console.studies.summaries import study_headline
 from console.targets.models import Target
 from console.targets.selectors import is_serving
 
@@ -41,26 +40,26 @@ def conclude_job(turn: Turn, sheet: Factsheet | str | None, *, inline: bool) -> 
         return turn.add_note("The schedule's job was changed meanwhile, so nothing is done with this result.")
     _judge(turn)
     try:
-        with acting_as(actor_of(schedule)):
+        with acting_as(schedule.actor()):
             if study and schedule.winner != Winner.KEEP:
                 _pass_winner_on(turn, study, inline=inline)
             if not turn.rollout:
                 _publish(turn, sheet)
     except BadInput as error:
         turn.add_note(str(error))
-        telling.tell_of_trouble(turn, "could not act on its result")
+        notifications.alert_trouble(turn, "could not act on its result")
     else:
-        telling.resolve_trouble(schedule)
+        notifications.resolve_trouble(schedule)
 
 
 def conclude_rollout(turn: Turn, sheet: Factsheet | str | None) -> None:
     rollout, turn.stage = turn.rollout, Stage.COMPLETED
     if not rollout or not rollout.outcome:
         turn.add_note(f"{rollout} ended with no outcome. {rollout.error}" if rollout else "Its rollout was deleted.")
-        return telling.tell_of_trouble(turn, "could not apply its winner")
+        return notifications.alert_trouble(turn, "could not apply its winner")
     turn.add_note(f"{rollout_headline(rollout)}.")
     if rollout.outcome == Outcome.PROMOTED:
-        with acting_as(actor_of(turn.schedule)):
+        with acting_as(turn.schedule.actor()):
             _publish(turn, sheet)
     elif sheet:
         turn.add_note("No factsheet was published, since its winner was not promoted.")
@@ -80,7 +79,9 @@ def _judge(turn: Turn) -> None:
         schedule.baseline = run
         schedule.save(update_fields=["baseline"])
     turn.add_note(comparison.words)
-    telling.tell_of_result(turn, study_headline(study) if study else headline(report) if report else "", comparison)
+    notifications.notify_result(
+        turn, study_headline(study) if study else headline(report) if report else "", comparison
+    )
 
 
 def _pass_winner_on(turn: Turn, study: Study, *, inline: bool) -> None:
@@ -130,7 +131,7 @@ def _why_held(turn: Turn, proposal: Proposal) -> str:
     probe_s = proposal.load.duration_s or (proposal.study and proposal.study.best and proposal.study.best.took_s) or 0
     if left_s is not None and left_s < (needed_s := windows.rollout_s(turn.schedule, target, probe_s)):
         return f"The rollout needs about {format_span(round(needed_s))}, which the window no longer had."
-    return frozen_because(target)
+    return why_frozen(target)
 
 
 def _publish(turn: Turn, sheet: Factsheet | str | None) -> None:

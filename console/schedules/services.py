@@ -3,20 +3,21 @@
 from dataclasses import dataclass
 
 import msgspec
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
-from console.accounts.actors import current_actor
+from console.accounts.actors import command_line_actor, current_actor
 from console.accounts.roles import Role
 from console.core.names import checked_name
 from console.core.secrets import Secrets
 from console.rollouts.models import Watch
 from console.runs.models import Run
 from console.runs.services import check_run
-from console.schedules import authors, telling, windows
+from console.schedules import notifications, windows
 from console.schedules.baselines import check_baseline
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Notify, Schedule, Stage, Winner
@@ -76,7 +77,7 @@ def save_schedule(
         _check_job(schedule)
         _set_policy(schedule, policy or Policy())
         windows.check_fits(schedule, now)
-        authors.sign(schedule)
+        _set_author(schedule)
         schedule.save()
     return schedule
 
@@ -96,7 +97,7 @@ def set_paused(schedule: Schedule, is_paused: bool) -> None:
 def remove_schedule(schedule: Schedule) -> None:
     """Its runs and studies stay, and one that has begun goes on, with nothing done after it."""
     _require_role(schedule)
-    telling.resolve_everything(schedule)
+    notifications.resolve_all(schedule)
     schedule.delete()
 
 
@@ -109,7 +110,7 @@ def set_baseline(schedule: Schedule, run: Run | None = None) -> Run:
     check_baseline(schedule, run)
     schedule.baseline = run
     schedule.save(update_fields=["baseline"])
-    telling.resolve_regression(schedule)
+    notifications.resolve_regression(schedule)
     return run
 
 
@@ -138,7 +139,7 @@ def _set_job(schedule: Schedule, job: ScheduledJob, target: Target) -> None:
         raise BadInput(f"A schedule takes credentials and declared knobs from its target. Store them on {stored}.")
     if schedule.pk and (schedule.job.fingerprint, schedule.target) != (job.fingerprint, stored):
         schedule.baseline = None
-        telling.resolve_everything(schedule)
+        notifications.resolve_all(schedule)
     schedule.job_snapshot, schedule.target = msgspec.json.decode(msgspec.json.encode(job)), stored
     schedule.sealed_secrets = "" if stored else target.sealed_secrets
 
@@ -182,3 +183,10 @@ def _checked_rollout_target(schedule: Schedule, policy: Policy) -> Target:
     if policy.watch_s is not None and not 0 < policy.watch_s <= MAX_DURATION_S:
         raise BadInput("A watch lasts more than 0 s, and at most 7 days.", field="watch_s")
     return target
+
+
+def _set_author(schedule: Schedule) -> None:
+    actor = current_actor()
+    user = None if actor.via == command_line_actor().via else User.objects.filter(username=actor.name).first()
+    schedule.author, schedule.author_role = actor.name, int(actor.role)
+    schedule.author_user, schedule.author_is_user = user, user is not None

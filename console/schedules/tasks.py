@@ -1,7 +1,7 @@
 import threading
 
 from console.celery import app
-from console.schedules import clock
+from console.schedules import turns
 
 _ticking = threading.Lock()  # A slow factsheet must not take every housekeeping thread.
 
@@ -10,6 +10,6 @@ _ticking = threading.Lock()  # A slow factsheet must not take every housekeeping
 def tick() -> None:
     if _ticking.acquire(blocking=False):
         try:
-            clock.tick()
+            turns.tick()
         finally:
             _ticking.release()

@@ -1,7 +1,12 @@
-"""A turn's life: it waits for its target, runs, and has its result dealt with. Any process may take the next step."""
+"""A turn's life: it falls due, waits for its target, runs, and has its result dealt with.
 
+Any process may take the next step. Beat only asks; the rows decide, so each time gives one turn at most.
+"""
+
+import logging
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
+from itertools import takewhile
 from typing import Any
 
 from django.db import transaction
@@ -16,12 +21,70 @@ from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.services import ending_for, job_models, lease_holder, request_stop
 from console.jobs.workers import live_workers
 from console.runs.services import start_run
-from console.schedules import results, telling, windows
-from console.schedules.authors import actor_of
+from console.schedules import notifications, results, windows
 from console.schedules.models import OPEN_STAGES, Schedule, Stage, Turn
 from console.studies.services import start_study
 
 _PATIENCE_OF_RUN_NOW = timedelta(hours=1)
+logger = logging.getLogger(__name__)
+_LONGEST_GAP_COUNTED = timedelta(days=31)  # Counting years of minutes would hold the database.
+
+
+def tick() -> None:
+    """Turns that are under way come first, so that one which has just ended is in nobody's way."""
+    _advance_all(OPEN_STAGES)
+    for schedule in Schedule.objects.filter(is_paused=False):
+        try:
+            if schedule.next_due_at != next(schedule.timing.runs_after(timezone.now()), None):
+                _catch_up(schedule.pk)
+        except Exception:  # The others still get their turn.
+            logger.exception("The schedule %s could not be read", schedule)
+    _advance_all((Stage.WAITING,))
+
+
+def _advance_all(stages: tuple[Stage, ...]) -> None:
+    for pk in Turn.objects.filter(stage__in=stages).order_by("pk").values_list("pk", flat=True):
+        try:
+            advance(pk)
+        except Exception:
+            logger.exception("Turn %s could not be advanced", pk)
+
+
+@transaction.atomic
+def _catch_up(pk: int) -> None:
+    """The next time is always taken from the clock, so one that was wrong for a while does no lasting harm."""
+    schedule, now = Schedule.objects.select_for_update().filter(pk=pk, is_paused=False).first(), timezone.now()
+    if not schedule:
+        return
+    if schedule.next_due_at and schedule.next_due_at <= now:
+        _note_passed_times(schedule, schedule.next_due_at, now)
+    Schedule.objects.filter(pk=pk).update(next_due_at=next(schedule.timing.runs_after(now), None))
+
+
+def _note_passed_times(schedule: Schedule, first: datetime, now: datetime) -> None:
+    """Only the latest can still run. However many came before it, they are one line of the history."""
+    timing = schedule.timing
+    taken = set(schedule.turns.filter(due_at__range=(first, now)).values_list("due_at", flat=True))
+    recent = timing.times_after(max(first, now - _LONGEST_GAP_COUNTED))
+    passed = [first, *filter(timing.is_open, takewhile(lambda each: each <= now, recent))]
+    latest = passed.pop()
+    missed = [each for each in passed if each not in taken]
+    if latest not in taken and now >= timing.latest_start(latest):
+        missed.append(latest)
+    if missed:
+        at_least = "at least " * (now - first > _LONGEST_GAP_COUNTED)
+        more = f", nor at {at_least}{len(missed) - 1:,} more of its times" * (len(missed) > 1)
+        note = f"Beat was not running at this time{more}. Missed times are not made up."
+        skipped = Turn.objects.create(schedule=schedule, due_at=missed[0], stage=Stage.SKIPPED, note=note)
+        if missed[-1] == latest:
+            return notifications.alert_trouble(skipped)
+    if latest in taken:
+        return
+    turn = Turn(schedule=schedule, due_at=latest, start_by=timing.latest_start(latest))
+    turn.window_ends_at = timing.window_end(latest)
+    if earlier := schedule.turns.filter(stage__in=OPEN_STAGES).first():
+        turn.stage, turn.note = Stage.SKIPPED, f"Its turn of {timing.local(earlier.due_at)} was still {earlier.stage}."
+    turn.save()
 
 
 def run_now(schedule: Schedule, *, ignore_window: bool = False, inline: bool = False) -> Turn:
@@ -111,7 +174,7 @@ def _start(turn: Turn, *, inline: bool = False) -> None:
     schedule = turn.schedule
     job, request = schedule.job, windows.fitted_request(schedule, turn.left_s(timezone.now()))
     given: dict[str, Any] = {"slo": job.slo, "workload": job.workload, "load": job.load, "inline": inline}
-    with acting_as(actor_of(schedule)):
+    with acting_as(schedule.actor()):
         if request:
             turn.study = start_study(request, target=schedule.target_to_load(), created_by=schedule.signature, **given)
         else:
@@ -145,4 +208,4 @@ def _end_without_result(turn: Turn) -> None:
 
 def _give_up(turn: Turn, stage: Stage, why: str) -> None:
     turn.stage, turn.note = stage, why
-    telling.tell_of_trouble(turn)
+    notifications.alert_trouble(turn)

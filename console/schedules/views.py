@@ -9,16 +9,15 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.pages import BY_NAME, Listing, page_of, start_page
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.workers import live_workers
-from console.schedules import presenting, services, turns
+from console.schedules import services, summaries, turns
 from console.schedules.baselines import WORSE
 from console.schedules.forms import ScheduledBenchmarkForm, ScheduledStudyForm, ScheduleForm
 from console.schedules.models import OPEN_STAGES, Schedule, Stage
+from console.schedules.summaries import MOST_POINTS, trend_of
 from console.schedules.timing import Timing
-from console.schedules.trend import MOST_POINTS, trend_of
-from console.ui.listing import BY_NAME, Listing
-from console.ui.pages import page_of, start_page
 
 _WEEKS = (1, 4, 13, 52)
 _USUAL_WEEKS = 13
@@ -31,8 +30,8 @@ _LISTING = Listing(
 
 def index(request: HttpRequest) -> HttpResponse:
     listed = _LISTING.context(request, Schedule.objects.only("pk"))
-    found = {each.pk: (each, last) for each, last in presenting.with_last_turns([each.pk for each in listed["page"]])}
-    rows = [(each, presenting.next_times(each)[:1], last) for each, last in (found[row.pk] for row in listed["page"])]
+    found = {each.pk: (each, last) for each, last in summaries.with_last_turns([each.pk for each in listed["page"]])}
+    rows = [(each, summaries.next_times(each)[:1], last) for each, last in (found[row.pk] for row in listed["page"])]
     return render(
         request, "schedules/index.html", listed | {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)}
     )
@@ -75,8 +74,8 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {
         "schedule": schedule,
         "job": schedule.job,
-        "next_times": presenting.next_times(schedule),
-        "policy": presenting.policy_sentences(schedule),
+        "next_times": summaries.next_times(schedule),
+        "policy": summaries.policy_sentences(schedule),
         "is_open": schedule.timing.is_open(timezone.now()),
         "is_under_way": schedule.turns.filter(stage__in=OPEN_STAGES).exists(),
         "has_beat": live_workers(HOUSEKEEPING_QUEUE),

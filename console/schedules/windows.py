@@ -9,7 +9,7 @@ from benchmarks.units import format_span
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
 from console.jobs.models import Job
 from console.rollouts.models import Rollout, Watch
-from console.rollouts.proposals import restart_s
+from console.rollouts.selectors import restart_s
 from console.rollouts.services import DEFAULT_WATCH_S
 from console.schedules.models import Schedule, Winner
 from console.studies.models import Study

@@ -1,9 +1,21 @@
+from typing import Any
+
 from django import forms
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
+from console.core.forms import SectionedForm, StoredChoiceField, text_area
 from console.slos.models import StoredSlo
-from console.ui.forms import SectionedForm, text_area
+
+
+class SloField(StoredChoiceField):
+    """Shows each SLO with its objectives."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(StoredSlo, add_route="slo-new", label="SLO", **options)
+
+    def label_from_instance(self, obj: Any) -> str:
+        return f"{obj.name} ({', '.join(obj.objectives.split())})"
 
 
 class SloForm(SectionedForm, forms.ModelForm):

@@ -1,10 +1,9 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page
 from console.slos.forms import SloForm
 from console.slos.models import StoredSlo
-from console.ui.listing import BY_NAME, Listing
-from console.ui.pages import confirm_delete, edit_page
 
 _LISTING = Listing(search=("name", "objectives"), sorts=BY_NAME)
 

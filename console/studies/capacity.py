@@ -10,12 +10,12 @@ from benchmarks.endpoint import normalise_url
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.actors import current_actor
+from console.core.forms import DurationField, ParsedField, SectionedForm
 from console.runs.services import fresh_seed
 from console.studies.models import Study
 from console.studies.services import start_study
 from console.targets.models import Target
 from console.targets.services import set_access
-from console.ui.forms import DurationField, ParsedField, SectionedForm
 from tuner.planning import StudyRequest
 from tuner.space import Dimension
 

@@ -6,11 +6,11 @@ from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import DEFAULT_DURATION_S
+from console.core.forms import DurationField, blaming
 from console.runs.forms import LoadJobForm, ReplayForm
 from console.studies import services
 from console.studies.models import Study
 from console.targets.models import Target
-from console.ui.forms import DurationField, blaming
 from console.workloads.models import StoredWorkload
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings

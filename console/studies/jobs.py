@@ -2,26 +2,30 @@
 
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 
-import msgspec
-
+from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
+from benchmarks.launchers.base import Launcher
 from benchmarks.reports.timeline import Point
-from console.jobs.claims import Claim
+from benchmarks.servers.control import unless_stopped
+from benchmarks.servers.settling import generates, wait_until_drained
+from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
-from console.jobs.parts import ChartClock, begun_now, end_part, failure_of
 from console.jobs.registry import executes
+from console.runs.jobs import RunSeries, measure_run, require_evidence
 from console.runs.models import Run
 from console.runs.records import load_records
 from console.studies.models import Study
-from console.studies.presenting import trial_line
-from console.studies.trial_server import TrialServer
+from console.studies.summaries import trial_line
 from console.targets.servers import launcher_for
 from tuner.findings import find
-from tuner.searches import new_search
-from tuner.trials import Outcome, Proposal
+from tuner.searches import AUTO, new_search
+from tuner.trials import EarlyStop, EarlyStopRule, Outcome, Proposal
 
+_LONGEST_HANG_CHECK_S = 30.0
 _MAX_FAILURES_IN_A_ROW = 3
 _ENOUGH_TO_TELL = 5  # Requests.
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Killed\)", re.IGNORECASE)
@@ -30,25 +34,96 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Kille
 @executes(Study)
 def execute_study(study: Study, claim: Claim) -> None:
     with launcher_for(study, claim) as launcher:
-        _Conductor(study, claim, TrialServer(launcher, claim)).run()
+        _StudyRunner(study, claim, _TrialServer(launcher, claim)).run()
 
 
-class _Conductor:
-    def __init__(self, study: Study, claim: Claim, server: TrialServer) -> None:
+class _TrialServer:
+    """The server that the trials share: started when a trial needs it, and left drained for the next."""
+
+    def __init__(self, launcher: Launcher, claim: Claim) -> None:
+        self._launcher, self._claim = launcher, claim
+        self._endpoint: Endpoint | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self._endpoint is not None
+
+    def check_flags(self, knob_names: list[str], should_stop: Callable[[], bool]) -> None:
+        if knob_names:
+            self._claim.phase("Checking the engine's flags")
+            self._launcher.check_knobs(knob_names, should_stop)
+
+    def measure(
+        self,
+        run: Run,
+        loss_rule: EarlyStopRule | None,
+        *,
+        should_stop: Callable[[], bool],
+        on_point: Callable[[Point], None],
+    ) -> None:
+        endpoint = self._endpoint if self._endpoint and not run.restarted else self._start(run, should_stop)
+        self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
+        try:
+            measure_run(
+                run,
+                self._claim,
+                launcher=self._launcher,
+                endpoint=endpoint,
+                should_stop=should_stop,
+                on_point=on_point,
+                is_lost=EarlyStop(loss_rule, run.slo, run.load).add,
+            )
+        except BadInput as error:
+            if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.
+                raise CannotMeasure(str(error)) from None
+            raise
+        if run.study and run.study.plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
+            require_evidence(run)
+        unless_stopped(partial(self._settle, run, endpoint), should_stop)
+
+    def _start(self, run: Run, should_stop: Callable[[], bool]) -> Endpoint:
+        self._claim.phase(f"Trial {run.number}: {'starting the server' if run.restarted else 'connecting'}")
+        self._endpoint, began_at = None, time.monotonic()
+        try:
+            self._endpoint = self._launcher.start(run.knobs, should_stop)
+        finally:
+            self._claim.save(run, start_s=time.monotonic() - began_at)
+        return self._endpoint
+
+    def _settle(self, run: Run, endpoint: Endpoint) -> None:
+        assert run.report
+        assert run.server
+        model, patience_s = run.server["model"], min(run.load.timeout_s, _LONGEST_HANG_CHECK_S)
+        shows_metrics = bool(run.report["server_metrics"])
+        if shows_metrics:
+            wait_until_drained(endpoint, model, timeout_s=patience_s)
+        # Left-over work that the server does not report is ahead of this one request, so it drains the server too.
+        may_hold_work = not run.report["requests"]["ok"] or run.load.last_sent_s > run.load.last_due_s
+        in_doubt = run.report["errors"] or (may_hold_work and not shows_metrics)
+        if in_doubt and not generates(endpoint, model, run.workload.api, timeout_s=patience_s):
+            log = self._launcher.log_tail()
+            raise self._launcher.death() or CannotMeasure(
+                f"The server stopped answering: even with the load gone, it gave no token within {patience_s:g} s. "
+                "Check the server." + (f"\nThe end of its log:\n{log}" if log else "")
+            )
+
+
+class _StudyRunner:
+    def __init__(self, study: Study, claim: Claim, server: _TrialServer) -> None:
         self._study, self._claim, self._server = study, claim, server
         self._plan = study.plan
         self._search = new_search(self._plan)
         self._runs: list[Run] = []
         self._replay()
         self._told_at = time.monotonic()
-        self._chart = ChartClock(study)
+        self._series = RunSeries(study, claim)
 
     def run(self) -> None:
         if not self._runs:
             self._server.check_flags([dimension.name for dimension in self._plan.engine_space], self._should_stop)
         while not self._should_stop() and (proposal := self._search.ask()):
             run = self._begin_trial(proposal)
-            error = self._carry_out(run, proposal)
+            error = self._measure(run, proposal)
             if isinstance(error, Stopped):
                 break
             if error and not run.counts:
@@ -90,16 +165,14 @@ class _Conductor:
 
     def _clock(self) -> dict[str, float]:
         left = {} if self._study.is_sweep else {"left_s": round(max(self._left_s, 0))}
-        return self._chart.now() | left
+        return self._series.clock() | left
 
     def _begin_trial(self, proposal: Proposal) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
-        run = Run(
-            **self._study.snapshot_fields(),
+        run = self._series.new_run(
+            proposal.load,
             study=self._study,
             number=len(self._runs) + 1,
-            **begun_now(),
-            load_snapshot=msgspec.to_builtins(proposal.load),
             knobs=proposal.knobs,
             why=proposal.why,
             role=proposal.role,
@@ -111,7 +184,7 @@ class _Conductor:
         self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
-    def _carry_out(self, run: Run, proposal: Proposal) -> Exception | None:
+    def _measure(self, run: Run, proposal: Proposal) -> Exception | None:
         def on_point(point: Point) -> None:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
@@ -120,7 +193,7 @@ class _Conductor:
         )
         counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run, failure))
         took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()
-        end_part(run, self._claim, failure, counts=counts, took_s=took_s)
+        self._series.end_run(run, failure, counts=counts, took_s=took_s)
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
 

@@ -1,24 +1,37 @@
-"""Starting and resuming studies and sweeps."""
+"""Starting and resuming studies and sweeps, and the one-click demo."""
 
 import msgspec
 
+from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
+from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import Load, Workload
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.actors import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
-from console.runs.services import load_job_fields
-from console.studies.lessons import lessons_for
+from console.runs.services import fresh_seed, load_job_fields
+from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import is_serving
-from console.targets.services import check_operators_knobs, refusal_to_restart
-from console.workloads.files import with_data
-from tuner.plan import StudyPlan
+from console.targets.services import check_operators_knobs, refusal_to_restart, set_access
+from console.workloads.models import StoredWorkload
+from console.workloads.services import with_data
+from tuner.plan import Lessons, StudyPlan
 from tuner.planning import StudyRequest, plan_study, plan_sweep
 from tuner.searches import new_search
 from tuner.space import Dimension
+
+_STUDIES_READ = 50
+_SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
+_DEMO_NAME = "Demo (simulated)"
+_DEMO_COMMAND = (
+    f"{EMULATOR_OWNER} serve demo --max-num-seqs 8 "
+    """--speculative-config '{"method":"ngram","num_speculative_tokens":8}'"""
+)
+_DEMO_OBJECTIVES = "e2e:p99<=400ms"
+_DEMO_LENGTHS = {"prompt_tokens": "32..96", "output_tokens": "8..24"}
 
 
 def start_study(
@@ -49,7 +62,7 @@ def planned_study(
     if request.goal == "energy" and not spec.meter:
         raise BadInput("Tuning for energy needs a meter. Give one (--power-url).", field="goal")
     study = Study(**load_job_fields(target, slo, workload))
-    lessons = lessons_for(study, request.goal)
+    lessons = _lessons_for(study, request.goal)
     plan = plan_study(
         request,
         slo=slo,
@@ -82,6 +95,31 @@ def start_sweep(
     return _submitted(study, plan)
 
 
+def start_demo(*, created_by: str) -> Study:
+    """An ordinary study of the emulator, started from settings that waste it.
+
+    Its target, SLO and workload are stored for users to try; the study itself ignores their later edits.
+    """
+    target = Target(name=_DEMO_NAME)
+    set_access(target, command=_DEMO_COMMAND, may_set_command=True)
+    target.pk = Target.objects.get_or_create(name=_DEMO_NAME, defaults={"command": target.command})[0].pk
+    StoredSlo.objects.get_or_create(name="Demo", defaults={"objectives": _DEMO_OBJECTIVES})
+    StoredWorkload.objects.get_or_create(name="Demo", defaults=_DEMO_LENGTHS)
+    space = (
+        Dimension(name="concurrency", low=1, high=128),
+        Dimension(name="max_num_seqs", low=1, high=128),
+        Dimension(name="spec_width", low=0, high=8),
+    )
+    return start_study(
+        StudyRequest(space=space, start={"concurrency": 8}, budget_s=90, length_is_free=True),
+        target=target,
+        slo=StoredSlo(objectives=_DEMO_OBJECTIVES).slo,
+        workload=StoredWorkload(name="Demo", **_DEMO_LENGTHS).workload,
+        load=Load(duration_s=DEFAULT_DURATION_S, seed=fresh_seed()),
+        created_by=created_by,
+    )
+
+
 def resume_study(number: int, *, inline: bool = False) -> Study:
     """It goes on from its last finished trial, with what is left of its budget."""
     end_vanished()
@@ -107,3 +145,21 @@ def _submitted(study: Study, plan: StudyPlan) -> Study:
     study.plan_snapshot = msgspec.to_builtins(plan)
     submit(study)
     return study
+
+
+def _lessons_for(study: Study, goal: str) -> Lessons:
+    """What earlier studies learned of the very same server and requests; a changed command starts afresh."""
+    recent = Study.objects.filter(findings__isnull=False).for_listing()[:_STUDIES_READ]
+    alike = [each for each in recent if not each.is_sweep and _subject(each) == _subject(study)]
+    winners = [each.best.knobs for each in alike if each.best and (each.plan.goal, each.slo) == (goal, study.slo)]
+    # A failure may have been a busy GPU, so only the last study's are heeded; the next one tries them again.
+    failed = [
+        trial for each in alike[:1] for trial in each.trials.filter(state=State.FAILED, counts=True).for_listing()
+    ]
+    return Lessons(winners=tuple(winners), failures=tuple(engine_part(trial.knobs) for trial in failed))
+
+
+def _subject(study: Study) -> tuple[object, ...]:
+    spec, workload = study.spec, study.workload
+    requests = workload.prompt_tokens, workload.output_tokens, workload.shared_prefix_tokens, workload.api
+    return *(getattr(spec, name) for name in _SERVER_FIELDS), *requests, workload.file and workload.file.digest

@@ -6,19 +6,23 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.pages import SOURCES, Listing, start_page, verdicts_in
 from console.jobs.events import events_after
-from console.jobs.views import job_context
-from console.runs.presenting import chart_settings
+from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
+from console.runs.summaries import chart_settings
 from console.studies.capacity import CapacityForm
-from console.studies.charting import study_charts
-from console.studies.demo import start_demo
 from console.studies.forms import StudyForm, SweepForm
 from console.studies.models import Study
-from console.studies.presenting import admission_advice, comparison, deployment_of, gain_sentences, study_headline
-from console.studies.services import resume_study
-from console.studies.sweeps import sweep_result
-from console.ui.listing import JOB_SEARCH, JOB_SORTS, JOB_STATES, SOURCES, Listing, verdicts_in
-from console.ui.pages import start_page
+from console.studies.services import resume_study, start_demo
+from console.studies.summaries import (
+    admission_advice,
+    comparison,
+    deployment_of,
+    gain_sentences,
+    study_charts,
+    study_headline,
+    sweep_result,
+)
 
 _LISTING = Listing(
     search=JOB_SEARCH,

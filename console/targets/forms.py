@@ -6,12 +6,12 @@ from django import forms
 from benchmarks.engines.catalog import ENGINES
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.power.spec import shown_power_url
+from console.core.forms import SectionedForm, reporting_bad_input, text_area
 from console.targets import services
 from console.targets.launcher_fields import LAUNCHER_NAMES, NAMES_BY_PART, flat_values
 from console.targets.launcher_form import CREDENTIALS, LauncherFields, kind_of, launcher_access
 from console.targets.models import Target
 from console.targets.services import check_edit
-from console.ui.forms import SectionedForm, reporting_bad_input, text_area
 
 _NOTES = forms.Textarea(attrs={"rows": 3})
 

@@ -5,8 +5,8 @@ from typing import Any
 from django import forms
 
 from benchmarks.launchers.settings import DEFAULT_CACHE, DEFAULT_IMAGE, LauncherSettings
+from console.core.forms import text_area
 from console.targets.launcher_fields import NAMES_BY_PART, launcher_from
-from console.ui.forms import text_area
 
 CREDENTIALS = ("ssh_key", "kubeconfig")
 

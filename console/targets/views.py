@@ -9,14 +9,13 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
 from console.accounts.actors import current_actor
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, highest, page_of
 from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Server, Target
 from console.targets.selectors import SERVING
-from console.ui.listing import BY_NAME, Listing, highest
-from console.ui.pages import confirm_delete, edit_page, page_of
 
 _LISTING = Listing(
     search=("name", "url", "command", "model", "gpu_model"),

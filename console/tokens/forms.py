@@ -3,8 +3,8 @@ from typing import Any
 from django import forms
 
 from console.accounts.roles import Role, role_choices
+from console.core.forms import SectionedForm
 from console.tokens.services import MOST_DAYS
-from console.ui.forms import SectionedForm
 
 
 class TokenForm(SectionedForm):

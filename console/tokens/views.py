@@ -8,10 +8,10 @@ from django.views.decorators.cache import never_cache
 
 from console.accounts.actors import current_actor
 from console.accounts.roles import role_named
+from console.core.forms import reporting_bad_input
+from console.core.pages import BY_AGE, Listing, highest
 from console.tokens import services
 from console.tokens.forms import TokenForm
-from console.ui.forms import reporting_bad_input
-from console.ui.listing import BY_AGE, Listing, highest
 
 _IN_DATE = Q(revoked_at__isnull=True, expires_at__gt=Now())
 _LISTING = Listing(

@@ -14,7 +14,7 @@ from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.records import load_records
-from console.runs.services import run_numbered
+from console.runs.selectors import run_numbered
 from console.targets.models import Target
 from console.whatif.question import TWIN_OF, Basis
 from tuner.engine.profiles import PROFILES, modelled_part

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from django import forms
 
 from benchmarks.errors import BadInput
+from console.core.forms import ParsedField, blaming
 from console.runs.models import Run
 from console.targets.models import Target
-from console.ui.forms import ParsedField, blaming
 from console.whatif import bases
-from console.whatif.knobs import parse_knob
+from console.whatif.engines import parse_knob
 from console.whatif.question import Basis
 from console.workloads.forms import ReadingForm
 from tuner.engine.profiles import MODELLED_KNOBS, PROFILES

@@ -1,16 +1,22 @@
-"""The simulated engine of a what-if: its basis, with the question's knobs on top."""
+"""A what-if's simulated engine, which is its basis with the question's knobs on top, and the scenario that it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from benchmarks.engines.knobs import Knobs
+from benchmarks.engines.base import split_assignment
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value
+from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.records import Records
 from benchmarks.reports.warnings import warning
+from benchmarks.slo import Slo
+from benchmarks.workloads.spec import Workload
 from console.whatif.bases import observed_runs
-from console.whatif.question import Basis
-from tuner.engine.profiles import PROFILES, EngineSettings, Profile, textbook_profile
+from console.whatif.question import Basis, ScenarioFile, Simulation
+from tuner.engine.profiles import MODELLED_KNOBS, PROFILES, EngineSettings, Profile, textbook_profile
+from tuner.experiments.overrides import Overrides
+from tuner.simulator.scenario import Scenario
 from tuner.twin.twin import Twin, cautions
 
 _NO_BUDGET = EngineSettings(max_num_batched_tokens=10**15)  # A free prompt must not wait for the next step.
@@ -74,3 +80,41 @@ def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -
 
 def _with(settings: EngineSettings, knobs: dict[str, Any]) -> EngineSettings:
     return replace(settings, **knobs)
+
+
+def scenario_for(question: Simulation, engine: SimulatedEngine, workload: Workload, slo: Slo) -> Scenario:
+    return Scenario(
+        profile=engine.profile,
+        settings=engine.settings,
+        workload=workload,
+        load=question.load,
+        slo=slo,
+        fleet=question.fleet,
+        policies=question.policies,
+    )
+
+
+def overrides_for(question: ScenarioFile, engine: SimulatedEngine | None, workload: Workload) -> Overrides:
+    return Overrides(
+        trace=workload if workload.file else None,
+        speed=question.speed,
+        seed=question.seed,
+        profile=engine.profile if engine else None,
+        settings=engine.settings if engine else None,
+    )
+
+
+def parse_knob(name: str, text: str) -> Value:
+    if name in LOAD_KNOBS:
+        raise BadInput(f"{name} belongs to the load, not to the engine. Give it as --{name}.")
+    if name not in MODELLED_KNOBS:
+        raise BadInput(
+            f"The simulator does not model {name!r}. It models {', '.join(MODELLED_KNOBS)}. "
+            "For any other knob, measure the server with it and fit a twin to that run."
+        )
+    return VLLM.knob(name).parse(text)
+
+
+def parse_knobs(assignments: Iterable[str]) -> Knobs:
+    pairs = (split_assignment(text, example="max_num_seqs=64") for text in assignments)
+    return {name: parse_knob(name, text) for name, text in pairs}

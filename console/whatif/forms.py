@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
+from console.core.forms import blaming, text_area
 from console.runs.forms import AnyLoadForm
-from console.ui.forms import blaming, text_area
 from console.whatif.engine_forms import SOURCES, EngineForm
 from console.whatif.models import WhatIf
 from console.whatif.policies import TYPES

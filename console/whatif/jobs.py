@@ -1,21 +1,27 @@
 """Carries out a what-if: fits its twin, simulates, and stores the answer."""
 
 import time
+from typing import Any
 
 import msgspec
+from django.utils import timezone
 
-from benchmarks.errors import Stopped
+from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.wording import warns
+from benchmarks.server_info import ServerInfo
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
+from console.jobs.models import State
 from console.jobs.registry import executes
-from console.whatif.engines import SimulatedEngine, fitted_engine, unfitted_engine
-from console.whatif.footprint import fleet_footprint, fleet_gpus
+from console.jobs.target_spec import TargetSpec
+from console.runs.models import Run
+from console.runs.records import chunks_of, report_fields
+from console.whatif.engines import SimulatedEngine, fitted_engine, overrides_for, scenario_for, unfitted_engine
 from console.whatif.models import WhatIf
-from console.whatif.question import Capacity, ScenarioFile
-from console.whatif.scenarios import overrides_for, scenario_for
-from console.whatif.storing import store_run
-from console.workloads.files import with_data
+from console.whatif.policies import changed_in, written
+from console.whatif.question import Basis, Capacity, ScenarioFile
+from console.workloads.services import with_data
 from tuner.capacity.traffic_search import scaled, simulate_or_stop
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Progress, Result, simulate
@@ -67,7 +73,7 @@ def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Simulat
     claim.phase("Simulating")
     result = simulate(scenario, on_progress=_Reporter(claim).simulating)
     claim.phase("Storing the records")
-    store_run(what_if, claim, scenario, engine, result)
+    _store_run(what_if, claim, scenario, engine, result)
 
 
 def _plan(
@@ -79,8 +85,8 @@ def _plan(
     plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
     replicas = plan.replicas and plan.replicas + scenario.fleet.fallback_replicas
     hardware = {
-        "gpus": replicas and fleet_gpus(what_if.basis, replicas),
-        "footprint": replicas and fleet_footprint(what_if.basis, replicas),
+        "gpus": replicas and _fleet_gpus(what_if.basis, replicas),
+        "footprint": replicas and _fleet_footprint(what_if.basis, replicas),
     }
     claim.save(what_if, plan=msgspec.to_builtins(plan) | hardware)
     if plan.outcome == "stopped" or not plan.tried:
@@ -123,3 +129,95 @@ def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: S
     )
     findings = msgspec.structs.replace(findings, warnings=[*findings.warnings, *cautions.values()])
     claim.save(what_if, findings=msgspec.to_builtins(findings))
+
+
+def _store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, result: Result) -> None:
+    """A simulation is stored as an ordinary run."""
+    was_stopped = result.conditions.stopped_at_s is not None
+    replicas, label = scenario.fleet.replicas, engine.basis.label
+    run = Run(
+        **what_if.snapshot_fields(),
+        state=State.STOPPED if was_stopped else State.COMPLETED,
+        inline=True,
+        load_snapshot=msgspec.to_builtins(scenario.load),
+        knobs=engine.knobs,
+        server=msgspec.to_builtins(ServerInfo(model=engine.basis.model or label, engine="simulator")),
+        started_at=what_if.started_at,
+    )
+    run.target_snapshot = what_if.target_snapshot | {
+        "name": f"{label}, on {replicas:,} replicas" if replicas > 1 else label
+    }
+    fields = report_fields(run, _known_part(result.conditions, engine), result.records)
+    if not fields["report"] or not fields["report"]["requests"]["sent"]:
+        if was_stopped:
+            raise Stopped
+        raise BadInput("No request was due in the window. Raise the rate or the duration, or shorten the warm-up.")
+    report = result.added_to(fields["report"])
+    report["warnings"] += engine.warnings(scenario.settings, result.records, report)
+    fields["report"] = report | {"scenario": _described(scenario, engine), "twin": what_if.twin}
+    for name, value in fields.items():
+        setattr(run, name, value)
+    chunks = chunks_of(run, result.records)
+
+    def store() -> None:
+        run.ended_at = timezone.now()
+        run.save()
+        for chunk in chunks:
+            chunk.save()
+        claim.save(what_if, run=run)
+
+    claim.write(store)
+
+
+def _known_part(conditions: Conditions, engine: SimulatedEngine) -> Conditions:
+    if engine.has_kv_limit:
+        return conditions
+    samples = [{name: each[name] for name in each if name != "kv_usage"} for each in conditions.server_samples]
+    return msgspec.structs.replace(conditions, server_samples=samples)
+
+
+def _described(scenario: Scenario, engine: SimulatedEngine) -> dict[str, Any]:
+    changed = changed_in(scenario.fleet) | changed_in(scenario.policies)
+    return {
+        "engine": engine.basis.label,
+        **{name: msgspec.to_builtins(getattr(scenario, name)) for name in ("profile", "fleet", "policies")},
+        "settings": engine.knobs,
+        "inferred": engine.inferred,
+        "changed": {name: written(value) for name, value in changed.items() if name not in ("replicas", "batching")},
+    }
+
+
+def _fleet_gpus(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
+    """None unless the twin is of a target that states how many it has."""
+    run = Run.objects.filter(pk__in=basis.runs[-1:] if basis else ()).for_listing().first()
+    spec = run and (run.spec if run.spec.gpu_count else _spec_now(run))  # The replicas are sized on what was measured.
+    if not spec or not spec.gpu_count:
+        return None
+    return {"count": replicas * spec.gpu_count, "per_replica": spec.gpu_count, "model": spec.gpu_model or None}
+
+
+def _fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
+    """The simulator has no model of power, so this scales the least and the most that the twin's runs drew.
+
+    None if none of them was metered.
+    """
+    runs = Run.objects.filter(pk__in=basis.runs if basis else ()).select_related("target").for_listing()
+    metered = [(run, energy) for run in runs if (energy := (run.report or {}).get("energy"))]
+    if not metered:
+        return None
+    watts = [replicas * pick(energy["mean_watts"] for _, energy in metered) for pick in (min, max)]
+    spec = _spec_now(metered[0][0])
+    grid, pue = spec.grid_g_per_kwh, spec.pue or 1.0
+    return {
+        "watts": watts,
+        "g_per_hour": None if grid is None else [each / 1000 * pue * grid for each in watts],
+        "grid_g_per_kwh": grid,
+        "pue": spec.pue,
+        "runs": [run.pk for run, _ in metered],
+        "simulated": any(run.simulated or energy.get("source") == "simulated" for run, energy in metered),
+    }
+
+
+def _spec_now(run: Run) -> TargetSpec:
+    """Its hardware or grid may have been stated since the run."""
+    return run.target.spec if run.target else run.spec

@@ -1,4 +1,4 @@
-"""Policies as people type them, on the command line and in the form."""
+"""Policies as people type them. It needs no Django, since the gateway's command uses it too."""
 
 import re
 from collections.abc import Iterable
@@ -43,6 +43,15 @@ def parse_policy(name: str, text: str) -> Any:
 def parse_policies(assignments: Iterable[str]) -> Policies:
     pairs = (split_assignment(text, example="limit=64") for text in assignments)
     return msgspec.convert({name: parse_policy(name, text) for name, text in pairs}, Policies)
+
+
+def parse_chosen(assignments: Iterable[str]) -> dict[str, Any]:
+    """Unlike a simulation, a gateway has some policies on by default, so any can be set to off."""
+    pairs = (split_assignment(text, example="limit=64") for text in assignments)
+    return {
+        name: False if text.lower() == "off" and name in Policies.__struct_fields__ else parse_policy(name, text)
+        for name, text in pairs
+    }
 
 
 def written(value: object) -> str:

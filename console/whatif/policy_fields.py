@@ -5,7 +5,7 @@ from functools import partial
 from django import forms
 from msgspec import inspect
 
-from console.ui.forms import ParsedField
+from console.core.forms import ParsedField
 from console.whatif.policies import TYPES, parse_policy, written
 from tuner.policies.settings import Policies
 

@@ -9,11 +9,10 @@ from benchmarks.workloads.spec import Workload
 from console.jobs.services import submit
 from console.runs.services import load_job_fields
 from console.targets.models import Target
-from console.whatif.engines import SimulatedEngine, unfitted_engine
+from console.whatif.engines import SimulatedEngine, overrides_for, scenario_for, unfitted_engine
 from console.whatif.models import WhatIf
 from console.whatif.question import Basis, Capacity, Question, ScenarioFile
-from console.whatif.scenarios import overrides_for, scenario_for
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 from tuner.simulator.scenario import check_context
 
 

@@ -6,13 +6,12 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
-from console.jobs.views import job_context
+from console.core.pages import BY_AGE, Listing, start_page
+from console.jobs.views import JOB_SEARCH, JOB_STATES, job_context
 from console.runs.models import Run
-from console.runs.presenting import scenario_facts
+from console.runs.summaries import scenario_facts
 from console.targets.models import Target
-from console.ui.listing import BY_AGE, JOB_SEARCH, JOB_STATES, Listing
-from console.ui.pages import start_page
-from console.whatif import prefills, presenting
+from console.whatif import prefills, summaries
 from console.whatif.forms import ExperimentForm, WhatIfForm
 from console.whatif.models import WhatIf
 from console.whatif.question import ScenarioFile
@@ -23,7 +22,7 @@ _LISTING = Listing(search=(*JOB_SEARCH, "title"), filters={"state": JOB_STATES},
 
 def index(request: HttpRequest) -> HttpResponse:
     listed = _LISTING.context(request, WhatIf.objects.for_listing())
-    rows = [(what_if, presenting.verdict_of(what_if), presenting.summary_of(what_if)) for what_if in listed["page"]]
+    rows = [(what_if, summaries.verdict_of(what_if), summaries.summary_of(what_if)) for what_if in listed["page"]]
     return render(request, "whatif/index.html", listed | {"rows": rows, "scenarios": shipped_scenarios()})
 
 
@@ -52,18 +51,18 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         return redirect(what_if.run)
     context: dict[str, Any] = {
         "what_if": what_if,
-        "verdict": presenting.verdict_of(what_if),
-        "summary": presenting.summary_of(what_if),
-        "warnings": presenting.warnings_of(what_if),
+        "verdict": summaries.verdict_of(what_if),
+        "summary": summaries.summary_of(what_if),
+        "warnings": summaries.warnings_of(what_if),
         "is_experiment": isinstance(what_if.question, ScenarioFile),
     }
     if findings := what_if.findings:
-        context |= {"table": presenting.findings_table(findings), "charts": findings["charts"]}
+        context |= {"table": summaries.findings_table(findings), "charts": findings["charts"]}
     elif plan := what_if.plan:
         context |= {
-            "table": presenting.plan_table(plan),
-            "charts": presenting.plan_charts(plan),
-            "tiles": presenting.plan_facts(plan),
+            "table": summaries.plan_table(plan),
+            "charts": summaries.plan_charts(plan),
+            "tiles": summaries.plan_facts(plan),
             "scenario_facts": what_if.run and scenario_facts(what_if.run.report or {}),
         }
     return render(request, "whatif/detail.html", job_context(what_if) | context)

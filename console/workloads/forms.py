@@ -7,9 +7,9 @@ from django import forms
 from benchmarks.errors import BadInput
 from benchmarks.files.options import TIME_UNITS, ReadOptions, options_among
 from benchmarks.workloads.presets import PRESETS
-from console.ui.forms import SectionedForm, blaming, reporting_bad_input
-from console.workloads.files import store_file
+from console.core.forms import SectionedForm, blaming, reporting_bad_input
 from console.workloads.models import StoredWorkload
+from console.workloads.services import store_file
 
 _LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
 

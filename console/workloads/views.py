@@ -4,8 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
-from console.ui.listing import BY_NAME, Listing
-from console.ui.pages import confirm_delete, edit_page
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page
 from console.workloads.forms import WorkloadForm
 from console.workloads.models import StoredFile, StoredWorkload
 

@@ -17,10 +17,10 @@ from console.accounts import services, sockets
 from console.accounts.access import access_of, for_admins, for_operators, for_viewers
 from console.accounts.roles import Role
 from console.asgi import application
+from console.jobs.consumers import JobConsumer
 from console.jobs.services import execute, request_stop
-from console.jobs.sockets import JobConsumer
 from console.runs.models import Run
-from console.studies.demo import start_demo
+from console.studies.services import start_demo
 from console.tokens.services import make_token
 
 # What is expected, apart from what the routes declare. To open a route wider than usual, name it here too.

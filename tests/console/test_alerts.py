@@ -23,9 +23,8 @@ from console.alerts.silences import add_silence, end_silence
 from console.audit.models import Entry
 from console.jobs.models import State
 from console.rollouts import proposals
-from console.rollouts.jobs import settle
 from console.rollouts.models import Outcome, Step, concluded
-from console.rollouts.services import promote, start_rollout
+from console.rollouts.services import promote, settle, start_rollout
 from console.targets.models import Server, Target, restored
 from console.targets.services import set_access, start_upkeep
 from tests.support.clocks import Clock, all_at_once

@@ -28,10 +28,8 @@ from console.factsheets.document import json_schema, read_factsheet
 from console.factsheets.exports import export
 from console.factsheets.inputs import Inputs
 from console.factsheets.models import Version
-from console.runs.exporting import export_run
 from console.runs.models import Run
-from console.runs.records import store_records
-from console.runs.reporting import report_fields
+from console.runs.records import export_run, report_fields, store_records
 from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.targets.models import Target

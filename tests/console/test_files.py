@@ -14,14 +14,13 @@ from benchmarks.files.workload_files import read_workload_file
 from benchmarks.reports.conditions import Conditions
 from console.jobs.models import State
 from console.jobs.services import execute
-from console.runs.exporting import export_run
-from console.runs.importing import import_runs
+from console.retention.services import forget_unused_files
+from console.runs.imports import import_runs
 from console.runs.models import Run
-from console.runs.records import store_records
-from console.runs.reporting import report_fields
+from console.runs.records import export_run, report_fields, store_records
 from console.studies.models import Study
-from console.workloads.files import forget_unused_files, with_data
 from console.workloads.models import StoredFile, StoredWorkload
+from console.workloads.services import with_data
 from tests.support.measuring import records_of
 
 TRACE = b"timestamp_s,input_tokens,output_tokens\n0,20,2\n1,30,3\n2,40,0\n3,50,5\n"

@@ -25,7 +25,7 @@ from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.services import check_removal
-from console.workloads.files import with_data
+from console.workloads.services import with_data
 from gateway.records import SYNC_PATH, InstanceReport, Record
 from gateway.settings import Settings
 

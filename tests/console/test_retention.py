@@ -11,18 +11,17 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load
 from console.cli.parsing import parser
+from console.core.retention import Rule
 from console.factsheets.building import run_factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
 from console.jobs.events import add_event, events_after
 from console.jobs.models import Event
-from console.retention.rules import Rule
 from console.retention.services import count_due, expire
 from console.retention.tasks import expire_old
 from console.runs.expiry import RECORDS
-from console.runs.exporting import export_run
 from console.runs.models import RecordChunk, Run
-from console.runs.records import load_records, store_records
+from console.runs.records import export_run, load_records, store_records
 from console.studies.services import resume_study, start_study
 from console.whatif.bases import runs_basis, target_basis
 from tests.support.crowding import SLO, done, finished_study

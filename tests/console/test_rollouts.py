@@ -18,15 +18,17 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from console.jobs import services as jobs
 from console.rollouts import jobs as conducting
-from console.rollouts import probing, proposals, services
-from console.rollouts.jobs import settle
+from console.rollouts import proposals, services
+from console.rollouts import watchers as probing
 from console.rollouts.models import Proposal, Rollout, Step
-from console.rollouts.traffic import TrafficWatcher, slices_of
+from console.rollouts.services import settle
+from console.rollouts.summaries import slices_of
+from console.rollouts.watchers import TrafficWatcher
 from console.targets import history
 from console.targets.models import Server, Target
 from console.targets.selectors import endpoint_of
-from console.workloads.files import store_file
 from console.workloads.models import StoredWorkload
+from console.workloads.services import store_file
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT

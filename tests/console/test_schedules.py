@@ -20,18 +20,19 @@ from console.cli import schedules as command
 from console.factsheets.models import Version
 from console.jobs.models import State
 from console.jobs.services import execute, request_stop
-from console.rollouts.jobs import settle
+from console.retention.services import forget_unused_files
 from console.rollouts.models import Outcome, Proposal, Rollout
+from console.rollouts.services import settle
 from console.runs.models import Run
 from console.schedules import results, turns
-from console.schedules.clock import tick
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Schedule, Turn
 from console.schedules.services import Policy, remove_schedule, save_schedule, set_baseline, set_paused
-from console.schedules.trend import trend_of
+from console.schedules.summaries import trend_of
+from console.schedules.turns import tick
 from console.targets.models import Server, Target
 from console.targets.services import set_access
-from console.workloads.files import forget_unused_files, store_file, with_data
+from console.workloads.services import store_file, with_data
 from tests.support.clocks import Clock, all_at_once
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
@@ -327,7 +328,7 @@ def test_a_winner_waits_for_a_person_when_it_should_not_be_applied(study_wins, t
     policy = Policy(winner="apply", rollout_target=managed("prod", serving=why != "is stopped"))
     schedule = schedule_on(managed("staging"), request=SEQS, window="2h", policy=policy)
     tick_at("05T03:00:01")
-    monkeypatch.setattr(results, "frozen_because", lambda target: "Changes are frozen." * (why == "frozen"))
+    monkeypatch.setattr(results, "why_frozen", lambda target: "Changes are frozen." * (why == "frozen"))
     set_paused(schedule, why == "paused meanwhile")
     clock.set("2027-01-05T04:59:50" if "window" in why else "2027-01-05T04:00")
     assert (study_wins().stage, Rollout.objects.count()) == ("completed", 0)

@@ -10,22 +10,20 @@ from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Lease, State
 from console.jobs.services import execute
-from console.runs.comparing import compare_runs
-from console.runs.exporting import export_run
+from console.retention.services import forget_unused_files
 from console.runs.models import Run
-from console.runs.records import load_records
+from console.runs.records import export_run, load_records
+from console.runs.selectors import compare_runs
 from console.targets.models import Target
-from console.whatif import bases
-from console.whatif import jobs as answering
-from console.whatif.footprint import fleet_footprint
+from console.whatif import bases, jobs
+from console.whatif.jobs import fleet_footprint
 from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, parse_policies, written
 from console.whatif.policy_fields import policy_fields
-from console.whatif.presenting import AnswerRow, AnswerTable, warnings_of
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
-from console.workloads.files import forget_unused_files
+from console.whatif.summaries import AnswerRow, AnswerTable, warnings_of
 from console.workloads.models import StoredFile, StoredWorkload
 from tuner.policies.settings import Policies
 
@@ -259,7 +257,7 @@ def test_a_comparison_repeats_what_flatters_a_simulation(answered):
 
 
 def test_a_stopped_simulation_keeps_what_it_had(monkeypatch):
-    monkeypatch.setattr(answering, "_PROGRESS_INTERVAL_S", 0)
+    monkeypatch.setattr(jobs, "_PROGRESS_INTERVAL_S", 0)
     question = Simulation(load=Load(rate_rps=100, requests=10**6))
     what_if = ask(question, basis=bases.textbook_basis(1), knobs={}, workload=Workload(), created_by="test")
     try:

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 import redis
 
-from console.jobs.feeds import EVENTS_PER_MESSAGE
+from console.jobs.consumers import EVENTS_PER_MESSAGE
 from tests.support.commands import wait_for
 from tests.support.live_job import live_job
 from tests.support.stack import MissingProgram, Postgres, Redis

@@ -1,0 +1,130 @@
+"""Kinds of page that several apps have: lists, forms that edit a row or start a job, and confirmations."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.contrib import messages
+from django.core.paginator import Page, Paginator
+from django.db.models import F, Model, OrderBy, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from benchmarks.errors import BadInput
+from console.core.forms import reporting_bad_input
+
+_PAGE_SIZE = 50
+Ordering = str | OrderBy
+BY_AGE: dict[str, Ordering] = {"newest": "-pk", "oldest": "pk"}
+BY_NAME: dict[str, Ordering] = {"name": "name", **BY_AGE}
+SOURCES = {"measured": Q(simulated=False), "simulated": Q(simulated=True)}
+_MOST_WORDS = 8
+_LONGEST_NUMBER = 18
+
+
+def page_of(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
+    return Paginator(rows, _PAGE_SIZE).get_page(request.GET.get("page"))
+
+
+def verdicts_in(lookup: str) -> dict[str, Q]:
+    return {word: Q((lookup, word)) for word in ("met", "missed", "inconclusive")}
+
+
+def highest(lookup: str) -> OrderBy:
+    return F(lookup).desc(nulls_last=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """What a list can be searched, filtered and sorted by, for templates/ui/_finder.html.
+
+    The choices live in the address, so a link shows the same view. The first sort is the default.
+    """
+
+    search: Sequence[str]
+    sorts: Mapping[str, Ordering]
+    filters: Mapping[str, Mapping[str, Q]] = field(default_factory=dict)
+
+    def narrowed(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+        for word in request.GET.get("q", "").replace("\0", "").split()[:_MOST_WORDS]:
+            matches = Q(*((f"{name}__icontains", word) for name in self.search), _connector=Q.OR)
+            is_number = word.isdecimal() and len(word) <= _LONGEST_NUMBER
+            rows = rows.filter(matches | Q(pk=int(word)) if is_number else matches)
+        for name, choices in self.filters.items():
+            rows = rows.filter(choices.get(request.GET.get(name, ""), Q()))
+        return rows.order_by(self.sorts.get(request.GET.get("sort", ""), next(iter(self.sorts.values()))), "-pk")
+
+    def finder(self, request: HttpRequest) -> dict[str, Any]:
+        selects = [(name, ["", *choices]) for name, choices in self.filters.items()] + [("sort", list(self.sorts))]
+        return {
+            "selects": [(name, choices, request.GET.get(name, "")) for name, choices in selects],
+            "is_narrowed": any(request.GET.get(name) for name in ("q", *self.filters)),
+        }
+
+    def context(self, request: HttpRequest, rows: QuerySet[Any]) -> dict[str, Any]:
+        return {"page": page_of(request, self.narrowed(request, rows)), "finder": self.finder(request)}
+
+
+def edit_page(
+    request: HttpRequest, form_class: Any, pk: int | None, *, noun: str, may_delete: bool = True, **options: Any
+) -> HttpResponse:
+    instance = get_object_or_404(form_class._meta.model, pk=pk) if pk is not None else None
+    context = {
+        "title": f"Edit {instance}" if instance else f"New {noun}",
+        "delete_url": instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk]),
+    }
+    posted = (request.POST, request.FILES) if request.method == "POST" else ()
+    form = form_class(*posted, instance=instance, **options)
+    if form.is_valid():
+        saved, back = form.save(), request.GET.get("next", "")
+        messages.success(request, f"Saved the {noun} {saved}.")
+        return redirect(back if back.startswith("/") and url_has_allowed_host_and_scheme(back, None) else saved)
+    return render(request, "ui/edit.html", context | {"form": form})
+
+
+def start_page(
+    request: HttpRequest,
+    form_class: Any,
+    *,
+    title: str,
+    action: str,
+    template: str = "ui/start.html",
+    initial: dict[str, Any] | None = None,
+) -> HttpResponse:
+    """A form that starts a job. The address can fill it in, as in ?target=3."""
+    posted = (request.POST, request.FILES) if request.method == "POST" else ()
+    form = form_class(*posted, initial=(initial or {}) | request.GET.dict())
+    if form.is_valid():
+        with reporting_bad_input(form):
+            return redirect(form.start(request.user.get_username()))
+    missing = [
+        {"label": field.label or name, "url": reverse(f"{name}-new")}
+        for name, field in form.fields.items()
+        if field.required and hasattr(field, "queryset") and not field.queryset.exists()
+    ]
+    return render(request, template, {"form": form, "missing": missing, "title": title, "action": action})
+
+
+def confirm_delete(request: HttpRequest, instance: Model, *, noun: str, back: str) -> HttpResponse:
+    if request.method != "POST":
+        return render(request, "ui/confirm_delete.html", {"instance": instance, "noun": noun, "back": back})
+    messages.success(request, f"Deleted the {noun} {instance}.")
+    instance.delete()
+    return redirect(back)
+
+
+@contextmanager
+def flashing_bad_input(request: HttpRequest) -> Iterator[None]:
+    """Shows a service's refusal on the next page."""
+    try:
+        yield
+    except BadInput as error:
+        messages.error(request, str(error))
+
+
+def numbers_in_query(request: HttpRequest, name: str) -> list[int]:
+    """Cut to what a database's integer holds."""
+    return [int(text[:_LONGEST_NUMBER]) for text in request.GET.getlist(name) if text.isdecimal()]

@@ -1,0 +1,71 @@
+"""The tags and filters of every page. A figure has its unit, and a missing one reads "no data", never 0."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.template.context import RequestContext
+from django.urls import reverse
+from django.utils.html import format_html
+
+from benchmarks.engines.knobs import Knobs, format_knobs, format_value
+from benchmarks.reports import wording
+from benchmarks.reports.footprint import format_figure
+from benchmarks.units import format_ms, format_share, format_span
+
+register = template.Library()
+
+
+def _tolerant(write: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda value: "no data" if value in (None, "") else write(value)  # Templates turn a missing key into "".
+
+
+register.filter("ms", _tolerant(format_ms))
+register.filter("rate", _tolerant(wording.format_rate))
+register.filter("share", _tolerant(format_share))
+register.filter("span", _tolerant(format_span))
+register.filter("count", _tolerant(lambda value: f"{value:,.0f}"))
+register.filter("figure", _tolerant(format_figure))
+register.filter("knobs", format_knobs)
+register.filter("headline", wording.headline)
+register.filter("why_inconclusive", wording.why_inconclusive)
+
+
+@register.filter
+def when(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC" if moment else "no data"
+
+
+@register.filter
+def knob(knobs: Knobs, name: str) -> str:
+    return format_value(knobs.get(name))
+
+
+@register.filter
+def verdict(word: str) -> str:
+    return f"{wording.VERDICT_MARKS[word]} {word}"
+
+
+@register.filter
+def interval(bounds: list[float | None] | None) -> str:
+    return wording.format_interval(bounds)
+
+
+@register.filter
+def noun(label: str) -> str:
+    """A label inside a sentence: "workload", but "SLO"."""
+    return label if label.isupper() else label.lower()
+
+
+@register.filter
+def words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+@register.simple_tag(takes_context=True)
+def nav_link(context: RequestContext, url_name: str, label: str) -> str:
+    url = reverse(url_name)
+    path = context["request"].path
+    current = "page" if path == url or (url != "/" and path.startswith(url)) else "false"
+    return format_html('<a href="{}" aria-current="{}">{}</a>', url, current, label)

@@ -1,0 +1,46 @@
+"""What other apps ask about rollouts."""
+
+import statistics
+
+from benchmarks.errors import BadInput
+from console.jobs.models import ACTIVE_STATES, State
+from console.rollouts.models import Outcome, Rollout, Step, freeze_checked
+from console.runs.models import Run
+from console.studies.models import Study
+from console.targets.models import Target
+from console.targets.selectors import is_serving
+
+_RECENT_STARTS = 10
+
+
+def rollout_numbered(number: int) -> Rollout:
+    if rollout := Rollout.objects.filter(pk=number).first():
+        return rollout
+    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
+
+
+def awaits_decision(rollout: Rollout) -> bool:
+    """A later rollout, or stopping the target, decides it too."""
+    target = rollout.target
+    if rollout.outcome != Outcome.PAUSED or rollout.is_active or not target or not is_serving(target):
+        return False
+    later = target.rollout_set.filter(pk__gt=rollout.pk)
+    has_moved_on = later.exclude(step=Step.BEFORE).exists() or later.filter(state__in=ACTIVE_STATES).exists()
+    return target.knobs == rollout.after_knobs and not has_moved_on
+
+
+def restart_s(target: Target, study: Study | None = None) -> float | None:
+    """How long a restart lately took: of this target in rollouts, or else in trials. None if none was timed."""
+    applied = target.rollout_set.filter(outcome__in=(Outcome.PROMOTED, Outcome.PAUSED)).values_list(
+        "outages_s", flat=True
+    )
+    times_s = [each for outages_s in applied[:_RECENT_STARTS] for each in outages_s]
+    for trials in (Run.objects.filter(target=target), *([study.trials.all()] if study else [])):
+        restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
+        times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
+    return statistics.median(times_s) if times_s else None
+
+
+def why_frozen(target: Target) -> str:
+    """Why no change should be made to it without a person. Empty if one may."""
+    return " ".join(reason for _, reason in freeze_checked.send(Target, target=target) if reason)

@@ -1,0 +1,50 @@
+"""Finding runs, and comparing them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.errors import BadInput
+from benchmarks.reports.comparison import compare_reports
+from benchmarks.reports.wording import comparison_caveats
+from console.runs.models import Run
+
+_MAX_RUNS = 8
+_DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    runs: list[Run]
+    rows: list[dict[str, Any]]
+    cautions: list[str]
+
+
+def run_numbered(number: int) -> Run:
+    if run := Run.objects.filter(pk=number).first():
+        return run
+    raise BadInput(f"There is no run {number}. List them with: tailtuner runs")
+
+
+def compare_runs(numbers: list[int]) -> Comparison:
+    numbers = list(dict.fromkeys(numbers))
+    if not 2 <= len(numbers) <= _MAX_RUNS:
+        raise BadInput(f"Choose 2 to {_MAX_RUNS} different runs to compare.")
+    runs = [run_numbered(number) for number in numbers]
+    if empty := next((run for run in runs if not run.report), None):
+        raise BadInput(f"{empty} is {empty.state} and has no figures. Choose another.")
+    return Comparison(runs=runs, rows=compare_reports([run.report or {} for run in runs]), cautions=_cautions(runs))
+
+
+def _cautions(runs: list[Run]) -> list[str]:
+    differences: dict[str, set[object]] = {
+        "Simulated and measured runs are mixed here.": {run.simulated for run in runs},
+        "The workloads differ, which alone can explain a difference.": {
+            run.workload_text.removesuffix(f", {run.workload.api} API") for run in runs
+        },
+        "Without a duration, rates span the first request to the last, and read lower than a timed window's.": {
+            run.load.is_timed for run in runs
+        },
+        "The SLOs differ, so goodput is left out.": {frozenset(run.slo_specs) for run in runs},
+    }
+    doubts = [f"{run}: {caveat}" for run in runs for caveat in comparison_caveats(run.report or {})]
+    return [*(caution for caution, kinds in differences.items() if len(kinds) > 1), *doubts, _DRIFT]

@@ -1,0 +1,115 @@
+"""A run in words and as JSON, for pages, factsheets and scripts."""
+
+from typing import Any
+
+import msgspec
+
+from benchmarks.engines.knobs import format_knobs
+from benchmarks.reports.footprint import Carbon, Cost, carbon_of, cost_of
+from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.units import format_ms, format_share
+from console.runs.models import Run
+
+_LENGTHS = {
+    "true": "true: the policies know each reply's length beforehand, which no real server does",
+    "predicted": "predicted: the policies go by a guess of each reply's length",
+}
+_POLICY_COUNTS = {
+    "hedges": "Hedges",
+    "retries": "Retries",
+    "spilled": "Spilled over",
+    "degraded": "Degraded",
+    "stragglers": "Stragglers moved",
+    "final_limit": "Limit at the end",
+}
+
+
+def report_json(run: Run) -> dict[str, Any] | None:
+    if not run.report:
+        return None
+    carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
+    steady = msgspec.structs.replace(run.load, duration_s=None, requests=None, warmup_s=0, workers=1)
+    # What must be equal for a fair comparison.
+    asked = {"load": steady.describe(), "workload": run.workload_text, "is_timed": run.load.is_timed}
+    return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
+
+
+def carbon_and_cost(run: Run) -> tuple[Carbon | None, Cost | None]:
+    """From the inputs that its target had when it ran."""
+    assert run.report
+    spec = run.spec
+    return (
+        carbon_of(run.report, grid_g_per_kwh=spec.grid_g_per_kwh, pue=spec.pue),
+        cost_of(run.report, price_per_hour=spec.price_per_hour),
+    )
+
+
+def listing_json(run: Run) -> dict[str, Any]:
+    report = run.report or {}
+    return {
+        "run": run.pk,
+        "state": run.state,
+        "study": run.study_id,
+        "target": run.spec.label,
+        "source": run.source,
+        "load": run.load_text,
+        "created_at": run.created_at.isoformat(),
+        "error": run.error or None,
+        "records_expired_at": run.records_expired_at and run.records_expired_at.isoformat(),
+    } | {key: report.get(key) for key in ("verdict", "requests", "e2e_ms", "throughput_rps", "goodput_rps")}
+
+
+def latency_rows(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """e2e per token is shown only where an objective uses it."""
+    metrics = dict.fromkeys(["ttft", "tpot", "e2e", *(objective["metric"] for objective in report["objectives"])])
+    return [{"metric": metric, "label": METRIC_LABELS[metric], "figures": report[f"{metric}_ms"]} for metric in metrics]
+
+
+def scenario_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """What the simulator was asked."""
+    scenario, twin = report["scenario"], report["twin"]
+    fleet, lengths = scenario["fleet"], report["simulation"]["lengths"]
+    knobs = [
+        format_knobs({name: value}) + " (inferred)" * (name in scenario["inferred"])
+        for name, value in scenario["settings"].items()
+    ]
+    policies = format_knobs(scenario["changed"]) or "none: each request goes at once to the least loaded replica"
+    return [
+        ("Engine", f"{scenario['engine']} (simulated)"),
+        *([("Twin", twin["summary"])] if twin else []),
+        ("Knobs", ", ".join(knobs)),
+        ("Replicas", f"{fleet['replicas']:,}, with {fleet['batching']} batching"),
+        ("Policies", policies),
+        *([("Lengths", _LENGTHS[lengths])] if lengths else []),
+    ]
+
+
+def simulation_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """What only a simulator can see. A policy that never acted is left out."""
+    inside = report["simulation"]
+    queue, batch = inside["queue_ms"] or {}, inside["batch_size_mean"]
+    facts = [
+        ("Queue delay", ", ".join(f"{name} {format_ms(queue.get(name))}" for name in ("mean", "p50", "p99"))),
+        ("Mean batch", "no data" if batch is None else f"{batch:,.1f} requests"),
+        ("Utilisation", f"{format_share(inside['utilisation'])} (the time that a replica has any work)"),
+    ]
+    if inside["hedges"] or inside["retries"]:
+        facts.append(("Attempts", f"{inside['attempts_per_request']:.3f} for each request"))
+    return facts + [(label, f"{inside[key]:,.0f}") for key, label in _POLICY_COUNTS.items() if inside[key]]
+
+
+def chart_settings(slo: Slo) -> dict[str, Any]:
+    """A latency chart for each metric that the SLO limits, with its lines."""
+    metrics = dict.fromkeys(objective.metric for objective in slo) or ("e2e", "ttft")
+    return {
+        "has_slo": bool(slo),
+        "objectives": [{"label": each.label, "ms": each.limit_s * 1000} for each in slo],
+        "metrics": [
+            {
+                "metric": metric,
+                "label": METRIC_LABELS[metric],
+                "limits": [{"label": each.label, "ms": each.limit_s * 1000} for each in slo if each.metric == metric],
+            }
+            for metric in metrics
+        ],
+    }

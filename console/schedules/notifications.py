@@ -1,0 +1,56 @@
+"""The alerts and notices of a schedule. A trouble is one alert, however many turns it lasts."""
+
+from typing import Any
+
+from benchmarks.reports.objectives import MET, MISSED
+from console.alerts.models import Severity
+from console.alerts.services import announce, fire, resolve
+from console.schedules.baselines import BETTER, SAME, WORSE, Comparison
+from console.schedules.models import Notify, Schedule, Turn
+
+_TROUBLE, _REGRESSION, _SLO_MISSED = "schedule_failed", "regression", "scheduled_slo_missed"
+
+
+def alert_trouble(turn: Turn, what: str = "gave no result") -> None:
+    _fire(turn, _TROUBLE, f"The schedule {turn.schedule} {what}", turn.note)
+
+
+def resolve_trouble(schedule: Schedule) -> None:
+    resolve(_key(schedule, _TROUBLE))
+
+
+def notify_result(turn: Turn, headline: str, comparison: Comparison) -> None:
+    schedule, detail = turn.schedule, f"{headline}. {comparison.words}"
+    if comparison.outcome == WORSE:
+        _fire(turn, _REGRESSION, f"The schedule {schedule} found a regression", detail)
+    elif comparison.outcome in (SAME, BETTER):
+        resolve_regression(schedule)
+    if turn.verdict == MISSED:
+        _fire(turn, _SLO_MISSED, f"The schedule {schedule} missed its SLO", detail)
+    elif turn.verdict == MET or (turn.figures or {}).get("within_slo"):
+        resolve(_key(schedule, _SLO_MISSED))
+    if comparison.outcome == BETTER or schedule.notify == Notify.ALWAYS:
+        title = f"The schedule {schedule} {'found an improvement' if comparison.outcome == BETTER else 'has a result'}"
+        announce(f"result:{turn.pk}", kind="scheduled_result", severity=Severity.INFO, **_about(turn, title, detail))
+
+
+def resolve_regression(schedule: Schedule) -> None:
+    resolve(_key(schedule, _REGRESSION))
+
+
+def resolve_all(schedule: Schedule) -> None:
+    for kind in (_TROUBLE, _REGRESSION, _SLO_MISSED):
+        resolve(_key(schedule, kind))
+
+
+def _fire(turn: Turn, kind: str, title: str, detail: str) -> None:
+    fire(_key(turn.schedule, kind), kind=kind, severity=Severity.TICKET, **_about(turn, title, detail))
+
+
+def _about(turn: Turn, title: str, detail: str) -> dict[str, Any]:
+    title += " (simulated)" * bool(turn.job and turn.job.simulated)
+    return {"target": turn.schedule.target, "title": title, "detail": detail, "link": turn.schedule.get_absolute_url()}
+
+
+def _key(schedule: Schedule, kind: str) -> str:
+    return f"{kind}:{schedule.pk}"

@@ -1,0 +1,270 @@
+"""A study or a sweep in words, as JSON and as the points of its charts."""
+
+from typing import Any
+
+from benchmarks.engines.deployment import deployment_forms
+from benchmarks.engines.knobs import format_knobs, format_value
+from benchmarks.reports.wording import (
+    VERDICT_MARKS,
+    deciding_objective,
+    describe_objective,
+    format_rate,
+    headline,
+    warns,
+)
+from benchmarks.slo import METRIC_LABELS
+from benchmarks.units import format_ms, format_share
+from console.jobs.models import State
+from console.runs.models import Run
+from console.runs.summaries import report_json
+from console.studies.models import Study
+from tuner.goals import GOALS, Goal
+from tuner.searches.sweep import find_knee
+
+_FINDINGS_IN_JSON = (
+    "goal",
+    "confirmed",
+    "gain",
+    "gain_from_load",
+    "gain_from_engine",
+    "drift",
+    "warnings",
+    "safe_to_automate",
+)
+
+
+def trial_line(run: Run) -> str:
+    result = headline(run.report) if run.state == State.COMPLETED and run.report else run.error or run.state
+    if run.was_cut_as_lost:
+        result = "✗ Ended early: too many requests were late"
+    return f"Trial {run.number} ({format_knobs(run.knobs)}): {result}"
+
+
+def study_headline(study: Study) -> str:
+    if not study.verdict:
+        return ""
+    mark, simulated = VERDICT_MARKS[study.verdict], " (simulated)" if study.simulated else ""
+    if study.best is None or not study.best.report:
+        nearest = study.trial_named("nearest")
+        if not nearest or not nearest.report:
+            return f"{mark} Nothing that was tried meets this SLO{simulated}"
+        near = f"{format_knobs(nearest.knobs)}: {describe_objective(deciding_objective(nearest.report))}"
+        return f"{mark} Nothing that was tried meets this SLO{simulated}; the nearest is {near}"
+    report, goal = study.best.report, GOALS[study.plan.goal]
+    figure = goal.figure(report, study.spec.price_per_hour or 1.0)
+    achieved = goal.format(figure[0]) if figure else "not measured"
+    figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
+    if study.plan.seeks_capacity:
+        load, surely = study.best.load, "" if study.verdict == "met" else ", as measured"
+        taken = f"{format_rate(load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
+        return f"{mark} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
+    if study.baseline and study.best.knobs == study.baseline.knobs:
+        return f"{mark} Nothing beat your settings{simulated}: {figures}"
+    standing = "meets the SLO" if study.verdict == "met" else "is within the SLO as measured"
+    return f"{mark} The best setting {standing}{simulated}: {figures}"
+
+
+def gain_sentences(study: Study) -> list[str]:
+    if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
+        return [_where_it_broke(study, study.best)]
+    findings, goal = study.findings or {}, GOALS[study.plan.goal]
+    parts = {"gain": "Against the baseline"}
+    if findings.get("gain_from_load") and findings.get("gain_from_engine"):
+        parts |= {"gain_from_load": "From the load alone", "gain_from_engine": "From the engine's knobs"}
+    sentences = [
+        f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
+    ]
+    if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
+        sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
+    if not findings.get("gain") or not study.plan.engine_space:
+        return sentences
+    if study.best and findings["baseline_at_best_load"] == findings["best"]:
+        sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
+    elif study.plan.load_dimension and not findings["baseline_at_best_load"]:
+        sentences.append("The baseline's settings were not proven at any load, so that gain is not split by cause.")
+    return sentences
+
+
+def admission_advice(run: Run) -> str:
+    if concurrency := run.knobs.get("concurrency"):
+        return (
+            f"Admit at most {concurrency} requests in flight. This goodput holds only behind that limit; "
+            "it does not say what rate of open traffic the server can take."
+        )
+    return f"Admit at most {format_rate(run.knobs['rate'])}." if "rate" in run.knobs else ""
+
+
+def comparison(study: Study) -> dict[str, Any]:
+    """The trials to show side by side, and a row of their values for each figure."""
+    own_best = study.trial_named("baseline_at_best_load")
+    sides = {
+        "Baseline": study.baseline,
+        "At its best load": own_best if own_best not in (study.baseline, study.best) else None,
+        "Best": study.best,
+    }
+    runs = {label: run for label, run in sides.items() if run and run.report}
+    names = list(dict.fromkeys(name for run in runs.values() for name in run.knobs))
+    columns = [_column(study, run, names) for run in runs.values()]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    return {"runs": runs, "rows": [(label, [column.get(label, "no data") for column in columns]) for label in labels]}
+
+
+def study_json(study: Study) -> dict[str, Any]:
+    trials = list(study.trials.order_by("pk").for_listing())
+    findings, best = study.findings or {}, study.best
+    described = {trial.pk: _trial_json(trial, findings) for trial in trials}
+    named = {name: study.trial_named(name) for name in ("baseline", "baseline_at_best_load", "nearest")}
+    return {
+        "study": study.pk,
+        "state": study.state,
+        "source": study.source,
+        "strategy": study.plan.strategy,
+        "verdict": study.verdict or None,
+        "restarts": sum(trial.restarted for trial in trials),
+        "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts),
+        "ending": study.ending,
+        "trials": [described[trial.pk] for trial in trials if trial.counts],
+        **{name: run and described[run.pk] for name, run in named.items()},
+        "best": best and described[best.pk] | {"command": best.command or None, "deployment": deployment_of(best)},
+        **{name: findings.get(name) for name in _FINDINGS_IN_JSON},
+    }
+
+
+def deployment_of(run: Run) -> dict[str, str]:
+    if run.spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
+        return {"command": run.command}
+    return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
+
+
+def _where_it_broke(study: Study, best: Run) -> str:
+    late_rates_rps = [
+        rate_rps
+        for trial in study.trials.filter(state=State.COMPLETED).for_listing()
+        if (rate_rps := trial.load.rate_rps or 0) > (best.load.rate_rps or 0)
+        if trial.report and not trial.report["within_slo"] and not warns(trial.report, "client_limited")
+    ]
+    if not late_rates_rps:
+        return "No higher rate was seen outside the SLO, so it may take more."
+    return f"The lowest rate above that at which a trial was outside the SLO is {format_rate(min(late_rates_rps))}."
+
+
+def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:
+    def signed(amount: float | None) -> str:
+        return "unbounded" if amount is None else ("−" if amount < 0 else "+") + goal.format(abs(amount))
+
+    low, high = gain["interval"]
+    noise = "" if gain["exceeds_noise"] else ", which is within the noise"
+    return (
+        f"{goal.format(gain['before'])} → {goal.format(gain['after'])}, a change of {signed(gain['change'])} "
+        f"(95% interval {signed(low)} to {signed(high)}){noise}."
+    )
+
+
+def _column(study: Study, run: Run, knob_names: list[str]) -> dict[str, str]:
+    report, price_per_hour = run.report or {}, study.spec.price_per_hour
+    extras = {}
+    for goal, known in ((GOALS["cost"], price_per_hour), (GOALS["energy"], report["energy"])):
+        if known and (figure := goal.figure(report, price_per_hour or 1.0)):
+            extras[goal.label.capitalize()] = goal.format(figure[0])
+    return {
+        **{name: format_value(run.knobs.get(name)) for name in knob_names},
+        "Verdict": f"{VERDICT_MARKS[report['verdict']]} {report['verdict']}",
+        "Goodput": format_rate(report["goodput_rps"]),
+        "Throughput": format_rate(report["throughput_rps"]),
+        **{
+            f"{each['label']} (limit {format_ms(each['limit_ms'])})": format_ms(each["value_ms"])
+            for each in report["objectives"]
+        },
+        "Attainment": format_share(report["attainment"]),
+        **extras,
+        "Requests": f"{report['requests']['sent']:,}",
+    }
+
+
+def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
+    report = report_json(run)
+    if report and run.number == findings.get("best"):  # Whoever reads only the winner must see the study's caveats.
+        report["warnings"] = [*report["warnings"], *findings["warnings"]]
+    return {
+        "number": run.number,
+        "run": run.pk,
+        "state": run.state,
+        "role": run.role,
+        "knobs": run.knobs,
+        "why": run.why,
+        "outcome": findings.get("outcomes", {}).get(str(run.number)),
+        "restarted": run.restarted,
+        "error": run.error or None,
+        "report": report,
+    }
+
+
+def sweep_result(study: Study) -> dict[str, Any]:
+    """Goodput and p99 against load, and the knee."""
+    knob = study.plan.space[0].name
+    trials = list(study.trials.filter(state=State.COMPLETED, counts=True).order_by("number").for_listing())
+    points = [_sweep_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
+    knee = find_knee([trial.report for trial in trials])
+    simulated = " (simulated)" if study.simulated else ""
+    limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
+    if knee is None:
+        summary = f"No load that was measured {'was within the SLO' if study.slo else 'could be judged'}{simulated}"
+    else:
+        point = points[knee.place]
+        load = f"{knob} {format_value(point['load'])}"
+        where = (
+            f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * (not limited)}"
+        )
+        rate = f"{'goodput' if study.slo else 'throughput'} {format_rate(point['goodput_rps'])}"
+        summary = f"{where}{simulated}: {rate}, p99 e2e {format_ms(point['p99_ms']['e2e'])}"
+    if limited:
+        summary += f". The load generator was the bottleneck at {knob} {', '.join(limited)}; give it idle cores"
+    return {
+        "knob": knob,
+        "points": points,
+        "knee": points[knee.place] if knee and knee.passed else None,
+        "summary": f"{VERDICT_MARKS.get(study.verdict, '')} {summary}".strip(),
+    }
+
+
+def _sweep_point(run_id: int, load: float, report: dict[str, Any]) -> dict[str, Any]:
+    figures = {name: report[name] for name in ("verdict", "throughput_rps", "goodput_rps", "goodput_interval_rps")}
+    p99_ms = {metric: (report[f"{metric}_ms"] or {}).get("p99") for metric in METRIC_LABELS}
+    return {"run": run_id, "load": load, "p99_ms": p99_ms} | figures
+
+
+def study_charts(study: Study) -> dict[str, Any]:
+    """The points behind its frontier and its charts of each knob's effect."""
+    plan, goal = study.plan, GOALS[study.plan.goal]
+    trials = study.trials.filter(state=State.COMPLETED, counts=True).order_by("pk").for_listing()
+    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials]
+    varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
+    return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
+
+
+def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:
+    report, plan = trial.report or {}, study.plan
+    figure = GOALS[plan.goal].figure(report, study.spec.price_per_hour or 1.0)
+    energy = report["energy"] or {}
+    in_force = (trial.server or {}).get("settings", {}) | trial.knobs
+    values = {each.name: in_force.get(each.name) for each in plan.space}
+    return {
+        "label": f"Trial {trial.number}: {format_knobs(trial.knobs)}",
+        "knobs": {
+            name: value if type(value) in (int, float) else format_value(value) for name, value in values.items()
+        },
+        "kind": "best"
+        if trial == study.best
+        else "baseline"
+        if trial == study.baseline
+        else "within"
+        if report["within_slo"]
+        else "outside",
+        "within": report["within_slo"],
+        "figure": figure and figure[0],
+        "goodput_rps": report["goodput_rps"],
+        "joules_per_request": energy.get("joules_per_request"),
+        "energy_uncertainty": energy.get("uncertainty"),
+        "energy_simulated": energy.get("source") == "simulated",
+        "objectives_ms": [objective["value_ms"] for objective in report["objectives"]],
+    }

@@ -1,0 +1,41 @@
+"""Traces and sets of prompts in the database."""
+
+import hashlib
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import msgspec
+
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.workloads.data import PromptSet, Trace, WorkloadData
+from benchmarks.workloads.spec import FileInfo, Workload
+from console.workloads.models import FILE_FORMAT, StoredFile
+
+
+def store_file(
+    source: Path | BinaryIO, *, name: str, expect: Literal["trace", "prompts"], options: ReadOptions
+) -> tuple[FileInfo, WorkloadData, dict[str, Any]]:
+    """Reads a file, and returns what names it, its content and its description."""
+    from benchmarks.files.description import describe  # The readers load only for a command that has a file.
+    from benchmarks.files.workload_files import read_workload_file
+
+    file = read_workload_file(source, name=name, expect=expect, options=options)
+    packed, description = msgspec.msgpack.encode(file.data), describe(file)
+    digest = hashlib.sha256(packed).hexdigest()
+    StoredFile.objects.update_or_create(
+        digest=digest, defaults={"format": FILE_FORMAT, "data": zlib.compress(packed, 1), "description": description}
+    )
+    return FileInfo(name=name[:200], kind=expect, count=len(file.data), digest=digest), file.data, description
+
+
+def with_data(workload: Workload) -> Workload:
+    if workload.file is None or workload.data is not None:
+        return workload
+    stored = StoredFile.objects.filter(digest=workload.file.digest).first()
+    if stored is None:
+        raise BadInput(f"{workload.file.name} is no longer stored. Give the file again.", field="workload")
+    stored.check_format()
+    data = msgspec.msgpack.decode(zlib.decompress(stored.data), type=Trace | PromptSet)
+    return msgspec.structs.replace(workload, data=data)
