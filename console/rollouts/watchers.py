@@ -5,12 +5,12 @@ from functools import partial
 
 import httpx
 import msgspec
-from benchmarks.servers.control import ask, control_client
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.http_client import ask, control_client
 from benchmarks.launchers.base import Launcher
 from benchmarks.monitoring.counters import Cursor, Reading, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES

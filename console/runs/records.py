@@ -10,15 +10,13 @@ from django.db.models import Max, Sum
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
-from benchmarks.files.record_export import export_records
-from benchmarks.files.window_columns import RunWindow
+from benchmarks.files.record_files import RunWindow, export_records
 from benchmarks.records import Records
-from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.distribution import percentile_curves, slowest_requests
+from benchmarks.reports.conditions import Conditions, find_window
 from benchmarks.reports.server_state import sample_series
 from benchmarks.reports.summary import summarise_window
+from benchmarks.reports.tail import percentile_curves, slowest_requests
 from benchmarks.reports.timeline import whole_timeline, with_power
-from benchmarks.reports.window import find_window
 from console.jobs.registry import recovers
 from console.runs.models import RecordChunk, Run
 

@@ -8,10 +8,11 @@ from functools import partial
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
+from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.reports.timeline import Point
-from benchmarks.servers.control import unless_stopped
-from benchmarks.servers.settling import generates, wait_until_drained
+from benchmarks.servers.discovery import generates
+from benchmarks.servers.metrics import wait_until_drained
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
 from console.jobs.registry import executes

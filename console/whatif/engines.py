@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from benchmarks.engines.base import split_assignment
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value
-from benchmarks.engines.vllm import VLLM
 from benchmarks.errors import BadInput
 from benchmarks.records import Records
 from benchmarks.reports.warnings import warning

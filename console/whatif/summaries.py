@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.reports.footprint_wording import format_figure
+from benchmarks.reports.footprint import format_figure
 from benchmarks.reports.wording import VERDICT_MARKS, format_rate, headline
 from benchmarks.units import format_ms, format_share
 from console.runs.summaries import report_json
