@@ -5,9 +5,13 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
-from django.http import HttpRequest
+from django.conf import settings
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
 
-from console.accounts.roles import Role, role_of
+from console.accounts.proxies import client_address, follow_proxy
+from console.accounts.roles import VISITOR, Actor, Role, acting_as, role_of
 
 View = Callable[..., Any]
 
@@ -64,3 +68,27 @@ def declared(view: View, access: Access) -> View:
 
     routed.access = access  # type: ignore[attr-defined]
     return markcoroutinefunction(routed) if iscoroutinefunction(view) else routed
+
+
+class AccessMiddleware:
+    """Signs in by proxy, names the actor, and holds each request to its route's role."""
+
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
+        self._get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponse:
+        if settings.SSO_HEADER:
+            follow_proxy(request)
+        name, via = request.user.get_username() or VISITOR, getattr(request, "via", "page")
+        with acting_as(Actor(name, via, request_role(request), client_address(request))):
+            return self._get_response(request)
+
+    def process_view(self, request: HttpRequest, view: View, *_: Any) -> HttpResponse | None:
+        if (access := access_of(view)) is None:
+            raise PermissionDenied("This page does not say which role it needs, so nobody may use it.")
+        role, needed = request_role(request), access.needed_for(request.method or "")
+        if role >= needed:
+            return None
+        if role is Role.NONE:
+            return redirect_to_login(request.get_full_path())
+        raise PermissionDenied(f"That takes the role {needed}, and yours is {role}. An admin can change it.")

@@ -6,8 +6,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 
 from console.accounts import services
-from console.accounts.actors import current_actor
-from console.accounts.roles import granted_role, role_choices, role_named
+from console.accounts.roles import current_actor, granted_role, role_choices, role_named
 from console.accounts.throttling import Throttled, counting_failure
 from console.core.forms import SectionedForm
 

@@ -1,9 +1,18 @@
-"""The roles. Flags and settings import this, so it stays light."""
+"""The roles, and who is acting now: the audit log names them, and services ask what they may do.
 
+Flags and settings import this, so it needs no Django.
+"""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.errors import BadInput
+
+VISITOR = "(visitor)"  # No user can have this name.
 
 
 class Role(IntEnum):
@@ -49,3 +58,40 @@ def flags_of(role: Role) -> dict[str, bool]:
 def role_of(user: Any) -> Role:
     """NONE for a visitor, and for a user who is disabled."""
     return granted_role(user) if user.is_active else Role.NONE
+
+
+class Actor(NamedTuple):
+    name: str
+    via: str  # Such as "page", "command line" or "Study 3".
+    role: Role = Role.NONE
+    address: str = ""
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role >= Role.ADMIN
+
+
+_BACKGROUND = Actor("tailtuner", "background")
+_current = ContextVar("actor", default=_BACKGROUND)
+
+
+def current_actor() -> Actor:
+    return _current.get()
+
+
+@contextmanager
+def acting_as(actor: Actor) -> Iterator[None]:
+    token = _current.set(actor)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def command_line_actor() -> Actor:
+    """An admin, because whoever has a shell here can run any command and read the secret key already."""
+    try:
+        name = f"{getpass.getuser()} (command line)"
+    except (KeyError, OSError):  # A container's user may have no name.
+        name = "command line"
+    return Actor(name, "command line", Role.ADMIN)

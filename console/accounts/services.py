@@ -1,6 +1,7 @@
 """Adding, changing and removing users, and links that log in once."""
 
 import secrets
+from typing import Any
 
 from django.contrib.auth.models import User
 from django.contrib.auth.password_validation import validate_password
@@ -87,6 +88,33 @@ def user_named(name: str) -> User:
     raise BadInput(f"There is no user {name!r}. List them with: tailtuner user list")
 
 
+def first_admin() -> User:
+    if admin := _admins().first():
+        return admin
+    raise BadInput("There is no admin yet. Add one with: tailtuner user add NAME --role admin")
+
+
+def login_path(username: str | None = None) -> str:
+    if not (user := user_named(username) if username else first_admin()).is_active:
+        raise BadInput(f"{user} is disabled. Let them in again with: tailtuner user enable {user}")
+    return reverse("login-link", args=[user.pk, _LoginTokens().make_token(user)])
+
+
+def user_for_link(user_id: int, token: str) -> User | None:
+    user = User.objects.filter(pk=user_id, is_active=True).first()
+    return user if _LoginTokens().check_token(user, token) else None
+
+
+def user_json(user: User) -> dict[str, Any]:
+    return {
+        "name": user.username,
+        "role": str(granted_role(user)),
+        "active": user.is_active,
+        "has_password": user.has_usable_password(),
+        "last_login": user.last_login and user.last_login.isoformat(timespec="seconds"),
+    }
+
+
 def _give_password(user: User, password: str | None) -> None:
     try:
         if password is not None:
@@ -108,20 +136,3 @@ def _lock_admins() -> list[int]:
 def _check_not_last(user: User, admins: list[int]) -> None:
     if admins == [user.pk]:
         raise BadInput(f"{user.username} is the last admin. Make someone else an admin first.", field="role")
-
-
-def first_admin() -> User:
-    if admin := _admins().first():
-        return admin
-    raise BadInput("There is no admin yet. Add one with: tailtuner user add NAME --role admin")
-
-
-def login_path(username: str | None = None) -> str:
-    if not (user := user_named(username) if username else first_admin()).is_active:
-        raise BadInput(f"{user} is disabled. Let them in again with: tailtuner user enable {user}")
-    return reverse("login-link", args=[user.pk, _LoginTokens().make_token(user)])
-
-
-def user_for_link(user_id: int, token: str) -> User | None:
-    user = User.objects.filter(pk=user_id, is_active=True).first()
-    return user if _LoginTokens().check_token(user, token) else None

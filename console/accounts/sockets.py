@@ -17,8 +17,8 @@ from django.http.request import split_domain_port, validate_host
 from django.urls import URLPattern, re_path
 
 from console.accounts.access import access_of
+from console.accounts.proxies import has_lapsed, vouched_name
 from console.accounts.roles import Role, role_of
-from console.accounts.single_sign_on import has_lapsed, vouched_name
 
 Scope = dict[str, Any]
 Application = Callable[..., Awaitable[None]]

@@ -13,9 +13,8 @@ from django.urls import reverse
 
 from benchmarks.errors import BadInput
 from console.accounts import services
-from console.accounts.actors import acting_as, current_actor
 from console.accounts.forms import LoginForm, OwnPasswordForm, UserForm
-from console.accounts.roles import granted_role
+from console.accounts.roles import acting_as, current_actor, granted_role
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, Listing, highest
 

@@ -5,4 +5,4 @@ class AlertsConfig(AppConfig):
     name = "console.alerts"
 
     def ready(self) -> None:
-        from console.alerts import changes  # noqa: F401  # It listens for rollouts.
+        from console.alerts import signals  # noqa: F401  # It listens for rollouts.

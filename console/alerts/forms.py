@@ -5,7 +5,7 @@ from django import forms
 from benchmarks.errors import BadInput
 from console.alerts.models import Alert, Format, Receiver, Severity, Silence
 from console.alerts.receivers import save_receiver
-from console.alerts.silences import add_silence
+from console.alerts.services import add_silence
 from console.core.forms import DurationField, SectionedForm
 from console.targets.models import Target
 

@@ -13,11 +13,11 @@ from django.utils import timezone
 
 from benchmarks.addresses import check_host
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
+from console.alerts.delivery import MAIL_PORTS, send
 from console.alerts.models import Alert, Delivery, Format, News, Progress, Receiver, Severity
-from console.alerts.sending import MAIL_PORTS, send
 from console.alerts.services import firing
-from console.audit.recording import record
+from console.audit.services import record
 from console.core.names import checked_name
 from console.core.secrets import Secrets
 from console.targets.selectors import target_named

@@ -1,7 +1,7 @@
 import threading
 
-from console.alerts.changes import look_for_changes
-from console.alerts.delivering import deliver_due
+from console.alerts.delivery import deliver_due
+from console.alerts.signals import look_for_changes
 from console.celery import app
 
 _delivering = threading.Lock()  # A receiver that hangs must not take every housekeeping thread.

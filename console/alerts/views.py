@@ -8,7 +8,7 @@ from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput, TailtunerError
-from console.alerts import receivers, silences
+from console.alerts import receivers, services
 from console.alerts.forms import ReceiverForm, SilenceForm
 from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, Severity
 from console.alerts.services import firing
@@ -36,10 +36,10 @@ _DELIVERIES = Listing(
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    in_force = silences.silences_in_force()
+    in_force = services.silences_in_force()
     worst_first = sorted(firing(), key=lambda alert: Severity.values.index(alert.severity))
     context = {
-        "firing": [(alert, silences.silence_over(alert, in_force)) for alert in worst_first],
+        "firing": [(alert, services.silence_over(alert, in_force)) for alert in worst_first],
         "silences": in_force,
         **_EARLIER.context(request, Alert.objects.exclude(resolved_at=None)),
         "stuck": Delivery.objects.filter(progress=Progress.WAITING).exclude(note="").select_related("receiver").first(),
@@ -51,7 +51,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     alert = get_object_or_404(Alert, pk=pk)
     context = {
         "alert": alert,
-        "silence": alert.is_firing and silences.silence_over(alert, silences.silences_in_force()),
+        "silence": alert.is_firing and services.silence_over(alert, services.silences_in_force()),
         "deliveries": alert.deliveries.select_related("receiver"),
     }
     return render(request, "alerts/detail.html", context)
@@ -64,7 +64,7 @@ def new_silence(request: HttpRequest) -> HttpResponse:
 @require_POST
 def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
     with contextlib.suppress(BadInput):  # It is over either way.
-        silences.end_silence(pk)
+        services.end_silence(pk)
     return redirect("alerts")
 
 

@@ -4,9 +4,10 @@ from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
-from console.alerts import services, silences
+from console.alerts import services
+from console.alerts import services as silences
 from console.alerts.models import Alert
-from console.alerts.presenting import alert_json, silence_json
+from console.alerts.summaries import alert_json, silence_json
 from console.api.errors import found
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Moment, Name, Number, Out, Page, Paging

@@ -11,8 +11,7 @@ from ninja import Body, File, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import BadInput, TailtunerError
-from console.accounts.actors import current_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Role, current_actor
 from console.api.errors import Refusal
 from console.api.idempotency import Key, done_once, started_once
 from console.api.middleware import refusal_of

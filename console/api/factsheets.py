@@ -6,8 +6,7 @@ from ninja import Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Role, current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, done_once
 from console.api.routing import Subject, gives_file, needs
@@ -15,9 +14,9 @@ from console.api.schemas import Day, In, Json, Number, Out, Page, Paging, Search
 from console.api.stand_in import options_of
 from console.cli.factsheet import sheet_for
 from console.factsheets import services
-from console.factsheets.comparing import compared_versions
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES
+from console.factsheets.layout import compared_versions
 from console.factsheets.models import Link, Version
 from console.factsheets.views import file_response
 

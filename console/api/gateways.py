@@ -8,8 +8,7 @@ from ninja import Query
 from pydantic import Field
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Role, current_actor
 from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
@@ -18,7 +17,9 @@ from console.api.routing import Subject, needs
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
 from console.core.forms import blaming
-from console.gateways import presenting, reuse, services
+from console.gateways import captures as reuse
+from console.gateways import services
+from console.gateways import summaries as presenting
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo

@@ -8,11 +8,12 @@ from pydantic import Field
 from console.api.errors import found
 from console.api.routing import Subject, gives_file
 from console.api.schemas import In, Json, Out, Page, Search, Text, Texts, Verdict
-from console.monitoring import presenting, services, tuning
-from console.monitoring.budgets import frozen_because
-from console.monitoring.charting import RANGES_S, chart_data
-from console.monitoring.exporting import export_rules
+from console.monitoring import services, tuning
+from console.monitoring import summaries as presenting
+from console.monitoring.history import frozen_because
 from console.monitoring.models import Monitor, current
+from console.monitoring.prometheus import export_rules
+from console.monitoring.summaries import RANGES_S, chart_data
 from console.slos.models import StoredSlo
 from console.targets.selectors import target_named
 

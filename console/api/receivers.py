@@ -7,7 +7,7 @@ from pydantic import Field
 from console.accounts.roles import Role
 from console.alerts import receivers
 from console.alerts.models import Receiver
-from console.alerts.presenting import receiver_json
+from console.alerts.summaries import receiver_json
 from console.api.alerts import Severity
 from console.api.errors import found
 from console.api.routing import Subject

@@ -6,7 +6,7 @@ from django.shortcuts import get_object_or_404
 from ninja import Query
 from pydantic import Field
 
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.api.asking import LoadIn
 from console.api.errors import found
 from console.api.idempotency import Key, started_once

@@ -5,7 +5,7 @@ from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.api.asking import ServerLoadIn
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, done_once

@@ -4,7 +4,7 @@ from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.api.asking import ServerLoadIn
 from console.api.errors import found
 from console.api.idempotency import Key, started_once

@@ -5,7 +5,7 @@ from ninja import Query
 from pydantic import Field
 
 from benchmarks.engines.catalog import ENGINES
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json

@@ -7,8 +7,8 @@ from ninja import Query
 from pydantic import Field
 
 from console.accounts import services
-from console.accounts.presenting import user_json
 from console.accounts.roles import Role, role_named
+from console.accounts.services import user_json
 from console.api.errors import found
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Out, Page, Search, Text

@@ -1,12 +1,16 @@
-"""Models whose every change is logged, whichever page, command or job makes it."""
+"""What is logged by itself, whichever page, command or job does it: every change of some models, and each sign-in."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.contrib.auth.signals import user_logged_in, user_logged_out, user_login_failed
 from django.db import models, transaction
 from django.db.models.signals import post_save, pre_delete, pre_save
 
-from console.audit.recording import Secret, Values, changes_between, record
+from console.accounts.roles import VISITOR, acting_as, current_actor, granted_role
+from console.audit.services import Secret, Values, changes_between, record
 
 Row = TypeVar("Row", bound="Audited")
 
@@ -52,7 +56,17 @@ class Audited(models.Model):
         return values | {name: Secret(values[name]) for name in self.audit_secrets}
 
 
-def track(model: type[models.Model], values_of: Callable[[Any], Values]) -> None:
+def connect_signals() -> None:
+    for model in apps.get_models():
+        if issubclass(model, Audited):
+            _track(model, lambda row: row.audit_values())
+    _track(User, _user_values)
+    user_logged_in.connect(_logged_in)
+    user_logged_out.connect(_logged_out)
+    user_login_failed.connect(_login_failed)
+
+
+def _track(model: type[models.Model], values_of: Callable[[Any], Values]) -> None:
     def stored(row: models.Model) -> Values | None:
         """From the database, since an instance may be stale or only partly saved."""
         found = model._base_manager.filter(pk=row.pk).first() if row.pk else None
@@ -75,3 +89,29 @@ def _record_change(row: models.Model, before: Values | None, after: Values | Non
     if (before is None) != (after is None) or changes_between(before or {}, after or {}):
         action = "created" if before is None else "deleted" if after is None else "changed"
         record(getattr(row, "audit_verbs", {}).get(action, action), row, before=before, after=after)
+
+
+def _user_values(user: User) -> Values:
+    password = user.password if user.has_usable_password() else None
+    return {"name": user.username, "role": str(granted_role(user)), "active": user.is_active, "password": password}
+
+
+def _logged_in(user: User, **_: Any) -> None:
+    _record_own("logged in", user)
+
+
+def _logged_out(user: User | None, **_: Any) -> None:
+    if user:
+        _record_own("logged out", user)
+
+
+def _login_failed(credentials: dict[str, Any], **_: Any) -> None:
+    """A name that is nobody's is not kept, because it is often a password."""
+    user = User.objects.filter(username=credentials.get("username")).first() or User(username="(unknown)")
+    with acting_as(current_actor()._replace(name=VISITOR)):
+        record("failed to log in as", user)
+
+
+def _record_own(action: str, user: User) -> None:
+    with acting_as(current_actor()._replace(name=user.username)):
+        record(action, user)

@@ -10,7 +10,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from console.audit.recording import record_named
+from console.audit.services import record_named
 from console.backups import tables
 from console.backups.archive import Reader
 from console.backups.loading import load

@@ -1,10 +1,11 @@
 from argparse import Namespace
 
 from benchmarks.errors import BadInput
-from console.alerts import receivers, silences
+from console.alerts import receivers
+from console.alerts import services as silences
 from console.alerts.models import Alert, Receiver
-from console.alerts.presenting import alert_json, receiver_json, silence_json
 from console.alerts.services import alert_numbered, firing
+from console.alerts.summaries import alert_json, receiver_json, silence_json
 from console.cli import output
 from console.cli.terminal import STANDARD_STREAM, terminal
 from console.targets.selectors import target_named

@@ -4,7 +4,8 @@ from pathlib import PurePath
 from benchmarks.errors import BadInput
 from console.cli import inputs, output
 from console.cli.terminal import STANDARD_STREAM, terminal
-from console.factsheets import building, services
+from console.factsheets import builders as building
+from console.factsheets import services
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES, export
 from console.factsheets.forms import whole_days

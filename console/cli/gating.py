@@ -20,7 +20,7 @@ from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.exits import BY_VERDICT
 from console.cli.terminal import STANDARD_STREAM, terminal
-from console.factsheets.markdown import as_plain_text
+from console.factsheets.exports import as_plain_text
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

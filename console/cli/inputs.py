@@ -14,7 +14,7 @@ from benchmarks.files.options import options_among
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.cli.terminal import Note, terminal
 from console.runs.services import fresh_seed
 from console.slos.models import StoredSlo

@@ -6,7 +6,7 @@ import os
 import sys
 
 from benchmarks.errors import BadInput, TailtunerError
-from console.accounts.actors import acting_as, command_line_actor
+from console.accounts.roles import acting_as, command_line_actor
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
 from console.cli.parsing import DJANGO_COMMANDS, function_named, parser
 from console.cli.remote.offers import NEEDS_NO_CONSOLE, SERVICES, not_offered

@@ -11,11 +11,11 @@ from console.cli.terminal import terminal
 from console.dashboard.views import fleet
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
-from console.monitoring import presenting, services
-from console.monitoring.budgets import frozen_because
-from console.monitoring.exporting import export_rules
-from console.monitoring.exposition import metrics_token
+from console.monitoring import services
+from console.monitoring import summaries as presenting
+from console.monitoring.history import frozen_because
 from console.monitoring.models import Monitor, State, current
+from console.monitoring.prometheus import export_rules, metrics_token
 from console.slos.models import StoredSlo
 
 

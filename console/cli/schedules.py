@@ -6,7 +6,7 @@ from argparse import Namespace
 from django.db import connection
 
 from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
-from console.alerts.delivering import deliver_due
+from console.alerts.delivery import deliver_due
 from console.cli import bench, output, tune
 from console.cli.exits import BY_VERDICT
 from console.cli.parsing import parser

@@ -5,7 +5,7 @@ from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
 from console.gateways import services
 from console.gateways.models import Shift
-from console.gateways.presenting import shift_headline, shift_json
+from console.gateways.summaries import shift_headline, shift_json
 from console.rollouts.summaries import VERDICTS
 from console.targets.selectors import target_named
 

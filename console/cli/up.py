@@ -14,7 +14,7 @@ from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import python_module
 from console.accounts.services import create_first_admin, first_admin, login_path
-from console.alerts import links
+from console.alerts import messages as links
 from console.cli.listening import check_free, local_url, server_command, server_environment
 from console.jobs.services import end_vanished
 from console.retention.services import check_settings

@@ -5,8 +5,8 @@ from argparse import Namespace
 from django.contrib.auth.models import User
 
 from console.accounts import services
-from console.accounts.presenting import user_json
 from console.accounts.roles import role_named
+from console.accounts.services import user_json
 from console.cli import output
 from console.cli.passwords import read_password
 

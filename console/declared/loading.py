@@ -6,7 +6,7 @@ from typing import Any
 from django.db import transaction
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.core.names import checked_name
 from console.declared.exporting import BY_NAME
 from console.declared.nodes import Node

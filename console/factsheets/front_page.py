@@ -4,21 +4,28 @@ from benchmarks.engines.knobs import format_knobs
 from benchmarks.reports.wording import format_interval, format_rate
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_ms, format_share, format_span
-from console.factsheets.blocks import Block, Cell, Code, Facts, Section, Table, Text, Tile
-from console.factsheets.charts import distribution_charts
-from console.factsheets.document import Factsheet, Group, Measurement
-from console.factsheets.wording import (
+from console.factsheets.blocks import (
     GROUPINGS,
     NOT_MEASURED,
     NOT_STATED,
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Section,
+    Table,
+    Text,
+    Tile,
     amount,
     breaking_text,
+    distribution_charts,
     error_share,
     latency_cell,
     shortened,
     verdict_cell,
     worst_served,
 )
+from console.factsheets.document import Factsheet, Group, Measurement
 
 MOST_NOTE_CHARS, MOST_COMMAND_CHARS, MOST_WARNINGS = 260, 420, 2
 

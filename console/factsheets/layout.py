@@ -1,17 +1,32 @@
-"""Lays a factsheet out once, for the page, the HTML file, the PDF and Markdown alike."""
+"""Lays a factsheet out once, for the page, the HTML file, the PDF and Markdown alike, and two versions side by side."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
-from benchmarks.engines.knobs import format_knobs
+from benchmarks.engines.knobs import format_knobs, format_value
+from benchmarks.reports.comparison import Figure, compared_row
 from benchmarks.reports.wording import format_rate
-from benchmarks.units import format_ms
-from console.factsheets.blocks import Block, Cell, Code, Facts, Layout, Section, Table, Text
-from console.factsheets.charts import distribution_charts, period_chart
-from console.factsheets.comparing import compared_table, conditions_table
-from console.factsheets.document import Factsheet, Period, with_text_changed
+from benchmarks.slo import METRIC_LABELS
+from benchmarks.units import format_ms, format_share
+from console.factsheets.blocks import (
+    NOT_STATED,
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Layout,
+    Section,
+    Table,
+    Text,
+    amount,
+    distribution_charts,
+    error_share,
+    period_chart,
+    verdict_cell,
+)
+from console.factsheets.document import Estimate, Factsheet, Measurement, Period, with_text_changed
 from console.factsheets.front_page import (
     MOST_COMMAND_CHARS,
     MOST_NOTE_CHARS,
@@ -20,7 +35,6 @@ from console.factsheets.front_page import (
     settings_text,
     tiles_of,
 )
-from console.factsheets.wording import amount, verdict_cell
 
 # Control characters break an SVG, and a direction override could make a figure beside it read backwards.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -43,12 +57,28 @@ def layout_of(sheet: Factsheet) -> Layout:
     )
 
 
+def compared_versions(first: Factsheet, second: Factsheet, names: tuple[str, str]) -> list[Table]:
+    conditions = _conditions_table(first.result, second.result, names)
+    labels = ("model", "revision", "engine", "engine_version", "hardware", "intended_use", "limits")
+    subject = [
+        _changed(
+            name.replace("_", " ").capitalize(),
+            *(getattr(each.subject, name) or NOT_STATED for each in (first, second)),
+        )
+        for name in labels
+    ]
+    return [
+        _compared_table(first.result, second.result, names),
+        Table(conditions.headings, subject + conditions.rows, 4),
+    ]
+
+
 def _details(sheet: Factsheet) -> Iterator[Section]:
     result, names = sheet.result, ("Before", "After")
     if before := sheet.before:
         caveats = [Text(f"Before: {each.message}", "warning") for each in before.warnings]
         hashed = Code(f"SHA-256 of run {before.run}'s records, as CSV", before.records_sha256 or "no longer kept")
-        tables = [conditions_table(before, result, names), compared_table(before, result, names)]
+        tables = [_conditions_table(before, result, names), _compared_table(before, result, names)]
         yield Section("Before and after", [*tables, *caveats, hashed])
     if sheet.period:
         chart = period_chart(sheet, sheet.period)
@@ -95,3 +125,58 @@ def _period_table(period: Period) -> Table:
         for each in period.runs
     ]
     return Table(["Run", "Load and settings", "Verdict", "p99 e2e", "Goodput", "Energy"], rows, text_columns=3)
+
+
+def _compared_table(first: Measurement, second: Measurement, names: tuple[str, str]) -> Table:
+    pair = (first, second)
+    rows = [[Cell("Verdict"), *(verdict_cell(each.verdict) for each in pair), Cell("")]]
+    rows.append(_measured("Throughput", first.throughput_rps, second.throughput_rps, format_rate))
+    if _specs(first) == _specs(second) and first.objectives:  # Under different SLOs they measure different things.
+        rows.append(_measured("Goodput", first.goodput_rps, second.goodput_rps, format_rate))
+        rows.append(_stated("Attainment", *(format_share(each.attainment) for each in pair)))
+    for metric in ("ttft", "tpot", "e2e"):
+        for name in ("p50", "p95", "p99"):
+            one, other = (getattr(each.latency(metric), f"{name}_ms", None) for each in pair)
+            rows.append(_measured(f"{name} {METRIC_LABELS[metric]}", one, other, format_ms))
+    joules = (each.energy.joules_per_request if each.energy else None for each in pair)
+    costs = (each.cost.per_million_output_tokens if each.cost else None for each in pair)
+    rows += [
+        _stated("Errors", *map(error_share, pair)),
+        _stated("Requests", *(f"{each.requests:,}" for each in pair)),
+        _stated("Energy per request", *(amount(each, "J") for each in joules)),
+        _stated("Cost per million output tokens", *map(amount, costs)),
+    ]
+    return Table(["Figure", *names, "Change"], rows)
+
+
+def _conditions_table(first: Measurement, second: Measurement, names: tuple[str, str]) -> Table:
+    pair = (first, second)
+    knobs = dict.fromkeys([*first.settings, *second.settings])
+    rows = [
+        _changed("Run", *(f"{each.run}, {each.source}, {each.date:%Y-%m-%d %H:%M} UTC" for each in pair), mark=False),
+        _changed("Load", first.load, second.load),
+        _changed("Workload", first.workload, second.workload),
+        _changed("SLO", *(", ".join(_specs(each)) or "none" for each in pair)),
+        *(_changed(name, *(format_value(each.settings.get(name)) for each in pair)) for name in knobs),
+    ]
+    return Table(["Condition", *names, "Change"], rows, text_columns=4)
+
+
+def _specs(result: Measurement) -> list[str]:
+    return sorted(each.spec for each in result.objectives)
+
+
+def _measured(
+    label: str, one: Estimate | None, other: Estimate | None, write: Callable[[float | None], str]
+) -> list[Cell]:
+    figures: list[Figure] = [(each.value, (each.low, each.high)) if each else None for each in (one, other)]
+    cells = compared_row(label, "", figures)["cells"]
+    return [Cell(label), *(Cell(write(cell["value"])) for cell in cells), Cell(cells[1]["reading"])]
+
+
+def _stated(label: str, *texts: str) -> list[Cell]:
+    return [Cell(label), *map(Cell, texts), Cell("")]
+
+
+def _changed(label: str, *texts: str, mark: bool = True) -> list[Cell]:
+    return [Cell(label), *map(Cell, texts), Cell("changed" if mark and len(set(texts)) > 1 else "")]

@@ -11,12 +11,11 @@ from django.views.decorators.http import require_POST, require_safe
 
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, SOURCES, Listing, verdicts_in
-from console.factsheets import building, services
-from console.factsheets.comparing import compared_versions
+from console.factsheets import builders, services
 from console.factsheets.document import Factsheet, json_schema
 from console.factsheets.exports import CONTENT_TYPES, export
 from console.factsheets.forms import InputsForm, PeriodForm
-from console.factsheets.layout import layout_of
+from console.factsheets.layout import compared_versions, layout_of
 from console.factsheets.models import Link, Version
 from console.runs.models import Run
 from console.studies.models import Study
@@ -36,17 +35,17 @@ def index(request: HttpRequest) -> HttpResponse:
 
 def for_run(request: HttpRequest, pk: int) -> HttpResponse:
     run, form = get_object_or_404(Run, pk=pk), InputsForm(request.GET)
-    return _draft(request, run, form, lambda: building.run_factsheet(run, form.inputs()))
+    return _draft(request, run, form, lambda: builders.run_factsheet(run, form.inputs()))
 
 
 def for_study(request: HttpRequest, pk: int) -> HttpResponse:
     study, form = get_object_or_404(Study, pk=pk), InputsForm(request.GET)
-    return _draft(request, study, form, lambda: building.study_factsheet(study, form.inputs()))
+    return _draft(request, study, form, lambda: builders.study_factsheet(study, form.inputs()))
 
 
 def for_target(request: HttpRequest, pk: int) -> HttpResponse:
     target, form = get_object_or_404(Target, pk=pk), PeriodForm(request.GET)
-    return _draft(request, target, form, lambda: building.period_factsheet(target, *form.period(), form.inputs()))
+    return _draft(request, target, form, lambda: builders.period_factsheet(target, *form.period(), form.inputs()))
 
 
 def published(request: HttpRequest, pk: int) -> HttpResponse:

@@ -7,7 +7,7 @@ from django.db import transaction
 
 from benchmarks.errors import BadInput
 from benchmarks.units import DAY_S
-from console.audit.recording import record
+from console.audit.services import record
 from console.gateways.models import CallerKey, Gateway, Member, Shift
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import submit

@@ -6,7 +6,7 @@ from console.gateways import views
 urlpatterns = [
     path("", for_viewers(views.index), name="gateways"),
     path("new/", for_operators(views.edit), name="gateway-new"),
-    path("sync/", for_anyone(views.sync), name="gateway-sync"),
+    path("sync/", for_anyone(views.sync_instance), name="gateway-sync"),
     path("<int:pk>/", for_viewers(views.detail), name="gateway"),
     path("<int:pk>/edit/", for_operators(views.edit), name="gateway-edit"),
     path("<int:pk>/delete/", for_admins(views.delete), name="gateway-delete"),

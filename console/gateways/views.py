@@ -12,7 +12,7 @@ from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, start_page
-from console.gateways import presenting, reuse, services, syncing
+from console.gateways import captures, services, summaries, sync
 from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
 from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
 from console.jobs.views import job_context
@@ -44,10 +44,10 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     gateway = get_object_or_404(Gateway, pk=pk)
-    shifts = [(each, presenting.shift_outcome(each)) for each in gateway.shifts.all()[:10]]
+    shifts = [(each, summaries.shift_outcome(each)) for each in gateway.shifts.all()[:10]]
     context = {"gateway": gateway, "hours": _HOURS, "shifts": shifts}
     try:
-        context |= presenting.gateway_context(gateway)
+        context |= summaries.gateway_context(gateway)
     except BadInput as error:
         messages.error(request, str(error))
     return render(request, "gateways/detail.html", context)
@@ -86,7 +86,7 @@ def save_run(request: HttpRequest, pk: int) -> HttpResponse:
     gateway, hours = get_object_or_404(Gateway, pk=pk), request.POST.get("hours", "")
     try:
         by = request.user.get_username()
-        return redirect(reuse.save_as_run(gateway, hours=int(hours) if hours in _HOURS else 1, created_by=by))
+        return redirect(captures.save_as_run(gateway, hours=int(hours) if hours in _HOURS else 1, created_by=by))
     except BadInput as error:
         messages.error(request, str(error))
         return redirect(gateway)
@@ -96,8 +96,8 @@ def save_run(request: HttpRequest, pk: int) -> HttpResponse:
 def tune(request: HttpRequest, pk: int) -> HttpResponse:
     gateway, workload = get_object_or_404(Gateway, pk=pk), None
     try:
-        workload = reuse.yesterdays_workload(gateway)
-        return redirect(reuse.tune_staging(gateway, workload, created_by=request.user.get_username()))
+        workload = captures.yesterdays_workload(gateway)
+        return redirect(captures.tune_staging(gateway, workload, created_by=request.user.get_username()))
     except BadInput as error:
         messages.warning(request, str(error))
     if workload:
@@ -119,8 +119,8 @@ def shift(request: HttpRequest, pk: int) -> HttpResponse:
         return redirect(shown)
     context = {
         "shift": shown,
-        "headline": presenting.shift_headline(shown),
-        "tone": VERDICTS.get(presenting.shift_outcome(shown), ""),
+        "headline": summaries.shift_headline(shown),
+        "tone": VERDICTS.get(summaries.shift_outcome(shown), ""),
         "is_latest": services.is_latest(shown),
         "simulated": any((step["new"] or {}).get("source") == "simulated" for step in shown.steps),
     }
@@ -130,7 +130,7 @@ def shift(request: HttpRequest, pk: int) -> HttpResponse:
 @csrf_exempt
 @never_cache
 @require_POST
-def sync(request: HttpRequest) -> HttpResponse:
+def sync_instance(request: HttpRequest) -> HttpResponse:
     """A gateway's own token opens this, and nothing else."""
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
@@ -144,6 +144,6 @@ def sync(request: HttpRequest) -> HttpResponse:
     try:
         if report.format > records.FORMAT:
             raise BadInput("This gateway is newer than the console. Upgrade the console.")
-        return HttpResponse(msgspec.json.encode(syncing.sync(gateway, report)), content_type="application/json")
+        return HttpResponse(msgspec.json.encode(sync.sync(gateway, report)), content_type="application/json")
     except BadInput as error:
         return JsonResponse({"error": str(error)}, status=409)

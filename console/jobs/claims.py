@@ -48,13 +48,13 @@ def failure_of(work: Callable[[], object]) -> Exception | None:
 class Claim:
     def __init__(self, job: Job, listener: Listener | None = None) -> None:
         self.job, self._listener, self._patience_s = job, listener, _OWN_SHARE_OF_LEASE * settings.LEASE_S
-        self._leash = Deadline(time.monotonic() + self._patience_s)
+        self._deadline = Deadline(time.monotonic() + self._patience_s)
         self._stop = threading.Event()
         self._writes, self._is_writing = job.writes, False
 
     @property
     def is_lost(self) -> bool:
-        return self._leash.has_run_out
+        return self._deadline.has_run_out
 
     def should_stop(self) -> bool:
         return self._stop.is_set() or process_is_ending.is_set() or self.is_lost
@@ -104,7 +104,7 @@ class Claim:
         thread = threading.Thread(target=self._beat, args=(done,), daemon=True)
         thread.start()
         try:
-            with self._leash.over_children():
+            with self._deadline.over_children():
                 yield
         finally:
             done.set()
@@ -134,7 +134,7 @@ class Claim:
                 if not self._own_row().filter(stop_requested=False).exists():
                     self._stop.set()
                 if (now := time.monotonic()) - beat_at > settings.LEASE_S / _HEARTBEATS_PER_LEASE:
-                    self._leash.move(now + self._patience_s if self._own_row().update(heartbeat_at=Now()) else 0.0)
+                    self._deadline.move(now + self._patience_s if self._own_row().update(heartbeat_at=Now()) else 0.0)
                     beat_at = now
             except DATABASE_TROUBLE as error:
                 logger.warning("Heartbeat of %s failed: %s", self.job, error)

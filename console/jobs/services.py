@@ -16,8 +16,8 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped, TailtunerError
-from console.accounts.actors import Actor, acting_as
-from console.audit.recording import record
+from console.accounts.roles import Actor, acting_as
+from console.audit.services import record
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, failure_of, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State

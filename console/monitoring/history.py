@@ -1,5 +1,6 @@
-"""Stores running totals, thins them as they age, and gives the traffic of any window."""
+"""Stores running totals, thins them as they age, and gives the traffic and the error budget of any window."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,11 @@ from itertools import pairwise
 from django.conf import settings
 from django.db import connection
 
-from benchmarks.monitoring.compliance import NOW_S
+from benchmarks.monitoring.compliance import NOW_S, PERIOD_S, budget_left, lateness
 from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.units import HOUR_S, MINUTE_S
 from console.monitoring.models import Status, Total
+from console.targets.models import Target
 
 _COARSEST_S = 6 * HOUR_S  # These rows stay until they expire.
 _KEPT_S = {HOUR_S: 73 * HOUR_S, 15 * MINUTE_S: 25 * HOUR_S, NOW_S: 7 * HOUR_S, 0: HOUR_S + NOW_S}  # By step.
@@ -65,3 +67,18 @@ def slices_of(monitor_id: int, start_s: float, end_s: float, *, step_s: float) -
     chosen = {at_s // step_s: (at_s, data) for at_s, data in stored}  # The last of each step.
     ends = [(at_s, Tally.decode(data)) for at_s, data in [*stored[:1], *chosen.values()]]
     return [Slice(a_s, b_s, before, after) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]
+
+
+def frozen_because(target: Target) -> str:
+    """Why no change should be made by itself. Empty unless a budget is surely exhausted."""
+    if not (status := Status.objects.select_related("monitor").filter(monitor__target=target).first()):
+        return ""
+    period = windows_of(status, [PERIOD_S], time.time())[PERIOD_S]
+    for objective in status.monitor.slo:
+        if (left := budget_left(period, objective)) and left[1] <= 0:
+            requests, late, _ = lateness(period.tally, objective)
+            return (
+                f"The 30-day error budget of {target} for {objective} is exhausted ({late:,.0f} of {requests:,.0f} "
+                "requests were late), so automatic changes are frozen."
+            )
+    return ""

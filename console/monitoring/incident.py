@@ -13,7 +13,7 @@ from benchmarks.monitoring.tallies import Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
 from benchmarks.units import DAY_S, HOUR_S, format_span
-from console.monitoring.assessing import all_stages
+from console.monitoring.assessment import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor
 from console.targets.models import Setting

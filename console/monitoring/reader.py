@@ -1,6 +1,6 @@
 """A thread in each worker that reads the targets which that worker can reach. It takes no job's slot and no message.
 
-Each visit has a thread of its own, so a slow target delays only itself. Only the reader's thread uses the database.
+Each poll has a thread of its own, so a slow target delays only itself. Only the reader's thread uses the database.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from benchmarks.errors import TailtunerError
 from benchmarks.monitoring.histograms import metric_names
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
+from console.monitoring.ingest import record_poll
 from console.monitoring.models import Status, only_machine
-from console.monitoring.recording import record_visit
-from console.monitoring.sources import Errand, Visit, pay_visit
+from console.monitoring.sources import Poll, PollPlan, run_poll
 from console.targets.selectors import endpoint_of
 
 logger = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ _MOST_CLAIMS_A_PASS = 40  # Which also spreads a fleet's readings over the inter
 class Reader:
     def __init__(self, queues: Sequence[str]) -> None:
         self._queues = [*queues, ""] if DEFAULT_QUEUE in queues else list(queues)
-        self._visiting: set[int] = set()
-        self._visits: SimpleQueue[Visit] = SimpleQueue()
+        self._polling: set[int] = set()
+        self._polls: SimpleQueue[Poll] = SimpleQueue()
 
     def run(self, ending: threading.Event) -> None:
         while not ending.is_set():
@@ -56,7 +56,7 @@ class Reader:
         server = "monitor__target__server__"
         rows = due.values_list("pk", "due_s", server + "url", server + "machine")
         mine = [
-            (pk, due_s) for pk, due_s, *place in rows if pk not in self._visiting and only_machine(*place) in ("", host)
+            (pk, due_s) for pk, due_s, *place in rows if pk not in self._polling and only_machine(*place) in ("", host)
         ]
         started = 0
         for pk, due_s in mine[:_MOST_CLAIMS_A_PASS]:
@@ -71,12 +71,12 @@ class Reader:
                 self.record_next(timeout_s=max(ends_at - time.monotonic(), 0))
 
     def record_next(self, *, timeout_s: float) -> None:
-        visit = self._visits.get(timeout=timeout_s)
-        self._visiting.discard(visit.monitor_id)
+        poll = self._polls.get(timeout=timeout_s)
+        self._polling.discard(poll.monitor_id)
         try:
-            record_visit(visit)
+            record_poll(poll)
         except Exception:
-            logger.exception("Could not record a reading of monitor %s", visit.monitor_id)
+            logger.exception("Could not record a reading of monitor %s", poll.monitor_id)
             connection.close()
 
     def _start(self, pk: int, now_s: float) -> bool:
@@ -84,27 +84,27 @@ class Reader:
         if not (status := statuses.filter(pk=pk).first()):
             return False
         try:
-            threading.Thread(target=self._visit, args=(errand_for(status, now_s),), daemon=True).start()
+            threading.Thread(target=self._poll, args=(plan_poll(status, now_s),), daemon=True).start()
         except TailtunerError as error:
-            self._visits.put(Visit(monitor_id=pk, at_s=now_s, problems=[str(error)]))
-        self._visiting.add(pk)
+            self._polls.put(Poll(monitor_id=pk, at_s=now_s, problems=[str(error)]))
+        self._polling.add(pk)
         return True
 
-    def _visit(self, errand: Errand) -> None:
+    def _poll(self, plan: PollPlan) -> None:
         try:
-            self._visits.put(pay_visit(errand))
+            self._polls.put(run_poll(plan))
         except Exception as error:
-            logger.exception("Could not read monitor %s", errand.monitor_id)
+            logger.exception("Could not read monitor %s", plan.monitor_id)
             problem = f"Reading it failed with {type(error).__name__}. See the worker's log."
-            self._visits.put(Visit(monitor_id=errand.monitor_id, at_s=time.time(), problems=[problem]))
+            self._polls.put(Poll(monitor_id=plan.monitor_id, at_s=time.time(), problems=[problem]))
 
 
-def errand_for(status: Status, now_s: float) -> Errand:
+def plan_poll(status: Status, now_s: float) -> PollPlan:
     monitor, target, memory = status.monitor, status.monitor.target, status.remembered
     token = Secrets.unseal(monitor.sealed_secrets).api_key
     since_probe_s = abs(now_s - (memory.probe.at_s if memory.probe else 0))
     is_probe_due = since_probe_s >= (_PROBE_INTERVALS - 0.5) * settings.MONITOR_INTERVAL_S
-    return Errand(
+    return PollPlan(
         monitor_id=monitor.pk,
         source=monitor.source,
         server=endpoint_of(target),

@@ -1,4 +1,4 @@
-"""One visit to a target: its probe, its counters and its outside stages. Nothing here touches the database."""
+"""One poll of a target: its probe, its counters and its outside stages. Nothing here touches the database."""
 
 import time
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ _EMULATORS_MARK = " Simulated.\n"  # Its help text.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Errand:
+class PollPlan:
     monitor_id: int
     source: str
     server: Endpoint | None
@@ -42,7 +42,7 @@ class Errand:
 
 
 @dataclass(kw_only=True)
-class Visit:
+class Poll:
     monitor_id: int
     at_s: float = 0.0
     reading: Reading | None = None
@@ -61,53 +61,53 @@ class _Completion(msgspec.Struct):
     usage: _Usage | None = None
 
 
-def pay_visit(errand: Errand) -> Visit:
+def run_poll(plan: PollPlan) -> Poll:
     """The probe goes first, so that the same reading holds it."""
-    visit = Visit(monitor_id=errand.monitor_id)
-    if errand.probes and errand.server:
+    poll = Poll(monitor_id=plan.monitor_id)
+    if plan.probes and plan.server:
         try:
-            visit.probe = _probe(errand.server, errand.model)
+            poll.probe = _probe(plan.server, plan.model)
         except CannotMeasure as error:
-            visit.probe_problem = str(error)
+            poll.probe_problem = str(error)
     try:
-        origin, samples = _samples(errand, visit)
-        series = find_series(samples, errand.names, errand.model)
-        if errand.source != "gateway" and not any(each.key == "e2e" for each in series.values()):
-            remedy = "Check the labels." if errand.source == "prometheus" else "Check that its metrics are on."
+        origin, samples = _samples(plan, poll)
+        series = find_series(samples, plan.names, plan.model)
+        if plan.source != "gateway" and not any(each.key == "e2e" for each in series.values()):
+            remedy = "Check the labels." if plan.source == "prometheus" else "Check that its metrics are on."
             raise CannotMeasure(f"There is no histogram of request latency at {origin}. {remedy}")
-        visit.at_s = time.time()
-        gauges = find_gauges(samples, errand.names, errand.model)
-        visit.reading = Reading(origin, series | _outside_series(errand, visit), gauges)
+        poll.at_s = time.time()
+        gauges = find_gauges(samples, plan.names, plan.model)
+        poll.reading = Reading(origin, series | _outside_series(plan, poll), gauges)
     except CannotMeasure as error:
-        visit.at_s = time.time()
-        visit.problems.append(str(error))
-    return visit
+        poll.at_s = time.time()
+        poll.problems.append(str(error))
+    return poll
 
 
-def _samples(errand: Errand, visit: Visit) -> tuple[str, list[Sample]]:
-    if errand.source == "gateway":
+def _samples(plan: PollPlan, poll: Poll) -> tuple[str, list[Sample]]:
+    if plan.source == "gateway":
         return "the gateway", []
-    if errand.source == "prometheus" and errand.prometheus:
-        origin = f"{errand.prometheus.url} for {{{errand.selector}}}"
-        return origin, _query(errand.prometheus, query_for(errand.names, errand.selector))
-    if not errand.server:
+    if plan.source == "prometheus" and plan.prometheus:
+        origin = f"{plan.prometheus.url} for {{{plan.selector}}}"
+        return origin, _query(plan.prometheus, query_for(plan.names, plan.selector))
+    if not plan.server:
         raise CannotMeasure("Its server is not running. A rollout starts it.")
-    text = _fetch(errand.server, "/metrics").decode(errors="replace")
-    visit.simulated = _EMULATORS_MARK in text
-    return f"{errand.server.url}/metrics", samples_on_page(text, errand.names)
+    text = _fetch(plan.server, "/metrics").decode(errors="replace")
+    poll.simulated = _EMULATORS_MARK in text
+    return f"{plan.server.url}/metrics", samples_on_page(text, plan.names)
 
 
-def _outside_series(errand: Errand, visit: Visit) -> dict[str, Series]:
+def _outside_series(plan: PollPlan, poll: Poll) -> dict[str, Series]:
     series: dict[str, Series] = {}
-    for stage in errand.stages:
-        assert errand.prometheus
+    for stage in plan.stages:
+        assert plan.prometheus
         try:
-            found = find_series(_query(errand.prometheus, query_for(stage.names, stage.selector)), stage.names)
+            found = find_series(_query(plan.prometheus, query_for(stage.names, stage.selector)), stage.names)
         except CannotMeasure as error:
-            visit.problems.append(str(error))
+            poll.problems.append(str(error))
             break  # Each of the others would wait as long.
         if not found:
-            visit.problems.append(f"Prometheus has no histogram for the stage {stage}. Check its name and labels.")
+            poll.problems.append(f"Prometheus has no histogram for the stage {stage}. Check its name and labels.")
         series |= found
     return series
 

@@ -7,13 +7,13 @@ from celery.signals import worker_ready
 from console.celery import app
 from console.jobs.claims import process_is_ending
 from console.jobs.queues import HOUSEKEEPING_QUEUE
-from console.monitoring import judging
+from console.monitoring import alarms
 from console.monitoring.reader import Reader
 
 
 @app.task
 def judge_unread() -> None:
-    judging.judge_unread(time.time())
+    alarms.judge_unread(time.time())
 
 
 @worker_ready.connect

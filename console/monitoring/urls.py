@@ -1,10 +1,10 @@
 from django.urls import path
 
 from console.accounts.access import for_operators, for_viewers
-from console.monitoring import exposition, views
+from console.monitoring import prometheus, views
 
 urlpatterns = [
-    path(exposition.PATH.lstrip("/"), for_viewers(exposition.metrics), name="metrics"),
+    path(prometheus.PATH.lstrip("/"), for_viewers(prometheus.metrics), name="metrics"),
     path("targets/<int:pk>/monitor/", for_viewers(views.detail), name="monitor"),
     path("targets/<int:pk>/monitor/edit/", for_operators(views.edit), name="monitor-edit"),
     path("targets/<int:pk>/monitor/delete/", for_operators(views.delete), name="monitor-delete"),

@@ -12,13 +12,13 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.objectives import MISSED
 from console.alerts import services as alerts
 from console.core.forms import reporting_bad_input
-from console.monitoring import presenting, tuning
-from console.monitoring.budgets import frozen_because
-from console.monitoring.charting import RANGES_S, chart_data
-from console.monitoring.exporting import export_rules
+from console.monitoring import summaries, tuning
 from console.monitoring.forms import MonitorForm
+from console.monitoring.history import frozen_because
 from console.monitoring.incident import Incident, changes_around, explain
 from console.monitoring.models import Monitor, State, current
+from console.monitoring.prometheus import export_rules
+from console.monitoring.summaries import RANGES_S, chart_data
 from console.targets.models import Target
 
 _USUAL_RANGE = "1h"
@@ -34,9 +34,9 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "target": target,
         "monitor": monitor,
         "status": monitor.status,
-        "verdict": presenting.verdict_of(assessment),
-        "headline": presenting.headline(assessment),
-        "caveats": presenting.caveats(monitor, assessment),
+        "verdict": summaries.verdict_of(assessment),
+        "headline": summaries.headline(assessment),
+        "caveats": summaries.caveats(monitor, assessment),
         "firing": alerts.firing().filter(target=target),
         "frozen": frozen_because(target),
         "incident": _incident(monitor, assessment, now_s),

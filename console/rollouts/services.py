@@ -8,7 +8,7 @@ from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import end_vanished, requeue, submit
 from console.rollouts.models import Outcome, Rollout, Step, Watch

@@ -16,7 +16,7 @@ from benchmarks.server_info import ServerInfo
 from benchmarks.slo import Slo
 from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Workload
-from console.audit.recording import record
+from console.audit.services import record
 from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.records import report_fields, store_records

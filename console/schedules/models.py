@@ -10,8 +10,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import Actor
-from console.accounts.roles import Role, role_of
+from console.accounts.roles import Actor, Role, role_of
 from console.audit.tracking import Audited
 from console.factsheets.models import Version
 from console.rollouts.models import Proposal, Rollout, Watch

@@ -5,8 +5,8 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from benchmarks.reports.wording import headline
 from benchmarks.units import format_span
-from console.accounts.actors import acting_as
-from console.factsheets.building import run_factsheet, study_factsheet
+from console.accounts.roles import acting_as
+from console.factsheets.builders import run_factsheet, study_factsheet
 from console.factsheets.document import Factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish

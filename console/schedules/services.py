@@ -10,8 +10,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
-from console.accounts.actors import command_line_actor, current_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Role, command_line_actor, current_actor
 from console.core.names import checked_name
 from console.core.secrets import Secrets
 from console.rollouts.models import Watch

@@ -13,8 +13,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, TailtunerError
-from console.accounts.actors import Actor, acting_as, current_actor
-from console.audit.recording import record
+from console.accounts.roles import Actor, acting_as, current_actor
+from console.audit.services import record
 from console.jobs.claims import DATABASE_TROUBLE
 from console.jobs.models import ACTIVE_STATES, Job, State
 from console.jobs.queues import DEFAULT_QUEUE

@@ -9,7 +9,7 @@ from django.db import transaction
 from benchmarks.endpoint import normalise_url
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.core.forms import DurationField, ParsedField, SectionedForm
 from console.runs.services import fresh_seed
 from console.studies.models import Study

@@ -7,7 +7,7 @@ from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
 from console.runs.services import fresh_seed, load_job_fields

@@ -11,7 +11,7 @@ from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
-from console.audit.recording import Secret, Values
+from console.audit.services import Secret, Values
 from console.audit.tracking import Audited
 from console.core.secrets import Secrets
 from console.jobs.models import Job

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, highest, page_of
 from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context

@@ -9,8 +9,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
-from console.accounts.roles import Role, role_of
+from console.accounts.roles import Role, current_actor, role_of
 from console.core.names import checked_name
 from console.tokens.models import Token
 from gateway.settings import digest_of

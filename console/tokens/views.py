@@ -6,8 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 
-from console.accounts.actors import current_actor
-from console.accounts.roles import role_named
+from console.accounts.roles import current_actor, role_named
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, Listing, highest
 from console.tokens import services

@@ -11,15 +11,13 @@ from benchmarks import addresses
 from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
-from console.accounts.actors import Actor, acting_as
-from console.accounts.roles import Role
-from console.alerts import sending
-from console.alerts.changes import look_for_changes
-from console.alerts.delivering import deliver_due
+from console.accounts.roles import Actor, Role, acting_as
+from console.alerts import delivery
+from console.alerts.delivery import deliver_due
 from console.alerts.models import Alert, Delivery, Receiver, Silence
 from console.alerts.receivers import save_receiver, send_test
-from console.alerts.services import announce, fire, firing, resolve
-from console.alerts.silences import add_silence, end_silence
+from console.alerts.services import add_silence, announce, end_silence, fire, firing, resolve
+from console.alerts.signals import look_for_changes
 from console.audit.models import Entry
 from console.jobs.models import State
 from console.rollouts import proposals
@@ -122,7 +120,7 @@ def test_a_message_whose_sender_died_is_sent_by_another(hook, clock, monkeypatch
 
     burn()
     with monkeypatch.context() as patch:
-        patch.setattr(sending, "send", die)
+        patch.setattr(delivery, "send", die)
         with pytest.raises(SystemExit):
             deliver_due()
     assert heard(hook) == []
@@ -245,11 +243,11 @@ def test_email_logs_in_over_tls_to_a_server_that_it_trusts(scheme, tmp_path, mon
         def try_with(password):
             send_test(save_receiver("mail", url=f"{scheme}://sre:{password}@localhost:{server.port}", **MAIL))
 
-        with pytest.raises(sending.Undelivered, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(delivery.Undelivered, match="CERTIFICATE_VERIFY_FAILED"):
             try_with("p%40ss")
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-        with pytest.raises(sending.Undelivered, match="user name and password"):
+        with pytest.raises(delivery.Undelivered, match="user name and password"):
             try_with("wrong")
         try_with("p%40ss")
     assert len(server.messages) == 1
@@ -294,7 +292,7 @@ def test_a_forbidden_address_is_refused_when_it_is_entered_and_when_it_is_called
         with pytest.raises(BadInput, match="never calls"):
             save_receiver("other", format="slack", url=hook.url)
         for receiver in (mail, Receiver.objects.get(name="team")):
-            with pytest.raises(sending.Undelivered, match="never calls"):
+            with pytest.raises(delivery.Undelivered, match="never calls"):
                 send_test(receiver)
     assert (hook.paths, server.messages) == ([], [])
 

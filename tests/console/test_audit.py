@@ -5,7 +5,7 @@ from django.utils import timezone
 from benchmarks.errors import Stopped
 from console.accounts.services import set_password
 from console.audit.models import Entry
-from console.audit.recording import changes_between
+from console.audit.services import changes_between
 from console.cli import main
 from console.factsheets.models import Link
 from console.jobs import services

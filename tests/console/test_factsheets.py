@@ -23,7 +23,7 @@ from benchmarks.units import format_ms
 from benchmarks.workloads.spec import Load, Workload
 from console.core.secrets import Secrets
 from console.factsheets import services
-from console.factsheets.building import period_factsheet, run_factsheet, study_factsheet
+from console.factsheets.builders import period_factsheet, run_factsheet, study_factsheet
 from console.factsheets.document import json_schema, read_factsheet
 from console.factsheets.exports import export
 from console.factsheets.inputs import Inputs

@@ -14,7 +14,7 @@ from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.gateways import services
 from console.gateways.expiry import RULES
-from console.gateways.judging import judge_step
+from console.gateways.jobs import judge_step
 from console.gateways.models import Batch, Drain, Gateway, Shift
 from console.gateways.traffic import store_batch, traffic_of
 from console.jobs.models import State

@@ -9,7 +9,7 @@ from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import Docker, LauncherSettings, Ssh
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
-from console.accounts.actors import acting_as, command_line_actor
+from console.accounts.roles import acting_as, command_line_actor
 from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.declared.exporting import export_yaml

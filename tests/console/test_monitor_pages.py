@@ -3,10 +3,10 @@ from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
-from console.monitoring.charting import RANGES_S
-from console.monitoring.exposition import metrics_token
 from console.monitoring.incident import moment
 from console.monitoring.models import Monitor
+from console.monitoring.prometheus import metrics_token
+from console.monitoring.summaries import RANGES_S
 from console.targets.models import Server, Setting, Target
 from tests.support.prometheus import promtool
 from tests.support.watching import Watch

@@ -6,8 +6,8 @@ import pytest
 from prometheus_client import Histogram
 
 from console.core.secrets import Secrets
-from console.monitoring.exporting import export_rules
 from console.monitoring.models import Status
+from console.monitoring.prometheus import export_rules
 from console.monitoring.reader import Reader
 from console.monitoring.services import save_monitor
 from console.targets.models import Server, Target

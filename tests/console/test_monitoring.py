@@ -10,11 +10,10 @@ from benchmarks.records import Records
 from benchmarks.units import DAY_S, HOUR_S
 from benchmarks.workloads.spec import Load
 from console.monitoring import expiry
-from console.monitoring.budgets import frozen_because
-from console.monitoring.history import windows_of
-from console.monitoring.judging import judge_unread
+from console.monitoring.alarms import judge_unread
+from console.monitoring.history import frozen_because, windows_of
+from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
-from console.monitoring.recording import record_requests
 from console.monitoring.services import remove_monitor, save_monitor, settings_of
 from console.retention.services import expire
 from console.rollouts.services import start_rollout

@@ -12,7 +12,7 @@ from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load
 from console.cli.parsing import parser
 from console.core.retention import Rule
-from console.factsheets.building import run_factsheet
+from console.factsheets.builders import run_factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
 from console.jobs.events import add_event, events_after

@@ -10,8 +10,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.files.options import ReadOptions
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
-from console.accounts.actors import Actor, acting_as, command_line_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Actor, Role, acting_as, command_line_actor
 from console.accounts.services import add_user, change_user
 from console.alerts.models import Alert
 from console.alerts.services import firing

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import Actor, acting_as, command_line_actor
-from console.accounts.roles import Role
+from console.accounts.roles import Actor, Role, acting_as, command_line_actor
 from console.audit.models import Entry
 from console.cli import main
 from console.core.secrets import Secrets

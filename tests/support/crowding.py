@@ -10,9 +10,9 @@ from django.db import transaction
 
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
-from console.accounts.actors import acting_as, command_line_actor
+from console.accounts.roles import acting_as, command_line_actor
 from console.alerts.services import announce, fire
-from console.factsheets.building import run_factsheet
+from console.factsheets.builders import run_factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
 from console.gateways.models import Gateway, Member

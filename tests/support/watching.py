@@ -3,10 +3,10 @@
 import time
 
 from console.alerts.models import Alert
+from console.monitoring.ingest import record_poll
 from console.monitoring.models import Status
-from console.monitoring.recording import record_visit
 from console.monitoring.services import save_monitor
-from console.monitoring.sources import Visit
+from console.monitoring.sources import Poll
 from tests.support.metered_server import MeteredServer
 
 
@@ -21,7 +21,7 @@ class Watch:
 
     def read(self, after_s=15, **more):
         self.now_s += after_s
-        record_visit(Visit(monitor_id=self.monitor.pk, at_s=self.now_s, reading=self.server.reading(), **more))
+        record_poll(Poll(monitor_id=self.monitor.pk, at_s=self.now_s, reading=self.server.reading(), **more))
 
     def traffic(self, seconds, *, fast=0, slow=0, step_s=15, **like):
         """So many requests in each step. The slow ones wait 3 s in the queue."""
@@ -33,7 +33,7 @@ class Watch:
     def outage(self, seconds, **more):
         for _ in range(seconds // 15):
             self.now_s += 15
-            record_visit(Visit(monitor_id=self.monitor.pk, at_s=self.now_s, problems=["It did not answer."], **more))
+            record_poll(Poll(monitor_id=self.monitor.pk, at_s=self.now_s, problems=["It did not answer."], **more))
 
     @property
     def assessment(self):

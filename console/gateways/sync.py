@@ -1,4 +1,4 @@
-"""Takes an instance's report, and answers with its orders."""
+"""Takes an instance's report, and answers with the settings that it should have."""
 
 import time
 from collections import defaultdict
@@ -8,9 +8,9 @@ import msgspec
 from django.db import transaction
 
 from console.gateways.models import Gateway, Instance
-from console.gateways.orders import revision_of, settings_for
 from console.gateways.traffic import store_batch
-from console.monitoring.recording import record_requests
+from console.gateways.upstreams import revision_of, settings_for
+from console.monitoring.ingest import record_requests
 from console.targets.models import Target
 from gateway.records import InstanceReport, Record, SyncReply, as_records
 from gateway.settings import UpstreamSettings

@@ -3,7 +3,7 @@
 from typing import Any
 
 from console.alerts.models import Alert, Delivery, Receiver, Silence
-from console.alerts.silences import silence_over
+from console.alerts.services import silence_over
 
 
 def alert_json(alert: Alert, silences: list[Silence]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Makes the factsheet of a run, of a study, or of a target over a period."""
 
 from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime
 from importlib.metadata import version
 
@@ -8,12 +9,20 @@ from django.db.models import F, Q
 from django.utils import timezone
 from msgspec.structs import replace
 
+from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import VERDICT_MARKS, headline, why_inconclusive
-from console.factsheets.breaking import breaking_point
-from console.factsheets.document import FACTSHEET_FORMAT, Factsheet, PastRun, Period, Subject
-from console.factsheets.evidence import method_of, not_measured
+from console.factsheets.document import (
+    FACTSHEET_FORMAT,
+    BreakingPoint,
+    Factsheet,
+    LoadMark,
+    Measurement,
+    PastRun,
+    Period,
+    Subject,
+)
 from console.factsheets.inputs import Inputs
 from console.factsheets.measurements import measurement_of, settings_of
 from console.factsheets.repeating import run_command, study_command
@@ -23,7 +32,17 @@ from console.runs.summaries import scenario_facts
 from console.studies.models import Study
 from console.studies.summaries import admission_advice, gain_sentences, study_headline
 from console.targets.models import Target
+from tuner.searches import SWEEP
 
+_LATEST_SWEEPS = 50
+_DEFINITIONS = (
+    "TTFT and e2e run from when a request was due to its first and its last token, so a late send cannot hide a delay. "
+    "TPOT is the time between those two for each further token.",
+    "Latencies describe the successful requests that were due in the window, after any warm-up. Attainment and "
+    "verdicts count them all, and a failed request is late. Goodput is the good requests a second.",
+    "Verdicts and intervals hold at 95% confidence, and allow for neighbouring requests being alike. They cover the "
+    "noise within a run, and not a machine whose speed drifts between runs.",
+)
 _MOST_RUNS_IN_A_PERIOD = 1000
 
 
@@ -31,7 +50,7 @@ def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
     if run.is_active or not run.report or not run.report["requests"]["sent"]:
         raise BadInput(f"{run} is {run.state} and has no figures, so it has no factsheet. Choose one that has.")
     inputs = inputs.completed_from(run)
-    result, breaks = measurement_of(run, inputs), breaking_point(run)
+    result, breaks = measurement_of(run, inputs), _breaking_point(run)
     return Factsheet(
         format=FACTSHEET_FORMAT,
         kind="run",
@@ -45,8 +64,8 @@ def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
         subject=_subject(run, inputs),
         result=result,
         breaking_point=breaks,
-        method=method_of(run),
-        not_measured=not_measured(run, result, breaks),
+        method=_method_of(run),
+        not_measured=list(_not_measured(run, result, breaks)),
         command=run_command(run),
     )
 
@@ -148,3 +167,76 @@ def _past_run(run: Run) -> PastRun:
         goodput_rps=report["goodput_rps"] if report["objectives"] else None,
         joules_per_request=(report["energy"] or {}).get("joules_per_request"),
     )
+
+
+def _method_of(run: Run) -> list[str]:
+    """The first sentence says where the figures come from."""
+    if run.scenario:
+        origin = "Simulated in virtual time. The figures are predictions, and no server was measured."
+    elif run.imported_from:
+        origin = f"Imported from {run.imported_from}. Another client timed the requests, and the date is the import's."
+    elif run.simulated:
+        origin = "Timed against a simulated server. No figure describes a real model or GPU."
+    else:
+        origin = "Every request was streamed and timed by tailtuner's load generator."
+    closed = ["The load is a closed loop. Its goodput holds only behind that admission limit, and is not capacity."]
+    return [origin, *closed * bool(run.load.concurrency), *_DEFINITIONS]
+
+
+def _not_measured(run: Run, result: Measurement, breaking_point: BreakingPoint | None) -> Iterator[str]:
+    yield "the quality and safety of the answers"
+    if not run.workload.has_real_text and not run.imported_from:
+        yield "real prompts (the text was synthetic)"
+    if not result.objectives:
+        yield "compliance (no SLO was set)"
+    elif not (breaking_point and breaking_point.broke):
+        yield "the load at which the SLO breaks"
+    if not any(group.by == "cohort" for group in result.fairness.groups):
+        yield "cohorts of users"
+    for name, figure in (("energy", result.energy), ("carbon", result.carbon), ("cost", result.cost)):
+        if figure is None:
+            yield name
+    if result.energy and result.energy.idle_watts is None:
+        yield "idle power"
+
+
+def _breaking_point(run: Run) -> BreakingPoint | None:
+    """The load at which the SLO breaks, from the run's study or the latest sweep of its server, workload and SLO."""
+    if not run.slo_specs or run.load.replays_trace or run.scenario or run.imported_from:
+        return None
+    sweeps = Study.objects.filter(target=run.target, plan_snapshot__strategy=SWEEP)[:_LATEST_SWEEPS]
+    for study in [run.study] if run.study else (each for each in sweeps if _is_like(each, run)):
+        trials = study.trials.filter(state=State.COMPLETED, counts=True).for_listing()
+        if found := _breaking_point_among([trial for trial in trials if _differs_only_in_load(trial, run)], study):
+            return found
+    return None
+
+
+def _is_like(sweep: Study, run: Run) -> bool:
+    same_server = all(getattr(sweep.spec, name) == getattr(run.spec, name) for name in ("url", "command", "launcher"))
+    return same_server and sweep.workload == run.workload and set(sweep.slo_specs) == set(run.slo_specs)
+
+
+def _differs_only_in_load(trial: Run, run: Run) -> bool:
+    def traits(each: Run) -> object:
+        load = each.load
+        arrivals = load.rate_rps and (load.arrivals, load.burstiness, load.max_in_flight)
+        return each.server, each.launched_knobs or engine_part(each.knobs), arrivals
+
+    return traits(trial) == traits(run)
+
+
+def _breaking_point_among(trials: list[Run], study: Study) -> BreakingPoint | None:
+    def mark(trial: Run) -> LoadMark:
+        return LoadMark(load=trial.load.concurrency or trial.load.rate_rps or 0, run=trial.pk)
+
+    if len({mark(trial).load for trial in trials}) < 2:
+        return None
+    missed = [mark(each) for each in trials if (each.report or {})["verdict"] == "missed" or each.was_cut_as_lost]
+    broke = min(missed, key=lambda each: each.load, default=None)
+    within = [mark(each) for each in trials if (each.report or {})["within_slo"]]
+    held = max((each for each in within if not broke or each.load < broke.load), key=lambda m: m.load, default=None)
+    if not (held or broke):
+        return None
+    knob = "concurrency" if trials[0].load.concurrency else "rate"
+    return BreakingPoint(knob=knob, found_by=f"{study} of {study.created_at:%Y-%m-%d}", held=held, broke=broke)  # type: ignore[arg-type]

@@ -1,9 +1,14 @@
-"""tailtuner's own /metrics. What is not known has no sample, never a 0."""
+"""What a Prometheus takes from tailtuner: its own /metrics, and monitors as rules.
 
+What is not known has no sample, never a 0.
+"""
+
+import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
@@ -11,13 +16,16 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.export import Exposed, Watched, rule_file
+from benchmarks.monitoring.histograms import metric_names
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from console.alerts import services as alerts
 from console.alerts.models import Severity
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import job_models
 from console.jobs.workers import live_workers
-from console.monitoring.models import State, Status, current
+from console.monitoring.models import Monitor, State, Status, current
 
 PATH = "/metrics"
 
@@ -43,6 +51,7 @@ _HELP = {
 }
 
 Point = tuple[str, dict[str, str], float | None]
+_PORTS = {"http": 80, "https": 443}
 
 
 def metrics_token() -> str:
@@ -127,3 +136,26 @@ def _of_target(assessment: dict[str, Any]) -> Iterator[Point]:
 def _bounded(name: str, labels: dict[str, str], bounds: Sequence[float | None] | None) -> Iterator[Point]:
     for end, value in zip(("low", "high"), bounds or (), strict=False):
         yield name, labels | {"bound": end}, value
+
+
+def export_rules(monitors: Iterable[Monitor]) -> str:
+    return rule_file([_watched(monitor) for monitor in monitors])
+
+
+def bounds_of(monitor: Monitor) -> dict[str, list[float]]:
+    """Of the server's buckets, as last seen."""
+    usual = metric_names(monitor.target.engine).usual_bounds
+    return {key: list(bounds) for key, bounds in {**usual, **monitor.status.remembered.bounds}.items()}
+
+
+def _watched(monitor: Monitor) -> Watched:
+    target, names, bounds = monitor.target, metric_names(monitor.target.engine).histograms, bounds_of(monitor)
+    address = urlsplit(monitor.server_url)
+    instance = address.netloc + ("" if address.port or not address.netloc else f":{_PORTS[address.scheme]}")
+    if not (monitor.selector or instance or target.serve_at):
+        raise BadInput(f"{target} has no address yet, so its series cannot be named. Give its monitor their labels.")
+    histograms = {key: Exposed(names[key][0], each) for key, each in bounds.items() if key in names}
+    if "e2e" not in histograms:
+        raise BadInput(f"The metrics of {target.engine} have no histogram of latency, so {target} has no rules.")
+    selector = monitor.selector or f"instance={json.dumps(instance or target.serve_at)}"
+    return Watched(target.pk, target.name, selector, monitor.slo, monitor.plain_rules, histograms)

@@ -1,4 +1,4 @@
-"""Tells the team what happens to a target's settings: rollouts, proposals that wait, and a server that stays down."""
+"""Alerts on what happens to a target's settings: rollouts, proposals that wait, and a server that stays down."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -15,7 +15,9 @@ from console.alerts.models import Alert, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
+from console.rollouts.selectors import awaits_decision
 from console.targets.models import Server, Target, restored
+from console.targets.selectors import is_serving
 
 _DOWN, _PAUSED, _PROPOSED = "target_down", "rollout_paused", "proposal_waiting"
 _OWN_REVIEW = timedelta(minutes=2)  # Whoever proposes in the console mostly approves on the next page.
@@ -26,9 +28,7 @@ _NOTICES = {
 
 
 @receiver(concluded)
-def _tell_of_rollout(rollout: Rollout, **_: Any) -> None:
-    from console.targets.selectors import is_serving
-
+def _alert_on_rollout(rollout: Rollout, **_: Any) -> None:
     if not (target := rollout.target):
         return
     simulated = " (simulated)" * rollout.simulated
@@ -64,9 +64,7 @@ def _forget_target(instance: Target, **_: Any) -> None:
 
 
 def look_for_changes() -> None:
-    """What no signal tells of."""
-    from console.rollouts.selectors import awaits_decision
-
+    """What no signal announces."""
     for kind, keys in ((_PROPOSED, _waiting_proposals()), (_DOWN, _serving_targets())):
         began = timezone.now()
         resolve_all(firing().filter(kind=kind, fired_at__lt=began).exclude(key__in=list(keys)))

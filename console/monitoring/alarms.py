@@ -1,29 +1,38 @@
-"""Everything that a monitor can alert on, and whether each holds now."""
+"""Renews a monitor's assessment, and fires and resolves its alerts: everything that it can alert on is here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 from django.conf import settings
+from django.db import transaction
 
 from benchmarks.monitoring.compliance import (
     BURNS,
     COVERAGE_TO_PASS,
     HOUR_S,
     NOW_S,
+    PERIOD_S,
     Finding,
     burn_rate,
     histogram_key,
     is_above,
     is_burning,
 )
+from benchmarks.monitoring.rules import next_alarm
 from benchmarks.monitoring.wording import format_burn, format_latency, format_seconds, format_shares, format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED
 from benchmarks.slo import Objective
-from console.monitoring.assessing import Windows, assess_composite
-from console.monitoring.models import Status, silence_s
+from console.alerts import services as alerts
+from console.monitoring.assessment import Windows, assess_composite, assess_now, assess_period, window_lengths_s
+from console.monitoring.history import windows_of
+from console.monitoring.models import State, Status, locked_status, silence_s
+from console.monitoring.tuning import find_tuning
 
 _FAILED_PROBES = 3
 _DRIFT_PATIENCES = 5
+ASSESSMENT_FORMAT = 1
+_UNREAD_INTERVALS = 3
 
 
 class Condition(NamedTuple):
@@ -37,11 +46,84 @@ class Condition(NamedTuple):
     clear_s: float
 
 
-def find_conditions(status: Status, windows: Windows, now: dict[str, Any] | None, now_s: float) -> Iterator[Condition]:
+def judge(status: Status, now_s: float) -> None:
+    """Inside the transaction that locked the status, which it saves."""
+    monitor, memory, state = status.monitor, status.remembered, _state(status, now_s)
+    if not 0 <= now_s - memory.tuning_s < silence_s():
+        memory.tuning, memory.tuning_s = find_tuning(monitor), now_s
+    windows, now = windows_of(status, window_lengths_s(monitor), now_s), None
+    if state == State.WATCHING:
+        now = assess_now(monitor, windows, memory.tuning, replicas=memory.replicas)
+    conditions = [] if state == State.STOPPED else _find_conditions(status, windows, now, now_s)
+    status.assessment = {
+        "format": ASSESSMENT_FORMAT,
+        "at_s": now_s,
+        "state": state,
+        "restarting": memory.own_restart,
+        "simulated": _is_simulated(status),
+        "now": now,
+        "period": assess_period(monitor, windows[PERIOD_S]),
+        "tuning": msgspec.to_builtins(memory.tuning),
+        "alerts": _update_alarms(status, conditions, now_s),
+    }
+    status.judged_s = now_s
+    status.save()
+
+
+def judge_unread(now_s: float) -> None:
+    """With no worker to read a target, nobody else would say that it has no data."""
+    since_s = now_s - _UNREAD_INTERVALS * settings.MONITOR_INTERVAL_S
+    for pk in list(Status.objects.filter(judged_s__lt=since_s, began_s__lt=since_s).values_list("pk", flat=True)):
+        with transaction.atomic():
+            if status := locked_status(pk=pk, judged_s__lt=since_s):
+                status.problem = f"No worker is reading it. It needs one {status.monitor.reader_needed}."
+                status.remembered.own_load = status.remembered.own_restart = False
+                judge(status, now_s)
+
+
+def _state(status: Status, now_s: float) -> State:
+    if status.monitor.is_stopped:
+        return State.STOPPED
+    if status.remembered.own_load:
+        return State.OWN_LOAD
+    return State.WATCHING if status.read_s and now_s - status.read_s <= silence_s() / 2 else State.NO_DATA
+
+
+def _is_simulated(status: Status) -> bool:
+    return status.remembered.simulated or status.monitor.target.spec.is_emulator
+
+
+def _update_alarms(status: Status, conditions: Iterable[Condition], now_s: float) -> list[dict[str, Any]]:
+    """Those that are firing."""
+    monitor, before = status.monitor, status.remembered.alarms
+    was_firing, after, firing = {name for name, alarm in before.items() if alarm.is_firing}, {}, []
+    for each in conditions:
+        waits = {"now_s": now_s, "for_s": each.for_s, "clear_s": each.clear_s}
+        alarm = before.get(each.name)
+        if now_s - status.judged_s > silence_s():  # Nobody knows whether it held meanwhile.
+            alarm = next_alarm(alarm, None, **waits)
+        if not (alarm := next_alarm(alarm, each.holds, **waits)):
+            continue
+        after[each.name] = alarm
+        if alarm.is_firing:
+            words = {"kind": each.kind, "severity": each.severity}
+            firing.append(words | {"name": each.name, "title": each.title, "since_s": alarm.since_s})
+            if each.name not in was_firing:
+                link = monitor.get_absolute_url() + ("#drift" if each.kind == "drift" else "")
+                simulated = " (simulated)" * _is_simulated(status)
+                words |= {"title": f"{monitor.target}{simulated}: {each.title}", "detail": each.detail, "link": link}
+                alerts.fire(monitor.alert_key(each.name), target=monitor.target, **words)
+    for name in was_firing - set(after):
+        alerts.resolve(monitor.alert_key(name))
+    status.remembered.alarms = after
+    return firing
+
+
+def _find_conditions(status: Status, windows: Windows, now: dict[str, Any] | None, now_s: float) -> Iterator[Condition]:
     """With no `now`, nothing recent was seen, and so what is said of traffic neither begins nor ends."""
     for condition in _of_traffic(status, windows, now):
         yield condition if now else condition._replace(holds=None)
-    yield from _of_sight(status, now_s)
+    yield from _of_availability(status, now_s)
 
 
 def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) -> Iterator[Condition]:
@@ -74,7 +156,7 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
     )
 
 
-def _of_sight(status: Status, now_s: float) -> Iterator[Condition]:
+def _of_availability(status: Status, now_s: float) -> Iterator[Condition]:
     patience_s, memory = silence_s(), status.remembered
     is_silent = now_s - (status.read_s or status.began_s) > patience_s / 2
     holds = None if is_silent and (memory.own_load or memory.own_restart) else is_silent

@@ -1,29 +1,53 @@
-"""Works through the stored deliveries. Any number of processes may do so at once."""
+"""Sends the stored deliveries to their receivers. Any number of processes may do so at once.
 
+The error of an attempt is shown to viewers, so none repeats the URL or an answer's body.
+"""
+
+import contextlib
 import logging
+import smtplib
+import socket
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
+from email.message import EmailMessage
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+import httpx
 from django.db import connection
 from django.utils import timezone
 
+from benchmarks.addresses import allowed_addresses
 from benchmarks.errors import TailtunerError
-from console.alerts import messages, sending
-from console.alerts.models import Delivery, Format, News, Progress, Receiver
-from console.alerts.silences import silence_over, silences_in_force
+from benchmarks.http_client import guarded_client
+from console.alerts import messages
+from console.alerts.models import Alert, Delivery, Format, News, Progress, Receiver
+from console.alerts.services import silence_over, silences_in_force
 from console.jobs.services import bug_report
 
+MAIL_PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
+TIMEOUT_S = 10.0
+
+_ALERTS_PATH = "/api/v2/alerts"
 logger = logging.getLogger(__name__)
-
 GIVEN_UP_AFTER = timedelta(hours=24)
-
 _FIRST_PAUSE_S = 5.0  # It doubles with each attempt.
 _LONGEST_PAUSE_S = 600.0
 _CLAIMED_FOR = timedelta(minutes=2)  # After that, whoever was sending it is taken for dead.
 _REFRESHED_EVERY = timedelta(minutes=1)
 _MOST_A_ROUND = 20  # For one receiver, so that a storm of alerts holds up no other.
 _THREADS = 8
+
+
+class Undelivered(TailtunerError):
+    def __init__(self, message: str, *, retry_after_s: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class PartlyDelivered(Undelivered):
+    """Not tried again, or those who have it would get it each time."""
 
 
 def deliver_due() -> None:
@@ -86,18 +110,18 @@ def _claim(delivery: Delivery, now: datetime) -> bool:
 
 def _attempt(delivery: Delivery, receiver: Receiver, now: datetime) -> bool:
     try:
-        sending.send(receiver, delivery.alert, delivery.news, now)
-    except sending.PartlyDelivered as error:
+        send(receiver, delivery.alert, delivery.news, now)
+    except PartlyDelivered as error:
         return _change(delivery, progress=Progress.DELIVERED, note=str(error), ended_at=timezone.now())
     except Exception as error:
         if not isinstance(error, TailtunerError):
             logger.exception("%s crashed", delivery)
-        _put_off(delivery, error)
+        _retry_later(delivery, error)
         return False
     return _change(delivery, progress=Progress.DELIVERED, note="", ended_at=timezone.now())
 
 
-def _put_off(delivery: Delivery, error: Exception) -> None:
+def _retry_later(delivery: Delivery, error: Exception) -> None:
     now, note = timezone.now(), str(error) if isinstance(error, TailtunerError) else bug_report(error)
     if now - (delivery.first_tried_at or now) > GIVEN_UP_AFTER and not delivery.alert.is_firing:
         _change(delivery, progress=Progress.FAILED, note=note, ended_at=now)
@@ -127,6 +151,92 @@ def _refresh(receiver: Receiver, now: datetime) -> None:
     told = receiver.deliveries.filter(progress=Progress.DELIVERED, alert__resolved_at=None).select_related("alert")
     try:
         if alerts := [messages.postable_alert(each.alert, News.FIRING, now) for each in told]:
-            sending.post_to_alertmanager(receiver, alerts)
+            _post_to_alertmanager(receiver, alerts)
     except TailtunerError as error:
         logger.warning("Could not remind %s of what is firing: %s", receiver, error)
+
+
+def send(receiver: Receiver, alert: Alert, news: str, now: datetime) -> None:
+    if receiver.format == Format.EMAIL:
+        _mail(receiver.url, messages.email_message(alert, news, receiver, now))
+    elif receiver.format == Format.ALERTMANAGER:
+        _post_to_alertmanager(receiver, [messages.postable_alert(alert, news, now)])
+    elif receiver.format == Format.SLACK:
+        _post(receiver.url, messages.slack_payload(alert, news))
+    else:
+        _post(receiver.url, messages.webhook_payload(alert, news, receiver))
+
+
+def _post_to_alertmanager(receiver: Receiver, alerts: list[dict[str, Any]]) -> None:
+    parts = urlsplit(receiver.url)
+    _post(parts._replace(path=parts.path.rstrip("/").removesuffix(_ALERTS_PATH) + _ALERTS_PATH).geturl(), alerts)
+
+
+def _tls_context() -> ssl.SSLContext:
+    """The public authorities, and this machine's own."""
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context
+
+
+def _post(url: str, payload: Any) -> None:
+    try:
+        with (
+            guarded_client(timeout=TIMEOUT_S, verify=_tls_context()) as client,
+            client.stream("POST", url, json=payload) as answer,
+        ):
+            status, wait = answer.status_code, answer.headers.get("retry-after", "")
+    except httpx.TimeoutException:
+        raise Undelivered(f"No answer came within {TIMEOUT_S:g} s.") from None
+    except httpx.ConnectError as error:
+        raise Undelivered(f"Could not connect: {error}") from None
+    except httpx.HTTPError as error:
+        raise Undelivered(f"The connection broke ({type(error).__name__}).") from None
+    if not 200 <= status < 300:
+        advice = {3: " Redirects are not followed: give the final URL.", 4: " Check the URL and the format."}
+        raise Undelivered(
+            f"It answered HTTP {status}.{advice.get(status // 100, '') * (status != 429)}",
+            retry_after_s=float(wait) if wait.isdecimal() else 0.0,
+        )
+
+
+class _CheckedSmtp(smtplib.SMTP):
+    def _get_socket(self, host: str, port: int, timeout: float) -> socket.socket:
+        *others, last = (each[4][:2] for each in allowed_addresses(host, port))
+        for address in others:
+            with contextlib.suppress(OSError):
+                return socket.create_connection(address, timeout)
+        return socket.create_connection(last, timeout)
+
+
+class _CheckedSmtps(smtplib.SMTP_SSL, _CheckedSmtp):
+    """SMTP_SSL wraps the socket that the next class in line makes."""
+
+
+def _mail(url: str, message: EmailMessage) -> None:
+    parts, tls = urlsplit(url), _tls_context()
+    server = (parts.hostname or "", parts.port or MAIL_PORTS[parts.scheme], socket.gethostname())
+    try:
+        smtp = (
+            _CheckedSmtps(*server, timeout=TIMEOUT_S, context=tls)
+            if parts.scheme == "smtps"
+            else _CheckedSmtp(*server, timeout=TIMEOUT_S)
+        )
+        with contextlib.closing(smtp):
+            if parts.scheme == "smtp+starttls":
+                smtp.starttls(context=tls)
+            if parts.username:
+                smtp.login(unquote(parts.username), unquote(parts.password or ""))
+            refused = smtp.send_message(message)
+            with contextlib.suppress(OSError):  # The message is accepted by now.
+                smtp.quit()
+    except smtplib.SMTPRecipientsRefused:
+        raise Undelivered("The mail server refused every recipient. Check the addresses.") from None
+    except smtplib.SMTPAuthenticationError:
+        raise Undelivered("The mail server refused the user name and password.") from None
+    except smtplib.SMTPResponseException as error:
+        raise Undelivered(f"The mail server answered {error.smtp_code}.") from None
+    except OSError as error:
+        raise Undelivered(f"Could not send mail: {error}") from None
+    if refused:
+        raise PartlyDelivered(f"The mail server refused {', '.join(refused)}. The others have it.")

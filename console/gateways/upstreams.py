@@ -1,16 +1,27 @@
-"""The settings that a gateway should have now, from its targets, its shift and the restarts under way."""
+"""Where a gateway should send requests now, given its targets, its shift and the restarts under way.
 
+A target is drained, which takes it out of its gateways' traffic, before it is restarted.
+"""
+
+import time
 from typing import Any
 
 import msgspec
+from django.db.models import Q
+from django.dispatch import receiver
 from django.utils.crypto import salted_hmac
 
 from benchmarks.engines.knobs import format_knobs
 from console.gateways.models import Drain, Gateway
+from console.jobs.claims import Claim
+from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import find_job
-from console.targets.models import Target
+from console.targets.models import Target, drain_requested, serving_resumed
 from console.targets.selectors import endpoint_of
 from gateway.settings import Caller, Settings, UpstreamSettings
+
+_LONGEST_DRAIN_S = 120.0
+_POLL_S = 0.25
 
 
 def settings_for(gateway: Gateway) -> tuple[Settings, dict[Target, UpstreamSettings]]:
@@ -33,7 +44,9 @@ def settings_for(gateway: Gateway) -> tuple[Settings, dict[Target, UpstreamSetti
     settings = Settings(
         upstreams=tuple(upstreams.values()),
         slo=tuple(map(str, gateway.slo)),
-        policies=gateway.policies if any(each.fallback for each in upstreams.values()) else _alone(gateway.policies),
+        policies=gateway.policies
+        if any(each.fallback for each in upstreams.values())
+        else _without_fallback_policies(gateway.policies),
         callers=callers,
         instances=gateway.instance_count,
     )
@@ -53,7 +66,36 @@ def draining_ids(targets: list[Target]) -> set[int]:
     return {each.target_id for each in drains if (job := find_job(each.holder)) and job.is_active}
 
 
-def _alone(policies: dict[str, Any]) -> dict[str, Any]:
-    """Without those that need a fallback, for while that is stopped."""
+@receiver(drain_requested)
+def drain(target: Target, claim: Claim, **_: Any) -> None:
+    """Returns once every instance has stopped sending to it and has nothing left there, or has had two minutes."""
+    uses_it = Q(members__target=target) | Q(shifts__new_targets=target, shifts__state__in=ACTIVE_STATES)
+    gateways = list(Gateway.objects.filter(pk__in=Gateway.objects.filter(uses_it).values("pk")))
+    if not (gateways and (endpoint := endpoint_of(target))):
+        return
+    claim.write(lambda: Drain.objects.update_or_create(target=target, defaults={"holder": claim.job.stream}))
+    give_up_s, has_said = time.monotonic() + _LONGEST_DRAIN_S, False
+    while not claim.is_lost and claim.patiently(lambda: any(_is_busy(each, endpoint.url) for each in gateways)):
+        if time.monotonic() > give_up_s:
+            return claim.phase(f"{target} still has requests after {_LONGEST_DRAIN_S:.0f} s, which are cut off")
+        if not has_said:
+            claim.phase(f"Waiting for the requests that {target} has from its gateway")
+            has_said = True
+        time.sleep(_POLL_S)
+
+
+@receiver(serving_resumed)
+def end_drain(target: Target, claim: Claim, **_: Any) -> None:
+    claim.write(lambda: Drain.objects.filter(target=target).delete())
+
+
+def _is_busy(gateway: Gateway, url: str) -> bool:
+    gateway.refresh_from_db()
+    revision = revision_of(settings_for(gateway)[0])
+    return any(each.revision != revision or each.busy.get(url) for each in gateway.live_instances())
+
+
+def _without_fallback_policies(policies: dict[str, Any]) -> dict[str, Any]:
+    """For while the fallback is stopped."""
     needy = ["spill"] if policies.get("degrade_to_tokens") else ["spill", "degrade_above"]
     return {name: value for name, value in policies.items() if name not in needy}

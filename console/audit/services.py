@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db import models
 
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.audit.models import Entry
 
 Values = dict[str, Any]

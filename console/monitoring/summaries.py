@@ -1,0 +1,117 @@
+"""An assessment in words, for pages and commands, and what its charts draw."""
+
+from typing import Any
+
+from django.conf import settings
+
+from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
+from benchmarks.monitoring.export import next_bound
+from benchmarks.monitoring.wording import format_latency, format_rates, format_seconds
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from benchmarks.reports.wording import VERDICT_MARKS
+from benchmarks.slo import METRIC_LABELS
+from benchmarks.units import DAY_S, HOUR_S, format_share, format_span
+from console.monitoring.assessment import all_stages
+from console.monitoring.history import Slice, slices_of
+from console.monitoring.incident import describe_change, moment
+from console.monitoring.models import Monitor, Source, State
+from console.monitoring.prometheus import bounds_of
+
+_OPENINGS = {MET: "Meets its SLO", MISSED: "Misses its SLO", INCONCLUSIVE: "Inconclusive"}
+_WITHOUT_FIGURES = {
+    State.NO_DATA.value: "? No data",
+    State.OWN_LOAD.value: "? tailtuner is loading it, so real traffic cannot be told apart",
+    State.STOPPED.value: "Stopped",
+}
+RANGES_S = {"15m": 900, "1h": HOUR_S, "6h": 6 * HOUR_S, "24h": DAY_S, "3d": 3 * DAY_S, "30d": 30 * DAY_S}
+_SLICES = 120
+_MOST_MARKS = 50
+
+
+def verdict_of(assessment: dict[str, Any]) -> str:
+    return str(assessment["now"]["verdict"] if assessment["now"] else INCONCLUSIVE)
+
+
+def headline(assessment: dict[str, Any]) -> str:
+    if not (now := assessment["now"]):
+        return _WITHOUT_FIGURES[assessment["state"]]
+    opening = f"{VERDICT_MARKS[now['verdict']]} {_OPENINGS[now['verdict']]}" + " (simulated)" * assessment["simulated"]
+    span = f"in the last {format_span(round(now['span_s']))}"
+    if not now["requests"]:
+        return f"{opening}: no request was seen {span}"
+    p99 = f"p99 {METRIC_LABELS[now['metric']]} {format_latency(now['p99_s'])}"
+    return f"{opening}: {p99}, goodput {format_rates(now['goodput_rps'])}, {now['requests']:,} requests {span}"
+
+
+def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
+    """What the figures cannot say."""
+    now, said = assessment["now"], []
+    if now and now["coverage"] < 0.9:
+        said.append(f"Only {format_share(now['coverage'])} of that time was seen. To pass takes 80%.")
+    if monitor.source == Source.GATEWAY:
+        return said
+    bounds = bounds_of(monitor)
+    limits = {(each.metric, each.limit_s) for each in monitor.watched}
+    for metric, limit_s in sorted(each for each in limits if each[0] in bounds):
+        above, limit = (
+            next_bound(bounds[metric], limit_s),
+            f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}",
+        )
+        if above is None:
+            said.append(f"{limit} is beyond the server's last bucket, so no request is surely late and nothing alerts.")
+        elif above > limit_s + 1e-9:
+            below = format_seconds(max((bound for bound in bounds[metric] if bound < limit_s), default=0))
+            said.append(
+                f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. Requests in it may be late "
+                f"or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
+            )
+    blind = "The server's metrics leave out requests that it refused or never got, and time spent before it."
+    return [*said, blind + ("" if monitor.probe else " A probe would notice a server that refuses everything.")]
+
+
+def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]:
+    """Times are in Unix milliseconds."""
+    start_s = max(now_s - range_s, min(monitor.status.began_s, now_s - settings.MONITOR_INTERVAL_S))
+    slices = slices_of(monitor.pk, start_s, now_s, step_s=(now_s - start_s) / _SLICES)
+    seen, stages = [each for each in slices if each.tally.seen_s > 0], all_stages(monitor)
+    tallies = [each.tally for each in seen]
+    return {
+        "range": [start_s * 1000, now_s * 1000],
+        "spans": [_span_ms(each, each.tally.seen_s) for each in seen],
+        "own_load": [_span_ms(each, each.tally.own_load_s) for each in slices if each.tally.own_load_s > 0],
+        "objectives": [
+            {
+                "label": objective.label,
+                "ms": objective.limit_s * 1000,
+                "allowed_share": objective.allowed_share,
+                "values_s": [each[histogram_key(objective)].percentile(objective.percentile) for each in tallies],
+                "late_shares": [late_share(each, objective) for each in tallies],
+            }
+            for objective in monitor.slo
+        ],
+        "stages": [{"name": stage.name, "means_s": [each[stage.key].mean for each in tallies]} for stage in stages],
+        "rates_rps": [each.rate_rps for each in tallies],
+        "goodputs_rps": [goodput_rps(each, monitor.slo) for each in tallies],
+        "prompt_tokens": [each["prompt_tokens"].mean for each in tallies],
+        "output_tokens": [each["output_tokens"].mean for each in tallies],
+        "marks": _settings(monitor, start_s)
+        + [{"at": each.end_s * 1000, "label": "", "text": "Restart"} for each in slices if each.has_restart],
+    }
+
+
+def _span_ms(piece: Slice, length_s: float) -> list[float]:
+    """Only as long as the time that was seen, so that the rest shows as a gap."""
+    return [max(piece.start_s, piece.end_s - length_s) * 1000, piece.end_s * 1000]
+
+
+def _settings(monitor: Monitor, start_s: float) -> list[dict[str, Any]]:
+    history = list(monitor.target.history.all()[: _MOST_MARKS + 1])
+    return [
+        {
+            "at": each.since.timestamp() * 1000,
+            "label": "settings",
+            "text": f"{each.why}: {describe_change(each, earlier)}",
+        }
+        for each, earlier in zip(history[:_MOST_MARKS], [*history[1:], None], strict=False)
+        if each.since >= moment(start_s)
+    ]
