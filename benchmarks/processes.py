@@ -15,8 +15,8 @@ _SECRET_PREFIXES = ("TAILTUNER_SECRET", "TAILTUNER_TOKEN", "TAILTUNER_API_KEY", 
 
 
 def python_module(name: str) -> list[str]:
-    # -P keeps the working directory off the path: vLLM's own checkout has a folder called `benchmarks`.
-    return [sys.executable, "-P", "-m", name]
+    """The command that runs a module with our packages importable. -P keeps the working directory off the path."""
+    return [sys.executable, "-P", "-m", "tailtuner.child", name]
 
 
 def environment_without_secrets() -> dict[str, str]:

@@ -1,8 +1,7 @@
-import subprocess
-import sys
-
 import httpx
+import pytest
 
+from emulator.main import main
 from tests.support.commands import wait_for
 from tests.support.emulators import running_emulator
 from tests.support.measuring import measured
@@ -13,13 +12,12 @@ def test_it_answers_without_streaming_too(emulator_url):
     assert (reply["choices"][0]["text"], reply["usage"]["total_tokens"]) == (" word word", 5)
 
 
-def test_it_refuses_what_vllm_refuses(emulator_url):
+def test_it_refuses_what_vllm_refuses(emulator_url, monkeypatch):
     bodies = [{"model": "other"}, {"max_tokens": 9999}, {"max_tokens": "many"}]
     assert [httpx.post(f"{emulator_url}/v1/completions", json=body).status_code for body in bodies] == [404, 400, 400]
-    flags = ["--max-num-seqs", "64", "--max-num-batched-tokens", "32"]
-    result = subprocess.run([sys.executable, "-m", "emulator", "serve", *flags], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "must be at least max_num_seqs" in result.stderr
+    monkeypatch.setattr("sys.argv", ["emulator", "serve", "--max-num-seqs", "64", "--max-num-batched-tokens", "32"])
+    with pytest.raises(SystemExit, match="must be at least max_num_seqs"):  # A message gives status 1.
+        main()
 
 
 def test_its_runs_are_labelled_simulated_even_by_url(emulator_url):

@@ -1,3 +1,0 @@
-from emulator.main import main
-
-main()
