@@ -1,6 +1,5 @@
 """A gateway's settings as TOML."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.errors import BadInput
+from benchmarks.files.document import decode_text
 from gateway.settings import FORMAT, Settings, check_format, digest_of
 from tuner.strict import convert
 
@@ -44,7 +44,7 @@ def _text_of(path: Path) -> str:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise BadInput(f"{path.name} is over 1 MiB, so it cannot be the right file.")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text, _ = decode_text(data)
     except OSError as error:
         raise BadInput(f"Cannot read {path.name}: {error.strerror}.") from None
     except UnicodeError:

@@ -1,6 +1,5 @@
 """A file's bytes as UTF-8 with Unix line ends, however it was packed and encoded, and what reading it turned up."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -17,12 +16,7 @@ SLICE_ROWS = 10_000  # Rows held as Python objects at a time.
 
 _READ_BYTES = 2**20
 _SHOWN_CHARS = 60
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -109,8 +103,35 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…")
 
 
+def decode_text(data: bytes) -> tuple[str, str]:
+    """The text, and the encoding that it was in. Every file of a user's becomes text here. Raises UnicodeError."""
+    import chardet  # A command that reads no file is spared its import.
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES, compat_names=False)
+    if not (encoding := found["encoding"]):
+        raise UnicodeError("It is binary.")
+    return data.decode(encoding), encoding
+
+
+def read_text(source: Path | BinaryIO, name: str = "") -> str:
+    return open_document(source, name).data.decode()
+
+
 def open_document(source: Path | BinaryIO, name: str = "") -> Document:
     document = Document(name=name or (str(source) if isinstance(source, Path) else "The file"))
+    # Files joined with `cat` have a byte order mark each.
+    data = _decoded(document, _unpacked(document, source)).replace("\ufeff", "").encode()
+    document.data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    if (offset := document.data.find(b"\0")) >= 0:
+        raise document.problem(
+            "it holds a NUL byte, so it is not text. Save it as CSV or JSON Lines.", line=document.line_at(offset)
+        )
+    if not document.data or document.data.isspace():
+        raise document.problem("it is empty. Check that the export finished.")
+    return document
+
+
+def _unpacked(document: Document, source: Path | BinaryIO) -> bytes:
     try:
         if isinstance(source, Path):
             _check_size(document, source.stat().st_size)
@@ -122,15 +143,23 @@ def open_document(source: Path | BinaryIO, name: str = "") -> Document:
         raise document.problem(f"it cannot be read ({error.strerror or error}). Check the path.") from None
     if data.startswith(b"\x1f\x8b"):
         data = _gunzipped(document, data)
-    data = _as_utf8(document, data)
-    document.data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-    if (offset := document.data.find(b"\0")) >= 0:
-        raise document.problem(
-            "it holds a NUL byte, so it is not text. Save it as CSV or JSON Lines.", line=document.line_at(offset)
-        )
-    if not document.data or document.data.isspace():
-        raise document.problem("it is empty. Check that the export finished.")
-    return document
+    if other := next((kind for magic, kind in _OTHER_FORMATS.items() if data.startswith(magic)), None):
+        raise document.problem(f"it is {other}. Save it as CSV or JSON Lines, plain or with gzip.")
+    return data
+
+
+def _decoded(document: Document, data: bytes) -> str:
+    try:
+        text, encoding = decode_text(data)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        message = "the text is damaged here, or in an encoding that is not read. Save it again as UTF-8."
+        raise document.problem(message, line=line) from None
+    except UnicodeError:
+        raise document.problem("it holds binary data, so it is not text. Save it again as UTF-8.") from None
+    if encoding == "cp1252" and not text.isascii():
+        document.notes.append("The file is not UTF-8, so it was read as Windows-1252.")
+    return text
 
 
 def _read(document: Document, stream: BinaryIO | gzip.GzipFile) -> bytes:
@@ -153,34 +182,3 @@ def _gunzipped(document: Document, data: bytes) -> bytes:
         return _read(document, gzip.GzipFile(fileobj=io.BytesIO(data)))
     except (OSError, EOFError, zlib.error):
         raise document.problem("its gzip data is damaged or cut short. Download or pack it again.") from None
-
-
-def _as_utf8(document: Document, data: bytes) -> bytes:
-    if other := next((kind for magic, kind in _OTHER_FORMATS.items() if data.startswith(magic)), None):
-        raise document.problem(f"it is {other}. Save it as CSV or JSON Lines, plain or with gzip.")
-    if encoding := _wide_encoding(data):
-        try:
-            return data.decode(encoding).encode()
-        except UnicodeError:
-            raise document.problem(f"it is not valid {encoding.upper()}. Save it again as UTF-8.") from None
-    data = data.replace(codecs.BOM_UTF8, b"")  # Files joined with `cat` have one each.
-    if data.isascii():
-        return data
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        if not data[: error.start].isascii():
-            raise document.problem("the UTF-8 text is damaged here. Save it again as UTF-8.", line=line) from None
-        document.notes.append(f"Line {line} is not UTF-8, so the file was read as Windows-1252.")
-        return data.decode("cp1252", errors="replace").encode()
-    return data
-
-
-def _wide_encoding(data: bytes) -> str:
-    if marked := next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None):
-        return marked
-    even, odd = data[0:200:2].count(0), data[1:200:2].count(0)  # In UTF-16, every other byte of Latin text is 0.
-    if max(even, odd) > len(data[:200]) / 4 and not min(even, odd):
-        return "utf-16-be" if even else "utf-16-le"
-    return ""
