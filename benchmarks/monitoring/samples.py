@@ -1,32 +1,21 @@
 """Reads the samples that matter from a /metrics page or from Prometheus's answer, and groups them into series."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import msgspec
+from prometheus_client.samples import Sample
 
 from benchmarks.engines.base import MetricNames
-from benchmarks.errors import BadInput, CannotMeasure
-
-METRIC_NAME = r"[A-Za-z_:][A-Za-z0-9_:]*"
+from benchmarks.errors import CannotMeasure
+from benchmarks.prometheus import parse_number, samples_named
 
 _STARTED = "process_start_time_seconds"
 _PARTS = ("_bucket", "_sum", "_created")
-_LINE = re.compile(rf"^({METRIC_NAME})(?:\{{(.*)\}})?[ \t]+(\S+)", re.MULTILINE)
-_LABEL = re.compile(r'(\w{1,200})="([^"\\]*(?:\\.[^"\\]*)*)"')
-_MATCHER = r'\s*(?!__)[A-Za-z_][A-Za-z0-9_]*\s*(?:=~|!~|!=|=)\s*"(?:[^"\\\x00-\x1f]|\\["\\])*"\s*'
 _MOST_SAMPLES = 100_000
 _LARGEST_COUNT = 2**53
-
-
-class Sample(NamedTuple):
-    name: str
-    labels: dict[str, str]
-    value: float
 
 
 class Series(msgspec.Struct, frozen=True, array_like=True):
@@ -44,6 +33,9 @@ class _Point(msgspec.Struct):
     metric: dict[str, str]
     value: tuple[float, str]
 
+    def sample(self) -> Sample:
+        return Sample(self.metric.pop("__name__", ""), self.metric, parse_number(self.value[1]))
+
 
 class _Vector(msgspec.Struct):
     result: list[_Point]
@@ -55,28 +47,13 @@ class _Reply(msgspec.Struct):
     error: str = ""
 
 
-def parse_selector(text: str, *, field: str) -> str:
-    """Label matchers, without their braces."""
-    inner = text.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
-    if inner and not re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*", inner):
-        raise BadInput(f'{text!r} is not a set of labels. Write them like job="vllm",pod=~"chat-.*".', field=field)
-    return inner
-
-
-def sample_names(names: MetricNames) -> list[str]:
-    histograms = (name + part for each in names.histograms.values() for name in each for part in _PARTS)
-    return [*histograms, *(name for each in names.gauges.values() for name in each), _STARTED]
-
-
 def query_for(names: MetricNames, selector: str) -> str:
     """Raw counters, and not their increase, which Prometheus extrapolates."""
-    return "{" + ",".join(filter(None, [f'__name__=~"{"|".join(sample_names(names))}"', selector])) + "}"
+    return "{" + ",".join(filter(None, [f'__name__=~"{"|".join(_sample_names(names))}"', selector])) + "}"
 
 
 def samples_on_page(text: str, names: MetricNames) -> list[Sample]:
-    wanted = set(sample_names(names))
-    lines = [line for line in _LINE.findall(text) if line[0] in wanted]
-    return _finite([(name, dict(_LABEL.findall(labels)), value) for name, labels, value in lines])
+    return _finite(samples_named(text, _sample_names(names)))
 
 
 def samples_in_reply(body: bytes) -> list[Sample]:
@@ -86,7 +63,7 @@ def samples_in_reply(body: bytes) -> list[Sample]:
         raise CannotMeasure("Its answer is not Prometheus's. Give the URL that /api/v1/query is under.") from None
     if reply.status != "success" or reply.data is None:
         raise CannotMeasure(f"It refused the query: {reply.error[:200]}")
-    return _finite([(each.metric.pop("__name__", ""), each.metric, each.value[1]) for each in reply.data.result])
+    return _finite([point.sample() for point in reply.data.result])
 
 
 def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, Series]:
@@ -97,7 +74,7 @@ def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") 
         name = next((each for each in candidates if by_name[f"{each}_bucket"]), "")
         buckets, sums, births = (_by_identity(by_name[name + part]) for part in _PARTS)
         for identity, lines in buckets.items():
-            pairs = sorted((_number(each.labels.get("le", "")), int(each.value)) for each in lines)
+            pairs = sorted((parse_number(each.labels.get("le", "")), int(each.value)) for each in lines)
             bounds, cumulative = zip(*pairs, strict=True)
             is_sound = all(a[0] < b[0] and a[1] <= b[1] for a, b in pairwise(pairs)) and bounds[-1] == math.inf
             if is_sound and identity in sums:
@@ -114,18 +91,15 @@ def find_gauges(samples: Sequence[Sample], names: MetricNames, model: str = "") 
     return {key: sum(each.value for each in lines) for key, lines in found.items() if lines}
 
 
-def _finite(lines: Sequence[tuple[str, dict[str, str], str]]) -> list[Sample]:
-    if len(lines) > _MOST_SAMPLES:
-        raise CannotMeasure(f"It gave {len(lines):,} samples, and the limit is {_MOST_SAMPLES:,}. Narrow the labels.")
-    samples = (Sample(name, labels, _number(value)) for name, labels, value in lines)
+def _sample_names(names: MetricNames) -> list[str]:
+    histograms = (name + part for each in names.histograms.values() for name in each for part in _PARTS)
+    return [*histograms, *(name for each in names.gauges.values() for name in each), _STARTED]
+
+
+def _finite(samples: Sequence[Sample]) -> list[Sample]:
+    if len(samples) > _MOST_SAMPLES:
+        raise CannotMeasure(f"It gave {len(samples):,} samples, and the limit is {_MOST_SAMPLES:,}. Narrow the labels.")
     return [sample for sample in samples if 0 <= sample.value < _LARGEST_COUNT]
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
 
 
 def _by_name(samples: Sequence[Sample], model: str) -> defaultdict[str, list[Sample]]:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from benchmarks.engines.base import MetricNames
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import SERVER_STAGES
-from benchmarks.monitoring.samples import METRIC_NAME, parse_selector
 from benchmarks.monitoring.wording import format_seconds
 from benchmarks.slo import Objective
 from benchmarks.units import parse_duration_s
 
+_METRIC_NAME = r"[A-Za-z_:][A-Za-z0-9_:]*"
+_MATCHER = r'\s*(?!__)[A-Za-z_][A-Za-z0-9_]*\s*(?:=~|!~|!=|=)\s*"(?:[^"\\\x00-\x1f]|\\["\\])*"\s*'
 _STAGE = re.compile(
     r"(?P<name>[A-Za-z][A-Za-z0-9_-]{0,39})(?:\s*(?:<=|≤)\s*(?P<budget>[\d.]+(?:\s?(?:ms|s|min|m|h))?))?"
-    rf"(?:\s+from\s+(?P<metric>{METRIC_NAME})(?P<selector>\{{.*\}})?"
+    rf"(?:\s+from\s+(?P<metric>{_METRIC_NAME})(?P<selector>\{{.*\}})?"
     r"(?:\s+[x×](?P<calls>[1-9][0-9]{0,3}))?(?:\s+beside\s+(?P<beside>\S+))?)?"
 )
 _EXAMPLES = 'queue<=300ms, or for an outside stage: retrieval<=200ms from search_seconds{job="rag"} x4'
@@ -59,6 +60,14 @@ def parse_stages(lines: Iterable[str]) -> tuple[Stage, ...]:
             raise BadInput(f"{stage.name} is beside {stage.beside}, which is not an outside stage above it. Add that.")
         stages[stage.name] = stage
     return tuple(stages.values())
+
+
+def parse_selector(text: str, *, field: str) -> str:
+    """Label matchers, without their braces."""
+    inner = text.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
+    if inner and not re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*", inner):
+        raise BadInput(f'{text!r} is not a set of labels. Write them like job="vllm",pod=~"chat-.*".', field=field)
+    return inner
 
 
 def serial_steps(stages: Iterable[Stage]) -> list[list[Stage]]:

@@ -1,7 +1,6 @@
 """What every power meter offers, and the meter that reads a metrics page: dcgm-exporter's or Triton's."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -11,11 +10,11 @@ from benchmarks.endpoint import trusting
 from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import ask, guarded_client
 from benchmarks.power.spec import shown_power_url
+from benchmarks.prometheus import samples_named
 from benchmarks.server_info import EMULATOR_OWNER
 
 MOST_CARD_WATTS = 10_000.0  # Far above any card's draw, so a reading that implies more is a glitch.
 
-_LABEL = re.compile(r'(\w+)="([^"\\]*(?:\\.[^"\\]*)*)"')
 _BLANK_FROM = 2.0**47  # DCGM's marks for "no value" start here.
 _TIMEOUT_S = 2.0
 _REMEDY = "Check that the power URL is the /metrics of dcgm-exporter (usually on port 9400) or of Triton (8002)."
@@ -78,24 +77,9 @@ class PageMeter:
         return answer.body.decode(errors="replace")
 
 
-def samples(text: str, names: str) -> Iterator[tuple[str, dict[str, str], str]]:
-    """The name, labels and value of each series whose name matches the pattern `names`."""
-    # Parsing the whole page would take milliseconds from the load, which may share this core.
-    for name, labels, value in re.findall(rf"\n({names})(?:_total)?(\{{.*\}})?[ \t]+(\S+)", "\n" + text):
-        yield name, {label.lower(): said for label, said in _LABEL.findall(labels)}, value
-
-
-def number(text: str, *, below: float) -> float | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return value if 0 <= value < below else None
-
-
 def dcgm_cards(text: str) -> list[CardReading]:
     cards: dict[str, CardReading] = {}
-    for series, labels, value in samples(text, "DCGM_FI_DEV_(?:TOTAL_ENERGY_CONSUMPTION|POWER_USAGE)"):
+    for series, labels, value in _series(text, "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "DCGM_FI_DEV_POWER_USAGE"):
         index = labels.get("gpu", "")
         name = labels.get("uuid") or f"{labels.get('hostname', '')} {index}".strip()
         # Every MIG slice repeats its whole card's values, so series replace each other and never add up.
@@ -103,10 +87,10 @@ def dcgm_cards(text: str) -> list[CardReading]:
             name, index, is_sliced="gpu_i_id" in labels, is_simulated=labels.get("modelname") == EMULATOR_OWNER
         )
         if series.endswith("POWER_USAGE"):
-            if (watts := number(value, below=MOST_CARD_WATTS)) is not None:
-                card = card._replace(watts=max(watts, card.watts or 0.0))
-        elif (counter_mj := number(value, below=_BLANK_FROM)) is not None:
-            card = card._replace(counter_j=max(counter_mj / 1000, card.counter_j or 0.0))
+            if 0 <= value < MOST_CARD_WATTS:
+                card = card._replace(watts=max(value, card.watts or 0.0))
+        elif 0 <= value < _BLANK_FROM:
+            card = card._replace(counter_j=max(value / 1000, card.counter_j or 0.0))  # It counts millijoules.
         cards[name] = card
     return [card for card in cards.values() if card.name] or list(cards.values())
 
@@ -114,15 +98,22 @@ def dcgm_cards(text: str) -> list[CardReading]:
 def triton_cards(text: str) -> list[CardReading]:
     """Its counter is DCGM's, in joules and counted from Triton's start."""
     cards: dict[str, CardReading] = {}
-    for series, labels, value in samples(text, "nv_energy_consumption|nv_gpu_power_usage"):
+    for series, labels, value in _series(text, "nv_energy_consumption", "nv_gpu_power_usage"):
         name = labels.get("gpu_uuid", "")
         card = cards.get(name) or CardReading(name)
         # Triton writes 0 for a power that it could not read, and its counter is 0 until it has been read twice.
         if series == "nv_gpu_power_usage":
-            cards[name] = card._replace(watts=number(value, below=MOST_CARD_WATTS) or None)
+            cards[name] = card._replace(watts=value if 0 < value < MOST_CARD_WATTS else None)
         else:
-            cards[name] = card._replace(counter_j=number(value, below=math.inf) or None)
+            cards[name] = card._replace(counter_j=value if 0 < value < math.inf else None)
     return list(cards.values())
 
 
 _PARSERS = {"dcgm-exporter": dcgm_cards, "triton": triton_cards}
+
+
+def _series(text: str, *names: str) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Exporters differ in the case of their labels, and in whether a counter's name ends in _total."""
+    for sample in samples_named(text, [name + ending for name in names for ending in ("", "_total")]):
+        labels = {label.lower(): said for label, said in sample.labels.items()}
+        yield sample.name.removesuffix("_total"), labels, sample.value

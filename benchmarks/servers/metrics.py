@@ -2,24 +2,22 @@
 
 import contextlib
 import math
-import re
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import merged
 from benchmarks.engines.catalog import ENGINES
 from benchmarks.http_client import ask, control_client, in_background
+from benchmarks.prometheus import samples_named
 
 _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
-# Parsing the whole page would take milliseconds from the load, which may share this core.
-_WANTED_LINE = re.compile(rf"\n((?:{'|'.join(name for names in _NAMES.values() for name in names)})[{{ ].*)")
 _FIRST_INTERVAL_S = 1.0
 _INTERVAL_S = (
     2.0  # A scrape stalls vLLM's API process for some milliseconds, which must stay well under 1% of the time.
@@ -35,12 +33,9 @@ _STEADY_S = 1.5  # A count that has not fallen for this long is someone else's t
 def parse_metrics(text: str, model: str = "") -> dict[str, float]:
     """What the server does not export is absent."""
     series: dict[str, list[tuple[str, float]]] = {}
-    for line in _WANTED_LINE.findall("\n" + text):
-        with contextlib.suppress(ValueError):
-            for family in text_string_to_metric_families(line):
-                for sample in family.samples:
-                    if math.isfinite(sample.value):
-                        series.setdefault(sample.name, []).append((sample.labels.get("model_name", ""), sample.value))
+    for sample in samples_named(text, chain.from_iterable(_NAMES.values())):
+        if math.isfinite(sample.value):
+            series.setdefault(sample.name, []).append((sample.labels.get("model_name", ""), sample.value))
     quantities = {}
     for quantity, names in _NAMES.items():
         if found := next((series[name] for name in names if name in series), None):

@@ -11,8 +11,7 @@ from benchmarks.endpoint import check_api_key, normalise_url
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.monitoring.rules import parse_rules
-from benchmarks.monitoring.samples import parse_selector
-from benchmarks.monitoring.stages import check_budgets, parse_stages
+from benchmarks.monitoring.stages import check_budgets, parse_selector, parse_stages
 from benchmarks.slo import parse_slo
 from console.core.forms import blaming
 from console.core.secrets import Secrets
