@@ -6,7 +6,6 @@ from urllib.parse import urlencode
 
 import httpx
 import msgspec
-from benchmarks.prometheus import Sample
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import MetricNames
@@ -15,6 +14,7 @@ from benchmarks.http_client import ask, control_client, optional_json
 from benchmarks.monitoring.counters import Footprint, Reading
 from benchmarks.monitoring.samples import Series, find_gauges, find_series, query_for, samples_in_reply, samples_on_page
 from benchmarks.monitoring.stages import Stage
+from benchmarks.prometheus import Sample
 from benchmarks.server_info import error_text
 
 PROBE_TIMEOUT_S = 10.0
