@@ -17,10 +17,10 @@ from console.accounts import services
 from console.accounts.roles import Actor, acting_as
 
 _VIA = "single sign-on"
-SESSION_MARK = "by_proxy"
+_SESSION_MARK = "by_proxy"
 
 
-def is_trusted_proxy(peer: str) -> bool:
+def _is_trusted_proxy(peer: str) -> bool:
     address = _parsed(peer)
     return address is not None and any(address in network for network in settings.TRUSTED_PROXIES)
 
@@ -29,18 +29,18 @@ def client_address(request: HttpRequest) -> str:
     """Each proxy appends its own peer, so only the entries on the right, which ours wrote, are believed."""
     address = request.META.get("REMOTE_ADDR", "")
     hops = [hop.strip() for hop in request.headers.get("x-forwarded-for", "").split(",")]
-    while hops and is_trusted_proxy(address) and _parsed(hops[-1]):
+    while hops and _is_trusted_proxy(address) and _parsed(hops[-1]):
         address = hops.pop()
     return str(_parsed(address) or "")
 
 
 def vouched_name(peer: str, header_value: str) -> str:
-    return header_value.strip() if settings.SSO_HEADER and is_trusted_proxy(peer) else ""
+    return header_value.strip() if settings.SSO_HEADER and _is_trusted_proxy(peer) else ""
 
 
 def has_lapsed(session: Any, user: Any, name: str) -> bool:
     """A session that the proxy began lasts only while the proxy names its user."""
-    return bool(session.get(SESSION_MARK)) and name != user.get_username()
+    return bool(session.get(_SESSION_MARK)) and name != user.get_username()
 
 
 def follow_proxy(request: HttpRequest) -> None:
@@ -50,7 +50,7 @@ def follow_proxy(request: HttpRequest) -> None:
             auth.logout(request)
         if name and not request.user.is_authenticated and (user := _user_named(name)):
             auth.login(request, user)
-            request.session[SESSION_MARK] = True
+            request.session[_SESSION_MARK] = True
 
 
 def _user_named(name: str) -> User | None:

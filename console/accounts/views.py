@@ -11,12 +11,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 
-from benchmarks.errors import BadInput
 from console.accounts import services
 from console.accounts.forms import LoginForm, OwnPasswordForm, UserForm
 from console.accounts.roles import acting_as, current_actor, granted_role
 from console.core.forms import reporting_bad_input
-from console.core.pages import BY_AGE, Listing, highest
+from console.core.pages import BY_AGE, Listing, flashing_bad_input, highest
 
 _LISTING = Listing(
     search=("username",),
@@ -97,9 +96,7 @@ def delete_user(request: HttpRequest, pk: int) -> HttpResponse:
     user = get_object_or_404(User, pk=pk)
     if request.method != "POST":
         return render(request, "accounts/confirm_delete.html", {"person": user})
-    try:
+    with flashing_bad_input(request):
         services.remove_user(user)
         messages.success(request, f"Deleted the user {user}.")
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect("users")

@@ -31,7 +31,7 @@ TIMEOUT_S = 10.0
 
 _ALERTS_PATH = "/api/v2/alerts"
 logger = logging.getLogger(__name__)
-GIVEN_UP_AFTER = timedelta(hours=24)
+_GIVEN_UP_AFTER = timedelta(hours=24)
 _FIRST_PAUSE_S = 5.0  # It doubles with each attempt.
 _LONGEST_PAUSE_S = 600.0
 _CLAIMED_FOR = timedelta(minutes=2)  # After that, whoever was sending it is taken for dead.
@@ -46,7 +46,7 @@ class Undelivered(TailtunerError):
         self.retry_after_s = retry_after_s
 
 
-class PartlyDelivered(Undelivered):
+class _PartlyDelivered(Undelivered):
     """Not tried again, or those who have it would get it each time."""
 
 
@@ -92,7 +92,7 @@ def _why_needless(delivery: Delivery, receiver: Receiver, *, is_silenced: bool, 
         return "The receiver is switched off."
     if is_silenced and not alert.is_firing:
         return "It was silenced until it was over."
-    is_old = alert.resolved_at and now - alert.resolved_at > GIVEN_UP_AFTER
+    is_old = alert.resolved_at and now - alert.resolved_at > _GIVEN_UP_AFTER
     if is_old and delivery.news == News.FIRING and not delivery.attempts:
         return "It had been over for a day before the console ran."
     return ""
@@ -111,7 +111,7 @@ def _claim(delivery: Delivery, now: datetime) -> bool:
 def _attempt(delivery: Delivery, receiver: Receiver, now: datetime) -> bool:
     try:
         send(receiver, delivery.alert, delivery.news, now)
-    except PartlyDelivered as error:
+    except _PartlyDelivered as error:
         return _change(delivery, progress=Progress.DELIVERED, note=str(error), ended_at=timezone.now())
     except Exception as error:
         if not isinstance(error, TailtunerError):
@@ -123,7 +123,7 @@ def _attempt(delivery: Delivery, receiver: Receiver, now: datetime) -> bool:
 
 def _retry_later(delivery: Delivery, error: Exception) -> None:
     now, note = timezone.now(), str(error) if isinstance(error, TailtunerError) else bug_report(error)
-    if now - (delivery.first_tried_at or now) > GIVEN_UP_AFTER and not delivery.alert.is_firing:
+    if now - (delivery.first_tried_at or now) > _GIVEN_UP_AFTER and not delivery.alert.is_firing:
         _change(delivery, progress=Progress.FAILED, note=note, ended_at=now)
         return
     pause_s = max(_FIRST_PAUSE_S * 2 ** min(delivery.attempts - 1, 20), getattr(error, "retry_after_s", 0.0))
@@ -239,4 +239,4 @@ def _mail(url: str, message: EmailMessage) -> None:
     except OSError as error:
         raise Undelivered(f"Could not send mail: {error}") from None
     if refused:
-        raise PartlyDelivered(f"The mail server refused {', '.join(refused)}. The others have it.")
+        raise _PartlyDelivered(f"The mail server refused {', '.join(refused)}. The others have it.")

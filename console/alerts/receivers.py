@@ -18,7 +18,7 @@ from console.alerts.delivery import MAIL_PORTS, send
 from console.alerts.models import Alert, Delivery, Format, News, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.audit.services import record
-from console.core.names import checked_name
+from console.core.names import check_choice, checked_name
 from console.core.secrets import Secrets
 from console.targets.selectors import target_named
 
@@ -39,9 +39,8 @@ def save_receiver(
     """Creates it, or changes the one of that name. A `url` of None keeps the stored one."""
     _require_admin()
     name = checked_name(name)
-    for field, value, known in (("format", format, Format), ("least_severity", least_severity, Severity)):
-        if value not in known.values:
-            raise BadInput(f"{value!r} is not known. Use one of: {', '.join(known.values)}.", field=field)
+    check_choice(format, Format.values, field="format")
+    check_choice(least_severity, Severity.values, field="least_severity")
     receiver = Receiver.objects.filter(name=name).first() or Receiver(name=name)
     address = receiver.url if url is None else url.strip()
     host = _checked_url(address, is_mail=format == Format.EMAIL).hostname or ""

@@ -26,16 +26,16 @@ _WORST_FIRST = [MISSED, State.NO_DATA, INCONCLUSIVE, State.OWN_LOAD, MET, State.
 _MOST_ROWS_WITHOUT_SEARCH = 10
 
 
-class ActiveJob(NamedTuple):
+class _ActiveJob(NamedTuple):
     label: str
     url: str
     is_queued: bool
 
 
-class FleetRow(NamedTuple):
+class _FleetRow(NamedTuple):
     pk: int
     name: str
-    jobs: list[ActiveJob]
+    jobs: list[_ActiveJob]
     assessment: dict[str, Any] | None = None  # None: it is not monitored.
     verdict: str = ""
     tone: str = ""
@@ -68,21 +68,21 @@ def health(request: HttpRequest) -> HttpResponse:
     return JsonResponse({"status": "ok"})
 
 
-def fleet() -> list[FleetRow]:
+def fleet() -> list[_FleetRow]:
     now_s, jobs = time.time(), _active_jobs()
     targets = Target.objects.values_list("pk", "name", "monitor__status__assessment")
     rows = [
-        FleetRow(pk, name, jobs[pk]) if stored is None else _monitored_row(pk, name, jobs[pk], current(stored, now_s))
+        _FleetRow(pk, name, jobs[pk]) if stored is None else _monitored_row(pk, name, jobs[pk], current(stored, now_s))
         for pk, name, stored in targets
     ]
     return sorted(rows, key=_badness)
 
 
-def _monitored_row(pk: int, name: str, jobs: list[ActiveJob], assessment: dict[str, Any]) -> FleetRow:
+def _monitored_row(pk: int, name: str, jobs: list[_ActiveJob], assessment: dict[str, Any]) -> _FleetRow:
     now, state = assessment["now"], assessment["state"]
     alerts = sorted(assessment["alerts"], key=lambda each: Severity.values.index(each["severity"]))
     more = f" (and {len(alerts) - 1} more)" if len(alerts) > 1 else ""
-    return FleetRow(
+    return _FleetRow(
         pk,
         name,
         jobs,
@@ -101,7 +101,7 @@ def _budget(assessment: dict[str, Any]) -> list[float] | None:
     return assessment["period"]["budget_left"] if assessment["period"] else None
 
 
-def _badness(row: FleetRow) -> tuple[bool, int, bool, float]:
+def _badness(row: _FleetRow) -> tuple[bool, int, bool, float]:
     if not (assessment := row.assessment):
         return True, len(_WORST_FIRST), not row.jobs, 0
     severities, budget = {each["severity"] for each in assessment["alerts"]}, _budget(assessment)
@@ -109,7 +109,7 @@ def _badness(row: FleetRow) -> tuple[bool, int, bool, float]:
     return Severity.PAGE not in severities, place, not severities, budget[0] if budget else 1
 
 
-def _active_jobs() -> defaultdict[int, list[ActiveJob]]:
+def _active_jobs() -> defaultdict[int, list[_ActiveJob]]:
     jobs = defaultdict(list)
     models: list[Any] = [each for each in job_models().values() if each.takes_lease]
     for model in models:
@@ -118,5 +118,5 @@ def _active_jobs() -> defaultdict[int, list[ActiveJob]]:
             active = active.filter(study=None, rollouts=None)
         for pk, target_id, state in active.values_list("pk", "target", "state"):
             url = model(pk=pk, target_id=target_id).get_absolute_url()
-            jobs[target_id].append(ActiveJob(f"{model.kind.capitalize()} {pk}", url, state == JobState.QUEUED))
+            jobs[target_id].append(_ActiveJob(f"{model.kind.capitalize()} {pk}", url, state == JobState.QUEUED))
     return jobs

@@ -114,7 +114,7 @@ def error_share(result: Measurement) -> str:
     return f"{math.ceil((result.error_rate or 0) * 10_000 - 1e-6) / 100:g}%"
 
 
-def group_name(group: Group) -> str:
+def _group_name(group: Group) -> str:
     names = {"prompt_tokens": "prompts of {} tokens", "output_tokens": "replies of {} tokens", "cohort": "cohort {}"}
     return names[group.by].format(group.label)
 
@@ -127,10 +127,10 @@ def worst_served(result: Measurement) -> str:
         )
     figures = f"p99 e2e {format_ms(worst.e2e_p99_ms)} over {worst.count:,} requests"
     if all(group.attainment == worst.attainment for group in fairness.groups):
-        return f"Worst served: {group_name(worst)}, with {figures}. No group had a lower share of good requests."
+        return f"Worst served: {_group_name(worst)}, with {figures}. No group had a lower share of good requests."
     noise = "beyond" if fairness.gap_exceeds_noise else "within"
     return (
-        f"Worst served: {group_name(worst)}, with {format_share(worst.attainment)} good and {figures}. "
+        f"Worst served: {_group_name(worst)}, with {format_share(worst.attainment)} good and {figures}. "
         f"Its gap to the rest is {noise} what chance would give."
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import typst
 from django.contrib.staticfiles import finders
 from django.template.loader import render_to_string
 
@@ -18,7 +19,7 @@ from console.factsheets.svg import chart_svg
 _SYNTAX = re.compile(r"[\\`*_\[\]<>|&~#$@{}]|:(?=\S)|(?<=\bwww)\.|^[-+=](?!\d)", re.IGNORECASE)
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
 _INSIDE_A_WORD = re.compile(r"(?<=[a-z0-9])\\_(?=[a-z0-9])|(?<=\d)\\:(?=\d)")  # Neither is syntax there.
-PAPERS = {"a4": "a4", "letter": "us-letter"}
+_PAPERS = {"a4": "a4", "letter": "us-letter"}
 _TEMPLATE = Path(__file__).with_name("factsheet.typ")
 _FONT_PACKAGES = ("manimgx_fonts", "noto_cjk_sans_jp_regular")  # Noto Sans, for some twenty scripts.
 CONTENT_TYPES = {
@@ -35,9 +36,9 @@ def export(sheet: Factsheet, file_format: str, *, paper: str = "a4") -> bytes:
         return write_factsheet(sheet).encode()
     layout = layout_of(sheet)
     if file_format == "pdf":
-        return as_pdf(layout, paper=paper)
+        return _as_pdf(layout, paper=paper)
     if file_format == "md":
-        return as_markdown(layout).encode()
+        return _as_markdown(layout).encode()
     styles = {"styles": "".join(map(_stylesheet, _STYLESHEETS)), "print_styles": _stylesheet("css/print.css")}
     return render_to_string("factsheets/file.html", {"layout": layout} | styles).encode()
 
@@ -46,7 +47,7 @@ def _stylesheet(name: str) -> str:
     return Path(str(finders.find(name))).read_text(encoding="utf-8")
 
 
-def as_markdown(layout: Layout) -> str:
+def _as_markdown(layout: Layout) -> str:
     """To paste into a model card. It has no charts; the tables hold their key points."""
     return "\n\n".join(_markdown_paragraphs(layout)) + "\n"
 
@@ -91,12 +92,10 @@ def as_plain_text(text: str) -> str:
     return _INSIDE_A_WORD.sub(lambda found: found[0][1], escaped)
 
 
-def as_pdf(layout: Layout, *, paper: str) -> bytes:
+def _as_pdf(layout: Layout, *, paper: str) -> bytes:
     """Typst gets the layout as JSON, so no text is ever read as its markup."""
-    import typst  # It is large, and only this needs it.
-
     data = msgspec.to_builtins(layout) | {
-        "paper": PAPERS[paper],
+        "paper": _PAPERS[paper],
         "front": [[_drawn(section, is_wide=False) for section in row] for row in layout.front],
         "details": [_drawn(section, is_wide=not section.beside) for section in layout.details],
     }

@@ -1,15 +1,13 @@
 import hashlib
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
 from console.audit.tracking import Audited
-
-if TYPE_CHECKING:
-    from console.factsheets.document import Factsheet
+from console.factsheets.document import Factsheet, read_factsheet
 
 
 class Version(Audited):
@@ -49,9 +47,7 @@ class Version(Audited):
     def sha256(self) -> str:
         return hashlib.sha256(self.document.encode()).hexdigest()
 
-    def sheet(self, *, shared: bool = False) -> "Factsheet":
-        from console.factsheets.document import read_factsheet  # Every command loads the models.
-
+    def sheet(self, *, shared: bool = False) -> Factsheet:
         return read_factsheet(self.shared_document if shared else self.document)
 
 

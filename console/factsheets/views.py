@@ -10,7 +10,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST, require_safe
 
 from console.core.forms import reporting_bad_input
-from console.core.pages import BY_AGE, SOURCES, Listing, verdicts_in
+from console.core.pages import BY_AGE, SOURCES, Listing, numbers_in_query, verdicts_in
 from console.factsheets import builders, services
 from console.factsheets.document import Factsheet, json_schema
 from console.factsheets.exports import CONTENT_TYPES, export
@@ -57,8 +57,7 @@ def published(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def compare(request: HttpRequest) -> HttpResponse:
-    chosen = [int(text[:18]) for text in request.GET.getlist("version") if text.isdecimal()]
-    versions = list(Version.objects.filter(pk__in=chosen).order_by("pk"))
+    versions = list(Version.objects.filter(pk__in=numbers_in_query(request, "version")).order_by("pk"))
     if len(versions) != 2:
         messages.error(request, "Tick exactly two versions to compare.")
         return redirect("factsheets")

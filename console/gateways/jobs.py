@@ -70,7 +70,7 @@ class _Step:
                     raise Stopped
                 new = self._claim.patiently(self._read_more)
                 is_over = time.time() >= self._began_s + lengths * shift.step_s or len(new) >= MOST_RECORDS * (look + 1)
-                if is_over or is_clearly_lost(new[-5000:], slo):
+                if is_over or _is_clearly_lost(new[-5000:], slo):
                     break
             is_last = shift.percent == 100
             step = judge_step(self._old, new, slo, look=look, is_last=is_last, is_comparable=self._is_comparable)
@@ -93,7 +93,7 @@ class _Step:
         return self._new + [Record(start_s=time.time(), e2e_s=0, prompt_tokens=1, status=UNFINISHED)] * overdue
 
 
-def is_clearly_lost(new: list[Record], slo: Slo) -> bool:
+def _is_clearly_lost(new: list[Record], slo: Slo) -> bool:
     records, rule = as_records(new, start_s=0), early_stop_rule(slo)
     return int((~good_requests(records, slo)).sum()) >= max(rule.misses, min(rule.share, 1) * len(records))
 
@@ -109,7 +109,7 @@ def judge_step(
     verdict, count = probe_verdict([as_records(new, start_s=0)], slo, look), after["requests"]["sent"] if after else 0
     no_rates = {"goodput_rps": None}  # The two get different shares.
     worse = regressions(before | no_rates, after | no_rates) if before and after and is_comparable else []
-    if after and (verdict == MISSED or is_clearly_lost(new, slo)):
+    if after and (verdict == MISSED or _is_clearly_lost(new, slo)):
         late = round(count * (1 - after["attainment"]))
         result, why = MISSED, f"The new replicas missed the SLO: {late:,} of {count:,} requests were late or failed."
     elif worse:

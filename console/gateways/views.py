@@ -11,7 +11,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, start_page
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, start_page
 from console.gateways import captures, services, summaries, sync
 from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
 from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
@@ -46,10 +46,8 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     gateway = get_object_or_404(Gateway, pk=pk)
     shifts = [(each, summaries.shift_outcome(each)) for each in gateway.shifts.all()[:10]]
     context = {"gateway": gateway, "hours": _HOURS, "shifts": shifts}
-    try:
+    with flashing_bad_input(request):
         context |= summaries.gateway_context(gateway)
-    except BadInput as error:
-        messages.error(request, str(error))
     return render(request, "gateways/detail.html", context)
 
 
@@ -84,12 +82,10 @@ def remove_key(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def save_run(request: HttpRequest, pk: int) -> HttpResponse:
     gateway, hours = get_object_or_404(Gateway, pk=pk), request.POST.get("hours", "")
-    try:
+    with flashing_bad_input(request):
         by = request.user.get_username()
         return redirect(captures.save_as_run(gateway, hours=int(hours) if hours in _HOURS else 1, created_by=by))
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect(gateway)
+    return redirect(gateway)
 
 
 @require_POST
@@ -112,10 +108,8 @@ def new_shift(request: HttpRequest) -> HttpResponse:
 def shift(request: HttpRequest, pk: int) -> HttpResponse:
     shown = get_object_or_404(Shift, pk=pk)
     if request.method == "POST":
-        try:
+        with flashing_bad_input(request):
             services.decide(shown, to_new="promote" in request.POST, by=request.user.get_username())
-        except BadInput as error:
-            messages.error(request, str(error))
         return redirect(shown)
     context = {
         "shift": shown,

@@ -5,4 +5,4 @@ class MonitoringConfig(AppConfig):
     name = "console.monitoring"
 
     def ready(self) -> None:
-        from console.monitoring import signals  # noqa: F401  # It listens for edits, deletions and automatic changes.
+        from console.monitoring import signals  # noqa: F401  # It listens for edits, deletions and rollouts.

@@ -8,6 +8,7 @@ from django.conf import settings
 from django.db import models
 from django.urls import reverse
 
+from benchmarks.monitoring.stages import Stage, parse_stages
 from benchmarks.slo import Objective, Slo, parse_slo
 from console.audit.tracking import Audited
 from console.jobs.queues import DEFAULT_QUEUE
@@ -16,7 +17,6 @@ from console.targets.models import Server, Target
 
 if TYPE_CHECKING:  # They bring SciPy in, which would slow the start of every command.
     from benchmarks.monitoring.rules import Rule
-    from benchmarks.monitoring.stages import Stage
     from console.monitoring.memory import Memory
 
 SILENT_INTERVALS = 8  # With no reading for so long, there is no data.
@@ -96,13 +96,11 @@ class Monitor(Audited):
         return list(dict.fromkeys([*self.slo, *(rule.objective for rule in self.plain_rules)]))
 
     @cached_property
-    def stage_list(self) -> tuple["Stage", ...]:
-        from benchmarks.monitoring.stages import parse_stages
-
+    def stage_list(self) -> tuple[Stage, ...]:
         return parse_stages(self.stages.splitlines())
 
     @property
-    def outside_stages(self) -> list["Stage"]:
+    def outside_stages(self) -> list[Stage]:
         return [stage for stage in self.stage_list if stage.metric]
 
     @property

@@ -84,7 +84,7 @@ class Reader:
         if not (status := statuses.filter(pk=pk).first()):
             return False
         try:
-            threading.Thread(target=self._poll, args=(plan_poll(status, now_s),), daemon=True).start()
+            threading.Thread(target=self._poll, args=(_plan_poll(status, now_s),), daemon=True).start()
         except TailtunerError as error:
             self._polls.put(Poll(monitor_id=pk, at_s=now_s, problems=[str(error)]))
         self._polling.add(pk)
@@ -99,7 +99,7 @@ class Reader:
             self._polls.put(Poll(monitor_id=plan.monitor_id, at_s=time.time(), problems=[problem]))
 
 
-def plan_poll(status: Status, now_s: float) -> PollPlan:
+def _plan_poll(status: Status, now_s: float) -> PollPlan:
     monitor, target, memory = status.monitor, status.monitor.target, status.remembered
     token = Secrets.unseal(monitor.sealed_secrets).api_key
     since_probe_s = abs(now_s - (memory.probe.at_s if memory.probe else 0))

@@ -25,6 +25,6 @@ def _resolve_alerts(instance: Monitor, **_: Any) -> None:
 
 @receiver(freeze_checked)
 def _freeze_without_budget(target: Target, **_: Any) -> str:
-    from console.monitoring.history import frozen_because
+    from console.monitoring.history import frozen_because  # It needs SciPy, and every command loads this module.
 
     return frozen_because(target)

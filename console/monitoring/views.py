@@ -8,10 +8,10 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from benchmarks.errors import BadInput
 from benchmarks.reports.objectives import MISSED
 from console.alerts import services as alerts
 from console.core.forms import reporting_bad_input
+from console.core.pages import flashing_bad_input
 from console.monitoring import summaries, tuning
 from console.monitoring.forms import MonitorForm
 from console.monitoring.history import frozen_because
@@ -72,26 +72,21 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
 
 def rules(request: HttpRequest, pk: int) -> HttpResponse:
     monitor = get_object_or_404(Monitor, target=pk)
-    try:
-        text = export_rules([monitor])
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect(monitor)
     headers = {"Content-Disposition": f'attachment; filename="tailtuner-{pk}.rules.yml"'}
-    return HttpResponse(text, content_type="application/yaml; charset=utf-8", headers=headers)
+    with flashing_bad_input(request):
+        return HttpResponse(export_rules([monitor]), content_type="application/yaml; charset=utf-8", headers=headers)
+    return redirect(monitor)
 
 
 @require_POST
 def propose_study(request: HttpRequest, pk: int) -> HttpResponse:
     monitor = get_object_or_404(Monitor, target=pk)
-    try:
+    with flashing_bad_input(request):
         workload = tuning.live_workload(monitor)
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect(monitor)
-    messages.info(request, f"The workload {workload} has the lengths of the last hour's requests.")
-    chosen = {"target": pk, "workload": workload.pk, "slo": tuning.stored_slo_of(monitor).pk}
-    return redirect(f"{reverse('study-new')}?{urlencode(chosen)}")
+        messages.info(request, f"The workload {workload} has the lengths of the last hour's requests.")
+        chosen = {"target": pk, "workload": workload.pk, "slo": tuning.stored_slo_of(monitor).pk}
+        return redirect(f"{reverse('study-new')}?{urlencode(chosen)}")
+    return redirect(monitor)
 
 
 def _objectives(assessment: dict[str, Any]) -> list[dict[str, Any]]:

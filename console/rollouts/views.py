@@ -1,11 +1,9 @@
-from django.contrib import messages
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from benchmarks.errors import BadInput
-from console.core.pages import Listing, start_page
+from console.core.pages import Listing, flashing_bad_input, start_page
 from console.jobs.events import events_after
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.rollouts import proposals, services, summaries
@@ -60,28 +58,24 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def decide(request: HttpRequest, pk: int) -> HttpResponse:
     rollout, by = get_object_or_404(Rollout, pk=pk), request.user.get_username()
-    try:
+    with flashing_bad_input(request):
         if "promote" in request.POST:
             services.promote(rollout, by=by)
         elif "roll_back" in request.POST:
             services.roll_back(rollout, by=by)
         elif "watch_again" in request.POST:
             services.watch_again(rollout)
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect(rollout)
 
 
 def proposal(request: HttpRequest, pk: int) -> HttpResponse:
     shown, by = get_object_or_404(Proposal, pk=pk), request.user.get_username()
     if request.method == "POST":
-        try:
+        with flashing_bad_input(request):
             if "approve" in request.POST:
                 return redirect(proposals.approve(shown, by=by))
             if "reject" in request.POST:
                 proposals.reject(shown, by=by)
-        except BadInput as error:
-            messages.error(request, str(error))
         return redirect(shown)
     target, study = shown.target, shown.study
     context = {
@@ -97,8 +91,6 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def return_to(request: HttpRequest, pk: int) -> HttpResponse:
     setting = get_object_or_404(Setting, pk=pk)
-    try:
+    with flashing_bad_input(request):
         return redirect(services.return_to(setting, created_by=request.user.get_username()))
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect("serving", setting.target_id)
+    return redirect("serving", setting.target_id)

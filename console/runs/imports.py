@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.record_files import ImportedRun
+from benchmarks.files.run_files import read_runs
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.warnings import warning
@@ -25,8 +26,6 @@ from console.targets.models import Target
 
 
 def import_runs(source: Path | BinaryIO, *, name: str, options: ReadOptions, slo: Slo, created_by: str) -> list[Run]:
-    from benchmarks.files.run_files import read_runs
-
     found = read_runs(source, name=name, options=options)
     with transaction.atomic():
         return [_import_run(each, name=name[:100], slo=slo, created_by=created_by) for each in found]

@@ -8,7 +8,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
-from console.core.pages import SOURCES, Listing, start_page, verdicts_in
+from console.core.pages import SOURCES, Listing, numbers_in_query, start_page, verdicts_in
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.expiry import expiry_of
 from console.runs.forms import BenchmarkForm, ImportForm
@@ -38,7 +38,7 @@ def import_file(request: HttpRequest) -> HttpResponse:
 
 def compare(request: HttpRequest) -> HttpResponse:
     try:
-        comparison = compare_runs([int(text[:18]) for text in request.GET.getlist("run") if text.isdecimal()])
+        comparison = compare_runs(numbers_in_query(request, "run"))
     except BadInput as error:
         messages.error(request, str(error))
         return redirect("runs")

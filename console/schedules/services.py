@@ -11,7 +11,7 @@ from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
 from console.accounts.roles import Role, command_line_actor, current_actor
-from console.core.names import checked_name
+from console.core.names import check_choice, checked_name
 from console.core.secrets import Secrets
 from console.rollouts.models import Watch
 from console.runs.models import Run
@@ -152,9 +152,9 @@ def _check_job(schedule: Schedule) -> None:
 
 
 def _set_policy(schedule: Schedule, policy: Policy) -> None:
-    for field, known in (("notify", Notify.values), ("winner", Winner.values), ("watch", [Watch.PROBE, Watch.TRAFFIC])):
-        if getattr(policy, field) not in known:
-            raise BadInput(f"{getattr(policy, field)!r} is not known. Use one of: {', '.join(known)}.", field=field)
+    check_choice(policy.notify, Notify.values, field="notify")
+    check_choice(policy.winner, Winner.values, field="winner")
+    check_choice(policy.watch, [Watch.PROBE, Watch.TRAFFIC], field="watch")
     schedule.notify, schedule.publishes, schedule.winner = policy.notify, policy.publishes, policy.winner
     schedule.watch, schedule.watch_s, schedule.rollout_target = policy.watch, policy.watch_s, None
     if policy.winner != Winner.KEEP:

@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, page_of, start_page
+from console.core.pages import BY_NAME, Listing, flashing_bad_input, page_of, start_page
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.workers import live_workers
 from console.schedules import services, summaries, turns
@@ -104,15 +104,13 @@ def trend(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def act(request: HttpRequest, pk: int) -> HttpResponse:
     schedule = get_object_or_404(Schedule, pk=pk)
-    try:
+    with flashing_bad_input(request):
         if "run" in request.POST:
             turns.run_now(schedule, ignore_window=request.POST["run"] == "outside")
         elif "pause" in request.POST or "resume" in request.POST:
             services.set_paused(schedule, "pause" in request.POST)
         elif "accept" in request.POST:
             messages.success(request, f"{services.set_baseline(schedule)} is the baseline now.")
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect(schedule)
 
 
@@ -122,8 +120,6 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
         stays = "Its history and its trend go too. Its runs, studies and factsheets stay."
         context = {"instance": schedule, "noun": "schedule", "back": "schedules", "stays": stays}
         return render(request, "ui/confirm_delete.html", context)
-    try:
+    with flashing_bad_input(request):
         services.remove_schedule(schedule)
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect("schedules")

@@ -1,12 +1,10 @@
 from typing import Any
 
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from benchmarks.errors import BadInput
-from console.core.pages import SOURCES, Listing, start_page, verdicts_in
+from console.core.pages import SOURCES, Listing, flashing_bad_input, start_page, verdicts_in
 from console.jobs.events import events_after
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
@@ -55,10 +53,8 @@ def demo(request: HttpRequest) -> HttpResponse:
 @require_POST
 def resume(request: HttpRequest, pk: int) -> HttpResponse:
     study = get_object_or_404(Study, pk=pk)
-    try:
+    with flashing_bad_input(request):
         resume_study(pk)
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect(study)
 
 

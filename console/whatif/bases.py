@@ -8,6 +8,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
+from benchmarks.files.run_files import read_runs
 from benchmarks.records import Records
 from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Load
@@ -49,8 +50,6 @@ def profile_basis(name: str) -> Basis:
 
 
 def file_basis(source: Path | BinaryIO, *, name: str, options: ReadOptions) -> Basis:
-    from benchmarks.files.run_files import read_runs
-
     found, name = read_runs(source, name=name, options=options), name[:100]
     packed = [
         _PackedRun(

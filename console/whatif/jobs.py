@@ -22,7 +22,9 @@ from console.whatif.models import WhatIf
 from console.whatif.policies import changed_in, written
 from console.whatif.question import Basis, Capacity, ScenarioFile
 from console.workloads.services import with_data
+from tuner.capacity.planner import plan_capacity
 from tuner.capacity.traffic_search import scaled, simulate_or_stop
+from tuner.experiments.file import parse_experiment
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Progress, Result, simulate
 from tuner.twin.twin import OUTSIDE_RANGE
@@ -79,14 +81,12 @@ def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Simulat
 def _plan(
     what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, price_per_hour: float | None
 ) -> None:
-    from tuner.capacity.planner import plan_capacity
-
     claim.phase("Searching for the fewest replicas")
     plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
     replicas = plan.replicas and plan.replicas + scenario.fleet.fallback_replicas
     hardware = {
         "gpus": replicas and _fleet_gpus(what_if.basis, replicas),
-        "footprint": replicas and _fleet_footprint(what_if.basis, replicas),
+        "footprint": replicas and fleet_footprint(what_if.basis, replicas),
     }
     claim.save(what_if, plan=msgspec.to_builtins(plan) | hardware)
     if plan.outcome == "stopped" or not plan.tried:
@@ -110,8 +110,7 @@ def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: Si
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
-    from tuner.experiments.file import parse_experiment
-    from tuner.experiments.runner import run_experiment
+    from tuner.experiments.runner import run_experiment  # It needs Optuna, which is slow to load.
 
     cautions: dict[str, dict[str, str]] = {}  # The first of each kind, since most variants would repeat it.
 
@@ -196,7 +195,7 @@ def _fleet_gpus(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
     return {"count": replicas * spec.gpu_count, "per_replica": spec.gpu_count, "model": spec.gpu_model or None}
 
 
-def _fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
+def fleet_footprint(basis: Basis | None, replicas: int) -> dict[str, Any] | None:
     """The simulator has no model of power, so this scales the least and the most that the twin's runs drew.
 
     None if none of them was metered.

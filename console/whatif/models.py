@@ -1,12 +1,8 @@
-from typing import TYPE_CHECKING
-
 import msgspec
 from django.db import models
 
 from console.runs.models import LoadJob, Run
-
-if TYPE_CHECKING:
-    from console.whatif.question import Basis, Question
+from console.whatif.question import Basis, Question
 
 
 class WhatIfQuerySet(models.QuerySet["WhatIf"]):
@@ -36,13 +32,9 @@ class WhatIf(LoadJob):
         return f"What-if {self.pk}"
 
     @property
-    def question(self) -> "Question":
-        from console.whatif.question import Question  # Every command loads the models, and few need the simulator.
-
+    def question(self) -> Question:
         return msgspec.convert(self.question_snapshot, Question)
 
     @property
-    def basis(self) -> "Basis | None":
-        from console.whatif.question import Basis
-
+    def basis(self) -> Basis | None:
         return msgspec.convert(self.basis_snapshot, Basis | None)

@@ -13,6 +13,8 @@ from console.whatif.engines import SimulatedEngine, overrides_for, scenario_for,
 from console.whatif.models import WhatIf
 from console.whatif.question import Basis, Capacity, Question, ScenarioFile
 from console.workloads.services import with_data
+from tuner.capacity.planner import check_plan
+from tuner.experiments.file import parse_experiment
 from tuner.simulator.scenario import check_context
 
 
@@ -48,8 +50,7 @@ def _checked_title(
     question: Question, engine: SimulatedEngine | None, knobs: Knobs, workload: Workload, slo: Slo
 ) -> str:
     if isinstance(question, ScenarioFile):
-        from tuner.experiments.file import parse_experiment
-        from tuner.experiments.runner import check_experiment
+        from tuner.experiments.runner import check_experiment  # It needs Optuna, which is slow to load.
 
         if knobs and not engine:
             raise BadInput("A scenario sets its own engine's knobs. Edit the file, or give another engine as well.")
@@ -62,8 +63,6 @@ def _checked_title(
         )
     scenario = scenario_for(question, engine, workload, slo)
     if isinstance(question, Capacity):
-        from tuner.capacity.planner import check_plan
-
         check_plan(scenario, price_per_replica_hour=question.price_per_hour)
         return f"The fewest replicas for {question.load.describe()}"
     scenario.check()

@@ -1,10 +1,8 @@
-from django.contrib import messages
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
-from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input
 from console.workloads.forms import WorkloadForm
 from console.workloads.models import StoredFile, StoredWorkload
 
@@ -24,12 +22,10 @@ def index(request: HttpRequest) -> HttpResponse:
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     stored = get_object_or_404(StoredWorkload, pk=pk, file__isnull=False)
     file = get_object_or_404(StoredFile.objects.defer("data"), digest=(stored.file or {})["digest"])
-    try:
+    with flashing_bad_input(request):
         file.check_format()
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect("workloads")
-    return render(request, "workloads/detail.html", {"stored": stored, "about": file.description})
+        return render(request, "workloads/detail.html", {"stored": stored, "about": file.description})
+    return redirect("workloads")
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
