@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.core.secrets import Secrets
 from console.targets.models import Target
 
@@ -25,14 +26,14 @@ def is_at_least(severity: str, floor: str) -> bool:
 class Alert(models.Model):
     """One spell of a condition. If the condition comes back, that is another row with the same key."""
 
-    key = models.CharField(max_length=300, db_index=True)
+    key = fields.CharField(max_length=300, db_index=True)
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="alerts")
-    target_name = models.CharField(max_length=100, blank=True)  # As it was, since receivers match by it.
-    kind = models.CharField(max_length=60)
-    severity = models.CharField(max_length=16, choices=Severity)
+    target_name = fields.CharField(max_length=100, blank=True)  # As it was, since receivers match by it.
+    kind = fields.CharField(max_length=60)
+    severity = fields.CharField(max_length=16, choices=Severity)
     title = models.TextField()
     detail = models.TextField(blank=True)
-    link = models.CharField(max_length=500, blank=True)  # A path in the console.
+    link = fields.CharField(max_length=500, blank=True)  # A path in the console.
     is_notice = models.BooleanField(default=False)  # News, such as a promotion: it is over as soon as it is told.
     fired_at = models.DateTimeField(default=timezone.now)
     resolved_at = models.DateTimeField(null=True, blank=True, db_index=True)
@@ -67,13 +68,13 @@ class Receiver(Audited):
 
     audit_ignores = ("refreshed_at",)
 
-    name = models.CharField(max_length=100, unique=True)
-    format = models.CharField(max_length=16, choices=Format)
+    name = fields.CharField(max_length=100, unique=True)
+    format = fields.CharField(max_length=16, choices=Format)
     sealed_url = models.TextField(blank=True)  # Of the webhook or the mail server. It holds their credentials.
     shown_address = models.TextField()  # The URL's host alone, or the email addresses.
-    sender = models.CharField(max_length=254, blank=True)  # Of email.
-    least_severity = models.CharField(max_length=16, choices=Severity, default=Severity.INFO)
-    target_names = models.JSONField(default=list, blank=True)  # Empty: every target.
+    sender = fields.CharField(max_length=254, blank=True)  # Of email.
+    least_severity = fields.CharField(max_length=16, choices=Severity, default=Severity.INFO)
+    target_names = fields.JSONField(default=list, blank=True)  # Empty: every target.
     is_enabled = models.BooleanField(default=True)
     refreshed_at = models.DateTimeField(null=True, blank=True)  # When an Alertmanager last heard what still fires.
 
@@ -104,10 +105,10 @@ class Silence(Audited):
     """Holds back the alerts that match every field that it gives."""
 
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.CASCADE, related_name="silences")
-    kind = models.CharField(max_length=60, blank=True)
-    key = models.CharField(max_length=300, blank=True)
-    reason = models.CharField(max_length=300, blank=True)
-    created_by = models.CharField(max_length=150, blank=True)
+    kind = fields.CharField(max_length=60, blank=True)
+    key = fields.CharField(max_length=300, blank=True)
+    reason = fields.CharField(max_length=300, blank=True)
+    created_by = fields.CharField(max_length=150, blank=True)
     starts_at = models.DateTimeField(default=timezone.now)
     ends_at = models.DateTimeField()
 
@@ -142,9 +143,9 @@ class Delivery(models.Model):
 
     alert = models.ForeignKey(Alert, on_delete=models.CASCADE, related_name="deliveries")
     receiver = models.ForeignKey(Receiver, on_delete=models.CASCADE, related_name="deliveries")
-    news = models.CharField(max_length=16, choices=News)
-    progress = models.CharField(max_length=16, choices=Progress, default=Progress.WAITING, db_index=True)
-    attempts = models.PositiveIntegerField(default=0)
+    news = fields.CharField(max_length=16, choices=News)
+    progress = fields.CharField(max_length=16, choices=Progress, default=Progress.WAITING, db_index=True)
+    attempts = models.PositiveBigIntegerField(default=0)
     note = models.TextField(blank=True)  # Why it has not arrived.
     created_at = models.DateTimeField(default=timezone.now)
     due_at = models.DateTimeField(default=timezone.now)

@@ -7,6 +7,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.factsheets.document import Factsheet, read_factsheet
 
 
@@ -17,15 +18,15 @@ class Version(Audited):
     audit_kind = "factsheet"
     audit_verbs = {"created": "published"}
 
-    series = models.CharField(max_length=600)  # Versions are numbered within a target.
-    number = models.PositiveIntegerField()
-    title = models.CharField(max_length=600)
-    about = models.CharField(max_length=100)
-    verdict = models.CharField(max_length=16, blank=True)
+    series = fields.CharField(max_length=600)  # Versions are numbered within a target.
+    number = models.PositiveBigIntegerField()
+    title = fields.CharField(max_length=600)
+    about = fields.CharField(max_length=100)
+    verdict = fields.CharField(max_length=16, blank=True)
     simulated = models.BooleanField()
     document = models.TextField()  # The JSON export, byte for byte.
     shared_document = models.TextField()
-    published_by = models.CharField(max_length=150)
+    published_by = fields.CharField(max_length=150)
     published_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
@@ -63,8 +64,8 @@ class Link(Audited):
     audit_verbs = {"created": "shared", "changed": "revoked"}
 
     version = models.ForeignKey(Version, on_delete=models.CASCADE, related_name="links")
-    token = models.CharField(max_length=64, unique=True, default=new_token)
-    created_by = models.CharField(max_length=150)
+    token = fields.CharField(max_length=64, unique=True, default=new_token)
+    created_by = fields.CharField(max_length=150)
     created_at = models.DateTimeField(default=timezone.now)
     revoked_at = models.DateTimeField(null=True, blank=True)
 

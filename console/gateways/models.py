@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from benchmarks.slo import Slo, parse_slo
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, Job
 from console.rollouts.models import Outcome
 from console.slos.models import StoredSlo
@@ -22,15 +23,15 @@ SILENCE_S = 15.0  # After which an instance counts as gone.
 class Gateway(Audited):
     audit_secrets = ("token_sha256",)
 
-    name = models.CharField(max_length=100, unique=True)
+    name = fields.CharField(max_length=100, unique=True)
     stored_slo = models.ForeignKey(StoredSlo, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     objectives = models.TextField(blank=True)  # What is left of the SLO if that is deleted.
-    policies = models.JSONField(default=dict, blank=True)
-    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)
-    instance_count = models.PositiveIntegerField(default=1)
+    policies = fields.JSONField(default=dict, blank=True)
+    snapshot_format = models.PositiveBigIntegerField(default=SNAPSHOT_FORMAT)
+    instance_count = models.PositiveBigIntegerField(default=1)
     staging = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
-    set_name = models.CharField(max_length=40, default=MAIN_SET)  # A promoted set keeps its name, and so its limit.
-    token_sha256 = models.CharField(max_length=64, blank=True, db_index=True)
+    set_name = fields.CharField(max_length=40, default=MAIN_SET)  # A promoted set keeps its name, and so its limit.
+    token_sha256 = fields.CharField(max_length=64, blank=True, db_index=True)
 
     class Meta:
         ordering = ["name"]
@@ -78,9 +79,9 @@ class CallerKey(Audited):
     audit_secrets = ("key_sha256",)
 
     gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="caller_keys")
-    name = models.CharField(max_length=100)
-    cohort = models.CharField(max_length=100, blank=True)
-    key_sha256 = models.CharField(max_length=64)
+    name = fields.CharField(max_length=100)
+    cohort = fields.CharField(max_length=100, blank=True)
+    key_sha256 = fields.CharField(max_length=64)
 
     class Meta:
         ordering = ["name", "pk"]
@@ -93,15 +94,15 @@ class Instance(models.Model):
     """One process of a gateway, as it last described itself."""
 
     gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="instances")
-    key = models.CharField(max_length=300)
-    host = models.CharField(max_length=300, blank=True)
+    key = fields.CharField(max_length=300)
+    host = fields.CharField(max_length=300, blank=True)
     seen_s = models.FloatField(default=0)
     has_left = models.BooleanField(default=False)
-    revision = models.CharField(max_length=300, blank=True)
+    revision = fields.CharField(max_length=300, blank=True)
     refusal = models.TextField(blank=True)
-    busy = models.JSONField(default=dict)
-    limits = models.JSONField(default=dict)
-    overdue = models.JSONField(default=dict)
+    busy = fields.JSONField(default=dict)
+    limits = fields.JSONField(default=dict)
+    overdue = fields.JSONField(default=dict)
     dropped = models.PositiveBigIntegerField(default=0)
     last_batch = models.PositiveBigIntegerField(default=0)
 
@@ -117,8 +118,8 @@ class Batch(models.Model):
 
     gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="batches", db_index=False)
     ended_s = models.FloatField(db_index=True)  # Of the last.
-    count = models.PositiveIntegerField()
-    format = models.PositiveSmallIntegerField(default=BATCH_FORMAT)
+    count = models.PositiveBigIntegerField()
+    format = models.PositiveBigIntegerField(default=BATCH_FORMAT)
     data = models.BinaryField()
 
     class Meta:
@@ -132,7 +133,7 @@ class Drain(models.Model):
     """Keeps new requests from a target for as long as the job that restarts it is active."""
 
     target = models.OneToOneField(Target, on_delete=models.CASCADE, related_name="drain")
-    holder = models.CharField(max_length=40)  # The job's stream.
+    holder = fields.CharField(max_length=40)  # The job's stream.
     began_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
@@ -149,12 +150,12 @@ class Shift(Job):
     gateway = models.ForeignKey(Gateway, on_delete=models.CASCADE, related_name="shifts")
     old_targets = models.ManyToManyField(Target, related_name="shifts_from")
     new_targets = models.ManyToManyField(Target, related_name="shifts_to")
-    slo_specs = models.JSONField()
-    percents = models.JSONField()  # Of the traffic, at each step. The last is 100.
+    slo_specs = fields.JSONField()
+    percents = fields.JSONField()  # Of the traffic, at each step. The last is 100.
     step_s = models.FloatField()
     step_began_s = models.FloatField(null=True, blank=True)
-    steps = models.JSONField(default=list, blank=True)  # What was seen in each that has ended.
-    outcome = models.CharField(max_length=16, choices=Outcome, blank=True)
+    steps = fields.JSONField(default=list, blank=True)  # What was seen in each that has ended.
+    outcome = fields.CharField(max_length=16, choices=Outcome, blank=True)
     reason = models.TextField(blank=True)
 
     @property

@@ -6,6 +6,7 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from console.core.database import fields
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.target_spec import TargetSpec
@@ -34,21 +35,21 @@ class Job(models.Model):
     can_pause: ClassVar[bool] = False
     takes_lease: ClassVar[bool] = True  # False for work that loads no GPU.
 
-    state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
+    state = fields.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
     target = models.ForeignKey("targets.Target", null=True, blank=True, on_delete=models.SET_NULL)
-    target_snapshot = models.JSONField()
-    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)  # Of all the JSON in the row.
+    target_snapshot = fields.JSONField()
+    snapshot_format = models.PositiveBigIntegerField(default=SNAPSHOT_FORMAT)  # Of all the JSON in the row.
     sealed_secrets = models.TextField(blank=True)  # Kept only while the job can still run.
     inline = models.BooleanField(default=False)  # Run by a command or by another job, never by a worker on its own.
     stop_requested = models.BooleanField(default=False)
     pause_requested = models.BooleanField(default=False)  # The stop is meant as a pause.
-    worker = models.CharField(max_length=300, blank=True)
+    worker = fields.CharField(max_length=300, blank=True)
     fence = models.PositiveBigIntegerField(default=0)
     writes = models.PositiveBigIntegerField(default=0)  # Counted, so that one which is repeated is made once.
-    interruptions = models.PositiveSmallIntegerField(default=0)  # Since it last made progress.
+    interruptions = models.PositiveBigIntegerField(default=0)  # Since it last made progress.
     error = models.TextField(blank=True)
     error_is_bad_input = models.BooleanField(default=False)
-    created_by = models.CharField(max_length=150, blank=True)
+    created_by = fields.CharField(max_length=150, blank=True)
     created_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True, blank=True)
     heartbeat_at = models.DateTimeField(default=timezone.now)
@@ -103,10 +104,10 @@ class Job(models.Model):
 class Event(models.Model):
     """What a live page shows. A page asks for those after its last `sequence`, so it never loses one."""
 
-    stream = models.CharField(max_length=40)
-    sequence = models.PositiveIntegerField()
-    kind = models.CharField(max_length=20)
-    data = models.JSONField()
+    stream = fields.CharField(max_length=40)
+    sequence = models.PositiveBigIntegerField()
+    kind = fields.CharField(max_length=20)
+    data = fields.JSONField()
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["stream", "sequence"], name="one_event_per_sequence")]
@@ -118,8 +119,8 @@ class Event(models.Model):
 class Lease(models.Model):
     """One job at a time loads a set of GPUs. Each holder gets a higher `fence` than the one before."""
 
-    resource = models.CharField(max_length=600, unique=True)
-    holder = models.CharField(max_length=40, blank=True)  # A job's stream; it holds the lease while it is running.
+    resource = fields.CharField(max_length=600, unique=True)
+    holder = fields.CharField(max_length=40, blank=True)  # A job's stream; it holds the lease while it is running.
     fence = models.PositiveBigIntegerField(default=0)
 
     def __str__(self) -> str:
@@ -129,10 +130,10 @@ class Lease(models.Model):
 class Worker(models.Model):
     """A Celery worker, as it last described itself."""
 
-    name = models.CharField(max_length=300, unique=True)
-    host = models.CharField(max_length=255)
-    queues = models.JSONField()
-    free_slots = models.PositiveSmallIntegerField()
+    name = fields.CharField(max_length=300, unique=True)
+    host = fields.CharField(max_length=255)
+    queues = fields.JSONField()
+    free_slots = models.PositiveBigIntegerField()
     seen_at = models.DateTimeField()
 
     def __str__(self) -> str:

@@ -11,6 +11,7 @@ from django.urls import reverse
 from benchmarks.monitoring.stages import Stage, parse_stages
 from benchmarks.slo import Objective, Slo, parse_slo
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.jobs.queues import DEFAULT_QUEUE
 from console.slos.models import StoredSlo
 from console.targets.models import Server, Target
@@ -41,14 +42,14 @@ class Monitor(Audited):
     target = models.OneToOneField(Target, on_delete=models.CASCADE, related_name="monitor")
     stored_slo = models.ForeignKey(StoredSlo, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     objectives = models.TextField()  # One a line, as are the rules and the stages. They follow `stored_slo`.
-    source = models.CharField(max_length=16, choices=Source, default=Source.SCRAPE)
-    prometheus_url = models.CharField(max_length=500, blank=True)  # Also where outside stages are read.
+    source = fields.CharField(max_length=16, choices=Source, default=Source.SCRAPE)
+    prometheus_url = fields.CharField(max_length=500, blank=True)  # Also where outside stages are read.
     sealed_secrets = models.TextField(blank=True)  # Prometheus's bearer token.
     selector = models.TextField(blank=True)  # The labels of the target's series there.
     probe = models.BooleanField(default=False)
     rules = models.TextField(blank=True)
     stages = models.TextField(blank=True)
-    composite = models.CharField(max_length=100, blank=True)  # An objective for the server and its outside stages.
+    composite = fields.CharField(max_length=100, blank=True)  # An objective for the server and its outside stages.
 
     class Meta:
         ordering = ["target__name"]
@@ -124,8 +125,8 @@ class Status(models.Model):
     problem = models.TextField(blank=True)
     totals = models.BinaryField(default=bytes)  # A Tally.
     cursor = models.BinaryField(default=bytes)
-    memory = models.JSONField(default=dict)  # Read and changed through `remembered`.
-    assessment = models.JSONField(default=dict)
+    memory = fields.JSONField(default=dict)  # Read and changed through `remembered`.
+    assessment = fields.JSONField(default=dict)
 
     def __str__(self) -> str:
         return f"Status {self.pk}"
@@ -147,7 +148,7 @@ class Total(models.Model):
 
     monitor = models.ForeignKey(Monitor, on_delete=models.CASCADE, related_name="totals", db_index=False)
     at_s = models.FloatField()
-    step_s = models.PositiveIntegerField()  # The longest step of history that it is the first row of, or 0.
+    step_s = models.PositiveBigIntegerField()  # The longest step of history that it is the first row of, or 0.
     data = models.BinaryField()
 
     class Meta:

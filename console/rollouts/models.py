@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from benchmarks.workloads.spec import Load
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
@@ -44,18 +45,18 @@ class Rollout(LoadJob):
     kind = "rollout"
     can_resume = True
 
-    before_knobs = models.JSONField()
-    after_knobs = models.JSONField()
-    good_knobs = models.JSONField()  # What it rolls back to: those before, unless they were on trial themselves.
-    watch = models.CharField(max_length=16, choices=Watch)
-    load_snapshot = models.JSONField()  # Watching real traffic uses only its duration and warm-up.
-    step = models.CharField(max_length=16, choices=Step, default=Step.BEFORE)
-    outcome = models.CharField(max_length=16, choices=Outcome, blank=True)
+    before_knobs = fields.JSONField()
+    after_knobs = fields.JSONField()
+    good_knobs = fields.JSONField()  # What it rolls back to: those before, unless they were on trial themselves.
+    watch = fields.CharField(max_length=16, choices=Watch)
+    load_snapshot = fields.JSONField()  # Watching real traffic uses only its duration and warm-up.
+    step = fields.CharField(max_length=16, choices=Step, default=Step.BEFORE)
+    outcome = fields.CharField(max_length=16, choices=Outcome, blank=True)
     reason = models.TextField(blank=True)
-    outages_s = models.JSONField(default=list, blank=True)  # One a restart.
+    outages_s = fields.JSONField(default=list, blank=True)  # One a restart.
     runs = models.ManyToManyField(Run, related_name="rollouts", blank=True)
-    traffic = models.JSONField(default=dict, blank=True)  # "before" and "after": each objective's slices.
-    looks = models.PositiveSmallIntegerField(default=0)  # That have ended.
+    traffic = fields.JSONField(default=dict, blank=True)  # "before" and "after": each objective's slices.
+    looks = models.PositiveBigIntegerField(default=0)  # That have ended.
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
 
     @property
@@ -94,18 +95,18 @@ class Proposal(Audited):
     audit_ignores = ("workload_snapshot", "load_snapshot", "snapshot_format", "created_at")
 
     target = models.ForeignKey(Target, on_delete=models.CASCADE, related_name="proposals")
-    changes = models.JSONField()  # Knobs to set on top of those in force.
+    changes = fields.JSONField()  # Knobs to set on top of those in force.
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposals")
-    slo_specs = models.JSONField()
-    workload_snapshot = models.JSONField()
-    load_snapshot = models.JSONField()
-    snapshot_format = models.PositiveSmallIntegerField(default=SNAPSHOT_FORMAT)
-    watch = models.CharField(max_length=16, choices=Watch)
-    decision = models.CharField(max_length=16, choices=Decision, default=Decision.OPEN, db_index=True)
+    slo_specs = fields.JSONField()
+    workload_snapshot = fields.JSONField()
+    load_snapshot = fields.JSONField()
+    snapshot_format = models.PositiveBigIntegerField(default=SNAPSHOT_FORMAT)
+    watch = fields.CharField(max_length=16, choices=Watch)
+    decision = fields.CharField(max_length=16, choices=Decision, default=Decision.OPEN, db_index=True)
     held_because = models.TextField(blank=True)  # Why a policy did not approve it.
-    created_by = models.CharField(max_length=150, blank=True)
+    created_by = fields.CharField(max_length=150, blank=True)
     created_at = models.DateTimeField(default=timezone.now)
-    decided_by = models.CharField(max_length=150, blank=True)
+    decided_by = fields.CharField(max_length=150, blank=True)
     rollout = models.OneToOneField(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposal")
 
     class Meta:

@@ -8,14 +8,15 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
+from console.core.database import fields
 from console.jobs.models import Job, State
 
 
 class LoadJob(Job):
     """A job that sends load, with its snapshot of an SLO and a workload."""
 
-    slo_specs = models.JSONField(default=list, blank=True)
-    workload_snapshot = models.JSONField()
+    slo_specs = fields.JSONField(default=list, blank=True)
+    workload_snapshot = fields.JSONField()
     simulated = models.BooleanField(default=False)
 
     class Meta(Job.Meta):
@@ -47,21 +48,21 @@ class RunQuerySet(models.QuerySet["Run"]):
 class Run(LoadJob):
     kind = "run"
 
-    load_snapshot = models.JSONField()
-    knobs = models.JSONField(default=dict, blank=True)
-    server = models.JSONField(null=True, blank=True)
-    conditions = models.JSONField(null=True, blank=True)
-    report = models.JSONField(null=True, blank=True)
-    charts = models.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
-    records_sha256 = models.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it, or they expire.
+    load_snapshot = fields.JSONField()
+    knobs = fields.JSONField(default=dict, blank=True)
+    server = fields.JSONField(null=True, blank=True)
+    conditions = fields.JSONField(null=True, blank=True)
+    report = fields.JSONField(null=True, blank=True)
+    charts = fields.JSONField(null=True, blank=True)  # Drawn from the records once, so that a long run opens fast.
+    records_sha256 = fields.CharField(max_length=64, blank=True)  # Blank until a factsheet needs it, or they expire.
     records_expired_at = models.DateTimeField(null=True, blank=True)
-    imported_from = models.CharField(max_length=300, blank=True)
+    imported_from = fields.CharField(max_length=300, blank=True)
 
     # Set when the run is a trial.
     study = models.ForeignKey("studies.Study", null=True, blank=True, on_delete=models.CASCADE, related_name="trials")
-    number = models.PositiveIntegerField(null=True, blank=True)
+    number = models.PositiveBigIntegerField(null=True, blank=True)
     why = models.TextField(blank=True)
-    role = models.CharField(max_length=16, blank=True)
+    role = fields.CharField(max_length=16, blank=True)
     counts = models.BooleanField(default=False)  # The search was told of it; not so for one that was interrupted.
     restarted = models.BooleanField(default=False)
     start_s = models.FloatField(default=0)
@@ -114,12 +115,12 @@ class Share(Job):
     takes_lease = False  # Its run holds the target.
 
     run = models.ForeignKey(Run, on_delete=models.CASCADE, related_name="shares")
-    number = models.PositiveSmallIntegerField()
-    worker_queue = models.CharField(max_length=100)
-    plan = models.JSONField()  # The load's plan, less what the run already holds.
+    number = models.PositiveBigIntegerField()
+    worker_queue = fields.CharField(max_length=100)
+    plan = fields.JSONField()  # The load's plan, less what the run already holds.
     is_ready = models.BooleanField(default=False)
     starts_at = models.FloatField(null=True, blank=True)  # In Unix seconds, by the database's clock.
-    progress = models.JSONField(null=True, blank=True)
+    progress = fields.JSONField(null=True, blank=True)
 
     def get_absolute_url(self) -> str:
         return reverse("run", args=[self.run_id])
@@ -133,7 +134,7 @@ class RecordChunk(models.Model):
     """The requests that ended within about a second, as `Records.encode` packs them."""
 
     run = models.ForeignKey(Run, on_delete=models.CASCADE, related_name="chunks")
-    count = models.PositiveIntegerField()
+    count = models.PositiveBigIntegerField()
     data = models.BinaryField()
 
     def __str__(self) -> str:

@@ -12,6 +12,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.accounts.roles import Actor, Role, role_of
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.factsheets.models import Version
 from console.rollouts.models import Proposal, Rollout, Watch
 from console.runs.models import Run
@@ -37,27 +38,27 @@ class Notify(models.TextChoices):
 class Schedule(Audited):
     audit_ignores = ("next_due_at", "author_user")
 
-    name = models.CharField(max_length=100, unique=True)
-    cron = models.CharField(max_length=200)
-    time_zone = models.CharField(max_length=64, default="UTC")
-    window = models.CharField(max_length=100, blank=True)
+    name = fields.CharField(max_length=100, unique=True)
+    cron = fields.CharField(max_length=200)
+    time_zone = fields.CharField(max_length=64, default="UTC")
+    window = fields.CharField(max_length=100, blank=True)
     is_paused = models.BooleanField(default=False)
     next_due_at = models.DateTimeField(null=True, blank=True)  # None while it is paused.
 
-    job_snapshot = models.JSONField()
+    job_snapshot = fields.JSONField()
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="schedules")
     sealed_secrets = models.TextField(blank=True)  # Of a server that is not a stored target.
 
-    notify = models.CharField(max_length=16, choices=Notify, default=Notify.CHANGES)
+    notify = fields.CharField(max_length=16, choices=Notify, default=Notify.CHANGES)
     publishes = models.BooleanField(default=False)
-    winner = models.CharField(max_length=16, choices=Winner, default=Winner.KEEP)
+    winner = fields.CharField(max_length=16, choices=Winner, default=Winner.KEEP)
     rollout_target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
-    watch = models.CharField(max_length=16, choices=Watch, default=Watch.PROBE)
+    watch = fields.CharField(max_length=16, choices=Watch, default=Watch.PROBE)
     watch_s = models.FloatField(null=True, blank=True)
     baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
 
-    author = models.CharField(max_length=150)
-    author_role = models.PositiveSmallIntegerField()  # When they saved it.
+    author = fields.CharField(max_length=150)
+    author_role = models.PositiveBigIntegerField()  # When they saved it.
     author_is_user = models.BooleanField(default=False)  # Not so on the command line.
     author_user = models.ForeignKey(
         settings.AUTH_USER_MODEL, null=True, blank=True, on_delete=models.SET_NULL, related_name="+"
@@ -132,22 +133,22 @@ class Turn(models.Model):
 
     schedule = models.ForeignKey(Schedule, on_delete=models.CASCADE, related_name="turns")
     due_at = models.DateTimeField(default=timezone.now)
-    started_by = models.CharField(max_length=150, blank=True)  # Blank when the clock did.
+    started_by = fields.CharField(max_length=150, blank=True)  # Blank when the clock did.
     start_by = models.DateTimeField(null=True, blank=True)
     window_ends_at = models.DateTimeField(null=True, blank=True)
-    stage = models.CharField(max_length=16, choices=Stage, default=Stage.WAITING, db_index=True)
+    stage = fields.CharField(max_length=16, choices=Stage, default=Stage.WAITING, db_index=True)
     note = models.TextField(blank=True)  # Why it waits or was skipped, or what it found and did.
     was_cut_off = models.BooleanField(default=False)  # By the end of its window.
-    fingerprint = models.CharField(max_length=16, blank=True)  # Of the job that it ran.
+    fingerprint = fields.CharField(max_length=16, blank=True)  # Of the job that it ran.
 
     run = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     proposal = models.ForeignKey(Proposal, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     rollout = models.ForeignKey(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     factsheet = models.ForeignKey(Version, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
-    verdict = models.CharField(max_length=16, blank=True)
-    comparison = models.CharField(max_length=16, blank=True)  # With the baseline.
-    figures = models.JSONField(null=True, blank=True)  # For the trend, which would otherwise read every report.
+    verdict = fields.CharField(max_length=16, blank=True)
+    comparison = fields.CharField(max_length=16, blank=True)  # With the baseline.
+    figures = fields.JSONField(null=True, blank=True)  # For the trend, which would otherwise read every report.
 
     class Meta:
         ordering = ["-pk"]

@@ -3,10 +3,11 @@ from django.urls import reverse
 
 from benchmarks.slo import Slo, parse_slo
 from console.audit.tracking import Audited
+from console.core.database import fields
 
 
 class StoredSlo(Audited):
-    name = models.CharField(max_length=100, unique=True)
+    name = fields.CharField(max_length=100, unique=True)
     objectives = models.TextField()  # One spec a line.
 
     class Meta:

@@ -1,6 +1,7 @@
 import msgspec
 from django.db import models
 
+from console.core.database import fields
 from console.jobs.models import Event
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
@@ -20,11 +21,11 @@ class Study(LoadJob):
     kind = "study"
     can_resume = can_pause = True
 
-    plan_snapshot = models.JSONField()
+    plan_snapshot = fields.JSONField()
     baseline = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     best = models.ForeignKey(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
-    verdict = models.CharField(max_length=16, blank=True)
-    findings = models.JSONField(null=True, blank=True)  # From tuner.findings.
+    verdict = fields.CharField(max_length=16, blank=True)
+    findings = fields.JSONField(null=True, blank=True)  # From tuner.findings.
     ending = models.TextField(blank=True)  # Why the search proposed nothing more.
 
     objects = StudyQuerySet.as_manager()

@@ -4,6 +4,7 @@ from django.utils import timezone
 
 from console.accounts.roles import Role, role_of
 from console.audit.tracking import Audited
+from console.core.database import fields
 
 
 class Token(Audited):
@@ -11,10 +12,10 @@ class Token(Audited):
     audit_verbs = {"changed": "revoked"}
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, on_delete=models.CASCADE, related_name="tokens")
-    name = models.CharField(max_length=60)
-    role = models.CharField(max_length=16)
-    digest = models.CharField(max_length=64, unique=True)  # Its 256 random bits need no salt and no slow hash.
-    hint = models.CharField(max_length=4)  # Its last characters, to tell which one a pipeline holds.
+    name = fields.CharField(max_length=60)
+    role = fields.CharField(max_length=16)
+    digest = fields.CharField(max_length=64, unique=True)  # Its 256 random bits need no salt and no slow hash.
+    hint = fields.CharField(max_length=4)  # Its last characters, to tell which one a pipeline holds.
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField()
     revoked_at = models.DateTimeField(null=True, blank=True)

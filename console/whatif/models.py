@@ -1,6 +1,7 @@
 import msgspec
 from django.db import models
 
+from console.core.database import fields
 from console.runs.models import LoadJob, Run
 from console.whatif.question import Basis, Question
 
@@ -16,15 +17,15 @@ class WhatIf(LoadJob):
     kind = "whatif"
     takes_lease = False
 
-    title = models.CharField(max_length=300)
-    question_snapshot = models.JSONField()
-    basis_snapshot = models.JSONField(null=True, blank=True)  # An experiment may bring its own engine.
-    knobs = models.JSONField(default=dict, blank=True)  # Those that the question changes.
+    title = fields.CharField(max_length=300)
+    question_snapshot = fields.JSONField()
+    basis_snapshot = fields.JSONField(null=True, blank=True)  # An experiment may bring its own engine.
+    knobs = fields.JSONField(default=dict, blank=True)  # Those that the question changes.
     fit_file = models.BinaryField(blank=True)  # Kept only until the twin is fitted.
-    twin = models.JSONField(null=True, blank=True)
+    twin = fields.JSONField(null=True, blank=True)
     run = models.OneToOneField(Run, null=True, blank=True, on_delete=models.SET_NULL, related_name="what_if")
-    plan = models.JSONField(null=True, blank=True)  # A CapacityPlan.
-    findings = models.JSONField(null=True, blank=True)  # From tuner.experiments.
+    plan = fields.JSONField(null=True, blank=True)  # A CapacityPlan.
+    findings = fields.JSONField(null=True, blank=True)  # From tuner.experiments.
 
     objects = WhatIfQuerySet.as_manager()
 

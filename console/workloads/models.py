@@ -5,6 +5,7 @@ from django.urls import reverse
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Workload
 from console.audit.tracking import Audited
+from console.core.database import fields
 
 FILE_FORMAT = 1  # Of a stored file's data and of its description, which are written together.
 
@@ -12,10 +13,10 @@ FILE_FORMAT = 1  # Of a stored file's data and of its description, which are wri
 class StoredFile(models.Model):
     """A trace or a set of prompts, already read. It is named by its content, so a run's snapshot can refer to it."""
 
-    digest = models.CharField(max_length=64, unique=True)
-    format = models.PositiveSmallIntegerField(default=FILE_FORMAT)
+    digest = fields.CharField(max_length=64, unique=True)
+    format = models.PositiveBigIntegerField(default=FILE_FORMAT)
     data = models.BinaryField()
-    description = models.JSONField()
+    description = fields.JSONField()
     stored_at = models.DateTimeField(auto_now=True)
 
     def __str__(self) -> str:
@@ -30,14 +31,14 @@ class StoredFile(models.Model):
 
 
 class StoredWorkload(Audited):
-    name = models.CharField(max_length=100, unique=True)
-    prompt_tokens = models.CharField(max_length=40, default=Workload().prompt_tokens)
-    output_tokens = models.CharField(max_length=40, default=Workload().output_tokens)
-    shared_prefix_tokens = models.PositiveIntegerField(default=0)
-    api = models.CharField(
+    name = fields.CharField(max_length=100, unique=True)
+    prompt_tokens = fields.CharField(max_length=40, default=Workload().prompt_tokens)
+    output_tokens = fields.CharField(max_length=40, default=Workload().output_tokens)
+    shared_prefix_tokens = models.PositiveBigIntegerField(default=0)
+    api = fields.CharField(
         "API", max_length=16, default="chat", choices=[("chat", "Chat"), ("completions", "Completions")]
     )
-    file = models.JSONField(null=True, blank=True)  # A FileInfo.
+    file = fields.JSONField(null=True, blank=True)  # A FileInfo.
 
     class Meta:
         ordering = ["name"]
