@@ -1,22 +1,23 @@
-"""Requests to a cluster's API. The official client reads the credentials, and our guarded client sends."""
+"""Requests to a cluster's API, through lightkube. That is imported on first use, which spares other jobs its cost."""
 
 import contextlib
-import os
-import ssl
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
+import msgspec
 
 from benchmarks.addresses import check_host
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.http_client import guarded_client
 from benchmarks.launchers.health import TAIL_BYTES
 from benchmarks.launchers.settings import Kubernetes
 
+if TYPE_CHECKING:
+    from lightkube import ApiError, Client
+
 Object = dict[str, Any]
 
-_TIMEOUT_S = 10.0
 _LOG_LINES = 300
 # What deploy/kubernetes-role.yaml grants: verb, group, resource and subresource.
 _NEEDED = (
@@ -57,126 +58,123 @@ def check_kubeconfig(text: str) -> str:
 class Cluster:
     def __init__(self, settings: Kubernetes, kubeconfig: str = "") -> None:
         self.settings, self.kubeconfig = settings, kubeconfig
-        self._apps = f"/apis/apps/v1/namespaces/{settings.namespace}"
-        self._pods = f"/api/v1/namespaces/{settings.namespace}/pods"
 
     def deployment(self) -> Object:
-        return dict(self._send("GET", f"{self._apps}/deployments/{self.settings.deployment}").json())
+        from lightkube.resources.apps_v1 import Deployment
+
+        with self._asking() as client:
+            return client.get(Deployment, self.settings.deployment).to_dict()
 
     def patch(self, deployment: Object, patch: Object) -> Object:
-        """Goes through only if the Deployment is still as it was read."""
+        """A strategic merge, which goes through only if the Deployment is still as it was read."""
+        from lightkube.resources.apps_v1 import Deployment
+
         metadata = patch.get("metadata", {}) | {"resourceVersion": deployment["metadata"]["resourceVersion"]}
-        answer = self._send(
-            "PATCH",
-            f"{self._apps}/deployments/{self.settings.deployment}",
-            params={"fieldManager": "tailtuner"},
-            json=patch | {"metadata": metadata},
-            content_type="application/strategic-merge-patch+json",
-        )
-        return dict(answer.json())
+        with self._asking() as client:
+            return client.patch(Deployment, self.settings.deployment, patch | {"metadata": metadata}).to_dict()
 
     def replica_sets(self, deployment: Object) -> list[Object]:
-        listed = self._send("GET", f"{self._apps}/replicasets", params=_selector(deployment)).json()["items"]
-        return [each for each in listed if owner_of(each) == deployment["metadata"]["uid"]]
+        from lightkube.resources.apps_v1 import ReplicaSet
+
+        return [each for each in self._list(ReplicaSet, deployment) if owner_of(each) == deployment["metadata"]["uid"]]
 
     def pods(self, deployment: Object) -> list[Object]:
-        return list(self._send("GET", self._pods, params=_selector(deployment)).json()["items"])
+        from lightkube.resources.core_v1 import Pod
+
+        return self._list(Pod, deployment)
 
     def log(self, pod: str, container: str, *, previous: bool) -> bytes:
         """Empty when there is none to be had."""
+        from lightkube.resources.core_v1 import PodLog
+
         query = {"container": container, "tailLines": _LOG_LINES, "previous": previous}
-        try:
-            return self._send("GET", f"{self._pods}/{pod}/log", params=query).content[-TAIL_BYTES:]
-        except CannotMeasure:
-            return b""
+        with contextlib.suppress(CannotMeasure), self._asking() as client:
+            requests = client._client  # Its own `log` cannot ask for the container before a restart.
+            request = requests.prepare_request("get", PodLog, name=pod, params=query)
+            requests.raise_for_status(answer := requests.send(requests.build_adapter_request(request)))
+            return bytes(answer.content[-TAIL_BYTES:])
+        return b""
 
     def lacking_permissions(self) -> list[str]:
+        from lightkube.resources.authorization_v1 import SelfSubjectAccessReview
+
         def may(verb: str, group: str, resource: str, subresource: str) -> bool:
             what = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
             name = self.settings.deployment if resource == "deployments" else ""
             body = {"spec": {"resourceAttributes": what | {"namespace": self.settings.namespace, "name": name}}}
-            review = self._send("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", json=body)
-            return bool(review.json()["status"]["allowed"])
+            review: Any = SelfSubjectAccessReview.from_dict(body)
+            with self._asking() as client:
+                return bool(client.create(review).status.allowed)
 
         return [f"{each[0]} {'/'.join(filter(None, each[2:]))}" for each in _NEEDED if not may(*each)]
 
-    def _send(self, method: str, path: str, content_type: str = "application/json", **options: Any) -> httpx.Response:
-        configuration = self._configuration
-        headers = {each["key"]: each["value"] for each in configuration.auth_settings().values() if each["value"]}
-        name = {"sni_hostname": configuration.tls_server_name} if configuration.tls_server_name else {}
+    def _list(self, kind: Any, deployment: Object) -> list[Object]:
+        """The labels only shorten the list: what belongs to the Deployment is told by its owner."""
+        labels = deployment["spec"]["selector"].get("matchLabels")
+        with self._asking() as client:
+            return [each.to_dict() for each in client.list(kind, labels=labels)]
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator["Client"]:
+        from lightkube import ApiError, ConfigError
+
+        host = self._client.config.cluster.server.rstrip("/")
         try:
-            with guarded_client(base_url=configuration.host, verify=self._tls, timeout=_TIMEOUT_S) as client:
-                headers["content-type"] = content_type
-                answer = client.request(method, path, headers=headers, extensions=name, **options)
+            yield self._client
+        except ApiError as error:
+            raise self._refusal(error) from None
         except UnicodeError:
             raise CannotMeasure("The kubeconfig's token or address is not plain ASCII. Export it again.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             said = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             remedy = "certificate authority" if "CERTIFICATE" in said else "address, and the network"
-            raise ClusterAway(
-                f"The cluster's API at {configuration.host} cannot be reached ({said}). Check its {remedy}."
-            ) from None
-        if answer.status_code == httpx.codes.CONFLICT:
-            raise Outdated
-        if not answer.is_success:
-            raise self._refusal(answer)
-        if not path.endswith("/log") and "json" not in answer.headers.get("content-type", ""):
-            raise CannotMeasure(f"{configuration.host} does not answer as Kubernetes does. Check the kubeconfig.")
-        return answer
+            raise ClusterAway(f"The cluster's API at {host} cannot be reached ({said}). Check its {remedy}.") from None
+        except msgspec.DecodeError:
+            raise CannotMeasure(f"{host} does not answer as Kubernetes does. Check the kubeconfig.") from None
+        except (ConfigError, OSError) as error:  # A plug-in is run, and a token's file read, with a request.
+            raise _unloadable(str(error)) from None
+        except (ValueError, LookupError, TypeError):
+            raise _unloadable("its exec plug-in gave no token") from None
 
-    def _refusal(self, answer: httpx.Response) -> CannotMeasure:
-        said = answer.text[:300]
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            said = str(answer.json()["message"])[:500]
-        if answer.status_code == httpx.codes.UNAUTHORIZED:
+    def _refusal(self, error: "ApiError") -> Exception:
+        status, said = error.response.status_code, (error.status.message or error.response.text)[:500]
+        if status == httpx.codes.CONFLICT:
+            return Outdated()
+        if status == httpx.codes.UNAUTHORIZED:
             return CannotMeasure("The cluster did not accept the credentials. Give a kubeconfig with a valid token.")
-        if answer.status_code == httpx.codes.FORBIDDEN:
+        if status == httpx.codes.FORBIDDEN:
             return CannotMeasure(f"A permission is missing: {said}. Grant the role in deploy/kubernetes-role.yaml.")
-        if answer.status_code == httpx.codes.NOT_FOUND:
+        if status == httpx.codes.NOT_FOUND:
             return CannotMeasure(f"The Deployment {self.settings} was not found. Check its namespace and name.")
-        may_pass = answer.is_server_error or answer.status_code == httpx.codes.TOO_MANY_REQUESTS
-        return (ClusterAway if may_pass else CannotMeasure)(f"The cluster answered {answer.status_code}: {said}")
+        may_pass = error.response.is_server_error or status == httpx.codes.TOO_MANY_REQUESTS
+        return (ClusterAway if may_pass else CannotMeasure)(f"The cluster answered {status}: {said}")
 
     @cached_property
-    def _configuration(self) -> Any:
+    def _client(self) -> "Client":
+        import httpx2
         import yaml
-        from kubernetes import client, config  # Other jobs are spared half a second.
+        from lightkube import ConfigError
 
-        configuration, context = client.Configuration(), self.settings.context or None
-        try:
-            if self.kubeconfig:
-                config.load_kube_config_from_dict(yaml.safe_load(self.kubeconfig), context, configuration, False)
-            elif "KUBERNETES_SERVICE_HOST" in os.environ and not (context or "KUBECONFIG" in os.environ):
-                config.load_incluster_config(configuration)
-            else:
-                config.load_kube_config(os.environ.get("KUBECONFIG"), context, configuration, False)
-        except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, LookupError) as error:
-            said = str(error)[:200] if isinstance(error, config.ConfigException) else type(error).__name__
-            raise CannotMeasure(
-                f"The cluster's credentials cannot be loaded ({said}). Give a kubeconfig (--kubeconfig), as this "
-                "prints it: kubectl config view --minify --flatten"
-            ) from None
-        return configuration
+        from benchmarks.launchers.kubernetes.credentials import new_client
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        configuration = self._configuration
         try:
-            context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-            if configuration.cert_file:
-                context.load_cert_chain(configuration.cert_file, configuration.key_file)
-        except OSError as error:
-            raise CannotMeasure(f"The kubeconfig's certificates cannot be read ({error}). Export it again.") from None
-        if not configuration.verify_ssl:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return context
+            return new_client(self.kubeconfig, self.settings.context, namespace=self.settings.namespace)
+        except (ConfigError, BadInput) as error:
+            raise _unloadable(str(error)) from None
+        except (yaml.YAMLError, httpx2.InvalidURL, OSError, ValueError, TypeError, LookupError) as error:
+            raise _unloadable(type(error).__name__) from None  # Its message could quote the file.
 
 
 def owner_of(item: Object) -> str | None:
     return next((each["uid"] for each in item["metadata"].get("ownerReferences", []) if each.get("controller")), None)
 
 
-def _selector(deployment: Object) -> dict[str, str]:
-    """It only shortens the list: what belongs to the Deployment is told by its owner."""
-    labels = deployment["spec"]["selector"].get("matchLabels", {})
-    return {"labelSelector": ",".join(f"{name}={value}" for name, value in labels.items())}
+def annotations_of(item: Object) -> dict[str, str]:
+    return dict(item["metadata"].get("annotations", {}))
+
+
+def _unloadable(cause: str) -> CannotMeasure:
+    return CannotMeasure(
+        f"The cluster's credentials cannot be loaded ({cause[:200]}). Give a kubeconfig (--kubeconfig), as this "
+        "prints it: kubectl config view --minify --flatten"
+    )

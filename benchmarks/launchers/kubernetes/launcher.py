@@ -16,14 +16,13 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
 from benchmarks.http_client import control_client
 from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, telling_end
-from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object
+from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of
 from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
 from benchmarks.launchers.kubernetes.pods import Pods
 from benchmarks.launchers.kubernetes.trials import (
     APPLIED,
     TRIAL,
     Restorer,
-    annotations_of,
     edit,
     end_trial,
     gitops_owner,

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from benchmarks.launchers.kubernetes.cluster import Cluster, Object, owner_of
-from benchmarks.launchers.kubernetes.trials import annotations_of
+from benchmarks.launchers.kubernetes.cluster import Cluster, Object, annotations_of, owner_of
 
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 

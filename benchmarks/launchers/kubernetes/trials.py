@@ -12,7 +12,7 @@ import msgspec
 
 from benchmarks.deadlines import current_deadline, read_deadline
 from benchmarks.errors import CannotMeasure, TailtunerError
-from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, Outdated
+from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, Outdated, annotations_of
 from benchmarks.launchers.kubernetes.container import as_patch, changed, chosen_container, fingerprint
 from benchmarks.launchers.settings import Kubernetes
 from benchmarks.processes import environment_without_secrets, python_module
@@ -24,10 +24,6 @@ _RETRY_S = 0.5
 _GITOPS_KEYS = {"argocd.argoproj.io/": "Argo CD", "toolkit.fluxcd.io/name": "Flux"}
 _GITOPS_MANAGERS = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
 _RESTORER_PATIENCE_S = 3600.0  # For a cluster that cannot be reached.
-
-
-def annotations_of(item: Object) -> dict[str, str]:
-    return dict(item["metadata"].get("annotations", {}))
 
 
 def trial_annotation(holder: str, *, undo: Object, result: Object) -> str:
