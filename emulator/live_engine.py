@@ -25,10 +25,7 @@ class Output:
 class LiveEngine:
     def __init__(self, scheduler: Scheduler) -> None:
         self._power = PowerModel()
-        self.scheduler, self.metrics = (
-            scheduler,
-            Metrics(scheduler, self._power, context_tokens=scheduler.profile.context_tokens),
-        )
+        self.scheduler, self.metrics = scheduler, Metrics(scheduler, self._power)
         self._loop_task: asyncio.Task[None] | None = None
 
     def submit(self, sequence: Sequence) -> Output:

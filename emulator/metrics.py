@@ -1,4 +1,4 @@
-"""The emulator's /metrics, under vLLM's and dcgm-exporter's names."""
+"""The emulator's /metrics, under vLLM's names, and a modelled GPU's power, under dcgm-exporter's."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -45,8 +45,9 @@ class PowerModel:
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, power: PowerModel, *, context_tokens: int) -> None:
+    def __init__(self, scheduler: Scheduler, power: PowerModel) -> None:
         self._scheduler, self._power, self._registry = scheduler, power, CollectorRegistry()
+        context_tokens = scheduler.profile.context_tokens
         self._registry.register(self)
         lengths = [n for zeros in range(10) for step in (1, 2, 5) if (n := step * 10**zeros) <= context_tokens]
         self._histograms = {

@@ -129,8 +129,8 @@ class Proxy:
         return counts
 
     def limits(self) -> dict[str, int]:
-        places = {name: each.dispatcher.limit.places for name, each in self.sets.items()}
-        return {name: int(count) for name, count in places.items() if count < math.inf}
+        slots = {name: each.dispatcher.limit.slots for name, each in self.sets.items()}
+        return {name: int(count) for name, count in slots.items() if count < math.inf}
 
     def overdue(self, now_s: float) -> dict[str, int]:
         """By set. A request that hangs has no record yet, and a verdict must not overlook it."""

@@ -76,7 +76,7 @@ def _drift(trials: list[Trial]) -> dict[str, Any] | None:
     pairs: list[dict[str, Any]] = []
     for trial in trials:
         if trial.count >= _FEWEST_FOR_DRIFT and trial.report["e2e_ms"] and not trial.warns("stopped_early"):
-            first = firsts.setdefault(trial.sameness, trial)
+            first = firsts.setdefault(trial.measurement_key, trial)
             if first is not trial:
                 before, after = _pace(first), _pace(trial)
                 # Random arrivals move the batch, and the pace with it; a closed loop holds both still.
@@ -153,7 +153,7 @@ def _effects_of_drift(findings: dict[str, Any], best: Trial) -> list[str]:
     gains = (findings[name] for name in ("gain", "gain_from_engine"))
     effects = {
         "explain the gain": any(gain and not gain["exceeds_noise"] for gain in gains),
-        "use up the winner's headroom": best.strain * (1 + abs(drift["share"])) > 1,
+        "use up the winner's headroom": best.slo_ratio * (1 + abs(drift["share"])) > 1,
     }
     return [effect for effect, applies in effects.items() if applies]
 
@@ -171,7 +171,7 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return "Too short: no request was due in its window."
     if not search.plan.slo:
         return ""
-    if best and trial.sameness == best.sameness:
+    if best and trial.measurement_key == best.measurement_key:
         return "The winning setting, in another measurement."
     if not trial.within_slo:
         objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
@@ -184,6 +184,6 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label} as measured."
     if trial.proposal.load.arrivals != search.plan.load.arrivals:
         return "Within the SLO, but evenly paced, which is easier than the arrivals asked for."
-    if trial.strain > best.strain and any(name in trial.knobs for name in LOAD_KNOBS):
-        return f"Less headroom: at {trial.strain:.0%} of the limit."
+    if trial.slo_ratio > best.slo_ratio and any(name in trial.knobs for name in LOAD_KNOBS):
+        return f"Less headroom: at {trial.slo_ratio:.0%} of the limit."
     return "No better than the winner beyond the noise."

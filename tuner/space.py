@@ -142,7 +142,7 @@ def parse_dimension(knob: Knob, text: str) -> Dimension:
 
 
 def broken_constraint(knobs: Knobs) -> str:
-    """Why the engine would refuse these knobs; empty if it is not known to."""
+    """Why the engine would refuse these knobs, so that no restart is spent on finding out. Empty if it would not."""
     sequences, tokens = knobs.get("max_num_seqs"), knobs.get("max_num_batched_tokens")
     if isinstance(sequences, int) and isinstance(tokens, int) and tokens < sequences:
         return f"max_num_batched_tokens ({tokens}) must be at least max_num_seqs ({sequences})."

@@ -1,4 +1,4 @@
-"""What a search proposes, and what it is told."""
+"""What a search proposes, when a trial is ended early, and what the search is told."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from benchmarks.workloads.spec import Load
 from tuner.twin.stretch import Stretch
 
 Role = Literal["baseline", "trial", "probe", "confirmation"]
-_HOPELESS_STRAIN = 10.0
+_HOPELESS_SLO_RATIO = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,8 @@ class EarlyStopRule:
 
 
 class EarlyStop:
+    """Ends a trial once it is clearly lost. It never ends one that is going well, so it cannot make a trial pass."""
+
     def __init__(self, rule: EarlyStopRule | None, slo: Slo, load: Load) -> None:
         self._rule, self._slo, self._warmup_s = rule, slo, load.warmup_s
         self._ended = self._misses = 0
@@ -77,7 +79,7 @@ class Trial:
         return engine_part(self.knobs)
 
     @property
-    def sameness(self) -> str:
+    def measurement_key(self) -> str:
         """Equal for trials that measure the same thing."""
         return repr((sorted(self.knobs.items()), self.proposal.load.arrivals))
 
@@ -106,20 +108,20 @@ class Trial:
         return warns(self.report, code)
 
     @property
-    def strain(self) -> float:
+    def slo_ratio(self) -> float:
         """The worst objective's figure over its limit: 1 is right at the SLO."""
         requests = self.report.get("requests")
         if not requests or not requests["ok"]:
-            return _HOPELESS_STRAIN
+            return _HOPELESS_SLO_RATIO
         objectives = self.report["objectives"]
-        strain = max((each["value_ms"] or 0) / each["limit_ms"] for each in objectives)
+        slo_ratio = max((each["value_ms"] or 0) / each["limit_ms"] for each in objectives)
         errors = (requests["failed"] - requests["unfinished"]) / requests["sent"]
         if errors > min(1 - each["percentile"] / 100 for each in objectives) or self.warns("warmup_failures"):
-            return float(max(strain, 1.2 + 2 * errors))
-        return float(max(strain, 1.1 if self.warns("stopped_early") else 0.001))
+            return float(max(slo_ratio, 1.2 + 2 * errors))
+        return float(max(slo_ratio, 1.1 if self.warns("stopped_early") else 0.001))
 
 
 def longest_of_each(trials: Iterable[Trial]) -> list[Trial]:
     """One trial for each set of knobs and arrivals, so that a lucky short one cannot stand for it."""
     by_count = sorted((trial for trial in trials if trial.count), key=lambda trial: trial.count)
-    return list({trial.sameness: trial for trial in by_count}.values())
+    return list({trial.measurement_key: trial for trial in by_count}.values())

@@ -111,7 +111,7 @@ def test_bench_and_up_work_beside_foreign_packages_of_the_same_names(tailtuner):
             assert browser.get(f"/static/{path}").status_code == 200
 
     assert tailtuner.run(f"target add demo --launch '{EMULATOR}'").returncode == 0
-    token = tailtuner.json("token add ci --user admin --role operator")["token"]
+    token = tailtuner.json("token add ci --user admin --role operator")["secret"]
     tailtuner.env |= {"TAILTUNER_URL": url, "TAILTUNER_TOKEN": token}  # So the console's worker runs the next one.
     assert tailtuner.json(f"bench --target demo {LOAD}")["requests"]["ok"] == 4
 

@@ -37,7 +37,7 @@ def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alik
     search, findings = studied()
     best, baseline = search.best(), search.baseline()
     assert (best.knobs["spec_width"], best.proposal.role, findings["confirmed"]) == (0, "confirmation", True)
-    assert 0.8 < best.strain <= 0.97
+    assert 0.8 < best.slo_ratio <= 0.97
     assert [trial.proposal.load.seed for trial in search.trials].count(best.proposal.load.seed) == 1
     assert baseline.number > best.number
     assert baseline.proposal.load.duration_s == best.proposal.load.duration_s
@@ -239,11 +239,11 @@ def test_a_twin_moves_several_knobs_in_one_restart_and_so_gets_further_in_few():
     poor = replace(
         CASE, start="concurrency=4 max_num_seqs=4 spec_width=8", profile=replace(CASE.profile, acceptance=0.5)
     )
-    guided, blind = (run_study(poor, poor.plan(1, budget_s=480), shows_records=shown) for shown in (True, False))
+    guided, unguided = (run_study(poor, poor.plan(1, budget_s=480), shows_records=shown) for shown in (True, False))
     first_move = restarts_of(guided)[1]
     assert "a twin" in first_move.proposal.why
     assert (first_move.knobs["max_num_seqs"] > 16, first_move.knobs["spec_width"] < 3) == (True, True)
-    assert guided.best().goodput_rps > 1.1 * blind.best().goodput_rps
+    assert guided.best().goodput_rps > 1.1 * unguided.best().goodput_rps
 
 
 def test_a_knob_that_no_twin_models_is_still_tried_and_kept_when_it_pays():

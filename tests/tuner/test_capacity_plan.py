@@ -15,7 +15,7 @@ from tuner.simulator.simulation import simulate
 
 # Each replica serves one request at a time, in 100 ms.
 EVEN = {"rate_rps": 25, "arrivals": "constant", "duration_s": 60, "slo": "e2e:p90<=150ms"}
-SLOWED_BY_COMPANY = dataclasses.replace(TEN_MS, sequence_s=0.003)
+SLOWED_BY_ITS_BATCH = dataclasses.replace(TEN_MS, sequence_s=0.003)
 
 
 def codes(plan):
@@ -45,7 +45,7 @@ def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_sho
 
 
 def test_a_verdict_that_a_short_run_leaves_open_buys_no_spare_replica():
-    scenario = scenario_of("20", profile=SLOWED_BY_COMPANY, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s")
+    scenario = scenario_of("20", profile=SLOWED_BY_ITS_BATCH, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s")
     report = simulate(scenario).report(scenario)
     assert (report["verdict"], report["attainment"]) == ("inconclusive", 1)
     plan = plan_capacity(scenario)

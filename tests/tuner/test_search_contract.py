@@ -70,4 +70,6 @@ def test_an_impossible_slo_has_no_best_but_a_nearest(strategy):
     search = run_study(hopeless, hopeless.plan(5, strategy=strategy))
     findings = find(search, real_text=True, output_changing=set(), price_per_hour=None)
     assert (search.best(), search.verdict(), findings["safe_to_automate"]) == (None, "missed", False)
-    assert search.trials[findings["nearest"] - 1].strain == min(each.strain for each in longest_of_each(search.trials))
+    assert search.trials[findings["nearest"] - 1].slo_ratio == min(
+        each.slo_ratio for each in longest_of_each(search.trials)
+    )

@@ -1,4 +1,4 @@
-"""A capacity plan, as it is stored and shown."""
+"""A capacity plan as it is stored and shown, and how long it simulates its load for."""
 
 import math
 from typing import Literal
@@ -21,42 +21,6 @@ WORTH_A_SECOND_LOOK = 1.1  # Traffic that is within the SLO as simulated, over t
 
 # "inconclusive": too few requests to tell. "impossible": no number of replicas meets the SLO.
 PlanOutcome = Literal["found", "inconclusive", "impossible", "stopped"]
-
-
-def least_span_s(scenario: Scenario) -> float:
-    return _PATIENCE * max((each.limit_s for each in scenario.slo if each.metric in ("ttft", "e2e")), default=1.0)
-
-
-def is_short(scenario: Scenario) -> bool:
-    return arrivals(scenario)[1] < 0.999 * least_span_s(scenario)
-
-
-def lengthened(scenario: Scenario) -> Scenario:
-    """Virtual time is cheap, so a steady load runs for as long as the verdict needs."""
-    load = scenario.load
-    if load.rate_rps is None:
-        return scenario
-    needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
-    span_s = max(needed / load.rate_rps, least_span_s(scenario))
-    span_s = min(span_s, _MOST_REQUESTS_ADDED / load.rate_rps, MAX_DURATION_S / 2)
-    if load.duration_s is not None:
-        return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
-    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
-
-
-def second_look(scenario: Scenario) -> float:
-    """How many times as long its load can be made: 1 for a trace, or where that would add little."""
-    if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
-        return 1.0  # A longer calm would dilute a passing fault.
-    count, span_s = arrivals(scenario)
-    times = min(_SECOND_LOOK, _MOST_REQUESTS_ADDED / count, MAX_DURATION_S / 2 / span_s)
-    return float(math.floor(times)) if times >= 2 else 1.0
-
-
-def stretched(scenario: Scenario, times: float) -> Scenario:
-    load = scenario.load
-    duration_s, requests = load.duration_s and load.duration_s * times, load.requests and round(load.requests * times)
-    return replace(scenario, load=replace(load, duration_s=duration_s, requests=requests))
 
 
 class TriedFleet(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,3 +82,39 @@ def fleet_cost(report: Report, rate_rps: float, replicas: int, price_per_replica
         per_million_output_tokens=cost_per_million(output_per_s, price_per_hour=per_hour),
         per_million_total_tokens=cost_per_million(total_per_s, price_per_hour=per_hour),
     )
+
+
+def least_span_s(scenario: Scenario) -> float:
+    return _PATIENCE * max((each.limit_s for each in scenario.slo if each.metric in ("ttft", "e2e")), default=1.0)
+
+
+def is_short(scenario: Scenario) -> bool:
+    return arrivals(scenario)[1] < 0.999 * least_span_s(scenario)
+
+
+def lengthened(scenario: Scenario) -> Scenario:
+    """Virtual time is cheap, so a steady load runs for as long as the verdict needs."""
+    load = scenario.load
+    if load.rate_rps is None:
+        return scenario
+    needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
+    span_s = max(needed / load.rate_rps, least_span_s(scenario))
+    span_s = min(span_s, _MOST_REQUESTS_ADDED / load.rate_rps, MAX_DURATION_S / 2)
+    if load.duration_s is not None:
+        return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
+    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
+
+
+def second_look(scenario: Scenario) -> float:
+    """How many times as long its load can be made: 1 for a trace, or where that would add little."""
+    if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
+        return 1.0  # A longer calm would dilute a passing fault.
+    count, span_s = arrivals(scenario)
+    times = min(_SECOND_LOOK, _MOST_REQUESTS_ADDED / count, MAX_DURATION_S / 2 / span_s)
+    return float(math.floor(times)) if times >= 2 else 1.0
+
+
+def stretched(scenario: Scenario, times: float) -> Scenario:
+    load = scenario.load
+    duration_s, requests = load.duration_s and load.duration_s * times, load.requests and round(load.requests * times)
+    return replace(scenario, load=replace(load, duration_s=duration_s, requests=requests))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,134 +41,6 @@ _FIRST_STEP = 1.15
 _USUAL_SIMULATIONS = 12
 
 
-@dataclass(frozen=True, kw_only=True)
-class FleetRun:
-    scenario: Scenario
-    report: Report
-    backlog: str
-    plenty: int  # So many replicas would give every call one to itself.
-
-    def passes(self, standard: Standard) -> bool:
-        return holds(self.report, standard) and not self.backlog
-
-    @classmethod
-    def of(cls, scenario: Scenario, result: Result, per_replica_rps: float | None) -> "FleetRun":
-        report = result.report(scenario)
-        return cls(
-            scenario=scenario,
-            report=report,
-            backlog=backlog(scenario, report, per_replica_rps),
-            plenty=_plenty(scenario, result),
-        )
-
-    def as_tried(self) -> TriedFleet:
-        report, reason = self.report, self._why_it_fails()
-        return TriedFleet(
-            replicas=self.scenario.fleet.replicas,
-            passes=not reason,
-            verdict=report["verdict"],
-            reason=reason,
-            attainment=report["attainment"],
-            goodput_rps=report["goodput_rps"],
-            utilisation=report["simulation"]["utilisation"],
-            values_ms=[objective["value_ms"] for objective in report["objectives"]],
-        )
-
-    def _why_it_fails(self) -> str:
-        if self.passes("met"):
-            return ""
-        if missed := next((each for each in self.report["objectives"] if not each["within"]), None):
-            share = format_share(missed["misses"] / missed["count"])
-            return f"{share} of requests failed or were over the limit of {missed['label']}."
-        return self.backlog or short_of_requests(self.report) or "Within the SLO, but not at 95% confidence."
-
-
-def short_of_requests(report: Report) -> str:
-    short = next((each for each in report["objectives"] if each["count"] < each["needed"]), None)
-    if short is None:
-        return ""
-    return f"That proves little: {short['label']} needs {short['needed']:,} requests, and has {short['count']:,}."
-
-
-def _plenty(scenario: Scenario, result: Result) -> int:
-    if any(fault.replicas for fault in scenario.fleet.faults):
-        return MAX_REPLICAS  # Every healthy replica dilutes the faulty ones further.
-    due_s, ended_s, policies = result.records["due_s"], result.records["ended_s"], scenario.policies
-    overlap = int((np.searchsorted(due_s, ended_s, side="right") - np.arange(len(due_s))).max(initial=1))
-    return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
-
-
-def met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float) -> str:
-    """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
-    headline = f"{count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate_rps:,.4g} req/s"
-    headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
-    if 1 + as_simulated > WORTH_A_SECOND_LOOK * (1 + headroom):
-        headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
-    if within < met:
-        return f"{headline}. With {within:,} it is within the SLO as simulated, but not at 95% confidence."
-    return f"{headline}."
-
-
-def unproven_headline(*, within: int, rate_rps: float, doubt: str) -> str:
-    doubt = doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
-    return f"With {count_replicas(within)}, {rate_rps:,.4g} req/s is within the SLO as simulated. {doubt}"
-
-
-def without_replicas(largest: FleetRun) -> tuple[PlanOutcome, str]:
-    """Why even the largest fleet that was tried does not pass."""
-    report, replicas = largest.report, largest.scenario.fleet.replicas
-    if unjudged := next((each for each in report["objectives"] if not each["count"]), None):
-        return "inconclusive", f"No request counts towards {unjudged['label']}. Change the objective."
-    if largest.backlog and report["within_slo"]:
-        return "impossible", f"Even {count_replicas(replicas)} fall behind. {largest.backlog}"
-    return "impossible", f"No number of replicas meets this SLO, because {_obstacle(largest)}."
-
-
-def caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
-    found = []
-    if simulated.load != asked.load:
-        message = f"The load was too short to plan on, so it was simulated as {simulated.load.describe()}."
-        found.append(warning("lengthened", message))
-    if is_short(simulated):
-        message = (
-            f"The traffic lasts {format_span(arrivals(simulated)[1])}, which is short beside the SLO's limit, so a "
-            f"slowly growing backlog may not show. Give {format_span(least_span_s(simulated))} or more."
-        )
-        found.append(warning("short_run", message))
-    if asked.policies.limit or asked.policies.rate_limit_rps:
-        found.append(warning("fixed_limit", "The limit is for the whole fleet, and did not grow with the replicas."))
-    if spare := asked.fleet.fallback_replicas:
-        found.append(
-            warning("fallback", f"The fallback pool ({count_replicas(spare)}) is extra, and costed at the same price.")
-        )
-    return found
-
-
-def count_replicas(replicas: int) -> str:
-    return "1 replica" if replicas == 1 else f"{replicas:,} replicas"
-
-
-def _obstacle(run: FleetRun) -> str:
-    report, scenario, replicas = run.report, run.scenario, run.scenario.fleet.replicas
-    missed = next((each for each in report["objectives"] if not each["within"]), None)
-    if report["errors"] and (missed is None or (missed["value_ms"] or 0) <= missed["limit_ms"]):
-        share = format_share(report["requests"]["failed"] / report["requests"]["sent"])
-        return f"even with {replicas:,}, {share} of requests fail, mostly as “{report['errors'][0]['kind']}”"
-    if missed is None:
-        return f"even with {replicas:,}, requests from the warm-up hang and fail"
-    figure = f"{missed['label']} is {format_ms(missed['value_ms'])}, over the limit of {format_ms(missed['limit_ms'])}"
-    policies = scenario.policies
-    holds_back = policies.limit or policies.adaptive_limit or policies.batch_wait_s or scenario.load.max_in_flight
-    if replicas == MAX_REPLICAS or scenario.fleet.faults or holds_back:
-        cause = " (requests are held back before they reach a replica)" if holds_back else ""
-        return f"even with {replicas:,}, {figure}{cause}"
-    return f"even alone on a replica a request takes too long: {figure}"
-
-
-def _percent(share: float) -> str:
-    return f"{math.floor(share * 100):,}%"
-
-
 def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
     """Raises BadInput for whatever `plan_capacity` would refuse."""
     if not scenario.slo:
@@ -205,6 +76,39 @@ def plan_capacity(
         return planner.ending("stopped", "Stopped before the plan was complete.")
 
 
+class _FleetRun:
+    """One number of replicas, simulated and judged."""
+
+    def __init__(self, scenario: Scenario, result: Result, per_replica_rps: float | None) -> None:
+        self.scenario, self.report = scenario, result.report(scenario)
+        self.backlog = backlog(scenario, self.report, per_replica_rps)
+        self.most_useful = _most_useful_replicas(scenario, result)
+
+    def passes(self, standard: Standard) -> bool:
+        return holds(self.report, standard) and not self.backlog
+
+    def as_tried(self) -> TriedFleet:
+        report, reason = self.report, self._why_it_fails()
+        return TriedFleet(
+            replicas=self.scenario.fleet.replicas,
+            passes=not reason,
+            verdict=report["verdict"],
+            reason=reason,
+            attainment=report["attainment"],
+            goodput_rps=report["goodput_rps"],
+            utilisation=report["simulation"]["utilisation"],
+            values_ms=[objective["value_ms"] for objective in report["objectives"]],
+        )
+
+    def _why_it_fails(self) -> str:
+        if self.passes("met"):
+            return ""
+        if missed := next((each for each in self.report["objectives"] if not each["within"]), None):
+            share = format_share(missed["misses"] / missed["count"])
+            return f"{share} of requests failed or were over the limit of {missed['label']}."
+        return self.backlog or _short_of_requests(self.report) or "Within the SLO, but not at 95% confidence."
+
+
 class _Planner:
     def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
         self._asked, self._scenario, self._on_progress = asked, lengthened(asked), on_progress
@@ -213,7 +117,7 @@ class _Planner:
         self._rate_rps = offered_rps(self._scenario) or 0.0
         self._least = next(count for count in range(1, MAX_REPLICAS + 1) if _is_valid(asked.on_replicas(count)))
         self._per_replica_rps: float | None = None
-        self._runs: dict[int, FleetRun] = {}
+        self._runs: dict[int, _FleetRun] = {}
         self._simulations = 0
 
     def plan(self, price_per_replica_hour: float | None) -> CapacityPlan:
@@ -227,18 +131,18 @@ class _Planner:
             self._scenario, self._runs = stretched(self._scenario, self._lengthening), {}
             within = self._fewest("within", start=within)
         if within is None:
-            return self.ending(*without_replicas(self._runs[max(self._runs)]))
-        short = short_of_requests(self._runs[within].report)
+            return self.ending(*_without_replicas(self._runs[max(self._runs)]))
+        short = _short_of_requests(self._runs[within].report)
         met = None if short else self._fewest("met", start=within)
         replicas = met or within
         report = self._runs[replicas].report
         headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
-            headline = met_headline(
+            headline = _met_headline(
                 met=met, within=within, rate_rps=self._rate_rps, headroom=headroom, as_simulated=as_simulated
             )
         else:
-            headline = unproven_headline(within=within, rate_rps=self._rate_rps, doubt=short)
+            headline = _unproven_headline(within=within, rate_rps=self._rate_rps, doubt=short)
         self._warnings += report["warnings"]
         paid, price = replicas + self._scenario.fleet.fallback_replicas, price_per_replica_hour
         return self.ending(
@@ -260,7 +164,7 @@ class _Planner:
             tried=[self._runs[replicas].as_tried() for replicas in sorted(self._runs)],
             offered_rps=self._rate_rps,
             lengthening=self._lengthening,
-            warnings=caveats(self._asked, self._scenario) + self._warnings,
+            warnings=_caveats(self._asked, self._scenario) + self._warnings,
             **found,
         )
 
@@ -268,20 +172,20 @@ class _Planner:
         """Strides that grow until they cross the answer, and then bisection."""
         failing, passing, step = self._least - 1, start, _FIRST_STEP
         while not (run := self._run_on(passing)).passes(standard):
-            if passing >= run.plenty:
+            if passing >= run.most_useful:
                 return None
-            failing, passing, step = passing, min(math.ceil(passing * step), run.plenty), min(step**2, 8.0)
+            failing, passing, step = passing, min(math.ceil(passing * step), run.most_useful), min(step**2, 8.0)
         middle = passing - 1 if passing == start else (failing + passing) // 2  # A start that passes is rarely beaten.
         while passing - failing > 1:
             failing, passing = (failing, middle) if self._run_on(middle).passes(standard) else (middle, passing)
             middle = (failing + passing) // 2
         return passing
 
-    def _run_on(self, replicas: int) -> FleetRun:
+    def _run_on(self, replicas: int) -> _FleetRun:
         if replicas not in self._runs:
             scenario = self._scenario.on_replicas(replicas)
-            result = self._simulate(scenario, f"Trying {count_replicas(replicas)}")
-            self._runs[replicas] = FleetRun.of(scenario, result, self._per_replica_rps)
+            result = self._simulate(scenario, f"Trying {_count_replicas(replicas)}")
+            self._runs[replicas] = _FleetRun(scenario, result, self._per_replica_rps)
         return self._runs[replicas]
 
     def _headroom(self, replicas: int, standard: Standard) -> tuple[float, float]:
@@ -292,7 +196,7 @@ class _Planner:
                 scenario,
                 slos=[scenario.slo],
                 standard=standard,
-                run=lambda each: self._simulate(each, f"Finding the headroom of {count_replicas(replicas)}"),
+                run=lambda each: self._simulate(each, f"Finding the headroom of {_count_replicas(replicas)}"),
                 per_replica_rps=self._per_replica_rps,
             ).highest_multiple(scenario.slo, start=start)
 
@@ -323,3 +227,90 @@ def _is_valid(scenario: Scenario) -> bool:
     except BadInput:
         return False
     return True
+
+
+def _short_of_requests(report: Report) -> str:
+    short = next((each for each in report["objectives"] if each["count"] < each["needed"]), None)
+    if short is None:
+        return ""
+    return f"That proves little: {short['label']} needs {short['needed']:,} requests, and has {short['count']:,}."
+
+
+def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
+    """So many would give every call a replica to itself."""
+    if any(fault.replicas for fault in scenario.fleet.faults):
+        return MAX_REPLICAS  # Every healthy replica dilutes the faulty ones further.
+    due_s, ended_s, policies = result.records["due_s"], result.records["ended_s"], scenario.policies
+    overlap = int((np.searchsorted(due_s, ended_s, side="right") - np.arange(len(due_s))).max(initial=1))
+    return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
+
+
+def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float) -> str:
+    """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
+    headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate_rps:,.4g} req/s"
+    headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
+    if 1 + as_simulated > WORTH_A_SECOND_LOOK * (1 + headroom):
+        headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
+    if within < met:
+        return f"{headline}. With {within:,} it is within the SLO as simulated, but not at 95% confidence."
+    return f"{headline}."
+
+
+def _unproven_headline(*, within: int, rate_rps: float, doubt: str) -> str:
+    doubt = doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
+    return f"With {_count_replicas(within)}, {rate_rps:,.4g} req/s is within the SLO as simulated. {doubt}"
+
+
+def _without_replicas(largest: _FleetRun) -> tuple[PlanOutcome, str]:
+    """Why even the largest fleet that was tried does not pass."""
+    report, replicas = largest.report, largest.scenario.fleet.replicas
+    if unjudged := next((each for each in report["objectives"] if not each["count"]), None):
+        return "inconclusive", f"No request counts towards {unjudged['label']}. Change the objective."
+    if largest.backlog and report["within_slo"]:
+        return "impossible", f"Even {_count_replicas(replicas)} fall behind. {largest.backlog}"
+    return "impossible", f"No number of replicas meets this SLO, because {_obstacle(largest)}."
+
+
+def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
+    found = []
+    if simulated.load != asked.load:
+        message = f"The load was too short to plan on, so it was simulated as {simulated.load.describe()}."
+        found.append(warning("lengthened", message))
+    if is_short(simulated):
+        message = (
+            f"The traffic lasts {format_span(arrivals(simulated)[1])}, which is short beside the SLO's limit, so a "
+            f"slowly growing backlog may not show. Give {format_span(least_span_s(simulated))} or more."
+        )
+        found.append(warning("short_run", message))
+    if asked.policies.limit or asked.policies.rate_limit_rps:
+        found.append(warning("fixed_limit", "The limit is for the whole fleet, and did not grow with the replicas."))
+    if spare := asked.fleet.fallback_replicas:
+        found.append(
+            warning("fallback", f"The fallback pool ({_count_replicas(spare)}) is extra, and costed at the same price.")
+        )
+    return found
+
+
+def _count_replicas(replicas: int) -> str:
+    return "1 replica" if replicas == 1 else f"{replicas:,} replicas"
+
+
+def _obstacle(run: _FleetRun) -> str:
+    report, scenario, replicas = run.report, run.scenario, run.scenario.fleet.replicas
+    missed = next((each for each in report["objectives"] if not each["within"]), None)
+    if report["errors"] and (missed is None or (missed["value_ms"] or 0) <= missed["limit_ms"]):
+        share = format_share(report["requests"]["failed"] / report["requests"]["sent"])
+        return f"even with {replicas:,}, {share} of requests fail, mostly as “{report['errors'][0]['kind']}”"
+    if missed is None:
+        return f"even with {replicas:,}, requests from the warm-up hang and fail"
+    figure = f"{missed['label']} is {format_ms(missed['value_ms'])}, over the limit of {format_ms(missed['limit_ms'])}"
+    policies = scenario.policies
+    holds_back = policies.limit or policies.adaptive_limit or policies.batch_wait_s or scenario.load.max_in_flight
+    if replicas == MAX_REPLICAS or scenario.fleet.faults or holds_back:
+        cause = " (requests are held back before they reach a replica)" if holds_back else ""
+        return f"even with {replicas:,}, {figure}{cause}"
+    return f"even alone on a replica a request takes too long: {figure}"
+
+
+def _percent(share: float) -> str:
+    return f"{math.floor(share * 100):,}%"

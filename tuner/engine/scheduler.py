@@ -17,6 +17,8 @@ Prefix = tuple[tuple[Hashable, int], ...]  # Leading blocks: a key for the text 
 
 
 class PrefixCache:
+    """KV blocks that prompts have in common. Running sequences share them, and they stay while memory is free."""
+
     def __init__(self) -> None:
         self._users: dict[Hashable, int] = {}
         self._unused: OrderedDict[Hashable, int] = OrderedDict()  # The next to be evicted first.
@@ -139,7 +141,7 @@ class Scheduler:
         admitted = self._admit(budget) if self.waiting and not preempted else []
         is_early = self.waiting and self.waiting[0].earliest_step > self._steps
         if not (preempted or is_early or (self._prefilling and budget > 0)):
-            duration_s, finished = self.coast(within_s)
+            duration_s, finished = self.fast_forward(within_s)
             return Step(duration_s, admitted, [], finished)
         prefill_tokens, prefilled = self._prefill(budget)
         duration_s = self._decoding_step_s() + prefill_tokens * self.profile.prefill_token_s
@@ -151,7 +153,7 @@ class Scheduler:
             self._begin_decoding(sequence)
         return Step(duration_s, admitted, started, self._finish())
 
-    def coasting_s(self) -> float:
+    def decode_only_s(self) -> float:
         """How long it will now do nothing but decode, if it is left alone. 0 when its next step does more."""
         is_full = self._kv_used + self._tokens_per_step > self._kv_capacity
         if self._prefilling or is_full or (self.waiting and self._has_room()):
@@ -160,15 +162,15 @@ class Scheduler:
         growth_s = self._tokens_per_step * self.profile.cached_token_s
         return steps * (self._decoding_step_s() + growth_s * (steps - 1) / 2)
 
-    def coast(self, within_s: float = math.inf) -> tuple[float, list[Sequence]]:
+    def fast_forward(self, within_s: float = math.inf) -> tuple[float, list[Sequence]]:
         """Only decodes, for the steps that begin within `within_s`. Gives their time, and the sequences that ended."""
         first_s, growth_s = self._decoding_step_s(), self._tokens_per_step * self.profile.cached_token_s
         steps = self._uneventful_steps() if self._decoders and within_s else 1
         if steps > 1 and within_s < math.inf:
             linear_s = first_s - growth_s / 2  # Solves steps × linear + steps² × growth / 2 = within.
-            reach = 2 * within_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * within_s))
-            if reach < steps:
-                steps = math.ceil(reach - 1e-9) or 1
+            fitting_steps = 2 * within_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * within_s))
+            if fitting_steps < steps:
+                steps = math.ceil(fitting_steps - 1e-9) or 1
         self._count_steps(steps)
         return steps * (first_s + growth_s * (steps - 1) / 2), self._finish()
 

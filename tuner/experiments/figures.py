@@ -1,4 +1,4 @@
-"""The figures that a scenario can show: their names, and how they read."""
+"""The figures that a scenario can show, and how they and other values read in its sentences and labels."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What an experiment found, ready to store as JSON and to draw."""
+"""What an experiment found, with its table and charts, ready to store as JSON and to draw."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -46,7 +46,7 @@ def _named(experiment: Experiment, chosen: list[VariantOutcome], outcomes: list[
     return listed(parts)
 
 
-def _standing(outcome: VariantOutcome) -> str | None:
+def _verdict_words(outcome: VariantOutcome) -> str | None:
     """One bad spell is one piece of evidence, however many requests it hit. That must not read as a near miss."""
     verdict: str | None = outcome.report["verdict"]
     return _UNSURE_BUT_BROKEN if verdict == INCONCLUSIVE and not outcome.report["within_slo"] else verdict
@@ -54,9 +54,9 @@ def _standing(outcome: VariantOutcome) -> str | None:
 
 def _verdicts(experiment: Experiment, outcomes: list[VariantOutcome]) -> str:
     groups = {
-        standing: chosen
-        for standing in (MET, INCONCLUSIVE, _UNSURE_BUT_BROKEN, MISSED)
-        if (chosen := [outcome for outcome in outcomes if _standing(outcome) == standing])
+        words: chosen
+        for words in (MET, INCONCLUSIVE, _UNSURE_BUT_BROKEN, MISSED)
+        if (chosen := [outcome for outcome in outcomes if _verdict_words(outcome) == words])
     }
     if not groups:
         return ""

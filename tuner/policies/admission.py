@@ -1,4 +1,4 @@
-"""How much is let in."""
+"""How much is let in, and who goes next when a slot comes free."""
 
 import heapq
 import math
@@ -11,17 +11,17 @@ from tuner.policies.settings import Policies
 from tuner.policies.traffic import Request, slo_ratio_of
 
 _NEW_SAMPLE_WEIGHT = 0.05
-_FIRST_PLACES_PER_REPLICA = 16
+_FIRST_SLOTS_PER_REPLICA = 16
 _FEWEST_SAMPLES = 8
 _LATEST = 16
-_IDLE_SLOWDOWN, _IDLE_TTFT_STRAIN = 1.2, 0.15
+_IDLE_SLOWDOWN, _IDLE_TTFT_SLO_RATIO = 1.2, 0.15
 # The rest were chosen by a search over simulated engines of many kinds, at twice their capacity and below it.
-_AIMED_STRAIN = 0.93
+_AIMED_SLO_RATIO = 0.93
 _SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
 _LEAST_STEP, _MOST_STEP = 0.6, 1.45
 _NEAR_THE_LIMIT = 0.83
 _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
-_OPENING_STEP, _AS_PROMPT, _EASY_STRAIN = 1.6, 1.05, 0.56
+_OPENING_STEP, _AS_PROMPT, _EASY_SLO_RATIO = 1.6, 1.05, 0.56
 _KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
 
 Order = Callable[[Request], float]  # The lowest goes first, and among equals the earliest.
@@ -54,18 +54,18 @@ class Shedder:
     def observe(self, service_s: float) -> None:
         self._service_s += (service_s - self._service_s) * (_NEW_SAMPLE_WEIGHT if self._service_s else 1)
 
-    def is_hopeless(self, ahead: int, places: float) -> bool:
-        return ahead * self._service_s / places >= self.max_queue_s
+    def is_hopeless(self, ahead: int, slots: float) -> bool:
+        return ahead * self._service_s / slots >= self.max_queue_s
 
 
 class ConcurrencyLimit:
-    def __init__(self, places: float = math.inf) -> None:
-        self.places = places
+    def __init__(self, slots: float = math.inf) -> None:
+        self.slots = slots
 
-    def began(self, company: int, queued_s: float, ttft_s: float) -> None:
+    def began(self, concurrency: int, queued_s: float, ttft_s: float) -> None:
         """A stream that left with so many in flight has its first token. `ttft_s` includes `queued_s`."""
 
-    def observe(self, company: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+    def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
         """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
 
     def take_over(self, before: "ConcurrencyLimit") -> None:
@@ -75,12 +75,12 @@ class ConcurrencyLimit:
 class AdaptiveLimit(ConcurrencyLimit):
     """Follows the most requests in flight at which the SLO holds.
 
-    Each reply votes for a limit: the company that it had, scaled by how far it was from the SLO. The limit is the
-    vote at the objective's percentile. A vote names its own company, so a change's slow effect makes no swings.
+    Each reply votes for a limit: the concurrency that it met, scaled by how far it was from the SLO. The limit is the
+    vote at the objective's percentile. A vote names its own concurrency, so a change's lag makes no swings.
     """
 
     def __init__(self, slo: Slo, *, replicas: int, most: float = math.inf) -> None:
-        super().__init__(min(_FIRST_PLACES_PER_REPLICA * replicas, most))
+        super().__init__(min(_FIRST_SLOTS_PER_REPLICA * replicas, most))
         self._replicas, self._least, self._most = replicas, min(replicas, most), most
         self._votes: dict[Objective, deque[tuple[float, float]]] = {objective: deque() for objective in slo}
         self._unread = self._firsts = self._replies = 0
@@ -91,13 +91,13 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def take_over(self, before: ConcurrencyLimit) -> None:
         if not isinstance(before, AdaptiveLimit):
-            self.places = min(before.places, self._most) if before.places < math.inf else self.places
+            self.slots = min(before.slots, self._most) if before.slots < math.inf else self.slots
         elif (before._replicas, before._most, list(before._votes)) == (self._replicas, self._most, list(self._votes)):
             vars(self).update(vars(before))
         else:
-            self._set(before.places * self._replicas / before._replicas)
+            self._set(before.slots * self._replicas / before._replicas)
 
-    def began(self, company: int, queued_s: float, ttft_s: float) -> None:
+    def began(self, concurrency: int, queued_s: float, ttft_s: float) -> None:
         self._fastest_first_s = min(self._fastest_first_s, ttft_s)
         self._latest_ttfts_s.append(ttft_s)
         self._firsts += 1
@@ -105,13 +105,13 @@ class AdaptiveLimit(ConcurrencyLimit):
             self._first_ttfts_s += (ttft_s - queued_s - self._first_ttfts_s) / self._firsts
         for objective in self._votes:
             if objective.metric == "ttft" and not objective.output_range:
-                self._vote_on_ttft(objective, company, ttft_s)
+                self._vote_on_ttft(objective, concurrency, ttft_s)
         # Replies are slow to end, and until they say otherwise a first token as prompt as ever is sign enough of room.
         is_prompt = self._firsts > _FEWEST_SAMPLES and ttft_s - queued_s <= _AS_PROMPT * self._first_ttfts_s
         if self._is_opening and is_prompt:
-            self._set(max(self.places, _OPENING_STEP * company))
+            self._set(max(self.slots, _OPENING_STEP * concurrency))
 
-    def observe(self, company: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+    def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
         self._replies += 1
         self._usual_e2e_s += (e2e_s - self._usual_e2e_s) * max(1 / self._replies, _NEW_SAMPLE_WEIGHT)
         if output_tokens >= _FEWEST_SAMPLES:
@@ -120,76 +120,80 @@ class AdaptiveLimit(ConcurrencyLimit):
         if 0 < alone_s < math.inf:
             self._latest_slowdowns.append(e2e_s / alone_s)
         if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
-            self._set(max(self.places, _OPENING_STEP * company))  # The SLO has no say about this traffic.
+            self._set(max(self.slots, _OPENING_STEP * concurrency))  # The SLO has no say about this traffic.
         for objective in self._votes:
-            if not (strain := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens)):
+            if not (slo_ratio := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens)):
                 continue
             if objective.metric == "ttft":
                 if objective.output_range and ttft_s:
-                    self._vote_on_ttft(objective, company, ttft_s)
+                    self._vote_on_ttft(objective, concurrency, ttft_s)
             # A reply that is too long for the limit at any load would only drive the limit to nothing.
             elif not (objective.metric == "e2e" and objective.limit_s < alone_s < math.inf):
-                self._vote(objective, company, _AIMED_STRAIN / strain, strain)
+                self._vote(objective, concurrency, _AIMED_SLO_RATIO / slo_ratio, slo_ratio)
 
-    def _vote_on_ttft(self, objective: Objective, company: float, ttft_s: float) -> None:
+    def _vote_on_ttft(self, objective: Objective, concurrency: float, ttft_s: float) -> None:
         """TTFT is flat until the server's batch is full. Then, by Little's law, each request more adds its share."""
-        strain, stay_s = ttft_s / objective.limit_s, self._usual_e2e_s or 2 * objective.limit_s
+        slo_ratio, stay_s = ttft_s / objective.limit_s, self._usual_e2e_s or 2 * objective.limit_s
         step = 1 + _TTFT_GAIN * (_AIMED_TTFT * objective.limit_s - ttft_s) / stay_s
-        if strain < _AIMED_STRAIN:  # Prompts differ so much that one which was in time says nothing against the limit.
-            step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - strain))
-            step *= max(self.places / company, 1) if company >= _NEAR_THE_LIMIT * self.places else 1
-        self._vote(objective, company, step, strain)
+        if (
+            slo_ratio < _AIMED_SLO_RATIO
+        ):  # Prompts differ so much that one which was in time says nothing against the limit.
+            step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - slo_ratio))
+            step *= max(self.slots / concurrency, 1) if concurrency >= _NEAR_THE_LIMIT * self.slots else 1
+        self._vote(objective, concurrency, step, slo_ratio)
 
-    def _vote(self, objective: Objective, company: float, step: float, strain: float) -> None:
+    def _vote(self, objective: Objective, concurrency: float, step: float, slo_ratio: float) -> None:
         votes = self._votes[objective]
-        vote = company * min(max(step, _LEAST_STEP), _MOST_STEP)
-        has_room_for_one = strain * (company + 1) < _AIMED_STRAIN * company and step > 1
-        votes.append((company, max(vote, company + 1) if has_room_for_one else vote))  # Or 1 would stay 1 for good.
+        vote = concurrency * min(max(step, _LEAST_STEP), _MOST_STEP)
+        has_room_for_one = slo_ratio * (concurrency + 1) < _AIMED_SLO_RATIO * concurrency and step > 1
+        votes.append(
+            (concurrency, max(vote, concurrency + 1) if has_room_for_one else vote)
+        )  # Or 1 would stay 1 for good.
         # The first replies met a rush of prompts that a steady load does not have, so they are soon forgotten.
         most = min(_KEPT_MISSES / objective.allowed_share, _KEPT_SHARE * self._replies, 2000)
-        while len(votes) > max(_KEPT_GENERATIONS * self.places, most, 2 * _FEWEST_SAMPLES):
+        while len(votes) > max(_KEPT_GENERATIONS * self.slots, most, 2 * _FEWEST_SAMPLES):
             votes.popleft()
-        self._is_opening &= strain < _EASY_STRAIN
+        self._is_opening &= slo_ratio < _EASY_SLO_RATIO
         self._unread += 1
-        if self._unread >= max(self.places / 4, _FEWEST_SAMPLES / 2) or (step < 1 and len(votes) < 100):
+        if self._unread >= max(self.slots / 4, _FEWEST_SAMPLES / 2) or (step < 1 and len(votes) < 100):
             self._unread = 0
-            wish = min(self._wish(objective) for objective, votes in self._votes.items() if votes)
+            voted = min(self._voted_limit(objective) for objective, votes in self._votes.items() if votes)
             if self._is_idling():
-                wish = max(wish, self.places + (company >= self.places))
-            self._set(max(wish, self.places) if self._is_opening else wish)
+                voted = max(voted, self.slots + (concurrency >= self.slots))
+            self._set(max(voted, self.slots) if self._is_opening else voted)
 
     def _is_idling(self) -> bool:
         """If the usual request is as fast as on an empty server, load is not why others are late."""
         if len(self._latest_slowdowns) < _LATEST or median(self._latest_slowdowns) > _IDLE_SLOWDOWN:
             return False
         usual_s = median(self._latest_ttfts_s or [0.0])
-        return all(usual_s < _IDLE_TTFT_STRAIN * each.limit_s for each in self._votes if each.metric == "ttft")
+        return all(usual_s < _IDLE_TTFT_SLO_RATIO * each.limit_s for each in self._votes if each.metric == "ttft")
 
-    def _wish(self, objective: Objective) -> float:
-        # A reply that was in time with less company says nothing against the present limit.
+    def _voted_limit(self, objective: Objective) -> float:
+        # A reply that was in time at a lower concurrency says nothing against the present limit.
         known = self._votes[objective]
-        near = _NEAR_THE_LIMIT * min(self.places, max(company for company, _ in known))
+        near = _NEAR_THE_LIMIT * min(self.slots, max(concurrency for concurrency, _ in known))
         votes = sorted(
-            vote if vote < company or company >= _NEAR_THE_LIMIT * self.places else max(vote, self.places)
-            for company, vote in known
-            if company >= near or vote < company
+            vote if vote < concurrency or concurrency >= _NEAR_THE_LIMIT * self.slots else max(vote, self.slots)
+            for concurrency, vote in known
+            if concurrency >= near or vote < concurrency
         )
         rank = int(_SPENT_SHARE * objective.allowed_share * len(known))
         if len(votes) <= rank:
-            return self.places
+            return self.slots
         # Short replies end first, so only a whole generation can vouch for a higher limit.
         is_vouched = len(known) >= max(near, _FEWEST_SAMPLES) and len(votes) >= _FEWEST_SAMPLES
-        return votes[rank] if is_vouched else min(votes[rank], self.places)
+        return votes[rank] if is_vouched else min(votes[rank], self.slots)
 
-    def _set(self, places: float) -> None:
-        self.places = min(max(round(places), self._least), self._most)
+    def _set(self, slots: float) -> None:
+        self.slots = min(max(round(slots), self._least), self._most)
 
 
-def first_come(request: Request) -> float:
+def _first_come(request: Request) -> float:
     return request.arrived_s
 
 
-class ByPriority:
+class _ByPriority:
     def __init__(self, priorities: Mapping[str, int]) -> None:
         self._priorities = priorities
 
@@ -197,7 +201,7 @@ class ByPriority:
         return self._priorities.get(request.cohort, 0)
 
 
-class ShortestFirst:
+class _ShortestFirst:
     """A request counts as having come later the larger it is, by under `overtake_s`. So none starves."""
 
     def __init__(self, overtake_s: float) -> None:
@@ -237,5 +241,5 @@ class Queue:
 
 def new_queue(policies: Policies) -> Queue:
     if policies.queue == "priority":
-        return Queue(ByPriority(policies.priorities))
-    return Queue(ShortestFirst(policies.overtake_s) if policies.queue == "shortest-first" else first_come)
+        return Queue(_ByPriority(policies.priorities))
+    return Queue(_ShortestFirst(policies.overtake_s) if policies.queue == "shortest-first" else _first_come)

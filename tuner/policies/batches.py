@@ -11,7 +11,7 @@ from tuner.policies.lengths import Bins
 from tuner.policies.settings import Policies
 from tuner.policies.traffic import Attempt, slo_ratio_of
 
-_AIMED_STRAIN = 0.8  # Of the SLO, for a batch's own time. The rest is for the wait.
+_AIMED_SLO_RATIO = 0.8  # Of the SLO, for a batch's own time. The rest is for the wait.
 _SHRINK, _GROW = 0.8, 1.1
 
 
@@ -30,13 +30,13 @@ class BatchSize:
     fastest_step_s: float = math.inf
     fewest_members: float = math.inf
 
-    def observe(self, *, members: int, strain: float, step_s: float, backlog: int) -> None:
+    def observe(self, *, members: int, slo_ratio: float, step_s: float, backlog: int) -> None:
         self.fastest_step_s = min(self.fastest_step_s, step_s)
         self.fewest_members = min(self.fewest_members, members)
         has_tried_small = self.fewest_members <= max(self.most / 8, 1)
-        is_curable = not has_tried_small or strain * self.fastest_step_s / step_s < _AIMED_STRAIN
+        is_curable = not has_tried_small or slo_ratio * self.fastest_step_s / step_s < _AIMED_SLO_RATIO
         # Smaller batches serve less, so behind a backlog they would only lengthen the wait.
-        if strain > _AIMED_STRAIN and is_curable and backlog < self.size:
+        if slo_ratio > _AIMED_SLO_RATIO and is_curable and backlog < self.size:
             self.size = max(min(self.size, members) * _SHRINK, 1)
         elif members >= int(self.size):
             self.size = min(self.size * _GROW + 1, self.most)
@@ -92,12 +92,12 @@ class Batcher:
         if not self._policies.adaptive_batch:
             return
         ends = (fewest_tokens, most_tokens)
-        strain = max(
+        slo_ratio = max(
             slo_ratio_of(objective, first_s, took_s, tokens) or 0 for objective in self._slo for tokens in ends
         )
         self._sizes[batch.bin].observe(
             members=len(batch.members),
-            strain=strain,
+            slo_ratio=slo_ratio,
             step_s=took_s / most_tokens,
             backlog=len(self._waiting[batch.bin]),
         )

@@ -66,7 +66,7 @@ class Dispatcher:
             self._hedger = hedger
         while queue.length:
             self.queue.push(queue.pop())
-        self._fill_places(now_s)
+        self._fill_slots(now_s)
 
     def _configure(self, upstreams: Sequence[Upstream], policies: Policies, slo: Slo, bins: Bins | None) -> None:
         self._policies, rng = policies, self._rng
@@ -99,7 +99,7 @@ class Dispatcher:
             self._degrader.apply(request, self._main.in_flight + self.queue.length)
         if self._policies.deadline_s:
             self._runtime.call_at(now_s + self._policies.deadline_s, self._expire, request)
-        self._place(request, now_s)
+        self._admit(request, now_s)
 
     def first_token(self, attempt: Attempt, now_s: float) -> None:
         """From here on, bytes have gone to the client: the request is neither hedged nor retried."""
@@ -107,7 +107,7 @@ class Dispatcher:
         request.first_token_s = now_s
         if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
             queued_s = self._queued_s(attempt)
-            self.limit.began(attempt.company, queued_s, queued_s + now_s - attempt.sent_s)
+            self.limit.began(attempt.concurrency, queued_s, queued_s + now_s - attempt.sent_s)
         if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
         if breakers := self._pool_of(attempt).breakers:
@@ -117,18 +117,18 @@ class Dispatcher:
                 if loser is not attempt:
                     self._cancel(loser, now_s)
         if self.queue.length:
-            self._fill_places(now_s)
+            self._fill_slots(now_s)
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, service_s = attempt.request, now_s - attempt.sent_s
         request.is_over = True
         if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
-            self._teach_limit(attempt, now_s, output_tokens)
+            self._report_to_limit(attempt, now_s, output_tokens)
         if self._shedder:
             self._shedder.observe(service_s)
         self._release(attempt).router.observe(attempt.upstream, service_s, output_tokens, now_s)
         if self.queue.length:
-            self._fill_places(now_s)
+            self._fill_slots(now_s)
 
     def failed(self, attempt: Attempt, now_s: float, reason: str = SERVER_ERROR) -> None:
         request = attempt.request
@@ -140,54 +140,54 @@ class Dispatcher:
             if wait_s is None:
                 self._refuse(request, reason, now_s)
             else:
-                self._runtime.call_at(now_s + wait_s, self._place, request)
-        self._fill_places(now_s)
+                self._runtime.call_at(now_s + wait_s, self._admit, request)
+        self._fill_slots(now_s)
 
     def abandon(self, request: Request, now_s: float) -> None:
         """Its client has left."""
         self._drop(request, now_s)
-        self._fill_places(now_s)
+        self._fill_slots(now_s)
 
-    def _teach_limit(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
+    def _report_to_limit(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, since_s = attempt.request, attempt.sent_s - self._queued_s(attempt)
         e2e_s, ttft_s = now_s - since_s, (request.first_token_s or now_s) - since_s
         # Until its first token it waited only for those before it. After that, it shared the server with newcomers.
         decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if request.streams else 0.5
-        company = attempt.company + decoding_share * (self._main.in_flight - attempt.company) / 2
-        self.limit.observe(company, ttft_s if request.streams else None, e2e_s, output_tokens)
+        concurrency = attempt.concurrency + decoding_share * (self._main.in_flight - attempt.concurrency) / 2
+        self.limit.observe(concurrency, ttft_s if request.streams else None, e2e_s, output_tokens)
 
     def _queued_s(self, attempt: Attempt) -> float:
         """A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it."""
         return min(attempt.sent_s - attempt.request.arrived_s, self._policies.max_queue_s or 0)
 
-    def _place(self, request: Request, now_s: float) -> None:
+    def _admit(self, request: Request, now_s: float) -> None:
         if request.is_over:
             return
-        if request.needs_fallback or (not self.queue.length and self._has_place()):
+        if request.needs_fallback or (not self.queue.length and self._has_slot()):
             return self._start(request, now_s)
         shedder = self._shedder
         ahead = self.queue.length if self._policies.queue == "first-come" else 0  # In another order it may overtake.
-        if shedder and shedder.is_hopeless(ahead, self.limit.places):
+        if shedder and shedder.is_hopeless(ahead, self.limit.slots):
             return self._refuse(request, SHED, now_s)
         self.queue.push(request)
         if shedder:
             self._runtime.call_at(now_s + shedder.max_queue_s, self._shed, (request, len(request.failed_on)))
 
-    def _has_place(self) -> bool:
-        return self._main.in_flight < self.limit.places or self._may_spill()
+    def _has_slot(self) -> bool:
+        return self._main.in_flight < self.limit.slots or self._may_spill()
 
     def _may_spill(self) -> bool:
         """The fallback pool takes as many for each of its replicas as the main one does."""
         share = len(self._fallback.upstreams) / (len(self._main.upstreams) or 1)
-        return self._policies.spill and self._fallback.in_flight < share * self.limit.places
+        return self._policies.spill and self._fallback.in_flight < share * self.limit.slots
 
-    def _fill_places(self, now_s: float) -> None:
-        while self.queue.length and self._has_place():
+    def _fill_slots(self, now_s: float) -> None:
+        while self.queue.length and self._has_slot():
             self._start(self.queue.pop(), now_s)
 
     def _start(self, request: Request, now_s: float) -> None:
         upstream = None
-        if not request.needs_fallback and self._main.in_flight < self.limit.places:
+        if not request.needs_fallback and self._main.in_flight < self.limit.slots:
             upstream = self._main.choose(request, now_s)
         if upstream is None and (request.needs_fallback or self._may_spill()):
             upstream = self._fallback.choose(request, now_s)
@@ -216,7 +216,7 @@ class Dispatcher:
 
     def _hedge(self, attempt: Attempt, now_s: float) -> None:
         request, pool = attempt.request, self._pool_of(attempt)
-        if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.places:
+        if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.slots:
             return
         if not self._hedger or not (upstream := pool.choose(request, now_s)):
             return
@@ -236,7 +236,7 @@ class Dispatcher:
     def _expire(self, request: Request, now_s: float) -> None:
         if not request.is_over and request.first_token_s is None and (request.streams or not request.attempts):
             self._refuse(request, DEADLINE, now_s)
-            self._fill_places(now_s)
+            self._fill_slots(now_s)
 
     def _shed(self, waiter: tuple[Request, int], now_s: float) -> None:
         request, failures = waiter

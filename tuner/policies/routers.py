@@ -1,4 +1,4 @@
-"""Which replica gets a request."""
+"""Which replica of a pool gets a request."""
 
 import math
 from collections import defaultdict
@@ -102,15 +102,17 @@ class LatencyEwma(Router):
         return token_s * (upstream.in_flight + 1)
 
 
-def new_router(name: str, upstreams: Sequence[Upstream], rng: Random) -> Router:
+def _new_router(name: str, upstreams: Sequence[Upstream], rng: Random) -> Router:
     return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded(upstreams)
 
 
 class Pool:
+    """Replicas that serve the same model, with their router and breakers."""
+
     def __init__(self, upstreams: Sequence[Upstream], policies: Policies, rng: Random, bins: Bins | None) -> None:
         self.upstreams, self._members, self._bins = upstreams, set(upstreams), bins
         self.in_flight = sum(upstream.in_flight for upstream in upstreams)
-        self.router = new_router(policies.router, upstreams, rng)
+        self.router = _new_router(policies.router, upstreams, rng)
         self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
         self.breakers = None
         if policies.breaker_failures:

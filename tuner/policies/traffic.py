@@ -43,7 +43,7 @@ class Attempt:
     request: Request
     upstream: Upstream
     sent_s: float
-    company: int  # Attempts in flight in its pool as it left, itself included.
+    concurrency: int  # Attempts in flight in its pool as it left, itself included.
     is_live: bool = True
     handle: Any = None  # The runtime's own.
 
@@ -61,7 +61,7 @@ class Runtime(Protocol):
 
 
 def slo_ratio_of(objective: Objective, ttft_s: float, e2e_s: float, output_tokens: int) -> float | None:
-    """Its figure over the limit; None where the objective has no say about it."""
+    """One request's figure over the objective's limit; None where the objective has no say about it."""
     if not (objective.min_output_tokens or 1) <= output_tokens <= (objective.max_output_tokens or output_tokens):
         return None
     if objective.metric == "tpot":

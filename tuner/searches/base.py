@@ -91,7 +91,7 @@ class Search(ABC):
             return str(best.report["verdict"])
         if not (nearest := self.nearest()):
             return self._any_missed() or ("inconclusive" if any(trial.count for trial in self.trials) else None)
-        is_open = nearest.report["verdict"] != "missed" and nearest.strain < _NEAR_THE_LIMIT
+        is_open = nearest.report["verdict"] != "missed" and nearest.slo_ratio < _NEAR_THE_LIMIT
         return "inconclusive" if is_open else self._any_missed() or "inconclusive"
 
     def nearest(self) -> Trial | None:
@@ -99,7 +99,7 @@ class Search(ABC):
         judged = (
             each for each in longest_of_each(self.trials) if each.report["e2e_ms"] and not each.warns("client_limited")
         )
-        return min(judged, key=lambda trial: trial.strain, default=None)
+        return min(judged, key=lambda trial: trial.slo_ratio, default=None)
 
     def _any_missed(self) -> str | None:
         lost = (

@@ -37,7 +37,7 @@ class Tpe(Search):
         """Any trial within the SLO beats any outside it, where the nearer is the better."""
         if trial is None or trial.failed:
             return -1000.0
-        return self.merit(trial) if trial.within_slo else -min(trial.strain, 999.0)
+        return self.merit(trial) if trial.within_slo else -min(trial.slo_ratio, 999.0)
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:

@@ -32,14 +32,16 @@ _MESSAGES = {
     UNFINISHED: "The simulation was stopped.",
 }
 # A request's number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
-ROW = Struct("11d")
+_ROW = Struct("11d")
 
 _HISTORY = 20_000  # Requests like the workload's, from which the bins and the predictor learn beforehand.
 
-_REQUESTS_PER_BREATH = 2000
+_REQUESTS_PER_CHECKPOINT = 2000
 
 
 class Recorder:
+    """Collects requests as they end, and gives them as a measurement's records."""
+
     def __init__(self, cohorts: tuple[str, ...], warmup_s: float) -> None:
         labels = dict.fromkeys(["", *_MESSAGES, *_MESSAGES.values(), *cohorts])
         self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
@@ -51,7 +53,7 @@ class Recorder:
     def flush(self) -> Records:
         """The requests that ended since the last time."""
         numbers, due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
-            np.frombuffer(b"".join(self.rows)).reshape(-1, ROW.size // 8).T
+            np.frombuffer(b"".join(self.rows)).reshape(-1, _ROW.size // 8).T
         )
         self.rows.clear()
         part = Records.from_columns(
@@ -82,6 +84,8 @@ class Recorder:
 
 
 class Requests:
+    """A workload's requests as the engine and the policies see them."""
+
     def __init__(self, scenario: Scenario) -> None:
         workload, policies, seed = scenario.workload, scenario.policies, scenario.load.seed
         self._context_tokens, self._shared_tokens = scenario.profile.context_tokens, workload.shared_prefix_tokens
@@ -129,22 +133,27 @@ class _Caller:
 
 
 class Clients:
-    """`on_breath` is called every few thousand requests."""
+    """`on_checkpoint` is called every few thousand requests."""
 
     _dispatcher: Dispatcher
 
     def __init__(
-        self, scenario: Scenario, events: Events, requests: Requests, recorder: Recorder, on_breath: Callable[[], None]
+        self,
+        scenario: Scenario,
+        events: Events,
+        requests: Requests,
+        recorder: Recorder,
+        on_checkpoint: Callable[[], None],
     ) -> None:
         self._load = load = scenario.load
-        self._events, self._requests, self._recorder, self._on_breath = events, requests, recorder, on_breath
+        self._events, self._requests, self._recorder, self._on_checkpoint = events, requests, recorder, on_checkpoint
         self._fan_out, self._last_due_s, self._last_sent_s = scenario.fan_out, load.last_due_s, load.last_sent_s
-        self._places, self._left = load.max_in_flight or math.inf, load.requests or math.inf
+        self._slots, self._left = load.max_in_flight or math.inf, load.requests or math.inf
         self._unsent: deque[_Caller] = deque()
         self._sent: deque[_Caller] = deque()  # Oldest first, with some that have ended behind one that has not.
         self._watches_timeouts = False
-        self._promised = 0  # Measured requests that are due or under way. The load ends with the last of them.
-        self._until_breath = _REQUESTS_PER_BREATH
+        self._outstanding = 0  # Measured requests that are due or under way. The load ends with the last of them.
+        self._until_checkpoint = _REQUESTS_PER_CHECKPOINT
         self.begun = self.ended = self.degraded = 0
         self.last_measured_due_s = 0.0
         self._shapes = shapes(scenario.workload, load.seed)
@@ -159,7 +168,7 @@ class Clients:
 
     @property
     def is_done(self) -> bool:
-        return not self._promised
+        return not self._outstanding
 
     def call_ended(self, request: Request, now_s: float, output_tokens: int, failure: str) -> None:
         caller = request.owner.caller
@@ -178,10 +187,10 @@ class Clients:
         """Takes all that is due now, so that no replica starts a step between them."""
         shapes_due = [shape] if shape else []
         while (arrival := next(self._schedule, None)) and arrival[0] == now_s:
-            self._promised += now_s < self._last_due_s
+            self._outstanding += now_s < self._last_due_s
             shapes_due.append(arrival[1])
         if arrival:
-            self._promised += arrival[0] < self._last_due_s
+            self._outstanding += arrival[0] < self._last_due_s
             self._events.call_at(arrival[0], self._arrive, arrival[1])
         for each in shapes_due:
             self._begin(each, now_s)
@@ -189,7 +198,7 @@ class Clients:
     def _ask_at(self, due_s: float) -> None:
         if self._left and due_s < self._last_sent_s:
             self._left -= due_s >= self._load.warmup_s
-            self._promised += due_s < self._last_due_s
+            self._outstanding += due_s < self._last_due_s
             self._events.call_at(due_s, self._begin, next(self._shapes))
 
     def _begin(self, shape: Shape, now_s: float) -> None:
@@ -197,13 +206,13 @@ class Clients:
         if now_s < self._last_due_s:
             self.last_measured_due_s = now_s
         caller = _Caller(self.begun, now_s, self._requests.fitted(shape) if self._load.clip_to_context else shape)
-        if self._places and not self._unsent:
+        if self._slots and not self._unsent:
             self._send(caller, now_s)
         else:
             self._unsent.append(caller)
 
     def _send(self, caller: _Caller, now_s: float) -> None:
-        self._places -= 1
+        self._slots -= 1
         self._sent.append(caller)
         if not self._watches_timeouts:
             self._watches_timeouts = True
@@ -217,7 +226,7 @@ class Clients:
             self._dispatcher.arrive(request)
 
     def _send_waiting(self, _: None, now_s: float) -> None:
-        while self._places and self._unsent:
+        while self._slots and self._unsent:
             self._send(self._unsent.popleft(), now_s)
 
     def _time_out(self, _: None, now_s: float) -> None:
@@ -241,7 +250,7 @@ class Clients:
                 return  # One has just failed, and that ends it.
             last = max(caller.calls, key=lambda call: call.first_token_s or 0.0)
         caller.calls = ()
-        self._places += 1
+        self._slots += 1
         while self._sent and not self._sent[0].calls:
             self._sent.popleft()
         if self._unsent:
@@ -250,13 +259,13 @@ class Clients:
             self._ask_at(now_s + FAILURE_PAUSE_S if failure else now_s)
         if caller.due_s < self._last_due_s:
             self._record(caller, last, now_s, output_tokens, failure)
-            self._promised -= 1
-            if not self._promised:
+            self._outstanding -= 1
+            if not self._outstanding:
                 self._events.stop()
-        self._until_breath -= self._fan_out
-        if self._until_breath <= 0:
-            self._until_breath = _REQUESTS_PER_BREATH
-            self._on_breath()
+        self._until_checkpoint -= self._fan_out
+        if self._until_checkpoint <= 0:
+            self._until_checkpoint = _REQUESTS_PER_CHECKPOINT
+            self._on_checkpoint()
 
     def _record(self, caller: _Caller, call: Request | None, now_s: float, output_tokens: int, failure: str) -> None:
         shape, numbers = caller.shape, self._recorder.label_numbers
@@ -267,7 +276,7 @@ class Clients:
             self.degraded += is_degraded and not failure and caller.due_s >= self._load.warmup_s
         self.ended += 1
         self._recorder.rows.append(
-            ROW.pack(
+            _ROW.pack(
                 caller.number,
                 caller.due_s,
                 caller.sent_s,

@@ -1,6 +1,6 @@
-"""What the two kinds of simulated server have in common."""
+"""Simulated replicas in virtual time, with continuous or with static batching."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from tuner.engine.profiles import Profile
@@ -50,17 +50,13 @@ class Server(Protocol):
         ...
 
 
-def output_tokens_of(attempt: Attempt) -> int:
-    request = attempt.request
-    tokens: int = request.owner.output_tokens
-    return min(tokens, request.max_tokens) if request.max_tokens else tokens
-
-
 class ContinuousReplica:
+    """While it only decodes, it sleeps until a sequence ends. Whatever disturbs it first runs the steps that began."""
+
     def __init__(self, scheduler: Scheduler, events: Events, replies: Replies, *, slowness: float) -> None:
         self._scheduler, self._call_at, self._replies, self._slowness = scheduler, events.call_at, replies, slowness
         self._busy_since_s: float | None = None
-        self._coasting_since_s: float | None = None
+        self._decoding_since_s: float | None = None
         self._turn = 0  # A wake-up from an earlier turn was overtaken.
         self._started = self._finished = _NONE  # At the end of the step in hand.
         self._served_s: dict[Sequence, float] = {}
@@ -68,7 +64,7 @@ class ContinuousReplica:
 
     def add(self, attempt: Attempt, now_s: float) -> None:
         request = attempt.request
-        attempt.handle = Sequence(request.prompt_tokens, output_tokens_of(attempt), request.owner.prefix, attempt)
+        attempt.handle = Sequence(request.prompt_tokens, _output_tokens_of(attempt), request.owner.prefix, attempt)
         if not self._scheduler.waiting:  # Behind others, it could not begin anyway.
             self._interrupt(now_s)
         self._scheduler.add(attempt.handle)
@@ -105,10 +101,10 @@ class ContinuousReplica:
         }
 
     def _interrupt(self, now_s: float) -> None:
-        if (since_s := self._coasting_since_s) is None:
+        if (since_s := self._decoding_since_s) is None:
             return
-        self._coasting_since_s = None
-        duration_s, self._finished = self._scheduler.coast((now_s - since_s) / self._slowness)
+        self._decoding_since_s = None
+        duration_s, self._finished = self._scheduler.fast_forward((now_s - since_s) / self._slowness)
         duration_s *= self._slowness
         self._stepped_s += duration_s
         self._member_s += duration_s * (len(self._scheduler.running) + len(self._finished))
@@ -120,8 +116,8 @@ class ContinuousReplica:
         if turn != self._turn:
             return
         scheduler = self._scheduler
-        if (since_s := self._coasting_since_s) is not None:
-            self._coasting_since_s, self._finished = None, scheduler.coast()[1]
+        if (since_s := self._decoding_since_s) is not None:
+            self._decoding_since_s, self._finished = None, scheduler.fast_forward()[1]
             self._stepped_s += now_s - since_s
             self._member_s += (now_s - since_s) * (len(scheduler.running) + len(self._finished))
         if self._started or self._finished:
@@ -129,8 +125,8 @@ class ContinuousReplica:
         if not (scheduler.running or scheduler.waiting):
             self._busy_s, self._busy_since_s = self._busy_s + now_s - (self._busy_since_s or 0.0), None
             return
-        if duration_s := scheduler.coasting_s() * self._slowness:
-            self._coasting_since_s = now_s
+        if duration_s := scheduler.decode_only_s() * self._slowness:
+            self._decoding_since_s = now_s
         else:
             duration_s, admitted, self._started, self._finished = scheduler.advance()
             duration_s *= self._slowness
@@ -164,7 +160,10 @@ class _Running(NamedTuple):
 
 
 class StaticPool:
-    """An attempt's handle is the tokens that it has had so far."""
+    """Replicas with static batches, drawn from one set of bins. A batch's replies all end when its longest does.
+
+    An attempt's handle is the tokens that it has had so far.
+    """
 
     def __init__(
         self,
@@ -194,8 +193,7 @@ class StaticPool:
 
     def usage(self, now_s: float) -> Usage:
         busy_s = self._usage.busy_s + sum(now_s - each.began_s for each in self._running.values())
-        so_far = self._usage
-        return Usage(busy_s=busy_s, batches=so_far.batches, members=so_far.members, stragglers=so_far.stragglers)
+        return replace(self._usage, busy_s=busy_s)
 
     def gauges(self) -> dict[str, float]:
         running = sum(len(each.left_tokens) for each in self._running.values())
@@ -215,7 +213,7 @@ class StaticPool:
         batch = self._batcher.take(replica, now_s, most_tokens=self._kv_tokens) if self._batcher.waiting else None
         if batch is None:
             return False
-        left_tokens = [output_tokens_of(each) - each.handle for each in batch.members]
+        left_tokens = [_output_tokens_of(each) - each.handle for each in batch.members]
         context_tokens = sum(each.request.prompt_tokens + each.handle for each in batch.members)
         profile, size, steps = self._profile, len(left_tokens), int(min(max(left_tokens), batch.most_steps))
         first_s = profile.step_s + context_tokens * (profile.prefill_token_s + profile.cached_token_s)
@@ -258,3 +256,9 @@ class StaticPool:
     def _go_on(self, replica: int, now_s: float) -> None:
         if self._idle >> replica & 1:
             self._begin(replica, now_s)
+
+
+def _output_tokens_of(attempt: Attempt) -> int:
+    request = attempt.request
+    tokens: int = request.owner.output_tokens
+    return min(tokens, request.max_tokens) if request.max_tokens else tokens

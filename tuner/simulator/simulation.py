@@ -33,6 +33,8 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """A measurement's records, and what only a simulator can see."""
+
     records: Records  # In the order due, warm-up included.
     conditions: Conditions  # Its server samples are means over the main pool's replicas.
     inside: dict[str, Any]  # The report's "simulation": see docs/simulation.md.
@@ -74,7 +76,7 @@ class _Simulation:
         for time_s in (load.warmup_s, self._window_end_s):
             if time_s < math.inf:
                 self._events.call_at(time_s, self._mark)
-        self._clients = Clients(scenario, self._events, requests, self._recorder, self._breathe)
+        self._clients = Clients(scenario, self._events, requests, self._recorder, self._checkpoint)
         self._cluster = Cluster(scenario, self._events, requests.bins, self._clients.call_ended, new_scheduler)
         self._samples: list[dict[str, float]] = []
         self._tick_s = _FIRST_TICK_S
@@ -93,7 +95,7 @@ class _Simulation:
             self._clients.cut_off(now_s)
         self._samples.append(self._cluster.sample(now_s))
         records, waits_s = self._recorder.finish()
-        inside = self._inside(waits_s)
+        inside = self._internals(waits_s)
         return Result(
             records=records,
             conditions=Conditions(source="simulated", stopped_at_s=self._stopped_at_s, server_samples=self._samples),
@@ -112,7 +114,7 @@ class _Simulation:
             self._stop()
         self._events.call_at(now_s + self._tick_s, self._tick)
 
-    def _breathe(self) -> None:
+    def _checkpoint(self) -> None:
         if len(self._recorder.rows) > _ROWS_PER_FLUSH and not self._give_up:
             self._recorder.flush()
         progress = Progress(time_s=self._events.now_s, ended=self._clients.ended, share=self._share_done())
@@ -131,11 +133,11 @@ class _Simulation:
             shares.append(clients.begun / len(load.trace_rows(data)))
         return min(max(shares), 1.0) * clients.ended / clients.begun
 
-    def _inside(self, waits_s: Floats) -> dict[str, Any]:
+    def _internals(self, waits_s: Floats) -> dict[str, Any]:
         (from_s, before, tally_before), (to_s, after, tally_after) = self._marks
         tally = {name: count - tally_before[name] for name, count in tally_after.items()}
         fleet, policies, batches = self._scenario.fleet, self._scenario.policies, after.batches - before.batches
-        requests, places = tally.pop("requests"), self._cluster.dispatcher.limit.places
+        requests, slots = tally.pop("requests"), self._cluster.dispatcher.limit.slots
         return {
             "replicas": fleet.replicas,
             "batching": fleet.batching,
@@ -147,7 +149,7 @@ class _Simulation:
             "attempts_per_request": tally["attempts"] / requests if requests else None,
             "degraded": self._clients.degraded,
             "stragglers": after.stragglers - before.stragglers,
-            "final_limit": places if places < math.inf else None,
+            "final_limit": slots if slots < math.inf else None,
         }
 
 

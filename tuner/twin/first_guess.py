@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 
 from benchmarks.records import Floats
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile, tokens_per_step
-from tuner.twin.optimiser import Free
+from tuner.twin.optimiser import FreeField
 from tuner.twin.replay import COSTS
 from tuner.twin.stretch import Stretch
 
@@ -22,7 +22,10 @@ _REWEIGHTINGS = 4
 
 
 class Overlaps:
-    """Takes each reply to be written at an even pace. Its arrays have a value for each scored request."""
+    """Who was decoding beside whom, taking each reply to be written at an even pace.
+
+    Its arrays have a value for each scored request.
+    """
 
     def __init__(self, stretch: Stretch, *, prefix_is_cached: bool) -> None:
         timings, scored = stretch.measured, stretch.scored
@@ -73,13 +76,6 @@ class Overlaps:
         return begun - ended
 
 
-def _total(moments_s: Floats, amounts: Floats, times_s: Floats) -> Floats:
-    """The sum of the amounts whose moment has come by each time."""
-    order = np.argsort(moments_s)
-    totals: Floats = np.r_[0, np.cumsum(amounts[order])]
-    return totals[np.searchsorted(moments_s[order], times_s, side="right")]
-
-
 class FirstGuess:
     """A reply's decode time is linear in the costs, given what else was in its steps."""
 
@@ -110,9 +106,8 @@ class FirstGuess:
     def profile(self) -> Profile:
         rows = self._terms / self._decode_s[:, None]
         if all(np.mean(each.in_flight > 1.2 * each.batch + 2) > _OFTEN_QUEUED for each in self.overlaps):
-            rows = np.r_[
-                rows, self._first_token_rows()
-            ]  # A full server reads prompts at one pace, which hides their cost.
+            # A full server reads prompts at one pace, which hides their cost.
+            rows = np.r_[rows, self._first_token_rows()]
         costs = _solve(rows, usual=_USUAL_SHARES * self._usual_step_s)
         costs[0] = max(costs[0], _LEAST_STEP_SHARE * self._usual_step_s)
         costs[_PREFILL] = min(costs[_PREFILL], self._slowest_prefill_s)
@@ -133,24 +128,26 @@ class FirstGuess:
             for each, its in zip(self.overlaps, self._settings, strict=True)
         )
 
-    def free_fields(self) -> list[Free]:
+    def free_fields(self) -> list[FreeField]:
         step_s, means = self._usual_step_s, self._terms.sum(axis=0) / self._terms[:, 0].sum()
         units = step_s / np.maximum(means, np.minimum(1, 0.01 / _USUAL_SHARES))
         units[_PREFILL] = min(units[_PREFILL], 2 * self._slowest_prefill_s)
         reaches = 1 / np.maximum((self._terms / self._terms[:, :1] * units / step_s).std(axis=0), 0.2)
         reaches[_PREFILL] = 2  # TTFT tells it from the others.
-        free = [Free("step_s", step_s, lowest=_LEAST_STEP_SHARE * step_s)]
+        free = [FreeField("step_s", step_s, lowest=_LEAST_STEP_SHARE * step_s)]
         for place in range(1, len(COSTS) - (not self.speculates)):
-            free.append(Free(COSTS[place], units[place], displaces_s=units[place] * means[place], reach=reaches[place]))
+            free.append(
+                FreeField(COSTS[place], units[place], displaces_s=units[place] * means[place], reach=reaches[place])
+            )
         free.append(
-            Free("overhead_s", 2 * float(np.percentile(self._ttft_s, 1)), highest=float(np.median(self._ttft_s)))
+            FreeField("overhead_s", 2 * float(np.percentile(self._ttft_s, 1)), highest=float(np.median(self._ttft_s)))
         )
         if self.speculates and self._shown_acceptance is None:
-            free.append(Free("acceptance", 1.0, highest=0.95))
+            free.append(FreeField("acceptance", 1.0, highest=0.95))
         return free
 
     def _first_token_rows(self) -> Floats:
-        """Those that did not queue for a place waited about two steps, and for the prompts that were read meanwhile."""
+        """Those that did not queue for a slot waited about two steps, and for the prompts that were read meanwhile."""
         prefilled = np.maximum(self._all("prefilled_while_waiting"), 1)
         paces_s = self._ttft_s / prefilled
         prompt = (paces_s < 1.5 * np.percentile(paces_s, 2)) & (self._ttft_s > 3 * self._usual_step_s)
@@ -192,3 +189,10 @@ def _acceptance_in_metrics(stretches: Sequence[Stretch], settings: Sequence[Engi
         if share is not None and width:
             found.append(np.interp(1 + share * width, [tokens_per_step(each, width) for each in grid], grid))
     return float(np.mean(found)) if found else None
+
+
+def _total(moments_s: Floats, amounts: Floats, times_s: Floats) -> Floats:
+    """The sum of the amounts whose moment has come by each time."""
+    order = np.argsort(moments_s)
+    totals: Floats = np.r_[0, np.cumsum(amounts[order])]
+    return totals[np.searchsorted(moments_s[order], times_s, side="right")]

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.engines.knobs import Knobs
 from tuner.engine.profiles import NO_KV_LIMIT, REFERENCE_MEMORY_SHARE, EngineSettings
 from tuner.twin.first_guess import FirstGuess
-from tuner.twin.optimiser import Free, Judge, Scored, refine
+from tuner.twin.optimiser import FreeField, Scored, Scorer, refine
 from tuner.twin.replay import COSTS, TwinEngine
 from tuner.twin.stretch import Stretch
 
@@ -23,17 +23,17 @@ _CLOSE_ENOUGH, _PAST_POLISHING = 0.03, 0.15  # The worst error of a p50 or a p99
 
 
 def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool] = lambda: False) -> TwinEngine:
-    return _Identification(stretches, given, Judge(stretches, should_stop)).run()
+    return _Identification(stretches, given, Scorer(stretches, should_stop)).run()
 
 
 def identify_roughly(stretches: Sequence[Stretch]) -> TwinEngine:
     """In a fifth of the time, for runs that name their knobs."""
-    return _Identification(stretches, {}, Judge(stretches, lambda: False)).run_roughly()
+    return _Identification(stretches, {}, Scorer(stretches, lambda: False)).run_roughly()
 
 
 class _Identification:
-    def __init__(self, stretches: Sequence[Stretch], given: dict[str, Any], judge: Judge) -> None:
-        self._stretches, self._judge = stretches, judge
+    def __init__(self, stretches: Sequence[Stretch], given: dict[str, Any], scorer: Scorer) -> None:
+        self._stretches, self._scorer = stretches, scorer
         self._unnamed = EngineSettings(**given)
         self._settings = [replace(self._unnamed, **stretch.knobs) for stretch in stretches]
         self._guess = FirstGuess(stretches, self._settings)
@@ -42,9 +42,9 @@ class _Identification:
 
     def run(self) -> TwinEngine:
         best = self._choose([self._corrected(each) for each in self._with_each_limit()])
-        best = self._choose_budget(self._refine(self._judge.calibrate(best), 0.04))
-        best = self._judge.calibrate(best)
-        ahead = self._judge.score(best.engine.with_profile(plans_ahead=True, overhead_s=0.0))
+        best = self._choose_budget(self._refine(self._scorer.calibrate(best), 0.04))
+        best = self._scorer.calibrate(best)
+        ahead = self._scorer.score(best.engine.with_profile(plans_ahead=True, overhead_s=0.0))
         best = min((self._refine(each, 0.02) for each in (best, ahead)), key=_loss)
         engine = self._polished(self._refine(self._without_needless_limits(self._refine(best, 0.02)), 0.01)).engine
         if not self._guess.speculates:
@@ -53,7 +53,7 @@ class _Identification:
 
     def run_roughly(self) -> TwinEngine:
         best = self._choose([self._corrected(each) for each in self._with_each_limit()])
-        return self._refine(self._judge.calibrate(best), 0.03, 0.015).engine
+        return self._refine(self._scorer.calibrate(best), 0.03, 0.015).engine
 
     def _with_each_limit(self) -> list[TwinEngine]:
         """With no limit first; then, if requests were kept out of the batch, with what may have kept them out."""
@@ -80,13 +80,13 @@ class _Identification:
         common = int(np.bincount(batches[batches >= 0.98 * most - 2]).argmax())
         if common > cap:  # So the runs were not made with that.
             cap = max(EngineSettings().max_num_seqs, 1 << most.bit_length())
-        crowd = max(each.in_flight.max() for each in unnamed)
+        most_in_flight = max(each.in_flight.max() for each in unnamed)
         full = [each for each in dict.fromkeys((common, most)) if (batches == each).sum() >= _OFTEN_FULL]
-        return [cap, *(each for each in full if each < min(cap, crowd))]
+        return [cap, *(each for each in full if each < min(cap, most_in_flight))]
 
     def _corrected(self, engine: TwinEngine) -> Scored:
         """Preempted replies bias the first guess. The same guess, made from a replay, shows by how much."""
-        tried = [self._judge.score(engine)]
+        tried = [self._scorer.score(engine)]
         for _ in range(_CORRECTIONS if engine.profile.kv_tokens < NO_KV_LIMIT else 0):
             replays = [each.as_replayed(engine.replay(each)) for each in self._stretches]
             guess, now = FirstGuess(replays, self._settings), engine.profile
@@ -97,7 +97,7 @@ class _Identification:
             }
             growth = self._guess.fullest_cache(self._start) / guess.fullest_cache(self._start)
             engine = engine.with_profile(**costs, kv_tokens=now.kv_tokens * min(max(growth, 0.9), 1.1))
-            tried.append(self._judge.score(engine))
+            tried.append(self._scorer.score(engine))
         return min(tried, key=_loss)
 
     def _choose(self, candidates: list[Scored]) -> Scored:
@@ -116,7 +116,9 @@ class _Identification:
         if all("max_num_batched_tokens" in stretch.knobs for stretch in self._stretches):
             return best
         budgets = [each for each in _TOKEN_BUDGETS if each != best.engine.unnamed.max_num_batched_tokens]
-        other = min((self._judge.score(best.engine.with_unnamed(max_num_batched_tokens=n)) for n in budgets), key=_loss)
+        other = min(
+            (self._scorer.score(best.engine.with_unnamed(max_num_batched_tokens=n)) for n in budgets), key=_loss
+        )
         return self._choose([best, other]) if other.loss < best.loss else best
 
     def _without_needless_limits(self, best: Scored) -> Scored:
@@ -130,24 +132,24 @@ class _Identification:
             changes.insert(0, lambda engine: engine.with_profile(kv_tokens=NO_KV_LIMIT))
         for change in changes:
             if (engine := change(best.engine)) != best.engine:
-                plainer = self._judge.score(engine)
+                plainer = self._scorer.score(engine)
                 best = best if best.loss < _CLEARLY_BETTER * plainer.loss else plainer
         return best
 
     def _polished(self, best: Scored) -> Scored:
         """The last rounds are for the figures that users read. Runs that disagree among themselves gain nothing."""
         for stress, span in _POLISHING:
-            if _CLOSE_ENOUGH < self._judge.worst_headline(best) < _PAST_POLISHING:
-                best = self._refine(self._judge.calibrate(best, stress=stress), span)
+            if _CLOSE_ENOUGH < self._scorer.worst_headline(best) < _PAST_POLISHING:
+                best = self._refine(self._scorer.calibrate(best, stress=stress), span)
         return best
 
     def _refine(self, scored: Scored, *spans: float) -> Scored:
         free, kv_tokens = list(self._free), scored.engine.profile.kv_tokens
         if kv_tokens < NO_KV_LIMIT:
-            free.append(Free("kv_tokens", kv_tokens, lowest=0.7 * kv_tokens))
+            free.append(FreeField("kv_tokens", kv_tokens, lowest=0.7 * kv_tokens))
             if len(shares := {settings.gpu_memory_utilization for settings in self._settings}) > 1:
-                free.append(Free("weights_share", 1.0, highest=0.9 * min(*shares, REFERENCE_MEMORY_SHARE)))
-        return refine(self._judge, scored, free, spans=spans)
+                free.append(FreeField("weights_share", 1.0, highest=0.9 * min(*shares, REFERENCE_MEMORY_SHARE)))
+        return refine(self._scorer, scored, free, spans=spans)
 
 
 def _loss(scored: Scored) -> float:

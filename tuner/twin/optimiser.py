@@ -1,4 +1,7 @@
-"""How far an engine's replays are from the runs."""
+"""Scores an engine by how far its replays are from the runs, and improves its profile with the scheduler in the loop.
+
+The method is Gauss-Newton, with steps wide enough to see past the scheduler's jumps.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ _EXACT = 1e-7
 @dataclass(frozen=True)
 class Scored:
     engine: TwinEngine
-    apart: Floats  # The logarithm of each predicted figure over the measured one.
+    log_ratios: Floats  # The logarithm of each predicted figure over the measured one.
     errors: Floats  # The same, weighed.
 
     @property
@@ -35,7 +38,7 @@ class Scored:
         return float(self.errors @ self.errors)
 
 
-class Judge:
+class Scorer:
     """Single requests tell the costs apart. Percentiles still agree where a replay's order of events diverges."""
 
     def __init__(self, stretches: Sequence[Stretch], should_stop: Callable[[], bool]) -> None:
@@ -58,12 +61,12 @@ class Judge:
 
         A TPOT is often exact, where a TTFT depends on the luck of arriving early or late in a step.
         """
-        kinds = np.split(scored.apart, np.cumsum(self._counts))[:-1]
+        kinds = np.split(scored.log_ratios, np.cumsum(self._counts))[:-1]
         self._weigh([float(np.clip(np.percentile(np.abs(each), 80), *_SCATTERS)) for each in kinds], stress=stress)
-        return self._scored(scored.engine, scored.apart)
+        return self._scored(scored.engine, scored.log_ratios)
 
     def worst_headline(self, scored: Scored) -> float:
-        return float(np.abs(scored.apart[self._is_headline]).max())
+        return float(np.abs(scored.log_ratios[self._is_headline]).max())
 
     def _weigh(self, scatters: list[float], *, stress: float) -> None:
         pairs = zip(self._counts, scatters, strict=True)
@@ -71,8 +74,8 @@ class Judge:
         levels = np.tile(_LEVEL_WEIGHTS * np.where(_IS_HEADLINE, stress, 1), len(scatters))
         self._weights = np.concatenate([*singles, levels]) / np.sqrt(len(self._stretches))
 
-    def _scored(self, engine: TwinEngine, apart: Floats) -> Scored:
-        return Scored(engine, apart, self._weights * apart / (1 + (apart / _OUTLIER) ** 2) ** 0.25)
+    def _scored(self, engine: TwinEngine, log_ratios: Floats) -> Scored:
+        return Scored(engine, log_ratios, self._weights * log_ratios / (1 + (log_ratios / _OUTLIER) ** 2) ** 0.25)
 
 
 def _present_s(stretch: Stretch, timings: Timings) -> list[Floats]:
@@ -85,7 +88,7 @@ def _features(latencies: list[Floats]) -> Floats:
     return np.log(np.concatenate([*latencies, *levels]) + _TINY_S)
 
 
-class Free(NamedTuple):
+class FreeField(NamedTuple):
     """A field of the profile that may move."""
 
     name: str
@@ -98,16 +101,16 @@ class Free(NamedTuple):
     reach: float = 1.0
 
 
-def refine(judge: Judge, best: Scored, free: Sequence[Free], *, spans: Sequence[float]) -> Scored:
+def refine(scorer: Scorer, best: Scored, free: Sequence[FreeField], *, spans: Sequence[float]) -> Scored:
     """One round for each span, which is the share of its unit by which each field is tried. `step_s` comes first."""
     for span in spans:
         if best.loss < _EXACT:
             break
-        best = _round(judge, best, free, span)
+        best = _round(scorer, best, free, span)
     return best
 
 
-def _round(judge: Judge, start: Scored, free: Sequence[Free], span: float) -> Scored:
+def _round(scorer: Scorer, start: Scored, free: Sequence[FreeField], span: float) -> Scored:
     units, lowest, highest, displaces_s, reach = (np.array(column) for column in list(zip(*free, strict=True))[1:])
     here = np.array([getattr(start.engine.profile, each.name) for each in free])
     down, up = (lowest - here) / units, (highest - here) / units
@@ -115,7 +118,7 @@ def _round(judge: Judge, start: Scored, free: Sequence[Free], span: float) -> Sc
     def score(move: Floats) -> Scored:
         values = np.clip(here + move * units, lowest, highest).tolist()
         changes = {each.name: value for each, value in zip(free, values, strict=True)}
-        return judge.score(start.engine.with_profile(**changes))
+        return scorer.score(start.engine.with_profile(**changes))
 
     moves = np.diag(span * reach)
     moves[1:, 0] = -(span * reach * displaces_s / units[0])[1:]

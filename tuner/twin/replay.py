@@ -14,6 +14,35 @@ from tuner.twin.stretch import ReplayTraffic, Stretch, Timings
 COSTS = ("step_s", "sequence_s", "prefill_token_s", "cached_token_s", "draft_token_s")
 
 
+@dataclass(frozen=True, kw_only=True)
+class TwinEngine:
+    """A candidate for the engine that made the runs."""
+
+    profile: Profile
+    unnamed: EngineSettings  # Stands in for the knobs that a run does not name.
+
+    def settings_for(self, knobs: dict[str, Any]) -> EngineSettings:
+        """A stand-in gives way where vLLM would refuse it beside a named knob."""
+        settings = replace(self.unnamed, **knobs)
+        if "max_num_batched_tokens" in knobs and "max_num_seqs" not in knobs:
+            return replace(settings, max_num_seqs=min(settings.max_num_seqs, settings.max_num_batched_tokens))
+        return replace(settings, max_num_batched_tokens=max(settings.max_num_batched_tokens, settings.max_num_seqs))
+
+    def with_profile(self, **changes: Any) -> "TwinEngine":
+        return replace(self, profile=replace(self.profile, **changes))
+
+    def slowed(self, factor: float) -> "TwinEngine":
+        return self.with_profile(**{name: factor * getattr(self.profile, name) for name in COSTS})
+
+    def with_unnamed(self, **changes: Any) -> "TwinEngine":
+        return replace(self, unnamed=replace(self.unnamed, **changes))
+
+    def replay(self, stretch: Stretch) -> Timings:
+        awaited = int(np.flatnonzero(stretch.scored)[-1]) + 1
+        until_s = stretch.window_s[1] if stretch.window_s else -math.inf
+        return replay(stretch.traffic, self.profile, self.settings_for(stretch.knobs), awaited=awaited, until_s=until_s)
+
+
 def replay(
     traffic: ReplayTraffic, profile: Profile, settings: EngineSettings, *, awaited: int, until_s: float = -math.inf
 ) -> Timings:
@@ -45,34 +74,3 @@ def replay(
                 if len(due_s) > 1 and due_s[-2] > now_s:  # Some user has yet to begin.
                     due_s = deque(sorted(due_s))
     return Timings(sent_s=np.array(sent_s), first_s=np.array(first_s), ended_s=np.array(ended_s))
-
-
-def replay_stretch(stretch: Stretch, profile: Profile, settings: EngineSettings) -> Timings:
-    awaited = int(np.flatnonzero(stretch.scored)[-1]) + 1
-    until_s = stretch.window_s[1] if stretch.window_s else -math.inf
-    return replay(stretch.traffic, profile, settings, awaited=awaited, until_s=until_s)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TwinEngine:
-    profile: Profile
-    unnamed: EngineSettings  # Stands in for the knobs that a run does not name.
-
-    def settings_for(self, knobs: dict[str, Any]) -> EngineSettings:
-        """A stand-in gives way where vLLM would refuse it beside a named knob."""
-        settings = replace(self.unnamed, **knobs)
-        if "max_num_batched_tokens" in knobs and "max_num_seqs" not in knobs:
-            return replace(settings, max_num_seqs=min(settings.max_num_seqs, settings.max_num_batched_tokens))
-        return replace(settings, max_num_batched_tokens=max(settings.max_num_batched_tokens, settings.max_num_seqs))
-
-    def with_profile(self, **changes: Any) -> "TwinEngine":
-        return replace(self, profile=replace(self.profile, **changes))
-
-    def slowed(self, factor: float) -> "TwinEngine":
-        return self.with_profile(**{name: factor * getattr(self.profile, name) for name in COSTS})
-
-    def with_unnamed(self, **changes: Any) -> "TwinEngine":
-        return replace(self, unnamed=replace(self.unnamed, **changes))
-
-    def replay(self, stretch: Stretch) -> Timings:
-        return replay_stretch(stretch, self.profile, self.settings_for(stretch.knobs))

@@ -1,4 +1,4 @@
-"""The bounded part of a run that a twin is fitted to or checked on."""
+"""A run that a twin is fitted to or checked on, and the bounded stretch of it that is replayed."""
 
 import dataclasses
 from dataclasses import dataclass

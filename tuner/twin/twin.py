@@ -64,7 +64,24 @@ class Twin(msgspec.Struct, frozen=True, kw_only=True):
     measured: MeasuredRange
 
 
-def typical_errors(checks: Sequence[Check]) -> dict[str, float]:
+def check(stretch: Stretch, predicted: Timings) -> Check:
+    """Compares a replay with what was measured."""
+    real_rps, twin_rps = (_throughput_rps(stretch, timings) for timings in (stretch.measured, predicted))
+    pairs = [("throughput", "Throughput", "req/s", real_rps, twin_rps)]
+    both_s = [latencies_s(stretch, timings) for timings in (stretch.measured, predicted)]
+    for metric, label in _LABELS.items():
+        for level in _PERCENTILES if len(both_s[0][metric]) else ():
+            real_ms, twin_ms = (1000 * float(np.percentile(each[metric], level)) for each in both_s)
+            pairs.append((f"{metric}_p{level}", f"p{level} {label}", "ms", real_ms, twin_ms))
+    figures = (
+        CheckedFigure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
+        for name, label, unit, real, twin in pairs
+        if real > 0
+    )
+    return Check(run=stretch.name, requests=stretch.count, figures=tuple(figures))
+
+
+def _typical_errors(checks: Sequence[Check]) -> dict[str, float]:
     """By each figure's label: the median, over the runs, of the size of its error."""
     errors: dict[str, list[float]] = {}
     for figure in (figure for check in checks for figure in check.figures):
@@ -73,7 +90,7 @@ def typical_errors(checks: Sequence[Check]) -> dict[str, float]:
 
 
 def summary_of(fitted: Sequence[Check], held_out: Sequence[Check], *, is_one_run: bool) -> str:
-    own, other = (max(typical_errors(checks).items(), key=lambda each: each[1]) for checks in (fitted, held_out))
+    own, other = (max(_typical_errors(checks).items(), key=lambda each: each[1]) for checks in (fitted, held_out))
     runs, count = len(fitted), sum(check.requests for check in fitted)
     if is_one_run:
         return (
@@ -100,7 +117,7 @@ def cautions(twin: Twin, *, settings: EngineSettings, records: Records, report: 
         )
         found.append(warning(OUTSIDE_RANGE, message))
     for checks, where in ((twin.fitted, "that it was fitted to"), (twin.held_out, "left out of its fit")):
-        errors = typical_errors(checks)
+        errors = _typical_errors(checks)
         if poor := [f"{label} by {error:.0%}" for label, error in errors.items() if error > _POOR[label[:3] == "p99"]]:
             message = (
                 f"On requests {where}, the twin misses {', '.join(poor)}, so its predictions may be as far off. "
@@ -150,22 +167,6 @@ def _beyond_knobs(measured: MeasuredRange, settings: EngineSettings, metrics: di
             yield f"{asked}, and the runs had only {', '.join(map(format_value, values))}"
     if (metrics.get("prefix_hit_rate") or 0) > _SOME_HITS and not measured.saw_prefix_hits:
         yield "prompts hit the prefix cache, and any hits in the runs are already in the twin's cost of a prompt"
-
-
-def check(stretch: Stretch, predicted: Timings) -> Check:
-    real_rps, twin_rps = (_throughput_rps(stretch, timings) for timings in (stretch.measured, predicted))
-    pairs = [("throughput", "Throughput", "req/s", real_rps, twin_rps)]
-    both_s = [latencies_s(stretch, timings) for timings in (stretch.measured, predicted)]
-    for metric, label in _LABELS.items():
-        for level in _PERCENTILES if len(both_s[0][metric]) else ():
-            real_ms, twin_ms = (1000 * float(np.percentile(each[metric], level)) for each in both_s)
-            pairs.append((f"{metric}_p{level}", f"p{level} {label}", "ms", real_ms, twin_ms))
-    figures = (
-        CheckedFigure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
-        for name, label, unit, real, twin in pairs
-        if real > 0
-    )
-    return Check(run=stretch.name, requests=stretch.count, figures=tuple(figures))
 
 
 def _throughput_rps(stretch: Stretch, timings: Timings) -> float:

@@ -16,7 +16,7 @@ _USES_MEMORY = {"max_num_seqs": 1.0, "max_num_batched_tokens": 0.9, "spec_width"
 
 
 class Hint(NamedTuple):
-    promise: float  # From 0 to about 1: how likely a move this way is to pay.
+    priority: float  # From 0 to about 1: how likely a move this way is to pay.
     aim: float | None  # Where to move to; None for the end of the range.
     reason: str
     tames_bursts: bool = False  # Evenly paced probes will not show that gain.
@@ -31,14 +31,14 @@ class Evidence:
         prompts, outputs = report.get("prompt_tokens", 0), report.get("output_tokens", 0)
         self._prompt_tokens = prompts / report["requests"]["ok"] if outputs else 0.0
         self._prefill_share = prompts / max(prompts + 20 * outputs, 1)
-        strains = [
+        slo_ratios = [
             ((each["value_ms"] or 0) / each["limit_ms"], each["metric"]) for each in report.get("objectives", ())
         ]
-        self._tightest = max(strains, default=(0, "e2e"))[1]
+        self._tightest = max(slo_ratios, default=(0, "e2e"))[1]
         mean_s = (report.get("e2e_ms") or {"mean": 0})["mean"] / 1000
         self._in_flight = trial.proposal.load.concurrency or 1.5 * (report.get("throughput_rps") or 0) * mean_s
         self._is_open = trial.proposal.load.rate_rps is not None
-        self._decoding_strain = _decoding_strain(report)
+        self._decoding_slo_ratio = _decoding_slo_ratio(report)
 
     @property
     def is_short_of_cache(self) -> bool:
@@ -80,7 +80,7 @@ class Evidence:
         return float(self.knobs[name])
 
     def _more_sequences(self) -> Hint:
-        if self._is_open and self._decoding_strain > _SLOW_BATCH:
+        if self._is_open and self._decoding_slo_ratio > _SLOW_BATCH:
             return Hint(0.06, 1.5 * self._number("max_num_seqs"), "a larger batch may help, though this one was slow")
         if self.batch_is_capped:
             return Hint(1.0, max(64.0, 4 * self._number("max_num_seqs")), "the batch was at its limit")
@@ -92,7 +92,7 @@ class Evidence:
         batch = self._metrics.get("running_max") or min(self._in_flight, self._number("max_num_seqs"))
         if self._metrics.get("preemptions"):
             return Hint(0.4, 0.9 * (self._metrics.get("running_mean") or batch), "requests were preempted")
-        if self._is_open and self._decoding_strain > 1:
+        if self._is_open and self._decoding_slo_ratio > 1:
             aim = 2 ** math.floor(math.log2(max(0.9 * batch, 1)))  # Engines pad batches to round sizes.
             return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late", tames_bursts=True)
         if self._tightest == "tpot":
@@ -138,7 +138,7 @@ class Evidence:
         )
 
 
-def _decoding_strain(report: dict[str, Any]) -> float:
+def _decoding_slo_ratio(report: dict[str, Any]) -> float:
     """The share of its limit that a long reply takes when the batch is at its slowest, with no wait before it."""
     if not report.get("tpot_ms"):
         return 0.0

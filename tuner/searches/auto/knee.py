@@ -11,13 +11,13 @@ from tuner.trials import Trial
 
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _SATURATION_MARGIN = 0.99
-_OVERLOADED_STRAIN = 1.25
+_OVERLOADED_SLO_RATIO = 1.25
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Point:
     load: float
-    strain: float
+    slo_ratio: float
     weight: float
     mean_s: float  # Of e2e.
     decode_s: float
@@ -27,7 +27,7 @@ class _Point:
 
 
 class Curve:
-    """Strain and throughput against load."""
+    """SLO ratio and throughput against load."""
 
     def __init__(self, dimension: Dimension) -> None:
         self._dimension, self.is_closed = dimension, dimension.name == "concurrency"
@@ -41,7 +41,9 @@ class Curve:
         self._points.append(
             _Point(
                 load=load,
-                strain=max(trial.strain, _OVERLOADED_STRAIN) if is_full and not self.is_closed else trial.strain,
+                slo_ratio=max(trial.slo_ratio, _OVERLOADED_SLO_RATIO)
+                if is_full and not self.is_closed
+                else trial.slo_ratio,
                 weight=max(ok, 1),
                 mean_s=mean_s,
                 decode_s=mean_s - first_s if ok else 0.0,
@@ -51,29 +53,31 @@ class Curve:
             )
         )
 
-    def load_at(self, strain: float) -> float:
-        """The load at which the strain reaches this; beyond what was probed, a bounded guess."""
-        loads, strains = self._rising_strain()
-        wanted = math.log(strain)
-        if strains[0] <= wanted <= strains[-1] and len(loads) > 1:
-            above = max(int(np.searchsorted(strains, wanted)), 1)
+    def load_at(self, slo_ratio: float) -> float:
+        """The load at which the SLO ratio reaches this; beyond what was probed, a bounded guess."""
+        loads, slo_ratios = self._rising_slo_ratio()
+        wanted = math.log(slo_ratio)
+        if slo_ratios[0] <= wanted <= slo_ratios[-1] and len(loads) > 1:
+            above = max(int(np.searchsorted(slo_ratios, wanted)), 1)
             pair = slice(above - 1, above + 1)
-            load = math.exp(np.interp(wanted, strains[pair], loads[pair]))
+            load = math.exp(np.interp(wanted, slo_ratios[pair], loads[pair]))
         else:
-            end, inner = (-1, -2) if wanted > strains[-1] else (0, 1)
+            end, inner = (-1, -2) if wanted > slo_ratios[-1] else (0, 1)
             least, usual, most = (0.4, 0.75, 1.2) if self.is_closed else (1.0, 1.5, 6.0) if end else (2.0, 3.0, 6.0)
             far_apart = len(loads) > 1 and abs(loads[end] - loads[inner]) > 0.15
-            slope = (strains[end] - strains[inner]) / (loads[end] - loads[inner]) if far_apart else usual
-            reach = math.log(4 if self.is_closed else 2.5)
-            load = math.exp(loads[end] + np.clip((wanted - strains[end]) / np.clip(slope, least, most), -reach, reach))
+            slope = (slo_ratios[end] - slo_ratios[inner]) / (loads[end] - loads[inner]) if far_apart else usual
+            most_step = math.log(4 if self.is_closed else 2.5)
+            load = math.exp(
+                loads[end] + np.clip((wanted - slo_ratios[end]) / np.clip(slope, least, most), -most_step, most_step)
+            )
         return min(load, self._saturation_rps() * _SATURATION_MARGIN)
 
-    def strain_at(self, load: float) -> float:
-        return math.exp(np.interp(math.log(load), *self._rising_strain()))
+    def slo_ratio_at(self, load: float) -> float:
+        return math.exp(np.interp(math.log(load), *self._rising_slo_ratio()))
 
-    def best_load(self, strain: float, *, mean_output_tokens: float, trusts_plateau: bool = True) -> float:
-        """The allowed load with the most throughput at no more than this strain, close to what was probed."""
-        highest = min(self.load_at(strain), 1.2 * max(point.load for point in self._points))
+    def best_load(self, slo_ratio: float, *, mean_output_tokens: float, trusts_plateau: bool = True) -> float:
+        """The allowed load with the most throughput at no more than this SLO ratio, close to what was probed."""
+        highest = min(self.load_at(slo_ratio), 1.2 * max(point.load for point in self._points))
         if self.is_closed and (trusts_plateau or self._top().is_full):
             loads = np.geomspace(min(highest, *(point.load for point in self._points)), highest, 64)
             rates = np.array([self.rate_at(load, mean_output_tokens) for load in loads])
@@ -96,16 +100,16 @@ class Curve:
         growth = 0.0 if self._top().is_full and beyond > 0 else 0.25 if beyond > 0 else 0.3
         return math.exp(np.interp(math.log(load), loads, rates) + growth * beyond)
 
-    def next_load(self, strain: float, *, mean_output_tokens: float) -> float | None:
+    def next_load(self, slo_ratio: float, *, mean_output_tokens: float) -> float | None:
         """Where a probe would teach the most; None once the knee is known well enough."""
-        load, top = self.load_at(strain), self._top()
+        load, top = self.load_at(slo_ratio), self._top()
         if self.is_closed and load > top.load and (top.is_full or self._has_levelled(mean_output_tokens)):
             return None
-        if not self.is_closed and top.strain < 0.6 and top.load * top.mean_s < 1:  # The server is mostly idle.
+        if not self.is_closed and top.slo_ratio < 0.6 and top.load * top.mean_s < 1:  # The server is mostly idle.
             load = max(load, 2 / top.mean_s)
         load = self._dimension.at_most(load)
         near = 0.10 if self.is_closed else 0.04
-        if any(abs(math.log(load / point.load)) < near and point.strain < 1.3 for point in self._points):
+        if any(abs(math.log(load / point.load)) < near and point.slo_ratio < 1.3 for point in self._points):
             return None
         return None if any(point.load == load for point in self._points) else load
 
@@ -124,11 +128,11 @@ class Curve:
             return math.inf
         return max(point.completed_rps * (1 if point.is_full else 1.04) for point in self._points)
 
-    def _rising_strain(self) -> tuple[np.ndarray, np.ndarray]:
-        """Logarithms of load and strain, with neighbours pooled wherever noise made the strain fall."""
-        points = sorted(self._points, key=lambda point: (point.load, -point.strain))
+    def _rising_slo_ratio(self) -> tuple[np.ndarray, np.ndarray]:
+        """Logarithms of load and SLO ratio, with neighbours pooled wherever noise made the ratio fall."""
+        points = sorted(self._points, key=lambda point: (point.load, -point.slo_ratio))
         loads, weights = np.log([point.load for point in points]), np.array([point.weight for point in points])
-        fit = isotonic_regression(np.log([point.strain for point in points]), weights=weights)
+        fit = isotonic_regression(np.log([point.slo_ratio for point in points]), weights=weights)
         starts = fit.blocks[:-1]
         return np.add.reduceat(loads * weights, starts) / fit.weights, fit.x[starts]
 

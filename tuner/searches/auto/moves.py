@@ -1,4 +1,4 @@
-"""Chooses the next engine setting: a line search along each knob, taken in the order of their promise."""
+"""Chooses the next engine setting: a line search along each knob, taken in the order of their priority."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from tuner.searches.auto.adviser import Advice
 from tuner.searches.auto.hints import Evidence
 from tuner.space import Dimension
 
-_LEAST_PROMISE = 0.05
-_LEAST_AGAINST_A_TWIN = 0.2  # A promise.
+_LEAST_PRIORITY = 0.05
+_LEAST_AGAINST_A_TWIN = 0.2  # A priority.
 _LEAST_ADVISED_GAIN = 0.015
-_OVERRULED = 0.25  # What is left of a hint's promise once a twin has looked along its knob.
+_OVERRULED = 0.25  # What is left of a hint's priority once a twin has looked along its knob.
 _SLIGHT_MOVE = 0.08  # Of a knob's range.
 _ANOTHER_BATCH, _LARGE_BATCH = 3, 64
 _FAVOURED_BY_A_BATCH = {"spec_width": -1, "max_num_batched_tokens": 1}
@@ -25,7 +25,7 @@ _SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  #
 class Move:
     origin: Knobs  # With the engine's own values filled in.
     changes: Knobs
-    promise: float
+    priority: float
     reason: str
     lesson: Knobs = field(default_factory=dict)  # The earlier winner that it follows, with its load.
     load: float | None = None  # Where a twin expects its knee.
@@ -46,7 +46,7 @@ class Tried:
     won: bool
 
 
-class Mover:
+class MovePlanner:
     def __init__(self, plan: StudyPlan) -> None:
         self._plan = plan
         self.history: list[Tried] = []
@@ -58,11 +58,11 @@ class Mover:
             each.name: value for each in self._plan.engine_space if (value := evidence.value_of(each.name)) is not None
         }
         moves = [] if only_advised else [self._repaired(move, setting) for move in self._candidates(evidence)]
-        moves = [move for move in moves if move.promise >= _LEAST_PROMISE]
+        moves = [move for move in moves if move.priority >= _LEAST_PRIORITY]
         if advice:
             moves = [*self._advised(advice, may_add_drafts=not only_advised), *_overruled(moves, advice)]
         moves = [move for move in moves if self._is_new(setting, move, seen)]
-        best = max(moves, key=lambda move: move.promise, default=None)
+        best = max(moves, key=lambda move: move.priority, default=None)
         return best and self._bundled(best, moves, setting, seen)
 
     def _advised(self, advice: Advice, *, may_add_drafts: bool) -> Iterator[Move]:
@@ -74,8 +74,8 @@ class Mover:
         has_drafted = self._here.get("spec_width") or any("spec_width" in each.move.changes for each in self.history)
         if may_add_drafts and widths and not has_drafted:
             changes, reason = changes | {"spec_width": widths.nearest(2)}, f"{reason}, and speculation is untried"
-        is_a_leap = advice.gain > 0.25 or changes != advice.changes
-        caution = 1 if "concurrency" in self._plan.start else 0.82 if is_a_leap else 0.97  # Overload teaches little.
+        is_large = advice.gain > 0.25 or changes != advice.changes
+        caution = 1 if "concurrency" in self._plan.start else 0.82 if is_large else 0.97  # Overload teaches little.
         yield replace(self._move(changes, min(0.5 + 2 * advice.gain, 0.99), reason), load=caution * advice.load)
 
     def _candidates(self, evidence: Evidence) -> Iterator[Move]:
@@ -93,7 +93,7 @@ class Mover:
                 hint, tried = evidence.hint(dimension.name, 1), self._tried_values(dimension.name)
                 for value in dimension.choices or (dimension.at(0.25), dimension.at(0.75)):
                     if value not in tried:
-                        yield self._move({dimension.name: value}, hint.promise * 0.8 ** len(tried), hint.reason)
+                        yield self._move({dimension.name: value}, hint.priority * 0.8 ** len(tried), hint.reason)
 
     def _along(self, dimension: Dimension, here: float, way: int, evidence: Evidence) -> Move | None:
         name, hint = dimension.name, evidence.hint(dimension.name, way)
@@ -106,29 +106,29 @@ class Mover:
         )
         if hint.tames_bursts and hint.aim and not (ahead and hint.aim <= float(ahead[0])):
             return replace(
-                self._move({name: dimension.nearest(hint.aim)}, hint.promise, hint.reason), tames_bursts=True
+                self._move({name: dimension.nearest(hint.aim)}, hint.priority, hint.reason), tames_bursts=True
             )
         if ahead and not (evidence.has_died and tried[ahead[0]] is None):  # With no sound setting yet, go on past it.
-            return self._between(dimension, here, float(ahead[0]), tried[ahead[0]], hint.promise)
-        promise, reason = hint.promise, hint.reason
+            return self._between(dimension, here, float(ahead[0]), tried[ahead[0]], hint.priority)
+        priority, reason = hint.priority, hint.reason
         if behind and (loss := tried[behind[0]]) is not None:
             if abs(loss) < _NO_DIFFERENCE:
-                promise *= 0.3
-            elif promise < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
-                promise, reason = momentum, f"{format_value(behind[0])}, on the other side, seemed worse"
+                priority *= 0.3
+            elif priority < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
+                priority, reason = momentum, f"{format_value(behind[0])}, on the other side, seemed worse"
         aim = way * 1e18 if hint.aim is None or ahead else hint.aim
         if name == "max_num_seqs" and way > 0 and (loads := self._plan.load_dimension) and loads.name == "concurrency":
-            aim = min(aim, loads.highest)  # Places that no user can fill only risk memory.
+            aim = min(aim, loads.highest)  # A batch that the users cannot fill only risks memory.
         value = dimension.nearest(aim)
         if way * (float(value) - here) <= 0 and way * (aim - here) > 0:
             value = dimension.beside(here, way)
         if way * (float(value) - here) <= 0:
             return None
         is_slight = abs(dimension.position(float(value)) - dimension.position(here)) < _SLIGHT_MOVE
-        return self._move({name: value}, promise * (0.2 if is_slight else 1), reason)
+        return self._move({name: value}, priority * (0.2 if is_slight else 1), reason)
 
     def _between(
-        self, dimension: Dimension, here: float, there: float, loss: float | None, promise: float
+        self, dimension: Dimension, here: float, there: float, loss: float | None, priority: float
     ) -> Move | None:
         gap = abs(dimension.position(there) - dimension.position(here))
         # A restart that fails teaches little, so each failure makes the next step towards it shorter.
@@ -140,14 +140,14 @@ class Mover:
         if loss is None:
             return self._move(
                 {dimension.name: value},
-                promise * min(0.4 + 1.5 * gap, 0.9) * 0.9 ** (failures - 1),
+                priority * min(0.4 + 1.5 * gap, 0.9) * 0.9 ** (failures - 1),
                 f"the server failed at {there:g}",
             )
         # The top of a hill can lie between two values, however alike they did.
         hilly = 0.1 if dimension.name in _SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
         return self._move(
             {dimension.name: value},
-            gap * (hilly + promise / 3) / (1 + 3 * abs(loss)),
+            gap * (hilly + priority / 3) / (1 + 3 * abs(loss)),
             f"the best may lie between {here:g} and {there:g}",
         )
 
@@ -181,7 +181,7 @@ class Mover:
         sure = [
             move
             for move in moves
-            if move.promise >= 0.7 and not move.load and move.changes.keys() <= set(_SAFE_TOGETHER)
+            if move.priority >= 0.7 and not move.load and move.changes.keys() <= set(_SAFE_TOGETHER)
         ]
         if (
             best not in sure
@@ -190,7 +190,7 @@ class Mover:
         ):
             return best
         changes = {name: value for move in sure for name, value in move.changes.items()}
-        bundle = self._move(changes, best.promise, ", and ".join(move.reason for move in sure))
+        bundle = self._move(changes, best.priority, ", and ".join(move.reason for move in sure))
         return bundle if self._is_new(setting, bundle, seen) else best
 
     def _repaired(self, move: Move, setting: Knobs) -> Move:
@@ -205,16 +205,16 @@ class Mover:
             repair["max_num_batched_tokens"] = tokens = dimensions["max_num_batched_tokens"].at_most(4 * sequences)
         if sequences > tokens and "max_num_seqs" in dimensions:
             repair["max_num_seqs"] = dimensions["max_num_seqs"].at_most(tokens)
-        return self._move(move.changes | repair, move.promise, move.reason)
+        return self._move(move.changes | repair, move.priority, move.reason)
 
     def _is_new(self, setting: Knobs, move: Move, seen: list[Knobs]) -> bool:
         knobs = setting | move.changes
         failed_before = [engine_part(each) for each in self._plan.lessons.failures]
         return bool(move.changes) and knobs not in seen and knobs not in failed_before and not self._plan.refusal(knobs)
 
-    def _move(self, changes: Knobs, promise: float, reason: str) -> Move:
+    def _move(self, changes: Knobs, priority: float, reason: str) -> Move:
         real = {name: value for name, value in changes.items() if value != self._here.get(name)}
-        return Move(origin=self._here, changes=real, promise=promise, reason=reason)
+        return Move(origin=self._here, changes=real, priority=priority, reason=reason)
 
 
 def _overruled(moves: list[Move], advice: Advice) -> Iterator[Move]:
@@ -222,8 +222,8 @@ def _overruled(moves: list[Move], advice: Advice) -> Iterator[Move]:
     for move in moves:
         if not move.changes.keys() <= advice.foreseen:
             yield move
-        elif move.promise >= _LEAST_AGAINST_A_TWIN or not advice.is_close:
-            yield replace(move, promise=move.promise * _OVERRULED)
+        elif move.priority >= _LEAST_AGAINST_A_TWIN or not advice.is_close:
+            yield replace(move, priority=move.priority * _OVERRULED)
 
 
 def _lost_by_drafts(name: str, tried: Tried) -> bool:

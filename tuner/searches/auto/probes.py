@@ -1,4 +1,4 @@
-"""Turns a setting and a load into a trial, and probes for a setting's knee."""
+"""Turns a setting and a load into a trial of a fitting length, and probes for a setting's knee."""
 
 import math
 from collections.abc import Generator
@@ -9,7 +9,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.workloads.spec import Load
 from tuner.plan import StudyPlan
-from tuner.searches.auto.setting import SEARCH_STRAIN, Setting
+from tuner.searches.auto.setting import SEARCH_SLO_RATIO, Setting
 from tuner.searches.base import Proposals, Search, planned_s
 from tuner.trials import EarlyStopRule, Proposal, Role, Trial
 
@@ -23,7 +23,9 @@ _PROBE_RULE = EarlyStopRule(misses=15, share=0.4)
 
 
 @dataclass(frozen=True)
-class Pacing:
+class Durations:
+    """How long trials are. Everything scales with the budget, the restart and the server's own latency."""
+
     plan: StudyPlan
     restart_s: float
     recent: list[Trial]  # Trials that served requests, the newest last.
@@ -35,7 +37,7 @@ class Pacing:
             return min(
                 [self.plan.budget_s / 40, 3.0, *(each.limit_s for each in self.plan.slo if each.metric == "e2e")]
             )
-        sound = [trial for trial in self.recent if trial.strain < 1.3][-3:]
+        sound = [trial for trial in self.recent if trial.slo_ratio < 1.3][-3:]
         if sound:
             return max(trial.report["e2e_ms"]["p95"] for trial in sound) / 1000
         return min(trial.report["e2e_ms"]["p95"] for trial in self.recent[-3:]) / 1000
@@ -103,7 +105,7 @@ class Pacing:
 
     def cost_s(self, duration_s: float) -> float:
         """With the warm-up before it, and the wait for its last replies."""
-        timed = [trial for trial in self.recent if not trial.warns("stopped_early") and trial.strain < 1.3][-3:]
+        timed = [trial for trial in self.recent if not trial.warns("stopped_early") and trial.slo_ratio < 1.3][-3:]
         drains_s = [trial.outcome.measuring_s - planned_s(trial.proposal.load) for trial in timed]
         return self.warmup_s(restarted=False) + duration_s + max([*drains_s, self.reply_s])
 
@@ -113,8 +115,8 @@ class Prober:
         self._search, self._plan = search, search.plan
 
     @property
-    def pacing(self) -> Pacing:
-        return Pacing(
+    def durations(self) -> Durations:
+        return Durations(
             self._plan, self._search.restart_s, [trial for trial in self._search.trials if trial.report.get("e2e_ms")]
         )
 
@@ -130,9 +132,9 @@ class Prober:
         restart, load = self._search.needs_restart(knobs), self._search.load_for(knobs)
         is_short = role == "probe" or not self._search.trials
         if not load.replays_trace:
-            duration_s = max(duration_s, self.pacing.enough_s(load)) if is_short else duration_s
+            duration_s = max(duration_s, self.durations.enough_s(load)) if is_short else duration_s
             changes = {"duration_s": round(duration_s, 2), "requests": None}
-            warmup_s = self.pacing.warmup_s(restarted=restart)
+            warmup_s = self.durations.warmup_s(restarted=restart)
             if is_short:
                 # Probes share their random numbers, so that they differ by their knobs and not by luck.
                 changes |= {"warmup_s": warmup_s, "seed": self._plan.load.seed}
@@ -147,7 +149,7 @@ class Prober:
             longer_s = self._longer_s(trial)
             if not longer_s:
                 break
-            warmup_s, seed = self.pacing.warmup_s(restarted=False), load.seed + (not trial.count) * 10**6
+            warmup_s, seed = self.durations.warmup_s(restarted=False), load.seed + (not trial.count) * 10**6
             load = msgspec.structs.replace(load, duration_s=longer_s, warmup_s=warmup_s, seed=seed)
             why = f"Trial {trial.number} held too few requests to learn from, so the same again for longer."
             trial = yield Proposal(knobs=knobs, load=load, why=why, restart=False, role=role, loss_rule=rule)
@@ -157,12 +159,13 @@ class Prober:
     def find_knee(self, setting: Setting, rival: Setting | None) -> Proposals:
         loads = self._plan.load_dimension
         while loads and setting.curve and setting.trials[-1].count and len(setting.trials) < _MOST_PROBES:
-            load = setting.curve.next_load(SEARCH_STRAIN, mean_output_tokens=self.reply_tokens)
-            pacing, last = self.pacing, setting.trials[-1]
+            load = setting.curve.next_load(SEARCH_SLO_RATIO, mean_output_tokens=self.reply_tokens)
+            durations, last = self.durations, setting.trials[-1]
             if (
                 load is None
                 or load > setting.ceiling
-                or self._search.left_s < pacing.cost_s(pacing.probe_s) + 1.5 * pacing.cost_s(pacing.confirmation_s)
+                or self._search.left_s
+                < durations.cost_s(durations.probe_s) + 1.5 * durations.cost_s(durations.confirmation_s)
             ):
                 return
             distance = math.log(load / setting.load_of(last))
@@ -170,11 +173,11 @@ class Prober:
                 return  # Even a lucky knee would lose.
             spent_s = sum(trial.outcome.measuring_s for trial in setting.trials)
             is_far_below = distance > 0.5  # A score from here would say how far we probed, not what it can do.
-            if spent_s > pacing.setting_s * (3 if is_far_below else 1.4 if abs(distance) > 0.3 else 0.8):
+            if spent_s > durations.setting_s * (3 if is_far_below else 1.4 if abs(distance) > 0.3 else 0.8):
                 return
             side = "had room to spare" if distance > 0 else "was too much"
             why = f"Looking for the knee: {loads.name} {format_value(last.knobs[loads.name])} {side}."
-            yield from self.measure(setting, setting.at(load), why, "probe", pacing.probe_s)
+            yield from self.measure(setting, setting.at(load), why, "probe", durations.probe_s)
 
     def find_even_knee(self, setting: Setting) -> Proposals:
         if setting.lacks_even_knee and not setting.failed and not self._search.needs_restart(setting.knobs):
@@ -188,7 +191,7 @@ class Prober:
         duration_s = trial.proposal.load.duration_s
         if not duration_s or trial.failed or trial.count >= FEWEST_REQUESTS or trial.warns("stopped_early"):
             return None
-        if trial.count >= 3 and trial.strain > 2:  # Plainly too much already.
+        if trial.count >= 3 and trial.slo_ratio > 2:  # Plainly too much already.
             return None
         longer_s = min(
             max(3 * duration_s, trial.outcome.measuring_s),
@@ -199,4 +202,6 @@ class Prober:
 
     def _long_rule(self, duration_s: float) -> EarlyStopRule:
         allowed = max(each.allowed_share for each in self._plan.slo)
-        return EarlyStopRule(misses=math.ceil(2 * allowed * self.pacing.rate_rps * duration_s) + 10, share=5 * allowed)
+        return EarlyStopRule(
+            misses=math.ceil(2 * allowed * self.durations.rate_rps * duration_s) + 10, share=5 * allowed
+        )

@@ -2,7 +2,7 @@
 
 from benchmarks.engines.knobs import engine_part
 from benchmarks.reports.objectives import MET
-from tuner.searches.auto.adviser import Consultant
+from tuner.searches.auto.adviser import Advisers
 from tuner.searches.auto.confirmation import Confirmer, beats, is_sustained, passes
 from tuner.searches.auto.exploration import Explorer
 from tuner.searches.auto.probes import FEWEST_REQUESTS, MOST_REPEATS, Prober
@@ -18,13 +18,13 @@ class Auto(Search):
         own = self._own = Setting(self.plan, engine_part(self.plan.start))
         self._settings, self._settled = [own], 1 + MOST_REPEATS
         prober = self._prober = Prober(self)
-        self._consultant = Consultant(self, self._settings)
-        explorer = Explorer(self, self._settings, prober, self._consultant)
-        confirmer = self._confirmer = Confirmer(self, own, prober, self._consultant)
+        self._advisers = Advisers(self, self._settings)
+        explorer = Explorer(self, self._settings, prober, self._advisers)
+        confirmer = self._confirmer = Confirmer(self, own, prober, self._advisers)
 
-        first = yield from prober.measure(own, self.plan.start, "The baseline.", "baseline", prober.pacing.probe_s)
+        first = yield from prober.measure(own, self.plan.start, "The baseline.", "baseline", prober.durations.probe_s)
         self._settled = first.number  # Trials up to here are the first measurement of the baseline.
-        yield from self._find_footing()
+        yield from self._probe_a_usable_load()
         yield from prober.find_knee(own, rival=None)
         yield from explorer.explore()
         if finalist := explorer.finalist():
@@ -39,7 +39,7 @@ class Auto(Search):
 
     @property
     def reads_records(self) -> bool:
-        return self._consultant.is_needed
+        return self._advisers.is_needed
 
     def baseline(self) -> Trial | None:
         """Its longest measurement, which is the one made in the same way as the winner's."""
@@ -71,17 +71,17 @@ class Auto(Search):
     def is_confirmed(self, trial: Trial) -> bool:
         return trial is self._confirmer.confirmed or (trial is self.baseline() and trial.number > self._settled)
 
-    def _find_footing(self) -> Proposals:
+    def _probe_a_usable_load(self) -> Proposals:
         """Where the baseline's load taught nothing, another load has to."""
         loads, first = self.plan.load_dimension, self.trials[-1]
         if loads and not first.failed and not first.count:
             load = loads.at_most(self._own.load_of(first) * (8 if loads.name == "rate" else 1 / 8))
             why = "No request was due under the baseline's load, so one at which some will be."
-            yield from self._prober.measure(self._own, self._own.at(load), why, "probe", self._prober.pacing.probe_s)
+            yield from self._prober.measure(self._own, self._own.at(load), why, "probe", self._prober.durations.probe_s)
         elif loads and first.failed and first.outcome.took_s > first.outcome.start_s + _SHORTEST_LIFE_S:
             self._own.failed, load = False, loads.at_most(self._own.load_of(first) / 2)
             why = "The server died under the baseline's load, so half of that."
-            yield from self._prober.measure(self._own, self._own.at(load), why, "probe", self._prober.pacing.probe_s)
+            yield from self._prober.measure(self._own, self._own.at(load), why, "probe", self._prober.durations.probe_s)
 
     def _stands(self, baseline: Trial, confirmed: Trial) -> bool:
         """One trial of random arrivals may meet no burst. Short of proof, it lifts no rate that all the others set."""

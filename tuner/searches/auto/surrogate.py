@@ -1,4 +1,7 @@
-"""Fits a twin to a study's trials, and says whether it is enough like the server to be asked."""
+"""A twin as a surrogate for the server: it is fitted to a study's trials, and used only if it reproduces them.
+
+It tries far more settings and loads than a study could, and for far longer.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,9 +21,9 @@ from tuner.twin.replay import TwinEngine, replay
 from tuner.twin.stretch import Counts, ReplayTraffic, Stretch, Timings, latencies_s
 from tuner.twin.twin import check
 
-_AIMED_STRAIN = 0.96
+_AIMED_SLO_RATIO = 0.96
 _BELOW_SATURATION = 0.985
-_CLOSE_ENOUGH = 0.02  # In the strain.
+_CLOSE_ENOUGH = 0.02  # In the SLO ratio.
 _MOST_RUNS = 5
 
 _FEWEST_REQUESTS = 150
@@ -30,16 +33,16 @@ _TOLERATED_SPREAD = 0.03  # Of the speed from trial to trial. More may be a cost
 _USUAL_SPREAD = 0.012
 
 
-class Showing(NamedTuple):
-    """How a setting did under one load."""
+class Prediction(NamedTuple):
+    """How a setting does under one load."""
 
     load: float
-    strain: float
-    carried_rps: float
+    slo_ratio: float
+    throughput_rps: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rehearsal:
+class TwinSimulation:
     """Every run has the same requests and the same luck, so settings differ by their knobs alone."""
 
     plan: StudyPlan
@@ -47,10 +50,10 @@ class Rehearsal:
     lengths: Counts  # The prompt and output tokens of requests that were measured.
     requests: int
 
-    def slowed(self, log_slowness: float) -> "Rehearsal":
+    def slowed(self, log_slowness: float) -> "TwinSimulation":
         return replace(self, engine=self.engine.slowed(math.exp(log_slowness)))
 
-    def play(self, knobs: Knobs, load: float) -> Showing:
+    def predict(self, knobs: Knobs, load: float) -> Prediction:
         traffic = self._traffic(load)
         timings, users = self._replay(knobs, traffic), traffic.concurrency or 0
         steady = slice(edge := min(users, self.requests // 4), self.requests - edge)
@@ -61,50 +64,50 @@ class Rehearsal:
             e2e_s=e2e_s,
             output_tokens=traffic.output_tokens[steady],
         )
-        strains = [
+        slo_ratios = [
             float(np.percentile(values_s, each.percentile)) / each.limit_s
             for each in self.plan.slo
             if len(values_s := judged_latencies_s(records, each))
         ]
-        return Showing(load, max([1e-3, *strains]), users / float(e2e_s.mean()) if users else load)
+        return Prediction(load, max([1e-3, *slo_ratios]), users / float(e2e_s.mean()) if users else load)
 
-    def knee(self, knobs: Knobs, near: float) -> Showing:
-        """The load that leaves just the aimed headroom. The inverse of a strain is about linear in the load."""
+    def knee(self, knobs: Knobs, near: float) -> Prediction:
+        """The load that leaves just the aimed headroom. The inverse of an SLO ratio is about linear in the load."""
         loads = self.plan.load_dimension
         assert loads
         highest = min(loads.highest, self.requests / 4) if self.is_closed else loads.highest
         steepness = 0.8 if self.is_closed else 4.0
-        below: Showing | None = None
-        above: Showing | None = None
+        below: Prediction | None = None
+        above: Prediction | None = None
         for _ in range(_MOST_RUNS):
             near = max(min(round(near) if self.is_closed else near, highest), loads.lowest)
             if near in (each.load for each in (below, above) if each):
                 break
-            shown = self.play(knobs, near)
-            below, above = (shown, above) if _room(shown) >= 0 else (below, shown)
-            if abs(_room(shown)) < _CLOSE_ENOUGH:
+            prediction = self.predict(knobs, near)
+            below, above = (prediction, above) if _room(prediction) >= 0 else (below, prediction)
+            if abs(_room(prediction)) < _CLOSE_ENOUGH:
                 break
             if below and above:
                 near = _between(below, above, lambda share: min(max(share, 0.2), 0.8)).load
             else:
-                near *= min(max((1 + _room(shown)) ** (1 / steepness), 0.4), 2.5)
+                near *= min(max((1 + _room(prediction)) ** (1 / steepness), 0.4), 2.5)
                 steepness /= 1.5
         if below and above:
             return _between(below, above, lambda share: share)
-        return shown if below else shown._replace(carried_rps=self.worth_rps(shown))
+        return prediction if below else prediction._replace(throughput_rps=self.rough_capacity_rps(prediction))
 
-    def capacity_rps(self, knobs: Knobs, knee: Showing) -> float:
+    def capacity_rps(self, knobs: Knobs, knee: Prediction) -> float:
         """Under open arrivals, a loose limit would hide a backlog that grows slowly."""
         if self.is_closed:
-            return knee.carried_rps
+            return knee.throughput_rps
         first_s, filled = self._replay(knobs, self._traffic(math.inf)).first_s, self.requests // 5
         saturation_rps = (len(first_s) - filled) / max(float(first_s[-1] - first_s[filled]), 1e-9)
-        return min(knee.carried_rps, _BELOW_SATURATION * saturation_rps)
+        return min(knee.throughput_rps, _BELOW_SATURATION * saturation_rps)
 
-    def worth_rps(self, shown: Showing) -> float:
-        """A rough capacity from one run, good enough to rank settings under the same load."""
-        room = _AIMED_STRAIN / shown.strain
-        return float(shown.carried_rps * room ** (0.1 if self.is_closed and room > 1 else 0.25))
+    def rough_capacity_rps(self, prediction: Prediction) -> float:
+        """From one run, good enough to rank settings under the same load."""
+        room = _AIMED_SLO_RATIO / prediction.slo_ratio
+        return float(prediction.throughput_rps * room ** (0.1 if self.is_closed and room > 1 else 0.25))
 
     def settings(self, knobs: Knobs) -> EngineSettings:
         return self.engine.settings_for(modelled_part(self.plan.own_knobs | knobs))
@@ -129,17 +132,8 @@ class Rehearsal:
         return replay(traffic, self.engine.profile, self.settings(knobs), awaited=self.requests)
 
 
-def _room(shown: Showing) -> float:
-    return _AIMED_STRAIN / shown.strain - 1
-
-
-def _between(below: Showing, above: Showing, bounded: Callable[[float], float]) -> Showing:
-    share = bounded(_room(below) / (_room(below) - _room(above)))
-    return Showing(*(low + share * (high - low) for low, high in zip(below, above, strict=True)))
-
-
 @dataclass(frozen=True, kw_only=True)
-class Likeness:
+class Surrogate:
     """A twin that reproduces some trials, allowing each a speed of its own."""
 
     plan: StudyPlan
@@ -148,11 +142,11 @@ class Likeness:
     slowness: list[tuple[Trial, float]]  # Logarithms, against the twin.
     spread: float
 
-    def rehearsal(self, requests: int) -> Rehearsal:
-        return Rehearsal(plan=self.plan, engine=self.engine, lengths=self.lengths, requests=requests)
+    def simulation(self, requests: int) -> TwinSimulation:
+        return TwinSimulation(plan=self.plan, engine=self.engine, lengths=self.lengths, requests=requests)
 
 
-def likeness_to(plan: StudyPlan, trials: list[Trial], *, lengths_from: list[Trial]) -> Likeness | None:
+def fit_surrogate(plan: StudyPlan, trials: list[Trial], *, lengths_from: list[Trial]) -> Surrogate | None:
     stretches = [trial.stretch for trial in trials if trial.stretch]
     if sum(each.count for each in stretches) < _FEWEST_REQUESTS:
         return None
@@ -168,7 +162,7 @@ def likeness_to(plan: StudyPlan, trials: list[Trial], *, lengths_from: list[Tria
     spread = math.sqrt((float(((logs - mean) ** 2).sum()) + 2 * _USUAL_SPREAD**2) / (len(logs) + 1))
     if not (spread <= _TOLERATED_SPREAD and np.average(errors, weights=weights) <= 1):
         return None
-    return Likeness(
+    return Surrogate(
         plan=plan,
         engine=engine.slowed(math.exp(mean)),
         lengths=_lengths(lengths_from),
@@ -207,3 +201,12 @@ def _matched_speed(engine: TwinEngine, stretch: Stretch) -> tuple[float, Timings
             break
         log -= min(max(error / slope, -0.2), 0.2)
     return min(tried, key=lambda each: abs(each[0]))[1:]
+
+
+def _room(prediction: Prediction) -> float:
+    return _AIMED_SLO_RATIO / prediction.slo_ratio - 1
+
+
+def _between(below: Prediction, above: Prediction, bounded: Callable[[float], float]) -> Prediction:
+    share = bounded(_room(below) / (_room(below) - _room(above)))
+    return Prediction(*(low + share * (high - low) for low, high in zip(below, above, strict=True)))
