@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from benchmarks.launchers.address import free_port
-from tests.support.commands import descendants_once, living, wait_for
+from tests.support.commands import descendants_once, living, read_until, wait_for
 from tests.support.emulators import EMULATOR, running_emulator
 from tests.support.scripted_server import steady
 
@@ -52,6 +52,7 @@ def test_bad_input_gets_cause_and_remedy_and_no_json(tailtuner, emulator_url, fl
     assert said in result.stderr
 
 
+@pytest.mark.slow
 def test_a_stored_key_works_and_is_nowhere_to_be_read(tailtuner):
     with running_emulator("--api-key", "sk-right-key") as url:
         wrong = tailtuner.run(f"bench --url {url} {QUICK} --api-key sk-wrong-key")
@@ -65,6 +66,7 @@ def test_a_stored_key_works_and_is_nowhere_to_be_read(tailtuner):
     assert b"sk-wrong-key" not in seen
 
 
+@pytest.mark.slow
 def test_ctrl_c_reports_what_was_measured(tailtuner, serve):
     server = serve()
     process = tailtuner.start(f"bench --url {server.url} {QUICK} --duration 10m --json")
@@ -74,11 +76,11 @@ def test_ctrl_c_reports_what_was_measured(tailtuner, serve):
     assert (process.returncode, report["requests"]["ok"] > 15) == (98, True)
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_process_and_keeps_the_records(tailtuner):
     process = tailtuner.start(f"bench --launch '{EMULATOR}' {QUICK} --duration 10m")
     children = descendants_once(process, "benchmarks.load")
-    while "in flight" not in process.stderr.readline():
-        pass
+    read_until(process, "in flight")
     process.kill()
     process.communicate()
     wait_for(lambda: not living(children), timeout_s=15)
@@ -86,6 +88,7 @@ def test_sigkill_leaves_no_process_and_keeps_the_records(tailtuner):
     assert (run["state"], run["requests"]["ok"] > 0) == ("failed", True)
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_mid_run_fails_it_with_the_log(tailtuner):
     process = tailtuner.start(f"bench --launch '{EMULATOR}' {QUICK} --duration 10m")
     children = descendants_once(process, "benchmarks.load")
@@ -94,6 +97,7 @@ def test_a_server_that_dies_mid_run_fails_it_with_the_log(tailtuner):
     assert process.returncode == 1
 
 
+@pytest.mark.slow
 def test_too_few_file_descriptors_are_not_blamed_on_the_server(tailtuner, serve):
     line = f"bench --url {serve(steady(0.5)).url} --rate 200 --duration 1 --warmup 0 --slo e2e:p99<=600ms"
     report = tailtuner.json(line, prefix=["sh", "-c", 'ulimit -n 48; exec "$@"', "sh"], statuses=[98])
@@ -101,6 +105,7 @@ def test_too_few_file_descriptors_are_not_blamed_on_the_server(tailtuner, serve)
     assert "ran out of file descriptors" in report["warnings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_starved_client_says_so(tailtuner, serve):
     server = serve()
     process = tailtuner.start(
@@ -109,8 +114,7 @@ def test_a_starved_client_says_so(tailtuner, serve):
     (load,) = descendants_once(process, "benchmarks.load")
     wait_for(lambda: server.requests)
     load.suspend()
-    while "in flight" not in process.stderr.readline():
-        pass
+    read_until(process, "in flight")
     load.resume()
     report = json.loads(process.communicate()[0])
     assert (process.returncode, report["warnings"][0]["code"]) == (98, "client_limited")

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.commands import login_link_in
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
 POINTS = "(document.getElementById('chart-e2e')?.data?.[2].y.filter(Boolean).length ?? 0)"
 
@@ -75,7 +75,7 @@ def test_a_benchmark_from_nothing_survives_a_reload_and_stops(tailtuner, page, e
 def test_an_open_page_keeps_up_and_says_when_it_cannot(tailtuner, page):
     tailtuner.json("target add first --url http://127.0.0.1:9")
     page.clock.install()
-    page.goto(login_link_in(tailtuner.up()[2]))
+    page.goto(tailtuner.login_link(tailtuner.web()[1]))
     page.get_by_role("link", name="first", exact=True).focus()
     tailtuner.json("target add second --url http://127.0.0.1:9")
     page.clock.fast_forward(15_000)
@@ -89,8 +89,8 @@ def test_an_open_page_keeps_up_and_says_when_it_cannot(tailtuner, page):
 
 
 def test_a_form_is_sent_once_however_often_it_is_pressed(tailtuner, page):
-    _, url, printed = tailtuner.up()
-    page.goto(login_link_in(printed))
+    _, url = tailtuner.web()
+    page.goto(tailtuner.login_link(url))
     page.goto(f"{url}/slos/new/")
     page.get_by_label("Name").fill("usual")
     were_held_back = page.evaluate("""() => {

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.commands import login_link_in
 from tests.support.emulators import EMULATOR
 from tests.support.meters import build_nvml, exporter
 
@@ -12,6 +11,7 @@ UNMARKED = f"{sys.executable} {Path(__file__).parents[1] / 'support/unmarked_eng
 LOAD = "--rate 10 --arrivals constant --output-tokens 4 --warmup 0"
 
 
+@pytest.mark.slow
 def test_bench_reports_energy_carbon_and_cost_from_a_slow_counter(tailtuner, serve):
     with exporter(period_s=2) as meter:
         inputs = "--grid-intensity 400 --pue 1.5 --price-per-hour 3.6"
@@ -22,6 +22,7 @@ def test_bench_reports_energy_carbon_and_cost_from_a_slow_counter(tailtuner, ser
     assert report["cost"]["per_1000_requests"] == pytest.approx(1 / report["throughput_rps"])
 
 
+@pytest.mark.slow
 def test_a_launched_server_is_metered_through_nvml_unasked(tailtuner, tmp_path):
     tailtuner.env["LD_LIBRARY_PATH"] = str(build_nvml(tmp_path).parent)
     energy = tailtuner.json(f"bench --launch 'CUDA_VISIBLE_DEVICES=0,1 {UNMARKED}' {LOAD} --duration 6")["energy"]
@@ -29,6 +30,7 @@ def test_a_launched_server_is_metered_through_nvml_unasked(tailtuner, tmp_path):
     assert energy["mean_watts"] == pytest.approx(600, rel=max(0.03, energy["uncertainty"]))
 
 
+@pytest.mark.slow
 def test_the_terminal_shows_idle_power_from_a_pause(tailtuner):
     printed = tailtuner.run(f"bench --launch '{EMULATOR}' --concurrency 4 --warmup 0 --duration 3 --idle 5s").stdout
     (line,) = (line for line in printed.splitlines() if line.startswith("Power"))
@@ -45,10 +47,11 @@ def test_an_input_that_cannot_work_is_refused(tailtuner, serve, flags, said):
     assert (result.returncode, said in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_power_is_charted_live_and_afterwards_and_a_study_plots_energy(tailtuner, page, emulator_url):
-    _, url, printed = tailtuner.up()
-    page.goto(login_link_in(printed))
+    _, url = tailtuner.web()
+    page.goto(tailtuner.login_link(url))
     bench = tailtuner.start(f"bench --url {emulator_url} {LOAD} --duration 12 --grid-intensity 400")
     assert "Run 1" in bench.stderr.readline()
     page.goto(f"{url}/runs/1/")

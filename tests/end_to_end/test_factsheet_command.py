@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from pypdf import PdfReader
 
-from tests.support.commands import login_link_in
+from tests.support.stack import on_postgres
 
 LOAD = "--rate 60 --arrivals constant --requests 40 --warmup 0 --prompt-tokens 8..40 --output-tokens 2..9"
 JUDGED = (0, 98, 99)
@@ -19,6 +19,8 @@ def sheet_of(tailtuner, line):
     return json.loads(result.stdout)
 
 
+@on_postgres
+@pytest.mark.slow
 def test_a_factsheet_is_written_checked_and_its_run_repeated(tailtuner, emulator_url, tmp_path):
     tailtuner.json(f"bench --url {emulator_url} {LOAD} --slo e2e:p99<=5s --grid-intensity 380", statuses=JUDGED)
     assert tailtuner.run("factsheet 1 --paper Letter --publish --output a.pdf").returncode == 0
@@ -31,6 +33,7 @@ def test_a_factsheet_is_written_checked_and_its_run_repeated(tailtuner, emulator
     assert "--grid-intensity 380" in sheet["command"]
 
 
+@pytest.mark.slow
 def test_a_simulations_command_gives_the_same_records(tailtuner):
     tailtuner.json(f"simulate --profile demo {LOAD} --replicas 2 --set max_num_seqs=2 --policy limit=3")
     sheet = sheet_of(tailtuner, "1")
@@ -51,11 +54,12 @@ def test_bad_input_exits_2_with_a_remedy(tailtuner, line, complaint):
     assert (result.returncode, result.stdout, complaint in result.stderr) == (2, "", True)
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_the_page_draws_prints_on_one_first_page_and_is_shared(tailtuner, emulator_url, page):
     tailtuner.json(f"bench --url {emulator_url} {LOAD} --slo e2e:p99<=5s", statuses=JUDGED)
-    _, url, printed = tailtuner.up()
-    page.goto(login_link_in(printed))
+    _, url = tailtuner.web()
+    page.goto(tailtuner.login_link(url))
     page.goto(f"{url}/factsheets/runs/1/")
     expect(page.locator(".plot .legend").first).to_contain_text("SLO: p99 e2e")
     for paper in ("A4", "Letter"):

@@ -16,7 +16,7 @@ from tests.support.fleet import LEASE_S, Fleet
 from tests.support.scripted_server import steady
 from tests.support.stack import Postgres, Redis
 
-pytestmark = [pytest.mark.timeout(420), pytest.mark.own_stack]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(420), pytest.mark.own_stack]
 
 REPLY_S = 0.1
 USERS = (2, 3)
@@ -64,7 +64,7 @@ def tab(fleet, page):
     """Not `page` itself, which fails on the errors that a dropped WebSocket logs."""
     tab = page.context.browser.new_context().new_page()
     tab.set_default_timeout(PATIENCE_S * 1000)
-    tab.goto(fleet.login_link())
+    tab.goto(fleet.tailtuner.login_link(fleet.url))
     return tab
 
 

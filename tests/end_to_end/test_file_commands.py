@@ -29,6 +29,7 @@ def test_own_prompts_never_meet_an_earlier_pass_in_the_cache(tailtuner, serve, t
     assert {"cache_salt" in each.body for each in server.requests} == {owner == "vllm"}
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_the_knee_and_its_runs_compare_and_export(tailtuner, tmp_path):
     for _ in range(5):  # On a busy machine, a sweep says that it could not judge a load.
         sweep = tailtuner.json(

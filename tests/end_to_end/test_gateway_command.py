@@ -20,6 +20,7 @@ def http():
         yield client
 
 
+@pytest.mark.slow
 def test_it_keeps_nothing_on_disk_reloads_on_sighup_and_drains_on_sigterm(serve, tmp_path, http):
     old, new, collected = serve(), serve(steady(0, 0.2)), []
     collector = serve(routes={"/v1/traces": lambda: collected.append(1) or [whole_reply(200, {})]})
@@ -47,6 +48,7 @@ def test_it_loads_no_django():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_bench_goes_through_it_and_its_records_can_be_imported(tailtuner, emulator_url, tmp_path):
     with gateway_command("--upstream", emulator_url, "--slo", "e2e:p99<=60s", "--records") as gateway:
         report = tailtuner.json(f"bench --url {gateway.url} --concurrency 4 --requests 20 --warmup 0 --output-tokens 8")

@@ -9,22 +9,19 @@ import time
 import httpx
 import pytest
 
-from benchmarks.launchers.address import free_port
-from tests.support.commands import login_link_in, wait_for
+from tests.support.commands import wait_for
 from tests.support.gateways import CHAT, chat, gateway_command
-from tests.support.nginx import listens
 from tests.support.scripted_server import DONE, steady, whole_reply
+from tests.support.stack import on_postgres
+
+pytestmark = pytest.mark.slow
 
 
 class Console:
     def __init__(self, tailtuner):
-        tailtuner.run("user add admin --role admin", prefix=["env", "TAILTUNER_PASSWORD=long enough for a test"])
-        port = free_port()
-        self.process, self.url = tailtuner.start(f"web --port {port}"), f"http://127.0.0.1:{port}"
-        printed = tailtuner.run(f"login-link --console {self.url}").stdout
-        wait_for(lambda: listens(port), 60)
+        self.process, self.url = tailtuner.web()
         self.http = httpx.Client(base_url=self.url, trust_env=False, follow_redirects=True, timeout=60)
-        self.http.get(login_link_in(printed))
+        self.http.get(tailtuner.login_link(self.url))
 
     def post(self, path, **form):
         token = self.http.cookies["tailtuner_csrf"]
@@ -70,6 +67,7 @@ def gets_no_more(server):
     return len(server.requests) == count
 
 
+@on_postgres
 @pytest.mark.timeout(400)
 def test_shifts_promote_good_replicas_move_back_from_bad_ones_and_outlive_a_worker(tailtuner, serve):
     servers = {

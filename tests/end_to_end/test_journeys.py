@@ -12,7 +12,7 @@ from tests.support.commands import login_link_in
 from tests.support.emulators import EMULATOR, running_emulator
 from tests.support.page_audit import PageAudit
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.browser, pytest.mark.timeout(900)]
 
 LONG_MS = 240_000
 USERS = Path(__file__).parents[1] / "support" / "users.py"

@@ -1,15 +1,14 @@
 """Studies, rollouts and schedules through each launcher, from the command line."""
 
-import os
 import shlex
-from pathlib import Path
 
 import pytest
 
 from tests.support.commands import wait_for
 from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR
 from tests.support.hosts import batch_size_at
-from tests.support.real_vllm import vllm_command, vllm_program
+
+pytestmark = pytest.mark.slow
 
 LOAD = "--slo e2e:p50<=30s --concurrency 4 --output-tokens 4 --requests 12 --warmup 0"
 STUDY = f"tune --strategy grid --knob max_num_seqs=3,4 --start max_num_seqs=3 {LOAD}"
@@ -57,32 +56,3 @@ def test_a_deployment_that_is_not_stored_is_restored_after_a_run_and_after_a_kil
     wait_for(lambda: deployment.container != before, 60)
     study.kill()
     wait_for(lambda: deployment.container == before)
-
-
-@pytest.mark.real_vllm
-@pytest.mark.timeout(1200)
-@pytest.mark.skipif(not vllm_program(), reason="TAILTUNER_TEST_VLLM names no vllm; see docs/development.md")
-def test_a_study_tunes_the_real_vllm_over_ssh(new_sshd, tailtuner):
-    sshd = new_sshd(**hub_variables())
-    study = tailtuner.json(
-        "tune --strategy hill-climb --knob max_num_seqs=1,8 --start max_num_seqs=1 --concurrency 8 --slo e2e:p99<=120s "
-        f"--prompt-tokens 32 --output-tokens 16 --requests 16 --warmup 0 {sshd.flags} --launch",
-        vllm_command() + " --max-num-seqs 4 --api-key sk-for-the-test",
-        statuses=[0, 98],
-        timeout_s=1100,
-    )
-    reports = [trial["report"] for trial in study["trials"]]
-    alone, batched = (each["server_metrics"]["running_max"] for each in reports)
-    assert alone == 1 < batched <= 8
-    assert [(each["source"], each["errors"], each["output_tokens"]) for each in reports] == [("measured", [], 256)] * 2
-    assert [each["energy"] for each in reports] == [None, None]
-
-
-def hub_variables():
-    """An SSH session inherits nothing, and the model is in our cache or comes the way that ours would."""
-    names = [
-        name
-        for name in os.environ
-        if name.startswith(("HF_", "SSL_CERT", "REQUESTS_CA")) or name.upper().endswith("_PROXY")
-    ]
-    return {"HF_HOME": Path.home() / ".cache/huggingface"} | {name: os.environ[name] for name in names}

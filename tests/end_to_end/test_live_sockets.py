@@ -12,6 +12,8 @@ from tests.support.commands import wait_for
 from tests.support.live_job import live_job
 from tests.support.stack import MissingProgram, Postgres, Redis
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):

@@ -2,9 +2,13 @@ import threading
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 from tests.support.commands import login_link_in, wait_for
 from tests.support.prometheus import Prometheus, promtool
+from tests.support.stack import on_postgres
+
+pytestmark = pytest.mark.slow
 
 
 @contextmanager
@@ -25,6 +29,7 @@ def users(url, *, tokens):
         thread.join()
 
 
+@on_postgres
 def test_a_worker_reads_a_target_alerts_on_it_and_tells_prometheus(tailtuner, emulator_url, page, tmp_path):
     tailtuner.env["TAILTUNER_MONITOR_INTERVAL_S"] = "0.5"
     tailtuner.json(f"target add chat --url {emulator_url}")

@@ -1,16 +1,14 @@
 """Pages in a browser, under their content security policy. The `page` fixture fails on any error in its console."""
 
-import contextlib
-
 import httpx
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 from tests.support.scripted_server import steady, whole_reply
+from tests.support.stack import on_postgres
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
 MARKUP = '<a href="/planted">x</a>'
 LOAD = "--requests 40 --warmup 0 --prompt-tokens 8 --output-tokens 4 --slo e2e:p50<=5s"
@@ -46,29 +44,17 @@ def server(serve):
     return serve(lambda request: broken if request.number == 20 else sound(request), routes=routes)
 
 
-def console_of(tailtuner):
-    url = f"http://127.0.0.1:{free_port()}"
-    tailtuner.run("user add admin --role admin --no-password")
-    tailtuner.start(f"web --port {url.rpartition(':')[2]}")
-
-    def answers():
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/healthz", trust_env=False).is_success
-
-    wait_for(answers, timeout_s=60)
-    return url
-
-
 def shows_charts_and_no_markup(page):
     expect(page.locator(".js-plotly-plot .main-svg").first).to_be_visible(timeout=30_000)
     expect(page.locator("a[href='/planted']")).to_have_count(0)
 
 
+@on_postgres
 def test_chart_pages_and_factsheets_keep_to_the_policy_and_a_servers_words_stay_text(tailtuner, server, page):
     for command in ("bench --concurrency 2", "sweep --concurrency 1,2"):
         tailtuner.json(f"{command} --url {server.url} {LOAD}", statuses=(0, 98, 99))
-    url = console_of(tailtuner)
-    page.goto(tailtuner.run(f"login-link --console {url}").stdout.strip())
+    _, url = tailtuner.web()
+    page.goto(tailtuner.login_link(url))
     for path in ("studies/1/", "runs/compare/?run=1&run=2", "factsheets/runs/1/", "runs/1/"):
         assert "script-src 'self';" in page.goto(f"{url}/{path}").headers["content-security-policy"]
         shows_charts_and_no_markup(page)
@@ -95,10 +81,10 @@ def test_chart_pages_and_factsheets_keep_to_the_policy_and_a_servers_words_stay_
 
 
 def test_a_live_page_leaves_for_the_login_when_its_user_is_disabled(tailtuner, server, page):
-    url = console_of(tailtuner)
+    _, url = tailtuner.web()
     tailtuner.run("user add viewer --no-password")
     tailtuner.start(f"bench --url {server.url} --concurrency 1 --duration 2m --output-tokens 4")
-    page.goto(tailtuner.run(f"login-link viewer --console {url}").stdout.strip())
+    page.goto(tailtuner.login_link(url, "viewer"))
     wait_for(lambda: server.requests)
     page.goto(f"{url}/runs/1/")
     page.wait_for_function("() => document.getElementById('chart-e2e')?.data?.[2].y.some(Boolean)")
@@ -109,7 +95,7 @@ def test_a_live_page_leaves_for_the_login_when_its_user_is_disabled(tailtuner, s
 
 def test_the_web_server_believes_its_peer_and_not_a_forwarded_address(tailtuner):
     tailtuner.env |= {"TAILTUNER_SSO_HEADER": "X-User", "TAILTUNER_TRUSTED_PROXIES": "127.0.0.2"}
-    url, statuses = console_of(tailtuner), []
+    url, statuses = tailtuner.web()[1], []
     for peer in ("127.0.0.1", "127.0.0.2"):
         with httpx.Client(transport=httpx.HTTPTransport(local_address=peer), trust_env=False, timeout=60) as client:
             headers = {"X-User": "admin", "X-Forwarded-For": "127.0.0.2"}

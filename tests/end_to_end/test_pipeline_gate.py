@@ -1,10 +1,13 @@
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.support.scripted_server import steady
 
 BENCH = "bench --concurrency 8 --requests 80 --warmup 0 --prompt-tokens 8 --output-tokens 2"
 
 
+@pytest.mark.slow
 def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tailtuner, serve, tmp_path):
     server, junit, summary = serve(steady(ttft_s=0.3)), tmp_path / "junit.xml", tmp_path / "summary.md"
     bench = f"{BENCH} --slo e2e:p80<=5s --url {server.url}"
@@ -25,6 +28,7 @@ def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tail
     )
 
 
+@pytest.mark.slow
 def test_runs_of_different_loads_are_not_compared(tailtuner, serve):
     url = serve(steady(ttft_s=0.15)).url
     first = tailtuner.json(f"{BENCH} --url {url}")["run"]

@@ -9,7 +9,10 @@ from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from tests.support.tiny_gguf import write_tiny_model
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,9 @@
+import json
 import os
+from pathlib import Path
 
+import httpx
+import openai
 import pytest
 
 from benchmarks.endpoint import Endpoint
@@ -9,20 +13,49 @@ from benchmarks.engines.deployment import deployment_forms
 from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from benchmarks.servers.discovery import discover
+from tests.support.commands import wait_for
+from tests.support.gateways import gateway_command
 from tests.support.real_vllm import vllm_command, vllm_program
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.real_vllm,
     pytest.mark.timeout(1200),
     pytest.mark.skipif(not vllm_program(), reason="TAILTUNER_TEST_VLLM names no vllm; see docs/development.md"),
 ]
+ASKED = {"model": "smol", "messages": [{"role": "user", "content": "Count to ten."}], "temperature": 0, "max_tokens": 8}
+FILED_KNOBS = {"max_num_seqs": 7, "spec_width": 2, "prefix_caching": False}
 
 
-def test_a_study_changes_a_knob_of_the_real_server_and_measures_both_settings(tailtuner):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Started from the config file that we export for FILED_KNOBS."""
+    command = VLLM.apply(parse_command(vllm_command())[0], FILED_KNOBS)
+    (config := tmp_path_factory.mktemp("config") / "winner.yaml").write_text(deployment_forms(command)["vllm_config"])
+    from_file = Command((*command.argv[: command.argv.index("serve") + 1], "--config", str(config)), command.env)
+    launcher = LocalLauncher(engine=VLLM, command=from_file, api_key="sk-server", start_timeout_s=900)
+    try:
+        yield launcher.start({}, lambda: False)
+    finally:
+        launcher.stop()
+
+
+def hub_variables():
+    """An SSH session inherits nothing, and the model is in our cache or comes the way that ours would."""
+    names = [
+        name
+        for name in os.environ
+        if name.startswith(("HF_", "SSL_CERT", "REQUESTS_CA")) or name.upper().endswith("_PROXY")
+    ]
+    return {"HF_HOME": Path.home() / ".cache/huggingface"} | {name: os.environ[name] for name in names}
+
+
+def test_a_study_over_ssh_changes_a_knob_of_the_real_server_and_measures_both_settings(new_sshd, tailtuner):
+    sshd = new_sshd(**hub_variables())
     study = tailtuner.json(
         "tune --strategy hill-climb --knob max_num_seqs=1,8 --start max_num_seqs=1 --concurrency 8 --slo e2e:p99<=60s "
-        "--prompt-tokens 100 --output-tokens 16 --duration 12 --warmup 4 --launch",
-        vllm_command() + " --api-key sk-for-the-test",
+        f"--prompt-tokens 100 --output-tokens 16 --duration 12 --warmup 4 {sshd.flags} --launch",
+        vllm_command() + " --max-num-seqs 4 --api-key sk-for-the-test",
         statuses=[0, 98],
         timeout_s=1100,
     )
@@ -30,27 +63,13 @@ def test_a_study_changes_a_knob_of_the_real_server_and_measures_both_settings(ta
     assert (study["restarts"], study["source"], study["best"]["knobs"]["max_num_seqs"]) == (2, "measured", 8)
     for report in (one, eight):
         count = report["requests"]["sent"]
+        assert (report["source"], report["energy"]) == ("measured", None)
         assert (report["errors"], report["output_tokens"]) == ([], 16 * count)
         assert report["prompt_tokens"] == pytest.approx(100 * count, rel=0.02)
         assert (report["server"]["engine"], report["server"]["context_tokens"]) == ("vllm", 512)
         assert report["server"]["settings"]["max_num_seqs"] == report["server_metrics"]["running_max"]
     # One at a time, a request spends most of its life in the queue, however fast the machine is today.
     assert one["ttft_ms"]["p50"] / one["e2e_ms"]["p50"] > 0.75 > eight["ttft_ms"]["p50"] / eight["e2e_ms"]["p50"]
-
-
-def test_the_real_server_reads_our_config_file_and_lists_its_flags(tmp_path):
-    knobs = {"max_num_seqs": 7, "spec_width": 2, "prefix_caching": False}
-    command = VLLM.apply(parse_command(vllm_command())[0], knobs)
-    flags = installed_flags(VLLM, list(command.argv), os.environ | command.env, lambda: False)
-    assert {knob.flag for knob in VLLM.knobs} <= flags
-
-    (config := tmp_path / "winner.yaml").write_text(deployment_forms(command)["vllm_config"])
-    from_file = Command((*command.argv[: command.argv.index("serve") + 1], "--config", str(config)), command.env)
-    launcher = LocalLauncher(engine=VLLM, command=from_file, start_timeout_s=600)
-    try:
-        assert discover(launcher.start({}, lambda: False)).settings.items() >= knobs.items()
-    finally:
-        launcher.stop()
 
 
 def test_a_bad_change_to_the_real_server_is_rolled_back(tailtuner):
@@ -66,3 +85,51 @@ def test_a_bad_change_to_the_real_server_is_rolled_back(tailtuner):
     assert "missed the SLO" in result["reason"]
     assert result["looks"][0]["ttft_ms"]["p50"] > result["before"]["ttft_ms"]["p50"]
     assert discover(Endpoint(url=result["url"])).settings["max_num_seqs"] == result["knobs"]["max_num_seqs"] == 16
+
+
+def test_the_real_server_lists_the_flag_of_every_knob():
+    command = parse_command(vllm_command())[0]
+    flags = installed_flags(VLLM, list(command.argv), os.environ | command.env, lambda: False)
+    assert {knob.flag for knob in VLLM.knobs} <= flags
+
+
+def test_the_real_server_reads_our_config_file(server):
+    assert discover(server).settings.items() >= FILED_KNOBS.items()
+
+
+def test_the_official_client_gets_through_the_gateway_what_the_real_server_gives(server):
+    def count(name):
+        lines = httpx.get(f"{server.url}/metrics", trust_env=False).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+    keys = ("--upstream-key", server.api_key, "--caller-key", "sk-caller")
+    with gateway_command(
+        "--upstream", server.url, "--slo", "e2e:p99<=300s", "--policy", "retries=1", "--records", *keys
+    ) as gateway:
+        direct = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.api_key, max_retries=0)
+        client = direct.with_options(base_url=f"{gateway.url}/v1", api_key="sk-caller")
+        assert [each.id for each in client.models.list()] == ["smol"]
+        expected, whole = (each.chat.completions.create(**ASKED) for each in (direct, client))
+        assert (whole.choices, whole.usage) == (expected.choices, expected.usage)
+        chunks = client.chat.completions.create(**ASKED, stream=True, stream_options={"include_usage": True})
+        text = "".join(each.choices[0].delta.content or "" for each in chunks if each.choices)
+        assert text == expected.choices[0].message.content
+        events = list(client.responses.create(model="smol", input="Count to ten.", max_output_tokens=16, stream=True))
+        with pytest.raises(openai.BadRequestError, match="512"):
+            client.completions.create(model="smol", prompt="word " * 999)
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key=server.api_key).models.list()
+
+        before = count("generation_tokens_total")
+        long = ASKED | {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
+        with client.chat.completions.create(**long, stream=True) as stream:
+            next(stream)
+            wait_for(lambda: count("num_requests_running") == 1)
+        wait_for(lambda: count("num_requests_running") == 0, 300)
+        assert count("generation_tokens_total") - before < 200
+        gateway.terminate()
+        records = [json.loads(line) for line in gateway.communicate(timeout=30)[0].splitlines()]
+    assert [each["status"] for each in records] == ["ok", "ok", "ok", "http_400", "cancelled"]
+    assert [each["ttft_s"] is None for each in records[:3]] == [True, False, False]
+    assert {each["context_tokens"] for each in records[:2]} == {expected.usage.total_tokens}
+    assert records[2]["output_tokens"] == events[-1].response.usage.output_tokens

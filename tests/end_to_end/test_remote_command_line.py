@@ -15,7 +15,8 @@ import pytest
 from pypdf import PdfReader
 
 from benchmarks.launchers.address import free_port
-from tests.support.commands import Tailtuner, login_link_in
+from tests.support.commands import Tailtuner, read_until
+from tests.support.stack import on_postgres
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"
 TRACE = "start_s,prompt_tokens,output_tokens\n" + "".join(f"{n / 50},16,8\n" for n in range(40)) + "soon,1,1\n"
@@ -52,7 +53,7 @@ def client_of(tmp_path):
 
 @pytest.fixture
 def console(tailtuner, client_of):
-    tailtuner.process, tailtuner.url, tailtuner.printed = tailtuner.up()
+    tailtuner.process, tailtuner.url, _ = tailtuner.up()
     tailtuner.client = lambda role: client_of(tailtuner.url, tailtuner.run(f"token add ci --role {role}").stdout)
     return tailtuner
 
@@ -87,11 +88,8 @@ def answering(answer):
             server.shutdown()
 
 
-def read_until(process, words):
-    while words not in (line := process.stderr.readline()):
-        assert line
-
-
+@on_postgres
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_pipeline_loads_its_settings_tunes_rolls_out_and_fails_a_slower_deploy(console):
     pipeline = console.client("admin")
@@ -124,6 +122,7 @@ def test_a_pipeline_loads_its_settings_tunes_rolls_out_and_fails_a_slower_deploy
     assert "Worse than" in (pipeline.folder / "pr.md").read_text()
 
 
+@pytest.mark.slow
 def test_commands_print_and_exit_as_they_do_locally_and_send_their_files(console, emulator_url):
     remote = console.client("operator")
     for folder in (remote.folder, console.core.home.parent):
@@ -158,6 +157,7 @@ def test_commands_print_and_exit_as_they_do_locally_and_send_their_files(console
     assert report["requests"]["ok"] > 0
 
 
+@pytest.mark.slow
 def test_a_study_rides_out_a_restart_and_an_answer_that_was_lost(console, client_of, emulator_url):
     def relay(request):
         """As a proxy does. It drops the answer to the first call, which the console has acted on."""
@@ -230,9 +230,10 @@ def test_the_client_loads_no_django():
     assert subprocess.run([sys.executable, "-c", code + "sys.exit('django' in sys.modules)"]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.browser
-def test_a_token_from_the_page_calls_an_operation_from_the_description(console, page):
-    page.goto(login_link_in(console.printed))
+def test_a_token_from_the_page_calls_an_operation_from_the_description(tailtuner, page):
+    page.goto(tailtuner.login_link(tailtuner.web()[1]))
     page.get_by_role("link", name="Tokens").click()
     page.get_by_label("Name").fill("trying")
     page.get_by_role("button", name="Make token").click()

@@ -12,8 +12,9 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.local import LocalDaemon
 from benchmarks.servers.discovery import discover
-from tests.support.commands import wait_for
+from tests.support.commands import read_until, wait_for
 from tests.support.emulators import EMULATOR
+from tests.support.stack import on_postgres
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"
 ROLLOUT = f"rollout --target prod {SHORT}"
@@ -43,14 +44,10 @@ def standings(tailtuner):
 
 def start_serving(tailtuner, **options):
     add(tailtuner, **options)
-    return tailtuner.json(f"{ROLLOUT} {AMPLE} --requests 400")["url"]
+    return tailtuner.json("rollout --target prod --return-to 1")["url"]
 
 
-def read_until(process, words):
-    while words not in (line := process.stderr.readline()):
-        assert line
-
-
+@pytest.mark.slow
 def test_a_good_change_is_promoted_outlives_the_command_and_can_be_undone_and_stopped(tailtuner):
     add(tailtuner)
     result = tailtuner.json(f"{ROLLOUT} {AMPLE} --requests 400 --set max_num_seqs=32")
@@ -66,6 +63,7 @@ def test_a_good_change_is_promoted_outlives_the_command_and_can_be_undone_and_st
     assert (seqs_served_at(url), stored(tailtuner)["url"]) == (None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "change", "reason"),
     [
@@ -86,6 +84,8 @@ def test_a_bad_change_is_rolled_back_to_settings_that_serve(tailtuner, command, 
     assert [standing for _, standing in standings(tailtuner)] == ["good", "rolled_back", "good"]
 
 
+@on_postgres
+@pytest.mark.slow
 def test_too_little_evidence_watches_longer_and_then_waits_for_a_person(tailtuner):
     add(tailtuner)
     paused = tailtuner.json(f"{ROLLOUT} {AMPLE} --requests 20 --set max_num_seqs=32", statuses=[98])
@@ -97,6 +97,7 @@ def test_too_little_evidence_watches_longer_and_then_waits_for_a_person(tailtune
     assert "not waiting" in tailtuner.run(f"rollout --promote {paused['rollout']}").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "number"),
     [("Starting the server with the new", signal.SIGKILL), ("look 1", signal.SIGKILL), ("look 1", signal.SIGINT)],
@@ -112,6 +113,7 @@ def test_a_command_that_is_killed_leaves_the_old_settings_serving(tailtuner, mom
     assert seqs_served_at(target["url"]) == target["knobs"]["max_num_seqs"] == 8
 
 
+@pytest.mark.slow
 def test_a_command_that_freezes_under_load_leaves_the_old_settings_serving(tailtuner):
     add(tailtuner)
     process = tailtuner.start(f"{ROLLOUT} --slo e2e:p99<=20s --rate 2 --duration 6 --set max_num_seqs=32")
@@ -125,6 +127,7 @@ def test_a_command_that_freezes_under_load_leaves_the_old_settings_serving(tailt
     assert seqs_served_at(stored(tailtuner)["url"]) == 8
 
 
+@pytest.mark.slow
 def test_a_serving_target_is_measured_as_it_runs_and_restarted_only_with_leave(tailtuner):
     url = start_serving(tailtuner)
 
@@ -147,6 +150,7 @@ def test_a_serving_target_is_measured_as_it_runs_and_restarted_only_with_leave(t
     assert seqs_served_at(url) == 8
 
 
+@pytest.mark.slow
 def test_real_traffic_decides_without_any_load_of_ours(tailtuner):
     url = start_serving(tailtuner, seqs=32)
     users = Path(__file__).parents[1] / "support" / "users.py"
@@ -161,6 +165,8 @@ def test_real_traffic_decides_without_any_load_of_ours(tailtuner):
     assert seqs_served_at(url) == 16
 
 
+@on_postgres
+@pytest.mark.slow
 def test_a_console_brings_back_a_server_that_died_and_leaves_it_serving_when_it_stops(tailtuner):
     url = start_serving(tailtuner)
     tailtuner.env["TAILTUNER_LEASE_S"] = "12"
@@ -188,6 +194,7 @@ def test_bad_input_starts_nothing(tailtuner, line, words):
     assert (result.returncode, words in result.stderr, list(tailtuner.home.glob("servers/*"))) == (2, True, [])
 
 
+@pytest.mark.slow
 def test_a_shell_that_cannot_launch_the_server_leaves_it_serving(tailtuner):
     tailtuner.env["MODEL_NAME"] = "demo"
     add(tailtuner, f"{EMULATOR} --served-model-name $MODEL_NAME")

@@ -3,11 +3,14 @@ import pytest
 from tests.support.commands import login_link_in, wait_for
 from tests.support.emulators import EMULATOR, running_emulator
 from tests.support.inboxes import Webhook
+from tests.support.stack import on_postgres
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"
 YEARLY = "--cron '0 3 29 2 *'"
 
 
+@on_postgres
+@pytest.mark.slow
 def test_a_schedule_is_stored_whole_and_runs_with_no_console_and_after_a_restore(tailtuner, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("Tell me a story\nAnd another\n")
     with running_emulator("--api-key", "hunter2") as url:
@@ -54,6 +57,7 @@ def test_bad_input_stores_no_schedule(tailtuner):
         assert (result.returncode, result.stdout, complaint in result.stderr) == (2, "", True), result.stderr
 
 
+@pytest.mark.slow
 def test_a_job_that_outlasts_its_window_is_stopped(tailtuner, emulator_url):
     job = f"bench --url {emulator_url} --rate 5 --requests 2000 {SHORT}"
     tailtuner.json(f"schedule add brief --cron '* * * * *' -- {job}")
@@ -67,6 +71,7 @@ def test_a_job_that_outlasts_its_window_is_stopped(tailtuner, emulator_url):
     assert tailtuner.json("runs")["runs"][0]["state"] == "stopped"
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_the_form_shows_the_next_times_and_the_trend_draws_each_result(tailtuner, emulator_url, page):
     tailtuner.json(f"target add prod --url {emulator_url}")

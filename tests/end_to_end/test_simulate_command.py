@@ -33,6 +33,7 @@ def test_the_textbook_server_has_no_token_budget(tailtuner):
     assert static["simulation"]["batch_size_mean"] > 2048
 
 
+@pytest.mark.slow
 def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_path):
     load = "--concurrency 4 --requests 60 --warmup 0 --output-tokens 8..24"
     tailtuner.run(f"target add mine --url {emulator_url}")
@@ -45,6 +46,7 @@ def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_pat
         assert report["simulation"]["batch_size_mean"] <= 2
 
 
+@pytest.mark.slow
 def test_a_capacity_plan_and_an_slo_that_no_fleet_meets(tailtuner):
     line = "simulate --token-ms 10 --output-tokens 10 --set max_num_seqs=1 --rate 25 --arrivals constant --capacity"
     report = tailtuner.json(f"{line} --slo 'e2e:p99<=200ms' --price-per-hour 2")
@@ -52,6 +54,7 @@ def test_a_capacity_plan_and_an_slo_that_no_fleet_meets(tailtuner):
     assert tailtuner.json(f"{line} --slo 'e2e:p99<=50ms'", statuses=[99])["capacity"]["replicas"] is None
 
 
+@pytest.mark.slow
 def test_a_shipped_scenario_is_listed_printed_and_run_from_a_windows_file(tailtuner, tmp_path):
     assert "overload" in [each["name"] for each in tailtuner.json("simulate --list-scenarios")["scenarios"]]
     text = tailtuner.run("simulate --print-scenario overload").stdout
@@ -83,6 +86,7 @@ def test_bad_input_is_status_2_with_nothing_on_standard_output(tailtuner, line, 
     assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_long_simulation_and_keeps_what_it_had(tailtuner):
     process = tailtuner.start("simulate --profile demo --rate 50 --requests 10000000 --slo 'e2e:p99<=9s' --json")
     assert any("requests ended" in line for line in process.stderr)

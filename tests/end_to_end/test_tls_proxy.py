@@ -56,6 +56,7 @@ def test_what_is_not_an_origin_is_explained(tailtuner, origin):
     assert (refused.returncode, "is not an origin" in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_logging_in_and_live_pages_work_through_it(tailtuner, emulator_url, tmp_path):
     port, console_port = free_port(), free_port()
     origin = f"https://127.0.0.1:{port}"

@@ -3,13 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import descendants_once, living, wait_for
+from tests.support.commands import descendants_once, living, read_until, wait_for
 from tests.support.emulators import EMULATOR
+from tests.support.stack import on_postgres
 
 QUICK = "--duration 1 --warmup 0.2 --prompt-tokens 8 --output-tokens 16"
 CLIMB = f"tune --launch '{EMULATOR}' --strategy hill-climb {QUICK}"
 
 
+@pytest.mark.slow
 def test_the_climb_restarts_for_each_setting_and_finds_the_better_one(tailtuner):
     knobs = "--concurrency 8 --knob max_num_seqs=1,8 --start max_num_seqs=1"
     study = tailtuner.json(f"{CLIMB} {knobs} --slo e2e:p99<=5s", statuses=[98])
@@ -19,6 +21,7 @@ def test_the_climb_restarts_for_each_setting_and_finds_the_better_one(tailtuner)
     assert (best["command"], study["source"]) == (f"{EMULATOR} --max-num-seqs 8", "simulated")
 
 
+@pytest.mark.slow
 def test_a_setting_that_will_not_start_costs_one_trial(tailtuner):
     knobs = "--concurrency 2 --knob max_num_seqs=2,9999 --start max_num_seqs=2"
     study = tailtuner.json(f"{CLIMB} {knobs} --slo e2e:p99<=5s", statuses=[98])
@@ -26,6 +29,7 @@ def test_a_setting_that_will_not_start_costs_one_trial(tailtuner):
     assert "must be at least max_num_seqs" in study["trials"][1]["error"]
 
 
+@pytest.mark.slow
 def test_when_nothing_meets_the_slo_there_is_no_best(tailtuner):
     result = tailtuner.run(f"{CLIMB} --knob concurrency=1,2 --slo e2e:p99<=1ms")
     assert (result.returncode, result.stdout.startswith("✗")) == (99, True)
@@ -38,6 +42,7 @@ def test_a_command_that_never_starts_ends_the_study_at_once(tailtuner):
     assert len(tailtuner.json("runs")["runs"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["hang", "die"])
 def test_a_server_that_fails_mid_trial_costs_that_trial_and_leaves_its_log(tailtuner, fault):
     launch = f"{sys.executable} {Path(__file__).parents[1]}/support/faulty_engine.py {fault} 4 serve"
@@ -51,13 +56,14 @@ def test_a_server_that_fails_mid_trial_costs_that_trial_and_leaves_its_log(tailt
     assert f"made to {fault}" in failed["error"]
 
 
+@on_postgres
+@pytest.mark.slow
 def test_auto_survives_sigkill_resumes_and_keeps_to_its_budget(tailtuner):
     process = tailtuner.start(
         f"tune --launch '{EMULATOR} --max-num-seqs 2 --api-key sk-kept' --knob concurrency=1..48 "
         "--knob max_num_seqs=1..48 --prompt-tokens 8 --output-tokens 16 --slo e2e:p99<=1s --budget 30"
     )
-    while "Trial 3: measuring" not in process.stderr.readline():
-        pass
+    read_until(process, "Trial 3: measuring")
     children = descendants_once(process, "benchmarks.load")
     process.kill()
     process.communicate()
@@ -78,6 +84,7 @@ def test_a_flag_that_the_installed_engine_lacks_is_refused_before_any_start(tail
     assert "has no flag --block-size" in result.stderr
 
 
+@pytest.mark.slow
 def test_it_tunes_for_energy_and_marks_a_knob_that_changes_output(tailtuner):
     study = tailtuner.json(
         f"tune --launch '{EMULATOR}' --goal energy --strategy grid --duration 3 --warmup 0.2 --output-tokens 8 "
@@ -105,6 +112,7 @@ def test_a_goal_that_cannot_be_pursued_says_what_it_needs(tailtuner, emulator_ur
     assert said in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["--rate 0.5", "--concurrency 64"])
 def test_auto_copes_with_a_baseline_whose_first_window_is_nearly_empty(tailtuner, load):
     line = (

@@ -18,6 +18,7 @@ def start_demo(url, printed):
         return {"cookie": f"tailtuner_session={browser.cookies['tailtuner_session']}"}
 
 
+@pytest.mark.slow
 def test_sockets_need_a_login_and_our_origin_and_resume_after_any_event(tailtuner):
     _, url, printed = tailtuner.up()
     cookie, socket_url = start_demo(url, printed), f"ws{url[4:]}/ws/jobs/study-1/"
@@ -29,6 +30,7 @@ def test_sockets_need_a_login_and_our_origin_and_resume_after_any_event(tailtune
             assert json.loads(live.recv(30))["events"][0]["sequence"] == after + 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_everything_with_the_trials_server(tailtuner):
     process, url, printed = tailtuner.up()
     start_demo(url, printed)

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.support.commands import login_link_in
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
 
 def test_a_what_if_is_followed_and_stopped_and_an_experiment_is_drawn(tailtuner, page):

@@ -14,6 +14,7 @@ from benchmarks.servers.discovery import discover
 from tests.support.commands import wait_for
 from tests.support.emulators import EMULATOR
 from tests.support.inboxes import Webhook
+from tests.support.stack import on_postgres
 
 USERS = Path(__file__).parents[1] / "support" / "users.py"
 LONGEST_S = 400
@@ -22,6 +23,13 @@ STUDY = (
     f"tune --target staging --slo e2e:p90<=2s --concurrency {CROWD} --prompt-tokens 8 --output-tokens {TOKENS} "
     "--knob max_num_seqs=1,32 --budget 2m"
 )
+NEXT_MINUTE_HAS_COME = """
+from django.utils import timezone
+from console.schedules.models import Schedule
+
+pytestmark = pytest.mark.slow
+Schedule.objects.update(next_due_at=timezone.now())
+"""
 
 
 @contextmanager
@@ -34,6 +42,7 @@ def users(url, count):
         process.wait()
 
 
+@on_postgres
 @pytest.mark.timeout(LONGEST_S + 200)
 def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publishes(tailtuner):
     def history():
@@ -62,6 +71,7 @@ def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publ
         running.enter_context(users(url, CROWD - 1))
         policy = "--winner apply --to prod --real-traffic --watch 6s --publish"
         tailtuner.json(f"schedule add retune --cron '* * * * *' {policy} -- {STUDY}")
+        assert tailtuner.run("shell -c", NEXT_MINUTE_HAS_COME).returncode == 0
         try:
             wait_for(lambda: ("latency", "resolved") in hook.heard() or console.poll(), timeout_s=LONGEST_S - 100)
             turn = wait_for(published)

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import psutil
 
 from benchmarks.launchers.address import free_port
@@ -35,6 +36,18 @@ def living(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
+
+
+def read_until(process, words):
+    """Reads its standard error up to the line that has them."""
+    while words not in (line := process.stderr.readline()):
+        assert line, f"it ended without saying {words!r}"
+
+
+def answers(url):
+    """Whether a console is ready there."""
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/healthz", trust_env=False, verify=False).is_success
 
 
 def descendants_once(process, word):
@@ -99,6 +112,17 @@ class Tailtuner:
             assert line, process.stderr.read()
             printed += line
         return process, f"http://127.0.0.1:{port}", printed
+
+    def web(self):
+        """The process and URL of a console with no worker or beat, which starts in a third of the time."""
+        port = free_port()
+        process, url = self.start(f"web --port {port}"), f"http://127.0.0.1:{port}"
+        assert self.run("user add admin --role admin --no-password").returncode == 0
+        wait_for(lambda: answers(url), timeout_s=60)
+        return process, url
+
+    def login_link(self, url, user=""):
+        return self.run(f"login-link {user} --console {url}").stdout.strip()
 
     def end_all(self):
         for process in self._started:

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import psycopg
 
 from benchmarks.launchers.address import free_port
-from tests.support.commands import Tailtuner, wait_for
-from tests.support.live_job import answers
+from tests.support.commands import Tailtuner, answers, wait_for
 
 LEASE_S = 12  # Against the usual 40, so that a test of a takeover need not wait as long.
 
@@ -101,9 +100,6 @@ class Fleet:
         """Studies if there are knobs, and runs otherwise. Gives their numbers."""
         code = _START_JOB.format(target=target, knobs=knobs, start=start or {}, copies=copies, load=load)
         return [int(line) for line in self.shell(code).split()]
-
-    def login_link(self):
-        return self.tailtuner.run(f"login-link --console {self.url}").stdout.strip()
 
     def worker_of(self, job):
         return self.workers[int(re.search(r" (\d+)", job.worker)[1])]

@@ -8,11 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-import httpx
 from websockets.sync.client import connect
 
 from benchmarks.launchers.address import free_port
-from tests.support.commands import wait_for
+from tests.support.commands import answers, wait_for
 
 _ROOT = Path(__file__).parents[2]
 
@@ -50,11 +49,6 @@ def live_job(env):
         finally:
             writer.kill()
             web.kill()
-
-
-def answers(url):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"{url}/healthz", trust_env=False).is_success
 
 
 def _write_events():
