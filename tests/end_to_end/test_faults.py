@@ -26,16 +26,6 @@ MOST_ORPHANED_S = LEASE_S + 20  # As 60 s is to the usual lease.
 EMULATOR = Path(sys.executable).with_name("tailtuner-emulator")
 PATIENCE_S = 150
 
-EXPIRE_AN_OLD_JOB = """
-from console.jobs.events import add_event
-from console.retention.tasks import expire_old
-from console.targets.models import Check
-check = Check.objects.create(target_snapshot={}, state="completed", ended_at="2001-01-01T00:00Z")
-add_event(check.stream, "end", {})
-expire_old.delay()
-print(check.stream)
-"""
-
 
 @pytest.fixture(scope="module")
 def whole_fleet(postgres, redis, tmp_path_factory):  # Those two only skip when a program is missing.
@@ -195,8 +185,7 @@ def test_live_pages_catch_up_after_the_web_server_is_killed(fleet, server, emula
 def test_a_job_delivered_many_times_runs_once(fleet, server, tab):
     with fleet.jobs_held_back():  # So that the deliveries race for the claim.
         (number,) = fleet.start_jobs(server.name, **STUDY | {"duration_s": 2})
-        deliver = f"for _ in range(6): execute_job.apply_async(['study-{number}'], queue='default')"
-        fleet.shell(f"from console.jobs.tasks import execute_job\n{deliver}")
+        fleet.call("deliver", f"study-{number}", times=6)
         wait_for(lambda: len(fleet.rows("SELECT 1 FROM pg_locks WHERE NOT granted")) > 1, PATIENCE_S)
     tab.goto(f"{fleet.url}/studies/{number}/", wait_until="commit")
     assert check_nothing_is_lost_or_doubled(fleet, number, server, into_second_trial(fleet, number), tab) == []
@@ -268,7 +257,7 @@ def test_a_targets_jobs_wait_for_its_own_queue_and_a_long_study_holds_up_no_hous
     assert (study_row(fleet, number).state, near.requests) == ("queued", [])
     worker = fleet.add_worker("--queue rack-4 --concurrency 1")
     wait_for(lambda: near.requests, PATIENCE_S)
-    stream = fleet.shell(EXPIRE_AN_OLD_JOB).strip()
+    stream = fleet.call("expire_an_old_job")
     wait_for_tidying()
     wait_for(lambda: not fleet.rows("SELECT 1 FROM jobs_event WHERE stream = %s", stream), PATIENCE_S)
     study = study_row(fleet, number)

@@ -47,7 +47,8 @@ def hub_variables():
         for name in os.environ
         if name.startswith(("HF_", "SSL_CERT", "REQUESTS_CA")) or name.upper().endswith("_PROXY")
     ]
-    return {"HF_HOME": Path.home() / ".cache/huggingface"} | {name: os.environ[name] for name in names}
+    caches = {"HF_HOME": Path.home() / ".cache/huggingface", "VLLM_CACHE_ROOT": Path.home() / ".cache/vllm"}
+    return caches | {name: os.environ[name] for name in names}
 
 
 def test_a_study_over_ssh_changes_a_knob_of_the_real_server_and_measures_both_settings(new_sshd, tailtuner):

@@ -1,5 +1,6 @@
 """A whole fleet as separate processes: PostgreSQL, Redis, web, beat and workers."""
 
+import ast
 import re
 import signal
 from contextlib import contextmanager
@@ -10,24 +11,6 @@ from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner, answers, wait_for
 
 LEASE_S = 12  # Against the usual 40, so that a test of a takeover need not wait as long.
-
-_START_JOB = """
-from benchmarks.slo import parse_slo
-from benchmarks.workloads.spec import Load, Workload
-from console.runs.services import start_run
-from console.studies.services import start_study
-from console.targets.services import target_named
-from tuner.planning import StudyRequest
-from tuner.space import parse_space
-target = target_named({target!r})
-common = dict(target=target, slo=parse_slo(["e2e:p50<=9s"]), workload=Workload(output_tokens="4"), created_by="test")
-for _ in range({copies}):
-    if {knobs!r}:
-        request = StudyRequest(space=parse_space({knobs!r}.split(), target.spec.engine), start={start}, strategy="grid")
-        print(start_study(request, load=Load(**{load}), **common).pk)
-    else:
-        print(start_run(load=Load(**{load}), **common).pk)
-"""
 
 
 class Fleet:
@@ -41,7 +24,7 @@ class Fleet:
             "TAILTUNER_LEASE_S": str(LEASE_S),
         }
         self.url = f"http://127.0.0.1:{self._port}"
-        self.shell("from console.accounts.services import create_first_admin; create_first_admin()")
+        assert self.tailtuner.run("user add admin --role admin --no-password").returncode == 0
         self._beat, self.web = self.tailtuner.start("beat"), None
 
     def mend(self):
@@ -88,18 +71,18 @@ class Fleet:
             database.execute("LOCK TABLE jobs_lease IN EXCLUSIVE MODE")
             yield
 
-    def shell(self, code):
-        result = self.tailtuner.run("shell -v0 -c", code)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
     def add_target(self, name, flags):
         self.tailtuner.json(f"target add {name} {flags}")
 
-    def start_jobs(self, target, *, knobs="", start=None, copies=1, **load):
-        """Studies if there are knobs, and runs otherwise. Gives their numbers."""
-        code = _START_JOB.format(target=target, knobs=knobs, start=start or {}, copies=copies, load=load)
-        return [int(line) for line in self.shell(code).split()]
+    def start_jobs(self, target, **options):
+        return self.call("start_jobs", target, **options)
+
+    def call(self, function, *arguments, **options):
+        """One of fleet_jobs.py, in a process that has this fleet's settings."""
+        code = f"from tests.support import fleet_jobs; print(repr(fleet_jobs.{function}(*{arguments}, **{options})))"
+        result = self.tailtuner.run("shell -v0 -c", code)
+        assert result.returncode == 0, result.stderr
+        return ast.literal_eval(result.stdout)
 
     def worker_of(self, job):
         return self.workers[int(re.search(r" (\d+)", job.worker)[1])]
