@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
+LONGEST_FILES = [
+    "test_real_vllm.py",
+    "test_faults.py",
+    "test_journeys.py",
+    "test_rollout_command.py",
+    "test_installed.py",
+    "test_tune_command.py",
+    "test_remote_command_line.py",
+    "test_launcher_commands.py",
+    "test_browser.py",
+    "test_whole_loop.py",
+]
 
 
 def pytest_addoption(parser):
@@ -26,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("database_only"):
         config.hook.pytest_deselected(items=[item for item in items if "db" not in item.fixturenames])
         items[:] = [item for item in items if "db" in item.fixturenames]
+    # Workers take whole files in this order, and a long one that came last would keep the others waiting.
+    items.sort(key=lambda item: LONGEST_FILES.index(item.path.name) if item.path.name in LONGEST_FILES else math.inf)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -37,7 +37,8 @@ def test_the_textbook_server_has_no_token_budget(tailtuner):
 def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_path):
     load = "--concurrency 4 --requests 60 --warmup 0 --output-tokens 8..24"
     tailtuner.run(f"target add mine --url {emulator_url}")
-    tailtuner.json(f"bench --target mine {load}")
+    # With no SLO, a delay of 10 ms in the load generator would disqualify the run.
+    tailtuner.json(f"bench --target mine {load} --slo e2e:p50<=5s", statuses=[0, 98])
     tailtuner.run("export 1 --output", tmp_path / "records.csv")
     for engine, fitted_to in (("--run 1", "Run 1"), ("--target mine", "Run 1"), ("--fit records.csv", "records.csv")):
         report = tailtuner.json(f"simulate {engine} {load} --set max_num_seqs=2")
@@ -49,7 +50,7 @@ def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_pat
 @pytest.mark.slow
 def test_a_capacity_plan_and_an_slo_that_no_fleet_meets(tailtuner):
     line = "simulate --token-ms 10 --output-tokens 10 --set max_num_seqs=1 --rate 25 --arrivals constant --capacity"
-    report = tailtuner.json(f"{line} --slo 'e2e:p99<=200ms' --price-per-hour 2")
+    report = tailtuner.json(f"{line} --duration 4m --slo 'e2e:p99<=200ms' --price-per-hour 2")
     assert (report["capacity"]["replicas"], report["capacity"]["cost"]["per_hour"], report["verdict"]) == (3, 6, "met")
     assert tailtuner.json(f"{line} --slo 'e2e:p99<=50ms'", statuses=[99])["capacity"]["replicas"] is None
 
@@ -59,8 +60,11 @@ def test_a_shipped_scenario_is_listed_printed_and_run_from_a_windows_file(tailtu
     assert "overload" in [each["name"] for each in tailtuner.json("simulate --list-scenarios")["scenarios"]]
     text = tailtuner.run("simulate --print-scenario overload").stdout
     (tmp_path / "mine.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    findings = tailtuner.json("simulate --scenario mine.toml")["experiment"]
-    printed = tailtuner.run("simulate --scenario overload")
+    rows = (f"{number / 75:.3f},64,{20 + number % 40}" for number in range(300))  # Its own traffic takes 20 s.
+    (tmp_path / "short.csv").write_text("\n".join(["start_s,prompt_tokens,output_tokens", *rows]))
+    findings = tailtuner.json("simulate --scenario mine.toml --trace short.csv")["experiment"]
+    printed = tailtuner.run("simulate --scenario overload --trace short.csv")
+    assert findings["reading"]
     assert printed.returncode == 0
     assert all(text in printed.stdout for text in ("(simulated)", *findings["reading"]))
 
