@@ -26,8 +26,6 @@ STUDY = (
 NEXT_MINUTE_HAS_COME = """
 from django.utils import timezone
 from console.schedules.models import Schedule
-
-pytestmark = pytest.mark.slow
 Schedule.objects.update(next_due_at=timezone.now())
 """
 
@@ -42,6 +40,7 @@ def users(url, count):
         process.wait()
 
 
+@pytest.mark.slow
 @on_postgres
 @pytest.mark.timeout(LONGEST_S + 200)
 def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publishes(tailtuner):
