@@ -86,8 +86,7 @@ AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.Mi
 TRUSTED_PROXIES, SSO_HEADER, SSO_ROLE = sign_in_settings()
 API_CALLS_PER_MINUTE = calls_per_minute()
 
-_ROOT = Path(__file__).resolve().parent.parent
-_ASSETS = _ROOT / "tailtuner_assets" if (_ROOT / "tailtuner_assets").is_dir() else _ROOT  # A wheel, or a checkout.
+_ASSETS = Path(__file__).resolve().parent.parent
 SCENARIOS_FOLDER = _ASSETS / "scenarios"
 TEMPLATES = [
     {
