@@ -31,9 +31,9 @@ def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
     try:
         applied = set(MigrationRecorder(connection).applied_migrations())
         if not applied or (upgrade and _migrations_on_disk() - applied):
-            from console.core.database.migrating import migrate
+            from console.core.database import schema  # Most commands need none of what it imports.
 
-            migrate()
+            schema.upgrade()
     except OperationalError as error:
         raise CannotMeasure(f"Cannot open the database: {error}. Check DATABASE_URL and TAILTUNER_HOME.") from None
 
@@ -50,18 +50,22 @@ def check_key(*, refuse: bool) -> None:
 
 def check_release() -> None:
     """A service that was left out of an upgrade would fail later, in the middle of someone's job."""
-    from django.db.migrations.loader import MigrationLoader
+    from console.core.database import schema
 
-    from console.backups.tables import known_migrations
-
-    ours = known_migrations(MigrationLoader(None))
     own_apps = {app.label for app in apps.get_app_configs() if app.name.startswith("console.")}
-    unknown = sorted(name for name in MigrationRecorder(connection).applied_migrations() if name not in ours)
-    if newer := [f"{app}.{name}" for app, name in unknown if app in own_apps]:
+    if newer := schema.newer_migrations([key for key in schema.applied_migrations() if key[0] in own_apps]):
         raise BadInput(
             f"A newer release has migrated this database ({newer[0]}). Upgrade tailtuner here too, or go back with: "
             "tailtuner restore --replace FILE"
         )
+
+
+def check_upgradable() -> None:
+    """For Django's own `migrate`, which would go ahead on part of a database that was never released."""
+    django.setup()
+    from console.core.database import schema
+
+    schema.check_released(schema.applied_migrations())
 
 
 def _migrations_on_disk() -> set[tuple[str, str]]:

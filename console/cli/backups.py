@@ -14,8 +14,7 @@ from django.db import connection
 
 from benchmarks.errors import BadInput
 from console.backups import tables
-from console.backups.dumping import dump
-from console.backups.restoring import restore_from
+from console.backups.services import dump, restore_from
 from console.cli.terminal import STANDARD_STREAM
 from console.core.database import keys
 

@@ -13,6 +13,7 @@ from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.audit.services import Secret, Values
 from console.audit.tracking import Audited
+from console.core.database import fields
 from console.core.secrets import Secrets
 from console.jobs.models import Job
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
@@ -25,16 +26,16 @@ serving_resumed = Signal()  # With `target` and `claim`, once its server takes r
 
 
 class Target(Audited):
-    name = models.CharField(max_length=100, unique=True)
-    url = models.CharField("URL", max_length=500, blank=True)
-    command = models.JSONField(null=True, blank=True)  # A Command; null for an attached target.
-    launcher = models.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
-    engine = models.CharField(max_length=20, default="vllm")
-    model = models.CharField(max_length=300, blank=True)
-    knobs = models.JSONField(default=dict, blank=True)  # Plain values, under the knobs' public names.
-    declared_knobs = models.JSONField(default=list, blank=True)
-    power_url = models.CharField("Power meter URL", max_length=500, blank=True)
-    power_gpus = models.CharField("Its GPUs on the meter", max_length=500, blank=True)
+    name = fields.CharField(max_length=100, unique=True)
+    url = fields.CharField("URL", max_length=500, blank=True)
+    command = fields.JSONField(null=True, blank=True)  # A Command; null for an attached target.
+    launcher = fields.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
+    engine = fields.CharField(max_length=20, default="vllm")
+    model = fields.CharField(max_length=300, blank=True)
+    knobs = fields.JSONField(default=dict, blank=True)  # Plain values, under the knobs' public names.
+    declared_knobs = fields.JSONField(default=list, blank=True)
+    power_url = fields.CharField("Power meter URL", max_length=500, blank=True)
+    power_gpus = fields.CharField("Its GPUs on the meter", max_length=500, blank=True)
     idle_s = models.FloatField(
         "Idle time to meter (s)",
         null=True,
@@ -43,19 +44,19 @@ class Target(Audited):
     )
     sealed_secrets = models.TextField(blank=True)
     ca_pem = models.TextField("CA certificate", blank=True)
-    start_timeout_s = models.PositiveIntegerField(
+    start_timeout_s = models.PositiveBigIntegerField(
         "Start timeout (s)", default=DEFAULT_START_TIMEOUT_S, validators=[MinValueValidator(1)]
     )
-    gpu_model = models.CharField("GPU model", max_length=100, blank=True)
-    gpu_count = models.PositiveSmallIntegerField("GPU count", null=True, blank=True, validators=[MinValueValidator(1)])
+    gpu_model = fields.CharField("GPU model", max_length=100, blank=True)
+    gpu_count = models.PositiveBigIntegerField("GPU count", null=True, blank=True, validators=[MinValueValidator(1)])
     price_per_hour = models.FloatField(null=True, blank=True, validators=[MinValueValidator(0)])
-    queue = models.CharField("Worker queue", max_length=60, blank=True)
-    gpu_set = models.CharField("GPU set", max_length=100, blank=True)
-    serve_at = models.CharField("Address to serve at", max_length=300, blank=True)
+    queue = fields.CharField("Worker queue", max_length=60, blank=True)
+    gpu_set = fields.CharField("GPU set", max_length=100, blank=True)
+    serve_at = fields.CharField("Address to serve at", max_length=300, blank=True)
     may_restart = models.BooleanField("Studies may restart it while it is serving", default=False)
     grid_g_per_kwh = models.FloatField("Grid intensity (g CO2e/kWh)", null=True, blank=True)
     pue = models.FloatField("PUE", null=True, blank=True)
-    model_revision = models.CharField(max_length=200, blank=True)
+    model_revision = fields.CharField(max_length=200, blank=True)
     intended_use = models.TextField(blank=True, validators=_NOTE_LENGTH)
     limits = models.TextField(blank=True, validators=_NOTE_LENGTH)
 
@@ -108,9 +109,9 @@ class Check(Job):
 
     kind = "check"
 
-    server = models.JSONField(null=True, blank=True)
-    meter = models.JSONField(null=True, blank=True)
-    findings = models.JSONField(default=list, blank=True)  # Of its launcher, as sentences.
+    server = fields.JSONField(null=True, blank=True)
+    meter = fields.JSONField(null=True, blank=True)
+    findings = fields.JSONField(default=list, blank=True)  # Of its launcher, as sentences.
 
     def get_absolute_url(self) -> str:
         return self.target.get_absolute_url() if self.target else reverse("targets")
@@ -126,8 +127,8 @@ class Server(models.Model):
     """While this exists, its managed target is meant to be serving the settings in force."""
 
     target = models.OneToOneField(Target, on_delete=protect_unless_deployment, related_name="server")
-    url = models.CharField(max_length=500, blank=True)  # Blank until it has first been ready.
-    machine = models.CharField(max_length=255, blank=True)  # Where it or its tunnel runs; blank if all reach it.
+    url = fields.CharField(max_length=500, blank=True)  # Blank until it has first been ready.
+    machine = fields.CharField(max_length=255, blank=True)  # Where it or its tunnel runs; blank if all reach it.
     sealed_secrets = models.TextField(blank=True)  # What lets us in.
     since = models.DateTimeField(default=timezone.now)
 
@@ -148,11 +149,11 @@ class Setting(models.Model):
     """Knobs that a target had, from `since` until the next row."""
 
     target = models.ForeignKey(Target, on_delete=models.CASCADE, related_name="history")
-    knobs = models.JSONField()
+    knobs = fields.JSONField()
     command = models.TextField()
-    standing = models.CharField(max_length=16, choices=Standing, default=Standing.GOOD)
-    why = models.CharField(max_length=200)
-    link = models.CharField(max_length=100, blank=True)  # The page of the job that made the change.
+    standing = fields.CharField(max_length=16, choices=Standing, default=Standing.GOOD)
+    why = fields.CharField(max_length=200)
+    link = fields.CharField(max_length=100, blank=True)  # The page of the job that made the change.
     since = models.DateTimeField(default=timezone.now)
 
     class Meta:

@@ -9,7 +9,7 @@ from django.db import connection
 
 from benchmarks.errors import BadInput
 from console.backups.archive import Reader
-from console.backups.dumping import dump
+from console.backups.services import dump
 from console.core.database.configuration import database_settings
 from console.jobs.models import Event
 from console.targets.models import Target

@@ -10,7 +10,7 @@ from benchmarks.errors import BadInput
 
 _CONNECT_TIMEOUT_S = 10
 _SQLITE = {
-    "ENGINE": "console.core.database.sqlite",
+    "ENGINE": "django.db.backends.sqlite3",
     "OPTIONS": {
         "transaction_mode": "IMMEDIATE",  # A transaction that reads and then writes would otherwise fail at once.
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
@@ -26,7 +26,7 @@ def database_settings(home: Path) -> dict[str, Any]:
         given: dict[str, Any] = dict(dj_database_url.parse(url))
     except ValueError:
         given = {}
-    if given.get("ENGINE") == "django.db.backends.sqlite3":
+    if given.get("ENGINE") == _SQLITE["ENGINE"]:
         return given | _SQLITE
     if given.get("ENGINE") != "django.db.backends.postgresql" or not given["NAME"]:
         raise BadInput(
@@ -34,4 +34,4 @@ def database_settings(home: Path) -> dict[str, Any]:
             "and percent-encode any / ? # @ or : in the password."
         )
     options = {"connect_timeout": _CONNECT_TIMEOUT_S, **given.get("OPTIONS", {})}
-    return given | {"ENGINE": "console.core.database.postgresql", "OPTIONS": options}
+    return given | {"OPTIONS": options}

@@ -30,7 +30,10 @@ class JSONField(models.JSONField):
 
     def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> str:
         """Untyped text, so that it is json in a column and jsonb in a comparison."""
-        return storable_json(value, self.encoder)
+        text = json.dumps(value, cls=self.encoder)
+        if any(hint in text for hint in _HINTS_IN_JSON):  # JSON has no infinity either.
+            return json.dumps(_storable(json.loads(text, parse_constant=lambda _: None)))
+        return text
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> tuple[str, Any]:
         """psycopg would parse json, and then Django would parse it again."""
@@ -59,26 +62,18 @@ def _comparable(expression: Any) -> Any:
     return expression if isinstance(expression, KeyTransform) else _AsJsonb(expression)
 
 
-def storable(value: Any) -> Any:
+def _storable(value: Any) -> Any:
     """NUL and half a surrogate pair become U+FFFD, and NaN becomes absent."""
     if isinstance(value, str):
         return value if value.isascii() and "\0" not in value else _UNSTORABLE_CHARACTER.sub("\ufffd", value)
     if isinstance(value, float):
         return None if math.isnan(value) else value
     if isinstance(value, list | tuple):
-        return [storable(each) for each in value]
+        return [_storable(each) for each in value]
     if isinstance(value, dict):
-        return {storable(key): storable(each) for key, each in value.items()}
+        return {_storable(key): _storable(each) for key, each in value.items()}
     return value
 
 
-def storable_json(value: Any, encoder: type[json.JSONEncoder] | None) -> str:
-    """JSON has no infinity either."""
-    text = json.dumps(value, cls=encoder)
-    if any(hint in text for hint in _HINTS_IN_JSON):
-        return json.dumps(storable(json.loads(text, parse_constant=lambda _: None)))
-    return text
-
-
 def execute_storably(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    return execute(sql, storable(params), many, context)
+    return execute(sql, _storable(params), many, context)

@@ -3,6 +3,7 @@ import django.db.models.deletion
 import django.utils.timezone
 from django.db import migrations, models
 
+import console.core.database.fields
 import console.targets.models
 
 
@@ -27,16 +28,24 @@ class Migration(migrations.Migration):
             name="Target",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("name", models.CharField(max_length=100, unique=True)),
-                ("url", models.CharField(blank=True, max_length=500, verbose_name="URL")),
-                ("command", models.JSONField(blank=True, null=True)),
-                ("launcher", models.JSONField(blank=True, default=dict)),
-                ("engine", models.CharField(default="vllm", max_length=20)),
-                ("model", models.CharField(blank=True, max_length=300)),
-                ("knobs", models.JSONField(blank=True, default=dict)),
-                ("declared_knobs", models.JSONField(blank=True, default=list)),
-                ("power_url", models.CharField(blank=True, max_length=500, verbose_name="Power meter URL")),
-                ("power_gpus", models.CharField(blank=True, max_length=500, verbose_name="Its GPUs on the meter")),
+                ("name", console.core.database.fields.CharField(max_length=100, unique=True)),
+                ("url", console.core.database.fields.CharField(blank=True, max_length=500, verbose_name="URL")),
+                ("command", console.core.database.fields.JSONField(blank=True, null=True)),
+                ("launcher", console.core.database.fields.JSONField(blank=True, default=dict)),
+                ("engine", console.core.database.fields.CharField(default="vllm", max_length=20)),
+                ("model", console.core.database.fields.CharField(blank=True, max_length=300)),
+                ("knobs", console.core.database.fields.JSONField(blank=True, default=dict)),
+                ("declared_knobs", console.core.database.fields.JSONField(blank=True, default=list)),
+                (
+                    "power_url",
+                    console.core.database.fields.CharField(blank=True, max_length=500, verbose_name="Power meter URL"),
+                ),
+                (
+                    "power_gpus",
+                    console.core.database.fields.CharField(
+                        blank=True, max_length=500, verbose_name="Its GPUs on the meter"
+                    ),
+                ),
                 (
                     "idle_s",
                     models.FloatField(
@@ -53,16 +62,19 @@ class Migration(migrations.Migration):
                 ("ca_pem", models.TextField(blank=True, verbose_name="CA certificate")),
                 (
                     "start_timeout_s",
-                    models.PositiveIntegerField(
+                    models.PositiveBigIntegerField(
                         default=900,
                         validators=[django.core.validators.MinValueValidator(1)],
                         verbose_name="Start timeout (s)",
                     ),
                 ),
-                ("gpu_model", models.CharField(blank=True, max_length=100, verbose_name="GPU model")),
+                (
+                    "gpu_model",
+                    console.core.database.fields.CharField(blank=True, max_length=100, verbose_name="GPU model"),
+                ),
                 (
                     "gpu_count",
-                    models.PositiveSmallIntegerField(
+                    models.PositiveBigIntegerField(
                         blank=True,
                         null=True,
                         validators=[django.core.validators.MinValueValidator(1)],
@@ -73,9 +85,17 @@ class Migration(migrations.Migration):
                     "price_per_hour",
                     models.FloatField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(0)]),
                 ),
-                ("queue", models.CharField(blank=True, max_length=60, verbose_name="Worker queue")),
-                ("gpu_set", models.CharField(blank=True, max_length=100, verbose_name="GPU set")),
-                ("serve_at", models.CharField(blank=True, max_length=300, verbose_name="Address to serve at")),
+                (
+                    "queue",
+                    console.core.database.fields.CharField(blank=True, max_length=60, verbose_name="Worker queue"),
+                ),
+                ("gpu_set", console.core.database.fields.CharField(blank=True, max_length=100, verbose_name="GPU set")),
+                (
+                    "serve_at",
+                    console.core.database.fields.CharField(
+                        blank=True, max_length=300, verbose_name="Address to serve at"
+                    ),
+                ),
                 (
                     "may_restart",
                     models.BooleanField(default=False, verbose_name="Studies may restart it while it is serving"),
@@ -85,7 +105,7 @@ class Migration(migrations.Migration):
                     models.FloatField(blank=True, null=True, verbose_name="Grid intensity (g CO2e/kWh)"),
                 ),
                 ("pue", models.FloatField(blank=True, null=True, verbose_name="PUE")),
-                ("model_revision", models.CharField(blank=True, max_length=200)),
+                ("model_revision", console.core.database.fields.CharField(blank=True, max_length=200)),
                 (
                     "intended_use",
                     models.TextField(blank=True, validators=[django.core.validators.MaxLengthValidator(4000)]),
@@ -100,18 +120,18 @@ class Migration(migrations.Migration):
             name="Setting",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("knobs", models.JSONField()),
+                ("knobs", console.core.database.fields.JSONField()),
                 ("command", models.TextField()),
                 (
                     "standing",
-                    models.CharField(
+                    console.core.database.fields.CharField(
                         choices=[("good", "good"), ("on_trial", "on trial"), ("rolled_back", "rolled back")],
                         default="good",
                         max_length=16,
                     ),
                 ),
-                ("why", models.CharField(max_length=200)),
-                ("link", models.CharField(blank=True, max_length=100)),
+                ("why", console.core.database.fields.CharField(max_length=200)),
+                ("link", console.core.database.fields.CharField(blank=True, max_length=100)),
                 ("since", models.DateTimeField(default=django.utils.timezone.now)),
                 (
                     "target",
@@ -129,8 +149,8 @@ class Migration(migrations.Migration):
             name="Server",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("url", models.CharField(blank=True, max_length=500)),
-                ("machine", models.CharField(blank=True, max_length=255)),
+                ("url", console.core.database.fields.CharField(blank=True, max_length=500)),
+                ("machine", console.core.database.fields.CharField(blank=True, max_length=255)),
                 ("sealed_secrets", models.TextField(blank=True)),
                 ("since", models.DateTimeField(default=django.utils.timezone.now)),
                 (
@@ -152,7 +172,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 (
                     "state",
-                    models.CharField(
+                    console.core.database.fields.CharField(
                         choices=[
                             ("queued", "Queued"),
                             ("running", "Running"),
@@ -167,26 +187,26 @@ class Migration(migrations.Migration):
                         max_length=16,
                     ),
                 ),
-                ("target_snapshot", models.JSONField()),
-                ("snapshot_format", models.PositiveSmallIntegerField(default=1)),
+                ("target_snapshot", console.core.database.fields.JSONField()),
+                ("snapshot_format", models.PositiveBigIntegerField(default=1)),
                 ("sealed_secrets", models.TextField(blank=True)),
                 ("inline", models.BooleanField(default=False)),
                 ("stop_requested", models.BooleanField(default=False)),
                 ("pause_requested", models.BooleanField(default=False)),
-                ("worker", models.CharField(blank=True, max_length=300)),
+                ("worker", console.core.database.fields.CharField(blank=True, max_length=300)),
                 ("fence", models.PositiveBigIntegerField(default=0)),
                 ("writes", models.PositiveBigIntegerField(default=0)),
-                ("interruptions", models.PositiveSmallIntegerField(default=0)),
+                ("interruptions", models.PositiveBigIntegerField(default=0)),
                 ("error", models.TextField(blank=True)),
                 ("error_is_bad_input", models.BooleanField(default=False)),
-                ("created_by", models.CharField(blank=True, max_length=150)),
+                ("created_by", console.core.database.fields.CharField(blank=True, max_length=150)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("started_at", models.DateTimeField(blank=True, null=True)),
                 ("heartbeat_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("ended_at", models.DateTimeField(blank=True, null=True)),
-                ("server", models.JSONField(blank=True, null=True)),
-                ("meter", models.JSONField(blank=True, null=True)),
-                ("findings", models.JSONField(blank=True, default=list)),
+                ("server", console.core.database.fields.JSONField(blank=True, null=True)),
+                ("meter", console.core.database.fields.JSONField(blank=True, null=True)),
+                ("findings", console.core.database.fields.JSONField(blank=True, default=list)),
                 (
                     "target",
                     models.ForeignKey(
@@ -205,7 +225,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 (
                     "state",
-                    models.CharField(
+                    console.core.database.fields.CharField(
                         choices=[
                             ("queued", "Queued"),
                             ("running", "Running"),
@@ -220,19 +240,19 @@ class Migration(migrations.Migration):
                         max_length=16,
                     ),
                 ),
-                ("target_snapshot", models.JSONField()),
-                ("snapshot_format", models.PositiveSmallIntegerField(default=1)),
+                ("target_snapshot", console.core.database.fields.JSONField()),
+                ("snapshot_format", models.PositiveBigIntegerField(default=1)),
                 ("sealed_secrets", models.TextField(blank=True)),
                 ("inline", models.BooleanField(default=False)),
                 ("stop_requested", models.BooleanField(default=False)),
                 ("pause_requested", models.BooleanField(default=False)),
-                ("worker", models.CharField(blank=True, max_length=300)),
+                ("worker", console.core.database.fields.CharField(blank=True, max_length=300)),
                 ("fence", models.PositiveBigIntegerField(default=0)),
                 ("writes", models.PositiveBigIntegerField(default=0)),
-                ("interruptions", models.PositiveSmallIntegerField(default=0)),
+                ("interruptions", models.PositiveBigIntegerField(default=0)),
                 ("error", models.TextField(blank=True)),
                 ("error_is_bad_input", models.BooleanField(default=False)),
-                ("created_by", models.CharField(blank=True, max_length=150)),
+                ("created_by", console.core.database.fields.CharField(blank=True, max_length=150)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("started_at", models.DateTimeField(blank=True, null=True)),
                 ("heartbeat_at", models.DateTimeField(default=django.utils.timezone.now)),

@@ -1,6 +1,9 @@
-"""Replaces the database with a backup, wholly or not at all."""
+"""Backs the database up as of one moment while others use it, and replaces it with a backup, wholly or not at all."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from importlib.metadata import version
 from typing import IO
 
 import msgspec
@@ -12,10 +15,8 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.audit.services import record_named
 from console.backups import tables
-from console.backups.archive import Reader
-from console.backups.loading import load
-from console.core.database import keys
-from console.core.database.locks import setup_lock
+from console.backups.archive import Header, Reader, Writer
+from console.core.database import keys, schema
 from console.core.secrets import Secrets
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, State, Worker
@@ -33,13 +34,34 @@ class Restored(msgspec.Struct, frozen=True, kw_only=True):
     unreadable: list[str]  # What has credentials that our secret key does not open.
 
 
+def dump(file: IO[bytes]) -> int:
+    """The number of rows. It reads the tables as they stand, migrated to this release or not."""
+    with _snapshot() as applied:
+        if newer := schema.newer_migrations(applied):
+            raise BadInput(
+                f"A newer release has migrated this database ({newer[0]}), so a backup by this one would miss data. "
+                "Make it with the newer release."
+            )
+        schema.check_released(applied)
+        fingerprint = keys.own_fingerprint()
+        header = Header(
+            release=version("tailtuner"), made_at=timezone.now(), key_fingerprint=fingerprint, migrations=applied
+        )
+        loader = MigrationLoader(connection)
+        with Writer(file, header) as writer:
+            tables.write(
+                writer, loader.project_state([key for key in loader.graph.nodes if key in loader.applied_migrations])
+            )
+    return writer.rows
+
+
 def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = False) -> Restored:
     reader = Reader(file)
     made_at = reader.header.made_at
     _check_release(reader)
-    with setup_lock(), connection.constraint_checks_disabled(), transaction.atomic(durable=True):
+    with schema.schema_change():
         _check_replaceable(replace)
-        rows = load(reader)
+        rows = tables.load(reader)
         ended_jobs = _end_jobs()
         if (unreadable := _with_unreadable_credentials()) and not ignore_key:
             raise BadInput(
@@ -55,14 +77,37 @@ def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = F
     return Restored(rows=rows, made_at=made_at, ended_jobs=ended_jobs, key_differs=key_differs, unreadable=unreadable)
 
 
+@contextmanager
+def _snapshot() -> Iterator[list[schema.MigrationKey]]:
+    with transaction.atomic(durable=True) if connection.vendor == "postgresql" else _sqlite_reading():
+        with schema.setup_lock():  # The first read fixes the snapshot, which must not fall in an upgrade or a restore.
+            if connection.vendor == "postgresql":
+                with connection.cursor() as cursor:
+                    cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            applied = schema.applied_migrations()
+        yield applied
+
+
+@contextmanager
+def _sqlite_reading() -> Iterator[None]:
+    """`atomic` would take the write lock, and so hold up every running job."""
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN DEFERRED")
+        try:
+            yield
+        finally:
+            connection.rollback()
+
+
 def _check_release(reader: Reader) -> None:
-    known = tables.known_migrations(MigrationLoader(None))
-    if unknown := [".".join(name) for name in reader.header.migrations if name not in known]:
+    header = reader.header
+    if newer := schema.newer_migrations(header.migrations):
         reader.verify()
         raise BadInput(
-            f"The backup was made by a newer release ({reader.header.release}, with the migration {unknown[0]}). "
+            f"The backup was made by a newer release ({header.release}, with the migration {newer[0]}). "
             "Upgrade tailtuner, and restore again."
         )
+    schema.check_released(header.migrations, subject="The backup")
 
 
 def _check_replaceable(replace: bool) -> None:
