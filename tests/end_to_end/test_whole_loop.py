@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -51,7 +50,6 @@ def test_traffic_shifts_and_the_console_alerts_tunes_rolls_out_resolves_and_publ
         return (tailtuner.json("monitor status prod", statuses=(0, 98))["now"] or {}).get("requests")
 
     def published():
-        time.sleep(1)
         return next((turn for turn in history() if turn["factsheet"]), None)
 
     tailtuner.env["TAILTUNER_MONITOR_INTERVAL_S"] = "2"

@@ -22,11 +22,14 @@ PROGRAM = Path(sys.executable).with_name("tailtuner")
 
 
 def wait_for(condition, timeout_s=30):
+    """A condition that is slow to tell is asked less often, so as to leave the CPU to what it waits for."""
     give_up_at = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < give_up_at, f"still waiting after {timeout_s} s"
-        time.sleep(0.05)
-    return value
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
+        assert asked_at < give_up_at, f"still waiting after {timeout_s} s"
+        time.sleep(min(0.05 + 4 * (time.monotonic() - asked_at), 1))
 
 
 def living(processes):
