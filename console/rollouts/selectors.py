@@ -2,7 +2,6 @@
 
 import statistics
 
-from benchmarks.errors import BadInput
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Outcome, Rollout, Step, freeze_checked
 from console.runs.models import Run
@@ -11,12 +10,6 @@ from console.targets.models import Target
 from console.targets.selectors import is_serving
 
 _RECENT_STARTS = 10
-
-
-def rollout_numbered(number: int) -> Rollout:
-    if rollout := Rollout.objects.filter(pk=number).first():
-        return rollout
-    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
 
 
 def awaits_decision(rollout: Rollout) -> bool:

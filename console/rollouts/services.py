@@ -94,6 +94,12 @@ def watch_again(rollout: Rollout, *, inline: bool = False) -> None:
     _go_on(rollout, Step.WATCHING, "", inline=inline)
 
 
+def rollout_numbered(number: int) -> Rollout:
+    if rollout := Rollout.objects.filter(pk=number).first():
+        return rollout
+    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
+
+
 def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load, *, created_by: str, inline: bool) -> Rollout:
     end_vanished()
     with transaction.atomic():

@@ -9,6 +9,7 @@ from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.rollouts import proposals, services, summaries
 from console.rollouts.forms import ChangeForm, WinnerForm
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
+from console.rollouts.selectors import awaits_decision
 from console.runs.summaries import chart_settings
 from console.studies.summaries import gain_sentences, study_headline
 from console.targets.models import Setting
@@ -45,7 +46,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "tone": summaries.VERDICTS.get(rollout.outcome, ""),
         "changes": summaries.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
         "watch": summaries.watch_text(rollout),
-        "awaits_decision": services.awaits_decision(rollout),
+        "awaits_decision": awaits_decision(rollout),
         "runs": runs,
         "traffic": summaries.traffic_rows(rollout),
     }

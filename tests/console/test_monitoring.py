@@ -11,11 +11,12 @@ from benchmarks.units import DAY_S, HOUR_S
 from benchmarks.workloads.spec import Load
 from console.monitoring import expiry
 from console.monitoring.alarms import judge_unread
-from console.monitoring.history import frozen_because, windows_of
+from console.monitoring.history import windows_of
 from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
 from console.monitoring.services import remove_monitor, save_monitor, settings_of
 from console.retention.services import expire
+from console.rollouts.selectors import why_frozen
 from console.rollouts.services import start_rollout
 from console.runs.models import Run
 from console.slos.models import StoredSlo
@@ -184,12 +185,12 @@ def test_a_memory_with_no_version_is_taken_up_and_a_later_one_is_refused(target)
 
 
 def test_an_exhausted_budget_freezes_changes(target):
-    assert frozen_because(target) == ""
+    assert why_frozen(target) == ""
     watch = Watch(target, ago_s=29 * DAY_S)
     watch.traffic(30, fast=990, slow=9)
-    assert frozen_because(target) == ""
+    assert why_frozen(target) == ""
     watch.traffic(15, slow=5)
-    assert "e2e:p99<=2s is exhausted (23 of 2,003 requests were late)" in frozen_because(target)
+    assert "e2e:p99<=2s is exhausted (23 of 2,003 requests were late)" in why_frozen(target)
 
 
 def test_old_rows_are_thinned_and_expire_while_windows_stay_exact(target, settings):
