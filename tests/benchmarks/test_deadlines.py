@@ -3,6 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from benchmarks.deadlines import Deadline
 from benchmarks.launchers.supervisor import Supervised
@@ -46,6 +47,7 @@ def test_a_process_that_stands_still_loses_a_shortened_deadline_and_the_whole_on
     assert deadline.has_run_out
 
 
+@pytest.mark.slow
 def test_a_load_process_that_stood_still_itself_goes_on(serve):
     server = serve()
 

@@ -22,6 +22,7 @@ def python(code):
     return shlex.join([sys.executable, "-c", code])
 
 
+@pytest.mark.slow
 def test_it_starts_on_loopback_with_the_knobs_and_a_restart_replaces_the_server():
     launcher = launcher_of(f"{EMULATOR} --host 0.0.0.0 --port 1 --max-num-seqs 2")
     try:

@@ -19,11 +19,12 @@ from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.local import LocalLauncher, Placement
 from benchmarks.launchers.remote import RemotePlacement
 from benchmarks.launchers.settings import Docker
+from tests.benchmarks.launchers.stub_server import CRASHES, HANGS, STUB_SERVER
 from tests.support.commands import wait_for
-from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR, HANGS
 from tests.support.hosts import batch_size_at, deployment_host, never, processes_with, remote_host
 
 KEY = "sk-hunter22"
+REMOTE = ("ssh", "docker", "kubernetes")
 
 
 @dataclass
@@ -39,10 +40,10 @@ class Rig:
         return [each for each in found if not {"-m", "--entrypoint"} & set(each.info["cmdline"])]
 
 
-@pytest.fixture(params=["local", "ssh", "docker", "kubernetes"])
+@pytest.fixture(params=["local", *(pytest.param(each, marks=pytest.mark.slow) for each in REMOTE)])
 def rig(request, tmp_path):
     mark, address, made = uuid.uuid4().hex, steady_address(), []
-    text = f"{FAULTY_EMULATOR} --served-model-name {mark} --api-key {KEY} --max-num-seqs 2"
+    text = f"{STUB_SERVER} --served-model-name {mark} --api-key {KEY} --max-num-seqs 2"
     command, secrets = parse_command(text)
     placement = RemotePlacement(address, "persistent", tmp_path)
     if request.param == "local":

@@ -1,27 +1,31 @@
 """Docker's real client turns our flags into the Engine API's request. No engine runs: see `docker_engine.py`."""
 
+import uuid
+
 import pytest
 
 from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.settings import Docker
+from tests.benchmarks.launchers.stub_server import STUB_SERVER
 from tests.support.commands import living, wait_for
-from tests.support.faulty_emulator import FAULTY_EMULATOR
 from tests.support.hosts import batch_size_at, never, processes_with, remote_host
 
 
+@pytest.mark.slow
 def test_over_ssh_it_asks_for_gpus_memory_and_the_cache_and_keeps_secrets_out_of_arguments(docker_engine, docker_sshd):
     docker = Docker(image="vllm/vllm-openai:v0.11.0", gpus="0,1", shm_size="2g")
-    host = remote_host(f"HF_TOKEN=hf_hunter22 HOME=/inside {FAULTY_EMULATOR}", sshd=docker_sshd, docker=docker)
+    text, slot = f"HF_TOKEN=hf_hunter22 HOME=/inside {STUB_SERVER}", uuid.uuid4().hex
+    host = remote_host(text, sshd=docker_sshd, docker=docker, trial_slot=slot)
     try:
         assert batch_size_at(host.start({"max_num_seqs": 3}, never).url) == 3
         (config,) = (each.config for each in docker_engine.containers.values())
-        (client,) = processes_with("tailtuner-trial", "--gpus")
+        (client,) = processes_with(f"tailtuner-{slot}", "--gpus")
         assert "hunter22" not in " ".join(client.cmdline())
         assert "first start pulls it" in host.examine(never)[-1]
     finally:
         host.stop()
     limits, port = config["HostConfig"], config["Cmd"][-1]
-    assert (config["Image"], config["Labels"]) == (docker.image, {"tailtuner.slot": "trial"})
+    assert (config["Image"], config["Labels"]) == (docker.image, {"tailtuner.slot": slot})
     assert {"HF_TOKEN=hf_hunter22", "HOME=/inside"} <= set(config["Env"])
     assert [(each["DeviceIDs"], each["Capabilities"]) for each in limits["DeviceRequests"]] == [(["0", "1"], [["gpu"]])]
     assert limits["Binds"] == [f"{docker_sshd.folder}/.cache/huggingface:/root/.cache/huggingface"]
@@ -29,13 +33,17 @@ def test_over_ssh_it_asks_for_gpus_memory_and_the_cache_and_keeps_secrets_out_of
     assert (limits["ShmSize"], docker_engine.containers) == (2 * 2**30, {})
 
 
+@pytest.mark.slow
 def test_a_stray_container_is_found_by_its_label_and_anothers_is_left(docker_engine):
-    first, second, other = (remote_host(docker=Docker(), trial_slot=slot) for slot in ("mine", "mine", "other"))
+    mine = uuid.uuid4().hex
+    first, second, other = (
+        remote_host(STUB_SERVER, docker=Docker(), trial_slot=slot) for slot in (mine, mine, "other")
+    )
     try:
         first.start({}, never)
         (stray,) = docker_engine.containers
         other.start({}, never)
-        (client,) = processes_with("tailtuner-mine", "--gpus")
+        (client,) = processes_with(f"tailtuner-{mine}", "--gpus")
         client.parent().kill()
         client.kill()
         wait_for(lambda: not living([client]))

@@ -12,11 +12,19 @@ from benchmarks.launchers.kubernetes import launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.container import Launch
 from benchmarks.launchers.kubernetes.trials import TRIAL
+from tests.benchmarks.launchers.stub_server import CRASHES, IS_KILLED, STUB_SERVER
+from tests.support import cluster_node
 from tests.support.commands import wait_for
-from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR, IS_KILLED
 from tests.support.hosts import batch_size_at, deployment_host, never
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {"args": ["demo", "--max-num-seqs", "2"]}
+
+
+@pytest.fixture(autouse=True)
+def _images_hold_the_stub(monkeypatch):
+    monkeypatch.setattr(cluster_node, "ENTRY_POINT", shlex.split(STUB_SERVER)[:-1])
 
 
 def test_it_waits_until_the_old_pod_is_gone_and_restores_the_container_exactly(deploy):
@@ -42,7 +50,7 @@ def test_it_waits_until_the_old_pod_is_gone_and_restores_the_container_exactly(d
 
 
 def test_it_says_why_a_pod_fails(deploy):
-    deployment = deploy({"command": shlex.split(FAULTY_EMULATOR)}).once_serving()
+    deployment = deploy({"command": shlex.split(STUB_SERVER)}).once_serving()
     host = deployment_host(deployment)
     for value, said in ((IS_KILLED, r"out of memory \(OOMKilled\)"), (CRASHES, "(?s)crash loop.*no room")):
         with pytest.raises(ServerFailed, match=said):

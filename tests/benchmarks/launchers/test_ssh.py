@@ -16,8 +16,8 @@ from benchmarks.launchers import agent_client
 from benchmarks.launchers.address import Address, free_port, steady_address
 from benchmarks.launchers.local import LocalDaemon
 from benchmarks.launchers.remote import RemotePlacement
+from tests.benchmarks.launchers.stub_server import STUB_SERVER
 from tests.support.commands import living, wait_for
-from tests.support.faulty_emulator import FAULTY_EMULATOR
 from tests.support.hosts import batch_size_at, never, processes_with, remote_host
 from tests.support.sshd import new_key
 
@@ -44,7 +44,7 @@ def test_a_test_of_the_connection_names_what_is_wrong(sshd, tmp_path):
 def test_a_machine_with_no_python_or_no_tunnels_is_told_so(new_sshd, tmp_path):
     with pytest.raises(CannotMeasure, match="needs python3"):
         remote_host(sshd=new_sshd(PATH=tmp_path)).examine(never)
-    host = remote_host(sshd=new_sshd("AllowTcpForwarding no"))
+    host = remote_host(STUB_SERVER, sshd=new_sshd("AllowTcpForwarding no"))
     for attempt in (lambda: host.examine(never), lambda: host.start({}, never)):
         with pytest.raises(CannotMeasure, match="does not allow tunnels"):
             attempt()
@@ -69,7 +69,7 @@ def test_arguments_and_variables_arrive_unchanged_despite_a_talkative_login(new_
 def test_no_secret_stands_in_any_argument_list_or_stays_in_a_file(sshd, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     key, token, mark = (uuid.uuid4().hex for _ in range(3))
-    host = remote_host(f"HF_TOKEN={token} {FAULTY_EMULATOR} --served-model-name {mark} --api-key {key}", sshd=sshd)
+    host = remote_host(f"HF_TOKEN={token} {STUB_SERVER} --served-model-name {mark} --api-key {key}", sshd=sshd)
     try:
         host.start({}, never)
         (server,) = processes_with(mark)
@@ -82,10 +82,10 @@ def test_no_secret_stands_in_any_argument_list_or_stays_in_a_file(sshd, tmp_path
         host.stop()
 
 
-@pytest.mark.parametrize("mishap", ["kill", "suspend"])
+@pytest.mark.parametrize("mishap", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 def test_a_broken_or_silent_connection_ends_the_trial_server(sshd, monkeypatch, mishap):
     mark = uuid.uuid4().hex
-    host = remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd)
+    host = remote_host(f"{STUB_SERVER} --served-model-name {mark}", sshd=sshd)
     monkeypatch.setattr(agent_client, "SILENCE_S", 4.0)
     host.start({}, never)
     connection = own_ssh()
@@ -101,7 +101,7 @@ def test_a_broken_or_silent_connection_ends_the_trial_server(sshd, monkeypatch, 
 
 def test_a_stray_whose_daemon_was_killed_is_ended_by_the_next_start(sshd):
     mark = uuid.uuid4().hex
-    first, second = (remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd) for _ in range(2))
+    first, second = (remote_host(f"{STUB_SERVER} --served-model-name {mark}", sshd=sshd) for _ in range(2))
     first.start({}, never)
     (stray,) = processes_with(mark)
     stray.parent().kill()
@@ -115,9 +115,10 @@ def test_a_stray_whose_daemon_was_killed_is_ended_by_the_next_start(sshd):
         second.stop()
 
 
+@pytest.mark.slow
 def test_a_persistent_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path):
     mark, placement = uuid.uuid4().hex, RemotePlacement(steady_address(), "persistent", tmp_path)
-    host = remote_host(f"{FAULTY_EMULATOR} --served-model-name {mark}", sshd=sshd, placement=placement)
+    host = remote_host(f"{STUB_SERVER} --served-model-name {mark}", sshd=sshd, placement=placement)
     try:
         url, server = host.serve({}, never).url, processes_with(mark)
         LocalDaemon(tmp_path).end()
@@ -134,7 +135,7 @@ def test_a_direct_server_needs_no_tunnel_and_never_takes_anothers_port(new_sshd,
         new_sshd("AllowTcpForwarding no"),
         RemotePlacement(Address("127.0.0.1", free_port()), "persistent", tmp_path),
     )
-    host = remote_host(sshd=sshd, ssh=replace(sshd.settings, direct=True), placement=placement)
+    host = remote_host(STUB_SERVER, sshd=sshd, ssh=replace(sshd.settings, direct=True), placement=placement)
     with socket.create_server(placement.address), pytest.raises(ServerFailed, match="Cannot listen on"):
         host.serve({}, never)
     endpoint = host.serve({"max_num_seqs": 4}, never)

@@ -35,6 +35,7 @@ def test_waiting_behind_the_limit_counts_as_latency_and_drops_nothing(serve):
     assert report["client"]["own_delay_ms"]["p50"] < report["client"]["send_lag_ms"]["p50"] / 2
 
 
+@pytest.mark.slow
 def test_warm_up_is_left_out_and_the_slow_end_is_waited_for(serve):
     server = serve(lambda request: steady(1.2 if request.number == 9 else 0.01)(request))
     report, records = measured(server.url, rate_rps=10, arrivals="constant", warmup_s=0.45, duration_s=0.5)
@@ -43,12 +44,14 @@ def test_warm_up_is_left_out_and_the_slow_end_is_waited_for(serve):
     assert len(server.requests) == 15  # The load went on meanwhile, for as long as the window at most.
 
 
+@pytest.mark.slow
 def test_users_who_hang_from_the_warm_up_on_keep_a_run_from_passing(serve):
     server = serve(lambda request: steady(60 if request.number < 3 else 0.005)(request))
     report, _ = measured(server.url, concurrency=4, warmup_s=0.5, duration_s=1, timeout_s=2, slo=["e2e:p50<=1s"])
     assert (report["verdict"], report["within_slo"], codes(report)) == ("inconclusive", False, {"warmup_failures"})
 
 
+@pytest.mark.slow
 def test_closed_loop_users_start_apart(serve):
     _, records = measured(serve(steady(1.0)).url, concurrency=8, warmup_s=1, duration_s=0.2)
     assert np.diff(records["due_s"][:8]) == pytest.approx(0.1, abs=0.05)
@@ -62,6 +65,7 @@ def test_several_processes_make_one_run(serve, load):
     assert len({request.prompt for request in server.requests}) == 41
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent_tokens", [20, 6])
 def test_a_crowd_of_streams_is_counted_whole_whether_or_not_they_end_when_expected(serve, sent_tokens):
     steps = [SSE_HEAD, *[chunk(token()), 0.05] * (sent_tokens - 1), chunk(token(finish="length") + DONE) + END]
@@ -102,6 +106,7 @@ def test_our_connection_handling_is_not_the_servers_failure(serve, script):
     assert report["errors"] == []
 
 
+@pytest.mark.slow
 def test_https_with_a_private_ca_a_key_and_headers(serve):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)

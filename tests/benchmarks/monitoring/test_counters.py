@@ -82,6 +82,7 @@ def test_a_growing_queue_counts_as_demand():
     assert (tally.rate_rps, tally.demand_rps) == (10, 30)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(0.001, 9000), min_size=1, max_size=40), st.floats(0.01, 100), st.sampled_from([50, 95, 99]))
 def test_the_truth_always_lies_within_the_bounds(latencies_s, limit_s, percentile):
     counting = Counting(server := busy(0))

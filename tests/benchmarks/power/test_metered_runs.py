@@ -6,6 +6,7 @@ from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
+from benchmarks.servers import metrics
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure, with_idle_power
 from benchmarks.workloads.spec import Load
@@ -29,6 +30,7 @@ def metered(endpoint, power_url, **load):
     return summarise(Records.join(parts), load=load, slo=(), conditions=conditions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "kind"), [(DCGM, "dcgm-exporter"), (TRITON, "triton")], ids=["dcgm", "triton"])
 def test_a_run_reads_the_meter_and_sends_it_no_secret(serve, page, kind):
     endpoint = Endpoint(url=serve().url, api_key="key-secret", headers={"X-Team": "team-secret"})
@@ -52,6 +54,7 @@ def test_a_meter_that_fails_costs_only_the_energy(serve, steps):
     assert "secret" not in str(report["warnings"])
 
 
+@pytest.mark.slow
 def test_a_busy_emulator_is_metered_unasked_and_labelled(emulator_url):
     energy = measured(emulator_url, concurrency=32, warmup_s=0.5, duration_s=2)[0]["energy"]
     assert energy["source"] == "simulated"
@@ -63,7 +66,8 @@ def test_a_busy_emulator_is_metered_unasked_and_labelled(emulator_url):
     [(0, False, False), (3, False, True), (0, True, None)],
     ids=["idle", "busy", "stopped"],
 )
-def test_a_pause_notices_other_traffic_and_a_stop(serve, running, is_stopped, was_busy):
+def test_a_pause_notices_other_traffic_and_a_stop(serve, monkeypatch, running, is_stopped, was_busy):
+    monkeypatch.setattr(metrics, "_FIRST_INTERVAL_S", 0.05)
     page = b"vllm:num_requests_running %d\n" % running
     reply = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(page), page)
     endpoint = Endpoint(url=serve(routes={"/metrics": lambda: [reply]}).url)
@@ -73,7 +77,7 @@ def test_a_pause_notices_other_traffic_and_a_stop(serve, running, is_stopped, wa
             endpoint=endpoint,
             server=discover(endpoint),
             meter=MeterSpec(url=meter.url),
-            idle_s=2,
+            idle_s=0.7,
             should_stop=lambda: is_stopped,
         ).power.idle
     assert (idle and idle.server_was_busy) == was_busy

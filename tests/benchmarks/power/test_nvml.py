@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import shutil
 import subprocess
 import uuid
 
@@ -17,7 +18,7 @@ from benchmarks.power.nvml import NvmlMeter
 from benchmarks.power.sampler import PowerSampler, power_sampler
 from benchmarks.power.spec import NVML, MeterSpec
 from benchmarks.server_info import ServerInfo
-from tests.support.emulators import EMULATOR
+from tests.benchmarks.launchers.stub_server import STUB_SERVER
 from tests.support.hosts import never, processes_with
 from tests.support.meters import build_nvml
 
@@ -29,9 +30,14 @@ class Card(ctypes.Structure):
     ]
 
 
+@pytest.fixture(scope="module")
+def built_driver(tmp_path_factory):
+    return build_nvml(tmp_path_factory.mktemp("nvml"))
+
+
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    library = ctypes.CDLL(str(build_nvml(tmp_path)))
+def driver(built_driver, tmp_path, monkeypatch):
+    library = ctypes.CDLL(shutil.copy(built_driver, tmp_path))  # A copy has its own state.
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     return library
@@ -111,7 +117,7 @@ def test_a_card_on_which_nothing_computes_counts_only_if_it_is_listed(cards):
 @pytest.mark.parametrize("how", ["start", "serve"])
 def test_a_launched_server_is_metered_on_its_cards_and_not_on_another_jobs(cards, tmp_path, how):
     mark, placement = uuid.uuid4().hex, Placement(steady_address(), tmp_path)
-    command = parse_command(f"{EMULATOR} --served-model-name {mark}")[0]
+    command = parse_command(f"{STUB_SERVER} --served-model-name {mark}")[0]
     launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=60, placement=placement)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as another_jobs_server:
         try:

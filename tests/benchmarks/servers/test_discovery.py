@@ -1,5 +1,9 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
+from benchmarks import http_client
 from benchmarks.endpoint import Endpoint, normalise_url, parse_headers
 from benchmarks.errors import BadInput, CannotMeasure, Stopped
 from benchmarks.http_client import unless_stopped
@@ -34,10 +38,11 @@ def test_a_dead_url_names_cause_and_remedy():
         discover(Endpoint(url=f"http://127.0.0.1:{free_port()}"))
 
 
-def test_a_server_that_drips_bytes_times_out_and_can_be_left_sooner(serve):
+def test_a_server_that_drips_bytes_times_out_and_can_be_left_sooner(serve, monkeypatch):
     endpoint = Endpoint(url=serve(routes={"/v1/models": lambda: [SSE_HEAD, *[chunk(b" "), 0.2] * 500]}).url)
     with pytest.raises(Stopped):
         unless_stopped(lambda: discover(endpoint), lambda: True)
+    monkeypatch.setattr(http_client, "time", SimpleNamespace(monotonic=lambda: 20 * time.monotonic()))
     with pytest.raises(CannotMeasure, match="no answer within 5 s"):
         discover(endpoint)
 

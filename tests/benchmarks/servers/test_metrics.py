@@ -27,6 +27,7 @@ def test_counters_cover_the_window_and_survive_a_reset():
     assert (summary["preemptions"], summary["running_max"], summary["prefix_hit_rate"]) == (9, None, None)
 
 
+@pytest.mark.slow
 def test_a_run_stores_the_queue_the_cache_hits_and_the_acceptance():
     workload = Workload(prompt_tokens="200", output_tokens="16", shared_prefix_tokens=96)
     with running_emulator("--max-num-seqs", "2", "-sc", '{"num_speculative_tokens":1}') as url:

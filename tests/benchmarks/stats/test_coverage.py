@@ -10,6 +10,7 @@ from tests.support.queues import PROCESSES, goodput_coverage, runs_of, verdict_r
 RUNS = 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [300, 2000])
 @pytest.mark.parametrize("name", PROCESSES)
 def test_a_setting_at_its_limit_is_seldom_judged_and_the_p99_interval_covers(name, count):
