@@ -1,9 +1,13 @@
+from typing import TYPE_CHECKING
+
 import msgspec
 from django.db import models
 
 from console.core.database import fields
 from console.runs.models import LoadJob, Run
-from console.whatif.question import Basis, Question
+
+if TYPE_CHECKING:  # Every command loads the models, and few need the simulator that this brings in.
+    from console.whatif.question import Basis, Question
 
 
 class WhatIfQuerySet(models.QuerySet["WhatIf"]):
@@ -33,9 +37,13 @@ class WhatIf(LoadJob):
         return f"What-if {self.pk}"
 
     @property
-    def question(self) -> Question:
+    def question(self) -> "Question":
+        from console.whatif.question import Question
+
         return msgspec.convert(self.question_snapshot, Question)
 
     @property
-    def basis(self) -> Basis | None:
+    def basis(self) -> "Basis | None":
+        from console.whatif.question import Basis
+
         return msgspec.convert(self.basis_snapshot, Basis | None)
