@@ -91,6 +91,7 @@ async def is_accepted(url, client, **options):
 
 def test_every_url_and_socket_admits_just_the_roles_that_it_should(client_of, queue_run):
     pages = [each for each in routes_in("console.urls", ABSENT_ROW) if resolve(each[1]).namespace != "api"]
+    clients = {role: client_of(role) for role in Role}
     for route, url in pages:
         access, name = access_of(route.callback), route.name or url.strip("/")
         assert access, f"{url} declares no role. Wrap its view in for_viewers, for_operators or for_admins."
@@ -99,7 +100,7 @@ def test_every_url_and_socket_admits_just_the_roles_that_it_should(client_of, qu
             least = Role.VIEWER if is_reading else Role.OPERATOR
             assert needed >= (Role.ADMIN if url.startswith(ADMINS_ONLY) else least) or name in OPEN_TO_ANYONE, url
             for role in Role:
-                client = client_of(role)
+                client = client_of(role) if name == "logout" else clients[role]
                 response = client.get(url) if method == "GET" else client.post(url)
                 if (name, method) != ("account", "POST") or not role:  # These users have no password to change.
                     assert is_refusal(response) == (role < needed), (method, url, role)
@@ -121,7 +122,7 @@ def test_every_operation_admits_just_the_tokens_that_it_should_and_no_session(cl
     settings.API_CALLS_PER_MINUTE = 10_000
     description, owner = Client().get("/api/v1/openapi.json").json(), services.user_named("admin")
     bearers = {role: make_token(owner, "test", role=role, days=1)[1] if role else "wrong" for role in Role}
-    session, reached = client_of(Role.ADMIN), {"openapi-json"}
+    session, visitor, reached = client_of(Role.ADMIN), Client(), {"openapi-json"}
     for template, operations in description["paths"].items():
         url = re.sub(r"\{\w+\}", "987654", template)
         reached.add(resolve(url).url_name)
@@ -133,7 +134,7 @@ def test_every_operation_admits_just_the_tokens_that_it_should_and_no_session(cl
             assert operation["x-role"] == str(needed), name
             assert session.generic(method.upper(), url).status_code == 401, name
             for role, bearer in bearers.items():
-                response = Client().generic(method.upper(), url, headers={"Authorization": f"Bearer {bearer}"})
+                response = visitor.generic(method.upper(), url, headers={"Authorization": f"Bearer {bearer}"})
                 assert is_refusal(response) == (role < needed), (name, role)
                 assert response.status_code < 400 or response.json()["error"]["code"] != "bug", name
     routed = (route.name for route, url in routes_in("console.urls", ABSENT_ROW) if resolve(url).namespace == "api")

@@ -1,3 +1,4 @@
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
@@ -5,6 +6,7 @@ from tests.support.crowding import Crowd
 from tests.support.page_finding import find_pages
 
 
+@pytest.mark.slow
 def test_no_page_makes_more_queries_when_there_are_more_rows(admin_client, emulator_url):
     def query_counts():
         counts = {}

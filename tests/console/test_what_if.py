@@ -41,6 +41,8 @@ FORM = {
     "warmup_s": "0",
     "objectives": "e2e:p99<=200ms",
 }
+# A plan searches for its headroom too, which takes few requests on a small server and over a short time.
+SMALL_PLAN = {"question": "capacity", "max_num_seqs": 8, "duration_s": "10", "objectives": "e2e:p90<=1s"}
 TRACE = b"start_s,prompt_tokens,output_tokens\n" + b"".join(b"%d,50,%d\n" % (n, 5 + n % 7) for n in range(400))
 
 
@@ -165,13 +167,15 @@ def test_every_policy_can_be_typed_and_has_a_field():
 
 
 def test_a_capacity_plan_names_the_fewest_replicas_and_keeps_their_run(operator_client, answered):
-    what_if = answered(question="capacity", rate_rps=25, max_num_seqs=1, price_per_hour=2)  # A replica takes 10 req/s.
+    one_at_a_time = {"max_num_seqs": 1, "price_per_hour": 2}  # A replica takes 10 req/s.
+    what_if = answered(question="capacity", rate_rps=25, duration_s="15", **one_at_a_time)
     assert (what_if.plan["replicas"], what_if.plan["cost"]["per_hour"]) == (3, 6)
     assert (what_if.run.scenario["fleet"]["replicas"], what_if.run.report["verdict"]) == (3, "met")
     page = operator_client.get(what_if.get_absolute_url()).text
     assert page.index(what_if.plan["headline"][:12]) < page.index("what-if-charts") < page.index("<table")
 
 
+@pytest.mark.slow
 def test_a_plan_warns_when_only_its_headroom_is_beyond_what_the_twin_saw(measured, answered, target):
     question = {"question": "capacity", "source": "runs", "runs": [measured(target).pk], "duration_s": "30"}
     what_if = answered(**question, objectives="e2e:p90<=500ms")
@@ -184,19 +188,17 @@ def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, targe
     target.price_per_hour = 0
     target.save()
     measured(target)
-    plan = answered(question="capacity", source="target", target=target.pk, objectives="e2e:p90<=1s").plan
+    plan = answered(**SMALL_PLAN, source="target", target=target.pk).plan
     assert (plan["replicas"], plan["cost"]) == (1, None)
 
 
 def test_a_plan_counts_the_gpus_of_a_target_that_states_them(operator_client, answered, measured, target):
     measured(target)
     Target.objects.filter(pk=target.pk).update(gpu_count=8, gpu_model="B200")  # Not what was measured.
-    what_if = answered(question="capacity", source="target", target=target.pk, objectives="e2e:p90<=1s")
+    what_if = answered(**SMALL_PLAN, source="target", target=target.pk)
     assert what_if.plan["gpus"] == {"count": 2 * what_if.plan["replicas"], "per_replica": 2, "model": "H100"}
     assert "at 2 × H100 a replica" in operator_client.get(what_if.get_absolute_url()).text
-    assert (
-        answered(question="capacity", source="profile", profile="demo", objectives="e2e:p90<=5s").plan["gpus"] is None
-    )
+    assert answered(**SMALL_PLAN, source="profile", profile="demo").plan["gpus"] is None
 
 
 def test_power_from_a_simulated_meter_is_not_called_metered(measured, target):
@@ -289,6 +291,7 @@ def test_asking_again_without_the_trace_says_so_and_keeps_its_means(operator_cli
     assert f"mean lengths of {what_if.run}" in operator_client.get(path).text
 
 
+@pytest.mark.slow
 def test_an_experiment_is_picked_edited_pointed_at_a_trace_and_read(operator_client, answered, trace):
     assert all(f"?scenario={each.name}" in operator_client.get("/what-if/").text for each in shipped_scenarios())
     form = submitted_as_shown(operator_client, "/what-if/new-experiment/?scenario=overload")
