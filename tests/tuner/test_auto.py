@@ -29,12 +29,18 @@ def studied(case=CASE, **options):
     return search, find(search, real_text=False, output_changing={"spec_width"}, price_per_hour=2.0)
 
 
+@pytest.fixture(scope="module")
+def usual_study():
+    return studied()
+
+
 def codes(findings):
     return {warning["code"] for warning in findings["warnings"]}
 
 
-def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alike():
-    search, findings = studied()
+@pytest.mark.slow
+def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alike(usual_study):
+    search, findings = usual_study
     best, baseline = search.best(), search.baseline()
     assert (best.knobs["spec_width"], best.proposal.role, findings["confirmed"]) == (0, "confirmation", True)
     assert 0.8 < best.slo_ratio <= 0.97
@@ -44,8 +50,9 @@ def test_it_confirms_the_winner_on_fresh_requests_and_measures_the_baseline_alik
     assert sum(trial.proposal.restart for trial in search.trials) < len(search.trials) / 1.4
 
 
-def test_the_gain_is_split_between_load_and_engine_and_carries_its_caveats():
-    _, findings = studied()
+@pytest.mark.slow
+def test_the_gain_is_split_between_load_and_engine_and_carries_its_caveats(usual_study):
+    _, findings = usual_study
     whole, load, engine = (findings[name] for name in ("gain", "gain_from_load", "gain_from_engine"))
     assert load["change"] + engine["change"] == pytest.approx(whole["change"])
     assert 0 < whole["interval"][0] < whole["change"] < whole["interval"][1]
@@ -83,14 +90,17 @@ def test_a_gain_no_larger_than_the_drift_says_so():
     assert "could explain the gain" in drifting["warnings"][-1]["message"]
 
 
-def test_a_study_says_when_its_load_generator_was_the_bottleneck():
-    search, findings = studied()
+@pytest.mark.slow
+def test_a_study_says_when_its_load_generator_was_the_bottleneck(usual_study, monkeypatch):
+    search, findings = usual_study
     assert "client_limited" not in [each["code"] for each in findings["warnings"]]
-    search.trials[1].report["warnings"].append({"code": "client_limited", "message": ""})
+    report = search.trials[1].report
+    monkeypatch.setitem(report, "warnings", [*report["warnings"], {"code": "client_limited", "message": ""}])
     warnings = find(search, real_text=True, output_changing=set(), price_per_hour=None)["warnings"]
     assert [each["code"] for each in warnings if "bottleneck in trial 2," in each["message"]] == ["client_limited"]
 
 
+@pytest.mark.slow
 def test_it_does_not_go_back_into_a_region_that_crashed():
     search, _ = studied(replace(CASE, crashes=lambda settings: settings.max_num_seqs > 30))
     failures = [trial.knobs["max_num_seqs"] for trial in search.trials if trial.failed]
@@ -98,6 +108,7 @@ def test_it_does_not_go_back_into_a_region_that_crashed():
     assert 12 < search.best().knobs["max_num_seqs"] <= 30
 
 
+@pytest.mark.slow
 def test_it_starts_from_an_earlier_winner_and_skips_earlier_failures():
     winner, failure = {"concurrency": 33, "max_num_seqs": 40, "spec_width": 0}, {"max_num_seqs": 40, "spec_width": 3}
     search, _ = studied(lessons=Lessons(winners=(winner,), failures=(failure,)))
@@ -105,6 +116,7 @@ def test_it_starts_from_an_earlier_winner_and_skips_earlier_failures():
     assert failure not in [trial.setting for trial in search.trials]
 
 
+@pytest.mark.slow
 def test_an_overloaded_probe_is_ended_early_and_open_arrivals_are_confirmed_as_asked():
     search, _ = studied(replace(CASE, knobs="rate=1..200 max_num_seqs=1..16", start="rate=2 max_num_seqs=4"))
     lost = [trial for trial in search.trials if trial.warns("stopped_early")]
@@ -113,6 +125,7 @@ def test_an_overloaded_probe_is_ended_early_and_open_arrivals_are_confirmed_as_a
     assert search.best().proposal.load.arrivals == "poisson"
 
 
+@pytest.mark.slow
 def test_a_loose_limit_does_not_pass_a_rate_that_the_server_cannot_keep_up():
     textbook = replace(SMALL, step_s=0.01, sequence_s=0, prefill_token_s=0, cached_token_s=0)  # 25 req/s at most.
     search, _ = studied(
@@ -130,12 +143,14 @@ def test_the_latency_goal_keeps_the_load_and_lowers_the_p99():
     assert findings["gain"]["share"] < -0.3
 
 
+@pytest.mark.slow
 def test_the_cost_goal_is_in_money_per_million_tokens():
     search, findings = studied(goal="cost")
     assert findings["gain"]["after"] == pytest.approx(2 / 3600 / (search.best().goodput_rps * 32) * 1e6)
     assert findings["gain"]["share"] < -0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["rate=0.3 max_num_seqs=4", "concurrency=128 max_num_seqs=1"])
 def test_a_sparse_or_swamped_baseline_on_a_small_budget_still_leads_somewhere(start):
     knobs = f"{start.partition('=')[0]}=1..128 max_num_seqs=1..128"
@@ -164,12 +179,14 @@ def test_a_server_that_dies_under_load_is_recommended_below_it_with_a_warning():
         assert (findings["confirmed"], "crashed" in codes(findings)) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_baseline_too_big_to_start_is_followed_by_a_smaller_one():
     too_big = replace(CASE, start="concurrency=8 max_num_seqs=256", crashes=lambda settings: settings.max_num_seqs > 40)
     search, _ = studied(too_big)
     assert search.best().knobs["max_num_seqs"] <= 40
 
 
+@pytest.mark.slow
 def test_the_luck_of_random_arrivals_is_not_called_drift():
     steady = replace(CASE, knobs="rate=1..200 max_num_seqs=1..128", start="rate=5 max_num_seqs=4", restart_s=1)
     for seed in range(4):
@@ -180,6 +197,7 @@ def test_the_luck_of_random_arrivals_is_not_called_drift():
 OPEN = replace(CASE, knobs="rate=1..200", start="rate=10 max_num_seqs=32", slo="e2e:p99<=2s")
 
 
+@pytest.mark.slow
 def test_a_twin_places_an_open_rate_that_holds_on_a_long_run_and_no_records_are_kept():
     search, _ = studied(OPEN, budget_s=300)
     best = search.best()
@@ -199,6 +217,7 @@ class LuckyAtTheEnd(Case):
         return super().measure(knobs, structs.replace(load, arrivals="constant") if is_lucky else load, **conditions)
 
 
+@pytest.mark.slow
 def test_a_lucky_baseline_does_not_overrule_the_lower_rate_that_was_confirmed():
     profile = replace(SMALL, step_s=0.0125, sequence_s=0.0025, prefill_token_s=0.00009)
     asked = {"workload": Workload(), "slo": "e2e:p99<=2s", "knobs": "rate=0.05..50", "start": "rate=2"}
@@ -235,6 +254,7 @@ def restarts_of(search):
     return [trial for trial in search.trials if trial.proposal.restart]
 
 
+@pytest.mark.slow
 def test_a_twin_moves_several_knobs_in_one_restart_and_so_gets_further_in_few():
     poor = replace(
         CASE, start="concurrency=4 max_num_seqs=4 spec_width=8", profile=replace(CASE.profile, acceptance=0.5)
@@ -246,6 +266,7 @@ def test_a_twin_moves_several_knobs_in_one_restart_and_so_gets_further_in_few():
     assert guided.best().goodput_rps > 1.1 * unguided.best().goodput_rps
 
 
+@pytest.mark.slow
 def test_a_knob_that_no_twin_models_is_still_tried_and_kept_when_it_pays():
     shared = replace(
         CASE,

@@ -34,6 +34,7 @@ def test_a_plan_gives_the_fewest_replicas_their_headroom_and_their_cost():
     assert msgspec.json.decode(msgspec.json.encode(plan), type=CapacityPlan) == plan
 
 
+@pytest.mark.slow
 def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_short():
     scenario = scenario_of("5..15", rate_rps=40, requests=10, slo="e2e:p90<=200ms")
     plan = plan_capacity(scenario)
@@ -44,6 +45,7 @@ def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_sho
     assert plan.cost is None
 
 
+@pytest.mark.slow
 def test_a_verdict_that_a_short_run_leaves_open_buys_no_spare_replica():
     scenario = scenario_of("20", profile=SLOWED_BY_ITS_BATCH, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s")
     report = simulate(scenario).report(scenario)

@@ -59,6 +59,7 @@ def test_every_shipped_scenario_takes_a_trace_and_a_twin(name):
     )
 
 
+@pytest.mark.slow
 def test_saturated_bins_match_the_closed_form_within_two_percent():
     rates_rps = [multi_bin_rps(batch=128, shortest_s=1, longest_s=20, bins=bins) for bins in (1, 2, 4, 8, 16, 32)]
     assert rates_rps == pytest.approx([6.45, 8.43, 9.97, 10.97, 11.55, 11.86], abs=0.006)
@@ -75,6 +76,7 @@ def test_a_closed_form_is_left_out_where_it_does_not_apply():
     assert "no_theory" in codes(findings)
 
 
+@pytest.mark.slow
 def test_bins_raise_capacity_most_with_true_lengths_and_the_slos_disagree():
     findings = run(shipped("bins", replicas=4, rate_rps=45, duration_s=20, policies__bins=[1, 4]))
     capacity = column(findings, "capacity@per request")
@@ -101,6 +103,7 @@ def test_calls_that_queue_behind_each_other_are_said_to_break_the_formula():
     assert says(findings, "part by more than the noise at N = 4")
 
 
+@pytest.mark.slow
 def test_a_retry_storm_outlasts_its_cause_unless_retries_are_bounded():
     findings = run(shipped("retry-storm", replicas=1, rate_rps=17, duration_s=120))
     assert says(findings, "stay high for the remaining 80 s in “Retries”; are back to normal")
@@ -114,6 +117,7 @@ def test_no_storm_is_reported_when_abandoned_work_is_cancelled():
     assert not says(findings, "stay high")
 
 
+@pytest.mark.slow
 def test_a_queue_policy_moves_the_wait_from_chats_to_reports():
     findings = run(shipped("head-of-line", duration_s=900, rate_rps=9.5))
     assert says(findings, r"p95 TTFT \(chat\): .* in “First come”; lower in “Priority”")

@@ -59,6 +59,7 @@ def test_a_rate_limit_admits_its_rate():
     assert (report["throughput_rps"], report["errors"][0]["kind"]) == (pytest.approx(20, rel=0.02), "rate_limited")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slo", "outputs"), [("e2e:p99<=1.5s", "64"), ("e2e:p99<=4s", "lognormal:50,200"), ("tpot:p95<=12ms", "32..96")]
 )

@@ -12,8 +12,6 @@ from tuner.findings import find
 from tuner.searches import STRATEGIES, new_search
 from tuner.trials import longest_of_each
 
-pytestmark = pytest.mark.parametrize("strategy", STRATEGIES)
-
 CASE = Case(
     name="quick",
     profile=replace(SMALL, step_s=0.03),
@@ -24,9 +22,27 @@ CASE = Case(
 )
 
 
-def test_it_starts_at_the_baseline_and_keeps_to_the_space_the_constraints_and_the_budget(strategy):
-    plan = CASE.plan(1, strategy=strategy)
-    search = run_study(CASE, plan)
+@pytest.fixture(scope="module", params=STRATEGIES)
+def strategy(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def study(strategy):
+    """A finished search, and the outcomes that it was told."""
+    stored = []
+
+    class Storing(Case):
+        def measure(self, knobs, load, **options):
+            stored.append(super().measure(knobs, load, **options))
+            return stored[-1]
+
+    return run_study(Storing(**vars(CASE)), CASE.plan(1, strategy=strategy)), stored
+
+
+def test_it_starts_at_the_baseline_and_keeps_to_the_space_the_constraints_and_the_budget(study):
+    search, _ = study
+    plan = search.plan
     assert search.trials[0].knobs == plan.start
     assert search.ask() is None  # It ended by itself, and was not cut off.
     assert 0 <= search.left_s < plan.budget_s / 2
@@ -43,15 +59,9 @@ def test_its_best_is_within_the_slo_and_beats_a_poor_baseline(strategy):
     assert search.best().goodput_rps > 1.3 * search.baseline().goodput_rps
 
 
-def test_telling_it_the_stored_trials_resumes_it_exactly(strategy):
-    plan, stored = CASE.plan(3, strategy=strategy), []
-
-    class Storing(Case):
-        def measure(self, knobs, load, **options):
-            stored.append(super().measure(knobs, load, **options))
-            return stored[-1]
-
-    whole, resumed = run_study(Storing(**vars(CASE)), plan), new_search(plan)
+def test_telling_it_the_stored_trials_resumes_it_exactly(study):
+    whole, stored = study
+    resumed = new_search(whole.plan)
     for trial, outcome in zip(whole.trials, stored, strict=True):
         assert resumed.ask() == trial.proposal
         resumed.tell(replace(trial.outcome, report=json.loads(json.dumps(outcome.report)), records=outcome.records))

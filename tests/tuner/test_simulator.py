@@ -23,6 +23,7 @@ ROUTERS, QUEUES = (get_args(Policies.__annotations__[name]) for name in ("router
 DEMO = PROFILES["demo"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["continuous", "static"])
 def test_fixed_lengths_on_one_place_are_an_m_d_1_queue(batching):
     report = report_of("10", rate_rps=7, requests=40_000, batching=batching)
@@ -30,6 +31,7 @@ def test_fixed_lengths_on_one_place_are_an_m_d_1_queue(batching):
     assert report["simulation"]["utilisation"] == pytest.approx(0.7, rel=0.02)
 
 
+@pytest.mark.slow
 def test_exponential_lengths_on_one_place_are_an_m_m_1_queue():
     rng = np.random.default_rng(1)
     workload = trace_of(np.cumsum(rng.exponential(1 / 6, 40_000)), rng.geometric(0.001, 40_000))
@@ -46,6 +48,7 @@ def test_littles_law_holds_for_users_and_for_the_batch():
     assert report["throughput_rps"] * served_s == pytest.approx(inside["batch_size_mean"], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bins", "closed_form_rps"), [(1, 6.45), (2, 8.43), (8, 10.97), (32, 11.86)])
 def test_saturated_bins_match_the_closed_form(bins, closed_form_rps):
     load = {"concurrency": 128 * (bins + 2), "duration_s": 4000, "warmup_s": 1000, "timeout_s": 9000}
@@ -193,6 +196,7 @@ def drawn_mix(rng):
     return mix | {name: value for group in groups if rng.random() < 0.4 for name, value in group.items()}
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_no_request_is_lost_or_duplicated_under_any_mix_of_policies(seed):
     rng, count = Random(seed), 120

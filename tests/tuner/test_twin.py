@@ -110,6 +110,7 @@ def test_a_run_that_is_left_out_has_no_say_in_its_own_check():
     assert "poor_fit" in said(twin, LIGHT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shows_metrics", [True, False])
 def test_runs_with_and_without_speculation_predict_another_width(shows_metrics):
     profile = replace(LARGE, acceptance=0.7, draft_token_s=0.00004)
@@ -136,6 +137,7 @@ def test_requests_that_were_refused_or_timed_out_do_not_bend_the_fit():
     assert twin.profile.step_s == pytest.approx(LARGE.step_s, rel=0.08)
 
 
+@pytest.mark.slow
 def test_a_million_rows_are_fitted_on_their_busiest_stretch():
     quiet, busy = (observed(LARGE, CHAT, Load(rate_rps=rate, requests=1250)).records for rate in (1, 10))
     rows = np.tile(quiet.rows, 800)
