@@ -1,9 +1,8 @@
 """The engines that tailtuner knows. Each is data: our knob and metric names, mapped to its own."""
 
 from benchmarks.engines.base import Engine, InfoRoute, MetricNames
-from benchmarks.engines.knobs import FlagKnob, OffSwitchKnob, SwitchKnob, VariableKnob
+from benchmarks.engines.knobs import FlagKnob, OffSwitchKnob, SpeculationKnob, SwitchKnob, VariableKnob, WidthKnob
 from benchmarks.engines.model_json import ModelJsonKnob, ModelJsonWidthKnob, with_changed_repository
-from benchmarks.engines.speculation import SpeculationKnob, WidthKnob
 from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.monitoring.histograms import FAILED, LATENCIES, LENGTHS, Histogram, Lateness
-from benchmarks.monitoring.tallies import Tally, Window
+from benchmarks.monitoring.histograms import FAILED, LATENCIES, LENGTHS, Histogram, Lateness, Tally, Window
 from benchmarks.records import Floats, Records
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, good_requests, judged_latencies_s
 from benchmarks.slo import Objective, Slo

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.monitoring.histograms import Histogram
+from benchmarks.monitoring.histograms import Histogram, Tally
 from benchmarks.monitoring.samples import Series
-from benchmarks.monitoring.tallies import Tally
 
 _FORMAT = b"\x01"
 BRIDGED_INTERVALS = 20  # Over a longer gap, nobody can say when the requests came.

@@ -4,14 +4,12 @@ import math
 
 import msgspec
 
-from benchmarks.monitoring.histograms import Histogram
-from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.histograms import Histogram, Tally
+from benchmarks.workloads.lengths import Z_99
 
 FEWEST_REQUESTS = 100
-LENGTH_RATIO = 1.5
-KNEE_SHARE = 0.8  # How near to its knee a replica is planned to run.
-
-_Z_99 = 2.3263
+_LENGTH_RATIO = 1.5
+_KNEE_SHARE = 0.8  # How near to its knee a replica is planned to run.
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +31,7 @@ def find_drifts(tally: Tally, tuning: Tuning, *, replicas: int) -> list[str] | N
     drifts = []
     for key, subject in (("prompt_tokens", "Prompts"), ("output_tokens", "Replies")):
         live, tuned = tally[key].mean, getattr(tuning, key)
-        if live and not tuned / LENGTH_RATIO <= live <= tuned * LENGTH_RATIO:
+        if live and not tuned / _LENGTH_RATIO <= live <= tuned * _LENGTH_RATIO:
             drifts.append(f"{subject} average {live:,.0f} tokens, and it was tuned for {tuned:,.0f}.")
     if (each_rps := (tally.demand_rps or 0) / max(replicas, 1)) > tuning.rate_rps:
         drifts.append(f"A replica gets {each_rps:,.1f} req/s, and it was tuned for up to {tuning.rate_rps:,.1f}.")
@@ -43,7 +41,7 @@ def find_drifts(tally: Tally, tuning: Tuning, *, replicas: int) -> list[str] | N
 def replicas_needed(tally: Tally, tuning: Tuning | None) -> int | None:
     if not (tuning and tuning.knee_rps) or tally.demand_rps is None:
         return None
-    return max(1, math.ceil(tally.demand_rps / (KNEE_SHARE * tuning.knee_rps) - 1e-9))
+    return max(1, math.ceil(tally.demand_rps / (_KNEE_SHARE * tuning.knee_rps) - 1e-9))
 
 
 def lengths_like(histogram: Histogram) -> str | None:
@@ -56,6 +54,6 @@ def lengths_like(histogram: Histogram) -> str | None:
         return str(max(1, round(mean)))
     median = mean
     for _ in range(20):
-        sigma = min(math.log(longest / median) / _Z_99, 2.0)
+        sigma = min(math.log(longest / median) / Z_99, 2.0)
         median = mean / math.exp(sigma**2 / 2)
     return f"lognormal:{max(1, round(median))},{math.ceil(longest)}"

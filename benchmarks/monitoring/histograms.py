@@ -1,6 +1,7 @@
-"""What a server's latency histograms can show. A bucket says only between which bounds a request fell."""
+"""What was seen of a server's traffic, as histograms. A bucket says only between which bounds a request fell."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -9,19 +10,19 @@ import msgspec
 
 from benchmarks.engines.base import MetricNames, merged
 from benchmarks.engines.catalog import ENGINES
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.slo import Objective
 
 SERVER_STAGES = ("queue", "prefill", "decode")
 LENGTHS = ("prompt_tokens", "output_tokens")
 LATENCIES = ("ttft", "tpot", "e2e")
-Bucket = tuple[float, float]  # Above the first bound, and at most the second.
-FAILED: Bucket = (math.inf, math.inf)  # Late by any limit, and part of no latency figure.
 
 _ROUNDING = 1e-9
-
-
 _NAMES = merged([engine.metrics.histograms for engine in ENGINES.values()])
+_TALLY_FORMAT = b"\x01"
+
+Bucket = tuple[float, float]  # Above the first bound, and at most the second.
+FAILED: Bucket = (math.inf, math.inf)  # Late by any limit, and part of no latency figure.
 LATENCY_NAMES = MetricNames(histograms={metric: _NAMES[metric] for metric in LATENCIES})  # Of any engine.
 
 
@@ -88,6 +89,77 @@ class Histogram(msgspec.Struct, frozen=True):
         return math.inf
 
 
+class Tally(msgspec.Struct, frozen=True, kw_only=True):
+    """Tallies are stored as running totals, so any window is one subtraction."""
+
+    histograms: dict[str, Histogram] = {}  # By metric or stage.
+    seen_s: float = 0.0
+    own_load_s: float = 0.0  # Left out, since tailtuner was loading the server. Not part of `seen_s`.
+    restarts: int = 0
+    backlog_growth: float = 0.0  # Of the requests inside the server.
+    waiting_s: float = 0.0  # In which any request waited in the queue.
+    exact: int = 0  # Requests that came with a record of their own,
+    good: int = 0  # and those of them that were good.
+
+    def __add__(self, other: "Tally") -> "Tally":
+        histograms = self.histograms | {key: self[key] + histogram for key, histogram in other.histograms.items()}
+        return Tally(histograms=histograms, **{name: getattr(self, name) + getattr(other, name) for name in _NUMBERS})
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        histograms = {key: histogram - other[key] for key, histogram in self.histograms.items()}
+        return Tally(histograms=histograms, **{name: getattr(self, name) - getattr(other, name) for name in _NUMBERS})
+
+    def __getitem__(self, key: str) -> Histogram:
+        return self.histograms.get(key, _NOTHING)
+
+    @property
+    def requests(self) -> int:
+        return self["e2e"].count
+
+    @property
+    def rate_rps(self) -> float | None:
+        """Of requests that ended."""
+        return self.requests / self.seen_s if self.seen_s > 0 else None
+
+    @property
+    def demand_rps(self) -> float | None:
+        """Of requests that arrived, which an overloaded server's own rate understates."""
+        return max(self.requests + self.backlog_growth, 0) / self.seen_s if self.seen_s > 0 else None
+
+    def encode(self) -> bytes:
+        """In columns, which compress well, since most bounds occur in several."""
+        columns = {key: (each.total, *_columns(each)) for key, each in self.histograms.items()}
+        return _TALLY_FORMAT + zlib.compress(
+            msgspec.msgpack.encode((columns, [getattr(self, name) for name in _NUMBERS]))
+        )
+
+    @staticmethod
+    def decode(data: bytes | memoryview) -> "Tally":
+        if not data:
+            return Tally()
+        if bytes(data[:1]) != _TALLY_FORMAT:
+            raise CannotMeasure("A later release of tailtuner stored this traffic. Upgrade this one.")
+        columns, numbers = msgspec.msgpack.decode(zlib.decompress(data[1:]))
+        histograms = {
+            key: Histogram(dict(zip(zip(lows, highs, strict=True), counts, strict=True)), total)
+            for key, (total, lows, highs, counts) in columns.items()
+        }
+        return Tally(histograms=histograms, **dict(zip(_NUMBERS, numbers, strict=False)))
+
+
+_NOTHING = Histogram()
+_NUMBERS = Tally.__struct_fields__[1:]  # Stored in this order, so a new one goes last.
+
+
+class Window(NamedTuple):
+    tally: Tally
+    span_s: float  # Less than was asked for, while monitoring is younger than that.
+
+    @property
+    def coverage(self) -> float:
+        return min(self.tally.seen_s / self.span_s, 1.0) if self.span_s > 0 else 0.0
+
+
 def metric_names(engine: str) -> MetricNames:
     """An engine that is not listed has none, so all its data is missing."""
     return ENGINES[engine].metrics if engine in ENGINES else MetricNames()
@@ -102,3 +174,8 @@ def check_shown(objectives: Iterable[Objective], *, field: str = "slo") -> None:
         raise BadInput(
             f"A server's metrics cannot show {unseen}. Use ttft, tpot or e2e, with no range of lengths.", field=field
         )
+
+
+def _columns(histogram: Histogram) -> tuple[list[float], list[float], list[int]]:
+    buckets = sorted(histogram.counts)
+    return [low for low, _ in buckets], [high for _, high in buckets], [histogram.counts[each] for each in buckets]

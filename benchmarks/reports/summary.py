@@ -7,13 +7,12 @@ import numpy as np
 
 from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Records
-from benchmarks.reports.client_check import check_client
 from benchmarks.reports.conditions import Conditions, Window, find_window
 from benchmarks.reports.energy import summarise_energy
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, good_requests, judge, worst
 from benchmarks.reports.server_state import summarise_samples
 from benchmarks.reports.tail import explain_tail
-from benchmarks.reports.warnings import failed_stragglers, find_warnings, warning
+from benchmarks.reports.warnings import check_client, failed_stragglers, find_warnings, warning
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.intervals import rate_interval
 from benchmarks.stats.quantiles import Sample

@@ -10,7 +10,7 @@ from typing import Literal
 from benchmarks.errors import BadInput
 
 MAX_TOKENS = 2_000_000
-_Z_99 = 2.3263
+Z_99 = 2.3263  # The 99th percentile of a standard normal distribution.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Lengths:
 
     def drawn(self, rng: Random) -> Iterator[int]:
         first, longest = self.first, self.longest
-        middle, sigma = math.log(first), math.log(longest / first) / _Z_99
+        middle, sigma = math.log(first), math.log(longest / first) / Z_99
         while first == longest:
             yield first
         while self.kind == "uniform":

@@ -7,9 +7,8 @@ from benchmarks.monitoring import compliance
 from benchmarks.monitoring.compliance import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.composite import compose
 from benchmarks.monitoring.drift import Tuning, find_drifts, replicas_needed
-from benchmarks.monitoring.histograms import FAILED, SERVER_STAGES
+from benchmarks.monitoring.histograms import FAILED, SERVER_STAGES, Tally, Window
 from benchmarks.monitoring.stages import Stage, serial_steps
-from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.monitoring.wording import format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.slo import Objective

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import connection
 
 from benchmarks.monitoring.compliance import NOW_S, PERIOD_S, budget_left, lateness
-from benchmarks.monitoring.tallies import Tally, Window
+from benchmarks.monitoring.histograms import Tally, Window
 from benchmarks.units import HOUR_S, MINUTE_S
 from console.monitoring.models import Status, Total
 from console.targets.models import Target

@@ -8,8 +8,7 @@ from django.conf import settings
 
 from benchmarks.engines.knobs import format_value
 from benchmarks.monitoring.compliance import NOW_S, late_share, lateness
-from benchmarks.monitoring.histograms import Lateness
-from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.histograms import Lateness, Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
 from benchmarks.units import DAY_S, HOUR_S, format_span

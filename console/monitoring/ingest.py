@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from benchmarks.monitoring.compliance import tally_records
 from benchmarks.monitoring.counters import BRIDGED_INTERVALS, Cursor, Reading, advance
-from benchmarks.monitoring.histograms import LATENCIES, can_show
-from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.histograms import LATENCIES, Tally, can_show
 from benchmarks.records import Records
 from console.jobs.models import ACTIVE_STATES, State
 from console.monitoring.alarms import judge

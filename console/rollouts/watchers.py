@@ -13,9 +13,8 @@ from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.http_client import ask, control_client
 from benchmarks.launchers.base import Launcher
 from benchmarks.monitoring.counters import Cursor, Reading, advance
-from benchmarks.monitoring.histograms import LATENCY_NAMES
+from benchmarks.monitoring.histograms import LATENCY_NAMES, Tally
 from benchmarks.monitoring.samples import find_series, samples_on_page
-from benchmarks.monitoring.tallies import Tally
 from benchmarks.records import Records
 from benchmarks.reports.comparison import regressions
 from benchmarks.reports.conditions import find_window

@@ -9,7 +9,7 @@ from django.test import Client
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.histograms import Tally
 from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.gateways import services

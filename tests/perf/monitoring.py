@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.engines.catalog import VLLM
-from benchmarks.monitoring.histograms import Histogram
-from benchmarks.monitoring.tallies import Tally
+from benchmarks.monitoring.histograms import Histogram, Tally
 from tests.support.commands import Tailtuner
 from tests.support.emulators import running_emulator
 from tests.support.stack import Postgres

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.load.reply import Reply
-from benchmarks.load.sse import EventParser
+from benchmarks.load.reply import EventParser, Reply
 from tests.support.scripted_server import DONE, event, token, usage
 
 ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})

@@ -9,10 +9,9 @@ from benchmarks.errors import BadInput
 from benchmarks.monitoring import compliance, wording
 from benchmarks.monitoring.composite import compose
 from benchmarks.monitoring.drift import lengths_like
-from benchmarks.monitoring.histograms import Histogram
+from benchmarks.monitoring.histograms import Histogram, Tally, Window
 from benchmarks.monitoring.rules import next_alarm, parse_rules
 from benchmarks.monitoring.stages import parse_stages, serial_steps
-from benchmarks.monitoring.tallies import Tally, Window
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.lengths import parse_lengths
 

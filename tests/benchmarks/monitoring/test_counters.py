@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.monitoring.counters import Cursor, advance
+from benchmarks.monitoring.histograms import Tally
 from benchmarks.monitoring.samples import find_series, samples_in_reply, samples_on_page
-from benchmarks.monitoring.tallies import Tally
 from tests.support.metered_server import MeteredServer, reading_of
 
 
