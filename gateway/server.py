@@ -1,11 +1,9 @@
 """The gateway as a process: it listens, follows a console or reloads on SIGHUP, and drains on SIGTERM."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -22,6 +20,7 @@ import uvloop
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput, TailtunerError
 from benchmarks.http_client import guarded_client
+from benchmarks.processes import allow_many_connections
 from benchmarks.server_info import error_text
 from gateway.clients import Client
 from gateway.exporters import TIMEOUT_S, Exporter, SpanExporter, StdoutExporter
@@ -35,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 _TIDY_EVERY_S = 0.5
 _LAST_DELIVERY_S = 3.0
-_MOST_FILES = 65_536
 _THREAD_TURN_S = 0.0005  # How long an exporter may keep the loop from the interpreter.
 
 
@@ -113,9 +111,7 @@ class ServeOptions:
 
 def serve(options: ServeOptions) -> None:
     settings = options.read_settings()
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(_MOST_FILES, most)), most))
+    allow_many_connections()
     sys.setswitchinterval(_THREAD_TURN_S)
     uvloop.run(_serve(options, settings))
 
