@@ -1,1 +1,1 @@
-"""Models served on hardware: how to reach or launch them, their lasting servers, and the settings they have had."""
+"""Models served on hardware: how to reach or launch them, their persistent servers, and their past settings."""

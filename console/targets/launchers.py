@@ -19,7 +19,7 @@ def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
 
 
 def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Host:
-    """Only with the number of a stored target can it keep a lasting server."""
+    """Only with the number of a stored target can it keep a persistent server."""
     if spec.launcher.kubernetes:
         return deployment_host(spec, secrets, target_id=target_id)
     folder = settings.HOME / "servers" / str(target_id)
