@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.launchers.local import free_port
+from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner, login_link_in, wait_for
 from tests.support.emulators import running_emulator
 from tests.support.stack import Postgres
