@@ -24,8 +24,8 @@ def test_bench_reports_energy_carbon_and_cost_from_a_slow_counter(tailtuner, ser
 
 @pytest.mark.slow
 def test_a_launched_server_is_metered_through_nvml_unasked(tailtuner, tmp_path):
-    tailtuner.env["LD_LIBRARY_PATH"] = str(build_nvml(tmp_path).parent)
-    energy = tailtuner.json(f"bench --launch 'CUDA_VISIBLE_DEVICES=0,1 {UNMARKED}' {LOAD} --duration 6")["energy"]
+    line = f"bench --launch 'CUDA_VISIBLE_DEVICES=0,1 {UNMARKED}' {LOAD} --duration 6"
+    energy = tailtuner.json(line, prefix=["env", f"LD_LIBRARY_PATH={build_nvml(tmp_path).parent}"])["energy"]
     assert [energy[key] for key in ("source", "meter", "gpus", "method")] == ["measured", "nvml", 2, "counter"]
     assert energy["mean_watts"] == pytest.approx(600, rel=max(0.03, energy["uncertainty"]))
 

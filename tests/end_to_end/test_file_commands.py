@@ -34,7 +34,7 @@ def test_a_sweep_finds_the_knee_and_its_runs_compare_and_export(tailtuner, tmp_p
     for _ in range(5):  # On a busy machine, a sweep says that it could not judge a load.
         sweep = tailtuner.json(
             f"sweep --launch '{EMULATOR} --max-num-seqs 4' --concurrency 1,4,32 --duration 1.5 --warmup 0.5 "
-            "--prompt-tokens 8 --output-tokens 16"
+            "--prompt-tokens 8 --output-tokens 16 --slo e2e:p50<=400ms"
         )
         if "load generator was the bottleneck" not in sweep["summary"]:
             break

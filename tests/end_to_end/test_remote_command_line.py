@@ -123,9 +123,9 @@ def test_a_pipeline_loads_its_settings_tunes_rolls_out_and_fails_a_slower_deploy
 
 
 @pytest.mark.slow
-def test_commands_print_and_exit_as_they_do_locally_and_send_their_files(console, emulator_url):
+def test_commands_print_and_exit_as_they_do_locally_and_send_their_files(console, emulator_url, tmp_path):
     remote = console.client("operator")
-    for folder in (remote.folder, console.core.home.parent):
+    for folder in (remote.folder, tmp_path):
         (folder / "day.csv").write_text(TRACE)
     simulate = "simulate --token-ms 10 --trace day.csv --slo e2e:p50<=10ms"
     for line, status in (

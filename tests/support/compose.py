@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -48,7 +47,7 @@ def install_as_the_image_does(folder):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(install, shell=True, cwd=source, env=env, check=True)
     shutil.rmtree(source)
-    (next(prefix.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (next(prefix.glob("lib/*/site-packages")) / "dependencies.pth").write_text(str(Path(psycopg.__file__).parents[1]))
     settings = instructions("ENV")[0].replace("$PATH", os.environ["PATH"]).replace("/opt/tailtuner", str(prefix))
     return dict(each.split("=", 1) for each in settings.replace("/var/lib/tailtuner", str(folder / "home")).split())
 
