@@ -33,7 +33,7 @@ def counting_failure(name: str, address: str) -> Iterator[None]:
     limits = {of_name & of_address: MOST_FOR_NAME_AT_ADDRESS, of_name: MOST_FOR_NAME, of_address: MOST_FOR_ADDRESS}
     others = LoginAttempt.objects.exclude(pk=attempt.pk).order_by("-at").values_list("at", flat=True)
     if blocking := [at for alike, most in limits.items() for at in others.filter(alike)[most - 1 : most]]:
-        attempt.delete()  # Or knocking would keep the door shut for ever.
+        attempt.delete()  # Or each refused try would prolong the lockout.
         minutes = max(math.ceil((max(blocking) + WINDOW - now) / timedelta(minutes=1)), 1)
         raise Throttled(f"Too many wrong passwords. Try again in {minutes} min, or ask an admin for a new one.")
     yield

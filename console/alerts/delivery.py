@@ -26,11 +26,11 @@ from console.alerts.models import Alert, Delivery, Format, News, Progress, Recei
 from console.alerts.services import silence_over, silences_in_force
 from console.jobs.services import bug_report
 
+logger = logging.getLogger(__name__)
+
 MAIL_PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
 TIMEOUT_S = 10.0
 
-_ALERTS_PATH = "/api/v2/alerts"
-logger = logging.getLogger(__name__)
 _GIVEN_UP_AFTER = timedelta(hours=24)
 _FIRST_PAUSE_S = 5.0  # It doubles with each attempt.
 _LONGEST_PAUSE_S = 600.0
@@ -38,6 +38,7 @@ _CLAIMED_FOR = timedelta(minutes=2)  # After that, whoever was sending it is tak
 _REFRESHED_EVERY = timedelta(minutes=1)
 _MOST_A_ROUND = 20  # For one receiver, so that a storm of alerts holds up no other.
 _THREADS = 8
+_ALERTS_PATH = "/api/v2/alerts"
 
 
 class Undelivered(TailtunerError):
@@ -54,10 +55,10 @@ def deliver_due() -> None:
     busy = set(Delivery.objects.filter(progress=Progress.WAITING).values_list("receiver", flat=True))
     receivers = [each for each in Receiver.objects.all() if each.pk in busy or _needs_refresh(each, timezone.now())]
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(_serve, receivers))
+        list(pool.map(_serve_receiver, receivers))
 
 
-def _serve(receiver: Receiver) -> None:
+def _serve_receiver(receiver: Receiver) -> None:
     try:
         _deliver_to(receiver)
         if _needs_refresh(receiver, now := timezone.now()):

@@ -16,11 +16,13 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from benchmarks.errors import BadInput
 from console.core.forms import reporting_bad_input
 
-_PAGE_SIZE = 50
 Ordering = str | OrderBy
+
 BY_AGE: dict[str, Ordering] = {"newest": "-pk", "oldest": "pk"}
 BY_NAME: dict[str, Ordering] = {"name": "name", **BY_AGE}
 SOURCES = {"measured": Q(simulated=False), "simulated": Q(simulated=True)}
+
+_PAGE_SIZE = 50
 _MOST_WORDS = 8
 _LONGEST_NUMBER = 18
 

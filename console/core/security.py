@@ -9,8 +9,6 @@ from django.http import HttpRequest, HttpResponse
 
 from benchmarks.errors import BadInput
 
-_YEAR_S = int(timedelta(days=365).total_seconds())
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 POLICY = "; ".join(
     [
         "default-src 'none'",
@@ -23,6 +21,9 @@ POLICY = "; ".join(
         "frame-ancestors 'none'",
     ]
 )
+
+_YEAR_S = int(timedelta(days=365).total_seconds())
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def as_origin(address: str) -> str:

@@ -17,7 +17,7 @@ from console.factsheets.document import BreakingPoint, Estimate, Factsheet, Grou
 
 NOT_MEASURED, NOT_STATED = "not measured", "not stated"
 GROUPINGS = {"prompt_tokens": "Prompt tokens", "output_tokens": "Output tokens", "cohort": "Cohort"}
-_TICKS = {0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
+_PERCENTILE_TICKS = {0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
 _DATE_TICKS = 4
 
 
@@ -170,7 +170,7 @@ def _distribution(sheet: Factsheet, metric: str) -> Chart | None:
     if before and before.curve_ms:
         series.append(Series("Before", before.curve_nines, before.curve_ms, "other"))
     end = max(each.x[-1] for each in series)
-    ticks = [(float(nines), label) for nines, label in _TICKS.items() if nines <= end]
+    ticks = [(float(nines), label) for nines, label in _PERCENTILE_TICKS.items() if nines <= end]
     return Chart(f"{METRIC_LABELS[metric]} by percentile", "ms", ticks, [*series, *_limits(sheet, metric, 0, end)])
 
 

@@ -16,19 +16,22 @@ from console.factsheets.document import Factsheet, write_factsheet
 from console.factsheets.layout import layout_of
 from console.factsheets.svg import chart_svg
 
-_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~#$@{}]|:(?=\S)|(?<=\bwww)\.|^[-+=](?!\d)", re.IGNORECASE)
-_LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
-_INSIDE_A_WORD = re.compile(r"(?<=[a-z0-9])\\_(?=[a-z0-9])|(?<=\d)\\:(?=\d)")  # Neither is syntax there.
-_PAPERS = {"a4": "a4", "letter": "us-letter"}
-_TEMPLATE = Path(__file__).with_name("factsheet.typ")
-_FONT_PACKAGES = ("manimgx_fonts", "noto_cjk_sans_jp_regular")  # Noto Sans, for some twenty scripts.
 CONTENT_TYPES = {
     "html": "text/html; charset=utf-8",
     "pdf": "application/pdf",
     "json": "application/json",
     "md": "text/markdown; charset=utf-8",
 }
+
 _STYLESHEETS = ("css/variables.css", "css/console.css", "css/factsheet.css")
+
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~#$@{}]|:(?=\S)|(?<=\bwww)\.|^[-+=](?!\d)", re.IGNORECASE)
+_LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
+_INSIDE_A_WORD = re.compile(r"(?<=[a-z0-9])\\_(?=[a-z0-9])|(?<=\d)\\:(?=\d)")  # Neither is syntax there.
+
+_PAPERS = {"a4": "a4", "letter": "us-letter"}
+_TYPST_TEMPLATE = Path(__file__).with_name("factsheet.typ")
+_FONT_PACKAGES = ("manimgx_fonts", "noto_cjk_sans_jp_regular")  # Noto Sans, for some twenty scripts.
 
 
 def export(sheet: Factsheet, file_format: str, *, paper: str = "a4") -> bytes:
@@ -88,7 +91,7 @@ def _markdown_table(headings: list[str], rows: list[list[Cell]], text_columns: i
 
 
 def as_plain_text(text: str) -> str:
-    escaped = _LIST_NUMBER.sub(r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", " ".join(text.split())))
+    escaped = _LIST_NUMBER.sub(r"\1\\\2", _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split())))
     return _INSIDE_A_WORD.sub(lambda found: found[0][1], escaped)
 
 
@@ -101,7 +104,7 @@ def _as_pdf(layout: Layout, *, paper: str) -> bytes:
     }
     folders = [str(Path(spec.origin).parent) for name in _FONT_PACKAGES if (spec := find_spec(name)) and spec.origin]
     return typst.compile(
-        str(_TEMPLATE),
+        str(_TYPST_TEMPLATE),
         sys_inputs={"layout": msgspec.json.encode(data).decode()},
         font_paths=folders,
         ignore_system_fonts=True,

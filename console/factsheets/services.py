@@ -19,7 +19,7 @@ from console.runs.models import Run
 
 WITHHELD = "[withheld]"
 
-_PLACES = (
+_PRIVATE_PLACES = (
     r"\b[a-z][a-z0-9+.-]{1,20}://\S*[^\s.,;)]",
     r"\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b",
     r"\[[0-9a-f:]*:[0-9a-f:]*\](?::\d+)?",
@@ -86,7 +86,7 @@ def redacted(sheet: Factsheet, specs: list[TargetSpec], *, private_words: Iterab
     words |= {spec.name for spec in specs if _LIKE_A_HOST.fullmatch(spec.name) and spec.name != sheet.subject.model}
     longest_first = sorted((word for word in words if word and not _LIKE_A_FIGURE.fullmatch(word)), key=len)[::-1]
     known = [rf"(?<![\w-]){re.escape(word)}(?![\w-])(?::\d+)?" for word in longest_first]
-    private = re.compile("|".join([*_PLACES, *known]), re.IGNORECASE)
+    private = re.compile("|".join([*_PRIVATE_PLACES, *known]), re.IGNORECASE)
     sheet = with_text_changed(sheet, lambda text: _FOLDERS.sub("…/", private.sub(WITHHELD, text)))
     return replace(
         sheet,

@@ -38,7 +38,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     price_per_hour: float | None = None  # For all its GPUs together.
     gpu_set: str = ""
     queue: str = ""  # Of the workers that run its jobs. Empty: the default one.
-    serve_at: str = ""  # Where its lasting server listens. Chosen at the first rollout, if nobody has.
+    serve_at: str = ""  # Where its persistent server listens. Chosen at the first rollout, if nobody has.
     may_restart: bool = False  # Whether studies and benchmarks may, while it is serving.
     grid_g_per_kwh: float | None = None
     pue: float | None = None
@@ -85,7 +85,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.gpu_set:
             return f"set {self.gpu_set}"
         if self.command is None:
-            return "server " + urlsplit(self.url).netloc.replace("localhost", "127.0.0.1")
+            return f"server {host_and_port(self.url)}"
         ssh, docker, cluster = self.launcher.ssh, self.launcher.docker, self.launcher.kubernetes
         if cluster:
             return f"Deployment {cluster} at {urlsplit(cluster.url).netloc}"
@@ -110,3 +110,8 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     def command_with(self, knobs: Knobs) -> Command:
         assert self.command
         return self.engine.apply(self.command, self.knobs | knobs)
+
+
+def host_and_port(url: str) -> str:
+    """The same for both names of loopback."""
+    return urlsplit(url).netloc.replace("localhost", "127.0.0.1")

@@ -29,10 +29,11 @@ from console.monitoring.history import windows_of
 from console.monitoring.models import State, Status, locked_status, silence_s
 from console.monitoring.tuning import find_tuning
 
+ASSESSMENT_FORMAT = 1
+
+_UNREAD_INTERVALS = 3
 _FAILED_PROBES = 3
 _DRIFT_PATIENCES = 5
-ASSESSMENT_FORMAT = 1
-_UNREAD_INTERVALS = 3
 
 
 class Condition(NamedTuple):

@@ -1,7 +1,6 @@
 """Where traffic enters: a reader's poll, or a gateway's records."""
 
 import time
-from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import transaction
@@ -13,6 +12,7 @@ from benchmarks.monitoring.counters import BRIDGED_INTERVALS, Cursor, Reading, a
 from benchmarks.monitoring.histograms import LATENCIES, Tally, can_show
 from benchmarks.records import Records
 from console.jobs.models import ACTIVE_STATES, State
+from console.jobs.target_spec import host_and_port
 from console.monitoring.alarms import judge
 from console.monitoring.history import store_totals
 from console.monitoring.memory import Memory, Probe
@@ -110,7 +110,7 @@ def _was_loaded(status: Status, url: str, *, since_s: float) -> bool:
         memory.newest_run = Run.objects.aggregate(newest=Max("pk"))["newest"] or 0
 
     def is_ours(target: int | None, at: object) -> bool:
-        return target == target_id or bool(url and at and _host_and_port(str(at)) == _host_and_port(url))
+        return target == target_id or bool(url and at and host_and_port(str(at)) == host_and_port(url))
 
     could_matter = Q(state__in=ACTIVE_STATES) | Q(pk__gt=memory.newest_run) | Q(pk__in=memory.runs)
     columns = ("pk", "target", "target_snapshot__url", "state", "started_at", "ended_at", "what_if")
@@ -134,7 +134,3 @@ def _restarter_of(monitor: Monitor) -> Rollout | Study | None:
     rollouts = Rollout.objects.filter(**running, step__in=[Step.APPLYING, Step.ROLLING_BACK, *first_start])
     studies = Study.objects.filter(**running).only("target_snapshot")
     return rollouts.only("pk").first() or next((each for each in studies if each.spec.may_restart), None)
-
-
-def _host_and_port(url: str) -> str:
-    return urlsplit(url).netloc.replace("localhost", "127.0.0.1")

@@ -164,7 +164,7 @@ def locked_status(**conditions: Any) -> Status | None:
 
 
 def only_machine(url: str | None, machine: str | None) -> str:
-    """The one from which a lasting server can be reached, if it listens on loopback."""
+    """The one from which a persistent server can be reached, if it listens on loopback."""
     host = urlsplit(url or "").hostname or ""
     return machine or "" if host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.") else ""
 

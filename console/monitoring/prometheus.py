@@ -51,7 +51,7 @@ _HELP = {
 }
 
 Point = tuple[str, dict[str, str], float | None]
-_PORTS = {"http": 80, "https": 443}
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def metrics_token() -> str:
@@ -151,7 +151,7 @@ def bounds_of(monitor: Monitor) -> dict[str, list[float]]:
 def _watched(monitor: Monitor) -> Watched:
     target, names, bounds = monitor.target, metric_names(monitor.target.engine).histograms, bounds_of(monitor)
     address = urlsplit(monitor.server_url)
-    instance = address.netloc + ("" if address.port or not address.netloc else f":{_PORTS[address.scheme]}")
+    instance = address.netloc + ("" if address.port or not address.netloc else f":{_DEFAULT_PORTS[address.scheme]}")
     if not (monitor.selector or instance or target.serve_at):
         raise BadInput(f"{target} has no address yet, so its series cannot be named. Give its monitor their labels.")
     histograms = {key: Exposed(names[key][0], each) for key, each in bounds.items() if key in names}

@@ -17,15 +17,16 @@ from console.monitoring.incident import describe_change, moment
 from console.monitoring.models import Monitor, Source, State
 from console.monitoring.prometheus import bounds_of
 
+RANGES_S = {"15m": 900, "1h": HOUR_S, "6h": 6 * HOUR_S, "24h": DAY_S, "3d": 3 * DAY_S, "30d": 30 * DAY_S}
+
+_SLICES = 120
+_MOST_MARKS = 50
 _OPENINGS = {MET: "Meets its SLO", MISSED: "Misses its SLO", INCONCLUSIVE: "Inconclusive"}
 _WITHOUT_FIGURES = {
     State.NO_DATA.value: "? No data",
     State.OWN_LOAD.value: "? tailtuner is loading it, so real traffic cannot be told apart",
     State.STOPPED.value: "Stopped",
 }
-RANGES_S = {"15m": 900, "1h": HOUR_S, "6h": 6 * HOUR_S, "24h": DAY_S, "3d": 3 * DAY_S, "30d": 30 * DAY_S}
-_SLICES = 120
-_MOST_MARKS = 50
 
 
 def verdict_of(assessment: dict[str, Any]) -> str:
@@ -94,7 +95,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
         "goodputs_rps": [goodput_rps(each, monitor.slo) for each in tallies],
         "prompt_tokens": [each["prompt_tokens"].mean for each in tallies],
         "output_tokens": [each["output_tokens"].mean for each in tallies],
-        "marks": _settings(monitor, start_s)
+        "marks": _setting_marks(monitor, start_s)
         + [{"at": each.end_s * 1000, "label": "", "text": "Restart"} for each in slices if each.has_restart],
     }
 
@@ -104,7 +105,7 @@ def _span_ms(piece: Slice, length_s: float) -> list[float]:
     return [max(piece.start_s, piece.end_s - length_s) * 1000, piece.end_s * 1000]
 
 
-def _settings(monitor: Monitor, start_s: float) -> list[dict[str, Any]]:
+def _setting_marks(monitor: Monitor, start_s: float) -> list[dict[str, Any]]:
     history = list(monitor.target.history.all()[: _MOST_MARKS + 1])
     return [
         {

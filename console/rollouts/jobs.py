@@ -27,24 +27,24 @@ def execute_rollout(rollout: Rollout, claim: Claim) -> None:
     if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):
         raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
     try:
-        keeper = ServerController(target, claim)
+        controller = ServerController(target, claim)
     except TailtunerError:
         claim.write(rollout.withdraw)
         raise
     try:
         with watchdog(rollout):
-            _RolloutRunner(rollout, claim, keeper).run()
+            _RolloutRunner(rollout, claim, controller).run()
     finally:
-        keeper.host.stop()
+        controller.host.stop()
 
 
 class _RolloutRunner:
-    def __init__(self, rollout: Rollout, claim: Claim, keeper: ServerController) -> None:
-        self._rollout, self._claim, self._keeper, self._target = rollout, claim, keeper, keeper.target
-        self._was_serving = is_serving(keeper.target)
+    def __init__(self, rollout: Rollout, claim: Claim, controller: ServerController) -> None:
+        self._rollout, self._claim, self._controller, self._target = rollout, claim, controller, controller.target
+        self._was_serving = is_serving(controller.target)
         self._down_since: float | None = None
         self._watcher = (TrafficWatcher if rollout.watch == Watch.TRAFFIC else ProbeWatcher)(
-            rollout, claim, keeper.host
+            rollout, claim, controller.host
         )
 
     def run(self) -> None:
@@ -66,17 +66,17 @@ class _RolloutRunner:
         if rollout.watch == Watch.NONE:
             return
         claim.phase("Checking the engine's flags")
-        self._keeper.check_change(rollout.after_knobs, claim.should_stop)
+        self._controller.check_change(rollout.after_knobs, claim.should_stop)
         if rollout.after_knobs == rollout.before_knobs:
             return
         try:
             claim.phase("Connecting" if self._was_serving else "Starting the target with its settings in force")
-            self._watch_before(self._keeper.serve(rollout.before_knobs, claim.should_stop))
+            self._watch_before(self._controller.serve(rollout.before_knobs, claim.should_stop))
         except ServerFailed as error:  # The change may be the cure.
             claim.phase(f"There is nothing to compare with. {str(error).partition('. ')[0]}.")
         except BadInput:
-            if not self._was_serving and not self._keeper.host.serves(rollout.before_knobs):
-                self._keeper.retire()
+            if not self._was_serving and not self._controller.host.serves(rollout.before_knobs):
+                self._controller.retire()
             raise
         if claim.should_stop():
             raise Stopped
@@ -87,7 +87,7 @@ class _RolloutRunner:
             self._watcher.watch_before(endpoint)
         except CannotMeasure as error:
             try:
-                self._keeper.require_tokens(endpoint)
+                self._controller.require_tokens(endpoint)
             except CannotMeasure:
                 raise ServerFailed(str(error)) from None
             raise
@@ -129,7 +129,7 @@ class _RolloutRunner:
             verdict, evidence = self._watcher.verdict()
             if verdict == MISSED:
                 return Outcome.ROLLED_BACK, f"The new settings missed the SLO. {evidence}"
-            self._keeper.require_tokens(endpoint)
+            self._controller.require_tokens(endpoint)
             worse = " ".join(self._watcher.regressions())
             self._claim.save(rollout, looks=rollout.looks + 1)
             if verdict == MET and worse:
@@ -146,10 +146,10 @@ class _RolloutRunner:
         try:
             self._restart(rollout.good_knobs, lambda: claim.is_lost)
         except TailtunerError as error:
-            if isinstance(error, BadInput) and self._keeper.host.serves(rollout.good_knobs):
+            if isinstance(error, BadInput) and self._controller.host.serves(rollout.good_knobs):
                 return  # Nothing can be launched from here, so the old server was never stopped.
             if not self._was_serving:
-                self._keeper.retire()
+                self._controller.retire()
             claim.write(lambda: concluded.send(Rollout, rollout=rollout))
             raise CannotMeasure(
                 f"{self._target} is DOWN: the last good settings do not serve either. {error}\n\n"
@@ -158,11 +158,11 @@ class _RolloutRunner:
 
     def _restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """An outage lasts until some settings give tokens again, so it can span a failed start and a rollback."""
-        if self._down_since is None and not self._keeper.host.serves(knobs):
-            self._keeper.drain()  # First, since it still serves meanwhile.
+        if self._down_since is None and not self._controller.host.serves(knobs):
+            self._controller.drain()  # First, since it still serves meanwhile.
             self._down_since = time.monotonic()
-        endpoint = self._keeper.serve(knobs, should_stop)
-        self._keeper.require_tokens(endpoint)
+        endpoint = self._controller.serve(knobs, should_stop)
+        self._controller.require_tokens(endpoint)
         if self._down_since is not None:
             outage_s, self._down_since = round(time.monotonic() - self._down_since, 1), None
             self._claim.save(self._rollout, outages_s=[*self._rollout.outages_s, outage_s])

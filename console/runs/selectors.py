@@ -8,7 +8,7 @@ from benchmarks.reports.comparison import compare_reports
 from benchmarks.reports.wording import comparison_caveats
 from console.runs.models import Run
 
-_MAX_RUNS = 8
+_MOST_COMPARED = 8
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
 
 
@@ -27,8 +27,8 @@ def run_numbered(number: int) -> Run:
 
 def compare_runs(numbers: list[int]) -> Comparison:
     numbers = list(dict.fromkeys(numbers))
-    if not 2 <= len(numbers) <= _MAX_RUNS:
-        raise BadInput(f"Choose 2 to {_MAX_RUNS} different runs to compare.")
+    if not 2 <= len(numbers) <= _MOST_COMPARED:
+        raise BadInput(f"Choose 2 to {_MOST_COMPARED} different runs to compare.")
     runs = [run_numbered(number) for number in numbers]
     if empty := next((run for run in runs if not run.report), None):
         raise BadInput(f"{empty} is {empty.state} and has no figures. Choose another.")

@@ -37,68 +37,6 @@ class _ShareProgress(msgspec.Struct, frozen=True, kw_only=True):
     stopped_at_s: float | None = None
 
 
-def _clock_offset_s(run: Run) -> float:
-    """The database's clock less this machine's monotonic one, from the quickest of a few round trips."""
-    readings = []
-    for _ in range(_CLOCK_READINGS):
-        asked_at = time.monotonic()
-        there = run.row().annotate(now=Now()).values_list("now", flat=True).get().timestamp()
-        trip_s = time.monotonic() - asked_at
-        readings.append((trip_s, there - (asked_at + trip_s / 2)))
-    return float(min(readings)[1])
-
-
-@executes(Share)
-def execute_share(share: Share, claim: Claim) -> None:
-    run, spec, secrets = share.run, share.spec, share.secrets
-    endpoint = Endpoint(url=spec.url, api_key=secrets.api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
-    plan = msgspec.convert(
-        share.plan | {"endpoint": endpoint, "workload": with_data(run.workload), "load": run.load}, Plan
-    )
-    each = plan.shards // run.load.workers
-    shards = range(share.number * each, (share.number + 1) * each)
-    with LoadGenerator(plan, shards=shards, start_time=lambda: _common_start(share, claim)) as generator:
-        while not generator.finished:
-            _collect(share, claim, generator)
-            if claim.should_stop():
-                generator.stop()
-    if generator.failure:
-        raise generator.failure
-
-
-def _common_start(share: Share, claim: Claim) -> float:
-    offset_s = claim.patiently(lambda: _clock_offset_s(share.run))
-    claim.save(share, is_ready=True)
-    while (starts_at := claim.patiently(share.row().values_list("starts_at", flat=True).get)) is None:
-        if claim.should_stop() or not claim.patiently(lambda: _run_goes_on(share)):
-            raise Stopped
-        time.sleep(_POLL_S)
-    return float(starts_at - offset_s)
-
-
-def _collect(share: Share, claim: Claim, generator: LoadGenerator) -> None:
-    collected = generator.collect(_TICK_S)
-    progress = _ShareProgress(
-        elapsed_s=collected.elapsed_s,
-        in_flight=collected.in_flight,
-        client=generator.client_state,
-        stopped_at_s=generator.stopped_at_s,
-    )
-
-    def store() -> None:
-        # Holding the run's row makes shares take turns, so their chunks become visible in the order of their ids.
-        if not (share.run.row().select_for_update().values_list("pk").get() and _run_goes_on(share)):
-            raise ClaimLost
-        store_records(share.run, collected.records)
-        share.row().update(progress=msgspec.to_builtins(progress))
-
-    claim.write(store)
-
-
-def _run_goes_on(share: Share) -> bool:
-    return share.run.row().filter(state=State.RUNNING).exists() and not has_vanished(share.run)
-
-
 class SpreadLoad:
     """A `Generator` whose records are stored already."""
 
@@ -213,3 +151,66 @@ class SpreadLoad:
 
     def _progresses(self) -> list[tuple[Share, _ShareProgress]]:
         return [(share, msgspec.convert(share.progress or {}, _ShareProgress)) for share in self._shares]
+
+
+@executes(Share)
+def execute_share(share: Share, claim: Claim) -> None:
+    """A worker gets ready, waits for the common start, and stores its own records."""
+    run, spec, secrets = share.run, share.spec, share.secrets
+    endpoint = Endpoint(url=spec.url, api_key=secrets.api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
+    plan = msgspec.convert(
+        share.plan | {"endpoint": endpoint, "workload": with_data(run.workload), "load": run.load}, Plan
+    )
+    each = plan.shards // run.load.workers
+    shards = range(share.number * each, (share.number + 1) * each)
+    with LoadGenerator(plan, shards=shards, start_time=lambda: _common_start(share, claim)) as generator:
+        while not generator.finished:
+            _collect(share, claim, generator)
+            if claim.should_stop():
+                generator.stop()
+    if generator.failure:
+        raise generator.failure
+
+
+def _common_start(share: Share, claim: Claim) -> float:
+    offset_s = claim.patiently(lambda: _clock_offset_s(share.run))
+    claim.save(share, is_ready=True)
+    while (starts_at := claim.patiently(share.row().values_list("starts_at", flat=True).get)) is None:
+        if claim.should_stop() or not claim.patiently(lambda: _run_goes_on(share)):
+            raise Stopped
+        time.sleep(_POLL_S)
+    return float(starts_at - offset_s)
+
+
+def _collect(share: Share, claim: Claim, generator: LoadGenerator) -> None:
+    collected = generator.collect(_TICK_S)
+    progress = _ShareProgress(
+        elapsed_s=collected.elapsed_s,
+        in_flight=collected.in_flight,
+        client=generator.client_state,
+        stopped_at_s=generator.stopped_at_s,
+    )
+
+    def store() -> None:
+        # Holding the run's row makes shares take turns, so their chunks become visible in the order of their ids.
+        if not (share.run.row().select_for_update().values_list("pk").get() and _run_goes_on(share)):
+            raise ClaimLost
+        store_records(share.run, collected.records)
+        share.row().update(progress=msgspec.to_builtins(progress))
+
+    claim.write(store)
+
+
+def _run_goes_on(share: Share) -> bool:
+    return share.run.row().filter(state=State.RUNNING).exists() and not has_vanished(share.run)
+
+
+def _clock_offset_s(run: Run) -> float:
+    """The database's clock less this machine's monotonic one, from the quickest of a few round trips."""
+    readings = []
+    for _ in range(_CLOCK_READINGS):
+        asked_at = time.monotonic()
+        there = run.row().annotate(now=Now()).values_list("now", flat=True).get().timestamp()
+        trip_s = time.monotonic() - asked_at
+        readings.append((trip_s, there - (asked_at + trip_s / 2)))
+    return float(min(readings)[1])

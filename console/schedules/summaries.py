@@ -74,18 +74,14 @@ def turn_json(turn: Turn) -> dict[str, Any]:
     }
 
 
-def _coming(schedule: Schedule) -> list[datetime]:
-    return [] if schedule.is_paused else list(islice(schedule.timing.runs_after(timezone.now()), 3))
-
-
 def figures_of(run: Run | None, study: Study | None) -> dict[str, Any]:
     """`measured` is a benchmark's run or a study's first trial, and `winner` a study's best."""
     best, server = study.best if study else None, (run and run.server) or {}
     deciding = best if study else run
     return {
         "format": FIGURES_FORMAT,
-        "measured": _point(run),
-        "winner": _point(best),
+        "measured": _trend_point(run),
+        "winner": _trend_point(best),
         "within_slo": bool(deciding and deciding.report and deciding.report["within_slo"]),
         "server": " ".join(filter(None, (server.get(name) for name in ("engine", "version", "model")))),
     }
@@ -98,11 +94,11 @@ def trend_of(schedule: Schedule, since: datetime) -> dict[str, Any]:
         {"at": each.due_at.isoformat(), "job": each.fingerprint, "comparison": each.comparison, **(each.figures or {})}
         for each in turns
     ]
-    changes = sorted([*_changes_between(turns), *_settings(schedule, since)], key=lambda each: each["at"])
+    changes = sorted([*_changes_between(turns), *_setting_changes(schedule, since)], key=lambda each: each["at"])
     return chart_settings(schedule.job.slo) | {"points": points, "changes": changes}
 
 
-def _point(run: Run | None) -> dict[str, Any] | None:
+def _trend_point(run: Run | None) -> dict[str, Any] | None:
     """A trial that was cut short is left out: its figures are of its first seconds alone."""
     if not run or not (report := run.report) or run.was_cut_as_lost:
         return None
@@ -126,8 +122,12 @@ def _changes_between(turns: list[Turn]) -> Iterator[dict[str, Any]]:
             yield {"at": after.due_at, "what": f"The server was {old}, and is now {new}", "link": ""}
 
 
-def _settings(schedule: Schedule, since: datetime) -> Iterator[dict[str, Any]]:
+def _setting_changes(schedule: Schedule, since: datetime) -> Iterator[dict[str, Any]]:
     history = schedule.target.history.filter(since__gte=since)[:MOST_POINTS] if schedule.target else []
     for setting in history:
         knobs = format_knobs(setting.knobs) or "the command's own settings"
         yield {"at": setting.since, "what": f"{setting.why}: {knobs}", "link": setting.link}
+
+
+def _coming(schedule: Schedule) -> list[datetime]:
+    return [] if schedule.is_paused else list(islice(schedule.timing.runs_after(timezone.now()), 3))

@@ -25,8 +25,9 @@ from console.schedules import notifications, results, windows
 from console.schedules.models import OPEN_STAGES, Schedule, Stage, Turn
 from console.studies.services import start_study
 
-_PATIENCE_OF_RUN_NOW = timedelta(hours=1)
 logger = logging.getLogger(__name__)
+
+_PATIENCE_OF_RUN_NOW = timedelta(hours=1)
 _LONGEST_GAP_COUNTED = timedelta(days=31)  # Counting years of minutes would hold the database.
 
 

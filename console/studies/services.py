@@ -23,7 +23,7 @@ from tuner.planning import StudyRequest, plan_study, plan_sweep
 from tuner.searches import new_search
 from tuner.space import Dimension
 
-_STUDIES_READ = 50
+_STUDIES_LEARNED_FROM = 50
 _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
 _DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = (
@@ -149,7 +149,7 @@ def _submitted(study: Study, plan: StudyPlan) -> Study:
 
 def _lessons_for(study: Study, goal: str) -> Lessons:
     """What earlier studies learned of the very same server and requests; a changed command starts afresh."""
-    recent = Study.objects.filter(findings__isnull=False).for_listing()[:_STUDIES_READ]
+    recent = Study.objects.filter(findings__isnull=False).for_listing()[:_STUDIES_LEARNED_FROM]
     alike = [each for each in recent if not each.is_sweep and _subject(each) == _subject(study)]
     winners = [each.best.knobs for each in alike if each.best and (each.plan.goal, each.slo) == (goal, study.slo)]
     # A failure may have been a busy GPU, so only the last study's are heeded; the next one tries them again.

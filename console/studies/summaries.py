@@ -136,6 +136,43 @@ def deployment_of(run: Run) -> dict[str, str]:
     return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
 
 
+def sweep_result(study: Study) -> dict[str, Any]:
+    """Goodput and p99 against load, and the knee."""
+    knob = study.plan.space[0].name
+    trials = list(study.trials.filter(state=State.COMPLETED, counts=True).order_by("number").for_listing())
+    points = [_sweep_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
+    knee = find_knee([trial.report for trial in trials])
+    simulated = " (simulated)" if study.simulated else ""
+    limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
+    if knee is None:
+        summary = f"No load that was measured {'was within the SLO' if study.slo else 'could be judged'}{simulated}"
+    else:
+        point = points[knee.place]
+        load = f"{knob} {format_value(point['load'])}"
+        where = (
+            f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * (not limited)}"
+        )
+        rate = f"{'goodput' if study.slo else 'throughput'} {format_rate(point['goodput_rps'])}"
+        summary = f"{where}{simulated}: {rate}, p99 e2e {format_ms(point['p99_ms']['e2e'])}"
+    if limited:
+        summary += f". The load generator was the bottleneck at {knob} {', '.join(limited)}; give it idle cores"
+    return {
+        "knob": knob,
+        "points": points,
+        "knee": points[knee.place] if knee and knee.passed else None,
+        "summary": f"{VERDICT_MARKS.get(study.verdict, '')} {summary}".strip(),
+    }
+
+
+def study_charts(study: Study) -> dict[str, Any]:
+    """The points behind its frontier and its charts of each knob's effect."""
+    plan, goal = study.plan, GOALS[study.plan.goal]
+    trials = study.trials.filter(state=State.COMPLETED, counts=True).order_by("pk").for_listing()
+    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials]
+    varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
+    return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
+
+
 def _where_it_broke(study: Study, best: Run) -> str:
     late_rates_rps = [
         rate_rps
@@ -199,47 +236,10 @@ def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def sweep_result(study: Study) -> dict[str, Any]:
-    """Goodput and p99 against load, and the knee."""
-    knob = study.plan.space[0].name
-    trials = list(study.trials.filter(state=State.COMPLETED, counts=True).order_by("number").for_listing())
-    points = [_sweep_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
-    knee = find_knee([trial.report for trial in trials])
-    simulated = " (simulated)" if study.simulated else ""
-    limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
-    if knee is None:
-        summary = f"No load that was measured {'was within the SLO' if study.slo else 'could be judged'}{simulated}"
-    else:
-        point = points[knee.place]
-        load = f"{knob} {format_value(point['load'])}"
-        where = (
-            f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * (not limited)}"
-        )
-        rate = f"{'goodput' if study.slo else 'throughput'} {format_rate(point['goodput_rps'])}"
-        summary = f"{where}{simulated}: {rate}, p99 e2e {format_ms(point['p99_ms']['e2e'])}"
-    if limited:
-        summary += f". The load generator was the bottleneck at {knob} {', '.join(limited)}; give it idle cores"
-    return {
-        "knob": knob,
-        "points": points,
-        "knee": points[knee.place] if knee and knee.passed else None,
-        "summary": f"{VERDICT_MARKS.get(study.verdict, '')} {summary}".strip(),
-    }
-
-
 def _sweep_point(run_id: int, load: float, report: dict[str, Any]) -> dict[str, Any]:
     figures = {name: report[name] for name in ("verdict", "throughput_rps", "goodput_rps", "goodput_interval_rps")}
     p99_ms = {metric: (report[f"{metric}_ms"] or {}).get("p99") for metric in METRIC_LABELS}
     return {"run": run_id, "load": load, "p99_ms": p99_ms} | figures
-
-
-def study_charts(study: Study) -> dict[str, Any]:
-    """The points behind its frontier and its charts of each knob's effect."""
-    plan, goal = study.plan, GOALS[study.plan.goal]
-    trials = study.trials.filter(state=State.COMPLETED, counts=True).order_by("pk").for_listing()
-    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials]
-    varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
-    return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
 
 
 def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:

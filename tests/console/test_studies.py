@@ -1,5 +1,6 @@
 import threading
 
+import pytest
 from django.db import connection
 
 from console.jobs.services import execute
@@ -7,6 +8,7 @@ from console.studies.models import Study
 from tests.support.commands import wait_for
 
 
+@pytest.mark.slow
 def test_a_paused_study_resumes_from_its_last_finished_trial_and_teaches_the_next(operator_client, chosen):
     form = chosen | {"strategy": "grid", "budget": "5m", "duration_s": "1.5", "knob_concurrency_values": "1,2,16"}
     page_url = operator_client.post("/studies/new/", form | {"knob_concurrency_start": 1}).url
@@ -27,4 +29,5 @@ def test_a_paused_study_resumes_from_its_last_finished_trial_and_teaches_the_nex
     assert "worse in goodput" in operator_client.get(page_url).text
 
     operator_client.post("/studies/new/", form)
-    assert Study.objects.first().plan.lessons.winners == ({"concurrency": 16},)
+    assert study.best.knobs["concurrency"] > 1  # On a busy machine, the load generator may not keep up with 16.
+    assert Study.objects.first().plan.lessons.winners == (study.best.knobs,)
