@@ -227,6 +227,7 @@ def offers_on(page, url):
         yield "POST", action
 
 
+@pytest.mark.slow
 def test_no_page_offers_what_a_role_cannot_use_or_has_an_inline_script(client_of, chosen, queue_run):
     execute(queue_run())
     admin = client_of(Role.ADMIN)

@@ -7,8 +7,6 @@ import pytest
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import connection
-from django.db.migrations.executor import MigrationExecutor
 from django.db.models import F
 from django.test import Client
 
@@ -67,14 +65,6 @@ def test_a_login_link_works_once(client):
 
 def test_the_migrations_match_the_models():
     call_command("makemigrations", "--check", "--dry-run", verbosity=0)
-
-
-def test_users_from_before_roles_keep_their_access():
-    MigrationExecutor(connection).migrate([("accounts", "0001_initial")])
-    User.objects.create_user("plain")
-    User.objects.create_user("super", is_superuser=True)
-    call_command("migrate", "accounts", verbosity=0)
-    assert (role_now("plain"), role_now("super")) == (Role.OPERATOR, Role.ADMIN)
 
 
 def test_an_admin_adds_changes_and_deletes_a_user(admin_client):

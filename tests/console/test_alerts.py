@@ -191,6 +191,7 @@ def test_slack_gets_a_servers_words_as_plain_text_that_fits(hook, monkeypatch):
     assert link["text"] == "<https://console.example.com/runs/1/|Open in tailtuner>"
 
 
+@pytest.mark.slow
 def test_the_real_alertmanager_takes_our_alerts_and_passes_on_what_our_webhook_format_says(hook, prod, clock):
     with Webhook() as behind:
         try:

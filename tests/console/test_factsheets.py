@@ -159,6 +159,7 @@ def test_what_users_typed_stays_text_in_every_format(gpu):
     assert not re.search("<script|<link|src=|url\\(", export(sheet, "html").decode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("paper", "height_pt"), [("a4", 842), ("letter", 792)])
 def test_the_pdfs_first_page_stands_alone_however_much_there_is(gpu, paper, height_pt):
     run = stored_run(gpu)

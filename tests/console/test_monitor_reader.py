@@ -86,6 +86,7 @@ def test_a_bad_answer_is_missing_data_with_its_cause(serve, reply, said):
     assert status_of(monitor).assessment["state"] == "no_data"
 
 
+@pytest.mark.slow
 def test_a_real_prometheus_gives_replicas_and_outside_stages_and_fires_our_rules(serve, settings):
     replicas, search = [MeteredServer(1.0), MeteredServer(2.0)], MeteredServer()
     searches = Histogram("search_seconds", "", buckets=[0.1, 0.2, 1, 2], registry=search.registry)

@@ -30,6 +30,7 @@ RULE = "e2e:p95>2s over 5m for 2m"
 LOOPBACK = "http://127.0.0.1:9"  # Only stored, and never called.
 
 
+@pytest.mark.slow
 def test_a_fast_burn_pages_once_and_resolves_once(target):
     watch = Watch(target, ago_s=3 * HOUR_S)
     watch.traffic(HOUR_S, fast=100, step_s=60)
@@ -193,6 +194,7 @@ def test_an_exhausted_budget_freezes_changes(target):
     assert "e2e:p99<=2s is exhausted (23 of 2,003 requests were late)" in why_frozen(target)
 
 
+@pytest.mark.slow
 def test_old_rows_are_thinned_and_expire_while_windows_stay_exact(target, settings):
     settings.MONITOR_INTERVAL_S = 120
     watch = Watch(target, ago_s=33 * DAY_S)

@@ -41,8 +41,8 @@ FORM = {
     "warmup_s": "0",
     "objectives": "e2e:p99<=200ms",
 }
-# A plan searches for its headroom too, which takes few requests on a small server and over a short time.
-SMALL_PLAN = {"question": "capacity", "max_num_seqs": 8, "duration_s": "10", "objectives": "e2e:p90<=1s"}
+# A plan searches for its headroom too, which takes fewer requests on a small server.
+SMALL_PLAN = {"question": "capacity", "max_num_seqs": 1, "rate_rps": 4, "duration_s": "10", "objectives": "e2e:p90<=1s"}
 TRACE = b"start_s,prompt_tokens,output_tokens\n" + b"".join(b"%d,50,%d\n" % (n, 5 + n % 7) for n in range(400))
 
 
@@ -166,6 +166,7 @@ def test_every_policy_can_be_typed_and_has_a_field():
     assert parse_policies(f"{name}={written(value)}" for name, value in changed_in(policies).items()) == policies
 
 
+@pytest.mark.slow
 def test_a_capacity_plan_names_the_fewest_replicas_and_keeps_their_run(operator_client, answered):
     one_at_a_time = {"max_num_seqs": 1, "price_per_hour": 2}  # A replica takes 10 req/s.
     what_if = answered(question="capacity", rate_rps=25, duration_s="15", **one_at_a_time)
@@ -184,6 +185,7 @@ def test_a_plan_warns_when_only_its_headroom_is_beyond_what_the_twin_saw(measure
     assert ("With the headroom used up" in caution, "batches reach" in caution) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, target):
     target.price_per_hour = 0
     target.save()
@@ -192,6 +194,7 @@ def test_a_target_that_costs_nothing_still_gets_a_plan(measured, answered, targe
     assert (plan["replicas"], plan["cost"]) == (1, None)
 
 
+@pytest.mark.slow
 def test_a_plan_counts_the_gpus_of_a_target_that_states_them(operator_client, answered, measured, target):
     measured(target)
     Target.objects.filter(pk=target.pk).update(gpu_count=8, gpu_model="B200")  # Not what was measured.
