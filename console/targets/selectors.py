@@ -31,7 +31,7 @@ def serving_target(target_id: int | None) -> Target | None:
 
 
 def endpoint_of(target: Target) -> Endpoint | None:
-    """Where real traffic goes: an attached target's URL, or a managed one's persistent server. None if it is stopped."""
+    """Where real traffic goes: an attached target's URL, or a managed one's server. None if that is stopped."""
     if target.url or target.spec.launcher.kubernetes:
         return given_endpoint(target.spec, Secrets.unseal(target.sealed_secrets))
     server = Server.objects.filter(target=target).exclude(url="").first()

@@ -5,11 +5,14 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.db import connection
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.db import connection, models
 
 from benchmarks.errors import BadInput
 from console.backups.archive import Reader
 from console.backups.services import dump
+from console.core.database import fields
 from console.core.database.configuration import database_settings
 from console.jobs.models import Event
 from console.targets.models import Target
@@ -22,6 +25,18 @@ def stored_json(data):
 def test_nul_and_half_a_surrogate_are_replaced_in_text_and_can_be_searched_for():
     Target.objects.create(name="a\0b\ud83d c 😀")
     assert Target.objects.get(name__startswith="a\0b").name == "a\ufffdb\ufffd c 😀"
+
+
+def test_nul_can_be_searched_for_in_djangos_own_tables_and_in_json():
+    stored_json({"a": {"b": "\0"}})
+    assert (User.objects.filter(username="\0").count(), Event.objects.filter(data__a__b="\0").count()) == (0, 1)
+
+
+def test_every_model_has_the_fields_that_are_alike_on_both():
+    own = [model for model in apps.get_models() if model.__module__.startswith("console.")]
+    kinds = {type(field) for model in own for field in model._meta.fields}
+    limited = {kind for kind in kinds if issubclass(kind, models.CharField | models.JSONField | models.IntegerField)}
+    assert limited == {fields.CharField, fields.JSONField, models.PositiveBigIntegerField, models.BigAutoField}
 
 
 def test_json_loses_only_what_it_cannot_hold():
@@ -45,6 +60,7 @@ def test_json_can_be_filtered_by_value_and_by_key():
         assert Event.objects.filter(**lookup).count() == 1
     assert Event.objects.filter(data__has_keys=["count", "b"]).count() == 0
     assert Event.objects.filter(data__state="completed").count() == 0
+    assert list(Event.objects.order_by("data__state").values_list("data__state", "data__count")) == [("failed", 3)]
 
 
 def test_long_names_and_large_counts_are_kept_whole():

@@ -134,6 +134,7 @@ def test_the_settings_file_carries_a_launcher_and_not_its_key(sshd):
     assert "PRIVATE KEY" not in text
 
 
+@pytest.mark.slow
 def test_a_deployment_is_serving_from_the_start_and_its_owners_have_the_last_word(deploy, admin_client):
     deployment = deploy({"args": ["demo", "--api-key", "sk-hunter22", "--max-num-seqs", "2"]}).once_serving()
     admin_client.post("/targets/new/", deployment_form(deployment))
@@ -162,6 +163,7 @@ def test_a_deployment_is_serving_from_the_start_and_its_owners_have_the_last_wor
     assert (Target.objects.count(), Server.objects.count(), deployment.container["args"][-1]) == (0, 0, "7")
 
 
+@pytest.mark.slow
 def test_a_trial_left_on_a_deployment_is_undone_and_under_gitops_a_rollout_gives_the_patch(deploy):
     deployment = deploy({"args": ["demo", "--max-num-seqs", "2"]}).once_serving()
     (target := managed(LauncherSettings(kubernetes=deployment.settings), "", kubeconfig=deployment.kubeconfig)).save()

@@ -17,9 +17,8 @@ from benchmarks.servers.discovery import discover
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from console.jobs import services as jobs
-from console.rollouts import jobs as conducting
-from console.rollouts import proposals, services
-from console.rollouts import watchers as probing
+from console.rollouts import jobs as rollout_jobs
+from console.rollouts import proposals, services, watchers
 from console.rollouts.models import Proposal, Rollout, Step
 from console.rollouts.services import settle
 from console.rollouts.summaries import slices_of
@@ -62,6 +61,7 @@ def finish(job):
     return job
 
 
+@pytest.mark.slow
 def test_an_operator_proposes_approves_decides_and_undoes_in_pages(operator_client, managed, chosen):
     asked = {
         "target": managed.pk,
@@ -121,6 +121,7 @@ class Death(BaseException):
 
 
 @pytest.mark.parametrize("step", Step.values)
+@pytest.mark.slow
 def test_another_worker_finishes_a_rollout_from_any_step(managed, monkeypatch, step):
     is_bad = step == Step.ROLLING_BACK
     changes = {"max_num_batched_tokens": 2} if is_bad else CHANGE["changes"]
@@ -186,6 +187,7 @@ def test_settings_on_trial_do_not_become_good_by_being_restored(managed):
     assert [each.standing for each in managed.history.all()[:3]] == ["good", "rolled_back", "rolled_back"]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_healthy_but_errs_gets_its_new_settings(managed):
     command = parse_command(f"{shlex.quote(sys.executable)} -m tests.support.erring_engine serve demo")[0]
     managed.command, managed.knobs = msgspec.to_builtins(command), {"max_num_seqs": 5}
@@ -195,11 +197,12 @@ def test_a_server_that_is_healthy_but_errs_gets_its_new_settings(managed):
     assert "made to err" in rollout.runs.get(role="before").error
 
 
+@pytest.mark.slow
 def test_a_probe_that_cannot_measure_a_sound_server_restarts_nothing(managed, monkeypatch):
     def fail(*_, **__):
         raise CannotMeasure("A load process did not get ready.")
 
-    monkeypatch.setattr(probing, "measure_run", fail)
+    monkeypatch.setattr(watchers, "measure_run", fail)
     rollout = finish(services.start_rollout(target=managed, **CHANGE))
     assert (rollout.state, rollout.step, rollout.outages_s, served_seqs(managed)) == ("failed", "before", [], 4)
 
@@ -225,7 +228,7 @@ def test_a_decision_that_never_begins_leaves_the_rollout_waiting_for_another(pau
     if state == "stopped":
         jobs.request_stop(paused)
     else:
-        monkeypatch.setattr(conducting, "ServerController", refuse)
+        monkeypatch.setattr(rollout_jobs, "ServerController", refuse)
         finish(paused)
     paused.refresh_from_db()
     assert (paused.state, paused.outcome, services.awaits_decision(paused)) == (state, "paused", True)
