@@ -48,7 +48,7 @@ class Proposal:
     why: str
     restart: bool
     role: Role = "trial"
-    loss_rule: EarlyStopRule | None = None
+    early_stop: EarlyStopRule | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

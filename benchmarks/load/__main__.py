@@ -4,7 +4,6 @@ import contextlib
 import gc
 import math
 import os
-import resource
 import selectors
 import signal
 import socket
@@ -18,8 +17,8 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import Peer
 from benchmarks.load.driver import Driver
 from benchmarks.load.messages import Batch, Ready, frame, read_message
+from benchmarks.processes import allow_many_connections
 
-_WANTED_DESCRIPTORS = 65_536
 _LAST_BATCH_S = 60.0
 
 
@@ -55,13 +54,6 @@ def _answers(family: int, address: tuple) -> bool:
     return False
 
 
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 class _DeadlineAlarm:
     """Ends this process when its deadline runs out. By SIGALRM, which needs nothing of the load's loop."""
 
@@ -86,7 +78,7 @@ class _DeadlineAlarm:
 
 
 def main() -> None:
-    _allow_many_connections()
+    allow_many_connections()
     plan = read_message(sys.stdin.buffer)
     if plan is None:
         return

@@ -57,7 +57,7 @@ class _TrialServer:
     def measure(
         self,
         run: Run,
-        loss_rule: EarlyStopRule | None,
+        early_stop: EarlyStopRule | None,
         *,
         should_stop: Callable[[], bool],
         on_point: Callable[[Point], None],
@@ -72,7 +72,7 @@ class _TrialServer:
                 endpoint=endpoint,
                 should_stop=should_stop,
                 on_point=on_point,
-                is_lost=EarlyStop(loss_rule, run.slo, run.load).add,
+                is_lost=EarlyStop(early_stop, run.slo, run.load).add,
             )
         except BadInput as error:
             if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.
@@ -190,7 +190,7 @@ class _StudyRunner:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
         failure = failure_of(
-            lambda: self._server.measure(run, proposal.loss_rule, should_stop=self._should_stop, on_point=on_point)
+            lambda: self._server.measure(run, proposal.early_stop, should_stop=self._should_stop, on_point=on_point)
         )
         counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run, failure))
         took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()

@@ -54,7 +54,7 @@ class Case:
             lessons=lessons,
         )
 
-    def measure(self, knobs, load, *, slowness=1.0, loss_rule=None):
+    def measure(self, knobs, load, *, slowness=1.0, early_stop=None):
         """An outcome with no restart in it, and with no report for a setting that does not start."""
         settings, slo = EngineSettings(**engine_part(knobs)), parse_slo([self.slo])
         profile = dataclasses.replace(
@@ -64,7 +64,7 @@ class Case:
             return Outcome(report=None, start_s=0.0, took_s=0.0)
         fleet = Fleet(faults=(Fault(slowness=slowness),))
         scenario = Scenario(profile=profile, settings=settings, workload=self.workload, load=load, fleet=fleet)
-        give_up = loss_rule and EarlyStop(loss_rule, slo, load).add
+        give_up = early_stop and EarlyStop(early_stop, slo, load).add
         result = simulate(scenario, give_up=give_up, new_scheduler=self.scheduler)
         report = summarise(result.records, load=load, slo=slo, conditions=result.conditions)
         return Outcome(
@@ -92,7 +92,7 @@ def run_study(case, plan, *, stop_after=None, shows_records=True):
     while (proposal := search.ask()) and len(search.trials) != stop_after:
         start_s = case.restart_s * proposal.restart
         slowness = case.slowness(plan.budget_s - search.left_s, rng)
-        outcome = case.measure(proposal.knobs, proposal.load, slowness=slowness, loss_rule=proposal.loss_rule)
+        outcome = case.measure(proposal.knobs, proposal.load, slowness=slowness, early_stop=proposal.early_stop)
         may_have_asked = proposal.restart or (plan.has_random_arrivals and proposal.role in ("trial", "confirmation"))
         asked_a_twin = shows_records and search.reads_records and may_have_asked
         took_s = outcome.took_s + start_s + TRIAL_OVERHEAD_S + THINKING_S * asked_a_twin

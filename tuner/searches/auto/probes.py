@@ -144,7 +144,7 @@ class Prober:
             if role == "probe" and evenly and setting.curve and self._plan.has_random_arrivals:
                 load = msgspec.structs.replace(load, arrivals="constant")  # Seconds of random ones would measure luck.
         rule = None if role == "baseline" else _PROBE_RULE if role == "probe" else self._long_rule(duration_s)
-        trial = yield Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, loss_rule=rule)
+        trial = yield Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, early_stop=rule)
         for _ in range(MOST_REPEATS if is_short else 0):
             longer_s = self._longer_s(trial)
             if not longer_s:
@@ -152,7 +152,7 @@ class Prober:
             warmup_s, seed = self.durations.warmup_s(restarted=False), load.seed + (not trial.count) * 10**6
             load = msgspec.structs.replace(load, duration_s=longer_s, warmup_s=warmup_s, seed=seed)
             why = f"Trial {trial.number} held too few requests to learn from, so the same again for longer."
-            trial = yield Proposal(knobs=knobs, load=load, why=why, restart=False, role=role, loss_rule=rule)
+            trial = yield Proposal(knobs=knobs, load=load, why=why, restart=False, role=role, early_stop=rule)
         setting.add(trial)
         return trial
 
