@@ -80,5 +80,7 @@ def _run_django(arguments: list[str]) -> int:
     bootstrap.use_settings()
     if arguments[0] not in ("makemigrations", "migrate", "showmigrations"):
         bootstrap.ready()
+    elif arguments[0] == "migrate":
+        bootstrap.check_upgradable()
     execute_from_command_line(["tailtuner", *arguments])
     return 0

@@ -168,7 +168,7 @@ def test_what_is_older_than_version_1_is_refused_and_left_as_it_is(team, tailtun
     older = gzip.decompress(version_1.BACKUP.read_bytes()).replace(b'["alerts","0002_receiver_sender"],', b"")
     (tmp_path / "older").write_bytes(gzip.compress(older))
     done(tailtuner.run("check"))  # A restore would add beat's tables first.
-    for where, line in [(team, "runs"), (team, "backup file"), (tailtuner, "restore older")]:
+    for where, line in [(team, "runs"), (team, "backup file"), (team, "migrate"), (tailtuner, "restore older")]:
         before = every_row(where), shapes(where), query(where, _MIGRATIONS)
         result = where.run(line)
         assert (result.returncode, "before the first release" in result.stderr) == (2, True), result.stderr
