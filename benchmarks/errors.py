@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TailtunerError(Exception):
     """Shown to the user as it is, without a traceback."""
@@ -23,3 +26,12 @@ class ServerFailed(CannotMeasure):
 
 class Stopped(Exception):
     """Someone asked for the work to end."""
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        error.field = field
+        raise

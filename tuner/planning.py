@@ -34,7 +34,7 @@ _PLAYS_IN_BUDGET = (15, 10, 6)  # The first whose stretch of a trace holds enoug
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudyRequest:
+class SearchSpec:
     """What a user asks of a search. An empty space stands for the usual one."""
 
     space: Space = ()
@@ -66,7 +66,7 @@ def usual_warmup_s(strategy: str) -> float:
 
 
 def plan_study(
-    request: StudyRequest,
+    request: SearchSpec,
     *,
     slo: Slo,
     workload: Workload,
@@ -148,7 +148,7 @@ def _load_knobs(load: Load) -> Knobs:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _default_space(request: StudyRequest, start: Knobs, workload: Workload, engine: Engine, *, managed: bool) -> Space:
+def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, managed: bool) -> Space:
     concurrency, *engine_space = usual_space(engine, request.strategy)
     if request.goal == "latency" or (workload.is_trace and not start.keys() & LOAD_KNOBS.keys()):
         loads = []  # The load is given.
@@ -163,7 +163,7 @@ def _default_space(request: StudyRequest, start: Knobs, workload: Workload, engi
     return (*loads, *(engine_space if managed else ()))
 
 
-def _check_knobs(request: StudyRequest, space: Space, start: Knobs, *, managed: bool) -> None:
+def _check_knobs(request: SearchSpec, space: Space, start: Knobs, *, managed: bool) -> None:
     names = [*start, *(dimension.name for dimension in space)]
     if LOAD_KNOBS.keys() <= set(names):
         raise BadInput("A study is closed loop or open: use concurrency or rate, not both.")
@@ -198,7 +198,7 @@ def _check_loads(plan: StudyPlan, workload: Workload) -> None:
     if not one_trial_s < plan.budget_s <= MAX_DURATION_S:
         raise BadInput(
             f"The budget of {plan.budget_s:g} s must be longer than one trial ({one_trial_s:g} s), and at most 7 days.",
-            field="budget",
+            field="budget_s",
         )
 
 

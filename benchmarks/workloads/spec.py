@@ -1,8 +1,9 @@
 """A workload says what requests look like; a load says when they are sent."""
 
+from benchmarks.options import Option, check_options, check_range, options_of
 import math
 from bisect import bisect_left
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -22,8 +23,7 @@ _LONGEST_COOL_DOWN_S = 60.0
 DEFAULT_DURATION_S = 30.0
 DEFAULT_WARMUP_S = 5.0
 DEFAULT_TIMEOUT_S = 600.0
-ARRIVALS = ("poisson", "constant", "gamma")
-APIS = ("chat", "completions")
+_LATEST_IN_TRACE_S = 10**9
 
 
 class FileInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,10 +35,32 @@ class FileInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
     name: str = ""
-    prompt_tokens: str = "128"
-    output_tokens: str = "64"
-    shared_prefix_tokens: int = 0  # Part of `prompt_tokens`, not added to it.
-    api: Literal["chat", "completions"] = "chat"
+    prompt_tokens: Annotated[
+        str,
+        Option(
+            group="workload",
+            metavar="N",
+            help="256, 64..512 or lognormal:MEDIAN,LONGEST (default 128)",
+            hint="256, 64..512 or lognormal:MEDIAN,LONGEST",
+            example="64..512",
+        ),
+    ] = "128"
+    output_tokens: Annotated[
+        str, Option(group="workload", metavar="N", help="the same forms (default 64)", hint="The same forms.")
+    ] = "64"
+    shared_prefix_tokens: Annotated[  # Part of `prompt_tokens`, not added to it.
+        int,
+        Option(
+            group="workload",
+            metavar="N",
+            help="the start that all prompts share",
+            hint="The start that all prompts share.",
+        ),
+    ] = 0
+    api: Annotated[
+        Literal["chat", "completions"],
+        Option(group="workload", help="default: chat", hint="A model with no chat template needs Completions."),
+    ] = "chat"
     file: FileInfo | None = None
     data: Trace | PromptSet | None = None  # The file's content. A snapshot leaves it out.
 
@@ -85,22 +107,175 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
 class Load(msgspec.Struct, frozen=True, kw_only=True):
     """Closed loop with `concurrency`, open arrivals with `rate_rps`, and with neither the times of a trace."""
 
-    concurrency: int | None = None
-    rate_rps: float | None = None
-    arrivals: Literal["poisson", "constant", "gamma"] = "poisson"
-    burstiness: float = 0.25  # The shape of gamma gaps: 1 is Poisson, and less is burstier.
-    speed: float = 1.0
-    trace_from_s: float = 0.0
-    trace_to_s: float | None = None
-    duration_s: float | None = None
-    requests: int | None = None
-    warmup_s: float = 0.0
-    max_in_flight: int | None = None
-    timeout_s: float = DEFAULT_TIMEOUT_S
-    clip_to_context: bool = False
-    processes: int | None = None  # None: as many as the load needs and the cores allow.
-    workers: int = 1  # Above 1, so many of the console's workers send it together.
-    seed: int = 0
+    concurrency: Annotated[
+        int | None,
+        Option(
+            range=(1, MAX_CONCURRENCY),
+            subject="The concurrency",
+            group="load",
+            metavar="N",
+            help="closed loop with N users",
+            initial=8,
+        ),
+    ] = None
+    rate_rps: Annotated[
+        float | None,
+        Option(
+            range=(0.001, MAX_RATE_RPS),
+            subject="The rate in req/s",
+            group="load",
+            metavar="R",
+            help="open arrivals, in req/s",
+            label="Rate (req/s)",
+            initial=5,
+        ),
+    ] = None
+    arrivals: Annotated[
+        Literal["poisson", "constant", "gamma"],
+        Option(choices={"poisson": "Poisson", "constant": "Constant", "gamma": "Bursty (gamma)"}, group="load"),
+    ] = "poisson"
+    burstiness: Annotated[
+        float,
+        Option(
+            range=BURSTINESS_RANGE,
+            subject="The burstiness",
+            group="load",
+            help="of gamma: 1 is Poisson, less is burstier",
+            hint="For gamma arrivals: 1 is Poisson, and less is burstier.",
+        ),
+    ] = 0.25
+    speed: Annotated[
+        float, Option(range=(0.001, 100_000), subject="The speed", group="trace", metavar="X", label="Speed (×)")
+    ] = 1.0
+    trace_from_s: Annotated[
+        float,
+        Option(
+            range=(0, _LATEST_IN_TRACE_S),
+            subject="The start in the trace, in seconds,",
+            flag="--from",
+            group="trace",
+            metavar="TRACE_FROM",
+            help="counted from its first request",
+            label="From",
+            hint="Counted from its first request, such as 90m.",
+        ),
+    ] = 0.0
+    trace_to_s: Annotated[
+        float | None,
+        Option(flag="--to", group="trace", metavar="TRACE_TO", label="To", hint="Blank plays it to the end."),
+    ] = None
+    duration_s: Annotated[
+        float | None,
+        Option(
+            range=(0.1, MAX_DURATION_S),
+            subject="The duration in seconds",
+            compared=False,
+            group="load",
+            help=f"after the warm-up (default {DEFAULT_DURATION_S:g} s)",
+            label="Duration",
+            initial=f"{DEFAULT_DURATION_S:g}s",
+        ),
+    ] = None
+    requests: Annotated[
+        int | None,
+        Option(
+            range=(1, MAX_REQUESTS),
+            subject="The number of requests",
+            compared=False,
+            group="load",
+            metavar="N",
+            help="measure N requests instead",
+            label="Number of requests",
+            hint="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
+        ),
+    ] = None
+    warmup_s: Annotated[
+        float,
+        Option(
+            range=(0, 3600),
+            subject="The warm-up in seconds",
+            compared=False,
+            always_written=True,
+            group="load",
+            help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s; hill-climb 10 s; auto chooses)",
+            label="Warm-up",
+            hint="Left out of every figure.",
+            initial=f"{DEFAULT_WARMUP_S:g}s",
+        ),
+    ] = 0.0
+    max_in_flight: Annotated[
+        int | None,
+        Option(
+            range=(1, MAX_CONCURRENCY),
+            subject="The limit on requests in flight",
+            group="load",
+            metavar="N",
+            help="further requests wait; none is dropped",
+            label="Most requests in flight",
+            hint="The rest wait, and the wait counts as latency.",
+        ),
+    ] = None
+    timeout_s: Annotated[
+        float,
+        Option(
+            range=(0.01, DAY_S),
+            subject="The timeout in seconds",
+            group="load",
+            help=f"for one request (default {DEFAULT_TIMEOUT_S:g} s)",
+            label="Request timeout",
+        ),
+    ] = DEFAULT_TIMEOUT_S
+    clip_to_context: Annotated[
+        bool,
+        Option(
+            group="workload",
+            help="shorten requests that would not fit",
+            label="Shorten requests that do not fit the context",
+        ),
+    ] = False
+    processes: Annotated[
+        int | None,
+        Option(
+            range=(1, MAX_PROCESSES),
+            subject="The number of load processes",
+            compared=False,
+            group="load",
+            metavar="N",
+            help="load processes (default: as the load needs)",
+            label="Load processes",
+            hint="Blank: as many as the load needs and the cores allow.",
+        ),
+    ] = None
+    workers: Annotated[
+        int,
+        Option(
+            range=(1, MAX_PROCESSES),
+            subject="The number of workers",
+            compared=False,
+            group="workers",
+            metavar="N",
+            help="spread the load over N running workers",
+            hint="How many workers send the load together.",
+            description="How many send the load together.",
+        ),
+    ] = 1
+    seed: Annotated[
+        int,
+        Option(
+            range=(0, 2**53),
+            subject="The seed",
+            compared=False,
+            always_written=True,
+            group="load",
+            help="repeats arrivals and lengths; prompt text is always fresh",
+            hint="Repeats arrivals and lengths. Prompt text is always fresh.",
+        ),
+    ] = 0
+
+    @property
+    def compared_part(self) -> "Load":
+        """Two runs can be compared if this is the same."""
+        return Load(**{name: getattr(self, name) for name, option in options_of(Load).items() if option.compared})
 
     @property
     def replays_trace(self) -> bool:
@@ -173,26 +348,9 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             )
 
     def check_ranges(self) -> None:
-        ranges = (
-            ("concurrency", "The concurrency", 1, MAX_CONCURRENCY),
-            ("rate_rps", "The rate in req/s", 0.001, MAX_RATE_RPS),
-            ("burstiness", "The burstiness", *BURSTINESS_RANGE),
-            ("speed", "The speed", 0.001, 100_000),
-            ("trace_from_s", "The start in the trace, in seconds,", 0, 10**9),
-            ("trace_to_s", "The end in the trace, in seconds,", self.trace_from_s, 10**9),
-            ("duration_s", "The duration in seconds", 0.1, MAX_DURATION_S),
-            ("requests", "The number of requests", 1, MAX_REQUESTS),
-            ("warmup_s", "The warm-up in seconds", 0, 3600),
-            ("max_in_flight", "The limit on requests in flight", 1, MAX_CONCURRENCY),
-            ("timeout_s", "The timeout in seconds", 0.01, DAY_S),
-            ("processes", "The number of load processes", 1, MAX_PROCESSES),
-            ("workers", "The number of workers", 1, MAX_PROCESSES),
-            ("seed", "The seed", 0, 2**53),
-        )
-        for field, subject, low, high in ranges:
-            value = getattr(self, field)
-            if value is not None and not low <= value <= high:
-                raise BadInput(f"{subject} is {value:,}. Give a value from {low:,} to {high:,}.", field=field)
+        check_options(self)
+        subject = "The end in the trace, in seconds,"
+        check_range(self.trace_to_s, self.trace_from_s, _LATEST_IN_TRACE_S, field="trace_to_s", subject=subject)
 
     def _check_size(self, rate_rps: float) -> None:
         if (count := rate_rps * (self.warmup_s + (self.duration_s or 0))) > MAX_REQUESTS:

@@ -1,5 +1,6 @@
 """What a simulation is asked: which replicas, behind which policies, under which traffic."""
 
+from tuner.simulator.fleet import Fleet
 from typing import Literal
 
 import msgspec
@@ -13,46 +14,9 @@ from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.policies.settings import Policies
 
-MAX_REPLICAS = 10_000
 
 _STATIC_ONLY = ("adaptive_bins", "adaptive_batch", "batch_wait_s", "straggler_factor")
 _CONTINUOUS_ONLY = ("router", "hedge", "breaker_failures")  # A static pool has one queue, and no replica to choose.
-
-
-class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Trouble in the main pool, for a time."""
-
-    replicas: int | None = None  # The first so many; None for all.
-    from_s: float = 0.0
-    to_s: float | None = None
-    slowness: float = 1.0  # Stretches every step.
-    error_chance: float = 0.0  # That an attempt fails at once.
-    stall_chance: float = 0.0  # That an attempt is held up before it queues...
-    stall_s: float = 0.0  # ...for this long.
-
-
-class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    replicas: int = 1
-    batching: Literal["continuous", "static"] = "continuous"  # A static batch holds up to max_num_seqs.
-    fallback_replicas: int = 0
-    fallback_speed: float = 1.0  # Above 1 for a smaller model.
-    cancels: bool = True  # False: a replica finishes work that nobody waits for, as behind some proxies.
-    faults: tuple[Fault, ...] = ()
-
-    def check(self) -> None:
-        ranges = {"replicas": (1, MAX_REPLICAS), "fallback_replicas": (0, MAX_REPLICAS), "fallback_speed": (0.01, 100)}
-        check_ranges(self, ranges, prefix="fleet.")
-        for number, fault in enumerate(self.faults):
-            ranges = {
-                "replicas": (1, self.replicas),
-                "from_s": (0, 10**9),
-                "to_s": (fault.from_s, 10**9),
-                "slowness": (0.01, 10**6),
-                "error_chance": (0, 1),
-                "stall_chance": (0, 1),
-                "stall_s": (0, DAY_S),
-            }
-            check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
 
 
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):

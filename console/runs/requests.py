@@ -1,0 +1,82 @@
+"""The options of every job that sends load, and those of a benchmark."""
+
+import secrets
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+
+from benchmarks.engines.base import Engine
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import Option, Request, Upload
+from benchmarks.workloads.presets import PRESETS
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
+from console.targets.requests import ServerRequest
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(10**9)
+
+
+class SloRequest(Request, frozen=True, kw_only=True):
+    slo: Annotated[
+        tuple[str, ...],
+        Option(
+            group="slo",
+            metavar="SPEC",
+            help="e2e:p99<=1.2s, or a stored SLO",
+            description="Objectives, or stored SLOs' names.",
+            example=["e2e:p99<=2s"],
+        ),
+    ] = ()
+
+
+class LoadRequest(SloRequest, frozen=True, kw_only=True):
+    workload: Annotated[
+        str | None,
+        Option(
+            group="workload",
+            metavar="NAME",
+            help="a stored workload",
+            description="A stored one's name. That is also how to give a trace.",
+        ),
+    ] = None
+    shape: Workload  # What is given of it goes on top of the stored workload, or the preset.
+    preset: Annotated[
+        str | None, Option(choices=tuple(PRESETS), group="workload", help="typical lengths for a kind of traffic")
+    ] = None
+    prompts: Annotated[
+        Upload | None, Option(group="workload", help="your own prompts, as JSON Lines or one a line", in_api=False)
+    ] = None
+    trace: Annotated[
+        Upload | None, Option(group="trace", help="replay a table of times and token counts", in_api=False)
+    ] = None
+    load: Load
+    reading: ReadOptions
+
+    def load_for(
+        self, workload: Workload, *, warmup_s: float = DEFAULT_WARMUP_S, seed: int | None = None, is_varied: bool = False
+    ) -> Load:
+        """With the defaults that depend on the rest. `is_varied`: the job sets each trial's concurrency or rate."""
+        plays_trace = workload.is_trace and self.load.replays_trace and not is_varied
+        defaults = {
+            "duration_s": None if plays_trace or self.load.requests is not None else DEFAULT_DURATION_S,
+            "warmup_s": 0.0 if plays_trace else warmup_s,
+            "seed": fresh_seed() if seed is None else seed,
+        }
+        return replace(self.load, **{name: value for name, value in defaults.items() if name not in self.given})
+
+
+class ServerLoadRequest(LoadRequest, frozen=True, kw_only=True):
+    server: ServerRequest
+    target: Annotated[
+        str | None,
+        Option(group="which server", metavar="NAME", help="a stored target", description="A stored one's name."),
+    ] = None
+
+    def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:
+        """What its service takes besides the target, the SLO and the workload."""
+        return {"load": self.load_for(workload)}
+
+
+class BenchmarkRequest(ServerLoadRequest, frozen=True, kw_only=True):
+    pass

@@ -1,0 +1,134 @@
+"""The options of a study and of a sweep."""
+
+from typing import Annotated, Any
+
+from benchmarks.engines.base import Engine
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
+from benchmarks.errors import BadInput, blaming
+from benchmarks.options import Option, Request, assignments
+from benchmarks.workloads.spec import Workload
+from console.runs.requests import ServerLoadRequest
+from tuner.goals import GOALS
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
+from tuner.planning import SearchSpec, usual_warmup_s
+from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
+from tuner.space import parse_dimension, parse_space
+
+_BENCHMARKS_ONLY = ("workers", "idle_s")
+
+
+class SearchRequest(Request, frozen=True, kw_only=True):
+    space: Annotated[
+        dict[str, str],
+        Option(
+            flag="--knob",
+            group="search",
+            metavar="NAME=LOW..HIGH|NAME=A,B,C",
+            example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
+            key="knobs",
+        ),
+    ] = {}
+    baseline: Annotated[
+        Knobs,
+        Option(flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"),
+    ] = {}
+    strategy: Annotated[str, Option(choices=tuple(STRATEGIES), always_written=True, group="search")] = DEFAULT_STRATEGY
+    budget_s: Annotated[
+        float,
+        Option(
+            always_written=True,
+            group="search",
+            help="for the whole study (default 15m)",
+            label="Budget",
+            hint="For the whole study, restarts included.",
+            initial=f"{DEFAULT_BUDGET_S / 60:g}m",
+        ),
+    ] = DEFAULT_BUDGET_S
+    goal: Annotated[
+        str,
+        Option(
+            choices={name: goal.choice for name, goal in GOALS.items()},
+            group="search",
+            help="latency: the lowest p99 at a given load",
+        ),
+    ] = SearchSpec.goal
+    steps: Annotated[
+        dict[str, float],
+        Option(flag="--step", group="climb", metavar="NAME=SIZE", help="of hill-climb", description="Of hill-climb."),
+    ] = {}
+    rounds: Annotated[
+        int,
+        Option(
+            group="climb",
+            help=f"of hill-climb (default {ClimbSettings().rounds})",
+            hint="The most moves that the climb makes.",
+            description="Of hill-climb.",
+        ),
+    ] = ClimbSettings().rounds
+
+    @classmethod
+    def like(cls, spec: Any) -> "SearchRequest":
+        """The one that asks for a search's spec, or a study's plan, again."""
+        own = {name: getattr(spec, name) for name in ("strategy", "budget_s", "goal")}
+        space = {each.name: each.exact_text for each in spec.space}
+        return cls(space=space, baseline=spec.start, steps=spec.climb.steps, rounds=spec.climb.rounds, **own)
+
+    def spec(self, engine: Engine, *, length_is_free: bool) -> SearchSpec:
+        space, start = [], {}
+        for name, values in self.space.items():
+            with blaming(f"space.{name}"):
+                space += parse_space(assignments({name: values}), engine)
+        for name, value in self.baseline.items():
+            with blaming(f"baseline.{name}"):
+                start |= engine.parse_assignments(assignments({name: value}))
+        return SearchSpec(
+            space=tuple(space),
+            start=start,
+            strategy=self.strategy,
+            goal=self.goal,
+            budget_s=self.budget_s,
+            climb=ClimbSettings(steps=self.steps, rounds=self.rounds),
+            length_is_free=length_is_free,
+        )
+
+
+class StudyRequest(ServerLoadRequest, frozen=True, kw_only=True):
+    omits = _BENCHMARKS_ONLY
+
+    search: SearchRequest
+
+    def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:
+        spec = self.search.spec(engine, length_is_free=self.load.duration_s is None)
+        load = self.load_for(workload, warmup_s=usual_warmup_s(spec.strategy), is_varied=spec.has_load_knob)
+        return {"request": spec, "load": load}
+
+
+class SweepRequest(ServerLoadRequest, frozen=True, kw_only=True):
+    omits = _BENCHMARKS_ONLY
+
+    concurrencies: Annotated[
+        str | None,
+        Option(flag="--concurrency", group="series", metavar="A,B,C|LOW..HIGH", help="closed loops", example="1,2,4,8"),
+    ] = None
+    rates: Annotated[
+        str | None,
+        Option(flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"),
+    ] = None
+    points: Annotated[
+        int,
+        Option(
+            group="series",
+            help="how many loads to take from a range (default 8)",
+            hint="How many loads to take from a range.",
+            initial=7,
+            description="How many loads to take from a range.",
+        ),
+    ] = 8
+
+    def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:
+        if bool(self.concurrencies) == bool(self.rates):
+            raise BadInput("Give the loads to measure, as either --concurrency 1,2,4,8 or --rate 5..40.")
+        with blaming("rates" if self.rates else "concurrencies"):
+            knob = LOAD_KNOBS["rate" if self.rates else "concurrency"]
+            loads = parse_dimension(knob, self.rates or self.concurrencies or "")
+        return {"load": self.load_for(workload, is_varied=True), "loads": loads, "points": self.points}

@@ -1,0 +1,467 @@
+"""The options of a target. Its model stores those that are plain under the same names."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+
+from benchmarks.engines.catalog import ENGINES
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.launchers.settings import (
+    DEFAULT_CACHE,
+    DEFAULT_IMAGE,
+    Docker,
+    LauncherSettings,
+    parse_deployment,
+    parse_destination,
+)
+from benchmarks.options import Option, Request, options_of
+from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
+from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S
+
+_NEVER_SHOWN = "Stored encrypted and never shown."
+_NEVER_GIVEN_BACK = "Never given back. An empty one removes it."
+
+
+class LauncherRequest(Request, frozen=True, kw_only=True):
+    """Where a managed server runs. The API takes the same as one nested object."""
+
+    ssh: Annotated[
+        str | None,
+        Option(
+            group="ssh",
+            metavar="[USER@]HOST[:PORT]",
+            label="Machine",
+            hint="USER@HOST or USER@HOST:PORT, with python3. For Docker, blank is the worker's own machine.",
+        ),
+    ] = None
+    ssh_key: Annotated[
+        str,
+        Option(
+            is_secret=True,
+            group="ssh",
+            reads_file=True,
+            help="a private key (default: the worker's own)",
+            label="Private key",
+            hint=f"With no passphrase. Blank keeps the stored one, or uses the worker's own. {_NEVER_SHOWN}",
+            rows=2,
+            description=_NEVER_GIVEN_BACK,
+        ),
+    ] = ""
+    ssh_host_key: Annotated[
+        str | None,
+        Option(
+            group="ssh",
+            reads_file=True,
+            help="the machine's public key (default: known_hosts)",
+            label="Host key",
+            hint="The line in its /etc/ssh/ssh_host_ed25519_key.pub. Blank: the worker's known_hosts.",
+            rows=2,
+        ),
+    ] = None
+    ssh_direct: Annotated[
+        bool,
+        Option(
+            group="ssh",
+            help="listen on every interface there, and use no tunnel",
+            label="No tunnel",
+            hint="The server listens on every interface of that machine.",
+        ),
+    ] = False
+    docker: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="IMAGE",
+            help=f"default: {DEFAULT_IMAGE}",
+            argparse={"nargs": "?", "const": DEFAULT_IMAGE},
+            label="Image",
+            hint="Name a release, so that results stay comparable.",
+            initial=DEFAULT_IMAGE,
+        ),
+    ] = None
+    docker_gpus: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="all|none|A,B",
+            help="default: all",
+            label="GPUs",
+            hint="all, none, or indexes such as 0,1.",
+            initial="all",
+        ),
+    ] = None
+    docker_shm_size: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="SIZE",
+            help="such as 16g (default: the host's shared memory)",
+            label="Shared memory",
+            hint="Such as 16g. Blank shares the host's.",
+        ),
+    ] = None
+    docker_cache: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="FOLDER",
+            help=f"for models (default: {DEFAULT_CACHE})",
+            label="Model cache",
+            hint="A folder or a volume. Blank: none.",
+            initial=DEFAULT_CACHE,
+        ),
+    ] = None
+    kubernetes: Annotated[
+        str | None,
+        Option(
+            group="kubernetes",
+            metavar="NAMESPACE/DEPLOYMENT",
+            label="Deployment",
+            hint="NAMESPACE/NAME. Its command and settings are read from the cluster.",
+        ),
+    ] = None
+    kubernetes_url: Annotated[
+        str | None,
+        Option(
+            group="kubernetes",
+            metavar="URL",
+            help="of its Service, as workers reach it",
+            label="URL of its Service",
+            hint="As workers reach it: http://llama.serving.svc:8000",
+        ),
+    ] = None
+    kubernetes_container: Annotated[
+        str | None,
+        Option(
+            group="kubernetes",
+            metavar="NAME",
+            help="if its pods have several",
+            label="Container",
+            hint="Needed when its pods have several.",
+        ),
+    ] = None
+    kubernetes_context: Annotated[
+        str | None,
+        Option(
+            group="kubernetes",
+            metavar="NAME",
+            help="default: the kubeconfig's current one",
+            label="Context",
+            hint="Blank: the kubeconfig's current one.",
+        ),
+    ] = None
+    kubeconfig: Annotated[
+        str,
+        Option(
+            is_secret=True,
+            group="kubernetes",
+            reads_file=True,
+            help="default: the worker's own, or its pod's account",
+            hint=f"Blank keeps the stored one, or uses the worker's own or its pod's account. {_NEVER_SHOWN}",
+            rows=2,
+            description=_NEVER_GIVEN_BACK,
+        ),
+    ] = ""
+    gitops: Annotated[
+        str | None,
+        Option(
+            choices={"auto": "Look for Argo CD and Flux", "yes": "Yes", "no": "No, or its sync is paused"},
+            group="kubernetes",
+            help="yes: change nothing, and give a patch",
+            label="Does GitOps own it?",
+            hint="If so, nothing is changed, and a rollout gives the patch to commit.",
+        ),
+    ] = None
+
+
+class Footprint(Request, frozen=True, kw_only=True):
+    """What cost and carbon are computed from."""
+
+    price_per_hour: Annotated[
+        float | None,
+        Option(
+            range=(0, 1e9),
+            subject="The price per hour",
+            remedy="Give a number from 0 to a billion.",
+            group="server",
+            help="for all of the server's GPUs together",
+            hint="For all of its GPUs together, in your currency.",
+        ),
+    ] = None
+    grid_g_per_kwh: Annotated[
+        float | None,
+        Option(
+            range=(0, 2000),  # Lignite gives about 1,200.
+            subject="The grid intensity",
+            remedy="Give grams of CO2e per kWh, from {low} to {high:,}.",
+            flag="--grid-intensity",
+            group="server",
+            metavar="G",
+            help="g CO2e per kWh, for a carbon figure",
+            hint="Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
+        ),
+    ] = None
+    pue: Annotated[
+        float | None,
+        Option(
+            range=(1, 5),
+            subject="The PUE",
+            remedy="Give the building's power over its computers', from {low} to {high}, such as 1.2.",
+            group="server",
+            help="the building's power over its computers', such as 1.2",
+            hint="The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
+        ),
+    ] = None
+
+
+class ServerRequest(Request, frozen=True, kw_only=True):
+    """What a job can say of its server: all of one that is not stored, or changes for that job only."""
+
+    url: Annotated[
+        str,
+        Option(
+            group="which server",
+            help="a running OpenAI-compatible server",
+            label="URL",
+            hint="Such as http://gpu-host:8000",
+            description="Of a running server. Give this or `launch`.",
+        ),
+    ] = ""
+    launch: Annotated[
+        str,
+        Option(
+            group="which server",
+            metavar="COMMAND",
+            help="start the server with this command; no shell runs it",
+            label="Launch command",
+            hint="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
+            "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
+            rows=3,
+            description="The command that starts the server.",
+        ),
+    ] = ""
+    engine: Annotated[
+        str,
+        Option(
+            choices=tuple(ENGINES),
+            group="server",
+            metavar="ENGINE",
+            help=f"one of: {', '.join(ENGINES)} (default vllm)",
+            hint="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
+        ),
+    ] = "vllm"
+    knobs: Annotated[
+        Knobs,
+        Option(
+            flag="--set",
+            group="server",
+            help="an engine knob",
+            label="Settings in force",
+            hint="Optional knobs on top of the command: max_num_seqs=64",
+            description="The settings in force.",
+        ),
+    ] = {}
+    model: Annotated[
+        str,
+        Option(
+            group="server",
+            help="default: the first that the server lists",
+            hint="Blank takes the first model that the server lists.",
+        ),
+    ] = ""
+    api_key: Annotated[
+        str,
+        Option(
+            is_secret=True,
+            group="server",
+            help="safer in the variable TAILTUNER_API_KEY",
+            label="API key",
+            hint=f"{_NEVER_SHOWN} Blank keeps the stored key, unless the URL changes.",
+            description=_NEVER_GIVEN_BACK,
+        ),
+    ] = ""
+    headers: Annotated[
+        tuple[str, ...],
+        Option(
+            is_secret=True,
+            flag="--header",
+            group="server",
+            metavar="'NAME: VALUE'",
+            label="Extra headers",
+            hint="One 'Name: value' a line. Stored like the key.",
+            rows=2,
+        ),
+    ] = ()
+    ca_pem: Annotated[
+        str,
+        Option(
+            flag="--ca-cert",
+            group="server",
+            reads_file=True,
+            help="the PEM certificate of a private CA",
+            hint="PEM text, for HTTPS with a private CA.",
+            rows=3,
+        ),
+    ] = ""
+    declared_knobs: Annotated[
+        tuple[str, ...],
+        Option(
+            flag="--declare",
+            group="server",
+            metavar="NAME=--FLAG|NAME=env:VAR",
+            help="a new knob",
+            label="Declared knobs",
+            hint="More things to tune, one a line: block_size=--block-size, backend=env:VLLM_ATTENTION_BACKEND, or "
+            "eager=--enforce-eager switch. Add changes-output to one that can change what the model says. Admins only.",
+            rows=2,
+        ),
+    ] = ()
+    power_url: Annotated[
+        str,
+        Option(
+            group="server",
+            metavar="URL",
+            help="dcgm-exporter, Triton's metrics, or nvml for this machine",
+            hint="A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
+            "Blank tries nvml for a server that the worker runs itself, and meters no other.",
+        ),
+    ] = ""
+    power_gpus: Annotated[
+        str,
+        Option(
+            group="server",
+            metavar="A,B",
+            help="UUIDs or indexes on that meter (default: all)",
+            hint="UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
+        ),
+    ] = ""
+    footprint: Footprint
+    may_restart: Annotated[
+        bool,
+        Option(
+            flag="--allow-restart",
+            group="server",
+            help="restart the target even if it is serving",
+            hint="For a staging target. Each restart is an outage.",
+        ),
+    ] = False
+    start_timeout_s: Annotated[int, Option(group="server", help="for a launched server (default 15m)")] = (
+        DEFAULT_START_TIMEOUT_S
+    )
+    place: LauncherRequest
+    launcher: Annotated[
+        dict[str, Any],
+        Option(flag=None, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."),
+    ] = {}
+    idle_s: Annotated[
+        float | None,
+        Option(
+            range=(SHORTEST_IDLE_S, LONGEST_IDLE_S),
+            subject="The idle time in seconds",
+            group="idle",
+            metavar="TIME",
+            help="meter idle power in a pause after the load: 10s",
+            hint="A pause after each benchmark, such as 10. Blank: idle power is not measured.",
+        ),
+    ] = None
+
+
+class TargetRequest(ServerRequest, frozen=True, kw_only=True):
+    gpu_model: Annotated[str, Option(group="target")] = ""
+    gpu_count: Annotated[int | None, Option(group="target")] = None
+    queue: Annotated[
+        str,
+        Option(
+            group="target",
+            help="of the workers that run its jobs (default: default)",
+            hint="Its jobs run on workers started with this --queue. Blank: the default ones.",
+        ),
+    ] = ""
+    gpu_set: Annotated[
+        str,
+        Option(
+            group="target",
+            help="targets that give the same name take turns",
+            hint="Targets that give the same name share GPUs, so their runs take turns.",
+        ),
+    ] = ""
+    serve_at: Annotated[
+        str,
+        Option(
+            group="target",
+            metavar="HOST:PORT",
+            help="after a rollout (default: on loopback)",
+            hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
+        ),
+    ] = ""
+    model_revision: Annotated[
+        str,
+        Option(
+            group="notes",
+            metavar="TEXT",
+            help="such as the commit of the weights",
+            hint="Such as the commit of the weights.",
+        ),
+    ] = ""
+    intended_use: Annotated[
+        str,
+        Option(
+            group="notes",
+            metavar="TEXT",
+            help="what this deployment is for",
+            hint="What this deployment is for. Up to 4,000 characters.",
+        ),
+    ] = ""
+    limits: Annotated[
+        str,
+        Option(
+            group="notes",
+            metavar="TEXT",
+            help="what it should not be relied on for",
+            hint="What it should not be relied on for. Up to 4,000 characters.",
+        ),
+    ] = ""
+
+
+LAUNCHER_OPTIONS = {name: option for name, option in options_of(LauncherRequest).items() if not option.is_secret}
+_ACCESS = ("url", "launch", "knobs", "declared_knobs", "launcher", *LAUNCHER_OPTIONS)
+# Stored as they are given, in columns of the same names.
+PLAIN_OPTIONS = {
+    name: option for name, option in options_of(TargetRequest).items() if name not in _ACCESS and not option.is_secret
+}
+
+
+def launcher_from(values: Mapping[str, Any]) -> LauncherSettings:
+    """A value that is absent, None or False has its default. `set_access` checks the result."""
+    readers = {
+        "ssh": parse_destination,
+        "docker": lambda image: Docker(image=image.strip()),
+        "kubernetes": lambda name: parse_deployment(name, url=""),
+    }
+    parts: dict[str, Any] = {}
+    for part, read in readers.items():
+        given = {name: field for name, field in _details_of(part).items() if values.get(name) not in (None, False)}
+        if values.get(part) is not None:
+            parts[part] = replace(read(values[part]), **{field: values[name] for name, field in given.items()})
+        elif given:
+            name = min(given)
+            raise BadInput(f"{name.replace('_', '-')} has no meaning without {part}. Give that too.", field=name)
+    return LauncherSettings(**parts)
+
+
+def launcher_values(launcher: LauncherSettings) -> dict[str, Any]:
+    """Its options that are not at their defaults."""
+    values: dict[str, Any] = {}
+    for part in ("ssh", "docker", "kubernetes"):
+        if settings := getattr(launcher, part):
+            values[part], own = settings.image if part == "docker" else str(settings), launcher.stored()[part]
+            values |= {name: own[field] for name, field in _details_of(part).items() if field in own}
+    return values
+
+
+def _details_of(part: str) -> dict[str, str]:
+    """From each option's name to that of its field in the part's settings."""
+    names = (name for name, option in LAUNCHER_OPTIONS.items() if option.group == part and name != part)
+    return {name: name.removeprefix(f"{part}_") for name in names}

@@ -1,0 +1,135 @@
+"""The options of a what-if."""
+
+from typing import Annotated, Literal
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
+from benchmarks.options import Option, Upload, options_of
+from console.runs.requests import LoadRequest
+from tuner.policies.settings import Policies
+from tuner.simulator.fleet import Fleet
+
+DEFAULT_SEED = 0  # Fixed, so that two what-ifs differ only in what was changed.
+
+_ONE_OF = (("runs", "target", "profile", "token_ms", "records"), ("capacity", "scenario", "scenario_text"))
+_NOT_SET_BY_A_SCENARIO = ("scenario", "scenario_text", "seed", "trace", "workload", "speed", "knobs")
+
+
+class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
+    omits = ("workers",)
+
+    records: Annotated[
+        Upload | None,
+        Option(
+            flag="--fit",
+            group="which engine",
+            metavar="RECORDS.csv",
+            help="a twin fitted to a records file",
+            label="Records file",
+            hint="With start_s, ttft_s, e2e_s, prompt_tokens and output_tokens, or a result of vllm bench serve. "
+            "To ask several questions of it, import it as runs first.",
+            description="A twin of this CSV text. Import a larger file, and give its runs.",
+        ),
+    ] = None
+    runs: Annotated[
+        tuple[int, ...],
+        Option(
+            flag="--run",
+            group="which engine",
+            help="a twin of these runs",
+            argparse={"nargs": "+", "action": "extend", "type": int},
+        ),
+    ] = ()
+    target: Annotated[
+        str | None,
+        Option(
+            group="which engine",
+            metavar="NAME",
+            help="a twin of a target's recent runs and trials",
+            description="A twin of its recent runs.",
+        ),
+    ] = None
+    profile: Annotated[
+        str | None, Option(group="which engine", metavar="NAME", help="a built-in profile, such as demo")
+    ] = None
+    token_ms: Annotated[
+        float | None,
+        Option(
+            range=(0.001, 60_000),
+            subject="The time for a step, in ms,",
+            group="which engine",
+            metavar="MS",
+            help="every step takes this long, and prompts are free",
+            label="Time for a step (ms)",
+            initial=20,
+        ),
+    ] = None
+    knobs: Annotated[
+        Knobs,
+        Option(flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."),
+    ] = {}
+    model: Annotated[str | None, Option(group="engine", help="the model's name in the report")] = None
+    fleet: Fleet
+    # These two are short for policies.
+    bins: Annotated[
+        str | None, Option(group="fleet", metavar="K", help="of equal mass, by output length (default 1)", in_api=False)
+    ] = None
+    lengths: Annotated[
+        Literal["true", "predicted"] | None,
+        Option(group="fleet", help="what bins and shortest-first go by (default true)", in_api=False),
+    ] = None
+    policies: Annotated[
+        Knobs,
+        Option(flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}),
+    ] = {}
+    capacity: Annotated[
+        bool,
+        Option(
+            group="which question",
+            help="find the fewest replicas that meet the SLO",
+            description="Find the fewest replicas that meet the SLO.",
+        ),
+    ] = False
+    scenario: Annotated[
+        str | None,
+        Option(
+            group="which question",
+            metavar="NAME|FILE",
+            help="run an experiment",
+            description="Run an experiment that ships.",
+        ),
+    ] = None
+    scenario_text: Annotated[Upload | None, Option(flag=None, description="Run this experiment, in TOML.")] = None
+    price_per_hour: Annotated[
+        float | None,
+        Option(
+            group="question",
+            help="of one replica, for --capacity (default: the target's)",
+            label="Price of a replica per hour",
+            hint="Blank takes the target's, if it has one.",
+            description="Of one replica, for `capacity`.",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options = options_of(SimulationRequest)
+        changed = [name for name, value in self.given.items() if value != options[name].default]
+        for names in _ONE_OF:
+            if len(both := [name for name in names if name in changed]) > 1:
+                raise BadInput(f"Give {both[0]} or {both[1]}, not both.", field=both[1])
+        if self.is_experiment:
+            for name in changed:
+                if name not in _NOT_SET_BY_A_SCENARIO and options[name].group not in ("which engine", "reading"):
+                    raise BadInput(
+                        f"{options[name].flag} does not apply to a scenario, which sets that itself. "
+                        "Print it with --print-scenario NAME, and edit the file."
+                    )
+        elif self.capacity and "replicas" in self.given:
+            raise BadInput("--capacity finds the number of replicas. Leave --replicas out.")
+        elif not self.capacity and self.price_per_hour is not None:
+            raise BadInput("--price-per-hour prices a capacity plan. Add --capacity, or leave it out.")
+
+    @property
+    def is_experiment(self) -> bool:
+        return self.scenario is not None or self.scenario_text is not None

@@ -1,0 +1,76 @@
+"""The replicas of a simulation, and what goes wrong with them."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from benchmarks.options import Option, check_options, check_ranges
+from benchmarks.units import DAY_S
+
+MAX_REPLICAS = 10_000
+
+
+class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Trouble in the main pool, for a time."""
+
+    replicas: int | None = None  # The first so many; None for all.
+    from_s: float = 0.0
+    to_s: float | None = None
+    slowness: float = 1.0  # Stretches every step.
+    error_chance: float = 0.0  # That an attempt fails at once.
+    stall_chance: float = 0.0  # That an attempt is held up before it queues...
+    stall_s: float = 0.0  # ...for this long.
+
+
+class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    replicas: Annotated[int, Option(range=(1, MAX_REPLICAS), group="fleet", metavar="N", help="default 1")] = 1
+    batching: Annotated[
+        Literal["continuous", "static"],
+        Option(
+            choices={"continuous": "Continuous, as in vLLM", "static": "Static, of max_num_seqs"},
+            group="fleet",
+            help="a static batch holds max_num_seqs",
+        ),
+    ] = "continuous"
+    fallback_replicas: Annotated[
+        int,
+        Option(
+            range=(0, MAX_REPLICAS),
+            group="fallback",
+            metavar="N",
+            help="a pool to spill or degrade to",
+            label="fallback_replicas",
+            hint="To spill or degrade to.",
+            initial="",
+        ),
+    ] = 0
+    fallback_speed: Annotated[
+        float,
+        Option(
+            range=(0.01, 100),
+            group="fallback",
+            metavar="X",
+            help="above 1 for a smaller model (default 1)",
+            label="fallback_speed",
+            hint="Above 1 for a smaller model.",
+            initial="",
+        ),
+    ] = 1.0
+    cancels: bool = True  # False: a replica finishes work that nobody waits for, as behind some proxies.
+    faults: tuple[Fault, ...] = ()
+
+    def check(self) -> None:
+        check_options(self, prefix="fleet.")
+        for number, fault in enumerate(self.faults):
+            ranges = {
+                "replicas": (1, self.replicas),
+                "from_s": (0, 10**9),
+                "to_s": (fault.from_s, 10**9),
+                "slowness": (0.01, 10**6),
+                "error_chance": (0, 1),
+                "stall_chance": (0, 1),
+                "stall_s": (0, DAY_S),
+            }
+            check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
+
+
