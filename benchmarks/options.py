@@ -33,6 +33,7 @@ class Option:
     group: str = ""  # Options that are shown together.
     help: str | None = None
     metavar: str | None = None
+    names_once: bool = False  # Of NAME=VALUE flags. Otherwise the last one for a name counts.
     reads_file: bool = False  # Its flag names a file, whose text is the value.
     argparse: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For a flag of an unusual shape.
 
@@ -62,7 +63,9 @@ class Option:
 
     def check(self, value: Any, *, prefix: str = "") -> None:
         if self.choices and value is not None and value not in self.choices:
-            raise BadInput(f"There is no {self.name} {value!r}. Use one of: {', '.join(self.choices)}.", field=self.name)
+            raise BadInput(
+                f"There is no {self.name} {value!r}. Use one of: {', '.join(self.choices)}.", field=self.name
+            )
         if self.range:
             check_range(value, *self.range, field=prefix + self.name, subject=self.subject, remedy=self.remedy)
 
@@ -137,9 +140,7 @@ def changed_in(settings: msgspec.Struct) -> dict[str, Any]:
 def to_repeat(settings: msgspec.Struct) -> dict[str, Any]:
     """The options that a command or a file must give, to ask for the same again."""
     options, changed = options_of(type(settings)), changed_in(settings)
-    names = [name for name, option in options.items() if name in changed and not option.always_written]
-    names += [name for name, option in options.items() if option.always_written]
-    return {name: getattr(settings, name) for name in names}
+    return {name: getattr(settings, name) for name in options if name in changed or options[name].always_written}
 
 
 def assignments(values: Mapping[str, Any]) -> list[str]:

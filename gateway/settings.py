@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers, trusting
 from benchmarks.errors import BadInput
-from benchmarks.ranges import check_ranges
+from benchmarks.options import check_ranges
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.units import DAY_S
 from tuner.policies.settings import Policies

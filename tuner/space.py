@@ -9,7 +9,7 @@ import msgspec
 
 from benchmarks.engines.base import Engine, split_assignment
 from benchmarks.engines.knobs import LOAD_KNOBS, Knob, Knobs, Value, format_value
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 
 
 class Dimension(msgspec.Struct, frozen=True, kw_only=True):
@@ -122,7 +122,11 @@ def parse_space(specs: Iterable[str], engine: Engine) -> Space:
     names = [name for name, _ in pairs]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise BadInput(f"The knob {repeated} is given twice. Give each knob once.")
-    return tuple(parse_dimension(engine.knob(name), values) for name, values in pairs)
+    space = []
+    for name, values in pairs:
+        with blaming(f"space.{name}"):
+            space.append(parse_dimension(engine.knob(name), values))
+    return tuple(space)
 
 
 def parse_dimension(knob: Knob, text: str) -> Dimension:

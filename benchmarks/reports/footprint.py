@@ -5,14 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from benchmarks.errors import BadInput
 from benchmarks.reports.wording import format_rate
 
 JOULES_PER_WH = 3600
 
-_MOST_PRICE = 1e9
-_MOST_G_PER_KWH = 2000  # Lignite gives about 1,200.
-_MOST_PUE = 5
 _COST_LEAVES_OUT = (
     "The hourly price is spread over the load of this run, so it leaves out quieter hours, spare capacity "
     "and whatever the price does not cover."
@@ -59,23 +55,6 @@ class Fact(NamedTuple):
     label: str
     text: str
     basis: str = ""  # Its inputs, and what it leaves out.
-
-
-def check_footprint_inputs(*, price_per_hour: float | None, grid_g_per_kwh: float | None, pue: float | None) -> None:
-    if price_per_hour is not None and not 0 <= price_per_hour <= _MOST_PRICE:
-        raise BadInput(
-            f"The price per hour is {price_per_hour:g}. Give a number from 0 to a billion.", field="price_per_hour"
-        )
-    if grid_g_per_kwh is not None and not 0 <= grid_g_per_kwh <= _MOST_G_PER_KWH:
-        raise BadInput(
-            f"The grid intensity is {grid_g_per_kwh:g}. Give grams of CO2e per kWh, from 0 to {_MOST_G_PER_KWH:,}.",
-            field="grid_g_per_kwh",
-        )
-    if pue is not None and not 1 <= pue <= _MOST_PUE:
-        raise BadInput(
-            f"The PUE is {pue:g}. Give the building's power over its computers', from 1 to {_MOST_PUE}, such as 1.2.",
-            field="pue",
-        )
 
 
 def cost_per_million(per_s: float | None, *, price_per_hour: float) -> float | None:

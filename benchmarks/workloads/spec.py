@@ -1,6 +1,5 @@
 """A workload says what requests look like; a load says when they are sent."""
 
-from benchmarks.options import Option, check_options, check_range, options_of
 import math
 from bisect import bisect_left
 from typing import Annotated, Literal
@@ -8,6 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from benchmarks.errors import BadInput
+from benchmarks.options import Option, check_options, check_range, options_of
 from benchmarks.units import DAY_S, format_span
 from benchmarks.workloads.data import PromptSet, Trace
 from benchmarks.workloads.lengths import Lengths, parse_lengths

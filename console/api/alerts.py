@@ -4,6 +4,7 @@ from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
+from benchmarks.errors import blaming
 from console.alerts import services
 from console.alerts import services as silences
 from console.alerts.models import Alert
@@ -11,7 +12,6 @@ from console.alerts.summaries import alert_json, silence_json
 from console.api.errors import found
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Moment, Name, Number, Out, Page, Paging
-from console.core.forms import blaming
 from console.targets.selectors import target_named
 
 router = Subject("Alerts")

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, ClassVar, Literal
 from django.http import HttpRequest
 from pydantic import Field
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import APIS, ARRIVALS
 from console.api.idempotency import started_once
@@ -15,7 +15,6 @@ from console.api.schemas import In, Knobs, Number, Text, Texts, assignments
 from console.api.stand_in import StandIn, options_of
 from console.cli import inputs
 from console.cli.terminal import using
-from console.core.forms import blaming
 from console.targets.selectors import target_named
 
 _FLAGS = {

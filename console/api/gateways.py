@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404
 from ninja import Query
 from pydantic import Field
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from console.accounts.roles import Role, current_actor
 from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
@@ -16,7 +16,6 @@ from console.api.rollouts import Outcome
 from console.api.routing import Subject, needs
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
-from console.core.forms import blaming
 from console.gateways import captures as reuse
 from console.gateways import services
 from console.gateways import summaries as presenting
@@ -25,7 +24,7 @@ from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.targets.selectors import target_named
-from console.whatif.policies import written
+from tuner.policies.settings import format_setting
 
 router = Subject("Gateways")
 
@@ -184,7 +183,7 @@ def _as_json(gateway: Gateway) -> Json:
         "fallbacks": [each.name for each in gateway.targets(fallback=True)],
         "slo": gateway.stored_slo and gateway.stored_slo.name,
         "objectives": list(map(str, gateway.slo)),
-        "policies": {name: written(value) for name, value in gateway.policies.items()},
+        "policies": {name: format_setting(value) for name, value in gateway.policies.items()},
         "staging": gateway.staging and gateway.staging.name,
         "instances": gateway.instance_count,
         "caller_keys": [

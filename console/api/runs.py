@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponseBase
 from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from console.accounts.roles import current_actor
 from console.api.asking import ServerLoadIn
 from console.api.errors import Refusal, found
@@ -14,7 +14,6 @@ from console.api.routing import Subject, gives_file
 from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict, stream_of
 from console.api.stand_in import options_of
 from console.cli import bench, inputs
-from console.core.forms import blaming
 from console.runs.imports import import_runs
 from console.runs.models import Run
 from console.runs.selectors import compare_runs, run_numbered

@@ -6,7 +6,7 @@ from django.utils import timezone
 from ninja import Query
 from pydantic import Field
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from console.api.errors import found
 from console.api.idempotency import Key, done_once
 from console.api.routing import Subject
@@ -14,7 +14,6 @@ from console.api.runs import BenchIn
 from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
 from console.api.studies import TuneIn
 from console.cli import bench, tune
-from console.core.forms import blaming
 from console.rollouts.models import Watch
 from console.runs.selectors import run_numbered
 from console.schedules import services, turns

@@ -6,10 +6,10 @@ from django.shortcuts import get_object_or_404
 from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
+from benchmarks.errors import blaming
 from benchmarks.workloads.spec import APIS, Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text, stream_of
-from console.core.forms import blaming
 from console.workloads.models import StoredFile, StoredWorkload
 from console.workloads.services import store_file
 

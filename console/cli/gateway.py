@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers
 from benchmarks.errors import BadInput
-from console.whatif.policies import parse_chosen
 from gateway.nginx import left_out_of_nginx, nginx_configuration
 from gateway.server import ServeOptions, serve
 from gateway.settings import Caller, Settings, UpstreamSettings, digest_of
 from gateway.settings_file import read_settings_file
+from tuner.policies.settings import parse_gateway_policies
 
 
 def gateway(options: Namespace) -> int:
@@ -59,7 +59,7 @@ def _settings(options: Namespace) -> Settings:
         settings,
         upstreams=(*settings.upstreams, *(replace(each, api_key=key, ca_pem=ca_pem) for each in upstreams)),
         slo=tuple(options.slo) or settings.slo,
-        policies=settings.policies | parse_chosen(options.policy) | limit,
+        policies=settings.policies | parse_gateway_policies(options.policy) | limit,
         callers=(*settings.callers, *callers),
         **{name: value for name, value in numbers.items() if value is not None},
     ).checked()

@@ -16,10 +16,10 @@ from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.cli.terminal import Note, terminal
-from console.runs.services import fresh_seed
+from console.runs.requests import fresh_seed
 from console.slos.models import StoredSlo
-from console.targets.launcher_fields import launcher_from
 from console.targets.models import Target
+from console.targets.requests import launcher_from
 from console.targets.selectors import target_named
 from console.targets.servers import adopt_owners_changes
 from console.targets.services import check_figures, set_access

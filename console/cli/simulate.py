@@ -19,11 +19,11 @@ from console.whatif import bases
 from console.whatif import summaries as presenting
 from console.whatif.engines import parse_knobs
 from console.whatif.models import WhatIf
-from console.whatif.policies import parse_policies
 from console.whatif.question import DEFAULT_SEED, Basis, Capacity, Question, ScenarioFile, Simulation
 from console.whatif.scenario_files import shipped_names, shipped_scenarios, shipped_text
 from console.whatif.services import ask
-from tuner.simulator.scenario import Fleet
+from tuner.policies.settings import parse_policies
+from tuner.simulator.fleet import Fleet
 
 _FLEET_FLAGS = ("replicas", "batching", "fallback_replicas", "fallback_speed")
 _ENGINE_FLAGS = {"fit", "run", "target", "profile", "token_ms", "set"}

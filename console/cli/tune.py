@@ -20,7 +20,7 @@ from console.studies.summaries import (
     study_json,
 )
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
-from tuner.planning import StudyRequest, usual_warmup_s
+from tuner.planning import SearchSpec, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY
 from tuner.space import parse_space
 
@@ -61,7 +61,7 @@ def report(options: Namespace, study: Study) -> int:
 
 def job_values(options: Namespace) -> dict[str, Any]:
     target, workload = inputs.target_from(options), inputs.workload_from(options)
-    request = StudyRequest(
+    request = SearchSpec(
         space=parse_space(options.knob, target.spec.engine),
         start=target.spec.engine.parse_assignments(options.start),
         strategy=options.strategy,

@@ -1,16 +1,18 @@
 """Form parts that every app uses."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar, cast
 
 from django import forms
+from django.core.files.uploadedfile import UploadedFile
 from django.db import models
 from django.forms.utils import flatatt
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from benchmarks.errors import BadInput
+from benchmarks.options import Option, Upload, options_of
 from benchmarks.units import parse_duration_s
 
 
@@ -29,12 +31,21 @@ class SectionedForm(forms.Form):
 
     sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()
     optional_sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Folded, unless something in them is set.
-    advanced: ClassVar[list[str]] = []
+    advanced: Sequence[str] = ()
     shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
-    field_aliases: ClassVar[dict[str, str]] = {}  # From the names that services blame to this form's.
+    field_names: ClassVar[dict[str, str]] = {}  # For an option whose field has another name.
+    field_aliases: ClassVar[dict[str, str]] = {}  # From other names that services blame to this form's.
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
+
+    def field_blamed(self, name: str) -> str:
+        return (self.field_names | self.field_aliases).get(name, name)
+
+    def is_shown(self, name: str) -> bool:
+        """As the page's script decides it."""
+        conditions = (when.split("=") for when, names in self.shown_when.items() if name in names)
+        return all(str(self.cleaned_data[field] or "") in values.split("|") for field, values in conditions)
 
     def layout(self) -> list[dict[str, Any]]:
         for field in self.fields.values():
@@ -54,6 +65,67 @@ class SectionedForm(forms.Form):
             for title, names, folded in [*sections, ("More options", self.advanced, True)]
             if names
         ]
+
+
+class OptionsForm(SectionedForm):
+    """Has a field for each option of a request. One that no section names goes under "More options"."""
+
+    request_class: ClassVar[Any]
+    omits: ClassVar[tuple[str, ...]] = ()  # Options that it asks for in another way, or not at all.
+    field_changes: ClassVar[dict[str, dict[str, Any]]] = {}  # Arguments of an option's field, on this form.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        options = [each for each in options_of(self.request_class).values() if each.name not in self.omits]
+        self._options = {self.field_names.get(each.name, each.name): each for each in options}
+        for name, option in self._options.items():
+            if name not in self.fields:
+                self.fields[name] = field_for(option, **self.field_changes.get(option.name, {}))
+        placed = {name for _, names in (*self.sections, *self.optional_sections) for name in names}
+        self.advanced = [name for name in dict.fromkeys([*self.advanced, *self._options]) if name not in placed]
+
+    def option_values(self) -> dict[str, Any]:
+        """Of the fields that are shown and filled in. A stored row stands for its name."""
+        filled = self.given(*filter(self.is_shown, self._options.keys() & self.fields.keys()))
+        return {self._options[name].name: _as_option(value) for name, value in filled.items()}
+
+
+def field_for(option: Option, **changes: Any) -> forms.Field:
+    initial = (option.default or None) if option.initial is None else option.initial
+    if isinstance(initial, float):
+        initial = f"{initial:g}{'s' * option.is_duration}"
+    common = {"label": option.label, "help_text": option.hint, "initial": initial, "required": False}
+    if option.rows or option.is_secret:
+        common["widget"] = (
+            _secret_input(option.rows) if option.is_secret and option.container is None else text_area(option.rows)
+        )
+    common |= changes
+    if option.choices:
+        labels = option.choices if isinstance(option.choices, Mapping) else {each: each for each in option.choices}
+        return forms.ChoiceField(choices=[*common.pop("blank", ()), *labels.items()], **common)
+    if option.is_duration:
+        return DurationField(**common)
+    fields = {bool: forms.BooleanField, int: forms.IntegerField, float: forms.FloatField, Upload: forms.FileField}
+    return fields.get(option.type, forms.CharField)(**common)
+
+
+def _as_option(value: Any) -> Any:
+    if isinstance(value, UploadedFile):
+        return Upload(value.name or "", cast(BinaryIO, value.file))
+    return str(value) if isinstance(value, models.Model) else value
+
+
+class Textarea(forms.Textarea):
+    """It never shows its value. Pages style a widget by the name of its class."""
+
+    def format_value(self, value: Any) -> None:
+        return None
+
+
+def _secret_input(rows: int) -> forms.Widget:
+    if rows:
+        return Textarea(attrs={"rows": rows, "spellcheck": "false", "autocomplete": "off"})
+    return forms.PasswordInput(attrs={"autocomplete": "new-password"})
 
 
 class ParsedField(forms.CharField):
@@ -97,14 +169,5 @@ def reporting_bad_input(form: SectionedForm, *, default_field: str = "") -> Iter
     try:
         yield
     except BadInput as error:
-        field = form.field_aliases.get(error.field or "", error.field or default_field)
+        field = form.field_blamed(error.field or default_field)
         form.add_error(field if field in form.fields else None, str(error))
-
-
-@contextmanager
-def blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        error.field = field
-        raise

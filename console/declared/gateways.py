@@ -12,7 +12,7 @@ from console.gateways.models import Gateway
 from console.rollouts.models import Outcome
 from console.targets.models import Target
 from console.targets.selectors import target_named
-from console.whatif.policies import parse_chosen, written
+from tuner.policies.settings import format_setting, parse_gateway_policies
 
 
 def _dump(gateway: Gateway) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _dump(gateway: Gateway) -> dict[str, Any]:
         "replicas": sorted(each.name for each in gateway.targets()),
         "fallbacks": sorted(each.name for each in gateway.targets(fallback=True)),
         "slo": gateway.stored_slo.name if gateway.stored_slo else list(map(str, gateway.slo)),
-        "policies": {name: value if type(value) in (int, float) else written(value) for name, value in policies},
+        "policies": {name: value if type(value) in (int, float) else format_setting(value) for name, value in policies},
         "staging": gateway.staging and gateway.staging.name,
         "instances": gateway.instance_count,
     }
@@ -69,7 +69,7 @@ def _policies_in(entry: Fields) -> dict[str, Any]:
     policies: dict[str, Any] = {}
     for name, child in entry.children("policies").items():
         with child.blamed():
-            policies |= parse_chosen([f"{name}={','.join(child.texts())}"])
+            policies |= parse_gateway_policies([f"{name}={','.join(child.texts())}"])
     return policies
 
 

@@ -16,7 +16,7 @@ from console.schedules.models import Schedule
 from console.targets.models import Target
 from console.workloads.models import StoredWorkload
 from tuner.plan import ClimbSettings
-from tuner.planning import StudyRequest, usual_warmup_s
+from tuner.planning import SearchSpec, usual_warmup_s
 from tuner.space import Dimension, parse_dimension
 
 _TIMING = ("cron", "time_zone", "window", "paused")
@@ -70,7 +70,7 @@ def _dump_load(job: ScheduledJob) -> dict[str, Any]:
     return unless_usual(msgspec.structs.asdict(job.load) | ({"duration_s": None} if is_free else {}), **usual)
 
 
-def _dump_study(request: StudyRequest) -> dict[str, Any]:
+def _dump_study(request: SearchSpec) -> dict[str, Any]:
     values = {
         "strategy": request.strategy,
         "goal": request.goal,
@@ -80,7 +80,7 @@ def _dump_study(request: StudyRequest) -> dict[str, Any]:
         "steps": request.climb.steps,
         "rounds": request.climb.rounds,
     }
-    return unless_usual(values, goal=StudyRequest().goal, rounds=ClimbSettings().rounds)
+    return unless_usual(values, goal=SearchSpec().goal, rounds=ClimbSettings().rounds)
 
 
 def _values_of(dimension: Dimension) -> Any:
@@ -144,7 +144,7 @@ def _workload_in(entry: Fields, around: Surroundings, stored: Schedule | None) -
     return named.workload
 
 
-def _load_in(entry: Fields, workload: Workload, request: StudyRequest | None) -> Load:
+def _load_in(entry: Fields, workload: Workload, request: SearchSpec | None) -> Load:
     """What is left out is as on the command line."""
     values: dict[str, Any] = {}
     for name, node in entry.items():
@@ -161,16 +161,16 @@ def _load_in(entry: Fields, workload: Workload, request: StudyRequest | None) ->
     return Load(**values)
 
 
-def _study_in(node: Node, target: Target, *, is_timed: bool) -> StudyRequest:
+def _study_in(node: Node, target: Target, *, is_timed: bool) -> SearchSpec:
     entry = node.fields("strategy", "goal", "budget_s", "knobs", "start", "steps", "rounds")
-    engine, usual, space, start = target.spec.engine, StudyRequest(), [], {}
+    engine, usual, space, start = target.spec.engine, SearchSpec(), [], {}
     for name, child in entry.children("knobs").items():
         with child.blamed():
             space.append(parse_dimension(engine.knob(name), ",".join(child.texts())))
     for name, child in entry.children("start").items():
         with child.blamed():
             start[name] = engine.knob(name).parse(child.text())
-    return StudyRequest(
+    return SearchSpec(
         space=tuple(space),
         start=start,
         strategy=entry.text("strategy", usual.strategy),

@@ -13,8 +13,9 @@ from benchmarks.launchers.settings import LauncherSettings
 from console.core.secrets import Secrets
 from console.declared.nodes import Fields, Node
 from console.declared.sections import Secret, Section, Surroundings, save_checked, unless_usual
-from console.targets.launcher_fields import LAUNCHER_NAMES, flat_values, launcher_from
+from console.targets.launcher_fields import LAUNCHER_NAMES
 from console.targets.models import Target
+from console.targets.requests import launcher_from, launcher_values
 from console.targets.selectors import target_named
 from console.targets.services import check_edit, check_figures, check_removal, set_access
 
@@ -30,7 +31,7 @@ def dump_target(target: Target) -> dict[str, Any]:
     values = {
         "url": target.url,
         "launch": str(target.spec.command or ""),
-        **flat_values(target.spec.launcher),
+        **launcher_values(target.spec.launcher),
         "ssh_key_env": Secret.of(secrets.ssh_key, *owner, "ssh key"),
         "kubeconfig_env": Secret.of(secrets.kubeconfig, *owner, "kubeconfig"),
         "knobs": dict(sorted(target.knobs.items())),
@@ -117,7 +118,7 @@ def _launch_in(entry: Fields, base: Target) -> str:
 def _launcher_in(entry: Fields, base: Target) -> LauncherSettings:
     names = (name for name in LAUNCHER_NAMES if name in entry)
     given = {name: entry.switch(name) if name == "ssh_direct" else entry.text(name) for name in names}
-    return launcher_from(flat_values(base.spec.launcher) | given)
+    return launcher_from(launcher_values(base.spec.launcher) | given)
 
 
 def _secrets_that_may_stay(target: Target, entry: Fields, url: str) -> Secrets:

@@ -9,7 +9,7 @@ from benchmarks.workloads.spec import Load, Workload
 from console.jobs.target_spec import TargetSpec
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
-from console.targets.launcher_fields import flat_values
+from console.targets.requests import launcher_values
 
 Flags = Iterator[tuple[str, Any]]  # None and False leave a flag out, and True gives it no value.
 
@@ -82,7 +82,7 @@ def _server(job: LoadJob, knobs: Knobs) -> Flags:
         yield from _assignments("--set", spec.knobs | engine_part(knobs))
     else:
         yield ("--launch", str(spec.command_with(knobs))) if spec.command else ("--url", spec.url)
-    place = flat_values(spec.launcher)
+    place = launcher_values(spec.launcher)
     yield from (("--" + name.replace("_", "-"), place[name]) for name in place if name != "ssh_host_key")
     yield "--engine", spec.engine_name if spec.engine_name != TargetSpec().engine_name else None
     yield from (("--declare", line) for line in spec.declared_knobs)

@@ -20,14 +20,15 @@ from console.gateways.models import Gateway
 from console.gateways.traffic import conditions_of, traffic_of
 from console.runs.imports import store_imported
 from console.runs.models import Run
-from console.runs.services import fresh_seed, load_job_fields
+from console.runs.requests import fresh_seed
+from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.studies.services import start_study
 from console.targets.models import Target
 from console.workloads.models import StoredWorkload
 from console.workloads.services import store_file
 from gateway.records import Record, as_records
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 
 _FIRST_CONCURRENCY = 8
 
@@ -83,7 +84,7 @@ def tune_staging(gateway: Gateway, workload: StoredWorkload, *, created_by: str)
     if not gateway.staging or gateway.staging.memberships.exists():
         raise BadInput("Choose a target to tune that takes no live traffic. Name it as staging to skip this step.")
     return start_study(
-        StudyRequest(start={"concurrency": _FIRST_CONCURRENCY}, length_is_free=True),
+        SearchSpec(start={"concurrency": _FIRST_CONCURRENCY}, length_is_free=True),
         target=gateway.staging,
         slo=gateway.slo,
         workload=workload.workload,

@@ -7,7 +7,7 @@ from console.core.forms import DurationField, ParsedField, SectionedForm, report
 from console.gateways import services
 from console.gateways.models import Gateway, Shift
 from console.targets.models import Target
-from console.whatif.policies import parse_chosen, written
+from tuner.policies.settings import parse_gateway_policies
 
 
 def _targets(**options: Any) -> forms.ModelMultipleChoiceField:
@@ -23,7 +23,7 @@ class GatewayForm(SectionedForm, forms.ModelForm):
     replicas = _targets(help_text="Targets that serve the same model.")
     fallbacks = _targets(required=False, help_text="For the policies spill and degrade_above.")
     chosen = ParsedField(
-        lambda text: parse_chosen(filter(str.strip, text.splitlines())),
+        lambda text: parse_gateway_policies(filter(str.strip, text.splitlines())),
         label="Policies",
         required=False,
         widget=text_area(4),

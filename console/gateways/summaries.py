@@ -4,11 +4,11 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from benchmarks.options import changed_in
 from console.gateways.models import Gateway, Shift
 from console.gateways.traffic import report_on, traffic_of
 from console.gateways.upstreams import draining_ids, revision_of, settings_for
 from console.rollouts.models import Outcome
-from console.whatif.policies import changed_in, written
 from gateway.records import Record
 
 RECENT_S = 300

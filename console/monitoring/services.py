@@ -8,12 +8,11 @@ from django.db import transaction
 
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.monitoring.rules import parse_rules
 from benchmarks.monitoring.stages import check_budgets, parse_selector, parse_stages
 from benchmarks.slo import parse_slo
-from console.core.forms import blaming
 from console.core.secrets import Secrets
 from console.monitoring.models import Monitor, Source, Status
 from console.slos.models import StoredSlo

@@ -2,14 +2,16 @@ from typing import Any
 
 from django import forms
 
-from benchmarks.errors import BadInput
+from benchmarks.engines.base import split_assignment
+from benchmarks.errors import BadInput, blaming
 from benchmarks.units import format_span
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import Load, Workload
-from console.core.forms import DurationField, SectionedForm, blaming
+from console.core.forms import DurationField, SectionedForm
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
+from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S
 from console.runs.forms import AnyLoadForm
 from console.studies.models import Study
@@ -21,23 +23,22 @@ _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is adde
 
 
 class ChangeForm(AnyLoadForm):
-    sections = (
-        ("", ["target", "changes", "slo"]),
-        ("Watch under", ["mode", "workload", *AnyLoadForm.load_section[1][1:]]),
-    )
+    request_class = RolloutRequest
+    omits = (*(name for name in AnyLoadForm.omits if name != "knobs"), "real_traffic", "study")
+    sections = (("", ["target", "changes", "slo"]), ("Watch under", ["mode", "workload", *AnyLoadForm.load_fields]))
     shown_when = {
         **AnyLoadForm.shown_when,
         "mode=closed|open": [],
         "mode=closed|open|traffic": ["duration_s", "warmup_s"],
-        "mode=closed|open|trace": ["workload"],
+        "mode=closed|open|trace": ["workload", "requests", "processes"],
+    }
+    field_names = {"knobs": "changes"}
+    field_changes = {
+        "duration_s": {"initial": "2m"},
+        "trace_to_s": {"help_text": f"Blank plays its busiest {format_span(DEFAULT_WATCH_S)}."},
     }
 
     target = forms.ModelChoiceField(_MANAGED, label="Managed target", empty_label=None)
-    changes = forms.CharField(
-        label="New settings",
-        required=False,
-        help_text="Such as max_num_seqs=64. Blank starts the target, and checks the settings that it has.",
-    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -47,30 +48,20 @@ class ChangeForm(AnyLoadForm):
         mode.choices = [(Watch.TRAFFIC.value, _REAL_TRAFFIC), *mode.choices]  # type: ignore[misc]
         mode.initial, slo.required, slo.empty_label = "open", True, None
         self.fields["workload"].required = False
-        self.fields["duration_s"].initial = "2m"
-        self.fields["trace_to_s"].help_text = f"Blank plays its busiest {format_span(DEFAULT_WATCH_S)}."
+
+    def option_values(self) -> dict[str, Any]:
+        data = self.cleaned_data
+        if not (data["workload"] or data["mode"] == Watch.TRAFFIC):
+            raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
+        with blaming("knobs"):
+            words = data["changes"].replace(",", " ").split()
+            knobs = dict(split_assignment(each, example="max_num_seqs=64") for each in words)
+        return super().option_values() | {"knobs": knobs, "real_traffic": data["mode"] == Watch.TRAFFIC}
 
     def start(self, created_by: str) -> Proposal:
-        data, target = self.cleaned_data, self.cleaned_data["target"]
-        with blaming("changes"):
-            changes = target.spec.engine.parse_assignments(data["changes"].replace(",", " ").split())
-        if data["mode"] == Watch.TRAFFIC:
-            watch, workload = Watch.TRAFFIC, Workload()
-            load = Load(duration_s=data["duration_s"], warmup_s=data["warmup_s"])
-        elif data["workload"]:
-            watch, workload = Watch.PROBE, data["workload"].workload
-            load = _short_enough(self.chosen_load(workload), workload)
-        else:
-            raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
-        return proposals.propose(
-            target=target,
-            changes=changes,
-            slo=self.chosen_slo(),
-            workload=workload,
-            load=load,
-            watch=watch,
-            created_by=created_by,
-        )
+        values = proposals.resolve_rollout(RolloutRequest.of(self.option_values()))
+        values["load"] = _short_enough(values["load"], values["workload"])
+        return proposals.propose(**values, created_by=created_by)
 
 
 def _short_enough(load: Load, workload: Workload) -> Load:

@@ -1,20 +1,52 @@
 """Changes that wait for approval."""
 
+from typing import Any
+
 import msgspec
 from django.db import transaction
 from msgspec.structs import replace
 
 from benchmarks.engines.knobs import Knobs, engine_part
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
+from benchmarks.options import assignments
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
+from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S, check_rollout, start_rollout
-from console.runs.services import fresh_seed
+from console.runs.requests import fresh_seed
+from console.runs.services import Notify, resolve_workload
+from console.slos.models import slo_named
 from console.studies.models import Study
+from console.studies.services import study_numbered
 from console.targets.models import Target
+from console.targets.selectors import target_named
 
 _TRAFFIC_WARMUP_S = 30.0
+
+
+def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> dict[str, Any]:
+    """The arguments of `propose` and of `start_rollout`, with every default applied."""
+    if not request.target:
+        raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.", field="target")
+    with blaming("target"):
+        target = target_named(request.target)
+    study = study_numbered(request.study) if request.study else None
+    changes = winning_knobs(study) if study else {}
+    with blaming("changes"):
+        changes |= target.spec.engine.parse_assignments(assignments(request.knobs))
+    watch = Watch.TRAFFIC if request.real_traffic else Watch.PROBE
+    has_load = request.trace or not request.load.replays_trace
+    if request.real_traffic and has_load:
+        raise BadInput("--real-traffic sends no load. Leave out --concurrency, --rate and --trace.")
+    if request.real_traffic:
+        workload, load = Workload(), traffic_watch(request.load.duration_s, request.given.get("warmup_s"))
+    elif study and not has_load:
+        workload, load = study.workload, watch_for_winner(study, watch, request.load.duration_s)
+    else:
+        load = request.load_for(workload := resolve_workload(request, notify))
+    guard = {"slo": slo_named(request.slo) or (study.slo if study else ()), "watch": watch, "study": study}
+    return {"target": target, "changes": changes, "workload": workload, "load": load} | guard
 
 
 def propose(

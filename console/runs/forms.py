@@ -1,88 +1,64 @@
-from typing import Any
+from typing import Any, ClassVar
 
 from django import forms
-from msgspec.structs import replace
 
-from benchmarks.errors import BadInput
-from benchmarks.slo import Slo
-from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_TIMEOUT_S, DEFAULT_WARMUP_S, Load, Workload
-from console.core.forms import DurationField, SectionedForm, StoredChoiceField, blaming
+from benchmarks.errors import BadInput, blaming
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import options_of
+from benchmarks.workloads.spec import Workload
+from console.core.forms import OptionsForm, StoredChoiceField
 from console.runs import services
 from console.runs.imports import import_runs
 from console.runs.models import Run
+from console.runs.requests import BenchmarkRequest
 from console.slos.forms import SloField
 from console.targets.models import Target
+from console.targets.requests import ServerRequest
 from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 
+REPLAY_FIELDS = ["speed", "trace_from_s", "trace_to_s"]
 
-class LoadJobForm(SectionedForm):
-    """What a benchmark and a study both ask."""
 
+class LoadJobForm(OptionsForm):
+    """What every job that sends load asks. Its target and its workload are stored ones, with forms of their own."""
+
+    omits: ClassVar[tuple[str, ...]] = (
+        *options_of(ServerRequest),
+        *options_of(Workload),
+        *options_of(ReadOptions),
+        *("preset", "prompts", "trace"),
+    )
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
     target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
     workload: forms.ModelChoiceField = StoredChoiceField(StoredWorkload, add_route="workload-new")
     slo = SloField()
-    duration_s = DurationField(label="Duration", initial=f"{DEFAULT_DURATION_S:g}s")
-    warmup_s = DurationField(label="Warm-up", initial=f"{DEFAULT_WARMUP_S:g}s", help_text="Left out of every figure.")
-    timeout_s = DurationField(label="Request timeout", initial=f"{DEFAULT_TIMEOUT_S:g}s", required=False)
-    seed = forms.IntegerField(required=False, help_text="Repeats arrivals and lengths. Prompt text is always fresh.")
-    clip_to_context = forms.BooleanField(label="Shorten requests that do not fit the context", required=False)
 
     def make_slo_optional(self) -> None:
         slo = self.fields["slo"]
         assert isinstance(slo, forms.ModelChoiceField)
         slo.required, slo.empty_label = False, "None: measure only"
 
-    def chosen_slo(self) -> Slo:
-        return self.cleaned_data["slo"].slo if self.cleaned_data["slo"] else ()
+    def option_values(self) -> dict[str, Any]:
+        values = super().option_values()
+        if "requests" in values:  # The duration comes filled in.
+            values.pop("duration_s", None)
+        return values | {"slo": (values["slo"],) if "slo" in values else ()}
 
-    def load_with(self, **values: Any) -> Load:
-        data = self.cleaned_data
-        common = {
-            "duration_s": data["duration_s"],
-            "warmup_s": data["warmup_s"],
-            "timeout_s": DEFAULT_TIMEOUT_S if data["timeout_s"] is None else data["timeout_s"],
-            "clip_to_context": data["clip_to_context"],
-            "seed": services.fresh_seed() if data["seed"] is None else data["seed"],
-        }
-        return Load(**common | values)
+    def job_values(self) -> dict[str, Any]:
+        return services.resolve(self.request_class.of(self.option_values()), target=self.cleaned_data["target"])
 
 
-class ReplayForm(LoadJobForm):
-    """Asks which part of a trace to play, and how fast."""
-
-    speed = forms.FloatField(label="Speed (×)", required=False, initial=1)
-    trace_from_s = DurationField(label="From", required=False, help_text="Counted from its first request, such as 90m.")
-    trace_to_s = DurationField(label="To", required=False, help_text="Blank plays it to the end.")
-
-    def chosen_replay(self) -> dict[str, Any]:
-        return self.given("speed", "trace_from_s", "trace_to_s")
-
-
-class AnyLoadForm(ReplayForm):
+class AnyLoadForm(LoadJobForm):
     """Asks for a load of any kind, and perhaps an SLO."""
 
-    load_section = (
-        "Load",
-        [
-            "mode",
-            "concurrency",
-            "rate_rps",
-            "arrivals",
-            "speed",
-            "trace_from_s",
-            "trace_to_s",
-            "duration_s",
-            "warmup_s",
-        ],
-    )
+    load_fields = ["concurrency", "rate_rps", "arrivals", *REPLAY_FIELDS, "duration_s", "warmup_s", "requests"]
     advanced = ["max_in_flight", "burstiness", *LoadJobForm.advanced]
     shown_when = {
         "mode=closed": ["concurrency"],
         "mode=open": ["rate_rps", "arrivals", "burstiness"],
-        "mode=trace": ["speed", "trace_from_s", "trace_to_s"],
+        "mode=trace": REPLAY_FIELDS,
         "mode=closed|open": ["duration_s", "warmup_s"],
         "mode=open|trace": ["max_in_flight"],
     }
@@ -97,50 +73,28 @@ class AnyLoadForm(ReplayForm):
             ("trace", "Trace replay: requests come at the times in the workload's trace."),
         ],
     )
-    concurrency = forms.IntegerField(required=False, initial=8)
-    rate_rps = forms.FloatField(label="Rate (req/s)", required=False, initial=5)
-    arrivals = forms.ChoiceField(
-        required=False, choices=[("poisson", "Poisson"), ("constant", "Constant"), ("gamma", "Bursty (gamma)")]
-    )
-    burstiness = forms.FloatField(
-        required=False, initial=Load().burstiness, help_text="For gamma arrivals: 1 is Poisson, and less is burstier."
-    )
-    max_in_flight = forms.IntegerField(
-        label="Most requests in flight", required=False, help_text="The rest wait, and the wait counts as latency."
-    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.make_slo_optional()
 
-    def chosen_load(self, workload: Workload) -> Load:
-        data = self.cleaned_data
-        if data["mode"] == "closed":
-            return self.load_with(concurrency=data["concurrency"] or 0)
-        if data["mode"] == "open":
-            arrivals = self.given("arrivals", "burstiness", "max_in_flight")
-            return self.load_with(rate_rps=data["rate_rps"] or 0, **arrivals)
-        if not workload.is_trace:
+    def option_values(self) -> dict[str, Any]:
+        mode, workload = self.cleaned_data["mode"], self.cleaned_data["workload"]
+        if mode == "trace" and not (workload and workload.workload.is_trace):
             raise BadInput(
                 "This workload has no trace. Choose one that has, or another kind of load.", field="workload"
             )
-        replay = self.chosen_replay() | self.given("max_in_flight")
-        return self.load_with(duration_s=None, warmup_s=0.0, **replay)
+        needed = {"closed": {"concurrency": 0}, "open": {"rate_rps": 0}}.get(mode, {})  # So that a blank is refused.
+        return needed | super().option_values()
 
 
 class BenchmarkForm(AnyLoadForm):
-    sections = (("", ["target", "workload", "slo"]), AnyLoadForm.load_section)
+    request_class = BenchmarkRequest
+    sections = (("", ["target", "workload", "slo"]), ("Load", ["mode", *AnyLoadForm.load_fields]))
     advanced = [*AnyLoadForm.advanced, "workers"]
-
-    workers = forms.IntegerField(required=False, initial=1, help_text="How many workers send the load together.")
 
     def start(self, created_by: str) -> Run:
         return services.start_run(**self.job_values(), created_by=created_by)
-
-    def job_values(self) -> dict[str, Any]:
-        workload = self.cleaned_data["workload"].workload
-        load = replace(self.chosen_load(workload), **self.given("workers"))
-        return {"target": self.cleaned_data["target"], "slo": self.chosen_slo(), "workload": workload, "load": load}
 
 
 class ImportForm(ReadingForm):

@@ -54,7 +54,12 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
     reading: ReadOptions
 
     def load_for(
-        self, workload: Workload, *, warmup_s: float = DEFAULT_WARMUP_S, seed: int | None = None, is_varied: bool = False
+        self,
+        workload: Workload,
+        *,
+        warmup_s: float = DEFAULT_WARMUP_S,
+        seed: int | None = None,
+        is_varied: bool = False,
     ) -> Load:
         """With the defaults that depend on the rest. `is_varied`: the job sets each trial's concurrency or rate."""
         plays_trace = workload.is_trace and self.load.replays_trace and not is_varied

@@ -1,23 +1,65 @@
-"""Starting runs."""
+"""Resolving what was asked of a job, and starting runs."""
 
-import secrets
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
 
 from benchmarks.errors import BadInput
+from benchmarks.options import options_of
 from benchmarks.slo import Slo
+from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.services import submit
 from console.jobs.workers import workers_for
 from console.runs.models import Run
+from console.runs.requests import LoadRequest, ServerLoadRequest
+from console.slos.models import slo_named
 from console.targets.models import Target
-from console.workloads.services import with_data
+from console.targets.services import target_for_job
+from console.workloads.services import store_file, with_data, workload_named
+
+Notify = Callable[[str], None]  # Hears what reading a file skipped or assumed.
 
 
-def fresh_seed() -> int:
-    return secrets.randbelow(10**9)
+def resolve(
+    request: ServerLoadRequest,
+    *,
+    target: Target | None = None,
+    workload: Workload | None = None,
+    notify: Notify | None = None,
+) -> dict[str, Any]:
+    """The arguments of the service that starts or schedules it, with every default applied.
+
+    A way in that holds the target or the workload already gives it in place of its name.
+    """
+    slo = slo_named(request.slo)
+    target = target_for_job(request.target, request.server, stored=target)
+    workload = workload or resolve_workload(request, notify)
+    return {"target": target, "slo": slo, "workload": workload} | request.plan(target.spec.engine, workload)
+
+
+def resolve_workload(request: LoadRequest, notify: Notify | None = None) -> Workload:
+    if request.trace and request.prompts:
+        raise BadInput("A trace has lengths and no text, so it cannot be combined with --prompts. Give one of them.")
+    if request.workload and request.preset:
+        raise BadInput("Give a stored --workload or a --preset, not both.")
+    workload = workload_named(request.workload) if request.workload else PRESETS.get(request.preset or "", Workload())
+    shape = {name: value for name, value in request.given.items() if name in options_of(Workload)}
+    workload = msgspec.structs.replace(workload, **shape)
+    if upload := request.trace or request.prompts:
+        expect: Literal["trace", "prompts"] = "trace" if request.trace else "prompts"
+        file, data, about = store_file(upload.source, name=upload.name, expect=expect, options=request.reading)
+        workload = msgspec.structs.replace(workload, file=file, data=data)
+        if notify:
+            for each in about["skipped_reasons"]:
+                notify(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}")
+            for note in about["notes"]:
+                notify(note)
+    if workload.file and ("prompt_tokens" in shape or (workload.is_trace and "output_tokens" in shape)):
+        raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out the flags that set them.")
+    return workload
 
 
 def load_job_fields(target: Target, slo: Slo, workload: Workload) -> dict[str, Any]:

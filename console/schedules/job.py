@@ -10,7 +10,7 @@ from benchmarks.slo import Slo, parse_slo
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load, Workload
 from console.targets.models import Target
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 
 JOB_FORMAT = 1
 
@@ -20,13 +20,13 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
     slo_specs: tuple[str, ...]
     workload: Workload
     load: Load
-    request: StudyRequest | None = None  # None for a benchmark.
+    request: SearchSpec | None = None  # None for a benchmark.
     target_name: str = ""  # Empty for a server that only this job knows.
     target_fields: dict[str, Any] = {}  # On top of the stored target as it is at the time, or of a blank one.
 
     @classmethod
     def of(
-        cls, *, target: Target, slo: Slo, workload: Workload, load: Load, request: StudyRequest | None = None
+        cls, *, target: Target, slo: Slo, workload: Workload, load: Load, request: SearchSpec | None = None
     ) -> "ScheduledJob":
         """`target` may differ from its stored row, as flags make it for one command."""
         base = Target.objects.get(pk=target.pk) if target.pk else Target()

@@ -15,7 +15,7 @@ from console.schedules.models import Schedule, Winner
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import is_serving
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 
 _REACTION_S = 10.0  # Beat looks every few seconds, and a job takes a moment to stop.
 _UNTIMED_RESTART_S = 120.0
@@ -30,7 +30,7 @@ def stop_at(job: Job, window_ends_at: datetime) -> datetime:
     return window_ends_at - timedelta(seconds=_REACTION_S + (_restore_s(job.target) if restarts else 0))
 
 
-def fitted_request(schedule: Schedule, left_s: float | None) -> StudyRequest | None:
+def fitted_request(schedule: Schedule, left_s: float | None) -> SearchSpec | None:
     """A study's budget is cut to the time that there is. It raises BadInput if that is too little for the job."""
     job, target = schedule.job, schedule.target_to_load()
     if left_s is None:

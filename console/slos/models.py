@@ -1,6 +1,9 @@
+from collections.abc import Sequence
+
 from django.db import models
 from django.urls import reverse
 
+from benchmarks.errors import BadInput, blaming
 from benchmarks.slo import Slo, parse_slo
 from console.audit.tracking import Audited
 from console.core.database import fields
@@ -23,3 +26,12 @@ class StoredSlo(Audited):
     @property
     def slo(self) -> Slo:
         return parse_slo([self.objectives])
+
+
+@blaming("slo")
+def slo_named(specs: Sequence[str]) -> Slo:
+    """Each is an objective, or the name of a stored SLO."""
+    if not all(map(str.strip, specs)):  # An unset variable in a pipeline must not switch the gate off.
+        raise BadInput("--slo is empty. Give an objective such as e2e:p99<=2s, or leave the flag out.")
+    stored = dict(StoredSlo.objects.filter(name__in=specs).values_list("name", "objectives"))
+    return parse_slo(stored.get(spec, spec) for spec in specs)

@@ -11,12 +11,12 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.core.forms import DurationField, ParsedField, SectionedForm
-from console.runs.services import fresh_seed
+from console.runs.requests import fresh_seed
 from console.studies.models import Study
 from console.studies.services import start_study
 from console.targets.models import Target
 from console.targets.services import set_access
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 from tuner.space import Dimension
 
 _RATES = Dimension(name="rate", low=0.05, high=2000.0)
@@ -55,9 +55,7 @@ class CapacityForm(SectionedForm):
     def start(self, created_by: str) -> Study:
         data = self.cleaned_data
         return start_study(
-            StudyRequest(
-                space=(_RATES,), start={"rate": _FIRST_RATE_RPS}, budget_s=data["budget"], length_is_free=True
-            ),
+            SearchSpec(space=(_RATES,), start={"rate": _FIRST_RATE_RPS}, budget_s=data["budget"], length_is_free=True),
             target=_target_at(data["url"], data.get("api_key")),
             slo=data["slo"],
             workload=Workload(**self.given("prompt_tokens", "output_tokens")),

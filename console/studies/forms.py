@@ -1,50 +1,58 @@
 from typing import Any
+from urllib.parse import urlsplit
 
 from django import forms
+from django.db import transaction
 
+from benchmarks.endpoint import normalise_url
 from benchmarks.engines.catalog import VLLM
-from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
+from benchmarks.engines.knobs import LOAD_KNOBS, format_value
 from benchmarks.errors import BadInput
-from benchmarks.workloads.spec import DEFAULT_DURATION_S
-from console.core.forms import DurationField, blaming
-from console.runs.forms import LoadJobForm, ReplayForm
+from benchmarks.options import options_of
+from benchmarks.slo import parse_slo
+from console.accounts.actors import current_actor
+from console.core.forms import OptionsForm, ParsedField
+from console.runs.forms import REPLAY_FIELDS, LoadJobForm
+from console.runs.services import resolve
 from console.studies import services
 from console.studies.models import Study
+from console.studies.requests import StudyRequest, SweepRequest
 from console.targets.models import Target
+from console.targets.requests import ServerRequest
+from console.targets.services import apply_request
 from console.workloads.models import StoredWorkload
-from tuner.goals import GOALS
-from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
-from tuner.planning import StudyRequest, usual_space, usual_warmup_s
-from tuner.searches import DEFAULT_STRATEGY, HILL_CLIMB, HILL_CLIMB_STEPS, STRATEGIES
-from tuner.space import Space, parse_dimension
+from tuner.planning import usual_space
+from tuner.searches import HILL_CLIMB, HILL_CLIMB_STEPS
+from tuner.space import Space
 
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
+_OPTIONS_BY_COLUMN = {"values": "space", "start": "baseline", "step": "steps"}
+_IN_THE_TABLE = ("concurrency", "rate_rps", *_OPTIONS_BY_COLUMN.values())
+_CAPACITY_SEARCH = {"space": {"rate": "0.05..2000"}, "baseline": {"rate": 2}}
 
 
-class StudyForm(ReplayForm):
+class StudyForm(LoadJobForm):
+    request_class = StudyRequest
+    omits = (*(name for name in LoadJobForm.omits if name != "may_restart"), *_IN_THE_TABLE)
     sections = (
-        ("", ["target", "workload", "slo", "speed", "trace_from_s", "trace_to_s", "may_restart"]),
+        ("", ["target", "workload", "slo", *REPLAY_FIELDS, "may_restart"]),
         ("Search", ["goal", "strategy", "budget", "duration_s", "warmup_s", "rounds"]),
     )
     shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
-
-    may_restart = forms.BooleanField(label="Restart the target even if it is serving", required=False)
-    goal = forms.ChoiceField(choices=[(name, goal.choice) for name, goal in GOALS.items()], required=False)
-    strategy = forms.ChoiceField(choices=[(name, name) for name in STRATEGIES], initial=DEFAULT_STRATEGY)
-    budget = DurationField(initial=f"{DEFAULT_BUDGET_S / 60:g}m", help_text="For the whole study, restarts included.")
-    duration_s = DurationField(
-        label="Duration of a trial", required=False, help_text="Blank: auto chooses; the others take 30 s."
-    )
-    warmup_s = DurationField(
-        label="Warm-up", required=False, help_text="Blank: auto chooses; hill-climb takes 10 s, and the others 5 s."
-    )
-    rounds = forms.IntegerField(
-        initial=ClimbSettings().rounds, required=False, help_text="The most moves that the climb makes."
-    )
+    field_names = {"budget_s": "budget"}
+    field_changes = {
+        "may_restart": {"label": "Restart the target even if it is serving", "help_text": ""},
+        "trace_to_s": {"help_text": "Blank: the end, or the busiest stretch if it is long for the budget."},
+        "duration_s": {
+            "label": "Duration of a trial",
+            "initial": None,
+            "help_text": "Blank: auto chooses; the others take 30 s.",
+        },
+        "warmup_s": {"initial": None, "help_text": "Blank: auto chooses; hill-climb takes 10 s, and the others 5 s."},
+    }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["trace_to_s"].help_text = "Blank: the end, or the busiest stretch if it is long for the budget."
         self._specs = {target.pk: target.spec for target in Target.objects.all()}
         self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
         ranges = _ranges(usual_space(VLLM))
@@ -80,48 +88,22 @@ class StudyForm(ReplayForm):
     def start(self, created_by: str) -> Study:
         return services.start_study(**self.job_values(), created_by=created_by)
 
-    def job_values(self) -> dict[str, Any]:
-        data = self.cleaned_data
-        data["target"].may_restart |= data["may_restart"]  # For this study only: it is not saved.
-        space, start, steps = self._read_knobs(data["target"])
-        if not space:
-            raise BadInput("There is nothing to tune. Give at least one knob some values to try.")
-        request = StudyRequest(
-            space=space,
-            start=start,
-            strategy=data["strategy"],
-            goal=data["goal"] or "goodput",
-            budget_s=data["budget"],
-            climb=ClimbSettings(
-                steps=steps, rounds=ClimbSettings().rounds if data["rounds"] is None else data["rounds"]
-            ),
-            length_is_free=data["duration_s"] is None,
-        )
-        workload = data["workload"].workload
-        plays_trace = workload.is_trace and not request.has_load_knob
-        load = self.load_with(
-            duration_s=DEFAULT_DURATION_S if data["duration_s"] is None and not plays_trace else data["duration_s"],
-            warmup_s=(0.0 if plays_trace else usual_warmup_s(request.strategy))
-            if data["warmup_s"] is None
-            else data["warmup_s"],
-            **self.chosen_replay() if plays_trace else {},
-        )
-        target, slo = data["target"], self.chosen_slo()
-        return {"request": request, "target": target, "slo": slo, "workload": workload, "load": load}
+    def field_blamed(self, name: str) -> str:
+        option, _, knob = name.partition(".")
+        column = next((column for column, its in _OPTIONS_BY_COLUMN.items() if its == option), None)
+        return f"knob_{knob}_{column}" if column else super().field_blamed(name)
 
-    def _read_knobs(self, target: Target) -> tuple[Space, Knobs, dict[str, float]]:
-        data, engine, space, start, steps = self.cleaned_data, target.spec.engine, [], {}, {}
-        for name in self._knobs:
-            values, first, step = (f"knob_{name}_{column}" for column in _COLUMNS)
-            if data[values]:
-                with blaming(values):
-                    space.append(parse_dimension(engine.knob(name), data[values]))
-                if data[step] is not None:
-                    steps[name] = data[step]
-            if data[first]:
-                with blaming(first):
-                    start[name] = engine.knob(name).parse(data[first])
-        return tuple(space), start, steps
+    def option_values(self) -> dict[str, Any]:
+        values = super().option_values()
+        for column, option in _OPTIONS_BY_COLUMN.items():
+            cells = {knob: self.cleaned_data[f"knob_{knob}_{column}"] for knob in self._knobs}
+            values[option] = {knob: cell for knob, cell in cells.items() if cell not in (None, "")}
+        if not values["space"]:
+            raise BadInput("There is nothing to tune. Give at least one knob some values to try.")
+        values["steps"] = {knob: step for knob, step in values["steps"].items() if knob in values["space"]}
+        has_load_knob = LOAD_KNOBS.keys() & {*values["space"], *values["baseline"]}
+        hidden = REPLAY_FIELDS if has_load_knob or not self.cleaned_data["workload"].workload.is_trace else []
+        return {name: value for name, value in values.items() if name not in hidden}
 
 
 def _ranges(space: Space) -> dict[str, str]:
@@ -129,29 +111,71 @@ def _ranges(space: Space) -> dict[str, str]:
 
 
 class SweepForm(LoadJobForm):
+    request_class = SweepRequest
+    omits = (*LoadJobForm.omits, *REPLAY_FIELDS, "concurrency", "rate_rps", "concurrencies", "rates")
     sections = (("", ["target", "workload", "slo"]), ("Loads", ["knob", "loads", "points", "duration_s", "warmup_s"]))
+    field_aliases = {"concurrencies": "loads", "rates": "loads"}
+    field_changes = {"duration_s": {"label": "Duration of each"}}
 
     knob = forms.ChoiceField(
         label="Vary", choices=[("concurrency", "Concurrency (closed loop)"), ("rate", "Rate in req/s (Poisson)")]
     )
     loads = forms.CharField(initial="1..64", help_text="A range (1..64) or a list (1,2,4,8).")
-    points = forms.IntegerField(initial=7, help_text="How many loads to take from a range.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["duration_s"].label = "Duration of each"
         self.make_slo_optional()
 
+    def option_values(self) -> dict[str, Any]:
+        series = "rates" if self.cleaned_data["knob"] == "rate" else "concurrencies"
+        return super().option_values() | {series: self.cleaned_data["loads"]}
+
     def start(self, created_by: str) -> Study:
-        data = self.cleaned_data
-        with blaming("loads"):
-            loads = parse_dimension(LOAD_KNOBS[data["knob"]], data["loads"])
-        return services.start_sweep(
-            target=data["target"],
-            slo=self.chosen_slo(),
-            workload=data["workload"].workload,
-            load=self.load_with(),
-            loads=loads,
-            points=data["points"],
-            created_by=created_by,
-        )
+        return services.start_sweep(**self.job_values(), created_by=created_by)
+
+
+class CapacityForm(OptionsForm):
+    """ "How much traffic can this server take?" is an ordinary study of the rate of open arrivals."""
+
+    request_class = StudyRequest
+    omits = tuple(options_of(StudyRequest).keys() - {"api_key", "prompt_tokens", "output_tokens", "budget_s"})
+    sections = (("", ["url", "api_key", "slo"]), ("Its requests", ["prompt_tokens", "output_tokens", "budget"]))
+    field_names = {"budget_s": "budget"}
+    field_changes = {
+        "api_key": {"help_text": ""},
+        "output_tokens": {"help_text": "The answer holds for these lengths only."},
+        "budget_s": {"initial": "10m", "help_text": "The most time that the search takes.", "required": True},
+    }
+
+    url = ParsedField(
+        normalise_url,
+        label="URL",
+        max_length=500,
+        help_text="Such as http://gpu-host:8000. It is loaded past its limit, so its users will notice.",
+    )
+    slo = ParsedField(
+        lambda text: parse_slo([text]), label="SLO", initial="e2e:p99<=2s", help_text="Or several, with commas."
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not current_actor().is_admin:
+            del self.fields["api_key"]
+
+    @transaction.atomic
+    def start(self, created_by: str) -> Study:
+        values = self.option_values() | _CAPACITY_SEARCH | {"slo": tuple(map(str, self.cleaned_data["slo"]))}
+        target = _target_at(self.cleaned_data["url"], values.pop("api_key", None))
+        return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)
+
+
+def _target_at(url: str, api_key: str | None) -> Target:
+    """The stored one, or a new one that is named after its host."""
+    if not (target := Target.objects.filter(url=url).first()):
+        host = urlsplit(url).netloc[:90]
+        names = (host if number == 1 else f"{host} ({number})" for number in range(1, 10**6))
+        target = Target(name=next(name for name in names if not Target.objects.filter(name=name).exists()))
+    if api_key or not target.pk:
+        apply_request(target, ServerRequest.of({"url": url} | ({"api_key": api_key} if api_key else {})))
+        target.save()
+    return target

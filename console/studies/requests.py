@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any
 
-from benchmarks.engines.base import Engine
+from benchmarks.engines.base import Engine, split_assignment
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
 from benchmarks.errors import BadInput, blaming
 from benchmarks.options import Option, Request, assignments
 from benchmarks.workloads.spec import Workload
 from console.runs.requests import ServerLoadRequest
 from tuner.goals import GOALS
-from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
 from tuner.planning import SearchSpec, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
 from tuner.space import parse_dimension, parse_space
@@ -24,13 +24,16 @@ class SearchRequest(Request, frozen=True, kw_only=True):
             flag="--knob",
             group="search",
             metavar="NAME=LOW..HIGH|NAME=A,B,C",
+            names_once=True,
             example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
             key="knobs",
         ),
     ] = {}
     baseline: Annotated[
         Knobs,
-        Option(flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"),
+        Option(
+            flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"
+        ),
     ] = {}
     strategy: Annotated[str, Option(choices=tuple(STRATEGIES), always_written=True, group="search")] = DEFAULT_STRATEGY
     budget_s: Annotated[
@@ -67,27 +70,24 @@ class SearchRequest(Request, frozen=True, kw_only=True):
     ] = ClimbSettings().rounds
 
     @classmethod
-    def like(cls, spec: Any) -> "SearchRequest":
+    def like(cls, spec: SearchSpec | StudyPlan) -> "SearchRequest":
         """The one that asks for a search's spec, or a study's plan, again."""
         own = {name: getattr(spec, name) for name in ("strategy", "budget_s", "goal")}
-        space = {each.name: each.exact_text for each in spec.space}
+        space = {each.name: each.values_text for each in spec.space}
         return cls(space=space, baseline=spec.start, steps=spec.climb.steps, rounds=spec.climb.rounds, **own)
 
     def spec(self, engine: Engine, *, length_is_free: bool) -> SearchSpec:
-        space, start = [], {}
-        for name, values in self.space.items():
-            with blaming(f"space.{name}"):
-                space += parse_space(assignments({name: values}), engine)
+        start: Knobs = {}
         for name, value in self.baseline.items():
             with blaming(f"baseline.{name}"):
                 start |= engine.parse_assignments(assignments({name: value}))
         return SearchSpec(
-            space=tuple(space),
+            space=parse_space(assignments(self.space), engine),
             start=start,
             strategy=self.strategy,
             goal=self.goal,
             budget_s=self.budget_s,
-            climb=ClimbSettings(steps=self.steps, rounds=self.rounds),
+            climb=ClimbSettings(steps=dict(map(_step, assignments(self.steps))), rounds=self.rounds),
             length_is_free=length_is_free,
         )
 
@@ -112,7 +112,9 @@ class SweepRequest(ServerLoadRequest, frozen=True, kw_only=True):
     ] = None
     rates: Annotated[
         str | None,
-        Option(flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"),
+        Option(
+            flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"
+        ),
     ] = None
     points: Annotated[
         int,
@@ -132,3 +134,11 @@ class SweepRequest(ServerLoadRequest, frozen=True, kw_only=True):
             knob = LOAD_KNOBS["rate" if self.rates else "concurrency"]
             loads = parse_dimension(knob, self.rates or self.concurrencies or "")
         return {"load": self.load_for(workload, is_varied=True), "loads": loads, "points": self.points}
+
+
+def _step(text: str) -> tuple[str, float]:
+    name, size = split_assignment(text, example="max_num_seqs=8")
+    try:
+        return name, float(size)
+    except ValueError:
+        raise BadInput(f"{size!r} is not a step for {name}. Give a number above 0.") from None

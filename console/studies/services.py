@@ -10,7 +10,8 @@ from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
-from console.runs.services import fresh_seed, load_job_fields
+from console.runs.requests import fresh_seed
+from console.runs.services import load_job_fields
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
@@ -19,7 +20,7 @@ from console.targets.services import check_operators_knobs, refusal_to_restart, 
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
 from tuner.plan import Lessons, StudyPlan
-from tuner.planning import StudyRequest, plan_study, plan_sweep
+from tuner.planning import SearchSpec, plan_study, plan_sweep
 from tuner.searches import new_search
 from tuner.space import Dimension
 
@@ -35,7 +36,7 @@ _DEMO_LENGTHS = {"prompt_tokens": "32..96", "output_tokens": "8..24"}
 
 
 def start_study(
-    request: StudyRequest,
+    request: SearchSpec,
     *,
     target: Target,
     slo: Slo,
@@ -50,7 +51,7 @@ def start_study(
 
 
 def planned_study(
-    request: StudyRequest, *, target: Target, slo: Slo, workload: Workload, load: Load
+    request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load
 ) -> tuple[Study, StudyPlan]:
     """Makes every check, and stores nothing."""
     spec = target.spec
@@ -111,7 +112,7 @@ def start_demo(*, created_by: str) -> Study:
         Dimension(name="spec_width", low=0, high=8),
     )
     return start_study(
-        StudyRequest(space=space, start={"concurrency": 8}, budget_s=90, length_is_free=True),
+        SearchSpec(space=space, start={"concurrency": 8}, budget_s=90, length_is_free=True),
         target=target,
         slo=StoredSlo(objectives=_DEMO_OBJECTIVES).slo,
         workload=StoredWorkload(name="Demo", **_DEMO_LENGTHS).workload,

@@ -3,49 +3,47 @@ from typing import Any
 
 from django import forms
 
-from benchmarks.engines.catalog import ENGINES
+from benchmarks.engines.base import split_assignment
 from benchmarks.engines.knobs import Knobs, format_value
+from benchmarks.launchers.settings import LauncherSettings
+from benchmarks.options import options_of
 from benchmarks.power.spec import shown_power_url
-from console.core.forms import SectionedForm, reporting_bad_input, text_area
+from console.core.forms import OptionsForm, field_for, reporting_bad_input, text_area
 from console.targets import services
-from console.targets.launcher_fields import LAUNCHER_NAMES, NAMES_BY_PART, flat_values
-from console.targets.launcher_form import CREDENTIALS, LauncherFields, kind_of, launcher_access
 from console.targets.models import Target
-from console.targets.services import check_edit
+from console.targets.requests import PLAIN_OPTIONS, LauncherRequest, TargetRequest, launcher_from, launcher_values
 
 _NOTES = forms.Textarea(attrs={"rows": 3})
+_LAUNCHER = options_of(LauncherRequest)
+_FIELDS_BY_PART = {
+    part: [name for name, option in _LAUNCHER.items() if option.group == part]
+    for part in ("ssh", "docker", "kubernetes")
+}
+_PARTS_BY_KIND = {"ssh": ["ssh"], "docker": ["ssh", "docker"], "kubernetes": ["kubernetes"]}
 
 
-class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
+class TargetForm(OptionsForm, forms.ModelForm):
+    request_class = TargetRequest
+    omits = ("launcher",)
     sections = (
         ("", ["name", "access"]),
-        (
-            "Server",
-            [
-                "address",
-                *LauncherFields.base_fields,
-                "launch",
-                "engine",
-                "settings",
-                "api_key",
-                "forget_secrets",
-                "model",
-            ],
-        ),
+        ("Server", ["address", *_LAUNCHER, "launch", "engine", "settings", "api_key", "forget_secrets", "model"]),
         ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
     optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
     advanced = ["serve_at", "may_restart", "declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
-    field_aliases = {"url": "address", "command": "launch", "declared_knobs": "declarations"}
+    field_names = {"url": "address", "knobs": "settings", "declared_knobs": "declarations"}
+    field_aliases = {"command": "launch"}
+    field_changes = {"url": {"max_length": 500}}
     shown_when = {
         "access=attached": ["address"],
         "access=attached|kubernetes": ["headers", "ca_pem"],
         "access=managed|ssh|docker": ["launch", "settings", "serve_at"],
         "access=managed|ssh|docker|kubernetes": ["declarations", "start_timeout_s", "may_restart"],
-        "access=ssh|docker": [*NAMES_BY_PART["ssh"], "ssh_key"],
-        "access=docker": NAMES_BY_PART["docker"],
-        "access=kubernetes": [*NAMES_BY_PART["kubernetes"], "kubeconfig"],
+        "access=ssh|docker": _FIELDS_BY_PART["ssh"],
+        "access=docker": _FIELDS_BY_PART["docker"],
+        "access=kubernetes": _FIELDS_BY_PART["kubernetes"],
     }
 
     access = forms.ChoiceField(
@@ -59,95 +57,25 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
             ("kubernetes", "Managed on Kubernetes: tailtuner changes the arguments of a Deployment."),
         ],
     )
-    address = forms.CharField(label="URL", required=False, max_length=500, help_text="Such as http://gpu-host:8000")
-    launch = forms.CharField(
-        label="Launch command",
-        required=False,
-        widget=text_area(3),
-        help_text="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
-        "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
-    )
-    engine = forms.TypedChoiceField(
-        choices=[(name, name) for name in ENGINES],
-        required=False,
-        empty_value="vllm",
-        help_text="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
-    )
-    settings = forms.CharField(
-        label="Settings in force", required=False, help_text="Optional knobs on top of the command: max_num_seqs=64"
-    )
-    api_key = forms.CharField(
-        label="API key",
-        required=False,
-        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
-        help_text="Stored encrypted and never shown. Blank keeps the stored key, unless the URL changes.",
-    )
-    declarations = forms.CharField(
-        label="Declared knobs",
-        required=False,
-        widget=text_area(2),
-        help_text="More things to tune, one a line: block_size=--block-size, backend=env:VLLM_ATTENTION_BACKEND, or "
-        "eager=--enforce-eager switch. Add changes-output to one that can change what the model says. Admins only.",
-    )
+    engine = field_for(PLAIN_OPTIONS["engine"])
     forget_secrets = forms.BooleanField(label="Remove the stored keys and headers", required=False)
-    headers = forms.CharField(
-        label="Extra headers",
-        required=False,
-        widget=text_area(2),
-        help_text="One 'Name: value' a line. Stored like the key.",
-    )
 
     class Meta:
         model = Target
-        fields = [
-            "name",
-            "model",
-            "engine",
-            "gpu_model",
-            "gpu_count",
-            "price_per_hour",
-            "power_url",
-            "power_gpus",
-            "idle_s",
-            "ca_pem",
-            "start_timeout_s",
-            "queue",
-            "gpu_set",
-            "serve_at",
-            "may_restart",
-            "grid_g_per_kwh",
-            "pue",
-            "model_revision",
-            "intended_use",
-            "limits",
-        ]
+        fields = ["name", *PLAIN_OPTIONS]
         widgets = {"ca_pem": text_area(3), "intended_use": _NOTES, "limits": _NOTES}
-        help_texts = {
-            "model": "Blank takes the first model that the server lists.",
-            "price_per_hour": "For all of its GPUs together, in your currency.",
-            "power_url": "A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
-            "Blank tries nvml for a server that the worker runs itself, and meters no other.",
-            "idle_s": "A pause after each benchmark, such as 10. Blank: idle power is not measured.",
-            "power_gpus": "UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
-            "ca_pem": "PEM text, for HTTPS with a private CA.",
-            "queue": "Its jobs run on workers started with this --queue. Blank: the default ones.",
-            "serve_at": "After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
-            "may_restart": "For a staging target. Each restart is an outage.",
-            "gpu_set": "Targets that give the same name share GPUs, so their runs take turns.",
-            "grid_g_per_kwh": "Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
-            "pue": "The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
-            "model_revision": "Such as the commit of the weights.",
-            "intended_use": "What this deployment is for. Up to 4,000 characters.",
-            "limits": "What it should not be relied on for. Up to 4,000 characters.",
-        }
+        help_texts = {name: option.hint for name, option in PLAIN_OPTIONS.items()}
+
+    def clean_engine(self) -> str:
+        return self.cleaned_data["engine"] or PLAIN_OPTIONS["engine"].default
 
     def __init__(self, *args: Any, is_admin: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._is_admin, target = is_admin, self.instance
         self.initial = {
             **self.initial,
-            **flat_values(target.spec.launcher),
-            "access": kind_of(target.spec.launcher) if target.command else "attached",
+            **launcher_values(target.spec.launcher),
+            "access": _kind_of(target.spec.launcher) if target.command else "attached",
             "address": target.url,
             "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
@@ -160,7 +88,7 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
             self.fields["address"].help_text += ". Only an admin may give it a key."
             for name in ("declarations", *(("address", "queue", "ca_pem") if target.is_privileged else ())):
                 self.fields[name].widget.attrs["readonly"] = True
-            for name in ("api_key", "headers", *LAUNCHER_NAMES, *CREDENTIALS):
+            for name in ("api_key", "headers", *_LAUNCHER):
                 del self.fields[name]
         if not (is_admin and target.sealed_secrets):
             del self.fields["forget_secrets"]
@@ -170,30 +98,45 @@ class TargetForm(SectionedForm, LauncherFields, forms.ModelForm):
         if self.errors:
             return
         data = self.cleaned_data
-        kind, forget = data["access"], data.get("forget_secrets")
+        kind = data["access"]
         managed, has_command = kind != "attached", kind not in ("attached", "kubernetes")
-        if not self._is_admin and managed and kind != kind_of(self.instance.spec.launcher):
+        if not self._is_admin and managed and kind != _kind_of(self.instance.spec.launcher):
             return self.add_error("access", "Only an admin may set or remove a launcher. Ask one.")
         needed = {"address": not managed, "launch": has_command, kind: kind in self.fields}
         if lacking := next((name for name, is_needed in needed.items() if is_needed and not data[name]), None):
             return self.add_error(lacking, "This field is required.")
-        typed_settings = _assignments(data["settings"]) if has_command else []
-        if kind == "kubernetes":
-            self.instance.serve_at = ""
         with reporting_bad_input(self, default_field="settings" if has_command else ""):
-            services.set_access(
-                self.instance,
-                url="" if managed else data["address"],
-                command=data["launch"] if has_command else "",
-                api_key=data.get("api_key") or ("" if forget else None),
-                headers=data.get("headers", "").splitlines() or ([] if forget else None),
-                settings=None if kind == "kubernetes" else typed_settings,
-                declarations=data["declarations"].splitlines() if managed else [],
-                may_set_command=self._is_admin,
-                **(launcher_access(data) if self._is_admin else {}),
-            )
-            services.check_figures(self.instance)
-            check_edit(self.instance)
+            services.apply_request(self.instance, TargetRequest.of(self.option_values()))
+            services.check_edit(self.instance)
+
+    def option_values(self) -> dict[str, Any]:
+        """A blank clears its option, except that a stored secret stays until it is removed."""
+        data, kind = self.cleaned_data, self.cleaned_data["access"]
+        has_command = self.is_shown("launch")
+        values = {name: data[name] for name in PLAIN_OPTIONS} | {
+            "url": data["address"] if kind == "attached" else "",
+            "launch": data["launch"] if has_command else "",
+            "declared_knobs": data["declarations"].splitlines() if kind != "attached" else [],
+        }
+        if kind == "kubernetes":
+            values["serve_at"] = ""
+        else:
+            values["knobs"] = _parse_settings(data["settings"]) if has_command else {}
+        return values | (self._admins_values() if self._is_admin else {})
+
+    def _admins_values(self) -> dict[str, Any]:
+        data = self.cleaned_data
+        parts = [part for part in _PARTS_BY_KIND.get(data["access"], []) if data[part]]
+        place = {name: data[name] for part in parts for name in _FIELDS_BY_PART[part]}
+        place |= {name: None for name in ("docker_gpus", "gitops") if not place.get(name)}
+        secrets = {name: place.get(name, "") for name in ("ssh_key", "kubeconfig")}
+        secrets |= {"api_key": data["api_key"], "headers": data["headers"].splitlines()}
+        changed = {name: value for name, value in secrets.items() if value or data.get("forget_secrets")}
+        return changed | {"launcher": launcher_from(place)}
+
+
+def _kind_of(launcher: LauncherSettings) -> str:
+    return next((kind for kind in ("kubernetes", "docker", "ssh") if getattr(launcher, kind)), "managed")
 
 
 def _as_typed(knobs: Knobs) -> str:
@@ -202,6 +145,7 @@ def _as_typed(knobs: Knobs) -> str:
     return " ".join(f"{name}={text}" for name, text in texts.items())
 
 
-def _assignments(text: str) -> list[str]:
+def _parse_settings(text: str) -> dict[str, str]:
     """They are separated by spaces or commas, which a declared knob's value may hold too."""
-    return list(filter(None, re.split(r"[,\s]+(?=[\w-]+=|$)", text)))
+    words = filter(None, re.split(r"[,\s]+(?=[\w-]+=|$)", text))
+    return dict(split_assignment(each, example="max_num_seqs=64") for each in words)

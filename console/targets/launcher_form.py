@@ -6,7 +6,8 @@ from django import forms
 
 from benchmarks.launchers.settings import DEFAULT_CACHE, DEFAULT_IMAGE, LauncherSettings
 from console.core.forms import text_area
-from console.targets.launcher_fields import NAMES_BY_PART, launcher_from
+from console.targets.launcher_fields import NAMES_BY_PART
+from console.targets.requests import launcher_from
 
 CREDENTIALS = ("ssh_key", "kubeconfig")
 

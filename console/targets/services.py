@@ -1,10 +1,12 @@
 """Making, changing and removing targets, what of that takes an admin, and starting their jobs."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
+from django.core.exceptions import ValidationError
 from msgspec.structs import replace
 
 from benchmarks.addresses import check_host
@@ -12,21 +14,24 @@ from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, tru
 from benchmarks.engines.catalog import engine_named
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.knobs import Value, engine_part
-from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.errors import BadInput, CannotMeasure, blaming
 from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.kubernetes.cluster import Cluster, check_kubeconfig
 from benchmarks.launchers.kubernetes.launcher import read_launch
 from benchmarks.launchers.remote import with_secrets_in_variables
 from benchmarks.launchers.settings import LauncherSettings, checked_launcher
 from benchmarks.launchers.ssh import check_private_key
-from benchmarks.power.spec import LONGEST_IDLE_S, NVML, SHORTEST_IDLE_S, check_power_url
-from benchmarks.reports.footprint import check_footprint_inputs
+from benchmarks.options import assignments
+from benchmarks.power.spec import NVML, check_power_url
+from console.accounts.actors import current_actor
 from console.core.secrets import Secrets
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
 from console.jobs.target_spec import TargetSpec
 from console.targets.models import Check, Target, Upkeep
-from console.targets.selectors import is_serving
+from console.targets.requests import PLAIN_OPTIONS, ServerRequest, launcher_from
+from console.targets.selectors import is_serving, target_named
+from console.targets.servers import adopt_owners_changes
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")  # A command such as ssh hands its arguments to a shell.
 # What decides where its command runs, and who receives its credentials.
@@ -37,6 +42,8 @@ _ROUTING = {
     "engine": "engine",
     "serve_at": "address",
 }
+_CHANGING_ACCESS = {"api_key", "headers", "knobs", "declared_knobs", "power_url", "ca_pem", "engine"}
+_UNSET_IF_BLANK = {"url", "launch", "may_restart", "start_timeout_s", *_CHANGING_ACCESS} - {"power_url"}
 _LAUNCH_FIELDS = ("url", "engine", "knobs", "declared_knobs", "serve_at", "queue", "gpu_set")
 
 
@@ -73,6 +80,65 @@ def refusal_to_restart(name: str) -> BadInput:
     )
 
 
+def apply_request(target: Target, request: ServerRequest) -> None:
+    """Checks what was given and fills it in, without saving. What is left out stays."""
+    given = request.given
+    _set_plain(target, request)
+    is_moved = given.keys() & {"url", "launch", "kubernetes"} or request.launcher.get("kubernetes")
+    url, command = (request.url, request.launch) if is_moved else (target.url, str(target.spec.command or ""))
+    set_access(
+        target,
+        url=url,
+        command=command,
+        headers=list(request.headers) if "headers" in given else None,
+        settings=assignments(request.knobs) if "knobs" in given or url else None,
+        declarations=list(request.declared_knobs) if "declared_knobs" in given else None,
+        launcher=given.get("launcher", launcher_from(given) or None),
+        **{name: given.get(name) for name in ("api_key", "ssh_key", "kubeconfig")},
+        may_set_command=current_actor().is_admin,
+    )
+    _check_metering(target)
+
+
+def save_target(target: Target) -> None:
+    check_edit(target)
+    try:
+        target.full_clean()
+    except ValidationError as error:
+        field, said = next(iter(error.message_dict.items()))
+        raise BadInput(f"{field}: {said[0]}", field=field) from None
+    target.save()
+
+
+def target_for_job(name: str | None, server: ServerRequest, *, stored: Target | None = None) -> Target:
+    """What `server` gives goes on top of a stored target for this job only. The result is never saved."""
+    given = {key: value for key, value in server.given.items() if value or key not in _UNSET_IF_BLANK}
+    if not (stored or name):
+        if not (server.url or server.launch or server.place.kubernetes):
+            raise BadInput("No server was given. Give --url URL, --launch COMMAND or --target NAME.")
+        apply_request(target := Target(), type(server).of(given))
+        return target
+    if server.place.given:
+        raise BadInput("A stored target keeps its own launcher. Leave out its flags, or edit the target.")
+    if not stored:
+        with blaming("target"):
+            adopt_owners_changes(stored := target_named(name or ""))
+    if given.keys() & _CHANGING_ACCESS:
+        given["knobs"] = stored.knobs | server.knobs
+        given["declared_knobs"] = (*stored.declared_knobs, *server.declared_knobs)
+        apply_request(stored, ServerRequest.of(given))
+    else:
+        _set_plain(stored, ServerRequest.of(given))
+        _check_metering(stored)
+    return stored
+
+
+def _set_plain(target: Target, request: ServerRequest) -> None:
+    for name in request.given.keys() & PLAIN_OPTIONS.keys():
+        setattr(target, name, request.given[name])
+    target.start_timeout_s = math.ceil(target.start_timeout_s)
+
+
 def set_access(
     target: Target,
     *,
@@ -105,7 +171,7 @@ def set_access(
         if not may_set_command and declared != target.declared_knobs:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
-    check_place(target)
+    _check_place(target)
     _check_meter(target)
     if new_url := normalise_url(url) if url.strip() else "":
         check_host(new_url, field="url")
@@ -124,7 +190,7 @@ def set_access(
     )
     target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
     target.url, target.command = new_url, launch.stored() if launch else None
-    check_launch(target, secrets)
+    _check_launch(target, secrets)
     if target.ca_pem:
         trusting(target.ca_pem)
     as_found = target.spec
@@ -134,19 +200,14 @@ def set_access(
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
 
 
-def check_place(target: Target) -> None:
+def _check_place(target: Target) -> None:
     """Where its jobs run, and where it listens."""
     target.queue = target.queue and check_queue(target.queue)
     target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
 
 
-def check_figures(target: Target) -> None:
-    """The inputs of its energy, carbon and cost. Comes after `set_access`."""
-    check_footprint_inputs(price_per_hour=target.price_per_hour, grid_g_per_kwh=target.grid_g_per_kwh, pue=target.pue)
-    if target.idle_s is not None and not SHORTEST_IDLE_S <= target.idle_s <= LONGEST_IDLE_S:
-        raise BadInput(
-            f"The idle time is {target.idle_s:g} s. Give {SHORTEST_IDLE_S} to {LONGEST_IDLE_S} s.", field="idle_s"
-        )
+def _check_metering(target: Target) -> None:
+    """Comes after `set_access`."""
     if target.idle_s and not target.spec.meter:
         raise BadInput("Idle power needs a meter. Give one (--power-url), or leave the idle time out.", field="idle_s")
     host = urlsplit(target.url).hostname
@@ -158,7 +219,7 @@ def check_figures(target: Target) -> None:
         )
 
 
-def check_launch(target: Target, secrets: Secrets) -> None:
+def _check_launch(target: Target, secrets: Secrets) -> None:
     spec, ssh = target.spec, target.spec.launcher.ssh
     if spec.launcher.is_remote and spec.power_url == NVML:
         raise BadInput(

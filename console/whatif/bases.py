@@ -19,13 +19,12 @@ from console.runs.selectors import run_numbered
 from console.targets.models import Target
 from console.whatif.question import TWIN_OF, Basis
 from tuner.engine.profiles import PROFILES, modelled_part
-from tuner.simulator.scenario import Fleet
+from tuner.simulator.fleet import Fleet
 from tuner.twin.stretch import Observed
 
 MOST_RUNS = 50
 _RECENT_RUNS = 12
 _RUNS_SEARCHED = 200
-_TOKEN_MS_RANGE = (0.001, 60_000)
 
 
 class _PackedRun(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,9 +36,6 @@ class _PackedRun(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def textbook_basis(token_ms: float) -> Basis:
-    low, high = _TOKEN_MS_RANGE
-    if not low <= token_ms <= high:
-        raise BadInput(f"A step of {token_ms:g} ms is out of range. Give {low:g} to {high:,}.", field="token_ms")
     return Basis(kind="textbook", label=f"textbook server at {token_ms:g} ms a token", token_ms=token_ms)
 
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from django import forms
 
-from benchmarks.errors import BadInput
-from console.core.forms import ParsedField, blaming
+from benchmarks.errors import BadInput, blaming
+from console.core.forms import ParsedField
 from console.runs.models import Run
 from console.targets.models import Target
 from console.whatif import bases

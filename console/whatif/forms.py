@@ -1,43 +1,110 @@
-from typing import Any
+"""The forms of a what-if and of an experiment."""
+
+import io
+from functools import partial
+from typing import Any, ClassVar
 
 from django import forms
-from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.slo import parse_slo
-from benchmarks.workloads.spec import Load, Workload
-from console.core.forms import blaming, text_area
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import Option, Upload, options_of
+from console.core.forms import ParsedField, text_area
 from console.runs.forms import AnyLoadForm
-from console.whatif.engine_forms import SOURCES, EngineForm
+from console.runs.models import Run
+from console.targets.models import Target
+from console.whatif import bases
+from console.whatif.engines import parse_knob
 from console.whatif.models import WhatIf
-from console.whatif.policies import TYPES
-from console.whatif.policy_fields import HELP, policy_fields
-from console.whatif.question import DEFAULT_SEED, Capacity, ScenarioFile, Simulation
-from console.whatif.services import ask
+from console.whatif.requests import DEFAULT_SEED, SimulationRequest
+from console.whatif.services import ask, resolve_simulation
+from console.workloads.forms import LENGTH_FIELDS, ReadingForm
 from console.workloads.models import StoredWorkload
-from tuner.engine.profiles import MODELLED_KNOBS
-from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet
+from tuner.engine.profiles import MODELLED_KNOBS, PROFILES
+from tuner.policies.settings import Policies, format_setting, parse_policy
+from tuner.simulator.fleet import Fleet
 
-LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
-_FALLBACK_FIELDS = ("fallback_replicas", "fallback_speed")
-_FLEET_FIELDS = ("replicas", "batching", *_FALLBACK_FIELDS)
+_OPTIONS, _POLICIES, _READING = options_of(SimulationRequest), options_of(Policies), list(options_of(ReadOptions))
+_SOURCES = [
+    ("target", "A twin of a target, fitted to its recent runs and trials."),
+    ("runs", "A twin of runs that you choose."),
+    ("file", "A twin of a records file."),
+    ("profile", "A built-in profile, which describes no real GPU."),
+    ("textbook", "The textbook server: every step takes the same time, and prompts are free."),
+]
+_NEEDED_BY_SOURCE = {
+    "target": ("target", "Add a target and benchmark it first."),
+    "runs": ("runs", f"Choose 1 to {bases.MOST_RUNS} runs to fit a twin to."),
+    "file": ("upload", "Choose the file to fit a twin to."),
+    "textbook": ("token_ms", "Give the time that a step takes."),
+}
+
+
+class EngineForm(ReadingForm):
+    """The part that chooses the simulated engine."""
+
+    request_class = SimulationRequest
+    engine_section = ("Engine", ["source", "target", "runs", "upload", *_READING, "profile", "token_ms"])
+    shown_when = {
+        "source=target": ["target"],
+        "source=runs": ["runs"],
+        "source=file": ["upload", *_READING],
+        "source=profile": ["profile"],
+        "source=textbook": ["token_ms"],
+    }
+    field_names = {"records": "upload"}
+
+    source = forms.ChoiceField(label="Simulate", widget=forms.RadioSelect, choices=_SOURCES)
+    target = forms.ModelChoiceField(Target.objects.all(), required=False, empty_label=None)
+    runs = forms.ModelMultipleChoiceField(
+        Run.objects.for_listing().order_by("pk"),
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text="Of one model on one kind of hardware. Runs at several loads make a better twin.",
+    )
+    profile = forms.ChoiceField(required=False, choices=[(name, name) for name in PROFILES])
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in MODELLED_KNOBS:
+            widget = forms.TextInput({"placeholder": "as the engine has it"})
+            self.fields[name] = ParsedField(partial(parse_knob, name), required=False, label=name, widget=widget)
+        measured = Run.objects.filter(what_if=None, records_expired_at=None, report__isnull=False).for_listing()
+        linked = [run for run in self.initial.get("runs", ()) if isinstance(run, Run)]  # However old they are.
+        offered = dict.fromkeys([*linked, *measured[: bases.MOST_RUNS]])
+        self.fields["runs"].widget.choices = [(run.pk, _described(run)) for run in offered]
+
+    def option_values(self) -> dict[str, Any]:
+        field, remedy = _NEEDED_BY_SOURCE.get(self.cleaned_data["source"], ("source", ""))
+        if not self.cleaned_data[field]:
+            raise BadInput(remedy, field=field)
+        values = super().option_values()
+        return values | {"runs": tuple(run.pk for run in values.get("runs", ())), "knobs": self.given(*MODELLED_KNOBS)}
+
+    def start(self, created_by: str) -> WhatIf:
+        return ask(**resolve_simulation(SimulationRequest.of(self.option_values())), created_by=created_by)
 
 
 class WhatIfForm(EngineForm, AnyLoadForm):
+    omits = (
+        *("preset", "prompts", "trace", "api", "model", "processes"),
+        *("knobs", "policies", "bins", "lengths", "capacity", "scenario", "scenario_text"),
+    )
     sections = (
         ("", ["question", "replicas", "price_per_hour"]),
         EngineForm.engine_section,
         ("Requests", ["workload", *LENGTH_FIELDS]),
-        ("Load", [*AnyLoadForm.load_section[1], "requests"]),
+        ("Load", ["mode", *AnyLoadForm.load_fields]),
         ("What is fast enough", ["slo", "objectives"]),
         ("Engine knobs", [*MODELLED_KNOBS, "batching"]),
     )
     optional_sections = (
-        *((title, list(names)) for title, names in HELP.items()),
-        ("Fallback pool", [*_FALLBACK_FIELDS]),
+        *(
+            (f"Policies: {group}", [name for name, option in _POLICIES.items() if option.group == group])
+            for group in dict.fromkeys(option.group for option in _POLICIES.values())
+        ),
+        ("Fallback pool", ["fallback_replicas", "fallback_speed"]),
     )
-    advanced = AnyLoadForm.advanced
     shown_when = {
         "question=simulation": ["replicas"],
         "question=capacity": ["price_per_hour"],
@@ -49,9 +116,17 @@ class WhatIfForm(EngineForm, AnyLoadForm):
     field_aliases = {
         "price_per_replica_hour": "price_per_hour",
         "slo": "objectives",
-        **{f"policies.{name}": name for name in TYPES},
-        **{f"fleet.{name}": name for name in _FLEET_FIELDS},
+        **{f"policies.{name}": name for name in _POLICIES},
+        **{f"fleet.{name}": name for name in options_of(Fleet)},
         **{f"settings.{name}": name for name in MODELLED_KNOBS},
+    }
+    # Virtual time is cheap, and a verdict on a p99 takes thousands of requests.
+    field_changes: ClassVar[dict[str, dict[str, Any]]] = {
+        **EngineForm.field_changes,
+        "duration_s": {"initial": "10m"},
+        "warmup_s": {"initial": "1m"},
+        "seed": {"initial": DEFAULT_SEED, "help_text": "The same seed gives the same result."},
+        "shared_prefix_tokens": {"initial": 0},
     }
 
     question = forms.ChoiceField(
@@ -59,75 +134,39 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         initial="simulation",
         choices=[("simulation", "How would this behave?"), ("capacity", "How many replicas does this traffic need?")],
     )
-    replicas = forms.IntegerField(required=False, initial=1)
-    price_per_hour = forms.FloatField(
-        label="Price of a replica per hour", required=False, help_text="Blank takes the target's, if it has one."
-    )
     workload = forms.ModelChoiceField(StoredWorkload.objects.all(), required=False, empty_label="Lengths typed here")
-    prompt_tokens = forms.CharField(
-        required=False, initial=Workload().prompt_tokens, help_text="256, 64..512 or lognormal:MEDIAN,LONGEST"
-    )
-    output_tokens = forms.CharField(required=False, initial=Workload().output_tokens, help_text="The same forms.")
-    shared_prefix_tokens = forms.IntegerField(required=False, initial=0, help_text="The start that all prompts share.")
-    requests = forms.IntegerField(
-        label="Number of requests",
-        required=False,
-        help_text="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
-    )
     objectives = forms.CharField(
         required=False, initial="e2e:p99<=2s", help_text="Separated by commas. Blank gives figures without a verdict."
     )
-    batching = forms.ChoiceField(
-        required=False, choices=[("continuous", "Continuous, as in vLLM"), ("static", "Static, of max_num_seqs")]
-    )
-    fallback_replicas = forms.IntegerField(
-        label="fallback_replicas", required=False, help_text="To spill or degrade to."
-    )
-    fallback_speed = forms.FloatField(label="fallback_speed", required=False, help_text="Above 1 for a smaller model.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Virtual time is cheap, and a verdict on a p99 takes thousands of requests.
-        self.initial = {"mode": "open", "duration_s": "10m", "warmup_s": "1m", "seed": DEFAULT_SEED} | dict(
-            self.initial
-        )
-        self.fields["seed"].help_text = "The same seed gives the same result."
+        self.fields["mode"].initial = "open"
         slo = self.fields["slo"]
         assert isinstance(slo, forms.ModelChoiceField)
         slo.empty_label = "Objectives typed here"
-        self.fields.update(policy_fields())
-        self.fields["duration_s"].required = False
+        self.fields.update({name: _policy_field(option) for name, option in _POLICIES.items()})
 
-    def chosen_load(self, workload: Workload) -> Load:
-        load, requests = super().chosen_load(workload), self.cleaned_data["requests"]
-        if requests is not None:
-            return replace(load, requests=requests, duration_s=None)
-        if load.duration_s is None and not load.replays_trace:
+    def option_values(self) -> dict[str, Any]:
+        values, data = super().option_values(), self.cleaned_data
+        if data["mode"] != "trace" and not values.keys() & {"duration_s", "requests"}:
             raise BadInput("Give a duration, or a number of requests.", field="duration_s")
-        return load
-
-    def clean_seed(self) -> int:
-        return DEFAULT_SEED if self.cleaned_data["seed"] is None else int(self.cleaned_data["seed"])
-
-    def start(self, created_by: str) -> WhatIf:
-        data, basis = self.cleaned_data, self.chosen_basis()
-        workload = data["workload"].workload if data["workload"] else Workload(**self.given(*LENGTH_FIELDS))
-        with blaming("objectives"):
-            slo = self.chosen_slo() or parse_slo([data["objectives"]])
-        setup: dict[str, Any] = {"load": self.chosen_load(workload), "policies": Policies(**self.given(*TYPES))}
-        question = Simulation(**setup, fleet=Fleet(**self.given(*_FLEET_FIELDS)))
-        if data["question"] == "capacity":
-            price = basis.price_per_hour if basis and data["price_per_hour"] is None else data["price_per_hour"]
-            fleet = Fleet(**self.given("batching", *_FALLBACK_FIELDS))
-            question = Capacity(**setup, fleet=fleet, price_per_hour=price)
-        return ask(
-            question, basis=basis, knobs=self.given(*MODELLED_KNOBS), workload=workload, slo=slo, created_by=created_by
-        )
+        return values | {
+            "slo": values["slo"] or tuple(self.given("objectives").values()),
+            "policies": {name: format_setting(value) for name, value in self.given(*_POLICIES).items()},
+            "capacity": data["question"] == "capacity",
+        }
 
 
 class ExperimentForm(EngineForm):
+    omits = tuple(_OPTIONS.keys() - {"records", "runs", "target", "profile", "token_ms", "speed", "seed", *_READING})
     sections = (("", ["text"]), ("Traffic", ["trace", "speed", "seed"]), EngineForm.engine_section)
     optional_sections = (("Knobs, for an engine other than the scenario's", [*MODELLED_KNOBS]),)
+    field_changes: ClassVar[dict[str, dict[str, Any]]] = {
+        **EngineForm.field_changes,
+        "speed": {"label": "Speed of the trace (×)"},
+        "seed": {"help_text": "Blank keeps the scenario's own."},
+    }
 
     text = forms.CharField(label="Scenario", widget=text_area(26), help_text="TOML. Edit it freely.")
     trace = forms.ModelChoiceField(
@@ -136,25 +175,33 @@ class ExperimentForm(EngineForm):
         empty_label="The scenario's own",
         help_text="A stored workload that has a trace.",
     )
-    speed = forms.FloatField(label="Speed of the trace (×)", initial=1)
-    seed = forms.IntegerField(required=False, help_text="Blank keeps the scenario's own.")
     source = forms.ChoiceField(
         label="Simulate",
         widget=forms.RadioSelect,
         initial="own",
-        choices=[("own", "The scenario's own engine."), *SOURCES],
+        choices=[("own", "The scenario's own engine."), *_SOURCES],
     )
 
-    def start(self, created_by: str) -> WhatIf:
-        data, basis = self.cleaned_data, self.chosen_basis()
-        try:
-            return ask(
-                ScenarioFile(text=data["text"].replace("\r\n", "\n") + "\n", speed=data["speed"], seed=data["seed"]),
-                basis=basis,
-                knobs=self.given(*MODELLED_KNOBS),
-                workload=data["trace"].workload if data["trace"] else Workload(),
-                created_by=created_by,
-            )
-        except BadInput as error:  # Most name a field of the file, not one of this form.
-            error.field = error.field if error.field in ("trace", "speed") else "text"
-            raise
+    def field_blamed(self, name: str) -> str:
+        """Most errors name a field of the file, not one of this form."""
+        field = super().field_blamed(name)
+        return field if field in ("trace", "speed", *self.engine_section[1]) else "text"
+
+    def option_values(self) -> dict[str, Any]:
+        text, trace = self.cleaned_data["text"] + "\n", self.cleaned_data["trace"]
+        scenario = Upload("The scenario", io.BytesIO(text.encode()))
+        return super().option_values() | {"scenario_text": scenario, "workload": trace and trace.name}
+
+
+def _described(run: Run) -> str:
+    return f"{run}: {run.spec.label}{' (simulated)' * run.simulated}, {run.load_text}"
+
+
+def _policy_field(option: Option) -> forms.Field:
+    """Blank is the default. It is labelled by the name that messages, scenario files and --policy use."""
+    default = format_setting(option.default)
+    widget: forms.Widget = forms.TextInput({"placeholder": "none" if option.default in (None, {}) else default})
+    if values := sorted(option.choices) or (["off", "on"] if option.type is bool else []):
+        widget = forms.Select(choices=[("", default), *((each, each) for each in values if each != default)])
+    parse = partial(parse_policy, option.name)
+    return ParsedField(parse, required=False, label=option.name, help_text=option.hint, widget=widget)

@@ -7,6 +7,7 @@ import msgspec
 from django.utils import timezone
 
 from benchmarks.errors import BadInput, Stopped
+from benchmarks.options import changed_in
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.wording import warns
 from benchmarks.server_info import ServerInfo
@@ -19,12 +20,12 @@ from console.runs.models import Run
 from console.runs.records import chunks_of, report_fields
 from console.whatif.engines import SimulatedEngine, fitted_engine, overrides_for, scenario_for, unfitted_engine
 from console.whatif.models import WhatIf
-from console.whatif.policies import changed_in, written
 from console.whatif.question import Basis, Capacity, ScenarioFile
 from console.workloads.services import with_data
 from tuner.capacity.planner import plan_capacity
 from tuner.capacity.traffic_search import scaled, simulate_or_stop
 from tuner.experiments.file import parse_experiment
+from tuner.policies.settings import format_setting
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Progress, Result, simulate
 from tuner.twin.twin import OUTSIDE_RANGE
@@ -182,7 +183,9 @@ def _described(scenario: Scenario, engine: SimulatedEngine) -> dict[str, Any]:
         **{name: msgspec.to_builtins(getattr(scenario, name)) for name in ("profile", "fleet", "policies")},
         "settings": engine.knobs,
         "inferred": engine.inferred,
-        "changed": {name: written(value) for name, value in changed.items() if name not in ("replicas", "batching")},
+        "changed": {
+            name: format_setting(value) for name, value in changed.items() if name not in ("replicas", "batching")
+        },
     }
 
 

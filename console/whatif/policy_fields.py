@@ -6,8 +6,8 @@ from django import forms
 from msgspec import inspect
 
 from console.core.forms import ParsedField
-from console.whatif.policies import TYPES, parse_policy, written
-from tuner.policies.settings import Policies
+from console.whatif.policies import TYPES
+from tuner.policies.settings import Policies, format_setting, parse_policy
 
 # Fields are labelled by the names that messages, scenario files and --policy use.
 HELP = {
@@ -63,6 +63,6 @@ def _widget(name: str) -> forms.Widget:
     kind, default = TYPES[name], getattr(Policies(), name)
     if isinstance(kind, inspect.LiteralType | inspect.BoolType):
         values = kind.values if isinstance(kind, inspect.LiteralType) else (False, True)
-        others = [(written(value), written(value)) for value in values if value != default]
-        return forms.Select(choices=[("", written(default)), *others])
-    return forms.TextInput({"placeholder": "none" if default in (None, {}) else written(default)})
+        others = [(format_setting(value), format_setting(value)) for value in values if value != default]
+        return forms.Select(choices=[("", format_setting(default)), *others])
+    return forms.TextInput({"placeholder": "none" if default in (None, {}) else format_setting(default)})

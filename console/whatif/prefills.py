@@ -4,16 +4,17 @@ from typing import Any
 
 import msgspec
 
+from benchmarks.options import changed_in
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
 from console.runs.models import LoadJob, Run
 from console.slos.models import StoredSlo
 from console.targets.models import Target
-from console.whatif.forms import LENGTH_FIELDS
 from console.whatif.models import WhatIf
-from console.whatif.policies import changed_in, written
 from console.whatif.question import Basis, Capacity, ScenarioFile
+from console.workloads.forms import LENGTH_FIELDS
 from console.workloads.models import StoredWorkload
+from tuner.policies.settings import format_setting
 
 Values = dict[str, Any]  # By field. "notice" says what could not be carried over.
 
@@ -34,14 +35,14 @@ def for_run(run: Run) -> Values:
 
 def for_what_if(what_if: WhatIf) -> Values:
     question, basis, workload = what_if.question, what_if.basis, what_if.workload
-    values = (_engine(basis) if basis else {}) | {name: written(value) for name, value in what_if.knobs.items()}
+    values = (_engine(basis) if basis else {}) | {name: format_setting(value) for name, value in what_if.knobs.items()}
     if isinstance(question, ScenarioFile):
         if workload.file and not _stored(workload):
             values["notice"] = f"{workload.file.name} is not a stored workload. Add it as one, to use it again."
         return values | msgspec.structs.asdict(question) | {"trace": _stored(workload)}
     changed = changed_in(question.fleet) | changed_in(question.policies)
     values |= _traffic(workload, question.load, what_if.run) | _slo(what_if)
-    values |= {name: written(value) for name, value in changed.items()}
+    values |= {name: format_setting(value) for name, value in changed.items()}
     if isinstance(question, Capacity):
         values |= {"question": "capacity", "price_per_hour": question.price_per_hour}
     return values
@@ -93,5 +94,5 @@ def _load(load: Load) -> Values:
     mode = "trace" if load.replays_trace else "open" if load.rate_rps else "closed"
     values = {name: value for name, value in msgspec.structs.asdict(load).items() if value is not None}
     return {"mode": mode} | {
-        name: written(value) if isinstance(value, float) else value for name, value in values.items()
+        name: format_setting(value) if isinstance(value, float) else value for name, value in values.items()
     }

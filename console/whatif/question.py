@@ -7,9 +7,8 @@ import msgspec
 from benchmarks.engines.knobs import Knobs
 from benchmarks.workloads.spec import Load
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet
+from tuner.simulator.fleet import Fleet
 
-DEFAULT_SEED = 0  # Fixed, so that two what-ifs differ only in what was changed.
 TWIN_OF = "twin of "
 
 

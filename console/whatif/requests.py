@@ -66,7 +66,9 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
     ] = None
     knobs: Annotated[
         Knobs,
-        Option(flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."),
+        Option(
+            flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."
+        ),
     ] = {}
     model: Annotated[str | None, Option(group="engine", help="the model's name in the report")] = None
     fleet: Fleet
@@ -80,7 +82,9 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
     ] = None
     policies: Annotated[
         Knobs,
-        Option(flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}),
+        Option(
+            flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}
+        ),
     ] = {}
     capacity: Annotated[
         bool,

@@ -1,21 +1,44 @@
-"""Asking a what-if: the one way in, from the page and from the command line."""
+"""Asking a what-if."""
+
+from typing import Any
 
 import msgspec
 
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
+from benchmarks.files.document import open_document
+from benchmarks.options import assignments
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Workload
 from console.jobs.services import submit
-from console.runs.services import load_job_fields
+from console.runs.services import Notify, load_job_fields, resolve_workload
+from console.slos.models import slo_named
 from console.targets.models import Target
-from console.whatif.engines import SimulatedEngine, overrides_for, scenario_for, unfitted_engine
+from console.targets.selectors import target_named
+from console.whatif import bases
+from console.whatif.engines import SimulatedEngine, overrides_for, parse_knobs, scenario_for, unfitted_engine
 from console.whatif.models import WhatIf
-from console.whatif.question import Basis, Capacity, Question, ScenarioFile
+from console.whatif.question import Basis, Capacity, Question, ScenarioFile, Simulation
+from console.whatif.requests import DEFAULT_SEED, SimulationRequest
+from console.whatif.scenario_files import shipped_text
 from console.workloads.services import with_data
 from tuner.capacity.planner import check_plan
 from tuner.experiments.file import parse_experiment
+from tuner.policies.settings import parse_policies
 from tuner.simulator.scenario import check_context
+
+
+def resolve_simulation(request: SimulationRequest, notify: Notify | None = None) -> dict[str, Any]:
+    """The arguments of `ask`, with every default applied."""
+    knobs, workload = parse_knobs(assignments(request.knobs)), resolve_workload(request, notify)
+    basis = _basis_for(request)
+    return {
+        "question": _experiment(request, workload) if request.is_experiment else _simulation(request, basis, workload),
+        "basis": basis and msgspec.structs.replace(basis, model=request.model or basis.model),
+        "knobs": knobs,
+        "workload": workload,
+        "slo": slo_named(request.slo),
+    }
 
 
 def ask(
@@ -44,6 +67,39 @@ def ask(
     )
     submit(what_if)
     return what_if
+
+
+def _basis_for(request: SimulationRequest) -> Basis | None:
+    if request.records:
+        with blaming("records"):
+            return bases.file_basis(request.records.source, name=request.records.name, options=request.reading)
+    if request.runs:
+        with blaming("runs"):
+            return bases.runs_basis(list(request.runs))
+    if request.target is not None:
+        with blaming("target"):
+            return bases.target_basis(target_named(request.target))
+    if request.profile is not None:
+        return bases.profile_basis(request.profile)
+    return None if request.token_ms is None else bases.textbook_basis(request.token_ms)
+
+
+def _simulation(request: SimulationRequest, basis: Basis | None, workload: Workload) -> Simulation:
+    shorthands = {name: request.given[name] for name in ("bins", "lengths") if name in request.given}
+    load = request.load_for(workload, seed=DEFAULT_SEED)
+    policies = parse_policies(assignments(request.policies | shorthands))
+    if not request.capacity:
+        return Simulation(load=load, fleet=request.fleet, policies=policies)
+    price = basis.price_per_hour if basis and request.price_per_hour is None else request.price_per_hour
+    return Capacity(load=load, fleet=request.fleet, policies=policies, price_per_hour=price)
+
+
+def _experiment(request: SimulationRequest, workload: Workload) -> ScenarioFile:
+    if request.workload and not workload.is_trace:
+        raise BadInput(f"The workload {request.workload!r} has no trace. Give one that has, or edit the scenario.")
+    file = request.scenario_text
+    text = open_document(file.source, file.name).data.decode() if file else shipped_text(request.scenario or "")
+    return ScenarioFile(text=text, speed=request.load.speed, seed=request.given.get("seed"))
 
 
 def _checked_title(

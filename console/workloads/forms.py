@@ -1,38 +1,33 @@
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from django import forms
 
-from benchmarks.errors import BadInput
-from benchmarks.files.options import TIME_UNITS, ReadOptions, options_among
+from benchmarks.errors import BadInput, blaming
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import options_of
 from benchmarks.workloads.presets import PRESETS
-from console.core.forms import SectionedForm, blaming, reporting_bad_input
+from benchmarks.workloads.spec import Workload
+from console.core.forms import OptionsForm, reporting_bad_input
 from console.workloads.models import StoredWorkload
 from console.workloads.services import store_file
 
-_LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
+LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
 
 
-def _optional_choice(label: str, *choices: tuple[str, str]) -> forms.ChoiceField:
-    return forms.ChoiceField(label=label, required=False, choices=[("", "Work it out from the file"), *choices])
-
-
-class ReadingForm(SectionedForm):
+class ReadingForm(OptionsForm):
     """Settles what an uploaded file leaves ambiguous."""
 
-    advanced = ["time_unit", "date_order", "decimal"]
-
-    time_unit = _optional_choice("Time unit", *((unit, unit) for unit in TIME_UNITS))
-    date_order = _optional_choice("Date order", ("dmy", "Day first (dmy)"), ("mdy", "Month first (mdy)"))
-    decimal = _optional_choice("Decimal mark", (".", "Point: 1.5"), (",", "Comma: 1,5"))
+    request_class: ClassVar[Any] = ReadOptions
+    field_changes = {name: {"blank": [("", "Work it out from the file")]} for name in options_of(ReadOptions)}
 
     def read_options(self) -> ReadOptions:
-        return options_among(self.cleaned_data)
+        return ReadOptions(**self.given(*options_of(ReadOptions)))
 
 
 class WorkloadForm(ReadingForm, forms.ModelForm):
-    sections = (("", ["name", "source", "upload", "preset", *_LENGTH_FIELDS, "api"]),)
+    sections = (("", ["name", "source", "upload", "preset", *options_of(Workload)]),)
     shown_when = {
         "source=synthetic": ["preset", "prompt_tokens", "shared_prefix_tokens"],
         "source=synthetic|prompts": ["output_tokens"],
@@ -55,21 +50,20 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
 
     class Meta:
         model = StoredWorkload
-        fields = ["name", *_LENGTH_FIELDS, "api"]
-        help_texts = {
+        fields = ["name", *options_of(Workload)]
+        help_texts = {name: option.hint for name, option in options_of(Workload).items()} | {
             "prompt_tokens": "A count (256), a range (64..512), or lognormal:MEDIAN,LONGEST. "
             "The chat template counts towards it.",
             "output_tokens": "Written the same way. Synthetic replies have exactly this many; replies to your own "
             "prompts, at most.",
             "shared_prefix_tokens": "The start that all of a run's prompts share, such as a system prompt. "
             "At 0, no prompt hits the prefix cache.",
-            "api": "A model with no chat template needs Completions.",
         }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.initial["source"] = self.instance.file["kind"] if self.instance.file else "synthetic"
-        fills = {name: {field: getattr(each, field) for field in _LENGTH_FIELDS} for name, each in PRESETS.items()}
+        fills = {name: {field: getattr(each, field) for field in LENGTH_FIELDS} for name, each in PRESETS.items()}
         self.fields["preset"].widget.attrs["data-fills"] = json.dumps(fills)
 
     def _post_clean(self) -> None:

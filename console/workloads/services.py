@@ -11,7 +11,7 @@ from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.workloads.data import PromptSet, Trace, WorkloadData
 from benchmarks.workloads.spec import FileInfo, Workload
-from console.workloads.models import FILE_FORMAT, StoredFile
+from console.workloads.models import FILE_FORMAT, StoredFile, StoredWorkload
 
 
 def store_file(
@@ -39,3 +39,10 @@ def with_data(workload: Workload) -> Workload:
     stored.check_format()
     data = msgspec.msgpack.decode(zlib.decompress(stored.data), type=Trace | PromptSet)
     return msgspec.structs.replace(workload, data=data)
+
+
+def workload_named(name: str) -> Workload:
+    if stored := StoredWorkload.objects.filter(name=name).first():
+        return stored.workload
+    names = ", ".join(StoredWorkload.objects.values_list("name", flat=True)[:20]) or "none yet"
+    raise BadInput(f"There is no workload {name!r} (stored: {names}). Add it in the console.", field="workload")

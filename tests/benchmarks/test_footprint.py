@@ -1,9 +1,10 @@
+from console.targets.requests import Footprint
 import math
 
 import pytest
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.footprint import carbon_of, check_footprint_inputs, cost_of, footprint_facts, format_figure
+from benchmarks.reports.footprint import carbon_of, cost_of, footprint_facts, format_figure
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import records_of, report_of
 from tuner.goals import GOALS
@@ -81,7 +82,7 @@ def test_there_is_no_carbon_without_energy_or_an_intensity():
 )
 def test_an_impossible_input_names_its_field(field, value):
     with pytest.raises(BadInput) as raised:
-        check_footprint_inputs(**{"price_per_hour": 0, "grid_g_per_kwh": 0, "pue": 1, field: value})
+        Footprint.of({"price_per_hour": 0, "grid_g_per_kwh": 0, "pue": 1, field: value})
     assert raised.value.field == field
 
 

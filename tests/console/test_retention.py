@@ -26,7 +26,7 @@ from console.studies.services import resume_study, start_study
 from console.whatif.bases import runs_basis, target_basis
 from tests.support.crowding import SLO, done, finished_study
 from tests.support.measuring import SHORT
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 from tuner.space import parse_dimension
 
 
@@ -142,7 +142,7 @@ def test_trials_go_by_their_study_which_resumes_if_its_search_needs_no_records(n
 
 
 def test_a_search_that_reads_records_refuses_to_resume_without_them(ninety_days, target, old_run):
-    request = StudyRequest(space=(parse_dimension(target.spec.engine.knob("rate"), "2..40"),))
+    request = SearchSpec(space=(parse_dimension(target.spec.engine.knob("rate"), "2..40"),))
     study = start_study(request, target=target, slo=SLO, workload=SHORT, load=Load(duration_s=9), created_by="test")
     old_run.row().update(study=aged(study, days=91, state="stopped"), number=1, counts=True)
     expire_old()

@@ -35,12 +35,12 @@ from console.workloads.services import store_file, with_data
 from tests.support.clocks import Clock, all_at_once
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 from tuner.space import Dimension
 
 SLO = parse_slo(["e2e:p99<=5s"])
 BRIEF = Load(concurrency=2, requests=6)
-SEQS = StudyRequest(space=(Dimension(name="max_num_seqs", choices=(8, 32)),), budget_s=3600)
+SEQS = SearchSpec(space=(Dimension(name="max_num_seqs", choices=(8, 32)),), budget_s=3600)
 
 
 class FreeWorker:

@@ -5,6 +5,7 @@ import pytest
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
+from benchmarks.options import changed_in
 from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import process_is_ending
@@ -18,14 +19,13 @@ from console.targets.models import Target
 from console.whatif import bases, jobs
 from console.whatif.jobs import fleet_footprint
 from console.whatif.models import WhatIf
-from console.whatif.policies import changed_in, parse_policies, written
 from console.whatif.policy_fields import policy_fields
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
 from console.whatif.summaries import AnswerRow, AnswerTable, warnings_of
 from console.workloads.models import StoredFile, StoredWorkload
-from tuner.policies.settings import Policies
+from tuner.policies.settings import Policies, format_setting, parse_policies
 
 # Every request takes 100 ms once it has a place: 10 tokens at 10 ms.
 FORM = {

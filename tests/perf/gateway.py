@@ -33,7 +33,7 @@ from tests.support.engine_suite import drawn_case
 from tests.support.nginx import listens
 from tests.support.simulating import report_of
 from tuner.engine.profiles import PROFILES
-from tuner.simulator.scenario import Fault
+from tuner.simulator.fleet import Fault
 
 ON_SERVER_CORE = ["taskset", "-c", str(SERVER_CORE)]
 ENGINE = {"profile": PROFILES["demo"], "max_num_batched_tokens": 2048}

@@ -10,7 +10,8 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import PROFILES, EngineSettings
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet, Scenario
+from tuner.simulator.fleet import Fleet
+from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate
 
 RATES_RPS = {"continuous": 3000, "static": 1500}

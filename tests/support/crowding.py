@@ -31,7 +31,7 @@ from console.whatif.question import Simulation
 from console.whatif.services import ask
 from console.workloads.models import StoredWorkload
 from tests.support.measuring import SHORT
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 from tuner.space import parse_dimension
 
 SLO = parse_slo(["e2e:p99<=5s", "ttft:p95<=2s"])
@@ -48,7 +48,7 @@ def done(job):
 def finished_study(target):
     """Of two short trials."""
     space = (parse_dimension(target.spec.engine.knob("concurrency"), "1,4"),)
-    request = StudyRequest(space=space, start={"concurrency": 1}, strategy="grid")
+    request = SearchSpec(space=space, start={"concurrency": 1}, strategy="grid")
     return done(start_study(request, target=target, workload=SHORT, load=Load(duration_s=0.5, warmup_s=0), **_INLINE))
 
 

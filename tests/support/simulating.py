@@ -7,7 +7,8 @@ from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, textbook_profile
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet, Scenario
+from tuner.simulator.fleet import Fleet
+from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate
 
 TEN_MS = textbook_profile(0.01)

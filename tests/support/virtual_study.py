@@ -14,9 +14,10 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler
-from tuner.planning import StudyRequest, plan_study, usual_warmup_s
+from tuner.planning import SearchSpec, plan_study, usual_warmup_s
 from tuner.searches import new_search
-from tuner.simulator.scenario import Fault, Fleet, Scenario
+from tuner.simulator.fleet import Fault, Fleet
+from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate
 from tuner.space import parse_space
 from tuner.trials import EarlyStop, Outcome
@@ -46,7 +47,7 @@ class Case:
         request = {"space": parse_space(self.knobs.split(), VLLM), "start": start, "length_is_free": True} | request
         warmup_s = usual_warmup_s(request.get("strategy", "auto"))
         return plan_study(
-            StudyRequest(**request),
+            SearchSpec(**request),
             slo=parse_slo([self.slo]),
             workload=self.workload,
             load=Load(duration_s=30, warmup_s=warmup_s, seed=1000 * seed),

@@ -10,7 +10,7 @@ from tests.support.simulating import TEN_MS, scenario_of, trace_of
 from tuner.capacity.plan import CapacityPlan
 from tuner.capacity.planner import plan_capacity
 from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, scaled
-from tuner.simulator.scenario import Fault
+from tuner.simulator.fleet import Fault
 from tuner.simulator.simulation import simulate
 
 # Each replica serves one request at a time, in 100 ms.

@@ -5,7 +5,7 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.plan import ClimbSettings
-from tuner.planning import StudyRequest, plan_study
+from tuner.planning import SearchSpec, plan_study
 from tuner.searches import new_search
 from tuner.space import parse_space
 from tuner.trials import Outcome
@@ -14,7 +14,7 @@ NOTHING_SET = {}
 
 
 def plan_of(*knobs, own_knobs=NOTHING_SET, budget_s=10**5, **options):
-    request = StudyRequest(space=parse_space(knobs, VLLM), strategy="hill-climb", budget_s=budget_s, **options)
+    request = SearchSpec(space=parse_space(knobs, VLLM), strategy="hill-climb", budget_s=budget_s, **options)
     load = Load(duration_s=30, warmup_s=10)
     return plan_study(request, slo=parse_slo(["e2e:p99<=1s"]), workload=Workload(), load=load, own_knobs=own_knobs)
 

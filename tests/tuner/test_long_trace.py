@@ -6,7 +6,7 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from tests.support.simulating import trace_of
 from tuner.findings import find
-from tuner.planning import StudyRequest, plan_study
+from tuner.planning import SearchSpec, plan_study
 from tuner.searches import new_search
 
 RUSH_S = 40_000
@@ -20,7 +20,7 @@ def day_with_a_rush(rush_rps):
 
 def planned(load, rush_rps=10, **request):
     slo, workload = parse_slo(["e2e:p99<=1s"]), day_with_a_rush(rush_rps)
-    return plan_study(StudyRequest(**request), slo=slo, workload=workload, load=load, own_knobs={})
+    return plan_study(SearchSpec(**request), slo=slo, workload=workload, load=load, own_knobs={})
 
 
 def planned_load(*arguments, **request):

@@ -7,7 +7,7 @@ from benchmarks.workloads.spec import Workload
 from tests.support.simulating import endings_of, report_of, trace_of
 from tuner.engine.profiles import PROFILES
 from tuner.policies.lengths import Bins, LengthPredictor
-from tuner.simulator.scenario import Fault
+from tuner.simulator.fleet import Fault
 
 DEMO = PROFILES["demo"]
 DEAD_REPLICA = (Fault(replicas=1, error_chance=1),)

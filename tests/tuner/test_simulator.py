@@ -15,7 +15,7 @@ from tests.support.simulating import endings_of, report_of, scenario_of, trace_o
 from tuner.engine.profiles import PROFILES, textbook_profile
 from tuner.engine.scheduler import Scheduler, Sequence
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fault
+from tuner.simulator.fleet import Fault
 from tuner.simulator.simulation import simulate
 
 ROUTERS, QUEUES = (get_args(Policies.__annotations__[name]) for name in ("router", "queue"))

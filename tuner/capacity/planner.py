@@ -34,7 +34,8 @@ from tuner.capacity.traffic_search import (
     scaled,
     simulate_or_stop,
 )
-from tuner.simulator.scenario import MAX_REPLICAS, Scenario, check_context
+from tuner.simulator.fleet import MAX_REPLICAS
+from tuner.simulator.scenario import Scenario, check_context
 from tuner.simulator.simulation import Result
 
 _FIRST_STEP = 1.15

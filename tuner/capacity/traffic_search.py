@@ -17,7 +17,8 @@ from benchmarks.units import DAY_S
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet, Scenario
+from tuner.simulator.fleet import Fleet
+from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Result, simulate
 
 PRECISION = 0.03

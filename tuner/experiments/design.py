@@ -3,12 +3,13 @@
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.ranges import check_ranges
+from benchmarks.options import check_ranges
 from benchmarks.slo import Slo, parse_slo
 from tuner.engine.profiles import NO_KV_LIMIT, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet, Scenario
+from tuner.simulator.fleet import Fleet
+from tuner.simulator.scenario import Scenario
 from tuner.strict import suggest, within
 
 _ENGINE_RANGES = {

@@ -9,7 +9,7 @@ from tuner.engine.profiles import textbook_profile
 from tuner.experiments.figures import Figure
 from tuner.experiments.outcomes import VariantOutcome
 from tuner.policies.settings import Policies
-from tuner.simulator.scenario import Fleet
+from tuner.simulator.fleet import Fleet
 
 _FULL_BATCH = 0.98
 _ALPHA = 0.005  # On each side of a share. A curve has many points.

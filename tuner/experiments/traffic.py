@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.ranges import check_ranges
+from benchmarks.options import check_ranges
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.schedule import open_schedule, shapes
 from benchmarks.workloads.spec import DEFAULT_TIMEOUT_S, FileInfo, Load, Workload

@@ -70,7 +70,9 @@ class Policies(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         float | None,
         Option(range=(0.001, DAY_S), group=_TAIL, hint="An attempt with no first token by then has failed."),
     ] = None
-    retry_backoff_s: Annotated[float, Option(range=(0, 60), group=_TAIL, hint="The wait before the first retry.")] = 0.05
+    retry_backoff_s: Annotated[float, Option(range=(0, 60), group=_TAIL, hint="The wait before the first retry.")] = (
+        0.05
+    )
     retry_budget: Annotated[
         float | None, Option(range=(0, 10), group=_TAIL, hint="Retries for each request, at most.")
     ] = None
@@ -80,7 +82,9 @@ class Policies(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     breaker_open_s: Annotated[float, Option(range=(0.001, 3600), group=_TAIL, hint="How long it stays out.")] = 5.0
     degrade_above: Annotated[
         int | None,
-        Option(range=(1, _MOST), group=_TAIL, hint="Requests in flight or queued, from which on new ones are degraded."),
+        Option(
+            range=(1, _MOST), group=_TAIL, hint="Requests in flight or queued, from which on new ones are degraded."
+        ),
     ] = None
     degrade_to_tokens: Annotated[
         int | None,

@@ -11,8 +11,9 @@ from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt, Request, Timer, Upstream
 from tuner.simulator.events import Events
+from tuner.simulator.fleet import Fault
 from tuner.simulator.replicas import ContinuousReplica, Server, StaticPool, Usage
-from tuner.simulator.scenario import Fault, Scenario
+from tuner.simulator.scenario import Scenario
 
 OnEnd = Callable[[Request, float, int, str], None]  # The time, the output tokens, and "" or why it failed.
 NewScheduler = Callable[..., Scheduler]

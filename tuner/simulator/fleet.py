@@ -72,5 +72,3 @@ class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 "stall_s": (0, DAY_S),
             }
             check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
-
-

@@ -1,19 +1,15 @@
 """What a simulation is asked: which replicas, behind which policies, under which traffic."""
 
-from tuner.simulator.fleet import Fleet
-from typing import Literal
-
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.ranges import check_ranges
+from benchmarks.options import check_ranges
 from benchmarks.slo import Slo
-from benchmarks.units import DAY_S
 from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.policies.settings import Policies
-
+from tuner.simulator.fleet import Fleet
 
 _STATIC_ONLY = ("adaptive_bins", "adaptive_batch", "batch_wait_s", "straggler_factor")
 _CONTINUOUS_ONLY = ("router", "hedge", "breaker_failures")  # A static pool has one queue, and no replica to choose.
