@@ -1,9 +1,11 @@
 """What the remote command line calls. The console runs each command's own code, and sends back what it printed."""
 
+import io
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 from django.http import HttpRequest
@@ -17,12 +19,11 @@ from console.api.idempotency import Key, done_once, started_once
 from console.api.middleware import refusal_of
 from console.api.routing import Subject, needs
 from console.api.schemas import In, Json, Out, stream_of
-from console.api.stand_in import StandIn
 from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE
 from console.cli.parsing import function_named, parser
 from console.cli.progress import length_s, raise_failure, title_of
 from console.cli.remote.offers import Offer, offer_for
-from console.cli.terminal import Note, using
+from console.cli.terminal import STANDARD_STREAM, Note, Piece, Terminal, using
 from console.jobs.models import Event, Job, State
 from console.jobs.services import find_job
 from console.schedules.models import OPEN_STAGES, Turn
@@ -32,6 +33,42 @@ from console.studies.services import resume_study
 router = Subject("Command line")
 
 Arguments = Annotated[list[str], Field(min_length=1, max_length=1000, examples=[["runs", "--json"]])]
+
+
+@dataclass
+class RemoteTerminal(Terminal):
+    """The console's end of a remote user's terminal. It has only what the caller sent, and keeps what is shown."""
+
+    files: Mapping[str, BinaryIO] = field(default_factory=dict)
+    sent_variables: Mapping[str, str] = field(default_factory=dict)
+    has_screen: bool = False
+    shown: list[Piece] = field(default_factory=list)
+
+    is_local = False
+
+    def show(self, piece: Piece) -> None:
+        self.shown.append(piece)
+
+    def source(self, name: str) -> BinaryIO:
+        if name not in self.files:
+            raise BadInput(f"{name} was not sent along, and the console reads none of its own files. Upload it.")
+        self.files[name].seek(0)
+        return self.files[name]
+
+    def has_file(self, name: str) -> bool:
+        return name in self.files
+
+    def standard_input(self) -> BinaryIO:
+        return self.files.get(STANDARD_STREAM) or io.BytesIO()
+
+    def variables(self) -> Mapping[str, str]:
+        return self.sent_variables
+
+    def is_screen(self) -> bool:
+        return self.has_screen
+
+    def check_writable(self, name: str) -> None:
+        """The client has checked."""
 
 
 class Command(In):
@@ -64,22 +101,22 @@ def run_command(
     if len(files := files or []) != len(command.file_names):
         raise BadInput("Give one name for each file.", field="file_names")
     uploads = {name: stream_of(each) for name, each in zip(command.file_names, files, strict=True)}
-    stand_in = StandIn(uploads, command.variables, command.is_screen)
-    with using(stand_in):
+    remote = RemoteTerminal(uploads, command.variables, command.is_screen)
+    with using(remote):
         options, offer = _admitted(command.arguments)
         if not offer.start:
-            work = partial(_answer, stand_in, lambda: _ended(function_named(options.handler)(options)))
+            work = partial(_answer, remote, lambda: _ended(function_named(options.handler)(options)))
             return work() if offer.can_repeat else done_once(request, work)
         start = function_named(offer.start)
         if offer.subject == "turn":  # Its job may come later.
-            return done_once(request, lambda: _answer(stand_in, lambda: _next(options, offer, start(options))))
-        return _answer(stand_in, lambda: _next(options, offer, started_once(request, lambda: start(options))))
+            return done_once(request, lambda: _answer(remote, lambda: _next(options, offer, start(options))))
+        return _answer(remote, lambda: _next(options, offer, started_once(request, lambda: start(options))))
 
 
 @router.post("/commands/continue", response=Answer)
 def continue_command(request: HttpRequest, body: Continuation) -> Json:
     """Get the result of a command whose job has ended."""
-    with using(stand_in := StandIn()):
+    with using(remote := RemoteTerminal()):
         options, offer = _admitted(body.arguments)
         kind, _, number = body.subject.partition("-")
         subject = Turn.objects.filter(pk=number).first() if kind == "turn" else find_job(body.subject)
@@ -87,7 +124,7 @@ def continue_command(request: HttpRequest, body: Continuation) -> Json:
             raise Refusal(
                 "not_found", f"This command has no {body.subject}. It may have been deleted.", field="subject"
             )
-        return _answer(stand_in, lambda: _next(options, offer, _unless_cut_off(subject)))
+        return _answer(remote, lambda: _next(options, offer, _unless_cut_off(subject)))
 
 
 def _admitted(arguments: list[str]) -> tuple[Namespace, Offer]:
@@ -101,13 +138,13 @@ def _admitted(arguments: list[str]) -> tuple[Namespace, Offer]:
     return options, offer
 
 
-def _answer(stand_in: StandIn, work: Callable[[], Json]) -> Json:
+def _answer(remote: RemoteTerminal, work: Callable[[], Json]) -> Json:
     try:
-        standing = work()
+        progress = work()
     except TailtunerError as error:
-        stand_in.show(Note(f"tailtuner: {error}"))
-        standing = _ended(BAD_INPUT if isinstance(error, BadInput) else COULD_NOT_MEASURE)
-    return {"output": msgspec.json.decode(msgspec.json.encode(stand_in.shown))} | standing
+        remote.show(Note(f"tailtuner: {error}"))
+        progress = _ended(BAD_INPUT if isinstance(error, BadInput) else COULD_NOT_MEASURE)
+    return {"output": msgspec.json.decode(msgspec.json.encode(remote.shown))} | progress
 
 
 def _ended(status: int) -> Json:

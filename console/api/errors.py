@@ -35,7 +35,6 @@ STATUSES = {
 }
 # From the names that services blame to those of the bodies.
 _FIELDS = {
-    "budget": "budget_s",
     "settings": "knobs",
     "changes": "knobs",
     "command": "launch",

@@ -8,17 +8,32 @@ from pydantic import BaseModel, ConfigDict, Field
 from benchmarks.errors import BadInput
 from console.accounts.roles import Role, current_actor
 from console.api.errors import found
-from console.api.idempotency import Key, done_once
+from console.api.idempotency import Key, done_once, started_once
 from console.api.routing import Subject, gives_file, needs
-from console.api.schemas import Day, In, Json, Number, Out, Page, Paging, Search, Text, Verdict
-from console.api.stand_in import options_of
-from console.cli.factsheet import sheet_for
+from console.api.schemas import (
+    NOT_IN_BODIES,
+    NOT_IN_JOB_BODIES,
+    Day,
+    In,
+    Json,
+    LoadIn,
+    Number,
+    Out,
+    Page,
+    Paging,
+    Search,
+    ServerLoadIn,
+    Text,
+    Verdict,
+    with_options,
+)
 from console.factsheets import services
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES
 from console.factsheets.layout import compared_versions
 from console.factsheets.models import Link, Version
 from console.factsheets.views import file_response
+from console.runs.services import resolve
 
 router = Subject("Factsheets")
 
@@ -47,7 +62,10 @@ class About(BaseModel):
         if len(named := [name for name in _SUBJECTS if getattr(self, name) is not None]) != 1:
             raise BadInput("Give one of run, study and target.", field=named[-1] if named else "run")
         try:
-            return sheet_for(options_of("factsheet 0", self.model_dump()))
+            if (self.start or self.end) and self.target is None:
+                raise BadInput("start and end choose a target's runs. Give a target, or leave them out.")
+            given = Inputs(**self.model_dump(include=set(Inputs.__struct_fields__)))
+            return draft(given, self.run, self.study, self.target, self.start, self.end)
         except BadInput as error:
             error.field = error.field or named[0]
             raise

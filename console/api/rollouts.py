@@ -7,16 +7,27 @@ from ninja import Query
 from pydantic import Field
 
 from console.accounts.roles import current_actor
-from console.api.asking import LoadIn
 from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import Json, Number, Out, Page, Paging, Text
-from console.cli import rollout as command
-from console.rollouts import proposals, services
-from console.rollouts import summaries as presenting
+from console.api.schemas import (
+    NOT_IN_BODIES,
+    NOT_IN_JOB_BODIES,
+    Json,
+    LoadIn,
+    Number,
+    Out,
+    Page,
+    Paging,
+    ServerLoadIn,
+    Text,
+    with_options,
+)
+from console.rollouts import proposals, services, summaries
 from console.rollouts.models import Proposal, Rollout
+from console.rollouts.requests import RolloutRequest
+from console.runs.services import resolve
 from console.targets.models import Setting
 from console.targets.selectors import target_named
 
@@ -26,12 +37,13 @@ Outcome = Literal["promoted", "rolled_back", "paused"]
 Decision = Literal["open", "approved", "rejected", "superseded"]
 
 
+@with_options(RolloutRequest, without=NOT_IN_BODIES)
 class ChangeIn(LoadIn):
-    command = "rollout"
-
     target: Text
-    study: Number | None = Field(None, description="Take its winner's knobs, and by default its SLO and load.")
-    real_traffic: bool = Field(False, description="Watch the server's own metrics, and send no load.")
+
+    def job_values(self) -> Json:
+        values = proposals.resolve_rollout(RolloutRequest.of(self.option_values()))
+        return values | {"created_by": current_actor().name}
 
 
 class RolloutOut(JobOut):
@@ -69,7 +81,7 @@ def list_rollouts(request: HttpRequest, filters: Query[RolloutFilter]) -> Json:
 @router.post("/rollouts", response={202: RolloutOut})
 def start_rollout(request: HttpRequest, body: ChangeIn, key: Key = None) -> Json:
     """Apply new knobs under guard, now."""
-    return _whole(body.start(request, command.start))
+    return _whole(started_once(request, lambda: services.start_rollout(**body.job_values())))
 
 
 @router.get("/rollouts/{int:rollout}", response=RolloutOut)
@@ -112,19 +124,14 @@ def list_proposals(request: HttpRequest, filters: Query[ProposalFilter]) -> Json
 @router.post("/proposals", response={201: ProposalOut})
 def propose(request: HttpRequest, body: ChangeIn) -> Json:
     """Propose a change, for an operator to approve."""
-
-    def store(options: Namespace) -> Proposal:
-        values: dict[str, Any] = command.job_values(options, target_named(body.target))
-        return proposals.propose(**values, created_by=current_actor().name)
-
-    return _proposal_json(body.read(store))
+    return _proposal_json(proposals.propose(**body.job_values()))
 
 
 @router.get("/proposals/{int:proposal}", response=ProposalOut)
 def get_proposal(request: HttpRequest, proposal: Number) -> Json:
     """Read a proposal, with the outage to expect."""
     shown = get_object_or_404(Proposal, pk=proposal)
-    return _proposal_json(shown) | {"watch": presenting.watch_text(shown), "outage": presenting.outage_text(shown)}
+    return _proposal_json(shown) | {"watch": summaries.watch_text(shown), "outage": summaries.outage_text(shown)}
 
 
 @router.post("/proposals/{int:proposal}/approve", response={202: RolloutOut})
@@ -147,7 +154,7 @@ def _summary(rollout: Rollout) -> Json:
 
 
 def _whole(rollout: Rollout) -> Json:
-    return job_json(rollout) | presenting.rollout_json(rollout)
+    return job_json(rollout) | summaries.rollout_json(rollout)
 
 
 def _proposal_json(proposal: Proposal) -> Json:

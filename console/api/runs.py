@@ -6,27 +6,43 @@ from pydantic import Field
 
 from benchmarks.errors import BadInput, blaming
 from console.accounts.roles import current_actor
-from console.api.asking import ServerLoadIn
 from console.api.errors import Refusal, found
-from console.api.idempotency import Key, done_once
+from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject, gives_file
-from console.api.schemas import Json, Number, Out, Page, Reading, Source, Texts, Verdict, stream_of
-from console.api.stand_in import options_of
-from console.cli import bench, inputs
+from console.api.schemas import (
+    NOT_IN_BODIES,
+    NOT_IN_JOB_BODIES,
+    Json,
+    LoadIn,
+    Number,
+    Out,
+    Page,
+    Reading,
+    ServerLoadIn,
+    Source,
+    Texts,
+    Verdict,
+    stream_of,
+    with_options,
+)
+from console.runs import services
 from console.runs.imports import import_runs
 from console.runs.models import Run
+from console.runs.requests import BenchmarkRequest
 from console.runs.selectors import compare_runs, run_numbered
+from console.runs.services import resolve
 from console.runs.summaries import listing_json, report_json
 from console.runs.views import records_response
+from console.slos.models import slo_named
 
 router = Subject("Runs")
 
 
+@with_options(BenchmarkRequest, without=NOT_IN_JOB_BODIES)
 class BenchIn(ServerLoadIn):
-    command = "bench"
-
-    workers: Number | None = Field(None, description="How many send the load together.")
+    def job_values(self) -> Json:
+        return resolve(BenchmarkRequest.of(self.option_values()))
 
 
 class Latency(Out):
@@ -99,14 +115,14 @@ def list_runs(request: HttpRequest, filters: Query[RunFilter]) -> Json:
 @router.post("/runs", response={202: RunOut})
 def start_run(request: HttpRequest, body: BenchIn, key: Key = None) -> Json:
     """Start a benchmark."""
-    return run_json(body.start(request, bench.start))
+    by = current_actor().name
+    return run_json(started_once(request, lambda: services.start_run(**body.job_values(), created_by=by)))
 
 
 @router.post("/runs/import", response={201: Imported})
 def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Importing], key: Key = None) -> Json:
     """Store runs from a records file, or from a result of vllm bench serve."""
-    with blaming("slo"):
-        slo = inputs.slo_from(options_of("bench", {"slo": how.slo}))
+    slo = slo_named(how.slo)
 
     def store() -> Json:
         reading, by = how.read_options(), current_actor().name

@@ -1,3 +1,7 @@
+from console.api.schemas import LoadIn, ServerLoadIn, NOT_IN_BODIES, NOT_IN_JOB_BODIES, with_options
+from console.api.idempotency import started_once
+from console.accounts.actors import current_actor
+from console.runs.services import resolve
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
@@ -13,11 +17,10 @@ from console.api.routing import Subject
 from console.api.runs import BenchIn
 from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
 from console.api.studies import TuneIn
-from console.cli import bench, tune
 from console.rollouts.models import Watch
 from console.runs.selectors import run_numbered
 from console.schedules import services, turns
-from console.schedules import summaries as presenting
+from console.schedules import summaries
 from console.schedules.job import ScheduledJob
 from console.schedules.summaries import trend_of
 from console.targets.selectors import target_named
@@ -71,14 +74,14 @@ class ScheduleOut(Out):
 @router.get("/schedules", response=Page[ScheduleOut])
 def list_schedules(request: HttpRequest, paging: Query[Paging], paused: bool | None = None) -> Json:
     """List the schedules."""
-    rows = [pair for pair in presenting.with_last_turns() if paused in (None, pair[0].is_paused)]
-    return paging.page(rows, lambda pair: presenting.schedule_json(*pair))
+    rows = [pair for pair in summaries.with_last_turns() if paused in (None, pair[0].is_paused)]
+    return paging.page(rows, lambda pair: summaries.schedule_json(*pair))
 
 
 @router.get("/schedules/{path:name}/history", response=Page[TurnOut])
 def list_turns(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
     """List what came of each of a schedule's times, newest first."""
-    return paging.page(found(services.schedule_named, name).turns.defer("figures"), presenting.turn_json)
+    return paging.page(found(services.schedule_named, name).turns.defer("figures"), summaries.turn_json)
 
 
 @router.get("/schedules/{path:name}/trend", response=Out)
@@ -91,7 +94,7 @@ def get_trend(request: HttpRequest, name: str, weeks: Annotated[int, Query(ge=1,
 def run_schedule(request: HttpRequest, name: str, ignore_window: bool = False, key: Key = None) -> Json:
     """Run a schedule's job now."""
     schedule = found(services.schedule_named, name)
-    return done_once(request, lambda: presenting.turn_json(turns.run_now(schedule, ignore_window=ignore_window)))
+    return done_once(request, lambda: summaries.turn_json(turns.run_now(schedule, ignore_window=ignore_window)))
 
 
 @router.post("/schedules/{path:name}/baseline", response=ScheduleOut)
@@ -107,7 +110,7 @@ def set_baseline(request: HttpRequest, name: str, body: Baseline) -> Json:
 def get_schedule(request: HttpRequest, name: str) -> Json:
     """Read a schedule."""
     schedule = found(services.schedule_named, name)
-    return presenting.schedule_json(schedule, schedule.turns.first())
+    return summaries.schedule_json(schedule, schedule.turns.first())
 
 
 @router.put("/schedules/{path:name}", response=ScheduleOut)
@@ -115,9 +118,7 @@ def save_schedule(request: HttpRequest, name: str, body: ScheduleIn) -> Json:
     """Store a schedule, or replace one and keep its history."""
     if body.bench and body.tune:
         raise BadInput("A schedule runs a benchmark or a study. Give one of them.", field="tune")
-    values: dict[str, Any] = {}
-    if asked := body.bench or body.tune:
-        values = asked.read(bench.job_values if body.bench else tune.job_values)
+    values = asked.job_values() if (asked := body.bench or body.tune) else {}
     with blaming("to"):
         to = target_named(body.to) if body.to else None
     policy = services.Policy(

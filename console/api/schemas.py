@@ -1,5 +1,11 @@
 """What the bodies of every subject are made of."""
 
+from collections.abc import Collection
+from pydantic import create_model
+from benchmarks.engines import knobs
+from benchmarks.errors import BadInput
+from benchmarks.options import Option, Upload, options_of
+from console.targets.requests import ServerRequest
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
 from typing import Annotated, Any, BinaryIO, Generic, Literal, TypeVar, cast
@@ -13,6 +19,7 @@ from console.api.errors import STATUSES
 from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
 
 Item = TypeVar("Item")
+Body = TypeVar("Body", bound=type[BaseModel])
 Json = dict[str, Any]
 
 
@@ -38,6 +45,18 @@ Moment = Annotated[AwareDatetime, AfterValidator(_near)]
 Verdict = Literal["met", "missed", "inconclusive"]
 Source = Literal["measured", "simulated"]
 JobState = Literal["queued", "running", "completed", "paused", "stopped", "failed", "errored"]
+
+# A body names a stored workload for a file, and a stored target for the rest of a server's options.
+NOT_IN_BODIES = tuple(options_of(ReadOptions))
+NOT_IN_JOB_BODIES = (*NOT_IN_BODIES, *options_of(ServerRequest))
+_API_TYPES: dict[Any, Any] = {
+    int: Number,
+    str: Text,
+    Upload: str,
+    tuple[str, ...]: Texts,
+    dict[str, str]: dict[str, Text],
+    knobs.Knobs: Knobs,
+}
 
 
 class In(BaseModel):
@@ -88,20 +107,60 @@ class Search(Paging):
     search: str | None = Field(None, description="A part of the name.")
 
 
+def with_options(kind: Any, *, without: Collection[str] = (), nullable: bool = True) -> Callable[[Body], Body]:
+    """Gives a body a field for each option that it does not declare itself. With `nullable`, null leaves one out."""
+
+    def extend(body: Any) -> Any:
+        skipped = {*without, *body.model_fields}
+        options = [each for each in options_of(kind).values() if each.in_api and each.name not in skipped]
+        fields: dict[str, Any] = {each.name: _field_for(each, nullable=nullable) for each in options}
+        return create_model(body.__name__, __base__=body, __doc__=body.__doc__, __module__=body.__module__, **fields)
+
+    return extend
+
+
+def _field_for(option: Option, *, nullable: bool) -> tuple[Any, Any]:
+    kind: Any = _API_TYPES.get(option.type, option.type)
+    if option.choices:
+        kind = Literal[tuple(option.choices)]
+    elif option.reads_file:
+        kind = str  # Longer than any other text.
+    default = list(option.default) if option.container is tuple else option.default
+    if default is None or (nullable and not option.container and kind is not bool):
+        kind, default = kind | None, None
+    return kind, Field(default, description=option.description, examples=option.example and [option.example])
+
+
+@with_options(ReadOptions)
 class Reading(BaseModel):
     """Settles what an uploaded file leaves ambiguous."""
 
-    time_unit: Literal[TIME_UNITS] | None = None  # type: ignore[valid-type]
-    date_order: Literal[DATE_ORDERS] | None = None  # type: ignore[valid-type]
-    decimal: Literal[DECIMALS] | None = None  # type: ignore[valid-type]
-
     def read_options(self) -> ReadOptions:
-        return ReadOptions(**self.model_dump(include=set(Reading.model_fields)))
+        return ReadOptions(**self.model_dump(include=set(options_of(ReadOptions))))
+
+
+class LoadIn(In):
+    def option_values(self) -> Json:
+        given = {name: value for name, value in self.given().items() if value is not None}
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+
+
+class ServerLoadIn(LoadIn):
+    """Of a server's options it has only those that hold no command and no credential."""
+
+    url: Text | None = Field(None, description="In place of a target: a running server that needs no key.")
+    model: Text | None = None
+    knobs: Knobs = Field({}, description="Engine knobs, on top of those in force.")
+    may_restart: bool = Field(False, description="Restart the target even if it is serving.")
+
+    def option_values(self) -> Json:
+        values = super().option_values()
+        if bool(values.get("target")) == bool(self.url):
+            raise BadInput("Give either a stored target's name or a server's URL.", field="target")
+        return values
 
 
 def stream_of(upload: UploadedFile) -> BinaryIO:
     return cast(BinaryIO, upload.file)
 
 
-def assignments(values: dict[str, Any]) -> list[str]:
-    return [f"{name}={value}" for name, value in values.items()]

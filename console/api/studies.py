@@ -5,16 +5,28 @@ from ninja import Query
 from pydantic import Field
 
 from console.accounts.roles import current_actor
-from console.api.asking import ServerLoadIn
 from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import Json, Knobs, Number, Page, Source, Text, Verdict
-from console.cli import sweep, tune
+from console.api.schemas import (
+    NOT_IN_BODIES,
+    NOT_IN_JOB_BODIES,
+    Json,
+    Knobs,
+    LoadIn,
+    Number,
+    Page,
+    ServerLoadIn,
+    Source,
+    Text,
+    Verdict,
+    with_options,
+)
+from console.runs.services import resolve
 from console.studies import services
-from console.studies import services as demo
 from console.studies.models import Study
+from console.studies.requests import StudyRequest, SweepRequest
 from console.studies.summaries import study_json, sweep_result
 from tuner.goals import GOALS
 from tuner.searches import STRATEGIES
@@ -22,25 +34,16 @@ from tuner.searches import STRATEGIES
 router = Subject("Studies")
 
 
+@with_options(StudyRequest, without=NOT_IN_JOB_BODIES)
 class TuneIn(ServerLoadIn):
-    command = "tune"
-    flags = {"space": "knob", "baseline": "start", "steps": "step"}
-
-    space: dict[str, Text] = Field({}, examples=[{"concurrency": "2..64", "max_num_seqs": "8,16,32"}])
-    baseline: Knobs = Field({}, description="The knobs to start from.")
-    strategy: Literal[tuple(STRATEGIES)] | None = None  # type: ignore[valid-type]
-    goal: Literal[tuple(GOALS)] | None = None  # type: ignore[valid-type]
-    budget_s: float | None = None
-    steps: dict[str, float] = Field({}, description="Of hill-climb.")
-    rounds: Number | None = Field(None, description="Of hill-climb.")
+    def job_values(self) -> Json:
+        return resolve(StudyRequest.of(self.option_values()))
 
 
+@with_options(SweepRequest, without=NOT_IN_JOB_BODIES)
 class SweepIn(ServerLoadIn):
-    command = "sweep"
-
-    concurrencies: Text | None = Field(None, examples=["1,2,4,8"])
-    rates: Text | None = Field(None, examples=["5..40"])
-    points: Number | None = Field(None, description="How many loads to take from a range.")
+    def job_values(self) -> Json:
+        return resolve(SweepRequest.of(self.option_values()))
 
 
 class StudySummary(JobOut):
@@ -72,19 +75,21 @@ def list_studies(request: HttpRequest, filters: Query[StudyFilter]) -> Json:
 @router.post("/studies", response={202: StudyOut})
 def start_study(request: HttpRequest, body: TuneIn, key: Key = None) -> Json:
     """Start a search for the best setting."""
-    return _whole(body.start(request, tune.start))
+    by = current_actor().name
+    return _whole(started_once(request, lambda: services.start_study(**body.job_values(), created_by=by)))
 
 
 @router.post("/studies/sweep", response={202: StudyOut})
 def start_sweep(request: HttpRequest, body: SweepIn, key: Key = None) -> Json:
     """Start to measure a series of loads."""
-    return _whole(body.start(request, sweep.start))
+    by = current_actor().name
+    return _whole(started_once(request, lambda: services.start_sweep(**body.job_values(), created_by=by)))
 
 
 @router.post("/studies/demo", response={202: StudyOut})
 def start_demo(request: HttpRequest, key: Key = None) -> Json:
     """Start the demo, a study of the simulated server."""
-    return _whole(started_once(request, lambda: demo.start_demo(created_by=current_actor().name)))
+    return _whole(started_once(request, lambda: services.start_demo(created_by=current_actor().name)))
 
 
 @router.get("/studies/{int:study}", response=StudyOut)

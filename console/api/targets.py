@@ -10,53 +10,21 @@ from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Paging, Search, Text, Texts, assignments
+from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Paging, Search, Text, Texts, with_options
 from console.targets import services
 from console.targets.models import Target
+from console.targets.requests import LAUNCHER_OPTIONS, PLAIN_OPTIONS, TargetRequest
 from console.targets.selectors import setting_json, target_json, target_named
 
 router = Subject("Targets")
 
 
-class TargetSettings(In):
-    """The fields that are stored as they are given."""
-
-    engine: Literal[tuple(ENGINES)] = "vllm"  # type: ignore[valid-type]
-    model: Text = ""
-    power_url: Text = ""
-    power_gpus: Text = ""
-    idle_s: float | None = None
-    ca_pem: str = ""
-    start_timeout_s: Number = Target().start_timeout_s
-    gpu_model: Text = ""
-    gpu_count: Number | None = None
-    price_per_hour: float | None = None
-    queue: Text = ""
-    gpu_set: Text = ""
-    serve_at: Text = ""
-    may_restart: bool = False
-    grid_g_per_kwh: float | None = None
-    pue: float | None = None
-    model_revision: Text = ""
-    intended_use: Text = ""
-    limits: Text = ""
-
-
-class TargetChange(TargetSettings):
+@with_options(TargetRequest, without=LAUNCHER_OPTIONS, nullable=False)
+class TargetChange(In):
     """Only an admin may give a launch command, a launcher, declared knobs or credentials."""
 
     name: Name = ""
-    url: Text = Field("", description="Of a running server. Give this or `launch`.")
-    launch: Text = Field("", description="The command that starts the server.")
-    knobs: Knobs = Field({}, description="The settings in force.")
-    declared_knobs: Texts = []
-    api_key: Text = Field("", description="Never given back. An empty one removes it.")
     headers: dict[str, Text] = Field({}, description="Never given back.")
-    launcher: Json = Field(
-        {}, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."
-    )
-    ssh_key: str = Field("", description="Never given back. An empty one removes it.")
-    kubeconfig: str = Field("", description="Never given back. An empty one removes it.")
 
 
 class NewTarget(TargetChange):
@@ -140,31 +108,19 @@ def delete_target(request: HttpRequest, name: str) -> None:
 
 
 def _saved(target: Target, body: TargetChange) -> Json:
-    given = body.given()
-    for name, value in body.given("name", *TargetSettings.model_fields).items():
+    given = {name: value for name, value in body.given().items() if value or name not in ("url", "launch")}
+    for name, value in body.given("name", *PLAIN_OPTIONS).items():
         setattr(target, name, value)
     target.clean_fields()
-    is_moved = body.url or body.launch or body.launcher.get("kubernetes")
-    url, launch = (body.url, body.launch) if is_moved else (target.url, str(target.spec.command or ""))
-    services.set_access(
-        target,
-        url=url,
-        command=launch,
-        api_key=given.get("api_key"),
-        headers=[f"{name}: {value}" for name, value in body.headers.items()] if "headers" in given else None,
-        settings=assignments(body.knobs) if "knobs" in given or url else None,
-        declarations=given.get("declared_knobs"),
-        may_set_command=current_actor().is_admin,
-        **body.given("launcher", "ssh_key", "kubeconfig"),
-    )
-    services.check_figures(target)
-    services.check_edit(target)
-    target.full_clean()
-    target.save()
+    given.pop("name", None)
+    if "headers" in given:
+        given["headers"] = tuple(f"{name}: {value}" for name, value in body.headers.items())
+    services.apply_request(target, TargetRequest.of(given))
+    services.save_target(target)
     return _as_json(target)
 
 
 def _as_json(target: Target) -> Json:
-    stored = {name: getattr(target, name) for name in (*TargetSettings.model_fields, "declared_knobs")}
+    stored = {name: getattr(target, name) for name in (*PLAIN_OPTIONS, "declared_knobs")}
     launch = {"launch": str(target.spec.command or "") or None, "has_credentials": bool(target.sealed_secrets)}
     return {name: None if value == "" else value for name, value in stored.items()} | launch | target_json(target)

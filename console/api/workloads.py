@@ -1,3 +1,4 @@
+from console.api.schemas import with_options
 from typing import Literal
 
 import msgspec
@@ -16,12 +17,10 @@ from console.workloads.services import store_file
 router = Subject("Workloads")
 
 
+@with_options(Workload, nullable=False)
 class WorkloadChange(In):
     name: Name = ""
     prompt_tokens: Text = Field(Workload().prompt_tokens, description="256, 64..512 or lognormal:MEDIAN,LONGEST.")
-    output_tokens: Text = Workload().output_tokens
-    shared_prefix_tokens: Number = 0
-    api: Literal[APIS] = Workload().api  # type: ignore[valid-type]
     file: None = Field(None, description="Give null to drop its file.")
 
 

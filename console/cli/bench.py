@@ -1,3 +1,10 @@
+from console.runs.requests import BenchmarkRequest
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 from typing import Any
 
@@ -12,22 +19,17 @@ from console.runs.services import start_run
 from console.runs.summaries import report_json
 
 
-def job_values(options: Namespace) -> dict[str, Any]:
-    target, slo, workload = inputs.target_from(options), inputs.slo_from(options), inputs.workload_from(options)
-    return {"target": target, "slo": slo, "workload": workload, "load": inputs.load_from(options, workload)}
-
-
 def bench(options: Namespace) -> int:
-    follow(run := start(options))
-    return report(options, run)
+    follow(run := start_bench(options))
+    return report_bench(options, run)
 
 
-def start(options: Namespace) -> Run:
+def start_bench(options: Namespace) -> Run:
     check_gate(options, _baseline(options))
-    return start_run(**job_values(options), **inputs.job_owner())
+    return start_run(**resolve(request_from(options, BenchmarkRequest), notify=output.note), **job_owner())
 
 
-def report(options: Namespace, run: Run) -> int:
+def report_bench(options: Namespace, run: Run) -> int:
     figures = report_json(run)
     if not figures or not figures["requests"]["sent"]:
         raise CannotMeasure(f"{run} was stopped before it had measured anything.")

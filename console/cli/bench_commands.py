@@ -1,8 +1,9 @@
 """The flags of `tailtuner bench`."""
 
+from console.runs.requests import BenchmarkRequest
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_load, add_server
 from console.cli.flags import add_command
 
 
@@ -21,10 +22,8 @@ def add_bench(commands: Any) -> None:
         "# Energy, idle power and carbon, from the GPUs of this machine",
         "tailtuner bench --url http://localhost:8001 --rate 20 --power-url nvml --idle 10s --grid-intensity 380",
     )
-    flags.add_server(parser)
-    flags.add_idle(parser)
-    flags.add_load(parser)
-    parser.add_argument("--workers", type=int, default=1, metavar="N", help="spread the load over N running workers")
+    add_server(parser, BenchmarkRequest)
+    add_load(parser, BenchmarkRequest)
     gate = parser.add_argument_group("in a pipeline")
     gate.add_argument(
         "--baseline", type=int, metavar="RUN", help="exit 99 if it is worse than that run beyond the noise"

@@ -1,5 +1,11 @@
 """`tailtuner target test`."""
 
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 
 from benchmarks.errors import CannotMeasure
@@ -12,15 +18,15 @@ from console.targets.services import start_check
 
 
 def test(options: Namespace) -> int:
-    follow(check := start(options))
-    return report(options, check)
+    follow(check := start_test(options))
+    return report_test(options, check)
 
 
-def start(options: Namespace) -> Check:
-    return start_check(target_named(options.name), **inputs.job_owner())
+def start_test(options: Namespace) -> Check:
+    return start_check(target_named(options.name), **job_owner())
 
 
-def report(options: Namespace, check: Check) -> int:
+def report_test(options: Namespace, check: Check) -> int:
     if check.state != State.COMPLETED:
         raise CannotMeasure("The test was stopped before its end. Run it again.")
     if options.json:

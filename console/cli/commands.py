@@ -62,6 +62,3 @@ _COMMANDS = (
 )
 
 
-def add_commands(commands: Any) -> None:
-    for add in _COMMANDS:
-        add(commands)

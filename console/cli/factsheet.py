@@ -2,7 +2,10 @@ from argparse import Namespace
 from pathlib import PurePath
 
 from benchmarks.errors import BadInput
+from console.accounts.actors import current_actor
 from console.cli import inputs, output
+from console.cli.inputs import flags_given, given_in, request_from, upload_named
+from console.cli.progress import job_owner
 from console.cli.terminal import STANDARD_STREAM, terminal
 from console.factsheets import builders as building
 from console.factsheets import services
@@ -11,6 +14,7 @@ from console.factsheets.exports import CONTENT_TYPES, export
 from console.factsheets.forms import whole_days
 from console.factsheets.inputs import Inputs
 from console.runs.selectors import run_numbered
+from console.runs.services import resolve
 from console.studies.services import study_numbered
 from console.targets.selectors import target_named
 
@@ -23,25 +27,21 @@ def factsheet(options: Namespace) -> int:
         raise BadInput("A PDF cannot be shown in a terminal. Give --output FILE.")
     if path:
         terminal().check_writable(path)
-    sheet = sheet_for(options)
+    sheet = _sheet_for(options)
     if options.publish:
-        version = services.publish(sheet, published_by=inputs.author())
+        version = services.publish(sheet, published_by=current_actor().name)
         output.note(f"Published as factsheet {version.pk}: {version}.")
         sheet = version.sheet()
     output.write(export(sheet, file_format, paper=options.paper), path)
     return 0
 
 
-def sheet_for(options: Namespace) -> Factsheet:
+def _sheet_for(options: Namespace) -> Factsheet:
     given = Inputs(**{name: getattr(options, name) for name in Inputs.__struct_fields__})
     if (options.start or options.end) and options.target is None:
         raise BadInput("--from and --to choose a target's runs. Give --target NAME, or leave them out.")
-    if options.published is not None:
-        if options.publish or given != Inputs():
-            raise BadInput("A published factsheet never changes. Make a new one from its run, study or target.")
-        return services.version_numbered(options.published).sheet()
-    if options.target is not None:
-        return building.period_factsheet(target_named(options.target), *whole_days(options.start, options.end), given)
-    if options.study is not None:
-        return building.study_factsheet(study_numbered(options.study), given)
-    return building.run_factsheet(run_numbered(options.run), given)
+    if options.published is None:
+        return draft(given, options.run, options.study, options.target, options.start, options.end)
+    if options.publish or given != Inputs():
+        raise BadInput("A published factsheet never changes. Make a new one from its run, study or target.")
+    return services.version_numbered(options.published).sheet()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import day
 from console.cli.flags import add_command
 
 
@@ -22,8 +22,8 @@ def add_factsheet(commands: Any) -> None:
     which.add_argument("--study", type=int)
     which.add_argument("--target", metavar="NAME")
     which.add_argument("--published", type=int, metavar="FACTSHEET", help="one that was published earlier")
-    parser.add_argument("--from", dest="start", type=flags.day, metavar="DATE", help="default: 30 days before --to")
-    parser.add_argument("--to", dest="end", type=flags.day, metavar="DATE", help="in UTC, included (default: today)")
+    parser.add_argument("--from", dest="start", type=day, metavar="DATE", help="default: 30 days before --to")
+    parser.add_argument("--to", dest="end", type=day, metavar="DATE", help="in UTC, included (default: today)")
     parser.add_argument("--format", choices=["html", "pdf", "json", "md"], help="default: by the file's ending, or md")
     parser.add_argument("--output", metavar="FILE", help="default: standard output")
     parser.add_argument("--paper", choices=["a4", "letter"], default="a4", type=str.lower)

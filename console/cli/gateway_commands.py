@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import duration, add_json, add_command
 
 
 def add_gateway(commands: Any) -> None:
-    parser = flags.add_command(
+    parser = add_command(
         commands,
         "gateway",
         "gateway:gateway",
@@ -40,8 +40,8 @@ def add_gateway(commands: Any) -> None:
     access.add_argument("--upstream-key", metavar="KEY", help="for callers with a key; or TAILTUNER_API_KEY_UPSTREAM")
     access.add_argument("--ca-cert", metavar="FILE", help="a private CA of the upstreams or the console, as PEM")
     access.add_argument("--max-body-bytes", type=int, metavar="N", help="default: 16 MiB")
-    access.add_argument("--timeout", type=flags.duration, help="of silence from an upstream (default 600 s)")
-    access.add_argument("--drain-timeout", type=flags.duration, default=600.0, help="after SIGTERM (default 600 s)")
+    access.add_argument("--timeout", type=duration, help="of silence from an upstream (default 600 s)")
+    access.add_argument("--drain-timeout", type=duration, default=600.0, help="after SIGTERM (default 600 s)")
     watching = parser.add_argument_group("watching")
     watching.add_argument("--records", action="store_true", help="print one line of JSON for each request")
     watching.add_argument("--otlp", metavar="URL", help="send spans to this OTLP/HTTP collector")
@@ -49,10 +49,10 @@ def add_gateway(commands: Any) -> None:
 
 
 def add_shift(commands: Any) -> None:
-    parser = flags.add_command(
+    parser = add_command(
         commands,
         "shift",
-        "shift:shift",
+        "rollouts:shift",
         "roll out new replicas by moving a gateway's traffic to them in steps",
         "# Exit status 0 if they are promoted, 99 if the traffic is moved back, and 98 if the guard cannot tell",
         "tailtuner shift --gateway chat --to green-1 green-2 --steps 5,25,50 --duration 5m",
@@ -60,5 +60,5 @@ def add_shift(commands: Any) -> None:
     parser.add_argument("--gateway", required=True, metavar="NAME")
     parser.add_argument("--to", required=True, nargs="+", metavar="TARGET", help="the new replicas")
     parser.add_argument("--steps", metavar="A,B,C", help="percent of the traffic (default 5,25,50); then 100")
-    parser.add_argument("--duration", type=flags.duration, help="of each step (default 2m)")
-    flags.add_json(parser)
+    parser.add_argument("--duration", type=duration, help="of each step (default 2m)")
+    add_json(parser)

@@ -12,8 +12,8 @@ from console.cli.parsing import DJANGO_COMMANDS, function_named, parser
 from console.cli.remote.offers import NEEDS_NO_CONSOLE, SERVICES, not_offered
 
 _REMOTE_VARIABLES = ("TAILTUNER_URL", "TAILTUNER_TOKEN")
-_WITH_SCHEDULER = {"up:up", "web:web", "workers:beat", "backups:backup", "backups:restore"}
-_UNDER_ANY_KEY = {"backups:backup", "backups:restore", "backups:adopt_key"}
+_WITH_SCHEDULER = {"services:up", "services:web", "services:beat", "maintenance:backup", "maintenance:restore"}
+_UNDER_ANY_KEY = {"maintenance:backup", "maintenance:restore", "maintenance:adopt_key"}
 
 
 def main() -> None:
@@ -52,9 +52,9 @@ def _run(arguments: list[str]) -> int:
         return _run_django(arguments)
     options = parser().parse_args(arguments)
     if is_remote and options.handler not in SERVICES | NEEDS_NO_CONSOLE:
-        from console.cli.remote.driving import drive
+        from console.cli.remote.driving import run_remotely
 
-        return drive(arguments, options)
+        return run_remotely(arguments, options)
     for name in _REMOTE_VARIABLES:  # The commands that this one starts are meant for this machine too.
         os.environ.pop(name, None)
     if options.handler not in NEEDS_NO_CONSOLE:
@@ -65,7 +65,7 @@ def _run(arguments: list[str]) -> int:
 def _get_ready(handler: str) -> None:
     from console import bootstrap
 
-    bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "backups:backup")
+    bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "maintenance:backup")
     if handler in SERVICES:
         bootstrap.check_release()
     if handler not in _UNDER_ANY_KEY:

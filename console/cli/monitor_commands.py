@@ -3,14 +3,14 @@
 from argparse import BooleanOptionalAction
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_json, add_slo, add_actions, add_command
 
 
 def add_monitor(commands: Any) -> None:
-    actions = flags.add_actions(commands, "monitor", "watch the real traffic of targets")
-    _add_set(actions)
-    flags.add_json(
-        flags.add_command(
+    actions = add_actions(commands, "monitor", "watch the real traffic of targets")
+    _add_monitor_set(actions)
+    add_json(
+        add_command(
             actions, "list", "monitors:listing", "list the monitors, worst first", "tailtuner monitor list"
         )
     )
@@ -18,13 +18,13 @@ def add_monitor(commands: Any) -> None:
         ("status", "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data"),
         ("remove", "stop monitoring a target, and delete its history of traffic"),
     ):
-        action = flags.add_command(actions, name, f"monitors:{name}", summary, f"tailtuner monitor {name} prod")
+        action = add_command(actions, name, f"monitors:{name}", summary, f"tailtuner monitor {name} prod")
         action.add_argument("name")
-        flags.add_json(action)
+        add_json(action)
     summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
-    rules = flags.add_command(actions, "rules", "monitors:rules", summary, example)
+    rules = add_command(actions, "rules", "monitors:rules", summary, example)
     rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
-    flags.add_command(
+    add_command(
         actions,
         "token",
         "monitors:token",
@@ -33,8 +33,8 @@ def add_monitor(commands: Any) -> None:
     )
 
 
-def _add_set(actions: Any) -> None:
-    parser = flags.add_command(
+def _add_monitor_set(actions: Any) -> None:
+    parser = add_command(
         actions,
         "set",
         "monitors:set_up",
@@ -45,7 +45,7 @@ def _add_set(actions: Any) -> None:
         """tailtuner monitor set prod --source prometheus --prometheus http://prometheus:9090 --labels 'job="chat"'""",
     )
     parser.add_argument("name", help="a stored target")
-    flags.add_slo(parser)
+    add_slo(parser)
     parser.add_argument("--rule", action="append", metavar="RULE", help="a plain rule")
     parser.add_argument("--stage", action="append", metavar="STAGE", help="NAME<=BUDGET [from HISTOGRAM{LABELS} [xN]]")
     parser.add_argument("--composite", metavar="SPEC", help="an objective for the server and its outside stages")
@@ -53,4 +53,4 @@ def _add_set(actions: Any) -> None:
     parser.add_argument("--prometheus", metavar="URL", help="its bearer token is read from TAILTUNER_PROMETHEUS_TOKEN")
     parser.add_argument("--labels", metavar="LABELS", help="of the server's series in Prometheus")
     parser.add_argument("--probe", action=BooleanOptionalAction, help="send one tiny request a minute")
-    flags.add_json(parser)
+    add_json(parser)

@@ -5,8 +5,11 @@ from argparse import Namespace
 from typing import Any
 
 from benchmarks.monitoring.wording import format_budget, format_latency, format_seconds, format_shares
+from console.accounts.actors import current_actor
 from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
+from console.cli.inputs import flags_given, given_in, request_from, upload_named
+from console.cli.progress import job_owner
 from console.cli.terminal import terminal
 from console.dashboard.views import fleet
 from console.jobs.queues import DEFAULT_QUEUE
@@ -16,15 +19,17 @@ from console.monitoring import summaries as presenting
 from console.monitoring.history import frozen_because
 from console.monitoring.models import Monitor, State, current
 from console.monitoring.prometheus import export_rules, metrics_token
-from console.slos.models import StoredSlo
+from console.runs.services import resolve
+from console.slos.models import StoredSlo, slo_named
+from console.targets.selectors import target_named
 
 
 def set_up(options: Namespace) -> int:
-    target = inputs.target_named(options.name)
-    stored = StoredSlo.objects.filter(name=options.slo[0]).first() if len(options.slo) == 1 else None
+    target = target_named(options.name)
+    stored = StoredSlo.objects.filter(name=options.slo[0]).first() if len(options.slo or ()) == 1 else None
     monitor = services.save_monitor(
         target,
-        slo=stored or (list(map(str, inputs.slo_from(options))) if options.slo else None),
+        slo=stored or (list(map(str, slo_named(options.slo))) if options.slo else None),
         source=options.source,
         prometheus_url=options.prometheus,
         prometheus_token=terminal().variables().get("TAILTUNER_PROMETHEUS_TOKEN") if options.prometheus else None,
@@ -58,7 +63,7 @@ def listing(options: Namespace) -> int:
 
 
 def status(options: Namespace) -> int:
-    monitor = services.monitor_of(inputs.target_named(options.name))
+    monitor = services.monitor_of(target_named(options.name))
     assessment = current(monitor.status.assessment, time.time())
     verdict, problem, frozen = presenting.verdict_of(assessment), monitor.status.problem, frozen_because(monitor.target)
     if options.json:
@@ -76,7 +81,7 @@ def status(options: Namespace) -> int:
 
 
 def remove(options: Namespace) -> int:
-    services.remove_monitor(inputs.target_named(options.name))
+    services.remove_monitor(target_named(options.name))
     if options.json:
         output.print_json({"removed": options.name})
     else:
@@ -85,7 +90,7 @@ def remove(options: Namespace) -> int:
 
 
 def rules(options: Namespace) -> int:
-    named = [services.monitor_of(inputs.target_named(name)) for name in dict.fromkeys(options.names)]
+    named = [services.monitor_of(target_named(name)) for name in dict.fromkeys(options.names)]
     output.write(export_rules(named or Monitor.objects.select_related("status", "target__server")))
     return 0
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from benchmarks.errors import BadInput
-from console.cli import commands
+from console.cli.commands import _COMMANDS
 from console.cli.terminal import terminal
 
 DJANGO_COMMANDS = ("changepassword", "check", "createsuperuser", "makemigrations", "migrate", "shell", "showmigrations")
@@ -38,7 +38,9 @@ def parser() -> argparse.ArgumentParser:
         f"Django's own commands work too: {', '.join(DJANGO_COMMANDS)}.",
     )
     top.add_argument("--version", action="version", version=version("tailtuner"))
-    commands.add_commands(top.add_subparsers(required=True, metavar="COMMAND"))
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    for add in _COMMANDS:
+        add(commands)
     return top
 
 

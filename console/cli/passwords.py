@@ -6,19 +6,20 @@ import sys
 from benchmarks.errors import BadInput
 from console.cli.terminal import terminal
 
-VARIABLE = "TAILTUNER_PASSWORD"
+PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
 
 
 def read_password() -> str:
-    given = terminal().variables().get(VARIABLE)
+    """It is never an argument, which other users of the machine could read."""
+    given = terminal().variables().get(PASSWORD_VARIABLE)
     if not given and terminal().is_local:
-        given = _prompted() if sys.stdin.isatty() else _piped()
+        given = _prompted_password() if sys.stdin.isatty() else _piped_password()
     if not given:
-        raise BadInput(f"No password was given. Pipe one in, set {VARIABLE}, or add --no-password.")
+        raise BadInput(f"No password was given. Pipe one in, set {PASSWORD_VARIABLE}, or add --no-password.")
     return given
 
 
-def _piped() -> str:
+def _piped_password() -> str:
     line = sys.stdin.buffer.readline().rstrip(b"\r\n")
     try:
         return line.decode("utf-8-sig")
@@ -26,7 +27,7 @@ def _piped() -> str:
         raise BadInput("The password is not UTF-8 text. Pipe it in as one line of text.") from None
 
 
-def _prompted() -> str:
+def _prompted_password() -> str:
     try:
         if (typed := getpass.getpass("Password: ")) != getpass.getpass("Again: "):
             raise BadInput("The two passwords differ. Try again.")

@@ -1,11 +1,18 @@
-"""Runs a job in this process, showing its events on standard error."""
+"""A command's job: whose it is, and running it in this process with its events on standard error."""
 
+from typing import Any
+from console.accounts.actors import current_actor
+from console.cli.terminal import terminal
 from benchmarks.errors import BadInput, CannotMeasure
 from console.cli.display import displaying, on_interrupt
 from console.jobs.claims import process_is_ending
 from console.jobs.models import Job, State
 from console.jobs.services import execute_inline
 from console.runs.models import Run
+
+
+def job_owner() -> dict[str, Any]:
+    return {"created_by": current_actor().name, "inline": terminal().is_local}
 
 
 def follow(job: Job) -> None:

@@ -1,3 +1,11 @@
+from console.rollouts.requests import RolloutRequest
+from console.rollouts.selectors import rollout_numbered
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 from typing import Any
 
@@ -17,16 +25,21 @@ from console.targets.selectors import target_named
 
 
 def rollout(options: Namespace) -> int:
-    if (job := start(options)).is_active:
+    if (job := start_rollout(options)).is_active:
         follow(job)
-    return report(options, job)
+    return report_rollout(options, job)
 
 
-def start(options: Namespace) -> Rollout:
-    return _decide(options) or _start(options)
+def start_rollout(options: Namespace) -> Rollout:
+    if number := options.promote or options.roll_back or options.watch_again:
+        return _decide(options, rollout_numbered(number))
+    if options.return_to:
+        return _return(options)
+    values = proposals.resolve_rollout(request_from(options, RolloutRequest), output.note)
+    return services.start_rollout(**values, **job_owner())
 
 
-def report(options: Namespace, job: Rollout) -> int:
+def report_rollout(options: Namespace, job: Rollout) -> int:
     if not job.outcome:
         raise CannotMeasure(f"{job} was stopped. {rollout_headline(job)}.")
     result = rollout_json(job)
@@ -44,43 +57,20 @@ def report(options: Namespace, job: Rollout) -> int:
     return 0 if options.roll_back else BY_VERDICT[VERDICTS[job.outcome]]
 
 
-def _decide(options: Namespace) -> Rollout | None:
-    if not (number := options.promote or options.roll_back or options.watch_again):
-        return None
-    paused = services.rollout_numbered(number)
+def _decide(options: Namespace, paused: Rollout) -> Rollout:
     if options.promote:
-        services.promote(paused, by=inputs.author())
+        services.promote(paused, by=current_actor().name)
     elif options.roll_back:
-        services.roll_back(paused, by=inputs.author(), inline=terminal().is_local)
+        services.roll_back(paused, by=current_actor().name, inline=terminal().is_local)
     else:
         services.watch_again(paused, inline=terminal().is_local)
     return paused
 
 
-def _start(options: Namespace) -> Rollout:
+def _return(options: Namespace) -> Rollout:
     if not options.target:
         raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
     target = target_named(options.target)
-    if options.return_to:
-        if options.set or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
-            raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
-        return services.return_to(setting, **inputs.job_owner())
-    return services.start_rollout(**job_values(options, target), **inputs.job_owner())
-
-
-def job_values(options: Namespace, target: Target) -> dict[str, Any]:
-    study = study_numbered(options.study) if options.study else None
-    changes = (proposals.winning_knobs(study) if study else {}) | target.spec.engine.parse_assignments(options.set)
-    watch = Watch.TRAFFIC if options.real_traffic else Watch.PROBE
-    has_load = options.concurrency is not None or options.rate is not None or options.trace
-    if options.real_traffic and has_load:
-        raise BadInput("--real-traffic sends no load. Leave out --concurrency, --rate and --trace.")
-    if options.real_traffic:
-        workload, load = Workload(), proposals.traffic_watch(options.duration, options.warmup)
-    elif study and not has_load:
-        workload, load = study.workload, proposals.watch_for_winner(study, watch, options.duration)
-    else:
-        workload = inputs.workload_from(options)
-        load = inputs.load_from(options, workload)
-    guard = {"slo": inputs.slo_from(options) or (study.slo if study else ()), "watch": watch, "study": study}
-    return {"target": target, "changes": changes, "workload": workload, "load": load} | guard
+    if options.knobs or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
+        raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
+    return services.return_to(setting, **job_owner())

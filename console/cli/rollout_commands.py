@@ -1,15 +1,16 @@
 """The flags of the commands that change what a target serves."""
 
+from console.rollouts.requests import RolloutRequest
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_load, add_flags, add_command
 
 
 def add_rollout(commands: Any) -> None:
-    parser = flags.add_command(
+    parser = add_command(
         commands,
         "rollout",
-        "rollout:rollout",
+        "rollouts:rollout",
         "apply new settings to a managed target, and roll them back if they fail",
         "# Exit status 0 if it is promoted, 99 if it is rolled back, and 98 if it waits for a decision",
         "tailtuner rollout --target prod --set max_num_seqs=64 --slo 'e2e:p99<=2s' --rate 10 --duration 1m",
@@ -21,13 +22,10 @@ def add_rollout(commands: Any) -> None:
         "tailtuner target history prod",
         "tailtuner rollout --target prod --return-to 4",
     )
-    parser.add_argument("--target", metavar="NAME", help="it is started first, if it is stopped")
-    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an engine knob to change")
-    parser.add_argument("--real-traffic", action="store_true", help="watch the server's own metrics, and send no load")
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--study", type=int, help="take its winner's knobs, and by default its SLO and load")
+    add_flags(parser, RolloutRequest, "change")
+    add_flags(which := parser.add_mutually_exclusive_group(), RolloutRequest, "winner")
     which.add_argument("--return-to", type=int, metavar="SETTING", help="restart with earlier knobs, with no watch")
     which.add_argument("--promote", type=int, metavar="ROLLOUT", help="keep the settings of one that paused")
     which.add_argument("--roll-back", type=int, metavar="ROLLOUT", help="undo one that paused")
     which.add_argument("--watch-again", type=int, metavar="ROLLOUT", help="give one that paused another look")
-    flags.add_load(parser)
+    add_load(parser, RolloutRequest)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_reading, add_json, add_slo
 from console.cli.flags import add_command
 
 
 def add_runs(commands: Any) -> None:
     parser = add_command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
     parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
-    flags.add_json(parser)
+    add_json(parser)
 
 
 def add_compare(commands: Any) -> None:
@@ -17,7 +17,7 @@ def add_compare(commands: Any) -> None:
         commands, "compare", "runs:compare", "put runs side by side, each against the first", "tailtuner compare 1 2"
     )
     parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
-    flags.add_json(parser)
+    add_json(parser)
 
 
 def add_export(commands: Any) -> None:
@@ -39,6 +39,6 @@ def add_import(commands: Any) -> None:
         "tailtuner import result.json --slo 'e2e:p99<=2s'",
     )
     parser.add_argument("file")
-    flags.add_slo(parser)
-    flags.add_reading(parser)
-    flags.add_json(parser)
+    add_slo(parser)
+    add_reading(parser)
+    add_json(parser)

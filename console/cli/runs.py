@@ -1,3 +1,11 @@
+from benchmarks.files.options import ReadOptions
+from console.slos.models import slo_named
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 from typing import Any
 
@@ -70,11 +78,13 @@ def export(options: Namespace) -> int:
 
 
 def import_file(options: Namespace) -> int:
+    upload = upload_named(options.file)
     runs = import_runs(
-        **inputs.file_named(options.file),
-        options=options_among(vars(options)),
-        slo=inputs.slo_from(options),
-        created_by=inputs.author(),
+        upload.source,
+        name=upload.name,
+        options=ReadOptions(**given_in(options, ReadOptions)),
+        slo=slo_named(options.slo or ()),
+        created_by=current_actor().name,
     )
     if options.json:
         output.print_json({"runs": [report_json(run) for run in runs]})

@@ -4,7 +4,7 @@ from typing import Any
 
 from console.cli.flags import add_actions, add_command, add_json, duration
 
-_SUMMARIES = {
+_SCHEDULE_ACTIONS = {
     "remove": "delete a schedule and its history; its runs stay",
     "pause": "let a schedule's times pass",
     "resume": "end a pause",
@@ -16,11 +16,11 @@ _SUMMARIES = {
 
 def add_schedule(commands: Any) -> None:
     actions = add_actions(commands, "schedule", "repeat a benchmark or a study")
-    _add_add(actions)
+    _add_schedule_add(actions)
     add_json(add_command(actions, "list", "schedules:listing", "list the schedules", "tailtuner schedule list --json"))
     parsers = {
         name: add_command(actions, name, f"schedules:{name}", summary, f"tailtuner schedule {name} nightly")
-        for name, summary in _SUMMARIES.items()
+        for name, summary in _SCHEDULE_ACTIONS.items()
     }
     for parser in parsers.values():
         parser.add_argument("name")
@@ -30,7 +30,7 @@ def add_schedule(commands: Any) -> None:
     parsers["baseline"].add_argument("run", nargs="?", type=int, metavar="RUN")
 
 
-def _add_add(actions: Any) -> None:
+def _add_schedule_add(actions: Any) -> None:
     parser = add_command(
         actions,
         "add",

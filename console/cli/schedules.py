@@ -9,6 +9,7 @@ from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
 from console.alerts.delivery import deliver_due
 from console.cli import bench, output, tune
 from console.cli.exits import BY_VERDICT
+from console.cli.inputs import request_from
 from console.cli.parsing import parser
 from console.cli.progress import follow
 from console.cli.terminal import terminal
@@ -19,15 +20,17 @@ from console.jobs.services import end_vanished
 from console.jobs.workers import live_workers
 from console.rollouts.models import Watch
 from console.rollouts.summaries import VERDICTS
+from console.runs.requests import BenchmarkRequest, ServerLoadRequest
 from console.runs.selectors import run_numbered
-from console.schedules import services, turns
-from console.schedules import summaries as presenting
+from console.runs.services import resolve
+from console.schedules import services, summaries, turns
 from console.schedules.baselines import WORSE
 from console.schedules.job import ScheduledJob
 from console.schedules.models import OPEN_STAGES, Stage, Turn
+from console.studies.requests import StudyRequest
 from console.targets.selectors import target_named
 
-_JOBS = {"bench": bench.job_values, "tune": tune.job_values}
+_JOBS: dict[str, type[ServerLoadRequest]] = {"bench": BenchmarkRequest, "tune": StudyRequest}
 
 
 def add(options: Namespace) -> int:
@@ -38,7 +41,7 @@ def add(options: Namespace) -> int:
         raise BadInput("A schedule starts a new study each time. Give its flags in place of --resume.")
     if any(getattr(job_options, name, None) for name in ("baseline", "junit", "markdown")):
         raise BadInput("A schedule keeps its own baseline and writes no file. See: tailtuner schedule baseline --help")
-    values = _JOBS[options.job[0]](job_options)
+    values = resolve(request_from(job_options, _JOBS[options.job[0]]), notify=output.note)
     schedule = services.save_schedule(
         options.name,
         cron=options.cron,
@@ -59,23 +62,21 @@ def add(options: Namespace) -> int:
     if not live_workers(HOUSEKEEPING_QUEUE):
         output.note("Schedules run only while the console does. Start it with: tailtuner up")
     options.json |= job_options.json
-    coming = "; ".join(presenting.next_times(schedule)) or "none while it is paused"
-    return output.answer(
-        options, presenting.schedule_json(schedule), f"Stored the schedule {schedule}. Next: {coming}."
-    )
+    coming = "; ".join(summaries.next_times(schedule)) or "none while it is paused"
+    return output.answer(options, summaries.schedule_json(schedule), f"Stored the schedule {schedule}. Next: {coming}.")
 
 
 def listing(options: Namespace) -> int:
-    found = presenting.with_last_turns()
+    found = summaries.with_last_turns()
     if options.json or not found:
-        as_json = {"schedules": [presenting.schedule_json(*each) for each in found]}
+        as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
         return output.answer(options, as_json, "No schedules yet. Add one with: tailtuner schedule add")
     rows = (
         [
             each.name,
             f"{each.cron} {each.time_zone}",
             f"{each.job.kind} {each.target_label}",
-            next(iter(presenting.next_times(each)), "paused"),
+            next(iter(summaries.next_times(each)), "paused"),
             _outcome(last) if last else "none yet",
         ]
         for each, last in found
@@ -91,32 +92,32 @@ def remove(options: Namespace) -> int:
 
 def pause(options: Namespace) -> int:
     services.set_paused(schedule := services.schedule_named(options.name), True)
-    return output.answer(options, presenting.schedule_json(schedule), f"Paused {schedule}.")
+    return output.answer(options, summaries.schedule_json(schedule), f"Paused {schedule}.")
 
 
 def resume(options: Namespace) -> int:
     services.set_paused(schedule := services.schedule_named(options.name), False)
-    coming = "; ".join(presenting.next_times(schedule))
-    return output.answer(options, presenting.schedule_json(schedule), f"Resumed {schedule}. Next: {coming}.")
+    coming = "; ".join(summaries.next_times(schedule))
+    return output.answer(options, summaries.schedule_json(schedule), f"Resumed {schedule}. Next: {coming}.")
 
 
 def baseline(options: Namespace) -> int:
     schedule = services.schedule_named(options.name)
     chosen = services.set_baseline(schedule, None if options.run is None else run_numbered(options.run))
-    return output.answer(options, presenting.schedule_json(schedule), f"{chosen} is the baseline of {schedule} now.")
+    return output.answer(options, summaries.schedule_json(schedule), f"{chosen} is the baseline of {schedule} now.")
 
 
 def history(options: Namespace) -> int:
     schedule = services.schedule_named(options.name)
     found = list(schedule.turns.all()[: max(options.limit, 0)])
     if options.json or not found:
-        return output.answer(options, {"history": list(map(presenting.turn_json, found))}, "It has not been due yet.")
+        return output.answer(options, {"history": list(map(summaries.turn_json, found))}, "It has not been due yet.")
     rows = ([schedule.timing.local(each.due_at), _outcome(each), str(each.job or ""), each.note] for each in found)
     output.print_table(["Due", "Outcome", "Job", "What happened"], rows, text_columns=4)
     return 0
 
 
-def start(options: Namespace) -> Turn:
+def start_run(options: Namespace) -> Turn:
     schedule = services.schedule_named(options.name)
     end_vanished()
     for left_over in schedule.turns.filter(stage__in=(Stage.RUNNING, Stage.APPLYING)):  # No beat may have ended it.
@@ -125,7 +126,7 @@ def start(options: Namespace) -> Turn:
 
 
 def run(options: Namespace) -> int:
-    turn = start(options)
+    turn = start_run(options)
     while turn.stage in OPEN_STAGES:
         if (job := turn.rollout or turn.job) and job.inline and job.is_active:
             _execute(turn, job)
@@ -134,13 +135,13 @@ def run(options: Namespace) -> int:
         turns.advance(turn.pk, inline=True)
         turn = Turn.objects.get(pk=turn.pk)
     deliver_due()
-    return report(options, turn)
+    return report_run(options, turn)
 
 
-def report(options: Namespace, turn: Turn) -> int:
+def report_run(options: Namespace, turn: Turn) -> int:
     if turn.stage != Stage.COMPLETED or (turn.rollout and not turn.rollout.outcome):
         raise CannotMeasure(turn.note)
-    output.answer(options, presenting.turn_json(turn), f"{turn.job}: {_outcome(turn)}. {turn.note}")
+    output.answer(options, summaries.turn_json(turn), f"{turn.job}: {_outcome(turn)}. {turn.note}")
     return BY_VERDICT[VERDICTS[turn.rollout.outcome] if turn.rollout else turn.verdict or None]
 
 

@@ -1,5 +1,11 @@
 """`tailtuner target stop`, `restore` and `history`."""
 
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 
 from benchmarks.engines.knobs import format_knobs
@@ -9,16 +15,16 @@ from console.core.templatetags import when
 from console.jobs.services import end_vanished
 from console.targets.models import Upkeep
 from console.targets.selectors import is_serving, setting_json, target_named
-from console.targets.services import require_managed, start_upkeep
+from console.targets import services
 
 
 def stop(options: Namespace) -> int:
-    if upkeep := start(options):
+    if upkeep := start_upkeep(options):
         follow(upkeep)
-    return report(options, upkeep)
+    return report_upkeep(options, upkeep)
 
 
-restore = stop  # `start` tells them apart.
+restore = stop  # `start_upkeep` tells them apart.
 
 
 def history(options: Namespace) -> int:
@@ -34,15 +40,15 @@ def history(options: Namespace) -> int:
     return 0
 
 
-def start(options: Namespace) -> Upkeep | None:
+def start_upkeep(options: Namespace) -> Upkeep | None:
     target = target_named(options.name)
-    require_managed(target)
+    services.require_managed(target)
     end_vanished()
-    stops = options.handler == "serving:stop"
-    return start_upkeep(target, stops=stops, **inputs.job_owner()) if is_serving(target) else None
+    stops = options.handler == "targets:stop"
+    return services.start_upkeep(target, stops=stops, **job_owner()) if is_serving(target) else None
 
 
-def report(options: Namespace, _: Upkeep | None) -> int:
+def report_upkeep(options: Namespace, _: Upkeep | None) -> int:
     target = target_named(options.name)
     serving = is_serving(target)
     if options.json:

@@ -1,3 +1,12 @@
+from benchmarks.options import Upload
+from console.whatif.requests import SimulationRequest
+from console.whatif.services import resolve_simulation
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import PurePath
@@ -16,42 +25,32 @@ from console.jobs.models import State
 from console.runs.summaries import scenario_facts
 from console.targets.selectors import target_named
 from console.whatif import bases
-from console.whatif import summaries as presenting
+from console.whatif import summaries
 from console.whatif.engines import parse_knobs
 from console.whatif.models import WhatIf
-from console.whatif.question import DEFAULT_SEED, Basis, Capacity, Question, ScenarioFile, Simulation
+from console.whatif.question import Basis, Capacity, Question, ScenarioFile, Simulation
+from console.whatif.requests import DEFAULT_SEED
 from console.whatif.scenario_files import shipped_names, shipped_scenarios, shipped_text
 from console.whatif.services import ask
 from tuner.policies.settings import parse_policies
 from tuner.simulator.fleet import Fleet
 
-_FLEET_FLAGS = ("replicas", "batching", "fallback_replicas", "fallback_speed")
-_ENGINE_FLAGS = {"fit", "run", "target", "profile", "token_ms", "set"}
-_TRACE_FLAGS = {"trace", "workload", "speed", "time_unit", "date_order", "decimal"}
-_SCENARIO_FLAGS = {"scenario", "seed", "json", *_ENGINE_FLAGS, *_TRACE_FLAGS}
-
-
 def simulate(options: Namespace) -> int:
-    if what_if := start(options):
+    if what_if := start_simulate(options):
         follow(what_if)
-    return report(options, what_if)
+    return report_simulate(options, what_if)
 
 
-def start(options: Namespace) -> WhatIf | None:
+def start_simulate(options: Namespace) -> WhatIf | None:
     if options.list_scenarios or options.print_scenario is not None:
         return None
-    knobs, workload, basis = parse_knobs(options.set), inputs.workload_from(options), _basis(options)
-    return ask(
-        _simulation(options, basis, workload) if options.scenario is None else _scenario_file(options, workload),
-        basis=basis and msgspec.structs.replace(basis, model=options.model or basis.model),
-        knobs=knobs,
-        workload=workload,
-        slo=inputs.slo_from(options),
-        **inputs.job_owner(),
-    )
+    given = given_in(options, SimulationRequest)
+    if options.scenario is not None and not _is_shipped(options.scenario):
+        given["scenario_text"] = Upload(name := given.pop("scenario"), terminal().source(name))
+    return ask(**resolve_simulation(SimulationRequest.of(given), output.note), **job_owner())
 
 
-def report(options: Namespace, what_if: WhatIf | None) -> int:
+def report_simulate(options: Namespace, what_if: WhatIf | None) -> int:
     if options.list_scenarios:
         return _list_scenarios(as_json=options.json)
     if what_if is None:
@@ -60,56 +59,15 @@ def report(options: Namespace, what_if: WhatIf | None) -> int:
     if not (what_if.run or what_if.plan or what_if.findings):
         raise CannotMeasure(f"{what_if} was stopped before it had simulated anything.")
     if options.json:
-        output.print_json(presenting.answer_json(what_if))
+        output.print_json(summaries.answer_json(what_if))
     else:
         _print_answer(what_if)
-    return BY_VERDICT["inconclusive" if what_if.state == State.STOPPED else presenting.verdict_of(what_if)]
+    return BY_VERDICT["inconclusive" if what_if.state == State.STOPPED else summaries.verdict_of(what_if)]
 
 
-def _basis(options: Namespace) -> Basis | None:
-    if options.fit is not None:
-        return bases.file_basis(**inputs.file_named(options.fit), options=options_among(vars(options)))
-    if options.run:
-        return bases.runs_basis(options.run)
-    if options.target is not None:
-        return bases.target_basis(target_named(options.target))
-    if options.profile is not None:
-        return bases.profile_basis(options.profile)
-    return None if options.token_ms is None else bases.textbook_basis(options.token_ms)
-
-
-def _simulation(options: Namespace, basis: Basis | None, workload: Workload) -> Question:
-    shorthands = [f"{name}={value}" for name in ("bins", "lengths") if (value := getattr(options, name)) is not None]
-    fleet = Fleet(**{name: value for name in _FLEET_FLAGS if (value := getattr(options, name)) is not None})
-    load = inputs.load_from(options, workload, default_seed=DEFAULT_SEED)
-    policies, price = parse_policies([*options.policy, *shorthands]), options.price_per_hour
-    if not options.capacity:
-        if price is not None:
-            raise BadInput("--price-per-hour prices a capacity plan. Add --capacity, or leave it out.")
-        return Simulation(load=load, fleet=fleet, policies=policies)
-    if options.replicas is not None:
-        raise BadInput("--capacity finds the number of replicas. Leave --replicas out.")
-    price = basis.price_per_hour if basis and price is None else price
-    return Capacity(load=load, fleet=fleet, policies=policies, price_per_hour=price)
-
-
-def _scenario_file(options: Namespace, workload: Workload) -> ScenarioFile:
-    given = [name for name, value in vars(options).items() if value != options.default_of(name)]
-    if ignored := next((name for name in given if name not in _SCENARIO_FLAGS), None):
-        raise BadInput(
-            f"--{ignored.removeprefix('trace_').replace('_', '-')} does not apply to a scenario, which sets that "
-            "itself. Print it with --print-scenario NAME, and edit the file."
-        )
-    if options.workload and not workload.is_trace:
-        raise BadInput(f"The workload {options.workload!r} has no trace. Give one that has, or edit the scenario.")
-    return ScenarioFile(text=_scenario_text(options.scenario), speed=options.speed, seed=options.seed)
-
-
-def _scenario_text(name: str) -> str:
-    is_bare_name = PurePath(name).stem == name
-    if name in shipped_names() or (is_bare_name and not terminal().has_file(name)):
-        return shipped_text(name)
-    return open_document(terminal().source(name), name).data.decode()
+def _is_shipped(scenario: str) -> bool:
+    """A bare name that is no file counts too, so that the error lists those that ship."""
+    return scenario in shipped_names() or (PurePath(scenario).stem == scenario and not terminal().has_file(scenario))
 
 
 def _list_scenarios(*, as_json: bool) -> int:
@@ -128,23 +86,23 @@ def _print_answer(what_if: WhatIf) -> None:
         output.say(f"{findings['title']} (simulated)", "bold")
         for sentence in findings["reading"]:
             output.say(sentence)
-        _print_table(presenting.findings_table(findings))
+        _print_table(summaries.findings_table(findings))
         output.say(findings["setup"])
         output.print_facts([("Twin", what_if.twin["summary"])] if what_if.twin else [])
     elif plan:
-        output.say_verdict(presenting.summary_of(what_if), presenting.verdict_of(what_if))
-        output.print_facts((label, f"{figure} {note}") for label, figure, note in presenting.plan_facts(plan))
-        _print_table(presenting.plan_table(plan))
+        output.say_verdict(summaries.summary_of(what_if), summaries.verdict_of(what_if))
+        output.print_facts((label, f"{figure} {note}") for label, figure, note in summaries.plan_facts(plan))
+        _print_table(summaries.plan_table(plan))
         facts = scenario_facts(run.report) if run and run.report else []
         output.print_facts(fact for fact in facts if fact[0] != "Replicas")
     elif run and run.report:
         output.print_report(run.report)
         return output.say(f"Stored as run {run.pk}.", "dim")
-    output.print_warnings(presenting.warnings_of(what_if))
+    output.print_warnings(summaries.warnings_of(what_if))
     output.say(f"Stored as what-if {what_if.pk}{f', with run {run.pk}' if run else ''}.", "dim")
 
 
-def _print_table(whole: presenting.AnswerTable) -> None:
+def _print_table(whole: summaries.AnswerTable) -> None:
     for table in whole.parts():
         verdicts = int(table.has_verdicts)
         rows = [

@@ -1,3 +1,9 @@
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 
 from benchmarks.engines.knobs import LOAD_KNOBS, format_value
@@ -8,32 +14,22 @@ from console.cli import inputs, output
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
 from console.studies.models import Study
-from console.studies.services import start_sweep
+from console.studies import services
+from console.studies.requests import SweepRequest
 from console.studies.summaries import study_json, sweep_result
 from tuner.space import parse_dimension
 
 
 def sweep(options: Namespace) -> int:
-    follow(study := start(options))
-    return report(options, study)
+    follow(study := start_sweep(options))
+    return report_sweep(options, study)
 
 
-def start(options: Namespace) -> Study:
-    if bool(options.concurrencies) == bool(options.rates):
-        raise BadInput("Give the loads to measure, as either --concurrency 1,2,4,8 or --rate 5..40.")
-    knob, workload = LOAD_KNOBS["rate" if options.rates else "concurrency"], inputs.workload_from(options)
-    return start_sweep(
-        target=inputs.target_from(options),
-        slo=inputs.slo_from(options),
-        workload=workload,
-        load=inputs.load_from(options, workload, has_load_knob=True),
-        loads=parse_dimension(knob, options.rates or options.concurrencies),
-        points=options.points,
-        **inputs.job_owner(),
-    )
+def start_sweep(options: Namespace) -> Study:
+    return services.start_sweep(**resolve(request_from(options, SweepRequest), notify=output.note), **job_owner())
 
 
-def report(options: Namespace, study: Study) -> int:
+def report_sweep(options: Namespace, study: Study) -> int:
     result = sweep_result(study)
     if not result["points"]:
         raise CannotMeasure(f"{study} ended before any load had a result.")

@@ -1,13 +1,14 @@
 """The flags of `tailtuner target`."""
 
+from console.targets.requests import TargetRequest
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_flags, add_json, add_server, add_command, add_actions
 from console.cli.flags import add_command
 
 
 def add_target(commands: Any) -> None:
-    actions = flags.add_actions(commands, "target", "store, list and stop targets")
+    actions = add_actions(commands, "target", "store, list and stop targets")
     add = add_command(
         actions,
         "add",
@@ -17,19 +18,11 @@ def add_target(commands: Any) -> None:
         "tailtuner target add staging --launch 'vllm serve MODEL' --set max_num_seqs=64",
     )
     add.add_argument("name")
-    flags.add_server(add, stored=False)
-    flags.add_idle(add)
-    add.add_argument("--gpu-model", default="")
-    add.add_argument("--gpu-count", type=int)
-    add.add_argument("--queue", default="", help="of the workers that run its jobs (default: default)")
-    add.add_argument("--gpu-set", default="", help="targets that give the same name take turns")
-    add.add_argument("--serve-at", default="", metavar="HOST:PORT", help="after a rollout (default: on loopback)")
-    notes = add.add_argument_group("for factsheets")
-    notes.add_argument("--model-revision", default="", metavar="TEXT", help="such as the commit of the weights")
-    notes.add_argument("--intended-use", default="", metavar="TEXT", help="what this deployment is for")
-    notes.add_argument("--limits", default="", metavar="TEXT", help="what it should not be relied on for")
-    flags.add_json(add)
-    flags.add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
+    add_server(add, TargetRequest)
+    add_flags(add, TargetRequest, "target")
+    add_flags(add.add_argument_group("for factsheets"), TargetRequest, "notes")
+    add_json(add)
+    add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
     _add_serving_actions(actions)
 
 
@@ -40,10 +33,10 @@ def _add_serving_actions(actions: Any) -> None:
         "history": "list every setting that a target has had",
     }
     for name, summary in summaries.items():
-        parser = flags.add_command(actions, name, f"serving:{name}", summary, f"tailtuner target {name} prod")
+        parser = add_command(actions, name, f"targets:{name}", summary, f"tailtuner target {name} prod")
         parser.add_argument("name")
-        flags.add_json(parser)
+        add_json(parser)
     summary = "test the connection; only a server on the worker's own machine is started for it"
-    parser = flags.add_command(actions, "test", "checks:test", summary, "tailtuner target test prod")
+    parser = add_command(actions, "test", "targets:test", summary, "tailtuner target test prod")
     parser.add_argument("name")
-    flags.add_json(parser)
+    add_json(parser)

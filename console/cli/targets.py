@@ -1,3 +1,11 @@
+from console.targets import services
+from console.targets.requests import TargetRequest
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 
 from django.core.exceptions import ValidationError
@@ -9,27 +17,11 @@ from console.targets.models import Target
 from console.targets.selectors import target_json
 from console.targets.services import check_edit, check_launch, check_place
 
-_PLACE = ("queue", "gpu_set", "serve_at")
-_DESCRIPTION = ("name", "gpu_model", "gpu_count", "model_revision", "intended_use", "limits")
-
-
 def add(options: Namespace) -> int:
-    target = inputs.target_from(options)
-    for name in (*_PLACE, *_DESCRIPTION):
-        setattr(target, name, getattr(options, name))
-    check_place(target)
-    check_launch(target, Secrets.unseal(target.sealed_secrets))
-    check_edit(target)
-    try:
-        target.full_clean()
-    except ValidationError as error:
-        raise BadInput(" ".join(f"{field}: {said[0]}" for field, said in error.message_dict.items())) from None
-    target.save()
-    if options.json:
-        output.print_json(target_json(target))
-    else:
-        output.say(f"Stored the target {target.name}.")
-    return 0
+    target = services.target_for_job(None, request_from(options, TargetRequest))
+    target.name = options.name
+    services.save_target(target)
+    return output.answer(options, target_json(target), f"Stored the target {target.name}.")
 
 
 def listing(options: Namespace) -> int:

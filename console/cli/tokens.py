@@ -5,23 +5,23 @@ from argparse import Namespace
 from console.accounts.roles import granted_role, role_named
 from console.accounts.services import first_admin, user_named
 from console.cli import output
-from console.tokens import services
+from console.tokens import services as tokens
 
 
-def add(options: Namespace) -> int:
+def add_token(options: Namespace) -> int:
     user = first_admin() if options.user is None else user_named(options.user)
     role = role_named(options.role) if options.role else granted_role(user)
-    token, secret = services.make_token(user, options.name, role=role, days=options.days)
+    token, secret = tokens.make_token(user, options.name, role=role, days=options.days)
     if options.json:
-        output.print_json(services.token_json(token) | {"secret": secret})
+        output.print_json(tokens.token_json(token) | {"secret": secret})
     else:
         output.note(f"Token {token.pk}: {role}, for {user}, until {token.expires_at:%Y-%m-%d}. It is not shown again.")
         output.write(secret + "\n")
     return 0
 
 
-def listing(options: Namespace) -> int:
-    found = list(map(services.token_json, services.visible_tokens()))
+def list_tokens(options: Namespace) -> int:
+    found = list(map(tokens.token_json, tokens.visible_tokens()))
     if options.json or not found:
         return output.answer(options, {"tokens": found}, "No tokens yet. Make one with: tailtuner token add NAME")
     rows = (
@@ -37,6 +37,6 @@ def listing(options: Namespace) -> int:
     return 0
 
 
-def revoke(options: Namespace) -> int:
-    services.revoke(token := services.token_numbered(options.token))
-    return output.answer(options, services.token_json(token), f"Revoked the token {token}.")
+def revoke_token(options: Namespace) -> int:
+    tokens.revoke(token := tokens.token_numbered(options.token))
+    return output.answer(options, tokens.token_json(token), f"Revoked the token {token}.")

@@ -1,10 +1,18 @@
+from console.studies import services
+from console.cli.progress import job_owner
+from console.accounts.actors import current_actor
+from console.targets.selectors import target_named
+from console.cli.inputs import request_from, given_in, flags_given, upload_named
+from console.cli import output
+from console.runs.services import resolve
 from argparse import Namespace
 from typing import Any
 
 from benchmarks.engines.base import split_assignment
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import why_inconclusive
-from console.cli import inputs, output, sweep
+from console.cli import output
+from console.studies.requests import StudyRequest
 from console.cli.exits import BY_VERDICT
 from console.cli.progress import follow
 from console.cli.terminal import terminal
@@ -24,30 +32,23 @@ from tuner.planning import SearchSpec, usual_warmup_s
 from tuner.searches import DEFAULT_STRATEGY
 from tuner.space import parse_space
 
-_KEPT = (
-    *("url", "launch", "kubernetes", "target", "knob", "start", "slo", "workload", "prompts", "concurrency", "rate"),
-    *("trace", "trace_from", "trace_to", "duration", "requests", "warmup"),
-)
-
-
 def tune(options: Namespace) -> int:
-    if (study := start(options)).is_active:
+    if (study := start_tune(options)).is_active:
         follow(study)
-    return report(options, study)
+    return report_tune(options, study)
 
 
-def start(options: Namespace) -> Study:
+def start_tune(options: Namespace) -> Study:
     if options.resume is None:
-        return start_study(**job_values(options), **inputs.job_owner())
-    usual = {"budget": DEFAULT_BUDGET_S, "strategy": DEFAULT_STRATEGY, "goal": "goodput", "speed": 1}
-    if any(getattr(options, name) for name in _KEPT) or any(getattr(options, name) != usual[name] for name in usual):
+        return services.start_study(**resolve(request_from(options, StudyRequest), notify=output.note), **job_owner())
+    if flags_given(options, StudyRequest):
         raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
-    return resume_study(options.resume, inline=terminal().is_local)
+    return services.resume_study(options.resume, inline=terminal().is_local)
 
 
-def report(options: Namespace, study: Study) -> int:
+def report_tune(options: Namespace, study: Study) -> int:
     if study.is_sweep:
-        return sweep.report(options, study)
+        return report_sweep(options, study)
     if not study.verdict:
         raise CannotMeasure(
             f"{study} ended before any trial had a result. Go on with: tailtuner tune --resume {study.pk}"
@@ -57,31 +58,6 @@ def report(options: Namespace, study: Study) -> int:
     else:
         _print_study(study)
     return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
-
-
-def job_values(options: Namespace) -> dict[str, Any]:
-    target, workload = inputs.target_from(options), inputs.workload_from(options)
-    request = SearchSpec(
-        space=parse_space(options.knob, target.spec.engine),
-        start=target.spec.engine.parse_assignments(options.start),
-        strategy=options.strategy,
-        goal=options.goal,
-        budget_s=options.budget,
-        climb=ClimbSettings(steps=dict(map(_step, options.step)), rounds=options.rounds),
-        length_is_free=options.duration is None,
-    )
-    load = inputs.load_from(
-        options, workload, default_warmup_s=usual_warmup_s(options.strategy), has_load_knob=request.has_load_knob
-    )
-    return {"request": request, "target": target, "slo": inputs.slo_from(options), "workload": workload, "load": load}
-
-
-def _step(text: str) -> tuple[str, float]:
-    name, size = split_assignment(text, example="max_num_seqs=8")
-    try:
-        return name, float(size)
-    except ValueError:
-        raise BadInput(f"{size!r} is not a step for {name}. Give a number above 0.") from None
 
 
 def _print_study(study: Study) -> None:

@@ -40,7 +40,7 @@ def up(options: Namespace) -> int:
         if not ending.is_set():
             _announce(url, exposed=host not in ("127.0.0.1", "localhost", "::1"))
         while not ending.wait(0.5):
-            _check_alive(parts)
+            _check_parts(parts)
     finally:
         _end(parts)
     end_vanished()
@@ -56,7 +56,7 @@ def _wait_until_ready(url: str, parts: dict[str, Supervised], ending: threading.
     give_up_at = time.monotonic() + _READY_TIMEOUT_S
     with httpx.Client(trust_env=False, verify=False) as client:
         while not ending.wait(0.1):
-            _check_alive(parts)
+            _check_parts(parts)
             with contextlib.suppress(httpx.HTTPError):
                 if client.get(f"{url}/healthz").status_code == 200:
                     return
@@ -64,7 +64,7 @@ def _wait_until_ready(url: str, parts: dict[str, Supervised], ending: threading.
                 raise CannotMeasure(f"The web server did not become ready. See {settings.LOG_FILE}.")
 
 
-def _check_alive(parts: dict[str, Supervised]) -> None:
+def _check_parts(parts: dict[str, Supervised]) -> None:
     for name, part in parts.items():
         if part.exit_status is not None:
             raise CannotMeasure(f"The {name} exited with status {part.exit_status}. See {settings.LOG_FILE}.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from console.accounts.roles import ROLE_NAMES
-from console.cli import flags
+from console.cli.flags import add_json
 from console.cli.flags import add_actions, add_command
 
 
@@ -37,7 +37,7 @@ def add_user(commands: Any) -> None:
     role.add_argument("role", choices=ROLE_NAMES)
     disable.set_defaults(is_active=False)
     enable.set_defaults(is_active=True)
-    flags.add_json(add_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
+    add_json(add_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
 
 
 def add_login_link(commands: Any) -> None:

@@ -1,3 +1,5 @@
+from benchmarks.files.options import ReadOptions
+from console.cli.inputs import given_in
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ _LENGTHS = {"prompt_lengths": "Prompt tokens", "prompt_chars": "Prompt character
 
 
 def show(options: Namespace) -> int:
-    figures = describe(read_workload_file(Path(options.file), options=options_among(vars(options))))
+    figures = describe(read_workload_file(Path(options.file), options=ReadOptions(**given_in(options, ReadOptions))))
     del figures["charts"]
     if options.json:
         output.print_json(figures)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from console.cli import flags
+from console.cli.flags import add_reading, add_json
 from console.cli.flags import add_command
 
 
@@ -15,5 +15,5 @@ def add_workload(commands: Any) -> None:
         "tailtuner workload trace.csv.gz",
     )
     parser.add_argument("file")
-    flags.add_reading(parser)
-    flags.add_json(parser)
+    add_reading(parser)
+    add_json(parser)

@@ -63,9 +63,6 @@ def _why_unfit(run: Run) -> str:
 
 
 def _is_same_test(first: Run, second: Run) -> bool:
-    return (_pressure(first.load), first.workload, first.slo) == (_pressure(second.load), second.workload, second.slo)
-
-
-def _pressure(load: Load) -> Load:
-    """Without its length, which a study chooses anew each time."""
-    return replace(load, duration_s=None, requests=None, warmup_s=0.0, seed=0, processes=None, workers=1)
+    """Their lengths may differ, since a study chooses them anew each time."""
+    is_same_load = first.load.compared_part == second.load.compared_part
+    return is_same_load and (first.workload, first.slo) == (second.workload, second.slo)

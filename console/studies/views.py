@@ -8,8 +8,7 @@ from console.core.pages import SOURCES, Listing, flashing_bad_input, start_page,
 from console.jobs.events import events_after
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
-from console.studies.capacity import CapacityForm
-from console.studies.forms import StudyForm, SweepForm
+from console.studies.forms import CapacityForm, StudyForm, SweepForm
 from console.studies.models import Study
 from console.studies.services import resume_study, start_demo
 from console.studies.summaries import (

@@ -16,7 +16,7 @@ from console.cli.display import displaying, on_interrupt
 from console.cli.flags import records_format
 from console.cli.remote.connection import Connection
 from console.cli.remote.offers import DOWNLOADS, not_offered, offer_for
-from console.cli.remote.parcel import parcel_for, written_by
+from console.cli.remote.parcel import attachments_for, written_by
 from console.cli.terminal import Content, Piece, opened_for_writing, terminal
 
 _POLL_S = 0.5
@@ -25,7 +25,7 @@ _WORKER_PATIENCE_S = 10.0  # One that has just started has not announced itself 
 Answer = dict[str, Any]
 
 
-def drive(arguments: list[str], options: Namespace) -> int:
+def run_remotely(arguments: list[str], options: Namespace) -> int:
     console = Connection()
     if options.handler == DOWNLOADS:
         return _download(console, options)
@@ -42,7 +42,7 @@ class _Command:
     def __init__(self, console: Connection, arguments: list[str], options: Namespace) -> None:
         self.interrupted = threading.Event()
         self._console, self._arguments, self._options = console, arguments, options
-        self._parcel = parcel_for(options)
+        self._attachments = attachments_for(options)
 
     def run(self) -> int:
         answer = self._shown(self._send())
@@ -56,8 +56,8 @@ class _Command:
         return int(answer["status"])
 
     def _send(self) -> Answer:
-        files = self._parcel.files
-        command = {"arguments": self._arguments, "variables": self._parcel.variables, "file_names": list(files)}
+        files = self._attachments.files
+        command = {"arguments": self._arguments, "variables": self._attachments.variables, "file_names": list(files)}
         parts = [("command", (None, json.dumps(command | {"is_screen": terminal().is_screen()}).encode()))]
         self._give_up_if_unsent()
         return self._console.call(

@@ -19,8 +19,9 @@ def _each(offer: Offer, module: str, functions: str) -> dict[str, Offer]:
     return {f"{module}:{name}": offer for name in functions.split()}
 
 
-def _job(module: str, kind: str, functions: str = "") -> dict[str, Offer]:
-    return _each(Offer(Role.OPERATOR, f"{module}:start", f"{module}:report", kind), module, functions or module)
+def _job(module: str, command: str, kind: str, *, name: str = "") -> dict[str, Offer]:
+    name = name or command
+    return _each(Offer(Role.OPERATOR, f"{module}:start_{name}", f"{module}:report_{name}", kind), module, command)
 
 
 _READS = Offer(Role.VIEWER, can_repeat=True)
@@ -29,15 +30,15 @@ _ADMINISTERS = Offer(Role.ADMIN)
 _ADMIN_READS = Offer(Role.ADMIN, can_repeat=True)
 
 OFFERS = {
-    **_job("bench", "run"),
-    **_job("sweep", "study"),
-    **_job("tune", "study"),
-    **_job("rollout", "rollout"),
-    **_job("shift", "shift"),
-    **_job("checks", "check", "test"),
-    **_job("simulate", "whatif"),
-    **_job("serving", "upkeep", "stop restore"),
-    **_job("schedules", "turn", "run"),
+    **_job("bench", "bench", "run"),
+    **_job("studies", "sweep", "study"),
+    **_job("studies", "tune", "study"),
+    **_job("rollouts", "rollout", "rollout"),
+    **_job("rollouts", "shift", "shift"),
+    **_job("targets", "test", "check"),
+    **_job("targets", "stop restore", "upkeep", name="upkeep"),
+    **_job("simulate", "simulate", "whatif"),
+    **_job("schedules", "run", "turn"),
     **_each(_READS, "alerts", "listing"),
     **_each(_OPERATES, "alerts", "silence unsilence"),
     **_each(_ADMIN_READS, "alerts", "list_receivers"),
@@ -49,18 +50,17 @@ OFFERS = {
     **_each(_OPERATES, "runs", "import_file"),
     **_each(_READS, "schedules", "listing history"),
     **_each(_OPERATES, "schedules", "add remove pause resume baseline"),
-    **_each(_READS, "serving", "history"),
     **_each(_ADMIN_READS, "settings_file", "export load"),
-    **_each(_READS, "targets", "listing"),
+    **_each(_READS, "targets", "listing history"),
     **_each(_OPERATES, "targets", "add"),
-    **_each(_READS, "tokens", "listing"),
-    **_each(Offer(Role.VIEWER), "tokens", "revoke"),
+    **_each(_READS, "users", "list_tokens"),
+    **_each(Offer(Role.VIEWER), "users", "revoke_token"),
     **_each(_ADMIN_READS, "users", "listing"),
     **_each(_ADMINISTERS, "users", "add role password set_active remove"),
 }
 DOWNLOADS = "runs:export"  # Too large for an answer, so the client streams it.
 NEEDS_NO_CONSOLE = {"gateway:gateway", "workload:show"}
-SERVICES = {"up:up", "web:web", "workers:worker", "workers:beat"}  # They can only mean this machine.
+SERVICES = {"services:up", "services:web", "services:worker", "services:beat"}  # They can only mean this machine.
 
 
 def offer_for(options: Namespace) -> Offer | None:

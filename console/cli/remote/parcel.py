@@ -1,5 +1,10 @@
 """What goes with a command: the files and secrets that it names. The client chooses them, never the console."""
 
+from benchmarks.options import Upload, options_of
+from console.targets.requests import TargetRequest
+from console.whatif.requests import SimulationRequest
+from console.cli.inputs import API_KEY_VARIABLE
+from console.cli.passwords import PASSWORD_VARIABLE, read_password
 import io
 import os
 import sys
@@ -14,13 +19,17 @@ from console.cli import passwords
 from console.cli.parsing import parser
 from console.cli.terminal import STANDARD_STREAM
 
-_SECRET_FLAGS = ("ssh_key", "kubeconfig")
-READ_FLAGS = ("trace", "prompts", "fit", "ca_cert", "ssh_host_key", "file", "scenario", *_SECRET_FLAGS)
+_FILE_OPTIONS = {
+    name: option
+    for name, option in (options_of(TargetRequest) | options_of(SimulationRequest)).items()
+    if option.flag and (option.reads_file or option.type is Upload)
+}
+READ_FLAGS = (*_FILE_OPTIONS, "file", "scenario")
 WRITTEN_FLAGS = ("output", "junit", "markdown")
 
 
 @dataclass
-class Parcel:
+class Attachments:
     files: dict[str, bytes] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
 
@@ -39,25 +48,26 @@ class Parcel:
         self.variables |= {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
-def parcel_for(options: Namespace) -> Parcel:
+def attachments_for(options: Namespace) -> Attachments:
     if options.handler == "schedules:add" and options.job[0] in ("bench", "tune"):
-        return parcel_for(parser().parse_args(options.job))
-    parcel, given = Parcel(), vars(options)
+        return attachments_for(parser().parse_args(options.job))
+    attachments, given = Attachments(), vars(options)
     if options.handler == "settings_file:load":
-        _add_settings(parcel, options.file)
-        return parcel
+        _add_settings(attachments, options.file)
+        return attachments
     for flag in READ_FLAGS:
         if (name := given.get(flag)) and not (flag == "scenario" and _may_be_shipped(name)):
-            parcel.add_file(name, label=f"--{flag}".replace("_", "-") if flag in _SECRET_FLAGS else "")
+            option = _FILE_OPTIONS.get(flag)
+            attachments.add_file(name, label=str(option.flag) if option and option.is_secret else "")
     if "api_key" in given and not given.get("target"):
-        parcel.add_variables("TAILTUNER_API_KEY")
+        attachments.add_variables(API_KEY_VARIABLE)
     if given.get("prometheus"):
-        parcel.add_variables("TAILTUNER_PROMETHEUS_TOKEN")
+        attachments.add_variables("TAILTUNER_PROMETHEUS_TOKEN")
     if given.get("no_password") is False:
-        parcel.variables[passwords.VARIABLE] = passwords.read_password()
+        attachments.variables[PASSWORD_VARIABLE] = read_password()
     if options.handler == "alerts:add_receiver" and options.url == STANDARD_STREAM:
-        parcel.files[STANDARD_STREAM] = sys.stdin.buffer.readline()
-    return parcel
+        attachments.files[STANDARD_STREAM] = sys.stdin.buffer.readline()
+    return attachments
 
 
 def written_by(options: Namespace) -> set[str]:
@@ -68,16 +78,16 @@ def _may_be_shipped(name: str) -> bool:
     return Path(name).stem == name and not Path(name).is_file()
 
 
-def _add_settings(parcel: Parcel, name: str) -> None:
+def _add_settings(attachments: Attachments, name: str) -> None:
     from console.declared.parsing import files_named, variables_named
 
     if name == STANDARD_STREAM:
-        parcel.files[name] = sys.stdin.buffer.read(MAX_FILE_BYTES)
+        attachments.files[name] = sys.stdin.buffer.read(MAX_FILE_BYTES)
     else:
-        parcel.add_file(name)
+        attachments.add_file(name)
     label = "standard input" if name == STANDARD_STREAM else name
-    text = open_document(io.BytesIO(parcel.files[name]), label).data.decode()
-    parcel.add_variables(*variables_named(text))
+    text = open_document(io.BytesIO(attachments.files[name]), label).data.decode()
+    attachments.add_variables(*variables_named(text))
     for path in (Path(name).parent / each for each in files_named(text)):
         if path.is_file():  # Or else the console may hold it already.
-            parcel.add_file(str(path))
+            attachments.add_file(str(path))
