@@ -14,7 +14,7 @@ from benchmarks.options import check_ranges
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.units import DAY_S
 from tuner.policies.settings import Policies
-from tuner.strict import convert, within
+from tuner.validation import convert, within
 
 FORMAT = 1
 MAIN_SET = "main"

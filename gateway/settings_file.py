@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.errors import BadInput
 from benchmarks.files.document import decode_text
 from gateway.settings import FORMAT, Settings, check_format, digest_of
-from tuner.strict import convert
+from tuner.validation import convert
 
 _MOST_BYTES = 2**20
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

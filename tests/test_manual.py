@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from console.cli.parsing import parser
+from console.cli.parsers import parser
 from console.retention.services import all_rules
 
 ROOT = Path(__file__).parent.parent

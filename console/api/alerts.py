@@ -6,7 +6,6 @@ from pydantic import Field
 
 from benchmarks.errors import blaming
 from console.alerts import services
-from console.alerts import services as silences
 from console.alerts.models import Alert
 from console.alerts.summaries import alert_json, silence_json
 from console.api.errors import found
@@ -57,7 +56,7 @@ class SilenceOut(Out):
 def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
     """List alerts, newest first."""
     rows = Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver")
-    in_force = silences.silences_in_force()
+    in_force = services.silences_in_force()
     lookups = {"resolved_at__isnull": filters.firing, "target_name": filters.target, "fired_at__gte": filters.since}
     same = filters.model_dump(include={"kind", "severity"})
     return filters.page(rows, lambda alert: alert_json(alert, in_force), **lookups, **same)
@@ -66,13 +65,13 @@ def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
 @router.get("/alerts/{int:alert}", response=AlertOut)
 def get_alert(request: HttpRequest, alert: Number) -> Json:
     """Read an alert, with its deliveries."""
-    return alert_json(found(services.alert_numbered, alert), silences.silences_in_force())
+    return alert_json(found(services.alert_numbered, alert), services.silences_in_force())
 
 
 @router.get("/silences", response=Page[SilenceOut])
 def list_silences(request: HttpRequest, paging: Query[Paging]) -> Json:
     """List the silences in force."""
-    return paging.page(silences.silences_in_force(), silence_json)
+    return paging.page(services.silences_in_force(), silence_json)
 
 
 @router.post("/silences", response={201: SilenceOut})
@@ -82,10 +81,10 @@ def add_silence(request: HttpRequest, body: SilenceIn) -> Json:
         alert = None if body.alert is None else services.alert_numbered(body.alert)
     with blaming("target"):
         target = None if body.target is None else target_named(body.target)
-    return silence_json(silences.add_silence(**body.given("duration_s", "kind", "reason"), alert=alert, target=target))
+    return silence_json(services.add_silence(**body.given("duration_s", "kind", "reason"), alert=alert, target=target))
 
 
 @router.delete("/silences/{int:silence}", response={204: None})
 def end_silence(request: HttpRequest, silence: Number) -> None:
     """End a silence."""
-    found(silences.end_silence, silence)
+    found(services.end_silence, silence)

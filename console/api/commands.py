@@ -19,11 +19,10 @@ from console.api.idempotency import Key, done_once, started_once
 from console.api.middleware import refusal_of
 from console.api.routing import Subject, needs
 from console.api.schemas import In, Json, Out, stream_of
-from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE
-from console.cli.parsing import function_named, parser
-from console.cli.progress import length_s, raise_failure, title_of
+from console.cli.jobs import length_s, raise_failure, title_of
+from console.cli.parsers import function_named, parser
 from console.cli.remote.offers import Offer, offer_for
-from console.cli.terminal import STANDARD_STREAM, Note, Piece, Terminal, using
+from console.cli.terminal import BAD_INPUT, COULD_NOT_MEASURE, STANDARD_STREAM, Note, Piece, Terminal, using
 from console.jobs.models import Event, Job, State
 from console.jobs.services import find_job
 from console.schedules.models import OPEN_STAGES, Turn

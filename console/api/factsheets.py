@@ -8,32 +8,28 @@ from pydantic import BaseModel, ConfigDict, Field
 from benchmarks.errors import BadInput
 from console.accounts.roles import Role, current_actor
 from console.api.errors import found
-from console.api.idempotency import Key, done_once, started_once
+from console.api.idempotency import Key, done_once
 from console.api.routing import Subject, gives_file, needs
 from console.api.schemas import (
-    NOT_IN_BODIES,
-    NOT_IN_JOB_BODIES,
     Day,
     In,
     Json,
-    LoadIn,
     Number,
     Out,
     Page,
     Paging,
     Search,
-    ServerLoadIn,
     Text,
     Verdict,
-    with_options,
 )
 from console.factsheets import services
+from console.factsheets.builders import draft
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES
+from console.factsheets.inputs import Inputs
 from console.factsheets.layout import compared_versions
 from console.factsheets.models import Link, Version
 from console.factsheets.views import file_response
-from console.runs.services import resolve
 
 router = Subject("Factsheets")
 

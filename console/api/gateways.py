@@ -16,9 +16,7 @@ from console.api.rollouts import Outcome
 from console.api.routing import Subject, needs
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
-from console.gateways import captures as reuse
-from console.gateways import services
-from console.gateways import summaries as presenting
+from console.gateways import captures, services, summaries
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo
@@ -78,7 +76,7 @@ def save_traffic(
 ) -> Json:
     """Store a gateway's latest traffic as a run."""
     gateway, by = found(services.gateway_named, name), current_actor().name
-    return done_once(request, lambda: run_json(reuse.save_as_run(gateway, hours=hours, created_by=by)))
+    return done_once(request, lambda: run_json(captures.save_as_run(gateway, hours=hours, created_by=by)))
 
 
 @router.post("/gateways/{path:name}/tune", response={202: JobOut})
@@ -86,7 +84,7 @@ def tune_for_traffic(request: HttpRequest, name: str, key: Key = None) -> Json:
     """Tune a gateway's staging target for yesterday's traffic."""
     gateway, by = found(services.gateway_named, name), current_actor().name
     study = started_once(
-        request, lambda: reuse.tune_staging(gateway, reuse.yesterdays_workload(gateway), created_by=by)
+        request, lambda: captures.tune_staging(gateway, captures.yesterdays_workload(gateway), created_by=by)
     )
     return job_json(study) | {"study": study.pk}
 
@@ -95,7 +93,7 @@ def tune_for_traffic(request: HttpRequest, name: str, key: Key = None) -> Json:
 def get_gateway(request: HttpRequest, name: str) -> Json:
     """Read a gateway, with a report on its recent traffic."""
     gateway = found(services.gateway_named, name)
-    now = presenting.gateway_context(gateway)
+    now = summaries.gateway_context(gateway)
     live = [
         {name: getattr(each, name) for name in ("host", "revision", "refusal", "limits")} for each in now["instances"]
     ]
@@ -194,5 +192,5 @@ def _as_json(gateway: Gateway) -> Json:
 
 def _shift_json(shift: Shift) -> Json:
     return (
-        job_json(shift) | presenting.shift_json(shift) | ({"outcome": None, "reason": None} if shift.is_active else {})
+        job_json(shift) | summaries.shift_json(shift) | ({"outcome": None, "reason": None} if shift.is_active else {})
     )

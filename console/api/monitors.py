@@ -8,8 +8,7 @@ from pydantic import Field
 from console.api.errors import found
 from console.api.routing import Subject, gives_file
 from console.api.schemas import In, Json, Out, Page, Search, Text, Texts, Verdict
-from console.monitoring import services, tuning
-from console.monitoring import summaries as presenting
+from console.monitoring import services, summaries, tuning
 from console.monitoring.history import frozen_because
 from console.monitoring.models import Monitor, current
 from console.monitoring.prometheus import export_rules
@@ -97,7 +96,7 @@ def _as_json(monitor: Monitor) -> Json:
     return assessment | {
         "target": monitor.target.name,
         "settings": services.settings_of(monitor),
-        "verdict": presenting.verdict_of(assessment),
+        "verdict": summaries.verdict_of(assessment),
         "problem": monitor.status.problem or None,
         "frozen_because": frozen_because(monitor.target) or None,
     }

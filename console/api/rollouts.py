@@ -1,10 +1,8 @@
-from argparse import Namespace
-from typing import Any, Literal
+from typing import Literal
 
 from django.http import HttpRequest
 from django.shortcuts import get_object_or_404
 from ninja import Query
-from pydantic import Field
 
 from console.accounts.roles import current_actor
 from console.api.errors import found
@@ -13,23 +11,19 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import (
     NOT_IN_BODIES,
-    NOT_IN_JOB_BODIES,
     Json,
     LoadIn,
     Number,
     Out,
     Page,
     Paging,
-    ServerLoadIn,
     Text,
     with_options,
 )
 from console.rollouts import proposals, services, summaries
 from console.rollouts.models import Proposal, Rollout
 from console.rollouts.requests import RolloutRequest
-from console.runs.services import resolve
 from console.targets.models import Setting
-from console.targets.selectors import target_named
 
 router = Subject("Rollouts")
 

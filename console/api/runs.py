@@ -11,10 +11,8 @@ from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject, gives_file
 from console.api.schemas import (
-    NOT_IN_BODIES,
     NOT_IN_JOB_BODIES,
     Json,
-    LoadIn,
     Number,
     Out,
     Page,

@@ -1,9 +1,5 @@
-from console.api.schemas import LoadIn, ServerLoadIn, NOT_IN_BODIES, NOT_IN_JOB_BODIES, with_options
-from console.api.idempotency import started_once
-from console.accounts.actors import current_actor
-from console.runs.services import resolve
 from datetime import timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from django.http import HttpRequest
 from django.utils import timezone
@@ -15,12 +11,20 @@ from console.api.errors import found
 from console.api.idempotency import Key, done_once
 from console.api.routing import Subject
 from console.api.runs import BenchIn
-from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
+from console.api.schemas import (
+    In,
+    Json,
+    Name,
+    Number,
+    Out,
+    Page,
+    Paging,
+    Text,
+)
 from console.api.studies import TuneIn
 from console.rollouts.models import Watch
 from console.runs.selectors import run_numbered
-from console.schedules import services, turns
-from console.schedules import summaries
+from console.schedules import services, summaries, turns
 from console.schedules.job import ScheduledJob
 from console.schedules.summaries import trend_of
 from console.targets.selectors import target_named

@@ -1,22 +1,20 @@
 """What the bodies of every subject are made of."""
 
-from collections.abc import Collection
-from pydantic import create_model
-from benchmarks.engines import knobs
-from benchmarks.errors import BadInput
-from benchmarks.options import Option, Upload, options_of
-from console.targets.requests import ServerRequest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import date, datetime
 from typing import Annotated, Any, BinaryIO, Generic, Literal, TypeVar, cast
 
 from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, create_model
 
-from benchmarks.files.options import DATE_ORDERS, DECIMALS, TIME_UNITS, ReadOptions
+from benchmarks.engines import knobs
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import Option, Upload, options_of
 from console.api.errors import STATUSES
 from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
+from console.targets.requests import ServerRequest
 
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=type[BaseModel])
@@ -162,5 +160,3 @@ class ServerLoadIn(LoadIn):
 
 def stream_of(upload: UploadedFile) -> BinaryIO:
     return cast(BinaryIO, upload.file)
-
-

@@ -5,8 +5,7 @@ from pydantic import Field
 from console.accounts.roles import Role
 from console.api.routing import Subject, gives_file
 from console.api.schemas import In, Json, Out
-from console.declared.exporting import export_yaml
-from console.declared.loading import load_yaml
+from console.settings_file.services import export_yaml, load_yaml
 
 router = Subject("Settings as code", least=Role.ADMIN)
 

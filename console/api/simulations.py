@@ -1,13 +1,4 @@
-from benchmarks.options import Upload
-from console.whatif.bases import MOST_RUNS
-from console.whatif.requests import SimulationRequest
-from console.whatif.services import ask, resolve_simulation
-from console.api.schemas import LoadIn, ServerLoadIn, NOT_IN_BODIES, NOT_IN_JOB_BODIES, with_options
-from console.api.idempotency import started_once
-from console.accounts.actors import current_actor
-from console.runs.services import resolve
 import io
-from argparse import Namespace
 from dataclasses import asdict
 from typing import Annotated, Literal
 
@@ -16,14 +7,28 @@ from django.shortcuts import get_object_or_404
 from ninja import Query
 from pydantic import Field
 
-from benchmarks.errors import BadInput
-from console.api.idempotency import Key
+from benchmarks.options import Upload
+from console.accounts.roles import current_actor
+from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import Json, Knobs, Number, Out, Page, Paging, Text, Verdict
+from console.api.schemas import (
+    NOT_IN_BODIES,
+    Json,
+    LoadIn,
+    Number,
+    Out,
+    Page,
+    Paging,
+    Verdict,
+    with_options,
+)
 from console.whatif import summaries
+from console.whatif.bases import MOST_RUNS
 from console.whatif.models import WhatIf
+from console.whatif.requests import SimulationRequest
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
+from console.whatif.services import ask, resolve_simulation
 
 router = Subject("Simulations")
 

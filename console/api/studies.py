@@ -1,8 +1,5 @@
-from typing import Literal
-
 from django.http import HttpRequest
 from ninja import Query
-from pydantic import Field
 
 from console.accounts.roles import current_actor
 from console.api.errors import found
@@ -10,16 +7,12 @@ from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import (
-    NOT_IN_BODIES,
     NOT_IN_JOB_BODIES,
     Json,
-    Knobs,
-    LoadIn,
     Number,
     Page,
     ServerLoadIn,
     Source,
-    Text,
     Verdict,
     with_options,
 )
@@ -28,8 +21,6 @@ from console.studies import services
 from console.studies.models import Study
 from console.studies.requests import StudyRequest, SweepRequest
 from console.studies.summaries import study_json, sweep_result
-from tuner.goals import GOALS
-from tuner.searches import STRATEGIES
 
 router = Subject("Studies")
 

@@ -4,13 +4,12 @@ from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
-from benchmarks.engines.catalog import ENGINES
 from console.accounts.roles import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Paging, Search, Text, Texts, with_options
+from console.api.schemas import In, Json, Name, Out, Page, Paging, Search, Text, with_options
 from console.targets import services
 from console.targets.models import Target
 from console.targets.requests import LAUNCHER_OPTIONS, PLAIN_OPTIONS, TargetRequest

@@ -1,8 +1,16 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
 from django.urls import URLResolver, path
 from django.urls.resolvers import RoutePattern
 
 from console.accounts.access import for_viewers
-from console.api import views
+from console.core.security import POLICY
+
+
+def browse(request: HttpRequest) -> HttpResponse:
+    response = render(request, "api/docs.html")
+    response["Content-Security-Policy"] = POLICY.replace("img-src 'self'", "img-src 'self' data:")  # Swagger's icons.
+    return response
 
 
 class _LoadedByFirstCall(URLResolver):
@@ -13,6 +21,6 @@ class _LoadedByFirstCall(URLResolver):
 
 
 urlpatterns = [
-    path("docs", for_viewers(views.browse), name="api-docs"),
+    path("docs", for_viewers(browse), name="api-docs"),
     _LoadedByFirstCall(RoutePattern(""), "console.api.routes", app_name="api", namespace="api"),
 ]

@@ -1,4 +1,3 @@
-from console.api.schemas import with_options
 from typing import Literal
 
 import msgspec
@@ -8,9 +7,9 @@ from ninja import File, Form, Query, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import blaming
-from benchmarks.workloads.spec import APIS, Workload
+from benchmarks.workloads.spec import Workload
 from console.api.routing import Subject
-from console.api.schemas import In, Json, Name, Number, Out, Page, Reading, Search, Text, stream_of
+from console.api.schemas import In, Json, Name, Out, Page, Reading, Search, Text, stream_of, with_options
 from console.workloads.models import StoredFile, StoredWorkload
 from console.workloads.services import store_file
 

@@ -1,8 +1,7 @@
 from argparse import Namespace
 
 from benchmarks.errors import BadInput
-from console.alerts import receivers
-from console.alerts import services as silences
+from console.alerts import receivers, services
 from console.alerts.models import Alert, Receiver
 from console.alerts.services import alert_numbered, firing
 from console.alerts.summaries import alert_json, receiver_json, silence_json
@@ -14,7 +13,7 @@ _MOST_EARLIER = 200
 
 
 def listing(options: Namespace) -> int:
-    in_force = silences.silences_in_force()
+    in_force = services.silences_in_force()
     groups = [firing(), Alert.objects.exclude(resolved_at=None)[: _MOST_EARLIER * options.all]]
     alerts = [alert_json(each, in_force) for rows in groups for each in rows.prefetch_related("deliveries__receiver")]
     if options.json:
@@ -42,7 +41,7 @@ def listing(options: Namespace) -> int:
 
 
 def silence(options: Namespace) -> int:
-    added = silences.add_silence(
+    added = services.add_silence(
         duration_s=options.duration_s,
         alert=None if options.alert is None else alert_numbered(options.alert),
         target=None if options.target is None else target_named(options.target),
@@ -53,7 +52,7 @@ def silence(options: Namespace) -> int:
 
 
 def unsilence(options: Namespace) -> int:
-    silences.end_silence(options.silence)
+    services.end_silence(options.silence)
     return output.answer(options, {"silence": options.silence, "ended": True}, f"Ended silence {options.silence}.")
 
 

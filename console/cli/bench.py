@@ -1,22 +1,145 @@
-from console.runs.requests import BenchmarkRequest
-from console.cli.progress import job_owner
-from console.accounts.actors import current_actor
-from console.targets.selectors import target_named
-from console.cli.inputs import request_from, given_in, flags_given, upload_named
-from console.cli import output
-from console.runs.services import resolve
+"""`tailtuner bench`, also as a pipeline's gate: a regression against an earlier run, and files for CI."""
+
+import re
 from argparse import Namespace
 from typing import Any
+from xml.etree import ElementTree
 
-from benchmarks.errors import CannotMeasure
-from console.cli import inputs
-from console.cli.gating import check_gate, finish_bench
-from console.cli.progress import follow
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.reports.comparison import compare_reports, regressions
+from benchmarks.reports.summary import Report
+from benchmarks.reports.wording import (
+    VERDICT_MARKS,
+    describe_objective,
+    format_rate,
+    headline,
+    is_doubtful,
+    why_inconclusive,
+)
+from benchmarks.units import format_ms
+from console.cli import output
+from console.cli.inputs import request_from
+from console.cli.jobs import follow, job_owner
+from console.cli.terminal import BY_VERDICT, STANDARD_STREAM, terminal
+from console.factsheets.exports import as_plain_text
 from console.jobs.models import State
 from console.runs.models import Run
+from console.runs.requests import BenchmarkRequest
 from console.runs.selectors import run_numbered
-from console.runs.services import start_run
+from console.runs.services import resolve, start_run
 from console.runs.summaries import report_json
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def check_gate(options: Namespace, baseline: Report | None) -> None:
+    """Before the load, so that no run is wasted."""
+    for path in filter(None, (options.junit, options.markdown)):
+        if path == STANDARD_STREAM:
+            raise BadInput("Standard output has the report. Give --junit and --markdown the names of files.")
+        terminal().check_writable(path)
+    if options.baseline is not None and (not baseline or not baseline["requests"]["ok"] or is_doubtful(baseline)):
+        raise BadInput(f"Run {options.baseline} has no sound figures to compare with. Choose another --baseline.")
+
+
+def finish_bench(options: Namespace, report: Report, baseline: Report | None, *, was_stopped: bool) -> int:
+    """Prints the result and writes the files. A regression exits as a missed SLO does."""
+    regression = _regression(baseline, report) if baseline else None
+    if options.junit:
+        output.write(_junit(report, regression), options.junit)
+    if options.markdown:
+        output.write(_markdown(report, baseline, regression), options.markdown, appends=True)  # CI's file is shared.
+    if options.json:
+        output.print_json(report | ({"regression": regression} if regression else {}))
+    else:
+        output.print_report(report)
+        if regression:
+            output.say_verdict(regression["summary"], regression["verdict"])
+        output.say(f"Stored as run {report['run']}.", "dim")
+    verdicts = ["inconclusive" if was_stopped else report["verdict"], regression and regression["verdict"]]
+    return max(BY_VERDICT[verdict or None] for verdict in verdicts)
+
+
+def _regression(baseline: Report, report: Report) -> dict[str, Any]:
+    against, found, verdict = f"run {baseline['run']}", [], "inconclusive"
+    if reason := _why_incomparable(baseline, report):
+        summary = f"Cannot be compared with {against}: {reason}."
+    elif found := regressions(baseline, report):
+        verdict, summary = "missed", f"Worse than {against}. {' '.join(found)}"
+    elif not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (baseline, report)):
+        summary = f"Cannot be compared with {against}: too few requests to show a difference."
+    else:
+        verdict, summary = "met", f"No worse than {against} beyond the noise."
+        if not baseline["e2e_ms"]["intervals"]["p99"][1]:
+            summary += " That run's p99 has no upper bound, so a worse tail could go unseen."
+    return {
+        "baseline": baseline["run"],
+        "verdict": verdict,
+        "found": found,
+        "summary": f"{VERDICT_MARKS[verdict]} {summary}",
+    }
+
+
+def _why_incomparable(baseline: Report, report: Report) -> str:
+    if baseline["source"] != report["source"]:
+        return "one is simulated, and the other measured"
+    if {each["spec"] for each in baseline["objectives"]} != {each["spec"] for each in report["objectives"]}:
+        return "their SLOs differ"
+    old, new = baseline.get("asked") or {}, report.get("asked") or {}
+    if differing := [name for name in ("load", "workload") if old.get(name) != new.get(name)]:
+        return f"its {differing[0]} was {old.get(differing[0])}"
+    if old.get("is_timed") != new.get("is_timed"):  # Only an untimed window holds the drain, which lowers its rates.
+        return "one has --duration and the other --requests, whose rates read lower; give both the same flag"
+    return "this run ended early, or its load generator was the bottleneck" if is_doubtful(report) else ""
+
+
+def _junit(report: Report, regression: dict[str, Any] | None) -> str:
+    cases = [
+        (
+            each["spec"],
+            each["verdict"],
+            f"{describe_objective(each)}; {each['misses']:,} of {each['count']:,} late or failed",
+        )
+        for each in report["objectives"]
+    ]
+    cases += [("no regression", regression["verdict"], regression["summary"])] if regression else []
+    cases = cases or [("measured", "met", headline(report))]
+    tags = {"missed": "failure", "inconclusive": "error"}  # Both fail the command, so neither may look skipped.
+    counts = {f"{tag}s": str(sum(verdict == word for _, verdict, _ in cases)) for word, tag in tags.items()}
+    name = f"tailtuner run {report['run']} ({report['source']})"
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", counts, name=name, tests=str(len(cases)), time=f"{report['window']['span_s']:.3f}"
+    )
+    for title, verdict, detail in cases:
+        case = ElementTree.SubElement(suite, "testcase", name=title, classname="tailtuner.bench")
+        if verdict in tags:
+            ElementTree.SubElement(case, tags[verdict], type=verdict, message=detail).text = f"{verdict}: {detail}"
+    ElementTree.SubElement(suite, "system-out").text = "\n".join([headline(report), *_remarks(report)])
+    ElementTree.indent(root)
+    return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode", xml_declaration=True)) + "\n"
+
+
+def _markdown(report: Report, baseline: Report | None, regression: dict[str, Any] | None) -> str:
+    compared = [baseline, report] if baseline else [report]
+    headings = ["", *(f"Run {each['run']}" for each in compared), *(["Change"] if baseline else [])]
+    rows = [headings, ["---", *["---:"] * (len(headings) - 1)]]
+    for row in compare_reports(compared):
+        write = format_ms if row["unit"] == "ms" else format_rate
+        change = [row["cells"][-1]["reading"]] if baseline else []
+        rows.append([row["label"], *(write(cell["value"]) for cell in row["cells"]), *change])
+    paragraphs = [
+        f"### {as_plain_text(headline(report))}",
+        *([f"**{as_plain_text(regression['summary'])}**"] if regression else []),
+        "\n".join(f"| {' | '.join(cells)} |" for cells in rows),
+        *(f"> {as_plain_text(remark)}" for remark in _remarks(report)),
+    ]
+    return "\n\n".join(paragraphs) + "\n\n"
+
+
+def _remarks(report: Report) -> list[str]:
+    errors = (f"{each['count']:,} × {each['kind']}: {each['example']}" for each in report["errors"])
+    return list(filter(None, [why_inconclusive(report), *errors, *(each["message"] for each in report["warnings"])]))
 
 
 def bench(options: Namespace) -> int:

@@ -2,21 +2,14 @@ from argparse import Namespace
 from pathlib import PurePath
 
 from benchmarks.errors import BadInput
-from console.accounts.actors import current_actor
-from console.cli import inputs, output
-from console.cli.inputs import flags_given, given_in, request_from, upload_named
-from console.cli.progress import job_owner
+from console.accounts.roles import current_actor
+from console.cli import output
 from console.cli.terminal import STANDARD_STREAM, terminal
-from console.factsheets import builders as building
 from console.factsheets import services
+from console.factsheets.builders import draft
 from console.factsheets.document import Factsheet
 from console.factsheets.exports import CONTENT_TYPES, export
-from console.factsheets.forms import whole_days
 from console.factsheets.inputs import Inputs
-from console.runs.selectors import run_numbered
-from console.runs.services import resolve
-from console.studies.services import study_numbered
-from console.targets.selectors import target_named
 
 
 def factsheet(options: Namespace) -> int:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers
 from benchmarks.errors import BadInput
+from benchmarks.files.document import read_text
 from gateway.nginx import left_out_of_nginx, nginx_configuration
 from gateway.server import ServeOptions, serve
 from gateway.settings import Caller, Settings, UpstreamSettings, digest_of
@@ -82,7 +83,4 @@ def _allowed(url: str) -> str:
 
 
 def _ca_pem(options: Namespace) -> str:
-    try:
-        return Path(options.ca_cert).read_text(errors="replace") if options.ca_cert else ""
-    except OSError as error:
-        raise BadInput(f"Cannot read {options.ca_cert}: {error.strerror}.") from None
+    return read_text(Path(options.ca_cert), options.ca_cert) if options.ca_cert else ""

@@ -1,19 +1,47 @@
 """What a command takes from its user: a request from its flags, their files, and passwords."""
 
+import getpass
+import sys
 from argparse import Namespace
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 from benchmarks.engines.base import split_assignment
 from benchmarks.errors import BadInput
-from benchmarks.files.document import open_document
+from benchmarks.files.document import read_text
 from benchmarks.options import Option, Request, Upload, options_of
-from console.accounts.roles import current_actor
 from console.cli.terminal import terminal
 
+PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
 Asked = TypeVar("Asked", bound=Request)
-
 API_KEY_VARIABLE = "TAILTUNER_API_KEY"
+
+
+def read_password() -> str:
+    """It is never an argument, which other users of the machine could read."""
+    given = terminal().variables().get(PASSWORD_VARIABLE)
+    if not given and terminal().is_local:
+        given = _prompted_password() if sys.stdin.isatty() else _piped_password()
+    if not given:
+        raise BadInput(f"No password was given. Pipe one in, set {PASSWORD_VARIABLE}, or add --no-password.")
+    return given
+
+
+def _piped_password() -> str:
+    line = sys.stdin.buffer.readline().rstrip(b"\r\n")
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeError:
+        raise BadInput("The password is not UTF-8 text. Pipe it in as one line of text.") from None
+
+
+def _prompted_password() -> str:
+    try:
+        if (typed := getpass.getpass("Password: ")) != getpass.getpass("Again: "):
+            raise BadInput("The two passwords differ. Try again.")
+    except EOFError:
+        return ""
+    return typed
 
 
 def request_from(options: Namespace, kind: type[Asked]) -> Asked:
@@ -52,6 +80,6 @@ def _value_of(option: Option, typed: Any) -> Any:
 def _text_of(name: str, option: Option) -> str:
     """The name is not repeated, since it may be the secret itself."""
     try:
-        return open_document(terminal().source(name), option.name).data.decode()
+        return read_text(terminal().source(name), option.name)
     except (BadInput, ValueError):
         raise BadInput(f"The file of {option.flag} cannot be read as text. Check its path.") from None

@@ -7,9 +7,9 @@ import sys
 
 from benchmarks.errors import BadInput, TailtunerError
 from console.accounts.roles import acting_as, command_line_actor
-from console.cli.exits import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
-from console.cli.parsing import DJANGO_COMMANDS, function_named, parser
+from console.cli.parsers import DJANGO_COMMANDS, function_named, parser
 from console.cli.remote.offers import NEEDS_NO_CONSOLE, SERVICES, not_offered
+from console.cli.terminal import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
 
 _REMOTE_VARIABLES = ("TAILTUNER_URL", "TAILTUNER_TOKEN")
 _WITH_SCHEDULER = {"services:up", "services:web", "services:beat", "maintenance:backup", "maintenance:restore"}
@@ -52,7 +52,7 @@ def _run(arguments: list[str]) -> int:
         return _run_django(arguments)
     options = parser().parse_args(arguments)
     if is_remote and options.handler not in SERVICES | NEEDS_NO_CONSOLE:
-        from console.cli.remote.driving import run_remotely
+        from console.cli.remote.client import run_remotely
 
         return run_remotely(arguments, options)
     for name in _REMOTE_VARIABLES:  # The commands that this one starts are meant for this machine too.

@@ -5,21 +5,15 @@ from argparse import Namespace
 from typing import Any
 
 from benchmarks.monitoring.wording import format_budget, format_latency, format_seconds, format_shares
-from console.accounts.actors import current_actor
-from console.cli import inputs, output
-from console.cli.exits import BY_VERDICT
-from console.cli.inputs import flags_given, given_in, request_from, upload_named
-from console.cli.progress import job_owner
-from console.cli.terminal import terminal
+from console.cli import output
+from console.cli.terminal import BY_VERDICT, terminal
 from console.dashboard.views import fleet
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
-from console.monitoring import services
-from console.monitoring import summaries as presenting
+from console.monitoring import services, summaries
 from console.monitoring.history import frozen_because
 from console.monitoring.models import Monitor, State, current
 from console.monitoring.prometheus import export_rules, metrics_token
-from console.runs.services import resolve
 from console.slos.models import StoredSlo, slo_named
 from console.targets.selectors import target_named
 
@@ -43,7 +37,7 @@ def set_up(options: Namespace) -> int:
         output.print_json({"target": target.name, "settings": services.settings_of(monitor)})
         return 0
     output.say(f"{target} is monitored against {', '.join(map(str, monitor.slo))}.")
-    for line in presenting.caveats(monitor, {"now": None}):
+    for line in summaries.caveats(monitor, {"now": None}):
         output.say(line, "dim")
     if not live_workers(target.queue or DEFAULT_QUEUE):
         output.say(f"Nothing reads it until a worker runs {monitor.reader_needed}, as in: tailtuner up", "yellow")
@@ -65,17 +59,17 @@ def listing(options: Namespace) -> int:
 def status(options: Namespace) -> int:
     monitor = services.monitor_of(target_named(options.name))
     assessment = current(monitor.status.assessment, time.time())
-    verdict, problem, frozen = presenting.verdict_of(assessment), monitor.status.problem, frozen_because(monitor.target)
+    verdict, problem, frozen = summaries.verdict_of(assessment), monitor.status.problem, frozen_because(monitor.target)
     if options.json:
         said = {"verdict": verdict, "problem": problem or None, "frozen_because": frozen or None}
         output.print_json({"target": options.name, "settings": services.settings_of(monitor)} | said | assessment)
         return BY_VERDICT[verdict]
-    output.say_verdict(presenting.headline(assessment), verdict)
+    output.say_verdict(summaries.headline(assessment), verdict)
     unread = "" if assessment["state"] != State.NO_DATA else f"It is read by a worker {monitor.reader_needed}."
     for line in filter(None, [problem or unread, frozen]):
         output.say(line, "yellow")
     output.print_facts(_facts(assessment))
-    for line in presenting.caveats(monitor, assessment):
+    for line in summaries.caveats(monitor, assessment):
         output.say(line, "dim")
     return BY_VERDICT[verdict]
 

@@ -1,30 +1,24 @@
-from benchmarks.files.options import ReadOptions
-from console.slos.models import slo_named
-from console.cli.progress import job_owner
-from console.accounts.actors import current_actor
-from console.targets.selectors import target_named
-from console.cli.inputs import request_from, given_in, flags_given, upload_named
-from console.cli import output
-from console.runs.services import resolve
 from argparse import Namespace
 from typing import Any
 
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput
-from benchmarks.files.options import options_among
+from benchmarks.files.options import ReadOptions
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import format_rate, headline
 from benchmarks.units import format_ms
-from console.cli import inputs, output
-from console.cli.exits import BY_VERDICT
-from console.cli.flags import records_format
-from console.cli.terminal import opened_for_writing
+from console.accounts.roles import current_actor
+from console.cli import output
+from console.cli.inputs import given_in, upload_named
+from console.cli.parsers.flags import records_format
+from console.cli.terminal import BY_VERDICT, opened_for_writing
 from console.jobs.services import end_vanished
 from console.runs.imports import import_runs
 from console.runs.models import Run
 from console.runs.records import export_run
 from console.runs.selectors import compare_runs, run_numbered
 from console.runs.summaries import listing_json, report_json
+from console.slos.models import slo_named
 
 _SHOWN = 30
 

@@ -7,12 +7,11 @@ from django.db import connection
 
 from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
 from console.alerts.delivery import deliver_due
-from console.cli import bench, output, tune
-from console.cli.exits import BY_VERDICT
+from console.cli import output
 from console.cli.inputs import request_from
-from console.cli.parsing import parser
-from console.cli.progress import follow
-from console.cli.terminal import terminal
+from console.cli.jobs import follow
+from console.cli.parsers import parser
+from console.cli.terminal import BY_VERDICT, terminal
 from console.jobs.claims import DATABASE_TROUBLE
 from console.jobs.models import Job
 from console.jobs.queues import HOUSEKEEPING_QUEUE

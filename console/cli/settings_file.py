@@ -7,12 +7,10 @@ from typing import BinaryIO
 
 import msgspec
 
-from benchmarks.files.document import open_document
+from benchmarks.files.document import read_text
 from console.cli import output
 from console.cli.terminal import STANDARD_STREAM, terminal
-from console.declared.exporting import export_yaml
-from console.declared.loading import load_yaml
-from console.declared.parsing import Change
+from console.settings_file.services import Change, export_yaml, load_yaml
 
 _MARKS = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
 
@@ -25,7 +23,7 @@ def export(options: Namespace) -> int:
 def load(options: Namespace) -> int:
     user, name = terminal(), options.file
     source, label = (user.standard_input(), "standard input") if name == STANDARD_STREAM else (user.source(name), name)
-    text = open_document(source, label).data.decode()
+    text = read_text(source, label)
 
     def find_file(written: str) -> Path | BinaryIO | None:
         path = str(PurePath(name).parent / written)

@@ -1,39 +1,21 @@
-from benchmarks.options import Upload
-from console.whatif.requests import SimulationRequest
-from console.whatif.services import resolve_simulation
-from console.cli.progress import job_owner
-from console.accounts.actors import current_actor
-from console.targets.selectors import target_named
-from console.cli.inputs import request_from, given_in, flags_given, upload_named
-from console.cli import output
-from console.runs.services import resolve
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import PurePath
 
-import msgspec
-
-from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.files.document import open_document
-from benchmarks.files.options import options_among
-from benchmarks.workloads.spec import Workload
-from console.cli import inputs, output
-from console.cli.exits import BY_VERDICT
-from console.cli.progress import follow
-from console.cli.terminal import terminal
+from benchmarks.errors import CannotMeasure
+from benchmarks.options import Upload
+from console.cli import output
+from console.cli.inputs import given_in
+from console.cli.jobs import follow, job_owner
+from console.cli.terminal import BY_VERDICT, terminal
 from console.jobs.models import State
 from console.runs.summaries import scenario_facts
-from console.targets.selectors import target_named
-from console.whatif import bases
 from console.whatif import summaries
-from console.whatif.engines import parse_knobs
 from console.whatif.models import WhatIf
-from console.whatif.question import Basis, Capacity, Question, ScenarioFile, Simulation
-from console.whatif.requests import DEFAULT_SEED
+from console.whatif.requests import SimulationRequest
 from console.whatif.scenario_files import shipped_names, shipped_scenarios, shipped_text
-from console.whatif.services import ask
-from tuner.policies.settings import parse_policies
-from tuner.simulator.fleet import Fleet
+from console.whatif.services import ask, resolve_simulation
+
 
 def simulate(options: Namespace) -> int:
     if what_if := start_simulate(options):

@@ -1,21 +1,86 @@
-from console.targets import services
-from console.targets.requests import TargetRequest
-from console.cli.progress import job_owner
-from console.accounts.actors import current_actor
-from console.targets.selectors import target_named
-from console.cli.inputs import request_from, given_in, flags_given, upload_named
-from console.cli import output
-from console.runs.services import resolve
+"""`tailtuner target`."""
+
 from argparse import Namespace
 
-from django.core.exceptions import ValidationError
+from benchmarks.engines.knobs import format_knobs
+from benchmarks.errors import CannotMeasure
+from console.cli import output
+from console.cli.inputs import request_from
+from console.cli.jobs import follow, job_owner
+from console.core.templatetags import when
+from console.jobs.models import State
+from console.jobs.services import end_vanished
+from console.targets import services
+from console.targets.models import Check, Target, Upkeep
+from console.targets.requests import TargetRequest
+from console.targets.selectors import is_serving, setting_json, target_json, target_named
+from console.targets.services import start_check
 
-from benchmarks.errors import BadInput
-from console.cli import inputs, output
-from console.core.secrets import Secrets
-from console.targets.models import Target
-from console.targets.selectors import target_json
-from console.targets.services import check_edit, check_launch, check_place
+
+def test(options: Namespace) -> int:
+    follow(check := start_test(options))
+    return report_test(options, check)
+
+
+def start_test(options: Namespace) -> Check:
+    return start_check(target_named(options.name), **job_owner())
+
+
+def report_test(options: Namespace, check: Check) -> int:
+    if check.state != State.COMPLETED:
+        raise CannotMeasure("The test was stopped before its end. Run it again.")
+    if options.json:
+        output.print_json(
+            {"name": options.name, "findings": check.findings, "server": check.server, "meter": check.meter}
+        )
+        return 0
+    meter = check.meter or {}
+    serving = [f"It serves {check.server['model']}."] if check.server else []
+    for line in ("✓ Connected", *check.findings, *serving, meter.get("problem"), *meter.get("doubts", ())):
+        if line:
+            output.say(line)
+    return 0
+
+
+def stop(options: Namespace) -> int:
+    if upkeep := start_upkeep(options):
+        follow(upkeep)
+    return report_upkeep(options, upkeep)
+
+
+restore = stop  # `start_upkeep` tells them apart.
+
+
+def history(options: Namespace) -> int:
+    settings = list(target_named(options.name).history.all())
+    if options.json:
+        output.print_json({"settings": list(map(setting_json, settings))})
+    else:
+        lines = (
+            [str(each.pk), when(each.since), format_knobs(each.knobs), each.get_standing_display(), each.why]
+            for each in settings
+        )
+        output.print_table(["Setting", "Since", "Knobs", "Standing", "Why"], lines, text_columns=5)
+    return 0
+
+
+def start_upkeep(options: Namespace) -> Upkeep | None:
+    target = target_named(options.name)
+    services.require_managed(target)
+    end_vanished()
+    stops = options.handler == "targets:stop"
+    return services.start_upkeep(target, stops=stops, **job_owner()) if is_serving(target) else None
+
+
+def report_upkeep(options: Namespace, _: Upkeep | None) -> int:
+    target = target_named(options.name)
+    serving = is_serving(target)
+    if options.json:
+        output.print_json({"name": target.name, "serving": serving})
+    else:
+        output.say(f"{target} serves its settings in force." if serving else f"{target} is stopped.")
+    return 0
+
 
 def add(options: Namespace) -> int:
     target = services.target_for_job(None, request_from(options, TargetRequest))

@@ -1,15 +1,14 @@
-from benchmarks.files.options import ReadOptions
-from console.cli.inputs import given_in
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.files.description import describe
-from benchmarks.files.options import options_among
+from benchmarks.files.options import ReadOptions
 from benchmarks.files.workload_files import read_workload_file
 from benchmarks.reports.wording import format_rate
 from benchmarks.units import format_share, format_span
 from console.cli import output
+from console.cli.inputs import given_in
 
 _LENGTHS = {"prompt_lengths": "Prompt tokens", "prompt_chars": "Prompt characters", "output_lengths": "Output tokens"}
 

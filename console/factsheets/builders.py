@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, date, datetime, time, timedelta
 from importlib.metadata import version
 
 from django.db.models import F, Q
@@ -25,13 +25,16 @@ from console.factsheets.document import (
 )
 from console.factsheets.inputs import Inputs
 from console.factsheets.measurements import measurement_of, settings_of
-from console.factsheets.repeating import run_command, study_command
+from console.factsheets.repeat_command import run_command, study_command
 from console.jobs.models import State
 from console.runs.models import Run
+from console.runs.selectors import run_numbered
 from console.runs.summaries import scenario_facts
 from console.studies.models import Study
+from console.studies.services import study_numbered
 from console.studies.summaries import admission_advice, gain_sentences, study_headline
 from console.targets.models import Target
+from console.targets.selectors import target_named
 from tuner.searches import SWEEP
 
 _LATEST_SWEEPS = 50
@@ -44,6 +47,27 @@ _DEFINITIONS = (
     "noise within a run, and not a machine whose speed drifts between runs.",
 )
 _MOST_RUNS_IN_A_PERIOD = 1000
+
+
+USUAL_PERIOD = timedelta(days=30)
+
+
+def draft(
+    inputs: Inputs, run: int | None, study: int | None, target: str | None, first: date | None, last: date | None
+) -> Factsheet:
+    """Of whichever is named: a target over those days, a study or a run."""
+    if target is not None:
+        return period_factsheet(target_named(target), *whole_days(first, last), inputs)
+    if study is not None:
+        return study_factsheet(study_numbered(study), inputs)
+    return run_factsheet(run_numbered(run or 0), inputs)
+
+
+def whole_days(first: date | None, last: date | None) -> tuple[datetime, datetime]:
+    """By default, the last 30."""
+    last = last or timezone.now().date()
+    first = first or last - min(USUAL_PERIOD, last - last.min)
+    return datetime.combine(first, time.min, UTC), datetime.combine(last, time.max, UTC)
 
 
 def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:

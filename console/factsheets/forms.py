@@ -1,12 +1,10 @@
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import datetime
 
 from django import forms
-from django.utils import timezone
 
 from console.core.forms import SectionedForm, text_area
+from console.factsheets.builders import whole_days
 from console.factsheets.inputs import Inputs
-
-USUAL_PERIOD = timedelta(days=30)
 
 
 class InputsForm(SectionedForm):
@@ -32,10 +30,3 @@ class PeriodForm(InputsForm):
 
     def period(self) -> tuple[datetime, datetime]:
         return whole_days(self.cleaned_data["start"], self.cleaned_data["end"])
-
-
-def whole_days(first: date | None, last: date | None) -> tuple[datetime, datetime]:
-    """By default, the last 30."""
-    last = last or timezone.now().date()
-    first = first or last - min(USUAL_PERIOD, last - last.min)
-    return datetime.combine(first, time.min, UTC), datetime.combine(last, time.max, UTC)

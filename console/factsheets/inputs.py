@@ -3,9 +3,10 @@
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.footprint import check_footprint_inputs
+from benchmarks.options import options_of
 from console.jobs.models import Job
 from console.jobs.target_spec import MAX_NOTE_CHARS
+from console.targets.requests import Footprint
 
 _TEXTS = ("model_revision", "intended_use", "limits")
 
@@ -27,7 +28,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
         values |= {name: getattr(now, name) for name in ("intended_use", "limits")}
         values |= {name: getattr(now, name) for name, value in values.items() if value is None}
         values |= {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-        check_footprint_inputs(**{name: value for name, value in values.items() if name not in _TEXTS})
+        Footprint.of({name: values[name] for name in options_of(Footprint)})  # Refuses one that is out of range.
         if long := next((name for name in _TEXTS if len(values[name]) > MAX_NOTE_CHARS), None):
             raise BadInput(f"That note is over {MAX_NOTE_CHARS:,} characters. Shorten it.", field=long)
         return Inputs(**values)

@@ -7,7 +7,7 @@ from console.core.forms import DurationField, ParsedField, SectionedForm, report
 from console.gateways import services
 from console.gateways.models import Gateway, Shift
 from console.targets.models import Target
-from tuner.policies.settings import parse_gateway_policies
+from tuner.policies.settings import format_setting, parse_gateway_policies
 
 
 def _targets(**options: Any) -> forms.ModelMultipleChoiceField:
@@ -44,7 +44,9 @@ class GatewayForm(SectionedForm, forms.ModelForm):
         super().__init__(*args, **kwargs)
         if (gateway := self.instance).pk:
             self.initial.update(replicas=gateway.targets(), fallbacks=gateway.targets(fallback=True))
-            self.initial["chosen"] = "\n".join(f"{name}={written(value)}" for name, value in gateway.policies.items())
+            self.initial["chosen"] = "\n".join(
+                f"{name}={format_setting(value)}" for name, value in gateway.policies.items()
+            )
             if gateway.objectives and not gateway.stored_slo:
                 self.fields["stored_slo"].help_text = f"Blank keeps its own: {', '.join(map(str, gateway.slo))}."
 

@@ -10,6 +10,7 @@ from console.gateways.traffic import report_on, traffic_of
 from console.gateways.upstreams import draining_ids, revision_of, settings_for
 from console.rollouts.models import Outcome
 from gateway.records import Record
+from tuner.policies.settings import format_setting
 
 RECENT_S = 300
 _MOST_RECENT = 20_000
@@ -64,7 +65,7 @@ def gateway_context(gateway: Gateway) -> dict[str, Any]:
         "instances": instances,
         "revision": revision_of(settings),
         "replicas": replicas,
-        "policies": [f"{name}={written(value)}" for name, value in in_force.items()],
+        "policies": [f"{name}={format_setting(value)}" for name, value in in_force.items()],
         "span_s": time.time() - traffic[0].start_s if traffic else None,
         "report": report_on(traffic, gateway.slo),
         "statuses": Counter(each.status for each in traffic if each.status != "ok").most_common(),

@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import regressions
 from benchmarks.reports.wording import comparison_caveats, is_doubtful
-from benchmarks.workloads.spec import Load
 from console.jobs.models import State
 from console.runs.models import Run
 from console.schedules.models import Schedule
@@ -40,7 +37,7 @@ def check_baseline(schedule: Schedule, run: Run) -> None:
         raise BadInput(f"{run} cannot be a baseline. {why} Choose another.")
     job = schedule.job
     is_alike = (run.workload, run.slo, run.target_id) == (job.workload, job.slo, schedule.target_id)
-    if not is_alike or run.scenario or (not job.request and _pressure(run.load) != _pressure(job.load)):
+    if not is_alike or run.scenario or (not job.request and run.load.compared_part != job.load.compared_part):
         raise BadInput(f"{run} had another target, load, workload or SLO than {schedule}. Choose one with the same.")
 
 

@@ -10,7 +10,7 @@ from benchmarks.engines.knobs import LOAD_KNOBS, format_value
 from benchmarks.errors import BadInput
 from benchmarks.options import options_of
 from benchmarks.slo import parse_slo
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.core.forms import OptionsForm, ParsedField
 from console.runs.forms import REPLAY_FIELDS, LoadJobForm
 from console.runs.services import resolve

@@ -23,7 +23,7 @@ from benchmarks.launchers.settings import LauncherSettings, checked_launcher
 from benchmarks.launchers.ssh import check_private_key
 from benchmarks.options import assignments
 from benchmarks.power.spec import NVML, check_power_url
-from console.accounts.actors import current_actor
+from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
@@ -137,6 +137,7 @@ def _set_plain(target: Target, request: ServerRequest) -> None:
     for name in request.given.keys() & PLAIN_OPTIONS.keys():
         setattr(target, name, request.given[name])
     target.start_timeout_s = math.ceil(target.start_timeout_s)
+    target.ca_pem = target.ca_pem.encode("ascii", "ignore").decode()  # The ssl module refuses accents in its comments.
 
 
 def set_access(

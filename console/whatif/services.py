@@ -6,7 +6,7 @@ import msgspec
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, blaming
-from benchmarks.files.document import open_document
+from benchmarks.files.document import read_text
 from benchmarks.options import assignments
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Workload
@@ -98,7 +98,7 @@ def _experiment(request: SimulationRequest, workload: Workload) -> ScenarioFile:
     if request.workload and not workload.is_trace:
         raise BadInput(f"The workload {request.workload!r} has no trace. Give one that has, or edit the scenario.")
     file = request.scenario_text
-    text = open_document(file.source, file.name).data.decode() if file else shipped_text(request.scenario or "")
+    text = read_text(file.source, file.name) if file else shipped_text(request.scenario or "")
     return ScenarioFile(text=text, speed=request.load.speed, seed=request.given.get("seed"))
 
 

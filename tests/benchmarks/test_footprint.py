@@ -1,4 +1,3 @@
-from console.targets.requests import Footprint
 import math
 
 import pytest
@@ -6,6 +5,7 @@ import pytest
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import carbon_of, cost_of, footprint_facts, format_figure
 from benchmarks.workloads.spec import Load
+from console.targets.requests import Footprint
 from tests.support.measuring import records_of, report_of
 from tuner.goals import GOALS
 

@@ -9,7 +9,7 @@ from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
 from benchmarks.workloads.spec import Load
 from console.cli import output
-from console.cli.gating import check_gate, finish_bench
+from console.cli.bench import check_gate, finish_bench
 
 
 def report(number, failing_share):

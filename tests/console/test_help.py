@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from console.cli.parsing import function_named, parser
+from console.cli.parsers import function_named, parser
 
 
 def commands(under, words=()):

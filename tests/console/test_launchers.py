@@ -12,11 +12,10 @@ from benchmarks.workloads.spec import Load
 from console.accounts.roles import acting_as, command_line_actor
 from console.audit.models import Entry
 from console.core.secrets import Secrets
-from console.declared.exporting import export_yaml
-from console.declared.loading import load_yaml
 from console.jobs.services import execute
 from console.rollouts.services import start_rollout
 from console.runs.services import start_run
+from console.settings_file.services import export_yaml, load_yaml
 from console.targets.jobs import reconcile
 from console.targets.models import Server, Target, Upkeep
 from console.targets.selectors import endpoint_of

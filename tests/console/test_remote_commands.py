@@ -10,9 +10,9 @@ import pytest
 import trustme
 
 from console.accounts.roles import Role
-from console.cli.parsing import function_named, parser
+from console.cli.parsers import function_named, parser
 from console.cli.remote import offers
-from console.cli.remote.parcel import READ_FLAGS, WRITTEN_FLAGS
+from console.cli.remote.attachments import READ_FLAGS, WRITTEN_FLAGS
 from console.jobs.models import State
 from console.jobs.services import execute, find_job, request_stop
 from console.runs.models import Run

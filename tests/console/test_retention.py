@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load
-from console.cli.parsing import parser
+from console.cli.parsers import parser
 from console.core.retention import Rule
 from console.factsheets.builders import run_factsheet
 from console.factsheets.inputs import Inputs

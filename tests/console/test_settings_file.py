@@ -8,12 +8,11 @@ from console.accounts.roles import Actor, Role, acting_as, command_line_actor
 from console.audit.models import Entry
 from console.cli import main
 from console.core.secrets import Secrets
-from console.declared.exporting import BY_NAME, export_yaml
-from console.declared.loading import load_yaml
-from console.declared.parsing import variables_named
 from console.gateways import services as gateways
 from console.gateways.models import Gateway
 from console.schedules.models import Schedule
+from console.settings_file.parsing import variables_named
+from console.settings_file.services import BY_NAME, export_yaml, load_yaml
 from console.targets.models import Server, Target
 from console.workloads.models import StoredWorkload
 

@@ -25,7 +25,7 @@ from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
 from console.whatif.summaries import AnswerRow, AnswerTable, warnings_of
 from console.workloads.models import StoredFile, StoredWorkload
-from tuner.policies.settings import Policies, format_setting, parse_policies
+from tuner.policies.settings import Policies, parse_policies
 
 # Every request takes 100 ms once it has a place: 10 tokens at 10 ms.
 FORM = {

@@ -226,7 +226,9 @@ def test_the_token_follows_no_redirect_or_proxy_and_no_unnamed_file_is_written(c
 
 
 def test_the_client_loads_no_django():
-    code = "import sys, console.cli.main, console.cli.remote.driving, console.declared.parsing, console.cli.workload\n"
+    code = (
+        "import sys, console.cli.main, console.cli.remote.client, console.settings_file.parsing, console.cli.workload\n"
+    )
     assert subprocess.run([sys.executable, "-c", code + "sys.exit('django' in sys.modules)"]).returncode == 0
 
 

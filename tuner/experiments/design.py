@@ -10,7 +10,7 @@ from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fleet
 from tuner.simulator.scenario import Scenario
-from tuner.strict import suggest, within
+from tuner.validation import suggest, within
 
 _ENGINE_RANGES = {
     "token_ms": (0.001, 60_000),

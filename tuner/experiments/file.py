@@ -11,7 +11,7 @@ import msgspec
 from benchmarks.errors import BadInput
 from tuner.experiments.design import Design
 from tuner.experiments.figures import SLO_FIGURES, find_figure, format_position
-from tuner.strict import check_keys, convert, quoted, suggest
+from tuner.validation import check_keys, convert, quoted, suggest
 
 FORMAT = 1
 MAX_FILE_CHARACTERS = 100_000

@@ -15,7 +15,7 @@ from benchmarks.options import check_ranges
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.schedule import open_schedule, shapes
 from benchmarks.workloads.spec import DEFAULT_TIMEOUT_S, FileInfo, Load, Workload
-from tuner.strict import within
+from tuner.validation import within
 
 MAX_GENERATED_REQUESTS = 2_000_000
 MAX_COHORTS = 100

@@ -1,0 +1,150 @@
+"""The flags of the commands that run a console, and look after its settings, users and database."""
+
+from typing import Any
+
+from console.accounts.roles import ROLE_NAMES
+from console.cli.parsers.flags import add_actions, add_command, add_json
+
+
+def add_settings(commands: Any) -> None:
+    summary = "keep targets, SLOs, workloads, gateways, schedules and alert rules in a YAML file"
+    actions = add_actions(commands, "settings", summary)
+    export = add_command(
+        actions,
+        "export",
+        "settings_file:export",
+        "write them, with no secret",
+        "tailtuner settings export > tailtuner.yaml",
+    )
+    export.add_argument("--output", metavar="FILE", help="default: standard output")
+    load = add_command(
+        actions,
+        "load",
+        "settings_file:load",
+        "make the stored settings match a file: all of it, or none",
+        "tailtuner settings load tailtuner.yaml --dry-run",
+        "tailtuner settings load tailtuner.yaml",
+    )
+    load.add_argument("file", metavar="FILE", help="- for standard input")
+    load.add_argument("--dry-run", action="store_true", help="show the difference, and change nothing")
+    load.add_argument("--prune", action="store_true", help="also remove what the file's sections leave out")
+    add_json(load)
+
+
+def add_user(commands: Any) -> None:
+    actions = add_actions(commands, "user", "manage users")
+    add = add_command(
+        actions,
+        "add",
+        "users:add",
+        "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input",
+        "tailtuner user add NAME --role operator",
+        "tailtuner user add admin --role admin --if-missing < password.txt",
+    )
+    role = add_command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
+    password = add_command(
+        actions,
+        "password",
+        "users:password",
+        "set a user's password, given as for add",
+        "tailtuner user password admin",
+    )
+    disable = add_command(actions, "disable", "users:set_active", "keep a user out", "tailtuner user disable intern")
+    enable = add_command(actions, "enable", "users:set_active", "let a user in again", "tailtuner user enable intern")
+    remove = add_command(actions, "remove", "users:remove", "delete a user", "tailtuner user remove intern")
+    for parser in (add, role, password, disable, enable, remove):
+        parser.add_argument("name")
+    for parser in (add, password):
+        parser.add_argument("--no-password", action="store_true", help="for single sign-on or login links")
+    add.add_argument("--role", choices=ROLE_NAMES, default="viewer", help="default: viewer")
+    add.add_argument("--if-missing", action="store_true", help="leave a user of that name as it is, and exit 0")
+    role.add_argument("role", choices=ROLE_NAMES)
+    disable.set_defaults(is_active=False)
+    enable.set_defaults(is_active=True)
+    add_json(add_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
+
+
+def add_login_link(commands: Any) -> None:
+    parser = add_command(
+        commands, "login-link", "users:login_link", "print a link that logs in once", "tailtuner login-link"
+    )
+    parser.add_argument("username", nargs="?", help="default: the first admin")
+    parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")
+
+
+def add_token(commands: Any) -> None:
+    summary = "manage tokens for the API and the remote command line"
+    actions = add_actions(commands, "token", summary)
+    add = add_command(
+        actions,
+        "add",
+        "users:add_token",
+        "make a token, and print it this once",
+        "TAILTUNER_TOKEN=$(tailtuner token add ci --user deploy --role operator --days 30)",
+    )
+    add.add_argument("name", help="what it is for")
+    add.add_argument("--user", help="default: the first admin")
+    add.add_argument("--role", choices=ROLE_NAMES, help="default: the user's")
+    add.add_argument("--days", type=float, default=90, help="until it expires (default 90)")
+    listing = add_command(actions, "list", "users:list_tokens", "list the tokens", "tailtuner token list --json")
+    revoke = add_command(actions, "revoke", "users:revoke_token", "end a token, at once", "tailtuner token revoke 3")
+    revoke.add_argument("token", type=int, metavar="TOKEN", help="its number")
+    for parser in (add, listing, revoke):
+        add_json(parser)
+
+
+def add_up(commands: Any) -> None:
+    parser = add_command(
+        commands, "up", "services:up", "start the console: web server, worker and beat", "tailtuner up --port 8080"
+    )
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def add_web(commands: Any) -> None:
+    parser = add_command(commands, "web", "services:web", "run a fleet's web server", "tailtuner web --host 0.0.0.0")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def add_worker(commands: Any) -> None:
+    summary = "run a fleet's jobs"
+    parser = add_command(
+        commands, "worker", "services:worker", summary, "tailtuner worker --queue default --queue rack-4"
+    )
+    parser.add_argument("--queue", action="append", metavar="NAME", help="default: default")
+    parser.add_argument("--concurrency", type=int, default=16, metavar="N", help="jobs at a time (default 16)")
+    parser.add_argument("--check", action="store_true", help="exit 0 if a worker on this host is alive")
+
+
+def add_beat(commands: Any) -> None:
+    summary = "run a fleet's periodic work, such as recovering jobs whose worker has gone"
+    parser = add_command(commands, "beat", "services:beat", summary, "tailtuner beat")
+    parser.add_argument("--check", action="store_true", help="exit 0 if it has lately done that work on this host")
+
+
+def add_backup(commands: Any) -> None:
+    summary = "write everything in the database to a file"
+    parser = add_command(commands, "backup", "maintenance:backup", summary, "tailtuner backup tailtuner.backup")
+    parser.add_argument("file", metavar="FILE", help="- for standard output")
+
+
+def add_restore(commands: Any) -> None:
+    summary = "load a backup, into SQLite or PostgreSQL"
+    parser = add_command(commands, "restore", "maintenance:restore", summary, "tailtuner restore tailtuner.backup")
+    parser.add_argument("file", metavar="FILE", help="- for standard input")
+    parser.add_argument("--replace", action="store_true", help="delete everything that the database holds now")
+    parser.add_argument("--ignore-key", action="store_true", help="go on although the credentials cannot be read")
+
+
+def add_expire(commands: Any) -> None:
+    summary = "delete the events and records that are older than their settings allow"
+    example = "TAILTUNER_KEEP_RECORDS_DAYS=90 tailtuner expire --dry-run"
+    parser = add_command(commands, "expire", "maintenance:expire_now", summary, example)
+    parser.add_argument("--dry-run", action="store_true", help="only count what is due")
+    add_json(parser)
+
+
+def add_adopt_key(commands: Any) -> None:
+    summary = "make this secret key the fleet's, after the old one was lost or retired"
+    add_command(commands, "adopt-key", "maintenance:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")

@@ -1,0 +1,111 @@
+"""What commands are made of, and the flags that derive from a request's options."""
+
+import argparse
+from datetime import date
+from typing import Any, Literal
+
+from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
+from benchmarks.options import Option, Upload, options_of
+from benchmarks.units import parse_duration_s
+from console.runs.requests import SloRequest
+
+Parser = argparse.ArgumentParser
+
+_LAUNCHERS = {
+    "ssh": ("over SSH", "Runs --launch on another machine, which needs python3."),
+    "docker": ("in Docker", "Runs --launch in a container, here or over SSH."),
+    "kubernetes": ("on Kubernetes", "In place of --launch: the Deployment's own command is tuned."),
+}
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration_s(text)
+    except BadInput as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date. Write it as 2026-11-30.") from None
+
+
+def records_format(options: argparse.Namespace) -> Literal["csv", "jsonl"]:
+    return options.format or ("jsonl" if (options.output or "").endswith((".jsonl", ".ndjson")) else "csv")
+
+
+def add_command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary[0].upper() + summary[1:] + ".",
+        epilog="examples:\n" + "\n".join(f"  {line}" for line in examples) if examples else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def add_actions(commands: Any, name: str, summary: str) -> Any:
+    """A command such as `user`, to which `add_command` then adds `add`, `list` and the like."""
+    return add_command(commands, name, "", summary).add_subparsers(required=True, metavar="ACTION")
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def add_flags(to: Any, kind: Any, *groups: str, without: tuple[str, ...] = ()) -> None:
+    """The flags of those groups of a request's options. One that is not given is None: the request has the defaults."""
+    for group in groups:
+        for option in options_of(kind).values():
+            if option.flag and option.group == group and option.name not in without:
+                to.add_argument(option.flag, dest=option.name, default=None, help=option.help, **_shape_of(option))
+
+
+def add_server(parser: Parser, kind: Any) -> None:
+    server = parser.add_argument_group("server")
+    add_flags(server.add_mutually_exclusive_group(), kind, "which server")
+    add_flags(server, kind, "server")
+    for group, (title, about) in _LAUNCHERS.items():
+        add_flags(parser.add_argument_group(title, about), kind, group)
+    add_flags(parser, kind, "idle")
+
+
+def add_load(parser: Parser, kind: Any, *, without: tuple[str, ...] = ()) -> None:
+    add_slo(parser)
+    add_json(parser)
+    add_flags(parser.add_argument_group("load"), kind, "series", "load", without=without)
+    add_flags(parser.add_argument_group("workload"), kind, "workload")
+    trace = parser.add_argument_group("trace", "With --concurrency or --rate, a trace gives only the lengths.")
+    add_flags(trace, kind, "trace")
+    add_reading(parser)
+    add_flags(parser, kind, "workers")
+
+
+def add_slo(parser: Parser) -> None:
+    add_flags(parser, SloRequest, "slo")
+
+
+def add_reading(parser: Parser) -> None:
+    reading = parser.add_argument_group("reading a file", "Needed only when a file is ambiguous, which is then said.")
+    add_flags(reading, ReadOptions, "reading")
+
+
+def _shape_of(option: Option) -> dict[str, Any]:
+    if option.type is bool:
+        return {"action": "store_true"}
+    shape: dict[str, Any] = {"metavar": str(option.flag)[2:].upper().replace("-", "_")}
+    if option.choices:
+        shape = {"choices": list(option.choices)}
+    elif option.container:
+        shape |= {"action": "append"} | ({"metavar": "NAME=VALUE"} if option.container is dict else {})
+    elif option.reads_file or option.type is Upload:
+        shape["metavar"] = "FILE"
+    else:
+        shape["type"] = duration if option.is_duration else option.type
+    return shape | ({"metavar": option.metavar} if option.metavar else {}) | dict(option.argparse)

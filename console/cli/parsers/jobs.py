@@ -1,0 +1,204 @@
+"""The flags of the commands that start jobs, and of those that show their results."""
+
+from typing import Any
+
+from console.cli.parsers.flags import add_command, add_flags, add_json, add_load, add_reading, add_server, add_slo, day
+from console.rollouts.requests import RolloutRequest
+from console.runs.requests import BenchmarkRequest
+from console.studies.requests import StudyRequest, SweepRequest
+from console.whatif.requests import SimulationRequest
+
+
+def add_bench(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "bench",
+        "bench:bench",
+        "measure one setting",
+        "# 8 users for 30 seconds",
+        "tailtuner bench --url http://localhost:8001 --concurrency 8",
+        "# Gate a deploy: exit status 99 if the SLO is missed at 20 req/s",
+        "tailtuner bench --url http://localhost:8001 --rate 20 --duration 2m --slo 'e2e:p99<=2s' --json",
+        "# Replay ten minutes of a trace at twice its speed",
+        "tailtuner bench --url http://localhost:8001 --trace trace.csv --from 1h --to 70m --speed 2",
+        "# Energy, idle power and carbon, from the GPUs of this machine",
+        "tailtuner bench --url http://localhost:8001 --rate 20 --power-url nvml --idle 10s --grid-intensity 380",
+    )
+    add_server(parser, BenchmarkRequest)
+    add_load(parser, BenchmarkRequest)
+    gate = parser.add_argument_group("in a pipeline")
+    gate.add_argument(
+        "--baseline", type=int, metavar="RUN", help="exit 99 if it is worse than that run beyond the noise"
+    )
+    gate.add_argument("--junit", metavar="FILE", help="write JUnit XML, with a test for each objective")
+    gate.add_argument("--markdown", metavar="FILE", help="append a summary for a pull request")
+
+
+def add_sweep(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "sweep",
+        "studies:sweep",
+        "measure a series of loads, and find the knee",
+        "tailtuner sweep --url http://localhost:8001 --concurrency 1,2,4,8,16,32",
+        "tailtuner sweep --url http://localhost:8001 --rate 5..40 --points 8 --slo 'e2e:p99<=2s'",
+    )
+    add_server(parser, SweepRequest)
+    add_load(parser, SweepRequest, without=("concurrency", "rate_rps"))
+
+
+def add_tune(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "tune",
+        "studies:tune",
+        "find the settings with the most goodput within an SLO",
+        "# With no GPU, on the simulated server",
+        "tailtuner tune --launch 'tailtuner-emulator serve demo' --slo 'e2e:p99<=1s' --budget 90s",
+        "# Choose the knobs and the baseline",
+        "tailtuner tune --launch 'vllm serve MODEL' --slo 'e2e:p99<=3s' \\",
+        "    --knob concurrency=2..64 --knob max_num_seqs=8,16,32 --start max_num_seqs=8",
+        "# Go on after a pause, a stop or a crash",
+        "tailtuner tune --resume 3",
+    )
+    add_server(parser, StudyRequest)
+    add_load(parser, StudyRequest)
+    add_flags(search := parser.add_argument_group("search"), StudyRequest, "search")
+    search.add_argument("--resume", type=int, metavar="STUDY", help="go on from its last finished trial")
+    add_flags(search, StudyRequest, "climb")
+
+
+def add_simulate(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "simulate",
+        "simulate:simulate",
+        "answer a what-if on a simulated server, with no GPU",
+        "# How would the server that run 3 measured take 20 req/s?",
+        "tailtuner simulate --run 3 --rate 20 --duration 10m --slo 'e2e:p99<=2s'",
+        "# How many replicas does this trace need at twice its speed, and at what cost?",
+        "tailtuner simulate --target prod --trace trace.csv --speed 2 --slo 'ttft:p99<=1s' \\",
+        "    --capacity --price-per-hour 2.8",
+        "# Would hedging help?",
+        "tailtuner simulate --fit records.csv --replicas 8 --rate 100 --policy hedge=on",
+        "# List the experiments that ship, run one, and make your own from it",
+        "tailtuner simulate --list-scenarios",
+        "tailtuner simulate --scenario bins",
+        "tailtuner simulate --print-scenario bins > mine.toml",
+    )
+    engine = parser.add_argument_group("engine")
+    add_flags(engine.add_mutually_exclusive_group(), SimulationRequest, "which engine")
+    add_flags(engine, SimulationRequest, "engine")
+    add_flags(parser.add_argument_group("replicas and policies"), SimulationRequest, "fleet", "fallback")
+    questions = parser.add_argument_group("other questions")
+    add_flags(other := questions.add_mutually_exclusive_group(), SimulationRequest, "which question")
+    other.add_argument("--list-scenarios", action="store_true", help="list the experiments that ship")
+    other.add_argument("--print-scenario", metavar="NAME", help="print one, to edit")
+    add_flags(questions, SimulationRequest, "question")
+    add_load(parser, SimulationRequest)
+
+
+def add_rollout(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "rollout",
+        "rollouts:rollout",
+        "apply new settings to a managed target, and roll them back if they fail",
+        "# Exit status 0 if it is promoted, 99 if it is rolled back, and 98 if it waits for a decision",
+        "tailtuner rollout --target prod --set max_num_seqs=64 --slo 'e2e:p99<=2s' --rate 10 --duration 1m",
+        "# The winner of a study, watched under the traffic that the target gets anyway",
+        "tailtuner rollout --target prod --study 3 --real-traffic --duration 10m",
+        "# A trace plays whole, before and after, so choose a busy part of a long one",
+        "tailtuner rollout --target prod --study 3 --trace week.csv --from 36h --to 2170m",
+        "# Undo",
+        "tailtuner target history prod",
+        "tailtuner rollout --target prod --return-to 4",
+    )
+    add_flags(parser, RolloutRequest, "change")
+    add_flags(which := parser.add_mutually_exclusive_group(), RolloutRequest, "winner")
+    which.add_argument("--return-to", type=int, metavar="SETTING", help="restart with earlier knobs, with no watch")
+    which.add_argument("--promote", type=int, metavar="ROLLOUT", help="keep the settings of one that paused")
+    which.add_argument("--roll-back", type=int, metavar="ROLLOUT", help="undo one that paused")
+    which.add_argument("--watch-again", type=int, metavar="ROLLOUT", help="give one that paused another look")
+    add_load(parser, RolloutRequest)
+
+
+def add_runs(commands: Any) -> None:
+    parser = add_command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
+    parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
+    add_json(parser)
+
+
+def add_compare(commands: Any) -> None:
+    parser = add_command(
+        commands, "compare", "runs:compare", "put runs side by side, each against the first", "tailtuner compare 1 2"
+    )
+    parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
+    add_json(parser)
+
+
+def add_export(commands: Any) -> None:
+    parser = add_command(
+        commands, "export", "runs:export", "write a run's records, one a request", "tailtuner export 1 --output run.csv"
+    )
+    parser.add_argument("run", type=int)
+    parser.add_argument("--format", choices=["csv", "jsonl"], help="default: by the file's ending, or else csv")
+    parser.add_argument("--output", metavar="FILE", help="default: standard output")
+    parser.add_argument("--with-warmup", action="store_true", help="also the warm-up, so that it imports whole")
+
+
+def add_import(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "import",
+        "runs:import_file",
+        "store runs from a records file, or from vllm bench serve --save-result --save-detailed",
+        "tailtuner import result.json --slo 'e2e:p99<=2s'",
+    )
+    parser.add_argument("file")
+    add_slo(parser)
+    add_reading(parser)
+    add_json(parser)
+
+
+def add_factsheet(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "factsheet",
+        "factsheet:factsheet",
+        "write the AI factsheet of a run, a study, or a target over a period",
+        "tailtuner factsheet 1 --format pdf --output factsheet.pdf",
+        "# Before and after, with carbon and cost, frozen as a numbered version",
+        "tailtuner factsheet --study 1 --grid-intensity 380 --pue 1.2 --price-per-hour 2.8 --publish --output a.html",
+        "tailtuner factsheet --target prod --from 2026-11-01 --to 2026-11-30 --format md",
+    )
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("run", nargs="?", type=int, metavar="RUN")
+    which.add_argument("--study", type=int)
+    which.add_argument("--target", metavar="NAME")
+    which.add_argument("--published", type=int, metavar="FACTSHEET", help="one that was published earlier")
+    parser.add_argument("--from", dest="start", type=day, metavar="DATE", help="default: 30 days before --to")
+    parser.add_argument("--to", dest="end", type=day, metavar="DATE", help="in UTC, included (default: today)")
+    parser.add_argument("--format", choices=["html", "pdf", "json", "md"], help="default: by the file's ending, or md")
+    parser.add_argument("--output", metavar="FILE", help="default: standard output")
+    parser.add_argument("--paper", choices=["a4", "letter"], default="a4", type=str.lower)
+    parser.add_argument("--publish", action="store_true", help="also freeze it as the target's next version")
+    inputs = parser.add_argument_group("notes and inputs", "Each defaults to the target's own.")
+    for flag in ("--model-revision", "--intended-use", "--limits"):
+        inputs.add_argument(flag, metavar="TEXT")
+    inputs.add_argument("--price-per-hour", type=float)
+    inputs.add_argument("--grid-intensity", dest="grid_g_per_kwh", type=float, metavar="G_PER_KWH")
+    inputs.add_argument("--pue", type=float)
+
+
+def add_workload(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "workload",
+        "workload:show",
+        "show the rate, burstiness and lengths in a trace or a file of prompts",
+        "tailtuner workload trace.csv.gz",
+    )
+    parser.add_argument("file")
+    add_reading(parser)
+    add_json(parser)

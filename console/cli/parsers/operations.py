@@ -1,0 +1,266 @@
+"""The flags of the commands for targets, gateways, monitors, schedules and alerts."""
+
+from argparse import BooleanOptionalAction
+from typing import Any
+
+from console.cli.parsers.flags import add_actions, add_command, add_flags, add_json, add_server, add_slo, duration
+from console.targets.requests import TargetRequest
+
+_SCHEDULE_ACTIONS = {
+    "remove": "delete a schedule and its history; its runs stay",
+    "pause": "let a schedule's times pass",
+    "resume": "end a pause",
+    "run": "run a schedule's job now, in this process, and do what it does with the result",
+    "history": "list what came of each of a schedule's times",
+    "baseline": "choose the run that results are compared with; by default, accept the latest",
+}
+
+
+def add_target(commands: Any) -> None:
+    actions = add_actions(commands, "target", "store, list and stop targets")
+    add = add_command(
+        actions,
+        "add",
+        "targets:add",
+        "store a target",
+        "tailtuner target add prod --url http://gpu-host:8000 --gpu-model H100 --gpu-count 2 --price-per-hour 5.6",
+        "tailtuner target add staging --launch 'vllm serve MODEL' --set max_num_seqs=64",
+    )
+    add.add_argument("name")
+    add_server(add, TargetRequest)
+    add_flags(add, TargetRequest, "target")
+    add_flags(add.add_argument_group("for factsheets"), TargetRequest, "notes")
+    add_json(add)
+    add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
+    _add_serving_actions(actions)
+
+
+def _add_serving_actions(actions: Any) -> None:
+    summaries = {
+        "stop": "stop the server that a rollout left serving",
+        "restore": "bring a serving target back to its settings in force",
+        "history": "list every setting that a target has had",
+    }
+    for name, summary in summaries.items():
+        parser = add_command(actions, name, f"targets:{name}", summary, f"tailtuner target {name} prod")
+        parser.add_argument("name")
+        add_json(parser)
+    summary = "test the connection; only a server on the worker's own machine is started for it"
+    parser = add_command(actions, "test", "targets:test", summary, "tailtuner target test prod")
+    parser.add_argument("name")
+    add_json(parser)
+
+
+def add_gateway(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "gateway",
+        "gateway:gateway",
+        "hold an SLO on live traffic, as a proxy in front of your replicas",
+        "# It finds the knee by itself, and refuses the excess with 429",
+        "tailtuner gateway --upstream http://gpu-1:8000 http://gpu-2:8000 --port 8080 --slo 'e2e:p99<=2s'",
+        "# From a file, which SIGHUP reloads, or live from the console",
+        "tailtuner gateway --settings gateway.toml",
+        "TAILTUNER_TOKEN_GATEWAY=... tailtuner gateway --console https://tailtuner.internal",
+        "# A tuned concurrency for your own nginx",
+        "tailtuner gateway --upstream http://gpu-1:8000 --limit 48 --export nginx",
+    )
+    several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "URL"}
+    parser.add_argument("--upstream", **several, help="the replicas of one model")
+    parser.add_argument("--port", type=int, default=8080)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--slo", action="append", default=[], metavar="SPEC", help="such as e2e:p99<=2s")
+    parser.add_argument("--limit", type=int, metavar="N", help="a fixed number in flight, instead of finding one")
+    parser.add_argument("--policy", action="append", default=[], metavar="NAME=VALUE", help="as for simulate")
+    parser.add_argument("--fallback", **several, help="replicas to spill or degrade to")
+    parser.add_argument("--fallback-model", default="", metavar="NAME", help="the model that those serve")
+    parser.add_argument("--model-version", default="", metavar="TEXT", help="goes into the records")
+    parser.add_argument("--instances", type=int, metavar="N", help="gateways that share the fixed limits")
+    parser.add_argument("--settings", metavar="FILE", help="TOML; flags go on top of it")
+    parser.add_argument("--console", metavar="URL", help="follow it, with the token in TAILTUNER_TOKEN_GATEWAY")
+    parser.add_argument("--export", choices=["nginx"], help="print the limit as configuration, and exit")
+    access = parser.add_argument_group("access")
+    access.add_argument(
+        "--caller-key", action="append", default=[], metavar="KEY", help="safer in TAILTUNER_API_KEY_CALLERS, as A,B"
+    )
+    access.add_argument("--upstream-key", metavar="KEY", help="for callers with a key; or TAILTUNER_API_KEY_UPSTREAM")
+    access.add_argument("--ca-cert", metavar="FILE", help="a private CA of the upstreams or the console, as PEM")
+    access.add_argument("--max-body-bytes", type=int, metavar="N", help="default: 16 MiB")
+    access.add_argument("--timeout", type=duration, help="of silence from an upstream (default 600 s)")
+    access.add_argument("--drain-timeout", type=duration, default=600.0, help="after SIGTERM (default 600 s)")
+    watching = parser.add_argument_group("watching")
+    watching.add_argument("--records", action="store_true", help="print one line of JSON for each request")
+    watching.add_argument("--otlp", metavar="URL", help="send spans to this OTLP/HTTP collector")
+    watching.add_argument("--otlp-header", action="append", default=[], metavar="'NAME: VALUE'")
+
+
+def add_shift(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "shift",
+        "rollouts:shift",
+        "roll out new replicas by moving a gateway's traffic to them in steps",
+        "# Exit status 0 if they are promoted, 99 if the traffic is moved back, and 98 if the guard cannot tell",
+        "tailtuner shift --gateway chat --to green-1 green-2 --steps 5,25,50 --duration 5m",
+    )
+    parser.add_argument("--gateway", required=True, metavar="NAME")
+    parser.add_argument("--to", required=True, nargs="+", metavar="TARGET", help="the new replicas")
+    parser.add_argument("--steps", metavar="A,B,C", help="percent of the traffic (default 5,25,50); then 100")
+    parser.add_argument("--duration", type=duration, help="of each step (default 2m)")
+    add_json(parser)
+
+
+def add_monitor(commands: Any) -> None:
+    actions = add_actions(commands, "monitor", "watch the real traffic of targets")
+    _add_monitor_set(actions)
+    add_json(
+        add_command(actions, "list", "monitors:listing", "list the monitors, worst first", "tailtuner monitor list")
+    )
+    for name, summary in (
+        ("status", "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data"),
+        ("remove", "stop monitoring a target, and delete its history of traffic"),
+    ):
+        action = add_command(actions, name, f"monitors:{name}", summary, f"tailtuner monitor {name} prod")
+        action.add_argument("name")
+        add_json(action)
+    summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
+    rules = add_command(actions, "rules", "monitors:rules", summary, example)
+    rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
+    add_command(
+        actions,
+        "token",
+        "monitors:token",
+        "print the bearer token of the console's /metrics",
+        "tailtuner monitor token",
+    )
+
+
+def _add_monitor_set(actions: Any) -> None:
+    parser = add_command(
+        actions,
+        "set",
+        "monitors:set_up",
+        "monitor a target, or change how. A flag replaces what it names, and '' clears it",
+        "tailtuner monitor set prod --slo 'e2e:p99<=2s'",
+        "tailtuner monitor set prod --rule 'e2e:p95>2s over 5m for 2m' --stage 'queue<=300ms' --probe",
+        "# Every replica together, from a Prometheus that scrapes them already",
+        """tailtuner monitor set prod --source prometheus --prometheus http://prometheus:9090 --labels 'job="chat"'""",
+    )
+    parser.add_argument("name", help="a stored target")
+    add_slo(parser)
+    parser.add_argument("--rule", action="append", metavar="RULE", help="a plain rule")
+    parser.add_argument("--stage", action="append", metavar="STAGE", help="NAME<=BUDGET [from HISTOGRAM{LABELS} [xN]]")
+    parser.add_argument("--composite", metavar="SPEC", help="an objective for the server and its outside stages")
+    parser.add_argument("--source", choices=["scrape", "prometheus", "gateway"], help="at first: scrape")
+    parser.add_argument("--prometheus", metavar="URL", help="its bearer token is read from TAILTUNER_PROMETHEUS_TOKEN")
+    parser.add_argument("--labels", metavar="LABELS", help="of the server's series in Prometheus")
+    parser.add_argument("--probe", action=BooleanOptionalAction, help="send one tiny request a minute")
+    add_json(parser)
+
+
+def add_schedule(commands: Any) -> None:
+    actions = add_actions(commands, "schedule", "repeat a benchmark or a study")
+    _add_schedule_add(actions)
+    add_json(add_command(actions, "list", "schedules:listing", "list the schedules", "tailtuner schedule list --json"))
+    parsers = {
+        name: add_command(actions, name, f"schedules:{name}", summary, f"tailtuner schedule {name} nightly")
+        for name, summary in _SCHEDULE_ACTIONS.items()
+    }
+    for parser in parsers.values():
+        parser.add_argument("name")
+        add_json(parser)
+    parsers["run"].add_argument("--ignore-window", action="store_true", help="also outside its maintenance window")
+    parsers["history"].add_argument("--limit", type=int, default=30, help="default 30")
+    parsers["baseline"].add_argument("run", nargs="?", type=int, metavar="RUN")
+
+
+def _add_schedule_add(actions: Any) -> None:
+    parser = add_command(
+        actions,
+        "add",
+        "schedules:add",
+        "store a schedule, which runs while the console does",
+        "# Every night, and an alert if it got worse",
+        "tailtuner schedule add nightly --cron '0 3 * * *' -- bench --target prod --rate 20 --duration 5m",
+        "# Tune a staging twin on Sundays, and roll the winner out to production",
+        "tailtuner schedule add weekly --cron '0 2 * * sun' --time-zone Europe/Berlin --window 02:00-05:00 \\",
+        "    --winner apply --to prod --publish -- tune --target staging --slo 'e2e:p99<=2s' --budget 1h",
+    )
+    parser.add_argument("name")
+    parser.add_argument("job", nargs="+", metavar="JOB", help="after --: bench or tune, with its flags")
+    parser.add_argument("--cron", required=True, help="minute, hour, day, month and weekday")
+    parser.add_argument("--time-zone", "--timezone", default="UTC", metavar="NAME", help="default: UTC")
+    parser.add_argument("--window", default="", help="02:00-05:00, 'sat,sun 22:00-06:00', or 2h from each time")
+    parser.add_argument("--replace", action="store_true", help="change the schedule of that name, if there is one")
+    add_json(parser)
+    then = parser.add_argument_group("with each result")
+    then.add_argument("--notify", choices=["changes", "always"], default="changes", help="default: changes")
+    then.add_argument("--publish", action="store_true", help="publish a factsheet")
+    then.add_argument("--winner", choices=["keep", "propose", "apply"], default="keep", help="default: keep")
+    then.add_argument("--to", metavar="TARGET", help="where the winner goes (default: the target that is tuned)")
+    then.add_argument("--real-traffic", action="store_true", help="watch the rollout under it, and send no probe")
+    then.add_argument("--watch", type=duration, metavar="TIME", help="how long to watch the rollout")
+
+
+def add_alerts(commands: Any) -> None:
+    actions = add_actions(commands, "alert", "list and silence alerts")
+    listing = add_command(
+        actions,
+        "list",
+        "alerts:listing",
+        "list what is firing, and the silences in force",
+        "tailtuner alert list --all",
+    )
+    listing.add_argument("--all", action="store_true", help="also the last 200 that are over")
+    silence = add_command(
+        actions,
+        "silence",
+        "alerts:silence",
+        "hold messages back: those of one alert, a target or a kind, or else all",
+        "tailtuner alert silence 12 --for 2h",
+        "tailtuner alert silence --target prod --for 30m --reason 'driver upgrade'",
+    )
+    silence.add_argument("alert", nargs="?", type=int, metavar="ALERT")
+    silence.add_argument("--target", metavar="NAME")
+    silence.add_argument("--kind", default="", help="such as regression")
+    silence.add_argument("--for", dest="duration_s", type=duration, required=True, metavar="TIME")
+    silence.add_argument("--reason", default="")
+    unsilence = add_command(actions, "unsilence", "alerts:unsilence", "end a silence", "tailtuner alert unsilence 3")
+    unsilence.add_argument("silence", type=int, metavar="SILENCE")
+    for parser in (listing, silence, unsilence):
+        add_json(parser)
+
+
+def add_receivers(commands: Any) -> None:
+    actions = add_actions(commands, "receiver", "set where alerts go")
+    add = add_command(
+        actions,
+        "add",
+        "alerts:add_receiver",
+        "store a receiver",
+        "tailtuner receiver add team --format slack --url - < webhook-url.txt",
+        "tailtuner receiver add pager --format alertmanager --url http://alertmanager:9093 --severity page",
+        "tailtuner receiver add mail --format email --url smtp://localhost --from tt@example.com --to sre@example.com",
+    )
+    remove = add_command(
+        actions, "remove", "alerts:remove_receiver", "delete a receiver", "tailtuner receiver remove team"
+    )
+    test = add_command(
+        actions,
+        "test",
+        "alerts:try_receiver",
+        "send it a test; exit 1 if that does not arrive",
+        "tailtuner receiver test team",
+    )
+    listing = add_command(actions, "list", "alerts:list_receivers", "list the receivers", "tailtuner receiver list")
+    for parser in (add, remove, test):
+        parser.add_argument("name")
+    add.add_argument("--format", required=True, choices=["slack", "webhook", "alertmanager", "email"])
+    add.add_argument("--url", required=True, help="of the webhook or the mail server; - reads it from standard input")
+    add.add_argument("--to", action="append", default=[], metavar="ADDRESS")
+    add.add_argument("--from", dest="sender", default="", metavar="ADDRESS")
+    add.add_argument("--severity", choices=["page", "ticket", "info"], default="info", help="the least that it hears")
+    add.add_argument("--target", action="append", default=[], metavar="NAME", help="default: all")
+    add.add_argument("--replace", action="store_true", help="change the receiver of that name, if there is one")
+    for parser in (add, remove, test, listing):
+        add_json(parser)

@@ -1,0 +1,98 @@
+"""`tailtuner rollout` and `shift`."""
+
+from argparse import Namespace
+
+from benchmarks.engines.knobs import format_knobs
+from benchmarks.errors import BadInput, CannotMeasure
+from console.accounts.roles import current_actor
+from console.cli import output
+from console.cli.inputs import request_from
+from console.cli.jobs import follow, job_owner
+from console.cli.terminal import BY_VERDICT, terminal
+from console.gateways import services as gateways
+from console.gateways.models import Shift
+from console.gateways.summaries import shift_headline, shift_json
+from console.rollouts import proposals, services
+from console.rollouts.models import Outcome, Rollout
+from console.rollouts.requests import RolloutRequest
+from console.rollouts.selectors import rollout_numbered
+from console.rollouts.summaries import VERDICTS, rollout_headline, rollout_json
+from console.targets.models import Setting
+from console.targets.selectors import target_named
+
+
+def rollout(options: Namespace) -> int:
+    if (job := start_rollout(options)).is_active:
+        follow(job)
+    return report_rollout(options, job)
+
+
+def start_rollout(options: Namespace) -> Rollout:
+    if number := options.promote or options.roll_back or options.watch_again:
+        return _decide(options, rollout_numbered(number))
+    if options.return_to:
+        return _return(options)
+    values = proposals.resolve_rollout(request_from(options, RolloutRequest), output.note)
+    return services.start_rollout(**values, **job_owner())
+
+
+def report_rollout(options: Namespace, job: Rollout) -> int:
+    if not job.outcome:
+        raise CannotMeasure(f"{job} was stopped. {rollout_headline(job)}.")
+    result = rollout_json(job)
+    if options.json:
+        output.print_json(result)
+    else:
+        output.say_verdict(rollout_headline(job), VERDICTS[job.outcome])
+        output.say(job.reason)
+        settings = format_knobs(result["knobs"]) or "the command's own"
+        output.print_facts([("In force", settings), ("Serving at", result["url"] or "stopped")])
+        if job.outcome == Outcome.PAUSED:
+            output.say(
+                f"Decide with: tailtuner rollout --promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
+            )
+    return 0 if options.roll_back else BY_VERDICT[VERDICTS[job.outcome]]
+
+
+def _decide(options: Namespace, paused: Rollout) -> Rollout:
+    if options.promote:
+        services.promote(paused, by=current_actor().name)
+    elif options.roll_back:
+        services.roll_back(paused, by=current_actor().name, inline=terminal().is_local)
+    else:
+        services.watch_again(paused, inline=terminal().is_local)
+    return paused
+
+
+def _return(options: Namespace) -> Rollout:
+    if not options.target:
+        raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
+    target = target_named(options.target)
+    if options.knobs or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
+        raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
+    return services.return_to(setting, **job_owner())
+
+
+def shift(options: Namespace) -> int:
+    follow(job := start_shift(options))
+    return report_shift(options, job)
+
+
+def start_shift(options: Namespace) -> Shift:
+    return gateways.start_shift(
+        gateways.gateway_named(options.gateway),
+        [target_named(name) for name in options.to],
+        percents=gateways.parse_percents(options.steps or gateways.DEFAULT_PERCENTS),
+        step_s=gateways.DEFAULT_STEP_S if options.duration is None else options.duration,
+        **job_owner(),
+    )
+
+
+def report_shift(options: Namespace, job: Shift) -> int:
+    result = shift_json(job)
+    if options.json:
+        output.print_json(result)
+    else:
+        output.say_verdict(shift_headline(job), VERDICTS[result["outcome"]])
+        output.say(result["reason"])
+    return BY_VERDICT[VERDICTS[result["outcome"]]]

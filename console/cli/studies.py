@@ -1,0 +1,106 @@
+"""`tailtuner tune` and `sweep`."""
+
+from argparse import Namespace
+
+from benchmarks.engines.knobs import format_value
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.reports.wording import format_rate, why_inconclusive
+from benchmarks.units import format_ms
+from console.cli import output
+from console.cli.inputs import flags_given, request_from
+from console.cli.jobs import follow, job_owner
+from console.cli.terminal import BY_VERDICT, terminal
+from console.jobs.models import State
+from console.runs.services import resolve
+from console.studies import services
+from console.studies.models import Study
+from console.studies.requests import StudyRequest, SweepRequest
+from console.studies.summaries import (
+    admission_advice,
+    comparison,
+    deployment_of,
+    gain_sentences,
+    study_headline,
+    study_json,
+    sweep_result,
+)
+
+
+def tune(options: Namespace) -> int:
+    if (study := start_tune(options)).is_active:
+        follow(study)
+    return report_tune(options, study)
+
+
+def start_tune(options: Namespace) -> Study:
+    if options.resume is None:
+        return services.start_study(**resolve(request_from(options, StudyRequest), notify=output.note), **job_owner())
+    if flags_given(options, StudyRequest):
+        raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
+    return services.resume_study(options.resume, inline=terminal().is_local)
+
+
+def report_tune(options: Namespace, study: Study) -> int:
+    if study.is_sweep:
+        return report_sweep(options, study)
+    if not study.verdict:
+        raise CannotMeasure(
+            f"{study} ended before any trial had a result. Go on with: tailtuner tune --resume {study.pk}"
+        )
+    if options.json:
+        output.print_json(study_json(study))
+    else:
+        _print_study(study)
+    return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
+
+
+def _print_study(study: Study) -> None:
+    output.say_verdict(study_headline(study), study.verdict)
+    best = study.best
+    if best and best.report and (reason := why_inconclusive(best.report)):
+        output.say(reason)
+    for sentence in gain_sentences(study):
+        output.say(sentence)
+    sides = comparison(study)
+    output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
+    if best and best.command:
+        output.say(f"Serve with:\n  {deployment_of(best)['command']}")
+    if best and (advice := admission_advice(best)):
+        output.say(advice)
+    output.print_warnings((study.findings or {})["warnings"])
+    ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
+    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {ending}", "dim")
+
+
+def sweep(options: Namespace) -> int:
+    follow(study := start_sweep(options))
+    return report_sweep(options, study)
+
+
+def start_sweep(options: Namespace) -> Study:
+    return services.start_sweep(**resolve(request_from(options, SweepRequest), notify=output.note), **job_owner())
+
+
+def report_sweep(options: Namespace, study: Study) -> int:
+    result = sweep_result(study)
+    if not result["points"]:
+        raise CannotMeasure(f"{study} ended before any load had a result.")
+    if options.json:
+        output.print_json(study_json(study) | result)
+    else:
+        output.say_verdict(result["summary"], study.verdict)
+        headings = [result["knob"], "Verdict", "Throughput", "Goodput", "p99 TTFT", "p99 e2e"]
+        output.print_table(
+            headings, (_cells(point, point == result["knee"]) for point in result["points"]), text_columns=2
+        )
+        output.say(f"Stored as sweep {study.pk}.", "dim")
+    return BY_VERDICT[study.verdict or None]
+
+
+def _cells(point: dict, is_knee: bool) -> list[str]:
+    return [
+        format_value(point["load"]) + " ← knee" * is_knee,
+        point["verdict"] or "no SLO",
+        *(format_rate(point[name]) for name in ("throughput_rps", "goodput_rps")),
+        *(format_ms(point["p99_ms"][metric]) for metric in ("ttft", "e2e")),
+    ]
