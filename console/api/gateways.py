@@ -8,6 +8,7 @@ from ninja import Query
 from pydantic import Field
 
 from benchmarks.errors import BadInput, blaming
+from benchmarks.options import assignments
 from console.accounts.roles import Role, current_actor
 from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
@@ -15,7 +16,7 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.rollouts import Outcome
 from console.api.routing import Subject, needs
 from console.api.runs import RunOut, run_json
-from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts, assignments
+from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts
 from console.gateways import captures, services, summaries
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift

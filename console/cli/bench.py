@@ -32,6 +32,23 @@ from console.runs.summaries import report_json
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
+def bench(options: Namespace) -> int:
+    follow(run := start_bench(options))
+    return report_bench(options, run)
+
+
+def start_bench(options: Namespace) -> Run:
+    check_gate(options, _baseline(options))
+    return start_run(**resolve(request_from(options, BenchmarkRequest), notify=output.note), **job_owner())
+
+
+def report_bench(options: Namespace, run: Run) -> int:
+    figures = report_json(run)
+    if not figures or not figures["requests"]["sent"]:
+        raise CannotMeasure(f"{run} was stopped before it had measured anything.")
+    return finish_bench(options, figures, _baseline(options), was_stopped=run.state == State.STOPPED)
+
+
 def check_gate(options: Namespace, baseline: Report | None) -> None:
     """Before the load, so that no run is wasted."""
     for path in filter(None, (options.junit, options.markdown)):
@@ -140,23 +157,6 @@ def _markdown(report: Report, baseline: Report | None, regression: dict[str, Any
 def _remarks(report: Report) -> list[str]:
     errors = (f"{each['count']:,} × {each['kind']}: {each['example']}" for each in report["errors"])
     return list(filter(None, [why_inconclusive(report), *errors, *(each["message"] for each in report["warnings"])]))
-
-
-def bench(options: Namespace) -> int:
-    follow(run := start_bench(options))
-    return report_bench(options, run)
-
-
-def start_bench(options: Namespace) -> Run:
-    check_gate(options, _baseline(options))
-    return start_run(**resolve(request_from(options, BenchmarkRequest), notify=output.note), **job_owner())
-
-
-def report_bench(options: Namespace, run: Run) -> int:
-    figures = report_json(run)
-    if not figures or not figures["requests"]["sent"]:
-        raise CannotMeasure(f"{run} was stopped before it had measured anything.")
-    return finish_bench(options, figures, _baseline(options), was_stopped=run.state == State.STOPPED)
 
 
 def _baseline(options: Namespace) -> dict[str, Any] | None:

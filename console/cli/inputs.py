@@ -17,6 +17,25 @@ Asked = TypeVar("Asked", bound=Request)
 API_KEY_VARIABLE = "TAILTUNER_API_KEY"
 
 
+def request_from(options: Namespace, kind: type[Asked]) -> Asked:
+    given = given_in(options, kind)
+    if "api_key" in options_of(kind) and not (given.get("target") or given.get("api_key")):
+        given["api_key"] = terminal().variables().get(API_KEY_VARIABLE, "")
+    return kind.of(given)
+
+
+def given_in(options: Namespace, kind: Any) -> dict[str, Any]:
+    return {option.name: _value_of(option, getattr(options, option.name)) for option in flags_given(options, kind)}
+
+
+def flags_given(options: Namespace, kind: Any) -> list[Option]:
+    return [each for each in options_of(kind).values() if each.flag and getattr(options, each.name, None) is not None]
+
+
+def upload_named(name: str) -> Upload:
+    return Upload(PurePath(name).name, terminal().source(name))
+
+
 def read_password() -> str:
     """It is never an argument, which other users of the machine could read."""
     given = terminal().variables().get(PASSWORD_VARIABLE)
@@ -42,25 +61,6 @@ def _prompted_password() -> str:
     except EOFError:
         return ""
     return typed
-
-
-def request_from(options: Namespace, kind: type[Asked]) -> Asked:
-    given = given_in(options, kind)
-    if "api_key" in options_of(kind) and not (given.get("target") or given.get("api_key")):
-        given["api_key"] = terminal().variables().get(API_KEY_VARIABLE, "")
-    return kind.of(given)
-
-
-def given_in(options: Namespace, kind: Any) -> dict[str, Any]:
-    return {option.name: _value_of(option, getattr(options, option.name)) for option in flags_given(options, kind)}
-
-
-def flags_given(options: Namespace, kind: Any) -> list[Option]:
-    return [each for each in options_of(kind).values() if each.flag and getattr(options, each.name, None) is not None]
-
-
-def upload_named(name: str) -> Upload:
-    return Upload(PurePath(name).name, terminal().source(name))
 
 
 def _value_of(option: Option, typed: Any) -> Any:

@@ -70,6 +70,21 @@ def adopt_key(options: Namespace) -> int:
     return 0
 
 
+def expire_now(options: Namespace) -> int:
+    check_settings()
+    outcome, apply = ("due", count_due) if options.dry_run else ("expired", expire)
+    results = [(rule, rule.kept_for and rule.kept_for / timedelta(days=1), apply(rule)) for rule in all_rules()]
+    if options.json:
+        output.print_json({rule.name: {"days": days, "unit": rule.unit, outcome: n} for rule, days, n in results})
+        return 0
+    rows = (
+        [rule.name, rule.variable, f"{days:g}" if days else "forever", f"{rule.unit}: {count:,}"]
+        for rule, days, count in results
+    )
+    output.print_table(["What", "Setting", "Days kept", outcome.capitalize()], rows, text_columns=2)
+    return 0
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that only its owner can read. An earlier backup at `path` stays until the new one is whole."""
@@ -88,18 +103,3 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)
-
-
-def expire_now(options: Namespace) -> int:
-    check_settings()
-    outcome, apply = ("due", count_due) if options.dry_run else ("expired", expire)
-    results = [(rule, rule.kept_for and rule.kept_for / timedelta(days=1), apply(rule)) for rule in all_rules()]
-    if options.json:
-        output.print_json({rule.name: {"days": days, "unit": rule.unit, outcome: n} for rule, days, n in results})
-        return 0
-    rows = (
-        [rule.name, rule.variable, f"{days:g}" if days else "forever", f"{rule.unit}: {count:,}"]
-        for rule, days, count in results
-    )
-    output.print_table(["What", "Setting", "Days kept", outcome.capitalize()], rows, text_columns=2)
-    return 0

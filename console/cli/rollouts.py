@@ -54,25 +54,6 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
     return 0 if options.roll_back else BY_VERDICT[VERDICTS[job.outcome]]
 
 
-def _decide(options: Namespace, paused: Rollout) -> Rollout:
-    if options.promote:
-        services.promote(paused, by=current_actor().name)
-    elif options.roll_back:
-        services.roll_back(paused, by=current_actor().name, inline=terminal().is_local)
-    else:
-        services.watch_again(paused, inline=terminal().is_local)
-    return paused
-
-
-def _return(options: Namespace) -> Rollout:
-    if not options.target:
-        raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
-    target = target_named(options.target)
-    if options.knobs or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
-        raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
-    return services.return_to(setting, **job_owner())
-
-
 def shift(options: Namespace) -> int:
     follow(job := start_shift(options))
     return report_shift(options, job)
@@ -96,3 +77,22 @@ def report_shift(options: Namespace, job: Shift) -> int:
         output.say_verdict(shift_headline(job), VERDICTS[result["outcome"]])
         output.say(result["reason"])
     return BY_VERDICT[VERDICTS[result["outcome"]]]
+
+
+def _decide(options: Namespace, paused: Rollout) -> Rollout:
+    if options.promote:
+        services.promote(paused, by=current_actor().name)
+    elif options.roll_back:
+        services.roll_back(paused, by=current_actor().name, inline=terminal().is_local)
+    else:
+        services.watch_again(paused, inline=terminal().is_local)
+    return paused
+
+
+def _return(options: Namespace) -> Rollout:
+    if not options.target:
+        raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
+    target = target_named(options.target)
+    if options.knobs or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
+        raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
+    return services.return_to(setting, **job_owner())

@@ -38,7 +38,7 @@ def add(options: Namespace) -> int:
     job_options = parser().parse_args(options.job)
     if getattr(job_options, "resume", None) is not None:
         raise BadInput("A schedule starts a new study each time. Give its flags in place of --resume.")
-    if any(getattr(job_options, name, None) for name in ("baseline", "junit", "markdown")):
+    if options.job[0] == "bench" and (job_options.baseline or job_options.junit or job_options.markdown):
         raise BadInput("A schedule keeps its own baseline and writes no file. See: tailtuner schedule baseline --help")
     values = resolve(request_from(job_options, _JOBS[options.job[0]]), notify=output.note)
     schedule = services.save_schedule(

@@ -31,22 +31,72 @@ _HOUSEKEEPING_THREADS = 4
 _MOST_THREADS = 256
 
 
-def server_command(host: str, port: int) -> list[str]:
+def up(options: Namespace) -> int:
+    host, port = options.host, options.port
+    _check_free(host, port)
+    check_settings()
+    url = Address(host, port).url
+    ending = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: ending.set())
+    end_vanished()
+    env = _server_environment(host) | {
+        "TAILTUNER_HOME": str(settings.HOME),
+        messages.VARIABLE: messages.console_url(url),
+    }
+    with settings.LOG_FILE.open("ab") as log:
+        parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}
+    try:
+        _wait_until_ready(url, parts, ending)
+        if not ending.is_set():
+            _announce(url, exposed=host not in ("127.0.0.1", "localhost", "::1"))
+        while not ending.wait(0.5):
+            _check_parts(parts)
+    finally:
+        _end(parts)
+    end_vanished()
+    return 0
+
+
+def web(options: Namespace) -> int:
+    host, port = options.host, options.port
+    _check_free(host, port)
+    url = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), Address(host, port).url)
+    print(f"Serving {url}", flush=True)
+    if not User.objects.exists():  # Unlike `up`, it makes none: a password printed here would end up in logs.
+        print("Nobody can log in yet. Add the first admin with: tailtuner user add NAME --role admin", flush=True)
+    os.execve(sys.executable, _server_command(host, port), _server_environment(host))
+
+
+def worker(options: Namespace) -> int:
+    if options.check:
+        return _check_heard_from("worker", None)
+    if not 1 <= options.concurrency <= _MOST_THREADS:
+        raise BadInput(f"--concurrency is {options.concurrency}. Give a number of jobs from 1 to {_MOST_THREADS}.")
+    queues = [check_queue(name) for name in options.queue or [DEFAULT_QUEUE]]
+    print(f"Worker for {', '.join(queues)}, with {options.concurrency} jobs at a time.", file=sys.stderr, flush=True)
+    return _become_celery([*queues, own_queue(this_worker())], options.concurrency)
+
+
+def beat(options: Namespace) -> int:
+    if options.check:
+        return _check_heard_from("beat", HOUSEKEEPING_QUEUE)
+    check_settings()
+    return _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
+
+
+def _server_command(host: str, port: int) -> list[str]:
     argv = [*python_module("uvicorn"), "console.asgi:application", "--host", host, "--port", str(port)]
     argv += ["--lifespan", "off", "--log-level", "warning", "--timeout-graceful-shutdown", "1"]
     return [*argv, "--no-proxy-headers"]  # uvicorn would believe any client on loopback; the settings decide.
 
 
-def server_environment(host: str) -> dict[str, str]:
+def _server_environment(host: str) -> dict[str, str]:
     allowed = [os.environ.get("TAILTUNER_ALLOWED_HOSTS", ""), *_own_names(host)]
     return os.environ | {"TAILTUNER_ALLOWED_HOSTS": ",".join(allowed)}
 
 
-def local_url(host: str, port: int) -> str:
-    return Address(host, port).url
-
-
-def check_free(host: str, port: int) -> None:
+def _check_free(host: str, port: int) -> None:
     if not 0 < port < 2**16:
         raise BadInput(f"{port} is not a port. Give one from 1 to 65535.")
     try:
@@ -69,36 +119,9 @@ def _in_url(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def up(options: Namespace) -> int:
-    host, port = options.host, options.port
-    check_free(host, port)
-    check_settings()
-    url = local_url(host, port)
-    ending = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: ending.set())
-    end_vanished()
-    env = server_environment(host) | {
-        "TAILTUNER_HOME": str(settings.HOME),
-        messages.VARIABLE: messages.console_url(url),
-    }
-    with settings.LOG_FILE.open("ab") as log:
-        parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}
-    try:
-        _wait_until_ready(url, parts, ending)
-        if not ending.is_set():
-            _announce(url, exposed=host not in ("127.0.0.1", "localhost", "::1"))
-        while not ending.wait(0.5):
-            _check_parts(parts)
-    finally:
-        _end(parts)
-    end_vanished()
-    return 0
-
-
 def _commands(host: str, port: int) -> dict[str, list[str]]:
     ours = python_module("console.cli")
-    return {"web server": server_command(host, port), "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
+    return {"web server": _server_command(host, port), "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
 
 
 def _wait_until_ready(url: str, parts: dict[str, Supervised], ending: threading.Event) -> None:
@@ -149,33 +172,6 @@ def _lives(process: psutil.Process) -> bool:
     return False
 
 
-def web(options: Namespace) -> int:
-    host, port = options.host, options.port
-    check_free(host, port)
-    url = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), local_url(host, port))
-    print(f"Serving {url}", flush=True)
-    if not User.objects.exists():  # Unlike `up`, it makes none: a password printed here would end up in logs.
-        print("Nobody can log in yet. Add the first admin with: tailtuner user add NAME --role admin", flush=True)
-    os.execve(sys.executable, server_command(host, port), server_environment(host))
-
-
-def worker(options: Namespace) -> int:
-    if options.check:
-        return _check("worker", None)
-    if not 1 <= options.concurrency <= _MOST_THREADS:
-        raise BadInput(f"--concurrency is {options.concurrency}. Give a number of jobs from 1 to {_MOST_THREADS}.")
-    queues = [check_queue(name) for name in options.queue or [DEFAULT_QUEUE]]
-    print(f"Worker for {', '.join(queues)}, with {options.concurrency} jobs at a time.", file=sys.stderr, flush=True)
-    return _become_celery([*queues, own_queue(this_worker())], options.concurrency)
-
-
-def beat(options: Namespace) -> int:
-    if options.check:
-        return _check("beat", HOUSEKEEPING_QUEUE)
-    check_settings()
-    return _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
-
-
 def _become_celery(queues: list[str], threads: int, *more: str) -> int:
     """It keeps this process's id. Threads suffice, since a job mostly waits on its load processes and its server."""
     argv = [*python_module("celery"), "--quiet", "--app", "console.celery", "worker", "--queues", ",".join(queues)]
@@ -183,7 +179,7 @@ def _become_celery(queues: list[str], threads: int, *more: str) -> int:
     os.execv(sys.executable, [*argv, "--without-gossip", "--without-mingle", "--without-heartbeat"])
 
 
-def _check(what: str, queue: str | None) -> int:
+def _check_heard_from(what: str, queue: str | None) -> int:
     if not any(each.host == socket.gethostname() for each in live_workers(queue)):
         raise CannotMeasure(f"No {what} on this host has been heard from lately. Start one with: tailtuner {what}")
     return 0

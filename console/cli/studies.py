@@ -54,24 +54,6 @@ def report_tune(options: Namespace, study: Study) -> int:
     return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
 
 
-def _print_study(study: Study) -> None:
-    output.say_verdict(study_headline(study), study.verdict)
-    best = study.best
-    if best and best.report and (reason := why_inconclusive(best.report)):
-        output.say(reason)
-    for sentence in gain_sentences(study):
-        output.say(sentence)
-    sides = comparison(study)
-    output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
-    if best and best.command:
-        output.say(f"Serve with:\n  {deployment_of(best)['command']}")
-    if best and (advice := admission_advice(best)):
-        output.say(advice)
-    output.print_warnings((study.findings or {})["warnings"])
-    ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
-    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {ending}", "dim")
-
-
 def sweep(options: Namespace) -> int:
     follow(study := start_sweep(options))
     return report_sweep(options, study)
@@ -95,6 +77,24 @@ def report_sweep(options: Namespace, study: Study) -> int:
         )
         output.say(f"Stored as sweep {study.pk}.", "dim")
     return BY_VERDICT[study.verdict or None]
+
+
+def _print_study(study: Study) -> None:
+    output.say_verdict(study_headline(study), study.verdict)
+    best = study.best
+    if best and best.report and (reason := why_inconclusive(best.report)):
+        output.say(reason)
+    for sentence in gain_sentences(study):
+        output.say(sentence)
+    sides = comparison(study)
+    output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
+    if best and best.command:
+        output.say(f"Serve with:\n  {deployment_of(best)['command']}")
+    if best and (advice := admission_advice(best)):
+        output.say(advice)
+    output.print_warnings((study.findings or {})["warnings"])
+    ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
+    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {ending}", "dim")
 
 
 def _cells(point: dict, is_knee: bool) -> list[str]:

@@ -17,6 +17,38 @@ from console.targets.selectors import is_serving, setting_json, target_json, tar
 from console.targets.services import start_check
 
 
+def add(options: Namespace) -> int:
+    target = services.target_for_job(None, request_from(options, TargetRequest))
+    target.name = options.name
+    services.save_target(target)
+    return output.answer(options, target_json(target), f"Stored the target {target.name}.")
+
+
+def listing(options: Namespace) -> int:
+    targets = [target_json(target) for target in Target.objects.select_related("server")]
+    if options.json:
+        output.print_json({"targets": targets})
+    elif targets:
+        rows = ([each["name"], each["kind"], each["url"] or each["command"]] for each in targets)
+        output.print_table(["Name", "Kind", "URL or command"], rows, text_columns=3)
+    else:
+        output.say("No targets yet. Add one with: tailtuner target add NAME --url URL")
+    return 0
+
+
+def history(options: Namespace) -> int:
+    settings = list(target_named(options.name).history.all())
+    if options.json:
+        output.print_json({"settings": list(map(setting_json, settings))})
+    else:
+        lines = (
+            [str(each.pk), when(each.since), format_knobs(each.knobs), each.get_standing_display(), each.why]
+            for each in settings
+        )
+        output.print_table(["Setting", "Since", "Knobs", "Standing", "Why"], lines, text_columns=5)
+    return 0
+
+
 def test(options: Namespace) -> int:
     follow(check := start_test(options))
     return report_test(options, check)
@@ -51,19 +83,6 @@ def stop(options: Namespace) -> int:
 restore = stop  # `start_upkeep` tells them apart.
 
 
-def history(options: Namespace) -> int:
-    settings = list(target_named(options.name).history.all())
-    if options.json:
-        output.print_json({"settings": list(map(setting_json, settings))})
-    else:
-        lines = (
-            [str(each.pk), when(each.since), format_knobs(each.knobs), each.get_standing_display(), each.why]
-            for each in settings
-        )
-        output.print_table(["Setting", "Since", "Knobs", "Standing", "Why"], lines, text_columns=5)
-    return 0
-
-
 def start_upkeep(options: Namespace) -> Upkeep | None:
     target = target_named(options.name)
     services.require_managed(target)
@@ -79,23 +98,4 @@ def report_upkeep(options: Namespace, _: Upkeep | None) -> int:
         output.print_json({"name": target.name, "serving": serving})
     else:
         output.say(f"{target} serves its settings in force." if serving else f"{target} is stopped.")
-    return 0
-
-
-def add(options: Namespace) -> int:
-    target = services.target_for_job(None, request_from(options, TargetRequest))
-    target.name = options.name
-    services.save_target(target)
-    return output.answer(options, target_json(target), f"Stored the target {target.name}.")
-
-
-def listing(options: Namespace) -> int:
-    targets = [target_json(target) for target in Target.objects.select_related("server")]
-    if options.json:
-        output.print_json({"targets": targets})
-    elif targets:
-        rows = ([each["name"], each["kind"], each["url"] or each["command"]] for each in targets)
-        output.print_table(["Name", "Kind", "URL or command"], rows, text_columns=3)
-    else:
-        output.say("No targets yet. Add one with: tailtuner target add NAME --url URL")
     return 0

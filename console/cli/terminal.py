@@ -17,18 +17,15 @@ from rich.text import Text
 
 from benchmarks.errors import BadInput
 
+# Exit statuses, which tell "too slow" from "could not measure".
 COULD_NOT_MEASURE = 1
 BAD_INPUT = 2
 INTERRUPTED = 130  # Only before a job has begun; a job that is stopped ends as could-not-measure or inconclusive.
 BY_VERDICT = {None: 0, "met": 0, "inconclusive": 98, "missed": 99}
 
-
 STANDARD_STREAM = "-"  # In place of a file's name.
 
 _PIPED_WIDTH = 200
-Piece = Line | Table | Note | Content
-_LOCAL = Terminal()
-_current = ContextVar("terminal", default=_LOCAL)
 
 
 class Line(msgspec.Struct, frozen=True, tag="line"):
@@ -54,6 +51,9 @@ class Content(msgspec.Struct, frozen=True, tag="content"):
     data: bytes
     name: str | None = None
     appends: bool = False
+
+
+Piece = Line | Table | Note | Content
 
 
 class Terminal:
@@ -93,6 +93,10 @@ class Terminal:
         path = Path(name)
         if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"Cannot write {path}. Give a file's name, in a folder that exists and is yours.")
+
+
+_LOCAL = Terminal()
+_current = ContextVar("terminal", default=_LOCAL)
 
 
 def terminal() -> Terminal:

@@ -24,29 +24,17 @@ BY_NAME = dict(zip(ENTRIES, (SLOS, WORKLOADS, TARGETS, GATEWAYS, MONITORS, SCHED
 _HEADING = "# Load with: tailtuner settings load FILE. Each *_env field names the variable that holds a secret.\n"
 
 
-def export_yaml() -> str:
-    sections = {name: entries for name, section in BY_NAME.items() if (entries := section.dumped())}
-    values = _with_variables({"format": FILE_FORMAT, **sections}, taken=set())
-    return _HEADING + yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=2**20)
-
-
-def _with_variables(value: Any, *, taken: set[str]) -> Any:
-    if isinstance(value, Secret):
-        name = value.variable
-        while name in taken:  # Two targets' names can differ only in what a variable's name cannot hold.
-            name += "_2"
-        taken.add(name)
-        return name
-    if isinstance(value, dict):
-        return {key: _with_variables(each, taken=taken) for key, each in value.items()}
-    return list(value) if isinstance(value, list | tuple) else value
-
-
 class Change(msgspec.Struct, frozen=True, kw_only=True):
     action: str  # "added", "changed" or "removed".
     section: str
     name: str
     fields: dict[str, tuple[object, object]] = {}  # From, and to. A secret's values are hidden.
+
+
+def export_yaml() -> str:
+    sections = {name: entries for name, section in BY_NAME.items() if (entries := section.dumped())}
+    values = _with_variables({"format": FILE_FORMAT, **sections}, taken=set())
+    return _HEADING + yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=2**20)
 
 
 def load_yaml(
@@ -80,6 +68,18 @@ def load_yaml(
                     _load_entry(file, section, name, around)
         transaction.set_rollback(dry_run)
     return changes
+
+
+def _with_variables(value: Any, *, taken: set[str]) -> Any:
+    if isinstance(value, Secret):
+        name = value.variable
+        while name in taken:  # Two targets' names can differ only in what a variable's name cannot hold.
+            name += "_2"
+        taken.add(name)
+        return name
+    if isinstance(value, dict):
+        return {key: _with_variables(each, taken=taken) for key, each in value.items()}
+    return list(value) if isinstance(value, list | tuple) else value
 
 
 def _load_entry(file: SettingsFile, section_name: str, name: str, around: Surroundings) -> Change | None:

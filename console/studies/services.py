@@ -16,7 +16,8 @@ from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import is_serving
-from console.targets.services import check_operators_knobs, refusal_to_restart, set_access
+from console.targets.servers import refusal_to_restart
+from console.targets.services import check_operators_knobs, set_access
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
 from tuner.plan import Lessons, StudyPlan

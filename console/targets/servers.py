@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import CannotMeasure, ServerFailed
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
 from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.health import failure_with_log
@@ -29,7 +29,6 @@ from console.targets.history import note_return, note_setting
 from console.targets.launchers import deployment_host, new_host, new_launcher
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
 from console.targets.selectors import serving_target
-from console.targets.services import refusal_to_restart
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.
@@ -185,6 +184,14 @@ def watchdog(job: Job, *, pause_s: int = 0) -> Iterator[None]:
             threading.Thread(target=watcher.wait, daemon=True).start()
         else:
             watcher.communicate(b"\n")
+
+
+def refusal_to_restart(name: str) -> BadInput:
+    return BadInput(
+        f"{name or 'The Deployment'} is serving, and this would restart it. Tune a staging target and roll the winner "
+        "out, or allow the restarts (--allow-restart).",
+        field="may_restart",
+    )
 
 
 def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:

@@ -72,14 +72,6 @@ def require_managed(target: Target) -> None:
         )
 
 
-def refusal_to_restart(name: str) -> BadInput:
-    return BadInput(
-        f"{name or 'The Deployment'} is serving, and this would restart it. Tune a staging target and roll the winner "
-        "out, or allow the restarts (--allow-restart).",
-        field="may_restart",
-    )
-
-
 def apply_request(target: Target, request: ServerRequest) -> None:
     """Checks what was given and fills it in, without saving. What is left out stays."""
     given = request.given

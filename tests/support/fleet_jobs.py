@@ -9,7 +9,7 @@ from console.runs.services import start_run
 from console.studies.services import start_study
 from console.targets.models import Check
 from console.targets.selectors import target_named
-from tuner.planning import StudyRequest
+from tuner.planning import SearchSpec
 from tuner.space import parse_space
 
 
@@ -25,7 +25,7 @@ def start_jobs(target_name, *, knobs="", start=None, copies=1, **load):
     }
     if not knobs:
         return [start_run(**common).pk for _ in range(copies)]
-    request = StudyRequest(space=parse_space(knobs.split(), target.spec.engine), start=start or {}, strategy="grid")
+    request = SearchSpec(space=parse_space(knobs.split(), target.spec.engine), start=start or {}, strategy="grid")
     return [start_study(request, **common).pk for _ in range(copies)]
 
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.validation import suggest
-
 from benchmarks.errors import BadInput
 from benchmarks.slo import METRIC_LABELS
+from tuner.validation import suggest
 
 SLO_FIGURES = ("violations", "goodput", "capacity")
 STATISTICS = ("mean", "p50", "p95", "p99", "max")
