@@ -15,9 +15,9 @@ from console.accounts.roles import Role
 from console.alerts.services import fire
 from console.api import limits, middleware
 from console.api.models import KeyedCall
-from console.cli import bench
 from console.core.secrets import Secrets
 from console.jobs.services import execute, find_job
+from console.runs import services as runs
 from console.runs.models import Run
 from console.targets.models import Target
 from tests.support.api import Api
@@ -115,7 +115,7 @@ def test_every_error_has_one_format_and_names_its_field(operator, target, line, 
 
 
 def test_a_crash_tells_the_caller_nothing_of_itself(operator, target, monkeypatch):
-    monkeypatch.setattr(bench, "start_run", lambda **_: {}["hunter2"])
+    monkeypatch.setattr(runs, "start_run", lambda **_: {}["hunter2"])
     response = operator.send("POST /runs", BENCH)
     assert (response.status_code, response.json()["error"]["code"]) == (500, "bug")
     assert "hunter2" not in response.text
@@ -151,7 +151,7 @@ def test_a_key_whose_job_was_deleted_says_so_and_starts_no_other(operator, targe
 
 
 def test_calls_that_race_with_one_key_start_one_job(operator, target, monkeypatch, queued):
-    together, start_run = threading.Barrier(3, timeout=60), bench.start_run
+    together, start_run = threading.Barrier(3, timeout=60), runs.start_run
     twins = [Api(Role.OPERATOR, operator.user) for _ in range(3)]
 
     def start_together(**values):
@@ -164,15 +164,15 @@ def test_calls_that_race_with_one_key_start_one_job(operator, target, monkeypatc
         finally:
             connection.close()
 
-    monkeypatch.setattr(bench, "start_run", start_together)
+    monkeypatch.setattr(runs, "start_run", start_together)
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(call, twins)) == set(queued) == {Run.objects.get().stream}
 
 
 def test_a_crash_after_the_job_was_queued_does_not_start_another(operator, target, monkeypatch):
-    start_run = bench.start_run
+    start_run = runs.start_run
     with monkeypatch.context() as patch:
-        patch.setattr(bench, "start_run", lambda **values: start_run(**values) and 1 / 0)
+        patch.setattr(runs, "start_run", lambda **values: start_run(**values) and 1 / 0)
         assert operator.send("POST /runs", BENCH, key="k").status_code == 500
     assert operator("POST /runs", BENCH, key="k")["run"] == Run.objects.get().pk
 

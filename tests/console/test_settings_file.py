@@ -11,7 +11,7 @@ from console.core.secrets import Secrets
 from console.gateways import services as gateways
 from console.gateways.models import Gateway
 from console.schedules.models import Schedule
-from console.settings_file.parsing import variables_named
+from console.settings_file.parsing import SettingsFile
 from console.settings_file.services import BY_NAME, export_yaml, load_yaml
 from console.targets.models import Server, Target
 from console.workloads.models import StoredWorkload
@@ -46,7 +46,7 @@ def test_a_file_is_stored_as_it_reads_and_loading_it_again_leaves_no_trace():
 
     entries = Entry.objects.count()
     assert (load(), load(secrets={}), Entry.objects.count()) == ([], [], entries)
-    assert variables_named(FILE) == SECRETS.keys()
+    assert SettingsFile(FILE).variables == SECRETS.keys()
 
 
 def test_an_export_holds_no_secret_and_rebuilds_everything():
@@ -63,7 +63,10 @@ def test_an_export_holds_no_secret_and_rebuilds_everything():
         "X_TEAM": "team-blue",
         "URL": SECRETS["TEST_HOOK"],
     }
-    load(text, {name: value for name in variables_named(text) for end, value in values.items() if name.endswith(end)})
+    load(
+        text,
+        {name: value for name in SettingsFile(text).variables for end, value in values.items() if name.endswith(end)},
+    )
     assert stored() == before
 
 
@@ -84,9 +87,9 @@ def test_a_dry_run_shows_the_difference_and_changes_nothing():
         (
             "gpu_count: 2",
             "gpu_cont: 2",
-            "Line 14, targets.prod.gpu_cont: There is no such field. Did you mean gpu_count",
+            "Line 14, targets.prod.gpu_cont: It is not a known field. Did you mean gpu_count",
         ),
-        ("5.6", "5,6", "Line 15, targets.prod.price_per_hour: '5,6' cannot be used"),
+        ("5.6", "5,6", 'Line 15, targets.prod.price_per_hour: It is "5,6". Give a number.'),
         ("max_num_seqs: 8,", "max_num_seqs: 0,", "Line 12, targets.prod.knobs: '0' is not a value"),
         ("api_key_env: TEST_KEY", "api_key: sk-attached", "Line 20, targets.no.api_key: A secret is never written"),
         ("TEST_KEY", "sk-attached", "Line 20, targets.no.api_key_env: That is not a variable's name"),
@@ -94,7 +97,7 @@ def test_a_dry_run_shows_the_difference_and_changes_nothing():
         ("TEST_HOOK", "UNSET", "Line 48, receivers.on-call.url_env: That environment variable is not set"),
         ("0 3 * * *", "*/5 * * * *", "Line 29: This is not YAML"),
         ("0 3 * * *", "0 25 * * *", "Line 29, schedules.nightly.cron:"),
-        ("rate_rps: 20", "rate_rps: -1", "Line 35, schedules.nightly.load: The rate"),
+        ("rate_rps: 20", "rate_rps: -1", "Line 35, schedules.nightly.load.rate_rps: The rate"),
         ("  weekly:", "  nightly:", "Line 36, schedules.nightly: It is given on line 28 too"),
         ("format: 1", "format: 2", "Line 1, format: This tailtuner reads format 1"),
         ("H100", "!run H100", "Line 13, targets.prod.gpu_model: The tag"),
@@ -123,6 +126,20 @@ def test_a_wrong_file_gets_its_line_field_and_remedy_and_loads_nothing(old, new,
 def test_a_file_as_people_save_it_loads_the_same(resave):
     load()
     assert load(resave(FILE)) == []
+
+
+def test_a_missing_seed_is_random_and_a_stored_schedule_keeps_its_own():
+    load()
+    assert len({each.job.load.seed for each in Schedule.objects.all()} - {0}) == 2
+    load(FILE.replace("rate_rps: 20", "rate_rps: 20, seed: 0"))
+    assert load() == []
+    assert "seed: 0\n" in export_yaml()
+
+
+def test_a_study_is_refused_several_workers_when_it_is_loaded():
+    with pytest.raises(BadInput, match=r"Line 37, schedules.weekly.load.workers: workers does not apply"):
+        load(FILE.replace("  weekly:\n", "  weekly:\n    load: {workers: 3}\n"))
+    assert load(FILE.replace("  weekly:\n", "  weekly:\n    load: {workers: 1}\n"))
 
 
 def test_a_stored_key_does_not_follow_a_changed_url():
@@ -209,7 +226,7 @@ def test_a_gateway_is_stored_as_it_reads_keeps_its_token_and_is_rebuilt_from_an_
         ("[blue]", "[blue, small]", "Line 7, gateways.front.fallbacks: A target cannot be both"),
         ("instances: 2", "instances: 0", "Line 9, gateways.front.instances:"),
         ("limit: 48", "limt: 48", "Line 10, gateways.front.policies.limt: There is no policy"),
-        ("limit: 48", "limit: 48, batch_wait_s: 1", "Line 10, gateways.front.policies:"),
+        ("limit: 48", "limit: 48, batch_wait_s: 1", "Line 10, gateways.front.policies"),
     ],
 )
 def test_a_wrong_gateway_gets_its_line(old, new, words):

@@ -17,15 +17,15 @@ from console.runs.records import export_run, load_records
 from console.runs.selectors import compare_runs
 from console.targets.models import Target
 from console.whatif import bases, jobs
+from console.whatif.forms import WhatIfForm
 from console.whatif.jobs import fleet_footprint
 from console.whatif.models import WhatIf
-from console.whatif.policy_fields import policy_fields
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
 from console.whatif.summaries import AnswerRow, AnswerTable, warnings_of
 from console.workloads.models import StoredFile, StoredWorkload
-from tuner.policies.settings import Policies, parse_policies
+from tuner.policies.settings import Policies, format_setting, parse_policies
 
 # Every request takes 100 ms once it has a place: 10 tokens at 10 ms.
 FORM = {
@@ -160,10 +160,10 @@ def test_an_error_stands_beside_its_field_and_starts_nothing(operator_client, ch
 
 
 def test_every_policy_can_be_typed_and_has_a_field():
-    assert set(policy_fields()) == set(Policies.__struct_fields__)
+    assert set(WhatIfForm().fields) >= set(Policies.__struct_fields__)
     policies = parse_policies(["router=round_robin", "hedge=on", "deadline-s=500ms", "priorities=a:1, b c:-2"])
     assert policies == Policies(router="round-robin", hedge=True, deadline_s=0.5, priorities={"a": 1, "b c": -2})
-    assert parse_policies(f"{name}={written(value)}" for name, value in changed_in(policies).items()) == policies
+    assert parse_policies(f"{name}={format_setting(value)}" for name, value in changed_in(policies).items()) == policies
 
 
 @pytest.mark.slow
