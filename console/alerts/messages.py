@@ -13,7 +13,7 @@ from django.conf import settings
 from benchmarks.units import format_span
 from console.alerts.models import Alert, News, Receiver
 
-VARIABLE = "TAILTUNER_CONSOLE_URL"
+CONSOLE_URL_VARIABLE = "TAILTUNER_CONSOLE_URL"
 _SLACK_SECTION_CHARS = 3000
 _MOST_TITLE_CHARS = 250
 _NO_END = "0001-01-01T00:00:00Z"  # How Alertmanager's webhooks say that an alert still fires.
@@ -23,7 +23,7 @@ _BELIEVED_FOR = timedelta(hours=1)  # By an Alertmanager that hears no more, so 
 def console_url(otherwise: str = "http://127.0.0.1:8000") -> str:
     """For messages that are read outside the console."""
     behind_proxy = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), "")
-    return (os.environ.get(VARIABLE) or behind_proxy or otherwise).rstrip("/")
+    return (os.environ.get(CONSOLE_URL_VARIABLE) or behind_proxy or otherwise).rstrip("/")
 
 
 def subject(alert: Alert, news: str) -> str:

@@ -15,7 +15,7 @@ from console.gateways.summaries import shift_headline, shift_json
 from console.rollouts import proposals, services
 from console.rollouts.models import Outcome, Rollout
 from console.rollouts.requests import RolloutRequest
-from console.rollouts.selectors import rollout_numbered
+from console.rollouts.services import rollout_numbered
 from console.rollouts.summaries import VERDICTS, rollout_headline, rollout_json
 from console.targets.models import Setting
 from console.targets.selectors import target_named

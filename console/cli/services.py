@@ -42,7 +42,7 @@ def up(options: Namespace) -> int:
     end_vanished()
     env = _server_environment(host) | {
         "TAILTUNER_HOME": str(settings.HOME),
-        messages.VARIABLE: messages.console_url(url),
+        messages.CONSOLE_URL_VARIABLE: messages.console_url(url),
     }
     with settings.LOG_FILE.open("ab") as log:
         parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}

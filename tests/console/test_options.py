@@ -7,7 +7,6 @@ import msgspec
 import pytest
 import trustme
 import yaml
-from console.accounts.actors import acting_as, command_line_actor
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -20,7 +19,7 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.options import options_of
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
-from console.accounts.roles import Role
+from console.accounts.roles import Role, acting_as, command_line_actor
 from console.cli.parsers import function_named, parser
 from console.cli.remote.offers import OFFERS
 from console.core.secrets import Secrets
@@ -232,7 +231,8 @@ def expected(case):
     """A name that stands for other options arrives as those."""
     lengths = {"preset": PRESETS["code"].prompt_tokens, "workload": "77"}
     values = without(case, *lengths, "bins", "lengths", "scenario", "scenario_text", "rates", "concurrencies", "points")
-    values |= {"prompt_tokens": lengths[name] for name in lengths if name in case}
+    for name in lengths.keys() & case.keys():
+        values["prompt_tokens"] = lengths[name]
     if "bins" in case:
         values["policies"] = {"bins": int(case["bins"]), "lengths": case["lengths"]}
     if case.keys() & {"scenario", "scenario_text"}:

@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from console.accounts.roles import Role
+from console.cli import inputs
 from console.cli.parsers import function_named, parser
 from console.cli.remote import offers
 from console.cli.remote.attachments import READ_FLAGS, WRITTEN_FLAGS
@@ -71,11 +72,10 @@ def test_every_command_admits_just_the_roles_that_it_should():
 def test_an_offered_command_reaches_files_and_variables_only_through_its_terminal():
     """A new flag or print that forgot the remote user would act on the console's own machine."""
     direct = re.compile(r"(?<![\w.])(print|open|input|Path)\(|os\.environ|sys\.std|inline=True,?\n")
-    modules = {
-        inspect.getmodule(function_named(each))
-        for each in (*offers.OFFERS, "inputs:author", "output:say", "gating:check_gate")
-    }
-    assert {each.__name__: found[0] for each in modules if (found := direct.search(inspect.getsource(each)))} == {}
+    modules = {inspect.getmodule(function_named(each)) for each in (*offers.OFFERS, "jobs:job_owner", "output:say")}
+    readers = (inputs.request_from, inputs.upload_named, inputs._value_of, inputs._text_of)
+    sources = {each.__name__: inspect.getsource(each) for each in (*modules, *readers)}
+    assert {name: found[0] for name, source in sources.items() if (found := direct.search(source))} == {}
     for words, command in commands_in(parser()):
         if command.get_default("handler") in offers.OFFERS:
             files = {each.dest for each in command._actions if re.search("FILE|csv", str(each.metavar))}
@@ -124,7 +124,7 @@ def test_not_even_an_admin_makes_the_console_read_its_own_files(line, target, tm
     sent = {"sent.yaml": f"workloads: {{own: {{trace: {file}}}}}".encode()}
     answer = Api(Role.ADMIN).command(*shlex.split(line.format(file=file)), files=sent).json()
     assert answer["status"] == 2
-    assert re.search("not sent along|Cannot read|does not hold", printed(answer))
+    assert re.search("not sent along|cannot be read as text|does not hold", printed(answer))
 
 
 def test_the_console_writes_no_file_and_lends_no_variable(target, tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ def test_asking_again_starts_from_the_same_question(operator_client, answered):
         ({"replicas": 0}, "replicas", "from 1 to"),
         ({"requests": 0}, "requests", "1"),
         ({"duration_s": ""}, "duration_s", "or a number of requests"),
-        ({"token_ms": -1}, "token_ms", "out of range"),
+        ({"token_ms": -1}, "token_ms", "from 0.001 to 60,000"),
         ({"queue": "shortest-first"}, "queue", "needs a limit"),
         ({"deadline_s": "soon"}, "deadline_s", "not a duration"),
         ({"max_num_seqs": "1.5"}, "max_num_seqs", "whole number"),
