@@ -155,7 +155,8 @@ def _every_option(kind: Any) -> Iterator[tuple[str, Option]]:
 @functools.cache
 def _fields(kind: Any) -> dict[str, Any]:
     """Its options, and the types of its parts."""
-    hints, found = get_type_hints(kind, include_extras=True), {}
+    hints = get_type_hints(kind, include_extras=True)
+    found: dict[str, Any] = {}
     for field in msgspec.structs.fields(kind):
         hint = hints[field.name]
         if get_origin(hint) is Annotated:

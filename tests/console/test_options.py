@@ -52,8 +52,7 @@ HOST_KEY = _KEY.public_key().public_bytes(_ENCODING.OpenSSH, serialization.Publi
 KUBECONFIG = """current-context: c
 contexts: [{name: c, context: {cluster: c, user: u}}]
 clusters: [{name: c, cluster: {server: "https://127.0.0.1:9"}}]
-users: [{name: u, user: {token: t}}]
-"""
+users: [{name: u, user: {token: t}}]"""
 FILES = {
     "trace.csv": "timestamp,prompt_tokens,output_tokens\n" + "".join(f"{n * 500},20,5\n" for n in range(100)),
     "prompts.txt": "Hello\nWorld\n",
@@ -109,7 +108,7 @@ SERVERS = [
         "gitops": "no",
     },
 ]
-PLACE = {"gpu_model": "H100", "gpu_count": 2, "queue": "rack", "gpu_set": "shared", "serve_at": "127.0.0.1:20000"}
+PLACE = {"gpu_model": "H100", "gpu_count": 2, "queue": "rack", "gpu_set": "shared", "serve_at": "0.0.0.0:20000"}
 NOTES = {"model_revision": "abc", "intended_use": "Chat", "limits": "No law"}
 CLIMB = {"strategy": "hill-climb", "budget_s": 300, "steps": {"max_num_seqs": 2}, "rounds": 3}
 SEARCH = {"target": "managed", "space": {"max_num_seqs": "4,8"}, "baseline": {"max_num_seqs": 4}, **SLO}
@@ -205,7 +204,7 @@ def test_the_cases_give_every_option_a_value_that_is_not_its_default(kind):
 def test_every_option_arrives_by_every_way_in(kind, way, case, lacking, ways):
     case = ways.with_rows(case)
     stored = getattr(ways, way)(kind, case if way == "repeat" else without(case, *lacking))
-    arrived, wanted = ways.options_in(stored), without(expected(case), *lacking)
+    arrived, wanted = ways.options_in(stored), expected(without(case, *lacking))
     assert {name: arrived.get(name) for name in wanted} == wanted
 
 
@@ -340,14 +339,24 @@ class Ways:
         for entry in file.get("schedules", {}).values():
             search = {option.key: case[name] for name, option in options_of(SearchRequest).items() if name in case}
             workload = case.get("workload") or workload_values(case)
-            load = without(case, *server, *SECRETS, *workload_values(case), *options_of(SearchRequest), *ELSEWHERE)
+            load = without(
+                case,
+                *server,
+                *SECRETS,
+                *workload_values(case),
+                *options_of(SearchRequest),
+                "target",
+                "slo",
+                "workload",
+                "preset",
+            )
             entry |= {"cron": "0 3 * * *", "target": case.get("target"), "overrides": server or None, "load": load}
             entry |= {"slo": case.get("slo"), "workload": workload, "study": search or None}
         load_yaml(yaml.safe_dump(msgspec.to_builtins(file)), secrets=secrets, find_file=Path)
         assert load_yaml(export_yaml(), secrets={}) == []
         if kind == "target":
             return Target.objects.get(name="new")
-        return turns.run_now(Schedule.objects.order_by("pk").last()).job
+        return turns.run_now(Schedule.objects.order_by("pk").last(), inline=True).job
 
     def form(self, kind, case):
         if kind == "target":
@@ -357,7 +366,7 @@ class Ways:
             self.post("/rollouts/winner/", {"study": case["study"], "target": pk_of(case["target"]), "watch": "probe"})
             return newest(kind)
         if case.keys() & {"scenario", "scenario_text"}:
-            self.post("/what-if/new/experiment/", case | {"text": FILES["scenario.toml"], "source": "own"})
+            self.post("/what-if/new-experiment/", case | {"text": FILES["scenario.toml"], "source": "own"})
             return newest(kind)
         data = case | {"workload": self.workload_by_form(case), "budget": case.get("budget_s", "")}
         data["mode"] = "closed" if "concurrency" in case else "open" if "rate_rps" in case else "trace"
@@ -365,7 +374,7 @@ class Ways:
         data["slo"] = (
             StoredSlo.objects.create(name=self.new_name(), objectives=case["slo"][0]).pk if "slo" in case else ""
         )
-        pages = {"bench": "runs/new", "tune": "studies/new", "sweep": "studies/new/sweep", "rollout": "rollouts/new"}
+        pages = {"bench": "runs/new", "tune": "studies/new", "sweep": "studies/new-sweep", "rollout": "rollouts/new"}
         self.post(f"/{pages.get(kind, 'what-if/new')}/", data | OWN_FIELDS.get(kind, lambda case: {})(case))
         return newest(kind)
 
@@ -397,13 +406,15 @@ class Ways:
         server = server_options(stored.spec, stored.sealed_secrets)
         values |= server | {"target": "managed" if server["launch"] else "attached"}
         if isinstance(stored, Run):
-            return values | msgspec.structs.asdict(stored.load) | {"knobs": stored.knobs}
+            return (
+                values
+                | msgspec.structs.asdict(stored.load)
+                | {"knobs": {"max_num_seqs": stored.knobs.get("max_num_seqs")}}
+            )
         plan = stored.plan
-        values |= msgspec.structs.asdict(plan.load_for(plan.start)) | msgspec.structs.asdict(SearchRequest.like(plan))
+        search = SearchRequest.like(msgspec.structs.replace(plan, strategy="grid") if stored.is_sweep else plan)
+        values |= msgspec.structs.asdict(plan.load_for(plan.start)) | msgspec.structs.asdict(search)
         return values | {"baseline": without(plan.start, "concurrency", "rate")}
-
-
-ELSEWHERE = ("target", "slo", "workload", "preset")
 
 
 def upload(name):

@@ -1,24 +1,27 @@
 """A lightkube client from a kubeconfig's text, the worker's own files or its pod's service account."""
 
 import json
+import math
 import os
 import ssl
+import time
+from base64 import b64encode
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import httpx2
 import yaml
 from lightkube import Client, KubeConfig, SingleConfig
-from lightkube.config.client_adapter import verify_cluster
+from lightkube.config.client_adapter import sync_check_output, verify_cluster
 from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG
-from lightkube.config.models import NameValue, User
+from lightkube.config.models import User, UserExec
 
 from benchmarks.errors import CannotMeasure
 from benchmarks.files.document import read_text
 from benchmarks.http_client import guarded_client
 
 _TIMEOUT_S = 10.0
-_KNOWN_EXEC_VERSION = "client.authentication.k8s.io/v1beta1"
 
 
 def new_client(kubeconfig: str, context: str, *, namespace: str) -> Client:
@@ -28,30 +31,71 @@ def new_client(kubeconfig: str, context: str, *, namespace: str) -> Client:
         texts = {Path.cwd() / "kubeconfig": kubeconfig} if kubeconfig else _workers_files()
         config, server_name = _chosen(context, texts)
     assert config
-    config = config._replace(user=_adapted_user(config))
-    transport = _GuardedTransport(config, server_name)
+    user = config.user or User()
+    user.token_file = user.token_file and str(config.abs_file(user.token_file))
+    if user.auth_provider:  # lightkube takes no OIDC token.
+        user.token = user.auth_provider.get("config", {}).get("id-token") or user.token
+    plugin, user.exec = None if user.token or user.token_file else user.exec, None
+    config = config._replace(user=user)
+    transport = _GuardedTransport(config, server_name, plugin)
     return Client(config, namespace, field_manager="tailtuner", trust_env=False, transport=transport)
 
 
 class _GuardedTransport(httpx2.BaseTransport):
-    """Sends through our own client, which checks the address of each connection and ignores proxies."""
+    """Sends through our own client, which checks the address of each connection and ignores proxies.
 
-    def __init__(self, config: SingleConfig, server_name: str | None) -> None:
-        assert config.user
+    It also runs the exec plug-in, since lightkube takes neither version v1 nor a certificate from one.
+    """
+
+    def __init__(self, config: SingleConfig, server_name: str | None, plugin: UserExec | None) -> None:
+        self._config, self._plugin = config, plugin
         self._extensions = {"sni_hostname": server_name} if server_name else {}
-        try:
-            self._tls = verify_cluster(config.cluster, config.user, config.abs_file)
-        except OSError as error:
-            raise CannotMeasure(f"The kubeconfig's certificates cannot be read ({error}). Export it again.") from None
-        if config.cluster.insecure:
-            self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
+        self._tls, self._login = _tls_for(config, config.user or User()), dict[str, str]()
+        self._login_ends_at = 0.0 if plugin else math.inf
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        with guarded_client(verify=self._tls, timeout=_TIMEOUT_S, headers=dict(request.headers)) as client:
+        if is_fresh := time.time() >= self._login_ends_at:
+            self._log_in()
+        if (answer := self._send(request)).status_code == httpx2.codes.UNAUTHORIZED and self._plugin and not is_fresh:
+            self._log_in()
+            answer = self._send(request)
+        return answer
+
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
+        with guarded_client(
+            verify=self._tls, timeout=_TIMEOUT_S, headers=dict(request.headers) | self._login
+        ) as client:
             answer = client.request(
                 request.method, str(request.url), content=request.read(), extensions=self._extensions
             )
         return httpx2.Response(answer.status_code, content=answer.content)
+
+    def _log_in(self) -> None:
+        plugin = self._plugin
+        assert plugin
+        asked = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
+        variables = {each.name: each.value for each in plugin.env or []} | {"KUBERNETES_EXEC_INFO": json.dumps(asked)}
+        program = str(self._config.abs_file(plugin.command)) if os.sep in plugin.command else plugin.command
+        given = json.loads(sync_check_output([program, *(plugin.args or [])], os.environ | variables))["status"]
+        if "token" in given:
+            self._login = {"authorization": f"Bearer {given['token']}"}
+        else:
+            cert, key = (
+                b64encode(given[name].encode()).decode() for name in ("clientCertificateData", "clientKeyData")
+            )
+            self._tls = _tls_for(self._config, User(client_cert_data=cert, client_key_data=key))
+        ends_at = given.get("expirationTimestamp")
+        self._login_ends_at = datetime.fromisoformat(ends_at).timestamp() - _TIMEOUT_S if ends_at else math.inf
+
+
+def _tls_for(config: SingleConfig, user: User) -> ssl.SSLContext:
+    try:
+        tls = verify_cluster(config.cluster, user, config.abs_file)
+    except OSError as error:
+        raise CannotMeasure(f"The kubeconfig's certificates cannot be read ({error}). Export it again.") from None
+    if config.cluster.insecure:
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return tls
 
 
 def _workers_files() -> dict[Path, str]:
@@ -73,17 +117,3 @@ def _chosen(context: str, texts: dict[Path, str]) -> tuple[SingleConfig | None, 
     assert config
     cluster = {entry["name"]: entry for entry in merged["clusters"]}[config.context.cluster]
     return config._replace(fname=cluster["file"]), cluster["cluster"].get("tls-server-name")
-
-
-def _adapted_user(config: SingleConfig) -> User:
-    """lightkube takes no OIDC token, tells a plug-in nothing, and refuses version v1, whose answer is the same."""
-    user = config.user or User()
-    user.token_file = user.token_file and str(config.abs_file(user.token_file))
-    if user.auth_provider:
-        user.token = user.auth_provider.get("config", {}).get("id-token") or user.token
-    if plugin := user.exec:
-        asked = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
-        plugin.env = [*(plugin.env or []), NameValue("KUBERNETES_EXEC_INFO", json.dumps(asked))]
-        plugin.apiVersion = _KNOWN_EXEC_VERSION
-        plugin.command = str(config.abs_file(plugin.command)) if os.sep in plugin.command else plugin.command
-    return user

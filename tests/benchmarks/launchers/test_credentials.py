@@ -113,6 +113,22 @@ def test_a_plugin_is_told_its_version_and_run_again_only_when_its_token_expires(
     assert [header == first for header, _ in api.calls] == [True, True, True, False]
 
 
+@pytest.mark.parametrize(("expiry", "runs"), [("2999-01-01T00:00:00Z", 1), ("2000-01-01T00:00:00Z", 2)])
+def test_a_plugin_can_give_a_certificate_which_is_renewed_once_it_has_expired(api, tmp_path, expiry, runs):
+    own = AUTHORITY.issue_cert("tuner.test")
+    status = {
+        "clientCertificateData": own.cert_chain_pems[0].bytes().decode(),
+        "clientKeyData": own.private_key_pem.bytes().decode(),
+        "expirationTimestamp": expiry,
+    }
+    program = f"open({str(tmp_path / 'runs')!r}, 'a').write('x'); print({json.dumps({'status': status})!r})"
+    cluster = cluster_of(kubeconfig(api, plugin(program)))
+    cluster.deployment()
+    cluster.deployment()
+    assert [certificate["subjectAltName"] for _, certificate in api.calls] == [(("DNS", "tuner.test"),)] * 2
+    assert (tmp_path / "runs").read_text() == "x" * runs
+
+
 def test_the_workers_own_files_are_merged(api, tmp_path, monkeypatch):
     AUTHORITY.cert_pem.write_to_path(tmp_path / "ca.crt")
     beside = {"certificate-authority-data": None, "certificate-authority": "ca.crt"}
