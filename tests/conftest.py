@@ -11,6 +11,7 @@ from tests.support.emulators import running_emulator
 from tests.support.launcher_fixtures import *  # noqa: F403
 from tests.support.scripted_server import ScriptedServer
 from tests.support.stack import MissingProgram, Postgres, Redis
+from tests.support.startup import sitecustomize
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -49,6 +50,19 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("forbid_skips") and not item.get_closest_marker("shared_data"):
         report.outcome, report.longrepr = "failed", f"Skipped, where that is forbidden: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _lenient_child_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def lenient_about_lag(monkeypatch):
+    """For a real load in this process, what support/startup/sitecustomize.py does for those that it starts."""
+    monkeypatch.setattr(f"{sitecustomize.MODULE}.{sitecustomize.LAG_LIMIT}", sitecustomize.lenient_lag_limit_s)
 
 
 @pytest.fixture

@@ -37,6 +37,11 @@ def queued(db, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _lenient(lenient_about_lag):
+    """Jobs send real loads."""
+
+
+@pytest.fixture(autouse=True)
 def names(monkeypatch):
     """What host names resolve to. No name server is asked."""
     return stand_in_resolver(monkeypatch)

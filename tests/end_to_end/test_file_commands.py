@@ -31,13 +31,10 @@ def test_own_prompts_never_meet_an_earlier_pass_in_the_cache(tailtuner, serve, t
 
 @pytest.mark.slow
 def test_a_sweep_finds_the_knee_and_its_runs_compare_and_export(tailtuner, tmp_path):
-    for _ in range(5):  # On a busy machine, a sweep says that it could not judge a load.
-        sweep = tailtuner.json(
-            f"sweep --launch '{EMULATOR} --max-num-seqs 4' --concurrency 1,4,32 --duration 1.5 --warmup 0.5 "
-            "--prompt-tokens 8 --output-tokens 16 --slo e2e:p50<=400ms"
-        )
-        if "load generator was the bottleneck" not in sweep["summary"]:
-            break
+    sweep = tailtuner.json(
+        f"sweep --launch '{EMULATOR} --max-num-seqs 4' --concurrency 1,4,32 --duration 1.5 --warmup 0.5 "
+        "--prompt-tokens 8 --output-tokens 16 --slo e2e:p50<=400ms"
+    )
     _, at_knee, past_it = (point["run"] for point in sweep["points"])
     assert (sweep["knee"]["load"], sweep["restarts"]) == (4, 1)
     figures = {row["label"]: row["cells"] for row in tailtuner.json(f"compare {at_knee} {past_it}")["figures"]}

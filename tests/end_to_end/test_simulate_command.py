@@ -37,8 +37,7 @@ def test_the_textbook_server_has_no_token_budget(tailtuner):
 def test_a_twin_of_a_benchmark_shows_its_errors(tailtuner, emulator_url, tmp_path):
     load = "--concurrency 4 --requests 60 --warmup 0 --output-tokens 8..24"
     tailtuner.run(f"target add mine --url {emulator_url}")
-    # With no SLO, a delay of 10 ms in the load generator would disqualify the run.
-    tailtuner.json(f"bench --target mine {load} --slo e2e:p50<=5s", statuses=[0, 98])
+    tailtuner.json(f"bench --target mine {load}")
     tailtuner.run("export 1 --output", tmp_path / "records.csv")
     for engine, fitted_to in (("--run 1", "Run 1"), ("--target mine", "Run 1"), ("--fit records.csv", "records.csv")):
         report = tailtuner.json(f"simulate {engine} {load} --set max_num_seqs=2")
