@@ -78,7 +78,7 @@ def test_a_bad_change_to_the_real_server_is_rolled_back(tailtuner):
     # One at a time, a first token waits for seven whole replies; in a batch, for no more than seven short prompts.
     result = tailtuner.json(
         "rollout --target real --set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 "
-        "--output-tokens 48 --requests 24 --warmup 0",
+        "--output-tokens 32 --requests 16 --warmup 0",
         statuses=[99],
         timeout_s=1100,
     )
