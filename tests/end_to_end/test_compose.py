@@ -15,7 +15,6 @@ from tests.support.visitors import from_manual, live_events, start_benchmark, su
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.own_stack,
     pytest.mark.timeout(600),
     pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not on PATH"),
 ]

@@ -17,7 +17,7 @@ from tests.support.fleet import LEASE_S, Fleet
 from tests.support.scripted_server import steady
 from tests.support.stack import Postgres, Redis
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(420), pytest.mark.own_stack]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
 REPLY_S = 0.1
 USERS = (2, 3)

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner
 
-pytestmark = [pytest.mark.slow, pytest.mark.own_stack]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
