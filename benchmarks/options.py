@@ -31,7 +31,7 @@ class Option:
 
     flag: str | None = ""  # By default its name, less the unit. None: it has no flag.
     group: str = ""  # Options that are shown together.
-    help: str | None = None
+    help: str | None = None  # Of the flag. A form shows `hint`, and the API `description`.
     metavar: str | None = None
     names_once: bool = False  # Of NAME=VALUE flags. Otherwise the last one for a name counts.
     reads_file: bool = False  # Its flag names a file, whose text is the value.

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ SLICE_ROWS = 10_000  # Rows held as Python objects at a time.
 _READ_BYTES = 2**20
 _SHOWN_CHARS = 60
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_BEGINS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*+(?:[\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -110,6 +112,8 @@ def decode_text(data: bytes) -> tuple[str, str]:
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES, compat_names=False)
     if not (encoding := found["encoding"]):
         raise UnicodeError("It is binary.")
+    if encoding == "cp1252" and _BEGINS_AS_UTF_8.match(data):
+        data.decode()  # Refuses it at the damaged byte, where Windows-1252 would garble every accent.
     return data.decode(encoding), encoding
 
 

@@ -14,6 +14,7 @@ from console.cli.terminal import terminal
 
 PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
 Asked = TypeVar("Asked", bound=Request)
+_NO_FILE_IF_BLANK = ("trace", "prompts", "ca_pem")  # As an unset variable in a pipeline leaves them.
 API_KEY_VARIABLE = "TAILTUNER_API_KEY"
 
 
@@ -25,7 +26,12 @@ def request_from(options: Namespace, kind: type[Asked]) -> Asked:
 
 
 def given_in(options: Namespace, kind: Any) -> dict[str, Any]:
-    return {option.name: _value_of(option, getattr(options, option.name)) for option in flags_given(options, kind)}
+    typed = {option: getattr(options, option.name) for option in flags_given(options, kind)}
+    return {
+        option.name: _value_of(option, value)
+        for option, value in typed.items()
+        if value != "" or option.name not in _NO_FILE_IF_BLANK
+    }
 
 
 def flags_given(options: Namespace, kind: Any) -> list[Option]:

@@ -32,9 +32,9 @@ def study_command(study: Study) -> str:
     plan = study.plan
     chosen_by_it = ["duration_s"] * plan.length_is_free + ["concurrency", "rate_rps"] * bool(plan.load_dimension)
     load = {name: value for name, value in to_repeat(plan.load).items() if name not in chosen_by_it}
-    return _line(
-        "tune", StudyRequest, _server(study, {}) | to_repeat(SearchRequest.like(plan)) | load | _traffic(study)
-    )
+    search = {"space": {}, "baseline": {}, "strategy": plan.strategy, "goal": plan.goal}  # The goal is always said.
+    search |= to_repeat(SearchRequest.like(plan))
+    return _line("tune", StudyRequest, _server(study, {}) | search | load | _traffic(study))
 
 
 def _line(command: str, kind: Any, values: Values) -> str:

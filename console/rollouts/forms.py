@@ -53,6 +53,8 @@ class ChangeForm(AnyLoadForm):
         data = self.cleaned_data
         if not (data["workload"] or data["mode"] == Watch.TRAFFIC):
             raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
+        if data["mode"] == Watch.TRAFFIC and data["duration_s"] == 0:
+            raise BadInput("Real traffic is watched for a time. Give a duration, such as 10m.", field="duration_s")
         with blaming("knobs"):
             words = data["changes"].replace(",", " ").split()
             knobs = dict(split_assignment(each, example="max_num_seqs=64") for each in words)

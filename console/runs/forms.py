@@ -42,7 +42,7 @@ class LoadJobForm(OptionsForm):
 
     def option_values(self) -> dict[str, Any]:
         values = super().option_values()
-        if "requests" in values:  # The duration comes filled in.
+        if "requests" in values and self.fields["duration_s"].initial:  # It replaces the one that came filled in.
             values.pop("duration_s", None)
         return values | {"slo": (values["slo"],) if "slo" in values else ()}
 

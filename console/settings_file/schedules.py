@@ -75,7 +75,8 @@ def _dump_load(job: ScheduledJob) -> dict[str, Any]:
 
 def _dump_study(spec: SearchSpec) -> dict[str, Any]:
     values = to_repeat(SearchRequest.like(spec)) | {"space": {each.name: _values_of(each) for each in spec.space}}
-    return unless_usual({_SEARCH[name].key: value for name, value in values.items()})
+    in_order = dict.fromkeys(("strategy", "goal", "budget_s")) | values
+    return unless_usual({_SEARCH[name].key: value for name, value in in_order.items()})
 
 
 def _values_of(dimension: Dimension) -> Any:

@@ -129,7 +129,7 @@ def _set_plain(target: Target, request: ServerRequest) -> None:
     for name in request.given.keys() & PLAIN_OPTIONS.keys():
         setattr(target, name, request.given[name])
     target.start_timeout_s = math.ceil(target.start_timeout_s)
-    target.ca_pem = target.ca_pem.encode("ascii", "ignore").decode()  # The ssl module refuses accents in its comments.
+    target.ca_pem = target.ca_pem.encode("ascii", "replace").decode()  # The ssl module refuses accents in comments.
 
 
 def set_access(

@@ -76,7 +76,7 @@ class EngineForm(ReadingForm):
 
     def option_values(self) -> dict[str, Any]:
         field, remedy = _NEEDED_BY_SOURCE.get(self.cleaned_data["source"], ("source", ""))
-        if not self.cleaned_data[field]:
+        if not self.cleaned_data[field] and self.cleaned_data[field] != 0:
             raise BadInput(remedy, field=field)
         values = super().option_values()
         return values | {"runs": tuple(run.pk for run in values.get("runs", ())), "knobs": self.given(*MODELLED_KNOBS)}
@@ -153,7 +153,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
             raise BadInput("Give a duration, or a number of requests.", field="duration_s")
         return values | {
             "slo": values["slo"] or tuple(self.given("objectives").values()),
-            "policies": {name: format_setting(value) for name, value in self.given(*_POLICIES).items()},
+            "policies": {name: self.data[name] for name in self.given(*_POLICIES)},
             "capacity": data["question"] == "capacity",
         }
 
@@ -185,7 +185,7 @@ class ExperimentForm(EngineForm):
     def field_blamed(self, name: str) -> str:
         """Most errors name a field of the file, not one of this form."""
         field = super().field_blamed(name)
-        return field if field in ("trace", "speed", *self.engine_section[1]) else "text"
+        return field if field in ("trace", "speed", *filter(self.is_shown, self.engine_section[1])) else "text"
 
     def option_values(self) -> dict[str, Any]:
         text, trace = self.cleaned_data["text"] + "\n", self.cleaned_data["trace"]

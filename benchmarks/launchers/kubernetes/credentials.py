@@ -4,6 +4,7 @@ import json
 import math
 import os
 import ssl
+import subprocess
 import time
 from base64 import b64encode
 from datetime import datetime
@@ -12,8 +13,8 @@ from typing import Any
 
 import httpx2
 import yaml
-from lightkube import Client, KubeConfig, SingleConfig
-from lightkube.config.client_adapter import sync_check_output, verify_cluster
+from lightkube import Client, ConfigError, KubeConfig, SingleConfig
+from lightkube.config.client_adapter import verify_cluster
 from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG
 from lightkube.config.models import User, UserExec
 
@@ -22,6 +23,10 @@ from benchmarks.files.document import read_text
 from benchmarks.http_client import guarded_client
 
 _TIMEOUT_S = 10.0
+_INLINE_FORMS = {
+    "tokenFile": "token",
+    **{key: f"{key}-data" for key in ("certificate-authority", "client-certificate", "client-key")},
+}
 
 
 def new_client(kubeconfig: str, context: str, *, namespace: str) -> Client:
@@ -32,7 +37,6 @@ def new_client(kubeconfig: str, context: str, *, namespace: str) -> Client:
         config, server_name = _chosen(context, texts)
     assert config
     user = config.user or User()
-    user.token_file = user.token_file and str(config.abs_file(user.token_file))
     if user.auth_provider:  # lightkube takes no OIDC token.
         user.token = user.auth_provider.get("config", {}).get("id-token") or user.token
     plugin, user.exec = None if user.token or user.token_file else user.exec, None
@@ -75,8 +79,12 @@ class _GuardedTransport(httpx2.BaseTransport):
         assert plugin
         asked = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
         variables = {each.name: each.value for each in plugin.env or []} | {"KUBERNETES_EXEC_INFO": json.dumps(asked)}
-        program = str(self._config.abs_file(plugin.command)) if os.sep in plugin.command else plugin.command
-        given = json.loads(sync_check_output([program, *(plugin.args or [])], os.environ | variables))["status"]
+        folder = Path(self._config.fname or "").parent  # A plug-in's relative paths start from its kubeconfig.
+        command = [plugin.command, *(plugin.args or [])]
+        done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+        if done.returncode:
+            raise ConfigError(f"its exec plug-in ended with status {done.returncode}: {done.stderr.strip()}")
+        given = json.loads(done.stdout)["status"]
         if "token" in given:
             self._login = {"authorization": f"Bearer {given['token']}"}
         else:
@@ -104,16 +112,29 @@ def _workers_files() -> dict[Path, str]:
     return {path: read_text(path) for path in paths if path.is_file()}
 
 
-def _chosen(context: str, texts: dict[Path, str]) -> tuple[SingleConfig | None, str | None]:
-    """With its tls-server-name. lightkube reads neither that, nor a KUBECONFIG of several files."""
+def _chosen(context_name: str, texts: dict[Path, str]) -> tuple[SingleConfig | None, str | None]:
+    """With its tls-server-name. lightkube reads neither that nor several files, and fails on unused entries."""
     files = {path: dict(yaml.safe_load(text)) for path, text in texts.items()}
-    merged: dict[str, Any] = {  # Of two entries with one name, the earlier file's holds.
-        part: [entry | {"file": path} for path in reversed(files) for entry in files[path].get(part) or []]
-        for part in ("clusters", "contexts", "users")
-    }
-    for file in files.values():
-        merged["current-context"] = file.get("current-context") or merged.get("current-context")
-    config = KubeConfig.from_dict(merged).get(context or None)
-    assert config
-    cluster = {entry["name"]: entry for entry in merged["clusters"]}[config.context.cluster]
-    return config._replace(fname=cluster["file"]), cluster["cluster"].get("tls-server-name")
+    for file in () if context_name else files.values():
+        context_name = file.get("current-context") or context_name
+    context, _ = _entry(files, "context", context_name)
+    cluster, _ = _entry(files, "cluster", context.get("cluster"))
+    user, users_file = _entry(files, "user", context.get("user"))
+    if not cluster:
+        raise ConfigError(f"it has no cluster for the context {context_name!r}")
+    chosen = {"context": {"cluster": "used", "user": "used"}, "cluster": cluster, "user": user}
+    config = KubeConfig.from_dict({f"{kind}s": [{"name": "used", kind: chosen[kind]}] for kind in chosen}).get("used")
+    return config and config._replace(fname=users_file), cluster.get("tls-server-name")
+
+
+def _entry(files: dict[Path, dict[str, Any]], kind: str, name: str | None) -> tuple[dict[str, Any], Path | None]:
+    """The first of that name, and its file. Its paths are made absolute, and give way to what it holds itself."""
+    for path, file in files.items():
+        for each in file.get(f"{kind}s") or []:
+            if each["name"] == name:
+                entry = dict(each.get(kind) or {})
+                for key, inline in _INLINE_FORMS.items():
+                    if (relative := entry.pop(key, None)) and not entry.get(inline):
+                        entry[key] = str(path.parent / relative)
+                return entry, path
+    return {}, None

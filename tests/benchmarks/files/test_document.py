@@ -26,12 +26,13 @@ def test_files_joined_with_cat_lose_each_byte_order_mark():
     ("data", "message"),
     [
         ("été\nété".encode()[:-1], "line 2: the text is damaged"),
+        ("你好 café\n".encode() * 200 + b"caf\xe9 au lait\n", "line 201: the text is damaged"),
         ("one\ntwo".encode("utf-16")[:-1], "line 2: the text is damaged"),
         ("こんにちは。\n".encode("shift_jis"), "line 1: the text is damaged"),
         (b"a line of text\n" * 20 + b"\0", "line 21: it holds a NUL byte"),
         (bytes(range(256)), "it is not text"),
     ],
-    ids=["cut UTF-8", "cut UTF-16", "Shift JIS", "NUL", "binary"],
+    ids=["cut UTF-8", "stray byte", "cut UTF-16", "Shift JIS", "NUL", "binary"],
 )
 def test_what_is_not_text_in_a_known_encoding_is_refused(data, message):
     with pytest.raises(BadInput, match=message):

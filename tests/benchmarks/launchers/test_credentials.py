@@ -205,3 +205,15 @@ def test_an_answer_that_is_no_deployment_gets_its_cause(api, status, body, said,
     with pytest.raises(CannotMeasure, match=said) as refusal:
         cluster_of(kubeconfig(api, {"token": "abc"})).deployment()
     assert isinstance(refusal.value, ClusterAway) is may_pass
+
+
+def test_entries_that_are_not_used_cost_nothing_and_a_plugin_runs_beside_its_own_file(api, tmp_path, monkeypatch):
+    whole = json.loads(kubeconfig(api, plugin("print(open('login.json').read())"), {"certificate-authority": "gone"}))
+    (tmp_path / "users").mkdir()
+    (tmp_path / "users/login.json").write_text('{"status": {"token": "beside"}}')
+    (tmp_path / "users/config").write_text(json.dumps({"users": [{"name": "odd", "user": None}, *whole.pop("users")]}))
+    (tmp_path / "config").write_text(json.dumps(whole))
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'config'}{os.pathsep}{tmp_path / 'users/config'}")
+    cluster_of().deployment()
+    cluster_of(json.dumps(whole)).deployment()
+    assert [header for header, _ in api.calls] == ["Bearer beside", None]
