@@ -3,7 +3,7 @@ HOST ?= 127.0.0.1
 PORT ?= 8000
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+PYTEST := env OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 # The tests start hundreds of processes, each of which would otherwise compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE

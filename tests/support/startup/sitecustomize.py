@@ -5,6 +5,7 @@ and gives no verdict, so here a request counts as sent late only after half a se
 records, in tests/benchmarks/reports, and on real loads by `make perf`.
 """
 
+import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
@@ -35,3 +36,4 @@ class _Finder:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder)
+    gc.set_threshold(50_000)  # Collections take a tenth of the time that importing Django, Celery and scipy does.
