@@ -28,6 +28,9 @@ LONGEST_FILES = [
     "test_launcher_commands.py",
     "test_browser.py",
     "test_whole_loop.py",
+    "test_upgrades.py",
+    "test_backups.py",
+    "test_schedule_command.py",
 ]
 
 

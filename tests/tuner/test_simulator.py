@@ -1,7 +1,7 @@
 import dataclasses
 import gc
 from random import Random
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fault
 from tuner.simulator.simulation import simulate
 
-ROUTERS, QUEUES = (get_args(Policies.__annotations__[name]) for name in ("router", "queue"))
+ROUTERS, QUEUES = (get_args(get_type_hints(Policies)[name]) for name in ("router", "queue"))
 
 DEMO = PROFILES["demo"]
 
