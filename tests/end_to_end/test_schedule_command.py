@@ -75,7 +75,8 @@ def test_a_job_that_outlasts_its_window_is_stopped(tailtuner, emulator_url):
 @pytest.mark.browser
 def test_the_form_shows_the_next_times_and_the_trend_draws_each_result(tailtuner, emulator_url, page):
     tailtuner.json(f"target add prod --url {emulator_url}")
-    job = f"bench --target prod --slo e2e:p50<=5s --concurrency 2 --requests 12 {SHORT}"
+    # Long enough for several readings of the emulator's power.
+    job = f"bench --target prod --slo e2e:p50<=5s --rate 4 --arrivals constant --requests 12 {SHORT}"
     tailtuner.json(f"schedule add nightly {YEARLY} -- {job}")
     tailtuner.json("schedule run nightly")
     _, url, printed = tailtuner.up()
