@@ -89,7 +89,8 @@ def test_the_form_shows_the_next_times_and_the_trend_draws_each_result(tailtuner
     page.select_option("#id_time_zone", "Asia/Tokyo")
     wait_for(lambda: page.inner_text("#next-times").count("02-29 04:15 JST") == 3)
     page.click("text=Save")
-    page.click("text=Run now")
+    with page.expect_navigation():  # A reload fails while the answer is on its way.
+        page.click("text=Run now")
     wait_for(lambda: page.reload() and page.locator("td .verdict.met").count() == 2, timeout_s=90)
     page.click("text=Trend")
     page.locator("#chart-rate .point").nth(1).wait_for()
