@@ -94,7 +94,7 @@ def field_for(option: Option, **changes: Any) -> forms.Field:
     initial = (option.default or None) if option.initial is None else option.initial
     if isinstance(initial, float):
         initial = f"{initial:g}{'s' * option.is_duration}"
-    common = {"label": option.label, "help_text": option.hint, "initial": initial, "required": False}
+    common: dict[str, Any] = {"label": option.label, "help_text": option.hint, "initial": initial, "required": False}
     if option.rows or option.is_secret:
         common["widget"] = (
             _secret_input(option.rows) if option.is_secret and option.container is None else text_area(option.rows)

@@ -72,7 +72,8 @@ def _server(job: LoadJob, knobs: Knobs) -> Values:
 
 
 def _simulator(run: Run) -> Values:
-    what_if, scenario, values = run.what_if, run.scenario or {}, {}
+    what_if, scenario = run.what_if, run.scenario or {}
+    values: Values = {}
     if basis := what_if.basis:
         values = {"runs": basis.runs, "records": basis.file_name}
         values |= {"profile": basis.profile or None, "token_ms": basis.token_ms or None}

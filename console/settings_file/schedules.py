@@ -89,13 +89,14 @@ def _load(name: str, entry: Entry, around: Surroundings) -> None:
     policy = {key: entry[key] for key in ("notify", "winner", "watch", "watch_s") if key in entry}
     with renaming(**_PLACES):
         values = resolve(_request_in(entry, stored), target=target, workload=workload)
+        values["slo"] = slo_in(entry.get("slo", ()))
         schedule = services.save_schedule(
             name,
             **{key: entry[key] for key in ("cron", "time_zone", "window") if key in entry},
             policy=services.Policy(
                 **policy, publishes=entry.get("publish", False), rollout_target=target_in(entry, "rollout_target")
             ),
-            job=ScheduledJob.of(**values | {"slo": slo_in(entry.get("slo", ()))}),
+            job=ScheduledJob.of(**values),
             target=target,
         )
     if "paused" in entry:  # Without it, a pause that someone made during an incident stands.

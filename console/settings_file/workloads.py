@@ -1,7 +1,7 @@
 """SLOs and workloads in the file."""
 
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any
 
 import msgspec
 
@@ -53,7 +53,7 @@ def _file_in(entry: Entry, around: Surroundings, stored: FileInfo | None) -> Fil
         return None
     if len(kinds) > 1:
         raise BadInput("A workload has a trace or prompts, not both. Keep one.", field="prompts")
-    kind = cast(Literal["trace", "prompts"], kinds[0])
+    kind = kinds[0]
     name, digest = Path(entry[kind]).name, entry.get("sha256", "")
     with blaming(kind):
         if around.find_file and (source := around.find_file(entry[kind])):

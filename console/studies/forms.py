@@ -28,7 +28,7 @@ from tuner.space import Space
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
 _OPTIONS_BY_COLUMN = {"values": "space", "start": "baseline", "step": "steps"}
 _IN_THE_TABLE = ("concurrency", "rate_rps", *_OPTIONS_BY_COLUMN.values())
-_CAPACITY_SEARCH = {"space": {"rate": "0.05..2000"}, "baseline": {"rate": 2}}
+_CAPACITY_SEARCH: dict[str, Any] = {"space": {"rate": "0.05..2000"}, "baseline": {"rate": 2}}
 
 
 class StudyForm(LoadJobForm):
@@ -164,7 +164,8 @@ class CapacityForm(OptionsForm):
 
     @transaction.atomic
     def start(self, created_by: str) -> Study:
-        values = self.option_values() | _CAPACITY_SEARCH | {"slo": tuple(map(str, self.cleaned_data["slo"]))}
+        values = self.option_values() | _CAPACITY_SEARCH
+        values["slo"] = tuple(map(str, self.cleaned_data["slo"]))
         target = _target_at(self.cleaned_data["url"], values.pop("api_key", None))
         return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)
 

@@ -113,7 +113,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
         """A blank clears its option, except that a stored secret stays until it is removed."""
         data, kind = self.cleaned_data, self.cleaned_data["access"]
         has_command = self.is_shown("launch")
-        values = {name: data[name] for name in PLAIN_OPTIONS} | {
+        values: dict[str, Any] = {name: data[name] for name in PLAIN_OPTIONS} | {
             "url": data["address"] if kind == "attached" else "",
             "launch": data["launch"] if has_command else "",
             "declared_knobs": data["declarations"].splitlines() if kind != "attached" else [],

@@ -360,6 +360,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         Option(
             range=(SHORTEST_IDLE_S, LONGEST_IDLE_S),
             subject="The idle time in seconds",
+            remedy="Give {low} to {high} s.",
             group="idle",
             metavar="TIME",
             help="meter idle power in a pause after the load: 10s",

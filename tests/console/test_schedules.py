@@ -319,7 +319,7 @@ def test_running_a_schedule_whose_rollout_fails_is_an_error_and_no_verdict(study
     tick_at("05T03:00:01")
     study_wins().rollout.row().update(state=State.FAILED, error="prod is DOWN.")
     with pytest.raises(CannotMeasure, match="prod is DOWN"):
-        command.report(Namespace(json=True), tick_at("05T03:10"))
+        command.report_run(Namespace(json=True), tick_at("05T03:10"))
 
 
 @pytest.mark.parametrize("why", ["frozen", "is stopped", "window no longer had", "paused meanwhile"])
