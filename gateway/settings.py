@@ -85,10 +85,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     def policies_for(self, replicas: int) -> Policies:
         """The defaults that suit so many replicas, under what was chosen, cut to one instance's part."""
-        switches = {each.name for each in msgspec.structs.fields(Policies) if each.type is bool}
         chosen, slo = self.policies, self.objectives
         defaults = _default_policies(chosen, slo, replicas)
-        values = {name: value for name, value in (defaults | chosen).items() if value is not False or name in switches}
+        values = {name: value for name, value in (defaults | chosen).items() if value is not False}
         policies = convert(values, Policies, field="policies")
         policies.check(slo)
         return replace(
@@ -103,10 +102,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         check_ranges(self, _RANGES)
         upstreams = []
         for number, upstream in enumerate(self.upstreams):
-            try:
+            with within(f"upstreams[{number}]."):
                 upstreams.append(upstream.checked())
-            except BadInput as error:
-                raise within(error, f"upstreams[{number}].") from None
             if [each.url for each in upstreams].count(upstreams[-1].url) > 1:
                 raise BadInput(f"{upstreams[-1].url} is given twice. Name each upstream once.", field="upstreams")
         self._check_shares()

@@ -1,7 +1,8 @@
 """A parsed file as typed values, with errors in the words of someone who edits it. It serves TOML and YAML."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
@@ -102,7 +103,11 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"
 
 
-def within(error: BadInput, prefix: str, *, field: str = "") -> BadInput:
-    """An error from code that does not know where in the file its value stood."""
-    name = prefix + (error.field or field)
-    return BadInput(f"{name}: {error}", field=name)
+@contextmanager
+def within(prefix: str) -> Iterator[None]:
+    """For errors from code that does not know where in the file its value stood."""
+    try:
+        yield
+    except BadInput as error:
+        name = prefix + (error.field or "")
+        raise BadInput(f"{name}: {error}", field=name) from None

@@ -115,16 +115,12 @@ class Design(msgspec.Struct, frozen=True, kw_only=True):
         check_ranges(self.settings, _SETTINGS_RANGES, prefix="settings.")
         self.engine.check()
         self.traffic.check()
-        try:
+        with within("slo"):
             named, _ = self.named_slos, self.main_slo
-        except BadInput as error:
-            raise within(error, "slo") from None
         if len(named) > _MAX_SLOS or not all(named.values()):
             raise BadInput(f"slo takes up to {_MAX_SLOS} names. Give each at least one objective.", field="slo")
-        try:
+        with within("settings"):
             self.settings.check(self.engine.as_profile())
-        except BadInput as error:
-            raise within(error, "settings") from None
         self.steady_scenario().check()
         cohorts = [cohort.name for cohort in self.traffic.cohorts]
         for name in self.policies.priorities if cohorts else ():

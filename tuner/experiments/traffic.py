@@ -115,11 +115,9 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
         if self.rate_rps is None and self.concurrency is None:
             raise BadInput("traffic.rate_rps is missing. Add it, or traffic.concurrency.", field="traffic.rate_rps")
         workload, load = self.steady(seed=0)
-        try:
+        with within("traffic."):
             workload.check()
             load.check(workload)
-        except BadInput as error:
-            raise within(error, "traffic.") from None
         if self.concurrency is not None and (self.scale != 1 or not self.is_steady):
             raise BadInput(
                 "traffic.concurrency sets no arrival times, so it takes no scale, bursts or cohorts. Give a rate_rps.",
@@ -152,10 +150,8 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
         for number, cohort in enumerate(self.cohorts):
             prefix = f"traffic.cohorts[{number}]."
             check_ranges(cohort, {"share": (0.0001, 10**6)}, prefix=prefix)
-            try:
+            with within(prefix):
                 self._workload(cohort).check()
-            except BadInput as error:
-                raise within(error, prefix) from None
 
     def _workload(self, cohort: Cohort) -> Workload:
         return Workload(
