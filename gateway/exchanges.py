@@ -287,12 +287,7 @@ class Exchange:
         self._chosen = self._latest = self._failed = self.request.owner = None  # Each refers back to us.
 
     def _record(self, fault: str) -> Record:
-        now_s, arrived_s, summary, attempt = (
-            monotonic(),
-            self.request.arrived_s,
-            self._summary,
-            self._chosen or self._latest,
-        )
+        now_s, arrived_s, summary = monotonic(), self.request.arrived_s, self._summary
         record = Record(
             start_s=round(time() - (now_s - arrived_s), 6),
             e2e_s=round(now_s - arrived_s, 6),
@@ -305,18 +300,15 @@ class Exchange:
             set=self.replica_set.name,
             attempts=self._attempts,
         )
-        if attempt:
-            record.upstream, record.version, record.degraded = (
-                attempt.replica.url,
-                attempt.upstream.version,
-                attempt.degraded,
-            )
+        if attempt := self._chosen or self._latest:
+            record.upstream = attempt.replica.url
+            record.version = attempt.upstream.version
+            record.degraded = attempt.degraded
             record.queue_s = round(attempt.dispatched.sent_s - arrived_s, 6)
         if attempt and attempt.status == 200:
             meter = attempt.meter
-            record.model = label(
-                (attempt.upstream.model or summary.model).encode(errors="replace")
-            )  # A server knew it.
+            model = attempt.upstream.model or summary.model  # A server knew it.
+            record.model = label(model.encode(errors="replace"))
             record.prompt_tokens = meter.prompt_tokens or summary.prompt_tokens
             record.output_tokens = meter.usage_tokens or meter.outputs
             record.estimated, record.simulated = meter.prompt_tokens is None, EMULATOR_OWNER.encode() in attempt.head

@@ -8,10 +8,9 @@ import secrets
 import signal
 import socket
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, time
 from typing import TypeVar
 
 import msgspec
@@ -49,7 +48,7 @@ class ConsoleExporter(Exporter[Record]):
 
     def deliver(self, batch: list[Record], number: int) -> None:
         proxy = self._proxy
-        busy, limits, overdue = self._on_loop(lambda: (proxy.busy(), proxy.limits(), proxy.overdue(time.monotonic())))
+        busy, limits, overdue = self._on_loop(lambda: (proxy.busy(), proxy.limits(), proxy.overdue(monotonic())))
         report = InstanceReport(
             instance=self._instance,
             host=socket.gethostname(),
@@ -60,7 +59,7 @@ class ConsoleExporter(Exporter[Record]):
             overdue=overdue,
             dropped=self.outbox.dropped,
             is_leaving=self._is_ending.is_set(),
-            clock_s=time.time(),
+            clock_s=time(),
             batch=number,
             records=batch,
         )

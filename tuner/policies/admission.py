@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from statistics import median
 
 from benchmarks.slo import Objective, Slo
@@ -135,9 +135,8 @@ class AdaptiveLimit(ConcurrencyLimit):
         """TTFT is flat until the server's batch is full. Then, by Little's law, each request more adds its share."""
         slo_ratio, stay_s = ttft_s / objective.limit_s, self._usual_e2e_s or 2 * objective.limit_s
         step = 1 + _TTFT_GAIN * (_AIMED_TTFT * objective.limit_s - ttft_s) / stay_s
-        if (
-            slo_ratio < _AIMED_SLO_RATIO
-        ):  # Prompts differ so much that one which was in time says nothing against the limit.
+        # Prompts differ so much that one which was in time says nothing against the limit.
+        if slo_ratio < _AIMED_SLO_RATIO:
             step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - slo_ratio))
             step *= max(self.slots / concurrency, 1) if concurrency >= _NEAR_THE_LIMIT * self.slots else 1
         self._vote(objective, concurrency, step, slo_ratio)
@@ -146,9 +145,9 @@ class AdaptiveLimit(ConcurrencyLimit):
         votes = self._votes[objective]
         vote = concurrency * min(max(step, _LEAST_STEP), _MOST_STEP)
         has_room_for_one = slo_ratio * (concurrency + 1) < _AIMED_SLO_RATIO * concurrency and step > 1
-        votes.append(
-            (concurrency, max(vote, concurrency + 1) if has_room_for_one else vote)
-        )  # Or 1 would stay 1 for good.
+        if has_room_for_one:
+            vote = max(vote, concurrency + 1)  # Or 1 would stay 1 for good.
+        votes.append((concurrency, vote))
         # The first replies met a rush of prompts that a steady load does not have, so they are soon forgotten.
         most = min(_KEPT_MISSES / objective.allowed_share, _KEPT_SHARE * self._replies, 2000)
         while len(votes) > max(_KEPT_GENERATIONS * self.slots, most, 2 * _FEWEST_SAMPLES):
@@ -187,18 +186,6 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def _set(self, slots: float) -> None:
         self.slots = min(max(round(slots), self._least), self._most)
-
-
-def _first_come(request: Request) -> float:
-    return request.arrived_s
-
-
-class _ByPriority:
-    def __init__(self, priorities: Mapping[str, int]) -> None:
-        self._priorities = priorities
-
-    def __call__(self, request: Request) -> float:
-        return self._priorities.get(request.cohort, 0)
 
 
 class _ShortestFirst:
@@ -241,5 +228,7 @@ class Queue:
 
 def new_queue(policies: Policies) -> Queue:
     if policies.queue == "priority":
-        return Queue(_ByPriority(policies.priorities))
-    return Queue(_ShortestFirst(policies.overtake_s) if policies.queue == "shortest-first" else _first_come)
+        return Queue(lambda request: policies.priorities.get(request.cohort, 0))
+    if policies.queue == "shortest-first":
+        return Queue(_ShortestFirst(policies.overtake_s))
+    return Queue(lambda request: request.arrived_s)
