@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable
 from random import Random
-from typing import Any
 
 from tuner.engine.scheduler import Scheduler
-from tuner.policies.batches import Batcher
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins
-from tuner.policies.traffic import Attempt, Request, Timer, Upstream
+from tuner.policies.traffic import Attempt, Request, Upstream
 from tuner.simulator.events import Events
 from tuner.simulator.fleet import Fault
-from tuner.simulator.replicas import ContinuousReplica, Server, StaticPool, Usage
+from tuner.simulator.replicas import ContinuousReplica, StaticPool, Usage
 from tuner.simulator.scenario import Scenario
 
 OnEnd = Callable[[Request, float, int, str], None]  # The time, the output tokens, and "" or why it failed.
 NewScheduler = Callable[..., Scheduler]
+Server = ContinuousReplica | StaticPool
 
 _COUNTERS = ("preemptions", "prefix_hits", "prefix_queries", "accepted_tokens", "draft_tokens")
 
@@ -27,6 +26,7 @@ class Cluster:
     ) -> None:
         self._scenario, self._events, self._on_end, fleet = scenario, events, on_end, scenario.fleet
         self._is_static, self._overhead_s = fleet.batching == "static", scenario.profile.overhead_s
+        self.call_at = events.call_at
         self._rng = Random(f"faults {scenario.load.seed}")
         self._faults: list[Fault] = []  # In force now.
         pools = [(fleet.replicas, 1.0), (fleet.fallback_replicas, 1 / fleet.fallback_speed)]
@@ -64,9 +64,6 @@ class Cluster:
     def refuse(self, request: Request, reason: str) -> None:
         self._on_end(request, self._events.now_s, 0, reason)
 
-    def call_at(self, time_s: float, timer: Timer, argument: Any) -> None:
-        self._events.call_at(time_s, timer, argument)
-
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         self.dispatcher.finished(attempt, now_s, output_tokens)
         self._on_end(attempt.request, now_s, output_tokens, "")
@@ -84,20 +81,12 @@ class Cluster:
         }
 
     def _pool(self, count: int, slowness: float, bins: Bins | None, new_scheduler: NewScheduler) -> list[Server]:
-        scenario, policies, settings = self._scenario, self._scenario.policies, self._scenario.settings
-        if not self._is_static or not count:
-            schedulers = (new_scheduler(scenario.profile, settings, seed=scenario.load.seed + n) for n in range(count))
-            return [ContinuousReplica(each, self._events, self, slowness=slowness) for each in schedulers]
-        pool = StaticPool(
-            scenario.profile,
-            Batcher(bins or Bins([1], 1), policies, scenario.slo, size=settings.max_num_seqs, replicas=count),
-            self._events,
-            self,
-            slownesses=[slowness] * count,
-            kv_tokens=settings.kv_tokens(scenario.profile),
-            batch_wait_s=policies.batch_wait_s,
-        )
-        return [pool]
+        scenario = self._scenario
+        if self._is_static and count:
+            return [StaticPool(scenario, bins or Bins([1], 1), self._events, self, count=count, slowness=slowness)]
+        seeds = range(scenario.load.seed, scenario.load.seed + count)
+        schedulers = (new_scheduler(scenario.profile, scenario.settings, seed=seed) for seed in seeds)
+        return [ContinuousReplica(each, self._events, self, slowness=slowness) for each in schedulers]
 
     def _strikes(self, fault: Fault, upstream: Upstream) -> bool:
         replicas = self._scenario.fleet.replicas
@@ -116,7 +105,7 @@ class Cluster:
             server = self._main[0 if self._is_static else number]
             if isinstance(server, StaticPool):
                 server.slownesses[number] = slowness
-            elif isinstance(server, ContinuousReplica):
+            else:
                 server.set_slowness(slowness, now_s)
 
     def _reach(self, attempt: Attempt, now_s: float) -> None:

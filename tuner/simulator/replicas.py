@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from tuner.engine.profiles import Profile
 from tuner.engine.scheduler import Prefix, Scheduler, Sequence
 from tuner.policies.batches import Batch, Batcher
+from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt
 from tuner.simulator.events import Events
+from tuner.simulator.scenario import Scenario
 
 _NONE: list[Sequence] = []
 
@@ -36,18 +37,6 @@ class Replies(Protocol):
     def first_token(self, attempt: Attempt, now_s: float) -> None: ...
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None: ...
-
-
-class Server(Protocol):
-    def add(self, attempt: Attempt, now_s: float) -> None: ...
-
-    def abort(self, attempt: Attempt, now_s: float) -> None: ...
-
-    def usage(self, now_s: float) -> Usage: ...
-
-    def gauges(self) -> dict[str, float]:
-        """Under the names of a real server's samples, summed over its replicas."""
-        ...
 
 
 class ContinuousReplica:
@@ -88,6 +77,7 @@ class ContinuousReplica:
         return Usage(busy_s=busy_s, batches=self._stepped_s, members=self._member_s)
 
     def gauges(self) -> dict[str, float]:
+        """Under the names of a real server's samples."""
         scheduler, counters = self._scheduler, self._scheduler.counters
         return {
             "running": len(scheduler.running),
@@ -166,20 +156,15 @@ class StaticPool:
     """
 
     def __init__(
-        self,
-        profile: Profile,
-        batcher: Batcher,
-        events: Events,
-        replies: Replies,
-        *,
-        slownesses: list[float],
-        kv_tokens: int,
-        batch_wait_s: float,
+        self, scenario: Scenario, bins: Bins, events: Events, replies: Replies, *, count: int, slowness: float
     ) -> None:
-        self._profile, self._batcher, self._call_at, self._replies = profile, batcher, events.call_at, replies
-        self.slownesses, self._kv_tokens, self._batch_wait_s = slownesses, kv_tokens, batch_wait_s
-        self._idle = (1 << len(slownesses)) - 1  # A bit a replica.
-        self._serving = [(1 << each.stop) - (1 << each.start) for each in batcher.replicas_of]
+        settings, policies = scenario.settings, scenario.policies
+        self._profile, self._call_at, self._replies = scenario.profile, events.call_at, replies
+        self._batcher = Batcher(bins, policies, scenario.slo, size=settings.max_num_seqs, replicas=count)
+        self._kv_tokens, self._batch_wait_s = settings.kv_tokens(scenario.profile), policies.batch_wait_s
+        self.slownesses = [slowness] * count
+        self._idle = (1 << count) - 1  # A bit a replica.
+        self._serving = [(1 << each.stop) - (1 << each.start) for each in self._batcher.replicas_of]
         self._running: dict[int, _Running] = {}
         self._usage = Usage()
 
@@ -196,6 +181,7 @@ class StaticPool:
         return replace(self._usage, busy_s=busy_s)
 
     def gauges(self) -> dict[str, float]:
+        """Summed over its replicas."""
         running = sum(len(each.left_tokens) for each in self._running.values())
         return {"running": running, "waiting": self._batcher.waiting}
 
