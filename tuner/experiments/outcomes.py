@@ -15,6 +15,7 @@ from benchmarks.stats.quantiles import percentiles_of_sorted
 from tuner.experiments.figures import SLO_FIGURES, Figure
 from tuner.experiments.file import Variant
 from tuner.simulator.scenario import Scenario
+from tuner.simulator.simulation import Result
 
 STRETCHES = 16
 MOMENTS = 60  # Points on a chart over time.
@@ -58,10 +59,25 @@ def slo_of(variant: Variant, figure: Figure) -> Slo:
     return variant.design.named_slos[figure.scope] if is_named else variant.design.main_slo
 
 
-def measure(records: Records, report: Report, scenario: Scenario, figure: Figure, slo: Slo) -> Measure:
-    """Any figure but capacity, which takes a search."""
+def outcome_of(
+    variant: Variant, scenario: Scenario, result: Result, figures: list[Figure], timed: list[Figure]
+) -> VariantOutcome:
+    """`figures` may be any but capacity, which takes a search. Those in `timed` are followed over time."""
+    records, report = result.records, result.report(scenario)
+    window = find_window(records, scenario.load)
+    edges_s = _edges_s(window, MOMENTS)
+    return VariantOutcome(
+        variant=variant,
+        scenario=scenario,
+        report=report,
+        measures={each: _measure(records, report, window, each, slo_of(variant, each)) for each in figures},
+        times_s=((edges_s[:-1] + edges_s[1:]) / 2).tolist(),
+        courses={each: _values(records, window, each, slo_of(variant, each), edges_s) for each in timed},
+    )
+
+
+def _measure(records: Records, report: Report, window: Window, figure: Figure, slo: Slo) -> Measure:
     if figure.is_from_records:
-        window = find_window(records, scenario.load)
         whole = _values(records, window, figure, slo, np.array([window.start_s, window.end_s]))[0]
         return Measure(value=whole, stretches=_values(records, window, figure, slo, _edges_s(window, STRETCHES)))
     inside = report["simulation"]
@@ -69,16 +85,6 @@ def measure(records: Records, report: Report, scenario: Scenario, figure: Figure
         return Measure(value=inside["queue_ms"] and inside["queue_ms"][figure.latency[1]])
     value = report["offered_rps"] if figure.kind == "offered" else inside[_INSIDE.get(figure.kind, figure.kind)]
     return Measure(value=value * 100 if figure.unit == "%" and value is not None else value)
-
-
-def moments_s(records: Records, scenario: Scenario) -> list[float]:
-    edges_s = _edges_s(find_window(records, scenario.load), MOMENTS)
-    return ((edges_s[:-1] + edges_s[1:]) / 2).tolist()
-
-
-def course(records: Records, scenario: Scenario, figure: Figure, slo: Slo) -> list[float | None]:
-    window = find_window(records, scenario.load)
-    return _values(records, window, figure, slo, _edges_s(window, MOMENTS))
 
 
 def differs(figure: Figure, before: Measure, after: Measure) -> bool:

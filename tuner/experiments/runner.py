@@ -11,7 +11,7 @@ from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, o
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings, make_chart, make_table
-from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, course, measure, moments_s, slo_of
+from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, outcome_of, slo_of
 from tuner.experiments.overrides import Overrides
 from tuner.experiments.sentences import VIOLATIONS, read
 from tuner.experiments.theory import find_curve, why_not
@@ -30,13 +30,12 @@ def check_experiment(experiment: Experiment, overrides: Overrides) -> None:
 
 def run_experiment(
     experiment: Experiment,
-    overrides: Overrides | None = None,
+    overrides: Overrides,
     *,
     on_progress: Callable[[str, float], bool] | None = None,
     on_variant: Callable[[str, Scenario, Result], None] | None = None,
 ) -> Findings:
     """`on_progress` gets a label and the share done, and returns True to stop."""
-    overrides = overrides or Overrides()
     check_experiment(experiment, overrides)
     runner = _Runner(experiment, on_progress or (lambda label, share: False))
     with suppress(Stopped):
@@ -53,33 +52,24 @@ class _Runner:
         self.outcomes: list[VariantOutcome] = []
         self.caveats: list[tuple[str, str, str]] = []  # A variant's name, a code and a message.
         self._experiment, self._on_progress = experiment, on_progress
-        self._figures = list(dict.fromkeys(map(find_figure, experiment.figures)))
-        self._capacities = [figure for figure in self._figures if figure.kind == "capacity"]
+        figures = dict.fromkeys(map(find_figure, experiment.figures))
+        self._figures = [figure for figure in figures if figure.kind != "capacity"]
+        self._capacities = [figure for figure in figures if figure.kind == "capacity"]
+        self._timed = [find_figure(chart.figure) for chart in experiment.show.charts if chart.over_time]
         self._simulations = 0  # Of the variant under way.
         self._guesses: dict[tuple[str, Figure], float] = {}  # Neighbours in a sweep have much the same capacity.
 
     def run(self, variant: Variant, scenario: Scenario) -> Result:
         self._simulations = 0
         result = self._simulate(scenario, variant.name)
-        records, report = result.records, result.report(scenario)
-        measures = self._search(variant, scenario, result) if self._capacities else {}
-        for figure in self._figures:
-            if figure not in self._capacities:
-                measures[figure] = measure(records, report, scenario, figure, slo_of(variant, figure))
-        timed = [find_figure(chart.figure) for chart in self._experiment.show.charts if chart.over_time]
-        courses = {
-            figure: course(records, scenario, figure, slo_of(variant, figure))
-            for figure in timed + [VIOLATIONS] * bool(scenario.slo)
-        }
-        times_s = moments_s(records, scenario)
-        self.outcomes.append(
-            VariantOutcome(
-                variant=variant, scenario=scenario, report=report, measures=measures, times_s=times_s, courses=courses
-            )
-        )
-        self.caveats += [(variant.name, each["code"], each["message"]) for each in report["warnings"]]
-        if any(fault.from_s > times_s[-1] for fault in scenario.fleet.faults):
-            message = f"The traffic ends after {format_span(times_s[-1])}, before a fault starts. Move its from_s."
+        outcome = outcome_of(variant, scenario, result, self._figures, self._timed + [VIOLATIONS] * bool(scenario.slo))
+        if self._capacities:
+            outcome.measures.update(self._search(variant, scenario, result))
+        self.outcomes.append(outcome)
+        self.caveats += [(variant.name, each["code"], each["message"]) for each in outcome.report["warnings"]]
+        last_s = outcome.times_s[-1]
+        if any(fault.from_s > last_s for fault in scenario.fleet.faults):
+            message = f"The traffic ends after {format_span(last_s)}, before a fault starts. Move its from_s."
             self.caveats.append((variant.name, "late_fault", message))
         return result
 
