@@ -7,8 +7,7 @@ import pytest
 
 from benchmarks.errors import BadInput
 from tests.support.simulating import TEN_MS, scenario_of, trace_of
-from tuner.capacity.plan import CapacityPlan
-from tuner.capacity.planner import plan_capacity
+from tuner.capacity.planner import CapacityPlan, plan_capacity
 from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, scaled
 from tuner.simulator.fleet import Fault
 from tuner.simulator.simulation import simulate

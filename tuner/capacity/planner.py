@@ -1,27 +1,20 @@
-"""Searches for the fewest replicas that meet an SLO, and for how much more traffic they take."""
+"""A capacity plan: the fewest replicas that meet an SLO, and how much more traffic they take."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from benchmarks.errors import BadInput, Stopped
+from benchmarks.reports.footprint import cost_per_million
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
+from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_ms, format_share, format_span
-from tuner.capacity.plan import (
-    WORTH_A_SECOND_LOOK,
-    CapacityPlan,
-    PlanOutcome,
-    TriedFleet,
-    fleet_cost,
-    is_short,
-    least_span_s,
-    lengthened,
-    second_look,
-    stretched,
-)
+from benchmarks.workloads.spec import MAX_DURATION_S
 from tuner.capacity.traffic_search import (
     Bracket,
     Standard,
@@ -40,6 +33,62 @@ from tuner.simulator.simulation import Result
 
 _FIRST_STEP = 1.15
 _USUAL_SIMULATIONS = 12
+_EVIDENCE = 20  # Times the fewest requests that could meet the SLO. With fewer, caution would buy spare replicas.
+_PATIENCE = 30  # Times the SLO's longest limit. A backlog that grows by 3% of the traffic then breaks it.
+_MOST_REQUESTS_ADDED = 100_000
+_SECOND_LOOK = 6.0  # Times as long, for a load whose slow swings left the verdict open.
+_WORTH_A_SECOND_LOOK = 1.1  # Traffic that is within the SLO as simulated, over that which surely is.
+
+# "inconclusive": too few requests to tell. "impossible": no number of replicas meets the SLO.
+PlanOutcome = Literal["found", "inconclusive", "impossible", "stopped"]
+
+
+class TriedFleet(msgspec.Struct, frozen=True, kw_only=True):
+    """One simulation of the search."""
+
+    replicas: int
+    passes: bool
+    verdict: str
+    reason: str  # Why it does not pass; empty if it does.
+    attainment: float | None
+    goodput_rps: float | None
+    utilisation: float | None
+    values_ms: list[float | None]  # One for each of the plan's objectives.
+
+
+class FleetCost(msgspec.Struct, frozen=True, kw_only=True):
+    """In the currency of the price."""
+
+    price_per_replica_hour: float
+    per_hour: float
+    output_tokens_per_s: float
+    total_tokens_per_s: float  # Prompts and outputs.
+    per_million_output_tokens: float | None
+    per_million_total_tokens: float | None
+
+
+class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
+    """As it is stored and shown."""
+
+    outcome: PlanOutcome
+    headline: str
+    objectives: list[str]  # Their labels, as in "p99 TTFT".
+    limits_ms: list[float]
+    tried: list[TriedFleet]  # By number of replicas.
+    replicas: int | None = None
+    offered_rps: float | None = None
+    headroom: float | None = None  # 0.25: the SLO is still met with 25% more traffic.
+    capacity_rps: float | None = None  # The traffic with that headroom used up.
+    headroom_as_simulated: float | None = None  # With no allowance for chance.
+    lengthening: float = 1.0  # Of the load, for a second look.
+    cost: FleetCost | None = None
+    warnings: list[dict[str, str]] = []
+
+    def chosen(self, scenario: Scenario) -> Scenario | None:
+        """The scenario that was planned for, as it was simulated on the replicas found."""
+        if self.replicas is None:
+            return None
+        return _stretched(_lengthened(scenario), self.lengthening).on_replicas(self.replicas)
 
 
 def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
@@ -112,9 +161,9 @@ class _FleetRun:
 
 class _Planner:
     def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
-        self._asked, self._scenario, self._on_progress = asked, lengthened(asked), on_progress
+        self._asked, self._scenario, self._on_progress = asked, _lengthened(asked), on_progress
         self._warnings: list[dict[str, str]] = []
-        self._lengthening, self._may_lengthen = 1.0, second_look(self._scenario)
+        self._lengthening, self._may_lengthen = 1.0, _second_look(self._scenario)
         self._rate_rps = offered_rps(self._scenario) or 0.0
         self._least = next(count for count in range(1, MAX_REPLICAS + 1) if _is_valid(asked.on_replicas(count)))
         self._per_replica_rps: float | None = None
@@ -129,7 +178,7 @@ class _Planner:
         within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
         if within and self._may_lengthen > 1 and not self._runs[within].passes("met"):
             self._lengthening, self._may_lengthen = self._may_lengthen, 1.0
-            self._scenario, self._runs = stretched(self._scenario, self._lengthening), {}
+            self._scenario, self._runs = _stretched(self._scenario, self._lengthening), {}
             within = self._fewest("within", start=within)
         if within is None:
             return self.ending(*_without_replicas(self._runs[max(self._runs)]))
@@ -153,7 +202,7 @@ class _Planner:
             headroom=headroom,
             headroom_as_simulated=as_simulated,
             capacity_rps=self._rate_rps * (1 + headroom),
-            cost=None if price is None else fleet_cost(report, self._rate_rps, paid, price),
+            cost=None if price is None else _fleet_cost(report, self._rate_rps, paid, price),
         )
 
     def ending(self, outcome: PlanOutcome, headline: str, **found: Any) -> CapacityPlan:
@@ -204,12 +253,12 @@ class _Planner:
         scenario = self._scenario.on_replicas(replicas)
         passing, failing = search(scenario, standard, 1.0)
         within = search(scenario, "within", passing).passing if standard == "met" else passing
-        if self._may_lengthen > 1 and within > WORTH_A_SECOND_LOOK * passing:
-            passing, failing = search(stretched(scenario, self._may_lengthen), standard, math.sqrt(passing * within))
+        if self._may_lengthen > 1 and within > _WORTH_A_SECOND_LOOK * passing:
+            passing, failing = search(_stretched(scenario, self._may_lengthen), standard, math.sqrt(passing * within))
             passing = max(passing, 1.0)
         if failing == math.inf:
             self._warnings.append(warning("headroom_open", "The headroom is the most that was tried, and may be more."))
-        if not is_short(scenario) and is_short(scaled(scenario, passing)):
+        if not _is_short(scenario) and _is_short(scaled(scenario, passing)):
             message = "Played fast enough to use the headroom, the trace is short, so the headroom may be less."
             self._warnings.append(warning("short_run", message))
         return passing - 1, max(within, passing) - 1
@@ -220,6 +269,57 @@ class _Planner:
         return simulate_or_stop(
             scenario, lambda share: self._on_progress(label, 1 - math.exp(-1.5 * (done + share) / _USUAL_SIMULATIONS))
         )
+
+
+def _fleet_cost(report: Report, rate_rps: float, replicas: int, price_per_replica_hour: float) -> FleetCost:
+    """At the traffic that is offered, so the headroom is paid for too."""
+    per_hour, sent = replicas * price_per_replica_hour, report["requests"]["sent"]
+    output_per_s = rate_rps * report["output_tokens"] / sent
+    total_per_s = output_per_s + rate_rps * report["prompt_tokens"] / sent
+    return FleetCost(
+        price_per_replica_hour=price_per_replica_hour,
+        per_hour=per_hour,
+        output_tokens_per_s=output_per_s,
+        total_tokens_per_s=total_per_s,
+        per_million_output_tokens=cost_per_million(output_per_s, price_per_hour=per_hour),
+        per_million_total_tokens=cost_per_million(total_per_s, price_per_hour=per_hour),
+    )
+
+
+def _least_span_s(scenario: Scenario) -> float:
+    return _PATIENCE * max((each.limit_s for each in scenario.slo if each.metric in ("ttft", "e2e")), default=1.0)
+
+
+def _is_short(scenario: Scenario) -> bool:
+    return arrivals(scenario)[1] < 0.999 * _least_span_s(scenario)
+
+
+def _lengthened(scenario: Scenario) -> Scenario:
+    """Virtual time is cheap, so a steady load runs for as long as the verdict needs."""
+    load = scenario.load
+    if load.rate_rps is None:
+        return scenario
+    needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
+    span_s = max(needed / load.rate_rps, _least_span_s(scenario))
+    span_s = min(span_s, _MOST_REQUESTS_ADDED / load.rate_rps, MAX_DURATION_S / 2)
+    if load.duration_s is not None:
+        return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
+    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
+
+
+def _second_look(scenario: Scenario) -> float:
+    """How many times as long its load can be made: 1 for a trace, or where that would add little."""
+    if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
+        return 1.0  # A longer calm would dilute a passing fault.
+    count, span_s = arrivals(scenario)
+    times = min(_SECOND_LOOK, _MOST_REQUESTS_ADDED / count, MAX_DURATION_S / 2 / span_s)
+    return float(math.floor(times)) if times >= 2 else 1.0
+
+
+def _stretched(scenario: Scenario, times: float) -> Scenario:
+    load = scenario.load
+    duration_s, requests = load.duration_s and load.duration_s * times, load.requests and round(load.requests * times)
+    return replace(scenario, load=replace(load, duration_s=duration_s, requests=requests))
 
 
 def _is_valid(scenario: Scenario) -> bool:
@@ -250,7 +350,7 @@ def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
     headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate_rps:,.4g} req/s"
     headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
-    if 1 + as_simulated > WORTH_A_SECOND_LOOK * (1 + headroom):
+    if 1 + as_simulated > _WORTH_A_SECOND_LOOK * (1 + headroom):
         headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
     if within < met:
         return f"{headline}. With {within:,} it is within the SLO as simulated, but not at 95% confidence."
@@ -277,10 +377,10 @@ def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
     if simulated.load != asked.load:
         message = f"The load was too short to plan on, so it was simulated as {simulated.load.describe()}."
         found.append(warning("lengthened", message))
-    if is_short(simulated):
+    if _is_short(simulated):
         message = (
             f"The traffic lasts {format_span(arrivals(simulated)[1])}, which is short beside the SLO's limit, so a "
-            f"slowly growing backlog may not show. Give {format_span(least_span_s(simulated))} or more."
+            f"slowly growing backlog may not show. Give {format_span(_least_span_s(simulated))} or more."
         )
         found.append(warning("short_run", message))
     if asked.policies.limit or asked.policies.rate_limit_rps:
