@@ -1,6 +1,7 @@
 """An engine's costs, read from the overlaps in its records in milliseconds, with no replay."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy.optimize import nnls
@@ -29,15 +30,13 @@ class Overlaps:
 
     def __init__(self, stretch: Stretch, *, prefix_is_cached: bool) -> None:
         timings, scored = stretch.measured, stretch.scored
-        self._first_s, self._ended_s = (each - timings.sent_s[0] for each in (timings.first_s, timings.ended_s))
-        sent_s, first_s, ended_s = (
-            timings.sent_s[scored] - timings.sent_s[0],
-            self._first_s[scored],
-            self._ended_s[scored],
+        all_sent_s, self._first_s, self._ended_s = (
+            each - timings.sent_s[0] for each in (timings.sent_s, timings.first_s, timings.ended_s)
         )
+        sent_s, first_s, ended_s = all_sent_s[scored], self._first_s[scored], self._ended_s[scored]
         shared = stretch.traffic.prefix_tokens * prefix_is_cached
         prompts, later = stretch.prompt_tokens.astype(float), stretch.output_tokens - 1.0
-        own = np.maximum(prompts - shared, 1)
+        own, ones = np.maximum(prompts - shared, 1), np.ones(len(prompts))
         pace = later / np.maximum(self._ended_s - self._first_s, _SAME_MOMENT_S)
 
         def during_reply(rate: Floats) -> Floats:
@@ -47,19 +46,14 @@ class Overlaps:
         self.ttft_s, self.decode_s = first_s - sent_s, ended_s - first_s
         self.own_prompt_tokens, self.later_tokens = own[scored], later[scored]
         # At its first token no older request is still set aside, so the engine then holds all that seem to decode.
-        self.batch = self._held(np.ones(len(own)), first_s)
+        self.batch = self._held(ones, first_s)
         self.kv_tokens = shared + self._held(own - pace * self._first_s, first_s) + self._held(pace, first_s) * first_s
-        self.in_flight = _total(timings.sent_s - timings.sent_s[0], np.ones(len(own)), sent_s) - _total(
-            self._ended_s, np.ones(len(own)), sent_s
-        )
+        self.in_flight = _total(all_sent_s, ones, sent_s) - _total(self._ended_s, ones, sent_s)
         self.tokens_decoded, self.tokens_attended = during_reply(pace), during_reply(pace * (prompts + later / 2))
-        self.mean_batch = np.maximum(during_reply(np.ones(len(own))) / np.maximum(self.decode_s, _SAME_MOMENT_S), 1)
-        self.prefilled_while_waiting = _total(self._first_s, own, first_s + _SAME_MOMENT_S) - _total(
-            self._first_s, own, sent_s
-        )
-        self.tokens_prefilled = _total(self._first_s, own, ended_s + _SAME_MOMENT_S) - _total(
-            self._first_s, own, first_s + _SAME_MOMENT_S
-        )
+        self.mean_batch = np.maximum(during_reply(ones) / np.maximum(self.decode_s, _SAME_MOMENT_S), 1)
+        prefilled_by = partial(_total, self._first_s, own)
+        self.prefilled_while_waiting = prefilled_by(first_s + _SAME_MOMENT_S) - prefilled_by(sent_s)
+        self.tokens_prefilled = prefilled_by(ended_s + _SAME_MOMENT_S) - prefilled_by(first_s + _SAME_MOMENT_S)
 
     def _held(self, amounts: Floats, times_s: Floats) -> Floats:
         """The sum over the requests that are decoding at each time."""

@@ -22,7 +22,7 @@ _POLISHING = ((2, 0.01), (3, 0.02), (5, 0.005), (8, 0.01))  # The weight of p50 
 _CLOSE_ENOUGH, _PAST_POLISHING = 0.03, 0.15  # The worst error of a p50 or a p99.
 
 
-def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool] = lambda: False) -> TwinEngine:
+def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[], bool]) -> TwinEngine:
     return _Identification(stretches, given, Scorer(stretches, should_stop)).run()
 
 
@@ -149,7 +149,9 @@ class _Identification:
             free.append(FreeField("kv_tokens", kv_tokens, lowest=0.7 * kv_tokens))
             if len(shares := {settings.gpu_memory_utilization for settings in self._settings}) > 1:
                 free.append(FreeField("weights_share", 1.0, highest=0.9 * min(*shares, REFERENCE_MEMORY_SHARE)))
-        return refine(self._scorer, scored, free, spans=spans)
+        for span in spans:
+            scored = refine(self._scorer, scored, free, span)
+        return scored
 
 
 def _loss(scored: Scored) -> float:

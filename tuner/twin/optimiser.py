@@ -101,16 +101,10 @@ class FreeField(NamedTuple):
     reach: float = 1.0
 
 
-def refine(scorer: Scorer, best: Scored, free: Sequence[FreeField], *, spans: Sequence[float]) -> Scored:
-    """One round for each span, which is the share of its unit by which each field is tried. `step_s` comes first."""
-    for span in spans:
-        if best.loss < _EXACT:
-            break
-        best = _round(scorer, best, free, span)
-    return best
-
-
-def _round(scorer: Scorer, start: Scored, free: Sequence[FreeField], span: float) -> Scored:
+def refine(scorer: Scorer, start: Scored, free: Sequence[FreeField], span: float) -> Scored:
+    """One round. `span` is the share of its unit by which each field is tried. `step_s` comes first."""
+    if start.loss < _EXACT:
+        return start
     units, lowest, highest, displaces_s, reach = (np.array(column) for column in list(zip(*free, strict=True))[1:])
     here = np.array([getattr(start.engine.profile, each.name) for each in free])
     down, up = (lowest - here) / units, (highest - here) / units
