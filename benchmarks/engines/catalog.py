@@ -1,7 +1,7 @@
 """The engines that tailtuner knows. Each is data: our knob and metric names, mapped to its own."""
 
 from benchmarks.engines.base import Engine, InfoRoute, MetricNames
-from benchmarks.engines.knobs import FlagKnob, OffSwitchKnob, SpeculationKnob, SwitchKnob, VariableKnob, WidthKnob
+from benchmarks.engines.knobs import BareFlagKnob, FlagKnob, SpeculationKnob, SwitchKnob, VariableKnob, WidthKnob
 from benchmarks.engines.model_json import ModelJsonKnob, ModelJsonWidthKnob, with_changed_repository
 from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
@@ -103,7 +103,7 @@ SGLANG = Engine(
             plus_one_flag="--speculative-num-draft-tokens",
             wants=(("--speculative-eagle-topk", "1"),),
         ),
-        OffSwitchKnob(name="prefix_caching", flag="--disable-radix-cache"),
+        BareFlagKnob(name="prefix_caching", flag="--disable-radix-cache", turns_on=False),
         FlagKnob(name="gpu_memory_utilization", flag="--mem-fraction-static", kind="float", low=0.01, high=1),
         FlagKnob(name="kv_cache_dtype", flag="--kv-cache-dtype", kind="text", changes_output=True),
         FlagKnob(name="quantization", flag="--quantization", kind="text", changes_output=True),

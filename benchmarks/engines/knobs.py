@@ -97,16 +97,19 @@ class SwitchKnob(FlagKnob):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffSwitchKnob(FlagKnob):
-    """On unless its flag is there."""
+class BareFlagKnob(FlagKnob):
+    """A switch with one flag, whose absence means the opposite."""
 
     kind: Literal["switch"] = "switch"
+    turns_on: bool = True  # False for a flag such as --disable-radix-cache.
 
     def write(self, command: Command, value: Value) -> Command:
-        return command.without(self.flag, takes_value=False).plus(*[self.flag] * (not value))
+        command = command.without(self.flag, takes_value=False)
+        return command.plus(self.flag) if bool(value) == self.turns_on else command
 
     def read(self, command: Command) -> Value | None:
-        return all(flag != self.flag for flag, _, _ in command.options())
+        is_given = any(flag == self.flag for flag, _, _ in command.options())
+        return is_given == self.turns_on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,17 +122,6 @@ class VariableKnob(FlagKnob):
 
     def read(self, command: Command) -> Value | None:
         return self._parsed(command.env.get(self.flag))
-
-
-@dataclass(frozen=True, kw_only=True)
-class BareFlagKnob(FlagKnob):
-    """On when the flag is there, and off when it is not."""
-
-    def write(self, command: Command, value: Value) -> Command:
-        return command.without(self.flag, takes_value=False).plus(*[self.flag] * bool(value))
-
-    def read(self, command: Command) -> Value | None:
-        return any(flag == self.flag for flag, _, _ in command.options())
 
 
 @dataclass(frozen=True, kw_only=True)
