@@ -109,7 +109,7 @@ class Connection:
             self._tls_in, self._tls_out = ssl.MemoryBIO(), ssl.MemoryBIO()
             self._tls = peer.tls.wrap_bio(self._tls_in, self._tls_out, server_hostname=peer.hostname)
         self._unsent = b""
-        self._connected = self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
+        self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
         self._awaits_room = self._watched = True
         self._deferred = False
         self.is_closed = False
@@ -176,7 +176,6 @@ class Connection:
         try:
             if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
-            self._connected = True
             self._watch(for_room=False)
             self._shake_hands()
         except OSError as error:

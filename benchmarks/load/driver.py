@@ -10,7 +10,7 @@ from time import monotonic, process_time, sleep
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import KERNEL_STAMPS, Connection, DeferredReads, Peer
-from benchmarks.load.feeds import ClosedFeed, Feed, OpenFeed
+from benchmarks.load.feeds import ClosedFeed, OpenFeed
 from benchmarks.load.messages import Batch, Plan
 from benchmarks.load.pool import Pool
 from benchmarks.load.reply import Failure
@@ -36,7 +36,7 @@ class Driver:
         self._load, self._report = plan.load, report
         self._is_secure = peer.tls is not None
         self._closed_loop = plan.load.concurrency is not None
-        self._feed: Feed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
+        self._feed: ClosedFeed | OpenFeed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
         self.selector = selectors.DefaultSelector()
         self._pool = Pool(peer, self.selector, self)
         self.deferred_reads = DeferredReads(lengths_are_known=not plan.workload.has_real_text)

@@ -1,4 +1,7 @@
-"""Feeds say when the next request is due. Their times are seconds from the start of the run."""
+"""Feeds say when the next request is due. Their times are seconds from the start of the run.
+
+`next_due_s` is infinite when nothing is due until a request ends, or ever.
+"""
 
 import heapq
 import math
@@ -7,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
-from typing import Protocol
 
 from benchmarks.load.messages import Plan
 from benchmarks.load.request import Request, RequestBuilder
@@ -16,20 +18,6 @@ from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, open_schedule,
 _MAX_PREPARED_REQUESTS = 4096
 _MAX_PREPARED_BYTES = 32 * 2**20
 _PREPARED_PER_TURN = 8
-
-
-class Feed(Protocol):
-    next_due_s: float  # Infinite when nothing is due until a request ends, or ever.
-
-    def take(self) -> Request: ...
-
-    def ended(self, at_s: float, *, ok: bool) -> None: ...
-
-    def prepare(self, until_s: float) -> int:
-        """Does a little work ahead of time, and says how many requests are due by then."""
-
-    def overdue(self, now_s: float) -> Iterator[tuple[float, Shape]]:
-        """What was due and never taken, once the run is stopped."""
 
 
 class OpenFeed:
@@ -56,6 +44,7 @@ class OpenFeed:
         pass
 
     def prepare(self, until_s: float) -> int:
+        """Does a little work ahead of time, and says how many requests are due by then."""
         for _ in range(_PREPARED_PER_TURN):
             full = len(self._prepared) >= _MAX_PREPARED_REQUESTS or self._prepared_bytes >= _MAX_PREPARED_BYTES
             if full or not self._following or self._following[0] > until_s:
@@ -64,6 +53,7 @@ class OpenFeed:
         return bisect_right(self._prepared, until_s, key=itemgetter(0))
 
     def overdue(self, now_s: float) -> Iterator[tuple[float, Shape]]:
+        """What was due and never taken, once the run is stopped."""
         yield from ((due_s, request.shape) for due_s, request in self._prepared if due_s <= now_s)
         while self._following and self._following[0] <= now_s:
             yield self._following

@@ -1,5 +1,6 @@
 """Reads one OpenAI chat or completions stream, and keeps only its timing, counts and fate."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -114,40 +115,23 @@ class Failure(NamedTuple):
     message: str
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Reply:
-    __slots__ = (
-        "_blanks",
-        "_body",
-        "_finish_reason",
-        "_first_blank_at",
-        "_last_blank_at",
-        "_parser",
-        "_saw_event",
-        "done",
-        "failure",
-        "first_at",
-        "http_status",
-        "last_at",
-        "outputs",
-        "prompt_tokens",
-        "usage_tokens",
-    )
-
-    def __init__(self) -> None:
-        self._parser = EventParser()
-        self._body = b""
-        self._finish_reason: str | None = None
-        self._blanks = 0
-        self._first_blank_at = self._last_blank_at = 0.0
-        self._saw_event = False
-        self.http_status = 200
-        self.done = False  # [DONE] came, or a failure did: nothing after it counts.
-        self.failure: Failure | None = None
-        self.first_at: float | None = None
-        self.last_at = 0.0
-        self.outputs = 0  # Chunks that held generated output.
-        self.prompt_tokens: int | None = None
-        self.usage_tokens: int | None = None
+    http_status: int = 200
+    done: bool = False  # [DONE] came, or a failure did: nothing after it counts.
+    failure: Failure | None = None
+    first_at: float | None = None
+    last_at: float = 0.0
+    outputs: int = 0  # Chunks that held generated output.
+    prompt_tokens: int | None = None
+    usage_tokens: int | None = None
+    _parser: EventParser = field(default_factory=EventParser)
+    _body: bytes = b""
+    _finish_reason: str | None = None
+    _blanks: int = 0
+    _first_blank_at: float = 0.0
+    _last_blank_at: float = 0.0
+    _saw_event: bool = False
 
     def feed(self, body: bytes, at: float) -> None:
         if not self._saw_event:
