@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import IO
 
+from benchmarks.errors import Stopped
+
 _TIME = struct.Struct("<d")
 _RENEWAL_S = 0.25
 
@@ -86,6 +88,11 @@ _current: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
 
 def current_deadline() -> Deadline:
     return _current.get() or Deadline()
+
+
+def require_lease() -> None:
+    if current_deadline().has_run_out:  # The server may be a successor's by now.
+        raise Stopped
 
 
 def read_deadline(descriptor: int) -> float | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from benchmarks.deadlines import Deadline, current_deadline
+from benchmarks.deadlines import Deadline, current_deadline, require_lease
 from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.launchers.health import TAIL_BYTES, file_end
 from benchmarks.processes import environment_without_secrets
@@ -49,9 +49,8 @@ class AgentSession:
     def __init__(
         self, machine: Machine, request: dict[str, Any], should_stop: Callable[[], bool], *, forward: str = ""
     ) -> None:
+        require_lease()
         self._machine, deadline = machine, current_deadline()
-        if deadline.has_run_out:  # The server may be a successor's by now.
-            raise Stopped
         self.log = b""
         self.events: dict[str, Any] = {}
         self._greeted_at = 0.0

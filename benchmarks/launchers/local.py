@@ -13,12 +13,12 @@ from typing import IO, NamedTuple
 
 from msgspec.structs import replace
 
-from benchmarks.deadlines import current_deadline
+from benchmarks.deadlines import require_lease
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, ServerFailed, Stopped
+from benchmarks.errors import BadInput, ServerFailed
 from benchmarks.launchers.address import Address, free_port
 from benchmarks.launchers.daemon import Daemon
 from benchmarks.launchers.engine_flags import installed_flags, require_flags
@@ -38,7 +38,7 @@ class LocalDaemon(Daemon):
     """One on this machine, which only the holder of a lease may start or end."""
 
     def start(self, argv: Sequence[str], *, env: Mapping[str, str], fingerprint: str) -> None:
-        _require_lease()
+        require_lease()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         starter = subprocess.run(
             [*python_module("benchmarks.launchers.daemon"), str(self.folder), fingerprint, *argv],
@@ -52,7 +52,7 @@ class LocalDaemon(Daemon):
 
     def end(self) -> None:
         try:
-            self.end_group(_require_lease)
+            self.end_group(require_lease)
         except TimeoutError as error:
             raise ServerFailed(str(error)) from None
 
@@ -169,11 +169,6 @@ class LocalLauncher:
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None
         return None if status is None else exit_failure(status, when, self.log_tail())
-
-
-def _require_lease() -> None:
-    if current_deadline().has_run_out:  # The server may be a successor's by now.
-        raise Stopped
 
 
 def _find_program(command: Command) -> str:

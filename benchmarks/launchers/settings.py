@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import normalise_url
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 
 LAUNCHER_FORMAT = 1
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
@@ -158,10 +158,8 @@ def _checked_kubernetes(cluster: Kubernetes) -> Kubernetes:
         raise BadInput(
             "Give the URL at which workers reach the Deployment's Service (--kubernetes-url).", field="kubernetes_url"
         )
-    try:
+    with blaming("kubernetes_url"):
         url = normalise_url(cluster.url)
-    except BadInput as error:
-        raise BadInput(str(error), field="kubernetes_url") from None
     check_host(url, field="kubernetes_url")
     return replace(cluster, url=url)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from benchmarks.deadlines import current_deadline
+from benchmarks.deadlines import current_deadline, require_lease
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
@@ -36,6 +36,9 @@ OBSTACLE_PATIENCE_S = 300.0
 _POLL_S = 0.5
 _WATCH_S = 1.0
 _API_PATIENCE_S = 20.0
+
+# From the command wanted, the Deployment, its container as it is, and that container without a trial.
+_PatchMaker = Callable[[Command, Object, Object, Object], Object]
 
 
 def read_launch(cluster: Cluster, engine: Engine) -> Launch:
@@ -72,33 +75,10 @@ class KubernetesLauncher:
         self._unwatched = threading.Event()
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        def plan(deployment: Object, container: Object, original: Object) -> Object | None:
-            wanted = self._with(knobs)
-            if Launch(original, self._engine).has(wanted):
-                return self._back_to(original, deployment, container)
-            if not self._may_restart:
-                raise BadInput(
-                    f"This would restart {self._name}, which is serving. Tune a staging one, or allow the restarts "
-                    "(--allow-restart).",
-                    field="may_restart",
-                )
-            self._refuse_if_owned(deployment, original, wanted)
-            self._restorer = self._restorer or Restorer(self._cluster, self._holder)
-            return self._trial(deployment, container, wanted)
-
-        return self._change(plan, should_stop)
+        return self._change(knobs, self._trial_patch, should_stop)
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        def plan(deployment: Object, container: Object, original: Object) -> Object | None:
-            wanted = self._with(knobs)
-            if Launch(original, self._engine).has(wanted):
-                return self._back_to(original, deployment, container)
-            self._refuse_if_owned(deployment, original, wanted)
-            change = Launch(container, self._engine).change_to(wanted)
-            applied = self._applied_annotation(changed(container, change))
-            return {"metadata": {"annotations": {TRIAL: None, APPLIED: applied}}} | as_patch(change)
-
-        return self._change(plan, should_stop)
+        return self._change(knobs, self._rollout_patch, should_stop)
 
     def serves(self, knobs: Knobs) -> bool:
         """Keeping its pods alive is the cluster's own work."""
@@ -179,10 +159,8 @@ class KubernetesLauncher:
         with contextlib.suppress(Stopped):
             self._wait_until_served(self._cluster.deployment(), lambda: deadline.has_run_out)
 
-    def _change(
-        self, plan: Callable[[Object, Object, Object], Object | None], should_stop: Callable[[], bool]
-    ) -> Endpoint:
-        def checked_plan(deployment: Object) -> Object | None:
+    def _change(self, knobs: Knobs, patch_to: _PatchMaker, should_stop: Callable[[], bool]) -> Endpoint:
+        def plan(deployment: Object) -> Object | None:
             container = self._container_in(deployment)
             launch = Launch(original := without_trial(deployment, container), self._engine)
             if not (launch.has(self._command) or self._is_ours(deployment, original)):
@@ -191,28 +169,40 @@ class KubernetesLauncher:
                 )
             self._require_running(deployment)
             self._secrets = launch.secrets
-            if current_deadline().has_run_out:  # It may be a successor's by now.
-                raise Stopped
-            return plan(deployment, container, original)
+            require_lease()
+            if not launch.has(wanted := self._with(knobs)):
+                return patch_to(wanted, deployment, container, original)
+            if TRIAL not in annotations_of(deployment):
+                return None
+            return {"metadata": {"annotations": {TRIAL: None}}} | as_patch(undoing(original, container))
 
         self._unwatched.set()
         self._unwatched, self._death = threading.Event(), None
-        deployment = edit(self._cluster, checked_plan, patience_s=_API_PATIENCE_S)
+        deployment = edit(self._cluster, plan, patience_s=_API_PATIENCE_S)
         endpoint, pods = self._wait_until_served(deployment, should_stop)
         threading.Thread(target=self._watch, args=(pods, self._unwatched), daemon=True).start()
         return endpoint
 
-    def _trial(self, deployment: Object, container: Object, wanted: Command) -> Object:
-        launch, original = Launch(container, self._engine), without_trial(deployment, container)
+    def _trial_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
+        if not self._may_restart:
+            raise BadInput(
+                f"This would restart {self._name}, which is serving. Tune a staging one, or allow the restarts "
+                "(--allow-restart).",
+                field="may_restart",
+            )
+        self._refuse_if_owned(deployment, original, wanted)
+        self._restorer = self._restorer or Restorer(self._cluster, self._holder)
+        launch = Launch(container, self._engine)
         change = {"name": container["name"]} if launch.has(wanted) else launch.change_to(wanted)
         result = changed(container, change)
         annotation = trial_annotation(self._holder, undo=undoing(original, result), result=result)
         return {"metadata": {"annotations": {TRIAL: annotation}}} | as_patch(change)
 
-    def _back_to(self, original: Object, deployment: Object, container: Object) -> Object | None:
-        if TRIAL not in annotations_of(deployment):
-            return None
-        return {"metadata": {"annotations": {TRIAL: None}}} | as_patch(undoing(original, container))
+    def _rollout_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
+        self._refuse_if_owned(deployment, original, wanted)
+        change = Launch(container, self._engine).change_to(wanted)
+        applied = self._applied_annotation(changed(container, change))
+        return {"metadata": {"annotations": {TRIAL: None, APPLIED: applied}}} | as_patch(change)
 
     def _wait_until_served(self, deployment: Object, should_stop: Callable[[], bool]) -> tuple[Endpoint, Pods]:
         endpoint = replace(self._endpoint, api_key=self._endpoint.api_key or self._secrets.get("API_KEY", ""))
