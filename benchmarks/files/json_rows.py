@@ -21,7 +21,7 @@ _UNREADABLE = (ValueError, RecursionError)
 _decode = msgspec.json.Decoder().decode
 _ENCODER = msgspec.json.Encoder()
 
-Slice = tuple[Sequence[int], list[Any]]  # Lines, and their values.
+Slice = list[tuple[int, Any]]  # Values, each with its line.
 
 
 def looks_like_json(document: Document) -> bool:
@@ -41,7 +41,7 @@ def value_slices(document: Document, *, long_lines: bool = False) -> Iterator[Sl
     values, count = _each(document), 0
     while part := list(islice(values, SLICE_ROWS)):
         document.check_rows(count := count + len(part))
-        yield [line for line, _ in part], [value for _, value in part]
+        yield part
 
 
 def read_json_table(document: Document, needed: Sequence[str], *, ignored: Sequence[str] = ()) -> Table:
@@ -143,7 +143,7 @@ def _past_filler(text: str, at: int) -> int:
 
 def _objects(document: Document, part: Slice) -> tuple[list[int], list[dict[str, Any]]]:
     lines, rows = [], []
-    for line, value in zip(*part, strict=True):
+    for line, value in part:
         if isinstance(value, dict):
             lines.append(line)
             rows.append(flattened(value) if "usage" in value else value)

@@ -29,7 +29,7 @@ def read_json_prompts(document: Document) -> PromptSet:
     prompts: list[Prompt] = []
     cohorts = {""}
     for part in value_slices(document):
-        for line, value in zip(*part, strict=True):
+        for line, value in part:
             try:
                 prompt = _prompt(_fields(value))
             except _Unusable as reason:

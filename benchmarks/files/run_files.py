@@ -3,6 +3,7 @@
 import heapq
 import math
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -69,11 +70,10 @@ def is_vllm_result(value: Any) -> bool:
 def _read_vllm_runs(document: Document) -> list[ImportedRun]:
     """With --append-result, a file holds one result a line."""
     runs = []
-    for part in value_slices(document, long_lines=True):
-        for line, value in zip(*part, strict=True):
-            runs.append(_run(_checked(document, value, line)))
-            if len(runs) > MAX_RUNS:
-                raise document.problem(f"it holds more than {MAX_RUNS:,} runs. Import a part of it.")
+    for line, value in chain.from_iterable(value_slices(document, long_lines=True)):
+        runs.append(_run(_checked(document, value, line)))
+        if len(runs) > MAX_RUNS:
+            raise document.problem(f"it holds more than {MAX_RUNS:,} runs. Import a part of it.")
     return runs
 
 

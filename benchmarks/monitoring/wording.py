@@ -1,7 +1,7 @@
 """Bounds as people read them. They are rounded outward, so that a range never claims more than is known."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
@@ -35,15 +35,15 @@ def format_latency(bounds: Sequence[Any] | None) -> str:
 
 
 def format_shares(bounds: Sequence[float] | None, digits: int = 2) -> str:
-    return _outward(bounds and [100 * each for each in bounds], digits, lambda text: f"{text}%")
+    return _outward(bounds and [100 * each for each in bounds], digits, "%")
 
 
 def format_rates(bounds: Sequence[float] | None) -> str:
-    return f"{_outward(bounds, 1 if bounds[1] >= 1 else 3, str)} req/s" if bounds else NO_DATA
+    return f"{_outward(bounds, 1 if bounds[1] >= 1 else 3)} req/s" if bounds else NO_DATA
 
 
 def format_burn(bounds: Sequence[float] | None) -> str:
-    return _outward(bounds, 1, lambda text: f"{text}×")
+    return _outward(bounds, 1, "×")
 
 
 def format_budget(bounds: Sequence[float] | None) -> str:
@@ -52,10 +52,10 @@ def format_budget(bounds: Sequence[float] | None) -> str:
     return format_shares(bounds and [max(each, 0) for each in bounds], 1)
 
 
-def _outward(bounds: Sequence[float] | None, digits: int, with_unit: Callable[[str], str]) -> str:
+def _outward(bounds: Sequence[float] | None, digits: int, unit: str = "") -> str:
     if not bounds:
         return NO_DATA
     scale = 10**digits
     low, high = math.floor(bounds[0] * scale + 1e-6) / scale, math.ceil(bounds[1] * scale - 1e-6) / scale
     is_one_figure = (bounds[1] - bounds[0]) * scale < 0.5
-    return with_unit(f"{low:,g}") if is_one_figure else f"{with_unit(f'{low:,g}')} to {with_unit(f'{high:,g}')}"
+    return f"{low:,g}{unit}" if is_one_figure else f"{low:,g}{unit} to {high:,g}{unit}"

@@ -64,18 +64,16 @@ class NvmlMeter:
         if not handles:
             raise MeterFailed(f"NVML shows no GPU on {socket.gethostname()}. Give a dcgm-exporter's URL instead.")
         own_pids = _pids_below(self._parent_pid) if self._parent_pid else set()
-        chosen = _server_cards(list(handles), self._spec, own_pids=own_pids, card_of_slice=_card_of_slice)
+        chosen = _server_cards(list(handles), self._spec, own_pids=own_pids)
         self._handles = {card: handles[card] for card in chosen}
 
 
-def _server_cards(
-    cards: list[_Card], spec: MeterSpec, *, own_pids: Set[int], card_of_slice: Callable[[str], str]
-) -> list[_Card]:
+def _server_cards(cards: list[_Card], spec: MeterSpec, *, own_pids: Set[int]) -> list[_Card]:
     """`own_pids` are those of a server that was launched. Raises MeterFailed where the answer would be a guess."""
     if spec.gpus:  # The report picks them, as it does from any meter.
         return cards
     if spec.cuda_visible_devices is not None:
-        cards = _visible(cards, spec.cuda_visible_devices, spec.cuda_device_order, card_of_slice)
+        cards = _visible(cards, spec.cuda_visible_devices, spec.cuda_device_order)
     # A server need not use all that it can see.
     if own := [card for card in cards if own_pids & (card.pids or set())]:
         return own
@@ -88,7 +86,7 @@ def _server_cards(
     raise MeterFailed(f"NVML shows no process on the GPUs that the server can use on this machine. {_REMEDY}")
 
 
-def _visible(cards: list[_Card], names: str, order: str, card_of_slice: Callable[[str], str]) -> list[_Card]:
+def _visible(cards: list[_Card], names: str, order: str) -> list[_Card]:
     visible: list[_Card] = []
     for name in map(str.strip, names.split(",")):
         if name.isdecimal():
@@ -96,7 +94,7 @@ def _visible(cards: list[_Card], names: str, order: str, card_of_slice: Callable
         else:
             uuid = name
             if name.startswith("MIG-"):  # Older drivers name a slice MIG-<the card's UUID>/<instance>/<instance>.
-                uuid = name[4:].partition("/")[0] if name.startswith("MIG-GPU-") else card_of_slice(name)
+                uuid = name[4:].partition("/")[0] if name.startswith("MIG-GPU-") else _card_of_slice(name)
             found = [card for card in cards if uuid.startswith("GPU-") and card.uuid.startswith(uuid)]
         if len(found) != 1:  # CUDA stops at the first name that it cannot place.
             break

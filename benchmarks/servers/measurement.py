@@ -44,7 +44,7 @@ def measure(
     while True:
         refusals = RefusalWatch(endpoint, droppable=plan.fields if not server.engine and load.workers == 1 else ())
         conditions, failure = _send(plan, server, refusals, on_progress, should_stop, meter, new_generator)
-        if not (refused := refusals.refused_fields()) or should_stop():
+        if not (refused := refusals.refused_fields) or should_stop():
             return conditions, failure
         plan = msgspec.structs.replace(plan, fields=tuple(name for name in plan.fields if name not in refused))
 
@@ -92,7 +92,7 @@ def _send(
             refusals.add(progress)
             if refusals.is_hopeless or should_stop():
                 generator.stop()
-            if refusals.refused_fields():  # These say nothing of the server's speed, and it will be asked more plainly.
+            if refusals.refused_fields:  # These say nothing of the server's speed, and it will be asked more plainly.
                 generator.stop()
             elif generator.finished or time.monotonic() >= tick_at:
                 records = Records.join(pending)

@@ -41,12 +41,13 @@ class RefusalWatch:
 
     def __init__(self, endpoint: Endpoint, *, droppable: tuple[str, ...]) -> None:
         self._endpoint, self._droppable = endpoint, droppable
-        self._refused: list[str] = []
+        # The optional fields for which a server that we do not know turned the first requests away.
+        self.refused_fields: list[str] = []
         self._refusals: Counter[tuple[str, str]] = Counter()
         self._admitted = self.is_hopeless = False
 
     def add(self, progress: Progress) -> None:
-        if self._admitted or self.is_hopeless or self._refused:
+        if self._admitted or self.is_hopeless or self.refused_fields:
             return
         records = progress.records
         for status, error in np.column_stack([records["status"], records["error"]]).tolist():
@@ -55,17 +56,13 @@ class RefusalWatch:
                 return
             self._refusals[records.labels[status], records.labels[error]] += 1
         said = " ".join(message for kind, message in self._refusals if kind in _ABOUT_CONTENT)
-        self._refused = [name for name in self._droppable if name in said] or list(
+        self.refused_fields = [name for name in self._droppable if name in said] or list(
             self._droppable[:1] if _ABOUT_A_FIELD.search(said) else ()
         )
         # A refusal of one request's content is quick, while the requests that got in may still be under way.
         about_content = any(kind in _ABOUT_CONTENT for kind, _ in self._refusals)
         needed = _HOPELESS_AFTER * (1 + 4 * progress.in_flight if about_content else 1)
         self.is_hopeless = self._refusals.total() >= needed
-
-    def refused_fields(self) -> list[str]:
-        """The optional fields for which a server that we do not know turned the first requests away."""
-        return self._refused
 
     def failure(self) -> CannotMeasure | None:
         if self._admitted or not self._refusals:
