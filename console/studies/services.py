@@ -2,6 +2,7 @@
 
 import msgspec
 
+from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
@@ -17,10 +18,10 @@ from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import is_serving
 from console.targets.servers import refusal_to_restart
-from console.targets.services import check_operators_knobs, set_access
+from console.targets.services import check_operators_knobs
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
-from tuner.plan import Lessons, StudyPlan
+from tuner.plan import Lessons
 from tuner.planning import SearchSpec, plan_study, plan_sweep
 from tuner.searches import new_search
 from tuner.space import Dimension
@@ -46,14 +47,13 @@ def start_study(
     created_by: str,
     inline: bool = False,
 ) -> Study:
-    study, plan = planned_study(request, target=target, slo=slo, workload=workload, load=load)
+    study = planned_study(request, target=target, slo=slo, workload=workload, load=load)
     study.created_by, study.inline = created_by, inline
-    return _submitted(study, plan)
+    submit(study)
+    return study
 
 
-def planned_study(
-    request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load
-) -> tuple[Study, StudyPlan]:
+def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load) -> Study:
     """Makes every check, and stores nothing."""
     spec = target.spec
     if not current_actor().is_admin:
@@ -78,7 +78,8 @@ def planned_study(
         spec.command_with({dimension.name: dimension.choices[-1] if dimension.choices else dimension.high})
     if plan.engine_space and not spec.may_restart and is_serving(target):
         raise refusal_to_restart(target.name)
-    return study, plan
+    study.plan_snapshot = msgspec.to_builtins(plan)
+    return study
 
 
 def start_sweep(
@@ -94,7 +95,9 @@ def start_sweep(
 ) -> Study:
     study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
     plan = plan_sweep(slo=slo, workload=workload, load=load, loads=loads, points=points, managed=bool(target.command))
-    return _submitted(study, plan)
+    study.plan_snapshot = msgspec.to_builtins(plan)
+    submit(study)
+    return study
 
 
 def start_demo(*, created_by: str) -> Study:
@@ -102,8 +105,8 @@ def start_demo(*, created_by: str) -> Study:
 
     Its target, SLO and workload are stored for users to try; the study itself ignores their later edits.
     """
-    target = Target(name=_DEMO_NAME)
-    set_access(target, command=_DEMO_COMMAND, may_set_command=True)
+    command, _ = parse_command(_DEMO_COMMAND)
+    target = Target(name=_DEMO_NAME, command=command.stored())
     target.pk = Target.objects.get_or_create(name=_DEMO_NAME, defaults={"command": target.command})[0].pk
     StoredSlo.objects.get_or_create(name="Demo", defaults={"objectives": _DEMO_OBJECTIVES})
     StoredWorkload.objects.get_or_create(name="Demo", defaults=_DEMO_LENGTHS)
@@ -141,12 +144,6 @@ def study_numbered(number: int) -> Study:
     if study := Study.objects.filter(pk=number).first():
         return study
     raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
-
-
-def _submitted(study: Study, plan: StudyPlan) -> Study:
-    study.plan_snapshot = msgspec.to_builtins(plan)
-    submit(study)
-    return study
 
 
 def _lessons_for(study: Study, goal: str) -> Lessons:

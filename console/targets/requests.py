@@ -435,7 +435,7 @@ PLAIN_OPTIONS = {
 
 
 def launcher_from(values: Mapping[str, Any]) -> LauncherSettings:
-    """A value that is absent, None or False has its default. `set_access` checks the result."""
+    """A value that is absent, None or False has its default. `apply_request` checks the result."""
     readers = {
         "ssh": parse_destination,
         "docker": lambda image: Docker(image=image.strip()),

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
 from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
@@ -74,21 +73,8 @@ def require_managed(target: Target) -> None:
 
 def apply_request(target: Target, request: ServerRequest) -> None:
     """Checks what was given and fills it in, without saving. What is left out stays."""
-    given = request.given
     _set_plain(target, request)
-    is_moved = given.keys() & {"url", "launch", "kubernetes"} or request.launcher.get("kubernetes")
-    url, command = (request.url, request.launch) if is_moved else (target.url, str(target.spec.command or ""))
-    set_access(
-        target,
-        url=url,
-        command=command,
-        headers=list(request.headers) if "headers" in given else None,
-        settings=assignments(request.knobs) if "knobs" in given or url else None,
-        declarations=list(request.declared_knobs) if "declared_knobs" in given else None,
-        launcher=given.get("launcher", launcher_from(given) or None),
-        **{name: given.get(name) for name in ("api_key", "ssh_key", "kubeconfig")},
-        may_set_command=current_actor().is_admin,
-    )
+    _set_access(target, request)
     _check_metering(target)
 
 
@@ -132,36 +118,25 @@ def _set_plain(target: Target, request: ServerRequest) -> None:
     target.ca_pem = target.ca_pem.encode("ascii", "replace").decode()  # The ssl module refuses accents in comments.
 
 
-def set_access(
-    target: Target,
-    *,
-    url: str = "",
-    command: str = "",
-    api_key: str | None = None,
-    headers: list[str] | None = None,
-    settings: list[str] | None = None,
-    declarations: list[str] | None = None,
-    launcher: LauncherSettings | dict[str, Any] | None = None,
-    ssh_key: str | None = None,
-    kubeconfig: str | None = None,
-    may_set_command: bool,
-) -> None:
-    """Checks and fills in how a target is reached, without saving it. None keeps what is stored.
+def _set_access(target: Target, request: ServerRequest) -> None:
+    """How the target is reached. Only an admin may set a launch command, credentials or a launcher.
 
-    `may_set_command` says that an admin asks, who alone may also set credentials and a launcher. An empty `launcher`
-    means the worker's own machine. A Deployment takes no `command`: that is read from its cluster.
+    An empty `launcher` means the worker's own machine. A Deployment takes no command: that is read from its cluster.
     """
-    place = _chosen_launcher(target, launcher, is_attached=bool(url.strip()), is_admin=may_set_command)
+    given, is_admin = request.given, current_actor().is_admin
+    is_moved = given.keys() & {"url", "launch", "kubernetes"} or request.launcher.get("kubernetes")
+    url, command = (request.url, request.launch) if is_moved else (target.url, str(target.spec.command or ""))
+    place = _chosen_launcher(target, request, is_attached=bool(url.strip()))
     if bool(url.strip()) == bool(command.strip() or place.kubernetes):
         raise BadInput("Give either a URL (attached) or a launch command (managed).", field="url")
-    launch, typed_secrets = _typed_command(target, "" if place.kubernetes else command, is_admin=may_set_command)
-    if not may_set_command and not place.kubernetes and (launch != target.spec.command or typed_secrets):
+    launch, typed_secrets = _typed_command(target, "" if place.kubernetes else command)
+    if not is_admin and not place.kubernetes and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
-    if not may_set_command and (api_key is not None or headers is not None):
+    if not is_admin and given.keys() & {"api_key", "headers"}:
         raise BadInput("Only an admin may set or remove a key or headers. Ask one.", field="api_key")
-    if declarations is not None:
-        declared = [line.strip() for line in declarations if line.strip()]
-        if not may_set_command and declared != target.declared_knobs:
+    if "declared_knobs" in given:
+        declared = [line.strip() for line in request.declared_knobs if line.strip()]
+        if not is_admin and declared != target.declared_knobs:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
     _check_place(target)
@@ -169,15 +144,15 @@ def set_access(
     if new_url := normalise_url(url) if url.strip() else "":
         check_host(new_url, field="url")
     stored = Secrets.unseal_or_empty(target.sealed_secrets)
-    logins = _launcher_secrets(place, stored, ssh_key=ssh_key, kubeconfig=kubeconfig, is_admin=may_set_command)
+    logins = _launcher_secrets(place, stored, request)
     if place.kubernetes:
         launch, typed_secrets = _deployments_command(target, place, command, logins["kubeconfig"])
     is_same_server = (new_url, _service_url(place)) == (target.url, _service_url(target.spec.launcher))
     kept = stored if is_same_server else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
     secrets = Secrets(
-        api_key=kept.api_key if api_key is None else check_api_key(api_key),
-        headers=kept.headers if headers is None else parse_headers(headers),
+        api_key=check_api_key(request.api_key) if "api_key" in given else kept.api_key,
+        headers=parse_headers(list(request.headers)) if "headers" in given else kept.headers,
         command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
         **logins,
     )
@@ -187,8 +162,10 @@ def set_access(
     if target.ca_pem:
         trusting(target.ca_pem)
     as_found = target.spec
-    _set_knobs(target, settings)
-    if not may_set_command:
+    if "knobs" in given or url:
+        target.knobs = as_found.engine.parse_assignments(assignments(request.knobs))
+    _check_knobs(target)
+    if not is_admin:
         _check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
 
@@ -200,7 +177,7 @@ def _check_place(target: Target) -> None:
 
 
 def _check_metering(target: Target) -> None:
-    """Comes after `set_access`."""
+    """Comes after `_set_access`."""
     if target.idle_s and not target.spec.meter:
         raise BadInput("Idle power needs a meter. Give one (--power-url), or leave the idle time out.", field="idle_s")
     host = urlsplit(target.url).hostname
@@ -284,12 +261,10 @@ def _check_operators_edit(target: Target) -> None:
             )
 
 
-def _chosen_launcher(
-    target: Target, given: LauncherSettings | dict[str, Any] | None, *, is_attached: bool, is_admin: bool
-) -> LauncherSettings:
-    stored = target.spec.launcher
+def _chosen_launcher(target: Target, request: ServerRequest, *, is_attached: bool) -> LauncherSettings:
+    stored, given = target.spec.launcher, request.given.get("launcher", launcher_from(request.given) or None)
     launcher = (LauncherSettings() if is_attached else stored) if given is None else checked_launcher(given)
-    if launcher != stored and not is_admin:
+    if launcher != stored and not current_actor().is_admin:
         raise BadInput("Only an admin may set or remove a launcher. Ask one.", field="launcher")
     if launcher and is_attached:
         raise BadInput(
@@ -300,10 +275,9 @@ def _chosen_launcher(
     return launcher
 
 
-def _launcher_secrets(
-    launcher: LauncherSettings, kept: Secrets, *, ssh_key: str | None, kubeconfig: str | None, is_admin: bool
-) -> dict[str, str]:
-    if not is_admin and (ssh_key is not None or kubeconfig is not None):
+def _launcher_secrets(launcher: LauncherSettings, kept: Secrets, request: ServerRequest) -> dict[str, str]:
+    ssh_key, kubeconfig = request.given.get("ssh_key"), request.given.get("kubeconfig")
+    if not current_actor().is_admin and (ssh_key is not None or kubeconfig is not None):
         raise BadInput("Only an admin may set or remove a launcher's credentials. Ask one.", field="launcher")
     if ssh_key and not launcher.ssh:
         raise BadInput("An SSH key was given, but no machine. Give one (--ssh).", field="ssh_key")
@@ -337,10 +311,10 @@ def _deployments_command(
     return launch.command, launch.secrets
 
 
-def _typed_command(target: Target, text: str, *, is_admin: bool) -> tuple[Command | None, dict[str, str]]:
+def _typed_command(target: Target, text: str) -> tuple[Command | None, dict[str, str]]:
     """An earlier release may have left a secret in the stored one. To conceal it is to change the launch."""
     stored = target.spec.command
-    if stored and text.strip() == str(stored) and (not is_admin or is_serving(target)):
+    if stored and text.strip() == str(stored) and (not current_actor().is_admin or is_serving(target)):
         return stored, {}
     return parse_command(text) if text.strip() else (None, {})
 
@@ -353,10 +327,8 @@ def _check_meter(target: Target) -> None:
         check_host(target.power_url, field="power_url")
 
 
-def _set_knobs(target: Target, settings: list[str] | None) -> None:
+def _check_knobs(target: Target) -> None:
     engine = target.spec.engine
-    if settings is not None:
-        target.knobs = engine.parse_assignments(settings)
     if target.knobs != engine_part(target.knobs):
         raise BadInput("Concurrency and rate belong to a run, not to a target. Leave them out.", field="settings")
     if target.command is None and target.knobs:

@@ -24,7 +24,8 @@ from console.rollouts import proposals
 from console.rollouts.models import Outcome, Step, concluded
 from console.rollouts.services import promote, settle, start_rollout
 from console.targets.models import Server, Target, restored
-from console.targets.services import set_access, start_upkeep
+from console.targets.requests import TargetRequest
+from console.targets.services import apply_request, start_upkeep
 from tests.support.clocks import Clock, all_at_once
 from tests.support.commands import wait_for
 from tests.support.emulators import EMULATOR
@@ -57,7 +58,7 @@ def hook():
 @pytest.fixture
 def prod():
     target = Target(name="prod")
-    set_access(target, command=EMULATOR, settings=["max_num_seqs=8"], may_set_command=True)
+    apply_request(target, TargetRequest.of({"launch": EMULATOR, "knobs": {"max_num_seqs": 8}}))
     target.save()
     Server.objects.create(target=target)
     return target

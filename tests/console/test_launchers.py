@@ -18,8 +18,9 @@ from console.runs.services import start_run
 from console.settings_file.services import export_yaml, load_yaml
 from console.targets.jobs import reconcile
 from console.targets.models import Server, Target, Upkeep
+from console.targets.requests import TargetRequest
 from console.targets.selectors import endpoint_of
-from console.targets.services import set_access
+from console.targets.services import apply_request
 from tests.console.test_targets import everything_stored, page_after_check
 from tests.support.faulty_emulator import FAULTY_EMULATOR
 from tests.support.hosts import batch_size_at, deployment_host, never
@@ -39,10 +40,10 @@ def deployment_form(deployment):
     return FORM | access | {"access": "kubernetes", "kubeconfig": deployment.kubeconfig}
 
 
+@acting_as(command_line_actor())
 def managed(launcher, command="vllm serve m", *, target=None, **access):
-    set_access(
-        target := target or Target(name="gpu"), command=command, launcher=launcher, may_set_command=True, **access
-    )
+    request = TargetRequest.of({"launch": command, "launcher": launcher, **access})
+    apply_request(target := target or Target(name="gpu"), request)
     return target
 
 
@@ -68,7 +69,7 @@ def test_an_operator_can_edit_the_rest_but_not_the_launcher(operator_client):
     assert (target.spec.launcher.ssh.host, target.gpu_count) == ("127.0.0.1", 2)
     for change in ({"launcher": {}}, {"ssh_key": ""}):
         with pytest.raises(BadInput, match="Only an admin"):
-            set_access(target, command="vllm serve m", may_set_command=False, **change)
+            apply_request(target, TargetRequest.of({"launch": "vllm serve m", **change}))
 
 
 @pytest.mark.parametrize(

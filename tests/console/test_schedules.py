@@ -30,7 +30,8 @@ from console.schedules.services import Policy, remove_schedule, save_schedule, s
 from console.schedules.summaries import trend_of
 from console.schedules.turns import tick
 from console.targets.models import Server, Target
-from console.targets.services import set_access
+from console.targets.requests import TargetRequest
+from console.targets.services import apply_request
 from console.workloads.services import store_file, with_data
 from tests.support.clocks import Clock, all_at_once
 from tests.support.emulators import EMULATOR
@@ -74,7 +75,7 @@ def tick_at(clock):
 
 def managed(name, *, serving=False):
     target = Target(name=name)
-    set_access(target, command=EMULATOR, settings=["max_num_seqs=8"], may_set_command=True)
+    apply_request(target, TargetRequest.of({"launch": EMULATOR, "knobs": {"max_num_seqs": 8}}))
     target.save()
     if serving:
         Server.objects.create(target=target)
@@ -187,7 +188,7 @@ def test_a_pause_lets_times_pass_and_run_now_keeps_to_the_window_unless_told(tar
 def test_a_schedule_has_no_more_than_its_authors_role(target, tick_at):
     olga = add_user("olga", role=Role.OPERATOR, password=None)
     own_server = Target()
-    set_access(own_server, command=f"{EMULATOR} --api-key hunter2", may_set_command=True)
+    apply_request(own_server, TargetRequest.of({"launch": f"{EMULATOR} --api-key hunter2"}))
     privileged = schedule_on(own_server, name="own", cron="0 0 1 1 *")
     assert "hunter2" not in json.dumps([*Schedule.objects.values(), *Entry.objects.values()], default=str)
     with acting_as(Actor("olga", "page", Role.OPERATOR)):
@@ -209,7 +210,7 @@ def test_a_schedule_has_no_more_than_its_authors_role(target, tick_at):
 def test_it_follows_its_target_keeps_its_file_and_holds_no_key_for_a_stored_target(target, tick_at, clock):
     file, _, _ = store_file(io.BytesIO(b"Hello\nWorld\n"), name="p.txt", expect="prompts", options=ReadOptions())
     schedule_on(target, workload=Workload(file=file))
-    set_access(target, url=target.url, api_key="k", may_set_command=True)
+    apply_request(target, TargetRequest.of({"api_key": "k"}))
     with pytest.raises(BadInput, match="Store them on emulated"):
         schedule_on(target, name="other")
     target.save()
@@ -344,7 +345,7 @@ def test_the_same_winner_is_proposed_once(study_wins, tick_at):
 
 def test_a_policy_that_cannot_work_is_refused(target):
     staging, real = managed("staging"), Target(name="real")
-    set_access(real, command="vllm serve m", may_set_command=True)
+    apply_request(real, TargetRequest.of({"launch": "vllm serve m"}))
     real.save()
     for request, policy, complaint in [
         (None, Policy(winner="apply"), "Only a study of engine knobs"),
