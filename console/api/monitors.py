@@ -8,12 +8,11 @@ from pydantic import Field
 from console.api.errors import found
 from console.api.routing import Subject, gives_file
 from console.api.schemas import In, Json, Out, Page, Search, Text, Texts, Verdict
-from console.monitoring import services, summaries, tuning
-from console.monitoring.history import frozen_because
-from console.monitoring.models import Monitor, current
+from console.monitoring import services, tuning
+from console.monitoring.models import Monitor
 from console.monitoring.prometheus import export_rules
-from console.monitoring.summaries import RANGES_S, chart_data
-from console.slos.models import StoredSlo
+from console.monitoring.summaries import RANGES_S, chart_data, monitor_json
+from console.slos.models import stored_slo_alone
 from console.targets.selectors import target_named
 
 router = Subject("Monitors")
@@ -46,7 +45,7 @@ class MonitorOut(Out):
 def list_monitors(request: HttpRequest, filters: Query[Search]) -> Json:
     """List the monitored targets, each with the verdict on its real traffic."""
     rows = Monitor.objects.select_related("status", "target").order_by("target__name")
-    return filters.page(rows, _as_json, target__name__icontains=filters.search)
+    return filters.page(rows, monitor_json, target__name__icontains=filters.search)
 
 
 @router.get("/monitors/{path:target}/history", response=Out)
@@ -70,33 +69,22 @@ def store_live_workload(request: HttpRequest, target: str) -> Json:
 @router.get("/monitors/{path:target}", response=MonitorOut)
 def get_monitor(request: HttpRequest, target: str) -> Json:
     """Judge a target's recent traffic."""
-    return _as_json(found(_monitor_of, target))
+    return monitor_json(found(_monitor_of, target))
 
 
 @router.patch("/monitors/{path:target}", response=MonitorOut)
 def save_monitor(request: HttpRequest, target: str, body: MonitorIn) -> Json:
     """Monitor a target, or change how."""
-    stored = StoredSlo.objects.filter(name=body.slo[0]).first() if body.slo and len(body.slo) == 1 else None
-    services.save_monitor(found(target_named, target), slo=stored or body.slo, **body.model_dump(exclude={"slo"}))
+    slo = stored_slo_alone(body.slo) or body.slo
+    services.save_monitor(found(target_named, target), slo=slo, **body.model_dump(exclude={"slo"}))
     return get_monitor(request, target)
 
 
 @router.delete("/monitors/{path:target}", response={204: None})
 def delete_monitor(request: HttpRequest, target: str) -> None:
     """Stop monitoring a target, and delete its history of traffic."""
-    services.remove_monitor(found(_monitor_of, target).target)
+    found(_monitor_of, target).delete()
 
 
 def _monitor_of(name: str) -> Monitor:
     return services.monitor_of(target_named(name))
-
-
-def _as_json(monitor: Monitor) -> Json:
-    assessment = current(monitor.status.assessment, time.time())
-    return assessment | {
-        "target": monitor.target.name,
-        "settings": services.settings_of(monitor),
-        "verdict": summaries.verdict_of(assessment),
-        "problem": monitor.status.problem or None,
-        "frozen_because": frozen_because(monitor.target) or None,
-    }

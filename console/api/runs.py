@@ -135,8 +135,7 @@ def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Import
 def compare(request: HttpRequest, run: Query[list[Number]]) -> Json:
     """Put runs side by side, each against the first."""
     with blaming("run"):
-        comparison = compare_runs(run)
-    return {"runs": [each.pk for each in comparison.runs], "figures": comparison.rows, "cautions": comparison.cautions}
+        return compare_runs(run).as_json()
 
 
 @router.get("/runs/{int:run}", response=RunOut)

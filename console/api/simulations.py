@@ -1,5 +1,4 @@
 import io
-from dataclasses import asdict
 from typing import Annotated, Literal
 
 from django.http import HttpRequest
@@ -80,7 +79,7 @@ def get_simulation(request: HttpRequest, what_if: Number) -> Json:
 @router.get("/scenarios", response=Page[Out])
 def list_scenarios(request: HttpRequest, paging: Query[Paging]) -> Json:
     """List the experiments that ship, each with its text."""
-    return paging.page(shipped_scenarios(), lambda each: asdict(each) | {"text": shipped_text(each.name)})
+    return paging.page(shipped_scenarios(), lambda each: each | {"text": shipped_text(each["name"])})
 
 
 def _summary(what_if: WhatIf) -> Json:

@@ -85,11 +85,10 @@ def try_receiver(options: Namespace) -> int:
 
 def list_receivers(options: Namespace) -> int:
     found = list(map(receiver_json, Receiver.objects.all()))
-    if options.json or not found:
-        return output.answer(options, {"receivers": found}, "No receivers yet. Add one with: tailtuner receiver add")
     rows = (
         [each["name"], each["format"], each["address"], each["severity"], ", ".join(each["targets"]) or "all"]
         for each in found
     )
-    output.print_table(["Name", "Format", "Goes to", "From severity", "Targets"], rows, text_columns=5)
-    return 0
+    headings = ["Name", "Format", "Goes to", "From severity", "Targets"]
+    none = "No receivers yet. Add one with: tailtuner receiver add"
+    return output.answer_with_table(options, {"receivers": found}, headings, rows, if_empty=none)

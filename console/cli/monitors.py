@@ -1,6 +1,5 @@
 """`tailtuner monitor`. Workers do the reading, so these only set monitors up and show what is stored."""
 
-import time
 from argparse import Namespace
 from typing import Any
 
@@ -11,19 +10,17 @@ from console.dashboard.views import fleet
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
 from console.monitoring import services, summaries
-from console.monitoring.history import frozen_because
-from console.monitoring.models import Monitor, State, current
+from console.monitoring.models import Monitor, State
 from console.monitoring.prometheus import export_rules, metrics_token
-from console.slos.models import StoredSlo, slo_named
+from console.slos.models import slo_named, stored_slo_alone
 from console.targets.selectors import target_named
 
 
 def set_up(options: Namespace) -> int:
     target = target_named(options.name)
-    stored = StoredSlo.objects.filter(name=options.slo[0]).first() if len(options.slo or ()) == 1 else None
     monitor = services.save_monitor(
         target,
-        slo=stored or (list(map(str, slo_named(options.slo))) if options.slo else None),
+        slo=stored_slo_alone(options.slo) or (list(map(str, slo_named(options.slo))) if options.slo else None),
         source=options.source,
         prometheus_url=options.prometheus,
         prometheus_token=terminal().variables().get("TAILTUNER_PROMETHEUS_TOKEN") if options.prometheus else None,
@@ -46,27 +43,23 @@ def set_up(options: Namespace) -> int:
 
 def listing(options: Namespace) -> int:
     glances = [each for each in fleet() if each.assessment]
-    if options.json:
-        output.print_json({"monitors": [{"target": each.name} | (each.assessment or {}) for each in glances]})
-    elif glances:
-        rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in glances)
-        output.print_table(["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"], rows, text_columns=3)
-    else:
-        output.say("No target is monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'")
-    return 0
+    as_json = {"monitors": [{"target": each.name} | (each.assessment or {}) for each in glances]}
+    headings = ["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"]
+    rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in glances)
+    none = "No target is monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'"
+    return output.answer_with_table(options, as_json, headings, rows, if_empty=none, text_columns=3)
 
 
 def status(options: Namespace) -> int:
     monitor = services.monitor_of(target_named(options.name))
-    assessment = current(monitor.status.assessment, time.time())
-    verdict, problem, frozen = summaries.verdict_of(assessment), monitor.status.problem, frozen_because(monitor.target)
+    assessment = summaries.monitor_json(monitor)
+    verdict = assessment["verdict"]
     if options.json:
-        said = {"verdict": verdict, "problem": problem or None, "frozen_because": frozen or None}
-        output.print_json({"target": options.name, "settings": services.settings_of(monitor)} | said | assessment)
+        output.print_json(assessment)
         return BY_VERDICT[verdict]
     output.say_verdict(summaries.headline(assessment), verdict)
     unread = "" if assessment["state"] != State.NO_DATA else f"It is read by a worker {monitor.reader_needed}."
-    for line in filter(None, [problem or unread, frozen]):
+    for line in filter(None, [assessment["problem"] or unread, assessment["frozen_because"]]):
         output.say(line, "yellow")
     output.print_facts(_facts(assessment))
     for line in summaries.caveats(monitor, assessment):
@@ -75,12 +68,8 @@ def status(options: Namespace) -> int:
 
 
 def remove(options: Namespace) -> int:
-    services.remove_monitor(target_named(options.name))
-    if options.json:
-        output.print_json({"removed": options.name})
-    else:
-        output.say(f"{options.name} is no longer monitored.")
-    return 0
+    services.monitor_of(target_named(options.name)).delete()
+    return output.answer(options, {"removed": options.name}, f"{options.name} is no longer monitored.")
 
 
 def rules(options: Namespace) -> int:

@@ -34,6 +34,22 @@ def answer(options: Namespace, value: dict[str, Any], sentence: str) -> int:
     return 0
 
 
+def answer_with_table(
+    options: Namespace,
+    value: dict[str, Any],
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    if_empty: str,
+    text_columns: int | None = None,
+) -> int:
+    """For a command that lists things. By default every column holds text."""
+    if options.json or not (cells := list(rows)):
+        return answer(options, value, if_empty)
+    print_table(headings, cells, text_columns=text_columns or len(headings))
+    return 0
+
+
 def say(text: str = "", style: str = "") -> None:
     terminal().show(Line(text, style))
 

@@ -30,32 +30,26 @@ def listing(options: Namespace) -> int:
     runs = [
         listing_json(run) for run in Run.objects.for_listing()[: options.limit or (None if options.json else _SHOWN)]
     ]
-    if options.json:
-        output.print_json({"runs": runs})
-    elif runs:
-        rows = (
-            [
-                str(run["run"]),
-                run["target"] + (" (simulated)" if run["source"] == "simulated" else ""),
-                run["load"],
-                run["verdict"] if run["state"] == "completed" and run["verdict"] else run["state"],
-                format_ms(run["e2e_ms"] and run["e2e_ms"]["p99"]),
-                format_rate(run["goodput_rps"]),
-            ]
-            for run in runs
-        )
-        output.print_table(["Run", "Target", "Load", "Result", "p99 e2e", "Goodput"], rows, text_columns=4)
-    else:
-        output.say("No runs yet. Start one with: tailtuner bench --url URL --concurrency 8")
-    return 0
+    rows = (
+        [
+            str(run["run"]),
+            run["target"] + (" (simulated)" if run["source"] == "simulated" else ""),
+            run["load"],
+            run["verdict"] if run["state"] == "completed" and run["verdict"] else run["state"],
+            format_ms(run["e2e_ms"] and run["e2e_ms"]["p99"]),
+            format_rate(run["goodput_rps"]),
+        ]
+        for run in runs
+    )
+    headings = ["Run", "Target", "Load", "Result", "p99 e2e", "Goodput"]
+    none = "No runs yet. Start one with: tailtuner bench --url URL --concurrency 8"
+    return output.answer_with_table(options, {"runs": runs}, headings, rows, if_empty=none, text_columns=4)
 
 
 def compare(options: Namespace) -> int:
     comparison = compare_runs(options.runs)
     if options.json:
-        output.print_json(
-            {"runs": [run.pk for run in comparison.runs], "figures": comparison.rows, "cautions": comparison.cautions}
-        )
+        output.print_json(comparison.as_json())
         return 0
     rows = ([row["label"], *(_cell_text(cell, row["unit"]) for cell in row["cells"])] for row in comparison.rows)
     output.print_table(["", *(f"{run}{' (simulated)' * run.simulated}" for run in comparison.runs)], rows)

@@ -67,9 +67,7 @@ def add(options: Namespace) -> int:
 
 def listing(options: Namespace) -> int:
     found = summaries.with_last_turns()
-    if options.json or not found:
-        as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
-        return output.answer(options, as_json, "No schedules yet. Add one with: tailtuner schedule add")
+    as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
     rows = (
         [
             each.name,
@@ -80,8 +78,8 @@ def listing(options: Namespace) -> int:
         ]
         for each, last in found
     )
-    output.print_table(["Name", "Cron", "Job", "Next", "Last"], rows, text_columns=5)
-    return 0
+    none = "No schedules yet. Add one with: tailtuner schedule add"
+    return output.answer_with_table(options, as_json, ["Name", "Cron", "Job", "Next", "Last"], rows, if_empty=none)
 
 
 def remove(options: Namespace) -> int:
@@ -109,11 +107,9 @@ def baseline(options: Namespace) -> int:
 def history(options: Namespace) -> int:
     schedule = services.schedule_named(options.name)
     found = list(schedule.turns.all()[: max(options.limit, 0)])
-    if options.json or not found:
-        return output.answer(options, {"history": list(map(summaries.turn_json, found))}, "It has not been due yet.")
+    as_json, headings = {"history": list(map(summaries.turn_json, found))}, ["Due", "Outcome", "Job", "What happened"]
     rows = ([schedule.timing.local(each.due_at), _outcome(each), str(each.job or ""), each.note] for each in found)
-    output.print_table(["Due", "Outcome", "Job", "What happened"], rows, text_columns=4)
-    return 0
+    return output.answer_with_table(options, as_json, headings, rows, if_empty="It has not been due yet.")
 
 
 def start_run(options: Namespace) -> Turn:

@@ -1,5 +1,4 @@
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import PurePath
 
 from benchmarks.errors import CannotMeasure
@@ -13,7 +12,7 @@ from console.runs.summaries import scenario_facts
 from console.whatif import summaries
 from console.whatif.models import WhatIf
 from console.whatif.requests import SimulationRequest
-from console.whatif.scenario_files import shipped_names, shipped_scenarios, shipped_text
+from console.whatif.scenario_files import shipped_paths, shipped_scenarios, shipped_text
 from console.whatif.services import ask, resolve_simulation
 
 
@@ -49,15 +48,16 @@ def report_simulate(options: Namespace, what_if: WhatIf | None) -> int:
 
 def _is_shipped(scenario: str) -> bool:
     """A bare name that is no file counts too, so that the error lists those that ship."""
-    return scenario in shipped_names() or (PurePath(scenario).stem == scenario and not terminal().has_file(scenario))
+    return scenario in shipped_paths() or (PurePath(scenario).stem == scenario and not terminal().has_file(scenario))
 
 
 def _list_scenarios(*, as_json: bool) -> int:
     scenarios = shipped_scenarios()
     if as_json:
-        output.print_json({"scenarios": [asdict(each) for each in scenarios]})
+        output.print_json({"scenarios": scenarios})
     else:
-        output.print_table(["Name", "Experiment"], ([each.name, each.title] for each in scenarios), text_columns=2)
+        rows = ([each["name"], each["title"]] for each in scenarios)
+        output.print_table(["Name", "Experiment"], rows, text_columns=2)
         output.say("Run one with --scenario NAME, or print it with --print-scenario NAME.", "dim")
     return 0
 

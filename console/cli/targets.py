@@ -26,14 +26,10 @@ def add(options: Namespace) -> int:
 
 def listing(options: Namespace) -> int:
     targets = [target_json(target) for target in Target.objects.select_related("server")]
-    if options.json:
-        output.print_json({"targets": targets})
-    elif targets:
-        rows = ([each["name"], each["kind"], each["url"] or each["command"]] for each in targets)
-        output.print_table(["Name", "Kind", "URL or command"], rows, text_columns=3)
-    else:
-        output.say("No targets yet. Add one with: tailtuner target add NAME --url URL")
-    return 0
+    headings = ["Name", "Kind", "URL or command"]
+    rows = ([each["name"], each["kind"], each["url"] or each["command"]] for each in targets)
+    none = "No targets yet. Add one with: tailtuner target add NAME --url URL"
+    return output.answer_with_table(options, {"targets": targets}, headings, rows, if_empty=none)
 
 
 def history(options: Namespace) -> int:
@@ -94,8 +90,5 @@ def start_upkeep(options: Namespace) -> Upkeep | None:
 def report_upkeep(options: Namespace, _: Upkeep | None) -> int:
     target = target_named(options.name)
     serving = is_serving(target)
-    if options.json:
-        output.print_json({"name": target.name, "serving": serving})
-    else:
-        output.say(f"{target} serves its settings in force." if serving else f"{target} is stopped.")
-    return 0
+    sentence = f"{target} serves its settings in force." if serving else f"{target} is stopped."
+    return output.answer(options, {"name": target.name, "serving": serving}, sentence)

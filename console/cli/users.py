@@ -23,23 +23,13 @@ def add(options: Namespace) -> int:
 
 def listing(options: Namespace) -> int:
     users = [user_json(user) for user in User.objects.order_by("username")]
-    if options.json:
-        output.print_json({"users": users})
-    elif users:
-        rows = (
-            [
-                each["name"],
-                each["role"],
-                _yes(each["active"]),
-                _yes(each["has_password"]),
-                each["last_login"] or "never",
-            ]
-            for each in users
-        )
-        output.print_table(["Name", "Role", "Active", "Password", "Last login"], rows, text_columns=5)
-    else:
-        output.say("No users yet. Add one with: tailtuner user add NAME --role admin")
-    return 0
+    headings = ["Name", "Role", "Active", "Password", "Last login"]
+    rows = (
+        [each["name"], each["role"], _yes(each["active"]), _yes(each["has_password"]), each["last_login"] or "never"]
+        for each in users
+    )
+    none = "No users yet. Add one with: tailtuner user add NAME --role admin"
+    return output.answer_with_table(options, {"users": users}, headings, rows, if_empty=none)
 
 
 def role(options: Namespace) -> int:
@@ -85,8 +75,7 @@ def add_token(options: Namespace) -> int:
 
 def list_tokens(options: Namespace) -> int:
     found = list(map(tokens.token_json, tokens.visible_tokens()))
-    if options.json or not found:
-        return output.answer(options, {"tokens": found}, "No tokens yet. Make one with: tailtuner token add NAME")
+    headings = ["Token", "Name", "User", "Role", "State", "Expires", "Last used"]
     rows = (
         [
             str(each["token"]),
@@ -96,8 +85,8 @@ def list_tokens(options: Namespace) -> int:
         ]
         for each in found
     )
-    output.print_table(["Token", "Name", "User", "Role", "State", "Expires", "Last used"], rows, text_columns=7)
-    return 0
+    none = "No tokens yet. Make one with: tailtuner token add NAME"
+    return output.answer_with_table(options, {"tokens": found}, headings, rows, if_empty=none)
 
 
 def revoke_token(options: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Setting a monitor up, changing it and removing it. Pages, commands and files all come through here."""
+"""Setting a monitor up and changing it. Pages, commands and files all come through here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -69,11 +69,6 @@ def save_monitor(
         status.due_s, status.remembered.tuning_s = 0, 0  # Both are looked at again at once.
         status.save()
     return monitor
-
-
-def remove_monitor(target: Target) -> None:
-    """With its history. Its alerts resolve."""
-    monitor_of(target).delete()
 
 
 def monitor_of(target: Target) -> Monitor:

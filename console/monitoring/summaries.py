@@ -1,5 +1,6 @@
 """An assessment in words, for pages and commands, and what its charts draw."""
 
+import time
 from typing import Any
 
 from django.conf import settings
@@ -12,10 +13,11 @@ from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import DAY_S, HOUR_S, format_share, format_span
 from console.monitoring.assessment import all_stages
-from console.monitoring.history import Slice, slices_of
+from console.monitoring.history import Slice, frozen_because, slices_of
 from console.monitoring.incident import describe_change, moment
-from console.monitoring.models import Monitor, Source, State
+from console.monitoring.models import Monitor, Source, State, current
 from console.monitoring.prometheus import bounds_of
+from console.monitoring.services import settings_of
 
 RANGES_S = {"15m": 900, "1h": HOUR_S, "6h": 6 * HOUR_S, "24h": DAY_S, "3d": 3 * DAY_S, "30d": 30 * DAY_S}
 
@@ -31,6 +33,18 @@ _WITHOUT_FIGURES = {
 
 def verdict_of(assessment: dict[str, Any]) -> str:
     return str(assessment["now"]["verdict"] if assessment["now"] else INCONCLUSIVE)
+
+
+def monitor_json(monitor: Monitor) -> dict[str, Any]:
+    """Its present assessment, with its settings and what is wrong."""
+    assessment = current(monitor.status.assessment, time.time())
+    return {
+        "target": monitor.target.name,
+        "settings": settings_of(monitor),
+        "verdict": verdict_of(assessment),
+        "problem": monitor.status.problem or None,
+        "frozen_because": frozen_because(monitor.target) or None,
+    } | assessment
 
 
 def headline(assessment: dict[str, Any]) -> str:

@@ -18,6 +18,9 @@ class Comparison:
     rows: list[dict[str, Any]]
     cautions: list[str]
 
+    def as_json(self) -> dict[str, Any]:
+        return {"runs": [run.pk for run in self.runs], "figures": self.rows, "cautions": self.cautions}
+
 
 def run_numbered(number: int) -> Run:
     if run := Run.objects.filter(pk=number).first():

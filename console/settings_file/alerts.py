@@ -68,7 +68,7 @@ MONITORS = Section(
     name_field="target__name",
     dump=_dump_monitor,
     load=_load_monitor,
-    remove=lambda monitor: monitors.remove_monitor(monitor.target),
+    remove=Monitor.delete,
 )
 RECEIVERS = Section(
     rows=Receiver.objects.all, dump=_dump_receiver, load=_load_receiver, remove=receivers.remove_receiver

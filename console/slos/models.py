@@ -28,6 +28,11 @@ class StoredSlo(Audited):
         return parse_slo([self.objectives])
 
 
+def stored_slo_alone(specs: Sequence[str] | None) -> StoredSlo | None:
+    """The stored SLO that they name, if they hold nothing else."""
+    return StoredSlo.objects.filter(name=specs[0]).first() if specs and len(specs) == 1 else None
+
+
 @blaming("slo")
 def slo_named(specs: Sequence[str]) -> Slo:
     """Each is an objective, or the name of a stored SLO."""

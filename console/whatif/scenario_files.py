@@ -1,7 +1,6 @@
 """The scenario files that ship."""
 
 import functools
-from dataclasses import dataclass
 from pathlib import Path
 
 from django.conf import settings
@@ -10,28 +9,17 @@ from benchmarks.errors import BadInput
 from tuner.experiments.file import parse_experiment
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shipped:
-    name: str
-    title: str
-    about: str
-
-
 @functools.cache  # Checking them all takes longer than the rest of the list page.
-def shipped_scenarios() -> list[Shipped]:
-    experiments = {name: parse_experiment(shipped_text(name)) for name in _paths()}
-    return [Shipped(name=name, title=each.title, about=each.about) for name, each in experiments.items()]
+def shipped_scenarios() -> list[dict[str, str]]:
+    experiments = {name: parse_experiment(shipped_text(name)) for name in shipped_paths()}
+    return [{"name": name, "title": each.title, "about": each.about} for name, each in experiments.items()]
 
 
 def shipped_text(name: str) -> str:
-    if path := _paths().get(name):
+    if path := shipped_paths().get(name):
         return path.read_text(encoding="utf-8")
-    raise BadInput(f"There is no scenario {name!r}. Use one of: {', '.join(_paths())}.")
+    raise BadInput(f"There is no scenario {name!r}. Use one of: {', '.join(shipped_paths())}.")
 
 
-def shipped_names() -> list[str]:
-    return list(_paths())
-
-
-def _paths() -> dict[str, Path]:
+def shipped_paths() -> dict[str, Path]:
     return {path.stem: path for path in sorted(settings.SCENARIOS_FOLDER.glob("*.toml"), key=lambda path: path.stem)}

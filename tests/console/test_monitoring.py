@@ -14,7 +14,7 @@ from console.monitoring.alarms import judge_unread
 from console.monitoring.history import windows_of
 from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
-from console.monitoring.services import remove_monitor, save_monitor, settings_of
+from console.monitoring.services import monitor_of, save_monitor, settings_of
 from console.retention.services import expire
 from console.rollouts.selectors import why_frozen
 from console.rollouts.services import start_rollout
@@ -90,7 +90,7 @@ def test_a_target_that_no_worker_reads_has_no_data_and_a_stopped_one_pages_nobod
         judge_unread(watches[1].now_s + after_s)
     assert [each.alerts for each in watches] == [[("no_data", "page", True)], []]
     assert "on the queue rack-4" in Status.objects.get(monitor__target=target).problem
-    remove_monitor(target)
+    monitor_of(target).delete()
     assert (watches[0].alerts, Total.objects.filter(monitor=watches[0].monitor.pk).count()) == (
         [("no_data", "page", False)],
         0,

@@ -296,7 +296,7 @@ def test_asking_again_without_the_trace_says_so_and_keeps_its_means(operator_cli
 
 @pytest.mark.slow
 def test_an_experiment_is_picked_edited_pointed_at_a_trace_and_read(operator_client, answered, trace):
-    assert all(f"?scenario={each.name}" in operator_client.get("/what-if/").text for each in shipped_scenarios())
+    assert all(f"?scenario={each['name']}" in operator_client.get("/what-if/").text for each in shipped_scenarios())
     form = submitted_as_shown(operator_client, "/what-if/new-experiment/?scenario=overload")
     text = form["text"].replace('title = "', 'title = "<i>', 1).replace("\n", "\r\n")
     what_if = answered("/what-if/new-experiment/", form, text=text, trace=trace.pk, speed=20)
