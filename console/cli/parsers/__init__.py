@@ -36,13 +36,8 @@ _COMMANDS = (
     administration.add_user,
     administration.add_login_link,
     administration.add_token,
-    administration.add_web,
-    administration.add_worker,
-    administration.add_beat,
-    administration.add_backup,
-    administration.add_restore,
-    administration.add_expire,
-    administration.add_adopt_key,
+    administration.add_fleet,
+    administration.add_maintenance,
 )
 DJANGO_COMMANDS = ("changepassword", "check", "createsuperuser", "makemigrations", "migrate", "shell", "showmigrations")
 

@@ -55,6 +55,17 @@ def add_actions(commands: Any, name: str, summary: str) -> Any:
     return add_command(commands, name, "", summary).add_subparsers(required=True, metavar="ACTION")
 
 
+def add_named_actions(actions: Any, command: str, example_name: str, summaries: dict[str, str]) -> dict[str, Parser]:
+    """Actions on the thing that a name picks. Each is a function of the command's module, such as `targets:stop`."""
+    parsers = {}
+    for action, summary in summaries.items():
+        example = f"tailtuner {command} {action} {example_name}"
+        parser = parsers[action] = add_command(actions, action, f"{command}s:{action}", summary, example)
+        parser.add_argument("name")
+        add_json(parser)
+    return parsers
+
+
 def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 

@@ -3,9 +3,28 @@
 from argparse import BooleanOptionalAction
 from typing import Any
 
-from console.cli.parsers.flags import add_actions, add_command, add_flags, add_json, add_server, add_slo, duration
+from console.cli.parsers.flags import (
+    add_actions,
+    add_command,
+    add_flags,
+    add_json,
+    add_named_actions,
+    add_server,
+    add_slo,
+    duration,
+)
 from console.targets.requests import TargetRequest
 
+_TARGET_ACTIONS = {
+    "stop": "stop the server that a rollout left serving",
+    "restore": "bring a serving target back to its settings in force",
+    "history": "list every setting that a target has had",
+    "test": "test the connection; only a server on the worker's own machine is started for it",
+}
+_MONITOR_ACTIONS = {
+    "status": "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data",
+    "remove": "stop monitoring a target, and delete its history of traffic",
+}
 _SCHEDULE_ACTIONS = {
     "remove": "delete a schedule and its history; its runs stay",
     "pause": "let a schedule's times pass",
@@ -32,23 +51,7 @@ def add_target(commands: Any) -> None:
     add_flags(add.add_argument_group("for factsheets"), TargetRequest, "notes")
     add_json(add)
     add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
-    _add_serving_actions(actions)
-
-
-def _add_serving_actions(actions: Any) -> None:
-    summaries = {
-        "stop": "stop the server that a rollout left serving",
-        "restore": "bring a serving target back to its settings in force",
-        "history": "list every setting that a target has had",
-    }
-    for name, summary in summaries.items():
-        parser = add_command(actions, name, f"targets:{name}", summary, f"tailtuner target {name} prod")
-        parser.add_argument("name")
-        add_json(parser)
-    summary = "test the connection; only a server on the worker's own machine is started for it"
-    parser = add_command(actions, "test", "targets:test", summary, "tailtuner target test prod")
-    parser.add_argument("name")
-    add_json(parser)
+    add_named_actions(actions, "target", "prod", _TARGET_ACTIONS)
 
 
 def add_gateway(commands: Any) -> None:
@@ -116,13 +119,7 @@ def add_monitor(commands: Any) -> None:
     add_json(
         add_command(actions, "list", "monitors:listing", "list the monitors, worst first", "tailtuner monitor list")
     )
-    for name, summary in (
-        ("status", "judge a target's recent traffic: exit status 0 met, 99 missed, 98 inconclusive or no data"),
-        ("remove", "stop monitoring a target, and delete its history of traffic"),
-    ):
-        action = add_command(actions, name, f"monitors:{name}", summary, f"tailtuner monitor {name} prod")
-        action.add_argument("name")
-        add_json(action)
+    add_named_actions(actions, "monitor", "prod", _MONITOR_ACTIONS)
     summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
     rules = add_command(actions, "rules", "monitors:rules", summary, example)
     rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
@@ -162,13 +159,7 @@ def add_schedule(commands: Any) -> None:
     actions = add_actions(commands, "schedule", "repeat a benchmark or a study")
     _add_schedule_add(actions)
     add_json(add_command(actions, "list", "schedules:listing", "list the schedules", "tailtuner schedule list --json"))
-    parsers = {
-        name: add_command(actions, name, f"schedules:{name}", summary, f"tailtuner schedule {name} nightly")
-        for name, summary in _SCHEDULE_ACTIONS.items()
-    }
-    for parser in parsers.values():
-        parser.add_argument("name")
-        add_json(parser)
+    parsers = add_named_actions(actions, "schedule", "nightly", _SCHEDULE_ACTIONS)
     parsers["run"].add_argument("--ignore-window", action="store_true", help="also outside its maintenance window")
     parsers["history"].add_argument("--limit", type=int, default=30, help="default 30")
     parsers["baseline"].add_argument("run", nargs="?", type=int, metavar="RUN")
