@@ -44,7 +44,8 @@ def save_receiver(
     receiver = Receiver.objects.filter(name=name).first() or Receiver(name=name)
     address = receiver.url if url is None else url.strip()
     host = _checked_url(address, is_mail=format == Format.EMAIL).hostname or ""
-    if url is not None and not _holds(receiver, address):
+    # Sealing the same URL again would give other bytes, which the audit log would take for a change.
+    if address != Secrets.unseal_or_empty(receiver.sealed_url).api_key:
         receiver.sealed_url = Secrets(api_key=address).seal()
     if format == Format.EMAIL:
         receiver.shown_address, receiver.sender = _mailboxes(to, field="to"), _mailboxes([sender], field="sender")
@@ -87,14 +88,6 @@ def send_test(receiver: Receiver) -> None:
 def _require_admin() -> None:
     if not current_actor().is_admin:
         raise BadInput("Only an admin may set where alerts go. Ask one.")
-
-
-def _holds(receiver: Receiver, url: str) -> bool:
-    """Sealing it again would give other bytes, which the audit log would take for a change."""
-    try:
-        return receiver.url == url
-    except BadInput:
-        return False
 
 
 def _checked_url(url: str, *, is_mail: bool) -> SplitResult:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from django.db.models import QuerySet
-from django.http import Http404, HttpRequest
+from django.http import HttpRequest
 from ninja import Path, Query
 from pydantic import Field
 
@@ -14,7 +14,8 @@ from console.api.routing import Subject
 from console.api.schemas import JobState, Json, Moment, Number, Out, Page, Paging
 from console.jobs import services
 from console.jobs.events import events_after
-from console.jobs.models import Job, State
+from console.jobs.models import Job
+from console.jobs.views import job_context, job_or_404
 from console.jobs.workers import live_workers
 
 router = Subject("Jobs")
@@ -78,7 +79,7 @@ def get_job(request: HttpRequest, job: Stream) -> Json:
     """Read any job's state.
     A connection test also has `server`, `meter` and `findings`.
     """
-    found = _job(job)
+    found = job_or_404(job)
     return job_json(found) | {
         name: getattr(found, name) for name in ("server", "meter", "findings") if found.kind == "check"
     }
@@ -89,15 +90,14 @@ def list_events(request: HttpRequest, job: Stream, after: Number = 0) -> Json:
     """Follow a job.
     Give the last sequence number that you saw, and you lose no event, even across a restart.
     """
-    found = _job(job)  # Read first: if it had ended by then, no event can come after these.
-    events, is_waiting = events_after(found.stream, after, limit=MOST_EVENTS), found.state == State.QUEUED
-    holder = services.lease_holder(found) if is_waiting else None
+    found = job_or_404(job)  # Read first: if it had ended by then, no event can come after these.
+    events, context = events_after(found.stream, after, limit=MOST_EVENTS), job_context(found)
     return {
         "events": events,
         "more": len(events) == MOST_EVENTS,
         "ended": not found.is_active and len(events) < MOST_EVENTS,
-        "waiting_for": holder and str(holder),
-        "lacks_worker": is_waiting and not found.inline and not live_workers(found.queue),
+        "waiting_for": context["waiting_for"] and str(context["waiting_for"]),
+        "lacks_worker": context["has_no_worker"],
     }
 
 
@@ -106,11 +106,11 @@ def stop_job(request: HttpRequest, job: Stream, action: Literal["stop", "pause"]
     """Stop a job, or pause a study.
     It keeps what it has measured, and a rollout rolls back.
     """
-    found = _job(job)
+    found = job_or_404(job)
     if action == "pause" and not found.can_pause:
         raise BadInput(f"{found} cannot pause. Stop it instead.", field="action")
     services.request_stop(found, pause=action == "pause")
-    return job_json(_job(job))
+    return job_json(job_or_404(job))
 
 
 @router.get("/workers", response=Page[Out])
@@ -118,9 +118,3 @@ def list_workers(request: HttpRequest, paging: Query[Paging]) -> Json:
     """List the workers that are alive."""
     names = ("name", "host", "queues", "free_slots")
     return paging.page(list(live_workers()), lambda worker: {name: getattr(worker, name) for name in names})
-
-
-def _job(stream: str) -> Job:
-    if not (job := services.find_job(stream)):
-        raise Http404
-    return job

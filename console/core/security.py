@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import urlsplit
 
 from django.http import HttpRequest, HttpResponse
 
@@ -42,7 +42,8 @@ def as_origin(address: str) -> str:
 
 
 def hosts_of(origins: list[str]) -> list[str]:
-    return [_allowed_host(urlsplit(origin)) for origin in origins]
+    hosts = (urlsplit(origin).hostname or "" for origin in origins)
+    return [f"[{host}]" if ":" in host else host.removeprefix("*") for host in hosts]
 
 
 def tls_settings(origins: list[str]) -> dict[str, Any]:
@@ -61,11 +62,6 @@ def tls_settings(origins: list[str]) -> dict[str, Any]:
         "SECURE_HSTS_INCLUDE_SUBDOMAINS": True,
         "SECURE_HSTS_PRELOAD": True,
     }
-
-
-def _allowed_host(origin: SplitResult) -> str:
-    host = origin.hostname or ""
-    return f"[{host}]" if ":" in host else host.removeprefix("*")
 
 
 def policy_middleware(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:

@@ -28,6 +28,7 @@ register.filter("span", _tolerant(format_span))
 register.filter("count", _tolerant(lambda value: f"{value:,.0f}"))
 register.filter("figure", _tolerant(format_figure))
 register.filter("knobs", format_knobs)
+register.filter("interval", wording.format_interval)
 register.filter("headline", wording.headline)
 register.filter("why_inconclusive", wording.why_inconclusive)
 
@@ -45,11 +46,6 @@ def knob(knobs: Knobs, name: str) -> str:
 @register.filter
 def verdict(word: str) -> str:
     return f"{wording.VERDICT_MARKS[word]} {word}"
-
-
-@register.filter
-def interval(bounds: list[float | None] | None) -> str:
-    return wording.format_interval(bounds)
 
 
 @register.filter

@@ -22,11 +22,14 @@ JOB_STATES = {
 
 @require_POST
 def stop(request: HttpRequest, stream: str) -> HttpResponse:
-    job = services.find_job(stream)
-    if job is None:
-        raise Http404
-    services.request_stop(job, pause="pause" in request.POST)
+    services.request_stop(job := job_or_404(stream), pause="pause" in request.POST)
     return redirect(job)
+
+
+def job_or_404(stream: str) -> Job:
+    if not (job := services.find_job(stream)):
+        raise Http404
+    return job
 
 
 def job_context(job: Job) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Self
 import msgspec
 from django.db.models.functions import Now
 
-from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.load.generator import LoadGenerator, Progress, divided
 from benchmarks.load.messages import Plan
@@ -20,6 +19,7 @@ from console.jobs.services import end_if_vanished, request_stop, submit
 from console.jobs.workers import has_vanished, own_queue, workers_for
 from console.runs.models import Run, Share
 from console.runs.records import store_records
+from console.targets.selectors import given_endpoint
 from console.workloads.services import with_data
 
 _POLL_S = 0.1
@@ -156,8 +156,7 @@ class SpreadLoad:
 @executes(Share)
 def execute_share(share: Share, claim: Claim) -> None:
     """A worker gets ready, waits for the common start, and stores its own records."""
-    run, spec, secrets = share.run, share.spec, share.secrets
-    endpoint = Endpoint(url=spec.url, api_key=secrets.api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
+    run, endpoint = share.run, given_endpoint(share.spec, share.secrets)
     plan = msgspec.convert(
         share.plan | {"endpoint": endpoint, "workload": with_data(run.workload), "load": run.load}, Plan
     )

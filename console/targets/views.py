@@ -1,4 +1,3 @@
-from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
@@ -6,10 +5,9 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 from msgspec.structs import replace
 
-from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
 from console.accounts.roles import current_actor
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, highest, page_of
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, highest, page_of
 from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context
 from console.targets import services
@@ -76,10 +74,8 @@ def stop(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if request.method != "POST":
         return render(request, "targets/stop.html", {"target": target})
-    try:
+    with flashing_bad_input(request):
         services.start_upkeep(target, stops=True, created_by=request.user.get_username())
-    except BadInput as error:
-        messages.error(request, str(error))
     return redirect("serving", pk)
 
 
@@ -87,12 +83,10 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if target.is_privileged and not current_actor().is_admin:
         raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
-    try:
+    with flashing_bad_input(request):
         services.check_removal(target)
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect("serving", pk)
-    return confirm_delete(request, target, noun="target", back="targets")
+        return confirm_delete(request, target, noun="target", back="targets")
+    return redirect("serving", pk)
 
 
 def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:
