@@ -95,3 +95,11 @@ def test_the_baseline_is_the_start_then_the_command_then_the_paper():
 def test_a_study_that_cannot_work_is_refused_before_it_starts(knobs, options, said):
     with pytest.raises(BadInput, match=said):
         plan_of(*knobs, **options)
+
+
+def test_among_numbers_and_words_a_number_neighbours_the_next_ones_and_every_word():
+    space = parse_space(["block=64,auto,8,32,16"], VLLM.with_declared(["block=--block-size"]))
+    request = SearchSpec(space=space, start={"block": 16}, strategy="hill-climb", budget_s=10**5)
+    load = Load(concurrency=4, duration_s=30, warmup_s=10)
+    plan = plan_study(request, slo=parse_slo(["e2e:p99<=1s"]), workload=Workload(), load=load, own_knobs=NOTHING_SET)
+    assert [trial.knobs["block"] for trial in climbed(plan, lambda _: (1, 0.5)).trials] == [16, 32, 8, "auto"]

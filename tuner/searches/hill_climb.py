@@ -57,9 +57,10 @@ class HillClimb(Search):
         if dimension.choices:
             if current is None or isinstance(current, str | bool):
                 return list(dimension.choices)
-            above = [choice for choice in dimension.choices if float(choice) > current]
-            below = [choice for choice in dimension.choices if float(choice) < current]
-            return above[:1] + below[-1:]
+            numbers = sorted(choice for choice in dimension.choices if not isinstance(choice, str))
+            above = [number for number in numbers if number > current]
+            below = [number for number in numbers if number < current]
+            return [*above[:1], *below[-1:], *(choice for choice in dimension.choices if isinstance(choice, str))]
         if current is None:
             return [dimension.nearest((dimension.low + dimension.high) / 2)]
         default = HILL_CLIMB_STEPS.get(dimension.name, (dimension.high - dimension.low) / _DEFAULT_STEPS_IN_RANGE)
