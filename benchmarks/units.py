@@ -1,4 +1,4 @@
-"""Durations as people type and read them."""
+"""Durations and other figures, as people type and read them."""
 
 import math
 import re
@@ -22,6 +22,11 @@ def format_ms(value_ms: float | None) -> str:
     if value_ms is None:
         return "no data"
     return f"{value_ms:,.0f} ms" if abs(value_ms) >= 100 else f"{value_ms:.1f} ms"
+
+
+def format_digits(number: float, digits: int) -> str:
+    """To that many significant digits. The format `.3g` alone would write 1,230 as 1.23e+03."""
+    return f"{float(f'{number:.{digits}g}'):,.15g}"
 
 
 def format_span(seconds: float) -> str:

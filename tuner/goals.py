@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.reports.footprint import cost_of
 from benchmarks.reports.wording import format_rate
-from benchmarks.units import format_ms
+from benchmarks.units import format_digits, format_ms
 
 Report = dict[str, Any]
 Figure = tuple[float, list[float | None]]  # A value and its 95% interval.
@@ -64,14 +64,14 @@ GOALS = {
         choice="Lowest cost per million tokens",
         unit="per million tokens",
         figure=_cost,
-        format=lambda cost: f"{cost:.3g}",
+        format=lambda cost: format_digits(cost, 3),
     ),
     "energy": Goal(
         label="energy per request",
         choice="Least energy per request",
         unit="J",
         figure=_energy,
-        format=lambda joules: f"{joules:.3g} J",
+        format=lambda joules: f"{format_digits(joules, 3)} J",
     ),
     "latency": Goal(
         label="p99 latency", choice="Lowest p99 at a given load", unit="ms", figure=_latency, format=format_ms

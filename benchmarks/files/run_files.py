@@ -20,6 +20,7 @@ from benchmarks.files.record_files import ImportedRun, read_record_runs
 from benchmarks.files.table import well_formed
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.server_info import MAX_MESSAGE_CHARS
+from benchmarks.units import format_digits
 from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Load
 
@@ -164,14 +165,15 @@ def _differences(result: _VllmResult, span_s: float, failed: Mask) -> list[str]:
     notes = []
     if result.max_concurrency and math.isfinite(result.request_rate):
         waits_s = np.array(result.queue_times or [np.nan] * len(failed))[~failed]
-        longest = f" (up to {waits_s.max():.3g} s)" if len(waits_s) and np.isfinite(waits_s).all() else ""
+        longest = f" (up to {format_digits(waits_s.max(), 3)} s)" if len(waits_s) and np.isfinite(waits_s).all() else ""
         notes.append(
             f"As in vllm bench serve, latencies leave out the wait for a place under --max-concurrency{longest}. "
             "tailtuner's own runs count that wait."
         )
     if result.duration and abs(result.duration - span_s) > _NOTABLE_SHARE * result.duration:
         notes.append(
-            f"vllm bench serve divides by {result.duration:.4g} s, but the requests span {span_s:.4g} s, "
+            f"vllm bench serve divides by {format_digits(result.duration, 4)} s, "
+            f"but the requests span {format_digits(span_s, 4)} s, "
             "so its throughput differs from the one here."
         )
     return notes

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
+from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_digits
 
 NO_DATA = "no data"
 _UNITS = ((DAY_S, "d"), (HOUR_S, "h"), (MINUTE_S, "m"), (1, "s"))
@@ -22,7 +22,7 @@ def format_window(seconds: float) -> str:
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return NO_DATA
-    return f"{seconds:,.4g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    return f"{format_digits(seconds, 4)} s" if seconds >= 1 else f"{format_digits(seconds * 1000, 3)} ms"
 
 
 def format_latency(bounds: Sequence[Any] | None) -> str:

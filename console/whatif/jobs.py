@@ -111,7 +111,7 @@ def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: Si
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
-    from tuner.experiments.runner import run_experiment  # It needs Optuna, which is slow to load.
+    from tuner.experiments.runner import run_experiment  # It needs SciPy, which is slow to load.
 
     cautions: dict[str, dict[str, str]] = {}  # The first of each kind, since most variants would repeat it.
 

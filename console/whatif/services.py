@@ -106,7 +106,7 @@ def _checked_title(
     question: Question, engine: SimulatedEngine | None, knobs: Knobs, workload: Workload, slo: Slo
 ) -> str:
     if isinstance(question, ScenarioFile):
-        from tuner.experiments.runner import check_experiment  # It needs Optuna, which is slow to load.
+        from tuner.experiments.runner import check_experiment  # It needs SciPy, which is slow to load.
 
         if knobs and not engine:
             raise BadInput("A scenario sets its own engine's knobs. Edit the file, or give another engine as well.")

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import Objective, parse_slo
-from benchmarks.units import format_share, parse_duration_s
+from benchmarks.units import format_digits, format_share, parse_duration_s
 
 
 @pytest.mark.parametrize("spec", ["e2e:p99<=1.2s", "E2E : P99 ≤ 1200 ms", "e2e:p99<=1.2", "e2e:p99<0.02m"])
@@ -37,3 +37,8 @@ def test_durations_take_units():
 
 def test_a_share_is_never_rounded_up_to_perfect():
     assert (format_share(0.999999), format_share(0.99), format_share(1)) == ("99.99%", "99%", "100%")
+
+
+def test_a_figure_rounded_to_a_few_digits_has_no_exponent():
+    written = [format_digits(number, 3) for number in (0.01234, 7.0, 999.6, 1234.5, 12_345_678)]
+    assert written == ["0.0123", "7", "1,000", "1,230", "12,300,000"]

@@ -13,7 +13,7 @@ from benchmarks.reports.footprint import cost_per_million
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
 from benchmarks.stats.quantiles import samples_needed
-from benchmarks.units import format_ms, format_share, format_span
+from benchmarks.units import format_digits, format_ms, format_share, format_span
 from benchmarks.workloads.spec import MAX_DURATION_S
 from tuner.capacity.traffic_search import (
     Bracket,
@@ -348,7 +348,8 @@ def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
 
 def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
-    headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate_rps:,.4g} req/s"
+    rate = format_digits(rate_rps, 4)
+    headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate} req/s"
     headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
     if 1 + as_simulated > _WORTH_A_SECOND_LOOK * (1 + headroom):
         headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
@@ -359,7 +360,8 @@ def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as
 
 def _unproven_headline(*, within: int, rate_rps: float, doubt: str) -> str:
     doubt = doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
-    return f"With {_count_replicas(within)}, {rate_rps:,.4g} req/s is within the SLO as simulated. {doubt}"
+    rate = format_digits(rate_rps, 4)
+    return f"With {_count_replicas(within)}, {rate} req/s is within the SLO as simulated. {doubt}"
 
 
 def _without_replicas(largest: _FleetRun) -> tuple[PlanOutcome, str]:

@@ -13,7 +13,7 @@ from benchmarks.reports.objectives import MET
 from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
-from benchmarks.units import DAY_S
+from benchmarks.units import DAY_S, format_digits
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
 from tuner.policies.settings import Policies
@@ -143,7 +143,8 @@ def backlog(scenario: Scenario, report: Report, per_replica_rps: float | None) -
     """Why the fleet does not keep up, or nothing if it does."""
     most_rps = per_replica_rps and per_replica_rps * scenario.fleet.replicas
     if most_rps and (rate_rps := offered_rps(scenario)) and rate_rps > most_rps:
-        return f"A backlog grows: {rate_rps:,.4g} req/s arrive, and at most about {most_rps:,.4g} can finish."
+        rate, most = format_digits(rate_rps, 4), format_digits(most_rps, 4)
+        return f"A backlog grows: {rate} req/s arrive, and at most about {most} can finish."
     if warns(report, "latency_rising"):
         return "A backlog grows: latency rose all through the run."
     return ""

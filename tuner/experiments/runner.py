@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from benchmarks.errors import Stopped
 from benchmarks.reports.warnings import warning
-from benchmarks.units import format_span
+from benchmarks.units import format_digits, format_span
 from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, offered_rps, simulate_or_stop
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming
@@ -93,7 +93,7 @@ class _Runner:
             if is_found:
                 self._guesses[variant.series, figure] = passing
             else:
-                bound = f"held even at {passing:.3g}" if passing else f"broke even at {failing:.3g}"
+                bound = f"{'held' if passing else 'broke'} even at {format_digits(passing or failing, 3)}"
                 message = f"There is no figure for {figure.label}: the SLO {bound} times the traffic."
                 self.caveats.append((variant.name, f"no_{figure.name}", message))
         return measures
