@@ -15,6 +15,7 @@ from tests.support.startup import sitecustomize
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+Tailtuner.forks = True
 
 SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
 LONGEST_FILES = [

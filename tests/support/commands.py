@@ -71,7 +71,9 @@ def end_lasting_servers(home):
 
 
 class Tailtuner:
-    """`start` runs the program itself. So does `run`, given a `prefix` or another program; otherwise it forks."""
+    """`start` runs the program itself. So does `run`, unless it `forks` and has no `prefix` or other program."""
+
+    forks = False  # conftest.py turns it on. `make perf` must time a cold start, as users have it.
 
     def __init__(self, home, program=PROGRAM, database_url=""):
         self.home, self.program = Path(home), program
@@ -91,7 +93,7 @@ class Tailtuner:
         return process
 
     def run(self, line, *arguments, prefix=(), timeout_s=200):
-        if prefix or self.program != PROGRAM:
+        if not self.forks or prefix or self.program != PROGRAM:
             process = self.start(line, *arguments, prefix=prefix)
             outputs = process.communicate(timeout=timeout_s)
             result = subprocess.CompletedProcess(process.args, process.returncode, *outputs)
