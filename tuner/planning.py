@@ -1,7 +1,6 @@
 """Turns what a user asked for into a complete plan, or says what is wrong with it."""
 
 import math
-from dataclasses import dataclass, field
 
 from benchmarks.engines.base import Engine
 from benchmarks.engines.catalog import VLLM
@@ -11,18 +10,18 @@ from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_longer_than
-from benchmarks.workloads.spec import DEFAULT_WARMUP_S, MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
+from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
-from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, Lessons, StudyPlan
+from tuner.plan import Lessons, StudyPlan
 from tuner.searches import (
     AUTO,
     DEFAULT_STRATEGY,
     HILL_CLIMB,
     HILL_CLIMB_SPACE,
     HILL_CLIMB_START,
-    HILL_CLIMB_WARMUP_S,
     STRATEGIES,
     SWEEP,
+    SearchSpec,
 )
 from tuner.space import Dimension, Space, parse_dimension
 
@@ -33,23 +32,6 @@ _SHORTEST_BUDGET_S = 5.0
 _PLAYS_IN_BUDGET = (15, 10, 6)  # The first whose stretch of a trace holds enough requests for a verdict.
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchSpec:
-    """What a user asks of a search. An empty space stands for the usual one."""
-
-    space: Space = ()
-    start: Knobs = field(default_factory=dict)
-    strategy: str = DEFAULT_STRATEGY
-    goal: str = "goodput"
-    budget_s: float = DEFAULT_BUDGET_S
-    climb: ClimbSettings = field(default_factory=ClimbSettings)
-    length_is_free: bool = False
-
-    @property
-    def has_load_knob(self) -> bool:
-        return any(name in LOAD_KNOBS for name in [*self.start, *(dimension.name for dimension in self.space)])
-
-
 def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
     """The concurrency first."""
     if strategy == HILL_CLIMB:
@@ -58,11 +40,6 @@ def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
         _USUAL_CONCURRENCY,
         *(parse_dimension(engine.knob(name), text) for name, text in engine.usual_values.items()),
     )
-
-
-def usual_warmup_s(strategy: str) -> float:
-    """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
-    return {AUTO: 0.0, HILL_CLIMB: HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
 def plan_study(

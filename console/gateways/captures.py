@@ -28,7 +28,7 @@ from console.targets.models import Target
 from console.workloads.models import StoredWorkload
 from console.workloads.services import store_file
 from gateway.records import Record, as_records
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 
 _FIRST_CONCURRENCY = 8
 

@@ -10,7 +10,7 @@ from benchmarks.slo import Slo, parse_slo
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load, Workload
 from console.targets.models import Target
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 
 JOB_FORMAT = 1
 

@@ -15,7 +15,7 @@ from console.schedules.models import Schedule, Winner
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import is_serving
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 
 _REACTION_S = 10.0  # Beat looks every few seconds, and a job takes a moment to stop.
 _UNTIMED_RESTART_S = 120.0

@@ -17,7 +17,7 @@ from console.settings_file.workloads import dump_workload, slo_in, workload_in
 from console.studies.requests import SearchRequest, StudyRequest
 from console.targets.models import Target
 from console.workloads.models import StoredWorkload
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 from tuner.space import Dimension
 
 _SEARCH = options_of(SearchRequest)

@@ -10,8 +10,7 @@ from benchmarks.workloads.spec import Workload
 from console.runs.requests import ServerLoadRequest
 from tuner.goals import GOALS
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
-from tuner.planning import SearchSpec, usual_warmup_s
-from tuner.searches import DEFAULT_STRATEGY, STRATEGIES
+from tuner.searches import DEFAULT_STRATEGY, STRATEGIES, SearchSpec, usual_warmup_s
 from tuner.space import parse_dimension, parse_space
 
 _BENCHMARKS_ONLY = ("workers", "idle_s")

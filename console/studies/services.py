@@ -22,8 +22,8 @@ from console.targets.services import check_operators_knobs
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
 from tuner.plan import Lessons
-from tuner.planning import SearchSpec, plan_study, plan_sweep
-from tuner.searches import new_search
+from tuner.planning import plan_study, plan_sweep
+from tuner.searches import SearchSpec, new_search
 from tuner.space import Dimension
 
 _STUDIES_LEARNED_FROM = 50

@@ -26,7 +26,7 @@ from console.studies.services import resume_study, start_study
 from console.whatif.bases import runs_basis, target_basis
 from tests.support.crowding import SLO, done, finished_study
 from tests.support.measuring import SHORT
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 from tuner.space import parse_dimension
 
 

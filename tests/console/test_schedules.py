@@ -36,7 +36,7 @@ from console.workloads.services import store_file, with_data
 from tests.support.clocks import Clock, all_at_once
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 from tuner.space import Dimension
 
 SLO = parse_slo(["e2e:p99<=5s"])

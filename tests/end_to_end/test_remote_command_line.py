@@ -225,6 +225,11 @@ def test_the_token_follows_no_redirect_or_proxy_and_no_unnamed_file_is_written(c
         assert list(client.folder.iterdir()) == []
 
 
+def test_help_loads_no_numpy():
+    code = "import sys, console.cli.main; console.cli.main.parser(); sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_the_client_loads_no_django():
     code = (
         "import sys, console.cli.main, console.cli.remote.client, console.settings_file.parsing, console.cli.workload\n"

@@ -31,7 +31,7 @@ from console.whatif.question import Simulation
 from console.whatif.services import ask
 from console.workloads.models import StoredWorkload
 from tests.support.measuring import SHORT
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 from tuner.space import parse_dimension
 
 SLO = parse_slo(["e2e:p99<=5s", "ttft:p95<=2s"])

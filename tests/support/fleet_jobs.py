@@ -9,7 +9,7 @@ from console.runs.services import start_run
 from console.studies.services import start_study
 from console.targets.models import Check
 from console.targets.selectors import target_named
-from tuner.planning import SearchSpec
+from tuner.searches import SearchSpec
 from tuner.space import parse_space
 
 

@@ -14,8 +14,8 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler
-from tuner.planning import SearchSpec, plan_study, usual_warmup_s
-from tuner.searches import new_search
+from tuner.planning import plan_study
+from tuner.searches import SearchSpec, new_search, usual_warmup_s
 from tuner.simulator.fleet import Fault, Fleet
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import simulate

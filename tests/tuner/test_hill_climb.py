@@ -5,8 +5,8 @@ from benchmarks.errors import BadInput
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from tuner.plan import ClimbSettings
-from tuner.planning import SearchSpec, plan_study
-from tuner.searches import new_search
+from tuner.planning import plan_study
+from tuner.searches import SearchSpec, new_search
 from tuner.space import parse_space
 from tuner.trials import Outcome
 

@@ -6,8 +6,8 @@ from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from tests.support.simulating import trace_of
 from tuner.findings import find
-from tuner.planning import SearchSpec, plan_study
-from tuner.searches import new_search
+from tuner.planning import plan_study
+from tuner.searches import SearchSpec, new_search
 
 RUSH_S = 40_000
 

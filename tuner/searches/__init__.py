@@ -1,11 +1,13 @@
 """Search strategies, behind one interface. Each is imported when it is used, since some need SciPy or Optuna."""
 
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from benchmarks.engines.knobs import Knobs
-from tuner.plan import StudyPlan
-from tuner.space import Dimension
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
+from benchmarks.workloads.spec import DEFAULT_WARMUP_S
+from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
+from tuner.space import Dimension, Space
 
 if TYPE_CHECKING:
     from tuner.searches.base import Search
@@ -29,6 +31,28 @@ HILL_CLIMB_SPACE = (
 HILL_CLIMB_START: Knobs = {"concurrency": 8, "max_num_seqs": 8, "spec_width": 8}
 HILL_CLIMB_STEPS = {"concurrency": 2, "max_num_seqs": 3, "spec_width": 4}
 HILL_CLIMB_WARMUP_S = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSpec:
+    """What a user asks of a search. An empty space stands for the usual one."""
+
+    space: Space = ()
+    start: Knobs = field(default_factory=dict)
+    strategy: str = DEFAULT_STRATEGY
+    goal: str = "goodput"
+    budget_s: float = DEFAULT_BUDGET_S
+    climb: ClimbSettings = field(default_factory=ClimbSettings)
+    length_is_free: bool = False
+
+    @property
+    def has_load_knob(self) -> bool:
+        return any(name in LOAD_KNOBS for name in [*self.start, *(dimension.name for dimension in self.space)])
+
+
+def usual_warmup_s(strategy: str) -> float:
+    """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
+    return {AUTO: 0.0, HILL_CLIMB: HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
 def new_search(plan: StudyPlan) -> "Search":
