@@ -15,7 +15,6 @@ from tests.support.startup import sitecustomize
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
-Tailtuner.forks = True
 
 SHARED = Path(os.environ.get("TAILTUNER_SHARED_DATA") or Path(__file__).parents[2] / "shared")
 LONGEST_FILES = [
@@ -38,6 +37,10 @@ LONGEST_FILES = [
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that lacks a program that it needs")
     parser.addoption("--database-only", action="store_true", help="run only the tests that use DATABASE_URL's database")
+
+
+def pytest_configure():
+    Tailtuner.forks = True
 
 
 def pytest_collection_modifyitems(config, items):
