@@ -1,3 +1,4 @@
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
@@ -5,6 +6,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 from msgspec.structs import replace
 
+from benchmarks.errors import BadInput
 from benchmarks.power.spec import shown_power_url
 from console.accounts.roles import current_actor
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, highest, page_of
@@ -83,10 +85,12 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if target.is_privileged and not current_actor().is_admin:
         raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
-    with flashing_bad_input(request):
+    try:
         services.check_removal(target)
-        return confirm_delete(request, target, noun="target", back="targets")
-    return redirect("serving", pk)
+    except BadInput as error:
+        messages.error(request, str(error))
+        return redirect("serving", pk)
+    return confirm_delete(request, target, noun="target", back="targets")
 
 
 def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:
