@@ -67,7 +67,9 @@ def add(options: Namespace) -> int:
 
 def listing(options: Namespace) -> int:
     found = summaries.with_last_turns()
-    as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
+    if options.json or not found:
+        as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
+        return output.answer(options, as_json, "No schedules yet. Add one with: tailtuner schedule add")
     rows = (
         [
             each.name,
@@ -78,8 +80,8 @@ def listing(options: Namespace) -> int:
         ]
         for each, last in found
     )
-    none = "No schedules yet. Add one with: tailtuner schedule add"
-    return output.answer_with_table(options, as_json, ["Name", "Cron", "Job", "Next", "Last"], rows, if_empty=none)
+    output.print_table(["Name", "Cron", "Job", "Next", "Last"], rows, text_columns=5)
+    return 0
 
 
 def remove(options: Namespace) -> int:
