@@ -24,6 +24,14 @@ class ServerFailed(CannotMeasure):
     """A server that we launched did not start, or died."""
 
 
+class Disturbed(CannotMeasure):
+    """Our own tools spoilt the attempt, as a load process that dies does. It says nothing of the server."""
+
+
+class ServerDisturbed(ServerFailed, Disturbed):
+    """A server that we launched was lost or never ran, whatever its settings: as with a dead tunnel, or no node."""
+
+
 class Stopped(Exception):
     """Someone asked for the work to end."""
 
