@@ -1,9 +1,10 @@
 from typing import Any
 
 from django import forms
+from django.db.models import Q
 
 from benchmarks.errors import BadInput
-from console.alerts.models import Alert, Format, Receiver, Severity, Silence
+from console.alerts.models import KINDS, Alert, Format, Receiver, Severity, Silence
 from console.alerts.receivers import save_receiver
 from console.alerts.services import add_silence
 from console.core.forms import DurationField, SectionedForm
@@ -32,17 +33,16 @@ class ReceiverForm(SectionedForm):
         choices=[(Severity.INFO, "All"), (Severity.TICKET, "Pages and tickets"), (Severity.PAGE, "Pages only")],
     )
     is_enabled = forms.BooleanField(label="Switched on", required=False, initial=True)
-    targets = forms.ModelMultipleChoiceField(
-        Target.objects.all(),
-        to_field_name="name",
-        required=False,
-        widget=forms.CheckboxSelectMultiple,
-        help_text="With none ticked, it hears of all.",
+    targets = forms.MultipleChoiceField(
+        required=False, widget=forms.CheckboxSelectMultiple, help_text="With none ticked, it hears of all."
     )
 
     def __init__(self, *args: Any, receiver: Receiver | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._receiver = receiver
+        choices = {name: f"{name} (no such target now)" for name in (receiver.target_names if receiver else ())}
+        choices |= {name: name for name in Target.objects.values_list("name", flat=True)}
+        self.fields["targets"].choices = sorted(choices.items())  # type: ignore[attr-defined]
         if receiver:
             self.fields["name"].disabled, self.fields["url"].required = True, False
             self.fields["url"].widget.attrs["placeholder"] = "Blank keeps the stored one"
@@ -58,21 +58,27 @@ class ReceiverForm(SectionedForm):
             data["name"],
             url=data["url"] or None,
             to=[data["to"]],
-            target_names=[target.name for target in data["targets"]],
+            target_names=data["targets"],
             **{name: data[name] for name in ("format", "sender", "least_severity", "is_enabled")},
         )
 
 
 class SilenceForm(SectionedForm):
-    alert = forms.ModelChoiceField(Alert.objects.filter(resolved_at=None), required=False, empty_label="Any")
+    alert = forms.ModelChoiceField(Alert.objects.none(), required=False, empty_label="Any")
     target = forms.ModelChoiceField(Target.objects.all(), required=False, empty_label="Any")
-    kind = forms.CharField(required=False, max_length=60, help_text="Such as regression. Blank: any.")
+    kind = forms.ChoiceField(choices=[("", "Any"), *((kind, kind) for kind in sorted(KINDS))], required=False)
+    everything = forms.BooleanField(label="Silence every alert on every target", required=False)
     duration_s = DurationField(label="For", initial="2h")
     reason = forms.CharField(required=False, max_length=300)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["alert"].label_from_instance = lambda alert: alert.title[:80]  # type: ignore[attr-defined]
+        asked = str(self["alert"].value())[:18]  # It may have resolved since its button was drawn, and may come back.
+        field: Any = self.fields["alert"]
+        field.queryset = Alert.objects.filter(Q(resolved_at=None) | Q(pk=asked if asked.isdecimal() else 0))
+        field.label_from_instance = lambda alert: "Resolved: " * (not alert.is_firing) + alert.title[:80]
 
     def start(self, created_by: str) -> Silence:
+        if self.cleaned_data.pop("everything") == bool(self.given("alert", "target", "kind")):
+            raise BadInput("Choose an alert, a target or a kind, or else tick this.", field="everything")
         return add_silence(**self.cleaned_data)

@@ -4,6 +4,7 @@ import hashlib
 import html
 import os
 from datetime import datetime, timedelta
+from email.header import Header
 from email.message import EmailMessage
 from email.utils import format_datetime
 from typing import Any
@@ -71,7 +72,10 @@ def postable_alert(alert: Alert, news: str, now: datetime) -> dict[str, Any]:
 def email_message(alert: Alert, news: str, receiver: Receiver, now: datetime) -> EmailMessage:
     message = EmailMessage()
     message["From"], message["To"] = receiver.sender, receiver.shown_address
-    message["Subject"], message["Date"] = subject(alert, news), format_datetime(now)
+    # Raw, because a header that is assigned has anything like =?utf-8?q?=0D=0A?= in it decoded.
+    text = subject(alert, news)
+    message.set_raw("Subject", Header(text, "utf-8" if "=?" in text else None, header_name="Subject").encode())
+    message["Date"] = format_datetime(now)
     message["Auto-Submitted"] = "auto-generated"
     thread = f"{alert.pk}.{alert.fired_at.timestamp():.6f}.{receiver.pk}@{receiver.sender.rpartition('@')[2]}"
     message["Message-ID"] = f"<{news}.{thread}>"  # The same in a retry, so that a mailbox can drop the second.

@@ -10,6 +10,12 @@ from console.core.database import fields
 from console.core.secrets import Secrets
 from console.targets.models import Target
 
+KINDS = (
+    *("burn_rate", "latency", "stalled", "composite", "drift", "no_data", "probe"),
+    *("target_down", "rollout_paused", "rollout_rolled_back", "rollout_promoted", "proposal_waiting"),
+    *("regression", "scheduled_slo_missed", "schedule_failed", "scheduled_result"),
+)
+
 
 class Severity(models.TextChoices):
     """From the most urgent to the least."""
@@ -28,7 +34,7 @@ class Alert(models.Model):
 
     key = fields.CharField(max_length=300, db_index=True)
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="alerts")
-    target_name = fields.CharField(max_length=100, blank=True)  # As it was, since receivers match by it.
+    target_name = fields.CharField(max_length=100, blank=True)  # As it was: Alertmanager knows an alert by its labels.
     kind = fields.CharField(max_length=60)
     severity = fields.CharField(max_length=16, choices=Severity)
     title = models.TextField()
@@ -74,7 +80,7 @@ class Receiver(Audited):
     shown_address = models.TextField()  # The URL's host alone, or the email addresses.
     sender = fields.CharField(max_length=254, blank=True)  # Of email.
     least_severity = fields.CharField(max_length=16, choices=Severity, default=Severity.INFO)
-    target_names = fields.JSONField(default=list, blank=True)  # Empty: every target.
+    target_names = fields.JSONField(default=list, blank=True)  # Empty: every target. A deleted one's name stays.
     is_enabled = models.BooleanField(default=True)
     refreshed_at = models.DateTimeField(null=True, blank=True)  # When an Alertmanager last heard what still fires.
 
@@ -97,8 +103,8 @@ class Receiver(Audited):
             ) from None
 
     def wants(self, alert: Alert) -> bool:
-        is_its_target = not self.target_names or alert.target_name in self.target_names
-        return self.is_enabled and is_its_target and is_at_least(alert.severity, self.least_severity)
+        is_its_target = not self.target_names or (alert.target and alert.target.name in self.target_names)
+        return bool(self.is_enabled and is_its_target and is_at_least(alert.severity, self.least_severity))
 
 
 class Silence(Audited):

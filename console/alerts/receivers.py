@@ -52,7 +52,8 @@ def save_receiver(
     else:
         receiver.shown_address, receiver.sender = host, ""
     receiver.format, receiver.least_severity, receiver.is_enabled = format, least_severity, is_enabled
-    receiver.target_names = sorted({target_named(each).name for each in target_names})
+    kept = receiver.target_names  # To drop a deleted target's name could leave none, which means all.
+    receiver.target_names = sorted({each if each in kept else target_named(each).name for each in target_names})
     with transaction.atomic():
         receiver.save()
         _catch_up(receiver)
@@ -117,7 +118,7 @@ def _mailboxes(addresses: Sequence[str], *, field: str) -> str:
         raise BadInput("Email needs one sender (--from) and at least one recipient (--to).", field=field)
     for address in found:
         try:
-            validate_email(address)
+            validate_email(address.replace("=?", " "))  # Mail would decode what follows that.
         except ValidationError:
             raise BadInput(f"{address!r} is not an email address. Write name@example.com.", field=field) from None
     return ", ".join(found)

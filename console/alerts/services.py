@@ -12,7 +12,8 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from benchmarks.units import DAY_S
 from console.accounts.roles import current_actor
-from console.alerts.models import Alert, Delivery, News, Receiver, Severity, Silence, is_at_least
+from console.alerts.models import KINDS, Alert, Delivery, News, Receiver, Severity, Silence, is_at_least
+from console.core.names import check_choice
 from console.targets.models import Target
 
 _LONGEST_SILENCE_DAYS = 90
@@ -78,15 +79,27 @@ def add_silence(
         raise BadInput(
             f"A silence lasts up to {_LONGEST_SILENCE_DAYS} days. Give a time such as 2h.", field="duration_s"
         )
+    if kind := kind.strip():
+        check_kind(kind)
+    if alert and (kind not in ("", alert.kind) or target not in (None, alert.target)):
+        raise BadInput(
+            f"{alert} has another kind or target, so this would silence nothing. Give it alone.", field="alert"
+        )
     now = timezone.now()
     return Silence.objects.create(
         key=alert.key if alert else "",
         target=target or (alert.target if alert else None),
-        kind=kind.strip() or (alert.kind if alert else ""),
+        kind=kind or (alert.kind if alert else ""),
         reason=reason,
         created_by=current_actor().name,
         starts_at=now,
         ends_at=now + timedelta(seconds=duration_s),
+    )
+
+
+def check_kind(kind: str) -> None:
+    check_choice(
+        kind, sorted({*KINDS, *Alert.objects.filter(kind=kind).values_list("kind", flat=True)[:1]}), field="kind"
     )
 
 

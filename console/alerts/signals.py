@@ -5,13 +5,13 @@ from datetime import timedelta
 from typing import Any
 
 from django.db.models import Q
-from django.db.models.signals import pre_delete
+from django.db.models.signals import pre_delete, pre_save
 from django.dispatch import receiver
 from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.engines.knobs import format_knobs
-from console.alerts.models import Alert, Severity
+from console.alerts.models import Alert, Receiver, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
@@ -61,6 +61,16 @@ def _serves_again(target: Target, **_: Any) -> None:
 @receiver(pre_delete, sender=Target)
 def _forget_target(instance: Target, **_: Any) -> None:
     resolve_all(instance.alerts.all())
+
+
+@receiver(pre_save, sender=Target)
+def _follow_rename(instance: Target, update_fields: frozenset[str] | None, **_: Any) -> None:
+    renamed = Target.objects.filter(pk=instance.pk).exclude(name=instance.name)
+    if "name" in (update_fields or ["name"]) and (old := renamed.values_list("name", flat=True).first()):
+        for each in Receiver.objects.select_for_update():
+            if old in each.target_names:
+                each.target_names = sorted({*each.target_names, instance.name} - {old})
+                each.save(update_fields=["target_names"])
 
 
 def look_for_changes() -> None:

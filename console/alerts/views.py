@@ -14,6 +14,7 @@ from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, S
 from console.alerts.services import firing
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, BY_NAME, Listing, start_page
+from console.targets.models import Target
 
 _EARLIER = Listing(
     search=("title", "target_name", "kind"),
@@ -73,7 +74,8 @@ def list_receivers(request: HttpRequest) -> HttpResponse:
         delivered_at=Max("deliveries__ended_at", filter=Q(deliveries__progress=Progress.DELIVERED)),
         waiting=Count("deliveries", filter=Q(deliveries__progress=Progress.WAITING)),
     )
-    return render(request, "alerts/receivers.html", _RECEIVERS.context(request, rows))
+    known = {"known_names": set(Target.objects.values_list("name", flat=True))}
+    return render(request, "alerts/receivers.html", _RECEIVERS.context(request, rows) | known)
 
 
 def list_deliveries(request: HttpRequest) -> HttpResponse:

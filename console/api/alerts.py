@@ -1,5 +1,6 @@
 from typing import Literal
 
+from django.db.models import Q
 from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
@@ -56,8 +57,12 @@ class SilenceOut(Out):
 def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
     """List alerts, newest first."""
     rows = Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver")
+    if filters.kind:
+        services.check_kind(filters.kind)
+    if filters.target is not None:  # By its name then, or now.
+        rows = rows.filter(Q(target_name=filters.target) | Q(target__name=filters.target))
     in_force = services.silences_in_force()
-    lookups = {"resolved_at__isnull": filters.firing, "target_name": filters.target, "fired_at__gte": filters.since}
+    lookups = {"resolved_at__isnull": filters.firing, "fired_at__gte": filters.since}
     same = filters.model_dump(include={"kind", "severity"})
     return filters.page(rows, lambda alert: alert_json(alert, in_force), **lookups, **same)
 

@@ -1,6 +1,8 @@
 import json
+import re
 import ssl
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import trustme
@@ -14,7 +16,7 @@ from benchmarks.workloads.spec import Load
 from console.accounts.roles import Actor, Role, acting_as
 from console.alerts import delivery
 from console.alerts.delivery import deliver_due
-from console.alerts.models import Alert, Delivery, Receiver, Silence
+from console.alerts.models import KINDS, Alert, Delivery, Receiver, Silence
 from console.alerts.receivers import save_receiver, send_test
 from console.alerts.services import add_silence, announce, end_silence, fire, firing, resolve
 from console.alerts.signals import look_for_changes
@@ -385,3 +387,86 @@ def test_a_proposal_is_an_alert_once_it_has_waited_and_until_it_is_decided(hook,
     proposals.reject(proposal, by="ada")
     look_for_changes()
     assert heard(hook) == [("proposal_waiting", "firing"), ("proposal_waiting", "resolved")]
+
+
+def receiver_form(client, receiver):
+    """What a browser would post if the edit page were saved untouched."""
+    form = client.get(f"/alerts/receivers/{receiver.pk}/edit/").context["form"]
+    return {field.name: field.value() for field in form if field.value() not in (None, False)}
+
+
+def test_a_receiver_follows_its_target_through_a_rename(prod):
+    with Webhook() as hook:
+        save_receiver("pager", format="webhook", url=hook.url, target_names=["prod"])
+        burn("before", prod)
+        prod.name = "prod-eu"
+        prod.save()
+        burn("after", prod)
+        burn("other", Target.objects.create(name="prod", url="http://127.0.0.1:1"))
+        resolve("before")
+        deliver_due()
+    told = [(each["commonLabels"]["key"], each["commonLabels"]["target"]) for each in hook.accepted]
+    assert told == [("before", "prod"), ("after", "prod-eu"), ("before", "prod")]
+    assert Receiver.objects.get().target_names == ["prod-eu"]
+
+
+def test_saving_the_receiver_of_a_deleted_target_does_not_widen_it(admin_client):
+    gone = Target.objects.create(name="gone", url="http://127.0.0.1:1")
+    receiver = save_receiver("pager", format="webhook", url="http://127.0.0.1:1", target_names=["gone"])
+    gone.delete()
+    assert "no such target" in admin_client.get("/alerts/receivers/").text
+    assert 'value="gone"' in admin_client.get(f"/alerts/receivers/{receiver.pk}/edit/").text
+    saved = admin_client.post(f"/alerts/receivers/{receiver.pk}/edit/", receiver_form(admin_client, receiver))
+    assert (saved.status_code, Receiver.objects.get().target_names) == (302, ["gone"])
+
+
+def test_the_silence_of_an_alert_that_has_just_resolved_covers_only_its_return(operator_client, hook):
+    alert = burn("flapping")
+    resolve("flapping")
+    assert f'value="{alert.pk}" selected' in operator_client.get(f"/alerts/silences/new/?alert={alert.pk}").text
+    operator_client.post("/alerts/silences/new/", {"alert": alert.pk, "duration_s": "2h"})
+    burn("flapping")
+    burn("another")
+    deliver_due()
+    assert [each["commonLabels"]["key"] for each in hook.accepted] == ["another"]
+
+
+def test_the_page_silences_everything_only_when_asked_to(operator_client):
+    page = operator_client.post("/alerts/silences/new/?alert=999", {"duration_s": "2h"})
+    assert ("or else tick this" in page.text, Silence.objects.count()) == (True, 0)
+    operator_client.post("/alerts/silences/new/", {"duration_s": "2h", "everything": "on"})
+    assert Silence.objects.get().covers(burn(), timezone.now())
+
+
+def test_a_silence_that_could_match_nothing_is_refused(prod):
+    with pytest.raises(BadInput, match=r"'regresion' is not known. Use one of: .*regression"):
+        add_silence(duration_s=60, kind="regresion")
+    with pytest.raises(BadInput, match="would silence nothing"):
+        add_silence(duration_s=60, alert=burn(), target=prod)
+    assert add_silence(duration_s=60, kind=" regression ").kind == "regression"
+
+
+def test_every_kind_in_the_manual_can_be_silenced():
+    docs = Path(__file__).parents[2] / "docs"
+    tables = re.findall(
+        r"\| Kind \|.*?\n\n", "".join((docs / name).read_text() for name in ("alerts.md", "monitoring.md")), re.DOTALL
+    )
+    named = {
+        kind
+        for table in tables
+        for row in table.splitlines()
+        for kind in re.findall(r"`(\w+)`", row[: row.find("|", 1)])
+    }
+    assert named == set(KINDS)
+
+
+@pytest.mark.parametrize("name", ["=?utf-8?q?a=0D=0AX-Extra:_yes?=", "=?utf-8?b?YQ0KWC1FeHRyYTogeWVz?= " + "é" * 60])
+def test_a_name_that_looks_encoded_stays_text_in_an_email(name):
+    with MailServer() as server:
+        save_receiver("mail", url=f"smtp://127.0.0.1:{server.port}", **MAIL)
+        burn(target=Target.objects.create(name=name, url="http://127.0.0.1:1"))
+        deliver_due()
+    ((_, message),) = server.messages
+    assert (message["Subject"].strip(), message["X-Extra"]) == (f"[ticket] {name}: Too slow", None)
+    with pytest.raises(BadInput, match="not an email address"):
+        save_receiver("mail", url=None, **MAIL | {"to": ["=?utf-8?q?a=0D=0AX=3Ay?=@example.com"]})
