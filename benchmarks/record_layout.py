@@ -16,6 +16,7 @@ FIELDS = (
     ("error", "H"),
     ("cohort", "H"),
     ("estimated", "?"),  # The server sent no usage, so the token counts are ours.
+    ("burst_tokens", "i"),  # Later tokens that arrived together with the first, so that no gap between them was seen.
 )
 ROW_FORMAT = "<" + "".join(code for _, code in FIELDS)
 MAX_LABELS = 2**16

@@ -31,7 +31,7 @@ class _Outbox:
 
     def send(self, message: Batch | Ready) -> None:
         self._pending += frame(message)
-        if isinstance(message, Batch) and message.final:
+        if isinstance(message, Batch) and (message.final or message.stopped_at_s is not None):
             os.set_blocking(1, True)
         with contextlib.suppress(BlockingIOError):
             while self._pending:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 
 import httptools
 
-from benchmarks.load.reply import Failure
+from benchmarks.load.reply import Failure, Inflater
 from benchmarks.load.request import Request
 
 KERNEL_STAMPS = sys.platform == "linux"
@@ -126,7 +126,7 @@ class Connection:
         selector.register(self._socket, selectors.EVENT_WRITE, self._on_connect)
 
     def send(self, request: Request) -> None:
-        self.request = request
+        self.request, self._feed = request, request.reply.feed
         self._heard = self._complete = self._framed = False
         request.sent_at = monotonic()
         try:
@@ -158,7 +158,11 @@ class Connection:
     # httptools calls these four.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._framed = self._framed or name.lower() in (b"content-length", b"transfer-encoding")
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+        elif name == b"content-encoding" and self.request and value.strip().lower() not in (b"", b"identity"):
+            self._feed = Inflater(self.request.reply, value).feed
 
     def on_headers_complete(self) -> None:
         if self.request:
@@ -166,7 +170,7 @@ class Connection:
 
     def on_body(self, body: bytes) -> None:
         if self.request:
-            self.request.reply.feed(body, self.read_at)
+            self._feed(body, self.read_at)
 
     def on_message_complete(self) -> None:
         self._complete = self._parser.get_status_code() >= 200

@@ -28,6 +28,7 @@ _LOOK_AHEAD_S = 0.25
 _TLS_HEAD_START_S = 1.75  # Until replies free connections, each request needs a handshake: too dear at a high rate.
 _LONGEST_PREPARATION_S = {False: 1.0, True: 6.0}  # Without TLS, and with it.
 _MAX_SPARE_CONNECTIONS = 256
+_OVERDUE_PER_BATCH = 10_000
 _STOPPED = Failure(UNFINISHED, "The run was stopped first.")
 
 
@@ -212,7 +213,10 @@ class Driver:
             connection.abandon(reply.close(whole=False) if reply.done else _STOPPED)
         while self._unsent:
             self._finish(self._unsent.popleft(), _STOPPED, at)
-        for due_s, shape in self._feed.overdue(min(at - self._start_at, self._last_due_s - 1e-9)):
+        overdue = self._feed.overdue(min(at - self._start_at, self._last_due_s - 1e-9))
+        for number, (due_s, shape) in enumerate(overdue):
+            if number % _OVERDUE_PER_BATCH == 0:  # There can be millions, and silence would be taken for a freeze.
+                self._report(self._batch())
             request = Request(shape, b"")
             request.due_at = self._start_at + due_s
             self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
@@ -260,6 +264,7 @@ class _Recorder:
             self._label(self._message(failure)) if failure else 0,
             self._label(shape.cohort),
             reply.usage_tokens is None,
+            reply.burst_tokens,
         )
 
     def drain(self) -> tuple[bytes, list[str]]:

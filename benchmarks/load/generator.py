@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.deadlines import Deadline, current_deadline
-from benchmarks.errors import CannotMeasure
+from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.load.messages import Batch, Plan, Ready, Start, frame, read_message
 from benchmarks.power.log import PowerLog
 from benchmarks.processes import environment_without_secrets, python_module
@@ -29,7 +29,10 @@ from benchmarks.workloads.data import Trace
 _TOKENS_PER_PROCESS_S = 40_000  # Leaves a process over half of its core, for bursts.
 _USERS_PER_PROCESS = 512
 _READY_TIMEOUT_S = 30.0
+_READY_POLL_S = 0.25
 _START_DELAY_S = 0.02
+_MOST_SILENCE_S = 10.0  # A load process reports ten times a second.
+_MOST_SILENCE_AFTER_STOP_S = 3.0
 _MOST_STILL_S = 3.75  # What is sent while the parent is frozen may never be stored, nor may the second before.
 
 
@@ -100,15 +103,26 @@ def _soon() -> float:
 class LoadGenerator:
     """Load from this machine. Given `shards`, it runs only those of a divided plan.
 
-    `start_time` is asked once the processes are ready, and gives a time on the monotonic clock.
+    `should_stop` is asked while the processes get ready. `start_time` then gives a time on the monotonic clock.
     """
 
-    def __init__(self, plan: Plan, *, shards: range | None = None, start_time: Callable[[], float] = _soon) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        shards: range | None = None,
+        start_time: Callable[[], float] = _soon,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._plan = plan if shards else divided(plan)
-        self._shards, self._start_time = shards or range(self._plan.shards), start_time
+        self._shards, self._start_time, self._should_stop = shards or range(self._plan.shards), start_time, should_stop
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inbox: queue.SimpleQueue[tuple[int, Ready | Batch | None]] = queue.SimpleQueue()
         self._latest: dict[int, Batch] = {}
+        self._heard_at_s = [0.0] * len(self._shards)
+        self._silences_s = [0.0] * len(self._shards)
+        self._most_silence_s = _MOST_SILENCE_S
+        self._failed_at_s: float | None = None
         self._cleanup = contextlib.ExitStack()
         self._start_at = 0.0
         self.failure: CannotMeasure | None = None
@@ -136,8 +150,8 @@ class LoadGenerator:
 
     @property
     def stopped_at_s(self) -> float | None:
-        stops_s = [batch.stopped_at_s for batch in self._latest.values() if batch.stopped_at_s is not None]
-        return min(stops_s, default=None)
+        stops_s = [self._failed_at_s, *(batch.stopped_at_s for batch in self._latest.values())]
+        return min((each for each in stops_s if each is not None), default=None)
 
     @property
     def client_state(self) -> ClientState:
@@ -151,20 +165,24 @@ class LoadGenerator:
 
     def collect(self, wait_s: float) -> Progress:
         until, parts = time.monotonic() + wait_s, []
+        # Only our own waiting counts as their silence: if the whole machine stood still, they are not to blame.
+        self._silences_s = [each + max(wait_s, 0) for each in self._silences_s]
         while not self.finished:
             try:
                 shard, batch = self._inbox.get(timeout=max(until - time.monotonic(), 0))
             except queue.Empty:
+                self._notice_freeze()
                 break
             if isinstance(batch, Batch):
-                self._latest[shard] = batch
+                self._latest[shard], self._heard_at_s[shard], self._silences_s[shard] = batch, self.elapsed_s, 0.0
                 parts.append(Records(np.frombuffer(batch.rows, ROW_DTYPE), batch.labels))
-            elif shard not in self._latest or not self._latest[shard].final:
-                self.failure = self._death(shard)
+            elif not self._has_ended(shard):
+                self.failure, self._failed_at_s = self._death(shard), self._heard_at_s[shard]
         in_flight = sum(batch.in_flight for batch in self._latest.values())
         return Progress(elapsed_s=self.elapsed_s, records=Records.join(parts), in_flight=in_flight)
 
     def stop(self) -> None:
+        self._most_silence_s = _MOST_SILENCE_AFTER_STOP_S
         for process in self._processes:
             with contextlib.suppress(OSError):
                 assert process.stdin
@@ -182,15 +200,19 @@ class LoadGenerator:
             )
             self._processes.append(process)
             threading.Thread(target=self._read, args=(shard, process), daemon=True).start()
-        for shard in range(len(self._shards)):
-            self._send(shard, msgspec.structs.replace(self._plan, shard=self._shards[shard]))
         for _ in self._processes:
-            try:
-                shard, message = self._inbox.get(timeout=_READY_TIMEOUT_S)
-            except queue.Empty:
-                raise CannotMeasure("A load process did not get ready. Check that this machine has CPU free.") from None
-            if message is None:
-                raise self._death(shard)
+            self._wait_for_one()
+
+    def _wait_for_one(self) -> None:
+        for _ in range(round(_READY_TIMEOUT_S / _READY_POLL_S)):
+            with contextlib.suppress(queue.Empty):
+                shard, message = self._inbox.get(timeout=_READY_POLL_S)
+                if message is None:
+                    raise self._death(shard)
+                return
+            if self._should_stop():
+                raise Stopped
+        raise Disturbed("A load process did not get ready. Check that this machine has CPU free.")
 
     def _start(self, deadline: Deadline) -> None:
         for shard, process in enumerate(self._processes):
@@ -201,26 +223,43 @@ class LoadGenerator:
     def _send(self, shard: int, message: Plan | Start) -> None:
         pipe = self._processes[shard].stdin
         assert pipe
-        with contextlib.suppress(BrokenPipeError):  # Its reader reports the death.
+        with contextlib.suppress(BrokenPipeError, ValueError):  # Its reader reports the death.
             pipe.write(frame(message))
             pipe.flush()
 
     def _read(self, shard: int, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout
+        # From this thread, because a plan can be more than the pipe holds, and a frozen process never reads it.
+        self._send(shard, msgspec.structs.replace(self._plan, shard=self._shards[shard]))
         with process.stdout:
             while (message := read_message(process.stdout)) is not None:
                 self._inbox.put((shard, message))
         self._inbox.put((shard, None))
 
-    def _death(self, shard: int) -> CannotMeasure:
+    def _has_ended(self, shard: int) -> bool:
+        return shard in self._latest and self._latest[shard].final
+
+    def _notice_freeze(self) -> None:
+        for shard, silence_s in enumerate(self._silences_s):
+            if silence_s > self._most_silence_s and not self._has_ended(shard):
+                self._failed_at_s = self._heard_at_s[shard]
+                self.failure = Disturbed(
+                    f"A load process of tailtuner's stopped responding for {silence_s:.0f} s, so the run was ended. "
+                    "The server is not at fault. Check that nothing pauses this machine's processes, and that it has "
+                    "CPU and memory free."
+                )
+
+    def _death(self, shard: int) -> Disturbed:
         status = self._processes[shard].wait()
         self._stderr.seek(0)
         last_line = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         cause = last_line or f"exit status {status}"
-        return CannotMeasure(f"A load process ended early ({cause}). Check this machine's memory and limits.")
+        return Disturbed(
+            f"A load process ended early ({cause}). The server is not at fault. Check this machine's memory and limits."
+        )
 
     def _end_processes(self) -> None:
-        self.stop()
         for process in self._processes:
             process.kill()
             process.wait()
+        self.stop()  # Only now: closing a pipe waits for whoever is writing to it.

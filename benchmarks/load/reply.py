@@ -1,5 +1,6 @@
 """Reads one OpenAI chat or completions stream, and keeps only its timing, counts and fate."""
 
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ MAX_EVENT_BYTES = 4 * 2**20
 _BOM = b"\xef\xbb\xbf"
 _KEPT_BODY_BYTES = 4096
 _MAX_COUNT = 2**31 - 1
+_BURST_GAP_S = 0.0002  # Chunks as close as this were held back together, not generated one after the other.
+_MOST_TOKENS_A_STEP = 8  # With speculative decoding.
 
 
 class EventTooLarge(Exception):
@@ -89,15 +92,25 @@ class _Delta(msgspec.Struct, gc=False):
     audio: Any = None
 
 
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    text: str | None = None
-    finish_reason: str | None = None
+class _OutputDetails(msgspec.Struct, gc=False):
+    reasoning_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    completion_tokens_details: _OutputDetails | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    usage: _Usage | None = None  # Where Moonshot puts it.
+
+
+class _GroqExtras(msgspec.Struct, gc=False):
+    usage: _Usage | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -105,6 +118,7 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: _Usage | None = None
     error: Any = None
     object: Any = None
+    x_groq: _GroqExtras | None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
@@ -132,6 +146,19 @@ class Reply:
     _first_blank_at: float = 0.0
     _last_blank_at: float = 0.0
     _saw_event: bool = False
+    _usage: _Usage | None = None
+    _saw_other_output: bool = False  # Such as reasoning.
+    _characters: int = 0
+    _burst_outputs: int = 0  # The first chunk, and those that came with it.
+    _burst_characters: int = 0
+
+    @property
+    def burst_tokens(self) -> int:
+        """Later tokens that came with the first, as behind a proxy that buffers. Chunks hold tokens by their length."""
+        tokens, chunks = self.usage_tokens or self.outputs, self._burst_outputs
+        by_length = round(tokens * self._burst_characters / max(self._characters, 1))
+        count = min(max(by_length, chunks), tokens - (self.outputs - chunks))
+        return max(count - 1, 0) if chunks > 1 or count > _MOST_TOKENS_A_STEP else 0
 
     def feed(self, body: bytes, at: float) -> None:
         if not self._saw_event:
@@ -143,7 +170,7 @@ class Reply:
                 if not self.done:
                     self._take(event_type, data, at)
         except EventTooLarge:
-            self._fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
+            self.fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
 
     def close(self, *, whole: bool) -> Failure | None:
         """Settles the outcome. `whole` says that HTTP's own framing ended properly."""
@@ -152,30 +179,35 @@ class Reply:
         if self.failure:
             return self.failure
         if whole and not self._saw_event:
-            if self._body.lstrip().startswith((b"{", b"<")):
+            if self._body.removeprefix(_BOM).lstrip().startswith((b"{", b"<")):
                 return Failure("not_a_stream", f"The response is not an event stream: {error_text(self._body)}")
             return Failure("empty", "The stream held no event.")
         if not (self.done or (whole and self._finish_reason)):
             how = "ended with neither a finish reason nor [DONE]" if whole else "was cut off before its end"
             return Failure("truncated", f"The stream {how}.")
         self._count_blank_tokens()
+        self._leave_out_hidden_reasoning()
         return Failure("empty", "The stream held no generated output.") if self.first_at is None else None
 
     def _take(self, event_type: bytes, data: bytes, at: float) -> None:
         self._saw_event = True
         if event_type == b"error":
-            return self._fail("stream_error", error_text(data))
+            return self.fail("stream_error", error_text(data))
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
             return self._take_other(event_type, data, at)
         if chunk.error or chunk.object == "error":
-            return self._fail("stream_error", error_text(data))
+            return self.fail("stream_error", error_text(data))
+        usage = chunk.usage
         if chunk.choices:
             choice = chunk.choices[0]
             delta = choice.delta
             text = choice.text if delta is None else delta.content
-            if text or (delta is not None and _holds_other_output(delta)) or self._usage_grew(chunk.usage, choice):
+            if text or (delta is not None and self._holds_other_output(delta)) or self._usage_grew(usage, choice):
+                self._characters += len(text) if type(text) is str and text else 1
+                if self._burst_outputs == self.outputs and (not self.outputs or at - self.last_at < _BURST_GAP_S):
+                    self._burst_outputs, self._burst_characters = self.outputs + 1, self._characters
                 self.outputs += 1
                 self.last_at = at
                 if self.first_at is None:
@@ -186,9 +218,11 @@ class Reply:
                 self._blanks += 1
             if choice.finish_reason:
                 self._finish_reason = choice.finish_reason
+                usage = usage or choice.usage or (chunk.x_groq.usage if chunk.x_groq else None)
                 if choice.finish_reason in ("error", "abort"):
-                    self._fail("stream_error", f"The server ended the reply with finish reason {choice.finish_reason}.")
-        if (usage := chunk.usage) is not None:
+                    self.fail("stream_error", f"The server ended the reply with finish reason {choice.finish_reason}.")
+        if usage is not None:
+            self._usage = usage
             if usage.completion_tokens and 0 < usage.completion_tokens <= _MAX_COUNT:
                 self.usage_tokens = usage.completion_tokens
             if usage.prompt_tokens and 0 < usage.prompt_tokens <= _MAX_COUNT:
@@ -201,7 +235,14 @@ class Reply:
         elif data.strip() == b"[DONE]":
             self.done = True
         elif data.strip() and event_type in (b"", b"message"):  # Other types, such as pings, are not for us.
-            self._fail("malformed", f"An event is not an OpenAI chunk: {error_text(data)}")
+            self.fail("malformed", f"An event is not an OpenAI chunk: {error_text(data)}")
+
+    def _holds_other_output(self, delta: _Delta) -> bool:
+        reasoning = delta.reasoning or delta.reasoning_content
+        if reasoning or delta.tool_calls or delta.function_call or delta.refusal or delta.audio:
+            self._saw_other_output = True
+            return True
+        return False
 
     def _usage_grew(self, usage: _Usage | None, choice: _Choice) -> bool:
         """Special tokens and partial characters have no text, but running usage shows them."""
@@ -219,17 +260,36 @@ class Reply:
             self.first_at = self._first_blank_at if self.first_at is None else min(self.first_at, self._first_blank_at)
             self.last_at = max(self.last_at, self._last_blank_at)
 
-    def _fail(self, kind: str, message: str) -> None:
+    def _leave_out_hidden_reasoning(self) -> None:
+        """Tokens that are never streamed come before the first that is, so counting them would flatter TPOT."""
+        details = self._usage.completion_tokens_details if self._usage else None
+        if details and self.usage_tokens and not self._saw_other_output:
+            streamed = self.usage_tokens - (details.reasoning_tokens or 0)
+            if self.outputs <= streamed < self.usage_tokens:
+                self.usage_tokens = streamed
+
+    def fail(self, kind: str, message: str) -> None:
         if not self.done:
             self.failure, self.done = Failure(kind, message), True
 
 
-def _holds_other_output(delta: _Delta) -> bool:
-    return bool(
-        delta.reasoning
-        or delta.reasoning_content
-        or delta.tool_calls
-        or delta.function_call
-        or delta.refusal
-        or delta.audio
-    )
+class Inflater:
+    """Feeds a reply whose body a proxy has compressed, although it was asked not to."""
+
+    def __init__(self, reply: Reply, encoding: bytes) -> None:
+        self._reply, self._encoding = reply, encoding
+        self._stream: Any = None
+
+    def feed(self, body: bytes, at: float) -> None:
+        if self._stream is None:
+            has_header = body[0] == 0x1F or body[0] & 0x0F == zlib.DEFLATED  # "deflate" is sent with and without one.
+            self._stream = zlib.decompressobj(32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+        try:
+            while body and not self._reply.done:
+                self._reply.feed(self._stream.decompress(body, MAX_EVENT_BYTES), at)
+                body = self._stream.unconsumed_tail
+                if self._stream.eof:  # Some compress each event by itself.
+                    body, self._stream = self._stream.unused_data, zlib.decompressobj(32 + zlib.MAX_WBITS)
+        except zlib.error:
+            encoding = error_text(self._encoding)
+            self._reply.fail("malformed", f"The response is encoded as {encoding}, and is not valid gzip or deflate.")

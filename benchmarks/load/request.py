@@ -7,13 +7,15 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from benchmarks.endpoint import api_prefixes
 from benchmarks.load.messages import Plan
 from benchmarks.load.reply import Reply
 from benchmarks.workloads.data import PromptSet, Trace
 from benchmarks.workloads.schedule import Shape, clipped
 from benchmarks.workloads.text import WORDS, PromptWriter
 
-ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+API_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
+ROUTES = {api: f"/v1{route}" for api, route in API_ROUTES.items()}  # Where every engine that we launch has them.
 
 
 class Request:
@@ -33,6 +35,11 @@ def prompt_fields(api: str, text: str) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
 
 
+def route_of(plan: Plan) -> str:
+    url = plan.endpoint.url
+    return plan.route or urlsplit(url).path + api_prefixes(url)[0] + API_ROUTES[plan.workload.api]
+
+
 class RequestBuilder:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -42,21 +49,21 @@ class RequestBuilder:
             scale=plan.scale,
             shared_prefix_tokens=plan.workload.shared_prefix_tokens,
         )
-        url = urlsplit(plan.endpoint.url)
         headers = {
-            "host": url.netloc,
+            "host": urlsplit(plan.endpoint.url).netloc,
             "user-agent": "tailtuner",
             "accept": "text/event-stream",
             "accept-encoding": "identity",
             "content-type": "application/json",
         } | plan.endpoint.request_headers()
-        lines = [f"POST {url.path}{ROUTES[plan.workload.api]} HTTP/1.1", *map(": ".join, headers.items())]
+        lines = [f"POST {plan.endpoint.with_query(route_of(plan))} HTTP/1.1", *map(": ".join, headers.items())]
         self._head = "\r\n".join([*lines, "content-length: "]).encode()
         self._common: dict[str, Any] = {"model": plan.model, "stream": True}
         if "stream_options" in plan.fields:
             running_usage = {"continuous_usage_stats": True} if "continuous_usage_stats" in plan.fields else {}
             self._common["stream_options"] = {"include_usage": True} | running_usage
         self._to_full_length = {"ignore_eos": True} if "ignore_eos" in plan.fields else {}
+        self._limit_field = "max_completion_tokens" if "max_completion_tokens" in plan.fields else "max_tokens"
 
     def build(self, shape: Shape) -> Request:
         data = self._plan.workload.data
@@ -67,8 +74,8 @@ class RequestBuilder:
             # Rows drawn at random repeat, so their prefix blocks would be cache hits that the trace never had.
             blocks = data.blocks_of(shape.row) if isinstance(data, Trace) and self._plan.load.replays_trace else ()
             fields = prompt_fields(self._plan.workload.api, self._writer.write(shape.prompt_tokens, blocks))
-            fields |= self._to_full_length
-        body = msgspec.json.encode(self._common | fields | {"max_tokens": shape.output_tokens})
+            fields |= {"min_tokens": shape.output_tokens} if "min_tokens" in self._plan.fields else self._to_full_length
+        body = msgspec.json.encode(self._common | fields | {self._limit_field: shape.output_tokens})
         return Request(shape, b"%s%d\r\n\r\n%s" % (self._head, len(body), body))
 
     def _fitted(self, shape: Shape) -> Shape:

@@ -2,24 +2,37 @@
 
 import re
 import ssl
+import time
+from functools import partial
 from typing import Any
 
 import httpx
-import msgspec
 
 from benchmarks.addresses import ForbiddenAddress
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine, InfoRoute
 from benchmarks.engines.catalog import ENGINES, VLLM
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.http_client import CONTROL_TIMEOUT_S, ask, control_client, optional_json
-from benchmarks.load.request import ROUTES, prompt_fields
-from benchmarks.server_info import EMULATOR_OWNER, ServerInfo, error_text
-from benchmarks.servers.refusals import refusal
+from benchmarks.http_client import (
+    CONTROL_TIMEOUT_S,
+    Answer,
+    ask,
+    ask_api,
+    control_client,
+    ignored_proxy_note,
+    once_free,
+    optional_json,
+)
+from benchmarks.load.request import API_ROUTES, prompt_fields
+from benchmarks.server_info import EMULATOR_OWNER, ServerInfo, error_text, stream_has_failed
+from benchmarks.servers.refusals import refusal, refuses_max_tokens
 
 _BY_OWNER = {engine.owner: engine for engine in ENGINES.values() if engine.owner} | {EMULATOR_OWNER: VLLM}
 _INFO_TIMEOUT_S = 20.0  # At its first /server_info, vLLM runs several programs to describe its machine.
-_ERROR_EVENT = re.compile(rb'^(error:|event: ?error|data: ?\{ ?"(error": ?[{"]|object": ?"error"))', re.MULTILINE)
+_TOKEN_TIMEOUT_S = 30.0
+_TOKEN_ATTEMPTS = 3
+_RETRY_PAUSE_S = 0.1
+_DEPLOYMENT = re.compile(r"/deployments/([^/]+)$")
 
 
 def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> ServerInfo:
@@ -53,34 +66,58 @@ def served_model(endpoint: Endpoint, model: str, engine_name: str) -> str:
     """The name that `discover` finds, without its wait for the server's settings."""
     with control_client(endpoint) as client:
         if (engine := ENGINES.get(engine_name)) and engine.started_model:
-            _list_models(client, endpoint, required=False)
+            _list_models(client, endpoint, model or engine.started_model)
             return model or engine.started_model
         return str(_model_entry(client, endpoint, model)["id"])
 
 
 def token_problem(endpoint: Endpoint, model: str, *apis: str, timeout_s: float) -> str:
-    """What came instead of a token; empty if one came. An API is tried only if the one before it is refused.
+    """What came instead of a token; empty if one came, or if the server stayed busy giving tokens to others.
 
-    An engine that is hung, or still loading, can answer /health.
+    An engine that is hung, or still loading, can answer /health. A healthy one can fail a request now and then.
     """
+    give_up_at = time.monotonic() + timeout_s
+    with control_client(endpoint) as client:
+        for attempt in range(_TOKEN_ATTEMPTS):
+            time.sleep(attempt * _RETRY_PAUSE_S)
+            try:
+                answer = _ask_for_token(client, model, apis, timeout_s=max(give_up_at - time.monotonic(), 1.0))
+            except httpx.TimeoutException:
+                return f"no answer within {timeout_s:g} s"
+            except httpx.HTTPError:
+                problem = "the connection failed"
+                continue
+            has_token = answer.status == 200 and b'"choices"' in answer.body and not stream_has_failed(answer.body)
+            if has_token or answer.is_busy:
+                return ""
+            complaint = endpoint.redact(error_text(answer.body)).rstrip(".")
+            problem = f"HTTP {answer.status}: {complaint or 'an empty answer'}"
+            if 300 <= answer.status < 500:
+                break
+    return problem
+
+
+def find_route(endpoint: Endpoint, model: str, api: str) -> str:
+    """Where the server takes requests, after its redirects. Empty if nowhere."""
     try:
         with control_client(endpoint) as client:
-            for api in apis:
-                body = {"model": model, "max_tokens": 1, "stream": True} | prompt_fields(api, "time")
-                answer = ask(client, ROUTES[api], body, timeout_s=timeout_s)
-                if not httpx.codes.is_client_error(answer.status) or answer.status == httpx.codes.TOO_MANY_REQUESTS:
-                    break
-    except httpx.TimeoutException:
-        return f"no answer within {timeout_s:g} s"
+            answer = _ask_for_token(client, model, (api,), timeout_s=_TOKEN_TIMEOUT_S)
     except httpx.HTTPError:
-        return "the connection failed"
-    is_streaming = answer.status == httpx.codes.OK
-    has_failed = _ERROR_EVENT.search(answer.body)  # A stream has said 200 before its engine fails.
-    if answer.status == httpx.codes.TOO_MANY_REQUESTS or (is_streaming and has_failed and b"overloaded" in answer.body):
-        return ""  # It is busy giving tokens to others.
-    if is_streaming and not has_failed and b'"choices"' in answer.body:
         return ""
-    return f"HTTP {answer.status}: {endpoint.redact(error_text(answer.body)).rstrip('.') or 'an empty answer'}"
+    return "" if answer.may_be_misrouted else endpoint.without_query(answer.route)
+
+
+def _ask_for_token(client: httpx.Client, model: str, apis: tuple[str, ...], *, timeout_s: float) -> Answer:
+    """An API is tried only if the one before it is refused."""
+    for api in apis:
+        for limit in ("max_tokens", "max_completion_tokens"):
+            body = {"model": model, limit: 1, "stream": True} | prompt_fields(api, "time")
+            answer = once_free(partial(ask_api, client, API_ROUTES[api], body, timeout_s=timeout_s))
+            if answer.status not in (400, 422) or not refuses_max_tokens(error_text(answer.body)):
+                break
+        if answer.is_busy or not httpx.codes.is_client_error(answer.status):
+            break
+    return answer
 
 
 def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> bool:
@@ -90,7 +127,7 @@ def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> 
 def _info_at(client: httpx.Client, path: str) -> tuple[dict[str, Any], str]:
     """What it says, or why it could not. A route that is switched off is no problem."""
     try:
-        answer = ask(client, path, timeout_s=_INFO_TIMEOUT_S)
+        answer = once_free(lambda: ask(client, path, timeout_s=_INFO_TIMEOUT_S))
     except httpx.TimeoutException:
         cause = f"gave no answer within {_INFO_TIMEOUT_S:g} s"
     except httpx.HTTPError:
@@ -125,36 +162,50 @@ def _settings_in(info: dict[str, Any], route: InfoRoute) -> dict[str, Any]:
     return {name: value[:100] if isinstance(value, str) else value for name, value in found.items()}
 
 
-def _list_models(client: httpx.Client, endpoint: Endpoint, *, required: bool) -> list[dict[str, Any]]:
+def _list_models(client: httpx.Client, endpoint: Endpoint, named: str) -> list[dict[str, Any]]:
+    """Empty only if a model is named, which makes the list needless."""
     try:
-        answer = ask(client, "/v1/models")
+        answer = once_free(lambda: ask_api(client, "/models"))
     except httpx.HTTPError as error:
         raise _unreachable(error, endpoint) from None
     if answer.status not in (200, 404, 405):
-        raise refusal(answer.status, error_text(answer.body), endpoint)
-    try:
-        models = [entry for entry in msgspec.json.decode(answer.body)["data"] if isinstance(entry["id"], str)]
-    except (ValueError, KeyError, TypeError):
-        models = []
-    if required and not models:
+        is_withheld = answer.status in (400, 401, 403, 429, 501) or answer.is_busy  # A key may be for generating only.
+        if not (named and is_withheld) or token_problem(endpoint, named, *API_ROUTES, timeout_s=_TOKEN_TIMEOUT_S):
+            raise refusal(answer.status, error_text(answer.body), endpoint, moved_to=answer.moved_to)
+    listed = answer.json_object().get("data") or answer.json()
+    entries = listed if isinstance(listed, list) else []
+    models = [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
+    if not (named or models):
         raise CannotMeasure(
-            f"{endpoint.url}/v1/models lists no model (HTTP {answer.status}). Check that the URL is the root "
-            "of an OpenAI-compatible server, or name the model yourself."
+            f"{endpoint.url} lists no model at /v1/models or /models (HTTP {answer.status}). Check that it is the base "
+            "URL of an OpenAI-compatible server, or name the model yourself (--model)."
         )
     return models
 
 
 def _model_entry(client: httpx.Client, endpoint: Endpoint, wanted: str) -> dict[str, Any]:
-    if not (models := _list_models(client, endpoint, required=not wanted)):
-        return {"id": wanted}
+    deployment = _DEPLOYMENT.search(endpoint.url)
+    named = wanted or (deployment[1] if deployment else "")
+    models = _list_models(client, endpoint, named)
     for entry in models:
-        if not wanted or entry["id"] == wanted:
-            return entry
+        if not wanted or entry["id"] in (wanted, f"models/{wanted}"):  # The second is how Gemini lists it.
+            context = entry.get("max_model_len") or _parents_context(entry, models)
+            return entry | {"id": wanted or entry["id"], "max_model_len": context}
+    if not models or endpoint.is_azure:  # Azure lists what could be deployed, and takes the name of a deployment.
+        return {"id": named}
     names = ", ".join(entry["id"] for entry in models[:10])
     raise BadInput(
         f"{endpoint.url} does not serve the model {wanted!r}. It serves: {names}. Name one of those, or none.",
         field="model",
     )
+
+
+def _parents_context(entry: dict[str, Any], models: list[dict[str, Any]]) -> Any:
+    """A LoRA has no context length of its own. Its owner may have called its parent by a name that is not served."""
+    if not (parent := entry.get("parent")):
+        return None
+    bases = [each for each in models if parent in (each["id"], each.get("root"))] or models
+    return bases[0].get("max_model_len")
 
 
 def _unreachable(error: httpx.HTTPError, endpoint: Endpoint) -> CannotMeasure:
@@ -174,4 +225,6 @@ def _unreachable(error: httpx.HTTPError, endpoint: Endpoint) -> CannotMeasure:
     else:
         detail = str(getattr(cause, "strerror", None) or error).rstrip(".")
         remedy = "Check that the server is running, and that the scheme, host and port are right."
+    if not isinstance(cause, ForbiddenAddress):
+        remedy += ignored_proxy_note(endpoint.url)
     return CannotMeasure(f"Cannot reach {endpoint.url}: {endpoint.redact(detail)}. {remedy}")

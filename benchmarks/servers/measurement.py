@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -18,6 +20,7 @@ from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
+from benchmarks.servers.discovery import find_route
 from benchmarks.servers.metrics import MetricsSampler
 from benchmarks.servers.preflight import plan_load
 from benchmarks.servers.refusals import RefusalWatch
@@ -41,12 +44,16 @@ def measure(
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     plan = unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
+    if load.workers > 1 and (not server.engine or urlsplit(endpoint.url).path):
+        plan = _tried_out(plan, server, should_stop)
     while True:
-        refusals = RefusalWatch(endpoint, droppable=plan.fields if not server.engine and load.workers == 1 else ())
+        refusals = _watch_for(plan, should_stop)
         conditions, failure = _send(plan, server, refusals, on_progress, should_stop, meter, new_generator)
-        if not (refused := refusals.refused_fields) or should_stop():
+        if not refusals.amended:
             return conditions, failure
-        plan = msgspec.structs.replace(plan, fields=tuple(name for name in plan.fields if name not in refused))
+        if should_stop():
+            raise Stopped
+        plan = refusals.amended
 
 
 def with_idle_power(
@@ -68,6 +75,27 @@ def with_idle_power(
     assert conditions.power
     idle = _watch_idle(power, metrics, length_s=idle_s, should_stop=should_stop)
     return msgspec.structs.replace(conditions, power=msgspec.structs.replace(conditions.power, idle=idle))
+
+
+def _watch_for(plan: Plan, should_stop: Callable[[], bool]) -> RefusalWatch:
+    finding = partial(find_route, plan.endpoint, plan.model, plan.workload.api)
+    return RefusalWatch(plan, lambda: unless_stopped(finding, should_stop))
+
+
+def _tried_out(plan: Plan, server: ServerInfo, should_stop: Callable[[], bool]) -> Plan:
+    """A load from several workers cannot start again, so one request from here finds what the server takes."""
+    load = plan.load
+    one_request = Load(concurrency=1, requests=1, timeout_s=load.timeout_s, clip_to_context=load.clip_to_context)
+    trial: Plan | None = msgspec.structs.replace(plan, load=one_request)
+    while trial:
+        plan, refusals = trial, _watch_for(trial, should_stop)
+        _send(
+            plan, server, refusals, lambda _: None, should_stop, None, partial(LoadGenerator, should_stop=should_stop)
+        )
+        if should_stop():
+            raise Stopped
+        trial = refusals.amended
+    return msgspec.structs.replace(plan, load=load)
 
 
 def _send(
@@ -92,10 +120,11 @@ def _send(
             refusals.add(progress)
             if refusals.is_hopeless or should_stop():
                 generator.stop()
-            if refusals.refused_fields:  # These say nothing of the server's speed, and it will be asked more plainly.
+            if refusals.amended:  # These say nothing of the server's speed, and it will be asked in another way.
                 generator.stop()
             elif generator.finished or time.monotonic() >= tick_at:
                 records = Records.join(pending)
+                refusals.may_amend = refusals.may_amend and not len(records)
                 on_progress(dataclasses.replace(progress, records=records, power=power.log() if power else None))
                 pending, tick_at = [], max(tick_at + _TICK_S, time.monotonic() + _STOP_POLL_S)
         client, stopped_at_s = generator.client_state, generator.stopped_at_s

@@ -1,5 +1,6 @@
 """Checks before the load starts: how the server counts tokens, and whether the requests fit its context."""
 
+import re
 from functools import partial
 from random import Random
 
@@ -8,16 +9,20 @@ import httpx
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.catalog import ENGINES, VLLM
 from benchmarks.errors import BadInput
-from benchmarks.http_client import control_client, optional_json
+from benchmarks.http_client import ask_api, control_client, once_free, optional_json
 from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
-from benchmarks.load.request import ROUTES, prompt_fields
+from benchmarks.load.request import API_ROUTES, prompt_fields
 from benchmarks.server_info import ServerInfo
+from benchmarks.servers.refusals import PAST_END_OF_TURN, with_min_tokens
 from benchmarks.workloads.data import PromptSet
 from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from benchmarks.workloads.text import WORDS, TokenScale
 
 _SHORT_WORDS = 4
+_GPT_OSS = re.compile(r"gpt[-_]?oss", re.IGNORECASE)
+_PAST_A_GREETING_TOKENS = 256  # More than gpt-oss takes to think about a greeting, and to give it.
+_GREETING_TIMEOUT_S = 30.0
 
 
 def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: Load) -> Plan:
@@ -36,6 +41,9 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
             field="prompt_tokens",
         )
     engine = VLLM if server.is_simulated else ENGINES.get(server.engine)
+    fields = ("stream_options", *engine.extra_fields) if engine else UNKNOWN_SERVER_FIELDS
+    if "ignore_eos" in fields and _fails_under_ignore_eos(endpoint, server, workload):
+        fields = with_min_tokens(fields)
     return Plan(
         endpoint=endpoint,
         model=server.model,
@@ -43,8 +51,23 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         load=load,
         scale=scale,
         context_tokens=server.context_tokens,
-        fields=("stream_options", *engine.extra_fields) if engine else UNKNOWN_SERVER_FIELDS,
+        fields=fields,
     )
+
+
+def _fails_under_ignore_eos(endpoint: Endpoint, server: ServerInfo, workload: Workload) -> bool:
+    """Some releases fail gpt-oss's chat replies that go on past their end. Under load, that would look like chance."""
+    if workload.has_real_text or workload.api != "chat" or not _GPT_OSS.search(f"{server.model} {server.model_source}"):
+        return False
+    tokens = min(_PAST_A_GREETING_TOKENS, (server.context_tokens or 1024) // 2)
+    body = {"model": server.model, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    body |= prompt_fields("chat", "Greet me in one word.")
+    try:
+        with control_client(endpoint) as client:
+            answer = once_free(lambda: ask_api(client, API_ROUTES["chat"], body, timeout_s=_GREETING_TIMEOUT_S))
+    except httpx.HTTPError:
+        return False
+    return bool(PAST_END_OF_TURN.search(answer.body.decode(errors="replace")))
 
 
 def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Workload, prompts: PromptSet) -> int:
@@ -77,6 +100,7 @@ def _tokenize(client: httpx.Client, server: ServerInfo, fields: dict) -> int:
 
 
 def _generate_one_token(client: httpx.Client, server: ServerInfo, api: str, fields: dict) -> int:
-    usage = optional_json(client, ROUTES[api], {"model": server.model, "max_tokens": 1} | fields).get("usage")
+    body = {"model": server.model, "max_tokens": 1} | fields
+    usage = optional_json(client, API_ROUTES[api], body, asking=ask_api).get("usage")
     count = usage.get("prompt_tokens") if isinstance(usage, dict) else None
     return count if isinstance(count, int) else 0
