@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from benchmarks.engines.command import Command, normal_flag
-from benchmarks.engines.knobs import LOAD_KNOBS, BareFlagKnob, FlagKnob, Knob, Knobs, VariableKnob
+from benchmarks.engines.knobs import LOAD_KNOBS, BareFlagKnob, FlagKnob, JsonKeyKnob, Knob, Knobs, VariableKnob
+from benchmarks.engines.syntax import Syntax
 from benchmarks.errors import BadInput
 
 _DECLARATION = re.compile(
@@ -53,6 +55,8 @@ class Engine:
     knobs: tuple[FlagKnob, ...]  # In the order in which they are written.
     usual_values: Mapping[str, str]  # What a study tries when no knob is named, as --knob takes them.
     batch_must_fit_budget: bool = False  # It refuses a token budget below max_num_seqs.
+    syntax: Syntax = field(default_factory=Syntax)
+    declared_flags: tuple[str, ...] = ()
 
     host_flag: str = "--host"
     port_flag: str = "--port"
@@ -74,6 +78,7 @@ class Engine:
 
     def launchable(self, command: Command, *, host: str, port: int, api_key: str = "") -> Command:
         """The command as it is run. Give it one whose secrets are revealed, since a key is added to it."""
+        command = self._spelling.spelled_out(self._editable(command, self.replaced_flags), _SET_BY_LAUNCHER)
         command = command.without(*self.replaced_flags).without(*self.added_flags, takes_value=False)
         command = (
             command.plus(*self.added_flags).with_option(self.host_flag, host).with_option(self.port_flag, str(port))
@@ -90,7 +95,8 @@ class Engine:
         taken += [knob.flag for knob in knobs[len(self.knobs) :]]
         if repeated := next((name for name in taken if taken.count(name) > 1), None):
             raise BadInput(f"{repeated} is a knob already. Declare only new ones.", field="declared_knobs")
-        return replace(self, knobs=knobs)
+        declared_flags = (flag for knob in knobs[len(self.knobs) :] for flag in knob.flags)
+        return replace(self, knobs=knobs, declared_flags=(*self.declared_flags, *declared_flags))
 
     def knob(self, name: str) -> Knob:
         known = LOAD_KNOBS | {knob.name: knob for knob in self.knobs}
@@ -107,11 +113,46 @@ class Engine:
     def apply(self, command: Command, knobs: Knobs) -> Command:
         for knob in self.knobs:
             if knob.name in knobs:
-                command = knob.write(command, knobs[knob.name])
+                command = command if knob.overrides_config else self._editable(command, knob.flags)
+                command = knob.write(self._spelling.spelled_out(command, knob.flags), knobs[knob.name])
         return command
 
     def knobs_in(self, command: Command) -> Knobs:
-        return {knob.name: value for knob in self.knobs if (value := knob.read(command)) is not None}
+        """Where a --config file is unread, a flag that the command lacks tells nothing."""
+        command = self.in_full(command)
+        is_whole = not self.syntax.config_path(command)
+        known = [knob for knob in self.knobs if is_whole or knob.overrides_config or command.has(*knob.flags)]
+        return {knob.name: value for knob in known if (value := knob.read(command)) is not None}
+
+    def in_full(self, command: Command) -> Command:
+        """As the engine understands it: with its file's settings, and the flags that we know under their full names."""
+        return self._spelling.spelled_out(self.syntax.inlined(command), self._spelling.aliases.values())
+
+    def require_settable(self, command: Command, names: Iterable[str]) -> None:
+        path, wanted = self.syntax.config_path(command), set(names)
+        for knob in (each for each in self.knobs if path and each.name in wanted and not each.overrides_config):
+            if not command.config:
+                raise BadInput(
+                    f"{knob.name} cannot be set without the settings in {path}, which tailtuner cannot read from here. "
+                    f"Write them in the command in place of --config, or name knobs other than {knob.name}."
+                )
+            if secrets := self._editable(command, knob.flags).placeholders() - command.placeholders():
+                raise BadInput(
+                    f"To set {knob.name}, the settings in {path} become arguments, which other users can read, and "
+                    f"they hold a secret ({min(secrets)}). Give that as the target's API key, or in a variable before "
+                    "the program."
+                )
+
+    def _editable(self, command: Command, flags: Sequence[str]) -> Command:
+        """A flag cannot be taken out of a --config file, so a file that has one of these is written out instead."""
+        is_filed = self._spelling.spelled_out(Command(command.config), flags).has(*flags)
+        return self._spelling.spelled_out(self.syntax.inlined(command) if is_filed else command, flags)
+
+    @cached_property
+    def _spelling(self) -> Syntax:
+        flags = {flag for knob in self.knobs for flag in knob.flags if flag.startswith("-")}
+        own = {self.host_flag, self.port_flag, "--api-key", *self.replaced_flags}
+        return self.syntax.knowing(flags | own, flags.intersection(self.declared_flags))
 
 
 def merged(tables: Sequence[Names]) -> dict[str, list[str]]:
@@ -141,6 +182,7 @@ def _parse_declaration(text: str) -> FlagKnob:
     if flag in _SET_BY_LAUNCHER:
         raise BadInput(f"tailtuner sets {flag} itself, so it cannot be a knob.", field="declared_knobs")
     is_switch = "switch" in traits
-    knob_class = VariableKnob if where.startswith("env:") else BareFlagKnob if is_switch else FlagKnob
+    flag_class = BareFlagKnob if is_switch else JsonKeyKnob if "." in flag else FlagKnob
+    knob_class = VariableKnob if where.startswith("env:") else flag_class
     kind = "switch" if is_switch else "any"
     return knob_class(name=name, flag=flag, kind=kind, changes_output="changes-output" in traits)  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 from benchmarks.engines.base import Engine, InfoRoute, MetricNames
 from benchmarks.engines.knobs import BareFlagKnob, FlagKnob, SpeculationKnob, SwitchKnob, VariableKnob, WidthKnob
 from benchmarks.engines.model_json import ModelJsonKnob, ModelJsonWidthKnob, with_changed_repository
+from benchmarks.engines.syntax import Syntax
 from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
 
@@ -20,8 +21,35 @@ _SAME_NAMES = (
     "revision",
 )
 
+_VLLM_ALIASES = {
+    "-q": "--quantization",
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+}
+
 VLLM = Engine(
     name="vllm",
+    syntax=Syntax(
+        aliases=_VLLM_ALIASES,
+        takes_prefixes=True,
+        reads_config=True,
+        model_key="--model",
+        bare_switches=(
+            "--headless",
+            "--grpc",
+            "--disable-log-stats",
+            "--disable-log-requests",
+            "--aggregate-engine-logging",
+            "--data-parallel-multi-port-external-lb",
+            "--hf-token",
+        ),
+    ),
     replaced_flags=("--uds",),
     api_key_variable="VLLM_API_KEY",
     programs=("vllm", EMULATOR_OWNER),
@@ -80,6 +108,7 @@ VLLM = Engine(
 
 SGLANG = Engine(
     name="sglang",
+    syntax=Syntax(takes_prefixes=True, reads_config=True),
     added_flags=("--enable-metrics",),
     health_path="/ready",  # /health would generate a token.
     api_key_flag="--api-key",
@@ -186,6 +215,10 @@ TRITON = Engine(
 
 LLAMA_CPP = Engine(
     name="llama.cpp",
+    syntax=Syntax(
+        aliases={"-np": "--parallel", "-b": "--batch-size"}
+        | dict.fromkeys(("-hfd", "-hfrd", "--hf-repo-draft"), "--spec-draft-hf")
+    ),
     added_flags=("--metrics",),
     api_key_variable="LLAMA_API_KEY",
     programs=("llama-server",),
@@ -193,13 +226,13 @@ LLAMA_CPP = Engine(
     info=InfoRoute(path="/props", version_key="build_info", settings={"total_slots": "max_num_seqs"}),
     extra_fields=("ignore_eos",),
     knobs=(
-        FlagKnob(name="max_num_seqs", flag="--parallel", aliases=("-np",), high=256),
-        FlagKnob(name="max_num_batched_tokens", flag="--batch-size", aliases=("-b",)),
+        FlagKnob(name="max_num_seqs", flag="--parallel", high=256),
+        FlagKnob(name="max_num_batched_tokens", flag="--batch-size"),
         WidthKnob(
             name="spec_width",
             flag="--spec-draft-n-max",
             family=("--spec-", "--model-draft", "-md"),
-            drafter_flags=("--spec-type", "--spec-draft-model", "--model-draft", "-md"),
+            drafter_flags=("--spec-type", "--spec-draft-model", "--spec-draft-hf", "--model-draft", "-md"),
             ngram=("--spec-type", "ngram-simple"),
             ngram_flag="--spec-ngram-simple-size-m",
         ),
@@ -219,6 +252,7 @@ LLAMA_CPP = Engine(
 
 MLX = Engine(
     name="mlx",
+    syntax=Syntax(takes_prefixes=True),
     is_healthy_while_loading=True,
     programs=("mlx_lm.server",),
     started_model="default_model",  # It lists every model in its cache, and loads whichever a request names.

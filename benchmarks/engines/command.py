@@ -2,18 +2,19 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import msgspec
 
+from benchmarks.engines.shell import shell_words
 from benchmarks.errors import BadInput
 
 COMMAND_FORMAT = 1
 
 _SECRET_NAME = re.compile(
     r"(^|_)(API_?KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)|(^|_)(TOKEN|KEY|PASS|PASSWD|AUTH|AUTHORIZATION)$"
-    r"|^HFT$"  # llama.cpp's short form of --hf-token.
+    r"|^(HFT|HF_T|HF_TOK?E?|API_K?E?)$"  # llama.cpp's -hft, and what argparse takes for --hf-token and --api-key.
 )
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
 # A pattern and no parser, so that JSON with a mistake in it gives nothing away either.
@@ -21,7 +22,6 @@ _JSON_PAIR = re.compile(r"""(["'])(?P<key>[\w.-]+)\1\s*:\s*(["'])(?P<text>(?:\\.
 _NO_SECRET = re.compile(r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]")  # A variable, or a special token.
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
-_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -29,13 +29,15 @@ class Command(msgspec.Struct, frozen=True):
 
     argv: tuple[str, ...]
     env: dict[str, str] = {}
+    config: tuple[str, ...] = ()  # The settings in its --config file, as flags. Empty unless that was read.
 
     def __str__(self) -> str:
         assignments = [f"{name}={_quote(value)}" for name, value in self.env.items()]
         return " ".join([*assignments, *map(_quote, self.argv)])
 
     def stored(self) -> dict[str, Any]:
-        return {"format": COMMAND_FORMAT, "argv": list(self.argv), "env": dict(self.env)}
+        stored = {"format": COMMAND_FORMAT, "argv": list(self.argv), "env": dict(self.env)}
+        return stored | ({"config": list(self.config)} if self.config else {})
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -54,6 +56,9 @@ class Command(msgspec.Struct, frozen=True):
                 flag = normal_flag(name)
                 found.append((flag, following if apart else value if equals else None, slice(index, index + 1 + apart)))
         return found
+
+    def has(self, *flags: str) -> bool:
+        return any(flag in flags or flag.partition(".")[0] in flags for flag, _, _ in self.options())
 
     def value_of(self, *flags: str) -> str | None:
         return next((value for flag, value, _ in reversed(self.options()) if flag in flags), None)
@@ -84,7 +89,8 @@ class Command(msgspec.Struct, frozen=True):
         def reveal(word: str) -> str:
             return values[word[1:]] if _PLACEHOLDER.fullmatch(word) else word
 
-        return Command(tuple(map(reveal, self.argv)), {name: reveal(value) for name, value in self.env.items()})
+        env = {name: reveal(value) for name, value in self.env.items()}
+        return Command(tuple(map(reveal, self.argv)), env, self.config)
 
 
 def normal_flag(flag: str) -> str:
@@ -95,18 +101,11 @@ def normal_flag(flag: str) -> str:
 
 def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     """The command, and the secrets taken out of it."""
-    try:
-        words = shlex.split(re.sub(r"\\\r?\n", " ", text))
-    except ValueError as error:
-        raise BadInput(
-            f"The command cannot be read: {str(error).lower()}. Check its quotes.", field="command"
-        ) from None
-    if operator := next((word for word in words if word in _SHELL_OPERATORS or "\0" in word), None):
-        raise BadInput(
-            f"The command holds {operator!r}, but it is not run by a shell. Give one program with its arguments, "
-            "or put the rest in a script.",
-            field="command",
-        )
+    return parse_words(shell_words(text))
+
+
+def parse_words(words: Sequence[str]) -> tuple[Command, dict[str, str]]:
+    """The same for arguments that no shell is to read."""
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
 
@@ -121,7 +120,7 @@ def parse_command(text: str) -> tuple[Command, dict[str, str]]:
     words = words[1:] if words[:1] == ["env"] and len(words) > 1 and _ASSIGNMENT.fullmatch(words[1]) else words
     while words and (match := _ASSIGNMENT.fullmatch(words[0])):
         env[match[1]] = conceal(match[1].upper(), match[2])
-        del words[0]
+        words = words[1:]
     if not words:
         raise BadInput("The command names no program. Write one such as: vllm serve MODEL.", field="command")
     argv, name = [], "ARGUMENT"
@@ -162,4 +161,6 @@ def _is_flag(word: str) -> bool:
 
 
 def _quote(word: str) -> str:
+    if word.startswith("~/") and word[2:]:
+        return f"~/{shlex.quote(word[2:])}"
     return f'"{word}"' if _PLACEHOLDER.fullmatch(word) else shlex.quote(word)

@@ -4,8 +4,10 @@ import json
 import re
 from pathlib import PurePath
 
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command
 from benchmarks.engines.model_json import CHANGES_VARIABLE
+from benchmarks.engines.syntax import CONFIG_FLAG
 
 
 def deployment_forms(command: Command, engine_name: str = "vllm") -> dict[str, str]:
@@ -16,6 +18,7 @@ def deployment_forms(command: Command, engine_name: str = "vllm") -> dict[str, s
         return {"command": f"# First set these in the model's model.json: {changes}\n{bare}"}
     if engine_name != "vllm" or "serve" not in command.argv[1:]:
         return forms
+    command = VLLM.in_full(command)
     serve_at = command.argv.index("serve", 1)
     program, arguments = PurePath(command.argv[serve_at - 1]).name, Command(command.argv[serve_at + 1 :], command.env)
     return forms | {
@@ -26,20 +29,35 @@ def deployment_forms(command: Command, engine_name: str = "vllm") -> dict[str, s
 
 
 def _config_file(arguments: Command) -> str:
-    lines, argv, options = ["# vllm serve --config THIS_FILE.yaml"], arguments.argv, arguments.options()
-    if argv and not argv[0].startswith("-"):
-        lines.append(f"model: {json.dumps(argv[0])}")
+    heading = "# vllm serve --config THIS_FILE.yaml"
+    if unread := VLLM.syntax.config_path(arguments):
+        heading = f"# Not a whole file: set these in {unread}, and keep its other settings."
+        arguments = arguments.without(CONFIG_FLAG)
+    argv, options = arguments.argv, arguments.options()
+    by_flag: dict[str, str] = {}  # The last of a flag counts.
+    if argv and _is_filled_in(argv[0]):
+        by_flag["--model"] = f"# Also pass, right after serve: {Command(argv[:1])}"
+    elif argv and not argv[0].startswith("-"):
+        by_flag["--model"] = f"model: {json.dumps(argv[0])}"
     ends = [*(place.start for _, _, place in options[1:]), len(argv)]
     for (flag, value, place), end in zip(options, ends, strict=False):
         values = [] if value is None else [value, *argv[place.stop : end]]
-        if Command(tuple(values)).placeholders() or not flag.startswith("--"):
-            lines.append(f"# Also pass: {Command(argv[place.start : end])}")
+        adds_up = flag.endswith("+") or not flag.startswith("--")  # Of an unknown short flag, nothing is sure.
+        if adds_up or any(map(_is_filled_in, values)):
+            line = f"# Also pass: {Command(argv[place.start : end])}"
         else:
             written = json.dumps(values) if len(values) > 1 else _scalar(values[0]) if values else "true"
-            lines.append(f"{flag.removeprefix('--')}: {written}")
+            line = f"{flag.removeprefix('--')}: {written}"
+        by_flag[line if adds_up else flag.replace("--no-", "--", 1)] = line
+    lines = [heading, *by_flag.values()]
     if arguments.env:
         lines.append(f"# Also set: {Command((), arguments.env)}")
     return "\n".join(lines)
+
+
+def _is_filled_in(word: str) -> bool:
+    """By a shell or by the launcher, and not in a file."""
+    return word.startswith("~/") or bool(Command((word,)).placeholders())
 
 
 def _scalar(text: str) -> str:

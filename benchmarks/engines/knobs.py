@@ -3,8 +3,11 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import reduce
+from operator import getitem
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -63,13 +66,18 @@ class Knob:
 @dataclass(frozen=True, kw_only=True)
 class FlagKnob(Knob):
     flag: str
-    aliases: tuple[str, ...] = ()
+    overrides_config: ClassVar[bool] = True  # A flag added to the command sets it, whatever a --config file holds.
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """All that it reads or writes."""
+        return (self.flag,)
 
     def write(self, command: Command, value: Value) -> Command:
-        return command.without(*self.aliases).with_option(self.flag, str(value))
+        return command.with_option(self.flag, str(value))
 
     def read(self, command: Command) -> Value | None:
-        return self._parsed(command.value_of(self.flag, *self.aliases))
+        return self._parsed(command.value_of(self.flag))
 
     def _parsed(self, text: object) -> Value | None:
         try:
@@ -86,13 +94,15 @@ class SwitchKnob(FlagKnob):
     def _off_flag(self) -> str:
         return "--no-" + self.flag.removeprefix("--")
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (self.flag, self._off_flag)
+
     def write(self, command: Command, value: Value) -> Command:
-        return command.without(self.flag, self._off_flag, takes_value=False).plus(
-            self.flag if value else self._off_flag
-        )
+        return command.without(*self.flags, takes_value=False).plus(self.flag if value else self._off_flag)
 
     def read(self, command: Command) -> Value | None:
-        given = [flag for flag, _, _ in command.options() if flag in (self.flag, self._off_flag)]
+        given = [flag for flag, _, _ in command.options() if flag in self.flags]
         return given[-1] == self.flag if given else None
 
 
@@ -102,6 +112,7 @@ class BareFlagKnob(FlagKnob):
 
     kind: Literal["switch"] = "switch"
     turns_on: bool = True  # False for a flag such as --disable-radix-cache.
+    overrides_config = False
 
     def write(self, command: Command, value: Value) -> Command:
         command = command.without(self.flag, takes_value=False)
@@ -136,6 +147,11 @@ class WidthKnob(FlagKnob):
     wants: tuple[tuple[str, str], ...] = ()  # Flags that must be given beside it, with their usual values.
     low: float = 0
     high: float = 64
+    overrides_config = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.flag, *self.drafter_flags, self.plus_one_flag, *dict(self.wants))))
 
     def write(self, command: Command, value: Value) -> Command:
         if not value:
@@ -160,18 +176,48 @@ class WidthKnob(FlagKnob):
 
 
 @dataclass(frozen=True, kw_only=True)
+class JsonKeyKnob(FlagKnob):
+    """`flag` is --flag.key. That would replace the whole of a JSON given to --flag, so the key goes inside one."""
+
+    overrides_config = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (self.flag.partition(".")[0],)
+
+    def write(self, command: Command, value: Value) -> Command:
+        stem, *path = self.flag.split(".")
+        if command.value_of(stem) is None:
+            return super().write(command, value)
+        settings = _with_key(_json_settings(command, stem), path, _json_or_text(str(value)))
+        return command.with_option(stem, json.dumps(settings, separators=(",", ":")))
+
+    def read(self, command: Command) -> Value | None:
+        stem, *path = self.flag.split(".")
+        with suppress(BadInput, KeyError, TypeError):
+            found: Any = reduce(getitem, path, _json_settings(command, stem))
+            return self._parsed(json.dumps(found) if isinstance(found, bool) else found)
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SpeculationKnob(FlagKnob):
     """One key of vLLM's speculative settings, which a command can spell in four ways."""
 
     key: str
     flag: str = "--speculative-config"
+    overrides_config = False
 
     _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
     _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (self.flag, *self._SHORTHANDS)
+
     def write(self, command: Command, value: Value) -> Command:
         settings = self._settings(command)
-        bare = command.without(self.flag, "-sc", *self._SHORTHANDS)
+        bare = command.without(*self.flags)
         if not value or (self.key == "method" and not settings):  # vLLM refuses a width of 0.
             return bare
         if self.key == "method" and value == "ngram" != settings.get("method"):
@@ -184,23 +230,9 @@ class SpeculationKnob(FlagKnob):
         return self._parsed(settings.get(self.key)) if settings or self.kind == "text" else 0
 
     def _settings(self, command: Command) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
-        for flag, value, _ in command.options():
-            stem, _, key = flag.partition(".")
-            if stem in (self.flag, "-sc") and not key:
-                whole = _json_or_text(value)
-                if Command((value or "",)).placeholders():
-                    raise BadInput(
-                        f"{stem} is kept secret, so it cannot be tuned. Give its token or login in a variable before "
-                        "the program, and write the rest out.",
-                        field="command",
-                    )
-                if not isinstance(whole, dict):
-                    raise BadInput(f"{stem} is not a JSON object. Put its JSON in single quotes.", field="command")
-                settings |= {name.replace("-", "_"): each for name, each in whole.items()}
-            elif stem in (self.flag, "-sc") or stem in self._SHORTHANDS:
-                settings[self._SHORTHANDS.get(stem, key.replace("-", "_"))] = _json_or_text(value)
-        return settings
+        settings = {name.replace("-", "_"): each for name, each in _json_settings(command, self.flag).items()}
+        given = {key: command.value_of(flag) for flag, key in self._SHORTHANDS.items()}
+        return settings | {key: _json_or_text(value) for key, value in given.items() if value is not None}
 
 
 LOAD_KNOBS = {
@@ -223,6 +255,30 @@ def format_value(value: Value | None) -> str:
 
 def format_knobs(knobs: Knobs) -> str:
     return ", ".join(f"{name} {format_value(value)}" for name, value in knobs.items())
+
+
+def _json_settings(command: Command, flag: str) -> dict[str, Any]:
+    """As vLLM has it: keys that are given one by one replace the whole JSON, and so does a later JSON."""
+    by_key: dict[str, Any] = {}
+    for name, value, _ in command.options():
+        if name.startswith(f"{flag}."):
+            by_key = _with_key(by_key, name.split(".")[1:], _json_or_text(value))
+    if by_key or (text := command.value_of(flag)) in (None, "", "None"):
+        return by_key
+    if Command((text or "",)).placeholders():
+        raise BadInput(
+            f"{flag} is kept secret, or is a variable, so it cannot be tuned. Write it out, and give any token or "
+            "login in a variable before the program.",
+            field="command",
+        )
+    if not isinstance(whole := _json_or_text(text), dict):
+        raise BadInput(f"{flag} is not a JSON object. Put its JSON in single quotes.", field="command")
+    return whole
+
+
+def _with_key(settings: Any, path: list[str], value: Any) -> Any:
+    known = settings if isinstance(settings, dict) else {}
+    return known | {path[0]: _with_key(known.get(path[0]), path[1:], value)} if path else value
 
 
 def _json_or_text(text: str | None) -> Any:

@@ -7,6 +7,7 @@ The request is a line of JSON on standard input, which keeps secrets out of ever
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import socket
@@ -19,6 +20,7 @@ from typing import Any
 from benchmarks.launchers.daemon import Action, Daemon, group_lives, start_daemon
 
 _MOST_LOG_BYTES = 64 * 1024
+_MOST_FILE_BYTES = 2**20
 _LOOK_S = 0.1
 _LAST_WAIT_S = 30.0
 _STATE = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
@@ -36,14 +38,14 @@ def main() -> None:
 
 
 def find(program: str, path: "str | None") -> "str | None":
-    return shutil.which(_expanded(program), path=path)
+    return shutil.which(expanded(program), path=path and expanded(path))
 
 
 def run(argv: list[str], env: dict[str, str], timeout_s: float) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            list(map(_expanded, argv)),
-            env=os.environ | env,
+            list(map(expanded, argv)),
+            env=os.environ | {name: expanded(value) for name, value in env.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -52,6 +54,14 @@ def run(argv: list[str], env: dict[str, str], timeout_s: float) -> dict[str, Any
     except (OSError, subprocess.TimeoutExpired) as error:
         return {"status": 1, "output": str(error)}
     return {"status": done.returncode, "output": done.stdout.decode(errors="replace")}
+
+
+def read(path: str) -> "str | None":
+    """None unless it is a plain file that can be read."""
+    with contextlib.suppress(OSError, ValueError):
+        if (file := Path(expanded(path))).is_file() and file.stat().st_size <= _MOST_FILE_BYTES:
+            return file.read_text(encoding="utf-8")
+    return None
 
 
 def fingerprint(slot: str) -> "str | None":
@@ -81,11 +91,8 @@ def prepare(program: str, path: "str | None", slots: dict[str, list[str]], host:
 def launch(slot: str, argv: list[str], env: dict[str, str], cleanup: list[str], persistent_as: str) -> "int | None":
     daemon = _daemon(slot)
     daemon.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    os.environ.update(env)
-    argv = [
-        _expanded(word) if place == 0 or argv[place - 1] == "--volume" else word  # No shell will, and Docker does not.
-        for place, word in enumerate(argv)
-    ]
+    os.environ.update({name: expanded(value) for name, value in env.items()})
+    argv = list(map(expanded, argv))
     if persistent_as:
         start_daemon(daemon.folder, persistent_as, argv, cleanup=cleanup)
         return follow(slot)
@@ -134,12 +141,13 @@ class _Heartbeats:
         return Action.CONTINUE if time.monotonic() - _born_at < self._until_s else Action.KILL
 
 
+def expanded(word: str, home: str = "") -> str:
+    """With the home folder in place of ~/, also after = or :. No shell is there to do it."""
+    return re.sub(r"(?<![^=:])~(?=/)", lambda _: home or str(Path.home()), word)
+
+
 def _daemon(slot: str) -> Daemon:
     return Daemon(_STATE / "tailtuner" / socket.gethostname() / slot)  # Machines may share a home folder.
-
-
-def _expanded(word: str) -> str:
-    return str(Path(word).expanduser()) if word.startswith("~/") else word
 
 
 def _say(**event: Any) -> None:
@@ -149,4 +157,6 @@ def _say(**event: Any) -> None:
     os._exit(0)
 
 
-_ACTIONS: dict[str, Any] = {each.__name__: each for each in (find, run, fingerprint, clear, prepare, launch, follow)}
+_ACTIONS: dict[str, Any] = {
+    each.__name__: each for each in (find, run, read, fingerprint, clear, prepare, launch, follow)
+}

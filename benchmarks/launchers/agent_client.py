@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from benchmarks.deadlines import Deadline, current_deadline, require_lease
-from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.health import TAIL_BYTES, file_end
 from benchmarks.processes import environment_without_secrets
 
@@ -42,7 +42,7 @@ class ThisMachine:
         yield [sys.executable, *AGENT_ARGUMENTS]
 
     def explain(self, said: str) -> CannotMeasure:
-        return CannotMeasure(f"The process that watches the server ended. {said[-500:]}")
+        return Disturbed(f"The process that watches the server ended. {said[-500:]}")
 
 
 class AgentSession:
@@ -89,7 +89,7 @@ class AgentSession:
     def failure(self) -> CannotMeasure:
         """For a session that is over with no answer."""
         if problem := self.events.get("problem"):
-            return CannotMeasure(f"On {self._machine}: {problem}")
+            return Disturbed(f"On {self._machine}: {problem}")
         return self._machine.explain(self.said)
 
     def close(self, patience_s: float = 0.0) -> None:
@@ -109,7 +109,7 @@ class AgentSession:
                 if should_stop():
                     raise Stopped
                 if time.monotonic() > give_up_at:
-                    raise CannotMeasure(f"No answer came from {self._machine} in {timeout_s:g} s. Check that machine.")
+                    raise Disturbed(f"No answer came from {self._machine} in {timeout_s:g} s. Check that machine.")
                 time.sleep(0.01)
         except BaseException:
             self.close()

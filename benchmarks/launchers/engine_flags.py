@@ -50,9 +50,10 @@ def flags_in_help(engine: Engine, text: str) -> set[str] | None:
 
 
 def require_flags(engine: Engine, command: Command, names: list[str], installed: Callable[[], set[str] | None]) -> None:
-    in_command = {flag for flag, _, _ in command.options()}
+    engine.require_settable(command, names)
+    command = engine.in_full(command)
     knobs = [knob for knob in engine.knobs if knob.name in names and knob.flag.startswith("--")]
-    unproven = [knob for knob in knobs if knob.flag not in in_command]
+    unproven = [knob for knob in knobs if not command.has(knob.flag)]
     flags = installed() if unproven else None
     if lacking := next((knob for knob in unproven if flags and knob.flag.partition(".")[0] not in flags), None):
         raise BadInput(

@@ -12,6 +12,7 @@ import httpx
 from benchmarks.endpoint import Endpoint, redact
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import secrets_in_json
+from benchmarks.engines.memory import memory_line
 from benchmarks.errors import ServerFailed, Stopped
 from benchmarks.http_client import ask, control_client
 from benchmarks.load.request import ROUTES
@@ -21,7 +22,8 @@ TAIL_BYTES = 64 * 1024
 
 _TAIL_LINES = 20
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |out of memory", re.IGNORECASE)
+_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): .*", re.IGNORECASE)
+_ECHO = re.compile(r"(WorkerProc|Engine core) initialization failed|EngineDeadError")  # They only point to the cause.
 _TIMEOUT_S = 1.0
 _TOKEN_TIMEOUT_S = 10.0
 
@@ -70,8 +72,8 @@ def exit_failure(status: int, when: str, tail: str) -> ServerFailed:
     return failure_with_log(f"The server {how} {when}. Fix the command or the setting that its log points to.", tail)
 
 
-def failure_with_log(sentence: str, tail: str) -> ServerFailed:
-    return ServerFailed(f"{sentence}\nThe end of its log:\n{tail}" if tail else f"{sentence} Its log is empty.")
+def failure_with_log(sentence: str, tail: str, kind: type[ServerFailed] = ServerFailed) -> ServerFailed:
+    return kind(f"{sentence}\nThe end of its log:\n{tail}" if tail else f"{sentence} Its log is empty.")
 
 
 def file_end(log: IO[bytes]) -> bytes:
@@ -84,6 +86,9 @@ def telling_end(log: bytes, secrets: list[str]) -> str:
     text = redact(_ESCAPES.sub("", log[-TAIL_BYTES:].decode(errors="replace")), secrets)
     lines = [line[:500] for line in text.splitlines() if line.strip()]
     earlier, last = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
-    # vLLM ends with a long traceback from its API process, well after the engine has printed the real cause.
-    causes = [line for line in earlier if _ERROR_LINE.search(line)][-2:]
+    # vLLM prints the real cause first. Then come tracebacks from each worker, the engine and the API process.
+    errors = {error[0]: line for line in earlier if (error := _ERROR_LINE.search(line)) and not _ECHO.search(line)}
+    causes = [
+        line for line in dict.fromkeys([memory_line(lines), *list(errors.values())[-2:]]) if line and line in earlier
+    ]
     return "\n".join([*causes, "...", *last] if causes else last)

@@ -18,13 +18,16 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, ServerFailed
+from benchmarks.errors import BadInput, ServerDisturbed, ServerFailed
 from benchmarks.launchers.address import Address, free_port
+from benchmarks.launchers.agent import expanded
 from benchmarks.launchers.daemon import Daemon
 from benchmarks.launchers.engine_flags import installed_flags, require_flags
 from benchmarks.launchers.health import exit_failure, file_end, telling_end, wait_until_ready
 from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import environment_without_secrets, python_module
+
+_DETACH_TIMEOUT_S = 30.0
 
 
 class Placement(NamedTuple):
@@ -40,15 +43,19 @@ class LocalDaemon(Daemon):
     def start(self, argv: Sequence[str], *, env: Mapping[str, str], fingerprint: str) -> None:
         require_lease()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        starter = subprocess.run(
-            [*python_module("benchmarks.launchers.daemon"), str(self.folder), fingerprint, *argv],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=env,
-            start_new_session=True,
-        )
+        try:
+            starter = subprocess.run(
+                [*python_module("benchmarks.launchers.daemon"), str(self.folder), fingerprint, *argv],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=env,
+                start_new_session=True,
+                timeout=_DETACH_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise ServerDisturbed(f"No process started in {_DETACH_TIMEOUT_S:g} s. Check this machine.") from None
         if starter.returncode:
-            raise ServerFailed(f"The server could not be started. {starter.stderr.decode(errors='replace')[-500:]}")
+            raise ServerDisturbed(f"The server could not be started. {starter.stderr.decode(errors='replace')[-500:]}")
 
     def end(self) -> None:
         try:
@@ -94,7 +101,7 @@ class LocalLauncher:
         if not self.serves(knobs):
             daemon.end()
             if problem := address.problem():  # Whatever listens there would pass for our server.
-                raise ServerFailed(
+                raise ServerDisturbed(
                     f"Cannot listen on {address}: {problem}. Free it, or give the target another address."
                 )
             daemon.start(argv, env=env, fingerprint=self._fingerprint(knobs))
@@ -115,14 +122,15 @@ class LocalLauncher:
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         def installed() -> set[str] | None:
             inherited = environment_without_secrets()
-            command = self._command.revealed(inherited | self._secrets)
+            command = at_home(self._command).revealed(inherited | self._secrets)
             argv = [_find_program(command), *command.argv[1:]]
             return installed_flags(self._engine, argv, inherited | command.env, should_stop)
 
         require_flags(self._engine, self._command, names, installed)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
-        return [f"Found {_find_program(self._command.revealed(environment_without_secrets() | self._secrets))}."]
+        command = at_home(self._command).revealed(environment_without_secrets() | self._secrets)
+        return [f"Found {_find_program(command)}."]
 
     def death(self) -> ServerFailed | None:
         return self._exit("while it was being measured")
@@ -140,7 +148,7 @@ class LocalLauncher:
     def _launch_for(self, knobs: Knobs, address: Address) -> tuple[list[str], dict[str, str], Endpoint]:
         inherited = environment_without_secrets()
         command, values = self._engine.apply(self._command, knobs), inherited | self._secrets
-        placeholders, command = command.placeholders(), command.revealed(values)
+        placeholders, command = command.placeholders(), at_home(command).revealed(values)
         command = self._engine.launchable(command, host=address.host, port=address.port, api_key=self._api_key)
         env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
         api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable) or self._api_key
@@ -171,11 +179,16 @@ class LocalLauncher:
         return None if status is None else exit_failure(status, when, self.log_tail())
 
 
+def at_home(command: Command, home: str = "") -> Command:
+    """With ~/ filled in, by default as on this machine."""
+    env = {name: expanded(value, home) for name, value in command.env.items()}
+    return replace(command, argv=tuple(expanded(word, home) for word in command.argv), env=env)
+
+
 def _find_program(command: Command) -> str:
     """Looks on PATH, then beside our own interpreter, where the `vllm` extra and the emulator are installed."""
     search_path = command.env.get("PATH", os.environ.get("PATH", os.defpath))
-    name = str(Path(command.argv[0]).expanduser()) if command.argv[0].startswith("~/") else command.argv[0]
-    if program := shutil.which(name, path=f"{search_path}{os.pathsep}{Path(sys.executable).parent}"):
+    if program := shutil.which(command.argv[0], path=f"{search_path}{os.pathsep}{Path(sys.executable).parent}"):
         return program
     raise BadInput(
         f"The command {command.argv[0]!r} was not found, or cannot be executed, on {socket.gethostname()}. "

@@ -3,26 +3,30 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
+from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFailed
+from benchmarks.launchers import agent
 from benchmarks.launchers.address import Address, free_port
 from benchmarks.launchers.agent_client import AgentSession, Machine, ThisMachine
 from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command, require_flags
 from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end, wait_until_ready
-from benchmarks.launchers.settings import Docker, LauncherSettings
+from benchmarks.launchers.local import at_home
+from benchmarks.launchers.settings import CONTAINER_HOME, Docker, LauncherSettings
 from benchmarks.launchers.ssh import PersistentTunnel, SshMachine
 from benchmarks.processes import environment_without_secrets
 
 _LABEL = "tailtuner.slot"
-_CACHE_INSIDE = "/root/.cache/huggingface"
 _REMOVE_LABELLED = 'ids=$(docker ps --all --quiet --filter "label=$1") && { [ -z "$ids" ] || docker rm --force $ids; }'
 _END_TIMEOUT_S = 25.0
 _DOCKER_TIMEOUT_S = 20.0
+_DOCKER_ITSELF_FAILED = 125
 
 
 class RemotePlacement(NamedTuple):
@@ -36,11 +40,11 @@ class RemotePlacement(NamedTuple):
 def with_secrets_in_variables(engine: Engine, command: Command, *, has_api_key: bool) -> Command:
     """Every user of a machine can read its processes' arguments, and Docker stores them."""
     if (key := command.value_of("--api-key")) and engine.api_key_variable:
-        command = Command(command.without("--api-key").argv, command.env | {engine.api_key_variable: key})
+        command = replace(command.without("--api-key"), env=command.env | {engine.api_key_variable: key})
     if exposed := Command(command.argv).placeholders():
         raise BadInput(
             f"${min(exposed)} would stand in the server's arguments, which other users of its machine can read. "
-            "Set a variable before the program instead, as in HF_TOKEN=... vllm serve MODEL.",
+            "Write its value out, or if that is a secret, set it before the program, as in HF_TOKEN=... vllm serve.",
             field="command",
         )
     if has_api_key and engine.api_key_flag and not engine.api_key_variable:
@@ -50,6 +54,18 @@ def with_secrets_in_variables(engine: Engine, command: Command, *, has_api_key: 
             field="api_key",
         )
     return command
+
+
+def read_file(settings: LauncherSettings, path: str, *, ssh_key: str = "") -> str | None:
+    """The text that a server would find at that path. None if it cannot be read from here."""
+    path = settings.docker.outside(path) if settings.docker else path
+    if not (path and settings.ssh):
+        return agent.read(path)
+    try:
+        session = AgentSession(SshMachine(settings.ssh, ssh_key), {"do": "read", "path": path}, _never)
+        return cast(str | None, session.answer(_never))
+    except CannotMeasure:
+        return None
 
 
 def _never() -> bool:
@@ -170,7 +186,7 @@ class RemoteLauncher:
         if answer.get("missing"):
             raise self._missing(search["program"])
         if problem := answer.get("taken"):  # Whatever listens there would pass for our server.
-            raise ServerFailed(
+            raise ServerDisturbed(
                 f"Cannot listen on {address} on {self._machine}: {problem}. "
                 "Free it, or give the target another address."
             )
@@ -197,7 +213,7 @@ class RemoteLauncher:
         command = with_secrets_in_variables(self._engine, command, has_api_key=bool(self._api_key))
         values = environment_without_secrets() | self._secrets
         self._hidden = [self._api_key, *(values.get(name, "") for name in command.placeholders())]
-        return command.revealed(values)
+        return (at_home(command, CONTAINER_HOME) if self._docker else command).revealed(values)
 
     def _launch_for(self, knobs: Knobs, address: Address, slot: str) -> tuple[dict[str, Any], str]:
         command, variable = self._revealed(knobs), self._engine.api_key_variable
@@ -215,6 +231,7 @@ class RemoteLauncher:
         assert self._placement
         command = self._engine.apply(self._command, knobs)
         container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
+        container = (container, self._docker.mounts) if self._docker and self._docker.mounts else container
         launch = (command.argv, sorted(command.env.items()), str(self._placement.address), container)
         return hashlib.sha256(repr(launch).encode()).hexdigest()
 
@@ -238,12 +255,14 @@ class RemoteLauncher:
             return None
         is_over = session.is_over
         if (status := session.events.get("exit")) is not None:
+            if self._docker and status == _DOCKER_ITSELF_FAILED:
+                return failure_with_log("Docker could not run the container.", self.log_tail(), ServerDisturbed)
             is_signal = self._docker and 128 < status < 160  # So Docker reports one.
             return exit_failure(128 - status if is_signal else status, when, self.log_tail())
         if is_over:
-            return failure_with_log(str(session.failure()), self.log_tail())
+            return failure_with_log(str(session.failure()), self.log_tail(), ServerDisturbed)
         if self._tunnel and not self._is_trial and not self._tunnel.is_open:
-            return ServerFailed(str(self._tunnel.failure()))
+            return ServerDisturbed(str(self._tunnel.failure()))
         return None
 
     def _refused_tunnel(self) -> ServerFailed | None:
@@ -251,7 +270,7 @@ class RemoteLauncher:
         if not (self._tunnels and self._session):
             return None
         said = self._tunnel.said if self._tunnel and not self._is_trial else self._session.said
-        return ServerFailed(str(self._tunnels.explain(said))) if "administratively prohibited" in said else None
+        return ServerDisturbed(str(self._tunnels.explain(said))) if "administratively prohibited" in said else None
 
     def _examine_docker(self, settings: Docker, should_stop: Callable[[], bool]) -> list[str]:
         def ask_docker(*words: str) -> dict[str, Any]:
@@ -272,8 +291,11 @@ def _in_container(docker: Docker, command: Command, *, address: Address, slot: s
     if docker.gpus != "none":
         argv += ["--gpus", "all" if docker.gpus == "all" else f'"device={docker.gpus}"']  # It is read as CSV.
     argv += ["--shm-size", docker.shm_size] if docker.shm_size else ["--ipc", "host"]
-    if docker.cache:
-        argv += ["--volume", f"{docker.cache}:{_CACHE_INSIDE}"]
+    for source, inside, mode in docker.volumes:
+        if mode == "ro":  # Unlike --volume, this refuses a folder that is not there.
+            argv += ["--mount", f"type=bind,source={source},target={inside},readonly"]
+        else:
+            argv += ["--volume", f"{source}:{inside}"]
     for name, value in command.env.items():
         argv += ["--env", name if name in secret else f"{name}={value}"]
     argv += ["--entrypoint", command.argv[0], docker.image, *command.argv[1:]]

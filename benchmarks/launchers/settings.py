@@ -1,6 +1,7 @@
 """Where a managed server runs, as one value without its credentials. An empty one means the worker's own machine."""
 
 import re
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 import msgspec
@@ -9,14 +10,18 @@ from msgspec.structs import replace
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import normalise_url
 from benchmarks.errors import BadInput, blaming
+from benchmarks.launchers.agent import expanded
 
 LAUNCHER_FORMAT = 1
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
 DEFAULT_CACHE = "~/.cache/huggingface"
+DEFAULT_COMPILE_CACHE = "tailtuner-vllm-cache"
+CONTAINER_HOME = "/root"
 SSH_PORT = 22
 
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+"
 _HOST_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-[\w@.-]+) +(AAAA[A-Za-z0-9+/]+=*)(?=\s|$)")
+_FOLDER = r"~?/[^:,\x00-\x1f]*"
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
 
@@ -45,6 +50,23 @@ class Docker(_Part, frozen=True, kw_only=True):
     gpus: str = "all"  # Or none, or indexes or UUIDs separated by commas.
     shm_size: str = ""  # Empty: it shares the host's.
     cache: str = DEFAULT_CACHE  # A folder or a volume for downloaded models. Empty: none.
+    compile_cache: str = DEFAULT_COMPILE_CACHE  # The same for what vLLM compiles.
+    mounts: str = ""  # FOLDER or FOLDER:INSIDE, separated by commas. They are read-only.
+
+    @property
+    def volumes(self) -> list[tuple[str, str, str]]:
+        """Each one's source, its place in the container, and its mode."""
+        caches = [(self.cache, "~/.cache/huggingface", "rw"), (self.compile_cache, "~/.cache/vllm", "rw")]
+        mounts = [(each.split(":")[0], each.split(":")[-1], "ro") for each in re.split(r",\s*", self.mounts)]
+        return [(source, expanded(to, CONTAINER_HOME), mode) for source, to, mode in (*caches, *mounts) if source]
+
+    def outside(self, path: str) -> str:
+        """Where the machine has a file of the container's. Empty for one in the image or in a volume."""
+        file = PurePosixPath(expanded(path, CONTAINER_HOME))
+        for source, inside, _ in sorted(self.volumes, key=lambda volume: -len(volume[1])):
+            if file.is_relative_to(inside):
+                return str(source / file.relative_to(inside)) if "/" in source else ""
+        return ""
 
 
 class Kubernetes(_Part, frozen=True, kw_only=True):
@@ -147,7 +169,10 @@ def _check_docker(docker: Docker) -> None:
     _require(r"\w[\w./:@-]*", docker.image, f"an image, such as {DEFAULT_IMAGE}", field="docker")
     _require(r"\w[\w:-]*(,\w[\w:-]*)*", docker.gpus, "all, none, or GPUs such as 0,1", field="docker_gpus")
     _require(r"([1-9][0-9]*[bkmgBKMG]?)?", docker.shm_size, "a size, such as 16g", field="docker_shm_size")
-    _require(r"(~?/[^:\x00-\x1f]*|\w[\w.-]+)?", docker.cache, "a folder's full path, or a volume", field="docker_cache")
+    for name, cache in {"docker_cache": docker.cache, "docker_compile_cache": docker.compile_cache}.items():
+        _require(r"(~?/[^:\x00-\x1f]*|\w[\w.-]+)?", cache, "a folder's full path, or a volume", field=name)
+    mount, wanted = f"{_FOLDER}(:{_FOLDER})?", "full paths, separated by commas, such as /models or /data/llama:/model"
+    _require(f"({mount}(, *{mount})*)?", docker.mounts, wanted, field="docker_mounts")
 
 
 def _checked_kubernetes(cluster: Kubernetes) -> Kubernetes:

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.addresses import ForbiddenAddress, allowed_addresses
-from benchmarks.errors import BadInput, CannotMeasure, Stopped
+from benchmarks.errors import BadInput, CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.address import Address, steady_address
 from benchmarks.launchers.agent_client import AGENT_ARGUMENTS
 from benchmarks.launchers.health import file_end, telling_end
@@ -104,7 +104,7 @@ class SshMachine:
         lost = "The SSH connection to {machine} was lost. Check that machine and the network."
         cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, said)), lost)
         lines = [line for line in telling_end(said.encode(), []).splitlines() if "open failed: connect" not in line]
-        return CannotMeasure(cause.format(machine=self) + (f" ssh said: {lines[-1]}" if lines else ""))
+        return Disturbed(cause.format(machine=self) + (f" ssh said: {lines[-1]}" if lines else ""))
 
     def require_tunnels(self) -> None:
         """Asks for one to sshd's own port, since a refusal shows only when a tunnel is used."""

@@ -59,6 +59,8 @@ class Supervised:
             return
         self._ended = True
         self.ask_to_end()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.group, signal.SIGCONT)  # A frozen one could not end in order.
         give_up_at = time.monotonic() + _END_TIMEOUT_S
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._supervisor.wait(_END_TIMEOUT_S)
@@ -68,7 +70,8 @@ class Supervised:
             if time.monotonic() > give_up_at:
                 break
             time.sleep(0.05)
-        self._supervisor.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._supervisor.wait(_GRACE_S)
         self._status = self.exit_status
         assert self._supervisor.stdout
         self._supervisor.stdout.close()

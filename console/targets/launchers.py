@@ -1,17 +1,24 @@
-"""Chooses the launcher for a target."""
+"""Chooses the launcher for a target, and reads the config file that its command names."""
+
+import re
 
 from django.conf import settings
 from django.utils.crypto import salted_hmac
+from msgspec.structs import replace
 
+from benchmarks.engines.command import Command
+from benchmarks.engines.shell import require_own_process
+from benchmarks.errors import BadInput
 from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.base import Attached, Host, Launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.launchers.local import LocalLauncher, Placement
-from benchmarks.launchers.remote import RemoteLauncher, RemotePlacement
+from benchmarks.launchers.remote import RemoteLauncher, RemotePlacement, read_file
 from console.core.secrets import Secrets
 from console.jobs.target_spec import TargetSpec
-from console.targets.selectors import given_endpoint
+from console.targets.models import Target
+from console.targets.selectors import given_endpoint, is_serving
 
 
 def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
@@ -59,6 +66,52 @@ def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None
         may_restart=spec.may_restart,
         signature=_own_name(target_id),
     )
+
+
+def read_config(target: Target) -> None:
+    """Fills in the settings of its command's --config file as they are now, without saving.
+
+    A target that is serving keeps those that it started with.
+    """
+    if not is_serving(target) and (command := _with_config(target)):
+        target.spec.engine.require_settable(command, target.knobs)
+        target.command = command.stored()
+
+
+def refresh_launch(target: Target) -> None:
+    """Before a job is planned, so that it reports the settings that the server will have."""
+    spec, stored = target.spec, target.spec.command
+    if not (stored and (command := _with_config(target))):
+        return
+    if not is_serving(target):
+        require_own_process(command.argv)  # An earlier release stored any command.
+        spec.engine.require_settable(command, spec.knobs)
+    elif stored.config and command.config not in ((), stored.config):
+        raise BadInput(
+            f"{spec.engine.syntax.config_path(command)} has changed since {target} began to serve, so its settings are "
+            "in doubt. Put the file back, or stop the target and start it again."
+        )
+    elif stored.config or spec.engine.apply(command, spec.knobs).argv != spec.command_with({}).argv:
+        return  # Another launch would have the reconciler restart it.
+    if command != stored:
+        target.command = command.stored()
+        if target.pk:
+            target.save(update_fields=["command"])
+
+
+def _with_config(target: Target) -> Command | None:
+    """None for a target that has no command, or takes it from a Deployment, whose files are out of reach."""
+    spec = target.spec
+    if not spec.command or spec.launcher.kubernetes:
+        return None
+    command, syntax = replace(spec.command, config=()), spec.engine.syntax
+    if syntax.reads_config and re.search(r" serve .*--config=\S+\.ya?ml", str(command)) and not is_serving(target):
+        raise BadInput(f"{spec.engine_name} ignores --config=FILE. Write a space in place of the =.", field="command")
+    if path := syntax.config_path(command):
+        text = read_file(spec.launcher, path, ssh_key=Secrets.unseal_or_empty(target.sealed_secrets).ssh_key)
+        command = command if text is None else syntax.with_config(command, text)
+        spec.engine.knobs_in(command)  # Settings that cannot be read are never stored.
+    return command
 
 
 def _own_name(subject: object) -> str:

@@ -10,6 +10,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import (
     DEFAULT_CACHE,
+    DEFAULT_COMPILE_CACHE,
     DEFAULT_IMAGE,
     Docker,
     LauncherSettings,
@@ -111,6 +112,27 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
             label="Model cache",
             hint="A folder or a volume. Blank: none.",
             initial=DEFAULT_CACHE,
+        ),
+    ] = None
+    docker_compile_cache: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="FOLDER",
+            help=f"for what vLLM compiles (default: the volume {DEFAULT_COMPILE_CACHE})",
+            label="Compile cache",
+            hint="A folder or a volume. Blank: vLLM compiles again at every start.",
+            initial=DEFAULT_COMPILE_CACHE,
+        ),
+    ] = None
+    docker_mounts: Annotated[
+        str | None,
+        Option(
+            group="docker",
+            metavar="FOLDER[:INSIDE],...",
+            help="read-only, such as a local model's",
+            label="Folders to mount",
+            hint="Read-only, for a local model or a config file. Such as /models, or /data/llama:/model,/etc/vllm.",
         ),
     ] = None
     kubernetes: Annotated[
@@ -313,8 +335,9 @@ class ServerRequest(Request, frozen=True, kw_only=True):
             metavar="NAME=--FLAG|NAME=env:VAR",
             help="a new knob",
             label="Declared knobs",
-            hint="More things to tune, one a line: block_size=--block-size, backend=env:VLLM_ATTENTION_BACKEND, or "
-            "eager=--enforce-eager switch. Add changes-output to one that can change what the model says. Admins only.",
+            hint="More things to tune, one a line: block_size=--block-size, backend=--attention-backend, or "
+            "eager=--enforce-eager switch; NAME=env:VARIABLE for a variable. Add changes-output to one that can change "
+            "what the model says. Admins only.",
             rows=2,
         ),
     ] = ()

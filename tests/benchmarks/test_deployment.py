@@ -19,11 +19,12 @@ def test_the_config_file_keeps_every_value_as_it_was_typed():
         "model": "org/model",
         "served-model-name": ["no", "007"],
         "enforce-eager": True,
+        "tensor-parallel-size": 2,
         "max-num-seqs": 64,
         "speculative-config": SPECULATION,
         "no-enable-prefix-caching": True,
     }
-    assert "# Also pass: -tp 2" in FORMS["vllm_config"]
+    assert '# Also pass: --api-key "$API_KEY"' in FORMS["vllm_config"]
 
 
 def test_containers_get_the_arguments_and_references_to_the_secrets():

@@ -65,6 +65,8 @@ SERVERS = [
         "docker_gpus": "0",
         "docker_shm_size": "16g",
         "docker_cache": "/models",
+        "docker_compile_cache": "/compiled",
+        "docker_mounts": "/data/llama:/model,/etc/vllm",
     },
     {
         "kubernetes": "serving/llama",
