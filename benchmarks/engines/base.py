@@ -25,6 +25,7 @@ class MetricNames:
     histograms: Names = field(default_factory=dict)  # One observation a request.
     gauges: Names = field(default_factory=dict)  # Requests that are running, and waiting.
     details: Names = field(default_factory=dict)  # The other gauges and counters that a run's report shows.
+    outcomes: Names = field(default_factory=dict)  # Counters as PromQL selects them: see monitoring/failures.py.
     usual_bounds: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Until a server has shown its own.
 
     @property

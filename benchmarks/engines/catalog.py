@@ -10,6 +10,7 @@ from benchmarks.server_info import EMULATOR_OWNER
 _LATENCY_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _TTFT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
 _TPOT_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_ROUTES = "/v1/(chat/completions|completions|responses|messages|embeddings)|/generate|/invocations"
 
 _SAME_NAMES = (
     "max_num_seqs",
@@ -100,6 +101,13 @@ VLLM = Engine(
             "draft_tokens": ["vllm:spec_decode_num_draft_tokens_total"],
             "acceptance_rate": ["vllm:spec_decode_draft_acceptance_rate"],
         },
+        outcomes={
+            "started": ["vllm:time_to_first_token_seconds_count"],
+            "broken": ['vllm:request_success_total{finished_reason=~"error|abort"}'],
+            "answered": [f'http_requests_total{{handler=~"{_ROUTES}",status=~"2.."}}'],
+            "rejected": [f'http_requests_total{{handler=~"{_ROUTES}",status=~"4.."}}'],
+            "refused": [f'http_requests_total{{handler=~"{_ROUTES}",status=~"5.."}}'],
+        },
         usual_bounds={"ttft": (*_TTFT_S, 2560), "tpot": _TPOT_S}
         | dict.fromkeys(("e2e", "queue", "prefill", "decode"), _LATENCY_S),
     ),
@@ -156,6 +164,11 @@ SGLANG = Engine(
             "prefix_hit_rate": ["sglang:cache_hit_rate"],
             "acceptance_rate": ["sglang:spec_accept_rate"],
         },
+        outcomes={
+            "aborted": ["sglang:num_aborted_requests_total"],
+            "rejected": [f'sglang:http_responses_total{{endpoint=~"{_ROUTES}",status_code=~"4[01]."}}'],
+            "refused": [f'sglang:http_responses_total{{endpoint=~"{_ROUTES}",status_code=~"5..|429"}}'],
+        },
     ),
 )
 
@@ -187,6 +200,10 @@ TGI = Engine(
             "output_tokens": ["tgi_request_generated_tokens"],
         },
         gauges={"running": ["tgi_batch_current_size"], "waiting": ["tgi_queue_size"]},
+        outcomes={
+            "rejected": ['tgi_request_failure{err=~"validation|template"}'],
+            "refused": ['tgi_request_failure{err=~"overloaded|generation|incomplete|dropped"}'],
+        },
     ),
 )
 

@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(
     r"(^|_)(API_?KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)|(^|_)(TOKEN|KEY|PASS|PASSWD|AUTH|AUTHORIZATION)$"
     r"|^(HFT|HF_T|HF_TOK?E?|API_K?E?)$"  # llama.cpp's -hft, and what argparse takes for --hf-token and --api-key.
 )
-_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@|://\S*[?&][\w-]*(token|key|sig|signature|secret|password|auth|code)=", re.I)
 # A pattern and no parser, so that JSON with a mistake in it gives nothing away either.
 _JSON_PAIR = re.compile(r"""(["'])(?P<key>[\w.-]+)\1\s*:\s*(["'])(?P<text>(?:\\.|(?!\3)[^\\])+)""")
 _NO_SECRET = re.compile(r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]")  # A variable, or a special token.
