@@ -219,3 +219,38 @@ def test_a_stopped_experiment_gives_what_it_finished(finished):
     assert findings.stopped
     assert len(findings.table.rows) == finished
     assert findings.reading[0] == f"Stopped after {finished} of 2 variants."
+
+
+WITH_A_FAULT = """format = 1
+title = "T"
+slo = "e2e:p99<=0.4s"
+engine.token_ms = 10
+traffic = { rate_rps = 20, duration_s = 160, output_tokens = "5..15" }
+show = { read = ["violations"] }
+[[variants]]
+name = "Sound"
+[[variants]]
+name = "Faulty"
+fleet.faults = [{ from_s = 30, to_s = %s, slowness = 8 }]
+"""
+
+
+def test_what_a_passing_fault_does_is_no_noise():
+    assert says(run(WITH_A_FAULT % 40), r"Violations: 0% in “Sound”; higher in “Faulty” \([56]\.\d+%\)")
+
+
+def test_a_wide_gap_that_cannot_be_proved_is_not_called_no_difference():
+    findings = run(WITH_A_FAULT % 30.4)
+    assert says(findings, "a gap that one run cannot tell from chance in “Faulty”")
+    assert not says(findings, "no difference")
+
+
+def test_a_stopped_sweep_speaks_only_of_the_loads_that_ran():
+    ran = []
+    sweep = 'variants = [{ name = "A" }, { name = "B", fleet.replicas = 2 }]\nsweep.traffic.rate_rps = [1, 2, 500]'
+    findings = run(SMALL + sweep, on_variant=lambda *_: ran.append(1), on_progress=lambda *_: len(ran) == 2)
+    assert findings.reading[:3] == [
+        "Stopped after 2 of 6 variants.",
+        "Not run: “A” (rate_rps = 500) and “B”.",
+        "The SLO is met in “A” (rate_rps = 1, 2).",
+    ]

@@ -1,6 +1,9 @@
 """A variant's figures, and whether two of them differ by more than noise."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,14 +17,17 @@ from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import percentiles_of_sorted
 from tuner.experiments.figures import SLO_FIGURES, Figure
 from tuner.experiments.file import Variant
+from tuner.simulator.fleet import Fault
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Result
 
 STRETCHES = 16
 MOMENTS = 60  # Points on a chart over time.
 _ALPHA = 0.02  # A reading makes many comparisons.
+_FAULT_ALPHA = 0.002  # Stricter, since the stretches of a short spell are less independent.
 _SMALLEST_CHANGE = 0.02
 _SMALLEST_CAPACITY_CHANGE = 0.08  # The search's precision on both sides, and what another seed moves it by.
+_COUNTS = ("hedges", "retries", "spilled", "degraded", "stragglers")
 _INSIDE = {"batch_size": "batch_size_mean", "attempts": "attempts_per_request"}
 
 
@@ -29,6 +35,7 @@ _INSIDE = {"batch_size": "batch_size_mean", "attempts": "attempts_per_request"}
 class Measure:
     value: float | None
     stretches: list[float | None] = field(default_factory=list)  # The same figure, for each part of the run.
+    in_faults: list[float | None] = field(default_factory=list)  # And for each part of the time that faults last.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +67,17 @@ def slo_of(variant: Variant, figure: Figure) -> Slo:
 
 
 def outcome_of(
-    variant: Variant, scenario: Scenario, result: Result, figures: list[Figure], timed: list[Figure]
+    variant: Variant,
+    scenario: Scenario,
+    result: Result,
+    figures: list[Figure],
+    timed: list[Figure],
+    faults: Sequence[Fault],
 ) -> VariantOutcome:
-    """`figures` may be any but capacity, which takes a search. Those in `timed` are followed over time."""
+    """`figures` may be any but capacity, which takes a search. Those in `timed` are followed over time.
+
+    `faults` are those of every variant, so that all are cut into the same stretches.
+    """
     records, report = result.records, result.report(scenario)
     window = find_window(records, scenario.load)
     edges_s = _edges_s(window, MOMENTS)
@@ -70,16 +85,25 @@ def outcome_of(
         variant=variant,
         scenario=scenario,
         report=report,
-        measures={each: _measure(records, report, window, each, slo_of(variant, each)) for each in figures},
+        measures={each: _measure(records, report, window, each, slo_of(variant, each), faults) for each in figures},
         times_s=((edges_s[:-1] + edges_s[1:]) / 2).tolist(),
         courses={each: _values(records, window, each, slo_of(variant, each), edges_s) for each in timed},
     )
 
 
-def _measure(records: Records, report: Report, window: Window, figure: Figure, slo: Slo) -> Measure:
+def _measure(
+    records: Records, report: Report, window: Window, figure: Figure, slo: Slo, faults: Sequence[Fault]
+) -> Measure:
     if figure.is_from_records:
-        whole = _values(records, window, figure, slo, np.array([window.start_s, window.end_s]))[0]
-        return Measure(value=whole, stretches=_values(records, window, figure, slo, _edges_s(window, STRETCHES)))
+        values, edges_s = partial(_values, records, window, figure, slo), _edges_s(window, STRETCHES)
+        from_s = max(min((each.from_s for each in faults), default=math.inf), edges_s[0])
+        to_s = min(max((each.to_s or math.inf for each in faults), default=0.0), edges_s[-1])
+        # The outer two parts hold the rest of the run.
+        in_faults = (
+            values(np.r_[from_s - 1, np.linspace(from_s, to_s, STRETCHES + 1), to_s + 1])[1:-1] if from_s < to_s else []
+        )
+        whole = values(np.array([window.start_s, window.end_s]))[0]
+        return Measure(value=whole, stretches=values(edges_s), in_faults=in_faults)
     inside = report["simulation"]
     if figure.latency:
         return Measure(value=inside["queue_ms"] and inside["queue_ms"][figure.latency[1]])
@@ -88,7 +112,10 @@ def _measure(records: Records, report: Report, window: Window, figure: Figure, s
 
 
 def differs(figure: Figure, before: Measure, after: Measure) -> bool:
-    """Variants get the same requests, so each stretch of one run is held against the same stretch of the other."""
+    """Variants get the same requests, so each stretch of one run is held against the same stretch of the other.
+
+    A passing fault fills too few of the run's stretches to show, so its own time is cut up and compared as well.
+    """
     assert before.value is not None
     assert after.value is not None
     change = after.value - before.value
@@ -96,12 +123,15 @@ def differs(figure: Figure, before: Measure, after: Measure) -> bool:
     if abs(change) <= smallest * max(before.value, after.value):
         return False
     if not figure.is_from_records:
-        return True
-    pairs = zip(before.stretches, after.stretches, strict=True)
+        return figure.kind not in _COUNTS or change**2 > 9 * (before.value + after.value)  # Three Poisson deviations.
+    whole, in_faults = (before.stretches, after.stretches), (before.in_faults, after.in_faults)
+    return _chance_of(change, *whole) <= _ALPHA / 2 or _chance_of(change, *in_faults) <= _FAULT_ALPHA / 2
+
+
+def _chance_of(change: float, before: list[float | None], after: list[float | None]) -> float:
+    pairs = zip(before, after, strict=False)  # A run that ends before the faults has none of their stretches.
     changes = [late - early for early, late in pairs if early is not None and late is not None and late != early]
-    if len(changes) < 2:
-        return False
-    return bool(wilcoxon(changes, alternative="greater" if change > 0 else "less").pvalue <= _ALPHA / 2)
+    return float(wilcoxon(changes, alternative="greater" if change > 0 else "less").pvalue) if len(changes) > 1 else 1.0
 
 
 def _edges_s(window: Window, parts: int) -> Floats:

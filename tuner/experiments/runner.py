@@ -13,7 +13,7 @@ from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings, make_chart, make_table
 from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, outcome_of, slo_of
 from tuner.experiments.overrides import Overrides
-from tuner.experiments.sentences import VIOLATIONS, read
+from tuner.experiments.sentences import VIOLATIONS, named, read
 from tuner.experiments.theory import find_curve, why_not
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Result
@@ -56,13 +56,15 @@ class _Runner:
         self._figures = [figure for figure in figures if figure.kind != "capacity"]
         self._capacities = [figure for figure in figures if figure.kind == "capacity"]
         self._timed = [find_figure(chart.figure) for chart in experiment.show.charts if chart.over_time]
+        self._faults = [fault for variant in experiment.variants for fault in variant.design.fleet.faults]
         self._simulations = 0  # Of the variant under way.
         self._guesses: dict[tuple[str, Figure], float] = {}  # Neighbours in a sweep have much the same capacity.
 
     def run(self, variant: Variant, scenario: Scenario) -> Result:
         self._simulations = 0
         result = self._simulate(scenario, variant.name)
-        outcome = outcome_of(variant, scenario, result, self._figures, self._timed + [VIOLATIONS] * bool(scenario.slo))
+        timed = self._timed + [VIOLATIONS] * bool(scenario.slo)
+        outcome = outcome_of(variant, scenario, result, self._figures, timed, self._faults)
         if self._capacities:
             outcome.measures.update(self._search(variant, scenario, result))
         self.outcomes.append(outcome)
@@ -113,7 +115,8 @@ def _findings(
     experiment: Experiment, overrides: Overrides, outcomes: list[VariantOutcome], caveats: list[tuple[str, str, str]]
 ) -> Findings:
     total, is_stopped = len(experiment.variants), len(outcomes) < len(experiment.variants)
-    reading = [f"Stopped after {len(outcomes)} of {total} variants."] * is_stopped
+    not_run = f"Not run: {named(experiment, experiment.variants[len(outcomes) :])}." if is_stopped else ""
+    reading = [f"Stopped after {len(outcomes)} of {total} variants.", not_run] * is_stopped
     warnings = [warning(*each) for each in (*overrides.caveats(experiment), *_grouped(caveats, len(outcomes)))]
     charts = []
     for spec in experiment.show.charts if outcomes else ():

@@ -1,17 +1,18 @@
 """Sentences about an experiment. Each is computed from its figures, so it holds for any file and any traffic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
 
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.units import format_span
 from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure, format_position, listed
-from tuner.experiments.file import Experiment
+from tuner.experiments.file import Experiment, Variant
 from tuner.experiments.outcomes import VariantOutcome, by_series, differs
 
 VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"
-_RELATIONS = {-1: "lower", 0: _NOISE, 1: "higher"}
+_UNSURE = "a gap that one run cannot tell from chance"
+_WIDE_GAP = 0.2  # Of the larger figure. Beyond it, a test that finds nothing is only too weak.
 _UNSURE_BUT_BROKEN = f"broken as simulated, though {INCONCLUSIVE} at 95% confidence,"
 _MANY_FAILURES = 0.01
 _RECOVERED_POINTS = 10.0  # Violations within so many points of those before the fault.
@@ -32,17 +33,19 @@ def read(experiment: Experiment, outcomes: list[VariantOutcome]) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
-def _named(experiment: Experiment, chosen: list[VariantOutcome], outcomes: list[VariantOutcome]) -> str:
-    parts, everything = [], by_series(outcomes)
-    for name, members in by_series(chosen).items():
-        positions = [_position(each) for each in members if each.variant.position is not None]
+def named(experiment: Experiment, chosen: Sequence[Variant]) -> str:
+    """A series' name alone stands for all of its variants, whether or not they ran."""
+    parts = []
+    for name in dict.fromkeys(each.series for each in chosen):
+        members, whole = ([each for each in group if each.series == name] for group in (chosen, experiment.variants))
+        positions = [format_position(each.position) for each in members if each.position is not None]
         at = f"{experiment.sweep_label} = {', '.join(positions)}"
         if not positions:
-            parts.append(f"“{members[0].variant.name}”")
+            parts.append(f"“{members[0].name}”")
         elif not name:
             parts.append(at)
         else:
-            parts.append(f"“{name}”" + ("" if len(members) == len(everything[name]) else f" ({at})"))
+            parts.append(f"“{name}”" + ("" if len(members) == len(whole) else f" ({at})"))
     return listed(parts)
 
 
@@ -60,14 +63,14 @@ def _verdicts(experiment: Experiment, outcomes: list[VariantOutcome]) -> str:
     }
     if not groups:
         return ""
-    named = next(iter(outcomes[0].variant.design.named_slos), "")
-    subject = f"The SLO ({named})" if named else "The SLO"
+    name, total = next(iter(outcomes[0].variant.design.named_slos), ""), len(experiment.variants)
+    subject = f"The SLO ({name})" if name else "The SLO"
     parts = []
     for verdict, chosen in groups.items():
-        if len(chosen) == len(outcomes):
+        if len(chosen) == total:
             return f"{subject} is {verdict}{' in every variant' * (len(outcomes) > 1)}".removesuffix(",") + "."
-        is_rest = verdict == MISSED and len(chosen) > 2 and sum(map(len, groups.values())) == len(outcomes)
-        parts.append(f"{verdict} in {'the rest' if is_rest else _named(experiment, chosen, outcomes)}")
+        is_rest = verdict == MISSED and len(chosen) > 2 and sum(map(len, groups.values())) == total
+        parts.append(f"{verdict} in {'the rest' if is_rest else named(experiment, [each.variant for each in chosen])}")
     return f"{subject} is {'; '.join(parts)}."
 
 
@@ -77,7 +80,7 @@ def _along_the_sweep(label: str, figure: Figure, series: dict[str, list[VariantO
         first, *others = [outcome for outcome in members if outcome.value(figure) is not None] or members[:1]
         where = f" in “{name}”" if name else ""
         if others and isinstance(first.variant.position, str | bool):  # Choices have no order, and so no trend.
-            parts = [f"{_RELATIONS[_change(figure, first, each)]}, {_at(label, figure, each)}" for each in others]
+            parts = [f"{_relation(figure, first, each)}, {_at(label, figure, each)}" for each in others]
             yield f"{figure.heading}{where}: {'; '.join([_at(label, figure, first), *parts])}."
         elif others:
             span = f"from {label} = {_position(first)} to {_position(others[-1])}"
@@ -95,9 +98,9 @@ def _trend(label: str, figure: Figure, members: list[VariantOutcome], where: str
         if _differ(figure, first, outcome) and _differ(figure, last, outcome)
     )
     early, late = figure.format(first.value(figure)), figure.format(last.value(figure))
-    if change := _change(figure, first, last):
-        return f"{'up' if change > 0 else 'down'} from {early} to {late}{where}{turns}"
-    return f"{_NOISE}{where} ({early} and {late}){turns}"
+    if _differ(figure, first, last):
+        return f"{'up' if _gain(figure, first, last) > 0 else 'down'} from {early} to {late}{where}{turns}"
+    return f"{_relation(figure, first, last)}{where} ({early} and {late}){turns}"
 
 
 def _at(label: str, figure: Figure, outcome: VariantOutcome) -> str:
@@ -116,7 +119,8 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Variant
     rivals = [outcome for outcome in outcomes if outcome.variant.position in (end, None)]
     subject = figure.heading + ("" if end is None else f" at {experiment.sweep_label} = {format_position(end)}")
     if len(rivals) == 1:
-        return "" if len(outcomes) > 1 else f"{subject}: {figure.format(rivals[0].value(figure))}."
+        where = f" in “{rivals[0].variant.series}”" if len(experiment.variants) > 1 and rivals[0].variant.series else ""
+        return "" if len(outcomes) > 1 else f"{subject}: {figure.format(rivals[0].value(figure))}{where}."
     base, *others = rivals
     if base.value(figure) is None and all(each.value(figure) is None for each in others):
         return f"{subject}: no data."
@@ -126,8 +130,7 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Variant
         if value is None or base.value(figure) is None:
             groups.setdefault(figure.format(value), []).append(name)
         else:
-            relation = _RELATIONS[_change(figure, base, outcome)]
-            groups.setdefault(relation, []).append(f"{name} ({figure.format(value)})")
+            groups.setdefault(_relation(figure, base, outcome), []).append(f"{name} ({figure.format(value)})")
     against = "; ".join(f"{relation} in {listed(names)}" for relation, names in groups.items())
     return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {against}."
 
@@ -149,7 +152,7 @@ def _widest_gap(rivals: list[Figure], outcomes: list[VariantOutcome]) -> str:
 
     widest, kind = max(outcomes, key=gap), rivals[0].kind
     if not gap(widest):
-        return f"Between the SLOs there is {_NOISE} in {kind}."
+        return f"No variant that ran shows a sure difference in {kind} between the SLOs."
     values = listed([f"{figure.format(widest.value(figure))} ({figure.scope})" for figure in rivals])
     return f"The SLOs disagree on {kind}, most in “{widest.variant.name}”: {values}."
 
@@ -223,5 +226,8 @@ def _gain(figure: Figure, before: VariantOutcome, after: VariantOutcome) -> floa
     return (late - early) / (max(early, late) or 1)
 
 
-def _change(figure: Figure, before: VariantOutcome, after: VariantOutcome) -> int:
-    return (1 if _gain(figure, before, after) > 0 else -1) if _differ(figure, before, after) else 0
+def _relation(figure: Figure, before: VariantOutcome, after: VariantOutcome) -> str:
+    gain = _gain(figure, before, after)
+    if _differ(figure, before, after):
+        return "higher" if gain > 0 else "lower"
+    return _UNSURE if abs(gain) > _WIDE_GAP else _NOISE
