@@ -143,8 +143,10 @@ def _why_unfit(run: Run) -> str:
         return f"has records that expired on {run.records_expired_at:%Y-%m-%d}"
     if not run.report["requests"]["ok"]:
         return "has no request that succeeded"
-    if warns(run.report, "client_limited"):
+    if warns(run.report, "client_limited", "client_delayed"):
         return "timed its load generator more than the server"
+    if warns(run.report, "tpot_unmeasured"):
+        return "got its replies all at once, which does not show how long a step takes"
     if run.scenario and (run.scenario["changed"] or msgspec.convert(run.scenario["fleet"], Fleet) != Fleet()):
         return "simulates more than one plain server"
     return ""

@@ -17,6 +17,7 @@ from console.whatif.question import Basis, ScenarioFile, Simulation
 from tuner.engine.profiles import MODELLED_KNOBS, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.overrides import Overrides
 from tuner.simulator.scenario import Scenario
+from tuner.twin.error import TwinError
 from tuner.twin.twin import Twin, cautions
 
 _NO_BUDGET = EngineSettings(max_num_batched_tokens=10**15)  # A free prompt must not wait for the next step.
@@ -50,9 +51,12 @@ class SimulatedEngine:
         """Without one, the share of the KV cache in use means nothing."""
         return self.twin.measured.reached_kv_limit if self.twin else self.basis.kind != "textbook"
 
-    def warnings(self, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
-        notes = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
-        return notes + (cautions(self.twin, settings=settings, records=records, report=report) if self.twin else [])
+    def warnings(self, scenario: Scenario, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
+        found = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
+        if self.twin:
+            found += cautions(self.twin, settings=scenario.settings, records=records, report=report)
+            found += TwinError(self.twin, scenario, report).warnings()
+        return found
 
 
 def unfitted_engine(basis: Basis, knobs: Knobs) -> SimulatedEngine:

@@ -9,7 +9,6 @@ from django.utils import timezone
 from benchmarks.errors import BadInput, Stopped
 from benchmarks.options import changed_in
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.wording import warns
 from benchmarks.server_info import ServerInfo
 from benchmarks.units import format_span
 from console.jobs.claims import Claim
@@ -23,12 +22,11 @@ from console.whatif.models import WhatIf
 from console.whatif.question import Basis, Capacity, ScenarioFile
 from console.workloads.services import with_data
 from tuner.capacity.planner import plan_capacity
-from tuner.capacity.traffic_search import scaled, simulate_or_stop
 from tuner.experiments.file import parse_experiment
 from tuner.policies.settings import format_setting
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Progress, Result, simulate
-from tuner.twin.twin import OUTSIDE_RANGE
+from tuner.twin.error import TwinError
 
 _PROGRESS_INTERVAL_S = 0.5
 
@@ -83,7 +81,9 @@ def _plan(
     what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine, price_per_hour: float | None
 ) -> None:
     claim.phase("Searching for the fewest replicas")
-    plan = plan_capacity(scenario, price_per_replica_hour=price_per_hour, on_progress=_Reporter(claim))
+    plan = plan_capacity(
+        scenario, price_per_replica_hour=price_per_hour, twin=engine.twin, on_progress=_Reporter(claim)
+    )
     replicas = plan.replicas and plan.replicas + scenario.fleet.fallback_replicas
     hardware = {
         "gpus": replicas and _fleet_gpus(what_if.basis, replicas),
@@ -96,18 +96,6 @@ def _plan(
     shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1].replicas).chosen(scenario)
     assert shown
     _simulate(what_if, claim, shown, engine)
-    if engine.twin and plan.headroom and what_if.run and not warns(what_if.run.report, OUTSIDE_RANGE):
-        _check_headroom(what_if, claim, scaled(shown, 1 + plan.headroom), engine)
-
-
-def _check_headroom(what_if: WhatIf, claim: Claim, fullest: Scenario, engine: SimulatedEngine) -> None:
-    """The traffic that was asked about may be like the twin's runs, and that at the end of the headroom far from it."""
-    claim.phase("Checking the headroom against the twin's runs")
-    result, plan = simulate_or_stop(fullest, lambda share: claim.should_stop()), what_if.plan or {}
-    for each in engine.warnings(fullest.settings, result.records, result.report(fullest)):
-        if each["code"] == OUTSIDE_RANGE:
-            caution = each | {"message": f"With the headroom used up: {each['message']}"}
-            claim.save(what_if, plan=plan | {"warnings": [*plan["warnings"], caution]})
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
@@ -117,7 +105,9 @@ def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: S
 
     def heed_twin(variant: str, scenario: Scenario, result: Result) -> None:
         if engine and engine.twin:
-            for each in engine.warnings(scenario.settings, result.records, result.report(scenario)):
+            report = TwinError(engine.twin, scenario, result.report(scenario)).allowed_for()
+            doubts = [each for each in report["warnings"] if each["code"] == "twin_error"]
+            for each in doubts + engine.warnings(scenario, result.records, report):
                 cautions.setdefault(each["code"], each | {"message": f"{variant}: {each['message']}"})
 
     claim.phase("Simulating the variants")
@@ -153,7 +143,9 @@ def _store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Simula
             raise Stopped
         raise BadInput("No request was due in the window. Raise the rate or the duration, or shorten the warm-up.")
     report = result.added_to(fields["report"])
-    report["warnings"] += engine.warnings(scenario.settings, result.records, report)
+    if engine.twin:
+        report = TwinError(engine.twin, scenario, report).allowed_for()
+    report["warnings"] += engine.warnings(scenario, result.records, report)
     fields["report"] = report | {"scenario": _described(scenario, engine), "twin": what_if.twin}
     for name, value in fields.items():
         setattr(run, name, value)

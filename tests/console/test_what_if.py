@@ -23,7 +23,7 @@ from console.whatif.models import WhatIf
 from console.whatif.question import Simulation
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 from console.whatif.services import ask
-from console.whatif.summaries import AnswerRow, AnswerTable, warnings_of
+from console.whatif.summaries import AnswerRow, AnswerTable
 from console.workloads.models import StoredFile, StoredWorkload
 from tuner.policies.settings import Policies, format_setting, parse_policies
 
@@ -177,12 +177,13 @@ def test_a_capacity_plan_names_the_fewest_replicas_and_keeps_their_run(operator_
 
 
 @pytest.mark.slow
-def test_a_plan_warns_when_only_its_headroom_is_beyond_what_the_twin_saw(measured, answered, target):
+def test_a_plan_promises_no_headroom_beyond_what_the_twin_saw(measured, answered, target):
     question = {"question": "capacity", "source": "runs", "runs": [measured(target).pk], "duration_s": "30"}
     what_if = answered(**question, objectives="e2e:p90<=500ms")
     assert not warns(what_if.run.report, "outside_measured_range")
-    (caution,) = (each["message"] for each in warnings_of(what_if) if each["code"] == "outside_measured_range")
-    assert ("With the headroom used up" in caution, "batches reach" in caution) == (True, True)
+    plan = what_if.plan
+    assert (plan["outcome"], "the twin is off by up to" in plan["headline"]) == ("found", True)
+    assert plan["headroom"] < 0.5 < plan["headroom_as_simulated"]
 
 
 @pytest.mark.slow

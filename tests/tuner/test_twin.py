@@ -10,6 +10,8 @@ from benchmarks.workloads.spec import Load, Workload
 from tests.support.engine_suite import LARGE
 from tests.support.twin_runs import observed, simulated
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings
+from tuner.simulator.scenario import Scenario
+from tuner.twin.error import TwinError
 from tuner.twin.fit import fit_twin
 from tuner.twin.twin import Twin, cautions
 
@@ -34,7 +36,9 @@ def prediction_error(twin, profile, load, workload=CHAT, **knobs):
 def said(twin, load, workload=CHAT, **knobs):
     settings = replace(twin.settings, **knobs)
     records, report = simulated(twin.profile, settings, workload, load)
-    return {each["code"]: each["message"] for each in cautions(twin, settings=settings, records=records, report=report)}
+    error = TwinError(twin, Scenario(profile=twin.profile, settings=settings, workload=workload, load=load), report)
+    found = cautions(twin, settings=settings, records=records, report=report) + error.warnings()
+    return {each["code"]: each["message"] for each in found}
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from benchmarks.errors import BadInput, Stopped
 from benchmarks.reports.footprint import cost_per_million
+from benchmarks.reports.objectives import INCONCLUSIVE
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_digits, format_ms, format_share, format_span
 from benchmarks.workloads.spec import MAX_DURATION_S
 from tuner.capacity.traffic_search import (
+    PRECISION,
     Bracket,
     Standard,
     TrafficSearch,
@@ -30,6 +32,8 @@ from tuner.capacity.traffic_search import (
 from tuner.simulator.fleet import MAX_REPLICAS
 from tuner.simulator.scenario import Scenario, check_context
 from tuner.simulator.simulation import Result
+from tuner.twin.error import TwinError
+from tuner.twin.twin import Twin, other_work
 
 _FIRST_STEP = 1.15
 _USUAL_SIMULATIONS = 12
@@ -39,7 +43,7 @@ _MOST_REQUESTS_ADDED = 100_000
 _SECOND_LOOK = 6.0  # Times as long, for a load whose slow swings left the verdict open.
 _WORTH_A_SECOND_LOOK = 1.1  # Traffic that is within the SLO as simulated, over that which surely is.
 
-# "inconclusive": too few requests to tell. "impossible": no number of replicas meets the SLO.
+# "inconclusive": too little evidence. "impossible": no number of replicas meets the SLO.
 PlanOutcome = Literal["found", "inconclusive", "impossible", "stopped"]
 
 
@@ -115,11 +119,15 @@ def plan_capacity(
     scenario: Scenario,
     *,
     price_per_replica_hour: float | None = None,
+    twin: Twin | None = None,
     on_progress: Callable[[str, float], bool] | None = None,
 ) -> CapacityPlan:
-    """The scenario's own number of replicas is ignored. `on_progress` returns True to stop."""
+    """The scenario's own number of replicas is ignored. `on_progress` returns True to stop.
+
+    If its engine is a `twin`, a fleet and its headroom must pass with that twin's error added.
+    """
     check_plan(scenario, price_per_replica_hour=price_per_replica_hour)
-    planner = _Planner(scenario, on_progress or (lambda label, share: False))
+    planner = _Planner(scenario, twin, on_progress or (lambda label, share: False))
     try:
         return planner.plan(price_per_replica_hour)
     except Stopped:
@@ -131,18 +139,20 @@ class _FleetRun:
 
     def __init__(self, scenario: Scenario, result: Result, per_replica_rps: float | None) -> None:
         self.scenario, self.report = scenario, result.report(scenario)
+        self.doubt = ""  # Why it may miss the SLO that it meets as simulated.
+        self.unchecked: list[str] = []  # How it differs from all the runs that its twin was checked on.
         self.backlog = backlog(scenario, self.report, per_replica_rps)
         self.most_useful = _most_useful_replicas(scenario, result)
 
     def passes(self, standard: Standard) -> bool:
-        return holds(self.report, standard) and not self.backlog
+        return holds(self.report, standard) and not self.backlog and not (standard == "met" and self.doubt)
 
     def as_tried(self) -> TriedFleet:
         report, reason = self.report, self._why_it_fails()
         return TriedFleet(
             replicas=self.scenario.fleet.replicas,
             passes=not reason,
-            verdict=report["verdict"],
+            verdict=INCONCLUSIVE if self.doubt else report["verdict"],
             reason=reason,
             attainment=report["attainment"],
             goodput_rps=report["goodput_rps"],
@@ -156,12 +166,13 @@ class _FleetRun:
         if missed := next((each for each in self.report["objectives"] if not each["within"]), None):
             share = format_share(missed["misses"] / missed["count"])
             return f"{share} of requests failed or were over the limit of {missed['label']}."
-        return self.backlog or _short_of_requests(self.report) or "Within the SLO, but not at 95% confidence."
+        reason = self.backlog or self.doubt or _short_of_requests(self.report)
+        return reason or "Within the SLO, but not at 95% confidence."
 
 
 class _Planner:
-    def __init__(self, asked: Scenario, on_progress: Callable[[str, float], bool]) -> None:
-        self._asked, self._scenario, self._on_progress = asked, _lengthened(asked), on_progress
+    def __init__(self, asked: Scenario, twin: Twin | None, on_progress: Callable[[str, float], bool]) -> None:
+        self._asked, self._scenario, self._twin, self._on_progress = asked, _lengthened(asked), twin, on_progress
         self._warnings: list[dict[str, str]] = []
         self._lengthening, self._may_lengthen = 1.0, _second_look(self._scenario)
         self._rate_rps = offered_rps(self._scenario) or 0.0
@@ -176,23 +187,31 @@ class _Planner:
         )
         guess = math.ceil(self._rate_rps / self._per_replica_rps) if self._per_replica_rps else 1
         within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
-        if within and self._may_lengthen > 1 and not self._runs[within].passes("met"):
+        if within and self._may_lengthen > 1 and not holds(self._runs[within].report, "met"):
             self._lengthening, self._may_lengthen = self._may_lengthen, 1.0
             self._scenario, self._runs = _stretched(self._scenario, self._lengthening), {}
             within = self._fewest("within", start=within)
         if within is None:
-            return self.ending(*_without_replicas(self._runs[max(self._runs)]))
-        short = _short_of_requests(self._runs[within].report)
-        met = None if short else self._fewest("met", start=within)
-        replicas = met or within
-        report = self._runs[replicas].report
+            return self._without_replicas(self._runs[max(self._runs)])
+        doubt = _short_of_requests(self._runs[within].report)
+        met = None if doubt else self._fewest("met", start=within)
+        run = self._runs[replicas := met or within]
+        if run.unchecked:
+            met, doubt = None, f"The twin's error there is unknown: {'; '.join(run.unchecked)}. Measure such a run."
+        report = run.report
         headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
+            error = self._twin and TwinError(self._twin, run.scenario, report).describe()
             headline = _met_headline(
-                met=met, within=within, rate_rps=self._rate_rps, headroom=headroom, as_simulated=as_simulated
+                met=met,
+                within=within,
+                rate_rps=self._rate_rps,
+                headroom=headroom,
+                as_simulated=as_simulated,
+                error=error,
             )
         else:
-            headline = _unproven_headline(within=within, rate_rps=self._rate_rps, doubt=short)
+            headline = _unproven_headline(within=replicas, rate_rps=self._rate_rps, doubt=doubt or run.doubt)
         self._warnings += report["warnings"]
         paid, price = replicas + self._scenario.fleet.fallback_replicas, price_per_replica_hour
         return self.ending(
@@ -218,6 +237,38 @@ class _Planner:
             **found,
         )
 
+    def _without_replicas(self, largest: _FleetRun) -> CapacityPlan:
+        """Why even the largest fleet that was tried does not pass."""
+        report, replicas = largest.report, largest.scenario.fleet.replicas
+        if unjudged := next((each for each in report["objectives"] if not each["count"]), None):
+            return self.ending("inconclusive", f"No request counts towards {unjudged['label']}. Change the objective.")
+        if largest.backlog and report["within_slo"]:
+            return self.ending("impossible", f"Even {_count_replicas(replicas)} fall behind. {largest.backlog}")
+        headline = f"No number of replicas meets this SLO, because {_obstacle(largest)}."
+        error = self._twin and TwinError(self._twin, largest.scenario, report)
+        if error and error.allowed_for()["verdict"] != report["verdict"]:
+            return self.ending("inconclusive", f"{headline} {error.describe()}, which could change that.")
+        return self.ending("impossible", headline)
+
+    def _twin_doubt(self, scenario: Scenario, report: Report) -> str:
+        """Why a simulation that meets the SLO may not, with the twin's error at its load added."""
+        if not self._twin:
+            return ""
+        error = worst_case = TwinError(self._twin, scenario, report)
+        if error.excess_throughput > 1 + PRECISION:  # To a slower server, this traffic is as much as more would be.
+            scenario = scaled(scenario, error.excess_throughput)
+            report = self._simulate(scenario, "Allowing for the twin's error").report(scenario)
+            worst_case = TwinError(self._twin, scenario, report)
+        keeps_up = holds(report, "met") and not backlog(scenario, report, self._per_replica_rps)
+        if keeps_up and not any(map(worst_case.could_overturn, report["objectives"])):
+            return ""
+        return f"{error.describe()}, which could break the SLO."
+
+    def _headroom_doubt(self, scenario: Scenario, report: Report) -> str:
+        """No headroom is promised at a load where the twin's error is unknown."""
+        beyond = self._twin and TwinError(self._twin, scenario, report).beyond_checks
+        return beyond or self._twin_doubt(scenario, report)
+
     def _fewest(self, standard: Standard, *, start: int) -> int | None:
         """Strides that grow until they cross the answer, and then bisection."""
         failing, passing, step = self._least - 1, start, _FIRST_STEP
@@ -235,7 +286,12 @@ class _Planner:
         if replicas not in self._runs:
             scenario = self._scenario.on_replicas(replicas)
             result = self._simulate(scenario, f"Trying {_count_replicas(replicas)}")
-            self._runs[replicas] = _FleetRun(scenario, result, self._per_replica_rps)
+            run = _FleetRun(scenario, result, self._per_replica_rps)
+            if (twin := self._twin) and run.passes("met"):
+                run.doubt = self._twin_doubt(scenario, run.report)
+                other = other_work(twin, settings=scenario.settings, records=result.records, report=run.report)
+                run.unchecked = list(filter(None, [TwinError(twin, scenario, run.report).beyond_checks, *other]))
+            self._runs[replicas] = run
         return self._runs[replicas]
 
     def _headroom(self, replicas: int, standard: Standard) -> tuple[float, float]:
@@ -248,6 +304,7 @@ class _Planner:
                 standard=standard,
                 run=lambda each: self._simulate(each, f"Finding the headroom of {_count_replicas(replicas)}"),
                 per_replica_rps=self._per_replica_rps,
+                doubt=self._headroom_doubt if standard == "met" else lambda scenario, report: "",
             ).highest_multiple(scenario.slo, start=start)
 
         scenario = self._scenario.on_replicas(replicas)
@@ -346,15 +403,21 @@ def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
     return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
 
 
-def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float) -> str:
+def _met_headline(
+    *, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float, error: str | None
+) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
     rate = format_digits(rate_rps, 4)
+    surely = "as far as the twin can be trusted" if error else "at 95% confidence"
     headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate} req/s"
     headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
     if 1 + as_simulated > _WORTH_A_SECOND_LOOK * (1 + headroom):
-        headline += f" at 95% confidence, and {_percent(as_simulated)} as simulated"
+        headline += f" {surely}, and {_percent(as_simulated)} as simulated"
+    if error:
+        headline += f". {error}, which is allowed for"
     if within < met:
-        return f"{headline}. With {within:,} it is within the SLO as simulated, but not at 95% confidence."
+        doubt = "not with that error and chance allowed for" if error else "not at 95% confidence"
+        headline += f". With {within:,} it is within the SLO as simulated, but {doubt}"
     return f"{headline}."
 
 
@@ -362,16 +425,6 @@ def _unproven_headline(*, within: int, rate_rps: float, doubt: str) -> str:
     doubt = doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
     rate = format_digits(rate_rps, 4)
     return f"With {_count_replicas(within)}, {rate} req/s is within the SLO as simulated. {doubt}"
-
-
-def _without_replicas(largest: _FleetRun) -> tuple[PlanOutcome, str]:
-    """Why even the largest fleet that was tried does not pass."""
-    report, replicas = largest.report, largest.scenario.fleet.replicas
-    if unjudged := next((each for each in report["objectives"] if not each["count"]), None):
-        return "inconclusive", f"No request counts towards {unjudged['label']}. Change the objective."
-    if largest.backlog and report["within_slo"]:
-        return "impossible", f"Even {_count_replicas(replicas)} fall behind. {largest.backlog}"
-    return "impossible", f"No number of replicas meets this SLO, because {_obstacle(largest)}."
 
 
 def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:

@@ -165,7 +165,10 @@ class TrafficSearch:
         standard: Standard,
         run: Simulate,
         per_replica_rps: float | None,
+        doubt: Callable[[Scenario, Report], str] = lambda scenario, report: "",
     ) -> None:
+        """`doubt` gives any further reason why a simulation that holds should not pass."""
+        self._doubt = doubt
         self._scenario, self._standard, self._run, self._per_replica_rps = scenario, standard, run, per_replica_rps
         self._passed: dict[Slo, dict[float, bool]] = {slo: {} for slo in slos}
 
@@ -194,7 +197,8 @@ class TrafficSearch:
         scenario = scaled(self._scenario, multiple)
         for slo, passed in self._passed.items():
             report = result.report(replace(scenario, slo=slo))
-            passed[multiple] = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
+            keeps_up = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
+            passed[multiple] = keeps_up and not self._doubt(scenario, report)
 
     def _bracket(self, slo: Slo) -> Bracket:
         """A pass above a failure was luck, and does not count."""

@@ -14,8 +14,7 @@ from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
 from tuner.twin.stretch import Stretch, Timings, latencies_s
 
 OUTSIDE_RANGE = "outside_measured_range"
-_MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
-_POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.
+MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
 _SOME_HITS = 0.05
 _SAMPLED_ROWS = 100_000
 
@@ -106,36 +105,27 @@ def summary_of(fitted: Sequence[Check], held_out: Sequence[Check], *, is_one_run
 
 def cautions(twin: Twin, *, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
     """Warnings for a prediction: `settings` are those simulated, and `records` and `report` what came of it."""
-    metrics, found = report.get("server_metrics") or {}, []
-    if beyond := [
-        *_beyond_batches(twin, settings, metrics),
-        *_beyond_lengths(twin.measured, records),
-        *_beyond_knobs(twin.measured, settings, metrics),
-    ]:
-        message = (
-            f"This goes beyond what the twin was fitted to: {'; '.join(beyond)}. Measure a run like it, and fit again."
-        )
-        found.append(warning(OUTSIDE_RANGE, message))
-    for checks, where in ((twin.fitted, "that it was fitted to"), (twin.held_out, "left out of its fit")):
-        errors = _typical_errors(checks)
-        if poor := [f"{label} by {error:.0%}" for label, error in errors.items() if error > _POOR[label[:3] == "p99"]]:
-            message = (
-                f"On requests {where}, the twin misses {', '.join(poor)}, so its predictions may be as far off. "
-                "The server's speed may have drifted, or it may not batch as vLLM does. Fit to longer, recent runs."
-            )
-            return [*found, warning("poor_fit", message)]
-    return found
+    batches = _beyond_batches(twin, settings, report.get("server_metrics") or {})
+    beyond = "; ".join([*batches, *other_work(twin, settings=settings, records=records, report=report)])
+    message = f"This goes beyond what the twin was fitted to: {beyond}. Measure a run like it, and fit again."
+    return [warning(OUTSIDE_RANGE, message)] if beyond else []
+
+
+def other_work(twin: Twin, *, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[str]:
+    """How a prediction's requests and knobs differ from all that the twin was checked on."""
+    metrics = report.get("server_metrics") or {}
+    return [*_beyond_lengths(twin.measured, records), *_beyond_knobs(twin.measured, settings, metrics)]
 
 
 def _beyond_batches(twin: Twin, settings: EngineSettings, metrics: dict[str, Any]) -> Iterator[str]:
     measured = twin.measured
     most, mean = metrics.get("running_max"), metrics.get("running_mean")
-    if most and most > _MARGIN * measured.most_sequences:
+    if most and most > MARGIN * measured.most_sequences:
         yield f"batches reach {most:,.0f} sequences, and the runs' reached {measured.most_sequences:,}"
     if mean is not None and 2 * max(mean, 1) < measured.fewest_sequences:
         yield f"batches average {mean:.1f} sequences, and the runs' seldom fell below {measured.fewest_sequences:g}"
     kv_tokens = (metrics.get("kv_usage_max") or 0) * settings.kv_tokens(twin.profile)
-    if kv_tokens > _MARGIN * measured.most_kv_tokens:
+    if kv_tokens > MARGIN * measured.most_kv_tokens:
         held = f"the KV cache holds up to {kv_tokens:,.0f} tokens, and the runs' held {measured.most_kv_tokens:,}"
         if measured.reached_kv_limit:
             yield held
@@ -150,7 +140,7 @@ def _beyond_lengths(measured: MeasuredRange, records: Records) -> Iterator[str]:
     for noun, (least, most) in (("prompt", measured.prompt_tokens), ("output", measured.output_tokens)):
         if len(tokens := sample[f"{noun}_tokens"][sample.ok]):
             typical, long = np.percentile(tokens, [50, 99])
-            if long > _MARGIN * most or 2 * typical < least:
+            if long > MARGIN * most or 2 * typical < least:
                 had = f"{least:,}" if least == most else f"{least:,} to {most:,}"
                 yield f"{noun}s have {typical:,.0f} tokens at p50 and {long:,.0f} at p99, and the runs' had {had}"
 

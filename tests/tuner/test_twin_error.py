@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.support.simulating import TEN_MS, scenario_of
+from tuner.capacity.planner import plan_capacity
+from tuner.engine.profiles import EngineSettings
+from tuner.simulator.simulation import simulate
+from tuner.twin.error import TwinError
+from tuner.twin.twin import Check, CheckedFigure, MeasuredRange, Twin
+
+# A request takes 100 ms alone, and 3 ms a token more beside each other one.
+ENGINE = replace(TEN_MS, sequence_s=0.003)
+PLANNED = {"profile": ENGINE, "places": 64, "rate_rps": 60, "arrivals": "constant", "duration_s": 20}
+
+
+def checked(in_flight, *, e2e=1.0, throughput=1.0):
+    """A run that took `e2e` times as long as its twin said, and finished `throughput` times as many."""
+    predicted = {"throughput": (in_flight, throughput), "e2e_p50": (1000, e2e), "e2e_p99": (1000, e2e)}
+    figures = (
+        CheckedFigure(name=name, label=name, unit="", measured=value * times, predicted=value, error=1 / times - 1)
+        for name, (value, times) in predicted.items()
+    )
+    return Check(run="", requests=100, figures=tuple(figures))
+
+
+def twin_of(*checks, output_tokens=(10, 10)):
+    measured = MeasuredRange(
+        most_sequences=64,
+        prompt_tokens=(8, 8),
+        output_tokens=output_tokens,
+        most_kv_tokens=10**6,
+        reached_kv_limit=False,
+        knobs={},
+    )
+    unused = {"inferred": (), "runs": (), "simulated": True, "summary": ""}
+    return Twin(profile=ENGINE, settings=EngineSettings(), fitted=checks, held_out=(), measured=measured, **unused)
+
+
+def plan_on(twin, slo="e2e:p90<=300ms"):
+    return plan_capacity(scenario_of(**PLANNED, slo=slo), twin=twin)
+
+
+LIGHT_AND_TRUE = [checked(1), checked(1.1), checked(1.2)]
+
+
+def test_a_true_twin_changes_no_plan():
+    plan, plain = plan_on(twin_of(checked(1), checked(50))), plan_on(None)
+    assert (plan.outcome, plan.replicas, plan.headroom) == ("found", plain.replicas, plain.headroom)
+    assert "off by up to 0%" in plan.headline
+
+
+@pytest.mark.parametrize("fault", [{"e2e": 1.72}, {"throughput": 0.6}])
+@pytest.mark.slow
+def test_a_plan_allows_for_the_error_at_its_own_load_though_the_median_is_none(fault):
+    plan = plan_on(twin_of(*LIGHT_AND_TRUE, checked(4, **fault), checked(8, **fault)))
+    assert (plan_on(None).replicas, plan.outcome) == (3, "found")
+    assert plan.replicas > 3
+    assert "With 3 it is within the SLO as simulated, but not with that error" in plan.headline
+    three = next(each for each in plan.tried if each.replicas == 3)
+    assert (three.verdict, "the twin is off by up to" in three.reason) == ("inconclusive", True)
+
+
+def test_an_error_at_another_load_buys_no_replica():
+    plan = plan_on(twin_of(checked(1, e2e=2), checked(3), checked(10), checked(200, e2e=5)))
+    assert (plan.outcome, plan.replicas) == ("found", 3)
+
+
+@pytest.mark.slow
+def test_headroom_ends_where_the_twins_checks_do():
+    plan = plan_on(twin_of(checked(1), checked(5)), slo="e2e:p90<=1s")
+    assert plan.outcome == "inconclusive"
+    assert "the busiest run had about 5.0" in plan.headline
+    light = plan_capacity(scenario_of(**PLANNED | {"rate_rps": 10}, slo="e2e:p90<=1s"), twin=twin_of(checked(2)))
+    assert (light.outcome, light.replicas) == ("found", 1)
+    assert light.headroom < 0.6 < 1 < light.headroom_as_simulated
+
+
+def test_a_plan_for_requests_unlike_the_runs_is_inconclusive():
+    plan = plan_on(twin_of(checked(50), output_tokens=(2, 4)))
+    assert (plan.outcome, "outputs have 10 tokens" in plan.headline) == ("inconclusive", True)
+
+
+def test_a_twin_that_overstates_latency_does_not_call_an_slo_impossible():
+    assert plan_on(twin_of(checked(1)), slo="e2e:p90<=100ms").outcome == "impossible"
+    assert plan_on(twin_of(checked(1, e2e=0.5)), slo="e2e:p90<=100ms").outcome == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("limit", "e2e", "verdict"),
+    [("150ms", 1.05, "met"), ("150ms", 1.3, "inconclusive"), ("100ms", 0.9, "missed"), ("100ms", 0.7, "inconclusive")],
+)
+def test_a_simulation_keeps_only_a_verdict_that_its_twins_error_cannot_overturn(limit, e2e, verdict):
+    scenario = scenario_of(**PLANNED | {"rate_rps": 5}, slo=f"e2e:p90<={limit}")  # Each takes 130 ms.
+    error = TwinError(twin_of(checked(1, e2e=e2e)), scenario, simulate(scenario).report(scenario))
+    report = error.allowed_for()
+    assert report["verdict"] == verdict
+    assert ("twin_error" in [each["code"] for each in report["warnings"]]) == (verdict == "inconclusive")
