@@ -111,7 +111,7 @@ def verdict_cell(verdict: str | None) -> Cell:
 
 def error_share(result: Measurement) -> str:
     """Rounded up, so that a few failures never read as none."""
-    return f"{math.ceil((result.error_rate or 0) * 10_000 - 1e-6) / 100:g}%"
+    return "no data" if result.error_rate is None else f"{math.ceil(result.error_rate * 10_000 - 1e-6) / 100:g}%"
 
 
 def _group_name(group: Group) -> str:

@@ -102,7 +102,9 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
     if study.is_sweep:
         return run_factsheet(shown, inputs)
     sheet, baseline = run_factsheet(shown, inputs), study.baseline
-    has_before = baseline and baseline != shown and baseline.report and baseline.report["requests"]["sent"]
+    if study.plan.seeks_capacity or baseline == shown:  # A capacity's baseline is only where the search began.
+        baseline = None
+    has_before = baseline and baseline.report and baseline.report["requests"]["sent"]
     unfinished = [f"The study {'was ' * (study.state in (State.PAUSED, State.STOPPED))}{study.state} before its end."]
     advice = [admission_advice(shown)] if study.best else ["The figures are those of the nearest trial."]
     remarks = [*unfinished * (study.state != State.COMPLETED), *sheet.remarks, *gain_sentences(study), *advice]
@@ -110,7 +112,7 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
     confirmed = "was then" if (study.findings or {}).get("confirmed") else "was not"
     search = (
         f"The {study.plan.strategy} search made {trials} trials. The setting shown {confirmed} measured again on fresh "
-        "requests. Before is the study's baseline."
+        "requests." + " Before is the study's baseline." * bool(has_before)
     )
     return replace(
         sheet,

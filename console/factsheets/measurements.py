@@ -28,6 +28,7 @@ from console.runs.summaries import latency_rows
 def measurement_of(run: Run, inputs: Inputs) -> Measurement:
     report, curves = run.report or {}, (run.charts or {}).get("distribution", {})
     requests = report["requests"]
+    ended = requests["ok"] + requests["failed"]
     findings = run.study.findings if run.study and not run.study.is_sweep else None
     warnings = report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else [])
     if run.error:
@@ -48,7 +49,7 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         window_s=report["window"]["span_s"],
         requests=requests["sent"],
         failed=requests["failed"],
-        error_rate=requests["failed"] / requests["sent"] if requests["sent"] else None,
+        error_rate=requests["failed"] / ended if ended else None,
         errors=msgspec.convert(report["errors"], list[Failure]),
         latencies=[_latency(row["metric"], row["figures"], curves) for row in latency_rows(report) if row["figures"]],
         objectives=msgspec.convert(report["objectives"], list[Objective]),

@@ -52,6 +52,16 @@ class Version(Audited):
         return read_factsheet(self.shared_document if shared else self.document)
 
 
+class FormerSecret(models.Model):
+    """Enough to recognise a key that a target once had, and not to recover it."""
+
+    digest = fields.CharField(max_length=64, unique=True)
+    length = models.PositiveBigIntegerField()
+
+    def __str__(self) -> str:
+        return f"Former secret {self.pk}"
+
+
 def new_token() -> str:
     return secrets.token_urlsafe(24)
 

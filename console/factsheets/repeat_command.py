@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.options import Option, options_of, to_repeat
+from benchmarks.urls import WITHHELD
 from console.runs.models import LoadJob, Run
 from console.runs.requests import BenchmarkRequest
 from console.studies.models import Study
@@ -63,7 +64,7 @@ def _server(job: LoadJob, knobs: Knobs) -> Values:
     if spec.launcher.kubernetes:
         where: Values = {"knobs": spec.knobs | engine_part(knobs)}
     else:
-        where = {"launch": str(spec.command_with(knobs))} if spec.command else {"url": spec.url}
+        where = {"launch": str(spec.command_with(knobs))} if spec.command else {"url": spec.url.removesuffix(WITHHELD)}
     own = {"engine": spec.engine_name, "power_url": spec.power_url.partition("?")[0]}  # A query may hold a token.
     names = (name for name in options_of(ServerRequest) if name in PLAIN_OPTIONS and name not in _NO_PART_OF_THE_RESULT)
     plain = {name: own[name] if name in own else getattr(spec, name) for name in names}

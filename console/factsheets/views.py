@@ -34,17 +34,17 @@ def index(request: HttpRequest) -> HttpResponse:
 
 
 def for_run(request: HttpRequest, pk: int) -> HttpResponse:
-    run, form = get_object_or_404(Run, pk=pk), InputsForm(request.GET)
+    run, form = get_object_or_404(Run, pk=pk), InputsForm(_typed(request))
     return _draft(request, run, form, lambda: builders.run_factsheet(run, form.inputs()))
 
 
 def for_study(request: HttpRequest, pk: int) -> HttpResponse:
-    study, form = get_object_or_404(Study, pk=pk), InputsForm(request.GET)
+    study, form = get_object_or_404(Study, pk=pk), InputsForm(_typed(request))
     return _draft(request, study, form, lambda: builders.study_factsheet(study, form.inputs()))
 
 
 def for_target(request: HttpRequest, pk: int) -> HttpResponse:
-    target, form = get_object_or_404(Target, pk=pk), PeriodForm(request.GET)
+    target, form = get_object_or_404(Target, pk=pk), PeriodForm(_typed(request))
     return _draft(request, target, form, lambda: builders.period_factsheet(target, *form.period(), form.inputs()))
 
 
@@ -95,6 +95,11 @@ def shared(request: HttpRequest, token: str) -> HttpResponse:
 @require_safe
 def schema(request: HttpRequest) -> HttpResponse:
     return JsonResponse(json_schema(), json_dumps_params={"indent": 2})
+
+
+def _typed(request: HttpRequest) -> dict[str, Any]:
+    """Publish posts the form as it stands, whether or not it was applied."""
+    return request.GET.dict() | request.POST.dict()
 
 
 def _draft(

@@ -23,3 +23,12 @@ for (const plot of document.querySelectorAll("[data-chart]")) {
     },
   }));
 }
+
+// A draft's downloads hold what is typed, even if it was not applied.
+document.getElementById("inputs")?.addEventListener("input", ({ target }) => {
+  for (const link of document.querySelectorAll('.actions a[href*="format="]')) {
+    const url = new URL(link.href);
+    url.searchParams.set(target.name, target.value);
+    link.href = url;
+  }
+});

@@ -27,7 +27,7 @@ from console.factsheets.builders import period_factsheet, run_factsheet, study_f
 from console.factsheets.document import json_schema, read_factsheet
 from console.factsheets.exports import export
 from console.factsheets.inputs import Inputs
-from console.factsheets.models import Version
+from console.factsheets.models import FormerSecret, Version
 from console.runs.models import Run
 from console.runs.records import export_run, report_fields, store_records
 from console.runs.services import load_job_fields
@@ -38,6 +38,7 @@ from tuner.space import Dimension
 
 DOCS = Path(__file__).parents[2] / "docs"
 SLO = parse_slo(["e2e:p99<=2s"])
+BATCH = Dimension(name="max_num_seqs", choices=(8, 16))
 ENERGY = {
     **{"source": "measured", "mean_watts": 412.0, "uncertainty": 0.02, "idle_watts": 71.5},
     **{"joules_per_request": 41.2, "joules_per_output_token": 0.644, "joules_per_good_request": 41.9},
@@ -78,10 +79,10 @@ def stored_run(target, *, slowness=1.0, late_cohort=False, cohort="free", energy
     return Run.objects.get(pk=run.pk)
 
 
-def stored_study(target, strategy, *trials):
+def stored_study(target, strategy, *trials, knobs=()):
     plan = StudyPlan(
         strategy=strategy,
-        space=(Dimension(name="rate", choices=(5, 10, 20)),),
+        space=(Dimension(name="rate", choices=(5, 10, 20)), *knobs),
         start={"rate": 5},
         slo=SLO,
         load=Load(duration_s=30),
@@ -190,7 +191,7 @@ def test_a_stored_factsheet_of_format_1_opens_and_a_newer_one_is_refused():
 
 def test_a_studys_factsheet_has_before_and_after_and_the_load_that_breaks_the_slo(gpu):
     trials = ({"rate_rps": 5}, {"rate_rps": 10}, {"rate_rps": 20, "slowness": 3})
-    study, (study.baseline, study.best, broken) = stored_study(gpu, "grid", *trials)
+    study, (study.baseline, study.best, broken) = stored_study(gpu, "grid", *trials, knobs=[BATCH])
     sheet = study_factsheet(study, Inputs())
     assert (sheet.before.run, sheet.result.run) == (study.baseline.pk, study.best.pk)
     assert (sheet.breaking_point.held.load, sheet.breaking_point.broke.run) == (10, broken.pk)
@@ -198,6 +199,12 @@ def test_a_studys_factsheet_has_before_and_after_and_the_load_that_breaks_the_sl
         r"\| Goodput \| [45].\d\d req/s \| 9.\d\d req/s \| .*beyond the noise", export(sheet, "md").decode()
     )
     assert sheet.command.startswith("tailtuner tune --url http://gpu-7:8000")
+
+
+def test_a_capacitys_factsheet_claims_no_gain(gpu):
+    study, (study.baseline, study.best) = stored_study(gpu, "grid", {"rate_rps": 5}, {"rate_rps": 10})
+    sheet = study_factsheet(study, Inputs())
+    assert (sheet.before, "efore" in export(sheet, "md").decode()) == (None, False)
 
 
 def test_a_run_takes_its_breaking_point_only_from_a_sweep_of_the_same_server(gpu):
@@ -282,3 +289,38 @@ def test_a_bad_input_is_shown_beside_its_field_and_publishes_nothing(gpu, operat
     response = operator_client.post(f"/factsheets/runs/{stored_run(gpu).pk}/?pue=0.5&limits=kept")
     assert ("from 1 to 5" in response.context["form"].errors["pue"][0], "kept" in response.text) == (True, True)
     assert not Version.objects.exists()
+
+
+def shared_sheet(run, **inputs):
+    return services.publish(run_factsheet(run, Inputs(**inputs)), published_by="ada").sheet(shared=True)
+
+
+def test_a_shared_note_loses_keys_that_were_replaced_or_are_anothers(gpu):
+    gpu.sealed_secrets, gpu.limits = Secrets(api_key="old pass/word").seal(), "The key is (old pass/word)."
+    gpu.save()
+    gpu.sealed_secrets = Secrets(api_key="new-password").seal()
+    gpu.save()
+    Target.objects.create(name="gone", sealed_secrets=Secrets(headers={"X-Key": "gone-key"}).seal()).delete()
+    Target.objects.create(name="other", sealed_secrets=Secrets(api_key="others-key").seal())
+    unknown = "sk-never-stored and 9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+    subject = shared_sheet(stored_run(gpu), intended_use=f"gone-key, key=others-key, {unknown}.").subject
+    assert subject.limits == "The key is ([withheld])."
+    assert subject.intended_use == "[withheld], key=[withheld], [withheld] and [withheld]."
+    assert "pass" not in str(list(FormerSecret.objects.values()))
+
+
+@pytest.mark.parametrize("model", ["meta-llama/llama-3.1-8b", "us.meta.llama", "mistral-v0.2.q4.gguf", "gpu-7"])
+def test_a_shared_factsheet_keeps_the_names_of_its_model_and_of_products(gpu, model):
+    gpu.name, revision = "llama-3.1-8b", "0e9e39f249a16976918f6564b8830bc894c89659"
+    gpu.save()
+    note = f"{model} at {revision} behind ASP.NET, on db.example.net and http://gpu-7:8000."
+    run = stored_run(gpu, server={"model": model, "engine": "vllm", "version": "0.10.1.1"})
+    subject = shared_sheet(run, limits=note, model_revision=revision).subject
+    assert (subject.model, subject.engine_version, subject.revision) == (model, "0.10.1.1", revision)
+    assert subject.limits == f"{model} at {revision} behind ASP.NET, on [withheld] and [withheld]."
+
+
+def test_publish_takes_the_notes_as_they_are_typed(operator_client, gpu):
+    operator_client.post(f"/factsheets/runs/{stored_run(gpu).pk}/?limits=applied&pue=2", {"limits": "typed since"})
+    sheet = Version.objects.get().sheet()
+    assert (sheet.subject.limits, sheet.result.carbon.pue) == ("typed since", 2)
