@@ -20,7 +20,7 @@ from django.utils import timezone
 
 from benchmarks.addresses import allowed_addresses
 from benchmarks.errors import TailtunerError
-from benchmarks.http_client import guarded_client
+from benchmarks.http_client import guarded_client, ignored_proxy_note
 from console.alerts import messages
 from console.alerts.models import Alert, Delivery, Format, News, Progress, Receiver
 from console.alerts.services import silence_over, silences_in_force
@@ -190,7 +190,7 @@ def _post(url: str, payload: Any) -> None:
     except httpx.TimeoutException:
         raise Undelivered(f"No answer came within {TIMEOUT_S:g} s.") from None
     except httpx.ConnectError as error:
-        raise Undelivered(f"Could not connect: {error}") from None
+        raise Undelivered(f"Could not connect: {error}.{ignored_proxy_note(url)}") from None
     except httpx.HTTPError as error:
         raise Undelivered(f"The connection broke ({type(error).__name__}).") from None
     if not 200 <= status < 300:

@@ -44,6 +44,7 @@ class ReceiverForm(SectionedForm):
         choices |= {name: name for name in Target.objects.values_list("name", flat=True)}
         self.fields["targets"].choices = sorted(choices.items())  # type: ignore[attr-defined]
         if receiver:
+            self.is_edit = True
             self.fields["name"].disabled, self.fields["url"].required = True, False
             self.fields["url"].widget.attrs["placeholder"] = "Blank keeps the stored one"
             same = ("name", "format", "sender", "least_severity", "is_enabled")

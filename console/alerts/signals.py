@@ -13,6 +13,7 @@ from django.utils import timezone
 from benchmarks.engines.knobs import format_knobs
 from console.alerts.models import Alert, Receiver, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
+from console.core.removal import removal_checked
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
 from console.rollouts.selectors import awaits_decision
@@ -61,6 +62,12 @@ def _serves_again(target: Target, **_: Any) -> None:
 @receiver(pre_delete, sender=Target)
 def _forget_target(instance: Target, **_: Any) -> None:
     resolve_all(instance.alerts.all())
+
+
+@receiver(removal_checked, sender=Target)
+def _warn_of_idle_receivers(row: Target, **_: Any) -> list[str]:
+    alone = (each for each in Receiver.objects.all() if each.target_names == [row.name])
+    return [f"The receiver {each} hears only of this target, so it will hear nothing." for each in alone]
 
 
 @receiver(pre_save, sender=Target)

@@ -65,7 +65,10 @@ def _run(arguments: list[str]) -> int:
 def _get_ready(handler: str) -> None:
     from console import bootstrap
 
-    bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=handler != "maintenance:backup")
+    bootstrap.ready(
+        with_scheduler=handler in _WITH_SCHEDULER,
+        upgrade=handler not in ("maintenance:backup", "maintenance:adopt_key"),
+    )
     if handler in SERVICES:
         bootstrap.check_release()
     if handler not in _UNDER_ANY_KEY:

@@ -27,8 +27,35 @@ from console.retention.services import check_settings
 
 _READY_TIMEOUT_S = 60.0
 _LEFTOVER_TIMEOUT_S = 10.0
+_LONGEST_PAUSE_S = 30.0  # Between the starts of a part that keeps dying.
 _HOUSEKEEPING_THREADS = 4
 _MOST_THREADS = 256
+
+
+class _Part:
+    """One of `up`'s processes. Its death ends no other's work: it is started again."""
+
+    def __init__(self, name: str, argv: list[str], env: dict[str, str]) -> None:
+        self._name, self._argv, self._env, self._pause_s = name, argv, env, 0.0
+        self._start()
+
+    @property
+    def death(self) -> str:
+        status = self.process.exit_status
+        return "" if status is None else f"The {self._name} exited with status {status}. See {settings.LOG_FILE}."
+
+    def keep_running(self) -> None:
+        lived_s = time.monotonic() - self._started_at
+        if self.death and lived_s >= self._pause_s:
+            with contextlib.suppress(OSError):  # As on a full disk.
+                print(f"tailtuner: {self.death} Starting it again.", file=sys.stderr, flush=True)
+            self._pause_s = min(2 * self._pause_s + 1, _LONGEST_PAUSE_S) if lived_s < 2 * _LONGEST_PAUSE_S else 0.0
+            self.process.end()
+            self._start()
+
+    def _start(self) -> None:
+        with settings.LOG_FILE.open("ab") as log:
+            self.process, self._started_at = Supervised(self._argv, env=self._env, log=log), time.monotonic()
 
 
 def up(options: Namespace) -> int:
@@ -44,14 +71,14 @@ def up(options: Namespace) -> int:
         "TAILTUNER_HOME": str(settings.HOME),
         messages.CONSOLE_URL_VARIABLE: messages.console_url(url),
     }
-    with settings.LOG_FILE.open("ab") as log:
-        parts = {name: Supervised(argv, env=env, log=log) for name, argv in _commands(host, port).items()}
+    parts = [_Part(name, argv, env) for name, argv in _commands(host, port).items()]
     try:
         _wait_until_ready(url, parts, ending)
         if not ending.is_set():
             _announce(url, exposed=host not in ("127.0.0.1", "localhost", "::1"))
         while not ending.wait(0.5):
-            _check_parts(parts)
+            for part in parts:
+                part.keep_running()
     finally:
         _end(parts)
     end_vanished()
@@ -124,22 +151,17 @@ def _commands(host: str, port: int) -> dict[str, list[str]]:
     return {"web server": _server_command(host, port), "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
 
 
-def _wait_until_ready(url: str, parts: dict[str, Supervised], ending: threading.Event) -> None:
+def _wait_until_ready(url: str, parts: list[_Part], ending: threading.Event) -> None:
     give_up_at = time.monotonic() + _READY_TIMEOUT_S
     with httpx.Client(trust_env=False, verify=False) as client:
         while not ending.wait(0.1):
-            _check_parts(parts)
+            if death := next((part.death for part in parts if part.death), ""):
+                raise CannotMeasure(death)
             with contextlib.suppress(httpx.HTTPError):
                 if client.get(f"{url}/healthz").status_code == 200:
                     return
             if time.monotonic() > give_up_at:
                 raise CannotMeasure(f"The web server did not become ready. See {settings.LOG_FILE}.")
-
-
-def _check_parts(parts: dict[str, Supervised]) -> None:
-    for name, part in parts.items():
-        if part.exit_status is not None:
-            raise CannotMeasure(f"The {name} exited with status {part.exit_status}. See {settings.LOG_FILE}.")
 
 
 def _announce(url: str, *, exposed: bool) -> None:
@@ -154,12 +176,12 @@ def _announce(url: str, *, exposed: bool) -> None:
     print("\n".join([*lines, "", f"State and log: {settings.HOME}. Ctrl-C stops everything."]), flush=True)
 
 
-def _end(parts: dict[str, Supervised]) -> None:
+def _end(parts: list[_Part]) -> None:
     descendants = psutil.Process().children(recursive=True)
-    for part in parts.values():
-        part.ask_to_end()
-    for part in parts.values():
-        part.end()
+    for part in parts:
+        part.process.ask_to_end()
+    for part in parts:
+        part.process.end()
     # A trial's server goes once the worker has; waiting for it means that its GPU is free when we return.
     give_up_at = time.monotonic() + _LEFTOVER_TIMEOUT_S
     while any(map(_lives, descendants)) and time.monotonic() < give_up_at:

@@ -51,6 +51,7 @@ class Claim:
         self._deadline = Deadline(time.monotonic() + self._patience_s)
         self._stop = threading.Event()
         self._writes, self._is_writing = job.writes, False
+        self.trouble: Exception | None = None  # The database's, while it lasts.
 
     @property
     def is_lost(self) -> bool:
@@ -64,9 +65,13 @@ class Claim:
         give_up_at = time.monotonic() + self._patience_s
         while True:
             try:
-                return work()
+                result, self.trouble = work(), None
+                return result
             except DATABASE_TROUBLE as error:
                 connection.close()
+                if self._listener and not self.trouble:
+                    self._listener("phase", {"text": f"Waiting for the database ({str(error).strip()})"})
+                self.trouble = error
                 if self.is_lost or time.monotonic() > give_up_at:
                     raise ClaimLost from error
                 time.sleep(_RETRY_S)
@@ -138,5 +143,6 @@ class Claim:
                     beat_at = now
             except DATABASE_TROUBLE as error:
                 logger.warning("Heartbeat of %s failed: %s", self.job, error)
+                self.trouble = self.trouble or error
                 connection.close()
         connection.close()

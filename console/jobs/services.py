@@ -1,6 +1,6 @@
 """A job's life: queued, claimed under a lease, performed, ended."""
 
-import contextlib
+import errno
 import logging
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from django.db.models.functions import Now
 from django.dispatch import Signal
 from django.utils import timezone
 
-from benchmarks.errors import BadInput, Stopped, TailtunerError
+from benchmarks.errors import BadInput, CannotMeasure, Stopped, TailtunerError
 from console.accounts.roles import Actor, acting_as
 from console.audit.services import record
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, failure_of, process_is_ending
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 queued = Signal()  # With `job`, which someone started or resumed. Sent inside that transaction.
 
-_VANISHED = "The process that ran this ended, froze or lost the database. What it had measured is kept."
+_VANISHED = "The process that ran this ended, froze, or could not write to the database. What it had stored is kept."
 _MOST_INTERRUPTIONS = 3  # A study that kills its workers must not kill them all.
 _RESUMED_WITHIN = timedelta(minutes=15)  # Later, its load would come as a surprise.
 
@@ -68,8 +68,13 @@ def execute(job: Job, listener: Listener | None = None) -> bool:
     except (ClaimLost, *DATABASE_TROUBLE) as error:
         logger.warning("%s was interrupted: %r", job, error.__cause__ or error)
         connection.close()
-        with contextlib.suppress(*DATABASE_TROUBLE):  # Then `tidy` does it.
-            _interrupt(job)
+        trouble = error if isinstance(error, DATABASE_TROUBLE) else claim.trouble
+        why = f"{bug_report(trouble)} What {job} had stored is kept." if trouble else _VANISHED
+        try:
+            _interrupt(job, why)
+        except DATABASE_TROUBLE:  # Then `tidy` does it. A command must not go on as if its job had ended well.
+            if job.inline:
+                raise CannotMeasure(why) from None
     return True
 
 
@@ -109,6 +114,11 @@ def ending_for(error: Exception) -> dict[str, Any]:
 
 
 def bug_report(error: Exception) -> str:
+    """Of an error that nobody foresaw. A full disk or a lost database is no bug."""
+    if isinstance(error, DATABASE_TROUBLE):
+        return f"The database failed: {str(error).strip().rstrip('.')}. Check that it runs, and that its disk has room."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full. Free some space for {error.filename or settings.HOME}."
     return f"tailtuner hit a bug of its own ({type(error).__name__}). Please report it, with {settings.LOG_FILE}."
 
 
@@ -212,12 +222,12 @@ def recover(job: Job) -> None:
         recovery(job)
 
 
-def _interrupt(job: Job) -> None:
+def _interrupt(job: Job, why: str = _VANISHED) -> None:
     """A study goes on elsewhere. Any other job ends, since to repeat it would send its load twice."""
     is_recent = (
         job.row().filter(heartbeat_at__gte=Now() - _RESUMED_WITHIN, interruptions__lt=_MOST_INTERRUPTIONS).exists()
     )
-    if not (is_recent and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=_VANISHED):
+    if not (is_recent and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=why):
         recover(job)
 
 

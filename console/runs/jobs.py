@@ -27,6 +27,7 @@ from console.jobs.services import ending_for
 from console.runs.models import LoadJob, Run
 from console.runs.records import report_fields, store_records
 from console.runs.shares import SpreadLoad
+from console.targets.selectors import given_meter
 from console.targets.servers import launcher_for
 from console.workloads.services import with_data
 
@@ -87,8 +88,8 @@ def measure_run(
         server=server,
         workload=with_data(run.workload),
         load=run.load,
-        meter=run.spec.meter,
-        new_generator=partial(SpreadLoad, run, claim) if is_spread else LoadGenerator,
+        meter=(meter := given_meter(run.spec, claim.job)),
+        new_generator=partial(SpreadLoad, run, claim) if is_spread else partial(LoadGenerator, should_stop=should_stop),
         on_progress=on_progress,
         should_stop=lambda: lost or should_stop() or launcher.death() is not None,
     )
@@ -99,12 +100,12 @@ def measure_run(
             conditions,
             endpoint=endpoint,
             server=server,
-            meter=run.spec.meter,
+            meter=meter,
             idle_s=run.spec.idle_s,
             should_stop=lambda: should_stop() or launcher.death() is not None,
         )
     claim.save(run, **claim.patiently(lambda: report_fields(run, conditions)))
-    had_errors = not run.report or run.report["requests"]["failed"] > run.report["requests"]["unfinished"]
+    had_errors = not run.report or run.report["requests"]["failed"]
     if failure := (_death(run, launcher) if had_errors else None) or failure:
         raise failure
     if conditions.stopped_at_s is not None and not lost:

@@ -1,13 +1,15 @@
+import contextlib
 import json
 import signal
 import socket
 
 import httpx
+import psutil
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.commands import descendants_once, living, login_link_in
+from tests.support.commands import answers, descendants_once, living, login_link_in, wait_for
 
 
 def start_demo(url, printed):
@@ -47,3 +49,31 @@ def test_a_port_in_use_is_named(tailtuner):
         result = tailtuner.run(f"up --port {taken.getsockname()[1]}")
     assert result.returncode == 2
     assert "Address already in use" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_dead_web_server_or_beat_is_started_again_and_jobs_go_on(tailtuner):
+    process, url, printed = tailtuner.up()
+    start_demo(url, printed)
+    children = descendants_once(process, "benchmarks.load")
+
+    def parts(word):
+        found = psutil.Process(process.pid).children(recursive=True)
+        return {
+            each for each in found if word in cmdline(each) and "benchmarks.launchers.supervisor" not in cmdline(each)
+        }
+
+    victims = {word: parts(word) for word in ("console.asgi:application", "--beat")}
+    (worker,) = parts("celery") - victims["--beat"]
+    assert (all(victims.values()), worker in children) == (True, True)
+    for each in set().union(*victims.values()):
+        each.kill()
+    wait_for(lambda: all(parts(word) - old for word, old in victims.items()) and answers(url), timeout_s=90)
+    assert (process.poll(), living([worker])) == (None, [worker])
+    assert not {run["state"] for run in tailtuner.json("runs")["runs"]} & {"stopped", "failed"}
+
+
+def cmdline(process):
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
