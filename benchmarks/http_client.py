@@ -114,11 +114,14 @@ def ask(client: httpx.Client, path: str, body: Any = None, *, timeout_s: float =
     give_up_at, url = time.monotonic() + timeout_s, httpx.URL(path)
     for _ in range(1 + _MOST_REDIRECTS):
         content = bytearray()
-        with client.stream("GET" if body is None else "POST", url, json=body, timeout=timeout_s) as response:
-            for piece in response.iter_bytes():
-                content += piece
-                if time.monotonic() > give_up_at or len(content) > _MAX_BODY_BYTES:
-                    raise httpx.ReadTimeout("The response did not end.")
+        try:
+            with client.stream("GET" if body is None else "POST", url, json=body, timeout=timeout_s) as response:
+                for piece in response.iter_bytes():
+                    content += piece
+                    if time.monotonic() > give_up_at or len(content) > _MAX_BODY_BYTES:
+                        raise httpx.ReadTimeout("The response did not end.")
+        except httpx.InvalidURL:
+            raise httpx.RemoteProtocolError("It redirects to something that is not a server's URL.") from None
         asked = response.url
         answer = Answer(response.status_code, bytes(content).removeprefix(codecs.BOM_UTF8), asked.raw_path.decode())
         if answer.status not in _REDIRECTS or not response.next_request:

@@ -120,10 +120,6 @@ def _ask_for_token(client: httpx.Client, model: str, apis: tuple[str, ...], *, t
     return answer
 
 
-def generates(endpoint: Endpoint, model: str, api: str, *, timeout_s: float) -> bool:
-    return not token_problem(endpoint, model, api, timeout_s=timeout_s)
-
-
 def _info_at(client: httpx.Client, path: str) -> tuple[dict[str, Any], str]:
     """What it says, or why it could not. A route that is switched off is no problem."""
     try:

@@ -82,7 +82,7 @@ def test_the_checked_address_is_dialled_and_the_certificate_is_still_held_to_the
 
 
 @pytest.mark.parametrize("status", [302, 307])
-def test_no_client_follows_a_redirect(serve, status):
+def test_no_client_follows_a_redirect_to_another_origin(serve, status):
     calls = []
     elsewhere = serve(routes={"/moved": counting(calls, whole_reply(200, {}))})
     moved = f"HTTP/1.1 {status} X\r\nlocation: {elsewhere.url}/moved\r\ncontent-length: 0\r\n\r\n".encode()

@@ -12,12 +12,12 @@ from benchmarks.workloads.spec import Load, Workload
 SHORT = Workload(prompt_tokens="8", output_tokens="4")
 
 
-def measured(url, *, workload=SHORT, slo=(), endpoint=None, should_stop=lambda: False, **load):
+def measured(url, *, workload=SHORT, slo=(), endpoint=None, model="", should_stop=lambda: False, **load):
     """The report and records of a real load."""
     endpoint, load, parts = Endpoint(url=url, **(endpoint or {})), Load(**load), []
     conditions, failure = measure(
         endpoint=endpoint,
-        server=discover(endpoint),
+        server=discover(endpoint, model),
         workload=workload,
         load=load,
         on_progress=lambda progress: parts.append(progress.records),

@@ -38,7 +38,7 @@ def whole_reply(status, value):
 
 def steady(ttft_s=0.01, gap_s=0.0):
     def script(request):
-        count = request.body["max_tokens"]
+        count = request.body.get("max_tokens") or request.body["max_completion_tokens"]
         steps = [SSE_HEAD, ttft_s, *[step for _ in range(count - 1) for step in (chunk(token()), gap_s)]]
         return [*steps, chunk(token(finish="length") + usage(count, len(request.prompt.split())) + DONE) + END]
 
@@ -51,6 +51,7 @@ class Request:
     headers: dict
     body: dict
     at: float
+    target: str  # Its path and query.
 
     @property
     def prompt(self):
@@ -62,6 +63,7 @@ class ScriptedServer:
 
     def __init__(self, script=None, *, tls=None, routes=None):
         self.script, self.requests = script or steady(), []
+        self.targets = []  # Of every request, to whatever route.
         self.routes = {"/v1/models": {"data": [{"id": "scripted"}]}} | (routes or {})
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
@@ -90,7 +92,7 @@ class ScriptedServer:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
-                for step in self._steps(first.split()[1].partition("?")[0], headers, body):
+                for step in self._steps(first.split()[1], headers, body):
                     if step is HANG_UP:
                         return
                     if isinstance(step, bytes):
@@ -98,11 +100,13 @@ class ScriptedServer:
                     elif step:
                         await asyncio.sleep(step)
 
-    def _steps(self, path, headers, body):
+    def _steps(self, target, headers, body):
+        self.targets.append(target)
+        path = target.partition("?")[0]
         if path in self.routes:
             route = self.routes[path]
             return route() if callable(route) else [whole_reply(200, route)]
         if not path.endswith("completions"):
             return [whole_reply(404, {"error": "no such route"})]
-        self.requests.append(Request(len(self.requests), headers, json.loads(body), time.monotonic()))
+        self.requests.append(Request(len(self.requests), headers, json.loads(body), time.monotonic(), target))
         return self.script(self.requests[-1])

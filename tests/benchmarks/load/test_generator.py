@@ -46,7 +46,7 @@ def test_warm_up_is_left_out_and_the_slow_end_is_waited_for(serve):
 
 @pytest.mark.slow
 def test_users_who_hang_from_the_warm_up_on_keep_a_run_from_passing(serve):
-    server = serve(lambda request: steady(60 if request.number < 3 else 0.005)(request))
+    server = serve(lambda request: steady(60 if request.number < 3 else 0.005, 0.005)(request))
     report, _ = measured(server.url, concurrency=4, warmup_s=0.5, duration_s=1, timeout_s=2, slo=["e2e:p50<=1s"])
     assert (report["verdict"], report["within_slo"], codes(report)) == ("inconclusive", False, {"warmup_failures"})
 
@@ -148,11 +148,7 @@ def test_stopping_keeps_what_ended_and_gives_no_verdict(serve):
     server = serve(lambda request: steady(0 if request.number < 3 else 60)(request))
     stop = {"should_stop": lambda: len(server.requests) > 3}
     report, _ = measured(server.url, concurrency=1, duration_s=3600, slo=["e2e:p99<=1s"], **stop)
-    assert (report["requests"]["ok"], report["errors"][0]["kind"], report["verdict"]) == (
-        3,
-        "unfinished",
-        "inconclusive",
-    )
+    assert (report["requests"]["ok"], report["requests"]["unfinished"], report["verdict"]) == (3, 1, "inconclusive")
 
 
 def test_the_same_seed_never_repeats_a_prompt(serve):

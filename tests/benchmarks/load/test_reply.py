@@ -1,3 +1,5 @@
+import gzip
+import zlib
 from itertools import pairwise
 
 import httptools
@@ -5,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.load.reply import EventParser, Reply
+from benchmarks.load.reply import EventParser, Inflater, Reply
 from tests.support.scripted_server import DONE, event, token, usage
 
 ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
@@ -171,3 +173,54 @@ def test_real_engines_streams(shared, name, tokens, kind):
     httptools.HttpResponseParser(wire).feed_data((shared / f"captures/{name}.http").read_bytes())
     reply, failure = read(*wire.pieces, whole=wire.whole)
     assert (reply.usage_tokens or reply.outputs, failure) == (tokens, kind)
+
+
+COUNTS = {"prompt_tokens": 8, "completion_tokens": 5}
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        token(finish="length", x_groq={"id": "r", "usage": COUNTS}),
+        event({"choices": [{"delta": {"content": " a"}, "finish_reason": "length", "usage": COUNTS}]}),
+    ],
+    ids=["Groq", "Moonshot"],
+)
+def test_usage_is_found_where_hosted_apis_put_it(last):
+    filter_results = event({"choices": [], "prompt_filter_results": [], "usage": None})
+    reply, failure = read(b": PROCESSING\r\n\r\n", filter_results, token(x_groq={"id": "r"}), last, DONE)
+    assert (failure, reply.first_at, reply.last_at, reply.prompt_tokens, reply.usage_tokens) == (None, 2, 3, 8, 5)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "tokens"),
+    [([], 2), ([event({"choices": [{"delta": {"reasoning": "a b c"}}]})], 5), ([token()] * 3, 5)],
+    ids=["hidden", "streamed apart", "streamed as content"],
+)
+def test_reasoning_counts_as_output_only_if_it_was_streamed(thinking, tokens):
+    counts = event({"choices": [], "usage": COUNTS | {"completion_tokens_details": {"reasoning_tokens": 3}}})
+    assert read(*thinking, token(), LAST, counts, DONE)[0].usage_tokens == tokens
+
+
+def flushed(window_bits):
+    packer = zlib.compressobj(wbits=window_bits)
+    return lambda data: packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+
+@pytest.mark.parametrize(
+    "pack", [flushed(31), flushed(15), flushed(-15), gzip.compress], ids=["gzip", "deflate", "bare", "gzip each"]
+)
+def test_compressed_tokens_keep_their_times_however_their_bytes_are_split(pack):
+    inflater = Inflater(reply := Reply(), b"any")
+    for at, piece in enumerate([ROLE, token(), token(), LAST + usage(3) + DONE]):
+        for byte in pack(piece):
+            inflater.feed(bytes([byte]), at)
+    assert (reply.close(whole=True), reply.first_at, reply.last_at, reply.usage_tokens) == (None, 1, 3, 3)
+
+
+def test_an_encoding_that_cannot_be_read_is_named():
+    Inflater(reply := Reply(), b"zstd").feed(b"\x28\xb5\x2f\xfd and more", 0)
+    assert reply.close(whole=True) == (
+        "malformed",
+        "The response is encoded as zstd, and is not valid gzip or deflate.",
+    )

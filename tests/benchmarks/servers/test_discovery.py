@@ -1,3 +1,4 @@
+import os
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.address import free_port
 from benchmarks.servers import discovery
 from benchmarks.servers.discovery import discover
+from benchmarks.workloads.spec import Workload
 from tests.support.measuring import codes, measured
 from tests.support.scripted_server import SSE_HEAD, chunk, whole_reply
 
@@ -36,6 +38,38 @@ def test_a_header_cannot_break_the_request(line):
 def test_a_dead_url_names_cause_and_remedy():
     with pytest.raises(CannotMeasure, match=r"Connection refused\. Check that the server is running"):
         discover(Endpoint(url=f"http://127.0.0.1:{free_port()}"))
+
+
+def test_a_failed_connection_says_that_a_proxy_was_ignored_and_never_quotes_it(monkeypatch):
+    endpoint = Endpoint(url=f"http://127.0.0.1:{free_port()}")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+    def message():
+        with pytest.raises(CannotMeasure, match="Connection refused") as raised:
+            discover(endpoint)
+        return str(raised.value)
+
+    assert "ignored" not in message()
+    monkeypatch.setenv("HTTP_PROXY", f"http://me:hush@127.0.0.1:{free_port()}")
+    assert "ignored HTTP_PROXY" in message()
+    assert "hush" not in message()
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert "ignored" not in message()
+
+
+@pytest.mark.parametrize(("parent", "context"), [("base", 64), ("/weights", 64), ("its old name", 64), (None, None)])
+def test_a_lora_has_the_context_of_its_parent(serve, parent, context):
+    base = {"id": "base", "root": "/weights", "max_model_len": 64}
+    server = serve(routes={"/v1/models": {"data": [base, {"id": "sql", "parent": parent, "max_model_len": None}]}})
+    assert discover(Endpoint(url=server.url), "sql").context_tokens == context
+
+
+def test_prompts_for_a_lora_are_clipped(serve):
+    models = [{"id": "base", "max_model_len": 64}, {"id": "sql", "parent": "base", "max_model_len": None}]
+    server, long = serve(routes={"/v1/models": {"data": models}}), Workload(prompt_tokens="500", output_tokens="4")
+    report, _ = measured(server.url, model="sql", workload=long, concurrency=1, requests=1, clip_to_context=True)
+    assert (report["prompt_tokens"], server.requests[0].body["model"]) == (60, "sql")
 
 
 def test_a_server_that_drips_bytes_times_out_and_can_be_left_sooner(serve, monkeypatch):
