@@ -10,14 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from benchmarks.errors import BadInput
-from benchmarks.record_layout import FIELDS, MAX_LABELS
+from benchmarks.record_layout import FIELDS, MAX_LABELS, UNFINISHED
 
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
 _ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these, and otherwise field by field.
 CHUNK_FORMAT = 1
 LABEL_COLUMNS = ("status", "error", "cohort")
-_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens")
+_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens", "burst_tokens")
 _DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "asked_output_tokens": "output_tokens"}
+UNTIMED = -1  # In `burst_tokens`: an imported file gave no time for the first token.
+
+# A reply arrived all at once if its tokens came faster than any engine makes them,
+_IMPOSSIBLE_TPOT_S = 0.0001
+# or faster than nearly any does, and in a sliver of the time for which the first was awaited.
+_UNLIKELY_TPOT_S = 0.0008
+_SLIVER = 0.05
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -53,12 +60,33 @@ class Records:
     def ok(self) -> Mask:
         return self["status"] == 0
 
+    @property
+    def unfinished(self) -> Mask:
+        """Cut off by our own stop, which is no failure of the server's."""
+        if UNFINISHED not in self.labels:
+            return np.zeros(len(self), bool)
+        return self["status"] == self.labels.index(UNFINISHED)
+
+    @property
+    def failed(self) -> Mask:
+        return ~(self.ok | self.unfinished)
+
+    def unmeasured(self, metric: str) -> Mask:
+        """The successes that had such a figure, which could not be seen."""
+        if metric not in ("ttft", "tpot"):
+            return np.zeros(len(self), bool)
+        unseen = self["burst_tokens"] == UNTIMED
+        if metric == "tpot":
+            # Of two tokens, the second may only end the reply, with no text or chunk of its own.
+            unseen = (self["output_tokens"] > 2) & (unseen | (~np.isnan(self["ttft_s"]) & np.isnan(self._tpot_s())))
+        return self.ok & unseen
+
     def latency_s(self, metric: str) -> Floats:
         """NaN where the request failed, or has no such figure."""
         tokens = self["output_tokens"]
         with np.errstate(divide="ignore", invalid="ignore"):
             if metric == "tpot":
-                values = np.where(tokens > 1, (self["e2e_s"] - self["ttft_s"]) / (tokens - 1), np.nan)
+                values = self._tpot_s()
             elif metric == "e2e_per_token":
                 values = np.where(tokens > 0, self["e2e_s"] / tokens, np.nan)
             else:
@@ -72,6 +100,13 @@ class Records:
             self._packed[metric] = values_s[~np.isnan(values_s)]
             self._packed[metric].sort()
         return self._packed[metric]
+
+    def _tpot_s(self) -> Floats:
+        """Over the tokens that came after the first and its burst, if those are most of them."""
+        gaps, decode_s = self["output_tokens"] - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
+        tpot_s = decode_s / np.maximum(gaps, 1)
+        at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, _IMPOSSIBLE_TPOT_S)
+        return np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
 
     @classmethod
     def empty(cls) -> "Records":

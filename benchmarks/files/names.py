@@ -14,7 +14,23 @@ KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for kno
 TRACE_ROLES = ("time", "prompt_tokens", "output_tokens")
 RECORD_ROLES = (*TRACE_ROLES, "ttft", "e2e")
 # A trace has no use for these.
-OUTCOME_ROLES = ("ttft", "e2e", "sent", "ended", "estimated", "source", "run_duration_s", "stopped_at_s")
+OUTCOME_ROLES = (
+    "ttft",
+    "e2e",
+    "sent",
+    "ended",
+    "burst_tokens",
+    "estimated",
+    "source",
+    "run_duration_s",
+    "stopped_at_s",
+)
+# Each of these names is a role of its own, since a file may say in several columns that a request failed.
+HTTP_ROLES = ("statuscode", "httpstatus", "httpstatuscode", "httpcode", "responsecode", "responsestatus")
+REASON_ROLES = ("finishreason", "stopreason", "donereason", "outcome", "result", "state")
+ERROR_ROLES = ("error", "errors", "err", "errormessage", "errormsg", "errortype", "errorcode", "exception")
+SUCCESS_ROLES = ("success", "succeeded", "successful", "issuccess", "issuccessful", "ok", "isok")
+FAILED_ROLES = ("failed", "failure", "iserror", "haserror", "errored", "timedout", "cancelled", "aborted")
 ROLE_HINTS = {
     "time": "the time (such as timestamp or start_s)",
     "prompt_tokens": "the prompt's tokens (such as prompt_tokens or input_length)",
@@ -59,7 +75,9 @@ _NAMES = {
     "ttft": ["ttft", "timetofirsttoken"],
     "e2e": ["e2e", "e2el", "e2elatency", "latency"],
     "blocks": ["hashids"],
-    **{role: [role] for role in ("sent", "ended", "status", "error", "cohort", "source", "estimated")},
+    "burst_tokens": ["bursttokens"],
+    **{role: [role] for role in ("sent", "ended", "status", "cohort", "source", "estimated")},
+    **{role: [role] for role in (*HTTP_ROLES, *REASON_ROLES, *ERROR_ROLES, *SUCCESS_ROLES, *FAILED_ROLES)},
     **{name: [name.replace("_", "")] for name in ("warmup_s", "run_duration_s", "stopped_at_s", *KNOBS)},
 }
 _ROLES = {key: (role, rank) for role, keys in _NAMES.items() for rank, key in enumerate(keys)}

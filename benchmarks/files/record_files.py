@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -18,18 +19,21 @@ from benchmarks.files.document import SLICE_ROWS, shown
 from benchmarks.files.names import KNOBS, meaning_of
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import MAX_RUNS, MAX_SPAN_S, ReadOptions
-from benchmarks.files.table import Column, Numbers, Table, guarded, read_cohorts, read_labels, read_statuses
+from benchmarks.files.outcomes import read_outcomes
+from benchmarks.files.table import Column, Numbers, Table, guarded, read_cohorts, read_labels
 from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, since_first_s
 from benchmarks.record_layout import ONE_OF_MANY
-from benchmarks.records import Floats, Mask, Records
+from benchmarks.records import UNTIMED, Floats, Mask, Records
 from benchmarks.server_info import MAX_MESSAGE_CHARS
 from benchmarks.workloads.spec import BURSTINESS_RANGE, MAX_DURATION_S, Load
 
 _MOST_CONSTANT_VARIATION = 0.05
 _STANDARD_ERRORS = 3  # Of n Poisson gaps, the variation is 1, with a standard error of about 1 / sqrt(n).
-_COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_output_tokens")
+_COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_output_tokens", "burst_tokens")
 _MAX_MESSAGES = 10_000
 _LISTED_NAMES = 10
+_NO_REPLY = "no_reply"
+_DIGIT = re.compile(r"\d")
 _NO_ONE_WINDOW = (
     "The rows do not fit one warm-up and duration, so all of them count, and rates span the first request to the last."
 )
@@ -50,6 +54,7 @@ class ImportedRun:
     simulated: bool
     notes: list[str]
     stopped_at_s: float | None = None
+    skipped_rows: int = 0  # That could not be read, and may have been its requests.
 
 
 class RunWindow(NamedTuple):
@@ -83,7 +88,9 @@ def export_records(
 ) -> Iterator[bytes]:
     constants: Knobs = {"source": source, **knobs, **(window.columns() if window else {})}
     labels = list(records.labels)
-    names = [*_exported_columns(Records.empty(), labels), *constants]
+    # Only where needed: a factsheet holds the hash of its run's file, which must stay as it was.
+    bursts = ["burst_tokens"] * bool((records["burst_tokens"] > 0).any())
+    names = [*_exported_columns(Records.empty(), labels), *constants, *bursts]
     if format == "csv":
         labels = [guarded(label) for label in labels]
         constants = {name: _csv_value(value) for name, value in constants.items()}
@@ -93,7 +100,8 @@ def export_records(
         columns = _exported_columns(part, labels)
         if format == "csv":
             columns["estimated"] = ["true" if estimated else "false" for estimated in columns["estimated"]]
-        rows = zip(*columns.values(), *([value] * len(part) for value in constants.values()), strict=True)
+        repeated = [[value] * len(part) for value in constants.values()]
+        rows = zip(*columns.values(), *repeated, *(part[name].clip(0).tolist() for name in bursts), strict=True)
         if format == "csv":
             yield _csv_lines(rows)
         else:
@@ -106,10 +114,15 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
     measures = [table.columns[role] for role in ("time", "ttft", "e2e") if not holds_dates(table.columns[role])]
     counts = [table.columns[role] for role in _COUNT_ROLES if role in table.columns]
     mark = decimal_mark(table, measures=measures, counts=counts, options=options)
-    columns, labels = _label_columns(table)
+    ttft_s, e2e_s = (_read_latencies_s(table, role, mark, options) for role in ("ttft", "e2e"))
+    tokens = {role: read_counts(table, table.columns[role], mark) for role in _COUNT_ROLES if role in table.columns}
+    has_output = (tokens["output_tokens"] > 0) | (np.isnan(tokens["output_tokens"]) & (ttft_s != 0))
+    columns, labels = _label_columns(table, is_unanswered=(e2e_s == 0) | ~has_output)
     kept, failed = np.ones(len(table), bool), columns["status"] != 0
-    columns |= _time_columns(table, kept, failed, mark, options) | _count_columns(table, kept, failed, mark)
+    columns |= _time_columns(table, kept, failed, ttft_s, e2e_s, mark, options)
+    columns |= _count_columns(table, kept, failed, tokens)
     table.document.check_enough_kept(int(kept.sum()))
+    columns["burst_tokens"] = np.where((ttft_s == 0) & ~failed, UNTIMED, columns.get("burst_tokens", 0))
     since_first_s(table, columns["due_s"], kept)  # Refuses a time that is far from the others.
     columns["estimated"] = _holds(table, "estimated", ("true", "1", "yes"))
     simulated = _holds(table, "source", ("simulated",))
@@ -133,8 +146,13 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
                 model="",
                 origin="records file",
                 simulated=bool(simulated[rows].any()),
-                notes=[_NO_ONE_WINDOW] * (not fitting) + [_INFERRED_ARRIVALS] * ("rate" in knobs),
+                notes=[
+                    *_gaps_in(records),
+                    *[_NO_ONE_WINDOW] * (not fitting),
+                    *[_INFERRED_ARRIVALS] * ("rate" in knobs),
+                ],
                 stopped_at_s=window.stopped_at_s,
+                skipped_rows=sum(skip["count"] for skip in table.document.skipped()),
             )
         )
     return runs
@@ -185,10 +203,21 @@ def _csv_lines(rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _label_columns(table: Table) -> tuple[Columns, tuple[str, ...]]:
+def _read_latencies_s(table: Table, role: str, mark: str, options: ReadOptions) -> Floats:
+    """0 where the cell says that there is none, as do a blank, NaN, "timeout", 0 and -1. NaN where it is damaged."""
+    column = table.columns[role]
+    values_s = read_durations_s(table, column, mark, options)
+    if np.isnan(values_s).any():
+        values_s[np.fromiter((not _DIGIT.search(cell) for cell in column), bool, len(table))] = 0
+    return np.where(values_s > MAX_SPAN_S, np.nan, np.maximum(values_s, 0))
+
+
+def _label_columns(table: Table, *, is_unanswered: Mask) -> tuple[Columns, tuple[str, ...]]:
+    found = read_outcomes(table)
+    no_reply = is_unanswered & (found.statuses == 0) & ~found.is_stated_success
     read = {
-        "status": read_statuses(table),
-        "error": read_labels(table, table.columns.get("error")),
+        "status": (np.where(no_reply, 1, found.statuses + (found.statuses > 0)), ["", _NO_REPLY, *found.kinds[1:]]),
+        "error": (found.errors, found.messages),
         "cohort": read_cohorts(table),
     }
     columns: Columns = {}
@@ -200,15 +229,15 @@ def _label_columns(table: Table) -> tuple[Columns, tuple[str, ...]]:
     return columns, tuple(numbers)
 
 
-def _time_columns(table: Table, kept: Mask, failed: Mask, mark: str, options: ReadOptions) -> Columns:
+def _time_columns(
+    table: Table, kept: Mask, failed: Mask, ttft_s: Floats, e2e_s: Floats, mark: str, options: ReadOptions
+) -> Columns:
     due_s = read_arrivals_s(table, mark, options)
     table.drop(kept, np.isnan(due_s), table.columns["time"], "is not a time")
-    ttft_s, e2e_s = (read_durations_s(table, table.columns[role], mark, options) for role in ("ttft", "e2e"))
-    for role, values_s in (("ttft", ttft_s), ("e2e", e2e_s)):
-        values_s[(values_s < 0) | (values_s > MAX_SPAN_S)] = np.nan
-        table.drop(kept, np.isnan(values_s) & ~failed, table.columns[role], "is not a duration")
+    table.drop(kept, np.isnan(ttft_s) & ~failed, table.columns["ttft"], "is not a duration")
+    table.drop(kept, ~(e2e_s > 0) & ~failed, table.columns["e2e"], "is not a duration")
     table.drop(kept, (ttft_s > e2e_s) & ~failed, table.columns["ttft"], "is longer than the whole request")
-    columns = {"due_s": due_s, "ttft_s": ttft_s, "e2e_s": np.where(failed, np.nan, e2e_s)}
+    columns = {"due_s": due_s, "ttft_s": np.where(ttft_s > 0, ttft_s, np.nan), "e2e_s": np.where(failed, np.nan, e2e_s)}
     columns["ended_s"] = due_s + np.nan_to_num(np.fmax(e2e_s, ttft_s))
     if (sent := table.columns.get("sent")) and not holds_dates(sent):
         columns["sent_s"] = read_durations_s(table, sent, mark, options)
@@ -218,13 +247,19 @@ def _time_columns(table: Table, kept: Mask, failed: Mask, mark: str, options: Re
     return columns
 
 
-def _count_columns(table: Table, kept: Mask, failed: Mask, mark: str) -> Columns:
-    counts = {role: read_counts(table, table.columns[role], mark) for role in _COUNT_ROLES if role in table.columns}
+def _count_columns(table: Table, kept: Mask, failed: Mask, counts: Columns) -> Columns:
     # We leave the count empty for a user's own prompt that the server never counted.
     empty = np.fromiter((not cell.strip() for cell in table.columns["prompt_tokens"]), bool, len(table))
     for role, excused in (("prompt_tokens", failed | empty), ("output_tokens", failed)):
         drop_uncounted(table, kept, role, np.where(excused, 0.0, counts[role]))
     return {role: np.nan_to_num(values) for role, values in counts.items()}
+
+
+def _gaps_in(records: Records) -> Iterator[str]:
+    if count := int((records["status"] == records.labels.index(_NO_REPLY)).sum()):
+        yield f"{count:,} requests have no latency or no output, and count as failed ({_NO_REPLY})."
+    if count := int(records.unmeasured("ttft").sum()):
+        yield f"{count:,} requests have no TTFT, so they cannot count as within a TTFT or TPOT limit."
 
 
 def _holds(table: Table, role: str, words: tuple[str, ...]) -> Mask:

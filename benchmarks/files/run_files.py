@@ -3,7 +3,7 @@
 import heapq
 import math
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -26,6 +26,8 @@ from benchmarks.workloads.spec import Load
 
 _MAX_MESSAGES = 1_000
 _NOTABLE_SHARE = 0.01
+_BURST_GAP_S = 0.0002
+_FEWEST_IN_BURST = 4
 _REMEDY = "Run `vllm bench serve` again with --save-result --save-detailed."
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SPAN_S)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -111,6 +113,7 @@ def _run(result: _VllmResult) -> ImportedRun:
         e2e_s=np.where(failed, np.nan, e2e_s),
         prompt_tokens=result.input_lens,
         output_tokens=result.output_lens,
+        burst_tokens=[_burst_tokens(gaps_s) for gaps_s in result.itls] if result.itls else 0,
         status=failed,
         error=errors,
     )
@@ -125,6 +128,12 @@ def _run(result: _VllmResult) -> ImportedRun:
         simulated=False,
         notes=[*notes, *_differences(result, float(records["ended_s"].max()), failed)],
     )
+
+
+def _burst_tokens(gaps_s: list[float]) -> int:
+    """A few may come together by chance, and the TPOT then stays as that tool gives it."""
+    count = sum(1 for _ in takewhile(lambda gap_s: gap_s < _BURST_GAP_S, gaps_s))
+    return count if count >= _FEWEST_IN_BURST else 0
 
 
 def _last_line(error: str) -> str:

@@ -16,7 +16,6 @@ from benchmarks.records import Mask
 
 _LISTED_NAMES = 12
 _RISKY_START = re.compile(r"[-=+@'\s＝＋－＠]")
-_SUCCESS_WORDS = {"", "ok", "success", "succeeded", "successful", "completed", "done", "true", "200", "200.0"}
 
 Numbers = NDArray[np.intp]
 
@@ -121,14 +120,6 @@ def read_labels(table: Table, column: Column | None) -> tuple[Numbers, list[str]
     texts = {"": 0}
     merged = np.array([texts.setdefault(_text(cell, table), len(texts)) for cell in cells], np.intp)
     return merged[numbers], list(texts)
-
-
-def read_statuses(table: Table) -> tuple[Numbers, list[str]]:
-    """0 is a success. A row that has an error but no status failed too."""
-    numbers, texts = read_labels(table, table.columns.get("status"))
-    failed = np.array([text.lower() not in _SUCCESS_WORDS for text in texts])[numbers]
-    unexplained = (numbers == 0) & (read_labels(table, table.columns.get("error"))[0] != 0)
-    return np.where(unexplained, len(texts), numbers * failed), [*texts, "error"]
 
 
 def read_cohorts(table: Table) -> tuple[Numbers, list[str]]:

@@ -10,7 +10,8 @@ from benchmarks.files.document import shown
 from benchmarks.files.names import KNOBS, RECORD_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import ReadOptions
-from benchmarks.files.table import Column, Table, read_cohorts, read_labels, read_statuses
+from benchmarks.files.outcomes import read_outcomes
+from benchmarks.files.table import Column, Table, read_cohorts, read_labels
 from benchmarks.files.times import holds_dates, read_arrivals_s, since_first_s
 from benchmarks.records import Floats
 from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
@@ -75,7 +76,7 @@ def _offered_tokens(table: Table, role: str, mark: str) -> Floats:
     counts = read_counts(table, table.columns[role], mark)
     if not (asked_column := table.columns.get(f"asked_{role}")):
         return counts
-    asked, failed = read_counts(table, asked_column, mark), read_statuses(table)[0] != 0
+    asked, failed = read_counts(table, asked_column, mark), read_outcomes(table).statuses != 0
     return np.where((failed | ~(counts > 0)) & (asked > 0), asked, counts)
 
 

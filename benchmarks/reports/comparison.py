@@ -1,23 +1,101 @@
 """Reports side by side, and whether one is worse than an earlier one by more than noise and by enough to matter."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.reports.objectives import ALPHA
+import msgspec
+
+from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.summary import Report
-from benchmarks.reports.wording import format_rate
+from benchmarks.reports.wording import forbids_met, format_rate, is_doubtful, warns
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.stats.intervals import Interval, difference
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
+from benchmarks.workloads.lengths import Lengths
+from benchmarks.workloads.spec import Load, Workload
 
 # A machine drifts a little between any two runs, which the noise within each does not show.
 _LEAST_RATE_CHANGE = 0.05
 _LEAST_LATENCY_CHANGE = 0.10
 _LEAST_SHARE_OF_LIMIT = 0.05
 _LEAST_FAILURE_RISE = 0.01
+_IN_DOUBT = "A run ended early, its warm-up hung, or its load generator fell behind."
 
 Figure = tuple[float, Interval] | None
+
+
+class Change(NamedTuple):
+    verdict: str  # `met`: no worse. `missed`: worse.
+    sentences: list[str]  # How it is worse, or why that cannot be told.
+
+
+def load_work(load: Load) -> dict[str, Any]:
+    """The options of a load that change the work, which must be equal for two runs to be compared."""
+    work = msgspec.structs.asdict(load.compared_part)
+    if load.rate_rps is None:
+        work["arrivals"] = None
+    if work["arrivals"] != "gamma":
+        work["burstiness"] = None
+    if load.replays_trace:  # Each of these chooses a part of the trace.
+        work |= {name: getattr(load, name) for name in ("warmup_s", "duration_s", "requests")}
+    return work | {"is_timed": load.is_timed}
+
+
+def workload_work(workload: Workload) -> dict[str, Any]:
+    """The same for a workload. A file counts by its content, and no name counts."""
+    work = msgspec.structs.asdict(workload) | {
+        "file": workload.file and workload.file.digest,
+        "prompt_tokens": None if workload.file else _lengths_text(workload.prompt_lengths),
+        "output_tokens": None if workload.is_trace else _lengths_text(workload.output_lengths),
+    }
+    return {name: msgspec.to_builtins(value) for name, value in work.items() if name not in ("name", "data")}
+
+
+def why_incomparable(before: Report, after: Report) -> str:
+    """Empty if they did the same work under the same SLO. Each has `asked`, as a run's JSON does."""
+    if before["source"] != after["source"]:
+        return "One is simulated, and the other measured."
+    if {each["spec"] for each in before["objectives"]} != {each["spec"] for each in after["objectives"]}:
+        return "Their SLOs differ."
+    old, new = (each.get("asked", {}).get("work", {}) for each in (before, after))
+    return " ".join(filter(None, (work_difference(part, old.get(part, {}), new.get(part, {})) for part in old)))
+
+
+def work_difference(part: str, old: dict[str, Any] | None, new: dict[str, Any] | None) -> str:
+    """Of the load or the workload, in a sentence. None stands for one that is not known."""
+    if old is None or new is None:
+        return f"An imported run does not say what its {part} was, so the two may differ."
+    names = [name for name in old if old[name] != new.get(name)]
+    if "file" in names:
+        return "Their workloads differ: they do not come from files with the same content."
+    if names == ["is_timed"]:  # Only an untimed window holds the drain.
+        return "One has a duration and the other a number of requests, whose rates read lower."
+    values = [f"{name} {_shown(old[name])} against {_shown(new.get(name))}" for name in names if name != "is_timed"]
+    return f"Their {part}s differ: {', '.join(values)}." if values else ""
+
+
+def judge_change(before: Report, after: Report) -> Change:
+    """Whether a run is worse than an earlier one, for every gate that compares two."""
+    if why := why_incomparable(before, after):
+        return Change(INCONCLUSIVE, [why])
+    if found := regressions(before, after):
+        return Change(INCONCLUSIVE, [_IN_DOUBT]) if is_doubtful(after) else Change(MISSED, found)
+    return Change(INCONCLUSIVE, [why]) if (why := why_no_evidence(before, after)) else Change(MET, [])
+
+
+def why_no_evidence(before: Report, after: Report) -> str:
+    """Empty if finding no regression shows that there is none. A delay of ours cannot flatter the later run."""
+    if is_doubtful(before) or forbids_met(after):
+        return _IN_DOUBT
+    if warns(after, "short_replies") and not warns(before, "short_replies"):
+        return "The later run's replies were shorter than asked, so it did less work."
+    if not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (before, after)):
+        return "There are too few requests to show a difference."
+    for each in (*before["objectives"], *after["objectives"]):
+        if each.get("unknown", 0) > each["count"]:
+            return f"{each['label']} was not measured for most requests."
+    return ""
 
 
 def compare_reports(reports: list[Report]) -> list[dict[str, Any]]:
@@ -46,6 +124,17 @@ def compared_row(label: str, unit: str, figures: list[Figure]) -> dict[str, Any]
 def regressions(before: Report, after: Report) -> list[str]:
     """A sentence for each. Both runs have the same load."""
     return [*_more_failures(before["requests"], after["requests"]), *_slowdowns(before, after)]
+
+
+def _lengths_text(lengths: Lengths) -> str:
+    """One spelling for equal lengths."""
+    if lengths.first == lengths.longest:
+        return str(lengths.first)
+    return ("{}..{}" if lengths.kind == "uniform" else "lognormal:{},{}").format(lengths.first, lengths.longest)
+
+
+def _shown(value: Any) -> str:
+    return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _rate_figure(report: dict[str, Any], name: str) -> Figure:

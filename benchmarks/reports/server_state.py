@@ -17,6 +17,9 @@ def summarise_samples(samples: Samples, start_s: float, end_s: float) -> dict[st
     for gauge in ("running", "waiting", "kv_usage"):
         values = _values(inside, gauge)
         summary |= {f"{gauge}_mean": fmean(values) if values else None, f"{gauge}_max": max(values, default=None)}
+    for gauge in ("engine_running", "engine_kv_usage"):  # Of the busiest engine, where each has its own limits.
+        if values := _values(inside, gauge):
+            summary |= {f"{gauge}_mean": fmean(values), f"{gauge}_max": max(values)}
     return summary | {
         "preemptions": _increase(spanning, "preemptions"),
         "prefix_hit_rate": _share(spanning, "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),

@@ -4,15 +4,25 @@ import math
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions, Window, find_window
 from benchmarks.reports.energy import summarise_energy
-from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, good_requests, judge, worst
+from benchmarks.reports.objectives import (
+    ALPHA,
+    INCONCLUSIVE,
+    MET,
+    bad_requests,
+    good_requests,
+    hides_goodput,
+    judge,
+    worst,
+)
 from benchmarks.reports.server_state import summarise_samples
 from benchmarks.reports.tail import explain_tail
-from benchmarks.reports.warnings import check_client, failed_stragglers, find_warnings, warning
+from benchmarks.reports.warnings import check_client, failed_stragglers, find_warnings
+from benchmarks.reports.wording import forbids_met
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.intervals import rate_interval
 from benchmarks.stats.quantiles import Sample
@@ -32,39 +42,42 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
 
 def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
     """For a caller that draws more from the same window, which keeps what was sorted."""
-    due, ok_count = window.due, int(window.due.ok.sum())
-    objectives = [judge(due, objective) for objective in slo]
-    client, limitation = check_client(due, slo, conditions.client)
+    due, ok_count, unfinished = window.due, int(window.due.ok.sum()), int(window.due.unfinished.sum())
+    if unfinished and conditions.stopped_at_s is None:  # An export without its window does not say when.
+        conditions = replace(conditions, stopped_at_s=window.end_s)
+    objectives = [judge(due, objective, skipped=conditions.skipped_rows) for objective in slo]
+    is_within = any(each["count"] for each in objectives) and all(each["within"] for each in objectives)
+    client, doubts = check_client(due, slo, conditions.client, load=load, is_within=is_within)
     server_metrics = summarise_samples(conditions.server_samples, window.start_s, window.end_s)
-    doubts = [warning("client_limited", limitation)] if limitation else []
-    if limitation or conditions.stopped_at_s is not None:
+    trusted = conditions.stopped_at_s is None and not forbids_met({"warnings": doubts})
+    if not trusted:
         objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
     elif stragglers := failed_stragglers(records, window):
-        doubts.append(stragglers)
+        doubts, trusted = [*doubts, stragglers], False
         objectives = [each | {"verdict": INCONCLUSIVE} if each["verdict"] == MET else each for each in objectives]
-    has_evidence = ok_count and any(objective["count"] for objective in objectives)
-    trusted = bool(has_evidence) and not doubts and conditions.stopped_at_s is None
-    unfinished = int((due["status"] == due.labels.index(UNFINISHED)).sum()) if UNFINISHED in due.labels else 0
+    # A request that was cut off in time is neither good nor bad, so no share counts it.
+    settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
+    can_count_good = len(settled) and not hides_goodput(due, slo)
     rates = _rates(records, window, slo)
     energy, energy_warnings = summarise_energy(conditions, window, rates)
     report: Report = {
         "format": REPORT_FORMAT,
         "source": conditions.source,
         "verdict": worst([objective["verdict"] for objective in objectives]),
-        "within_slo": trusted and all(objective["within"] for objective in objectives) if slo else None,
+        "within_slo": bool(trusted and ok_count and is_within) if slo else None,
         "objectives": objectives,
         "window": {"start_s": window.start_s, "end_s": window.end_s, "span_s": window.span_s},
-        "requests": {"sent": len(due), "ok": ok_count, "failed": len(due) - ok_count, "unfinished": unfinished},
+        "requests": {"sent": len(due), "ok": ok_count, "failed": int(due.failed.sum()), "unfinished": unfinished},
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
         **{f"{metric}_ms": _latency_figures(due, metric) for metric in METRIC_LABELS},
         **rates,
         **_offered_and_achieved(due, window, load),
-        "attainment": float(good_requests(due, slo).mean()) if len(due) else None,
+        "attainment": float(good_requests(settled, slo).mean()) if can_count_good else None,
         "energy": energy,
         "client": client,
         "server_metrics": server_metrics,
-        "tail": explain_tail(due, slo, server_metrics),
+        "tail": explain_tail(settled, slo, server_metrics),
         "errors": _errors(due),
     }
     return report | {"warnings": doubts + find_warnings(report, due, load, conditions) + energy_warnings}
@@ -104,6 +117,8 @@ def _rates(records: Records, window: Window, slo: Slo) -> Report:
         rates[f"{name}_interval_rps"] = interval and list(interval)
         tokens = int(records["output_tokens"].sum(where=counted, dtype=np.int64))
         rates[tokens_name] = tokens / window.span_s if window.span_s else None
+    if hides_goodput(window.due, slo):
+        rates |= dict.fromkeys(("goodput_rps", "goodput_interval_rps", "good_output_tokens_per_s"))
     return rates
 
 
@@ -121,7 +136,7 @@ def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:
 
 def _errors(due: Records) -> list[dict[str, Any]]:
     errors = []
-    for status in np.unique(due["status"][~due.ok]):
+    for status in np.unique(due["status"][due.failed]):
         messages = due["error"][due["status"] == status]
         example = due.labels[int(np.bincount(messages).argmax())]
         errors.append({"kind": due.labels[status], "count": len(messages), "example": example})

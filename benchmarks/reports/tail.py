@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.records import Floats, Mask, Records
-from benchmarks.reports.objectives import good_requests
+from benchmarks.reports.objectives import good_requests, hides_goodput
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.quantiles import percentiles, percentiles_of_sorted
 from benchmarks.units import format_ms
@@ -39,8 +39,8 @@ def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) 
         "slowest": _profile(slowest, metric, prefill),
         "typical": _profile(typical, metric, prefill),
     }
-    good = good_requests(due, slo)
-    return explanation | _cause(explanation) | {"groups": _groups(due, good)}
+    groups = {} if hides_goodput(due, slo) else _groups(due, good_requests(due, slo))
+    return explanation | _cause(explanation) | {"groups": groups}
 
 
 def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
@@ -81,12 +81,14 @@ class _PrefillEstimate:
     """A client sees only the sum of queue and prefill, so the split is an estimate."""
 
     def __init__(self, due: Records, server_mean_ms: float | None) -> None:
-        tokens, to_first_s = due["prompt_tokens"][due.ok], (due["ttft_s"] - _unsent_s(due))[due.ok]
+        self.basis = "fastest"  # The fastest requests of each length, taken to have met no queue.
+        if not (streamed := _streamed(due)).any():
+            return
+        tokens, to_first_s = due["prompt_tokens"][streamed], (due["ttft_s"] - _unsent_s(due))[streamed]
         outsized = tokens > _MARKEDLY_LONGER * percentiles(tokens, 95)  # Too few to fill a band, yet often the tail.
         bands = [inside for inside in [*(band & ~outsized for band in _bands(tokens, 8)), outsized] if inside.any()]
         self._tokens = [float(tokens[inside].mean()) for inside in bands]
         self._seconds = np.array([percentiles(to_first_s[inside], 5) for inside in bands])
-        self.basis = "fastest"  # The fastest requests of each length, taken to have met no queue.
         if server_mean_ms is not None and (fastest_mean_s := self.seconds(tokens).mean()) > 0:
             self._seconds *= server_mean_ms / 1000 / fastest_mean_s
             self.basis = "server"
@@ -118,7 +120,23 @@ def _unsent_s(records: Records) -> Floats:
     return np.nan_to_num(records["sent_s"] - records["due_s"])
 
 
+def _streamed(records: Records) -> Mask:
+    """Only such a reply shows when its first token was made."""
+    return records.ok & ~np.isnan(records["ttft_s"]) & ~records.unmeasured("tpot")
+
+
 def _profile(records: Records, metric: str, prefill: _PrefillEstimate) -> dict[str, Any]:
+    streamed = records.where(np.flatnonzero(_streamed(records)))
+    return {
+        "count": len(records),
+        "mean_ms": float(records.latency_s(metric).mean()) * 1000,
+        "stages_ms": _stages_ms(streamed, prefill) if 2 * len(streamed) > len(records) else dict.fromkeys(STAGE_LABELS),
+        "prompt_tokens": float(records["prompt_tokens"].mean()),
+        "output_tokens": float(records["output_tokens"].mean()),
+    }
+
+
+def _stages_ms(records: Records, prefill: _PrefillEstimate) -> dict[str, float]:
     unsent_s = _unsent_s(records)
     prefill_s = np.minimum(prefill.seconds(records["prompt_tokens"]), records["ttft_s"] - unsent_s)
     stages_s = {
@@ -127,27 +145,28 @@ def _profile(records: Records, metric: str, prefill: _PrefillEstimate) -> dict[s
         "prefill": prefill_s,
         "decode": records["e2e_s"] - records["ttft_s"],
     }
-    return {
-        "count": len(records),
-        "mean_ms": float(records.latency_s(metric).mean()) * 1000,
-        "stages_ms": {stage: float(seconds.mean()) * 1000 for stage, seconds in stages_s.items()},
-        "prompt_tokens": float(records["prompt_tokens"].mean()),
-        "output_tokens": float(records["output_tokens"].mean()),
-    }
+    return {stage: float(seconds.mean()) * 1000 for stage, seconds in stages_s.items()}
 
 
-def _cause(explanation: dict[str, Any]) -> dict[str, str]:
+def _cause(explanation: dict[str, Any]) -> dict[str, str | None]:
     metric, slowest, typical = explanation["metric"], explanation["slowest"], explanation["typical"]
     stages = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"]}.get(metric, list(STAGE_LABELS))
     sentence = (
         f"The slowest {slowest['count']:,} requests average {format_ms(slowest['mean_ms'])} {METRIC_LABELS[metric]}, "
         f"and typical ones {format_ms(typical['mean_ms'])}."
     )
-    if slowest["mean_ms"] < _FLAT_TAIL * typical["mean_ms"]:
-        stage = max(stages, key=lambda each: slowest["stages_ms"][each])
+
+    def spent_ms(group: dict[str, Any], stage: str) -> float:
+        return float(group["stages_ms"][stage] / (group["output_tokens"] if metric == "e2e_per_token" else 1))
+
+    if None in (slowest["stages_ms"]["decode"], typical["stages_ms"]["decode"]):
+        stage = None
+        sentence += " Too few of their replies were streamed to tell in which stage the time goes."
+    elif slowest["mean_ms"] < _FLAT_TAIL * typical["mean_ms"]:
+        stage = max(stages, key=lambda each: spent_ms(slowest, each))
         sentence += f" There is hardly a tail; the largest part of their time goes to {STAGE_LABELS[stage]}."
     else:
-        stage = max(stages, key=lambda each: slowest["stages_ms"][each] - typical["stages_ms"][each])
+        stage = max(stages, key=lambda each: spent_ms(slowest, each) - spent_ms(typical, each))
         sentence += f" The largest part of the difference is {STAGE_LABELS[stage]}."
     for column, noun in (("prompt_tokens", "prompts"), ("output_tokens", "replies")):
         if typical[column] and slowest[column] >= _MARKEDLY_LONGER * typical[column]:

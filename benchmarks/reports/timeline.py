@@ -11,7 +11,7 @@ from benchmarks.power.draw import watts_between
 from benchmarks.power.log import PowerLog
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.objectives import good_requests
+from benchmarks.reports.objectives import good_requests, hides_goodput
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.quantiles import percentiles
 
@@ -31,13 +31,14 @@ class Timeline:
         """`ended` are the requests that ended since the last point."""
         step_s, self._time_s = time_s - self._time_s, time_s
         whole_step = step_s >= 0.5  # The sliver at a run's end would draw a spike.
+        shows_goodput = whole_step and not hides_goodput(ended, self._slo)
         point: Point = {
             "time_s": round(time_s, 2),
             "in_flight": in_flight,
             "ended": len(ended),
-            "errors": int((~ended.ok).sum()),
+            "errors": int(ended.failed.sum()),
             "throughput_rps": round(int(ended.ok.sum()) / step_s, 2) if whole_step else None,
-            "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if whole_step else None,
+            "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if shows_goodput else None,
         }
         for metric, recent_ms in self._recent_ms.items():
             values_s = ended.latency_s(metric)

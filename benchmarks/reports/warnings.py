@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import ClientState, Conditions, Window
-from benchmarks.reports.objectives import MISSED
+from benchmarks.reports.objectives import INCONCLUSIVE, MISSED
 from benchmarks.slo import Objective, Slo
 from benchmarks.stats.quantiles import percentiles, samples_needed
 from benchmarks.units import format_ms
@@ -19,6 +19,7 @@ _LEAST_TOLERANCE_S = 0.010
 _MOST_TOLERANCE_S = 0.100
 _SHARE_OF_LIMIT = 0.05
 _FEWEST_LATE = 3  # One hiccup of the machine is not a bottleneck.
+_NOTABLY_LIGHTER = 0.05
 _REMEDY = "Give it more cores or a machine of its own, or lower the load."
 
 
@@ -27,14 +28,14 @@ def warning(code: str, message: str) -> dict[str, str]:
 
 
 def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: Conditions) -> list[dict[str, str]]:
-    found = [*_about_evidence(report, conditions), *_about_tokens(due, conditions), *_about_trend(due, load)]
-    return [warning(code, message) for code, message in (*found, *_about_server(conditions))]
+    found = [*_about_evidence(report, conditions), *_about_buffering(report, due), *_about_tokens(due, conditions)]
+    return [warning(*each) for each in (*found, *_about_trend(due, load), *_about_server(conditions))]
 
 
 def failed_stragglers(records: Records, window: Window) -> dict[str, str] | None:
     """Warm-up is left out, but a request of it that hangs through the window takes a user away from the load."""
     warm_up = records.where(slice(len(records) - len(window.due)))
-    failed = ~warm_up.ok & (warm_up["ended_s"] > window.start_s + window.span_s / 10)
+    failed = warm_up.failed & (warm_up["ended_s"] > window.start_s + window.span_s / 10)
     if not failed.any():
         return None
     kind = records.labels[warm_up["status"][failed][0]]
@@ -45,10 +46,12 @@ def failed_stragglers(records: Records, window: Window) -> dict[str, str] | None
     )
 
 
-def check_client(due: Records, slo: Slo, state: ClientState | None) -> tuple[dict[str, Any] | None, str]:
-    """The client's figures, and what limited it, if anything did."""
+def check_client(
+    due: Records, slo: Slo, state: ClientState | None, *, load: Load, is_within: bool
+) -> tuple[dict[str, Any] | None, list[dict[str, str]]]:
+    """The client's figures, and a warning if it did not keep up. `is_within`: the run is within every limit."""
     if state is None:
-        return None, ""
+        return None, []
     sent = ~np.isnan(due["sent_s"])
     lags_s = due["lag_s"][sent].astype(float)
     figures = {
@@ -58,24 +61,38 @@ def check_client(due: Records, slo: Slo, state: ClientState | None) -> tuple[dic
         "send_lag_ms": _spread_ms((due["sent_s"] - due["due_s"])[sent]),
         "own_delay_ms": _spread_ms(lags_s),
     }
+    late = int((lags_s > _tolerance_s(due, slo)).sum())
+    code = "client_limited"
     if state.shortage:
         remedy = "Raise the limit (ulimit -n), or cap the requests in flight."
-        return figures, f"The load generator ran out of {state.shortage}, so requests waited for it. {remedy}"
-    late = int((lags_s > _tolerance_s(due, slo)).sum())
-    if late >= _FEWEST_LATE and late > 0.01 * len(lags_s):
-        return figures, (
+        message = f"The load generator ran out of {state.shortage}, so requests waited for it. {remedy}"
+    elif late >= _FEWEST_LATE and late > 0.01 * len(lags_s):
+        effect = "The latencies include that delay."
+        if _eased_the_load(due.where(np.flatnonzero(sent)), load):
+            effect = "The server got a lighter or smoother load than was asked for."
+        elif is_within:
+            code, effect = "client_delayed", "The latencies include that delay, and are within the limits even so."
+        message = (
             f"The load generator fell behind: its own delay was {format_ms(float(percentiles(lags_s, 99)) * 1000)} "
-            f"at p99, with {state.cpu_share:.0%} of a core in use. The latencies include that delay. {_REMEDY}"
+            f"at p99, with {state.cpu_share:.0%} of a core in use. {effect} {_REMEDY}"
         )
-    if blamed := next((objective for objective in slo if _missed_only_by_lag(due, objective)), None):
-        return figures, f"{blamed.label} is over its limit only because of the load generator's own delay. {_REMEDY}"
-    return figures, ""
+    elif blamed := next((objective for objective in slo if _missed_only_by_lag(due, objective)), None):
+        message = f"{blamed.label} is over its limit only because of the load generator's own delay. {_REMEDY}"
+    else:
+        return figures, []
+    return figures, [warning(code, message)]
 
 
 def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[tuple[str, str]]:
     if conditions.stopped_at_s is not None:
-        yield "stopped_early", "The run ended early, so it gives no verdict. Requests in flight count as unfinished."
-    unjudged = [each for each in report["objectives"] if each["count"] < each["needed"]]
+        yield (
+            "stopped_early",
+            (
+                "The run ended early, so it gives no verdict. "
+                "Requests that it cut off are not failures, and count as late only if they were already over a limit."
+            ),
+        )
+    unjudged = [each for each in report["objectives"] if each["count"] + each["unknown"] < each["needed"]]
     if unjudged and (short := unjudged[0])["verdict"] == MISSED:
         yield "too_few_samples", f"{short['label']} is missed, but from {short['count']:,} requests its value is rough."
     elif unjudged:
@@ -83,6 +100,18 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
         yield "too_few_samples", f"{shortfall} Run for longer."
     elif not report["objectives"] and (count := report["requests"]["ok"]) < (needed := samples_needed(0.01)):
         yield "too_few_samples", f"A p99 from {count:,} requests is a rough guess; it takes {needed}. Run for longer."
+
+
+def _about_buffering(report: dict[str, Any], due: Records) -> Iterator[tuple[str, str]]:
+    count, ok_count = int((due.unmeasured("tpot") & ~due.unmeasured("ttft")).sum()), report["requests"]["ok"]
+    is_undecided = any(each["metric"] == "tpot" and each["verdict"] == INCONCLUSIVE for each in report["objectives"])
+    if count > (0 if is_undecided else 0.01 * ok_count):
+        yield (
+            "tpot_unmeasured",
+            f"{count:,} of {ok_count:,} replies arrived all or mostly at once, so their TPOT was not measured, and "
+            "they cannot count as within a TPOT limit. A proxy that buffers the stream does this, and also delays "
+            "the first token. Turn its buffering off (in nginx: proxy_buffering off), or measure the server directly.",
+        )
 
 
 def _about_server(conditions: Conditions) -> Iterator[tuple[str, str]]:
@@ -143,10 +172,27 @@ def _tolerance_s(due: Records, slo: Slo) -> float:
     return min(max(_SHARE_OF_LIMIT * min(scales_s, default=np.inf), _LEAST_TOLERANCE_S), _MOST_TOLERANCE_S)
 
 
+def _eased_the_load(sent: Records, load: Load) -> bool:
+    """A delay that only shifts or bunches the requests can make the server look worse, and never better."""
+    sent_s = sent["sent_s"]
+    asked_s = np.maximum(sent["due_s"], sent_s - sent["lag_s"])  # A wait under --max-in-flight was asked for.
+    if load.concurrency is not None:  # A user who waits for us is no load meanwhile.
+        return bool((sent_s - asked_s).sum() > _NOTABLY_LIGHTER * (sent["ended_s"] - asked_s).sum())
+    reply_s = float(np.median(sent["ended_s"] - sent_s))
+    asked_peak, sent_peak = (_peak_arrivals(np.sort(times_s), reply_s) for times_s in (asked_s, sent_s))
+    is_smoother = asked_peak - sent_peak > max(_NOTABLY_LIGHTER * asked_peak, 1)
+    return is_smoother or bool(np.ptp(sent_s) - np.ptp(asked_s) > _NOTABLY_LIGHTER * max(np.ptp(sent_s), reply_s))
+
+
+def _peak_arrivals(times_s: Floats, span_s: float) -> float:
+    """How many requests come within that span of one, at p99."""
+    return float(percentiles(np.searchsorted(times_s, times_s + span_s) - np.arange(len(times_s), dtype=float), 99))
+
+
 def _missed_only_by_lag(due: Records, objective: Objective) -> bool:
     if objective.metric not in ("ttft", "e2e") or objective.output_range:
         return False
-    values_s = np.where(due.ok, due.latency_s(objective.metric), np.inf)
+    values_s = np.where(due.failed, np.inf, due.latency_s(objective.metric))
     lags_s = np.where(due["lag_s"] > _LEAST_TOLERANCE_S, due["lag_s"], 0.0)
     allowed = objective.allowed_share * len(due)
     return bool((values_s - lags_s > objective.limit_s).sum() <= allowed < (values_s > objective.limit_s).sum())

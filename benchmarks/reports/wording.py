@@ -7,8 +7,8 @@ from benchmarks.units import format_ms
 
 VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
 
-_DOUBTFUL = ("client_limited", "stopped_early")
-_SKEWED = ("short_replies", "outside_measured_range", "poor_fit", "true_lengths", "degraded")
+_DOUBTFUL = ("client_limited", "client_delayed", "stopped_early")
+_SKEWED = ("short_replies", "tpot_unmeasured", "outside_measured_range", "poor_fit", "true_lengths", "degraded")
 _VERDICT_WORDS = {"met": "Meets SLO", "missed": "Misses SLO", "inconclusive": "Inconclusive"}
 
 
@@ -17,8 +17,13 @@ def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
     return any(warning["code"] in codes for warning in (report or {}).get("warnings", ()))
 
 
+def forbids_met(report: Mapping[str, Any] | None) -> bool:
+    """Its requests cannot show that an SLO is met, however fast they were."""
+    return warns(report, "client_limited", "stopped_early", "warmup_failures")
+
+
 def is_doubtful(report: Mapping[str, Any] | None) -> bool:
-    """Its figures may describe the load generator, or a part of the run, and so compare with no other's."""
+    """Its figures may describe the load generator, or a part of the run, and so are no reference for another's."""
     return warns(report, *_DOUBTFUL)
 
 
@@ -45,7 +50,7 @@ def describe_objective(objective: dict[str, Any]) -> str:
 
 def headline(report: dict[str, Any]) -> str:
     requests = report["requests"]
-    lost = {"failed": requests["failed"] - requests["unfinished"], "cut off by the stop": requests["unfinished"]}
+    lost = {"failed": requests["failed"], "cut off by the stop": requests["unfinished"]}
     count = f"{requests['sent']:,} requests" + "".join(f", {many:,} {how}" for how, many in lost.items() if many)
     simulated = " (simulated)" if report["source"] == "simulated" else ""
     if verdict := report["verdict"]:
@@ -66,7 +71,12 @@ def why_inconclusive(report: dict[str, Any]) -> str:
         return "The load generator was the bottleneck, so these figures cannot judge the server."
     if warns(report, "warmup_failures"):
         return "Requests from the warm-up hung and failed."
+    if warns(report, "twin_error"):
+        return "The twin's error at this load could change the verdict."
     objective = deciding_objective(report)
+    if (unknown := objective.get("unknown", 0)) > objective["misses"] and not objective["within"]:
+        total = objective["count"] + unknown
+        return f"{objective['label']} is not known for {unknown:,} of {total:,} requests, and they may have been late."
     if not objective["count"]:
         return f"No request falls under {objective['label']}."
     side = f"{'Within' if objective['within'] else 'Over'} the limit as {report['source']}"

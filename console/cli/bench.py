@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.reports.comparison import compare_reports, regressions
+from benchmarks.reports.comparison import compare_reports, judge_change
 from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import (
     VERDICT_MARKS,
@@ -45,7 +45,8 @@ def start_bench(options: Namespace) -> Run:
 def report_bench(options: Namespace, run: Run) -> int:
     figures = report_json(run)
     if not figures or not figures["requests"]["sent"]:
-        raise CannotMeasure(f"{run} was stopped before it had measured anything.")
+        when = "during its warm-up, which no figure counts" if figures else "before it had measured anything"
+        raise CannotMeasure(f"{run} was stopped {when}.")
     return finish_bench(options, figures, _baseline(options), was_stopped=run.state == State.STOPPED)
 
 
@@ -78,36 +79,17 @@ def finish_bench(options: Namespace, report: Report, baseline: Report | None, *,
 
 
 def _regression(baseline: Report, report: Report) -> dict[str, Any]:
-    against, found, verdict = f"run {baseline['run']}", [], "inconclusive"
-    if reason := _why_incomparable(baseline, report):
-        summary = f"Cannot be compared with {against}: {reason}."
-    elif found := regressions(baseline, report):
-        verdict, summary = "missed", f"Worse than {against}. {' '.join(found)}"
-    elif not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (baseline, report)):
-        summary = f"Cannot be compared with {against}: too few requests to show a difference."
-    else:
-        verdict, summary = "met", f"No worse than {against} beyond the noise."
-        if not baseline["e2e_ms"]["intervals"]["p99"][1]:
-            summary += " That run's p99 has no upper bound, so a worse tail could go unseen."
-    return {
-        "baseline": baseline["run"],
-        "verdict": verdict,
-        "found": found,
-        "summary": f"{VERDICT_MARKS[verdict]} {summary}",
+    against, (verdict, sentences) = f"run {baseline['run']}", judge_change(baseline, report)
+    opening = {
+        "met": f"No worse than {against} beyond the noise.",
+        "missed": f"Worse than {against}.",
+        "inconclusive": f"Cannot be compared with {against}.",
     }
-
-
-def _why_incomparable(baseline: Report, report: Report) -> str:
-    if baseline["source"] != report["source"]:
-        return "one is simulated, and the other measured"
-    if {each["spec"] for each in baseline["objectives"]} != {each["spec"] for each in report["objectives"]}:
-        return "their SLOs differ"
-    old, new = baseline.get("asked") or {}, report.get("asked") or {}
-    if differing := [name for name in ("load", "workload") if old.get(name) != new.get(name)]:
-        return f"its {differing[0]} was {old.get(differing[0])}"
-    if old.get("is_timed") != new.get("is_timed"):  # Only an untimed window holds the drain, which lowers its rates.
-        return "one has --duration and the other --requests, whose rates read lower; give both the same flag"
-    return "this run ended early, or its load generator was the bottleneck" if is_doubtful(report) else ""
+    summary = " ".join([VERDICT_MARKS[verdict], opening[verdict], *sentences])
+    if verdict == "met" and not baseline["e2e_ms"]["intervals"]["p99"][1]:
+        summary += " That run's p99 has no upper bound, so a worse tail could go unseen."
+    found = sentences if verdict == "missed" else []
+    return {"baseline": baseline["run"], "verdict": verdict, "found": found, "summary": summary}
 
 
 def _junit(report: Report, regression: dict[str, Any] | None) -> str:

@@ -90,8 +90,12 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"Tail        {report['tail']['summary']}")
     if "scenario" in report:
         print_facts([*simulation_facts(report), *scenario_facts(report)])
+    print_remarks(report)
+
+
+def print_remarks(report: dict[str, Any]) -> None:
     for error in report["errors"]:
-        say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}", "red")
+        say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}".removesuffix(": "), "red")
     print_warnings(report["warnings"])
 
 

@@ -5,7 +5,7 @@ from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.reports.objectives import worst
-from benchmarks.reports.wording import format_rate, headline
+from benchmarks.reports.wording import format_rate, headline, why_inconclusive
 from benchmarks.units import format_ms
 from console.accounts.roles import current_actor
 from console.cli import output
@@ -78,7 +78,11 @@ def import_file(options: Namespace) -> int:
         output.print_json({"runs": [report_json(run) for run in runs]})
     else:
         for run in runs:
-            output.say(f"{run} ({format_knobs(run.knobs) or run.load_text}): {headline(run.report or {})}")
+            report = run.report or {}
+            output.say(f"{run} ({format_knobs(run.knobs) or run.load_text}): {headline(report)}")
+            if reason := why_inconclusive(report):
+                output.say(reason)
+            output.print_remarks(report)
     return BY_VERDICT[worst([(run.report or {})["verdict"] for run in runs])]
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.errors import BadInput
-from benchmarks.reports.comparison import compare_reports
+from benchmarks.reports.comparison import compare_reports, work_difference
 from benchmarks.reports.wording import comparison_caveats
 from console.runs.models import Run
+from console.runs.summaries import work_of
 
 _MOST_COMPARED = 8
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
@@ -41,13 +42,14 @@ def compare_runs(numbers: list[int]) -> Comparison:
 def _cautions(runs: list[Run]) -> list[str]:
     differences: dict[str, set[object]] = {
         "Simulated and measured runs are mixed here.": {run.simulated for run in runs},
-        "The workloads differ, which alone can explain a difference.": {
-            run.workload_text.removesuffix(f", {run.workload.api} API") for run in runs
-        },
-        "Without a duration, rates span the first request to the last, and read lower than a timed window's.": {
-            run.load.is_timed for run in runs
-        },
         "The SLOs differ, so goodput is left out.": {frozenset(run.slo_specs) for run in runs},
     }
+    first, *others = runs
+    unlike = [
+        f"{first} and {run}: {difference}"
+        for run in others
+        for part, work in work_of(run).items()
+        if (difference := work_difference(part, work_of(first)[part], work))
+    ]
     doubts = [f"{run}: {caveat}" for run in runs for caveat in comparison_caveats(run.report or {})]
-    return [*(caution for caution, kinds in differences.items() if len(kinds) > 1), *doubts, _DRIFT]
+    return [*(caution for caution, kinds in differences.items() if len(kinds) > 1), *unlike, *doubts, _DRIFT]

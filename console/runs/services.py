@@ -16,9 +16,10 @@ from console.jobs.workers import workers_for
 from console.runs.models import Run
 from console.runs.requests import LoadRequest, ServerLoadRequest
 from console.slos.models import slo_named
+from console.targets.launchers import refresh_launch
 from console.targets.models import Target
 from console.targets.services import target_for_job
-from console.workloads.services import store_file, with_data, workload_named
+from console.workloads.services import check_already_read, check_lengths_apply, store_file, with_data, workload_named
 
 Notify = Callable[[str], None]  # Hears what reading a file skipped or assumed.
 
@@ -37,6 +38,8 @@ def resolve(
     slo = slo_named(request.slo)
     target = target_for_job(request.target, request.server, stored=target)
     workload = workload or resolve_workload(request, notify)
+    if workload.file:
+        check_already_read(workload.file, request.reading, remedy="Give the file itself, with --trace.")
     return {"target": target, "slo": slo, "workload": workload} | request.plan(target.spec.engine, workload)
 
 
@@ -57,8 +60,7 @@ def resolve_workload(request: LoadRequest, notify: Notify | None = None) -> Work
                 notify(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}")
             for note in about["notes"]:
                 notify(note)
-    if workload.file and ("prompt_tokens" in shape or (workload.is_trace and "output_tokens" in shape)):
-        raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out the flags that set them.")
+    check_lengths_apply(workload, shape)
     return workload
 
 
@@ -84,6 +86,7 @@ def check_run(*, target: Target, workload: Workload, load: Load) -> None:
 def start_run(
     *, target: Target, slo: Slo, workload: Workload, load: Load, created_by: str, inline: bool = False
 ) -> Run:
+    refresh_launch(target)
     fields = load_job_fields(target, slo, workload)
     check_run(target=target, workload=workload, load=load)
     if load.workers > 1:

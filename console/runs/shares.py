@@ -1,13 +1,14 @@
 """A load that several workers send together, each its share. They meet in the database, and start by its clock."""
 
 import time
+from functools import partial
 from types import TracebackType
 from typing import Self
 
 import msgspec
 from django.db.models.functions import Now
 
-from benchmarks.errors import CannotMeasure, Stopped
+from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.load.generator import LoadGenerator, Progress, divided
 from benchmarks.load.messages import Plan
 from benchmarks.records import Records
@@ -76,7 +77,8 @@ class SpreadLoad:
     def stopped_at_s(self) -> float | None:
         """With a worker gone, the load was whole only until that was last heard from."""
         ends_s = (
-            progress.elapsed_s if share.error else progress.stopped_at_s for share, progress in self._progresses()
+            progress.elapsed_s if share.error and progress.stopped_at_s is None else progress.stopped_at_s
+            for share, progress in self._progresses()
         )
         return min((each for each in ends_s if each is not None), default=None)
 
@@ -134,7 +136,7 @@ class SpreadLoad:
             if self.failure:
                 raise self.failure
             if time.monotonic() > give_up_at:
-                raise CannotMeasure(
+                raise Disturbed(
                     f"Not every worker was ready within {_READY_TIMEOUT_S:g} s, so no load was sent. "
                     "Check that each is running and has a free place (--concurrency)."
                 )
@@ -146,7 +148,7 @@ class SpreadLoad:
                 end_if_vanished(share)
             elif not self.failure and (share.error or (share.state == State.STOPPED and not self._is_stopping)):
                 cause = share.error or "It was shut down."
-                self.failure = CannotMeasure(f"The worker on {share.worker.partition(' ')[0]} dropped out. {cause}")
+                self.failure = Disturbed(f"The worker on {share.worker.partition(' ')[0]} dropped out. {cause}")
                 self.stop()
 
     def _progresses(self) -> list[tuple[Share, _ShareProgress]]:
@@ -162,7 +164,8 @@ def execute_share(share: Share, claim: Claim) -> None:
     )
     each = plan.shards // run.load.workers
     shards = range(share.number * each, (share.number + 1) * each)
-    with LoadGenerator(plan, shards=shards, start_time=lambda: _common_start(share, claim)) as generator:
+    start_time = partial(_common_start, share, claim)
+    with LoadGenerator(plan, shards=shards, start_time=start_time, should_stop=claim.should_stop) as generator:
         while not generator.finished:
             _collect(share, claim, generator)
             if claim.should_stop():

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.engines.knobs import format_knobs
+from benchmarks.reports.comparison import load_work, workload_work
 from benchmarks.reports.footprint import Carbon, Cost, carbon_of, cost_of
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.units import format_ms, format_share
@@ -29,9 +30,18 @@ def report_json(run: Run) -> dict[str, Any] | None:
         return None
     carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
     steady = msgspec.structs.replace(run.load, duration_s=None, requests=None, warmup_s=0, workers=1)
-    # What must be equal for a fair comparison.
-    asked = {"load": steady.describe(), "workload": run.workload_text, "is_timed": run.load.is_timed}
+    asked = {
+        "load": steady.describe(),
+        "workload": run.workload_text,
+        "is_timed": run.load.is_timed,
+        "work": work_of(run),
+    }
     return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
+
+
+def work_of(run: Run) -> dict[str, dict[str, Any] | None]:
+    """What must be equal for a fair comparison. An import's workload is only the range of its lengths."""
+    return {"load": load_work(run.load), "workload": None if run.imported_from else workload_work(run.workload)}
 
 
 def carbon_and_cost(run: Run) -> tuple[Carbon | None, Cost | None]:

@@ -13,7 +13,7 @@ from benchmarks.workloads.spec import FileInfo, Workload
 from console.settings_file.sections import Entry, Section, Surroundings, save_checked
 from console.slos.models import StoredSlo
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import store_file, with_data
+from console.workloads.services import check_already_read, check_lengths_apply, store_file, with_data
 
 _SHAPE = options_of(Workload)
 
@@ -45,6 +45,7 @@ def workload_in(entry: Entry, around: Surroundings, *, stored: Workload | None) 
     file = _file_in(entry, around, stored.file if stored else None)
     workload = msgspec.structs.replace(filled(Workload, entry), file=file)
     workload.check()
+    check_lengths_apply(workload, entry)
     return workload
 
 
@@ -55,18 +56,22 @@ def _file_in(entry: Entry, around: Surroundings, stored: FileInfo | None) -> Fil
         raise BadInput("A workload has a trace or prompts, not both. Keep one.", field="prompts")
     kind = kinds[0]
     name, digest = Path(entry[kind]).name, entry.get("sha256", "")
+    options, held = filled(ReadOptions, entry), None
     with blaming(kind):
         if around.find_file and (source := around.find_file(entry[kind])):
-            return store_file(source, name=name, expect=kind, options=filled(ReadOptions, entry))[0]
+            return store_file(source, name=name, expect=kind, options=options)[0]
         is_same = digest == (stored and stored.digest) or not (digest or around.find_file)
         if stored and (stored.kind, stored.name) == (kind, name) and is_same:
-            return stored
-        if StoredFile.objects.filter(digest=digest).exists():
+            held = stored
+        elif StoredFile.objects.filter(digest=digest).exists():
             data = with_data(Workload(file=FileInfo(name=name, kind=kind, count=0, digest=digest)))
             if data.data is not None and Workload(data=data.data).is_trace == (kind == "trace"):
-                return FileInfo(name=name, kind=kind, count=len(data.data), digest=digest)
+                held = FileInfo(name=name, kind=kind, count=len(data.data), digest=digest)
     remedy = "Put it beside the settings file." if around.find_file else "Upload it as a workload first, and export."
-    raise BadInput(f"This console does not hold that file. {remedy}", field=kind)
+    if not held:
+        raise BadInput(f"This console does not hold that file. {remedy}", field=kind)
+    check_already_read(held, options, remedy=remedy)
+    return held
 
 
 def _load_slo(name: str, objectives: tuple[str, ...], around: Surroundings) -> None:

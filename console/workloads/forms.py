@@ -11,7 +11,7 @@ from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
 from console.core.forms import OptionsForm, reporting_bad_input
 from console.workloads.models import StoredWorkload
-from console.workloads.services import store_file
+from console.workloads.services import check_already_read, store_file
 
 LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
 
@@ -32,6 +32,7 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
         "source=synthetic": ["preset", "prompt_tokens", "shared_prefix_tokens"],
         "source=synthetic|prompts": ["output_tokens"],
         "source=trace|prompts": ["upload"],
+        "source=trace": list(options_of(ReadOptions)),
     }
 
     source = forms.ChoiceField(
@@ -85,3 +86,5 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             self.instance.file = msgspec.to_builtins(file)
         elif source != self.initial["source"]:
             raise BadInput("Choose the file to read.")
+        elif source == "trace":
+            check_already_read(self.instance.workload.file, self.read_options(), remedy="Choose the file again.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -9,6 +10,7 @@ import msgspec
 
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
+from benchmarks.options import changed_in
 from benchmarks.workloads.data import PromptSet, Trace, WorkloadData
 from benchmarks.workloads.spec import FileInfo, Workload
 from console.workloads.models import FILE_FORMAT, StoredFile, StoredWorkload
@@ -22,12 +24,29 @@ def store_file(
     from benchmarks.files.workload_files import read_workload_file
 
     file = read_workload_file(source, name=name, expect=expect, options=options)
-    packed, description = msgspec.msgpack.encode(file.data), describe(file)
+    packed, description = msgspec.msgpack.encode(file.data), describe(file) | {"read_with": changed_in(options)}
     digest = hashlib.sha256(packed).hexdigest()
     StoredFile.objects.update_or_create(
         digest=digest, defaults={"format": FILE_FORMAT, "data": zlib.compress(packed, 1), "description": description}
     )
     return FileInfo(name=name[:200], kind=expect, count=len(file.data), digest=digest), file.data, description
+
+
+def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> None:
+    """Only what was read from a file is stored, so it cannot be read in another way."""
+    about = StoredFile.objects.filter(digest=file.digest).values_list("description", flat=True).first() or {}
+    for name, value in changed_in(options).items():
+        if about.get("read_with", {}).get(name) != value:
+            raise BadInput(
+                f"The original of {file.name} is not kept, so it cannot be read again with {name} {value!r}. {remedy}",
+                field=name,
+            )
+
+
+def check_lengths_apply(workload: Workload, given: Collection[str]) -> None:
+    for name in ("prompt_tokens", "output_tokens") if workload.is_trace else ("prompt_tokens",):
+        if workload.file and name in given:
+            raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out {name}.", field=name)
 
 
 def with_data(workload: Workload) -> Workload:

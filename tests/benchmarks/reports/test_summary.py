@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.records import Records
 from benchmarks.reports.conditions import ClientState
+from benchmarks.reports.objectives import verdict_on
 from benchmarks.reports.timeline import whole_timeline
-from benchmarks.reports.wording import headline
+from benchmarks.reports.wording import headline, is_doubtful
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
 from tests.support.measuring import codes, records_of, report_of
@@ -64,11 +66,84 @@ def test_percentiles_agree_with_numpy():
     assert [figures[name] for name in ("p50", "p95", "p99")] == pytest.approx(np.percentile(e2e_s, [50, 95, 99]) * 1000)
 
 
-@pytest.mark.parametrize("e2e_s", [0.5, 5.0])
-@pytest.mark.parametrize(("lag_s", "shortage"), [(0.3, ""), (0.0, "file descriptors")])
+@pytest.mark.parametrize(
+    ("e2e_s", "lag_s", "shortage"), [(5.0, 0.3, ""), (0.5, 0.0, "file descriptors"), (5.0, 0.0, "file descriptors")]
+)
 def test_a_limited_client_gives_no_verdict_either_way(e2e_s, lag_s, shortage):
     report = report_of(records_of([e2e_s] * 400, lag_s=lag_s), SLO, client=ClientState(shortage=shortage))
     assert (report["verdict"], report["within_slo"], codes(report)) == ("inconclusive", False, {"client_limited"})
+
+
+def delayed_report(due_s, sent_s, *specs, load=None):
+    """The server answers each request 100 ms after it is sent."""
+    lag_s = sent_s - due_s
+    records = records_of(lag_s + 0.1, due_s=due_s, sent_s=sent_s, lag_s=lag_s, ttft_s=lag_s + 0.02)
+    return report_of(records, *specs, load=load, client=ClientState())
+
+
+@pytest.mark.parametrize("load", [Load(rate_rps=10, requests=449), Load(concurrency=1, requests=449)])
+def test_a_delay_that_the_latencies_include_leaves_the_slo_met_but_makes_no_baseline(load):
+    due_s = np.arange(449) / 10
+    sent_s = due_s + np.where(np.arange(449) % 20, 0, 0.022)
+    report = delayed_report(due_s, sent_s, "e2e:p99<=2s", "ttft:p99<=200ms", load=load)
+    assert (report["verdict"], report["within_slo"], codes(report)) == ("met", True, {"client_delayed"})
+    assert is_doubtful(report)
+
+
+def test_a_pause_that_bunches_the_requests_leaves_the_slo_met():
+    due_s = np.sort(np.random.default_rng(0).uniform(0, 30, 1500))
+    report = delayed_report(due_s, np.where((due_s > 10) & (due_s < 10.6), 10.6, due_s), "e2e:p99<=5s")
+    assert (report["verdict"], codes(report)) == ("met", {"client_delayed"})
+
+
+@pytest.mark.parametrize(
+    ("due_s", "sent_s", "load"),
+    [
+        pytest.param(np.arange(600) / 100, np.arange(600) / 90, None, id="a lower rate"),
+        pytest.param(
+            np.arange(600) // 50 * 2.0, np.arange(600) // 50 * 2 + np.arange(600) % 50 / 100, None, id="bursts"
+        ),
+        pytest.param(
+            np.arange(600) * 0.3, np.arange(600) * 0.3 + 0.2, Load(concurrency=1, requests=600), id="idle users"
+        ),
+    ],
+)
+def test_a_delay_that_eased_the_load_gives_no_verdict(due_s, sent_s, load):
+    report = delayed_report(due_s, sent_s, "e2e:p99<=60s", load=load)
+    assert (report["verdict"], report["within_slo"]) == ("inconclusive", False)
+    assert "lighter or smoother" in report["warnings"][0]["message"]
+
+
+def stopped_records(waited_s):
+    """Of 100 good requests, one failure, and one that was cut off after each of those times."""
+    count = len(waited_s)
+    due_s = np.append(np.arange(101) / 100, 10 - np.array(waited_s))
+    return Records.from_columns(
+        labels=("", "http_500", "unfinished"),
+        due_s=due_s,
+        ended_s=np.append(due_s[:101] + 0.5, [10] * count),
+        ttft_s=[0.1] * 100 + [np.nan] * (1 + count),
+        e2e_s=[0.5] * 100 + [np.nan] * (1 + count),
+        output_tokens=[11] * 100 + [0] * (1 + count),
+        asked_output_tokens=11,
+        status=[0] * 100 + [1] + [2] * count,
+    )
+
+
+@pytest.mark.parametrize("spec", [SLO, "ttft:p99<=1s", "e2e_per_token:p99<=100ms"])
+def test_requests_that_a_stop_cut_off_did_not_fail_and_are_late_only_if_over_the_limit(spec):
+    records = stopped_records([3.0, 2.0, 0.3, 0.2, 0.1])
+    report = report_of(records, spec, stopped_at_s=10)
+    assert report["requests"] == {"sent": 106, "ok": 100, "failed": 1, "unfinished": 5}
+    assert [error["kind"] for error in report["errors"]] == ["http_500"]
+    assert (report["objectives"][0]["misses"], report["attainment"]) == (3, 100 / 103)
+    assert headline(report).endswith("106 requests, 1 failed, 5 cut off by the stop")
+    assert sum(point["errors"] for point in whole_timeline(records, parse_slo([spec]))) == 1
+
+
+def test_records_that_were_cut_off_give_no_verdict_even_if_the_stop_is_not_known():
+    records, objective = stopped_records([0.1]), parse_slo(["e2e:p50<=1s"])[0]
+    assert report_of(records, str(objective))["verdict"] == verdict_on([records], objective) == "inconclusive"
 
 
 def test_a_miss_that_only_our_own_lag_caused_is_not_a_miss():

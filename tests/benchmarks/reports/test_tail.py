@@ -64,3 +64,22 @@ def test_a_comparison_tells_a_real_change_from_noise_and_from_too_few_requests()
     }
     readings = [cell["reading"].partition(", ")[2] for cell in rows["p99 e2e"]["cells"]]
     assert readings == ["", "within the noise", "beyond the noise", "too few requests to tell"]
+
+
+@pytest.mark.parametrize("unstreamed", [SLOW, np.ones(400, bool)])
+def test_no_stage_is_blamed_for_requests_that_were_not_streamed(unstreamed):
+    tail = report_of(records_of(np.where(SLOW, 5.0, 1.0), ttft_s=np.where(unstreamed, np.nan, 0.1)))["tail"]
+    assert (tail["stage"], set(tail["slowest"]["stages_ms"].values())) == (None, {None})
+    assert "Too few of their replies were streamed" in tail["summary"]
+
+
+def test_a_few_unstreamed_requests_do_not_hide_the_stage_of_the_others():
+    ttft_s = np.where(SLOW, 2.1, 0.1)
+    tail = report_of(records_of(ttft_s + 1, ttft_s=np.where(np.arange(400) % 7 == 3, np.nan, ttft_s)))["tail"]
+    assert (tail["stage"], tail["typical"]["stages_ms"]["decode"]) == ("queue", pytest.approx(1000))
+
+
+def test_the_tail_of_e2e_per_token_is_explained_per_token():
+    tokens = np.where(SLOW, 3, 100)
+    records = records_of(0.5 + tokens * 0.01, ttft_s=0.5, output_tokens=tokens)
+    assert report_of(records, "e2e_per_token:p99<=20ms")["tail"]["stage"] == "prefill"
