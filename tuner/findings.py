@@ -12,12 +12,18 @@ from tuner.searches.base import Search
 from tuner.trials import Trial
 
 TEXT_SENSITIVE_KNOBS = ("spec_width", "spec_method", "prefix_caching")
-_NEED_A_PERSON = {"synthetic_text", "part_of_trace", "changes_output", "unconfirmed", "crashed"}
+_NEED_A_PERSON = {"synthetic_text", "part_of_trace", "changes_output", "unconfirmed", "crashed", "moved"}
+_MOVED = (
+    "The server's address was changed before the study was resumed. If that is another machine, its trials do not "
+    "compare with the earlier ones: start a new study."
+)
 _NOTABLE_DRIFT = 0.05
 _FEWEST_FOR_DRIFT = 12  # Requests.
 
 
-def find(search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None) -> dict[str, Any]:
+def find(
+    search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None, has_moved: bool = False
+) -> dict[str, Any]:
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
     drift = _drift(search.trials)
@@ -38,9 +44,12 @@ def find(search: Search, *, real_text: bool, output_changing: set[str], price_pe
         "gain_from_load": gain(baseline, own_best),
         "gain_from_engine": gain(own_best, best),
         "drift": drift,
+        "unjudged": [trial.number for trial in search.unjudged()],
+        "settings_tried": len({repr(sorted(trial.setting.items())) for trial in search.trials}),
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }
     warnings = list(_warnings(search, findings, best, real_text, output_changing))
+    warnings += [("moved", _MOVED)] if has_moved else []
     blocking = _NEED_A_PERSON & {code for code, _ in warnings}
     is_in_doubt = bool(blocking or (best and _effects_of_drift(findings, best)))
     return findings | {
@@ -106,6 +115,12 @@ def _warnings(
             f"The prompts were random words, which say nothing about {' or '.join(sensitive)} on real ones. "
             "Repeat the study on your own prompts before you rely on that choice.",
         )
+    if buffered := [str(trial.number) for trial in search.unjudged() if not trial.warns("client_limited")]:
+        yield (
+            "tpot_unmeasured",
+            f"Replies came all at once in trial {', '.join(buffered)}, so their TPOT is not known, and the server may "
+            "do better than this study found. Turn off buffering in any proxy before it.",
+        )
     if limited := [str(trial.number) for trial in search.trials if trial.warns("client_limited")]:
         yield (
             "client_limited",
@@ -163,10 +178,11 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return "The winner."
     if trial.failed:
         return "The server failed."
+    if trial.is_unjudged:
+        cause = "the load generator was the bottleneck" if trial.warns("client_limited") else "TPOT was not measured"
+        return f"Not judged: {cause}."
     if trial.warns("stopped_early"):
         return "Ended early: too many requests were late."
-    if trial.warns("client_limited"):
-        return "Not judged: the load generator was the bottleneck."
     if not trial.count:
         return "Too short: no request was due in its window."
     if not search.plan.slo:

@@ -1,12 +1,12 @@
 """What a search proposes, when a trial is ended early, and what the search is told."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.records import Records
-from benchmarks.reports.objectives import good_requests
+from benchmarks.reports.objectives import bad_requests
 from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
@@ -14,6 +14,8 @@ from tuner.twin.stretch import Stretch
 
 Role = Literal["baseline", "trial", "probe", "confirmation"]
 _HOPELESS_SLO_RATIO = 10.0
+_STRAY_ERRORS = ("http_500", "http_502", "stream_error")  # Not those with which a server sheds load.
+_MOST_STRAYS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class EarlyStop:
         if self._rule:
             in_window = ended["due_s"] >= self._warmup_s
             self._ended += int(in_window.sum())
-            self._misses += int((in_window & ~good_requests(ended, self._slo)).sum())
+            self._misses += int((in_window & bad_requests(ended, self._slo)).sum())
             self.is_lost |= self._misses >= max(self._rule.misses, self._rule.share * self._ended)
         return self.is_lost
 
@@ -57,6 +59,7 @@ class Outcome:
     start_s: float  # Spent on starting the server.
     took_s: float  # In all.
     records: Records | None = None  # Only a search that `reads_records` needs them, and none keeps them.
+    remedy: Mapping[str, int] = field(default_factory=dict)  # For a lack of memory: knobs to lower (-1) or raise (1).
 
     @property
     def measuring_s(self) -> float:
@@ -77,6 +80,10 @@ class Trial:
     @property
     def setting(self) -> Knobs:
         return engine_part(self.knobs)
+
+    @property
+    def load(self) -> float:
+        return self.proposal.load.concurrency or self.proposal.load.rate_rps or 0.0
 
     @property
     def measurement_key(self) -> str:
@@ -100,6 +107,12 @@ class Trial:
         return bool(self.report.get("within_slo"))
 
     @property
+    def is_unjudged(self) -> bool:
+        """It was measured, but whether it is within the SLO is not known."""
+        lacks_tpot = self.warns("tpot_unmeasured") and self.report["within_slo"] is False and _holds(self.report)
+        return self.warns("client_limited") or lacks_tpot
+
+    @property
     def count(self) -> int:
         """The requests due in its window."""
         return 0 if self.failed else int(self.report["requests"]["sent"])
@@ -115,10 +128,30 @@ class Trial:
             return _HOPELESS_SLO_RATIO
         objectives = self.report["objectives"]
         slo_ratio = max((each["value_ms"] or 0) / each["limit_ms"] for each in objectives)
-        errors = (requests["failed"] - requests["unfinished"]) / requests["sent"]
+        errors = requests["failed"] / requests["sent"]
         if errors > min(1 - each["percentile"] / 100 for each in objectives) or self.warns("warmup_failures"):
             return float(max(slo_ratio, 1.2 + 2 * errors))
         return float(max(slo_ratio, 1.1 if self.warns("stopped_early") else 0.001))
+
+
+def reason_to_repeat(report: dict[str, Any]) -> str:
+    """Empty if its figures can be put down to its setting. Its server is known to be healthy."""
+    if limited := [each["message"] for each in report["warnings"] if each["code"] == "client_limited"]:
+        return str(limited[0])
+    strays = [each for each in report["errors"] if each["kind"] in _STRAY_ERRORS]
+    count = sum(each["count"] for each in strays)
+    if report["within_slo"] is False and 0 < count <= _MOST_STRAYS and _holds(report, forgiven=count):
+        return (
+            f"It was outside the SLO only for errors in {count} of {report['requests']['sent']:,} requests "
+            f"({strays[0]['kind']}: {strays[0]['example']}), and the server is still healthy."
+        )
+    return ""
+
+
+def _holds(report: dict[str, Any], *, forgiven: int = 0) -> bool:
+    return all(
+        each["misses"] - forgiven <= (1 - each["percentile"] / 100) * each["count"] for each in report["objectives"]
+    )
 
 
 def longest_of_each(trials: Iterable[Trial]) -> list[Trial]:

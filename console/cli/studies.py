@@ -6,6 +6,7 @@ from benchmarks.engines.knobs import format_value
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import format_rate, why_inconclusive
 from benchmarks.units import format_ms
+from console.accounts.roles import current_actor
 from console.cli import output
 from console.cli.inputs import flags_given, request_from
 from console.cli.jobs import follow, job_owner
@@ -35,9 +36,13 @@ def tune(options: Namespace) -> int:
 def start_tune(options: Namespace) -> Study:
     if options.resume is None:
         return services.start_study(**resolve(request_from(options, StudyRequest), notify=output.note), **job_owner())
-    if flags_given(options, StudyRequest):
+    if any(flag.name != "api_key" for flag in flags_given(options, StudyRequest)):
         raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
-    return services.resume_study(options.resume, inline=terminal().is_local)
+    study = services.study_numbered(options.resume)
+    # As at its start, the variable holds the key only of a server that this user named with flags.
+    takes_key = options.api_key or (not study.spec.name and study.created_by == current_actor().name)
+    api_key = request_from(options, StudyRequest).server.api_key if takes_key else ""
+    return services.resume_study(study.pk, inline=terminal().is_local, api_key=api_key)
 
 
 def report_tune(options: Namespace, study: Study) -> int:
@@ -76,7 +81,8 @@ def report_sweep(options: Namespace, study: Study) -> int:
             headings, (_cells(point, point == result["knee"]) for point in result["points"]), text_columns=2
         )
         output.say(f"Stored as sweep {study.pk}.", "dim")
-    return BY_VERDICT[study.verdict or None]
+    is_open = study.state != State.COMPLETED or (study.findings or {}).get("unjudged")  # Also with no SLO.
+    return BY_VERDICT["inconclusive" if is_open else study.verdict or None]
 
 
 def _print_study(study: Study) -> None:
@@ -94,7 +100,7 @@ def _print_study(study: Study) -> None:
         output.say(advice)
     output.print_warnings((study.findings or {})["warnings"])
     ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
-    output.say(f"Stored as study {study.pk}, with {study.trials.count()} trials. {ending}", "dim")
+    output.say(f"Stored as study {study.pk}, with {study.trials.filter(counts=True).count()} trials. {ending}", "dim")
 
 
 def _cells(point: dict, is_knee: bool) -> list[str]:

@@ -1,10 +1,8 @@
 from typing import Any
-from urllib.parse import urlsplit
 
 from django import forms
 from django.db import transaction
 
-from benchmarks.endpoint import normalise_url
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, format_value
 from benchmarks.errors import BadInput
@@ -18,8 +16,7 @@ from console.studies import services
 from console.studies.models import Study
 from console.studies.requests import StudyRequest, SweepRequest
 from console.targets.models import Target
-from console.targets.requests import ServerRequest
-from console.targets.services import apply_request
+from console.targets.services import target_at
 from console.workloads.models import StoredWorkload
 from tuner.planning import usual_space
 from tuner.searches import HILL_CLIMB, HILL_CLIMB_STEPS
@@ -147,8 +144,7 @@ class CapacityForm(OptionsForm):
         "budget_s": {"initial": "10m", "help_text": "The most time that the search takes.", "required": True},
     }
 
-    url = ParsedField(
-        normalise_url,
+    url = forms.CharField(
         label="URL",
         max_length=500,
         help_text="Such as http://gpu-host:8000. It is loaded past its limit, so its users will notice.",
@@ -166,17 +162,5 @@ class CapacityForm(OptionsForm):
     def start(self, created_by: str) -> Study:
         values = self.option_values() | _CAPACITY_SEARCH
         values["slo"] = tuple(map(str, self.cleaned_data["slo"]))
-        target = _target_at(self.cleaned_data["url"], values.pop("api_key", None))
+        target = target_at(self.cleaned_data["url"], api_key=values.pop("api_key", ""))
         return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)
-
-
-def _target_at(url: str, api_key: str | None) -> Target:
-    """The stored one, or a new one that is named after its host."""
-    if not (target := Target.objects.filter(url=url).first()):
-        host = urlsplit(url).netloc[:90]
-        names = (host if number == 1 else f"{host} ({number})" for number in range(1, 10**6))
-        target = Target(name=next(name for name in names if not Target.objects.filter(name=name).exists()))
-    if api_key or not target.pk:
-        apply_request(target, ServerRequest.of({"url": url} | ({"api_key": api_key} if api_key else {})))
-        target.save()
-    return target

@@ -1,17 +1,19 @@
 """Drives a search against a target: ask, restart, measure, tell."""
 
-import re
 import time
 from collections.abc import Callable
 from functools import partial
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
+from benchmarks.engines.memory import memory_remedy
+from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerFailed, Stopped
 from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
+from benchmarks.reports.objectives import INCONCLUSIVE
 from benchmarks.reports.timeline import Point
-from benchmarks.servers.discovery import generates
+from benchmarks.reports.wording import warns
+from benchmarks.servers.discovery import token_problem
 from benchmarks.servers.metrics import wait_until_drained
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
@@ -24,12 +26,16 @@ from console.studies.summaries import trial_line
 from console.targets.servers import launcher_for
 from tuner.findings import find
 from tuner.searches import AUTO, new_search
-from tuner.trials import EarlyStop, EarlyStopRule, Outcome, Proposal
+from tuner.trials import EarlyStop, EarlyStopRule, Outcome, Proposal, reason_to_repeat
 
 _LONGEST_HANG_CHECK_S = 30.0
 _MAX_FAILURES_IN_A_ROW = 3
+_MAX_FAILURES_FOR_MEMORY = 6  # Several knobs may each need a step or two.
 _ENOUGH_TO_TELL = 5  # Requests.
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|KV cache|\(Killed\)", re.IGNORECASE)
+_MOST_ATTEMPTS = 3
+_PAUSE_BETWEEN_ATTEMPTS_S = 2.0
+_SHARE_FOR_DOUBTS = 0.25  # Of the budget. With that much lost, only a trial that has no result is repeated.
+_SERVER_IDENTITY = ("model", "model_source", "engine", "version")
 
 
 @executes(Study)
@@ -48,6 +54,9 @@ class _TrialServer:
     @property
     def is_up(self) -> bool:
         return self._endpoint is not None
+
+    def forget(self) -> None:
+        self._endpoint = None
 
     def check_flags(self, knob_names: list[str], should_stop: Callable[[], bool]) -> None:
         if knob_names:
@@ -78,6 +87,22 @@ class _TrialServer:
             if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.
                 raise CannotMeasure(str(error)) from None
             raise
+        except ServerFailed:
+            raise
+        except Disturbed:
+            if run.report:
+                unless_stopped(partial(self._settle, run, endpoint), should_stop)
+            raise
+        except CannotMeasure as error:
+            if not run.spec.command and run.number != 1:  # It is away, or wants another key, whatever the load.
+                raise Disturbed(str(error)) from None
+            raise
+        except Stopped:
+            if should_stop():
+                raise
+            raise Disturbed(
+                "The load ended early, since tailtuner stood still. Check that its machine has CPU free."
+            ) from None
         if run.study and run.study.plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
             require_evidence(run)
         unless_stopped(partial(self._settle, run, endpoint), should_stop)
@@ -87,6 +112,8 @@ class _TrialServer:
         self._endpoint, began_at = None, time.monotonic()
         try:
             self._endpoint = self._launcher.start(run.knobs, should_stop)
+        except CannotMeasure as error:  # Only a server that ran can have failed for its settings.
+            raise error if isinstance(error, ServerFailed) else Disturbed(str(error)) from None
         finally:
             self._claim.save(run, start_s=time.monotonic() - began_at)
         return self._endpoint
@@ -98,14 +125,20 @@ class _TrialServer:
         shows_metrics = bool(run.report["server_metrics"])
         if shows_metrics:
             wait_until_drained(endpoint, model, timeout_s=patience_s)
+        requests = run.report["requests"]
         # Left-over work that the server does not report is ahead of this one request, so it drains the server too.
-        may_hold_work = not run.report["requests"]["ok"] or run.load.last_sent_s > run.load.last_due_s
-        in_doubt = run.report["errors"] or (may_hold_work and not shows_metrics)
-        if in_doubt and not generates(endpoint, model, run.workload.api, timeout_s=patience_s):
+        may_hold_work = not requests["ok"] or run.load.last_sent_s > run.load.last_due_s
+        in_doubt = requests["ok"] < requests["sent"] or (may_hold_work and not shows_metrics)
+        problem = token_problem(endpoint, model, run.workload.api, timeout_s=patience_s) if in_doubt else ""
+        if death := self._launcher.death():
+            raise death
+        if problem.startswith(("HTTP 401", "HTTP 403")):
+            raise Disturbed(f"The server no longer takes the API key ({problem}). Give the one that it has now.")
+        if problem:
             log = self._launcher.log_tail()
-            raise self._launcher.death() or CannotMeasure(
-                f"The server stopped answering: even with the load gone, it gave no token within {patience_s:g} s. "
-                "Check the server." + (f"\nThe end of its log:\n{log}" if log else "")
+            raise CannotMeasure(
+                f"The server gives no token, even with the load gone ({problem}). Check the server."
+                + (f"\nThe end of its log:\n{log}" if log else "")
             )
 
 
@@ -115,6 +148,7 @@ class _StudyRunner:
         self._plan = study.plan
         self._search = new_search(self._plan)
         self._runs: list[Run] = []
+        self._lost_s = 0.0  # To attempts that were set aside. The budget does not pay for those.
         self._replay()
         self._told_at = time.monotonic()
         self._series = RunSeries(study, claim)
@@ -123,12 +157,11 @@ class _StudyRunner:
         if not self._runs:
             self._server.check_flags([dimension.name for dimension in self._plan.engine_space], self._should_stop)
         while not self._should_stop() and (proposal := self._search.ask()):
-            run = self._begin_trial(proposal)
-            error = self._measure(run, proposal)
+            run, error = self._try(proposal)
             if isinstance(error, Stopped):
                 break
             if error and not run.counts:
-                raise error
+                raise _with_remedy(error)
             self._tell(run)
             self._save_standing()
             self._require_something_to_judge(run)
@@ -137,7 +170,8 @@ class _StudyRunner:
                 raise CannotMeasure("The budget ran out before the baseline was measured. Give a larger budget.")
             if all(run.error for run in self._runs):
                 raise CannotMeasure(self._runs[0].error)
-            self._claim.save(self._study, ending=self._search.ending or "The budget is spent.")
+            ending = self._search.ending or "The budget is spent."
+            self._claim.save(self._study, ending=ending, verdict=self._search.conclusion() or "")
 
     def _replay(self) -> None:
         """Tells the search the trials that were finished before a pause or a crash, and sets aside any other."""
@@ -154,7 +188,8 @@ class _StudyRunner:
     def _tell(self, run: Run) -> None:
         report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
         records = load_records(run) if report and self._search.reads_records else None
-        self._search.tell(Outcome(report=report, records=records, start_s=run.start_s, took_s=run.took_s or 0.0))
+        times = {"start_s": run.start_s, "took_s": run.took_s or 0.0}
+        self._search.tell(Outcome(report=report, records=records, remedy=memory_remedy(run.error), **times))
         self._runs.append(run)
 
     @property
@@ -168,16 +203,39 @@ class _StudyRunner:
         left = {} if self._study.is_sweep else {"left_s": round(max(self._left_s, 0))}
         return self._series.clock() | left
 
-    def _begin_trial(self, proposal: Proposal) -> Run:
+    def _try(self, proposal: Proposal) -> tuple[Run, Exception | None]:
+        """Repeats a trial that says nothing of its setting. The search hears only of the last attempt."""
+        spoilt: list[Run] = []
+        while True:
+            run = self._begin_trial(proposal, spoilt[-1] if spoilt else None)
+            may_doubt = not spoilt and self._lost_s < _SHARE_FOR_DOUBTS * self._plan.budget_s
+            if not isinstance(error := self._measure(run, proposal, may_doubt=may_doubt), Disturbed):
+                return run, error
+            self._claim.save(run, number=None)
+            spoilt.append(run)
+            if len(spoilt) == _MOST_ATTEMPTS:
+                raise CannotMeasure(
+                    f"Trial {len(self._runs) + 1} could not be measured in {_MOST_ATTEMPTS} attempts, which says "
+                    f"nothing of its setting. Mend the cause, and resume {self._study}. The cause: {error}"
+                )
+            self._lost_s += run.took_s or 0.0
+            time.sleep(_PAUSE_BETWEEN_ATTEMPTS_S)
+            self._told_at = time.monotonic()
+            if self._should_stop():
+                return run, Stopped()
+
+    def _begin_trial(self, proposal: Proposal, spoilt: Run | None) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
+        restarts = (proposal.restart and not spoilt) or (self._plan.restarts_engine and not self._server.is_up)
         run = self._series.new_run(
             proposal.load,
             study=self._study,
             number=len(self._runs) + 1,
             knobs=proposal.knobs,
-            why=proposal.why,
+            why=f"Again, since the last attempt was set aside. {proposal.why}" if spoilt else proposal.why,
             role=proposal.role,
-            restarted=proposal.restart or (self._plan.restarts_engine and not self._server.is_up),
+            restarted=restarts,
+            start_s=spoilt.start_s if spoilt and not restarts else 0.0,  # The search must know what a start costs.
         )
         changes = {name: value for name, value in run.knobs.items() if before.get(name) != value}
         mark = {"number": run.number, "why": run.why, "restart": run.restarted, "knobs": format_knobs(run.knobs)}
@@ -185,34 +243,58 @@ class _StudyRunner:
         self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
-    def _measure(self, run: Run, proposal: Proposal) -> Exception | None:
+    def _measure(self, run: Run, proposal: Proposal, *, may_doubt: bool) -> Exception | None:
         def on_point(point: Point) -> None:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
+        began_at = self._told_at - run.start_s
         failure = failure_of(
             lambda: self._server.measure(run, proposal.early_stop, should_stop=self._should_stop, on_point=on_point)
         )
-        counts = failure is None or (isinstance(failure, CannotMeasure) and not self._is_hopeless(run, failure))
-        took_s, self._told_at = time.monotonic() - self._told_at, time.monotonic()
-        self._series.end_run(run, failure, counts=counts, took_s=took_s)
+        if isinstance(failure, ServerFailed):
+            self._server.forget()
+        elif may_doubt and type(failure) is CannotMeasure and not run.report:  # One bad answer, before any load.
+            failure = Disturbed(str(failure))
+        elif may_doubt and not failure and run.report and (reason := reason_to_repeat(run.report)):
+            failure = Disturbed(reason)
+        failure = self._other_server(run) or failure
+        is_result = isinstance(failure, CannotMeasure) and not isinstance(failure, Disturbed)
+        counts = failure is None or (is_result and not self._is_hopeless(run, failure))
+        self._told_at = time.monotonic()
+        self._series.end_run(run, failure, counts=counts, took_s=self._told_at - began_at)
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
+
+    def _other_server(self, run: Run) -> BadInput | None:
+        """As when it was replaced during a pause. Only of a server that we launch are the settings ours to change."""
+        then, now = next((each.server for each in self._runs if each.server), {}), run.server or {}
+        for name in (*_SERVER_IDENTITY, *(() if run.spec.command else ("settings", "context_tokens"))):
+            if then.get(name) and now.get(name) and then[name] != now[name]:
+                return BadInput(
+                    f"This is not the server that the earlier trials measured: its {name.replace('_', ' ')} changed "
+                    f"from {then[name]} to {now[name]}. Start a new study, or bring that server back and resume."
+                )
+        return None
 
     def _is_hopeless(self, failed: Run, error: Exception) -> bool:
         """A mistake in the setup, or a server that is gone, would fail every other trial too."""
         trials, plan = self._search.trials, self._plan
+        may_mend = memory_remedy(str(error)).keys() & {dimension.name for dimension in plan.engine_space}
         if not trials:
             died_serving = isinstance(error, ServerFailed) and failed.server is not None
-            too_big = isinstance(error, ServerFailed) and plan.engine_space and _OUT_OF_MEMORY.search(str(error))
-            return not (died_serving or too_big or (failed.report and failed.report["requests"]["ok"]))
-        recent = trials[1 - _MAX_FAILURES_IN_A_ROW :]
-        all_failed = sum(trial.failed for trial in recent) == _MAX_FAILURES_IN_A_ROW - 1
+            return not (died_serving or may_mend or (failed.report and failed.report["requests"]["ok"]))
+        earlier = (_MAX_FAILURES_FOR_MEMORY if may_mend else _MAX_FAILURES_IN_A_ROW) - 1
+        all_failed = sum(trial.failed for trial in trials[-earlier:]) == earlier
         return all_failed and (not plan.restarts_engine or all(trial.failed for trial in trials))
 
     def _require_something_to_judge(self, run: Run) -> None:
         report = run.report
         if run.state != State.COMPLETED or not report or report["requests"]["ok"] < _ENOUGH_TO_TELL:
             return
+        if warns(report, "tpot_unmeasured") and report["within_slo"] is False and report["goodput_rps"] is None:
+            raise CannotMeasure(
+                next(each["message"] for each in report["warnings"] if each["code"] == "tpot_unmeasured")
+            )
         if report["objectives"] and not any(each["count"] for each in report["objectives"]) and run is self._runs[0]:
             raise BadInput(
                 "No request falls under the SLO. Check its output ranges; TPOT needs replies of 2 tokens or more."
@@ -228,6 +310,9 @@ class _StudyRunner:
             real_text=study.workload.has_real_text,
             output_changing={knob.name for knob in study.spec.engine.knobs if knob.changes_output},
             price_per_hour=study.spec.price_per_hour,
+            has_moved=any(
+                (run.spec.url, run.spec.launcher) != (study.spec.url, study.spec.launcher) for run in self._runs
+            ),
         )
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
         self._claim.save(
@@ -236,8 +321,16 @@ class _StudyRunner:
             best=best,
             findings=findings,
             interruptions=0,
-            verdict=search.verdict() or "",
+            verdict=INCONCLUSIVE if search.verdict() else "",  # Until its end: the next trial may change it.
             simulated=any(run.simulated for run in self._runs),
         )
         figure = best and search.goal.figure(best.report, study.spec.price_per_hour or 1.0)
         self._claim.emit("standing", self._clock() | {"best": figure and figure[0], "trial": findings["best"]})
+
+
+def _with_remedy(error: Exception) -> Exception:
+    """For a failure that the study's own knobs could not mend."""
+    if not isinstance(error, ServerFailed) or not (remedy := memory_remedy(str(error))):
+        return error
+    steps = " or ".join(f"{'raise' if way > 0 else 'lower'} {name}" for name, way in remedy.items())
+    return ServerFailed(f"The server lacks memory. To mend that, {steps} (--set, or tune it with --knob).\n{error}")

@@ -2,7 +2,7 @@ import msgspec
 from django.db import models
 
 from console.core.database import fields
-from console.jobs.models import Event
+from console.jobs.models import Event, State
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
 from tuner.searches import SWEEP
@@ -27,6 +27,8 @@ class Study(LoadJob):
     verdict = fields.CharField(max_length=16, blank=True)
     findings = fields.JSONField(null=True, blank=True)  # From tuner.findings.
     ending = models.TextField(blank=True)  # Why the search proposed nothing more.
+    # Of the stored target when it began. Its snapshot cannot show an edit, since flags may have overridden the target.
+    target_digests = fields.JSONField(null=True, blank=True)
 
     objects = StudyQuerySet.as_manager()
 
@@ -47,6 +49,10 @@ class Study(LoadJob):
     def trial_named(self, finding: str) -> Run | None:
         number = (self.findings or {}).get(finding)
         return self.trials.filter(number=number).for_listing().first() if number else None
+
+    def failed_trials(self) -> models.QuerySet[Run]:
+        """Those whose failure was put down to their setting or load."""
+        return self.trials.filter(state=State.FAILED, counts=True).order_by("number").for_listing()
 
     def lasting_events(self, events: models.QuerySet[Event], count: int) -> models.QuerySet[Event]:
         """Its chart is drawn from them."""

@@ -1,20 +1,27 @@
 """Starting and resuming studies and sweeps, and the one-click demo."""
 
 import msgspec
+from django.db import transaction
+from django.utils.crypto import salted_hmac
+from msgspec.structs import replace
 
+from benchmarks.endpoint import check_api_key
 from benchmarks.engines.command import parse_command
-from benchmarks.engines.knobs import engine_part
+from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
 from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
+from console.core.secrets import Secrets
 from console.jobs.models import State
 from console.jobs.services import end_vanished, requeue, submit
+from console.jobs.target_spec import TargetSpec
 from console.runs.requests import fresh_seed
 from console.runs.services import load_job_fields
 from console.slos.models import StoredSlo
 from console.studies.models import Study
+from console.targets.launchers import refresh_launch
 from console.targets.models import Target
 from console.targets.selectors import is_serving
 from console.targets.servers import refusal_to_restart
@@ -28,6 +35,19 @@ from tuner.space import Dimension
 
 _STUDIES_LEARNED_FROM = 50
 _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
+# What a resumed study takes from its target, if that was edited since. A changed command makes another study.
+_ACCESS_FIELDS = (
+    "url",
+    "launcher",
+    "ca_pem",
+    "model",
+    "power_url",
+    "power_gpus",
+    "start_timeout_s",
+    "queue",
+    "gpu_set",
+    "may_restart",
+)
 _DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = (
     f"{EMULATOR_OWNER} serve demo --max-num-seqs 8 "
@@ -48,13 +68,14 @@ def start_study(
     inline: bool = False,
 ) -> Study:
     study = planned_study(request, target=target, slo=slo, workload=workload, load=load)
-    study.created_by, study.inline = created_by, inline
+    study.created_by, study.inline, study.target_digests = created_by, inline, _digests_as_stored(target)
     submit(study)
     return study
 
 
 def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load) -> Study:
     """Makes every check, and stores nothing."""
+    refresh_launch(target)
     spec = target.spec
     if not current_actor().is_admin:
         choices = [(dimension.name, choice) for dimension in request.space for choice in dimension.choices]
@@ -74,6 +95,8 @@ def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Wo
         lessons=lessons,
         engine=spec.engine,
     )
+    if spec.command:
+        spec.engine.require_settable(spec.command, [dimension.name for dimension in plan.engine_space])
     for dimension in plan.engine_space:  # A value that cannot be written into this command is refused now.
         spec.command_with({dimension.name: dimension.choices[-1] if dimension.choices else dimension.high})
     if plan.engine_space and not spec.may_restart and is_serving(target):
@@ -93,9 +116,10 @@ def start_sweep(
     created_by: str,
     inline: bool = False,
 ) -> Study:
+    refresh_launch(target)
     study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
     plan = plan_sweep(slo=slo, workload=workload, load=load, loads=loads, points=points, managed=bool(target.command))
-    study.plan_snapshot = msgspec.to_builtins(plan)
+    study.plan_snapshot, study.target_digests = msgspec.to_builtins(plan), _digests_as_stored(target)
     submit(study)
     return study
 
@@ -125,18 +149,27 @@ def start_demo(*, created_by: str) -> Study:
     )
 
 
-def resume_study(number: int, *, inline: bool = False) -> Study:
+def resume_study(number: int, *, inline: bool = False, api_key: str = "") -> Study:
     """It goes on from its last finished trial, with what is left of its budget."""
     end_vanished()
-    study = study_numbered(number)
+    if (study := study_numbered(number)).state == State.COMPLETED:
+        return study
     expired = study.trials.filter(counts=True, state=State.COMPLETED).exclude(records_expired_at=None)
-    if study.state != State.COMPLETED and expired.exists() and new_search(study.plan).reads_records:
+    if expired.exists() and new_search(study.plan).reads_records:
         raise BadInput(
             f"{study} cannot go on: its search reads its trials' records, which have expired. "
             "Start a new study, which learns from it."
         )
-    if study.state != State.COMPLETED and not requeue(study, inline=inline):
-        raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
+    with transaction.atomic():
+        if not requeue(study, inline=inline):
+            raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
+        if study.target:
+            _take_edits(study, study.target)
+        if api_key:
+            if not current_actor().is_admin:
+                raise BadInput("Only an admin may give a key. Ask one.", field="api_key")
+            study.sealed_secrets = replace(study.secrets, api_key=check_api_key(api_key)).seal()
+        study.save(update_fields=["target_snapshot", "target_digests", "sealed_secrets"])
     return study
 
 
@@ -146,16 +179,51 @@ def study_numbered(number: int) -> Study:
     raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
 
 
+def _take_edits(study: Study, target: Target) -> None:
+    """What was given for this study alone stays, unless the same thing was corrected on the target."""
+    refresh_launch(target)
+    spec, secrets = target.spec, Secrets.unseal(target.sealed_secrets)
+    own_secrets, now = Secrets.unseal_or_empty(study.sealed_secrets), _digests(spec, secrets)
+    then = study.target_digests or _digests(study.spec, own_secrets)
+    edited = {name for name in now if now[name] != then.get(name)}
+    if any(getattr(spec, name) != getattr(study.spec, name) for name in edited & {"command", "engine_name"}):
+        raise BadInput(f"The command or engine of {target} has changed since {study} began. Start a new study.")
+    merged = replace(study.spec, **{name: getattr(spec, name) for name in edited & set(_ACCESS_FIELDS)})
+    is_same_server = (merged.url, merged.launcher, merged.command) == (spec.url, spec.launcher, spec.command)
+    if edited & {"secrets", "url", "launcher"} and is_same_server:  # A key never goes to another URL than its own.
+        study.sealed_secrets = secrets.with_urls(*(own_secrets.urls | secrets.urls).values()).seal()
+    elif "url" in edited:
+        study.sealed_secrets = ""
+    study.target_snapshot, study.target_digests = msgspec.to_builtins(merged), now
+
+
+def _digests(spec: TargetSpec, secrets: Secrets) -> dict[str, str]:
+    values = {name: getattr(spec, name) for name in ("command", "engine_name", *_ACCESS_FIELDS)} | {"secrets": secrets}
+    return {
+        name: salted_hmac("tailtuner.studies", msgspec.json.encode(value), algorithm="sha256").hexdigest()
+        for name, value in values.items()
+    }
+
+
+def _digests_as_stored(target: Target) -> dict[str, str] | None:
+    stored = Target.objects.filter(pk=target.pk or 0).first()
+    return stored and _digests(stored.spec, Secrets.unseal_or_empty(stored.sealed_secrets))
+
+
 def _lessons_for(study: Study, goal: str) -> Lessons:
     """What earlier studies learned of the very same server and requests; a changed command starts afresh."""
     recent = Study.objects.filter(findings__isnull=False).for_listing()[:_STUDIES_LEARNED_FROM]
     alike = [each for each in recent if not each.is_sweep and _subject(each) == _subject(study)]
     winners = [each.best.knobs for each in alike if each.best and (each.plan.goal, each.slo) == (goal, study.slo)]
     # A failure may have been a busy GPU, so only the last study's are heeded; the next one tries them again.
-    failed = [
-        trial for each in alike[:1] for trial in each.trials.filter(state=State.FAILED, counts=True).for_listing()
-    ]
-    return Lessons(winners=tuple(winners), failures=tuple(engine_part(trial.knobs) for trial in failed))
+    return Lessons(winners=tuple(winners), failures=_failed_settings(alike[0]) if alike else ())
+
+
+def _failed_settings(study: Study) -> tuple[Knobs, ...]:
+    """Not one that failed only under some load, or that was sent no request."""
+    served = [engine_part(each.knobs) for each in study.trials.filter(state=State.COMPLETED).for_listing()]
+    failed = [each for each in study.failed_trials() if not each.report or each.report["requests"]["sent"]]
+    return tuple(engine_part(each.knobs) for each in failed if engine_part(each.knobs) not in served)
 
 
 def _subject(study: Study) -> tuple[object, ...]:

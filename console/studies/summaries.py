@@ -35,33 +35,41 @@ _FINDINGS_IN_JSON = (
 
 def trial_line(run: Run) -> str:
     result = headline(run.report) if run.state == State.COMPLETED and run.report else run.error or run.state
-    if run.was_cut_as_lost:
+    if run.was_cut_as_lost and not warns(run.report, "client_limited"):
         result = "✗ Ended early: too many requests were late"
     return f"Trial {run.number} ({format_knobs(run.knobs)}): {result}"
 
 
 def study_headline(study: Study) -> str:
+    """It claims no more than was measured, which may be little if the study was cut short."""
     if not study.verdict:
         return ""
-    mark, simulated = VERDICT_MARKS[study.verdict], " (simulated)" if study.simulated else ""
+    lead, simulated = _lead(study), " (simulated)" if study.simulated else ""
     if study.best is None or not study.best.report:
+        claim = "Nothing that was tried meets" if study.verdict == "missed" else "No setting was shown to meet"
         nearest = study.trial_named("nearest")
         if not nearest or not nearest.report:
-            return f"{mark} Nothing that was tried meets this SLO{simulated}"
+            return f"{lead} {claim} this SLO{simulated}"
         near = f"{format_knobs(nearest.knobs)}: {describe_objective(deciding_objective(nearest.report))}"
-        return f"{mark} Nothing that was tried meets this SLO{simulated}; the nearest is {near}"
+        if nearest.report["within_slo"]:
+            return f"{lead} A trial was within the SLO, but has not been borne out{simulated}: {near}"
+        return f"{lead} {claim} this SLO{simulated}; the nearest is {near}"
     report, goal = study.best.report, GOALS[study.plan.goal]
     figure = goal.figure(report, study.spec.price_per_hour or 1.0)
     achieved = goal.format(figure[0]) if figure else "not measured"
     figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
     if study.plan.seeks_capacity:
-        load, surely = study.best.load, "" if study.verdict == "met" else ", as measured"
+        load, surely = study.best.load, "" if report["verdict"] == "met" else ", as measured"
         taken = f"{format_rate(load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
-        return f"{mark} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
+        return f"{lead} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
+    is_whole = not _gap(study)
     if study.baseline and study.best.knobs == study.baseline.knobs:
-        return f"{mark} Nothing beat your settings{simulated}: {figures}"
-    standing = "meets the SLO" if study.verdict == "met" else "is within the SLO as measured"
-    return f"{mark} The best setting {standing}{simulated}: {figures}"
+        if all(knobs == study.best.knobs for knobs in study.trials.filter(counts=True).values_list("knobs", flat=True)):
+            return f"{lead} Only your settings were measured{simulated}: {figures}"
+        claim = "Nothing beat" if is_whole and "budget" not in study.ending else "Nothing measured so far beats"
+        return f"{lead} {claim} your settings{simulated}: {figures}"
+    standing = "meets the SLO" if report["verdict"] == "met" else "is within the SLO as measured"
+    return f"{lead} The best setting {'' if is_whole else 'so far '}{standing}{simulated}: {figures}"
 
 
 def gain_sentences(study: Study) -> list[str]:
@@ -78,8 +86,10 @@ def gain_sentences(study: Study) -> list[str]:
         sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
     if not findings.get("gain") or not study.plan.engine_space:
         return sentences
-    if study.best and findings["baseline_at_best_load"] == findings["best"]:
-        sentences.append("All of that comes from the load: no change of engine knobs beat yours.")
+    if findings.get("settings_tried") == 1:
+        sentences.append("All of that comes from the load: no other engine knobs were tried.")
+    elif study.best and findings["baseline_at_best_load"] == findings["best"]:
+        sentences.append("All of that comes from the load: none of the engine knobs that were tried beat yours.")
     elif study.plan.load_dimension and not findings["baseline_at_best_load"]:
         sentences.append("The baseline's settings were not proven at any load, so that gain is not split by cause.")
     return sentences
@@ -124,6 +134,7 @@ def study_json(study: Study) -> dict[str, Any]:
         "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts),
         "ending": study.ending,
         "trials": [described[trial.pk] for trial in trials if trial.counts],
+        "set_aside": [described[trial.pk] for trial in trials if not trial.counts and not trial.is_active],
         **{name: run and described[run.pk] for name, run in named.items()},
         "best": best and described[best.pk] | {"command": best.command or None, "deployment": deployment_of(best)},
         **{name: findings.get(name) for name in _FINDINGS_IN_JSON},
@@ -138,10 +149,11 @@ def deployment_of(run: Run) -> dict[str, str]:
 
 def sweep_result(study: Study) -> dict[str, Any]:
     """Goodput and p99 against load, and the knee."""
-    knob = study.plan.space[0].name
+    knob, findings = study.plan.space[0].name, study.findings or {}
     trials = list(study.trials.filter(state=State.COMPLETED, counts=True).order_by("number").for_listing())
     points = [_sweep_point(trial.pk, trial.knobs[knob], trial.report or {}) for trial in trials]
     knee = find_knee([trial.report for trial in trials])
+    failed = [format_value(each.knobs[knob]) for each in study.failed_trials()]
     simulated = " (simulated)" if study.simulated else ""
     limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
     if knee is None:
@@ -149,18 +161,20 @@ def sweep_result(study: Study) -> dict[str, Any]:
     else:
         point = points[knee.place]
         load = f"{knob} {format_value(point['load'])}"
-        where = (
-            f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * (not limited)}"
-        )
+        is_last = study.state == State.COMPLETED and not limited and not failed
+        where = f"The knee is at {load}" if knee.passed else f"No knee up to {load}{'; try higher loads' * is_last}"
         rate = f"{'goodput' if study.slo else 'throughput'} {format_rate(point['goodput_rps'])}"
         summary = f"{where}{simulated}: {rate}, p99 e2e {format_ms(point['p99_ms']['e2e'])}"
     if limited:
         summary += f". The load generator was the bottleneck at {knob} {', '.join(limited)}; give it idle cores"
+    if failed:
+        summary += f". There is no result at {knob} {', '.join(failed)}, where the trial failed"
+    summary += "".join(f". {each['message']}" for each in findings.get("warnings", ()) if each["code"] == "moved")
     return {
         "knob": knob,
         "points": points,
         "knee": points[knee.place] if knee and knee.passed else None,
-        "summary": f"{VERDICT_MARKS.get(study.verdict, '')} {summary}".strip(),
+        "summary": f"{_lead(study)} {summary}".strip(),
     }
 
 
@@ -173,12 +187,24 @@ def study_charts(study: Study) -> dict[str, Any]:
     return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
 
 
+def _gap(study: Study) -> str:
+    """Why its answer may not be the whole one."""
+    if study.state != State.COMPLETED:
+        return f"The {'sweep' if study.is_sweep else 'study'} is unfinished."
+    return "Not every trial could be judged." if (study.findings or {}).get("unjudged") else ""
+
+
+def _lead(study: Study) -> str:
+    return f"{VERDICT_MARKS['inconclusive']} {gap}" if (gap := _gap(study)) else VERDICT_MARKS.get(study.verdict, "")
+
+
 def _where_it_broke(study: Study, best: Run) -> str:
     late_rates_rps = [
         rate_rps
-        for trial in study.trials.filter(state=State.COMPLETED).for_listing()
+        for trial in study.trials.filter(counts=True).for_listing()
         if (rate_rps := trial.load.rate_rps or 0) > (best.load.rate_rps or 0)
-        if trial.report and not trial.report["within_slo"] and not warns(trial.report, "client_limited")
+        if trial.error
+        or (trial.report and not trial.report["within_slo"] and not warns(trial.report, "client_limited"))
     ]
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."

@@ -6,6 +6,7 @@ from django.views.decorators.http import require_POST
 
 from console.core.pages import SOURCES, Listing, flashing_bad_input, start_page, verdicts_in
 from console.jobs.events import events_after
+from console.jobs.models import State
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
 from console.studies.forms import CapacityForm, StudyForm, SweepForm
@@ -83,7 +84,7 @@ def trials(request: HttpRequest, pk: int) -> HttpResponse:
 def _trials_context(study: Study) -> dict[str, Any]:
     plan, findings = study.plan, {} if study.is_sweep else study.findings or {}
     outcomes = findings.get("outcomes", {})
-    if study.is_active and findings.get("best"):
+    if study.state != State.COMPLETED and findings.get("best"):
         outcomes = outcomes | {str(findings["best"]): "The best so far."}
     return {
         "study": study,

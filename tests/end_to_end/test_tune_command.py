@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -27,6 +28,19 @@ def test_a_setting_that_will_not_start_costs_one_trial(tailtuner):
     study = tailtuner.json(f"{CLIMB} {knobs} --slo e2e:p99<=5s", statuses=[98])
     assert [trial["state"] for trial in study["trials"]] == ["completed", "failed"]
     assert "must be at least max_num_seqs" in study["trials"][1]["error"]
+
+
+@pytest.mark.slow
+def test_a_load_process_that_is_killed_in_the_best_trial_does_not_change_the_answer(tailtuner, emulator_url):
+    process = tailtuner.start(
+        f"tune --url {emulator_url} --strategy grid {QUICK} --duration 2 --knob concurrency=1,8 "
+        "--start concurrency=1 --slo e2e:p99<=5s --json"
+    )
+    read_until(process, "Trial 2: measuring")
+    next(each for each in descendants_once(process, "benchmarks.load") if "benchmarks.load" in each.cmdline()).kill()
+    study = json.loads(process.communicate()[0])
+    assert (study["best"]["knobs"], study["best"]["number"]) == ({"concurrency": 8}, 2)
+    assert "A load process ended early" in study["set_aside"][0]["error"]
 
 
 @pytest.mark.slow

@@ -94,17 +94,31 @@ class Search(ABC):
         is_open = nearest.report["verdict"] != "missed" and nearest.slo_ratio < _NEAR_THE_LIMIT
         return "inconclusive" if is_open else self._any_missed() or "inconclusive"
 
+    def conclusion(self) -> str | None:
+        """The verdict of a search that has ended. It is open if a better answer may have gone unseen."""
+        verdict = self.verdict()
+        tried_nothing = all(trial.knobs == self.plan.start for trial in self.trials)
+        had_choices = any(len(each.choices) > 1 or each.low < each.high for each in self.plan.space)
+        return "inconclusive" if verdict and (self.unjudged() or (tried_nothing and had_choices)) else verdict
+
+    def unjudged(self) -> list[Trial]:
+        """Less those whose setting held under as much load in another trial, or missed under as little."""
+        sound = [trial for trial in self.trials if trial.count and not trial.is_unjudged]
+
+        def is_settled(trial: Trial) -> bool:
+            others = (each for each in sound if each.setting == trial.setting)
+            return any(each.load >= trial.load if each.within_slo else each.load <= trial.load for each in others)
+
+        return [trial for trial in self.trials if trial.is_unjudged and not is_settled(trial)]
+
     def nearest(self) -> Trial | None:
         """The trial that came closest to the SLO, among those that can judge the server."""
-        judged = (
-            each for each in longest_of_each(self.trials) if each.report["e2e_ms"] and not each.warns("client_limited")
-        )
+        judged = (each for each in longest_of_each(self.trials) if each.report["e2e_ms"] and not each.is_unjudged)
         return min(judged, key=lambda trial: trial.slo_ratio, default=None)
 
     def _any_missed(self) -> str | None:
-        lost = (
-            trial.report["verdict"] == "missed" or trial.warns("stopped_early") for trial in self.trials if trial.count
-        )
+        judged = (trial for trial in self.trials if trial.count and not trial.is_unjudged)
+        lost = (trial.report["verdict"] == "missed" or trial.warns("stopped_early") for trial in judged)
         return "missed" if any(lost) else None
 
     def merit(self, trial: Trial) -> float:

@@ -36,7 +36,7 @@ class Sweep(Search):
         for number, value in enumerate(dimension.choices, 1):
             why = f"Load {number} of {len(dimension.choices)}: {dimension.name} {format_value(value)}."
             yield self.trial_of({dimension.name: value}, why)
-        self.ending = "Every load was measured."
+        self.ending = "Every load was tried."
 
     @property
     def timeout_s(self) -> float:

@@ -26,8 +26,12 @@ class Evidence:
     def __init__(self, trial: Trial, own_knobs: Knobs) -> None:
         report = trial.report  # Empty when the server died, which leaves only the knobs to go by.
         self.knobs = _DEFAULTS | (report.get("server") or {}).get("settings", {}) | own_knobs | trial.knobs
-        self.has_died = trial.failed
-        self._metrics = report.get("server_metrics") or {}
+        self.has_died, self.remedy = trial.failed, trial.outcome.remedy
+        metrics = report.get("server_metrics") or {}
+        # The knobs limit each of a server's engines, so the busiest one's figures replace the server's.
+        self._metrics = metrics | {
+            key.removeprefix("engine_"): metrics[key] for key in metrics if key.startswith("engine_")
+        }
         prompts, outputs = report.get("prompt_tokens", 0), report.get("output_tokens", 0)
         self._prompt_tokens = prompts / report["requests"]["ok"] if outputs else 0.0
         self._prefill_share = prompts / max(prompts + 20 * outputs, 1)
@@ -51,6 +55,8 @@ class Evidence:
 
     def hint(self, name: str, direction: int) -> Hint:
         up = direction > 0
+        if self.remedy and name in (*_USES_MEMORY, "gpu_memory_utilization", "prefix_caching"):
+            return self._for_memory(name, direction)
         if self.has_died and name in _USES_MEMORY:
             return Hint(
                 0.06 if up else _USES_MEMORY[name],
@@ -78,6 +84,13 @@ class Evidence:
 
     def _number(self, name: str) -> float:
         return float(self.knobs[name])
+
+    def _for_memory(self, name: str, direction: int) -> Hint:
+        if self.remedy.get(name) != direction:
+            return Hint(0.0, None, "")
+        factor = 0.25 if name in _USES_MEMORY else 1.05 if direction > 0 else 0.8
+        priority = 1 - 0.1 * list(self.remedy).index(name)
+        return Hint(priority, factor * self._number(name), "the server's log shows a lack of memory")
 
     def _more_sequences(self) -> Hint:
         if self._is_open and self._decoding_slo_ratio > _SLOW_BATCH:

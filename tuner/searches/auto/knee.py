@@ -150,4 +150,5 @@ def _holds_a_queue(trial: Trial) -> bool:
     metrics, tail = trial.report["server_metrics"] or {}, trial.report["tail"]
     if metrics.get("waiting_mean") is not None and metrics.get("running_mean"):
         return bool(metrics["waiting_mean"] > 0.2 * metrics["running_mean"])
-    return bool(tail and tail["typical"]["stages_ms"]["queue"] > 0.25 * sum(tail["typical"]["stages_ms"].values()))
+    stages_ms = tail and tail["stage"] and tail["typical"]["stages_ms"]
+    return bool(stages_ms and stages_ms["queue"] > 0.25 * sum(stages_ms.values()))

@@ -117,6 +117,9 @@ class MovePlanner:
             elif priority < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
                 priority, reason = momentum, f"{format_value(behind[0])}, on the other side, seemed worse"
         aim = way * 1e18 if hint.aim is None or ahead else hint.aim
+        if evidence.remedy and hint.aim and ahead:  # A step of the same size again, once the other remedies had a turn.
+            factor, here = hint.aim / here, float(ahead[-1])
+            aim, priority = factor * here, priority * 0.75 ** len(ahead)
         if name == "max_num_seqs" and way > 0 and (loads := self._plan.load_dimension) and loads.name == "concurrency":
             aim = min(aim, loads.highest)  # A batch that the users cannot fill only risks memory.
         value = dimension.nearest(aim)
@@ -125,7 +128,7 @@ class MovePlanner:
         if way * (float(value) - here) <= 0:
             return None
         is_slight = abs(dimension.position(float(value)) - dimension.position(here)) < _SLIGHT_MOVE
-        return self._move({name: value}, priority * (0.2 if is_slight else 1), reason)
+        return self._move({name: value}, priority * (0.2 if is_slight and not evidence.remedy else 1), reason)
 
     def _between(
         self, dimension: Dimension, here: float, there: float, loss: float | None, priority: float

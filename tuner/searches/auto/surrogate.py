@@ -174,7 +174,7 @@ def fit_surrogate(plan: StudyPlan, trials: list[Trial], *, lengths_from: list[Tr
 def _lengths(trials: list[Trial]) -> Counts:
     """Probes share their requests, which must not count many times over. A trial cut short has lost its longest."""
     kept = [(trial, trial.stretch) for trial in sorted(trials, key=lambda trial: trial.count) if trial.stretch]
-    whole = [(trial, each) for trial, each in kept if not trial.report["requests"]["failed"]]
+    whole = [(trial, each) for trial, each in kept if trial.report["requests"]["ok"] == trial.count]
     by_seed = {trial.proposal.load.seed: each for trial, each in whole or kept}
     return np.concatenate([np.c_[each.prompt_tokens, each.output_tokens][each.scored] for each in by_seed.values()])
 
