@@ -94,6 +94,11 @@ class ControlPlane(contextlib.ExitStack):
             .json()
         )
 
+    def apply(self, path, body, *, manager):
+        """On the server's side, as Helm 4 does."""
+        headers = {"content-type": "application/apply-patch+yaml"}
+        return self._admin.patch(path, content=json.dumps(body), params={"fieldManager": manager}, headers=headers)
+
     def kubeconfig(self, token):
         authority = b64encode(self.authority.cert_pem.bytes()).decode()
         return json.dumps(

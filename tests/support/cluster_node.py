@@ -18,6 +18,7 @@ from tests.support.commands import wait_for
 from tests.support.stand_in_process import kill, run_as_container
 
 ENTRY_POINT = ["tailtuner-emulator", "serve"]  # Of every image.
+ABSENT_IMAGE = "absent:1"
 
 
 @dataclass
@@ -29,7 +30,9 @@ class _Pod:
 
 
 class DeploymentOnNode:
-    def __init__(self, plane, folder, container, *, gpus=1, strategy="Recreate", grace_s=0.0, metadata=None):
+    def __init__(
+        self, plane, folder, container, *, gpus=1, strategy="Recreate", grace_s=0.0, metadata=None, manager=None
+    ):
         self._plane, self._folder, self._gpus, self._grace_s = plane, folder, gpus, grace_s
         self.namespace, token = plane.new_namespace()
         self.kubeconfig, self.pods = plane.kubeconfig(token), {}
@@ -44,7 +47,13 @@ class DeploymentOnNode:
         pod = {"containers": [{"name": "engine", "image": "engine:1"} | container]}
         spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
         spec["strategy"] = {"type": strategy}
-        plane.send("POST", self._path, {"metadata": {"name": "vllm"} | (metadata or {}), "spec": spec})
+        self._manifest = {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "vllm"} | (metadata or {}),
+            "spec": spec,
+        }
+        self.apply(manager).raise_for_status() if manager else plane.send("POST", self._path, self._manifest)
         self._node = threading.Thread(target=self._run, daemon=True)
         self._node.start()
 
@@ -70,6 +79,14 @@ class DeploymentOnNode:
     def change(self, patch):
         self._plane.send("PATCH", f"{self._path}/vllm", patch)
 
+    def apply(self, manager, **changes):
+        self._manifest["spec"]["template"]["spec"]["containers"][0] |= changes
+        return self._plane.apply(f"{self._path}/vllm", self._manifest, manager=manager)
+
+    def evict(self):
+        for name in list(self.pods):
+            self._plane.send("DELETE", f"{self._pods_path}/{name}")
+
     def set_args(self, *args):
         self.change({"spec": {"template": {"spec": {"containers": [self.container | {"args": args}]}}}})
 
@@ -94,6 +111,9 @@ class DeploymentOnNode:
             self._plane.send("DELETE", f"{self._pods_path}/{name}", gracePeriodSeconds=0)
         elif running:
             self._report(name, self._status_of(running))
+        elif pod["spec"]["containers"][0]["image"] == ABSENT_IMAGE:
+            status = {"name": "engine", "image": ABSENT_IMAGE, "imageID": "", "restartCount": 0, "ready": False}
+            self._report(name, {"containerStatuses": [status | {"state": {"waiting": {"reason": "ImagePullBackOff"}}}]})
         elif len(self.pods) >= self._gpus:
             said = "0/1 nodes are available: 1 Insufficient nvidia.com/gpu."
             unschedulable = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": said}

@@ -73,6 +73,13 @@ class Cluster:
         with self._asking() as client:
             return client.patch(Deployment, self.settings.deployment, patch | {"metadata": metadata}).to_dict()
 
+    def hand_back(self, managers: list[Object]) -> None:
+        """A patch makes its fields ours, and a server-side apply, such as Helm's, then refuses to change them."""
+        from lightkube.resources.apps_v1 import Deployment
+
+        with self._asking() as client:
+            client.patch(Deployment, self.settings.deployment, {"metadata": {"managedFields": managers}})
+
     def replica_sets(self, deployment: Object) -> list[Object]:
         from lightkube.resources.apps_v1 import ReplicaSet
 
@@ -94,6 +101,20 @@ class Cluster:
             requests.raise_for_status(answer := requests.send(requests.build_adapter_request(request)))
             return bytes(answer.content[-TAIL_BYTES:])
         return b""
+
+    def page(self, pod: str, port: str, path: str) -> bytes:
+        """One pod's own answer, through the API server's proxy."""
+        from lightkube.resources.core_v1 import Pod
+
+        with self._asking() as client:
+            requests = client._client  # It has no method for this route.
+            request = requests.prepare_request("get", Pod, name=f"{pod}:{port}/proxy{path}")
+            answer = requests.send(requests.build_adapter_request(request))
+            if answer.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+                requests.raise_for_status(answer)
+        if not answer.is_success:
+            raise CannotMeasure(f"The pod {pod} gave no {path} on port {port} (HTTP {answer.status_code}).")
+        return bytes(answer.content)
 
     def lacking_permissions(self) -> list[str]:
         from lightkube.resources.authorization_v1 import SelfSubjectAccessReview
@@ -165,8 +186,12 @@ class Cluster:
             raise _unloadable(type(error).__name__) from None  # Its message could quote the file.
 
 
+def controller_of(item: Object) -> Object:
+    return next((each for each in item["metadata"].get("ownerReferences", []) if each.get("controller")), {})
+
+
 def owner_of(item: Object) -> str | None:
-    return next((each["uid"] for each in item["metadata"].get("ownerReferences", []) if each.get("controller")), None)
+    return controller_of(item).get("uid")
 
 
 def annotations_of(item: Object) -> dict[str, str]:

@@ -7,16 +7,19 @@ import shlex
 from pathlib import PurePath
 
 from benchmarks.engines.base import Engine
-from benchmarks.engines.command import Command, is_secret, parse_command
+from benchmarks.engines.command import Command, is_secret, parse_words
 from benchmarks.engines.knobs import VariableKnob
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
 from benchmarks.launchers.settings import Kubernetes
 
-_SHELLS = ("sh", "bash", "ash", "dash", "zsh")
+_SHELLS = ("sh", "bash", "ash", "dash", "ksh", "zsh")
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
 _SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
 _REFERENCE = re.compile(r"\$(\(\w+\)|\{\w+\}|\w+)")  # To a variable, which Kubernetes or the shell fills in.
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--(rcfile|init-file)")
+_SCRIPT_ARGUMENT = re.compile(r"\$\{?[@*\d]")
+_NAMED_FOR_FLAGS = re.compile(r"(^|_)(ARGS|ARGUMENTS|FLAGS|OPTS|OPTIONS|PARAMS|CMD|COMMAND)(_|$)")
 _PREAMBLE = re.compile(r"exec|env|[A-Za-z_]\w*=.*", re.DOTALL)
 _FILL_IN = "# First put each secret back where $NAME stands for it, or the server would be given that very text."
 
@@ -70,13 +73,13 @@ class Launch:
         self._container, self._engine = container, engine
         program, words = container.get("command", []), container.get("args", [])
         argv = [*(program or [container["image"]]), *words]
-        self._is_script = len(argv) > 2 and PurePath(argv[0]).name in _SHELLS and argv[-2].endswith("c")
-        written = _script_words(argv[-1]) if self._is_script else argv
-        values = [shlex.split(word)[0] for word in written] if self._is_script else argv
+        self._script_at = _script_place(argv)
+        written = _script_words(argv[self._script_at]) if self._script_at else argv
+        values = [shlex.split(word)[0] for word in written] if self._script_at else argv
         start = next((place for place, word in enumerate(values) if not _PREAMBLE.fullmatch(word)), len(values))
         self._preamble, self._written = written[:start], dict(zip(values, written, strict=True))
         self._concealed_preamble = list(map(_concealed_assignment, self._preamble, values))
-        concealed, secrets = parse_command(shlex.join(values[start:]))
+        concealed, secrets = parse_words(values[start:])
         references = {name: value for name, value in secrets.items() if _REFERENCE.fullmatch(value)}
         self.secrets = {name: value for name, value in secrets.items() if name not in references}
         self.command = Command(_filled(concealed.argv, references), self._knob_variables())
@@ -86,14 +89,29 @@ class Launch:
         ours, theirs = (self._engine.apply(each, self._engine.knobs_in(each)) for each in (self.command, command))
         return (_filled(ours.argv, self.secrets), ours.env) == (_filled(theirs.argv, self.secrets), theirs.env)
 
+    def require_settable(self, names: list[str]) -> None:
+        """Refuses knobs that would be written where the engine might not see them, or be overridden unseen."""
+        if names and (reason := self._why_unsettable(names)):
+            raise BadInput(
+                f"{reason}, so {', '.join(names)} cannot be changed safely. "
+                "Give the engine's program and its flags in the container's command and args."
+            )
+        self._engine.require_settable(self.command, names)
+
     def change_to(self, command: Command, *, reveals: bool = True) -> Object:
         words = list(_filled(command.argv, self.secrets if reveals else {}))
         preamble = self._preamble if reveals else self._concealed_preamble
         program, args = self._container.get("command", []), self._container.get("args", [])
         change: Object = {"name": self._container["name"]}
-        if self._is_script:
+        if self._script_at:
             script = " ".join([*preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
-            change |= {"args": [*args[:-1], script]} if args else {"command": [*program[:-1], script]}
+            field, place = (
+                ("command", self._script_at)
+                if self._script_at < len(program)
+                else ("args", self._script_at - (len(program) or 1))
+            )
+            around = [word if reveals else _concealed_assignment(word, word) for word in self._container[field]]
+            change[field] = [*around[:place], script, *around[place + 1 :]]
         elif not program:
             change["args"] = words[1:]
         else:
@@ -116,6 +134,26 @@ class Launch:
         text = yaml.safe_dump(patch, sort_keys=False, width=2**16).strip()
         return text if change == self.change_to(command) else f"{_FILL_IN}\n{text}"
 
+    def _why_unsettable(self, names: list[str]) -> str:
+        argv, programs = self.command.argv, (self._engine.name, *self._engine.programs)
+        naming = next((word for word in argv if any(each in word for each in programs)), "")
+        if _script_place(list(argv)) or " " in naming:
+            return "The engine's command stands inside one argument of another program"
+        scripts = [word for word in argv if word.endswith(".sh") or PurePath(word).name in _SHELLS]
+        if scripts and PurePath(naming).name not in programs and not any(word.startswith("--") for word in argv):
+            return f"The container runs {scripts[-1]}, which may not pass flags on to the engine"
+        values = {
+            each["name"]: None if "valueFrom" in each else each.get("value", "")
+            for each in self._container.get("env", [])
+        }
+        for word in filter(_REFERENCE.fullmatch, argv) if self._script_at else ():
+            value = values.get(name := word.strip("$(){}"))
+            if _NAMED_FOR_FLAGS.search(name) if value is None else re.search(r"(^|\s)--?[a-z]", value):
+                return f"Some of the engine's flags are in {word}"
+        assigned = {word.strip("\"'").partition("=")[0] for word in self._preamble}
+        knobs = (knob.flag for knob in self._engine.knobs if knob.name in names)
+        return next((f"The container's command sets {flag} itself" for flag in knobs if flag in assigned), "")
+
     def _knob_variables(self) -> dict[str, str]:
         """Its other variables are none of our business, and may be secret."""
         names = {knob.flag for knob in self._engine.knobs if isinstance(knob, VariableKnob)}
@@ -125,8 +163,25 @@ class Launch:
         return {each["name"]: each.get("value", "") for each in variables}
 
 
+def _script_place(argv: list[str]) -> int:
+    """Of the script that a shell is given with -c, after any wrappers and options. 0 if there is none."""
+    shell = next((place for place, word in enumerate(argv) if PurePath(word).name in _SHELLS), len(argv))
+    has_script = False
+    for place in range(shell + 1, len(argv)):
+        if not argv[place].startswith(("-", "+")) and not _SHELL_OPTION_WITH_VALUE.fullmatch(argv[place - 1]):
+            return place if has_script else 0
+        has_script |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argv[place]))
+    return 0
+
+
 def _script_words(script: str) -> list[str]:
     script = re.sub(r"\\\r?\n", " ", script).strip()
+    if _SCRIPT_ARGUMENT.search(script):
+        raise BadInput(
+            'The container runs a shell script that reads its own arguments, as with "$@", so its flags cannot be '
+            "changed safely. Give the engine's command in the container's command and args, with no shell.",
+            field="kubernetes",
+        )
     bare = _REFERENCE.sub("", re.sub(_QUOTED, "_", script, flags=re.DOTALL))
     if re.search(r"""[;&|<>()`'"\\\n]|(^|\s)#""", bare):
         raise BadInput(
@@ -138,8 +193,10 @@ def _script_words(script: str) -> list[str]:
 
 
 def _concealed_assignment(written: str, unquoted: str) -> str:
-    name, _, value = unquoted.partition("=")
-    return f"{name}=${name}" if is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value) else written
+    name, equals, value = unquoted.partition("=")
+    return (
+        f"{name}=${name}" if equals and is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value) else written
+    )
 
 
 def _filled(argv: tuple[str, ...], values: dict[str, str]) -> tuple[str, ...]:

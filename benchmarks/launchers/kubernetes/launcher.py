@@ -12,11 +12,11 @@ from benchmarks.deadlines import current_deadline, require_lease
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
-from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
+from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFailed, Stopped, TailtunerError
 from benchmarks.http_client import control_client
 from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, telling_end
-from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of
+from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of, controller_of
 from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
 from benchmarks.launchers.kubernetes.pods import Pods
 from benchmarks.launchers.kubernetes.trials import (
@@ -36,6 +36,7 @@ OBSTACLE_PATIENCE_S = 300.0
 _POLL_S = 0.5
 _WATCH_S = 1.0
 _API_PATIENCE_S = 20.0
+_DEFAULT_PORT = 8000  # vLLM's.
 
 # From the command wanted, the Deployment, its container as it is, and that container without a trial.
 _PatchMaker = Callable[[Command, Object, Object, Object], Object]
@@ -99,16 +100,21 @@ class KubernetesLauncher:
     def check_change(self, knobs: Knobs) -> None:
         deployment, wanted = self._cluster.deployment(), self._with(knobs)
         original = without_trial(deployment, self._container_in(deployment))
-        if not Launch(original, self._engine).has(wanted):
+        (launch := Launch(original, self._engine)).require_settable(self._unlike_command(knobs))
+        if not launch.has(wanted):
             self._refuse_if_owned(deployment, original, wanted)
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         """The role may not run anything in a pod, so a flag that the engine lacks shows only as a crash."""
-        if names and (owner := self._owner(self._cluster.deployment())):
+        if not names:
+            return
+        if owner := self._owner(deployment := self._cluster.deployment()):
+            way_round = "" if controller_of(deployment) else ", or pause its sync and give --gitops no"
             raise BadInput(
-                f"{owner} owns {self._name}, and would undo each trial. Tune a copy that it does not own, or pause its "
-                "sync and give --gitops no. A rollout to this target then gives the patch to commit."
+                f"{owner} owns {self._name}, and would undo each trial. Tune a copy that it does not own{way_round}. "
+                "A rollout to this target then gives the change to make."
             )
+        Launch(self._container_in(deployment), self._engine).require_settable(names)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
         lacking, deployment = self._cluster.lacking_permissions(), self._cluster.deployment()
@@ -124,6 +130,8 @@ class KubernetesLauncher:
         notes = {
             f"The role allows all that is needed on {self._name}.": True,
             f"{owner} owns it, so a rollout gives a patch to commit, and changes nothing.": owner,
+            "Helm installed it, and its next upgrade brings back the chart's arguments. After a rollout, put the new "
+            "ones in the release's values.": "meta.helm.sh/release-name" in annotations_of(deployment) and not owner,
             "It has a trial's arguments at present.": trial_on(deployment, container),
             "A restart needs spare GPUs, since its new pod starts beside the old.": surges,
             "It has no readiness probe, so its Service sends requests to a pod that is still loading.": (
@@ -133,6 +141,16 @@ class KubernetesLauncher:
             "from any one of them, and cannot be relied on.": spec["replicas"] > 1,
         }
         return [note for note, applies in notes.items() if applies]
+
+    def replica_pages(self, path: str) -> dict[str, bytes]:
+        """By pod, since the Service would answer from any one. Empty if there is only one."""
+        if not (pods := self._pods) or len(pods.names) < 2:
+            return {}
+        container = self._container_in(pods.deployment)
+        given = Launch(container, self._engine).command.value_of(self._engine.port_flag) or ""
+        declared = [each["containerPort"] for each in container.get("ports", [])]
+        port = given if given.isdecimal() else str(declared[0] if declared else _DEFAULT_PORT)
+        return {name: self._cluster.page(name, port, path) for name in sorted(pods.names)}
 
     def death(self) -> ServerFailed | None:
         return self._death
@@ -168,6 +186,7 @@ class KubernetesLauncher:
                     f"Someone has changed the arguments of {self._name}, and they are left as they are. Start again."
                 )
             self._require_running(deployment)
+            launch.require_settable([] if self._is_ours(deployment, original) else self._unlike_command(knobs))
             self._secrets = launch.secrets
             require_lease()
             if not launch.has(wanted := self._with(knobs)):
@@ -208,13 +227,13 @@ class KubernetesLauncher:
         endpoint = replace(self._endpoint, api_key=self._endpoint.api_key or self._secrets.get("API_KEY", ""))
         container = self._container_in(deployment)
         began_at = unhindered_at = time.monotonic()
-        restarts_before, holdup = None, ""
+        restarts_before, holdup, is_loading = None, "", False
         with control_client(endpoint) as client:
             while time.monotonic() - began_at < self._start_timeout_s:
                 try:
                     pods = self._pods = Pods.read(self._cluster, container["name"])
                 except ClusterAway as error:
-                    holdup = str(error)
+                    holdup, is_loading = str(error), False
                 else:
                     restarts_before = pods.restarts if restarts_before is None else restarts_before
                     if failure := self._failure(pods, container, restarts_before, "before it was ready"):
@@ -223,13 +242,15 @@ class KubernetesLauncher:
                         return endpoint, pods
                     unanswered = f"Its pods are ready, but {endpoint.url} does not answer. Check the Service's URL."
                     holdup = unanswered if pods.only_new_serve else pods.obstacle
+                    is_loading = pods.have_begun and not pods.only_new_serve
                     unhindered_at = unhindered_at if pods.obstacle else time.monotonic()
                     if time.monotonic() - unhindered_at > OBSTACLE_PATIENCE_S:
-                        raise ServerFailed(holdup)
+                        raise ServerDisturbed(holdup)
                 if should_stop():
                     raise Stopped
                 time.sleep(_POLL_S)
-        raise not_ready(self._start_timeout_s, self.log_tail(), holdup=holdup)
+        failure = not_ready(self._start_timeout_s, self.log_tail(), holdup=holdup)
+        raise failure if is_loading else ServerDisturbed(str(failure))
 
     def _watch(self, start: Pods, unwatched: threading.Event) -> None:
         """`death` is asked many times a second, which an API server must be spared."""
@@ -239,7 +260,7 @@ class KubernetesLauncher:
                 pods = self._pods = Pods.read(self._cluster, start.container)
                 failure = self._failure(pods, container, start.restarts, "while it was being measured")
                 if not failure and pods.names != start.names:
-                    failure = ServerFailed(
+                    failure = ServerDisturbed(
                         f"The pods of {self._name} were replaced or scaled while it was being measured. "
                         "Measure again when nothing evicts, restarts or scales it."
                     )
@@ -249,13 +270,19 @@ class KubernetesLauncher:
 
     def _failure(self, pods: Pods, container: Object, restarts: dict[str, int], when: str) -> ServerFailed | None:
         if fingerprint(self._container_in(pods.deployment)) != fingerprint(container):
-            return ServerFailed(f"Someone changed the arguments of {self._name} {when}. Start again.")
+            return ServerDisturbed(f"Someone changed the arguments of {self._name} {when}. Start again.")
+        if refusal := pods.refusal:
+            return ServerDisturbed(f"{refusal}. Check the Deployment's images, secrets and config maps.")
         if cause := pods.failure(restarts):
             return failure_with_log(f"{cause} {when}. Fix the setting or the limit that it points to.", self.log_tail())
         return None
 
     def _with(self, knobs: Knobs) -> Command:
         return self._engine.apply(self._command, self._knobs | knobs)
+
+    def _unlike_command(self, knobs: Knobs) -> list[str]:
+        own = self._engine.knobs_in(self._command)
+        return [name for name, value in engine_part(self._knobs | knobs).items() if value != own.get(name)]
 
     def _container_in(self, deployment: Object) -> Object:
         return chosen_container(deployment, self._cluster.settings.container)
@@ -267,13 +294,16 @@ class KubernetesLauncher:
         return annotations_of(deployment).get(APPLIED) == self._applied_annotation(container)
 
     def _owner(self, deployment: Object) -> str:
+        if controller := controller_of(deployment):  # As KServe's is. It has no sync that could be paused.
+            return f"The {controller['kind']} {controller['name']}"
         choice = self._cluster.settings.gitops
         return "" if choice == "no" else gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
 
     def _refuse_if_owned(self, deployment: Object, original: Object, wanted: Command) -> None:
         if owner := self._owner(deployment):
+            remedy = "Make this change there" if controller_of(deployment) else "Commit this patch"
             raise BadInput(
-                f"{owner} owns {self._name}, and would undo the change, so none was made. Commit this patch instead:\n"
+                f"{owner} owns {self._name}, and would undo the change, so none was made. {remedy} instead:\n"
                 + Launch(original, self._engine).patch_to_commit(wanted, self._cluster.settings)
             )
 

@@ -50,19 +50,34 @@ class Pods:
         return {_name(each): self._status(each).get("restartCount", 0) for each in (*self.new, *self.old)}
 
     def failure(self, restarts_before: dict[str, int]) -> str:
-        """What went wrong with a new pod, for good."""
-        for pod in self.new:
+        """How the engine in a new pod ended. One that the cluster is taking away has not failed."""
+        for pod in (each for each in self.new if _condition(each, "DisruptionTarget").get("status") != "True"):
             status, name = self._status(pod), _name(pod)
             waiting, ended = (status.get("state", {}).get(state, {}) for state in ("waiting", "terminated"))
             is_looping = waiting.get("reason") == "CrashLoopBackOff"
-            if waiting.get("reason") in _HOPELESS:
-                return f"The pod {name} cannot start ({waiting['reason']}: {waiting.get('message', '')[:300]})"
             if ended or is_looping or status.get("restartCount", 0) > restarts_before.get(name, 0):
                 ended = ended or status.get("lastState", {}).get("terminated", {})
                 if ended.get("reason") == "OOMKilled":
                     return f"The pod {name} ran out of memory (OOMKilled)"
                 crashed = "is in a crash loop" if is_looping else "crashed"
                 return f"The pod {name} {crashed} (exit status {ended.get('exitCode', 'unknown')})"
+        return ""
+
+    @property
+    def have_begun(self) -> bool:
+        """Until its container runs, nothing has read the engine's settings."""
+        return bool(self.new) and all("running" in self._status(pod).get("state", {}) for pod in self.new)
+
+    @property
+    def refusal(self) -> str:
+        """Why a new pod's node cannot begin its container."""
+        for pod in self.new:
+            statuses = (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", []))
+            for waiting in (each.get("state", {}).get("waiting", {}) for each in statuses):
+                if waiting.get("reason") in _HOPELESS:
+                    return (
+                        f"The pod {_name(pod)} cannot start ({waiting['reason']}: {waiting.get('message', '')[:300]})"
+                    )
         return ""
 
     @property

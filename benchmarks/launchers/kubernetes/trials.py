@@ -50,10 +50,16 @@ def without_trial(deployment: Object, container: Object) -> Object:
 def edit(cluster: Cluster, plan: Callable[[Object], Object | None], *, patience_s: float) -> Object:
     """Sends the patch that `plan` makes of the Deployment as it is, and returns the Deployment after it."""
     give_up_at = time.monotonic() + patience_s
+    managers: list[Object] = []
     while True:
         try:
             deployment = cluster.deployment()
-            return cluster.patch(deployment, patch) if (patch := plan(deployment)) else deployment
+            if patch := plan(deployment):
+                before, deployment = deployment["metadata"].get("managedFields", []), cluster.patch(deployment, patch)
+                managers = managers or [each for each in before if each.get("manager") != "tailtuner"]
+            if managers:
+                cluster.hand_back(managers)
+            return deployment
         except (Outdated, ClusterAway) as error:
             if time.monotonic() > give_up_at:
                 raise CannotMeasure(str(error) or "The Deployment keeps changing. Try again later.") from None

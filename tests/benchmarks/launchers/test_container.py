@@ -35,10 +35,42 @@ NEW = ["--max-num-seqs", "8"]
             {"command": ["bash", "-lc", 'vllm serve m --api-key "${KEY}" -x \'{"a": 1}\'']},
             {"command": ["bash", "-lc", 'vllm serve m --api-key "${KEY}" -x \'{"a": 1}\' --max-num-seqs 8']},
         ),
+        (
+            {"command": ["bash", "-c", "vllm serve m", "--"]},
+            {"command": ["bash", "-c", "vllm serve m --max-num-seqs 8", "--"]},
+        ),
+        (
+            {"command": ["bash", "-c"], "args": ["vllm serve m --max-num-seqs 2", "--"]},
+            {"command": ["bash", "-c"], "args": ["vllm serve m --max-num-seqs 8", "--"]},
+        ),
+        (
+            {"command": ["/bin/bash", "-c", "--"], "args": ["vllm serve $(MODEL)"]},
+            {"command": ["/bin/bash", "-c", "--"], "args": ["vllm serve $(MODEL) --max-num-seqs 8"]},
+        ),
+        (
+            {"command": ["sh", "-ce", "vllm serve m"], "args": ["name", "--unused"]},
+            {"command": ["sh", "-ce", "vllm serve m --max-num-seqs 8"], "args": ["name", "--unused"]},
+        ),
+        (
+            {"command": ["tini", "--", "/usr/bin/env", "bash", "-euo", "pipefail", "-c"], "args": ["vllm serve m"]},
+            {
+                "command": ["tini", "--", "/usr/bin/env", "bash", "-euo", "pipefail", "-c"],
+                "args": ["vllm serve m --max-num-seqs 8"],
+            },
+        ),
+        (
+            {"args": ["bash", "--login", "-c", "vllm serve m"]},
+            {"args": ["bash", "--login", "-c", "vllm serve m --max-num-seqs 8"]},
+        ),
+        ({"command": ["tini", "--", "vllm", "serve", "m"]}, {"command": ["tini", "--", "vllm", "serve", "m", *NEW]}),
+        ({"command": ["bash", "go.sh", "--model", "m"]}, {"command": ["bash", "go.sh", "--model", "m", *NEW]}),
+        ({"command": ["/setup.sh", "vllm", "serve", "m"]}, {"command": ["/setup.sh", "vllm", "serve", "m", *NEW]}),
+        ({"args": ["m", "--config", "/etc/x.yaml"]}, {"args": ["m", "--config", "/etc/x.yaml", *NEW]}),
     ],
 )
 def test_a_knob_is_changed_and_nothing_else(before, after):
     launch = Launch(BARE | before, VLLM)
+    launch.require_settable(["max_num_seqs"])
     wanted = VLLM.apply(launch.command, {"max_num_seqs": 8})
     result = changed(BARE | before, launch.change_to(wanted))
     assert result == BARE | after
@@ -55,6 +87,7 @@ def test_a_knob_is_changed_and_nothing_else(before, after):
         ({"command": ["sh", "-c"], "args": ['env "PASSWORD=hunter22" vllm serve m']}, True),
         ({"command": ["sh", "-c"], "args": [r'X="{\"token\":\"hunter22\"}" vllm serve m']}, True),
         ({"command": ["env", "HF_TOKEN=hunter22", "vllm", "serve", "m"]}, True),
+        ({"command": ["env", "HF_TOKEN=hunter22", "sh", "-c", "vllm serve m"]}, True),
         ({"command": ["sh", "-c"], "args": ['HF_TOKEN="$HUB" vllm serve m --api-key $(KEY)']}, False),
     ],
 )
@@ -78,6 +111,43 @@ def test_a_secret_in_json_reaches_the_cluster_and_is_no_change_of_the_arguments(
 def test_a_script_of_several_commands_is_refused(script):
     with pytest.raises(BadInput, match="more than one plain command"):
         Launch(BARE | {"command": ["sh", "-c"], "args": [script]}, VLLM)
+
+
+@pytest.mark.parametrize("script", ['exec vllm serve "$@"', "vllm serve $0", 'vllm serve "${1}"', "exec $*"])
+def test_a_script_that_reads_its_own_arguments_is_refused(script):
+    with pytest.raises(BadInput, match="reads its own arguments"):
+        Launch(BARE | {"command": ["bash", "-c", script, "--"], "args": ["m"]}, VLLM)
+
+
+def script(text, **variables):
+    return {"command": ["sh", "-c", text], "env": [{"name": name, "value": value} for name, value in variables.items()]}
+
+
+@pytest.mark.parametrize(
+    ("container", "knob", "said"),
+    [
+        (script("bash -c 'vllm serve m'"), "max_num_seqs", "inside one argument"),
+        ({"command": ["su", "app", "-c", "vllm serve m"]}, "max_num_seqs", "inside one argument"),
+        ({"command": ["env", "-S", "vllm serve m"]}, "max_num_seqs", "inside one argument"),
+        ({"command": ["/opt/start-vllm.sh"]}, "max_num_seqs", "may not pass flags on"),
+        ({"command": ["bash", "/opt/start"]}, "max_num_seqs", "may not pass flags on"),
+        (script("vllm serve m $EXTRA_ARGS"), "spec_width", r"flags are in \$EXTRA_ARGS"),
+        (script("vllm serve m $(MORE)", MORE="--speculative-config {}"), "spec_width", "flags are in"),
+        (script("SAMPLER=a vllm serve m"), "sampler", "sets SAMPLER itself"),
+        ({"args": ["m", "--config", "/etc/x.yaml"]}, "spec_width", "/etc/x.yaml"),
+    ],
+)
+def test_a_knob_that_might_not_reach_the_engine_is_refused_and_the_server_can_still_be_measured(container, knob, said):
+    launch = Launch(BARE | container, VLLM.with_declared(["sampler=env:SAMPLER"]))
+    launch.require_settable([])
+    with pytest.raises(BadInput, match=said):
+        launch.require_settable([knob])
+
+
+def test_a_variable_that_holds_no_flag_hinders_no_knob():
+    launch = Launch(BARE | script("vllm serve $MODEL $EXTRA_ARGS", MODEL="a-b", EXTRA_ARGS=""), VLLM)
+    launch.require_settable(["spec_width"])
+    assert launch.command.argv == ("vllm", "serve", "$MODEL", "$EXTRA_ARGS")
 
 
 def test_among_several_containers_one_must_be_named():

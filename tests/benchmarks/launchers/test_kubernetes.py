@@ -7,7 +7,7 @@ import yaml
 from msgspec.structs import replace
 
 from benchmarks.engines.catalog import VLLM
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
+from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerDisturbed, ServerFailed
 from benchmarks.launchers.kubernetes import launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.container import Launch
@@ -53,8 +53,9 @@ def test_it_says_why_a_pod_fails(deploy):
     deployment = deploy({"command": shlex.split(STUB_SERVER)}).once_serving()
     host = deployment_host(deployment)
     for value, said in ((IS_KILLED, r"out of memory \(OOMKilled\)"), (CRASHES, "(?s)crash loop.*no room")):
-        with pytest.raises(ServerFailed, match=said):
+        with pytest.raises(ServerFailed, match=said) as failure:
             host.start({"max_num_seqs": value}, never)
+        assert not isinstance(failure.value, Disturbed)
     host.stop()
     assert batch_size_at(deployment.url)
 
@@ -64,10 +65,70 @@ def test_with_no_spare_gpu_a_rolling_update_is_unschedulable_and_the_old_pod_ser
     deployment = deploy(PLAIN, strategy="RollingUpdate").once_serving()
     host, pods = deployment_host(deployment), list(deployment.pods)
     assert "spare GPUs" in " ".join(host.examine(never))
-    with pytest.raises(ServerFailed, match=r"unschedulable: .*Insufficient nvidia.com/gpu.*Recreate"):
+    with pytest.raises(ServerDisturbed, match=r"unschedulable: .*Insufficient nvidia.com/gpu.*Recreate"):
         host.start({"max_num_seqs": 3}, never)
     host.stop()
     assert (list(deployment.pods), batch_size_at(deployment.url)) == (pods, 2)
+
+
+@pytest.mark.parametrize(
+    ("container", "gpus", "said"),
+    [({"image": cluster_node.ABSENT_IMAGE}, 1, "ImagePullBackOff"), ({}, 0, "not ready after.*unschedulable")],
+)
+def test_a_pod_that_never_ran_says_nothing_of_its_settings(deploy, container, gpus, said):
+    host = deployment_host(deploy(PLAIN | container, gpus=gpus), start_timeout_s=2)
+    with pytest.raises(ServerDisturbed, match=said):
+        host.start({}, never)
+
+
+def test_an_eviction_says_nothing_of_the_settings(deploy):
+    deployment = deploy(PLAIN)
+    (host := deployment_host(deployment)).start({}, never)
+    deployment.evict()
+    assert isinstance(wait_for(host.death), ServerDisturbed)
+    host.stop()
+
+
+def test_a_deployment_with_a_controller_is_never_patched(deploy):
+    owner = {"apiVersion": "serving.kserve.io/v1beta1", "kind": "InferenceService", "name": "llama", "uid": "1"}
+    deployment = deploy(PLAIN, metadata={"ownerReferences": [owner | {"controller": True}]})
+    deployment.settings = replace(deployment.settings, gitops="no")
+    host = deployment_host(deployment)
+    with pytest.raises(BadInput, match=r"The InferenceService llama owns.*Tune a copy that it does not own\."):
+        host.check_knobs(["max_num_seqs"], never)
+    for change in (host.start, host.serve):
+        with pytest.raises(BadInput, match="Make this change there"):
+            change({"max_num_seqs": 3}, never)
+    assert batch_size_at(host.start({}, never).url) == 2
+    host.stop()
+    assert deployment.read()["metadata"]["generation"] == 1
+
+
+@pytest.mark.parametrize("change", ["start", "serve"])
+def test_helm_keeps_its_fields_through_a_trial_and_a_rollout(deploy, change):
+    release = {"annotations": {"meta.helm.sh/release-name": "llama"}}
+    deployment = deploy(PLAIN | {"env": [{"name": "B", "value": "a"}]}, metadata=release, manager="helm")
+    host = deployment_host(deployment, engine=VLLM.with_declared(["b=env:B"]))
+    assert "release's values" in " ".join(host.examine(never))
+    getattr(host, change)({"max_num_seqs": 3, "b": "c"}, never)
+    host.stop()
+    upgrade = deployment.apply("helm", args=["demo", "--max-num-seqs", "5"], env=[])
+    assert upgrade.status_code == 200, upgrade.text
+    assert (deployment.container["args"][-1], deployment.container.get("env")) == ("5", None)
+
+
+def test_speculation_that_may_be_in_a_config_file_is_refused_before_any_patch(deploy):
+    deployment = deploy({"args": ["demo", "--config", "/etc/vllm.yaml"]}, gpus=0)
+    host = deployment_host(deployment)
+    host.check_knobs(["max_num_seqs"], never)
+    for ask in (
+        host.check_change,
+        lambda knobs: host.check_knobs([*knobs], never),
+        lambda knobs: host.start(knobs, never),
+    ):
+        with pytest.raises(BadInput, match=r"/etc/vllm\.yaml"):
+            ask({"spec_width": 0})
+    assert deployment.read()["metadata"]["generation"] == 1
 
 
 def test_it_is_measured_as_it_is_and_restarted_only_with_leave(deploy):
