@@ -1,10 +1,13 @@
 """What a meter said during a run, as it is stored for every kind of meter, and which of its cards are the target's."""
 
+import re
+
 import msgspec
 
 from benchmarks.errors import CannotMeasure
 
 _LISTED = 8
+_KEPT_OF_A_NAME = 58  # Kubernetes cuts a pod's name there, before it adds five random characters.
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -29,6 +32,7 @@ class CardLog(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     gpu_index: str = ""
     is_sliced: bool = False
+    pods: list[str] = []  # Those that held it at some time, as NAMESPACE/NAME.
     read_s: tuple[float, float] | None = None  # Its first and last values. None: it only ever gave blanks.
     is_counted: bool = True  # The spans come from an energy counter, and not from power readings.
     spans: list[Span] = []  # In order, with gaps where nothing is known.
@@ -47,6 +51,7 @@ class IdleLog(msgspec.Struct, frozen=True, kw_only=True):
 class PowerLog(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()
     gpu_count: int | None = None
+    deployment: str = ""  # The target's, as NAMESPACE/NAME.
     meter: str = "dcgm-exporter"
     is_simulated: bool = False
     cards: list[CardLog] = []  # All that the meter showed, the target's or not.
@@ -61,7 +66,8 @@ def target_cards(log: PowerLog) -> tuple[list[CardLog], list[str]]:
     if log.gpus:
         cards = list({card.name: card for card in (_named(gpu, log.cards) for gpu in log.gpus)}.values())
     else:
-        cards = [card for card in log.cards if card.read_s] or log.cards
+        candidates = _not_of_others(log)
+        cards = [card for card in candidates if card.read_s] or candidates
         if log.gpu_count and len(cards) < log.gpu_count:
             raise CannotMeasure(
                 f"The server uses {log.gpu_count} GPUs, but the power meter has values for {len(cards)}. "
@@ -72,11 +78,19 @@ def target_cards(log: PowerLog) -> tuple[list[CardLog], list[str]]:
                 f"The energy is that of all {len(cards)} GPUs on the power meter, but the server uses "
                 f"{log.gpu_count}, so it is too high. List the target's GPUs, from {_listing(cards)}."
             )
-        if blank := [card for card in log.cards if card not in cards]:
+        if blank := [card for card in candidates if card not in cards]:
             doubts.append(
                 f"The energy leaves out {_listing(blank)}, for which the power meter gave only blank values. "
                 "It is too low if the server runs there. List the target's GPUs."
             )
+    shared = [card for card in cards if log.deployment and not all(_is_of(log.deployment, pod) for pod in card.pods)]
+    if foreign := [card for card in shared if not any(_is_of(log.deployment, pod) for pod in card.pods)]:
+        raise CannotMeasure(
+            f"The power meter says that other pods than the Deployment's hold {_listing(foreign)}. "
+            "Leave the list of GPUs out, and the Deployment's own are found."
+        )
+    if shared:
+        doubts.append(f"Other pods also use {_listing(shared)}, and the energy includes theirs.")
     if sliced := [card for card in cards if card.is_sliced]:
         doubts.append(
             f"Power is metered for a whole card, so the energy includes every MIG slice of {_listing(sliced)}. "
@@ -91,6 +105,29 @@ def describe_card(card: CardLog) -> str:
         if card.gpu_index and card.gpu_index != card.name
         else card.name or "the GPU"
     )
+
+
+def _not_of_others(log: PowerLog) -> list[CardLog]:
+    """On Kubernetes, dcgm-exporter shows every card of its node, each with the pods that hold it."""
+    namespaces = {pod.partition("/")[0] for card in log.cards for pod in card.pods}
+    if not log.deployment and len(namespaces) > 1:
+        raise CannotMeasure(
+            f"Pods of {len(namespaces)} namespaces hold the GPUs on the power meter, so not all are this server's. "
+            f"List the target's GPUs, from {_listing(log.cards)}."
+        )
+    if not (log.deployment and namespaces):
+        return log.cards
+    if own := [card for card in log.cards if any(_is_of(log.deployment, pod) for pod in card.pods)]:
+        return own
+    raise CannotMeasure(
+        "No GPU on the power meter is held by a pod of the Deployment. Give the dcgm-exporter of its pods' node."
+    )
+
+
+def _is_of(deployment: str, pod: str) -> bool:
+    (namespace, name), (pod_namespace, pod_name) = deployment.split("/", 1), pod.split("/", 1)
+    is_cut = len(pod_name) > _KEPT_OF_A_NAME + 4 and pod_name.startswith(f"{name}-"[:_KEPT_OF_A_NAME])
+    return namespace == pod_namespace and (is_cut or bool(re.fullmatch(rf"{re.escape(name)}-\w+-\w{{5}}", pod_name)))
 
 
 def _named(gpu: str, cards: list[CardLog]) -> CardLog:

@@ -8,15 +8,17 @@ import httpx
 
 from benchmarks.endpoint import trusting
 from benchmarks.errors import CannotMeasure
-from benchmarks.http_client import ask, guarded_client
-from benchmarks.power.spec import shown_power_url
+from benchmarks.http_client import ask, guarded_client, ignored_proxy_note
 from benchmarks.prometheus import samples_named
 from benchmarks.server_info import EMULATOR_OWNER
+from benchmarks.urls import shown_url
 
 MOST_CARD_WATTS = 10_000.0  # Far above any card's draw, so a reading that implies more is a glitch.
 
 _BLANK_FROM = 2.0**47  # DCGM's marks for "no value" start here.
 _TIMEOUT_S = 2.0
+# As a relay renames them, as dcgm-exporter writes them, and as it does with --use-old-namespace.
+_POD_LABELS = (("exported_namespace", "exported_pod"), ("namespace", "pod"), ("pod_namespace", "pod_name"))
 _REMEDY = "Check that the power URL is the /metrics of dcgm-exporter (usually on port 9400) or of Triton (8002)."
 
 
@@ -33,6 +35,7 @@ class CardReading(NamedTuple):
     watts: float | None = None
     is_sliced: bool = False
     is_simulated: bool = False
+    pods: frozenset[str] = frozenset()  # Those that hold it, as NAMESPACE/NAME, where the meter says.
 
 
 class Meter(Protocol):
@@ -49,8 +52,8 @@ class PageMeter:
 
     def __init__(self, url: str, *, ca_pem: str = "") -> None:
         self.kind = ""
-        self._url = url
-        self._subject = f"The power meter at {shown_power_url(url)}"
+        self._url, self._remedy = url, _REMEDY + ignored_proxy_note(url)
+        self._subject = f"The power meter at {shown_url(url)}"
         self._client = guarded_client(verify=trusting(ca_pem) if url.startswith("https:") else False)
 
     def read(self) -> list[CardReading]:
@@ -69,9 +72,9 @@ class PageMeter:
         try:
             answer = ask(self._client, self._url, timeout_s=_TIMEOUT_S)
         except httpx.TimeoutException:
-            raise MeterFailed(f"{self._subject} did not answer within {_TIMEOUT_S:g} s. {_REMEDY}") from None
+            raise MeterFailed(f"{self._subject} did not answer within {_TIMEOUT_S:g} s. {self._remedy}") from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise MeterFailed(f"{self._subject} could not be read ({str(error)[:200]}). {_REMEDY}") from None
+            raise MeterFailed(f"{self._subject} could not be read ({str(error)[:200]}). {self._remedy}") from None
         if answer.status != 200:
             raise MeterFailed(f"{self._subject} answered HTTP {answer.status}. {_REMEDY} No key is sent to it.")
         return answer.body.decode(errors="replace")
@@ -86,6 +89,8 @@ def dcgm_cards(text: str) -> list[CardReading]:
         card = cards.get(name) or CardReading(
             name, index, is_sliced="gpu_i_id" in labels, is_simulated=labels.get("modelname") == EMULATOR_OWNER
         )
+        pods = [f"{labels[space]}/{labels[pod]}" for space, pod in _POD_LABELS if labels.get(space) and pod in labels]
+        card = card._replace(pods=card.pods.union(pods[:1]))
         if series.endswith("POWER_USAGE"):
             if 0 <= value < MOST_CARD_WATTS:
                 card = card._replace(watts=max(value, card.watts or 0.0))

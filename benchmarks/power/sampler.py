@@ -43,6 +43,7 @@ class PowerSampler:
             return PowerLog(
                 gpus=self._spec.gpus,
                 gpu_count=self._spec.gpu_count,
+                deployment=self._spec.deployment,
                 meter="emulator" if self._is_simulated else self._meter.kind,
                 is_simulated=self._is_simulated,
                 cards=[card.log() for card in self._cards.values()],
@@ -157,7 +158,7 @@ class _CardTracker:
     """A meter repeats a value until its next update, so only a change is news."""
 
     def __init__(self, first: CardReading) -> None:
-        self._first = first
+        self._first, self._pods = first, first.pods
         self._counter, self._power = _Series(), _Series()
         self._read_s: tuple[float, float] | None = None
         self._resets = 0
@@ -168,6 +169,7 @@ class _CardTracker:
         return self._counter.is_live
 
     def add(self, reading: CardReading, *, time_s: float, slack_s: float = 0.0) -> None:
+        self._pods |= reading.pods
         if reading.counter_j is not None:
             self._count(_Mark(time_s, slack_s, reading.counter_j))
         if reading.watts is not None:
@@ -186,6 +188,7 @@ class _CardTracker:
             name=self._first.name,
             gpu_index=self._first.gpu_index,
             is_sliced=self._first.is_sliced,
+            pods=sorted(self._pods),
             read_s=self._read_s,
             is_counted=is_counted,
             spans=spans,

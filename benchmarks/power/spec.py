@@ -1,6 +1,5 @@
 """Where a target's energy is read. Forms and flags import this, so it stays light."""
 
-import re
 from urllib.parse import urlsplit
 
 import msgspec
@@ -10,7 +9,6 @@ from benchmarks.errors import BadInput
 NVML = "nvml"  # Stands in for a URL: the cards of the machine that sends the load.
 SHORTEST_IDLE_S = 4
 LONGEST_IDLE_S = 600
-_WITHHELD = "?…"
 _EXAMPLE = "Give the address of dcgm-exporter or Triton's metrics, such as http://gpu-host:9400/metrics, or nvml."
 
 
@@ -21,21 +19,12 @@ class MeterSpec(msgspec.Struct, frozen=True, kw_only=True):
     is_automatic: bool = False  # Nobody asked for it, so its absence is no failure.
     cuda_visible_devices: str | None = None  # This and the next are those of a server that we launch here.
     cuda_device_order: str = ""
+    deployment: str = ""  # NAMESPACE/NAME, for a server on Kubernetes.
 
 
-def shown_power_url(url: str) -> str:
-    """Without its query, which may hold a token, or a login, which an earlier release may have stored."""
-    address, _, query = re.sub(r"://[^/?]*@", "://…@", url, count=1).partition("?")
-    return address + _WITHHELD if query else address
-
-
-def check_power_url(text: str, *, stored: str = "") -> str:
-    """The address in full. `stored`, as it is shown, stands for itself. No message repeats the text."""
+def check_power_url(text: str) -> str:
+    """The address in full. No message repeats the text."""
     text = text.strip()
-    if stored and text == shown_power_url(stored):
-        return stored
-    if text.endswith(_WITHHELD):
-        raise BadInput("The power URL's query is not kept for another address. Give it again.", field="power_url")
     if text.lower() == NVML:
         return NVML
     try:

@@ -1,8 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.launchers.settings import Kubernetes, LauncherSettings
+from benchmarks.power.log import target_cards
 from benchmarks.power.meters import CardReading, dcgm_cards
-from benchmarks.power.spec import check_power_url, shown_power_url
+from benchmarks.power.sampler import PowerSampler
+from benchmarks.power.spec import MeterSpec, check_power_url
+from console.jobs.target_spec import TargetSpec
 from emulator.metrics import PowerModel
 
 COUNTER, POWER = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "DCGM_FI_DEV_POWER_USAGE"
@@ -61,5 +67,59 @@ def test_a_bad_power_url_names_its_field(text):
     assert (raised.value.field, "secret" in str(raised.value)) == ("power_url", False)
 
 
-def test_a_power_url_is_shown_without_what_can_hold_a_secret():
-    assert shown_power_url("http://me:hush@gpu:9400/metrics?key=a@b") == "http://…@gpu:9400/metrics?…"
+def metered(*labels, **spec):
+    """The indexes of the cards that count, and the doubts. Each of `labels` is one series of that card."""
+    text = "\n".join(f'{POWER}{{gpu="{index}",UUID="GPU-{index}",{more}}} 100' for index, more in labels)
+    meter = SimpleNamespace(kind="dcgm-exporter", read=lambda: dcgm_cards(text), close=lambda: None)
+    cards, doubts = target_cards(PowerSampler(meter, MeterSpec(url="", **spec), window_start_s=0).read_once())
+    return [card.gpu_index for card in cards], doubts
+
+
+OURS, THEIRS = 'namespace="llm",pod="vllm-5d8f7c9b4-x2k9p"', 'namespace="train",pod="vllm-5d8f7c9b4-q7w2z"'
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        OURS,
+        'pod_namespace="llm",pod_name="vllm-5d8f7c9b4-x2k9p"',
+        'namespace="gpu-operator",pod="dcgm-1",exported_namespace="llm",exported_pod="vllm-5d8f7c9b4-x2k9p"',
+    ],
+)
+def test_only_the_cards_of_the_deployments_own_pods_count(ours):
+    sibling, idle = 'namespace="llm",pod="vllm-large-5d8f7c9b4-x2k9p"', 'namespace="",pod=""'
+    assert metered((0, THEIRS), (1, ours), (2, sibling), (3, idle), deployment="llm/vllm") == (["1"], [])
+
+
+def test_a_pod_is_known_by_a_name_that_kubernetes_has_cut():
+    name = "n" * 55
+    assert metered((0, THEIRS), (1, f'namespace="llm",pod="{name}-5dx2k9p"'), deployment=f"llm/{name}") == (["1"], [])
+
+
+def test_a_card_that_other_pods_share_counts_with_a_doubt():
+    cards, (doubt,) = metered((0, THEIRS), (0, OURS), deployment="llm/vllm")
+    assert (cards, "Other pods also use GPU 0" in doubt) == (["0"], True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "spec", "said"),
+    [
+        ([(0, THEIRS), (1, "")], {"deployment": "llm/vllm"}, "No GPU on the power meter is held"),
+        ([(0, THEIRS), (1, OURS)], {"deployment": "llm/vllm", "gpus": ("0",)}, "other pods than the Deployment's"),
+        ([(0, THEIRS), (1, OURS)], {}, "Pods of 2 namespaces"),
+    ],
+)
+def test_other_tenants_energy_is_never_given_as_the_servers(labels, spec, said):
+    with pytest.raises(CannotMeasure, match=said):
+        metered(*labels, **spec)
+
+
+def test_cards_count_as_before_where_labels_say_nothing_against_them():
+    assert metered((0, ""), (1, ""), deployment="llm/vllm") == (["0", "1"], [])
+    assert metered((0, OURS), (1, OURS)) == (["0", "1"], [])
+    assert metered((0, THEIRS), (1, OURS), gpus=("1",)) == (["1"], [])
+
+
+def test_a_deployments_meter_knows_whose_cards_to_count():
+    launcher = LauncherSettings(kubernetes=Kubernetes(namespace="llm", deployment="vllm", url="http://vllm"))
+    assert TargetSpec(power_url="http://node:9400", launcher=launcher).meter.deployment == "llm/vllm"
