@@ -177,7 +177,7 @@ def _subject(run: Run, inputs: Inputs) -> Subject:
 
 
 def _revision(run: Run) -> str:
-    launched = run.spec.command.value_of("--revision") if run.spec.command else None
+    launched = run.spec.engine.in_full(run.spec.command).value_of("--revision") if run.spec.command else None
     return str((run.server or {}).get("settings", {}).get("revision") or launched or "")
 
 

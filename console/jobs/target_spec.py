@@ -69,6 +69,7 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
             url=self.power_url or NVML,
             gpus=tuple(self.power_gpus.replace(",", " ").split()),
             gpu_count=self.gpu_count,
+            deployment=str(self.launcher.kubernetes or ""),
             is_automatic=not self.power_url,
             cuda_visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
             cuda_device_order=environment.get("CUDA_DEVICE_ORDER", ""),
