@@ -19,6 +19,7 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?P<expanded>(?:[^"\\]|\\.)*)\"""", re.DOT
 _OPERATOR = re.compile(r"\d?[|&;<>]+\d?|[()]")
 _EXPANSION = re.compile(r"\$\{[^}]*\}?|\$[A-Za-z_]\w*|\$[('\d@]|`")
 _VARIABLE = re.compile(r"(?P<lead>[\w.-]+=)?\$(?P<brace>\{)?(?P<name>[A-Z_][A-Z0-9_]*)(?(brace)\})")
+_ASSIGNMENT = re.compile(r"\w+=")
 _HOME = re.compile(r"""^((?:[\w.-]+=)?"?)\$(?:HOME|\{HOME\})(?="?/)""")
 
 _WRAPPERS = {"sudo", "doas", "nohup", "env", "exec", "time", "timeout", "nice", "taskset", "numactl", "stdbuf"}
@@ -40,12 +41,13 @@ def shell_words(text: str) -> list[str]:
         raise BadInput("The command cannot be read: no closing quotation. Check its quotes.", field="command")
     written = [re.sub(r"\\[ \t]*\r?\n", " ", piece["word"]) for piece in pieces if piece["word"]]
     require_own_process(["".join(shlex.split(word)) for word in written])  # Its remedy outdates any other.
-    return [part for word in written for part in _unquoted(_HOME.sub(r"\1~", word))]
+    program_at = len(list(takewhile(lambda word: word == "env" or _ASSIGNMENT.match(word), written)))
+    return [part for place, word in enumerate(written) for part in _unquoted(word, sets_variable=place < program_at)]
 
 
 def require_own_process(argv: Sequence[str]) -> None:
     """The launcher adds flags to the command, waits at the port that they name, and ends the process."""
-    words = [word for word in argv if not re.match(r"\w+=", word)]
+    words = [word for word in argv if not _ASSIGNMENT.match(word)]
     names = [PurePath(word).name for word in takewhile(lambda word: word != "serve", words)]
     for place, name in enumerate(names if _WRAPPERS.intersection(names[:1]) else names[:1]):
         if remedy := next((text for programs, text in _REMEDIES.items() if name in programs), None):
@@ -59,7 +61,8 @@ def require_own_process(argv: Sequence[str]) -> None:
             )
 
 
-def _unquoted(word: str) -> list[str]:
+def _unquoted(word: str, *, sets_variable: bool) -> list[str]:
+    word = _HOME.sub(r"\1~", word)
     if operator := _OPERATOR.search(_QUOTED.sub("_", word)) or re.search("\0", word):
         raise BadInput(
             f"The command holds {operator[0]!r}, but it is not run by a shell. Give one program with its arguments: "
@@ -67,12 +70,13 @@ def _unquoted(word: str) -> list[str]:
             "part of a value.",
             field="command",
         )
-    (value,) = shlex.split(word)
+    (value,) = shlex.split(_QUOTED.sub(_without_escaped_dollars, word))
     # Quotes become a character that ends a name, so that only what a shell would fill in is found.
     live = _QUOTED.sub(lambda quoted: re.sub(r"\\.|'", " ", f" {quoted['expanded'] or ''} "), word.replace("$'", "$('"))
     if not _EXPANSION.search(live):
         return [value]
-    if not (variable := _VARIABLE.fullmatch(value)):
+    variable = _VARIABLE.fullmatch(value)
+    if not variable or (variable["lead"] and not (sets_variable or value.startswith("-"))):
         # The word is not shown, since it may be a secret with a $ in it.
         where = f"after {value.partition('=')[0]}= " if re.match(r"[\w.-]+=", value) else ""
         raise BadInput(
@@ -82,3 +86,8 @@ def _unquoted(word: str) -> list[str]:
         )
     lead, placeholder = variable["lead"] or "", f"${variable['name']}"
     return [lead.removesuffix("="), placeholder] if lead.startswith("-") else [lead + placeholder]
+
+
+def _without_escaped_dollars(quoted: re.Match[str]) -> str:
+    """Between double quotes, shlex would keep the backslash that a shell drops."""
+    return re.sub(r"\\([$`])|(\\.)", r"\1\2", quoted[0]) if quoted["expanded"] else quoted[0]

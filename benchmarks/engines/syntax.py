@@ -2,10 +2,8 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from benchmarks.engines.command import Command, normal_flag, parse_words
 from benchmarks.errors import BadInput
@@ -20,7 +18,7 @@ class Syntax:
     takes_prefixes: bool = False  # As argparse does.
     reads_config: bool = False
     model_key: str = ""  # The file's key for what follows `serve` in a command.
-    bare_switches: tuple[str, ...] | None = None  # False in the file means --no-KEY for all others; None: for none.
+    bare_switches: tuple[str, ...] | None = None  # Every other switch has an opposite, --no-KEY. None: none has.
 
     def spelled_out(self, command: Command, flags: Collection[str]) -> Command:
         """With those flags under their full names. The others stay as they were typed."""
@@ -29,7 +27,7 @@ class Syntax:
             stem = flag.partition(".")[0]
             if (name := self.aliases.get(stem, stem)) in flags and name != stem:
                 argv[place.start] = name + argv[place.start][len(stem) :]
-        return replace(command, argv=tuple(argv))
+        return Command(tuple(argv), command.env, command.config)
 
     def knowing(self, flags: Collection[str], declared: Collection[str]) -> "Syntax":
         """With every prefix that can only mean one of these flags among its aliases."""
@@ -40,7 +38,7 @@ class Syntax:
                 if flag not in declared or spelling[end] != "-":  # --tokenizer is no short --tokenizer-mode.
                     meanings.setdefault(spelling[:end], set()).add(flag)
         prefixes = {prefix: min(found) for prefix, found in meanings.items() if len(found) == 1 and prefix not in names}
-        return Syntax(**vars(self) | {"aliases": prefixes | dict(self.aliases)})
+        return replace(self, aliases=prefixes | dict(self.aliases))
 
     def config_path(self, command: Command) -> str:
         """The engines ignore --config=FILE. A file that is not YAML is some other program's."""
@@ -61,8 +59,10 @@ class Syntax:
                 f"{self.config_path(command)} cannot be read as YAML with one 'flag: value' a line. Correct it.",
                 field="command",
             )
+        if "serve" in command.argv:  # vLLM then looks for opposites in the wrong parser, and passes over every false.
+            settings = {key: value for key, value in settings.items() if value is not False}
         words = [word for key, value in settings.items() for word in self._as_flag(str(key), value)]
-        return replace(command, config=parse_words(["program", *words])[0].argv[1:])
+        return Command(command.argv, command.env, parse_words(["program", *words])[0].argv[1:])
 
     def inlined(self, command: Command) -> Command:
         """With its file's settings in the place of --config. They come first, since the command's own flags win."""
@@ -78,10 +78,10 @@ class Syntax:
         return Command((*argv[:first_flag], *lead, *settings.argv, *argv[first_flag:at], *argv[at + 2 :]), command.env)
 
     def _as_flag(self, key: str, value: Any) -> list[str]:
-        flag = f"--{key}"
-        if value is False:  # vLLM looks for the opposite flag as the key is spelled, so with _ it finds none.
+        flag = normal_flag(f"--{key}")
+        if value is False:  # It looks for the opposite as the key is spelled, so with _ it finds none.
             has_opposite = self.bare_switches is not None and flag not in self.bare_switches
-            return [f"--no-{key}"] if has_opposite and flag == normal_flag(flag) and not key.startswith("no-") else []
+            return [f"--no-{key}"] if has_opposite and "_" not in key and not key.startswith("no-") else []
         if isinstance(value, list):
             return [flag, *map(str, value)] if value else []
         if isinstance(value, dict):

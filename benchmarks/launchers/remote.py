@@ -44,7 +44,8 @@ def with_secrets_in_variables(engine: Engine, command: Command, *, has_api_key: 
     if exposed := Command(command.argv).placeholders():
         raise BadInput(
             f"${min(exposed)} would stand in the server's arguments, which other users of its machine can read. "
-            "Write its value out, or if that is a secret, set it before the program, as in HF_TOKEN=... vllm serve.",
+            "Set a variable before the program instead, as in HF_TOKEN=... vllm serve MODEL. If it is no secret, "
+            "write its value out.",
             field="command",
         )
     if has_api_key and engine.api_key_flag and not engine.api_key_variable:
@@ -231,9 +232,9 @@ class RemoteLauncher:
         assert self._placement
         command = self._engine.apply(self._command, knobs)
         container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
-        container = (container, self._docker.mounts) if self._docker and self._docker.mounts else container
         launch = (command.argv, sorted(command.env.items()), str(self._placement.address), container)
-        return hashlib.sha256(repr(launch).encode()).hexdigest()
+        mounts = self._docker.mounts if self._docker else ""  # Apart, so that a server with none keeps its fingerprint.
+        return hashlib.sha256(f"{launch!r}{mounts}".encode()).hexdigest()
 
     def _outside(self, address: Address) -> Address:
         return Address(self._ssh.hostname, address.port) if self._ssh and address.is_everywhere else address

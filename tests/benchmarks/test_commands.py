@@ -125,3 +125,91 @@ def test_json_that_only_speaks_of_tokens_stays_readable(value):
 def test_speculative_settings_that_hold_a_secret_say_why_they_cannot_be_tuned():
     with pytest.raises(BadInput, match="is kept secret"):
         applied("""vllm serve m -sc '{"model": "d", "token": "hush"}'""", spec_width=2)
+
+
+@pytest.mark.parametrize("words", ["--api-k hush", "--hf-tok=hush", "--otlp-traces-endpoint 'https://h/v1?token=hush'"])
+def test_an_abbreviated_flag_or_a_query_gives_no_secret_away(words):
+    assert "hush" not in str(parse_command(f"vllm serve m {words}")[0])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve m \\ \n  --seed 1",
+        "vllm serve m\\\t\r\n--seed 1 \\",
+        "vllm serve m \\ --seed \\ 1",
+        "vllm serve m\\ --seed\u00a01",
+        "# Don't touch\nvllm serve m --seed 1 # it's > 0",
+        "vllm serve m \\\n  # --enforce-eager \\\n  --seed 1",
+        "vllm serve m \\ # the model\n  --seed 1",
+    ],
+)
+def test_comments_and_broken_continuations_do_not_reach_the_server(text):
+    assert parse_command(text)[0].argv == ("vllm", "serve", "m", "--seed", "1")
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("${MODEL}", ["$MODEL"]),
+        ('"${MODEL}"', ["$MODEL"]),
+        ("$MODEL", ["$MODEL"]),
+        ("--seed=${SEED}", ["--seed", "$SEED"]),
+        ('"$HOME/a b"', ["~/a b"]),
+        ("--dir=${HOME}/a", ["--dir=~/a"]),
+        ("a#b", ["a#b"]),
+        ("a\\ b", ["a b"]),
+        ("'# ${a} | `b` > $(c)'", ["# ${a} | `b` > $(c)"]),
+        ("'^a$'", ["^a$"]),
+        ('"\\$a <|end|>"', ["$a <|end|>"]),
+        ("''", [""]),
+    ],
+)
+def test_a_word_means_what_it_would_to_a_shell_and_survives_being_shown(word, expected):
+    command = parse_command(f"vllm serve {word}")[0]
+    assert list(command.argv[2:]) == expected
+    assert parse_command(str(command))[0] == command
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("vllm serve $MODELS/llama", "Write the value out"),
+        ("vllm serve ${MODEL:-m}", "Write the value out"),
+        ("vllm serve $model", "Write the value out"),
+        ('vllm serve "$(cat m)"', "Write the value out"),
+        ("vllm serve `cat m`", "Write the value out"),
+        ("vllm serve m --lora-modules a=$LORA", "Write the value out"),
+        ("PATH=/opt/bin:$PATH vllm serve m", "after PATH="),
+        ("vllm serve m --api-key hush$hush", "single quotes"),
+        ("nohup vllm serve m >log 2>&1 &", "'>'"),
+        ("vllm serve m&", "'&'"),
+        ("vllm serve m &>log", "'&>'"),
+        ("vllm serve m|tee log", "not run by a shell"),
+        ("cd x; vllm serve m", "';'"),
+        ("docker run --gpus all -v $PWD/x:/x -e HF_TOKEN=hush vllm/vllm-openai --model m", "--docker IMAGE"),
+        ("A=b sudo -E /usr/bin/docker compose up", "--docker IMAGE"),
+        ("podman run image", "--docker IMAGE"),
+        ("ssh gpu-1 vllm serve m", "--ssh"),
+        ("kubectl exec pod -- vllm serve m", "--kubernetes"),
+        ("nohup setsid vllm serve m", "own command"),
+        ("bash -lc 'vllm serve m'", "own command"),
+    ],
+)
+def test_what_needs_a_shell_or_another_launcher_is_refused_with_the_remedy(text, said):
+    with pytest.raises(BadInput, match=said) as refusal:
+        parse_command(text)
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "nohup vllm serve docker",
+        "taskset -c 0 vllm serve m",
+        "bash start.sh -c 1",
+        """sh -c 'exec vllm "$@"' sh serve""",
+    ],
+)
+def test_a_wrapper_that_passes_our_flags_on_is_taken(text):
+    assert list(parse_command(text)[0].argv) == shlex.split(text)

@@ -1,3 +1,4 @@
+import json
 import shlex
 import sys
 
@@ -88,3 +89,20 @@ def test_stopping_ends_children_that_ignore_sigterm():
         launcher.start({}, once_it_runs)
     assert len(seen) >= 3
     assert not living(seen)
+
+
+def test_variables_and_the_home_folder_are_filled_in_when_the_server_starts(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MODEL", "org/model")
+    code = "import json, os, sys; json.dump([os.environ['CACHE'], *sys.argv[1:4]], open(sys.argv[2], 'w'))"
+    with pytest.raises(ServerFailed):
+        launcher_of(f"CACHE=~/c {python(code)} ${{MODEL}} ~/seen --dir=$HOME/d").start({}, lambda: False)
+    expected = [f"{tmp_path}/c", "org/model", f"{tmp_path}/seen", f"--dir={tmp_path}/d"]
+    assert json.loads((tmp_path / "seen").read_text()) == expected
+
+
+@pytest.mark.parametrize("name", ["TAILTUNER_SECRET_KEY", "DATABASE_URL"])
+def test_the_consoles_own_secrets_are_never_filled_in(monkeypatch, name):
+    monkeypatch.setenv(name, "hush")
+    with pytest.raises(BadInput, match=f"{name}, which is not set"):
+        launcher_of(f"{python('pass')} ${{{name}}}").start({}, lambda: False)

@@ -179,7 +179,7 @@ def test_every_way_in_has_the_same_defaults(way, ways):
 
 def test_a_resumed_study_refuses_every_other_option(ways):
     given = {name: value for case in (*CASES["bench"], *CASES["tune"]) for name, value in case.items()}
-    for name in options_of(StudyRequest).keys() - {"launcher"}:
+    for name in options_of(StudyRequest).keys() - {"launcher", "api_key"}:  # A key may have been corrected.
         with pytest.raises(BadInput, match="Give only --resume"):
             ways.run(["tune", "--resume", "1", *ways.words(StudyRequest, {name: given[name]})])
 

@@ -13,8 +13,8 @@ from tests.support.hosts import batch_size_at, never, processes_with, remote_hos
 
 @pytest.mark.slow
 def test_over_ssh_it_asks_for_gpus_memory_and_the_cache_and_keeps_secrets_out_of_arguments(docker_engine, docker_sshd):
-    docker = Docker(image="vllm/vllm-openai:v0.11.0", gpus="0,1", shm_size="2g")
-    text, slot = f"HF_TOKEN=hf_hunter22 HOME=/inside {STUB_SERVER}", uuid.uuid4().hex
+    docker = Docker(image="vllm/vllm-openai:v0.11.0", gpus="0,1", shm_size="2g", mounts="~/models, /data/x:/x")
+    text, slot = f"HF_TOKEN=hf_hunter22 HOME=/inside {STUB_SERVER} --tokenizer ~/models/t", uuid.uuid4().hex
     host = remote_host(text, sshd=docker_sshd, docker=docker, trial_slot=slot)
     try:
         assert batch_size_at(host.start({"max_num_seqs": 3}, never).url) == 3
@@ -28,7 +28,11 @@ def test_over_ssh_it_asks_for_gpus_memory_and_the_cache_and_keeps_secrets_out_of
     assert (config["Image"], config["Labels"]) == (docker.image, {"tailtuner.slot": slot})
     assert {"HF_TOKEN=hf_hunter22", "HOME=/inside"} <= set(config["Env"])
     assert [(each["DeviceIDs"], each["Capabilities"]) for each in limits["DeviceRequests"]] == [(["0", "1"], [["gpu"]])]
-    assert limits["Binds"] == [f"{docker_sshd.folder}/.cache/huggingface:/root/.cache/huggingface"]
+    models = f"{docker_sshd.folder}/.cache/huggingface:/root/.cache/huggingface"
+    assert sorted(limits["Binds"]) == [models, "tailtuner-vllm-cache:/root/.cache/vllm"]
+    mounts = [(each["Source"], each["Target"], each["ReadOnly"]) for each in limits["Mounts"]]
+    assert mounts == [(f"{docker_sshd.folder}/models", "/root/models", True), ("/data/x", "/x", True)]
+    assert "/root/models/t" in config["Cmd"]
     assert limits["PortBindings"] == {f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": port}]}
     assert (limits["ShmSize"], docker_engine.containers) == (2 * 2**30, {})
 
