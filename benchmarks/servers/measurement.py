@@ -44,7 +44,8 @@ def measure(
 ) -> tuple[Conditions, CannotMeasure | None]:
     """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
     plan = unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
-    if load.workers > 1 and (not server.engine or urlsplit(endpoint.url).path):
+    looks_hosted = endpoint.url.startswith("https:") or endpoint.query or urlsplit(endpoint.url).path
+    if load.workers > 1 and looks_hosted:
         plan = _tried_out(plan, server, should_stop)
     while True:
         refusals = _watch_for(plan, should_stop)
