@@ -10,15 +10,26 @@ import numpy as np
 
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.records import Records
-from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, judged_latencies_s, worst
+from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, verdict_on, worst
 from benchmarks.slo import Objective, Slo
-from benchmarks.stats.quantiles import Sample, effective_count, samples_needed, share_lower, share_upper
+from benchmarks.stats.quantiles import effective_count, samples_needed, share_lower, share_upper
 from tuner.trials import EarlyStopRule
 
 LOOK_LENGTHS = (1, 1, 2)  # In multiples of the watch that was asked for.
+FEWEST_REQUESTS = 30  # Of real traffic, for it to count as seen.
+WORSE = "worse"
 _LOOK_ALPHAS = (0.03, 0.01, 0.01)
 _CLEARLY_LOST_MISSES = 20
 _CLEARLY_LOST_TIMES_ALLOWED = 20
+
+
+def ruling(verdict: str, *, is_worse: bool, lacks_comparison: bool) -> str:
+    """For rollouts and shifts alike: `missed` and `worse` roll back, and only `met` may promote."""
+    if verdict == MISSED:
+        return MISSED
+    if is_worse:
+        return WORSE
+    return INCONCLUSIVE if lacks_comparison else verdict
 
 
 def early_stop_rule(slo: Slo) -> EarlyStopRule:
@@ -34,7 +45,7 @@ def requests_needed(slo: Slo, look: int) -> int:
 
 def probe_verdict(seen: Sequence[Records], slo: Slo, look: int) -> str:
     """`seen` holds the requests due in each look's window."""
-    return worst([_probe_verdict(seen, objective, _alpha(look)) for objective in slo]) or INCONCLUSIVE
+    return worst([verdict_on(seen, objective, _alpha(look)) for objective in slo]) or INCONCLUSIVE
 
 
 def traffic_verdict(slices: Sequence[Lateness], objective: Objective, look: int) -> str:
@@ -63,16 +74,6 @@ def _independent(late: np.ndarray, requests: np.ndarray) -> float:
         return float(total)
     spread = ((late - share * requests) ** 2).sum() * len(requests) / (len(requests) - 1)
     return effective_count(math.ceil(total), max(spread / (total * share * (1 - share)), 1.0))
-
-
-def _probe_verdict(seen: Sequence[Records], objective: Objective, alpha: float) -> str:
-    values_s = np.concatenate([np.empty(0), *(judged_latencies_s(due, objective) for due in seen)])
-    if not len(values_s):
-        return INCONCLUSIVE
-    sample, level = Sample(values_s), objective.percentile / 100
-    if sample.is_surely_within(level, objective.limit_s, alpha):
-        return MET
-    return MISSED if sample.is_surely_beyond(level, objective.limit_s, ALPHA) else INCONCLUSIVE
 
 
 def _alpha(look: int) -> float:

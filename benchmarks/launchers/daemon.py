@@ -78,6 +78,7 @@ class Daemon:
                 raise TimeoutError(f"The server would not end. Look at its process group ({group}) on that machine.")
             if group is None and (group := self.group):
                 _signal(group, signal.SIGTERM)
+                _signal(group, signal.SIGCONT)  # A frozen server could not act on it.
             elif group and waited_s > _KILL_AFTER_S:
                 _signal(group, signal.SIGKILL)
             time.sleep(0.05)

@@ -103,9 +103,11 @@ def decide_rollout(
 
 @router.post("/rollouts/return/{int:setting}", response={202: RolloutOut})
 def return_to_setting(request: HttpRequest, setting: Number, key: Key = None) -> Json:
-    """Restart a target with a setting from its history."""
+    """Restart a target with a setting from its history, at once and with no watch."""
     earlier = get_object_or_404(Setting, pk=setting)
-    return _whole(started_once(request, lambda: services.return_to(earlier, created_by=current_actor().name)))
+    warnings = summaries.restart_warnings(earlier.target, earlier.knobs) if earlier.target.command else []
+    started = started_once(request, lambda: services.return_to(earlier, created_by=current_actor().name))
+    return _whole(started) | {"warnings": warnings}
 
 
 @router.get("/proposals", response=Page[ProposalOut])
@@ -125,7 +127,12 @@ def propose(request: HttpRequest, body: ChangeIn) -> Json:
 def get_proposal(request: HttpRequest, proposal: Number) -> Json:
     """Read a proposal, with the outage to expect."""
     shown = get_object_or_404(Proposal, pk=proposal)
-    return _proposal_json(shown) | {"watch": summaries.watch_text(shown), "outage": summaries.outage_text(shown)}
+    target, knobs = shown.target, shown.target.knobs | shown.changes
+    return _proposal_json(shown) | {
+        "watch": summaries.watch_text(shown),
+        "outage": summaries.outage_text(target, knobs, shown.study),
+        "warnings": summaries.restart_warnings(target, knobs),
+    }
 
 
 @router.post("/proposals/{int:proposal}/approve", response={202: RolloutOut})

@@ -1,12 +1,13 @@
 """`tailtuner rollout` and `shift`."""
 
+import sys
 from argparse import Namespace
 
-from benchmarks.engines.knobs import format_knobs
+from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure
 from console.accounts.roles import current_actor
 from console.cli import output
-from console.cli.inputs import request_from
+from console.cli.inputs import flags_given, request_from
 from console.cli.jobs import follow, job_owner
 from console.cli.terminal import BY_VERDICT, terminal
 from console.gateways import services as gateways
@@ -16,9 +17,18 @@ from console.rollouts import proposals, services
 from console.rollouts.models import Outcome, Rollout
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import rollout_numbered
-from console.rollouts.summaries import VERDICTS, rollout_headline, rollout_json
-from console.targets.models import Setting
+from console.rollouts.summaries import (
+    VERDICTS,
+    restart_warnings,
+    return_text,
+    rollout_headline,
+    rollout_json,
+    settings_text,
+)
+from console.targets.history import last_judged
+from console.targets.models import Standing, Target
 from console.targets.selectors import target_named
+from console.targets.services import require_managed
 
 
 def rollout(options: Namespace) -> int:
@@ -33,7 +43,9 @@ def start_rollout(options: Namespace) -> Rollout:
     if options.return_to:
         return _return(options)
     values = proposals.resolve_rollout(request_from(options, RolloutRequest), output.note)
-    return services.start_rollout(**values, **job_owner())
+    job = services.start_rollout(**values, **job_owner())
+    _warn(values["target"], job.after_knobs)
+    return job
 
 
 def report_rollout(options: Namespace, job: Rollout) -> int:
@@ -45,8 +57,7 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
     else:
         output.say_verdict(rollout_headline(job), VERDICTS[job.outcome])
         output.say(job.reason)
-        settings = format_knobs(result["knobs"]) or "the command's own"
-        output.print_facts([("In force", settings), ("Serving at", result["url"] or "stopped")])
+        output.print_facts([("In force", settings_text(result["knobs"])), ("Serving at", result["url"] or "stopped")])
         if job.outcome == Outcome.PAUSED:
             output.say(
                 f"Decide with: tailtuner rollout --promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
@@ -80,10 +91,15 @@ def report_shift(options: Namespace, job: Shift) -> int:
 
 
 def _decide(options: Namespace, paused: Rollout) -> Rollout:
+    _refuse_flags(options, f"{paused} keeps its own settings, SLO and load.")
+    if options.target and target_named(options.target) != paused.target:
+        raise BadInput(f"{paused} is on {paused.spec.name}, not on {options.target}. Check its number.")
     if options.promote:
         services.promote(paused, by=current_actor().name)
     elif options.roll_back:
         services.roll_back(paused, by=current_actor().name, inline=terminal().is_local)
+        assert paused.target
+        _warn(paused.target, paused.good_knobs)
     else:
         services.watch_again(paused, inline=terminal().is_local)
     return paused
@@ -92,7 +108,31 @@ def _decide(options: Namespace, paused: Rollout) -> Rollout:
 def _return(options: Namespace) -> Rollout:
     if not options.target:
         raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
-    target = target_named(options.target)
-    if options.knobs or not (setting := Setting.objects.filter(target=target, pk=options.return_to).first()):
-        raise BadInput(f"Give --return-to alone, with a number from: tailtuner target history {target.name}")
+    _refuse_flags(options, "--return-to restarts with earlier settings, and watches nothing.")
+    require_managed(target := target_named(options.target))
+    if not (setting := target.history.filter(pk=options.return_to).first()):
+        raise BadInput(f"Give --return-to a number from: tailtuner target history {target.name}")
+    output.note(return_text(setting))
+    _warn(target, setting.knobs)
+    earlier = last_judged(target, setting.knobs)
+    if earlier and earlier.standing == Standing.ROLLED_BACK and not _is_confirmed():
+        raise BadInput("Nothing was changed.")
     return services.return_to(setting, **job_owner())
+
+
+def _refuse_flags(options: Namespace, why: str) -> None:
+    if flags := [str(each.flag) for each in flags_given(options, RolloutRequest) if each.name != "target"]:
+        raise BadInput(f"{why} Leave out {', '.join(flags)}.")
+
+
+def _warn(target: Target, knobs: Knobs) -> None:
+    for warning in restart_warnings(target, knobs):
+        output.note(warning)
+
+
+def _is_confirmed() -> bool:
+    """Only a person at this terminal is asked. A script must not hang."""
+    if not (terminal().is_local and terminal().is_screen() and sys.stdin.isatty()):
+        return True
+    output.note("Go on? [y/N]")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -13,7 +13,7 @@ from console.jobs.services import end_vanished
 from console.targets import services
 from console.targets.models import Check, Target, Upkeep
 from console.targets.requests import TargetRequest
-from console.targets.selectors import is_serving, setting_json, target_json, target_named
+from console.targets.selectors import is_serving, outage_warnings, setting_json, target_json, target_named
 from console.targets.services import start_check
 
 
@@ -84,11 +84,18 @@ def start_upkeep(options: Namespace) -> Upkeep | None:
     services.require_managed(target)
     end_vanished()
     stops = options.handler == "targets:stop"
-    return services.start_upkeep(target, stops=stops, **job_owner()) if is_serving(target) else None
+    if not is_serving(target):
+        return None
+    upkeep = services.start_upkeep(target, stops=stops, **job_owner())
+    for warning in outage_warnings(target) if stops else ():
+        output.note(warning)
+    return upkeep
 
 
-def report_upkeep(options: Namespace, _: Upkeep | None) -> int:
+def report_upkeep(options: Namespace, upkeep: Upkeep | None) -> int:
     target = target_named(options.name)
+    if upkeep and upkeep.state != State.COMPLETED:
+        raise CannotMeasure(f"It was interrupted, so {target} may or may not be serving. Run the command again.")
     serving = is_serving(target)
     sentence = f"{target} serves its settings in force." if serving else f"{target} is stopped."
     return output.answer(options, {"name": target.name, "serving": serving}, sentence)

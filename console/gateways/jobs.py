@@ -5,21 +5,21 @@ from itertools import accumulate
 from typing import Any
 
 from benchmarks.errors import Stopped
-from benchmarks.record_layout import UNFINISHED
 from benchmarks.reports.comparison import regressions
-from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, good_requests
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, bad_requests
 from benchmarks.slo import Slo
 from console.gateways.models import Shift
 from console.gateways.services import promote
-from console.gateways.traffic import MOST_RECORDS, report_on, unpack
+from console.gateways.traffic import MOST_RECORDS, report_on, traffic_of, unpack
 from console.jobs.claims import Claim
 from console.jobs.registry import executes
 from console.rollouts.models import Outcome
+from console.targets.selectors import endpoint_of
 from gateway.records import Record, as_records
-from tuner.guard import LOOK_LENGTHS, early_stop_rule, probe_verdict, requests_needed
+from tuner.guard import FEWEST_REQUESTS, LOOK_LENGTHS, WORSE, early_stop_rule, probe_verdict, requests_needed, ruling
 
-PASSED, WORSE = "passed", "worse"
-_FEWEST_REQUESTS = 30
+PASSED = "passed"
+_RECENT_REQUESTS = 5000
 _SHOWN = ("source", "requests", "attainment", "ttft_ms", "e2e_ms")
 _POLL_S = 0.5
 _LATE_BATCH_S = 30.0  # Batches of several instances come out of order.
@@ -60,6 +60,16 @@ class _Step:
         olds, news = shift.old_targets.count(), shift.new_targets.count()
         # With more of the traffic for each replica than the old have, equal ones would look worse.
         self._is_comparable = shift.percent * olds <= (100 - shift.percent) * news
+        self._must_compare = (
+            shift.percent == 100
+            and not any(step["compared"] for step in shift.steps)
+            and any(map(endpoint_of, shift.old_targets.all()))
+        )
+        self._earlier: list[Record] = []
+        if self._must_compare:  # With what the old set did when it last had all the traffic.
+            began_s = (shift.started_at or shift.created_at).timestamp()
+            earlier = traffic_of(shift.gateway, began_s - sum(LOOK_LENGTHS) * shift.step_s, began_s)
+            self._earlier, self._is_comparable = [each for each in earlier if each.set == self._old_name], olds <= news
 
     def watch(self) -> dict[str, Any]:
         shift, slo = self._shift, self._shift.slo
@@ -70,10 +80,18 @@ class _Step:
                     raise Stopped
                 new = self._claim.patiently(self._read_more)
                 is_over = time.time() >= self._began_s + lengths * shift.step_s or len(new) >= MOST_RECORDS * (look + 1)
-                if is_over or _is_clearly_lost(new[-5000:], slo):
+                if is_over or _is_clearly_lost(new, slo):
                     break
             is_last = shift.percent == 100
-            step = judge_step(self._old, new, slo, look=look, is_last=is_last, is_comparable=self._is_comparable)
+            step = judge_step(
+                self._earlier if is_last else self._old,
+                new,
+                slo,
+                look=look,
+                is_last=is_last,
+                is_comparable=self._is_comparable,
+                must_compare=self._must_compare,
+            )
             if step["result"] != INCONCLUSIVE:
                 break
         return step
@@ -90,36 +108,56 @@ class _Step:
             self._old += [each for each in arrived if each.set == self._old_name]
         del self._old[:-MOST_RECORDS]
         overdue = sum(each.overdue.get(name, 0) for each in gateway.live_instances())
-        return self._new + [Record(start_s=time.time(), e2e_s=0, prompt_tokens=1, status=UNFINISHED)] * overdue
+        return self._new + [Record(start_s=time.time(), e2e_s=0, prompt_tokens=1, status="overdue")] * overdue
 
 
 def _is_clearly_lost(new: list[Record], slo: Slo) -> bool:
-    records, rule = as_records(new, start_s=0), early_stop_rule(slo)
-    return int((~good_requests(records, slo)).sum()) >= max(rule.misses, min(rule.share, 1) * len(records))
+    records, rule = as_records(new[-_RECENT_REQUESTS:], start_s=0), early_stop_rule(slo)
+    return int(bad_requests(records, slo).sum()) >= max(rule.misses, min(rule.share, 1) * len(records))
 
 
 def judge_step(
-    old: list[Record], new: list[Record], slo: Slo, *, look: int, is_last: bool, is_comparable: bool
+    old: list[Record],
+    new: list[Record],
+    slo: Slo,
+    *,
+    look: int,
+    is_last: bool,
+    is_comparable: bool,
+    must_compare: bool = False,
 ) -> dict[str, Any]:
     """The new replicas against the SLO, and against the old on the same traffic.
 
     The last step must prove the SLO. An earlier one need only be within it, since it has few requests.
     """
-    before, after = report_on(old, slo), report_on(new, slo)
-    verdict, count = probe_verdict([as_records(new, start_s=0)], slo, look), after["requests"]["sent"] if after else 0
+    before, after, records = report_on(old, slo), report_on(new, slo), as_records(new, start_s=0)
+    verdict, count = MISSED if _is_clearly_lost(new, slo) else probe_verdict([records], slo, look), len(records)
     no_rates = {"goodput_rps": None}  # The two get different shares.
-    worse = regressions(before | no_rates, after | no_rates) if before and after and is_comparable else []
-    if after and (verdict == MISSED or _is_clearly_lost(new, slo)):
-        late = round(count * (1 - after["attainment"]))
-        result, why = MISSED, f"The new replicas missed the SLO: {late:,} of {count:,} requests were late or failed."
-    elif worse:
-        result, why = WORSE, f"On the same traffic, the new replicas are worse than the old. {' '.join(worse)}"
-    elif verdict == MET or (not is_last and after and after["within_slo"] and count >= _FEWEST_REQUESTS):
+    worse = regressions(before | no_rates, after | no_rates) if before and after else []
+    # Replicas that are no worse although each has more to do have been compared too.
+    is_compared = bool(
+        before and after and before["requests"]["sent"] >= FEWEST_REQUESTS and (is_comparable or not worse)
+    )
+    will_do = verdict == INCONCLUSIVE and not is_last and after and after["within_slo"] and count >= FEWEST_REQUESTS
+    result = ruling(
+        MET if will_do else verdict,
+        is_worse=is_comparable and bool(worse),
+        lacks_comparison=must_compare and not is_compared,
+    )
+    if result == MISSED:
+        late = int(bad_requests(records, slo).sum())
+        why = f"The new replicas missed the SLO: {late:,} of {count:,} requests were late or failed."
+    elif result == WORSE:
+        why = f"On the same traffic, the new replicas are worse than the old. {' '.join(worse)}"
+    elif result == MET:
         standing = "met the SLO" if verdict == MET else "were within the SLO as measured"
         result, why = PASSED, f"The new replicas {standing} over {count:,} requests."
+    elif verdict == MET:
+        cause = f"They are fewer, which may be why: {' '.join(worse)}" if worse else "Those had too few requests."
+        why = f"The new replicas met the SLO, but no step could compare them with the old. {cause}"
     else:
-        needed = requests_needed(slo, look) if is_last else _FEWEST_REQUESTS
-        doubt = f"it takes at least {needed:,}" if count < needed else "too many were late to be sure"
-        result, why = INCONCLUSIVE, f"The new replicas got {count:,} requests, and {doubt}."
+        needed = requests_needed(slo, look) if is_last else FEWEST_REQUESTS
+        doubt = f"it takes at least {needed:,}" if count < needed else "too many were late or not measured to be sure"
+        why = f"The new replicas got {count:,} requests, and {doubt}."
     sides = {side: each and {key: each[key] for key in _SHOWN} for side, each in (("old", before), ("new", after))}
-    return {"result": result, "why": why, "compared": is_comparable and bool(before), **sides}
+    return {"result": result, "why": why, "compared": is_compared or result == WORSE, **sides}

@@ -13,7 +13,7 @@ from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S
-from console.runs.forms import AnyLoadForm
+from console.runs.forms import AnyLoadForm, LoadJobForm
 from console.studies.models import Study
 from console.targets.models import Target
 from console.workloads.services import with_data
@@ -30,7 +30,7 @@ class ChangeForm(AnyLoadForm):
         **AnyLoadForm.shown_when,
         "mode=closed|open": [],
         "mode=closed|open|traffic": ["duration_s", "warmup_s"],
-        "mode=closed|open|trace": ["workload", "requests", "processes"],
+        "mode=closed|open|trace": ["workload", "requests", "processes", *LoadJobForm.advanced],
     }
     field_names = {"knobs": "changes"}
     field_changes = {

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped, TailtunerError
-from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerFailed, Stopped, TailtunerError
+from benchmarks.reports.objectives import MET, MISSED
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.registry import executes
 from console.jobs.services import bug_report
@@ -17,7 +17,9 @@ from console.targets.history import note_setting
 from console.targets.models import Standing, Target
 from console.targets.selectors import is_serving
 from console.targets.servers import ServerController, watchdog
-from tuner.guard import LOOK_LENGTHS
+from tuner.guard import LOOK_LENGTHS, WORSE, ruling
+
+_MOST_ATTEMPTS = 3  # At one watch.
 
 
 @executes(Rollout)
@@ -69,28 +71,47 @@ class _RolloutRunner:
         self._controller.check_change(rollout.after_knobs, claim.should_stop)
         if rollout.after_knobs == rollout.before_knobs:
             return
+        claim.phase("Connecting" if self._was_serving else "Starting the target with its settings in force")
         try:
-            claim.phase("Connecting" if self._was_serving else "Starting the target with its settings in force")
-            self._watch_before(self._controller.serve(rollout.before_knobs, claim.should_stop))
-        except ServerFailed as error:  # The change may be the cure.
-            claim.phase(f"There is nothing to compare with. {str(error).partition('. ')[0]}.")
-        except BadInput:
+            failure = self._watch_before()
+        except (BadInput, Disturbed):
             if not self._was_serving and not self._controller.host.serves(rollout.before_knobs):
-                self._controller.retire()
+                self._controller.retire(self._controller.has_lost_lease)
             raise
+        except ServerFailed as error:
+            failure = str(error)
+        claim.save(rollout, was_failing=bool(failure))
+        if failure:
+            claim.phase(f"There is nothing to compare with. {failure.partition('. ')[0].rstrip('.')}.")
         if claim.should_stop():
             raise Stopped
 
-    def _watch_before(self, endpoint: Endpoint) -> None:
-        """If the server is sound, the fault is the watch's, which would fail again after a needless restart."""
-        try:
-            self._watcher.watch_before(endpoint)
-        except CannotMeasure as error:
+    def _watch_before(self) -> str:
+        """How the old settings fail, if they do: the change may be the cure. A spoilt watch is repeated."""
+        rollout, claim, controller = self._rollout, self._claim, self._controller
+        endpoint, has_died = controller.serve(rollout.before_knobs, claim.should_stop), False
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
-                self._controller.require_tokens(endpoint)
+                return self._watcher.watch_before(endpoint)
+            except CannotMeasure as error:
+                problem = str(error)
+            if rollout.watch == Watch.TRAFFIC and not self._was_serving:  # Its callers have yet to come.
+                return problem
+            try:
+                controller.require_tokens(endpoint, claim.should_stop)
+            except Disturbed:
+                pass
             except CannotMeasure:
-                raise ServerFailed(str(error)) from None
-            raise
+                if has_died or not controller.host.death():  # One death may have had another cause than its settings.
+                    return problem
+                has_died = True
+            if attempt < _MOST_ATTEMPTS:
+                claim.phase(f"Watching the settings in force again. {problem}")
+            endpoint = controller.serve(rollout.before_knobs, claim.should_stop)
+        raise CannotMeasure(
+            f"Nothing was changed, since {_MOST_ATTEMPTS} watches of the settings in force gave nothing to compare the "
+            f"new ones with. {problem}"
+        )
 
     def _try_new_settings(self) -> tuple[Outcome, str]:
         try:
@@ -125,31 +146,54 @@ class _RolloutRunner:
         if rollout.watch == Watch.NONE:
             return Outcome.PROMOTED, "The server is ready and gives tokens. Its latency was not measured."
         while True:
-            self._watcher.look(endpoint, LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)])
+            spoilt = self._look(endpoint)
             verdict, evidence = self._watcher.verdict()
-            if verdict == MISSED:
+            if verdict != MISSED:
+                self._controller.require_tokens(endpoint, self._claim.should_stop)
+            worse, uncompared = self._watcher.compare() if rollout.needs_comparison else ("", "")
+            self._claim.save(rollout, looks=rollout.looks + (not spoilt))
+            result = ruling(verdict, is_worse=bool(worse), lacks_comparison=bool(spoilt or uncompared))
+            if result == MISSED:
                 return Outcome.ROLLED_BACK, f"The new settings missed the SLO. {evidence}"
-            self._controller.require_tokens(endpoint)
-            worse = " ".join(self._watcher.regressions())
-            self._claim.save(rollout, looks=rollout.looks + 1)
-            if verdict == MET and worse:
-                return Outcome.ROLLED_BACK, f"The new settings met the SLO, but are worse than the old. {worse}"
-            if verdict == MET:
-                return Outcome.PROMOTED, f"The new settings met the SLO. {evidence}"
-            if verdict == INCONCLUSIVE and rollout.looks >= len(LOOK_LENGTHS):
-                return Outcome.PAUSED, f"The watch was inconclusive. {evidence} {worse}".strip()
+            if result == WORSE:
+                met = " met the SLO, but" * (verdict == MET)
+                return Outcome.ROLLED_BACK, f"The new settings{met} are worse than the old. {worse}"
+            if result == MET:
+                caveat = " They were not compared with the old, which were down or failing." * rollout.was_failing
+                return Outcome.PROMOTED, f"The new settings met the SLO. {evidence}{caveat}"
+            if spoilt:
+                return Outcome.PAUSED, f"The new settings could not be watched, in {_MOST_ATTEMPTS} attempts. {spoilt}"
+            if rollout.looks >= len(LOOK_LENGTHS):
+                caveat = uncompared and f" The new settings could not be compared with the old. {uncompared}"
+                return Outcome.PAUSED, f"The watch was inconclusive. {evidence}{caveat}"
+
+    def _look(self, endpoint: Endpoint) -> str:
+        """Repeats a look that our own tools spoilt. Gives the cause, if they spoilt every attempt."""
+        rollout = self._rollout
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
+            try:
+                self._watcher.look(endpoint, LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)])
+                return ""
+            except Disturbed as error:
+                problem = str(error)
+                if isinstance(error, ServerFailed):  # As with a tunnel that closed, or a pod that was evicted.
+                    self._restart(rollout.after_knobs, self._claim.should_stop)
+            self._controller.require_tokens(endpoint, self._claim.should_stop)  # A hang or a crash gets no second try.
+            if attempt < _MOST_ATTEMPTS:
+                self._claim.phase(f"Watching the new settings again. {problem}")
+        return problem
 
     def _roll_back(self, reason: str) -> None:
         rollout, claim = self._rollout, self._claim
         claim.save(rollout, step=Step.ROLLING_BACK, reason=reason)
         claim.phase("Rolling back to the last good settings")
         try:
-            self._restart(rollout.good_knobs, lambda: claim.is_lost)
+            self._restart(rollout.good_knobs, self._controller.has_lost_lease)
         except TailtunerError as error:
             if isinstance(error, BadInput) and self._controller.host.serves(rollout.good_knobs):
                 return  # Nothing can be launched from here, so the old server was never stopped.
             if not self._was_serving:
-                self._controller.retire()
+                self._controller.retire(self._controller.has_lost_lease)
             claim.write(lambda: concluded.send(Rollout, rollout=rollout))
             raise CannotMeasure(
                 f"{self._target} is DOWN: the last good settings do not serve either. {error}\n\n"
@@ -159,10 +203,10 @@ class _RolloutRunner:
     def _restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """An outage lasts until some settings give tokens again, so it can span a failed start and a rollback."""
         if self._down_since is None and not self._controller.host.serves(knobs):
-            self._controller.drain()  # First, since it still serves meanwhile.
+            self._controller.drain(should_stop)  # First, since it still serves meanwhile.
             self._down_since = time.monotonic()
         endpoint = self._controller.serve(knobs, should_stop)
-        self._controller.require_tokens(endpoint)
+        self._controller.require_tokens(endpoint, should_stop)
         if self._down_since is not None:
             outage_s, self._down_since = round(time.monotonic() - self._down_since, 1), None
             self._claim.save(self._rollout, outages_s=[*self._rollout.outages_s, outage_s])

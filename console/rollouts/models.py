@@ -2,6 +2,7 @@ from typing import Any
 
 import msgspec
 from django.db import models
+from django.db.models import Exists, OuterRef, Q
 from django.dispatch import Signal, receiver
 from django.urls import reverse
 from django.utils import timezone
@@ -12,7 +13,7 @@ from console.core.database import fields
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
-from console.targets.models import Target, restored
+from console.targets.models import Server, Target, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 
@@ -41,13 +42,22 @@ class Outcome(models.TextChoices):
     PAUSED = "paused"
 
 
+class RolloutQuerySet(models.QuerySet["Rollout"]):
+    def unfinished(self) -> "RolloutQuerySet":
+        """Under way, or paused or cut short with no later rollout having changed its target."""
+        changes = Rollout.objects.filter(target=OuterRef("target")).exclude(step=Step.BEFORE)
+        is_last_change = Exists(changes.filter(pk=OuterRef("pk"))) & ~Exists(changes.filter(pk__gt=OuterRef("pk")))
+        return self.filter(Q(state__in=ACTIVE_STATES) | Q(is_last_change, outcome__in=("", Outcome.PAUSED)))
+
+
 class Rollout(LoadJob):
     kind = "rollout"
     can_resume = True
 
     before_knobs = fields.JSONField()
     after_knobs = fields.JSONField()
-    good_knobs = fields.JSONField()  # What it rolls back to: those before, unless they were on trial themselves.
+    good_knobs = fields.JSONField()  # What it rolls back to: those before, unless they were on trial or not watched.
+    was_failing = models.BooleanField(default=False)  # The old settings were down or plainly late: nothing to compare.
     watch = fields.CharField(max_length=16, choices=Watch)
     load_snapshot = fields.JSONField()  # Watching real traffic uses only its duration and warm-up.
     step = fields.CharField(max_length=16, choices=Step, default=Step.BEFORE)
@@ -59,9 +69,15 @@ class Rollout(LoadJob):
     looks = models.PositiveBigIntegerField(default=0)  # That have ended.
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
 
+    objects = RolloutQuerySet.as_manager()
+
     @property
     def load(self) -> Load:
         return msgspec.convert(self.load_snapshot, Load)
+
+    @property
+    def needs_comparison(self) -> bool:
+        return self.after_knobs != self.before_knobs and not self.was_failing
 
     def parts(self) -> models.QuerySet[Run]:
         return self.runs.for_listing()
@@ -125,10 +141,15 @@ class Proposal(Audited):
 
 @receiver(restored)
 def _close_interrupted(target: Target, **_: Any) -> None:
-    undecided = target.rollout_set.filter(outcome="").exclude(state__in=ACTIVE_STATES).exclude(step=Step.BEFORE)
-    for rollout in undecided:
-        if rollout.is_on_trial(target):
-            rollout.conclude(Outcome.PAUSED, "It was interrupted, and the new settings still serve.")
-        else:
-            why = rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
-            rollout.conclude(Outcome.ROLLED_BACK, why)
+    """Once the target has been stopped or changed, its restoring has nothing to do with an earlier rollout."""
+    rollout = Rollout.objects.unfinished().filter(target=target, outcome="").exclude(state__in=ACTIVE_STATES).first()
+    if not rollout or any(
+        rows.filter(since__gt=rollout.ended_at or rollout.created_at).exists()
+        for rows in (Server.objects.filter(target=target), target.history)
+    ):
+        return
+    if rollout.is_on_trial(target):
+        rollout.conclude(Outcome.PAUSED, "It was interrupted, and the new settings still serve.")
+    else:
+        why = rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
+        rollout.conclude(Outcome.ROLLED_BACK, why)

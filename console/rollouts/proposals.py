@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput, blaming
-from benchmarks.options import assignments
+from benchmarks.options import assignments, options_of
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S, check_rollout, start_rollout
-from console.runs.requests import fresh_seed
+from console.runs.requests import LoadRequest, fresh_seed
 from console.runs.services import Notify, resolve_workload
 from console.slos.models import slo_named
 from console.studies.models import Study
@@ -36,12 +36,12 @@ def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> di
     with blaming("changes"):
         changes |= target.spec.engine.parse_assignments(assignments(request.knobs))
     watch = Watch.TRAFFIC if request.real_traffic else Watch.PROBE
-    has_load = request.trace or not request.load.replays_trace
-    if request.real_traffic and has_load:
-        raise BadInput("--real-traffic sends no load. Leave out --concurrency, --rate and --trace.")
     if request.real_traffic:
+        _refuse_ignored(request, "--real-traffic sends no load. Leave out {}.", "duration_s", "warmup_s")
         workload, load = Workload(), traffic_watch(request.load.duration_s, request.given.get("warmup_s"))
-    elif study and not has_load:
+    elif study and request.load.replays_trace and not request.trace:
+        remedy = "Leave out {}, or give a load of your own with --rate, --concurrency or --trace."
+        _refuse_ignored(request, f"The probe repeats the load and workload of {study}. {remedy}", "duration_s")
         workload, load = study.workload, watch_for_winner(study, watch, request.load.duration_s)
     else:
         load = request.load_for(workload := resolve_workload(request, notify))
@@ -159,6 +159,12 @@ def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "", 
 def reject(proposal: Proposal, *, by: str) -> None:
     with transaction.atomic():
         _decide(proposal, Decision.REJECTED, by=by)
+
+
+def _refuse_ignored(request: RolloutRequest, message: str, *heeded: str) -> None:
+    unheeded = (each for name, each in options_of(LoadRequest).items() if name not in ("slo", *heeded))
+    if ignored := [each for each in unheeded if request.given.get(each.name, False) is not False]:
+        raise BadInput(message.format(", ".join(each.flag or each.name for each in ignored)), field=ignored[0].name)
 
 
 def _doubt(proposal: Proposal) -> str:

@@ -4,7 +4,7 @@ import msgspec
 from django.db import transaction
 
 from benchmarks.engines.knobs import Knobs, engine_part
-from benchmarks.errors import BadInput
+from benchmarks.errors import BadInput, blaming
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
@@ -15,7 +15,8 @@ from console.rollouts.models import Outcome, Rollout, Step, Watch
 from console.rollouts.selectors import awaits_decision
 from console.runs.services import load_job_fields
 from console.studies.models import Study
-from console.targets.history import last_good_knobs, note_return, settle_trial
+from console.targets.history import last_good_knobs, last_judged, note_return, settle_trial
+from console.targets.launchers import refresh_launch
 from console.targets.models import Setting, Standing, Target
 from console.targets.services import check_operators_knobs, require_managed
 from console.workloads.services import with_data
@@ -29,6 +30,10 @@ def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workloa
         raise BadInput("Concurrency and rate belong to the load, not to the server. Leave them out.", field="changes")
     for name, value in changes.items():
         target.spec.engine.knob(name).parse(value)
+    refresh_launch(target)
+    assert target.spec.command
+    with blaming("changes"):
+        target.spec.engine.require_settable(target.spec.command, changes)
     if not current_actor().is_admin:
         check_operators_knobs(target.spec, changes.items(), field="changes")
     if not slo:
@@ -75,7 +80,9 @@ def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> N
     if outcome == Outcome.ROLLED_BACK:
         note_return(target, rollout.good_knobs, why=f"{rollout} was rolled back", link=rollout.get_absolute_url())
     elif outcome == Outcome.PROMOTED:
-        settle_trial(target, Standing.GOOD)
+        earlier = last_judged(target, rollout.after_knobs)
+        is_good = rollout.watch != Watch.NONE or (earlier and earlier.standing == Standing.GOOD)
+        settle_trial(target, Standing.GOOD if is_good else Standing.UNWATCHED)
     target.knobs = rollout.good_knobs if outcome == Outcome.ROLLED_BACK else rollout.after_knobs
     target.save(update_fields=["knobs"])
     rollout.conclude(outcome, reason)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from benchmarks.engines.knobs import Knobs, format_value
+from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.slo import Objective
 from benchmarks.units import format_span
@@ -10,8 +10,10 @@ from console.jobs.target_spec import TargetSpec
 from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
 from console.rollouts.selectors import restart_s
 from console.runs.summaries import report_json
-from console.targets.models import Server
-from console.targets.selectors import is_serving
+from console.studies.models import Study
+from console.targets.history import last_good_knobs, last_judged
+from console.targets.models import Server, Setting, Standing, Target
+from console.targets.selectors import is_serving, outage_warnings
 from tuner.guard import LOOK_LENGTHS
 
 VERDICTS = {Outcome.PROMOTED.value: "met", Outcome.ROLLED_BACK.value: "missed", Outcome.PAUSED.value: "inconclusive"}
@@ -24,6 +26,8 @@ _HEADLINES = {
 
 
 def rollout_headline(rollout: Rollout) -> str:
+    if rollout.outcome == Outcome.PROMOTED and rollout.watch == Watch.NONE:
+        return "Returned: the earlier settings are in force, with no watch" + " (simulated)" * rollout.simulated
     if rollout.outcome:
         return _HEADLINES[rollout.outcome] + " (simulated)" * rollout.simulated
     return "No setting was changed" if rollout.step == Step.BEFORE else "The settings in force are yet to be restored"
@@ -48,19 +52,56 @@ def watch_text(subject: Rollout | Proposal) -> str:
     return f"{what}, before and after; up to {sum(LOOK_LENGTHS)} times as long while it is inconclusive"
 
 
-def outage_text(proposal: Proposal) -> str:
-    target = proposal.target
+def outage_text(target: Target, knobs: Knobs, study: Study | None = None) -> str:
     if not is_serving(target):
         return "None: the target is stopped, and the rollout starts it."
-    if not knob_changes(target.spec, target.knobs, target.knobs | proposal.changes):
+    if not knob_changes(target.spec, target.knobs, knobs):
         return "None: it has these settings already."
-    if (once_s := restart_s(target, proposal.study)) is None:
-        return "One restart, or two with a rollback. No restart of this target has been timed yet."
+    may_roll_back = knobs != last_good_knobs(target)
+    if (once_s := restart_s(target, study)) is None:
+        return f"One restart{', or two with a rollback' * may_roll_back}. No restart of this target has been timed yet."
+    twice = f", and {format_span(round(2 * once_s))} with a rollback" * may_roll_back
     return (
-        f"About {format_span(round(once_s))} without service, as its latest restarts took, and "
-        f"{format_span(round(2 * once_s))} with a rollback. A start that hangs is given up after "
-        f"{format_span(target.start_timeout_s)}. Requests under way at a restart are lost."
+        f"About {format_span(round(once_s))} without service, as its latest restarts took{twice}. A start that hangs "
+        f"is given up after {format_span(target.start_timeout_s)}. Requests under way at a restart are lost."
     )
+
+
+def restart_warnings(target: Target, knobs: Knobs) -> list[str]:
+    """What to know before the target is given these knobs."""
+    earlier, good = last_judged(target, knobs), last_good_knobs(target)
+    restarts = is_serving(target) and knob_changes(target.spec, target.knobs, knobs)
+    warnings = outage_warnings(target) if restarts else []
+    if earlier and earlier.standing == Standing.ROLLED_BACK:
+        warnings.insert(0, f"These settings were rolled back when they were last tried ({earlier.why}).")
+    if good not in (target.knobs, knobs):
+        warnings.append(
+            f"A rollback would go to the last good settings ({settings_text(good)}), not to those in force."
+        )
+    return warnings
+
+
+def return_text(setting: Setting) -> str:
+    target = setting.target
+    earlier = last_judged(target, setting.knobs)
+    standing = "good" if earlier and earlier.standing == Standing.GOOD else "not watched, until a rollout watches them"
+    return (
+        f"{target} gets these settings at once: {settings_text(setting.knobs)}. They will count as {standing}. "
+        "The only check is that the server gives a token; if it gives none, the last good settings come back."
+    )
+
+
+def settings_text(knobs: Knobs) -> str:
+    return format_knobs(knobs) or "the command's own"
+
+
+def change_context(target: Target, knobs: Knobs, study: Study | None = None) -> dict[str, Any]:
+    """For a page that asks whether to make a change."""
+    return {
+        "changes": knob_changes(target.spec, target.knobs, knobs),
+        "outage": outage_text(target, knobs, study),
+        "warnings": restart_warnings(target, knobs),
+    }
 
 
 def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
@@ -68,11 +109,11 @@ def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
         return f"The server's metrics had no histogram for {objective.label}."
     requests, surely, perhaps = (sum(column) for column in zip(*slices, strict=True))
     unknown = f", and {perhaps - surely:,.0f} more fell in the bucket that the limit cuts" if perhaps > surely else ""
-    return f"{objective}: {surely:,.0f} of {requests:,.0f} requests were late{unknown}."
+    return f"{objective}: {surely:,.0f} of {requests:,.0f} requests were late or failed{unknown}."
 
 
-def slices_of(rollout: Rollout, side: str, objective: Objective) -> list[Lateness]:
-    return [Lateness(*each) for each in rollout.traffic.get(side, {}).get(str(objective), [])]
+def slices_of(rollout: Rollout, side: str, key: Objective | str) -> list[Lateness]:
+    return [Lateness(*each) for each in rollout.traffic.get(side, {}).get(str(key), [])]
 
 
 def traffic_rows(rollout: Rollout) -> list[tuple[str, str]]:

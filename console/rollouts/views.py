@@ -1,7 +1,6 @@
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_POST
 
 from console.core.pages import Listing, flashing_bad_input, start_page
 from console.jobs.events import events_after
@@ -40,10 +39,11 @@ def new_from_study(request: HttpRequest) -> HttpResponse:
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     rollout = get_object_or_404(Rollout, pk=pk)
     runs = list(rollout.runs.order_by("pk").for_listing())
+    is_unwatched = (rollout.watch, rollout.outcome) == (Watch.NONE, Outcome.PROMOTED)
     context = {
         "rollout": rollout,
         "headline": summaries.rollout_headline(rollout),
-        "tone": summaries.VERDICTS.get(rollout.outcome, ""),
+        "tone": "" if is_unwatched else summaries.VERDICTS.get(rollout.outcome, ""),
         "changes": summaries.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
         "watch": summaries.watch_text(rollout),
         "awaits_decision": awaits_decision(rollout),
@@ -56,9 +56,15 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     return render(request, "rollouts/detail.html", job_context(rollout) | context)
 
 
-@require_POST
 def decide(request: HttpRequest, pk: int) -> HttpResponse:
     rollout, by = get_object_or_404(Rollout, pk=pk), request.user.get_username()
+    if request.method != "POST":
+        if not (rollout.target and awaits_decision(rollout)):
+            return redirect(rollout)
+        if "promote" in request.GET:
+            return render(request, "rollouts/promote.html", {"rollout": rollout})
+        context = summaries.change_context(rollout.target, rollout.good_knobs)
+        return render(request, "rollouts/roll_back.html", context | {"rollout": rollout})
     with flashing_bad_input(request):
         if "promote" in request.POST:
             services.promote(rollout, by=by)
@@ -81,17 +87,20 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
     target, study = shown.target, shown.study
     context = {
         "proposal": shown,
-        "changes": summaries.knob_changes(target.spec, target.knobs, target.knobs | shown.changes),
+        **summaries.change_context(target, target.knobs | shown.changes, study),
         "watch": summaries.watch_text(shown),
-        "outage": summaries.outage_text(shown),
         "evidence": study and [study_headline(study), *gain_sentences(study)],
     }
     return render(request, "rollouts/proposal.html", context)
 
 
-@require_POST
 def return_to(request: HttpRequest, pk: int) -> HttpResponse:
-    setting = get_object_or_404(Setting, pk=pk)
+    setting = get_object_or_404(Setting, pk=pk, target__command__isnull=False)
+    if request.method != "POST":
+        context = {"target": setting.target, "consequence": summaries.return_text(setting)}
+        return render(
+            request, "rollouts/return.html", context | summaries.change_context(setting.target, setting.knobs)
+        )
     with flashing_bad_input(request):
         return redirect(services.return_to(setting, created_by=request.user.get_username()))
     return redirect("serving", setting.target_id)

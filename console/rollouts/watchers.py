@@ -3,39 +3,48 @@
 import time
 from functools import partial
 
-import httpx
 import msgspec
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, format_knobs
-from benchmarks.errors import CannotMeasure, Stopped
-from benchmarks.http_client import ask, control_client
+from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
-from benchmarks.monitoring.counters import Cursor, Reading, advance
-from benchmarks.monitoring.histograms import LATENCY_NAMES, Tally
-from benchmarks.monitoring.samples import find_series, samples_on_page
+from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
+from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, lateness
+from benchmarks.monitoring.counters import Cursor, advance
+from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
+from benchmarks.monitoring.scraping import read_page, scrape
 from benchmarks.records import Records
-from benchmarks.reports.comparison import regressions
+from benchmarks.reports.comparison import regressions, why_no_evidence
 from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
-from benchmarks.reports.wording import deciding_objective, describe_objective, is_doubtful, warns
+from benchmarks.reports.wording import deciding_objective, describe_objective, is_doubtful, warns, why_inconclusive
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
 from console.rollouts.models import AFTER, BEFORE, Rollout
 from console.rollouts.summaries import describe_lateness, slices_of
-from console.runs.jobs import RunSeries, measure_run
+from console.runs.jobs import RunSeries, measure_run, require_evidence
 from console.runs.models import Run
 from console.runs.records import load_records
-from tuner.guard import early_stop_rule, probe_verdict, requests_needed, traffic_got_worse, traffic_verdict
+from tuner.guard import (
+    FEWEST_REQUESTS,
+    early_stop_rule,
+    probe_verdict,
+    requests_needed,
+    traffic_got_worse,
+    traffic_verdict,
+)
 from tuner.trials import EarlyStop
 
 _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
+_REFUSED = "refused"  # Beside the objectives, in a side's slices.
+_CLIENT_TROUBLE = ("client_limited", "client_delayed")
 
 
 class ProbeWatcher:
@@ -46,42 +55,77 @@ class ProbeWatcher:
         self._series = RunSeries(rollout, claim)
         self._due: dict[int, Records] = {}  # By run, since each verdict counts every look again.
 
-    def watch_before(self, endpoint: Endpoint) -> None:
-        if not self._ended(BEFORE):
-            self._measure(endpoint, BEFORE, self._rollout.before_knobs, self._load(1), "The settings in force")
+    def watch_before(self, endpoint: Endpoint) -> str:
+        """Says so if the old settings plainly fail the SLO. It takes two watches, since a stall can lose one."""
+        if self._reference():
+            return ""
+        run = self._measure(endpoint, BEFORE, self._rollout.before_knobs, self._load(1), "The settings in force")
+        require_evidence(run)
+        lost = [each for each in self._ended(BEFORE) if each.was_cut_as_lost and not _client_trouble(each)]
+        if len(lost) > 1:
+            return "The settings in force plainly miss the SLO."
+        if not self._reference():
+            raise Disturbed(_client_trouble(run) or "So many requests were late that the watch was cut short.")
+        return ""
 
     def look(self, endpoint: Endpoint, length: int) -> None:
         rollout = self._rollout
         load = replace(self._load(length), seed=rollout.load.seed + rollout.looks)  # At first the same as before.
-        self._measure(endpoint, AFTER, rollout.after_knobs, load, f"The new settings, look {rollout.looks + 1}")
+        run = self._measure(endpoint, AFTER, rollout.after_knobs, load, f"The new settings, look {rollout.looks + 1}")
+        if not self._is_sound(run):
+            raise Disturbed(_client_trouble(run))
 
     def verdict(self) -> tuple[str, str]:
         rollout, runs = self._rollout, self._ended(AFTER)
-        report = runs[-1].report
-        if not report or not report["requests"]["sent"]:
+        if not (runs and (report := runs[-1].report) and report["requests"]["sent"]):
             return INCONCLUSIVE, "No request was due in the window. Raise the rate or the duration."
         objective = deciding_objective(report)
         misses = f"{objective['misses']:,} of {objective['count']:,} late or failed"
         evidence = f"{runs[-1]}: {describe_objective(objective)}; {misses}."
-        if runs[-1].was_cut_as_lost and not warns(runs[-1].report, "client_limited"):
+        if runs[-1].was_cut_as_lost and not warns(report, "client_limited"):
             return MISSED, evidence
-        trusted = [run for run in runs if run.report and not warns(run.report, "client_limited")]
-        seen = [self._due_in(run) for run in trusted]
+        # A repeat sends the same load again, so it takes the place of the attempt before it.
+        looks = {run.load.seed: run for run in runs if run.report and not warns(run.report, "client_limited")}
+        counted = [run for run in looks.values() if not run.records_expired_at]
+        seen = [self._due_in(run) for run in counted]
         verdict = probe_verdict(seen, rollout.slo, rollout.looks)
-        if len(trusted) < len(runs):
-            evidence += " Looks in which the load generator was the bottleneck were left out."
-        if verdict == MET and any(warns(run.report, "warmup_failures") for run in runs):
+        if len(counted) < len(looks):
+            evidence += " Looks whose records have expired were left out."
+        if verdict == MET and any(warns(run.report, "warmup_failures") for run in counted):
             return INCONCLUSIVE, f"{evidence} Requests from a warm-up hung and failed."
         count, needed = sum(map(len, seen)), requests_needed(rollout.slo, rollout.looks)
-        if verdict == INCONCLUSIVE and count < needed:
+        if verdict == INCONCLUSIVE and objective.get("unknown"):
+            evidence += f" {why_inconclusive(report)}"
+        elif verdict == INCONCLUSIVE and count < needed:
             evidence += f" All looks together saw {count:,} requests, and it takes at least {needed:,}."
         return verdict, evidence
 
-    def regressions(self) -> list[str]:
-        """The first look repeats the load of before, so those two are compared."""
-        pair = [runs[0] for runs in (self._ended(BEFORE), self._ended(AFTER)) if runs]
-        reports = [run.report for run in pair if run.report and not is_doubtful(run.report)]
-        return regressions(*reports) if len(reports) == 2 else []
+    def compare(self) -> tuple[str, str]:
+        """How the new settings are worse, and why that cannot be told. The first look repeats the load of before."""
+        before, runs = self._reference(), [run for run in self._ended(AFTER) if run.report]
+        if not (before and before.report):
+            return "", "The watch of the old settings was spoilt. Roll back, and start a new rollout."
+        sound = [run for run in runs if self._is_sound(run)]
+        doubts = [why_no_evidence(before.report, run.report) for run in sound if run.report]
+        # Rolling back is the safe side, so with no sound look a spoilt one will do for that.
+        judged = [sound[doubts.index("")]] if "" in doubts else (sound or runs)[-1:]
+        worse = " ".join(sentence for run in judged for sentence in self._regressions(run))
+        return worse, "" if "" in doubts else next(iter(doubts), "No look was fit for it.")
+
+    def _reference(self) -> Run | None:
+        """The watch of the old settings. Delays of our own in it would hide a change for the worse."""
+        measured = (run for run in self._ended(BEFORE) if run.report and run.report["requests"]["sent"])
+        return next((run for run in measured if not is_doubtful(run.report)), None)
+
+    def _is_sound(self, look: Run) -> bool:
+        """Delays of our own only make a look slower, so they do no harm to one that is no worse even so."""
+        if warns(look.report, "client_limited"):
+            return False
+        return not (warns(look.report, "client_delayed") and self._regressions(look))
+
+    def _regressions(self, look: Run) -> list[str]:
+        before = self._reference()
+        return regressions(before.report, look.report) if before and before.report and look.report else []
 
     def _ended(self, role: str) -> list[Run]:
         return list(self._rollout.runs.filter(role=role, state=State.COMPLETED).order_by("pk").defer("charts"))
@@ -103,7 +147,7 @@ class ProbeWatcher:
             timeout_s=min(load.timeout_s, patience_s),
         )
 
-    def _measure(self, endpoint: Endpoint, role: str, knobs: Knobs, load: Load, why: str) -> None:
+    def _measure(self, endpoint: Endpoint, role: str, knobs: Knobs, load: Load, why: str) -> Run:
         rollout, claim = self._rollout, self._claim
         spec = replace(rollout.spec.holding(knobs), idle_s=None)
         run = self._series.new_run(
@@ -138,6 +182,11 @@ class ProbeWatcher:
         if failure:
             raise failure
         claim.save(rollout, simulated=run.simulated, interruptions=0)
+        return run
+
+
+def _client_trouble(run: Run) -> str:
+    return " ".join(each["message"] for each in (run.report or {})["warnings"] if each["code"] in _CLIENT_TROUBLE)
 
 
 class TrafficWatcher:
@@ -146,9 +195,11 @@ class TrafficWatcher:
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
 
-    def watch_before(self, endpoint: Endpoint) -> None:
-        if BEFORE not in self._rollout.traffic:
-            self._watch(endpoint, BEFORE, 1, "the settings in force")
+    def watch_before(self, endpoint: Endpoint) -> str:
+        self._watch(endpoint, BEFORE, 1, "the settings in force")
+        if lack := self._lack_before():
+            raise CannotMeasure(f"{lack} Watch for longer or at a busier time, or use a probe load.")
+        return ""
 
     def look(self, endpoint: Endpoint, length: int) -> None:
         if not self._rollout.looks:
@@ -162,40 +213,71 @@ class TrafficWatcher:
         verdicts = [traffic_verdict(slices, objective, rollout.looks) for objective, slices in seen.items()]
         return worst(verdicts) or INCONCLUSIVE, " ".join(describe_lateness(*each) for each in seen.items())
 
-    def regressions(self) -> list[str]:
-        return [
-            f"A larger share of requests is late by {objective}."
-            for objective in self._rollout.slo
-            if traffic_got_worse(*(slices_of(self._rollout, side, objective) for side in (BEFORE, AFTER)))
-        ]
+    def compare(self) -> tuple[str, str]:
+        shares = {str(each): f"is late by {each}" for each in self._rollout.slo} | {_REFUSED: "is refused (HTTP 4xx)"}
+        worse = (
+            f"A larger share of requests {words}."
+            for key, words in shares.items()
+            if traffic_got_worse(*(slices_of(self._rollout, side, key) for side in (BEFORE, AFTER)))
+        )
+        return " ".join(worse), self._lack_before()
+
+    def _lack_before(self) -> str:
+        for objective in self._rollout.slo:
+            count = sum(each.requests for each in slices_of(self._rollout, BEFORE, objective))
+            if count < (needed := min(FEWEST_REQUESTS, requests_needed((objective,), 0))):
+                return f"The metrics had {objective.label} for {count:,.0f} requests before, and it takes {needed}."
+        return ""
 
     def _watch(self, endpoint: Endpoint, side: str, length: int, subject: str) -> None:
         rollout = self._rollout
         watch_s = (rollout.load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
-        seen = {str(each): slices_of(rollout, side, each) for each in rollout.slo}
-        with control_client(endpoint) as client:
-            _, cursor = self._read(client, Cursor())
-            for number in range(count):
-                self._claim.emit("progress", {"share": number / count, "text": text})
-                self._wait(watch_s / count)
-                tally, cursor = self._read(client, cursor)
-                for each in rollout.slo:
-                    if each.metric in tally.histograms:
-                        seen[str(each)].append(tally[each.metric].lateness(each.limit_s))
-                self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
-                if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:
-                    return
+        seen = {str(key): slices_of(rollout, side, key) for key in (*rollout.slo, _REFUSED)}
+        cursors: dict[str, Cursor] = {}
+        _, problem = self._read(endpoint, cursors)
+        if problem:
+            raise Disturbed(problem)
+        seen_s = 0.0
+        for number in range(count):
+            self._claim.emit("progress", {"share": number / count, "text": text})
+            self._wait(watch_s / count)
+            tallies, problem = self._read(endpoint, cursors)
+            tally, seen_s = sum(tallies, Tally()), seen_s + min((each.seen_s for each in tallies), default=0.0)
+            for each in rollout.slo:
+                if each.metric in tally.histograms:
+                    seen[str(each)].append(lateness(tally, each))
+            seen[_REFUSED].append(Lateness(tally.requests + tally.rejected, tally.rejected, tally.rejected))
+            self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
+            if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:
+                return
+        if problem or seen_s < COVERAGE_TO_PASS * watch_s:
+            raise Disturbed(problem or f"The metrics covered only {seen_s / watch_s:.0%} of the watch.")
 
-    def _read(self, client: httpx.Client, cursor: Cursor) -> tuple[Tally, Cursor]:
-        """What ended since the cursor. After a reading that fails, the next one holds that too."""
+    def _read(self, endpoint: Endpoint, cursors: dict[str, Cursor]) -> tuple[list[Tally], str]:
+        """What each replica did since its cursor, which it moves. After a problem, the next reading holds that too."""
+        launcher, model, tallies = self._launcher, self._rollout.spec.model, []
         try:
-            samples = samples_on_page(ask(client, "/metrics").body.decode(errors="replace"), LATENCY_NAMES)
-        except (httpx.HTTPError, CannotMeasure):
-            return Tally(), cursor
-        reading = Reading(str(client.base_url), find_series(samples, LATENCY_NAMES, self._rollout.spec.model), {})
-        return advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)
+            pages = launcher.replica_pages("/metrics") if isinstance(launcher, KubernetesLauncher) else {}
+            readings = [
+                read_page(page.decode(errors="replace"), LATENCY_NAMES, model, origin=pod)
+                for pod, page in pages.items()
+            ] or [scrape(endpoint, LATENCY_NAMES, model, is_first=not cursors)]
+        except CannotMeasure as error:
+            if death := launcher.death():
+                raise death from None
+            return [], f"The server's metrics could not be read. {error}"
+        for reading in readings:
+            cursor = cursors.get(reading.origin, Cursor())
+            tally, cursors[reading.origin] = advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)
+            if tally.restarts or cursors[reading.origin].replicas > 1:  # Its launcher would know of a restart.
+                raise Disturbed(
+                    f"Several replicas answer at {endpoint.url}, each with only its own metrics, so real traffic "
+                    "cannot be judged there. Use a probe load, or a gateway's shift."
+                )
+            tallies.append(tally)
+        return tallies, ""
 
     def _wait(self, seconds: float) -> None:
         until = time.monotonic() + seconds

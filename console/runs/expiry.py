@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from datetime import datetime
 
+from django.apps import apps
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
@@ -27,15 +28,21 @@ def expiry_of(run: Run) -> datetime | None:
         kept_for = RECORDS.kept_for
     except BadInput:  # Then nothing expires, and beat says why.
         return None
-    return owner.ended_at + kept_for if kept_for and owner.ended_at and owner.state not in _STILL_NEEDED else None
+    is_needed = Run.objects.filter(_is_needed(), pk=run.pk).exists
+    return owner.ended_at + kept_for if kept_for and owner.ended_at and not is_needed() else None
+
+
+def _is_needed() -> Q:
+    """By a job that is under way, or that reads them again when it goes on."""
+    rollouts = apps.get_model("rollouts", "Rollout").objects.unfinished()  # That app is above this one.
+    return Q(state__in=_STILL_NEEDED) | Q(study__state__in=_STILL_NEEDED) | Exists(rollouts.filter(runs=OuterRef("pk")))
 
 
 def _runs_with_old_records(before: datetime) -> list[Rows]:
     """Trials count from their study's end, since it reads them again when it is resumed."""
     is_old = Q(study=None, ended_at__lt=before) | Q(study__ended_at__lt=before)
-    is_needed = Q(state__in=_STILL_NEEDED) | Q(study__state__in=_STILL_NEEDED)
     has_records = Exists(RecordChunk.objects.filter(run=OuterRef("pk")))
-    return [Run.objects.filter(is_old & ~is_needed | Q(records_expired_at__isnull=False), has_records)]
+    return [Run.objects.filter(is_old & ~_is_needed() | Q(records_expired_at__isnull=False), has_records)]
 
 
 def _expire_records(runs: Rows) -> Iterator[int]:

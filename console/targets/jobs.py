@@ -21,7 +21,7 @@ from console.jobs.registry import executes
 from console.jobs.services import job_models
 from console.targets.launchers import new_host
 from console.targets.models import Check, Target, Upkeep
-from console.targets.selectors import endpoint_of, serving_target
+from console.targets.selectors import endpoint_of, given_meter, serving_target
 from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
 from console.targets.services import start_upkeep
 
@@ -49,7 +49,7 @@ def execute_check(check: Check, claim: Claim) -> None:
 def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
     spec = check.spec
     server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
-    power = power_sampler(spec.meter, endpoint, server)
+    power = power_sampler(given_meter(spec, check), endpoint, server)
     log = unless_stopped(power.read_once, claim.should_stop) if power else None
     findings = [*check.findings, server.settings_problem] if server.settings_problem else check.findings
     claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log), findings=findings)
@@ -76,9 +76,9 @@ def execute_upkeep(upkeep: Upkeep, claim: Claim) -> None:
     try:
         if upkeep.stops:
             claim.phase("Stopping the server")
-            controller.retire()
+            controller.retire(claim.should_stop)
         else:
-            controller.restore()
+            controller.restore(claim.should_stop)
     finally:
         controller.host.stop()
 

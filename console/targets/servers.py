@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import httpx
 from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
@@ -14,7 +15,8 @@ from msgspec.structs import replace
 from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
+from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
+from benchmarks.http_client import ask, control_client, unless_stopped
 from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.health import failure_with_log
@@ -28,11 +30,12 @@ from console.jobs.workers import live_workers
 from console.targets.history import note_return, note_setting
 from console.targets.launchers import deployment_host, new_host, new_launcher
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
-from console.targets.selectors import serving_target
+from console.targets.selectors import endpoint_of, serving_target
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.
-_UNLESS_TOLD = 'read -r _ || { sleep "$1"; shift; exec "$@"; }'
+_FROZEN_AFTER_S = 20.0
+_ONCE_INPUT_ENDS = 'read -r _; sleep "$1"; shift; exec "$@"'
 
 
 class ServerController:
@@ -48,20 +51,32 @@ class ServerController:
             claim.write(lambda: target.save(update_fields=["serve_at"]))
         self.host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
 
-    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def has_lost_lease(self) -> bool:
+        """All that interrupts putting a target back after a job: Stop must not leave it down."""
+        return self._claim.is_lost
+
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool], *, replaces_frozen: bool = True) -> Endpoint:
         """The intent is stored first, so that whoever comes after a crash knows that there should be a server."""
         self._store(machine="" if self.target.spec.launcher.is_exposed else socket.gethostname())
         if not self.host.serves(knobs):
-            self.drain()
+            self.drain(should_stop)
+        elif self._is_frozen(should_stop):
+            frozen = f"The server of {self.target} is running, but gave no answer in {_FROZEN_AFTER_S:g} s."
+            if not replaces_frozen:
+                raise ServerFailed(f"{frozen} Restart it with: tailtuner target restore {self.target}")
+            self._claim.phase(f"{frozen} Restarting it")
+            self.host.retire()  # With no drain, since its requests will never end.
         endpoint = self.host.serve(knobs, should_stop)
         self._store(url=endpoint.url, sealed_secrets=Secrets(api_key=endpoint.api_key).seal())
         serving_resumed.send(ServerController, target=self.target, claim=self._claim)
         return endpoint
 
-    def drain(self) -> None:
+    def drain(self, should_stop: Callable[[], bool]) -> None:
         """Its gateways send it nothing until it is served again, or the job ends."""
         if not self.target.spec.launcher.kubernetes:  # A Deployment replaces its pods one by one, and goes on serving.
-            drain_requested.send(ServerController, target=self.target, claim=self._claim)
+            drain_requested.send(ServerController, target=self.target, claim=self._claim, should_stop=should_stop)
+        if should_stop():
+            raise Stopped
 
     def check_change(self, knobs: Knobs, should_stop: Callable[[], bool]) -> None:
         """Refuses what cannot be served, before anything is watched or restarted."""
@@ -70,33 +85,54 @@ class ServerController:
         else:
             self.host.check_knobs(list(knobs.keys() - self.target.knobs.keys()), should_stop)
 
-    def require_tokens(self, endpoint: Endpoint) -> None:
+    def require_tokens(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
         """A server can be ready and still unable to generate."""
-        try:
+
+        def find_problem() -> str:
             model = served_model(endpoint, self.target.model, self.target.engine)
+            return token_problem(endpoint, model, "completions", "chat", timeout_s=_FIRST_TOKEN_TIMEOUT_S)
+
+        try:
+            problem = unless_stopped(find_problem, should_stop)
         except CannotMeasure as error:
             raise self.host.death() or error from None
-        if problem := token_problem(endpoint, model, "completions", "chat", timeout_s=_FIRST_TOKEN_TIMEOUT_S):
+        if problem:
             sentence = f"The server is up, but gives no token ({problem})."
             raise self.host.death() or failure_with_log(sentence, self.host.log_tail())
 
-    def restore(self) -> None:
-        """To the settings in force. Stop does not interrupt it."""
+    def restore(self, should_stop: Callable[[], bool]) -> None:
+        """To the settings in force. A server that has been started goes on loading after a stop."""
         target = self.target
         self._claim.phase("Bringing the target back to its settings in force")
-        self.require_tokens(self.serve(target.knobs, lambda: self._claim.is_lost))
+        self.require_tokens(self.serve(target.knobs, should_stop), should_stop)
 
         def note() -> None:
+            restored.send(
+                ServerController, target=target
+            )  # First, while the history still ends with what was cut short.
             note_return(target, target.knobs, why="Restored after an interruption")
-            restored.send(ServerController, target=target)
 
         self._claim.write(note)
 
-    def retire(self) -> None:
-        self.drain()
+    def retire(self, should_stop: Callable[[], bool]) -> None:
+        self.drain(should_stop)
         self._claim.write(lambda: None)  # Raises if the lease is lost: the server may be a successor's by now.
         self.host.retire()
         self._claim.write(lambda: Server.objects.filter(target=self.target).delete())
+
+    def _is_frozen(self, should_stop: Callable[[], bool]) -> bool:
+        """One that is busy still lists its models, and one that is loading refuses the connection."""
+        launcher = self.target.spec.launcher
+        if launcher.kubernetes or not (endpoint := endpoint_of(self.target)):  # Pods have probes of their own.
+            return False
+        # A frozen server's backlog fills. From another machine, a broken network looks the same.
+        silence = httpx.ReadTimeout if launcher.is_exposed else httpx.TimeoutException
+        try:
+            with control_client(endpoint) as client:
+                unless_stopped(lambda: ask(client, "/v1/models", timeout_s=_FROZEN_AFTER_S), should_stop)
+        except httpx.HTTPError as error:
+            return isinstance(error, silence)
+        return False
 
     def _store(self, **values: str) -> None:
         self._claim.write(lambda: Server.objects.update_or_create(target=self.target, defaults=values))
@@ -133,13 +169,13 @@ class _ServingLauncher:
             if spec.launcher.kubernetes and spec.command != in_force.command:
                 raise CannotMeasure(f"The owners of {spec.name} have changed its arguments. Start again with those.")
             if (spec.command, spec.holding(spec.knobs | knobs).own_knobs) == (in_force.command, in_force.own_knobs):
-                return self._controller.serve(in_force.knobs, should_stop)
+                return self._controller.serve(in_force.knobs, should_stop, replaces_frozen=False)
             if not spec.may_restart:
                 raise refusal_to_restart(spec.name)
             self._leaving.enter_context(watchdog(self._job, pause_s=_TRIAL_SERVER_ENDS_S))
             self._leaving.callback(self._controller.host.stop)
-            self._leaving.callback(self._controller.restore)
-            self._controller.drain()
+            self._leaving.callback(self._controller.restore, self._controller.has_lost_lease)
+            self._controller.drain(should_stop)
             self._current = self._trials
         return self._trials.start(knobs, should_stop)
 
@@ -168,7 +204,7 @@ def watchdog(job: Job, *, pause_s: int = 0) -> Iterator[None]:
     restore = [*python_module("console.cli"), "target", "restore", "--", job.spec.name]
     with settings.LOG_FILE.open("ab") as log:
         watcher = subprocess.Popen(
-            ["/bin/sh", "-c", _UNLESS_TOLD, "sh", str(pause_s), *restore],
+            ["/bin/sh", "-c", _ONCE_INPUT_ENDS, "sh", str(pause_s), *restore],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -178,12 +214,11 @@ def watchdog(job: Job, *, pause_s: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        if current_deadline().has_run_out:  # As after a freeze. We may no longer put the target back ourselves.
-            assert watcher.stdin
-            watcher.stdin.close()
-            threading.Thread(target=watcher.wait, daemon=True).start()
-        else:
-            watcher.communicate(b"\n")
+        if not current_deadline().has_run_out:  # Else, as after a freeze, we may not put the target back ourselves.
+            watcher.kill()
+        assert watcher.stdin
+        watcher.stdin.close()
+        threading.Thread(target=watcher.wait, daemon=True).start()
 
 
 def refusal_to_restart(name: str) -> BadInput:

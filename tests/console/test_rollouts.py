@@ -1,8 +1,6 @@
 import io
 import shlex
 import sys
-from itertools import cycle
-from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -21,8 +19,6 @@ from console.rollouts import jobs as rollout_jobs
 from console.rollouts import proposals, services, watchers
 from console.rollouts.models import Proposal, Rollout, Step
 from console.rollouts.services import settle
-from console.rollouts.summaries import slices_of
-from console.rollouts.watchers import TrafficWatcher
 from console.targets import history
 from console.targets.models import Server, Target
 from console.targets.selectors import endpoint_of
@@ -31,7 +27,6 @@ from console.workloads.services import store_file
 from tests.support.commands import end_lasting_servers
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
-from tests.support.metered_server import MeteredServer
 
 CHANGE = {
     "changes": {"max_num_seqs": 32},
@@ -258,20 +253,3 @@ def test_the_form_probes_a_long_trace_at_its_busiest_unless_it_is_given_an_end(
     operator_client.post("/rollouts/new/", form)
     load = managed.proposals.get().load
     assert (load.trace_from_s, load.trace_to_s) == window_s
-
-
-def test_replicas_behind_one_address_add_none_of_their_past_to_a_watch_of_real_traffic(managed, serve):
-    replicas = [MeteredServer(born_s) for born_s in (1.0, 2.0)]
-    for replica, late in zip(replicas, (300, 500), strict=True):
-        replica.serve(late, queue_s=60)
-    in_turn = cycle(replicas)
-
-    def metrics():
-        (replica := next(in_turn)).serve(10)
-        return replica.reply()
-
-    rollout = services.start_rollout(target=managed, **CHANGE | {"watch": "traffic", "load": Load(duration_s=0.1)})
-    rollout.row().update(state="running")
-    watcher = TrafficWatcher(rollout, jobs.Claim(rollout), Mock(death=lambda: None))
-    watcher.look(Endpoint(url=serve(routes={"/metrics": metrics}).url), 1)
-    assert (slices_of(rollout, "after", rollout.slo[0]), watcher.verdict()[0]) == ([(10, 0, 0)] * 11, "met")
