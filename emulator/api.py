@@ -17,6 +17,7 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 _MAX_BODY_BYTES = 16 * 2**20
+_COMPLETIONS = ("/v1/completions", "/v1/chat/completions")
 _MARK = (b"x-served-by", EMULATOR_OWNER.encode())  # By which a gateway labels its records as simulated.
 
 
@@ -39,7 +40,7 @@ class Api:
         }
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path, status = scope["path"], 200  # Also of a request whose client left, as in vLLM.
         try:
             self._check_key(scope)
             if path in self._fixed_replies:
@@ -48,12 +49,15 @@ class Api:
                 await _reply(send, 200, b"text/plain; version=0.0.4", self._engine.metrics.text())
             elif path == "/tokenize":
                 await _reply_json(send, {"count": len((await _read_request(receive)).tokens())})
-            elif path in ("/v1/completions", "/v1/chat/completions"):
+            elif path in _COMPLETIONS:
                 await self._complete(await _read_request(receive), receive, send, chat="chat" in path)
             else:
                 raise _Refused(404, "There is no such route.")
         except _Refused as refused:
-            await _reply_json(send, {"error": {"message": str(refused), "code": refused.status}}, refused.status)
+            status = refused.status
+            await _reply_json(send, {"error": {"message": str(refused), "code": status}}, status)
+        if path in _COMPLETIONS:
+            self._engine.metrics.count_response(path, status)
 
     def _check_key(self, scope: dict[str, Any]) -> None:
         if self._api_key and scope["path"].startswith("/v1"):

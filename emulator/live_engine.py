@@ -57,13 +57,16 @@ class LiveEngine:
             sequence.owner.admitted_at = began_at
         for sequence in step.started:
             sequence.owner.started_at = now
+            if not sequence.owner.abandoned:
+                self.metrics.observe_first_token(now - sequence.owner.arrived_at)
         for sequence in (*self.scheduler.running, *step.finished):
             output = sequence.owner
             if (tokens := self.scheduler.generated(sequence)) > output.tokens:
                 output.tokens = tokens
                 output.changed.set()
         for sequence in step.finished:
-            output = sequence.owner
+            if (output := sequence.owner).abandoned:
+                continue
             self.metrics.observe(
                 queue_s=output.admitted_at - output.arrived_at,
                 prefill_s=output.started_at - output.admitted_at,

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from benchmarks.engines.catalog import VLLM
@@ -54,6 +54,16 @@ class Metrics:
             key: Histogram(VLLM.metrics.histograms[key][0], "Simulated.", buckets=bounds, registry=self._registry)
             for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, lengths)}.items()
         }
+        self._responses = Counter(
+            "http_requests", "Simulated.", ["handler", "method", "status"], registry=self._registry
+        )
+
+    def count_response(self, route: str, status: int) -> None:
+        self._responses.labels(route, "POST", f"{status // 100}xx").inc()
+
+    def observe_first_token(self, ttft_s: float) -> None:
+        """At once, as in vLLM. A request that is then cancelled is in no other histogram."""
+        self._histograms["ttft"].observe(ttft_s)
 
     def observe(
         self, *, queue_s: float, prefill_s: float, decode_s: float, prompt_tokens: int, output_tokens: int
@@ -62,7 +72,6 @@ class Metrics:
             "queue": queue_s,
             "prefill": prefill_s,
             "decode": decode_s,
-            "ttft": queue_s + prefill_s,
             "e2e": queue_s + prefill_s + decode_s,
             "tpot": decode_s / (output_tokens - 1) if output_tokens > 1 else 0,  # vLLM also counts it as 0.
             "prompt_tokens": prompt_tokens,

@@ -1,14 +1,22 @@
 """Traffic judged against an SLO. Every figure is a pair of bounds, since a limit may cut a bucket."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.monitoring.histograms import FAILED, LATENCIES, LENGTHS, Histogram, Lateness, Tally, Window
+from benchmarks.monitoring.histograms import FAILED, LATENCIES, LENGTHS, UNKNOWN, Histogram, Lateness, Tally, Window
 from benchmarks.records import Floats, Records
-from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, good_requests, judged_latencies_s
+from benchmarks.reports.objectives import (
+    ALPHA,
+    INCONCLUSIVE,
+    MET,
+    MISSED,
+    good_requests,
+    judged_latencies_s,
+    unknown_count,
+)
 from benchmarks.slo import Objective, Slo
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
@@ -16,8 +24,8 @@ from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
 NOW_S = 5 * MINUTE_S
 PERIOD_S = 30 * DAY_S
 COVERAGE_TO_PASS = 0.8
-FEWEST_LATE = 5  # In a burn alert's long window, so that one slow request in a quiet night pages nobody.
 
+_FEWEST_LATE = 5
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
 _BOUNDS = [round(step * 10.0**power, 9) for power in range(-3, 7) for step in _STEPS]
 
@@ -30,13 +38,19 @@ class Burn(NamedTuple):
     long_s: int
     short_s: int
     rate: float
+    most_lost: float  # Of the requests that are promised on time.
+
+    def late_share(self, objective: Objective) -> float:
+        """At which it fires. A low percentile allows so many late requests that even an outage is below the rate."""
+        allowed = objective.allowed_share
+        return min(self.rate * allowed, allowed + self.most_lost * (1 - allowed))
 
 
 BURNS = (
-    Burn("page", HOUR_S, NOW_S, 14.4),
-    Burn("page", 6 * HOUR_S, 30 * MINUTE_S, 6),
-    Burn("ticket", DAY_S, 2 * HOUR_S, 3),
-    Burn("ticket", 3 * DAY_S, 6 * HOUR_S, 1),
+    Burn("page", HOUR_S, NOW_S, 14.4, 0.25),
+    Burn("page", 6 * HOUR_S, 30 * MINUTE_S, 6, 0.2),
+    Burn("ticket", DAY_S, 2 * HOUR_S, 3, 0.125),
+    Burn("ticket", 3 * DAY_S, 6 * HOUR_S, 1, 0),
 )
 
 
@@ -69,7 +83,8 @@ def verdict(window: Window, objective: Objective) -> str:
 def attainment(tally: Tally, slo: Slo) -> Pair | None:
     """The share of good requests. Histograms do not say whether those late by one metric are late by another."""
     if tally.exact and tally.exact == tally.requests:
-        return (tally.good / tally.exact,) * 2
+        unknown = sum(tally[key].counts.get(UNKNOWN, 0) for key in set(map(histogram_key, slo)))
+        return tally.good / tally.exact, min(tally.good + unknown, tally["e2e"].succeeded) / tally.exact
     strictest = {histogram_key(each): each for each in sorted(slo, key=lambda each: (each.percentile, -each.limit_s))}
     shares = [share for each in strictest.values() if (share := late_share(tally, each))]
     if not shares or len(shares) < len(strictest):
@@ -95,10 +110,15 @@ def budget_left(period: Window, objective: Objective) -> Pair | None:
     return rates and (1 - rates[1] * elapsed, 1 - rates[0] * elapsed)
 
 
-def is_above(window: Window, objective: Objective, times_allowed: float = 1.0) -> Finding:
-    """Whether more requests than that were surely late."""
+def fewest_late(objective: Objective) -> int:
+    """In a burn alert's long window, so that a few slow requests in a quiet night page nobody."""
+    return max(_FEWEST_LATE, round(100 * objective.allowed_share))
+
+
+def is_above(window: Window, objective: Objective, share: float | None = None) -> Finding:
+    """Whether more requests were surely late than that share, or than the objective allows."""
     tally, shares = window.tally, late_share(window.tally, objective)
-    if shares and shares[0] > times_allowed * objective.allowed_share + 1e-12:
+    if shares and shares[0] > (share or objective.allowed_share) + 1e-12:
         return True
     is_idle = not tally.requests and tally.waiting_s < 1e-6
     can_tell = shares or is_idle or (objective.output_range and tally.exact)
@@ -108,9 +128,9 @@ def is_above(window: Window, objective: Objective, times_allowed: float = 1.0) -
 def is_burning(long: Window, short: Window, objective: Objective, burn: Burn) -> Finding:
     if short.span_s < burn.short_s:  # Three days' trend cannot be told from the first minutes.
         return False
-    findings = [is_above(window, objective, burn.rate) for window in (long, short)]
+    findings = [is_above(window, objective, burn.late_share(objective)) for window in (long, short)]
     if findings == [True, True]:
-        return lateness(long.tally, objective).surely_late >= FEWEST_LATE
+        return lateness(long.tally, objective).surely_late >= fewest_late(objective)
     return False if False in findings else None
 
 
@@ -122,7 +142,19 @@ def tally_records(records: Records, slo: Slo, watched: Iterable[Objective] = ())
     for key, objective in {histogram_key(each): each for each in objectives}.items():
         limits_s = [each.limit_s for each in objectives if histogram_key(each) == key]
         histograms[key] = _bucketed(judged_latencies_s(records, objective), limits_s)
+        histograms[key] += Histogram({UNKNOWN: unknown_count(records, objective)})
     return Tally(histograms=histograms, exact=len(records), good=int(good_requests(records, slo).sum()))
+
+
+def tally_leavers(left_s: Iterable[tuple[float | None, float]], watched: Sequence[Objective]) -> Tally:
+    """Callers who left, each with its TTFT and its stay. One that was already late has failed, like any other."""
+    limits_s = [
+        min((each.limit_s for each in watched if histogram_key(each) == key), default=math.inf)
+        for key in ("ttft", "e2e")
+    ]
+    late = sum((ttft_s or stay_s) > limits_s[0] or stay_s > limits_s[1] for ttft_s, stay_s in left_s)
+    failed = Histogram({FAILED: late})
+    return Tally(histograms=dict.fromkeys(LATENCIES, failed), exact=late) if late else Tally()
 
 
 def _bucketed(values: Floats, limits: list[float]) -> Histogram:

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
-from benchmarks.monitoring.compliance import BURN_WINDOWS_S, BURNS, FEWEST_LATE
+from benchmarks.engines.base import Names
+from benchmarks.monitoring.compliance import BURN_WINDOWS_S, BURNS, fewest_late
 from benchmarks.monitoring.histograms import can_show
 from benchmarks.monitoring.rules import Rule
 from benchmarks.monitoring.wording import format_window
@@ -26,6 +28,7 @@ class Watched(NamedTuple):
     slo: Slo
     rules: Sequence[Rule]
     histograms: Mapping[str, Exposed]
+    counts: Names = {}  # The engine's gauges and outcomes.
 
 
 def rule_file(monitors: Sequence[Watched]) -> str:
@@ -74,19 +77,45 @@ def _recordings(watched: Watched, objective: Objective, window_s: float) -> Iter
     every = f"sum(increase({name}_count{{{watched.selector}}}[{window}]))"
     in_time = f"sum(increase({name}_bucket{{{watched.selector},le=~`{spelled}`}}[{window}]))"
     labels = _own_labels(watched) | {"objective": str(objective), "window": window}
-    yield {"record": "tailtuner:late_requests", "expr": f"{every} - {in_time}", "labels": labels}
-    share = f"{_series('late_requests', watched, objective, window_s)} / on() group_left() {every}"
+    unseen, mistaken = _failures(watched, objective.metric, window)
+    yield {"record": "tailtuner:unseen_requests", "expr": unseen, "labels": labels}
+    every_one = f"({every} + scalar({_series('unseen_requests', watched, objective, window_s)}))"
+    late = f"{every_one} - clamp_min({in_time} - {mistaken}, 0)"
+    yield {"record": "tailtuner:late_requests", "expr": late, "labels": labels}
+    share = f"{_series('late_requests', watched, objective, window_s)} / on() group_left() {every_one}"
     yield {"record": "tailtuner:late_share", "expr": share, "labels": labels}
+
+
+def _failures(watched: Watched, metric: str, window: str) -> tuple[str, str]:
+    """Those that its histogram leaves out, and those that it takes for successes, as in `count_failures`."""
+    e2e = watched.histograms["e2e"].name + "_count"
+    counts = {key: names[0] for key, names in watched.counts.items()} | {"finished": e2e}
+
+    def total(key: str, function: str = "increase") -> str:
+        if key not in counts:
+            return "vector(0)"
+        name, _, matchers = counts[key].removesuffix("}").partition("{")
+        series = f"{name}{{{','.join(filter(None, [watched.selector, matchers]))}}}"
+        of_servers = f"and on(job, instance) {e2e}{{{watched.selector}}}"  # Other programs use these names too.
+        return f"(sum({function}({series}[{window}]) {of_servers}) or vector(0))"
+
+    ended, least = f"{total('answered')} + {total('refused')}", ["vector(0)", f"{total('refused')} - {total('broken')}"]
+    if metric == "e2e" and "answered" in counts:
+        # Twice what was inside, since Prometheus extrapolates an increase.
+        inside = f"2 * ({total('running', 'max_over_time')} + {total('waiting', 'max_over_time')})"
+        least += [f"{ended} - {total('finished')}", f"{total('started')} - {total('finished')} - {inside}"]
+    if metric == "ttft" and "answered" in counts:
+        unstarted = f"{ended} - {total('started')} + {total('running', 'delta')}"
+        least += [f"clamp_max({unstarted}, scalar({ended} - {total('finished')}))"]
+    unseen = reduce(lambda most, each: f"clamp_min({each}, scalar({most}))", least)
+    return unseen, f"({total('broken')} + {total('aborted')})" if metric == "e2e" else total("broken")
 
 
 def _burning(watched: Watched, objective: Objective, severity: str) -> Iterator[str]:
     for burn in (each for each in BURNS if each.severity == severity):
         long, short = (_series("late_share", watched, objective, each) for each in (burn.long_s, burn.short_s))
-        share, late = (
-            f"{burn.rate * objective.allowed_share:.9g}",
-            _series("late_requests", watched, objective, burn.long_s),
-        )
-        yield f"({long} > {share} and on() {short} > {share} and on() {late} >= {FEWEST_LATE})"
+        share, late = f"{burn.late_share(objective):.9g}", _series("late_requests", watched, objective, burn.long_s)
+        yield f"({long} > {share} and on() {short} > {share} and on() {late} >= {fewest_late(objective)})"
 
 
 def _alert(

@@ -2,8 +2,9 @@
 
 import math
 import zlib
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -18,12 +19,18 @@ LENGTHS = ("prompt_tokens", "output_tokens")
 LATENCIES = ("ttft", "tpot", "e2e")
 
 _ROUNDING = 1e-9
-_NAMES = merged([engine.metrics.histograms for engine in ENGINES.values()])
+_METRICS = [engine.metrics for engine in ENGINES.values()]
+_NAMES = merged([each.histograms for each in _METRICS])
 _TALLY_FORMAT = b"\x01"
 
 Bucket = tuple[float, float]  # Above the first bound, and at most the second.
 FAILED: Bucket = (math.inf, math.inf)  # Late by any limit, and part of no latency figure.
-LATENCY_NAMES = MetricNames(histograms={metric: _NAMES[metric] for metric in LATENCIES})  # Of any engine.
+UNKNOWN: Bucket = (0.0, math.inf)  # It succeeded, and this figure of it could not be measured.
+LATENCY_NAMES = MetricNames(  # Of any engine.
+    histograms={metric: _NAMES[metric] for metric in LATENCIES},
+    gauges=merged([each.gauges for each in _METRICS]),
+    outcomes=merged([each.outcomes for each in _METRICS]),
+)
 
 
 class Lateness(NamedTuple):
@@ -62,7 +69,8 @@ class Histogram(msgspec.Struct, frozen=True):
 
     @property
     def mean(self) -> float | None:
-        return self.total / self.succeeded if self.succeeded else None
+        measured = self.succeeded - self.counts.get(UNKNOWN, 0)
+        return self.total / measured if measured else None
 
     def lateness(self, limit: float) -> Lateness:
         surely = sum(n for (low, _), n in self.counts.items() if low >= limit - _ROUNDING)
@@ -77,10 +85,21 @@ class Histogram(msgspec.Struct, frozen=True):
         low, high = self._ranked(0, rank), self._ranked(1, rank)
         return Bounds(low, high if high < math.inf else None)
 
-    def without(self, most: float) -> "Histogram":
-        """Less one request that took `most` or a little under."""
-        bucket = max((each for each in self.counts if each[0] < max(most, _ROUNDING)), default=None)
-        return self - Histogram({bucket: 1}, min(most, bucket[1])) if bucket else self
+    def without(self, at_most: Iterable[float]) -> "Histogram":
+        """Less one request for each value: the slowest that took no longer, or a failure for infinity."""
+        values = sorted(max(each, _ROUNDING) for each in at_most)
+        left = values[: bisect_left(values, math.inf)]
+        taken, total = {FAILED: len(values) - len(left)}, 0.0
+        for low, high in sorted(self.counts.keys() - {FAILED}, reverse=True):
+            taken[low, high] = min(self.counts[low, high], len(left) - bisect_right(left, low))
+            total += sum(min(left.pop(), high) for _ in range(taken[low, high]))
+        return self - Histogram(taken, total)
+
+    def without_quickest(self, count: int) -> "Histogram":
+        taken: dict[Bucket, int] = {}
+        for bucket in sorted(self.counts):
+            taken[bucket] = min(self.counts[bucket], count - sum(taken.values()))
+        return self - Histogram(taken)
 
     def _ranked(self, end: int, rank: int) -> float:
         for bound, count in sorted((bucket[end], count) for bucket, count in self.counts.items()):
@@ -100,6 +119,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     waiting_s: float = 0.0  # In which any request waited in the queue.
     exact: int = 0  # Requests that came with a record of their own,
     good: int = 0  # and those of them that were good.
+    rejected: int = 0  # As the caller's own error, by a server's metrics. They are in no histogram.
 
     def __add__(self, other: "Tally") -> "Tally":
         histograms = self.histograms | {key: self[key] + histogram for key, histogram in other.histograms.items()}
@@ -117,6 +137,10 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
         return self["e2e"].count
 
     @property
+    def failed(self) -> int:
+        return self["e2e"].counts.get(FAILED, 0)
+
+    @property
     def rate_rps(self) -> float | None:
         """Of requests that ended."""
         return self.requests / self.seen_s if self.seen_s > 0 else None
@@ -125,6 +149,11 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     def demand_rps(self) -> float | None:
         """Of requests that arrived, which an overloaded server's own rate understates."""
         return max(self.requests + self.backlog_growth, 0) / self.seen_s if self.seen_s > 0 else None
+
+    def without(self, at_most: Mapping[str, Iterable[float]]) -> "Tally":
+        """Less the requests that added those values to each histogram, at most."""
+        histograms = {key: each.without(at_most.get(key, ())) for key, each in self.histograms.items()}
+        return msgspec.structs.replace(self, histograms=histograms)
 
     def encode(self) -> bytes:
         """In columns, which compress well, since most bounds occur in several."""

@@ -1,6 +1,7 @@
 """Reads the samples that matter from a /metrics page or from Prometheus's answer, and groups them into series."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -8,13 +9,13 @@ from itertools import pairwise
 import msgspec
 from prometheus_client.samples import Sample
 
-from benchmarks.engines.base import MetricNames
+from benchmarks.engines.base import MetricNames, Names
 from benchmarks.errors import CannotMeasure
-from benchmarks.prometheus import parse_number, samples_named
+from benchmarks.prometheus import check_sample_count, parse_number, per_engine, samples_named
 
 _STARTED = "process_start_time_seconds"
 _PARTS = ("_bucket", "_sum", "_created")
-_MOST_SAMPLES = 100_000
+_MATCHER = re.compile(r'(\w+)=~"([^"]*)"')
 _LARGEST_COUNT = 2**53
 
 
@@ -63,6 +64,7 @@ def samples_in_reply(body: bytes) -> list[Sample]:
         raise CannotMeasure("Its answer is not Prometheus's. Give the URL that /api/v1/query is under.") from None
     if reply.status != "success" or reply.data is None:
         raise CannotMeasure(f"It refused the query: {reply.error[:200]}")
+    check_sample_count(len(reply.data.result))
     return _finite([point.sample() for point in reply.data.result])
 
 
@@ -86,19 +88,37 @@ def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") 
 
 
 def find_gauges(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, float]:
-    by_name = _by_name(samples, model)
-    found = {key: next(filter(None, (by_name[name] for name in each)), []) for key, each in names.gauges.items()}
+    found = _selected(_by_name(samples, model), names.gauges)
     return {key: sum(each.value for each in lines) for key, lines in found.items() if lines}
+
+
+def find_counts(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, dict[str, float]]:
+    """Each instance's gauges and outcomes."""
+    counts: dict[str, dict[str, float]] = {}
+    for key, lines in _selected(_by_name(samples, model), {**names.gauges, **names.outcomes}).items():
+        for each in lines:
+            own = counts.setdefault(_instance(each.labels), {})
+            own[key] = own.get(key, 0) + each.value
+    return counts
+
+
+def _selected(by_name: Mapping[str, list[Sample]], table: Names) -> dict[str, list[Sample]]:
+    """By the first of each quantity's selectors that finds any."""
+
+    def select(selector: str) -> list[Sample]:
+        named, matchers = by_name[selector.partition("{")[0]], _MATCHER.findall(selector)
+        return per_engine([each for each in named if all(re.fullmatch(v, each.labels.get(k, "")) for k, v in matchers)])
+
+    return {key: next(filter(None, map(select, selectors)), []) for key, selectors in table.items()}
 
 
 def _sample_names(names: MetricNames) -> list[str]:
     histograms = (name + part for each in names.histograms.values() for name in each for part in _PARTS)
-    return [*histograms, *(name for each in names.gauges.values() for name in each), _STARTED]
+    others = (name.partition("{")[0] for each in (*names.gauges.values(), *names.outcomes.values()) for name in each)
+    return [*histograms, *dict.fromkeys(others), _STARTED]
 
 
 def _finite(samples: Sequence[Sample]) -> list[Sample]:
-    if len(samples) > _MOST_SAMPLES:
-        raise CannotMeasure(f"It gave {len(samples):,} samples, and the limit is {_MOST_SAMPLES:,}. Narrow the labels.")
     return [sample for sample in samples if 0 <= sample.value < _LARGEST_COUNT]
 
 

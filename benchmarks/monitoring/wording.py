@@ -34,6 +34,11 @@ def format_latency(bounds: Sequence[Any] | None) -> str:
     return f"{format_seconds(low)} to {format_seconds(high)}" if low else f"up to {format_seconds(high)}"
 
 
+def format_failures(count: int | None) -> str:
+    """The end of a sentence about latency, whose percentiles leave failures out."""
+    return f"; {count:,} failed or lost their caller, which counts as late" if count else ""
+
+
 def format_shares(bounds: Sequence[float] | None, digits: int = 2) -> str:
     return _outward(bounds and [100 * each for each in bounds], digits, "%")
 

@@ -13,8 +13,9 @@ import httpx
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import merged
 from benchmarks.engines.catalog import ENGINES
+from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import ask, control_client, in_background
-from benchmarks.prometheus import samples_named
+from benchmarks.prometheus import Sample, per_engine, samples_named
 
 _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
@@ -32,16 +33,29 @@ _STEADY_S = 1.5  # A count that has not fallen for this long is someone else's t
 
 def parse_metrics(text: str, model: str = "") -> dict[str, float]:
     """What the server does not export is absent."""
-    series: dict[str, list[tuple[str, float]]] = {}
-    for sample in samples_named(text, chain.from_iterable(_NAMES.values())):
-        if math.isfinite(sample.value):
-            series.setdefault(sample.name, []).append((sample.labels.get("model_name", ""), sample.value))
-    quantities = {}
+    series: dict[str, list[Sample]] = {}
+    with contextlib.suppress(CannotMeasure):  # A page that is too large.
+        for sample in samples_named(text, chain.from_iterable(_NAMES.values())):
+            if math.isfinite(sample.value):
+                series.setdefault(sample.name, []).append(sample)
+    quantities, engines = {}, {}
     for quantity, names in _NAMES.items():
         if found := next((series[name] for name in names if name in series), None):
-            values = [value for label, value in found if label == model] or [value for _, value in found]
+            engines[quantity] = per_engine(
+                [each for each in found if each.labels.get("model_name", "") == model] or found
+            )
+            values = [each.value for each in engines[quantity]]
             quantities[quantity] = sum(values) / (len(values) if quantity in _SHARES else 1)
+    if len(engines.get("running", ())) > 1:  # Data-parallel engines each have their own batch limit and cache.
+        limited = {"kv_usage"} if _share_a_batch(series) else {"kv_usage", "running"}
+        quantities |= {f"engine_{key}": max(each.value for each in engines[key]) for key in limited & engines.keys()}
     return quantities
+
+
+def _share_a_batch(series: dict[str, list[Sample]]) -> bool:
+    """With data-parallel attention, SGLang's engines are the ranks of one group, and divide its limit among them."""
+    running = chain.from_iterable(series.get(name, ()) for name in _NAMES["running"])
+    return len(per_engine([each for each in running if each.labels.get("tp_rank", "0") == "0"])) == 1
 
 
 class MetricsSampler:

@@ -19,8 +19,16 @@ from benchmarks.monitoring.compliance import (
     is_above,
     is_burning,
 )
+from benchmarks.monitoring.histograms import FAILED
 from benchmarks.monitoring.rules import next_alarm
-from benchmarks.monitoring.wording import format_burn, format_latency, format_seconds, format_shares, format_window
+from benchmarks.monitoring.wording import (
+    format_burn,
+    format_failures,
+    format_latency,
+    format_seconds,
+    format_shares,
+    format_window,
+)
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED
 from benchmarks.slo import Objective
 from console.alerts import services as alerts
@@ -85,9 +93,10 @@ def judge_unread(now_s: float) -> None:
 def _state(status: Status, now_s: float) -> State:
     if status.monitor.is_stopped:
         return State.STOPPED
-    if status.remembered.own_load:
+    memory, is_read = status.remembered, status.read_s and now_s - status.read_s <= silence_s() / 2
+    if memory.own_load and (is_read or memory.own_restart):
         return State.OWN_LOAD
-    return State.WATCHING if status.read_s and now_s - status.read_s <= silence_s() / 2 else State.NO_DATA
+    return State.WATCHING if is_read else State.NO_DATA
 
 
 def _is_simulated(status: Status) -> bool:
@@ -103,7 +112,8 @@ def _update_alarms(status: Status, conditions: Iterable[Condition], now_s: float
         alarm = before.get(each.name)
         if now_s - status.judged_s > silence_s():  # Nobody knows whether it held meanwhile.
             alarm = next_alarm(alarm, None, **waits)
-        if not (alarm := next_alarm(alarm, each.holds, **waits)):
+        is_paused = each.holds is None and status.remembered.own_load  # Or regular jobs would outlast any wait.
+        if not (alarm := next_alarm(alarm, each.holds, **waits) or (alarm if is_paused else None)):
             continue
         after[each.name] = alarm
         if alarm.is_firing:
@@ -135,17 +145,19 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
         yield ticket._replace(holds=None) if page.holds and ticket.holds else ticket  # One of them is news enough.
     for rule in monitor.plain_rules:
         objective, window, over = rule.objective, windows[rule.over_s], format_window(rule.over_s)
-        value = format_latency(window.tally[histogram_key(objective)].percentile(objective.percentile))
+        histogram = window.tally[histogram_key(objective)]
+        value, failed = format_latency(histogram.percentile(objective.percentile)), histogram.counts.get(FAILED)
         title = f"{objective.label} is above {format_seconds(objective.limit_s)}"
-        detail = f"It was {value} over the last {over}.{stages}"
+        detail = f"It was {value} over the last {over}{format_failures(failed)}.{stages}"
         clear_s = max(rule.for_s, 2 * settings.MONITOR_INTERVAL_S)
         holds = is_above(window, objective)
         yield Condition(str(rule), "latency", rule.severity, holds, title, detail, rule.for_s, clear_s)
     recent = windows[NOW_S]
     was_seen = recent.coverage >= COVERAGE_TO_PASS and recent.span_s >= NOW_S
-    is_stuck = not recent.tally.requests and recent.tally.waiting_s >= COVERAGE_TO_PASS * NOW_S
+    finished = recent.tally["e2e"].succeeded
+    is_stuck = not finished and recent.tally.waiting_s >= COVERAGE_TO_PASS * NOW_S
     detail = "Requests are waiting and none has finished for 5 minutes, so no latency shows it."
-    holds = is_stuck if was_seen or recent.tally.requests else None
+    holds = is_stuck if was_seen or finished else None
     yield Condition("stalled", "stalled", "page", holds, "no request finishes", detail, 0, 0)
     if monitor.composite:
         yield _composite(status, windows, now, stages)
@@ -160,7 +172,7 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
 def _of_availability(status: Status, now_s: float) -> Iterator[Condition]:
     patience_s, memory = silence_s(), status.remembered
     is_silent = now_s - (status.read_s or status.began_s) > patience_s / 2
-    holds = None if is_silent and (memory.own_load or memory.own_restart) else is_silent
+    holds = None if is_silent and memory.own_restart else is_silent
     yield Condition("no data", "no_data", "page", holds, "no data", status.problem, patience_s / 2, patience_s / 4)
     holds, title = None if is_silent else bool(status.problem), "part of its data is missing"
     yield Condition("part", "no_data", "ticket", holds, title, status.problem, patience_s, patience_s)
@@ -175,8 +187,10 @@ def _burn(objective: Objective, severity: str, windows: Windows, stages: str) ->
     holds = True if any(findings) else None if None in findings else False
     burn = burns[findings.index(holds)]
     rates = (f"{format_burn(burn_rate(windows[s].tally, objective))} over {format_window(s)}" for s in burn[1:3])
+    failed = format_failures(windows[burn.long_s].tally[histogram_key(objective)].counts.get(FAILED))
+    limit = burn.late_share(objective) / objective.allowed_share
     title = f"it is spending its error budget for {objective} too fast"
-    detail = f"The burn rate is {' and '.join(rates)}; the limit is {burn.rate:g}×.{stages}"
+    detail = f"The burn rate is {' and '.join(rates)}; the limit is {limit:.3g}×{failed}.{stages}"
     return Condition(f"{objective} {severity}", "burn_rate", severity, holds, title, detail, 0, silence_s())
 
 

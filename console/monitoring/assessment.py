@@ -7,7 +7,7 @@ from benchmarks.monitoring import compliance
 from benchmarks.monitoring.compliance import BURN_WINDOWS_S, NOW_S, PERIOD_S
 from benchmarks.monitoring.composite import compose
 from benchmarks.monitoring.drift import Tuning, find_drifts, replicas_needed
-from benchmarks.monitoring.histograms import FAILED, SERVER_STAGES, Tally, Window
+from benchmarks.monitoring.histograms import SERVER_STAGES, Tally, Window
 from benchmarks.monitoring.stages import Stage, serial_steps
 from benchmarks.monitoring.wording import format_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
@@ -57,7 +57,8 @@ def assess_now(monitor: Monitor, windows: Windows, tuning: Tuning | None, *, rep
         "span_s": window.span_s,
         "coverage": window.coverage,
         "requests": tally.requests,
-        "failed": tally["e2e"].counts.get(FAILED, 0) if tally.exact else None,
+        "failed": tally.failed if tally.exact or tally.failed else None,
+        "rejected": tally.rejected or None,
         "metric": metric,
         "p99_s": tally[metric].percentile(99),
         "rate_rps": tally.rate_rps,

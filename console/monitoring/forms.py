@@ -37,7 +37,7 @@ class MonitorForm(SectionedForm):
     probe = forms.BooleanField(
         label="Send a probe",
         required=False,
-        help_text="One request for one token each minute. It notices failures, which the server's metrics leave out.",
+        help_text="One request for one token each minute. It notices a server that fails while nobody uses it.",
     )
     prometheus_url = forms.CharField(label="URL", required=False, help_text="As the source, or for outside stages.")
     selector = forms.CharField(label="The server's labels", required=False, help_text='Such as job="chat".')
@@ -57,6 +57,8 @@ class MonitorForm(SectionedForm):
     composite = forms.CharField(
         label="Composite SLO", required=False, help_text="For the server and its outside stages: e2e:p99<=3s"
     )
+
+    is_edit = True  # Even with no monitor yet: someone else may make one while the page is open.
 
     def __init__(self, data: QueryDict | None, *, target: Target) -> None:
         initial: dict[str, Any] = {"slo": _USUAL_SLO}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate, pairwise
+from itertools import accumulate, dropwhile, pairwise
 
 from django.conf import settings
 
@@ -11,7 +11,7 @@ from benchmarks.monitoring.compliance import NOW_S, late_share, lateness
 from benchmarks.monitoring.histograms import Lateness, Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
-from benchmarks.units import DAY_S, HOUR_S, format_span
+from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_span
 from console.monitoring.assessment import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor
@@ -19,6 +19,8 @@ from console.targets.models import Setting
 
 _LOOKS_BACK_S = 3 * DAY_S
 _NOTABLE_RATIO = 1.25
+_STEADY_SHARE = 0.1
+_MOST_RESTARTS = 3
 _NOTABLE_SHARE_OF_LIMIT = 0.05
 _RECENT_CHANGE_S = 6 * HOUR_S
 _FEWEST_TO_COMPARE = 10
@@ -50,8 +52,9 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
         return None
     objective, place = found
     since_s = slices[place].start_s
-    hour_before = next(each for each in slices if each.end_s > since_s - HOUR_S)
-    before, after = slices[place].before - hour_before.before, slices[-1].after - slices[place].before
+    earlier = list(dropwhile(lambda each: each.end_s <= since_s - HOUR_S or not each.tally.requests, slices[:place]))
+    before, after = _last(earlier, HOUR_S), slices[-1].after - slices[place].before
+    arrivals_rps = _arrivals_rps(before, after, _last(earlier, MINUTE_S), _last(slices[place:], MINUTE_S))
     can_compare = before.requests >= _FEWEST_TO_COMPARE
     was = f", against {format_shares(late_share(before, objective))} before" if can_compare else ""
     restarts = [each.end_s for each in slices if each.has_restart and each.end_s > since_s - HOUR_S]
@@ -61,8 +64,7 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
         + ("" if can_compare else ", or earlier: little was seen before"),
         lateness=f"{format_shares(late_share(after, objective))} of requests were late by {objective} since{was}.",
         stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
-        traffic=(_shifts(before, after) if can_compare else [])
-        + [f"The server restarted at about {moment(at_s):%H:%M} UTC." for at_s in restarts[-3:]],
+        traffic=(_shifts(before, after, arrivals_rps) if can_compare else []) + _restarts(restarts),
         changes=_changes(monitor, since_s, slices[place].end_s),
     )
 
@@ -119,9 +121,28 @@ def _longest(monitor: Monitor, tally: Tally) -> str:
     return f"{name} takes longest, with a mean of {format_seconds(mean_s)}." if mean_s else ""
 
 
-def _shifts(before: Tally, after: Tally) -> list[str]:
+def _last(slices: list[Slice], length_s: float) -> Tally:
+    first = next((each for each in slices if each.end_s > slices[-1].end_s - length_s), None)
+    return slices[-1].after - first.before if first else Tally()
+
+
+def _arrivals_rps(before: Tally, after: Tally, just_before: Tally, latest: Tally) -> tuple[float, float]:
+    """Then and now, by the longer means, unless the rate has gone the other way since just before it began."""
+    then, now, near_then, near_now = (each.demand_rps or 0 for each in (before, after, just_before, latest))
+    has_turned = (now - then) * (near_now - near_then) < 0 and abs(near_now - near_then) > _STEADY_SHARE * near_then
+    return (near_then, near_now) if has_turned else (then, now)
+
+
+def _restarts(times_s: list[float]) -> list[str]:
+    if len(times_s) > _MOST_RESTARTS:
+        first, last = moment(times_s[0]), moment(times_s[-1])
+        return [f"The server restarted {len(times_s)} times, from about {first:%H:%M} to {last:%H:%M} UTC."]
+    return [f"The server restarted at about {moment(at_s):%H:%M} UTC." for at_s in times_s]
+
+
+def _shifts(before: Tally, after: Tally, arrivals_rps: tuple[float, float]) -> list[str]:
     figures = (
-        ("Arrivals", before.demand_rps, after.demand_rps, "{:,.1f} req/s"),
+        ("Arrivals", *arrivals_rps, "{:,.1f} req/s"),
         ("Mean prompts", before["prompt_tokens"].mean, after["prompt_tokens"].mean, "{:,.0f} tokens"),
         ("Mean replies", before["output_tokens"].mean, after["output_tokens"].mean, "{:,.0f} tokens"),
     )
@@ -134,8 +155,8 @@ def _shifts(before: Tally, after: Tally) -> list[str]:
 
 def _changes(monitor: Monitor, since_s: float, until_s: float) -> list[Change]:
     """Those since it began, which was between those two times, and the last one before."""
-    history, changes = list(monitor.target.history.all()[:6]), []
-    for setting, earlier in pairwise(history):
+    history, changes = monitor.target.history.all(), []
+    for setting, earlier in pairwise(history[: history.filter(since__gt=moment(since_s)).count() + 2]):
         lead_s = since_s - setting.since.timestamp()
         when = f"{format_span(round(abs(lead_s)))} {'before' if lead_s > 0 else 'after'} it began"
         if since_s - until_s <= lead_s < 1:

@@ -32,10 +32,17 @@ class Memory(msgspec.Struct, kw_only=True):
     bounds: dict[str, tuple[float, ...]] = {}  # Of each latency's buckets.
 
     # Of what tailtuner itself is doing to it.
-    own_load: bool = False
+    own_load: bool = False  # Its time is being left out.
     own_restart: bool = False
+    restarter: str = ""  # The job that was last taken to have it down, until it is seen up.
     runs: list[int] = []  # That were loading it, or about to.
     newest_run: int | None = None  # That has been looked at.
+    loaded_s: float = 0.0  # When a job last loaded it,
+    spell_s: float = 0.0  # and when the first of the jobs did that led up to that one.
+    excused: list[str] = []  # The jobs whose time is left out.
+    held: bytes = b""  # A Tally of requests that may turn out to be ours.
+    chunks: list[list[int]] = []  # Of our records, by reading, that are not yet taken out of those.
+    newest_chunk: int = 0
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "Memory":

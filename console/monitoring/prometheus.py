@@ -32,7 +32,7 @@ PATH = "/metrics"
 _HELP = {
     "target_has_data": "1 while the target's real traffic is being seen.",
     "target_under_own_load": "1 while tailtuner loads the target, which leaves its traffic out.",
-    "target_restarting": "1 while the target is silent because a study or a rollout is restarting it.",
+    "target_restarting": "1 while the target is silent because a job of tailtuner's is restarting it.",
     "target_verdict": "1 for the verdict on its recent traffic.",
     "target_p99_seconds": "The bounds of the bucket that holds the 99th percentile.",
     "target_goodput_rps": "Good requests a second.",
@@ -149,13 +149,16 @@ def bounds_of(monitor: Monitor) -> dict[str, list[float]]:
 
 
 def _watched(monitor: Monitor) -> Watched:
-    target, names, bounds = monitor.target, metric_names(monitor.target.engine).histograms, bounds_of(monitor)
+    target, names, bounds = monitor.target, metric_names(monitor.target.engine), bounds_of(monitor)
     address = urlsplit(monitor.server_url)
     instance = address.netloc + ("" if address.port or not address.netloc else f":{_DEFAULT_PORTS[address.scheme]}")
     if not (monitor.selector or instance or target.serve_at):
         raise BadInput(f"{target} has no address yet, so its series cannot be named. Give its monitor their labels.")
-    histograms = {key: Exposed(names[key][0], each) for key, each in bounds.items() if key in names}
+    histograms = {
+        key: Exposed(names.histograms[key][0], each) for key, each in bounds.items() if key in names.histograms
+    }
     if "e2e" not in histograms:
         raise BadInput(f"The metrics of {target.engine} have no histogram of latency, so {target} has no rules.")
     selector = monitor.selector or f"instance={json.dumps(instance or target.serve_at)}"
-    return Watched(target.pk, target.name, selector, monitor.slo, monitor.plain_rules, histograms)
+    counts = {**names.gauges, **names.outcomes}
+    return Watched(target.pk, target.name, selector, monitor.slo, monitor.plain_rules, histograms, counts)

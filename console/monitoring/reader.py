@@ -16,6 +16,7 @@ from django.db import connection
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import TailtunerError
+from benchmarks.monitoring.counters import BRIDGED_INTERVALS
 from benchmarks.monitoring.histograms import metric_names
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
@@ -114,4 +115,5 @@ def _plan_poll(status: Status, now_s: float) -> PollPlan:
         model=target.model,
         stages=monitor.outside_stages,
         probes=monitor.probe and is_probe_due and not memory.own_load,
+        is_first=now_s - (status.read_s or 0) > BRIDGED_INTERVALS * settings.MONITOR_INTERVAL_S,
     )

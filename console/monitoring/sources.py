@@ -2,23 +2,23 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from urllib.parse import urlencode
 
-import httpx
 import msgspec
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
-from benchmarks.http_client import ask, control_client, optional_json
+from benchmarks.http_client import ask_api
 from benchmarks.monitoring.counters import Footprint, Reading
-from benchmarks.monitoring.samples import Series, find_gauges, find_series, query_for, samples_in_reply, samples_on_page
+from benchmarks.monitoring.samples import Series, find_series, query_for, samples_in_reply
+from benchmarks.monitoring.scraping import fetch, read_samples, scrape
 from benchmarks.monitoring.stages import Stage
 from benchmarks.prometheus import Sample
-from benchmarks.server_info import error_text
+from benchmarks.servers.discovery import served_model
 
 PROBE_TIMEOUT_S = 10.0
-_EMULATORS_MARK = " Simulated.\n"  # Its help text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class PollPlan:
     model: str
     stages: list[Stage]
     probes: bool
+    is_first: bool  # No reading so far can be continued.
 
 
 @dataclass(kw_only=True)
@@ -40,7 +41,6 @@ class Poll:
     at_s: float = 0.0
     reading: Reading | None = None
     problems: list[str] = field(default_factory=list)
-    simulated: bool = False
     probe: Footprint | None = None
     probe_problem: str = ""
 
@@ -63,31 +63,27 @@ def run_poll(plan: PollPlan) -> Poll:
         except CannotMeasure as error:
             poll.probe_problem = str(error)
     try:
-        origin, samples = _samples(plan, poll)
-        series = find_series(samples, plan.names, plan.model)
-        if plan.source != "gateway" and not any(each.key == "e2e" for each in series.values()):
+        reading = _read(plan)
+        if plan.source != "gateway" and not any(each.key == "e2e" for each in reading.series.values()):
             remedy = "Check the labels." if plan.source == "prometheus" else "Check that its metrics are on."
-            raise CannotMeasure(f"There is no histogram of request latency at {origin}. {remedy}")
+            raise CannotMeasure(f"There is no histogram of request latency at {reading.origin}. {remedy}")
         poll.at_s = time.time()
-        gauges = find_gauges(samples, plan.names, plan.model)
-        poll.reading = Reading(origin, series | _outside_series(plan, poll), gauges)
+        poll.reading = reading._replace(series=reading.series | _outside_series(plan, poll))
     except CannotMeasure as error:
         poll.at_s = time.time()
         poll.problems.append(str(error))
     return poll
 
 
-def _samples(plan: PollPlan, poll: Poll) -> tuple[str, list[Sample]]:
+def _read(plan: PollPlan) -> Reading:
     if plan.source == "gateway":
-        return "the gateway", []
+        return Reading("the gateway", {}, {})
     if plan.source == "prometheus" and plan.prometheus:
-        origin = f"{plan.prometheus.url} for {{{plan.selector}}}"
-        return origin, _query(plan.prometheus, query_for(plan.names, plan.selector))
+        samples = _query(plan.prometheus, query_for(plan.names, plan.selector))
+        return read_samples(samples, plan.names, plan.model, origin=f"{plan.prometheus.url} for {{{plan.selector}}}")
     if not plan.server:
         raise CannotMeasure("Its server is not running. A rollout starts it.")
-    text = _fetch(plan.server, "/metrics").decode(errors="replace")
-    poll.simulated = _EMULATORS_MARK in text
-    return f"{plan.server.url}/metrics", samples_on_page(text, plan.names)
+    return scrape(plan.server, plan.names, plan.model, is_first=plan.is_first)
 
 
 def _outside_series(plan: PollPlan, poll: Poll) -> dict[str, Series]:
@@ -106,7 +102,7 @@ def _outside_series(plan: PollPlan, poll: Poll) -> dict[str, Series]:
 
 
 def _query(prometheus: Endpoint, query: str) -> list[Sample]:
-    body = _fetch(prometheus, "/api/v1/query?" + urlencode({"query": query}))
+    body = fetch(prometheus, "/api/v1/query?" + urlencode({"query": query}))
     try:
         return samples_in_reply(body)
     except CannotMeasure as error:
@@ -114,11 +110,10 @@ def _query(prometheus: Endpoint, query: str) -> list[Sample]:
 
 
 def _probe(server: Endpoint, model: str) -> Footprint:
-    request = {"model": model or _first_model(server), "prompt": "Hello", "max_tokens": 1}
-    with control_client(server) as client:
-        began_s = time.monotonic()
-        body = _answer(client, server, "/v1/completions", request, timeout_s=PROBE_TIMEOUT_S)
-        took_s = time.monotonic() - began_s
+    request = {"model": model or served_model(server, "", ""), "prompt": "Hello", "max_tokens": 1}
+    began_s = time.monotonic()
+    body = fetch(server, "/completions", partial(ask_api, body=request, timeout_s=PROBE_TIMEOUT_S))
+    took_s = time.monotonic() - began_s
     try:
         completion = msgspec.json.decode(body, type=_Completion)
     except ValueError:
@@ -127,27 +122,3 @@ def _probe(server: Endpoint, model: str) -> Footprint:
         raise CannotMeasure(f"{server.url} answered the probe with no completion.")
     lengths = {"prompt_tokens": (completion.usage or _Usage()).prompt_tokens, "output_tokens": 1}
     return {"e2e": took_s, "ttft": took_s, "prefill": took_s, "queue": 0, "decode": 0, "tpot": 0, **lengths}
-
-
-def _first_model(server: Endpoint) -> str:
-    with control_client(server) as client:
-        match optional_json(client, "/v1/models"):
-            case {"data": [{"id": str(model)}, *_]}:
-                return model
-    raise CannotMeasure(f"{server.url} listed no model.")
-
-
-def _fetch(endpoint: Endpoint, path: str) -> bytes:
-    with control_client(endpoint) as client:
-        return _answer(client, endpoint, path)
-
-
-def _answer(client: httpx.Client, endpoint: Endpoint, path: str, body: object = None, **options: float) -> bytes:
-    where = endpoint.url + path.partition("?")[0]
-    try:
-        answer = ask(client, path, body, **options)
-    except httpx.HTTPError as error:
-        raise CannotMeasure(endpoint.redact(f"{where} did not answer: {error or type(error).__name__}.")) from None
-    if answer.status != 200:
-        raise CannotMeasure(endpoint.redact(f"{where} answered {answer.status}: {error_text(answer.body)}"))
-    return answer.body

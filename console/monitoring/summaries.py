@@ -7,7 +7,7 @@ from django.conf import settings
 
 from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
 from benchmarks.monitoring.export import next_bound
-from benchmarks.monitoring.wording import format_latency, format_rates, format_seconds
+from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.slo import METRIC_LABELS
@@ -55,7 +55,8 @@ def headline(assessment: dict[str, Any]) -> str:
     if not now["requests"]:
         return f"{opening}: no request was seen {span}"
     p99 = f"p99 {METRIC_LABELS[now['metric']]} {format_latency(now['p99_s'])}"
-    return f"{opening}: {p99}, goodput {format_rates(now['goodput_rps'])}, {now['requests']:,} requests {span}"
+    requests = f"{now['requests']:,} requests {span}{format_failures(now['failed'])}"
+    return f"{opening}: {p99}, goodput {format_rates(now['goodput_rps'])}, {requests}"
 
 
 def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
@@ -65,6 +66,13 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
         said.append(f"Only {format_share(now['coverage'])} of that time was seen. To pass takes 80%.")
     if monitor.source == Source.GATEWAY:
         return said
+    if now and now.get("rejected"):
+        said.append(f"The server rejected {now['rejected']:,} more as their callers' errors (4xx), which do not count.")
+    if now and now["replicas"] > 1 and monitor.source == Source.SCRAPE:
+        said.append(
+            f"At least {now['replicas']} replicas answer this URL, and each reading sees one of them. "
+            "To see them all, use a Prometheus that reads each."
+        )
     bounds = bounds_of(monitor)
     limits = {(each.metric, each.limit_s) for each in monitor.watched}
     for metric, limit_s in sorted(each for each in limits if each[0] in bounds):
@@ -80,8 +88,10 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
                 f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. Requests in it may be late "
                 f"or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
             )
-    blind = "The server's metrics leave out requests that it refused or never got, and time spent before it."
-    return [*said, blind + ("" if monitor.probe else " A probe would notice a server that refuses everything.")]
+    if now and now["failed"]:
+        said.append("The server does not say how long a caller waited before it left. A gateway's records do.")
+    blind = "The server's metrics leave out requests that it never got, and time spent before it."
+    return [*said, blind + ("" if monitor.probe else " A probe would notice a server that nobody can reach.")]
 
 
 def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]:
@@ -105,6 +115,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
             for objective in monitor.slo
         ],
         "stages": [{"name": stage.name, "means_s": [each[stage.key].mean for each in tallies]} for stage in stages],
+        "arrivals_rps": [each.demand_rps for each in tallies],
         "rates_rps": [each.rate_rps for each in tallies],
         "goodputs_rps": [goodput_rps(each, monitor.slo) for each in tallies],
         "prompt_tokens": [each["prompt_tokens"].mean for each in tallies],

@@ -89,7 +89,11 @@ function trafficCharts(data) {
   };
   const stages = () => ({ traces: data.stages.map(stageBars), layout: layout(data, "ms", { barmode: "stack" }) });
   const rates = () => ({
-    traces: [steps(data, "Finished", data.rates_rps, 1), steps(data, "Surely good", data.goodputs_rps.map((each) => each && each[0]), 4, "dot")],
+    traces: [
+      steps(data, "Ended", data.rates_rps, 1),
+      steps(data, "Arrived", data.arrivals_rps, 2, "dash"),
+      steps(data, "Surely good", data.goodputs_rps.map((each) => each && each[0]), 4, "dot"),
+    ],
     layout: layout(data, "req/s"),
   });
   const lengths = () => ({

@@ -39,6 +39,37 @@ def test_the_page_says_since_when_which_stage_what_changed_and_how_to_undo_it(op
         assert operator_client.get(watch.monitor.get_absolute_url(), {"range": each}).context["charts"]["spans"]
 
 
+def test_what_changed_keeps_the_cause_however_many_changes_follow(operator_client):
+    target = Target.objects.create(name="chat", command={"argv": ["vllm", "serve", "m"]}, knobs={"max_num_seqs": 64})
+    Server.objects.create(target=target, url="http://127.0.0.1:9")
+    watch = Watch(target, ago_s=600)
+    target.history.update(since=moment(watch.now_s - 9000))
+    watch.traffic(300, fast=100, step_s=60)
+    for number, after_s in enumerate([-40, *range(100, 240, 20)]):
+        Setting.objects.create(target=target, knobs={"max_num_seqs": 2 + number}, since=moment(watch.now_s + after_s))
+    watch.traffic(300, slow=100, step_s=60)
+    changes = operator_client.get(watch.monitor.get_absolute_url()).context["incident"].changes
+    assert (len(changes), changes[-1].what, changes[-1].when) == (8, "max_num_seqs 64 → 2", "40 s before it began")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "late", "said"),
+    [
+        ([0] * 8 + [120] * 2, 60, "2.0 req/s to 1.0"),
+        ([6] * 8 + [120] * 2, 60, "2.0 req/s to 1.0"),
+        ([30] * 8 + [120] * 2, 120, "0.8 req/s to 2.0"),
+    ],
+)
+def test_arrivals_are_said_to_move_the_way_that_the_chart_shows(operator_client, target, earlier, late, said):
+    watch = Watch(target, ago_s=900)
+    for count in earlier:
+        watch.traffic(60, fast=count, step_s=60)
+    watch.traffic(300, slow=late, step_s=60)
+    context = operator_client.get(watch.monitor.get_absolute_url()).context
+    assert context["incident"].traffic == [f"Arrivals went from {said} req/s."]
+    assert context["charts"]["arrivals_rps"][-1] == pytest.approx(late / 60)
+
+
 def test_figures_that_nobody_has_renewed_are_not_shown_as_the_present(operator_client):
     watch = watched("chat", ago_s=3000, fast=500)
     assert watch.assessment["now"]["verdict"] == "met"

@@ -15,6 +15,7 @@ from console.monitoring.history import windows_of
 from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
 from console.monitoring.services import monitor_of, save_monitor, settings_of
+from console.monitoring.summaries import caveats, headline
 from console.retention.services import expire
 from console.rollouts.selectors import why_frozen
 from console.rollouts.services import start_rollout
@@ -43,6 +44,46 @@ def test_a_fast_burn_pages_once_and_resolves_once(target):
     assert watch.alerts == [("burn_rate", "page", False)]
     spent = 1000 / 10_500 / 0.01 * (HOUR_S + 600 + 35 * 60) / PERIOD_S
     assert watch.assessment["period"]["budget_left"] == pytest.approx([1 - spent] * 2)
+
+
+@pytest.mark.parametrize(
+    ("percentile", "fast", "slow", "pages"),
+    [
+        (90, 4, 86, True),
+        (50, 4, 86, True),
+        (95, 45, 45, True),
+        (90, 75, 15, False),
+        (50, 42, 48, False),
+        (50, 0, 1, False),
+    ],
+)
+def test_a_low_percentile_pages_when_it_is_far_from_met(target, percentile, fast, slow, pages):
+    watch = Watch(target, ago_s=HOUR_S, slo=[f"e2e:p{percentile}<=2s"])
+    watch.traffic(360, fast=fast, slow=slow, step_s=60)
+    assert watch.alerts == [("burn_rate", "page", True)] * pages
+
+
+@pytest.mark.parametrize("status", ["2xx", "5xx"])
+def test_callers_who_give_up_or_get_errors_spend_the_budget_and_page(target, status):
+    watch = Watch(target, ago_s=375, rules=[RULE])
+    for _ in range(6):
+        watch.server.respond(30, status)
+        watch.server.respond(2, "4xx")
+        watch.traffic(60, fast=70, step_s=60)
+    watch.read()
+    now = watch.assessment["now"]
+    assert (now["verdict"], watch.alerts) == ("missed", [("latency", "page", True), ("burn_rate", "page", True)])
+    assert watch.assessment["period"]["objectives"][0]["attainment"] == pytest.approx([0.7, 0.7])
+    assert f"{now['failed']} failed or lost their caller" in headline(watch.assessment)
+    assert "The server rejected 8 more" in " ".join(caveats(watch.monitor, watch.assessment))
+
+
+def test_a_failed_probe_spends_no_budget(target):
+    watch = Watch(target, ago_s=60, probe=True)
+    watch.server.serve(9)
+    watch.server.respond(1, "5xx")
+    watch.read(probe_problem="It answered 503.")
+    assert (watch.assessment["period"]["requests"], watch.assessment["period"]["budget_left"]) == (9, [1, 1])
 
 
 def test_a_plain_rule_waits_and_does_not_flap(target):
@@ -223,6 +264,38 @@ def test_a_gateways_records_are_exact_and_its_failures_are_late(target):
     now = watch.assessment["now"]
     assert [each["late_share"] for each in now["objectives"]] == [[0.1, 0.1], [0.04, 0.04]]
     assert (now["verdict"], now["failed"], now["goodput_rps"]) == ("missed", 4, [9, 9])
+
+
+def test_a_caller_who_leaves_a_gateway_is_late_by_the_monitors_own_limits(target):
+    watch = Watch(target, ago_s=15, source="gateway", slo=["e2e:p99<=2s", "ttft:p99<=1s"])
+    record_requests(
+        target, Records.empty(), left_s=[(0.1, 1.9), (None, 0.9), (0.1, 2.1), (None, 1.1)], now_s=watch.now_s
+    )
+    watch.server.page = lambda: ""
+    watch.read()
+    assert (watch.assessment["now"]["requests"], watch.assessment["now"]["failed"]) == (2, 2)
+
+
+@pytest.mark.parametrize("is_overdue", [False, True])
+def test_requests_that_hang_behind_a_gateway_page(target, is_overdue):
+    watch = Watch(target, ago_s=400, source="gateway")
+    watch.server.page = lambda: ""
+    for _ in range(12):
+        record_requests(target, Records.empty(), is_overdue=is_overdue, now_s=watch.now_s + 30)
+        watch.read(30)
+    assert watch.alerts == [("stalled", "page", True)] * is_overdue
+
+
+def test_a_tpot_that_a_gateway_could_not_see_never_passes(target):
+    columns = {"ttft_s": 1.0, "e2e_s": 1.0, "output_tokens": 50}
+    records = Records.from_columns(due_s=np.zeros(500), **{key: np.full(500, each) for key, each in columns.items()})
+    watch = Watch(target, ago_s=15, source="gateway", slo=["tpot:p99<=50ms"])
+    for after_s, each in ((0, Records.empty()), (15, records)):
+        record_requests(target, each, now_s=watch.now_s + after_s)
+    watch.server.page = lambda: ""
+    watch.read()
+    now = watch.assessment["now"]
+    assert (now["verdict"], now["objectives"][0]["late_share"], now["attainment"]) == ("inconclusive", [0, 1], [0, 1])
 
 
 def test_drift_raises_a_ticket_and_the_knee_gives_the_replicas(target, operator_client):

@@ -5,6 +5,7 @@ from emulator.main import main
 from tests.support.commands import wait_for
 from tests.support.emulators import running_emulator
 from tests.support.measuring import measured
+from tests.support.metered_server import reading_of
 
 
 def test_it_answers_without_streaming_too(emulator_url):
@@ -24,10 +25,16 @@ def test_its_runs_are_labelled_simulated_even_by_url(emulator_url):
     assert measured(emulator_url, concurrency=1, requests=2)[0]["source"] == "simulated"
 
 
-def test_a_client_that_leaves_frees_its_place():
+def test_a_client_that_leaves_frees_its_place_and_is_counted_as_vllm_counts_it():
     with running_emulator() as url:
         with httpx.stream("POST", f"{url}/v1/completions", json={"max_tokens": 8000, "stream": True}) as response:
             lines = response.iter_lines()
             next(lines)
             assert "vllm:num_requests_running 1.0" in httpx.get(f"{url}/metrics").text
         wait_for(lambda: "vllm:num_requests_running 0.0" in httpx.get(f"{url}/metrics").text, timeout_s=10)
+        httpx.post(f"{url}/v1/completions", json={"max_tokens": 99999})
+        reading = reading_of(httpx.get(f"{url}/metrics").text)
+        assert list(reading.counts.values()) == [
+            {"running": 0, "waiting": 0, "started": 1, "answered": 1, "rejected": 1}
+        ]
+        assert {each.key for each in reading.series.values() if each.cumulative[-1]} == {"ttft"}

@@ -1,28 +1,20 @@
 import math
+from itertools import cycle
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import MetricNames
+from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import CannotMeasure
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import Tally
 from benchmarks.monitoring.samples import find_series, samples_in_reply, samples_on_page
-from tests.support.metered_server import MeteredServer, reading_of
-
-
-class Counting:
-    def __init__(self, first):
-        self.cursor, self.now_s = Cursor(), 1000
-        assert self.read(first) == Tally()
-
-    def read(self, server, after_s=15):
-        self.now_s += after_s
-        tally, cursor = advance(self.cursor, server.reading(), now_s=self.now_s, interval_s=15)
-        self.cursor = Cursor.decode(cursor.encode())
-        return Tally.decode(tally.encode())
+from benchmarks.monitoring.scraping import scrape
+from tests.support.metered_server import Counting, MeteredServer, reading_of
 
 
 def busy(count, born_s=0.0):
@@ -54,6 +46,45 @@ def test_replicas_behind_one_address_never_add_their_whole_past():
         other.serve(10)
         total += counting.read(answering)
     assert (total.requests, total.restarts) == (50 + 30, 0)
+
+
+@pytest.mark.parametrize("counts", [(1000, 5000), (5000, 1000), (1000, 5000, 9000)])
+def test_idle_replicas_with_no_start_time_count_nothing(counts):
+    replicas = [busy(each, None) for each in counts]
+    counting = Counting(replicas[0])
+    total = sum((counting.read(each) for each in [*replicas[1:], *replicas * 3]), Tally())
+    assert (total.requests, total.restarts, counting.cursor.replicas) == (0, 0, len(counts))
+
+
+def test_busy_replicas_with_no_start_time_each_count_what_they_served(serve):
+    replicas = [busy(40, None), busy(300, None)]
+    turns = cycle(replicas)
+    endpoint = Endpoint(url=serve(routes={"/metrics": lambda: next(turns).reply()}).url)
+    _, cursor = advance(Cursor(), scrape(endpoint, VLLM.metrics, "", is_first=True), now_s=1000, interval_s=15)
+    assert cursor.replicas == 2
+    total = Tally()
+    for now_s in range(1015, 1075, 15):
+        replicas[0].serve(10)
+        replicas[1].serve(5, queue_s=3)
+        tally, cursor = advance(cursor, scrape(endpoint, VLLM.metrics, ""), now_s=now_s, interval_s=15)
+        total += tally
+    assert total["e2e"].counts == {(0.3, 0.5): 30, (2.5, 5.0): 20}
+
+
+@pytest.mark.parametrize("born_s", [None, 1005])
+def test_a_restart_is_no_second_replica(born_s):
+    counting = Counting(busy(500, born_s and 0.0))
+    counting.read(server := busy(20, born_s), after_s=90)
+    server.serve(7)
+    assert (counting.read(server).requests, counting.cursor.replicas) == (7, 1)
+
+
+def test_a_lasting_surge_with_no_start_time_costs_only_its_first_interval():
+    counting, counted = Counting(server := busy(0, None)), []
+    for _ in range(3):
+        server.serve(1500)
+        counted.append(counting.read(server).requests)
+    assert (counted, counting.cursor.replicas) == ([0, 1500, 1500], 1)
 
 
 def test_a_short_gap_is_bridged_and_a_long_one_is_missing():

@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from benchmarks.engines.catalog import VLLM
 from benchmarks.monitoring.export import Exposed, Watched, rule_file
 from benchmarks.monitoring.rules import parse_rules
 from benchmarks.slo import parse_slo
@@ -23,10 +26,10 @@ def firing(at, name, **expected):
     return {"expr": query, "eval_time": at, "exp_samples": [each | {"value": 1} for each in labels]}
 
 
-def check_in_prometheus(series, checks, tmp_path):
+def check_in_prometheus(series, checks, tmp_path, monitor=None):
     inputs = [{"series": name, "values": values} for name, values in series.items()]
     case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
-    (tmp_path / "rules.yml").write_text(rule_file([watched(1)]))
+    (tmp_path / "rules.yml").write_text(rule_file([monitor or watched(1)]))
     text = json.dumps({"rule_files": ["rules.yml"], "tests": [case]}, ensure_ascii=False)
     (tmp_path / "test.yml").write_text(text.replace("\u2028", "\\u2028").replace("😀", "\\U0001f600"))
     assert "SUCCESS" in promtool("test", "rules", "test.yml", cwd=tmp_path)
@@ -57,6 +60,53 @@ def test_prometheus_fires_and_resolves_them_when_it_should(tmp_path):
         firing("130m", "NoData", page=True),
     ]
     check_in_prometheus(series, checks, tmp_path)
+
+
+def of_vllm(*slo):
+    names = VLLM.metrics
+    histograms = {key: Exposed(names.histograms[key][0], [2.0]) for key in ("e2e", "ttft")}
+    return Watched(1, NAME, 'job="chat"', parse_slo(slo), [], histograms, {**names.gauges, **names.outcomes})
+
+
+def vllm_series(*, finished, started, late=0, broken=0, running="3+0x10", **responses):
+    """So many a minute."""
+    counters = {
+        f'http_requests_total{{job="chat",handler="/v1/completions",status="{k[1:]}"}}': n for k, n in responses.items()
+    }
+    counters['http_requests_total{job="chat",handler="/tokenize",status="2xx"}'] = 500
+    counters['http_requests_total{job="chat",instance="proxy",handler="/v1/completions",status="2xx"}'] = 500
+    counters['vllm:request_success_total{job="chat",finished_reason="error"}'] = broken
+    for name, count in (("e2e_request_latency", finished), ("time_to_first_token", started)):
+        counters[f'vllm:{name}_seconds_count{{job="chat"}}'] = count
+        counters[f'vllm:{name}_seconds_bucket{{job="chat",le="2.0"}}'] = count - late
+    return {name: f"1000+{n}x10" for name, n in counters.items()} | {'vllm:num_requests_running{job="chat"}': running}
+
+
+@pytest.mark.parametrize(
+    ("traffic", "e2e", "ttft"),
+    [
+        ({"finished": 100, "started": 100, "_2xx": 100, "_4xx": 30}, 0, 0),
+        ({"finished": 100, "started": 150, "_2xx": 100, "running": "0+50x10"}, 0, 0),
+        ({"finished": 75, "started": 100, "_2xx": 100}, 0.25, 0),
+        ({"finished": 75, "started": 75, "_2xx": 100}, 0.25, 0.25),
+        ({"finished": 50, "started": 50, "_2xx": 50, "_5xx": 50}, 0.5, 0.5),
+        ({"finished": 100, "started": 100, "_2xx": 75, "_5xx": 25, "broken": 25}, 0.25, 0.25),
+        ({"finished": 0, "started": 100}, 1, 0),
+    ],
+)
+def test_the_rules_count_lost_requests_and_errors_as_late(tmp_path, traffic, e2e, ttft):
+    def late_share(objective, share):
+        query = f'round(sum(tailtuner:late_share{{objective="{objective}",window="5m"}}), 0.01)'
+        return {"expr": query, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": share}]}
+
+    checks = [late_share("e2e:p99<=2s", e2e), late_share("ttft:p99<=2s", ttft)]
+    check_in_prometheus(vllm_series(**traffic), checks, tmp_path, of_vllm("e2e:p99<=2s", "ttft:p99<=2s"))
+
+
+@pytest.mark.parametrize(("late", "severities"), [(86, ["page", "ticket"]), (7, [])])
+def test_a_p90_objective_can_page(tmp_path, late, severities):
+    checks = [firing("10m", "BudgetBurn", **dict.fromkeys(severities))]
+    check_in_prometheus(vllm_series(finished=90, started=90, late=late), checks, tmp_path, of_vllm("e2e:p90<=2s"))
 
 
 def test_no_data_pages_only_once_our_own_restart_is_over(tmp_path):
