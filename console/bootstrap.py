@@ -39,10 +39,10 @@ def ready(*, with_scheduler: bool = True, upgrade: bool = True) -> None:
 
 
 def check_key(*, refuse: bool) -> None:
-    """Several homes can share a DATABASE_URL, and each would generate a secret key of its own."""
+    """A home generates a key of its own: when its first is lost, or when it joins others on a DATABASE_URL."""
     from console.core.database.keys import key_problem
 
-    if os.environ.get("DATABASE_URL") and (problem := key_problem()):
+    if problem := key_problem():
         if refuse:
             raise BadInput(problem)
         print(f"tailtuner: {problem}", file=sys.stderr)
@@ -65,7 +65,7 @@ def check_upgradable() -> None:
     django.setup()
     from console.core.database import schema
 
-    schema.check_released(schema.applied_migrations())
+    schema.check_upgradable()
 
 
 def _migrations_on_disk() -> set[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """One set of settings: SQLite and a folder as the job queue, unless DATABASE_URL and REDIS_URL say otherwise."""
 
+import logging
 import os
 import warnings
 from importlib.util import find_spec
@@ -82,7 +83,10 @@ LOGIN_REDIRECT_URL = "home"
 SESSION_COOKIE_NAME = "tailtuner_session"  # Cookies ignore the port, and other tools run on localhost too.
 CSRF_COOKIE_NAME = "tailtuner_csrf"
 PASSWORD_RESET_TIMEOUT = 3600  # Also the life of a login link, in seconds.
-AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{rule}Validator"}
+    for rule in ("MinimumLength", "CommonPassword", "NumericPassword", "UserAttributeSimilarity")
+]
 TRUSTED_PROXIES, SSO_HEADER, SSO_ROLE = sign_in_settings()
 API_CALLS_PER_MINUTE = calls_per_minute()
 
@@ -163,6 +167,7 @@ CELERY_BEAT_SCHEDULE = {
 }
 
 LOG_FILE = HOME / "tailtuner.log"
+logging.raiseExceptions = False  # Or a full disk would print a traceback for each line that it cannot log.
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,

@@ -25,7 +25,9 @@ class LoginForm(AuthenticationForm):
 class OwnPasswordForm(PasswordChangeForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["new_password1"].help_text = "At least 8 characters. Your other sessions will end."
+        self.fields[
+            "new_password1"
+        ].help_text = "At least 8 characters, and hard to guess. Your other sessions will end."
         self.fields["new_password2"].label, self.fields["new_password2"].help_text = "New password again", ""
 
     def clean_old_password(self) -> str:
@@ -46,11 +48,13 @@ class UserForm(SectionedForm):
         help_text="Leave it blank for single sign-on.",
     )
     forget_password = forms.BooleanField(label="Remove the password, for single sign-on", required=False)
-    is_disabled = forms.BooleanField(label="Disabled: cannot log in", required=False)
+    is_disabled = forms.BooleanField(
+        label="Disabled: cannot log in", required=False, help_text="It ends their sessions, links and tokens for good."
+    )
 
     def __init__(self, *args: Any, user: User | None) -> None:
         super().__init__(*args)
-        self._user = user
+        self._user, self.is_edit = user, user is not None
         if not (user and user.has_usable_password()):
             del self.fields["forget_password"]
         if user:

@@ -3,13 +3,16 @@
 import secrets
 from typing import Any
 
+from django.contrib.auth import SESSION_KEY
 from django.contrib.auth.models import User
 from django.contrib.auth.password_validation import validate_password
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
+from django.contrib.sessions.models import Session
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 from django.urls import reverse
+from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from console.accounts import throttling
@@ -19,13 +22,13 @@ _USUAL_ADMIN = "admin"
 
 
 class _LoginTokens(PasswordResetTokenGenerator):
-    """A token dies with the next login, a new password, or PASSWORD_RESET_TIMEOUT."""
+    """A token dies with the next login, a new password, the user's being enabled again, or PASSWORD_RESET_TIMEOUT."""
 
     key_salt = "tailtuner.login-link"
 
     def _make_hash_value(self, user: User, timestamp: int) -> str:
         # Django drops the microseconds, which would let a link be used twice within a second.
-        return f"{user.pk}{user.password}{user.last_login}{timestamp}"
+        return f"{user.pk}{user.password}{user.last_login}{user.date_joined}{timestamp}"
 
 
 def create_first_admin() -> str | None:
@@ -63,10 +66,12 @@ def change_user(user: User, *, role: Role | None = None, is_active: bool | None 
     user.refresh_from_db()
     for name, value in flags_of(role or granted_role(user)).items():
         setattr(user, name, value)
+    if is_active and not user.is_active:
+        _end_old_logins(user)
     user.is_active = user.is_active if is_active is None else is_active
     if not (user.is_superuser and user.is_active):
         _check_not_last(user, admins)
-    user.save(update_fields=["is_superuser", "is_staff", "is_active"])
+    user.save(update_fields=["is_superuser", "is_staff", "is_active", "date_joined"])
 
 
 def set_password(user: User, password: str | None) -> None:
@@ -122,6 +127,15 @@ def _give_password(user: User, password: str | None) -> None:
     except ValidationError as error:
         raise BadInput(" ".join(error.messages), field="password") from None
     user.set_password(password)
+
+
+def _end_old_logins(user: User) -> None:
+    """They were only refused while the user was disabled, perhaps because someone else had got hold of one."""
+    user.date_joined = now = timezone.now()  # Login links are signed with it.
+    sessions = Session.objects.filter(expire_date__gt=now)
+    own = [each.pk for each in sessions.iterator() if each.get_decoded().get(SESSION_KEY) == str(user.pk)]
+    sessions.filter(pk__in=own).delete()
+    user.tokens.filter(revoked_at=None, expires_at__gt=now).update(revoked_at=now)  # type: ignore[attr-defined]
 
 
 def _admins() -> QuerySet[User]:

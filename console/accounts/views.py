@@ -13,9 +13,10 @@ from django.urls import reverse
 
 from console.accounts import services
 from console.accounts.forms import LoginForm, OwnPasswordForm, UserForm
-from console.accounts.roles import acting_as, current_actor, granted_role
+from console.accounts.roles import Role, acting_as, current_actor, granted_role, role_of
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, Listing, flashing_bad_input, highest
+from console.core.removal import removal_warnings
 
 _LISTING = Listing(
     search=("username",),
@@ -84,6 +85,8 @@ def edit_user(request: HttpRequest, pk: int | None = None) -> HttpResponse:
             if saved == request.user:
                 update_session_auth_hash(request, saved)
             messages.success(request, f"Saved the user {saved}.")
+            for warning in removal_warnings(saved) if role_of(saved) < Role.OPERATOR else ():
+                messages.warning(request, warning)
             return redirect("home" if saved == request.user and not saved.is_superuser else "users")
     context = {
         "title": f"Edit {user}" if user else "New user",
@@ -95,7 +98,7 @@ def edit_user(request: HttpRequest, pk: int | None = None) -> HttpResponse:
 def delete_user(request: HttpRequest, pk: int) -> HttpResponse:
     user = get_object_or_404(User, pk=pk)
     if request.method != "POST":
-        return render(request, "accounts/confirm_delete.html", {"person": user})
+        return render(request, "accounts/confirm_delete.html", {"person": user, "warnings": removal_warnings(user)})
     with flashing_bad_input(request):
         services.remove_user(user)
         messages.success(request, f"Deleted the user {user}.")

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from ninja import Query
 from pydantic import Field
 
@@ -10,10 +10,11 @@ from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Out, Page, Paging, Search, Text, with_options
+from console.core.removal import removal_warnings
 from console.targets import services
 from console.targets.models import Target
 from console.targets.requests import LAUNCHER_OPTIONS, PLAIN_OPTIONS, TargetRequest
-from console.targets.selectors import setting_json, target_json, target_named
+from console.targets.selectors import outage_warnings, setting_json, target_json, target_named
 
 router = Subject("Targets")
 
@@ -75,9 +76,13 @@ def check_target(request: HttpRequest, name: str, key: Key = None) -> Json:
 
 @router.post("/targets/{path:name}/stop", response={202: JobOut})
 def stop_target(request: HttpRequest, name: str, key: Key = None) -> Json:
-    """Stop the server that a rollout left serving."""
+    """Stop the server that a rollout left serving.
+    The answer's `warnings` say what else that breaks.
+    """
     target, by = found(target_named, name), current_actor().name
-    return job_json(started_once(request, lambda: services.start_upkeep(target, stops=True, created_by=by)))
+    warnings = outage_warnings(target)
+    job = started_once(request, lambda: services.start_upkeep(target, stops=True, created_by=by))
+    return job_json(job) | {"warnings": warnings}
 
 
 @router.get("/targets/{path:name}", response=TargetOut)
@@ -95,14 +100,16 @@ def change_target(request: HttpRequest, name: str, body: TargetChange) -> Json:
 
 
 @router.delete("/targets/{path:name}", response={204: None})
-def delete_target(request: HttpRequest, name: str) -> None:
+def delete_target(request: HttpRequest, response: HttpResponse, name: str) -> None:
     """Delete a target.
-    Its runs stay.
+    Its runs stay. The header `Tailtuner-Warning` says what else that breaks.
     """
     target = found(target_named, name)
     if target.is_privileged and not current_actor().is_admin:
         raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
     services.check_removal(target)
+    if warnings := removal_warnings(target):
+        response["Tailtuner-Warning"] = " ".join(" ".join(warnings).split()).encode("ascii", "backslashreplace")
     target.delete()
 
 
@@ -121,5 +128,5 @@ def _saved(target: Target, body: TargetChange) -> Json:
 
 def _as_json(target: Target) -> Json:
     stored = {name: getattr(target, name) for name in (*PLAIN_OPTIONS, "declared_knobs")}
-    launch = {"launch": str(target.spec.command or "") or None, "has_credentials": bool(target.sealed_secrets)}
+    launch = {"launch": str(target.spec.command or "") or None, "has_credentials": target.has_credentials}
     return {name: None if value == "" else value for name, value in stored.items()} | launch | target_json(target)

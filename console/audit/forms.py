@@ -2,6 +2,7 @@ from datetime import UTC, datetime, time
 from typing import Any
 
 from django import forms
+from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
 from console.audit.models import Entry
@@ -37,7 +38,7 @@ class FilterForm(forms.Form):
             return Entry.objects.none()
         data = self.cleaned_data
         conditions = {
-            "actor__icontains": data["actor"],
+            "actor__iexact" if _is_whole_name(data["actor"]) else "actor__icontains": data["actor"],
             "action": data["action"],
             "kind": data["kind"],
             "subject__icontains": data["subject"],
@@ -45,3 +46,8 @@ class FilterForm(forms.Form):
             "at__lte": data["end"] and datetime.combine(data["end"], time.max, UTC),
         }
         return Entry.objects.filter(**{lookup: value for lookup, value in conditions.items() if value})
+
+
+def _is_whole_name(text: str) -> bool:
+    """Then it means that person alone: ann, and not joanna too."""
+    return User.objects.filter(username__iexact=text).exists() or Entry.objects.filter(actor=text).exists()

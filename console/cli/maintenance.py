@@ -39,7 +39,8 @@ def backup(options: Namespace) -> int:
     print(f"Wrote {rows:,} rows to {name}.", file=sys.stderr)
     if not tables.in_use():
         print("This database is empty. If it should not be, check TAILTUNER_HOME and DATABASE_URL.", file=sys.stderr)
-    print(f"Stored credentials need the secret key in {keys.key_source()}, which is not in it.", file=sys.stderr)
+    reminder = f"Stored credentials need the secret key in {keys.key_source()}, which is not in it."
+    print(keys.key_problem(may_write=False) or reminder, file=sys.stderr)
     return 0
 
 

@@ -47,6 +47,8 @@ def _print_changes(changes: list[Change], *, is_dry_run: bool) -> None:
         for name, (old, new) in change.fields.items():
             before = "" if change.action == "added" else f"{_written(old)} → "
             output.say(f"    {name}: {before}{_written(new)}")
+        for warning in change.warnings:
+            output.say(f"    {warning}", "yellow")
     count = f"{len(changes)} change{'s' * (len(changes) != 1)}"
     output.say(f"A dry run: {count} would be made." if is_dry_run else f"Made {count}.")
 

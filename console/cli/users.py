@@ -5,10 +5,11 @@ from argparse import Namespace
 from django.contrib.auth.models import User
 
 from console.accounts import services
-from console.accounts.roles import granted_role, role_named
+from console.accounts.roles import Role, granted_role, role_named, role_of
 from console.accounts.services import first_admin, user_json, user_named
 from console.cli import output
 from console.cli.inputs import read_password
+from console.core.removal import removal_warnings
 from console.tokens import services as tokens
 
 
@@ -33,7 +34,7 @@ def listing(options: Namespace) -> int:
 
 
 def role(options: Namespace) -> int:
-    services.change_user(services.user_named(options.name), role=role_named(options.role))
+    _change(options.name, role=role_named(options.role))
     output.say(f"{options.name} now has the role {options.role}.")
     return 0
 
@@ -45,14 +46,15 @@ def password(options: Namespace) -> int:
 
 
 def set_active(options: Namespace) -> int:
-    services.change_user(services.user_named(options.name), is_active=options.is_active)
+    _change(options.name, is_active=options.is_active)
     output.say(f"{'Enabled' if options.is_active else 'Disabled'} {options.name}.")
     return 0
 
 
 def remove(options: Namespace) -> int:
-    services.remove_user(services.user_named(options.name))
-    output.say(f"Removed {options.name}.")
+    warnings = removal_warnings(user := user_named(options.name))
+    services.remove_user(user)
+    output.say(" ".join([f"Removed {options.name}.", *warnings]))
     return 0
 
 
@@ -92,6 +94,12 @@ def list_tokens(options: Namespace) -> int:
 def revoke_token(options: Namespace) -> int:
     tokens.revoke(token := tokens.token_numbered(options.token))
     return output.answer(options, tokens.token_json(token), f"Revoked the token {token}.")
+
+
+def _change(name: str, *, role: Role | None = None, is_active: bool | None = None) -> None:
+    services.change_user(user := user_named(name), role=role, is_active=is_active)
+    for warning in removal_warnings(user) if role_of(user) < Role.OPERATOR else ():
+        output.note(warning)
 
 
 def _password(options: Namespace) -> str | None:

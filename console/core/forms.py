@@ -1,5 +1,6 @@
 """Form parts that every app uses."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, ClassVar, cast
@@ -15,6 +16,10 @@ from benchmarks.errors import BadInput
 from benchmarks.options import Option, Upload, options_of
 from benchmarks.units import parse_duration_s
 
+_STALE = (
+    "This was changed elsewhere while the page was open, so nothing was saved. Check the marked fields, and save again."
+)
+
 
 class _QuickSelect(forms.Select):
     """Django renders a template for each option, and with hundreds of them that is most of a page's time."""
@@ -27,7 +32,7 @@ class _QuickSelect(forms.Select):
 
 
 class SectionedForm(forms.Form):
-    """Lays itself out for templates/ui/_form_fields.html."""
+    """Lays itself out for templates/ui/_form_fields.html, and refuses an edit that would undo a newer one."""
 
     sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()
     optional_sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Folded, unless something in them is set.
@@ -35,6 +40,50 @@ class SectionedForm(forms.Form):
     shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
     field_names: ClassVar[dict[str, str]] = {}  # For an option whose field has another name.
     field_aliases: ClassVar[dict[str, str]] = {}  # From other names that services blame to this form's.
+    is_edit = False  # Its initial values are those of a stored row. A ModelForm need not say so.
+
+    def stored_texts(self) -> dict[str, list[str]]:
+        if not (self.is_edit or getattr(getattr(self, "instance", None), "pk", None)):
+            return {}
+        own = (name for name, field in self.fields.items() if name in self.initial or not callable(field.initial))
+        return {name: _texts(self.fields[name], self[name].initial) for name in own}
+
+    def as_opened(self) -> str:
+        """The page sends this back."""
+        return json.dumps(texts) if (texts := self.stored_texts()) else ""
+
+    def full_clean(self) -> None:
+        notes = self._take_newer_values()
+        super().full_clean()
+        for name, note in ({None: _STALE} | notes).items() if notes else ():
+            self.add_error(name, note)
+
+    def _take_newer_values(self) -> dict[str, str]:
+        """What was typed stays, and a field that was left alone takes its newer value. Gives a note for each."""
+        try:
+            opened, notes = dict(json.loads(self.data["as_opened"])), {}
+        except (KeyError, TypeError, ValueError):  # It did not come from a page.
+            return {}
+        data: Any = cast(Any, self.data).copy()
+        for name, stored in self.stored_texts().items():
+            sent = _texts(self.fields[name], self[name].data)
+            if stored in (opened.get(name, stored), sent):
+                continue
+            if sent == opened[name]:
+                data.setlist(name, stored)
+                notes[name] = "Changed elsewhere. This is its new value."
+            else:
+                labels = {str(value): str(label) for value, label in getattr(self.fields[name], "choices", ())}
+                now = ", ".join(labels.get(text, text) for text in stored) or "nothing"
+                notes[name] = f"You changed this, and so did someone else. Saving replaces their value: {now}"
+        self.data = data
+        return notes
+
+    def to_give_again(self) -> list[str]:
+        """The labels of secrets and files that a refused form cannot show again. Blank would keep the old ones."""
+        hidden = (forms.PasswordInput, Textarea, forms.FileInput)
+        lost = (each for each in self if isinstance(each.field.widget, hidden) and each.data)
+        return [str(each.label) for each in lost if each.name not in self.errors] if self.errors else []
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
@@ -65,6 +114,15 @@ class SectionedForm(forms.Form):
             for title, names, folded in [*sections, ("More options", self.advanced, True)]
             if names
         ]
+
+
+def _texts(field: forms.Field, value: Any) -> list[str]:
+    """A value as a browser would send it."""
+    if isinstance(field.widget, forms.CheckboxInput):
+        return ["on"] if value else []
+    shown = field.widget.format_value(field.prepare_value(value))
+    texts = shown if isinstance(shown, list) else [shown or ""]
+    return sorted(filter(None, ("\n".join(text.splitlines()).strip() for text in texts)))
 
 
 class OptionsForm(SectionedForm):

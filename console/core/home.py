@@ -32,9 +32,14 @@ def secret_key(home: Path) -> str:
     if given := os.environ.get("TAILTUNER_SECRET_KEY"):
         return given
     path = home / "secret-key"
-    if not (path.exists() and path.stat().st_size):
-        with locked(home):
-            path.touch(mode=0o600)
-            if not path.stat().st_size:
-                path.write_text(secrets.token_urlsafe(50))
-    return path.read_text().strip()
+    try:
+        if not (path.exists() and path.read_text().strip()):
+            with locked(home):
+                path.touch(mode=0o600)
+                if not path.read_text().strip():  # If it was lost, the database notices that this is another.
+                    path.write_text(secrets.token_urlsafe(50))
+        return path.read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise BadInput(
+            f"Cannot read the secret key in {path} ({error}). Put it back, or set TAILTUNER_SECRET_KEY."
+        ) from None

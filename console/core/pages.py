@@ -1,20 +1,23 @@
 """Kinds of page that several apps have: lists, forms that edit a row or start a job, and confirmations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.contrib import messages
 from django.core.paginator import Page, Paginator
 from django.db.models import F, Model, OrderBy, Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from benchmarks.errors import BadInput
 from console.core.forms import reporting_bad_input
+from console.core.removal import removal_warnings
 
 Ordering = str | OrderBy
 
@@ -25,6 +28,7 @@ SOURCES = {"measured": Q(simulated=False), "simulated": Q(simulated=True)}
 _PAGE_SIZE = 50
 _MOST_WORDS = 8
 _LONGEST_NUMBER = 18
+_REMEMBERED_FORMS = 50
 
 
 def page_of(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
@@ -83,8 +87,17 @@ def edit_page(
     if form.is_valid():
         saved, back = form.save(), request.GET.get("next", "")
         messages.success(request, f"Saved the {noun} {saved}.")
-        return redirect(back if back.startswith("/") and url_has_allowed_host_and_scheme(back, None) else saved)
+        is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, None)
+        return redirect(_choosing(back, noun.lower(), saved.pk) if is_ours else saved)
     return render(request, "ui/edit.html", context | {"form": form})
+
+
+def _choosing(address: str, name: str, pk: int) -> str:
+    """The form that sent someone to add a row comes back with that row chosen."""
+    parts = urlsplit(address)
+    query = QueryDict(parts.query, mutable=True)
+    query[name] = str(pk)
+    return parts._replace(query=query.urlencode()).geturl()
 
 
 def start_page(
@@ -110,12 +123,27 @@ def start_page(
     return render(request, template, {"form": form, "missing": missing, "title": title, "action": action})
 
 
-def confirm_delete(request: HttpRequest, instance: Model, *, noun: str, back: str) -> HttpResponse:
+def confirm_delete(request: HttpRequest, instance: Model, *, noun: str, back: str, stays: str = "") -> HttpResponse:
     if request.method != "POST":
-        return render(request, "ui/confirm_delete.html", {"instance": instance, "noun": noun, "back": back})
+        context = {"instance": instance, "noun": noun, "back": back, "stays": stays}
+        return render(request, "ui/confirm_delete.html", context | {"warnings": removal_warnings(instance)})
     messages.success(request, f"Deleted the {noun} {instance}.")
     instance.delete()
     return redirect(back)
+
+
+def made_once(request: HttpRequest, make: Callable[[], str]) -> str | None:
+    """A secret is shown in the answer to a POST, which a reload sends again. That gives None, and makes nothing.
+
+    A form that is opened anew differs in its CSRF token, which Django masks afresh for each page.
+    """
+    form = hashlib.sha256(ascii([request.path, *sorted(request.POST.lists())]).encode()).hexdigest()[:16]
+    if form in (sent := request.session.get("sent_forms", [])):
+        messages.warning(request, "That form was sent already, so nothing new was made. A secret is shown only once.")
+        return None
+    secret = make()
+    request.session["sent_forms"] = [*sent, form][-_REMEMBERED_FORMS:]
+    return secret
 
 
 @contextmanager

@@ -5,8 +5,10 @@ import base64
 import msgspec
 from cryptography.fernet import Fernet, InvalidToken
 from django.utils.crypto import salted_hmac
+from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
+from benchmarks.urls import WITHHELD, shown_url
 
 _FORMAT = "1:"
 
@@ -17,9 +19,24 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True):
     command: dict[str, str] = {}  # The values of the command's placeholders.
     ssh_key: str = ""
     kubeconfig: str = ""
+    urls: dict[str, str] = {}  # From a URL as it is stored and shown, to the whole of it.
 
     def __repr__(self) -> str:
         return "Secrets(…)"
+
+    def whole_url(self, shown: str) -> str:
+        return self.urls.get(shown, shown)
+
+    def url_to_call(self, shown: str) -> str:
+        """Without its query if that was lost with a secret key, so that the server says what is missing."""
+        return self.whole_url(shown).removesuffix(WITHHELD)
+
+    def with_urls(self, *whole: str) -> "Secrets":
+        """Also holds what `shown_url` leaves out of these."""
+        return replace(self, urls=self.urls | {shown_url(url): url for url in whole if shown_url(url) != url})
+
+    def without_urls(self) -> "Secrets":
+        return replace(self, urls={})
 
     def seal(self) -> str:
         return "" if self == Secrets() else _FORMAT + _cipher().encrypt(msgspec.json.encode(self)).decode()

@@ -53,7 +53,7 @@ class ScheduleForm(SectionedForm):
         super().__init__(*args, **kwargs)
         self._schedule = schedule
         if schedule:
-            self.fields["name"].disabled = True
+            self.is_edit = self.fields["name"].disabled = True
             self.initial.update({name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]})
             self.initial["watch_s"] = schedule.watch_s and f"{schedule.watch_s:g}s"
             if schedule.rollout_target == schedule.target:

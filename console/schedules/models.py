@@ -13,6 +13,7 @@ from benchmarks.errors import BadInput
 from console.accounts.roles import Actor, Role, role_of
 from console.audit.tracking import Audited
 from console.core.database import fields
+from console.core.secrets import Secrets
 from console.factsheets.models import Version
 from console.rollouts.models import Proposal, Rollout, Watch
 from console.runs.models import Run
@@ -47,7 +48,7 @@ class Schedule(Audited):
 
     job_snapshot = fields.JSONField()
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="schedules")
-    sealed_secrets = models.TextField(blank=True)  # Of a server that is not a stored target.
+    sealed_secrets = models.TextField(blank=True)  # Of a server that is not stored; else of its own URLs only.
 
     notify = fields.CharField(max_length=16, choices=Notify, default=Notify.CHANGES)
     publishes = models.BooleanField(default=False)
@@ -112,7 +113,10 @@ class Schedule(Audited):
         job = self.job
         if job.target_name and not self.target:
             raise BadInput(f"Its target {job.target_name} was deleted. Give the schedule another job.", field="target")
-        return job.applied_to(copy.copy(self.target) if self.target else Target(sealed_secrets=self.sealed_secrets))
+        target = copy.copy(self.target) if self.target else Target(sealed_secrets=self.sealed_secrets)
+        if self.target and (urls := Secrets.unseal_or_empty(self.sealed_secrets).urls.values()):
+            target.sealed_secrets = Secrets.unseal(target.sealed_secrets).with_urls(*urls).seal()
+        return job.applied_to(target)
 
 
 class Stage(models.TextChoices):

@@ -133,14 +133,16 @@ def _drop_waiting(schedule: Schedule, why: str) -> None:
 
 def _set_job(schedule: Schedule, job: ScheduledJob, target: Target) -> None:
     stored, secrets = Target.objects.filter(pk=target.pk).first(), Secrets.unseal(target.sealed_secrets)
+    its = Secrets.unseal(stored.sealed_secrets if stored else "")
     # A key that is kept here would follow the target to whatever URL it is given later.
-    if stored and (job.target_fields.keys() & _ONLY_ON_THE_TARGET or secrets != Secrets.unseal(stored.sealed_secrets)):
+    if stored and (job.target_fields.keys() & _ONLY_ON_THE_TARGET or secrets.without_urls() != its.without_urls()):
         raise BadInput(f"A schedule takes credentials and declared knobs from its target. Store them on {stored}.")
     if schedule.pk and (schedule.job.fingerprint, schedule.target) != (job.fingerprint, stored):
         schedule.baseline = None
         notifications.resolve_all(schedule)
     schedule.job_snapshot, schedule.target = msgspec.json.decode(msgspec.json.encode(job)), stored
-    schedule.sealed_secrets = "" if stored else target.sealed_secrets
+    own_urls = Secrets(urls=dict(secrets.urls.items() - its.urls.items()))
+    schedule.sealed_secrets = own_urls.seal() if stored else target.sealed_secrets
 
 
 def _check_job(schedule: Schedule) -> None:

@@ -116,6 +116,9 @@ def _request_in(entry: Entry, stored: Schedule | None) -> ServerLoadRequest:
 def _target_in(entry: Entry, around: Surroundings, stored: Schedule | None) -> Target:
     if target := target_in(entry, "target"):
         base = copy.copy(target)
+        if stored and stored.target == target and "power_url_env" in entry.get("overrides", {}):
+            own = stored.target_to_load()  # If that variable is not set, its own meter stays, and not the target's.
+            target.power_url, target.sealed_secrets = own.power_url, own.sealed_secrets
     elif "overrides" in entry:
         target, base = stored.target_to_load() if stored and not stored.job.target_name else Target(), Target()
     else:

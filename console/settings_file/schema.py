@@ -42,7 +42,9 @@ _SLO = str | Texts  # A stored one's name, or objectives.
 _WORKLOAD = _table(
     **_fields_of(options_of(Workload) | options_of(ReadOptions)), trace=FileName, prompts=FileName, sha256=str
 )
-_TARGET = _table(**_fields_of(options_of(TargetRequest)), launch_env=_by_name(Variable), power_url_env=Variable)
+_TARGET = _table(
+    **_fields_of(options_of(TargetRequest)), launch_env=_by_name(Variable), url_env=Variable, power_url_env=Variable
+)
 _GATEWAY = _table(replicas=Texts, fallbacks=Texts, slo=_SLO, policies=_by_name(Texts), staging=str, instances=int)
 _MONITOR = _table(
     slo=Required[_SLO],

@@ -10,6 +10,7 @@ from django.db import transaction
 from benchmarks.errors import BadInput
 from console.accounts.roles import current_actor
 from console.core.names import checked_name
+from console.core.removal import removal_warnings
 from console.settings_file.alerts import MONITORS, RECEIVERS
 from console.settings_file.gateways import GATEWAYS
 from console.settings_file.parsing import SettingsFile
@@ -29,6 +30,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     section: str
     name: str
     fields: dict[str, tuple[object, object]] = {}  # From, and to. A secret's values are hidden.
+    warnings: list[str] = []  # What else a removal breaks.
 
 
 def export_yaml() -> str:
@@ -109,9 +111,10 @@ def _prune(file: SettingsFile, section_name: str) -> list[Change]:
     section, changes = BY_NAME[section_name], []
     stored = section.rows().values_list(section.name_field, flat=True)
     for name in sorted(set(stored) - file.sections[section_name].keys()):
+        row = section.rows().get(**{section.name_field: name})
+        changes.append(Change(action="removed", section=section_name, name=name, warnings=removal_warnings(row)))
         with file.blamed(section_name):
-            section.remove(section.rows().get(**{section.name_field: name}))
-        changes.append(Change(action="removed", section=section_name, name=name))
+            section.remove(row)
     return changes
 
 

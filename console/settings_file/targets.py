@@ -1,7 +1,6 @@
 """Targets in the file."""
 
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -9,6 +8,7 @@ from benchmarks.endpoint import normalise_url
 from benchmarks.engines.command import parse_command
 from benchmarks.errors import BadInput, blaming
 from benchmarks.options import options_of
+from benchmarks.urls import shown_url
 from console.core.secrets import Secrets
 from console.settings_file.sections import Entry, Secret, Section, Surroundings, renaming, save_checked, unless_usual
 from console.targets.models import Target
@@ -38,9 +38,11 @@ def dump_target(target: Target) -> dict[str, Any]:
     }
     if target.spec.launcher.kubernetes:  # They are the Deployment's own.
         values |= {"launch": "", "knobs": {}, "launch_env": {}}
-    if urlsplit(target.power_url).query or "@" in target.power_url:
-        values |= {"power_url": "", "power_url_env": Secret.of(target.power_url, *owner, "power url")}
-    return unless_usual(values, docker_cache=None, **{name: option.default for name, option in PLAIN_OPTIONS.items()})
+    for name in ("url", "power_url"):
+        if shown_url(whole := secrets.whole_url(getattr(target, name))) != whole:
+            values |= {name: "", f"{name}_env": Secret.of(whole, *owner, name)}
+    usual = {name: option.default for name, option in PLAIN_OPTIONS.items()}
+    return unless_usual(values, docker_cache=None, docker_compile_cache=None, **usual)
 
 
 def fill_target(target: Target, entry: Entry, around: Surroundings, *, base: Target) -> None:
@@ -48,9 +50,9 @@ def fill_target(target: Target, entry: Entry, around: Surroundings, *, base: Tar
     plain = {
         name: entry.get(name, getattr(target if name in _KEPT_IF_ABSENT else base, name)) for name in PLAIN_OPTIONS
     }
-    if "power_url_env" in entry:
-        plain["power_url"] = around.secret(entry, "power_url_env", stored=target.power_url)
-    url, launch = entry.get("url", base.url), _launch_in(entry, base)
+    plain["power_url"] = around.secret(entry, "power_url_env", stored=target.power_url) or plain["power_url"]
+    url = around.secret(entry, "url_env", stored=target.url) or entry.get("url", base.url)
+    launch = _launch_in(entry, base)
     launcher = launcher_from(launcher_values(base.spec.launcher) | entry)
     stored, inherited = _secrets_that_may_stay(target, entry, url), Secrets.unseal_or_empty(base.sealed_secrets)
     keeps_knobs = (launch or launcher.kubernetes) and (base.pk or "knobs" not in entry)
@@ -86,7 +88,7 @@ def _launch_in(entry: Entry, base: Target) -> str:
 def _secrets_that_may_stay(target: Target, entry: Entry, url: str) -> Secrets:
     """A server's keys do not follow a changed URL. The launcher's logins are not sent there."""
     stored, cluster = Secrets.unseal_or_empty(target.sealed_secrets), target.spec.launcher.kubernetes
-    has_moved = (url and normalise_url(url)) != target.url or (
+    has_moved = (url and normalise_url(stored.url_to_call(url), with_query=True)) != stored.whole_url(target.url) or (
         cluster and entry.get("kubernetes_url", cluster.url) != cluster.url
     )
     return Secrets(ssh_key=stored.ssh_key, kubeconfig=stored.kubeconfig) if has_moved else stored

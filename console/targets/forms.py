@@ -7,7 +7,6 @@ from benchmarks.engines.base import split_assignment
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.options import options_of
-from benchmarks.power.spec import shown_power_url
 from console.core.forms import OptionsForm, field_for, reporting_bad_input, text_area
 from console.targets import services
 from console.targets.models import Target
@@ -79,7 +78,6 @@ class TargetForm(OptionsForm, forms.ModelForm):
             "address": target.url,
             "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
-            "power_url": shown_power_url(target.power_url),
             "settings": _as_typed(target.knobs),
         }
         if not is_admin:
@@ -90,7 +88,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
                 self.fields[name].widget.attrs["readonly"] = True
             for name in ("api_key", "headers", *_LAUNCHER):
                 del self.fields[name]
-        if not (is_admin and target.sealed_secrets):
+        if not (is_admin and target.has_credentials):
             del self.fields["forget_secrets"]
 
     def _post_clean(self) -> None:

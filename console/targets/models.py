@@ -21,13 +21,15 @@ from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, Ta
 _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 
 restored = Signal()  # With `target`, which serves its settings in force again. Sent inside a transaction.
-drain_requested = Signal()  # With `target` and `claim`, before its server stops. A receiver returns once it is idle.
+# With `target`, `claim` and `should_stop`, before its server stops. A receiver returns once it is idle.
+drain_requested = Signal()
 serving_resumed = Signal()  # With `target` and `claim`, once its server takes requests.
+outage_checked = Signal()  # With `target`. A receiver that its stop or restart would hurt answers with sentences.
 
 
 class Target(Audited):
     name = fields.CharField(max_length=100, unique=True)
-    url = fields.CharField("URL", max_length=500, blank=True)
+    url = fields.CharField("URL", max_length=500, blank=True)  # As shown, like `power_url`. The query is a secret.
     command = fields.JSONField(null=True, blank=True)  # A Command; null for an attached target.
     launcher = fields.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
     engine = fields.CharField(max_length=20, default="vllm")
@@ -81,9 +83,15 @@ class Target(Audited):
         return TargetSpec(**same, **renamed)
 
     @property
+    def has_credentials(self) -> bool:
+        """Besides a URL's query, which an operator may give too."""
+        secrets = Secrets.unseal_or_empty(self.sealed_secrets)
+        return secrets.without_urls() != Secrets() if secrets.urls else bool(self.sealed_secrets)
+
+    @property
     def is_privileged(self) -> bool:
         """It holds something that only an admin may give."""
-        return bool(self.command or self.sealed_secrets)
+        return bool(self.command or self.has_credentials)
 
     def audit_values(self) -> Values:
         values = super().audit_values() | {"command": self.command and str(self.spec.command)}
@@ -92,7 +100,7 @@ class Target(Audited):
         except BadInput:
             return values
         opened = {"api_key": secrets.api_key, "headers": secrets.headers, "command_secrets": secrets.command}
-        opened |= {"ssh_key": secrets.ssh_key, "kubeconfig": secrets.kubeconfig}
+        opened |= {"ssh_key": secrets.ssh_key, "kubeconfig": secrets.kubeconfig, "url_queries": secrets.urls}
         return values | {"sealed_secrets": None} | {name: Secret(value) for name, value in opened.items()}
 
     def job_fields(self) -> dict[str, Any]:
@@ -143,6 +151,7 @@ class Standing(models.TextChoices):
     GOOD = "good", "good"
     ON_TRIAL = "on_trial", "on trial"
     ROLLED_BACK = "rolled_back", "rolled back"
+    UNWATCHED = "unwatched", "not watched"  # Put in force by a return to earlier settings, which measures nothing.
 
 
 class Setting(models.Model):

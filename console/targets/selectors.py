@@ -3,13 +3,15 @@
 from typing import Any
 
 from django.db.models import Q
+from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput
-from benchmarks.power.spec import shown_power_url
+from benchmarks.power.spec import MeterSpec
 from console.core.secrets import Secrets
+from console.jobs.models import Job
 from console.jobs.target_spec import TargetSpec
-from console.targets.models import Server, Setting, Target
+from console.targets.models import Server, Setting, Target, outage_checked
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
 
@@ -42,7 +44,18 @@ def given_endpoint(spec: TargetSpec, secrets: Secrets) -> Endpoint:
     """Of a server whose URL is not ours to choose: an attached one, or a Deployment."""
     cluster = spec.launcher.kubernetes
     url, api_key = cluster.url if cluster else spec.url, secrets.api_key or secrets.command.get("API_KEY", "")
-    return Endpoint(url=url, api_key=api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
+    return Endpoint(url=secrets.url_to_call(url), api_key=api_key, headers=secrets.headers, ca_pem=spec.ca_pem)
+
+
+def given_meter(spec: TargetSpec, job: Job) -> MeterSpec | None:
+    """With its URL whole. A rollout keeps no secrets, and uses its target's."""
+    secrets = Secrets.unseal_or_empty(job.sealed_secrets or (job.target.sealed_secrets if job.target else ""))
+    return spec.meter and replace(spec.meter, url=secrets.url_to_call(spec.meter.url))
+
+
+def outage_warnings(target: Target) -> list[str]:
+    """What else breaks while its server is stopped or restarts."""
+    return [each for _, sentences in outage_checked.send(Target, target=target) for each in sentences]
 
 
 def target_json(target: Target) -> dict[str, Any]:
@@ -56,7 +69,7 @@ def target_json(target: Target) -> dict[str, Any]:
         "launcher": target.launcher or None,
         "engine": spec.engine_name,
         "knobs": spec.knobs,
-        "power_url": shown_power_url(spec.power_url) or None,
+        "power_url": spec.power_url or None,
         "queue": spec.queue or None,
         "gpu_model": spec.gpu_model or None,
         "gpu_count": spec.gpu_count,

@@ -1,8 +1,10 @@
 """Making, changing and removing targets, what of that takes an admin, and starting their jobs."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
@@ -22,11 +24,14 @@ from benchmarks.launchers.settings import LauncherSettings, checked_launcher
 from benchmarks.launchers.ssh import check_private_key
 from benchmarks.options import assignments
 from benchmarks.power.spec import NVML, check_power_url
+from benchmarks.urls import WITHHELD, shown_url
 from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
+from console.jobs.models import ACTIVE_STATES
 from console.jobs.queues import check_queue
 from console.jobs.services import submit
 from console.jobs.target_spec import TargetSpec
+from console.targets.launchers import read_config, refresh_launch
 from console.targets.models import Check, Target, Upkeep
 from console.targets.requests import PLAIN_OPTIONS, ServerRequest, launcher_from
 from console.targets.selectors import is_serving, target_named
@@ -58,6 +63,8 @@ def start_upkeep(target: Target, *, stops: bool = False, created_by: str, inline
     require_managed(target)
     if stops and target.spec.launcher.kubernetes:
         raise BadInput(f"{target} is a Deployment, which tailtuner never stops. Scale it to 0, or delete the target.")
+    if not (stops or is_serving(target)):
+        refresh_launch(target)
     upkeep = Upkeep(**target.job_fields(), stops=stops, created_by=created_by, inline=inline)
     submit(upkeep)
     return upkeep
@@ -111,6 +118,20 @@ def target_for_job(name: str | None, server: ServerRequest, *, stored: Target | 
     return stored
 
 
+def target_at(url: str, *, api_key: str = "") -> Target:
+    """For a job. A key goes on top of a stored target for that job only. A new one is stored, named after its host."""
+    url, key = normalise_url(url, with_query=True), {"api_key": api_key} if api_key else {}
+    for stored in Target.objects.filter(url=shown_url(url)):
+        if _whole_url(stored) == url:
+            return target_for_job(None, ServerRequest.of(key), stored=stored)
+    host = urlsplit(url).netloc[:90]
+    names = (host if number == 1 else f"{host} ({number})" for number in itertools.count(1))
+    target = Target(name=next(name for name in names if not Target.objects.filter(name=name).exists()))
+    apply_request(target, ServerRequest.of({"url": url} | key))
+    target.save()
+    return target
+
+
 def _set_plain(target: Target, request: ServerRequest) -> None:
     for name in request.given.keys() & PLAIN_OPTIONS.keys():
         setattr(target, name, request.given[name])
@@ -140,14 +161,13 @@ def _set_access(target: Target, request: ServerRequest) -> None:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
     _check_place(target)
-    _check_meter(target)
-    if new_url := normalise_url(url) if url.strip() else "":
-        check_host(new_url, field="url")
     stored = Secrets.unseal_or_empty(target.sealed_secrets)
+    power_url = _checked_url(target.power_url, stored, check_power_url, field="power_url")
+    new_url = _checked_url(url, stored, partial(normalise_url, with_query=True), field="url")
     logins = _launcher_secrets(place, stored, request)
     if place.kubernetes:
         launch, typed_secrets = _deployments_command(target, place, command, logins["kubeconfig"])
-    is_same_server = (new_url, _service_url(place)) == (target.url, _service_url(target.spec.launcher))
+    is_same_server = (new_url, _service_url(place)) == (_whole_url(target), _service_url(target.spec.launcher))
     kept = stored if is_same_server else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
     secrets = Secrets(
@@ -155,9 +175,10 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         headers=parse_headers(list(request.headers)) if "headers" in given else kept.headers,
         command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
         **logins,
-    )
+    ).with_urls(new_url, power_url)
     target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
-    target.url, target.command = new_url, launch.stored() if launch else None
+    target.url, target.power_url = shown_url(new_url), shown_url(power_url)
+    target.command = launch.stored() if launch else None
     _check_launch(target, secrets)
     if target.ca_pem:
         trusting(target.ca_pem)
@@ -165,6 +186,7 @@ def _set_access(target: Target, request: ServerRequest) -> None:
     if "knobs" in given or url:
         target.knobs = as_found.engine.parse_assignments(assignments(request.knobs))
     _check_knobs(target)
+    read_config(target)
     if not is_admin:
         _check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
@@ -226,6 +248,12 @@ def check_edit(target: Target) -> None:
 def check_removal(target: Target) -> None:
     if member := target.memberships.first():
         raise BadInput(f"{target} takes the traffic of the gateway {member.gateway}. Remove it there first.")
+    changing = [target.shifts_to, target.shifts_from, target.rollout_set]
+    if target.spec.launcher.kubernetes:  # These put its own settings back when they end.
+        changing += [target.study_set, target.run_set]
+    for jobs in changing:
+        if job := jobs.filter(state__in=ACTIVE_STATES).first():
+            raise BadInput(f"{job} is under way on {target}. Wait for it to end, or stop it.")
     if is_serving(target) and not target.spec.launcher.kubernetes:
         raise BadInput(f"{target} is serving. Stop it first, or its server would be left with nobody to end it.")
 
@@ -254,7 +282,8 @@ def _check_operators_edit(target: Target) -> None:
     if stored is None or not stored.is_privileged:
         return
     for name, label in _ROUTING.items():
-        if getattr(target, name).split() != getattr(stored, name).split():  # A browser changes the ends of lines.
+        new, old = (_whole_url(each) if name == "url" else getattr(each, name) for each in (target, stored))
+        if new.split() != old.split():  # A browser changes the ends of lines.
             raise BadInput(
                 f"Only an admin may change the {label} of a target that has a launch command or credentials.",
                 field=name,
@@ -316,15 +345,23 @@ def _typed_command(target: Target, text: str) -> tuple[Command | None, dict[str,
     stored = target.spec.command
     if stored and text.strip() == str(stored) and (not current_actor().is_admin or is_serving(target)):
         return stored, {}
-    return parse_command(text) if text.strip() else (None, {})
+    typed, secrets = parse_command(text) if text.strip() else (None, {})
+    return stored if stored and typed == replace(stored, config=()) else typed, secrets
 
 
-def _check_meter(target: Target) -> None:
-    if target.power_url:
-        stored = Target.objects.filter(pk=target.pk).first() if target.pk else None
-        target.power_url = check_power_url(target.power_url, stored=stored.power_url if stored else "")
-    if target.power_url not in ("", NVML):
-        check_host(target.power_url, field="power_url")
+def _checked_url(text: str, stored: Secrets, check: Callable[[str], str], *, field: str) -> str:
+    """The whole of it. A stored one, as it is shown, stands for itself."""
+    if not (text := text.strip()) or text in stored.urls:
+        return stored.whole_url(text)
+    if text.endswith(WITHHELD):
+        raise BadInput("No query is stored for this address. Give it again, in place of the …", field=field)
+    if (url := check(text)) != NVML:
+        check_host(url, field=field)
+    return url
+
+
+def _whole_url(target: Target) -> str:
+    return Secrets.unseal_or_empty(target.sealed_secrets).whole_url(target.url)
 
 
 def _check_knobs(target: Target) -> None:
@@ -343,6 +380,6 @@ def _service_url(launcher: LauncherSettings) -> str:
 
 def _launch_of(target: Target) -> list[object]:
     """Without the keys of its machine, which can be replaced under a running server."""
-    launcher, secrets = target.spec.launcher, replace(Secrets.unseal(target.sealed_secrets), ssh_key="")
+    launcher, secrets = target.spec.launcher, replace(Secrets.unseal(target.sealed_secrets), ssh_key="", urls={})
     launcher = replace(launcher, ssh=launcher.ssh and replace(launcher.ssh, host_key=""))
     return [target.spec.command, launcher, secrets, *(getattr(target, name) for name in _LAUNCH_FIELDS)]

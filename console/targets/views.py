@@ -4,10 +4,8 @@ from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
-from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.power.spec import shown_power_url
 from console.accounts.roles import current_actor
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, highest, page_of
 from console.jobs.target_spec import TargetSpec
@@ -15,7 +13,7 @@ from console.jobs.views import job_context
 from console.targets import services
 from console.targets.forms import TargetForm
 from console.targets.models import Server, Target
-from console.targets.selectors import SERVING
+from console.targets.selectors import SERVING, outage_warnings
 
 _LISTING = Listing(
     search=("name", "url", "command", "model", "gpu_model"),
@@ -45,7 +43,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     check = target.check_set.first()
     context = {
         "target": target,
-        "spec": replace(target.spec, power_url=shown_power_url(target.power_url)),
+        "spec": target.spec,
         "runs": target.run_set.filter(study=None).for_listing()[:10],
         "studies": target.study_set.for_listing()[:10],
     }
@@ -75,7 +73,7 @@ def history(request: HttpRequest, pk: int) -> HttpResponse:
 def stop(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if request.method != "POST":
-        return render(request, "targets/stop.html", {"target": target})
+        return render(request, "targets/stop.html", {"target": target, "warnings": outage_warnings(target)})
     with flashing_bad_input(request):
         services.start_upkeep(target, stops=True, created_by=request.user.get_username())
     return redirect("serving", pk)
@@ -90,7 +88,8 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     except BadInput as error:
         messages.error(request, str(error))
         return redirect("serving", pk)
-    return confirm_delete(request, target, noun="target", back="targets")
+    stays = "Its credentials, its proposals and the history of its settings go too. Its runs and studies stay."
+    return confirm_delete(request, target, noun="target", back="targets", stays=stays)
 
 
 def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:

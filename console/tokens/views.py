@@ -8,7 +8,7 @@ from django.views.decorators.cache import never_cache
 
 from console.accounts.roles import current_actor, role_named
 from console.core.forms import reporting_bad_input
-from console.core.pages import BY_AGE, Listing, highest
+from console.core.pages import BY_AGE, Listing, highest, made_once
 from console.tokens import services
 from console.tokens.forms import TokenForm
 
@@ -34,10 +34,10 @@ def index(request: HttpRequest) -> HttpResponse:
     form, secret = TokenForm(request.POST if request.method == "POST" else None, highest=current_actor().role), ""
     if form.is_valid():
         with reporting_bad_input(form):
-            data = form.cleaned_data
-            _, secret = services.make_token(
-                request.user, data["name"], role=role_named(data["role"]), days=data["days"]
-            )
+            user, data = request.user, form.cleaned_data
+            terms = {"role": role_named(data["role"]), "days": data["days"]}
+            if not (secret := made_once(request, lambda: services.make_token(user, data["name"], **terms)[1]) or ""):
+                return redirect("tokens")
     exports = f"export TAILTUNER_URL={request.build_absolute_uri('/').rstrip('/')}\nexport TAILTUNER_TOKEN={secret}"
     context = {"form": form, "exports": secret and exports} | _LISTING.context(request, services.visible_tokens())
     return render(request, "tokens/index.html", context)

@@ -1,4 +1,5 @@
-// Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms sent once.
+// Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms that are sent
+// once and keep what was typed.
 
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", async () => {
@@ -28,6 +29,39 @@ for (const choice of document.querySelectorAll("[data-fills]")) {
   choice.addEventListener("change", () => {
     const values = JSON.parse(choice.dataset.fills)[choice.value] ?? {};
     for (const [name, value] of Object.entries(values)) choice.form.elements[name].value = value;
+  });
+}
+
+// "Add another" leaves a form, which this tab keeps until the way back. Passwords and files are not kept.
+const KEPT = "[name]:not([type=password], [type=file], [name=csrfmiddlewaretoken])";
+const hasTick = (input) => input.type === "checkbox" || input.type === "radio";
+const changed = (input) => input.dispatchEvent(new Event("change", { bubbles: true }));
+
+function fillIn(form, values) {
+  for (const input of form.querySelectorAll(KEPT)) {
+    if (hasTick(input)) input.checked = values.some(([name, value]) => name === input.name && value === input.value);
+    else input.value = values.find(([name]) => name === input.name)?.[1] ?? input.value;
+  }
+}
+
+for (const link of document.querySelectorAll("[data-adds]")) {
+  const [form, choice] = [link.closest("form"), link.closest(".field").querySelector("select")];
+  const key = `${location.pathname} ${choice.name}`;
+  link.addEventListener("click", () => {
+    const inputs = [...form.querySelectorAll(KEPT)].filter((input) => !hasTick(input) || input.checked);
+    const open = [...form.querySelectorAll("details")].map((details) => details.open);
+    sessionStorage.setItem(key, JSON.stringify({ values: inputs.map((input) => [input.name, input.value]), open }));
+  });
+  addEventListener("DOMContentLoaded", () => { // After the page's own script has begun to listen.
+    const kept = JSON.parse(sessionStorage.getItem(key));
+    sessionStorage.removeItem(key);
+    if (!kept || !document.referrer.startsWith(link.origin + link.pathname)) return;
+    fillIn(form, kept.values);
+    form.querySelectorAll("select").forEach(changed);
+    fillIn(form, kept.values); // A choice may have filled other fields in.
+    form.querySelectorAll("details").forEach((details, index) => (details.open = kept.open[index]));
+    choice.value = new URLSearchParams(location.search).get(link.dataset.adds) ?? choice.value;
+    changed(choice);
   });
 }
 

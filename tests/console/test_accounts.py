@@ -1,5 +1,6 @@
 import io
 import json
+import re
 from datetime import timedelta
 from ipaddress import ip_network
 
@@ -19,6 +20,7 @@ from console.accounts.roles import Role, role_of
 from console.accounts.services import add_user, change_user, create_first_admin, login_path, remove_user
 from console.audit.models import Entry
 from console.cli import main
+from tests.support.api import Api
 
 PASSWORD = "a long password"
 PROXY = "10.1.0.2"  # Only ever the test client's REMOTE_ADDR.
@@ -225,3 +227,45 @@ def test_a_link_for_a_disabled_user_says_so():
     change_user(add_user("away", role=Role.VIEWER, password=None), is_active=False)
     with pytest.raises(BadInput, match="tailtuner user enable away"):
         login_path("away")
+
+
+def test_enabling_a_user_revives_no_session_link_or_token(viewer, admin_client):
+    (session := Client()).force_login(viewer)
+    link, api = login_path("viewer"), Api(Role.VIEWER, user=viewer)
+    change_user(viewer, is_active=False)
+    change_user(viewer, is_active=True)
+    assert (session.get("/runs/").status_code, Client().get(link).url) == (302, "/login/")
+    assert api.send("GET /runs").status_code == 401
+    assert admin_client.get("/runs/").status_code == 200
+    assert (Client().get(login_path("viewer")).url, log_in("viewer", PASSWORD)) == ("/", 302)
+
+
+def test_saving_an_active_user_ends_nothing(viewer):
+    (session := Client()).force_login(viewer)
+    link, api = login_path("viewer"), Api(Role.VIEWER, user=viewer)
+    change_user(viewer, role=Role.OPERATOR, is_active=True)
+    assert (session.get("/runs/").status_code, api.send("GET /runs").status_code) == (200, 200)
+    assert Client().get(link).url == "/"
+
+
+@pytest.mark.parametrize("password", ["password", "Password1", "qwertyuiop", "83749201756", "margaret.h"])
+def test_a_password_that_is_easy_to_guess_is_refused_every_way_in(admin_client, monkeypatch, password):
+    user = add_user("margaret.h", role=Role.VIEWER, password=PASSWORD)
+    page = admin_client.post(f"/users/{user.pk}/edit/", {"role": "viewer", "password": password})
+    assert list(page.context["form"].errors) == ["password"]
+    assert Api().refusal("PATCH /users/margaret.h", {"password": password})[1] == "password"
+    monkeypatch.setenv("TAILTUNER_PASSWORD", password)
+    assert main.run(["user", "password", "margaret.h"]) == 2
+    (own := Client()).force_login(user)
+    own.post("/account/", {"old_password": PASSWORD, "new_password1": password, "new_password2": password})
+    assert log_in("margaret.h", PASSWORD) == 302
+
+
+def test_a_users_activity_is_theirs_alone(admin_client):
+    for name in ("ann", "joanna", "an"):
+        user = add_user(name, role=Role.VIEWER, password=None)
+        if name != "an":
+            Client().force_login(user)
+    links = re.findall(r'href="(/audit/\?actor=(an+))"', admin_client.get("/users/").text)
+    seen = {name: {entry.actor for entry in admin_client.get(link).context["page"]} for link, name in links}
+    assert seen == {"an": set(), "ann": {"ann"}}

@@ -18,7 +18,8 @@ def test_an_empty_console_says_what_to_do(operator_client, path):
 def test_slos_and_workloads_are_stored_checked_and_deleted(operator_client):
     assert "is not an objective" in operator_client.post("/slos/new/", {"name": "a", "objectives": "fast"}).text
     saved = operator_client.post("/slos/new/?next=/runs/new/", {"name": "a", "objectives": "E2E:p99 <= 2000ms"})
-    assert (saved.url, StoredSlo.objects.get().objectives) == ("/runs/new/", "e2e:p99<=2s")
+    slo = StoredSlo.objects.get()
+    assert (saved.url, slo.objectives) == (f"/runs/new/?slo={slo.pk}", "e2e:p99<=2s")
     form = {
         "name": "w",
         "source": "synthetic",

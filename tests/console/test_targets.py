@@ -6,7 +6,7 @@ from benchmarks.launchers.address import free_port
 from benchmarks.workloads.spec import Load
 from console.accounts.roles import Role
 from console.core.secrets import Secrets
-from console.jobs.services import execute
+from console.jobs.services import execute, find_job
 from console.runs.services import start_run
 from console.targets.models import Check, Target
 from tests.support.api import Api
@@ -57,7 +57,28 @@ def test_a_meters_query_is_shown_to_nobody_and_kept_only_for_its_own_address(adm
     assert Api(Role.VIEWER)("GET /targets/gpu")["power_url"] == shown
     assert admin_client.post(edit, FORM | {"power_url": shown}).status_code == 302
     assert "Give it again" in admin_client.post(edit, FORM | {"power_url": shown.replace(":2", ":3")}).text
-    assert Target.objects.get().power_url == "http://127.0.0.1:2/metrics?token=hush"
+    assert Secrets.unseal(Target.objects.get().sealed_secrets).urls == {shown: "http://127.0.0.1:2/metrics?token=hush"}
+    assert "hush" not in everything_stored()
+    admin_client.post(edit, FORM)
+    assert Target.objects.get().sealed_secrets == ""
+
+
+def test_finding_a_capacity_uses_a_typed_key_for_that_study_only(admin_client):
+    form = {"url": "gpu-host:8000/v1", "slo": "e2e:p99<=2s", "budget": "10m"}
+    for key in ("sk-working", "sk-mistyped", ""):
+        assert admin_client.post("/studies/capacity/", form | {"api_key": key}).status_code == 302
+    assert Secrets.unseal(Target.objects.get().sealed_secrets).api_key == "sk-working"
+    keys = [study.secrets.api_key for study in Target.objects.get().study_set.order_by("pk")]
+    assert keys == ["sk-working", "sk-mistyped", "sk-working"]
+
+
+@pytest.mark.parametrize("kind", ["bench --concurrency 1", "tune", "sweep --rate 1,2"])
+def test_what_a_job_says_of_its_server_leaves_the_stored_target_alone(admin_client, queued, kind):
+    admin_client.post("/targets/new/", FORM | {"api_key": "sk-working"})
+    before = Target.objects.values().get()
+    own = "--api-key sk-other --model other --power-url 127.0.0.1:2/metrics?token=hush"
+    assert Api().command(*f"{kind} --target gpu --slo e2e:p99<=2s {own}".split()).status_code < 300
+    assert (find_job(queued[0]).secrets.api_key, Target.objects.values().get()) == ("sk-other", before)
 
 
 def test_saving_the_form_leaves_the_settings_in_force_as_they_are(admin_client):

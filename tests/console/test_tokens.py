@@ -36,6 +36,19 @@ def test_the_page_shows_a_token_once_stores_only_its_hash_and_revokes_it(operato
     assert list(Entry.objects.filter(kind="token").values_list("action", flat=True)) == ["revoked", "created"]
 
 
+def test_reloading_makes_no_second_token_but_the_form_opened_anew_does(operator_client):
+    def filled_in():
+        csrf = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', operator_client.get("/tokens/").text)[1]
+        return {"name": "ci", "role": "operator", "days": 30, "csrfmiddlewaretoken": csrf}
+
+    secret = re.search(r"tailtuner_[0-9a-f]{64}", operator_client.post("/tokens/", form := filled_in()).text)[0]
+    again = operator_client.post("/tokens/", form, follow=True).text
+    assert ("nothing new was made" in again, secret in again, Token.objects.count()) == (True, False, 1)
+    assert status_with(secret) == 200
+    operator_client.post("/tokens/", filled_in())
+    assert Token.objects.count() == 2
+
+
 @pytest.mark.parametrize("wrong", [{"role": "admin"}, {"days": 0}, {"days": 367}, {"name": " "}])
 def test_the_page_refuses_a_higher_role_or_no_expiry(operator_client, wrong):
     response = operator_client.post("/tokens/", {"name": "ci", "role": "viewer", "days": 30} | wrong)

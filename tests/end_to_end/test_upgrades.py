@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import version_1
 from tests.support.stack import on_both_databases
-from tests.support.tables import every_row, query, shapes
+from tests.support.tables import columns_of, every_row, query, shapes
 
 _MIGRATIONS = "SELECT app, name FROM django_migrations"
 _FACTS = """
@@ -59,9 +59,12 @@ def done(result):
     return result
 
 
-def relabelled(rows):
-    kinds = [row.replace("('app_label', 'serving')", "('app_label', 'targets')") for row in rows["django_content_type"]]
-    return rows | {"django_content_type": sorted(kinds)}
+def assert_rows_kept(now, then):
+    """Django lists each model that is newer in two tables of its own."""
+    kinds = [row.replace("('app_label', 'serving')", "('app_label', 'targets')") for row in then["django_content_type"]]
+    growing = {"django_content_type": kinds, "auth_permission": then["auth_permission"]}
+    assert all(set(now[table]) >= set(rows) for table, rows in growing.items())
+    assert now | growing == then | growing
 
 
 def holds(now, then):
@@ -100,9 +103,9 @@ def tables_of(backup):
 @pytest.mark.slow
 @on_both_databases
 def test_a_database_upgrades_with_every_row_and_every_page_opens(team):
-    before = every_row(team)
+    before, columns = every_row(team), columns_of(team)
     done(team.run("runs"))
-    assert every_row(team) == relabelled(before)
+    assert_rows_kept(every_row(team, columns), before)
     assert_everything_opens(team)
 
 
@@ -113,7 +116,7 @@ def test_a_backup_restores_with_every_row_and_every_page_opens(team, tailtuner):
     done(tailtuner.run("restore", version_1.BACKUP))
     for each in (team, tailtuner):  # Version 1 filled PostgreSQL by a restore too.
         query(each, "DELETE FROM audit_entry WHERE action = 'restored'")
-    assert every_row(tailtuner) == relabelled(every_row(team)) | {"jobs_worker": []}
+    assert_rows_kept(every_row(tailtuner, columns_of(team)), every_row(team) | {"jobs_worker": []})
     assert_everything_opens(tailtuner)
 
 
@@ -150,6 +153,70 @@ def test_a_backup_before_the_upgrade_is_a_way_back_to_version_1(team, tmp_path):
     assert (every_row(team), query(team, _MIGRATIONS)) == before
     assert lines_of(tmp_path / "ours")[0]["migrations"] == lines_of(version_1.BACKUP)[0]["migrations"]
     assert tables_of(tmp_path / "ours") == tables_of(version_1.BACKUP)
+
+
+_WITH_A_METERS_TOKEN = [
+    "UPDATE targets_target SET power_url = '{url}'",
+    "UPDATE studies_study SET state = 'paused'",
+    *(
+        f"UPDATE {table} SET {column} = replace(CAST({column} AS text), '{old}', '{new}'){{as_json}}"
+        for table, column, old, new in [
+            ("runs_run", "target_snapshot", '"power_url": ""', '"power_url": "{url}"'),
+            ("studies_study", "target_snapshot", '"power_url": ""', '"power_url": "{url}"'),
+            (
+                "schedules_schedule",
+                "job_snapshot",
+                '"target_fields": {{}}',
+                '"target_fields": {{"power_url": "{url}-2"}}',
+            ),
+        ]
+    ),
+]
+_METERS = """
+import json
+from console.core.secrets import Secrets
+from console.schedules.models import Schedule
+from console.studies.models import Study
+from console.targets.models import Target
+from console.targets.selectors import given_meter
+
+def whole(target):
+    return Secrets.unseal(target.sealed_secrets).whole_url(target.power_url)
+
+print(json.dumps([
+    sorted({whole(each) for each in Target.objects.all()}),
+    sorted({given_meter(each.spec, each).url for each in Study.objects.all()}),
+    whole(Schedule.objects.get(name="unseeded").target_to_load()),
+    Secrets.unseal(Target.objects.get(name="hosted").sealed_secrets).api_key,
+]))
+"""
+
+
+@pytest.mark.slow
+@on_both_databases
+def test_a_meters_query_is_encrypted_by_the_upgrade_and_only_under_the_right_key(team, database):
+    url = "http://127.0.0.1:2/metrics?token=hush"
+    for statement in _WITH_A_METERS_TOKEN:
+        query(team, statement.format(url=url, as_json="::json" * (database == "postgres")))
+    before = every_row(team)
+    assert sum("hush" in str(rows) for rows in before.values()) == 4
+    team.env["TAILTUNER_SECRET_KEY"] = "another"
+    for command in ("runs", "migrate"):
+        refused = team.run(command)
+        assert (refused.returncode, "adopt-key" in refused.stderr, every_row(team) == before) == (2, True, True)
+    team.env["TAILTUNER_SECRET_KEY"] = version_1.KEY
+    assert json.loads(done(team.run("shell -v0 -c", _METERS)).stdout) == [[url], [url], f"{url}-2", version_1.API_KEY]
+    assert "hush" not in str(every_row(team))
+    assert not any(b"hush" in file.read_bytes() for file in team.home.glob("tailtuner.sqlite3*"))
+
+
+@pytest.mark.slow
+def test_a_database_whose_key_is_lost_upgrades_once_another_is_adopted(team):
+    query(team, "UPDATE targets_target SET power_url = 'http://127.0.0.1:2/metrics?token=hush'")
+    team.env["TAILTUNER_SECRET_KEY"] = "another"
+    assert "adopt-key" in done(team.run("backup file")).stderr
+    done(team.run("adopt-key"))
+    assert {each["power_url"] for each in team.json("target list")["targets"]} == {"http://127.0.0.1:2/metrics?…"}
 
 
 @pytest.mark.slow

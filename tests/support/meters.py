@@ -17,6 +17,7 @@ TRITON = 'nv_energy_consumption{{gpu_uuid="GPU-a"}} {joules:.3f}\nnv_gpu_power_u
 class _Page(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.headers_seen.append(str(self.headers))
+        self.server.paths_seen.add(self.path)
         self.send_response(200)
         self.end_headers()
         joules = self.server.counter_j()
@@ -31,6 +32,7 @@ def exporter(page=DCGM, *, period_s=0.001):
     """One card that draws 300 W, with a counter that moves once a period."""
     with HTTPServer(("127.0.0.1", 0), _Page) as server:
         server.page, server.headers_seen, server.url = page, [], f"http://127.0.0.1:{server.server_port}/metrics"
+        server.paths_seen = set()
         server.counter_j = lambda: 300 * period_s * (time.monotonic() // period_s)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:

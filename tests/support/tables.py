@@ -47,13 +47,21 @@ def _sqlite_parts(sql):
     return sql.partition("(")[2].removesuffix(")").split(", ") if sql.startswith("CREATE TABLE") else [sql]
 
 
-def every_row(tailtuner):
-    """For each table, its rows as text, whatever the order of its columns."""
+def columns_of(tailtuner):
+    with _opened(tailtuner) as database:
+        return {
+            table: [column[0] for column in database.execute(f"SELECT * FROM {table} LIMIT 0").description]
+            for table in {table for table, _ in shapes(tailtuner)} - _BOOKKEEPING
+        }
+
+
+def every_row(tailtuner, columns=None):
+    """For each table, its rows as text, whatever the order of its columns. `columns` may name only some of them."""
     rows = {}
     with _opened(tailtuner) as database:
-        for table in {table for table, _ in shapes(tailtuner)} - _BOOKKEEPING:
-            cursor = database.execute(f"SELECT * FROM {table}")
-            names = [column[0] for column in cursor.description]
+        for table, names in (columns or columns_of(tailtuner)).items():
+            quoted = ", ".join(f'"{name}"' for name in names)
+            cursor = database.execute(f"SELECT {quoted} FROM {table}")
             texts = (repr(sorted(zip(names, row, strict=True))) for row in cursor)
             rows[table] = sorted(_IDLE_ZEROS.sub(r"\1'", text) for text in texts)
     return rows

@@ -1,11 +1,14 @@
-"""Notices a process whose secret key is not the one that the others on its database have."""
+"""Notices a process whose secret key is not the one that its database has been used with."""
 
 import os
 
+from django.apps import apps
 from django.conf import settings
+from django.db import connection
 from django.utils.crypto import salted_hmac
 
 from console.core.database.models import KeyFingerprint
+from console.core.secrets import Secrets
 
 
 def own_fingerprint() -> str:
@@ -20,13 +23,29 @@ def key_source() -> str:
     return "TAILTUNER_SECRET_KEY" if os.environ.get("TAILTUNER_SECRET_KEY") else str(settings.HOME / "secret-key")
 
 
-def key_problem() -> str | None:
+def key_problem(*, may_write: bool = True) -> str | None:
     """The first key to be used with a database becomes its key."""
-    stored, _ = KeyFingerprint.objects.get_or_create(pk=1, defaults={"value": own_fingerprint()})
-    if stored.value == own_fingerprint():
+    stored = KeyFingerprint.objects.filter(pk=1).first()
+    if not stored and _fits_credentials():
+        if not may_write:
+            return None
+        stored, _ = KeyFingerprint.objects.get_or_create(pk=1, defaults={"value": own_fingerprint()})
+    if stored and stored.value == own_fingerprint():
         return None
     return (
         f"The secret key in {key_source()} is not the one that this database is used with, so stored credentials and "
-        "sessions would not work. Set TAILTUNER_SECRET_KEY to the same key everywhere; a generated one is in the file "
-        "secret-key of the home that used the database first. If that key is lost or retired, run: tailtuner adopt-key"
+        "sessions would not work. Set TAILTUNER_SECRET_KEY to the same key everywhere, or put back the file secret-key "
+        "of the home that used the database first. If that key is lost or retired, run: tailtuner adopt-key"
     )
+
+
+def _fits_credentials() -> bool:
+    """Version 1 took no fingerprint on SQLite, so there only its credentials, if it has any, can tell."""
+    tables = connection.introspection.table_names()
+    sealed = [
+        each
+        for model in apps.get_models()
+        if hasattr(model, "sealed_secrets") and model._meta.db_table in tables
+        for each in model._base_manager.exclude(sealed_secrets="").values_list("sealed_secrets", flat=True)
+    ]
+    return not sealed or any(Secrets.unseal_or_empty(each) != Secrets() for each in sealed)

@@ -13,6 +13,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.migrations.state import ProjectState
 
 from benchmarks.errors import BadInput
+from console.core.database.keys import key_problem
 from console.core.home import locked
 
 MigrationKey = tuple[str, str]  # An app's label, and a migration's name.
@@ -22,8 +23,16 @@ _ADVISORY_LOCK = int.from_bytes(b"tailtune")
 
 def upgrade() -> None:
     with schema_change():
-        check_released(applied_migrations())
+        check_upgradable()
         migrate()
+
+
+def check_upgradable() -> None:
+    """A migration may encrypt what was stored in clear, which under a wrong key would lose it."""
+    check_released(applied := applied_migrations())
+    is_behind = any(app != "django_celery_beat" for app, _ in MigrationLoader(None).disk_migrations.keys() - applied)
+    if is_behind and any(app == "database" for app, _ in applied) and (problem := key_problem()):
+        raise BadInput(problem)
 
 
 @contextmanager
