@@ -1,7 +1,7 @@
 """How an engine's parser reads a command: other spellings of a flag, and the settings in a --config file."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,6 +63,15 @@ class Syntax:
             settings = {key: value for key, value in settings.items() if value is not False}
         words = [word for key, value in settings.items() for word in self._as_flag(str(key), value)]
         return Command(command.argv, command.env, parse_words(["program", *words])[0].argv[1:])
+
+    def require_same_config(self, command: Command, read: Callable[[str], str | None]) -> None:
+        """The server is about to read the file itself, and a job reports what it held when the job was planned."""
+        text = read(path := self.config_path(command)) if command.config else None
+        if text is not None and self.with_config(command, text) != command:
+            raise BadInput(
+                f"On the server's machine, {path} does not hold the settings that this job was planned with. "
+                "Put the file back, or start a new job."
+            )
 
     def inlined(self, command: Command) -> Command:
         """With its file's settings in the place of --config. They come first, since the command's own flags win."""

@@ -20,7 +20,7 @@ from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerDisturbed, ServerFailed
 from benchmarks.launchers.address import Address, free_port
-from benchmarks.launchers.agent import expanded
+from benchmarks.launchers.agent import expanded, read
 from benchmarks.launchers.daemon import Daemon
 from benchmarks.launchers.engine_flags import installed_flags, require_flags
 from benchmarks.launchers.health import exit_failure, file_end, telling_end, wait_until_ready
@@ -82,6 +82,7 @@ class LocalLauncher:
         self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        self._engine.syntax.require_same_config(self._command, read)
         argv, env, endpoint = self._launch_for(knobs, Address("127.0.0.1", free_port()))
         self.stop()
         self.retire()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -91,6 +92,7 @@ class RemoteLauncher:
         self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
         self._secrets, self._api_key, self._trial_slot, self._placement = secrets or {}, api_key, trial_slot, placement
         self._docker, self._ssh = settings.docker, settings.ssh and SshMachine(settings.ssh, ssh_key)
+        self._read = partial(read_file, settings, ssh_key=ssh_key)
         self._machine: Machine = self._ssh or ThisMachine()
         self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
         self._tunnel = None
@@ -101,6 +103,7 @@ class RemoteLauncher:
         self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        self._engine.syntax.require_same_config(self._command, self._read)
         self.stop()
         is_exposed = self._ssh and not self._tunnels
         address = self._make_room(knobs, Address("0.0.0.0" if is_exposed else "127.0.0.1", 0), should_stop)

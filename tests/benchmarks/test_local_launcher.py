@@ -106,3 +106,14 @@ def test_the_consoles_own_secrets_are_never_filled_in(monkeypatch, name):
     monkeypatch.setenv(name, "hush")
     with pytest.raises(BadInput, match=f"{name}, which is not set"):
         launcher_of(f"{python('pass')} ${{{name}}}").start({}, lambda: False)
+
+
+def test_a_config_file_that_has_changed_since_the_job_was_planned_is_not_started_with(tmp_path):
+    (file := tmp_path / "x.yaml").write_text("max-num-seqs: 8")
+    command = VLLM.syntax.with_config(parse_command(f"{python('exit(3)')} --config {file}")[0], file.read_text())
+    launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=30)
+    with pytest.raises(ServerFailed, match="status 3"):
+        launcher.start({}, lambda: False)
+    file.write_text("max-num-seqs: 9")
+    with pytest.raises(BadInput, match="does not hold the settings that this job was planned with"):
+        launcher.start({}, lambda: False)
