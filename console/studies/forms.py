@@ -139,7 +139,7 @@ class CapacityForm(OptionsForm):
     sections = (("", ["url", "api_key", "slo"]), ("Its requests", ["prompt_tokens", "output_tokens", "budget"]))
     field_names = {"budget_s": "budget"}
     field_changes = {
-        "api_key": {"help_text": ""},
+        "api_key": {"help_text": "If a target has this URL already, it keeps its own key."},
         "output_tokens": {"help_text": "The answer holds for these lengths only."},
         "budget_s": {"initial": "10m", "help_text": "The most time that the search takes.", "required": True},
     }

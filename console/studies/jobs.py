@@ -218,6 +218,7 @@ class _StudyRunner:
                     f"Trial {len(self._runs) + 1} could not be measured in {_MOST_ATTEMPTS} attempts, which says "
                     f"nothing of its setting. Mend the cause, and resume {self._study}. The cause: {error}"
                 )
+            self._claim.phase(f"Trial {len(self._runs) + 1}: that says nothing of its setting, so it is repeated")
             self._lost_s += run.took_s or 0.0
             time.sleep(_PAUSE_BETWEEN_ATTEMPTS_S)
             self._told_at = time.monotonic()
@@ -267,7 +268,7 @@ class _StudyRunner:
 
     def _other_server(self, run: Run) -> BadInput | None:
         """As when it was replaced during a pause. Only of a server that we launch are the settings ours to change."""
-        then, now = next((each.server for each in self._runs if each.server), {}), run.server or {}
+        then, now = next((each.server for each in self._runs if each.server), None) or {}, run.server or {}
         for name in (*_SERVER_IDENTITY, *(() if run.spec.command else ("settings", "context_tokens"))):
             if then.get(name) and now.get(name) and then[name] != now[name]:
                 return BadInput(
@@ -310,9 +311,7 @@ class _StudyRunner:
             real_text=study.workload.has_real_text,
             output_changing={knob.name for knob in study.spec.engine.knobs if knob.changes_output},
             price_per_hour=study.spec.price_per_hour,
-            has_moved=any(
-                (run.spec.url, run.spec.launcher) != (study.spec.url, study.spec.launcher) for run in self._runs
-            ),
+            has_moved=len({(run.spec.url, str(run.spec.launcher)) for run in self._runs}) > 1,
         )
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
         self._claim.save(

@@ -207,7 +207,7 @@ def _digests(spec: TargetSpec, secrets: Secrets) -> dict[str, str]:
 
 def _digests_as_stored(target: Target) -> dict[str, str] | None:
     stored = Target.objects.filter(pk=target.pk or 0).first()
-    return stored and _digests(stored.spec, Secrets.unseal_or_empty(stored.sealed_secrets))
+    return _digests(stored.spec, Secrets.unseal_or_empty(stored.sealed_secrets)) if stored else None
 
 
 def _lessons_for(study: Study, goal: str) -> Lessons:

@@ -70,7 +70,8 @@ class MadeUpServer(Attached):
         report = report_of(records_of(e2e_s, rate_rps=rate_rps), *run.slo_specs, load=load)
         report["errors"] = [each | {"kind": "http_500"} for each in report["errors"]]
         if fault in ("client_limited", "tpot_unmeasured"):
-            report |= {"within_slo": False, "verdict": "inconclusive", "warnings": [warning(fault, f"Was {fault}.")]}
+            report |= {"within_slo": False, "verdict": "inconclusive"} if run.slo else {}
+            report["warnings"] = [warning(fault, f"Was {fault}.")]
             report["objectives"] = [each | {"verdict": "inconclusive"} for each in report["objectives"]]
             report |= {"goodput_rps": None} if fault == "tpot_unmeasured" else {}
         claim.save(run, report=report, server=self.info)
@@ -197,6 +198,13 @@ def test_a_trial_that_might_have_won_and_was_never_judged_leaves_the_answer_open
 def test_an_unjudged_trial_above_a_load_that_missed_leaves_nothing_open(server):
     server.change(fault=lambda run: {4: "late", 16: "client_limited"}.get(run.knobs["concurrency"]))
     assert exit_status(studied(knobs="concurrency=1,4,16")) == 0
+
+
+def test_a_confirmation_that_was_not_judged_does_not_refute_the_probes_that_held(server):
+    server.change(fault=lambda run: "client_limited" if run.role == "confirmation" else None)
+    study = studied(knobs="concurrency=1..64", strategy="auto")
+    held = max(each.knobs["concurrency"] for each in study.trials.exclude(role="confirmation"))
+    assert (study.best.knobs["concurrency"], study.findings["confirmed"]) == (held, False)
 
 
 def test_a_study_whose_tpot_cannot_be_measured_says_so_at_once(server):

@@ -106,8 +106,10 @@ class Search(ABC):
         sound = [trial for trial in self.trials if trial.count and not trial.is_unjudged]
 
         def is_settled(trial: Trial) -> bool:
-            others = (each for each in sound if each.setting == trial.setting)
-            return any(each.load >= trial.load if each.within_slo else each.load <= trial.load for each in others)
+            others = [each for each in sound if each.setting == trial.setting]
+            alike = (each for each in others if each.proposal.load.arrivals == trial.proposal.load.arrivals)
+            held = any(each.report["within_slo"] is not False and each.load >= trial.load for each in alike)
+            return held or any(each.report["within_slo"] is False and each.load <= trial.load for each in others)
 
         return [trial for trial in self.trials if trial.is_unjudged and not is_settled(trial)]
 

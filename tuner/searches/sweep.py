@@ -46,6 +46,10 @@ class Sweep(Search):
         knee = find_knee([trial.outcome.report for trial in self.trials])
         return self.trials[knee.place] if knee else None
 
+    def unjudged(self) -> list[Trial]:
+        knee = find_knee([trial.outcome.report for trial in self.trials])
+        return [] if knee and knee.passed else super().unjudged()
+
     def nearest(self) -> Trial | None:
         return super().nearest() if self.plan.slo else None
 

@@ -97,6 +97,7 @@ class Auto(Search):
     def _is_refuted(self, trial: Trial) -> bool:
         """Its setting later crashed, or missed the SLO under no more load."""
         setting = next(each for each in self._settings if each.knobs == trial.setting)
-        missed = (each for each in self._confirmer.rejected if each.setting == trial.setting and not each.within_slo)
+        judged = (each for each in self._confirmer.rejected if not each.is_unjudged)
+        missed = (each for each in judged if each.setting == trial.setting and not each.within_slo)
         crashed = setting.failed and setting is not self._own
         return crashed or any(setting.load_of(each) <= setting.load_of(trial) for each in missed)
