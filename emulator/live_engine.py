@@ -46,13 +46,14 @@ class LiveEngine:
         while not self.scheduler.is_idle:
             began_at = time.monotonic()
             step = self.scheduler.advance()
+            self.metrics.finishing = len(step.finished)
             ends_at = max(ends_at, began_at - _CATCH_UP_S) + step.duration_s
             await asyncio.sleep(ends_at - time.monotonic())
             self._publish(step, began_at)
         self._power.set_stepping(False)
 
     def _publish(self, step: Step, began_at: float) -> None:
-        now = time.monotonic()
+        now, self.metrics.finishing = time.monotonic(), 0
         for sequence in step.admitted:
             sequence.owner.admitted_at = began_at
         for sequence in step.started:

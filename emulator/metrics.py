@@ -47,6 +47,7 @@ class PowerModel:
 class Metrics:
     def __init__(self, scheduler: Scheduler, power: PowerModel) -> None:
         self._scheduler, self._power, self._registry = scheduler, power, CollectorRegistry()
+        self.finishing = 0  # In the step under way, though the scheduler has already let them go.
         context_tokens = scheduler.profile.context_tokens
         self._registry.register(self)
         lengths = [n for zeros in range(10) for step in (1, 2, 5) if (n := step * 10**zeros) <= context_tokens]
@@ -82,7 +83,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         scheduler, counters = self._scheduler, self._scheduler.counters
-        yield GaugeMetricFamily("vllm:num_requests_running", "Simulated.", len(scheduler.running))
+        yield GaugeMetricFamily("vllm:num_requests_running", "Simulated.", len(scheduler.running) + self.finishing)
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Simulated.", len(scheduler.waiting))
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Simulated.", scheduler.kv_usage)
         yield CounterMetricFamily("vllm:num_preemptions", "Simulated.", counters.preemptions)

@@ -10,7 +10,7 @@ from django.db.models import Max, Q
 from msgspec.structs import replace
 
 from benchmarks.monitoring.compliance import NOW_S
-from benchmarks.monitoring.histograms import LATENCIES, LENGTHS, Tally
+from benchmarks.monitoring.histograms import LATENCIES, LENGTHS, SERVER_STAGES, Tally
 from benchmarks.records import Records
 from console.jobs.models import ACTIVE_STATES, Job, State
 from console.jobs.target_spec import host_and_port
@@ -44,6 +44,10 @@ def without_own_load(status: Status, tally: Tally, *, inside: float, since_s: fl
     if memory.own_load:
         memory.held, memory.chunks = b"", []
         return Tally(own_load_s=tally.seen_s, restarts=tally.restarts)
+    if jobs:
+        mixed = (*LENGTHS, *SERVER_STAGES)  # With ours, and only the latencies are sorted out.
+        kept = {key: each for key, each in tally.histograms.items() if key not in mixed}
+        tally = replace(tally, histograms=kept, backlog_growth=0.0)
     if not (jobs or memory.held or any(memory.chunks)):
         return tally
     # A record can be stored before the metrics show its request, so it is only held back until they surely do.
@@ -51,8 +55,8 @@ def without_own_load(status: Status, tally: Tally, *, inside: float, since_s: fl
     due, memory.chunks = memory.chunks[: -1 - lag], memory.chunks[-1 - lag :]
     pool = (Tally.decode(memory.held) + Tally(histograms=tally.histograms)).without(_at_most(due))
     # It can also be stored after, so as many of the slowest are held back as may be ours and have none yet.
-    recorded = sum(chunks.values())
-    unrecorded = inside + max(tally.requests - recorded, recorded * _STORED_WITHIN_S / settings.MONITOR_INTERVAL_S)
+    latest = tally.requests * _STORED_WITHIN_S / settings.MONITOR_INTERVAL_S
+    unrecorded = inside + max(tally.requests - sum(chunks.values()), latest)
     slowest = [math.inf, sys.float_info.max] * math.ceil(unrecorded) if jobs else []
     users = pool.without(_at_most(memory.chunks)).without(dict.fromkeys(LATENCIES, slowest))
     held = pool - users
@@ -117,7 +121,7 @@ def _key(kind: str, pk: int | None) -> str:
 
 
 def _at_most(chunks: list[list[int]]) -> dict[str, list[float]]:
-    """What their requests added to each histogram. One that was rejected as a caller's error is in none."""
+    """What their requests added to each latency's histogram. One that was rejected as a caller's error is in none."""
     stored = RecordChunk.objects.filter(pk__in=list(chain(*chunks))).values_list("data", flat=True)
     records = Records.join(Records.decode(bytes(each)) for each in stored)
     rejections = [
@@ -126,5 +130,4 @@ def _at_most(chunks: list[list[int]]) -> dict[str, list[float]]:
     records = records.where(np.flatnonzero(~np.isin(records["status"], rejections)))
     e2e_s = np.where(records.ok, records["e2e_s"], np.inf)
     tpot_s = np.where(records.ok, np.nan_to_num(records.latency_s("tpot")) * _TPOT_SLACK, np.inf)
-    values = {"e2e": e2e_s, "ttft": np.fmin(records["ttft_s"], e2e_s), "tpot": tpot_s}
-    return {key: each.tolist() for key, each in (values | {key: records[key][records.ok] for key in LENGTHS}).items()}
+    return {"e2e": e2e_s.tolist(), "ttft": np.fmin(records["ttft_s"], e2e_s).tolist(), "tpot": tpot_s.tolist()}

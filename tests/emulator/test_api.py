@@ -1,11 +1,16 @@
+import asyncio
+
 import httpx
 import pytest
 
+from emulator.live_engine import LiveEngine
 from emulator.main import main
 from tests.support.commands import wait_for
 from tests.support.emulators import running_emulator
 from tests.support.measuring import measured
 from tests.support.metered_server import reading_of
+from tuner.engine.profiles import PROFILES, EngineSettings
+from tuner.engine.scheduler import Scheduler, Sequence
 
 
 def test_it_answers_without_streaming_too(emulator_url):
@@ -23,6 +28,18 @@ def test_it_refuses_what_vllm_refuses(emulator_url, monkeypatch):
 
 def test_its_runs_are_labelled_simulated_even_by_url(emulator_url):
     assert measured(emulator_url, concurrency=1, requests=2)[0]["source"] == "simulated"
+
+
+def test_a_request_is_running_until_it_is_in_the_histograms():
+    async def counts_in_its_last_step():
+        engine = LiveEngine(Scheduler(PROFILES["demo"], EngineSettings()))
+        output = engine.submit(Sequence(10, 2, ()))
+        await output.changed.wait()
+        return reading_of(engine.metrics.text().decode())
+
+    reading = asyncio.run(counts_in_its_last_step())
+    finished = sum(each.cumulative[-1] for each in reading.series.values() if each.key == "e2e")
+    assert (reading.gauges["running"], finished) == (1, 0)
 
 
 def test_a_client_that_leaves_frees_its_place_and_is_counted_as_vllm_counts_it():
