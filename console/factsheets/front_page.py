@@ -25,7 +25,7 @@ from console.factsheets.blocks import (
     verdict_cell,
     worst_served,
 )
-from console.factsheets.document import Factsheet, Group, Measurement
+from console.factsheets.document import Estimate, Factsheet, Group, Measurement
 
 MOST_NOTE_CHARS, MOST_COMMAND_CHARS, MOST_WARNINGS = 260, 420, 2
 
@@ -33,11 +33,11 @@ MOST_NOTE_CHARS, MOST_COMMAND_CHARS, MOST_WARNINGS = 260, 420, 2
 def tiles_of(sheet: Factsheet) -> list[Tile]:
     result, before = sheet.result, sheet.before
     figures, earlier = _key_figures(result), _key_figures(before) if before else {}
-    rate, e2e, energy = result.goodput_rps or result.throughput_rps, result.latency("e2e"), result.energy
+    rate, e2e, energy = _headline_rate(result), result.latency("e2e"), result.energy
     notes = [
         f"95%: {format_interval([rate.low, rate.high])}" if rate else "",
         f"95%: {latency_cell(e2e.p99_ms).note}" if e2e else "no request succeeded",
-        f"of {result.requests:,} requests",
+        f"{result.requests:,} requests were sent",
         f"±{energy.uncertainty:.0%}, {energy.source}" if energy else "no reading from a meter",
     ]
     return [
@@ -75,8 +75,12 @@ def settings_text(result: Measurement) -> str:
     return format_knobs(result.settings) or "none set by tailtuner, and none disclosed by the server"
 
 
+def _headline_rate(result: Measurement) -> Estimate | None:
+    return result.goodput_rps if result.objectives else result.throughput_rps
+
+
 def _key_figures(result: Measurement) -> dict[str, str]:
-    rate, e2e = result.goodput_rps or result.throughput_rps, result.latency("e2e")
+    rate, e2e = _headline_rate(result), result.latency("e2e")
     good = {"Attainment": format_share(result.attainment)} if result.objectives else {"Errors": error_share(result)}
     return {
         "Goodput" if result.objectives else "Throughput": format_rate(rate.value if rate else None),
