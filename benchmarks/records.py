@@ -21,7 +21,7 @@ _DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "aske
 UNTIMED = -1  # In `burst_tokens`: an imported file gave no time for the first token.
 
 # A reply arrived all at once if its tokens came faster than any engine makes them,
-_IMPOSSIBLE_TPOT_S = 0.0001
+IMPOSSIBLE_TPOT_S = 0.0001
 # or faster than nearly any does, and in a sliver of the time for which the first was awaited.
 _UNLIKELY_TPOT_S = 0.0008
 _SLIVER = 0.05
@@ -103,10 +103,12 @@ class Records:
 
     def _tpot_s(self) -> Floats:
         """Over the tokens that came after the first and its burst, if those are most of them."""
-        gaps, decode_s = self["output_tokens"] - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
-        tpot_s = decode_s / np.maximum(gaps, 1)
-        at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, _IMPOSSIBLE_TPOT_S)
-        return np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
+        if "tpot_s" not in self._packed:
+            gaps, decode_s = self["output_tokens"] - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
+            tpot_s = decode_s / np.maximum(gaps, 1)
+            at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, IMPOSSIBLE_TPOT_S)
+            self._packed["tpot_s"] = np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
+        return self._packed["tpot_s"]
 
     @classmethod
     def empty(cls) -> "Records":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from benchmarks.records import IMPOSSIBLE_TPOT_S
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import forbids_met, format_rate, is_doubtful, warns
@@ -58,6 +59,8 @@ def why_incomparable(before: Report, after: Report) -> str:
         return "One is simulated, and the other measured."
     if {each["spec"] for each in before["objectives"]} != {each["spec"] for each in after["objectives"]}:
         return "Their SLOs differ."
+    if any(each["metric"] == "tpot" for each in after["objectives"]) and _has_tpot(after) and not _has_tpot(before):
+        return "The earlier run's TPOT was not measured."
     old, new = (each.get("asked", {}).get("work", {}) for each in (before, after))
     return " ".join(filter(None, (work_difference(part, old.get(part, {}), new.get(part, {})) for part in old)))
 
@@ -124,6 +127,11 @@ def compared_row(label: str, unit: str, figures: list[Figure]) -> dict[str, Any]
 def regressions(before: Report, after: Report) -> list[str]:
     """A sentence for each. Both runs have the same load."""
     return [*_more_failures(before["requests"], after["requests"]), *_slowdowns(before, after)]
+
+
+def _has_tpot(report: Report) -> bool:
+    """A report from before buffered replies were recognised gives them a TPOT of about 0."""
+    return bool(report["tpot_ms"] and report["tpot_ms"]["p50"] >= IMPOSSIBLE_TPOT_S * 1000)
 
 
 def _lengths_text(lengths: Lengths) -> str:

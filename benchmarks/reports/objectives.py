@@ -73,6 +73,7 @@ def judge(records: Records, objective: Objective, *, skipped: int = 0) -> dict[s
         sample = Sample(values_s, ordered=None if objective.output_range else _ordered_s(records, objective, values_s))
         if np.isfinite(values_s).any():
             value_s, upper_s = sample.percentile(level), sample.upper_bound(level, ALPHA)
+    verdict = verdict_on([records], objective, skipped=skipped) if unknown else _verdict(sample, sample, objective)
     allowed = objective.allowed_share * (len(values_s) + unknown) + 1e-9
     return {
         "spec": str(objective),
@@ -87,9 +88,7 @@ def judge(records: Records, objective: Objective, *, skipped: int = 0) -> dict[s
         "unknown": unknown,
         "needed": samples_needed(objective.allowed_share),
         "within": misses + unknown <= allowed and (value_s or 0.0) <= limit_s,
-        "verdict": verdict_on([records], objective, skipped=skipped)
-        if unknown
-        else _verdict(sample, sample, objective, ALPHA),
+        "verdict": verdict,
     }
 
 
@@ -97,7 +96,7 @@ def worst(verdicts: list[str]) -> str | None:
     return next((verdict for verdict in (MISSED, INCONCLUSIVE, MET) if verdict in verdicts), None)
 
 
-def _verdict(at_worst: Sample | None, at_best: Sample | None, objective: Objective, alpha: float) -> str:
+def _verdict(at_worst: Sample | None, at_best: Sample | None, objective: Objective, alpha: float = ALPHA) -> str:
     level, limit_s = objective.percentile / 100, objective.limit_s
     if at_worst and at_worst.is_surely_within(level, limit_s, alpha):
         return MET

@@ -11,7 +11,7 @@ from benchmarks.workloads.spec import Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Out, Page, Reading, Search, Text, stream_of, with_options
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import store_file
+from console.workloads.services import check_lengths_apply, store_file
 
 router = Subject("Workloads")
 
@@ -82,10 +82,12 @@ def delete_workload(request: HttpRequest, name: str) -> None:
 
 
 def _saved(stored: StoredWorkload, values: Json) -> Json:
+    changed = [name for name, value in values.items() if getattr(stored, name) != value]
     for name, value in values.items():
         setattr(stored, name, value)
     stored.full_clean()
     stored.workload.check()
+    check_lengths_apply(stored.workload, changed)
     stored.save()
     return _described(stored)
 

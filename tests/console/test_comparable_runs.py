@@ -96,6 +96,13 @@ def test_names_and_options_that_change_no_work_do_not_matter(judged, before, aft
     assert len(compare_runs([before.pk, after.pk]).cautions) == 1
 
 
+@pytest.mark.parametrize("stored_tpot", [None, {"p50": 0.002}])
+def test_a_baseline_whose_replies_were_buffered_gives_way_to_one_with_a_tpot(judged, stored_tpot):
+    before, after = run_of(slo="tpot:p95<=1s"), run_of(slo="tpot:p95<=1s")
+    before.report["tpot_ms"] = stored_tpot and before.report["tpot_ms"] | stored_tpot
+    assert judged(before, after)[:2] == (98, "first")
+
+
 def test_an_imported_run_says_that_its_workload_is_not_known(judged):
     before = run_of()
     before.imported_from = "records file"
@@ -111,7 +118,7 @@ def test_an_imported_run_says_that_its_workload_is_not_known(judged):
         pytest.param({}, {"asked_output_tokens": 64, "e2e_s": 0.2}, (98, "unknown"), id="faster by doing less"),
         pytest.param({"count": 3}, {"count": 3}, (98, "unknown"), id="too few requests"),
         pytest.param(
-            {"slo": "tpot:p95<=1s", "burst_tokens": 10}, {"slo": "tpot:p95<=1s"}, (98, "unknown"), id="no TPOT before"
+            {"slo": "tpot:p95<=1s"}, {"slo": "tpot:p95<=1s", "burst_tokens": 10}, (98, "unknown"), id="no TPOT now"
         ),
     ],
 )

@@ -14,6 +14,7 @@ from console.runs.services import resolve
 from console.settings_file.services import load_yaml
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
+from tests.support.api import Api
 
 TRACE = b"time,input_tokens,output_tokens\n0,20,2\n50,30,3\n"
 FORM = {"name": "mine", "prompt_tokens": 8, "output_tokens": 4, "shared_prefix_tokens": 0, "api": "chat"}
@@ -59,6 +60,13 @@ def test_a_settings_file_is_refused_a_field_that_would_do_nothing(save, field, r
         load_yaml("workloads: {mine: {trace: t.csv, time_unit: s}}", secrets={})
         with pytest.raises(BadInput, match=refusal):
             load_yaml(f"workloads: {{mine: {{trace: t.csv, {field}}}}}", secrets={})
+
+
+def test_the_api_refuses_a_length_that_the_trace_sets_unless_it_is_unchanged(save):
+    api = Api()
+    assert api.refusal("PATCH /workloads/mine", {"output_tokens": "9"}) == (400, "output_tokens")
+    assert api("PATCH /workloads/mine", {"output_tokens": "4", "api": "completions"})["api"] == "completions"
+    assert api("PATCH /workloads/mine", {"output_tokens": "9", "file": None})["output_tokens"] == "9"
 
 
 def test_a_benchmark_cannot_read_a_stored_trace_in_another_unit(save, target):
