@@ -10,7 +10,7 @@ from time import monotonic, time
 from typing import Any
 
 from benchmarks.load.reply import Reply
-from benchmarks.server_info import EMULATOR_OWNER
+from benchmarks.server_info import EMULATOR_OWNER, says_busy
 from benchmarks.slo import Slo
 from gateway.clients import Client, Incoming
 from gateway.exporters import Span
@@ -33,12 +33,13 @@ from gateway.settings import UpstreamSettings
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import LengthLearner
 from tuner.policies.settings import Policies
-from tuner.policies.traffic import SERVER_ERROR, TIMEOUT, Attempt, Request, Timer, Upstream, slo_ratio_of
+from tuner.policies.traffic import DEADLINE, SERVER_ERROR, TIMEOUT, Attempt, Request, Timer, Upstream, slo_ratio_of
 
 _CROSSING_S = 0.5  # The longest round trip in which a server's close and our request may have crossed.
 _connecting: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
 
 _MAX_HELD_BYTES = 256 * 2**10
+_MAX_OPENING_BYTES = 4096
 _TEMPLATE_HEADER = b"x-tailtuner-template"
 _REPLACED = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding"}
 
@@ -57,6 +58,7 @@ class LiveAttempt:
         self._exchange, self.dispatched, self.replica, self.upstream = exchange, dispatched, replica, upstream
         self.holds = holds  # Its reply is kept back until the first token, since another attempt may replace it.
         self.held = bytearray()
+        self.opening = b""  # Of its reply's body, which may say why it has no tokens.
         self.degraded = ""
         self.status = 0
         self.head = b""
@@ -173,6 +175,8 @@ class Exchange:
     def received(self, attempt: LiveAttempt, body: bytes, is_whole: bool) -> None:
         now_s = self._heard_s = monotonic()
         meter = attempt.meter
+        if meter.first_at is None:
+            attempt.opening += body[: _MAX_OPENING_BYTES - len(attempt.opening)]
         if attempt is self._chosen:
             if body or is_whole:
                 self._client.write(self._framed(body, is_whole))
@@ -186,8 +190,11 @@ class Exchange:
             elif len(attempt.held) > _MAX_HELD_BYTES:
                 self._choose(attempt, is_whole)
                 self.replica_set.dispatcher.first_token(attempt.dispatched, now_s)
-        if self.request.first_token_s is None and attempt.status == 200 and (meter.first_at or not attempt.is_stream):
-            self.replica_set.dispatcher.first_token(attempt.dispatched, now_s)
+        if attempt.status == 200 and (meter.first_at or not attempt.is_stream):
+            if self.route.operation:
+                attempt.replica.served(now_s)
+            if self.request.first_token_s is None:
+                self.replica_set.dispatcher.first_token(attempt.dispatched, now_s)
         if is_whole:
             self.ended(attempt, is_whole=True)
 
@@ -203,7 +210,9 @@ class Exchange:
             if self._chosen:
                 self.request.first_token_s = self.request.first_token_s or now_s  # Which rules a retry out.
                 self._finish(fault, is_whole=is_whole)
-            return dispatcher.failed(attempt.dispatched, now_s)
+            if not (is_full := says_busy(status, attempt.opening)):
+                attempt.replica.failed(now_s)
+            return dispatcher.failed(attempt.dispatched, now_s, is_full=is_full)
         if not self._chosen:
             self._choose(attempt, is_whole)
         if not fault and self.request.first_token_s is None:
@@ -281,6 +290,8 @@ class Exchange:
 
     def _finish(self, fault: str, *, is_whole: bool) -> None:
         self._is_over = True
+        if self._latest and fault in (GAVE_UP, DEADLINE, TIMEOUT):  # A hung engine's server still answers a probe.
+            self._latest.replica.failed(monotonic())
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
             self._on_end(self._record(fault), self._span)
@@ -310,7 +321,7 @@ class Exchange:
             model = attempt.upstream.model or summary.model  # A server knew it.
             record.model = label(model.encode(errors="replace"))
             record.prompt_tokens = meter.prompt_tokens or summary.prompt_tokens
-            record.output_tokens = meter.usage_tokens or meter.outputs
+            record.output_tokens, record.burst_tokens = meter.usage_tokens or meter.outputs, meter.burst_tokens
             record.estimated, record.simulated = meter.prompt_tokens is None, EMULATOR_OWNER.encode() in attempt.head
             if meter.first_at is not None:
                 record.ttft_s = round(meter.first_at - arrived_s, 6)

@@ -180,7 +180,7 @@ class UsageScanner:
     """For a reply that is not a stream of completions. Quotes in its text are escaped, so only real keys match."""
 
     __slots__ = ("_is_stream", "_tail", "first_at", "last_at", "outputs", "prompt_tokens", "usage_tokens")
-    done = False
+    done, burst_tokens = False, 0
 
     def __init__(self, *, is_stream: bool) -> None:
         self._is_stream, self._tail = is_stream, b""

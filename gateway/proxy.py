@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from random import choices
+from time import monotonic
 
 from benchmarks.endpoint import Endpoint
 from gateway.clients import Client, Incoming
@@ -10,7 +11,7 @@ from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
 from gateway.messages import BY_REASON, OwnReply, refusal, route_of, value_of
 from gateway.metrics import Metrics
-from gateway.records import Record, label
+from gateway.records import DOWN, SERVING, Record, label
 from gateway.replicas import Replica
 from gateway.settings import Settings, digest_of
 from tuner.policies.settings import Policies
@@ -62,6 +63,10 @@ class Proxy:
         self._open = [each for name, each in sets.items() if settings.shares.get(name, 1)]
         self._weights = [settings.shares.get(each.name, 1) for each in self._open]
         self._listings.update(serving, _FOR_LISTINGS, ())
+        # What a set that is gone still has to send, from its queue or as a retry or a hedge, goes to those that serve.
+        for gone in {each.replica_set for each in self._exchanges()} - {*sets.values(), self._listings}:
+            policies = settings.policies_for(len(serving)) if serving else Policies()
+            gone.update(serving + fallback, policies, slo)
 
     def screen(self, incoming: Incoming) -> OwnReply | None:
         """From its head alone, so that no stranger's body is read."""
@@ -81,7 +86,8 @@ class Proxy:
         if not (route := route_of(incoming.target)):
             if incoming.target.startswith(b"/metrics"):
                 return client.reply(self._metrics_page())
-            return client.reply(OwnReply(200, b"{}") if self._open and not self.is_draining else BY_REASON[UNAVAILABLE])
+            can_serve = self._open and any(each.state(monotonic()) != DOWN for each in self._in_use)
+            return client.reply(OwnReply(200, b"{}") if can_serve and not self.is_draining else BY_REASON[UNAVAILABLE])
         if not self._open:
             replica_set = self._nowhere
         elif not route.operation:
@@ -122,6 +128,13 @@ class Proxy:
         for replica_set in self.sets.values():
             replica_set.learn()
 
+    def probe(self, now_s: float) -> None:
+        for replica in self._in_use:
+            replica.probe_if_silent(now_s)
+
+    def states(self, now_s: float) -> dict[str, str]:
+        return {replica.url: state for replica in self._in_use if (state := replica.state(now_s))}
+
     def busy(self) -> dict[str, int]:
         counts: dict[str, int] = {}
         for replica in self._replicas.values():
@@ -134,14 +147,17 @@ class Proxy:
 
     def overdue(self, now_s: float) -> dict[str, int]:
         """By set. A request that hangs has no record yet, and a verdict must not overlook it."""
-        exchanges = (client.answer for client in self.clients if isinstance(client.answer, Exchange))
-        return Counter(each.replica_set.name for each in exchanges if each.is_late(now_s))
+        return Counter(each.replica_set.name for each in self._exchanges() if each.is_late(now_s))
+
+    def _exchanges(self) -> list[Exchange]:
+        return [client.answer for client in self.clients if isinstance(client.answer, Exchange)]
 
     def _metrics_page(self) -> OwnReply:
         page = self._metrics.page(
             {name: each.dispatcher for name, each in self.sets.items()},
             limits=self.limits(),
             busy=self.busy(),
+            serving={url: int(state == SERVING) for url, state in self.states(monotonic()).items()},
             dropped={outbox.name: outbox.dropped for outbox in filter(None, [*self.records, self.spans])},
         )
         return OwnReply(200, page, b"content-type: text/plain; version=0.0.4\r\n")

@@ -10,6 +10,7 @@ from benchmarks.records import Records
 
 CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
 GAVE_UP = "gave_up"  # ...or once it was late.
+DOWN, FAILING, SERVING = "down", "failing", "serving"  # What is known of a replica.
 _LONGEST_LABEL = 100
 
 _Label = Annotated[str, msgspec.Meta(max_length=1000)]
@@ -32,6 +33,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     e2e_s: _Seconds
     prompt_tokens: _Count
     output_tokens: _Count = 0
+    burst_tokens: _Count = 0  # Later tokens that arrived together with the first.
     context_tokens: int = 0
     max_tokens: _Count = 0
     estimated: bool = True  # No usage came, so the prompt is counted by its bytes and the reply by its chunks.
@@ -71,6 +73,7 @@ def as_records(records: Sequence[Record], *, start_s: float) -> Records:
         e2e_s=[each.e2e_s if each.status == "ok" else math.nan for each in rows],
         prompt_tokens=[each.prompt_tokens for each in rows],
         output_tokens=[each.output_tokens for each in rows],
+        burst_tokens=[each.burst_tokens for each in rows],
         asked_output_tokens=[each.output_tokens if each.status == "ok" else each.max_tokens for each in rows],
         status=statuses,
         cohort=cohorts,
@@ -85,6 +88,7 @@ class InstanceReport(msgspec.Struct, kw_only=True):
     revision: _Name = ""  # Of the settings in force.
     refusal: str = ""  # Why it did not take the latest.
     busy: dict[str, _Total] = {}  # Attempts at each upstream, counted after those settings were applied.
+    states: dict[str, _Name] = {}  # Of each upstream of which something is known.
     limits: dict[str, _Total] = {}
     overdue: dict[str, _Total] = {}  # Requests of each set that are late, and have not ended.
     dropped: _Total = 0

@@ -1,6 +1,7 @@
-"""An upstream server, and the connections to it that are kept alive."""
+"""An upstream server, whether it serves, and the connections to it that are kept alive."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from time import monotonic
@@ -12,6 +13,7 @@ import httptools
 from benchmarks.addresses import allowed_addresses
 from benchmarks.endpoint import Endpoint
 from gateway.messages import MAX_HEAD_BYTES, Header
+from gateway.records import DOWN, FAILING, SERVING
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +21,9 @@ _MAX_IDLE_S = 3.0  # vLLM closes a connection after 5.
 _CONNECT_TIMEOUT_S = 5.0
 _ADDRESSES_KEPT_S = 30.0
 _COMPLAINT_EVERY_S = 10.0
+_PROBE_AFTER_S = _PROBE_TIMEOUT_S = 5.0
+_PROBED_ROUTES = (b"/health", b"/v1/models")  # A proxy in front of it may pass only the second.
+_FAILURES_IN_A_ROW, _FAILING_S = 3, 30.0
 
 
 class Receiver(Protocol):
@@ -27,6 +32,21 @@ class Receiver(Protocol):
     def got_body(self, body: bytes, is_whole: bool) -> None: ...
 
     def lost(self, *, may_be_unread: bool) -> None: ...
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.status, self.ended = 0, asyncio.Event()
+
+    def got_head(self, status: int, phrase: bytes, headers: list[Header]) -> None:
+        self.status = status
+
+    def got_body(self, body: bytes, is_whole: bool) -> None:
+        if is_whole:
+            self.ended.set()
+
+    def lost(self, *, may_be_unread: bool) -> None:
+        self.ended.set()
 
 
 class Replica:
@@ -41,6 +61,48 @@ class Replica:
         self._addresses: list[str] = []
         self._resolved_s = self._complained_s = -math.inf
         self._lookup: asyncio.Future[None] | None = None
+        self._state, self._failures = "", 0
+        self._known_s = self._failed_s = -math.inf
+        self._probing: asyncio.Task[None] | None = None
+
+    def state(self, now_s: float) -> str:
+        """Empty while nothing is known."""
+        is_failing = self._failures >= _FAILURES_IN_A_ROW and now_s - self._failed_s < _FAILING_S
+        return FAILING if is_failing and self._state != DOWN else self._state
+
+    def served(self, now_s: float) -> None:
+        self._state, self._known_s, self._failures = SERVING, now_s, 0
+
+    def failed(self, now_s: float) -> None:
+        self._failures, self._failed_s = self._failures + 1, now_s
+
+    def probe_if_silent(self, now_s: float) -> None:
+        if now_s - self._known_s > _PROBE_AFTER_S and (not self._probing or self._probing.done()):
+            self._probing = asyncio.create_task(self._probe())
+
+    async def _probe(self) -> None:
+        began_s, state = monotonic(), ""
+        for route in _PROBED_ROUTES:
+            status = await self._status_of(route)
+            if state := SERVING if status in (200, 429) else "" if 0 < status < 500 else DOWN:
+                break
+        if self._known_s < began_s:  # Otherwise it has given tokens meanwhile.
+            if (state == DOWN) != (self._state == DOWN):
+                logger.warning("%s %s.", self.url, "is down" if state == DOWN else "answers again")
+                self._failures = 0
+            self._state, self._known_s = state, monotonic()
+
+    async def _status_of(self, route: bytes) -> int:
+        """0 if it gave none."""
+        probe, headers = _Probe(), {b"host": self.host_header} | self.credentials
+        if connection := await self.connect():
+            lines = b"".join([b"%s: %s\r\n" % each for each in headers.items()])
+            connection.send(probe, b"GET %s%s HTTP/1.1\r\n%s\r\n" % (self.prefix, route, lines))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(probe.ended.wait(), _PROBE_TIMEOUT_S)
+            if not probe.ended.is_set():
+                connection.close()
+        return probe.status
 
     def take(self) -> "Connection | None":
         while self.idle:

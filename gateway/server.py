@@ -48,13 +48,16 @@ class ConsoleExporter(Exporter[Record]):
 
     def deliver(self, batch: list[Record], number: int) -> None:
         proxy = self._proxy
-        busy, limits, overdue = self._on_loop(lambda: (proxy.busy(), proxy.limits(), proxy.overdue(monotonic())))
+        busy, states, limits, overdue = self._on_loop(
+            lambda: (proxy.busy(), proxy.states(monotonic()), proxy.limits(), proxy.overdue(monotonic()))
+        )
         report = InstanceReport(
             instance=self._instance,
             host=socket.gethostname(),
             revision=self._revision,
             refusal=self._refusal,
             busy=busy,
+            states=states,
             limits=limits,
             overdue=overdue,
             dropped=self.outbox.dropped,
@@ -162,6 +165,7 @@ async def _tidy(proxy: Proxy) -> None:
         await asyncio.sleep(_TIDY_EVERY_S)
         try:
             proxy.tidy(monotonic())
+            proxy.probe(monotonic())
         except Exception:  # Every time limit depends on the next round.
             logger.exception("Tidying failed")
 

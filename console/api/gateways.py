@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from ninja import Query
 from pydantic import Field
@@ -14,9 +14,10 @@ from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.rollouts import Outcome
-from console.api.routing import Subject, needs
+from console.api.routing import Subject, needs, warn
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts
+from console.core.removal import removal_warnings
 from console.gateways import captures, services, summaries
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
@@ -122,18 +123,23 @@ def save_gateway(request: HttpRequest, name: str, body: GatewayIn) -> Json:
 
 @router.delete("/gateways/{path:name}", response={204: None})
 @needs(Role.ADMIN)
-def delete_gateway(request: HttpRequest, name: str) -> None:
-    """Delete a gateway, with its records."""
-    found(services.gateway_named, name).delete()
+def delete_gateway(request: HttpRequest, response: HttpResponse, name: str) -> None:
+    """Delete a gateway, with its records.
+    The header `Tailtuner-Warning` says what that breaks.
+    """
+    services.require_no_shift(gateway := found(services.gateway_named, name))
+    warn(response, removal_warnings(gateway))
+    gateway.delete()
 
 
 @router.delete("/caller-keys/{int:key}", response={204: None})
 @needs(Role.ADMIN)
-def delete_caller_key(request: HttpRequest, key: Number) -> None:
+def delete_caller_key(request: HttpRequest, response: HttpResponse, key: Number) -> None:
     """Remove a caller's key.
     A gateway with no key left passes on anyone's request, with that caller's own key.
     """
-    get_object_or_404(CallerKey, pk=key).delete()
+    warn(response, removal_warnings(chosen := get_object_or_404(CallerKey, pk=key)))
+    chosen.delete()
 
 
 @router.get("/shifts", response=Page[ShiftOut])

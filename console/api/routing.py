@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from django.http import HttpResponse
 from ninja import Router
 
 from console.accounts.roles import Role
@@ -13,6 +14,12 @@ _ERROR = {
     "description": "A refusal",
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}},
 }
+
+
+def warn(response: HttpResponse, warnings: list[str]) -> None:
+    """For an answer that has no body."""
+    if warnings:
+        response["Tailtuner-Warning"] = " ".join(" ".join(warnings).split()).encode("ascii", "backslashreplace")
 
 
 class Subject(Router):

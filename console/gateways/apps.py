@@ -5,4 +5,4 @@ class GatewaysConfig(AppConfig):
     name = "console.gateways"
 
     def ready(self) -> None:
-        from console.gateways import upstreams  # noqa: F401  # It listens for restarts.
+        from console.gateways import signals, upstreams  # noqa: F401  # They listen for removals and restarts.

@@ -101,6 +101,7 @@ class Instance(models.Model):
     revision = fields.CharField(max_length=300, blank=True)
     refusal = models.TextField(blank=True)
     busy = fields.JSONField(default=dict)
+    states = fields.JSONField(default=dict)
     limits = fields.JSONField(default=dict)
     overdue = fields.JSONField(default=dict)
     dropped = models.PositiveBigIntegerField(default=0)

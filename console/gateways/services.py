@@ -29,7 +29,9 @@ def check_gateway(gateway: Gateway, replicas: Sequence[Target], fallbacks: Seque
             "Tuning loads and restarts the staging target, so it must take no live traffic.", field="staging"
         )
     if gateway.pk and (set(replicas), set(fallbacks)) != (set(gateway.targets()), set(gateway.targets(fallback=True))):
-        _require_no_shift(gateway)
+        require_no_shift(gateway)
+    _require_no_query(replicas, field="replicas")
+    _require_no_query(fallbacks, field="fallbacks")
     places = [False] * len(replicas) + [True] * len(fallbacks)
     Settings(
         upstreams=tuple(UpstreamSettings(url=f"replica-{n}", fallback=each) for n, each in enumerate(places)),
@@ -92,13 +94,14 @@ def start_shift(
     inline: bool = False,
 ) -> Shift:
     gateway = Gateway.objects.select_for_update().get(pk=gateway.pk)
-    _require_no_shift(gateway)
+    require_no_shift(gateway)
     if not gateway.slo:
         raise BadInput(f"{gateway} has no SLO for the guard to hold. Give it one.")
     if not 1 <= step_s <= DAY_S:
         raise BadInput("Give each step from 1 s to 24 h.", field="step_s")
     if not gateway.live_instances().exists():
         raise BadInput(f"No instance of {gateway} is following this console, so no traffic would move. Start one.")
+    _require_no_query(new, field="targets")
     taken = {endpoint.url for each in gateway.members.all() if (endpoint := endpoint_of(each.target))}
     for target in new:
         if _require_serving(target) in taken:
@@ -160,6 +163,15 @@ def _require_serving(target: Target) -> str:
     return endpoint.url
 
 
-def _require_no_shift(gateway: Gateway) -> None:
+def _require_no_query(targets: Sequence[Target], *, field: str) -> None:
+    for target in targets:
+        if "?" in target.url:
+            raise BadInput(
+                f"The URL of {target} has a query, which a gateway does not pass on. Choose another target.",
+                field=field,
+            )
+
+
+def require_no_shift(gateway: Gateway) -> None:
     if shift := gateway.shifts.filter(state__in=ACTIVE_STATES).first():
         raise BadInput(f"{shift} is moving the traffic of {gateway}. Wait for it, or stop it first.")

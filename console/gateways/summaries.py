@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.options import changed_in
 from console.gateways.models import Gateway, Shift
 from console.gateways.traffic import report_on, traffic_of
-from console.gateways.upstreams import draining_ids, revision_of, settings_for
+from console.gateways.upstreams import draining_ids, revision_of, settings_for, state_of
 from console.rollouts.models import Outcome
 from gateway.records import Record
 from tuner.policies.settings import format_setting
@@ -49,15 +49,13 @@ def gateway_context(gateway: Gateway) -> dict[str, Any]:
     roles = dict.fromkeys(main, "replica") | dict.fromkeys(fallbacks, "fallback")
     roles |= dict.fromkeys(shift.new_targets.all(), f"new, at {shift.percent:g}%") if shift else {}
     draining = draining_ids(list(roles))
-    replicas = [
-        {
-            "target": target,
-            "role": role,
-            "state": "serving" if target in upstreams else "draining" if target.pk in draining else "stopped",
-            "busy": sum(each.busy.get(upstreams[target].url, 0) for each in instances) if target in upstreams else None,
-        }
-        for target, role in roles.items()
-    ]
+    replicas: list[dict[str, Any]] = []
+    for target, role in roles.items():
+        state, busy = "draining" if target.pk in draining else "stopped", None
+        if upstream := upstreams.get(target):
+            state = state_of(gateway, upstream.url)
+            busy = sum(each.busy.get(upstream.url, 0) for each in instances) if instances else None
+        replicas.append({"target": target, "role": role, "state": state, "busy": busy})
     traffic = traffic_of(gateway, time.time() - RECENT_S, most=_MOST_RECENT)
     names = {upstream.url: target.name for target, upstream in upstreams.items()}
     in_force = changed_in(settings.policies_for(len(main)))

@@ -12,7 +12,7 @@ from console.gateways.traffic import store_batch
 from console.gateways.upstreams import revision_of, settings_for
 from console.monitoring.ingest import record_requests
 from console.targets.models import Target
-from gateway.records import InstanceReport, Record, SyncReply, as_records
+from gateway.records import CANCELLED, InstanceReport, Record, SyncReply, as_records
 from gateway.settings import UpstreamSettings
 
 _TOLERATED_SKEW_S = 2.0  # Less may be only the time that the report took.
@@ -30,18 +30,22 @@ def sync(gateway: Gateway, report: InstanceReport) -> SyncReply:
         if records:
             store_batch(gateway, records)
             instance.last_batch = report.batch
-        for name in ("host", "revision", "refusal", "busy", "limits", "overdue", "dropped"):
+        for name in ("host", "revision", "refusal", "busy", "states", "limits", "overdue", "dropped"):
             setattr(instance, name, getattr(report, name))
         instance.seen_s, instance.has_left = now_s, report.is_leaving
         instance.save()
         fresh = [each for each in records if now_s - each.start_s - each.e2e_s < _FRESH_S]
-        _feed_monitors(gateway, upstreams, fresh, now_s)
+        _feed_monitors(gateway, upstreams, fresh, report.overdue, now_s)
     revision = revision_of(settings)
     return SyncReply(revision=revision, settings=None if revision == report.revision else msgspec.to_builtins(settings))
 
 
 def _feed_monitors(
-    gateway: Gateway, upstreams: dict[Target, UpstreamSettings], records: list[Record], now_s: float
+    gateway: Gateway,
+    upstreams: dict[Target, UpstreamSettings],
+    records: list[Record],
+    overdue: dict[str, int],
+    now_s: float,
 ) -> None:
     """A request that reached none of today's replicas is a miss all the same, so those of its set take turns at it."""
     by_url = {upstream.url: target for target, upstream in upstreams.items()}
@@ -54,4 +58,10 @@ def _feed_monitors(
         if owner := by_url.get(record.upstream) or next(turns.get(record.set, anyone), None):
             shares.setdefault(owner, []).append(record)
     for target in sorted(shares, key=lambda each: each.pk):  # In one order, since each takes a lock.
-        record_requests(target, as_records(shares[target], start_s=now_s), now_s=now_s)
+        record_requests(
+            target,
+            as_records(shares[target], start_s=now_s),
+            left_s=[(each.ttft_s, each.e2e_s) for each in shares[target] if each.status == CANCELLED],
+            is_overdue=target in upstreams and bool(overdue.get(upstreams[target].set)),
+            now_s=now_s,
+        )

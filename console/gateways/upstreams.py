@@ -4,6 +4,7 @@ A target is drained, which takes it out of its gateways' traffic, before it is r
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,8 +17,9 @@ from console.gateways.models import Drain, Gateway
 from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import find_job
-from console.targets.models import Target, drain_requested, serving_resumed
+from console.targets.models import Target, drain_requested, outage_checked, serving_resumed
 from console.targets.selectors import endpoint_of
+from gateway.records import DOWN, FAILING, SERVING
 from gateway.settings import Caller, Settings, UpstreamSettings
 
 _LONGEST_DRAIN_S = 120.0
@@ -66,16 +68,44 @@ def draining_ids(targets: list[Target]) -> set[int]:
     return {each.target_id for each in drains if (job := find_job(each.holder)) and job.is_active}
 
 
+def state_of(gateway: Gateway, url: str) -> str:
+    """The worst that a running instance has seen of that replica."""
+    seen = {each.states.get(url) for each in gateway.live_instances()}
+    return next((state for state in (DOWN, FAILING, SERVING) if state in seen), "unknown")
+
+
+@receiver(outage_checked)
+def outages(target: Target, **_: Any) -> list[str]:
+    if target.spec.launcher.kubernetes or not endpoint_of(target):  # One goes on serving, and the other is stopped.
+        return []
+    sentences = []
+    for member in target.memberships.select_related("gateway"):
+        gateway, peers = member.gateway, member.gateway.targets(fallback=member.is_fallback)
+        others = [each for each in peers if each != target and not draining_ids([each])]
+        if any(state_of(gateway, each.url) not in (DOWN, FAILING) for each in filter(None, map(endpoint_of, others))):
+            continue
+        only = f"{target} is the only{' working' * (len(peers) > 1)}"
+        sentences.append(
+            f"{only} fallback of the gateway {gateway}, which cannot spill or degrade to it until it serves again."
+            if member.is_fallback
+            else f"{only} replica of the gateway {gateway}, whose callers get errors until it serves again. A shift to "
+            "another target has no such outage."
+        )
+    return sentences
+
+
 @receiver(drain_requested)
-def drain(target: Target, claim: Claim, **_: Any) -> None:
+def drain(target: Target, claim: Claim, should_stop: Callable[[], bool], **_: Any) -> None:
     """Returns once every instance has stopped sending to it and has nothing left there, or has had two minutes."""
     uses_it = Q(members__target=target) | Q(shifts__new_targets=target, shifts__state__in=ACTIVE_STATES)
     gateways = list(Gateway.objects.filter(pk__in=Gateway.objects.filter(uses_it).values("pk")))
     if not (gateways and (endpoint := endpoint_of(target))):
         return
+    for sentence in outages(target):
+        claim.phase(sentence)
     claim.write(lambda: Drain.objects.update_or_create(target=target, defaults={"holder": claim.job.stream}))
     give_up_s, has_said = time.monotonic() + _LONGEST_DRAIN_S, False
-    while not claim.is_lost and claim.patiently(lambda: any(_is_busy(each, endpoint.url) for each in gateways)):
+    while not should_stop() and claim.patiently(lambda: any(_is_busy(each, endpoint.url) for each in gateways)):
         if time.monotonic() > give_up_s:
             return claim.phase(f"{target} still has requests after {_LONGEST_DRAIN_S:.0f} s, which are cut off")
         if not has_said:

@@ -11,10 +11,12 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, start_page
+from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, made_once, start_page
+from console.core.removal import removal_warnings
 from console.gateways import captures, services, summaries, sync
 from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
 from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
+from console.gateways.signals import token_warnings
 from console.jobs.views import job_context
 from console.rollouts.summaries import VERDICTS
 from gateway import records
@@ -39,7 +41,12 @@ def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
 
 
 def delete(request: HttpRequest, pk: int) -> HttpResponse:
-    return confirm_delete(request, get_object_or_404(Gateway, pk=pk), noun="gateway", back="gateways")
+    gateway = get_object_or_404(Gateway, pk=pk)
+    with flashing_bad_input(request):
+        services.require_no_shift(gateway)
+        stays = "Its token, callers' keys, records and shifts go with it. Its targets and saved runs stay."
+        return confirm_delete(request, gateway, noun="gateway", back="gateways", stays=stays)
+    return redirect(gateway)
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
@@ -52,10 +59,13 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 @never_cache
-@require_POST
 def token(request: HttpRequest, pk: int) -> HttpResponse:
     gateway, console = get_object_or_404(Gateway, pk=pk), request.build_absolute_uri("/").rstrip("/")
-    command = f"TAILTUNER_TOKEN_GATEWAY={services.new_token(gateway)} tailtuner gateway --console {console} --port 8080"
+    if request.method != "POST":
+        return render(request, "gateways/confirm_token.html", {"gateway": gateway, "warnings": token_warnings(gateway)})
+    if not (secret := made_once(request, lambda: services.new_token(gateway))):
+        return redirect(gateway)
+    command = f"TAILTUNER_TOKEN_GATEWAY={secret} tailtuner gateway --console {console} --port 8080"
     return render(request, "gateways/secret.html", {"gateway": gateway, "title": "Its new token", "text": command})
 
 
@@ -66,16 +76,17 @@ def add_key(request: HttpRequest, pk: int) -> HttpResponse:
     if not form.is_valid():
         messages.error(request, "Give the caller a name, and perhaps a cohort, of up to 100 characters.")
         return redirect(gateway)
-    key, title = services.new_caller_key(gateway, **form.cleaned_data), f"The key of {form.cleaned_data['name']}"
+    if not (key := made_once(request, lambda: services.new_caller_key(gateway, **form.cleaned_data))):
+        return redirect(gateway)
+    title = f"The key of {form.cleaned_data['name']}"
     return render(request, "gateways/secret.html", {"gateway": gateway, "title": title, "text": key})
 
 
 @require_POST
 def remove_key(request: HttpRequest, pk: int) -> HttpResponse:
     key = get_object_or_404(CallerKey, pk=pk)
+    messages.warning(request, " ".join(removal_warnings(key)))
     key.delete()
-    if not key.gateway.caller_keys.exists():
-        messages.warning(request, "No key is left, so the gateway now passes on anyone's request with their own key.")
     return redirect(key.gateway)
 
 

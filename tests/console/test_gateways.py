@@ -15,7 +15,8 @@ from console.core.secrets import Secrets
 from console.gateways import services
 from console.gateways.expiry import RULES
 from console.gateways.jobs import judge_step
-from console.gateways.models import Batch, Drain, Gateway, Shift
+from console.gateways.models import Batch, CallerKey, Drain, Gateway, Instance, Shift
+from console.gateways.summaries import gateway_context
 from console.gateways.traffic import store_batch, traffic_of
 from console.jobs.models import State
 from console.jobs.services import request_stop
@@ -24,6 +25,7 @@ from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Target
+from console.targets.selectors import outage_warnings
 from console.targets.services import check_removal
 from console.workloads.services import with_data
 from gateway.records import SYNC_PATH, InstanceReport, Record
@@ -113,6 +115,87 @@ def test_a_token_is_shown_once_and_replaces_the_last(admin_client, gateway, sync
     assert token not in seen
 
 
+def test_a_reload_neither_voids_the_new_token_nor_makes_a_second_key(admin_client, gateway, sync):
+    path, form = f"/gateways/{gateway.pk}/", {"name": "app", "csrfmiddlewaretoken": "first page"}
+    token = re.search(r"ttg_[\w-]+", admin_client.post(f"{path}token/", form).text)[0]
+    admin_client.post(f"{path}keys/", form)
+    for secret in ("token", "keys"):
+        assert "nothing new was made" in admin_client.post(f"{path}{secret}/", form, follow=True).text
+    assert (sync(token).status_code, CallerKey.objects.count()) == (200, 1)
+    for secret in ("token", "keys"):
+        admin_client.post(f"{path}{secret}/", form | {"csrfmiddlewaretoken": "second page"})
+    assert (sync(token).status_code, CallerKey.objects.count()) == (401, 2)
+
+
+@pytest.mark.parametrize("action", ["token", "delete"])
+def test_replacing_a_token_or_deleting_a_gateway_first_says_what_breaks(admin_client, gateway, blue, sync, action):
+    path = f"/gateways/{gateway.pk}/{action}/"
+    Monitor.objects.create(target=blue, objectives=SLO, source=Source.GATEWAY)
+    assert "is running on" not in admin_client.get(path).text
+    sync(host="edge-1")
+    page = admin_client.get(path).text
+    assert ("chat is running on edge-1" in page, "The monitor of blue will get no requests" in page) == (True, True)
+    assert sync().status_code == 200
+
+
+def test_the_first_key_and_the_last_say_whom_they_lock_out_or_let_in(admin_client, gateway, sync):
+    sync()
+    assert "refuses with 401" in admin_client.get(gateway.get_absolute_url()).text
+    for name in ("app", "batch"):
+        services.new_caller_key(gateway, name=name, cohort="")
+    assert "refuses with 401" not in admin_client.get(gateway.get_absolute_url()).text
+    app, batch = (admin_client.post(f"/gateways/keys/{key.pk}/remove/", follow=True) for key in CallerKey.objects.all())
+    assert ("refuses the requests of app" in app.text, "now takes requests from anyone" in batch.text) == (True, True)
+
+
+def test_a_gateway_is_not_deleted_under_a_shift(admin_client, gateway, green, sync):
+    sync()
+    services.start_shift(gateway, [green], percents=[100], step_s=60, created_by="test")
+    assert "is moving the traffic" in admin_client.post(f"/gateways/{gateway.pk}/delete/", follow=True).text
+    assert Gateway.objects.exists()
+
+
+def test_stopping_a_replica_warns_unless_another_one_works(gateway, blue, green, sync, queue_run):
+    assert "blue is the only replica of the gateway chat" in outage_warnings(blue)[0]
+    assert outage_warnings(green) == []
+    services.set_members(gateway, [green], fallback=True)
+    assert ("only replica" in outage_warnings(blue)[0], "only fallback" in outage_warnings(green)[0]) == (True, True)
+    services.set_members(gateway, [blue, green])
+    sync(states={green.url: "down"})
+    assert "the only working replica" in outage_warnings(blue)[0]
+    sync(states={green.url: "serving"})
+    assert outage_warnings(blue) == []
+    Drain.objects.create(target=green, holder=queue_run().stream)
+    assert "the only working replica" in outage_warnings(blue)[0]
+
+
+def test_a_replica_is_serving_only_while_a_running_instance_says_so(gateway, blue, sync, operator_client):
+    def shown():
+        (member,) = gateway_context(gateway)["replicas"]
+        assert re.search(rf">(✗ )?{member['state']}<", operator_client.get(gateway.get_absolute_url()).text)
+        return member["state"], member["busy"]
+
+    assert shown() == ("unknown", None)
+    sync()
+    assert shown() == ("unknown", 0)
+    sync(states={blue.url: "serving"}, busy={blue.url: 3})
+    assert shown() == ("serving", 3)
+    for state in ("failing", "down"):
+        sync(instance="b", states={blue.url: state})
+        assert shown() == (state, 3)
+    Instance.objects.update(seen_s=time.time() - 60)
+    assert shown() == ("unknown", None)
+
+
+def test_a_target_whose_url_has_a_query_cannot_be_a_replica(gateway, green, sync):
+    green.url += "?api-version=1"
+    sync()
+    with pytest.raises(BadInput, match="has a query"):
+        services.check_gateway(gateway, [green], [])
+    with pytest.raises(BadInput, match="has a query"):
+        services.start_shift(gateway, [green], percents=[100], step_s=60, created_by="test")
+
+
 def test_a_targets_key_leaves_the_console_only_once_callers_have_keys(admin_client, gateway, sync):
     before = sync()
     assert ("sk-blue" in before.text, sync(revision=before.json()["revision"]).json()["settings"]) == (False, None)
@@ -192,7 +275,7 @@ def test_old_records_expire(gateway):
         (records(400, typical_s=1), {}, "worse"),
         (records(400, typical_s=1), {"is_comparable": False}, "passed"),
         (records(400) + records(400, status="http_500")[::10], {}, "missed"),
-        (records(40, status="unfinished"), {}, "missed"),
+        (records(40, status="overdue"), {}, "missed"),
     ],
 )
 def test_the_guard_judges_a_step(gateway, new, options, result):

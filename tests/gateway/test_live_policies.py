@@ -1,5 +1,6 @@
 import contextlib
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,8 @@ from tests.support.scripted_server import DONE, END, HANG_UP, SSE_HEAD, chunk, e
 
 ROLE = chunk(event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
 ENDLESS = 99
+BUSY = {"error": {"message": "The engine is currently busy and cannot accept new requests.", "code": 503}}
+BACKLOG = {"error": {"message": "The engine has reached its prefill token backlog limit.", "code": 503}}
 IN_TURN = {"router": "round-robin"}
 
 
@@ -94,6 +97,87 @@ def test_by_default_a_dead_replica_costs_no_request_and_is_soon_left_alone(gatew
     assert sum(each.attempts for each in gateway.records(30)) <= 37
 
 
+@pytest.mark.parametrize("retries", [0, 1])  # Without any, a reply is not held back.
+@pytest.mark.parametrize(
+    ("steps", "status_after"),
+    [
+        ([whole_reply(503, BUSY)], 200),
+        ([whole_reply(503, BACKLOG)], 200),
+        ([whole_reply(429, {})], 200),
+        ([SSE_HEAD, chunk(event(BUSY) + DONE), END], 200),
+        ([whole_reply(503, {"error": "no healthy upstream"})], 503),
+        ([whole_reply(500, {})], 503),
+    ],
+)
+def test_a_breaker_opens_for_a_broken_replica_but_not_for_a_full_one(gateway_to, serve, steps, status_after, retries):
+    server = serve(lambda _: steps)
+    gateway = gateway_to(server, policies={"breaker_failures": 3, "retries": retries, "retry_backoff_s": 0})
+    for _ in range(5):
+        gateway.post()
+    server.script = steady(0)
+    assert states(gateway) == ({} if status_after == 200 else {server.url: "failing"})
+    assert gateway.post().status_code == status_after
+
+
+def test_a_full_replica_does_not_draw_the_requests_of_one_with_room(gateway_to, serve):
+    gateway = gateway_to(serve(lambda _: [whole_reply(503, BUSY)]), serve(steady(0)), policies=IN_TURN)
+    assert {gateway.post().status_code for _ in range(30)} == {200}
+
+
+def test_what_a_full_replica_refuses_spills_to_the_fallback(gateway_to, serve):
+    fallback = UpstreamSettings(url=serve(steady(0)).url, fallback=True)
+    gateway = gateway_to(serve(lambda _: [whole_reply(503, BUSY)]), fallback, policies={"spill": True, "retries": 1})
+    assert gateway.post().headers["x-tailtuner-degraded"] == "fallback"
+
+
+def states(gateway):
+    return gateway.call(lambda: gateway.proxy.states(time.monotonic()))
+
+
+def probe_until(gateway, expected):
+    wait_for(lambda: gateway.call(lambda: gateway.proxy.probe(time.monotonic() + 9)) or states(gateway) == expected)
+
+
+def test_without_any_traffic_it_finds_which_replicas_serve(gateway_to, serve, monkeypatch):
+    def answering(status):
+        return lambda: [whole_reply(status, {})]
+
+    monkeypatch.setattr("gateway.replicas._PROBE_TIMEOUT_S", 0.3)
+    expected = {
+        serve(routes={"/health": answering(200)}).url: "serving",
+        serve().url: "serving",  # It has only /v1/models.
+        serve(routes={"/health": answering(503)}).url: "down",
+        serve(routes={"/v1/models": answering(502)}).url: "down",
+        serve(routes={"/health": lambda: [99]}).url: "down",
+        f"http://127.0.0.1:{free_port()}": "down",
+    }
+    locked = serve(routes={"/v1/models": answering(401)})
+    gateway = gateway_to(locked, *(UpstreamSettings(url=url) for url in expected))
+    assert states(gateway) == {}
+    probe_until(gateway, expected)
+    families = {each.name: each for each in text_string_to_metric_families(gateway.http.get("/metrics").text)}
+    gauges = {each.labels["upstream"]: each.value for each in families["tailtuner_gateway_serving"].samples}
+    assert gauges == {url: state == "serving" for url, state in expected.items()}
+    assert gateway.http.get("/healthz").status_code == 200
+
+
+def test_it_is_unhealthy_for_as_long_as_every_replica_is_down(gateway_to, serve):
+    gateway = gateway_to(server := serve())
+    gateway.post()
+    assert states(gateway) == {server.url: "serving"}
+    for status, state in ((503, "down"), (200, "serving")):
+        server.routes["/health"] = lambda status=status: [whole_reply(status, {})]
+        probe_until(gateway, {server.url: state})
+        assert gateway.http.get("/healthz").status_code == status
+
+
+def test_a_replica_that_answers_probes_and_gives_no_token_is_failing(gateway_to, serve):
+    gateway = gateway_to(server := serve(stalling), policies={"deadline_s": 0.02})
+    probe_until(gateway, {server.url: "serving"})
+    assert [gateway.post().status_code for _ in range(3)] == [504] * 3
+    assert states(gateway) == {server.url: "failing"}
+
+
 def test_a_deadline_ends_a_silent_stream_but_not_a_reply_that_comes_whole(gateway_to, serve):
     server = serve(lambda request: stalling(request) if request.body["stream"] else [0.3, whole_reply(200, {})])
     gateway = gateway_to(server, policies={"deadline_s": 0.1, "retries": 1, "retry_after_s": 0.2})
@@ -150,6 +234,40 @@ def test_a_request_that_waits_is_served_under_the_new_settings(gateway_to, serve
         queued(gateway, 1)
         gateway.apply(settings_of(server))
         assert waiting.result().status_code == 200
+
+
+@pytest.mark.parametrize("successor", [None, "main", "green"])
+@pytest.mark.parametrize(
+    ("policies", "steps"),
+    [
+        ({"limit": 1, "max_queue_s": False}, None),
+        ({"retries": 1, "retry_backoff_s": 0.4}, [whole_reply(503, {})]),
+    ],
+    ids=["queued", "retried"],
+)
+def test_a_request_that_waits_never_reaches_a_draining_replica(gateway_to, serve, policies, steps, successor):
+    old, new = serve(lambda request: steps or endless_or_steady(request)), serve()
+    gateway = gateway_to(old, policies=policies)
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        if not steps:
+            stack.enter_context(gateway.stream(chat(ENDLESS)))
+        waiting = pool.submit(gateway.post)
+        queued(gateway, 0 if steps else 1)
+        wait_for(lambda: old.requests)
+        successors = [UpstreamSettings(url=new.url, set=successor)] if successor else []
+        gateway.apply(settings_of(*successors, policies=policies))
+    assert (len(old.requests), waiting.result().status_code) == (1, 200 if successor else 503)
+
+
+def test_a_hedge_never_reaches_a_draining_replica(gateway_to, serve):
+    old, new = [serve(stalling), serve(stalling)], serve()
+    policies = {"hedge_after_s": 0.3, "hedge_budget": 1}
+    gateway = gateway_to(*old, policies=policies)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(gateway.post, timeout=2)
+        wait_for(lambda: any(each.requests for each in old))
+        gateway.apply(settings_of(UpstreamSettings(url=new.url, set="green"), policies=policies))
+    assert (sum(len(each.requests) for each in old), waiting.result().status_code) == (1, 200)
 
 
 def test_sets_get_their_shares_and_with_none_left_it_says_so(gateway_to, serve):

@@ -1,7 +1,7 @@
 """The gateway beside a direct connection, nginx and the LiteLLM proxy, and beside the simulator's prediction.
 
 The proxy has one core. The load and the servers share the other.
-PERF_GATEWAY=delay,overload,engines,stall picks among its parts.
+PERF_GATEWAY=delay,overload,engines,reach,stall picks among its parts.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ from gateway.settings import Settings
 from tests.perf import proxies
 from tests.perf.rig import SERVER_CORE, timed_server
 from tests.support.commands import Tailtuner, wait_for
+from tests.support.drawn_traffic import drawn_traffic
 from tests.support.engine_suite import drawn_case
 from tests.support.nginx import listens
 from tests.support.simulating import report_of
@@ -181,6 +182,20 @@ def engines(folder):
     yield f"{len(shares)} simulated engines drawn at random, at twice their capacity", measured, None, None
 
 
+def reach(folder):
+    """Only simulated, and none of these was among those on which the constants were chosen."""
+    drawn = [(traffic := drawn_traffic(seed), traffic.capacity_rps()) for seed in range(100, 124)]
+    label = f"{len(drawn)} workloads that miss their SLO at any load"
+    for load in (0.3, 0.6):
+        unshed_rps = [traffic.report(load * rps, adaptive_limit=False)["goodput_rps"] for traffic, rps in drawn]
+        shares = np.divide([traffic.report(load * rps)["goodput_rps"] for traffic, rps in drawn], unshed_rps)
+        measured = f"median {np.median(shares):.0%} of the goodput without shedding, least {min(shares):.0%}"
+        yield f"{label}, at {load:.0%} of their capacity", measured, "a median of 95%", np.median(shares) >= 0.95
+    shares = np.divide([traffic.report(2 * rps)["goodput_rps"] for traffic, rps in drawn], unshed_rps)
+    measured = f"median {np.median(shares):.0%} of that goodput at 60%, least {min(shares):.0%}"
+    yield f"{label}, at twice their capacity", measured, None, None
+
+
 def _policies(replicas, *slo, **chosen):
     return asdict(Settings(slo=slo, policies=chosen).policies_for(replicas))
 
@@ -254,6 +269,6 @@ def stall(folder):
 
 def measure():
     with tempfile.TemporaryDirectory() as folder:
-        for part in (delay, overload, engines, stall):
+        for part in (delay, overload, engines, reach, stall):
             if part.__name__ in os.environ.get("PERF_GATEWAY", part.__name__):
                 yield from part(Path(folder))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads.spec import Workload
-from tests.support.simulating import endings_of, report_of, trace_of
+from tests.support.drawn_traffic import KINDS, drawn_traffic
+from tests.support.simulating import TEN_MS, endings_of, report_of, trace_of
 from tuner.engine.profiles import PROFILES
 from tuner.policies.lengths import Bins, LengthPredictor
 from tuner.simulator.fleet import Fault
@@ -96,6 +97,38 @@ def test_prompts_that_hold_everybody_up_do_not_either():
     engine = {"profile": dataclasses.replace(DEMO, context_tokens=9999), "places": 99, "max_num_batched_tokens": 128}
     report = report_of(workload, **engine, slo="ttft:p99<=400ms", adaptive_limit=True, max_queue_s=0.02)
     assert report["requests"]["ok"] > 900
+
+
+@pytest.mark.parametrize("seed", range(200, 204), ids=KINDS)
+def test_nothing_is_shed_for_lateness_that_any_load_has(seed):
+    traffic = drawn_traffic(seed, requests=1000)
+    rate_rps = traffic.capacity_rps(300) / 2
+    unshed = traffic.report(rate_rps, adaptive_limit=False)
+    assert not unshed["within_slo"]
+    assert traffic.report(rate_rps)["goodput_rps"] > 0.95 * unshed["goodput_rps"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(200, 204), ids=KINDS)
+def test_overload_is_shed_although_the_slo_is_out_of_reach(seed):
+    traffic = drawn_traffic(seed, requests=3000)
+    capacity_rps = traffic.capacity_rps()
+    easy, flooded = (traffic.report(load * capacity_rps, adaptive_limit=False)["goodput_rps"] for load in (0.5, 2))
+    assert traffic.report(2 * capacity_rps)["goodput_rps"] > max(0.9 * easy, 2 * flooded)
+
+
+@pytest.mark.parametrize("slo", ["ttft:p99<=150ms", "tpot:p99<=5ms", "e2e:p99<=0.5s"])
+def test_a_server_with_room_is_not_throttled_by_an_slo_that_every_request_misses(slo):
+    engine = {"profile": dataclasses.replace(TEN_MS, overhead_s=0.2), "places": 999}
+    load = {"rate_rps": 40, "warmup_s": 30, "duration_s": 15}
+    assert not report_of("100", slo=slo, adaptive_limit=True, max_queue_s=0.01, **engine, **load)["errors"]
+
+
+def test_one_stall_does_not_loosen_the_limit_for_good():
+    engine = {"workload": Workload(output_tokens="32..96"), "profile": DEMO, "places": 24, "slo": "ttft:p99<=300ms"}
+    load = {"rate_rps": 90, "warmup_s": 40, "duration_s": 20, "faults": (Fault(from_s=5, to_s=6, slowness=200),)}
+    report = report_of(**engine, **load, adaptive_limit=True, max_queue_s=0.015)
+    assert report["goodput_rps"] > max(40, 0.98 * report["throughput_rps"])
 
 
 def test_the_adaptive_limit_comes_back_from_a_single_place():

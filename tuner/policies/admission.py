@@ -7,6 +7,7 @@ from collections.abc import Callable
 from statistics import median
 
 from benchmarks.slo import Objective, Slo
+from tuner.policies.reach import FirstTokenReach, ReplyReach
 from tuner.policies.settings import Policies
 from tuner.policies.traffic import Request, slo_ratio_of
 
@@ -18,6 +19,7 @@ _IDLE_SLOWDOWN, _IDLE_TTFT_SLO_RATIO = 1.2, 0.15
 # The rest were chosen by a search over simulated engines of many kinds, at twice their capacity and below it.
 _AIMED_SLO_RATIO = 0.93
 _SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
+_OVERRULED_SHARE = 0.1  # Of the votes on an objective that is out of reach, or one burst would decide.
 _LEAST_STEP, _MOST_STEP = 0.6, 1.45
 _NEAR_THE_LIMIT = 0.83
 _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
@@ -62,8 +64,11 @@ class ConcurrencyLimit:
     def __init__(self, slots: float = math.inf) -> None:
         self.slots = slots
 
-    def began(self, concurrency: int, queued_s: float, ttft_s: float) -> None:
-        """A stream that left with so many in flight has its first token. `ttft_s` includes `queued_s`."""
+    def began(self, concurrency: int, queued_s: float, ttft_s: float, own_s: float) -> None:
+        """A stream that left with so many in flight has its first token.
+
+        `ttft_s` includes `queued_s`, and `own_s`: its last stretch, in which no other request there began or ended.
+        """
 
     def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
         """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
@@ -87,6 +92,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         self._fastest_first_s = self._fastest_token_s = math.inf
         self._usual_e2e_s = self._first_ttfts_s = 0.0
         self._latest_ttfts_s, self._latest_slowdowns = deque[float](maxlen=_LATEST), deque[float](maxlen=_LATEST)
+        self._reaches = {each: (FirstTokenReach if each.metric == "ttft" else ReplyReach)(each) for each in slo}
         self._is_opening = True
 
     def take_over(self, before: ConcurrencyLimit) -> None:
@@ -96,16 +102,20 @@ class AdaptiveLimit(ConcurrencyLimit):
             vars(self).update(vars(before))
         else:
             self._set(before.slots * self._replicas / before._replicas)
+            self._reaches |= {each: reach for each, reach in before._reaches.items() if each in self._reaches}
 
-    def began(self, concurrency: int, queued_s: float, ttft_s: float) -> None:
+    def began(self, concurrency: int, queued_s: float, ttft_s: float, own_s: float) -> None:
         self._fastest_first_s = min(self._fastest_first_s, ttft_s)
+        own_s = max(own_s, self._fastest_first_s)  # Others move on while it crosses the network.
         self._latest_ttfts_s.append(ttft_s)
         self._firsts += 1
         if self._firsts <= _FEWEST_SAMPLES:
             self._first_ttfts_s += (ttft_s - queued_s - self._first_ttfts_s) / self._firsts
-        for objective in self._votes:
-            if objective.metric == "ttft" and not objective.output_range:
-                self._vote_on_ttft(objective, concurrency, ttft_s)
+        for objective, reach in self._reaches.items():
+            if isinstance(reach, FirstTokenReach):
+                reach.observe(max(ttft_s - queued_s - own_s, 0), own_s)
+                if not objective.output_range:
+                    self._vote_on_ttft(objective, concurrency, ttft_s)
         # Replies are slow to end, and until they say otherwise a first token as prompt as ever is sign enough of room.
         is_prompt = self._firsts > _FEWEST_SAMPLES and ttft_s - queued_s <= _AS_PROMPT * self._first_ttfts_s
         if self._is_opening and is_prompt:
@@ -117,24 +127,26 @@ class AdaptiveLimit(ConcurrencyLimit):
         if output_tokens >= _FEWEST_SAMPLES:
             self._fastest_token_s = min(self._fastest_token_s, (e2e_s - (ttft_s or 0)) / (output_tokens - 1))
         alone_s = (self._fastest_first_s if ttft_s else 0) + (output_tokens - 1) * self._fastest_token_s
-        if 0 < alone_s < math.inf:
-            self._latest_slowdowns.append(e2e_s / alone_s)
+        if slowdown := e2e_s / alone_s if 0 < alone_s < math.inf else 0:
+            self._latest_slowdowns.append(slowdown)
         if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
             self._set(max(self.slots, _OPENING_STEP * concurrency))  # The SLO has no say about this traffic.
-        for objective in self._votes:
+        for objective, reach in self._reaches.items():
             if not (slo_ratio := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens)):
                 continue
-            if objective.metric == "ttft":
-                if objective.output_range and ttft_s:
-                    self._vote_on_ttft(objective, concurrency, ttft_s)
-            # A reply that is too long for the limit at any load would only drive the limit to nothing.
-            elif not (objective.metric == "e2e" and objective.limit_s < alone_s < math.inf):
+            if isinstance(reach, ReplyReach):
+                if slowdown:
+                    reach.observe(slo_ratio, slowdown, concurrency / self._replicas)
+                slo_ratio = reach.curable(slo_ratio)
                 self._vote(objective, concurrency, _AIMED_SLO_RATIO / slo_ratio, slo_ratio)
+            elif objective.output_range and ttft_s:
+                self._vote_on_ttft(objective, concurrency, ttft_s)
 
     def _vote_on_ttft(self, objective: Objective, concurrency: float, ttft_s: float) -> None:
         """TTFT is flat until the server's batch is full. Then, by Little's law, each request more adds its share."""
-        slo_ratio, stay_s = ttft_s / objective.limit_s, self._usual_e2e_s or 2 * objective.limit_s
-        step = 1 + _TTFT_GAIN * (_AIMED_TTFT * objective.limit_s - ttft_s) / stay_s
+        slo_ratio = self._reaches[objective].curable(ttft_s / objective.limit_s)
+        stay_s = self._usual_e2e_s or 2 * objective.limit_s
+        step = 1 + _TTFT_GAIN * (_AIMED_TTFT - slo_ratio) * objective.limit_s / stay_s
         # Prompts differ so much that one which was in time says nothing against the limit.
         if slo_ratio < _AIMED_SLO_RATIO:
             step = max(step, 1 + _LEAST_TTFT_GAIN * (1 - slo_ratio))
@@ -145,7 +157,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         votes = self._votes[objective]
         vote = concurrency * min(max(step, _LEAST_STEP), _MOST_STEP)
         has_room_for_one = slo_ratio * (concurrency + 1) < _AIMED_SLO_RATIO * concurrency and step > 1
-        if has_room_for_one:
+        if has_room_for_one or (step >= _MOST_STEP and self._reaches[objective].is_beyond):
             vote = max(vote, concurrency + 1)  # Or 1 would stay 1 for good.
         votes.append((concurrency, vote))
         # The first replies met a rush of prompts that a steady load does not have, so they are soon forgotten.
@@ -177,7 +189,8 @@ class AdaptiveLimit(ConcurrencyLimit):
             for concurrency, vote in known
             if concurrency >= near or vote < concurrency
         )
-        rank = int(_SPENT_SHARE * objective.allowed_share * len(known))
+        overruled = _OVERRULED_SHARE * self._reaches[objective].is_beyond
+        rank = int(max(_SPENT_SHARE * objective.allowed_share, overruled) * len(known))
         if len(votes) <= rank:
             return self.slots
         # Short replies end first, so only a whole generation can vouch for a higher limit.

@@ -27,6 +27,8 @@ from tuner.policies.traffic import (
     Upstream,
 )
 
+_LEAST_TOKEN_S, _FEWEST_BUFFERED = 0.0001, 8  # So many tokens that come faster than this were buffered on the way.
+
 
 @dataclass(slots=True)
 class Tally:
@@ -107,7 +109,9 @@ class Dispatcher:
         request.first_token_s = now_s
         if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
             queued_s = self._queued_s(attempt)
-            self.limit.began(attempt.concurrency, queued_s, queued_s + now_s - attempt.sent_s)
+            ttft_s, own_s = queued_s + now_s - attempt.sent_s, now_s - max(attempt.sent_s, attempt.upstream.moved_s)
+            self.limit.began(attempt.concurrency, queued_s, ttft_s, own_s)
+        attempt.upstream.moved_s = now_s
         if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
         if breakers := self._pool_of(attempt).breakers:
@@ -121,19 +125,24 @@ class Dispatcher:
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, service_s = attempt.request, now_s - attempt.sent_s
-        request.is_over = True
+        request.is_over, attempt.upstream.moved_s = True, now_s
         if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
             self._report_to_limit(attempt, now_s, output_tokens)
         if self._shedder:
             self._shedder.observe(service_s)
-        self._release(attempt).router.observe(attempt.upstream, service_s, output_tokens, now_s)
+        pool = self._release(attempt)
+        pool.router.observe(attempt.upstream, service_s, output_tokens, now_s)
+        pool.full_until_s.pop(attempt.upstream, None)
         if self.queue.length:
             self._fill_slots(now_s)
 
-    def failed(self, attempt: Attempt, now_s: float, reason: str = SERVER_ERROR) -> None:
-        request = attempt.request
-        if breakers := self._release(attempt).breakers:
-            breakers.failed(attempt.upstream, now_s)
+    def failed(self, attempt: Attempt, now_s: float, reason: str = SERVER_ERROR, *, is_full: bool = False) -> None:
+        """With `is_full`, the replica said that it has no room, which only a live one can."""
+        request, pool = attempt.request, self._release(attempt)
+        if is_full:
+            pool.note_full(attempt.upstream, now_s)
+        elif pool.breakers:
+            pool.breakers.failed(attempt.upstream, now_s)
         request.failed_on += (attempt.upstream,)
         if not request.attempts:
             wait_s = self._retrier.wait_s(len(request.failed_on)) if request.first_token_s is None else None
@@ -151,10 +160,12 @@ class Dispatcher:
     def _report_to_limit(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, since_s = attempt.request, attempt.sent_s - self._queued_s(attempt)
         e2e_s, ttft_s = now_s - since_s, (request.first_token_s or now_s) - since_s
+        is_buffered = output_tokens >= _FEWEST_BUFFERED and e2e_s - ttft_s < _LEAST_TOKEN_S * output_tokens
+        streamed = request.streams and not is_buffered
         # Until its first token it waited only for those before it. After that, it shared the server with newcomers.
-        decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if request.streams else 0.5
+        decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if streamed else 0.5
         concurrency = attempt.concurrency + decoding_share * (self._main.in_flight - attempt.concurrency) / 2
-        self.limit.observe(concurrency, ttft_s if request.streams else None, e2e_s, output_tokens)
+        self.limit.observe(concurrency, ttft_s if streamed else None, e2e_s, output_tokens)
 
     def _queued_s(self, attempt: Attempt) -> float:
         """A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it."""
@@ -189,9 +200,9 @@ class Dispatcher:
         upstream = None
         if not request.needs_fallback and self._main.in_flight < self.limit.slots:
             upstream = self._main.choose(request, now_s)
-        if upstream is None and (request.needs_fallback or self._may_spill()):
-            upstream = self._fallback.choose(request, now_s)
-            self.tally.spilled += upstream is not None and not request.needs_fallback
+        if (upstream is None or self._main.is_full(upstream, now_s)) and (request.needs_fallback or self._may_spill()):
+            upstream = self._fallback.choose(request, now_s) or upstream
+            self.tally.spilled += bool(upstream and upstream.is_fallback and not request.needs_fallback)
         if upstream is None:
             return self._refuse(request, UNAVAILABLE, now_s)
         if request.failed_on:

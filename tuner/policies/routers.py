@@ -13,6 +13,7 @@ from tuner.policies.traffic import Request, Upstream
 
 _NEW_SAMPLE_WEIGHT = 0.2
 _MEMORY_S = 20.0  # A replica that is shunned gives no news, so its reputation fades and it is tried again.
+_FULL_S = 1.0
 
 
 class Router:
@@ -114,6 +115,7 @@ class Pool:
         self.in_flight = sum(upstream.in_flight for upstream in upstreams)
         self.router = _new_router(policies.router, upstreams, rng)
         self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
+        self.full_until_s: dict[Upstream, float] = {}
         self.breakers = None
         if policies.breaker_failures:
             self.breakers = Breakers(failures=policies.breaker_failures, open_s=policies.breaker_open_s)
@@ -125,12 +127,22 @@ class Pool:
         else:  # It has left the pool, and is finishing what it had.
             upstream.in_flight += change
 
+    def note_full(self, upstream: Upstream, now_s: float) -> None:
+        """It is the last choice for a moment. A quick refusal would otherwise make it look the least loaded."""
+        self.full_until_s[upstream] = now_s + _FULL_S
+        if self.breakers:
+            self.breakers.succeeded(upstream)
+
+    def is_full(self, upstream: Upstream, now_s: float) -> bool:
+        return now_s < self.full_until_s.get(upstream, now_s)
+
     def choose(self, request: Request, now_s: float) -> Upstream | None:
-        """Never one that has the request already, and one that failed it only if there is no other."""
+        """Never one that has the request already, and one that failed it or is full only if there is no other."""
         candidates = self._reserved[self._bins.of(request.expected_tokens)] if self._bins else self.upstreams
-        if request.attempts or request.failed_on or (self.breakers and self.breakers.open_until_s):
+        if request.attempts or request.failed_on or self.full_until_s or (self.breakers and self.breakers.open_until_s):
             usable = self._usable(candidates, request, now_s) or self._usable(self.upstreams, request, now_s)
             candidates = [upstream for upstream in usable if upstream not in request.failed_on] or usable
+            candidates = [upstream for upstream in candidates if not self.is_full(upstream, now_s)] or candidates
         return self.router.choose(candidates, now_s) if candidates else None
 
     def _usable(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> list[Upstream]:

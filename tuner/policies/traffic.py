@@ -36,6 +36,7 @@ class Upstream:
     number: int
     is_fallback: bool = False
     in_flight: int = 0
+    moved_s: float = 0.0  # When a request there last began or ended.
 
 
 @dataclass(slots=True, eq=False)
