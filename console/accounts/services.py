@@ -135,7 +135,7 @@ def _end_old_logins(user: User) -> None:
     sessions = Session.objects.filter(expire_date__gt=now)
     own = [each.pk for each in sessions.iterator() if each.get_decoded().get(SESSION_KEY) == str(user.pk)]
     sessions.filter(pk__in=own).delete()
-    user.tokens.filter(revoked_at=None, expires_at__gt=now).update(revoked_at=now)  # type: ignore[attr-defined]
+    user.tokens.filter(revoked_at=None, expires_at__gt=now).update(revoked_at=now)
 
 
 def _admins() -> QuerySet[User]:

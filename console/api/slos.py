@@ -1,11 +1,12 @@
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from ninja import Query
 from pydantic import Field
 
 from console.api.errors import check_form
-from console.api.routing import Subject
+from console.api.routing import Subject, warn
 from console.api.schemas import In, Json, Name, Out, Page, Search, Texts
+from console.core.removal import removal_warnings
 from console.slos.forms import SloForm
 from console.slos.models import StoredSlo
 
@@ -54,9 +55,12 @@ def change_slo(request: HttpRequest, name: str, body: SloChange) -> Json:
 
 
 @router.delete("/slos/{path:name}", response={204: None})
-def delete_slo(request: HttpRequest, name: str) -> None:
-    """Delete an SLO."""
-    get_object_or_404(StoredSlo, name=name).delete()
+def delete_slo(request: HttpRequest, response: HttpResponse, name: str) -> None:
+    """Delete an SLO.
+    The header `Tailtuner-Warning` names the monitors and gateways that followed it.
+    """
+    warn(response, removal_warnings(slo := get_object_or_404(StoredSlo, name=name)))
+    slo.delete()
 
 
 def _saved(slo: StoredSlo, body: In) -> Json:

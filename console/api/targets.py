@@ -8,7 +8,7 @@ from console.accounts.roles import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
-from console.api.routing import Subject
+from console.api.routing import Subject, warn
 from console.api.schemas import In, Json, Name, Out, Page, Paging, Search, Text, with_options
 from console.core.removal import removal_warnings
 from console.targets import services
@@ -108,8 +108,7 @@ def delete_target(request: HttpRequest, response: HttpResponse, name: str) -> No
     if target.is_privileged and not current_actor().is_admin:
         raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
     services.check_removal(target)
-    if warnings := removal_warnings(target):
-        response["Tailtuner-Warning"] = " ".join(" ".join(warnings).split()).encode("ascii", "backslashreplace")
+    warn(response, removal_warnings(target))
     target.delete()
 
 

@@ -2,16 +2,17 @@ from typing import Literal
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from ninja import Query
 from pydantic import Field
 
 from console.accounts import services
-from console.accounts.roles import Role, role_named
+from console.accounts.roles import Role, role_named, role_of
 from console.accounts.services import user_json
 from console.api.errors import found
-from console.api.routing import Subject
+from console.api.routing import Subject, warn
 from console.api.schemas import In, Json, Out, Page, Search, Text
+from console.core.removal import removal_warnings
 
 router = Subject("Users", least=Role.ADMIN)
 
@@ -51,17 +52,19 @@ def add_user(request: HttpRequest, body: NewUser) -> Json:
 
 
 @router.patch("/users/{name}", response=UserOut)
-def change_user(request: HttpRequest, name: str, body: UserChange) -> Json:
+def change_user(request: HttpRequest, response: HttpResponse, name: str, body: UserChange) -> Json:
     """Change a user's role or password, or disable the user."""
     user = found(services.user_named, name)
     with transaction.atomic():
         services.change_user(user, role=role_named(body.role) if body.role else None, is_active=body.active)
         if body.given("password"):
             services.set_password(user, body.password)
+    warn(response, removal_warnings(user) if role_of(user) < Role.OPERATOR else [])
     return user_json(user)
 
 
 @router.delete("/users/{name}", response={204: None})
-def delete_user(request: HttpRequest, name: str) -> None:
+def delete_user(request: HttpRequest, response: HttpResponse, name: str) -> None:
     """Delete a user, and the user's tokens."""
-    services.remove_user(found(services.user_named, name))
+    warn(response, removal_warnings(user := found(services.user_named, name)))
+    services.remove_user(user)

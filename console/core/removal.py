@@ -7,4 +7,4 @@ removal_checked = Signal()  # With `row`, from its model. A receiver answers wit
 
 
 def removal_warnings(row: Model) -> list[str]:
-    return [each for _, sentences in removal_checked.send(type(row), row=row) for each in sentences]
+    return [each for _, sentences in removal_checked.send(type(row), row=row) for each in sentences or ()]

@@ -55,7 +55,7 @@ def given_meter(spec: TargetSpec, job: Job) -> MeterSpec | None:
 
 def outage_warnings(target: Target) -> list[str]:
     """What else breaks while its server is stopped or restarts."""
-    return [each for _, sentences in outage_checked.send(Target, target=target) for each in sentences]
+    return [each for _, sentences in outage_checked.send(Target, target=target) for each in sentences or ()]
 
 
 def target_json(target: Target) -> dict[str, Any]:

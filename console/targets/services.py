@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
@@ -174,7 +175,8 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         api_key=check_api_key(request.api_key) if "api_key" in given else kept.api_key,
         headers=parse_headers(list(request.headers)) if "headers" in given else kept.headers,
         command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
-        **logins,
+        ssh_key=logins["ssh_key"],
+        kubeconfig=logins["kubeconfig"],
     ).with_urls(new_url, power_url)
     target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
     target.url, target.power_url = shown_url(new_url), shown_url(power_url)
@@ -234,6 +236,11 @@ def check_edit(target: Target) -> None:
     deployment = stored.spec.launcher.kubernetes if stored else None
     if target.spec.launcher.kubernetes and target.knobs != (stored.knobs if stored and deployment else {}):
         raise BadInput("A Deployment's settings are its own. Change them with a rollout.", field="settings")
+    if stored and "?" in target.url and (member := stored.memberships.first()):
+        raise BadInput(
+            f"{stored} is behind the gateway {member.gateway}, which does not pass on a URL's query. Leave it out.",
+            field="url",
+        )
     if not stored or not is_serving(stored):
         return
     if deployment:  # Nothing that is saved here restarts it.
@@ -248,7 +255,7 @@ def check_edit(target: Target) -> None:
 def check_removal(target: Target) -> None:
     if member := target.memberships.first():
         raise BadInput(f"{target} takes the traffic of the gateway {member.gateway}. Remove it there first.")
-    changing = [target.shifts_to, target.shifts_from, target.rollout_set]
+    changing: list[Any] = [target.shifts_to, target.shifts_from, target.rollout_set]
     if target.spec.launcher.kubernetes:  # These put its own settings back when they end.
         changing += [target.study_set, target.run_set]
     for jobs in changing:

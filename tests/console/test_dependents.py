@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.errors import BadInput
 from console.accounts.roles import Actor, Role, acting_as, command_line_actor
 from console.accounts.services import add_user
 from console.alerts.receivers import save_receiver
@@ -13,6 +14,7 @@ from console.schedules.models import Schedule
 from console.settings_file.services import load_yaml
 from console.slos.models import StoredSlo
 from console.targets.models import Server, Target
+from console.targets.services import check_removal
 from tests.console.test_schedules import managed, schedule_on
 from tests.support.api import Api
 
@@ -40,6 +42,14 @@ def test_deleting_a_target_names_all_that_depend_on_it(admin_client, target):
     text = admin_client.get(page).text
     expected = ("schedule nightly runs on", "schedule feeder rolls", "monitor of emulated", "gateway chat", "pager")
     assert [words for words in expected if words not in text] == []
+
+
+def test_a_deployment_is_not_deleted_under_a_run_but_an_attached_target_is(queue_run, target):
+    queue_run()
+    check_removal(target)
+    target.launcher = {"kubernetes": {"namespace": "serving", "deployment": "llama", "url": "http://127.0.0.1:9"}}
+    with pytest.raises(BadInput, match="is under way"):
+        check_removal(target)
 
 
 def test_the_api_and_a_settings_file_say_it_too(target, tmp_path, capsys):
@@ -72,8 +82,7 @@ def test_deleting_an_slo_leaves_its_latest_objectives_to_those_that_followed_it(
     assert ("gateway chat" in said, "monitor of emulated" in said) == (True, True)
     admin_client.post(f"/slos/{slo.pk}/delete/")
     for row in (monitor, gateway):
-        row.refresh_from_db()
-        assert list(map(str, row.slo)) == ["e2e:p99<=5s"]
+        assert list(map(str, type(row).objects.get().slo)) == ["e2e:p99<=5s"]
 
 
 def test_stopping_a_gateways_only_replica_says_so(admin_client):
@@ -85,6 +94,11 @@ def test_stopping_a_gateways_only_replica_says_so(admin_client):
     assert "gateway chat" in Api()("POST /targets/prod/stop")["warnings"][0]
 
 
+def test_a_gateways_replica_takes_no_query_that_the_gateway_would_drop(target):
+    set_members(Gateway.objects.create(name="chat"), [target])
+    assert Api().refusal("PATCH /targets/emulated", {"url": f"{target.url}?api-version=1"}) == (400, "url")
+
+
 def test_shutting_out_a_schedules_author_says_that_it_will_fail(admin_client, target, capsys):
     author, said = add_user("ann", role=Role.OPERATOR, password=None), "The schedule nightly acts as ann"
     with acting_as(Actor("ann", "page", Role.OPERATOR)):
@@ -92,6 +106,7 @@ def test_shutting_out_a_schedules_author_says_that_it_will_fail(admin_client, ta
     assert said in admin_client.get(f"/users/{author.pk}/delete/").text
     for form, is_said in [({"role": "admin"}, False), ({"role": "admin", "is_disabled": "on"}, True)]:
         assert (said in admin_client.post(f"/users/{author.pk}/edit/", form, follow=True).text) == is_said
+    assert said in Api().send("PATCH /users/ann", {"active": False})["Tailtuner-Warning"]
     for command in ("role ann viewer", "disable ann", "remove ann"):
         assert main.run(["user", *command.split()]) == 0
         assert said in "".join(capsys.readouterr())

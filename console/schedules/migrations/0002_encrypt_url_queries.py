@@ -1,4 +1,7 @@
-"""Version 1 stored a meter's URL whole, though its query can hold a token. That moves in with the credentials."""
+"""Version 1 stored a meter's URL whole, though its query can hold a token. That moves in with the credentials.
+
+It covers targets and jobs too, since no lower app may import what a schedule's fingerprint needs.
+"""
 
 from typing import Any
 
