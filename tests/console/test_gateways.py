@@ -30,6 +30,7 @@ from console.targets.services import check_removal
 from console.workloads.services import with_data
 from gateway.records import SYNC_PATH, InstanceReport, Record
 from gateway.settings import Settings
+from tests.support.api import Api
 
 SLO = "e2e:p99<=2s"
 
@@ -146,6 +147,16 @@ def test_the_first_key_and_the_last_say_whom_they_lock_out_or_let_in(admin_clien
     assert "refuses with 401" not in admin_client.get(gateway.get_absolute_url()).text
     app, batch = (admin_client.post(f"/gateways/keys/{key.pk}/remove/", follow=True) for key in CallerKey.objects.all())
     assert ("refuses the requests of app" in app.text, "now takes requests from anyone" in batch.text) == (True, True)
+
+
+def test_the_api_says_what_a_deletion_breaks_and_which_replica_is_down(gateway, blue, sync):
+    sync(host="edge-1", states={blue.url: "down"})
+    services.new_caller_key(gateway, name="app", cohort="")
+    api = Api()
+    assert api("GET /gateways/chat")["members"][0]["state"] == "down"
+    key = CallerKey.objects.get().pk
+    assert "from anyone" in api.send(f"DELETE /caller-keys/{key}")["Tailtuner-Warning"]
+    assert "running on edge-1" in api.send("DELETE /gateways/chat")["Tailtuner-Warning"]
 
 
 def test_a_gateway_is_not_deleted_under_a_shift(admin_client, gateway, green, sync):

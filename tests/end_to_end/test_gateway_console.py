@@ -9,6 +9,7 @@ import time
 import httpx
 import pytest
 
+from benchmarks.launchers.address import free_port
 from tests.support.commands import wait_for
 from tests.support.gateways import CHAT, chat, gateway_command
 from tests.support.scripted_server import DONE, steady, whole_reply
@@ -97,6 +98,13 @@ def test_shifts_promote_good_replicas_move_back_from_bad_ones_and_outlive_a_work
             console.process.wait(60)
             assert not gets_no_more(servers["blue"])
     assert all(outcomes)
+
+
+def test_the_page_of_an_idle_gateway_tells_a_dead_replica_from_a_live_one(tailtuner, serve):
+    for name, url in {"live": serve().url, "dead": f"http://127.0.0.1:{free_port()}"}.items():
+        tailtuner.json(f"target add {name} --url {url}")
+    with (console := Console(tailtuner)).gateway([1, 2], "e2e:p99<=60s"):
+        wait_for(lambda: re.search(r"dead</a>.*✗ down.*live</a>.*>serving<", console.http.get("/gateways/1/").text))
 
 
 @pytest.mark.timeout(400)

@@ -67,7 +67,7 @@ class ConcurrencyLimit:
     def began(self, concurrency: int, queued_s: float, ttft_s: float, own_s: float) -> None:
         """A stream that left with so many in flight has its first token.
 
-        `ttft_s` includes `queued_s`, and `own_s`: its last stretch, in which no other request there began or ended.
+        `ttft_s` includes `queued_s`, and `own_s`, which it would have taken with no other prompt beside it.
         """
 
     def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
@@ -137,8 +137,10 @@ class AdaptiveLimit(ConcurrencyLimit):
             if isinstance(reach, ReplyReach):
                 if slowdown:
                     reach.observe(slo_ratio, slowdown, concurrency / self._replicas)
-                slo_ratio = reach.curable(slo_ratio)
-                self._vote(objective, concurrency, _AIMED_SLO_RATIO / slo_ratio, slo_ratio)
+                # A rare reply that is too long for the limit at any load would only drive the limit down.
+                if reach.is_beyond or not (objective.metric == "e2e" and objective.limit_s < alone_s < math.inf):
+                    slo_ratio = reach.curable(slo_ratio)
+                    self._vote(objective, concurrency, _AIMED_SLO_RATIO / slo_ratio, slo_ratio)
             elif objective.output_range and ttft_s:
                 self._vote_on_ttft(objective, concurrency, ttft_s)
 

@@ -109,9 +109,9 @@ class Dispatcher:
         request.first_token_s = now_s
         if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
             queued_s = self._queued_s(attempt)
-            ttft_s, own_s = queued_s + now_s - attempt.sent_s, now_s - max(attempt.sent_s, attempt.upstream.moved_s)
-            self.limit.began(attempt.concurrency, queued_s, ttft_s, own_s)
+            self.limit.began(attempt.concurrency, queued_s, queued_s + now_s - attempt.sent_s, attempt.own_s(now_s))
         attempt.upstream.moved_s = now_s
+        attempt.set_waiting(False)
         if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
         if breakers := self._pool_of(attempt).breakers:
@@ -217,6 +217,7 @@ class Dispatcher:
         pool.count(upstream, 1)
         self.tally.attempts += 1
         attempt = Attempt(request, upstream, now_s, pool.in_flight)
+        attempt.set_waiting(request.streams)
         request.attempts += (attempt,)
         if pool.breakers:
             pool.breakers.sent(upstream, now_s)
@@ -274,6 +275,7 @@ class Dispatcher:
     def _release(self, attempt: Attempt) -> Pool:
         request, pool = attempt.request, self._pool_of(attempt)
         attempt.is_live = False
+        attempt.set_waiting(False)
         pool.count(attempt.upstream, -1)
         others = request.attempts
         request.attempts = tuple(each for each in others if each is not attempt) if len(others) > 1 else ()

@@ -11,8 +11,8 @@ from statistics import fmean, median
 from benchmarks.slo import Objective
 
 _OWN_SLO_RATIO = 0.7  # A first token that takes so much of the limit by itself is late behind any other work.
-_REMEMBERED_MISSES = 5  # One such is remembered for as many requests as the objective allows this many misses in...
-_MOST_REMEMBERED = 6  # ...and several add up, so a single stall is soon forgotten.
+_REMEMBERED_MISSES = 10  # One such is remembered for as many requests as the objective allows this many misses in...
+_MOST_REMEMBERED = 4  # ...and several add up, so a single stall is soon forgotten.
 _WAITS_KEPT, _BORNE_WAIT_SLO_RATIO = 128, 0.3
 _LOADS_KEPT, _GROWTHS_KEPT, _RATIOS_KEPT, _BETWEEN_UPDATES = 16, 64, 500, 16
 _SLOWDOWN_PER_REQUEST = 0.05  # For each that is in flight at a replica. Most engines have less.

@@ -36,6 +36,7 @@ class Upstream:
     number: int
     is_fallback: bool = False
     in_flight: int = 0
+    waiting_tokens: int = 0  # Of the prompts there whose streams have not begun.
     moved_s: float = 0.0  # When a request there last began or ended.
 
 
@@ -45,8 +46,19 @@ class Attempt:
     upstream: Upstream
     sent_s: float
     concurrency: int  # Attempts in flight in its pool as it left, itself included.
+    waiting_tokens: int = 0  # Its part of its upstream's.
     is_live: bool = True
     handle: Any = None  # The runtime's own.
+
+    def set_waiting(self, is_waiting: bool) -> None:
+        tokens = self.request.prompt_tokens * is_waiting
+        self.upstream.waiting_tokens += tokens - self.waiting_tokens
+        self.waiting_tokens = tokens
+
+    def own_s(self, now_s: float) -> float:
+        """Of its time to the first token: its prompt's share of the stretch since a request there began or ended."""
+        share = self.waiting_tokens / max(self.upstream.waiting_tokens, 1)
+        return share * (now_s - max(self.sent_s, self.upstream.moved_s))
 
 
 class Runtime(Protocol):
