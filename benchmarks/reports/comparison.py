@@ -61,8 +61,12 @@ def why_incomparable(before: Report, after: Report) -> str:
         return "Their SLOs differ."
     if any(each["metric"] == "tpot" for each in after["objectives"]) and _has_tpot(after) and not _has_tpot(before):
         return "The earlier run's TPOT was not measured."
-    old, new = (each.get("asked", {}).get("work", {}) for each in (before, after))
-    return " ".join(filter(None, (work_difference(part, old.get(part, {}), new.get(part, {})) for part in old)))
+    old, new = before.get("asked", {}), after.get("asked", {})
+    for part, work in old.get("work", {}).items():
+        if why := work_difference(part, work, new["work"][part]):
+            shows_in_words = work and old[part] != new[part]
+            return f"That run did other work: its {part} was {old[part]}." if shows_in_words else why
+    return ""
 
 
 def work_difference(part: str, old: dict[str, Any] | None, new: dict[str, Any] | None) -> str:
@@ -73,7 +77,7 @@ def work_difference(part: str, old: dict[str, Any] | None, new: dict[str, Any] |
     if "file" in names:
         return "Their workloads differ: they do not come from files with the same content."
     if names == ["is_timed"]:  # Only an untimed window holds the drain.
-        return "One has a duration and the other a number of requests, whose rates read lower."
+        return "Their lengths are set differently: one has --duration and the other --requests, whose rates read lower."
     values = [f"{name} {_shown(old[name])} against {_shown(new.get(name))}" for name in names if name != "is_timed"]
     return f"Their {part}s differ: {', '.join(values)}." if values else ""
 

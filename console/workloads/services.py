@@ -38,7 +38,8 @@ def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> 
     for name, value in changed_in(options).items():
         if about.get("read_with", {}).get(name) != value:
             raise BadInput(
-                f"The original of {file.name} is not kept, so it cannot be read again with {name} {value!r}. {remedy}",
+                f"The original of {file.name} is not kept, so it cannot be read again with the "
+                f"{name.replace('_', ' ')} {value!r}. {remedy}",
                 field=name,
             )
 

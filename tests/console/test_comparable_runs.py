@@ -70,8 +70,8 @@ def judged(monkeypatch):
         (lambda: run_of(prompts(b"Write a book")), lambda: run_of(prompts(b"Hi")), "files with the same content"),
         (lambda: run_of(trace(8), {}), lambda: run_of(trace(8), {"duration_s": 60}), "duration_s none against 60"),
         (run_of, lambda: run_of(load=STEADY | {"timeout_s": 2}), "timeout_s 600 against 2"),
-        (run_of, lambda: run_of(Workload(output_tokens="8..64")), "output_tokens 64 against 8..64"),
-        (run_of, lambda: run_of(load={"rate_rps": 10, "requests": 400}), "One has a duration"),
+        (run_of, lambda: run_of(Workload(output_tokens="8..64")), "workload"),
+        (run_of, lambda: run_of(load={"rate_rps": 10, "requests": 400}), "one has --duration"),
     ],
 )
 def test_runs_that_did_other_work_are_not_compared(judged, before, after, why):

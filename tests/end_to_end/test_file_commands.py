@@ -51,3 +51,14 @@ def test_a_vllm_bench_result_imports_with_its_own_figures(tailtuner, shared):
     theirs, (ours,) = json.loads(path.read_text()), tailtuner.json("import", path)["runs"]
     assert ours["e2e_ms"]["p99"] == pytest.approx(theirs["p99_e2el_ms"])
     assert ours["throughput_rps"] == pytest.approx(theirs["request_throughput"], rel=0.01)
+
+
+def test_an_import_counts_requests_that_never_answered_and_prints_every_note(tailtuner, tmp_path):
+    rows = [f"{n},,,100,0,x" if n % 6 == 5 else f"{n},0.1,1.0,100,20,x" for n in range(120)]
+    (results := tmp_path / "results.csv").write_text(
+        "\n".join(["start_s,ttft_s,e2e_s,prompt_tokens,output_tokens,pod", *rows, "?,0.1,1.0,100,20,x"])
+    )
+    result = tailtuner.run(f"import {results} --slo 'e2e:p95<=2s'")
+    assert result.returncode == 99
+    for words in ("Misses SLO", "20 failed", "20 requests have no latency", "Skipped 1 of", "ignored: 'pod'"):
+        assert words in " ".join(result.stdout.split())
