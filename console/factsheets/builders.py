@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
+from benchmarks.reports.comparison import workload_work
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import VERDICT_MARKS, headline, why_inconclusive
 from console.factsheets.document import (
@@ -240,7 +241,8 @@ def _breaking_point(run: Run) -> BreakingPoint | None:
 
 def _is_like(sweep: Study, run: Run) -> bool:
     same_server = all(getattr(sweep.spec, name) == getattr(run.spec, name) for name in ("url", "command", "launcher"))
-    return same_server and sweep.workload == run.workload and set(sweep.slo_specs) == set(run.slo_specs)
+    same_work = workload_work(sweep.workload) == workload_work(run.workload)
+    return same_server and same_work and set(sweep.slo_specs) == set(run.slo_specs)
 
 
 def _differs_only_in_load(trial: Run, run: Run) -> bool:

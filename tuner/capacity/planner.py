@@ -201,7 +201,7 @@ class _Planner:
         report = run.report
         headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
-            error = self._twin and TwinError(self._twin, run.scenario, report).describe()
+            error = TwinError(self._twin, run.scenario, report).describe() if self._twin else ""
             headline = _met_headline(
                 met=met,
                 within=within,
@@ -403,9 +403,7 @@ def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
     return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
 
 
-def _met_headline(
-    *, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float, error: str | None
-) -> str:
+def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float, error: str) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
     rate = format_digits(rate_rps, 4)
     surely = "as far as the twin can be trusted" if error else "at 95% confidence"
