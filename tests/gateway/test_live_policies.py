@@ -288,6 +288,14 @@ def test_a_caller_that_leaves_counts_against_the_slo_only_if_it_was_kept_waiting
         assert (gateway.records(1)[0].status, gateway.records(1)[0].is_judged) == (status, status == "gave_up")
 
 
+def test_a_buffered_reply_is_recorded_as_such_and_its_tpot_does_not_flatter_the_limit(gateway_to, serve):
+    at_once = chunk(token() * 19 + token(finish="length") + DONE) + END
+    gateway = gateway_to(serve(lambda _: [SSE_HEAD, 0.04, at_once]), slo=("tpot:p99<=1ms",))
+    for _ in range(4):
+        gateway.post()
+    assert (gateway.records(4)[0].burst_tokens, gateway.call(gateway.proxy.limits)["main"] < 16) == (19, True)
+
+
 def test_a_span_joins_the_callers_trace_and_is_the_parent_of_the_servers(gateway_to, serve):
     gateway = gateway_to(server := serve())
     gateway.proxy.spans = spans = Outbox("collector")
