@@ -52,6 +52,14 @@ def read_password() -> str:
     return given
 
 
+def is_confirmed() -> bool:
+    """Only a person at this machine's terminal is asked. A script must not hang."""
+    if not (terminal().is_local and terminal().is_screen() and sys.stdin.isatty()):
+        return True
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def _piped_password() -> str:
     line = sys.stdin.buffer.readline().rstrip(b"\r\n")
     try:

@@ -1,13 +1,12 @@
 """`tailtuner rollout` and `shift`."""
 
-import sys
 from argparse import Namespace
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure
 from console.accounts.roles import current_actor
 from console.cli import output
-from console.cli.inputs import flags_given, request_from
+from console.cli.inputs import flags_given, is_confirmed, request_from
 from console.cli.jobs import follow, job_owner
 from console.cli.terminal import BY_VERDICT, terminal
 from console.gateways import services as gateways
@@ -115,7 +114,7 @@ def _return(options: Namespace) -> Rollout:
     output.note(return_text(setting))
     _warn(target, setting.knobs)
     earlier = last_judged(target, setting.knobs)
-    if earlier and earlier.standing == Standing.ROLLED_BACK and not _is_confirmed():
+    if earlier and earlier.standing == Standing.ROLLED_BACK and not is_confirmed():
         raise BadInput("Nothing was changed.")
     return services.return_to(setting, **job_owner())
 
@@ -128,11 +127,3 @@ def _refuse_flags(options: Namespace, why: str) -> None:
 def _warn(target: Target, knobs: Knobs) -> None:
     for warning in restart_warnings(target, knobs):
         output.note(warning)
-
-
-def _is_confirmed() -> bool:
-    """Only a person at this terminal is asked. A script must not hang."""
-    if not (terminal().is_local and terminal().is_screen() and sys.stdin.isatty()):
-        return True
-    output.note("Go on? [y/N]")
-    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -234,7 +234,7 @@ class TrafficWatcher:
         watch_s = (rollout.load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
-        seen = {str(key): slices_of(rollout, side, key) for key in (*rollout.slo, _REFUSED)}
+        seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), _REFUSED)}
         cursors: dict[str, Cursor] = {}
         _, problem = self._read(endpoint, cursors)
         if problem:

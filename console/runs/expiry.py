@@ -35,7 +35,8 @@ def expiry_of(run: Run) -> datetime | None:
 def _is_needed() -> Q:
     """By a job that is under way, or that reads them again when it goes on."""
     rollouts = apps.get_model("rollouts", "Rollout").objects.unfinished()  # That app is above this one.
-    return Q(state__in=_STILL_NEEDED) | Q(study__state__in=_STILL_NEEDED) | Exists(rollouts.filter(runs=OuterRef("pk")))
+    of_rollout = Q(Exists(rollouts.filter(runs=OuterRef("pk"))))
+    return Q(state__in=_STILL_NEEDED) | Q(study__state__in=_STILL_NEEDED) | of_rollout
 
 
 def _runs_with_old_records(before: datetime) -> list[Rows]:

@@ -149,9 +149,10 @@ def test_i_was_just_paged(tailtuner, page, audit):
             )
             expect(page.locator("#incident")).to_contain_text(answers)
             audit.check()
-            follow(page, "Return to earlier settings…")
-            submit(page, "Restart with these")
-            banner(page, "Promoted")
+            follow(page, "Return to earlier settings…", "Restart with these…")
+            audit.check()
+            submit(page, "Restart it now")
+            banner(page, "Returned")
         finally:
             users.kill()
     assert tailtuner.json("target list")["targets"][0]["knobs"] == {"max_num_seqs": 32}
