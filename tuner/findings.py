@@ -45,6 +45,7 @@ def find(
         "gain_from_engine": gain(own_best, best),
         "drift": drift,
         "unjudged": [trial.number for trial in search.unjudged()],
+        "lost_s": {str(trial.number): trial.outcome.lost_s for trial in search.trials if trial.outcome.lost_s},
         "settings_tried": len({repr(sorted(trial.setting.items())) for trial in search.trials}),
         "outcomes": {str(trial.number): _outcome(search, trial, best) for trial in search.trials},
     }

@@ -58,6 +58,7 @@ class Outcome:
     report: dict[str, Any] | None  # None when the setting failed to start, died or hung.
     start_s: float  # Spent on starting the server.
     took_s: float  # In all.
+    lost_s: float = 0.0  # Before that, on attempts that were set aside.
     records: Records | None = None  # Only a search that `reads_records` needs them, and none keeps them.
     remedy: Mapping[str, int] = field(default_factory=dict)  # For a lack of memory: knobs to lower (-1) or raise (1).
 

@@ -148,7 +148,6 @@ class _StudyRunner:
         self._plan = study.plan
         self._search = new_search(self._plan)
         self._runs: list[Run] = []
-        self._lost_s = 0.0  # To attempts that were set aside. The budget does not pay for those.
         self._replay()
         self._told_at = time.monotonic()
         self._series = RunSeries(study, claim)
@@ -157,12 +156,12 @@ class _StudyRunner:
         if not self._runs:
             self._server.check_flags([dimension.name for dimension in self._plan.engine_space], self._should_stop)
         while not self._should_stop() and (proposal := self._search.ask()):
-            run, error = self._try(proposal)
+            run, error, lost_s = self._try(proposal)
             if isinstance(error, Stopped):
                 break
             if error and not run.counts:
                 raise _with_remedy(error)
-            self._tell(run)
+            self._tell(run, lost_s)
             self._save_standing()
             self._require_something_to_judge(run)
         if not self._claim.should_stop():
@@ -175,9 +174,10 @@ class _StudyRunner:
 
     def _replay(self) -> None:
         """Tells the search the trials that were finished before a pause or a crash, and sets aside any other."""
+        lost_s = (self._study.findings or {}).get("lost_s", {})
         for run in self._study.trials.exclude(number=None).order_by("number").for_listing():
             if run.counts and (proposal := self._search.ask()) and proposal.knobs == run.knobs:
-                self._tell(run)
+                self._tell(run, lost_s.get(str(run.number), 0.0))
             elif run.counts:
                 raise BadInput(
                     f"{self._study} was begun by another version of tailtuner. Start a new study, which learns from it."
@@ -185,10 +185,10 @@ class _StudyRunner:
             else:
                 self._claim.save(run, number=None)
 
-    def _tell(self, run: Run) -> None:
+    def _tell(self, run: Run, lost_s: float) -> None:
         report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
         records = load_records(run) if report and self._search.reads_records else None
-        times = {"start_s": run.start_s, "took_s": run.took_s or 0.0}
+        times = {"start_s": run.start_s, "took_s": run.took_s or 0.0, "lost_s": lost_s}
         self._search.tell(Outcome(report=report, records=records, remedy=memory_remedy(run.error), **times))
         self._runs.append(run)
 
@@ -203,27 +203,37 @@ class _StudyRunner:
         left = {} if self._study.is_sweep else {"left_s": round(max(self._left_s, 0))}
         return self._series.clock() | left
 
-    def _try(self, proposal: Proposal) -> tuple[Run, Exception | None]:
-        """Repeats a trial that says nothing of its setting. The search hears only of the last attempt."""
-        spoilt: list[Run] = []
-        while True:
-            run = self._begin_trial(proposal, spoilt[-1] if spoilt else None)
-            may_doubt = not spoilt and self._lost_s < _SHARE_FOR_DOUBTS * self._plan.budget_s
-            if not isinstance(error := self._measure(run, proposal, may_doubt=may_doubt), Disturbed):
-                return run, error
+    def _try(self, proposal: Proposal) -> tuple[Run, Exception | None, float]:
+        """Repeats a trial that says nothing of its setting. Returns its last attempt, and the seconds that were lost."""
+        began_at, spoilt = self._told_at, None
+        for _ in range(_MOST_ATTEMPTS):
+            run = self._begin_trial(proposal, spoilt)
+            error = self._measure(run, proposal, is_repeat=bool(spoilt))
+            if spoilt and isinstance(error, Stopped):
+                break
+            if not isinstance(error, Disturbed):
+                self._told_at = time.monotonic()
+                return run, error, self._told_at - began_at - (run.took_s or 0.0) if spoilt else 0.0
+            spoilt = run
             self._claim.save(run, number=None)
-            spoilt.append(run)
-            if len(spoilt) == _MOST_ATTEMPTS:
-                raise CannotMeasure(
-                    f"Trial {len(self._runs) + 1} could not be measured in {_MOST_ATTEMPTS} attempts, which says "
-                    f"nothing of its setting. Mend the cause, and resume {self._study}. The cause: {error}"
-                )
-            self._claim.phase(f"Trial {len(self._runs) + 1}: that says nothing of its setting, so it is repeated")
-            self._lost_s += run.took_s or 0.0
+            self._claim.phase(f"Trial {len(self._runs) + 1}: that attempt says nothing of its setting")
             time.sleep(_PAUSE_BETWEEN_ATTEMPTS_S)
-            self._told_at = time.monotonic()
             if self._should_stop():
-                return run, Stopped()
+                break
+        if self._claim.should_stop():
+            return run, Stopped(), 0.0
+        limit = "the budget" if self._left_s < 0 else f"{_MOST_ATTEMPTS} attempts"
+        raise CannotMeasure(
+            f"Trial {len(self._runs) + 1} could not be measured in {limit}, which says nothing of its setting. "
+            f"Mend the cause, and resume {self._study}. The cause: {spoilt and spoilt.error}"
+        )
+
+    def _has_room_to_repeat(self, took_s: float) -> bool:
+        """For a trial that has a result, though a doubtful one."""
+        lost_s = sum(trial.outcome.lost_s for trial in self._search.trials)
+        return (
+            lost_s < _SHARE_FOR_DOUBTS * self._plan.budget_s and self._left_s > 2 * took_s + _PAUSE_BETWEEN_ATTEMPTS_S
+        )
 
     def _begin_trial(self, proposal: Proposal, spoilt: Run | None) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
@@ -244,14 +254,15 @@ class _StudyRunner:
         self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
-    def _measure(self, run: Run, proposal: Proposal, *, may_doubt: bool) -> Exception | None:
+    def _measure(self, run: Run, proposal: Proposal, *, is_repeat: bool) -> Exception | None:
         def on_point(point: Point) -> None:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
-        began_at = self._told_at - run.start_s
+        began_at = time.monotonic() - run.start_s if is_repeat else self._told_at
         failure = failure_of(
             lambda: self._server.measure(run, proposal.early_stop, should_stop=self._should_stop, on_point=on_point)
         )
+        may_doubt = not is_repeat and self._has_room_to_repeat(time.monotonic() - began_at - run.start_s)
         if isinstance(failure, ServerFailed):
             self._server.forget()
         elif may_doubt and type(failure) is CannotMeasure and not run.report:  # One bad answer, before any load.
@@ -261,8 +272,7 @@ class _StudyRunner:
         failure = self._other_server(run) or failure
         is_result = isinstance(failure, CannotMeasure) and not isinstance(failure, Disturbed)
         counts = failure is None or (is_result and not self._is_hopeless(run, failure))
-        self._told_at = time.monotonic()
-        self._series.end_run(run, failure, counts=counts, took_s=self._told_at - began_at)
+        self._series.end_run(run, failure, counts=counts, took_s=time.monotonic() - began_at)
         self._claim.emit("trial_ended", {"number": run.number, "text": trial_line(run)})
         return failure
 

@@ -160,6 +160,8 @@ def resume_study(number: int, *, inline: bool = False, api_key: str = "") -> Stu
             f"{study} cannot go on: its search reads its trials' records, which have expired. "
             "Start a new study, which learns from it."
         )
+    if study.target:
+        refresh_launch(study.target)  # It may wait for SSH, so not in the transaction.
     with transaction.atomic():
         if not requeue(study, inline=inline):
             raise BadInput(f"{study} is already {study.state}. Wait for it, or stop it first.")
@@ -181,10 +183,11 @@ def study_numbered(number: int) -> Study:
 
 def _take_edits(study: Study, target: Target) -> None:
     """What was given for this study alone stays, unless the same thing was corrected on the target."""
-    refresh_launch(target)
     spec, secrets = target.spec, Secrets.unseal(target.sealed_secrets)
     own_secrets, now = Secrets.unseal_or_empty(study.sealed_secrets), _digests(spec, secrets)
-    then = study.target_digests or _digests(study.spec, own_secrets)
+    # The first release kept none. Its snapshot may differ only by flags, such as --allow-restart, which must stay.
+    as_begun = replace(spec, url=study.spec.url, command=study.spec.command, launcher=study.spec.launcher)
+    then = study.target_digests or _digests(as_begun, own_secrets)
     edited = {name for name in now if now[name] != then.get(name)}
     if any(getattr(spec, name) != getattr(study.spec, name) for name in edited & {"command", "engine_name"}):
         raise BadInput(f"The command or engine of {target} has changed since {study} began. Start a new study.")

@@ -124,6 +124,7 @@ def study_json(study: Study) -> dict[str, Any]:
     findings, best = study.findings or {}, study.best
     described = {trial.pk: _trial_json(trial, findings) for trial in trials}
     named = {name: study.trial_named(name) for name in ("baseline", "baseline_at_best_load", "nearest")}
+    lost_s = sum(findings.get("lost_s", {}).values())
     return {
         "study": study.pk,
         "state": study.state,
@@ -131,7 +132,7 @@ def study_json(study: Study) -> dict[str, Any]:
         "strategy": study.plan.strategy,
         "verdict": study.verdict or None,
         "restarts": sum(trial.restarted for trial in trials),
-        "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts),
+        "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts) + lost_s,
         "ending": study.ending,
         "trials": [described[trial.pk] for trial in trials if trial.counts],
         "set_aside": [described[trial.pk] for trial in trials if not trial.counts and not trial.is_active],

@@ -4,6 +4,7 @@ The study's own loop runs, on a made-up server whose trials take no time.
 """
 
 import importlib
+import time
 from argparse import Namespace
 from types import SimpleNamespace
 
@@ -157,6 +158,45 @@ def test_a_start_that_keeps_being_hindered_ends_the_study_and_is_tried_again_lat
     server.change(start_fault=lambda knobs: None)
     study = ran(resume_study(study.pk))
     assert (study.best.knobs["max_num_seqs"], exit_status(study)) == (4, 0)
+
+
+def after(monkeypatch, took_s, fault):
+    """The fault, once that long has passed on the study's clock."""
+    now = jobs.time.monotonic
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: now() + took_s, sleep=time.sleep))
+    return fault
+
+
+def test_spoilt_attempts_never_take_a_study_past_its_budget_and_a_resume_has_that_time_again(server, monkeypatch):
+    hindered = ServerDisturbed("The pod is unschedulable.")
+    server.change(start_fault=lambda knobs: knobs["max_num_seqs"] == 4 and after(monkeypatch, 300, hindered))
+    study = studied(managed(), budget_s=200, **BATCHES)
+    assert (study.state, len(server.starts)) == ("failed", 2)
+    assert "could not be measured in the budget" in study.error
+    assert "unschedulable" in study.error
+    server.change(start_fault=lambda knobs: None)
+    assert ran(resume_study(study.pk)).best.knobs["max_num_seqs"] == 4
+
+
+def test_the_time_of_a_spoilt_attempt_is_spent_also_after_a_pause(server, monkeypatch):
+    faults = iter([lambda: None, lambda: after(monkeypatch, 120, Disturbed("It died.")), lambda: None, lambda: "pause"])
+    server.change(fault=lambda run: next(faults, lambda: None)())
+    study = ran(resume_study(studied(knobs="concurrency=1,4,16", budget_s=200).pk))
+    assert (study.state, study.best.number) == ("completed", 3)
+    assert 120 < study_json(study)["spent_s"] < 150
+
+
+def test_a_doubtful_result_stands_where_the_budget_has_no_room_to_repeat_it(server, monkeypatch):
+    server.change(fault=lambda run: after(monkeypatch, 150, "strays") if run.number == 2 else None)
+    assert (studied(budget_s=200).state, len(server.reached)) == ("completed", 2)
+
+
+@pytest.mark.parametrize(("start", "fault", "status"), [("concurrency=4", None, 0), ("concurrency=1", "late", 99)])
+def test_a_baseline_at_the_end_of_the_loads_can_settle_the_answer(server, start, fault, status):
+    server.change(fault=lambda run: fault)
+    study = studied(start=start, strategy="auto")
+    assert {each.knobs["concurrency"] for each in study.trials.all()} == {int(start[-1])}
+    assert exit_status(study) == status
 
 
 def test_a_setting_that_crashes_costs_one_trial_and_is_remembered(server):
@@ -360,6 +400,15 @@ def test_a_study_of_the_first_release_takes_a_corrected_key_too(server):
     study.row().update(target_digests=None)
     edit(sealed_secrets=Secrets(api_key="new").seal())
     assert resume_study(study.pk).secrets.api_key == "new"
+
+
+def test_a_study_of_the_first_release_keeps_the_flags_that_it_was_given(server):
+    target = managed()
+    target.may_restart, target.model = True, "typed"
+    study = paused(server, target)
+    study.row().update(target_digests=None)
+    spec = resume_study(study.pk).spec
+    assert (spec.may_restart, spec.model) == (True, "typed")
 
 
 def test_only_an_admin_resumes_with_a_key(server):

@@ -68,7 +68,7 @@ class Search(ABC):
 
     @property
     def left_s(self) -> float:
-        return self.plan.budget_s - sum(trial.outcome.took_s for trial in self.trials)
+        return self.plan.budget_s - sum(trial.outcome.took_s + trial.outcome.lost_s for trial in self.trials)
 
     def baseline(self) -> Trial | None:
         return self.trials[0] if self.trials else None
@@ -97,9 +97,16 @@ class Search(ABC):
     def conclusion(self) -> str | None:
         """The verdict of a search that has ended. It is open if a better answer may have gone unseen."""
         verdict = self.verdict()
-        tried_nothing = all(trial.knobs == self.plan.start for trial in self.trials)
-        had_choices = any(len(each.choices) > 1 or each.low < each.high for each in self.plan.space)
-        return "inconclusive" if verdict and (self.unjudged() or (tried_nothing and had_choices)) else verdict
+        return "inconclusive" if verdict and (self.unjudged() or self._compared_nothing()) else verdict
+
+    def _compared_nothing(self) -> bool:
+        """Only the baseline was measured. That settles the load if the highest held, or the lowest did not."""
+        if any(trial.knobs != self.plan.start for trial in self.trials):
+            return False
+        loads = self.plan.load_dimension
+        is_settled = loads and self.plan.start.get(loads.name) == (loads.highest if self.best() else loads.lowest)
+        unsettled = self.plan.engine_space if is_settled else self.plan.space
+        return any(len(each.choices) > 1 or each.low < each.high for each in unsettled)
 
     def unjudged(self) -> list[Trial]:
         """Less those whose setting held under as much load in another trial, or missed under as little."""
