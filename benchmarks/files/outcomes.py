@@ -10,6 +10,7 @@ from benchmarks.files.names import ERROR_ROLES, FAILED_ROLES, HTTP_ROLES, REASON
 from benchmarks.files.table import Numbers, Table, read_labels
 from benchmarks.records import Mask
 
+_STATUS_ROLES = ("status", *HTTP_ROLES)
 _LONGEST_REASON = 30
 _NOTHING = {"", "-", "none", "null", "nil", "nan", "na", "n/a", "#n/a", "<na>", "[]", "{}"}
 # Spreadsheets write TRUE and FALSE in their user's language.
@@ -18,9 +19,12 @@ _NO = {"0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
 _SUCCESS = re.compile(
     r"(?:ok(?:ay)?|success(?:ful)?|succeeded|completed?|done|finished|pass(?:ed)?|no error"
     r"|(?:finished )?(?:stop(?:ped)?|length(?: capped)?)|stop sequence|eos(?: token)?|end turn|max tokens"
-    r"|tool (?:calls|use)|function call|content filter)"
+    r"|tool (?:calls|use)|function call|content filter|max output tokens"
+    r"|(?:status code )?(?:ok|unset))"  # OpenTelemetry marks only a span that failed.
 )
-_FAILURE = re.compile(r"\b(?:err|fail|abort|cancel|time[d ]*out|exception|reject|refus|drop|incomplete|unfinished)")
+_FAILURE = re.compile(
+    r"\b(?:err(?:or|\b)|fail|abort|cancel|time[d ]*out|exception|rejected|refused|dropped|incomplete|unfinished)"
+)
 _HTTP_SUCCESS = re.compile(r"(?:http ?)?2\d\d\b.*")
 
 Finding = bool | None  # Whether it succeeded. None: the cell does not settle that.
@@ -40,8 +44,8 @@ def read_outcomes(table: Table) -> Outcomes:
     for role, read in _readers(table):
         numbers, texts = read_labels(table, table.columns[role])
         words = [re.sub(r"[\s_]+", " ", text.lower()).strip().removesuffix(".0") for text in texts]
-        if role == "status":
-            _check_status_is_clear(table, words)
+        if role in _STATUS_ROLES:
+            _check_status_is_clear(table, role, words)
         findings = [None if word in _NOTHING else read(word) for word in words]
         failed = np.array([finding is False for finding in findings])[numbers]
         is_stated_success |= np.array([finding is True for finding in findings])[numbers]
@@ -57,7 +61,7 @@ def read_outcomes(table: Table) -> Outcomes:
 def _readers(table: Table) -> Iterator[tuple[str, Callable[[str], Finding]]]:
     """The earliest to find a failure names it."""
     readers: dict[tuple[str, ...], Callable[[str], Finding]] = {
-        ("status", *HTTP_ROLES): lambda word: None if _HTTP_SUCCESS.fullmatch(word) else _says_success(word),
+        _STATUS_ROLES: lambda word: None if _HTTP_SUCCESS.fullmatch(word) else _says_success(word),
         ERROR_ROLES: lambda word: None if word in _NO or _SUCCESS.fullmatch(word) else False,
         SUCCESS_ROLES: _says_success,
         FAILED_ROLES: lambda word: None if word in _NO else False,
@@ -71,10 +75,10 @@ def _says_success(word: str) -> bool:
     return word in _YES or bool(_SUCCESS.fullmatch(word))
 
 
-def _check_status_is_clear(table: Table, words: list[str]) -> None:
+def _check_status_is_clear(table: Table, role: str, words: list[str]) -> None:
     if (given := set(words) - _NOTHING) and given <= {"0", "1"}:
         raise table.document.problem(
             "it holds only 0 and 1, and either could mean success. "
             "Rename it to 'success' if 1 does, or to 'failed' if 0 does.",
-            column=table.columns["status"].name,
+            column=table.columns[role].name,
         )

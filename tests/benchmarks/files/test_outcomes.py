@@ -65,7 +65,11 @@ def test_a_request_with_no_end_or_no_output_failed(odd):
         ("status", "FINISHED_STOPPED", "FINISHED_ABORTED"),
         ("status", "Succeeded", "not ok"),
         ("status_code", 204, 302),
+        ("status_code", "STATUS_CODE_OK", "STATUS_CODE_ERROR"),
+        ("StatusCode", "Unset", "Error"),
         ("http_status", 200, 2000),
+        ("stop_reason", "refusal", "refused"),
+        ("result", "Drop the table.", "dropped"),
         ("finish_reason", "tool_calls", "error"),
         ("finish_reason", "a_new_reason", "Cancelled"),
         ("outcome", "success", "TIMED_OUT"),
@@ -82,9 +86,10 @@ def test_one_column_that_says_failed_is_enough():
     assert report["errors"] == [{"kind": "error", "count": 20, "example": "The stream broke"}]
 
 
-def test_a_status_of_only_zeros_and_ones_is_not_guessed():
-    with pytest.raises(BadInput, match=r"column 'status': .* Rename it to 'success'"):
-        imported({"status": 1}, {"status": 0})
+@pytest.mark.parametrize(("column", "odd"), [("status", 1), ("status_code", 0)])
+def test_a_status_of_only_zeros_and_ones_is_not_guessed(column, odd):
+    with pytest.raises(BadInput, match=f"column '{column}': .* Rename it to 'success'"):
+        imported({column: odd}, {column: 0})
 
 
 @pytest.mark.parametrize(
