@@ -96,3 +96,10 @@ def test_a_simulation_keeps_only_a_verdict_that_its_twins_error_cannot_overturn(
     report = error.allowed_for()
     assert report["verdict"] == verdict
     assert ("twin_error" in [each["code"] for each in report["warnings"]]) == (verdict == "inconclusive")
+
+
+def test_a_limit_for_each_token_has_the_error_of_the_whole_reply():
+    scenario = scenario_of(**PLANNED | {"rate_rps": 5}, slo="e2e_per_token:p90<=15ms")
+    report = simulate(scenario).report(scenario)
+    assert report["verdict"] == "met"
+    assert TwinError(twin_of(checked(1, e2e=1.3)), scenario, report).allowed_for()["verdict"] == "inconclusive"

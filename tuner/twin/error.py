@@ -92,9 +92,9 @@ class TwinError:
 
 
 def _figures_of(objective: dict[str, Any]) -> list[str]:
-    """The checked figures on either side of its percentile."""
+    """The checked figures on either side of its percentile. A twin is given the tokens, so e2e's error is per token."""
     levels = [50] * (objective["percentile"] < 99) + [99] * (objective["percentile"] > 50)
-    return [f"{objective['metric']}_p{level}" for level in levels]
+    return [f"{objective['metric'].removesuffix('_per_token')}_p{level}" for level in levels]
 
 
 def _load_of(check: Check) -> float:
