@@ -26,6 +26,7 @@ PERIOD_S = 30 * DAY_S
 COVERAGE_TO_PASS = 0.8
 
 _FEWEST_LATE = 5
+_MOST_STOPPED_SHARE = 0.1  # Of the replies, by people who press Stop. More callers than that are giving up.
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
 _BOUNDS = [round(step * 10.0**power, 9) for power in range(-3, 7) for step in _STEPS]
 
@@ -62,6 +63,16 @@ def histogram_key(objective: Objective) -> str:
 
 
 def lateness(tally: Tally, objective: Objective) -> Lateness:
+    """A few callers who left during their reply may have timed out, or pressed Stop in good time."""
+    requests, surely, perhaps = counts = alerting_lateness(tally, objective)
+    if not (left := min(tally.left, tally.failed)) or histogram_key(objective) != "e2e":
+        return counts
+    are_few = share_lower(left / requests, requests, ALPHA) <= _MOST_STOPPED_SHARE
+    return Lateness(requests, surely - left, perhaps) if are_few else counts
+
+
+def alerting_lateness(tally: Tally, objective: Objective) -> Lateness:
+    """Every caller who left is late here, or those who time out could page nobody."""
     return tally[histogram_key(objective)].lateness(objective.limit_s)
 
 
@@ -116,12 +127,12 @@ def fewest_late(objective: Objective) -> int:
 
 
 def is_above(window: Window, objective: Objective, share: float | None = None) -> Finding:
-    """Whether more requests were surely late than that share, or than the objective allows."""
-    tally, shares = window.tally, late_share(window.tally, objective)
-    if shares and shares[0] > (share or objective.allowed_share) + 1e-12:
+    """Whether more requests were late than that share, or than the objective allows."""
+    tally, (requests, late, _) = window.tally, alerting_lateness(window.tally, objective)
+    if requests and late / requests > (share or objective.allowed_share) + 1e-12:
         return True
     is_idle = not tally.requests and tally.waiting_s < 1e-6
-    can_tell = shares or is_idle or (objective.output_range and tally.exact)
+    can_tell = requests or is_idle or (objective.output_range and tally.exact)
     return False if can_tell and window.coverage >= COVERAGE_TO_PASS else None
 
 
@@ -130,7 +141,7 @@ def is_burning(long: Window, short: Window, objective: Objective, burn: Burn) ->
         return False
     findings = [is_above(window, objective, burn.late_share(objective)) for window in (long, short)]
     if findings == [True, True]:
-        return lateness(long.tally, objective).surely_late >= fewest_late(objective)
+        return alerting_lateness(long.tally, objective).surely_late >= fewest_late(objective)
     return False if False in findings else None
 
 

@@ -110,9 +110,8 @@ def _advance_replica(cursor: Cursor, now: Replica, interval_s: float) -> tuple[T
         then, unexplained = (last.counts, last.unexplained) if last else ({}, {})
         counts = never_falling(then, now.counts)
         failures, unexplained = count_failures(then, counts, unexplained)
-        tally = Tally(
-            histograms=failures.added_to(tally.histograms), rejected=failures.rejected, restarts=int(not last)
-        )
+        histograms = failures.added_to(tally.histograms)
+        tally = Tally(histograms=histograms, rejected=failures.rejected, left=failures.left, restarts=int(not last))
         now = replace(now, first_s=(last or now).first_s, counts=counts, unexplained=unexplained)
     return tally, replace(cursor, seen=[*(each for each in cursor.seen if each not in replaced), now])
 

@@ -11,6 +11,7 @@ refused    Replies with a server's error.
 rejected   Replies with a caller's error, which is neither good nor bad service.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from benchmarks.monitoring.histograms import FAILED, Histogram
 Counts = Mapping[str, float]
 
 _GAUGES = ("running", "waiting")
+_ENDING_SHARE = 0.02  # Of those that just finished, whose replies may still be on their way out.
 
 
 class Failures(NamedTuple):
@@ -29,6 +31,11 @@ class Failures(NamedTuple):
     abandoned: int = 0  # They began, never finished, and are no longer in the server.
     unstarted: int = 0  # Those of the abandoned that had no token.
     rejected: int = 0
+
+    @property
+    def left(self) -> int:
+        """During their reply, as far as is known."""
+        return self.aborted + self.abandoned - self.unstarted
 
     def added_to(self, histograms: Mapping[str, Histogram]) -> dict[str, Histogram]:
         """A caller who left says nothing of TPOT, nor of TTFT once it had a token."""
@@ -57,7 +64,8 @@ def count_failures(then: Counts, now: Counts, unexplained: Counts) -> tuple[Fail
         missing["unfinished"] = ended - grown["finished"]
         missing["unstarted"] = ended - grown["started"] + grown["running"]
     # A request for several replies finishes several times, and that must not make up for later losses.
-    after = {key: max(before[key] + count, -inside) for key, count in missing.items()}
+    unanswered = inside + math.ceil(_ENDING_SHARE * grown["finished"])
+    after = {key: max(before[key] + count, -unanswered) for key, count in missing.items()}
     sure = defaultdict(float, {key: max(min(before[key], count), 0) for key, count in after.items()})
     abandoned = max(sure["cut"], sure["unfinished"])
     unstarted = min(abandoned, sure["unstarted"])
@@ -65,7 +73,7 @@ def count_failures(then: Counts, now: Counts, unexplained: Counts) -> tuple[Fail
         *map(int, (refused, grown["broken"], grown["aborted"], abandoned, unstarted, grown["rejected"]))
     )
     counted = {"cut": abandoned, "unfinished": abandoned, "unstarted": unstarted}
-    return failures, {key: max(count - counted[key], -inside) for key, count in after.items()}
+    return failures, {key: max(count - counted[key], -unanswered) for key, count in after.items()}
 
 
 def requests_inside(counts: Counts) -> float:

@@ -120,6 +120,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     exact: int = 0  # Requests that came with a record of their own,
     good: int = 0  # and those of them that were good.
     rejected: int = 0  # As the caller's own error, by a server's metrics. They are in no histogram.
+    left: int = 0  # Those of the failed whose caller left during the reply, after a time that nobody knows.
 
     def __add__(self, other: "Tally") -> "Tally":
         histograms = self.histograms | {key: self[key] + histogram for key, histogram in other.histograms.items()}

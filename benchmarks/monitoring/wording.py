@@ -36,7 +36,7 @@ def format_latency(bounds: Sequence[Any] | None) -> str:
 
 def format_failures(count: int | None) -> str:
     """The end of a sentence about latency, whose percentiles leave failures out."""
-    return f"; {count:,} failed or lost their caller, which counts as late" if count else ""
+    return f"; {count:,} failed or lost their caller" if count else ""
 
 
 def format_shares(bounds: Sequence[float] | None, digits: int = 2) -> str:

@@ -59,6 +59,7 @@ def assess_now(monitor: Monitor, windows: Windows, tuning: Tuning | None, *, rep
         "requests": tally.requests,
         "failed": tally.failed if tally.exact or tally.failed else None,
         "rejected": tally.rejected or None,
+        "left": min(tally.left, tally.failed) or None,
         "metric": metric,
         "p99_s": tally[metric].percentile(99),
         "rate_rps": tally.rate_rps,

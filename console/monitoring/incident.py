@@ -7,7 +7,7 @@ from itertools import accumulate, dropwhile, pairwise
 from django.conf import settings
 
 from benchmarks.engines.knobs import format_value
-from benchmarks.monitoring.compliance import NOW_S, late_share, lateness
+from benchmarks.monitoring.compliance import NOW_S, alerting_lateness, late_share
 from benchmarks.monitoring.histograms import Lateness, Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
@@ -93,7 +93,8 @@ def describe_change(setting: Setting, earlier: Setting | None) -> str:
 
 def _onset(slices: list[Slice], objective: Objective, now_s: float) -> int | None:
     """The slice from which late requests are most in excess of half their present share."""
-    totals = [lateness(each, objective) for each in [*(each.before for each in slices[:1]), *(s.after for s in slices)]]
+    tallies = [*(each.before for each in slices[:1]), *(each.after for each in slices)]
+    totals = [alerting_lateness(each, objective) for each in tallies]
     seen = [Lateness(*(b - a for a, b in zip(*ends, strict=True))) for ends in pairwise(totals)]
     for length_s in (NOW_S, HOUR_S, _LOOKS_BACK_S):
         recent = [counts for each, counts in zip(slices, seen, strict=True) if each.end_s > now_s - length_s]

@@ -88,8 +88,11 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
                 f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. Requests in it may be late "
                 f"or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
             )
-    if now and now["failed"]:
-        said.append("The server does not say how long a caller waited before it left. A gateway's records do.")
+    if now and now.get("left"):
+        said.append(
+            f"{now['left']:,} lost their caller during the reply. The server does not say whether callers timed out or "
+            "pressed Stop in good time, so alerts count them as late. A gateway's records can tell."
+        )
     blind = "The server's metrics leave out requests that it never got, and time spent before it."
     return [*said, blind + ("" if monitor.probe else " A probe would notice a server that nobody can reach.")]
 

@@ -108,7 +108,8 @@ def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
     if not slices:
         return f"The server's metrics had no histogram for {objective.label}."
     requests, surely, perhaps = (sum(column) for column in zip(*slices, strict=True))
-    unknown = f", and {perhaps - surely:,.0f} more fell in the bucket that the limit cuts" if perhaps > surely else ""
+    cause = "fell in the bucket that the limit cuts" + ", or lost their caller" * (objective.metric == "e2e")
+    unknown = f", and {perhaps - surely:,.0f} more {cause}" if perhaps > surely else ""
     return f"{objective}: {surely:,.0f} of {requests:,.0f} requests were late or failed{unknown}."
 
 

@@ -43,7 +43,8 @@ _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
-_REFUSED = "refused"  # Beside the objectives, in a side's slices.
+_REFUSED, _LEFT = "refused", "left"  # Beside the objectives, in a side's slices.
+_OTHER_SHARES = {_REFUSED: "is refused (HTTP 4xx)", _LEFT: "loses its caller during the reply"}
 _CLIENT_TROUBLE = ("client_limited", "client_delayed")
 
 
@@ -214,7 +215,7 @@ class TrafficWatcher:
         return worst(verdicts) or INCONCLUSIVE, " ".join(describe_lateness(*each) for each in seen.items())
 
     def compare(self) -> tuple[str, str]:
-        shares = {str(each): f"is late by {each}" for each in self._rollout.slo} | {_REFUSED: "is refused (HTTP 4xx)"}
+        shares = {str(each): f"is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
         worse = (
             f"A larger share of requests {words}."
             for key, words in shares.items()
@@ -234,7 +235,7 @@ class TrafficWatcher:
         watch_s = (rollout.load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
-        seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), _REFUSED)}
+        seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), *_OTHER_SHARES)}
         cursors: dict[str, Cursor] = {}
         _, problem = self._read(endpoint, cursors)
         if problem:
@@ -249,6 +250,7 @@ class TrafficWatcher:
                 if each.metric in tally.histograms:
                     seen[str(each)].append(lateness(tally, each))
             seen[_REFUSED].append(Lateness(tally.requests + tally.rejected, tally.rejected, tally.rejected))
+            seen[_LEFT].append(Lateness(tally.requests, tally.left, tally.left))
             self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
             if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:
                 return

@@ -78,6 +78,26 @@ def test_callers_who_give_up_or_get_errors_spend_the_budget_and_page(target, sta
     assert "The server rejected 8 more" in " ".join(caveats(watch.monitor, watch.assessment))
 
 
+@pytest.mark.parametrize(
+    ("left", "verdict", "late_share", "pages"),
+    [
+        (8, "inconclusive", [0, 0.04], []),
+        (16, "inconclusive", [0, 0.08], ["latency"]),
+        (60, "missed", [0.3, 0.3], ["latency", "burn_rate"]),
+    ],
+)
+def test_callers_who_leave_during_the_reply_never_pass_and_miss_only_if_many(target, left, verdict, late_share, pages):
+    watch = Watch(target, ago_s=420, rules=[RULE])
+    for _ in range(7):
+        watch.server.begin(left)
+        watch.server.respond(left)
+        watch.traffic(60, fast=200 - left, step_s=60)
+    now = watch.assessment["now"]
+    assert (now["verdict"], now["objectives"][0]["late_share"]) == (verdict, pytest.approx(late_share))
+    assert [kind for kind, _, _ in watch.alerts] == pages
+    assert f"{now['left']} lost their caller during the reply" in " ".join(caveats(watch.monitor, watch.assessment))
+
+
 def test_a_failed_probe_spends_no_budget(target):
     watch = Watch(target, ago_s=60, probe=True)
     watch.server.serve(9)

@@ -52,6 +52,12 @@ def callers_give_up(server):
     server.respond(25)
 
 
+def some_leave(server):
+    server.serve(200)
+    server.begin(14)
+    server.respond(14)
+
+
 def fails(server):
     server.serve(50)
     server.respond(25, "5xx")
@@ -62,9 +68,9 @@ def refuses(server):
     server.respond(25, "4xx")
 
 
-def roll_out(stage, before, after):
+def roll_out(stage, before, after, slo=SLO):
     stage.server.routes["/metrics"] = lambda: (before if stage.knobs == OLD else after)()
-    return stage.roll_out(slo=SLO, **WATCH)
+    return stage.roll_out(slo=slo, **WATCH)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +85,20 @@ def roll_out(stage, before, after):
 )
 def test_requests_that_never_finish_or_get_an_error_count(stage, before, after, outcome, words):
     rollout = roll_out(stage, with_traffic(before), with_traffic(after))
+    assert (rollout.outcome, words in rollout.reason) == (outcome, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "slo", "outcome", "words"),
+    [
+        (some_leave, "e2e:p99<=2s", "paused", "or lost their caller"),
+        (some_leave, SLO, "promoted", "met the SLO"),
+        (sound, "e2e:p99<=2s", "rolled_back", "loses its caller"),
+        (sound, "ttft:p90<=1s", "rolled_back", "loses its caller"),
+    ],
+)
+def test_a_few_callers_who_leave_roll_back_only_if_fewer_did_before(stage, before, slo, outcome, words):
+    rollout = roll_out(stage, with_traffic(before), with_traffic(some_leave), slo)
     assert (rollout.outcome, words in rollout.reason) == (outcome, True)
 
 

@@ -80,6 +80,18 @@ def test_a_reply_that_ends_while_the_page_is_written_is_not_lost(server):
     assert failed(total + settled(counting, server)) == {}
 
 
+def test_a_reply_that_is_still_being_sent_by_an_idle_server_is_not_lost():
+    (server := MeteredServer()).serve(5)
+    counting, total = Counting(server), Tally()
+    for finished, sending in ((1, 1), (200, 3)):
+        server.serve(finished - sending)
+        server.serve(sending, status="none")
+        total += counting.read(server)
+        server.respond(sending)
+        total += settled(counting, server)
+    assert (failed(total), total.requests) == ({}, 201)
+
+
 def test_without_http_counters_first_tokens_show_who_left():
     counting = Counting(server := MeteredServer())
     server.begin(30)
