@@ -80,7 +80,7 @@ def add_silence(
             f"A silence lasts up to {_LONGEST_SILENCE_DAYS} days. Give a time such as 2h.", field="duration_s"
         )
     if kind := kind.strip():
-        check_kind(kind)
+        check_choice(kind, KINDS, field="kind")
     if alert and (kind not in ("", alert.kind) or target not in (None, alert.target)):
         raise BadInput(
             f"{alert} has another kind or target, so this would silence nothing. Give it alone.", field="alert"
@@ -94,12 +94,6 @@ def add_silence(
         created_by=current_actor().name,
         starts_at=now,
         ends_at=now + timedelta(seconds=duration_s),
-    )
-
-
-def check_kind(kind: str) -> None:
-    check_choice(
-        kind, sorted({*KINDS, *Alert.objects.filter(kind=kind).values_list("kind", flat=True)[:1]}), field="kind"
     )
 
 

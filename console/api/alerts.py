@@ -7,11 +7,12 @@ from pydantic import Field
 
 from benchmarks.errors import blaming
 from console.alerts import services
-from console.alerts.models import Alert
+from console.alerts.models import KINDS, Alert
 from console.alerts.summaries import alert_json, silence_json
 from console.api.errors import found
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Moment, Name, Number, Out, Page, Paging
+from console.core.names import check_choice
 from console.targets.selectors import target_named
 
 router = Subject("Alerts")
@@ -58,7 +59,7 @@ def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
     """List alerts, newest first."""
     rows = Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver")
     if filters.kind:
-        services.check_kind(filters.kind)
+        check_choice(filters.kind, KINDS, field="kind")
     if filters.target is not None:  # By its name then, or now.
         rows = rows.filter(Q(target_name=filters.target) | Q(target__name=filters.target))
     in_force = services.silences_in_force()

@@ -107,9 +107,8 @@ class ServerController:
         self.require_tokens(self.serve(target.knobs, should_stop), should_stop)
 
         def note() -> None:
-            restored.send(
-                ServerController, target=target
-            )  # First, while the history still ends with what was cut short.
+            # First, while the history still ends with what was cut short.
+            restored.send(ServerController, target=target)
             note_return(target, target.knobs, why="Restored after an interruption")
 
         self._claim.write(note)

@@ -35,7 +35,7 @@ from tests.support.inboxes import Alertmanager, MailServer, Webhook
 from tests.support.measuring import SHORT
 from tests.support.stack import MissingProgram
 
-FIRED, RESOLVED = ("burn", "firing"), ("burn", "resolved")
+FIRED, RESOLVED = ("burn_rate", "firing"), ("burn_rate", "resolved")
 MAIL = {"format": "email", "sender": "tailtuner@example.com", "to": ["a@example.com, b@example.com"]}
 
 
@@ -67,7 +67,7 @@ def prod():
 
 
 def burn(key="a", target=None, **values):
-    return fire(key, target=target, **{"kind": "burn", "severity": "ticket", "title": "Too slow"} | values)
+    return fire(key, target=target, **{"kind": "burn_rate", "severity": "ticket", "title": "Too slow"} | values)
 
 
 def heard(hook):
