@@ -111,11 +111,14 @@ class Engine:
         pairs = (split_assignment(text, example="max_num_seqs=64") for text in assignments)
         return {name: self.knob(name).parse(value) for name, value in pairs}
 
-    def apply(self, command: Command, knobs: Knobs) -> Command:
-        for knob in self.knobs:
-            if knob.name in knobs:
-                command = command if knob.overrides_config else self._editable(command, knob.flags)
-                command = knob.write(self._spelling.spelled_out(command, knob.flags), knobs[knob.name])
+    def apply(self, command: Command, knobs: Knobs, *, tidies: bool = True) -> Command:
+        """Untidied, a flag's other spellings stay wherever the last one wins. A server's fingerprint is taken so."""
+        for knob in (each for each in self.knobs if each.name in knobs):
+            if not knob.overrides_config:
+                command = self._editable(command, knob.flags)
+            elif tidies or not self.syntax.takes_prefixes:
+                command = self._spelling.spelled_out(command, knob.flags)
+            command = knob.write(command, knobs[knob.name])
         return command
 
     def knobs_in(self, command: Command) -> Knobs:

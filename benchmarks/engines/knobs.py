@@ -231,8 +231,8 @@ class SpeculationKnob(FlagKnob):
 
     def _settings(self, command: Command) -> dict[str, Any]:
         settings = {name.replace("-", "_"): each for name, each in _json_settings(command, self.flag).items()}
-        given = {key: command.value_of(flag) for flag, key in self._SHORTHANDS.items()}
-        return settings | {key: _json_or_text(value) for key, value in given.items() if value is not None}
+        given = {self._SHORTHANDS[flag]: value for flag, value, _ in command.options() if flag in self._SHORTHANDS}
+        return settings | {key: _json_or_text(value) for key, value in given.items()}
 
 
 LOAD_KNOBS = {

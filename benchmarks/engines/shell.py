@@ -8,6 +8,9 @@ from pathlib import PurePath
 
 from benchmarks.errors import BadInput
 
+SHELLS = ("sh", "bash", "ash", "dash", "ksh", "zsh")
+SCRIPT_ARGUMENT = re.compile(r"\$\{?[@*\d]")
+
 # A backslash continues the line even with spaces after it, or when pasting has lost the line's end.
 _CONTINUATION = r"\\[ \t]*(?:\r?\n|\Z)|\\\s+(?=--|#)"
 _PIECE = re.compile(
@@ -31,7 +34,10 @@ _REMEDIES = {
     ("setsid", "tmux", "screen", "systemctl", "systemd-run", "sbatch"): "Give the server's own command. To keep it "
     "running, roll it out.",
 }
-_SHELLS = {"sh", "bash", "ash", "dash", "zsh"}
+# With these, the server takes our flags, listens where they say, and gets our signals.
+_STAYS_IN_REACH = re.compile(r"(docker|podman|nerdctl) .*--net(work)?[= ]host\b|systemd-run .*--scope")
+_DETACHES = re.compile(r" (-[it]*d[it]*|--detach) ")
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--(rcfile|init-file)")
 
 
 def shell_words(text: str) -> list[str]:
@@ -49,16 +55,28 @@ def require_own_process(argv: Sequence[str]) -> None:
     """The launcher adds flags to the command, waits at the port that they name, and ends the process."""
     words = [word for word in argv if not _ASSIGNMENT.match(word)]
     names = [PurePath(word).name for word in takewhile(lambda word: word != "serve", words)]
-    for place, name in enumerate(names if _WRAPPERS.intersection(names[:1]) else names[:1]):
+    if _STAYS_IN_REACH.search(line := " ".join(words)) and not _DETACHES.search(line):
+        names = []
+    for name in names if _WRAPPERS.intersection(names[:1]) else names[:1]:
         if remedy := next((text for programs, text in _REMEDIES.items() if name in programs), None):
             raise BadInput(f"tailtuner cannot reach or stop a server that {name} starts. {remedy}", field="command")
-        flags = takewhile(lambda word: word.startswith("-"), words[place + 1 :])
-        if name in _SHELLS and any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags) and "$@" not in str(words):
-            raise BadInput(
-                f"{name} -c would keep tailtuner's flags from the server. Give the server's own command, or a script "
-                'that passes "$@" on.',
-                field="command",
-            )
+    if (place := script_place(words)) and not SCRIPT_ARGUMENT.search(words[place]):
+        raise BadInput(
+            "A shell's -c would keep tailtuner's flags from the server. Give the server's own command, or a script "
+            'that passes "$@" on.',
+            field="command",
+        )
+
+
+def script_place(argv: Sequence[str]) -> int:
+    """Of the script that a shell is given with -c, after any wrappers and options. 0 if there is none."""
+    shell = next((place for place, word in enumerate(argv) if PurePath(word).name in SHELLS), len(argv))
+    has_script = False
+    for place in range(shell + 1, len(argv)):
+        if not argv[place].startswith(("-", "+")) and not _SHELL_OPTION_WITH_VALUE.fullmatch(argv[place - 1]):
+            return place if has_script else 0
+        has_script |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argv[place]))
+    return 0
 
 
 def _unquoted(word: str, *, sets_variable: bool) -> list[str]:

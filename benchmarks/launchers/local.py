@@ -158,7 +158,7 @@ class LocalLauncher:
 
     def _fingerprint(self, knobs: Knobs) -> str:
         assert self._placement
-        command = self._engine.apply(self._command, knobs)
+        command = self._engine.apply(self._command, knobs, tidies=False)
         return hashlib.sha256(
             repr((command.argv, sorted(command.env.items()), str(self._placement.address))).encode()
         ).hexdigest()

@@ -233,7 +233,7 @@ class RemoteLauncher:
 
     def _fingerprint(self, knobs: Knobs) -> str:
         assert self._placement
-        command = self._engine.apply(self._command, knobs)
+        command = self._engine.apply(self._command, knobs, tidies=False)
         container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
         launch = (command.argv, sorted(command.env.items()), str(self._placement.address), container)
         mounts = self._docker.mounts if self._docker else ""  # Apart, so that a server with none keeps its fingerprint.

@@ -90,7 +90,8 @@ def dcgm_cards(text: str) -> list[CardReading]:
             name, index, is_sliced="gpu_i_id" in labels, is_simulated=labels.get("modelname") == EMULATOR_OWNER
         )
         pods = [f"{labels[space]}/{labels[pod]}" for space, pod in _POD_LABELS if labels.get(space) and pod in labels]
-        card = card._replace(pods=card.pods.union(pods[:1]))
+        if pods and "dcgm-exporter" not in pods[0]:  # A relay labels a card that has no pod with the exporter's own.
+            card = card._replace(pods=card.pods | {pods[0]})
         if series.endswith("POWER_USAGE"):
             if 0 <= value < MOST_CARD_WATTS:
                 card = card._replace(watts=max(value, card.watts or 0.0))

@@ -204,7 +204,7 @@ class _StudyRunner:
         return self._series.clock() | left
 
     def _try(self, proposal: Proposal) -> tuple[Run, Exception | None, float]:
-        """Repeats a trial that says nothing of its setting. Returns its last attempt, and the seconds that were lost."""
+        """Repeats a trial that says nothing of its setting. Returns its last attempt, and the time lost before."""
         began_at, spoilt = self._told_at, None
         for _ in range(_MOST_ATTEMPTS):
             run = self._begin_trial(proposal, spoilt)

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shlex
 import sys
@@ -9,7 +10,8 @@ import pytest
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
 from benchmarks.errors import BadInput, ServerFailed, Stopped
-from benchmarks.launchers.local import LocalLauncher
+from benchmarks.launchers.address import Address
+from benchmarks.launchers.local import LocalLauncher, Placement
 from tests.support.commands import living
 from tests.support.emulators import EMULATOR
 
@@ -117,3 +119,26 @@ def test_a_config_file_that_has_changed_since_the_job_was_planned_is_not_started
     file.write_text("max-num-seqs: 9")
     with pytest.raises(BadInput, match="does not hold the settings that this job was planned with"):
         launcher.start({}, lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "knobs", "as_released"),
+    [
+        (
+            "--gpu-memory-util 0.5",
+            {"gpu_memory_utilization": 0.8},
+            "--gpu-memory-util 0.5 --gpu-memory-utilization 0.8",
+        ),
+        ("-q awq", {"quantization": "fp8"}, "-q awq --quantization fp8"),
+        (
+            "--spec-model d --spec-method eagle",
+            {"spec_width": 2},
+            """--speculative-config '{"model":"d","method":"eagle","num_speculative_tokens":2}'""",
+        ),
+    ],
+)
+def test_a_server_that_the_first_release_started_rightly_keeps_its_fingerprint(tmp_path, typed, knobs, as_released):
+    command, placement = parse_command(f"vllm serve m {typed}")[0], Placement(Address("127.0.0.1", 1), tmp_path)
+    launcher = LocalLauncher(engine=VLLM, command=command, start_timeout_s=1, placement=placement)
+    launch = (("vllm", "serve", "m", *shlex.split(as_released)), [], "127.0.0.1:1")
+    assert launcher._fingerprint(knobs) == hashlib.sha256(repr(launch).encode()).hexdigest()

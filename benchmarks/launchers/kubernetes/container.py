@@ -9,16 +9,16 @@ from pathlib import PurePath
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command, is_secret, parse_words
 from benchmarks.engines.knobs import VariableKnob
+from benchmarks.engines.shell import SCRIPT_ARGUMENT, SHELLS, script_place
+from benchmarks.engines.syntax import CONFIG_FLAG
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
 from benchmarks.launchers.settings import Kubernetes
 
-_SHELLS = ("sh", "bash", "ash", "dash", "ksh", "zsh")
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
 _SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
 _REFERENCE = re.compile(r"\$(\(\w+\)|\{\w+\}|\w+)")  # To a variable, which Kubernetes or the shell fills in.
-_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--(rcfile|init-file)")
-_SCRIPT_ARGUMENT = re.compile(r"\$\{?[@*\d]")
+_ENDS_IN_ARGUMENTS = re.compile(r'"\$(@|\{@\})"\s*$')
 _NAMED_FOR_FLAGS = re.compile(r"(^|_)(ARGS|ARGUMENTS|FLAGS|OPTS|OPTIONS|PARAMS|CMD|COMMAND)(_|$)")
 _PREAMBLE = re.compile(r"exec|env|[A-Za-z_]\w*=.*", re.DOTALL)
 _FILL_IN = "# First put each secret back where $NAME stands for it, or the server would be given that very text."
@@ -73,7 +73,8 @@ class Launch:
         self._container, self._engine = container, engine
         program, words = container.get("command", []), container.get("args", [])
         argv = [*(program or [container["image"]]), *words]
-        self._script_at = _script_place(argv)
+        self._is_wrapped = _passes_arguments_on(argv, engine)
+        self._script_at = 0 if self._is_wrapped else script_place(argv)
         written = _script_words(argv[self._script_at]) if self._script_at else argv
         values = [shlex.split(word)[0] for word in written] if self._script_at else argv
         start = next((place for place, word in enumerate(values) if not _PREAMBLE.fullmatch(word)), len(values))
@@ -137,22 +138,25 @@ class Launch:
     def _why_unsettable(self, names: list[str]) -> str:
         argv, programs = self.command.argv, (self._engine.name, *self._engine.programs)
         naming = next((word for word in argv if any(each in word for each in programs)), "")
-        if _script_place(list(argv)) or " " in naming:
+        if self._is_wrapped:
+            return ""
+        if script_place(argv) or " " in naming:
             return "The engine's command stands inside one argument of another program"
-        scripts = [word for word in argv if word.endswith(".sh") or PurePath(word).name in _SHELLS]
+        scripts = [word for word in argv if word.endswith(".sh") or PurePath(word).name in SHELLS]
         if scripts and PurePath(naming).name not in programs and not any(word.startswith("--") for word in argv):
             return f"The container runs {scripts[-1]}, which may not pass flags on to the engine"
         values = {
             each["name"]: None if "valueFrom" in each else each.get("value", "")
             for each in self._container.get("env", [])
         }
-        for word in filter(_REFERENCE.fullmatch, argv) if self._script_at else ():
+        knobs = [knob for knob in self._engine.knobs if knob.name in names]
+        needs_all_flags = self._script_at and not all(knob.overrides_config for knob in knobs)  # Else ours come last.
+        for word in filter(_REFERENCE.fullmatch, argv) if needs_all_flags else ():
             value = values.get(name := word.strip("$(){}"))
             if _NAMED_FOR_FLAGS.search(name) if value is None else re.search(r"(^|\s)--?[a-z]", value):
                 return f"Some of the engine's flags are in {word}"
         assigned = {word.strip("\"'").partition("=")[0] for word in self._preamble}
-        knobs = (knob.flag for knob in self._engine.knobs if knob.name in names)
-        return next((f"The container's command sets {flag} itself" for flag in knobs if flag in assigned), "")
+        return next((f"The container's command sets {knob.flag} itself" for knob in knobs if knob.flag in assigned), "")
 
     def _knob_variables(self) -> dict[str, str]:
         """Its other variables are none of our business, and may be secret."""
@@ -163,23 +167,23 @@ class Launch:
         return {each["name"]: each.get("value", "") for each in variables}
 
 
-def _script_place(argv: list[str]) -> int:
-    """Of the script that a shell is given with -c, after any wrappers and options. 0 if there is none."""
-    shell = next((place for place, word in enumerate(argv) if PurePath(word).name in _SHELLS), len(argv))
-    has_script = False
-    for place in range(shell + 1, len(argv)):
-        if not argv[place].startswith(("-", "+")) and not _SHELL_OPTION_WITH_VALUE.fullmatch(argv[place - 1]):
-            return place if has_script else 0
-        has_script |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argv[place]))
-    return 0
+def _passes_arguments_on(argv: list[str], engine: Engine) -> bool:
+    """As `sh -c 'exec vllm serve "$@"' NAME` does. Its script must hide no knob and no secret from us."""
+    if not 0 < (place := script_place(argv)) < len(argv) - 1 or not _ENDS_IN_ARGUMENTS.search(argv[place]):
+        return False
+    words = [word.replace('"', "").strip("'") for word in argv[place].split()[:-1]]
+    assignments = [word for word in words if re.match(r"\w+=", word)]
+    hidden, secrets = parse_words([*assignments, "sh", *(word for word in words if word not in assignments)])
+    knob_flags = (flag for knob in engine.knobs for flag in knob.flags)
+    return all(map(_REFERENCE.fullmatch, secrets.values())) and not engine.in_full(hidden).has(CONFIG_FLAG, *knob_flags)
 
 
 def _script_words(script: str) -> list[str]:
     script = re.sub(r"\\\r?\n", " ", script).strip()
-    if _SCRIPT_ARGUMENT.search(script):
+    if SCRIPT_ARGUMENT.search(script):
         raise BadInput(
-            'The container runs a shell script that reads its own arguments, as with "$@", so its flags cannot be '
-            "changed safely. Give the engine's command in the container's command and args, with no shell.",
+            "The container runs a shell script that reads its own arguments and does more than pass them on, so its "
+            "flags cannot be changed safely. Give the engine's command in the container's command and args.",
             field="kubernetes",
         )
     bare = _REFERENCE.sub("", re.sub(_QUOTED, "_", script, flags=re.DOTALL))

@@ -13,6 +13,7 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.engines.shell import script_place
 from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFailed, Stopped, TailtunerError
 from benchmarks.http_client import control_client
 from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, telling_end
@@ -95,7 +96,10 @@ class KubernetesLauncher:
         """None while it has the arguments that this target's last rollout wrote."""
         deployment = self._cluster.deployment()
         original = without_trial(deployment, self._container_in(deployment))
-        return None if self._is_ours(deployment, original) else Launch(original, self._engine)
+        launch = Launch(original, self._engine)
+        # The first release took some scripts for plain commands, and the engine never saw its rollouts' flags.
+        was_misread = script_place(self._command.argv) != script_place(launch.command.argv)
+        return None if self._is_ours(deployment, original) and not was_misread else launch
 
     def check_change(self, knobs: Knobs) -> None:
         deployment, wanted = self._cluster.deployment(), self._with(knobs)

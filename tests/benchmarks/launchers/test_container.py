@@ -65,6 +65,14 @@ NEW = ["--max-num-seqs", "8"]
         ({"command": ["tini", "--", "vllm", "serve", "m"]}, {"command": ["tini", "--", "vllm", "serve", "m", *NEW]}),
         ({"command": ["bash", "go.sh", "--model", "m"]}, {"command": ["bash", "go.sh", "--model", "m", *NEW]}),
         ({"command": ["/setup.sh", "vllm", "serve", "m"]}, {"command": ["/setup.sh", "vllm", "serve", "m", *NEW]}),
+        (
+            {"command": ["bash", "-c", '. /env.sh; exec vllm serve --api-key "$KEY" "$@"', "--"], "args": ["m"]},
+            {"command": ["bash", "-c", '. /env.sh; exec vllm serve --api-key "$KEY" "$@"', "--"], "args": ["m", *NEW]},
+        ),
+        (
+            {"command": ["sh", "-c", "vllm serve m $EXTRA_ARGS"]},
+            {"command": ["sh", "-c", "vllm serve m $EXTRA_ARGS --max-num-seqs 8"]},
+        ),
         ({"args": ["m", "--config", "/etc/x.yaml"]}, {"args": ["m", "--config", "/etc/x.yaml", *NEW]}),
     ],
 )
@@ -113,8 +121,19 @@ def test_a_script_of_several_commands_is_refused(script):
         Launch(BARE | {"command": ["sh", "-c"], "args": [script]}, VLLM)
 
 
-@pytest.mark.parametrize("script", ['exec vllm serve "$@"', "vllm serve $0", 'vllm serve "${1}"', "exec $*"])
-def test_a_script_that_reads_its_own_arguments_is_refused(script):
+@pytest.mark.parametrize(
+    "script",
+    [
+        'vllm serve -sc {} "$@"',
+        'vllm serve --api-key hush "$@"',
+        'HF_TOKEN=hush vllm serve "$@"',
+        'vllm serve "$@" | tee log',
+        "vllm serve $0",
+        'vllm serve "${1}"',
+        "exec $*",
+    ],
+)
+def test_a_script_that_does_more_with_its_arguments_than_pass_them_on_is_refused(script):
     with pytest.raises(BadInput, match="reads its own arguments"):
         Launch(BARE | {"command": ["bash", "-c", script, "--"], "args": ["m"]}, VLLM)
 

@@ -7,10 +7,11 @@ import yaml
 from msgspec.structs import replace
 
 from benchmarks.engines.catalog import VLLM
+from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerDisturbed, ServerFailed
 from benchmarks.launchers.kubernetes import launcher
 from benchmarks.launchers.kubernetes.cluster import Cluster
-from benchmarks.launchers.kubernetes.container import Launch
+from benchmarks.launchers.kubernetes.container import Launch, fingerprint
 from benchmarks.launchers.kubernetes.trials import TRIAL
 from tests.benchmarks.launchers.stub_server import CRASHES, IS_KILLED, STUB_SERVER
 from tests.support import cluster_node
@@ -115,6 +116,16 @@ def test_helm_keeps_its_fields_through_a_trial_and_a_rollout(deploy, change):
     upgrade = deployment.apply("helm", args=["demo", "--max-num-seqs", "5"], env=[])
     assert upgrade.status_code == 200, upgrade.text
     assert (deployment.container["args"][-1], deployment.container.get("env")) == ("5", None)
+
+
+def test_a_script_that_the_first_release_misread_and_rolled_out_to_is_read_again_and_not_patched(deploy):
+    argv = ("bash", "-c", "vllm serve m", "--")
+    container = {"command": [*argv, "--max-num-seqs", "8"]}
+    applied = {"annotations": {"tailtuner/applied": f"us:{fingerprint(container)}"}}
+    deployment = deploy(container, metadata=applied, gpus=0)
+    host = deployment_host(deployment, command=Command(argv), signature="us")
+    assert host._is_ours(deployment.read(), deployment.container)
+    assert host.owners_launch().command.argv == ("vllm", "serve", "m")
 
 
 def test_speculation_that_may_be_in_a_config_file_is_refused_before_any_patch(deploy):

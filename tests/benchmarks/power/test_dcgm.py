@@ -116,6 +116,7 @@ def test_other_tenants_energy_is_never_given_as_the_servers(labels, spec, said):
 
 def test_cards_count_as_before_where_labels_say_nothing_against_them():
     assert metered((0, ""), (1, ""), deployment="llm/vllm") == (["0", "1"], [])
+    assert metered((0, 'namespace="gpu-operator",pod="nvidia-dcgm-exporter-x"'), deployment="llm/vllm") == (["0"], [])
     assert metered((0, OURS), (1, OURS)) == (["0", "1"], [])
     assert metered((0, THEIRS), (1, OURS), gpus=("1",)) == (["1"], [])
 
