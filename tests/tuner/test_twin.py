@@ -165,6 +165,14 @@ def test_runs_that_cannot_be_fitted_are_refused_with_the_cause():
         fit_twin([observed(LARGE, Workload(output_tokens="1"), LIGHT)])
 
 
+def test_replies_that_a_proxy_held_back_give_no_twin_even_beside_streamed_ones():
+    streamed = observed(LARGE, CHAT, LIGHT)
+    rows = streamed.records.rows.copy()
+    rows["ttft_s"] = rows["e2e_s"] - 0.0001
+    with pytest.raises(BadInput, match=r"Most replies of held\.csv arrived all at once"):
+        fit_twin([streamed, replace(streamed, name="held.csv", records=Records(rows))])
+
+
 def test_a_fit_can_be_stopped():
     answers = iter([False] * 5)
     with pytest.raises(Stopped):

@@ -76,6 +76,12 @@ def _usable(runs: Sequence[Observed], should_stop: Callable[[], bool]) -> list[S
             f"their output tokens, and there are {count}. Measure a longer run, at a load that the server can take.",
             field="fit",
         )
+    if hidden := next((run for run in runs if 2 * run.records.unmeasured("tpot").sum() > run.records.ok.sum()), None):
+        raise BadInput(
+            f"Most replies of {hidden.name} arrived all at once, which does not show how long a step takes. "
+            "Measure streamed replies, with no proxy that buffers them.",
+            field="fit",
+        )
     if not any((each.measured.ended_s > each.measured.first_s)[each.scored].any() for each in stretches) or not any(
         (each.output_tokens[each.scored] > 1).any() for each in stretches
     ):
