@@ -38,12 +38,11 @@ def resolve(
     slo = slo_named(request.slo)
     target = target_for_job(request.target, request.server, stored=target)
     workload = workload or resolve_workload(request, notify)
-    if workload.file:
-        check_already_read(workload.file, request.reading, remedy="Give the file itself, with --trace.")
     return {"target": target, "slo": slo, "workload": workload} | request.plan(target.spec.engine, workload)
 
 
-def resolve_workload(request: LoadRequest, notify: Notify | None = None) -> Workload:
+def resolve_workload(request: LoadRequest, notify: Notify | None = None, *, has_other_file: bool = False) -> Workload:
+    """`has_other_file`: the request's options for reading may be meant for that one."""
     if request.trace and request.prompts:
         raise BadInput("A trace has lengths and no text, so it cannot be combined with --prompts. Give one of them.")
     if request.workload and request.preset:
@@ -60,6 +59,8 @@ def resolve_workload(request: LoadRequest, notify: Notify | None = None) -> Work
                 notify(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}")
             for note in about["notes"]:
                 notify(note)
+    elif workload.file and not has_other_file:
+        check_already_read(workload.file, request.reading, remedy="Give the file itself, with --trace.")
     check_lengths_apply(workload, shape)
     return workload
 

@@ -30,7 +30,8 @@ from tuner.simulator.scenario import check_context
 
 def resolve_simulation(request: SimulationRequest, notify: Notify | None = None) -> dict[str, Any]:
     """The arguments of `ask`, with every default applied."""
-    knobs, workload = parse_knobs(assignments(request.knobs)), resolve_workload(request, notify)
+    knobs = parse_knobs(assignments(request.knobs))
+    workload = resolve_workload(request, notify, has_other_file=bool(request.records))
     basis = _basis_for(request)
     return {
         "question": _experiment(request, workload) if request.is_experiment else _simulation(request, basis, workload),

@@ -12,6 +12,8 @@ from console.accounts.roles import Actor, Role, acting_as
 from console.runs.requests import BenchmarkRequest
 from console.runs.services import resolve
 from console.settings_file.services import load_yaml
+from console.whatif.requests import SimulationRequest
+from console.whatif.services import resolve_simulation
 from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
 from tests.support.api import Api
@@ -72,6 +74,11 @@ def test_the_api_refuses_a_length_that_the_trace_sets_unless_it_is_unchanged(sav
 def test_a_benchmark_cannot_read_a_stored_trace_in_another_unit(save, target):
     with pytest.raises(BadInput, match="Give the file itself"):
         resolve(BenchmarkRequest.of({"workload": "mine", "time_unit": "ms"}), target=target)
+
+
+def test_nor_can_a_simulation(save):
+    with pytest.raises(BadInput, match="Give the file itself"):
+        resolve_simulation(SimulationRequest.of({"workload": "mine", "time_unit": "ms", "profile": "demo"}))
 
 
 def test_a_unit_that_a_file_of_dates_has_no_use_for_is_noted():
