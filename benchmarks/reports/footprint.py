@@ -72,7 +72,8 @@ def cost_of(report: Report, *, price_per_hour: float | None) -> Cost | None:
     # Requests from the warm-up may be all that completed in the window, and the report has no prompt lengths of those.
     total_per_s = output_per_s + throughput_rps * report["prompt_tokens"] / ok_count if ok_count else None
     # A stored report may lack the count. Its good requests are then taken to have the mean length.
-    good_per_s = report.get("good_output_tokens_per_s", output_per_s * report["goodput_rps"] / throughput_rps)
+    at_mean_length = output_per_s * (report["goodput_rps"] or 0.0) / throughput_rps
+    good_per_s = report.get("good_output_tokens_per_s", at_mean_length)
     return Cost(
         per_million_output_tokens=cost_per_million(output_per_s, price_per_hour=price_per_hour),
         per_million_total_tokens=cost_per_million(total_per_s, price_per_hour=price_per_hour),

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.files.record_files import export_records
 from benchmarks.files.run_files import read_runs
 from benchmarks.load.reply import Reply
+from benchmarks.reports.footprint import cost_of
 from benchmarks.reports.objectives import bad_requests, good_requests, verdict_on
 from benchmarks.reports.timeline import whole_timeline
 from benchmarks.reports.wording import why_inconclusive
@@ -119,3 +120,8 @@ def test_a_real_load_through_a_buffer_measures_no_tpot():
     finally:
         server.close()
     assert (report["verdict"], report["tpot_ms"], set(records["burst_tokens"])) == ("inconclusive", None, {15})
+
+
+def test_a_run_with_no_goodput_still_has_a_cost_but_none_for_good_tokens():
+    cost = cost_of(report_of(records_from([(2.0, [32])]), SLO), price_per_hour=2.0)
+    assert (cost.per_million_output_tokens > 0, cost.per_million_good_output_tokens) == (True, None)
