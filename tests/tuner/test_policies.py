@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads.spec import Workload
-from tests.support.drawn_traffic import KINDS, drawn_traffic
+from tests.support.drawn_traffic import KINDS, Traffic, drawn_traffic
+from tests.support.engine_suite import LARGE
 from tests.support.simulating import TEN_MS, endings_of, report_of, trace_of
 from tuner.engine.profiles import PROFILES
 from tuner.policies.lengths import Bins, LengthPredictor
@@ -106,6 +107,27 @@ def test_nothing_is_shed_for_lateness_that_any_load_has(seed):
     unshed = traffic.report(rate_rps, adaptive_limit=False)
     assert not unshed["within_slo"]
     assert traffic.report(rate_rps)["goodput_rps"] > 0.95 * unshed["goodput_rps"]
+
+
+def test_a_ttft_limit_of_twice_the_idle_time_is_in_reach_and_held_under_overload():
+    traffic = drawn_traffic(300, is_in_reach=True, requests=2000)
+    report = traffic.report(2 * traffic.capacity_rps(400))
+    assert report["goodput_rps"] > 0.97 * report["throughput_rps"]
+
+
+def test_a_rare_long_prompt_is_recognised_on_a_busy_server_too():
+    rng, profile = np.random.default_rng(1), dataclasses.replace(LARGE, context_tokens=40_000, kv_tokens=400_000)
+    prompts = np.where(np.arange(1500) % 200 == 100, 16_000, rng.integers(100, 400, 1500))
+    traffic = Traffic(
+        seed=1,
+        engine={"profile": profile, "places": 256, "replicas": 1, "max_num_batched_tokens": 2048},
+        prompts=prompts,
+        outputs=rng.integers(32, 128, 1500),
+        slo="ttft:p99<=500ms",
+    )
+    rate_rps = 0.8 * traffic.capacity_rps()
+    unshed = traffic.report(rate_rps, adaptive_limit=False)
+    assert traffic.report(rate_rps)["goodput_rps"] > 0.96 * unshed["goodput_rps"]
 
 
 @pytest.mark.slow

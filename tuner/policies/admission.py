@@ -113,7 +113,7 @@ class AdaptiveLimit(ConcurrencyLimit):
             self._first_ttfts_s += (ttft_s - queued_s - self._first_ttfts_s) / self._firsts
         for objective, reach in self._reaches.items():
             if isinstance(reach, FirstTokenReach):
-                reach.observe(max(ttft_s - queued_s - own_s, 0), own_s)
+                reach.observe(max(ttft_s - queued_s - own_s, 0), own_s, self._fastest_first_s)
                 if not objective.output_range:
                     self._vote_on_ttft(objective, concurrency, ttft_s)
         # Replies are slow to end, and until they say otherwise a first token as prompt as ever is sign enough of room.

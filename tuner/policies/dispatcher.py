@@ -110,7 +110,7 @@ class Dispatcher:
         if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
             queued_s = self._queued_s(attempt)
             self.limit.began(attempt.concurrency, queued_s, queued_s + now_s - attempt.sent_s, attempt.own_s(now_s))
-        attempt.upstream.moved_s = now_s
+        attempt.upstream.turn_s, attempt.upstream.may_be_full = now_s, True
         attempt.set_waiting(False)
         if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
@@ -125,7 +125,9 @@ class Dispatcher:
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
         request, service_s = attempt.request, now_s - attempt.sent_s
-        request.is_over, attempt.upstream.moved_s = True, now_s
+        request.is_over = True
+        if attempt.upstream.may_be_full:
+            attempt.upstream.turn_s, attempt.upstream.may_be_full = now_s, False
         if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
             self._report_to_limit(attempt, now_s, output_tokens)
         if self._shedder:

@@ -33,9 +33,11 @@ class FirstTokenReach:
     def is_beyond(self) -> bool:
         return self._requests_left > 0
 
-    def observe(self, wait_s: float, own_s: float) -> None:
+    def observe(self, wait_s: float, own_s: float, fastest_s: float) -> None:
         self._waits_s.append(wait_s)
-        left = max(self._requests_left - 1, 0) + self._remembered * (own_s > _OWN_SLO_RATIO * self._limit_s)
+        # Its own time may hold a wait for the step under way, which takes about as long as the fastest first token.
+        is_too_long = own_s > self._limit_s or max(own_s - fastest_s, fastest_s) > _OWN_SLO_RATIO * self._limit_s
+        left = max(self._requests_left - 1, 0) + self._remembered * is_too_long
         self._requests_left = min(left, _MOST_REMEMBERED * self._remembered)
 
     def curable(self, slo_ratio: float) -> float:

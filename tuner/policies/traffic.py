@@ -37,7 +37,9 @@ class Upstream:
     is_fallback: bool = False
     in_flight: int = 0
     waiting_tokens: int = 0  # Of the prompts there whose streams have not begun.
-    moved_s: float = 0.0  # When a request there last began or ended.
+    # The next prompt's turn comes when a stream there begins, or, if the batch was full, when one then ends.
+    turn_s: float = 0.0
+    may_be_full: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -56,9 +58,9 @@ class Attempt:
         self.waiting_tokens = tokens
 
     def own_s(self, now_s: float) -> float:
-        """Of its time to the first token: its prompt's share of the stretch since a request there began or ended."""
+        """Of its time to the first token: its prompt's share of the stretch since its turn can have come."""
         share = self.waiting_tokens / max(self.upstream.waiting_tokens, 1)
-        return share * (now_s - max(self.sent_s, self.upstream.moved_s))
+        return share * (now_s - max(self.sent_s, self.upstream.turn_s))
 
 
 class Runtime(Protocol):
