@@ -170,7 +170,7 @@ class Exchange:
         if body or incoming.method == b"POST":
             own[b"content-length"] = b"%d" % len(body)
         lines = b"".join([b"%s: %s\r\n" % each for each in own.items()]) + passed_on(incoming.headers, dropped)
-        attempt.start(b"%s %s%s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, replica.prefix, incoming.target, lines, body))
+        attempt.start(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, replica.path_of(incoming.target), lines, body))
 
     def received(self, attempt: LiveAttempt, body: bytes, is_whole: bool) -> None:
         now_s = self._heard_s = monotonic()
@@ -290,8 +290,8 @@ class Exchange:
 
     def _finish(self, fault: str, *, is_whole: bool) -> None:
         self._is_over = True
-        if self._latest and fault in (GAVE_UP, DEADLINE, TIMEOUT):  # A hung engine's server still answers a probe.
-            self._latest.replica.failed(monotonic())
+        if self._latest and self.request.first_token_s is None and fault in (GAVE_UP, DEADLINE, TIMEOUT):
+            self._latest.replica.failed(monotonic())  # A hung engine's server still answers a probe.
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
             self._on_end(self._record(fault), self._span)

@@ -52,7 +52,6 @@ class Metrics:
         *,
         limits: dict[str, int],
         busy: dict[str, int],
-        serving: dict[str, int],
         dropped: dict[str, int],
     ) -> bytes:
         queued = {name: each.queue.length for name, each in dispatchers.items()}
@@ -60,7 +59,6 @@ class Metrics:
             _family("limit", "The admission limit", "set", limits),
             _family("queued", "Requests that wait", "set", queued),
             _family("in_flight", "Attempts at each upstream", "upstream", busy),
-            _family("serving", "0 for an upstream that is down, or whose requests fail", "upstream", serving),
         ]
         for tally, text in _TALLIES.items():
             counts = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}

@@ -11,7 +11,7 @@ from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
 from gateway.messages import BY_REASON, OwnReply, refusal, route_of, value_of
 from gateway.metrics import Metrics
-from gateway.records import DOWN, SERVING, Record, label
+from gateway.records import DOWN, Record, label
 from gateway.replicas import Replica
 from gateway.settings import Settings, digest_of
 from tuner.policies.settings import Policies
@@ -157,7 +157,6 @@ class Proxy:
             {name: each.dispatcher for name, each in self.sets.items()},
             limits=self.limits(),
             busy=self.busy(),
-            serving={url: int(state == SERVING) for url, state in self.states(monotonic()).items()},
             dropped={outbox.name: outbox.dropped for outbox in filter(None, [*self.records, self.spans])},
         )
         return OwnReply(200, page, b"content-type: text/plain; version=0.0.4\r\n")

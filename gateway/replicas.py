@@ -22,7 +22,6 @@ _CONNECT_TIMEOUT_S = 5.0
 _ADDRESSES_KEPT_S = 30.0
 _COMPLAINT_EVERY_S = 10.0
 _PROBE_AFTER_S = _PROBE_TIMEOUT_S = 5.0
-_PROBED_ROUTES = (b"/health", b"/v1/models")  # A proxy in front of it may pass only the second.
 _FAILURES_IN_A_ROW, _FAILING_S = 3, 30.0
 
 
@@ -49,10 +48,15 @@ class _Probe:
         self.ended.set()
 
 
+def _state_from(status: int) -> str:
+    """A refusal says nothing: it may be a proxy's."""
+    return SERVING if status in (200, 429) else "" if 0 < status < 500 else DOWN
+
+
 class Replica:
     def __init__(self, endpoint: Endpoint) -> None:
         parts = urlsplit(endpoint.url)
-        self.url, self.prefix, self.host_header = endpoint.url, parts.path.encode(), parts.netloc.encode()
+        self.url, self._prefix, self.host_header = endpoint.url, parts.path.encode(), parts.netloc.encode()
         self._tls = endpoint.ssl_context() if parts.scheme == "https" else None
         self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
         self.credentials = {name.encode(): value.encode() for name, value in endpoint.request_headers().items()}
@@ -61,9 +65,13 @@ class Replica:
         self._addresses: list[str] = []
         self._resolved_s = self._complained_s = -math.inf
         self._lookup: asyncio.Future[None] | None = None
+        self._lacks_v1 = False
         self._state, self._failures = "", 0
         self._known_s = self._failed_s = -math.inf
         self._probing: asyncio.Task[None] | None = None
+
+    def path_of(self, target: bytes) -> bytes:
+        return self._prefix + (target.removeprefix(b"/v1") if self._lacks_v1 else target)
 
     def state(self, now_s: float) -> str:
         """Empty while nothing is known."""
@@ -81,23 +89,32 @@ class Replica:
             self._probing = asyncio.create_task(self._probe())
 
     async def _probe(self) -> None:
-        began_s, state = monotonic(), ""
-        for route in _PROBED_ROUTES:
-            status = await self._status_of(route)
-            if state := SERVING if status in (200, 429) else "" if 0 < status < 500 else DOWN:
-                break
+        began_s = monotonic()
+        state = _state_from(await self._status_of(b"/health"))
+        if not state:  # A proxy in front of it may pass only the API.
+            state = _state_from(await self._find_api())
+        elif state == SERVING != self._state:
+            await self._find_api()
         if self._known_s < began_s:  # Otherwise it has given tokens meanwhile.
             if (state == DOWN) != (self._state == DOWN):
                 logger.warning("%s %s.", self.url, "is down" if state == DOWN else "answers again")
                 self._failures = 0
             self._state, self._known_s = state, monotonic()
 
+    async def _find_api(self) -> int:
+        """The status of its list of models. Some hosted APIs and proxies have that, and the rest, without /v1."""
+        status = await self._status_of(b"/v1/models")
+        bare = await self._status_of(b"/models") if status == 404 else 0
+        if status == 200 or bare in (200, 401):
+            self._lacks_v1 = status != 200
+        return bare or status
+
     async def _status_of(self, route: bytes) -> int:
         """0 if it gave none."""
         probe, headers = _Probe(), {b"host": self.host_header} | self.credentials
         if connection := await self.connect():
             lines = b"".join([b"%s: %s\r\n" % each for each in headers.items()])
-            connection.send(probe, b"GET %s%s HTTP/1.1\r\n%s\r\n" % (self.prefix, route, lines))
+            connection.send(probe, b"GET %s%s HTTP/1.1\r\n%s\r\n" % (self._prefix, route, lines))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(probe.ended.wait(), _PROBE_TIMEOUT_S)
             if not probe.ended.is_set():

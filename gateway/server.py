@@ -162,12 +162,12 @@ async def _listen(options: ServeOptions, proxy: Proxy) -> asyncio.Server:
 
 async def _tidy(proxy: Proxy) -> None:
     while True:
-        await asyncio.sleep(_TIDY_EVERY_S)
         try:
             proxy.tidy(monotonic())
             proxy.probe(monotonic())
         except Exception:  # Every time limit depends on the next round.
             logger.exception("Tidying failed")
+        await asyncio.sleep(_TIDY_EVERY_S)
 
 
 async def _reload(options: ServeOptions, proxy: Proxy) -> None:

@@ -12,7 +12,7 @@ from benchmarks.launchers.address import free_port
 from gateway.exporters import Outbox, encode_spans
 from gateway.settings import Caller, UpstreamSettings, digest_of
 from tests.support.commands import wait_for
-from tests.support.gateways import chat, settings_of
+from tests.support.gateways import CHAT, chat, settings_of
 from tests.support.scripted_server import DONE, END, HANG_UP, SSE_HEAD, chunk, event, steady, token, whole_reply
 
 ROLE = chunk(event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
@@ -155,10 +155,32 @@ def test_without_any_traffic_it_finds_which_replicas_serve(gateway_to, serve, mo
     gateway = gateway_to(locked, *(UpstreamSettings(url=url) for url in expected))
     assert states(gateway) == {}
     probe_until(gateway, expected)
-    families = {each.name: each for each in text_string_to_metric_families(gateway.http.get("/metrics").text)}
-    gauges = {each.labels["upstream"]: each.value for each in families["tailtuner_gateway_serving"].samples}
-    assert gauges == {url: state == "serving" for url, state in expected.items()}
     assert gateway.http.get("/healthz").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("health", "listed_at", "path"),
+    [
+        (200, "/models", "/chat/completions"),
+        (404, "/models", "/chat/completions"),
+        (404, "/v1/models", CHAT),
+        (200, "/nowhere", CHAT),
+    ],
+)
+def test_requests_go_to_where_a_replica_has_its_api(gateway_to, serve, health, listed_at, path):
+    server = serve(routes={"/v2/health": lambda: [whole_reply(health, {})], f"/v2{listed_at}": {"data": []}})
+    gateway = gateway_to(UpstreamSettings(url=f"{server.url}/v2"))
+    probe_until(gateway, {f"{server.url}/v2": "serving"})
+    assert (gateway.post().status_code, server.requests[0].target) == (200, f"/v2{path}")
+
+
+def test_callers_who_leave_slow_streams_do_not_make_their_replica_failing(gateway_to, serve):
+    gateway = gateway_to(server := serve(endless_or_steady), slo=("e2e:p99<=1ms",))
+    with contextlib.ExitStack() as streams:
+        for _ in range(3):
+            streams.enter_context(gateway.stream(chat(ENDLESS)))
+        time.sleep(0.01)
+    assert ({each.status for each in gateway.records(3)}, states(gateway)) == ({"gave_up"}, {server.url: "serving"})
 
 
 def test_it_is_unhealthy_for_as_long_as_every_replica_is_down(gateway_to, serve):
