@@ -158,9 +158,11 @@ class CapacityForm(OptionsForm):
         if not current_actor().is_admin:
             del self.fields["api_key"]
 
-    @transaction.atomic
     def start(self, created_by: str) -> Study:
         values = self.option_values() | _CAPACITY_SEARCH
         values["slo"] = tuple(map(str, self.cleaned_data["slo"]))
         target = target_at(self.cleaned_data["url"], api_key=values.pop("api_key", ""))
-        return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)
+        with transaction.atomic():
+            if not target.pk:
+                target.save()
+            return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)

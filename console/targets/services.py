@@ -1,5 +1,6 @@
 """Making, changing and removing targets, what of that takes an admin, and starting their jobs."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -8,15 +9,17 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
 from django.core.exceptions import ValidationError
 from msgspec.structs import replace
 
 from benchmarks.addresses import check_host
-from benchmarks.endpoint import check_api_key, normalise_url, parse_headers, trusting
+from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers, trusting
 from benchmarks.engines.catalog import engine_named
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.knobs import Value, engine_part
 from benchmarks.errors import BadInput, CannotMeasure, blaming
+from benchmarks.http_client import ask_api, control_client
 from benchmarks.launchers.address import parse_address
 from benchmarks.launchers.kubernetes.cluster import Cluster, check_kubeconfig
 from benchmarks.launchers.kubernetes.launcher import read_launch
@@ -25,6 +28,7 @@ from benchmarks.launchers.settings import LauncherSettings, checked_launcher
 from benchmarks.launchers.ssh import check_private_key
 from benchmarks.options import assignments
 from benchmarks.power.spec import NVML, check_power_url
+from benchmarks.servers.refusals import refusal
 from benchmarks.urls import WITHHELD, shown_url
 from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
@@ -120,7 +124,7 @@ def target_for_job(name: str | None, server: ServerRequest, *, stored: Target | 
 
 
 def target_at(url: str, *, api_key: str = "") -> Target:
-    """For a job. A key goes on top of a stored target for that job only. A new one is stored, named after its host."""
+    """For a job. A key goes on top of a stored target for that job only. A new one is not saved yet."""
     url, key = normalise_url(url, with_query=True), {"api_key": api_key} if api_key else {}
     for stored in Target.objects.filter(url=shown_url(url)):
         if _whole_url(stored) == url:
@@ -129,8 +133,15 @@ def target_at(url: str, *, api_key: str = "") -> Target:
     names = (host if number == 1 else f"{host} ({number})" for number in itertools.count(1))
     target = Target(name=next(name for name in names if not Target.objects.filter(name=name).exists()))
     apply_request(target, ServerRequest.of({"url": url} | key))
-    target.save()
+    _check_let_in(Endpoint(url=url, api_key=api_key))
     return target
+
+
+def _check_let_in(endpoint: Endpoint) -> None:
+    """Or a mistyped key would be stored, and outlast its correction. Any other trouble is the job's to report."""
+    with contextlib.suppress(httpx.HTTPError), control_client(endpoint) as client:
+        if (status := ask_api(client, "/models").status) in (401, 403):
+            raise BadInput(str(refusal(status, "", endpoint)), field="api_key")
 
 
 def _set_plain(target: Target, request: ServerRequest) -> None:
