@@ -25,10 +25,9 @@ class LoginForm(AuthenticationForm):
 class OwnPasswordForm(PasswordChangeForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields[
-            "new_password1"
-        ].help_text = "At least 8 characters, and hard to guess. Your other sessions will end."
-        self.fields["new_password2"].label, self.fields["new_password2"].help_text = "New password again", ""
+        first, again = self.fields["new_password1"], self.fields["new_password2"]
+        first.help_text = "At least 8 characters, and hard to guess. Your other sessions will end."
+        again.label, again.help_text = "New password again", ""
 
     def clean_old_password(self) -> str:
         try:

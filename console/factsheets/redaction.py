@@ -27,8 +27,12 @@ _PRIVATE_PLACES = (
     r"\b[a-z][\w-]*\.(?:internal|local|localdomain|lan|corp|svc|com|org|(?-i:net|io))\b(?::\d+)?",  # Not ASP.NET.
     r"\bGPU-[0-9a-f-]{8,}",
 )
-# One that the console never held: by a usual prefix, or as a long run of letters and digits.
-_LIKE_A_KEY = re.compile(r"\b(?:sk-|hf_|Bearer )[\w.-]{8,}(?<!\.)|(?<![^\W_])(?=[a-zA-Z]*\d)[a-zA-Z\d]{24,}")
+# One that the console never held. After a usual prefix it has a digit or is long, unlike hf_transfer.
+_LIKE_A_KEY = re.compile(
+    r"\b(?:sk-|hf_|Bearer )(?=[\w.-]*\d|[\w.-]{20})[\w.-]{8,}(?<!\.)|(?<![^\W_])(?=[a-zA-Z]*\d)[a-zA-Z\d]{24,}"
+)
+_NAMES_A_KEY = re.compile(r"auth|key|token|secret|pass|sig|code|cookie", re.IGNORECASE)
+_PLAIN_NAME = re.compile(r"(?:[\w-]+/)?[^/]+")  # Such as Qwen/Qwen3-8B, and no path or address.
 _LIKE_A_FIGURE = re.compile(r"[\d.,]{0,5}")  # Such as a header's "1", which would be cut out of "1,000 ms".
 _LIKE_A_HOST = re.compile(r"\S*[\d.-]\S*")
 _FOLDERS = re.compile(r"(?<![\w/])~?(?:/[\w.@+-]+)+/(?=[\w.@+-])")  # A model's own folder name is kept.
@@ -41,9 +45,9 @@ def redacted(sheet: Factsheet, run: Run) -> Factsheet:
     words = {socket.gethostname(), (run.study or run).worker.partition(" ")[0]}
     words |= {urlsplit(url).hostname or "" for spec in specs for url in (spec.url, spec.power_url)}
     words |= {spec.name for spec in specs if _LIKE_A_HOST.fullmatch(spec.name)}
-    words |= {*_secrets_in(run.target.sealed_secrets if run.target else ""), *_former_secrets_in(subject.revision)}
+    words |= _secrets_in(run.target.sealed_secrets if run.target else "")
     words = {word for word in words - public if not _LIKE_A_FIGURE.fullmatch(word)}
-    kept = rf"(?P<public>(?<![\w.-])(?:{_any_of({name for name in public if '/' not in name})})(?![\w-]|\.\w|:[\d/]))"
+    kept = rf"(?P<public>(?<![\w.-])(?:{_any_of(set(filter(_PLAIN_NAME.fullmatch, public)))})(?![\w-]|\.\w|:[\d/]))"
     known = rf"(?<![\w-])(?:{_any_of(words)})(?![\w-])(?::\d+)?"
     private = re.compile("|".join([kept, *_PRIVATE_PLACES, known]), re.IGNORECASE)
 
@@ -54,7 +58,7 @@ def redacted(sheet: Factsheet, run: Run) -> Factsheet:
         note = re.sub(rf"(?<![^\W_])(?:{_any_of(keys)})(?![^\W_])", WITHHELD, note)
         return _LIKE_A_KEY.sub(lambda found: found[0] if found[0] in (subject.revision, *public) else WITHHELD, note)
 
-    notes = {name: without_keys(getattr(subject, name)) for name in ("intended_use", "limits")}
+    notes = {name: without_keys(getattr(subject, name)) for name in ("intended_use", "limits", "revision")}
     sheet = replace(
         sheet,
         command=None,
@@ -76,9 +80,11 @@ def _remember_secrets(instance: Target, **_: Any) -> None:
 
 def _secrets_in(sealed: str) -> set[str]:
     secrets = Secrets.unseal_or_empty(sealed)
-    tokens = [value.rpartition(" ")[2] for value in secrets.headers.values()]  # Without a scheme such as "Bearer".
-    tokens += [value for url in secrets.urls.values() for _, value in parse_qsl(urlsplit(url).query)]
-    found = {secrets.api_key, *secrets.headers.values(), *tokens, *secrets.command.values()}
+    found = {secrets.api_key, *secrets.command.values()}
+    parameters = [each for url in secrets.urls.values() for each in parse_qsl(urlsplit(url).query)]
+    for name, value in [*secrets.headers.items(), *parameters]:
+        if _NAMES_A_KEY.search(name) or not (value.isalpha() and value.islower()):  # Not X-Env: production.
+            found |= {value, value.rpartition(" ")[2]}  # Also without a scheme such as "Bearer".
     return {each for each in found if not _LIKE_A_FIGURE.fullmatch(each)}
 
 

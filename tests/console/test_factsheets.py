@@ -302,7 +302,7 @@ def test_a_shared_note_loses_keys_that_were_replaced_or_are_anothers(gpu):
     gpu.save()
     Target.objects.create(name="gone", sealed_secrets=Secrets(headers={"X-Key": "gone-key"}).seal()).delete()
     Target.objects.create(name="other", sealed_secrets=Secrets(api_key="others-key").seal())
-    unknown = "sk-never-stored and 9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+    unknown = "sk-never-stored-1 and 9f8e7d6c5b4a39281706f5e4d3c2b1a0"
     subject = shared_sheet(stored_run(gpu), intended_use=f"gone-key, key=others-key, {unknown}.").subject
     assert subject.limits == "The key is ([withheld])."
     assert subject.intended_use == "[withheld], key=[withheld], [withheld] and [withheld]."
@@ -318,6 +318,17 @@ def test_a_shared_factsheet_keeps_the_names_of_its_model_and_of_products(gpu, mo
     subject = shared_sheet(run, limits=note, model_revision=revision).subject
     assert (subject.model, subject.engine_version, subject.revision) == (model, "0.10.1.1", revision)
     assert subject.limits == f"{model} at {revision} behind ASP.NET, on [withheld] and [withheld]."
+
+
+def test_a_shared_factsheet_keeps_plain_words_and_a_model_that_its_host_is_named_after(gpu):
+    secrets = Secrets(headers={"X-Env": "production", "X-Api-Key": "hush"}).with_urls("http://meter/?format=text")
+    gpu.url, gpu.sealed_secrets = "http://qwen:8000", secrets.seal()
+    gpu.save()
+    note = "For production text, with Bearer authentication and hf_transfer."
+    run = stored_run(gpu, server={"model": "Qwen/Qwen3-8B", "model_source": "models.corp.example/qwen3"})
+    subject = shared_sheet(run, intended_use=note, limits="Use hush at qwen:8000.").subject
+    assert (subject.model, subject.model_source) == ("Qwen/Qwen3-8B", "[withheld]/qwen3")
+    assert (subject.intended_use, subject.limits) == (note, "Use [withheld] at [withheld].")
 
 
 def test_publish_takes_the_notes_as_they_are_typed(operator_client, gpu):
