@@ -105,13 +105,20 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
 def _about_buffering(report: dict[str, Any], due: Records) -> Iterator[tuple[str, str]]:
     count, ok_count = int((due.unmeasured("tpot") & ~due.unmeasured("ttft")).sum()), report["requests"]["ok"]
     is_undecided = any(each["metric"] == "tpot" and each["verdict"] == INCONCLUSIVE for each in report["objectives"])
-    if count > (0 if is_undecided else 0.01 * ok_count):
-        yield (
-            "tpot_unmeasured",
-            f"{count:,} of {ok_count:,} replies arrived all or mostly at once, so their TPOT was not measured, and "
-            "they cannot count as within a TPOT limit. A proxy that buffers the stream does this, and also delays "
-            "the first token. Turn its buffering off (in nginx: proxy_buffering off), or measure the server directly.",
+    if count > 0.01 * ok_count:
+        cause = (
+            "A proxy that buffers the stream does this, and also delays the first token. "
+            "Turn its buffering off (in nginx: proxy_buffering off), or measure the server directly."
         )
+    elif count and is_undecided:
+        cause = "A pause of the load generator or of the network does this to a few. Run for longer."
+    else:
+        return
+    yield (
+        "tpot_unmeasured",
+        f"{count:,} of {ok_count:,} replies arrived all or mostly at once, so their TPOT was not measured, and "
+        f"they cannot count as within a TPOT limit. {cause}",
+    )
 
 
 def _about_server(conditions: Conditions) -> Iterator[tuple[str, str]]:

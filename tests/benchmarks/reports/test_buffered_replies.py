@@ -125,3 +125,9 @@ def test_a_real_load_through_a_buffer_measures_no_tpot():
 def test_a_run_with_no_goodput_still_has_a_cost_but_none_for_good_tokens():
     cost = cost_of(report_of(records_from([(2.0, [32])]), SLO), price_per_hour=2.0)
     assert (cost.per_million_output_tokens > 0, cost.per_million_good_output_tokens) == (True, None)
+
+
+def test_one_reply_in_hundreds_that_came_at_once_blames_no_proxy():
+    records = records_of([1.0] * 350, ttft_s=[1.0] + [0.5] * 349, output_tokens=32)
+    (warning,) = report_of(records, "tpot:p99<=50ms")["warnings"]
+    assert (warning["code"], "proxy" in warning["message"]) == ("tpot_unmeasured", False)
