@@ -41,7 +41,7 @@ def report_json(run: Run) -> dict[str, Any] | None:
 
 def work_of(run: Run) -> dict[str, dict[str, Any] | None]:
     """What must be equal for a fair comparison. An import's workload is only the range of its lengths."""
-    return {"load": load_work(run.load), "workload": None if run.imported_from else workload_work(run.workload)}
+    return {"workload": None if run.imported_from else workload_work(run.workload), "load": load_work(run.load)}
 
 
 def carbon_and_cost(run: Run) -> tuple[Carbon | None, Cost | None]:
