@@ -17,7 +17,7 @@ from console.gateways.models import Drain, Gateway
 from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import find_job
-from console.targets.models import Target, drain_requested, outage_checked, serving_resumed
+from console.targets.models import Target, Upkeep, drain_requested, outage_checked, serving_resumed
 from console.targets.selectors import endpoint_of
 from gateway.records import DOWN, FAILING, SERVING
 from gateway.settings import Caller, Settings, UpstreamSettings
@@ -101,8 +101,9 @@ def drain(target: Target, claim: Claim, should_stop: Callable[[], bool], **_: An
     gateways = list(Gateway.objects.filter(pk__in=Gateway.objects.filter(uses_it).values("pk")))
     if not (gateways and (endpoint := endpoint_of(target))):
         return
-    for sentence in outages(target):
-        claim.phase(sentence)
+    if not (isinstance(claim.job, Upkeep) and claim.job.stops):  # Whoever asked for a stop has been told.
+        for sentence in outages(target):
+            claim.phase(sentence)
     claim.write(lambda: Drain.objects.update_or_create(target=target, defaults={"holder": claim.job.stream}))
     give_up_s, has_said = time.monotonic() + _LONGEST_DRAIN_S, False
     while not should_stop() and claim.patiently(lambda: any(_is_busy(each, endpoint.url) for each in gateways)):

@@ -2,6 +2,7 @@ import re
 import time
 from datetime import timedelta
 from random import Random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -18,13 +19,14 @@ from console.gateways.jobs import judge_step
 from console.gateways.models import Batch, CallerKey, Drain, Gateway, Instance, Shift
 from console.gateways.summaries import gateway_context
 from console.gateways.traffic import store_batch, traffic_of
+from console.gateways.upstreams import drain
 from console.jobs.models import State
 from console.jobs.services import request_stop
 from console.monitoring.models import Monitor, Source, Status
 from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.studies.models import Study
-from console.targets.models import Target
+from console.targets.models import Target, Upkeep
 from console.targets.selectors import outage_warnings
 from console.targets.services import check_removal
 from console.workloads.services import with_data
@@ -178,6 +180,14 @@ def test_stopping_a_replica_warns_unless_another_one_works(gateway, blue, green,
     assert outage_warnings(blue) == []
     Drain.objects.create(target=green, holder=queue_run().stream)
     assert "the only working replica" in outage_warnings(blue)[0]
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_job_tells_of_the_outage_unless_it_is_a_stop_which_has_told_already(gateway, blue, stops):
+    said = []
+    claim = SimpleNamespace(job=Upkeep(stops=stops), phase=said.append, write=lambda _: None)
+    drain(blue, claim, should_stop=lambda: True)
+    assert said == ([] if stops else outage_warnings(blue))
 
 
 def test_a_replica_is_serving_only_while_a_running_instance_says_so(gateway, blue, sync, operator_client):
