@@ -184,7 +184,7 @@ def engines(folder):
 
 def reach(folder):
     """Only simulated, and none of these was among those on which the constants were chosen."""
-    drawn = [(traffic := drawn_traffic(seed), traffic.capacity_rps()) for seed in range(300, 324)]
+    drawn = [(traffic := drawn_traffic(seed), traffic.capacity_rps()) for seed in range(400, 424)]
     label = f"{len(drawn)} workloads that miss their SLO at any load"
     for load in (0.3, 0.6):
         unshed_rps = [traffic.report(load * rps, adaptive_limit=False)["goodput_rps"] for traffic, rps in drawn]
