@@ -1,4 +1,8 @@
-"""The row that describes one request. It has no imports, so that a load process starts fast."""
+"""The row that describes one request. It needs no NumPy, so that a load process starts fast."""
+
+from array import array
+from collections.abc import Mapping
+from math import log1p
 
 # Times are seconds: `due`, `sent` and `ended` from the start of the run, `ttft` and `e2e` from `due`. NaN is "absent".
 FIELDS = (
@@ -17,9 +21,34 @@ FIELDS = (
     ("cohort", "H"),
     ("estimated", "?"),  # The server sent no usage, so the token counts are ours.
     ("burst_tokens", "i"),  # Later tokens that arrived together with the first, so that no gap between them was seen.
+    ("max_itl_s", "f"),  # The longest gap between two chunks of output.
+    ("stall_ended_s", "f"),  # When that gap ended, from `due`.
+    ("gaps_at", "I"),  # Where the histogram of its gaps begins, in a table that the rows share...
+    ("gap_bins", "H"),  # ...and how many entries it has there.
+    ("session", "i"),  # 0 outside a session, as are the next two.
+    ("turn", "H"),  # From 1.
+    ("turns", "H"),  # How many its session was to have.
+    ("reusable_tokens", "i"),  # The start of its prompt that an earlier request or reply held too.
+    ("cached_tokens", "i"),  # What the server says that it found in its cache.
 )
 ROW_FORMAT = "<" + "".join(code for _, code in FIELDS)
 MAX_LABELS = 2**16
 
+NOT_KNOWN = -1  # In `reusable_tokens` and `cached_tokens`.
+
+# A gap's bin is 1% of (the gap + 5 ms) wide, so a reply of any length needs a bounded number of them.
+GAP_KNEE_S, GAP_BINS_PER_E = 0.005, 100
+GAP_COUNT_BITS = 20  # An entry of a histogram has its bin above these, and its count in them.
+MAX_GAP_COUNT = 2**GAP_COUNT_BITS - 1
+
 UNFINISHED = "unfinished"
 ONE_OF_MANY = "(one of many different messages)"  # Messages that hold a request id are all different.
+
+
+def gap_bin(gap_s: float) -> int:
+    return int(GAP_BINS_PER_E * log1p(gap_s / GAP_KNEE_S))
+
+
+def pack_gaps(counts: Mapping[int, int]) -> bytes:
+    """One reply's histogram, from the number of its gaps in each bin."""
+    return array("I", [each << GAP_COUNT_BITS | min(count, MAX_GAP_COUNT) for each, count in counts.items()]).tobytes()

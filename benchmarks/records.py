@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from benchmarks.errors import BadInput
-from benchmarks.record_layout import FIELDS, MAX_LABELS, UNFINISHED
+from benchmarks.record_layout import FIELDS, GAP_COUNT_BITS, MAX_GAP_COUNT, MAX_LABELS, NOT_KNOWN, UNFINISHED
 
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
 _ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these, and otherwise field by field.
-CHUNK_FORMAT = 1
+CHUNK_FORMAT = 2
 LABEL_COLUMNS = ("status", "error", "cohort")
 _MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens", "burst_tokens")
 _DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "asked_output_tokens": "output_tokens"}
+_ABSENT = {"max_itl_s": np.nan, "stall_ended_s": np.nan, "reusable_tokens": NOT_KNOWN, "cached_tokens": NOT_KNOWN}
 UNTIMED = -1  # In `burst_tokens`: an imported file gave no time for the first token.
 
 # A reply arrived all at once if its tokens came faster than any engine makes them,
@@ -34,6 +35,7 @@ Mask = NDArray[np.bool_]
 class Records:
     rows: NDArray[Any]
     labels: Sequence[str] = ("",)
+    gap_table: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, "<u4"))  # Selections share it whole.
     _packed: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
@@ -48,11 +50,12 @@ class Records:
 
     def where(self, selection: NDArray[np.intp] | slice) -> "Records":
         # For rows of many fields, `take` is far faster than indexing.
-        return Records(self.rows[selection] if isinstance(selection, slice) else self.rows.take(selection), self.labels)
+        rows = self.rows[selection] if isinstance(selection, slice) else self.rows.take(selection)
+        return Records(rows, self.labels, self.gap_table)
 
     def from_row(self, first: int) -> "Records":
         """It shares the packed columns, which would otherwise be held twice."""
-        rest = Records(self.rows[first:], self.labels)
+        rest = self.where(slice(first, None))
         rest._packed.update({column: self[column][first:] for column in _MUCH_USED})
         return rest
 
@@ -73,6 +76,9 @@ class Records:
 
     def unmeasured(self, metric: str) -> Mask:
         """The successes that had such a figure, which could not be seen."""
+        if metric in ("itl", "max_itl"):
+            absent = self["gap_bins"] == 0 if metric == "itl" else np.isnan(self["max_itl_s"])
+            return self.unmeasured("tpot") | (self.ok & absent & (self["output_tokens"] > 2))
         if metric not in ("ttft", "tpot"):
             return np.zeros(len(self), bool)
         unseen = self["burst_tokens"] == UNTIMED
@@ -87,6 +93,8 @@ class Records:
         with np.errstate(divide="ignore", invalid="ignore"):
             if metric == "tpot":
                 values = self._tpot_s()
+            elif metric == "max_itl":
+                values = np.where(self.unmeasured(metric), np.nan, self["max_itl_s"].astype(float))
             elif metric == "e2e_per_token":
                 values = np.where(tokens > 0, self["e2e_s"] / tokens, np.nan)
             else:
@@ -100,6 +108,15 @@ class Records:
             self._packed[metric] = values_s[~np.isnan(values_s)]
             self._packed[metric].sort()
         return self._packed[metric]
+
+    def gaps(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+        """The bins and counts of the rows' histograms, row after row. Each row has `gap_bins` of them."""
+        entries = self._own_gap_table()
+        return entries >> GAP_COUNT_BITS, entries & MAX_GAP_COUNT
+
+    def _own_gap_table(self) -> NDArray[np.uint32]:
+        sizes = self["gap_bins"].astype(np.intp)
+        return self.gap_table[np.repeat(self["gaps_at"] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
 
     def _tpot_s(self) -> Floats:
         """Over the tokens that came after the first and its burst, if those are most of them."""
@@ -115,17 +132,21 @@ class Records:
         return cls(np.zeros(0, ROW_DTYPE))
 
     @classmethod
-    def from_columns(cls, *, labels: Sequence[str] = ("",), **columns: ArrayLike) -> "Records":
-        """Columns that are left out get the value that a punctual client and a truthful server would give."""
+    def from_columns(cls, *, labels: Sequence[str] = ("",), gaps: bytes = b"", **columns: ArrayLike) -> "Records":
+        """Columns that are left out get the value that a punctual client and a truthful server would give.
+
+        `gaps` holds the rows' histograms one after the other, and `gap_bins` their sizes.
+        """
         rows = np.zeros(np.size(columns["due_s"]), ROW_DTYPE)
-        for name, values in columns.items():
+        for name, values in (_ABSENT | columns).items():
             rows[name] = values
+        rows["gaps_at"] = np.cumsum(rows["gap_bins"]) - rows["gap_bins"]
         for name, like in _DEFAULTS_TO.items():
             if name not in columns:
                 rows[name] = rows[like]
         if "ended_s" not in columns:
             rows["ended_s"] = rows["due_s"] + np.nan_to_num(rows["e2e_s"])
-        return cls(rows, labels)
+        return cls(rows, labels, np.frombuffer(gaps, "<u4"))
 
     @classmethod
     def join(cls, parts: Iterable["Records"], *, count: int | None = None) -> "Records":
@@ -134,22 +155,26 @@ class Records:
             parts = list(parts)
             count = sum(map(len, parts))
         rows, filled = np.empty(count, ROW_DTYPE), 0
-        numbers = {"": 0}
+        numbers, gaps = {"": 0}, bytearray()
         for part in parts:
             share = rows[filled : filled + len(part)]
             share.view(_ROW_BYTES)[:] = part.rows.view(_ROW_BYTES)
+            share["gaps_at"] = len(gaps) // 4 + np.cumsum(part["gap_bins"]) - part["gap_bins"]
+            gaps += part._own_gap_table().data
             renumbered = [numbers.setdefault(label, len(numbers)) for label in part.labels]
             if renumbered != list(range(len(renumbered))):
                 for column in LABEL_COLUMNS:
                     share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
             filled += len(part)
-        return cls(rows.take(np.argsort(rows["due_s"][:filled], kind="stable")), tuple(numbers))
+        order = np.argsort(rows["due_s"][:filled], kind="stable")
+        return cls(rows.take(order), tuple(numbers), np.frombuffer(gaps, "<u4"))
 
     def encode(self) -> bytes:
         chunk = _Chunk(
             format=CHUNK_FORMAT,
             labels=list(self.labels),
-            columns={name: self[name].tobytes() for name, _ in FIELDS},
+            columns={name: self[name].tobytes() for name, _ in FIELDS if name != "gaps_at"},
+            gaps=self._own_gap_table().tobytes(),
         )
         return zlib.compress(msgspec.msgpack.encode(chunk), 1)
 
@@ -159,10 +184,11 @@ class Records:
         if chunk.format > CHUNK_FORMAT:
             raise BadInput(f"These records are in format {chunk.format}, from a newer tailtuner. Upgrade to read them.")
         columns = {name: np.frombuffer(values, ROW_DTYPE[name]) for name, values in chunk.columns.items()}
-        return cls.from_columns(labels=chunk.labels, **columns)
+        return cls.from_columns(labels=chunk.labels, gaps=chunk.gaps, **columns)
 
 
 class _Chunk(msgspec.Struct):
     format: int
     labels: list[str]
     columns: dict[str, bytes]
+    gaps: bytes = b""

@@ -15,7 +15,7 @@ from benchmarks.load.messages import Batch, Plan
 from benchmarks.load.pool import Pool
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
-from benchmarks.record_layout import ONE_OF_MANY, ROW_FORMAT, UNFINISHED
+from benchmarks.record_layout import NOT_KNOWN, ONE_OF_MANY, ROW_FORMAT, UNFINISHED
 
 _pack = struct.Struct(ROW_FORMAT).pack
 _MAX_MESSAGES_PER_KIND = 20
@@ -265,6 +265,15 @@ class _Recorder:
             self._label(shape.cohort),
             reply.usage_tokens is None,
             reply.burst_tokens,
+            math.nan,
+            math.nan,
+            0,
+            0,
+            request.session,
+            shape.turn,
+            request.turns,
+            request.reusable_tokens,
+            NOT_KNOWN,
         )
 
     def drain(self) -> tuple[bytes, list[str]]:

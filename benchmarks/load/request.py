@@ -10,6 +10,7 @@ import msgspec
 from benchmarks.endpoint import api_prefixes
 from benchmarks.load.messages import Plan
 from benchmarks.load.reply import Reply
+from benchmarks.record_layout import NOT_KNOWN
 from benchmarks.workloads.data import PromptSet, Trace
 from benchmarks.workloads.schedule import Shape, clipped
 from benchmarks.workloads.text import WORDS, PromptWriter
@@ -19,8 +20,6 @@ ROUTES = {api: f"/v1{route}" for api, route in API_ROUTES.items()}  # Where ever
 
 
 class Request:
-    __slots__ = ("blind_s", "due_at", "payload", "recorded", "released_at", "reply", "resent", "sent_at", "shape")
-
     def __init__(self, shape: Shape, payload: bytes) -> None:
         self.shape, self.payload = shape, payload
         self.reply = Reply()
@@ -29,6 +28,8 @@ class Request:
         self.blind_s = 0.0  # By how much a token's timestamp may be late, because we were busy.
         self.resent = False
         self.recorded = True  # False in the cool-down.
+        self.session = self.turns = 0
+        self.reusable_tokens = NOT_KNOWN
 
 
 def prompt_fields(api: str, text: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What users bring in files, in the compact form that is stored and handed to load processes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -15,8 +16,14 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True, tag="trace"):
     output_tokens: bytes  # int32
     cohort: bytes = b""  # uint16 indexes into `cohorts`; empty when there are none.
     cohorts: tuple[str, ...] = ()
-    block_ids: bytes = b""  # int64. Equal ids stand for equal text, PREFIX_BLOCK_TOKENS long.
+    block_ids: bytes = b""  # int64. Equal ids stand for equal text, `block_tokens` long.
     block_ends: bytes = b""  # int64: where each request's ids end in `block_ids`.
+    block_tokens: int = PREFIX_BLOCK_TOKENS
+    # These are empty without sessions. A session's rows are adjacent, and all have the `start_s` of its first.
+    turn: bytes = b""  # uint16, from 1. `prompt_tokens` includes the history.
+    think_s: bytes = b""  # float32, from the end of the reply before.
+    continues: bytes = b""  # uint16: the earlier turn whose prompt and reply this prompt begins with, or 0...
+    kept_tokens: bytes = b""  # ...and, as int32, how many of their tokens it keeps.
 
     def __len__(self) -> int:
         return len(self.start_s) // 8
@@ -44,9 +51,14 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True, tag="trace"):
 
 
 class Prompt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    messages: list[dict[str, str]]  # Each has `role` and `content`; plain text is one message from the user.
+    messages: list[dict[str, Any]]  # As they are sent. Plain text is one message from the user.
     output_tokens: int | None = None
     cohort: str = ""
+    fields: dict[str, Any] = {}  # The rest of the request's body, such as `tools`, `temperature` and `model`.
+    turn: int = 0  # From 1 in a session, whose turns are adjacent.
+    think_s: float | None = None  # From the end of the reply before; None if the file does not say.
+    # If so, `messages` follow the turn before and the server's reply to it. They may begin with the reply as recorded.
+    continues: bool = False
 
     @property
     def text(self) -> str:

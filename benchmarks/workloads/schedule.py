@@ -17,6 +17,11 @@ class Shape(NamedTuple):
     output_tokens: int
     cohort: str = ""
     row: int = 0  # In a trace. In a set of prompts it counts on past the end, pass after pass.
+    turn: int = 0  # From 1 in a session, where `prompt_tokens` includes the history.
+    think_s: float = 0.0  # From the end of the reply before it.
+    continues: int = 0  # The earlier turn whose prompt and reply its own prompt begins with...
+    kept_tokens: int = 0  # ...and how many of their tokens it keeps.
+    later: tuple["Shape", ...] = ()  # A session's first turn carries the others.
 
 
 def shapes(workload: Workload, seed: int) -> Iterator[Shape]:
