@@ -81,7 +81,8 @@ VLLM = Engine(
     metrics=MetricNames(
         histograms={
             "ttft": ["vllm:time_to_first_token_seconds"],
-            # Histograms of the gaps between tokens count tokens, so they are not TPOT.
+            # Its older name says TPOT, but it too counts each reply's gap at each step.
+            "itl": ["vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds"],
             "tpot": ["vllm:request_time_per_output_token_seconds"],
             "e2e": ["vllm:e2e_request_latency_seconds"],
             "queue": ["vllm:request_queue_time_seconds"],
@@ -108,7 +109,7 @@ VLLM = Engine(
             "rejected": [f'http_requests_total{{handler=~"{_ROUTES}",status=~"4.."}}'],
             "refused": [f'http_requests_total{{handler=~"{_ROUTES}",status=~"5.."}}'],
         },
-        usual_bounds={"ttft": (*_TTFT_S, 2560), "tpot": _TPOT_S}
+        usual_bounds={"ttft": (*_TTFT_S, 2560), "tpot": _TPOT_S, "itl": _TPOT_S}
         | dict.fromkeys(("e2e", "queue", "prefill", "decode"), _LATENCY_S),
     ),
 )
@@ -148,7 +149,7 @@ SGLANG = Engine(
     # The token budget must be a multiple of the page size.
     usual_values={"max_num_seqs": "1..512", "max_num_batched_tokens": "512,1024,2048,4096,8192,16384"},
     metrics=MetricNames(
-        histograms={
+        histograms={  # Its inter-token latency spreads a gap over the tokens that follow, which hides stalls.
             "ttft": ["sglang:time_to_first_token_seconds"],
             "e2e": ["sglang:e2e_request_latency_seconds"],
             "queue": ["sglang:queue_time_seconds"],
