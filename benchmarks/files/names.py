@@ -18,8 +18,11 @@ OUTCOME_ROLES = (
     "ttft",
     "e2e",
     "sent",
-    "ended",
     "burst_tokens",
+    "max_itl",
+    "stall_ended",
+    "gaps",
+    "cached_tokens",
     "estimated",
     "source",
     "run_duration_s",
@@ -75,13 +78,16 @@ _NAMES = {
     "ttft": ["ttft", "timetofirsttoken"],
     "e2e": ["e2e", "e2el", "e2elatency", "latency"],
     "blocks": ["hashids"],
-    "burst_tokens": ["bursttokens"],
+    "max_itl": ["maxitl", "itlmax", "longestgap", "maxgap", "maxintertokenlatency", "maxinterchunklatency"],
+    "gaps": ["gaps", "itls", "interchunklatency", "intertokenlatencies", "itl", "intertokenlatency"],
+    **{role: [role.replace("_", "")] for role in ("burst_tokens", "stall_ended", "reusable_tokens", "cached_tokens")},
     **{role: [role] for role in ("sent", "ended", "status", "cohort", "source", "estimated")},
+    **{role: [role] for role in ("session", "turn", "turns")},
     **{role: [role] for role in (*HTTP_ROLES, *REASON_ROLES, *ERROR_ROLES, *SUCCESS_ROLES, *FAILED_ROLES)},
     **{name: [name.replace("_", "")] for name in ("warmup_s", "run_duration_s", "stopped_at_s", *KNOBS)},
 }
 _ROLES = {key: (role, rank) for role, keys in _NAMES.items() for rank, key in enumerate(keys)}
-_TIMED_ROLES = ("time", "ttft", "e2e", "sent", "ended")
+_TIMED_ROLES = ("time", "ttft", "e2e", "sent", "ended", "max_itl", "stall_ended", "gaps")
 _FILLERS = ("in", "utc", "unix", "epoch", "iso", "local")
 _LONGEST_NAME = 80
 
