@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+from collections import Counter
 from random import Random
 from typing import get_args, get_type_hints
 
@@ -9,6 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
+from benchmarks.record_layout import gap_bin
 from benchmarks.workloads.schedule import open_schedule
 from benchmarks.workloads.spec import Workload
 from tests.support.simulating import endings_of, report_of, scenario_of, trace_of
@@ -56,23 +58,71 @@ def test_saturated_bins_match_the_closed_form(bins, closed_form_rps):
     assert report["throughput_rps"] == pytest.approx(closed_form_rps, rel=0.02)
 
 
-@pytest.mark.parametrize("plans_ahead", [False, True])
-def test_jumping_between_events_gives_the_times_of_stepping_token_by_token(plans_ahead):
-    profile = dataclasses.replace(DEMO, kv_tokens=900, context_tokens=500, plans_ahead=plans_ahead)
-    workload = Workload(prompt_tokens="20..200", output_tokens="1..200")
-    scenario = scenario_of(workload, profile=profile, places=6, max_num_batched_tokens=64, rate_rps=8, requests=400)
-    scheduler, now_s, ends_s = Scheduler(profile, scenario.settings), 0.0, {}
-    arrivals = list(open_schedule(workload, scenario.load))[::-1]
+def histograms_of(records):
+    bins, counts = records.gaps()
+    ends = np.cumsum(records["gap_bins"])[:-1]
+    return [dict(zip(*each, strict=True)) for each in zip(np.split(bins, ends), np.split(counts, ends), strict=True)]
+
+
+def assert_gaps_are_those_of(records, chunks_s):
+    gaps_s = list(map(np.diff, chunks_s))
+    assert histograms_of(records) == [Counter(map(gap_bin, each)) for each in gaps_s]
+    assert records["max_itl_s"] == pytest.approx([max(each, default=np.nan) for each in gaps_s], nan_ok=True)
+    for row, times_s in zip(records.rows, chunks_s, strict=True):
+        if len(times_s) > 1:
+            after = np.abs(np.array(times_s) - row["due_s"] - row["stall_ended_s"]).argmin()
+            assert times_s[after] - times_s[after - 1] == pytest.approx(row["max_itl_s"])
+
+
+def chunks_step_by_step(scenario, slowness=lambda now_s: 1):
+    """When each request's chunks came, and the scheduler."""
+    scheduler, now_s, chunks_s, tokens = Scheduler(scenario.profile, scenario.settings), 0.0, {}, Counter()
+    arrivals = list(open_schedule(scenario.workload, scenario.load))[::-1]
     while arrivals or not scheduler.is_idle:
-        now_s = max(now_s, arrivals[-1][0]) if scheduler.is_idle else now_s
-        step = scheduler.advance() if not scheduler.is_idle else None
-        now_s += step.duration_s if step else 0
-        ends_s |= {sequence.owner: now_s for sequence in step.finished} if step else {}
+        if scheduler.is_idle:
+            now_s = max(now_s, arrivals[-1][0])
+        else:
+            step = scheduler.advance()
+            now_s += step.duration_s * slowness(now_s)
+            for sequence in (*scheduler.running, *step.finished):
+                if scheduler.generated(sequence) > tokens[sequence]:
+                    tokens[sequence] = scheduler.generated(sequence)
+                    chunks_s[sequence].append(now_s)
         while arrivals and arrivals[-1][0] <= now_s:
-            due_s, shape = arrivals.pop()
-            scheduler.add(Sequence(shape.prompt_tokens, shape.output_tokens, owner=due_s))
+            _, shape = arrivals.pop()
+            scheduler.add(sequence := Sequence(shape.prompt_tokens, shape.output_tokens))
+            chunks_s[sequence] = []
+    return list(chunks_s.values()), scheduler
+
+
+@pytest.mark.parametrize(("plans_ahead", "spec_width"), [(False, 0), (True, 0), (False, 2)])
+def test_jumping_between_events_gives_the_times_and_gaps_of_stepping_token_by_token(plans_ahead, spec_width):
+    profile = dataclasses.replace(DEMO, kv_tokens=700, context_tokens=500, cached_token_s=3e-6, plans_ahead=plans_ahead)
+    workload = Workload(prompt_tokens="20..200", output_tokens="1..200")
+    engine = {"profile": profile, "places": 6, "max_num_batched_tokens": 64, "spec_width": spec_width}
+    scenario = scenario_of(workload, rate_rps=6, requests=200, faults=(Fault(from_s=9, to_s=12, slowness=3),), **engine)
+    chunks_s, scheduler = chunks_step_by_step(scenario, lambda now_s: 3 if 9 <= now_s < 12 else 1)
+    records = simulate(scenario).records
     assert scheduler.counters.preemptions > 5
-    assert simulate(scenario).records["ended_s"] == pytest.approx([ends_s[due_s] for due_s in sorted(ends_s)])
+    assert records["ended_s"] == pytest.approx([each[-1] for each in chunks_s])
+    assert_gaps_are_those_of(records, chunks_s)
+
+
+def test_a_reply_that_times_out_keeps_the_gaps_that_had_ended():
+    profile = dataclasses.replace(DEMO, cached_token_s=3e-6)
+    scenario = scenario_of("1..300", profile=profile, places=64, rate_rps=9, requests=60, timeout_s=0.7, cancels=False)
+    records = simulate(scenario).records
+    pairs = zip(chunks_step_by_step(scenario)[0], records["ended_s"] + 1e-9, strict=True)
+    assert 10 < records.failed.sum() < 50
+    assert_gaps_are_those_of(records, [[each for each in times_s if each <= ended_s] for times_s, ended_s in pairs])
+
+
+def test_in_a_static_batch_a_short_replys_last_token_waits_for_the_longest():
+    records = simulate(scenario_of(trace_of([0] * 3, [4, 9, 50]), places=3, batching="static")).records
+    chunks = [[1, 2, 3, 50], [*range(1, 9), 50], range(1, 51)]
+    assert_gaps_are_those_of(records, [0.01 * np.array(each) for each in chunks])
+    cut = simulate(scenario_of(trace_of([0] * 2, [4, 50]), places=2, batching="static", timeout_s=0.105)).records
+    assert histograms_of(cut) == [{gap_bin(0.01): 2}, {gap_bin(0.01): 9}]
 
 
 def test_ended_requests_leave_no_cycles_and_the_collector_is_left_as_it_was():

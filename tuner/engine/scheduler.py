@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
+from tuner.engine.gaps import Gaps, StepLog
 from tuner.engine.profiles import EngineSettings, Profile, tokens_per_step
 
 Prefix = tuple[tuple[Hashable, int], ...]  # Leading blocks: a key for the text up to each, and its tokens.
@@ -66,6 +67,7 @@ class Sequence:
     output_tokens: int
     prefix: Prefix = ()
     owner: Any = None
+    gaps: Gaps = field(default_factory=Gaps)  # Filled if whoever keeps the time calls `end_step`.
     to_prefill: int = field(default=0, init=False)
     generated: int = field(default=0, init=False)  # When its decoding last began.
     decoding_since: int | None = field(default=None, init=False)
@@ -97,7 +99,8 @@ class Scheduler:
         self._kv_capacity = settings.kv_tokens(profile)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # Oldest first.
-        self.counters = Counters()
+        self.counters, self.log = Counters(), StepLog()
+        self._prefilled: list[Sequence] = []  # In the step in hand.
         self._prefilling: deque[Sequence] = deque()
         self._endings: list[tuple[int, int, Sequence]] = []
         self._prefixes = PrefixCache()
@@ -143,15 +146,23 @@ class Scheduler:
         if not (preempted or is_early or (self._prefilling and budget > 0)):
             duration_s, finished = self.fast_forward(within_s)
             return Step(duration_s, admitted, [], finished)
-        prefill_tokens, prefilled = self._prefill(budget)
+        prefill_tokens, self._prefilled = self._prefill(budget)
         duration_s = self._decoding_step_s() + prefill_tokens * self.profile.prefill_token_s
         self._count_steps(1)
         started = []
-        for sequence in prefilled:
+        for sequence in self._prefilled:
             if not sequence.generated:
                 started.append(sequence)
             self._begin_decoding(sequence)
         return Step(duration_s, admitted, started, self._finish())
+
+    def end_step(self, now_s: float, finished: list[Sequence]) -> None:
+        """Times the chunks of the step, or the steps, in hand."""
+        self.log.end_steps(now_s)
+        while self._prefilled:
+            self.log.join(self._prefilled.pop().gaps)
+        for sequence in finished:
+            self.log.leave(sequence.gaps)
 
     def decode_only_s(self) -> float:
         """How long it will now do nothing but decode, if it is left alone. 0 when its next step does more."""
@@ -172,7 +183,9 @@ class Scheduler:
             if fitting_steps < steps:
                 steps = math.ceil(fitting_steps - 1e-9) or 1
         self._count_steps(steps)
-        return steps * (first_s + growth_s * (steps - 1) / 2), self._finish()
+        duration_s = steps * (first_s + growth_s * (steps - 1) / 2)
+        self.log.begin_steps(steps, growth_s and growth_s / duration_s)
+        return duration_s, self._finish()
 
     def _uneventful_steps(self) -> int:
         """Until a sequence ends, or the memory is full."""
@@ -197,6 +210,7 @@ class Scheduler:
         while self._kv_used + self._tokens_per_step > self._kv_capacity and len(self.running) > 1:
             newest = next(reversed(self.running))
             self._release(newest)
+            self.log.leave(newest.gaps)
             self.waiting.appendleft(newest)
             self.counters.preemptions += 1
         return self.counters.preemptions > before

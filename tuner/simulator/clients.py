@@ -14,6 +14,7 @@ from benchmarks.record_layout import UNFINISHED
 from benchmarks.records import Floats, Records
 from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
 from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, clipped, open_schedule, shapes, stagger_span_s
+from tuner.engine.gaps import Gaps, gap_columns
 from tuner.engine.scheduler import Prefix
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins, LengthPredictor
@@ -31,8 +32,13 @@ _MESSAGES = {
     TIMEOUT: "It took longer than its timeout.",
     UNFINISHED: "The simulation was stopped.",
 }
-# A request's number; due, sent, served, first token, ended; prompt, output and asked output tokens; status and cohort.
-_ROW = Struct("11d")
+# What `Clients._record` packs. Times are from the start of the run.
+_COLUMNS = (
+    *("number", "due_s", "sent_s", "served_s", "ttft_s", "ended_s", "max_itl_s", "stall_ended_s"),
+    *("prompt_tokens", "output_tokens", "asked_output_tokens", "status", "cohort"),
+)
+_ROW = Struct(f"{len(_COLUMNS)}d")
+_NO_GAPS = Gaps()
 
 _HISTORY = 20_000  # Requests like the workload's, from which the bins and the predictor learn beforehand.
 
@@ -46,30 +52,28 @@ class Recorder:
         labels = dict.fromkeys(["", *_MESSAGES, *_MESSAGES.values(), *cohorts])
         self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
         self.rows: list[bytes] = []
+        self.histograms: list[int] = []
         self._parts: list[Records] = []
         self._numbers: list[Floats] = []
         self._waits_s: list[Floats] = []
 
     def flush(self) -> Records:
         """The requests that ended since the last time."""
-        numbers, due_s, sent_s, served_s, first_s, ended_s, prompt, output, asked, status, cohort = (
-            np.frombuffer(b"".join(self.rows)).reshape(-1, _ROW.size // 8).T
+        columns = dict(zip(_COLUMNS, np.frombuffer(b"".join(self.rows)).reshape(-1, len(_COLUMNS)).T, strict=True))
+        numbers, served_s, due_s, status = (
+            columns.pop("number"),
+            columns.pop("served_s"),
+            columns["due_s"],
+            columns["status"],
         )
-        self.rows.clear()
         part = Records.from_columns(
             labels=tuple(self.label_numbers),
-            due_s=due_s,
-            sent_s=sent_s,
-            ended_s=ended_s,
-            ttft_s=first_s - due_s,
-            e2e_s=np.where(status == 0, ended_s - due_s, np.nan),
-            prompt_tokens=prompt,
-            output_tokens=output,
-            asked_output_tokens=asked,
-            status=status,
+            **columns | {name: columns[name] - due_s for name in ("ttft_s", "stall_ended_s")},
+            **gap_columns(self.histograms),
+            e2e_s=np.where(status == 0, columns["ended_s"] - due_s, np.nan),
             error=np.where(status == 0, 0, status + len(_MESSAGES)),
-            cohort=cohort,
         )
+        self.rows, self.histograms = [], []
         self._parts.append(part)
         self._numbers.append(numbers.copy())
         self._waits_s.append((served_s - due_s)[(status == 0) & (due_s >= self._warmup_s)])
@@ -78,7 +82,9 @@ class Recorder:
     def finish(self) -> tuple[Records, Floats]:
         """All records, and how long each measured success waited for its service to begin."""
         self.flush()
-        records = Records(np.concatenate([part.rows for part in self._parts]), tuple(self.label_numbers))
+        rows = np.concatenate([part.rows for part in self._parts])
+        rows["gaps_at"] = np.cumsum(rows["gap_bins"]) - rows["gap_bins"]
+        records = Records(rows, tuple(self.label_numbers), np.concatenate([part.gap_table for part in self._parts]))
         self._parts.clear()
         return records.where(np.argsort(np.concatenate(self._numbers))), np.concatenate(self._waits_s)
 
@@ -269,12 +275,17 @@ class Clients:
 
     def _record(self, caller: _Caller, call: Request | None, now_s: float, output_tokens: int, failure: str) -> None:
         shape, numbers = caller.shape, self._recorder.label_numbers
-        first_s = served_s = math.nan
+        first_s, served_s, gaps = math.nan, math.nan, _NO_GAPS
         if call and call.first_token_s is not None:
             first_s, served_s = call.first_token_s, call.owner.served_s
+            if self._fan_out == 1:  # Several calls make no one stream.
+                gaps = call.owner.gaps
+                if failure:
+                    call.owner.server.cut_off(gaps, now_s)
             is_degraded = call.needs_fallback or output_tokens < shape.output_tokens
             self.degraded += is_degraded and not failure and caller.due_s >= self._load.warmup_s
         self.ended += 1
+        self._recorder.histograms.append(gaps.histogram)
         self._recorder.rows.append(
             _ROW.pack(
                 caller.number,
@@ -283,6 +294,8 @@ class Clients:
                 served_s,
                 first_s,
                 now_s,
+                gaps.longest_s,
+                gaps.longest_ended_s,
                 shape.prompt_tokens,
                 output_tokens,
                 shape.output_tokens,

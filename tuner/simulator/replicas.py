@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+from tuner.engine.gaps import Gaps
 from tuner.engine.scheduler import Prefix, Scheduler, Sequence
 from tuner.policies.batches import Batch, Batcher
 from tuner.policies.lengths import Bins
@@ -21,6 +22,8 @@ class Work:
     output_tokens: int
     prefix: Prefix
     served_s: float = 0.0  # When the attempt that answered it left the replica's queue.
+    gaps: Gaps | None = None  # This and the next are that attempt's, from its first token on.
+    server: "ContinuousReplica | StaticPool | None" = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -49,7 +52,7 @@ class ContinuousReplica:
         self._turn = 0  # A wake-up from an earlier turn was overtaken.
         self._started = self._finished = _NONE  # At the end of the step in hand.
         self._served_s: dict[Sequence, float] = {}
-        self._busy_s = self._stepped_s = self._member_s = 0.0
+        self._busy_s = self._stepped_s = self._member_s = self._interrupted_until_s = 0.0
 
     def add(self, attempt: Attempt, now_s: float) -> None:
         request = attempt.request
@@ -66,6 +69,12 @@ class ContinuousReplica:
         self._scheduler.abort(attempt.handle)
         self._served_s.pop(attempt.handle, None)
         attempt.handle = None
+
+    def cut_off(self, gaps: Gaps, now_s: float) -> None:
+        """Gives a reply that its client leaves the gaps that had ended."""
+        self._interrupt(now_s)
+        self._scheduler.log.end_all_but_last(self._interrupted_until_s)
+        self._scheduler.log.leave(gaps)
 
     def set_slowness(self, slowness: float, now_s: float) -> None:
         self._interrupt(now_s)
@@ -99,7 +108,7 @@ class ContinuousReplica:
         self._stepped_s += duration_s
         self._member_s += duration_s * (len(self._scheduler.running) + len(self._finished))
         self._turn += 1
-        ends_s = since_s + duration_s
+        ends_s = self._interrupted_until_s = since_s + duration_s
         self._call_at(ends_s if ends_s > now_s else now_s, self._wake, self._turn)
 
     def _wake(self, turn: int, now_s: float) -> None:
@@ -110,6 +119,7 @@ class ContinuousReplica:
             self._decoding_since_s, self._finished = None, scheduler.fast_forward()[1]
             self._stepped_s += now_s - since_s
             self._member_s += (now_s - since_s) * (len(scheduler.running) + len(self._finished))
+        scheduler.end_step(now_s, self._finished)
         if self._started or self._finished:
             self._deliver(now_s)
         if not (scheduler.running or scheduler.waiting):
@@ -131,7 +141,8 @@ class ContinuousReplica:
         for sequence in started:
             served_s = self._served_s.pop(sequence, now_s)
             if (attempt := sequence.owner).is_live:
-                attempt.request.owner.served_s = served_s
+                work = attempt.request.owner
+                work.served_s, work.gaps, work.server = served_s, sequence.gaps, self
                 self._replies.first_token(attempt, now_s)
         for sequence in finished:
             attempt = sequence.owner
@@ -147,6 +158,7 @@ class _Running(NamedTuple):
     steps: int
     began_s: float
     first_s: float
+    step_s: float
 
 
 class StaticPool:
@@ -175,6 +187,13 @@ class StaticPool:
     def abort(self, attempt: Attempt, now_s: float) -> None:
         """A batch that has begun runs on."""
         self._batcher.remove(attempt)
+
+    def cut_off(self, gaps: Gaps, now_s: float) -> None:
+        for running in self._running.values():
+            for attempt, left in zip(running.batch.members, running.left_tokens, strict=True):
+                if attempt.is_live and attempt.request.owner.gaps is gaps:
+                    steps = (now_s - running.began_s - running.first_s) // running.step_s
+                    _add_steps(gaps, min(int(steps), left - 2), running.step_s)
 
     def usage(self, now_s: float) -> Usage:
         busy_s = self._usage.busy_s + sum(now_s - each.began_s for each in self._running.values())
@@ -208,7 +227,8 @@ class StaticPool:
             profile.step_s + size * profile.sequence_s + (context_tokens + size * steps / 2) * profile.cached_token_s
         )
         slowness = self.slownesses[replica]
-        running = self._running[replica] = _Running(replica, batch, left_tokens, steps, now_s, first_s * slowness)
+        running = _Running(replica, batch, left_tokens, steps, now_s, first_s * slowness, step_s * slowness)
+        self._running[replica] = running
         self._idle ^= 1 << replica
         self._usage.batches += 1
         self._usage.members += size
@@ -218,23 +238,31 @@ class StaticPool:
 
     def _first_tokens(self, running: _Running, now_s: float) -> None:
         for attempt in running.batch.members:
-            if attempt.is_live and not attempt.handle:
-                attempt.request.owner.served_s = running.began_s
+            work = attempt.request.owner
+            if attempt.is_live and attempt.handle:
+                work.gaps.add_chunks(1, now_s)
+            elif attempt.is_live:
+                work.served_s, work.gaps, work.server = running.began_s, Gaps(last_chunk_s=now_s), self
                 self._replies.first_token(attempt, now_s)
 
     def _end(self, running: _Running, now_s: float) -> None:
-        replica, batch, left_tokens, steps, began_s, first_s = self._running.pop(running.replica)
+        replica, batch, left_tokens, steps, began_s, first_s, step_s = self._running.pop(running.replica)
         self._usage.busy_s += now_s - began_s
         self._batcher.observe(
             batch, first_s=first_s, took_s=now_s - began_s, fewest_tokens=min(steps, *left_tokens), most_tokens=steps
         )
         self._idle |= 1 << replica
         for attempt, left in zip(batch.members, left_tokens, strict=True):
+            gaps = attempt.request.owner.gaps
             if attempt.is_live and left > steps:
+                _add_steps(gaps, steps - 1, step_s)
                 attempt.handle += steps
                 self._usage.stragglers += 1
                 self._offer_soon(self._batcher.add(attempt, now_s, is_straggler=True), now_s)
             elif attempt.is_live:
+                if left > 1:  # Its last token waits for the batch's.
+                    _add_steps(gaps, left - 2, step_s)
+                    gaps.add_chunks(1, now_s)
                 self._replies.finished(attempt, now_s, attempt.handle + left)
         if self._batcher.waiting:
             self._call_at(now_s, self._go_on, replica)  # After the users that it has just answered ask again.
@@ -242,6 +270,11 @@ class StaticPool:
     def _go_on(self, replica: int, now_s: float) -> None:
         if self._idle >> replica & 1:
             self._begin(replica, now_s)
+
+
+def _add_steps(gaps: Gaps, steps: int, step_s: float) -> None:
+    if steps > 0:
+        gaps.add_chunks(steps, gaps.last_chunk_s + steps * step_s)
 
 
 def _output_tokens_of(attempt: Attempt) -> int:

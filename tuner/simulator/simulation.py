@@ -21,7 +21,7 @@ from tuner.simulator.scenario import Scenario, check_context
 
 _FIRST_TICK_S = 1.0
 _MOST_SAMPLES = 1000
-_ROWS_PER_FLUSH = 20_000
+_ROWS_PER_FLUSH = 3000
 
 
 @dataclass(frozen=True, kw_only=True)
