@@ -5,8 +5,6 @@ asyncio's transports cannot read that timestamp, which is why this works on the 
 
 import errno
 import fcntl
-import heapq
-import math
 import os
 import selectors
 import socket
@@ -14,7 +12,6 @@ import ssl
 import struct
 import sys
 import termios
-from itertools import count
 from time import monotonic, time
 from typing import Any, NamedTuple, Protocol
 
@@ -25,9 +22,6 @@ from benchmarks.load.request import Request
 
 KERNEL_STAMPS = sys.platform == "linux"
 
-_LONGEST_DEFERRAL_S = 0.25
-_FORGIVEN_SURPRISES = 2
-_FORGIVEN_SHARE = 0.0005  # Of the times that a read was deferred.
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
@@ -44,47 +38,8 @@ class Peer(NamedTuple):
     tls: ssl.SSLContext | None
 
 
-class DeferredReads:
-    """Leaves the middle of a stream in the kernel for a while, and reads it in one go.
-
-    Only a reply's first and last tokens are timed, and a read costs several times what parsing its token does.
-    """
-
-    def __init__(self, *, lengths_are_known: bool) -> None:
-        self._trusted = lengths_are_known
-        self._deferred: list[tuple[float, int, Connection]] = []
-        self._order = count()
-        self._surprises = 0
-        self.is_crowded = False
-        self.next_at = math.inf
-
-    def defer(self, connection: "Connection", request: Request) -> bool:
-        """For half the time that the reply still needs at its pace so far, so that its end is read promptly."""
-        reply = request.reply
-        tokens = reply.usage_tokens or reply.outputs
-        if not (self._trusted and self.is_crowded) or reply.first_at is None or reply.outputs < 2 or tokens < 2:
-            return False
-        gap_s = (reply.last_at - reply.first_at) / (tokens - 1)
-        rest_s = min((request.shape.output_tokens - tokens - 1) * gap_s / 2, _LONGEST_DEFERRAL_S)
-        if rest_s <= 1.5 * gap_s:
-            return False
-        heapq.heappush(self._deferred, (reply.last_at + rest_s, next(self._order), connection))
-        self.next_at = self._deferred[0][0]
-        return True
-
-    def wake_next(self) -> None:
-        _, order, connection = heapq.heappop(self._deferred)
-        self.next_at = self._deferred[0][0] if self._deferred else math.inf
-        request = connection.request
-        connection.wake()
-        if request and connection.request is not request:  # It ended meanwhile, so we were late to see that.
-            self._surprises += 1
-            self._trusted = self._trusted and self._surprises <= _FORGIVEN_SURPRISES + _FORGIVEN_SHARE * order
-
-
 class Listener(Protocol):
     watched_until: float  # Nothing that is unread now arrived before this.
-    deferred_reads: DeferredReads
     keeps_alive: bool  # Some connection has had a second reply.
     lingers: bool  # Responses stay open after their stream is over, so their end is not waited for.
 
@@ -110,8 +65,7 @@ class Connection:
             self._tls = peer.tls.wrap_bio(self._tls_in, self._tls_out, server_hostname=peer.hostname)
         self._unsent = b""
         self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
-        self._awaits_room = self._watched = True
-        self._deferred = False
+        self._awaits_room = True
         self.is_closed = False
         self.replies = 0
         self.request: Request | None = None
@@ -136,12 +90,6 @@ class Connection:
         except OSError as error:
             self._lost(error)
 
-    def wake(self) -> None:
-        """Reads what came while its reads were deferred."""
-        self._deferred = False
-        self._on_ready(selectors.EVENT_READ)
-        self._set_watched(not (self._deferred or self.is_closed))
-
     def abandon(self, failure: Failure | None) -> None:
         """Gives up on the request. Closing is what tells the server to stop generating."""
         self.close()
@@ -150,7 +98,7 @@ class Connection:
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
-            self._set_watched(False)
+            self._selector.unregister(self._socket)
             self._socket.close()
             del self._parser  # It refers back to us, and the load process runs without the cycle collector.
             self._listener.closed(self)
@@ -249,11 +197,14 @@ class Connection:
             return self.close()
         self._heard = True
         reply = request.reply
-        outputs = reply.outputs
+        outputs, chunks = reply.outputs, reply.outputs + reply.blanks
         self._parser.feed_data(data)
         # A read has one stamp, that of its newest bytes. If it holds several tokens, the first may have come earlier.
-        if reply.outputs > outputs + stamped and (not outputs or (not stamped and reply.done)):
-            request.blind_s = max(request.blind_s, self.read_at - self._listener.watched_until)
+        if (unstamped := reply.outputs + reply.blanks - chunks - stamped) > 0:
+            blind_s = self.read_at - self._listener.watched_until
+            reply.read_late(blind_s, chunks=unstamped - (not stamped))
+            if reply.outputs > outputs + stamped and (not outputs or (not stamped and reply.done)):
+                request.blind_s = max(request.blind_s, blind_s)
         if self._complete:
             self.replies += 1
             if not self._keep_alive or self._unsent:
@@ -261,9 +212,6 @@ class Connection:
             self._settle(reply.close(whole=True), self.read_at)
         elif reply.done and self._listener.lingers:
             self.abandon(reply.close(whole=False))
-        elif stamped and not (reply.done or self._unsent) and self._listener.deferred_reads.defer(self, request):
-            self._deferred = True
-            self._set_watched(False)
 
     def _write(self, data: bytes) -> None:
         self._unsent += data
@@ -273,13 +221,6 @@ class Connection:
             except BlockingIOError:
                 self._watch(for_room=True)
         self._watch(for_room=bool(self._unsent))
-
-    def _set_watched(self, watched: bool) -> None:
-        if watched and not self._watched:
-            self._selector.register(self._socket, selectors.EVENT_READ, self._on_ready)
-        elif self._watched and not watched:
-            self._selector.unregister(self._socket)
-        self._watched = watched
 
     def _watch(self, *, for_room: bool) -> None:
         if for_room != self._awaits_room:

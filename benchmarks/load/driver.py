@@ -6,23 +6,23 @@ import selectors
 import struct
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from time import monotonic, process_time, sleep
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.load.connection import KERNEL_STAMPS, Connection, DeferredReads, Peer
+from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
 from benchmarks.load.feeds import ClosedFeed, OpenFeed
 from benchmarks.load.messages import Batch, Plan
 from benchmarks.load.pool import Pool
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
-from benchmarks.record_layout import NOT_KNOWN, ONE_OF_MANY, ROW_FORMAT, UNFINISHED
+from benchmarks.record_layout import FIELDS, ONE_OF_MANY, ROW_FORMAT, UNFINISHED, pack_gaps
 
-_pack = struct.Struct(ROW_FORMAT).pack
+_pack, _in_order = struct.Struct(ROW_FORMAT).pack, itemgetter(*dict(FIELDS))
 _MAX_MESSAGES_PER_KIND = 20
 _LONGEST_WAIT_S = 0.004  # A wait that overruns this shows that the process was not running.
 _CROWD = 100  # Requests in flight.
 _NAP_S = 0.0005
-_WOKEN_PER_TURN = 16
 _CHORE_INTERVAL_S = 0.1
 _LOOK_AHEAD_S = 0.25
 _TLS_HEAD_START_S = 1.75  # Until replies free connections, each request needs a handshake: too dear at a high rate.
@@ -40,7 +40,6 @@ class Driver:
         self._feed: ClosedFeed | OpenFeed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
         self.selector = selectors.DefaultSelector()
         self._pool = Pool(peer, self.selector, self)
-        self.deferred_reads = DeferredReads(lengths_are_known=not plan.workload.has_real_text)
         self._recorder = _Recorder(plan.endpoint)
         self._limit = plan.load.max_in_flight or math.inf
         self._unsent: deque[Request] = deque()  # Due, and waiting for a connection.
@@ -76,7 +75,7 @@ class Driver:
                 self._expire(now)
                 self._report(self._batch())
             next_at = start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
-            self._poll(min(min(next_at, self.deferred_reads.next_at) - monotonic(), _LONGEST_WAIT_S), sending=True)
+            self._poll(min(next_at - monotonic(), _LONGEST_WAIT_S), sending=True)
         if self._stopped_at is not None:
             self._record_unfinished(self._stopped_at)
         self._report(self._batch(final=True))
@@ -120,8 +119,7 @@ class Driver:
 
     def _poll(self, wait_s: float, *, sending: bool) -> None:
         called_at, wait_s = monotonic(), max(wait_s, 0.0)
-        self.deferred_reads.is_crowded = KERNEL_STAMPS and self._in_flight > _CROWD
-        if self.deferred_reads.is_crowded:
+        if KERNEL_STAMPS and self._in_flight > _CROWD:
             # Being woken for every token costs both ends more than reading it does, and the stamps lose nothing.
             if wait_s:
                 sleep(min(wait_s, _NAP_S))
@@ -139,10 +137,6 @@ class Driver:
             key.data(events)
             if sending and (self._unsent or monotonic() >= self._start_at + self._feed.next_due_s):
                 self._send_due()
-        for _ in range(_WOKEN_PER_TURN):
-            if self.deferred_reads.next_at > now:
-                break
-            self.deferred_reads.wake_next()
 
     def _send_due(self) -> None:
         feed = self._feed
@@ -182,6 +176,8 @@ class Driver:
             self._finish(self._unsent.popleft(), failure, monotonic())
 
     def _finish(self, request: Request, failure: Failure | None, at: float) -> None:
+        if failure:  # Silence counts only as far as we have looked.
+            request.reply.gaps.wait_until(min(at, self._polled_at))
         if request.recorded:
             self._awaited -= 1
             self._recorder.add(request, failure, ended_at=at, start_at=self._start_at)
@@ -222,10 +218,11 @@ class Driver:
             self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
 
     def _batch(self, *, final: bool = False) -> Batch:
-        rows, labels = self._recorder.drain()
+        rows, labels, gaps = self._recorder.drain()
         return Batch(
             rows=rows,
             labels=labels,
+            gaps=gaps,
             in_flight=0 if final else self._in_flight,
             cpu_s=process_time() - self._cpu_at_start_s,
             resent=self._resent,
@@ -240,7 +237,7 @@ class _Recorder:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._rows = bytearray()
+        self._rows, self._gaps = bytearray(), bytearray()
         self._labels = {"": 0}
         self._messages: dict[str, dict[str, str]] = {}
 
@@ -249,37 +246,41 @@ class _Recorder:
         # On a fast link the kernel's stamp and ours can cross by microseconds.
         first_at = math.nan if reply.first_at is None else max(reply.first_at, request.sent_at)
         last_at = math.nan if failure else max(reply.last_at, first_at)
-        self._rows += _pack(
-            due_at - start_at,
-            request.sent_at - start_at,
-            (ended_at if failure else last_at) - start_at,
-            first_at - due_at,
-            last_at - due_at,
-            request.sent_at - request.released_at + request.blind_s,
-            reply.prompt_tokens or shape.prompt_tokens,
-            reply.usage_tokens or reply.outputs,
-            shape.prompt_tokens,
-            shape.output_tokens,
-            self._label(failure.kind) if failure else 0,
-            self._label(self._message(failure)) if failure else 0,
-            self._label(shape.cohort),
-            reply.usage_tokens is None,
-            reply.burst_tokens,
-            math.nan,
-            math.nan,
-            0,
-            0,
-            request.session,
-            shape.turn,
-            request.turns,
-            request.reusable_tokens,
-            NOT_KNOWN,
-        )
+        row = {
+            "due_s": due_at - start_at,
+            "sent_s": request.sent_at - start_at,
+            "ended_s": (ended_at if failure else last_at) - start_at,
+            "ttft_s": first_at - due_at,
+            "e2e_s": last_at - due_at,
+            "lag_s": request.sent_at - request.released_at + request.blind_s,
+            "prompt_tokens": reply.prompt_tokens or shape.prompt_tokens,
+            "output_tokens": reply.usage_tokens or reply.outputs,
+            "asked_prompt_tokens": shape.prompt_tokens,
+            "asked_output_tokens": shape.output_tokens,
+            "status": self._label(failure.kind) if failure else 0,
+            "error": self._label(self._message(failure)) if failure else 0,
+            "cohort": self._label(shape.cohort),
+            "estimated": reply.usage_tokens is None,
+            "burst_tokens": reply.burst_tokens,
+            "max_itl_s": reply.gaps.longest_s,
+            "stall_ended_s": reply.gaps.longest_ended_at - due_at,
+            "gaps_at": len(self._gaps) // 4,
+            "gap_bins": len(reply.gaps.counts),
+            "gap_lag_s": reply.gap_lag_s,
+            "choices": reply.choices,
+            "session": request.session,
+            "turn": shape.turn,
+            "turns": request.turns,
+            "reusable_tokens": request.reusable_tokens,
+            "cached_tokens": reply.cached_tokens,
+        }
+        self._rows += _pack(*_in_order(row))
+        self._gaps += pack_gaps(reply.gaps.counts)
 
-    def drain(self) -> tuple[bytes, list[str]]:
-        rows, labels = bytes(self._rows), list(self._labels)
-        self._rows, self._labels = bytearray(), {"": 0}
-        return rows, labels
+    def drain(self) -> tuple[bytes, list[str], bytes]:
+        drained = bytes(self._rows), list(self._labels), bytes(self._gaps)
+        self._rows, self._labels, self._gaps = bytearray(), {"": 0}, bytearray()
+        return drained
 
     def _label(self, text: str) -> int:
         return self._labels.setdefault(text, len(self._labels))

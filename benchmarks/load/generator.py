@@ -175,7 +175,8 @@ class LoadGenerator:
                 break
             if isinstance(batch, Batch):
                 self._latest[shard], self._heard_at_s[shard], self._silences_s[shard] = batch, self.elapsed_s, 0.0
-                parts.append(Records(np.frombuffer(batch.rows, ROW_DTYPE), batch.labels))
+                rows, gaps = np.frombuffer(batch.rows, ROW_DTYPE), np.frombuffer(batch.gaps, "<u4")
+                parts.append(Records(rows, batch.labels, gaps))
             elif not self._has_ended(shard):
                 self.failure, self._failed_at_s = self._death(shard), self._heard_at_s[shard]
         in_flight = sum(batch.in_flight for batch in self._latest.values())

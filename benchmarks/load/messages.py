@@ -41,6 +41,7 @@ class Ready(msgspec.Struct, tag=True):
 class Batch(msgspec.Struct, kw_only=True, tag=True):
     rows: bytes  # Of the requests that ended since the last batch.
     labels: list[str]
+    gaps: bytes  # The table of their histograms.
     in_flight: int
     cpu_s: float
     resent: int

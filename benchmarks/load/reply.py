@@ -1,11 +1,14 @@
 """Reads one OpenAI chat or completions stream, and keeps only its timing, counts and fate."""
 
+import math
 import zlib
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
+from benchmarks.record_layout import NOT_KNOWN, gap_bin
 from benchmarks.server_info import error_text
 
 MAX_EVENT_BYTES = 4 * 2**20
@@ -15,6 +18,9 @@ _KEPT_BODY_BYTES = 4096
 _MAX_COUNT = 2**31 - 1
 _BURST_GAP_S = 0.0002  # Chunks as close as this were held back together, not generated one after the other.
 _MOST_TOKENS_A_STEP = 8  # With speculative decoding.
+_PROMPT_READ_S = 0.002  # Chunks that were read together, and this soon, came together.
+_MOST_CHOICES = 255
+_TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
 
 
 class EventTooLarge(Exception):
@@ -92,17 +98,20 @@ class _Delta(msgspec.Struct, gc=False):
     audio: Any = None
 
 
-class _OutputDetails(msgspec.Struct, gc=False):
+class _Details(msgspec.Struct, gc=False):
     reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    completion_tokens_details: _OutputDetails | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
+    index: int | None = None
     delta: _Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
@@ -129,6 +138,35 @@ class Failure(NamedTuple):
     message: str
 
 
+@dataclass(slots=True, eq=False)
+class Gaps:
+    """The times between a reply's chunks of output, as a histogram, so that a long reply needs no more memory."""
+
+    counts: dict[int, int] = field(default_factory=dict)  # By `gap_bin`.
+    longest_s: float = math.nan
+    longest_ended_at: float = math.nan
+    last_at: dict[int, float] = field(default_factory=dict)  # Of each choice that is under way.
+
+    def add(self, at: float, choice: int = 0) -> None:
+        before, self.last_at[choice] = self.last_at.get(choice), at
+        if before is not None:
+            gap_s = at - before if at > before else 0.0
+            each = gap_bin(gap_s)
+            self.counts[each] = self.counts.get(each, 0) + 1
+            if not gap_s <= self.longest_s:
+                self.longest_s, self.longest_ended_at = gap_s, at
+
+    def wait_until(self, at: float) -> None:
+        """A wait that no output ends is no ITL, but it can be the longest gap."""
+        if self.last_at and not (gap_s := max(at - min(self.last_at.values()), 0.0)) <= self.longest_s:
+            self.longest_s, self.longest_ended_at = gap_s, at
+
+    def finish(self, at: float, choice: int) -> None:
+        if self.counts:
+            self.wait_until(at)
+        self.last_at.pop(choice, None)
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Reply:
     http_status: int = 200
@@ -137,12 +175,19 @@ class Reply:
     first_at: float | None = None
     last_at: float = 0.0
     outputs: int = 0  # Chunks that held generated output.
+    blanks: int = 0  # Chunks of empty text, which may be tokens.
+    gap_lag_s: float = 0.0  # By how much a gap may be too long, because we were busy.
     prompt_tokens: int | None = None
     usage_tokens: int | None = None
+    cached_tokens: int = NOT_KNOWN
+    choices: int = 1
+    gaps: Gaps = field(default_factory=Gaps)
+    message: dict[str, Any] | None = None  # Given a dict, it assembles there what its first choice says.
+    _calls: dict[str, dict[str, Any]] | None = None  # The message's tool calls, by the index in their deltas.
+    _gaps_with_blanks: Gaps | None = None  # Whether blank chunks were tokens shows only at the end.
     _parser: EventParser = field(default_factory=EventParser)
     _body: bytes = b""
     _finish_reason: str | None = None
-    _blanks: int = 0
     _first_blank_at: float = 0.0
     _last_blank_at: float = 0.0
     _saw_event: bool = False
@@ -172,6 +217,13 @@ class Reply:
         except EventTooLarge:
             self.fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
 
+    def read_late(self, blind_s: float, *, chunks: int) -> None:
+        """That many chunks got the time of a later one, and may have come up to `blind_s` before it."""
+        self.gap_lag_s = max(self.gap_lag_s, blind_s)
+        for gaps in filter(None, (self.gaps, self._gaps_with_blanks)):
+            if blind_s > _PROMPT_READ_S and (zeros := gaps.counts.pop(0, 0) - chunks) > 0:
+                gaps.counts[0] = zeros
+
     def close(self, *, whole: bool) -> Failure | None:
         """Settles the outcome. `whole` says that HTTP's own framing ended properly."""
         if self.http_status != 200:
@@ -200,9 +252,12 @@ class Reply:
         if chunk.error or chunk.object == "error":
             return self.fail("stream_error", error_text(data))
         usage = chunk.usage
-        if chunk.choices:
-            choice = chunk.choices[0]
-            delta = choice.delta
+        for choice in chunk.choices or ():
+            delta, index = choice.delta, min(choice.index, _MOST_CHOICES - 1) if choice.index else 0
+            if index >= self.choices:
+                self.choices = index + 1
+            if self.message is not None and not index:
+                self._keep(self.message, delta or _Delta(content=choice.text))
             text = choice.text if delta is None else delta.content
             if text or (delta is not None and self._holds_other_output(delta)) or self._usage_grew(usage, choice):
                 self._characters += len(text) if type(text) is str and text else 1
@@ -212,11 +267,18 @@ class Reply:
                 self.last_at = at
                 if self.first_at is None:
                     self.first_at = at
+                self.gaps.add(at, index)
+                if self._gaps_with_blanks:
+                    self._gaps_with_blanks.add(at, index)
             elif text == "" and (delta is None or not delta.role):
-                self._first_blank_at = self._first_blank_at if self._blanks else at
+                self._first_blank_at = self._first_blank_at if self.blanks else at
                 self._last_blank_at = at
-                self._blanks += 1
+                self.blanks += 1
+                self._gaps_with_blanks = self._gaps_with_blanks or deepcopy(self.gaps)
+                self._gaps_with_blanks.add(at, index)
             if choice.finish_reason:
+                for gaps in filter(None, (self.gaps, self._gaps_with_blanks)):
+                    gaps.finish(at, index)
                 self._finish_reason = choice.finish_reason
                 usage = usage or choice.usage or (chunk.x_groq.usage if chunk.x_groq else None)
                 if choice.finish_reason in ("error", "abort"):
@@ -227,6 +289,20 @@ class Reply:
                 self.usage_tokens = usage.completion_tokens
             if usage.prompt_tokens and 0 < usage.prompt_tokens <= _MAX_COUNT:
                 self.prompt_tokens = usage.prompt_tokens
+            details = usage.prompt_tokens_details
+            if details and details.cached_tokens is not None and 0 <= details.cached_tokens <= _MAX_COUNT:
+                self.cached_tokens = details.cached_tokens
+
+    def _keep(self, message: dict[str, Any], delta: _Delta) -> None:
+        _merge(message, {name: getattr(delta, name) for name in _TEXTS})
+        self._calls = self._calls or {}
+        for part in delta.tool_calls if isinstance(delta.tool_calls, list) else ():
+            if isinstance(part, dict):
+                call = self._calls.get(index := str(part.pop("index", 0)))
+                if call is None or part.get("id") not in (None, "", call.get("id")):  # Some give every call index 0.
+                    call = self._calls[index] = {}
+                    message.setdefault("tool_calls", []).append(call)
+                _merge(call, part)
 
     def _take_other(self, event_type: bytes, data: bytes, at: float) -> None:
         repaired = data.decode(errors="replace").encode()  # The specification replaces bytes that are not UTF-8.
@@ -254,9 +330,10 @@ class Reply:
 
     def _count_blank_tokens(self) -> None:
         """Without running usage, chunks of empty text were tokens if the total needs exactly them."""
-        if not self._blanks or self.usage_tokens != self.outputs + self._blanks:
+        if not self.blanks or self.usage_tokens != self.outputs + self.blanks:
             return
-        if self.outputs or self._finish_reason == "length":
+        if self._gaps_with_blanks and (self.outputs or self._finish_reason == "length"):
+            self.gaps = self._gaps_with_blanks
             self.first_at = self._first_blank_at if self.first_at is None else min(self.first_at, self._first_blank_at)
             self.last_at = max(self.last_at, self._last_blank_at)
 
@@ -271,6 +348,17 @@ class Reply:
     def fail(self, kind: str, message: str) -> None:
         if not self.done:
             self.failure, self.done = Failure(kind, message), True
+
+
+def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
+    for name, value in part.items():
+        held = whole.get(name)
+        if isinstance(held, dict) and isinstance(value, dict):
+            _merge(held, value)
+        elif isinstance(held, str) and isinstance(value, str) and (name in _TEXTS or name == "arguments"):
+            whole[name] += value
+        elif value is not None and not held:
+            whole[name] = value
 
 
 class Inflater:
