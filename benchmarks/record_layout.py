@@ -23,6 +23,8 @@ FIELDS = (
     ("burst_tokens", "i"),  # Later tokens that arrived together with the first, so that no gap between them was seen.
     ("max_itl_s", "f"),  # The longest gap between two chunks of output.
     ("stall_ended_s", "f"),  # When that gap ended, from `due`.
+    ("gap_lag_s", "f"),  # How much of a gap may be the client's own doing: it read several chunks at once, late.
+    ("choices", "B"),  # How many the reply held, if its request asked for several. Its tokens are those of all.
     ("gaps_at", "I"),  # Where the histogram of its gaps begins, in a table that the rows share...
     ("gap_bins", "H"),  # ...and how many entries it has there.
     ("session", "i"),  # 0 outside a session, as are the next two.

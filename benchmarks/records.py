@@ -15,8 +15,9 @@ from benchmarks.record_layout import FIELDS, GAP_COUNT_BITS, MAX_GAP_COUNT, MAX_
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
 _ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these, and otherwise field by field.
 CHUNK_FORMAT = 2
+_SLICE_ROWS = 8192  # A long run is worked through in slices, to save memory.
 LABEL_COLUMNS = ("status", "error", "cohort")
-_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens", "burst_tokens")
+_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens", "burst_tokens", "choices")
 _DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "asked_output_tokens": "output_tokens"}
 _ABSENT = {"max_itl_s": np.nan, "stall_ended_s": np.nan, "reusable_tokens": NOT_KNOWN, "cached_tokens": NOT_KNOWN}
 UNTIMED = -1  # In `burst_tokens`: an imported file gave no time for the first token.
@@ -74,22 +75,27 @@ class Records:
     def failed(self) -> Mask:
         return ~(self.ok | self.unfinished)
 
+    @property
+    def has_gaps(self) -> Mask:
+        """Those whose gaps are pooled. One that was cut off gives the gaps that it had."""
+        return (self["gap_bins"] > 0) & ~self.failed & ~self.unmeasured("tpot")
+
     def unmeasured(self, metric: str) -> Mask:
         """The successes that had such a figure, which could not be seen."""
         if metric in ("itl", "max_itl"):
             absent = self["gap_bins"] == 0 if metric == "itl" else np.isnan(self["max_itl_s"])
-            return self.unmeasured("tpot") | (self.ok & absent & (self["output_tokens"] > 2))
+            return self.unmeasured("tpot") | (self.ok & absent & (self._tokens_each > 2))
         if metric not in ("ttft", "tpot"):
             return np.zeros(len(self), bool)
         unseen = self["burst_tokens"] == UNTIMED
         if metric == "tpot":
             # Of two tokens, the second may only end the reply, with no text or chunk of its own.
-            unseen = (self["output_tokens"] > 2) & (unseen | (~np.isnan(self["ttft_s"]) & np.isnan(self._tpot_s())))
+            unseen = (self._tokens_each > 2) & (unseen | (~np.isnan(self["ttft_s"]) & np.isnan(self._tpot_s())))
         return self.ok & unseen
 
     def latency_s(self, metric: str) -> Floats:
         """NaN where the request failed, or has no such figure."""
-        tokens = self["output_tokens"]
+        tokens = self._tokens_each
         with np.errstate(divide="ignore", invalid="ignore"):
             if metric == "tpot":
                 values = self._tpot_s()
@@ -114,14 +120,34 @@ class Records:
         entries = self._own_gap_table()
         return entries >> GAP_COUNT_BITS, entries & MAX_GAP_COUNT
 
+    def gap_counts(self, included: Mask, blocks: int) -> tuple[Floats, Floats]:
+        """The gaps of the included rows, by bin and by equal block of rows; and how many each row has."""
+        by_bin, by_row = np.zeros(0), np.zeros(len(self))
+        for first in range(0, len(self) if len(self.gap_table) else 0, _SLICE_ROWS):
+            part = self.where(slice(first, first + _SLICE_ROWS))
+            bins, counts = part.gaps()
+            rows = np.repeat(np.arange(first, first + len(part)), part["gap_bins"])
+            counts = counts * included[rows]
+            by_row[first : first + len(part)] = np.bincount(rows - first, counts, len(part))
+            more = np.bincount(bins * blocks + rows * blocks // len(self), counts, len(by_bin)).astype(float)
+            more[: len(by_bin)] += by_bin
+            by_bin = more
+        return np.append(by_bin, np.zeros(-len(by_bin) % blocks)).reshape(-1, blocks), by_row
+
     def _own_gap_table(self) -> NDArray[np.uint32]:
         sizes = self["gap_bins"].astype(np.intp)
         return self.gap_table[np.repeat(self["gaps_at"] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
 
+    @property
+    def _tokens_each(self) -> NDArray[Any]:
+        """Several choices are generated side by side, so a time per token is of one of them."""
+        choices = self["choices"]
+        return self["output_tokens"] / np.maximum(choices, 1) if choices.any() else self["output_tokens"]
+
     def _tpot_s(self) -> Floats:
         """Over the tokens that came after the first and its burst, if those are most of them."""
         if "tpot_s" not in self._packed:
-            gaps, decode_s = self["output_tokens"] - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
+            gaps, decode_s = self._tokens_each - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
             tpot_s = decode_s / np.maximum(gaps, 1)
             at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, IMPOSSIBLE_TPOT_S)
             self._packed["tpot_s"] = np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)

@@ -8,6 +8,8 @@ from benchmarks.errors import BadInput
 from benchmarks.units import parse_duration_s
 
 METRIC_LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e", "e2e_per_token": "e2e per token"}
+METRIC_LABELS |= {"itl": "ITL", "max_itl": "longest gap"}
+POOLED = "itl"  # It counts gaps. Every other metric has one value for each request.
 
 _SPEC = re.compile(
     r"(?P<metric>\w+):p(?P<percentile>\d+(\.\d+)?)(<=|≤|<)(?P<limit>[^@]+)(@(?P<fewest>\d*)\.\.(?P<most>\d*))?"
@@ -25,7 +27,7 @@ class Objective:
 
     @property
     def allowed_share(self) -> float:
-        """The share of requests that may be late or fail."""
+        """The share of requests, or of gaps, that may be late or fail."""
         return round(1 - self.percentile / 100, 9)
 
     @property

@@ -17,6 +17,7 @@ from benchmarks.reports.objectives import (
     good_requests,
     hides_goodput,
     judge,
+    latency_sample,
     worst,
 )
 from benchmarks.reports.server_state import summarise_samples
@@ -25,7 +26,6 @@ from benchmarks.reports.warnings import check_client, failed_stragglers, find_wa
 from benchmarks.reports.wording import forbids_met
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.intervals import rate_interval
-from benchmarks.stats.quantiles import Sample
 from benchmarks.workloads.spec import Load
 
 REPORT_FORMAT = 1
@@ -84,23 +84,14 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
 
 
 def _latency_figures(due: Records, metric: str) -> dict[str, Any] | None:
-    values_ms = due.latency_s(metric) * 1000
-    values_ms = values_ms[~np.isnan(values_ms)]
-    if not len(values_ms):
+    if not (sample := latency_sample(due, metric)):
         return None
-    sample = Sample(values_ms, ordered=due.sorted_latency_s(metric) * 1000)
-    intervals = {}
+    figures, intervals = {"mean": sample.mean * 1000}, {}
     for name, level in PERCENTILES.items():
-        value, high = sample.percentile(level), sample.upper_bound(level, ALPHA / 2)
-        low = min(sample.lower_bound(level, ALPHA / 2), value)
-        intervals[name] = [low, max(high, value) if math.isfinite(high) else None]
-    return {
-        "mean": float(values_ms.mean()),
-        **{name: sample.percentile(level) for name, level in PERCENTILES.items()},
-        "max": float(values_ms.max()),
-        "count": len(values_ms),
-        "intervals": intervals,
-    }
+        value, high = sample.percentile(level) * 1000, sample.upper_bound(level, ALPHA / 2) * 1000
+        low = min(sample.lower_bound(level, ALPHA / 2) * 1000, value)
+        figures[name], intervals[name] = value, [low, max(high, value) if math.isfinite(high) else None]
+    return figures | {"max": sample.max * 1000, "count": sample.count, "intervals": intervals}
 
 
 def _rates(records: Records, window: Window, slo: Slo) -> Report:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.records import Floats, Mask, Records
-from benchmarks.reports.objectives import good_requests, hides_goodput
-from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.reports.objectives import good_requests, hides_goodput, latency_sample
+from benchmarks.slo import METRIC_LABELS, POOLED, Slo
 from benchmarks.stats.quantiles import percentiles, percentiles_of_sorted
 from benchmarks.units import format_ms
 
@@ -47,13 +47,12 @@ def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
     """Latency against "nines" (1 is p90, 2 is p99), which gives the tail as much room as the bulk."""
     curves = {}
     for metric in METRIC_LABELS:
-        values_ms = due.sorted_latency_s(metric) * 1000
-        if len(values_ms) > 1:
-            reach = math.log10(len(values_ms))
+        if (sample := latency_sample(due, metric)) and sample.count > 1:
+            reach = math.log10(sample.count)
             nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
             curves[metric] = {
                 "nines": nines.round(4).tolist(),
-                "ms": percentiles_of_sorted(values_ms, 100 - 100 * 10**-nines).round(2).tolist(),
+                "ms": (sample.percentiles(100 - 100 * 10**-nines) * 1000).round(2).tolist(),
             }
     return curves
 
@@ -112,7 +111,9 @@ def _tightest_metric(due: Records, slo: Slo) -> str:
             return -1.0
         return float(percentiles_of_sorted(ordered_s, percentile)) / limit_s
 
-    strains = [(strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo]
+    strains = [
+        (strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo if each.metric != POOLED
+    ]
     return max([(0.0, "e2e"), *strains])[1]
 
 
@@ -150,7 +151,9 @@ def _stages_ms(records: Records, prefill: _PrefillEstimate) -> dict[str, float]:
 
 def _cause(explanation: dict[str, Any]) -> dict[str, str | None]:
     metric, slowest, typical = explanation["metric"], explanation["slowest"], explanation["typical"]
-    stages = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"]}.get(metric, list(STAGE_LABELS))
+    stages = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"], "max_itl": ["decode"]}.get(
+        metric, list(STAGE_LABELS)
+    )
     sentence = (
         f"The slowest {slowest['count']:,} requests average {format_ms(slowest['mean_ms'])} {METRIC_LABELS[metric]}, "
         f"and typical ones {format_ms(typical['mean_ms'])}."

@@ -12,7 +12,8 @@ from benchmarks.power.log import PowerLog
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.objectives import good_requests, hides_goodput
-from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.slo import METRIC_LABELS, POOLED, Slo
+from benchmarks.stats.gaps import GapSample
 from benchmarks.stats.quantiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
@@ -24,7 +25,8 @@ Point = dict[str, Any]
 class Timeline:
     def __init__(self, slo: Slo, *, rolling_steps: int = ROLLING_S) -> None:
         self._slo = slo
-        self._recent_ms: dict[str, deque[Floats]] = {metric: deque(maxlen=rolling_steps) for metric in METRIC_LABELS}
+        self._recent = {metric: deque[Floats](maxlen=rolling_steps) for metric in METRIC_LABELS if metric != POOLED}
+        self._recent_gaps = deque[tuple[Floats, float]](maxlen=rolling_steps)
         self._time_s = 0.0
 
     def add(self, ended: Records, *, time_s: float, in_flight: int) -> Point:
@@ -40,12 +42,23 @@ class Timeline:
             "throughput_rps": round(int(ended.ok.sum()) / step_s, 2) if whole_step else None,
             "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if shows_goodput else None,
         }
-        for metric, recent_ms in self._recent_ms.items():
+        for metric, recent in self._recent.items():
             values_s = ended.latency_s(metric)
-            recent_ms.append(values_s[~np.isnan(values_s)] * 1000)
-            values_ms = np.concatenate(recent_ms)
+            recent.append(values_s[~np.isnan(values_s)] * 1000)
+            values_ms = np.concatenate(recent)
             point[metric] = percentiles(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
-        return point
+        return point | {POOLED: self._gap_percentiles_ms(ended)}
+
+    def _gap_percentiles_ms(self, ended: Records) -> list[float] | None:
+        seen = ended.has_gaps
+        self._recent_gaps.append((ended.gap_counts(seen, 1)[0], ended["max_itl_s"][seen].max(initial=0)))
+        counts = np.zeros((max(len(each) for each, _ in self._recent_gaps) + 1, 1))
+        for each, _ in self._recent_gaps:
+            counts[: len(each)] += each
+        if not counts.any():
+            return None
+        sample = GapSample(counts, longest_s=float(np.max([longest_s for _, longest_s in self._recent_gaps])))
+        return list((sample.percentiles([50, 95, 99]) * 1000).round(2).tolist())
 
 
 def power_figures(log: PowerLog, watts: float | None, *, server_is_simulated: bool) -> Point:

@@ -1,12 +1,13 @@
 """Percentiles of correlated latencies, and bounds on them. docs/statistics.md gives the method and its coverage."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from benchmarks.records import Floats, Mask
+from benchmarks.records import Floats
 
 _FEWEST_TO_SAMPLE = 4096
 _SAMPLE_STEP = 37
@@ -49,7 +50,7 @@ def share_lower(share: float, count: float, alpha: float) -> float:
     return 1 - share_upper(1 - share, count, alpha)
 
 
-def effective_count(count: int, effect: float) -> float:
+def effective_count(count: float, effect: float) -> float:
     """A run that is short beside its own correlation underestimates it, so the estimate is raised to match."""
     return max(1.0, count / (effect * (1 + _SHORT_RUN_PENALTY * math.sqrt((effect - 1) / count))))
 
@@ -59,56 +60,87 @@ class Sample:
 
     def __init__(self, values: Floats, *, ordered: Floats | None = None) -> None:
         """`ordered` spares sorting them, for a caller that has done so."""
-        self.values, self.count = values, len(values)
+        self._values, self.count = values, len(values)
+        self._requests: float = len(values)
         self._sorted = np.sort(values) if ordered is None else ordered
         self._finite = self._sorted[: np.searchsorted(self._sorted, np.inf)]
-        self._bulk_effect = _design_effect(values > self._ranked(_BULK_LEVEL))
+        self.finite_count = len(self._finite)
+        self.mean, self.max = (float(self._finite.mean()), float(self._finite[-1])) if len(self._finite) else (0.0, 0.0)
+
+    def percentiles(self, ranks: ArrayLike) -> Floats:
+        """Of the finite values, as are `mean` and `max`."""
+        return percentiles_of_sorted(self._finite, ranks)
 
     def percentile(self, level: float) -> float:
-        """Of the finite values."""
-        return float(percentiles_of_sorted(self._finite, 100 * level))
+        return float(self.percentiles(100 * level))
+
+    def misses(self, limit: float) -> int:
+        return self.count - int(np.searchsorted(self._sorted, limit, "right"))
+
+    def needed(self, allowed_share: float, limit: float) -> int:
+        """The count at which it could be shown to be within the limit."""
+        return math.ceil(samples_needed(allowed_share) * self.count / self._observations(limit))
 
     def upper_bound(self, level: float, alpha: float) -> float:
         """Infinite when there are too few independent requests to give one, as when a queue grows all run."""
-        if self.count < samples_needed(1 - level, alpha):
+        if math.isinf(least := self._least_bound(level, alpha)):
             return math.inf
-        independent = self._independent(self.values > self._ranked(level))
+        value = max(self._ranked(level), least)
         # The slowest request seen is bound enough for a percentile in the bulk.
-        beyond = min(self._tail_bound(level, alpha), self._ranked(1) if level < _BULK_LEVEL else math.inf)
-        bound = max(self._ranked(self._level_bound(level, independent, alpha)), beyond)
+        beyond = min(self._tail_bound(level, value, alpha), self._ranked(1) if level < _BULK_LEVEL else math.inf)
+        bound = max(self._ranked(self._level_bound(level, self._independent(value), alpha)), beyond, least)
         return bound if bound <= _FURTHEST_BOUND * self._ranked(1) else math.inf
 
     def lower_bound(self, level: float, alpha: float) -> float:
-        if self.count < samples_needed(level, alpha):
+        if self._observations(value := self._ranked(level)) < samples_needed(level, alpha):
             return 0.0
-        independent = self._independent(self.values > self._ranked(level), at_least=self._bulk_effect)
+        independent = self._independent(value, at_least=self._bulk_effect)
         return self._ranked(1 - self._level_bound(1 - level, independent, alpha), below=True)
 
     def is_surely_within(self, level: float, limit: float, alpha: float) -> bool:
-        misses = self.values > limit
-        share_is_small = share_upper(float(misses.mean()), self._independent(misses), alpha) <= 1 - level + 1e-12
-        return share_is_small and self._tail_bound(level, alpha) <= limit
+        share_is_small = share_upper(self._share_above(limit), self._independent(limit), alpha) <= 1 - level + 1e-12
+        return share_is_small and self._tail_bound(level, limit, alpha) <= limit
 
     def is_surely_beyond(self, level: float, limit: float, alpha: float) -> bool:
-        misses = self.values > limit
-        share = float(misses.mean())
+        share = self._share_above(limit, surely=True)
         # By Markov's inequality, so large a share is rare however the requests are correlated.
-        return share * alpha >= 1 - level - 1e-12 or share_lower(share, self._independent(misses), alpha) > 1 - level
+        return share * alpha >= 1 - level - 1e-12 or share_lower(share, self._independent(limit), alpha) > 1 - level
 
-    def _independent(self, flags: Mask, *, at_least: float = 1.0) -> float:
-        return effective_count(self.count, max(_design_effect(flags), at_least))
+    def _share_above(self, limit: float, *, surely: bool = False) -> float:
+        return self.misses(limit) / self.count
 
-    def _tail_bound(self, level: float, alpha: float) -> float:
+    def _effect(self, limit: float) -> float:
+        size = -(-self.count // _MAX_BLOCKS)
+        blocks = (self._values[: self.count - self.count % size] > limit).reshape(-1, size).mean(axis=1)
+        return design_effect(blocks - blocks.mean(), self._share_above(limit), size)
+
+    @cached_property
+    def _bulk_effect(self) -> float:
+        return self._effect(self._ranked(_BULK_LEVEL))
+
+    def _observations(self, limit: float) -> float:
+        """The most that are independent as to that limit, whatever correlation they show."""
+        return self.count
+
+    def _least_bound(self, level: float, alpha: float) -> float:
+        """The lowest limit for which there are enough observations."""
+        return 0.0 if self.count >= samples_needed(1 - level, alpha) else math.inf
+
+    def _independent(self, limit: float, *, at_least: float = 1.0) -> float:
+        return min(effective_count(self._requests, max(self._effect(limit), at_least)), self._observations(limit))
+
+    def _tail_bound(self, level: float, limit: float, alpha: float) -> float:
         """The bound for independent requests, moved out along an exponential tail for what correlation hides.
 
         A queue's worst spells are rare, so a run may hold none and show no miss; its correlation still shows.
         """
-        seen_level = self._level_bound(level, self.count, alpha)
+        count = self._observations(limit)
+        seen_level = self._level_bound(level, count, alpha)
         seen = self._ranked(seen_level)
         if not math.isfinite(seen):
             return math.inf
-        independent = effective_count(self.count, self._bulk_effect)
-        hidden = share_upper(1 - seen_level, independent, alpha) / share_upper(1 - seen_level, self.count, alpha)
+        independent = min(effective_count(self._requests, self._bulk_effect), count)
+        hidden = share_upper(1 - seen_level, independent, alpha) / share_upper(1 - seen_level, count, alpha)
         scale = (self.percentile(0.9) - self.percentile(0.5)) / math.log(5)
         return seen + scale * math.log(hidden) * (_TAIL_ALLOWANCE + _FEW_SPELLS / independent)
 
@@ -143,17 +175,15 @@ def _neighbours(values: Floats, sample: Floats, place: float) -> tuple[float, fl
     return near[below - skipped], near[above - skipped]
 
 
-def _design_effect(flags: Mask) -> float:
-    """By what factor correlation widens the variance of the share of `flags`, given in the order due. At least 1.
+def design_effect(blocks: Floats, share: float, size: float) -> float:
+    """By what factor correlation widens the variance of a share. At least 1.
 
-    It is the integrated autocorrelation time, summed over Geyer's initial positive sequence.
+    `blocks` are its deviations in blocks of `size` requests, in the order due. The factor is the integrated
+    autocorrelation time, summed over Geyer's initial positive sequence.
     """
-    count, share = len(flags), float(np.mean(flags)) if len(flags) else 0.0
-    if count < 8 or share in (0.0, 1.0):
+    if len(blocks) < 8 or share in (0.0, 1.0):
         return 1.0
-    size = -(-count // _MAX_BLOCKS)
-    blocks = flags[: count - count % size].reshape(-1, size).mean(axis=1)
-    spectrum = np.fft.rfft(blocks - blocks.mean(), 2 * len(blocks))
+    spectrum = np.fft.rfft(blocks, 2 * len(blocks))
     covariances = np.fft.irfft(spectrum * spectrum.conj())[: len(blocks) // 2 * 2] / len(blocks)
     pairs = covariances.reshape(-1, 2).sum(axis=1)
     leading = pairs[: int(np.argmax(pairs <= 0))] if (pairs <= 0).any() else pairs

@@ -265,7 +265,7 @@ def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
 
 def _sweep_point(run_id: int, load: float, report: dict[str, Any]) -> dict[str, Any]:
     figures = {name: report[name] for name in ("verdict", "throughput_rps", "goodput_rps", "goodput_interval_rps")}
-    p99_ms = {metric: (report[f"{metric}_ms"] or {}).get("p99") for metric in METRIC_LABELS}
+    p99_ms = {metric: (report.get(f"{metric}_ms") or {}).get("p99") for metric in METRIC_LABELS}
     return {"run": run_id, "load": load, "p99_ms": p99_ms} | figures
 
 

@@ -1,0 +1,77 @@
+"""The gaps of many replies, pooled. They are far fewer observations than gaps; docs/statistics.md says how many."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benchmarks.record_layout import GAP_BINS_PER_E, GAP_KNEE_S
+from benchmarks.records import Floats
+from benchmarks.stats.quantiles import Sample, design_effect, samples_needed
+
+_UNSEEN_SPELL_S = 0.5  # Late gaps come in spells. A run must be long enough to have met those of this length.
+
+
+def gap_edge_s(bins: ArrayLike) -> Floats:
+    """Where each bin begins."""
+    return GAP_KNEE_S * np.expm1(np.asarray(bins) / GAP_BINS_PER_E)
+
+
+def count_steps(starts_s: Floats, ends_s: Floats, gaps: Floats) -> float:
+    """How many of the replies' gaps are distinct, if all that stream at the same time share theirs."""
+    some = slice(None, None, 1 + len(gaps) // 4096)
+    middles_s = (starts_s[some] + ends_s[some]) / 2
+    streams = np.searchsorted(np.sort(starts_s), middles_s, "right") - np.searchsorted(np.sort(ends_s), middles_s)
+    return float(gaps.sum() / np.average(np.maximum(streams, 1), weights=gaps[some])) if len(gaps) else 0.0
+
+
+class GapSample(Sample):
+    """A reply is one observation, whose outcome is its share of late gaps. Replies that share steps count for less."""
+
+    def __init__(
+        self, counts: Floats, *, longest_s: float, replies: float = 1, steps: float = 1, total_s: float = 0
+    ) -> None:
+        """`counts` has a row for each bin, then one for infinite gaps, and a column for each block of requests."""
+        bins = np.flatnonzero(counts.any(axis=1))
+        places = np.where(bins < len(counts) - 1, bins, np.inf) + np.array([[0], [0.5], [1]])
+        edges_s = gap_edge_s(places)
+        self._lows, self._sorted, self._highs = np.where(np.isinf(places), np.inf, np.fmin(edges_s, longest_s))
+        totals, is_finite = counts[bins].sum(axis=1), np.isfinite(self._sorted)
+        self._ends = totals.cumsum()
+        self._from_bin = np.vstack([counts[bins[::-1]].cumsum(axis=0)[::-1], np.zeros(counts.shape[1])])
+        self.count, self.finite_count = round(self._ends[-1]), round(totals[is_finite].sum())
+        self._requests, self._steps = replies, steps
+        self.max = float(self._highs.max(where=is_finite, initial=0))
+        # The replies' own durations give the mean exactly, unless they hold more than gaps.
+        least_s, most_s = (edges[is_finite] @ totals[is_finite] for edges in (self._lows, self._highs))
+        self.mean = float(np.clip(total_s, least_s, most_s)) / max(self.finite_count, 1)
+
+    def percentiles(self, ranks: ArrayLike) -> Floats:
+        places = np.asarray(ranks) / 100 * (self.finite_count - 1)
+        below, above = (self._sorted[np.searchsorted(self._ends, f(places), "right")] for f in (np.floor, np.ceil))
+        return below + places % 1 * (above - below)
+
+    def misses(self, limit: float) -> int:
+        return round(self._late(self._sorted, limit).sum())
+
+    def _share_above(self, limit: float, *, surely: bool = False) -> float:
+        return float(self._late(self._lows if surely else self._highs, limit).sum() / self._from_bin[0].sum())
+
+    def _effect(self, limit: float) -> float:
+        late, gaps = self._late(self._highs, limit), self._from_bin[0]
+        share = late.sum() / gaps.sum()
+        return design_effect((late - share * gaps) / gaps.mean(), share, self._requests / len(gaps))
+
+    def _observations(self, limit: float) -> float:
+        return max(1.0, min(self._requests, self._steps * min(1.0, limit / _UNSEEN_SPELL_S)))
+
+    def _least_bound(self, level: float, alpha: float) -> float:
+        needed = samples_needed(1 - level, alpha)
+        return _UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else math.inf
+
+    def _ranked(self, level: float, *, below: bool = False) -> float:
+        place = np.searchsorted(self._ends, level * self._ends[-1], "right" if below else "left")
+        return float((self._lows if below else self._highs)[min(place, len(self._ends) - 1)])
+
+    def _late(self, edges_s: Floats, limit: float) -> Floats:
+        return self._from_bin[np.searchsorted(edges_s, limit, "right")]
