@@ -68,7 +68,7 @@ class Api:
     async def _complete(self, request: CompletionRequest, receive: Receive, send: Send, *, chat: bool) -> None:
         if request.model not in (None, self._model):
             raise _Refused(404, f"The model `{request.model}` does not exist.")
-        sequence = request.sequence()
+        sequence = request.sequence(self._engine.scheduler.profile)
         if (needed := sequence.prompt_tokens + sequence.output_tokens) > self._context_tokens:
             raise _Refused(400, f"The request needs {needed} tokens, but the context holds {self._context_tokens}.")
         writer = ReplyWriter(request, sequence, chat=chat, model=self._model)

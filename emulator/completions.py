@@ -1,25 +1,24 @@
 """The OpenAI request and reply formats. A word is a token."""
 
+import json
 import time
 import uuid
-from collections.abc import Hashable
+from itertools import accumulate
 from typing import Annotated, Any
 
 import msgspec
 
+from tuner.engine.profiles import Profile
 from tuner.engine.scheduler import Sequence
 
-_BLOCK_TOKENS = 16
-_TEMPLATE_TOKENS = ("<start>", "<role>", "<end>", "<reply>")
+_WORD = "word"  # Of which every reply is made.
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Part(msgspec.Struct):
-    text: str = ""
-
-
 class _Message(msgspec.Struct):
-    content: str | list[_Part] | None = None
+    role: str = "user"
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -31,6 +30,7 @@ class CompletionRequest(msgspec.Struct):
     model: str | None = None
     prompt: str | None = None
     messages: list[_Message] | None = None
+    tools: list[dict[str, Any]] | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     stream: bool = False
@@ -38,20 +38,28 @@ class CompletionRequest(msgspec.Struct):
     cache_salt: str | None = None
 
     def tokens(self) -> list[str]:
+        """As in a chat template, a conversation begins with the tokens of its earlier prompts and their replies."""
         if self.messages is None:
             return (self.prompt or "").split()
-        contents = (message.content or "" for message in self.messages)
-        texts = (each if isinstance(each, str) else " ".join(part.text for part in each) for each in contents)
-        return [*_TEMPLATE_TOKENS[:2], *" ".join(texts).split(), *_TEMPLATE_TOKENS[2:]]
+        tokens = ["<start>", *_words(self.tools)]
+        for message in self.messages:
+            tokens += [f"<{message.role}>", *_words(message.content), *_words(message.tool_calls), "<end>"]
+        return [*tokens, "<assistant>"]
 
-    def sequence(self) -> Sequence:
-        tokens = self.tokens()
-        prefix: list[tuple[Hashable, int]] = []
-        key = hash(self.cache_salt)
-        for end in range(_BLOCK_TOKENS, len(tokens), _BLOCK_TOKENS):
-            key = hash((key, *tokens[end - _BLOCK_TOKENS : end]))
-            prefix.append((key, _BLOCK_TOKENS))
-        return Sequence(max(1, len(tokens)), self.max_completion_tokens or self.max_tokens or 16, tuple(prefix))
+    def sequence(self, profile: Profile) -> Sequence:
+        prompt, size = self.tokens(), profile.block_tokens
+        output_tokens = self.max_completion_tokens or self.max_tokens or 16
+        tokens = (*prompt, *[_WORD] * min(output_tokens, profile.context_tokens))
+        blocks = (tokens[end - size : end] for end in range(size, len(tokens), size))
+        _, *keys = accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(self.cache_salt))
+        return Sequence(max(1, len(prompt)), output_tokens, tuple((key, size) for key in keys))
+
+
+def _words(content: str | list[dict[str, Any]] | None) -> list[str]:
+    """What is not text, such as a tool or an image, counts by the words of its JSON."""
+    if isinstance(content, list):
+        content = " ".join(text if isinstance(text := part.get("text"), str) else json.dumps(part) for part in content)
+    return (content or "").split()
 
 
 class ReplyWriter:
@@ -71,7 +79,7 @@ class ReplyWriter:
         return self._event({"choices": [role]}) if self._chat else b""
 
     def tokens(self, sent: int, generated: int) -> bytes:
-        last, text = generated == self._sequence.output_tokens, " word" * (generated - sent)
+        last, text = generated == self._sequence.output_tokens, f" {_WORD}" * (generated - sent)
         piece = {"delta": {"content": text}} if self._chat else {"text": text}
         body: dict[str, Any] = {"choices": [{"index": 0, **piece, "finish_reason": "length" if last else None}]}
         if self._options.continuous_usage_stats:
@@ -82,14 +90,15 @@ class ReplyWriter:
         return self._event(body) + usage + b"data: [DONE]\n\n"
 
     def whole(self) -> dict[str, Any]:
-        text = " word" * self._sequence.output_tokens
+        text = f" {_WORD}" * self._sequence.output_tokens
         piece = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
         choice = {"index": 0, **piece, "finish_reason": "length"}
         return self._head | {"choices": [choice], "usage": self._usage(self._sequence.output_tokens)}
 
-    def _usage(self, generated: int) -> dict[str, int]:
+    def _usage(self, generated: int) -> dict[str, Any]:
         prompt = self._sequence.prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        return usage | {"prompt_tokens_details": {"cached_tokens": self._sequence.cached_tokens}}
 
     def _event(self, body: dict[str, Any]) -> bytes:
         return b"data: %s\n\n" % msgspec.json.encode(self._head | body)

@@ -17,6 +17,7 @@ class Output:
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0.0
     started_at: float = 0.0
+    last_chunk_at: float = 0.0
     tokens: int = 0
     abandoned: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -59,11 +60,13 @@ class LiveEngine:
         for sequence in step.started:
             sequence.owner.started_at = now
             if not sequence.owner.abandoned:
-                self.metrics.observe_first_token(now - sequence.owner.arrived_at)
+                self.metrics.observe_chunk("ttft", now - sequence.owner.arrived_at)
         for sequence in (*self.scheduler.running, *step.finished):
             output = sequence.owner
             if (tokens := self.scheduler.generated(sequence)) > output.tokens:
-                output.tokens = tokens
+                if output.tokens:
+                    self.metrics.observe_chunk("itl", now - output.last_chunk_at)
+                output.tokens, output.last_chunk_at = tokens, now
                 output.changed.set()
         for sequence in step.finished:
             if (output := sequence.owner).abandoned:

@@ -38,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     for flag in ("--dtype", "--kv-cache-dtype", "--kv-cache-memory-bytes", "--tensor-parallel-size", "--seed"):
         parser.add_argument(flag, help="accepted, with no effect")
-    parser.add_argument("--enforce-eager", action="store_true", help="accepted, with no effect")
+    for flag in ("--enforce-eager", "--enable-prompt-tokens-details"):
+        parser.add_argument(flag, action="store_true", help="accepted, with no effect")
     return parser
 
 

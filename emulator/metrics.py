@@ -62,9 +62,9 @@ class Metrics:
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, "POST", f"{status // 100}xx").inc()
 
-    def observe_first_token(self, ttft_s: float) -> None:
+    def observe_chunk(self, metric: str, waited_s: float) -> None:
         """At once, as in vLLM. A request that is then cancelled is in no other histogram."""
-        self._histograms["ttft"].observe(ttft_s)
+        self._histograms[metric].observe(waited_s)
 
     def observe(
         self, *, queue_s: float, prefill_s: float, decode_s: float, prompt_tokens: int, output_tokens: int
@@ -86,6 +86,9 @@ class Metrics:
         yield GaugeMetricFamily("vllm:num_requests_running", "Simulated.", len(scheduler.running) + self.finishing)
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Simulated.", len(scheduler.waiting))
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Simulated.", scheduler.kv_usage)
+        cache = GaugeMetricFamily("vllm:cache_config_info", "Simulated.", labels=["block_size"])
+        cache.add_metric([str(scheduler.profile.block_tokens)], 1)
+        yield cache
         yield CounterMetricFamily("vllm:num_preemptions", "Simulated.", counters.preemptions)
         yield CounterMetricFamily("vllm:prefix_cache_queries", "Simulated.", counters.prefix_queries)
         yield CounterMetricFamily("vllm:prefix_cache_hits", "Simulated.", counters.prefix_hits)

@@ -59,6 +59,35 @@ def test_a_cached_prefix_is_not_computed_again(caching, first_s):
     assert times[1][0] == first_s
 
 
+def hits_one_after_another(*sequences, kv_tokens=1000):
+    played(sequences, profile=dataclasses.replace(TEXTBOOK, kv_tokens=kv_tokens), max_num_seqs=1)
+    return [each.cached_tokens for each in sequences]
+
+
+def test_a_later_turn_hits_the_whole_blocks_of_what_it_keeps_of_the_prompt_and_the_reply():
+    first = Sequence(50, 47, (("first", 97),))
+    keeps_part, keeps_all = (Sequence(120, 1, (("first", kept), (kept, 121 - kept))) for kept in (70, 97))
+    assert hits_one_after_another(first, keeps_part, keeps_all) == [0, 64, 96]
+
+
+@pytest.mark.parametrize(("other_output", "hits"), [(10, 96), (126, 64), (190, 0)])
+def test_anothers_decoding_evicts_a_cached_text_from_its_tail(other_output, hits):
+    first, later = Sequence(100, 1, (("first", 100),)), Sequence(101, 1, (("first", 100),))
+    assert hits_one_after_another(first, Sequence(10, other_output), later, kv_tokens=201)[2] == hits
+
+
+def test_the_text_that_was_used_longest_ago_is_evicted_first():
+    sequences = [Sequence(81, 1, ((key, 80),)) for key in "abacab"]
+    assert hits_one_after_another(*sequences, kv_tokens=201) == [0, 0, 80, 0, 80, 32]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(1, 40), st.integers(1, 99)), max_size=12))
+def test_sharing_leaves_the_memory_as_it_was(texts):
+    sequences = [Sequence(kept + new, out, ((key, kept), ((key, kept), new + out))) for key, kept, new, out in texts]
+    _, scheduler = played(sequences, profile=dataclasses.replace(TEXTBOOK, kv_tokens=201), max_num_seqs=4)
+    assert (scheduler._kv_capacity, scheduler._prefixes._in_use) == (201, {})
+
+
 def test_speculation_trades_fewer_steps_for_dearer_ones():
     def last_s(draft_token_s):
         profile = dataclasses.replace(TEXTBOOK, draft_token_s=draft_token_s)

@@ -25,6 +25,7 @@ class Profile:
     plans_ahead: bool = False  # As with vLLM's async scheduling: a newcomer misses the step that is planned already.
     weights_share: float = 0.3  # Of the card's memory.
     context_tokens: int = 8192
+    block_tokens: int = 16  # The prefix cache hits in whole blocks.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

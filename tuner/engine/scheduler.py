@@ -5,70 +5,26 @@ Decoding costs O(1) a step: each sequence decodes at a rate of its own, so the s
 
 import heapq
 import math
-from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
 from tuner.engine.gaps import Gaps, StepLog
+from tuner.engine.prefix_cache import Prefix, PrefixCache
 from tuner.engine.profiles import EngineSettings, Profile, tokens_per_step
-
-Prefix = tuple[tuple[Hashable, int], ...]  # Leading blocks: a key for the text up to each, and its tokens.
-
-
-class PrefixCache:
-    """KV blocks that prompts have in common. Running sequences share them, and they stay while memory is free."""
-
-    def __init__(self) -> None:
-        self._users: dict[Hashable, int] = {}
-        self._unused: OrderedDict[Hashable, int] = OrderedDict()  # The next to be evicted first.
-        self._unused_tokens = 0
-        self.shared_tokens = 0  # The memory that sharing saves.
-
-    def in_use(self, prefix: Prefix) -> int:
-        return sum(tokens for key, tokens in prefix if key in self._users)
-
-    def use(self, prefix: Prefix) -> tuple[int, int]:
-        """The tokens that need no computing, and those that need no memory."""
-        hits = shared = 0
-        is_unbroken = True
-        for key, tokens in prefix:
-            users = self._users.get(key, 0)
-            is_unbroken = is_unbroken and (users > 0 or key in self._unused)
-            hits += tokens * is_unbroken
-            shared += tokens * (users > 0)
-            self._unused_tokens -= self._unused.pop(key, 0)
-            self._users[key] = users + 1
-        self.shared_tokens += shared
-        return hits, shared
-
-    def release(self, prefix: Prefix) -> int:
-        """The tokens that others still hold. A prefix's last blocks will be evicted first."""
-        shared = 0
-        for key, tokens in reversed(prefix):
-            if (users := self._users.pop(key)) > 1:
-                self._users[key] = users - 1
-                shared += tokens
-            else:
-                self._unused[key] = tokens
-                self._unused_tokens += tokens
-        self.shared_tokens -= shared
-        return shared
-
-    def evict_to(self, free_tokens: float) -> None:
-        while self._unused and self._unused_tokens > free_tokens:
-            self._unused_tokens -= self._unused.popitem(last=False)[1]
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     prompt_tokens: int
     output_tokens: int
-    prefix: Prefix = ()
+    prefix: Prefix = ()  # It may go on into the reply.
     owner: Any = None
+    cached_tokens: int = 0  # Found as it first began. A replay gives those that the real server found.
     gaps: Gaps = field(default_factory=Gaps)  # Filled if whoever keeps the time calls `end_step`.
     to_prefill: int = field(default=0, init=False)
+    admitted_tokens: int = field(default=0, init=False)  # Its length when it last left the queue.
     generated: int = field(default=0, init=False)  # When its decoding last began.
     decoding_since: int | None = field(default=None, init=False)
     earliest_step: int = field(default=0, init=False)
@@ -123,7 +79,7 @@ class Scheduler:
             acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
             sequence.tokens_per_step = tokens_per_step(acceptance, width)
         if not self._settings.prefix_caching:
-            sequence.prefix = ()
+            sequence.prefix, sequence.cached_tokens = (), 0
         if self.profile.plans_ahead and self.running:
             sequence.earliest_step = self._steps + 1
         self.waiting.append(sequence)
@@ -229,24 +185,30 @@ class Scheduler:
             if self.running and self.waiting[0].earliest_step > self._steps:
                 break
             sequence = self.waiting.popleft()
-            if not sequence.generated and not sequence.to_prefill:
-                admitted.append(sequence)
             tokens = sequence.prompt_tokens + sequence.generated
-            hits = self._use_prefix(sequence) if sequence.prefix else 0
-            self.counters.prefix_queries += sequence.prompt_tokens * self._settings.prefix_caching
-            sequence.to_prefill = tokens - hits if tokens > hits else 1
+            hits = self._use_prefix(sequence, tokens) if sequence.prefix else 0
+            if not sequence.admitted_tokens:  # vLLM's counters leave out a sequence that was preempted.
+                admitted.append(sequence)
+                hits = sequence.cached_tokens = sequence.cached_tokens or hits
+                self.counters.prefix_queries += tokens * self._settings.prefix_caching
+                self.counters.prefix_hits += hits
+            sequence.admitted_tokens, sequence.to_prefill = tokens, tokens - hits if tokens > hits else 1
             self._to_prefill += sequence.to_prefill
             self._kv_used += tokens
             self.running[sequence] = None
             self._prefilling.append(sequence)
         return admitted
 
-    def _use_prefix(self, sequence: Sequence) -> int:
-        hits, shared = self._prefixes.use(sequence.prefix)
+    def _use_prefix(self, sequence: Sequence, tokens: int) -> int:
+        """Only whole blocks hit, and the last token is always computed."""
+        self._evict()
+        hits, shared = self._prefixes.use(sequence.prefix, tokens)
         self._kv_capacity += shared
-        self._prefixes.evict_to(self._kv_capacity - self._kv_used - sequence.prompt_tokens - sequence.generated)
-        self.counters.prefix_hits += hits
-        return hits
+        return min(hits, tokens - 1) // self.profile.block_tokens * self.profile.block_tokens
+
+    def _evict(self) -> None:
+        """What prompts and decoding have pushed out. That matters only to a search, and before memory is freed."""
+        self._prefixes.evict_to(int(self._kv_capacity - self._kv_used + 1e-6))
 
     def _prefill(self, budget: int) -> tuple[int, list[Sequence]]:
         spent, prefilled = 0, []
@@ -283,9 +245,14 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
         progress = self._progress(sequence)
+        if self._prefixes.unused_tokens:
+            self._evict()
         self._kv_used -= sequence.prompt_tokens + progress
-        if sequence.prefix:
-            self._kv_capacity -= self._prefixes.release(sequence.prefix)
+        if sequence.prefix:  # The newest token has no KV yet.
+            computed = (
+                sequence.prompt_tokens + min(int(progress + 1e-9), sequence.output_tokens) - (sequence.to_prefill or 1)
+            )
+            self._kv_capacity -= self._prefixes.release(sequence.prefix, sequence.admitted_tokens, computed=computed)
         if sequence.decoding_since is None:
             self._prefilling.remove(sequence)
             self._to_prefill -= sequence.to_prefill

@@ -15,7 +15,7 @@ from benchmarks.records import Floats, Records
 from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
 from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, clipped, open_schedule, shapes, stagger_span_s
 from tuner.engine.gaps import Gaps, gap_columns
-from tuner.engine.scheduler import Prefix
+from tuner.engine.prefix_cache import Prefix
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins, LengthPredictor
 from tuner.policies.traffic import DEADLINE, RATE_LIMITED, SERVER_ERROR, SHED, TIMEOUT, UNAVAILABLE, Request

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from tuner.engine.gaps import Gaps
-from tuner.engine.scheduler import Prefix, Scheduler, Sequence
+from tuner.engine.prefix_cache import Prefix
+from tuner.engine.scheduler import Scheduler, Sequence
 from tuner.policies.batches import Batch, Batcher
 from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt
