@@ -99,7 +99,7 @@ def control_client(endpoint: Endpoint) -> httpx.Client:
 
     return guarded_client(
         base_url=endpoint.url,
-        headers=endpoint.request_headers(),
+        headers={"cache-control": "no-store"} | endpoint.request_headers(),
         verify=endpoint.ssl_context() if endpoint.url.startswith("https:") else False,
         limits=httpx.Limits(max_keepalive_connections=0),
         event_hooks={"request": [add_query] if endpoint.query else []},

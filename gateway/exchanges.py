@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.load.reply import Reply
 from benchmarks.server_info import EMULATOR_OWNER, says_busy
 from benchmarks.slo import Slo
+from gateway.cache import Lookup
 from gateway.clients import Client, Incoming
 from gateway.exporters import Span
 from gateway.messages import (
@@ -19,6 +20,7 @@ from gateway.messages import (
     HOP_BY_HOP,
     Header,
     Meter,
+    OwnReply,
     Route,
     UsageScanner,
     fault_in,
@@ -130,6 +132,8 @@ class LiveAttempt:
 
 
 class Exchange:
+    _lookup: Lookup | None = None
+
     def __init__(
         self,
         client: Client,
@@ -153,6 +157,15 @@ class Exchange:
         self._failed: LiveAttempt | None = None  # The last whose failure was a whole reply, which can be passed on.
         self._attempts, self._heard_s = 0, incoming.arrived_s
         self._is_chunked = self._was_slow = self._is_over = False
+
+    def looked_up(self, lookup: Lookup) -> None:
+        if self._is_over:
+            return
+        self._lookup = lookup
+        if lookup.entry:
+            return self._reply(lookup.entry.reply, "")
+        self.request.arrived_s = monotonic()  # The policies neither learn from the embedding's time nor shed for it.
+        self.replica_set.dispatcher.arrive(self.request)
 
     def send(self, attempt: LiveAttempt) -> None:
         incoming, replica = self._incoming, attempt.replica
@@ -231,9 +244,7 @@ class Exchange:
         if attempt := self._failed:
             self._choose(attempt, True)
             return self._finish("stream_error" if attempt.status == 200 else f"http_{attempt.status}", is_whole=True)
-        reply = BY_REASON[reason]
-        self._client.write(reply.head() + self._client.end_of_head() + reply.body)
-        self._finish("connection" if reason == SERVER_ERROR else reason, is_whole=True)
+        self._reply(BY_REASON[reason], "connection" if reason == SERVER_ERROR else reason)
 
     def client_left(self) -> None:
         now_s, attempt = monotonic(), self._chosen
@@ -247,7 +258,7 @@ class Exchange:
         """Already, and not by the caller's own doing."""
         if self._was_slow or not self.route.operation:
             return False
-        arrived_s, tokens = self.request.arrived_s, max(self._chosen.meter.outputs, 1) if self._chosen else 1
+        arrived_s, tokens = self._incoming.arrived_s, max(self._chosen.meter.outputs, 1) if self._chosen else 1
         ttft_s = (self.request.first_token_s or now_s) - arrived_s
         clear = ("e2e", "ttft") if self._summary.streams else ("e2e",)  # The others depend on the final length.
         objectives = (each for each in self.replica_set.slo if each.metric in clear and not each.output_range)
@@ -272,6 +283,13 @@ class Exchange:
             return self._incoming.body
         return rewritten(bytes(self._incoming.body), model=model, max_tokens=cap, length_key=self.route.length_key)
 
+    def _reply(self, reply: OwnReply, fault: str) -> None:
+        self._client.write(reply.head() + self._end_of_head() + reply.body)
+        self._finish(fault, is_whole=True)
+
+    def _end_of_head(self) -> bytes:
+        return (self._lookup.header if self._lookup else b"") + self._client.end_of_head()
+
     def _choose(self, attempt: LiveAttempt, is_whole: bool) -> None:
         self._chosen, head = attempt, attempt.head
         self._is_chunked = self._incoming.takes_chunks and not attempt.has_length
@@ -279,10 +297,12 @@ class Exchange:
             head += b"transfer-encoding: chunked\r\n"
         if attempt.degraded:
             head += b"x-tailtuner-degraded: %s\r\n" % attempt.degraded.encode()
-        self._client.write(head + self._client.end_of_head() + self._framed(bytes(attempt.held), is_whole))
+        self._client.write(head + self._end_of_head() + self._framed(bytes(attempt.held), is_whole))
         attempt.held.clear()
 
     def _framed(self, body: bytes, is_whole: bool) -> bytes:
+        if self._lookup:
+            self._lookup.saw(body)
         if not self._is_chunked:
             return body
         chunk = b"%x\r\n%s\r\n" % (len(body), body) if body else b""
@@ -292,13 +312,15 @@ class Exchange:
         self._is_over = True
         if self._latest and self.request.first_token_s is None and fault in (GAVE_UP, DEADLINE, TIMEOUT):
             self._latest.replica.failed(monotonic())  # A hung engine's server still answers a probe.
+        if self._lookup and (attempt := self._chosen) and not (fault or attempt.degraded):
+            self._lookup.keep(attempt.upstream, attempt.head, has_limit=bool(self._summary.max_tokens))
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
             self._on_end(self._record(fault), self._span)
         self._chosen = self._latest = self._failed = self.request.owner = None  # Each refers back to us.
 
     def _record(self, fault: str) -> Record:
-        now_s, arrived_s, summary = monotonic(), self.request.arrived_s, self._summary
+        now_s, arrived_s, summary = monotonic(), self._incoming.arrived_s, self._summary
         record = Record(
             start_s=round(time() - (now_s - arrived_s), 6),
             e2e_s=round(now_s - arrived_s, 6),
@@ -310,6 +332,7 @@ class Exchange:
             operation=self.route.operation,
             set=self.replica_set.name,
             attempts=self._attempts,
+            cache=self._lookup.result if self._lookup else "",
         )
         if attempt := self._chosen or self._latest:
             record.upstream = attempt.replica.url

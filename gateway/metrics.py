@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gateway.records import Record
+from gateway.records import HIT, Record
 from tuner.policies.dispatcher import Dispatcher
 
 _PREFIX = "tailtuner_gateway_"
@@ -29,6 +29,7 @@ class Metrics:
             f"{_PREFIX}requests", "Requests that have ended", ["set", "cohort", "status"], registry=registry
         )
         self._degraded = Counter(f"{_PREFIX}degraded", "Replies that were degraded", ["set"], registry=registry)
+        self._cache = Counter(f"{_PREFIX}cache", "What the response cache did", ["result"], registry=registry)
         self._latencies = [
             Histogram(
                 f"{_PREFIX}{name}_seconds", f"{text}, for successes", ["set"], registry=registry, buckets=_BOUNDS_S
@@ -41,7 +42,9 @@ class Metrics:
         self._requests.labels(record.set, record.cohort, record.status).inc()
         if record.degraded:
             self._degraded.labels(record.set).inc()
-        if record.status == "ok":
+        if record.cache:
+            self._cache.labels(record.cache).inc()
+        if record.status == "ok" and record.cache != HIT:
             for histogram, value_s in zip(self._latencies, (record.queue_s, record.ttft_s, record.e2e_s), strict=True):
                 if value_s is not None:
                     histogram.labels(record.set).observe(value_s)

@@ -90,4 +90,5 @@ def nginx_configuration(settings: Settings, *, host: str, port: int) -> str:
 
 def left_out_of_nginx(settings: Settings) -> list[str]:
     names = [f"policies.{name}" for name, value in settings.policies.items() if value and name not in _EXPORTED]
+    names += ["the response cache"] * (settings.cache.match != "off")
     return [*names, *(["callers' keys and stored credentials"] if settings.callers else [])]

@@ -6,6 +6,7 @@ from random import choices
 from time import monotonic
 
 from benchmarks.endpoint import Endpoint
+from gateway.cache import ResponseCache, identity_of
 from gateway.clients import Client, Incoming
 from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
@@ -42,6 +43,7 @@ class Proxy:
         self._listings = ReplicaSet("", [], _FOR_LISTINGS, ())
         self._nowhere = ReplicaSet("", [], Policies(), ())
         self._metrics = Metrics()
+        self.cache = ResponseCache(settings.cache)
         self.apply(settings)
 
     def apply(self, settings: Settings) -> None:
@@ -62,6 +64,11 @@ class Proxy:
         self.sets = sets
         self._open = [each for name, each in sets.items() if settings.shares.get(name, 1)]
         self._weights = [settings.shares.get(each.name, 1) for each in self._open]
+        self.cache = self.cache if self.cache.settings == settings.cache else ResponseCache(settings.cache)
+        self._versions = {
+            each: frozenset(identity_of(one) for one in settings.upstreams if one.set == each.name and not one.fallback)
+            for each in self._open
+        }
         self._listings.update(serving, _FOR_LISTINGS, ())
         # What a set that is gone still has to send, from its queue or as a retry or a hedge, goes to those that serve.
         for gone in {each.replica_set for each in self._exchanges()} - {*sets.values(), self._listings}:
@@ -100,6 +107,9 @@ class Proxy:
         )
         if replica_set is self._nowhere:
             exchange.refuse(UNAVAILABLE)
+        elif route.operation and self.cache.settings.match != "off":
+            versions = list(self._versions.values())
+            self.cache.look_up(incoming, self._versions[replica_set], versions, exchange.looked_up)
         else:
             replica_set.dispatcher.arrive(exchange.request)
 
@@ -127,6 +137,7 @@ class Proxy:
                 del self._replicas[key]
         for replica_set in self.sets.values():
             replica_set.learn()
+        self.cache.tidy(now_s)
 
     def probe(self, now_s: float) -> None:
         for replica in self._in_use:

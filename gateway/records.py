@@ -11,6 +11,7 @@ from benchmarks.records import Records
 CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
 GAVE_UP = "gave_up"  # ...or once it was late.
 DOWN, FAILING, SERVING = "down", "failing", "serving"  # What is known of a replica.
+HIT = "hit"
 _LONGEST_LABEL = 100
 
 _Label = Annotated[str, msgspec.Meta(max_length=1000)]
@@ -48,11 +49,13 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     attempts: _Count = 1
     degraded: _Label = ""
     simulated: bool = False  # The emulator answered.
+    cache: _Label = ""  # What the response cache did, if there is one.
 
     @property
     def is_judged(self) -> bool:
-        """A caller's own mistake or change of mind is neither good nor bad service."""
-        return self.status != CANCELLED and (self.status == "http_429" or not self.status.startswith("http_4"))
+        """A caller's own mistake or change of mind is neither good nor bad service, and no replica served a hit."""
+        is_callers_own = self.status == CANCELLED or (self.status.startswith("http_4") and self.status != "http_429")
+        return not is_callers_own and self.cache != HIT
 
 
 def label(text: bytes) -> str:

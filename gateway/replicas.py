@@ -23,6 +23,7 @@ _ADDRESSES_KEPT_S = 30.0
 _COMPLAINT_EVERY_S = 10.0
 _PROBE_AFTER_S = _PROBE_TIMEOUT_S = 5.0
 _FAILURES_IN_A_ROW, _FAILING_S = 3, 30.0
+_MAX_ANSWER_BYTES = 2**20
 
 
 class Receiver(Protocol):
@@ -33,14 +34,15 @@ class Receiver(Protocol):
     def lost(self, *, may_be_unread: bool) -> None: ...
 
 
-class _Probe:
+class OwnAnswer:
     def __init__(self) -> None:
-        self.status, self.ended = 0, asyncio.Event()
+        self.status, self.body, self.ended = 0, bytearray(), asyncio.Event()
 
     def got_head(self, status: int, phrase: bytes, headers: list[Header]) -> None:
         self.status = status
 
     def got_body(self, body: bytes, is_whole: bool) -> None:
+        self.body += body[: _MAX_ANSWER_BYTES - len(self.body)]
         if is_whole:
             self.ended.set()
 
@@ -90,7 +92,7 @@ class Replica:
 
     async def _probe(self) -> None:
         began_s = monotonic()
-        state = _state_from(await self._status_of(b"/health"))
+        state = _state_from((await self.ask(b"/health")).status)
         if not state:  # A proxy in front of it may pass only the API.
             state = _state_from(await self._find_api())
         elif state == SERVING != self._state:
@@ -103,23 +105,25 @@ class Replica:
 
     async def _find_api(self) -> int:
         """The status of its list of models. Some hosted APIs and proxies have that, and the rest, without /v1."""
-        status = await self._status_of(b"/v1/models")
-        bare = await self._status_of(b"/models") if status == 404 else 0
+        status = (await self.ask(b"/v1/models")).status
+        bare = (await self.ask(b"/models")).status if status == 404 else 0
         if status == 200 or bare in (200, 401):
             self._lacks_v1 = status != 200
         return bare or status
 
-    async def _status_of(self, route: bytes) -> int:
-        """0 if it gave none."""
-        probe, headers = _Probe(), {b"host": self.host_header} | self.credentials
-        if connection := await self.connect():
+    async def ask(self, route: bytes, body: bytes = b"") -> OwnAnswer:
+        """For the gateway itself. Its status is 0 if it gave none. A probe, which has no body, connects anew."""
+        probe, headers = OwnAnswer(), {b"host": self.host_header} | self.credentials
+        headers |= {b"content-type": b"application/json", b"content-length": b"%d" % len(body)} if body else {}
+        if connection := (body and self.take()) or await self.connect():
             lines = b"".join([b"%s: %s\r\n" % each for each in headers.items()])
-            connection.send(probe, b"GET %s%s HTTP/1.1\r\n%s\r\n" % (self._prefix, route, lines))
+            method = b"POST" if body else b"GET"
+            connection.send(probe, b"%s %s%s HTTP/1.1\r\n%s\r\n%s" % (method, self._prefix, route, lines, body))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(probe.ended.wait(), _PROBE_TIMEOUT_S)
             if not probe.ended.is_set():
                 connection.close()
-        return probe.status
+        return probe
 
     def take(self) -> "Connection | None":
         while self.idle:

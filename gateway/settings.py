@@ -13,6 +13,7 @@ from benchmarks.errors import BadInput
 from benchmarks.options import check_ranges
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.units import DAY_S
+from gateway.cache_settings import CacheSettings
 from tuner.policies.settings import Policies
 from tuner.validation import convert, within
 
@@ -74,6 +75,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     instances: int = 1  # Gateways that share these limits.
     max_body_bytes: int = 16 * 2**20
     timeout_s: float = 600.0  # Of silence from an upstream.
+    cache: CacheSettings = CacheSettings()
 
     @property
     def objectives(self) -> Slo:
@@ -109,7 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         self._check_shares()
         self._check_policies()
         self._check_keys()
-        return replace(self, upstreams=tuple(upstreams))
+        return replace(self, upstreams=tuple(upstreams), cache=self.cache.checked())
 
     def _check_shares(self) -> None:
         shares = self.shares.values()

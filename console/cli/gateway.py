@@ -12,6 +12,8 @@ from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers
 from benchmarks.errors import BadInput
 from benchmarks.files.document import read_text
+from console.cli.inputs import given_in
+from gateway.cache_settings import KEY_VARIABLE, CacheSettings
 from gateway.nginx import left_out_of_nginx, nginx_configuration
 from gateway.server import ServeOptions, serve
 from gateway.settings import Caller, Settings, UpstreamSettings, digest_of
@@ -56,12 +58,14 @@ def _settings(options: Namespace) -> Settings:
     callers = [Caller(key_sha256=digest_of(each.encode())) for each in map(check_api_key, keys) if each]
     limit = {} if options.limit is None else {"limit": options.limit}
     numbers = {"instances": options.instances, "max_body_bytes": options.max_body_bytes, "timeout_s": options.timeout}
+    embeddings_key = settings.cache.embeddings_key or os.environ.get(KEY_VARIABLE, "")
     settings = replace(
         settings,
         upstreams=(*settings.upstreams, *(replace(each, api_key=key, ca_pem=ca_pem) for each in upstreams)),
         slo=tuple(options.slo) or settings.slo,
         policies=settings.policies | parse_gateway_policies(options.policy) | limit,
         callers=(*settings.callers, *callers),
+        cache=replace(settings.cache, **{"embeddings_key": embeddings_key} | given_in(options, CacheSettings)),
         **{name: value for name, value in numbers.items() if value is not None},
     ).checked()
     if not settings.sets and (options.export or not options.console):

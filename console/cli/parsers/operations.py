@@ -14,6 +14,7 @@ from console.cli.parsers.flags import (
     duration,
 )
 from console.targets.requests import TargetRequest
+from gateway.cache_settings import CacheSettings
 
 _TARGET_ACTIONS = {
     "stop": "stop the server that a rollout left serving",
@@ -91,6 +92,7 @@ def add_gateway(commands: Any) -> None:
     access.add_argument("--max-body-bytes", type=int, metavar="N", help="default: 16 MiB")
     access.add_argument("--timeout", type=duration, help="of silence from an upstream (default 600 s)")
     access.add_argument("--drain-timeout", type=duration, default=600.0, help="after SIGTERM (default 600 s)")
+    add_flags(parser.add_argument_group("response cache"), CacheSettings, "cache")
     watching = parser.add_argument_group("watching")
     watching.add_argument("--records", action="store_true", help="print one line of JSON for each request")
     watching.add_argument("--otlp", metavar="URL", help="send spans to this OTLP/HTTP collector")

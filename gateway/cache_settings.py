@@ -1,0 +1,48 @@
+"""The options of the response cache, for a gateway and for a preview alike."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from benchmarks.addresses import check_host
+from benchmarks.endpoint import check_api_key, normalise_url
+from benchmarks.errors import BadInput, blaming
+from benchmarks.options import Option, check_options
+from benchmarks.units import DAY_S
+
+KEY_VARIABLE = "TAILTUNER_API_KEY_EMBEDDINGS"
+
+
+def _option(text: str, label: str, **more: Any) -> Option:
+    return Option(group="cache", help=text, hint=f"{text[0].upper()}{text[1:]}.", label=label, **more)
+
+
+class CacheSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    match: Annotated[
+        Literal["off", "exact", "semantic"], _option("semantic can answer the wrong question", "Match", flag="--cache")
+    ] = "off"
+    cache_bytes: Annotated[int, _option("the oldest replies go first", "Size (bytes)", range=(1024, 2**36))] = 2**26
+    cache_age_s: Annotated[float, _option("how long a reply is kept", "Age", range=(1, 30 * DAY_S))] = 600.0
+    embeddings_url: Annotated[str, _option("it is sent the last user message", "Embeddings URL")] = ""
+    embeddings_model: Annotated[str, _option("as that server names it", "Embeddings model")] = ""
+    embeddings_key: Annotated[
+        str, _option(f"a command also reads {KEY_VARIABLE}", "Embeddings key", is_secret=True)
+    ] = ""
+    embeddings_timeout_s: Annotated[float, _option("then it is a miss", "Embeddings timeout", range=(0.001, 5))] = 0.25
+    least_similarity: Annotated[float, _option("the cosine of two embeddings", "Least similarity", range=(0.5, 1))] = (
+        0.98
+    )
+    message_bytes: Annotated[  # A token is a byte or more, so a model that reads 256 tokens reads all of it.
+        int, _option("the longest to embed; the model must read as many tokens", "Message (bytes)", range=(1, 2**16))
+    ] = 250
+
+    def checked(self) -> "CacheSettings":
+        check_options(self)
+        with blaming("embeddings_url"):
+            if self.match == "semantic" and not (self.embeddings_url and self.embeddings_model):
+                raise BadInput("Semantic matching needs an embeddings server. Give its URL and its model.")
+            url = self.embeddings_url and normalise_url(self.embeddings_url.rstrip("/").removesuffix("/embeddings"))
+            if url:
+                check_host(url)
+        with blaming("embeddings_key"):
+            return msgspec.structs.replace(self, embeddings_url=url, embeddings_key=check_api_key(self.embeddings_key))
