@@ -1,6 +1,7 @@
 """What users bring in files, in the compact form that is stored and handed to load processes."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -40,6 +41,16 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True, tag="trace"):
     def outputs(self) -> Sequence[int]:
         return memoryview(self.output_tokens).cast("i")
 
+    @property
+    def has_sessions(self) -> bool:
+        return bool(self.turn)
+
+    can_play_turns = has_sessions
+
+    @property
+    def turns(self) -> Sequence[int]:
+        return memoryview(self.turn).cast("H")
+
     def cohort_of(self, row: int) -> str:
         return self.cohorts[memoryview(self.cohort).cast("H")[row]] if self.cohort else ""
 
@@ -62,7 +73,22 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def text(self) -> str:
-        return "\n\n".join(message["content"] for message in self.messages)
+        """Without images, tools and their calls."""
+        parts: list[Any] = []
+        for content in (message.get("content") for message in self.messages):
+            parts += content if isinstance(content, list) else [content]
+        texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+        return "\n\n".join(text for text in texts if isinstance(text, str))
+
+    def by_turn(self) -> list["Prompt"]:
+        """A conversation, cut before each recorded reply that lies between two of the user's turns."""
+        roles = [message.get("role") for message in self.messages]
+        asked = range(roles.index("user") + 1, len(roles) - 1) if "user" in roles else ()
+        cuts = [0, *(at for at in asked if roles[at] == "assistant" != roles[at - 1]), len(roles)]
+        return [
+            msgspec.structs.replace(self, messages=self.messages[start:end], continues=bool(start))
+            for start, end in pairwise(cuts)
+        ]
 
 
 class PromptSet(msgspec.Struct, frozen=True, kw_only=True, tag="prompts"):
@@ -70,6 +96,14 @@ class PromptSet(msgspec.Struct, frozen=True, kw_only=True, tag="prompts"):
 
     def __len__(self) -> int:
         return len(self.prompts)
+
+    @property
+    def has_sessions(self) -> bool:
+        return any(prompt.turn for prompt in self.prompts)
+
+    @property
+    def can_play_turns(self) -> bool:
+        return any(prompt.turn or len(prompt.by_turn()) > 1 for prompt in self.prompts)
 
 
 WorkloadData = Trace | PromptSet

@@ -2,15 +2,17 @@
 
 import math
 from bisect import bisect_left
-from typing import Annotated, Literal
+from operator import countOf
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from benchmarks.errors import BadInput
 from benchmarks.options import Option, check_options, check_range, options_of
 from benchmarks.units import DAY_S, format_span
+from benchmarks.workloads.bodies import parse_extra_body
 from benchmarks.workloads.data import PromptSet, Trace
-from benchmarks.workloads.lengths import Lengths, parse_lengths
+from benchmarks.workloads.lengths import MAX_TOKENS, Lengths, parse_lengths, parse_think_ms, parse_turns
 
 MAX_CONCURRENCY = 20_000
 MAX_RATE_RPS = 20_000
@@ -61,8 +63,49 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         Literal["chat", "completions"],
         Option(group="workload", help="default: chat", hint="A model with no chat template needs Completions."),
     ] = "chat"
+    turns: Annotated[
+        str,
+        Option(
+            group="workload",
+            metavar="N",
+            help="play sessions of N or LOW..HIGH turns; of a file's conversations, up to that many",
+            hint="Plays sessions of so many turns, such as 4 or 2..8. Of a file's conversations, up to that many.",
+        ),
+    ] = ""
+    think_time: Annotated[
+        str,
+        Option(
+            group="workload",
+            metavar="T",
+            help="from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default: the file's, or 0)",
+            hint="From a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m. Blank: the file's, or 0.",
+        ),
+    ] = ""
+    extra_body: Annotated[
+        str,
+        Option(
+            group="workload",
+            metavar="JSON",
+            help='fields to add to every request, such as {"temperature": 0}',
+            hint='Fields to add to every request, as JSON, such as {"temperature": 0}.',
+            example='{"temperature": 0}',
+        ),
+    ] = ""
+    scale_to_tokens: Annotated[
+        int | None,
+        Option(
+            range=(64, MAX_TOKENS),
+            subject="The context to scale to",
+            flag="--scale-to",
+            group="trace",
+            metavar="TOKENS",
+            help="shrink all its lengths by one factor to fit this context, which keeps its reuse",
+            hint="Shrinks all the trace's lengths by one factor to fit a context of this size, which keeps its reuse.",
+        ),
+    ] = None
     file: FileInfo | None = None
     data: Trace | PromptSet | None = None  # The file's content. A snapshot leaves it out.
+    in_order: bool = False  # A file's prompts are not shuffled.
 
     @property
     def prompt_lengths(self) -> Lengths:
@@ -80,7 +123,22 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     def is_trace(self) -> bool:
         return self.file.kind == "trace" if self.file else isinstance(self.data, Trace)
 
+    @property
+    def has_sessions(self) -> bool:
+        """A file's own sessions show only once its data is loaded."""
+        return bool(self.turns or (self.data and self.data.has_sessions))
+
+    @property
+    def extra_fields(self) -> dict[str, Any]:
+        return parse_extra_body(self.extra_body)
+
     def check(self) -> None:
+        check_options(self)
+        parse_extra_body(self.extra_body)
+        self._check_sessions()
+        if self.scale_to_tokens and not self.is_trace:
+            message = "Only a trace can be scaled. Leave that out, and give shorter prompts."
+            raise BadInput(message, field="scale_to_tokens")
         typical, _ = self.prompt_lengths.typical, self.output_lengths  # Parsing them checks them.
         if self.shared_prefix_tokens and (self.is_trace or self.has_real_text):
             raise BadInput(
@@ -94,14 +152,35 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
                 field="shared_prefix_tokens",
             )
 
+    def _check_sessions(self) -> None:
+        data = self.data
+        if self.turns and parse_turns(self.turns) and data and not data.can_play_turns:
+            raise BadInput(
+                "The file has no conversation to play turn by turn. Leave out the turns, or give a file whose "
+                "rows have a session id, or earlier replies among their messages.",
+                field="turns",
+            )
+        if self.think_time and parse_think_ms(self.think_time) and (data or not self.file) and not self.has_sessions:
+            message = "A think time lies between the turns of a session. Give the turns too (--turns), or leave it out."
+            raise BadInput(message, field="think_time")
+
     def describe(self) -> str:
         if self.file and self.is_trace:
-            return f"the trace {self.file.name} ({self.file.count:,} requests), {self.api} API"
-        if self.file:
-            outputs = f"up to {self.output_tokens} output tokens"
-            return f"the prompts in {self.file.name} ({self.file.count:,}), {outputs}, {self.api} API"
-        prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
-        return f"{self.prompt_tokens} prompt tokens{prefix}, {self.output_tokens} output tokens, {self.api} API"
+            requests = f"the trace {self.file.name} ({self.file.count:,} requests)"
+        elif self.file:
+            requests = (
+                f"the prompts in {self.file.name} ({self.file.count:,}), up to {self.output_tokens} output tokens"
+            )
+        else:
+            prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
+            requests = f"{self.prompt_tokens} prompt tokens{prefix}, {self.output_tokens} output tokens"
+        others = (
+            self.scale_to_tokens and f"scaled to {self.scale_to_tokens:,} tokens",
+            self.turns and f"sessions of {'up to ' * bool(self.file)}{self.turns} turns",
+            self.think_time and f"think time {self.think_time}",
+            self.extra_fields and f"extra body ({', '.join(self.extra_fields)})",  # Its values may be private.
+        )
+        return ", ".join([requests, *map(str, filter(None, others)), f"{self.api} API"])
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,7 +193,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             subject="The concurrency",
             group="load",
             metavar="N",
-            help="closed loop with N users",
+            help="closed loop with N users, or sessions under way",
+            hint="With sessions, how many are under way.",
             initial=8,
         ),
     ] = None
@@ -125,8 +205,9 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             subject="The rate in req/s",
             group="load",
             metavar="R",
-            help="open arrivals, in req/s",
+            help="open arrivals, in req/s or new sessions a second",
             label="Rate (req/s)",
+            hint="With sessions, how many begin in a second.",
             initial=5,
         ),
     ] = None
@@ -197,10 +278,10 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             compared=False,
             always_written=True,
             group="load",
-            help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s; hill-climb 10 s; auto chooses)",
+            help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s, or a session's length; hill-climb 10 s; "
+            "auto chooses)",
             label="Warm-up",
-            hint="Left out of every figure.",
-            initial=f"{DEFAULT_WARMUP_S:g}s",
+            hint=f"Left out of every figure. Blank: {DEFAULT_WARMUP_S:g} s, or as long as a session lasts.",
         ),
     ] = 0.0
     max_in_flight: Annotated[
@@ -298,6 +379,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
 
     def check(self, workload: Workload) -> None:
         self.check_ranges()
+        workload.check()  # Again, now that it has its data.
         if self.concurrency is not None and self.rate_rps is not None:
             raise BadInput("Give a concurrency (closed loop) or a rate (open arrivals), not both.", field="rate_rps")
         if self.duration_s is not None and self.requests is not None:
@@ -316,7 +398,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             if not isinstance(workload.data, Trace):
                 raise BadInput("No load was given. Give a concurrency, a rate or a trace.", field="concurrency")
             self._check_replay(workload.data)
-        elif (self.speed, self.trace_from_s, self.trace_to_s) != (1, 0, None):
+        elif (self.speed != 1 and not workload.has_sessions) or (self.trace_from_s, self.trace_to_s) != (0, None):
             raise BadInput("A speed and a time window apply only when a trace sets the times.", field="speed")
         elif self.duration_s is None and self.requests is None:
             raise BadInput("The load has no end. Give a duration or a number of requests.", field="duration_s")
@@ -341,7 +423,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         span_s = self.replay_span_s(trace)
         if min(span_s, self.last_due_s) > MAX_DURATION_S and self.requests is None:
             raise BadInput("That replay would take over 7 days. Raise the speed, or give a window.", field="speed")
-        if (rate_rps := len(rows) / max(span_s, 1.0)) > MAX_RATE_RPS:
+        arrivals = countOf(trace.turns[rows.start : rows.stop], 1) or len(rows)
+        if (rate_rps := arrivals / max(span_s, 1.0)) > MAX_RATE_RPS:
             raise BadInput(
                 f"That replay would send {rate_rps:,.0f} req/s, and the limit is {MAX_RATE_RPS:,}. Lower the speed.",
                 field="speed",
@@ -373,6 +456,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
             if self.trace_from_s or self.trace_to_s:
                 end = format_span(self.trace_to_s) if self.trace_to_s else "its end"
                 parts.append(f"from {format_span(self.trace_from_s)} to {end}")
+        if self.speed != 1 and not self.replays_trace:
+            parts.append(f"with think times at {self.speed:g}× speed")
         if self.duration_s is not None:
             parts.append(f"for {format_span(self.duration_s)}")
         if self.requests is not None:

@@ -1,5 +1,6 @@
 """What the bodies of every subject are made of."""
 
+import json
 from collections.abc import Callable, Collection, Sequence
 from datetime import date, datetime
 from typing import Annotated, Any, BinaryIO, Generic, Literal, TypeVar, cast
@@ -123,6 +124,8 @@ def _field_for(option: Option, *, nullable: bool) -> tuple[Any, Any]:
         kind = Literal[tuple(option.choices)]
     elif option.reads_file:
         kind = str  # Longer than any other text.
+    elif option.metavar == "JSON":
+        kind = Annotated[str | Json, AfterValidator(lambda value: value if type(value) is str else json.dumps(value))]
     default = list(option.default) if option.container is tuple else option.default
     if default is None or (nullable and not option.container and kind is not bool):
         kind, default = kind | None, None

@@ -11,7 +11,7 @@ from benchmarks.workloads.spec import Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Out, Page, Reading, Search, Text, stream_of, with_options
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import check_lengths_apply, store_file
+from console.workloads.services import check_lengths_apply, check_workload, store_file
 
 router = Subject("Workloads")
 
@@ -37,6 +37,10 @@ class WorkloadOut(Out):
     output_tokens: str
     shared_prefix_tokens: int
     api: str
+    turns: str
+    think_time: str
+    extra_body: str
+    scale_to_tokens: int | None
     file: Json | None
 
 
@@ -86,7 +90,7 @@ def _saved(stored: StoredWorkload, values: Json) -> Json:
     for name, value in values.items():
         setattr(stored, name, value)
     stored.full_clean()
-    stored.workload.check()
+    check_workload(stored.workload)
     check_lengths_apply(stored.workload, changed)
     stored.save()
     return _described(stored)

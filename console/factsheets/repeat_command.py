@@ -1,5 +1,6 @@
 """The command line that repeats a run or a study. Credentials are never part of it."""
 
+import json
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.options import Option, options_of, to_repeat
 from benchmarks.urls import WITHHELD
+from benchmarks.workloads.bodies import public_part
 from console.runs.models import LoadJob, Run
 from console.runs.requests import BenchmarkRequest
 from console.studies.models import Study
@@ -94,4 +96,6 @@ def _traffic(job: LoadJob) -> Values:
         "output_tokens": None if workload.is_trace else workload.output_tokens,
     }
     shape = {name: value for name, value in to_repeat(workload).items() if name not in lengths}
+    if workload.extra_body:
+        shape["extra_body"] = json.dumps(public_part(workload.extra_fields), ensure_ascii=False)
     return values | lengths | shape | {"slo": job.slo_specs}

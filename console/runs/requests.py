@@ -9,6 +9,7 @@ from benchmarks.engines.base import Engine
 from benchmarks.files.options import ReadOptions
 from benchmarks.options import Option, Request, Upload
 from benchmarks.workloads.presets import PRESETS
+from benchmarks.workloads.schedule import session_warmup_s
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
 from console.targets.requests import ServerRequest
 
@@ -62,10 +63,11 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
         is_varied: bool = False,
     ) -> Load:
         """With the defaults that depend on the rest. `is_varied`: the job sets each trial's concurrency or rate."""
+        self.load.check_ranges()
         plays_trace = workload.is_trace and self.load.replays_trace and not is_varied
         defaults = {
             "duration_s": None if plays_trace or self.load.requests is not None else DEFAULT_DURATION_S,
-            "warmup_s": 0.0 if plays_trace else warmup_s,
+            "warmup_s": 0.0 if plays_trace else max(warmup_s, session_warmup_s(workload, self.load.speed)),
             "seed": fresh_seed() if seed is None else seed,
         }
         return replace(self.load, **{name: value for name, value in defaults.items() if name not in self.given})

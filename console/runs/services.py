@@ -62,6 +62,8 @@ def resolve_workload(request: LoadRequest, notify: Notify | None = None, *, has_
     elif workload.file and not has_other_file:
         check_already_read(workload.file, request.reading, remedy="Give the file itself, with --trace.")
     check_lengths_apply(workload, shape)
+    workload = with_data(workload)  # The default warm-up depends on a file's sessions.
+    workload.check()
     return workload
 
 

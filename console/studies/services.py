@@ -9,6 +9,7 @@ from benchmarks.endpoint import check_api_key
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
+from benchmarks.reports.comparison import workload_work
 from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
@@ -230,6 +231,4 @@ def _failed_settings(study: Study) -> tuple[Knobs, ...]:
 
 
 def _subject(study: Study) -> tuple[object, ...]:
-    spec, workload = study.spec, study.workload
-    requests = workload.prompt_tokens, workload.output_tokens, workload.shared_prefix_tokens, workload.api
-    return *(getattr(spec, name) for name in _SERVER_FIELDS), *requests, workload.file and workload.file.digest
+    return *(getattr(study.spec, name) for name in _SERVER_FIELDS), *workload_work(study.workload).values()

@@ -9,11 +9,11 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.options import options_of
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
-from console.core.forms import OptionsForm, reporting_bad_input
+from console.core.forms import OptionsForm, reporting_bad_input, text_area
 from console.workloads.models import StoredWorkload
-from console.workloads.services import check_already_read, store_file
+from console.workloads.services import check_already_read, check_workload, store_file
 
-LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens")
+LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "turns", "think_time")
 
 
 class ReadingForm(OptionsForm):
@@ -31,8 +31,8 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
     shown_when = {
         "source=synthetic": ["preset", "prompt_tokens", "shared_prefix_tokens"],
         "source=synthetic|prompts": ["output_tokens"],
-        "source=trace|prompts": ["upload"],
-        "source=trace": list(options_of(ReadOptions)),
+        "source=trace|prompts": ["upload", *options_of(ReadOptions)],
+        "source=trace": ["scale_to_tokens"],
     }
 
     source = forms.ChoiceField(
@@ -40,11 +40,23 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
         widget=forms.RadioSelect,
         choices=[
             ("synthetic", "Synthetic: random words, with the lengths that you give."),
-            ("prompts", "Your own prompts: JSON Lines, or text with one a line."),
-            ("trace", "A trace: Azure, BurstGPT, Mooncake, or any table with a time and two token counts."),
+            (
+                "prompts",
+                "Your own prompts: OpenAI requests or batches, ShareGPT, Alpaca, a table, Langfuse or LiteLLM logs, "
+                "or text with one a line.",
+            ),
+            (
+                "trace",
+                "A trace: Azure, BurstGPT, Mooncake, Weka, AIPerf, Langfuse, LiteLLM, "
+                "or any table with a time and two token counts.",
+            ),
         ],
     )
-    upload = forms.FileField(label="File", required=False, help_text="It may be gzipped. Blank keeps the stored file.")
+    upload = forms.FileField(
+        label="File",
+        required=False,
+        help_text="JSON, CSV, Parquet or text; it may be gzipped. Blank keeps the stored file.",
+    )
     preset = forms.ChoiceField(
         required=False, choices=[("", "None"), *((name, name) for name in PRESETS)], help_text="Fills in the lengths."
     )
@@ -52,9 +64,10 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
     class Meta:
         model = StoredWorkload
         fields = ["name", *options_of(Workload)]
+        widgets = {"extra_body": text_area(2)}
         help_texts = {name: option.hint for name, option in options_of(Workload).items()} | {
             "prompt_tokens": "A count (256), a range (64..512), or lognormal:MEDIAN,LONGEST. "
-            "The chat template counts towards it.",
+            "The chat template counts towards it. A later turn adds this many, less the shared prefix.",
             "output_tokens": "Written the same way. Synthetic replies have exactly this many; replies to your own "
             "prompts, at most.",
             "shared_prefix_tokens": "The start that all of a run's prompts share, such as a system prompt. "
@@ -73,10 +86,12 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             with reporting_bad_input(self):
                 with blaming("upload"):
                     self._set_file()
-                self.instance.workload.check()
+                check_workload(self.instance.workload)
 
     def _set_file(self) -> None:
         source, upload = self.cleaned_data["source"], self.cleaned_data["upload"]
+        if source != "trace":
+            self.instance.scale_to_tokens = None
         if source == "synthetic":
             self.instance.file = None
             return
@@ -86,5 +101,5 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             self.instance.file = msgspec.to_builtins(file)
         elif source != self.initial["source"]:
             raise BadInput("Choose the file to read.")
-        elif source == "trace":
+        else:
             check_already_read(self.instance.workload.file, self.read_options(), remedy="Choose the file again.")

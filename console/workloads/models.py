@@ -38,6 +38,10 @@ class StoredWorkload(Audited):
     api = fields.CharField(
         "API", max_length=16, default="chat", choices=[("chat", "Chat"), ("completions", "Completions")]
     )
+    turns = fields.CharField(max_length=40, blank=True, default="")
+    think_time = fields.CharField(max_length=40, blank=True, default="")
+    extra_body = fields.CharField(max_length=100_000, blank=True, default="")
+    scale_to_tokens = models.PositiveBigIntegerField("Scale to a context of (tokens)", null=True, blank=True)
     file = fields.JSONField(null=True, blank=True)  # A FileInfo.
 
     class Meta:

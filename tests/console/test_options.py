@@ -33,9 +33,10 @@ SLO = {"slo": ("e2e:p99<=3s",)}
 ARRIVALS = {"arrivals": "gamma", "burstiness": 0.5, "max_in_flight": 9, "duration_s": 20, "warmup_s": 2}
 ANY_LOAD = {"timeout_s": 70, "clip_to_context": True, "processes": 2, "seed": 11}
 SHAPE = {"prompt_tokens": "40..50", "output_tokens": "7", "shared_prefix_tokens": 8, "api": "completions"}
-OPEN = {"rate_rps": 3, **ARRIVALS, **ANY_LOAD, **SHAPE}
+SESSIONS = {"turns": "2..3", "think_time": "1s..2s", "extra_body": '{"temperature": 0.5}'}
+OPEN = {"rate_rps": 3, **ARRIVALS, **ANY_LOAD, **SHAPE, **SESSIONS}
 CLOSED = {"concurrency": 3, "requests": 40, "preset": "code"}
-REPLAY = {"trace": "trace.csv", "speed": 2, "trace_from_s": 1, "trace_to_s": 30, **READING}
+REPLAY = {"trace": "trace.csv", "speed": 2, "trace_from_s": 1, "trace_to_s": 30, "scale_to_tokens": 500, **READING}
 LOADS = [OPEN, CLOSED, REPLAY, {"concurrency": 2, "prompts": "prompts.txt"}, {"concurrency": 2, "workload": "stored"}]
 METERED = {"power_url": "http://127.0.0.1:9400/metrics", "power_gpus": "0,1", "idle_s": 10}
 SERVERS = [

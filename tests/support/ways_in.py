@@ -170,7 +170,9 @@ class Ways:
         if "workload" not in case:
             source = next((each for each in ("trace", "prompts") if each in values), "synthetic")
             file = {"upload": upload(values[source])} if source in values else {}
-            usual = {name: option.default for name, option in options_of(Workload).items()}
+            usual = {
+                name: option.default for name, option in options_of(Workload).items() if option.default is not None
+            }
             self.post("/workloads/new/", usual | values | file | {"name": name, "source": source})
         return StoredWorkload.objects.get(name=name).pk
 
