@@ -2,14 +2,16 @@
 
 import heapq
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 
-from benchmarks.slo import Objective, Slo
+from benchmarks.record_layout import GAP_BINS_PER_E, GAP_KNEE_S
+from benchmarks.slo import POOLED, Objective, Slo
 from tuner.policies.reach import FirstTokenReach, ReplyReach
 from tuner.policies.settings import Policies
-from tuner.policies.traffic import Request, slo_ratio_of
+from tuner.policies.traffic import Gaps, Request, slo_ratio_of
 
 _NEW_SAMPLE_WEIGHT = 0.05
 _FIRST_SLOTS_PER_REPLICA = 16
@@ -25,6 +27,8 @@ _NEAR_THE_LIMIT = 0.83
 _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
 _OPENING_STEP, _AS_PROMPT, _EASY_SLO_RATIO = 1.6, 1.05, 0.56
 _KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
+_POOLED_MISSES, _POOLS_PERCENTILE = 2, 80
+_OF_STREAMS = ("ttft", "itl", "max_itl")
 
 Order = Callable[[Request], float]  # The lowest goes first, and among equals the earliest.
 
@@ -70,11 +74,28 @@ class ConcurrencyLimit:
         `ttft_s` includes `queued_s`, and `own_s`, which it would have taken with no other prompt beside it.
         """
 
-    def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+    def observe(
+        self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int, gaps: Gaps | None = None
+    ) -> None:
         """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
 
     def take_over(self, before: "ConcurrencyLimit") -> None:
         """From the limit that was in force until the settings changed."""
+
+
+class _GapPool:
+    """ITL's percentile over the latest replies: as few as have enough gaps to show it."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._share, self._counts, self._gap_s = objective.allowed_share, Counter[int](), math.nan
+
+    def gap_s(self, gaps: Gaps) -> float:
+        self._counts.update(gaps.counts)
+        if (allowed := self._share * self._counts.total()) >= _POOLED_MISSES:
+            while allowed >= 0:
+                allowed -= self._counts.pop(longest := max(self._counts))
+            self._counts, self._gap_s = Counter(), GAP_KNEE_S * math.expm1((longest + 0.5) / GAP_BINS_PER_E)
+        return self._gap_s
 
 
 class AdaptiveLimit(ConcurrencyLimit):
@@ -86,19 +107,22 @@ class AdaptiveLimit(ConcurrencyLimit):
 
     def __init__(self, slo: Slo, *, replicas: int, most: float = math.inf) -> None:
         super().__init__(min(_FIRST_SLOTS_PER_REPLICA * replicas, most))
-        self._replicas, self._least, self._most = replicas, min(replicas, most), most
-        self._votes: dict[Objective, deque[tuple[float, float]]] = {objective: deque() for objective in slo}
+        self._slo, self._replicas, self._least, self._most = slo, replicas, min(replicas, most), most
+        # The pools' percentiles scatter round that of all gaps, so most of them must be in time, but not nearly all.
+        voters = {replace(each, percentile=_POOLS_PERCENTILE) if each.metric == POOLED else each: each for each in slo}
+        self._pools = {voter: _GapPool(each) for voter, each in voters.items() if each.metric == POOLED}
+        self._votes: dict[Objective, deque[tuple[float, float]]] = {objective: deque() for objective in voters}
         self._unread = self._firsts = self._replies = 0
         self._fastest_first_s = self._fastest_token_s = math.inf
         self._usual_e2e_s = self._first_ttfts_s = 0.0
         self._latest_ttfts_s, self._latest_slowdowns = deque[float](maxlen=_LATEST), deque[float](maxlen=_LATEST)
-        self._reaches = {each: (FirstTokenReach if each.metric == "ttft" else ReplyReach)(each) for each in slo}
+        self._reaches = {each: (FirstTokenReach if each.metric == "ttft" else ReplyReach)(each) for each in voters}
         self._is_opening = True
 
     def take_over(self, before: ConcurrencyLimit) -> None:
         if not isinstance(before, AdaptiveLimit):
             self.slots = min(before.slots, self._most) if before.slots < math.inf else self.slots
-        elif (before._replicas, before._most, list(before._votes)) == (self._replicas, self._most, list(self._votes)):
+        elif (before._replicas, before._most, before._slo) == (self._replicas, self._most, self._slo):
             vars(self).update(vars(before))
         else:
             self._set(before.slots * self._replicas / before._replicas)
@@ -121,7 +145,9 @@ class AdaptiveLimit(ConcurrencyLimit):
         if self._is_opening and is_prompt:
             self._set(max(self.slots, _OPENING_STEP * concurrency))
 
-    def observe(self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int) -> None:
+    def observe(
+        self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int, gaps: Gaps | None = None
+    ) -> None:
         self._replies += 1
         self._usual_e2e_s += (e2e_s - self._usual_e2e_s) * max(1 / self._replies, _NEW_SAMPLE_WEIGHT)
         if output_tokens >= _FEWEST_SAMPLES:
@@ -129,10 +155,12 @@ class AdaptiveLimit(ConcurrencyLimit):
         alone_s = (self._fastest_first_s if ttft_s else 0) + (output_tokens - 1) * self._fastest_token_s
         if slowdown := e2e_s / alone_s if 0 < alone_s < math.inf else 0:
             self._latest_slowdowns.append(slowdown)
-        if ttft_s is None and all(objective.metric == "ttft" for objective in self._votes) and not self._firsts:
+        if ttft_s is None and all(objective.metric in _OF_STREAMS for objective in self._votes) and not self._firsts:
             self._set(max(self.slots, _OPENING_STEP * concurrency))  # The SLO has no say about this traffic.
         for objective, reach in self._reaches.items():
-            if not (slo_ratio := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens)):
+            pool = self._pools.get(objective)
+            gap_s = (pool.gap_s(gaps) if pool else gaps.longest_s) if gaps else math.nan
+            if not (slo_ratio := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens, gap_s)):
                 continue
             if isinstance(reach, ReplyReach):
                 if slowdown:

@@ -91,9 +91,12 @@ class Batcher:
     def observe(self, batch: Batch, *, first_s: float, took_s: float, fewest_tokens: int, most_tokens: int) -> None:
         if not self._policies.adaptive_batch:
             return
-        ends = (fewest_tokens, most_tokens)
+        step_s = (took_s - first_s) / max(most_tokens - 1, 1)
+        gaps_s = {"itl": step_s, "max_itl": step_s * (most_tokens - fewest_tokens + 1)}  # A last token awaits the rest.
         slo_ratio = max(
-            slo_ratio_of(objective, first_s, took_s, tokens) or 0 for objective in self._slo for tokens in ends
+            slo_ratio_of(objective, first_s, took_s, tokens, gaps_s.get(objective.metric, 0)) or 0
+            for objective in self._slo
+            for tokens in (fewest_tokens, most_tokens)
         )
         self._sizes[batch.bin].observe(
             members=len(batch.members),

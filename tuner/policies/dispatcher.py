@@ -22,6 +22,7 @@ from tuner.policies.traffic import (
     TIMEOUT,
     UNAVAILABLE,
     Attempt,
+    Gaps,
     Request,
     Runtime,
     Upstream,
@@ -114,8 +115,10 @@ class Dispatcher:
         attempt.set_waiting(False)
         if self._hedger and request.streams:
             self._hedger.observe(now_s - request.attempts[0].sent_s)
-        if breakers := self._pool_of(attempt).breakers:
-            breakers.succeeded(attempt.upstream)
+        pool = self._pool_of(attempt)
+        pool.router.began(attempt.upstream, request)
+        if pool.breakers:
+            pool.breakers.succeeded(attempt.upstream)
         if len(request.attempts) > 1:
             for loser in request.attempts:
                 if loser is not attempt:
@@ -123,13 +126,13 @@ class Dispatcher:
         if self.queue.length:
             self._fill_slots(now_s)
 
-    def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
+    def finished(self, attempt: Attempt, now_s: float, output_tokens: int, gaps: Gaps | None = None) -> None:
         request, service_s = attempt.request, now_s - attempt.sent_s
         request.is_over = True
         if attempt.upstream.may_be_full:
             attempt.upstream.turn_s, attempt.upstream.may_be_full = now_s, False
         if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
-            self._report_to_limit(attempt, now_s, output_tokens)
+            self._report_to_limit(attempt, now_s, output_tokens, gaps)
         if self._shedder:
             self._shedder.observe(service_s)
         pool = self._release(attempt)
@@ -159,7 +162,7 @@ class Dispatcher:
         self._drop(request, now_s)
         self._fill_slots(now_s)
 
-    def _report_to_limit(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
+    def _report_to_limit(self, attempt: Attempt, now_s: float, output_tokens: int, gaps: Gaps | None) -> None:
         request, since_s = attempt.request, attempt.sent_s - self._queued_s(attempt)
         e2e_s, ttft_s = now_s - since_s, (request.first_token_s or now_s) - since_s
         is_buffered = output_tokens >= _FEWEST_BUFFERED and e2e_s - ttft_s < _LEAST_TOKEN_S * output_tokens
@@ -167,7 +170,7 @@ class Dispatcher:
         # Until its first token it waited only for those before it. After that, it shared the server with newcomers.
         decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if streamed else 0.5
         concurrency = attempt.concurrency + decoding_share * (self._main.in_flight - attempt.concurrency) / 2
-        self.limit.observe(concurrency, ttft_s if streamed else None, e2e_s, output_tokens)
+        self.limit.observe(concurrency, ttft_s if streamed else None, e2e_s, output_tokens, gaps if streamed else None)
 
     def _queued_s(self, attempt: Attempt) -> float:
         """A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it."""

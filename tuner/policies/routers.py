@@ -1,9 +1,10 @@
 """Which replica of a pool gets a request."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from random import Random
 
 from tuner.policies.lengths import Bins
@@ -14,15 +15,21 @@ from tuner.policies.traffic import Request, Upstream
 _NEW_SAMPLE_WEIGHT = 0.2
 _MEMORY_S = 20.0  # A replica that is shunned gives no news, so its reputation fades and it is tried again.
 _FULL_S = 1.0
+_KEYS_A_REPLICA, _KEYS_AT_EACH_END = 16_384, 8
+_RECENT_A_REPLICA, _FEWEST_IF_HOT = 16, 4
+_BORNE_SHARE, _BORNE_REQUESTS, _WORTH_IT_TOKENS = 0.5, 8, 1000
 
 
 class Router:
-    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+    def choose(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> Upstream:
         raise NotImplementedError
 
     def count(self, upstream: Upstream, change: int) -> None:
         """An attempt has begun (1) or ended (-1)."""
         upstream.in_flight += change
+
+    def began(self, upstream: Upstream, request: Request) -> None:
+        """The replica has read the prompt, and given a token."""
 
     def observe(self, upstream: Upstream, took_s: float, output_tokens: int, now_s: float) -> None:
         """An attempt has ended, with so many tokens to show for its time."""
@@ -32,7 +39,7 @@ class RoundRobin(Router):
     def __init__(self) -> None:
         self._turn = -1
 
-    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+    def choose(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> Upstream:
         self._turn += 1
         return candidates[self._turn % len(candidates)]
 
@@ -46,7 +53,7 @@ class LeastLoaded(Router):
             self._by_load[upstream.in_flight][upstream] = None
         self._least = min(self._by_load, default=0)
 
-    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+    def choose(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> Upstream:
         if candidates is self._all:
             return next(iter(self._by_load[self._least]))
         least = min(upstream.in_flight for upstream in candidates)
@@ -59,6 +66,37 @@ class LeastLoaded(Router):
         self._by_load[upstream.in_flight][upstream] = None
         if upstream.in_flight < self._least or not self._by_load[self._least]:
             self._least = upstream.in_flight
+
+
+class PrefixAffinity(LeastLoaded):
+    """The least loaded of the replicas that have read the longest start of the prompt, and are not overloaded."""
+
+    def __init__(self, upstreams: Sequence[Upstream]) -> None:
+        super().__init__(upstreams)
+        self._recent = deque[set[Hashable]](maxlen=_RECENT_A_REPLICA * len(upstreams))
+
+    def choose(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> Upstream:
+        least = min(each.in_flight for each in candidates)
+        ends = zip(request.prefix, accumulate(tokens for _, tokens in request.prefix), strict=True)
+        for (key, _), tokens in reversed(list(ends)):
+            most = least + (_BORNE_SHARE * least + _BORNE_REQUESTS) * min(tokens / _WORTH_IT_TOKENS, 1)
+            if holders := [each for each in candidates if key in each.prefixes and each.in_flight <= most]:
+                # What is more than one replica's share of the traffic, as a system prompt is, belongs on all of them.
+                is_hot = sum(key in each for each in self._recent) >= max(
+                    len(self._recent) / len(self._all), _FEWEST_IF_HOT
+                )
+                return super().choose(candidates if is_hot else holders, request, now_s)
+        return super().choose(candidates, request, now_s)
+
+    def began(self, upstream: Upstream, request: Request) -> None:
+        keys = [key for key, _ in request.prefix]
+        self._recent.append(set(keys))
+        for key in (
+            keys[:_KEYS_AT_EACH_END] + keys[-_KEYS_AT_EACH_END:]
+        ):  # Others share its start, or go on from its end.
+            upstream.prefixes[key] = upstream.prefixes.pop(key, None)
+        while len(upstream.prefixes) > _KEYS_A_REPLICA:
+            upstream.prefixes.popitem(last=False)
 
 
 @dataclass(slots=True)
@@ -84,7 +122,7 @@ class LatencyEwma(Router):
         self._rng, self._pool = rng, _Pace()
         self._paces: dict[Upstream, _Pace] = {}
 
-    def choose(self, candidates: Sequence[Upstream], now_s: float) -> Upstream:
+    def choose(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> Upstream:
         if (count := len(candidates)) == 1:
             return candidates[0]
         place = int(self._rng.random() * count)
@@ -104,7 +142,8 @@ class LatencyEwma(Router):
 
 
 def _new_router(name: str, upstreams: Sequence[Upstream], rng: Random) -> Router:
-    return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else LeastLoaded(upstreams)
+    by_load = PrefixAffinity if name == "prefix" else LeastLoaded
+    return LatencyEwma(rng) if name == "latency" else RoundRobin() if name == "round-robin" else by_load(upstreams)
 
 
 class Pool:
@@ -138,12 +177,14 @@ class Pool:
 
     def choose(self, request: Request, now_s: float) -> Upstream | None:
         """Never one that has the request already, and one that failed it or is full only if there is no other."""
+        if request.only_on:
+            return None if request.attempts else request.only_on
         candidates = self._reserved[self._bins.of(request.expected_tokens)] if self._bins else self.upstreams
         if request.attempts or request.failed_on or self.full_until_s or (self.breakers and self.breakers.open_until_s):
             usable = self._usable(candidates, request, now_s) or self._usable(self.upstreams, request, now_s)
             candidates = [upstream for upstream in usable if upstream not in request.failed_on] or usable
             candidates = [upstream for upstream in candidates if not self.is_full(upstream, now_s)] or candidates
-        return self.router.choose(candidates, now_s) if candidates else None
+        return self.router.choose(candidates, request, now_s) if candidates else None
 
     def _usable(self, candidates: Sequence[Upstream], request: Request, now_s: float) -> list[Upstream]:
         barred = {attempt.upstream for attempt in request.attempts}

@@ -20,8 +20,8 @@ _MOST = 10**7
 
 class Policies(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     router: Annotated[
-        Literal["round-robin", "least-loaded", "latency"],
-        Option(group=_ADMISSION, hint="How a request's replica is chosen."),
+        Literal["round-robin", "least-loaded", "latency", "prefix"],
+        Option(group=_ADMISSION, hint="How a replica is chosen. Prefix keeps a session where it is cached."),
     ] = "least-loaded"
     spill: Annotated[
         bool, Option(group=_ADMISSION, hint="To the fallback pool, when the main one is full or its breakers are open.")

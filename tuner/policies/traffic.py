@@ -1,7 +1,9 @@
 """What policies know about a request, and what they ask of whoever runs them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from benchmarks.slo import Objective
@@ -10,6 +12,7 @@ SHED, RATE_LIMITED, DEADLINE = "shed", "rate_limited", "deadline"
 UNAVAILABLE, SERVER_ERROR, TIMEOUT = "unavailable", "server_error", "timeout"
 
 Timer = Callable[[Any, float], None]  # Takes its argument, and the time.
+Prefix = Sequence[tuple[Hashable, int]]  # A prompt's leading stretches: a key for the text up to each, and its tokens.
 
 
 @dataclass(slots=True, eq=False)
@@ -19,12 +22,14 @@ class Request:
     expected_tokens: float  # Of output: true, or predicted.
     cohort: str = ""
     owner: Any = None  # The runtime's own.
+    prefix: Prefix = ()
     streams: bool = True  # If not, its whole reply is its first token.
     attempts: tuple["Attempt", ...] = ()  # Those in flight.
     failed_on: tuple["Upstream", ...] = ()
     first_token_s: float | None = None
     max_tokens: int | None = None  # Set when it is degraded.
     needs_fallback: bool = False
+    only_on: "Upstream | None" = None  # It needs what one replica has stored.
     is_queued: bool = False
     is_over: bool = False
 
@@ -40,6 +45,7 @@ class Upstream:
     # The next prompt's turn comes when a stream there begins, or, if the batch was full, when one then ends.
     turn_s: float = 0.0
     may_be_full: bool = False
+    prefixes: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)  # That it has read, the oldest first.
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +69,15 @@ class Attempt:
         return share * (now_s - max(self.sent_s, self.upstream.turn_s))
 
 
+class Gaps(Protocol):
+    """Those of one reply."""
+
+    longest_s: float  # NaN if it had none.
+
+    @property
+    def counts(self) -> Mapping[int, int]: ...  # By `gap_bin`.
+
+
 class Runtime(Protocol):
     """The simulator, or a proxy. None of these may call back into the dispatcher before it returns."""
 
@@ -75,10 +90,14 @@ class Runtime(Protocol):
     def call_at(self, time_s: float, timer: Timer, argument: Any) -> None: ...
 
 
-def slo_ratio_of(objective: Objective, ttft_s: float, e2e_s: float, output_tokens: int) -> float | None:
+def slo_ratio_of(
+    objective: Objective, ttft_s: float, e2e_s: float, output_tokens: int, gap_s: float = math.nan
+) -> float | None:
     """One request's figure over the objective's limit; None where the objective has no say about it."""
     if not (objective.min_output_tokens or 1) <= output_tokens <= (objective.max_output_tokens or output_tokens):
         return None
+    if objective.metric in ("itl", "max_itl"):
+        return gap_s / objective.limit_s if gap_s >= 0 else None
     if objective.metric == "tpot":
         return (e2e_s - ttft_s) / (output_tokens - 1) / objective.limit_s if output_tokens > 1 else None
     if objective.metric == "e2e_per_token":
