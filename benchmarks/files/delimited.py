@@ -76,6 +76,14 @@ def read_delimited(document: Document, needed: Sequence[str], *, ignored: Sequen
     return table
 
 
+def each_row(document: Document, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """Rows as JSON would give them, for cells that hold more than a figure."""
+    if len(header.names) == 1:  # Nothing in a lone column needs quotes.
+        header = header._replace(separator="\0")
+    for line, cells in _rows(document, header):
+        yield line, {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
+
+
 def _rows(document: Document, header: Header) -> Iterator[Row]:
     """The rows below the header that hold something, each with a cell for every name."""
     csv.field_size_limit(MAX_LINE_BYTES)  # A log may hold whole prompts in a column that we ignore.

@@ -1,6 +1,8 @@
 """What a workload file holds, in figures: how fast, how bursty and how long its requests are."""
 
 import math
+from bisect import bisect_left
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -8,23 +10,12 @@ from numpy.typing import NDArray
 
 from benchmarks.files.workload_files import WorkloadFile
 from benchmarks.records import Floats
-from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, PromptSet, Trace
+from benchmarks.workloads.data import Prompt, Trace
 
 _RATE_POINTS = 300
 _LENGTH_BINS = 40
-_FIGURES = (
-    "duration_s",
-    "prompt_tokens",
-    "output_tokens",
-    "rate_rps",
-    "peak_rate_rps",
-    "burstiness_cv",
-    "longest_gap_s",
-    "prompt_lengths",
-    "output_lengths",
-    "prompt_chars",
-    "prefix_reuse",
-)
+_FIGURES = """duration_s prompt_tokens output_tokens rate_rps peak_rate_rps burstiness_cv longest_gap_s prompt_lengths
+output_lengths prompt_chars prefix_reuse"""
 
 
 def describe(file: WorkloadFile) -> dict[str, Any]:
@@ -34,66 +25,91 @@ def describe(file: WorkloadFile) -> dict[str, Any]:
         "format": file.format,
         "requests": len(data),
         "skipped": sum(skip["count"] for skip in file.skipped),
-        **dict.fromkeys(_FIGURES),
+        **dict.fromkeys(_FIGURES.split()),
         "skipped_reasons": file.skipped,
         "notes": file.notes,
-        **(_trace_figures(data) if isinstance(data, Trace) else _prompt_figures(data)),
+        **(_trace_figures(data, file.arrivals_s) if isinstance(data, Trace) else _prompt_figures(data.prompts)),
     }
 
 
-def _trace_figures(trace: Trace) -> dict[str, Any]:
-    starts_s = np.frombuffer(trace.start_s, "<f8")
+def _trace_figures(trace: Trace, arrivals_s: Floats | None) -> dict[str, Any]:
     prompts, outputs = np.frombuffer(trace.prompt_tokens, "<i4"), np.frombuffer(trace.output_tokens, "<i4")
-    duration_s, gaps_s = float(starts_s[-1]), np.diff(starts_s)
+    turns = np.frombuffer(trace.turn, "<u2")
     return {
-        "duration_s": duration_s,
+        **({} if arrivals_s is None else _arrival_figures(arrivals_s)),
+        **_session_figures(turns, np.frombuffer(trace.think_s, "<f4")[turns > 1]),
         "prompt_tokens": int(prompts.sum(dtype=np.int64)),
         "output_tokens": int(outputs.sum(dtype=np.int64)),
-        "rate_rps": len(gaps_s) / duration_s if duration_s else None,  # As a report's offered rate: N - 1 gaps.
-        "peak_rate_rps": int(np.unique(np.floor(starts_s), return_counts=True)[1].max()),
-        "burstiness_cv": float(gaps_s.std() / gaps_s.mean()) if duration_s and len(gaps_s) > 1 else None,
-        "longest_gap_s": round(float(gaps_s.max()), 9) if len(gaps_s) else None,
         "prompt_lengths": _spread(prompts),
         "output_lengths": _spread(outputs),
         "prefix_reuse": _prefix_reuse(trace, prompts),
         "charts": {
-            "rate": _rate_chart(starts_s),
+            "rate": None if arrivals_s is None else _rate_chart(arrivals_s),
             "prompt_lengths": _histogram(prompts),
             "output_lengths": _histogram(outputs),
         },
     }
 
 
-def _prompt_figures(data: PromptSet) -> dict[str, Any]:
-    outputs = np.array([prompt.output_tokens for prompt in data.prompts if prompt.output_tokens], np.int64)
-    chars = np.array([sum(len(message["content"]) for message in prompt.messages) for prompt in data.prompts])
+def _arrival_figures(arrivals_s: Floats) -> dict[str, Any]:
+    duration_s, gaps_s = float(arrivals_s[-1]), np.diff(arrivals_s)
     return {
-        "output_tokens": int(outputs.sum()) if len(outputs) == len(data) else None,
+        "duration_s": duration_s,
+        "rate_rps": len(gaps_s) / duration_s if duration_s else None,  # As a report's offered rate: N - 1 gaps.
+        "peak_rate_rps": int(np.unique(np.floor(arrivals_s), return_counts=True)[1].max()),
+        "burstiness_cv": float(gaps_s.std() / gaps_s.mean()) if duration_s and len(gaps_s) > 1 else None,
+        "longest_gap_s": round(float(gaps_s.max()), 9) if len(gaps_s) else None,
+    }
+
+
+def _session_figures(turns: NDArray[Any], think_s: NDArray[Any]) -> dict[str, Any]:
+    counts = np.diff(np.flatnonzero(turns == 1), append=len(turns))
+    return {"sessions": len(counts) or None, "turns": _spread(counts), "think_time_s": _spread(think_s)}
+
+
+def _prompt_figures(prompts: list[Prompt]) -> dict[str, Any]:
+    outputs = np.array([prompt.output_tokens for prompt in prompts if prompt.output_tokens], np.int64)
+    texts = [str(prompt.fields.get("tools", "")) * (not prompt.continues) + prompt.text for prompt in prompts]
+    chars, reused = [0], sum(map(_common_chars, pairwise(sorted(compress(texts, (not p.continues for p in prompts))))))
+    for prompt, text in zip(prompts, texts, strict=True):
+        reused += (history := chars[-1] * prompt.continues)
+        chars.append(history + len(text))
+    think_s = np.array([prompt.think_s for prompt in prompts if prompt.think_s is not None])
+    has_media = any("_url" in str(m["content"]) for p in prompts for m in p.messages if type(m.get("content")) is list)
+    return {
+        **_session_figures(np.array([prompt.turn for prompt in prompts]), think_s),
+        "output_tokens": int(outputs.sum()) if len(outputs) == len(prompts) else None,
         "output_lengths": _spread(outputs),
-        "prompt_chars": _spread(chars),
+        "prompt_chars": _spread(np.array(chars[1:])),
+        "prefix_reuse": None if has_media or not any(chars) else reused / sum(chars),
         "charts": {"rate": None, "prompt_lengths": None, "output_lengths": _histogram(outputs)},
     }
 
 
-def _spread(lengths: NDArray[Any]) -> dict[str, int] | None:
+def _common_chars(texts: tuple[str, str]) -> int:
+    return bisect_left(range(1, len(texts[0]) + 1), True, key=lambda count: not texts[1].startswith(texts[0][:count]))
+
+
+def _spread(lengths: NDArray[Any]) -> dict[str, float] | None:
     """Each figure is a length that occurs."""
     if not len(lengths):
         return None
     values = np.percentile(lengths, [50, 95, 99, 100], method="inverted_cdf")
-    return {name: int(value) for name, value in zip(("p50", "p95", "p99", "max"), values, strict=True)}
+    return {name: round(value, 3) for name, value in zip(("p50", "p95", "p99", "max"), values.tolist(), strict=True)}
 
 
 def _prefix_reuse(trace: Trace, prompts: NDArray[Any]) -> float | None:
-    """The share of prompt tokens in blocks that came before: the hit rate of a cache that never evicts."""
+    """The share of prompt tokens in blocks or turns that came before: the hit rate of a cache that never evicts."""
+    kept_share = float(np.frombuffer(trace.kept_tokens, "<i4").sum(dtype=np.int64) / prompts.sum(dtype=np.int64))
     if not trace.block_ids:
-        return None
+        return kept_share if trace.turn and max(trace.turns) > 1 else None
     ids, ends = np.frombuffer(trace.block_ids, "<i8"), np.frombuffer(trace.block_ends, "<i8")
     firsts = np.unique(ids, return_index=True)[1]
     sizes, owners = np.diff(ends, prepend=0), np.searchsorted(ends, firsts, side="right")
-    tokens_before = (firsts - (ends - sizes)[owners]) * PREFIX_BLOCK_TOKENS
-    fresh_tokens = np.clip(prompts[owners] - tokens_before, 0, PREFIX_BLOCK_TOKENS).sum()
-    tokens_in_blocks = np.minimum(prompts, sizes * PREFIX_BLOCK_TOKENS).sum()
-    return float((tokens_in_blocks - fresh_tokens) / prompts.sum(dtype=np.int64))
+    tokens_before = (firsts - (ends - sizes)[owners]) * trace.block_tokens
+    fresh_tokens = np.clip(prompts[owners] - tokens_before, 0, trace.block_tokens).sum()
+    tokens_in_blocks = np.minimum(prompts, sizes * trace.block_tokens).sum()
+    return kept_share + float((tokens_in_blocks - fresh_tokens) / prompts.sum(dtype=np.int64))
 
 
 def _rate_chart(starts_s: Floats) -> dict[str, list[float]] | None:

@@ -16,13 +16,13 @@ HEAD_LINES = 100  # How far down a header may be.
 SLICE_ROWS = 10_000  # Rows held as Python objects at a time.
 
 _READ_BYTES = 2**20
+_PARQUET_ROWS = 64
 _SHOWN_CHARS = 60
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 _BEGINS_AS_UTF_8 = re.compile(rb"[\0-\x7f]*+(?:[\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "a Parquet file",
     b"%PDF": "a PDF",
     b"\x28\xb5\x2f\xfd": "packed with zstd",
     b"\xfd7zXZ": "packed with xz",
@@ -147,9 +147,30 @@ def _unpacked(document: Document, source: Path | BinaryIO) -> bytes:
         raise document.problem(f"it cannot be read ({error.strerror or error}). Check the path.") from None
     if data.startswith(b"\x1f\x8b"):
         data = _gunzipped(document, data)
+    if data.startswith(b"PAR1"):
+        return _parquet_as_json_lines(document, data)
     if other := next((kind for magic, kind in _OTHER_FORMATS.items() if data.startswith(magic)), None):
         raise document.problem(f"it is {other}. Save it as CSV or JSON Lines, plain or with gzip.")
     return data
+
+
+def _parquet_as_json_lines(document: Document, data: bytes) -> bytes:
+    """Nulls are left out, and with them the keys that Parquet adds to make all structs alike."""
+    from arro3.io import read_parquet, write_ndjson
+
+    damaged = document.problem("its Parquet data is damaged or cut short. Download or export it again.")
+    if not data.endswith(b"PAR1"):
+        raise damaged
+    lines = io.BytesIO()
+    try:
+        for batch in read_parquet(io.BytesIO(data), batch_size=_PARQUET_ROWS):
+            write_ndjson(batch, lines, explicit_nulls=False)
+            _check_size(document, lines.tell())
+    except (BadInput, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # A panic in its Rust code is no Exception.
+        raise damaged from None
+    return lines.getvalue()
 
 
 def _decoded(document: Document, data: bytes) -> str:

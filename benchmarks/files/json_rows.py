@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -21,7 +21,8 @@ _UNREADABLE = (ValueError, RecursionError)
 _decode = msgspec.json.Decoder().decode
 _ENCODER = msgspec.json.Encoder()
 
-Slice = list[tuple[int, Any]]  # Values, each with its line.
+Values = Iterable[tuple[int, Any]]  # Each with its line.
+Slice = list[tuple[int, Any]]
 
 
 def looks_like_json(document: Document) -> bool:
@@ -32,23 +33,27 @@ def looks_like_json(document: Document) -> bool:
 def first_values(document: Document) -> list[Any]:
     """A sample that tells what the file holds. It counts no row as skipped."""
     scratch = Document(name=document.name, data=document.data)
-    return [value for _, value in islice(_each(scratch), _SAMPLED_LINES)]
+    return [value for _, value in islice(each_value(scratch, long_lines=True), _SAMPLED_LINES)]
 
 
 def value_slices(document: Document, *, long_lines: bool = False) -> Iterator[Slice]:
-    if not long_lines and _is_one_a_line(document):
-        document.check_lines()
-    values, count = _each(document), 0
-    while part := list(islice(values, SLICE_ROWS)):
+    return _sliced(document, each_value(document, long_lines=long_lines))
+
+
+def _sliced(document: Document, values: Values) -> Iterator[Slice]:
+    rest, count = iter(values), 0
+    while part := list(islice(rest, SLICE_ROWS)):
         document.check_rows(count := count + len(part))
         yield part
 
 
-def read_json_table(document: Document, needed: Sequence[str], *, ignored: Sequence[str] = ()) -> Table:
+def read_json_table(
+    document: Document, needed: Sequence[str], *, ignored: Sequence[str] = (), values: Values | None = None
+) -> Table:
     table = Table(document=document, names=[], separator="")
     columns: dict[Meaning, Column] = {}
     sizes: list[int] = []
-    for part in value_slices(document):
+    for part in _sliced(document, each_value(document) if values is None else values):
         lines, rows = _objects(document, part)
         if not rows:
             continue
@@ -77,8 +82,10 @@ def flattened(row: dict[str, Any]) -> dict[str, Any]:
     return row["usage"] | row if isinstance(row.get("usage"), dict) else row
 
 
-def _each(document: Document) -> Iterator[tuple[int, Any]]:
-    return _by_line(document) if _is_one_a_line(document) else _by_value(document)
+def each_value(document: Document, *, long_lines: bool = False) -> Values:
+    if (is_by_line := _is_one_a_line(document)) and not long_lines:
+        document.check_lines()
+    return _by_line(document) if is_by_line else _by_value(document)
 
 
 def _first_lines(document: Document) -> list[bytes]:

@@ -13,10 +13,12 @@ KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for kno
 
 TRACE_ROLES = ("time", "prompt_tokens", "output_tokens")
 RECORD_ROLES = (*TRACE_ROLES, "ttft", "e2e")
+CHAT_KEYS = ("messages", "conversations", "conversation")
+TEXT_KEYS = ("instruction", "textinput", "text", "texts", "question", "query", "prompts", "prompt", "input")
 # A trace has no use for these.
 OUTCOME_ROLES = (
+    "text",
     "ttft",
-    "e2e",
     "sent",
     "burst_tokens",
     "max_itl",
@@ -82,12 +84,19 @@ _NAMES = {
     "gaps": ["gaps", "itls", "interchunklatency", "intertokenlatencies", "itl", "intertokenlatency"],
     **{role: [role.replace("_", "")] for role in ("burst_tokens", "stall_ended", "reusable_tokens", "cached_tokens")},
     **{role: [role] for role in ("sent", "ended", "status", "cohort", "source", "estimated")},
-    **{role: [role] for role in ("session", "turn", "turns")},
+    "text": [*CHAT_KEYS, *TEXT_KEYS[:-2]],  # Less the names that may also be counts.
+    "session": ["sessionid", "session", "conversationid", "convid"],
+    "turn": ["turn", "turnindex", "turnidx", "turnnumber"],
+    "think": ["thinktime", "think", "delay"],
+    "reply_time": ["apitime", "elapsedtime", "requestduration"],
+    "end_time": ["endtime"],
+    "prefix": ["prefixanytokens", "prefixprevtokens"],
+    **{role: [role.replace("_", "")] for role in ("turns", "turns_back", "block_size")},
     **{role: [role] for role in (*HTTP_ROLES, *REASON_ROLES, *ERROR_ROLES, *SUCCESS_ROLES, *FAILED_ROLES)},
     **{name: [name.replace("_", "")] for name in ("warmup_s", "run_duration_s", "stopped_at_s", *KNOBS)},
 }
 _ROLES = {key: (role, rank) for role, keys in _NAMES.items() for rank, key in enumerate(keys)}
-_TIMED_ROLES = ("time", "ttft", "e2e", "sent", "ended", "max_itl", "stall_ended", "gaps")
+_TIMED_ROLES = ("time", "ttft", "e2e", "sent", "ended", "max_itl", "stall_ended", "gaps", "think", "reply_time")
 _FILLERS = ("in", "utc", "unix", "epoch", "iso", "local")
 _LONGEST_NAME = 80
 
@@ -107,7 +116,7 @@ def meaning_of(name: str) -> Meaning | None:
 def _meaning_of(name: str) -> Meaning | None:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     words = re.findall(r"[^\W_]+", spaced.lower())
-    if (key := "".join(words)) in _ROLES:
+    if (key := "".join(words)) in _ROLES and words != ["t", "s"]:
         return Meaning(*_ROLES[key], key, "")
     unit = UNIT_WORDS[words.pop()] if words and words[-1] in UNIT_WORDS else ""
     while len(words) > 1 and words[-1] in _FILLERS:
@@ -116,6 +125,10 @@ def _meaning_of(name: str) -> Meaning | None:
     return Meaning(*_ROLES[key], key, unit) if key in _ROLES and _ROLES[key][0] in _TIMED_ROLES else None
 
 
+def role_of(name: str) -> str:
+    return meaning.role if (meaning := meaning_of(name)) else ""
+
+
 def roles_among(names: list[str]) -> set[str]:
-    roles = {meaning.role for name in names if (meaning := meaning_of(name))}
+    roles = set(map(role_of, names)) - {""}
     return roles | {"time"} if "date" in roles else roles

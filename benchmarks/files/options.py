@@ -17,6 +17,7 @@ MAX_PROMPTS = 1_000_000
 MAX_COLUMNS = 1_000
 MAX_COHORTS = 1_000
 MAX_COHORT_CHARS = 200
+MAX_TURNS = 65_535
 MAX_RUNS = 1_000
 MAX_SPAN_S = 400 * DAY_S
 
@@ -34,6 +35,10 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             choices={".": "Point: 1.5", ",": "Comma: 1,5"}, group="reading", metavar="{. or ,}", label="Decimal mark"
         ),
+    ] = None
+    block_tokens: Annotated[
+        int | None,
+        Option(group="reading", metavar="N", help="tokens in each block of hash_ids", label="Tokens in a prefix block"),
     ] = None
 
 

@@ -1,47 +1,60 @@
-"""Users' own prompts: JSON in the shapes that datasets and the OpenAI API use, or one a line."""
+"""Users' own prompts: rows of JSON or of a table, alone or in sessions, or plain text with one a line."""
 
-from typing import Any
+import numpy as np
+from msgspec.structs import replace
 
-from benchmarks.files.document import Document
-from benchmarks.files.json_rows import value_slices
-from benchmarks.files.options import MAX_PROMPTS
-from benchmarks.files.table import check_cohort, well_formed
+from benchmarks.files.conversations import read_prompt
+from benchmarks.files.document import Document, shown
+from benchmarks.files.json_rows import Slice, Values, read_json_table
+from benchmarks.files.layouts import Row, Unusable, decoded, first_of, plain_keys
+from benchmarks.files.names import role_of
+from benchmarks.files.options import MAX_PROMPTS, ReadOptions
+from benchmarks.files.sessions import in_turn_order, read_session_numbers, read_think_s, turn_numbers
+from benchmarks.files.table import check_cohort
+from benchmarks.files.times import read_arrivals_s
 from benchmarks.workloads.data import Prompt, PromptSet
 from benchmarks.workloads.lengths import MAX_TOKENS
 
-_CHAT_KEYS = ("messages", "conversations", "conversation")
-_TEXT_KEYS = ("prompt", "text", "question")
-_LENGTH_KEYS = ("outputtokens", "maxtokens", "maxcompletiontokens", "maxnewtokens", "outputlength", "outputlen")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+_SESSION_ROLES = ("session", "turn", "time", "think", "end_time", "reply_time")
+_LISTED_KEYS = 30
 
 
-class _Unusable(Exception):
-    """Its message is the reason why the row is skipped."""
-
-
-def is_prompt(value: Any) -> bool:
-    fields = _fields(value)
-    texts = (fields.get(key) for key in _TEXT_KEYS)
-    return any(key in fields for key in _CHAT_KEYS) or any(isinstance(t, str) and not t.isdecimal() for t in texts)
-
-
-def read_json_prompts(document: Document) -> PromptSet:
+def read_prompt_rows(document: Document, values: Values, options: ReadOptions) -> PromptSet:
     prompts: list[Prompt] = []
-    cohorts = {""}
-    for part in value_slices(document):
-        for line, value in part:
-            try:
-                prompt = _prompt(_fields(value))
-            except _Unusable as reason:
-                document.skip(str(reason), line=line)
-                continue
+    places: Slice = []  # What each prompt's row says of its place in a session.
+    unsent: dict[str, None] = {}
+    cohorts, for_completions = {""}, 0
+    for number, (line, value) in enumerate(values):
+        value = value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "prompt": value}
+        try:
+            turns = [(row, read_prompt(row, unsent)) for row in _turn_rows(value, number)]
+        except Unusable as reason:
+            document.skip(str(reason), line=line)
+            continue
+        for row, prompt in turns:
             if (prompt.output_tokens or 0) > MAX_TOKENS:
                 raise document.problem(f"it asks for over {MAX_TOKENS:,} output tokens. Ask for fewer.", line=line)
             cohorts.add(prompt.cohort)
             check_cohort(document, prompt.cohort, count=len(cohorts) - 1, line=line)
             prompts.append(prompt)
+            places.append((line, {k: v for k, v in row.items() if role_of(k) in _SESSION_ROLES}))
+        for_completions += value.get("url") == "/v1/completions"
         _check_count(document, len(prompts))
     document.check_enough_kept(len(prompts))
+    prompts = _in_sessions(document, prompts, places, options)
+    if prompts[0].turn:
+        unsent = {key: None for key in unsent if role_of(key) not in _SESSION_ROLES}
+    sent = dict.fromkeys(name for prompt in prompts for name in prompt.fields)
+    for label, names in (("Sent with the prompts", sent), ("Not sent", unsent)):
+        if listed := ", ".join(map(shown, list(names)[:_LISTED_KEYS])):
+            document.notes.append(f"{label}: {listed}{' and more' * (len(names) > _LISTED_KEYS)}.")
+    if for_completions:
+        document.notes.append("Give --api completions to send the rows for /v1/completions without a chat template.")
+    if not prompts[0].turn and (count := sum(len(p.by_turn()) > 1 for p in prompts if len(p.messages) > 2)):
+        document.notes.append(
+            f"{count:,} of the prompts hold a conversation, and each is sent as one request. "
+            "--turns replays them turn by turn, with the server's own replies."
+        )
     return PromptSet(prompts=prompts)
 
 
@@ -60,48 +73,45 @@ def _check_count(document: Document, count: int) -> None:
         raise document.problem(f"it has more than {MAX_PROMPTS:,} prompts. Keep a sample of them.")
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {"messages" if isinstance(value, list) else "prompt": value}
-    fields = _plain_keys(value)
-    return fields | _plain_keys(fields["body"]) if isinstance(fields.get("body"), dict) else fields
+def _turn_rows(value: Row, number: int) -> list[Row]:
+    """A list of `turns`, as in MT-Bench and AIPerf, or of AIPerf's `payloads`, becomes a row for each."""
+    key = next((key for key in value if key.lower() in ("turns", "payloads")), "")
+    if not isinstance(turns := decoded(value.get(key)), list) or not turns:
+        return [value]
+    shared = {name: each for name, each in value.items() if name != key}
+    if first_of(plain_keys(turns[0]), "content", "value") is not None:
+        turns = [{"messages": turns}]
+    elif len(turns) > 1 and plain_keys(turns[0]).get("role") == "system":
+        shared["system"] = first_of(turns.pop(0), "text", "texts")
+    if not any(role_of(name) == "session" and shared[name] is not None for name in shared):
+        shared["session_id"] = f"row\n{number}"
+    rows = ({"body": t} if key == "payloads" else t if isinstance(t, dict) else {"text": t} for t in turns)
+    return [shared | row | {"turns": None} for row in rows]
 
 
-def _plain_keys(value: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower().replace("_", "").replace(" ", ""): each for key, each in value.items() if each is not None}
+def _in_sessions(document: Document, prompts: list[Prompt], places: Slice, options: ReadOptions) -> list[Prompt]:
+    has_ids = any(role_of(key) == "session" for _, row in places for key in row)
+    table = read_json_table(document, (), values=places if has_ids else ())
+    if (sessions := read_session_numbers(table)) is None or np.bincount(sessions).max() == 1:
+        return [replace(prompt, continues=False) for prompt in prompts]
+    times_s = np.full(len(table), np.nan)
+    if time := table.columns.get("time"):
+        times_s = read_arrivals_s(table, ".", options, usual_unit="ms" if time.meaning.key == "timestamp" else "")
+    rows = in_turn_order(table, sessions, times_s)
+    turns = turn_numbers(table, sessions[rows])
+    think_s = read_think_s(table, rows, turns, times_s, ".", options)
+    return [
+        _after(prompts[before], replace(prompts[row], turn=int(turn), think_s=None if np.isnan(wait) else float(wait)))
+        for row, before, turn, wait in zip(rows, np.roll(rows, 1), turns, think_s, strict=True)
+    ]
 
 
-def _prompt(fields: dict[str, Any]) -> Prompt:
-    turns = next((fields[key] for key in (*_CHAT_KEYS, *_TEXT_KEYS) if key in fields), None)
-    if turns is None:
-        raise _Unusable("there is no 'prompt', 'text' or 'messages'")
-    messages = [_message(turn) for turn in turns] if isinstance(turns, list) else [_message({"content": turns})]
-    while messages and messages[-1]["role"] == "assistant":  # A dataset ends with the answer, which is ours to ask for.
-        messages.pop()
-    if not any(message["content"].strip() for message in messages):
-        raise _Unusable("the prompt is empty")
-    cohort = "".join(filter(str.isprintable, " ".join(str(fields.get("cohort", "")).split())))
-    return Prompt(messages=messages, output_tokens=_output_tokens(fields), cohort=cohort)
-
-
-def _message(turn: Any) -> dict[str, str]:
-    fields = _plain_keys(turn) if isinstance(turn, dict) else {}
-    role, content = fields.get("role", fields.get("from", "user")), fields.get("content", fields.get("value"))
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) or not isinstance(role, str):
-        raise _Unusable("the prompt holds something other than text")
-    role = well_formed(role).strip().lower()
-    return {"role": _ROLES.get(role, role), "content": well_formed(content)}
-
-
-def _output_tokens(fields: dict[str, Any]) -> int | None:
-    if (given := next((fields[key] for key in _LENGTH_KEYS if key in fields), None)) is None:
-        return None
-    try:
-        count = float(str(given))
-    except ValueError:
-        count = 0.0
-    if count < 1 or not count.is_integer():
-        raise _Unusable("the output length is not a whole number of tokens, 1 or more")
-    return int(count)
+def _after(before: Prompt, prompt: Prompt) -> Prompt:
+    """A whole request that extends the one before keeps only what it adds, so that it can hold the server's reply."""
+    known = len(before.messages)
+    if prompt.turn == 1 or prompt.continues:
+        new = [message for message in prompt.messages if prompt.turn == 1 or message["role"] != "system"]
+        return replace(prompt, messages=new or prompt.messages, continues=prompt.turn > 1)
+    added = prompt.messages[known:]
+    is_extension = len(added) > 1 and added[0]["role"] == "assistant" and prompt.messages[:known] == before.messages
+    return replace(prompt, messages=added, continues=True) if is_extension else prompt

@@ -114,7 +114,7 @@ def _unstated_unit(table: Table, column: Column, values: Floats, usual_unit: str
         notes.append(f"Column {shown(column.name)} was read as Unix time in {_UNIT_NAMES[unit]}.")
         return unit
     whole = bool((readable == np.floor(readable)).all())
-    if usual_unit == "s" or (usual_unit and whole):
+    if usual_unit == "s" or (usual_unit and (whole or "session" in table.columns)):
         notes.append(f"Column {shown(column.name)} was read as {_UNIT_NAMES[usual_unit]}, as usual in this format.")
         return usual_unit
     gaps = np.diff(np.unique(readable))

@@ -1,6 +1,7 @@
 """A table with a time and two token counts, as a trace."""
 
 from array import array
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,64 +12,160 @@ from benchmarks.files.names import KNOBS, RECORD_ROLES, TRACE_ROLES, roles_among
 from benchmarks.files.numbers import decimal_mark, drop_uncounted, read_counts, read_numbers
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.outcomes import read_outcomes
-from benchmarks.files.table import Column, Table, read_cohorts, read_labels
+from benchmarks.files.sessions import in_turn_order, read_session_numbers, read_think_s, turn_numbers
+from benchmarks.files.table import Numbers, Table, check_names, read_cohorts, read_labels
 from benchmarks.files.times import holds_dates, read_arrivals_s, since_first_s
-from benchmarks.records import Floats
+from benchmarks.records import Floats, Mask
 from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
+from benchmarks.workloads.lengths import MAX_TOKENS
 
 _decode_blocks = msgspec.json.Decoder(list[int], strict=False).decode
 _RECORDS = "tailtuner records"
 _COUNT_ROLES = ("prompt_tokens", "output_tokens")
 _FORMATS = {
-    ("timestamp", "contexttokens", "generatedtokens"): "Azure",
-    ("timestamp", "requesttokens", "responsetokens"): "BurstGPT",
-    ("timestamp", "inputlength", "outputlength"): "Mooncake",
+    "timestamp contexttokens generatedtokens": "Azure",
+    "timestamp requesttokens responsetokens": "BurstGPT",
+    "timestamp inputlength outputlength": "Mooncake",
 }
-_USUAL_UNITS = {"BurstGPT": "s", "Mooncake": "ms"}
+_USUAL_UNITS = {"BurstGPT": "s", "Mooncake": "ms", "AIPerf": "ms"}
+_TYPES = {"start_s": "<f8", "think_s": "<f4", "block_ids": "<i8", "block_ends": "<i8"}
+_TYPES |= dict.fromkeys((*_COUNT_ROLES, "kept_tokens"), "<i4") | dict.fromkeys(("cohort", "turn", "continues"), "<u2")
+_IF_WHOLE = "That is AIPerf's layout; if it holds whole prompts, rename it to prompt_tokens."
+
+Columns = dict[str, NDArray[Any]]  # Of a Trace.
 
 
 def trace_format(table: Table) -> str:
-    if roles_among(table.names) >= {*RECORD_ROLES} and table.columns["time"].meaning.key == "start":
+    time, prompt, output = (role in table.columns and table.columns[role].meaning.key for role in TRACE_ROLES)
+    if roles_among(table.names) >= {*RECORD_ROLES} and time == "start":
         return _RECORDS
-    time, prompt, output = (table.columns[role].meaning.key for role in TRACE_ROLES)
-    name = _FORMATS.get((time, prompt, output), "table")
+    if prompt == "inputlength" and (session := table.columns.get("session")) and session.meaning.key == "sessionid":
+        return "AIPerf"
+    name = _FORMATS.get(f"{time} {prompt} {output}", "table")
     # Mooncake's names are ordinary ones, so in a CSV file they alone do not imply its milliseconds.
     return "table" if name == "Mooncake" and table.separator and "blocks" not in table.columns else name
 
 
-def read_trace(table: Table, options: ReadOptions) -> Trace:
+def read_trace(table: Table, options: ReadOptions) -> tuple[Trace, Floats | None]:
+    """Also when each request arrived, which the trace holds only for a session's first. None without a common clock."""
     if not len(table):
         table.document.check_enough_kept(0)
-    time = table.columns["time"]
-    counts = [table.columns[role] for role in _COUNT_ROLES]
-    mark = decimal_mark(table, measures=[] if holds_dates(time) else [time], counts=counts, options=options)
-    times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(trace_format(table), ""))
-    kept = np.ones(len(table), bool)
-    table.drop(kept, np.isnan(times_s), time, "is not a time")
-    if trace_format(table) == _RECORDS and (warmups := table.columns.get("warmup_s")):
+    sessions, time, format = read_session_numbers(table), table.columns.get("time"), trace_format(table)
+    if sessions is None:
+        check_names(table.document, table.names, TRACE_ROLES, line=table.lines[0])
+    measures = [table.columns[role] for role in ("time", "think", "reply_time") if role in table.columns]
+    measures = [each for each in measures if not holds_dates(each) and (each is time or sessions is not None)]
+    mark = decimal_mark(table, measures=measures, counts=[table.columns[r] for r in _COUNT_ROLES], options=options)
+    kept, times_s = np.ones(len(table), bool), np.full(len(table), np.nan)
+    if time:
+        times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(format, ""))
+        is_needed = sessions is None or np.array([bool(cell.strip()) for cell in time])  # A later turn needs none.
+        table.drop(kept, np.isnan(times_s) & is_needed, time, "is not a time")
+    if time and format == _RECORDS and (warmups := table.columns.get("warmup_s")):
         table.drop(kept, times_s < read_numbers(warmups, mark, {}), time, "is in the warm-up", damaged=False)
-    tokens = {role: _offered_tokens(table, role, mark) for role in _COUNT_ROLES}
-    for role in _COUNT_ROLES:
-        drop_uncounted(table, kept, role, tokens[role])
-    for role in reversed(_COUNT_ROLES):
-        table.drop(kept, tokens[role] == 0, table.columns[role], "is 0, as for a failed request", damaged=False)
+    prompts, outputs = (_offered_tokens(table, role, mark) for role in _COUNT_ROLES)
+    if sessions is not None and (format == "AIPerf" or table.columns.keys() & {"prefix", "blocks"}):
+        # Later turns are known to build on such a turn's prompt.
+        if (silent := (outputs == 0) & (prompts > 0) & (np.bincount(sessions)[sessions] > 1)).any():
+            table.document.notes.append(f"{silent.sum():,} of the turns have no output, and will ask for one token.")
+        outputs[silent] = 1
+    drop_uncounted(table, kept, "prompt_tokens", prompts)
+    drop_uncounted(table, kept, "output_tokens", outputs)
+    for role, tokens in (("output_tokens", outputs), ("prompt_tokens", prompts)):
+        table.drop(kept, tokens == 0, table.columns[role], "is 0, as for a failed request", damaged=False)
     table.document.check_enough_kept(int(kept.sum()))
 
-    starts_s = since_first_s(table, times_s, kept)
+    (cohort, cohorts), runs = read_cohorts(table), _run_numbers(table)
+    ids, sizes = _read_lists(table)
+    block_tokens = _block_tokens(table, sizes[kept], prompts[kept], mark, options)
+    arrivals_s: Floats | None
+    if sessions is None:
+        starts_s = since_first_s(table, times_s, kept)
+        order = np.argsort(starts_s, kind="stable")
+        rows, arrivals_s, columns = np.flatnonzero(kept)[order], starts_s[order], {"start_s": starts_s[order]}
+        counts = sizes[rows]
+    else:
+        sessions = np.unique(sessions * (runs.max() + 1) + runs, return_inverse=True)[1]
+        order = in_turn_order(table, sessions, times_s)
+        rows, arrivals_s, columns = _timed_turns(table, sessions, order[kept[order]], times_s, mark, options)
+        counts = sizes[rows]
+        if format == "AIPerf" and not _repeats_blocks(ids, sizes, rows, columns["turn"]):
+            _add_history(table, prompts, outputs, order, turn_numbers(table, sessions[order]))
+            counts[columns["turn"] > 1] = 0  # Their ids are for the new tokens, which follow a unique history.
+        columns |= _history(table, rows, columns["turn"], prompts[rows], outputs[rows], counts > 0, mark)
+    columns |= {"prompt_tokens": prompts[rows], "output_tokens": outputs[rows]}
+    if len(cohorts) > 1:
+        columns["cohort"] = cohort[rows]
+    if counts.any():
+        columns["block_ends"] = ends = np.cumsum(counts)
+        if not np.array_equal(ends, np.cumsum(sizes)) or not np.array_equal(rows, np.arange(len(table))):
+            ids = ids[np.repeat((np.cumsum(sizes) - sizes)[rows] - ends + counts, counts) + np.arange(ends[-1])]
+        columns["block_ids"] = ids
+    packed = {name: values.astype(_TYPES[name], copy=False).tobytes() for name, values in columns.items()}
+    return Trace(**packed, cohorts=tuple(cohorts) if len(cohorts) > 1 else (), block_tokens=block_tokens), arrivals_s
+
+
+def _timed_turns(
+    table: Table, sessions: Numbers, rows: Numbers, times_s: Floats, mark: str, options: ReadOptions
+) -> tuple[Numbers, Floats | None, Columns]:
+    """`rows` again, by when their session begins, with their arrivals."""
+    turns = turn_numbers(table, sessions[rows])
+    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options))
+    firsts, earliest_s = np.arange(len(rows)) - turns + 1, np.full(sessions.max() + 1, np.nan)
+    np.fmin.at(earliest_s, sessions, times_s)
+    starts_s = np.where(np.isnan(times_s[rows[firsts]]), earliest_s[sessions[rows]], times_s[rows[firsts]])
+    has_clock = np.nan_to_num(earliest_s).any() or (len(earliest_s) == 1 and not np.isnan(earliest_s[0]))
+    if not has_clock:
+        table.document.notes.append(
+            "The sessions have no common clock, so a replay starts them together. --concurrency or --rate paces them."
+        )
+    else:
+        since_first_s(table, times_s, ~np.isnan(times_s))  # Refuses a span that is too long.
+    starts_s = np.nan_to_num(starts_s, nan=np.nanmin(earliest_s)) if has_clock else np.zeros(len(rows))
+    waited_s = np.cumsum(think_s)
+    arrivals_s = np.where(np.isnan(times_s[rows]), starts_s + waited_s - waited_s[firsts], times_s[rows])
     order = np.argsort(starts_s, kind="stable")
-    rows = np.flatnonzero(kept)[order]
-    cohort, cohorts = read_cohorts(table)
-    block_ids, block_ends = _read_blocks(table, rows, tokens["prompt_tokens"])
-    _note_several_runs(table)
-    return Trace(
-        start_s=starts_s[order].astype("<f8").tobytes(),
-        prompt_tokens=tokens["prompt_tokens"][rows].astype("<i4").tobytes(),
-        output_tokens=tokens["output_tokens"][rows].astype("<i4").tobytes(),
-        cohort=cohort[rows].astype("<u2").tobytes() if len(cohorts) > 1 else b"",
-        cohorts=tuple(cohorts) if len(cohorts) > 1 else (),
-        block_ids=block_ids,
-        block_ends=block_ends,
-    )
+    columns = {"start_s": (starts_s - starts_s.min()).round(6), "turn": turns, "think_s": think_s}
+    arrivals_s = np.sort(arrivals_s - arrivals_s.min()).round(6)
+    return rows[order], arrivals_s if has_clock else None, {name: each[order] for name, each in columns.items()}
+
+
+def _repeats_blocks(ids: Numbers, sizes: Numbers, rows: Numbers, turns: Numbers) -> bool:
+    """Whether most later turns begin with the block that the turn before began with, as whole prompts do."""
+    rows, is_later = rows[sizes[rows] > 0], turns[sizes[rows] > 0][1:] > 1
+    return bool(2 * (is_later & (np.diff(ids[(np.cumsum(sizes) - sizes)[rows]]) == 0)).sum() > (turns > 1).sum())
+
+
+def _add_history(table: Table, prompts: Floats, outputs: Floats, order: Numbers, turns: Numbers) -> None:
+    """A skipped turn's tokens stay in it."""
+    added = np.nan_to_num(prompts[order]) + np.nan_to_num(outputs[order])
+    before = np.cumsum(added) - added
+    prompts[order] += before - before[np.arange(len(order)) - turns + 1]
+    column = table.columns["prompt_tokens"]
+    if np.nanmax(prompts) > MAX_TOKENS:
+        message = f"makes a prompt of over {MAX_TOKENS:,} tokens with the turns before it. {_IF_WHOLE}"
+        raise table.problem(column, int(np.nanargmax(prompts)), message)
+    if turns.max() > 1:
+        table.document.notes.append(f"Column {shown(column.name)} was read as each turn's new tokens. {_IF_WHOLE}")
+
+
+def _history(
+    table: Table, rows: Numbers, turns: Numbers, prompts: Floats, outputs: Floats, has_blocks: Mask, mark: str
+) -> Columns:
+    """What each turn keeps of an earlier one. Where it has blocks, they say so instead."""
+    back = np.nan_to_num(read_numbers(c, mark, {})[rows], nan=1) if (c := table.columns.get("turns_back")) else 1
+    earlier = np.arange(len(rows)) - np.minimum(np.maximum(back, 1), turns - 1).astype(int)
+    whole, is_later = (prompts + outputs)[earlier], (turns > 1) & ~has_blocks
+    kept = np.where(prompts >= whole, whole, np.where(prompts >= prompts[earlier], prompts[earlier], 0))
+    if column := table.columns.get("prefix") or table.columns.get("reusable_tokens"):
+        stated = read_counts(table, column, mark)[rows]
+        kept = np.where(np.isnan(stated), kept, np.minimum(stated, np.minimum(whole, prompts)))
+    elif is_later.any() and trace_format(table) != "AIPerf":
+        table.document.notes.append(
+            "The file does not say what its turns share. Each is taken to begin with the prompt and the reply before "
+            "it, where it is long enough to."
+        )
+    return {"continues": np.where(is_later & (kept > 0), turns[earlier], 0), "kept_tokens": kept * is_later}
 
 
 def _offered_tokens(table: Table, role: str, mark: str) -> Floats:
@@ -80,36 +177,50 @@ def _offered_tokens(table: Table, role: str, mark: str) -> Floats:
     return np.where((failed | ~(counts > 0)) & (asked > 0), asked, counts)
 
 
-def _note_several_runs(table: Table) -> None:
-    if trace_format(table) != _RECORDS:
-        return
-    if varied := [name for name in KNOBS if np.ptp(read_labels(table, table.columns.get(name))[0])]:
-        table.document.notes.append(
-            f"The file holds several runs, which differ in {' and '.join(varied)}. They are replayed all at once."
-        )
+def _run_numbers(table: Table) -> Numbers:
+    """Each run of an export numbers its sessions from 1."""
+    knobs = KNOBS if trace_format(table) == _RECORDS else ()
+    varied = {name: labels for name in knobs if np.ptp(labels := read_labels(table, table.columns.get(name))[0])}
+    if not varied:
+        return np.zeros(len(table), np.intp)
+    table.document.notes.append(
+        f"The file holds several runs, which differ in {' and '.join(varied)}. They are replayed all at once."
+    )
+    return np.unique(list(varied.values()), axis=1, return_inverse=True)[1].ravel()
 
 
-def _read_blocks(table: Table, rows: NDArray[np.intp], prompt_tokens: Floats) -> tuple[bytes, bytes]:
-    """`block_ids` and `block_ends` for these rows, from Mooncake's `hash_ids`, which tell the blocks they share."""
+def _block_tokens(table: Table, sizes: Numbers, prompts: Floats, mark: str, options: ReadOptions) -> int:
+    """A prompt has an id for each whole block, and may have one for the rest."""
+    sizes, prompts = sizes[sizes > 0], prompts[sizes > 0]
+    if not len(sizes):
+        return PREFIX_BLOCK_TOKENS
+    column, given = table.columns["blocks"], options.block_tokens
+    if given is None and (stated := table.columns.get("block_size")):
+        values = read_counts(table, stated, mark)
+        if len(values := np.unique(values[values > 0])) > 1:
+            raise table.document.problem("its blocks differ in size. Split the file by size.", column=stated.name)
+        given = int(values[0]) if len(values) else None
+    least = int((prompts // (sizes + 1)).max()) + 1
+    most = int(((prompts - 1)[sizes > 1] // (sizes - 1)[sizes > 1]).min(initial=MAX_TOKENS))
+    fitting = [least] if least == most else [2**n for n in range(21) if least <= 2**n <= most]
+    size = given if given is not None else fitting[0] if len(fitting) == 1 else PREFIX_BLOCK_TOKENS
+    if (
+        not 0 < size <= MAX_TOKENS
+        or 2 * (sizes > prompts // size + 1).sum() > len(sizes)
+        or (given is None and least <= most < MAX_TOKENS and size not in fitting)
+    ):
+        hint = f"{least:,} to {most:,} would fit" if least <= most else "no size fits every row"
+        message = f"the ids do not stand for blocks of {size:,} tokens ({hint}). Give the size with --block-tokens."
+        raise table.document.problem(message, column=column.name, field="block_tokens")
+    if given is None and fitting != [PREFIX_BLOCK_TOKENS]:
+        table.document.notes.append(f"Each id was read as a block of {size:,} tokens. --block-tokens changes that.")
+    return size
+
+
+def _read_lists(table: Table) -> tuple[Numbers, Numbers]:
+    """The ids in Mooncake's `hash_ids`, which tell the blocks that prompts share, and how many each row has."""
     if not (column := table.columns.get("blocks")):
-        return b"", b""
-    ids, sizes = _read_lists(table, column)
-    if not sizes[rows].any():
-        return b"", b""
-    overfull = sizes[rows] > prompt_tokens[rows] // PREFIX_BLOCK_TOKENS + 1
-    if 2 * overfull.sum() > len(rows):
-        table.document.notes.append(
-            f"Column {shown(column.name)} was left out: its blocks are shorter than {PREFIX_BLOCK_TOKENS} tokens. "
-            "The prompts will share no prefix."
-        )
-        return b"", b""
-    ends = np.cumsum(sizes[rows])
-    if not np.array_equal(rows, np.arange(len(table))):
-        ids = ids[np.repeat(np.cumsum(sizes)[rows] - ends, sizes[rows]) + np.arange(ends[-1])]
-    return ids.astype("<i8", copy=False).tobytes(), ends.astype("<i8").tobytes()
-
-
-def _read_lists(table: Table, column: Column) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return np.zeros(0, np.intp), np.zeros(len(table), np.intp)
     ids, sizes = array("q"), array("q")
     for row, cell in enumerate(column):
         try:

@@ -11,6 +11,7 @@ from console.cli import output
 from console.cli.inputs import given_in
 
 _LENGTHS = {"prompt_lengths": "Prompt tokens", "prompt_chars": "Prompt characters", "output_lengths": "Output tokens"}
+_LENGTHS |= {"turns": "Turns in a session", "think_time_s": "Think time (s)"}
 
 
 def show(options: Namespace) -> int:
@@ -19,10 +20,7 @@ def show(options: Namespace) -> int:
     if options.json:
         output.print_json(figures)
         return 0
-    if figures["kind"] == "trace":
-        _print_arrivals(figures)
-    else:
-        output.say(f"{figures['requests']:,} prompts ({figures['format']})", "bold")
+    _print_figures(figures)
     rows = ([label, *(f"{n:,}" for n in figures[key].values())] for key, label in _LENGTHS.items() if figures[key])
     output.print_table(["", "p50", "p95", "p99", "max"], rows)
     for skip in figures["skipped_reasons"]:
@@ -32,14 +30,23 @@ def show(options: Namespace) -> int:
     return 0
 
 
-def _print_arrivals(figures: dict[str, Any]) -> None:
+def _print_figures(figures: dict[str, Any]) -> None:
+    is_trace, duration_s = figures["kind"] == "trace", figures["duration_s"]
+    count = f"{figures['requests']:,} {'requests' if is_trace else 'prompts'}"
+    count += f" in {figures['sessions']:,} session{'s' * (figures['sessions'] > 1)}" if figures["sessions"] else ""
     output.say(
-        f"{figures['requests']:,} requests over {format_span(figures['duration_s'])} ({figures['format']})", "bold"
+        f"{count}{'' if duration_s is None else ' over ' + format_span(duration_s)} ({figures['format']})", "bold"
     )
-    output.say(f"Rate          {format_rate(figures['rate_rps'])}; {figures['peak_rate_rps']:,} in the busiest second")
+    if duration_s is not None:
+        output.say(
+            f"Rate          {format_rate(figures['rate_rps'])}; {figures['peak_rate_rps']:,} in the busiest second"
+        )
     if (variation := figures["burstiness_cv"]) is not None:
         output.say(f"Burstiness    {variation:.2f} (variation of the gaps: 0 is constant, 1 is Poisson)")
         output.say(f"Longest gap   {format_span(figures['longest_gap_s'])}")
-    output.say(f"Tokens        {figures['prompt_tokens']:,} in prompts, {figures['output_tokens']:,} in outputs")
-    if figures["prefix_reuse"] is not None:
-        output.say(f"Prefix reuse  {format_share(figures['prefix_reuse'])} of prompt tokens")
+    if is_trace:
+        output.say(f"Tokens        {figures['prompt_tokens']:,} in prompts, {figures['output_tokens']:,} in outputs")
+    if (share := figures["prefix_reuse"]) is not None:
+        output.say(
+            f"Prefix reuse  {format_share(share)} of prompt {'tokens' if is_trace else 'characters'} are reusable"
+        )
