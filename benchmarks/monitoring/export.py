@@ -11,7 +11,7 @@ from benchmarks.monitoring.compliance import BURN_WINDOWS_S, BURNS, fewest_late
 from benchmarks.monitoring.histograms import can_show
 from benchmarks.monitoring.rules import Rule
 from benchmarks.monitoring.wording import format_window
-from benchmarks.slo import Objective, Slo
+from benchmarks.slo import POOLED, Objective, Slo
 
 _PATIENCE = "2m"
 
@@ -19,6 +19,7 @@ _PATIENCE = "2m"
 class Exposed(NamedTuple):
     name: str
     bounds: Sequence[float]
+    older_names: Sequence[str] = ()
 
 
 class Watched(NamedTuple):
@@ -35,6 +36,9 @@ def rule_file(monitors: Sequence[Watched]) -> str:
     """Every value is written as JSON, which is YAML too, and so stays text."""
     lines = ["# Written by tailtuner. It needs Prometheus 2.42 or later.", "groups:" if monitors else "groups: []"]
     for each in monitors:
+        objectives = dict.fromkeys([*each.slo, *(rule.objective for rule in each.rules)])
+        unseen = (objective for objective in objectives if not can_show(objective, each.histograms))
+        lines += [f"  # No rule for {objective}, which the server's metrics cannot show." for objective in unseen]
         lines += [f"  - name: tailtuner-{each.number}", "    rules:"]
         for rule in _rules(each):
             fields = [f"{name}: {_quoted(value)}" for name, value in rule.items()]
@@ -70,18 +74,26 @@ def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
 
 
 def _recordings(watched: Watched, objective: Objective, window_s: float) -> Iterator[dict[str, Any]]:
-    (name, bounds), window = watched.histograms[objective.metric], format_window(window_s)
+    (name, bounds, older_names), window = watched.histograms[objective.metric], format_window(window_s)
     bound = next_bound(bounds, objective.limit_s)
     # Servers and releases of Prometheus differ on whether a whole number ends in ".0".
     spelled = r"\+Inf" if bound is None else re.escape(f"{bound:.12g}") + (r"(\.0)?" if bound % 1 == 0 else "")
-    every = f"sum(increase({name}_count{{{watched.selector}}}[{window}]))"
-    in_time = f"sum(increase({name}_bucket{{{watched.selector},le=~`{spelled}`}}[{window}]))"
+
+    def total(names: Sequence[str], part: str, matchers: str = "") -> str:
+        each = [f"increase({name}_{part}{{{watched.selector}{matchers}}}[{window}])" for name in names]
+        return f"sum({' or '.join(each)})"  # A server with both names counts once.
+
+    every, in_time = total([name, *older_names], "count"), total([name, *older_names], "bucket", f",le=~`{spelled}`")
     labels = _own_labels(watched) | {"objective": str(objective), "window": window}
     unseen, mistaken = _failures(watched, objective.metric, window)
     yield {"record": "tailtuner:unseen_requests", "expr": unseen, "labels": labels}
+    good = f"clamp_min({in_time} - {mistaken}, 0)"
+    if objective.metric == POOLED:  # As `in_requests` weighs them.
+        gaps, finished = every, total([watched.histograms["e2e"].name], "count")
+        every = f"clamp_min({finished}, scalar(clamp_max({gaps}, 1)))"
+        good = f"clamp_min({every} - {mistaken}, 0) * (1 - ({gaps} - {in_time}) / clamp_min({gaps}, 1))"
     every_one = f"({every} + scalar({_series('unseen_requests', watched, objective, window_s)}))"
-    late = f"{every_one} - clamp_min({in_time} - {mistaken}, 0)"
-    yield {"record": "tailtuner:late_requests", "expr": late, "labels": labels}
+    yield {"record": "tailtuner:late_requests", "expr": f"{every_one} - {good}", "labels": labels}
     share = f"{_series('late_requests', watched, objective, window_s)} / on() group_left() {every_one}"
     yield {"record": "tailtuner:late_share", "expr": share, "labels": labels}
 

@@ -16,7 +16,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from benchmarks.monitoring.histograms import FAILED, Histogram
+from benchmarks.monitoring.histograms import FAILED, REPLIES, Histogram
+from benchmarks.slo import POOLED
 
 Counts = Mapping[str, float]
 
@@ -38,9 +39,11 @@ class Failures(NamedTuple):
         return self.aborted + self.abandoned - self.unstarted
 
     def added_to(self, histograms: Mapping[str, Histogram]) -> dict[str, Histogram]:
-        """A caller who left says nothing of TPOT, nor of TTFT once it had a token."""
+        """A caller who left says nothing of TPOT or ITL, nor of TTFT once it had a token."""
         unseen = {"e2e": self.refused + self.abandoned, "ttft": self.refused + self.unstarted, "tpot": self.refused}
         marked = dict(histograms)
+        if POOLED in marked:
+            marked[REPLIES], unseen[REPLIES] = marked["e2e"], self.refused
         for key in unseen.keys() & marked.keys():
             mistaken = self.broken + (self.aborted if key == "e2e" else 0)
             marked[key] = marked[key].without_quickest(mistaken) + Histogram({FAILED: unseen[key] + mistaken})

@@ -12,11 +12,13 @@ import msgspec
 from benchmarks.engines.base import MetricNames, merged
 from benchmarks.engines.catalog import ENGINES
 from benchmarks.errors import BadInput, CannotMeasure
-from benchmarks.slo import Objective
+from benchmarks.slo import POOLED, Objective
 
 SERVER_STAGES = ("queue", "prefill", "decode")
 LENGTHS = ("prompt_tokens", "output_tokens")
-LATENCIES = ("ttft", "tpot", "e2e")
+LATENCIES = ("ttft", "tpot", "e2e", POOLED)  # That a server's metrics can show.
+# ITL's histogram counts gaps. This one counts the requests behind them, by their e2e, and those that failed.
+REPLIES = f"{POOLED} replies"
 
 _ROUNDING = 1e-9
 _METRICS = [engine.metrics for engine in ENGINES.values()]
@@ -202,7 +204,9 @@ def can_show(objective: Objective, histograms: Container[str] = LATENCIES) -> bo
 def check_shown(objectives: Iterable[Objective], *, field: str = "slo") -> None:
     if unseen := next((each for each in objectives if not can_show(each)), None):
         raise BadInput(
-            f"A server's metrics cannot show {unseen}. Use ttft, tpot or e2e, with no range of lengths.", field=field
+            f"A server's metrics cannot show {unseen}: that takes a record of each request, as a gateway keeps. "
+            "Use ttft, tpot, itl or e2e, with no range of lengths.",
+            field=field,
         )
 
 

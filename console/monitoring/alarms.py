@@ -18,6 +18,7 @@ from benchmarks.monitoring.compliance import (
     histogram_key,
     is_above,
     is_burning,
+    requests_under,
 )
 from benchmarks.monitoring.histograms import FAILED
 from benchmarks.monitoring.rules import next_alarm
@@ -145,8 +146,8 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
         yield ticket._replace(holds=None) if page.holds and ticket.holds else ticket  # One of them is news enough.
     for rule in monitor.plain_rules:
         objective, window, over = rule.objective, windows[rule.over_s], format_window(rule.over_s)
-        histogram = window.tally[histogram_key(objective)]
-        value, failed = format_latency(histogram.percentile(objective.percentile)), histogram.counts.get(FAILED)
+        value = format_latency(window.tally[histogram_key(objective)].percentile(objective.percentile))
+        failed = requests_under(window.tally, objective).counts.get(FAILED)
         title = f"{objective.label} is above {format_seconds(objective.limit_s)}"
         detail = f"It was {value} over the last {over}{format_failures(failed)}.{stages}"
         clear_s = max(rule.for_s, 2 * settings.MONITOR_INTERVAL_S)
@@ -187,7 +188,7 @@ def _burn(objective: Objective, severity: str, windows: Windows, stages: str) ->
     holds = True if any(findings) else None if None in findings else False
     burn = burns[findings.index(holds)]
     rates = (f"{format_burn(burn_rate(windows[s].tally, objective))} over {format_window(s)}" for s in burn[1:3])
-    failed = format_failures(windows[burn.long_s].tally[histogram_key(objective)].counts.get(FAILED))
+    failed = format_failures(requests_under(windows[burn.long_s].tally, objective).counts.get(FAILED))
     limit = burn.late_share(objective) / objective.allowed_share
     title = f"it is spending its error budget for {objective} too fast"
     detail = f"The burn rate is {' and '.join(rates)}; the limit is {limit:.3g}×{failed}.{stages}"

@@ -26,7 +26,8 @@ class MonitorForm(SectionedForm):
         label="Objectives",
         widget=text_area(2),
         required=False,
-        help_text="One a line, on e2e, ttft or tpot. Each gets an error budget and burn-rate alerts.",
+        help_text="One a line, on e2e, ttft, tpot or itl, or with a gateway max_itl. "
+        "Each gets an error budget and burn-rate alerts.",
     )
     rules = forms.CharField(
         label="Plain rules",

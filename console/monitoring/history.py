@@ -11,6 +11,7 @@ from django.db import connection
 
 from benchmarks.monitoring.compliance import NOW_S, PERIOD_S, budget_left, lateness
 from benchmarks.monitoring.histograms import Tally, Window
+from benchmarks.slo import POOLED
 from benchmarks.units import HOUR_S, MINUTE_S
 from console.monitoring.models import Status, Total
 from console.targets.models import Target
@@ -77,8 +78,10 @@ def frozen_because(target: Target) -> str:
     for objective in status.monitor.slo:
         if (left := budget_left(period, objective)) and left[1] <= 0:
             requests, late, _ = lateness(period.tally, objective)
+            spent = f"{late / requests:.2%}" if objective.metric == POOLED else f"{late:,.0f}"
+            whole = "gaps" if objective.metric == POOLED else f"{requests:,.0f} requests"
             return (
-                f"The 30-day error budget of {target} for {objective} is exhausted ({late:,.0f} of {requests:,.0f} "
-                "requests were late), so automatic changes are frozen."
+                f"The 30-day error budget of {target} for {objective} is exhausted ({spent} of {whole} were late), "
+                "so automatic changes are frozen."
             )
     return ""

@@ -8,8 +8,8 @@ from django.conf import settings
 
 from benchmarks.engines.knobs import format_value
 from benchmarks.monitoring.compliance import NOW_S, alerting_lateness, late_share
-from benchmarks.monitoring.histograms import Lateness, Tally
-from benchmarks.monitoring.wording import format_seconds, format_shares
+from benchmarks.monitoring.histograms import Tally
+from benchmarks.monitoring.wording import counted_by, format_seconds, format_shares
 from benchmarks.slo import Objective
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_span
 from console.monitoring.assessment import all_stages
@@ -56,13 +56,14 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
     before, after = _last(earlier, HOUR_S), slices[-1].after - slices[place].before
     arrivals_rps = _arrivals_rps(before, after, _last(earlier, MINUTE_S), _last(slices[place:], MINUTE_S))
     can_compare = before.requests >= _FEWEST_TO_COMPARE
+    late = format_shares(late_share(after, objective))
     was = f", against {format_shares(late_share(before, objective))} before" if can_compare else ""
     restarts = [each.end_s for each in slices if each.has_restart and each.end_s > since_s - HOUR_S]
     return Incident(
         since=moment(since_s),
         since_text=f"{format_span(round(now_s - since_s))} ago"
         + ("" if can_compare else ", or earlier: little was seen before"),
-        lateness=f"{format_shares(late_share(after, objective))} of requests were late by {objective} since{was}.",
+        lateness=f"{late} of {counted_by(objective)} were late by {objective} since{was}.",
         stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
         traffic=(_shifts(before, after, arrivals_rps) if can_compare else []) + _restarts(restarts),
         changes=_changes(monitor, since_s, slices[place].end_s),
@@ -93,9 +94,7 @@ def describe_change(setting: Setting, earlier: Setting | None) -> str:
 
 def _onset(slices: list[Slice], objective: Objective, now_s: float) -> int | None:
     """The slice from which late requests are most in excess of half their present share."""
-    tallies = [*(each.before for each in slices[:1]), *(each.after for each in slices)]
-    totals = [alerting_lateness(each, objective) for each in tallies]
-    seen = [Lateness(*(b - a for a, b in zip(*ends, strict=True))) for ends in pairwise(totals)]
+    seen = [alerting_lateness(each.tally, objective) for each in slices]
     for length_s in (NOW_S, HOUR_S, _LOOKS_BACK_S):
         recent = [counts for each, counts in zip(slices, seen, strict=True) if each.end_s > now_s - length_s]
         share = sum(each.surely_late for each in recent) / max(sum(each.requests for each in recent), 1)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from django.conf import settings
 from django.db import transaction
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from benchmarks.monitoring.compliance import tally_leavers, tally_records
 from benchmarks.monitoring.counters import BRIDGED_INTERVALS, Cursor, Reading, advance
 from benchmarks.monitoring.failures import requests_inside
-from benchmarks.monitoring.histograms import LATENCIES, Tally, can_show
+from benchmarks.monitoring.histograms import LATENCIES, REPLIES, Tally, can_show
 from benchmarks.records import Records
 from console.monitoring.alarms import judge
 from console.monitoring.history import store_totals
@@ -21,7 +21,7 @@ from console.monitoring.own_load import restarter_of, without_own_load
 from console.monitoring.sources import Poll
 from console.targets.models import Target
 
-_FAILED_PROBE = dict.fromkeys(LATENCIES, math.inf)
+_FAILED_PROBE = dict.fromkeys((*LATENCIES, REPLIES), math.inf)
 
 
 @transaction.atomic
@@ -29,13 +29,14 @@ def record_requests(
     target: Target,
     records: Records,
     *,
-    left_s: Iterable[tuple[float | None, float]] = (),
+    left_s: Iterable[Sequence[float | None]] = (),
     is_overdue: bool = False,
     now_s: float | None = None,
 ) -> bool:
     """Takes the requests that ended since the last call. Call it with none too, or the time counts as unseen.
 
-    `left_s` has the TTFT and the stay of each caller who left. `is_overdue` says that a late request has not ended.
+    `left_s` has the TTFT, the stay and the longest gap of each caller who left.
+    `is_overdue` says that a late request has not ended.
     False, and nothing is kept, unless the target's monitor has the gateway as its source.
     """
     if not (status := locked_status(monitor__target=target, monitor__source=Source.GATEWAY)):

@@ -10,8 +10,9 @@ from django.db.models import Max, Q
 from msgspec.structs import replace
 
 from benchmarks.monitoring.compliance import NOW_S
-from benchmarks.monitoring.histograms import LATENCIES, LENGTHS, SERVER_STAGES, Tally
+from benchmarks.monitoring.histograms import LATENCIES, LENGTHS, REPLIES, SERVER_STAGES, Tally
 from benchmarks.records import Records
+from benchmarks.slo import POOLED
 from console.jobs.models import ACTIVE_STATES, Job, State
 from console.jobs.target_spec import host_and_port
 from console.monitoring.models import Monitor, Source, Status, silence_s
@@ -45,7 +46,7 @@ def without_own_load(status: Status, tally: Tally, *, inside: float, since_s: fl
         memory.held, memory.chunks = b"", []
         return Tally(own_load_s=tally.seen_s, restarts=tally.restarts)
     if jobs:
-        mixed = (*LENGTHS, *SERVER_STAGES)  # With ours, and only the latencies are sorted out.
+        mixed = (*LENGTHS, *SERVER_STAGES, POOLED, REPLIES)  # With ours. Only each request's latencies are sorted out.
         kept = {key: each for key, each in tally.histograms.items() if key not in mixed}
         tally = replace(tally, histograms=kept, backlog_growth=0.0)
     if not (jobs or memory.held or any(memory.chunks)):

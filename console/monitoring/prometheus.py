@@ -40,7 +40,7 @@ _HELP = {
     "target_knee_rps": "The goodput that a study measured for one replica.",
     "target_replicas_needed": "Replicas that would each run at 80% of the knee.",
     "target_drifted": "1 while traffic differs from the workload that was tuned for.",
-    "slo_attainment_ratio": "The share of requests within the limit, over 30 days.",
+    "slo_attainment_ratio": "The share of requests, or for ITL of gaps, within the limit, over 30 days.",
     "slo_budget_left_ratio": "The share of the 30-day error budget that is left.",
     "slo_burn_rate": "The late share over the allowed share.",
     "stage_mean_seconds": "A stage's mean time, over 5 minutes.",
@@ -155,7 +155,7 @@ def _watched(monitor: Monitor) -> Watched:
     if not (monitor.selector or instance or target.serve_at):
         raise BadInput(f"{target} has no address yet, so its series cannot be named. Give its monitor their labels.")
     histograms = {
-        key: Exposed(names.histograms[key][0], each) for key, each in bounds.items() if key in names.histograms
+        key: Exposed(each[0], bounds[key], each[1:]) for key, each in names.histograms.items() if key in bounds
     }
     if "e2e" not in histograms:
         raise BadInput(f"The metrics of {target.engine} have no histogram of latency, so {target} has no rules.")

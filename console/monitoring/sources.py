@@ -12,6 +12,7 @@ from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import ask_api
 from benchmarks.monitoring.counters import Footprint, Reading
+from benchmarks.monitoring.histograms import REPLIES
 from benchmarks.monitoring.samples import Series, find_series, query_for, samples_in_reply
 from benchmarks.monitoring.scraping import fetch, read_samples, scrape
 from benchmarks.monitoring.stages import Stage
@@ -121,4 +122,4 @@ def _probe(server: Endpoint, model: str) -> Footprint:
     if not completion.choices:
         raise CannotMeasure(f"{server.url} answered the probe with no completion.")
     lengths = {"prompt_tokens": (completion.usage or _Usage()).prompt_tokens, "output_tokens": 1}
-    return {"e2e": took_s, "ttft": took_s, "prefill": took_s, "queue": 0, "decode": 0, "tpot": 0, **lengths}
+    return dict.fromkeys(("e2e", "ttft", "prefill", REPLIES), took_s) | {"queue": 0, "decode": 0, "tpot": 0, **lengths}

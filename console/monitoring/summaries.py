@@ -7,7 +7,7 @@ from django.conf import settings
 
 from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
 from benchmarks.monitoring.export import next_bound
-from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
+from benchmarks.monitoring.wording import counted_by, format_failures, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.slo import METRIC_LABELS
@@ -74,19 +74,19 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
             "To see them all, use a Prometheus that reads each."
         )
     bounds = bounds_of(monitor)
-    limits = {(each.metric, each.limit_s) for each in monitor.watched}
-    for metric, limit_s in sorted(each for each in limits if each[0] in bounds):
+    limits = {(each.metric, each.limit_s, counted_by(each)) for each in monitor.watched}
+    for metric, limit_s, unit in sorted(each for each in limits if each[0] in bounds):
         above, limit = (
             next_bound(bounds[metric], limit_s),
             f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}",
         )
         if above is None:
-            said.append(f"{limit} is beyond the server's last bucket, so no request is surely late and nothing alerts.")
+            said.append(f"{limit} is beyond the server's last bucket, so nothing is surely late and nothing alerts.")
         elif above > limit_s + 1e-9:
             below = format_seconds(max((bound for bound in bounds[metric] if bound < limit_s), default=0))
             said.append(
-                f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. Requests in it may be late "
-                f"or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
+                f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. The {unit} in it may be "
+                f"late or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
             )
     if now and now.get("left"):
         said.append(
@@ -110,6 +110,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
         "objectives": [
             {
                 "label": objective.label,
+                "unit": counted_by(objective),
                 "ms": objective.limit_s * 1000,
                 "allowed_share": objective.allowed_share,
                 "values_s": [each[histogram_key(objective)].percentile(objective.percentile) for each in tallies],

@@ -4,7 +4,8 @@ from typing import Any
 
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.monitoring.histograms import Lateness
-from benchmarks.slo import Objective
+from benchmarks.monitoring.wording import format_shares
+from benchmarks.slo import POOLED, Objective
 from benchmarks.units import format_span
 from console.jobs.target_spec import TargetSpec
 from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
@@ -109,6 +110,9 @@ def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
         return f"The server's metrics had no histogram for {objective.label}."
     requests, surely, perhaps = (sum(column) for column in zip(*slices, strict=True))
     cause = "fell in the bucket that the limit cuts" + ", or lost their caller" * (objective.metric == "e2e")
+    if objective.metric == POOLED and requests:
+        late = format_shares((surely / requests, perhaps / requests))
+        return f"{objective}: {late} of the gaps of {requests:,.0f} requests were late, counting all of a failed one's."
     unknown = f", and {perhaps - surely:,.0f} more {cause}" if perhaps > surely else ""
     return f"{objective}: {surely:,.0f} of {requests:,.0f} requests were late or failed{unknown}."
 

@@ -11,15 +11,17 @@ from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, lateness
+from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
 from benchmarks.monitoring.scraping import read_page, scrape
+from benchmarks.monitoring.wording import counted_by
 from benchmarks.records import Records
 from benchmarks.reports.comparison import regressions, why_no_evidence
 from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.reports.wording import deciding_objective, describe_objective, is_doubtful, warns, why_inconclusive
+from benchmarks.slo import POOLED
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim, failure_of
@@ -44,7 +46,7 @@ _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
 _REFUSED, _LEFT = "refused", "left"  # Beside the objectives, in a side's slices.
-_OTHER_SHARES = {_REFUSED: "is refused (HTTP 4xx)", _LEFT: "loses its caller during the reply"}
+_OTHER_SHARES = {_REFUSED: "requests is refused (HTTP 4xx)", _LEFT: "requests loses its caller during the reply"}
 _CLIENT_TROUBLE = ("client_limited", "client_delayed")
 
 
@@ -215,9 +217,9 @@ class TrafficWatcher:
         return worst(verdicts) or INCONCLUSIVE, " ".join(describe_lateness(*each) for each in seen.items())
 
     def compare(self) -> tuple[str, str]:
-        shares = {str(each): f"is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
+        shares = {str(each): f"{counted_by(each)} is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
         worse = (
-            f"A larger share of requests {words}."
+            f"A larger share of {words}."
             for key, words in shares.items()
             if traffic_got_worse(*(slices_of(self._rollout, side, key) for side in (BEFORE, AFTER)))
         )
@@ -236,6 +238,7 @@ class TrafficWatcher:
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
         seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), *_OTHER_SHARES)}
+        earlier, watched = {key: list(slices) for key, slices in seen.items()}, list[Tally]()
         cursors: dict[str, Cursor] = {}
         _, problem = self._read(endpoint, cursors)
         if problem:
@@ -246,8 +249,11 @@ class TrafficWatcher:
             self._wait(watch_s / count)
             tallies, problem = self._read(endpoint, cursors)
             tally, seen_s = sum(tallies, Tally()), seen_s + min((each.seen_s for each in tallies), default=0.0)
-            for each in rollout.slo:
-                if each.metric in tally.histograms:
+            watched.append(tally)
+            for each in (each for each in rollout.slo if each.metric in tally.histograms):
+                if each.metric == POOLED:  # A slice is too short to show how long a reply is.
+                    seen[str(each)] = earlier[str(each)] + in_requests([gaps_and_replies(t, each) for t in watched])
+                else:
                     seen[str(each)].append(lateness(tally, each))
             seen[_REFUSED].append(Lateness(tally.requests + tally.rejected, tally.rejected, tally.rejected))
             seen[_LEFT].append(Lateness(tally.requests, tally.left, tally.left))

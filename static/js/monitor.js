@@ -73,11 +73,11 @@ function objectiveCharts(data, objective) {
       ...(objective.late_shares.some((each) => each && each[1] > each[0]) ? [steps(data, "Perhaps", percents(1), 4, "dot")] : []),
       { ...sloLine(objective, from, to), name: `Allowed: ${figure(allowed)}%`, y: [allowed, allowed] },
     ],
-    layout: layout(data, "% of requests"),
+    layout: layout(data, `% of ${objective.unit}`),
   });
   return [
     [{ title: objective.label, note: data.own_load.length ? "shaded: our own load, left out" : "" }, latency],
-    [{ title: "Late requests", note: objective.label }, lateness],
+    [{ title: `Late ${objective.unit}`, note: objective.label }, lateness],
   ];
 }
 

@@ -71,6 +71,15 @@ def test_a_benchmark_each_minute_hides_no_late_user_even_among_many_quick_reques
     assert watch.assessment["now"]["objectives"][0]["late_share"] == [1, 1]
 
 
+def test_the_gaps_of_our_own_requests_neither_pass_nor_page(target, benchmark):
+    watch = Watch(target, ago_s=HOUR_S, slo=["itl:p90<=100ms"])
+    for _ in range(6):
+        watch.server.stream(1000, 0.25)
+        benchmark(watch, fast=20)
+    now = watch.assessment["now"]
+    assert (now["verdict"], now["objectives"][0]["late_share"], watch.alerts) == ("inconclusive", None, [])
+
+
 def test_a_benchmark_each_minute_pages_nobody_for_its_own_late_requests(target, benchmark):
     watch = Watch(target, ago_s=HOUR_S, rules=[RULE])
     for _ in range(7):

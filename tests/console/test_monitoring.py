@@ -12,6 +12,7 @@ from benchmarks.workloads.spec import Load
 from console.monitoring import expiry
 from console.monitoring.alarms import judge_unread
 from console.monitoring.history import windows_of
+from console.monitoring.incident import explain
 from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
 from console.monitoring.services import monitor_of, save_monitor, settings_of
@@ -96,6 +97,30 @@ def test_callers_who_leave_during_the_reply_never_pass_and_miss_only_if_many(tar
     assert (now["verdict"], now["objectives"][0]["late_share"]) == (verdict, pytest.approx(late_share))
     assert [kind for kind, _, _ in watch.alerts] == pages
     assert f"{now['left']} lost their caller during the reply" in " ".join(caveats(watch.monitor, watch.assessment))
+
+
+def test_stalls_spend_the_budget_of_gaps_and_page(target):
+    watch = Watch(target, ago_s=720, slo=["itl:p99<=100ms"], rules=["itl:p99>100ms over 1m for 1m ticket"], probe=True)
+    for stalls in [0] * 6 + [1000] * 6:
+        watch.server.stream(2000 - stalls)
+        watch.server.stream(stalls, 0.25)
+        watch.traffic(60, fast=100, step_s=60)
+    assert watch.alerts[0] == ("latency", "ticket", True)
+    assert ("burn_rate", "page", True) in watch.alerts
+    now, incident = watch.assessment["now"], explain(watch.monitor, list(watch.monitor.slo), watch.now_s)
+    assert (now["verdict"], now["p99_s"], now["attainment"]) == ("missed", [0.2, 0.3], [1, 1])
+    assert incident.lateness == "50% of gaps were late by itl:p99<=100ms since, against 0% before."
+    assert incident.since.timestamp() == pytest.approx(watch.now_s - 360)
+
+
+def test_the_longest_gap_takes_a_gateway_and_never_passes_without_one(target):
+    with pytest.raises(BadInput, match="as a gateway keeps"):
+        save_monitor(target, slo=["max_itl:p99<=1s"])
+    watch = Watch(target, ago_s=60)
+    Monitor.objects.update(objectives="max_itl:p99<=1s")  # As when its stored SLO is edited.
+    watch.traffic(60, fast=400, step_s=60)
+    assert watch.assessment["now"]["verdict"] == "inconclusive"
+    assert Status.objects.get().problem == "The server's metrics cannot show max_itl:p99<=1s."
 
 
 def test_a_failed_probe_spends_no_budget(target):

@@ -102,6 +102,15 @@ def test_a_few_callers_who_leave_roll_back_only_if_fewer_did_before(stage, befor
     assert (rollout.outcome, words in rollout.reason) == (outcome, True)
 
 
+@pytest.mark.parametrize(("stalls", "outcome"), [(0, "promoted"), (300, "rolled_back")])
+def test_stalls_in_the_servers_gaps_roll_back(stage, stalls, outcome):
+    def streaming(stalls):
+        return with_traffic(lambda server: sound(server) or server.stream(500) or server.stream(stalls, 0.25))
+
+    rollout = roll_out(stage, streaming(0), streaming(stalls), "itl:p90<=100ms")
+    assert (rollout.outcome, "37.5% of the gaps" in rollout.reason) == (outcome, bool(stalls))
+
+
 def test_one_busy_server_with_no_start_time_is_not_taken_for_several(stage, monkeypatch):
     monkeypatch.setattr(watchers, "_FEWEST_SLICES", 12)
     monkeypatch.setattr(scraping, "_FIRST_PAGES", 1)  # Here requests come with each page, and not with time.

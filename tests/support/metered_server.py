@@ -26,6 +26,7 @@ class MeteredServer:
             for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, _TOKEN_BOUNDS)}.items()
         }
         self.serve(0)
+        self.stream(0)
 
     def serve(
         self, count, *, queue_s=0.01, prefill_s=0.05, decode_s=0.3, prompt_tokens=100, output_tokens=31, **ending
@@ -41,6 +42,9 @@ class MeteredServer:
     def begin(self, count):
         """They have their first token."""
         self._observe("ttft", 0.06, count)
+
+    def stream(self, gaps, gap_s=0.02):
+        self._observe("itl", gap_s, gaps)
 
     def respond(self, count, status="2xx", route="/v1/chat/completions"):
         """All that is left of a request that was refused, or whose caller left."""

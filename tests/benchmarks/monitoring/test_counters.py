@@ -172,5 +172,5 @@ def test_what_a_real_page_lacks_is_absent(shared):
         file.name: {each.key for each in reading_of(file.read_text()).series.values()}
         for file in (shared / "data/metrics").iterdir()
     }
-    assert keys.pop("vllm_0.4_opt125m.txt") == {"e2e", "ttft", "prompt_tokens", "output_tokens"}
+    assert keys.pop("vllm_0.4_opt125m.txt") == {"e2e", "ttft", "itl", "prompt_tokens", "output_tokens"}
     assert not any(keys.values())

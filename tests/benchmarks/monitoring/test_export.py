@@ -116,3 +116,21 @@ def test_no_data_pages_only_once_our_own_restart_is_over(tmp_path):
         'tailtuner_target_restarting{target="another"}': "1x21",
     }
     check_in_prometheus(series, [firing("10m", "NoData"), firing("15m", "NoData", page=True)], tmp_path)
+
+
+@pytest.mark.parametrize("names", [slice(0, 1), slice(1, 2), slice(0, 2)], ids=["new", "old", "both"])
+def test_the_rules_weigh_gaps_and_failures_as_the_monitor_does(tmp_path, names):
+    """A fifth of the requests are refused, and a tenth of the others' gaps are late."""
+    name, *older = VLLM.metrics.histograms["itl"]
+    monitor = of_vllm("itl:p99<=100ms", "max_itl:p99<=1s")
+    monitor.histograms["itl"] = Exposed(name, [0.1], older)
+    series = vllm_series(finished=80, started=80, _2xx=80, _5xx=20)
+    for each in [name, *older][names]:
+        series |= {f'{each}_count{{job="chat"}}': "0+40000x10", f'{each}_bucket{{job="chat",le="0.1"}}': "0+36000x10"}
+    checks = [
+        {"expr": f'round(sum(tailtuner:{record}{{window="5m"}}), 0.01)', "eval_time": "10m"}
+        | {"exp_samples": [{"labels": "{}", "value": value}]}
+        for record, value in (("late_share", 0.28), ("late_requests", 140))
+    ]
+    check_in_prometheus(series, [*checks, firing("10m", "BudgetBurn", page=True, ticket=True)], tmp_path, monitor)
+    assert "# No rule for max_itl:p99<=1s" in rule_file([monitor])

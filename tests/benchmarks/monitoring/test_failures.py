@@ -3,13 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.monitoring.histograms import FAILED, LATENCIES, LATENCY_NAMES, Tally
+from benchmarks.monitoring.histograms import FAILED, LATENCY_NAMES, REPLIES, Tally
 from benchmarks.monitoring.scraping import read_page
 from tests.support.metered_server import Counting, MeteredServer
 
+PER_REQUEST = ("ttft", "tpot", "e2e", REPLIES)
+
 
 def failed(tally):
-    return {key: count for key in LATENCIES if (count := tally[key].counts.get(FAILED))}
+    return {key: count for key in PER_REQUEST if (count := tally[key].counts.get(FAILED))}
 
 
 def settled(counting, server):
@@ -47,7 +49,7 @@ def test_a_servers_errors_fail_once_and_a_callers_do_not(server):
     server.respond(30, "4xx")
     server.respond(30, route="/tokenize")
     tally = settled(counting, server)
-    assert (failed(tally), tally.requests, tally.rejected) == (dict.fromkeys(LATENCIES, 10), 100, 30)
+    assert (failed(tally), tally.requests, tally.rejected) == (dict.fromkeys(PER_REQUEST, 10), 100, 30)
 
 
 def test_an_error_within_a_stream_is_no_quick_success(server):
@@ -115,7 +117,7 @@ def test_a_restart_and_a_counter_that_one_page_lacks_lose_nothing(server):
     server.restart(counting.now_s + 1)
     server.serve(10)
     server.respond(2, "5xx")
-    assert failed(total + settled(counting, server)) == dict.fromkeys(LATENCIES, 2)
+    assert failed(total + settled(counting, server)) == dict.fromkeys(PER_REQUEST, 2)
 
 
 @pytest.mark.parametrize(
