@@ -168,6 +168,7 @@ class Client(asyncio.Protocol):
 
     def reply(self, reply: OwnReply) -> None:
         assert self._current
+        reply = reply.for_target(self._current.target)
         self.write(reply.head() + self.end_of_head() + (b"" if self._current.method == b"HEAD" else reply.body))
         self.finish(is_whole=True)
 
@@ -221,7 +222,8 @@ class Client(asyncio.Protocol):
             self._transport.pause_reading() if self._is_held_back else self._transport.resume_reading()
 
     def _refuse(self, reply: OwnReply) -> None:
-        self._waiting.append(Incoming(method=self._reading.method if self._reading else b"", refused=reply))
+        reading = self._reading or Incoming()
+        self._waiting.append(Incoming(reading.method, reading.target, refused=reply))
         self._parser = self._reading = None
 
     def _decline_upgrade(self, rest: bytes) -> None:

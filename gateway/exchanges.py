@@ -4,12 +4,16 @@ Its reply comes from the one attempt that is chosen.
 """
 
 import asyncio
+import math
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from random import SystemRandom
 from time import monotonic, time
 from typing import Any
 
 from benchmarks.load.reply import Reply
+from benchmarks.record_layout import pack_gaps
 from benchmarks.server_info import EMULATOR_OWNER, says_busy
 from benchmarks.slo import Slo
 from gateway.cache import Lookup
@@ -17,15 +21,15 @@ from gateway.clients import Client, Incoming
 from gateway.exporters import Span
 from gateway.messages import (
     BY_REASON,
+    GENERATING,
     HOP_BY_HOP,
+    BodySummary,
     Header,
-    Meter,
     OwnReply,
     Route,
-    UsageScanner,
+    WholeReply,
     fault_in,
     passed_on,
-    read_body,
     rewritten,
     value_of,
 )
@@ -43,6 +47,7 @@ _connecting: set[asyncio.Task[None]] = set()  # The loop holds its tasks only we
 _MAX_HELD_BYTES = 256 * 2**10
 _MAX_OPENING_BYTES = 4096
 _TEMPLATE_HEADER = b"x-tailtuner-template"
+_STORED_ID = re.compile(rb'"id":\s*"([\w.:@-]{1,100})"')
 _REPLACED = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding"}
 
 Member = tuple[Replica, UpstreamSettings]
@@ -52,7 +57,7 @@ OnEnd = Callable[[Record, Span | None], None]
 class LiveAttempt:
     """One attempt at a request, on one replica."""
 
-    meter: Meter
+    meter: Reply
 
     def __init__(
         self, exchange: "Exchange", dispatched: Attempt, replica: Replica, upstream: UpstreamSettings, *, holds: bool
@@ -90,9 +95,7 @@ class LiveAttempt:
             and value_of(headers, b"content-type").lower().startswith(b"text/event-stream")
             and value_of(headers, b"content-encoding") in (b"", b"identity")
         )
-        self.meter = (
-            Reply() if self.is_stream and self._exchange.route.has_choices else UsageScanner(is_stream=self.is_stream)
-        )
+        self.meter = self._exchange.route.stream() if self.is_stream else WholeReply()
 
     def got_body(self, body: bytes, is_whole: bool) -> None:
         if is_whole:
@@ -139,6 +142,7 @@ class Exchange:
         client: Client,
         incoming: Incoming,
         route: Route,
+        summary: BodySummary,
         replica_set: "ReplicaSet",
         cohort: str,
         span: Span | None,
@@ -146,12 +150,14 @@ class Exchange:
     ) -> None:
         self._client, self._incoming, self.route, self.replica_set = client, incoming, route, replica_set
         self._span, self._on_end = span, on_end
-        summary = self._summary = read_body(bytes(incoming.body))
+        self._summary = summary
         expected_tokens = (
             replica_set.lengths.expected(summary.prompt_tokens, summary.max_tokens) if replica_set.lengths else 0.0
         )
-        self.request = Request(incoming.arrived_s, summary.prompt_tokens, expected_tokens, cohort, self)
+        self.request = Request(incoming.arrived_s, summary.prompt_tokens, expected_tokens, cohort, self, summary.prefix)
         self.request.streams = summary.streams
+        self._generates = route.operation in GENERATING and not summary.is_deferred
+        self._unasked: list[tuple[ReplicaSet, Upstream]] = []
         self._chosen: LiveAttempt | None = None  # Once there is one, bytes have gone to the client.
         self._latest: LiveAttempt | None = None
         self._failed: LiveAttempt | None = None  # The last whose failure was a whole reply, which can be passed on.
@@ -167,6 +173,12 @@ class Exchange:
         self.request.arrived_s = monotonic()  # The policies neither learn from the embedding's time nor shed for it.
         self.replica_set.dispatcher.arrive(self.request)
 
+    def ask_in_turn(self, places: list[tuple["ReplicaSet", Upstream]]) -> None:
+        """Until one has the stored response."""
+        (self.replica_set, upstream), *self._unasked = places
+        self.request = replace(self.request, arrived_s=monotonic(), only_on=upstream, failed_on=(), is_over=False)
+        self.replica_set.dispatcher.arrive(self.request)
+
     def send(self, attempt: LiveAttempt) -> None:
         incoming, replica = self._incoming, attempt.replica
         self._latest = attempt
@@ -175,7 +187,7 @@ class Exchange:
         dropped = _REPLACED
         if incoming.caller:  # Its key is for the gateway alone, and nobody else is lent the replica's.
             own |= replica.credentials
-            dropped = dropped.union(own, [b"authorization"])
+            dropped = dropped.union(own, [b"authorization", b"x-api-key"])
         if self._span:
             own[b"traceparent"] = self._span.traceparent
             dropped = dropped | {b"traceparent"}
@@ -213,11 +225,14 @@ class Exchange:
 
     def ended(self, attempt: LiveAttempt, *, is_whole: bool) -> None:
         now_s, dispatcher, status = monotonic(), self.replica_set.dispatcher, attempt.status
+        if status in (0, 404) and self._unasked and not self._chosen:
+            dispatcher.abandon(self.request, now_s)
+            return self.ask_in_turn(self._unasked)
         if status == 200:
             fault = fault_in(attempt.meter, is_whole=is_whole)
         else:
             fault = f"http_{status}" if status else "connection"
-        is_callers_own = is_whole and 200 < status < 500 and status != 429
+        is_callers_own = is_whole and (200 < status < 500 or status == 501) and status != 429  # 501: no such task.
         if fault and not is_callers_own:
             self._failed = attempt if is_whole else self._failed
             if self._chosen:
@@ -230,10 +245,12 @@ class Exchange:
             self._choose(attempt, is_whole)
         if not fault and self.request.first_token_s is None:
             dispatcher.first_token(attempt.dispatched, now_s)
-        if fault or self._was_slow:  # Its time says nothing about the server.
+        if fault or self._was_slow or self._is_outside_slo:  # Its time says nothing about the server.
             dispatcher.abandon(self.request, now_s)
         else:
-            dispatcher.finished(attempt.dispatched, now_s, attempt.meter.usage_tokens or attempt.meter.outputs or 1)
+            tokens = attempt.meter.usage_tokens or attempt.meter.outputs
+            self.replica_set.generates |= self._generates and tokens > 0
+            dispatcher.finished(attempt.dispatched, now_s, tokens // attempt.meter.choices or 1, attempt.meter.gaps)
         self._finish(fault, is_whole=is_whole)
 
     def refuse(self, reason: str) -> None:
@@ -256,13 +273,20 @@ class Exchange:
 
     def is_late(self, now_s: float) -> bool:
         """Already, and not by the caller's own doing."""
-        if self._was_slow or not self.route.operation:
+        if self._was_slow or self._is_outside_slo or not self.route.operation:
             return False
         arrived_s, tokens = self._incoming.arrived_s, max(self._chosen.meter.outputs, 1) if self._chosen else 1
         ttft_s = (self.request.first_token_s or now_s) - arrived_s
-        clear = ("e2e", "ttft") if self._summary.streams else ("e2e",)  # The others depend on the final length.
+        gap_s = math.nan
+        if self._chosen and (gaps := self._chosen.meter.gaps).last_at:
+            gap_s = max(now_s - min(gaps.last_at.values()), gaps.longest_s)
+        clear = ("e2e", "ttft", "max_itl") if self._summary.streams else ("e2e",)  # The others show only at the end.
         objectives = (each for each in self.replica_set.slo if each.metric in clear and not each.output_range)
-        return any((slo_ratio_of(each, ttft_s, now_s - arrived_s, tokens) or 0) > 1 for each in objectives)
+        return any((slo_ratio_of(each, ttft_s, now_s - arrived_s, tokens, gap_s) or 0) > 1 for each in objectives)
+
+    @property
+    def _is_outside_slo(self) -> bool:
+        return self._summary.is_deferred or (self.replica_set.generates and not self._generates)
 
     def set_paused(self, is_paused: bool) -> None:
         self._was_slow, self._heard_s = True, monotonic()
@@ -284,6 +308,7 @@ class Exchange:
         return rewritten(bytes(self._incoming.body), model=model, max_tokens=cap, length_key=self.route.length_key)
 
     def _reply(self, reply: OwnReply, fault: str) -> None:
+        reply = reply.for_target(self._incoming.target)
         self._client.write(reply.head() + self._end_of_head() + reply.body)
         self._finish(fault, is_whole=True)
 
@@ -314,6 +339,8 @@ class Exchange:
             self._latest.replica.failed(monotonic())  # A hung engine's server still answers a probe.
         if self._lookup and (attempt := self._chosen) and not (fault or attempt.degraded):
             self._lookup.keep(attempt.upstream, attempt.head, has_limit=bool(self._summary.max_tokens))
+        if self._chosen and self._incoming.target.startswith(b"/v1/responses"):
+            self._chosen.replica.stored_ids += map(bytes.decode, _STORED_ID.findall(self._chosen.opening)[:1])
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
             self._on_end(self._record(fault), self._span)
@@ -332,6 +359,7 @@ class Exchange:
             operation=self.route.operation,
             set=self.replica_set.name,
             attempts=self._attempts,
+            outside_slo=self._is_outside_slo,
             cache=self._lookup.result if self._lookup else "",
         )
         if attempt := self._chosen or self._latest:
@@ -349,7 +377,14 @@ class Exchange:
             if meter.first_at is not None:
                 record.ttft_s = round(meter.first_at - arrived_s, 6)
                 record.e2e_s = record.e2e_s if fault else round(meter.last_at - arrived_s, 6)
-            if self.replica_set.lengths and not fault:
+            record.cached_tokens = meter.cached_tokens if meter.cached_tokens >= 0 else None
+            record.choices = meter.choices
+            if fault and not meter.done:
+                meter.gaps.wait_until(now_s)
+            if meter.gaps.longest_s >= 0 and not self._was_slow:  # A slow reader made gaps, and hid the server's.
+                record.max_itl_s, record.itl_histogram = round(meter.gaps.longest_s, 6), pack_gaps(meter.gaps.counts)
+                record.stall_ended_s = round(meter.gaps.longest_ended_at - arrived_s, 6)
+            if self.replica_set.lengths and self._generates and not fault:
                 self.replica_set.lengths.observe(summary.prompt_tokens, summary.max_tokens, record.output_tokens)
         record.context_tokens = record.prompt_tokens + record.output_tokens
         return record
@@ -361,14 +396,15 @@ class ReplicaSet:
     def __init__(self, name: str, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
         self.name, self._loop = name, asyncio.get_running_loop()
         self._upstreams: dict[tuple[str, bool], Upstream] = {}
-        self._members: dict[Upstream, Member] = {}
+        self.members: dict[Upstream, Member] = {}
         self.lengths: LengthLearner | None = None
+        self.generates = False  # Until it has, as a model for embeddings never does, the SLO is about all requests.
         self._take(members, policies, slo)
-        self.dispatcher = Dispatcher(self, list(self._members), policies, slo=slo, seed=SystemRandom().getrandbits(32))
+        self.dispatcher = Dispatcher(self, list(self.members), policies, slo=slo, seed=SystemRandom().getrandbits(32))
 
     def update(self, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
         """Requests in flight go on, and count against the new limit."""
-        if (list(members), policies, slo) != (list(self._members.values()), self.policies, self.slo):
+        if (list(members), policies, slo) != (list(self.members.values()), self.policies, self.slo):
             self._take(members, policies, slo)
             self._reconfigure()
 
@@ -378,9 +414,8 @@ class ReplicaSet:
 
     def send(self, attempt: Attempt) -> None:
         exchange = attempt.request.owner
-        attempt.handle = LiveAttempt(
-            exchange, attempt, *self._members[attempt.upstream], holds=self._may_replace_attempts
-        )
+        holds = self._may_replace_attempts or bool(attempt.request.only_on)
+        attempt.handle = LiveAttempt(exchange, attempt, *self.members[attempt.upstream], holds=holds)
         exchange.send(attempt.handle)
 
     def cancel(self, attempt: Attempt) -> None:
@@ -396,7 +431,7 @@ class ReplicaSet:
 
     def _take(self, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
         known = self._upstreams
-        self._members = {
+        self.members = {
             known.setdefault((each.url, each.fallback), Upstream(len(known), each.fallback)): (replica, each)
             for replica, each in members
         }
@@ -408,7 +443,7 @@ class ReplicaSet:
 
     def _reconfigure(self) -> None:
         bins = self.lengths.bins if self.lengths else None
-        self.dispatcher.reconfigure(list(self._members), self.policies, monotonic(), slo=self.slo, bins=bins)
+        self.dispatcher.reconfigure(list(self.members), self.policies, monotonic(), slo=self.slo, bins=bins)
 
 
 def _fire(timer: Timer, argument: Any, time_s: float) -> None:

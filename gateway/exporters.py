@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_KEPT = 50_000
-_BATCH = 2000
+_BATCH = 500  # With their gaps, they must fit the 2.5 MB that the console reads.
 _EVERY_S = 1.0
 TIMEOUT_S = 10.0
 
@@ -155,13 +155,14 @@ def _span(span: Span, record: Record) -> dict[str, Any]:
     attributes = {
         "gen_ai.operation.name": record.operation,
         "gen_ai.request.model": record.model,
-        "gen_ai.request.max_tokens": record.max_tokens,
-        "gen_ai.usage.input_tokens": 0 if record.estimated else record.prompt_tokens,
-        "gen_ai.usage.output_tokens": 0 if record.estimated else record.output_tokens,
+        "gen_ai.request.max_tokens": record.max_tokens or None,
+        "gen_ai.usage.input_tokens": None if record.estimated else record.prompt_tokens,
+        "gen_ai.usage.output_tokens": None if record.estimated else record.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
         "error.type": record.status if has_failed else "",
     }
-    own = ("cohort", "template", "version", "set", "upstream", "attempts", "degraded")
-    moments = {"sent": record.queue_s, "first token": record.ttft_s}
+    own = ("cohort", "template", "version", "set", "upstream", "attempts", "degraded", "max_itl_s")
+    moments = {"sent": record.queue_s, "first token": record.ttft_s, "longest gap ended": record.stall_ended_s}
     return {
         "traceId": span.trace.decode(),
         "spanId": span.own.decode(),
@@ -179,8 +180,9 @@ def _span(span: Span, record: Record) -> dict[str, Any]:
 
 
 def _attributes(values: dict[str, Any]) -> list[dict[str, Any]]:
+    kinds = {int: "intValue", float: "doubleValue", str: "stringValue"}
     return [
-        {"key": key, "value": {"intValue" if isinstance(value, int) else "stringValue": str(value)}}
+        {"key": key, "value": {kinds[type(value)]: value if type(value) is float else str(value)}}
         for key, value in values.items()
-        if value
+        if value not in (None, "")
     ]

@@ -1,9 +1,14 @@
 """What /metrics shows."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from collections import defaultdict
 
-from gateway.records import HIT, Record
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from benchmarks.record_layout import GAP_COUNT_BITS, MAX_GAP_COUNT
+from benchmarks.stats.gaps import gap_edge_s
+from gateway.records import Record
 from tuner.policies.dispatcher import Dispatcher
 
 _PREFIX = "tailtuner_gateway_"
@@ -12,6 +17,7 @@ _LATENCIES = {
     "queue": "From arrival until the attempt that answered was sent",
     "ttft": "From arrival to the first token of a streamed reply",
     "e2e": "From arrival to the last token",
+    "max_itl": "The longest gap between two chunks of a reply",
 }
 _TALLIES = {
     "attempts": "Requests sent upstream",
@@ -30,6 +36,8 @@ class Metrics:
         )
         self._degraded = Counter(f"{_PREFIX}degraded", "Replies that were degraded", ["set"], registry=registry)
         self._cache = Counter(f"{_PREFIX}cache", "What the response cache did", ["result"], registry=registry)
+        self._cached = Counter(f"{_PREFIX}cached_tokens", "That replicas had cached", ["set"], registry=registry)
+        self._gaps = defaultdict[str, list[int]](lambda: [0] * 2 ** (32 - GAP_COUNT_BITS))  # By set, and `gap_bin`.
         self._latencies = [
             Histogram(
                 f"{_PREFIX}{name}_seconds", f"{text}, for successes", ["set"], registry=registry, buckets=_BOUNDS_S
@@ -44,10 +52,14 @@ class Metrics:
             self._degraded.labels(record.set).inc()
         if record.cache:
             self._cache.labels(record.cache).inc()
-        if record.status == "ok" and record.cache != HIT:
-            for histogram, value_s in zip(self._latencies, (record.queue_s, record.ttft_s, record.e2e_s), strict=True):
-                if value_s is not None:
+        if record.cached_tokens is not None:
+            self._cached.labels(record.set).inc(record.cached_tokens)
+        if record.status == "ok" and record.is_judged:
+            for histogram, name in zip(self._latencies, _LATENCIES, strict=True):
+                if (value_s := getattr(record, f"{name}_s")) is not None:
                     histogram.labels(record.set).observe(value_s)
+            for entry in memoryview(record.itl_histogram).cast("I"):
+                self._gaps[record.set][entry >> GAP_COUNT_BITS] += entry & MAX_GAP_COUNT
 
     def page(
         self,
@@ -58,7 +70,13 @@ class Metrics:
         dropped: dict[str, int],
     ) -> bytes:
         queued = {name: each.queue.length for name, each in dispatchers.items()}
+        itl = HistogramMetricFamily(f"{_PREFIX}itl_seconds", "Gaps between two chunks, for successes", labels=["set"])
+        for name, counts in self._gaps.items():
+            gaps_s = gap_edge_s(np.arange(len(counts)) + 0.5)
+            buckets = [(str(bound), sum(counts[: gaps_s.searchsorted(float(bound))])) for bound in (*_BOUNDS_S, "+Inf")]
+            itl.add_metric([name], buckets, gaps_s @ counts)
         self._current = [
+            itl,
             _family("limit", "The admission limit", "set", limits),
             _family("queued", "Requests that wait", "set", queued),
             _family("in_flight", "Attempts at each upstream", "upstream", busy),

@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from benchmarks.errors import BadInput
+from gateway.messages import KEYED_PATHS, ROUTES
 from gateway.settings import Settings
 
 _EXPORTED = {"limit", "router"}
@@ -28,14 +29,14 @@ server {{
     proxy_buffering off;
     proxy_read_timeout {timeout_s:.0f}s;
 {tls}
-    location ~ ^/v1/(chat/completions|completions|responses|embeddings)$ {{
+    location ~ ^({limited})$ {{
         limit_conn {name} {limit};
         limit_conn_status 429;
         error_page 429 @full;
         proxy_pass {scheme}://{name};
     }}
 
-    location = /v1/models {{
+    location ~ ^({unlimited})$ {{
         proxy_pass {scheme}://{name};
     }}
 
@@ -64,6 +65,8 @@ def nginx_configuration(settings: Settings, *, host: str, port: int) -> str:
     policies = settings.policies_for(len(upstreams))
     if not policies.limit:
         raise BadInput("nginx cannot find a limit by itself. Give one (--limit), such as a study's best concurrency.")
+    if policies.router == "prefix":
+        raise BadInput("nginx cannot route by a prompt's prefix. Run the gateway, or choose another router.")
     schemes, names = {each.scheme for each in upstreams}, {each.hostname for each in upstreams}
     if len(schemes) != 1 or any(each.path for each in upstreams) or (schemes == {"https"} and len(names) > 1):
         raise BadInput("nginx needs upstreams of one scheme, with no path, and for HTTPS under one host name.")
@@ -74,7 +77,10 @@ def nginx_configuration(settings: Settings, *, host: str, port: int) -> str:
             raise BadInput(f"{address!r} is not an address that nginx can read.")
     scheme = schemes.pop()
     default_port = ":443" if scheme == "https" else ""
+    routes = {path.decode(): route.operation for path, route in ROUTES.items() if path.startswith(KEYED_PATHS)}
     return _TEMPLATE.format(
+        limited="|".join(path for path in routes if routes[path]),
+        unlimited="|".join(path for path in routes if not routes[path]),
         name=f"tailtuner_{port}",
         limit=policies.limit,
         balance="" if policies.router == "round-robin" else "    least_conn;\n",

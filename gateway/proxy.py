@@ -1,8 +1,8 @@
 """Decides who may call, and which set of replicas a request goes to."""
 
 import math
-from collections import Counter
-from random import choices
+from collections import Counter, deque
+from random import Random, choices
 from time import monotonic
 
 from benchmarks.endpoint import Endpoint
@@ -10,7 +10,7 @@ from gateway.cache import ResponseCache, identity_of
 from gateway.clients import Client, Incoming
 from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
-from gateway.messages import BY_REASON, OwnReply, refusal, route_of, value_of
+from gateway.messages import BY_REASON, KEYED_PATHS, OwnReply, read_body, refusal, route_of, value_of
 from gateway.metrics import Metrics
 from gateway.records import DOWN, Record, label
 from gateway.replicas import Replica
@@ -20,13 +20,17 @@ from tuner.policies.traffic import UNAVAILABLE
 
 _COHORT_HEADER = b"x-tailtuner-cohort"
 _MOST_COHORTS = 200  # Callers name them, and each is a series in /metrics.
+_RECENT_OPENINGS, _MOST_OF_ONE_SESSION = 200, 10
 _OWN_ROUTES = (b"/metrics", b"/healthz", b"/health")
 _FOR_LISTINGS = Policies(router="round-robin", retries=2, retry_backoff_s=0)
 
 _NOT_FOUND = refusal(404, "not_found", "The gateway forwards only the inference routes and /v1/models.")
 _WRONG_METHOD = refusal(405, "wrong_method", "That route does not take this method.")
 _UNKNOWN_CALLER = refusal(
-    401, "invalid_api_key", "Give a caller's key as a bearer token.", b"www-authenticate: Bearer\r\n"
+    401, "invalid_api_key", "Give a caller's key as a bearer token, or in x-api-key.", b"www-authenticate: Bearer\r\n"
+)
+_UNGUARDED = refusal(
+    403, "unguarded", "The replicas want a key, but vLLM checks none on this route. Give the gateway callers' keys."
 )
 
 
@@ -40,6 +44,7 @@ class Proxy:
         self.spans: Outbox[tuple[Span, Record]] | None = None
         self._replicas: dict[tuple[object, ...], Replica] = {}
         self._cohorts: set[str] = set()
+        self._openings = deque[int | None](maxlen=_RECENT_OPENINGS)
         self._listings = ReplicaSet("", [], _FOR_LISTINGS, ())
         self._nowhere = ReplicaSet("", [], Policies(), ())
         self._metrics = Metrics()
@@ -69,7 +74,7 @@ class Proxy:
             each: frozenset(identity_of(one) for one in settings.upstreams if one.set == each.name and not one.fallback)
             for each in self._open
         }
-        self._listings.update(serving, _FOR_LISTINGS, ())
+        self._listings.update(serving + fallback, _FOR_LISTINGS, ())
         # What a set that is gone still has to send, from its queue or as a retry or a hedge, goes to those that serve.
         for gone in {each.replica_set for each in self._exchanges()} - {*sets.values(), self._listings}:
             policies = settings.policies_for(len(serving)) if serving else Policies()
@@ -85,9 +90,11 @@ class Proxy:
             return _WRONG_METHOD
         if self._callers:
             scheme, _, key = value_of(incoming.headers, b"authorization").partition(b" ")
-            incoming.caller = self._callers.get(digest_of(key.strip())) if scheme.lower() == b"bearer" else None
+            keys = (key.strip() * (scheme.lower() == b"bearer"), value_of(incoming.headers, b"x-api-key"))
+            incoming.caller = next(filter(None, (self._callers.get(digest_of(each)) for each in keys if each)), None)
             return None if incoming.caller else _UNKNOWN_CALLER
-        return None
+        is_unguarded = route.operation and not incoming.target.startswith(KEYED_PATHS)
+        return _UNGUARDED if is_unguarded and any(each.wants_key for each in self._in_use) else None
 
     def handle(self, client: Client, incoming: Incoming) -> None:
         if not (route := route_of(incoming.target)):
@@ -95,23 +102,36 @@ class Proxy:
                 return client.reply(self._metrics_page())
             can_serve = self._open and any(each.state(monotonic()) != DOWN for each in self._in_use)
             return client.reply(OwnReply(200, b"{}") if can_serve and not self.is_draining else BY_REASON[UNAVAILABLE])
+        with_prefix = self.settings.policies.get("router") == "prefix"
+        summary = read_body(incoming.target, bytes(incoming.body), with_prefix=with_prefix)
         if not self._open:
             replica_set = self._nowhere
         elif not route.operation:
             replica_set = self._listings
-        else:  # Drawn at random, so that each set gets the same kind of traffic.
-            replica_set = self._open[0] if len(self._open) == 1 else choices(self._open, self._weights)[0]
+        else:
+            replica_set = self._open[0] if len(self._open) == 1 else self._draw_set(summary.opening)
         span = new_span(incoming.headers) if self.spans is not None and route.operation else None
         exchange = client.answer = Exchange(
-            client, incoming, route, replica_set, self._cohort_of(incoming), span, self._export
+            client, incoming, route, summary, replica_set, self._cohort_of(incoming), span, self._export
         )
         if replica_set is self._nowhere:
             exchange.refuse(UNAVAILABLE)
+        elif stored_id := summary.stored_id:
+            sets = self.sets.values() if route.operation else [replica_set]
+            places = {member[0]: (each, upstream) for each in sets for upstream, member in each.members.items()}
+            rank = {each: (stored_id not in each.stored_ids, each.state(monotonic()) == DOWN) for each in places}
+            exchange.ask_in_turn([places[each] for each in sorted(places, key=rank.__getitem__)])
         elif route.operation and self.cache.settings.match != "off":
             versions = list(self._versions.values())
             self.cache.look_up(incoming, self._versions[replica_set], versions, exchange.looked_up)
         else:
             replica_set.dispatcher.arrive(exchange.request)
+
+    def _draw_set(self, opening: int | None) -> ReplicaSet:
+        """At random, so that each gets the same kind of traffic. A session draws alike each time, for its cache."""
+        self._openings.append(opening)
+        is_session = opening is not None and self._openings.count(opening) <= _MOST_OF_ONE_SESSION
+        return (Random(opening).choices if is_session else choices)(self._open, self._weights)[0]
 
     def _cohort_of(self, incoming: Incoming) -> str:
         if incoming.caller and incoming.caller.cohort:

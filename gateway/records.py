@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from benchmarks.record_layout import NOT_KNOWN
 from benchmarks.records import Records
 
 CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
@@ -35,6 +36,11 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     prompt_tokens: _Count
     output_tokens: _Count = 0
     burst_tokens: _Count = 0  # Later tokens that arrived together with the first.
+    max_itl_s: _Seconds | None = None
+    stall_ended_s: _Seconds | None = None  # When that gap ended.
+    itl_histogram: Annotated[bytes, msgspec.Meta(max_length=2**13)] = b""  # From `pack_gaps`.
+    cached_tokens: _Count | None = None
+    choices: Annotated[int, msgspec.Meta(ge=1, le=255)] = 1
     context_tokens: int = 0
     max_tokens: _Count = 0
     estimated: bool = True  # No usage came, so the prompt is counted by its bytes and the reply by its chunks.
@@ -50,12 +56,17 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     degraded: _Label = ""
     simulated: bool = False  # The emulator answered.
     cache: _Label = ""  # What the response cache did, if there is one.
+    outside_slo: bool = False  # It asked for no generated reply, of replicas that do generate them.
+
+    def __post_init__(self) -> None:
+        if len(self.itl_histogram) % 4:
+            raise ValueError("itl_histogram is not a whole number of entries")
 
     @property
     def is_judged(self) -> bool:
         """A caller's own mistake or change of mind is neither good nor bad service, and no replica served a hit."""
-        is_callers_own = self.status == CANCELLED or (self.status.startswith("http_4") and self.status != "http_429")
-        return not is_callers_own and self.cache != HIT
+        is_mistaken = self.status.startswith(("http_4", "http_501")) and self.status != "http_429"
+        return not (is_mistaken or self.status == CANCELLED or self.cache == HIT or self.outside_slo)
 
 
 def label(text: bytes) -> str:
@@ -77,6 +88,12 @@ def as_records(records: Sequence[Record], *, start_s: float) -> Records:
         prompt_tokens=[each.prompt_tokens for each in rows],
         output_tokens=[each.output_tokens for each in rows],
         burst_tokens=[each.burst_tokens for each in rows],
+        max_itl_s=[math.nan if each.max_itl_s is None else each.max_itl_s for each in rows],
+        stall_ended_s=[math.nan if each.stall_ended_s is None else each.stall_ended_s for each in rows],
+        gaps=b"".join([each.itl_histogram for each in rows]),
+        gap_bins=[len(each.itl_histogram) // 4 for each in rows],
+        cached_tokens=[NOT_KNOWN if each.cached_tokens is None else each.cached_tokens for each in rows],
+        choices=[each.choices for each in rows],
         asked_output_tokens=[each.output_tokens if each.status == "ok" else each.max_tokens for each in rows],
         status=statuses,
         cohort=cohorts,

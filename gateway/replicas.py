@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections import deque
 from time import monotonic
 from typing import Protocol, cast
 from urllib.parse import urlsplit
@@ -68,6 +69,8 @@ class Replica:
         self._resolved_s = self._complained_s = -math.inf
         self._lookup: asyncio.Future[None] | None = None
         self._lacks_v1 = False
+        self.wants_key: bool | None = None
+        self.stored_ids = deque[str](maxlen=4096)  # Of its latest responses.
         self._state, self._failures = "", 0
         self._known_s = self._failed_s = -math.inf
         self._probing: asyncio.Task[None] | None = None
@@ -87,7 +90,7 @@ class Replica:
         self._failures, self._failed_s = self._failures + 1, now_s
 
     def probe_if_silent(self, now_s: float) -> None:
-        if now_s - self._known_s > _PROBE_AFTER_S and (not self._probing or self._probing.done()):
+        if not self._probing or (now_s - self._known_s > _PROBE_AFTER_S and self._probing.done()):
             self._probing = asyncio.create_task(self._probe())
 
     async def _probe(self) -> None:
@@ -95,7 +98,7 @@ class Replica:
         state = _state_from((await self.ask(b"/health")).status)
         if not state:  # A proxy in front of it may pass only the API.
             state = _state_from(await self._find_api())
-        elif state == SERVING != self._state:
+        elif state == SERVING and (self._state != SERVING or self.wants_key is None):
             await self._find_api()
         if self._known_s < began_s:  # Otherwise it has given tokens meanwhile.
             if (state == DOWN) != (self._state == DOWN):
@@ -107,6 +110,7 @@ class Replica:
         """The status of its list of models. Some hosted APIs and proxies have that, and the rest, without /v1."""
         status = (await self.ask(b"/v1/models")).status
         bare = (await self.ask(b"/models")).status if status == 404 else 0
+        self.wants_key = status in (401, 403) or bool(self.wants_key and status != 200)
         if status == 200 or bare in (200, 401):
             self._lacks_v1 = status != 200
         return bare or status

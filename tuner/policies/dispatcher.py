@@ -63,6 +63,8 @@ class Dispatcher:
     ) -> None:
         """No request is lost. An upstream that stays must be the same object."""
         queue, limit, hedger, before = self.queue, self.limit, self._hedger, self._policies
+        for gone in self._upstreams.difference(upstreams):  # If it returns, it will have been restarted.
+            gone.prefixes.clear()
         self._configure(upstreams, policies, slo, bins)
         self.limit.take_over(limit)
         if policies == before:
@@ -72,7 +74,7 @@ class Dispatcher:
         self._fill_slots(now_s)
 
     def _configure(self, upstreams: Sequence[Upstream], policies: Policies, slo: Slo, bins: Bins | None) -> None:
-        self._policies, rng = policies, self._rng
+        self._upstreams, self._policies, rng = set(upstreams), policies, self._rng
         self._main = Pool([each for each in upstreams if not each.is_fallback], policies, rng, bins)
         self._fallback = Pool([each for each in upstreams if each.is_fallback], policies, rng, None)
         self.queue, most = new_queue(policies), policies.limit or math.inf
@@ -208,6 +210,8 @@ class Dispatcher:
         if (upstream is None or self._main.is_full(upstream, now_s)) and (request.needs_fallback or self._may_spill()):
             upstream = self._fallback.choose(request, now_s) or upstream
             self.tally.spilled += bool(upstream and upstream.is_fallback and not request.needs_fallback)
+        if request.only_on:
+            upstream = request.only_on if request.only_on in self._upstreams else None
         if upstream is None:
             return self._refuse(request, UNAVAILABLE, now_s)
         if request.failed_on:
@@ -235,7 +239,7 @@ class Dispatcher:
         request, pool = attempt.request, self._pool_of(attempt)
         if not attempt.is_live or request.first_token_s is not None or pool.in_flight >= self.limit.slots:
             return
-        if not self._hedger or not (upstream := pool.choose(request, now_s)):
+        if not self._hedger or request.only_on or not (upstream := pool.choose(request, now_s)):
             return
         waited_s = now_s - attempt.sent_s
         if self._hedger.affords(waited_s):

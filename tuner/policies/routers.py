@@ -177,8 +177,6 @@ class Pool:
 
     def choose(self, request: Request, now_s: float) -> Upstream | None:
         """Never one that has the request already, and one that failed it or is full only if there is no other."""
-        if request.only_on:
-            return None if request.attempts else request.only_on
         candidates = self._reserved[self._bins.of(request.expected_tokens)] if self._bins else self.upstreams
         if request.attempts or request.failed_on or self.full_until_s or (self.breakers and self.breakers.open_until_s):
             usable = self._usable(candidates, request, now_s) or self._usable(self.upstreams, request, now_s)
