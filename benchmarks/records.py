@@ -80,6 +80,11 @@ class Records:
         """Those whose gaps are pooled. One that was cut off gives the gaps that it had."""
         return (self["gap_bins"] > 0) & ~self.failed & ~self.unmeasured("tpot")
 
+    @property
+    def uncached_tokens(self) -> NDArray[Any]:
+        """Of each prompt: all, unless the server said otherwise."""
+        return self["prompt_tokens"] - np.maximum(self["cached_tokens"], 0)
+
     def unmeasured(self, metric: str) -> Mask:
         """The successes that had such a figure, which could not be seen."""
         if metric in ("itl", "max_itl"):
@@ -193,7 +198,10 @@ class Records:
                     share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
             filled += len(part)
         order = np.argsort(rows["due_s"][:filled], kind="stable")
-        return cls(rows.take(order), tuple(numbers), np.frombuffer(gaps, "<u4"))
+        raw = rows[:filled].view(np.uint8).reshape(filled, ROW_DTYPE.itemsize)
+        for strip in np.array_split(raw, 4, axis=1):  # Sorted a strip at a time, so that there is no second copy.
+            strip[:] = strip[order]
+        return cls(rows[:filled], tuple(numbers), np.frombuffer(gaps, "<u4"))
 
     def encode(self) -> bytes:
         chunk = _Chunk(

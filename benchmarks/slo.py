@@ -10,6 +10,15 @@ from benchmarks.units import parse_duration_s
 METRIC_LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e", "e2e_per_token": "e2e per token"}
 METRIC_LABELS |= {"itl": "ITL", "max_itl": "longest gap"}
 POOLED = "itl"  # It counts gaps. Every other metric has one value for each request.
+GAP_METRICS = ("itl", "max_itl")
+
+# The latency limits of MLPerf Inference, for Llama 3.1 8B and Llama 2 70B.
+PRESETS = {
+    "mlperf-8b-interactive": "ttft:p99<=500ms\ntpot:p99<=30ms",
+    "mlperf-8b-server": "ttft:p99<=2s\ntpot:p99<=100ms",
+    "mlperf-70b-interactive": "ttft:p99<=450ms\ntpot:p99<=40ms",
+    "mlperf-70b-server": "ttft:p99<=2s\ntpot:p99<=200ms",
+}
 
 _SPEC = re.compile(
     r"(?P<metric>\w+):p(?P<percentile>\d+(\.\d+)?)(<=|≤|<)(?P<limit>[^@]+)(@(?P<fewest>\d*)\.\.(?P<most>\d*))?"
@@ -51,15 +60,16 @@ Slo = tuple[Objective, ...]
 
 
 def parse_slo(specs: Iterable[str]) -> Slo:
-    """Each spec holds one objective, or several separated by commas or lines."""
-    parts = (part for spec in specs for part in re.split(r"[,;\n]", spec) if part.strip())
-    return tuple(dict.fromkeys(_parse_objective(part.strip()) for part in parts))
+    """Each spec holds one objective or preset, or several separated by commas or lines."""
+    parts = (part.strip() for spec in specs for part in re.split(r"[,;\n]", spec))
+    texts = (text for part in parts for text in PRESETS.get(part.lower(), part).splitlines())
+    return tuple(dict.fromkeys(map(_parse_objective, texts)))
 
 
 def _parse_objective(text: str) -> Objective:
     match = _SPEC.fullmatch("".join(text.lower().split()))
     if not match:
-        raise BadInput(f"{text!r} is not an objective. {_EXAMPLE}")
+        raise BadInput(f"{text!r} is not an objective. {_EXAMPLE} Or name a preset: {', '.join(PRESETS)}.")
     if match["metric"] not in METRIC_LABELS:
         raise BadInput(f"{text!r} names no metric that is measured. Use one of: {', '.join(METRIC_LABELS)}.")
     objective = Objective(

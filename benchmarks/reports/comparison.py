@@ -1,6 +1,7 @@
 """Reports side by side, and whether one is worse than an earlier one by more than noise and by enough to matter."""
 
 import math
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,11 +10,11 @@ from benchmarks.records import IMPOSSIBLE_TPOT_S
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import forbids_met, format_rate, is_doubtful, warns
-from benchmarks.slo import METRIC_LABELS
+from benchmarks.slo import GAP_METRICS, METRIC_LABELS
 from benchmarks.stats.intervals import Interval, difference
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
-from benchmarks.workloads.lengths import Lengths
+from benchmarks.workloads.lengths import Lengths, parse_think_ms, parse_turns
 from benchmarks.workloads.spec import Load, Workload
 
 # A machine drifts a little between any two runs, which the noise within each does not show.
@@ -21,7 +22,7 @@ _LEAST_RATE_CHANGE = 0.05
 _LEAST_LATENCY_CHANGE = 0.10
 _LEAST_SHARE_OF_LIMIT = 0.05
 _LEAST_FAILURE_RISE = 0.01
-_IN_DOUBT = "A run ended early, its warm-up hung, or its load generator fell behind."
+_IN_DOUBT = "A run ended early, its warm-up hung or was too short, or its load generator fell behind."
 
 Figure = tuple[float, Interval] | None
 
@@ -45,12 +46,19 @@ def load_work(load: Load) -> dict[str, Any]:
 
 def workload_work(workload: Workload) -> dict[str, Any]:
     """The same for a workload. A file counts by its content, and no name counts."""
+    extra_body = msgspec.json.encode(workload.extra_fields, order="sorted")  # Its values may be private.
     work = msgspec.structs.asdict(workload) | {
         "file": workload.file and workload.file.digest,
         "prompt_tokens": None if workload.file else _lengths_text(workload.prompt_lengths),
         "output_tokens": None if workload.is_trace else _lengths_text(workload.output_lengths),
+        # None is what a run from before these options had.
+        "turns": _lengths_text(parse_turns(workload.turns)) if workload.turns else None,
+        "think_time": f"{_lengths_text(parse_think_ms(workload.think_time))} ms" if workload.think_time else None,
+        "extra_body": sha256(extra_body).hexdigest()[:12] if workload.extra_fields else None,
     }
-    return {name: msgspec.to_builtins(value) for name, value in work.items() if name not in ("name", "data")}
+    return {
+        name: msgspec.to_builtins(value) for name, value in work.items() if name not in ("name", "data", "in_order")
+    }
 
 
 def why_incomparable(before: Report, after: Report) -> str:
@@ -73,12 +81,12 @@ def work_difference(part: str, old: dict[str, Any] | None, new: dict[str, Any] |
     """Of the load or the workload, in a sentence. None stands for one that is not known."""
     if old is None or new is None:
         return f"An imported run does not say what its {part} was, so the two may differ."
-    names = [name for name in old if old[name] != new.get(name)]
+    names = [name for name in old | new if old.get(name) != new.get(name)]
     if "file" in names:
         return "Their workloads differ: they do not come from files with the same content."
     if names == ["is_timed"]:  # Only an untimed window holds the drain.
         return "Their lengths are set differently: one has --duration and the other --requests, whose rates read lower."
-    values = [f"{name} {_shown(old[name])} against {_shown(new.get(name))}" for name in names if name != "is_timed"]
+    values = [f"{name} {_shown(old.get(name))} against {_shown(new.get(name))}" for name in names if name != "is_timed"]
     return f"Their {part}s differ: {', '.join(values)}." if values else ""
 
 
@@ -111,9 +119,10 @@ def compare_reports(reports: list[Report]) -> list[dict[str, Any]]:
     slos = {frozenset(objective["spec"] for objective in report["objectives"]) for report in reports}
     if len(slos) == 1 and reports[0]["objectives"]:  # Goodputs under different SLOs measure different things.
         rows.append(compared_row("Goodput", "req/s", [_rate_figure(report, "goodput") for report in reports]))
-    for metric in ("ttft", "tpot", "e2e"):
+    measured = [metric for metric in GAP_METRICS if any(report.get(f"{metric}_ms") for report in reports)]
+    for metric in ("ttft", "tpot", *measured, "e2e"):
         for name in ("p50", "p95", "p99"):
-            latencies = (report[f"{metric}_ms"] for report in reports)
+            latencies = (report.get(f"{metric}_ms") for report in reports)
             figures = [each and (each[name], each["intervals"][name]) for each in latencies]
             rows.append(compared_row(f"{name} {METRIC_LABELS[metric]}", "ms", figures))
     return rows
@@ -198,7 +207,7 @@ def _slowdowns(before: Report, after: Report) -> list[str]:
 
 def _rise(before: Report, after: Report, metric: str, limit_ms: float) -> str:
     """The highest percentile that differs decides, since a better tail is worth a slower median."""
-    old, new = before[f"{metric}_ms"], after[f"{metric}_ms"]
+    old, new = before.get(f"{metric}_ms"), after.get(f"{metric}_ms")
     for name in ("p99", "p95", "p50") if old and new else ():
         change = difference(old[name], old["intervals"][name], new[name], new["intervals"][name])
         least_ms = max(_LEAST_LATENCY_CHANGE * old[name], _LEAST_SHARE_OF_LIMIT * limit_ms)

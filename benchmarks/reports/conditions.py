@@ -27,6 +27,8 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     power: PowerLog | None = None  # None when there was no meter.
     is_tunnelled: bool = False  # The load went through SSH.
     settings_problem: str = ""  # Why the server's own settings could not be read.
+    cache_block_tokens: int | None = None  # The size of the server's KV blocks.
+    notes: list[str] = []  # Sentences on what was not sent as given.
     skipped_rows: int = 0  # Of an imported file, which may have been requests and could not be read.
 
 

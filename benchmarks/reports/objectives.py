@@ -44,8 +44,7 @@ def latency_sample(records: Records, metric: str) -> Sample | None:
     if metric == POOLED:
         return _gap_sample([records], Objective(metric=metric, percentile=99, limit_s=1), with_failures=False)
     values_s = records.latency_s(metric)
-    values_s = values_s[~np.isnan(values_s)]
-    return Sample(values_s, ordered=records.sorted_latency_s(metric)) if len(values_s) else None
+    return _sample([records], [values_s], ordered=records.sorted_latency_s(metric))
 
 
 def judged_sample(
@@ -54,11 +53,15 @@ def judged_sample(
     """What was not measured, or `skipped` in a file, counts as `unknown_s`: 0, infinite, or NaN to leave it out."""
     if objective.metric == POOLED:
         return _gap_sample(parts, objective, unknown_s=unknown_s, skipped=skipped)
-    known = [judged_latencies_s(part, objective, unknown_s=unknown_s) for part in parts]
-    return Sample(np.concatenate([*known, np.full(skipped, unknown_s)])) if any(map(len, known)) else None
+    return _sample(parts, [_judged_s(part, objective, unknown_s) for part in parts], np.full(skipped, unknown_s))
 
 
-def judged_latencies_s(records: Records, objective: Objective, *, unknown_s: float = np.nan) -> Floats:
+def judged_latencies_s(records: Records, objective: Objective) -> Floats:
+    values_s = _judged_s(records, objective, np.nan)
+    return values_s[~np.isnan(values_s)]
+
+
+def _judged_s(records: Records, objective: Objective, unknown_s: float) -> Floats:
     """A failure is infinitely slow, and so is a request that was already late when it was cut off.
 
     A reply of one token has no TPOT, and so no say in it.
@@ -68,12 +71,28 @@ def judged_latencies_s(records: Records, objective: Objective, *, unknown_s: flo
     values_s = np.where(is_lost, np.inf, records.latency_s(metric))
     if not np.isnan(unknown_s):
         values_s[records.unmeasured(metric)] = unknown_s
-    return values_s[_in_scope(records, objective) & ~np.isnan(values_s)]
+    values_s[~in_scope(records, objective)] = np.nan
+    return values_s
+
+
+def _sample(
+    parts: Sequence[Records], rows_s: list[Floats], *more_s: Floats, ordered: Floats | None = None
+) -> Sample | None:
+    """`rows_s` has a value for each row of each part, or NaN."""
+    if all(np.isnan(each).all() for each in rows_s):
+        return None
+    values_s, sessions = np.concatenate([*rows_s, *more_s]), None
+    known = ~np.isnan(values_s)
+    if any(part["session"].any() for part in parts):
+        numbers = np.concatenate([part["session"] * len(parts) + place for place, part in enumerate(parts)])
+        numbers = np.pad(numbers, (0, len(values_s) - len(numbers)))
+        sessions = np.where(numbers >= len(parts), numbers, -np.arange(len(numbers)))[known]  # Others stand alone.
+    return Sample(values_s[known], ordered=ordered, sessions=sessions)
 
 
 def unknown_count(records: Records, objective: Objective) -> int:
     """The requests, or the gaps, that fall under it and may have been late or not."""
-    unknown = records.unmeasured(objective.metric) & _in_scope(records, objective)
+    unknown = records.unmeasured(objective.metric) & in_scope(records, objective)
     return int((records["output_tokens"][unknown] - 1).sum() if objective.metric == POOLED else unknown.sum())
 
 
@@ -131,7 +150,7 @@ def _limits_s(records: Records, slo: Slo) -> Iterator[tuple[str, Floats]]:
         # The last to apply holds: the highest percentile, and of two limits at one percentile the tighter.
         for objective in sorted(slo, key=lambda each: (each.percentile, -each.limit_s)):
             if objective.metric == metric:
-                limits_s[_in_scope(records, objective)] = objective.limit_s
+                limits_s[in_scope(records, objective)] = objective.limit_s
         yield metric, limits_s
 
 
@@ -163,15 +182,15 @@ def _gap_sample(
     records = parts[0] if len(parts) == 1 else _in_turn(parts)
     if not len(records):
         return None
-    in_scope, unknown = _in_scope(records, objective), records.unmeasured(POOLED)
-    seen, blocks = in_scope & records.has_gaps, min(len(records), _GAP_BLOCKS)
+    scope, unknown = in_scope(records, objective), records.unmeasured(POOLED)
+    seen, blocks = scope & records.has_gaps, min(len(records), _GAP_BLOCKS)
     counts, gaps = records.gap_counts(seen, blocks)
     starts_s = (records["due_s"] + records["ttft_s"])[seen]
     steps = count_steps(starts_s, records["ended_s"][seen], gaps[seen])
     counts = np.pad(counts, ((0, 2), (0, 0)))
-    unseen = np.where(in_scope & unknown, records["output_tokens"] - 1, 0)
+    unseen = np.where(scope & unknown, records["output_tokens"] - 1, 0)
     usual = max(1, round((gaps.sum() + unseen.sum()) / max(np.count_nonzero(gaps + unseen), 1)))
-    added = [(-1, usual * (in_scope & records.failed))] if with_failures else []
+    added = [(-1, usual * (scope & records.failed))] if with_failures else []
     if not np.isnan(unknown_s):
         added.append((-1 if unknown_s else 0, unseen))
         counts[added[-1][0]] += skipped * usual / blocks
@@ -201,7 +220,7 @@ def _in_turn(parts: Sequence[Records]) -> Records:
     return Records.join(moved)
 
 
-def _in_scope(records: Records, objective: Objective) -> Mask:
+def in_scope(records: Records, objective: Objective) -> Mask:
     if not objective.output_range:
         return np.ones(len(records), bool)
     tokens = np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])

@@ -1,6 +1,8 @@
 """What the server's own metrics said during a run. They cover all its traffic, not only ours."""
 
+from bisect import bisect_left, bisect_right
 from itertools import pairwise
+from operator import itemgetter
 from statistics import fmean
 
 Samples = list[dict[str, float]]
@@ -10,9 +12,7 @@ def summarise_samples(samples: Samples, start_s: float, end_s: float) -> dict[st
     if not samples:
         return None
     inside = [sample for sample in samples if start_s < sample["time_s"] < end_s]
-    before = [sample for sample in samples if sample["time_s"] <= start_s][-1:]
-    after = [sample for sample in samples if sample["time_s"] >= end_s][:1]
-    spanning = before + inside + after
+    spanning = _spanning(samples, start_s, end_s)
     summary: dict[str, float | None] = {"samples": len(inside)}
     for gauge in ("running", "waiting", "kv_usage"):
         values = _values(inside, gauge)
@@ -40,6 +40,15 @@ def sample_series(samples: Samples) -> list[dict[str, float | None]]:
         }
         for then, now in pairwise(samples)
     ]
+
+
+def preempted_between(samples: Samples, start_s: float, end_s: float) -> bool:
+    return bool(_increase(_spanning(samples, start_s, end_s), "preemptions"))
+
+
+def _spanning(samples: Samples, start_s: float, end_s: float) -> Samples:
+    time_s = itemgetter("time_s")
+    return samples[max(bisect_right(samples, start_s, key=time_s) - 1, 0) : bisect_left(samples, end_s, key=time_s) + 1]
 
 
 def _values(samples: Samples, name: str) -> list[float]:

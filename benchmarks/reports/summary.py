@@ -21,11 +21,14 @@ from benchmarks.reports.objectives import (
     worst,
 )
 from benchmarks.reports.server_state import summarise_samples
+from benchmarks.reports.sessions import summarise_prefix_cache, summarise_sessions
+from benchmarks.reports.stalls import explain_stalls
 from benchmarks.reports.tail import explain_tail
-from benchmarks.reports.warnings import check_client, failed_stragglers, find_warnings
+from benchmarks.reports.warnings import check_client, find_warnings, missing_evidence
 from benchmarks.reports.wording import forbids_met
-from benchmarks.slo import METRIC_LABELS, Slo
+from benchmarks.slo import METRIC_LABELS, POOLED, Slo
 from benchmarks.stats.intervals import rate_interval
+from benchmarks.stats.quantiles import Sample
 from benchmarks.workloads.spec import Load
 
 REPORT_FORMAT = 1
@@ -43,7 +46,9 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
 def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
     """For a caller that draws more from the same window, which keeps what was sorted."""
     due, ok_count, unfinished = window.due, int(window.due.ok.sum()), int(window.due.unfinished.sum())
-    if unfinished and conditions.stopped_at_s is None:  # An export without its window does not say when.
+    if (
+        unfinished and conditions.stopped_at_s is None and not load.is_timed
+    ):  # An export without its window does not say when.
         conditions = replace(conditions, stopped_at_s=window.end_s)
     objectives = [judge(due, objective, skipped=conditions.skipped_rows) for objective in slo]
     is_within = any(each["count"] for each in objectives) and all(each["within"] for each in objectives)
@@ -52,13 +57,13 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
     trusted = conditions.stopped_at_s is None and not forbids_met({"warnings": doubts})
     if not trusted:
         objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
-    elif stragglers := failed_stragglers(records, window):
-        doubts, trusted = [*doubts, stragglers], False
+    elif lacks := list(missing_evidence(records, window, load)):
+        doubts, trusted = [*doubts, *lacks], [each["code"] for each in lacks] == ["sessions_unsteady"]
         objectives = [each | {"verdict": INCONCLUSIVE} if each["verdict"] == MET else each for each in objectives]
     # A request that was cut off in time is neither good nor bad, so no share counts it.
     settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
     can_count_good = len(settled) and not hides_goodput(due, slo)
-    rates = _rates(records, window, slo)
+    rates, gaps = _rates(records, window, slo), latency_sample(due, POOLED)
     energy, energy_warnings = summarise_energy(conditions, window, rates)
     report: Report = {
         "format": REPORT_FORMAT,
@@ -70,7 +75,10 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
         "requests": {"sent": len(due), "ok": ok_count, "failed": int(due.failed.sum()), "unfinished": unfinished},
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
-        **{f"{metric}_ms": _latency_figures(due, metric) for metric in METRIC_LABELS},
+        **{
+            f"{metric}_ms": _latency_figures(gaps if metric == POOLED else latency_sample(due, metric))
+            for metric in METRIC_LABELS
+        },
         **rates,
         **_offered_and_achieved(due, window, load),
         "attainment": float(good_requests(settled, slo).mean()) if can_count_good else None,
@@ -78,13 +86,16 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
         "client": client,
         "server_metrics": server_metrics,
         "tail": explain_tail(settled, slo, server_metrics),
+        "stalls": explain_stalls(records, due, gaps, slo, conditions.server_samples),
+        "sessions": summarise_sessions(window),
+        "prefix_cache": summarise_prefix_cache(due, server_metrics, conditions.cache_block_tokens),
         "errors": _errors(due),
     }
     return report | {"warnings": doubts + find_warnings(report, due, load, conditions) + energy_warnings}
 
 
-def _latency_figures(due: Records, metric: str) -> dict[str, Any] | None:
-    if not (sample := latency_sample(due, metric)):
+def _latency_figures(sample: Sample | None) -> dict[str, Any] | None:
+    if not sample:
         return None
     figures, intervals = {"mean": sample.mean * 1000}, {}
     for name, level in PERCENTILES.items():
@@ -114,7 +125,7 @@ def _rates(records: Records, window: Window, slo: Slo) -> Report:
 
 
 def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:
-    """The rate at which requests were due, and the rate at which they really left. A closed loop offers no rate."""
+    """The rates at which requests (not sessions) were due, and really left. A closed loop offers no rate."""
     offered_rps = achieved_rps = None
     sent_s = due["sent_s"][~np.isnan(due["sent_s"])]
     due_span_s = window.span_s if load.is_timed else float(np.ptp(due["due_s"])) if len(due) else 0.0

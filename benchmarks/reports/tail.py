@@ -67,6 +67,7 @@ def slowest_requests(due: Records) -> list[dict[str, Any]]:
         {
             "due_s": float(row["due_s"]),
             "ttft_ms": None if math.isnan(row["ttft_s"]) else float(row["ttft_s"]) * 1000,
+            "max_itl_ms": None if math.isnan(row["max_itl_s"]) else float(row["max_itl_s"]) * 1000,
             "ended_ms": float(waited_s[index]) * 1000,
             "prompt_tokens": int(row["prompt_tokens"]) or None,
             "output_tokens": int(row["output_tokens"]),
@@ -83,7 +84,7 @@ class _PrefillEstimate:
         self.basis = "fastest"  # The fastest requests of each length, taken to have met no queue.
         if not (streamed := _streamed(due)).any():
             return
-        tokens, to_first_s = due["prompt_tokens"][streamed], (due["ttft_s"] - _unsent_s(due))[streamed]
+        tokens, to_first_s = due.uncached_tokens[streamed], (due["ttft_s"] - _unsent_s(due))[streamed]
         outsized = tokens > _MARKEDLY_LONGER * percentiles(tokens, 95)  # Too few to fill a band, yet often the tail.
         bands = [inside for inside in [*(band & ~outsized for band in _bands(tokens, 8)), outsized] if inside.any()]
         self._tokens = [float(tokens[inside].mean()) for inside in bands]
@@ -139,7 +140,7 @@ def _profile(records: Records, metric: str, prefill: _PrefillEstimate) -> dict[s
 
 def _stages_ms(records: Records, prefill: _PrefillEstimate) -> dict[str, float]:
     unsent_s = _unsent_s(records)
-    prefill_s = np.minimum(prefill.seconds(records["prompt_tokens"]), records["ttft_s"] - unsent_s)
+    prefill_s = np.minimum(prefill.seconds(records.uncached_tokens), records["ttft_s"] - unsent_s)
     stages_s = {
         "unsent": unsent_s,
         "queue": records["ttft_s"] - unsent_s - prefill_s,

@@ -8,10 +8,12 @@ import numpy as np
 
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import ClientState, Conditions, Window
-from benchmarks.reports.objectives import INCONCLUSIVE, MISSED
-from benchmarks.slo import Objective, Slo
+from benchmarks.reports.objectives import INCONCLUSIVE, MISSED, judged_sample
+from benchmarks.reports.sessions import share_of_turns_reached
+from benchmarks.slo import GAP_METRICS, Objective, Slo
 from benchmarks.stats.quantiles import percentiles, samples_needed
 from benchmarks.units import format_ms
+from benchmarks.workloads.schedule import STEADY_SHARE
 from benchmarks.workloads.spec import Load
 
 _PROMPT_TOLERANCE = 0.02
@@ -20,6 +22,8 @@ _MOST_TOLERANCE_S = 0.100
 _SHARE_OF_LIMIT = 0.05
 _FEWEST_LATE = 3  # One hiccup of the machine is not a bottleneck.
 _NOTABLY_LIGHTER = 0.05
+_FREEZE_MS = 1000
+_ORDINARY_GAP_LAG_S = 0.002
 _REMEDY = "Give it more cores or a machine of its own, or lower the load."
 
 
@@ -29,21 +33,33 @@ def warning(code: str, message: str) -> dict[str, str]:
 
 def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: Conditions) -> list[dict[str, str]]:
     found = [*_about_evidence(report, conditions), *_about_buffering(report, due), *_about_tokens(due, conditions)]
-    return [warning(*each) for each in (*found, *_about_trend(due, load), *_about_server(conditions))]
+    found += [*_about_stalls(report), *_about_trend(due, load), *_about_server(conditions)]
+    return [warning(*each) for each in found] + [warning("not_as_given", note) for note in conditions.notes]
 
 
-def failed_stragglers(records: Records, window: Window) -> dict[str, str] | None:
-    """Warm-up is left out, but a request of it that hangs through the window takes a user away from the load."""
+def missing_evidence(records: Records, window: Window, load: Load) -> Iterator[dict[str, str]]:
+    """What the figures leave out, so that they can show a miss and no more."""
+    so = "so they cannot show that the SLO is met."
     warm_up = records.where(slice(len(records) - len(window.due)))
-    failed = warm_up.failed & (warm_up["ended_s"] > window.start_s + window.span_s / 10)
-    if not failed.any():
-        return None
-    kind = records.labels[warm_up["status"][failed][0]]
-    return warning(
-        "warmup_failures",
-        f"{int(failed.sum()):,} requests from the warm-up stayed open well into the window, and then failed ({kind}). "
-        "The figures leave them out, so they cannot show that the SLO is met.",
-    )
+    # A request of the warm-up that hangs through the window takes a user away from the load.
+    if (failed := warm_up.failed & (warm_up["ended_s"] > window.start_s + window.span_s / 10)).any():
+        kind = records.labels[warm_up["status"][failed][0]]
+        yield warning(
+            "warmup_failures",
+            f"{int(failed.sum()):,} requests from the warm-up stayed open well into the window, and then failed "
+            f"({kind}). The figures leave them out, {so}",
+        )
+    if cut_off := int(window.due.unfinished.sum()):
+        yield warning(
+            "cut_off", f"{cut_off:,} requests were cut off at the run's end. The figures leave them out, {so}"
+        )
+    if not load.replays_trace and (share := share_of_turns_reached(records, window)) < STEADY_SHARE:
+        yield warning(
+            "sessions_unsteady",
+            f"The sessions were still building up: by the middle of the window they had had time for {share:.0%} of "
+            f"their turns. The figures lack later turns, {so} Give a warm-up as long as a session (--warmup), or "
+            "shorten the sessions (--turns, --think-time).",
+        )
 
 
 def check_client(
@@ -60,9 +76,12 @@ def check_client(
         "resent": state.resent,
         "send_lag_ms": _spread_ms((due["sent_s"] - due["due_s"])[sent]),
         "own_delay_ms": _spread_ms(lags_s),
+        "gap_delay_ms": _spread_ms(due["gap_lag_s"][due["gap_bins"] > 0].astype(float)),
     }
+    if any(objective.metric in GAP_METRICS for objective in slo):
+        lags_s = np.maximum(lags_s, due["gap_lag_s"][sent])
     late = int((lags_s > _tolerance_s(due, slo)).sum())
-    code = "client_limited"
+    code, blamed = "client_limited", next((each for each in slo if _missed_only_by_lag(due, each)), None)
     if state.shortage:
         remedy = "Raise the limit (ulimit -n), or cap the requests in flight."
         message = f"The load generator ran out of {state.shortage}, so requests waited for it. {remedy}"
@@ -72,11 +91,13 @@ def check_client(
             effect = "The server got a lighter or smoother load than was asked for."
         elif is_within:
             code, effect = "client_delayed", "The latencies include that delay, and are within the limits even so."
+        elif not (due["lag_s"] > _tolerance_s(due, slo)).any() and not blamed:
+            code, effect = "client_delayed", "It lengthened some gaps, but no limit is missed because of that."
         message = (
             f"The load generator fell behind: its own delay was {format_ms(float(percentiles(lags_s, 99)) * 1000)} "
             f"at p99, with {state.cpu_share:.0%} of a core in use. {effect} {_REMEDY}"
         )
-    elif blamed := next((objective for objective in slo if _missed_only_by_lag(due, objective)), None):
+    elif blamed:
         message = f"{blamed.label} is over its limit only because of the load generator's own delay. {_REMEDY}"
     else:
         return figures, []
@@ -93,32 +114,44 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
             ),
         )
     unjudged = [each for each in report["objectives"] if each["count"] + each["unknown"] < each["needed"]]
-    if unjudged and (short := unjudged[0])["verdict"] == MISSED:
-        yield "too_few_samples", f"{short['label']} is missed, but from {short['count']:,} requests its value is rough."
-    elif unjudged:
-        shortfall = f"{short['label']} needs {short['needed']:,} requests to be met, and has {short['count']:,}."
-        yield "too_few_samples", f"{shortfall} Run for longer."
+    if unjudged:
+        label, count, needed, unit = (unjudged[0][key] for key in ("label", "count", "needed", "unit"))
+        if unjudged[0]["verdict"] == MISSED:
+            yield "too_few_samples", f"{label} is missed, but from {count:,} {unit} its value is rough."
+        else:
+            yield "too_few_samples", f"{label} needs {needed:,} {unit} to be met, and has {count:,}. Run for longer."
     elif not report["objectives"] and (count := report["requests"]["ok"]) < (needed := samples_needed(0.01)):
         yield "too_few_samples", f"A p99 from {count:,} requests is a rough guess; it takes {needed}. Run for longer."
 
 
 def _about_buffering(report: dict[str, Any], due: Records) -> Iterator[tuple[str, str]]:
     count, ok_count = int((due.unmeasured("tpot") & ~due.unmeasured("ttft")).sum()), report["requests"]["ok"]
-    is_undecided = any(each["metric"] == "tpot" and each["verdict"] == INCONCLUSIVE for each in report["objectives"])
+    undecided = {each["metric"] for each in report["objectives"] if each["verdict"] == INCONCLUSIVE}
     if count > 0.01 * ok_count:
         cause = (
             "A proxy that buffers the stream does this, and also delays the first token. "
             "Turn its buffering off (in nginx: proxy_buffering off), or measure the server directly."
         )
-    elif count and is_undecided:
+    elif count and undecided & {"tpot", *GAP_METRICS}:
         cause = "A pause of the load generator or of the network does this to a few. Run for longer."
     else:
         return
     yield (
         "tpot_unmeasured",
-        f"{count:,} of {ok_count:,} replies arrived all or mostly at once, so their TPOT was not measured, and "
-        f"they cannot count as within a TPOT limit. {cause}",
+        f"{count:,} of {ok_count:,} replies arrived all or mostly at once, so their TPOT was not measured, nor their "
+        f"gaps, and they cannot count as within a limit on those. {cause}",
     )
+
+
+def _about_stalls(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """One freeze in each reply hides in TPOT, and in the p99 of ITL."""
+    stalls, is_judged = report["stalls"], any(each["metric"] == "max_itl" for each in report["objectives"])
+    if stalls and not is_judged and (p99_ms := report["max_itl_ms"]["p99"]) > max(_FREEZE_MS, stalls["over_ms"]):
+        yield (
+            "stalls",
+            f"Replies stood still for {format_ms(p99_ms)} at p99, and no objective limits the longest gap. "
+            "To judge it, add one such as max_itl:p99<=1s.",
+        )
 
 
 def _about_server(conditions: Conditions) -> Iterator[tuple[str, str]]:
@@ -160,7 +193,7 @@ def _about_tokens(due: Records, conditions: Conditions) -> Iterator[tuple[str, s
 
 
 def _about_trend(due: Records, load: Load) -> Iterator[tuple[str, str]]:
-    e2e_s = due["e2e_s"][due.ok]
+    e2e_s = due["e2e_s"][due.ok & (due["turn"] <= 1)]  # Later turns are longer, and come later.
     if load.rate_rps is None or len(e2e_s) < 40:
         return
     medians_ms = [float(np.median(quarter)) * 1000 for quarter in np.array_split(e2e_s, 4)]
@@ -197,6 +230,14 @@ def _peak_arrivals(times_s: Floats, span_s: float) -> float:
 
 
 def _missed_only_by_lag(due: Records, objective: Objective) -> bool:
+    if objective.metric in GAP_METRICS:
+        lags_s = due["gap_lag_s"]
+        excused = ~due.failed & (lags_s > _ORDINARY_GAP_LAG_S) & (due["max_itl_s"] - lags_s <= objective.limit_s)
+        if not (excused.any() and (sample := judged_sample([due], objective))):
+            return False
+        others = judged_sample([due.where(np.flatnonzero(~excused))], objective)
+        misses = [each.misses(objective.limit_s) if each else 0 for each in (others, sample)]
+        return misses[0] <= objective.allowed_share * sample.count < misses[1]
     if objective.metric not in ("ttft", "e2e") or objective.output_range:
         return False
     values_s = np.where(due.failed, np.inf, due.latency_s(objective.metric))

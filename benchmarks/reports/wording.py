@@ -9,6 +9,14 @@ VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
 
 _DOUBTFUL = ("client_limited", "client_delayed", "stopped_early")
 _SKEWED = ("short_replies", "tpot_unmeasured", "outside_measured_range", "poor_fit", "true_lengths", "degraded")
+_WHY_INCONCLUSIVE = {
+    "stopped_early": "The run ended early.",
+    "client_limited": "The load generator was the bottleneck, so these figures cannot judge the server.",
+    "warmup_failures": "Requests from the warm-up hung and failed.",
+    "cut_off": "Requests were cut off at the run's end.",
+    "sessions_unsteady": "The sessions had not reached their steady load.",
+    "twin_error": "The twin's error at this load could change the verdict.",
+}
 _VERDICT_WORDS = {"met": "Meets SLO", "missed": "Misses SLO", "inconclusive": "Inconclusive"}
 
 
@@ -19,7 +27,7 @@ def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
 
 def forbids_met(report: Mapping[str, Any] | None) -> bool:
     """Its requests cannot show that an SLO is met, however fast they were."""
-    return warns(report, "client_limited", "stopped_early", "warmup_failures")
+    return warns(report, "client_limited", "stopped_early", "warmup_failures", "cut_off", "sessions_unsteady")
 
 
 def is_doubtful(report: Mapping[str, Any] | None) -> bool:
@@ -45,7 +53,9 @@ def deciding_objective(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe_objective(objective: dict[str, Any]) -> str:
-    return f"{objective['label']} {format_ms(objective['value_ms'])}, limit {format_ms(objective['limit_ms'])}"
+    is_unmeasured = objective.get("unknown") and objective["value_ms"] is None
+    value = "not measured" if is_unmeasured else format_ms(objective["value_ms"])
+    return f"{objective['label']} {value}, limit {format_ms(objective['limit_ms'])}"
 
 
 def headline(report: dict[str, Any]) -> str:
@@ -65,23 +75,18 @@ def headline(report: dict[str, Any]) -> str:
 def why_inconclusive(report: dict[str, Any]) -> str:
     if report["verdict"] != "inconclusive":
         return ""
-    if warns(report, "stopped_early"):
-        return "The run ended early."
-    if warns(report, "client_limited"):
-        return "The load generator was the bottleneck, so these figures cannot judge the server."
-    if warns(report, "warmup_failures"):
-        return "Requests from the warm-up hung and failed."
-    if warns(report, "twin_error"):
-        return "The twin's error at this load could change the verdict."
+    if why := next((why for code, why in _WHY_INCONCLUSIVE.items() if warns(report, code)), ""):
+        return why
     objective = deciding_objective(report)
+    unit = objective.get("unit", "requests")
     if (unknown := objective.get("unknown", 0)) > objective["misses"] and not objective["within"]:
         total = objective["count"] + unknown
-        return f"{objective['label']} is not known for {unknown:,} of {total:,} requests, and they may have been late."
+        return f"{objective['label']} is not known for {unknown:,} of {total:,} {unit}, and they may have been late."
     if not objective["count"]:
         return f"No request falls under {objective['label']}."
     side = f"{'Within' if objective['within'] else 'Over'} the limit as {report['source']}"
     if objective["within"] and objective["count"] < objective["needed"]:
-        return f"{side}, but 95% confidence takes at least {objective['needed']:,} requests."
+        return f"{side}, but 95% confidence takes at least {objective['needed']:,} {unit}."
     return f"{side}, but too near it for 95% confidence at this length. Run for longer."
 
 

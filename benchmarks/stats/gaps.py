@@ -9,7 +9,8 @@ from benchmarks.record_layout import GAP_BINS_PER_E, GAP_KNEE_S
 from benchmarks.records import Floats
 from benchmarks.stats.quantiles import Sample, design_effect, samples_needed
 
-_UNSEEN_SPELL_S = 0.5  # Late gaps come in spells. A run must be long enough to have met those of this length.
+UNSEEN_SPELL_S = 0.5  # Late gaps come in spells. A run must be long enough to have met those of this length.
+_SPREAD_ALLOWANCE = 2  # Spells differ in length, so a run that met only short ones understates its own variance.
 
 
 def gap_edge_s(bins: ArrayLike) -> Floats:
@@ -17,12 +18,15 @@ def gap_edge_s(bins: ArrayLike) -> Floats:
     return GAP_KNEE_S * np.expm1(np.asarray(bins) / GAP_BINS_PER_E)
 
 
+def streams_at(times_s: Floats, starts_s: Floats, ends_s: Floats) -> Floats:
+    return np.searchsorted(np.sort(starts_s), times_s, "right") - np.searchsorted(np.sort(ends_s), times_s) + 0.0
+
+
 def count_steps(starts_s: Floats, ends_s: Floats, gaps: Floats) -> float:
     """How many of the replies' gaps are distinct, if all that stream at the same time share theirs."""
     some = slice(None, None, 1 + len(gaps) // 4096)
-    middles_s = (starts_s[some] + ends_s[some]) / 2
-    streams = np.searchsorted(np.sort(starts_s), middles_s, "right") - np.searchsorted(np.sort(ends_s), middles_s)
-    return float(gaps.sum() / np.average(np.maximum(streams, 1), weights=gaps[some])) if len(gaps) else 0.0
+    streams = np.maximum(streams_at((starts_s[some] + ends_s[some]) / 2, starts_s, ends_s), 1)
+    return float(gaps.sum() / np.average(streams, weights=gaps[some])) if len(gaps) else 0.0
 
 
 class GapSample(Sample):
@@ -60,14 +64,14 @@ class GapSample(Sample):
     def _effect(self, limit: float) -> float:
         late, gaps = self._late(self._highs, limit), self._from_bin[0]
         share = late.sum() / gaps.sum()
-        return design_effect((late - share * gaps) / gaps.mean(), share, self._requests / len(gaps))
+        return design_effect((late - share * gaps) / gaps.mean(), share, _SPREAD_ALLOWANCE * self._requests / len(gaps))
 
     def _observations(self, limit: float) -> float:
-        return max(1.0, min(self._requests, self._steps * min(1.0, limit / _UNSEEN_SPELL_S)))
+        return max(1.0, min(self._requests, self._steps * min(1.0, limit / UNSEEN_SPELL_S)))
 
     def _least_bound(self, level: float, alpha: float) -> float:
         needed = samples_needed(1 - level, alpha)
-        return _UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else math.inf
+        return UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else math.inf
 
     def _ranked(self, level: float, *, below: bool = False) -> float:
         place = np.searchsorted(self._ends, level * self._ends[-1], "right" if below else "left")

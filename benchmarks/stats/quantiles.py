@@ -58,8 +58,9 @@ def effective_count(count: float, effect: float) -> float:
 class Sample:
     """Latencies in the order due. A request that failed is infinitely slow."""
 
-    def __init__(self, values: Floats, *, ordered: Floats | None = None) -> None:
-        """`ordered` spares sorting them, for a caller that has done so."""
+    def __init__(self, values: Floats, *, ordered: Floats | None = None, sessions: Floats | None = None) -> None:
+        """`ordered` spares sorting them, for a caller that has done so. `sessions` numbers the session of each."""
+        self._sessions = None if sessions is None else np.unique(sessions, return_inverse=True)[1]
         self._values, self.count = values, len(values)
         self._requests: float = len(values)
         self._sorted = np.sort(values) if ordered is None else ordered
@@ -110,9 +111,13 @@ class Sample:
         return self.misses(limit) / self.count
 
     def _effect(self, limit: float) -> float:
-        size = -(-self.count // _MAX_BLOCKS)
-        blocks = (self._values[: self.count - self.count % size] > limit).reshape(-1, size).mean(axis=1)
-        return design_effect(blocks - blocks.mean(), self._share_above(limit), size)
+        size, late, share = -(-self.count // _MAX_BLOCKS), self._values > limit, self._share_above(limit)
+        blocks = late[: self.count - self.count % size].reshape(-1, size).mean(axis=1)
+        effect = design_effect(blocks - blocks.mean(), share, size)
+        if self._sessions is not None and 0 < share < 1:  # A session's turns are alike, however far apart they are due.
+            by_session = np.bincount(self._sessions, late - share)
+            effect += max(0.0, by_session @ by_session / (self.count * share * (1 - share)) - 1)
+        return effect
 
     @cached_property
     def _bulk_effect(self) -> float:

@@ -1,9 +1,10 @@
+import json
 from typing import Any
 
 from django import forms
 
 from benchmarks.errors import BadInput
-from benchmarks.slo import parse_slo
+from benchmarks.slo import PRESETS, parse_slo
 from console.core.forms import SectionedForm, StoredChoiceField, text_area
 from console.slos.models import StoredSlo
 
@@ -19,18 +20,24 @@ class SloField(StoredChoiceField):
 
 
 class SloForm(SectionedForm, forms.ModelForm):
+    preset = forms.ChoiceField(
+        required=False,
+        choices=[("", "None"), *((name, f"{name} ({', '.join(specs.split())})") for name, specs in PRESETS.items())],
+        widget=forms.Select({"data-fills": json.dumps({name: {"objectives": each} for name, each in PRESETS.items()})}),
+        help_text="Fills in the limits of MLPerf Inference.",
+    )
     objectives = forms.CharField(
         widget=text_area(4),
         initial="e2e:p99<=2s",
         max_length=2000,
-        help_text="One a line; all must hold. The metrics are ttft (first token), tpot (each later token), e2e "
-        "(last token) and e2e_per_token. Examples: ttft:p95<=300ms, or e2e:p99<=5s@1..256 for replies of "
-        "up to 256 tokens.",
+        help_text="One a line; all must hold. The metrics are ttft (first token), tpot (a reply's mean time per later "
+        "token), itl (every gap between tokens), max_itl (a reply's longest gap), e2e (last token) and e2e_per_token. "
+        "Examples: ttft:p95<=300ms, or e2e:p99<=5s@1..256 for replies of up to 256 tokens.",
     )
 
     class Meta:
         model = StoredSlo
-        fields = ["name", "objectives"]
+        fields = ["name", "preset", "objectives"]
 
     def clean_objectives(self) -> str:
         try:
