@@ -10,6 +10,7 @@ import msgspec
 from benchmarks.server_info import EMULATOR_OWNER
 from emulator.completions import CompletionRequest, ReplyWriter
 from emulator.live_engine import LiveEngine
+from tuner.engine.prefix_cache import Stretches
 from tuner.engine.profiles import EngineSettings
 from tuner.engine.scheduler import Sequence
 
@@ -30,7 +31,7 @@ class _Refused(Exception):
 class Api:
     def __init__(self, engine: LiveEngine, *, model: str, api_key: str, settings: EngineSettings) -> None:
         self._engine, self._model, self._api_key = engine, model, api_key
-        self._context_tokens = engine.scheduler.profile.context_tokens
+        self._context_tokens, self._stretches = engine.scheduler.profile.context_tokens, Stretches()
         card = {"id": model, "object": "model", "owned_by": EMULATOR_OWNER, "max_model_len": self._context_tokens}
         self._fixed_replies = {
             "/health": {},
@@ -68,7 +69,7 @@ class Api:
     async def _complete(self, request: CompletionRequest, receive: Receive, send: Send, *, chat: bool) -> None:
         if request.model not in (None, self._model):
             raise _Refused(404, f"The model `{request.model}` does not exist.")
-        sequence = request.sequence(self._engine.scheduler.profile)
+        sequence = request.sequence(self._engine.scheduler.profile, self._stretches)
         if (needed := sequence.prompt_tokens + sequence.output_tokens) > self._context_tokens:
             raise _Refused(400, f"The request needs {needed} tokens, but the context holds {self._context_tokens}.")
         writer = ReplyWriter(request, sequence, chat=chat, model=self._model)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tuner.engine.prefix_cache import Stretches
 from tuner.engine.profiles import Profile
 from tuner.engine.scheduler import Sequence
 
@@ -46,13 +47,13 @@ class CompletionRequest(msgspec.Struct):
             tokens += [f"<{message.role}>", *_words(message.content), *_words(message.tool_calls), "<end>"]
         return [*tokens, "<assistant>"]
 
-    def sequence(self, profile: Profile) -> Sequence:
+    def sequence(self, profile: Profile, stretches: Stretches) -> Sequence:
         prompt, size = self.tokens(), profile.block_tokens
         output_tokens = self.max_completion_tokens or self.max_tokens or 16
         tokens = (*prompt, *[_WORD] * min(output_tokens, profile.context_tokens))
         blocks = (tokens[end - size : end] for end in range(size, len(tokens), size))
         _, *keys = accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(self.cache_salt))
-        return Sequence(max(1, len(prompt)), output_tokens, tuple((key, size) for key in keys))
+        return Sequence(max(1, len(prompt)), output_tokens, stretches.of(keys, size))
 
 
 def _words(content: str | list[dict[str, Any]] | None) -> list[str]:

@@ -11,7 +11,7 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.files.run_files import read_runs
 from benchmarks.records import Records
 from benchmarks.reports.wording import warns
-from benchmarks.workloads.spec import Load
+from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
 from console.runs.models import Run
 from console.runs.records import load_records
@@ -25,6 +25,7 @@ from tuner.twin.stretch import Observed
 MOST_RUNS = 50
 _RECENT_RUNS = 12
 _RUNS_SEARCHED = 200
+_SET_THE_LENGTHS = ("output_tokens", "turns", "api", "extra_body")
 
 
 class _PackedRun(msgspec.Struct, frozen=True, kw_only=True):
@@ -122,6 +123,23 @@ def observed_runs(basis: Basis) -> list[Observed]:
         )
         for run in msgspec.msgpack.decode(basis.file, type=list[_PackedRun])
     ]
+
+
+def measurement_of(workload: Workload, basis: Basis) -> Observed | None:
+    """A run that sent these very prompts: of the twin's if one did, and else the latest of the same model."""
+    assert workload.file
+    runs = Run.objects.filter(
+        workload_snapshot__file__digest=workload.file.digest,
+        what_if=None,
+        records_expired_at=None,
+        report__isnull=False,
+    )
+    for run in sorted(runs.for_listing()[:_RUNS_SEARCHED], key=lambda run: run.pk not in basis.runs):
+        is_alike = all(getattr(run.workload, name) == getattr(workload, name) for name in _SET_THE_LENGTHS)
+        has_its_tokeniser = run.pk in basis.runs or basis.model in ("", _model_of(run))
+        if is_alike and has_its_tokeniser and (run.report or {})["requests"]["ok"]:
+            return _observed(run)
+    return observed_runs(basis)[-1] if basis.kind == "file" else None
 
 
 def _observed(run: Run) -> Observed:

@@ -11,11 +11,12 @@ from benchmarks.errors import BadInput
 from benchmarks.records import Records
 from benchmarks.reports.warnings import warning
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import Workload
-from console.whatif.bases import observed_runs
+from benchmarks.workloads.spec import FileInfo, Workload
+from console.whatif.bases import measurement_of, observed_runs
 from console.whatif.question import Basis, ScenarioFile, Simulation
 from tuner.engine.profiles import MODELLED_KNOBS, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.overrides import Overrides
+from tuner.simulator.prompts import measured_trace
 from tuner.simulator.scenario import Scenario
 from tuner.twin.error import TwinError
 from tuner.twin.twin import Twin, cautions
@@ -53,6 +54,11 @@ class SimulatedEngine:
 
     def warnings(self, scenario: Scenario, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
         found = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
+        if (file := scenario.workload.file) and not file.digest:
+            message = (
+                f"Your prompts were played with the lengths and reuse of the {file.count:,} requests of {file.name}."
+            )
+            found.append(warning("measured_lengths", message))
         if self.twin:
             found += cautions(self.twin, settings=scenario.settings, records=records, report=report)
             found += TwinError(self.twin, scenario, report).warnings()
@@ -87,6 +93,12 @@ def _with(settings: EngineSettings, knobs: dict[str, Any]) -> EngineSettings:
 
 
 def scenario_for(question: Simulation, engine: SimulatedEngine, workload: Workload, slo: Slo) -> Scenario:
+    common_tokens = 0
+    if workload.has_real_text and (run := measurement_of(workload, engine.basis)):
+        trace, common_tokens = measured_trace(run.records)
+        if len(trace):
+            file = FileInfo(name=run.name, kind="trace", count=len(trace), digest="")  # It is stored nowhere.
+            workload = Workload(file=file, data=trace, think_time=workload.think_time * trace.has_sessions)
     return Scenario(
         profile=engine.profile,
         settings=engine.settings,
@@ -95,6 +107,7 @@ def scenario_for(question: Simulation, engine: SimulatedEngine, workload: Worklo
         slo=slo,
         fleet=question.fleet,
         policies=question.policies,
+        common_tokens=common_tokens,
     )
 
 

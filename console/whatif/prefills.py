@@ -56,7 +56,7 @@ def _like_measured(run: Run) -> Values:
 
 
 def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
-    stored = None if workload.has_real_text else _stored(workload)
+    stored = _stored(workload)
     values = _load(load) | {"workload": stored} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
     if stored or not (workload.file or (run and run.imported_from)):
         return values
@@ -64,7 +64,8 @@ def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
     if not run or not run.report or not (ok := run.report["requests"]["ok"]):
         return values | {"notice": f"The form does not have the earlier lengths. {remedy}"}
     values |= {name: max(round(run.report[name] / ok), 1) for name in ("prompt_tokens", "output_tokens")}
-    if load.replays_trace:
+    values |= {"turns": "", "think_time": ""}  # The mean prompt holds the history already.
+    if load.replays_trace or run.report.get("sessions"):
         values |= _load(Load(rate_rps=float(f"{run.report['offered_rps'] or 1:.3g}")))
     return values | {"notice": f"The form has the mean lengths of {run}, which flatter the tail. {remedy}"}
 

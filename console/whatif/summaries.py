@@ -83,13 +83,17 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Labels, figures, and what each figure means."""
     if not plan["replicas"]:
         return []
-    facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {format_rate(plan['offered_rps'])}")]
+    offered, most = (
+        format_rate(plan[name]).replace("req/s", plan.get("rate_unit", "req/s"))
+        for name in ("offered_rps", "capacity_rps")
+    )
+    facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {offered}")]
     if gpus := plan.get("gpus"):
         each = f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"
         pool = ", with the fallback pool" if gpus["count"] > plan["replicas"] * gpus["per_replica"] else ""
         facts.append(("GPUs", f"{gpus['count']:,}", each + pool))
     if plan["headroom"] is not None:
-        facts.append(("Headroom", f"{int(plan['headroom'] * 100):,}%", f"up to {format_rate(plan['capacity_rps'])}"))
+        facts.append(("Headroom", f"{int(plan['headroom'] * 100):,}%", f"up to {most}"))
     if cost := plan["cost"]:
         facts += [
             ("Cost", f"{cost['per_hour']:,.2f}", f"an hour, at {cost['price_per_replica_hour']:g} a replica"),

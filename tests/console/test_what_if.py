@@ -1,6 +1,7 @@
 import io
 from datetime import timedelta
 
+import msgspec
 import pytest
 from django.utils import timezone
 
@@ -222,6 +223,20 @@ def test_a_twin_of_a_file_shows_its_errors_and_the_file_is_not_kept(operator_cli
     page = operator_client.get(what_if.run.get_absolute_url()).text
     assert all(text in page for text in ("How far the twin can be trusted", "&lt;b&gt;mine.csv"))
     assert "<b>mine" not in page
+
+
+def test_own_prompts_are_played_with_the_lengths_that_a_run_measured(operator_client, answered, measured, target):
+    upload = io.BytesIO(b'{"prompt": "Why?"}\n{"prompt": "How?"}\n')
+    upload.name = "asked.jsonl"
+    form = {"name": "own", "source": "prompts", "upload": upload, "api": "chat", "shared_prefix_tokens": 0}
+    operator_client.post("/workloads/new/", form | {"prompt_tokens": "1", "output_tokens": "64"})
+    own = StoredWorkload.objects.get()
+    assert "Benchmark them once" in operator_client.post("/what-if/new/", FORM | {"workload": own.pk}).text
+    run = measured(target, workload_snapshot=msgspec.to_builtins(own.workload))
+    assert submitted_as_shown(operator_client, f"/what-if/new/?run={run.pk}")["workload"] == own.pk
+    played = answered(workload=own.pk, duration_s="5").run
+    assert (played.report["prompt_tokens"], played.report["output_tokens"]) == (100 * 100, 100 * 10)
+    assert warns(played.report, "measured_lengths")
 
 
 def test_a_targets_twin_is_of_the_server_as_it_is_now(measured):

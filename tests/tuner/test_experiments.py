@@ -254,3 +254,12 @@ def test_a_stopped_sweep_speaks_only_of_the_loads_that_ran():
         "Not run: “A” (rate_rps = 500) and “B”.",
         "The SLO is met in “A” (rate_rps = 1, 2).",
     ]
+
+
+def test_a_scenario_plays_sessions_and_shows_their_gaps():
+    traffic = '{ rate_rps = 2, requests = 90, output_tokens = 5, turns = 3, think_time = "1s" }'
+    text = re.sub("traffic = .*", f'traffic = {traffic}\nshow.columns = ["itl_p99", "max_itl_max"]', SMALL)
+    played = []
+    findings = run(text, on_variant=lambda name, scenario, result: played.append(result.records))
+    assert played[0]["turn"].max() == 3
+    assert findings.table.rows[0].values == pytest.approx([10, 10], rel=0.02)

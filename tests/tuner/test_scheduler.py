@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tuner.engine.prefix_cache import Stretches
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler, Sequence
 
@@ -76,6 +77,20 @@ def test_anothers_decoding_evicts_a_cached_text_from_its_tail(other_output, hits
     assert hits_one_after_another(first, Sequence(10, other_output), later, kv_tokens=201)[2] == hits
 
 
+def test_a_start_that_is_used_again_does_not_keep_the_rest_of_its_text_from_eviction():
+    whole, other, start = Sequence(97, 1, (("a", 96),)), Sequence(49, 1, (("b", 48),)), Sequence(17, 1, (("a", 16),))
+    again = [Sequence(49, 1, other.prefix), Sequence(97, 1, whole.prefix)]
+    assert hits_one_after_another(whole, other, start, Sequence(136, 1), *again, kv_tokens=201) == [0, 0, 16, 0, 48, 16]
+
+
+def test_blocks_that_came_together_are_one_stretch():
+    stretches = Stretches()
+    ((first, length),) = stretches.of(range(10_000), 16)
+    (same, shared), (other, own) = stretches.of([*range(700), -5, -6], 16)
+    assert (length, same, shared, own) == (160_000, first, 11_200, 32)
+    assert other != first
+
+
 def test_the_text_that_was_used_longest_ago_is_evicted_first():
     sequences = [Sequence(81, 1, ((key, 80),)) for key in "abacab"]
     assert hits_one_after_another(*sequences, kv_tokens=201) == [0, 0, 80, 0, 80, 32]
@@ -85,7 +100,8 @@ def test_the_text_that_was_used_longest_ago_is_evicted_first():
 def test_sharing_leaves_the_memory_as_it_was(texts):
     sequences = [Sequence(kept + new, out, ((key, kept), ((key, kept), new + out))) for key, kept, new, out in texts]
     _, scheduler = played(sequences, profile=dataclasses.replace(TEXTBOOK, kv_tokens=201), max_num_seqs=4)
-    assert (scheduler._kv_capacity, scheduler._prefixes._in_use) == (201, {})
+    assert scheduler._kv_capacity == 201
+    assert not scheduler._prefixes.in_use(tuple((key, 60) for key in range(3)))
 
 
 def test_speculation_trades_fewer_steps_for_dearer_ones():

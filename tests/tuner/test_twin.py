@@ -20,7 +20,7 @@ LIGHT, HEAVY = Load(rate_rps=5, requests=150), Load(rate_rps=30, requests=200)
 
 
 def worst(checks):
-    return max(abs(figure.error) for check in checks for figure in check.figures)
+    return max(abs(figure.error) for check in checks for figure in check.figures if not figure.is_of_gaps)
 
 
 def prediction_error(twin, profile, load, workload=CHAT, **knobs):
@@ -56,7 +56,7 @@ def test_a_light_run_gives_the_costs_and_invents_no_limit(light_twin):
 def test_a_twin_survives_json_and_says_that_its_check_is_on_the_same_run(light_twin):
     assert msgspec.json.decode(msgspec.json.encode(light_twin), type=Twin) == light_twin
     (held_out,) = light_twin.held_out
-    assert (held_out.requests, len(held_out.figures), held_out.run[:12]) == (60, 7, "the last 40%")
+    assert (held_out.requests, len(held_out.figures), held_out.run[:12]) == (60, 11, "the last 40%")
     assert "no other run" in light_twin.summary
 
 

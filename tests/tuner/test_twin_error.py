@@ -103,3 +103,11 @@ def test_a_limit_for_each_token_has_the_error_of_the_whole_reply():
     report = simulate(scenario).report(scenario)
     assert report["verdict"] == "met"
     assert TwinError(twin_of(checked(1, e2e=1.3)), scenario, report).allowed_for()["verdict"] == "inconclusive"
+
+
+def test_a_twin_whose_runs_have_no_gaps_gives_no_verdict_on_them():
+    scenario = scenario_of(profile=ENGINE, rate_rps=2, requests=200, slo="max_itl:p90<=1s")
+    report = simulate(scenario).report(scenario)
+    error = TwinError(twin_of(*LIGHT_AND_TRUE), scenario, report)
+    assert (report["verdict"], error.allowed_for()["verdict"]) == ("met", "inconclusive")
+    assert "did not measure the gaps" in error.beyond_checks

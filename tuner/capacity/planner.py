@@ -26,8 +26,10 @@ from tuner.capacity.traffic_search import (
     holds,
     most_per_replica_rps,
     offered_rps,
+    rate_unit,
     scaled,
     simulate_or_stop,
+    usual_turns,
 )
 from tuner.simulator.fleet import MAX_REPLICAS
 from tuner.simulator.scenario import Scenario, check_context
@@ -81,6 +83,7 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     tried: list[TriedFleet]  # By number of replicas.
     replicas: int | None = None
     offered_rps: float | None = None
+    rate_unit: str = "req/s"  # Of that and of `capacity_rps`.
     headroom: float | None = None  # 0.25: the SLO is still met with 25% more traffic.
     capacity_rps: float | None = None  # The traffic with that headroom used up.
     headroom_as_simulated: float | None = None  # With no allowance for chance.
@@ -165,7 +168,7 @@ class _FleetRun:
             return ""
         if missed := next((each for each in self.report["objectives"] if not each["within"]), None):
             share = format_share(missed["misses"] / missed["count"])
-            return f"{share} of requests failed or were over the limit of {missed['label']}."
+            return f"{share} of {missed['unit']} failed or were over the limit of {missed['label']}."
         reason = self.backlog or self.doubt or _short_of_requests(self.report)
         return reason or "Within the SLO, but not at 95% confidence."
 
@@ -199,19 +202,16 @@ class _Planner:
         if run.unchecked:
             met, doubt = None, f"The twin's error there is unknown: {'; '.join(run.unchecked)}. Measure such a run."
         report = run.report
+        rate = f"{format_digits(self._rate_rps, 4)} {rate_unit(self._scenario)}"
         headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
             error = TwinError(self._twin, run.scenario, report).describe() if self._twin else ""
             headline = _met_headline(
-                met=met,
-                within=within,
-                rate_rps=self._rate_rps,
-                headroom=headroom,
-                as_simulated=as_simulated,
-                error=error,
+                met=met, within=within, rate=rate, headroom=headroom, as_simulated=as_simulated, error=error
             )
         else:
-            headline = _unproven_headline(within=replicas, rate_rps=self._rate_rps, doubt=doubt or run.doubt)
+            doubt = doubt or run.doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
+            headline = f"With {_count_replicas(replicas)}, {rate} is within the SLO as simulated. {doubt}"
         self._warnings += report["warnings"]
         paid, price = replicas + self._scenario.fleet.fallback_replicas, price_per_replica_hour
         return self.ending(
@@ -232,6 +232,7 @@ class _Planner:
             limits_ms=[objective.limit_s * 1000 for objective in self._scenario.slo],
             tried=[self._runs[replicas].as_tried() for replicas in sorted(self._runs)],
             offered_rps=self._rate_rps,
+            rate_unit=rate_unit(self._scenario),
             lengthening=self._lengthening,
             warnings=_caveats(self._asked, self._scenario) + self._warnings,
             **found,
@@ -330,7 +331,8 @@ class _Planner:
 
 def _fleet_cost(report: Report, rate_rps: float, replicas: int, price_per_replica_hour: float) -> FleetCost:
     """At the traffic that is offered, so the headroom is paid for too."""
-    per_hour, sent = replicas * price_per_replica_hour, report["requests"]["sent"]
+    per_hour = replicas * price_per_replica_hour
+    sent = (report["sessions"] and report["sessions"]["started"]) or report["requests"]["sent"]
     output_per_s = rate_rps * report["output_tokens"] / sent
     total_per_s = output_per_s + rate_rps * report["prompt_tokens"] / sent
     return FleetCost(
@@ -357,11 +359,12 @@ def _lengthened(scenario: Scenario) -> Scenario:
     if load.rate_rps is None:
         return scenario
     needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
-    span_s = max(needed / load.rate_rps, _least_span_s(scenario))
-    span_s = min(span_s, _MOST_REQUESTS_ADDED / load.rate_rps, MAX_DURATION_S / 2)
+    requests_rps = load.rate_rps * usual_turns(scenario.workload)
+    span_s = max(needed / requests_rps, _least_span_s(scenario))
+    span_s = min(span_s, _MOST_REQUESTS_ADDED / requests_rps, MAX_DURATION_S / 2)
     if load.duration_s is not None:
         return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
-    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * load.rate_rps))))
+    return replace(scenario, load=replace(load, requests=max(load.requests or 0, math.ceil(span_s * requests_rps))))
 
 
 def _second_look(scenario: Scenario) -> float:
@@ -369,7 +372,9 @@ def _second_look(scenario: Scenario) -> float:
     if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
         return 1.0  # A longer calm would dilute a passing fault.
     count, span_s = arrivals(scenario)
-    times = min(_SECOND_LOOK, _MOST_REQUESTS_ADDED / count, MAX_DURATION_S / 2 / span_s)
+    times = min(
+        _SECOND_LOOK, _MOST_REQUESTS_ADDED / count / usual_turns(scenario.workload), MAX_DURATION_S / 2 / span_s
+    )
     return float(math.floor(times)) if times >= 2 else 1.0
 
 
@@ -391,7 +396,9 @@ def _short_of_requests(report: Report) -> str:
     short = next((each for each in report["objectives"] if each["count"] < each["needed"]), None)
     if short is None:
         return ""
-    return f"That proves little: {short['label']} needs {short['needed']:,} requests, and has {short['count']:,}."
+    return (
+        f"That proves little: {short['label']} needs {short['needed']:,} {short['unit']}, and has {short['count']:,}."
+    )
 
 
 def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
@@ -403,11 +410,10 @@ def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
     return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
 
 
-def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as_simulated: float, error: str) -> str:
+def _met_headline(*, met: int, within: int, rate: str, headroom: float, as_simulated: float, error: str) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
-    rate = format_digits(rate_rps, 4)
     surely = "as far as the twin can be trusted" if error else "at 95% confidence"
-    headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate} req/s"
+    headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate}"
     headline += f", with room for {_percent(headroom)} more traffic" if headroom else ", with no room to spare"
     if 1 + as_simulated > _WORTH_A_SECOND_LOOK * (1 + headroom):
         headline += f" {surely}, and {_percent(as_simulated)} as simulated"
@@ -417,12 +423,6 @@ def _met_headline(*, met: int, within: int, rate_rps: float, headroom: float, as
         doubt = "not with that error and chance allowed for" if error else "not at 95% confidence"
         headline += f". With {within:,} it is within the SLO as simulated, but {doubt}"
     return f"{headline}."
-
-
-def _unproven_headline(*, within: int, rate_rps: float, doubt: str) -> str:
-    doubt = doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
-    rate = format_digits(rate_rps, 4)
-    return f"With {_count_replicas(within)}, {rate} req/s is within the SLO as simulated. {doubt}"
 
 
 def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.units import DAY_S, format_digits
 from benchmarks.workloads.data import Trace
-from benchmarks.workloads.spec import MAX_CONCURRENCY, Load
+from benchmarks.workloads.schedule import shapes
+from benchmarks.workloads.spec import MAX_CONCURRENCY, Load, Workload
 from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fleet
 from tuner.simulator.scenario import Scenario
@@ -26,6 +28,7 @@ LOWEST_MULTIPLE = 1 / 64
 HIGHEST_MULTIPLE = 256.0
 _SATURATED_REQUESTS = 4000
 _LONGEST_TIMEOUT_S = DAY_S
+_SAMPLED_SESSIONS = 200
 
 Simulate = Callable[[Scenario], Result]
 Standard = Literal["within", "met"]  # As measured, or at 95% confidence.
@@ -48,18 +51,33 @@ def simulate_or_stop(scenario: Scenario, wants_stop: Callable[[float], bool]) ->
     return result
 
 
+def rate_unit(scenario: Scenario) -> str:
+    """That of `offered_rps`."""
+    return "sessions/s" if scenario.workload.has_sessions else "req/s"
+
+
+def usual_turns(workload: Workload) -> float:
+    """About how many requests an arrival brings."""
+    if not workload.has_sessions:
+        return 1
+    return 1 + sum(len(each.later) for each in islice(shapes(workload, 0), _SAMPLED_SESSIONS)) / _SAMPLED_SESSIONS
+
+
 def arrivals(scenario: Scenario) -> tuple[float, float]:
-    """How many requests an open load offers, warm-up included, and over how many seconds."""
+    """How many requests, or sessions, an open load offers, warm-up included, and over how many seconds."""
     load, trace = scenario.load, scenario.workload.data
+    most = load.requests and math.ceil(load.requests / usual_turns(scenario.workload))
     if load.rate_rps is not None:
-        span_s = load.warmup_s + (load.duration_s or (load.requests or 0) / load.rate_rps)
+        span_s = load.warmup_s + (load.duration_s or (most or 0) / load.rate_rps)
         return load.rate_rps * span_s, span_s
     assert isinstance(trace, Trace)
     rows = load.trace_rows(trace)
     due_s = (np.asarray(trace.starts_s[rows.start : rows.stop]) - trace.starts_s[rows.start]) / load.speed
+    if trace.has_sessions:
+        due_s = due_s[np.asarray(trace.turns[rows.start : rows.stop]) <= 1]
     count = int(np.searchsorted(due_s, load.last_due_s))
-    if load.requests is not None:
-        count = min(count, int(np.searchsorted(due_s, load.warmup_s)) + load.requests)
+    if most:
+        count = min(count, int(np.searchsorted(due_s, load.warmup_s)) + most)
     return count, float(due_s[count - 1])
 
 
@@ -80,12 +98,14 @@ def scaled(scenario: Scenario, multiple: float) -> Scenario:
             requests=load.requests and math.ceil(load.requests * max(multiple, 1)),
         )
         return replace(scenario, load=load)
-    load = replace(
-        load,
-        speed=load.speed * multiple,
-        duration_s=load.duration_s and load.duration_s / multiple,
-        warmup_s=load.warmup_s / multiple,
-    )
+    load = replace(load, duration_s=load.duration_s and load.duration_s / multiple, warmup_s=load.warmup_s / multiple)
+    if isinstance(trace := scenario.workload.data, Trace) and trace.has_sessions:
+        # A higher speed would shorten the think times too, and hide that more sessions need more memory.
+        trace = replace(trace, start_s=(np.asarray(trace.starts_s) / multiple).tobytes())
+        scenario, to_s = replace(scenario, workload=replace(scenario.workload, data=trace)), load.trace_to_s
+        load = replace(load, trace_from_s=load.trace_from_s / multiple, trace_to_s=to_s and to_s / multiple)
+    else:
+        load = replace(load, speed=load.speed * multiple)
     # A fault still starts at the same request, or a faster replay would end before it.
     faults = tuple(
         replace(each, from_s=each.from_s / multiple, to_s=each.to_s and each.to_s - each.from_s * (1 - 1 / multiple))
@@ -98,6 +118,8 @@ def has_like_work(scenario: Scenario) -> bool:
     """Whether one bare replica, given requests drawn at random, shows what the fleet has to do."""
     trace, fleet = scenario.workload.data, scenario.fleet
     hits_depend_on_order = isinstance(trace, Trace) and trace.block_ids and scenario.settings.prefix_caching
+    if scenario.workload.has_sessions:  # What they hit depends on how many share a replica, and on the router.
+        return False
     is_sped_up = any(fault.slowness < 1 for fault in fleet.faults)
     return not (hits_depend_on_order or is_sped_up or fleet.fallback_replicas or scenario.policies.degrade_above)
 
@@ -134,6 +156,7 @@ def _saturated_rps(scenario: Scenario, size: int, run: Simulate) -> float:
         load=load,
         fleet=Fleet(batching=scenario.fleet.batching),
         policies=policies,
+        common_tokens=scenario.common_tokens,
     )
     ended_s = np.sort(run(bare).records["ended_s"])[2 * users - 1 : -2 * users]  # Less the filling and the draining.
     return (len(ended_s) - 1) / float(ended_s[-1] - ended_s[0])

@@ -6,7 +6,7 @@ takes the difference between the engine's histogram as it ends and as it began.
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,14 @@ class Gaps:
     longest_ended_s: float = math.nan
     last_chunk_s: float = math.nan
     joined_at: int | None = None  # The engine's histogram at `last_chunk_s`, while it takes part in every step.
+
+    @property
+    def counts(self) -> dict[int, int]:
+        """By bin."""
+        return {number: count for number, count in enumerate(memoryview(self.as_bytes()).cast("I")) if count}
+
+    def as_bytes(self) -> bytes:
+        return self.histogram.to_bytes(4 * (self.histogram.bit_length() // _BITS + 1), "little")
 
     def add_chunks(self, count: int, last_s: float) -> None:
         """Evenly spaced, since the one before."""
@@ -90,13 +98,17 @@ class StepLog:
         gaps.joined_at = None
 
 
-def gap_columns(histograms: Iterable[int]) -> dict[str, Any]:
+def gap_columns(replies: Sequence[Gaps]) -> dict[str, Any]:
     """As `Records.from_columns` takes them."""
     import numpy as np  # The emulator has no use for it, and starts faster without.
 
-    rows = [each.to_bytes(4 * (each.bit_length() // _BITS + 1), "little") for each in histograms]
+    rows = list(map(Gaps.as_bytes, replies))
     counts, starts = np.frombuffer(b"".join(rows), "<u4"), np.cumsum([0, *map(len, rows)]) // 4
     places = np.flatnonzero(counts != 0)
     sizes = np.diff(np.searchsorted(places, starts))
     entries = (places - np.repeat(starts[:-1], sizes)) << GAP_COUNT_BITS | np.minimum(counts[places], MAX_GAP_COUNT)
-    return {"gaps": entries.astype("<u4").tobytes(), "gap_bins": sizes}
+    return {
+        "gaps": entries.astype("<u4").tobytes(),
+        "gap_bins": sizes,
+        "max_itl_s": [each.longest_s for each in replies],
+    }

@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from tuner.engine.gaps import Gaps, StepLog
-from tuner.engine.prefix_cache import Prefix, PrefixCache
+from tuner.engine.prefix_cache import Prefix, PrefixCache, cut
 from tuner.engine.profiles import EngineSettings, Profile, tokens_per_step
 
 
@@ -176,7 +176,8 @@ class Scheduler:
         if len(self.running) >= self._settings.max_num_seqs:
             return False
         first = self.waiting[0]
-        tokens = first.prompt_tokens + first.generated - (self._prefixes.in_use(first.prefix) if first.prefix else 0)
+        tokens = first.prompt_tokens + first.generated
+        tokens -= self._prefixes.in_use(cut(first.prefix, tokens)) if first.prefix else 0
         return not self.running or self._kv_used + self._tokens_per_step + tokens <= self._kv_capacity
 
     def _admit(self, budget: int) -> list[Sequence]:
@@ -202,9 +203,20 @@ class Scheduler:
     def _use_prefix(self, sequence: Sequence, tokens: int) -> int:
         """Only whole blocks hit, and the last token is always computed."""
         self._evict()
-        hits, shared = self._prefixes.use(sequence.prefix, tokens)
+        hits, shared = self._prefixes.use(cut(sequence.prefix, tokens))
         self._kv_capacity += shared
         return min(hits, tokens - 1) // self.profile.block_tokens * self.profile.block_tokens
+
+    def _release_prefix(self, sequence: Sequence) -> None:
+        """Its reply is kept too, but for the newest token, which has no KV yet."""
+        cache, held = self._prefixes, cut(sequence.prefix, sequence.admitted_tokens)
+        written = cut(sequence.prefix, sequence.prompt_tokens + self.generated(sequence) - 1)
+        if has_grown := written != held and not sequence.to_prefill:
+            self._kv_capacity += cache.use(written)[1]
+        beyond = sequence.admitted_tokens - sum(tokens for _, tokens in held) if sequence.to_prefill else 0
+        self._kv_capacity -= cache.release(held, uncomputed=max(sequence.to_prefill - beyond, 0))
+        if has_grown:
+            self._kv_capacity -= cache.release(written)
 
     def _evict(self) -> None:
         """What prompts and decoding have pushed out. That matters only to a search, and before memory is freed."""
@@ -248,11 +260,8 @@ class Scheduler:
         if self._prefixes.unused_tokens:
             self._evict()
         self._kv_used -= sequence.prompt_tokens + progress
-        if sequence.prefix:  # The newest token has no KV yet.
-            computed = (
-                sequence.prompt_tokens + min(int(progress + 1e-9), sequence.output_tokens) - (sequence.to_prefill or 1)
-            )
-            self._kv_capacity -= self._prefixes.release(sequence.prefix, sequence.admitted_tokens, computed=computed)
+        if sequence.prefix:
+            self._release_prefix(sequence)
         if sequence.decoding_since is None:
             self._prefilling.remove(sequence)
             self._to_prefill -= sequence.to_prefill

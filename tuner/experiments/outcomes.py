@@ -11,10 +11,9 @@ from scipy.stats import wilcoxon
 
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Window, find_window
-from benchmarks.reports.objectives import good_requests
+from benchmarks.reports.objectives import good_requests, latency_sample
 from benchmarks.reports.summary import PERCENTILES, Report
 from benchmarks.slo import Slo
-from benchmarks.stats.quantiles import percentiles_of_sorted
 from tuner.experiments.figures import SLO_FIGURES, Figure
 from tuner.experiments.file import Variant
 from tuner.simulator.fleet import Fault
@@ -150,14 +149,11 @@ def _values(records: Records, window: Window, figure: Figure, slo: Slo, edges_s:
             return [None] * (len(edges_s) - 1)
         counted = good_requests(records, slo) if figure.kind == "goodput" else records.ok
         return (np.histogram(records["ended_s"][counted], edges_s)[0] / np.diff(edges_s)).tolist()
+    parts = [slice(*each) for each in pairwise([0, *np.searchsorted(due["due_s"], edges_s[1:-1]), len(due)])]
     if figure.latency:
-        metric, statistic = figure.latency
-        values = due.latency_s(metric) * 1000
-    else:
-        is_fine = good_requests(due, slo) if figure.kind == "violations" else due.ok
-        statistic, values = "mean", np.where(is_fine, 0.0, 100.0)
-    rows = [0, *np.searchsorted(due["due_s"], edges_s[1:-1]), len(due)]
-    return [_statistic(values[first:end], statistic) for first, end in pairwise(rows)]
+        return [_latency_ms(due.where(part), *figure.latency) for part in parts]
+    is_fine = good_requests(due, slo) if figure.kind == "violations" else due.ok
+    return [100 * float(np.mean(~is_fine[part])) if part.stop > part.start else None for part in parts]
 
 
 def _cohort(records: Records, name: str) -> Records:
@@ -165,10 +161,9 @@ def _cohort(records: Records, name: str) -> Records:
     return records.where(np.flatnonzero(records["cohort"].astype(int) == number))
 
 
-def _statistic(values: Floats, statistic: str) -> float | None:
-    values = values[~np.isnan(values)]
-    if not len(values):
+def _latency_ms(records: Records, metric: str, statistic: str) -> float | None:
+    if not (sample := latency_sample(records, metric)):
         return None
-    if statistic in PERCENTILES:
-        return float(percentiles_of_sorted(np.sort(values), 100 * PERCENTILES[statistic]))
-    return float(values.mean() if statistic == "mean" else values.max())
+    return 1000 * (
+        sample.percentile(PERCENTILES[statistic]) if statistic in PERCENTILES else getattr(sample, statistic)
+    )

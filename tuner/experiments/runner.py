@@ -81,6 +81,8 @@ class _Runner:
 
         if (rate_rps := offered_rps(scenario)) is None:
             return dict.fromkeys(self._capacities, Measure(value=None))
+        if len(turns := result.records["turns"][result.records["turn"] == 1]):
+            rate_rps *= float(turns.mean())  # Like every rate in the table, a capacity counts requests.
         slos = {figure: slo_of(variant, figure) for figure in self._capacities}
         per_replica_rps = most_per_replica_rps(scenario, run)
         search = TrafficSearch(

@@ -55,6 +55,8 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int | str = 128
     output_tokens: int | str = 64
     shared_prefix_tokens: int = 0
+    turns: int | str = ""  # With them, `rate_rps` and `concurrency` count sessions.
+    think_time: str = ""
     clip_to_context: bool = False
     bursts: Bursts | None = None
     cohorts: tuple[Cohort, ...] = ()
@@ -75,6 +77,8 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
             prompt_tokens=str(self.prompt_tokens),
             output_tokens=str(self.output_tokens),
             shared_prefix_tokens=self.shared_prefix_tokens,
+            turns=str(self.turns),
+            think_time=self.think_time,
         )
         load = Load(
             concurrency=self.concurrency,
@@ -133,11 +137,10 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
                 f"{MAX_GENERATED_REQUESTS:,}. Lower the rate or the duration.",
                 field="traffic",
             )
-        if self.shared_prefix_tokens:
-            raise BadInput(
-                "traffic.shared_prefix_tokens does not apply with bursts or cohorts. Leave it out.",
-                field="traffic.shared_prefix_tokens",
-            )
+        for name in ("shared_prefix_tokens", "turns"):
+            if getattr(self, name):
+                message = f"traffic.{name} does not apply with bursts or cohorts. Leave it out."
+                raise BadInput(message, field=f"traffic.{name}")
         if self.bursts:
             ranges = {"every_s": (0.01, 10**6), "for_s": (0.001, self.bursts.every_s), "factor": (1, 1000)}
             check_ranges(self.bursts, ranges, prefix="traffic.bursts.")

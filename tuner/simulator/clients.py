@@ -4,18 +4,19 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from random import Random
 from struct import Struct
 
 import numpy as np
 
-from benchmarks.record_layout import UNFINISHED
+from benchmarks.record_layout import NOT_KNOWN, UNFINISHED
 from benchmarks.records import Floats, Records
-from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, Trace
-from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, clipped, open_schedule, shapes, stagger_span_s
+from benchmarks.workloads.agenda import Agenda, Session
+from benchmarks.workloads.data import Trace
+from benchmarks.workloads.schedule import Shape, clipped, shapes
 from tuner.engine.gaps import Gaps, gap_columns
-from tuner.engine.prefix_cache import Prefix
+from tuner.engine.prefix_cache import Prefix, Stretches, cut
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins, LengthPredictor
 from tuner.policies.traffic import DEADLINE, RATE_LIMITED, SERVER_ERROR, SHED, TIMEOUT, UNAVAILABLE, Request
@@ -34,8 +35,9 @@ _MESSAGES = {
 }
 # What `Clients._record` packs. Times are from the start of the run.
 _COLUMNS = (
-    *("number", "due_s", "sent_s", "served_s", "ttft_s", "ended_s", "max_itl_s", "stall_ended_s"),
+    *("number", "due_s", "sent_s", "served_s", "ttft_s", "ended_s", "stall_ended_s"),
     *("prompt_tokens", "output_tokens", "asked_output_tokens", "status", "cohort"),
+    *("session", "turn", "turns", "reusable_tokens", "cached_tokens"),
 )
 _ROW = Struct(f"{len(_COLUMNS)}d")
 _NO_GAPS = Gaps()
@@ -52,7 +54,7 @@ class Recorder:
         labels = dict.fromkeys(["", *_MESSAGES, *_MESSAGES.values(), *cohorts])
         self.label_numbers, self._warmup_s = {label: number for number, label in enumerate(labels)}, warmup_s
         self.rows: list[bytes] = []
-        self.histograms: list[int] = []
+        self.gaps: list[Gaps] = []
         self._parts: list[Records] = []
         self._numbers: list[Floats] = []
         self._waits_s: list[Floats] = []
@@ -69,11 +71,11 @@ class Recorder:
         part = Records.from_columns(
             labels=tuple(self.label_numbers),
             **columns | {name: columns[name] - due_s for name in ("ttft_s", "stall_ended_s")},
-            **gap_columns(self.histograms),
+            **gap_columns(self.gaps),
             e2e_s=np.where(status == 0, columns["ended_s"] - due_s, np.nan),
             error=np.where(status == 0, 0, status + len(_MESSAGES)),
         )
-        self.rows, self.histograms = [], []
+        self.rows, self.gaps = [], []
         self._parts.append(part)
         self._numbers.append(numbers.copy())
         self._waits_s.append((served_s - due_s)[(status == 0) & (due_s >= self._warmup_s)])
@@ -94,13 +96,15 @@ class Requests:
 
     def __init__(self, scenario: Scenario) -> None:
         workload, policies, seed = scenario.workload, scenario.policies, scenario.load.seed
-        self._context_tokens, self._shared_tokens = scenario.profile.context_tokens, workload.shared_prefix_tokens
-        self._trace = workload.data if isinstance(workload.data, Trace) and workload.data.block_ends else None
+        self._context_tokens, self._stretches = scenario.profile.context_tokens, Stretches()
+        self._common: Prefix = (("common", scenario.common_tokens),) if scenario.common_tokens else ()
+        self._has_blocks = isinstance(workload.data, Trace) and bool(workload.data.block_ends)
         self._error, self._rng = policies.prediction_error, Random(f"predictions {seed}")
         self._predictor = self.bins = None
         if policies.uses_lengths:
             count = min(_HISTORY, 10 * len(workload.data)) if workload.data else _HISTORY
-            history = [self.fitted(shape) for shape in islice(shapes(workload, seed + 10**9), count)]
+            turns = (turn for first in shapes(workload, seed + 10**9) for turn in (first, *first.later))
+            history = [self.fitted(shape) for shape in islice(turns, count)]
             if policies.lengths == "predicted" and self._error is None:
                 prompts, outputs, *_ = zip(*history, strict=True)
                 self._predictor = LengthPredictor(prompts, outputs)
@@ -109,23 +113,29 @@ class Requests:
     def fitted(self, shape: Shape) -> Shape:
         return clipped(shape, self._context_tokens)
 
-    def new(self, shape: Shape, caller: object, now_s: float) -> Request:
-        work = Work(caller, shape.output_tokens, self._prefix(shape) if self._trace or self._shared_tokens else ())
+    def new(self, shape: Shape, prefix: Prefix, caller: object, now_s: float) -> Request:
+        work = Work(caller, shape.output_tokens)
         expected_tokens = self._expected_tokens(shape) if self.bins else shape.output_tokens
-        return Request(now_s, shape.prompt_tokens, expected_tokens, shape.cohort, work)
+        return Request(now_s, shape.prompt_tokens, expected_tokens, shape.cohort, work, prefix)
 
     def _expected_tokens(self, shape: Shape) -> float:
         if self._predictor:
             return self._predictor.predict(shape.prompt_tokens)
         return shape.output_tokens * self._rng.lognormvariate(0, self._error) if self._error else shape.output_tokens
 
-    def _prefix(self, shape: Shape) -> Prefix:
-        if not self._trace:
-            shared = min(self._shared_tokens, shape.prompt_tokens - 1)
-            return ((shared, shared),) if shared else ()
-        blocks = self._trace.blocks_of(shape.row)[: (shape.prompt_tokens - 1) // PREFIX_BLOCK_TOKENS]
-        keys = islice(accumulate(blocks, lambda before, block: hash((before, block)), initial=0), 1, None)
-        return tuple((key, PREFIX_BLOCK_TOKENS) for key in keys)
+    def prefix(self, shape: Shape, session: Session | None) -> Prefix:
+        """What it shares with others, and then the rest of its prompt and its reply, which take memory too."""
+        if session and shape.continues:
+            prefix = cut(session.history[shape.continues - 1], min(shape.kept_tokens, shape.prompt_tokens))
+        elif shape.blocks:
+            prefix = cut(self._stretches.of(shape.blocks, shape.block_tokens), shape.prompt_tokens)
+        else:
+            prefix = cut(self._common, shape.prompt_tokens - 1) if self._common else ()
+        if session or self._has_blocks:
+            prefix += ((object(), shape.prompt_tokens + shape.output_tokens - sum(tokens for _, tokens in prefix)),)
+        if session:
+            session.history = (*(session.history or ()), prefix)
+        return prefix
 
 
 @dataclass(slots=True, eq=False)
@@ -133,6 +143,7 @@ class _Caller:
     number: int
     due_s: float
     shape: Shape
+    session: Session | None
     sent_s: float = math.nan
     calls: tuple[Request, ...] = ()  # Empty once it has ended.
     awaited: int = 0
@@ -153,28 +164,24 @@ class Clients:
     ) -> None:
         self._load = load = scenario.load
         self._events, self._requests, self._recorder, self._on_checkpoint = events, requests, recorder, on_checkpoint
-        self._fan_out, self._last_due_s, self._last_sent_s = scenario.fan_out, load.last_due_s, load.last_sent_s
-        self._slots, self._left = load.max_in_flight or math.inf, load.requests or math.inf
+        self._fan_out, self._last_due_s = scenario.fan_out, load.last_due_s
+        self._slots = load.max_in_flight or math.inf
         self._unsent: deque[_Caller] = deque()
         self._sent: deque[_Caller] = deque()  # Oldest first, with some that have ended behind one that has not.
         self._watches_timeouts = False
-        self._outstanding = 0  # Measured requests that are due or under way. The load ends with the last of them.
+        self._outstanding = 0  # Measured requests that have not ended.
         self._until_checkpoint = _REQUESTS_PER_CHECKPOINT
         self.begun = self.ended = self.degraded = 0
         self.last_measured_due_s = 0.0
-        self._shapes = shapes(scenario.workload, load.seed)
-        self._schedule = open_schedule(scenario.workload, load)
+        self._agenda, self._awaited_s = Agenda(scenario.workload, load), math.inf
 
     def start(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, users = dispatcher, self._load.concurrency or 0
-        for user in range(users):
-            self._ask_at(stagger_span_s(self._load) * user / users)
-        if not users:
-            self._arrive(None, -math.inf)
+        self._dispatcher = dispatcher
+        self._await_next()
 
     @property
     def is_done(self) -> bool:
-        return not self._outstanding
+        return not self._outstanding and self._agenda.next_due_s >= self._last_due_s
 
     def call_ended(self, request: Request, now_s: float, output_tokens: int, failure: str) -> None:
         caller = request.owner.caller
@@ -189,33 +196,27 @@ class Clients:
             if caller.due_s < self._last_due_s:
                 self._record(caller, caller.calls[0] if caller.calls else None, now_s, 0, UNFINISHED)
 
-    def _arrive(self, shape: Shape | None, now_s: float) -> None:
+    def _await_next(self) -> None:
+        if (due_s := self._agenda.next_due_s) < self._awaited_s:
+            self._awaited_s = due_s
+            self._events.call_at(max(due_s, self._events.now_s), self._arrive)
+
+    def _arrive(self, _: None, now_s: float) -> None:
         """Takes all that is due now, so that no replica starts a step between them."""
-        shapes_due = [shape] if shape else []
-        while (arrival := next(self._schedule, None)) and arrival[0] == now_s:
-            self._outstanding += now_s < self._last_due_s
-            shapes_due.append(arrival[1])
-        if arrival:
-            self._outstanding += arrival[0] < self._last_due_s
-            self._events.call_at(arrival[0], self._arrive, arrival[1])
-        for each in shapes_due:
-            self._begin(each, now_s)
-
-    def _ask_at(self, due_s: float) -> None:
-        if self._left and due_s < self._last_sent_s:
-            self._left -= due_s >= self._load.warmup_s
-            self._outstanding += due_s < self._last_due_s
-            self._events.call_at(due_s, self._begin, next(self._shapes))
-
-    def _begin(self, shape: Shape, now_s: float) -> None:
-        self.begun += 1
-        if now_s < self._last_due_s:
-            self.last_measured_due_s = now_s
-        caller = _Caller(self.begun, now_s, self._requests.fitted(shape) if self._load.clip_to_context else shape)
-        if self._slots and not self._unsent:
-            self._send(caller, now_s)
-        else:
-            self._unsent.append(caller)
+        while self._agenda.next_due_s <= now_s:
+            shape, session = self._agenda.take()
+            self.begun += 1
+            if now_s < self._last_due_s:
+                self.last_measured_due_s, self._outstanding = now_s, self._outstanding + 1
+            shape = self._requests.fitted(shape) if self._load.clip_to_context else shape
+            caller = _Caller(self.begun, now_s, shape, session)
+            if self._slots and not self._unsent:
+                self._send(caller, now_s)
+            else:
+                self._unsent.append(caller)
+        if self._awaited_s <= now_s:
+            self._awaited_s = math.inf
+        self._await_next()
 
     def _send(self, caller: _Caller, now_s: float) -> None:
         self._slots -= 1
@@ -224,9 +225,10 @@ class Clients:
             self._watches_timeouts = True
             self._events.call_at(now_s + self._load.timeout_s, self._time_out)
         caller.sent_s, caller.awaited = now_s, self._fan_out
-        calls: tuple[Request, ...] = (self._requests.new(caller.shape, caller, now_s),)
+        prefix = self._requests.prefix(caller.shape, caller.session)
+        calls: tuple[Request, ...] = (self._requests.new(caller.shape, prefix, caller, now_s),)
         if self._fan_out > 1:
-            calls += tuple(self._requests.new(caller.shape, caller, now_s) for _ in range(self._fan_out - 1))
+            calls += tuple(self._requests.new(caller.shape, prefix, caller, now_s) for _ in range(self._fan_out - 1))
         caller.calls = calls
         for request in calls:
             self._dispatcher.arrive(request)
@@ -261,12 +263,13 @@ class Clients:
             self._sent.popleft()
         if self._unsent:
             self._events.call_at(now_s, self._send_waiting)
-        if self._load.concurrency:
-            self._ask_at(now_s + FAILURE_PAUSE_S if failure else now_s)
+        if caller.session or self._load.concurrency:
+            self._agenda.ended(caller.shape, caller.session, now_s, ok=not failure)
+            self._await_next()
         if caller.due_s < self._last_due_s:
             self._record(caller, last, now_s, output_tokens, failure)
             self._outstanding -= 1
-            if not self._outstanding:
+            if self.is_done:
                 self._events.stop()
         self._until_checkpoint -= self._fan_out
         if self._until_checkpoint <= 0:
@@ -274,7 +277,7 @@ class Clients:
             self._on_checkpoint()
 
     def _record(self, caller: _Caller, call: Request | None, now_s: float, output_tokens: int, failure: str) -> None:
-        shape, numbers = caller.shape, self._recorder.label_numbers
+        shape, session, numbers = caller.shape, caller.session, self._recorder.label_numbers
         first_s, served_s, gaps = math.nan, math.nan, _NO_GAPS
         if call and call.first_token_s is not None:
             first_s, served_s = call.first_token_s, call.owner.served_s
@@ -285,7 +288,7 @@ class Clients:
             is_degraded = call.needs_fallback or output_tokens < shape.output_tokens
             self.degraded += is_degraded and not failure and caller.due_s >= self._load.warmup_s
         self.ended += 1
-        self._recorder.histograms.append(gaps.histogram)
+        self._recorder.gaps.append(gaps)
         self._recorder.rows.append(
             _ROW.pack(
                 caller.number,
@@ -294,12 +297,16 @@ class Clients:
                 served_s,
                 first_s,
                 now_s,
-                gaps.longest_s,
                 gaps.longest_ended_s,
                 shape.prompt_tokens,
                 output_tokens,
                 shape.output_tokens,
                 numbers[failure],
                 numbers[shape.cohort],
+                session.number if session else 0,
+                shape.turn,
+                len(session.turns) if session else 0,
+                shape.reusable_tokens,
+                call.owner.cached_tokens if call and not failure else NOT_KNOWN,
             )
         )

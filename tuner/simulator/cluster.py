@@ -65,7 +65,7 @@ class Cluster:
         self._on_end(request, self._events.now_s, 0, reason)
 
     def finished(self, attempt: Attempt, now_s: float, output_tokens: int) -> None:
-        self.dispatcher.finished(attempt, now_s, output_tokens)
+        self.dispatcher.finished(attempt, now_s, output_tokens, attempt.request.owner.gaps)
         self._on_end(attempt.request, now_s, output_tokens, "")
 
     def usage(self, now_s: float) -> Usage:

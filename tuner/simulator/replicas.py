@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+from benchmarks.record_layout import NOT_KNOWN
 from tuner.engine.gaps import Gaps
-from tuner.engine.prefix_cache import Prefix
 from tuner.engine.scheduler import Scheduler, Sequence
 from tuner.policies.batches import Batch, Batcher
 from tuner.policies.lengths import Bins
@@ -21,9 +21,9 @@ class Work:
 
     caller: object
     output_tokens: int
-    prefix: Prefix
     served_s: float = 0.0  # When the attempt that answered it left the replica's queue.
-    gaps: Gaps | None = None  # This and the next are that attempt's, from its first token on.
+    cached_tokens: int = NOT_KNOWN  # These three are that attempt's too, from its first token on.
+    gaps: Gaps | None = None
     server: "ContinuousReplica | StaticPool | None" = None
 
 
@@ -57,7 +57,7 @@ class ContinuousReplica:
 
     def add(self, attempt: Attempt, now_s: float) -> None:
         request = attempt.request
-        attempt.handle = Sequence(request.prompt_tokens, _output_tokens_of(attempt), request.owner.prefix, attempt)
+        attempt.handle = Sequence(request.prompt_tokens, _output_tokens_of(attempt), tuple(request.prefix), attempt)
         if not self._scheduler.waiting:  # Behind others, it could not begin anyway.
             self._interrupt(now_s)
         self._scheduler.add(attempt.handle)
@@ -144,6 +144,7 @@ class ContinuousReplica:
             if (attempt := sequence.owner).is_live:
                 work = attempt.request.owner
                 work.served_s, work.gaps, work.server = served_s, sequence.gaps, self
+                work.cached_tokens = sequence.cached_tokens
                 self._replies.first_token(attempt, now_s)
         for sequence in finished:
             attempt = sequence.owner

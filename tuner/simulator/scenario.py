@@ -24,6 +24,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     fleet: Fleet = Fleet()
     policies: Policies = Policies()
     fan_out: int = 1  # A request is this many calls, and waits for them all.
+    common_tokens: int = 0  # The start that the prompts of a trace without blocks share.
 
     def on_replicas(self, count: int) -> "Scenario":
         return msgspec.structs.replace(self, fleet=msgspec.structs.replace(self.fleet, replicas=count))
@@ -32,7 +33,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         if self.workload.has_real_text:
             raise BadInput(
                 "A simulation has no tokeniser, so it cannot tell how long your prompts are. "
-                "Measure them once and use that run's records as a trace, or give lengths.",
+                "Benchmark them once, with the same options, and ask again; or give lengths.",
                 field="workload",
             )
         self.workload.check()
@@ -41,6 +42,8 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         self.fleet.check()
         self.policies.check(self.slo)
         check_ranges(self, {"fan_out": (1, 1000)})
+        if self.fan_out > 1 and any(each.metric in ("itl", "max_itl") for each in self.slo):
+            raise BadInput("A request that fans out is no one stream, so it has no gaps. Use TTFT or e2e.", field="slo")
         self._check_mix()
 
     def _check_mix(self) -> None:

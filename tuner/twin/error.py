@@ -10,7 +10,7 @@ from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
 from tuner.simulator.scenario import Scenario
-from tuner.twin.twin import MARGIN, Check, Twin
+from tuner.twin.twin import GAP_METRICS, MARGIN, Check, Twin
 
 _LEAST_IN_FLIGHT = 1.0  # Below this requests seldom meet, so all such loads are alike.
 _POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.
@@ -27,7 +27,10 @@ class TwinError:
         self._twin, self._report = twin, report
         rate_rps = (report["throughput_rps"] or 0.0) * scenario.fan_out / scenario.fleet.replicas
         self._in_flight = _in_flight(rate_rps, report["e2e_ms"]["p50"] if report["e2e_ms"] else 0.0)
-        self._labels = {figure.name: figure.label for check in twin.fitted for figure in check.figures}
+        judged = {name for each in report["objectives"] for name in _figures_of(each)}
+        figures = (figure for check in twin.fitted for figure in check.figures)
+        self._labels = {each.name: each.label for each in figures if each.name in judged or not each.is_of_gaps}
+        self._unchecked = {name for name in judged - self._labels.keys() if name.startswith(GAP_METRICS)}
 
     @property
     def excess_throughput(self) -> float:
@@ -36,7 +39,9 @@ class TwinError:
 
     @property
     def beyond_checks(self) -> str:
-        """Why the error is unknown, if the load is above every run's."""
+        """Why the error is unknown, if the load is above every run's or they lack what is judged."""
+        if self._unchecked:
+            return "the twin's runs did not measure the gaps between tokens"
         most = max(map(_load_of, (*self._twin.fitted, *self._twin.held_out)))
         if self._in_flight <= MARGIN * most:
             return ""
@@ -57,13 +62,17 @@ class TwinError:
     def allowed_for(self) -> Report:
         """The report, less any verdict that the error could overturn."""
         report = self._report
-        if not any(doubted := list(map(self.could_overturn, report["objectives"]))):
+        doubted = [
+            self.could_overturn(each) or _figures_of(each)[0] in self._unchecked for each in report["objectives"]
+        ]
+        if not any(doubted):
             return report
         objectives = [
             each | {"verdict": INCONCLUSIVE} if is_doubted else each
             for each, is_doubted in zip(report["objectives"], doubted, strict=True)
         ]
-        doubt = warning("twin_error", f"{self.describe()}, which could change the verdict. Measure this load.")
+        error = "The twin's error on the gaps between tokens was not measured" if self._unchecked else self.describe()
+        doubt = warning("twin_error", f"{error}, which could change the verdict. Measure this load.")
         verdict = worst([each["verdict"] for each in objectives])
         return report | {"objectives": objectives, "verdict": verdict, "warnings": [doubt, *report["warnings"]]}
 

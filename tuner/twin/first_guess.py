@@ -37,6 +37,7 @@ class Overlaps:
         shared = stretch.traffic.prefix_tokens * prefix_is_cached
         prompts, later = stretch.prompt_tokens.astype(float), stretch.output_tokens - 1.0
         own, ones = np.maximum(prompts - shared, 1), np.ones(len(prompts))
+        computed = np.maximum(prompts - np.maximum(stretch.cached_tokens * prefix_is_cached, shared), 1)
         pace = later / np.maximum(self._ended_s - self._first_s, _SAME_MOMENT_S)
 
         def during_reply(rate: Floats) -> Floats:
@@ -44,14 +45,14 @@ class Overlaps:
 
         self.longest_tokens = int((stretch.prompt_tokens + stretch.output_tokens).max())
         self.ttft_s, self.decode_s = first_s - sent_s, ended_s - first_s
-        self.own_prompt_tokens, self.later_tokens = own[scored], later[scored]
+        self.computed_tokens, self.later_tokens = computed[scored], later[scored]
         # At its first token no older request is still set aside, so the engine then holds all that seem to decode.
         self.batch = self._held(ones, first_s)
         self.kv_tokens = shared + self._held(own - pace * self._first_s, first_s) + self._held(pace, first_s) * first_s
         self.in_flight = _total(all_sent_s, ones, sent_s) - _total(self._ended_s, ones, sent_s)
         self.tokens_decoded, self.tokens_attended = during_reply(pace), during_reply(pace * (prompts + later / 2))
         self.mean_batch = np.maximum(during_reply(ones) / np.maximum(self.decode_s, _SAME_MOMENT_S), 1)
-        prefilled_by = partial(_total, self._first_s, own)
+        prefilled_by = partial(_total, self._first_s, computed)
         self.prefilled_while_waiting = prefilled_by(first_s + _SAME_MOMENT_S) - prefilled_by(sent_s)
         self.tokens_prefilled = prefilled_by(ended_s + _SAME_MOMENT_S) - prefilled_by(first_s + _SAME_MOMENT_S)
 
@@ -95,7 +96,7 @@ class FirstGuess:
             self._terms, self._decode_s = np.eye(1, len(COSTS)), self._ttft_s.min(keepdims=True)
         self._usual_step_s = float(np.median(self._decode_s / self._terms[:, 0]))
         # No prompt is read faster than its first token comes, which also holds where replies saw no prefill.
-        self._slowest_prefill_s = float(np.percentile(self._ttft_s / self._all("own_prompt_tokens"), 5))
+        self._slowest_prefill_s = float(np.percentile(self._ttft_s / self._all("computed_tokens"), 5))
 
     def profile(self) -> Profile:
         rows = self._terms / self._decode_s[:, None]

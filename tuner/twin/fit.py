@@ -41,7 +41,7 @@ def fit_twin(
     overlaps = [Overlaps(each, prefix_is_cached=engine.settings_for(each.knobs).prefix_caching) for each in fitted]
     measured = _measured_range(engine, fitted, overlaps, given)
     engine = replace(engine, profile=_with_memory(engine, fitted, overlaps))
-    checks = tuple(check(each, engine.replay(each)) for each in fitted)
+    checks = tuple(check(each, engine.replay(each, times_gaps=True)) for each in fitted)
     presumed = EngineSettings(**given)  # type: ignore[arg-type]
     return Twin(
         profile=engine.profile,
@@ -107,7 +107,7 @@ def _cross_checks(stretches: list[Stretch], given: Knobs, should_stop: Callable[
     """Each fold is fitted from scratch, so that nothing of what it is checked on reaches it."""
     if len(stretches) == 1:
         early, late = stretches[0].split(_FITTED_SHARE)
-        return [check(late, identify([early], given, should_stop).replay(late))]
+        return [check(late, identify([early], given, should_stop).replay(late, times_gaps=True))]
     folds = min(_FOLDS, len(stretches))
     engines = [
         identify([each for place, each in enumerate(stretches) if place % folds != fold], given, should_stop)
@@ -120,7 +120,7 @@ def _unseen_check(engine: TwinEngine, stretch: Stretch) -> Check:
     share = engine.settings_for(stretch.knobs).gpu_memory_utilization
     if engine.profile.weights_share > 0.9 * share:  # A guess, which this run refutes by having started.
         engine = engine.with_profile(weights_share=share / 2)
-    return check(stretch, engine.replay(stretch))
+    return check(stretch, engine.replay(stretch, times_gaps=True))
 
 
 def _with_memory(engine: TwinEngine, stretches: list[Stretch], overlaps: list[Overlaps]) -> Profile:
@@ -161,6 +161,7 @@ def _measured_range(
             and any(name not in each.knobs for each in stretches)
         ),
         saw_prefix_hits=any(
-            each.traffic.prefix_tokens and its.prefix_caching for each, its in zip(stretches, settings, strict=True)
+            (each.traffic.prefix_tokens or each.cached_tokens.any()) and its.prefix_caching
+            for each, its in zip(stretches, settings, strict=True)
         ),
     )

@@ -1,13 +1,14 @@
 """A run that a twin is fitted to or checked on, and the bounded stretch of it that is replayed."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engines.knobs import Knobs
+from benchmarks.record_layout import GAP_COUNT_BITS, NOT_KNOWN
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import modelled_part
@@ -35,10 +36,11 @@ class ReplayTraffic:
     """Requests in the order sent."""
 
     sent_s: Floats
-    prompt_tokens: Counts
-    output_tokens: Counts
+    lengths: Counts  # A row for each: its prompt's tokens, its output's, and those that were found in the cache.
     prefix_tokens: int = 0  # That all prompts share.
     concurrency: int | None = None  # In a closed loop, only each user's first time in `sent_s` holds.
+    # In sessions: the request that is sent after each one's reply, whatever `sent_s` says, and how much later.
+    followed_by: dict[int, tuple[int, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,13 @@ class Timings:
     sent_s: Floats
     first_s: Floats
     ended_s: Floats
+    gaps: dict[str, Any] = field(default_factory=dict)  # Columns of records, if the gaps were timed.
+
+    def as_records(self, traffic: ReplayTraffic) -> Records:
+        sent_s, tokens = self.sent_s, traffic.lengths[: len(self.sent_s), 1]
+        return Records.from_columns(
+            due_s=sent_s, ttft_s=self.first_s - sent_s, e2e_s=self.ended_s - sent_s, output_tokens=tokens, **self.gaps
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +69,15 @@ class Stretch:
 
     @property
     def prompt_tokens(self) -> Counts:
-        return self.traffic.prompt_tokens[: len(self.scored)]
+        return self.traffic.lengths[: len(self.scored), 0]
 
     @property
     def output_tokens(self) -> Counts:
-        return self.traffic.output_tokens[: len(self.scored)]
+        return self.traffic.lengths[: len(self.scored), 1]
+
+    @property
+    def cached_tokens(self) -> Counts:
+        return self.traffic.lengths[: len(self.scored), 2]
 
     @property
     def count(self) -> int:
@@ -121,16 +134,17 @@ def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
         scored = undisturbed if undisturbed.any() else scored
     if not scored.any():
         return None
-    measured = Timings(sent_s=sent_s[rows], first_s=first_s[rows], ended_s=ended_s[rows])
+    played = records.where(rows)
+    measured = Timings(sent_s=sent_s[rows], first_s=first_s[rows], ended_s=ended_s[rows], gaps=_gaps(played))
     spent_s = np.nan_to_num(ended_s - sent_s)
     is_closed = not part.start and spent_s[~served].sum() <= _LOST_USER_TIME * spent_s.sum()
-    prompt_tokens, output_tokens = _lengths(records.where(rows))
+    users, has_sessions = load.concurrency if is_closed else None, played["session"].any()
     traffic = ReplayTraffic(
         sent_s=measured.sent_s,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
+        lengths=_lengths(played, _cached_tokens(run)[rows]),
         prefix_tokens=run.workload.shared_prefix_tokens if run.workload else 0,
-        concurrency=load.concurrency if is_closed else None,
+        concurrency=None if has_sessions else users,
+        followed_by=_followers(played, measured, users) if has_sessions else {},
     )
     cooled_down = not len(later) and load.last_sent_s > load.last_due_s and ended_s[rows].max() > load.last_due_s
     return Stretch(
@@ -162,17 +176,44 @@ def _busiest(timings: Timings, counts: Mask, requests: int) -> slice:
     return slice(start, start + length)
 
 
-def _lengths(records: Records) -> tuple[Counts, Counts]:
+def _gaps(records: Records) -> dict[str, Any]:
+    if not records.has_gaps.any():
+        return {}
+    bins, counts = records.gaps()
+    columns = {name: records[name].copy() for name in ("gap_bins", "max_itl_s")}
+    return columns | {"gaps": (bins << GAP_COUNT_BITS | counts).tobytes()}
+
+
+def _followers(records: Records, timings: Timings, users: int | None) -> dict[int, tuple[int, float]]:
+    """A turn follows the one before it. In a closed loop, a session also follows the one whose place it took."""
+    order = np.lexsort((records["turn"], records["session"]))
+    sessions = records["session"][order]
+    goes_on = (sessions[1:] == sessions[:-1]) & (sessions[1:] > 0)
+    pairs = list(zip(order[:-1][goes_on], order[1:][goes_on], strict=True))
+    if users:
+        lasts, firsts = order[np.r_[~goes_on, True]], order[np.r_[True, ~goes_on]]
+        pairs += zip(lasts[np.argsort(timings.ended_s[lasts])], np.sort(firsts)[users:], strict=False)
+    pauses_s = ((row, after, float(timings.sent_s[after] - timings.ended_s[row])) for row, after in pairs)
+    return {int(row): (int(after), max(pause_s, 0.0)) for row, after, pause_s in pauses_s if after > row}
+
+
+def _cached_tokens(run: Observed) -> Counts:
+    """Where the server does not say, a request has its share of the hits that the server counted in all."""
+    records, hit_rate = run.records, (run.server_metrics or {}).get("prefix_hit_rate")
+    reusable = np.maximum(records["reusable_tokens"], 0)
+    kept = 1.0 if hit_rate is None else min(hit_rate * records["prompt_tokens"].sum() / max(reusable.sum(), 1), 1.0)
+    return np.where(records["cached_tokens"] == NOT_KNOWN, kept * reusable, records["cached_tokens"]).astype(np.int64)
+
+
+def _lengths(records: Records, cached_tokens: Counts) -> Counts:
     """A reply that broke off has no count, so it is given what the others made in as long."""
     tpots_s = records.latency_s("tpot")
     tpot_s = np.median(tpots_s[tpots_s > 0]) if (tpots_s > 0).any() else np.inf
     made = 1 + (records["ended_s"] - records["due_s"] - records["ttft_s"]) / tpot_s
     prompts = np.where(records["prompt_tokens"] > 0, records["prompt_tokens"], records["asked_prompt_tokens"])
     usual = np.median(prompts[prompts > 0]) if prompts.any() else 1
-    return (
-        np.where(prompts > 0, prompts, usual).astype(np.int64),
-        np.where(records.ok, records["output_tokens"], made).astype(np.int64),
-    )
+    outputs = np.where(records.ok, records["output_tokens"], made)
+    return np.column_stack([np.where(prompts > 0, prompts, usual), outputs, cached_tokens]).astype(np.int64)
 
 
 def _continued(traffic: ReplayTraffic, last_sent_s: float) -> ReplayTraffic:
@@ -182,9 +223,4 @@ def _continued(traffic: ReplayTraffic, last_sent_s: float) -> ReplayTraffic:
     gaps_s = np.diff(traffic.sent_s) if count > 1 else np.full(1, np.inf)
     sent_s = np.r_[traffic.sent_s, traffic.sent_s[-1] + np.cumsum(np.resize(gaps_s, 2 * count))]
     kept = slice(None) if traffic.concurrency else slice(max(int(np.searchsorted(sent_s, last_sent_s)), count))
-    return dataclasses.replace(
-        traffic,
-        sent_s=sent_s[kept],
-        prompt_tokens=traffic.prompt_tokens[again][kept],
-        output_tokens=traffic.output_tokens[again][kept],
-    )
+    return dataclasses.replace(traffic, sent_s=sent_s[kept], lengths=traffic.lengths[again][kept])

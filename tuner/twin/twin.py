@@ -9,7 +9,9 @@ import numpy as np
 
 from benchmarks.engines.knobs import Value, format_value
 from benchmarks.records import Records
+from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.warnings import warning
+from benchmarks.slo import METRIC_LABELS
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
 from tuner.twin.stretch import Stretch, Timings, latencies_s
 
@@ -18,7 +20,7 @@ MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
 _SOME_HITS = 0.05
 _SAMPLED_ROWS = 100_000
 
-_LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e"}
+GAP_METRICS = ("itl", "max_itl")
 _PERCENTILES = (50, 99)
 
 
@@ -29,6 +31,10 @@ class CheckedFigure(msgspec.Struct, frozen=True, kw_only=True):
     measured: float
     predicted: float
     error: float  # As a share of the measured value; above 0 where the twin says more.
+
+    @property
+    def is_of_gaps(self) -> bool:
+        return self.name.startswith(GAP_METRICS)
 
 
 class Check(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,11 +73,10 @@ def check(stretch: Stretch, predicted: Timings) -> Check:
     """Compares a replay with what was measured."""
     real_rps, twin_rps = (_throughput_rps(stretch, timings) for timings in (stretch.measured, predicted))
     pairs = [("throughput", "Throughput", "req/s", real_rps, twin_rps)]
-    both_s = [latencies_s(stretch, timings) for timings in (stretch.measured, predicted)]
-    for metric, label in _LABELS.items():
-        for level in _PERCENTILES if len(both_s[0][metric]) else ():
-            real_ms, twin_ms = (1000 * float(np.percentile(each[metric], level)) for each in both_s)
-            pairs.append((f"{metric}_p{level}", f"p{level} {label}", "ms", real_ms, twin_ms))
+    real_ms, twin_ms = (_percentiles_ms(stretch, timings) for timings in (stretch.measured, predicted))
+    for metric in (each for each in real_ms if each in twin_ms):
+        for level, *both_ms in zip(_PERCENTILES, real_ms[metric], twin_ms[metric], strict=True):
+            pairs.append((f"{metric}_p{level}", f"p{level} {METRIC_LABELS[metric]}", "ms", both_ms[0], both_ms[1]))
     figures = (
         CheckedFigure(name=name, label=label, unit=unit, measured=real, predicted=twin, error=twin / real - 1)
         for name, label, unit, real, twin in pairs
@@ -80,10 +85,20 @@ def check(stretch: Stretch, predicted: Timings) -> Check:
     return Check(run=stretch.name, requests=stretch.count, figures=tuple(figures))
 
 
-def _typical_errors(checks: Sequence[Check]) -> dict[str, float]:
+def _percentiles_ms(stretch: Stretch, timings: Timings) -> dict[str, list[float]]:
+    found_s = {
+        name: np.percentile(each, _PERCENTILES) for name, each in latencies_s(stretch, timings).items() if len(each)
+    }
+    for metric in GAP_METRICS if timings.gaps else ():
+        if sample := latency_sample(timings.as_records(stretch.traffic).where(np.flatnonzero(stretch.scored)), metric):
+            found_s[metric] = sample.percentiles(_PERCENTILES)
+    return {metric: (1000 * each_s).tolist() for metric, each_s in found_s.items()}
+
+
+def _typical_errors(checks: Sequence[Check], *, of_gaps: bool = False) -> dict[str, float]:
     """By each figure's label: the median, over the runs, of the size of its error."""
     errors: dict[str, list[float]] = {}
-    for figure in (figure for check in checks for figure in check.figures):
+    for figure in (figure for check in checks for figure in check.figures if figure.is_of_gaps == of_gaps):
         errors.setdefault(figure.label, []).append(abs(figure.error))
     return {label: median(each) for label, each in errors.items()}
 
@@ -91,15 +106,19 @@ def _typical_errors(checks: Sequence[Check]) -> dict[str, float]:
 def summary_of(fitted: Sequence[Check], held_out: Sequence[Check], *, is_one_run: bool) -> str:
     own, other = (max(_typical_errors(checks).items(), key=lambda each: each[1]) for checks in (fitted, held_out))
     runs, count = len(fitted), sum(check.requests for check in fitted)
+    gaps = " Its runs did not measure the gaps between tokens, so its error on those is unknown."
+    if errors := [*_typical_errors(fitted, of_gaps=True).items(), *_typical_errors(held_out, of_gaps=True).items()]:
+        label, error = max(errors, key=lambda each: each[1])
+        gaps = f" On the gaps between tokens it is off by up to {error:.1%} ({label})."
     if is_one_run:
         return (
             f"Fitted to {count:,} requests of one run, the twin is off by at most {own[1]:.1%} ({own[0]}); "
             "with no other run to check on, a fit to that run's start is off by at most "
-            f"{other[1]:.1%} ({other[0]}) on its end."
+            f"{other[1]:.1%} ({other[0]}) on its end.{gaps}"
         )
     return (
         f"Fitted to {count:,} requests of {runs} runs, the twin's worst figure is off by a median of {own[1]:.1%} "
-        f"({own[0]}) on those runs, and of {other[1]:.1%} ({other[0]}) on runs left out of the fit."
+        f"({own[0]}) on those runs, and of {other[1]:.1%} ({other[0]}) on runs left out of the fit.{gaps}"
     )
 
 
@@ -114,7 +133,10 @@ def cautions(twin: Twin, *, settings: EngineSettings, records: Records, report: 
 def other_work(twin: Twin, *, settings: EngineSettings, records: Records, report: dict[str, Any]) -> list[str]:
     """How a prediction's requests and knobs differ from all that the twin was checked on."""
     metrics = report.get("server_metrics") or {}
-    return [*_beyond_lengths(twin.measured, records), *_beyond_knobs(twin.measured, settings, metrics)]
+    found = [*_beyond_lengths(twin.measured, records), *_beyond_knobs(twin.measured, settings, metrics)]
+    if report.get("sessions") and settings.prefix_caching and twin.profile.kv_tokens == NO_KV_LIMIT:
+        found.append("the runs do not show the size of the KV cache, so no session's history is evicted from it")
+    return found
 
 
 def _beyond_batches(twin: Twin, settings: EngineSettings, metrics: dict[str, Any]) -> Iterator[str]:

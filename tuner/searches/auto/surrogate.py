@@ -11,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.engines.knobs import Knobs
-from benchmarks.records import Records
-from benchmarks.reports.objectives import judged_latencies_s
+from benchmarks.reports.objectives import judged_sample
 from tuner.engine.profiles import EngineSettings, modelled_part
 from tuner.plan import StudyPlan
 from tuner.trials import Trial
 from tuner.twin.identify import identify_roughly
 from tuner.twin.replay import TwinEngine, replay
 from tuner.twin.stretch import Counts, ReplayTraffic, Stretch, Timings, latencies_s
-from tuner.twin.twin import check
+from tuner.twin.twin import GAP_METRICS, check
 
 _AIMED_SLO_RATIO = 0.96
 _BELOW_SATURATION = 0.985
@@ -47,7 +46,7 @@ class TwinSimulation:
 
     plan: StudyPlan
     engine: TwinEngine
-    lengths: Counts  # The prompt and output tokens of requests that were measured.
+    lengths: Counts  # Of requests that were measured.
     requests: int
 
     def slowed(self, log_slowness: float) -> "TwinSimulation":
@@ -57,19 +56,13 @@ class TwinSimulation:
         traffic = self._traffic(load)
         timings, users = self._replay(knobs, traffic), traffic.concurrency or 0
         steady = slice(edge := min(users, self.requests // 4), self.requests - edge)
-        e2e_s = (timings.ended_s - timings.sent_s)[steady]
-        records = Records.from_columns(
-            due_s=timings.sent_s[steady],
-            ttft_s=(timings.first_s - timings.sent_s)[steady],
-            e2e_s=e2e_s,
-            output_tokens=traffic.output_tokens[steady],
-        )
+        records = timings.as_records(traffic).where(steady)
         slo_ratios = [
-            float(np.percentile(values_s, each.percentile)) / each.limit_s
+            sample.percentile(each.percentile / 100) / each.limit_s
             for each in self.plan.slo
-            if len(values_s := judged_latencies_s(records, each))
+            if (sample := judged_sample([records], each))
         ]
-        return Prediction(load, max([1e-3, *slo_ratios]), users / float(e2e_s.mean()) if users else load)
+        return Prediction(load, max([1e-3, *slo_ratios]), users / float(records["e2e_s"].mean()) if users else load)
 
     def knee(self, knobs: Knobs, near: float) -> Prediction:
         """The load that leaves just the aimed headroom. The inverse of an SLO ratio is about linear in the load."""
@@ -118,18 +111,19 @@ class TwinSimulation:
 
     def _traffic(self, load: float) -> ReplayTraffic:
         rng, asked = np.random.default_rng(self.plan.load.seed), self.plan.load
-        prompts, outputs = rng.permutation(np.resize(self.lengths, (self.requests, 2))).T
+        lengths = rng.permutation(np.resize(self.lengths, (self.requests, 3)))
         if self.is_closed:
-            reply_s = float(outputs.mean()) * self.engine.profile.step_s
+            reply_s = float(lengths[:, 1].mean()) * self.engine.profile.step_s
             sent_s = np.arange(self.requests) * reply_s / load
-            return ReplayTraffic(sent_s=sent_s, prompt_tokens=prompts, output_tokens=outputs, concurrency=int(load))
+            return ReplayTraffic(sent_s=sent_s, lengths=lengths, concurrency=int(load))
         gaps = np.ones(self.requests)
         if self.plan.has_random_arrivals:
             gaps = rng.gamma(asked.burstiness if asked.arrivals == "gamma" else 1, size=self.requests)
-        return ReplayTraffic(sent_s=np.cumsum(gaps / gaps.mean()) / load, prompt_tokens=prompts, output_tokens=outputs)
+        return ReplayTraffic(sent_s=np.cumsum(gaps / gaps.mean()) / load, lengths=lengths)
 
     def _replay(self, knobs: Knobs, traffic: ReplayTraffic) -> Timings:
-        return replay(traffic, self.engine.profile, self.settings(knobs), awaited=self.requests)
+        profile, settings = self.engine.profile, self.settings(knobs)
+        return replay(traffic, profile, settings, awaited=self.requests, times_gaps=_judges_gaps(self.plan))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,13 +142,14 @@ class Surrogate:
 
 def fit_surrogate(plan: StudyPlan, trials: list[Trial], *, lengths_from: list[Trial]) -> Surrogate | None:
     stretches = [trial.stretch for trial in trials if trial.stretch]
-    if sum(each.count for each in stretches) < _FEWEST_REQUESTS:
+    # What sessions hit depends on the load and the memory, which a replay with the trials' hits cannot foresee.
+    if sum(each.count for each in stretches) < _FEWEST_REQUESTS or any(each.traffic.followed_by for each in stretches):
         return None
     try:
         engine = identify_roughly([each.split(min(_FITTED_REQUESTS / each.count, 1))[0] for each in stretches])
     except (ValueError, RuntimeError):  # SciPy's solvers found nothing. The study goes on without a twin.
         return None
-    matches = [_matched_speed(engine, each) for each in stretches]
+    matches = [_matched_speed(engine, each, times_gaps=_judges_gaps(plan)) for each in stretches]
     weights = np.sqrt([each.count for each in stretches])
     errors = [_misfit(plan, each, timings) for each, (_, timings) in zip(stretches, matches, strict=True)]
     logs = np.array([log for log, _ in matches])
@@ -176,7 +171,7 @@ def _lengths(trials: list[Trial]) -> Counts:
     kept = [(trial, trial.stretch) for trial in sorted(trials, key=lambda trial: trial.count) if trial.stretch]
     whole = [(trial, each) for trial, each in kept if trial.report["requests"]["ok"] == trial.count]
     by_seed = {trial.proposal.load.seed: each for trial, each in whole or kept}
-    return np.concatenate([np.c_[each.prompt_tokens, each.output_tokens][each.scored] for each in by_seed.values()])
+    return np.concatenate([each.traffic.lengths[np.flatnonzero(each.scored)] for each in by_seed.values()])
 
 
 def _misfit(plan: StudyPlan, stretch: Stretch, timings: Timings) -> float:
@@ -186,13 +181,17 @@ def _misfit(plan: StudyPlan, stretch: Stretch, timings: Timings) -> float:
     return max(abs(figure.error) / _TOLERATED_ERRORS[figure.name[-3:]] for figure in figures)
 
 
-def _matched_speed(engine: TwinEngine, stretch: Stretch) -> tuple[float, Timings]:
+def _judges_gaps(plan: StudyPlan) -> bool:
+    return any(each.metric in GAP_METRICS for each in plan.slo)
+
+
+def _matched_speed(engine: TwinEngine, stretch: Stretch, *, times_gaps: bool) -> tuple[float, Timings]:
     """The logarithm of the slowness at which a replay has the trial's typical e2e, and that replay."""
     wanted = np.log(latencies_s(stretch, stretch.measured)["e2e"]).mean()
     tried: list[tuple[float, float, Timings]] = []
     log, slope = 0.0, 3.0
     for _ in range(3):
-        timings = engine.slowed(math.exp(log)).replay(stretch)
+        timings = engine.slowed(math.exp(log)).replay(stretch, times_gaps=times_gaps)
         error = float(np.log(latencies_s(stretch, timings)["e2e"]).mean() - wanted)
         if tried and log != tried[-1][1]:
             slope = max((error - tried[-1][0]) / (log - tried[-1][1]), 1.0)
