@@ -23,6 +23,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     scale: TokenScale = TokenScale()
     context_tokens: int | None = None
     fields: tuple[str, ...] = UNKNOWN_SERVER_FIELDS  # The optional ones that its requests may carry.
+    models: tuple[str, ...] = ()  # Those that rows name and the server lists.
     route: str = ""  # The path of its requests, if they were turned away from the usual one.
     nonce: str = ""
     shard: int = 0
