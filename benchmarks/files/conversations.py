@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.files.layouts import Row, Unusable, decoded, first_of, plain_keys
+from benchmarks.files.layouts import Row, Unusable, decoded, first_of, plain, plain_keys
 from benchmarks.files.names import CHAT_KEYS, TEXT_KEYS
 from benchmarks.files.table import well_formed
 from benchmarks.workloads.data import Prompt
@@ -22,146 +22,133 @@ chat_template chat_template_kwargs media_io_kwargs mm_processor_kwargs structure
 guided_choice guided_grammar priority return_tokens_as_token_ids return_token_ids return_token_offsets
 return_prompt_text routed_experts_prompt_start cache_salt kv_transfer_params ec_transfer_params vllm_xargs
 repetition_detection stream_interval watermarking"""
-_FIELDS = {name.replace("_", ""): name for name in _FIELD_NAMES.split()}
-_LIMITS = ("outputtokens", "maxtokens", "maxcompletiontokens", "maxnewtokens", "outputlength", "outputlen")
-_LIMITS += ("outputtokenscount", "osl")
+_FIELDS = {plain(name): name for name in _FIELD_NAMES.split()}
+_MAY_BE_TEXT = re.compile(
+    r"model|user|stop|suffix|verbosity|chat_template|.*_(choice|call|effort|key|side|salt)|guided.*"
+)
+_LIMITS = ("outputtokens", "maxtokens", "maxcompletiontokens", "maxnewtokens", "outputlength", "outputlen", "osl")
+_LIMITS += ("outputtokenscount",)
 _MEDIA = {f"{kind}{plural}": f"{kind}_url" for kind in ("image", "audio", "video") for plural in ("", "s")}
 BODY_KEYS = ("body", "payload", "request", "requestbody")
-_OURS = {*CHAT_KEYS, "prompt", "stream", "streamoptions", *_LIMITS}
-_READ = {*_OURS, *_FIELDS, *_MEDIA, "system", "systemprompt", "history", "role", "cohort", "extra", "extrabody"}
+_OURS = {*CHAT_KEYS, *_LIMITS, "prompt", "stream", "streamoptions", "extrabody"}
+_READ = {*_OURS, *_MEDIA, "system", "systemprompt", "history", "cohort", "extra", "tools", "completiontokens"}
 _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning", "reasoning_content")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "ai"), "assistant")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']""", re.DOTALL)
 _INCOMPLETE = re.compile(rb"redacted-by-litellm|litellm_truncated|@@@langfuseMedia:")
 
 
-def read_prompt(value: Row, unsent: dict[str, None]) -> Prompt:
+def read_prompt(value: Row, unsent: dict[str, None], *, is_listed_turn: bool) -> Prompt:
     """A `body` is a request, and is sent whole. Any other row may be a dataset's: its other keys join `unsent`."""
     row = plain_keys(value)
-    body = next((each for key in BODY_KEYS if isinstance(each := decoded(row.get(key)), dict)), None)
-    if body is not None:
-        row, read = row | plain_keys(body), {*BODY_KEYS, *_LIMITS, "cohort", "extra"}
-        fields = dict(body)
+    holder = next((key for key in BODY_KEYS if key in row and isinstance(decoded(row[key]), dict)), "")
+    if holder:
+        fields = decoded(row[holder])
+        row = {key: row[key] for key in (*_LIMITS, "cohort", "extra", "completiontokens") if key in row}
+        read, row = {holder, *row}, row | plain_keys({k: v for k, v in fields.items() if plain(k) in _OURS})
     else:
-        fields, read = {name: _typed(name, row[key]) for key, name in _FIELDS.items() if key in row}, _READ
-    fields |= extra if isinstance(extra := decoded(first_of(row, "extra", "extrabody")), dict) else {}
-    fields.pop("extra_body", None)  # The openai client merges it into the body, and so do we.
-    fields = {key: each for key, each in fields.items() if key.replace("_", "") not in _OURS}
-    key = next((key for key in (*CHAT_KEYS, "instruction", "prompt", *TEXT_KEYS) if key in row), "")
-    if not key or (body is not None and key == "input"):
+        typed = {_FIELDS[key]: _typed(_FIELDS[key], each) for key, each in row.items() if key in _FIELDS}
+        fields = {name: each for name, each in typed.items() if each is not None}
+        read = _READ | set(map(plain, fields))
+    if isinstance(extra := decoded(first_of(row, "extra", "extrabody")), dict):  # As AIPerf and the openai client do.
+        fields, row = fields | extra, row | {key: each for key, each in plain_keys(extra).items() if key in _LIMITS}
+    if not (key := next((key for key in (*CHAT_KEYS, *TEXT_KEYS) if key in row), "")):
         raise Unusable("there is no 'prompt', 'text' or 'messages'")
-    messages = _messages(row, key)
-    read = read | {key} | ({"input", "context"} if key == "instruction" else set())
-    unsent |= {name: None for name in value if plain_keys({name: value[name]}).keys() - read}
-    while (
-        body is None and messages and messages[-1]["role"] == "assistant" and not fields.get("continue_final_message")
-    ):
-        unsent["the assistant's last reply"] = None  # A dataset ends with the answer, which is ours to ask for.
+    read |= {key, *(("input", "context") if key == "instruction" else ())}
+    unsent |= {name: None for name, each in value.items() if each is not None and plain(name) not in read}
+    messages, keeps_reply = _messages(row, key), holder or fields.get("continue_final_message")
+    while messages and messages[-1]["role"] == "assistant" and not keeps_reply:
+        unsent["the final recorded reply"] = None  # A dataset ends with the answer, which is ours to ask for.
         messages.pop()
     if not any(str(message.get("content") or "").strip() for message in messages):
         raise Unusable("the prompt is empty")
-    cohort = "".join(filter(str.isprintable, " ".join(str(row.get("cohort", "")).split())))
-    if body is None and not fields.get("tools", True):  # A dataset's way to say none, which vLLM refuses.
-        del fields["tools"]
-    # In a session, bare text is what the turn adds. AIPerf sends its single turns, and a log holds them, whole.
-    is_whole = body is not None or key in (*CHAT_KEYS, "text", "texts") or "prompttokens" in row or len(messages) > 2
-    continues, limit = (value.get("turns", 0) is None and body is None) or not is_whole, _output_tokens(row)
-    return _storable(Prompt(messages=messages, output_tokens=limit, cohort=cohort, fields=fields, continues=continues))
+    # In a session, bare text is what a turn adds. A log holds whole prompts, and so do AIPerf's single turns.
+    is_added = key not in (*CHAT_KEYS, "text", "texts") and not row.keys() & {"history", "starttime", "prompttokens"}
+    prompt = Prompt(
+        messages=messages,
+        output_tokens=_output_tokens(row),
+        cohort="".join(filter(str.isprintable, " ".join(str(row.get("cohort", "")).split()))),
+        fields={name: each for name, each in fields.items() if plain(name) not in _OURS},
+        continues=not holder and (is_listed_turn or is_added),
+    )
+    return _storable(prompt)
 
 
 def _typed(name: str, value: Any) -> Any:
-    """A table's cells are all text."""
-    if isinstance(value, str) and name not in ("model", "user", "cache_salt", "prompt_cache_key", "suffix"):
-        text = value.lower() if value.lower() in ("true", "false") else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", value)
-        value = decoded(text) if name != "stop" or isinstance(decoded(text), list) else value
-    if name == "tools" and isinstance(value, list):  # ShareGPT lists bare functions.
-        return [{"type": "function", "function": t} if isinstance(t, dict) and "name" in t else t for t in value]
-    return value
+    """A table's cells are all text. None if it cannot be that field, as a dataset's `seed` text cannot."""
+    if isinstance(value, str) and _MAY_BE_TEXT.fullmatch(name):
+        return decoded(value) if value.startswith(("[", "{")) else value
+    if isinstance(value, str):
+        value = decoded(value.lower() if value.isalpha() else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", value))
+    if name == "tools" and isinstance(value, list):  # ShareGPT lists bare functions, and vLLM refuses an empty list.
+        return [
+            {"type": "function", "function": tool} if "name" in plain_keys(tool) else tool for tool in value
+        ] or None
+    return None if isinstance(value, str) else value
 
 
 def _messages(row: Row, key: str) -> list[Row]:
-    given = row[key]
-    if isinstance(given, str) and key in (*CHAT_KEYS, "prompt", "input") and re.match(r'\s*\[\s*\{\s*["\']', given):
-        if isinstance(listed := decoded(given), list) and "role" in given:
-            given = listed
-        elif key in CHAT_KEYS:
-            given = listed if isinstance(listed, list) else [None]
-    if key == "texts" and isinstance(given, list):
-        given = [{"content": [{"type": "text", "text": text} for text in _contents(given)]}]
-    elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):
-        given = given[0]
+    given, role = row[key], row["role"] if row.get("role") in ("system", "assistant") else "user"
     if key == "instruction":
         given = "\n".join(str(text) for text in (given, first_of(row, "input", "context")) if text)
-    turns = (
-        given
-        if isinstance(given, list)
-        else [{"role": row.get("role", "user") if key == "text" else "user", "content": given}]
-    )
-    history = decoded(row.get("history")) or []
-    if not isinstance(history, list):
-        raise Unusable("the history is not a list")
-    for pair in reversed(history):
+    elif key == "texts":
+        given = [{"role": role, "content": [{"type": "text", "text": text} for text in _contents(given)]}]
+    elif isinstance(given, str) and key in (*CHAT_KEYS, "prompt", "input") and _MESSAGES_AS_TEXT.match(given):
+        given = listed if isinstance(listed := decoded(given), list) else [None]
+    elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):
+        given = given[0]
+    turns: list[Any] = []
+    for pair in history if isinstance(history := decoded(row.get("history")) or [], list) else [None]:
         is_pair = isinstance(pair, list) and len(pair) == 2
-        turns = [*([{"content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]), *turns]
-    if (system := first_of(row, "system", "systemprompt")) and plain_keys(turns[0] if turns else {}).get(
-        "content"
-    ) != system:
-        turns = [{"role": "system", "content": system}, *turns]
-    messages = [_message(turn, is_whole=key not in CHAT_KEYS[1:]) for turn in turns]
-    if parts := [{"type": kind, kind: {"url": url}} for name, kind in _MEDIA.items() for url in _urls(row.get(name))]:
-        first = next((message for message in messages if message["role"] == "user"), {"content": ""})
-        text = first.get("content")
-        first["content"] = [*(text if isinstance(text, list) else [{"type": "text", "text": text}]), *parts]
-    _link_tool_calls(messages)
+        turns += [{"content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]
+    turns += given if isinstance(given, list) else [{"role": role, "content": given}]
+    messages = [_message(turn, as_given=key not in CHAT_KEYS[1:]) for turn in turns]
+    if (system := first_of(row, "system", "systemprompt")) and messages and messages[0].get("content") != system:
+        messages.insert(0, _message({"role": "system", "content": system}, as_given=True))
+    if media := [(kind, url) for name, kind in _MEDIA.items() if name in row for url in _contents(row[name])]:
+        first = next((message for message in messages if message["role"] == "user"), None)
+        if not first or not all(str(url).startswith(("http://", "https://", "data:")) for _, url in media):
+            raise Unusable("its image, audio or video is not given as a URL")
+        parts = text if isinstance(text := first["content"], list) else [{"type": "text", "text": text}]
+        first["content"] = [*parts, *({"type": kind, kind: {"url": url}} for kind, url in media)]
+    _complete_tool_calls(messages)
     return messages
 
 
 def _contents(value: Any) -> list[Any]:
-    """AIPerf gives one, a list, or lists that have names."""
-    items = value if isinstance(value, list) else [value] if value else []
-    return [
-        each for item in items for each in (_contents(item.get("contents", [0])) if isinstance(item, dict) else [item])
-    ]
+    """AIPerf gives one, a list, or a list of lists that have names."""
+    if isinstance(value, list):
+        return [each for item in value for each in _contents(item)]
+    return _contents(value["contents"]) if isinstance(value, dict) and "contents" in value else [value] * bool(value)
 
 
-def _urls(value: Any) -> list[str]:
-    if not all(str(url).startswith(("http://", "https://", "data:")) for url in _contents(value)):
-        raise Unusable("its image, audio or video is not given as a URL")
-    return _contents(value)
-
-
-def _message(turn: Any, *, is_whole: bool) -> Row:
+def _message(turn: Any, *, as_given: bool) -> Row:
     keys = plain_keys(turn)
-    role, content = first_of(keys, "role", "from") or "user", first_of(keys, "content", "value")
-    calls_tools = keys.keys() & {"toolcalls", "functioncall"}
-    if not isinstance(role, str) or not (isinstance(content, str | list) or (content is None and calls_tools)):
+    role, content = str(first_of(keys, "role", "from") or "user").strip().lower(), first_of(keys, "content", "value")
+    if not isinstance(content, str | list) and (content is not None or role != "assistant"):
         raise Unusable("the prompt is neither text nor a list of messages")
-    if (role := role.strip().lower()) == "function_call":  # ShareGPT's: one call or several, as JSON.
+    if role == "function_call":  # ShareGPT's: one call or several, as JSON.
         calls = found if isinstance(found := decoded(content), list) else [found]
-        if not all(isinstance(call, dict) and "name" in call for call in calls):
+        if not all("name" in plain_keys(call) for call in calls):
             raise Unusable("a function_call is not JSON with a name")
-        texts = [
-            a if isinstance(a := c.get("arguments", {}), str) else json.dumps(a, ensure_ascii=False) for c in calls
-        ]
-        functions = [{"name": call["name"], "arguments": text} for call, text in zip(calls, texts, strict=True)]
-        return {
-            "role": "assistant",
-            "content": None,
-            "tool_calls": [{"type": "function", "function": f} for f in functions],
-        }
-    if is_whole and turn.get("role") == role and role not in _ROLES and "value" not in keys and "Content" not in turn:
+        return {"role": "assistant", "content": None, "tool_calls": [{"function": call} for call in calls]}
+    if as_given and role not in _ROLES and (turn.get("role"), turn.get("content")) == (role, content):
         return {key: each for key, each in turn.items() if key != "weight"}  # That one is for fine-tuning.
     return {"role": _ROLES.get(role, role), "content": content} | {k: turn[k] for k in _MESSAGE_KEYS if turn.get(k)}
 
 
-def _link_tool_calls(messages: list[Row]) -> None:
-    """ShareGPT has no ids, which the API needs. Nine letters and digits suit every chat template."""
+def _complete_tool_calls(messages: list[Row]) -> None:
+    """Datasets leave out ids and give arguments as objects, which the API refuses. Mistral's ids have 9 characters."""
     waiting: list[str] = []
     for number, message in enumerate(messages):
-        if isinstance(calls := message.get("tool_calls"), list):
-            calls = [call for call in calls if isinstance(call, dict) and "id" not in call]
-            waiting = [call.setdefault("id", f"c{number:05}{index:03}") for index, call in enumerate(calls)]
-        elif message["role"] == "tool" and waiting:
+        for index, call in enumerate(calls if isinstance(calls := message.get("tool_calls"), list) else ()):
+            if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+                call.setdefault("type", "function")
+                waiting += [] if "id" in call else [call.setdefault("id", f"c{number:05}{index:03}")]
+                if not isinstance(arguments := function.get("arguments", {}), str):
+                    function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+        if message["role"] == "tool" and waiting:
             message.setdefault("tool_call_id", waiting.pop(0))
 
 

@@ -90,7 +90,7 @@ def _rows(document: Document, header: Header) -> Iterator[Row]:
     text = io.TextIOWrapper(io.BytesIO(document.data), encoding="utf-8", newline="\n")
     reader = csv.reader(islice(text, header.line, None), delimiter=header.separator, skipinitialspace=True, strict=True)
     width, next_line = len(header.names), header.line + 1
-    named = max(index for index, name in enumerate(header.names) if name) + 1
+    named = max((index for index, name in enumerate(header.names) if name), default=0) + 1
     try:
         for cells in reader:
             line, next_line = next_line, header.line + reader.line_num + 1

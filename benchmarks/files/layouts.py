@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any
+from uuid import uuid4
 
 from benchmarks.files.document import Document
 from benchmarks.files.json_rows import Values
@@ -16,9 +17,12 @@ class Unusable(Exception):
     """Its message is the reason why the row is skipped."""
 
 
+def plain(key: str) -> str:
+    return key.lower().replace("_", "").replace(" ", "")
+
+
 def plain_keys(value: Any) -> Row:
-    items = value.items() if isinstance(value, dict) else ()
-    return {key.lower().replace("_", "").replace(" ", ""): each for key, each in items if each is not None}
+    return {plain(key): each for key, each in value.items() if each is not None} if isinstance(value, dict) else {}
 
 
 def first_of(row: Row, *keys: str) -> Any:
@@ -75,7 +79,9 @@ def _langfuse(value: Any) -> Iterator[Row]:
     settings = dict(decoded(row.get("modelparameters")) or {})
     if "inf" in str(settings.get("max_tokens")).lower():  # Its SDK writes that for no limit.
         del settings["max_tokens"]
-    request = given if isinstance(given, dict) else {"input": row.get("input")}
+    if row.get("level") == "ERROR":
+        row["prompttokens"], row["completiontokens"] = row["prompttokens"] or 0, 0
+    request = given if isinstance(given, dict) else {"messages": given}
     yield _logged(row) | {"model": first_of(row, "providedmodelname", "model")} | settings | request
 
 
@@ -92,13 +98,13 @@ def _litellm(value: Any) -> Iterator[Row]:
 
 def _logged(row: Row) -> Row:
     names = ("start_time", "end_time", "session_id", "prompt_tokens", "completion_tokens")
-    return {name: row.get(name.replace("_", "")) for name in names}
+    return {name: row.get(plain(name)) for name in names}
 
 
 def _weka(session: Any) -> Iterator[Row]:
     """Ids that are local to a session only say what a turn keeps of an earlier one, and that is far less to store."""
     requests = [each for entry in session["requests"] for each in entry.get("requests", [entry])]  # With subagents'.
-    size, name = session.get("block_size", 64), session.get("id") or str(hash(str(requests)))
+    size, name = session.get("block_size", 64), uuid4().hex
     holders: dict[int, int] = {}
     for turn, request in enumerate(requests):
         row = {"session": name, "turn": turn, "block_size": size, "in": request.get("in"), "out": request.get("out")}

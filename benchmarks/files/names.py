@@ -14,7 +14,7 @@ KNOBS: dict[str, Knob] = {knob.name: knob for engine in ENGINES.values() for kno
 TRACE_ROLES = ("time", "prompt_tokens", "output_tokens")
 RECORD_ROLES = (*TRACE_ROLES, "ttft", "e2e")
 CHAT_KEYS = ("messages", "conversations", "conversation")
-TEXT_KEYS = ("instruction", "textinput", "text", "texts", "question", "query", "prompts", "prompt", "input")
+TEXT_KEYS = ("instruction", "prompt", "textinput", "text", "texts", "question", "query", "prompts", "input")
 # A trace has no use for these.
 OUTCOME_ROLES = (
     "text",
@@ -25,6 +25,8 @@ OUTCOME_ROLES = (
     "stall_ended",
     "gaps",
     "cached_tokens",
+    "choice_count",
+    "server_hit_rate",
     "estimated",
     "source",
     "run_duration_s",
@@ -83,15 +85,15 @@ _NAMES = {
     "max_itl": ["maxitl", "itlmax", "longestgap", "maxgap", "maxintertokenlatency", "maxinterchunklatency"],
     "gaps": ["gaps", "itls", "interchunklatency", "intertokenlatencies", "itl", "intertokenlatency"],
     **{role: [role.replace("_", "")] for role in ("burst_tokens", "stall_ended", "reusable_tokens", "cached_tokens")},
-    **{role: [role] for role in ("sent", "ended", "status", "cohort", "source", "estimated")},
-    "text": [*CHAT_KEYS, *TEXT_KEYS[:-2]],  # Less the names that may also be counts.
+    **{role: [role] for role in ("sent", "ended", "status", "cohort", "source", "estimated", "turns")},
+    "text": [key for key in (*CHAT_KEYS, *TEXT_KEYS) if key not in ("prompt", "input")],  # Those may be counts.
     "session": ["sessionid", "session", "conversationid", "convid"],
     "turn": ["turn", "turnindex", "turnidx", "turnnumber"],
     "think": ["thinktime", "think", "delay"],
     "reply_time": ["apitime", "elapsedtime", "requestduration"],
     "end_time": ["endtime"],
     "prefix": ["prefixanytokens", "prefixprevtokens"],
-    **{role: [role.replace("_", "")] for role in ("turns", "turns_back", "block_size")},
+    **{role: [role.replace("_", "")] for role in ("turns_back", "block_size", "choice_count", "server_hit_rate")},
     **{role: [role] for role in (*HTTP_ROLES, *REASON_ROLES, *ERROR_ROLES, *SUCCESS_ROLES, *FAILED_ROLES)},
     **{name: [name.replace("_", "")] for name in ("warmup_s", "run_duration_s", "stopped_at_s", *KNOBS)},
 }

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from benchmarks.files.conversations import read_prompt
 from benchmarks.files.document import Document, shown
 from benchmarks.files.json_rows import Slice, Values, read_json_table
-from benchmarks.files.layouts import Row, Unusable, decoded, first_of, plain_keys
+from benchmarks.files.layouts import Row, Unusable, decoded, plain_keys
 from benchmarks.files.names import role_of
 from benchmarks.files.options import MAX_PROMPTS, ReadOptions
 from benchmarks.files.sessions import in_turn_order, read_session_numbers, read_think_s, turn_numbers
@@ -16,6 +16,7 @@ from benchmarks.workloads.data import Prompt, PromptSet
 from benchmarks.workloads.lengths import MAX_TOKENS
 
 _SESSION_ROLES = ("session", "turn", "time", "think", "end_time", "reply_time")
+TURN_KEYS = ("turns", "payloads")
 _LISTED_KEYS = 30
 
 
@@ -26,8 +27,9 @@ def read_prompt_rows(document: Document, values: Values, options: ReadOptions) -
     cohorts, for_completions = {""}, 0
     for number, (line, value) in enumerate(values):
         value = value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "prompt": value}
+        rows = _turn_rows(value, number)
         try:
-            turns = [(row, read_prompt(row, unsent)) for row in _turn_rows(value, number)]
+            turns = [(row, read_prompt(row, unsent, is_listed_turn=row is not value)) for row in rows]
         except Unusable as reason:
             document.skip(str(reason), line=line)
             continue
@@ -44,6 +46,11 @@ def read_prompt_rows(document: Document, values: Values, options: ReadOptions) -
     prompts = _in_sessions(document, prompts, places, options)
     if prompts[0].turn:
         unsent = {key: None for key in unsent if role_of(key) not in _SESSION_ROLES}
+        follow, later = sum(prompt.continues for prompt in prompts), sum(prompt.turn > 1 for prompt in prompts)
+        document.notes.append(
+            f"{follow:,} of {later:,} later turns follow the conversation so far, with the server's own replies."
+            + " The others are sent as they are written." * (follow < later)
+        )
     sent = dict.fromkeys(name for prompt in prompts for name in prompt.fields)
     for label, names in (("Sent with the prompts", sent), ("Not sent", unsent)):
         if listed := ", ".join(map(shown, list(names)[:_LISTED_KEYS])):
@@ -75,31 +82,30 @@ def _check_count(document: Document, count: int) -> None:
 
 def _turn_rows(value: Row, number: int) -> list[Row]:
     """A list of `turns`, as in MT-Bench and AIPerf, or of AIPerf's `payloads`, becomes a row for each."""
-    key = next((key for key in value if key.lower() in ("turns", "payloads")), "")
-    if not isinstance(turns := decoded(value.get(key)), list) or not turns:
+    key = next((key for key in value if key.lower() in TURN_KEYS), "")
+    if not isinstance(turns := decoded(value.get(key)), list) or not turns or "text" in map(role_of, value):
         return [value]
-    shared = {name: each for name, each in value.items() if name != key}
-    if first_of(plain_keys(turns[0]), "content", "value") is not None:
-        turns = [{"messages": turns}]
-    elif len(turns) > 1 and plain_keys(turns[0]).get("role") == "system":
-        shared["system"] = first_of(turns.pop(0), "text", "texts")
-    if not any(role_of(name) == "session" and shared[name] is not None for name in shared):
+    shared = {name: each for name, each in value.items() if name != key and each is not None}
+    if plain_keys(turns[0]).keys() & {"content", "value"}:
+        return [shared | {"messages": turns}]
+    if len(turns) > 1 and plain_keys(turns[0]).get("role") == "system" and "text" in turns[0]:
+        shared["system"] = turns.pop(0)["text"]
+    if "session" not in map(role_of, shared):
         shared["session_id"] = f"row\n{number}"
-    rows = ({"body": t} if key == "payloads" else t if isinstance(t, dict) else {"text": t} for t in turns)
-    return [shared | row | {"turns": None} for row in rows]
+    rows = ({"body": t} if key == "payloads" else t if isinstance(t, dict) else {"prompt": t} for t in turns)
+    return [shared | row for row in rows]
 
 
 def _in_sessions(document: Document, prompts: list[Prompt], places: Slice, options: ReadOptions) -> list[Prompt]:
     has_ids = any(role_of(key) == "session" for _, row in places for key in row)
     table = read_json_table(document, (), values=places if has_ids else ())
     if (sessions := read_session_numbers(table)) is None or np.bincount(sessions).max() == 1:
-        return [replace(prompt, continues=False) for prompt in prompts]
-    times_s = np.full(len(table), np.nan)
-    if time := table.columns.get("time"):
-        times_s = read_arrivals_s(table, ".", options, usual_unit="ms" if time.meaning.key == "timestamp" else "")
+        return [replace(prompt, continues=False) if prompt.continues else prompt for prompt in prompts]
+    unit = "ms" if (time := table.columns.get("time")) and time.meaning.key == "timestamp" else ""  # AIPerf's.
+    times_s = read_arrivals_s(table, ".", options, usual_unit=unit) if time else np.full(len(table), np.nan)
     rows = in_turn_order(table, sessions, times_s)
     turns = turn_numbers(table, sessions[rows])
-    think_s = read_think_s(table, rows, turns, times_s, ".", options)
+    think_s = read_think_s(table, rows, turns, times_s, ".", options, unit)
     return [
         _after(prompts[before], replace(prompts[row], turn=int(turn), think_s=None if np.isnan(wait) else float(wait)))
         for row, before, turn, wait in zip(rows, np.roll(rows, 1), turns, think_s, strict=True)

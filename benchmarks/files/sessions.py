@@ -40,12 +40,12 @@ def turn_numbers(table: Table, sessions: Numbers) -> Numbers:
 
 
 def read_think_s(
-    table: Table, rows: Numbers, turns: Numbers, times_s: Floats, mark: str, options: ReadOptions
+    table: Table, rows: Numbers, turns: Numbers, times_s: Floats, mark: str, options: ReadOptions, usual_unit: str
 ) -> Floats:
     """As stated, or else from the end of the reply before, or else from its start. NaN where the file does not say."""
     stated_s, ends_s = _spans_s(table, "think", mark, options)[rows], _spans_s(table, "ended", mark, options)
     if end := table.columns.get("end_time"):
-        ends_s = read_arrivals_s(replace(table, columns={"time": end}), mark, options, usual_unit="")
+        ends_s = read_arrivals_s(replace(table, columns={"time": end}), mark, options, usual_unit=usual_unit)
     for role in ("reply_time", "e2e"):
         ends_s = np.where(np.isnan(ends_s), times_s + _spans_s(table, role, mark, options), ends_s)
     since_end_s, since_start_s = (times_s[rows] - np.roll(each[rows], 1) for each in (ends_s, times_s))

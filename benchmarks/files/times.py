@@ -49,7 +49,7 @@ def read_arrivals_s(table: Table, mark: str, options: ReadOptions, *, usual_unit
     is_dated = holds_dates(column)
     # A unit that was given for the latencies must not rescale the arrivals, and every rate with them.
     is_for_latencies = options.time_unit and "e2e" in roles_among(table.names) and _shows_its_unit(column, mark)
-    if options.time_unit and (is_dated or is_for_latencies) and "e2e" not in table.columns:
+    if options.time_unit and (is_dated or is_for_latencies) and "ttft" not in table.columns:
         table.document.notes.append(f"Column {shown(column.name)} shows its own unit, so the one given was not used.")
     if is_dated:
         return _read_dated_s(table, column, options)

@@ -58,8 +58,9 @@ def read_trace(table: Table, options: ReadOptions) -> tuple[Trace, Floats | None
     mark = decimal_mark(table, measures=measures, counts=[table.columns[r] for r in _COUNT_ROLES], options=options)
     kept, times_s = np.ones(len(table), bool), np.full(len(table), np.nan)
     if time:
-        times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(format, ""))
-        is_needed = sessions is None or np.array([bool(cell.strip()) for cell in time])  # A later turn needs none.
+        times_s = read_arrivals_s(table, mark, options, usual_unit=_usual_unit(table))
+        may_lack = sessions is not None and (format == "AIPerf" or "think" in table.columns)
+        is_needed = not may_lack or np.array([bool(cell.strip()) for cell in time])
         table.drop(kept, np.isnan(times_s) & is_needed, time, "is not a time")
     if time and format == _RECORDS and (warmups := table.columns.get("warmup_s")):
         table.drop(kept, times_s < read_numbers(warmups, mark, {}), time, "is in the warm-up", damaged=False)
@@ -105,12 +106,16 @@ def read_trace(table: Table, options: ReadOptions) -> tuple[Trace, Floats | None
     return Trace(**packed, cohorts=tuple(cohorts) if len(cohorts) > 1 else (), block_tokens=block_tokens), arrivals_s
 
 
+def _usual_unit(table: Table) -> str:
+    return _USUAL_UNITS.get(trace_format(table), "")
+
+
 def _timed_turns(
     table: Table, sessions: Numbers, rows: Numbers, times_s: Floats, mark: str, options: ReadOptions
 ) -> tuple[Numbers, Floats | None, Columns]:
     """`rows` again, by when their session begins, with their arrivals."""
     turns = turn_numbers(table, sessions[rows])
-    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options))
+    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options, _usual_unit(table)))
     firsts, earliest_s = np.arange(len(rows)) - turns + 1, np.full(sessions.max() + 1, np.nan)
     np.fmin.at(earliest_s, sessions, times_s)
     starts_s = np.where(np.isnan(times_s[rows[firsts]]), earliest_s[sessions[rows]], times_s[rows[firsts]])

@@ -7,7 +7,7 @@ from benchmarks.workloads.spec import Workload
 from console.audit.tracking import Audited
 from console.core.database import fields
 
-FILE_FORMAT = 1  # Of a stored file's data and of its description, which are written together.
+FILE_FORMAT = 2  # Of a stored file's data and of its description, which are written together.
 
 
 class StoredFile(models.Model):

@@ -45,7 +45,7 @@ FILES = {
     "scenario.toml": shipped_text("bins"),
 }
 
-READING = {"time_unit": "ms", "date_order": "dmy", "decimal": "."}
+READING = {"time_unit": "ms", "date_order": "dmy", "decimal": ".", "block_tokens": 16}
 REQUESTS = {
     "bench": BenchmarkRequest,
     "tune": StudyRequest,

@@ -154,10 +154,30 @@ def test_prefix_blocks_follow_their_rows_through_sorting():
     assert [list(file.data.blocks_of(row)) for row in (0, 1)] == [[0, -1], [0, 3, 4]]
 
 
-def test_blocks_of_another_size_are_left_out():
-    file = read('{"timestamp": 0, "input_length": 48, "output_length": 1, "hash_ids": [0, 1, 2]}')
-    assert file.data.block_ids == b""
-    assert "shorter than 512 tokens" in file.notes[-1]
+def blocked(*rows, more=""):
+    line = '{{"timestamp": 0, "input_length": {}, "output_length": 1, "hash_ids": {}{}}}\n'
+    return "".join(line.format(tokens, list(range(blocks)), more) for tokens, blocks in rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "size"),
+    [
+        (blocked((48, 3), (100, 7)), {}, 16),
+        (blocked((10_099, 100), (9_901, 100)), {}, 100),
+        (blocked((4096, 2), (5000, 3)), {}, 2048),
+        (blocked((9000, 2), (600, 2)), {}, 512),  # The ids cover only the start of a prompt.
+        (blocked((300, 3), more=', "block_size": 100'), {}, 100),
+        (blocked((300, 3), (250, 3)), {"block_tokens": 100}, 100),
+    ],
+)
+def test_the_size_of_blocks_is_given_or_inferred(content, options, size):
+    assert read(content, **options).data.block_tokens == size
+
+
+@pytest.mark.parametrize("options", [{}, {"block_tokens": 512}, {"block_tokens": 0}])
+def test_a_doubtful_or_impossible_size_of_blocks_is_asked_for(options):
+    with pytest.raises(BadInput, match=r"76 to 124 would fit.*--block-tokens"):
+        read(blocked((300, 3), (250, 3)), **options)
 
 
 def test_a_key_that_appears_late_stays_with_its_row(monkeypatch):
