@@ -4,8 +4,9 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -22,39 +23,63 @@ from benchmarks.files.options import MAX_RUNS, MAX_SPAN_S, ReadOptions
 from benchmarks.files.outcomes import read_outcomes
 from benchmarks.files.table import Column, Numbers, Table, guarded, read_cohorts, read_labels
 from benchmarks.files.times import holds_dates, read_arrivals_s, read_durations_s, since_first_s
-from benchmarks.record_layout import ONE_OF_MANY
-from benchmarks.records import UNTIMED, Floats, Mask, Records
+from benchmarks.record_layout import GAP_COUNT_BITS, MAX_GAP_COUNT, NOT_KNOWN, ONE_OF_MANY, gap_bin, pack_gaps
+from benchmarks.records import ROW_DTYPE, UNTIMED, Floats, Mask, Records
+from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import MAX_MESSAGE_CHARS
+from benchmarks.stats.gaps import gap_edge_s
 from benchmarks.workloads.spec import BURSTINESS_RANGE, MAX_DURATION_S, Load
 
 _MOST_CONSTANT_VARIATION = 0.05
 _STANDARD_ERRORS = 3  # Of n Poisson gaps, the variation is 1, with a standard error of about 1 / sqrt(n).
 _COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_output_tokens", "burst_tokens")
+# Columns that a file has only if some request has a value: each with our own name for it, and the value for none.
+_OPTIONAL_COUNTS = {name: (name, 0) for name in ("session", "turn", "turns")} | {
+    "reusable_tokens": ("reusable_tokens", NOT_KNOWN),
+    "cached_tokens": ("cached_tokens", NOT_KNOWN),
+    "choice_count": ("choices", 0),
+}
+_GAP_ROLES = ("gaps", "max_itl", "stall_ended")
+_MOST_TURNS = 2**16 - 2
 _MAX_MESSAGES = 10_000
 _LISTED_NAMES = 10
 _NO_REPLY = "no_reply"
 _DIGIT = re.compile(r"\d")
+_NEGATIVE = re.compile(r"(?<![eE])-\d|,\s*0\s*]\s*[],]")  # Or a count of 0.
 _NO_ONE_WINDOW = (
     "The rows do not fit one warm-up and duration, so all of them count, and rates span the first request to the last."
 )
 _INFERRED_ARRIVALS = "The file does not name the pattern of its arrivals, so that is inferred from their gaps."
 
+_decode_gaps = msgspec.json.Decoder(list[float | tuple[float, int]]).decode  # Constraints in it crash msgspec.
+
 Columns = dict[str, NDArray[Any]]
+Gaps = Sequence[float | tuple[float, int]]  # Of one request, in seconds: in their order, or each with a count.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ImportedRun:
+class ImportedRun(NamedTuple):
     """A run that was measured elsewhere, or exported earlier."""
 
     records: Records  # In the order due.
     load: Load
     knobs: Knobs
-    model: str  # Empty where the file does not say.
     origin: str
-    simulated: bool
     notes: list[str]
+    model: str = ""  # Empty where the file does not say.
+    simulated: bool = False
+    server_hit_rate: float | None = None  # Of the prefix cache, by the server's metrics.
     stopped_at_s: float | None = None
     skipped_rows: int = 0  # That could not be read, and may have been its requests.
+
+    @property
+    def conditions(self) -> Conditions:
+        rate = self.server_hit_rate
+        return Conditions(
+            source="simulated" if self.simulated else "measured",
+            stopped_at_s=self.stopped_at_s,
+            skipped_rows=self.skipped_rows,
+            server_samples=[] if rate is None else [{"time_s": self.load.warmup_s, "prefix_hit_rate": rate}],
+        )
 
 
 class RunWindow(NamedTuple):
@@ -85,12 +110,14 @@ def export_records(
     format: Literal["csv", "jsonl"],
     source: str = "measured",
     window: RunWindow | None = None,
+    server_hit_rate: float | None = None,
 ) -> Iterator[bytes]:
     constants: Knobs = {"source": source, **knobs, **(window.columns() if window else {})}
     labels = list(records.labels)
     # Only where needed: a factsheet holds the hash of its run's file, which must stay as it was.
-    bursts = ["burst_tokens"] * bool((records["burst_tokens"] > 0).any())
-    names = [*_exported_columns(Records.empty(), labels), *constants, *bursts]
+    optional = [name for name, (_, present) in _optional_columns(records).items() if present.any()]
+    has_rate = server_hit_rate is not None and bool({*optional} - {"burst_tokens"})
+    names = [*_exported_columns(Records.empty(), labels), *constants, *optional, *["server_hit_rate"] * has_rate]
     if format == "csv":
         labels = [guarded(label) for label in labels]
         constants = {name: _csv_value(value) for name, value in constants.items()}
@@ -98,20 +125,54 @@ def export_records(
     for first in range(0, len(records), SLICE_ROWS):
         part = records.where(slice(first, first + SLICE_ROWS))
         columns = _exported_columns(part, labels)
+        columns |= {
+            name: [value] * len(part) for name, value in (constants | {"server_hit_rate": server_hit_rate}).items()
+        }
+        columns |= {name: _present(*each) for name, each in _optional_columns(part).items() if name in optional}
+        columns["burst_tokens"] = part["burst_tokens"].clip(0).tolist()
+        columns["gaps_s"] = [each and (each if format == "csv" else msgspec.Raw(each)) for each in _gap_cells(part)]
         if format == "csv":
             columns["estimated"] = ["true" if estimated else "false" for estimated in columns["estimated"]]
-        repeated = [[value] * len(part) for value in constants.values()]
-        rows = zip(*columns.values(), *repeated, *(part[name].clip(0).tolist() for name in bursts), strict=True)
+        rows = zip(*(columns[name] for name in names), strict=True)
         if format == "csv":
             yield _csv_lines(rows)
         else:
             yield msgspec.json.Encoder().encode_lines([dict(zip(names, row, strict=True)) for row in rows])
 
 
-def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
+def gap_columns(gaps_s: Iterable[Gaps], ttft_s: Floats) -> dict[str, Any]:
+    packed, longest_s, ended_s = [], np.full(len(ttft_s), np.nan), ttft_s.copy()
+    for row, gaps in enumerate(gaps_s):
+        bins, elapsed_s, longest = Counter[int](), 0.0, (np.nan, np.nan)
+        for each in gaps:
+            gap_s, count = each if isinstance(each, tuple) else (each, 1)
+            bins[gap_bin(min(gap_s, MAX_SPAN_S))] += count
+            elapsed_s += np.nan if isinstance(each, tuple) else gap_s  # Counts have lost their order.
+            longest = longest if longest[0] >= gap_s else (gap_s, elapsed_s)
+        packed.append(pack_gaps(bins))
+        longest_s[row], ended_s[row] = longest[0], ttft_s[row] + longest[1]
+    sizes = [len(each) // 4 for each in packed]
+    return {"gaps": b"".join(packed), "gap_bins": sizes, "max_itl_s": longest_s, "stall_ended_s": ended_s}
+
+
+def with_turns(records: Records) -> Records:
+    """Fills in what a file does not say. A session is taken to be complete unless one of its turns was lost."""
+    rows, order = records.rows, np.argsort(records["session"], kind="stable")
+    _, firsts, places = np.unique(rows["session"][order], return_index=True, return_inverse=True)
+    if not rows["turn"].any():
+        rows["turn"][order] = np.minimum(np.arange(len(rows)) - firsts[places] + 1, _MOST_TURNS)
+    if not rows["turns"].any():
+        last, lost = (np.maximum.reduceat(each[order], firsts) for each in (rows["turn"], ~records.ok))
+        rows["turns"][order] = (last + lost)[places]
+    rows[["turn", "turns"]][rows["session"] == 0] = 0
+    return records
+
+
+def read_record_runs(table: Table, options: ReadOptions) -> Iterator[ImportedRun]:
     if not len(table):
         table.document.check_enough_kept(0)
-    measures = [table.columns[role] for role in ("time", "ttft", "e2e") if not holds_dates(table.columns[role])]
+    timed = (table.columns[role] for role in ("time", "ttft", "e2e", "max_itl") if role in table.columns)
+    measures = [column for column in timed if not holds_dates(column)]
     counts = [table.columns[role] for role in _COUNT_ROLES if role in table.columns]
     mark = decimal_mark(table, measures=measures, counts=counts, options=options)
     ttft_s, e2e_s = (_read_latencies_s(table, role, mark, options) for role in ("ttft", "e2e"))
@@ -120,42 +181,43 @@ def read_record_runs(table: Table, options: ReadOptions) -> list[ImportedRun]:
     columns, labels = _label_columns(table, is_unanswered=(e2e_s == 0) | ~has_output)
     kept, failed = np.ones(len(table), bool), columns["status"] != 0
     columns |= _time_columns(table, kept, failed, ttft_s, e2e_s, mark, options)
-    columns |= _count_columns(table, kept, failed, tokens)
+    columns |= _count_columns(table, kept, failed, tokens) | _optional_counts(table, mark)
+    gaps = _read_gaps(table, kept, columns, mark, options)
     table.document.check_enough_kept(int(kept.sum()))
     columns["burst_tokens"] = np.where((ttft_s == 0) & ~failed, UNTIMED, columns.get("burst_tokens", 0))
     since_first_s(table, columns["due_s"], kept)  # Refuses a time that is far from the others.
     columns["estimated"] = _holds(table, "estimated", ("true", "1", "yes"))
     simulated = _holds(table, "source", ("simulated",))
     windows = {name: read_numbers(table.columns[name], mark, {}) for name in RunWindow._fields if name in table.columns}
+    hit_rates = read_numbers(column, mark, {}) if (column := table.columns.get("server_hit_rate")) else None
     _note_unknown_columns(table)
-
-    runs = []
+    whole = Records.from_columns(labels=labels, **gaps | columns)
     for knobs, rows in _group_by_knobs(table, kept, mark):
         rows = rows[np.argsort(columns["due_s"][rows], kind="stable")]
-        records = Records.from_columns(labels=labels, **{name: values[rows] for name, values in columns.items()})
+        records = with_turns(whole.where(rows))
         if not 0 <= (first_s := float(records["due_s"][0])) <= MAX_SPAN_S:  # A clock's times, not a run's.
             for name in ("due_s", "sent_s", "ended_s"):
                 records.rows[name] -= first_s
         fitting = _window_of_rows(windows, rows, records["due_s"])
         window = fitting or RunWindow()
-        runs.append(
+        yield (
             ImportedRun(
                 records=records,
                 load=window.applied_to(_load(knobs, records["due_s"]), records["due_s"]),
                 knobs=knobs,
-                model="",
+                server_hit_rate=float(hit_rates[rows[0]])
+                if hit_rates is not None and 0 <= hit_rates[rows[0]] <= 1
+                else None,
                 origin="records file",
                 simulated=bool(simulated[rows].any()),
                 notes=[
-                    *_gaps_in(records),
+                    *_omissions(records),
                     *[_NO_ONE_WINDOW] * (not fitting),
                     *[_INFERRED_ARRIVALS] * ("rate" in knobs),
                 ],
                 stopped_at_s=window.stopped_at_s,
-                skipped_rows=sum(skip["count"] for skip in table.document.skipped()),
             )
         )
-    return runs
 
 
 def _exported_columns(part: Records, labels: Sequence[str]) -> dict[str, list[Any]]:
@@ -183,6 +245,27 @@ def _exported_columns(part: Records, labels: Sequence[str]) -> dict[str, list[An
         "asked_output_tokens": known_count("asked_output_tokens"),
         "estimated": part["estimated"].tolist(),
     }
+
+
+def _optional_columns(part: Records) -> dict[str, tuple[NDArray[Any], Mask]]:
+    """Each with the rows that have a value."""
+    return {
+        "burst_tokens": (part["burst_tokens"], part["burst_tokens"] > 0),
+        **{name: (part[name], np.isfinite(part[name])) for name in ("max_itl_s", "stall_ended_s")},
+        "gaps_s": (part["gap_bins"], part["gap_bins"] > 0),
+        **{name: (part[own], part[own] > absent) for name, (own, absent) in _OPTIONAL_COUNTS.items()},
+    }
+
+
+def _gap_cells(part: Records) -> list[str | None]:
+    """Pairs of a bin's middle and a count. A spreadsheet leaves what begins with a bracket as it is."""
+    bins, counts = part.gaps()
+    entries, places = np.unique(bins << GAP_COUNT_BITS | counts, return_inverse=True)
+    pairs = zip(gap_edge_s((entries >> GAP_COUNT_BITS) + 0.5).tolist(), (entries & MAX_GAP_COUNT).tolist(), strict=True)
+    texts = np.array([f"[{gap_s:.4g},{count}]" for gap_s, count in pairs], object)[places].tolist()
+    return [
+        f"[{','.join(texts[a:b])}]" if b > a else None for a, b in pairwise([0, *accumulate(part["gap_bins"].tolist())])
+    ]
 
 
 def _present(values: NDArray[Any], present: Mask) -> list[Any]:
@@ -255,7 +338,51 @@ def _count_columns(table: Table, kept: Mask, failed: Mask, counts: Columns) -> C
     return {role: np.nan_to_num(values) for role, values in counts.items()}
 
 
-def _gaps_in(records: Records) -> Iterator[str]:
+def _optional_counts(table: Table, mark: str) -> Columns:
+    columns = {"session": read_labels(table, table.columns.get("session"))[0]}
+    for role, (name, absent) in _OPTIONAL_COUNTS.items():
+        if name != "session" and (column := table.columns.get(role)):
+            counts = read_counts(table, column, mark)
+            counts += name == "turn" and (counts[columns["session"] > 0] == 0).any()  # Some count from 0.
+            if (too_many := counts > np.iinfo(ROW_DTYPE[name]).max - 1).any():
+                raise table.problem(column, int(too_many.argmax()), "is too large. Correct or remove the row.")
+            columns[name] = np.nan_to_num(counts, nan=absent)
+    return columns
+
+
+def _read_gaps(table: Table, kept: Mask, columns: Columns, mark: str, options: ReadOptions) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for role, column in ((role, table.columns[role]) for role in _GAP_ROLES if role in table.columns):
+        left_out = f"Column {shown(column.name)} was left out:"
+        if role == "gaps" and not any("[" in text for text in column.slices):
+            table.document.notes.append(f"{left_out} ITL takes each request's gaps, as in [21, 19, 340], not a mean.")
+        elif not (column.meaning.unit or options.time_unit):
+            table.document.notes.append(f"{left_out} it has no unit. End its name with _s or _ms.")
+        elif role == "gaps":
+            (unit_s,) = read_durations_s(table, Column(column.name, column.meaning, ["1"]), mark, options).tolist()
+            found = gap_columns(_gap_lists(table, column, unit_s), columns["ttft_s"])
+        else:
+            values_s = read_durations_s(table, column, mark, options).clip(max=MAX_SPAN_S)
+            is_given = (values_s > 0) | ((values_s == 0) & (np.asarray(found.get("gap_bins", 0)) > 0))
+            found[f"{role}_s"] = np.where(is_given, values_s, found.get(f"{role}_s", np.nan))
+    if "max_itl_s" in found:
+        column = table.columns.get("max_itl") or table.columns["gaps"]
+        table.drop(kept, found["max_itl_s"] > columns["e2e_s"], column, "is longer than the whole request")
+    return found
+
+
+def _gap_lists(table: Table, column: Column, unit_s: float) -> Iterator[Gaps]:
+    for row, cell in enumerate(column):
+        try:
+            gaps = _decode_gaps(cell.replace("\0", " ")) if _DIGIT.search(cell) else []
+            if _NEGATIVE.search(cell):
+                raise ValueError
+        except ValueError:
+            raise table.problem(column, row, "is not a list of gaps. Write it like [21, 19, 340].") from None
+        yield [(gap[0] * unit_s, gap[1]) if isinstance(gap, tuple) else gap * unit_s for gap in gaps]
+
+
+def _omissions(records: Records) -> Iterator[str]:
     if count := int((records["status"] == records.labels.index(_NO_REPLY)).sum()):
         yield f"{count:,} requests have no latency or no output, and count as failed ({_NO_REPLY})."
     if count := int(records.unmeasured("ttft").sum()):

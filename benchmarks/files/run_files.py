@@ -1,50 +1,58 @@
-"""Reads the runs in a file: results of `vllm bench serve`, or records as we export them."""
+"""Reads the runs in a file: the results of `vllm bench serve`, AIPerf or GuideLLM, or records as we export them."""
 
 import heapq
 import math
-from dataclasses import replace
-from itertools import chain, takewhile
+import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import numpy as np
 
-from benchmarks.engines.knobs import Knobs
+from benchmarks.errors import BadInput
 from benchmarks.files.delimited import read_delimited
 from benchmarks.files.document import Document, open_document
-from benchmarks.files.json_rows import first_values, looks_like_json, read_json_table, value_slices
+from benchmarks.files.json_rows import each_value, first_values, looks_like_json, read_json_table
 from benchmarks.files.names import RECORD_ROLES
-from benchmarks.files.options import MAX_RUNS, MAX_SPAN_S, NO_OPTIONS, ReadOptions
+from benchmarks.files.options import MAX_RUNS, NO_OPTIONS, ReadOptions
 from benchmarks.files.record_files import ImportedRun, read_record_runs
 from benchmarks.files.table import well_formed
-from benchmarks.records import Floats, Mask, Records
-from benchmarks.server_info import MAX_MESSAGE_CHARS
+from benchmarks.files.tool_results import (
+    AIPERF,
+    GUIDELLM,
+    REMEDIES,
+    VLLM,
+    ClockS,
+    Request,
+    Seconds,
+    Tokens,
+    converted,
+    imported_run,
+    read_aiperf_runs,
+    read_guidellm_runs,
+)
+from benchmarks.records import Floats, Mask
 from benchmarks.units import format_digits
-from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Load
 
-_MAX_MESSAGES = 1_000
 _NOTABLE_SHARE = 0.01
-_BURST_GAP_S = 0.0002
-_FEWEST_IN_BURST = 4
-_REMEDY = "Run `vllm bench serve` again with --save-result --save-detailed."
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SPAN_S)]
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+_SUMMARY_TABLES = {AIPERF: re.compile(rb"Metric\W+(avg|Value)\b"), GUIDELLM: re.compile(rb"Run Info\W")}
 
 
 class _VllmResult(msgspec.Struct, kw_only=True):
     """Older versions lack `start_times`, `latencies` and `queue_times`."""
 
-    input_lens: list[_Tokens]
-    output_lens: list[_Tokens]  # 0 for a failure.
-    ttfts: list[_Seconds]  # These and the latencies count from the start time, so they leave out the queue time.
-    itls: list[list[_Seconds]] | None = None
-    latencies: list[_Seconds] | None = None
-    start_times: list[Annotated[float, msgspec.Meta(ge=0, le=1e10)]] | None = None  # When sent, on a monotonic clock.
+    input_lens: list[Tokens]
+    output_lens: list[Tokens]  # 0 for a failure.
+    ttfts: list[Seconds]  # These and the latencies count from the start time, so they leave out the queue time.
+    itls: list[list[Seconds]] | None = None
+    latencies: list[Seconds] | None = None
+    start_times: list[ClockS] | None = None  # When sent, on a monotonic clock.
     queue_times: list[float] | None = None  # Waiting in the client for a place under --max-concurrency.
     errors: list[str | None] | None = None
-    duration: _Seconds | None = None
+    duration: Seconds | None = None
     model_id: str | None = None
     request_rate: Annotated[float, msgspec.Meta(gt=0)] = math.inf
     burstiness: float = 1.0
@@ -53,93 +61,78 @@ class _VllmResult(msgspec.Struct, kw_only=True):
 
 def read_runs(source: Path | BinaryIO, *, name: str = "", options: ReadOptions = NO_OPTIONS) -> list[ImportedRun]:
     document = open_document(source, name)
-    if not looks_like_json(document):
-        runs = read_record_runs(read_delimited(document, RECORD_ROLES), options)
-    elif any(map(is_vllm_result, first_values(document))):
-        runs = _read_vllm_runs(document)
-    else:
-        runs = read_record_runs(read_json_table(document, RECORD_ROLES), options)
+    runs = list(islice(_runs_in(document, options), MAX_RUNS + 1))
+    if len(runs) > MAX_RUNS:
+        raise document.problem(f"it holds more than {MAX_RUNS:,} runs. Import a part of it.")
+    document.check_enough_kept(sum(len(run.records) for run in runs))
     skips = [
         f"Skipped {skip['count']:,} of the file's rows, first at line {skip['first_line']}: {skip['reason']}."
         for skip in document.skipped()
     ]
-    return [replace(run, notes=[*skips, *document.notes, *run.notes]) for run in runs]
+    skipped_rows = sum(skip["count"] for skip in document.skipped())
+    return [run._replace(notes=[*skips, *document.notes, *run.notes], skipped_rows=skipped_rows) for run in runs]
+
+
+def results_tool(value: Any) -> str:
+    """The tool that wrote this JSON value, if it is one's result."""
+    keys = value if isinstance(value, dict) else {}
+    is_record = isinstance(keys.get("metadata"), dict) and "request_start_ns" in keys["metadata"]
+    if is_record or "aiperf_version" in keys or isinstance(keys.get("request_throughput"), dict):
+        return AIPERF
+    return VLLM if "ttfts" in keys or "request_throughput" in keys else GUIDELLM if "benchmarks" in keys else ""
 
 
 def is_vllm_result(value: Any) -> bool:
-    return isinstance(value, dict) and ("ttfts" in value or "request_throughput" in value)
+    return results_tool(value) == VLLM
 
 
-def _read_vllm_runs(document: Document) -> list[ImportedRun]:
+def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
+    if not looks_like_json(document):
+        if tool := next((tool for tool, head in _SUMMARY_TABLES.items() if head.match(document.data)), ""):
+            raise _only_totals(document, tool)
+        return read_record_runs(read_delimited(document, RECORD_ROLES), options)
+    first = next(filter(results_tool, first_values(document)), None)
+    if not (tool := results_tool(first)):
+        return read_record_runs(read_json_table(document, RECORD_ROLES), options)
+    if tool == AIPERF and "metrics" not in first:
+        raise _only_totals(document, tool)
+    return {AIPERF: read_aiperf_runs, GUIDELLM: read_guidellm_runs, VLLM: _read_vllm_runs}[tool](document)
+
+
+def _only_totals(document: Document, tool: str, line: int | None = None) -> BadInput:
+    return document.problem(f"this result of {tool} has no times for each request. {REMEDIES[tool]}", line=line)
+
+
+def _read_vllm_runs(document: Document) -> Iterator[ImportedRun]:
     """With --append-result, a file holds one result a line."""
-    runs = []
-    for line, value in chain.from_iterable(value_slices(document, long_lines=True)):
-        runs.append(_run(_checked(document, value, line)))
-        if len(runs) > MAX_RUNS:
-            raise document.problem(f"it holds more than {MAX_RUNS:,} runs. Import a part of it.")
-    return runs
-
-
-def _checked(document: Document, value: Any, line: int) -> _VllmResult:
-    if not is_vllm_result(value) or not value.get("ttfts"):
-        raise document.problem(f"this result has totals, but no times for each request. {_REMEDY}", line=line)
-    try:
-        result = msgspec.convert(value, _VllmResult, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise document.problem(f"this result is damaged ({error}). {_REMEDY}", line=line) from None
-    if result.latencies is None and result.itls is None:
-        raise document.problem(f"this result has neither 'latencies' nor 'itls'. {_REMEDY}", line=line)
-    document.check_rows(count := len(result.ttfts))
-    for name, values in msgspec.structs.asdict(result).items():
-        if isinstance(values, list) and len(values) != count:
-            raise document.problem(f"'{name}' has {len(values):,} entries, but 'ttfts' {count:,}. {_REMEDY}", line=line)
-    return result
+    for line, value in each_value(document, long_lines=True):
+        if not is_vllm_result(value) or not value.get("ttfts"):
+            raise _only_totals(document, VLLM, line)
+        result, remedy = converted(document, value, _VllmResult, VLLM, line), REMEDIES[VLLM]
+        if result.latencies is None and result.itls is None:
+            raise document.problem(f"this result has neither 'latencies' nor 'itls'. {remedy}", line=line)
+        document.check_rows(count := len(result.ttfts))
+        for name, values in msgspec.structs.asdict(result).items():
+            if isinstance(values, list) and len(values) != count:
+                raise document.problem(
+                    f"'{name}' has {len(values):,} entries, but 'ttfts' {count:,}. {remedy}", line=line
+                )
+        yield _run(result)
 
 
 def _run(result: _VllmResult) -> ImportedRun:
     notes: list[str] = []
-    ttft_s = np.array(result.ttfts)
-    e2e_s = np.array(result.latencies) if result.latencies else ttft_s + [sum(gaps) for gaps in result.itls or ()]
-    messages = [_last_line(error or "") for error in result.errors or [""] * len(ttft_s)]
-    failed = np.array([bool(message) for message in messages]) | (np.array(result.output_lens) == 0)
-    due_s = _sent_s(result, e2e_s, notes)
-    labels = {"": 0, "error": 1}
-    errors = [labels.setdefault(m, len(labels)) if len(labels) < _MAX_MESSAGES else labels.get(m, 1) for m in messages]
-    records = Records.from_columns(
-        labels=tuple(labels),
-        due_s=due_s,
-        ended_s=due_s + e2e_s,
-        ttft_s=np.where(failed & (ttft_s == 0), np.nan, ttft_s),
-        e2e_s=np.where(failed, np.nan, e2e_s),
-        prompt_tokens=result.input_lens,
-        output_tokens=result.output_lens,
-        burst_tokens=[_burst_tokens(gaps_s) for gaps_s in result.itls] if result.itls else 0,
-        status=failed,
-        error=errors,
+    gaps_s = result.itls or [[]] * len(result.ttfts)
+    e2e_s = np.array(result.latencies or np.add(result.ttfts, list(map(sum, gaps_s))))
+    # vLLM keeps whole tracebacks, whose last line names the cause.
+    errors = [(each or "").strip().rpartition("\n")[2] for each in result.errors or [""] * len(e2e_s)]
+    statuses = ["error" * bool(error or not tokens) for error, tokens in zip(errors, result.output_lens, strict=True)]
+    sent_s, ttft_s = _sent_s(result, e2e_s, notes), (each or None for each in result.ttfts)
+    requests = list(
+        map(Request, sent_s, e2e_s, ttft_s, result.input_lens, result.output_lens, statuses, errors, gaps_s)
     )
-    load = _load(result)
-    knobs: Knobs = {"concurrency": load.concurrency} if load.concurrency else {}
-    return ImportedRun(
-        records=records.where(np.argsort(due_s, kind="stable")),
-        load=load,
-        knobs={"rate": load.rate_rps} if load.rate_rps else knobs,
-        model=well_formed(result.model_id or ""),
-        origin="vllm bench serve",
-        simulated=False,
-        notes=[*notes, *_differences(result, float(records["ended_s"].max()), failed)],
-    )
-
-
-def _burst_tokens(gaps_s: list[float]) -> int:
-    """A few may come together by chance, and the TPOT then stays as that tool gives it."""
-    count = sum(1 for _ in takewhile(lambda gap_s: gap_s < _BURST_GAP_S, gaps_s))
-    return count if count >= _FEWEST_IN_BURST else 0
-
-
-def _last_line(error: str) -> str:
-    """vLLM keeps whole tracebacks, whose last line names the cause."""
-    line = well_formed(error).strip().rpartition("\n")[2]
-    return "".join(filter(str.isprintable, line))[:MAX_MESSAGE_CHARS]
+    notes += _differences(result, float((sent_s + e2e_s).max()), np.array(list(map(bool, statuses))))
+    return imported_run(requests, _load(result), VLLM, model=well_formed(result.model_id or ""), notes=notes)
 
 
 def _sent_s(result: _VllmResult, e2e_s: Floats, notes: list[str]) -> Floats:

@@ -26,8 +26,8 @@ from benchmarks.reports.objectives import (
     INCONCLUSIVE,
     MET,
     MISSED,
-    in_scope,
     good_requests,
+    in_scope,
     judged_latencies_s,
     unknown_count,
 )

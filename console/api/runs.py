@@ -119,7 +119,7 @@ def start_run(request: HttpRequest, body: BenchIn, key: Key = None) -> Json:
 
 @router.post("/runs/import", response={201: Imported})
 def import_file(request: HttpRequest, file: File[UploadedFile], how: Form[Importing], key: Key = None) -> Json:
-    """Store runs from a records file, or from a result of vllm bench serve."""
+    """Store runs from a records file, or from the results of vllm bench serve, AIPerf or GuideLLM."""
     slo = slo_named(how.slo)
 
     def store() -> Json:

@@ -41,7 +41,8 @@ def live_workload(monitor: Monitor) -> StoredWorkload:
     if not all(lengths.values()):
         raise BadInput("No request's lengths were seen in the last hour. Choose a workload yourself.")
     name = f"{monitor.target.name[:70]}, live {timezone.now():%Y-%m-%d %H:%M:%S}"
-    alike = StoredWorkload.objects.filter(**lengths, shared_prefix_tokens=0, file__isnull=True).first()
+    plain = StoredWorkload.objects.filter(shared_prefix_tokens=0, turns="", extra_body="", file__isnull=True)
+    alike = plain.filter(**lengths).first()
     return alike or StoredWorkload.objects.update_or_create(name=name, defaults=lengths)[0]
 
 

@@ -102,7 +102,8 @@ class ImportForm(ReadingForm):
 
     upload = forms.FileField(
         label="File",
-        help_text="The result of vllm bench serve --save-result --save-detailed, or records as tailtuner exports them.",
+        help_text="The result of vllm bench serve --save-result --save-detailed, AIPerf's profile_export.jsonl, "
+        "GuideLLM's benchmarks.json, or records as tailtuner exports them.",
     )
     slo = SloField(required=False, empty_label="None", initial=None)
 

@@ -57,10 +57,9 @@ def _import_run(imported: ImportedRun, *, name: str, slo: Slo, created_by: str) 
         imported_from=imported.origin,
         created_by=created_by,
     )
-    conditions = Conditions(source=run.source, stopped_at_s=imported.stopped_at_s, skipped_rows=imported.skipped_rows)
     notes = [f"Imported from {imported.origin}; tailtuner cannot tell whether that client kept up.", *imported.notes]
     warnings = [warning("imported", " ".join(notes))]
-    return store_imported(run, imported.records, conditions, warnings=warnings, source={"file": name})
+    return store_imported(run, imported.records, imported.conditions, warnings=warnings, source={"file": name})
 
 
 def _workload_of(imported: ImportedRun) -> Workload:

@@ -90,7 +90,11 @@ def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: b
         window = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
     else:
         records, window = find_window(records, load).due, None
-    return export_records(records, knobs=knobs | run.knobs, format=file_format, source=run.source, window=window)
+    cache = (run.report or {}).get("prefix_cache") or {}
+    rate = cache["hit_rate"] if cache.get("hit_rate_source") == "server_metrics" else None
+    return export_records(
+        records, knobs=knobs | run.knobs, format=file_format, source=run.source, window=window, server_hit_rate=rate
+    )
 
 
 def records_hash(run: Run) -> str | None:

@@ -152,7 +152,7 @@ def add_import(commands: Any) -> None:
         commands,
         "import",
         "runs:import_file",
-        "store runs from a records file, or from vllm bench serve --save-result --save-detailed",
+        "store runs from a records file, or from the results of vllm bench serve, AIPerf or GuideLLM",
         "tailtuner import result.json --slo 'e2e:p99<=2s'",
     )
     parser.add_argument("file")

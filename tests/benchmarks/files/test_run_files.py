@@ -4,18 +4,19 @@ import json
 from itertools import islice
 from math import nan
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
-from benchmarks.files.record_files import export_records
+from benchmarks.files.record_files import export_records, gap_columns
 from benchmarks.files.run_files import read_runs
 from benchmarks.files.workload_files import read_workload_file
 from benchmarks.records import Records
-from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
+from benchmarks.slo import parse_slo
 from benchmarks.workloads.schedule import open_schedule
 from benchmarks.workloads.spec import Load, Workload
 
@@ -64,8 +65,28 @@ def runs_in(text):
     return read_runs(io.BytesIO(text.encode()))
 
 
-def report_of(run):
-    return summarise(run.records, load=run.load, slo=(), conditions=Conditions())
+def report_of(run, *slo):
+    return summarise(run.records, load=run.load, slo=parse_slo(slo), conditions=run.conditions)
+
+
+def session_records(**columns):
+    """200 sessions of two turns, with a few stalls, and one failure."""
+    rng, count = np.random.default_rng(1), 400
+    gaps_s = [(0.02 * rng.lognormal(0, 0.3, 20) + (rng.random(20) < 0.003)).tolist() for _ in range(count)]
+    return Records.from_columns(
+        labels=("", "timeout"),
+        due_s=np.arange(count) / 2,
+        ttft_s=0.125,
+        e2e_s=[nan, *(0.125 + sum(each) for each in gaps_s[1:])],
+        status=np.arange(count) == 0,
+        prompt_tokens=[100, 150] * 200,
+        output_tokens=21,
+        session=np.arange(count) // 2 + 1,
+        turn=[1, 2] * 200,
+        turns=2,
+        reusable_tokens=[0, 121] * 200,
+        **gap_columns(gaps_s, np.full(count, 0.125)) | columns,
+    )
 
 
 def test_csv_leaves_absent_values_empty_and_formulas_inert():
@@ -109,6 +130,68 @@ def test_an_export_replays_a_failed_request_with_its_asked_lengths(format):
     assert [trace.cohort_of(0), trace.cohort_of(1)] == ["chat", ""]
 
 
+@FORMATS
+def test_an_export_keeps_gaps_sessions_and_cache_hits(format):
+    records = session_records(cached_tokens=[0, 112] * 200, choices=[0, 1] * 200)
+    content, slo = exported(records, format), ("itl:p90<=50ms", "max_itl:p99<=500ms")
+    (run,) = read_runs(io.BytesIO(content))
+    report = report_of(run, *slo)
+    assert (report, run.notes) == (report_of(run._replace(records=records), *slo), [])
+    assert [each["verdict"] for each in report["objectives"]] == ["met", "missed"]
+    assert (report["itl_ms"]["count"], report["prefix_cache"]["hit_rate"]) == (399 * 20, 22_400 / 49_900)
+    assert exported(run.records, format) == content
+
+
+def test_new_columns_follow_the_released_ones_and_a_list_of_gaps_stays_text():
+    header, first, *_ = csv.reader(io.StringIO(exported(session_records(), "csv").decode()))
+    released = exported(two_records(), "csv", server_hit_rate=0.5).decode().splitlines()[0].split(",")
+    assert header == [*released, "max_itl_s", "stall_ended_s", "gaps_s", "session", "turn", "turns", "reusable_tokens"]
+    assert first[header.index("gaps_s")].startswith("[[0.0")
+
+
+@FORMATS
+def test_a_hit_rate_from_the_servers_metrics_comes_back(format):
+    (run,) = read_runs(io.BytesIO(exported(session_records(), format, server_hit_rate=0.42)))
+    assert report_of(run)["prefix_cache"]["hit_rate"] == 0.42
+
+
+@FORMATS
+def test_an_export_with_sessions_replays_them(format):
+    trace = read_workload_file(io.BytesIO(exported(session_records().where(slice(2, 6)), format))).data
+    assert (np.frombuffer(trace.turn, "<u2").tolist(), list(trace.prompts)) == ([1, 2, 1, 2], [100, 150] * 2)
+
+
+def test_an_export_without_gaps_never_passes_an_objective_on_them():
+    (run,) = read_runs(io.BytesIO(exported(session_records(gap_bins=0, max_itl_s=nan).where(slice(2, None)), "csv")))
+    report = report_of(run, "itl:p50<=9s", "max_itl:p50<=9s")
+    assert (report["itl_ms"], report["max_itl_ms"]) == (None, None)
+    assert [each["verdict"] for each in report["objectives"]] == ["inconclusive"] * 2
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "longest_ms", "gaps", "note"),
+    [
+        ("Longest gap (ms)", ["300", ""], 300, None, ""),
+        ("itls_ms", ['"[20, 300, 20]"', "None"], 300, 3, ""),
+        ("itl_ms", ["113", "113"], None, None, "not a mean"),
+        ("max_itl", ["300", "300"], None, None, "has no unit"),
+        ("max_itl_s", ["0.3", "300"], 300, None, "is longer than the whole request"),
+    ],
+)
+def test_a_users_own_table_may_give_gaps(column, cells, longest_ms, gaps, note):
+    (run,) = runs_in(f"start_s,ttft_s,e2e_s,in,out,{column}\n" + "".join(f"0,0.1,0.44,9,4,{each}\n" for each in cells))
+    longest, pooled = (report_of(run)[key] or {} for key in ("max_itl_ms", "itl_ms"))
+    assert (longest.get("max"), pooled.get("count")) == (pytest.approx(longest_ms), gaps)
+    assert note in " ".join(run.notes)
+
+
+@pytest.mark.parametrize("turns", [(",", ","), (",1", ",0")], ids=["in the order sent", "from 0"])
+def test_a_users_own_table_may_give_sessions(turns):
+    header = "start_s,ttft_s,e2e_s,in,out,session_id,turn\n"
+    (run,) = runs_in(f"{header}2,0.1,1,9,4,a{turns[0]}\n0,0.1,1,9,4,a{turns[1]}\n1,0.1,1,9,4,,\n")
+    assert [run.records[name].tolist() for name in ("turn", "turns")] == [[1, 0, 2], [2, 0, 2]]
+
+
 def test_rows_with_equal_knobs_are_one_run():
     first, second = runs_in(
         "id;rate;start_s;TTFT (ms);e2e_s;prompt_tokens;output_tokens\n"
@@ -149,6 +232,8 @@ def test_rows_that_do_not_fit_one_window_all_count(rows):
         ("start_s,ttft,e2e,in,out\n0,1,2,1,1\n", "line 2, column 'ttft'.*no unit"),
         ("start_s,ttft_s,e2e_s,in,out,concurrency\n0,1,2,1,1,many\n", "line 2, column 'concurrency'"),
         ('{"request_throughput": 7.1, "completed": 96}', "--save-detailed"),
+        ('start_s,ttft_s,e2e_s,in,out,itls_s\n0,1,2,1,3,"[0.1 0.2]"\n', "line 2, column 'itls_s'.*not a list of gaps"),
+        ('start_s,ttft_s,e2e_s,in,out,itls_s\n0,1,2,1,3,"[0.1, -2]"\n', "not a list of gaps"),
         (json.dumps(VLLM | {"errors": [""]}), "'errors' has 1 entries"),
     ],
 )
@@ -166,6 +251,7 @@ def test_a_vllm_result_is_a_run(absent):
     assert (report["e2e_ms"]["mean"], report["throughput_rps"]) == (1750, 2 / 3.5)
     assert report["errors"] == [{"kind": "error", "count": 1, "example": "TimeoutError"}]
     assert len(run.notes) == bool(absent)
+    assert (report["itl_ms"]["count"], report["max_itl_ms"]["mean"]) == (3, 875)
 
 
 def test_appended_vllm_results_are_a_run_each():
@@ -183,6 +269,8 @@ def test_a_real_vllm_result_keeps_its_own_figures(shared):
     # vLLM's clock also runs from before the first request is sent until after the last connection is closed.
     assert report["throughput_rps"] == pytest.approx(own["request_throughput"], rel=2e-4)
     assert report["output_tokens"] == own["total_output_tokens"]
+    for name, own_ms in zip(("p50", "p99"), np.percentile(np.concatenate(own["itls"]), [50, 99]) * 1000, strict=True):
+        assert report["itl_ms"][name] == pytest.approx(own_ms, abs=0.005 * (own_ms + 5))
 
 
 @pytest.mark.shared_data
