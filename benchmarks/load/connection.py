@@ -63,9 +63,9 @@ class Connection:
         if peer.tls:
             self._tls_in, self._tls_out = ssl.MemoryBIO(), ssl.MemoryBIO()
             self._tls = peer.tls.wrap_bio(self._tls_in, self._tls_out, server_hostname=peer.hostname)
-        self._unsent = b""
+        self.descriptor, self._unsent = self._socket.fileno(), b""
         self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
-        self._awaits_room = True
+        self.is_connecting = self._awaits_room = True
         self.is_closed = False
         self.replies = 0
         self.request: Request | None = None
@@ -77,7 +77,7 @@ class Connection:
         if (code := self._socket.connect_ex(peer.address)) not in (0, errno.EINPROGRESS):
             self._socket.close()
             raise OSError(code, os.strerror(code))
-        selector.register(self._socket, selectors.EVENT_WRITE, self._on_connect)
+        selector.register(self._socket, selectors.EVENT_WRITE, self.on_ready)
 
     def send(self, request: Request) -> None:
         self.request, self._feed = request, request.reply.feed
@@ -124,14 +124,12 @@ class Connection:
         self._complete = self._parser.get_status_code() >= 200
         self._keep_alive = self._parser.should_keep_alive()
 
-    def _on_connect(self, events: int) -> None:
-        try:
-            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                raise OSError(code, os.strerror(code))
-            self._watch(for_room=False)
-            self._shake_hands()
-        except OSError as error:
-            self._lost(error)
+    def _connected(self) -> None:
+        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        self.is_connecting = False
+        self._watch(for_room=False)
+        self._shake_hands()
 
     def _shake_hands(self) -> None:
         if self._tls:
@@ -143,10 +141,12 @@ class Connection:
         self._ready = True
         self._listener.opened(self)
 
-    def _on_ready(self, events: int) -> None:
+    def on_ready(self, events: int) -> None:
         if self.is_closed:
             return
         try:
+            if self.is_connecting:
+                return self._connected()
             if events & selectors.EVENT_READ:
                 self._read()
             if events & selectors.EVENT_WRITE and not self.is_closed:
@@ -197,12 +197,12 @@ class Connection:
             return self.close()
         self._heard = True
         reply = request.reply
-        outputs, chunks = reply.outputs, reply.outputs + reply.blanks
+        outputs, chunks, last_at = reply.outputs, reply.outputs + reply.blanks, reply.last_at
         self._parser.feed_data(data)
         # A read has one stamp, that of its newest bytes. If it holds several tokens, the first may have come earlier.
-        if (unstamped := reply.outputs + reply.blanks - chunks - stamped) > 0:
+        if (chunks := reply.outputs + reply.blanks - chunks) > stamped:
             blind_s = self.read_at - self._listener.watched_until
-            reply.read_late(blind_s, chunks=unstamped - (not stamped))
+            reply.read_late(blind_s, merged=chunks - 1, waited_s=max(self.read_at - last_at, 0.0))
             if reply.outputs > outputs + stamped and (not outputs or (not stamped and reply.done)):
                 request.blind_s = max(request.blind_s, blind_s)
         if self._complete:
@@ -226,7 +226,7 @@ class Connection:
         if for_room != self._awaits_room:
             self._awaits_room = for_room
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if for_room else 0)
-            self._selector.modify(self._socket, events, self._on_ready)
+            self._selector.modify(self._socket, events, self.on_ready)
 
     def _lost(self, error: OSError | None) -> None:
         request, cause = self.request, (error.strerror or str(error)) if error else "closed by the server"

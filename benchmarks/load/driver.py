@@ -11,7 +11,7 @@ from time import monotonic, process_time, sleep
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
-from benchmarks.load.feeds import ClosedFeed, OpenFeed
+from benchmarks.load.feeds import Feed
 from benchmarks.load.messages import Batch, Plan
 from benchmarks.load.pool import Pool
 from benchmarks.load.reply import Failure
@@ -23,6 +23,7 @@ _MAX_MESSAGES_PER_KIND = 20
 _LONGEST_WAIT_S = 0.004  # A wait that overruns this shows that the process was not running.
 _CROWD = 100  # Requests in flight.
 _NAP_S = 0.0005
+_LONGEST_TURN_S, _HURRYING_SHARE = 0.002, 0.1
 _CHORE_INTERVAL_S = 0.1
 _LOOK_AHEAD_S = 0.25
 _TLS_HEAD_START_S = 1.75  # Until replies free connections, each request needs a handshake: too dear at a high rate.
@@ -37,13 +38,14 @@ class Driver:
         self._load, self._report = plan.load, report
         self._is_secure = peer.tls is not None
         self._closed_loop = plan.load.concurrency is not None
-        self._feed: ClosedFeed | OpenFeed = ClosedFeed(plan) if self._closed_loop else OpenFeed(plan)
+        self._feed = Feed(plan)
         self.selector = selectors.DefaultSelector()
         self._pool = Pool(peer, self.selector, self)
         self._recorder = _Recorder(plan.endpoint)
         self._limit = plan.load.max_in_flight or math.inf
         self._unsent: deque[Request] = deque()  # Due, and waiting for a connection.
         self._busy: dict[Connection, None] = {}
+        self._silent: set[Connection] = set()  # Those that may be awaiting a first token.
         self._in_flight = self._resent = 0
         self._awaited = 0  # In flight, and to be recorded.
         self._last_due_s = plan.load.last_due_s
@@ -96,6 +98,7 @@ class Driver:
     def closed(self, connection: Connection) -> None:
         self._pool.forget(connection)
         self._busy.pop(connection, None)
+        self._silent.discard(connection)
 
     def answered(self, connection: Connection, request: Request, failure: Failure | None, at: float) -> None:
         self.keeps_alive = self.keeps_alive or connection.replies > 1
@@ -133,10 +136,24 @@ class Driver:
         now = monotonic()
         attentive_s = min(now - called_at, wait_s)
         self.watched_until, self._polled_at = self._polled_at + attentive_s, now
+        hurry_at = now + _LONGEST_TURN_S
         for key, events in ready:
             key.data(events)
-            if sending and (self._unsent or monotonic() >= self._start_at + self._feed.next_due_s):
+            if sending and (now := monotonic()) > hurry_at:
+                self._hurry(now)
+                hurry_at = now + _LONGEST_TURN_S + (monotonic() - now) / _HURRYING_SHARE
+            if sending and (self._unsent or now >= self._start_at + self._feed.next_due_s):
                 self._send_due()
+
+    def _hurry(self, now: float) -> None:
+        """When we fall behind, new connections and first tokens go out of turn, so that TTFT stays true."""
+        self._look_ahead(now - self._start_at)
+        self._silent = {each for each in self._silent if each.request and not each.request.reply.outputs}
+        urgent, poller = {each.descriptor: each for each in (*self._silent, *self._pool.opening)}, select.poll()
+        for descriptor, connection in urgent.items():
+            poller.register(descriptor, select.POLLOUT if connection.is_connecting else select.POLLIN)
+        for descriptor, _ in poller.poll(0):
+            urgent[descriptor].on_ready(selectors.EVENT_READ)
 
     def _send_due(self) -> None:
         feed = self._feed
@@ -160,6 +177,7 @@ class Driver:
     def _send_waiting(self) -> None:
         while self._unsent and self._stopped_at is None and (connection := self._pool.take()):
             self._busy[connection] = None
+            self._silent.add(connection)
             connection.send(self._unsent.popleft())
 
     def _look_ahead(self, now_s: float) -> int:
@@ -184,7 +202,7 @@ class Driver:
         if self._in_flight == self._limit:
             self._slot_freed_at = at
         self._in_flight -= 1
-        self._feed.ended(at - self._start_at, ok=failure is None)
+        self._feed.ended(request, at - self._start_at, ok=failure is None)
 
     def _expire(self, now: float) -> None:
         self._pool.expire(now)
@@ -210,10 +228,9 @@ class Driver:
         while self._unsent:
             self._finish(self._unsent.popleft(), _STOPPED, at)
         overdue = self._feed.overdue(min(at - self._start_at, self._last_due_s - 1e-9))
-        for number, (due_s, shape) in enumerate(overdue):
+        for number, (due_s, request) in enumerate(overdue):
             if number % _OVERDUE_PER_BATCH == 0:  # There can be millions, and silence would be taken for a freeze.
                 self._report(self._batch())
-            request = Request(shape, b"")
             request.due_at = self._start_at + due_s
             self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
 

@@ -13,6 +13,7 @@ from benchmarks.server_info import error_text
 
 MAX_EVENT_BYTES = 4 * 2**20
 
+_CR, _LF = b"\r\n"
 _BOM = b"\xef\xbb\xbf"
 _KEPT_BODY_BYTES = 4096
 _MAX_COUNT = 2**31 - 1
@@ -30,31 +31,19 @@ class EventTooLarge(Exception):
 class EventParser:
     """Server-sent events, as WHATWG defines them, from bytes split anywhere. One that is cut short is never given."""
 
-    __slots__ = ("_after_cr", "_clean", "_data", "_line", "_size", "_started", "_type")
+    __slots__ = ("_after_cr", "_data", "_line", "_size", "_started", "_type", "is_between_events")
 
     def __init__(self) -> None:
         self._line = b""
         self._data: list[bytes] = []
         self._type = b""
         self._size = 0
-        self._started = self._after_cr = False
-        self._clean = True  # Between events, with nothing held back.
+        self._started = self._after_cr = self.is_between_events = False
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         """Each event's type and data."""
-        # Nearly every read is exactly one event of one line.
-        if (
-            self._clean
-            and chunk.startswith(b"data: ")
-            and chunk.endswith(b"\n\n")
-            and chunk.find(b"\n") == len(chunk) - 2
-            and b"\r" not in chunk
-        ):
-            self._started = True
-            return [(b"", chunk[6:-2])]
-        return self._feed_lines(chunk) if chunk else []
-
-    def _feed_lines(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
+        if not chunk:
+            return []
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")
@@ -72,7 +61,7 @@ class EventParser:
             self._data, self._type, self._size = [], b"", 0
         if self._size + len(self._line) > MAX_EVENT_BYTES:
             raise EventTooLarge
-        self._clean = not (self._line or self._data or self._type or self._after_cr)
+        self.is_between_events = not (self._line or self._data or self._type or self._after_cr)
         return events
 
     def _take_field(self, line: bytes) -> None:
@@ -156,6 +145,10 @@ class Gaps:
             if not gap_s <= self.longest_s:
                 self.longest_s, self.longest_ended_at = gap_s, at
 
+    def forget(self, gap_s: float, count: int) -> None:
+        if (left := self.counts.pop(gap_bin(gap_s), 0) - count) > 0:
+            self.counts[gap_bin(gap_s)] = left
+
     def wait_until(self, at: float) -> None:
         """A wait that no output ends is no ITL, but it can be the longest gap."""
         if self.last_at and not (gap_s := max(at - min(self.last_at.values()), 0.0)) <= self.longest_s:
@@ -191,6 +184,7 @@ class Reply:
     _first_blank_at: float = 0.0
     _last_blank_at: float = 0.0
     _saw_event: bool = False
+    _is_flowing: bool = False
     _usage: _Usage | None = None
     _saw_other_output: bool = False  # Such as reasoning.
     _characters: int = 0
@@ -206,23 +200,27 @@ class Reply:
         return max(count - 1, 0) if chunks > 1 or count > _MOST_TOKENS_A_STEP else 0
 
     def feed(self, body: bytes, at: float) -> None:
+        # Nearly every read is exactly one event of one line.
+        data = body[6:-2]
+        if self._is_flowing and body[:6] == b"data: " and body[-2:] == b"\n\n" and _LF not in data and _CR not in data:
+            return self._take(b"", data, at)
         if not self._saw_event:
             self._body += body[: _KEPT_BODY_BYTES - len(self._body)]
             if self.http_status != 200:
                 return
         try:
             for event_type, data in self._parser.feed(body):
-                if not self.done:
-                    self._take(event_type, data, at)
+                self._take(event_type, data, at)
         except EventTooLarge:
             self.fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
+        self._is_flowing = self._saw_event and self._parser.is_between_events
 
-    def read_late(self, blind_s: float, *, chunks: int) -> None:
-        """That many chunks got the time of a later one, and may have come up to `blind_s` before it."""
+    def read_late(self, blind_s: float, *, merged: int, waited_s: float) -> None:
+        """After `waited_s`, chunks got the time of a later one, and may have come up to `blind_s` before it."""
         self.gap_lag_s = max(self.gap_lag_s, blind_s)
-        for gaps in filter(None, (self.gaps, self._gaps_with_blanks)):
-            if blind_s > _PROMPT_READ_S and (zeros := gaps.counts.pop(0, 0) - chunks) > 0:
-                gaps.counts[0] = zeros
+        for gaps in filter(None, (self.gaps, self._gaps_with_blanks)) if blind_s > _PROMPT_READ_S else ():
+            gaps.forget(0.0, merged)
+            gaps.forget(waited_s, waited_s < 2 * blind_s)  # A stall that we mostly watched is real.
 
     def close(self, *, whole: bool) -> Failure | None:
         """Settles the outcome. `whole` says that HTTP's own framing ended properly."""
@@ -242,6 +240,8 @@ class Reply:
         return Failure("empty", "The stream held no generated output.") if self.first_at is None else None
 
     def _take(self, event_type: bytes, data: bytes, at: float) -> None:
+        if self.done:
+            return
         self._saw_event = True
         if event_type == b"error":
             return self.fail("stream_error", error_text(data))

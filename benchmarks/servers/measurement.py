@@ -22,7 +22,7 @@ from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.discovery import find_route
 from benchmarks.servers.metrics import MetricsSampler
-from benchmarks.servers.preflight import plan_load
+from benchmarks.servers.preflight import notes_on, plan_load
 from benchmarks.servers.refusals import RefusalWatch
 from benchmarks.workloads.spec import Load, Workload
 
@@ -139,6 +139,8 @@ def _send(
         server_samples=sampler.samples,
         is_tunnelled=endpoint.is_tunnelled,
         settings_problem=server.settings_problem,
+        cache_block_tokens=sampler.cache_block_tokens,
+        notes=notes_on(plan),
         power=power.log() if power else None,
     )
     return conditions, generator.failure or refusals.failure()

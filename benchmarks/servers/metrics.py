@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from benchmarks.prometheus import Sample, per_engine, samples_named
 
 _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
+_BLOCK_SIZE = re.compile(rb'\nvllm:cache_config_info\{.*?\bblock_size="([1-9]\d{0,8})"')
 _FIRST_INTERVAL_S = 1.0
 _INTERVAL_S = (
     2.0  # A scrape stalls vLLM's API process for some milliseconds, which must stay well under 1% of the time.
@@ -66,6 +68,7 @@ class MetricsSampler:
         self._samples: list[dict[str, float]] = []
         self._interval_s = _INTERVAL_S
         self._offered = True
+        self.cache_block_tokens: int | None = None
         self._take(lambda: 0.0)  # The counters as they stood before the load.
 
     @property
@@ -88,6 +91,8 @@ class MetricsSampler:
             answer = ask(self._client, "/metrics", timeout_s=_SCRAPE_TIMEOUT_S)
         except httpx.HTTPError:
             return
+        if not self._samples and (block_size := _BLOCK_SIZE.search(answer.body)):
+            self.cache_block_tokens = int(block_size[1])
         if quantities := parse_metrics(answer.body.decode(errors="replace"), self._model):
             self._samples.append(quantities | {"time_s": round(clock_s(), 2)})
         elif not self._samples and answer.status < 500:

@@ -1,21 +1,27 @@
 """Checks before the load starts: how the server counts tokens, and whether the requests fit its context."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from random import Random
+from typing import Any
 
 import httpx
+import msgspec
+from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.catalog import ENGINES, VLLM
 from benchmarks.errors import BadInput
 from benchmarks.http_client import ask_api, control_client, once_free, optional_json
 from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
-from benchmarks.load.request import API_ROUTES, prompt_fields
+from benchmarks.load.request import API_ROUTES, has_system_prompt, marks_prompts, prompt_fields
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.refusals import PAST_END_OF_TURN, with_min_tokens
-from benchmarks.workloads.data import PromptSet
-from benchmarks.workloads.schedule import longest_request_tokens
+from benchmarks.workloads.conversations import continued
+from benchmarks.workloads.data import Prompt, PromptSet
+from benchmarks.workloads.lengths import parse_turns
+from benchmarks.workloads.schedule import Shape, longest_request_tokens, shapes
 from benchmarks.workloads.spec import Load, Workload
 from benchmarks.workloads.text import WORDS, TokenScale
 
@@ -23,17 +29,25 @@ _SHORT_WORDS = 4
 _GPT_OSS = re.compile(r"gpt[-_]?oss", re.IGNORECASE)
 _PAST_A_GREETING_TOKENS = 256  # More than gpt-oss takes to think about a greeting, and to give it.
 _GREETING_TIMEOUT_S = 30.0
+_CHARACTERS_PER_TOKEN = 4
+_TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
 
 def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: Load) -> Plan:
     with control_client(endpoint) as client:
         if isinstance(workload.data, PromptSet):
-            scale, longest = TokenScale(), _longest_own_request(client, server, workload, workload.data)
+            scale, longest = TokenScale(), _longest_own_request(client, server, workload)
         else:
-            scale, longest = _token_scale(client, server, workload.api), longest_request_tokens(workload, load)
+            scale, longest = _token_scale(client, server, workload), longest_request_tokens(workload, load)
+        models = _listed_among(client, _models_in(workload))
     clipped = load.clip_to_context and not workload.has_real_text
     if server.context_tokens and longest > server.context_tokens and not clipped:
         other = "" if workload.has_real_text else " choose to clip prompts to the context (--clip-to-context),"
+        other = (
+            f" scale the trace down with its reuse kept (--scale-to {server.context_tokens})," * workload.is_trace
+            + other
+        )
+        other = " play fewer turns (--turns)," * workload.has_sessions + other
         raise BadInput(
             f"The longest request needs {longest:,} tokens, but {server.model} has a context of "
             f"{server.context_tokens:,}. Shorten the prompts or outputs,{other} "
@@ -44,6 +58,9 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
     fields = ("stream_options", *engine.extra_fields) if engine else UNKNOWN_SERVER_FIELDS
     if "ignore_eos" in fields and _fails_under_ignore_eos(endpoint, server, workload):
         fields = with_min_tokens(fields)
+    elif engine is VLLM and workload.has_sessions:
+        # A reply's text lacks an ignored end of turn, so the next prompt would miss the cache from there on.
+        fields += ("min_tokens",)
     return Plan(
         endpoint=endpoint,
         model=server.model,
@@ -52,7 +69,41 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         scale=scale,
         context_tokens=server.context_tokens,
         fields=fields,
+        models=models,
     )
+
+
+def notes_on(plan: Plan) -> list[str]:
+    """How the requests differ from the rows of the workload's file."""
+    workload = plan.workload
+    if not isinstance(workload.data, PromptSet):
+        return []
+    others, extra = _models_in(workload) - {plan.model}, workload.extra_fields.keys()
+    lists = {
+        f"Rows were sent to {plan.model}, since the server does not list the model that they name": others
+        - {*plan.models},
+        "Rows were sent to the model that they name, which the server lists": others & {*plan.models},
+        "The extra body took the place of fields that rows have": {
+            name for each in workload.data.prompts for name in each.fields.keys() & extra
+        },
+    }
+    marker = (
+        "The server takes no cache_salt, so four random words were put before each conversation's first message, "
+        "to keep earlier runs out of its cache. Tools and images may still have been cached."
+    )
+    notes = [f"{start}: {', '.join(sorted(names)[:5])}." for start, names in lists.items() if names]
+    return notes + [marker] * marks_prompts(plan)
+
+
+def _models_in(workload: Workload) -> set[str]:
+    rows = workload.data.prompts if isinstance(workload.data, PromptSet) else ()
+    return {str(each.fields["model"]) for each in rows if each.fields.get("model")}
+
+
+def _listed_among(client: httpx.Client, models: set[str]) -> tuple[str, ...]:
+    listed = models and optional_json(client, "/models", asking=ask_api).get("data")
+    entries = (each for each in listed if isinstance(each, dict)) if isinstance(listed, list) else ()
+    return tuple(models & {str(each.get("id")) for each in entries})
 
 
 def _fails_under_ignore_eos(endpoint: Endpoint, server: ServerInfo, workload: Workload) -> bool:
@@ -70,27 +121,58 @@ def _fails_under_ignore_eos(endpoint: Endpoint, server: ServerInfo, workload: Wo
     return bool(PAST_END_OF_TURN.search(answer.body.decode(errors="replace")))
 
 
-def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Workload, prompts: PromptSet) -> int:
+def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Workload) -> int:
     """0 when the server cannot count; a prompt that is too long then fails as a request."""
-    default_output = workload.output_lengths.longest
-    longest = max(prompts.prompts, key=lambda each: len(each.text) / 4 + (each.output_tokens or default_output))
-    fields = {"messages": longest.messages} if workload.api == "chat" else {"prompt": longest.text}
-    counted = _tokenize(client, server, fields)
-    return counted + (longest.output_tokens or default_output) if counted else 0
+    turns = workload.turns and str(parse_turns(workload.turns).longest)
+    at_most = replace(workload, in_order=True, turns=turns, output_tokens=str(workload.output_lengths.longest))
+    requests = (each for first in shapes(at_most, 0) for each in _with_history(first, workload.api))
+    _, prompt, output_tokens = max(requests, key=lambda each: each[0] + each[2])
+    fields = prompt.fields | workload.extra_fields
+    chat = {"messages": prompt.messages} | {name: fields[name] for name in _TEMPLATE_FIELDS if name in fields}
+    counted = _tokenize(client, server, chat if workload.api == "chat" else {"prompt": prompt.text})
+    return counted and counted + output_tokens
 
 
-def _token_scale(client: httpx.Client, server: ServerInfo, api: str) -> TokenScale:
+def _with_history(first: Shape, api: str) -> Iterator[tuple[float, Prompt, int]]:
+    """For each turn: a guess at its tokens, its whole prompt with blank replies, and the tokens to add for replies."""
+    guess, messages, replies, last_limit = 0.0, [], 0, 0
+    for shape in (first, *first.later):
+        assert shape.prompt
+        prompt, new = shape.prompt, shape.prompt.messages
+        if shape.continues:  # A reply is taken to be as long as the recorded one, within its limit.
+            recorded = round(_guess_tokens(new[0])) if new[0].get("role") == "assistant" else last_limit
+            new, replies = continued({"content": " "}, new, api=api), replies + min(recorded, last_limit)
+        else:
+            guess, messages, replies = _guess_tokens(prompt.fields.get("tools")), [], 0
+        guess += _guess_tokens([Prompt(messages=new).text, *(each.get("tool_calls") for each in new)])
+        messages, last_limit = [*messages, *new], shape.output_tokens
+        yield guess, replace(prompt, messages=messages), replies + last_limit
+
+
+def _guess_tokens(value: Any) -> float:
+    return len(msgspec.json.encode(value)) / _CHARACTERS_PER_TOKEN
+
+
+def _token_scale(client: httpx.Client, server: ServerInfo, workload: Workload) -> TokenScale:
     """Counts a short and a long prompt, which tells the chat template's share from the words'."""
     long_words = min(len(WORDS), (server.context_tokens or 1024) // 4)
     counters = [partial(_tokenize, client, server)]
     if server.engine:  # An engine behind a proxy that hides /tokenize. An unknown server gets no request unasked.
-        counters.append(partial(_generate_one_token, client, server, api))
+        counters.append(partial(_generate_one_token, client, server, workload.api))
+    roles = ["system"] * has_system_prompt(workload) + ["user"]
+
+    def fields(words: int, *more: str) -> dict[str, Any]:
+        messages = [{"role": role, "content": " ".join(Random().sample(WORDS, words))} for role in (*roles, *more)]
+        return prompt_fields(workload.api, messages)
+
     for counter in counters if long_words > _SHORT_WORDS else ():
-        short = counter(prompt_fields(api, " ".join(Random().sample(WORDS, _SHORT_WORDS))))
-        long = short and counter(prompt_fields(api, " ".join(Random().sample(WORDS, long_words))))
+        short = counter(fields(_SHORT_WORDS))
+        long = short and counter(fields(long_words))
         if long > short:
-            tokens_per_word = (long - short) / (long_words - _SHORT_WORDS)
-            return TokenScale(short - tokens_per_word * _SHORT_WORDS, tokens_per_word)
+            per_word = (long - short) / (long_words - _SHORT_WORDS) / len(roles)
+            two_turns = counter(fields(_SHORT_WORDS, "assistant", "user")) if workload.has_sessions else 0
+            turn_tokens = max(two_turns - short - 2 * per_word * _SHORT_WORDS, 0)
+            return TokenScale(short - per_word * _SHORT_WORDS * len(roles), per_word, turn_tokens)
     return TokenScale()
 
 

@@ -13,6 +13,7 @@ from benchmarks.http_client import ignored_proxy_note
 from benchmarks.load.generator import Progress
 from benchmarks.load.messages import Plan
 from benchmarks.load.request import route_of
+from benchmarks.workloads.data import PromptSet
 
 PAST_END_OF_TURN = re.compile(r"Unexpected token \d+ while expecting start token")  # From gpt-oss's Harmony parser.
 
@@ -127,9 +128,15 @@ class RefusalWatch:
             refused = [name for name in refused if name != "stream_options"]
         if not refused and refuses_max_tokens(said) and "max_completion_tokens" not in plan.fields:
             return replace(plan, fields=(*plan.fields, "max_completion_tokens"))
-        if not refused and _ABOUT_A_FIELD.search(said):
+        if not refused and _ABOUT_A_FIELD.search(said) and not self._users_fields() & {*re.findall(r"\w+", said)}:
             refused = sent[:1]
         return replace(plan, fields=tuple(name for name in plan.fields if name not in refused)) if refused else None
+
+    def _users_fields(self) -> set[str]:
+        """These are never given up, and nor is one of ours in their place."""
+        workload = self._plan.workload
+        rows = workload.data.prompts if isinstance(workload.data, PromptSet) else ()
+        return {*workload.extra_fields}.union(*(each.fields for each in rows)) - {"model"}
 
     def _with_other_route(self) -> Plan | None:
         if self._has_sought_route or not any(kind in _ABOUT_THE_ROUTE for kind, _ in self._refusals):

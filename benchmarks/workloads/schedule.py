@@ -15,7 +15,7 @@ from benchmarks.workloads.spec import Load, Workload
 
 FAILURE_PAUSE_S = 0.05  # Without it, a closed loop's user would spin against a server that refuses at once.
 
-_SESSION_SHARE_OF_CONTEXT = 0.97  # A reply can take more tokens when it is read back than when it was generated.
+SESSION_SHARE_OF_CONTEXT = 0.97  # A reply can take more tokens when it is read back than when it was generated.
 _LEAST_BLOCK_TOKENS = 4  # Smaller ones are joined, since a word or two cannot tell them apart.
 _REMEMBERED_BLOCKS = 2**19  # At least so many, and at most twice that: more than a server's cache holds.
 _TYPICAL_TOKEN_S = 0.03
@@ -80,7 +80,7 @@ def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape
 def clipped(shape: Shape, context_tokens: int) -> Shape:
     """The prompt gives way, and the output only beyond half of the context. A turn loses the end of its history."""
     if shape.continues:
-        context_tokens = int(context_tokens * _SESSION_SHARE_OF_CONTEXT)
+        context_tokens = int(context_tokens * SESSION_SHARE_OF_CONTEXT)
     if shape.prompt_tokens + shape.output_tokens <= context_tokens:
         return shape
     output_tokens = min(shape.output_tokens, max(context_tokens // 2, context_tokens - shape.prompt_tokens))
@@ -182,7 +182,7 @@ def _own_prompts(workload: Workload, data: PromptSet, rng: Random) -> Iterator[l
     outputs, has_sessions = workload.output_lengths.drawn(rng), workload.has_sessions
     splits = bool(workload.turns) and not data.has_sessions
     sessions = _sessions_in([each.turn for each in data.prompts], range(len(data)))
-    for rows, passes in _in_passes(sessions, None if workload.in_order else rng):
+    for rows, passes in zip(sessions, repeat(0)) if workload.in_order else _in_passes(sessions, rng):
         prompts = data.prompts[rows[0]].by_turn() if splits else data.prompts[rows.start : rows.stop]
         yield [
             Shape(
@@ -204,10 +204,9 @@ def _sessions_in(turns: Sequence[int], rows: range) -> list[range]:
     return [range(*ends) for ends in pairwise([*(row for row in rows if turns[row] <= 1), rows.stop])]
 
 
-def _in_passes(sessions: list[range], rng: Random | None) -> Iterator[tuple[range, int]]:
+def _in_passes(sessions: list[range], rng: Random) -> Iterator[tuple[range, int]]:
     for passes in count():
-        if rng:
-            rng.shuffle(sessions)  # A sorted file would otherwise make the load drift.
+        rng.shuffle(sessions)  # A sorted file would otherwise make the load drift.
         yield from zip(sessions, repeat(passes))
 
 
@@ -220,7 +219,7 @@ def _longest_in(trace: Trace, rows: range, turns: int = 0) -> int:
 def _scale_factor(workload: Workload, trace: Trace) -> float:
     if not workload.scale_to_tokens:
         return 1.0
-    return min(1.0, (workload.scale_to_tokens * _SESSION_SHARE_OF_CONTEXT - 2) / _longest_in(trace, range(len(trace))))
+    return min(1.0, (workload.scale_to_tokens * SESSION_SHARE_OF_CONTEXT - 2) / _longest_in(trace, range(len(trace))))
 
 
 class _TraceReader:

@@ -28,11 +28,12 @@ DEFAULT_TIMEOUT_S = 600.0
 _LATEST_IN_TRACE_S = 10**9
 
 
-class FileInfo(msgspec.Struct, frozen=True, kw_only=True):
+class FileInfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     kind: Literal["trace", "prompts"]
     count: int
     digest: str  # SHA-256 of the data as it is stored.
+    has_sessions: bool = False
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,7 +106,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     file: FileInfo | None = None
     data: Trace | PromptSet | None = None  # The file's content. A snapshot leaves it out.
-    in_order: bool = False  # A file's prompts are not shuffled.
+    in_order: bool = False  # A file's prompts are played once, unshuffled and unmarked. For an open load only.
 
     @property
     def prompt_lengths(self) -> Lengths:
@@ -125,8 +126,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_sessions(self) -> bool:
-        """A file's own sessions show only once its data is loaded."""
-        return bool(self.turns or (self.data and self.data.has_sessions))
+        return bool(self.turns or (self.file and self.file.has_sessions) or (self.data and self.data.has_sessions))
 
     @property
     def extra_fields(self) -> dict[str, Any]:
@@ -136,6 +136,13 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         check_options(self)
         parse_extra_body(self.extra_body)
         self._check_sessions()
+        if (
+            self.api == "completions"
+            and isinstance(self.data, PromptSet)
+            and any(each.needs_chat for each in self.data.prompts)
+        ):
+            message = "The file has tools, tool calls or images, which the completions API cannot carry. Choose chat."
+            raise BadInput(message, field="api")
         if self.scale_to_tokens and not self.is_trace:
             message = "Only a trace can be scaled. Leave that out, and give shorter prompts."
             raise BadInput(message, field="scale_to_tokens")
@@ -444,11 +451,11 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         if (self.requests or 0) / rate_rps > MAX_DURATION_S:
             raise BadInput("That would take over 7 days. Raise the rate, or send fewer requests.", field="requests")
 
-    def describe(self) -> str:
+    def describe(self, *, sessions: bool = False) -> str:
         if self.concurrency is not None:
             parts = [f"closed loop at concurrency {self.concurrency}"]
         elif self.rate_rps is not None:
-            parts = [f"{self.arrivals} arrivals at {self.rate_rps:g} req/s"]
+            parts = [f"{self.arrivals} arrivals at {self.rate_rps:g} {'sessions' if sessions else 'req'}/s"]
             if self.arrivals == "gamma":
                 parts.append(f"(burstiness {self.burstiness:g})")
         else:

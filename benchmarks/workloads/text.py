@@ -6,8 +6,6 @@ from random import Random
 
 import msgspec
 
-from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS
-
 # Each is one token, with or without a space before it, in the GPT-2 and SmolLM2 vocabularies.
 _VOCABULARY = """
 time year people way day man thing woman life child world school state family student group country problem hand part
@@ -26,8 +24,8 @@ allow add grow open walk win offer remember consider buy wait send build stay fa
 require pull river stone green blue red white black winter bridge forest letter train ship horse bird fish glass wood
 """
 WORDS = _VOCABULARY.split()
-_POOL_WORDS = 16_384
-_FRESH_WORDS = 6  # 48 bits. A prefix cache matches from the start, so a fresh start makes the whole prompt fresh.
+_POOL_WORDS = 2**16
+_FRESH_WORDS = 3  # A prefix cache matches from the start, so a fresh start makes the whole text fresh.
 
 
 class TokenScale(msgspec.Struct, frozen=True):
@@ -35,44 +33,39 @@ class TokenScale(msgspec.Struct, frozen=True):
 
     overhead_tokens: float = 0.0
     tokens_per_word: float = 1.0
+    turn_tokens: float = 0.0  # What the template adds for each further reply and message.
 
     def words_for(self, prompt_tokens: int) -> int:
         return max(1, round((prompt_tokens - self.overhead_tokens) / self.tokens_per_word))
 
 
 class PromptWriter:
-    """`nonce` differs for each run, whatever its seed. A run's load processes share it, and differ in `shard`."""
+    """`nonce` differs for each run, whatever its seed. A run's load processes share it."""
 
-    def __init__(self, *, nonce: str, shard: int = 0, scale: TokenScale, shared_prefix_tokens: int = 0) -> None:
-        self._nonce, self._scale = nonce, scale
-        self._rng = Random(f"{nonce} shard {shard}")
+    def __init__(self, nonce: str, scale: TokenScale) -> None:
+        self._scale = scale
         words = Random(nonce).choices(WORDS, k=_POOL_WORDS)
         self._pool = " ".join(words) + " "
         self._word_starts = [0, *accumulate(len(word) + 1 for word in words)]
-        self._prefix_words = round(shared_prefix_tokens / scale.tokens_per_word)
 
-    def write(self, prompt_tokens: int, blocks: Sequence[int] = ()) -> str:
-        remaining = self._scale.words_for(prompt_tokens)
-        parts = []
-        if shared := min(self._prefix_words, remaining - 1):
-            parts.append(self._words(shared, Random(f"{self._nonce} prefix")))
-            remaining -= shared
-        block_words = round(PREFIX_BLOCK_TOKENS / self._scale.tokens_per_word)
-        for block in blocks:
-            if remaining:
-                size = min(block_words, remaining)
-                parts.append(self._words(size, Random(f"{self._nonce} block {block}")))
-                remaining -= size
-        if remaining:
-            parts.append(self._words(remaining, self._rng))
+    def write(self, words: int, key: int, blocks: Sequence[int] = (), block_tokens: float = 0.0) -> str:
+        """Its blocks, and then words that only its key gives. With fewer words, it is the start of the same text."""
+        parts: list[str] = []
+        done, block_words = 0, block_tokens / self._scale.tokens_per_word
+        for number, block in enumerate(blocks, 1):
+            if done == words:
+                break
+            end = min(round(number * block_words), words)
+            self._add(parts, end - done, block)
+            done = end
+        self._add(parts, words - done, hash((key,)))
         return "".join(parts)[:-1]
 
-    def _words(self, count: int, rng: Random) -> str:
-        """Slices of a pool keep long prompts cheap. From one seed, a shorter text is the start of a longer one."""
-        parts = [word + " " for word in rng.choices(WORDS, k=min(count, _FRESH_WORDS))]
-        count -= len(parts)
+    def _add(self, parts: list[str], count: int, key: int) -> None:
+        """Slices of a pool keep long prompts cheap. Two of them begin a text in one of a billion ways."""
+        size, starts = _FRESH_WORDS, self._word_starts
         while count:
-            first, size = rng.randrange(_POOL_WORDS // 2), min(count, _POOL_WORDS // 2)
-            parts.append(self._pool[self._word_starts[first] : self._word_starts[first + size]])
-            count -= size
-        return "".join(parts)
+            key = hash((key, 0, 0))
+            first, size = (key >> 32) % (_POOL_WORDS // 2), min(count, size)
+            parts.append(self._pool[starts[first] : starts[first + size]])
+            count, size = count - size, _POOL_WORDS // 2

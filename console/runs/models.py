@@ -88,7 +88,7 @@ class Run(LoadJob):
     def load_text(self) -> str:
         if self.imported_from and self.load.replays_trace:
             return f"{self.load.requests or 0:,} requests, at a load that the file does not name"
-        return self.load.describe()
+        return self.load.describe(sessions=self.workload.has_sessions)
 
     @property
     def workload_text(self) -> str:

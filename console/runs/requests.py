@@ -24,8 +24,8 @@ class SloRequest(Request, frozen=True, kw_only=True):
         Option(
             group="slo",
             metavar="SPEC",
-            help="e2e:p99<=1.2s, or a stored SLO",
-            description="Objectives, or stored SLOs' names.",
+            help="e2e:p99<=1.2s, a stored SLO, or a preset such as mlperf-8b-interactive",
+            description="Objectives, or the names of stored SLOs or presets.",
             example=["e2e:p99<=2s"],
         ),
     ] = ()

@@ -13,6 +13,7 @@ from console.targets.models import Target
 from tuner.searches import SearchSpec
 
 JOB_FORMAT = 1
+_ALWAYS_HASHED = ("name", "shared_prefix_tokens", "file", "data")  # Newer fields count once set, so fingerprints last.
 
 
 class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,11 +58,13 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
         """Results can be compared while this stays the same."""
         fields = {name: value for name, value in self.target_fields.items() if name != "may_restart"}
         same = replace(self, load=replace(self.load, seed=0), target_name="", target_fields=fields)
-        return hashlib.sha256(_json(same)).hexdigest()[:16]
+        job = msgspec.to_builtins(same)
+        job["workload"] = {name: value for name, value in job["workload"].items() if value or name in _ALWAYS_HASHED}
+        return hashlib.sha256(_json(job)).hexdigest()[:16]
 
     def describe(self) -> str:
         if not self.request:
-            return f"Benchmark: {self.load.describe()}"
+            return f"Benchmark: {self.load.describe(sessions=self.workload.has_sessions)}"
         knobs = ", ".join(map(str, self.request.space)) or "the usual knobs"
         return f"Study of {knobs}, for up to {format_span(self.request.budget_s)}"
 

@@ -20,7 +20,11 @@ class ReadingForm(OptionsForm):
     """Settles what an uploaded file leaves ambiguous."""
 
     request_class: ClassVar[Any] = ReadOptions
-    field_changes = {name: {"blank": [("", "Work it out from the file")]} for name in options_of(ReadOptions)}
+    field_changes = {
+        name: {"blank": [("", "Work it out from the file")]}
+        for name, option in options_of(ReadOptions).items()
+        if option.choices
+    }
 
     def read_options(self) -> ReadOptions:
         return ReadOptions(**self.given(*options_of(ReadOptions)))

@@ -29,7 +29,10 @@ def store_file(
     StoredFile.objects.update_or_create(
         digest=digest, defaults={"format": FILE_FORMAT, "data": zlib.compress(packed, 1), "description": description}
     )
-    return FileInfo(name=name[:200], kind=expect, count=len(file.data), digest=digest), file.data, description
+    info = FileInfo(
+        name=name[:200], kind=expect, count=len(file.data), digest=digest, has_sessions=file.data.has_sessions
+    )
+    return info, file.data, description
 
 
 def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> None:

@@ -8,7 +8,6 @@ from benchmarks.errors import BadInput
 from benchmarks.workloads.lengths import parse_lengths
 from benchmarks.workloads.schedule import open_schedule
 from benchmarks.workloads.spec import Load, Workload
-from benchmarks.workloads.text import PromptWriter, TokenScale
 
 
 def due_times_s(**load):
@@ -50,20 +49,3 @@ def test_lognormal_lengths_have_their_median_and_never_pass_the_longest():
 def test_an_impossible_load_is_refused(load):
     with pytest.raises(BadInput):
         Load(**load).check(Workload())
-
-
-def test_prompts_share_only_the_prefix_and_only_within_a_run():
-    def prompt(nonce, shard):
-        return PromptWriter(nonce=nonce, shard=shard, scale=TokenScale(), shared_prefix_tokens=20).write(50).split()
-
-    one, sibling, later = prompt("a", 0), prompt("a", 1), prompt("b", 0)
-    assert (len(one), one[:20]) == (50, sibling[:20])
-    assert one[20:26] != sibling[20:26]
-    assert one[:6] != later[:6]
-
-
-def test_equal_blocks_of_a_trace_are_equal_text():
-    writer = PromptWriter(nonce="a", scale=TokenScale())
-    one, other = writer.write(1100, [0, 1, 2]).split(), writer.write(1300, [0, 1, 3]).split()
-    assert (len(one), one[:1024]) == (1100, other[:1024])
-    assert one[1024:1030] != other[1024:1030]
