@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from benchmarks.errors import BadInput
 from benchmarks.record_layout import FIELDS, GAP_COUNT_BITS, MAX_GAP_COUNT, MAX_LABELS, NOT_KNOWN, UNFINISHED
+from benchmarks.slo import GAP_METRICS
 
 ROW_DTYPE = np.dtype([(name, "<" + code) for name, code in FIELDS])
 _ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these, and otherwise field by field.
@@ -87,7 +88,7 @@ class Records:
 
     def unmeasured(self, metric: str) -> Mask:
         """The successes that had such a figure, which could not be seen."""
-        if metric in ("itl", "max_itl"):
+        if metric in GAP_METRICS:
             absent = self["gap_bins"] == 0 if metric == "itl" else np.isnan(self["max_itl_s"])
             return self.unmeasured("tpot") | (self.ok & absent & (self._tokens_each > 2))
         if metric not in ("ttft", "tpot"):
@@ -111,14 +112,6 @@ class Records:
             else:
                 values = self[f"{metric}_s"]
         return np.where(self.ok, values, np.nan)
-
-    def sorted_latency_s(self, metric: str) -> Floats:
-        """Without the absent ones. It is kept, since sorting is the dearest part of a long run's report."""
-        if metric not in self._packed:
-            values_s = self.latency_s(metric)
-            self._packed[metric] = values_s[~np.isnan(values_s)]
-            self._packed[metric].sort()
-        return self._packed[metric]
 
     def gaps(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
         """The bins and counts of the rows' histograms, row after row. Each row has `gap_bins` of them."""

@@ -42,52 +42,33 @@ def hides_goodput(records: Records, slo: Slo) -> bool:
 def latency_sample(records: Records, metric: str) -> Sample | None:
     """Of what was measured, without the failures."""
     if metric == POOLED:
-        return _gap_sample([records], Objective(metric=metric, percentile=99, limit_s=1), with_failures=False)
-    values_s = records.latency_s(metric)
-    return _sample([records], [values_s], ordered=records.sorted_latency_s(metric))
+        return _gap_sample(records, records.has_gaps, np.nan, 0) if len(records.gap_table) else None
+    return _sample(records.latency_s(metric), records["session"])
 
 
 def judged_sample(
     parts: Sequence[Records], objective: Objective, *, unknown_s: float = np.nan, skipped: int = 0
 ) -> Sample | None:
-    """What was not measured, or `skipped` in a file, counts as `unknown_s`: 0, infinite, or NaN to leave it out."""
-    if objective.metric == POOLED:
-        return _gap_sample(parts, objective, unknown_s=unknown_s, skipped=skipped)
-    return _sample(parts, [_judged_s(part, objective, unknown_s) for part in parts], np.full(skipped, unknown_s))
+    """A failure is infinitely slow, and so is a request that was already late when it was cut off.
+
+    A reply of one token has no TPOT, and so no say in it. One that was not measured, or `skipped` in a file, counts
+    as `unknown_s`: 0 or infinite, or NaN to leave it out.
+    """
+    records, metric = parts[0] if len(parts) == 1 else _in_turn(parts), objective.metric
+    if metric == POOLED:
+        return _gap_sample(records, in_scope(records, objective), unknown_s, skipped)
+    values_s = records.latency_s(metric)
+    values_s[records.failed | _cut_off_late(records, metric, objective.limit_s)] = np.inf
+    values_s[records.unmeasured(metric)] = unknown_s
+    values_s[~in_scope(records, objective)] = np.nan
+    if skipped and not np.isnan(values_s).all():
+        return _sample(np.append(values_s, np.full(skipped, unknown_s)), np.pad(records["session"], (0, skipped)))
+    return _sample(values_s, records["session"])
 
 
 def judged_latencies_s(records: Records, objective: Objective) -> Floats:
-    values_s = _judged_s(records, objective, np.nan)
-    return values_s[~np.isnan(values_s)]
-
-
-def _judged_s(records: Records, objective: Objective, unknown_s: float) -> Floats:
-    """A failure is infinitely slow, and so is a request that was already late when it was cut off.
-
-    A reply of one token has no TPOT, and so no say in it.
-    """
-    metric = objective.metric
-    is_lost = records.failed | _cut_off_late(records, metric, objective.limit_s)
-    values_s = np.where(is_lost, np.inf, records.latency_s(metric))
-    if not np.isnan(unknown_s):
-        values_s[records.unmeasured(metric)] = unknown_s
-    values_s[~in_scope(records, objective)] = np.nan
-    return values_s
-
-
-def _sample(
-    parts: Sequence[Records], rows_s: list[Floats], *more_s: Floats, ordered: Floats | None = None
-) -> Sample | None:
-    """`rows_s` has a value for each row of each part, or NaN."""
-    if all(np.isnan(each).all() for each in rows_s):
-        return None
-    values_s, sessions = np.concatenate([*rows_s, *more_s]), None
-    known = ~np.isnan(values_s)
-    if any(part["session"].any() for part in parts):
-        numbers = np.concatenate([part["session"] * len(parts) + place for place, part in enumerate(parts)])
-        numbers = np.pad(numbers, (0, len(values_s) - len(numbers)))
-        sessions = np.where(numbers >= len(parts), numbers, -np.arange(len(numbers)))[known]  # Others stand alone.
-    return Sample(values_s[known], ordered=ordered, sessions=sessions)
+    """Of a metric that each request has."""
+    return sample.values if (sample := judged_sample([records], objective)) else np.zeros(0)
 
 
 def unknown_count(records: Records, objective: Objective) -> int:
@@ -111,7 +92,7 @@ def judge(records: Records, objective: Objective, *, skipped: int = 0) -> dict[s
         count, misses, needed = sample.count, sample.misses(limit_s), sample.needed(objective.allowed_share, limit_s)
         if sample.finite_count:
             value_s, upper_s = sample.percentile(level), sample.upper_bound(level, ALPHA)
-    unknown += skipped * (max(1, count // max(len(records), 1)))
+    unknown += skipped * max(1, count // max(len(records), 1))  # Each as a reply of the usual length.
     verdict = verdict_on([records], objective, skipped=skipped) if unknown else _verdict(sample, sample, objective)
     allowed = objective.allowed_share * (count + unknown) + 1e-9
     return {
@@ -170,54 +151,44 @@ def _cut_off_late(records: Records, metric: str, limits_s: Floats | float) -> Ma
     return unfinished & (least_s[metric] > limits_s)
 
 
-def _gap_sample(
-    parts: Sequence[Records],
-    objective: Objective,
-    *,
-    unknown_s: float = np.nan,
-    skipped: int = 0,
-    with_failures: bool = True,
-) -> GapSample | None:
+def _sample(values_s: Floats, sessions: Floats) -> Sample | None:
+    if not (known := ~np.isnan(values_s)).all():
+        values_s, sessions = values_s[known], sessions[known]
+    return Sample(values_s, sessions) if len(values_s) else None
+
+
+def _gap_sample(records: Records, scope: Mask, unknown_s: float, skipped: int) -> GapSample | None:
     """A failure counts as a reply of the usual length, all of whose gaps are infinite."""
-    records = parts[0] if len(parts) == 1 else _in_turn(parts)
-    if not len(records):
-        return None
-    scope, unknown = in_scope(records, objective), records.unmeasured(POOLED)
-    seen, blocks = scope & records.has_gaps, min(len(records), _GAP_BLOCKS)
+    seen, blocks = scope & records.has_gaps, min(len(records), _GAP_BLOCKS) or 1
     counts, gaps = records.gap_counts(seen, blocks)
-    starts_s = (records["due_s"] + records["ttft_s"])[seen]
-    steps = count_steps(starts_s, records["ended_s"][seen], gaps[seen])
-    counts = np.pad(counts, ((0, 2), (0, 0)))
-    unseen = np.where(scope & unknown, records["output_tokens"] - 1, 0)
+    starts_s, ends_s = (records["due_s"] + records["ttft_s"])[seen], records["ended_s"][seen]
+    steps, counts = count_steps(starts_s, ends_s, gaps[seen]), np.pad(counts, ((0, 2), (0, 0)))
+    unseen = (records["output_tokens"] - 1) * (scope & records.unmeasured(POOLED))
     usual = max(1, round((gaps.sum() + unseen.sum()) / max(np.count_nonzero(gaps + unseen), 1)))
-    added = [(-1, usual * (scope & records.failed))] if with_failures else []
-    if not np.isnan(unknown_s):
-        added.append((-1 if unknown_s else 0, unseen))
-        counts[added[-1][0]] += skipped * usual / blocks
-    for place, weights in added:
-        rows = np.flatnonzero(weights)
-        counts[place] += np.bincount(rows * blocks // len(records), weights[rows], blocks)
-        gaps += weights
+    for gap_s, weights, more in ((np.inf, usual * (scope & records.failed), 0), (unknown_s, unseen, usual * skipped)):
+        if not np.isnan(gap_s):
+            rows = np.flatnonzero(weights)
+            counts[-1 if gap_s else 0] += (
+                np.bincount(rows * blocks // len(records), weights[rows], blocks) + more / blocks
+            )
+            gaps, steps = gaps + weights, steps + weights.sum()
     if not gaps.any():
         return None
-    return GapSample(
-        counts,
-        replies=gaps.sum() ** 2 / (gaps @ gaps),  # Kish's count: a few long replies may hold most of the gaps.
-        steps=steps + (~seen & (gaps > 0)).sum() * usual,
-        longest_s=float(records["max_itl_s"][seen].max(initial=0)) if seen.any() else np.nan,
-        total_s=float((records["ended_s"][seen] - starts_s).sum()),
-    )
+    replies = gaps.sum() ** 2 / (gaps @ gaps)  # Kish's count: a few long replies may hold most of the gaps.
+    longest_s, total_s = records["max_itl_s"][seen].max(initial=0), (ends_s - starts_s).sum()
+    return GapSample(counts, longest_s=float(longest_s), replies=replies, steps=steps, total_s=total_s)
 
 
 def _in_turn(parts: Sequence[Records]) -> Records:
-    """Each part has its own clock, so each is moved to after the one before."""
-    moved, start_s = [], 0.0
+    """Each part has its own clock and numbers its own sessions, so each is moved to after those before."""
+    joined = Records.empty()
     for part in parts:
-        moved.append(Records(part.rows.copy(), part.labels, part.gap_table))
+        rows = part.rows.copy()
         for column in ("due_s", "ended_s"):
-            moved[-1].rows[column] += start_s
-        start_s = moved[-1]["ended_s"].max(initial=start_s)
-    return Records.join(moved)
+            rows[column] += np.nanmax(joined["ended_s"], initial=0)
+        rows["session"][rows["session"] > 0] += joined["session"].max(initial=0)
+        joined = Records.join([joined, Records(rows, part.labels, part.gap_table)])
+    return joined
 
 
 def in_scope(records: Records, objective: Objective) -> Mask:

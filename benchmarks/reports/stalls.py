@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.records import Floats, Records
+from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.server_state import Samples, preempted_between
 from benchmarks.slo import GAP_METRICS, Slo
 from benchmarks.stats.gaps import streams_at
@@ -31,13 +32,13 @@ def explain_stalls(
     records: Records, due: Records, gaps: Sample | None, slo: Slo, samples: Samples
 ) -> dict[str, Any] | None:
     """Of each reply's longest gap. `records` include the warm-up, whose requests can stall the window's."""
-    if not (gaps and len(longest_s := due.sorted_latency_s("max_itl"))):
+    if not (gaps and (longest := latency_sample(due, "max_itl"))):
         return None
     usual_s = gaps.percentile(0.5)
     limits_s = (max(each.limit_s, 1.5 * usual_s) for each in slo if each.metric in GAP_METRICS)
     over_s = min([max(3 * usual_s, _LEAST_STALL_S), *limits_s])
     stalled = np.flatnonzero(due.latency_s("max_itl") > over_s)
-    found: dict[str, Any] = {"over_ms": over_s * 1000, "count": len(stalled), "share": len(stalled) / len(longest_s)}
+    found: dict[str, Any] = {"over_ms": over_s * 1000, "count": len(stalled), "share": len(stalled) / longest.count}
     if not len(stalled):
         return found | {
             "causes": {},
@@ -51,8 +52,8 @@ def explain_stalls(
         lost_s[scene.cause(row)] += records["max_itl_s"][row].item()
     causes = {cause: seconds / lost_s.total() for cause, seconds in lost_s.most_common()}
     summary = (
-        f"{len(stalled):,} of {len(longest_s):,} replies stalled for over {format_ms(over_s * 1000)}, the longest for "
-        f"{format_ms(longest_s[-1] * 1000)}; the usual gap is {format_ms(usual_s * 1000)}."
+        f"{len(stalled):,} of {longest.count:,} replies stalled for over {format_ms(over_s * 1000)}, the longest for "
+        f"{format_ms(longest.max * 1000)}; the usual gap is {format_ms(usual_s * 1000)}."
     )
     for cause in [cause for cause, share in causes.items() if share >= 0.2]:
         summary += f" About {causes[cause]:.0%} of the stalled time {_FINDINGS[cause]}"

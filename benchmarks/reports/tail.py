@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.reports.objectives import good_requests, hides_goodput, latency_sample
 from benchmarks.slo import METRIC_LABELS, POOLED, Slo
-from benchmarks.stats.quantiles import percentiles, percentiles_of_sorted
+from benchmarks.stats.quantiles import percentiles
 from benchmarks.units import format_ms
 
 STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
@@ -22,16 +22,14 @@ _FLAT_TAIL = 1.15
 _MARKEDLY_LONGER = 1.5
 _POINTS_PER_NINE = 30
 _SLOWEST = 10
+_PLENTY = 20_000  # Of more requests than this, an even sample is taken.
 
 
 def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) -> dict[str, Any] | None:
     if due.ok.sum() < _FEWEST_REQUESTS:
         return None
     metric = _tightest_metric(due, slo)
-    count = len(due.sorted_latency_s(metric))
-    slowest = due.where(_ranked(due, metric, count - max(_FEWEST_IN_TAIL, math.ceil(count / 100)), count - 1))
-    middle = _ranked(due, metric, count * 2 // 5, count * 3 // 5)
-    typical = due.where(middle[:: 1 + len(middle) // 20_000])
+    slowest, typical = _slowest_and_typical(due, metric)
     prefill = _PrefillEstimate(due, (server_metrics or {}).get("prefill_mean_ms"))
     explanation: dict[str, Any] = {
         "metric": metric,
@@ -84,7 +82,9 @@ class _PrefillEstimate:
         self.basis = "fastest"  # The fastest requests of each length, taken to have met no queue.
         if not (streamed := _streamed(due)).any():
             return
-        tokens, to_first_s = due.uncached_tokens[streamed], (due["ttft_s"] - _unsent_s(due))[streamed]
+        rows = np.flatnonzero(streamed)
+        some = due.where(rows[:: 1 + len(rows) // _PLENTY])
+        tokens, to_first_s = some.uncached_tokens, some["ttft_s"] - _unsent_s(some)
         outsized = tokens > _MARKEDLY_LONGER * percentiles(tokens, 95)  # Too few to fill a band, yet often the tail.
         bands = [inside for inside in [*(band & ~outsized for band in _bands(tokens, 8)), outsized] if inside.any()]
         self._tokens = [float(tokens[inside].mean()) for inside in bands]
@@ -97,25 +97,26 @@ class _PrefillEstimate:
         return np.interp(prompt_tokens, self._tokens, self._seconds)
 
 
-def _ranked(due: Records, metric: str, first: int, last: int) -> NDArray[np.intp]:
-    """The rows from one place to another, fastest first."""
-    values_s, ordered_s = due.latency_s(metric), due.sorted_latency_s(metric)
-    rows = np.flatnonzero((values_s >= ordered_s[first]) & (values_s <= ordered_s[last]))
-    tied_before = first - int(np.searchsorted(ordered_s, ordered_s[first]))
-    return rows[np.argsort(values_s[rows])][tied_before : tied_before + last - first + 1]
+def _slowest_and_typical(due: Records, metric: str) -> tuple[Records, Records]:
+    values_s = due.latency_s(metric)
+    count = int(np.isfinite(values_s).sum())
+    rows = np.argsort(np.nan_to_num(values_s, copy=False, nan=np.inf))[:count]
+    middle = rows[count * 2 // 5 : count * 3 // 5 + 1]
+    return due.where(rows[-max(_FEWEST_IN_TAIL, math.ceil(count / 100)) :]), due.where(
+        middle[:: 1 + len(middle) // _PLENTY]
+    )
 
 
 def _tightest_metric(due: Records, slo: Slo) -> str:
-    def strain(metric: str, percentile: float, limit_s: float) -> float:
-        ordered_s = due.sorted_latency_s(metric)
-        if len(ordered_s) < _FEWEST_REQUESTS:
-            return -1.0
-        return float(percentiles_of_sorted(ordered_s, percentile)) / limit_s
-
-    strains = [
-        (strain(each.metric, each.percentile, each.limit_s), each.metric) for each in slo if each.metric != POOLED
-    ]
-    return max([(0.0, "e2e"), *strains])[1]
+    """One that each request has: those with the longest gaps stand for the tail of ITL."""
+    strains = [(0.0, "e2e")]
+    for each in slo:
+        metric = "max_itl" if each.metric == POOLED else each.metric
+        if np.isfinite(due.latency_s(metric)).sum() >= _FEWEST_REQUESTS and (
+            sample := latency_sample(due, each.metric)
+        ):
+            strains.append((sample.percentile(each.percentile / 100) / each.limit_s, metric))
+    return max(strains)[1]
 
 
 def _unsent_s(records: Records) -> Floats:
@@ -188,9 +189,8 @@ def _groups(due: Records, good: Mask) -> dict[str, list[dict[str, Any]]]:
     sizes = np.bincount(due["cohort"])
     largest = np.argsort(-sizes)[: min(_MAX_COHORTS, np.count_nonzero(sizes))]
     members["cohort"] = [(due.labels[cohort] or "(none)", due["cohort"] == cohort) for cohort in largest]
-    latencies_ms = {metric: due.latency_s(metric) * 1000 for metric in ("ttft", "e2e")}
     return {
-        name: [_group(label, np.flatnonzero(inside), good, latencies_ms) for label, inside in groups]
+        name: [_group(label, np.flatnonzero(inside), good, due) for label, inside in groups]
         for name, groups in members.items()
         if len(groups) > 1
     }
@@ -203,10 +203,10 @@ def _bands(tokens: Floats, most: int) -> list[Mask]:
     return [band == each for each in np.flatnonzero(np.bincount(band))]
 
 
-def _group(label: str, rows: NDArray[np.intp], good: Mask, latencies_ms: dict[str, Floats]) -> dict[str, Any]:
+def _group(label: str, rows: NDArray[np.intp], good: Mask, due: Records) -> dict[str, Any]:
     group: dict[str, Any] = {"label": label, "count": len(rows), "attainment": float(good[rows].mean())}
-    for metric, all_ms in latencies_ms.items():
-        values_ms = all_ms[rows]
+    for metric in ("ttft", "e2e"):
+        values_ms = due[f"{metric}_s"][rows[due.ok[rows]]] * 1000
         values_ms = values_ms[~np.isnan(values_ms)]
         p50, p99 = percentiles(values_ms, [50, 99]).tolist() if len(values_ms) else (None, None)
         group[f"{metric}_ms"] = {"p50": p50, "p99": p99}

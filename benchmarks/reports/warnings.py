@@ -69,14 +69,14 @@ def check_client(
     if state is None:
         return None, []
     sent = ~np.isnan(due["sent_s"])
-    lags_s = due["lag_s"][sent].astype(float)
+    lags_s = due["lag_s"][sent]
     figures = {
         "processes": state.processes,
         "cpu_share": state.cpu_share,
         "resent": state.resent,
         "send_lag_ms": _spread_ms((due["sent_s"] - due["due_s"])[sent]),
         "own_delay_ms": _spread_ms(lags_s),
-        "gap_delay_ms": _spread_ms(due["gap_lag_s"][due["gap_bins"] > 0].astype(float)),
+        "gap_delay_ms": _spread_ms(due["gap_lag_s"][due["gap_bins"] > 0]),
     }
     if any(objective.metric in GAP_METRICS for objective in slo):
         lags_s = np.maximum(lags_s, due["gap_lag_s"][sent])

@@ -58,12 +58,10 @@ def effective_count(count: float, effect: float) -> float:
 class Sample:
     """Latencies in the order due. A request that failed is infinitely slow."""
 
-    def __init__(self, values: Floats, *, ordered: Floats | None = None, sessions: Floats | None = None) -> None:
-        """`ordered` spares sorting them, for a caller that has done so. `sessions` numbers the session of each."""
-        self._sessions = None if sessions is None else np.unique(sessions, return_inverse=True)[1]
-        self._values, self.count = values, len(values)
+    def __init__(self, values: Floats, sessions: Floats | None = None) -> None:
+        """`sessions` has each one's number, or 0 for none."""
+        self.values, self._sorted, self._sessions, self.count = values, np.sort(values), sessions, len(values)
         self._requests: float = len(values)
-        self._sorted = np.sort(values) if ordered is None else ordered
         self._finite = self._sorted[: np.searchsorted(self._sorted, np.inf)]
         self.finite_count = len(self._finite)
         self.mean, self.max = (float(self._finite.mean()), float(self._finite[-1])) if len(self._finite) else (0.0, 0.0)
@@ -111,12 +109,14 @@ class Sample:
         return self.misses(limit) / self.count
 
     def _effect(self, limit: float) -> float:
-        size, late, share = -(-self.count // _MAX_BLOCKS), self._values > limit, self._share_above(limit)
+        size, late, share = -(-self.count // _MAX_BLOCKS), self.values > limit, self._share_above(limit)
         blocks = late[: self.count - self.count % size].reshape(-1, size).mean(axis=1)
         effect = design_effect(blocks - blocks.mean(), share, size)
-        if self._sessions is not None and 0 < share < 1:  # A session's turns are alike, however far apart they are due.
-            by_session = np.bincount(self._sessions, late - share)
-            effect += max(0.0, by_session @ by_session / (self.count * share * (1 - share)) - 1)
+        if self._sessions is not None and 0 < share < 1 and (is_turn := self._sessions > 0).any():
+            # A session's turns may be alike, however far apart they are due.
+            by_turn = late[is_turn] - share
+            by_session = np.bincount(self._sessions[is_turn], by_turn)
+            effect += max(0.0, (by_session @ by_session - by_turn @ by_turn) / (self.count * share * (1 - share)))
         return effect
 
     @cached_property
