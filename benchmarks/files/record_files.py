@@ -40,6 +40,7 @@ _OPTIONAL_COUNTS = {name: (name, 0) for name in ("session", "turn", "turns")} | 
     "choice_count": ("choices", 0),
 }
 _GAP_ROLES = ("gaps", "max_itl", "stall_ended")
+_HIT_RATE = "server_hit_rate"
 _MOST_TURNS = 2**16 - 2
 _MAX_MESSAGES = 10_000
 _LISTED_NAMES = 10
@@ -117,7 +118,7 @@ def export_records(
     # Only where needed: a factsheet holds the hash of its run's file, which must stay as it was.
     optional = [name for name, (_, present) in _optional_columns(records).items() if present.any()]
     has_rate = server_hit_rate is not None and bool({*optional} - {"burst_tokens"})
-    names = [*_exported_columns(Records.empty(), labels), *constants, *optional, *["server_hit_rate"] * has_rate]
+    names = [*_exported_columns(Records.empty(), labels), *constants, *optional, *[_HIT_RATE] * has_rate]
     if format == "csv":
         labels = [guarded(label) for label in labels]
         constants = {name: _csv_value(value) for name, value in constants.items()}
@@ -125,9 +126,7 @@ def export_records(
     for first in range(0, len(records), SLICE_ROWS):
         part = records.where(slice(first, first + SLICE_ROWS))
         columns = _exported_columns(part, labels)
-        columns |= {
-            name: [value] * len(part) for name, value in (constants | {"server_hit_rate": server_hit_rate}).items()
-        }
+        columns |= {name: [value] * len(part) for name, value in [*constants.items(), (_HIT_RATE, server_hit_rate)]}
         columns |= {name: _present(*each) for name, each in _optional_columns(part).items() if name in optional}
         columns["burst_tokens"] = part["burst_tokens"].clip(0).tolist()
         columns["gaps_s"] = [each and (each if format == "csv" else msgspec.Raw(each)) for each in _gap_cells(part)]
@@ -155,15 +154,16 @@ def gap_columns(gaps_s: Iterable[Gaps], ttft_s: Floats) -> dict[str, Any]:
     return {"gaps": b"".join(packed), "gap_bins": sizes, "max_itl_s": longest_s, "stall_ended_s": ended_s}
 
 
-def with_turns(records: Records) -> Records:
+def _with_turns(records: Records) -> Records:
     """Fills in what a file does not say. A session is taken to be complete unless one of its turns was lost."""
-    rows, order = records.rows, np.argsort(records["session"], kind="stable")
+    rows, order = records.rows, np.argsort(records.rows["session"], kind="stable")
     _, firsts, places = np.unique(rows["session"][order], return_index=True, return_inverse=True)
     if not rows["turn"].any():
         rows["turn"][order] = np.minimum(np.arange(len(rows)) - firsts[places] + 1, _MOST_TURNS)
     if not rows["turns"].any():
-        last, lost = (np.maximum.reduceat(each[order], firsts) for each in (rows["turn"], ~records.ok))
+        last, lost = (np.maximum.reduceat(each[order], firsts) for each in (rows["turn"], rows["status"] != 0))
         rows["turns"][order] = (last + lost)[places]
+        rows["session"] *= (rows["turn"][rows["session"] > 0] > 1).any()  # Tools give each lone request an id too.
     rows[["turn", "turns"]][rows["session"] == 0] = 0
     return records
 
@@ -189,34 +189,26 @@ def read_record_runs(table: Table, options: ReadOptions) -> Iterator[ImportedRun
     columns["estimated"] = _holds(table, "estimated", ("true", "1", "yes"))
     simulated = _holds(table, "source", ("simulated",))
     windows = {name: read_numbers(table.columns[name], mark, {}) for name in RunWindow._fields if name in table.columns}
-    hit_rates = read_numbers(column, mark, {}) if (column := table.columns.get("server_hit_rate")) else None
+    hit_rates = read_numbers(each, mark, {}) if (each := table.columns.get(_HIT_RATE)) else kept * np.nan
     _note_unknown_columns(table)
     whole = Records.from_columns(labels=labels, **gaps | columns)
     for knobs, rows in _group_by_knobs(table, kept, mark):
         rows = rows[np.argsort(columns["due_s"][rows], kind="stable")]
-        records = with_turns(whole.where(rows))
+        records = _with_turns(whole.where(rows))
         if not 0 <= (first_s := float(records["due_s"][0])) <= MAX_SPAN_S:  # A clock's times, not a run's.
             for name in ("due_s", "sent_s", "ended_s"):
                 records.rows[name] -= first_s
         fitting = _window_of_rows(windows, rows, records["due_s"])
         window = fitting or RunWindow()
-        yield (
-            ImportedRun(
-                records=records,
-                load=window.applied_to(_load(knobs, records["due_s"]), records["due_s"]),
-                knobs=knobs,
-                server_hit_rate=float(hit_rates[rows[0]])
-                if hit_rates is not None and 0 <= hit_rates[rows[0]] <= 1
-                else None,
-                origin="records file",
-                simulated=bool(simulated[rows].any()),
-                notes=[
-                    *_omissions(records),
-                    *[_NO_ONE_WINDOW] * (not fitting),
-                    *[_INFERRED_ARRIVALS] * ("rate" in knobs),
-                ],
-                stopped_at_s=window.stopped_at_s,
-            )
+        yield ImportedRun(
+            records=records,
+            load=window.applied_to(_load(knobs, records["due_s"]), records["due_s"]),
+            knobs=knobs,
+            origin="records file",
+            notes=[*_omissions(records), *[_NO_ONE_WINDOW] * (not fitting), *[_INFERRED_ARRIVALS] * ("rate" in knobs)],
+            simulated=bool(simulated[rows].any()),
+            server_hit_rate=rate if 0 <= (rate := float(hit_rates[rows[0]])) <= 1 else None,
+            stopped_at_s=window.stopped_at_s,
         )
 
 
@@ -354,6 +346,8 @@ def _read_gaps(table: Table, kept: Mask, columns: Columns, mark: str, options: R
     found: dict[str, Any] = {}
     for role, column in ((role, table.columns[role]) for role in _GAP_ROLES if role in table.columns):
         left_out = f"Column {shown(column.name)} was left out:"
+        if not any(map(_DIGIT.search, column.slices)):
+            continue
         if role == "gaps" and not any("[" in text for text in column.slices):
             table.document.notes.append(f"{left_out} ITL takes each request's gaps, as in [21, 19, 340], not a mean.")
         elif not (column.meaning.unit or options.time_unit):

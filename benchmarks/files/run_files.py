@@ -12,47 +12,37 @@ import msgspec
 import numpy as np
 
 from benchmarks.errors import BadInput
+from benchmarks.files import tool_results
 from benchmarks.files.delimited import read_delimited
 from benchmarks.files.document import Document, open_document
 from benchmarks.files.json_rows import each_value, first_values, looks_like_json, read_json_table
 from benchmarks.files.names import RECORD_ROLES
-from benchmarks.files.options import MAX_RUNS, NO_OPTIONS, ReadOptions
+from benchmarks.files.options import MAX_RUNS, MAX_SPAN_S, NO_OPTIONS, ReadOptions
 from benchmarks.files.record_files import ImportedRun, read_record_runs
-from benchmarks.files.table import well_formed
-from benchmarks.files.tool_results import (
-    AIPERF,
-    GUIDELLM,
-    REMEDIES,
-    VLLM,
-    ClockS,
-    Request,
-    Seconds,
-    Tokens,
-    converted,
-    imported_run,
-    read_aiperf_runs,
-    read_guidellm_runs,
-)
+from benchmarks.files.tool_results import AIPERF, GUIDELLM, REMEDIES, VLLM, ClockS
 from benchmarks.records import Floats, Mask
 from benchmarks.units import format_digits
+from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Load
 
 _NOTABLE_SHARE = 0.01
 _SUMMARY_TABLES = {AIPERF: re.compile(rb"Metric\W+(avg|Value)\b"), GUIDELLM: re.compile(rb"Run Info\W")}
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SPAN_S)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
 class _VllmResult(msgspec.Struct, kw_only=True):
     """Older versions lack `start_times`, `latencies` and `queue_times`."""
 
-    input_lens: list[Tokens]
-    output_lens: list[Tokens]  # 0 for a failure.
-    ttfts: list[Seconds]  # These and the latencies count from the start time, so they leave out the queue time.
-    itls: list[list[Seconds]] | None = None
-    latencies: list[Seconds] | None = None
+    input_lens: list[_Tokens]
+    output_lens: list[_Tokens]  # 0 for a failure.
+    ttfts: list[_Seconds]  # These and the latencies count from the start time, so they leave out the queue time.
+    itls: list[list[_Seconds]] | None = None
+    latencies: list[_Seconds] | None = None
     start_times: list[ClockS] | None = None  # When sent, on a monotonic clock.
     queue_times: list[float] | None = None  # Waiting in the client for a place under --max-concurrency.
     errors: list[str | None] | None = None
-    duration: Seconds | None = None
+    duration: _Seconds | None = None
     model_id: str | None = None
     request_rate: Annotated[float, msgspec.Meta(gt=0)] = math.inf
     burstiness: float = 1.0
@@ -82,10 +72,6 @@ def results_tool(value: Any) -> str:
     return VLLM if "ttfts" in keys or "request_throughput" in keys else GUIDELLM if "benchmarks" in keys else ""
 
 
-def is_vllm_result(value: Any) -> bool:
-    return results_tool(value) == VLLM
-
-
 def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
     if not looks_like_json(document):
         if tool := next((tool for tool, head in _SUMMARY_TABLES.items() if head.match(document.data)), ""):
@@ -96,7 +82,8 @@ def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
         return read_record_runs(read_json_table(document, RECORD_ROLES), options)
     if tool == AIPERF and "metrics" not in first:
         raise _only_totals(document, tool)
-    return {AIPERF: read_aiperf_runs, GUIDELLM: read_guidellm_runs, VLLM: _read_vllm_runs}[tool](document)
+    readers = {AIPERF: tool_results.read_aiperf_runs, GUIDELLM: tool_results.read_guidellm_runs, VLLM: _read_vllm_runs}
+    return readers[tool](document)
 
 
 def _only_totals(document: Document, tool: str, line: int | None = None) -> BadInput:
@@ -106,9 +93,9 @@ def _only_totals(document: Document, tool: str, line: int | None = None) -> BadI
 def _read_vllm_runs(document: Document) -> Iterator[ImportedRun]:
     """With --append-result, a file holds one result a line."""
     for line, value in each_value(document, long_lines=True):
-        if not is_vllm_result(value) or not value.get("ttfts"):
+        if results_tool(value) != VLLM or not value.get("ttfts"):
             raise _only_totals(document, VLLM, line)
-        result, remedy = converted(document, value, _VllmResult, VLLM, line), REMEDIES[VLLM]
+        result, remedy = tool_results.converted(document, value, _VllmResult, VLLM, line), REMEDIES[VLLM]
         if result.latencies is None and result.itls is None:
             raise document.problem(f"this result has neither 'latencies' nor 'itls'. {remedy}", line=line)
         document.check_rows(count := len(result.ttfts))
@@ -117,22 +104,24 @@ def _read_vllm_runs(document: Document) -> Iterator[ImportedRun]:
                 raise document.problem(
                     f"'{name}' has {len(values):,} entries, but 'ttfts' {count:,}. {remedy}", line=line
                 )
-        yield _run(result)
+        yield _run(document, result, line)
 
 
-def _run(result: _VllmResult) -> ImportedRun:
+def _run(document: Document, result: _VllmResult, line: int) -> ImportedRun:
     notes: list[str] = []
     gaps_s = result.itls or [[]] * len(result.ttfts)
     e2e_s = np.array(result.latencies or np.add(result.ttfts, list(map(sum, gaps_s))))
     # vLLM keeps whole tracebacks, whose last line names the cause.
-    errors = [(each or "").strip().rpartition("\n")[2] for each in result.errors or [""] * len(e2e_s)]
-    statuses = ["error" * bool(error or not tokens) for error, tokens in zip(errors, result.output_lens, strict=True)]
-    sent_s, ttft_s = _sent_s(result, e2e_s, notes), (each or None for each in result.ttfts)
-    requests = list(
-        map(Request, sent_s, e2e_s, ttft_s, result.input_lens, result.output_lens, statuses, errors, gaps_s)
-    )
-    notes += _differences(result, float((sent_s + e2e_s).max()), np.array(list(map(bool, statuses))))
-    return imported_run(requests, _load(result), VLLM, model=well_formed(result.model_id or ""), notes=notes)
+    causes = ((each or "").strip().rpartition("\n")[2] for each in result.errors or [""] * len(e2e_s))
+    errors = ["".join(filter(str.isprintable, each)) for each in causes]
+    failed, sent_s = (np.array(errors) != "") | (np.array(result.output_lens) == 0), _sent_s(result, e2e_s, notes)
+    notes += _differences(result, float((sent_s + e2e_s).max()), failed)
+    columns: dict[str, list[Any]] = {"start_s": sent_s.tolist(), "ttft_s": result.ttfts, "e2e_s": e2e_s.tolist()}
+    columns |= {"prompt_tokens": result.input_lens, "output_tokens": result.output_lens, "error": errors}
+    columns |= {"gaps_s": gaps_s, "burst_tokens": list(map(tool_results.burst_tokens, gaps_s))}
+    columns["status"] = np.where(failed, "error", "ok").tolist()
+    rows = ((line, dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+    return tool_results.run_of_rows(document, rows, _load(result), VLLM, notes, result.model_id or "")
 
 
 def _sent_s(result: _VllmResult, e2e_s: Floats, notes: list[str]) -> Floats:

@@ -19,6 +19,11 @@ SAMPLES = [
     '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}\n' * 2,
     '[{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}, {"prompt": "Yes", "cohort": "a"}]',
     '{"ttfts": [0.1, 0.2], "itls": [[0.1], []], "input_lens": [3, 4], "output_lens": [2, 1], "duration": 2}',
+    'start_s,ttft_s,e2e_s,in,out,gaps_s,max_itl_s,session,turn\n0,0.1,0.5,3,4,"[[0.1,2],0.2]",0.2,a,1\n',
+    '{"metadata": {"request_start_ns": 1e18, "request_end_ns": 1e18, "turn_index": 1}, "error": {"code": 503}, '
+    '"metrics": {"inter_chunk_latency": {"value": [1, 2], "unit": "ms"}}}',
+    '{"benchmarks": [{"end_time": 9, "args": {"strategy": {"rate": 2}}, "requests": {"successful": '
+    '[{"start_time": 1, "end_time": 2, "output_tokens": 3, "info": {"turn_index": 1}}]}}]}',
 ]
 PIECES = [*'",;.:-\n\t []{}09#', "", "\\ud800", "null", "NaN", "1e308", "9" * 30, "é", "²", "true"]
 

@@ -56,7 +56,7 @@ def test_aiperfs_gaps_are_its_chunks_and_its_itl_is_tpot():
     assert (run.origin, run.records["due_s"].tolist(), report["sessions"]) == ("AIPerf", [0, 2], None)
     assert [report[f"{each}_ms"]["max"] for each in ("ttft", "tpot", "itl")] == pytest.approx([100, 200, 500])
     assert (report["itl_ms"]["count"], report["prefix_cache"]["hit_rate"]) == (6, 0.25)
-    assert run.notes == ["As in AIPerf, 1 requests of the warm-up are left out."]
+    assert run.notes == ["As in AIPerf, the 1 requests of the warm-up are left out."]
 
 
 def test_aiperfs_errors_and_cancellations_fail_and_end_no_session_well():
@@ -106,7 +106,7 @@ def test_a_guidellm_benchmark_with_no_load_counts_only_what_was_measured():
         ({"aiperf_version": "0.13.0", "request_throughput": {"avg": 8}}, "profile_export.jsonl"),
         ({"metadata": {"request_start_ns": 1}, "payload": {}}, "profile_export.jsonl"),
         ("Metric,avg,min,max\nRequest Latency (ms),1,1,1", "profile_export.jsonl"),
-        (aiperf(0, unit="sec"), "damaged.*unit"),
+        (aiperf(0, unit="sec"), "another unit"),
         (aiperf(0, benchmark_phase="warmup"), "holds no requests"),
         ("Run Info,Run Info\nRun ID,Run Index", "benchmarks.json"),
         ({"benchmarks": []}, "holds no requests"),
