@@ -36,6 +36,7 @@ _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoni
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "ai"), "assistant")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']""", re.DOTALL)
+_GROUPING = re.compile(r"(?<=\d)[,.'’\s](?=\d{3}\b)")
 _INCOMPLETE = re.compile(rb"redacted-by-litellm|litellm_truncated|@@@langfuseMedia:")
 
 
@@ -156,9 +157,10 @@ def _output_tokens(row: Row) -> int | None:
     """A log without a limit gives the length of its reply, which is 0 if it failed."""
     if (given := first_of(row, *_LIMITS)) is None and str(given := row.get("completiontokens", 0)) == "0":
         return None
-    if not (match := re.fullmatch(r"\s*(\d{1,15})(?:[.,]0{1,2})?\s*", str(given))) or not int(match[1]):
+    count = decoded(_GROUPING.sub("", given).replace(",", ".")) if isinstance(given, str) else given
+    if type(count) not in (int, float) or not count >= 1 or count % 1 != 0:
         raise Unusable("the output length is not a whole number of tokens, 1 or more")
-    return int(match[1])
+    return int(count)
 
 
 def _storable(prompt: Prompt) -> Prompt:

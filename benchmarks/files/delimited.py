@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -80,8 +80,11 @@ def each_row(document: Document, header: Header) -> Iterator[tuple[int, dict[str
     """Rows as JSON would give them, for cells that hold more than a figure."""
     if len(header.names) == 1:  # Nothing in a lone column needs quotes.
         header = header._replace(separator="\0")
-    for line, cells in _rows(document, header):
-        yield line, {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
+    for (line, cells), after in pairwise(chain(_rows(document, header), [(0, header.names)])):
+        if not after[0] and len(cells) > 1 and _is_total(cells, {}):
+            document.notes.append(f"Line {line} sums up the others, and was left out.")
+        else:
+            yield line, {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
 
 
 def _rows(document: Document, header: Header) -> Iterator[Row]:

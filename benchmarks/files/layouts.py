@@ -69,7 +69,7 @@ def _is_page(value: Any) -> bool:
 
 def _langfuse(value: Any) -> Iterator[Row]:
     row = plain_keys(value)
-    if row["type"].upper() != "GENERATION":
+    if row["type"].strip().upper() != "GENERATION":
         raise Unusable("the observation is not a generation")
     usage, given = decoded(row.get("usagedetails")) or decoded(row.get("usage")) or {}, decoded(row.get("input"))
     # Its counts do not overlap: `input` leaves out `input_cached_tokens`, and `output` the reasoning.

@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+import msgspec
+
 from benchmarks.files.conversations import BODY_KEYS
 from benchmarks.files.delimited import Header, each_row, find_header, read_delimited
 from benchmarks.files.document import HEAD_LINES, Document, open_document
@@ -14,10 +16,10 @@ from benchmarks.files.layouts import decoded, layout_of, plain, plain_rows
 from benchmarks.files.names import CHAT_KEYS, OUTCOME_ROLES, TEXT_KEYS, TRACE_ROLES, roles_among
 from benchmarks.files.options import NO_OPTIONS, ReadOptions
 from benchmarks.files.prompts import TURN_KEYS, read_prompt_rows, read_text_prompts
-from benchmarks.files.run_files import is_vllm_result
+from benchmarks.files.run_files import results_tool
 from benchmarks.files.traces import read_trace, trace_format
 from benchmarks.records import Floats
-from benchmarks.workloads.data import PromptSet, Trace
+from benchmarks.workloads.data import PREFIX_BLOCK_TOKENS, PromptSet, Trace
 
 Kind = Literal["trace", "prompts"]
 
@@ -27,6 +29,7 @@ _FIGURES = re.compile(r'[\s"]*[-+]?\d[-+\d\s.:/TZe"]*')
 _WEB_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLED_BYTES = 2_000
+_FORMAT_1 = "start_s prompt_tokens output_tokens cohort cohorts block_ids block_ends"
 _SAMPLED_ROWS = 100
 _COUNT = re.compile(r"[-+\d\s.,'’]*(e[-+]?\d+)?\s*(tok\w*)?", re.IGNORECASE)
 
@@ -38,6 +41,13 @@ class WorkloadFile:
     skipped: list[dict[str, Any]]  # Each has `reason`, `count` and `first_line`.
     notes: list[str]  # What was assumed.
     arrivals_s: Floats | None  # Of a trace's requests, in order, if they have a common clock.
+
+    def packed(self) -> bytes:
+        """As format 1 stored it where that can hold it, so that its digest stays and old runs still compare."""
+        data = self.data
+        if isinstance(data, Trace) and not data.turn and data.block_tokens == PREFIX_BLOCK_TOKENS:
+            return msgspec.msgpack.encode({"type": "trace"} | {name: getattr(data, name) for name in _FORMAT_1.split()})
+        return msgspec.msgpack.encode(data)
 
 
 def read_workload_file(
@@ -86,8 +96,8 @@ def _survey(document: Document, header: Header | None, expect: Kind | None) -> t
     """The tool whose layout it has, if any, and the roles that it needs as a trace: none if it is prompts."""
     scratch = Document(name=document.name, data=document.data)  # A sample counts no row as skipped.
     first = list(islice(each_row(scratch, header) if header else each_value(scratch, long_lines=True), 2))
-    if any(is_vllm_result(value) for _, value in first):
-        raise document.problem("it is a result of `vllm bench serve`, not a workload. Import it as a run.")
+    if tool := next(filter(None, (results_tool(value) for _, value in first)), ""):
+        raise document.problem(f"it is a result of {tool}, not a workload. Import it as a run.")
     sample = islice(_values(scratch, header, name := layout_of(first)), _SAMPLED_ROWS)
     rows = [flattened(row) if isinstance(row, dict) else {"prompt": row} for _, row in sample]
     keys = [key for row in rows for key, cell in row.items() if cell is not None or not name]

@@ -163,9 +163,11 @@ def test_a_whole_request_that_extends_the_one_before_keeps_what_it_adds():
 
 @pytest.mark.parametrize("separator", ",;\t")
 def test_a_table_of_prompts_may_have_settings_and_cells_of_several_lines(separator):
-    text = 'id|Prompt|temperature|stop|max_tokens\n1|"# Say ""hi"",\n\ntwice"|"0,5"|1|7\n2|12 + 1?|||\n'
+    text = (
+        'id|Prompt|temperature|stop|max_tokens\n1|"# Say ""hi"",\n\ntwice"|"0,5"|1|"1,300"\n2|12 + 1?|||\nTotal||||\n'
+    )
     assert read(text.replace("|", separator), name="a.csv").data.prompts == [
-        Prompt(messages=[user('# Say "hi",\n\ntwice')], output_tokens=7, fields={"temperature": 0.5, "stop": "1"}),
+        Prompt(messages=[user('# Say "hi",\n\ntwice')], output_tokens=1300, fields={"temperature": 0.5, "stop": "1"}),
         Prompt(messages=[user("12 + 1?")]),
     ]
 

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import io
 from datetime import datetime, timedelta
 
@@ -253,3 +254,7 @@ def test_any_table_reads_back_in_order_of_time(rows, separator, spelling, encodi
         patch.setattr(delimited, "SLICE_ROWS", slice_rows)
         found = requests(content.encode(encoding), decimal=".")
     assert found == [((ms - ordered[0][0]) / 1000, a, b) for ms, a, b in ordered]
+
+
+def test_a_plain_trace_keeps_the_digest_that_format_1_gave_it():
+    assert hashlib.sha256(read(CLEAN).packed()).hexdigest()[:16] == "e328ea27b0a26663"
