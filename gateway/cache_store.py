@@ -16,6 +16,7 @@ from gateway.messages import HOP_BY_HOP, OwnReply
 LARGEST_BYTES = 2**20  # Of a request or a reply.
 _OVERHEAD_BYTES = 1200  # Python's own, for an entry.
 _SEARCHED_NUMBERS = 2**21  # Of the newest vectors, which takes about a millisecond.
+_ALL_BUT_EQUAL = 0.9995
 _RESPONSES = b"/v1/responses"
 _CONVERSATIONS = {b"/v1/chat/completions": "messages", b"/v1/messages": "messages", _RESPONSES: "input"}
 _NEVER_WITH = ("tools", "functions", "mcp_servers", "web_search_options", "kv_transfer_params", "store", "background")
@@ -93,10 +94,9 @@ class Store:
         vector = np.frombuffer(query.vector, "f4")
         newest = np.frombuffer(near[1], "f4").reshape(-1, len(vector))[-_SEARCHED_NUMBERS // len(vector) :]
         similarities = np.einsum("ij,j", newest, vector)  # BLAS would start threads.
-        best = int(similarities.argmax()) - len(newest)
-        return (
-            (near[0][best], found) if (found := float(similarities[best])) >= self._settings.least_similarity else None
-        )
+        entry, best = near[0][int(similarities.argmax()) - len(newest)], float(similarities.max())
+        is_near = best >= self._settings.least_similarity and not _is_misread(query.text, entry.query.text, best)
+        return (entry, best) if is_near else None
 
     def add(self, version: Hashable, entry: Entry) -> None:
         query, scope = entry.query, (version, entry.query.scope, len(entry.query.vector))
@@ -125,6 +125,14 @@ class Store:
         del entries[place], vectors[place * width : (place + 1) * width]
         if not entries:
             del self._scopes[scope]
+
+
+def _is_misread(one: str, other: str, similarity: float) -> bool:
+    """An embedding barely shows the order of words, and equal ones mean that the model did not read what differs."""
+    first, second = (re.findall(r"\w+", text.casefold()) for text in (one, other))
+    common = set(first) & set(second)
+    is_reordered = [word for word in first if word in common] != [word for word in second if word in common]
+    return is_reordered or (similarity > _ALL_BUT_EQUAL and one.casefold().split() != other.casefold().split())
 
 
 def _size_of(entry: Entry) -> int:

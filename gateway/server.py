@@ -126,7 +126,7 @@ async def _serve(options: ServeOptions, settings: Settings) -> None:
     server = await _listen(options, proxy)
     for exporter in exporters:
         exporter.start()
-    tidying = asyncio.create_task(_tidy(proxy))
+    tidying = asyncio.create_task(keep_tidy(proxy))
     gc.freeze()  # Or each full collection would go through every module, and stall all streams.
     while await signals.get() == signal.SIGHUP:
         await _reload(options, proxy)
@@ -160,7 +160,7 @@ async def _listen(options: ServeOptions, proxy: Proxy) -> asyncio.Server:
     return server
 
 
-async def _tidy(proxy: Proxy) -> None:
+async def keep_tidy(proxy: Proxy) -> None:
     while True:
         try:
             proxy.tidy(monotonic())

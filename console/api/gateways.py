@@ -16,7 +16,7 @@ from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.rollouts import Outcome
 from console.api.routing import Subject, needs, warn
 from console.api.runs import RunOut, run_json
-from console.api.schemas import In, Json, Knobs, Name, Number, Out, Page, Search, Texts
+from console.api.schemas import In, Json, Knobs, LoadIn, Name, Number, Out, Page, Search, Texts, with_options
 from console.core.removal import removal_warnings
 from console.gateways import captures, services, summaries
 from console.gateways.forms import GatewayForm
@@ -24,6 +24,7 @@ from console.gateways.models import CallerKey, Gateway, Shift
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.targets.selectors import target_named
+from gateway.cache_settings import CacheSettings
 from tuner.policies.settings import format_setting
 
 router = Subject("Gateways")
@@ -38,6 +39,11 @@ class GatewayIn(In):
     policies: Knobs = Field({}, examples=[{"limit": 48}])
     staging: Name | None = Field(None, description="The target that is tuned for its traffic.")
     instances: Number = 1
+
+
+@with_options(CacheSettings)
+class CacheIn(LoadIn):
+    """A key that is left out stays, unless the URL changes."""
 
 
 class ShiftIn(In):
@@ -89,6 +95,13 @@ def tune_for_traffic(request: HttpRequest, name: str, key: Key = None) -> Json:
         request, lambda: captures.tune_staging(gateway, captures.yesterdays_workload(gateway), created_by=by)
     )
     return job_json(study) | {"study": study.pk}
+
+
+@router.put("/gateway-caches/{path:name}", response=GatewayOut)
+@needs(Role.ADMIN)
+def save_cache(request: HttpRequest, name: str, body: CacheIn) -> Json:
+    """Replace the settings of a gateway's response cache."""
+    return _as_json(services.save_cache(found(services.gateway_named, name), body.option_values()))
 
 
 @router.get("/gateways/{path:name}", response=GatewayOut)
@@ -191,6 +204,7 @@ def _as_json(gateway: Gateway) -> Json:
         "policies": {name: format_setting(value) for name, value in gateway.policies.items()},
         "staging": gateway.staging and gateway.staging.name,
         "instances": gateway.instance_count,
+        "cache": gateway.cache,
         "caller_keys": [
             {"key": each.pk, "name": each.name, "cohort": each.cohort} for each in gateway.caller_keys.all()
         ],

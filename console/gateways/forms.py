@@ -3,10 +3,15 @@ from typing import Any
 from django import forms
 from django.db import transaction
 
-from console.core.forms import DurationField, ParsedField, SectionedForm, reporting_bad_input, text_area
+from benchmarks.options import options_of
+from console.core.forms import DurationField, OptionsForm, ParsedField, SectionedForm, reporting_bad_input, text_area
 from console.gateways import services
-from console.gateways.models import Gateway, Shift
+from console.gateways.models import Gateway, Preview, Shift
+from console.gateways.previews import start_preview
+from console.gateways.requests import PreviewRequest
+from console.runs.forms import LoadJobForm
 from console.targets.models import Target
+from gateway.cache_settings import CacheSettings
 from tuner.policies.settings import format_setting, parse_gateway_policies
 
 
@@ -66,6 +71,31 @@ class GatewayForm(SectionedForm, forms.ModelForm):
                 gateway.objectives = gateway.stored_slo.objectives if gateway.stored_slo else ""
             with reporting_bad_input(self):
                 services.check_gateway(gateway, data["replicas"], data["fallbacks"])
+
+
+class CacheForm(OptionsForm):
+    request_class, is_edit = CacheSettings, True
+    sections = (("", list(options_of(CacheSettings))),)
+    shown_when = {"match=semantic": list(options_of(CacheSettings))[3:]}
+    field_changes = {"embeddings_key": {"help_text": "Blank keeps the stored key, unless the URL changes."}}
+
+    def __init__(self, gateway: Gateway, *args: Any, initial: dict[str, Any]) -> None:
+        super().__init__(*args, initial=gateway.cache)
+        self._gateway = gateway
+
+    def start(self, created_by: str) -> Gateway:
+        return services.save_cache(self._gateway, self.option_values())
+
+
+class PreviewForm(LoadJobForm):
+    request_class, slo = PreviewRequest, None  # type: ignore[assignment]
+    sections = (("", ["target", "workload", "rate_rps", "requests"]), ("Cache", list(options_of(CacheSettings))))
+    shown_when = CacheForm.shown_when
+    field_changes = {"match": {"initial": "exact"}, "requests": {"help_text": "Blank sends all its prompts."}}
+
+    def start(self, created_by: str) -> Preview:
+        request = PreviewRequest.of(OptionsForm.option_values(self))
+        return start_preview(request, target=self.cleaned_data["target"], created_by=created_by)
 
 
 class CallerKeyForm(forms.Form):

@@ -1,20 +1,25 @@
-"""Carries out a shift. The gateway reads its share from the shift's row, so each step is one write."""
+"""Carries out a preview, and a shift. The gateway reads its share from the shift's row, so each step is one write."""
 
 import time
 from itertools import accumulate
 from typing import Any
 
 from benchmarks.errors import Stopped
+from benchmarks.http_client import unless_stopped
 from benchmarks.reports.comparison import regressions
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, bad_requests
+from benchmarks.servers.discovery import discover
 from benchmarks.slo import Slo
-from console.gateways.models import Shift
+from console.gateways.models import Preview, Shift
 from console.gateways.services import promote
 from console.gateways.traffic import MOST_RECORDS, report_on, traffic_of, unpack
 from console.jobs.claims import Claim
 from console.jobs.registry import executes
 from console.rollouts.models import Outcome
 from console.targets.selectors import endpoint_of
+from console.targets.servers import launcher_for
+from console.workloads.services import with_data
+from gateway.cache_preview import preview
 from gateway.records import Record, as_records
 from tuner.guard import FEWEST_REQUESTS, LOOK_LENGTHS, WORSE, early_stop_rule, probe_verdict, requests_needed, ruling
 
@@ -23,6 +28,16 @@ _RECENT_REQUESTS = 5000
 _SHOWN = ("source", "requests", "attainment", "ttft_ms", "e2e_ms")
 _POLL_S = 0.5
 _LATE_BATCH_S = 30.0  # Batches of several instances come out of order.
+
+
+@executes(Preview)
+def execute_preview(job: Preview, claim: Claim) -> None:
+    with launcher_for(job, claim) as launcher:
+        endpoint = launcher.start(job.spec.own_knobs or {}, claim.should_stop)
+        server = unless_stopped(lambda: discover(endpoint, job.spec.model, job.spec.engine_name), claim.should_stop)
+        work = {"endpoint": endpoint, "server": server, "workload": with_data(job.workload), "load": job.load}
+        result = preview(job.cache_settings, claim.phase, should_stop=claim.should_stop, **work)
+        claim.save(job, result=result, simulated=server.is_simulated)
 
 
 @executes(Shift)

@@ -1,26 +1,57 @@
 import time
 from datetime import timedelta
+from typing import Any
 
+import msgspec
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 from django.urls import reverse
 from django.utils import timezone
+from msgspec.structs import replace
 
+from benchmarks.options import changed_in
 from benchmarks.slo import Slo, parse_slo
+from benchmarks.workloads.spec import Load
 from console.audit.tracking import Audited
 from console.core.database import fields
+from console.core.secrets import Secrets
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, Job
 from console.rollouts.models import Outcome
+from console.runs.models import LoadJob
 from console.slos.models import StoredSlo
 from console.targets.models import Target
+from gateway.cache_settings import CacheSettings
 from gateway.settings import MAIN_SET
 
 BATCH_FORMAT = 1
 SILENCE_S = 15.0  # After which an instance counts as gone.
 
 
-class Gateway(Audited):
+class WithCache(models.Model):
+    cache = fields.JSONField(default=dict, blank=True)  # The options that were changed, less the key.
+    sealed_secrets: Any
+
+    class Meta:
+        abstract = True
+
+    @property
+    def cache_settings(self) -> CacheSettings:
+        key = Secrets.unseal_or_empty(self.sealed_secrets).embeddings_key
+        return CacheSettings(**self.cache, embeddings_key=key if isinstance(key, str) else "")
+
+    def set_cache(self, given: CacheSettings) -> None:
+        """A blank key keeps the stored one, unless the URL changes. Nothing is saved."""
+        old, new = self.cache_settings, given.checked()
+        self.cache = changed_in(replace(new, embeddings_key=""))
+        if new.embeddings_key != old.embeddings_key and (
+            new.embeddings_key or new.embeddings_url != old.embeddings_url
+        ):
+            others = Secrets.unseal_or_empty(self.sealed_secrets)
+            self.sealed_secrets = replace(others, embeddings_key=new.embeddings_key or msgspec.UNSET).seal()
+
+
+class Gateway(Audited, WithCache):
     audit_secrets = ("token_sha256",)
 
     name = fields.CharField(max_length=100, unique=True)
@@ -32,6 +63,7 @@ class Gateway(Audited):
     staging = models.ForeignKey(Target, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     set_name = fields.CharField(max_length=40, default=MAIN_SET)  # A promoted set keeps its name, and so its limit.
     token_sha256 = fields.CharField(max_length=64, blank=True, db_index=True)
+    sealed_secrets = models.TextField(blank=True)
 
     class Meta:
         ordering = ["name"]
@@ -139,6 +171,19 @@ class Drain(models.Model):
 
     def __str__(self) -> str:
         return f"Drain of target {self.target_id}"
+
+
+class Preview(LoadJob, WithCache):  # noqa: DJ008
+    """A user's prompts, sent with a response cache and without."""
+
+    kind = "preview"
+
+    load_snapshot = fields.JSONField()
+    result = fields.JSONField(null=True, blank=True)
+
+    @property
+    def load(self) -> Load:
+        return msgspec.convert(self.load_snapshot, Load)
 
 
 class Shift(Job):

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from django.db import transaction
 
@@ -14,6 +15,7 @@ from console.jobs.services import submit
 from console.rollouts.models import Outcome
 from console.targets.models import Target
 from console.targets.selectors import endpoint_of
+from gateway.cache_settings import CacheSettings
 from gateway.settings import Settings, UpstreamSettings, digest_of
 
 DEFAULT_PERCENTS = "5,25,50"
@@ -45,6 +47,12 @@ def set_members(gateway: Gateway, targets: Sequence[Target], *, fallback: bool =
     gateway.members.filter(is_fallback=fallback).exclude(target__in=targets).delete()
     for target in targets:
         Member.objects.update_or_create(gateway=gateway, target=target, defaults={"is_fallback": fallback})
+
+
+def save_cache(gateway: Gateway, values: dict[str, Any]) -> Gateway:
+    gateway.set_cache(CacheSettings(**values))
+    gateway.save(update_fields=["cache", "sealed_secrets"])
+    return gateway
 
 
 def new_token(gateway: Gateway) -> str:

@@ -68,6 +68,7 @@ def gateway_context(gateway: Gateway) -> dict[str, Any]:
         "report": report_on(traffic, gateway.slo),
         "statuses": Counter(each.status for each in traffic if each.status != "ok").most_common(),
         "degraded": sum(bool(each.degraded) for each in traffic),
+        "cache": dict(Counter(each.cache for each in traffic if each.cache)),
         "groups": [row for key in _GROUPINGS for row in _groups(gateway, traffic, key, names)],
     }
 

@@ -36,8 +36,10 @@ def sync(gateway: Gateway, report: InstanceReport) -> SyncReply:
         instance.save()
         fresh = [each for each in records if now_s - each.start_s - each.e2e_s < _FRESH_S]
         _feed_monitors(gateway, upstreams, fresh, report.overdue, now_s)
-    revision = revision_of(settings)
-    return SyncReply(revision=revision, settings=None if revision == report.revision else msgspec.to_builtins(settings))
+    revision, values = revision_of(settings), msgspec.to_builtins(settings)
+    if settings.cache.match == "off":  # An instance needs no key then, and one of an earlier release can go on.
+        del values["cache"]
+    return SyncReply(revision=revision, settings=None if revision == report.revision else values)
 
 
 def _feed_monitors(

@@ -51,6 +51,7 @@ def settings_for(gateway: Gateway) -> tuple[Settings, dict[Target, UpstreamSetti
         else _without_fallback_policies(gateway.policies),
         callers=callers,
         instances=gateway.instance_count,
+        cache=gateway.cache_settings,
     )
     if shift and len(settings.sets) > 1:
         shares = {gateway.set_name: 100 - shift.percent, shift.set_name: shift.percent}

@@ -15,6 +15,9 @@ urlpatterns = [
     path("keys/<int:pk>/remove/", for_admins(views.remove_key), name="gateway-key-remove"),
     path("<int:pk>/run/", for_operators(views.save_run), name="gateway-run"),
     path("<int:pk>/tune/", for_operators(views.tune), name="gateway-tune"),
+    path("<int:pk>/cache/", for_admins(views.cache), name="gateway-cache"),  # It sends prompts to another host.
+    path("previews/new/", for_operators(views.new_preview), name="preview-new"),
+    path("previews/<int:pk>/", for_operators(views.preview), name="preview"),  # It shows prompts.
     path("shifts/new/", for_operators(views.new_shift), name="shift-new"),
     path("shifts/<int:pk>/", for_viewers(views.shift), name="shift"),
 ]

@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import msgspec
 from django.contrib import messages
@@ -13,9 +14,9 @@ from django.views.decorators.http import require_POST
 from benchmarks.errors import BadInput
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, made_once, start_page
 from console.core.removal import removal_warnings
-from console.gateways import captures, services, summaries, sync
-from console.gateways.forms import CallerKeyForm, GatewayForm, ShiftForm
-from console.gateways.models import SILENCE_S, CallerKey, Gateway, Shift
+from console.gateways import captures, previews, services, summaries, sync
+from console.gateways.forms import CacheForm, CallerKeyForm, GatewayForm, PreviewForm, ShiftForm
+from console.gateways.models import SILENCE_S, CallerKey, Gateway, Preview, Shift
 from console.gateways.signals import token_warnings
 from console.jobs.views import job_context
 from console.rollouts.summaries import VERDICTS
@@ -29,11 +30,8 @@ _LISTING = Listing(search=("name",), sorts=BY_NAME)
 def index(request: HttpRequest) -> HttpResponse:
     is_live = Q(instances__seen_s__gt=time.time() - SILENCE_S, instances__has_left=False)
     gateways = Gateway.objects.select_related("stored_slo").prefetch_related("members__target")
-    return render(
-        request,
-        "gateways/index.html",
-        _LISTING.context(request, gateways.annotate(running=Count("instances", filter=is_live))),
-    )
+    context = _LISTING.context(request, gateways.annotate(running=Count("instances", filter=is_live)))
+    return render(request, "gateways/index.html", context | {"previews": Preview.objects.order_by("-pk")[:10]})
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
@@ -110,6 +108,21 @@ def tune(request: HttpRequest, pk: int) -> HttpResponse:
     if workload:
         return redirect(f"{reverse('study-new')}?workload={workload.pk}&slo={gateway.stored_slo_id or ''}")
     return redirect(gateway)
+
+
+def cache(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway = get_object_or_404(Gateway, pk=pk)
+    return start_page(request, partial(CacheForm, gateway), title=f"The response cache of {gateway}", action="Save")
+
+
+def new_preview(request: HttpRequest) -> HttpResponse:
+    return start_page(request, PreviewForm, title="Preview a response cache", action="Send the prompts twice")
+
+
+def preview(request: HttpRequest, pk: int) -> HttpResponse:
+    job = get_object_or_404(Preview, pk=pk)
+    words = previews.in_words(job.result) if job.result else {}
+    return render(request, "gateways/preview.html", job_context(job) | words)
 
 
 def new_shift(request: HttpRequest) -> HttpResponse:

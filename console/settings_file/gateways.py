@@ -6,16 +6,18 @@ from benchmarks.errors import BadInput, blaming
 from console.gateways import services
 from console.gateways.models import Gateway
 from console.rollouts.models import Outcome
-from console.settings_file.sections import Entry, Section, Surroundings, save_checked, unless_usual
+from console.settings_file.sections import Entry, Secret, Section, Surroundings, renaming, save_checked, unless_usual
 from console.settings_file.targets import target_in
 from console.settings_file.workloads import slo_in, stored_slo_in
 from console.targets.models import Target
 from console.targets.selectors import target_named
+from gateway.cache_settings import CacheSettings
 from tuner.policies.settings import format_setting, parse_gateway_policies
 
 
 def _dump(gateway: Gateway) -> dict[str, Any]:
     policies = sorted(gateway.policies.items())
+    key = Secret.of(gateway.cache_settings.embeddings_key, "gateway", gateway.name, "embeddings key")
     values = {
         "replicas": sorted(each.name for each in gateway.targets()),
         "fallbacks": sorted(each.name for each in gateway.targets(fallback=True)),
@@ -23,6 +25,7 @@ def _dump(gateway: Gateway) -> dict[str, Any]:
         "policies": {name: value if type(value) in (int, float) else format_setting(value) for name, value in policies},
         "staging": gateway.staging and gateway.staging.name,
         "instances": gateway.instance_count,
+        "cache": unless_usual(gateway.cache | {"embeddings_key_env": key}),
     }
     return unless_usual(values, instances=1)
 
@@ -34,6 +37,13 @@ def _load(name: str, entry: Entry, around: Surroundings) -> None:
     gateway.objectives = "\n".join(map(str, slo_in(entry.get("slo", ()))))
     gateway.policies = _policies_in(entry)
     gateway.staging, gateway.instance_count = target_in(entry, "staging"), entry.get("instances", 1)
+    with renaming("cache.", embeddings_key="embeddings_key_env"):
+        given, old = dict(entry.get("cache", {})), gateway.cache_settings
+        stored = old.embeddings_key if given.get("embeddings_url") == old.embeddings_url else ""
+        key = around.secret(given, "embeddings_key_env", stored=stored)
+        given.pop("embeddings_key_env", None)
+        gateway.sealed_secrets = gateway.sealed_secrets if key else ""
+        gateway.set_cache(CacheSettings(**given, embeddings_key=key))
     services.check_gateway(gateway, replicas, fallbacks)
     save_checked(gateway)
     services.set_members(gateway, replicas)

@@ -8,6 +8,7 @@ from benchmarks.options import Option, options_of
 from benchmarks.workloads.spec import Load, Workload
 from console.studies.requests import SearchRequest
 from console.targets.requests import TargetRequest
+from gateway.cache_settings import CacheSettings
 
 FILE_FORMAT = 1
 
@@ -45,7 +46,10 @@ _WORKLOAD = _table(
 _TARGET = _table(
     **_fields_of(options_of(TargetRequest)), launch_env=_by_name(Variable), url_env=Variable, power_url_env=Variable
 )
-_GATEWAY = _table(replicas=Texts, fallbacks=Texts, slo=_SLO, policies=_by_name(Texts), staging=str, instances=int)
+_CACHE = _table(**_fields_of(options_of(CacheSettings)))
+_GATEWAY = _table(
+    replicas=Texts, fallbacks=Texts, slo=_SLO, policies=_by_name(Texts), staging=str, instances=int, cache=_CACHE
+)
 _MONITOR = _table(
     slo=Required[_SLO],
     source=str,

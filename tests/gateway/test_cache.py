@@ -256,6 +256,8 @@ def test_a_real_model_matches_a_rewording_and_nothing_that_it_cannot_tell_apart(
         ("How do I reset my password?", "How can I reset my password?"): "hit",
         ("What is the capital of France?", "What is the capital of Spain?"): "miss",
         ("Where is my order 48213907?", "Where is my order 48213970?"): "miss",
+        ("Find flights from London to Paris.", "Find flights from Paris to London."): "miss",
+        ("What does 🙂 mean?", "What does 💀 mean?"): "miss",
         (long + "Answer in French.", long + "Who wrote them?"): "miss",
     }
     with real_embedder() as url:

@@ -21,6 +21,7 @@ _COMMANDS = (
     jobs.add_factsheet,
     jobs.add_rollout,
     operations.add_gateway,
+    operations.add_preview,
     operations.add_shift,
     operations.add_monitor,
     operations.add_schedule,

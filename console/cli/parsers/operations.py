@@ -9,10 +9,12 @@ from console.cli.parsers.flags import (
     add_flags,
     add_json,
     add_named_actions,
+    add_reading,
     add_server,
     add_slo,
     duration,
 )
+from console.gateways.requests import PreviewRequest
 from console.targets.requests import TargetRequest
 from gateway.cache_settings import CacheSettings
 
@@ -97,6 +99,16 @@ def add_gateway(commands: Any) -> None:
     watching.add_argument("--records", action="store_true", help="print one line of JSON for each request")
     watching.add_argument("--otlp", metavar="URL", help="send spans to this OTLP/HTTP collector")
     watching.add_argument("--otlp-header", action="append", default=[], metavar="'NAME: VALUE'")
+
+
+def add_preview(commands: Any) -> None:
+    summary = "send your prompts with a response cache and without: its hit rate, and its effect on p99"
+    example = "tailtuner preview-cache --url http://localhost:8001 --prompts monday.jsonl --rate 5 --cache exact"
+    parser = add_command(commands, "preview-cache", "previews:preview", summary, example)
+    add_json(parser)
+    add_server(parser, PreviewRequest)
+    add_flags(parser, PreviewRequest, "load", "workload", "cache")
+    add_reading(parser)
 
 
 def add_shift(commands: Any) -> None:

@@ -16,6 +16,7 @@ from console.cli.parsers import parser
 from console.cli.terminal import STANDARD_STREAM
 from console.targets.requests import TargetRequest
 from console.whatif.requests import SimulationRequest
+from gateway.cache_settings import KEY_VARIABLE
 
 _FILE_OPTIONS = {
     name: option
@@ -59,6 +60,8 @@ def attachments_for(options: Namespace) -> Attachments:
             attachments.add_file(name, label=str(option.flag) if option and option.is_secret else "")
     if "api_key" in given and not given.get("target"):
         attachments.add_variables(API_KEY_VARIABLE)
+    if given.get("embeddings_url"):
+        attachments.add_variables(KEY_VARIABLE)
     if given.get("prometheus"):
         attachments.add_variables("TAILTUNER_PROMETHEUS_TOKEN")
     if given.get("no_password") is False:

@@ -35,6 +35,7 @@ OFFERS = {
     **_job("studies", "tune", "study"),
     **_job("rollouts", "rollout", "rollout"),
     **_job("rollouts", "shift", "shift"),
+    **_job("previews", "preview", "preview"),
     **_job("targets", "test", "check"),
     **_job("targets", "stop restore", "upkeep", name="upkeep"),
     **_job("simulate", "simulate", "whatif"),
