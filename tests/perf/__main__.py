@@ -13,6 +13,7 @@ PARTS = (
     "simulating",
     "factsheets",
     "gateway",
+    "similarity",
     "scale",
     "monitoring",
     "capacity",
