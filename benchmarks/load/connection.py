@@ -12,7 +12,8 @@ import ssl
 import struct
 import sys
 import termios
-from time import monotonic, time
+from contextlib import suppress
+from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 import httptools
@@ -40,6 +41,7 @@ class Peer(NamedTuple):
 
 class Listener(Protocol):
     watched_until: float  # Nothing that is unread now arrived before this.
+    wall_clock_ahead_s: float  # Of the monotonic one.
     keeps_alive: bool  # Some connection has had a second reply.
     lingers: bool  # Responses stay open after their stream is over, so their end is not waited for.
 
@@ -63,7 +65,7 @@ class Connection:
         if peer.tls:
             self._tls_in, self._tls_out = ssl.MemoryBIO(), ssl.MemoryBIO()
             self._tls = peer.tls.wrap_bio(self._tls_in, self._tls_out, server_hostname=peer.hostname)
-        self.descriptor, self._unsent = self._socket.fileno(), b""
+        self.descriptor, self._unsent = self._socket.fileno(), bytearray()
         self._ready = self._heard = self._complete = self._framed = self._keep_alive = False
         self.is_connecting = self._awaits_room = True
         self.is_closed = False
@@ -166,7 +168,7 @@ class Connection:
         if ancillary:
             # The stamp is on the wall clock, which can be stepped, so it is trusted only within what we know.
             seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])
-            stamped_at = now - (time() - seconds - nanoseconds * 1e-9)
+            stamped_at = seconds - self._listener.wall_clock_ahead_s + nanoseconds * 1e-9
             if self._listener.watched_until - 1.0 < stamped_at < now:
                 self.read_at = stamped_at
         if self._tls is None:
@@ -216,10 +218,8 @@ class Connection:
     def _write(self, data: bytes) -> None:
         self._unsent += data
         if self._unsent:
-            try:
-                self._unsent = self._unsent[self._socket.send(self._unsent) :]
-            except BlockingIOError:
-                self._watch(for_room=True)
+            with suppress(BlockingIOError):
+                del self._unsent[: self._socket.send(self._unsent)]
         self._watch(for_room=bool(self._unsent))
 
     def _watch(self, *, for_room: bool) -> None:

@@ -1,4 +1,4 @@
-"""The event loop of a load process. Sends come first: a read can wait, because the kernel has stamped it."""
+"""The event loop of a load process. Sends come first: a read can wait a little, because the kernel has stamped it."""
 
 import math
 import select
@@ -7,7 +7,8 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from operator import itemgetter
-from time import monotonic, process_time, sleep
+from time import monotonic, process_time, sleep, time
+from typing import Any
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
@@ -23,7 +24,8 @@ _MAX_MESSAGES_PER_KIND = 20
 _LONGEST_WAIT_S = 0.004  # A wait that overruns this shows that the process was not running.
 _CROWD = 100  # Requests in flight.
 _NAP_S = 0.0005
-_LONGEST_TURN_S, _HURRYING_SHARE = 0.002, 0.1
+_LONGEST_TURN_S, _HURRYING_SHARE = 0.002, 0.1  # Of reading in order, and of our time.
+_CLOCKS_APART_S = 0.00002
 _CHORE_INTERVAL_S = 0.1
 _LOOK_AHEAD_S = 0.25
 _TLS_HEAD_START_S = 1.75  # Until replies free connections, each request needs a handshake: too dear at a high rate.
@@ -53,6 +55,7 @@ class Driver:
         self._server_closes = self._distrusts_reuse = self.keeps_alive = self.lingers = False
         self._stopped_at: float | None = None
         self.watched_until = self._polled_at = monotonic()
+        self.wall_clock_ahead_s = time() - monotonic()
 
     def prepare(self) -> None:
         """Opens the connections that the first requests need."""
@@ -122,22 +125,18 @@ class Driver:
 
     def _poll(self, wait_s: float, *, sending: bool) -> None:
         called_at, wait_s = monotonic(), max(wait_s, 0.0)
-        if KERNEL_STAMPS and self._in_flight > _CROWD:
+        if wait_s and KERNEL_STAMPS and self._in_flight > _CROWD:
             # Being woken for every token costs both ends more than reading it does, and the stamps lose nothing.
-            if wait_s:
-                sleep(min(wait_s, _NAP_S))
-            ready, wait_s = self.selector.select(0), 0.0
-        elif wait_s > 0.002:
-            ready = self.selector.select(wait_s - 0.001)
-        else:  # epoll rounds its timeout up to a millisecond, and select does not.
-            if wait_s:
-                select.select([self.selector], [], [], wait_s)
-            ready = self.selector.select(0)
-        now = monotonic()
-        attentive_s = min(now - called_at, wait_s)
-        self.watched_until, self._polled_at = self._polled_at + attentive_s, now
+            sleep(min(wait_s, _NAP_S))
+            wait_s = 0.0
+        elif wait_s:  # epoll rounds its timeout up to a millisecond, and after a pause it returns without looking.
+            select.select([self.selector], [], [], wait_s)
+        wall_at, now = time(), monotonic()
+        if time() - wall_at < _CLOCKS_APART_S:  # Otherwise we were interrupted between the two.
+            self.wall_clock_ahead_s = wall_at - now
+        self.watched_until, self._polled_at = self._polled_at + min(now - called_at, wait_s), now
         hurry_at = now + _LONGEST_TURN_S
-        for key, events in ready:
+        for key, events in self.selector.select(0):
             key.data(events)
             if sending and (now := monotonic()) > hurry_at:
                 self._hurry(now)
@@ -235,11 +234,8 @@ class Driver:
             self._recorder.add(request, _STOPPED, ended_at=at, start_at=self._start_at)
 
     def _batch(self, *, final: bool = False) -> Batch:
-        rows, labels, gaps = self._recorder.drain()
         return Batch(
-            rows=rows,
-            labels=labels,
-            gaps=gaps,
+            **self._recorder.drain(),
             in_flight=0 if final else self._in_flight,
             cpu_s=process_time() - self._cpu_at_start_s,
             resent=self._resent,
@@ -294,8 +290,8 @@ class _Recorder:
         self._rows += _pack(*_in_order(row))
         self._gaps += pack_gaps(reply.gaps.counts)
 
-    def drain(self) -> tuple[bytes, list[str], bytes]:
-        drained = bytes(self._rows), list(self._labels), bytes(self._gaps)
+    def drain(self) -> dict[str, Any]:
+        drained = {"rows": bytes(self._rows), "labels": list(self._labels), "gaps": bytes(self._gaps)}
         self._rows, self._labels, self._gaps = bytearray(), {"": 0}, bytearray()
         return drained
 

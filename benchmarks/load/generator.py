@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from types import TracebackType
 from typing import Protocol, Self
 
@@ -25,9 +26,11 @@ from benchmarks.processes import environment_without_secrets, python_module
 from benchmarks.records import ROW_DTYPE, Records
 from benchmarks.reports.conditions import ClientState
 from benchmarks.workloads.data import Trace
+from benchmarks.workloads.schedule import shapes
 
-_TOKENS_PER_PROCESS_S = 40_000  # Leaves a process over half of its core, for bursts.
-_USERS_PER_PROCESS = 512
+_TOKENS_PER_PROCESS_S = 30_000  # Leaves a process about half of its core, for bursts.
+_USERS_PER_PROCESS = 384
+_TOKENS_LIKE_A_REQUEST = 10  # In what they cost us.
 _READY_TIMEOUT_S = 30.0
 _READY_POLL_S = 0.25
 _START_DELAY_S = 0.02
@@ -54,7 +57,9 @@ def process_count(plan: Plan, cores: int) -> int:
         rows, span_s = load.trace_rows(data), max(load.replay_span_s(data), 1.0)
         needed = sum(data.outputs[rows.start : rows.stop]) / span_s / _TOKENS_PER_PROCESS_S
     else:
-        needed = (load.rate_rps or 0) * (plan.workload.output_lengths.typical + 10) / _TOKENS_PER_PROCESS_S
+        arrivals = ((first, *first.later) for first in islice(shapes(plan.workload, load.seed), 50))
+        tokens = np.mean([sum(turn.output_tokens + _TOKENS_LIKE_A_REQUEST for turn in each) for each in arrivals])
+        needed = (load.rate_rps or 0) * float(tokens) / _TOKENS_PER_PROCESS_S
     # One core is left to the parent, and to a server on the same machine.
     wanted = load.processes or max(1, min(math.ceil(needed), cores - 1))
     return min(wanted, load.concurrency or wanted)
@@ -96,10 +101,6 @@ class Generator(Protocol):
         """The requests in flight are recorded as unfinished."""
 
 
-def _soon() -> float:
-    return time.monotonic() + _START_DELAY_S
-
-
 class LoadGenerator:
     """Load from this machine. Given `shards`, it runs only those of a divided plan.
 
@@ -111,7 +112,7 @@ class LoadGenerator:
         plan: Plan,
         *,
         shards: range | None = None,
-        start_time: Callable[[], float] = _soon,
+        start_time: Callable[[], float] = lambda: time.monotonic() + _START_DELAY_S,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self._plan = plan if shards else divided(plan)

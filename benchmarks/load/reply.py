@@ -1,10 +1,9 @@
-"""Reads one OpenAI chat or completions stream, and keeps only its timing, counts and fate."""
+"""Reads one OpenAI chat or completions stream, and keeps its timing, counts and fate, and its text if asked."""
 
 import math
 import zlib
-from copy import deepcopy
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -22,10 +21,6 @@ _MOST_TOKENS_A_STEP = 8  # With speculative decoding.
 _PROMPT_READ_S = 0.002  # Chunks that were read together, and this soon, came together.
 _MOST_CHOICES = 255
 _TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
-
-
-class EventTooLarge(Exception):
-    pass
 
 
 class EventParser:
@@ -60,7 +55,7 @@ class EventParser:
                 events.append((self._type, b"\n".join(self._data)))
             self._data, self._type, self._size = [], b"", 0
         if self._size + len(self._line) > MAX_EVENT_BYTES:
-            raise EventTooLarge
+            raise BufferError(f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
         self.is_between_events = not (self._line or self._data or self._type or self._after_cr)
         return events
 
@@ -107,16 +102,12 @@ class _Choice(msgspec.Struct, gc=False):
     usage: _Usage | None = None  # Where Moonshot puts it.
 
 
-class _GroqExtras(msgspec.Struct, gc=False):
-    usage: _Usage | None = None
-
-
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
     object: Any = None
-    x_groq: _GroqExtras | None = None
+    x_groq: "_Chunk | None" = None  # Where Groq puts the usage.
 
 
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
@@ -144,6 +135,9 @@ class Gaps:
             self.counts[each] = self.counts.get(each, 0) + 1
             if not gap_s <= self.longest_s:
                 self.longest_s, self.longest_ended_at = gap_s, at
+
+    def copy(self) -> Self:
+        return replace(self, counts=self.counts.copy(), last_at=self.last_at.copy())
 
     def forget(self, gap_s: float, count: int) -> None:
         if (left := self.counts.pop(gap_bin(gap_s), 0) - count) > 0:
@@ -184,7 +178,7 @@ class Reply:
     _first_blank_at: float = 0.0
     _last_blank_at: float = 0.0
     _saw_event: bool = False
-    _is_flowing: bool = False
+    _is_flowing: bool = False  # Past its first event, and between two.
     _usage: _Usage | None = None
     _saw_other_output: bool = False  # Such as reasoning.
     _characters: int = 0
@@ -211,8 +205,8 @@ class Reply:
         try:
             for event_type, data in self._parser.feed(body):
                 self._take(event_type, data, at)
-        except EventTooLarge:
-            self.fail("malformed", f"An event grew past {MAX_EVENT_BYTES // 2**20} MiB without ending.")
+        except BufferError as error:
+            self.fail("malformed", str(error))
         self._is_flowing = self._saw_event and self._parser.is_between_events
 
     def read_late(self, blind_s: float, *, merged: int, waited_s: float) -> None:
@@ -274,7 +268,7 @@ class Reply:
                 self._first_blank_at = self._first_blank_at if self.blanks else at
                 self._last_blank_at = at
                 self.blanks += 1
-                self._gaps_with_blanks = self._gaps_with_blanks or deepcopy(self.gaps)
+                self._gaps_with_blanks = self._gaps_with_blanks or self.gaps.copy()
                 self._gaps_with_blanks.add(at, index)
             if choice.finish_reason:
                 for gaps in filter(None, (self.gaps, self._gaps_with_blanks)):
@@ -315,10 +309,9 @@ class Reply:
 
     def _holds_other_output(self, delta: _Delta) -> bool:
         reasoning = delta.reasoning or delta.reasoning_content
-        if reasoning or delta.tool_calls or delta.function_call or delta.refusal or delta.audio:
-            self._saw_other_output = True
-            return True
-        return False
+        holds = bool(reasoning or delta.tool_calls or delta.function_call or delta.refusal or delta.audio)
+        self._saw_other_output |= holds
+        return holds
 
     def _usage_grew(self, usage: _Usage | None, choice: _Choice) -> bool:
         """Special tokens and partial characters have no text, but running usage shows them."""

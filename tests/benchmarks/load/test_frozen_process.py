@@ -12,8 +12,11 @@ from benchmarks.errors import Disturbed, Stopped
 from benchmarks.load import generator as generator_module
 from benchmarks.load.generator import LoadGenerator
 from benchmarks.load.messages import Plan
+from benchmarks.records import Records
 from benchmarks.workloads.spec import Load
+from tests.support.commands import wait_for
 from tests.support.measuring import SHORT
+from tests.support.scripted_server import steady
 
 
 @pytest.fixture
@@ -65,6 +68,25 @@ def test_a_short_pause_or_our_own_absence_is_no_freeze(serve, children):
         children[0].send_signal(signal.SIGCONT)
         run_out(generator)
     assert (generator.failure, generator.stopped_at_s) == (None, None)
+
+
+@pytest.mark.slow
+def test_tokens_that_came_while_we_were_paused_are_not_taken_for_a_stall_and_a_burst(serve, children):
+    def script(request):
+        children[0].send_signal(signal.SIGSTOP)
+        return steady(gap_s=0.05)(request)
+
+    server, parts = serve(script), []
+    with LoadGenerator(plan_for(server, concurrency=1, duration_s=None, requests=1)) as generator:
+        wait_for(lambda: server.requests)
+        time.sleep(0.6)
+        children[0].send_signal(signal.SIGCONT)
+        while not generator.finished:
+            parts.append(generator.collect(0.05).records)
+    records = Records.join(parts)
+    assert records["output_tokens"][0] == 4
+    assert records["gap_lag_s"][0] > 0.1
+    assert 0 not in records.gaps()[0]
 
 
 def test_a_killed_process_is_not_the_servers_fault(serve, children):

@@ -66,13 +66,22 @@ def test_several_processes_make_one_run(serve, load):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sent_tokens", [20, 6])
-def test_a_crowd_of_streams_is_counted_whole_whether_or_not_they_end_when_expected(serve, sent_tokens):
-    steps = [SSE_HEAD, *[chunk(token()), 0.05] * (sent_tokens - 1), chunk(token(finish="length") + DONE) + END]
-    workload = Workload(prompt_tokens="8", output_tokens="20")
-    report, records = measured(serve(lambda _: steps).url, workload=workload, concurrency=150, requests=300)
-    assert (report["errors"], set(records["output_tokens"])) == ([], {sent_tokens})
-    assert records["e2e_s"].min() >= 0.049 * (sent_tokens - 1)
+def test_a_stall_in_the_middle_of_a_crowd_of_streams_is_seen(serve):
+    flow = [chunk(token()), 0.05] * 5
+    steps = [SSE_HEAD, *flow, 0.4, *flow, chunk(token(finish="length") + DONE) + END]
+    _, records = measured(serve(lambda _: steps).url, concurrency=150, requests=300, processes=2)
+    assert (records.ok.all(), set(records["output_tokens"])) == (True, {11})
+    assert records["max_itl_s"].min() >= 0.449 - records["gap_lag_s"].max()
+    assert np.median(records["stall_ended_s"]) >= 0.649
+    assert 0.5 * 3000 < records.gaps()[1].sum() <= 3000
+
+
+def test_a_stream_that_hangs_counts_its_open_gap(serve):
+    _, records = measured(serve(steady(gap_s=60)).url, concurrency=1, requests=1, timeout_s=0.5)
+    assert (records.failed[0], records["gap_bins"][0]) == (True, 0)
+    assert records["max_itl_s"][0] == pytest.approx(
+        records["ended_s"][0] - records["due_s"][0] - records["ttft_s"][0], abs=0.1
+    )
 
 
 def test_each_failure_has_its_cause(serve):

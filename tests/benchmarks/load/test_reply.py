@@ -1,5 +1,7 @@
 import gzip
+import math
 import zlib
+from collections import Counter
 from itertools import pairwise
 
 import httptools
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.load.reply import EventParser, Inflater, Reply
+from benchmarks.record_layout import NOT_KNOWN, gap_bin
 from tests.support.scripted_server import DONE, event, token, usage
 
 ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
@@ -21,6 +24,14 @@ def read(*pieces, whole=True):
         reply.feed(piece, at)
     failure = reply.close(whole=whole)
     return reply, failure and failure.kind
+
+
+def bins(*gaps_s):
+    return Counter(map(gap_bin, gaps_s))
+
+
+def saying(index=0, finish=None, **fields):
+    return event({"choices": [{"index": index, "delta": fields, "finish_reason": finish}]})
 
 
 def split(data, cuts):
@@ -65,10 +76,11 @@ PIECES += [b"event: error\n", b"event: ping\n", event({"error": "x"}), b"data: {
 )
 def test_however_the_bytes_are_split_the_record_is_the_same(pieces, newline, cuts):
     def record(parts):
-        reply = Reply()
+        reply = Reply(message={})
         for part in parts:
             reply.feed(part, 0.0)
-        return reply.close(whole=True), reply.outputs, reply.usage_tokens, reply.prompt_tokens, reply.first_at
+        counts = reply.outputs, reply.usage_tokens, reply.prompt_tokens
+        return reply.close(whole=True), counts, reply.first_at, reply.gaps.counts, reply.message
 
     pieces = [piece.replace(b"\n", newline) for piece in pieces]
     stream = b"".join(pieces)
@@ -173,6 +185,7 @@ def test_real_engines_streams(shared, name, tokens, kind):
     httptools.HttpResponseParser(wire).feed_data((shared / f"captures/{name}.http").read_bytes())
     reply, failure = read(*wire.pieces, whole=wire.whole)
     assert (reply.usage_tokens or reply.outputs, failure) == (tokens, kind)
+    assert sum(reply.gaps.counts.values()) == (3 if "ngram" in name else tokens - 1)
 
 
 COUNTS = {"prompt_tokens": 8, "completion_tokens": 5}
@@ -216,6 +229,7 @@ def test_compressed_tokens_keep_their_times_however_their_bytes_are_split(pack):
         for byte in pack(piece):
             inflater.feed(bytes([byte]), at)
     assert (reply.close(whole=True), reply.first_at, reply.last_at, reply.usage_tokens) == (None, 1, 3, 3)
+    assert reply.gaps.counts == bins(1, 1)
 
 
 def test_an_encoding_that_cannot_be_read_is_named():
@@ -224,3 +238,78 @@ def test_an_encoding_that_cannot_be_read_is_named():
         "malformed",
         "The response is encoded as zstd, and is not valid gzip or deflate.",
     )
+
+
+PING = b": ping\n\n"
+
+
+def counted(text, tokens, finish=None):
+    return token(text, finish, usage={"completion_tokens": tokens})
+
+
+@pytest.mark.parametrize(
+    ("pieces", "gaps_s", "longest"),
+    [
+        ([ROLE, PING, token(), token(), PING, PING, LAST, PING, usage(3)], [1, 3], (3, 6)),
+        ([saying(reasoning="a"), saying(tool_calls=[{"index": 0}]), saying(), LAST], [1, 2], (2, 3)),
+        ([token(), token(""), token(""), LAST, usage(4)], [1, 1, 1], (1, 1)),
+        ([token(), token(""), token(""), LAST, usage(2)], [3], (3, 3)),
+        ([counted("a", 1), counted("", 2), counted("", 2), counted("b c d", 5, "length")], [1, 2], (2, 3)),
+        ([token(), token(), PING, PING, saying(finish="stop"), PING, PING, PING, usage(3)], [1], (3, 4)),
+        ([token() * 2, PING, token() + LAST], [0, 2, 0], (2, 2)),
+        (
+            [*[saying(n, content="a") for n in (0, 1, 0)], saying(finish="stop"), saying(1, "stop", content="b")],
+            [2, 3],
+            (3, 4),
+        ),
+    ],
+    ids=[
+        "pings are no output",
+        "reasoning and tool calls are",
+        "blank tokens",
+        "blank keep-alives hide no stall",
+        "running usage and speculation",
+        "a stall before the finish",
+        "a proxy that buffers",
+        "two choices",
+    ],
+)
+def test_gaps_are_between_chunks_of_output(pieces, gaps_s, longest):
+    reply, failure = read(*pieces, DONE)
+    assert (failure, reply.gaps.counts) == (None, bins(*gaps_s))
+    assert (reply.gaps.longest_s, reply.gaps.longest_ended_at) == longest
+
+
+def test_a_reply_of_one_chunk_has_no_longest_gap():
+    assert math.isnan(read(ROLE, token(), saying(finish="stop"), DONE)[0].gaps.longest_s)
+
+
+@pytest.mark.parametrize(
+    ("blind_s", "gaps_s"), [(0.001, [1, 3, 0]), (0.1, [1, 3]), (2.5, [1])], ids=["prompt", "late", "absent"]
+)
+def test_gaps_that_our_late_read_made_up_are_left_out(blind_s, gaps_s):
+    reply, _ = read(token(), token(), PING, PING, token() * 2)
+    reply.read_late(blind_s, merged=1, waited_s=3)
+    assert (reply.gaps.counts, reply.gaps.longest_s, reply.gap_lag_s) == (bins(*gaps_s), 3, blind_s)
+
+
+@pytest.mark.parametrize(("details", "cached"), [({"cached_tokens": 0}, 0), ({"cached_tokens": 7}, 7), ({}, NOT_KNOWN)])
+def test_cached_tokens_are_known_only_if_the_server_says(details, cached):
+    counts = event({"choices": [], "usage": COUNTS | {"prompt_tokens_details": details}})
+    assert read(LAST, counts, DONE)[0].cached_tokens == cached
+
+
+@pytest.mark.parametrize("second_index", [1, 0])
+def test_what_a_reply_says_is_assembled_only_when_asked(second_index):
+    def call(name, arguments):
+        return {"id": f"call-{name}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    pieces = [ROLE, saying(reasoning="H"), saying(reasoning="m."), token("Ye"), saying(1, content="No"), token("s")]
+    for index, name in ((0, "find"), (second_index, "open")):
+        parts = [call(name, ""), {"function": {"arguments": "{"}}, {"id": None, "function": {"arguments": "}"}}]
+        pieces += [saying(tool_calls=[part | {"index": index}]) for part in parts]
+    reply = Reply(message={})
+    reply.feed(b"".join(pieces), 0)
+    calls = [call("find", "{}"), call("open", "{}")]
+    assert (reply.message, reply.choices) == ({"content": "Yes", "reasoning": "Hm.", "tool_calls": calls}, 2)
+    assert read(*pieces)[0].message is None
