@@ -18,14 +18,15 @@ REQUESTS = 60
 RATE_RPS = 3
 OFF_THE_SERVERS_CORE = ["taskset", "-c", str(SERVER_CORE)]  # The real server has the first core.
 FIGURES = {"p50 TTFT": ("ttft", "p50"), "p99 TTFT": ("ttft", "p99"), "p50 TPOT": ("tpot", "p50")}
-FIGURES |= {"p50 e2e": ("e2e", "p50"), "p99 e2e": ("e2e", "p99")}
+FIGURES |= {"p50 ITL": ("itl", "p50"), "p99 ITL": ("itl", "p99"), "p50 e2e": ("e2e", "p50"), "p99 e2e": ("e2e", "p99")}
 
 
 def _theirs(url, folder, seed):
     command = (
         f"{vllm_program()} bench serve --base-url {url} --model smol --tokenizer {MODEL} --dataset-name random "
         f"--random-input-len 32 --random-output-len 16 --ignore-eos --num-prompts {REQUESTS} --seed {seed} "
-        f"--request-rate {RATE_RPS} --burstiness inf --percentile-metrics ttft,tpot,e2el --metric-percentiles 50,99 "
+        f"--request-rate {RATE_RPS} --burstiness inf --percentile-metrics ttft,tpot,itl,e2el "
+        "--metric-percentiles 50,99 "
         f"--disable-tqdm --save-result --save-detailed --result-dir {folder} --result-filename result.json"
     )
     subprocess.run([*OFF_THE_SERVERS_CORE, *command.split()], check=True, capture_output=True)

@@ -15,14 +15,14 @@ ON_CLIENT_CORE = ["taskset", "-c", str(CLIENT_CORE)]
 
 
 @contextlib.contextmanager
-def timed_server(first_ms=100, gap_ms=20, pem=None):
+def timed_server(first_ms=100, gap_ms=20, flags=""):
     """Its URL, and a function that gives its own account of what it did."""
     port, script = free_port(), Path(__file__).with_name("timed_server.py")
-    arguments = [sys.executable, "-P", script, port, first_ms, gap_ms, *([pem] if pem else [])]
+    arguments = [sys.executable, "-P", script, port, first_ms, gap_ms, *flags.split()]
     with subprocess.Popen(["taskset", "-c", str(SERVER_CORE), *map(str, arguments)], stdout=subprocess.PIPE) as server:
         try:
             server.stdout.readline()
-            url = f"{'https' if pem else 'http'}://127.0.0.1:{port}"
+            url = f"{'https' if '--pem' in flags else 'http'}://127.0.0.1:{port}"
             yield url, lambda: httpx.get(f"{url}/truth", verify=False, timeout=60, trust_env=False).json()
         finally:
             server.kill()
