@@ -26,8 +26,8 @@ _FIELDS = {plain(name): name for name in _FIELD_NAMES.split()}
 _MAY_BE_TEXT = re.compile(
     r"model|user|stop|suffix|verbosity|chat_template|.*_(choice|call|effort|key|side|salt)|guided.*"
 )
-_LIMITS = ("outputtokens", "maxtokens", "maxcompletiontokens", "maxnewtokens", "outputlength", "outputlen", "osl")
-_LIMITS += ("outputtokenscount",)
+_LENGTHS = "output_tokens max_tokens max_completion_tokens max_new_tokens output_length output_len output_tokens_count"
+_LIMITS = tuple(map(plain, _LENGTHS.split()))
 _MEDIA = {f"{kind}{plural}": f"{kind}_url" for kind in ("image", "audio", "video") for plural in ("", "s")}
 BODY_KEYS = ("body", "payload", "request", "requestbody")
 _OURS = {*CHAT_KEYS, *_LIMITS, "prompt", "stream", "streamoptions", "extrabody"}
@@ -100,7 +100,8 @@ def _messages(row: Row, key: str) -> list[Row]:
     elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):
         given = given[0]
     turns: list[Any] = []
-    for pair in history if isinstance(history := decoded(row.get("history")) or [], list) else [None]:
+    history: Any = decoded(row.get("history")) or []
+    for pair in history if isinstance(history, list) else [history]:
         is_pair = isinstance(pair, list) and len(pair) == 2
         turns += [{"content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]
     turns += given if isinstance(given, list) else [{"role": role, "content": given}]
@@ -108,7 +109,7 @@ def _messages(row: Row, key: str) -> list[Row]:
     if (system := first_of(row, "system", "systemprompt")) and messages and messages[0].get("content") != system:
         messages.insert(0, _message({"role": "system", "content": system}, as_given=True))
     if media := [(kind, url) for name, kind in _MEDIA.items() if name in row for url in _contents(row[name])]:
-        first = next((message for message in messages if message["role"] == "user"), None)
+        first: Row = next((message for message in messages if message["role"] == "user"), {})
         if not first or not all(str(url).startswith(("http://", "https://", "data:")) for _, url in media):
             raise Unusable("its image, audio or video is not given as a URL")
         parts = text if isinstance(text := first["content"], list) else [{"type": "text", "text": text}]

@@ -50,12 +50,48 @@ def read_trace(table: Table, options: ReadOptions) -> tuple[Trace, Floats | None
     """Also when each request arrived, which the trace holds only for a session's first. None without a common clock."""
     if not len(table):
         table.document.check_enough_kept(0)
-    sessions, time, format = read_session_numbers(table), table.columns.get("time"), trace_format(table)
-    if sessions is None:
+    if (sessions := read_session_numbers(table)) is None:
         check_names(table.document, table.names, TRACE_ROLES, line=table.lines[0])
-    measures = [table.columns[role] for role in ("time", "think", "reply_time") if role in table.columns]
-    measures = [each for each in measures if not holds_dates(each) and (each is time or sessions is not None)]
+    timed = ("time",) if sessions is None else ("time", "think", "reply_time")
+    measures = [column for role in timed if (column := table.columns.get(role)) and not holds_dates(column)]
     mark = decimal_mark(table, measures=measures, counts=[table.columns[r] for r in _COUNT_ROLES], options=options)
+    kept, times_s, prompts, outputs = _usable_rows(table, sessions, mark, options)
+    (cohort, cohorts), runs = read_cohorts(table), _run_numbers(table)
+    ids, sizes = _read_lists(table)
+    block_tokens = _block_tokens(table, sizes[kept], prompts[kept], mark, options)
+    arrivals_s: Floats | None
+    columns: Columns
+    if sessions is None:
+        starts_s = since_first_s(table, times_s, kept)
+        order = np.argsort(starts_s, kind="stable")
+        rows, arrivals_s, columns = np.flatnonzero(kept)[order], starts_s[order], {"start_s": starts_s[order]}
+        counts = sizes[rows]
+    else:
+        sessions = np.unique(sessions * (runs.max() + 1) + runs, return_inverse=True)[1]
+        order = in_turn_order(table, sessions, times_s)
+        rows, arrivals_s, columns = _timed_turns(table, sessions, order[kept[order]], times_s, mark, options)
+        counts = sizes[rows]
+        if trace_format(table) == "AIPerf" and not _repeats_blocks(ids, sizes, rows, columns["turn"]):
+            _add_history(table, prompts, outputs, order, turn_numbers(table, sessions[order]))
+            counts[columns["turn"] > 1] = 0  # Their ids are for the new tokens, which follow a unique history.
+        columns |= _history(table, rows, columns["turn"], prompts[rows], outputs[rows], counts > 0, mark)
+    columns |= {"prompt_tokens": prompts[rows], "output_tokens": outputs[rows]}
+    if len(cohorts) > 1:
+        columns["cohort"] = cohort[rows]
+    if counts.any():
+        columns["block_ends"] = ends = np.cumsum(counts)
+        if not np.array_equal(ends, np.cumsum(sizes)) or not np.array_equal(rows, np.arange(len(table))):
+            ids = ids[np.repeat((np.cumsum(sizes) - sizes)[rows] - ends + counts, counts) + np.arange(ends[-1])]
+        columns["block_ids"] = ids
+    packed = {name: values.astype(_TYPES[name], copy=False).tobytes() for name, values in columns.items()}
+    return Trace(**packed, cohorts=tuple(cohorts) if len(cohorts) > 1 else (), block_tokens=block_tokens), arrivals_s
+
+
+def _usable_rows(
+    table: Table, sessions: Numbers | None, mark: str, options: ReadOptions
+) -> tuple[Mask, Floats, Floats, Floats]:
+    """Which rows can be replayed, and every row's time, prompt tokens and output tokens."""
+    time, format = table.columns.get("time"), trace_format(table)
     kept, times_s = np.ones(len(table), bool), np.full(len(table), np.nan)
     if time:
         times_s = read_arrivals_s(table, mark, options, usual_unit=_usual_unit(table))
@@ -75,35 +111,7 @@ def read_trace(table: Table, options: ReadOptions) -> tuple[Trace, Floats | None
     for role, tokens in (("output_tokens", outputs), ("prompt_tokens", prompts)):
         table.drop(kept, tokens == 0, table.columns[role], "is 0, as for a failed request", damaged=False)
     table.document.check_enough_kept(int(kept.sum()))
-
-    (cohort, cohorts), runs = read_cohorts(table), _run_numbers(table)
-    ids, sizes = _read_lists(table)
-    block_tokens = _block_tokens(table, sizes[kept], prompts[kept], mark, options)
-    arrivals_s: Floats | None
-    if sessions is None:
-        starts_s = since_first_s(table, times_s, kept)
-        order = np.argsort(starts_s, kind="stable")
-        rows, arrivals_s, columns = np.flatnonzero(kept)[order], starts_s[order], {"start_s": starts_s[order]}
-        counts = sizes[rows]
-    else:
-        sessions = np.unique(sessions * (runs.max() + 1) + runs, return_inverse=True)[1]
-        order = in_turn_order(table, sessions, times_s)
-        rows, arrivals_s, columns = _timed_turns(table, sessions, order[kept[order]], times_s, mark, options)
-        counts = sizes[rows]
-        if format == "AIPerf" and not _repeats_blocks(ids, sizes, rows, columns["turn"]):
-            _add_history(table, prompts, outputs, order, turn_numbers(table, sessions[order]))
-            counts[columns["turn"] > 1] = 0  # Their ids are for the new tokens, which follow a unique history.
-        columns |= _history(table, rows, columns["turn"], prompts[rows], outputs[rows], counts > 0, mark)
-    columns |= {"prompt_tokens": prompts[rows], "output_tokens": outputs[rows]}
-    if len(cohorts) > 1:
-        columns["cohort"] = cohort[rows]
-    if counts.any():
-        columns["block_ends"] = ends = np.cumsum(counts)
-        if not np.array_equal(ends, np.cumsum(sizes)) or not np.array_equal(rows, np.arange(len(table))):
-            ids = ids[np.repeat((np.cumsum(sizes) - sizes)[rows] - ends + counts, counts) + np.arange(ends[-1])]
-        columns["block_ids"] = ids
-    packed = {name: values.astype(_TYPES[name], copy=False).tobytes() for name, values in columns.items()}
-    return Trace(**packed, cohorts=tuple(cohorts) if len(cohorts) > 1 else (), block_tokens=block_tokens), arrivals_s
+    return kept, times_s, prompts, outputs
 
 
 def _usual_unit(table: Table) -> str:

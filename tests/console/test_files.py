@@ -131,3 +131,27 @@ def test_a_sweep_draws_each_load(operator_client, chosen):
     page = operator_client.get(url)
     assert "No knee up to concurrency 16" in page.text
     assert json.dumps([point["load"] for point in page.context["charts"]["sweep"]["points"]]) == "[1, 4, 16]"
+
+
+def test_uploaded_sessions_are_described_and_replayed_with_their_history(operator_client, chosen):
+    rows = ({"session_id": name, "input_length": 20, "output_length": 2, "delay": 10} for name in "aba")
+    page = upload(operator_client, "\n".join(map(json.dumps, rows)).encode(), name="a.jsonl").text
+    assert all(words in page for words in ("Turns in a session", "0.01 s", "26.82%", "no common clock"))
+    operator_client.post(
+        "/runs/new/", chosen | {"mode": "trace", "workload": StoredWorkload.objects.get(name="mine").pk}
+    )
+    execute(Run.objects.get())
+    report = Run.objects.get().report
+    assert (report["requests"]["ok"], report["sessions"]["completed"]) == (3, 2)
+    assert report["prompt_tokens"] == pytest.approx(82, abs=3)
+
+
+def test_a_file_in_format_1_still_opens(operator_client):
+    upload(operator_client, TRACE)
+    stored = StoredWorkload.objects.get(name="mine")
+    about = {
+        key: each for key, each in StoredFile.objects.get().description.items() if key not in ("sessions", "turns")
+    }
+    StoredFile.objects.update(format=1, description=about)
+    assert "Mean rate" in operator_client.get(stored.get_absolute_url()).text
+    assert list(with_data(stored.workload).data.prompts) == [20, 30, 50]
