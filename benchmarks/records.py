@@ -38,7 +38,7 @@ class Records:
     rows: NDArray[Any]
     labels: Sequence[str] = ("",)
     gap_table: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, "<u4"))  # Selections share it whole.
-    _packed: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    kept: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # What is dear to redo.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,9 +46,9 @@ class Records:
     def __getitem__(self, column: str) -> NDArray[Any]:
         if column not in _MUCH_USED:
             return self.rows[column]
-        if column not in self._packed:  # Reading a column in place drags every whole row through the CPU's cache.
-            self._packed[column] = np.ascontiguousarray(self.rows[column])
-        return self._packed[column]
+        if column not in self.kept:  # Reading a column in place drags every whole row through the CPU's cache.
+            self.kept[column] = np.ascontiguousarray(self.rows[column])
+        return self.kept[column]
 
     def where(self, selection: NDArray[np.intp] | slice) -> "Records":
         # For rows of many fields, `take` is far faster than indexing.
@@ -58,7 +58,7 @@ class Records:
     def from_row(self, first: int) -> "Records":
         """It shares the packed columns, which would otherwise be held twice."""
         rest = self.where(slice(first, None))
-        rest._packed.update({column: self[column][first:] for column in _MUCH_USED})
+        rest.kept.update({column: self[column][first:] for column in _MUCH_USED})
         return rest
 
     @property
@@ -144,12 +144,12 @@ class Records:
 
     def _tpot_s(self) -> Floats:
         """Over the tokens that came after the first and its burst, if those are most of them."""
-        if "tpot_s" not in self._packed:
+        if "tpot_s" not in self.kept:
             gaps, decode_s = self._tokens_each - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
             tpot_s = decode_s / np.maximum(gaps, 1)
             at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, IMPOSSIBLE_TPOT_S)
-            self._packed["tpot_s"] = np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
-        return self._packed["tpot_s"]
+            self.kept["tpot_s"] = np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
+        return self.kept["tpot_s"]
 
     @classmethod
     def empty(cls) -> "Records":
@@ -191,8 +191,8 @@ class Records:
                     share[column] = np.minimum(renumbered, MAX_LABELS - 1)[part[column]]
             filled += len(part)
         order = np.argsort(rows["due_s"][:filled], kind="stable")
-        raw = rows[:filled].view(np.uint8).reshape(filled, ROW_DTYPE.itemsize)
-        for strip in np.array_split(raw, 4, axis=1):  # Sorted a strip at a time, so that there is no second copy.
+        for columns in np.array_split(rows[:filled, None].view(np.uint8), 4, axis=1):  # So there is no second copy.
+            strip = columns.view((np.void, columns.shape[1]))[:, 0]
             strip[:] = strip[order]
         return cls(rows[:filled], tuple(numbers), np.frombuffer(gaps, "<u4"))
 

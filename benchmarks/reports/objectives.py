@@ -41,9 +41,11 @@ def hides_goodput(records: Records, slo: Slo) -> bool:
 
 def latency_sample(records: Records, metric: str) -> Sample | None:
     """Of what was measured, without the failures."""
-    if metric == POOLED:
-        return _gap_sample(records, records.has_gaps, np.nan, 0) if len(records.gap_table) else None
-    return _sample(records.latency_s(metric), records["session"])
+    if metric != POOLED:
+        return _sample(records.latency_s(metric), records["session"])
+    if POOLED not in records.kept and len(records.gap_table):
+        records.kept[POOLED] = _gap_sample(records, records.has_gaps, np.nan, 0)
+    return records.kept.get(POOLED)
 
 
 def judged_sample(
@@ -154,7 +156,7 @@ def _cut_off_late(records: Records, metric: str, limits_s: Floats | float) -> Ma
 def _sample(values_s: Floats, sessions: Floats) -> Sample | None:
     if not (known := ~np.isnan(values_s)).all():
         values_s, sessions = values_s[known], sessions[known]
-    return Sample(values_s, sessions) if len(values_s) else None
+    return Sample(values_s, sessions if sessions.any() else None) if len(values_s) else None
 
 
 def _gap_sample(records: Records, scope: Mask, unknown_s: float, skipped: int) -> GapSample | None:

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.records import Floats, Records
 from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.server_state import Samples, preempted_between
-from benchmarks.slo import GAP_METRICS, Slo
+from benchmarks.slo import GAP_METRICS, POOLED, Slo
 from benchmarks.stats.gaps import streams_at
 from benchmarks.stats.quantiles import Sample
 from benchmarks.units import format_ms
@@ -28,11 +28,9 @@ _FINDINGS = {
 }
 
 
-def explain_stalls(
-    records: Records, due: Records, gaps: Sample | None, slo: Slo, samples: Samples
-) -> dict[str, Any] | None:
+def explain_stalls(records: Records, due: Records, slo: Slo, samples: Samples) -> dict[str, Any] | None:
     """Of each reply's longest gap. `records` include the warm-up, whose requests can stall the window's."""
-    if not (gaps and (longest := latency_sample(due, "max_itl"))):
+    if not ((gaps := latency_sample(due, POOLED)) and (longest := latency_sample(due, "max_itl"))):
         return None
     usual_s = gaps.percentile(0.5)
     limits_s = (max(each.limit_s, 1.5 * usual_s) for each in slo if each.metric in GAP_METRICS)

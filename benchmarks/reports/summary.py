@@ -26,7 +26,7 @@ from benchmarks.reports.stalls import explain_stalls
 from benchmarks.reports.tail import explain_tail
 from benchmarks.reports.warnings import check_client, find_warnings, missing_evidence
 from benchmarks.reports.wording import forbids_met
-from benchmarks.slo import METRIC_LABELS, POOLED, Slo
+from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.intervals import rate_interval
 from benchmarks.stats.quantiles import Sample
 from benchmarks.workloads.spec import Load
@@ -63,7 +63,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
     # A request that was cut off in time is neither good nor bad, so no share counts it.
     settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
     can_count_good = len(settled) and not hides_goodput(due, slo)
-    rates, gaps = _rates(records, window, slo), latency_sample(due, POOLED)
+    rates = _rates(records, window, slo)
     energy, energy_warnings = summarise_energy(conditions, window, rates)
     report: Report = {
         "format": REPORT_FORMAT,
@@ -75,10 +75,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
         "requests": {"sent": len(due), "ok": ok_count, "failed": int(due.failed.sum()), "unfinished": unfinished},
         "prompt_tokens": int(due["prompt_tokens"].sum(where=due.ok, dtype=np.int64)),
         "output_tokens": int(due["output_tokens"].sum(where=due.ok, dtype=np.int64)),
-        **{
-            f"{metric}_ms": _latency_figures(gaps if metric == POOLED else latency_sample(due, metric))
-            for metric in METRIC_LABELS
-        },
+        **{f"{metric}_ms": _latency_figures(latency_sample(due, metric)) for metric in METRIC_LABELS},
         **rates,
         **_offered_and_achieved(due, window, load),
         "attainment": float(good_requests(settled, slo).mean()) if can_count_good else None,
@@ -86,7 +83,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
         "client": client,
         "server_metrics": server_metrics,
         "tail": explain_tail(settled, slo, server_metrics),
-        "stalls": explain_stalls(records, due, gaps, slo, conditions.server_samples),
+        "stalls": explain_stalls(records, due, slo, conditions.server_samples),
         "sessions": summarise_sessions(window),
         "prefix_cache": summarise_prefix_cache(due, server_metrics, conditions.cache_block_tokens),
         "errors": _errors(due),

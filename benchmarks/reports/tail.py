@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.reports.objectives import good_requests, hides_goodput, latency_sample
 from benchmarks.slo import METRIC_LABELS, POOLED, Slo
-from benchmarks.stats.quantiles import percentiles
+from benchmarks.stats.quantiles import Sample, percentiles
 from benchmarks.units import format_ms
 
 STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
@@ -42,17 +42,16 @@ def explain_tail(due: Records, slo: Slo, server_metrics: dict[str, Any] | None) 
 
 
 def percentile_curves(due: Records) -> dict[str, dict[str, list[float]]]:
+    return {metric: curve for metric in METRIC_LABELS if (curve := _curve(latency_sample(due, metric)))}
+
+
+def _curve(sample: Sample | None) -> dict[str, list[float]] | None:
     """Latency against "nines" (1 is p90, 2 is p99), which gives the tail as much room as the bulk."""
-    curves = {}
-    for metric in METRIC_LABELS:
-        if (sample := latency_sample(due, metric)) and sample.count > 1:
-            reach = math.log10(sample.count)
-            nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
-            curves[metric] = {
-                "nines": nines.round(4).tolist(),
-                "ms": (sample.percentiles(100 - 100 * 10**-nines) * 1000).round(2).tolist(),
-            }
-    return curves
+    if not sample or not (reach := math.log10(sample.count)):
+        return None
+    nines = np.linspace(0, reach, math.ceil(reach * _POINTS_PER_NINE) + 1)
+    values_ms = sample.percentiles(100 - 100 * 10**-nines) * 1000
+    return {"nines": nines.round(4).tolist(), "ms": values_ms.round(2).tolist()}
 
 
 def slowest_requests(due: Records) -> list[dict[str, Any]]:
@@ -99,12 +98,10 @@ class _PrefillEstimate:
 
 def _slowest_and_typical(due: Records, metric: str) -> tuple[Records, Records]:
     values_s = due.latency_s(metric)
-    count = int(np.isfinite(values_s).sum())
-    rows = np.argsort(np.nan_to_num(values_s, copy=False, nan=np.inf))[:count]
-    middle = rows[count * 2 // 5 : count * 3 // 5 + 1]
-    return due.where(rows[-max(_FEWEST_IN_TAIL, math.ceil(count / 100)) :]), due.where(
-        middle[:: 1 + len(middle) // _PLENTY]
-    )
+    count = np.count_nonzero(~np.isnan(values_s))  # The others sort last.
+    low, high, slow = 2 * count // 5, 3 * count // 5, max(_FEWEST_IN_TAIL, math.ceil(count / 100))
+    rows = np.argpartition(values_s, [low, high, count - slow, count - 1])[:count]
+    return due.where(rows[-slow:]), due.where(rows[low : high + 1 : 1 + (high - low) // _PLENTY])
 
 
 def _tightest_metric(due: Records, slo: Slo) -> str:

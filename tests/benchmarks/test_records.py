@@ -8,6 +8,7 @@ import pytest
 from benchmarks.errors import BadInput
 from benchmarks.records import Records
 from tests.support.measuring import records_of
+from tests.support.stalling import records_with
 
 # Written by format 1. Every later release must go on reading it.
 FORMAT_1_CHUNK = (
@@ -40,3 +41,17 @@ def test_joining_orders_by_due_time_and_merges_labels():
     early = Records.from_columns(labels=("", "empty", "timeout"), due_s=[1.0, 3.0], status=[1, 2])
     joined = Records.join([late, early])
     assert [joined.labels[status] for status in joined["status"]] == ["empty", "timeout", "timeout"]
+
+
+def test_a_chunk_of_format_1_has_no_gaps_and_no_cache_counts():
+    records = Records.decode(base64.b64decode(FORMAT_1_CHUNK))
+    assert (records.unmeasured("itl")[0], records.unmeasured("max_itl")[0]) == (True, True)
+    assert (records["cached_tokens"][0], records["reusable_tokens"][0], records["session"][0]) == (-1, -1, 0)
+
+
+def test_each_row_keeps_its_gaps_through_joining_selecting_and_storing():
+    gaps_s = np.random.default_rng(1).lognormal(-4, 1, (6, 20))
+    whole = records_with(gaps_s)
+    joined = Records.join([whole.where(np.array([5, 1, 3])), whole.where(np.array([4, 0, 2]))])
+    stored = Records.decode(joined.where(slice(2, 5)).encode())
+    assert np.array_equal(stored.gaps(), records_with(gaps_s[2:5]).gaps())

@@ -42,3 +42,10 @@ def test_a_share_is_never_rounded_up_to_perfect():
 def test_a_figure_rounded_to_a_few_digits_has_no_exponent():
     written = [format_digits(number, 3) for number in (0.01234, 7.0, 999.6, 1234.5, 12_345_678)]
     assert written == ["0.0123", "7", "1,000", "1,230", "12,300,000"]
+
+
+def test_a_preset_stands_for_its_objectives_and_mixes_with_others():
+    slo = parse_slo(["MLPerf-8B-interactive, max_itl:p99<=1s"])
+    assert list(map(str, slo)) == ["ttft:p99<=500ms", "tpot:p99<=30ms", "max_itl:p99<=1s"]
+    with pytest.raises(BadInput, match="mlperf-70b-server"):
+        parse_slo(["mlperf-70b"])

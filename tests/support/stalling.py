@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 from scipy.signal import lfilter
@@ -12,7 +11,7 @@ from benchmarks.records import Records
 from benchmarks.reports.objectives import judged_sample, latency_sample
 from benchmarks.reports.stalls import explain_stalls
 from benchmarks.slo import Objective
-from benchmarks.stats.quantiles import share_upper
+from benchmarks.stats.quantiles import Sample, share_upper
 from benchmarks.workloads.spec import Workload
 from tests.support.simulating import scenario_of
 from tuner.engine.profiles import EngineSettings, Profile
@@ -40,7 +39,7 @@ def records_with(gaps_s, *, first_s=None, ttft_s=0.1, **columns):
     bins = (GAP_BINS_PER_E * np.log1p(gaps_s / GAP_KNEE_S)).astype(int)
     keys, counts = np.unique(rows[:, None] * 4096 + bins, return_counts=True)
     defaults = {
-        "due_s": first_s - ttft_s,
+        "due_s": np.maximum(first_s - ttft_s, 0),
         "ttft_s": ttft_s,
         "e2e_s": ttft_s + decode_s,
         "prompt_tokens": 100,
@@ -98,7 +97,6 @@ def engine_run(prompts="lognormal:400,6000", outputs="lognormal:200,1000", *, pr
     return scenario, simulate(scenario)
 
 
-@cache
 def long_run(name, streams, requests):
     if name in ENGINES:
         return engine_run(requests=requests + 1000, **ENGINES[name])[1].records.where(slice(500, -500))
@@ -129,6 +127,36 @@ def itl_rates(records, count, runs):
             | {
                 key: sample.lower_bound(p, 0.025) <= truth[p] <= sample.upper_bound(p, 0.025)
                 for key, p in LEVELS.items()
+            }
+        )
+    return {key: float(np.mean([outcome[key] for outcome in outcomes])) for key in outcomes[0]}
+
+
+def sessions_of(rng, count, turns, alike):
+    """TTFTs are lognormal, with that share of their variance set by the session. 64 sessions are under way."""
+    normal = rng.normal(size=(count, 1)) * np.sqrt(alike) + rng.normal(size=(count, turns)) * np.sqrt(1 - alike)
+    due_s = np.arange(count)[:, None] / 64 * turns + rng.exponential(1, (count, turns)).cumsum(axis=1)
+    order = np.argsort(due_s, axis=None)
+    return Records.from_columns(
+        due_s=due_s.flat[order],
+        ttft_s=np.exp(normal.flat[order] / 2),
+        session=order // turns + 1,
+        turn=order % turns + 1,
+        turns=turns,
+    )
+
+
+def session_rates(count, turns, alike, runs):
+    """How often a limit at the true p99 TTFT is judged. `naive` takes no notice of the sessions."""
+    rng, truth_s, outcomes = np.random.default_rng(2026), np.exp(2.3263 / 2), []
+    for _ in range(runs):
+        sample = latency_sample(sessions_of(rng, count, turns, alike), "ttft")
+        outcomes.append(
+            {
+                "met": sample.is_surely_within(0.99, truth_s, 0.05),
+                "missed": sample.is_surely_beyond(0.99, truth_s, 0.05),
+                "naive": Sample(sample.values).is_surely_within(0.99, truth_s, 0.05),
+                "p99": sample.lower_bound(0.99, 0.025) <= truth_s <= sample.upper_bound(0.99, 0.025),
             }
         )
     return {key: float(np.mean([outcome[key] for outcome in outcomes])) for key in outcomes[0]}
@@ -187,9 +215,14 @@ def stall_causes(name, requests, seed=1):
         *(_stepped(rng, requests // replicas, **options) for _ in range(replicas)), strict=True
     )
     records, truth = Records.join(parts), Counter()
-    found = explain_stalls(records, records, latency_sample(records, "itl"), (), samples[0])
+    found = explain_stalls(records, records, (), samples[0])
     for cause, longest_s in zip(
         np.concatenate(causes), np.concatenate([each["max_itl_s"] for each in parts]), strict=True
     ):
         truth[str(cause)] += float(longest_s) * (longest_s * 1000 > found["over_ms"])
     return found, {cause: float(seconds / truth.total()) for cause, seconds in truth.most_common() if seconds}
+
+
+def wrong_share(found, truth):
+    """Of the stalled time, what is put down to a cause beyond that cause's true share."""
+    return sum(max(0, share - truth.get(cause, 0)) for cause, share in found["causes"].items() if cause != "unknown")
