@@ -151,6 +151,7 @@ def _observed(run: Run) -> Observed:
         server_metrics=(run.report or {})["server_metrics"],
         workload=run.workload,
         simulated=run.simulated,
+        block_tokens=((run.report or {}).get("prefix_cache") or {}).get("block_tokens"),
     )
 
 

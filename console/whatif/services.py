@@ -121,8 +121,8 @@ def _checked_title(
     scenario = scenario_for(question, engine, workload, slo)
     if isinstance(question, Capacity):
         check_plan(scenario, price_per_replica_hour=question.price_per_hour)
-        return f"The fewest replicas for {question.load.describe()}"
+        return f"The fewest replicas for {scenario.describe_load()}"
     scenario.check()
     check_context(scenario)
     replicas = question.fleet.replicas
-    return f"{replicas:,} replica{'s' * (replicas > 1)} under {question.load.describe()}"
+    return f"{replicas:,} replica{'s' * (replicas > 1)} under {scenario.describe_load()}"

@@ -428,7 +428,7 @@ def _met_headline(*, met: int, within: int, rate: str, headroom: float, as_simul
 def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
     found = []
     if simulated.load != asked.load:
-        message = f"The load was too short to plan on, so it was simulated as {simulated.load.describe()}."
+        message = f"The load was too short to plan on, so it was simulated as {simulated.describe_load()}."
         found.append(warning("lengthened", message))
     if _is_short(simulated):
         message = (

@@ -105,6 +105,7 @@ class Scheduler:
         prefill_tokens, self._prefilled = self._prefill(budget)
         duration_s = self._decoding_step_s() + prefill_tokens * self.profile.prefill_token_s
         self._count_steps(1)
+        self.log.in_hand = min(self._decoders, 1), 0.0  # With none, the time since the last step is nobody's gap.
         started = []
         for sequence in self._prefilled:
             if not sequence.generated:
@@ -140,7 +141,7 @@ class Scheduler:
                 steps = math.ceil(fitting_steps - 1e-9) or 1
         self._count_steps(steps)
         duration_s = steps * (first_s + growth_s * (steps - 1) / 2)
-        self.log.begin_steps(steps, growth_s and growth_s / duration_s)
+        self.log.in_hand = steps, growth_s and growth_s / duration_s
         return duration_s, self._finish()
 
     def _uneventful_steps(self) -> int:

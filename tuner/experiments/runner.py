@@ -155,7 +155,7 @@ def _setup(experiment: Experiment, overrides: Overrides) -> str:
     scenario, traffic = overrides.scenario(variant), variant.design.traffic
     fleet, engine = scenario.fleet, "the given engine" if overrides.profile else "the scenario's invented engine"
     if overrides.trace or traffic.is_steady:
-        load = f"{scenario.load.describe()}; {scenario.workload.describe().rpartition(', ')[0]}"
+        load = f"{scenario.describe_load()}; {scenario.workload.describe().rpartition(', ')[0]}"
     else:
         extras = ["in bursts"] * bool(traffic.bursts) + [f"in {len(traffic.cohorts)} cohorts"] * bool(traffic.cohorts)
         load = ", ".join([traffic.steady(seed=0)[1].describe(), *extras])

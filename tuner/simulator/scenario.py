@@ -29,6 +29,9 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     def on_replicas(self, count: int) -> "Scenario":
         return msgspec.structs.replace(self, fleet=msgspec.structs.replace(self.fleet, replicas=count))
 
+    def describe_load(self) -> str:
+        return self.load.describe(sessions=self.workload.has_sessions)
+
     def check(self) -> None:
         if self.workload.has_real_text:
             raise BadInput(

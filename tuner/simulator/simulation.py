@@ -98,7 +98,12 @@ class _Simulation:
         inside = self._internals(waits_s)
         return Result(
             records=records,
-            conditions=Conditions(source="simulated", stopped_at_s=self._stopped_at_s, server_samples=self._samples),
+            conditions=Conditions(
+                source="simulated",
+                stopped_at_s=self._stopped_at_s,
+                server_samples=self._samples,
+                cache_block_tokens=self._scenario.profile.block_tokens,
+            ),
             inside=inside,
             warnings=_warnings(inside),
         )

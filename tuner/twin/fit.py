@@ -36,6 +36,7 @@ def fit_twin(
     given = modelled_part(given or {})
     fitted, spare = _choose(_usable(runs, should_stop))
     engine = identify(fitted, given, should_stop)
+    engine = engine.with_profile(block_tokens=runs[-1].block_tokens or engine.profile.block_tokens)
     held_out = [_unseen_check(engine, each) for each in spare] or _cross_checks(fitted, given, should_stop)
     settings = engine.settings_for(fitted[-1].knobs)
     overlaps = [Overlaps(each, prefix_is_cached=engine.settings_for(each.knobs).prefix_caching) for each in fitted]

@@ -56,7 +56,8 @@ def replay(
     """Goes on until the first `awaited` requests have ended and the time has come. The rest may be left as NaN."""
     scheduler, count, users = Scheduler(profile, settings), len(traffic.sent_s), traffic.concurrency
     lengths, followers = traffic.lengths.tolist(), {row for row, _ in traffic.followed_by.values()}
-    due = [(due_s, row) for row, due_s in enumerate(traffic.sent_s[:users].tolist()) if row not in followers]  # A heap.
+    starts_s = traffic.sent_s[:users] if traffic.first_rows is None else traffic.sent_s[traffic.first_rows]
+    due = [(due_s, row) for row, due_s in enumerate(starts_s.tolist()) if row not in followers]  # A heap.
     sent_s, first_s, ended_s = ([math.nan] * count for _ in range(3))
     gaps = [Gaps()] * count
     now_s, added, left, overhead_s = -math.inf, 0, awaited, profile.overhead_s

@@ -29,6 +29,7 @@ class Observed:
     server_metrics: dict[str, Any] | None = None  # As in the run's report.
     workload: Workload | None = None  # Only its shared prefix is used, so a snapshot will do.
     simulated: bool = False
+    block_tokens: int | None = None  # Of the server's prefix cache.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class ReplayTraffic:
     lengths: Counts  # A row for each: its prompt's tokens, its output's, and those that were found in the cache.
     prefix_tokens: int = 0  # That all prompts share.
     concurrency: int | None = None  # In a closed loop, only each user's first time in `sent_s` holds.
+    first_rows: Counts | None = None  # Where those are, if not at the start.
     # In sessions: the request that is sent after each one's reply, whatever `sent_s` says, and how much later.
     followed_by: dict[int, tuple[int, float]] = field(default_factory=dict)
 
@@ -144,6 +146,7 @@ def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
         lengths=_lengths(played, _cached_tokens(run)[rows]),
         prefix_tokens=run.workload.shared_prefix_tokens if run.workload else 0,
         concurrency=None if has_sessions else users,
+        first_rows=_first_rows(measured)[:users] if users and not has_sessions else None,
         followed_by=_followers(played, measured, users) if has_sessions else {},
     )
     cooled_down = not len(later) and load.last_sent_s > load.last_due_s and ended_s[rows].max() > load.last_due_s
@@ -174,6 +177,14 @@ def _busiest(timings: Timings, counts: Mask, requests: int) -> slice:
     work = np.r_[0, np.cumsum(decoding)]
     start = int(starts[np.argmax(work[starts + length] - work[starts])])
     return slice(start, start + length)
+
+
+def _first_rows(timings: Timings) -> Counts:
+    """A user has begun wherever more requests are in flight than ever before."""
+    in_flight = np.arange(1, len(timings.sent_s) + 1) - np.searchsorted(
+        np.sort(timings.ended_s), timings.sent_s, "right"
+    )
+    return np.unique(np.maximum.accumulate(in_flight), return_index=True)[1]
 
 
 def _gaps(records: Records) -> dict[str, Any]:
