@@ -27,6 +27,7 @@ from console.studies.services import start_study
 from console.targets.models import Target
 from console.workloads.models import StoredWorkload
 from console.workloads.services import store_file
+from gateway.messages import GENERATING
 from gateway.records import Record, as_records
 from tuner.searches import SearchSpec
 
@@ -72,7 +73,7 @@ def yesterdays_workload(gateway: Gateway) -> StoredWorkload:
             "cohort": each.cohort,
         }
         for number, each in enumerate(traffic)
-        if each.operation != "embeddings"
+        if each.operation in ("", *GENERATING)
     ]
     name = f"{gateway.name[:70]}, {datetime.fromtimestamp(from_s, UTC):%Y-%m-%d %H:00} UTC"
     source = io.BytesIO(msgspec.json.Encoder().encode_lines(rows))
@@ -108,7 +109,7 @@ def _commonest(traffic: list[Record], name: str) -> list[str]:
 
 def _caveats(gateway: Gateway, traffic: list[Record], origin: str) -> list[dict[str, str]]:
     said = f"This is {origin}. Times count from a request's arrival there."
-    said += " Callers' own errors and cancellations are left out."
+    said += " Callers' own errors, cancellations and any hits of the response cache are left out."
     instances = gateway.instances.filter(seen_s__gte=traffic[0].start_s)
     if dropped := instances.aggregate(count=Sum("dropped"))["count"]:
         said += f" Its instances have lost {dropped:,} records, perhaps from this time."

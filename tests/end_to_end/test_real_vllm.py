@@ -121,6 +121,15 @@ def test_the_official_client_gets_through_the_gateway_what_the_real_server_gives
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key=server.api_key).models.list()
 
+        with httpx.Client(base_url=gateway.url, headers={"x-api-key": "sk-caller"}, timeout=300) as anthropic:
+            message = anthropic.post("/v1/messages", json=ASKED).json()
+            assert message["content"][0]["text"] == text
+            assert "event: message_stop" in anthropic.post("/v1/messages", json=ASKED | {"stream": True}).text
+            counted = anthropic.post("/v1/messages/count_tokens", json=ASKED).json()
+            assert counted["input_tokens"] == expected.usage.prompt_tokens
+            assert anthropic.post("/tokenize", json={"prompt": "One, two"}).json()["count"] == 3
+            assert anthropic.post("/reset_prefix_cache").status_code == 404
+
         before = count("generation_tokens_total")
         long = ASKED | {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
         with client.chat.completions.create(**long, stream=True) as stream:
@@ -130,7 +139,8 @@ def test_the_official_client_gets_through_the_gateway_what_the_real_server_gives
         assert count("generation_tokens_total") - before < 200
         gateway.terminate()
         records = [json.loads(line) for line in gateway.communicate(timeout=30)[0].splitlines()]
-    assert [each["status"] for each in records] == ["ok", "ok", "ok", "http_400", "cancelled"]
-    assert [each["ttft_s"] is None for each in records[:3]] == [True, False, False]
-    assert {each["context_tokens"] for each in records[:2]} == {expected.usage.total_tokens}
+    assert [each["status"] for each in records] == ["ok", "ok", "ok", "http_400", "ok", "ok", "cancelled"]
+    for name in ("ttft_s", "max_itl_s"):
+        assert [number for number, each in enumerate(records[:6]) if each[name]] == [1, 2, 5]
+    assert {each["context_tokens"] for each in records[:2] + records[4:6]} == {expected.usage.total_tokens}
     assert records[2]["output_tokens"] == events[-1].response.usage.output_tokens

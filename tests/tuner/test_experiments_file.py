@@ -51,7 +51,7 @@ def test_a_file_saved_on_windows_reads_the_same():
         ("fleet.replicas = 0", "fleet.replicas is 0. Give a value from 1 to 10,000."),
         ("fleet.faults = [{ slowness = nan }]", "fleet.faults[0].slowness is nan"),
         ("[fleet.faults]\nslowness = 2", "fleet.faults is a table. Give a list of tables"),
-        ('policies.router = "random"', 'Give one of "round-robin", "least-loaded", "latency".'),
+        ('policies.router = "random"', 'Give one of "round-robin", "least-loaded", "latency", "prefix".'),
         ('policies.queue = "priority"', "policies.queue needs a limit"),
         ("engine.step_ms = 3", "exactly one of"),
         ('traffic.output_tokens = "many"', "traffic.output_tokens: 'many' is not a length"),

@@ -28,6 +28,7 @@ _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
 _OPENING_STEP, _AS_PROMPT, _EASY_SLO_RATIO = 1.6, 1.05, 0.56
 _KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
 _POOLED_MISSES, _POOLS_PERCENTILE = 2, 80
+_STALL_MARGIN = 1.2  # One step stalls every stream, so the first sign of too high a limit is many late replies.
 _OF_STREAMS = ("ttft", "itl", "max_itl")
 
 Order = Callable[[Request], float]  # The lowest goes first, and among equals the earliest.
@@ -159,7 +160,7 @@ class AdaptiveLimit(ConcurrencyLimit):
             self._set(max(self.slots, _OPENING_STEP * concurrency))  # The SLO has no say about this traffic.
         for objective, reach in self._reaches.items():
             pool = self._pools.get(objective)
-            gap_s = (pool.gap_s(gaps) if pool else gaps.longest_s) if gaps else math.nan
+            gap_s = (pool.gap_s(gaps) if pool else _STALL_MARGIN * gaps.longest_s) if gaps else math.nan
             if not (slo_ratio := slo_ratio_of(objective, ttft_s or 0, e2e_s, output_tokens, gap_s)):
                 continue
             if isinstance(reach, ReplyReach):
