@@ -22,6 +22,7 @@ _MOST_TOLERANCE_S = 0.100
 _SHARE_OF_LIMIT = 0.05
 _FEWEST_LATE = 3  # One hiccup of the machine is not a bottleneck.
 _NOTABLY_LIGHTER = 0.05
+_GAPS_ARE_FINER = 5  # A fifth of the delay that a latency tolerates shows in a gap.
 _FREEZE_MS = 1000
 _ORDINARY_GAP_LAG_S = 0.002
 _REMEDY = "Give it more cores or a machine of its own, or lower the load."
@@ -76,12 +77,10 @@ def check_client(
         "resent": state.resent,
         "send_lag_ms": _spread_ms((due["sent_s"] - due["due_s"])[sent]),
         "own_delay_ms": _spread_ms(lags_s),
-        "gap_delay_ms": _spread_ms(due["gap_lag_s"][due["gap_bins"] > 0]),
+        "gap_delay_ms": (gap_delay_ms := _spread_ms(due["gap_lag_s"][~np.isnan(due["max_itl_s"])])),
     }
-    if any(objective.metric in GAP_METRICS for objective in slo):
-        lags_s = np.maximum(lags_s, due["gap_lag_s"][sent])
-    late = int((lags_s > _tolerance_s(due, slo)).sum())
-    code, blamed = "client_limited", next((each for each in slo if _missed_only_by_lag(due, each)), None)
+    late = int((lags_s > (tolerance_s := _tolerance_s(due, slo))).sum())
+    code = "client_limited"
     if state.shortage:
         remedy = "Raise the limit (ulimit -n), or cap the requests in flight."
         message = f"The load generator ran out of {state.shortage}, so requests waited for it. {remedy}"
@@ -91,14 +90,17 @@ def check_client(
             effect = "The server got a lighter or smoother load than was asked for."
         elif is_within:
             code, effect = "client_delayed", "The latencies include that delay, and are within the limits even so."
-        elif not (due["lag_s"] > _tolerance_s(due, slo)).any() and not blamed:
-            code, effect = "client_delayed", "It lengthened some gaps, but no limit is missed because of that."
         message = (
             f"The load generator fell behind: its own delay was {format_ms(float(percentiles(lags_s, 99)) * 1000)} "
             f"at p99, with {state.cpu_share:.0%} of a core in use. {effect} {_REMEDY}"
         )
-    elif blamed:
+    elif blamed := next((objective for objective in slo if _missed_only_by_lag(due, objective)), None):
         message = f"{blamed.label} is over its limit only because of the load generator's own delay. {_REMEDY}"
+    elif gap_delay_ms and (delay_ms := gap_delay_ms["p99"]) > 1000 * tolerance_s / _GAPS_ARE_FINER:
+        is_judged = delay_ms > 1000 * tolerance_s and any(objective.metric in GAP_METRICS for objective in slo)
+        code = "client_delayed" if is_judged else "gaps_delayed"
+        effect = f"ITL and the longest gap may be up to {format_ms(delay_ms)} too long at p99"
+        message = f"The load generator read some replies late, so {effect}. {_REMEDY}"
     else:
         return figures, []
     return figures, [warning(code, message)]

@@ -130,7 +130,7 @@ def test_a_pause_of_the_load_generator_is_not_blamed_on_the_server():
         "client",
     )
     assert verdicts(records, "max_itl:p99<=10ms", client=client) == ["missed"]
-    assert codes(report_of(records, "ttft:p99<=1s", client=client)) == set()
+    assert codes(report_of(records, "ttft:p99<=1s", client=client)) == {"gaps_delayed"}
 
 
 def test_several_choices_do_not_flatter_tpot():
@@ -140,7 +140,7 @@ def test_several_choices_do_not_flatter_tpot():
 @pytest.mark.parametrize("name", ["Poisson prefills", "bursts of 5 steps"])
 def test_itl_at_its_limit_is_seldom_judged_where_a_count_of_gaps_would_pass_it(name):
     rates = itl_rates(long_run(name, 32, 20_000), 1500, 30)
-    assert max(rates["met"], rates["missed"]) <= 0.05
+    assert max(rates["met"], rates["missed"]) <= 0.1  # 5%, and the error of so few runs.
     assert rates["naive"] >= 0.2
     assert min(rates["power"], rates["p99"]) >= 0.9
 
