@@ -119,7 +119,7 @@ def _warnings(
     if buffered := [str(trial.number) for trial in search.unjudged() if not trial.warns("client_limited")]:
         yield (
             "tpot_unmeasured",
-            f"Replies came all at once in trial {', '.join(buffered)}, so their TPOT is not known, and the server may "
+            f"Replies came all at once in trial {', '.join(buffered)}, so their gaps are not known, and the server may "
             "do better than this study found. Turn off buffering in any proxy before it.",
         )
     if limited := [str(trial.number) for trial in search.trials if trial.warns("client_limited")]:
@@ -194,7 +194,8 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
         if objective["value_ms"] and objective["value_ms"] > objective["limit_ms"]:
             return f"Over the limit: {describe_objective(objective)}."
-        return f"{objective['misses']:,} of {objective['count']:,} requests were late or failed."
+        unit = objective.get("unit", "requests")
+        return f"{objective['misses']:,} of {objective['count']:,} {unit} were late or failed."
     if best is None or not search.merit(best):
         return "Within the SLO here, but not borne out under the load asked for."
     if (lead := search.merit(trial) / search.merit(best) - 1) < -0.005:

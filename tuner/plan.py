@@ -26,6 +26,16 @@ class Lessons(msgspec.Struct, frozen=True, kw_only=True):
     failures: tuple[Knobs, ...] = ()
 
 
+class Sessions(msgspec.Struct, frozen=True, kw_only=True):
+    """What turns a load of sessions into one of requests. The defaults are those of a workload without any."""
+
+    turns: float = 1.0  # This and the next are means.
+    think_s: float = 0.0  # For each turn.
+    # What goes before all but the latest few turns of a session. A trial's warm-up has to cover it.
+    earlier_replies: int = 0
+    earlier_think_s: float = 0.0
+
+
 class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     strategy: str
     space: Space
@@ -41,6 +51,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     length_is_free: bool = False  # No duration was given, so `auto` chooses every trial's.
     is_trace_cut: bool = False  # By us, to fit the budget.
     lessons: Lessons = Lessons()
+    sessions: Sessions = Sessions()
 
     @property
     def load_dimension(self) -> Dimension | None:

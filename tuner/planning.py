@@ -1,6 +1,7 @@
 """Turns what a user asked for into a complete plan, or says what is wrong with it."""
 
 import math
+from itertools import accumulate, islice
 
 from benchmarks.engines.base import Engine
 from benchmarks.engines.catalog import VLLM
@@ -10,9 +11,10 @@ from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_longer_than
+from benchmarks.workloads.schedule import STEADY_SHARE, shapes
 from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
-from tuner.plan import Lessons, StudyPlan
+from tuner.plan import Lessons, Sessions, StudyPlan
 from tuner.searches import (
     AUTO,
     DEFAULT_STRATEGY,
@@ -29,6 +31,8 @@ _USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
 _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
 _SHORTEST_BUDGET_S = 5.0
+_FEWEST_TRIALS = 5  # The baseline, a knee, and its confirmation.
+_SAMPLED_SESSIONS = 200
 _PLAYS_IN_BUDGET = (15, 10, 6)  # The first whose stretch of a trace holds enough requests for a verdict.
 
 
@@ -81,6 +85,7 @@ def plan_study(
         climb=request.climb,
         length_is_free=request.length_is_free,
         lessons=lessons or Lessons(),
+        sessions=_sessions_of(workload, load) if workload.has_sessions else Sessions(),
     )
     if refusal := plan.refusal(plan.start):
         raise BadInput(f"The engine would refuse the baseline: {refusal} Change one of them.")
@@ -118,6 +123,18 @@ def _replay_within_budget(load: Load, workload: Workload, slo: Slo, budget_s: fl
         if count_after_warmup(stretch, trace) >= needed:
             break
     return stretch
+
+
+def _sessions_of(workload: Workload, load: Load) -> Sessions:
+    sampled = [(first, *first.later) for first in islice(shapes(workload, 0, load.speed), _SAMPLED_SESSIONS)]
+    thought_s = [list(accumulate(turn.think_s for turn in turns)) for turns in sampled]
+    count = sum(map(len, sampled))
+    return Sessions(
+        turns=count / len(sampled),
+        think_s=sum(each[-1] for each in thought_s) / count,
+        earlier_replies=sorted(turn.turn - 1 for turns in sampled for turn in turns)[int(STEADY_SHARE * count)],
+        earlier_think_s=sorted(so_far_s for each in thought_s for so_far_s in each)[int(STEADY_SHARE * count)],
+    )
 
 
 def _load_knobs(load: Load) -> Knobs:
@@ -171,6 +188,12 @@ def _check_loads(plan: StudyPlan, workload: Workload) -> None:
     first.check(workload)
     if loads := plan.load_dimension:
         plan.load_for({loads.name: loads.highest}).check(workload)
+    if plan.strategy == AUTO and loads and plan.budget_s < _FEWEST_TRIALS * (think_s := plan.sessions.earlier_think_s):
+        raise BadInput(
+            f"Each trial must first let sessions build up for over {think_s:,.0f} s, and a search takes at least "
+            f"{_FEWEST_TRIALS}. Raise the budget, or shorten the sessions (--turns, --think-time, --speed).",
+            field="budget_s",
+        )
     one_trial_s = _SHORTEST_BUDGET_S if plan.strategy == AUTO else first.warmup_s + (first.duration_s or 0)
     if not one_trial_s < plan.budget_s <= MAX_DURATION_S:
         raise BadInput(

@@ -9,6 +9,7 @@ from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 
 from benchmarks.engines.knobs import format_knobs
+from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_span
 from console.rollouts.models import Watch
 from console.runs.models import Run
@@ -103,7 +104,7 @@ def _trend_point(run: Run | None) -> dict[str, Any] | None:
     if not run or not (report := run.report) or run.was_cut_as_lost:
         return None
     rate = "goodput" if report["objectives"] else "throughput"
-    latencies = {name: report[f"{name}_ms"] for name in ("ttft", "tpot", "e2e", "e2e_per_token")}
+    latencies = {name: report.get(f"{name}_ms") for name in METRIC_LABELS}
     return {name: each and [each["p99"], *each["intervals"]["p99"]] for name, each in latencies.items()} | {
         "run": run.pk,
         "simulated": run.simulated,

@@ -60,7 +60,7 @@ def study_headline(study: Study) -> str:
     figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
     if study.plan.seeks_capacity:
         load, surely = study.best.load, "" if report["verdict"] == "met" else ", as measured"
-        taken = f"{format_rate(load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
+        taken = f"{_arrival_rate(study.best, load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
         return f"{lead} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
     is_whole = not _gap(study)
     if study.baseline and study.best.knobs == study.baseline.knobs:
@@ -97,11 +97,12 @@ def gain_sentences(study: Study) -> list[str]:
 
 def admission_advice(run: Run) -> str:
     if concurrency := run.knobs.get("concurrency"):
+        counted = "sessions at a time" if run.workload.has_sessions else "requests in flight"
         return (
-            f"Admit at most {concurrency} requests in flight. This goodput holds only behind that limit; "
+            f"Admit at most {concurrency} {counted}. This goodput holds only behind that limit; "
             "it does not say what rate of open traffic the server can take."
         )
-    return f"Admit at most {format_rate(run.knobs['rate'])}." if "rate" in run.knobs else ""
+    return f"Admit at most {_arrival_rate(run, float(run.knobs['rate']))}." if "rate" in run.knobs else ""
 
 
 def comparison(study: Study) -> dict[str, Any]:
@@ -173,6 +174,7 @@ def sweep_result(study: Study) -> dict[str, Any]:
     summary += "".join(f". {each['message']}" for each in findings.get("warnings", ()) if each["code"] == "moved")
     return {
         "knob": knob,
+        "counts_sessions": study.workload.has_sessions,
         "points": points,
         "knee": points[knee.place] if knee and knee.passed else None,
         "summary": f"{_lead(study)} {summary}".strip(),
@@ -209,7 +211,12 @@ def _where_it_broke(study: Study, best: Run) -> str:
     ]
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."
-    return f"The lowest rate above that at which a trial was outside the SLO is {format_rate(min(late_rates_rps))}."
+    lowest = _arrival_rate(best, min(late_rates_rps))
+    return f"The lowest rate above that at which a trial was outside the SLO is {lowest}."
+
+
+def _arrival_rate(run: Run, rate_rps: float | None) -> str:
+    return format_rate(rate_rps).replace("req/s", "sessions/s") if run.workload.has_sessions else format_rate(rate_rps)
 
 
 def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
+from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load, Workload
 from tests.perf.optimum import measured_long
 from tests.support.engine_suite import LARGE, SMALL
@@ -292,3 +293,38 @@ def test_with_no_twin_a_batch_that_bursts_make_too_slow_is_cut_back():
     first_move = restarts_of(search)[1]
     assert "a burst can fill a batch" in first_move.proposal.why
     assert first_move.knobs["max_num_seqs"] <= 64
+
+
+@pytest.mark.parametrize(("knobs", "start"), [("concurrency=1..512", "concurrency=4"), ("rate=0.1..64", "rate=0.5")])
+def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, start):
+    workload = Workload(prompt_tokens="64", output_tokens="32", turns="4", think_time="2s")
+    case = replace(CASE, workload=workload, knobs=knobs, start=start, restart_s=0)
+    search, _ = studied(case, budget_s=400)
+    best = search.best()
+    assert all(trial.proposal.load.warmup_s > 6 for trial in search.trials)
+    assert search.is_confirmed(best)
+    assert not best.warns("sessions_unsteady")
+    long = structs.replace(best.proposal.load, warmup_s=20, duration_s=60, seed=7)
+    assert case.measure(best.knobs, long).report["within_slo"]
+    assert not case.measure(best.knobs, search.plan.load_for({next(iter(best.knobs)): 2 * best.load})).report["within_slo"]
+
+
+def test_a_budget_that_the_sessions_think_times_would_use_up_is_refused():
+    case = replace(CASE, workload=Workload(turns="4", think_time="70s"))
+    with pytest.raises(BadInput, match="build up for over 210 s"):
+        case.plan(1)
+
+
+def test_stalls_are_cured_by_a_smaller_token_budget():
+    case = replace(
+        CASE,
+        workload=Workload(prompt_tokens="2000", output_tokens="32"),
+        slo="max_itl:p90<=80ms",
+        knobs="max_num_batched_tokens=128..8192",
+        start="concurrency=8 max_num_batched_tokens=8192",
+        restart_s=10,
+    )
+    search, _ = studied(case, budget_s=200)
+    assert search.baseline().report["stalls"]["cause"] == "prefill"
+    assert not search.baseline().within_slo
+    assert search.best().knobs["max_num_batched_tokens"] < 2000

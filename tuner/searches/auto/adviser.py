@@ -77,7 +77,7 @@ class Adviser:
 
     def safe_rate_rps(self, setting: Setting, *, to_learn: bool) -> float:
         """The twin is first slowed to the speed that the server can be relied on for; less so for a trial."""
-        logs, lengths = self._slowness(setting), self._surrogate.lengths
+        logs, lengths = self._slowness(setting), self._surrogate.lengths[:, :2]
         luck_of_lengths = float((lengths.std(axis=0) / lengths.mean(axis=0)).mean()) / math.sqrt(len(lengths))
         doubt = math.hypot(self._surrogate.spread * math.sqrt(1 + 1 / len(logs)), luck_of_lengths, _MODEL_DOUBT)
         simulation = self._surrogate.simulation(_RATE_REQUESTS // (4 if to_learn else 1))
@@ -151,8 +151,8 @@ class Advisers:
 
     @property
     def _suits_a_twin(self) -> bool:
-        """It has no queue in the client, which a limit on requests in flight would make."""
-        return bool(self._plan.load_dimension) and not self._plan.load.max_in_flight
+        """It has no queue in the client, which a limit on requests in flight would make, and no sessions."""
+        return bool(self._plan.load_dimension) and not self._plan.load.max_in_flight and self._plan.sessions.turns == 1
 
 
 def _fit_adviser(plan: StudyPlan, main: list[Setting], others: list[Setting]) -> Adviser | None:

@@ -36,7 +36,8 @@ def passes(plan: StudyPlan, trial: Trial) -> bool:
     """Sustained, with headroom. Under random arrivals most of that is in the chosen rate, given enough requests."""
     accepted = _ACCEPTED_SLO_RATIO
     if plan.has_random_arrivals:
-        accepted = 1.0 if trial.within_slo and trial.report["requests"]["ok"] >= _MANY_REQUESTS else _ACCEPTED_ON_FEW
+        arrivals = trial.count / plan.sessions.turns  # A session's turns share their luck.
+        accepted = 1.0 if arrivals >= _MANY_REQUESTS else _ACCEPTED_ON_FEW
     return is_sustained(plan, trial) and trial.slo_ratio <= accepted
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from benchmarks.engines.knobs import Knobs, Value
+from benchmarks.slo import GAP_METRICS
 from tuner.engine.profiles import EngineSettings
 from tuner.trials import Trial
 
@@ -38,7 +39,7 @@ class Evidence:
         slo_ratios = [
             ((each["value_ms"] or 0) / each["limit_ms"], each["metric"]) for each in report.get("objectives", ())
         ]
-        self._tightest = max(slo_ratios, default=(0, "e2e"))[1]
+        self._tightest_ratio, self._tightest = max(slo_ratios, default=(0, "e2e"))
         mean_s = (report.get("e2e_ms") or {"mean": 0})["mean"] / 1000
         self._in_flight = trial.proposal.load.concurrency or 1.5 * (report.get("throughput_rps") or 0) * mean_s
         self._is_open = trial.proposal.load.rate_rps is not None
@@ -108,7 +109,7 @@ class Evidence:
         if self._is_open and self._decoding_slo_ratio > 1:
             aim = 2 ** math.floor(math.log2(max(0.9 * batch, 1)))  # Engines pad batches to round sizes.
             return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late", tames_bursts=True)
-        if self._tightest == "tpot":
+        if self._tightest in ("tpot", "itl"):
             return Hint(0.3, 0.75 * batch, "a smaller batch decodes faster")
         return Hint(
             0.15, max(1.2 * batch, 1) if not self.batch_is_capped else batch / 2, "unused places may have a cost"
@@ -117,6 +118,11 @@ class Evidence:
     def _token_budget(self, up: bool) -> Hint:
         budget = self._number("max_num_batched_tokens")
         decoding = min(self._in_flight, self._number("max_num_seqs")) * (1 + self._number("spec_width"))
+        if self._tightest in GAP_METRICS:  # A step's prefill is a gap for every stream.
+            if up:
+                return Hint(0.06, 2 * budget, "more prompts could be read in one step, though streams would stall")
+            aim = max(min(budget, 2 * self._prompt_tokens) / 4 / max(self._tightest_ratio, 1), 2 * decoding)
+            return Hint(1.0, aim, "a long prefill step stalls every stream")
         if not up:
             if self._tightest == "tpot" and self._prompt_tokens > budget / 16:
                 return Hint(0.75, max(budget / 6, 2 * decoding), "long prefill steps stall the decoding")
@@ -156,5 +162,5 @@ def _decoding_slo_ratio(report: dict[str, Any]) -> float:
     if not report.get("tpot_ms"):
         return 0.0
     tpot_ms, tokens = report["tpot_ms"]["p95"], _LONG_REPLY * report["output_tokens"] / report["requests"]["ok"]
-    taken_ms = {"e2e": tpot_ms * tokens, "tpot": tpot_ms, "e2e_per_token": tpot_ms}
+    taken_ms = {"e2e": tpot_ms * tokens, "tpot": tpot_ms, "e2e_per_token": tpot_ms, "itl": tpot_ms}
     return float(max((taken_ms.get(each["metric"], 0) / each["limit_ms"] for each in report["objectives"]), default=0))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import isotonic_regression
 
+from tuner.plan import Sessions
 from tuner.space import Dimension
 from tuner.trials import Trial
 
@@ -19,17 +20,18 @@ class _Point:
     load: float
     slo_ratio: float
     weight: float
-    mean_s: float  # Of e2e.
+    mean_s: float  # Of e2e, and in a closed loop of the think time too.
     decode_s: float
     output_tokens: float
-    completed_rps: float
+    completed_rps: float  # In the load's own unit, which may be sessions.
     is_full: bool  # More load would only queue.
 
 
 class Curve:
     """SLO ratio and throughput against load."""
 
-    def __init__(self, dimension: Dimension) -> None:
+    def __init__(self, dimension: Dimension, sessions: Sessions) -> None:
+        self._sessions = sessions
         self._dimension, self.is_closed = dimension, dimension.name == "concurrency"
         self._points: list[_Point] = []
 
@@ -45,10 +47,10 @@ class Curve:
                 if is_full and not self.is_closed
                 else trial.slo_ratio,
                 weight=max(ok, 1),
-                mean_s=mean_s,
+                mean_s=mean_s + self._sessions.think_s * self.is_closed,
                 decode_s=mean_s - first_s if ok else 0.0,
                 output_tokens=report["output_tokens"] / ok if ok else 1.0,
-                completed_rps=report["throughput_rps"] or 0.0,
+                completed_rps=(report["throughput_rps"] or 0.0) / self._sessions.turns,
                 is_full=is_full,
             )
         )
@@ -105,8 +107,9 @@ class Curve:
         load, top = self.load_at(slo_ratio), self._top()
         if self.is_closed and load > top.load and (top.is_full or self._has_levelled(mean_output_tokens)):
             return None
-        if not self.is_closed and top.slo_ratio < 0.6 and top.load * top.mean_s < 1:  # The server is mostly idle.
-            load = max(load, 2 / top.mean_s)
+        busy_s = top.mean_s * self._sessions.turns
+        if not self.is_closed and top.slo_ratio < 0.6 and top.load * busy_s < 1:  # The server is mostly idle.
+            load = max(load, 2 / busy_s)
         load = self._dimension.at_most(load)
         near = 0.10 if self.is_closed else 0.04
         if any(abs(math.log(load / point.load)) < near and point.slo_ratio < 1.3 for point in self._points):

@@ -74,7 +74,11 @@ class Durations:
 
     def enough_s(self, load: Load) -> float:
         """A window in which this load brings a few requests, at a sparse rate or behind a long queue."""
-        needed_s = 20 / load.rate_rps if load.rate_rps else 1.2 * (load.concurrency or 0) / self.rate_rps
+        needed_s = (
+            20 / load.rate_rps / self.plan.sessions.turns
+            if load.rate_rps
+            else 1.2 * (load.concurrency or 0) / self.rate_rps
+        )
         return min(needed_s, self.plan.budget_s / 15)
 
     def long_trial_s(self, spare_s: float) -> float:
@@ -101,7 +105,13 @@ class Durations:
     def warmup_s(self, *, restarted: bool) -> float:
         """Long enough to fill the server; a fresh one is also slow on its first requests."""
         cold_s = min(0.05 * self.restart_s, 4.0) if restarted else 0.0
-        return round(max(min(self.reply_s, self.plan.budget_s / 20), 0.1) + cold_s, 2)
+        sessions_s = self.plan.sessions.earlier_think_s + self.plan.sessions.earlier_replies * self._mean_reply_s
+        return round(max(min(self.reply_s, self.plan.budget_s / 20), 0.1) + cold_s + sessions_s, 2)
+
+    @property
+    def _mean_reply_s(self) -> float:
+        means_s = [trial.report["e2e_ms"]["mean"] / 1000 for trial in self.recent if trial.slo_ratio < 1.3]
+        return max(means_s[-3:], default=self.reply_s)
 
     def cost_s(self, duration_s: float) -> float:
         """With the warm-up before it, and the wait for its last replies."""

@@ -25,7 +25,7 @@ class Setting:
 
     def __init__(self, plan: StudyPlan, knobs: Knobs) -> None:
         self._plan, self._loads, self.knobs = plan, plan.load_dimension, knobs
-        self.curve = Curve(self._loads) if self._loads else None
+        self.curve = Curve(self._loads, plan.sessions) if self._loads else None
         self.trials: list[Trial] = []
         self.failed = False
         self.ceiling = math.inf  # No higher load is recommended: one was refuted.
@@ -110,7 +110,7 @@ class Setting:
         else:
             curve = self.curve
             if long_trials and all(trial.slo_ratio < 1 for trial in long_trials):  # Then no short probe holds it back.
-                curve = Curve(self._loads)
+                curve = Curve(self._loads, self._plan.sessions)
                 for trial in long_trials:
                     curve.add(trial)
             # Short probes can show a plateau that is only noise, so the first long trial goes up to the knee.
@@ -160,7 +160,9 @@ def _safe_rate_rps(*, even_knee_rps: float, slow_reply_s: float, gap_variation: 
     for trial in trials:
         asked_rps = trial.proposal.load.rate_rps or 0.0
         step = _LEAST_STEP if falls_behind(trial) else (_AIMED_RANDOM_SLO_RATIO / trial.slo_ratio) ** (1 / _STEEPNESS)
-        met_rps = math.sqrt(asked_rps * (trial.report["offered_rps"] or asked_rps))  # What arrived is part of its luck.
+        sessions = trial.report.get("sessions")
+        arrived_rps = sessions["started_rps"] if sessions else trial.report["offered_rps"]
+        met_rps = math.sqrt(asked_rps * (arrived_rps or asked_rps))  # What arrived is part of its luck.
         total += math.log(met_rps * min(max(step, _LEAST_STEP), _MOST_STEP))
         weights += 1
     return min(math.exp(total / weights), _unrefuted_rate_rps(trials))
