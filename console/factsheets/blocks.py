@@ -11,9 +11,9 @@ import msgspec
 
 from benchmarks.reports.footprint import format_figure
 from benchmarks.reports.wording import VERDICT_MARKS, format_interval, format_rate
-from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import DAY_S, format_ms, format_share
 from console.factsheets.document import BreakingPoint, Estimate, Factsheet, Group, LoadMark, Measurement, Period
+from console.runs.summaries import metric_heading
 
 NOT_MEASURED, NOT_STATED = "not measured", "not stated"
 GROUPINGS = {"prompt_tokens": "Prompt tokens", "output_tokens": "Output tokens", "cohort": "Cohort"}
@@ -135,10 +135,10 @@ def worst_served(result: Measurement) -> str:
     )
 
 
-def breaking_text(point: BreakingPoint | None) -> str:
+def breaking_text(point: BreakingPoint | None, *, in_sessions: bool) -> str:
     def at(mark: LoadMark) -> str:
         load = f"concurrency {mark.load:g}" if point and point.knob == "concurrency" else format_rate(mark.load)
-        return f"{load} (run {mark.run})"
+        return f"{load.replace('req/s', 'sessions/s') if in_sessions else load} (run {mark.run})"
 
     if point is None:
         return NOT_MEASURED
@@ -157,7 +157,7 @@ def shortened(text: str, most: int) -> str:
 def distribution_charts(sheet: Factsheet) -> list[Chart]:
     """The first is of the metric that is nearest to its limit."""
     by_strain = sorted(sheet.result.objectives, key=lambda each: -(each.value_ms or 0) / each.limit_ms)
-    metrics = dict.fromkeys([*(each.metric for each in by_strain), "e2e", "ttft", "tpot"])
+    metrics = dict.fromkeys([*(each.metric for each in by_strain), "e2e", "ttft", "tpot", "itl", "max_itl"])
     return [chart for metric in metrics if (chart := _distribution(sheet, metric))]
 
 
@@ -171,7 +171,7 @@ def _distribution(sheet: Factsheet, metric: str) -> Chart | None:
         series.append(Series("Before", before.curve_nines, before.curve_ms, "other"))
     end = max(each.x[-1] for each in series)
     ticks = [(float(nines), label) for nines, label in _PERCENTILE_TICKS.items() if nines <= end]
-    return Chart(f"{METRIC_LABELS[metric]} by percentile", "ms", ticks, [*series, *_limits(sheet, metric, 0, end)])
+    return Chart(f"{metric_heading(metric)} by percentile", "ms", ticks, [*series, *_limits(sheet, metric, 0, end)])
 
 
 def period_chart(sheet: Factsheet, period: Period) -> Chart | None:

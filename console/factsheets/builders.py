@@ -41,7 +41,8 @@ from tuner.searches import SWEEP
 _LATEST_SWEEPS = 50
 _DEFINITIONS = (
     "TTFT and e2e run from when a request was due to its first and its last token, so a late send cannot hide a delay. "
-    "TPOT is the time between those two for each further token.",
+    "TPOT is the time between those two for each further token. ITL is the gap between two chunks of a reply, pooled "
+    "over all replies, and the longest gap is each reply's own.",
     "Latencies describe the successful requests that were due in the window, after any warm-up. Attainment and "
     "verdicts count them all, and a failed request is late. Goodput is the good requests a second.",
     "Verdicts and intervals hold at 95% confidence, and allow for neighbouring requests being alike. They cover the "
@@ -214,6 +215,8 @@ def _not_measured(run: Run, result: Measurement, breaking_point: BreakingPoint |
     yield "the quality and safety of the answers"
     if not run.workload.has_real_text and not run.imported_from:
         yield "real prompts (the text was synthetic)"
+    if not result.latency("itl"):
+        yield "stalls within replies (ITL)"
     if not result.objectives:
         yield "compliance (no SLO was set)"
     elif not (breaking_point and breaking_point.broke):

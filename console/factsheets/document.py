@@ -15,7 +15,7 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import Carbon, Cost
 
 FACTSHEET_FORMAT: Final = 1
-_OUR_OWN_WORDS = {"source", "verdict", "by", "knob", "metric", "code"}
+_OUR_OWN_WORDS = {"source", "verdict", "by", "knob", "metric", "code", "hit_rate_source"}
 
 Source = Literal["measured", "simulated"]
 Verdict = Literal["met", "missed", "inconclusive"] | None
@@ -43,7 +43,7 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Objective(msgspec.Struct, frozen=True, kw_only=True):
-    """`misses` are the requests that were late or failed."""
+    """`misses` are the requests that were late or failed. For `itl`, they and `count` are gaps."""
 
     spec: str
     label: str
@@ -95,6 +95,36 @@ class Energy(msgspec.Struct, frozen=True, kw_only=True):
     idle_watts: float | None = None
 
 
+class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    """The TTFT and the mean prompt of the turns from `turn` to `last_turn`."""
+
+    turn: int
+    last_turn: int
+    count: int
+    prompt_tokens: float
+    p50_ms: float
+    p99_ms: float
+
+
+class Sessions(msgspec.Struct, frozen=True, kw_only=True):
+    """The counts are of those that began in the window."""
+
+    started: int
+    completed: int
+    failed: int
+    ttft_by_turn: list[Turn]
+
+
+class PrefixCache(msgspec.Struct, frozen=True, kw_only=True):
+    """Shares of the prompt tokens. `reachable_share` is the reusable part that fills whole blocks of the cache."""
+
+    hit_rate: float | None
+    hit_rate_source: Literal["usage", "server_metrics"] | None
+    reusable_share: float | None
+    reachable_share: float | None
+    block_tokens: int | None
+
+
 class Failure(msgspec.Struct, frozen=True, kw_only=True):
     kind: str
     count: int
@@ -132,6 +162,9 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     cost: Cost | None
     warnings: list[Caveat]
     records_sha256: str | None
+    stalls: str = ""
+    sessions: Sessions | None = None
+    prefix_cache: PrefixCache | None = None
 
     def latency(self, metric: str) -> Latency | None:
         return next((each for each in self.latencies if each.metric == metric), None)

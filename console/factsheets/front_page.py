@@ -1,5 +1,7 @@
 """A factsheet's first page, which stands alone."""
 
+import msgspec
+
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.reports.wording import format_interval, format_rate
 from benchmarks.slo import METRIC_LABELS
@@ -26,6 +28,7 @@ from console.factsheets.blocks import (
     worst_served,
 )
 from console.factsheets.document import Estimate, Factsheet, Group, Measurement
+from console.runs.summaries import metric_heading, traffic_facts
 
 MOST_NOTE_CHARS, MOST_COMMAND_CHARS, MOST_WARNINGS = 260, 420, 2
 
@@ -117,7 +120,7 @@ def _what(sheet: Factsheet) -> Section:
 def _reliability(result: Measurement) -> list[Block]:
     rows = [
         [
-            Cell(METRIC_LABELS[each.metric]),
+            Cell(metric_heading(each.metric)),
             *map(latency_cell, (each.p50_ms, each.p95_ms, each.p99_ms)),
             Cell(f"{each.count:,}"),
         ]
@@ -135,19 +138,20 @@ def _reliability(result: Measurement) -> list[Block]:
 
 def _performance(sheet: Factsheet) -> list[Block]:
     result = sheet.result
-    throughput = ("Throughput", format_rate(result.throughput_rps.value if result.throughput_rps else None))
+    rates = [("Throughput", format_rate(result.throughput_rps.value if result.throughput_rps else None))]
+    rates += traffic_facts({"prefix_cache": msgspec.to_builtins(result.prefix_cache)})
     if not result.objectives:
-        return [Text("No SLO was set, so there is no verdict, attainment or goodput."), Facts([throughput])]
+        return [Text("No SLO was set, so there is no verdict, attainment or goodput."), Facts(rates)]
     rows = [
         [Cell(each.label), Cell(format_ms(each.limit_ms)), Cell(format_ms(each.value_ms)), verdict_cell(each.verdict)]
         for each in result.objectives
     ]
     rate = result.goodput_rps
     goodput = f"{format_rate(rate.value)} (95%: {format_interval([rate.low, rate.high])})" if rate else "no data"
-    facts = [("Attainment", format_share(result.attainment)), ("Goodput", goodput), throughput]
+    facts = [("Attainment", format_share(result.attainment)), ("Goodput", goodput), *rates]
     return [
         Table(["Objective", "Limit", result.source.capitalize(), "Verdict"], rows),
-        Facts([*facts, ("SLO breaks", breaking_text(sheet.breaking_point))]),
+        Facts([*facts, ("SLO breaks", breaking_text(sheet.breaking_point, in_sessions=bool(result.sessions)))]),
     ]
 
 

@@ -8,7 +8,7 @@ import msgspec
 from benchmarks.engines.knobs import format_knobs, format_value
 from benchmarks.reports.comparison import Figure, compared_row
 from benchmarks.reports.wording import format_rate
-from benchmarks.slo import METRIC_LABELS
+from benchmarks.slo import GAP_METRICS, METRIC_LABELS
 from benchmarks.units import format_ms, format_share
 from console.factsheets.blocks import (
     NOT_STATED,
@@ -35,6 +35,7 @@ from console.factsheets.front_page import (
     settings_text,
     tiles_of,
 )
+from console.runs.summaries import TURN_HEADINGS, USUAL_METRICS, traffic_facts, turn_rows
 
 # Control characters break an SVG, and a direction override could make a figure beside it read backwards.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -85,6 +86,11 @@ def _details(sheet: Factsheet) -> Iterator[Section]:
         yield Section("Over the period", [*([chart] if chart else []), _period_table(sheet.period)])
     if charts := distribution_charts(sheet)[1:]:
         yield Section("Other distributions", [*charts[::2]], [*charts[1::2]])
+    if result.stalls:
+        yield Section("Stalls", [Text(result.stalls)])
+    if sessions := msgspec.to_builtins(result.sessions):
+        by_turn = Table(TURN_HEADINGS, [list(map(Cell, row)) for row in turn_rows(sessions)])
+        yield Section("Sessions", [*(Text(text) for _, text in traffic_facts({"sessions": sessions})), by_turn])
     if result.fairness.groups:
         note = "A failed request is grouped by the lengths that it asked for. A p99 from under 300 requests is rough."
         yield Section("Every group", [group_table(result.fairness.groups, in_full=True), Text(note, "muted")])
@@ -134,8 +140,9 @@ def _compared_table(first: Measurement, second: Measurement, names: tuple[str, s
     if _specs(first) == _specs(second) and first.objectives:  # Under different SLOs they measure different things.
         rows.append(_measured("Goodput", first.goodput_rps, second.goodput_rps, format_rate))
         rows.append(_stated("Attainment", *(format_share(each.attainment) for each in pair)))
-    for metric in ("ttft", "tpot", "e2e"):
-        for name in ("p50", "p95", "p99"):
+    for metric in USUAL_METRICS:
+        is_known = metric not in GAP_METRICS or first.latency(metric) or second.latency(metric)
+        for name in ("p50", "p95", "p99") if is_known else ():
             one, other = (getattr(each.latency(metric), f"{name}_ms", None) for each in pair)
             rows.append(_measured(f"{name} {METRIC_LABELS[metric]}", one, other, format_ms))
     joules = (each.energy.joules_per_request if each.energy else None for each in pair)

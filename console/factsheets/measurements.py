@@ -17,6 +17,8 @@ from console.factsheets.document import (
     Latency,
     Measurement,
     Objective,
+    PrefixCache,
+    Sessions,
     worst_of,
 )
 from console.factsheets.inputs import Inputs
@@ -62,6 +64,9 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         cost=cost_of(report, price_per_hour=inputs.price_per_hour),
         warnings=msgspec.convert(warnings, list[Caveat]),
         records_sha256=records_hash(run),
+        stalls=(report.get("stalls") or {}).get("summary", ""),
+        sessions=msgspec.convert(report.get("sessions"), Sessions | None),
+        prefix_cache=msgspec.convert(report.get("prefix_cache"), PrefixCache | None),
     )
 
 

@@ -33,6 +33,7 @@ from console.runs.records import export_run, report_fields, store_records
 from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.targets.models import Target
+from tests.support.stalling import records_with
 from tuner.plan import StudyPlan
 from tuner.space import Dimension
 
@@ -335,3 +336,24 @@ def test_publish_takes_the_notes_as_they_are_typed(operator_client, gpu):
     operator_client.post(f"/factsheets/runs/{stored_run(gpu).pk}/?limits=applied&pue=2", {"limits": "typed since"})
     sheet = Version.objects.get().sheet()
     assert (sheet.subject.limits, sheet.result.carbon.pue) == ("typed since", 2)
+
+
+def test_gaps_sessions_and_the_hit_rate_are_on_the_sheet_and_the_page_or_said_to_be_unmeasured(gpu, operator_client):
+    run, turns = stored_run(gpu), np.arange(400) % 2 + 1
+    assert "stalls within replies (ITL)" in run_factsheet(run, Inputs()).not_measured
+    assert '<td class="number" colspan="6">not measured' in operator_client.get(run.get_absolute_url()).text
+
+    gaps_s = np.full((400, 20), 0.02)
+    gaps_s[:, 7] = 3
+    sessions = {"session": np.arange(400) // 2 + 1, "turn": turns, "turns": 2}
+    reuse = {"prompt_tokens": 100 * turns, "reusable_tokens": 150 * (turns - 1), "cached_tokens": 120 * (turns - 1)}
+    run.chunks.all().delete()
+    store_records(run, records_with(gaps_s, **sessions, **reuse))
+    run.row().update(**report_fields(run, Conditions()))
+    run.refresh_from_db()
+    sheet, page = run_factsheet(run, Inputs()), html.unescape(operator_client.get(run.get_absolute_url()).text)
+    assert sheet.result.latency("max_itl").p50_ms.value == pytest.approx(3000)
+    assert len(pdf_pages(sheet)[0].extract_text().split("Prefix cache")) == 2
+    for text in [*texts_of(sheet).values(), "".join(page.split())]:
+        for words in ("Hit rate 40% of prompt tokens; 50% were reusable", "400 of 400 replies stalled", "200 began"):
+            assert "".join(words.split()) in text
