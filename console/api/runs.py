@@ -60,10 +60,13 @@ class Report(Out):
     requests: dict[str, int]
     ttft_ms: Latency | None
     tpot_ms: Latency | None
+    itl_ms: Latency | None = None
+    max_itl_ms: Latency | None = None
     e2e_ms: Latency | None
     throughput_rps: float | None
     goodput_rps: float | None
     attainment: float | None
+    sessions: Json | None = None
     errors: list[Json]
     warnings: list[Json]
 

@@ -68,7 +68,14 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
 
 
 def print_report(report: dict[str, Any]) -> None:
-    from console.runs.summaries import latency_rows, scenario_facts, simulation_facts
+    from console.runs.summaries import (
+        TURN_HEADINGS,
+        latency_rows,
+        scenario_facts,
+        simulation_facts,
+        traffic_facts,
+        turn_rows,
+    )
 
     say_verdict(headline(report), report["verdict"])
     if reason := why_inconclusive(report):
@@ -88,6 +95,11 @@ def print_report(report: dict[str, Any]) -> None:
     _print_footprint(report)
     if report["tail"]:
         say(f"Tail        {report['tail']['summary']}")
+    if stalls := report.get("stalls"):
+        say(f"Stalls      {stalls['summary']}")
+    print_facts(traffic_facts(report))
+    if len(turns := turn_rows(report.get("sessions"))) > 1:
+        print_table(TURN_HEADINGS, turns)
     if "scenario" in report:
         print_facts([*simulation_facts(report), *scenario_facts(report)])
     print_remarks(report)
@@ -116,6 +128,6 @@ def _print_footprint(report: dict[str, Any]) -> None:
 def _latency_cells(row: dict[str, Any]) -> list[str]:
     figures = row["figures"]
     if not figures:
-        return [row["label"], *["no data"] * 5]
+        return [row["label"], *[row["absent"]] * 5]
     percentiles = [format_ms(figures[name]) for name in ("p50", "p95", "p99")]
     return [row["label"], *percentiles, format_interval(figures["intervals"]["p99"]), format_ms(figures["max"])]

@@ -11,6 +11,9 @@ from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.units import format_ms, format_share
 from console.runs.models import Run
 
+USUAL_METRICS = ("ttft", "tpot", "itl", "max_itl", "e2e")
+TURN_HEADINGS = ["Turn", "Requests", "Mean prompt tokens", "p50 TTFT", "p99 TTFT"]
+_NOT_IN_EVERY_REPORT = ("itl_ms", "max_itl_ms", "stalls", "sessions", "prefix_cache")  # The first release had none.
 _LENGTHS = {
     "true": "true: the policies know each reply's length beforehand, which no real server does",
     "predicted": "predicted: the policies go by a guess of each reply's length",
@@ -31,12 +34,14 @@ def report_json(run: Run) -> dict[str, Any] | None:
     carbon, cost = map(msgspec.to_builtins, carbon_and_cost(run))
     steady = msgspec.structs.replace(run.load, duration_s=None, requests=None, warmup_s=0, workers=1)
     asked = {
-        "load": steady.describe(),
+        "load": steady.describe(sessions=run.workload.has_sessions),
         "workload": run.workload_text,
         "is_timed": run.load.is_timed,
         "work": work_of(run),
     }
-    return {"run": run.pk} | run.report | {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
+    absent = dict.fromkeys(key for key in _NOT_IN_EVERY_REPORT if key not in run.report)
+    added = {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
+    return {"run": run.pk} | run.report | absent | added
 
 
 def work_of(run: Run) -> dict[str, dict[str, Any] | None]:
@@ -69,10 +74,48 @@ def listing_json(run: Run) -> dict[str, Any]:
     } | {key: report.get(key) for key in ("verdict", "requests", "e2e_ms", "throughput_rps", "goodput_rps")}
 
 
+def metric_heading(metric: str) -> str:
+    return METRIC_LABELS[metric].replace("longest", "Longest")
+
+
 def latency_rows(report: dict[str, Any]) -> list[dict[str, Any]]:
-    """e2e per token is shown only where an objective uses it."""
-    metrics = dict.fromkeys(["ttft", "tpot", "e2e", *(objective["metric"] for objective in report["objectives"])])
-    return [{"metric": metric, "label": METRIC_LABELS[metric], "figures": report[f"{metric}_ms"]} for metric in metrics]
+    """e2e per token is shown only where an objective uses it. `absent` stands for figures that are missing."""
+    metrics = dict.fromkeys([*USUAL_METRICS, *(objective["metric"] for objective in report["objectives"])])
+    absent = "not measured" if report["requests"]["ok"] else "no data"
+    return [
+        {"metric": metric, "label": metric_heading(metric), "figures": report.get(f"{metric}_ms"), "absent": absent}
+        for metric in metrics
+    ]
+
+
+def traffic_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    facts = []
+    if sessions := report.get("sessions"):
+        ends = f"{sessions['completed']:,} were completed and {sessions['failed']:,} failed"
+        facts.append(("Sessions", f"{sessions['started']:,} began in the window, of which {ends}."))
+    if (cache := report.get("prefix_cache")) and (cache["hit_rate"] or cache["reusable_share"] or sessions):
+        text = "The server reports no hit rate"
+        if cache["hit_rate"] is not None:
+            scope = ", over all the server's traffic" * (cache["hit_rate_source"] == "server_metrics")
+            text = f"Hit rate {format_share(cache['hit_rate'])} of prompt tokens{scope}"
+        if cache["reusable_share"] is not None:
+            text += f"; {format_share(cache['reusable_share'])} were reusable"
+        if cache["reachable_share"] is not None:
+            text += f", or {format_share(cache['reachable_share'])} in whole blocks of {cache['block_tokens']:,}"
+        facts.append(("Prefix cache", f"{text}."))
+    return facts
+
+
+def turn_rows(sessions: dict[str, Any] | None) -> list[list[str]]:
+    """TTFT by turn, under TURN_HEADINGS."""
+    return [
+        [
+            " to ".join(map(str, dict.fromkeys([row["turn"], row["last_turn"]]))),
+            *(f"{row[name]:,.0f}" for name in ("count", "prompt_tokens")),
+            *(format_ms(row[name]) for name in ("p50_ms", "p99_ms")),
+        ]
+        for row in (sessions["ttft_by_turn"] if sessions else ())
+    ]
 
 
 def scenario_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -110,7 +153,7 @@ def simulation_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
 
 def chart_settings(slo: Slo) -> dict[str, Any]:
     """A latency chart for each metric that the SLO limits, with its lines."""
-    metrics = dict.fromkeys(objective.metric for objective in slo) or ("e2e", "ttft")
+    metrics = dict.fromkeys(objective.metric for objective in slo) or ("e2e", "ttft", "itl")
     return {
         "has_slo": bool(slo),
         "objectives": [{"label": each.label, "ms": each.limit_s * 1000} for each in slo],

@@ -15,7 +15,16 @@ from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
 from console.runs.records import export_run
 from console.runs.selectors import compare_runs
-from console.runs.summaries import carbon_and_cost, chart_settings, latency_rows, scenario_facts, simulation_facts
+from console.runs.summaries import (
+    TURN_HEADINGS,
+    carbon_and_cost,
+    chart_settings,
+    latency_rows,
+    scenario_facts,
+    simulation_facts,
+    traffic_facts,
+    turn_rows,
+)
 
 _LISTING = Listing(
     search=(*JOB_SEARCH, "imported_from"),
@@ -83,6 +92,8 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
     context["records_expire_at"] = expiry_of(run)
     if run.report:
+        turns = {"turn_headings": TURN_HEADINGS, "turn_rows": turn_rows(run.report.get("sessions"))}
+        context |= turns | {"traffic_facts": traffic_facts(run.report)}
         carbon, cost = carbon_and_cost(run)
         if run.report["energy"] or cost:
             context |= {

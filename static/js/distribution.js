@@ -9,10 +9,10 @@ const percentileOf = (count) => `p${Number((100 - 100 * 10 ** -count).toFixed(Ma
 
 export function drawDistributions(container, settings) {
   const runs = settings.compared ?? [{ name: settings.simulated ? "Simulated" : "Measured", distribution: settings.distribution }];
-  const usual = [{ metric: "e2e", label: "e2e", limits: [] }, { metric: "ttft", label: "TTFT", limits: [] }];
+  const usual = Object.entries({ e2e: "e2e", ttft: "TTFT", itl: "ITL", max_itl: "longest gap" }).map(([metric, label]) => ({ metric, label, limits: [] }));
   const metrics = [...settings.metrics, ...usual.filter((each) => !settings.metrics.some(({ metric }) => metric === each.metric))]
     .filter(({ metric }) => runs.some((run) => run.distribution[metric]));
-  const charts = metrics.map(({ metric, label }) => addChart(container, { name: `${metric}-distribution`, title: `${label} by percentile` }));
+  const charts = metrics.map(({ metric, label }) => addChart(container, { name: `${metric}-distribution`, title: `${label.replace("longest", "Longest")} by percentile` }));
   metrics.forEach(({ metric, limits }, index) => {
     const curves = runs.map((run) => ({ name: run.name, ...(run.distribution[metric] ?? { nines: [], ms: [] }) }));
     const end = Math.max(...curves.map((curve) => curve.nines.at(-1) ?? 0));

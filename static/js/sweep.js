@@ -9,7 +9,7 @@ export function drawSweep(container, { sweep, metrics, has_slo: hasSlo }) {
   const layout = (unit) => {
     const knee = sweep.knee ? [sweep.knee.load] : [];
     return {
-      xaxis: axis(byRatio ? "concurrency" : "offered req/s", { type: byRatio ? "log" : "linear", tickvals: loads, rangemode: "normal" }),
+      xaxis: axis(sweep.counts_sessions ? (byRatio ? "sessions under way" : "new sessions a second") : byRatio ? "concurrency" : "offered req/s", { type: byRatio ? "log" : "linear", tickvals: loads, rangemode: "normal" }),
       yaxis: axis(unit, { hoverformat: ",.1f" }),
       shapes: knee.map((load) => ({
         type: "line", x0: load, x1: load, yref: "paper", y0: 0, y1: 1,

@@ -14,7 +14,7 @@ export class Timeline {
     this.settings = settings;
     const wide = settings.metrics.length % 2 === 1;
     this.latencies = settings.metrics.map(({ metric, label }, index) =>
-      addChart(container, { name: metric, title: `${label} latency`, note: "over the last 5 s", wide: wide && !index }),
+      addChart(container, { name: metric, title: { itl: "Inter-token latency (ITL)", max_itl: "Longest gap in a reply" }[metric] ?? `${label} latency`, note: "of requests that ended in the last 5 s", wide: wide && !index }),
     );
     this.rates = addChart(container, { name: "goodput", title: settings.has_slo ? "Goodput" : "Throughput" });
     this.counts = addChart(container, { name: "in-flight", title: "Requests in flight and errors" });
