@@ -28,7 +28,7 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     embeddings_key: Annotated[
         str, _option(f"a command also reads {KEY_VARIABLE}", "Embeddings key", is_secret=True)
     ] = ""
-    embeddings_timeout_s: Annotated[float, _option("then it is a miss", "Embeddings timeout", range=(0.001, 5))] = 0.25
+    embeddings_timeout_s: Annotated[float, _option("a later one is a miss", "Embedding wait", range=(0.001, 5))] = 0.25
     least_similarity: Annotated[float, _option("the cosine of embeddings", "Least similarity", range=(0.5, 1))] = 0.99
     message_bytes: Annotated[  # A token is a byte or more, so a model that reads 256 tokens reads all of it.
         int, _option("the longest to embed; the model must read as many tokens", "Message (bytes)", range=(1, 2**16))

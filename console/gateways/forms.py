@@ -80,7 +80,8 @@ class CacheForm(OptionsForm):
     field_changes = {"embeddings_key": {"help_text": "Blank keeps the stored key, unless the URL changes."}}
 
     def __init__(self, gateway: Gateway, *args: Any, initial: dict[str, Any]) -> None:
-        super().__init__(*args, initial=gateway.cache)
+        shown = {name: f"{value}s" if name.endswith("_s") else value for name, value in gateway.cache.items()}
+        super().__init__(*args, initial=shown)
         self._gateway = gateway
 
     def start(self, created_by: str) -> Gateway:

@@ -25,7 +25,7 @@ from tuner.guard import FEWEST_REQUESTS, LOOK_LENGTHS, WORSE, early_stop_rule, p
 
 PASSED = "passed"
 _RECENT_REQUESTS = 5000
-_SHOWN = ("source", "requests", "attainment", "ttft_ms", "e2e_ms")
+_SHOWN = ("source", "requests", "attainment", "ttft_ms", "itl_ms", "max_itl_ms", "e2e_ms", "prefix_cache")
 _POLL_S = 0.5
 _LATE_BATCH_S = 30.0  # Batches of several instances come out of order.
 
@@ -162,6 +162,9 @@ def judge_step(
     if result == MISSED:
         late = int(bad_requests(records, slo).sum())
         why = f"The new replicas missed the SLO: {late:,} of {count:,} requests were late or failed."
+        for each in after["objectives"] if after else ():
+            if each["unit"] == "gaps":
+                why += f" So were {each['misses']:,} of {each['count']:,} gaps, for {each['spec']}."
     elif result == WORSE:
         why = f"On the same traffic, the new replicas are worse than the old. {' '.join(worse)}"
     elif result == MET:

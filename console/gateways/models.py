@@ -24,7 +24,7 @@ from console.targets.models import Target
 from gateway.cache_settings import CacheSettings
 from gateway.settings import MAIN_SET
 
-BATCH_FORMAT = 1
+BATCH_FORMAT = 2
 SILENCE_S = 15.0  # After which an instance counts as gone.
 
 

@@ -60,10 +60,11 @@ def _feed_monitors(
         if owner := by_url.get(record.upstream) or next(turns.get(record.set, anyone), None):
             shares.setdefault(owner, []).append(record)
     for target in sorted(shares, key=lambda each: each.pk):  # In one order, since each takes a lock.
+        left = [each for each in shares[target] if each.status == CANCELLED and not each.outside_slo]
         record_requests(
             target,
             as_records(shares[target], start_s=now_s),
-            left_s=[(each.ttft_s, each.e2e_s) for each in shares[target] if each.status == CANCELLED],
+            left_s=[(each.ttft_s, each.e2e_s, each.max_itl_s) for each in left],
             is_overdue=target in upstreams and bool(overdue.get(upstreams[target].set)),
             now_s=now_s,
         )

@@ -28,7 +28,7 @@ OPEN_TO_ANYONE = {"healthz", "gateway-sync", "login", "login-link", "shared-fact
 VIEWERS_MAY_POST = {"logout", "account", "tokens", "token-revoke"}
 ADMINS_ONLY = ("/alerts/receivers/", "/users/", "/audit/")
 VIEWERS_MAY_CALL = {"run_command", "revoke_token"}  # Each command has a role of its own; see test_remote_commands.
-ADMINS_CALL = {"delete_gateway", "delete_caller_key"}
+ADMINS_CALL = {"delete_gateway", "delete_caller_key", "save_cache"}
 ADMINS_PATHS = tuple(f"/api/v1/{each}" for each in ("audit", "receivers", "settings", "users"))
 
 ABSENT_ROW = ["987654", "run-987654", "00000000-0000-0000-0000-000000000000", "word"]

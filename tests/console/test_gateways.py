@@ -11,6 +11,8 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import Tally
+from benchmarks.record_layout import gap_bin, pack_gaps
+from benchmarks.slo import parse_slo
 from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.gateways import services
@@ -234,6 +236,27 @@ def test_records_count_once_and_reach_the_monitor_with_those_that_were_shed(gate
     assert (totals.exact, totals.good, len(traffic_of(gateway, 0))) == (9, 7, 14)
     page = operator_client.get(gateway.get_absolute_url()).text
     assert ("77.77%" in page, "<b>" in page) == (True, False)
+
+
+def streams(count, gap_s):
+    gaps = {"max_itl_s": gap_s, "stall_ended_s": 0.3, "itl_histogram": pack_gaps({gap_bin(gap_s): 19})}
+    return records(count, cached_tokens=64, **gaps)
+
+
+def test_the_page_shows_gaps_and_says_so_where_an_instance_measured_none(gateway, sync, operator_client):
+    sync(batch=1, records=records(5))
+    assert "not measured" in operator_client.get(gateway.get_absolute_url()).text
+    gateway.batches.all().delete()
+    sync(batch=2, records=streams(5, 0.023))
+    page = operator_client.get(gateway.get_absolute_url()).text
+    assert ("not measured" in page, "23.0 ms" in page, "64%" in page or "64.0" in page) == (False, True, True)
+
+
+@pytest.mark.parametrize("metric", ["itl", "max_itl"])
+def test_a_step_of_a_shift_is_judged_on_its_gaps(metric):
+    slo, options = parse_slo([f"{metric}:p90<=20ms"]), {"look": 0, "is_last": False, "is_comparable": False}
+    results = [judge_step([], new, slo, **options)["result"] for new in (streams(400, 0.01), streams(400, 0.03), records(400))]
+    assert results == ["passed", "missed", "inconclusive"]
 
 
 def test_the_times_of_an_instance_whose_clock_is_wrong_are_put_right(gateway, sync):
