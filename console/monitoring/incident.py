@@ -113,7 +113,7 @@ def _blame(monitor: Monitor, before: Tally, after: Tally, objective: Objective) 
         return ""
     grown = (each for each in sorted(known, reverse=True) if each[0] > _NOTABLE_SHARE_OF_LIMIT * objective.limit_s)
     said = [f"{name}: its mean rose from {format_seconds(a)} to {format_seconds(b)}" for _, name, a, b in grown]
-    return "; then ".join(said) + "." if said else "No stage's mean rose much, so only a few requests are slow."
+    return "; then ".join(said) + "." if said else "No stage's mean rose much, so the delays are few or short."
 
 
 def _longest(monitor: Monitor, tally: Tally) -> str:

@@ -7,7 +7,7 @@ from django.dispatch import Signal, receiver
 from django.urls import reverse
 from django.utils import timezone
 
-from benchmarks.workloads.spec import Load
+from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
 from console.core.database import fields
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
@@ -133,6 +133,10 @@ class Proposal(Audited):
 
     def get_absolute_url(self) -> str:
         return reverse("proposal", args=[self.pk])
+
+    @property
+    def workload(self) -> Workload:
+        return msgspec.convert(self.workload_snapshot, Workload)
 
     @property
     def load(self) -> Load:

@@ -132,7 +132,7 @@ def approve(proposal: Proposal, *, by: str, inline: bool = False) -> Rollout:
             target=Target.objects.get(pk=proposal.target_id),
             changes=proposal.changes,
             slo=parse_slo(proposal.slo_specs),
-            workload=msgspec.convert(proposal.workload_snapshot, Workload),
+            workload=proposal.workload,
             load=proposal.load,
             watch=proposal.watch,
             study=proposal.study,

@@ -48,7 +48,7 @@ def watch_text(subject: Rollout | Proposal) -> str:
     what = (
         f"Real traffic for {format_span(load.duration_s or 0)}"
         if subject.watch == Watch.TRAFFIC
-        else f"A probe: {load.describe()}"
+        else f"A probe: {load.describe(sessions=subject.workload.has_sessions)}"
     )
     return f"{what}, before and after; up to {sum(LOOK_LENGTHS)} times as long while it is inconclusive"
 

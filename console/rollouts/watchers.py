@@ -20,7 +20,7 @@ from benchmarks.records import Records
 from benchmarks.reports.comparison import regressions, why_no_evidence
 from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
-from benchmarks.reports.wording import deciding_objective, describe_objective, is_doubtful, warns, why_inconclusive
+from benchmarks.reports.wording import deciding_objective, describe_objective, forbids_met, is_doubtful, warns, why_inconclusive
 from benchmarks.slo import POOLED
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
@@ -94,8 +94,8 @@ class ProbeWatcher:
         verdict = probe_verdict(seen, rollout.slo, rollout.looks)
         if len(counted) < len(looks):
             evidence += " Looks whose records have expired were left out."
-        if verdict == MET and any(warns(run.report, "warmup_failures") for run in counted):
-            return INCONCLUSIVE, f"{evidence} Requests from a warm-up hung and failed."
+        if verdict == MET and (doubted := [run.report for run in counted if run.report and forbids_met(run.report)]):
+            return INCONCLUSIVE, f"{evidence} {why_inconclusive(doubted[0] | {'verdict': INCONCLUSIVE})}"
         count, needed = sum(map(len, seen)), requests_needed(rollout.slo, rollout.looks)
         if verdict == INCONCLUSIVE and objective.get("unknown"):
             evidence += f" {why_inconclusive(report)}"
@@ -162,7 +162,7 @@ class ProbeWatcher:
             rollout.runs.add(run)
 
         claim.write(begin)
-        claim.phase(f"{why}: {load.describe()}")
+        claim.phase(f"{why}: {load.describe(sessions=rollout.workload.has_sessions)}")
         mark = {
             "number": run.pk,
             "why": why,
