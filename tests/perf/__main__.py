@@ -13,6 +13,7 @@ PARTS = (
     "simulating",
     "factsheets",
     "gateway",
+    "routing",
     "similarity",
     "scale",
     "monitoring",

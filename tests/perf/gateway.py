@@ -70,7 +70,7 @@ def _installed(ways):
 
 
 @contextlib.contextmanager
-def _emulator(max_num_seqs):
+def emulator(max_num_seqs):
     port, program = free_port(), Path(sys.executable).with_name("tailtuner-emulator")
     command = [*ON_SERVER_CORE, program, "serve", "demo", "--port", str(port), "--max-num-seqs", str(max_num_seqs)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -121,7 +121,7 @@ def _overload(folder, slo, *, max_num_seqs, with_peers):
     closed = {users: predict(concurrency=users) for users in range(16, 120, 2)}
     best, users = max((each["goodput_rps"], -users) for users, each in closed.items() if each["within_slo"])
     users, flags = -users, f"--model demo --prompt-tokens 128 --output-tokens 64 --slo {slo} --timeout 4"
-    with _emulator(max_num_seqs) as server:
+    with emulator(max_num_seqs) as server:
         report = _bench(folder, server.url, f"{flags} --concurrency {users} --warmup 3 --duration 8")
     # Throughput, so that a best setting which just misses the SLO on this machine does not lower the bar.
     best_rps = report["throughput_rps"]
@@ -147,7 +147,7 @@ def _overload(folder, slo, *, max_num_seqs, with_peers):
 
     for name, (way, policies) in _installed(ways):
         load = {"rate_rps": round(2 * best_rps), "duration_s": {"Gateway": 15, "nginx": 8}.get(name.split(",")[0], 4)}
-        with _emulator(max_num_seqs) as server, way([server.url]) as (url, _):
+        with emulator(max_num_seqs) as server, way([server.url]) as (url, _):
             report = _bench(
                 folder, url, f"{flags} --rate {load['rate_rps']} --warmup 5 --duration {load['duration_s']}"
             )
@@ -249,7 +249,7 @@ def stall(folder):
 
     flags, baseline = "--model demo --rate 50 --warmup 2 --duration 12 --output-tokens 16 --timeout 4", None
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(_emulator(64)) for _ in range(4)]
+        servers = [stack.enter_context(emulator(64)) for _ in range(4)]
         for name, way in _installed(ways):
             with way([each.url for each in servers]) as (url, _), _stalling(servers[0]):
                 report = _bench(folder, url, flags)
