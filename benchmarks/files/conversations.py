@@ -35,7 +35,7 @@ _READ = {*_OURS, *_MEDIA, "system", "systemprompt", "history", "cohort", "extra"
 _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning", "reasoning_content")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "ai"), "assistant")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']""", re.DOTALL)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*\}\s*\]\s*$).*["'](role|from)["']""", re.DOTALL)
 _GROUPING = re.compile(r"(?<=\d)[,.'’\s](?=\d{3}\b)")
 _INCOMPLETE = re.compile(rb"redacted-by-litellm|litellm_truncated|@@@langfuseMedia:")
 

@@ -37,7 +37,7 @@ _COUNT_ROLES = ("prompt_tokens", "output_tokens", "asked_prompt_tokens", "asked_
 _OPTIONAL_COUNTS = {name: (name, 0) for name in ("session", "turn", "turns")} | {
     "reusable_tokens": ("reusable_tokens", NOT_KNOWN),
     "cached_tokens": ("cached_tokens", NOT_KNOWN),
-    "choice_count": ("choices", 0),
+    "choice_count": ("choices", 1),
 }
 _GAP_ROLES = ("gaps", "max_itl", "stall_ended")
 _HIT_RATE = "server_hit_rate"

@@ -167,7 +167,7 @@ def read_guidellm_runs(document: Document) -> Iterator[ImportedRun]:
                 load = replace(load, duration_s=end_s - start_s, requests=None)
             notes = ["GuideLLM keeps no gaps, so ITL is not measured: what it calls ITL is the TPOT here."]
             if outside := len(rows) - count:
-                notes.append(f"{outside:,} requests were sent in its warm-up or cool-down, and do not count.")
+                notes.append(f"Its warm-up and cool-down are left out: {outside:,} of its {len(rows):,} requests.")
             moved = ((line, row | {"start_s": row["start_s"] - zero_s}) for row in rows)
             run = run_of_rows(document, moved, load, GUIDELLM, notes, str(config.backend.get("model") or ""))
             # Only now, since a session's later turns show that it did not end with the window.

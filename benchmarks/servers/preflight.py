@@ -18,7 +18,7 @@ from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
 from benchmarks.load.request import API_ROUTES, has_system_prompt, marks_prompts, prompt_fields
 from benchmarks.server_info import ServerInfo
 from benchmarks.servers.refusals import PAST_END_OF_TURN, with_min_tokens
-from benchmarks.workloads.conversations import continued
+from benchmarks.workloads.conversations import Message, continued
 from benchmarks.workloads.data import Prompt, PromptSet
 from benchmarks.workloads.lengths import parse_turns
 from benchmarks.workloads.schedule import Shape, longest_request_tokens, shapes
@@ -135,7 +135,8 @@ def _longest_own_request(client: httpx.Client, server: ServerInfo, workload: Wor
 
 def _with_history(first: Shape, api: str) -> Iterator[tuple[float, Prompt, int]]:
     """For each turn: a guess at its tokens, its whole prompt with blank replies, and the tokens to add for replies."""
-    guess, messages, replies, last_limit = 0.0, [], 0, 0
+    messages: list[Message] = []
+    guess, replies, last_limit = 0.0, 0, 0
     for shape in (first, *first.later):
         assert shape.prompt
         prompt, new = shape.prompt, shape.prompt.messages

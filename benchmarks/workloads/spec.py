@@ -410,7 +410,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         elif self.duration_s is None and self.requests is None:
             raise BadInput("The load has no end. Give a duration or a number of requests.", field="duration_s")
         if self.rate_rps:
-            self._check_size(self.rate_rps)
+            self._check_size(self.rate_rps * parse_turns("1" if workload.file else workload.turns or "1").typical)
 
     def trace_rows(self, trace: Trace) -> range:
         """The rows inside the time window."""

@@ -24,7 +24,7 @@ def store_file(
     from benchmarks.files.workload_files import read_workload_file
 
     file = read_workload_file(source, name=name, expect=expect, options=options)
-    packed, description = msgspec.msgpack.encode(file.data), describe(file) | {"read_with": changed_in(options)}
+    packed, description = file.packed(), describe(file) | {"read_with": changed_in(options)}
     digest = hashlib.sha256(packed).hexdigest()
     StoredFile.objects.update_or_create(
         digest=digest, defaults={"format": FILE_FORMAT, "data": zlib.compress(packed, 1), "description": description}

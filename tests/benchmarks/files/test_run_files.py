@@ -132,7 +132,7 @@ def test_an_export_replays_a_failed_request_with_its_asked_lengths(format):
 
 @FORMATS
 def test_an_export_keeps_gaps_sessions_and_cache_hits(format):
-    records = session_records(cached_tokens=[0, 112] * 200, choices=[0, 1] * 200)
+    records = session_records(cached_tokens=[0, 112] * 200, choices=[1, 2] * 200)
     content, slo = exported(records, format), ("itl:p90<=50ms", "max_itl:p99<=500ms")
     (run,) = read_runs(io.BytesIO(content))
     report = report_of(run, *slo)
