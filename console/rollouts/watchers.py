@@ -20,7 +20,14 @@ from benchmarks.records import Records
 from benchmarks.reports.comparison import regressions, why_no_evidence
 from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
-from benchmarks.reports.wording import deciding_objective, describe_objective, forbids_met, is_doubtful, warns, why_inconclusive
+from benchmarks.reports.wording import (
+    deciding_objective,
+    describe_objective,
+    forbids_met,
+    is_doubtful,
+    warns,
+    why_inconclusive,
+)
 from benchmarks.slo import POOLED
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load

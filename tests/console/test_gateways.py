@@ -255,7 +255,9 @@ def test_the_page_shows_gaps_and_says_so_where_an_instance_measured_none(gateway
 @pytest.mark.parametrize("metric", ["itl", "max_itl"])
 def test_a_step_of_a_shift_is_judged_on_its_gaps(metric):
     slo, options = parse_slo([f"{metric}:p90<=20ms"]), {"look": 0, "is_last": False, "is_comparable": False}
-    results = [judge_step([], new, slo, **options)["result"] for new in (streams(400, 0.01), streams(400, 0.03), records(400))]
+    results = [
+        judge_step([], new, slo, **options)["result"] for new in (streams(400, 0.01), streams(400, 0.03), records(400))
+    ]
     assert results == ["passed", "missed", "inconclusive"]
 
 

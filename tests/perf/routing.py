@@ -25,7 +25,11 @@ WITHOUT_SESSIONS = {
     "no reuse": Workload(prompt_tokens="200..3000", output_tokens="32..128"),
     "one hot prefix": Workload(prompt_tokens="2200..3000", shared_prefix_tokens=2000, output_tokens="32..128"),
 }
-STEPS, LOAD = (3, {"warmup_s": 10, "duration_s": 8}) if os.environ.get("PERF_ROUTING") else (5, {"warmup_s": 12, "duration_s": 25})
+STEPS, LOAD = (
+    (3, {"warmup_s": 10, "duration_s": 8})
+    if os.environ.get("PERF_ROUTING")
+    else (5, {"warmup_s": 12, "duration_s": 25})
+)
 
 
 def _capacity(report_at, low_rps, high_rps, steps):

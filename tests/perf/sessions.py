@@ -5,7 +5,6 @@ import json
 import os
 import select
 import tempfile
-
 from pathlib import Path
 from random import Random
 
@@ -50,10 +49,17 @@ def hit_rates(folder):
             report, records = measured(url, workload=workload, **load)
             hits, queries = (now - then for now, then in zip(_counters(url), before, strict=True))
             block, reuse = report["prefix_cache"]["block_tokens"], reuse_in(records)
-            allowed = sum(min(kept, prompt - 1) // block * block for prompt, kept in reuse) / sum(prompt for prompt, _ in reuse)
+            allowed = sum(min(kept, prompt - 1) // block * block for prompt, kept in reuse) / sum(
+                prompt for prompt, _ in reuse
+            )
             text = f"{hits / queries:.1%} of {queries:,.0f} tokens, where blocks of {block} allow {allowed:.1%}"
             text += f" (the report says {report['prefix_cache']['hit_rate']:.1%}; {records.failed.sum()} failed)"
-            yield f"Hit rate, {what}", text, "within 5 points", abs(hits / queries - allowed) <= 0.05 and records.ok.all()
+            yield (
+                f"Hit rate, {what}",
+                text,
+                "within 5 points",
+                abs(hits / queries - allowed) <= 0.05 and records.ok.all(),
+            )
     finally:
         launcher.stop()
 
@@ -137,7 +143,9 @@ def memory(folder):
         {"t": 9 * turn, "think_time": 2, "in": size, "out": 16, "hash_ids": list(range(size // 64))}
         for turn, size in enumerate(sizes)
     ]
-    sessions = ({"id": str(each), "block_size": 64, "hash_id_scope": "local", "requests": turns} for each in range(SESSIONS))
+    sessions = (
+        {"id": str(each), "block_size": 64, "hash_id_scope": "local", "requests": turns} for each in range(SESSIONS)
+    )
     tailtuner, peak_bytes, path = Tailtuner(folder / "home"), 0, _written(folder, sessions)
     with timed_server(first_ms=5000) as (url, _):
         process = tailtuner.start(f"bench --url {url} --trace {path} --json", prefix=ON_CLIENT_CORE)

@@ -306,7 +306,9 @@ def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, st
     assert not best.warns("sessions_unsteady")
     long = structs.replace(best.proposal.load, warmup_s=20, duration_s=60, seed=7)
     assert case.measure(best.knobs, long).report["within_slo"]
-    assert not case.measure(best.knobs, search.plan.load_for({next(iter(best.knobs)): 2 * best.load})).report["within_slo"]
+    assert not case.measure(best.knobs, search.plan.load_for({next(iter(best.knobs)): 2 * best.load})).report[
+        "within_slo"
+    ]
 
 
 def test_a_budget_that_the_sessions_think_times_would_use_up_is_refused():
