@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from benchmarks.errors import BadInput
 from benchmarks.record_layout import FIELDS, GAP_COUNT_BITS, MAX_GAP_COUNT, MAX_LABELS, NOT_KNOWN, UNFINISHED
@@ -113,7 +113,7 @@ class Records:
                 values = self[f"{metric}_s"]
         return np.where(self.ok, values, np.nan)
 
-    def gaps(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    def gaps(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The bins and counts of the rows' histograms, row after row. Each row has `gap_bins` of them."""
         entries = self._own_gap_table()
         return entries >> GAP_COUNT_BITS, entries & MAX_GAP_COUNT
@@ -156,7 +156,7 @@ class Records:
         return cls(np.zeros(0, ROW_DTYPE))
 
     @classmethod
-    def from_columns(cls, *, labels: Sequence[str] = ("",), gaps: bytes = b"", **columns: ArrayLike) -> "Records":
+    def from_columns(cls, *, labels: Sequence[str] = ("",), gaps: bytes = b"", **columns: Any) -> "Records":
         """Columns that are left out get the value that a punctual client and a truthful server would give.
 
         `gaps` holds the rows' histograms one after the other, and `gap_bins` their sizes.

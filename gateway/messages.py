@@ -286,7 +286,8 @@ def read_body(target: bytes, body: bytes, *, with_prefix: bool) -> BodySummary:
 def _prefix_of(parts: list[Any], key: int) -> Prefix:
     """A stretch ends with each message, and within a long one, whose start others may share."""
     prefix = []
-    for view in map(memoryview, parts[:_MOST_PARTS]):
+    for part in parts[:_MOST_PARTS]:
+        view = memoryview(part)
         ends = [*range(0, len(view), _BLOCK_BYTES)[:_MOST_BLOCKS], len(view)]
         for start, end in pairwise(ends):
             prefix.append((key := crc32(view[start:end], key), (end - start) // _BYTES_PER_TOKEN))

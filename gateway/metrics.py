@@ -73,8 +73,9 @@ class Metrics:
         itl = HistogramMetricFamily(f"{_PREFIX}itl_seconds", "Gaps between two chunks, for successes", labels=["set"])
         for name, counts in self._gaps.items():
             gaps_s = gap_edge_s(np.arange(len(counts)) + 0.5)
-            buckets = [(str(bound), sum(counts[: gaps_s.searchsorted(float(bound))])) for bound in (*_BOUNDS_S, "+Inf")]
-            itl.add_metric([name], buckets, gaps_s @ counts)
+            bounds = map(str, (*_BOUNDS_S, "+Inf"))
+            buckets = [(bound, sum(counts[: int(gaps_s.searchsorted(float(bound)))])) for bound in bounds]
+            itl.add_metric([name], buckets, float(gaps_s @ counts))
         self._current = [
             itl,
             _family("limit", "The admission limit", "set", limits),
@@ -82,8 +83,8 @@ class Metrics:
             _family("in_flight", "Attempts at each upstream", "upstream", busy),
         ]
         for tally, text in _TALLIES.items():
-            counts = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}
-            self._current.append(_family(tally, text, "set", counts, CounterMetricFamily))
+            totals = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}
+            self._current.append(_family(tally, text, "set", totals, CounterMetricFamily))
         text = "Records and spans that could not be delivered"
         self._current.append(_family("dropped", text, "to", dropped, CounterMetricFamily))
         return generate_latest(self._registry)

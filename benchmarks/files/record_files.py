@@ -191,7 +191,7 @@ def read_record_runs(table: Table, options: ReadOptions) -> Iterator[ImportedRun
     windows = {name: read_numbers(table.columns[name], mark, {}) for name in RunWindow._fields if name in table.columns}
     hit_rates = read_numbers(each, mark, {}) if (each := table.columns.get(_HIT_RATE)) else kept * np.nan
     _note_unknown_columns(table)
-    whole = Records.from_columns(labels=labels, **gaps | columns)
+    whole = Records.from_columns(labels=labels, **dict[str, Any](gaps | columns))
     for knobs, rows in _group_by_knobs(table, kept, mark):
         rows = rows[np.argsort(columns["due_s"][rows], kind="stable")]
         records = _with_turns(whole.where(rows))

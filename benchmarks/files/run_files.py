@@ -77,7 +77,7 @@ def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
         if tool := next((tool for tool, head in _SUMMARY_TABLES.items() if head.match(document.data)), ""):
             raise _only_totals(document, tool)
         return read_record_runs(read_delimited(document, RECORD_ROLES), options)
-    first = next(filter(results_tool, first_values(document)), None)
+    first: Any = next(filter(results_tool, first_values(document)), {})
     if not (tool := results_tool(first)):
         return read_record_runs(read_json_table(document, RECORD_ROLES), options)
     if tool == AIPERF and "metrics" not in first:

@@ -208,7 +208,9 @@ def _slowdowns(before: Report, after: Report) -> list[str]:
 def _rise(before: Report, after: Report, metric: str, limit_ms: float) -> str:
     """The highest percentile that differs decides, since a better tail is worth a slower median."""
     old, new = before.get(f"{metric}_ms"), after.get(f"{metric}_ms")
-    for name in ("p99", "p95", "p50") if old and new else ():
+    if not (old and new):
+        return ""
+    for name in ("p99", "p95", "p50"):
         change = difference(old[name], old["intervals"][name], new[name], new["intervals"][name])
         least_ms = max(_LEAST_LATENCY_CHANGE * old[name], _LEAST_SHARE_OF_LIMIT * limit_ms)
         if change.exceeds_noise and abs(change.change) > least_ms:

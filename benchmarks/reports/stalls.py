@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.records import Floats, Records
+from benchmarks.records import Records
 from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.server_state import Samples, preempted_between
 from benchmarks.slo import GAP_METRICS, POOLED, Slo
@@ -70,7 +70,7 @@ class _Scene:
         first_s = (self._due_s + records["ttft_s"])[first_due:]
         began = ~np.isnan(first_s)
         steps, step = np.unique(first_s[began] // self._step_s, return_inverse=True)
-        self._tokens: Floats = np.bincount(step, records.uncached_tokens[first_due:][began])
+        self._tokens = np.bincount(step, records.uncached_tokens[first_due:][began])
         self._long_tokens = np.sort(self._tokens)[-_FEWEST_PREFILLS:][0]
         self._streams = streams_at(steps * self._step_s, first_s[began], records["ended_s"][first_due:][began])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 from struct import Struct
+from typing import Any
 
 import numpy as np
 
@@ -61,17 +62,14 @@ class Recorder:
 
     def flush(self) -> Records:
         """The requests that ended since the last time."""
-        columns = dict(zip(_COLUMNS, np.frombuffer(b"".join(self.rows)).reshape(-1, len(_COLUMNS)).T, strict=True))
-        numbers, served_s, due_s, status = (
-            columns.pop("number"),
-            columns.pop("served_s"),
-            columns["due_s"],
-            columns["status"],
-        )
+        table = np.frombuffer(b"".join(self.rows)).reshape(-1, len(_COLUMNS))
+        columns: dict[str, Any] = dict(zip(_COLUMNS, table.T, strict=True))
+        numbers, served_s = columns.pop("number"), columns.pop("served_s")
+        due_s, status = columns["due_s"], columns["status"]
+        columns |= {name: columns[name] - due_s for name in ("ttft_s", "stall_ended_s")}
         part = Records.from_columns(
             labels=tuple(self.label_numbers),
-            **columns | {name: columns[name] - due_s for name in ("ttft_s", "stall_ended_s")},
-            **gap_columns(self.gaps),
+            **columns | gap_columns(self.gaps),
             e2e_s=np.where(status == 0, columns["ended_s"] - due_s, np.nan),
             error=np.where(status == 0, 0, status + len(_MESSAGES)),
         )

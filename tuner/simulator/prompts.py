@@ -24,6 +24,6 @@ def measured_trace(records: Records) -> tuple[Trace, int]:
         start_s=bytes(8 * len(played)),
         prompt_tokens=played["prompt_tokens"].tobytes(),
         output_tokens=played["output_tokens"].tobytes(),
-        **turns if played["turn"].any() else {},  # type: ignore[arg-type]
+        **turns if played["turn"].any() else {},
     )
     return trace, round(np.maximum(played["cached_tokens"][~is_later], 0).mean()) if len(played) else 0

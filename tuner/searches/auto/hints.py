@@ -36,10 +36,10 @@ class Evidence:
         prompts, outputs = report.get("prompt_tokens", 0), report.get("output_tokens", 0)
         self._prompt_tokens = prompts / report["requests"]["ok"] if outputs else 0.0
         self._prefill_share = prompts / max(prompts + 20 * outputs, 1)
-        slo_ratios = [
+        slo_ratios: list[tuple[float, str]] = [
             ((each["value_ms"] or 0) / each["limit_ms"], each["metric"]) for each in report.get("objectives", ())
         ]
-        self._tightest_ratio, self._tightest = max(slo_ratios, default=(0, "e2e"))
+        self._tightest_ratio, self._tightest = max(slo_ratios or [(0.0, "e2e")])
         mean_s = (report.get("e2e_ms") or {"mean": 0})["mean"] / 1000
         self._in_flight = trial.proposal.load.concurrency or 1.5 * (report.get("throughput_rps") or 0) * mean_s
         self._is_open = trial.proposal.load.rate_rps is not None
