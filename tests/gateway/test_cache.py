@@ -216,7 +216,9 @@ def test_a_similar_message_hits_and_says_how_similar(serve, gateway_to, embedder
 
 
 @pytest.mark.parametrize(
-    "steps", [[60], [HANG_UP], [whole_reply(401, {})], [whole_reply(200, {"data": [{"embedding": [0, 0]}]})]], ids=str
+    "steps",
+    [[60], [HANG_UP], [whole_reply(401, {})], [whole_reply(200, {"data": [{"embedding": [0, 0]}]})]],
+    ids=["slow", "hangs up", "refuses", "zeros"],
 )
 def test_an_embeddings_server_that_fails_leaves_exact_matching(serve, gateway_to, embedder, steps, monkeypatch):
     monkeypatch.setattr("gateway.replicas._PROBE_TIMEOUT_S", 0.1)
