@@ -295,6 +295,7 @@ def test_with_no_twin_a_batch_that_bursts_make_too_slow_is_cut_back():
     assert first_move.knobs["max_num_seqs"] <= 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("knobs", "start"), [("concurrency=1..512", "concurrency=4"), ("rate=0.1..64", "rate=0.5")])
 def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, start):
     workload = Workload(prompt_tokens="64", output_tokens="32", turns="4", think_time="2s")
@@ -306,9 +307,8 @@ def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, st
     assert not best.warns("sessions_unsteady")
     long = structs.replace(best.proposal.load, warmup_s=20, duration_s=60, seed=7)
     assert case.measure(best.knobs, long).report["within_slo"]
-    assert not case.measure(best.knobs, search.plan.load_for({next(iter(best.knobs)): 2 * best.load})).report[
-        "within_slo"
-    ]
+    doubled = search.plan.load_for({search.plan.load_dimension.name: 2 * best.load})
+    assert not case.measure(best.knobs, doubled).report["within_slo"]
 
 
 def test_a_budget_that_the_sessions_think_times_would_use_up_is_refused():
