@@ -41,11 +41,18 @@ def key_problem(*, may_write: bool = True) -> str | None:
 
 def _fits_credentials() -> bool:
     """Version 1 took no fingerprint on SQLite, so there only its credentials, if it has any, can tell."""
-    tables = connection.introspection.table_names()
     sealed = [
         each
         for model in apps.get_models()
-        if hasattr(model, "sealed_secrets") and model._meta.db_table in tables
+        if hasattr(model, "sealed_secrets") and "sealed_secrets" in _columns_of(model._meta.db_table)
         for each in model._base_manager.exclude(sealed_secrets="").values_list("sealed_secrets", flat=True)
     ]
     return not sealed or any(Secrets.unseal_or_empty(each) != Secrets() for each in sealed)
+
+
+def _columns_of(table: str) -> list[str]:
+    """Before an upgrade, a model's table or its column may not be there yet."""
+    if table not in connection.introspection.table_names():
+        return []
+    with connection.cursor() as cursor:
+        return [column.name for column in connection.introspection.get_table_description(cursor, table)]
