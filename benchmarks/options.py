@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -19,7 +19,7 @@ class Upload(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Option:
-    """Annotates a field, whose name, type and default are the option's. A name that ends in `_s` is a duration."""
+    """What `option` says of a field. A name that ends in `_s` is a duration."""
 
     range: tuple[float, float] | None = None
     subject: str = ""  # How a message about its range names it,
@@ -48,9 +48,9 @@ class Option:
 
     key: str = ""  # In the settings file. By default its name.
 
-    name: str = ""  # `options_of` takes these three from the field.
-    type: Any = None  # Less the None that means "not set".
     default: Any = None
+    name: str = ""  # `options_of` takes these two from the field.
+    type: Any = None  # Less the None that means "not set".
 
     @property
     def is_duration(self) -> bool:
@@ -70,7 +70,24 @@ class Option:
             check_range(value, *self.range, field=prefix + self.name, subject=self.subject, remedy=self.remedy)
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+def option(default: Any = None, **about: Any) -> Any:
+    """Declares a field of `Options`."""
+    return Option(default=default, **about)
+
+
+class _OptionsMeta(msgspec.StructMeta):
+    def __new__(cls, name: str, bases: tuple[Any, ...], namespace: dict[str, Any], **config: Any) -> Any:
+        own = {field: value for field, value in namespace.items() if isinstance(value, Option)}
+        declared = {field: each for base in bases for field, each in getattr(base, "_declared", {}).items()} | own
+        defaults = {field: each.default for field, each in own.items()}
+        return super().__new__(cls, name, bases, namespace | defaults | {"_declared": declared}, **config)
+
+
+class Options(msgspec.Struct, metaclass=_OptionsMeta, frozen=True):
+    """A struct in which `option` can stand for a field's default."""
+
+
+class Request(Options, frozen=True, kw_only=True):
     """What a user asks for, by any way in. A field that is a struct is a part, whose options are the request's too."""
 
     omits: ClassVar[tuple[str, ...]] = ()  # Options of its parts that do not apply.
@@ -155,19 +172,15 @@ def _every_option(kind: Any) -> Iterator[tuple[str, Option]]:
 @functools.cache
 def _fields(kind: Any) -> dict[str, Any]:
     """Its options, and the types of its parts."""
-    hints = get_type_hints(kind, include_extras=True)
-    found: dict[str, Any] = {}
-    for field in msgspec.structs.fields(kind):
-        hint = hints[field.name]
-        if get_origin(hint) is Annotated:
-            default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
-            found[field.name] = _bound(hint.__metadata__[0], field.name, get_args(hint)[0], default)
-        elif isinstance(hint, type) and issubclass(hint, msgspec.Struct):
-            found[field.name] = hint
-    return found
+    hints, declared = get_type_hints(kind), getattr(kind, "_declared", {})
+    return {
+        name: _bound(declared[name], name, hints[name]) if name in declared else hints[name]
+        for name in kind.__struct_fields__
+        if name in declared or isinstance(hints[name], _OptionsMeta)
+    }
 
 
-def _bound(option: Option, name: str, kind: Any, default: Any) -> Option:
+def _bound(option: Option, name: str, kind: Any) -> Option:
     if isinstance(kind, UnionType) or NoneType in get_args(kind):
         kind = get_args(kind)[0]
     flag = "--" + name.removesuffix("_s").removesuffix("_rps").replace("_", "-")
@@ -175,7 +188,6 @@ def _bound(option: Option, name: str, kind: Any, default: Any) -> Option:
         option,
         name=name,
         type=kind,
-        default=default,
         choices=option.choices or (get_args(kind) if get_origin(kind) is Literal else ()),
         flag=flag if option.flag == "" else option.flag,
         key=option.key or name,

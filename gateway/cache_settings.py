@@ -1,38 +1,37 @@
 """The options of the response cache, for a gateway and for a preview alike."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
 from benchmarks.addresses import check_host
 from benchmarks.endpoint import check_api_key, normalise_url
 from benchmarks.errors import BadInput, blaming
-from benchmarks.options import Option, check_options
+from benchmarks.options import Options, check_options, option
 from benchmarks.units import DAY_S
 
 KEY_VARIABLE = "TAILTUNER_API_KEY_EMBEDDINGS"
 
 
-def _option(text: str, label: str, **more: Any) -> Option:
-    return Option(group="cache", help=text, hint=f"{text[0].upper()}{text[1:]}.", label=label, **more)
+def _option(default: Any, text: str, label: str, **more: Any) -> Any:
+    return option(default, group="cache", help=text, hint=f"{text[0].upper()}{text[1:]}.", label=label, **more)
 
 
-class CacheSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    match: Annotated[
-        Literal["off", "exact", "semantic"], _option("semantic can answer the wrong question", "Match", flag="--cache")
-    ] = "off"
-    cache_bytes: Annotated[int, _option("the oldest replies go first", "Size (bytes)", range=(1024, 2**36))] = 2**26
-    cache_age_s: Annotated[float, _option("how long a reply is kept", "Age", range=(1, 30 * DAY_S))] = 600.0
-    embeddings_url: Annotated[str, _option("it is sent the last user message", "Embeddings URL")] = ""
-    embeddings_model: Annotated[str, _option("as that server names it", "Embeddings model")] = ""
-    embeddings_key: Annotated[
-        str, _option(f"a command also reads {KEY_VARIABLE}", "Embeddings key", is_secret=True)
-    ] = ""
-    embeddings_timeout_s: Annotated[float, _option("a later one is a miss", "Embedding wait", range=(0.001, 5))] = 0.25
-    least_similarity: Annotated[float, _option("the cosine of embeddings", "Least similarity", range=(0.5, 1))] = 0.99
-    message_bytes: Annotated[  # A token is a byte or more, so a model that reads 256 tokens reads all of it.
-        int, _option("the longest to embed; the model must read as many tokens", "Message (bytes)", range=(1, 2**16))
-    ] = 250
+class CacheSettings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    match: Literal["off", "exact", "semantic"] = _option(
+        "off", "semantic can answer the wrong question", "Match", flag="--cache"
+    )
+    cache_bytes: int = _option(2**26, "the oldest replies go first", "Size (bytes)", range=(1024, 2**36))
+    cache_age_s: float = _option(600.0, "how long a reply is kept", "Age", range=(1, 30 * DAY_S))
+    embeddings_url: str = _option("", "it is sent the last user message", "Embeddings URL")
+    embeddings_model: str = _option("", "as that server names it", "Embeddings model")
+    embeddings_key: str = _option("", f"a command also reads {KEY_VARIABLE}", "Embeddings key", is_secret=True)
+    embeddings_timeout_s: float = _option(0.25, "a later one is a miss", "Embedding wait", range=(0.001, 5))
+    least_similarity: float = _option(0.99, "the cosine of embeddings", "Least similarity", range=(0.5, 1))
+    # A token is a byte or more, so a model that reads 256 tokens reads all of it.
+    message_bytes: int = _option(
+        250, "the longest to embed; the model must read as many tokens", "Message (bytes)", range=(1, 2**16)
+    )
 
     def checked(self) -> "CacheSettings":
         check_options(self)

@@ -1,10 +1,8 @@
 """How a file is read: how much it may hold, and what its user says where it could be read in two ways."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
-
-from benchmarks.options import Option
+from benchmarks.options import Options, option
 from benchmarks.units import DAY_S
 
 TIME_UNITS = ("s", "ms", "us", "ns")
@@ -22,24 +20,19 @@ MAX_RUNS = 1_000
 MAX_SPAN_S = 400 * DAY_S
 
 
-class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
+class ReadOptions(Options, frozen=True, kw_only=True):
     """None: the file has to settle it."""
 
-    time_unit: Annotated[str | None, Option(choices=TIME_UNITS, group="reading")] = None
-    date_order: Annotated[
-        Literal["dmy", "mdy"] | None,
-        Option(choices={"dmy": "Day first (dmy)", "mdy": "Month first (mdy)"}, group="reading"),
-    ] = None
-    decimal: Annotated[
-        Literal[".", ","] | None,
-        Option(
-            choices={".": "Point: 1.5", ",": "Comma: 1,5"}, group="reading", metavar="{. or ,}", label="Decimal mark"
-        ),
-    ] = None
-    block_tokens: Annotated[
-        int | None,
-        Option(group="reading", metavar="N", help="tokens in each block of hash_ids", label="Tokens in a prefix block"),
-    ] = None
+    time_unit: str | None = option(choices=TIME_UNITS, group="reading")
+    date_order: Literal["dmy", "mdy"] | None = option(
+        choices={"dmy": "Day first (dmy)", "mdy": "Month first (mdy)"}, group="reading"
+    )
+    decimal: Literal[".", ","] | None = option(
+        choices={".": "Point: 1.5", ",": "Comma: 1,5"}, group="reading", metavar="{. or ,}", label="Decimal mark"
+    )
+    block_tokens: int | None = option(
+        group="reading", metavar="N", help="tokens in each block of hash_ids", label="Tokens in a prefix block"
+    )
 
 
 NO_OPTIONS = ReadOptions()

@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
+from functools import partial
 from operator import countOf
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.options import Option, check_options, check_range, options_of
+from benchmarks.options import Options, check_options, check_range, option, options_of
 from benchmarks.units import DAY_S, format_span
 from benchmarks.workloads.bodies import parse_extra_body
 from benchmarks.workloads.data import PromptSet, Trace
@@ -26,6 +27,7 @@ DEFAULT_DURATION_S = 30.0
 DEFAULT_WARMUP_S = 5.0
 DEFAULT_TIMEOUT_S = 600.0
 _LATEST_IN_TRACE_S = 10**9
+_workload, _trace, _load = (partial(option, group=each) for each in ("workload", "trace", "load"))
 
 
 class FileInfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,74 +38,50 @@ class FileInfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_sessions: bool = False
 
 
-class Workload(msgspec.Struct, frozen=True, kw_only=True):
+class Workload(Options, frozen=True, kw_only=True):
     name: str = ""
-    prompt_tokens: Annotated[
-        str,
-        Option(
-            group="workload",
-            metavar="N",
-            help="256, 64..512 or lognormal:MEDIAN,LONGEST (default 128)",
-            hint="256, 64..512 or lognormal:MEDIAN,LONGEST",
-            example="64..512",
-        ),
-    ] = "128"
-    output_tokens: Annotated[
-        str, Option(group="workload", metavar="N", help="the same forms (default 64)", hint="The same forms.")
-    ] = "64"
-    shared_prefix_tokens: Annotated[  # Part of `prompt_tokens`, not added to it.
-        int,
-        Option(
-            group="workload",
-            metavar="N",
-            help="the start that all prompts share",
-            hint="The start that all prompts share.",
-        ),
-    ] = 0
-    api: Annotated[
-        Literal["chat", "completions"],
-        Option(group="workload", help="default: chat", hint="A model with no chat template needs Completions."),
-    ] = "chat"
-    turns: Annotated[
-        str,
-        Option(
-            group="workload",
-            metavar="N",
-            help="play sessions of N or LOW..HIGH turns; of a file's conversations, up to that many",
-            hint="Plays sessions of so many turns, such as 4 or 2..8. Of a file's conversations, up to that many.",
-        ),
-    ] = ""
-    think_time: Annotated[
-        str,
-        Option(
-            group="workload",
-            metavar="T",
-            help="from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default: the file's, or 0)",
-            hint="From a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m. Blank: the file's, or 0.",
-        ),
-    ] = ""
-    extra_body: Annotated[
-        str,
-        Option(
-            group="workload",
-            metavar="JSON",
-            help='fields to add to every request, such as {"temperature": 0}',
-            hint='Fields to add to every request, as JSON, such as {"temperature": 0}.',
-            example='{"temperature": 0}',
-        ),
-    ] = ""
-    scale_to_tokens: Annotated[
-        int | None,
-        Option(
-            range=(64, MAX_TOKENS),
-            subject="The context to scale to",
-            flag="--scale-to",
-            group="trace",
-            metavar="TOKENS",
-            help="shrink all its lengths by one factor to fit this context, which keeps its reuse",
-            hint="Shrinks all the trace's lengths by one factor to fit a context of this size, which keeps its reuse.",
-        ),
-    ] = None
+    prompt_tokens: str = _workload(
+        "128",
+        metavar="N",
+        help="256, 64..512 or lognormal:MEDIAN,LONGEST (default 128)",
+        hint="256, 64..512 or lognormal:MEDIAN,LONGEST",
+        example="64..512",
+    )
+    output_tokens: str = _workload("64", metavar="N", help="the same forms (default 64)", hint="The same forms.")
+    # Part of `prompt_tokens`, not added to it.
+    shared_prefix_tokens: int = _workload(
+        0, metavar="N", help="the start that all prompts share", hint="The start that all prompts share."
+    )
+    api: Literal["chat", "completions"] = _workload(
+        "chat", help="default: chat", hint="A model with no chat template needs Completions."
+    )
+    turns: str = _workload(
+        "",
+        metavar="N",
+        help="play sessions of N or LOW..HIGH turns; of a file's conversations, up to that many",
+        hint="Plays sessions of so many turns, such as 4 or 2..8. Of a file's conversations, up to that many.",
+    )
+    think_time: str = _workload(
+        "",
+        metavar="T",
+        help="from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default: the file's, or 0)",
+        hint="From a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m. Blank: the file's, or 0.",
+    )
+    extra_body: str = _workload(
+        "",
+        metavar="JSON",
+        help='fields to add to every request, such as {"temperature": 0}',
+        hint='Fields to add to every request, as JSON, such as {"temperature": 0}.',
+        example='{"temperature": 0}',
+    )
+    scale_to_tokens: int | None = _trace(
+        range=(64, MAX_TOKENS),
+        subject="The context to scale to",
+        flag="--scale-to",
+        metavar="TOKENS",
+        help="shrink all its lengths by one factor to fit this context, which keeps its reuse",
+        hint="Shrinks all the trace's lengths by one factor to fit a context of this size, which keeps its reuse.",
+    )
     file: FileInfo | None = None
     data: Trace | PromptSet | None = None  # The file's content. A snapshot leaves it out.
     in_order: bool = False  # A file's prompts are played once, unshuffled and unmarked. For an open load only.
@@ -190,175 +168,123 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         return ", ".join([requests, *map(str, filter(None, others)), f"{self.api} API"])
 
 
-class Load(msgspec.Struct, frozen=True, kw_only=True):
+class Load(Options, frozen=True, kw_only=True):
     """Closed loop with `concurrency`, open arrivals with `rate_rps`, and with neither the times of a trace."""
 
-    concurrency: Annotated[
-        int | None,
-        Option(
-            range=(1, MAX_CONCURRENCY),
-            subject="The concurrency",
-            group="load",
-            metavar="N",
-            help="closed loop with N users, or sessions under way",
-            hint="With sessions, how many are under way.",
-            initial=8,
-        ),
-    ] = None
-    rate_rps: Annotated[
-        float | None,
-        Option(
-            range=(0.001, MAX_RATE_RPS),
-            subject="The rate in req/s",
-            group="load",
-            metavar="R",
-            help="open arrivals, in req/s or new sessions a second",
-            label="Rate (req/s)",
-            hint="With sessions, how many begin in a second.",
-            initial=5,
-        ),
-    ] = None
-    arrivals: Annotated[
-        Literal["poisson", "constant", "gamma"],
-        Option(choices={"poisson": "Poisson", "constant": "Constant", "gamma": "Bursty (gamma)"}, group="load"),
-    ] = "poisson"
-    burstiness: Annotated[
-        float,
-        Option(
-            range=BURSTINESS_RANGE,
-            subject="The burstiness",
-            group="load",
-            help="of gamma: 1 is Poisson, less is burstier",
-            hint="For gamma arrivals: 1 is Poisson, and less is burstier.",
-        ),
-    ] = 0.25
-    speed: Annotated[
-        float, Option(range=(0.001, 100_000), subject="The speed", group="trace", metavar="X", label="Speed (×)")
-    ] = 1.0
-    trace_from_s: Annotated[
-        float,
-        Option(
-            range=(0, _LATEST_IN_TRACE_S),
-            subject="The start in the trace, in seconds,",
-            flag="--from",
-            group="trace",
-            metavar="TRACE_FROM",
-            help="counted from its first request",
-            label="From",
-            hint="Counted from its first request, such as 90m.",
-        ),
-    ] = 0.0
-    trace_to_s: Annotated[
-        float | None,
-        Option(flag="--to", group="trace", metavar="TRACE_TO", label="To", hint="Blank plays it to the end."),
-    ] = None
-    duration_s: Annotated[
-        float | None,
-        Option(
-            range=(0.1, MAX_DURATION_S),
-            subject="The duration in seconds",
-            compared=False,
-            group="load",
-            help=f"after the warm-up (default {DEFAULT_DURATION_S:g} s)",
-            label="Duration",
-            initial=f"{DEFAULT_DURATION_S:g}s",
-        ),
-    ] = None
-    requests: Annotated[
-        int | None,
-        Option(
-            range=(1, MAX_REQUESTS),
-            subject="The number of requests",
-            compared=False,
-            group="load",
-            metavar="N",
-            help="measure N requests instead",
-            label="Number of requests",
-            hint="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
-        ),
-    ] = None
-    warmup_s: Annotated[
-        float,
-        Option(
-            range=(0, 3600),
-            subject="The warm-up in seconds",
-            compared=False,
-            always_written=True,
-            group="load",
-            help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s, or a session's length; hill-climb 10 s; "
-            "auto chooses)",
-            label="Warm-up",
-            hint=f"Left out of every figure. Blank: {DEFAULT_WARMUP_S:g} s, or as long as a session lasts.",
-        ),
-    ] = 0.0
-    max_in_flight: Annotated[
-        int | None,
-        Option(
-            range=(1, MAX_CONCURRENCY),
-            subject="The limit on requests in flight",
-            group="load",
-            metavar="N",
-            help="further requests wait; none is dropped",
-            label="Most requests in flight",
-            hint="The rest wait, and the wait counts as latency.",
-        ),
-    ] = None
-    timeout_s: Annotated[
-        float,
-        Option(
-            range=(0.01, DAY_S),
-            subject="The timeout in seconds",
-            group="load",
-            help=f"for one request (default {DEFAULT_TIMEOUT_S:g} s)",
-            label="Request timeout",
-        ),
-    ] = DEFAULT_TIMEOUT_S
-    clip_to_context: Annotated[
-        bool,
-        Option(
-            group="workload",
-            help="shorten requests that would not fit",
-            label="Shorten requests that do not fit the context",
-        ),
-    ] = False
-    processes: Annotated[
-        int | None,
-        Option(
-            range=(1, MAX_PROCESSES),
-            subject="The number of load processes",
-            compared=False,
-            group="load",
-            metavar="N",
-            help="load processes (default: as the load needs)",
-            label="Load processes",
-            hint="Blank: as many as the load needs and the cores allow.",
-        ),
-    ] = None
-    workers: Annotated[
-        int,
-        Option(
-            range=(1, MAX_PROCESSES),
-            subject="The number of workers",
-            compared=False,
-            group="workers",
-            metavar="N",
-            help="spread the load over N running workers",
-            hint="How many workers send the load together.",
-            description="How many send the load together.",
-        ),
-    ] = 1
-    seed: Annotated[
-        int,
-        Option(
-            range=(0, 2**53),
-            subject="The seed",
-            compared=False,
-            always_written=True,
-            group="load",
-            help="repeats arrivals and lengths; prompt text is always fresh",
-            hint="Repeats arrivals and lengths. Prompt text is always fresh.",
-        ),
-    ] = 0
+    concurrency: int | None = _load(
+        range=(1, MAX_CONCURRENCY),
+        subject="The concurrency",
+        metavar="N",
+        help="closed loop with N users, or sessions under way",
+        hint="With sessions, how many are under way.",
+        initial=8,
+    )
+    rate_rps: float | None = _load(
+        range=(0.001, MAX_RATE_RPS),
+        subject="The rate in req/s",
+        metavar="R",
+        help="open arrivals, in req/s or new sessions a second",
+        label="Rate (req/s)",
+        hint="With sessions, how many begin in a second.",
+        initial=5,
+    )
+    arrivals: Literal["poisson", "constant", "gamma"] = _load(
+        "poisson", choices={"poisson": "Poisson", "constant": "Constant", "gamma": "Bursty (gamma)"}
+    )
+    burstiness: float = _load(
+        0.25,
+        range=BURSTINESS_RANGE,
+        subject="The burstiness",
+        help="of gamma: 1 is Poisson, less is burstier",
+        hint="For gamma arrivals: 1 is Poisson, and less is burstier.",
+    )
+    speed: float = _trace(1.0, range=(0.001, 100_000), subject="The speed", metavar="X", label="Speed (×)")
+    trace_from_s: float = _trace(
+        0.0,
+        range=(0, _LATEST_IN_TRACE_S),
+        subject="The start in the trace, in seconds,",
+        flag="--from",
+        metavar="TRACE_FROM",
+        help="counted from its first request",
+        label="From",
+        hint="Counted from its first request, such as 90m.",
+    )
+    trace_to_s: float | None = _trace(flag="--to", metavar="TRACE_TO", label="To", hint="Blank plays it to the end.")
+    duration_s: float | None = _load(
+        range=(0.1, MAX_DURATION_S),
+        subject="The duration in seconds",
+        compared=False,
+        help=f"after the warm-up (default {DEFAULT_DURATION_S:g} s)",
+        label="Duration",
+        initial=f"{DEFAULT_DURATION_S:g}s",
+    )
+    requests: int | None = _load(
+        range=(1, MAX_REQUESTS),
+        subject="The number of requests",
+        compared=False,
+        metavar="N",
+        help="measure N requests instead",
+        label="Number of requests",
+        hint="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
+    )
+    warmup_s: float = _load(
+        0.0,
+        range=(0, 3600),
+        subject="The warm-up in seconds",
+        compared=False,
+        always_written=True,
+        help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s, or a session's length; hill-climb 10 s; "
+        "auto chooses)",
+        label="Warm-up",
+        hint=f"Left out of every figure. Blank: {DEFAULT_WARMUP_S:g} s, or as long as a session lasts.",
+    )
+    max_in_flight: int | None = _load(
+        range=(1, MAX_CONCURRENCY),
+        subject="The limit on requests in flight",
+        metavar="N",
+        help="further requests wait; none is dropped",
+        label="Most requests in flight",
+        hint="The rest wait, and the wait counts as latency.",
+    )
+    timeout_s: float = _load(
+        DEFAULT_TIMEOUT_S,
+        range=(0.01, DAY_S),
+        subject="The timeout in seconds",
+        help=f"for one request (default {DEFAULT_TIMEOUT_S:g} s)",
+        label="Request timeout",
+    )
+    clip_to_context: bool = _workload(
+        False, help="shorten requests that would not fit", label="Shorten requests that do not fit the context"
+    )
+    processes: int | None = _load(
+        range=(1, MAX_PROCESSES),
+        subject="The number of load processes",
+        compared=False,
+        metavar="N",
+        help="load processes (default: as the load needs)",
+        label="Load processes",
+        hint="Blank: as many as the load needs and the cores allow.",
+    )
+    workers: int = option(
+        1,
+        range=(1, MAX_PROCESSES),
+        subject="The number of workers",
+        compared=False,
+        group="workers",
+        metavar="N",
+        help="spread the load over N running workers",
+        hint="How many workers send the load together.",
+        description="How many send the load together.",
+    )
+    seed: int = _load(
+        0,
+        range=(0, 2**53),
+        subject="The seed",
+        compared=False,
+        always_written=True,
+        help="repeats arrivals and lengths; prompt text is always fresh",
+        hint="Repeats arrivals and lengths. Prompt text is always fresh.",
+    )
 
     @property
     def compared_part(self) -> "Load":

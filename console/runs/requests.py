@@ -1,13 +1,13 @@
 """The options of every job that sends load, and those of a benchmark."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from benchmarks.engines.base import Engine
 from benchmarks.files.options import ReadOptions
-from benchmarks.options import Option, Request, Upload
+from benchmarks.options import Request, Upload, option
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.schedule import session_warmup_s
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
@@ -19,38 +19,29 @@ def fresh_seed() -> int:
 
 
 class SloRequest(Request, frozen=True, kw_only=True):
-    slo: Annotated[
-        tuple[str, ...],
-        Option(
-            group="slo",
-            metavar="SPEC",
-            help="e2e:p99<=1.2s, a stored SLO, or a preset such as mlperf-8b-interactive",
-            description="Objectives, or the names of stored SLOs or presets.",
-            example=["e2e:p99<=2s"],
-        ),
-    ] = ()
+    slo: tuple[str, ...] = option(
+        (),
+        group="slo",
+        metavar="SPEC",
+        help="e2e:p99<=1.2s, a stored SLO, or a preset such as mlperf-8b-interactive",
+        description="Objectives, or the names of stored SLOs or presets.",
+        example=["e2e:p99<=2s"],
+    )
 
 
 class LoadRequest(SloRequest, frozen=True, kw_only=True):
-    workload: Annotated[
-        str | None,
-        Option(
-            group="workload",
-            metavar="NAME",
-            help="a stored workload",
-            description="A stored one's name. That is also how to give a trace.",
-        ),
-    ] = None
+    workload: str | None = option(
+        group="workload",
+        metavar="NAME",
+        help="a stored workload",
+        description="A stored one's name. That is also how to give a trace.",
+    )
     shape: Workload  # What is given of it goes on top of the stored workload, or the preset.
-    preset: Annotated[
-        str | None, Option(choices=tuple(PRESETS), group="workload", help="typical lengths for a kind of traffic")
-    ] = None
-    prompts: Annotated[
-        Upload | None, Option(group="workload", help="your own prompts, as JSON Lines or one a line", in_api=False)
-    ] = None
-    trace: Annotated[
-        Upload | None, Option(group="trace", help="replay a table of times and token counts", in_api=False)
-    ] = None
+    preset: str | None = option(choices=tuple(PRESETS), group="workload", help="typical lengths for a kind of traffic")
+    prompts: Upload | None = option(
+        group="workload", help="your own prompts, as JSON Lines or one a line", in_api=False
+    )
+    trace: Upload | None = option(group="trace", help="replay a table of times and token counts", in_api=False)
     load: Load
     reading: ReadOptions
 
@@ -75,10 +66,9 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
 
 class ServerLoadRequest(LoadRequest, frozen=True, kw_only=True):
     server: ServerRequest
-    target: Annotated[
-        str | None,
-        Option(group="which server", metavar="NAME", help="a stored target", description="A stored one's name."),
-    ] = None
+    target: str | None = option(
+        group="which server", metavar="NAME", help="a stored target", description="A stored one's name."
+    )
 
     def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:
         """What its service takes besides the target, the SLO and the workload."""

@@ -1,11 +1,11 @@
 """The options of a study and of a sweep."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from benchmarks.engines.base import Engine, split_assignment
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
 from benchmarks.errors import BadInput, blaming
-from benchmarks.options import Option, Request, assignments
+from benchmarks.options import Request, assignments, option
 from benchmarks.workloads.spec import Workload
 from console.runs.requests import ServerLoadRequest
 from tuner.goals import GOALS
@@ -17,56 +17,44 @@ _BENCHMARKS_ONLY = ("workers", "idle_s")
 
 
 class SearchRequest(Request, frozen=True, kw_only=True):
-    space: Annotated[
-        dict[str, str],
-        Option(
-            flag="--knob",
-            group="search",
-            metavar="NAME=LOW..HIGH|NAME=A,B,C",
-            names_once=True,
-            example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
-            key="knobs",
-        ),
-    ] = {}
-    baseline: Annotated[
-        Knobs,
-        Option(
-            flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"
-        ),
-    ] = {}
-    strategy: Annotated[str, Option(choices=tuple(STRATEGIES), always_written=True, group="search")] = DEFAULT_STRATEGY
-    budget_s: Annotated[
-        float,
-        Option(
-            always_written=True,
-            group="search",
-            help="for the whole study (default 15m)",
-            label="Budget",
-            hint="For the whole study, restarts included.",
-            initial=f"{DEFAULT_BUDGET_S / 60:g}m",
-        ),
-    ] = DEFAULT_BUDGET_S
-    goal: Annotated[
-        str,
-        Option(
-            choices={name: goal.choice for name, goal in GOALS.items()},
-            group="search",
-            help="latency: the lowest p99 at a given load",
-        ),
-    ] = SearchSpec.goal
-    steps: Annotated[
-        dict[str, float],
-        Option(flag="--step", group="climb", metavar="NAME=SIZE", help="of hill-climb", description="Of hill-climb."),
-    ] = {}
-    rounds: Annotated[
-        int,
-        Option(
-            group="climb",
-            help=f"of hill-climb (default {ClimbSettings().rounds})",
-            hint="The most moves that the climb makes.",
-            description="Of hill-climb.",
-        ),
-    ] = ClimbSettings().rounds
+    space: dict[str, str] = option(
+        {},
+        flag="--knob",
+        group="search",
+        metavar="NAME=LOW..HIGH|NAME=A,B,C",
+        names_once=True,
+        example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
+        key="knobs",
+    )
+    baseline: Knobs = option(
+        {}, flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"
+    )
+    strategy: str = option(DEFAULT_STRATEGY, choices=tuple(STRATEGIES), always_written=True, group="search")
+    budget_s: float = option(
+        DEFAULT_BUDGET_S,
+        always_written=True,
+        group="search",
+        help="for the whole study (default 15m)",
+        label="Budget",
+        hint="For the whole study, restarts included.",
+        initial=f"{DEFAULT_BUDGET_S / 60:g}m",
+    )
+    goal: str = option(
+        SearchSpec.goal,
+        choices={name: goal.choice for name, goal in GOALS.items()},
+        group="search",
+        help="latency: the lowest p99 at a given load",
+    )
+    steps: dict[str, float] = option(
+        {}, flag="--step", group="climb", metavar="NAME=SIZE", help="of hill-climb", description="Of hill-climb."
+    )
+    rounds: int = option(
+        ClimbSettings().rounds,
+        group="climb",
+        help=f"of hill-climb (default {ClimbSettings().rounds})",
+        hint="The most moves that the climb makes.",
+        description="Of hill-climb.",
+    )
 
     @classmethod
     def like(cls, spec: SearchSpec | StudyPlan) -> "SearchRequest":
@@ -105,26 +93,20 @@ class StudyRequest(ServerLoadRequest, frozen=True, kw_only=True):
 class SweepRequest(ServerLoadRequest, frozen=True, kw_only=True):
     omits = _BENCHMARKS_ONLY
 
-    concurrencies: Annotated[
-        str | None,
-        Option(flag="--concurrency", group="series", metavar="A,B,C|LOW..HIGH", help="closed loops", example="1,2,4,8"),
-    ] = None
-    rates: Annotated[
-        str | None,
-        Option(
-            flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"
-        ),
-    ] = None
-    points: Annotated[
-        int,
-        Option(
-            group="series",
-            help="how many loads to take from a range (default 8)",
-            hint="How many loads to take from a range.",
-            initial=7,
-            description="How many loads to take from a range.",
-        ),
-    ] = 8
+    concurrencies: str | None = option(
+        flag="--concurrency", group="series", metavar="A,B,C|LOW..HIGH", help="closed loops", example="1,2,4,8"
+    )
+    rates: str | None = option(
+        flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"
+    )
+    points: int = option(
+        8,
+        group="series",
+        help="how many loads to take from a range (default 8)",
+        hint="How many loads to take from a range.",
+        initial=7,
+        description="How many loads to take from a range.",
+    )
 
     def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:
         if bool(self.concurrencies) == bool(self.rates):

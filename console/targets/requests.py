@@ -1,7 +1,8 @@
 """The options of a target. Its model stores those that are plain under the same names."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,436 +18,308 @@ from benchmarks.launchers.settings import (
     parse_deployment,
     parse_destination,
 )
-from benchmarks.options import Option, Request, options_of
+from benchmarks.options import Request, option, options_of
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S
 
 _NEVER_SHOWN = "Stored encrypted and never shown."
 _NEVER_GIVEN_BACK = "Never given back. An empty one removes it."
+_ssh, _docker = partial(option, group="ssh"), partial(option, group="docker")
+_kubernetes, _server = partial(option, group="kubernetes"), partial(option, group="server")
 
 
 class LauncherRequest(Request, frozen=True, kw_only=True):
     """Where a managed server runs. The API takes the same as one nested object."""
 
-    ssh: Annotated[
-        str | None,
-        Option(
-            group="ssh",
-            metavar="[USER@]HOST[:PORT]",
-            label="Machine",
-            hint="USER@HOST or USER@HOST:PORT, with python3. For Docker, blank is the worker's own machine.",
-        ),
-    ] = None
-    ssh_key: Annotated[
-        str,
-        Option(
-            is_secret=True,
-            group="ssh",
-            reads_file=True,
-            help="a private key (default: the worker's own)",
-            label="Private key",
-            hint=f"With no passphrase. Blank keeps the stored one, or uses the worker's own. {_NEVER_SHOWN}",
-            rows=2,
-            description=_NEVER_GIVEN_BACK,
-        ),
-    ] = ""
-    ssh_host_key: Annotated[
-        str | None,
-        Option(
-            group="ssh",
-            reads_file=True,
-            help="the machine's public key (default: known_hosts)",
-            label="Host key",
-            hint="The line in its /etc/ssh/ssh_host_ed25519_key.pub. Blank: the worker's known_hosts.",
-            rows=2,
-        ),
-    ] = None
-    ssh_direct: Annotated[
-        bool,
-        Option(
-            group="ssh",
-            help="listen on every interface there, and use no tunnel",
-            label="No tunnel",
-            hint="The server listens on every interface of that machine.",
-        ),
-    ] = False
-    docker: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="IMAGE",
-            help=f"default: {DEFAULT_IMAGE}",
-            argparse={"nargs": "?", "const": DEFAULT_IMAGE},
-            label="Image",
-            hint="Name a release, so that results stay comparable.",
-            initial=DEFAULT_IMAGE,
-        ),
-    ] = None
-    docker_gpus: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="all|none|A,B",
-            help="default: all",
-            label="GPUs",
-            hint="all, none, or indexes such as 0,1.",
-            initial="all",
-        ),
-    ] = None
-    docker_shm_size: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="SIZE",
-            help="such as 16g (default: the host's shared memory)",
-            label="Shared memory",
-            hint="Such as 16g. Blank shares the host's.",
-        ),
-    ] = None
-    docker_cache: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="FOLDER",
-            help=f"for models (default: {DEFAULT_CACHE})",
-            label="Model cache",
-            hint="A folder or a volume. Blank: none.",
-            initial=DEFAULT_CACHE,
-        ),
-    ] = None
-    docker_compile_cache: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="FOLDER",
-            help=f"for what vLLM compiles (default: the volume {DEFAULT_COMPILE_CACHE})",
-            label="Compile cache",
-            hint="A folder or a volume. Blank: vLLM compiles again at every start.",
-            initial=DEFAULT_COMPILE_CACHE,
-        ),
-    ] = None
-    docker_mounts: Annotated[
-        str | None,
-        Option(
-            group="docker",
-            metavar="FOLDER[:INSIDE],...",
-            help="read-only, such as a local model's",
-            label="Folders to mount",
-            hint="Read-only, for a local model or a config file. Such as /models, or /data/llama:/model,/etc/vllm.",
-        ),
-    ] = None
-    kubernetes: Annotated[
-        str | None,
-        Option(
-            group="kubernetes",
-            metavar="NAMESPACE/DEPLOYMENT",
-            label="Deployment",
-            hint="NAMESPACE/NAME. Its command and settings are read from the cluster.",
-        ),
-    ] = None
-    kubernetes_url: Annotated[
-        str | None,
-        Option(
-            group="kubernetes",
-            metavar="URL",
-            help="of its Service, as workers reach it",
-            label="URL of its Service",
-            hint="As workers reach it: http://llama.serving.svc:8000",
-        ),
-    ] = None
-    kubernetes_container: Annotated[
-        str | None,
-        Option(
-            group="kubernetes",
-            metavar="NAME",
-            help="if its pods have several",
-            label="Container",
-            hint="Needed when its pods have several.",
-        ),
-    ] = None
-    kubernetes_context: Annotated[
-        str | None,
-        Option(
-            group="kubernetes",
-            metavar="NAME",
-            help="default: the kubeconfig's current one",
-            label="Context",
-            hint="Blank: the kubeconfig's current one.",
-        ),
-    ] = None
-    kubeconfig: Annotated[
-        str,
-        Option(
-            is_secret=True,
-            group="kubernetes",
-            reads_file=True,
-            help="default: the worker's own, or its pod's account",
-            hint=f"Blank keeps the stored one, or uses the worker's own or its pod's account. {_NEVER_SHOWN}",
-            rows=2,
-            description=_NEVER_GIVEN_BACK,
-        ),
-    ] = ""
-    gitops: Annotated[
-        str | None,
-        Option(
-            choices={"auto": "Look for Argo CD and Flux", "yes": "Yes", "no": "No, or its sync is paused"},
-            group="kubernetes",
-            help="yes: change nothing, and give a patch",
-            label="Does GitOps own it?",
-            hint="If so, nothing is changed, and a rollout gives the patch to commit.",
-        ),
-    ] = None
+    ssh: str | None = _ssh(
+        metavar="[USER@]HOST[:PORT]",
+        label="Machine",
+        hint="USER@HOST or USER@HOST:PORT, with python3. For Docker, blank is the worker's own machine.",
+    )
+    ssh_key: str = _ssh(
+        "",
+        is_secret=True,
+        reads_file=True,
+        help="a private key (default: the worker's own)",
+        label="Private key",
+        hint=f"With no passphrase. Blank keeps the stored one, or uses the worker's own. {_NEVER_SHOWN}",
+        rows=2,
+        description=_NEVER_GIVEN_BACK,
+    )
+    ssh_host_key: str | None = _ssh(
+        reads_file=True,
+        help="the machine's public key (default: known_hosts)",
+        label="Host key",
+        hint="The line in its /etc/ssh/ssh_host_ed25519_key.pub. Blank: the worker's known_hosts.",
+        rows=2,
+    )
+    ssh_direct: bool = _ssh(
+        False,
+        help="listen on every interface there, and use no tunnel",
+        label="No tunnel",
+        hint="The server listens on every interface of that machine.",
+    )
+    docker: str | None = _docker(
+        metavar="IMAGE",
+        help=f"default: {DEFAULT_IMAGE}",
+        argparse={"nargs": "?", "const": DEFAULT_IMAGE},
+        label="Image",
+        hint="Name a release, so that results stay comparable.",
+        initial=DEFAULT_IMAGE,
+    )
+    docker_gpus: str | None = _docker(
+        metavar="all|none|A,B",
+        help="default: all",
+        label="GPUs",
+        hint="all, none, or indexes such as 0,1.",
+        initial="all",
+    )
+    docker_shm_size: str | None = _docker(
+        metavar="SIZE",
+        help="such as 16g (default: the host's shared memory)",
+        label="Shared memory",
+        hint="Such as 16g. Blank shares the host's.",
+    )
+    docker_cache: str | None = _docker(
+        metavar="FOLDER",
+        help=f"for models (default: {DEFAULT_CACHE})",
+        label="Model cache",
+        hint="A folder or a volume. Blank: none.",
+        initial=DEFAULT_CACHE,
+    )
+    docker_compile_cache: str | None = _docker(
+        metavar="FOLDER",
+        help=f"for what vLLM compiles (default: the volume {DEFAULT_COMPILE_CACHE})",
+        label="Compile cache",
+        hint="A folder or a volume. Blank: vLLM compiles again at every start.",
+        initial=DEFAULT_COMPILE_CACHE,
+    )
+    docker_mounts: str | None = _docker(
+        metavar="FOLDER[:INSIDE],...",
+        help="read-only, such as a local model's",
+        label="Folders to mount",
+        hint="Read-only, for a local model or a config file. Such as /models, or /data/llama:/model,/etc/vllm.",
+    )
+    kubernetes: str | None = _kubernetes(
+        metavar="NAMESPACE/DEPLOYMENT",
+        label="Deployment",
+        hint="NAMESPACE/NAME. Its command and settings are read from the cluster.",
+    )
+    kubernetes_url: str | None = _kubernetes(
+        metavar="URL",
+        help="of its Service, as workers reach it",
+        label="URL of its Service",
+        hint="As workers reach it: http://llama.serving.svc:8000",
+    )
+    kubernetes_container: str | None = _kubernetes(
+        metavar="NAME", help="if its pods have several", label="Container", hint="Needed when its pods have several."
+    )
+    kubernetes_context: str | None = _kubernetes(
+        metavar="NAME",
+        help="default: the kubeconfig's current one",
+        label="Context",
+        hint="Blank: the kubeconfig's current one.",
+    )
+    kubeconfig: str = _kubernetes(
+        "",
+        is_secret=True,
+        reads_file=True,
+        help="default: the worker's own, or its pod's account",
+        hint=f"Blank keeps the stored one, or uses the worker's own or its pod's account. {_NEVER_SHOWN}",
+        rows=2,
+        description=_NEVER_GIVEN_BACK,
+    )
+    gitops: str | None = _kubernetes(
+        choices={"auto": "Look for Argo CD and Flux", "yes": "Yes", "no": "No, or its sync is paused"},
+        help="yes: change nothing, and give a patch",
+        label="Does GitOps own it?",
+        hint="If so, nothing is changed, and a rollout gives the patch to commit.",
+    )
 
 
 class Footprint(Request, frozen=True, kw_only=True):
     """What cost and carbon are computed from."""
 
-    price_per_hour: Annotated[
-        float | None,
-        Option(
-            range=(0, 1e9),
-            subject="The price per hour",
-            remedy="Give a number from 0 to a billion.",
-            group="server",
-            help="for all of the server's GPUs together",
-            hint="For all of its GPUs together, in your currency.",
-        ),
-    ] = None
-    grid_g_per_kwh: Annotated[
-        float | None,
-        Option(
-            range=(0, 2000),  # Lignite gives about 1,200.
-            subject="The grid intensity",
-            remedy="Give grams of CO2e per kWh, from {low} to {high:,}.",
-            flag="--grid-intensity",
-            group="server",
-            metavar="G",
-            help="g CO2e per kWh, for a carbon figure",
-            hint="Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
-        ),
-    ] = None
-    pue: Annotated[
-        float | None,
-        Option(
-            range=(1, 5),
-            subject="The PUE",
-            remedy="Give the building's power over its computers', from {low} to {high}, such as 1.2.",
-            group="server",
-            help="the building's power over its computers', such as 1.2",
-            hint="The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
-        ),
-    ] = None
+    price_per_hour: float | None = _server(
+        range=(0, 1e9),
+        subject="The price per hour",
+        remedy="Give a number from 0 to a billion.",
+        help="for all of the server's GPUs together",
+        hint="For all of its GPUs together, in your currency.",
+    )
+    grid_g_per_kwh: float | None = _server(
+        range=(0, 2000),  # Lignite gives about 1,200.
+        subject="The grid intensity",
+        remedy="Give grams of CO2e per kWh, from {low} to {high:,}.",
+        flag="--grid-intensity",
+        metavar="G",
+        help="g CO2e per kWh, for a carbon figure",
+        hint="Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
+    )
+    pue: float | None = _server(
+        range=(1, 5),
+        subject="The PUE",
+        remedy="Give the building's power over its computers', from {low} to {high}, such as 1.2.",
+        help="the building's power over its computers', such as 1.2",
+        hint="The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
+    )
 
 
 class ServerRequest(Request, frozen=True, kw_only=True):
     """What a job can say of its server: all of one that is not stored, or changes for that job only."""
 
-    url: Annotated[
-        str,
-        Option(
-            group="which server",
-            help="a running OpenAI-compatible server",
-            label="URL",
-            hint="Such as http://gpu-host:8000",
-            description="Of a running server. Give this or `launch`.",
-        ),
-    ] = ""
-    launch: Annotated[
-        str,
-        Option(
-            group="which server",
-            metavar="COMMAND",
-            help="start the server with this command; no shell runs it",
-            label="Launch command",
-            hint="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
-            "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
-            rows=3,
-            description="The command that starts the server.",
-        ),
-    ] = ""
-    engine: Annotated[
-        str,
-        Option(
-            choices=tuple(ENGINES),
-            group="server",
-            metavar="ENGINE",
-            help=f"one of: {', '.join(ENGINES)} (default vllm)",
-            hint="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
-        ),
-    ] = "vllm"
-    knobs: Annotated[
-        Knobs,
-        Option(
-            flag="--set",
-            group="server",
-            help="an engine knob",
-            label="Settings in force",
-            hint="Optional knobs on top of the command: max_num_seqs=64",
-            description="The settings in force.",
-        ),
-    ] = {}
-    model: Annotated[
-        str,
-        Option(
-            group="server",
-            help="default: the first that the server lists",
-            hint="Blank takes the first model that the server lists.",
-        ),
-    ] = ""
-    api_key: Annotated[
-        str,
-        Option(
-            is_secret=True,
-            group="server",
-            help="safer in the variable TAILTUNER_API_KEY",
-            label="API key",
-            hint=f"{_NEVER_SHOWN} Blank keeps the stored key, unless the URL changes.",
-            description=_NEVER_GIVEN_BACK,
-        ),
-    ] = ""
-    headers: Annotated[
-        tuple[str, ...],
-        Option(
-            is_secret=True,
-            flag="--header",
-            group="server",
-            metavar="'NAME: VALUE'",
-            label="Extra headers",
-            hint="One 'Name: value' a line. Stored like the key.",
-            rows=2,
-        ),
-    ] = ()
-    ca_pem: Annotated[
-        str,
-        Option(
-            flag="--ca-cert",
-            group="server",
-            reads_file=True,
-            help="the PEM certificate of a private CA",
-            hint="PEM text, for HTTPS with a private CA.",
-            rows=3,
-        ),
-    ] = ""
-    declared_knobs: Annotated[
-        tuple[str, ...],
-        Option(
-            flag="--declare",
-            group="server",
-            metavar="NAME=--FLAG|NAME=env:VAR",
-            help="a new knob",
-            label="Declared knobs",
-            hint="More things to tune, one a line: block_size=--block-size, backend=--attention-backend, or "
-            "eager=--enforce-eager switch; NAME=env:VARIABLE for a variable. Add changes-output to one that can change "
-            "what the model says. Admins only.",
-            rows=2,
-        ),
-    ] = ()
-    power_url: Annotated[
-        str,
-        Option(
-            group="server",
-            metavar="URL",
-            help="dcgm-exporter, Triton's metrics, or nvml for this machine",
-            hint="A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
-            "Blank tries nvml for a server that the worker runs itself, and meters no other.",
-        ),
-    ] = ""
-    power_gpus: Annotated[
-        str,
-        Option(
-            group="server",
-            metavar="A,B",
-            help="UUIDs or indexes on that meter (default: all)",
-            hint="UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
-        ),
-    ] = ""
-    footprint: Footprint
-    may_restart: Annotated[
-        bool,
-        Option(
-            flag="--allow-restart",
-            group="server",
-            help="restart the target even if it is serving",
-            hint="For a staging target. Each restart is an outage.",
-        ),
-    ] = False
-    start_timeout_s: Annotated[int, Option(group="server", help="for a launched server (default 15m)")] = (
-        DEFAULT_START_TIMEOUT_S
+    url: str = option(
+        "",
+        group="which server",
+        help="a running OpenAI-compatible server",
+        label="URL",
+        hint="Such as http://gpu-host:8000",
+        description="Of a running server. Give this or `launch`.",
     )
+    launch: str = option(
+        "",
+        group="which server",
+        metavar="COMMAND",
+        help="start the server with this command; no shell runs it",
+        label="Launch command",
+        hint="Such as: vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 8192. No shell runs it. "
+        "NAME=value before the program sets a variable. Keys and tokens in it are stored encrypted.",
+        rows=3,
+        description="The command that starts the server.",
+    )
+    engine: str = _server(
+        "vllm",
+        choices=tuple(ENGINES),
+        metavar="ENGINE",
+        help=f"one of: {', '.join(ENGINES)} (default vllm)",
+        hint="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
+    )
+    knobs: Knobs = _server(
+        {},
+        flag="--set",
+        help="an engine knob",
+        label="Settings in force",
+        hint="Optional knobs on top of the command: max_num_seqs=64",
+        description="The settings in force.",
+    )
+    model: str = _server(
+        "", help="default: the first that the server lists", hint="Blank takes the first model that the server lists."
+    )
+    api_key: str = _server(
+        "",
+        is_secret=True,
+        help="safer in the variable TAILTUNER_API_KEY",
+        label="API key",
+        hint=f"{_NEVER_SHOWN} Blank keeps the stored key, unless the URL changes.",
+        description=_NEVER_GIVEN_BACK,
+    )
+    headers: tuple[str, ...] = _server(
+        (),
+        is_secret=True,
+        flag="--header",
+        metavar="'NAME: VALUE'",
+        label="Extra headers",
+        hint="One 'Name: value' a line. Stored like the key.",
+        rows=2,
+    )
+    ca_pem: str = _server(
+        "",
+        flag="--ca-cert",
+        reads_file=True,
+        help="the PEM certificate of a private CA",
+        hint="PEM text, for HTTPS with a private CA.",
+        rows=3,
+    )
+    declared_knobs: tuple[str, ...] = _server(
+        (),
+        flag="--declare",
+        metavar="NAME=--FLAG|NAME=env:VAR",
+        help="a new knob",
+        label="Declared knobs",
+        hint="More things to tune, one a line: block_size=--block-size, backend=--attention-backend, or "
+        "eager=--enforce-eager switch; NAME=env:VARIABLE for a variable. Add changes-output to one that can change "
+        "what the model says. Admins only.",
+        rows=2,
+    )
+    power_url: str = _server(
+        "",
+        metavar="URL",
+        help="dcgm-exporter, Triton's metrics, or nvml for this machine",
+        hint="A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
+        "Blank tries nvml for a server that the worker runs itself, and meters no other.",
+    )
+    power_gpus: str = _server(
+        "",
+        metavar="A,B",
+        help="UUIDs or indexes on that meter (default: all)",
+        hint="UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
+    )
+    footprint: Footprint
+    may_restart: bool = _server(
+        False,
+        flag="--allow-restart",
+        help="restart the target even if it is serving",
+        hint="For a staging target. Each restart is an outage.",
+    )
+    start_timeout_s: int = _server(DEFAULT_START_TIMEOUT_S, help="for a launched server (default 15m)")
     place: LauncherRequest
-    launcher: Annotated[
-        dict[str, Any],
-        Option(flag=None, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."),
-    ] = {}
-    idle_s: Annotated[
-        float | None,
-        Option(
-            range=(SHORTEST_IDLE_S, LONGEST_IDLE_S),
-            subject="The idle time in seconds",
-            remedy="Give {low} to {high} s.",
-            group="idle",
-            metavar="TIME",
-            help="meter idle power in a pause after the load: 10s",
-            hint="A pause after each benchmark, such as 10. Blank: idle power is not measured.",
-        ),
-    ] = None
+    launcher: dict[str, Any] = option(
+        {}, flag=None, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."
+    )
+    idle_s: float | None = option(
+        range=(SHORTEST_IDLE_S, LONGEST_IDLE_S),
+        subject="The idle time in seconds",
+        remedy="Give {low} to {high} s.",
+        group="idle",
+        metavar="TIME",
+        help="meter idle power in a pause after the load: 10s",
+        hint="A pause after each benchmark, such as 10. Blank: idle power is not measured.",
+    )
 
 
 class TargetRequest(ServerRequest, frozen=True, kw_only=True):
-    gpu_model: Annotated[str, Option(group="target")] = ""
-    gpu_count: Annotated[int | None, Option(group="target")] = None
-    queue: Annotated[
-        str,
-        Option(
-            group="target",
-            help="of the workers that run its jobs (default: default)",
-            hint="Its jobs run on workers started with this --queue. Blank: the default ones.",
-        ),
-    ] = ""
-    gpu_set: Annotated[
-        str,
-        Option(
-            group="target",
-            help="targets that give the same name take turns",
-            hint="Targets that give the same name share GPUs, so their runs take turns.",
-        ),
-    ] = ""
-    serve_at: Annotated[
-        str,
-        Option(
-            group="target",
-            metavar="HOST:PORT",
-            help="after a rollout (default: on loopback)",
-            hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
-        ),
-    ] = ""
-    model_revision: Annotated[
-        str,
-        Option(
-            group="notes",
-            metavar="TEXT",
-            help="such as the commit of the weights",
-            hint="Such as the commit of the weights.",
-        ),
-    ] = ""
-    intended_use: Annotated[
-        str,
-        Option(
-            group="notes",
-            metavar="TEXT",
-            help="what this deployment is for",
-            hint="What this deployment is for. Up to 4,000 characters.",
-        ),
-    ] = ""
-    limits: Annotated[
-        str,
-        Option(
-            group="notes",
-            metavar="TEXT",
-            help="what it should not be relied on for",
-            hint="What it should not be relied on for. Up to 4,000 characters.",
-        ),
-    ] = ""
+    gpu_model: str = option("", group="target")
+    gpu_count: int | None = option(group="target")
+    queue: str = option(
+        "",
+        group="target",
+        help="of the workers that run its jobs (default: default)",
+        hint="Its jobs run on workers started with this --queue. Blank: the default ones.",
+    )
+    gpu_set: str = option(
+        "",
+        group="target",
+        help="targets that give the same name take turns",
+        hint="Targets that give the same name share GPUs, so their runs take turns.",
+    )
+    serve_at: str = option(
+        "",
+        group="target",
+        metavar="HOST:PORT",
+        help="after a rollout (default: on loopback)",
+        hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
+    )
+    model_revision: str = option(
+        "",
+        group="notes",
+        metavar="TEXT",
+        help="such as the commit of the weights",
+        hint="Such as the commit of the weights.",
+    )
+    intended_use: str = option(
+        "",
+        group="notes",
+        metavar="TEXT",
+        help="what this deployment is for",
+        hint="What this deployment is for. Up to 4,000 characters.",
+    )
+    limits: str = option(
+        "",
+        group="notes",
+        metavar="TEXT",
+        help="what it should not be relied on for",
+        hint="What it should not be relied on for. Up to 4,000 characters.",
+    )
 
 
 LAUNCHER_OPTIONS = {name: option for name, option in options_of(LauncherRequest).items() if not option.is_secret}

@@ -1,10 +1,10 @@
 """The options of a what-if."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
-from benchmarks.options import Option, Upload, options_of
+from benchmarks.options import Upload, option, options_of
 from console.runs.requests import LoadRequest
 from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fleet
@@ -18,102 +18,74 @@ _NOT_SET_BY_A_SCENARIO = ("scenario", "scenario_text", "seed", "trace", "workloa
 class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
     omits = ("workers",)
 
-    records: Annotated[
-        Upload | None,
-        Option(
-            flag="--fit",
-            group="which engine",
-            metavar="RECORDS.csv",
-            help="a twin fitted to a records file",
-            label="Records file",
-            hint="With start_s, ttft_s, e2e_s, prompt_tokens and output_tokens, or a result of vllm bench serve. "
-            "To ask several questions of it, import it as runs first.",
-            description="A twin of this CSV text. Import a larger file, and give its runs.",
-        ),
-    ] = None
-    runs: Annotated[
-        tuple[int, ...],
-        Option(
-            flag="--run",
-            group="which engine",
-            help="a twin of these runs",
-            argparse={"nargs": "+", "action": "extend", "type": int},
-        ),
-    ] = ()
-    target: Annotated[
-        str | None,
-        Option(
-            group="which engine",
-            metavar="NAME",
-            help="a twin of a target's recent runs and trials",
-            description="A twin of its recent runs.",
-        ),
-    ] = None
-    profile: Annotated[
-        str | None, Option(group="which engine", metavar="NAME", help="a built-in profile, such as demo")
-    ] = None
-    token_ms: Annotated[
-        float | None,
-        Option(
-            range=(0.001, 60_000),
-            subject="The time for a step, in ms,",
-            group="which engine",
-            metavar="MS",
-            help="every step takes this long, and prompts are free",
-            label="Time for a step (ms)",
-            initial=20,
-        ),
-    ] = None
-    knobs: Annotated[
-        Knobs,
-        Option(
-            flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."
-        ),
-    ] = {}
-    model: Annotated[str | None, Option(group="engine", help="the model's name in the report")] = None
+    records: Upload | None = option(
+        flag="--fit",
+        group="which engine",
+        metavar="RECORDS.csv",
+        help="a twin fitted to a records file",
+        label="Records file",
+        hint="With start_s, ttft_s, e2e_s, prompt_tokens and output_tokens, or a result of vllm bench serve. "
+        "To ask several questions of it, import it as runs first.",
+        description="A twin of this CSV text. Import a larger file, and give its runs.",
+    )
+    runs: tuple[int, ...] = option(
+        (),
+        flag="--run",
+        group="which engine",
+        help="a twin of these runs",
+        argparse={"nargs": "+", "action": "extend", "type": int},
+    )
+    target: str | None = option(
+        group="which engine",
+        metavar="NAME",
+        help="a twin of a target's recent runs and trials",
+        description="A twin of its recent runs.",
+    )
+    profile: str | None = option(group="which engine", metavar="NAME", help="a built-in profile, such as demo")
+    token_ms: float | None = option(
+        range=(0.001, 60_000),
+        subject="The time for a step, in ms,",
+        group="which engine",
+        metavar="MS",
+        help="every step takes this long, and prompts are free",
+        label="Time for a step (ms)",
+        initial=20,
+    )
+    knobs: Knobs = option(
+        {}, flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."
+    )
+    model: str | None = option(group="engine", help="the model's name in the report")
     fleet: Fleet
     # These two are short for policies.
-    bins: Annotated[
-        str | None, Option(group="fleet", metavar="K", help="of equal mass, by output length (default 1)", in_api=False)
-    ] = None
-    lengths: Annotated[
-        Literal["true", "predicted"] | None,
-        Option(group="fleet", help="what bins and shortest-first go by (default true)", in_api=False),
-    ] = None
-    policies: Annotated[
-        Knobs,
-        Option(
-            flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}
-        ),
-    ] = {}
-    capacity: Annotated[
-        bool,
-        Option(
-            group="which question",
-            help="find the fewest replicas that meet the SLO",
-            description="Find the fewest replicas that meet the SLO.",
-        ),
-    ] = False
-    scenario: Annotated[
-        str | None,
-        Option(
-            group="which question",
-            metavar="NAME|FILE",
-            help="run an experiment",
-            description="Run an experiment that ships.",
-        ),
-    ] = None
-    scenario_text: Annotated[Upload | None, Option(flag=None, description="Run this experiment, in TOML.")] = None
-    price_per_hour: Annotated[
-        float | None,
-        Option(
-            group="question",
-            help="of one replica, for --capacity (default: the target's)",
-            label="Price of a replica per hour",
-            hint="Blank takes the target's, if it has one.",
-            description="Of one replica, for `capacity`.",
-        ),
-    ] = None
+    bins: str | None = option(
+        group="fleet", metavar="K", help="of equal mass, by output length (default 1)", in_api=False
+    )
+    lengths: Literal["true", "predicted"] | None = option(
+        group="fleet", help="what bins and shortest-first go by (default true)", in_api=False
+    )
+    policies: Knobs = option(
+        {}, flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}
+    )
+    capacity: bool = option(
+        False,
+        group="which question",
+        help="find the fewest replicas that meet the SLO",
+        description="Find the fewest replicas that meet the SLO.",
+    )
+    scenario: str | None = option(
+        group="which question",
+        metavar="NAME|FILE",
+        help="run an experiment",
+        description="Run an experiment that ships.",
+    )
+    scenario_text: Upload | None = option(flag=None, description="Run this experiment, in TOML.")
+    price_per_hour: float | None = option(
+        group="question",
+        help="of one replica, for --capacity (default: the target's)",
+        label="Price of a replica per hour",
+        hint="Blank takes the target's, if it has one.",
+        description="Of one replica, for `capacity`.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

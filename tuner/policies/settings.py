@@ -2,120 +2,78 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
 import msgspec
 
 from benchmarks.engines.base import split_assignment
 from benchmarks.engines.knobs import Knob
 from benchmarks.errors import BadInput
-from benchmarks.options import Option, check_options, options_of
+from benchmarks.options import Options, check_options, option, options_of
 from benchmarks.slo import Slo
 from benchmarks.units import DAY_S, parse_duration_s
 
-_ADMISSION, _QUEUEING = "routing and admission", "queueing"
-_TAIL, _BINS = "hedging, retries and degrading", "lengths and bins"
+_admission, _queueing = partial(option, group="routing and admission"), partial(option, group="queueing")
+_tail, _bins = partial(option, group="hedging, retries and degrading"), partial(option, group="lengths and bins")
 _MOST = 10**7
 
 
-class Policies(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    router: Annotated[
-        Literal["round-robin", "least-loaded", "latency", "prefix"],
-        Option(group=_ADMISSION, hint="How a replica is chosen. Prefix keeps a session where it is cached."),
-    ] = "least-loaded"
-    spill: Annotated[
-        bool, Option(group=_ADMISSION, hint="To the fallback pool, when the main one is full or its breakers are open.")
-    ] = False
-    limit: Annotated[
-        int | None,
-        Option(range=(1, _MOST), group=_ADMISSION, hint="Requests in flight over all replicas. The rest queue."),
-    ] = None
-    adaptive_limit: Annotated[  # Up to `limit`, if there is one.
-        bool, Option(group=_ADMISSION, hint="The limit follows the SLO.")
-    ] = False
-    rate_limit_rps: Annotated[
-        float | None, Option(range=(0.001, 10**6), group=_ADMISSION, hint="Requests above this rate are refused.")
-    ] = None
-    max_queue_s: Annotated[
-        float | None, Option(range=(0, DAY_S), group=_ADMISSION, hint="A request that would queue for longer is shed.")
-    ] = None
-
-    queue: Annotated[
-        Literal["first-come", "priority", "shortest-first"],
-        Option(group=_QUEUEING, hint="Who goes next when the limit has a free place."),
-    ] = "first-come"
-    priorities: Annotated[  # A cohort that is not named has 0.
-        dict[str, int], Option(group=_QUEUEING, hint="By a trace's cohorts, as in chat:0,batch:1. Lower goes first.")
-    ] = {}
-    overtake_s: Annotated[
-        float,
-        Option(
-            range=(0, DAY_S),
-            group=_QUEUEING,
-            hint="Shortest-first never overtakes a request that came this much earlier.",
-        ),
-    ] = 10.0
-    deadline_s: Annotated[
-        float | None,
-        Option(range=(0.001, DAY_S), group=_QUEUEING, hint="A request with no first token by then is dropped."),
-    ] = None
-
-    hedge: Annotated[bool, Option(group=_TAIL, hint="A slow request is also sent to a second replica.")] = False
-    hedge_after_s: Annotated[
-        float | None, Option(range=(0, DAY_S), group=_TAIL, hint="Blank follows recent first tokens.")
-    ] = None
-    hedge_budget: Annotated[float, Option(range=(0, 1), group=_TAIL, hint="Hedges for each request, at most.")] = 0.05
-    retries: Annotated[int, Option(range=(0, 10), group=_TAIL, hint="For a request whose attempt failed.")] = 0
-    retry_after_s: Annotated[
-        float | None,
-        Option(range=(0.001, DAY_S), group=_TAIL, hint="An attempt with no first token by then has failed."),
-    ] = None
-    retry_backoff_s: Annotated[float, Option(range=(0, 60), group=_TAIL, hint="The wait before the first retry.")] = (
-        0.05
+class Policies(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    router: Literal["round-robin", "least-loaded", "latency", "prefix"] = _admission(
+        "least-loaded", hint="How a replica is chosen. Prefix keeps a session where it is cached."
     )
-    retry_budget: Annotated[
-        float | None, Option(range=(0, 10), group=_TAIL, hint="Retries for each request, at most.")
-    ] = None
-    breaker_failures: Annotated[
-        int | None, Option(range=(1, 10_000), group=_TAIL, hint="Failures in a row that take a replica out.")
-    ] = None
-    breaker_open_s: Annotated[float, Option(range=(0.001, 3600), group=_TAIL, hint="How long it stays out.")] = 5.0
-    degrade_above: Annotated[
-        int | None,
-        Option(
-            range=(1, _MOST), group=_TAIL, hint="Requests in flight or queued, from which on new ones are degraded."
-        ),
-    ] = None
-    degrade_to_tokens: Annotated[
-        int | None,
-        Option(range=(1, _MOST), group=_TAIL, hint="Their longest reply. Blank sends them to the fallback pool."),
-    ] = None
+    spill: bool = _admission(False, hint="To the fallback pool, when the main one is full or its breakers are open.")
+    limit: int | None = _admission(range=(1, _MOST), hint="Requests in flight over all replicas. The rest queue.")
+    # Up to `limit`, if there is one.
+    adaptive_limit: bool = _admission(False, hint="The limit follows the SLO.")
+    rate_limit_rps: float | None = _admission(range=(0.001, 10**6), hint="Requests above this rate are refused.")
+    max_queue_s: float | None = _admission(range=(0, DAY_S), hint="A request that would queue for longer is shed.")
 
-    lengths: Annotated[
-        Literal["true", "predicted"],
-        Option(group=_BINS, hint="What bins and shortest-first go by. No real server knows the true length."),
-    ] = "true"
-    prediction_error: Annotated[
-        float | None,
-        Option(
-            range=(0, 5), group=_BINS, hint="The spread of a predictor's log error. Blank predicts from the prompt."
-        ),
-    ] = None
-    bins: Annotated[int, Option(range=(1, 256), group=_BINS, hint="Of equal mass, by output length.")] = 1
-    adaptive_bins: Annotated[  # `bins` is then the most.
-        bool, Option(group=_BINS, hint="The number of bins follows the load.")
-    ] = False
-    reserve_replicas: Annotated[  # Under continuous batching, that is all that bins do.
-        bool, Option(group=_BINS, hint="Each bin has its own replicas.")
-    ] = False
-    adaptive_batch: Annotated[bool, Option(group=_BINS, hint="Each bin's static batch size follows the SLO.")] = False
-    batch_wait_s: Annotated[
-        float, Option(range=(0, DAY_S), group=_BINS, hint="How long an idle replica waits for a static batch to fill.")
-    ] = 0.0
-    straggler_factor: Annotated[
-        float | None,
-        Option(range=(1, 100), group=_BINS, hint="A static batch is cut at this many times its expected length."),
-    ] = None
+    queue: Literal["first-come", "priority", "shortest-first"] = _queueing(
+        "first-come", hint="Who goes next when the limit has a free place."
+    )
+    # A cohort that is not named has 0.
+    priorities: dict[str, int] = _queueing({}, hint="By a trace's cohorts, as in chat:0,batch:1. Lower goes first.")
+    overtake_s: float = _queueing(
+        10.0, range=(0, DAY_S), hint="Shortest-first never overtakes a request that came this much earlier."
+    )
+    deadline_s: float | None = _queueing(range=(0.001, DAY_S), hint="A request with no first token by then is dropped.")
+
+    hedge: bool = _tail(False, hint="A slow request is also sent to a second replica.")
+    hedge_after_s: float | None = _tail(range=(0, DAY_S), hint="Blank follows recent first tokens.")
+    hedge_budget: float = _tail(0.05, range=(0, 1), hint="Hedges for each request, at most.")
+    retries: int = _tail(0, range=(0, 10), hint="For a request whose attempt failed.")
+    retry_after_s: float | None = _tail(range=(0.001, DAY_S), hint="An attempt with no first token by then has failed.")
+    retry_backoff_s: float = _tail(0.05, range=(0, 60), hint="The wait before the first retry.")
+    retry_budget: float | None = _tail(range=(0, 10), hint="Retries for each request, at most.")
+    breaker_failures: int | None = _tail(range=(1, 10_000), hint="Failures in a row that take a replica out.")
+    breaker_open_s: float = _tail(5.0, range=(0.001, 3600), hint="How long it stays out.")
+    degrade_above: int | None = _tail(
+        range=(1, _MOST), hint="Requests in flight or queued, from which on new ones are degraded."
+    )
+    degrade_to_tokens: int | None = _tail(
+        range=(1, _MOST), hint="Their longest reply. Blank sends them to the fallback pool."
+    )
+
+    lengths: Literal["true", "predicted"] = _bins(
+        "true", hint="What bins and shortest-first go by. No real server knows the true length."
+    )
+    prediction_error: float | None = _bins(
+        range=(0, 5), hint="The spread of a predictor's log error. Blank predicts from the prompt."
+    )
+    bins: int = _bins(1, range=(1, 256), hint="Of equal mass, by output length.")
+    # `bins` is then the most.
+    adaptive_bins: bool = _bins(False, hint="The number of bins follows the load.")
+    # Under continuous batching, that is all that bins do.
+    reserve_replicas: bool = _bins(False, hint="Each bin has its own replicas.")
+    adaptive_batch: bool = _bins(False, hint="Each bin's static batch size follows the SLO.")
+    batch_wait_s: float = _bins(
+        0.0, range=(0, DAY_S), hint="How long an idle replica waits for a static batch to fill."
+    )
+    straggler_factor: float | None = _bins(
+        range=(1, 100), hint="A static batch is cut at this many times its expected length."
+    )
 
     @property
     def uses_lengths(self) -> bool:

@@ -1,10 +1,10 @@
 """The replicas of a simulation, and what goes wrong with them."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
-from benchmarks.options import Option, check_options, check_ranges
+from benchmarks.options import Options, check_options, check_ranges, option
 from benchmarks.units import DAY_S
 
 MAX_REPLICAS = 10_000
@@ -22,40 +22,34 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     stall_s: float = 0.0  # ...for this long.
 
 
-class Fleet(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    replicas: Annotated[int, Option(range=(1, MAX_REPLICAS), group="fleet", metavar="N", help="default 1")] = 1
-    batching: Annotated[
-        Literal["continuous", "static"],
-        Option(
-            choices={"continuous": "Continuous, as in vLLM", "static": "Static, of max_num_seqs"},
-            group="fleet",
-            help="a static batch holds max_num_seqs",
-        ),
-    ] = "continuous"
-    fallback_replicas: Annotated[
-        int,
-        Option(
-            range=(0, MAX_REPLICAS),
-            group="fallback",
-            metavar="N",
-            help="a pool to spill or degrade to",
-            label="fallback_replicas",
-            hint="To spill or degrade to.",
-            initial="",
-        ),
-    ] = 0
-    fallback_speed: Annotated[
-        float,
-        Option(
-            range=(0.01, 100),
-            group="fallback",
-            metavar="X",
-            help="above 1 for a smaller model (default 1)",
-            label="fallback_speed",
-            hint="Above 1 for a smaller model.",
-            initial="",
-        ),
-    ] = 1.0
+class Fleet(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    replicas: int = option(1, range=(1, MAX_REPLICAS), group="fleet", metavar="N", help="default 1")
+    batching: Literal["continuous", "static"] = option(
+        "continuous",
+        choices={"continuous": "Continuous, as in vLLM", "static": "Static, of max_num_seqs"},
+        group="fleet",
+        help="a static batch holds max_num_seqs",
+    )
+    fallback_replicas: int = option(
+        0,
+        range=(0, MAX_REPLICAS),
+        group="fallback",
+        metavar="N",
+        help="a pool to spill or degrade to",
+        label="fallback_replicas",
+        hint="To spill or degrade to.",
+        initial="",
+    )
+    fallback_speed: float = option(
+        1.0,
+        range=(0.01, 100),
+        group="fallback",
+        metavar="X",
+        help="above 1 for a smaller model (default 1)",
+        label="fallback_speed",
+        hint="Above 1 for a smaller model.",
+        initial="",
+    )
     cancels: bool = True  # False: a replica finishes work that nobody waits for, as behind some proxies.
     faults: tuple[Fault, ...] = ()
 
