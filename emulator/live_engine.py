@@ -59,22 +59,24 @@ class LiveEngine:
             sequence.owner.admitted_at = began_at
         for sequence in step.started:
             sequence.owner.started_at = now
-            if not sequence.owner.abandoned:
-                self.metrics.observe_chunk("ttft", now - sequence.owner.arrived_at)
+            if not sequence.owner.abandoned:  # At once, as in vLLM, so a cancelled request is in no later histogram.
+                self.metrics.observe(ttft=now - sequence.owner.arrived_at)
         for sequence in (*self.scheduler.running, *step.finished):
             output = sequence.owner
             if (tokens := self.scheduler.generated(sequence)) > output.tokens:
                 if output.tokens:
-                    self.metrics.observe_chunk("itl", now - output.last_chunk_at)
+                    self.metrics.observe(itl=now - output.last_chunk_at)
                 output.tokens, output.last_chunk_at = tokens, now
                 output.changed.set()
         for sequence in step.finished:
             if (output := sequence.owner).abandoned:
                 continue
             self.metrics.observe(
-                queue_s=output.admitted_at - output.arrived_at,
-                prefill_s=output.started_at - output.admitted_at,
-                decode_s=now - output.started_at,
+                queue=output.admitted_at - output.arrived_at,
+                prefill=output.started_at - output.admitted_at,
+                decode=now - output.started_at,
+                e2e=now - output.arrived_at,
+                tpot=(now - output.started_at) / max(sequence.output_tokens - 1, 1),  # 0 for one token, as in vLLM.
                 prompt_tokens=sequence.prompt_tokens,
                 output_tokens=sequence.output_tokens,
             )

@@ -62,22 +62,7 @@ class Metrics:
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, "POST", f"{status // 100}xx").inc()
 
-    def observe_chunk(self, metric: str, waited_s: float) -> None:
-        """At once, as in vLLM. A request that is then cancelled is in no other histogram."""
-        self._histograms[metric].observe(waited_s)
-
-    def observe(
-        self, *, queue_s: float, prefill_s: float, decode_s: float, prompt_tokens: int, output_tokens: int
-    ) -> None:
-        values = {
-            "queue": queue_s,
-            "prefill": prefill_s,
-            "decode": decode_s,
-            "e2e": queue_s + prefill_s + decode_s,
-            "tpot": decode_s / (output_tokens - 1) if output_tokens > 1 else 0,  # vLLM also counts it as 0.
-            "prompt_tokens": prompt_tokens,
-            "output_tokens": output_tokens,
-        }
+    def observe(self, **values: float) -> None:
         for key, value in values.items():
             self._histograms[key].observe(value)
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from time import monotonic
 from typing import TypeVar
 
@@ -18,7 +18,6 @@ from gateway.clients import Incoming
 from gateway.messages import OwnReply
 from gateway.records import HIT
 from gateway.replicas import Replica
-from gateway.settings import UpstreamSettings
 
 logger = logging.getLogger(__name__)
 
@@ -32,17 +31,12 @@ _UNFIT = re.compile(
 )
 
 T = TypeVar("T")
-Version = frozenset[tuple[str, str, str, str]]  # Of a set of replicas.
-
-
-def identity_of(upstream: UpstreamSettings) -> tuple[str, str, str, str]:
-    return upstream.set, upstream.url, upstream.model, upstream.version
 
 
 class Lookup:
     """One request's way through the cache."""
 
-    def __init__(self, store: Store, query: Query | None, version: Version) -> None:
+    def __init__(self, store: Store, query: Query | None, version: Hashable) -> None:
         self._store, self.query, self.version, self.at_s = store, query, version, monotonic()
         self.result, self._body = "miss" if query else "skip", bytearray()
         self.entry: Entry | None = None  # That answered it.
@@ -55,7 +49,7 @@ class Lookup:
         similarity = f"; similarity={self.similarity:.4f}" if self.similarity else ""
         return f"x-tailtuner-cache: {self.result}{age}{similarity}\r\n".encode()
 
-    def find(self, versions: list[Version]) -> None:
+    def find(self, versions: list[Hashable]) -> None:
         """Every set must have a reply, or the one with the colder cache would get other prompts than the rest."""
         found = {each: self.query and self._store.find(each, self.query, monotonic()) for each in versions}
         if all(found.values()) and (own := found.get(self.version)):
@@ -66,13 +60,13 @@ class Lookup:
         if self.query and len(self._body) <= LARGEST_BYTES:
             self._body += part
 
-    def keep(self, upstream: UpstreamSettings, head: bytes, *, has_limit: bool) -> None:
+    def keep(self, head: bytes, *, has_limit: bool) -> None:
         """A reply that reached the caller's own limit is whole. Without one, the server cut it off."""
         body, kind = bytes(self._body), re.search(rb"(?i)(?<=\n)content-type:.*\n", head)
         self._body.clear()
-        is_ours = identity_of(upstream) in self.version and not re.search(rb"(?i)\ncache-control:.*no-store", head)
+        is_fit = not (_UNFIT.search(body) or re.search(rb"(?i)\ncache-control:.*no-store", head))
         is_whole = len(body) <= LARGEST_BYTES and _ENDED.search(body) and (has_limit or not _CAPPED.search(body))
-        if self.query and kind and is_ours and is_whole and not _UNFIT.search(body):
+        if self.query and kind and is_fit and is_whole:
             self.reply_bytes = len(body)
             self._store.add(self.version, Entry(self.query, OwnReply(200, body, kind[0]), len(body), monotonic()))
 
@@ -89,13 +83,12 @@ class ResponseCache:
         self.store.expire(now_s)
         self._embedder.expire(now_s)
 
-    def look_up(
-        self, incoming: Incoming, own: Version, versions: list[Version], then: Callable[[Lookup], None]
-    ) -> None:
+    def look_up(self, incoming: Incoming, own: Hashable, every: list[Hashable], then: Callable[[Lookup], None]) -> None:
+        """It takes the version of the set that would answer, and those of all that get traffic."""
         control = b"".join(value for name, _, value in incoming.headers if name == b"cache-control").lower()
         lookup = Lookup(self.store, None if b"no-store" in control else query_of(incoming, self.settings), own)
         self.lookups.append(lookup)
-        lookup.find(versions := [] if b"no-cache" in control else versions)
+        lookup.find(versions := [] if b"no-cache" in control else every)
         if lookup.entry or not (query := lookup.query) or not query.text:
             return then(lookup)
 
@@ -124,7 +117,7 @@ class ResponseCache:
         asked = msgspec.json.encode({"model": self.settings.embeddings_model, "input": text})
         answer = await self._embedder.ask(route, asked)
         try:
-            vector = np.array(msgspec.json.decode(answer.body)["data"][0]["embedding"], float)
+            vector = np.array(msgspec.convert(msgspec.json.decode(answer.body)["data"][0]["embedding"], list[float]))
             with np.errstate(all="raise"):
                 return (vector / np.sqrt(vector @ vector)).astype("f4").tobytes()
         except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):

@@ -60,7 +60,7 @@ async def _replay(cache: CacheSettings, *, endpoint: Endpoint, load: Load, **mor
     proxy = Proxy(Settings(upstreams=(UpstreamSettings(url=endpoint.url, ca_pem=endpoint.ca_pem),), cache=cache))
     proxy.cache.lookups, parts, tidying = deque(), list[Records](), asyncio.create_task(keep_tidy(proxy))
     server = await asyncio.get_running_loop().create_server(lambda: Client(proxy), "127.0.0.1", 0, backlog=4096)
-    headers = endpoint.request_headers() | {"cache-control": "max-stale"}  # In place of a benchmark's no-store.
+    headers = endpoint.request_headers() | {"cache-control": "no-store" if cache.match == "off" else "max-stale"}
     front = replace(endpoint, url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", headers=headers)
     try:
         if cache.match == "semantic":

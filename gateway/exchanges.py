@@ -6,7 +6,7 @@ Its reply comes from the one attempt that is chosen.
 import asyncio
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from random import SystemRandom
 from time import monotonic, time
@@ -337,10 +337,11 @@ class Exchange:
         self._is_over = True
         if self._latest and self.request.first_token_s is None and fault in (GAVE_UP, DEADLINE, TIMEOUT):
             self._latest.replica.failed(monotonic())  # A hung engine's server still answers a probe.
-        if self._lookup and (attempt := self._chosen) and not (fault or attempt.degraded):
-            self._lookup.keep(attempt.upstream, attempt.head, has_limit=bool(self._summary.max_tokens))
-        if self._chosen and self._incoming.target.startswith(b"/v1/responses"):
-            self._chosen.replica.stored_ids += map(bytes.decode, _STORED_ID.findall(self._chosen.opening)[:1])
+        lookup, attempt = self._lookup, self._chosen
+        if lookup and attempt and not (fault or attempt.degraded) and lookup.version == self.replica_set.version:
+            lookup.keep(attempt.head, has_limit=bool(self._summary.max_tokens))
+        if attempt and self._incoming.target.startswith(b"/v1/responses"):
+            attempt.replica.stored_ids += map(bytes.decode, _STORED_ID.findall(attempt.opening)[:1])
         self._client.finish(is_whole=is_whole)
         if self.route.operation:
             self._on_end(self._record(fault), self._span)
@@ -401,6 +402,12 @@ class ReplicaSet:
         self.generates = False  # Until it has, as a model for embeddings never does, the SLO is about all requests.
         self._take(members, policies, slo)
         self.dispatcher = Dispatcher(self, list(self.members), policies, slo=slo, seed=SystemRandom().getrandbits(32))
+
+    @property
+    def version(self) -> Hashable:
+        """It changes whenever a replica may have begun to serve another model."""
+        own = (member for member in self.members.values() if not member[1].fallback)
+        return frozenset((replica.life, each.model, each.version) for replica, each in own)
 
     def update(self, members: Sequence[Member], policies: Policies, slo: Slo) -> None:
         """Requests in flight go on, and count against the new limit."""

@@ -200,7 +200,9 @@ ROUTES = {
     **dict.fromkeys((b"/rerank", b"/v1/rerank", b"/v2/rerank"), Route("rerank")),
     **dict.fromkeys((b"/tokenize", b"/detokenize", b"/v1/messages/count_tokens"), Route()),
     **{b"/v1/%s/render" % each: Route() for each in (b"chat/completions", b"completions", b"messages", b"responses")},
-    **dict.fromkeys((b"/v1/chat/completions/derender", b"/v1/completions/derender"), Route()),
+    **dict.fromkeys(
+        (b"/v1/chat/completions/derender", b"/v1/completions/derender", b"/cohere/v2/chat/render"), Route()
+    ),
 }
 
 
@@ -268,6 +270,7 @@ def read_body(target: bytes, body: bytes, *, with_prefix: bool) -> BodySummary:
     fixed += filter(len, (found.instructions, found.tools, found.chat_template, system))
     parts: list[Any] = [found.tools, system, found.instructions, *[each.content for each in found.messages]]
     parts += found.prompt, found.input, found.token_ids
+    is_session = with_prefix or (len(found.messages) > 2 and any(each.role == "assistant" for each in found.messages))
     most = found.max_completion_tokens or found.max_tokens or found.max_output_tokens
     return BodySummary(
         found.model if isinstance(found.model, str) else "",
@@ -279,7 +282,7 @@ def read_body(target: bytes, body: bytes, *, with_prefix: bool) -> BodySummary:
         bool(found.background and not found.stream),
         found.previous_response_id if isinstance(found.previous_response_id, str) else "",
         _prefix_of(parts, crc32(ascii((found.model, found.cache_salt)).encode())) if with_prefix else (),
-        crc32(memoryview(first)[: _BLOCK_BYTES * 4]) if with_prefix else None,
+        crc32(memoryview(first)[: _BLOCK_BYTES * 4]) if is_session else None,
     )
 
 

@@ -19,11 +19,15 @@ _LATENCIES = {
     "e2e": "From arrival to the last token",
     "max_itl": "The longest gap between two chunks of a reply",
 }
-_TALLIES = {
-    "attempts": "Requests sent upstream",
-    "hedges": "Second attempts for a late first token",
-    "retries": "Attempts after a failure",
-    "spilled": "Requests that the fallback took for a full or broken set",
+_READINGS = {  # Each one's kind, label and meaning.
+    "limit": (GaugeMetricFamily, "set", "The admission limit"),
+    "queued": (GaugeMetricFamily, "set", "Requests that wait"),
+    "in_flight": (GaugeMetricFamily, "upstream", "Attempts at each upstream"),
+    "attempts": (CounterMetricFamily, "set", "Requests sent upstream"),
+    "hedges": (CounterMetricFamily, "set", "Second attempts for a late first token"),
+    "retries": (CounterMetricFamily, "set", "Attempts after a failure"),
+    "spilled": (CounterMetricFamily, "set", "Requests that the fallback took for a full or broken set"),
+    "dropped": (CounterMetricFamily, "to", "Records and spans that could not be delivered"),
 }
 
 
@@ -61,46 +65,23 @@ class Metrics:
             for entry in memoryview(record.itl_histogram).cast("I"):
                 self._gaps[record.set][entry >> GAP_COUNT_BITS] += entry & MAX_GAP_COUNT
 
-    def page(
-        self,
-        dispatchers: dict[str, Dispatcher],
-        *,
-        limits: dict[str, int],
-        busy: dict[str, int],
-        dropped: dict[str, int],
-    ) -> bytes:
-        queued = {name: each.queue.length for name, each in dispatchers.items()}
+    def page(self, dispatchers: dict[str, Dispatcher], **readings: dict[str, int]) -> bytes:
+        """What is not among the `readings` comes from the dispatchers."""
+        readings["queued"] = {name: each.queue.length for name, each in dispatchers.items()}
+        for tally in _READINGS.keys() - readings.keys():
+            readings[tally] = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}
         itl = HistogramMetricFamily(f"{_PREFIX}itl_seconds", "Gaps between two chunks, for successes", labels=["set"])
         for name, counts in self._gaps.items():
             gaps_s = gap_edge_s(np.arange(len(counts)) + 0.5)
             bounds = map(str, (*_BOUNDS_S, "+Inf"))
             buckets = [(bound, sum(counts[: int(gaps_s.searchsorted(float(bound)))])) for bound in bounds]
             itl.add_metric([name], buckets, float(gaps_s @ counts))
-        self._current = [
-            itl,
-            _family("limit", "The admission limit", "set", limits),
-            _family("queued", "Requests that wait", "set", queued),
-            _family("in_flight", "Attempts at each upstream", "upstream", busy),
-        ]
-        for tally, text in _TALLIES.items():
-            totals = {name: getattr(each.tally, tally) for name, each in dispatchers.items()}
-            self._current.append(_family(tally, text, "set", totals, CounterMetricFamily))
-        text = "Records and spans that could not be delivered"
-        self._current.append(_family("dropped", text, "to", dropped, CounterMetricFamily))
+        self._current = [itl]
+        for name, (kind, label, text) in _READINGS.items():
+            self._current.append(family := kind(_PREFIX + name, text, labels=[label]))
+            for key, value in readings[name].items():
+                family.add_metric([key], value)
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
         return self._current
-
-
-def _family(
-    name: str,
-    text: str,
-    label: str,
-    values: dict[str, int],
-    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
-) -> Metric:
-    family = kind(_PREFIX + name, text, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
-    return family

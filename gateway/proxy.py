@@ -6,7 +6,7 @@ from random import Random, choices
 from time import monotonic
 
 from benchmarks.endpoint import Endpoint
-from gateway.cache import ResponseCache, identity_of
+from gateway.cache import ResponseCache
 from gateway.clients import Client, Incoming
 from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
@@ -70,10 +70,6 @@ class Proxy:
         self._open = [each for name, each in sets.items() if settings.shares.get(name, 1)]
         self._weights = [settings.shares.get(each.name, 1) for each in self._open]
         self.cache = self.cache if self.cache.settings == settings.cache else ResponseCache(settings.cache)
-        self._versions = {
-            each: frozenset(identity_of(one) for one in settings.upstreams if one.set == each.name and not one.fallback)
-            for each in self._open
-        }
         self._listings.update(serving + fallback, _FOR_LISTINGS, ())
         # What a set that is gone still has to send, from its queue or as a retry or a hedge, goes to those that serve.
         for gone in {each.replica_set for each in self._exchanges()} - {*sets.values(), self._listings}:
@@ -122,8 +118,7 @@ class Proxy:
             rank = {each: (stored_id not in each.stored_ids, each.state(monotonic()) == DOWN) for each in places}
             exchange.ask_in_turn([places[each] for each in sorted(places, key=rank.__getitem__)])
         elif route.operation and self.cache.settings.match != "off":
-            versions = list(self._versions.values())
-            self.cache.look_up(incoming, self._versions[replica_set], versions, exchange.looked_up)
+            self.cache.look_up(incoming, replica_set.version, [each.version for each in self._open], exchange.looked_up)
         else:
             replica_set.dispatcher.arrive(exchange.request)
 
@@ -139,7 +134,8 @@ class Proxy:
         cohort = label(value_of(incoming.headers, _COHORT_HEADER))
         if len(self._cohorts) < _MOST_COHORTS:
             self._cohorts.add(cohort)
-        return cohort if not cohort or cohort in self._cohorts or cohort in self._ranked() else "other"
+        is_known = cohort in self._cohorts or cohort in (self.settings.policies.get("priorities") or ())
+        return cohort if is_known or not cohort else "other"
 
     def _export(self, record: Record, span: Span | None) -> None:
         self._metrics.count(record)
@@ -167,9 +163,9 @@ class Proxy:
         return {replica.url: state for replica in self._in_use if (state := replica.state(now_s))}
 
     def busy(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
+        counts = Counter[str]()
         for replica in self._replicas.values():
-            counts[replica.url] = counts.get(replica.url, 0) + replica.busy
+            counts[replica.url] += replica.busy
         return counts
 
     def limits(self) -> dict[str, int]:
@@ -184,16 +180,10 @@ class Proxy:
         return [client.answer for client in self.clients if isinstance(client.answer, Exchange)]
 
     def _metrics_page(self) -> OwnReply:
-        page = self._metrics.page(
-            {name: each.dispatcher for name, each in self.sets.items()},
-            limits=self.limits(),
-            busy=self.busy(),
-            dropped={outbox.name: outbox.dropped for outbox in filter(None, [*self.records, self.spans])},
-        )
+        dropped = {outbox.name: outbox.dropped for outbox in filter(None, [*self.records, self.spans])}
+        dispatchers = {name: each.dispatcher for name, each in self.sets.items()}
+        page = self._metrics.page(dispatchers, limit=self.limits(), in_flight=self.busy(), dropped=dropped)
         return OwnReply(200, page, b"content-type: text/plain; version=0.0.4\r\n")
-
-    def _ranked(self) -> dict[str, int]:
-        return dict(self.settings.policies.get("priorities") or {})
 
     def _replica_at(self, endpoint: Endpoint) -> Replica:
         key = (endpoint.url, endpoint.ca_pem, *endpoint.request_headers().items())

@@ -65,6 +65,7 @@ class Replica:
         self.credentials = {name.encode(): value.encode() for name, value in endpoint.request_headers().items()}
         self.idle: dict[Connection, float] = {}  # Oldest first.
         self.busy = 0
+        self.life = object()  # A new one once it has been down, since it may come back with another model.
         self._addresses: list[str] = []
         self._resolved_s = self._complained_s = -math.inf
         self._lookup: asyncio.Future[None] | None = None
@@ -103,7 +104,7 @@ class Replica:
         if self._known_s < began_s:  # Otherwise it has given tokens meanwhile.
             if (state == DOWN) != (self._state == DOWN):
                 logger.warning("%s %s.", self.url, "is down" if state == DOWN else "answers again")
-                self._failures = 0
+                self._failures, self.life = 0, object()
             self._state, self._known_s = state, monotonic()
 
     async def _find_api(self) -> int:

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.errors import BadInput
-from benchmarks.files.document import decode_text
+from benchmarks.files.document import read_text
 from gateway.settings import FORMAT, Settings, check_format, digest_of
 from tuner.validation import convert
 
-_MOST_BYTES = 2**20
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def read_settings_file(path: Path) -> Settings:
     """They are not checked yet, since flags may add to them."""
+    text = read_text(path)
     try:
-        table = tomllib.loads(_text_of(path))
+        table = tomllib.loads(text)
         if "format" not in table:
             raise BadInput(f"format is missing. Begin the file with: format = {FORMAT}")
         check_format(table["format"])
@@ -30,26 +30,12 @@ def read_settings_file(path: Path) -> Settings:
                 caller["key_sha256"] = digest_of(caller.pop("key").strip().encode())
         for upstream in _tables(table, "upstreams"):
             if isinstance(upstream.get("ca_file"), str):
-                upstream["ca_pem"] = _text_of(path.parent / upstream.pop("ca_file"))
+                upstream["ca_pem"] = read_text(path.parent / upstream.pop("ca_file"))
         return convert(table, Settings)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}", field=error.field) from None
-
-
-def _text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise BadInput(f"{path.name} is over 1 MiB, so it cannot be the right file.")
-        text, _ = decode_text(data)
-    except OSError as error:
-        raise BadInput(f"Cannot read {path.name}: {error.strerror}.") from None
-    except UnicodeError:
-        raise BadInput(f"{path.name} is not UTF-8 text. Save it as that.") from None
-    return re.sub("\r+\n?", "\n", text)
 
 
 def _tables(table: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@ import itertools
 import json
 import math
 import re
+import time
 from array import array
 
 import httpx
@@ -175,6 +176,34 @@ def test_a_new_version_starts_empty(serve, gateway_to):
     assert result(gateway) == "miss"
 
 
+def test_a_replica_that_was_away_may_have_another_model(serve, gateway_to):
+    health = [200]
+    gateway = gateway_to(server := serve(routes={"/health": lambda: [whole_reply(health[0], {})]}), cache=EXACT)
+    assert [result(gateway), result(gateway)] == ["miss", "hit"]
+    for health[0], state in [(503, "down"), (200, "serving")]:
+        later_s, wanted = time.monotonic() + 99, {server.url: state}
+        wait_for(lambda: gateway.call(lambda: gateway.proxy.probe(later_s) or gateway.proxy.states(0)) == wanted)  # noqa: B023
+    assert [result(gateway), result(gateway)] == ["miss", "hit"]
+    gateway.apply(settings_of(cache=EXACT))  # As the console drains it for a restart.
+    gateway.let_pass(9)
+    gateway.apply(settings_of(server, cache=EXACT))
+    assert result(gateway) == "miss"
+
+
+def test_the_winner_of_a_hedge_is_kept_and_a_reply_of_the_fallback_is_not(serve, gateway_to):
+    stuck = serve(lambda _: [SSE_HEAD, chunk(event({"choices": [{"delta": {"role": "loser"}}]})), 60])
+    policies = {"router": "round-robin", "hedge_after_s": 0.02, "hedge_budget": 1}
+    gateway = gateway_to(stuck, serve(), cache=EXACT, policies=policies)
+    first, second = gateway.post(), gateway.post()
+    assert (second.content, b"loser" in first.content) == (first.content, False)
+    assert [each.attempts for each in gateway.records(2)] == [2, 0]
+
+    full, fallback = serve(lambda _: [whole_reply(429, {})]), UpstreamSettings(url=serve().url, fallback=True)
+    gateway = gateway_to(full, fallback, cache=EXACT, policies={"spill": True, "retries": 1})
+    assert [result(gateway), result(gateway)] == ["miss", "miss"]
+    assert [each.degraded for each in gateway.records(2)] == ["fallback"] * 2
+
+
 def test_while_traffic_is_split_a_prompt_hits_only_once_both_sets_have_answered_it(serve, gateway_to, monkeypatch):
     sets = [UpstreamSettings(url=serve().url, set=name) for name in ("old", "new")]
     gateway, draws = gateway_to(*sets, shares={"old": 50, "new": 50}, cache=EXACT), iter([0, 0, 1, 0, 1])
@@ -217,8 +246,9 @@ def test_a_similar_message_hits_and_says_how_similar(serve, gateway_to, embedder
 
 @pytest.mark.parametrize(
     "steps",
-    [[60], [HANG_UP], [whole_reply(401, {})], [whole_reply(200, {"data": [{"embedding": [0, 0]}]})]],
-    ids=["slow", "hangs up", "refuses", "zeros"],
+    [[60], [HANG_UP], [whole_reply(401, {})]]
+    + [[whole_reply(200, {"data": [{"embedding": [each, 0]}]})] for each in (0, None)],
+    ids=["slow", "hangs up", "refuses", "zeros", "not a number"],
 )
 def test_an_embeddings_server_that_fails_leaves_exact_matching(serve, gateway_to, embedder, steps, monkeypatch):
     monkeypatch.setattr("gateway.replicas._PROBE_TIMEOUT_S", 0.1)

@@ -96,6 +96,7 @@ def test_anthropics_clients_give_their_key_and_get_errors_in_their_own_way(gatew
 
 def test_inference_routes_pass_and_those_that_change_a_server_do_not(gateway_to, serve):
     passing = "/tokenize /v1/messages/count_tokens /pooling /classify /v2/rerank /invocations /v1/audio/transcriptions"
+    passing += " /cohere/v2/chat/render"
     barred = "/collective_rpc /reset_prefix_cache /start_profile /abort_requests /tailtuner/knobs /v1/responses/../x"
     server = serve(routes={path: {} for path in f"{passing} {barred}".split()})
     gateway = gateway_to(server)
@@ -195,6 +196,16 @@ def test_sessions_stay_on_their_replicas_through_a_change_of_settings_and_use_th
         gateway.apply(settings_of(*upstreams, policies=PREFIX | {"limit": 9 + turn}, shares=shares))
     homes = [each.upstream for each in gateway.records(60)]
     assert (homes, len(set(homes))) == (homes[:20] * 3, 4)
+
+
+def test_a_shift_keeps_a_conversation_with_one_set_under_any_router(gateway_to, serve):
+    upstreams = [UpstreamSettings(url=serve().url, set=name) for name in ("old", "new")]
+    gateway = gateway_to(*upstreams, shares={"old": 50, "new": 50})
+    for turn in (2, 3):
+        for name in range(12):
+            gateway.post(conversation(name, turn, max_tokens=1))
+    sets = [each.set for each in gateway.records(24)]
+    assert (sets, len(set(sets))) == (sets[:12] * 2, 2)
 
 
 def test_nginx_is_not_passed_off_as_routing_by_prefix():

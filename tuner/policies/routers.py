@@ -82,18 +82,15 @@ class PrefixAffinity(LeastLoaded):
             most = least + (_BORNE_SHARE * least + _BORNE_REQUESTS) * min(tokens / _WORTH_IT_TOKENS, 1)
             if holders := [each for each in candidates if key in each.prefixes and each.in_flight <= most]:
                 # What is more than one replica's share of the traffic, as a system prompt is, belongs on all of them.
-                is_hot = sum(key in each for each in self._recent) >= max(
-                    len(self._recent) / len(self._all), _FEWEST_IF_HOT
-                )
+                uses = sum(key in each for each in self._recent)
+                is_hot = uses >= max(len(self._recent) / len(self._all), _FEWEST_IF_HOT)
                 return super().choose(candidates if is_hot else holders, request, now_s)
         return super().choose(candidates, request, now_s)
 
     def began(self, upstream: Upstream, request: Request) -> None:
         keys = [key for key, _ in request.prefix]
         self._recent.append(set(keys))
-        for key in (
-            keys[:_KEYS_AT_EACH_END] + keys[-_KEYS_AT_EACH_END:]
-        ):  # Others share its start, or go on from its end.
+        for key in keys[:_KEYS_AT_EACH_END] + keys[-_KEYS_AT_EACH_END:]:  # Others share its start, or go on from it.
             upstream.prefixes[key] = upstream.prefixes.pop(key, None)
         while len(upstream.prefixes) > _KEYS_A_REPLICA:
             upstream.prefixes.popitem(last=False)
