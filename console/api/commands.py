@@ -146,18 +146,15 @@ def _answer(remote: RemoteTerminal, work: Callable[[], Json]) -> Json:
     return {"output": msgspec.json.decode(msgspec.json.encode(remote.shown))} | progress
 
 
-def _ended(status: int) -> Json:
-    return {"status": status, "subject": None, "job": None}
+def _ended(status: int | None) -> Json:
+    return {"status": status or 0, "subject": None, "job": None}
 
 
 def _next(options: Namespace, offer: Offer, subject: Job | Turn | None) -> Json:
     if isinstance(subject, Turn) and subject.stage in OPEN_STAGES:
         job = subject.rollout or subject.job
-        return {
-            "status": None,
-            "subject": f"turn-{subject.pk}",
-            "job": _to_follow(job) if job and job.is_active else None,
-        }
+        to_follow = _to_follow(job) if job and job.is_active else None
+        return {"status": None, "subject": f"turn-{subject.pk}", "job": to_follow}
     if isinstance(subject, Job):
         if subject.is_active:
             return {"status": None, "subject": subject.stream, "job": _to_follow(subject)}

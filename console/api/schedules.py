@@ -11,23 +11,12 @@ from console.api.errors import found
 from console.api.idempotency import Key, done_once
 from console.api.routing import Subject
 from console.api.runs import BenchIn
-from console.api.schemas import (
-    In,
-    Json,
-    Name,
-    Number,
-    Out,
-    Page,
-    Paging,
-    Text,
-)
+from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
 from console.api.studies import TuneIn
-from console.rollouts.models import Watch
 from console.runs.selectors import run_numbered
 from console.schedules import services, summaries, turns
 from console.schedules.job import ScheduledJob
 from console.schedules.summaries import trend_of
-from console.targets.selectors import target_named
 
 router = Subject("Schedules")
 
@@ -124,15 +113,7 @@ def save_schedule(request: HttpRequest, name: str, body: ScheduleIn) -> Json:
         raise BadInput("A schedule runs a benchmark or a study. Give one of them.", field="tune")
     values = asked.job_values() if (asked := body.bench or body.tune) else {}
     with blaming("to"):
-        to = target_named(body.to) if body.to else None
-    policy = services.Policy(
-        notify=body.notify,
-        publishes=body.publish,
-        winner=body.winner,
-        rollout_target=to,
-        watch=Watch.TRAFFIC if body.real_traffic else Watch.PROBE,
-        watch_s=body.watch_s,
-    )
+        policy = services.Policy.of(body)
     timing = body.model_dump(include={"cron", "time_zone", "window"})
     job = ScheduledJob.of(**values) if values else None
     saved = services.save_schedule(name, **timing, policy=policy, job=job, target=values.get("target"))

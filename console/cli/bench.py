@@ -19,7 +19,7 @@ from benchmarks.reports.wording import (
 from benchmarks.units import format_ms
 from console.cli import output
 from console.cli.inputs import request_from
-from console.cli.jobs import follow, job_owner
+from console.cli.jobs import job_owner
 from console.cli.terminal import BY_VERDICT, STANDARD_STREAM, terminal
 from console.factsheets.exports import as_plain_text
 from console.jobs.models import State
@@ -30,11 +30,6 @@ from console.runs.services import resolve, start_run
 from console.runs.summaries import report_json
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-
-
-def bench(options: Namespace) -> int:
-    follow(run := start_bench(options))
-    return report_bench(options, run)
 
 
 def start_bench(options: Namespace) -> Run:
@@ -93,14 +88,10 @@ def _regression(baseline: Report, report: Report) -> dict[str, Any]:
 
 
 def _junit(report: Report, regression: dict[str, Any] | None) -> str:
-    cases = [
-        (
-            each["spec"],
-            each["verdict"],
-            f"{describe_objective(each)}; {each['misses']:,} of {each['count']:,} late or failed",
-        )
-        for each in report["objectives"]
-    ]
+    cases = []
+    for each in report["objectives"]:
+        misses = f"{each['misses']:,} of {each['count']:,} late or failed"
+        cases.append((each["spec"], each["verdict"], f"{describe_objective(each)}; {misses}"))
     cases += [("no regression", regression["verdict"], regression["summary"])] if regression else []
     cases = cases or [("measured", "met", headline(report))]
     tags = {"missed": "failure", "inconclusive": "error"}  # Both fail the command, so neither may look skipped.

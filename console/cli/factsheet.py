@@ -12,7 +12,7 @@ from console.factsheets.exports import CONTENT_TYPES, export
 from console.factsheets.inputs import Inputs
 
 
-def factsheet(options: Namespace) -> int:
+def factsheet(options: Namespace) -> None:
     path = options.output if options.output != STANDARD_STREAM else None
     ending = PurePath(path).suffix.lower().removeprefix(".") if path else ""
     file_format = options.format or (ending if ending in CONTENT_TYPES else "md")
@@ -26,7 +26,6 @@ def factsheet(options: Namespace) -> int:
         output.note(f"Published as factsheet {version.pk}: {version}.")
         sheet = version.sheet()
     output.write(export(sheet, file_format, paper=options.paper), path)
-    return 0
 
 
 def _sheet_for(options: Namespace) -> Factsheet:

@@ -21,7 +21,7 @@ from gateway.settings_file import read_settings_file
 from tuner.policies.settings import parse_gateway_policies
 
 
-def gateway(options: Namespace) -> int:
+def gateway(options: Namespace) -> None:
     if not 0 <= options.port < 2**16:
         raise BadInput(f"{options.port} is not a port. Give one from 1 to 65535.")
     if options.export:
@@ -29,7 +29,7 @@ def gateway(options: Namespace) -> int:
         print(nginx_configuration(settings, host=options.host, port=options.port), end="")
         if left_out := left_out_of_nginx(settings):
             print(f"tailtuner: nginx gets only the limit, without {', '.join(left_out)}.", file=sys.stderr)
-        return 0
+        return
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("gateway").setLevel(logging.INFO)
     serve(
@@ -44,7 +44,6 @@ def gateway(options: Namespace) -> int:
             collector_headers=parse_headers(options.otlp_header),
         )
     )
-    return 0
 
 
 def _settings(options: Namespace) -> Settings:

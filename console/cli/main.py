@@ -4,11 +4,12 @@ import io
 import logging
 import os
 import sys
+from argparse import Namespace
 
 from benchmarks.errors import BadInput, TailtunerError
 from console.accounts.roles import acting_as, command_line_actor
 from console.cli.parsers import DJANGO_COMMANDS, function_named, parser
-from console.cli.remote.offers import NEEDS_NO_CONSOLE, SERVICES, not_offered
+from console.cli.remote.offers import NEEDS_NO_CONSOLE, OFFERS, SERVICES, not_offered
 from console.cli.terminal import BAD_INPUT, COULD_NOT_MEASURE, INTERRUPTED
 
 _REMOTE_VARIABLES = ("TAILTUNER_URL", "TAILTUNER_TOKEN")
@@ -59,7 +60,19 @@ def _run(arguments: list[str]) -> int:
         os.environ.pop(name, None)
     if options.handler not in NEEDS_NO_CONSOLE:
         _get_ready(options.handler)
-    return int(function_named(options.handler)(options))
+    return run_locally(options)
+
+
+def run_locally(options: Namespace) -> int:
+    """A command that waits for a job is the two functions that its offer names. One that gives no status gives 0."""
+    offer = OFFERS.get(options.handler)
+    if not (offer and offer.start) or offer.subject == "turn":  # A turn has several jobs, which its command follows.
+        return function_named(options.handler)(options) or 0
+    from console.cli.jobs import follow  # It needs Django.
+
+    if (job := function_named(offer.start)(options)) and job.is_active:
+        follow(job)
+    return function_named(offer.report)(options, job) or 0
 
 
 def _get_ready(handler: str) -> None:

@@ -22,7 +22,7 @@ from console.core.database import keys
 from console.retention.services import all_rules, check_settings, count_due, expire
 
 
-def backup(options: Namespace) -> int:
+def backup(options: Namespace) -> None:
     piped = options.file == STANDARD_STREAM
     name = "standard output" if piped else options.file
     if piped and sys.stdout.isatty():
@@ -41,10 +41,9 @@ def backup(options: Namespace) -> int:
         print("This database is empty. If it should not be, check TAILTUNER_HOME and DATABASE_URL.", file=sys.stderr)
     reminder = f"Stored credentials need the secret key in {keys.key_source()}, which is not in it."
     print(keys.key_problem(may_write=False) or reminder, file=sys.stderr)
-    return 0
 
 
-def restore(options: Namespace) -> int:
+def restore(options: Namespace) -> None:
     piped = options.file == STANDARD_STREAM
     if piped and sys.stdin.isatty():
         raise BadInput("Nothing is piped in. Give a FILE, or redirect standard input.")
@@ -62,28 +61,25 @@ def restore(options: Namespace) -> int:
     if restored.unreadable:
         lines.append(f"This key cannot read the credentials of {', '.join(restored.unreadable)}. Enter them again.")
     print("\n".join(lines), file=sys.stderr)
-    return 0
 
 
-def adopt_key(options: Namespace) -> int:
+def adopt_key(options: Namespace) -> None:
     keys.adopt_key()
     print(f"The database now goes with the key in {keys.key_source()}. Enter older credentials again.", file=sys.stderr)
-    return 0
 
 
-def expire_now(options: Namespace) -> int:
+def expire_now(options: Namespace) -> None:
     check_settings()
     outcome, apply = ("due", count_due) if options.dry_run else ("expired", expire)
     results = [(rule, rule.kept_for and rule.kept_for / timedelta(days=1), apply(rule)) for rule in all_rules()]
     if options.json:
         output.print_json({rule.name: {"days": days, "unit": rule.unit, outcome: n} for rule, days, n in results})
-        return 0
+        return
     rows = (
         [rule.name, rule.variable, f"{days:g}" if days else "forever", f"{rule.unit}: {count:,}"]
         for rule, days, count in results
     )
     output.print_table(["What", "Setting", "Days kept", outcome.capitalize()], rows, text_columns=2)
-    return 0
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from console.slos.models import slo_named, stored_slo_alone
 from console.targets.selectors import target_named
 
 
-def set_up(options: Namespace) -> int:
+def set_up(options: Namespace) -> None:
     target = target_named(options.name)
     monitor = services.save_monitor(
         target,
@@ -31,23 +31,21 @@ def set_up(options: Namespace) -> int:
         composite=options.composite,
     )
     if options.json:
-        output.print_json({"target": target.name, "settings": services.settings_of(monitor)})
-        return 0
+        return output.print_json({"target": target.name, "settings": services.settings_of(monitor)})
     output.say(f"{target} is monitored against {', '.join(map(str, monitor.slo))}.")
     for line in summaries.caveats(monitor, {"now": None}):
         output.say(line, "dim")
     if not live_workers(target.queue or DEFAULT_QUEUE):
         output.say(f"Nothing reads it until a worker runs {monitor.reader_needed}, as in: tailtuner up", "yellow")
-    return 0
 
 
-def listing(options: Namespace) -> int:
+def listing(options: Namespace) -> None:
     glances = [each for each in fleet() if each.assessment]
     as_json = {"monitors": [{"target": each.name} | (each.assessment or {}) for each in glances]}
     headings = ["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"]
     rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in glances)
     none = "No target is monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'"
-    return output.answer_with_table(options, as_json, headings, rows, if_empty=none, text_columns=3)
+    output.answer_with_table(options, as_json, headings, rows, if_empty=none, text_columns=3)
 
 
 def status(options: Namespace) -> int:
@@ -67,20 +65,18 @@ def status(options: Namespace) -> int:
     return BY_VERDICT[verdict]
 
 
-def remove(options: Namespace) -> int:
+def remove(options: Namespace) -> None:
     services.monitor_of(target_named(options.name)).delete()
-    return output.answer(options, {"removed": options.name}, f"{options.name} is no longer monitored.")
+    output.answer(options, {"removed": options.name}, f"{options.name} is no longer monitored.")
 
 
-def rules(options: Namespace) -> int:
+def rules(options: Namespace) -> None:
     named = [services.monitor_of(target_named(name)) for name in dict.fromkeys(options.names)]
     output.write(export_rules(named or Monitor.objects.select_related("status", "target__server")))
-    return 0
 
 
-def token(options: Namespace) -> int:
+def token(options: Namespace) -> None:
     output.write(metrics_token() + "\n")
-    return 0
 
 
 def _facts(assessment: dict[str, Any]) -> list[tuple[str, str]]:

@@ -12,10 +12,13 @@ from benchmarks.reports.wording import format_interval, format_rate, headline, w
 from benchmarks.units import format_ms, format_share
 from console.cli.terminal import Content, Line, Note, Table, terminal
 
+Json = dict[str, Any]
+Rows = Iterable[Sequence[object]]
+
 _VERDICT_STYLES = {"met": "bold green", "missed": "bold red", "inconclusive": "bold yellow"}
 
 
-def print_json(value: dict[str, Any]) -> None:
+def print_json(value: Json) -> None:
     write(json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
@@ -28,26 +31,18 @@ def note(text: str) -> None:
     terminal().show(Note(text))
 
 
-def answer(options: Namespace, value: dict[str, Any], sentence: str) -> int:
+def answer(options: Namespace, value: Json, sentence: str) -> None:
     """For a command whose whole output is one or the other."""
     print_json(value) if options.json else say(sentence)
-    return 0
 
 
 def answer_with_table(
-    options: Namespace,
-    value: dict[str, Any],
-    headings: Sequence[str],
-    rows: Iterable[Sequence[str]],
-    *,
-    if_empty: str,
-    text_columns: int | None = None,
-) -> int:
+    options: Namespace, value: Json, headings: Sequence[str], rows: Rows, *, if_empty: str, text_columns: int = 0
+) -> None:
     """For a command that lists things. By default every column holds text."""
     if options.json or not (cells := list(rows)):
         return answer(options, value, if_empty)
     print_table(headings, cells, text_columns=text_columns or len(headings))
-    return 0
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -58,8 +53,8 @@ def say_verdict(text: str, verdict: str | None) -> None:
     say(text, _VERDICT_STYLES.get(verdict or "", "bold"))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
-    terminal().show(Table(list(headings), list(map(list, rows)), text_columns))
+def print_table(headings: Sequence[str], rows: Rows, *, text_columns: int = 1) -> None:
+    terminal().show(Table(list(headings), [list(map(str, row)) for row in rows], text_columns))
 
 
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:
@@ -67,22 +62,17 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
         say(f"{label:<11} {text}")
 
 
-def print_report(report: dict[str, Any]) -> None:
-    from console.runs.summaries import (
-        TURN_HEADINGS,
-        latency_rows,
-        scenario_facts,
-        simulation_facts,
-        traffic_facts,
-        turn_rows,
-    )
+def print_report(report: Json) -> None:
+    from console.runs import summaries  # It needs Django.
 
     say_verdict(headline(report), report["verdict"])
     if reason := why_inconclusive(report):
         say(reason)
     for each in report["objectives"] if len(report["objectives"]) > 1 else ():
         say(f"  {each['verdict']}: {each['spec']}, {report['source']} {format_ms(each['value_ms'])}")
-    print_table(["", "p50", "p95", "p99", "p99, 95% interval", "max"], map(_latency_cells, latency_rows(report)))
+    print_table(
+        ["", "p50", "p95", "p99", "p99, 95% interval", "max"], map(_latency_cells, summaries.latency_rows(report))
+    )
     say(f"Throughput  {format_rate(report['throughput_rps'])}")
     if report["objectives"]:
         bounds = format_interval(report["goodput_interval_rps"])
@@ -97,15 +87,15 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"Tail        {report['tail']['summary']}")
     if stalls := report.get("stalls"):
         say(f"Stalls      {stalls['summary']}")
-    print_facts(traffic_facts(report))
-    if len(turns := turn_rows(report.get("sessions"))) > 1:
-        print_table(TURN_HEADINGS, turns)
+    print_facts(summaries.traffic_facts(report))
+    if len(turns := summaries.turn_rows(report.get("sessions"))) > 1:
+        print_table(summaries.TURN_HEADINGS, turns)
     if "scenario" in report:
-        print_facts([*simulation_facts(report), *scenario_facts(report)])
+        print_facts([*summaries.simulation_facts(report), *summaries.scenario_facts(report)])
     print_remarks(report)
 
 
-def print_remarks(report: dict[str, Any]) -> None:
+def print_remarks(report: Json) -> None:
     for error in report["errors"]:
         say(f"Error: {error['count']:,} × {error['kind']}: {error['example']}".removesuffix(": "), "red")
     print_warnings(report["warnings"])
@@ -116,7 +106,7 @@ def print_warnings(warnings: list[dict[str, str]]) -> None:
         say(f"Warning ({warning['code']}): {warning['message']}", "yellow")
 
 
-def _print_footprint(report: dict[str, Any]) -> None:
+def _print_footprint(report: Json) -> None:
     carbon = msgspec.convert(report.get("carbon"), Carbon | None)
     cost = msgspec.convert(report.get("cost"), Cost | None)
     for label, text, basis in footprint_facts(report["energy"], carbon, cost):
@@ -125,7 +115,7 @@ def _print_footprint(report: dict[str, Any]) -> None:
             say(f"{'':<11} {basis}", "dim")
 
 
-def _latency_cells(row: dict[str, Any]) -> list[str]:
+def _latency_cells(row: Json) -> list[str]:
     figures = row["figures"]
     if not figures:
         return [row["label"], *[row["absent"]] * 5]

@@ -5,7 +5,7 @@ from argparse import Namespace
 from benchmarks.errors import CannotMeasure
 from console.cli import output
 from console.cli.inputs import request_from
-from console.cli.jobs import follow, job_owner
+from console.cli.jobs import job_owner
 from console.cli.terminal import terminal
 from console.gateways import previews
 from console.gateways.models import Preview
@@ -13,21 +13,15 @@ from console.gateways.requests import PreviewRequest
 from gateway.cache_settings import KEY_VARIABLE
 
 
-def preview(options: Namespace) -> int:
-    follow(job := start_preview(options))
-    return report_preview(options, job)
-
-
 def start_preview(options: Namespace) -> Preview:
     options.embeddings_key = options.embeddings_key or terminal().variables().get(KEY_VARIABLE)
     return previews.start_preview(request_from(options, PreviewRequest), notify=output.note, **job_owner())
 
 
-def report_preview(options: Namespace, job: Preview) -> int:
+def report_preview(options: Namespace, job: Preview) -> None:
     if not job.result:
         raise CannotMeasure(f"{job} was stopped before it had sent the prompts twice.")
     words = previews.in_words(job.result)
     output.answer(options, {"preview": job.pk} | job.result, "\n".join([words["headline"], *words["notes"]]))
     for head, *rows in () if options.json else words["tables"]:
         output.print_table(head, rows, text_columns=len(head))
-    return 0

@@ -7,7 +7,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from console.accounts.roles import current_actor
 from console.cli import output
 from console.cli.inputs import flags_given, is_confirmed, request_from
-from console.cli.jobs import follow, job_owner
+from console.cli.jobs import job_owner
 from console.cli.terminal import BY_VERDICT, terminal
 from console.gateways import services as gateways
 from console.gateways.models import Shift
@@ -28,12 +28,6 @@ from console.targets.history import last_judged
 from console.targets.models import Standing, Target
 from console.targets.selectors import target_named
 from console.targets.services import require_managed
-
-
-def rollout(options: Namespace) -> int:
-    if (job := start_rollout(options)).is_active:
-        follow(job)
-    return report_rollout(options, job)
 
 
 def start_rollout(options: Namespace) -> Rollout:
@@ -62,11 +56,6 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
                 f"Decide with: tailtuner rollout --promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
             )
     return 0 if options.roll_back else BY_VERDICT[VERDICTS[job.outcome]]
-
-
-def shift(options: Namespace) -> int:
-    follow(job := start_shift(options))
-    return report_shift(options, job)
 
 
 def start_shift(options: Namespace) -> Shift:

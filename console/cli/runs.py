@@ -23,57 +23,37 @@ from console.slos.models import slo_named
 _SHOWN = 30
 
 
-def listing(options: Namespace) -> int:
+def listing(options: Namespace) -> None:
     if options.limit is not None and options.limit < 1:
         raise BadInput("--limit must be 1 or more.")
     end_vanished()  # With no console running, nothing else would notice a command that was killed.
-    runs = [
-        listing_json(run) for run in Run.objects.for_listing()[: options.limit or (None if options.json else _SHOWN)]
-    ]
-    rows = (
-        [
-            str(run["run"]),
-            run["target"] + (" (simulated)" if run["source"] == "simulated" else ""),
-            run["load"],
-            run["verdict"] if run["state"] == "completed" and run["verdict"] else run["state"],
-            format_ms(run["e2e_ms"] and run["e2e_ms"]["p99"]),
-            format_rate(run["goodput_rps"]),
-        ]
-        for run in runs
-    )
+    most = options.limit or (None if options.json else _SHOWN)
+    runs = [listing_json(run) for run in Run.objects.for_listing()[:most]]
     headings = ["Run", "Target", "Load", "Result", "p99 e2e", "Goodput"]
     none = "No runs yet. Start one with: tailtuner bench --url URL --concurrency 8"
-    return output.answer_with_table(options, {"runs": runs}, headings, rows, if_empty=none, text_columns=4)
+    output.answer_with_table(options, {"runs": runs}, headings, map(_run_cells, runs), if_empty=none, text_columns=4)
 
 
-def compare(options: Namespace) -> int:
+def compare(options: Namespace) -> None:
     comparison = compare_runs(options.runs)
     if options.json:
-        output.print_json(comparison.as_json())
-        return 0
+        return output.print_json(comparison.as_json())
     rows = ([row["label"], *(_cell_text(cell, row["unit"]) for cell in row["cells"])] for row in comparison.rows)
     output.print_table(["", *(f"{run}{' (simulated)' * run.simulated}" for run in comparison.runs)], rows)
     for caution in comparison.cautions:
         output.say(caution, "yellow")
-    return 0
 
 
-def export(options: Namespace) -> int:
+def export(options: Namespace) -> None:
     pieces = export_run(run_numbered(options.run), records_format(options), with_warmup=options.with_warmup)
     with opened_for_writing(options.output) as file:
         file.writelines(pieces)
-    return 0
 
 
 def import_file(options: Namespace) -> int:
-    upload = upload_named(options.file)
-    runs = import_runs(
-        upload.source,
-        name=upload.name,
-        options=ReadOptions(**given_in(options, ReadOptions)),
-        slo=slo_named(options.slo or ()),
-        created_by=current_actor().name,
-    )
+    upload, reading = upload_named(options.file), ReadOptions(**given_in(options, ReadOptions))
+    slo = slo_named(options.slo or ())
+    runs = import_runs(upload.source, name=upload.name, options=reading, slo=slo, created_by=current_actor().name)
     if options.json:
         output.print_json({"runs": [report_json(run) for run in runs]})
     else:
@@ -84,6 +64,13 @@ def import_file(options: Namespace) -> int:
                 output.say(reason)
             output.print_remarks(report)
     return BY_VERDICT[worst([(run.report or {})["verdict"] for run in runs])]
+
+
+def _run_cells(run: dict[str, Any]) -> list[Any]:
+    target = run["target"] + (" (simulated)" if run["source"] == "simulated" else "")
+    result = run["verdict"] if run["state"] == "completed" and run["verdict"] else run["state"]
+    p99 = format_ms(run["e2e_ms"] and run["e2e_ms"]["p99"])
+    return [run["run"], target, run["load"], result, p99, format_rate(run["goodput_rps"])]
 
 
 def _cell_text(cell: dict[str, Any], unit: str) -> str:

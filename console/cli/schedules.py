@@ -17,7 +17,6 @@ from console.jobs.models import Job
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.services import end_vanished
 from console.jobs.workers import live_workers
-from console.rollouts.models import Watch
 from console.rollouts.summaries import VERDICTS
 from console.runs.requests import BenchmarkRequest, ServerLoadRequest
 from console.runs.selectors import run_numbered
@@ -25,14 +24,13 @@ from console.runs.services import resolve
 from console.schedules import services, summaries, turns
 from console.schedules.baselines import WORSE
 from console.schedules.job import ScheduledJob
-from console.schedules.models import OPEN_STAGES, Stage, Turn
+from console.schedules.models import OPEN_STAGES, Schedule, Stage, Turn
 from console.studies.requests import StudyRequest
-from console.targets.selectors import target_named
 
 _JOBS: dict[str, type[ServerLoadRequest]] = {"bench": BenchmarkRequest, "tune": StudyRequest}
 
 
-def add(options: Namespace) -> int:
+def add(options: Namespace) -> None:
     if options.job[0] not in _JOBS:
         raise BadInput(f"A schedule runs bench or tune, not {options.job[0]!r}. Write it after --, with its flags.")
     job_options = parser().parse_args(options.job)
@@ -41,77 +39,53 @@ def add(options: Namespace) -> int:
     if options.job[0] == "bench" and (job_options.baseline or job_options.junit or job_options.markdown):
         raise BadInput("A schedule keeps its own baseline and writes no file. See: tailtuner schedule baseline --help")
     values = resolve(request_from(job_options, _JOBS[options.job[0]]), notify=output.note)
+    timing = {name: getattr(options, name) for name in ("cron", "time_zone", "window")}
+    policy, job = services.Policy.of(options), ScheduledJob.of(**values)
     schedule = services.save_schedule(
-        options.name,
-        cron=options.cron,
-        time_zone=options.time_zone,
-        window=options.window,
-        policy=services.Policy(
-            notify=options.notify,
-            publishes=options.publish,
-            winner=options.winner,
-            rollout_target=None if options.to is None else target_named(options.to),
-            watch=Watch.TRAFFIC if options.real_traffic else Watch.PROBE,
-            watch_s=options.watch,
-        ),
-        job=ScheduledJob.of(**values),
-        target=values["target"],
-        replace=options.replace,
+        options.name, **timing, policy=policy, job=job, target=values["target"], replace=options.replace
     )
     if not live_workers(HOUSEKEEPING_QUEUE):
         output.note("Schedules run only while the console does. Start it with: tailtuner up")
     options.json |= job_options.json
     coming = "; ".join(summaries.next_times(schedule)) or "none while it is paused"
-    return output.answer(options, summaries.schedule_json(schedule), f"Stored the schedule {schedule}. Next: {coming}.")
+    output.answer(options, summaries.schedule_json(schedule), f"Stored the schedule {schedule}. Next: {coming}.")
 
 
-def listing(options: Namespace) -> int:
+def listing(options: Namespace) -> None:
     found = summaries.with_last_turns()
-    if options.json or not found:
-        as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
-        return output.answer(options, as_json, "No schedules yet. Add one with: tailtuner schedule add")
-    rows = (
-        [
-            each.name,
-            f"{each.cron} {each.time_zone}",
-            f"{each.job.kind} {each.target_label}",
-            next(iter(summaries.next_times(each)), "paused"),
-            _outcome(last) if last else "none yet",
-        ]
-        for each, last in found
-    )
-    output.print_table(["Name", "Cron", "Job", "Next", "Last"], rows, text_columns=5)
-    return 0
+    as_json = {"schedules": [summaries.schedule_json(*each) for each in found]}
+    headings, none = ["Name", "Cron", "Job", "Next", "Last"], "No schedules yet. Add one with: tailtuner schedule add"
+    output.answer_with_table(options, as_json, headings, (_cells(*each) for each in found), if_empty=none)
 
 
-def remove(options: Namespace) -> int:
+def remove(options: Namespace) -> None:
     services.remove_schedule(services.schedule_named(options.name))
-    return output.answer(options, {"name": options.name, "removed": True}, f"Removed the schedule {options.name}.")
+    output.answer(options, {"name": options.name, "removed": True}, f"Removed the schedule {options.name}.")
 
 
-def pause(options: Namespace) -> int:
+def pause(options: Namespace) -> None:
     services.set_paused(schedule := services.schedule_named(options.name), True)
-    return output.answer(options, summaries.schedule_json(schedule), f"Paused {schedule}.")
+    output.answer(options, summaries.schedule_json(schedule), f"Paused {schedule}.")
 
 
-def resume(options: Namespace) -> int:
+def resume(options: Namespace) -> None:
     services.set_paused(schedule := services.schedule_named(options.name), False)
     coming = "; ".join(summaries.next_times(schedule))
-    return output.answer(options, summaries.schedule_json(schedule), f"Resumed {schedule}. Next: {coming}.")
+    output.answer(options, summaries.schedule_json(schedule), f"Resumed {schedule}. Next: {coming}.")
 
 
-def baseline(options: Namespace) -> int:
+def baseline(options: Namespace) -> None:
     schedule = services.schedule_named(options.name)
     chosen = services.set_baseline(schedule, None if options.run is None else run_numbered(options.run))
-    return output.answer(options, summaries.schedule_json(schedule), f"{chosen} is the baseline of {schedule} now.")
+    output.answer(options, summaries.schedule_json(schedule), f"{chosen} is the baseline of {schedule} now.")
 
 
-def history(options: Namespace) -> int:
+def history(options: Namespace) -> None:
     schedule = services.schedule_named(options.name)
     found = list(schedule.turns.all()[: max(options.limit, 0)])
     as_json, headings = {"history": list(map(summaries.turn_json, found))}, ["Due", "Outcome", "Job", "What happened"]
     rows = ([schedule.timing.local(each.due_at), _outcome(each), str(each.job or ""), each.note] for each in found)
-    return output.answer_with_table(options, as_json, headings, rows, if_empty="It has not been due yet.")
+    output.answer_with_table(options, as_json, headings, rows, if_empty="It has not been due yet.")
 
 
 def start_run(options: Namespace) -> Turn:
@@ -156,6 +130,12 @@ def _execute(turn: Turn, job: Job) -> None:
     with contextlib.suppress(TailtunerError):  # The turn takes its error from the job.
         follow(job)
     done.set()
+
+
+def _cells(schedule: Schedule, last: Turn | None) -> list[str]:
+    times, job = f"{schedule.cron} {schedule.time_zone}", f"{schedule.job.kind} {schedule.target_label}"
+    coming = next(iter(summaries.next_times(schedule)), "paused")
+    return [schedule.name, times, job, coming, _outcome(last) if last else "none yet"]
 
 
 def _outcome(turn: Turn) -> str:

@@ -58,7 +58,7 @@ class _Part:
             self.process, self._started_at = Supervised(self._argv, env=self._env, log=log), time.monotonic()
 
 
-def up(options: Namespace) -> int:
+def up(options: Namespace) -> None:
     host, port = options.host, options.port
     _check_free(host, port)
     check_settings()
@@ -82,10 +82,9 @@ def up(options: Namespace) -> int:
     finally:
         _end(parts)
     end_vanished()
-    return 0
 
 
-def web(options: Namespace) -> int:
+def web(options: Namespace) -> None:
     host, port = options.host, options.port
     _check_free(host, port)
     url = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), Address(host, port).url)
@@ -95,21 +94,21 @@ def web(options: Namespace) -> int:
     os.execve(sys.executable, _server_command(host, port), _server_environment(host))
 
 
-def worker(options: Namespace) -> int:
+def worker(options: Namespace) -> None:
     if options.check:
         return _check_heard_from("worker", None)
     if not 1 <= options.concurrency <= _MOST_THREADS:
         raise BadInput(f"--concurrency is {options.concurrency}. Give a number of jobs from 1 to {_MOST_THREADS}.")
     queues = [check_queue(name) for name in options.queue or [DEFAULT_QUEUE]]
     print(f"Worker for {', '.join(queues)}, with {options.concurrency} jobs at a time.", file=sys.stderr, flush=True)
-    return _become_celery([*queues, own_queue(this_worker())], options.concurrency)
+    _become_celery([*queues, own_queue(this_worker())], options.concurrency)
 
 
-def beat(options: Namespace) -> int:
+def beat(options: Namespace) -> None:
     if options.check:
         return _check_heard_from("beat", HOUSEKEEPING_QUEUE)
     check_settings()
-    return _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
+    _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
 
 
 def _server_command(host: str, port: int) -> list[str]:
@@ -194,14 +193,13 @@ def _lives(process: psutil.Process) -> bool:
     return False
 
 
-def _become_celery(queues: list[str], threads: int, *more: str) -> int:
+def _become_celery(queues: list[str], threads: int, *more: str) -> None:
     """It keeps this process's id. Threads suffice, since a job mostly waits on its load processes and its server."""
     argv = [*python_module("celery"), "--quiet", "--app", "console.celery", "worker", "--queues", ",".join(queues)]
     argv += ["--pool", "threads", "--concurrency", str(threads), *more]
     os.execv(sys.executable, [*argv, "--without-gossip", "--without-mingle", "--without-heartbeat"])
 
 
-def _check_heard_from(what: str, queue: str | None) -> int:
+def _check_heard_from(what: str, queue: str | None) -> None:
     if not any(each.host == socket.gethostname() for each in live_workers(queue)):
         raise CannotMeasure(f"No {what} on this host has been heard from lately. Start one with: tailtuner {what}")
-    return 0

@@ -15,9 +15,8 @@ from console.settings_file.services import Change, export_yaml, load_yaml
 _MARKS = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
 
 
-def export(options: Namespace) -> int:
+def export(options: Namespace) -> None:
     output.write(export_yaml(), options.output)
-    return 0
 
 
 def load(options: Namespace) -> int:

@@ -5,7 +5,7 @@ from benchmarks.errors import CannotMeasure
 from benchmarks.options import Upload
 from console.cli import output
 from console.cli.inputs import given_in
-from console.cli.jobs import follow, job_owner
+from console.cli.jobs import job_owner
 from console.cli.terminal import BY_VERDICT, terminal
 from console.jobs.models import State
 from console.runs.summaries import scenario_facts
@@ -14,12 +14,6 @@ from console.whatif.models import WhatIf
 from console.whatif.requests import SimulationRequest
 from console.whatif.scenario_files import shipped_paths, shipped_scenarios, shipped_text
 from console.whatif.services import ask, resolve_simulation
-
-
-def simulate(options: Namespace) -> int:
-    if what_if := start_simulate(options):
-        follow(what_if)
-    return report_simulate(options, what_if)
 
 
 def start_simulate(options: Namespace) -> WhatIf | None:
@@ -33,7 +27,8 @@ def start_simulate(options: Namespace) -> WhatIf | None:
 
 def report_simulate(options: Namespace, what_if: WhatIf | None) -> int:
     if options.list_scenarios:
-        return _list_scenarios(as_json=options.json)
+        _list_scenarios(as_json=options.json)
+        return 0
     if what_if is None:
         output.write(shipped_text(options.print_scenario))
         return 0
@@ -51,7 +46,7 @@ def _is_shipped(scenario: str) -> bool:
     return scenario in shipped_paths() or (PurePath(scenario).stem == scenario and not terminal().has_file(scenario))
 
 
-def _list_scenarios(*, as_json: bool) -> int:
+def _list_scenarios(*, as_json: bool) -> None:
     scenarios = shipped_scenarios()
     if as_json:
         output.print_json({"scenarios": scenarios})
@@ -59,7 +54,6 @@ def _list_scenarios(*, as_json: bool) -> int:
         rows = ([each["name"], each["title"]] for each in scenarios)
         output.print_table(["Name", "Experiment"], rows, text_columns=2)
         output.say("Run one with --scenario NAME, or print it with --print-scenario NAME.", "dim")
-    return 0
 
 
 def _print_answer(what_if: WhatIf) -> None:

@@ -1,6 +1,7 @@
 """`tailtuner user`, `login-link` and `token`."""
 
 from argparse import Namespace
+from operator import itemgetter
 
 from django.contrib.auth.models import User
 
@@ -13,16 +14,14 @@ from console.core.removal import removal_warnings
 from console.tokens import services as tokens
 
 
-def add(options: Namespace) -> int:
+def add(options: Namespace) -> None:
     if options.if_missing and User.objects.filter(username=options.name).exists():
-        output.say(f"The user {options.name} exists, and is left as it is.")
-        return 0
+        return output.say(f"The user {options.name} exists, and is left as it is.")
     user = services.add_user(options.name, role=role_named(options.role), password=_password(options))
     output.say(f"Added the {options.role} {user}.")
-    return 0
 
 
-def listing(options: Namespace) -> int:
+def listing(options: Namespace) -> None:
     users = [user_json(user) for user in User.objects.order_by("username")]
     headings = ["Name", "Role", "Active", "Password", "Last login"]
     rows = (
@@ -30,40 +29,35 @@ def listing(options: Namespace) -> int:
         for each in users
     )
     none = "No users yet. Add one with: tailtuner user add NAME --role admin"
-    return output.answer_with_table(options, {"users": users}, headings, rows, if_empty=none)
+    output.answer_with_table(options, {"users": users}, headings, rows, if_empty=none)
 
 
-def role(options: Namespace) -> int:
+def role(options: Namespace) -> None:
     _change(options.name, role=role_named(options.role))
     output.say(f"{options.name} now has the role {options.role}.")
-    return 0
 
 
-def password(options: Namespace) -> int:
+def password(options: Namespace) -> None:
     services.set_password(services.user_named(options.name), _password(options))
     output.say(f"{'Removed' if options.no_password else 'Set'} the password of {options.name}.")
-    return 0
 
 
-def set_active(options: Namespace) -> int:
+def set_active(options: Namespace) -> None:
     _change(options.name, is_active=options.is_active)
     output.say(f"{'Enabled' if options.is_active else 'Disabled'} {options.name}.")
-    return 0
 
 
-def remove(options: Namespace) -> int:
+def remove(options: Namespace) -> None:
     warnings = removal_warnings(user := user_named(options.name))
     services.remove_user(user)
     output.say(" ".join([f"Removed {options.name}.", *warnings]))
-    return 0
 
 
-def login_link(options: Namespace) -> int:
+def login_link(options: Namespace) -> None:
     output.write(f"{options.console.rstrip('/')}{services.login_path(options.username)}\n")
-    return 0
 
 
-def add_token(options: Namespace) -> int:
+def add_token(options: Namespace) -> None:
     user = first_admin() if options.user is None else user_named(options.user)
     role = role_named(options.role) if options.role else granted_role(user)
     token, secret = tokens.make_token(user, options.name, role=role, days=options.days)
@@ -72,28 +66,20 @@ def add_token(options: Namespace) -> int:
     else:
         output.note(f"Token {token.pk}: {role}, for {user}, until {token.expires_at:%Y-%m-%d}. It is not shown again.")
         output.write(secret + "\n")
-    return 0
 
 
-def list_tokens(options: Namespace) -> int:
+def list_tokens(options: Namespace) -> None:
     found = list(map(tokens.token_json, tokens.visible_tokens()))
     headings = ["Token", "Name", "User", "Role", "State", "Expires", "Last used"]
-    rows = (
-        [
-            str(each["token"]),
-            *(each[name] for name in ("name", "user", "role", "state")),
-            each["expires_at"][:10],
-            (each["last_used_at"] or "never")[:10],
-        ]
-        for each in found
-    )
+    same = itemgetter("token", "name", "user", "role", "state")
+    rows = ([*same(each), each["expires_at"][:10], (each["last_used_at"] or "never")[:10]] for each in found)
     none = "No tokens yet. Make one with: tailtuner token add NAME"
-    return output.answer_with_table(options, {"tokens": found}, headings, rows, if_empty=none)
+    output.answer_with_table(options, {"tokens": found}, headings, rows, if_empty=none)
 
 
-def revoke_token(options: Namespace) -> int:
+def revoke_token(options: Namespace) -> None:
     tokens.revoke(token := tokens.token_numbered(options.token))
-    return output.answer(options, tokens.token_json(token), f"Revoked the token {token}.")
+    output.answer(options, tokens.token_json(token), f"Revoked the token {token}.")
 
 
 def _change(name: str, *, role: Role | None = None, is_active: bool | None = None) -> None:

@@ -1,6 +1,7 @@
 """Making, changing, pausing and removing schedules."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from django.contrib.auth.models import User
@@ -23,12 +24,13 @@ from console.schedules.models import Notify, Schedule, Stage, Winner
 from console.schedules.timing import Timing
 from console.studies.services import planned_study
 from console.targets.models import Target
+from console.targets.selectors import target_named
 from console.targets.services import require_managed
 
 _ONLY_ON_THE_TARGET = {"url", "command", "ca_pem", "declared_knobs"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Policy:
     """What is done with each result."""
 
@@ -38,6 +40,13 @@ class Policy:
     rollout_target: Target | None = None  # None: the one that is tuned.
     watch: str = Watch.PROBE
     watch_s: float | None = None
+
+    @classmethod
+    def of(cls, asked: Any) -> "Policy":
+        """From flags or an API body, which use the same names."""
+        to = None if asked.to is None else target_named(asked.to)
+        watch = Watch.TRAFFIC if asked.real_traffic else Watch.PROBE
+        return cls(asked.notify, asked.publish, asked.winner, to, watch, asked.watch_s)
 
 
 def save_schedule(

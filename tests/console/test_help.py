@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from console.cli.parsers import function_named, parser
+from console.cli.remote.offers import OFFERS
 
 
 def commands(under, words=()):
@@ -27,7 +28,8 @@ def test_every_command_s_help_has_examples_that_it_accepts(words, command):
     examples = [shlex.split(re.split(r" [<>|] |\)$", line)[0]) for line in lines]
     assert any(tuple(example[: len(words)]) == words for example in examples)
     for example in examples:
-        assert callable(function_named(parser().parse_args(example).handler))
+        handler = parser().parse_args(example).handler
+        assert callable(function_named((handler in OFFERS and OFFERS[handler].start) or handler))
         if example[:2] == ["schedule", "add"]:
             parser().parse_args(example[example.index("--") + 1 :])
     assert command.format_help()

@@ -72,7 +72,8 @@ def test_every_command_admits_just_the_roles_that_it_should():
 def test_an_offered_command_reaches_files_and_variables_only_through_its_terminal():
     """A new flag or print that forgot the remote user would act on the console's own machine."""
     direct = re.compile(r"(?<![\w.])(print|open|input|Path)\(|os\.environ|sys\.std|inline=True,?\n")
-    modules = {inspect.getmodule(function_named(each)) for each in (*offers.OFFERS, "jobs:job_owner", "output:say")}
+    handlers = [offer.start or handler for handler, offer in offers.OFFERS.items()]
+    modules = {inspect.getmodule(function_named(each)) for each in (*handlers, "jobs:job_owner", "output:say")}
     readers = (inputs.request_from, inputs.upload_named, inputs._value_of, inputs._text_of)
     sources = {each.__name__: inspect.getsource(each) for each in (*modules, *readers)}
     assert {name: found[0] for name, source in sources.items() if (found := direct.search(source))} == {}

@@ -4,7 +4,6 @@ import contextlib
 import io
 import sys
 from datetime import timedelta
-from importlib import import_module
 from itertools import cycle
 
 import pytest
@@ -13,6 +12,7 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput, Disturbed, ServerDisturbed, ServerFailed
 from benchmarks.workloads.spec import Load
+from console.cli.main import run_locally
 from console.cli.parsers import parser
 from console.cli.terminal import Terminal
 from console.jobs.models import State
@@ -39,9 +39,7 @@ def stage(serve, monkeypatch):
 
 
 def run_command(line):
-    options = parser().parse_args(line.split())
-    module, _, function = options.handler.partition(":")
-    return getattr(import_module(f"console.cli.{module}"), function)(options)
+    return run_locally(parser().parse_args(line.split()))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,13 @@
 """From words to options. Nothing here needs Django, so --help is instant."""
 
-import argparse
 import functools
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from benchmarks.errors import BadInput
 from console.cli.parsers import administration, jobs, operations
-from console.cli.terminal import terminal
+from console.cli.parsers.flags import Commands, Parser
 
 # In the order in which --help lists them.
 _COMMANDS = (
@@ -43,23 +41,9 @@ _COMMANDS = (
 DJANGO_COMMANDS = ("changepassword", "check", "createsuperuser", "makemigrations", "migrate", "shell", "showmigrations")
 
 
-class _Parser(argparse.ArgumentParser):
-    """On a console, it must neither print nor exit."""
-
-    def error(self, message: str) -> Any:
-        if terminal().is_local:
-            super().error(message)
-        raise BadInput(f"The console cannot read this command ({message}). It may be of another release.")
-
-    def print_help(self, file: Any = None) -> None:
-        if not terminal().is_local:
-            self.error("it gives no help")
-        super().print_help(file)
-
-
 @functools.cache
-def parser() -> argparse.ArgumentParser:
-    top = _Parser(
+def parser() -> Parser:
+    top = Parser(
         prog="tailtuner",
         description="Measure a vLLM server's tail latency, and find the settings with the most goodput within an SLO.",
         epilog="Exit status: 0 done (and met), 99 missed, 98 inconclusive, 2 bad input, 1 could not measure. "
@@ -67,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
         f"Django's own commands work too: {', '.join(DJANGO_COMMANDS)}.",
     )
     top.add_argument("--version", action="version", version=version("tailtuner"))
-    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    commands = Commands(top, "COMMAND")
     for add in _COMMANDS:
         add(commands)
     return top

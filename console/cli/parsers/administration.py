@@ -1,57 +1,35 @@
 """The flags of the commands that run a console, and look after its settings, users and database."""
 
-from typing import Any
-
 from console.accounts.roles import ROLE_NAMES
-from console.cli.parsers.flags import add_actions, add_command, add_json
+from console.cli.parsers.flags import Commands, add_json
 
 
-def add_settings(commands: Any) -> None:
+def add_settings(commands: Commands) -> None:
     summary = "keep targets, SLOs, workloads, gateways, schedules and alert rules in a YAML file"
-    actions = add_actions(commands, "settings", summary)
-    export = add_command(
-        actions,
-        "export",
-        "settings_file:export",
-        "write them, with no secret",
-        "tailtuner settings export > tailtuner.yaml",
-    )
+    actions = commands.add_actions("settings", summary)
+    export = actions.add("export", "settings_file:export", "write them, with no secret")
+    export.examples("tailtuner settings export > tailtuner.yaml")
     export.add_argument("--output", metavar="FILE", help="default: standard output")
-    load = add_command(
-        actions,
-        "load",
-        "settings_file:load",
-        "make the stored settings match a file: all of it, or none",
-        "tailtuner settings load tailtuner.yaml --dry-run",
-        "tailtuner settings load tailtuner.yaml",
-    )
+    load = actions.add("load", "settings_file:load", "make the stored settings match a file: all of it, or none")
+    load.examples("tailtuner settings load tailtuner.yaml --dry-run", "tailtuner settings load tailtuner.yaml")
     load.add_argument("file", metavar="FILE", help="- for standard input")
     load.add_argument("--dry-run", action="store_true", help="show the difference, and change nothing")
     load.add_argument("--prune", action="store_true", help="also remove what the file's sections leave out")
     add_json(load)
 
 
-def add_user(commands: Any) -> None:
-    actions = add_actions(commands, "user", "manage users")
-    add = add_command(
-        actions,
-        "add",
-        "users:add",
-        "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input",
-        "tailtuner user add NAME --role operator",
-        "tailtuner user add admin --role admin --if-missing < password.txt",
+def add_user(commands: Commands) -> None:
+    actions = commands.add_actions("user", "manage users")
+    summary = "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input"
+    add = actions.add("add", "users:add", summary).examples(
+        "tailtuner user add NAME --role operator", "tailtuner user add admin --role admin --if-missing < password.txt"
     )
-    role = add_command(actions, "role", "users:role", "change a user's role", "tailtuner user role NAME admin")
-    password = add_command(
-        actions,
-        "password",
-        "users:password",
-        "set a user's password, given as for add",
-        "tailtuner user password admin",
-    )
-    disable = add_command(actions, "disable", "users:set_active", "keep a user out", "tailtuner user disable intern")
-    enable = add_command(actions, "enable", "users:set_active", "let a user in again", "tailtuner user enable intern")
-    remove = add_command(actions, "remove", "users:remove", "delete a user", "tailtuner user remove intern")
+    role = actions.add("role", "users:role", "change a user's role").examples("tailtuner user role NAME admin")
+    password = actions.add("password", "users:password", "set a user's password, given as for add")
+    password.examples("tailtuner user password admin")
+    disable = actions.add("disable", "users:set_active", "keep a user out").examples("tailtuner user disable intern")
+    enable = actions.add("enable", "users:set_active", "let a user in again").examples("tailtuner user enable intern")
+    remove = actions.add("remove", "users:remove", "delete a user").examples("tailtuner user remove intern")
     for parser in (add, role, password, disable, enable, remove):
         parser.add_argument("name")
     for parser in (add, password):
@@ -61,78 +39,71 @@ def add_user(commands: Any) -> None:
     role.add_argument("role", choices=ROLE_NAMES)
     disable.set_defaults(is_active=False)
     enable.set_defaults(is_active=True)
-    add_json(add_command(actions, "list", "users:listing", "list the users", "tailtuner user list --json"))
+    add_json(actions.add("list", "users:listing", "list the users").examples("tailtuner user list --json"))
 
 
-def add_login_link(commands: Any) -> None:
-    parser = add_command(
-        commands, "login-link", "users:login_link", "print a link that logs in once", "tailtuner login-link"
-    )
+def add_login_link(commands: Commands) -> None:
+    parser = commands.add("login-link", "users:login_link", "print a link that logs in once")
+    parser.examples("tailtuner login-link")
     parser.add_argument("username", nargs="?", help="default: the first admin")
     parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")
 
 
-def add_token(commands: Any) -> None:
+def add_token(commands: Commands) -> None:
     summary = "manage tokens for the API and the remote command line"
-    actions = add_actions(commands, "token", summary)
-    add = add_command(
-        actions,
-        "add",
-        "users:add_token",
-        "make a token, and print it this once",
-        "TAILTUNER_TOKEN=$(tailtuner token add ci --user deploy --role operator --days 30)",
-    )
+    actions = commands.add_actions("token", summary)
+    add = actions.add("add", "users:add_token", "make a token, and print it this once")
+    add.examples("TAILTUNER_TOKEN=$(tailtuner token add ci --user deploy --role operator --days 30)")
     add.add_argument("name", help="what it is for")
     add.add_argument("--user", help="default: the first admin")
     add.add_argument("--role", choices=ROLE_NAMES, help="default: the user's")
     add.add_argument("--days", type=float, default=90, help="until it expires (default 90)")
-    listing = add_command(actions, "list", "users:list_tokens", "list the tokens", "tailtuner token list --json")
-    revoke = add_command(actions, "revoke", "users:revoke_token", "end a token, at once", "tailtuner token revoke 3")
+    listing = actions.add("list", "users:list_tokens", "list the tokens").examples("tailtuner token list --json")
+    revoke = actions.add("revoke", "users:revoke_token", "end a token, at once").examples("tailtuner token revoke 3")
     revoke.add_argument("token", type=int, metavar="TOKEN", help="its number")
     for parser in (add, listing, revoke):
         add_json(parser)
 
 
-def add_up(commands: Any) -> None:
-    parser = add_command(
-        commands, "up", "services:up", "start the console: web server, worker and beat", "tailtuner up --port 8080"
-    )
+def add_up(commands: Commands) -> None:
+    parser = commands.add("up", "services:up", "start the console: web server, worker and beat")
+    parser.examples("tailtuner up --port 8080")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
 
 
-def add_fleet(commands: Any) -> None:
-    web = add_command(commands, "web", "services:web", "run a fleet's web server", "tailtuner web --host 0.0.0.0")
+def add_fleet(commands: Commands) -> None:
+    web = commands.add("web", "services:web", "run a fleet's web server").examples("tailtuner web --host 0.0.0.0")
     web.add_argument("--host", default="127.0.0.1")
     web.add_argument("--port", type=int, default=8000)
 
     example = "tailtuner worker --queue default --queue rack-4"
-    worker = add_command(commands, "worker", "services:worker", "run a fleet's jobs", example)
+    worker = commands.add("worker", "services:worker", "run a fleet's jobs").examples(example)
     worker.add_argument("--queue", action="append", metavar="NAME", help="default: default")
     worker.add_argument("--concurrency", type=int, default=16, metavar="N", help="jobs at a time (default 16)")
     worker.add_argument("--check", action="store_true", help="exit 0 if a worker on this host is alive")
 
     summary = "run a fleet's periodic work, such as recovering jobs whose worker has gone"
-    beat = add_command(commands, "beat", "services:beat", summary, "tailtuner beat")
+    beat = commands.add("beat", "services:beat", summary).examples("tailtuner beat")
     beat.add_argument("--check", action="store_true", help="exit 0 if it has lately done that work on this host")
 
 
-def add_maintenance(commands: Any) -> None:
+def add_maintenance(commands: Commands) -> None:
     summary = "write everything in the database to a file"
-    backup = add_command(commands, "backup", "maintenance:backup", summary, "tailtuner backup tailtuner.backup")
+    backup = commands.add("backup", "maintenance:backup", summary).examples("tailtuner backup tailtuner.backup")
     backup.add_argument("file", metavar="FILE", help="- for standard output")
 
     summary = "load a backup, into SQLite or PostgreSQL"
-    restore = add_command(commands, "restore", "maintenance:restore", summary, "tailtuner restore tailtuner.backup")
+    restore = commands.add("restore", "maintenance:restore", summary).examples("tailtuner restore tailtuner.backup")
     restore.add_argument("file", metavar="FILE", help="- for standard input")
     restore.add_argument("--replace", action="store_true", help="delete everything that the database holds now")
     restore.add_argument("--ignore-key", action="store_true", help="go on although the credentials cannot be read")
 
     summary = "delete the events and records that are older than their settings allow"
     example = "TAILTUNER_KEEP_RECORDS_DAYS=90 tailtuner expire --dry-run"
-    expire = add_command(commands, "expire", "maintenance:expire_now", summary, example)
+    expire = commands.add("expire", "maintenance:expire_now", summary).examples(example)
     expire.add_argument("--dry-run", action="store_true", help="only count what is due")
     add_json(expire)
 
     summary = "make this secret key the fleet's, after the old one was lost or retired"
-    add_command(commands, "adopt-key", "maintenance:adopt_key", summary, "TAILTUNER_SECRET_KEY=... tailtuner adopt-key")
+    commands.add("adopt-key", "maintenance:adopt_key", summary).examples("TAILTUNER_SECRET_KEY=... tailtuner adopt-key")

@@ -1,16 +1,16 @@
 """What commands are made of, and the flags that derive from a request's options."""
 
 import argparse
+from argparse import RawDescriptionHelpFormatter
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.options import Option, Upload, options_of
 from benchmarks.units import parse_duration_s
+from console.cli.terminal import terminal
 from console.runs.requests import SloRequest
-
-Parser = argparse.ArgumentParser
 
 _LAUNCHERS = {
     "ssh": ("over SSH", "Runs --launch on another machine, which needs python3."),
@@ -37,33 +37,47 @@ def records_format(options: argparse.Namespace) -> Literal["csv", "jsonl"]:
     return options.format or ("jsonl" if (options.output or "").endswith((".jsonl", ".ndjson")) else "csv")
 
 
-def add_command(commands: Any, name: str, handler: str, summary: str, *examples: str) -> Parser:
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        description=summary[0].upper() + summary[1:] + ".",
-        epilog="examples:\n" + "\n".join(f"  {line}" for line in examples) if examples else None,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.set_defaults(handler=handler)
-    return parser
+class Parser(argparse.ArgumentParser):
+    """On a console, it must neither print nor exit."""
+
+    def error(self, message: str) -> Any:
+        if terminal().is_local:
+            super().error(message)
+        raise BadInput(f"The console cannot read this command ({message}). It may be of another release.")
+
+    def print_help(self, file: Any = None) -> None:
+        if not terminal().is_local:
+            self.error("it gives no help")
+        super().print_help(file)
+
+    def examples(self, *lines: str) -> Self:
+        self.epilog = "\n  ".join(["examples:", *lines])
+        return self
 
 
-def add_actions(commands: Any, name: str, summary: str) -> Any:
-    """A command such as `user`, to which `add_command` then adds `add`, `list` and the like."""
-    return add_command(commands, name, "", summary).add_subparsers(required=True, metavar="ACTION")
+class Commands:
+    def __init__(self, parent: Parser, metavar: str) -> None:
+        self._parsers = parent.add_subparsers(required=True, metavar=metavar)
 
+    def add(self, name: str, handler: str, summary: str) -> Parser:
+        about = summary[0].upper() + summary[1:] + "."
+        parser = self._parsers.add_parser(
+            name, help=summary, description=about, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False
+        )
+        parser.set_defaults(handler=handler)
+        return parser
 
-def add_named_actions(actions: Any, command: str, example_name: str, summaries: dict[str, str]) -> dict[str, Parser]:
-    """Actions on the thing that a name picks. Each is a function of the command's module, such as `targets:stop`."""
-    parsers = {}
-    for action, summary in summaries.items():
-        example = f"tailtuner {command} {action} {example_name}"
-        parser = parsers[action] = add_command(actions, action, f"{command}s:{action}", summary, example)
-        parser.add_argument("name")
-        add_json(parser)
-    return parsers
+    def add_actions(self, name: str, summary: str) -> "Commands":
+        """A command such as `user`, which then gets `add`, `list` and the like."""
+        return Commands(self.add(name, "", summary), "ACTION")
+
+    def add_named(self, command: str, example_name: str, summaries: dict[str, str]) -> dict[str, Parser]:
+        """Actions on the thing that a name picks. Each has a handler such as `targets:stop`."""
+        parsers = {action: self.add(action, f"{command}s:{action}", summary) for action, summary in summaries.items()}
+        for action, parser in parsers.items():
+            parser.examples(f"tailtuner {command} {action} {example_name}").add_argument("name")
+            add_json(parser)
+        return parsers
 
 
 def add_json(parser: Parser) -> None:

@@ -1,20 +1,14 @@
 """The flags of the commands that start jobs, and of those that show their results."""
 
-from typing import Any
-
-from console.cli.parsers.flags import add_command, add_flags, add_json, add_load, add_reading, add_server, add_slo, day
+from console.cli.parsers.flags import Commands, add_flags, add_json, add_load, add_reading, add_server, add_slo, day
 from console.rollouts.requests import RolloutRequest
 from console.runs.requests import BenchmarkRequest
 from console.studies.requests import StudyRequest, SweepRequest
 from console.whatif.requests import SimulationRequest
 
 
-def add_bench(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "bench",
-        "bench:bench",
-        "measure one setting",
+def add_bench(commands: Commands) -> None:
+    parser = commands.add("bench", "bench:bench", "measure one setting").examples(
         "# 8 users for 30 seconds",
         "tailtuner bench --url http://localhost:8001 --concurrency 8",
         "# Gate a deploy: exit status 99 if the SLO is missed at 20 req/s",
@@ -34,12 +28,8 @@ def add_bench(commands: Any) -> None:
     gate.add_argument("--markdown", metavar="FILE", help="append a summary for a pull request")
 
 
-def add_sweep(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "sweep",
-        "studies:sweep",
-        "measure a series of loads, and find the knee",
+def add_sweep(commands: Commands) -> None:
+    parser = commands.add("sweep", "studies:sweep", "measure a series of loads, and find the knee").examples(
         "tailtuner sweep --url http://localhost:8001 --concurrency 1,2,4,8,16,32",
         "tailtuner sweep --url http://localhost:8001 --rate 5..40 --points 8 --slo 'e2e:p99<=2s'",
     )
@@ -47,12 +37,8 @@ def add_sweep(commands: Any) -> None:
     add_load(parser, SweepRequest, without=("concurrency", "rate_rps"))
 
 
-def add_tune(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "tune",
-        "studies:tune",
-        "find the settings with the most goodput within an SLO",
+def add_tune(commands: Commands) -> None:
+    parser = commands.add("tune", "studies:tune", "find the settings with the most goodput within an SLO").examples(
         "# With no GPU, on the simulated server",
         "tailtuner tune --launch 'tailtuner-emulator serve demo' --slo 'e2e:p99<=1s' --budget 90s",
         "# Choose the knobs and the baseline",
@@ -68,12 +54,9 @@ def add_tune(commands: Any) -> None:
     add_flags(search, StudyRequest, "climb")
 
 
-def add_simulate(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "simulate",
-        "simulate:simulate",
-        "answer a what-if on a simulated server, with no GPU",
+def add_simulate(commands: Commands) -> None:
+    summary = "answer a what-if on a simulated server, with no GPU"
+    parser = commands.add("simulate", "simulate:simulate", summary).examples(
         "# How would the server that run 3 measured take 20 req/s?",
         "tailtuner simulate --run 3 --rate 20 --duration 10m --slo 'e2e:p99<=2s'",
         "# How many replicas does this trace need at twice its speed, and at what cost?",
@@ -98,12 +81,9 @@ def add_simulate(commands: Any) -> None:
     add_load(parser, SimulationRequest)
 
 
-def add_rollout(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "rollout",
-        "rollouts:rollout",
-        "apply new settings to a managed target, and roll them back if they fail",
+def add_rollout(commands: Commands) -> None:
+    summary = "apply new settings to a managed target, and roll them back if they fail"
+    parser = commands.add("rollout", "rollouts:rollout", summary).examples(
         "# Exit status 0 if it is promoted, 99 if it is rolled back, and 98 if it waits for a decision",
         "tailtuner rollout --target prod --set max_num_seqs=64 --slo 'e2e:p99<=2s' --rate 10 --duration 1m",
         "# The winner of a study, watched under the traffic that the target gets anyway",
@@ -123,50 +103,41 @@ def add_rollout(commands: Any) -> None:
     add_load(parser, RolloutRequest)
 
 
-def add_runs(commands: Any) -> None:
-    parser = add_command(commands, "runs", "runs:listing", "list runs, newest first", "tailtuner runs --limit 5")
+def add_runs(commands: Commands) -> None:
+    parser = commands.add("runs", "runs:listing", "list runs, newest first").examples("tailtuner runs --limit 5")
     parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
     add_json(parser)
 
 
-def add_compare(commands: Any) -> None:
-    parser = add_command(
-        commands, "compare", "runs:compare", "put runs side by side, each against the first", "tailtuner compare 1 2"
-    )
+def add_compare(commands: Commands) -> None:
+    parser = commands.add("compare", "runs:compare", "put runs side by side, each against the first")
+    parser.examples("tailtuner compare 1 2")
     parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
     add_json(parser)
 
 
-def add_export(commands: Any) -> None:
-    parser = add_command(
-        commands, "export", "runs:export", "write a run's records, one a request", "tailtuner export 1 --output run.csv"
-    )
+def add_export(commands: Commands) -> None:
+    parser = commands.add("export", "runs:export", "write a run's records, one a request")
+    parser.examples("tailtuner export 1 --output run.csv")
     parser.add_argument("run", type=int)
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: by the file's ending, or else csv")
     parser.add_argument("--output", metavar="FILE", help="default: standard output")
     parser.add_argument("--with-warmup", action="store_true", help="also the warm-up, so that it imports whole")
 
 
-def add_import(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "import",
-        "runs:import_file",
-        "store runs from a records file, or from the results of vllm bench serve, AIPerf or GuideLLM",
-        "tailtuner import result.json --slo 'e2e:p99<=2s'",
-    )
+def add_import(commands: Commands) -> None:
+    summary = "store runs from a records file, or from the results of vllm bench serve, AIPerf or GuideLLM"
+    parser = commands.add("import", "runs:import_file", summary)
+    parser.examples("tailtuner import result.json --slo 'e2e:p99<=2s'")
     parser.add_argument("file")
     add_slo(parser)
     add_reading(parser)
     add_json(parser)
 
 
-def add_factsheet(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "factsheet",
-        "factsheet:factsheet",
-        "write the AI factsheet of a run, a study, or a target over a period",
+def add_factsheet(commands: Commands) -> None:
+    summary = "write the AI factsheet of a run, a study, or a target over a period"
+    parser = commands.add("factsheet", "factsheet:factsheet", summary).examples(
         "tailtuner factsheet 1 --format pdf --output factsheet.pdf",
         "# Before and after, with carbon and cost, frozen as a numbered version",
         "tailtuner factsheet --study 1 --grid-intensity 380 --pue 1.2 --price-per-hour 2.8 --publish --output a.html",
@@ -191,14 +162,9 @@ def add_factsheet(commands: Any) -> None:
     inputs.add_argument("--pue", type=float)
 
 
-def add_workload(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "workload",
-        "workload:show",
-        "show the rate, burstiness and lengths in a trace or a file of prompts",
-        "tailtuner workload trace.csv.gz",
-    )
+def add_workload(commands: Commands) -> None:
+    summary = "show the rate, burstiness and lengths in a trace or a file of prompts"
+    parser = commands.add("workload", "workload:show", summary).examples("tailtuner workload trace.csv.gz")
     parser.add_argument("file")
     add_reading(parser)
     add_json(parser)

@@ -3,17 +3,7 @@
 from argparse import BooleanOptionalAction
 from typing import Any
 
-from console.cli.parsers.flags import (
-    add_actions,
-    add_command,
-    add_flags,
-    add_json,
-    add_named_actions,
-    add_reading,
-    add_server,
-    add_slo,
-    duration,
-)
+from console.cli.parsers.flags import Commands, add_flags, add_json, add_reading, add_server, add_slo, duration
 from console.gateways.requests import PreviewRequest
 from console.targets.requests import TargetRequest
 from gateway.cache_settings import CacheSettings
@@ -38,13 +28,9 @@ _SCHEDULE_ACTIONS = {
 }
 
 
-def add_target(commands: Any) -> None:
-    actions = add_actions(commands, "target", "store, list and stop targets")
-    add = add_command(
-        actions,
-        "add",
-        "targets:add",
-        "store a target",
+def add_target(commands: Commands) -> None:
+    actions = commands.add_actions("target", "store, list and stop targets")
+    add = actions.add("add", "targets:add", "store a target").examples(
         "tailtuner target add prod --url http://gpu-host:8000 --gpu-model H100 --gpu-count 2 --price-per-hour 5.6",
         "tailtuner target add staging --launch 'vllm serve MODEL' --set max_num_seqs=64",
     )
@@ -53,16 +39,13 @@ def add_target(commands: Any) -> None:
     add_flags(add, TargetRequest, "target")
     add_flags(add.add_argument_group("for factsheets"), TargetRequest, "notes")
     add_json(add)
-    add_json(add_command(actions, "list", "targets:listing", "list the targets", "tailtuner target list --json"))
-    add_named_actions(actions, "target", "prod", _TARGET_ACTIONS)
+    add_json(actions.add("list", "targets:listing", "list the targets").examples("tailtuner target list --json"))
+    actions.add_named("target", "prod", _TARGET_ACTIONS)
 
 
-def add_gateway(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "gateway",
-        "gateway:gateway",
-        "hold an SLO on live traffic, as a proxy in front of your replicas",
+def add_gateway(commands: Commands) -> None:
+    summary = "hold an SLO on live traffic, as a proxy in front of your replicas"
+    parser = commands.add("gateway", "gateway:gateway", summary).examples(
         "# It finds the knee by itself, and refuses the excess with 429",
         "tailtuner gateway --upstream http://gpu-1:8000 http://gpu-2:8000 --port 8080 --slo 'e2e:p99<=2s'",
         "# From a file, which SIGHUP reloads, or live from the console",
@@ -101,22 +84,19 @@ def add_gateway(commands: Any) -> None:
     watching.add_argument("--otlp-header", action="append", default=[], metavar="'NAME: VALUE'")
 
 
-def add_preview(commands: Any) -> None:
+def add_preview(commands: Commands) -> None:
     summary = "send your prompts with a response cache and without: its hit rate, and its effect on p99"
     example = "tailtuner preview-cache --url http://localhost:8001 --prompts monday.jsonl --rate 5 --cache exact"
-    parser = add_command(commands, "preview-cache", "previews:preview", summary, example)
+    parser = commands.add("preview-cache", "previews:preview", summary).examples(example)
     add_json(parser)
     add_server(parser, PreviewRequest)
     add_flags(parser, PreviewRequest, "load", "workload", "cache")
     add_reading(parser)
 
 
-def add_shift(commands: Any) -> None:
-    parser = add_command(
-        commands,
-        "shift",
-        "rollouts:shift",
-        "roll out new replicas by moving a gateway's traffic to them in steps",
+def add_shift(commands: Commands) -> None:
+    summary = "roll out new replicas by moving a gateway's traffic to them in steps"
+    parser = commands.add("shift", "rollouts:shift", summary).examples(
         "# Exit status 0 if they are promoted, 99 if the traffic is moved back, and 98 if the guard cannot tell",
         "tailtuner shift --gateway chat --to green-1 green-2 --steps 5,25,50 --duration 5m",
     )
@@ -127,31 +107,22 @@ def add_shift(commands: Any) -> None:
     add_json(parser)
 
 
-def add_monitor(commands: Any) -> None:
-    actions = add_actions(commands, "monitor", "watch the real traffic of targets")
+def add_monitor(commands: Commands) -> None:
+    actions = commands.add_actions("monitor", "watch the real traffic of targets")
     _add_monitor_set(actions)
-    add_json(
-        add_command(actions, "list", "monitors:listing", "list the monitors, worst first", "tailtuner monitor list")
-    )
-    add_named_actions(actions, "monitor", "prod", _MONITOR_ACTIONS)
+    listing = actions.add("list", "monitors:listing", "list the monitors, worst first")
+    add_json(listing.examples("tailtuner monitor list"))
+    actions.add_named("monitor", "prod", _MONITOR_ACTIONS)
     summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
-    rules = add_command(actions, "rules", "monitors:rules", summary, example)
+    rules = actions.add("rules", "monitors:rules", summary).examples(example)
     rules.add_argument("names", nargs="*", metavar="NAME", help="default: every monitored target")
-    add_command(
-        actions,
-        "token",
-        "monitors:token",
-        "print the bearer token of the console's /metrics",
-        "tailtuner monitor token",
-    )
+    token = actions.add("token", "monitors:token", "print the bearer token of the console's /metrics")
+    token.examples("tailtuner monitor token")
 
 
-def _add_monitor_set(actions: Any) -> None:
-    parser = add_command(
-        actions,
-        "set",
-        "monitors:set_up",
-        "monitor a target, or change how. A flag replaces what it names, and '' clears it",
+def _add_monitor_set(actions: Commands) -> None:
+    summary = "monitor a target, or change how. A flag replaces what it names, and '' clears it"
+    parser = actions.add("set", "monitors:set_up", summary).examples(
         "tailtuner monitor set prod --slo 'e2e:p99<=2s'",
         "tailtuner monitor set prod --rule 'e2e:p95>2s over 5m for 2m' --stage 'queue<=300ms' --probe",
         "# Every replica together, from a Prometheus that scrapes them already",
@@ -169,22 +140,18 @@ def _add_monitor_set(actions: Any) -> None:
     add_json(parser)
 
 
-def add_schedule(commands: Any) -> None:
-    actions = add_actions(commands, "schedule", "repeat a benchmark or a study")
+def add_schedule(commands: Commands) -> None:
+    actions = commands.add_actions("schedule", "repeat a benchmark or a study")
     _add_schedule_add(actions)
-    add_json(add_command(actions, "list", "schedules:listing", "list the schedules", "tailtuner schedule list --json"))
-    parsers = add_named_actions(actions, "schedule", "nightly", _SCHEDULE_ACTIONS)
+    add_json(actions.add("list", "schedules:listing", "list the schedules").examples("tailtuner schedule list --json"))
+    parsers = actions.add_named("schedule", "nightly", _SCHEDULE_ACTIONS)
     parsers["run"].add_argument("--ignore-window", action="store_true", help="also outside its maintenance window")
     parsers["history"].add_argument("--limit", type=int, default=30, help="default 30")
     parsers["baseline"].add_argument("run", nargs="?", type=int, metavar="RUN")
 
 
-def _add_schedule_add(actions: Any) -> None:
-    parser = add_command(
-        actions,
-        "add",
-        "schedules:add",
-        "store a schedule, which runs while the console does",
+def _add_schedule_add(actions: Commands) -> None:
+    parser = actions.add("add", "schedules:add", "store a schedule, which runs while the console does").examples(
         "# Every night, and an alert if it got worse",
         "tailtuner schedule add nightly --cron '0 3 * * *' -- bench --target prod --rate 20 --duration 5m",
         "# Tune a staging twin on Sundays, and roll the winner out to production",
@@ -204,24 +171,16 @@ def _add_schedule_add(actions: Any) -> None:
     then.add_argument("--winner", choices=["keep", "propose", "apply"], default="keep", help="default: keep")
     then.add_argument("--to", metavar="TARGET", help="where the winner goes (default: the target that is tuned)")
     then.add_argument("--real-traffic", action="store_true", help="watch the rollout under it, and send no probe")
-    then.add_argument("--watch", type=duration, metavar="TIME", help="how long to watch the rollout")
+    then.add_argument("--watch", dest="watch_s", type=duration, metavar="TIME", help="how long to watch the rollout")
 
 
-def add_alerts(commands: Any) -> None:
-    actions = add_actions(commands, "alert", "list and silence alerts")
-    listing = add_command(
-        actions,
-        "list",
-        "alerts:listing",
-        "list what is firing, and the silences in force",
-        "tailtuner alert list --all",
-    )
+def add_alerts(commands: Commands) -> None:
+    actions = commands.add_actions("alert", "list and silence alerts")
+    listing = actions.add("list", "alerts:listing", "list what is firing, and the silences in force")
+    listing.examples("tailtuner alert list --all")
     listing.add_argument("--all", action="store_true", help="also the last 200 that are over")
-    silence = add_command(
-        actions,
-        "silence",
-        "alerts:silence",
-        "hold messages back: those of one alert, a target or a kind, or else all",
+    summary = "hold messages back: those of one alert, a target or a kind, or else all"
+    silence = actions.add("silence", "alerts:silence", summary).examples(
         "tailtuner alert silence 12 --for 2h",
         "tailtuner alert silence --target prod --for 30m --reason 'driver upgrade'",
     )
@@ -230,34 +189,24 @@ def add_alerts(commands: Any) -> None:
     silence.add_argument("--kind", default="", help="such as regression")
     silence.add_argument("--for", dest="duration_s", type=duration, required=True, metavar="TIME")
     silence.add_argument("--reason", default="")
-    unsilence = add_command(actions, "unsilence", "alerts:unsilence", "end a silence", "tailtuner alert unsilence 3")
+    unsilence = actions.add("unsilence", "alerts:unsilence", "end a silence").examples("tailtuner alert unsilence 3")
     unsilence.add_argument("silence", type=int, metavar="SILENCE")
     for parser in (listing, silence, unsilence):
         add_json(parser)
 
 
-def add_receivers(commands: Any) -> None:
-    actions = add_actions(commands, "receiver", "set where alerts go")
-    add = add_command(
-        actions,
-        "add",
-        "alerts:add_receiver",
-        "store a receiver",
+def add_receivers(commands: Commands) -> None:
+    actions = commands.add_actions("receiver", "set where alerts go")
+    add = actions.add("add", "alerts:add_receiver", "store a receiver").examples(
         "tailtuner receiver add team --format slack --url - < webhook-url.txt",
         "tailtuner receiver add pager --format alertmanager --url http://alertmanager:9093 --severity page",
         "tailtuner receiver add mail --format email --url smtp://localhost --from tt@example.com --to sre@example.com",
     )
-    remove = add_command(
-        actions, "remove", "alerts:remove_receiver", "delete a receiver", "tailtuner receiver remove team"
-    )
-    test = add_command(
-        actions,
-        "test",
-        "alerts:try_receiver",
-        "send it a test; exit 1 if that does not arrive",
-        "tailtuner receiver test team",
-    )
-    listing = add_command(actions, "list", "alerts:list_receivers", "list the receivers", "tailtuner receiver list")
+    remove = actions.add("remove", "alerts:remove_receiver", "delete a receiver")
+    remove.examples("tailtuner receiver remove team")
+    test = actions.add("test", "alerts:try_receiver", "send it a test; exit 1 if that does not arrive")
+    test.examples("tailtuner receiver test team")
+    listing = actions.add("list", "alerts:list_receivers", "list the receivers").examples("tailtuner receiver list")
     for parser in (add, remove, test):
         parser.add_argument("name")
     add.add_argument("--format", required=True, choices=["slack", "webhook", "alertmanager", "email"])
