@@ -36,6 +36,8 @@ _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoni
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "ai"), "assistant")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*\}\s*\]\s*$).*["'](role|from)["']""", re.DOTALL)
+_AS_TEXT = dict.fromkeys(CHAT_KEYS, re.compile(r"""\s*\[?\s*\{\s*["']"""))  # Messages, as JSON in a cell.
+_AS_TEXT |= dict.fromkeys(("prompt", "input"), _MESSAGES_AS_TEXT)
 _GROUPING = re.compile(r"(?<=\d)[,.'’\s](?=\d{3}\b)")
 _INCOMPLETE = re.compile(rb"redacted-by-litellm|litellm_truncated|@@@langfuseMedia:")
 
@@ -95,8 +97,9 @@ def _messages(row: Row, key: str) -> list[Row]:
         given = "\n".join(str(text) for text in (given, first_of(row, "input", "context")) if text)
     elif key == "texts":
         given = [{"role": role, "content": [{"type": "text", "text": text} for text in _contents(given)]}]
-    elif isinstance(given, str) and key in (*CHAT_KEYS, "prompt", "input") and _MESSAGES_AS_TEXT.match(given):
-        given = listed if isinstance(listed := decoded(given), list) else [None]
+    elif isinstance(given, str) and key in _AS_TEXT and _AS_TEXT[key].match(given):
+        if not isinstance(given := decoded(given), list):  # A spreadsheet cuts a cell at 32,767 characters.
+            raise Unusable("its messages are cut short, or are not a list in JSON")
     elif isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):
         given = given[0]
     turns: list[Any] = []
@@ -127,7 +130,8 @@ def _contents(value: Any) -> list[Any]:
 
 def _message(turn: Any, *, as_given: bool) -> Row:
     keys = plain_keys(turn)
-    role, content = str(first_of(keys, "role", "from") or "user").strip().lower(), first_of(keys, "content", "value")
+    role = str(first_of(keys, "role", "from", "type") or "user").strip().lower()  # The last is LangChain's.
+    content = first_of(keys, "content", "value")
     if not isinstance(content, str | list) and (content is not None or role != "assistant"):
         raise Unusable("the prompt is neither text nor a list of messages")
     if role == "function_call":  # ShareGPT's: one call or several, as JSON.

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from itertools import compress, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from benchmarks.files.workload_files import WorkloadFile
 from benchmarks.records import Floats
-from benchmarks.workloads.data import Prompt, Trace
+from benchmarks.workloads.data import Prompt, PromptSet, Trace
 
 _RATE_POINTS = 300
 _LENGTH_BINS = 40
 _FIGURES = """duration_s prompt_tokens output_tokens rate_rps peak_rate_rps burstiness_cv longest_gap_s prompt_lengths
-output_lengths prompt_chars prefix_reuse"""
+output_lengths prompt_chars prefix_reuse prefix_reuse_by_turn"""
 
 
 def describe(file: WorkloadFile) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def describe(file: WorkloadFile) -> dict[str, Any]:
         **dict.fromkeys(_FIGURES.split()),
         "skipped_reasons": file.skipped,
         "notes": file.notes,
-        **(_trace_figures(data, file.arrivals_s) if isinstance(data, Trace) else _prompt_figures(data.prompts)),
+        **(_trace_figures(data, file.arrivals_s) if isinstance(data, Trace) else _prompt_figures(data)),
     }
 
 
@@ -67,23 +67,34 @@ def _session_figures(turns: NDArray[Any], think_s: NDArray[Any]) -> dict[str, An
     return {"sessions": len(counts) or None, "turns": _spread(counts), "think_time_s": _spread(think_s)}
 
 
-def _prompt_figures(prompts: list[Prompt]) -> dict[str, Any]:
+def _prompt_figures(data: PromptSet) -> dict[str, Any]:
+    prompts = data.prompts
     outputs = np.array([prompt.output_tokens for prompt in prompts if prompt.output_tokens], np.int64)
+    think_s = np.array([prompt.think_s for prompt in prompts if prompt.think_s is not None])
+    figures = _session_figures(np.array([prompt.turn for prompt in prompts]), think_s)
+    if data.can_play_turns and not data.has_sessions:  # What --turns would play.
+        split = [prompt.by_turn() for prompt in prompts]
+        figures["turns"] = _spread(np.array(list(map(len, split))))
+        figures["prefix_reuse_by_turn"] = _chars_and_reuse(list(chain.from_iterable(split)))[1]
+    chars, reuse = _chars_and_reuse(prompts)
+    return figures | {
+        "output_tokens": int(outputs.sum()) if len(outputs) == len(prompts) else None,
+        "output_lengths": _spread(outputs),
+        "prompt_chars": _spread(np.array(chars)),
+        "prefix_reuse": reuse,
+        "charts": {"rate": None, "prompt_lengths": None, "output_lengths": _histogram(outputs)},
+    }
+
+
+def _chars_and_reuse(prompts: list[Prompt]) -> tuple[list[int], float | None]:
+    """Of each request with its history, where a recorded reply stands for the server's."""
     texts = [str(prompt.fields.get("tools", "")) * (not prompt.continues) + prompt.text for prompt in prompts]
     chars, reused = [0], sum(map(_common_chars, pairwise(sorted(compress(texts, (not p.continues for p in prompts))))))
     for prompt, text in zip(prompts, texts, strict=True):
-        reused += (history := chars[-1] * prompt.continues)
+        reply = [each for each in prompt.messages[: prompt.continues] if each["role"] == "assistant"]
+        reused += (history := chars[-1] * prompt.continues) + len(Prompt(messages=reply).text)
         chars.append(history + len(text))
-    think_s = np.array([prompt.think_s for prompt in prompts if prompt.think_s is not None])
-    has_media = any("_url" in str(m["content"]) for p in prompts for m in p.messages if type(m.get("content")) is list)
-    return {
-        **_session_figures(np.array([prompt.turn for prompt in prompts]), think_s),
-        "output_tokens": int(outputs.sum()) if len(outputs) == len(prompts) else None,
-        "output_lengths": _spread(outputs),
-        "prompt_chars": _spread(np.array(chars[1:])),
-        "prefix_reuse": None if has_media or not any(chars) else reused / sum(chars),
-        "charts": {"rate": None, "prompt_lengths": None, "output_lengths": _histogram(outputs)},
-    }
+    return chars[1:], reused / sum(chars) if any(chars) and not any(each.has_media for each in prompts) else None
 
 
 def _common_chars(texts: tuple[str, str]) -> int:

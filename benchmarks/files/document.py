@@ -53,6 +53,10 @@ class Document:
     def lines(self) -> Iterator[bytes]:
         return iter(io.BytesIO(self.data))
 
+    def scratch(self) -> "Document":
+        """For a sample of its rows, which counts none as skipped."""
+        return Document(name=self.name, data=self.data)
+
     def problem(self, message: str, *, line: int | None = None, column: str = "", field: str | None = None) -> BadInput:
         place = [self.name, *([f"line {line}"] if line else []), *([f"column {shown(column)}"] if column else [])]
         return BadInput(f"{', '.join(place)}: {message}", field=field)
@@ -156,14 +160,20 @@ def _unpacked(document: Document, source: Path | BinaryIO) -> bytes:
 
 def _parquet_as_json_lines(document: Document, data: bytes) -> bytes:
     """Nulls are left out, and with them the keys that Parquet adds to make all structs alike."""
+    from arro3.core import DataType
     from arro3.io import read_parquet, write_ndjson
 
-    damaged = document.problem("its Parquet data is damaged or cut short. Download or export it again.")
+    damaged = document.problem("its Parquet data is damaged, or has a column that JSON cannot hold. Export it again.")
     if not data.endswith(b"PAR1"):
         raise damaged
     lines = io.BytesIO()
     try:
         for batch in read_parquet(io.BytesIO(data), batch_size=_PARQUET_ROWS):
+            for index, column in enumerate(batch.columns):
+                # Some write text as bytes, which JSON would get in hexadecimal. Other bytes cast to null.
+                text = column.cast(DataType.string()) if DataType.is_binary(column.type) else column
+                if text is not column and text.null_count == column.null_count:
+                    batch = batch.set_column(index, batch.column_names[index], text)
             write_ndjson(batch, lines, explicit_nulls=False)
             _check_size(document, lines.tell())
     except (BadInput, KeyboardInterrupt, SystemExit):

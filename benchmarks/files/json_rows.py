@@ -30,16 +30,6 @@ def looks_like_json(document: Document) -> bool:
     return any(opens) and (opens[0] or 2 * sum(opens) >= len(opens))
 
 
-def first_values(document: Document) -> list[Any]:
-    """A sample that tells what the file holds. It counts no row as skipped."""
-    scratch = Document(name=document.name, data=document.data)
-    return [value for _, value in islice(each_value(scratch, long_lines=True), _SAMPLED_LINES)]
-
-
-def value_slices(document: Document, *, long_lines: bool = False) -> Iterator[Slice]:
-    return _sliced(document, each_value(document, long_lines=long_lines))
-
-
 def _sliced(document: Document, values: Values) -> Iterator[Slice]:
     rest, count = iter(values), 0
     while part := list(islice(rest, SLICE_ROWS)):

@@ -1,7 +1,9 @@
 """Other tools' logs and traces, turned into the plain rows that the readers of traces and prompts take."""
 
 import json
+from ast import literal_eval
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 from uuid import uuid4
@@ -30,11 +32,11 @@ def first_of(row: Row, *keys: str) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """Tables and databases hold JSON as text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+    """Tables and databases hold JSON as text. pandas writes it as Python does."""
+    if isinstance(value, str):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(literal_eval(value)) if value.startswith(("[{'", "{'", "['")) else value)
+    return value
 
 
 def layout_of(values: Values) -> str:
@@ -91,7 +93,7 @@ def _litellm(value: Any) -> Iterator[Row]:
         raise Unusable("LiteLLM answered it from its cache")
     # A spend log has the request's body, and a logging payload its parts. Other APIs' bodies cannot be sent as chat.
     parts = {"messages": decoded(row.get("messages")) or None} | (decoded(row.get("modelparameters")) or {})
-    request = decoded(row.get("proxyserverrequest")) or parts
+    request = body if isinstance(body := decoded(row.get("proxyserverrequest")), dict) and body else parts
     is_sendable = "completion" in (row.get("calltype") or "completion")
     yield _logged(row) | {"model": row.get("model")} | (request if is_sendable else {})
 
@@ -104,7 +106,7 @@ def _logged(row: Row) -> Row:
 def _weka(session: Any) -> Iterator[Row]:
     """Ids that are local to a session only say what a turn keeps of an earlier one, and that is far less to store."""
     requests = [each for entry in session["requests"] for each in entry.get("requests", [entry])]  # With subagents'.
-    size, name = session.get("block_size", 64), uuid4().hex
+    size, name = int(session.get("block_size", 64)), uuid4().hex
     holders: dict[int, int] = {}
     for turn, request in enumerate(requests):
         row = {"session": name, "turn": turn, "block_size": size, "in": request.get("in"), "out": request.get("out")}

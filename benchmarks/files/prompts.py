@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from benchmarks.files.conversations import read_prompt
 from benchmarks.files.document import Document, shown
-from benchmarks.files.json_rows import Slice, Values, read_json_table
+from benchmarks.files.json_rows import Slice, Values, looks_like_json, read_json_table
 from benchmarks.files.layouts import Row, Unusable, decoded, plain_keys
 from benchmarks.files.names import role_of
 from benchmarks.files.options import MAX_PROMPTS, ReadOptions
@@ -101,11 +101,12 @@ def _in_sessions(document: Document, prompts: list[Prompt], places: Slice, optio
     table = read_json_table(document, (), values=places if has_ids else ())
     if (sessions := read_session_numbers(table)) is None or np.bincount(sessions).max() == 1:
         return [replace(prompt, continues=False) if prompt.continues else prompt for prompt in prompts]
-    unit = "ms" if (time := table.columns.get("time")) and time.meaning.key == "timestamp" else ""  # AIPerf's.
-    times_s = read_arrivals_s(table, ".", options, usual_unit=unit) if time else np.full(len(table), np.nan)
+    time, mark = table.columns.get("time"), options.decimal or "."
+    unit = "ms" if time and time.meaning.key == "timestamp" and looks_like_json(document) else ""  # AIPerf's.
+    times_s = read_arrivals_s(table, mark, options, usual_unit=unit) if time else np.full(len(table), np.nan)
     rows = in_turn_order(table, sessions, times_s)
     turns = turn_numbers(table, sessions[rows])
-    think_s = read_think_s(table, rows, turns, times_s, ".", options, unit)
+    think_s = read_think_s(table, rows, turns, times_s, mark, options, unit)
     return [
         _after(prompts[before], replace(prompts[row], turn=int(turn), think_s=None if np.isnan(wait) else float(wait)))
         for row, before, turn, wait in zip(rows, np.roll(rows, 1), turns, think_s, strict=True)
@@ -114,10 +115,11 @@ def _in_sessions(document: Document, prompts: list[Prompt], places: Slice, optio
 
 def _after(before: Prompt, prompt: Prompt) -> Prompt:
     """A whole request that extends the one before keeps only what it adds, so that it can hold the server's reply."""
-    known = len(before.messages)
-    if prompt.turn == 1 or prompt.continues:
-        new = [message for message in prompt.messages if prompt.turn == 1 or message["role"] != "system"]
-        return replace(prompt, messages=new or prompt.messages, continues=prompt.turn > 1)
-    added = prompt.messages[known:]
+    if prompt.turn == 1:
+        return replace(prompt, continues=False)
+    if prompt.continues:  # Each row of a session may repeat its system prompt.
+        new = [each for each in prompt.messages if each["role"] != "system" or each not in before.messages]
+        return replace(prompt, messages=new or prompt.messages)
+    added = prompt.messages[(known := len(before.messages)) :]
     is_extension = len(added) > 1 and added[0]["role"] == "assistant" and prompt.messages[:known] == before.messages
     return replace(prompt, messages=added, continues=True) if is_extension else prompt

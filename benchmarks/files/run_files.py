@@ -15,7 +15,7 @@ from benchmarks.errors import BadInput
 from benchmarks.files import tool_results
 from benchmarks.files.delimited import read_delimited
 from benchmarks.files.document import Document, open_document
-from benchmarks.files.json_rows import each_value, first_values, looks_like_json, read_json_table
+from benchmarks.files.json_rows import each_value, looks_like_json, read_json_table
 from benchmarks.files.names import RECORD_ROLES
 from benchmarks.files.options import MAX_RUNS, MAX_SPAN_S, NO_OPTIONS, ReadOptions
 from benchmarks.files.record_files import ImportedRun, read_record_runs
@@ -26,6 +26,7 @@ from benchmarks.workloads.lengths import MAX_TOKENS
 from benchmarks.workloads.spec import Load
 
 _NOTABLE_SHARE = 0.01
+_SAMPLED_ROWS = 20
 _SUMMARY_TABLES = {AIPERF: re.compile(rb"Metric\W+(avg|Value)\b"), GUIDELLM: re.compile(rb"Run Info\W")}
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SPAN_S)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -77,7 +78,8 @@ def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
         if tool := next((tool for tool, head in _SUMMARY_TABLES.items() if head.match(document.data)), ""):
             raise _only_totals(document, tool)
         return read_record_runs(read_delimited(document, RECORD_ROLES), options)
-    first: Any = next(filter(results_tool, first_values(document)), {})
+    sample = islice(each_value(document.scratch(), long_lines=True), _SAMPLED_ROWS)
+    first: Any = next((value for _, value in sample if results_tool(value)), {})
     if not (tool := results_tool(first)):
         return read_record_runs(read_json_table(document, RECORD_ROLES), options)
     if tool == AIPERF and "metrics" not in first:

@@ -98,6 +98,7 @@ class RequestBuilder:
         assert session
         tokens, said = (reply.usage_tokens or reply.outputs) // max(reply.choices, 1), reply.message or {}
         if shape.prompt:
+            tokens *= not (said.get("reasoning") or said.get("reasoning_content"))  # Many templates drop that.
             turn = request.conversation, said, reply.prompt_tokens + tokens if reply.prompt_tokens else NOT_KNOWN
         else:
             answer = Passage("assistant", request.conversation[-1].end_tokens + tokens, reply=spoken(said))

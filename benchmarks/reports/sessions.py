@@ -59,10 +59,13 @@ def summarise_prefix_cache(
     hit_rate, source = share(cached), "usage"
     if hit_rate is None:
         hit_rate, source = (server_metrics or {}).get("prefix_hit_rate"), "server_metrics"
-    if (reusable_share := share(reusable)) is None and hit_rate is None:
+    # Of the user's own prompts, only what a turn keeps of earlier ones is known.
+    least_share = share(np.maximum(reusable, 0)) or None
+    if (reusable_share := share(reusable)) is None and hit_rate is None and not least_share:
         return None
     return {
         "reusable_share": reusable_share,
+        "least_reusable_share": least_share,
         "hit_rate": hit_rate,
         "hit_rate_source": None if hit_rate is None else source,
         "block_tokens": block,

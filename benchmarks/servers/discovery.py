@@ -66,7 +66,7 @@ def served_model(endpoint: Endpoint, model: str, engine_name: str) -> str:
     """The name that `discover` finds, without its wait for the server's settings."""
     with control_client(endpoint) as client:
         if (engine := ENGINES.get(engine_name)) and engine.started_model:
-            _list_models(client, endpoint, model or engine.started_model)
+            list_models(client, endpoint, model or engine.started_model)
             return model or engine.started_model
         return str(_model_entry(client, endpoint, model)["id"])
 
@@ -158,7 +158,7 @@ def _settings_in(info: dict[str, Any], route: InfoRoute) -> dict[str, Any]:
     return {name: value[:100] if isinstance(value, str) else value for name, value in found.items()}
 
 
-def _list_models(client: httpx.Client, endpoint: Endpoint, named: str) -> list[dict[str, Any]]:
+def list_models(client: httpx.Client, endpoint: Endpoint, named: str) -> list[dict[str, Any]]:
     """Empty only if a model is named, which makes the list needless."""
     try:
         answer = once_free(lambda: ask_api(client, "/models"))
@@ -182,7 +182,7 @@ def _list_models(client: httpx.Client, endpoint: Endpoint, named: str) -> list[d
 def _model_entry(client: httpx.Client, endpoint: Endpoint, wanted: str) -> dict[str, Any]:
     deployment = _DEPLOYMENT.search(endpoint.url)
     named = wanted or (deployment[1] if deployment else "")
-    models = _list_models(client, endpoint, named)
+    models = list_models(client, endpoint, named)
     for entry in models:
         if not wanted or entry["id"] in (wanted, f"models/{wanted}"):  # The second is how Gemini lists it.
             context = entry.get("max_model_len") or _parents_context(entry, models)

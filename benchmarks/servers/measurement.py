@@ -140,7 +140,7 @@ def _send(
         is_tunnelled=endpoint.is_tunnelled,
         settings_problem=server.settings_problem,
         cache_block_tokens=sampler.cache_block_tokens,
-        notes=notes_on(plan),
+        notes=list(notes_on(plan)),
         power=power.log() if power else None,
     )
     return conditions, generator.failure or refusals.failure()

@@ -17,6 +17,7 @@ from benchmarks.http_client import ask_api, control_client, once_free, optional_
 from benchmarks.load.messages import UNKNOWN_SERVER_FIELDS, Plan
 from benchmarks.load.request import API_ROUTES, has_system_prompt, marks_prompts, prompt_fields
 from benchmarks.server_info import ServerInfo
+from benchmarks.servers.discovery import list_models
 from benchmarks.servers.refusals import PAST_END_OF_TURN, with_min_tokens
 from benchmarks.workloads.conversations import Message, continued
 from benchmarks.workloads.data import Prompt, PromptSet
@@ -39,15 +40,13 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
             scale, longest = TokenScale(), _longest_own_request(client, server, workload)
         else:
             scale, longest = _token_scale(client, server, workload), longest_request_tokens(workload, load)
-        models = _listed_among(client, _models_in(workload))
+        models = _models_in(workload)
+        models &= {each["id"] for each in (list_models(client, endpoint, server.model) if models else ())}
     clipped = load.clip_to_context and not workload.has_real_text
     if server.context_tokens and longest > server.context_tokens and not clipped:
-        other = "" if workload.has_real_text else " choose to clip prompts to the context (--clip-to-context),"
-        other = (
-            f" scale the trace down with its reuse kept (--scale-to {server.context_tokens})," * workload.is_trace
-            + other
-        )
-        other = " play fewer turns (--turns)," * workload.has_sessions + other
+        other = " play fewer turns (--turns)," * workload.has_sessions
+        other += f" scale the trace down with its reuse kept (--scale-to {server.context_tokens})," * workload.is_trace
+        other += " choose to clip prompts to the context (--clip-to-context)," * (not workload.has_real_text)
         raise BadInput(
             f"The longest request needs {longest:,} tokens, but {server.model} has a context of "
             f"{server.context_tokens:,}. Shorten the prompts or outputs,{other} "
@@ -69,41 +68,38 @@ def plan_load(endpoint: Endpoint, server: ServerInfo, workload: Workload, load: 
         scale=scale,
         context_tokens=server.context_tokens,
         fields=fields,
-        models=models,
+        models=tuple(models),
     )
 
 
-def notes_on(plan: Plan) -> list[str]:
+def notes_on(plan: Plan) -> Iterator[str]:
     """How the requests differ from the rows of the workload's file."""
-    workload = plan.workload
+    workload, listed = plan.workload, set(plan.models)
     if not isinstance(workload.data, PromptSet):
-        return []
-    others, extra = _models_in(workload) - {plan.model}, workload.extra_fields.keys()
-    lists = {
-        f"Rows were sent to {plan.model}, since the server does not list the model that they name": others
-        - {*plan.models},
-        "Rows were sent to the model that they name, which the server lists": others & {*plan.models},
-        "The extra body took the place of fields that rows have": {
-            name for each in workload.data.prompts for name in each.fields.keys() & extra
-        },
-    }
-    marker = (
-        "The server takes no cache_salt, so four random words were put before each conversation's first message, "
-        "to keep earlier runs out of its cache. Tools and images may still have been cached."
-    )
-    notes = [f"{start}: {', '.join(sorted(names)[:5])}." for start, names in lists.items() if names]
-    return notes + [marker] * marks_prompts(plan)
+        return
+    rows, others = workload.data.prompts, _models_in(workload) - {plan.model}
+    replaced = workload.extra_fields.keys() & {name for each in rows for name in each.fields}
+    for names, start in (
+        (others - listed, f"Rows were sent to {plan.model}, since the server does not list the model that they name"),
+        (others & listed, "Rows were sent to the model that they name, which the server lists"),
+        (replaced, "The extra body took the place of fields that rows have"),
+    ):
+        if names:
+            yield f"{start}: {', '.join(sorted(names)[:5])}."
+    if (limit := workload.output_tokens) == Workload().output_tokens and not all(each.output_tokens for each in rows):
+        yield f"Rows with no output limit got one of {limit} tokens. For longer replies, give --output-tokens."
+    if workload.api == "completions" and any(len(each.messages) > 1 for each in rows):
+        yield "Each row's messages were joined into one text, since the completions API has no roles."
+    if marks_prompts(plan):
+        yield (
+            "The server takes no cache_salt, so four random words were put before each conversation's first message, "
+            "to keep earlier runs out of its cache. Tools and images may still have been cached."
+        )
 
 
 def _models_in(workload: Workload) -> set[str]:
     rows = workload.data.prompts if isinstance(workload.data, PromptSet) else ()
     return {str(each.fields["model"]) for each in rows if each.fields.get("model")}
-
-
-def _listed_among(client: httpx.Client, models: set[str]) -> tuple[str, ...]:
-    listed = models and optional_json(client, "/models", asking=ask_api).get("data")
-    entries = (each for each in listed if isinstance(each, dict)) if isinstance(listed, list) else ()
-    return tuple(models & {str(each.get("id")) for each in entries})
 
 
 def _fails_under_ignore_eos(endpoint: Endpoint, server: ServerInfo, workload: Workload) -> bool:

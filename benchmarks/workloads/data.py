@@ -81,10 +81,13 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return "\n\n".join(text for text in texts if isinstance(text, str))
 
     @property
-    def needs_chat(self) -> bool:
+    def has_media(self) -> bool:
         parts = (part for each in self.messages if isinstance(each.get("content"), list) for part in each["content"])
-        has_calls = self.fields.get("tools") or any(each.get("tool_calls") for each in self.messages)
-        return bool(has_calls) or any(isinstance(part, dict) and "text" not in part for part in parts)
+        return any(isinstance(part, dict) and "text" not in part for part in parts)
+
+    @property
+    def needs_chat(self) -> bool:
+        return bool(self.fields.get("tools") or self.has_media or any(each.get("tool_calls") for each in self.messages))
 
     def by_turn(self) -> list["Prompt"]:
         """A conversation, cut before each recorded reply that lies between two of the user's turns."""

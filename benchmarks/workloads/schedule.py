@@ -52,7 +52,10 @@ def shapes(workload: Workload, seed: int, speed: float = 1.0) -> Iterator[Shape]
     elif data.has_sessions:
         reader = _TraceReader(workload, data)
         sessions = (reader.read(*each) for each in _in_passes(_sessions_in(data.turns, range(len(data))), rng))
-    else:  # Rows drawn at random repeat, so their prefix blocks would be cache hits that the trace never had.
+    elif data.block_ends:  # In order, since how long ago a block was used decides whether a cache still has it.
+        reader, places = _TraceReader(workload, data), map(divmod, count(rng.randrange(len(data))), repeat(len(data)))
+        sessions = (reader.read([row], passes) for passes, row in places)
+    else:
         return map(_TraceReader(workload, data).lengths, map(rng.randrange, repeat(len(data))))
     return _played(sessions, workload, seed, speed)
 

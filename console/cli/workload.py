@@ -47,6 +47,6 @@ def _print_figures(figures: dict[str, Any]) -> None:
     if is_trace:
         output.say(f"Tokens        {figures['prompt_tokens']:,} in prompts, {figures['output_tokens']:,} in outputs")
     if (share := figures["prefix_reuse"]) is not None:
-        output.say(
-            f"Prefix reuse  {format_share(share)} of prompt {'tokens' if is_trace else 'characters'} are reusable"
-        )
+        unit, by_turn = "tokens" if is_trace else "characters", figures["prefix_reuse_by_turn"]
+        other = f", or {format_share(by_turn)} with --turns" if by_turn else ""
+        output.say(f"Prefix reuse  {format_share(share)} of prompt {unit} are reusable{other}")

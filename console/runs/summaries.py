@@ -100,6 +100,8 @@ def traffic_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
             text = f"Hit rate {format_share(cache['hit_rate'])} of prompt tokens{scope}"
         if cache["reusable_share"] is not None:
             text += f"; {format_share(cache['reusable_share'])} were reusable"
+        elif least := cache.get("least_reusable_share"):
+            text += f"; at least {format_share(least)} were reusable"
         if cache["reachable_share"] is not None:
             text += f", or {format_share(cache['reachable_share'])} in whole blocks of {cache['block_tokens']:,}"
         facts.append(("Prefix cache", f"{text}."))

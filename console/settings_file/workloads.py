@@ -13,7 +13,7 @@ from benchmarks.workloads.spec import FileInfo, Workload
 from console.settings_file.sections import Entry, Section, Surroundings, save_checked
 from console.slos.models import StoredSlo
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import check_already_read, check_lengths_apply, store_file, with_data
+from console.workloads.services import check_already_read, check_lengths_apply, check_workload, store_file, with_data
 
 _SHAPE = options_of(Workload)
 
@@ -44,7 +44,7 @@ def dump_workload(workload: Workload) -> dict[str, Any]:
 def workload_in(entry: Entry, around: Surroundings, *, stored: Workload | None) -> Workload:
     file = _file_in(entry, around, stored.file if stored else None)
     workload = msgspec.structs.replace(filled(Workload, entry), file=file)
-    workload.check()
+    check_workload(workload)
     check_lengths_apply(workload, entry)
     return workload
 
@@ -64,9 +64,9 @@ def _file_in(entry: Entry, around: Surroundings, stored: FileInfo | None) -> Fil
         if stored and (stored.kind, stored.name) == (kind, name) and is_same:
             held = stored
         elif StoredFile.objects.filter(digest=digest).exists():
-            data = with_data(Workload(file=FileInfo(name=name, kind=kind, count=0, digest=digest)))
-            if data.data is not None and Workload(data=data.data).is_trace == (kind == "trace"):
-                held = FileInfo(name=name, kind=kind, count=len(data.data), digest=digest)
+            data = with_data(Workload(file=FileInfo(name=name, kind=kind, count=0, digest=digest))).data
+            if data is not None and Workload(data=data).is_trace == (kind == "trace"):
+                held = FileInfo(name=name, kind=kind, count=len(data), digest=digest, has_sessions=data.has_sessions)
     remedy = "Put it beside the settings file." if around.find_file else "Upload it as a workload first, and export."
     if not held:
         raise BadInput(f"This console does not hold that file. {remedy}", field=kind)

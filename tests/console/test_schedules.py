@@ -223,6 +223,14 @@ def test_it_follows_its_target_keeps_its_file_and_holds_no_key_for_a_stored_targ
     assert "emulated was deleted" in tick_at("06T03:00:01").note
 
 
+def test_it_plays_sessions_with_their_extra_body(target, tick_at):
+    workload = Workload(prompt_tokens="8", output_tokens="2", turns="3", think_time="1ms", extra_body='{"seed": 1}')
+    schedule_on(target, workload=workload)
+    execute(run := tick_at("05T03:00:01").run)
+    run.refresh_from_db()
+    assert (run.workload, run.report["sessions"]["completed"]) == (workload, 2)
+
+
 @pytest.fixture
 def result_of(target):
     """Runs the schedule once for real, and gives later turns that report with its latencies scaled."""

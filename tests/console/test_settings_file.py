@@ -158,12 +158,14 @@ def test_a_serving_target_keeps_the_knobs_that_a_rollout_gave_it():
 
 
 def test_a_trace_is_read_beside_the_file_and_never_for_a_remote_caller(tmp_path):
-    (tmp_path / "week.csv").write_text("start_s,prompt_tokens,output_tokens\n0,10,5\n1,20,6\n")
+    (tmp_path / "week.csv").write_text("start_s,prompt_tokens,output_tokens,session\n0,10,5,a\n1,20,6,a\n")
     with pytest.raises(BadInput, match="does not hold that file"):
         load(f"workloads: {{week: {{trace: {tmp_path / 'week.csv'}}}}}")
-    load("workloads: {week: {trace: week.csv}}", find_file=tmp_path.joinpath)
+    load("workloads: {week: {trace: week.csv, think_time: 2s, scale_to_tokens: 64}}", find_file=tmp_path.joinpath)
     assert StoredWorkload.objects.get().file["count"] == 2
     assert [change.name for change in load(export_yaml().replace("week:", "copy:"))] == ["copy"]
+    copy, week = (each.workload for each in StoredWorkload.objects.all())
+    assert (copy.file, copy.has_sessions, copy.think_time, copy.scale_to_tokens) == (week.file, True, "2s", 64)
 
 
 def test_only_an_admin_loads():

@@ -2,6 +2,7 @@ import io
 import json
 
 import pytest
+from arro3.core import Array, DataType, Table
 from arro3.io import infer_json_schema, read_json, write_parquet
 
 from benchmarks.errors import BadInput
@@ -29,10 +30,11 @@ def lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def parquet(*rows):
+def parquet(*rows, **columns):
     text, packed = lines(*rows).encode(), io.BytesIO()
     packed.close = lambda: None
-    write_parquet(read_json(io.BytesIO(text), infer_json_schema(io.BytesIO(text))), packed)
+    table = read_json(io.BytesIO(text), infer_json_schema(io.BytesIO(text))) if rows else Table.from_pydict(columns)
+    write_parquet(table, packed)
     return packed.getvalue()
 
 
@@ -172,6 +174,29 @@ def test_a_table_of_prompts_may_have_settings_and_cells_of_several_lines(separat
     ]
 
 
+def test_messages_in_a_cell_may_be_as_pandas_writes_them_but_not_cut_short():
+    text = f'messages,tools\n"{HELLO}","{TOOLS}"\n"{HELLO}",\n"{str(HELLO)[:-4]}",\n'
+    file = read(text, name="a.csv")
+    assert file.data.prompts == [Prompt(messages=HELLO, fields={"tools": TOOLS}), Prompt(messages=HELLO)]
+    assert "cut short" in file.skipped[0]["reason"]
+
+
+def test_langchains_types_are_roles():
+    row = {"messages": [{"type": kind, "content": "a"} for kind in ("system", "human", "ai", "human")]}
+    assert [each["role"] for each in read(lines(row)).data.prompts[0].messages] == [
+        "system",
+        "user",
+        "assistant",
+        "user",
+    ]
+
+
+def test_a_tables_turns_wait_in_seconds_and_keep_a_system_prompt_that_changes():
+    text = "session_id,timestamp,system,prompt\na,0,S,A\na,7,S,B\na,9,T,C\n"
+    turns = [(each.text, each.think_s) for each in read(text, name="a.csv").data.prompts]
+    assert turns == [("S\n\nA", None), ("B", 7), ("T\n\nC", 2)]
+
+
 def test_a_lone_column_needs_no_quotes():
     assert [each.text for each in read('question\nWhy, then?\n"A, b"\n', name="a.csv").data.prompts] == [
         "Why, then?",
@@ -184,6 +209,13 @@ def test_parquet_gives_rows_without_the_keys_that_it_fills_with_null():
     assert first.messages == [AGENT[0], {"role": "assistant", "tool_calls": [CALL]}, AGENT[2]]
     assert (first.fields, second) == ({"tools": TOOLS}, Prompt(messages=HELLO))
     assert list(read(parquet({"time_s": 0.5, "isl": 20, "osl": 3})).data.prompts) == [20]
+
+
+def test_parquets_bytes_are_text_if_they_can_be_and_an_image_is_never_lost():
+    text, image = (Array([each], DataType.binary()) for each in ("Zürich".encode(), b"\x89PNG"))
+    assert read(parquet(prompt=text)).data.prompts[0].text == "Zürich"
+    with pytest.raises(BadInput, match="not given as a URL"):
+        read(parquet(prompt=text, image=image))
 
 
 @pytest.mark.parametrize("end", [b"", b"PAR1"])

@@ -72,7 +72,7 @@ def test_wekas_turns_continue_the_one_that_they_share_most_with():
 
     subagent = {"type": "subagent", "requests": [request(4, [7, 8])]}
     requests = [request(0, [1, 2]), subagent, request(9, [1, 2, 3], think_time=2)]
-    file = read([{"id": "same", "block_size": 16, "hash_id_scope": "local", "requests": requests}] * 2)
+    file = read([{"id": "same", "block_size": "16", "hash_id_scope": "local", "requests": requests}] * 2)
     assert turns(file) == [(0, 1, 0, 35, 0, 0), (0, 2, 3, 35, 0, 0), (0, 3, 2, 51, 1, 32)] * 2
     assert "no common clock" in file.notes[-1]
     assert [describe(file)[key] for key in ("format", "duration_s", "prefix_reuse")] == ["Weka", None, 32 / 121]
@@ -147,6 +147,16 @@ def test_a_redacted_log_has_no_prompts_to_send():
 def test_the_reusable_share_of_prompts_counts_history_and_common_starts():
     figures = describe(read([{"turns": ["abcd", "ef"]}, {"turns": ["abxy"]}]))
     assert [figures[key] for key in ("sessions", "prefix_reuse", "think_time_s")] == [2, (4 + 2) / 14, None]
+
+
+def test_conversations_are_also_described_as_they_would_be_played_turn_by_turn():
+    figures = describe(read([{"messages": ASKED + ANSWERED}]))
+    assert [figures[key] for key in ("sessions", "prefix_reuse", "prefix_reuse_by_turn")] == [None, 0, (5 + 2) / 18]
+    assert figures["turns"]["max"] == 2
+
+
+def test_a_spend_log_whose_body_is_cut_short_is_still_a_trace():
+    assert len(read([litellm(0, ASKED, 20) | {"proxy_server_request": '{"messages": [{"ro'}]).data) == 1
 
 
 @pytest.mark.shared_data

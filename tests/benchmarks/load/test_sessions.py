@@ -12,7 +12,7 @@ from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.load.feeds import Feed
 from benchmarks.load.messages import Plan
 from benchmarks.server_info import ServerInfo
-from benchmarks.servers.preflight import plan_load
+from benchmarks.servers.preflight import notes_on, plan_load
 from benchmarks.workloads.bodies import public_part
 from benchmarks.workloads.data import Prompt, PromptSet, Trace
 from benchmarks.workloads.presets import PRESETS
@@ -183,6 +183,15 @@ def test_equal_blocks_of_a_trace_are_equal_text(block_tokens):
     assert (len(words_in(one)), shared_words(one, other), other.reusable_tokens) == (1100, 1024, 1024)
 
 
+@pytest.mark.parametrize("load", [{"concurrency": 1}, {"rate_rps": 1}])
+def test_a_traces_blocks_are_reused_under_any_load_but_not_from_one_pass_to_the_next(load):
+    trace = trace_of([0, 1], [32, 32], [1, 1], blocks=[[1, 2], [1, 3]], block_tokens=16)
+    sent = played(Workload(data=trace), **load, requests=9)
+    shared = [max(shared_words(each, before) for before in sent[:at]) for at, each in enumerate(sent) if at]
+    assert sorted(shared) == [0] * 4 + [16] * 4
+    assert shared == [each.reusable_tokens for each in sent[1:]]
+
+
 def test_a_traces_turn_keeps_what_it_says_of_any_earlier_turn():
     sent = played(Workload(data=BRANCHING), speed=2)
     assert [each.due_s for each in sent] == [0, 5, 8, 10]
@@ -254,6 +263,11 @@ def test_tool_results_follow_the_servers_calls_if_they_fit_and_else_the_recorded
     assert third.reusable_tokens == 107
 
 
+def test_a_reply_that_reasoned_is_not_counted_on_to_be_reusable():
+    workload, said = own(Prompt(messages=AGENT), turns="2"), {"reasoning": "Hm.", "content": "No."}
+    assert played(workload, answer=lambda _: said, concurrency=1, requests=2)[1].reusable_tokens == 100
+
+
 @pytest.mark.parametrize(
     ("workload", "remedy"),
     [
@@ -301,6 +315,19 @@ def test_a_rows_model_is_sent_only_where_the_server_lists_it(serve):
     }
     said = " ".join(each["message"] for each in report["warnings"])
     assert all(part in said for part in ("that they name: gpt-4o", "lists: lora", "four random words"))
+
+
+def test_a_default_limit_and_joined_messages_are_noted():
+    def notes(**options):
+        workload = own(Prompt(messages=[user("a"), user("b")]), **options)
+        plan = Plan(
+            endpoint=Endpoint(url="http://127.0.0.1:9"), model="m", workload=workload, load=Load(), fields=SALTED
+        )
+        return " ".join(notes_on(plan))
+
+    assert "got one of 64 tokens" in notes()
+    assert "joined" in notes(api="completions")
+    assert not notes(output_tokens="500")
 
 
 def test_a_users_field_that_is_refused_is_never_dropped_nor_ours_for_it(serve):

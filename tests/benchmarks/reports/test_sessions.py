@@ -62,11 +62,17 @@ def test_the_hit_rate_stands_beside_what_the_workload_and_the_blocks_allow():
     records = sessions(2, 2, reusable_tokens=[0, 150] * 2, cached_tokens=[0, 128, 0, 0])
     assert report_of(records, cache_block_tokens=128)["prefix_cache"] == {
         "reusable_share": 0.5,
+        "least_reusable_share": 0.5,
         "reachable_share": 256 / 600,
         "block_tokens": 128,
         "hit_rate": 128 / 600,
         "hit_rate_source": "usage",
     }
+
+
+def test_of_a_users_own_sessions_the_history_is_the_least_that_is_reusable():
+    cache = report_of(sessions(2, 2, reusable_tokens=[-1, 150] * 2))["prefix_cache"]
+    assert (cache["reusable_share"], cache["least_reusable_share"]) == (None, 0.5)
 
 
 def test_the_hit_rate_comes_from_the_servers_metrics_unless_every_reply_gave_it():
