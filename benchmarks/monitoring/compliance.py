@@ -28,11 +28,11 @@ from benchmarks.reports.objectives import (
     MISSED,
     good_requests,
     in_scope,
-    judged_latencies_s,
+    judged_sample,
     unknown_count,
 )
 from benchmarks.slo import POOLED, Objective, Slo
-from benchmarks.stats.gaps import gap_edge_s
+from benchmarks.stats.gaps import gap_edge_s, observations
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S
 
@@ -41,7 +41,6 @@ PERIOD_S = 30 * DAY_S
 COVERAGE_TO_PASS = 0.8
 
 _FEWEST_LATE = 5
-_SPELL_S = 2.0  # Late gaps come in spells, which a histogram hides. Those of this length are allowed for.
 _MOST_STOPPED_SHARE = 0.1  # Of the replies, by people who press Stop. More callers than that are giving up.
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
 _BOUNDS = [round(step * 10.0**power, 9) for power in range(-3, 7) for step in _STEPS]
@@ -136,7 +135,7 @@ def late_share(tally: Tally, objective: Objective) -> Pair | None:
 def verdict(window: Window, objective: Objective) -> str:
     if not (shares := late_share(window.tally, objective)):
         return INCONCLUSIVE
-    requests = _observations(window.tally, objective)
+    requests = weighed(window.tally, objective).requests
     if share_lower(shares[0], requests, ALPHA) > objective.allowed_share:
         return MISSED
     is_within = share_upper(shares[1], requests, ALPHA) <= objective.allowed_share
@@ -210,7 +209,8 @@ def tally_records(records: Records, slo: Slo, watched: Iterable[Objective] = ())
             bins, counts = records.where(np.flatnonzero(records.has_gaps & in_scope(records, objective))).gaps()
             histograms[key] = _bucketed(gap_edge_s(bins + 0.5), limits_s, counts, gap_edge_s([bins, bins + 1]))
         else:
-            histograms[key] = _bucketed(judged_latencies_s(records, objective), limits_s)
+            sample = judged_sample([records], objective)
+            histograms[key] = _bucketed(sample.values if sample else np.zeros(0), limits_s)
             histograms[key] += Histogram({UNKNOWN: unknown_count(records, objective)})
     return Tally(histograms=histograms, exact=len(records), good=int(good_requests(records, slo).sum()))
 
@@ -226,13 +226,13 @@ def tally_leavers(left_s: Iterable[Sequence[float | None]], watched: Sequence[Ob
     return Tally(histograms=dict.fromkeys(_RECORDED, Histogram({FAILED: late})), exact=late) if late else Tally()
 
 
-def _observations(tally: Tally, objective: Objective) -> float:
-    """Streams share each step's gap, so ITL has no more of them than the window had steps, or room for spells."""
-    requests = lateness(tally, objective).requests
-    if objective.metric != POOLED or not (mean_s := (gaps := tally[histogram_key(objective)]).mean):
-        return requests
-    steps = min(gaps.count, tally.seen_s / mean_s)
-    return max(1.0, min(requests, steps * min(1.0, objective.limit_s / _SPELL_S)))
+def weighed(tally: Tally, objective: Objective) -> Lateness:
+    """As `lateness`, in independent observations."""
+    counts, gaps = lateness(tally, objective), tally[histogram_key(objective)]
+    if objective.metric != POOLED or not (gaps.mean and counts.requests):
+        return counts
+    count = observations(counts.requests, min(gaps.count, tally.seen_s / gaps.mean), objective.limit_s)
+    return Lateness(*(each * count / counts.requests for each in counts))
 
 
 def _was_seen(window: Window, objective: Objective) -> bool:

@@ -68,11 +68,6 @@ def judged_sample(
     return _sample(values_s, records["session"])
 
 
-def judged_latencies_s(records: Records, objective: Objective) -> Floats:
-    """Of a metric that each request has."""
-    return sample.values if (sample := judged_sample([records], objective)) else np.zeros(0)
-
-
 def unknown_count(records: Records, objective: Objective) -> int:
     """The requests, or the gaps, that fall under it and may have been late or not."""
     unknown = records.unmeasured(objective.metric) & in_scope(records, objective)

@@ -9,13 +9,18 @@ from benchmarks.record_layout import GAP_BINS_PER_E, GAP_KNEE_S
 from benchmarks.records import Floats
 from benchmarks.stats.quantiles import Sample, design_effect, samples_needed
 
-UNSEEN_SPELL_S = 0.5  # Late gaps come in spells. A run must be long enough to have met those of this length.
+UNSEEN_SPELL_S = 2.0  # Late gaps come in spells. A run must be long enough to have met those of this length.
 _SPREAD_ALLOWANCE = 2  # Spells differ in length, so a run that met only short ones understates its own variance.
 
 
 def gap_edge_s(bins: ArrayLike) -> Floats:
     """Where each bin begins."""
     return GAP_KNEE_S * np.expm1(np.asarray(bins) / GAP_BINS_PER_E)
+
+
+def observations(replies: float, steps: float, limit_s: float) -> float:
+    """Streams share each step's gap, so there are no more of them than steps, or than there was room for spells."""
+    return max(1.0, min(replies, steps * min(1.0, limit_s / UNSEEN_SPELL_S)))
 
 
 def streams_at(times_s: Floats, starts_s: Floats, ends_s: Floats) -> Floats:
@@ -67,7 +72,7 @@ class GapSample(Sample):
         return design_effect((late - share * gaps) / gaps.mean(), share, _SPREAD_ALLOWANCE * self._requests / len(gaps))
 
     def _observations(self, limit: float) -> float:
-        return max(1.0, min(self._requests, self._steps * min(1.0, limit / UNSEEN_SPELL_S)))
+        return observations(self._requests, self._steps, limit)
 
     def _least_bound(self, level: float, alpha: float) -> float:
         needed = samples_needed(1 - level, alpha)

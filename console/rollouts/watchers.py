@@ -11,7 +11,7 @@ from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness
+from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness, weighed
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
 from benchmarks.monitoring.scraping import read_page, scrape
@@ -52,7 +52,7 @@ _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
-_REFUSED, _LEFT = "refused", "left"  # Beside the objectives, in a side's slices.
+_REFUSED, _LEFT, _STEPS = "refused", "left", "steps of {}"  # Beside the objectives, in a side's slices.
 _OTHER_SHARES = {_REFUSED: "requests is refused (HTTP 4xx)", _LEFT: "requests loses its caller during the reply"}
 _CLIENT_TROUBLE = ("client_limited", "client_delayed")
 
@@ -221,7 +221,11 @@ class TrafficWatcher:
         rollout = self._rollout
         seen = {objective: slices_of(rollout, AFTER, objective) for objective in rollout.slo}
         verdicts = [traffic_verdict(slices, objective, rollout.looks) for objective, slices in seen.items()]
-        return worst(verdicts) or INCONCLUSIVE, " ".join(describe_lateness(*each) for each in seen.items())
+        words = " ".join(describe_lateness(*each) for each in seen.items())
+        pooled = ((slices_of(rollout, AFTER, _STEPS.format(each)), each) for each in seen if each.metric == POOLED)
+        if worst(verdicts) == MET and any(traffic_verdict(*each, rollout.looks) != MET for each in pooled):
+            return INCONCLUSIVE, f"{words} All streams share each step's gap, so ITL takes a longer watch."
+        return worst(verdicts) or INCONCLUSIVE, words
 
     def compare(self) -> tuple[str, str]:
         shares = {str(each): f"{counted_by(each)} is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
@@ -244,7 +248,8 @@ class TrafficWatcher:
         watch_s = (rollout.load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
-        seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), *_OTHER_SHARES)}
+        steps = (_STEPS.format(each) for each in rollout.slo if each.metric == POOLED)
+        seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), *steps, *_OTHER_SHARES)}
         earlier, watched = {key: list(slices) for key, slices in seen.items()}, list[Tally]()
         cursors: dict[str, Cursor] = {}
         _, problem = self._read(endpoint, cursors)
@@ -260,6 +265,7 @@ class TrafficWatcher:
             for each in (each for each in rollout.slo if each.metric in tally.histograms):
                 if each.metric == POOLED:  # A slice is too short to show how long a reply is.
                     seen[str(each)] = earlier[str(each)] + in_requests([gaps_and_replies(t, each) for t in watched])
+                    seen[_STEPS.format(each)] = [*earlier[_STEPS.format(each)], weighed(sum(watched, Tally()), each)]
                 else:
                     seen[str(each)].append(lateness(tally, each))
             seen[_REFUSED].append(Lateness(tally.requests + tally.rejected, tally.rejected, tally.rejected))

@@ -102,13 +102,20 @@ def test_a_few_callers_who_leave_roll_back_only_if_fewer_did_before(stage, befor
     assert (rollout.outcome, words in rollout.reason) == (outcome, True)
 
 
-@pytest.mark.parametrize(("stalls", "outcome"), [(0, "promoted"), (300, "rolled_back")])
-def test_stalls_in_the_servers_gaps_roll_back(stage, stalls, outcome):
+@pytest.mark.parametrize(
+    ("gap_s", "stalls", "outcome", "words"),
+    [
+        (0.00001, 0, "promoted", "met"),
+        (0.02, 0, "paused", "longer watch"),
+        (0.02, 300, "rolled_back", "37.5% of the gaps"),
+    ],
+)
+def test_the_servers_gaps_roll_back_and_promote_only_over_enough_steps(stage, gap_s, stalls, outcome, words):
     def streaming(stalls):
-        return with_traffic(lambda server: sound(server) or server.stream(500) or server.stream(stalls, 0.25))
+        return with_traffic(lambda server: sound(server) or server.stream(500, gap_s) or server.stream(stalls, 0.25))
 
     rollout = roll_out(stage, streaming(0), streaming(stalls), "itl:p90<=100ms")
-    assert (rollout.outcome, "37.5% of the gaps" in rollout.reason) == (outcome, bool(stalls))
+    assert (rollout.outcome, words in rollout.reason) == (outcome, True)
 
 
 def test_one_busy_server_with_no_start_time_is_not_taken_for_several(stage, monkeypatch):

@@ -9,6 +9,7 @@ PARTS = (
     "stopping",
     "trace_loading",
     "coverage",
+    "gaps",
     "agreement",
     "simulating",
     "factsheets",

@@ -17,7 +17,7 @@ RUNS = 200
 
 
 def measure():
-    cases = [*((name, streams) for name in STEPS for streams in (4, 128)), *((name, 0) for name in ENGINES)]
+    cases = [*((name, streams) for name in STEPS for streams in (4, 32, 128)), *((name, 0) for name in ENGINES)]
     for name, streams in cases:
         records = long_run(name, streams, 200_000 if streams else 60_000)
         for count in (600, 2000):

@@ -13,6 +13,8 @@ from benchmarks.reports.footprint import cost_per_million
 from benchmarks.reports.objectives import INCONCLUSIVE
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
+from benchmarks.slo import POOLED
+from benchmarks.stats.gaps import UNSEEN_SPELL_S
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.units import format_digits, format_ms, format_share, format_span
 from benchmarks.workloads.spec import MAX_DURATION_S
@@ -360,7 +362,8 @@ def _lengthened(scenario: Scenario) -> Scenario:
         return scenario
     needed = _EVIDENCE * max(samples_needed(objective.allowed_share) for objective in scenario.slo)
     requests_rps = load.rate_rps * usual_turns(scenario.workload)
-    span_s = max(needed / requests_rps, _least_span_s(scenario))
+    spells = sum(samples_needed(each.allowed_share) for each in scenario.slo if each.metric == POOLED)
+    span_s = max(needed / requests_rps, _least_span_s(scenario), spells * UNSEEN_SPELL_S / 2)  # At half ITL's limit.
     span_s = min(span_s, _MOST_REQUESTS_ADDED / requests_rps, MAX_DURATION_S / 2)
     if load.duration_s is not None:
         return replace(scenario, load=replace(load, duration_s=max(load.duration_s, float(math.ceil(span_s)))))
