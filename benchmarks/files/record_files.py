@@ -359,7 +359,7 @@ def _read_gaps(table: Table, kept: Mask, columns: Columns, mark: str, options: R
             values_s = read_durations_s(table, column, mark, options).clip(max=MAX_SPAN_S)
             is_given = (values_s > 0) | ((values_s == 0) & (np.asarray(found.get("gap_bins", 0)) > 0))
             found[f"{role}_s"] = np.where(is_given, values_s, found.get(f"{role}_s", np.nan))
-    if "max_itl_s" in found:
+    if "max_itl_s" in found and "stall_ended" not in table.columns:  # Ours may be a wait after the last token.
         column = table.columns.get("max_itl") or table.columns["gaps"]
         table.drop(kept, found["max_itl_s"] > columns["e2e_s"], column, "is longer than the whole request")
     return found

@@ -142,6 +142,12 @@ def test_an_export_keeps_gaps_sessions_and_cache_hits(format):
     assert exported(run.records, format) == content
 
 
+@FORMATS
+def test_an_export_keeps_a_freeze_between_the_last_token_and_the_end_of_the_stream(format):
+    (run,) = read_runs(io.BytesIO(exported(session_records(max_itl_s=3, stall_ended_s=3.6), format)))
+    assert (len(run.records), report_of(run, "max_itl:p99<=1s")["verdict"]) == (400, "missed")
+
+
 def test_new_columns_follow_the_released_ones_and_a_list_of_gaps_stays_text():
     header, first, *_ = csv.reader(io.StringIO(exported(session_records(), "csv").decode()))
     released = exported(two_records(), "csv", server_hit_rate=0.5).decode().splitlines()[0].split(",")
