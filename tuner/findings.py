@@ -136,6 +136,7 @@ def _warnings(
         )
     if best is None:
         return
+    yield from ((each["code"], each["message"]) for each in best.report["warnings"] if each["code"] == "stalls")
     start = search.plan.own_knobs | search.plan.start
     if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."

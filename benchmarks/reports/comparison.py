@@ -201,6 +201,8 @@ def _slowdowns(before: Report, after: Report) -> list[str]:
             if new < old:
                 found.append(f"{name.capitalize()} fell from {format_rate(old)} to {format_rate(new)}.")
     limits_ms = {each["metric"]: each["limit_ms"] for each in after["objectives"]} or {"ttft": 0.0, "e2e": 0.0}
+    if warns(after, "stalls"):  # A freeze hides in every other figure.
+        limits_ms["max_itl"] = 0.0
     rises = (_rise(before, after, metric, limit_ms) for metric, limit_ms in limits_ms.items())
     return [*found, *filter(None, rises)]
 

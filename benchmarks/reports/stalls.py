@@ -21,7 +21,7 @@ _FINDINGS = {
     "prefill": "went to the prefill of other requests. Lower max_num_batched_tokens to shorten such stalls.",
     "preemption": "went to preemption: a reply stood still while others went on, because the KV cache was full. "
     "Lower max_num_seqs or the load, or give the cache more memory.",
-    "pause": "stopped several replies at once, and no prefill of this run accounts for it. "
+    "pause": "went to pauses that stopped many replies at once, which no prefill of this run accounts for. "
     "Look for other traffic, or for pauses in the server or a proxy.",
     "client": "was the load generator's own delay. Give it more cores, or a machine of its own.",
     "unknown": "has no cause that this run shows. Look in the logs of the server and of any proxy.",
@@ -37,22 +37,17 @@ def explain_stalls(records: Records, due: Records, slo: Slo, samples: Samples) -
     over_s = min([max(3 * usual_s, _LEAST_STALL_S), *limits_s])
     stalled = np.flatnonzero(due.latency_s("max_itl") > over_s)
     found: dict[str, Any] = {"over_ms": over_s * 1000, "count": len(stalled), "share": len(stalled) / longest.count}
+    over = f"stalled for over {format_ms(over_s * 1000)}"
     if not len(stalled):
-        return found | {
-            "causes": {},
-            "cause": None,
-            "summary": f"No reply stalled for over {format_ms(over_s * 1000)}.",
-        }
+        return found | {"causes": {}, "cause": None, "summary": f"No reply {over}."}
     scene = _Scene(records, len(records) - len(due), gaps, samples)
     rows = stalled[:: 1 + len(stalled) // _MOST_EXAMINED] + len(records) - len(due)
     lost_s = Counter[str]()
     for row in rows:
         lost_s[scene.cause(row)] += records["max_itl_s"][row].item()
     causes = {cause: seconds / lost_s.total() for cause, seconds in lost_s.most_common()}
-    summary = (
-        f"{len(stalled):,} of {longest.count:,} replies stalled for over {format_ms(over_s * 1000)}, the longest for "
-        f"{format_ms(longest.max * 1000)}; the usual gap is {format_ms(usual_s * 1000)}."
-    )
+    summary = f"{len(stalled):,} of {longest.count:,} replies {over}, the longest for {format_ms(longest.max * 1000)}; "
+    summary += f"the usual gap is {format_ms(usual_s * 1000)}."
     for cause in [cause for cause, share in causes.items() if share >= 0.2]:
         summary += f" About {causes[cause]:.0%} of the stalled time {_FINDINGS[cause]}"
     return found | {"causes": causes, "cause": max(causes, key=causes.__getitem__), "summary": summary}
@@ -92,6 +87,8 @@ class _Scene:
             return "prefill"
         # The step may also have held parts of the next prompts, or the cache of a preempted reply.
         may_be_prefill = self._accounts_for(gap_s, near.uncached_tokens[waiting & (first_s <= next_s + gap_s)].sum())
+        # Where every reply has a freeze of its own, a few end together by chance.
+        is_shared &= same.sum() >= _LEAST_STALLED_SHARE * (beside & (longest_s < gap_s + slack_s)).sum()
         return "pause" if is_shared and not (may_be_prefill or was_preempting) else "unknown"
 
     def _accounts_for(self, gap_s: float, tokens: int) -> bool:

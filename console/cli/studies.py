@@ -5,6 +5,7 @@ from argparse import Namespace
 from benchmarks.engines.knobs import format_value
 from benchmarks.errors import BadInput, CannotMeasure
 from benchmarks.reports.wording import format_rate, why_inconclusive
+from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_ms
 from console.accounts.roles import current_actor
 from console.cli import output
@@ -76,10 +77,10 @@ def report_sweep(options: Namespace, study: Study) -> int:
         output.print_json(study_json(study) | result)
     else:
         output.say_verdict(result["summary"], study.verdict)
-        headings = [result["knob"], "Verdict", "Throughput", "Goodput", "p99 TTFT", "p99 e2e"]
-        output.print_table(
-            headings, (_cells(point, point == result["knee"]) for point in result["points"]), text_columns=2
-        )
+        metrics = list(dict.fromkeys(["ttft", "e2e", *(each.metric for each in study.slo)]))
+        headings = [result["knob"], "Verdict", "Throughput", "Goodput", *(f"p99 {METRIC_LABELS[m]}" for m in metrics)]
+        rows = (_cells(point, point == result["knee"], metrics) for point in result["points"])
+        output.print_table(headings, rows, text_columns=2)
         output.say(f"Stored as sweep {study.pk}.", "dim")
     is_open = study.state != State.COMPLETED or (study.findings or {}).get("unjudged")  # Also with no SLO.
     return BY_VERDICT["inconclusive" if is_open else study.verdict or None]
@@ -103,10 +104,10 @@ def _print_study(study: Study) -> None:
     output.say(f"Stored as study {study.pk}, with {study.trials.filter(counts=True).count()} trials. {ending}", "dim")
 
 
-def _cells(point: dict, is_knee: bool) -> list[str]:
+def _cells(point: dict, is_knee: bool, metrics: list[str]) -> list[str]:
     return [
         format_value(point["load"]) + " ← knee" * is_knee,
         point["verdict"] or "no SLO",
         *(format_rate(point[name]) for name in ("throughput_rps", "goodput_rps")),
-        *(format_ms(point["p99_ms"][metric]) for metric in ("ttft", "e2e")),
+        *(format_ms(point["p99_ms"][metric]) for metric in metrics),
     ]

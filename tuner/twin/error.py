@@ -9,8 +9,9 @@ import numpy as np
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
 from benchmarks.reports.summary import Report
 from benchmarks.reports.warnings import warning
+from benchmarks.slo import GAP_METRICS
 from tuner.simulator.scenario import Scenario
-from tuner.twin.twin import GAP_METRICS, MARGIN, Check, Twin
+from tuner.twin.twin import MARGIN, Check, Twin
 
 _LEAST_IN_FLIGHT = 1.0  # Below this requests seldom meet, so all such loads are alike.
 _POOR = {False: 0.15, True: 0.25}  # By whether the figure is a p99, which is noisier.

@@ -11,7 +11,7 @@ from benchmarks.engines.knobs import Value, format_value
 from benchmarks.records import Records
 from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.warnings import warning
-from benchmarks.slo import METRIC_LABELS
+from benchmarks.slo import GAP_METRICS, METRIC_LABELS
 from tuner.engine.profiles import NO_KV_LIMIT, EngineSettings, Profile
 from tuner.twin.stretch import Stretch, Timings, latencies_s
 
@@ -20,7 +20,6 @@ MARGIN = 1.2  # Up to this much beyond the measured range passes without a word.
 _SOME_HITS = 0.05
 _SAMPLED_ROWS = 100_000
 
-GAP_METRICS = ("itl", "max_itl")
 _PERCENTILES = (50, 99)
 
 

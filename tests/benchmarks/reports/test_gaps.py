@@ -53,6 +53,20 @@ def test_a_freeze_in_every_reply_passes_tpot_and_itl_and_misses_the_longest_gap(
     assert missed["tail"]["metric"] == "max_itl"
 
 
+def test_freezes_that_overlap_by_chance_are_no_pause_of_the_server():
+    gaps_s = steady(600, 80)
+    gaps_s[:, 40] = 3
+    first_s = 1 + np.random.default_rng(1).exponential(1 / 30, 600).cumsum()
+    assert report_of(records_with(gaps_s, first_s=first_s))["stalls"]["causes"].get("pause", 0) < 0.05
+
+
+def test_a_new_freeze_is_a_regression_whatever_the_slo_limits():
+    gaps_s, first_s = steady(), np.arange(400.0) + 1
+    gaps_s[::20, 25] = 3
+    before, after = (report_of(records_with(each, first_s=first_s), "ttft:p99<=1s") for each in (steady(), gaps_s))
+    assert "longest gap rose" in " ".join(judge_change(before, after).sentences)
+
+
 def test_late_gaps_miss_itl_and_make_no_request_bad():
     gaps_s = steady()
     gaps_s[:, ::10] = 0.2
@@ -69,7 +83,7 @@ def test_streams_that_share_a_few_steps_prove_little():
 
 
 def test_a_guards_looks_add_up_though_each_has_its_own_clock():
-    look, (objective,) = records_with(steady(), first_s=np.linspace(1, 41, 400)), parse_slo([ITL])
+    look, (objective,) = records_with(steady(), first_s=np.linspace(1, 161, 400)), parse_slo([ITL])
     assert (verdict_on([look], objective), verdict_on([look, look], objective)) == ("inconclusive", "met")
 
 
@@ -137,9 +151,10 @@ def test_several_choices_do_not_flatter_tpot():
     assert report_of(records_with(steady(10), output_tokens=153, choices=3))["tpot_ms"]["p50"] == pytest.approx(20)
 
 
-@pytest.mark.parametrize("name", ["Poisson prefills", "bursts of 5 steps"])
+@pytest.mark.parametrize("name", ["Poisson prefills", "bursts of 20 steps"])
 def test_itl_at_its_limit_is_seldom_judged_where_a_count_of_gaps_would_pass_it(name):
-    rates = itl_rates(long_run(name, 32, 20_000), 1500, 30)
+    rates = itl_rates(records := long_run(name, 32, 20_000), 2000, 20)
+    assert itl_rates(records, 600, 20)["met"] <= 0.1
     assert max(rates["met"], rates["missed"]) <= 0.1  # 5%, and the error of so few runs.
     assert rates["naive"] >= 0.2
     assert min(rates["power"], rates["p99"]) >= 0.9

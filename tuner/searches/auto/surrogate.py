@@ -12,13 +12,14 @@ import numpy as np
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.reports.objectives import judged_sample
+from benchmarks.slo import GAP_METRICS
 from tuner.engine.profiles import EngineSettings, modelled_part
 from tuner.plan import StudyPlan
 from tuner.trials import Trial
 from tuner.twin.identify import identify_roughly
 from tuner.twin.replay import TwinEngine, replay
 from tuner.twin.stretch import Counts, ReplayTraffic, Stretch, Timings, latencies_s
-from tuner.twin.twin import GAP_METRICS, check
+from tuner.twin.twin import check
 
 _AIMED_SLO_RATIO = 0.96
 _BELOW_SATURATION = 0.985
