@@ -37,6 +37,7 @@ from tuner.engine.profiles import PROFILES
 from tuner.simulator.fleet import Fault
 
 ON_SERVER_CORE = ["taskset", "-c", str(SERVER_CORE)]
+EMULATOR = [Path(sys.executable).with_name("tailtuner-emulator")]
 ENGINE = {"profile": PROFILES["demo"], "max_num_batched_tokens": 2048}
 STALL_S, STALL_EVERY_S = 1.0, 4.0
 
@@ -70,9 +71,9 @@ def _installed(ways):
 
 
 @contextlib.contextmanager
-def emulator(max_num_seqs):
-    port, program = free_port(), Path(sys.executable).with_name("tailtuner-emulator")
-    command = [*ON_SERVER_CORE, program, "serve", "demo", "--port", str(port), "--max-num-seqs", str(max_num_seqs)]
+def emulator(max_num_seqs, program=EMULATOR):
+    port = free_port()
+    command = [*ON_SERVER_CORE, *program, "serve", "demo", "--port", str(port), "--max-num-seqs", str(max_num_seqs)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             wait_for(lambda: listens(port))
