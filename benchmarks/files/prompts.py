@@ -59,8 +59,8 @@ def read_prompt_rows(document: Document, values: Values, options: ReadOptions) -
         document.notes.append("Give --api completions to send the rows for /v1/completions without a chat template.")
     if not prompts[0].turn and (count := sum(len(p.by_turn()) > 1 for p in prompts if len(p.messages) > 2)):
         document.notes.append(
-            f"{count:,} of the prompts hold a conversation, and each is sent as one request. "
-            "--turns replays them turn by turn, with the server's own replies."
+            f"{count:,} of the prompts hold a conversation. --turns replays them turn by turn, with the server's own "
+            "replies. Without it, each is one request."
         )
     return PromptSet(prompts=prompts)
 

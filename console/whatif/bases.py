@@ -10,6 +10,7 @@ from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.files.run_files import read_runs
 from benchmarks.records import Records
+from benchmarks.reports.comparison import workload_work
 from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
@@ -135,7 +136,7 @@ def measurement_of(workload: Workload, basis: Basis) -> Observed | None:
         report__isnull=False,
     )
     for run in sorted(runs.for_listing()[:_RUNS_SEARCHED], key=lambda run: run.pk not in basis.runs):
-        is_alike = all(getattr(run.workload, name) == getattr(workload, name) for name in _SET_THE_LENGTHS)
+        is_alike = all(workload_work(run.workload)[name] == workload_work(workload)[name] for name in _SET_THE_LENGTHS)
         has_its_tokeniser = run.pk in basis.runs or basis.model in ("", _model_of(run))
         if is_alike and has_its_tokeniser and (run.report or {})["requests"]["ok"]:
             return _observed(run)

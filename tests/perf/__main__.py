@@ -11,6 +11,7 @@ PARTS = (
     "coverage",
     "gaps",
     "agreement",
+    "sessions",
     "simulating",
     "factsheets",
     "gateway",

@@ -44,24 +44,28 @@ def hit_rates(folder):
     try:
         url = launcher.start({"max_num_seqs": 8}, lambda: False).url
         for case in (_synthetic, _conversations, _blocks, *[_weka] * WEKA.exists()):
-            what, workload, load, reuse_in = case(folder)
-            before = _counters(url)
-            report, records = measured(url, workload=workload, **load)
-            hits, queries = (now - then for now, then in zip(_counters(url), before, strict=True))
-            block, reuse = report["prefix_cache"]["block_tokens"], reuse_in(records)
-            allowed = sum(min(kept, prompt - 1) // block * block for prompt, kept in reuse) / sum(
-                prompt for prompt, _ in reuse
-            )
-            text = f"{hits / queries:.1%} of {queries:,.0f} tokens, where blocks of {block} allow {allowed:.1%}"
-            text += f" (the report says {report['prefix_cache']['hit_rate']:.1%}; {records.failed.sum()} failed)"
-            yield (
-                f"Hit rate, {what}",
-                text,
-                "within 5 points",
-                abs(hits / queries - allowed) <= 0.05 and records.ok.all(),
-            )
+            yield _hit_rate(url, *case(folder))
+        if not WEKA.exists():
+            yield "Hit rate, Weka's agent sessions", "not run: set TAILTUNER_SHARED_DATA", "", None
     finally:
         launcher.stop()
+
+
+def _hit_rate(url, what, workload, load, reuse_in):
+    """By vLLM's own counters, which the report must agree with."""
+    before = _counters(url)
+    report, records = measured(url, workload=workload, **load)
+    hits, queries = (now - then for now, then in zip(_counters(url), before, strict=True))
+    cache, reuse, rate = report["prefix_cache"], reuse_in(records), hits / queries
+    block, total = cache["block_tokens"], sum(prompt for prompt, _ in reuse)
+    allowed = sum(min(kept, prompt - 1) // block * block for prompt, kept in reuse) / total
+    text = (
+        f"{rate:.1%} of {queries:,.0f} tokens; {sum(kept for _, kept in reuse) / total:.1%} are reusable, and blocks "
+    )
+    text += f"of {block} allow {allowed:.1%}. The report says {cache['hit_rate']:.1%}; {records.failed.sum()} failed"
+    is_whole = records.ok.sum() == len(records) == len(reuse)
+    is_close = abs(rate - allowed) <= 0.05 and abs(rate - cache["hit_rate"]) <= 0.01
+    return f"Hit rate, {what}", text, "within 5 points", is_whole and is_close
 
 
 def _counters(url):
