@@ -317,10 +317,11 @@ def test_a_budget_that_the_sessions_think_times_would_use_up_is_refused():
         case.plan(1)
 
 
+@pytest.mark.slow
 def test_stalls_are_cured_by_a_smaller_token_budget():
     case = replace(
         CASE,
-        workload=Workload(prompt_tokens="2000", output_tokens="32"),
+        workload=Workload(prompt_tokens="1000..4000", output_tokens="32"),
         slo="max_itl:p90<=80ms",
         knobs="max_num_batched_tokens=128..8192",
         start="concurrency=8 max_num_batched_tokens=8192",

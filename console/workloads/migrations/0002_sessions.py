@@ -31,4 +31,9 @@ class Migration(migrations.Migration):
             name="turns",
             field=console.core.database.fields.CharField(blank=True, default="", max_length=40),
         ),
+        migrations.AlterField(
+            model_name="storedfile",
+            name="format",
+            field=models.PositiveBigIntegerField(default=2),
+        ),
     ]
