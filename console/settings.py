@@ -24,6 +24,10 @@ def _folder_of(package: str) -> Path:
     return Path((found and found.origin) or "").parent
 
 
+def _every(seconds: float, task: str, **options: int) -> dict[str, Any]:
+    return {"task": f"console.{task}", "schedule": seconds, "options": options}
+
+
 HOME = home_folder()
 SECRET_KEY = secret_key(HOME)
 DEBUG = False
@@ -131,12 +135,9 @@ if CELERY_BROKER_URL := os.environ.get("REDIS_URL", ""):
 else:
     CELERY_BROKER_URL = "filesystem://"
     CELERY_BROKER_TRANSPORT = "console.jobs.folder_queue:Transport"
-    (HOME / "queue").mkdir(exist_ok=True)
-    CELERY_BROKER_TRANSPORT_OPTIONS = {
-        "data_folder_in": str(HOME / "queue"),
-        "data_folder_out": str(HOME / "queue"),
-        "polling_interval": 0.2,
-    }
+    (_QUEUE := HOME / "queue").mkdir(exist_ok=True)
+    CELERY_BROKER_TRANSPORT_OPTIONS = {f"data_folder_{way}": str(_QUEUE) for way in ("in", "out")}
+    CELERY_BROKER_TRANSPORT_OPTIONS["polling_interval"] = 0.2
 HAS_SHARED_BROKER = bool(CHANNEL_LAYERS)
 LEASE_S = float(os.environ.get("TAILTUNER_LEASE_S") or 40)  # A job with no heartbeat for this long is taken over.
 MONITOR_INTERVAL_S = float(os.environ.get("TAILTUNER_MONITOR_INTERVAL_S") or 15)
@@ -148,22 +149,14 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "console.schedules.beat:SteadyScheduler"
 CELERY_BEAT_SCHEDULE = {
-    "advance schedules": {"task": "console.schedules.tasks.tick", "schedule": 3, "options": {"expire_seconds": 10}},
-    "deliver alerts": {"task": "console.alerts.tasks.deliver", "schedule": 3, "options": {"expire_seconds": 10}},
-    "look for changes": {"task": "console.alerts.tasks.look_around", "schedule": 10, "options": {"expire_seconds": 10}},
-    "reconcile servers": {
-        "task": "console.serving.tasks.reconcile_all",
-        "schedule": LEASE_S / 4,
-        "options": {"expire_seconds": 10},
-    },
-    "expire old rows": {"task": "console.retention.tasks.expire_old", "schedule": 600},
-    "forget unused files": {"task": "console.workloads.tasks.forget_unused", "schedule": 3600},
-    "notice unread targets": {
-        "task": "console.monitoring.tasks.judge_unread",
-        "schedule": 2 * MONITOR_INTERVAL_S,
-        "options": {"expire_seconds": 30},
-    },
-    "tidy jobs": {"task": "console.jobs.tasks.tidy", "schedule": LEASE_S / 4, "options": {"expire_seconds": 10}},
+    "advance schedules": _every(3, "schedules.tasks.tick", expire_seconds=10),
+    "deliver alerts": _every(3, "alerts.tasks.deliver", expire_seconds=10),
+    "look for changes": _every(10, "alerts.tasks.look_around", expire_seconds=10),
+    "reconcile servers": _every(LEASE_S / 4, "serving.tasks.reconcile_all", expire_seconds=10),
+    "expire old rows": _every(600, "retention.tasks.expire_old"),
+    "forget unused files": _every(3600, "workloads.tasks.forget_unused"),
+    "notice unread targets": _every(2 * MONITOR_INTERVAL_S, "monitoring.tasks.judge_unread", expire_seconds=30),
+    "tidy jobs": _every(LEASE_S / 4, "jobs.tasks.tidy", expire_seconds=10),
 }
 
 LOG_FILE = HOME / "tailtuner.log"

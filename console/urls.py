@@ -1,7 +1,9 @@
-from django.urls import include, path
+from django.urls import include, path, re_path
 
-from console.accounts.access import for_anyone, for_viewers
+from console.accounts.access import for_admins, for_anyone, for_operators, for_viewers
+from console.audit.views import index as audit_log
 from console.dashboard import views
+from console.jobs.views import stop as stop_job
 
 urlpatterns = [
     path("", for_viewers(views.home), name="home"),
@@ -12,8 +14,8 @@ urlpatterns = [
     path("", include("console.monitoring.urls")),
     path("api/v1/", include("console.api.urls")),
     path("tokens/", include("console.tokens.urls")),
-    path("audit/", include("console.audit.urls")),
-    path("jobs/", include("console.jobs.urls")),
+    path("audit/", for_admins(audit_log), name="audit"),
+    re_path(r"^jobs/(?P<stream>[a-z]+-\d{1,18})/stop/$", for_operators(stop_job), name="job-stop"),
     path("targets/", include("console.targets.urls")),
     path("rollouts/", include("console.rollouts.urls")),
     path("gateways/", include("console.gateways.urls")),

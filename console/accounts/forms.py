@@ -7,19 +7,16 @@ from django.db import transaction
 
 from console.accounts import services
 from console.accounts.roles import current_actor, granted_role, role_choices, role_named
-from console.accounts.throttling import Throttled, counting_failure
-from console.core.forms import SectionedForm
+from console.accounts.throttling import counting_failure
+from console.core.forms import SectionedForm, secret_input
 
 
 class LoginForm(AuthenticationForm):
     def clean(self) -> dict[str, Any]:
         if self.errors:  # No password is checked, so this must not count as a success.
             return self.cleaned_data
-        try:
-            with counting_failure(self.cleaned_data["username"], current_actor().address):
-                return super().clean()
-        except Throttled as error:
-            raise forms.ValidationError(str(error), code="throttled") from None
+        with counting_failure(self.cleaned_data["username"], current_actor().address):
+            return super().clean()
 
 
 class OwnPasswordForm(PasswordChangeForm):
@@ -30,21 +27,15 @@ class OwnPasswordForm(PasswordChangeForm):
         again.label, again.help_text = "New password again", ""
 
     def clean_old_password(self) -> str:
-        try:
-            with counting_failure(self.user.get_username(), current_actor().address):
-                return super().clean_old_password()
-        except Throttled as error:
-            raise forms.ValidationError(str(error)) from None
+        with counting_failure(self.user.get_username(), current_actor().address):
+            return super().clean_old_password()
 
 
 class UserForm(SectionedForm):
     name = forms.CharField(max_length=150, help_text="For single sign-on, exactly as the proxy sends it.")
     role = forms.ChoiceField(widget=forms.RadioSelect, initial="viewer", choices=role_choices())
     password = forms.CharField(
-        required=False,
-        strip=False,
-        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
-        help_text="Leave it blank for single sign-on.",
+        required=False, strip=False, widget=secret_input(), help_text="Leave it blank for single sign-on."
     )
     forget_password = forms.BooleanField(label="Remove the password, for single sign-on", required=False)
     is_disabled = forms.BooleanField(

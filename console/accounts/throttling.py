@@ -6,21 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from django.core.exceptions import ValidationError
 from django.db.models import Q
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from benchmarks.errors import BadInput
 from console.accounts.models import LoginAttempt
 
 WINDOW = timedelta(minutes=15)
 MOST_FOR_NAME_AT_ADDRESS = 5
 MOST_FOR_NAME = 25  # Higher, so that one address cannot lock a colleague out.
 MOST_FOR_ADDRESS = 50
-
-
-class Throttled(BadInput):
-    """The password was not looked at."""
 
 
 @contextmanager
@@ -35,7 +31,8 @@ def counting_failure(name: str, address: str) -> Iterator[None]:
     if blocking := [at for alike, most in limits.items() for at in others.filter(alike)[most - 1 : most]]:
         attempt.delete()  # Or each refused try would prolong the lockout.
         minutes = max(math.ceil((max(blocking) + WINDOW - now) / timedelta(minutes=1)), 1)
-        raise Throttled(f"Too many wrong passwords. Try again in {minutes} min, or ask an admin for a new one.")
+        message = f"Too many wrong passwords. Try again in {minutes} min, or ask an admin for a new one."
+        raise ValidationError(message, code="throttled")  # The password was not looked at.
     yield
     LoginAttempt.objects.filter(of_name & of_address).delete()
 

@@ -88,11 +88,8 @@ def edit_user(request: HttpRequest, pk: int | None = None) -> HttpResponse:
             for warning in removal_warnings(saved) if role_of(saved) < Role.OPERATOR else ():
                 messages.warning(request, warning)
             return redirect("home" if saved == request.user and not saved.is_superuser else "users")
-    context = {
-        "title": f"Edit {user}" if user else "New user",
-        "delete_url": user and reverse("user-delete", args=[pk]),
-    }
-    return render(request, "ui/edit.html", context | {"form": form})
+    title, delete_url = (f"Edit {user}", reverse("user-delete", args=[pk])) if user else ("New user", None)
+    return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
 
 
 def delete_user(request: HttpRequest, pk: int) -> HttpResponse:

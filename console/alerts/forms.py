@@ -7,7 +7,7 @@ from benchmarks.errors import BadInput
 from console.alerts.models import KINDS, Alert, Format, Receiver, Severity, Silence
 from console.alerts.receivers import save_receiver
 from console.alerts.services import add_silence
-from console.core.forms import DurationField, SectionedForm
+from console.core.forms import DurationField, SectionedForm, secret_input
 from console.targets.models import Target
 
 
@@ -22,7 +22,7 @@ class ReceiverForm(SectionedForm):
     format = forms.ChoiceField(choices=Format)
     url = forms.CharField(
         label="URL",
-        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
+        widget=secret_input(),
         help_text="Stored encrypted, and never shown. For email, the mail server: smtps://USER:PASS@HOST",
     )
     to = forms.CharField(required=False, help_text="Addresses, separated by commas.")
@@ -55,13 +55,8 @@ class ReceiverForm(SectionedForm):
         data = self.cleaned_data
         if not self._receiver and Receiver.objects.filter(name=data["name"]).exists():
             raise BadInput("A receiver has that name already. Choose another, or edit it.", field="name")
-        return save_receiver(
-            data["name"],
-            url=data["url"] or None,
-            to=[data["to"]],
-            target_names=data["targets"],
-            **{name: data[name] for name in ("format", "sender", "least_severity", "is_enabled")},
-        )
+        same = {name: data[name] for name in ("name", "format", "sender", "least_severity", "is_enabled")}
+        return save_receiver(**same, url=data["url"] or None, to=[data["to"]], target_names=data["targets"])
 
 
 class SilenceForm(SectionedForm):

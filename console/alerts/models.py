@@ -5,7 +5,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from console.audit.tracking import Audited
+from console.audit.tracking import Audited, Named
 from console.core.database import fields
 from console.core.secrets import Secrets
 from console.targets.models import Target
@@ -69,12 +69,11 @@ class Format(models.TextChoices):
     EMAIL = "email", "Email"
 
 
-class Receiver(Audited):
+class Receiver(Named):
     """Where alerts go."""
 
     audit_ignores = ("refreshed_at",)
 
-    name = fields.CharField(max_length=100, unique=True)
     format = fields.CharField(max_length=16, choices=Format)
     sealed_url = models.TextField(blank=True)  # Of the webhook or the mail server. It holds their credentials.
     shown_address = models.TextField()  # The URL's host alone, or the email addresses.
@@ -83,12 +82,6 @@ class Receiver(Audited):
     target_names = fields.JSONField(default=list, blank=True)  # Empty: every target. A deleted one's name stays.
     is_enabled = models.BooleanField(default=True)
     refreshed_at = models.DateTimeField(null=True, blank=True)  # When an Alertmanager last heard what still fires.
-
-    class Meta:
-        ordering = ["name"]
-
-    def __str__(self) -> str:
-        return self.name
 
     def get_absolute_url(self) -> str:
         return reverse("receivers")

@@ -13,7 +13,7 @@ from console.alerts.forms import ReceiverForm, SilenceForm
 from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.core.forms import reporting_bad_input
-from console.core.pages import BY_AGE, BY_NAME, Listing, start_page
+from console.core.pages import BY_AGE, BY_NAME, Listing, start_view
 from console.targets.models import Target
 
 _EARLIER = Listing(
@@ -35,6 +35,9 @@ _DELIVERIES = Listing(
     sorts=BY_AGE | {"receiver": "receiver__name"},
 )
 
+list_deliveries = _DELIVERIES.view("alerts/deliveries.html", Delivery.objects.select_related("receiver", "alert"))
+new_silence = start_view(SilenceForm, title="Silence alerts", action="Silence")
+
 
 def index(request: HttpRequest) -> HttpResponse:
     in_force = services.silences_in_force()
@@ -50,16 +53,9 @@ def index(request: HttpRequest) -> HttpResponse:
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     alert = get_object_or_404(Alert, pk=pk)
-    context = {
-        "alert": alert,
-        "silence": alert.is_firing and services.silence_over(alert, services.silences_in_force()),
-        "deliveries": alert.deliveries.select_related("receiver"),
-    }
-    return render(request, "alerts/detail.html", context)
-
-
-def new_silence(request: HttpRequest) -> HttpResponse:
-    return start_page(request, SilenceForm, title="Silence alerts", action="Silence")
+    silence = alert.is_firing and services.silence_over(alert, services.silences_in_force())
+    deliveries = alert.deliveries.select_related("receiver")
+    return render(request, "alerts/detail.html", {"alert": alert, "silence": silence, "deliveries": deliveries})
 
 
 @require_POST
@@ -78,11 +74,6 @@ def list_receivers(request: HttpRequest) -> HttpResponse:
     return render(request, "alerts/receivers.html", _RECEIVERS.context(request, rows) | known)
 
 
-def list_deliveries(request: HttpRequest) -> HttpResponse:
-    rows = Delivery.objects.select_related("receiver", "alert")
-    return render(request, "alerts/deliveries.html", _DELIVERIES.context(request, rows))
-
-
 def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:
     receiver = get_object_or_404(Receiver, pk=pk) if pk is not None else None
     form = ReceiverForm(request.POST if request.method == "POST" else None, receiver=receiver)
@@ -90,12 +81,9 @@ def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:
         with reporting_bad_input(form):
             messages.success(request, f"Saved the receiver {form.save()}.")
             return redirect("receivers")
-    context = {
-        "form": form,
-        "title": f"Edit {receiver}" if receiver else "New receiver",
-        "delete_url": receiver and reverse("receiver-delete", args=[pk]),
-    }
-    return render(request, "ui/edit.html", context)
+    title = f"Edit {receiver}" if receiver else "New receiver"
+    delete_url = receiver and reverse("receiver-delete", args=[pk])
+    return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
 
 
 @require_POST

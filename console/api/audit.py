@@ -35,9 +35,8 @@ class EntryFilter(Paging):
 def list_entries(request: HttpRequest, filters: Query[EntryFilter]) -> Json:
     """List who changed what, newest first."""
     lookups = {"subject__icontains": filters.subject, "at__gte": filters.since, "at__lt": filters.until}
-    return filters.page(
-        Entry.objects.all(), _as_json, **filters.model_dump(include={"actor", "action", "kind"}), **lookups
-    )
+    same = filters.model_dump(include={"actor", "action", "kind"})
+    return filters.page(Entry.objects.all(), _as_json, **same, **lookups)
 
 
 def _as_json(entry: Entry) -> Json:

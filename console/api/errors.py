@@ -34,12 +34,7 @@ STATUSES = {
     "unavailable": 503,
 }
 # From the names that services blame to those of the bodies.
-_FIELDS = {
-    "settings": "knobs",
-    "changes": "knobs",
-    "command": "launch",
-    "least_severity": "severity",
-}
+_FIELDS = {"settings": "knobs", "changes": "knobs", "command": "launch", "least_severity": "severity"}
 
 
 class Refusal(Exception):
@@ -84,9 +79,8 @@ def answer_error(request: HttpRequest, error: Any) -> JsonResponse:
         case Http404():
             return error_response("not_found", f"There is nothing at {request.path}. List what there is, one level up.")
         case HttpError() | SuspiciousOperation() | MultiPartParserError():
-            return error_response(
-                "bad_input", "The request cannot be read. Send JSON, or a form where there is a file."
-            )
+            message = "The request cannot be read. Send JSON, or a form where there is a file."
+            return error_response("bad_input", message)
     logger.error("An API call failed: %s %s", request.method, request.path, exc_info=error)
     if isinstance(error, IntegrityError):
         return error_response("conflict", "Someone else changed this at the same moment. Read it, and try again.")

@@ -10,18 +10,7 @@ from console.accounts.roles import Role, current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, done_once
 from console.api.routing import Subject, gives_file, needs
-from console.api.schemas import (
-    Day,
-    In,
-    Json,
-    Number,
-    Out,
-    Page,
-    Paging,
-    Search,
-    Text,
-    Verdict,
-)
+from console.api.schemas import Day, In, Json, Number, Out, Page, Paging, Search, Text, Verdict
 from console.factsheets import services
 from console.factsheets.builders import draft
 from console.factsheets.document import Factsheet

@@ -73,9 +73,8 @@ class ShiftOut(JobOut):
 @router.get("/gateways", response=Page[GatewayOut])
 def list_gateways(request: HttpRequest, filters: Query[Search]) -> Json:
     """List the gateways."""
-    return filters.page(
-        Gateway.objects.select_related("stored_slo", "staging"), _as_json, name__icontains=filters.search
-    )
+    rows = Gateway.objects.select_related("stored_slo", "staging")
+    return filters.page(rows, _as_json, name__icontains=filters.search)
 
 
 @router.post("/gateways/{path:name}/run", response={201: RunOut})
@@ -212,6 +211,5 @@ def _as_json(gateway: Gateway) -> Json:
 
 
 def _shift_json(shift: Shift) -> Json:
-    return (
-        job_json(shift) | summaries.shift_json(shift) | ({"outcome": None, "reason": None} if shift.is_active else {})
-    )
+    undecided = {"outcome": None, "reason": None} if shift.is_active else {}
+    return job_json(shift) | summaries.shift_json(shift) | undecided

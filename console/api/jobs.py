@@ -80,9 +80,8 @@ def get_job(request: HttpRequest, job: Stream) -> Json:
     A connection test also has `server`, `meter` and `findings`.
     """
     found = job_or_404(job)
-    return job_json(found) | {
-        name: getattr(found, name) for name in ("server", "meter", "findings") if found.kind == "check"
-    }
+    names = ("server", "meter", "findings") if found.kind == "check" else ()
+    return job_json(found) | {name: getattr(found, name) for name in names}
 
 
 @router.get("/jobs/{job}/events", response=News)

@@ -9,17 +9,7 @@ from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import (
-    NOT_IN_BODIES,
-    Json,
-    LoadIn,
-    Number,
-    Out,
-    Page,
-    Paging,
-    Text,
-    with_options,
-)
+from console.api.schemas import NOT_IN_BODIES, Json, LoadIn, Number, Out, Page, Paging, Text, with_options
 from console.rollouts import proposals, services, summaries
 from console.rollouts.models import Proposal, Rollout
 from console.rollouts.requests import RolloutRequest
@@ -127,12 +117,9 @@ def propose(request: HttpRequest, body: ChangeIn) -> Json:
 def get_proposal(request: HttpRequest, proposal: Number) -> Json:
     """Read a proposal, with the outage to expect."""
     shown = get_object_or_404(Proposal, pk=proposal)
-    target, knobs = shown.target, shown.target.knobs | shown.changes
-    return _proposal_json(shown) | {
-        "watch": summaries.watch_text(shown),
-        "outage": summaries.outage_text(target, knobs, shown.study),
-        "warnings": summaries.restart_warnings(target, knobs),
-    }
+    change = summaries.change_context(shown.target, shown.target.knobs | shown.changes, shown.study)
+    del change["changes"]  # Its own are the knobs that it sets.
+    return _proposal_json(shown) | {"watch": summaries.watch_text(shown)} | change
 
 
 @router.post("/proposals/{int:proposal}/approve", response={202: RolloutOut})

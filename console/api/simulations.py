@@ -11,17 +11,7 @@ from console.accounts.roles import current_actor
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import (
-    NOT_IN_BODIES,
-    Json,
-    LoadIn,
-    Number,
-    Out,
-    Page,
-    Paging,
-    Verdict,
-    with_options,
-)
+from console.api.schemas import NOT_IN_BODIES, Json, LoadIn, Number, Out, Page, Paging, Verdict, with_options
 from console.whatif import summaries
 from console.whatif.bases import MOST_RUNS
 from console.whatif.models import WhatIf

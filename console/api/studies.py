@@ -6,16 +6,7 @@ from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Subject
-from console.api.schemas import (
-    NOT_IN_JOB_BODIES,
-    Json,
-    Number,
-    Page,
-    ServerLoadIn,
-    Source,
-    Verdict,
-    with_options,
-)
+from console.api.schemas import NOT_IN_JOB_BODIES, Json, Number, Page, ServerLoadIn, Source, Verdict, with_options
 from console.runs.services import resolve
 from console.studies import services
 from console.studies.models import Study
@@ -97,12 +88,8 @@ def resume_study(request: HttpRequest, study: Number, key: Key = None) -> Json:
 
 
 def _summary(study: Study) -> Json:
-    return job_json(study) | {
-        "study": study.pk,
-        "source": study.source,
-        "strategy": study.plan_snapshot["strategy"],
-        "verdict": study.verdict or None,
-    }
+    own = {"study": study.pk, "source": study.source, "strategy": study.plan_snapshot["strategy"]}
+    return job_json(study) | own | {"verdict": study.verdict or None}
 
 
 def _whole(study: Study) -> Json:

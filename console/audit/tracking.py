@@ -11,6 +11,7 @@ from django.db.models.signals import post_save, pre_delete, pre_save
 
 from console.accounts.roles import VISITOR, acting_as, current_actor, granted_role
 from console.audit.services import Secret, Values, changes_between, record
+from console.core.database.fields import CharField
 
 Row = TypeVar("Row", bound="Audited")
 
@@ -54,6 +55,19 @@ class Audited(models.Model):
         fields = (each for each in self._meta.fields if not each.primary_key and each.name not in self.audit_ignores)
         values = {field.name: field.value_from_object(self) for field in fields}
         return values | {name: Secret(values[name]) for name in self.audit_secrets}
+
+
+class Named(Audited):
+    """A row that people know by its name."""
+
+    name = CharField(max_length=100, unique=True)
+
+    class Meta:
+        abstract = True
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def connect_signals() -> None:

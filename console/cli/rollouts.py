@@ -12,18 +12,10 @@ from console.cli.terminal import BY_VERDICT, terminal
 from console.gateways import services as gateways
 from console.gateways.models import Shift
 from console.gateways.summaries import shift_headline, shift_json
-from console.rollouts import proposals, services
+from console.rollouts import proposals, services, summaries
 from console.rollouts.models import Outcome, Rollout
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import rollout_numbered
-from console.rollouts.summaries import (
-    VERDICTS,
-    restart_warnings,
-    return_text,
-    rollout_headline,
-    rollout_json,
-    settings_text,
-)
 from console.targets.history import last_judged
 from console.targets.models import Standing, Target
 from console.targets.selectors import target_named
@@ -43,29 +35,26 @@ def start_rollout(options: Namespace) -> Rollout:
 
 def report_rollout(options: Namespace, job: Rollout) -> int:
     if not job.outcome:
-        raise CannotMeasure(f"{job} was stopped. {rollout_headline(job)}.")
-    result = rollout_json(job)
+        raise CannotMeasure(f"{job} was stopped. {summaries.rollout_headline(job)}.")
+    result = summaries.rollout_json(job)
     if options.json:
         output.print_json(result)
     else:
-        output.say_verdict(rollout_headline(job), VERDICTS[job.outcome])
+        output.say_verdict(summaries.rollout_headline(job), summaries.VERDICTS[job.outcome])
         output.say(job.reason)
-        output.print_facts([("In force", settings_text(result["knobs"])), ("Serving at", result["url"] or "stopped")])
+        in_force = summaries.settings_text(result["knobs"])
+        output.print_facts([("In force", in_force), ("Serving at", result["url"] or "stopped")])
         if job.outcome == Outcome.PAUSED:
-            output.say(
-                f"Decide with: tailtuner rollout --promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
-            )
-    return 0 if options.roll_back else BY_VERDICT[VERDICTS[job.outcome]]
+            choices = f"--promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
+            output.say(f"Decide with: tailtuner rollout {choices}")
+    return 0 if options.roll_back else BY_VERDICT[summaries.VERDICTS[job.outcome]]
 
 
 def start_shift(options: Namespace) -> Shift:
-    return gateways.start_shift(
-        gateways.gateway_named(options.gateway),
-        [target_named(name) for name in options.to],
-        percents=gateways.parse_percents(options.steps or gateways.DEFAULT_PERCENTS),
-        step_s=gateways.DEFAULT_STEP_S if options.duration is None else options.duration,
-        **job_owner(),
-    )
+    gateway, new = gateways.gateway_named(options.gateway), list(map(target_named, options.to))
+    percents = gateways.parse_percents(options.steps or gateways.DEFAULT_PERCENTS)
+    step_s = gateways.DEFAULT_STEP_S if options.duration is None else options.duration
+    return gateways.start_shift(gateway, new, percents=percents, step_s=step_s, **job_owner())
 
 
 def report_shift(options: Namespace, job: Shift) -> int:
@@ -73,9 +62,9 @@ def report_shift(options: Namespace, job: Shift) -> int:
     if options.json:
         output.print_json(result)
     else:
-        output.say_verdict(shift_headline(job), VERDICTS[result["outcome"]])
+        output.say_verdict(shift_headline(job), summaries.VERDICTS[result["outcome"]])
         output.say(result["reason"])
-    return BY_VERDICT[VERDICTS[result["outcome"]]]
+    return BY_VERDICT[summaries.VERDICTS[result["outcome"]]]
 
 
 def _decide(options: Namespace, paused: Rollout) -> Rollout:
@@ -100,7 +89,7 @@ def _return(options: Namespace) -> Rollout:
     require_managed(target := target_named(options.target))
     if not (setting := target.history.filter(pk=options.return_to).first()):
         raise BadInput(f"Give --return-to a number from: tailtuner target history {target.name}")
-    output.note(return_text(setting))
+    output.note(summaries.return_text(setting))
     _warn(target, setting.knobs)
     earlier = last_judged(target, setting.knobs)
     if earlier and earlier.standing == Standing.ROLLED_BACK and not is_confirmed():
@@ -114,5 +103,5 @@ def _refuse_flags(options: Namespace, why: str) -> None:
 
 
 def _warn(target: Target, knobs: Knobs) -> None:
-    for warning in restart_warnings(target, knobs):
+    for warning in summaries.restart_warnings(target, knobs):
         output.note(warning)

@@ -154,9 +154,8 @@ def field_for(option: Option, **changes: Any) -> forms.Field:
         initial = f"{initial:g}{'s' * option.is_duration}"
     common: dict[str, Any] = {"label": option.label, "help_text": option.hint, "initial": initial, "required": False}
     if option.rows or option.is_secret:
-        common["widget"] = (
-            _secret_input(option.rows) if option.is_secret and option.container is None else text_area(option.rows)
-        )
+        is_hidden = option.is_secret and option.container is None
+        common["widget"] = secret_input(option.rows) if is_hidden else text_area(option.rows)
     common |= changes
     if option.choices:
         labels = option.choices if isinstance(option.choices, Mapping) else {each: each for each in option.choices}
@@ -180,7 +179,7 @@ class Textarea(forms.Textarea):
         return None
 
 
-def _secret_input(rows: int) -> forms.Widget:
+def secret_input(rows: int = 0) -> forms.Widget:
     if rows:
         return Textarea(attrs={"rows": rows, "spellcheck": "false", "autocomplete": "off"})
     return forms.PasswordInput(attrs={"autocomplete": "new-password"})

@@ -20,6 +20,7 @@ from console.core.forms import reporting_bad_input
 from console.core.removal import removal_warnings
 
 Ordering = str | OrderBy
+View = Callable[[HttpRequest], HttpResponse]
 
 BY_AGE: dict[str, Ordering] = {"newest": "-pk", "oldest": "pk"}
 BY_NAME: dict[str, Ordering] = {"name": "name", **BY_AGE}
@@ -73,15 +74,16 @@ class Listing:
     def context(self, request: HttpRequest, rows: QuerySet[Any]) -> dict[str, Any]:
         return {"page": page_of(request, self.narrowed(request, rows)), "finder": self.finder(request)}
 
+    def view(self, template: str, rows: QuerySet[Any]) -> View:
+        """For a page that shows nothing else."""
+        return lambda request: render(request, template, self.context(request, rows))
+
 
 def edit_page(
     request: HttpRequest, form_class: Any, pk: int | None, *, noun: str, may_delete: bool = True, **options: Any
 ) -> HttpResponse:
     instance = get_object_or_404(form_class._meta.model, pk=pk) if pk is not None else None
-    context = {
-        "title": f"Edit {instance}" if instance else f"New {noun}",
-        "delete_url": instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk]),
-    }
+    title = f"Edit {instance}" if instance else f"New {noun}"  # Before the form changes the instance.
     posted = (request.POST, request.FILES) if request.method == "POST" else ()
     form = form_class(*posted, instance=instance, **options)
     if form.is_valid():
@@ -89,7 +91,8 @@ def edit_page(
         messages.success(request, f"Saved the {noun} {saved}.")
         is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, None)
         return redirect(_choosing(back, noun.lower(), saved.pk) if is_ours else saved)
-    return render(request, "ui/edit.html", context | {"form": form})
+    delete_url = instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk])
+    return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
 
 
 def _choosing(address: str, name: str, pk: int) -> str:
@@ -121,6 +124,10 @@ def start_page(
         if field.required and hasattr(field, "queryset") and not field.queryset.exists()
     ]
     return render(request, template, {"form": form, "missing": missing, "title": title, "action": action})
+
+
+def start_view(form_class: Any, **page: Any) -> View:
+    return lambda request: start_page(request, form_class, **page)
 
 
 def confirm_delete(request: HttpRequest, instance: Model, *, noun: str, back: str, stays: str = "") -> HttpResponse:

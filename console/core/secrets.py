@@ -20,9 +20,7 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True):
     ssh_key: str = ""
     kubeconfig: str = ""
     urls: dict[str, str] = {}  # From a URL as it is stored and shown, to the whole of it.
-    embeddings_key: str | msgspec.UnsetType = (
-        msgspec.UNSET
-    )  # Left out when unset, since studies keep a digest of these.
+    embeddings_key: str | msgspec.UnsetType = msgspec.UNSET  # Left out if unset, since studies keep a digest of these.
 
     def __repr__(self) -> str:
         return "Secrets(…)"

@@ -6,6 +6,7 @@ from django.db.models.signals import pre_delete
 from django.dispatch import receiver
 
 from console.core.removal import removal_checked
+from console.gateways import upstreams  # noqa: F401  # It listens for restarts.
 from console.gateways.models import CallerKey, Gateway
 from console.monitoring.models import Monitor, Source
 from console.slos.models import StoredSlo

@@ -3,13 +3,17 @@ from typing import Any
 from django import forms
 from django.http import QueryDict
 
-from console.core.forms import SectionedForm, text_area
+from console.core.forms import SectionedForm, secret_input, text_area
 from console.monitoring import services
 from console.monitoring.models import Monitor, Source
 from console.slos.forms import SloField
 from console.targets.models import Target
 
 _USUAL_SLO = "e2e:p99<=2s"
+
+
+def _optional(label: str, help_text: str, widget: forms.Widget | None = None) -> forms.CharField:
+    return forms.CharField(label=label, help_text=help_text, widget=widget, required=False)
 
 
 class MonitorForm(SectionedForm):
@@ -22,42 +26,30 @@ class MonitorForm(SectionedForm):
 
     stored_slo = SloField(required=False, empty_label="Objectives of its own")
     source = forms.ChoiceField(label="Read the traffic from", choices=Source.choices)
-    slo = forms.CharField(
-        label="Objectives",
-        widget=text_area(2),
-        required=False,
-        help_text="One a line, on e2e, ttft, tpot or itl, or with a gateway max_itl. "
+    slo = _optional(
+        "Objectives",
+        "One a line, on e2e, ttft, tpot or itl, or with a gateway max_itl. "
         "Each gets an error budget and burn-rate alerts.",
+        text_area(2),
     )
-    rules = forms.CharField(
-        label="Plain rules",
-        widget=text_area(2),
-        required=False,
-        help_text="One a line, such as: e2e:p95>2s over 5m for 2m page (or ticket, or info).",
+    rules = _optional(
+        "Plain rules", "One a line, such as: e2e:p95>2s over 5m for 2m page (or ticket, or info).", text_area(2)
     )
     probe = forms.BooleanField(
         label="Send a probe",
         required=False,
         help_text="One request for one token each minute. It notices a server that fails while nobody uses it.",
     )
-    prometheus_url = forms.CharField(label="URL", required=False, help_text="As the source, or for outside stages.")
-    selector = forms.CharField(label="The server's labels", required=False, help_text='Such as job="chat".')
-    prometheus_token = forms.CharField(
-        label="Bearer token",
-        required=False,
-        widget=forms.PasswordInput(attrs={"autocomplete": "new-password"}),
-        help_text="Blank keeps the stored one, unless the URL changes.",
-    )
-    stages = forms.CharField(
-        label="Budgets",
-        widget=text_area(4),
-        required=False,
-        help_text="One a line. The server's are queue, prefill and decode: queue<=300ms. An outside one names its "
+    prometheus_url = _optional("URL", "As the source, or for outside stages.")
+    selector = _optional("The server's labels", 'Such as job="chat".')
+    prometheus_token = _optional("Bearer token", "Blank keeps the stored one, unless the URL changes.", secret_input())
+    stages = _optional(
+        "Budgets",
+        "One a line. The server's are queue, prefill and decode: queue<=300ms. An outside one names its "
         'histogram, and perhaps a fan-out: retrieval<=200ms from search_seconds{job="rag"} x4',
+        text_area(4),
     )
-    composite = forms.CharField(
-        label="Composite SLO", required=False, help_text="For the server and its outside stages: e2e:p99<=3s"
-    )
+    composite = _optional("Composite SLO", "For the server and its outside stages: e2e:p99<=3s")
 
     is_edit = True  # Even with no monitor yet: someone else may make one while the page is open.
 

@@ -95,11 +95,5 @@ class WinnerForm(SectionedForm):
     )
 
     def start(self, created_by: str) -> Proposal:
-        data = self.cleaned_data
-        return proposals.propose_winner(
-            Study.objects.get(pk=data["study"].pk),
-            target=data["target"],
-            watch=data["watch"],
-            duration_s=data["duration_s"],
-            created_by=created_by,
-        )
+        study, how = Study.objects.get(pk=self.cleaned_data["study"].pk), self.given("target", "watch", "duration_s")
+        return proposals.propose_winner(study, **how, created_by=created_by)

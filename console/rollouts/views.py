@@ -2,7 +2,7 @@ from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
-from console.core.pages import Listing, flashing_bad_input, start_page
+from console.core.pages import Listing, flashing_bad_input, start_view
 from console.jobs.events import events_after
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.rollouts import proposals, services, summaries
@@ -21,19 +21,13 @@ _LISTING = Listing(
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    context = {
-        "proposals": Proposal.objects.filter(decision=Decision.OPEN).select_related("target")[:50],
-        **_LISTING.context(request, Rollout.objects.defer("traffic")),
-    }
-    return render(request, "rollouts/index.html", context)
+    waiting = Proposal.objects.filter(decision=Decision.OPEN).select_related("target")[:50]
+    listed = _LISTING.context(request, Rollout.objects.defer("traffic"))
+    return render(request, "rollouts/index.html", listed | {"proposals": waiting})
 
 
-def new(request: HttpRequest) -> HttpResponse:
-    return start_page(request, ChangeForm, title="Roll out new settings", action="Review the proposal")
-
-
-def new_from_study(request: HttpRequest) -> HttpResponse:
-    return start_page(request, WinnerForm, title="Roll out a study's winner", action="Review the proposal")
+new = start_view(ChangeForm, title="Roll out new settings", action="Review the proposal")
+new_from_study = start_view(WinnerForm, title="Roll out a study's winner", action="Review the proposal")
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
@@ -98,9 +92,8 @@ def return_to(request: HttpRequest, pk: int) -> HttpResponse:
     setting = get_object_or_404(Setting, pk=pk, target__command__isnull=False)
     if request.method != "POST":
         context = {"target": setting.target, "consequence": summaries.return_text(setting)}
-        return render(
-            request, "rollouts/return.html", context | summaries.change_context(setting.target, setting.knobs)
-        )
+        context |= summaries.change_context(setting.target, setting.knobs)
+        return render(request, "rollouts/return.html", context)
     with flashing_bad_input(request):
         return redirect(services.return_to(setting, created_by=request.user.get_username()))
     return redirect("serving", setting.target_id)

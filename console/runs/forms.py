@@ -18,17 +18,13 @@ from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 
 REPLAY_FIELDS = ["speed", "trace_from_s", "trace_to_s"]
+_ON_OTHER_FORMS = options_of(ServerRequest) | options_of(Workload) | options_of(ReadOptions)
 
 
 class LoadJobForm(OptionsForm):
     """What every job that sends load asks. Its target and its workload are stored ones, with forms of their own."""
 
-    omits: ClassVar[tuple[str, ...]] = (
-        *options_of(ServerRequest),
-        *options_of(Workload),
-        *options_of(ReadOptions),
-        *("preset", "prompts", "trace"),
-    )
+    omits: ClassVar[tuple[str, ...]] = (*_ON_OTHER_FORMS, "preset", "prompts", "trace")
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
     target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
@@ -110,11 +106,5 @@ class ImportForm(ReadingForm):
     def start(self, created_by: str) -> Run:
         upload, slo = self.cleaned_data["upload"], self.cleaned_data["slo"]
         with blaming("upload"):
-            runs = import_runs(
-                upload.file,
-                name=upload.name,
-                options=self.read_options(),
-                slo=slo.slo if slo else (),
-                created_by=created_by,
-            )
-        return runs[0]
+            reading, objectives = self.read_options(), slo.slo if slo else ()
+            return import_runs(upload.file, name=upload.name, options=reading, slo=objectives, created_by=created_by)[0]

@@ -8,23 +8,14 @@ from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
-from console.core.pages import SOURCES, Listing, numbers_in_query, start_page, verdicts_in
+from console.core.pages import SOURCES, Listing, numbers_in_query, start_view, verdicts_in
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
+from console.runs import summaries
 from console.runs.expiry import expiry_of
 from console.runs.forms import BenchmarkForm, ImportForm
 from console.runs.models import Run
 from console.runs.records import export_run
 from console.runs.selectors import compare_runs
-from console.runs.summaries import (
-    TURN_HEADINGS,
-    carbon_and_cost,
-    chart_settings,
-    latency_rows,
-    scenario_facts,
-    simulation_facts,
-    traffic_facts,
-    turn_rows,
-)
 
 _LISTING = Listing(
     search=(*JOB_SEARCH, "imported_from"),
@@ -32,17 +23,9 @@ _LISTING = Listing(
     sorts=JOB_SORTS,
 )
 
-
-def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "runs/index.html", _LISTING.context(request, Run.objects.filter(study=None).for_listing()))
-
-
-def new(request: HttpRequest) -> HttpResponse:
-    return start_page(request, BenchmarkForm, title="New benchmark", action="Start benchmark")
-
-
-def import_file(request: HttpRequest) -> HttpResponse:
-    return start_page(request, ImportForm, title="Import runs", action="Import")
+index = _LISTING.view("runs/index.html", Run.objects.filter(study=None).for_listing())
+new = start_view(BenchmarkForm, title="New benchmark", action="Start benchmark")
+import_file = start_view(ImportForm, title="Import runs", action="Import")
 
 
 def compare(request: HttpRequest) -> HttpResponse:
@@ -55,7 +38,7 @@ def compare(request: HttpRequest) -> HttpResponse:
         {"name": f"{run}{' (simulated)' * run.simulated}", "distribution": (run.charts or {})["distribution"]}
         for run in comparison.runs
     ]
-    charts = chart_settings(comparison.runs[0].slo) | {"compared": curves}
+    charts = summaries.chart_settings(comparison.runs[0].slo) | {"compared": curves}
     return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
 
 
@@ -87,20 +70,18 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         return redirect(run.study)
     if run.is_active and (rollout := run.rollouts.first()):
         return redirect(rollout)
-    charts: dict[str, Any] = chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
+    charts: dict[str, Any] = summaries.chart_settings(run.slo) | (run.charts or {}) | {"warmup_s": run.load.warmup_s}
     charts["simulated"] = run.simulated
-    context = {"run": run, "charts": charts, "latency_rows": run.report and latency_rows(run.report)}
+    context = {"run": run, "charts": charts, "latency_rows": run.report and summaries.latency_rows(run.report)}
     context["records_expire_at"] = expiry_of(run)
     if run.report:
-        turns = {"turn_headings": TURN_HEADINGS, "turn_rows": turn_rows(run.report.get("sessions"))}
-        context |= turns | {"traffic_facts": traffic_facts(run.report)}
-        carbon, cost = carbon_and_cost(run)
+        turns = {"turn_headings": summaries.TURN_HEADINGS, "turn_rows": summaries.turn_rows(run.report.get("sessions"))}
+        context |= turns | {"traffic_facts": summaries.traffic_facts(run.report)}
+        carbon, cost = summaries.carbon_and_cost(run)
         if run.report["energy"] or cost:
-            context |= {
-                "carbon": carbon,
-                "cost": cost,
-                "footprint": footprint_facts(run.report["energy"], carbon, cost),
-            }
+            footprint = footprint_facts(run.report["energy"], carbon, cost)
+            context |= {"carbon": carbon, "cost": cost, "footprint": footprint}
     if run.report and run.scenario:
-        context |= {"scenario_facts": scenario_facts(run.report), "simulation_facts": simulation_facts(run.report)}
+        context["scenario_facts"] = summaries.scenario_facts(run.report)
+        context["simulation_facts"] = summaries.simulation_facts(run.report)
     return render(request, "runs/detail.html", job_context(run) | context)

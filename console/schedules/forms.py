@@ -6,7 +6,7 @@ from django import forms
 
 from console.core.forms import DurationField, SectionedForm
 from console.rollouts.models import Watch
-from console.runs.forms import BenchmarkForm
+from console.runs.forms import BenchmarkForm, LoadJobForm
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Notify, Schedule, Winner
 from console.schedules.services import Policy, save_schedule
@@ -58,13 +58,14 @@ class ScheduleForm(SectionedForm):
             self.initial["watch_s"] = schedule.watch_s and f"{schedule.watch_s:g}s"
             if schedule.rollout_target == schedule.target:
                 self.initial["rollout_target"] = None
-        if not self._is_study():
+        has_winner = isinstance(self, StudyForm) if isinstance(self, LoadJobForm) else schedule and schedule.job.request
+        if not has_winner:
             for name in ("winner", *_ROLLOUT):
                 del self.fields[name]
 
     def start(self, created_by: str) -> Any:
         """It gives the schedule, where a job's own form gives a job."""
-        data, values = self.cleaned_data, self._job_values()
+        data, values = self.cleaned_data, self.job_values() if isinstance(self, LoadJobForm) else {}
         rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
         return save_schedule(
             data["name"],
@@ -75,30 +76,12 @@ class ScheduleForm(SectionedForm):
             replace=self._schedule is not None,
         )
 
-    def _is_study(self) -> bool:
-        return bool(self._schedule and self._schedule.job.request)
-
-    def _job_values(self) -> dict[str, Any]:
-        return {}
-
 
 class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):
     sections: ClassVar[Any] = (_WHEN, _RESULT, ("Benchmark", BenchmarkForm.sections[0][1]), *BenchmarkForm.sections[1:])
     shown_when = BenchmarkForm.shown_when
 
-    def _is_study(self) -> bool:
-        return False
-
-    def _job_values(self) -> dict[str, Any]:
-        return self.job_values()
-
 
 class ScheduledStudyForm(ScheduleForm, StudyForm):
     sections: ClassVar[Any] = (_WHEN, _RESULT, ("Study", StudyForm.sections[0][1]), *StudyForm.sections[1:])
     shown_when = StudyForm.shown_when | _IF_ROLLED_OUT
-
-    def _is_study(self) -> bool:
-        return True
-
-    def _job_values(self) -> dict[str, Any]:
-        return self.job_values()

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from benchmarks.errors import BadInput
 from console.accounts.roles import Actor, Role, role_of
-from console.audit.tracking import Audited
+from console.audit.tracking import Named
 from console.core.database import fields
 from console.core.secrets import Secrets
 from console.factsheets.models import Version
@@ -36,10 +36,9 @@ class Notify(models.TextChoices):
     ALWAYS = "always", "Of every result"
 
 
-class Schedule(Audited):
+class Schedule(Named):
     audit_ignores = ("next_due_at", "author_user")
 
-    name = fields.CharField(max_length=100, unique=True)
     cron = fields.CharField(max_length=200)
     time_zone = fields.CharField(max_length=64, default="UTC")
     window = fields.CharField(max_length=100, blank=True)
@@ -64,12 +63,6 @@ class Schedule(Audited):
     author_user = models.ForeignKey(
         settings.AUTH_USER_MODEL, null=True, blank=True, on_delete=models.SET_NULL, related_name="+"
     )
-
-    class Meta:
-        ordering = ["name"]
-
-    def __str__(self) -> str:
-        return self.name
 
     def get_absolute_url(self) -> str:
         return reverse("schedule", args=[self.pk])

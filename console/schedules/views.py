@@ -32,9 +32,8 @@ def index(request: HttpRequest) -> HttpResponse:
     listed = _LISTING.context(request, Schedule.objects.only("pk"))
     found = {each.pk: (each, last) for each, last in summaries.with_last_turns([each.pk for each in listed["page"]])}
     rows = [(each, summaries.next_times(each)[:1], last) for each, last in (found[row.pk] for row in listed["page"])]
-    return render(
-        request, "schedules/index.html", listed | {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)}
-    )
+    listed |= {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)}
+    return render(request, "schedules/index.html", listed)
 
 
 def with_job(request: HttpRequest, kind: str, pk: int | None = None) -> HttpResponse:
@@ -60,9 +59,8 @@ def preview(request: HttpRequest) -> HttpResponse:
     cron, zone, window = (request.GET.get(name, "")[:200] for name in ("cron", "time_zone", "window"))
     try:
         timing = Timing(cron, zone or "UTC", window)
-        return JsonResponse(
-            {"words": timing.words, "times": list(map(timing.local, timing.next_three(timezone.now())))}
-        )
+        times = list(map(timing.local, timing.next_three(timezone.now())))
+        return JsonResponse({"words": timing.words, "times": times})
     except BadInput as error:
         return JsonResponse({"error": str(error)})
 

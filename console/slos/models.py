@@ -5,20 +5,14 @@ from django.urls import reverse
 
 from benchmarks.errors import BadInput, blaming
 from benchmarks.slo import Slo, parse_slo
-from console.audit.tracking import Audited
-from console.core.database import fields
+from console.audit.tracking import Named
 
 
-class StoredSlo(Audited):
-    name = fields.CharField(max_length=100, unique=True)
+class StoredSlo(Named):
     objectives = models.TextField()  # One spec a line.
 
-    class Meta:
-        ordering = ["name"]
+    class Meta(Named.Meta):
         verbose_name = "SLO"
-
-    def __str__(self) -> str:
-        return self.name
 
     def get_absolute_url(self) -> str:
         return reverse("slos")

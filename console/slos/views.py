@@ -1,5 +1,5 @@
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, render
+from django.shortcuts import get_object_or_404
 
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page
 from console.slos.forms import SloForm
@@ -7,9 +7,7 @@ from console.slos.models import StoredSlo
 
 _LISTING = Listing(search=("name", "objectives"), sorts=BY_NAME)
 
-
-def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "slos/index.html", _LISTING.context(request, StoredSlo.objects.all()))
+index = _LISTING.view("slos/index.html", StoredSlo.objects.all())
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:

@@ -4,23 +4,15 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from console.core.pages import SOURCES, Listing, flashing_bad_input, start_page, verdicts_in
+from console.core.pages import SOURCES, Listing, flashing_bad_input, start_view, verdicts_in
 from console.jobs.events import events_after
 from console.jobs.models import State
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
+from console.studies import summaries
 from console.studies.forms import CapacityForm, StudyForm, SweepForm
 from console.studies.models import Study
 from console.studies.services import resume_study, start_demo
-from console.studies.summaries import (
-    admission_advice,
-    comparison,
-    deployment_of,
-    gain_sentences,
-    study_charts,
-    study_headline,
-    sweep_result,
-)
 
 _LISTING = Listing(
     search=JOB_SEARCH,
@@ -28,21 +20,10 @@ _LISTING = Listing(
     sorts=JOB_SORTS,
 )
 
-
-def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "studies/index.html", _LISTING.context(request, Study.objects.for_listing()))
-
-
-def new(request: HttpRequest) -> HttpResponse:
-    return start_page(request, StudyForm, template="studies/new.html", title="New study", action="Start study")
-
-
-def new_capacity(request: HttpRequest) -> HttpResponse:
-    return start_page(request, CapacityForm, title="How much traffic can it take?", action="Find out")
-
-
-def new_sweep(request: HttpRequest) -> HttpResponse:
-    return start_page(request, SweepForm, title="New sweep", action="Start sweep")
+index = _LISTING.view("studies/index.html", Study.objects.for_listing())
+new = start_view(StudyForm, template="studies/new.html", title="New study", action="Start study")
+new_capacity = start_view(CapacityForm, title="How much traffic can it take?", action="Find out")
+new_sweep = start_view(SweepForm, title="New sweep", action="Start sweep")
 
 
 @require_POST
@@ -62,16 +43,16 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     study = get_object_or_404(Study, pk=pk)
     charts = chart_settings(study.slo) | {"events": [] if study.is_active else events_after(study.stream, 0)}
     if study.is_sweep:
-        sweep = sweep_result(study)
+        sweep = summaries.sweep_result(study)
         shown = {"charts": charts | {"sweep": sweep}, "headline": sweep["summary"]}
         return render(request, "studies/sweep.html", job_context(study) | _trials_context(study) | shown)
     context = {
-        "charts": charts | study_charts(study),
-        "headline": study_headline(study),
-        "gains": gain_sentences(study),
-        "comparison": comparison(study),
-        "deployment": study.best and deployment_of(study.best),
-        "admission": study.best and admission_advice(study.best),
+        "charts": charts | summaries.study_charts(study),
+        "headline": summaries.study_headline(study),
+        "gains": summaries.gain_sentences(study),
+        "comparison": summaries.comparison(study),
+        "deployment": study.best and summaries.deployment_of(study.best),
+        "admission": study.best and summaries.admission_advice(study.best),
     }
     return render(request, "studies/detail.html", job_context(study) | _trials_context(study) | context)
 

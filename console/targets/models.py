@@ -12,12 +12,13 @@ from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.audit.services import Secret, Values
-from console.audit.tracking import Audited
+from console.audit.tracking import Named
 from console.core.database import fields
 from console.core.secrets import Secrets
 from console.jobs.models import Job
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
 
+_IDLE_RANGE = [MinValueValidator(SHORTEST_IDLE_S), MaxValueValidator(LONGEST_IDLE_S)]
 _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 
 restored = Signal()  # With `target`, which serves its settings in force again. Sent inside a transaction.
@@ -27,8 +28,7 @@ serving_resumed = Signal()  # With `target` and `claim`, once its server takes r
 outage_checked = Signal()  # With `target`. A receiver that its stop or restart would hurt answers with sentences.
 
 
-class Target(Audited):
-    name = fields.CharField(max_length=100, unique=True)
+class Target(Named):
     url = fields.CharField("URL", max_length=500, blank=True)  # As shown, like `power_url`. The query is a secret.
     command = fields.JSONField(null=True, blank=True)  # A Command; null for an attached target.
     launcher = fields.JSONField(default=dict, blank=True)  # LauncherSettings; empty for the worker's own machine.
@@ -38,12 +38,7 @@ class Target(Audited):
     declared_knobs = fields.JSONField(default=list, blank=True)
     power_url = fields.CharField("Power meter URL", max_length=500, blank=True)
     power_gpus = fields.CharField("Its GPUs on the meter", max_length=500, blank=True)
-    idle_s = models.FloatField(
-        "Idle time to meter (s)",
-        null=True,
-        blank=True,
-        validators=[MinValueValidator(SHORTEST_IDLE_S), MaxValueValidator(LONGEST_IDLE_S)],
-    )
+    idle_s = models.FloatField("Idle time to meter (s)", null=True, blank=True, validators=_IDLE_RANGE)
     sealed_secrets = models.TextField(blank=True)
     ca_pem = models.TextField("CA certificate", blank=True)
     start_timeout_s = models.PositiveBigIntegerField(
@@ -61,12 +56,6 @@ class Target(Audited):
     model_revision = fields.CharField(max_length=200, blank=True)
     intended_use = models.TextField(blank=True, validators=_NOTE_LENGTH)
     limits = models.TextField(blank=True, validators=_NOTE_LENGTH)
-
-    class Meta:
-        ordering = ["name"]
-
-    def __str__(self) -> str:
-        return self.name
 
     def get_absolute_url(self) -> str:
         return reverse("target", args=[self.pk])

@@ -17,19 +17,11 @@ from console.targets.selectors import SERVING, outage_warnings
 
 _LISTING = Listing(
     search=("name", "url", "command", "model", "gpu_model"),
-    filters={
-        "kind": {
-            "attached": Q(command__isnull=True),
-            "managed": Q(command__isnull=False),
-            "serving": SERVING,
-        }
-    },
+    filters={"kind": {"attached": Q(command__isnull=True), "managed": Q(command__isnull=False), "serving": SERVING}},
     sorts=BY_NAME | {"price": highest("price_per_hour")},
 )
 
-
-def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "targets/index.html", _LISTING.context(request, Target.objects.all()))
+index = _LISTING.view("targets/index.html", Target.objects.all())
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
@@ -60,11 +52,8 @@ def check(request: HttpRequest, pk: int) -> HttpResponse:
 
 def history(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
-    context = {
-        "target": target,
-        "server": Server.objects.filter(target=target).first(),
-        "page": page_of(request, target.history.all()),
-    }
+    server = Server.objects.filter(target=target).first()
+    context = {"target": target, "server": server, "page": page_of(request, target.history.all())}
     upkeep = target.upkeep_set.first()
     is_news = upkeep and not target.rollout_set.filter(created_at__gt=upkeep.created_at).exists()
     return render(request, "targets/history.html", context | (job_context(upkeep) if upkeep and is_news else {}))

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
+from django.utils.module_loading import autodiscover_modules
 
 from console.core.database.fields import execute_storably
 
@@ -11,6 +12,7 @@ class DatabaseConfig(AppConfig):
 
     def ready(self) -> None:
         connection_created.connect(_clean_parameters)
+        autodiscover_modules("signals")  # Where an app listens to the layers below it.
 
 
 def _clean_parameters(connection: Any, **_: Any) -> None:
