@@ -74,5 +74,7 @@ def _run_cells(run: dict[str, Any]) -> list[Any]:
 
 
 def _cell_text(cell: dict[str, Any], unit: str) -> str:
+    if cell["value"] is None:
+        return "not measured"
     value = format_ms(cell["value"]) if unit == "ms" else format_rate(cell["value"])
     return f"{value} ({cell['reading']})" if cell["reading"] else value

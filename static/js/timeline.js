@@ -49,7 +49,7 @@ export class Timeline {
           ),
           ...limits.map((limit) => sloLine(limit, 0, end)),
         ],
-        layout: this.layout("ms", end, index === 0),
+        layout: this.layout("ms", end, index === 0, this.lacks(metric)),
       })),
     );
     const perSecond = { hovertemplate: "%{y:,.1f} req/s", ...dots };
@@ -93,7 +93,12 @@ export class Timeline {
     return chart;
   }
 
-  layout(unit, end, labelled = false) {
+  // Replies came, and none had such a figure.
+  lacks(metric) {
+    return this.points.some((point) => point.e2e) && !this.points.some((point) => point[metric]);
+  }
+
+  layout(unit, end, labelled = false, isUnmeasured = false) {
     const upright = (x0, x1) => ({ xref: "x", yref: "paper", x0, x1, y0: 0, y1: 1, layer: "below" });
     const shapes = this.marks.map(({ time_s, restart }) => ({
       type: "line",
@@ -116,6 +121,7 @@ export class Timeline {
         hovertext: `Trial ${mark.number}: ${asText(mark.knobs)}<br>${asText(mark.why)}`,
       });
     });
+    if (isUnmeasured) annotations.push(note(end / 2, "not measured", { y: 0.5, xanchor: "center", yanchor: "middle", font: { size: 14 } }));
     if (this.settings.warmup_s) {
       shapes.push({ type: "rect", ...upright(0, this.settings.warmup_s), fillcolor: colour("sunken"), line: { width: 0 } });
       annotations.push(note(0, "warm-up", { y: 0, yanchor: "bottom" }));
