@@ -115,7 +115,7 @@ class Records:
 
     def gaps(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The bins and counts of the rows' histograms, row after row. Each row has `gap_bins` of them."""
-        entries = self._own_gap_table()
+        entries = self.own_gap_table()
         return entries >> GAP_COUNT_BITS, entries & MAX_GAP_COUNT
 
     def gap_counts(self, included: Mask, blocks: int) -> tuple[Floats, Floats]:
@@ -132,7 +132,7 @@ class Records:
             by_bin = more
         return np.append(by_bin, np.zeros(-len(by_bin) % blocks)).reshape(-1, blocks), by_row
 
-    def _own_gap_table(self) -> NDArray[np.uint32]:
+    def own_gap_table(self) -> NDArray[np.uint32]:
         sizes = self["gap_bins"].astype(np.intp)
         return self.gap_table[np.repeat(self["gaps_at"] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
 
@@ -184,7 +184,7 @@ class Records:
             share = rows[filled : filled + len(part)]
             share.view(_ROW_BYTES)[:] = part.rows.view(_ROW_BYTES)
             share["gaps_at"] = len(gaps) // 4 + np.cumsum(part["gap_bins"]) - part["gap_bins"]
-            gaps += part._own_gap_table().data
+            gaps += part.own_gap_table().data
             renumbered = [numbers.setdefault(label, len(numbers)) for label in part.labels]
             if renumbered != list(range(len(renumbered))):
                 for column in LABEL_COLUMNS:
@@ -201,7 +201,7 @@ class Records:
             format=CHUNK_FORMAT,
             labels=list(self.labels),
             columns={name: self[name].tobytes() for name, _ in FIELDS if name != "gaps_at"},
-            gaps=self._own_gap_table().tobytes(),
+            gaps=self.own_gap_table().tobytes(),
         )
         return zlib.compress(msgspec.msgpack.encode(chunk), 1)
 

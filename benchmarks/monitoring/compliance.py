@@ -91,9 +91,8 @@ def gaps_and_replies(tally: Tally, objective: Objective) -> tuple[Lateness, Late
     """Of an objective on ITL. A reply is late here only if it failed, and perhaps late if its gaps went unseen."""
     replies = requests_under(tally, objective)
     failed, unknown = (replies.counts.get(each, 0) for each in (FAILED, UNKNOWN))
-    return tally[histogram_key(objective)].lateness(objective.limit_s), Lateness(
-        replies.count, failed, failed + unknown
-    )
+    gaps = tally[histogram_key(objective)].lateness(objective.limit_s)
+    return gaps, Lateness(replies.count, failed, failed + unknown)
 
 
 def in_requests(slices: Sequence[tuple[Lateness, Lateness]]) -> list[Lateness]:

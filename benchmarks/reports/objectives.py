@@ -165,9 +165,8 @@ def _gap_sample(records: Records, scope: Mask, unknown_s: float, skipped: int) -
     for gap_s, weights, more in ((np.inf, usual * (scope & records.failed), 0), (unknown_s, unseen, usual * skipped)):
         if not np.isnan(gap_s):
             rows = np.flatnonzero(weights)
-            counts[-1 if gap_s else 0] += (
-                np.bincount(rows * blocks // len(records), weights[rows], blocks) + more / blocks
-            )
+            by_block = np.bincount(rows * blocks // len(records), weights[rows], blocks)
+            counts[-1 if gap_s else 0] += by_block + more / blocks
             gaps, steps = gaps + weights, steps + weights.sum()
     if not gaps.any():
         return None

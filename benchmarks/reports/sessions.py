@@ -63,14 +63,12 @@ def summarise_prefix_cache(
     least_share = share(np.maximum(reusable, 0)) or None
     if (reusable_share := share(reusable)) is None and hit_rate is None and not least_share:
         return None
+    reachable = np.minimum(reusable, prompts - 1)  # A prompt's last token is always computed. Only whole blocks hit.
     return {
         "reusable_share": reusable_share,
         "least_reusable_share": least_share,
         "hit_rate": hit_rate,
         "hit_rate_source": None if hit_rate is None else source,
         "block_tokens": block,
-        # Only whole blocks hit, and a prompt's last token is always computed.
-        "reachable_share": share(np.minimum(reusable, prompts - 1) // block * block)
-        if block and reusable_share
-        else None,
+        "reachable_share": share(reachable // block * block) if block and reusable_share else None,
     }

@@ -46,10 +46,8 @@ def summarise(records: Records, *, load: Load, slo: Slo, conditions: Conditions)
 def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, conditions: Conditions) -> Report:
     """For a caller that draws more from the same window, which keeps what was sorted."""
     due, ok_count, unfinished = window.due, int(window.due.ok.sum()), int(window.due.unfinished.sum())
-    if (
-        unfinished and conditions.stopped_at_s is None and not load.is_timed
-    ):  # An export without its window does not say when.
-        conditions = replace(conditions, stopped_at_s=window.end_s)
+    if unfinished and conditions.stopped_at_s is None and not load.is_timed:
+        conditions = replace(conditions, stopped_at_s=window.end_s)  # An export without its window does not say when.
     objectives = [judge(due, objective, skipped=conditions.skipped_rows) for objective in slo]
     is_within = any(each["count"] for each in objectives) and all(each["within"] for each in objectives)
     client, doubts = check_client(due, slo, conditions.client, load=load, is_within=is_within)

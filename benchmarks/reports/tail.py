@@ -14,6 +14,7 @@ from benchmarks.units import format_ms
 
 STAGE_LABELS = {"unsent": "waiting to be sent", "queue": "the queue", "prefill": "prefill", "decode": "decode"}
 
+_STAGES_OF = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"], "max_itl": ["decode"]}
 _FEWEST_IN_TAIL = 3
 _FEWEST_REQUESTS = 10
 _LENGTH_BANDS = 4
@@ -108,10 +109,8 @@ def _tightest_metric(due: Records, slo: Slo) -> str:
     """One that each request has: those with the longest gaps stand for the tail of ITL."""
     strains = [(0.0, "e2e")]
     for each in slo:
-        metric = "max_itl" if each.metric == POOLED else each.metric
-        if np.isfinite(due.latency_s(metric)).sum() >= _FEWEST_REQUESTS and (
-            sample := latency_sample(due, each.metric)
-        ):
+        metric, sample = "max_itl" if each.metric == POOLED else each.metric, latency_sample(due, each.metric)
+        if sample and np.isfinite(due.latency_s(metric)).sum() >= _FEWEST_REQUESTS:
             strains.append((sample.percentile(each.percentile / 100) / each.limit_s, metric))
     return max(strains)[1]
 
@@ -150,9 +149,7 @@ def _stages_ms(records: Records, prefill: _PrefillEstimate) -> dict[str, float]:
 
 def _cause(explanation: dict[str, Any]) -> dict[str, str | None]:
     metric, slowest, typical = explanation["metric"], explanation["slowest"], explanation["typical"]
-    stages = {"ttft": ["unsent", "queue", "prefill"], "tpot": ["decode"], "max_itl": ["decode"]}.get(
-        metric, list(STAGE_LABELS)
-    )
+    stages = _STAGES_OF.get(metric, list(STAGE_LABELS))
     sentence = (
         f"The slowest {slowest['count']:,} requests average {format_ms(slowest['mean_ms'])} {METRIC_LABELS[metric]}, "
         f"and typical ones {format_ms(typical['mean_ms'])}."

@@ -18,6 +18,7 @@ from benchmarks.stats.quantiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
 _MAX_POINTS = 600
+_GAP_BINS = 2**12 + 1  # All that an entry can name, and one for infinite gaps.
 
 Point = dict[str, Any]
 
@@ -26,7 +27,7 @@ class Timeline:
     def __init__(self, slo: Slo, *, rolling_steps: int = ROLLING_S) -> None:
         self._slo = slo
         self._recent = {metric: deque[Floats](maxlen=rolling_steps) for metric in METRIC_LABELS if metric != POOLED}
-        self._recent_gaps = deque[tuple[Floats, float]](maxlen=rolling_steps)
+        self._recent_gaps = deque[tuple[Any, float]](maxlen=rolling_steps)
         self._time_s = 0.0
 
     def add(self, ended: Records, *, time_s: float, in_flight: int) -> Point:
@@ -50,14 +51,12 @@ class Timeline:
         return point | {POOLED: self._gap_percentiles_ms(ended)}
 
     def _gap_percentiles_ms(self, ended: Records) -> list[float] | None:
-        seen = ended.has_gaps
-        self._recent_gaps.append((ended.gap_counts(seen, 1)[0], ended["max_itl_s"][seen].max(initial=0)))
-        counts = np.zeros((max(len(each) for each, _ in self._recent_gaps) + 1, 1))
-        for each, _ in self._recent_gaps:
-            counts[: len(each)] += each
-        if not counts.any():
+        seen = ended.where(np.flatnonzero(ended.has_gaps))
+        self._recent_gaps.append((np.bincount(*seen.gaps(), _GAP_BINS), seen["max_itl_s"].max(initial=0)))
+        counts, longest_s = zip(*self._recent_gaps, strict=True)
+        if not np.any(counts):
             return None
-        sample = GapSample(counts, longest_s=float(np.max([longest_s for _, longest_s in self._recent_gaps])))
+        sample = GapSample(np.sum(counts, axis=0)[:, None], longest_s=float(np.max(longest_s)))
         return list((sample.percentiles([50, 95, 99]) * 1000).round(2).tolist())
 
 

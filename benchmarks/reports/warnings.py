@@ -110,10 +110,8 @@ def _about_evidence(report: dict[str, Any], conditions: Conditions) -> Iterator[
     if conditions.stopped_at_s is not None:
         yield (
             "stopped_early",
-            (
-                "The run ended early, so it gives no verdict. "
-                "Requests that it cut off are not failures, and count as late only if they were already over a limit."
-            ),
+            "The run ended early, so it gives no verdict. "
+            "Requests that it cut off are not failures, and count as late only if they were already over a limit.",
         )
     unjudged = [each for each in report["objectives"] if each["count"] + each["unknown"] < each["needed"]]
     if unjudged:

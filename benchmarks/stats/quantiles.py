@@ -110,9 +110,8 @@ class Sample:
 
     def _effect(self, limit: float) -> float:
         size, late, share = -(-self.count // _MAX_BLOCKS), self.values > limit, self._share_above(limit)
-        blocks = (
-            late[: self.count - self.count % size].view(np.uint8).reshape(-1, size).sum(axis=1, dtype=np.uint32) / size
-        )
+        in_blocks = late[: self.count - self.count % size].view(np.uint8).reshape(-1, size)
+        blocks = in_blocks.sum(axis=1, dtype=np.uint32) / size
         effect = design_effect(blocks - blocks.mean(), share, size)
         if self._sessions is not None and 0 < share < 1 and (is_turn := self._sessions > 0).any():
             # A session's turns may be alike, however far apart they are due.

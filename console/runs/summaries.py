@@ -39,9 +39,8 @@ def report_json(run: Run) -> dict[str, Any] | None:
         "is_timed": run.load.is_timed,
         "work": work_of(run),
     }
-    absent = dict.fromkeys(key for key in _NOT_IN_EVERY_REPORT if key not in run.report)
     added = {"carbon": carbon, "cost": cost, "server": run.server, "asked": asked}
-    return {"run": run.pk} | run.report | absent | added
+    return {"run": run.pk} | run.report | {key: run.report.get(key) for key in _NOT_IN_EVERY_REPORT} | added
 
 
 def work_of(run: Run) -> dict[str, dict[str, Any] | None]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engines.knobs import Knobs
-from benchmarks.record_layout import GAP_COUNT_BITS, NOT_KNOWN
+from benchmarks.record_layout import NOT_KNOWN
 from benchmarks.records import Floats, Mask, Records
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import modelled_part
@@ -181,18 +181,14 @@ def _busiest(timings: Timings, counts: Mask, requests: int) -> slice:
 
 def _first_rows(timings: Timings) -> Counts:
     """A user has begun wherever more requests are in flight than ever before."""
-    in_flight = np.arange(1, len(timings.sent_s) + 1) - np.searchsorted(
-        np.sort(timings.ended_s), timings.sent_s, "right"
-    )
+    ended = np.searchsorted(np.sort(timings.ended_s), timings.sent_s, "right")
+    in_flight = np.arange(1, len(ended) + 1) - ended
     return np.unique(np.maximum.accumulate(in_flight), return_index=True)[1]
 
 
 def _gaps(records: Records) -> dict[str, Any]:
-    if not records.has_gaps.any():
-        return {}
-    bins, counts = records.gaps()
     columns = {name: records[name].copy() for name in ("gap_bins", "max_itl_s")}
-    return columns | {"gaps": (bins << GAP_COUNT_BITS | counts).tobytes()}
+    return columns | {"gaps": records.own_gap_table().tobytes()} if records.has_gaps.any() else {}
 
 
 def _followers(records: Records, timings: Timings, users: int | None) -> dict[int, tuple[int, float]]:

@@ -85,9 +85,7 @@ def check(stretch: Stretch, predicted: Timings) -> Check:
 
 
 def _percentiles_ms(stretch: Stretch, timings: Timings) -> dict[str, list[float]]:
-    found_s = {
-        name: np.percentile(each, _PERCENTILES) for name, each in latencies_s(stretch, timings).items() if len(each)
-    }
+    found_s = {name: np.percentile(s, _PERCENTILES) for name, s in latencies_s(stretch, timings).items() if len(s)}
     for metric in GAP_METRICS if timings.gaps else ():
         if sample := latency_sample(timings.as_records(stretch.traffic).where(np.flatnonzero(stretch.scored)), metric):
             found_s[metric] = sample.percentiles(_PERCENTILES)
