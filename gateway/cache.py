@@ -16,12 +16,11 @@ from gateway.cache_settings import CacheSettings
 from gateway.cache_store import LARGEST_BYTES, Entry, Query, Store, query_of
 from gateway.clients import Incoming
 from gateway.messages import OwnReply
-from gateway.records import HIT
+from gateway.records import HIT, MISS, SKIP, UNEMBEDDED
 from gateway.replicas import Replica
 
 logger = logging.getLogger(__name__)
 
-UNEMBEDDED = "miss; embeddings=failed"
 _PAUSE_S = 1.0  # For so long after a timeout, nobody waits for the embeddings server.
 _ENDED = re.compile(rb'"(finish_reason|stop_reason|status)"\s*:\s*"(stop|end_turn|completed|length|max_tokens)')
 _CAPPED = re.compile(rb'"(finish|stop)_reason"\s*:\s*"(length|max_tokens)"')
@@ -38,7 +37,7 @@ class Lookup:
 
     def __init__(self, store: Store, query: Query | None, version: Hashable) -> None:
         self._store, self.query, self.version, self.at_s = store, query, version, monotonic()
-        self.result, self._body = "miss" if query else "skip", bytearray()
+        self.result, self._body = MISS if query else SKIP, bytearray()
         self.entry: Entry | None = None  # That answered it.
         self.reply_bytes = 0  # Of a reply that was fit to keep.
         self.similarity: float | None = None

@@ -15,16 +15,16 @@ from benchmarks.records import Records
 from benchmarks.reports.summary import Report, summarise
 from benchmarks.servers.measurement import measure
 from benchmarks.workloads.spec import Load
-from gateway.cache import UNEMBEDDED, Lookup, ResponseCache
+from gateway.cache import Lookup, ResponseCache
 from gateway.cache_settings import CacheSettings
 from gateway.cache_store import Entry, Store
 from gateway.clients import Client
 from gateway.messages import OwnReply
 from gateway.proxy import Proxy
+from gateway.records import UNEMBEDDED
 from gateway.server import keep_tidy
 from gateway.settings import Settings, UpstreamSettings
 
-_STEPS = (0.01, 0, -0.01, -0.03, -0.08)  # From the chosen least similarity.
 _MOST_PAIRS = 20
 
 
@@ -40,17 +40,15 @@ def preview(cache: CacheSettings, phase: Callable[[str], None], **measuring: Any
     cached, lookups = uvloop.run(_replay(cache, **measuring))
     phase("Sending them without it")
     plain, _ = uvloop.run(_replay(CacheSettings(), **measuring))
-    levels = [round(cache.least_similarity + step, 6) for step in _STEPS if cache.match == "semantic"]
-    hits = {each: _hits(lookups, replace(cache, least_similarity=each)) for each in levels if each <= 1}
-    pairs = sorted({each for each in _hits(lookups, cache) if each.similarity})
+    possible = _hits(lookups, cache)
     return {
         "source": plain["source"],
         "hit_rate": sum(bool(each.entry) for each in lookups) / len(lookups),
         "lookups": Counter(each.result for each in lookups),
         "not_kept": sum(bool(each.query and not each.reply_bytes) for each in lookups),
         "exact_hit_rate": len(_hits(lookups, replace(cache, least_similarity=2))) / len(lookups),
-        "semantic_hit_rates": {str(level): len(each) / len(lookups) for level, each in hits.items()},
-        "pairs": [each._asdict() for each in pairs[:_MOST_PAIRS]],
+        "possible_hit_rate": len(possible) / len(lookups),
+        "pairs": [each._asdict() for each in sorted({each for each in possible if each.similarity})[:_MOST_PAIRS]],
         "without_cache": plain,
         "with_cache": cached,
     }

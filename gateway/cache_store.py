@@ -28,7 +28,8 @@ _TOOLS = re.compile(
 # Any other header may say who is calling, or change the reply.
 _INCIDENTAL = re.compile(
     rb"host|accept(-encoding)?|content-length|expect|cache-control|user-agent|trace(parent|state)|(x-)?b3(-.*)?"
-    rb"|x-(request-id|correlation-id|amzn-trace-id|cloud-trace-context|stainless-.*)"
+    rb"|x-(request-(id|start)|correlation-id|amzn-trace-id|cloud-trace-context|(stainless|datadog)-.*)|sentry-trace|"
+    + b"|".join(HOP_BY_HOP)
 )
 
 
@@ -68,12 +69,12 @@ def query_of(incoming: Incoming, settings: CacheSettings) -> Query | None:
         ]:
             last["content"] = ""
     headers = [(name, value) for name, _, value in incoming.headers if not _INCIDENTAL.fullmatch(name)]
-    asker = repr(
-        (incoming.target, incoming.caller, sorted(each for each in headers if each[0] not in HOP_BY_HOP))
-    ).encode()
+    asker = repr((incoming.target, incoming.caller, sorted(headers))).encode()
+    key = hashlib.sha256(asker + whole).digest()
+    if settings.match != "semantic" or not 0 < len(text.encode()) <= settings.message_bytes:
+        return Query(key, key, "")
     rest = msgspec.json.encode([re.findall(r"-?\d+", text), sorted(body.items())])
-    is_read_whole = settings.match == "semantic" and len(text.encode()) <= settings.message_bytes
-    return Query(hashlib.sha256(asker + whole).digest(), hashlib.sha256(asker + rest).digest(), text * is_read_whole)
+    return Query(key, hashlib.sha256(asker + rest).digest(), text)
 
 
 class Store:

@@ -17,18 +17,8 @@ Header = tuple[bytes, bytes, bytes]  # Its name in lower case, its name as it ca
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_HEADERS = 128
 HOP_BY_HOP = frozenset(
-    (
-        b"connection",
-        b"http2-settings",
-        b"keep-alive",
-        b"proxy-authenticate",
-        b"proxy-authorization",
-        b"proxy-connection",
-        b"te",
-        b"trailer",
-        b"transfer-encoding",
-        b"upgrade",
-    )
+    b"connection http2-settings keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade".split()
 )
 
 # No part may begin with a dot or hold an escape, so that no server can read it as a way to another route.

@@ -12,7 +12,7 @@ from benchmarks.records import Records
 CANCELLED = "cancelled"  # The caller left while its request was still within the SLO...
 GAVE_UP = "gave_up"  # ...or once it was late.
 DOWN, FAILING, SERVING = "down", "failing", "serving"  # What is known of a replica.
-HIT = "hit"
+HIT, MISS, UNEMBEDDED, SKIP = "hit", "miss", "miss; embeddings=failed", "skip"  # What the response cache did.
 _LONGEST_LABEL = 100
 
 _Label = Annotated[str, msgspec.Meta(max_length=1000)]

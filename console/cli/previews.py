@@ -23,5 +23,5 @@ def report_preview(options: Namespace, job: Preview) -> None:
         raise CannotMeasure(f"{job} was stopped before it had sent the prompts twice.")
     words = previews.in_words(job.result)
     output.answer(options, {"preview": job.pk} | job.result, "\n".join([words["headline"], *words["notes"]]))
-    for head, *rows in () if options.json else words["tables"]:
+    for head, *rows in () if options.json else filter(None, (words["latencies"], words["pairs"])):
         output.print_table(head, rows, text_columns=len(head))

@@ -11,6 +11,7 @@ from benchmarks.units import format_ms, format_share
 from benchmarks.workloads.schedule import shapes
 from console.gateways.models import Preview
 from console.gateways.requests import PreviewRequest
+from console.gateways.summaries import lookups_in_words
 from console.jobs.services import submit
 from console.runs.services import check_run, load_job_fields, resolve
 from console.targets.launchers import refresh_launch
@@ -48,19 +49,19 @@ def in_words(result: dict[str, Any]) -> dict[str, Any]:
         if row["label"].lower().endswith(("ttft", "e2e"))
     ]
     failed = ["Failed requests", *(f"{each['requests']['failed']:,}" for each in reports), ""]
-    rates = [[f"Semantic, from {level}", format_share(rate)] for level, rate in result["semantic_hit_rates"].items()]
     pairs = [[each["asked"], each["answered"], f"{each['similarity']:.4f}"] for each in result["pairs"]]
-    counts = ", ".join(f"{count:,} × {name}" for name, count in result["lookups"].items())
+    rate, possible, exact = (format_share(result[f"{kind}hit_rate"]) for kind in ("", "possible_", "exact_"))
+    (_, before, after, change), unfit = next(row for row in latencies if row[0] == "p99 e2e"), result["not_kept"]
     return {
-        "headline": f"{format_share(result['hit_rate'])} of the requests hit. Latencies are {result['source']}.",
+        "headline": f"{rate} of the requests hit. p99 e2e went from {before} to {after} ({change}).",
         "notes": [
-            f"The cache said: {counts}. Of the replies, {result['not_kept']:,} were not fit to keep.",
-            *(each["message"] for each in plain["warnings"] if not each["code"].startswith("energy")),
+            f"The cache began empty. {lookups_in_words(result['lookups'])} If every reply and embedding had come at "
+            f"once, {possible} would have hit, and {exact} with exact matching. Latencies are {result['source']}.",
+            *[f"{unfit:,} replies failed, called a tool or were too long to keep."] * bool(unfit),
+            *["Read each pair. If one needed its own reply, raise the similarity or match exactly."] * bool(pairs),
+            *(each["message"] for each in plain["warnings"] if not each["code"].startswith(("energy", "gaps"))),
             *(f"With the cache: {each['message']}" for each in cached["warnings"] if each["code"].startswith("client")),
         ],
-        "tables": [
-            [["Latency", "Without the cache", "With it", "Change"], *latencies, failed],
-            [["Match", "Hit rate, if nothing were slow"], ["Exact", format_share(result["exact_hit_rate"])], *rates],
-            *([[["Least similar hits: asked", "Would get the reply to", "Similarity"], *pairs]] if pairs else []),
-        ],
+        "latencies": [["Latency", "Without the cache", "With it", "Change"], *latencies, failed],
+        "pairs": pairs and [["Least similar hits: asked", "Would get the reply to", "Similarity"], *pairs],
     }

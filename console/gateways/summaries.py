@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from benchmarks.options import changed_in
+from benchmarks.units import format_share
 from console.gateways.models import Gateway, Shift
 from console.gateways.traffic import report_on, traffic_of
 from console.gateways.upstreams import draining_ids, revision_of, settings_for, state_of
 from console.rollouts.models import Outcome
-from gateway.records import Record
+from gateway.records import HIT, SKIP, UNEMBEDDED, Record
 from tuner.policies.settings import format_setting
 
 RECENT_S = 300
@@ -43,6 +44,14 @@ def shift_json(shift: Shift) -> dict[str, Any]:
     }
 
 
+def lookups_in_words(counts: dict[str, int]) -> str:
+    if not (total := sum(counts.values())):
+        return ""
+    hits, skips, unembedded = (counts.get(each, 0) for each in (HIT, SKIP, UNEMBEDDED))
+    said = f"Of {total:,} requests, {hits:,} hit ({format_share(hits / total)}) and {skips:,} could not be cached."
+    return said + f" The embeddings server was too slow, or failed, for {unembedded:,}." * bool(unembedded)
+
+
 def gateway_context(gateway: Gateway) -> dict[str, Any]:
     (settings, upstreams), instances = settings_for(gateway), list(gateway.live_instances())
     shift, main, fallbacks = gateway.shift_in_force(), gateway.targets(), gateway.targets(fallback=True)
@@ -68,7 +77,7 @@ def gateway_context(gateway: Gateway) -> dict[str, Any]:
         "report": report_on(traffic, gateway.slo),
         "statuses": Counter(each.status for each in traffic if each.status != "ok").most_common(),
         "degraded": sum(bool(each.degraded) for each in traffic),
-        "cache": dict(Counter(each.cache for each in traffic if each.cache)),
+        "lookups": lookups_in_words(Counter(each.cache for each in traffic if each.cache)),
         "groups": [row for key in _GROUPINGS for row in _groups(gateway, traffic, key, names)],
     }
 

@@ -10,6 +10,7 @@ from django.utils import timezone
 from django.utils.module_loading import module_has_submodule
 
 from console.core.retention import Rows, Rule
+from console.gateways.models import Preview
 from console.jobs.models import State
 from console.rollouts.models import Decision, Proposal, Rollout
 from console.runs.models import Run
@@ -53,7 +54,7 @@ def _due(rule: Rule) -> list[Rows]:
 def forget_unused_files() -> None:
     """Prompts can be sensitive, so a file is kept only while a workload, or a job that could still run, needs it."""
     files = list(StoredWorkload.objects.values_list("file", flat=True))
-    waiting = (model.objects.filter(ended_at=None) for model in (Run, WhatIf))
+    waiting = (model.objects.filter(ended_at=None) for model in (Run, WhatIf, Preview))
     undecided = (Proposal.objects.filter(decision=Decision.OPEN), Rollout.objects.unfinished())
     for jobs in (*waiting, *undecided, Study.objects.exclude(state=State.COMPLETED)):
         files += [snapshot.get("file") for snapshot in jobs.values_list("workload_snapshot", flat=True)]

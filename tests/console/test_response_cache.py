@@ -2,21 +2,27 @@ import json
 import math
 import re
 import time
+from datetime import timedelta
 
 import msgspec
 import pytest
 from django.test import Client
+from django.utils import timezone
 
 from console.accounts.roles import Role, acting_as, command_line_actor
 from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.gateways import services
+from console.gateways.expiry import RULES
 from console.gateways.models import Gateway, Preview
 from console.gateways.sync import sync
 from console.gateways.traffic import store_batch
+from console.jobs.models import Event
 from console.jobs.services import execute
+from console.retention.services import expire, forget_unused_files
 from console.settings_file.services import export_yaml, load_yaml
 from console.targets.models import Target
+from console.workloads.models import StoredFile
 from gateway.cache_settings import KEY_VARIABLE
 from gateway.records import InstanceReport, Record
 from tests.support.api import Api
@@ -95,7 +101,7 @@ def test_the_page_counts_hits_and_keeps_them_out_of_the_latencies(gateway, opera
     usual = {"start_s": time.time() - 9, "prompt_tokens": 5}
     store_batch(gateway, [Record(**usual, e2e_s=2, cache="miss"), *[Record(**usual, e2e_s=0.001, cache="hit")] * 3])
     page = operator_client.get(gateway.get_absolute_url())
-    assert "3 × hit" in page.text
+    assert "Of 4 requests, 3 hit (75%)" in page.text
     assert page.context["report"]["e2e_ms"]["p50"] == 2000
 
 
@@ -127,18 +133,12 @@ def test_a_preview_sends_the_prompts_in_order_with_the_cache_and_without(serve, 
     assert (job.error, job.sealed_secrets, embedder.asked[0][1]["authorization"]) == ("", "", "Bearer sk-embed")
     assert [each.prompt for each in server.requests] == ["hi", "bye", "hey", *prompts]
     assert (job.result["hit_rate"], job.result["exact_hit_rate"]) == (3 / 6, 2 / 6)
-    assert job.result["semantic_hit_rates"] == {
-        "0.96": 2 / 6,
-        "0.95": 3 / 6,
-        "0.94": 3 / 6,
-        "0.92": 4 / 6,
-        "0.87": 4 / 6,
-    }
+    assert job.result["possible_hit_rate"] == 3 / 6
     assert job.result["pairs"] == [{"similarity": pytest.approx(0.955), "asked": "<b>hello</b>", "answered": "hi"}]
     assert job.result["with_cache"]["ttft_ms"]["count"] == job.result["without_cache"]["ttft_ms"]["count"] == 6
     page = operator_client.get(job.get_absolute_url()).text
     printed = api("POST /commands/continue", {"arguments": arguments, "subject": started["subject"]})
-    for words in ("Latencies are measured", "p99 TTFT", "p99 e2e", "too few requests to tell"):
+    for words in ("Latencies are measured", "p99 TTFT", "p99 e2e went from", "too few requests to tell"):
         assert words in page
         assert words in str(printed)
     assert "&lt;b&gt;hello" in page
@@ -160,5 +160,10 @@ def test_a_preview_ends_before_any_load_if_there_are_no_embeddings(serve):
     server = serve()
     flags = ["--rate", "3", "--cache", "semantic", "--embeddings-url", server.url, "--embeddings-model", "e"]
     preview_command(Api(), server.url, ["hi"], *flags)
+    StoredFile.objects.update(stored_at=(long_ago := timezone.now() - timedelta(days=8)))
+    forget_unused_files()  # While it waits, it keeps its prompts.
     execute(Preview.objects.get())
     assert ("gave no embedding (status 404)" in Preview.objects.get().error, server.requests) == (True, [])
+    Preview.objects.update(ended_at=long_ago)
+    expire(*RULES)
+    assert (Preview.objects.count(), Event.objects.count()) == (0, 0)
