@@ -11,6 +11,7 @@ import ssl
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from email.message import EmailMessage
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -217,13 +218,9 @@ class _CheckedSmtps(smtplib.SMTP_SSL, _CheckedSmtp):
 def _mail(url: str, message: EmailMessage) -> None:
     parts, tls = urlsplit(url), _tls_context()
     server = (parts.hostname or "", parts.port or MAIL_PORTS[parts.scheme], socket.gethostname())
+    connect: Any = partial(_CheckedSmtps, context=tls) if parts.scheme == "smtps" else _CheckedSmtp
     try:
-        smtp = (
-            _CheckedSmtps(*server, timeout=TIMEOUT_S, context=tls)
-            if parts.scheme == "smtps"
-            else _CheckedSmtp(*server, timeout=TIMEOUT_S)
-        )
-        with contextlib.closing(smtp):
+        with contextlib.closing(connect(*server, timeout=TIMEOUT_S)) as smtp:
             if parts.scheme == "smtp+starttls":
                 smtp.starttls(context=tls)
             if parts.username:

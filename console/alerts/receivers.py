@@ -75,14 +75,9 @@ def send_test(receiver: Receiver) -> None:
     """At once, and only once. It raises Undelivered with the reason."""
     _require_admin()
     record("tested", receiver)
-    alert = Alert(
-        key=f"test:{uuid.uuid4().hex}",
-        kind="test",
-        severity=Severity.INFO,
-        title="A test from tailtuner",
-        detail=f"{current_actor().name} sent it to {receiver}. Nothing is wrong.",
-        link=reverse("alerts"),
-    )
+    alert = Alert(key=f"test:{uuid.uuid4().hex}", kind="test", severity=Severity.INFO, link=reverse("alerts"))
+    alert.title = "A test from tailtuner"
+    alert.detail = f"{current_actor().name} sent it to {receiver}. Nothing is wrong."
     send(receiver, alert, News.FIRING, timezone.now())
 
 

@@ -85,16 +85,10 @@ def add_silence(
         raise BadInput(
             f"{alert} has another kind or target, so this would silence nothing. Give it alone.", field="alert"
         )
-    now = timezone.now()
-    return Silence.objects.create(
-        key=alert.key if alert else "",
-        target=target or (alert.target if alert else None),
-        kind=kind or (alert.kind if alert else ""),
-        reason=reason,
-        created_by=current_actor().name,
-        starts_at=now,
-        ends_at=now + timedelta(seconds=duration_s),
-    )
+    key, target, kind = (alert.key, alert.target, alert.kind) if alert else ("", target, kind)
+    now, by = timezone.now(), current_actor().name
+    times = {"starts_at": now, "ends_at": now + timedelta(seconds=duration_s)}
+    return Silence.objects.create(key=key, target=target, kind=kind, reason=reason, created_by=by, **times)
 
 
 def end_silence(number: int) -> None:

@@ -94,15 +94,12 @@ def look_for_changes() -> None:
 def _waiting_proposals() -> Iterator[str]:
     has_waited = ~Q(held_because="") | Q(created_at__lt=timezone.now() - _OWN_REVIEW)
     for proposal in Proposal.objects.filter(has_waited, decision=Decision.OPEN).select_related("target"):
-        yield fire(
-            _key(_PROPOSED, proposal.pk),
-            target=proposal.target,
-            kind=_PROPOSED,
-            severity=Severity.TICKET,
-            title=f"{proposal} for {proposal.target} waits for approval",
-            detail=f"{format_knobs(proposal.changes)}, from {proposal.created_by}. {proposal.held_because}".strip(),
-            link=proposal.get_absolute_url(),
-        ).key
+        target, link = proposal.target, proposal.get_absolute_url()
+        title = f"{proposal} for {target} waits for approval"
+        detail = f"{format_knobs(proposal.changes)}, from {proposal.created_by}. {proposal.held_because}".strip()
+        key = _key(_PROPOSED, proposal.pk)
+        fire(key, target=target, kind=_PROPOSED, severity=Severity.TICKET, title=title, detail=detail, link=link)
+        yield key
 
 
 def _serving_targets() -> Iterator[str]:
@@ -115,15 +112,8 @@ def _serving_targets() -> Iterator[str]:
             continue
         was_mended = target.rollout_set.filter(ended_at__gt=last.ended_at).exclude(outcome="").exists()
         if not was_mended and not Alert.objects.filter(key=key, resolved_at__gt=last.ended_at).exists():
-            fire(
-                key,
-                target=target,
-                kind=_DOWN,
-                severity=Severity.PAGE,
-                title=f"{target} is down, and could not be started again",
-                detail=last.error,
-                link=reverse("serving", args=[target.pk]),
-            )
+            title, link = f"{target} is down, and could not be started again", reverse("serving", args=[target.pk])
+            fire(key, target=target, kind=_DOWN, severity=Severity.PAGE, title=title, detail=last.error, link=link)
 
 
 def _key(kind: str, number: int) -> str:

@@ -40,16 +40,9 @@ def record_named(
 ) -> None:
     """For a subject that is not a row."""
     actor = current_actor()
-    Entry.objects.create(
-        actor=actor.name[:200],
-        via=actor.via[:100],
-        address=actor.address,
-        action=action,
-        kind=kind,
-        subject_id=subject_id,
-        subject=_plain(name)[:300],
-        changes=changes_between(before or {}, after or {}),
-    )
+    who = {"actor": actor.name[:200], "via": actor.via[:100], "address": actor.address}
+    what = {"action": action, "kind": kind, "subject_id": subject_id, "subject": _plain(name)[:300]}
+    Entry.objects.create(**who, **what, changes=changes_between(before or {}, after or {}))
 
 
 def changes_between(before: Values, after: Values) -> dict[str, list[Any]]:

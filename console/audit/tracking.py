@@ -1,6 +1,7 @@
 """What is logged by itself, whichever page, command or job does it: every change of some models, and each sign-in."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from django.apps import apps
@@ -75,8 +76,8 @@ def connect_signals() -> None:
         if issubclass(model, Audited):
             _track(model, lambda row: row.audit_values())
     _track(User, _user_values)
-    user_logged_in.connect(_logged_in)
-    user_logged_out.connect(_logged_out)
+    user_logged_in.connect(partial(_record_own, "logged in"), weak=False, dispatch_uid="audit")
+    user_logged_out.connect(partial(_record_own, "logged out"), weak=False, dispatch_uid="audit")
     user_login_failed.connect(_login_failed)
 
 
@@ -110,15 +111,6 @@ def _user_values(user: User) -> Values:
     return {"name": user.username, "role": str(granted_role(user)), "active": user.is_active, "password": password}
 
 
-def _logged_in(user: User, **_: Any) -> None:
-    _record_own("logged in", user)
-
-
-def _logged_out(user: User | None, **_: Any) -> None:
-    if user:
-        _record_own("logged out", user)
-
-
 def _login_failed(credentials: dict[str, Any], **_: Any) -> None:
     """A name that is nobody's is not kept, because it is often a password."""
     user = User.objects.filter(username=credentials.get("username")).first() or User(username="(unknown)")
@@ -126,6 +118,7 @@ def _login_failed(credentials: dict[str, Any], **_: Any) -> None:
         record("failed to log in as", user)
 
 
-def _record_own(action: str, user: User) -> None:
-    with acting_as(current_actor()._replace(name=user.username)):
-        record(action, user)
+def _record_own(action: str, user: User | None, **_: Any) -> None:
+    if user:
+        with acting_as(current_actor()._replace(name=user.username)):
+            record(action, user)

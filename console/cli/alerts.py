@@ -34,12 +34,10 @@ def _cells(alert: dict[str, Any]) -> list[Any]:
 
 
 def silence(options: Namespace) -> None:
+    alert = None if options.alert is None else alert_numbered(options.alert)
+    target = None if options.target is None else target_named(options.target)
     added = services.add_silence(
-        duration_s=options.duration_s,
-        alert=None if options.alert is None else alert_numbered(options.alert),
-        target=None if options.target is None else target_named(options.target),
-        kind=options.kind,
-        reason=options.reason,
+        duration_s=options.duration_s, alert=alert, target=target, kind=options.kind, reason=options.reason
     )
     output.answer(options, silence_json(added), f"{added} lasts until {added.ends_at:%Y-%m-%d %H:%M} UTC.")
 

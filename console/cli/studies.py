@@ -10,28 +10,13 @@ from benchmarks.units import format_ms
 from console.accounts.roles import current_actor
 from console.cli import output
 from console.cli.inputs import flags_given, request_from
-from console.cli.jobs import follow, job_owner
+from console.cli.jobs import job_owner
 from console.cli.terminal import BY_VERDICT, terminal
 from console.jobs.models import State
 from console.runs.services import resolve
-from console.studies import services
+from console.studies import services, summaries
 from console.studies.models import Study
 from console.studies.requests import StudyRequest, SweepRequest
-from console.studies.summaries import (
-    admission_advice,
-    comparison,
-    deployment_of,
-    gain_sentences,
-    study_headline,
-    study_json,
-    sweep_result,
-)
-
-
-def tune(options: Namespace) -> int:
-    if (study := start_tune(options)).is_active:
-        follow(study)
-    return report_tune(options, study)
 
 
 def start_tune(options: Namespace) -> Study:
@@ -54,15 +39,10 @@ def report_tune(options: Namespace, study: Study) -> int:
             f"{study} ended before any trial had a result. Go on with: tailtuner tune --resume {study.pk}"
         )
     if options.json:
-        output.print_json(study_json(study))
+        output.print_json(summaries.study_json(study))
     else:
         _print_study(study)
     return BY_VERDICT[study.verdict if study.state == State.COMPLETED else "inconclusive"]
-
-
-def sweep(options: Namespace) -> int:
-    follow(study := start_sweep(options))
-    return report_sweep(options, study)
 
 
 def start_sweep(options: Namespace) -> Study:
@@ -70,11 +50,11 @@ def start_sweep(options: Namespace) -> Study:
 
 
 def report_sweep(options: Namespace, study: Study) -> int:
-    result = sweep_result(study)
+    result = summaries.sweep_result(study)
     if not result["points"]:
         raise CannotMeasure(f"{study} ended before any load had a result.")
     if options.json:
-        output.print_json(study_json(study) | result)
+        output.print_json(summaries.study_json(study) | result)
     else:
         output.say_verdict(result["summary"], study.verdict)
         metrics = list(dict.fromkeys(["ttft", "e2e", *(each.metric for each in study.slo)]))
@@ -87,17 +67,17 @@ def report_sweep(options: Namespace, study: Study) -> int:
 
 
 def _print_study(study: Study) -> None:
-    output.say_verdict(study_headline(study), study.verdict)
+    output.say_verdict(summaries.study_headline(study), study.verdict)
     best = study.best
     if best and best.report and (reason := why_inconclusive(best.report)):
         output.say(reason)
-    for sentence in gain_sentences(study):
+    for sentence in summaries.gain_sentences(study):
         output.say(sentence)
-    sides = comparison(study)
+    sides = summaries.comparison(study)
     output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
     if best and best.command:
-        output.say(f"Serve with:\n  {deployment_of(best)['command']}")
-    if best and (advice := admission_advice(best)):
+        output.say(f"Serve with:\n  {summaries.deployment_of(best)['command']}")
+    if best and (advice := summaries.admission_advice(best)):
         output.say(advice)
     output.print_warnings((study.findings or {})["warnings"])
     ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"

@@ -14,12 +14,11 @@ _LENGTHS = {"prompt_lengths": "Prompt tokens", "prompt_chars": "Prompt character
 _LENGTHS |= {"turns": "Turns in a session", "think_time_s": "Think time (s)"}
 
 
-def show(options: Namespace) -> int:
+def show(options: Namespace) -> None:
     figures = describe(read_workload_file(Path(options.file), options=ReadOptions(**given_in(options, ReadOptions))))
     del figures["charts"]
     if options.json:
-        output.print_json(figures)
-        return 0
+        return output.print_json(figures)
     _print_figures(figures)
     rows = ([label, *(f"{n:,}" for n in figures[key].values())] for key, label in _LENGTHS.items() if figures[key])
     output.print_table(["", "p50", "p95", "p99", "max"], rows)
@@ -27,7 +26,6 @@ def show(options: Namespace) -> int:
         output.say(f"Skipped {skip['count']:,}, first at line {skip['first_line']}: {skip['reason']}", "yellow")
     for note in figures["notes"]:
         output.say(f"Note: {note}")
-    return 0
 
 
 def _print_figures(figures: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from django.apps import apps
 from django.conf import settings
@@ -21,7 +21,7 @@ from console.audit.services import record
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost, Listener, failure_of, process_is_ending
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, Job, Lease, State
-from console.jobs.registry import executor_of, recovery_of
+from console.jobs.registry import J, executor_of, recovery_of
 from console.jobs.workers import has_vanished, this_worker
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,13 @@ queued = Signal()  # With `job`, which someone started or resumed. Sent inside t
 _VANISHED = "The process that ran this ended, froze, or could not write to the database. What it had stored is kept."
 _MOST_INTERRUPTIONS = 3  # A study that kills its workers must not kill them all.
 _RESUMED_WITHIN = timedelta(minutes=15)  # Later, its load would come as a surprise.
+
+
+class Owner(TypedDict):
+    """Of a new job: who starts it, and whether the caller carries it out in place of a worker."""
+
+    created_by: str
+    inline: NotRequired[bool]
 
 
 def job_models() -> dict[str, type[Job]]:
@@ -44,7 +51,7 @@ def find_job(stream: str) -> Job | None:
 
 
 @transaction.atomic
-def submit(job: Job) -> None:
+def submit(job: J) -> J:
     if job.inline:
         job.worker = this_worker()
     job.save()
@@ -53,6 +60,7 @@ def submit(job: Job) -> None:
     job.row().update(heartbeat_at=Now())
     if not job.inline:
         transaction.on_commit(lambda: _enqueue(job))
+    return job
 
 
 def execute(job: Job, listener: Listener | None = None) -> bool:
@@ -133,14 +141,8 @@ def request_stop(job: Job, *, pause: bool = False) -> None:
 
 def requeue(job: Job, *, inline: bool) -> bool:
     """Gives a job that has ended another turn. False if it is active."""
-    afresh = {
-        "stop_requested": False,
-        "pause_requested": False,
-        "error": "",
-        "error_is_bad_input": False,
-        "ended_at": None,
-        "interruptions": 0,
-    }
+    unstopped = {"stop_requested": False, "pause_requested": False, "interruptions": 0}
+    afresh = unstopped | {"error": "", "error_is_bad_input": False, "ended_at": None}
     owner = {"inline": inline, "worker": this_worker() if inline else "", "heartbeat_at": Now()}
     with transaction.atomic():
         if requeued := bool(job.row().exclude(state__in=ACTIVE_STATES).update(state=State.QUEUED, **afresh, **owner)):
@@ -224,10 +226,8 @@ def recover(job: Job) -> None:
 
 def _interrupt(job: Job, why: str = _VANISHED) -> None:
     """A study goes on elsewhere. Any other job ends, since to repeat it would send its load twice."""
-    is_recent = (
-        job.row().filter(heartbeat_at__gte=Now() - _RESUMED_WITHIN, interruptions__lt=_MOST_INTERRUPTIONS).exists()
-    )
-    if not (is_recent and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=why):
+    recent = job.row().filter(heartbeat_at__gte=Now() - _RESUMED_WITHIN, interruptions__lt=_MOST_INTERRUPTIONS)
+    if not (recent.exists() and _hand_on(job)) and _end(job, job.state, state=State.FAILED, error=why):
         recover(job)
 
 
@@ -246,11 +246,8 @@ def _hand_on(job: Job) -> bool:
 def _end(job: Job, from_state: str, **ending: Any) -> bool:
     with transaction.atomic():
         row = job.row().filter(state=from_state, fence=job.fence)
-        if (
-            ending["state"] == State.STOPPED
-            and from_state != State.PAUSED
-            and row.filter(pause_requested=True).exists()
-        ):
+        may_pause = ending["state"] == State.STOPPED and from_state != State.PAUSED
+        if may_pause and row.filter(pause_requested=True).exists():
             ending["state"] = State.PAUSED
         if ending["state"] == State.COMPLETED or not job.can_resume:
             ending["sealed_secrets"] = ""

@@ -165,9 +165,8 @@ def _of_traffic(status: Status, windows: Windows, now: dict[str, Any] | None) ->
     drifts = now and now["drifts"]
     holds = (None if drifts is None else bool(drifts)) if status.remembered.tuning else False
     title, wait_s = "traffic has left the workload that it was tuned for", _DRIFT_PATIENCES * patience_s
-    yield Condition(
-        "drift", "drift", "ticket", holds, title, " ".join([*(drifts or []), "Tune it again."]), wait_s, wait_s
-    )
+    detail = " ".join([*(drifts or []), "Tune it again."])
+    yield Condition("drift", "drift", "ticket", holds, title, detail, wait_s, wait_s)
 
 
 def _of_availability(status: Status, now_s: float) -> Iterator[Condition]:

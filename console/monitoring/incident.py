@@ -72,12 +72,8 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
 
 def changes_around(monitor: Monitor, since_s: float, now_s: float) -> Incident:
     ago = f"{format_span(max(round(now_s - since_s), 0))} ago"
-    return Incident(
-        since=moment(since_s),
-        since_text=ago,
-        traffic=[],
-        changes=_changes(monitor, since_s, since_s + settings.MONITOR_INTERVAL_S),
-    )
+    changes = _changes(monitor, since_s, since_s + settings.MONITOR_INTERVAL_S)
+    return Incident(since=moment(since_s), since_text=ago, traffic=[], changes=changes)
 
 
 def moment(at_s: float) -> datetime:

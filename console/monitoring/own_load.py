@@ -93,18 +93,9 @@ def _loading_jobs(status: Status, *, since_s: float) -> list[str]:
         return target == target_id or bool(url and at and host_and_port(str(at)) == host_and_port(url))
 
     could_matter = Q(state__in=ACTIVE_STATES) | Q(pk__gt=memory.newest_run) | Q(pk__in=memory.runs)
-    columns = (
-        "pk",
-        "target",
-        "target_snapshot__url",
-        "state",
-        "started_at",
-        "ended_at",
-        "what_if",
-        "study",
-        "rollouts",
-    )
-    runs = list(Run.objects.filter(could_matter, imported_from="").order_by().values_list(*columns))
+    columns = ("pk", "target", "target_snapshot__url", "state", "started_at", "ended_at")
+    owners = ("what_if", "study", "rollouts")
+    runs = list(Run.objects.filter(could_matter, imported_from="").order_by().values_list(*columns, *owners))
     loading = {
         pk: started_at and (_key(Study.kind, study) or _key(Rollout.kind, rollout) or _key(Run.kind, pk))
         for pk, target, at, state, started_at, ended_at, what_if, study, rollout in runs

@@ -79,16 +79,9 @@ def monitor_of(target: Target) -> Monitor:
 
 def settings_of(monitor: Monitor) -> dict[str, Any]:
     """As `save_monitor` takes them, less the token."""
-    return {
-        "slo": monitor.objectives.splitlines(),
-        "source": monitor.source,
-        "prometheus_url": monitor.prometheus_url,
-        "selector": monitor.selector,
-        "probe": monitor.probe,
-        "rules": monitor.rules.splitlines(),
-        "stages": monitor.stages.splitlines(),
-        "composite": monitor.composite,
-    }
+    plain = {name: getattr(monitor, name) for name in ("source", "prometheus_url", "selector", "probe")}
+    lines = {"rules": monitor.rules.splitlines(), "stages": monitor.stages.splitlines()}
+    return {"slo": monitor.objectives.splitlines(), **plain, **lines, "composite": monitor.composite}
 
 
 def _bounded(lines: Sequence[str]) -> Sequence[str]:

@@ -76,10 +76,8 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
     bounds = bounds_of(monitor)
     limits = {(each.metric, each.limit_s, counted_by(each)) for each in monitor.watched}
     for metric, limit_s, unit in sorted(each for each in limits if each[0] in bounds):
-        above, limit = (
-            next_bound(bounds[metric], limit_s),
-            f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}",
-        )
+        above = next_bound(bounds[metric], limit_s)
+        limit = f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}"
         if above is None:
             said.append(f"{limit} is beyond the server's last bucket, so nothing is surely late and nothing alerts.")
         elif above > limit_s + 1e-9:
@@ -136,12 +134,7 @@ def _span_ms(piece: Slice, length_s: float) -> list[float]:
 
 def _setting_marks(monitor: Monitor, start_s: float) -> list[dict[str, Any]]:
     history = list(monitor.target.history.all()[: _MOST_MARKS + 1])
-    return [
-        {
-            "at": each.since.timestamp() * 1000,
-            "label": "settings",
-            "text": f"{each.why}: {describe_change(each, earlier)}",
-        }
-        for each, earlier in zip(history[:_MOST_MARKS], [*history[1:], None], strict=False)
-        if each.since >= moment(start_s)
-    ]
+    pairs = zip(history[:_MOST_MARKS], [*history[1:], None], strict=False)
+    start = moment(start_s)
+    texts = ((each.since, f"{each.why}: {describe_change(each, earlier)}") for each, earlier in pairs)
+    return [{"at": at.timestamp() * 1000, "label": "settings", "text": text} for at, text in texts if at >= start]

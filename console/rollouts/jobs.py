@@ -45,9 +45,8 @@ class _RolloutRunner:
         self._rollout, self._claim, self._controller, self._target = rollout, claim, controller, controller.target
         self._was_serving = is_serving(controller.target)
         self._down_since: float | None = None
-        self._watcher = (TrafficWatcher if rollout.watch == Watch.TRAFFIC else ProbeWatcher)(
-            rollout, claim, controller.host
-        )
+        watcher = TrafficWatcher if rollout.watch == Watch.TRAFFIC else ProbeWatcher
+        self._watcher = watcher(rollout, claim, controller.host)
 
     def run(self) -> None:
         rollout = self._rollout

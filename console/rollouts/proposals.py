@@ -113,32 +113,16 @@ def propose_winner(
 ) -> Proposal:
     """The target can be another than the study's, as when a staging twin was tuned."""
     changes = winning_knobs(study)
-    return propose(
-        target=target,
-        changes=changes,
-        slo=study.slo,
-        workload=study.workload,
-        load=watch_for_winner(study, watch, duration_s),
-        watch=watch,
-        study=study,
-        created_by=created_by,
-    )
+    guard: Any = {"slo": study.slo, "workload": study.workload, "load": watch_for_winner(study, watch, duration_s)}
+    return propose(target=target, changes=changes, watch=watch, study=study, created_by=created_by, **guard)
 
 
 def approve(proposal: Proposal, *, by: str, inline: bool = False) -> Rollout:
     with transaction.atomic():
         _decide(proposal, Decision.APPROVED, by=by)
-        proposal.rollout = rollout = start_rollout(
-            target=Target.objects.get(pk=proposal.target_id),
-            changes=proposal.changes,
-            slo=parse_slo(proposal.slo_specs),
-            workload=proposal.workload,
-            load=proposal.load,
-            watch=proposal.watch,
-            study=proposal.study,
-            created_by=by,
-            inline=inline,
-        )
+        target, slo = Target.objects.get(pk=proposal.target_id), parse_slo(proposal.slo_specs)
+        same = {name: getattr(proposal, name) for name in ("changes", "workload", "load", "watch", "study")}
+        proposal.rollout = rollout = start_rollout(target=target, slo=slo, **same, created_by=by, inline=inline)
         proposal.save(update_fields=["rollout"])
     return rollout
 
@@ -156,9 +140,9 @@ def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "", 
     return None
 
 
+@transaction.atomic
 def reject(proposal: Proposal, *, by: str) -> None:
-    with transaction.atomic():
-        _decide(proposal, Decision.REJECTED, by=by)
+    _decide(proposal, Decision.REJECTED, by=by)
 
 
 def _refuse_ignored(request: RolloutRequest, message: str, *heeded: str) -> None:

@@ -24,10 +24,8 @@ def awaits_decision(rollout: Rollout) -> bool:
 
 def restart_s(target: Target, study: Study | None = None) -> float | None:
     """How long a restart lately took: of this target in rollouts, or else in trials. None if none was timed."""
-    applied = target.rollout_set.filter(outcome__in=(Outcome.PROMOTED, Outcome.PAUSED)).values_list(
-        "outages_s", flat=True
-    )
-    times_s = [each for outages_s in applied[:_RECENT_STARTS] for each in outages_s]
+    applied = target.rollout_set.filter(outcome__in=(Outcome.PROMOTED, Outcome.PAUSED))[:_RECENT_STARTS]
+    times_s = [each for outages_s in applied.values_list("outages_s", flat=True) for each in outages_s]
     for trials in (Run.objects.filter(target=target), *([study.trials.all()] if study else [])):
         restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
         times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])

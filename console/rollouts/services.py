@@ -1,5 +1,7 @@
 """Starting rollouts, and deciding those that paused."""
 
+from typing import Unpack
+
 import msgspec
 from django.db import transaction
 
@@ -10,7 +12,7 @@ from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
 from console.accounts.roles import current_actor
 from console.jobs.models import ACTIVE_STATES
-from console.jobs.services import end_vanished, requeue, submit
+from console.jobs.services import Owner, end_vanished, requeue, submit
 from console.rollouts.models import Outcome, Rollout, Step, Watch
 from console.rollouts.selectors import awaits_decision
 from console.runs.services import load_job_fields
@@ -57,22 +59,21 @@ def start_rollout(
     load: Load,
     watch: str = Watch.PROBE,
     study: Study | None = None,
-    created_by: str,
-    inline: bool = False,
+    **owner: Unpack[Owner],
 ) -> Rollout:
     check_rollout(target=target, changes=changes, slo=slo, workload=workload, load=load, watch=watch)
-    rollout = Rollout(**load_job_fields(target, slo, workload), watch=watch, study=study)
-    return _submitted(rollout, target, target.knobs | changes, load, created_by=created_by, inline=inline)
+    rollout = Rollout(**load_job_fields(target, slo, workload), watch=watch, study=study, **owner)
+    return _submitted(rollout, target, target.knobs | changes, load)
 
 
-def return_to(setting: Setting, *, created_by: str, inline: bool = False) -> Rollout:
+def return_to(setting: Setting, **owner: Unpack[Owner]) -> Rollout:
     """An undo must not wait for a verdict, so it only checks that the server gives tokens."""
     target = setting.target
     require_managed(target)
     for name in setting.knobs:
         target.spec.engine.knob(name)
-    rollout = Rollout(**load_job_fields(target, (), Workload()), watch=Watch.NONE)
-    return _submitted(rollout, target, setting.knobs, Load(), created_by=created_by, inline=inline)
+    rollout = Rollout(**load_job_fields(target, (), Workload()), watch=Watch.NONE, **owner)
+    return _submitted(rollout, target, setting.knobs, Load())
 
 
 def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> None:
@@ -107,17 +108,16 @@ def rollout_numbered(number: int) -> Rollout:
     raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
 
 
-def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load, *, created_by: str, inline: bool) -> Rollout:
+def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load) -> Rollout:
     end_vanished()
     with transaction.atomic():
         Target.objects.select_for_update().get(pk=target.pk)
         if other := target.rollout_set.filter(state__in=ACTIVE_STATES).first():
             raise BadInput(f"{other} is changing {target} now. Wait for it, or stop it, which rolls it back.")
         rollout.before_knobs, rollout.after_knobs, rollout.good_knobs = target.knobs, knobs, last_good_knobs(target)
-        rollout.load_snapshot, rollout.created_by, rollout.inline = msgspec.to_builtins(load), created_by, inline
+        rollout.load_snapshot = msgspec.to_builtins(load)
         rollout.sealed_secrets = ""  # It uses the target's own.
-        submit(rollout)
-    return rollout
+        return submit(rollout)
 
 
 def _undecided_target(rollout: Rollout) -> Target:

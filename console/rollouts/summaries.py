@@ -44,12 +44,10 @@ def knob_changes(spec: TargetSpec, before: Knobs, after: Knobs) -> list[tuple[st
 def watch_text(subject: Rollout | Proposal) -> str:
     if subject.watch == Watch.NONE:
         return "Only that the server gives tokens"
-    load = subject.load
-    what = (
-        f"Real traffic for {format_span(load.duration_s or 0)}"
-        if subject.watch == Watch.TRAFFIC
-        else f"A probe: {load.describe(sessions=subject.workload.has_sessions)}"
-    )
+    if subject.watch == Watch.TRAFFIC:
+        what = f"Real traffic for {format_span(subject.load.duration_s or 0)}"
+    else:
+        what = f"A probe: {subject.load.describe(sessions=subject.workload.has_sessions)}"
     return f"{what}, before and after; up to {sum(LOOK_LENGTHS)} times as long while it is inconclusive"
 
 

@@ -17,17 +17,10 @@ from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
 from benchmarks.monitoring.scraping import read_page, scrape
 from benchmarks.monitoring.wording import counted_by
 from benchmarks.records import Records
+from benchmarks.reports import wording
 from benchmarks.reports.comparison import regressions, why_no_evidence
 from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED, worst
-from benchmarks.reports.wording import (
-    deciding_objective,
-    describe_objective,
-    forbids_met,
-    is_doubtful,
-    warns,
-    why_inconclusive,
-)
 from benchmarks.slo import POOLED
 from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
@@ -38,14 +31,7 @@ from console.rollouts.summaries import describe_lateness, slices_of
 from console.runs.jobs import RunSeries, measure_run, require_evidence
 from console.runs.models import Run
 from console.runs.records import load_records
-from tuner.guard import (
-    FEWEST_REQUESTS,
-    early_stop_rule,
-    probe_verdict,
-    requests_needed,
-    traffic_got_worse,
-    traffic_verdict,
-)
+from tuner import guard
 from tuner.trials import EarlyStop
 
 _SHORTEST_TIMEOUT_S = 30.0
@@ -89,23 +75,25 @@ class ProbeWatcher:
         rollout, runs = self._rollout, self._ended(AFTER)
         if not (runs and (report := runs[-1].report) and report["requests"]["sent"]):
             return INCONCLUSIVE, "No request was due in the window. Raise the rate or the duration."
-        objective = deciding_objective(report)
+        objective = wording.deciding_objective(report)
         misses = f"{objective['misses']:,} of {objective['count']:,} late or failed"
-        evidence = f"{runs[-1]}: {describe_objective(objective)}; {misses}."
-        if runs[-1].was_cut_as_lost and not warns(report, "client_limited"):
+        evidence = f"{runs[-1]}: {wording.describe_objective(objective)}; {misses}."
+        if runs[-1].was_cut_as_lost and not wording.warns(report, "client_limited"):
             return MISSED, evidence
         # A repeat sends the same load again, so it takes the place of the attempt before it.
-        looks = {run.load.seed: run for run in runs if run.report and not warns(run.report, "client_limited")}
+        looks = {run.load.seed: run for run in runs if run.report and not wording.warns(run.report, "client_limited")}
         counted = [run for run in looks.values() if not run.records_expired_at]
         seen = [self._due_in(run) for run in counted]
-        verdict = probe_verdict(seen, rollout.slo, rollout.looks)
+        verdict = guard.probe_verdict(seen, rollout.slo, rollout.looks)
         if len(counted) < len(looks):
             evidence += " Looks whose records have expired were left out."
-        if verdict == MET and (doubted := [run.report for run in counted if run.report and forbids_met(run.report)]):
-            return INCONCLUSIVE, f"{evidence} {why_inconclusive(doubted[0] | {'verdict': INCONCLUSIVE})}"
-        count, needed = sum(map(len, seen)), requests_needed(rollout.slo, rollout.looks)
+        if verdict == MET and (
+            doubted := [run.report for run in counted if run.report and wording.forbids_met(run.report)]
+        ):
+            return INCONCLUSIVE, f"{evidence} {wording.why_inconclusive(doubted[0] | {'verdict': INCONCLUSIVE})}"
+        count, needed = sum(map(len, seen)), guard.requests_needed(rollout.slo, rollout.looks)
         if verdict == INCONCLUSIVE and objective.get("unknown"):
-            evidence += f" {why_inconclusive(report)}"
+            evidence += f" {wording.why_inconclusive(report)}"
         elif verdict == INCONCLUSIVE and count < needed:
             evidence += f" All looks together saw {count:,} requests, and it takes at least {needed:,}."
         return verdict, evidence
@@ -125,13 +113,13 @@ class ProbeWatcher:
     def _reference(self) -> Run | None:
         """The watch of the old settings. Delays of our own in it would hide a change for the worse."""
         measured = (run for run in self._ended(BEFORE) if run.report and run.report["requests"]["sent"])
-        return next((run for run in measured if not is_doubtful(run.report)), None)
+        return next((run for run in measured if not wording.is_doubtful(run.report)), None)
 
     def _is_sound(self, look: Run) -> bool:
         """Delays of our own only make a look slower, so they do no harm to one that is no worse even so."""
-        if warns(look.report, "client_limited"):
+        if wording.warns(look.report, "client_limited"):
             return False
-        return not (warns(look.report, "client_delayed") and self._regressions(look))
+        return not (wording.warns(look.report, "client_delayed") and self._regressions(look))
 
     def _regressions(self, look: Run) -> list[str]:
         before = self._reference()
@@ -186,7 +174,7 @@ class ProbeWatcher:
             endpoint=endpoint,
             should_stop=claim.should_stop,
             on_point=lambda point: claim.emit("tick", point | self._series.clock()),
-            is_lost=EarlyStop(early_stop_rule(rollout.slo), rollout.slo, load).add,
+            is_lost=EarlyStop(guard.early_stop_rule(rollout.slo), rollout.slo, load).add,
         )
         self._series.end_run(run, failure := failure_of(measure))
         if failure:
@@ -220,10 +208,10 @@ class TrafficWatcher:
     def verdict(self) -> tuple[str, str]:
         rollout = self._rollout
         seen = {objective: slices_of(rollout, AFTER, objective) for objective in rollout.slo}
-        verdicts = [traffic_verdict(slices, objective, rollout.looks) for objective, slices in seen.items()]
+        verdicts = [guard.traffic_verdict(slices, objective, rollout.looks) for objective, slices in seen.items()]
         words = " ".join(describe_lateness(*each) for each in seen.items())
         pooled = ((slices_of(rollout, AFTER, _STEPS.format(each)), each) for each in seen if each.metric == POOLED)
-        if worst(verdicts) == MET and any(traffic_verdict(*each, rollout.looks) != MET for each in pooled):
+        if worst(verdicts) == MET and any(guard.traffic_verdict(*each, rollout.looks) != MET for each in pooled):
             return INCONCLUSIVE, f"{words} All streams share each step's gap, so ITL takes a longer watch."
         return worst(verdicts) or INCONCLUSIVE, words
 
@@ -232,14 +220,14 @@ class TrafficWatcher:
         worse = (
             f"A larger share of {words}."
             for key, words in shares.items()
-            if traffic_got_worse(*(slices_of(self._rollout, side, key) for side in (BEFORE, AFTER)))
+            if guard.traffic_got_worse(*(slices_of(self._rollout, side, key) for side in (BEFORE, AFTER)))
         )
         return " ".join(worse), self._lack_before()
 
     def _lack_before(self) -> str:
         for objective in self._rollout.slo:
             count = sum(each.requests for each in slices_of(self._rollout, BEFORE, objective))
-            if count < (needed := min(FEWEST_REQUESTS, requests_needed((objective,), 0))):
+            if count < (needed := min(guard.FEWEST_REQUESTS, guard.requests_needed((objective,), 0))):
                 return f"The metrics had {objective.label} for {count:,.0f} requests before, and it takes {needed}."
         return ""
 

@@ -40,14 +40,8 @@ def execute_run(run: Run, claim: Claim) -> None:
     with launcher_for(run, claim) as launcher:
         endpoint = launcher.start(run.knobs, claim.should_stop)
         claim.phase("Measuring")
-        measure_run(
-            run,
-            claim,
-            launcher=launcher,
-            endpoint=endpoint,
-            should_stop=claim.should_stop,
-            on_point=lambda point: claim.emit("tick", point),
-        )
+        tick = partial(claim.emit, "tick")
+        measure_run(run, claim, launcher=launcher, endpoint=endpoint, should_stop=claim.should_stop, on_point=tick)
     require_evidence(run)
 
 
@@ -68,6 +62,9 @@ def measure_run(
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
     timeline, lost, is_spread = Timeline(run.slo), False, run.load.workers > 1
+
+    def must_end() -> bool:
+        return should_stop() or launcher.death() is not None
 
     def on_progress(progress: Progress) -> None:
         nonlocal lost
@@ -91,18 +88,13 @@ def measure_run(
         meter=(meter := given_meter(run.spec, claim.job)),
         new_generator=partial(SpreadLoad, run, claim) if is_spread else partial(LoadGenerator, should_stop=should_stop),
         on_progress=on_progress,
-        should_stop=lambda: lost or should_stop() or launcher.death() is not None,
+        should_stop=lambda: lost or must_end(),
     )
     is_metered = conditions.power and conditions.power.cards and not failure and conditions.stopped_at_s is None
     if is_metered and run.spec.idle_s and not run.study_id:  # A study's budget is for its trials.
         claim.phase("Measuring idle power")
         conditions = with_idle_power(
-            conditions,
-            endpoint=endpoint,
-            server=server,
-            meter=meter,
-            idle_s=run.spec.idle_s,
-            should_stop=lambda: should_stop() or launcher.death() is not None,
+            conditions, endpoint=endpoint, server=server, meter=meter, idle_s=run.spec.idle_s, should_stop=must_end
         )
     claim.save(run, **claim.patiently(lambda: report_fields(run, conditions)))
     had_errors = not run.report or run.report["requests"]["failed"]

@@ -70,11 +70,8 @@ def recover_run(run: Run) -> None:
     """Reports on the records that reached the database before the run's process vanished."""
     records = load_records(run)
     if len(records) and run.report is None:
-        conditions = Conditions(
-            source=run.source,
-            real_text=run.workload.has_real_text,
-            stopped_at_s=float(records["ended_s"].max()),
-        )
+        last_s = float(records["ended_s"].max())
+        conditions = Conditions(source=run.source, real_text=run.workload.has_real_text, stopped_at_s=last_s)
         run.row().update(**report_fields(run, conditions, records))
 
 

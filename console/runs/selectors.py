@@ -1,7 +1,6 @@
 """Finding runs, and comparing them."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports, work_difference
@@ -13,8 +12,7 @@ _MOST_COMPARED = 8
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(NamedTuple):
     runs: list[Run]
     rows: list[dict[str, Any]]
     cautions: list[str]

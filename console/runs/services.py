@@ -1,7 +1,7 @@
 """Resolving what was asked of a job, and starting runs."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import msgspec
 
@@ -11,7 +11,7 @@ from benchmarks.slo import Slo
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.queues import DEFAULT_QUEUE
-from console.jobs.services import submit
+from console.jobs.services import Owner, submit
 from console.jobs.workers import workers_for
 from console.runs.models import Run
 from console.runs.requests import LoadRequest, ServerLoadRequest
@@ -86,20 +86,10 @@ def check_run(*, target: Target, workload: Workload, load: Load) -> None:
         )
 
 
-def start_run(
-    *, target: Target, slo: Slo, workload: Workload, load: Load, created_by: str, inline: bool = False
-) -> Run:
+def start_run(*, target: Target, slo: Slo, workload: Workload, load: Load, **owner: Unpack[Owner]) -> Run:
     refresh_launch(target)
     fields = load_job_fields(target, slo, workload)
     check_run(target=target, workload=workload, load=load)
     if load.workers > 1:
         workers_for(target.queue or DEFAULT_QUEUE, load.workers)
-    run = Run(
-        **fields,
-        load_snapshot=msgspec.to_builtins(load),
-        knobs=target.spec.own_knobs or {},
-        created_by=created_by,
-        inline=inline,
-    )
-    submit(run)
-    return run
+    return submit(Run(**fields, load_snapshot=msgspec.to_builtins(load), knobs=target.spec.own_knobs or {}, **owner))

@@ -1,8 +1,8 @@
 """A load that several workers send together, each its share. They meet in the database, and start by its clock."""
 
 import time
+from contextlib import suppress
 from functools import partial
-from types import TracebackType
 from typing import Self
 
 import msgspec
@@ -31,7 +31,7 @@ _NOTICE_S = 1.0  # Between setting the start and the start, for every worker to 
 _HELD_BY_THE_RUN = ("endpoint", "workload", "load")
 
 
-class _ShareProgress(msgspec.Struct, frozen=True, kw_only=True):
+class _ShareProgress(msgspec.Struct, frozen=True):
     elapsed_s: float = 0.0
     in_flight: int = 0
     client: ClientState = ClientState()
@@ -62,7 +62,7 @@ class SpreadLoad:
             raise
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.stop()
 
     @property
@@ -106,23 +106,17 @@ class SpreadLoad:
 
     def stop(self) -> None:
         self._is_stopping = True
-        try:
+        with suppress(*DATABASE_TROUBLE):  # They stop by themselves once the run has ended.
             for share in self._shares:
                 if share.is_active:
                     request_stop(share)
-        except DATABASE_TROUBLE:
-            pass  # They stop by themselves once the run has ended.
 
     def _submit_shares(self) -> None:
         run, plan = self._run, msgspec.structs.asdict(self._plan)
-        common = {
-            "run": run,
-            "target_snapshot": run.target_snapshot,
-            "sealed_secrets": run.sealed_secrets,
-            "plan": msgspec.to_builtins({name: value for name, value in plan.items() if name not in _HELD_BY_THE_RUN}),
-        }
+        own = msgspec.to_builtins({name: value for name, value in plan.items() if name not in _HELD_BY_THE_RUN})
+        alike = {"run": run, "plan": own, "target_snapshot": run.target_snapshot, "sealed_secrets": run.sealed_secrets}
         workers = workers_for(run.queue, run.load.workers)
-        self._shares = [Share(**common, number=n, worker_queue=own_queue(each.name)) for n, each in enumerate(workers)]
+        self._shares = [Share(**alike, number=n, worker_queue=own_queue(each.name)) for n, each in enumerate(workers)]
         for share in self._shares:
             submit(share)
 
@@ -159,9 +153,8 @@ class SpreadLoad:
 def execute_share(share: Share, claim: Claim) -> None:
     """A worker gets ready, waits for the common start, and stores its own records."""
     run, endpoint = share.run, given_endpoint(share.spec, share.secrets)
-    plan = msgspec.convert(
-        share.plan | {"endpoint": endpoint, "workload": with_data(run.workload), "load": run.load}, Plan
-    )
+    held = {"endpoint": endpoint, "workload": with_data(run.workload), "load": run.load}
+    plan = msgspec.convert(share.plan | held, Plan)
     each = plan.shards // run.load.workers
     shards = range(share.number * each, (share.number + 1) * each)
     start_time = partial(_common_start, share, claim)
@@ -186,12 +179,7 @@ def _common_start(share: Share, claim: Claim) -> float:
 
 def _collect(share: Share, claim: Claim, generator: LoadGenerator) -> None:
     collected = generator.collect(_TICK_S)
-    progress = _ShareProgress(
-        elapsed_s=collected.elapsed_s,
-        in_flight=collected.in_flight,
-        client=generator.client_state,
-        stopped_at_s=generator.stopped_at_s,
-    )
+    progress = _ShareProgress(collected.elapsed_s, collected.in_flight, generator.client_state, generator.stopped_at_s)
 
     def store() -> None:
         # Holding the run's row makes shares take turns, so their chunks become visible in the order of their ids.

@@ -45,11 +45,8 @@ def check_baseline(schedule: Schedule, run: Run) -> None:
     if why := _why_unfit(run):
         raise BadInput(f"{run} cannot be a baseline. {why} Choose another.")
     job, work = schedule.job, work_of(run)
-    is_alike = (work["workload"], set(run.slo), run.target_id) == (
-        workload_work(job.workload),
-        set(job.slo),
-        schedule.target_id,
-    )
+    had = (work["workload"], set(run.slo), run.target_id)
+    is_alike = had == (workload_work(job.workload), set(job.slo), schedule.target_id)
     if not is_alike or run.scenario or (not job.request and work["load"] != load_work(job.load)):
         raise BadInput(f"{run} had another target, load, workload or SLO than {schedule}. Choose one with the same.")
 

@@ -79,9 +79,8 @@ def _judge(turn: Turn) -> None:
         schedule.baseline = run
         schedule.save(update_fields=["baseline"])
     turn.add_note(comparison.words)
-    notifications.notify_result(
-        turn, study_headline(study) if study else headline(report) if report else "", comparison
-    )
+    words = study_headline(study) if study else headline(report) if report else ""
+    notifications.notify_result(turn, words, comparison)
 
 
 def _pass_winner_on(turn: Turn, study: Study, *, inline: bool) -> None:
@@ -92,9 +91,8 @@ def _pass_winner_on(turn: Turn, study: Study, *, inline: bool) -> None:
         return turn.add_note(why)
     changes = winning_knobs(study)
     waiting = target.proposals.filter(decision=Decision.OPEN, created_by=schedule.signature)
-    if schedule.winner == Winner.PROPOSE and (
-        same := next((each for each in waiting if each.changes == changes), None)
-    ):
+    same = next((each for each in waiting if each.changes == changes), None)
+    if same and schedule.winner == Winner.PROPOSE:
         return turn.add_note(f"{same} has the same winner, and still waits.")
     turn.proposal = proposal = propose_winner(
         study, target=target, watch=schedule.watch, duration_s=schedule.watch_s, created_by=schedule.signature

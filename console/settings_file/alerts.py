@@ -63,13 +63,6 @@ def _load_receiver(name: str, entry: Entry, around: Surroundings) -> None:
         )
 
 
-MONITORS = Section(
-    rows=lambda: Monitor.objects.select_related("target", "stored_slo"),
-    name_field="target__name",
-    dump=_dump_monitor,
-    load=_load_monitor,
-    remove=Monitor.delete,
-)
-RECEIVERS = Section(
-    rows=Receiver.objects.all, dump=_dump_receiver, load=_load_receiver, remove=receivers.remove_receiver
-)
+_MONITORS = Monitor.objects.select_related("target", "stored_slo")
+MONITORS = Section(_MONITORS, _dump_monitor, _load_monitor, name_field="target__name")
+RECEIVERS = Section(Receiver.objects.all(), _dump_receiver, _load_receiver, receivers.remove_receiver)

@@ -86,6 +86,4 @@ def _remove(gateway: Gateway) -> None:
     gateway.delete()
 
 
-GATEWAYS = Section(
-    rows=lambda: Gateway.objects.select_related("stored_slo", "staging"), dump=_dump, load=_load, remove=_remove
-)
+GATEWAYS = Section(Gateway.objects.select_related("stored_slo", "staging"), _dump, _load, _remove)

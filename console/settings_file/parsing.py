@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
@@ -96,11 +97,8 @@ class SettingsFile:
     def _fields(self, node: yaml.Node, table: Any, path: str) -> dict[str, yaml.Node]:
         """Those that have a value. As in compose files, x- keys hold anchors."""
         known, fields = table.__annotations__, self._children(node, path, are_fields=True)
-        if (
-            table is FILE
-            and (given := fields.get("format"))
-            and self._read(given, [int], "format") not in (FILE_FORMAT, "")
-        ):
+        given = fields.get("format") if table is FILE else None
+        if given and self._read(given, [int], "format") not in (FILE_FORMAT, ""):
             raise BadInput(
                 f"This tailtuner reads format {FILE_FORMAT}. Upgrade it, or correct the number.", field="format"
             )
@@ -162,12 +160,9 @@ def _with_merged(node: yaml.Node) -> Iterator[yaml.Node]:
         if not waiting:
             return
         yield (source := waiting.pop(0))
-        merges = (
-            [value for key, value in source.value if key.tag == _MERGE] if isinstance(source, yaml.MappingNode) else []
-        )
-        waiting[:0] = [
-            each for merge in merges for each in (merge.value if isinstance(merge, yaml.SequenceNode) else [merge])
-        ]
+        pairs = source.value if isinstance(source, yaml.MappingNode) else []
+        merges = (value for key, value in pairs if key.tag == _MERGE)
+        waiting[:0] = chain(*(each.value if isinstance(each, yaml.SequenceNode) else [each] for each in merges))
     raise BadInput("Its merges (<<) go round in a circle, or too deep. Write the values out.")
 
 

@@ -30,7 +30,7 @@ _PLACES = {
 
 
 def _dump(schedule: Schedule) -> dict[str, Any]:
-    job, policy = schedule.job, services.Policy()
+    job, policy, elsewhere = schedule.job, services.Policy(), schedule.rollout_target
     own = dump_target(schedule.target) if schedule.target else {}
     loaded = dump_target(schedule.target_to_load()) if schedule.target or not job.target_name else {}
     if "knobs" in loaded:  # Only those that it sets itself, since a rollout changes the others.
@@ -53,9 +53,7 @@ def _dump(schedule: Schedule) -> dict[str, Any]:
         "notify": schedule.notify,
         "publish": schedule.publishes,
         "winner": schedule.winner,
-        "rollout_target": schedule.rollout_target
-        and schedule.rollout_target != schedule.target
-        and schedule.rollout_target.name,
+        "rollout_target": elsewhere and elsewhere != schedule.target and elsewhere.name,
         "watch": schedule.watch,
         "watch_s": schedule.watch_s,
     }
@@ -86,19 +84,14 @@ def _values_of(dimension: Dimension) -> Any:
 def _load(name: str, entry: Entry, around: Surroundings) -> None:
     stored = Schedule.objects.filter(name=name).first()
     target, workload = _target_in(entry, around, stored), _workload_in(entry, around, stored)
-    policy = {key: entry[key] for key in ("notify", "winner", "watch", "watch_s") if key in entry}
+    policy: Entry = {key: entry[key] for key in ("notify", "winner", "watch", "watch_s") if key in entry}
     with renaming(**_PLACES):
         values = resolve(_request_in(entry, stored), target=target, workload=workload)
         values["slo"] = slo_in(entry.get("slo", ()))
-        schedule = services.save_schedule(
-            name,
-            **{key: entry[key] for key in ("cron", "time_zone", "window") if key in entry},
-            policy=services.Policy(
-                **policy, publishes=entry.get("publish", False), rollout_target=target_in(entry, "rollout_target")
-            ),
-            job=ScheduledJob.of(**values),
-            target=target,
-        )
+        timing = {key: entry[key] for key in ("cron", "time_zone", "window") if key in entry}
+        policy |= {"publishes": entry.get("publish", False), "rollout_target": target_in(entry, "rollout_target")}
+        job = ScheduledJob.of(**values)
+        schedule = services.save_schedule(name, **timing, policy=services.Policy(**policy), job=job, target=target)
     if "paused" in entry:  # Without it, a pause that someone made during an incident stands.
         services.set_paused(schedule, entry["paused"])
 
@@ -138,9 +131,4 @@ def _workload_in(entry: Entry, around: Surroundings, stored: Schedule | None) ->
     return named.workload
 
 
-SCHEDULES = Section(
-    rows=lambda: Schedule.objects.select_related("target", "rollout_target"),
-    dump=_dump,
-    load=_load,
-    remove=services.remove_schedule,
-)
+SCHEDULES = Section(Schedule.objects.select_related("target", "rollout_target"), _dump, _load, services.remove_schedule)

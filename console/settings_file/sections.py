@@ -45,17 +45,17 @@ class Surroundings:
         return value
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Section:
-    rows: Callable[[], models.QuerySet[Any]]
-    name_field: str = "name"
+    rows: models.QuerySet[Any]
     dump: Callable[[Any], Any]  # As the file has it.
     load: Callable[[str, Any, Surroundings], None]  # An error blames a field of the entry.
-    remove: Callable[[Any], object]
+    remove: Callable[[Any], object] = models.Model.delete
+    name_field: str = "name"
 
     def dumped(self, *names: str) -> dict[str, Any]:
         """Every entry, or those named."""
-        rows = self.rows().annotate(entry_name=models.F(self.name_field)).order_by("entry_name")
+        rows = self.rows.annotate(entry_name=models.F(self.name_field)).order_by("entry_name")
         return {row.entry_name: self.dump(row) for row in (rows.filter(entry_name__in=names) if names else rows)}
 
 

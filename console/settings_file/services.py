@@ -99,19 +99,15 @@ def _load_entry(file: SettingsFile, section_name: str, name: str, around: Surrou
         transaction.set_rollback(before == after)  # So that it leaves no trace, not even a new author.
     if before == after:
         return None
-    return Change(
-        action="added" if before is None else "changed",
-        section=section_name,
-        name=name,
-        fields=_differences(before, after),
-    )
+    action = "added" if before is None else "changed"
+    return Change(action=action, section=section_name, name=name, fields=_differences(before, after))
 
 
 def _prune(file: SettingsFile, section_name: str) -> list[Change]:
     section, changes = BY_NAME[section_name], []
-    stored = section.rows().values_list(section.name_field, flat=True)
+    stored = section.rows.values_list(section.name_field, flat=True)
     for name in sorted(set(stored) - file.sections[section_name].keys()):
-        row = section.rows().get(**{section.name_field: name})
+        row = section.rows.get(**{section.name_field: name})
         changes.append(Change(action="removed", section=section_name, name=name, warnings=removal_warnings(row)))
         with file.blamed(section_name):
             section.remove(row)

@@ -131,4 +131,4 @@ def _remove(target: Target) -> None:
     target.delete()
 
 
-TARGETS = Section(rows=Target.objects.all, dump=dump_target, load=_load, remove=_remove)
+TARGETS = Section(Target.objects.all(), dump_target, _load, _remove)

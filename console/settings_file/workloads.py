@@ -90,12 +90,5 @@ def _load_workload(name: str, entry: Entry, around: Surroundings) -> None:
     save_checked(stored)
 
 
-SLOS = Section(
-    rows=StoredSlo.objects.all, dump=lambda row: list(map(str, row.slo)), load=_load_slo, remove=StoredSlo.delete
-)
-WORKLOADS = Section(
-    rows=StoredWorkload.objects.all,
-    dump=lambda row: dump_workload(row.workload),
-    load=_load_workload,
-    remove=StoredWorkload.delete,
-)
+SLOS = Section(StoredSlo.objects.all(), lambda row: list(map(str, row.slo)), _load_slo)
+WORKLOADS = Section(StoredWorkload.objects.all(), lambda row: dump_workload(row.workload), _load_workload)

@@ -71,9 +71,8 @@ class StudyForm(LoadJobForm):
         targets = {}
         for pk, spec in self._specs.items():
             own, engine_knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command else ()
-            targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | {
-                knob.name: format_value(own.get(knob.name)) for knob in engine_knobs
-            }
+            present = {knob.name: format_value(own.get(knob.name)) for knob in engine_knobs}
+            targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | present
         ranges = {
             pk: {"climb": _ranges(usual_space(spec.engine, HILL_CLIMB)), "usual": _ranges(usual_space(spec.engine))}
             for pk, spec in self._specs.items()

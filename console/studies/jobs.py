@@ -49,14 +49,7 @@ class _TrialServer:
 
     def __init__(self, launcher: Launcher, claim: Claim) -> None:
         self._launcher, self._claim = launcher, claim
-        self._endpoint: Endpoint | None = None
-
-    @property
-    def is_up(self) -> bool:
-        return self._endpoint is not None
-
-    def forget(self) -> None:
-        self._endpoint = None
+        self.endpoint: Endpoint | None = None  # While it is up.
 
     def check_flags(self, knob_names: list[str], should_stop: Callable[[], bool]) -> None:
         if knob_names:
@@ -71,7 +64,7 @@ class _TrialServer:
         should_stop: Callable[[], bool],
         on_point: Callable[[Point], None],
     ) -> None:
-        endpoint = self._endpoint if self._endpoint and not run.restarted else self._start(run, should_stop)
+        endpoint = self.endpoint if self.endpoint and not run.restarted else self._start(run, should_stop)
         self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
         try:
             measure_run(
@@ -109,14 +102,14 @@ class _TrialServer:
 
     def _start(self, run: Run, should_stop: Callable[[], bool]) -> Endpoint:
         self._claim.phase(f"Trial {run.number}: {'starting the server' if run.restarted else 'connecting'}")
-        self._endpoint, began_at = None, time.monotonic()
+        self.endpoint, began_at = None, time.monotonic()
         try:
-            self._endpoint = self._launcher.start(run.knobs, should_stop)
+            self.endpoint = self._launcher.start(run.knobs, should_stop)
         except CannotMeasure as error:  # Only a server that ran can have failed for its settings.
             raise error if isinstance(error, ServerFailed) else Disturbed(str(error)) from None
         finally:
             self._claim.save(run, start_s=time.monotonic() - began_at)
-        return self._endpoint
+        return self.endpoint
 
     def _settle(self, run: Run, endpoint: Endpoint) -> None:
         assert run.report
@@ -230,14 +223,12 @@ class _StudyRunner:
 
     def _has_room_to_repeat(self, took_s: float) -> bool:
         """For a trial that has a result, though a doubtful one."""
-        lost_s = sum(trial.outcome.lost_s for trial in self._search.trials)
-        return (
-            lost_s < _SHARE_FOR_DOUBTS * self._plan.budget_s and self._left_s > 2 * took_s + _PAUSE_BETWEEN_ATTEMPTS_S
-        )
+        may_lose = sum(trial.outcome.lost_s for trial in self._search.trials) < _SHARE_FOR_DOUBTS * self._plan.budget_s
+        return may_lose and self._left_s > 2 * took_s + _PAUSE_BETWEEN_ATTEMPTS_S
 
     def _begin_trial(self, proposal: Proposal, spoilt: Run | None) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
-        restarts = (proposal.restart and not spoilt) or (self._plan.restarts_engine and not self._server.is_up)
+        restarts = (proposal.restart and not spoilt) or (self._plan.restarts_engine and not self._server.endpoint)
         run = self._series.new_run(
             proposal.load,
             study=self._study,
@@ -264,7 +255,7 @@ class _StudyRunner:
         )
         may_doubt = not is_repeat and self._has_room_to_repeat(time.monotonic() - began_at - run.start_s)
         if isinstance(failure, ServerFailed):
-            self._server.forget()
+            self._server.endpoint = None
         elif may_doubt and type(failure) is CannotMeasure and not run.report:  # One bad answer, before any load.
             failure = Disturbed(str(failure))
         elif may_doubt and not failure and run.report and (reason := reason_to_repeat(run.report)):
@@ -324,15 +315,9 @@ class _StudyRunner:
             has_moved=len({(run.spec.url, str(run.spec.launcher)) for run in self._runs}) > 1,
         )
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
-        self._claim.save(
-            study,
-            baseline=baseline,
-            best=best,
-            findings=findings,
-            interruptions=0,
-            verdict=INCONCLUSIVE if search.verdict() else "",  # Until its end: the next trial may change it.
-            simulated=any(run.simulated for run in self._runs),
-        )
+        verdict = INCONCLUSIVE if search.verdict() else ""  # Until its end: the next trial may change it.
+        standing = {"baseline": baseline, "best": best, "findings": findings, "verdict": verdict}
+        self._claim.save(study, **standing, interruptions=0, simulated=any(run.simulated for run in self._runs))
         figure = best and search.goal.figure(best.report, study.spec.price_per_hour or 1.0)
         self._claim.emit("standing", self._clock() | {"best": figure and figure[0], "trial": findings["best"]})
 

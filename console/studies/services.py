@@ -1,5 +1,7 @@
 """Starting and resuming studies and sweeps, and the one-click demo."""
 
+from typing import Unpack
+
 import msgspec
 from django.db import transaction
 from django.utils.crypto import salted_hmac
@@ -16,7 +18,7 @@ from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
 from console.jobs.models import State
-from console.jobs.services import end_vanished, requeue, submit
+from console.jobs.services import Owner, end_vanished, requeue, submit
 from console.jobs.target_spec import TargetSpec
 from console.runs.requests import fresh_seed
 from console.runs.services import load_job_fields
@@ -37,41 +39,25 @@ from tuner.space import Dimension
 _STUDIES_LEARNED_FROM = 50
 _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
 # What a resumed study takes from its target, if that was edited since. A changed command makes another study.
-_ACCESS_FIELDS = (
-    "url",
-    "launcher",
-    "ca_pem",
-    "model",
-    "power_url",
-    "power_gpus",
-    "start_timeout_s",
-    "queue",
-    "gpu_set",
-    "may_restart",
-)
+_ADDRESS_FIELDS = ("url", "launcher", "ca_pem", "model", "power_url", "power_gpus")
+_ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart")
 _DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = (
     f"{EMULATOR_OWNER} serve demo --max-num-seqs 8 "
     """--speculative-config '{"method":"ngram","num_speculative_tokens":8}'"""
 )
 _DEMO_OBJECTIVES = "e2e:p99<=400ms"
+_DEMO_RANGES = {"concurrency": (1, 128), "max_num_seqs": (1, 128), "spec_width": (0, 8)}
 _DEMO_LENGTHS = {"prompt_tokens": "32..96", "output_tokens": "8..24"}
 
 
 def start_study(
-    request: SearchSpec,
-    *,
-    target: Target,
-    slo: Slo,
-    workload: Workload,
-    load: Load,
-    created_by: str,
-    inline: bool = False,
+    request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load, **owner: Unpack[Owner]
 ) -> Study:
     study = planned_study(request, target=target, slo=slo, workload=workload, load=load)
-    study.created_by, study.inline, study.target_digests = created_by, inline, _digests_as_stored(target)
-    submit(study)
-    return study
+    study.created_by, study.inline = owner["created_by"], owner.get("inline", False)
+    study.target_digests = _digests_as_stored(target)
+    return submit(study)
 
 
 def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Workload, load: Load) -> Study:
@@ -86,15 +72,9 @@ def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Wo
     if request.goal == "energy" and not spec.meter:
         raise BadInput("Tuning for energy needs a meter. Give one (--power-url).", field="goal")
     study = Study(**load_job_fields(target, slo, workload))
-    lessons = _lessons_for(study, request.goal)
+    lessons, workload = _lessons_for(study, request.goal), with_data(workload)
     plan = plan_study(
-        request,
-        slo=slo,
-        workload=with_data(workload),
-        load=load,
-        own_knobs=spec.own_knobs,
-        lessons=lessons,
-        engine=spec.engine,
+        request, slo=slo, workload=workload, load=load, own_knobs=spec.own_knobs, lessons=lessons, engine=spec.engine
     )
     if spec.command:
         spec.engine.require_settable(spec.command, [dimension.name for dimension in plan.engine_space])
@@ -107,22 +87,13 @@ def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Wo
 
 
 def start_sweep(
-    *,
-    target: Target,
-    slo: Slo,
-    workload: Workload,
-    load: Load,
-    loads: Dimension,
-    points: int,
-    created_by: str,
-    inline: bool = False,
+    *, target: Target, slo: Slo, workload: Workload, load: Load, loads: Dimension, points: int, **owner: Unpack[Owner]
 ) -> Study:
     refresh_launch(target)
-    study = Study(**load_job_fields(target, slo, workload), created_by=created_by, inline=inline)
+    study = Study(**load_job_fields(target, slo, workload), **owner)
     plan = plan_sweep(slo=slo, workload=workload, load=load, loads=loads, points=points, managed=bool(target.command))
     study.plan_snapshot, study.target_digests = msgspec.to_builtins(plan), _digests_as_stored(target)
-    submit(study)
-    return study
+    return submit(study)
 
 
 def start_demo(*, created_by: str) -> Study:
@@ -135,11 +106,7 @@ def start_demo(*, created_by: str) -> Study:
     target.pk = Target.objects.get_or_create(name=_DEMO_NAME, defaults={"command": target.command})[0].pk
     StoredSlo.objects.get_or_create(name="Demo", defaults={"objectives": _DEMO_OBJECTIVES})
     StoredWorkload.objects.get_or_create(name="Demo", defaults=_DEMO_LENGTHS)
-    space = (
-        Dimension(name="concurrency", low=1, high=128),
-        Dimension(name="max_num_seqs", low=1, high=128),
-        Dimension(name="spec_width", low=0, high=8),
-    )
+    space = tuple(Dimension(name=name, low=low, high=high) for name, (low, high) in _DEMO_RANGES.items())
     return start_study(
         SearchSpec(space=space, start={"concurrency": 8}, budget_s=90, length_is_free=True),
         target=target,

@@ -21,16 +21,8 @@ from console.studies.models import Study
 from tuner.goals import GOALS, Goal
 from tuner.searches.sweep import find_knee
 
-_FINDINGS_IN_JSON = (
-    "goal",
-    "confirmed",
-    "gain",
-    "gain_from_load",
-    "gain_from_engine",
-    "drift",
-    "warnings",
-    "safe_to_automate",
-)
+_GAINS = ("gain", "gain_from_load", "gain_from_engine")
+_FINDINGS_IN_JSON = ("goal", "confirmed", *_GAINS, "drift", "warnings", "safe_to_automate")
 
 
 def trial_line(run: Run) -> str:
@@ -259,10 +251,7 @@ def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
     return {
         "number": run.number,
         "run": run.pk,
-        "state": run.state,
-        "role": run.role,
-        "knobs": run.knobs,
-        "why": run.why,
+        **{name: getattr(run, name) for name in ("state", "role", "knobs", "why")},
         "outcome": findings.get("outcomes", {}).get(str(run.number)),
         "restarted": run.restarted,
         "error": run.error or None,
@@ -279,7 +268,7 @@ def _sweep_point(run_id: int, load: float, report: dict[str, Any]) -> dict[str, 
 def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:
     report, plan = trial.report or {}, study.plan
     figure = GOALS[plan.goal].figure(report, study.spec.price_per_hour or 1.0)
-    energy = report["energy"] or {}
+    energy, standing = report["energy"] or {}, "within" if report["within_slo"] else "outside"
     in_force = (trial.server or {}).get("settings", {}) | trial.knobs
     values = {each.name: in_force.get(each.name) for each in plan.space}
     return {
@@ -287,13 +276,7 @@ def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:
         "knobs": {
             name: value if type(value) in (int, float) else format_value(value) for name, value in values.items()
         },
-        "kind": "best"
-        if trial == study.best
-        else "baseline"
-        if trial == study.baseline
-        else "within"
-        if report["within_slo"]
-        else "outside",
+        "kind": {study.baseline: "baseline", study.best: "best"}.get(trial, standing),
         "within": report["within_slo"],
         "figure": figure and figure[0],
         "goodput_rps": report["goodput_rps"],

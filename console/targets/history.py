@@ -56,12 +56,9 @@ def _command_with(target: Target, knobs: Knobs) -> str:
 
 @receiver(post_save, sender=Target)
 def _note_edit(instance: Target, created: bool, raw: bool, update_fields: Any, **_: Any) -> None:
-    if instance.command and not (raw or update_fields) and (created or not Server.objects.filter(target=instance)):
+    if raw or update_fields:
+        return
+    if instance.command and (created or not Server.objects.filter(target=instance)):
         note_setting(instance, instance.knobs, why="The target was added" if created else "The target was edited")
-
-
-@receiver(post_save, sender=Target)
-def _note_its_server(instance: Target, raw: bool, update_fields: Any, **_: Any) -> None:
-    """A Deployment is always serving."""
-    if not (raw or update_fields) and (cluster := instance.spec.launcher.kubernetes):
+    if cluster := instance.spec.launcher.kubernetes:  # A Deployment is always serving.
         Server.objects.update_or_create(target=instance, defaults={"url": cluster.url})

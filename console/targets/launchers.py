@@ -1,6 +1,7 @@
 """Chooses the launcher for a target, and reads the config file that its command names."""
 
 import re
+from typing import Any
 
 from django.conf import settings
 from django.utils.crypto import salted_hmac
@@ -31,26 +32,13 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
         return deployment_host(spec, secrets, target_id=target_id)
     folder = settings.HOME / "servers" / str(target_id)
     address = parse_address(spec.serve_at, field="serve_at") if target_id else None
-    if spec.launcher:
-        return RemoteLauncher(
-            spec.launcher,
-            engine=spec.engine,
-            command=spec.command_with({}),
-            secrets=secrets.command,
-            api_key=secrets.api_key,
-            ssh_key=secrets.ssh_key,
-            start_timeout_s=spec.start_timeout_s,
-            trial_slot=f"trial-{_own_name(spec.resource)}",
-            placement=address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder),
-        )
-    return LocalLauncher(
-        engine=spec.engine,
-        command=spec.command_with({}),
-        secrets=secrets.command,
-        api_key=secrets.api_key,
-        start_timeout_s=spec.start_timeout_s,
-        placement=address and Placement(address, folder),
-    )
+    launch: dict[str, Any] = {"engine": spec.engine, "command": spec.command_with({}), "secrets": secrets.command}
+    launch |= {"api_key": secrets.api_key, "start_timeout_s": spec.start_timeout_s}
+    if not spec.launcher:
+        return LocalLauncher(**launch, placement=address and Placement(address, folder))
+    placement = address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder)
+    slot = f"trial-{_own_name(spec.resource)}"
+    return RemoteLauncher(spec.launcher, **launch, ssh_key=secrets.ssh_key, trial_slot=slot, placement=placement)
 
 
 def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> KubernetesLauncher:

@@ -94,11 +94,8 @@ class Target(Named):
 
     def job_fields(self) -> dict[str, Any]:
         """What a new job on this target starts with. The target need not be stored."""
-        return {
-            "target": self if self.pk else None,
-            "target_snapshot": msgspec.to_builtins(self.spec),
-            "sealed_secrets": self.sealed_secrets,
-        }
+        target, snapshot = self if self.pk else None, msgspec.to_builtins(self.spec)
+        return {"target": target, "target_snapshot": snapshot, "sealed_secrets": self.sealed_secrets}
 
 
 class Check(Job):

@@ -14,6 +14,8 @@ from console.jobs.target_spec import TargetSpec
 from console.targets.models import Server, Setting, Target, outage_checked
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
+_FOR_FACTSHEETS = ("price_per_hour", "grid_g_per_kwh", "pue", "model_revision", "intended_use", "limits")
+_PLAIN_IN_JSON = ("power_url", "queue", "gpu_model", "gpu_count", *_FOR_FACTSHEETS)
 
 
 def target_named(name: str) -> Target:
@@ -69,17 +71,7 @@ def target_json(target: Target) -> dict[str, Any]:
         "launcher": target.launcher or None,
         "engine": spec.engine_name,
         "knobs": spec.knobs,
-        "power_url": spec.power_url or None,
-        "queue": spec.queue or None,
-        "gpu_model": spec.gpu_model or None,
-        "gpu_count": spec.gpu_count,
-        "price_per_hour": spec.price_per_hour,
-        "grid_g_per_kwh": spec.grid_g_per_kwh,
-        "pue": spec.pue,
-        "model_revision": spec.model_revision or None,
-        "intended_use": spec.intended_use or None,
-        "limits": spec.limits or None,
-    }
+    } | {name: None if (value := getattr(spec, name)) == "" else value for name in _PLAIN_IN_JSON}
 
 
 def setting_json(setting: Setting) -> dict[str, Any]:

@@ -142,11 +142,8 @@ def launcher_for(job: Job, claim: Claim) -> Iterator[Launcher]:
     """However the job ends, the target is left as it was found."""
     target = serving_target(job.target_id) if job.spec.command else None
     with ExitStack() as leaving:
-        launcher = (
-            _ServingLauncher(job, ServerController(target, claim), leaving)
-            if target
-            else new_launcher(job.spec, job.secrets)
-        )
+        controller = target and ServerController(target, claim)
+        launcher = _ServingLauncher(job, controller, leaving) if controller else new_launcher(job.spec, job.secrets)
         try:
             yield launcher
         finally:
@@ -249,11 +246,8 @@ def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], N
 
 def _require_its_machine(target: Target) -> None:
     server = Server.objects.filter(target=target).first()
-    if (
-        server
-        and server.machine not in ("", socket.gethostname())
-        and any(each.host == server.machine for each in live_workers())
-    ):
+    is_elsewhere = server and server.machine not in ("", socket.gethostname())
+    if server and is_elsewhere and any(each.host == server.machine for each in live_workers()):
         raise CannotMeasure(
             f"{target} is serving on {server.machine}, and this job ran on {socket.gethostname()}. "
             "Run the command there, or give the target a queue that only that machine's workers serve."

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 import httpx
@@ -34,7 +34,7 @@ from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.queues import check_queue
-from console.jobs.services import submit
+from console.jobs.services import Owner, submit
 from console.jobs.target_spec import TargetSpec
 from console.targets.launchers import read_config, refresh_launch
 from console.targets.models import Check, Target, Upkeep
@@ -56,23 +56,20 @@ _UNSET_IF_BLANK = {"url", "launch", "may_restart", "start_timeout_s", *_CHANGING
 _LAUNCH_FIELDS = ("url", "engine", "knobs", "declared_knobs", "serve_at", "queue", "gpu_set")
 
 
-def start_check(target: Target, *, created_by: str, inline: bool = False) -> Check:
-    check = Check(**target.job_fields(), created_by=created_by, inline=inline)
+def start_check(target: Target, **owner: Unpack[Owner]) -> Check:
+    check = Check(**target.job_fields(), **owner)
     if target.command is None or target.launcher:  # It disturbs nothing, so it need not wait for a running job.
         check.target_snapshot["gpu_set"] = f"connection test of {target.name}"
-    submit(check)
-    return check
+    return submit(check)
 
 
-def start_upkeep(target: Target, *, stops: bool = False, created_by: str, inline: bool = False) -> Upkeep:
+def start_upkeep(target: Target, *, stops: bool = False, **owner: Unpack[Owner]) -> Upkeep:
     require_managed(target)
     if stops and target.spec.launcher.kubernetes:
         raise BadInput(f"{target} is a Deployment, which tailtuner never stops. Scale it to 0, or delete the target.")
     if not (stops or is_serving(target)):
         refresh_launch(target)
-    upkeep = Upkeep(**target.job_fields(), stops=stops, created_by=created_by, inline=inline)
-    submit(upkeep)
-    return upkeep
+    return submit(Upkeep(**target.job_fields(), stops=stops, **owner))
 
 
 def require_managed(target: Target) -> None:
@@ -172,7 +169,8 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         if not is_admin and declared != target.declared_knobs:
             raise BadInput("Only an admin may declare knobs.", field="declared_knobs")
         target.declared_knobs = declared
-    _check_place(target)
+    target.queue = target.queue and check_queue(target.queue)
+    target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
     stored = Secrets.unseal_or_empty(target.sealed_secrets)
     power_url = _checked_url(target.power_url, stored, check_power_url, field="power_url")
     new_url = _checked_url(url, stored, partial(normalise_url, with_query=True), field="url")
@@ -203,12 +201,6 @@ def _set_access(target: Target, request: ServerRequest) -> None:
     if not is_admin:
         _check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
-
-
-def _check_place(target: Target) -> None:
-    """Where its jobs run, and where it listens."""
-    target.queue = target.queue and check_queue(target.queue)
-    target.serve_at = target.serve_at and str(parse_address(target.serve_at, field="serve_at"))
 
 
 def _check_metering(target: Target) -> None:
@@ -330,12 +322,9 @@ def _launcher_secrets(launcher: LauncherSettings, kept: Secrets, request: Server
         raise BadInput("An SSH key was given, but no machine. Give one (--ssh).", field="ssh_key")
     if kubeconfig and not launcher.kubernetes:
         raise BadInput("A kubeconfig was given, but no Deployment. Give one (--kubernetes).", field="kubeconfig")
-    return {
-        "ssh_key": (kept.ssh_key if ssh_key is None else check_private_key(ssh_key)) if launcher.ssh else "",
-        "kubeconfig": (kept.kubeconfig if kubeconfig is None else check_kubeconfig(kubeconfig))
-        if launcher.kubernetes
-        else "",
-    }
+    ssh_key = kept.ssh_key if ssh_key is None or not launcher.ssh else check_private_key(ssh_key)
+    kubeconfig = kept.kubeconfig if kubeconfig is None or not launcher.kubernetes else check_kubeconfig(kubeconfig)
+    return {"ssh_key": ssh_key if launcher.ssh else "", "kubeconfig": kubeconfig if launcher.kubernetes else ""}
 
 
 def _deployments_command(

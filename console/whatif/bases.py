@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+from django.db.models import QuerySet
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
@@ -29,7 +30,7 @@ _RUNS_SEARCHED = 200
 _SET_THE_LENGTHS = ("output_tokens", "turns", "api", "extra_body")
 
 
-class _PackedRun(msgspec.Struct, frozen=True, kw_only=True):
+class _PackedRun(msgspec.Struct, frozen=True):
     name: str
     records: bytes
     load: Load
@@ -49,23 +50,11 @@ def profile_basis(name: str) -> Basis:
 
 def file_basis(source: Path | BinaryIO, *, name: str, options: ReadOptions) -> Basis:
     found, name = read_runs(source, name=name, options=options), name[:100]
-    packed = [
-        _PackedRun(
-            name=name if len(found) == 1 else f"{name}, run {number}",
-            records=run.records.encode(),
-            load=run.load,
-            knobs=run.knobs,
-            simulated=run.simulated,
-        )
-        for number, run in enumerate(found, 1)
-    ]
-    return Basis(
-        kind="file",
-        label=TWIN_OF + name,
-        model=found[-1].model,
-        notes=tuple(dict.fromkeys(note for run in found for note in run.notes)),
-        file=msgspec.msgpack.encode(packed),
-    )
+    names = [name] if len(found) == 1 else [f"{name}, run {number + 1}" for number in range(len(found))]
+    pairs = zip(names, found, strict=True)
+    packed = [_PackedRun(its, run.records.encode(), run.load, run.knobs, run.simulated) for its, run in pairs]
+    notes, file = tuple(dict.fromkeys(note for run in found for note in run.notes)), msgspec.msgpack.encode(packed)
+    return Basis(kind="file", label=TWIN_OF + name, model=found[-1].model, notes=notes, file=file)
 
 
 def runs_basis(numbers: list[int]) -> Basis:
@@ -118,24 +107,22 @@ def target_basis(target: Target) -> Basis:
 def observed_runs(basis: Basis) -> list[Observed]:
     if basis.kind == "runs":
         return [_observed(run_numbered(number)) for number in basis.runs]
+    packed = msgspec.msgpack.decode(basis.file, type=list[_PackedRun])
     return [
-        Observed(
-            name=run.name, records=Records.decode(run.records), load=run.load, knobs=run.knobs, simulated=run.simulated
-        )
-        for run in msgspec.msgpack.decode(basis.file, type=list[_PackedRun])
+        Observed(name=r.name, records=Records.decode(r.records), load=r.load, knobs=r.knobs, simulated=r.simulated)
+        for r in packed
     ]
+
+
+def measured_runs() -> QuerySet[Run]:
+    return Run.objects.filter(what_if=None, records_expired_at=None, report__isnull=False).for_listing()
 
 
 def measurement_of(workload: Workload, basis: Basis) -> Observed | None:
     """A run that sent these very prompts: of the twin's if one did, and else the latest of the same model."""
     assert workload.file
-    runs = Run.objects.filter(
-        workload_snapshot__file__digest=workload.file.digest,
-        what_if=None,
-        records_expired_at=None,
-        report__isnull=False,
-    )
-    for run in sorted(runs.for_listing()[:_RUNS_SEARCHED], key=lambda run: run.pk not in basis.runs):
+    runs = measured_runs().filter(workload_snapshot__file__digest=workload.file.digest)
+    for run in sorted(runs[:_RUNS_SEARCHED], key=lambda run: run.pk not in basis.runs):
         is_alike = all(workload_work(run.workload)[name] == workload_work(workload)[name] for name in _SET_THE_LENGTHS)
         has_its_tokeniser = run.pk in basis.runs or basis.model in ("", _model_of(run))
         if is_alike and has_its_tokeniser and (run.report or {})["requests"]["ok"]:

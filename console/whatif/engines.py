@@ -37,9 +37,8 @@ class SimulatedEngine:
         knobs = asdict(self.settings)
         if self.basis.kind != "textbook":
             return knobs
-        return {
-            name: value for name, value in knobs.items() if name == "max_num_seqs" or value != getattr(_NO_BUDGET, name)
-        }
+        changed = (name for name in knobs if name == "max_num_seqs" or knobs[name] != getattr(_NO_BUDGET, name))
+        return {name: knobs[name] for name in changed}
 
     @property
     def inferred(self) -> list[str]:
@@ -55,10 +54,8 @@ class SimulatedEngine:
     def warnings(self, scenario: Scenario, records: Records, report: dict[str, Any]) -> list[dict[str, str]]:
         found = [warning("fit_file", " ".join(self.basis.notes))] if self.basis.notes else []
         if (file := scenario.workload.file) and not file.digest:
-            message = (
-                f"Your prompts were played with the lengths and reuse of the {file.count:,} requests of {file.name}."
-            )
-            found.append(warning("measured_lengths", message))
+            played = f"the lengths and reuse of the {file.count:,} requests of {file.name}"
+            found.append(warning("measured_lengths", f"Your prompts were played with {played}."))
         if self.twin:
             found += cautions(self.twin, settings=scenario.settings, records=records, report=report)
             found += TwinError(self.twin, scenario, report).warnings()
@@ -75,9 +72,8 @@ def unfitted_engine(basis: Basis, knobs: Knobs) -> SimulatedEngine:
         return SimulatedEngine(basis=basis, profile=stand_in, settings=_with(loosest, knobs))
     if knobs.get("spec_width"):
         raise BadInput("The textbook server does not speculate. Use a profile or a twin.", field="settings.spec_width")
-    return SimulatedEngine(
-        basis=basis, profile=textbook_profile(basis.token_ms / 1000), settings=_with(_NO_BUDGET, knobs)
-    )
+    profile = textbook_profile(basis.token_ms / 1000)
+    return SimulatedEngine(basis=basis, profile=profile, settings=_with(_NO_BUDGET, knobs))
 
 
 def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -> SimulatedEngine:

@@ -69,9 +69,8 @@ class EngineForm(ReadingForm):
         for name in MODELLED_KNOBS:
             widget = forms.TextInput({"placeholder": "as the engine has it"})
             self.fields[name] = ParsedField(partial(parse_knob, name), required=False, label=name, widget=widget)
-        measured = Run.objects.filter(what_if=None, records_expired_at=None, report__isnull=False).for_listing()
         linked = [run for run in self.initial.get("runs", ()) if isinstance(run, Run)]  # However old they are.
-        offered = dict.fromkeys([*linked, *measured[: bases.MOST_RUNS]])
+        offered = dict.fromkeys([*linked, *bases.measured_runs()[: bases.MOST_RUNS]])
         self.fields["runs"].widget.choices = [(run.pk, _described(run)) for run in offered]
 
     def option_values(self) -> dict[str, Any]:

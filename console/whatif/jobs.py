@@ -111,12 +111,9 @@ def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: S
                 cautions.setdefault(each["code"], each | {"message": f"{variant}: {each['message']}"})
 
     claim.phase("Simulating the variants")
-    findings = run_experiment(
-        parse_experiment(question.text),
-        overrides_for(question, engine, with_data(what_if.workload)),
-        on_progress=_Reporter(claim),
-        on_variant=heed_twin,
-    )
+    overrides = overrides_for(question, engine, with_data(what_if.workload))
+    experiment = parse_experiment(question.text)
+    findings = run_experiment(experiment, overrides, on_progress=_Reporter(claim), on_variant=heed_twin)
     findings = msgspec.structs.replace(findings, warnings=[*findings.warnings, *cautions.values()])
     claim.save(what_if, findings=msgspec.to_builtins(findings))
 
@@ -134,9 +131,8 @@ def _store_run(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: Simula
         server=msgspec.to_builtins(ServerInfo(model=engine.basis.model or label, engine="simulator")),
         started_at=what_if.started_at,
     )
-    run.target_snapshot = what_if.target_snapshot | {
-        "name": f"{label}, on {replicas:,} replicas" if replicas > 1 else label
-    }
+    name = f"{label}, on {replicas:,} replicas" if replicas > 1 else label
+    run.target_snapshot = what_if.target_snapshot | {"name": name}
     fields = report_fields(run, _known_part(result.conditions, engine), result.records)
     if not fields["report"] or not fields["report"]["requests"]["sent"]:
         if was_stopped:

@@ -1,6 +1,6 @@
 """Asking a what-if."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
@@ -10,7 +10,7 @@ from benchmarks.files.document import read_text
 from benchmarks.options import assignments
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Workload
-from console.jobs.services import submit
+from console.jobs.services import Owner, submit
 from console.runs.services import Notify, load_job_fields, resolve_workload
 from console.slos.models import slo_named
 from console.targets.models import Target
@@ -43,14 +43,7 @@ def resolve_simulation(request: SimulationRequest, notify: Notify | None = None)
 
 
 def ask(
-    question: Question,
-    *,
-    basis: Basis | None,
-    knobs: Knobs,
-    workload: Workload,
-    slo: Slo = (),
-    created_by: str,
-    inline: bool = False,
+    question: Question, *, basis: Basis | None, knobs: Knobs, workload: Workload, slo: Slo = (), **owner: Unpack[Owner]
 ) -> WhatIf:
     """Refuses at once whatever can be told without fitting a twin."""
     engine = unfitted_engine(basis, knobs) if basis else None
@@ -63,11 +56,9 @@ def ask(
         basis_snapshot=basis and msgspec.to_builtins(msgspec.structs.replace(basis, file=b"")),
         fit_file=basis.file if basis else b"",
         knobs=knobs,
-        created_by=created_by,
-        inline=inline,
+        **owner,
     )
-    submit(what_if)
-    return what_if
+    return submit(what_if)
 
 
 def _basis_for(request: SimulationRequest) -> Basis | None:

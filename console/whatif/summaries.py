@@ -14,7 +14,7 @@ _PLAN_VERDICTS = {"found": "met", "impossible": "missed", "inconclusive": "incon
 _BUSY = 0.9  # A measured server is seldom idle for more than the rest of the time.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AnswerRow:
     label: str
     verdict: str | None
@@ -63,9 +63,8 @@ def summary_of(what_if: WhatIf) -> str:
 
 def answer_json(what_if: WhatIf) -> dict[str, Any]:
     """A run's report, where there is a run."""
-    answer = {"run": None, "source": "simulated", "twin": what_if.twin} | (
-        (what_if.run and report_json(what_if.run)) or {}
-    )
+    report = (what_if.run and report_json(what_if.run)) or {}
+    answer = {"run": None, "source": "simulated", "twin": what_if.twin} | report
     answer |= {"what_if": what_if.pk, "state": what_if.state, "verdict": verdict_of(what_if)}
     answer["warnings"] = warnings_of(what_if)
     if what_if.findings:
@@ -83,10 +82,8 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Labels, figures, and what each figure means."""
     if not plan["replicas"]:
         return []
-    offered, most = (
-        format_rate(plan[name]).replace("req/s", plan.get("rate_unit", "req/s"))
-        for name in ("offered_rps", "capacity_rps")
-    )
+    unit = plan.get("rate_unit", "req/s")
+    offered, most = (format_rate(plan[name]).replace("req/s", unit) for name in ("offered_rps", "capacity_rps"))
     facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {offered}")]
     if gpus := plan.get("gpus"):
         each = f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"
@@ -95,34 +92,20 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     if plan["headroom"] is not None:
         facts.append(("Headroom", f"{int(plan['headroom'] * 100):,}%", f"up to {most}"))
     if cost := plan["cost"]:
-        facts += [
-            ("Cost", f"{cost['per_hour']:,.2f}", f"an hour, at {cost['price_per_replica_hour']:g} a replica"),
-            (
-                "Token cost",
-                _figure(cost["per_million_output_tokens"]),
-                f"per million output tokens; {_figure(cost['per_million_total_tokens'])} counting prompts",
-            ),
-        ]
+        output, total = (_figure(cost[f"per_million_{which}_tokens"]) for which in ("output", "total"))
+        facts.append(("Cost", f"{cost['per_hour']:,.2f}", f"an hour, at {cost['price_per_replica_hour']:g} a replica"))
+        facts.append(("Token cost", output, f"per million output tokens; {total} counting prompts"))
     utilisation = next((each["utilisation"] for each in plan["tried"] if each["replicas"] == plan["replicas"]), None)
     return facts + _footprint_tiles(plan.get("footprint"), utilisation)
 
 
 def plan_table(plan: dict[str, Any]) -> AnswerTable:
-    rows = [
-        AnswerRow(
-            label=f"{each['replicas']:,}",
-            verdict=each["verdict"],
-            cells=[
-                *map(format_ms, each["values_ms"]),
-                format_share(each["attainment"]),
-                format_rate(each["goodput_rps"]),
-                format_share(each["utilisation"]),
-            ],
-            note=each["reason"],
-            stands_out=each["replicas"] == plan["replicas"],
-        )
-        for each in plan["tried"]
-    ]
+    rows = []
+    for each in plan["tried"]:
+        cells = [*map(format_ms, each["values_ms"]), format_share(each["attainment"])]
+        cells += [format_rate(each["goodput_rps"]), format_share(each["utilisation"])]
+        is_chosen = each["replicas"] == plan["replicas"]
+        rows.append(AnswerRow(f"{each['replicas']:,}", each["verdict"], cells, each["reason"], stands_out=is_chosen))
     headings = [*plan["objectives"], "Attainment", "Goodput", "Time busy"]
     return AnswerTable(subject="Replicas", headings=headings, rows=rows)
 
@@ -148,12 +131,9 @@ def plan_charts(plan: dict[str, Any]) -> list[dict[str, Any]]:
 
 def findings_table(findings: dict[str, Any]) -> AnswerTable:
     columns = findings["table"]["columns"]
+    units = [column["unit"] for column in columns]
     rows = [
-        AnswerRow(
-            label=row["variant"],
-            verdict=row["verdict"],
-            cells=[_cell(value, column["unit"]) for value, column in zip(row["values"], columns, strict=True)],
-        )
+        AnswerRow(row["variant"], row["verdict"], [_cell(*pair) for pair in zip(row["values"], units, strict=True)])
         for row in findings["table"]["rows"]
     ]
     return AnswerTable(subject="Variant", headings=[column["label"] for column in columns], rows=rows)

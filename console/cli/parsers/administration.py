@@ -18,7 +18,7 @@ def add_settings(commands: Commands) -> None:
     add_json(load)
 
 
-def add_user(commands: Commands) -> None:
+def add_users(commands: Commands) -> None:
     actions = commands.add_actions("user", "manage users")
     summary = "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input"
     add = actions.add("add", "users:add", summary).examples(
@@ -41,8 +41,6 @@ def add_user(commands: Commands) -> None:
     enable.set_defaults(is_active=True)
     add_json(actions.add("list", "users:listing", "list the users").examples("tailtuner user list --json"))
 
-
-def add_login_link(commands: Commands) -> None:
     parser = commands.add("login-link", "users:login_link", "print a link that logs in once")
     parser.examples("tailtuner login-link")
     parser.add_argument("username", nargs="?", help="default: the first admin")

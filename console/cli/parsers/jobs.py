@@ -103,20 +103,16 @@ def add_rollout(commands: Commands) -> None:
     add_load(parser, RolloutRequest)
 
 
-def add_runs(commands: Commands) -> None:
+def add_stored_runs(commands: Commands) -> None:
     parser = commands.add("runs", "runs:listing", "list runs, newest first").examples("tailtuner runs --limit 5")
     parser.add_argument("--limit", type=int, help="default: 30, or all with --json")
     add_json(parser)
 
-
-def add_compare(commands: Commands) -> None:
     parser = commands.add("compare", "runs:compare", "put runs side by side, each against the first")
     parser.examples("tailtuner compare 1 2")
     parser.add_argument("runs", nargs="+", type=int, metavar="RUN")
     add_json(parser)
 
-
-def add_export(commands: Commands) -> None:
     parser = commands.add("export", "runs:export", "write a run's records, one a request")
     parser.examples("tailtuner export 1 --output run.csv")
     parser.add_argument("run", type=int)
@@ -124,8 +120,6 @@ def add_export(commands: Commands) -> None:
     parser.add_argument("--output", metavar="FILE", help="default: standard output")
     parser.add_argument("--with-warmup", action="store_true", help="also the warm-up, so that it imports whole")
 
-
-def add_import(commands: Commands) -> None:
     summary = "store runs from a records file, or from the results of vllm bench serve, AIPerf or GuideLLM"
     parser = commands.add("import", "runs:import_file", summary)
     parser.examples("tailtuner import result.json --slo 'e2e:p99<=2s'")
