@@ -251,13 +251,11 @@ def _optional_columns(part: Records) -> dict[str, tuple[NDArray[Any], Mask]]:
 
 def _gap_cells(part: Records) -> list[str | None]:
     """Pairs of a bin's middle and a count. A spreadsheet leaves what begins with a bracket as it is."""
-    bins, counts = part.gaps()
-    entries, places = np.unique(bins << GAP_COUNT_BITS | counts, return_inverse=True)
+    entries, places = np.unique(part.own_gap_table(), return_inverse=True)
     pairs = zip(gap_edge_s((entries >> GAP_COUNT_BITS) + 0.5).tolist(), (entries & MAX_GAP_COUNT).tolist(), strict=True)
     texts = np.array([f"[{gap_s:.4g},{count}]" for gap_s, count in pairs], object)[places].tolist()
-    return [
-        f"[{','.join(texts[a:b])}]" if b > a else None for a, b in pairwise([0, *accumulate(part["gap_bins"].tolist())])
-    ]
+    spans = pairwise([0, *accumulate(part["gap_bins"].tolist())])
+    return [f"[{','.join(texts[a:b])}]" if b > a else None for a, b in spans]
 
 
 def _present(values: NDArray[Any], present: Mask) -> list[Any]:

@@ -10,7 +10,7 @@ from benchmarks.records import IMPOSSIBLE_TPOT_S
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.summary import Report
 from benchmarks.reports.wording import forbids_met, format_rate, is_doubtful, warns
-from benchmarks.slo import GAP_METRICS, METRIC_LABELS
+from benchmarks.slo import GAP_METRICS, METRIC_LABELS, POOLED
 from benchmarks.stats.intervals import Interval, difference
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
@@ -107,9 +107,13 @@ def why_no_evidence(before: Report, after: Report) -> str:
         return "The later run's replies were shorter than asked, so it did less work."
     if not all(each["e2e_ms"] and each["e2e_ms"]["intervals"]["p50"][1] for each in (before, after)):
         return "There are too few requests to show a difference."
+    old, new = before.get("itl_ms", {}), after.get("itl_ms", {})
     for each in (*before["objectives"], *after["objectives"]):
         if each.get("unknown", 0) > each["count"]:
             return f"{each['label']} was not measured for most requests."
+        is_open = each["metric"] == POOLED and old and new and not old["intervals"]["p99"][1]
+        if is_open and new["p99"] > (1 + _LEAST_LATENCY_CHANGE) * old["p99"] + _LEAST_SHARE_OF_LIMIT * each["limit_ms"]:
+            return "p99 ITL rose as measured, and the earlier run is too short to tell that from noise."
     return ""
 
 

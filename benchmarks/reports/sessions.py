@@ -45,9 +45,7 @@ def share_of_turns_reached(records: Records, window: Window) -> float:
     return float((due_s[ours] - began_s <= age_s).sum() / planned)
 
 
-def summarise_prefix_cache(
-    due: Records, server_metrics: dict[str, Any] | None, block: int | None
-) -> dict[str, Any] | None:
+def summarise_prefix_cache(due: Records, metrics: dict[str, Any] | None, block: int | None) -> dict[str, Any] | None:
     """Each is a share of the successes' prompt tokens; but the server's metrics cover all its traffic."""
     prompts, reusable, cached = (due[f"{name}_tokens"][due.ok] for name in ("prompt", "reusable", "cached"))
 
@@ -58,7 +56,7 @@ def summarise_prefix_cache(
 
     hit_rate, source = share(cached), "usage"
     if hit_rate is None:
-        hit_rate, source = (server_metrics or {}).get("prefix_hit_rate"), "server_metrics"
+        hit_rate, source = (metrics or {}).get("prefix_hit_rate"), "server_metrics"
     # Of the user's own prompts, only what a turn keeps of earlier ones is known.
     least_share = share(np.maximum(reusable, 0)) or None
     if (reusable_share := share(reusable)) is None and hit_rate is None and not least_share:

@@ -133,6 +133,14 @@ def test_a_longer_itl_is_worse_but_not_than_a_run_stored_without_it():
     assert "p99 ITL" not in [row["label"] for row in compare_reports([stored, stored])]
 
 
+def test_a_short_baseline_does_not_excuse_a_longer_tail_of_gaps():
+    gaps_s, first_s = steady(), np.linspace(1, 61, 400)
+    gaps_s[:, 25] = 0.15
+    before, after = (report_of(records_with(each, first_s=first_s), "itl:p99<=400ms") for each in (steady(), gaps_s))
+    assert (after["verdict"], judge_change(before, before).verdict) == ("met", "met")
+    assert judge_change(before, after).verdict == "inconclusive"
+
+
 def test_a_pause_of_the_load_generator_is_not_blamed_on_the_server():
     gaps_s = steady()
     gaps_s[:100, 5] = 0.52
