@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import IO
 
@@ -93,6 +93,18 @@ def current_deadline() -> Deadline:
 def require_lease() -> None:
     if current_deadline().has_run_out:  # The server may be a successor's by now.
         raise Stopped
+
+
+def polling(should_stop: Callable[[], bool], *, pause_s: float, timeout_s: float) -> Iterator[None]:
+    """For a loop that looks at once, and after each pause until the time is up. Raises Stopped."""
+    give_up_at = time.monotonic() + timeout_s
+    while True:
+        yield
+        if should_stop():
+            raise Stopped
+        if time.monotonic() > give_up_at:
+            return
+        time.sleep(pause_s)
 
 
 def read_deadline(descriptor: int) -> float | None:

@@ -52,12 +52,10 @@ def parse_address(text: str, *, field: str) -> Address:
 
 
 def steady_address() -> Address:
-    return next(
-        each for _ in _STEADY_PORTS if not (each := Address("127.0.0.1", random.choice(_STEADY_PORTS))).problem()
-    )
+    drawn = (Address("127.0.0.1", random.choice(_STEADY_PORTS)) for _ in _STEADY_PORTS)
+    return next(each for each in drawn if not each.problem())
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])

@@ -8,12 +8,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from benchmarks.deadlines import Deadline, current_deadline, require_lease
-from benchmarks.errors import CannotMeasure, Disturbed, Stopped
+from benchmarks.deadlines import Deadline, current_deadline, polling, require_lease
+from benchmarks.errors import CannotMeasure, Disturbed
 from benchmarks.launchers.health import TAIL_BYTES, file_end
 from benchmarks.processes import environment_without_secrets
 
@@ -37,9 +37,8 @@ class ThisMachine:
     def __str__(self) -> str:
         return "the worker's machine"
 
-    @contextlib.contextmanager
-    def agent(self, forward: str = "") -> Iterator[Sequence[str]]:
-        yield [sys.executable, *AGENT_ARGUMENTS]
+    def agent(self, forward: str = "") -> contextlib.AbstractContextManager[Sequence[str]]:
+        return contextlib.nullcontext([sys.executable, *AGENT_ARGUMENTS])
 
     def explain(self, said: str) -> CannotMeasure:
         return Disturbed(f"The process that watches the server ended. {said[-500:]}")
@@ -67,9 +66,8 @@ class AgentSession:
             )
             self._listener = threading.Thread(target=self._listen, daemon=True)
             self._listener.start()
-            self._talker = threading.Thread(target=self._talk, args=(request, deadline), daemon=True)
             self._closing = threading.Event()
-            self._talker.start()
+            threading.Thread(target=self._talk, args=(request, deadline), daemon=True).start()
             self._wait_for("hello", should_stop, _LOGIN_TIMEOUT_S)
 
     @property
@@ -101,16 +99,13 @@ class AgentSession:
         self._errors.close()
 
     def _wait_for(self, event: str, should_stop: Callable[[], bool], timeout_s: float) -> None:
-        give_up_at = time.monotonic() + timeout_s
         try:
-            while event not in self.events:
+            for _ in polling(should_stop, pause_s=0.01, timeout_s=timeout_s):
                 if self.is_over and event not in self.events:
                     raise self.failure()
-                if should_stop():
-                    raise Stopped
-                if time.monotonic() > give_up_at:
-                    raise Disturbed(f"No answer came from {self._machine} in {timeout_s:g} s. Check that machine.")
-                time.sleep(0.01)
+                if event in self.events:
+                    return
+            raise Disturbed(f"No answer came from {self._machine} in {timeout_s:g} s. Check that machine.")
         except BaseException:
             self.close()
             raise

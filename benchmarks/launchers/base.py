@@ -1,12 +1,18 @@
 """The interface through which a job reaches a server, whoever starts it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from benchmarks.deadlines import polling
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines.base import Engine
+from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
-from benchmarks.errors import ServerFailed
+from benchmarks.errors import BadInput, ServerFailed
+from benchmarks.http_client import control_client
+from benchmarks.launchers.health import is_ready, not_ready
 
 
 class Launcher(Protocol):
@@ -42,6 +48,51 @@ class Host(Launcher, Protocol):
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
         """Checks that it could start a server, and disturbs none. Returns what it found, or raises what is wrong."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)  # It holds secrets.
+class CommandHost(Host, ABC):
+    """One that runs the target's command, on this machine or through the agent."""
+
+    engine: Engine
+    command: Command
+    start_timeout_s: float
+    secrets: dict[str, str] = field(default_factory=dict)
+    api_key: str = ""
+
+    @abstractmethod
+    def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
+        """Those in the engine's help. None when it cannot be told."""
+
+    @abstractmethod
+    def _exit(self, when: str) -> ServerFailed | None: ...
+
+    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
+        self.engine.require_settable(self.command, names)
+        command = self.engine.in_full(self.command)
+        knobs = [knob for knob in self.engine.knobs if knob.name in names and knob.flag.startswith("--")]
+        unproven = [knob for knob in knobs if not command.has(knob.flag)]
+        flags = self.installed_flags(should_stop) if unproven else None
+        if lacking := next((knob for knob in unproven if flags and knob.flag.partition(".")[0] not in flags), None):
+            raise BadInput(
+                f"The installed {self.engine.name} has no flag {lacking.flag}. "
+                f"Leave the knob {lacking.name} out, or use a release that has it."
+            )
+
+    def death(self) -> ServerFailed | None:
+        return self._exit("while it was being measured")
+
+    def _start_failure(self) -> ServerFailed | None:
+        return self._exit("before it was ready")
+
+    def _once_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> Endpoint:
+        with control_client(endpoint) as client:
+            for _ in polling(should_stop, pause_s=0.1, timeout_s=self.start_timeout_s):
+                if is_ready(client, self.engine):
+                    return endpoint
+                if failure := self._start_failure():
+                    raise failure
+        raise not_ready(self.start_timeout_s, self.log_tail())
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,11 @@
 
 import re
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
+from benchmarks.deadlines import polling
 from benchmarks.engines.base import Engine
-from benchmarks.engines.command import Command
-from benchmarks.errors import BadInput, Stopped
 from benchmarks.launchers.supervisor import Supervised
 
 HELP_TIMEOUT_S = 45.0
@@ -24,11 +22,9 @@ def installed_flags(
     with tempfile.TemporaryFile() as output:
         process = Supervised(asking, env=env, log=output)
         try:
-            give_up_at = time.monotonic() + HELP_TIMEOUT_S
-            while (status := process.exit_status) is None and time.monotonic() < give_up_at:
-                if should_stop():
-                    raise Stopped
-                time.sleep(0.05)
+            for _ in polling(should_stop, pause_s=0.05, timeout_s=HELP_TIMEOUT_S):
+                if (status := process.exit_status) is not None:
+                    break
         finally:
             process.end()
         output.seek(0)
@@ -47,16 +43,3 @@ def help_command(engine: Engine, argv: list[str]) -> list[str] | None:
 def flags_in_help(engine: Engine, text: str) -> set[str] | None:
     flags = set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text))
     return flags if engine.port_flag in flags and len(flags) >= _FEWEST_FLAGS else None
-
-
-def require_flags(engine: Engine, command: Command, names: list[str], installed: Callable[[], set[str] | None]) -> None:
-    engine.require_settable(command, names)
-    command = engine.in_full(command)
-    knobs = [knob for knob in engine.knobs if knob.name in names and knob.flag.startswith("--")]
-    unproven = [knob for knob in knobs if not command.has(knob.flag)]
-    flags = installed() if unproven else None
-    if lacking := next((knob for knob in unproven if flags and knob.flag.partition(".")[0] not in flags), None):
-        raise BadInput(
-            f"The installed {engine.name} has no flag {lacking.flag}. "
-            f"Leave the knob {lacking.name} out, or use a release that has it."
-        )

@@ -3,18 +3,16 @@
 import os
 import re
 import signal
-import time
-from collections.abc import Callable
 from typing import IO
 
 import httpx
 
-from benchmarks.endpoint import Endpoint, redact
+from benchmarks.endpoint import redact
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import secrets_in_json
 from benchmarks.engines.memory import memory_line
-from benchmarks.errors import ServerFailed, Stopped
-from benchmarks.http_client import ask, control_client
+from benchmarks.errors import ServerFailed
+from benchmarks.http_client import ask
 from benchmarks.load.request import ROUTES
 from benchmarks.units import format_span
 
@@ -26,27 +24,6 @@ _ERROR_LINE = re.compile(r"\b\w*(Error|Exception): .*", re.IGNORECASE)
 _ECHO = re.compile(r"(WorkerProc|Engine core) initialization failed|EngineDeadError")  # They only point to the cause.
 _TIMEOUT_S = 1.0
 _TOKEN_TIMEOUT_S = 10.0
-
-
-def wait_until_ready(
-    endpoint: Endpoint,
-    engine: Engine,
-    *,
-    timeout_s: float,
-    failure: Callable[[], ServerFailed | None],
-    log_tail: Callable[[], str],
-    should_stop: Callable[[], bool],
-) -> None:
-    give_up_at = time.monotonic() + timeout_s
-    with control_client(endpoint) as client:
-        while not is_ready(client, engine):
-            if error := failure():
-                raise error
-            if should_stop():
-                raise Stopped
-            if time.monotonic() > give_up_at:
-                raise not_ready(timeout_s, log_tail())
-            time.sleep(0.1)
 
 
 def is_ready(client: httpx.Client, engine: Engine) -> bool:

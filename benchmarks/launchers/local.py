@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -15,15 +16,15 @@ from msgspec.structs import replace
 
 from benchmarks.deadlines import require_lease
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerDisturbed, ServerFailed
 from benchmarks.launchers.address import Address, free_port
 from benchmarks.launchers.agent import expanded, read
+from benchmarks.launchers.base import CommandHost
 from benchmarks.launchers.daemon import Daemon
-from benchmarks.launchers.engine_flags import installed_flags, require_flags
-from benchmarks.launchers.health import exit_failure, file_end, telling_end, wait_until_ready
+from benchmarks.launchers.engine_flags import installed_flags
+from benchmarks.launchers.health import exit_failure, file_end, telling_end
 from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import environment_without_secrets, python_module
 
@@ -64,39 +65,31 @@ class LocalDaemon(Daemon):
             raise ServerFailed(str(error)) from None
 
 
-class LocalLauncher:
-    def __init__(
-        self,
-        *,
-        engine: Engine,
-        command: Command,
-        secrets: dict[str, str] | None = None,
-        api_key: str = "",
-        start_timeout_s: float,
-        placement: Placement | None = None,
-    ) -> None:
-        self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
-        self._secrets, self._api_key, self._placement = secrets or {}, api_key, placement
+@dataclass(kw_only=True, eq=False, repr=False)
+class LocalLauncher(CommandHost):
+    placement: Placement | None = None
+
+    def __post_init__(self) -> None:
         self._process: Supervised | LocalDaemon | None = None
         self._log: IO[bytes] | None = None
         self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        self._engine.syntax.require_same_config(self._command, read)
+        self.engine.syntax.require_same_config(self.command, read)
         argv, env, endpoint = self._launch_for(knobs, Address("127.0.0.1", free_port()))
         self.stop()
         self.retire()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as the server.
         self._process = Supervised(argv, env=env, log=self._log)
         try:
-            return self._once_ready(endpoint, should_stop)
+            return self._once_ready(replace(endpoint, parent_pid=self._process.group), should_stop)
         except BaseException:
             self.stop()
             raise
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        assert self._placement
-        address, daemon = self._placement.address, LocalDaemon(self._placement.folder)
+        assert self.placement
+        address, daemon = self.placement.address, LocalDaemon(self.placement.folder)
         argv, env, endpoint = self._launch_for(knobs, address)
         self.stop()
         if not self.serves(knobs):
@@ -108,33 +101,25 @@ class LocalLauncher:
             daemon.start(argv, env=env, fingerprint=self._fingerprint(knobs))
         self._process, self._log = daemon, daemon.log_path.open("rb")
         try:
-            return self._once_ready(endpoint, should_stop)
+            return self._once_ready(replace(endpoint, parent_pid=daemon.group), should_stop)
         except ServerFailed:
             daemon.end()
             raise
 
     def serves(self, knobs: Knobs) -> bool:
-        return bool(self._placement and LocalDaemon(self._placement.folder).fingerprint == self._fingerprint(knobs))
+        return bool(self.placement and LocalDaemon(self.placement.folder).fingerprint == self._fingerprint(knobs))
 
     def retire(self) -> None:
-        if self._placement:
-            LocalDaemon(self._placement.folder).end()
+        if self.placement:
+            LocalDaemon(self.placement.folder).end()
 
-    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
-        def installed() -> set[str] | None:
-            inherited = environment_without_secrets()
-            command = at_home(self._command).revealed(inherited | self._secrets)
-            argv = [_find_program(command), *command.argv[1:]]
-            return installed_flags(self._engine, argv, inherited | command.env, should_stop)
-
-        require_flags(self._engine, self._command, names, installed)
+    def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
+        command = self._as_run(self.command)
+        argv, env = [_find_program(command), *command.argv[1:]], environment_without_secrets() | command.env
+        return installed_flags(self.engine, argv, env, should_stop)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
-        command = at_home(self._command).revealed(environment_without_secrets() | self._secrets)
-        return [f"Found {_find_program(command)}."]
-
-    def death(self) -> ServerFailed | None:
-        return self._exit("while it was being measured")
+        return [f"Found {_find_program(self._as_run(self.command))}."]
 
     def log_tail(self) -> str:
         return telling_end(file_end(self._log), self._hidden) if self._log else ""
@@ -146,34 +131,24 @@ class LocalLauncher:
             self._log.close()
         self._process = self._log = None
 
+    def _as_run(self, command: Command) -> Command:
+        return at_home(command).revealed(environment_without_secrets() | self.secrets)
+
     def _launch_for(self, knobs: Knobs, address: Address) -> tuple[list[str], dict[str, str], Endpoint]:
         inherited = environment_without_secrets()
-        command, values = self._engine.apply(self._command, knobs), inherited | self._secrets
-        placeholders, command = command.placeholders(), at_home(command).revealed(values)
-        command = self._engine.launchable(command, host=address.host, port=address.port, api_key=self._api_key)
+        command, values = self.engine.apply(self.command, knobs), inherited | self.secrets
+        placeholders, command = command.placeholders(), self._as_run(command)
+        command = self.engine.launchable(command, host=address.host, port=address.port, api_key=self.api_key)
         env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
-        api_key = command.value_of("--api-key") or env.get(self._engine.api_key_variable) or self._api_key
+        api_key = command.value_of("--api-key") or env.get(self.engine.api_key_variable) or self.api_key
         self._hidden = [api_key, *(values[name] for name in placeholders)]
         return [_find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
 
     def _fingerprint(self, knobs: Knobs) -> str:
-        assert self._placement
-        command = self._engine.apply(self._command, knobs, tidies=False)
-        return hashlib.sha256(
-            repr((command.argv, sorted(command.env.items()), str(self._placement.address))).encode()
-        ).hexdigest()
-
-    def _once_ready(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> Endpoint:
-        assert self._process
-        wait_until_ready(
-            endpoint,
-            self._engine,
-            timeout_s=self._start_timeout_s,
-            failure=lambda: self._exit("before it was ready"),
-            log_tail=self.log_tail,
-            should_stop=should_stop,
-        )
-        return replace(endpoint, parent_pid=self._process.group)  # Its supervisor, or its daemon, leads the group.
+        assert self.placement
+        command = self.engine.apply(self.command, knobs, tidies=False)
+        launch = (command.argv, sorted(command.env.items()), str(self.placement.address))
+        return hashlib.sha256(repr(launch).encode()).hexdigest()
 
     def _exit(self, when: str) -> ServerFailed | None:
         status = self._process.exit_status if self._process else None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -16,8 +17,9 @@ from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFa
 from benchmarks.launchers import agent
 from benchmarks.launchers.address import Address, free_port
 from benchmarks.launchers.agent_client import AgentSession, Machine, ThisMachine
-from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command, require_flags
-from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end, wait_until_ready
+from benchmarks.launchers.base import CommandHost
+from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command
+from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end
 from benchmarks.launchers.local import at_home
 from benchmarks.launchers.settings import CONTAINER_HOME, Docker, LauncherSettings
 from benchmarks.launchers.ssh import PersistentTunnel, SshMachine
@@ -74,54 +76,47 @@ def _never() -> bool:
     return False
 
 
-class RemoteLauncher:
-    def __init__(
-        self,
-        settings: LauncherSettings,
-        *,
-        engine: Engine,
-        command: Command,
-        secrets: dict[str, str] | None = None,
-        api_key: str = "",
-        ssh_key: str = "",
-        start_timeout_s: float,
-        trial_slot: str,
-        placement: RemotePlacement | None = None,
-    ) -> None:
-        """Whatever is found in `trial_slot` is a stray, so only the holder of a lease may have that name."""
-        self._engine, self._command, self._start_timeout_s = engine, command, start_timeout_s
-        self._secrets, self._api_key, self._trial_slot, self._placement = secrets or {}, api_key, trial_slot, placement
-        self._docker, self._ssh = settings.docker, settings.ssh and SshMachine(settings.ssh, ssh_key)
-        self._read = partial(read_file, settings, ssh_key=ssh_key)
+@dataclass(eq=False, repr=False)
+class RemoteLauncher(CommandHost):
+    settings: LauncherSettings
+    trial_slot: str  # Whatever is found in it is a stray, so only the holder of a lease may have that name.
+    ssh_key: str = ""
+    placement: RemotePlacement | None = None
+
+    def __post_init__(self) -> None:
+        self._docker, self._ssh = (
+            self.settings.docker,
+            self.settings.ssh and SshMachine(self.settings.ssh, self.ssh_key),
+        )
         self._machine: Machine = self._ssh or ThisMachine()
         self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
         self._tunnel = None
-        if self._tunnels and placement:
-            self._tunnel = PersistentTunnel(self._tunnels, placement.address.as_reached, placement.folder)
+        if self._tunnels and self.placement:
+            self._tunnel = PersistentTunnel(self._tunnels, self.placement.address.as_reached, self.placement.folder)
         self._session: AgentSession | None = None
         self._is_trial = False
         self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        self._engine.syntax.require_same_config(self._command, self._read)
+        self.engine.syntax.require_same_config(self.command, partial(read_file, self.settings, ssh_key=self.ssh_key))
         self.stop()
         is_exposed = self._ssh and not self._tunnels
         address = self._make_room(knobs, Address("0.0.0.0" if is_exposed else "127.0.0.1", 0), should_stop)
-        request, api_key = self._launch_for(knobs, address, self._trial_slot)
+        request, api_key = self._launch_for(knobs, address, self.trial_slot)
         entrance = Address("127.0.0.1", free_port()) if self._tunnels else None
         forward = f"{entrance}:{address}" if entrance else ""
         self._session = AgentSession(self._machine, request | {"persistent_as": ""}, should_stop, forward=forward)
         self._is_trial = True
         try:
-            return self._once_ready(entrance or self._outside(address), api_key, should_stop)
+            return self._once_ready(self._endpoint(entrance or self._outside(address), api_key), should_stop)
         except BaseException:
             self.stop()
             raise
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        assert self._placement
+        assert self.placement
         self.stop()
-        address, slot, fingerprint = self._placement.address, self._placement.slot, self._fingerprint(knobs)
+        address, slot, fingerprint = self.placement.address, self.placement.slot, self._fingerprint(knobs)
         request, api_key = self._launch_for(knobs, address, slot)
         if was_serving := self._ask("fingerprint", should_stop, slot=slot) == fingerprint:
             request = {"do": "follow", "slot": slot}
@@ -131,7 +126,7 @@ class RemoteLauncher:
         session = self._session = AgentSession(self._machine, request, should_stop)
         entrance = self._tunnel.open(should_stop) if self._tunnel else self._outside(address)
         try:
-            return self._once_ready(entrance, api_key, should_stop)
+            return self._once_ready(self._endpoint(entrance, api_key), should_stop)
         except ServerFailed:
             # One that served before may be well, and only our way to it broken.
             if "exit" in session.events or not (was_serving or session.is_over):
@@ -139,25 +134,22 @@ class RemoteLauncher:
             raise
 
     def serves(self, knobs: Knobs) -> bool:
-        if not self._placement or (self._tunnel and not self._tunnel.is_open):
+        if not self.placement or (self._tunnel and not self._tunnel.is_open):
             return False
-        return bool(self._ask("fingerprint", slot=self._placement.slot) == self._fingerprint(knobs))
+        return bool(self._ask("fingerprint", slot=self.placement.slot) == self._fingerprint(knobs))
 
     def retire(self) -> None:
-        if self._placement:
-            self._ask("clear", slots=self._cleanups(self._placement.slot))
+        if self.placement:
+            self._ask("clear", slots=self._cleanups(self.placement.slot))
         if self._tunnel:
             self._tunnel.close()
 
-    def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
-        def installed() -> set[str] | None:
-            command = self._revealed({})
-            if self._docker or not (argv := help_command(self._engine, list(command.argv))):  # It could mean a pull.
-                return None
-            done = self._ask("run", should_stop, argv=argv, env=command.env, timeout_s=HELP_TIMEOUT_S)
-            return None if done["status"] else flags_in_help(self._engine, done["output"])
-
-        require_flags(self._engine, self._command, names, installed)
+    def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
+        command = self._revealed({})
+        if self._docker or not (argv := help_command(self.engine, list(command.argv))):  # It could mean a pull.
+            return None
+        done = self._ask("run", should_stop, argv=argv, env=command.env, timeout_s=HELP_TIMEOUT_S)
+        return None if done["status"] else flags_in_help(self.engine, done["output"])
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
         search = self._program({})
@@ -168,9 +160,6 @@ class RemoteLauncher:
             self._tunnels.require_tunnels()
             found.append("It allows tunnels. A tunnel's delay counts in every latency; --ssh-direct uses none.")
         return [*found, f"Found {program}.", *(self._examine_docker(self._docker, should_stop) if self._docker else [])]
-
-    def death(self) -> ServerFailed | None:
-        return self._exit("while it was being measured")
 
     def log_tail(self) -> str:
         return telling_end(self._session.log, self._hidden) if self._session else ""
@@ -185,7 +174,7 @@ class RemoteLauncher:
 
     def _make_room(self, knobs: Knobs, address: Address, should_stop: Callable[[], bool]) -> Address:
         search = self._program(knobs)
-        slots = self._cleanups(self._trial_slot, *([self._placement.slot] if self._placement else []))
+        slots = self._cleanups(self.trial_slot, *([self.placement.slot] if self.placement else []))
         answer = self._ask("prepare", should_stop, **search, slots=slots, host=address.host, port=address.port)
         if answer.get("missing"):
             raise self._missing(search["program"])
@@ -210,20 +199,23 @@ class RemoteLauncher:
         )
 
     def _cleanups(self, *slots: str) -> dict[str, list[str]]:
-        return {slot: _container_removal(slot) if self._docker else [] for slot in slots}
+        """A container is the engine's child, so it survives its client. It is found by its label."""
+        return {
+            slot: ["sh", "-c", _REMOVE_LABELLED, "sh", f"{_LABEL}={slot}"] if self._docker else [] for slot in slots
+        }
 
     def _revealed(self, knobs: Knobs) -> Command:
-        command = self._engine.apply(self._command, knobs)
-        command = with_secrets_in_variables(self._engine, command, has_api_key=bool(self._api_key))
-        values = environment_without_secrets() | self._secrets
-        self._hidden = [self._api_key, *(values.get(name, "") for name in command.placeholders())]
+        command = self.engine.apply(self.command, knobs)
+        command = with_secrets_in_variables(self.engine, command, has_api_key=bool(self.api_key))
+        values = environment_without_secrets() | self.secrets
+        self._hidden = [self.api_key, *(values.get(name, "") for name in command.placeholders())]
         return (at_home(command, CONTAINER_HOME) if self._docker else command).revealed(values)
 
     def _launch_for(self, knobs: Knobs, address: Address, slot: str) -> tuple[dict[str, Any], str]:
-        command, variable = self._revealed(knobs), self._engine.api_key_variable
-        api_key = command.env.get(variable) or self._api_key
+        command, variable = self._revealed(knobs), self.engine.api_key_variable
+        api_key = command.env.get(variable) or self.api_key
         host = "0.0.0.0" if self._docker else address.host
-        command = self._engine.launchable(command, host=host, port=address.port, api_key=api_key)
+        command = self.engine.launchable(command, host=host, port=address.port, api_key=api_key)
         command = Command(command.argv, {"PYTHONUNBUFFERED": "1"} | command.env)
         if self._docker:
             secret = {name for name, value in command.env.items() if value and value in self._hidden}
@@ -232,27 +224,18 @@ class RemoteLauncher:
         return {"do": "launch", "slot": slot, "argv": command.argv, "env": command.env, "cleanup": cleanup}, api_key
 
     def _fingerprint(self, knobs: Knobs) -> str:
-        assert self._placement
-        command = self._engine.apply(self._command, knobs, tidies=False)
+        assert self.placement
+        command = self.engine.apply(self.command, knobs, tidies=False)
         container = self._docker and (self._docker.image, self._docker.gpus, self._docker.shm_size, self._docker.cache)
-        launch = (command.argv, sorted(command.env.items()), str(self._placement.address), container)
+        launch = (command.argv, sorted(command.env.items()), str(self.placement.address), container)
         mounts = self._docker.mounts if self._docker else ""  # Apart, so that a server with none keeps its fingerprint.
         return hashlib.sha256(f"{launch!r}{mounts}".encode()).hexdigest()
 
     def _outside(self, address: Address) -> Address:
         return Address(self._ssh.hostname, address.port) if self._ssh and address.is_everywhere else address
 
-    def _once_ready(self, address: Address, api_key: str, should_stop: Callable[[], bool]) -> Endpoint:
-        endpoint = Endpoint(url=address.url, api_key=api_key, is_tunnelled=bool(self._tunnels))
-        wait_until_ready(
-            endpoint,
-            self._engine,
-            timeout_s=self._start_timeout_s,
-            failure=lambda: self._exit("before it was ready") or self._refused_tunnel(),
-            log_tail=self.log_tail,
-            should_stop=should_stop,
-        )
-        return endpoint
+    def _endpoint(self, address: Address, api_key: str) -> Endpoint:
+        return Endpoint(url=address.url, api_key=api_key, is_tunnelled=bool(self._tunnels))
 
     def _exit(self, when: str) -> ServerFailed | None:
         if not (session := self._session):
@@ -269,10 +252,10 @@ class RemoteLauncher:
             return ServerDisturbed(str(self._tunnel.failure()))
         return None
 
-    def _refused_tunnel(self) -> ServerFailed | None:
-        """The server would look slow to start, for as long as the timeout allows."""
-        if not (self._tunnels and self._session):
-            return None
+    def _start_failure(self) -> ServerFailed | None:
+        """Behind a refused tunnel, the server would look slow to start, for as long as the timeout allows."""
+        if (failure := super()._start_failure()) or not (self._tunnels and self._session):
+            return failure
         said = self._tunnel.said if self._tunnel and not self._is_trial else self._session.said
         return ServerDisturbed(str(self._tunnels.explain(said))) if "administratively prohibited" in said else None
 
@@ -282,7 +265,10 @@ class RemoteLauncher:
 
         version = ask_docker("version", "--format", "{{.Server.Version}}")
         if version["status"]:
-            raise CannotMeasure(_docker_problem(version["output"].strip(), self._machine))
+            said, problem = version["output"].strip(), f"Docker does not answer on {self._machine}. Start its engine."
+            if "permission denied" in said.lower():
+                problem = f"The user on {self._machine} may not use Docker. Add it to the docker group."
+            raise CannotMeasure(f"{problem} Docker said: {said[-300:]}")
         is_absent = ask_docker("image", "inspect", "--format", "{{.Id}}", settings.image)["status"]
         image = "is not there yet, so the first start pulls it" if is_absent else "is there"
         return [f"Docker {version['output'].strip()} answers.", f"The image {settings.image} {image}."]
@@ -304,14 +290,3 @@ def _in_container(docker: Docker, command: Command, *, address: Address, slot: s
         argv += ["--env", name if name in secret else f"{name}={value}"]
     argv += ["--entrypoint", command.argv[0], docker.image, *command.argv[1:]]
     return Command(tuple(argv), {name: command.env[name] for name in secret})
-
-
-def _container_removal(slot: str) -> list[str]:
-    """A container is the engine's child, so it survives its client. It is found by its label."""
-    return ["sh", "-c", _REMOVE_LABELLED, "sh", f"{_LABEL}={slot}"]
-
-
-def _docker_problem(said: str, machine: object) -> str:
-    if "permission denied" in said.lower():
-        return f"The user on {machine} may not use Docker. Add it to the docker group. Docker said: {said[-300:]}"
-    return f"Docker does not answer on {machine}. Start its engine. Docker said: {said[-300:]}"

@@ -7,13 +7,13 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from benchmarks.addresses import ForbiddenAddress, allowed_addresses
-from benchmarks.errors import BadInput, CannotMeasure, Disturbed, Stopped
+from benchmarks.deadlines import polling
+from benchmarks.errors import BadInput, CannotMeasure, Disturbed
 from benchmarks.launchers.address import Address, steady_address
 from benchmarks.launchers.agent_client import AGENT_ARGUMENTS
 from benchmarks.launchers.health import file_end, telling_end
@@ -73,10 +73,8 @@ class SshMachine:
             raise self.explain(shown.stderr)
         return match[1]
 
-    @contextlib.contextmanager
-    def agent(self, forward: str = "") -> Iterator[Sequence[str]]:
-        with self.command(shlex.join(["python3", *AGENT_ARGUMENTS]), *(["-L", forward] if forward else [])) as argv:
-            yield argv
+    def agent(self, forward: str = "") -> contextlib.AbstractContextManager[Sequence[str]]:
+        return self.command(shlex.join(["python3", *AGENT_ARGUMENTS]), *(["-L", forward] if forward else []))
 
     @contextlib.contextmanager
     def command(self, remote: str, *flags: str) -> Iterator[list[str]]:
@@ -153,14 +151,12 @@ class PersistentTunnel:
             note.write_text(str(entrance.port))
         with self._machine.command(_IDLE_SESSION, "-L", f"{entrance}:{self._to}") as argv:
             self._process.start(argv, env=environment_without_secrets(), fingerprint=self._fingerprint)
-            give_up_at = time.monotonic() + _TUNNEL_TIMEOUT_S
-            while not _listens(entrance):  # It does once it has logged in.
-                if self._process.exit_status is not None or time.monotonic() > give_up_at:
-                    raise self.failure()
-                if should_stop():
-                    raise Stopped
-                time.sleep(0.05)
-        return entrance
+            for _ in polling(should_stop, pause_s=0.05, timeout_s=_TUNNEL_TIMEOUT_S):
+                with contextlib.suppress(OSError), socket.create_connection(entrance, timeout=1):
+                    return entrance  # It listens once it has logged in.
+                if self._process.exit_status is not None:
+                    break
+        raise self.failure()
 
     def failure(self) -> CannotMeasure:
         return self._machine.explain(self.said)
@@ -184,9 +180,3 @@ def check_private_key(text: str) -> str:
             field="ssh_key",
         ) from None
     return key
-
-
-def _listens(address: Address) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
-        return True
-    return False

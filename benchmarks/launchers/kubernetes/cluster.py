@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 Object = dict[str, Any]
 
+_DEPLOYMENT = "apps_v1:Deployment"
 _LOG_LINES = 300
 # What deploy/kubernetes-role.yaml grants: verb, group, resource and subresource.
 _NEEDED = (
@@ -60,80 +62,69 @@ class Cluster:
         self.settings, self.kubeconfig = settings, kubeconfig
 
     def deployment(self) -> Object:
-        from lightkube.resources.apps_v1 import Deployment
-
         with self._asking() as client:
-            return client.get(Deployment, self.settings.deployment).to_dict()
+            return client.get(_resource(_DEPLOYMENT), self.settings.deployment).to_dict()
 
     def patch(self, deployment: Object, patch: Object) -> Object:
         """A strategic merge, which goes through only if the Deployment is still as it was read."""
-        from lightkube.resources.apps_v1 import Deployment
-
         metadata = patch.get("metadata", {}) | {"resourceVersion": deployment["metadata"]["resourceVersion"]}
-        with self._asking() as client:
-            return client.patch(Deployment, self.settings.deployment, patch | {"metadata": metadata}).to_dict()
+        return self._merge(patch | {"metadata": metadata})
 
     def hand_back(self, managers: list[Object]) -> None:
         """A patch makes its fields ours, and a server-side apply, such as Helm's, then refuses to change them."""
-        from lightkube.resources.apps_v1 import Deployment
-
-        with self._asking() as client:
-            client.patch(Deployment, self.settings.deployment, {"metadata": {"managedFields": managers}})
+        self._merge({"metadata": {"managedFields": managers}})
 
     def replica_sets(self, deployment: Object) -> list[Object]:
-        from lightkube.resources.apps_v1 import ReplicaSet
-
-        return [each for each in self._list(ReplicaSet, deployment) if owner_of(each) == deployment["metadata"]["uid"]]
+        uid = deployment["metadata"]["uid"]
+        return [each for each in self._list("apps_v1:ReplicaSet", deployment) if owner_of(each) == uid]
 
     def pods(self, deployment: Object) -> list[Object]:
-        from lightkube.resources.core_v1 import Pod
-
-        return self._list(Pod, deployment)
+        return self._list("core_v1:Pod", deployment)
 
     def log(self, pod: str, container: str, *, previous: bool) -> bytes:
         """Empty when there is none to be had."""
-        from lightkube.resources.core_v1 import PodLog
-
         query = {"container": container, "tailLines": _LOG_LINES, "previous": previous}
-        with contextlib.suppress(CannotMeasure), self._asking() as client:
-            requests = client._client  # Its own `log` cannot ask for the container before a restart.
-            request = requests.prepare_request("get", PodLog, name=pod, params=query)
-            requests.raise_for_status(answer := requests.send(requests.build_adapter_request(request)))
-            return bytes(answer.content[-TAIL_BYTES:])
+        with contextlib.suppress(CannotMeasure):
+            if (answer := self._get("core_v1:PodLog", name=pod, params=query)).is_success:
+                return bytes(answer.content[-TAIL_BYTES:])
         return b""
 
     def page(self, pod: str, port: str, path: str) -> bytes:
         """One pod's own answer, through the API server's proxy."""
-        from lightkube.resources.core_v1 import Pod
-
-        with self._asking() as client:
-            requests = client._client  # It has no method for this route.
-            request = requests.prepare_request("get", Pod, name=f"{pod}:{port}/proxy{path}")
-            answer = requests.send(requests.build_adapter_request(request))
-            if answer.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-                requests.raise_for_status(answer)
-        if not answer.is_success:
+        if not (answer := self._get("core_v1:Pod", name=f"{pod}:{port}/proxy{path}")).is_success:
             raise CannotMeasure(f"The pod {pod} gave no {path} on port {port} (HTTP {answer.status_code}).")
         return bytes(answer.content)
 
     def lacking_permissions(self) -> list[str]:
-        from lightkube.resources.authorization_v1 import SelfSubjectAccessReview
-
         def may(verb: str, group: str, resource: str, subresource: str) -> bool:
             what = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
             name = self.settings.deployment if resource == "deployments" else ""
             body = {"spec": {"resourceAttributes": what | {"namespace": self.settings.namespace, "name": name}}}
-            review: Any = SelfSubjectAccessReview.from_dict(body)
+            review = _resource("authorization_v1:SelfSubjectAccessReview").from_dict(body)
             with self._asking() as client:
                 return bool(client.create(review).status.allowed)
 
         return [f"{each[0]} {'/'.join(filter(None, each[2:]))}" for each in _NEEDED if not may(*each)]
 
-    def _list(self, kind: Any, deployment: Object) -> list[Object]:
+    def _merge(self, patch: Object) -> Object:
+        with self._asking() as client:
+            return client.patch(_resource(_DEPLOYMENT), self.settings.deployment, patch).to_dict()
+
+    def _get(self, kind: str, **where: Any) -> Any:
+        """lightkube has no method for a pod's proxy, nor for the log of a container before its restart."""
+        with self._asking() as client:
+            requests = client._client
+            request = requests.prepare_request("get", _resource(kind), **where)
+            answer = requests.send(requests.build_adapter_request(request))
+            if answer.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+                requests.raise_for_status(answer)
+        return answer
+
+    def _list(self, kind: str, deployment: Object) -> list[Object]:
         """The labels only shorten the list: what belongs to the Deployment is told by its owner."""
         labels = deployment["spec"]["selector"].get("matchLabels")
         with self._asking() as client:
-            return [each.to_dict() for each in client.list(kind, labels=labels)]
+            return [each.to_dict() for each in client.list(_resource(kind), labels=labels)]
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator["Client"]:
@@ -196,6 +187,10 @@ def owner_of(item: Object) -> str | None:
 
 def annotations_of(item: Object) -> dict[str, str]:
     return dict(item["metadata"].get("annotations", {}))
+
+
+def _resource(kind: str) -> Any:
+    return resolve_name(f"lightkube.resources.{kind}")
 
 
 def _unloadable(cause: str) -> CannotMeasure:

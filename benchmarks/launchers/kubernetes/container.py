@@ -37,27 +37,21 @@ def chosen_container(deployment: Object, name: str) -> Object:
 
 def fingerprint(container: Object) -> str:
     """Of all that we may change."""
-    variables = {each["name"]: each for each in container.get("env", [])}
-    launch = [container.get("command"), container.get("args"), variables]
+    launch = [container.get("command"), container.get("args"), _variables(container)]
     return hashlib.sha256(json.dumps(launch, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def undoing(original: Object, container: Object) -> Object:
     """The change that takes the container back to the original."""
-    before, after = ({each["name"]: each for each in side.get("env", [])} for side in (original, container))
-    variables = [
-        before.get(name, {"name": name, "$patch": "delete"})
-        for name in before | after
-        if before.get(name) != after.get(name)
-    ]
-    return {name: original.get(name) for name in ("name", "command", "args")} | (
-        {"env": variables} if variables else {}
-    )
+    before, after = _variables(original), _variables(container)
+    names = [name for name in before | after if before.get(name) != after.get(name)]
+    env = {"env": [before.get(name, {"name": name, "$patch": "delete"}) for name in names]} if names else {}
+    return {name: original.get(name) for name in ("name", "command", "args")} | env
 
 
 def changed(container: Object, change: Object) -> Object:
     """As the API server would leave it."""
-    variables = {each["name"]: each for each in (*container.get("env", []), *change.get("env", []))}
+    variables = _variables(container) | _variables(change)
     merged = container | change | {"env": [each for each in variables.values() if "$patch" not in each]}
     return {name: value for name, value in merged.items() if value}
 
@@ -106,11 +100,9 @@ class Launch:
         change: Object = {"name": self._container["name"]}
         if self._script_at:
             script = " ".join([*preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
-            field, place = (
-                ("command", self._script_at)
-                if self._script_at < len(program)
-                else ("args", self._script_at - (len(program) or 1))
-            )
+            field, place = "command", self._script_at
+            if place >= len(program):
+                field, place = "args", place - (len(program) or 1)
             around = [word if reveals else _concealed_assignment(word, word) for word in self._container[field]]
             change[field] = [*around[:place], script, *around[place + 1 :]]
         elif not program:
@@ -145,10 +137,8 @@ class Launch:
         scripts = [word for word in argv if word.endswith(".sh") or PurePath(word).name in SHELLS]
         if scripts and PurePath(naming).name not in programs and not any(word.startswith("--") for word in argv):
             return f"The container runs {scripts[-1]}, which may not pass flags on to the engine"
-        values = {
-            each["name"]: None if "valueFrom" in each else each.get("value", "")
-            for each in self._container.get("env", [])
-        }
+        variables = _variables(self._container)
+        values = {name: each.get("value", "") for name, each in variables.items() if "valueFrom" not in each}
         knobs = [knob for knob in self._engine.knobs if knob.name in names]
         needs_all_flags = self._script_at and not all(knob.overrides_config for knob in knobs)  # Else ours come last.
         for word in filter(_REFERENCE.fullmatch, argv) if needs_all_flags else ():
@@ -198,9 +188,12 @@ def _script_words(script: str) -> list[str]:
 
 def _concealed_assignment(written: str, unquoted: str) -> str:
     name, equals, value = unquoted.partition("=")
-    return (
-        f"{name}=${name}" if equals and is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value) else written
-    )
+    is_exposed = equals and is_secret(name.upper(), value) and not _REFERENCE.fullmatch(value)
+    return f"{name}=${name}" if is_exposed else written
+
+
+def _variables(container: Object) -> dict[str, Object]:
+    return {each["name"]: each for each in container.get("env", [])}
 
 
 def _filled(argv: tuple[str, ...], values: dict[str, str]) -> tuple[str, ...]:

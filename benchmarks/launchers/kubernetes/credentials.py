@@ -23,10 +23,8 @@ from benchmarks.files.document import read_text
 from benchmarks.http_client import guarded_client
 
 _TIMEOUT_S = 10.0
-_INLINE_FORMS = {
-    "tokenFile": "token",
-    **{key: f"{key}-data" for key in ("certificate-authority", "client-certificate", "client-key")},
-}
+_CERTIFICATE_KEYS = ("certificate-authority", "client-certificate", "client-key")
+_INLINE_FORMS = {"tokenFile": "token"} | {key: f"{key}-data" for key in _CERTIFICATE_KEYS}
 
 
 def new_client(kubeconfig: str, context: str, *, namespace: str) -> Client:
@@ -66,12 +64,9 @@ class _GuardedTransport(httpx2.BaseTransport):
         return answer
 
     def _send(self, request: httpx2.Request) -> httpx2.Response:
-        with guarded_client(
-            verify=self._tls, timeout=_TIMEOUT_S, headers=dict(request.headers) | self._login
-        ) as client:
-            answer = client.request(
-                request.method, str(request.url), content=request.read(), extensions=self._extensions
-            )
+        url, headers = str(request.url), dict(request.headers) | self._login
+        with guarded_client(verify=self._tls, timeout=_TIMEOUT_S, headers=headers) as client:
+            answer = client.request(request.method, url, content=request.read(), extensions=self._extensions)
         return httpx2.Response(answer.status_code, content=answer.content)
 
     def _log_in(self) -> None:
@@ -88,9 +83,7 @@ class _GuardedTransport(httpx2.BaseTransport):
         if "token" in given:
             self._login = {"authorization": f"Bearer {given['token']}"}
         else:
-            cert, key = (
-                b64encode(given[name].encode()).decode() for name in ("clientCertificateData", "clientKeyData")
-            )
+            cert, key = (b64encode(given[f"client{part}Data"].encode()).decode() for part in ("Certificate", "Key"))
             self._tls = _tls_for(self._config, User(client_cert_data=cert, client_key_data=key))
         ends_at = given.get("expirationTimestamp")
         self._login_ends_at = datetime.fromisoformat(ends_at).timestamp() - _TIMEOUT_S if ends_at else math.inf

@@ -5,10 +5,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from benchmarks.deadlines import current_deadline, require_lease
+from benchmarks.deadlines import current_deadline, polling, require_lease
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
 from benchmarks.engines.command import Command
@@ -20,17 +21,7 @@ from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, t
 from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of, controller_of
 from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
 from benchmarks.launchers.kubernetes.pods import Pods
-from benchmarks.launchers.kubernetes.trials import (
-    APPLIED,
-    TRIAL,
-    Restorer,
-    edit,
-    end_trial,
-    gitops_owner,
-    trial_annotation,
-    trial_on,
-    without_trial,
-)
+from benchmarks.launchers.kubernetes.trials import APPLIED, TRIAL, Restorer, edit, end_trial, trial_on, without_trial
 
 OBSTACLE_PATIENCE_S = 300.0
 
@@ -38,6 +29,8 @@ _POLL_S = 0.5
 _WATCH_S = 1.0
 _API_PATIENCE_S = 20.0
 _DEFAULT_PORT = 8000  # vLLM's.
+_GITOPS_KEYS = {"argocd.argoproj.io/": "Argo CD", "toolkit.fluxcd.io/name": "Flux"}
+_GITOPS_MANAGERS = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
 
 # From the command wanted, the Deployment, its container as it is, and that container without a trial.
 _PatchMaker = Callable[[Command, Object, Object, Object], Object]
@@ -49,27 +42,30 @@ def read_launch(cluster: Cluster, engine: Engine) -> Launch:
     return Launch(without_trial(deployment, chosen_container(deployment, cluster.settings.container)), engine)
 
 
-class KubernetesLauncher:
-    def __init__(
-        self,
-        cluster: Cluster,
-        *,
-        engine: Engine,
-        command: Command,
-        endpoint: Endpoint,
-        start_timeout_s: float,
-        may_restart: bool,
-        knobs: Knobs | None = None,
-        signature: str = "",
-    ) -> None:
-        """`command` is as the Deployment's owners gave it, and `knobs` lie on top of it in every start.
+def gitops_owner(deployment: Object) -> str:
+    """Empty if no sign of one is seen."""
+    metadata, annotations = deployment["metadata"], annotations_of(deployment)
+    if annotations.get("kustomize.toolkit.fluxcd.io/reconcile") == "disabled":
+        return ""
+    keys = " ".join([*annotations, *metadata.get("labels", {})])
+    managers = {each.get("manager") for each in metadata.get("managedFields", [])}
+    owners = [owner for key, owner in _GITOPS_KEYS.items() if key in keys]
+    return next(iter([*owners, *(owner for name, owner in _GITOPS_MANAGERS.items() if name in managers)]), "")
 
-        `signature` marks what this target's rollouts write, so that any other change is known to be an owner's.
-        """
-        self._knobs = knobs or {}
-        self._cluster, self._engine, self._command, self._endpoint = cluster, engine, command, endpoint
-        self._start_timeout_s, self._may_restart, self._signature = start_timeout_s, may_restart, signature
-        self._name, self._holder = f"the Deployment {cluster.settings}", uuid.uuid4().hex
+
+@dataclass(eq=False, repr=False)
+class KubernetesLauncher:
+    cluster: Cluster
+    engine: Engine
+    command: Command  # As the Deployment's owners gave it.
+    endpoint: Endpoint
+    start_timeout_s: float
+    may_restart: bool
+    knobs: Knobs = field(default_factory=dict)  # They lie on top of the command in every start.
+    signature: str = ""  # Marks what this target's rollouts write, so that any other change is known to be an owner's.
+
+    def __post_init__(self) -> None:
+        self._name, self._holder = f"the Deployment {self.cluster.settings}", uuid.uuid4().hex
         self._restorer: Restorer | None = None
         self._pods: Pods | None = None
         self._secrets: dict[str, str] = {}
@@ -84,27 +80,26 @@ class KubernetesLauncher:
 
     def serves(self, knobs: Knobs) -> bool:
         """Keeping its pods alive is the cluster's own work."""
-        deployment = self._cluster.deployment()
+        deployment = self.cluster.deployment()
         container = self._container_in(deployment)
-        wanted = self._with(knobs)
-        return not trial_on(deployment, container) and Launch(container, self._engine).has(wanted)
+        return not trial_on(deployment, container) and Launch(container, self.engine).has(self._with(knobs))
 
     def retire(self) -> None:
         """A Deployment is its owners' to scale down."""
 
     def owners_launch(self) -> Launch | None:
         """None while it has the arguments that this target's last rollout wrote."""
-        deployment = self._cluster.deployment()
+        deployment = self.cluster.deployment()
         original = without_trial(deployment, self._container_in(deployment))
-        launch = Launch(original, self._engine)
+        launch = Launch(original, self.engine)
         # The first release took some scripts for plain commands, and the engine never saw its rollouts' flags.
-        was_misread = script_place(self._command.argv) != script_place(launch.command.argv)
+        was_misread = script_place(self.command.argv) != script_place(launch.command.argv)
         return None if self._is_ours(deployment, original) and not was_misread else launch
 
     def check_change(self, knobs: Knobs) -> None:
-        deployment, wanted = self._cluster.deployment(), self._with(knobs)
+        deployment, wanted = self.cluster.deployment(), self._with(knobs)
         original = without_trial(deployment, self._container_in(deployment))
-        (launch := Launch(original, self._engine)).require_settable(self._unlike_command(knobs))
+        (launch := Launch(original, self.engine)).require_settable(self._unlike_command(knobs))
         if not launch.has(wanted):
             self._refuse_if_owned(deployment, original, wanted)
 
@@ -112,24 +107,24 @@ class KubernetesLauncher:
         """The role may not run anything in a pod, so a flag that the engine lacks shows only as a crash."""
         if not names:
             return
-        if owner := self._owner(deployment := self._cluster.deployment()):
+        if owner := self._owner(deployment := self.cluster.deployment()):
             way_round = "" if controller_of(deployment) else ", or pause its sync and give --gitops no"
             raise BadInput(
                 f"{owner} owns {self._name}, and would undo each trial. Tune a copy that it does not own{way_round}. "
                 "A rollout to this target then gives the change to make."
             )
-        Launch(self._container_in(deployment), self._engine).require_settable(names)
+        Launch(self._container_in(deployment), self.engine).require_settable(names)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
-        lacking, deployment = self._cluster.lacking_permissions(), self._cluster.deployment()
+        lacking, deployment = self.cluster.lacking_permissions(), self.cluster.deployment()
         owner, container, spec = self._owner(deployment), self._container_in(deployment), deployment["spec"]
         if lacking := [each for each in lacking if not (owner and each.startswith("patch"))]:
             raise CannotMeasure(
-                f"Permissions are missing in {self._cluster.settings.namespace}: {', '.join(lacking)}. "
+                f"Permissions are missing in {self.cluster.settings.namespace}: {', '.join(lacking)}. "
                 "Grant the role in deploy/kubernetes-role.yaml."
             )
         self._require_running(deployment)
-        Launch(container, self._engine)
+        Launch(container, self.engine)
         surges = spec["strategy"].get("rollingUpdate", {}).get("maxSurge", 0) not in (0, "0%")
         notes = {
             f"The role allows all that is needed on {self._name}.": True,
@@ -151,17 +146,17 @@ class KubernetesLauncher:
         if not (pods := self._pods) or len(pods.names) < 2:
             return {}
         container = self._container_in(pods.deployment)
-        given = Launch(container, self._engine).command.value_of(self._engine.port_flag) or ""
+        given = Launch(container, self.engine).command.value_of(self.engine.port_flag) or ""
         declared = [each["containerPort"] for each in container.get("ports", [])]
         port = given if given.isdecimal() else str(declared[0] if declared else _DEFAULT_PORT)
-        return {name: self._cluster.page(name, port, path) for name in sorted(pods.names)}
+        return {name: self.cluster.page(name, port, path) for name in sorted(pods.names)}
 
     def death(self) -> ServerFailed | None:
         return self._death
 
     def log_tail(self) -> str:
-        log = self._pods.log(self._cluster) if self._pods else b""
-        return telling_end(log, [self._endpoint.api_key, *self._secrets.values()])
+        log = self._pods.log(self.cluster) if self._pods else b""
+        return telling_end(log, [self.endpoint.api_key, *self._secrets.values()])
 
     def stop(self) -> None:
         """Returns once the Deployment serves as it did before the first trial."""
@@ -170,7 +165,7 @@ class KubernetesLauncher:
         if not restorer:
             return
         try:
-            end_trial(self._cluster, self._holder, patience_s=_API_PATIENCE_S)
+            end_trial(self.cluster, self._holder, patience_s=_API_PATIENCE_S)
         except CannotMeasure as error:
             restorer.take_over()
             raise CannotMeasure(
@@ -179,13 +174,13 @@ class KubernetesLauncher:
             ) from None
         restorer.dismiss()
         with contextlib.suppress(Stopped):
-            self._wait_until_served(self._cluster.deployment(), lambda: deadline.has_run_out)
+            self._wait_until_served(self.cluster.deployment(), lambda: deadline.has_run_out)
 
     def _change(self, knobs: Knobs, patch_to: _PatchMaker, should_stop: Callable[[], bool]) -> Endpoint:
         def plan(deployment: Object) -> Object | None:
             container = self._container_in(deployment)
-            launch = Launch(original := without_trial(deployment, container), self._engine)
-            if not (launch.has(self._command) or self._is_ours(deployment, original)):
+            launch = Launch(original := without_trial(deployment, container), self.engine)
+            if not (launch.has(self.command) or self._is_ours(deployment, original)):
                 raise CannotMeasure(
                     f"Someone has changed the arguments of {self._name}, and they are left as they are. Start again."
                 )
@@ -201,48 +196,47 @@ class KubernetesLauncher:
 
         self._unwatched.set()
         self._unwatched, self._death = threading.Event(), None
-        deployment = edit(self._cluster, plan, patience_s=_API_PATIENCE_S)
+        deployment = edit(self.cluster, plan, patience_s=_API_PATIENCE_S)
         endpoint, pods = self._wait_until_served(deployment, should_stop)
         threading.Thread(target=self._watch, args=(pods, self._unwatched), daemon=True).start()
         return endpoint
 
     def _trial_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
-        if not self._may_restart:
+        if not self.may_restart:
             raise BadInput(
                 f"This would restart {self._name}, which is serving. Tune a staging one, or allow the restarts "
                 "(--allow-restart).",
                 field="may_restart",
             )
         self._refuse_if_owned(deployment, original, wanted)
-        self._restorer = self._restorer or Restorer(self._cluster, self._holder)
-        launch = Launch(container, self._engine)
+        self._restorer = self._restorer or Restorer(self.cluster, self._holder)
+        launch = Launch(container, self.engine)
         change = {"name": container["name"]} if launch.has(wanted) else launch.change_to(wanted)
         result = changed(container, change)
-        annotation = trial_annotation(self._holder, undo=undoing(original, result), result=result)
+        annotation = self._restorer.annotation(undo=undoing(original, result), result=result)
         return {"metadata": {"annotations": {TRIAL: annotation}}} | as_patch(change)
 
     def _rollout_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
         self._refuse_if_owned(deployment, original, wanted)
-        change = Launch(container, self._engine).change_to(wanted)
+        change = Launch(container, self.engine).change_to(wanted)
         applied = self._applied_annotation(changed(container, change))
         return {"metadata": {"annotations": {TRIAL: None, APPLIED: applied}}} | as_patch(change)
 
     def _wait_until_served(self, deployment: Object, should_stop: Callable[[], bool]) -> tuple[Endpoint, Pods]:
-        endpoint = replace(self._endpoint, api_key=self._endpoint.api_key or self._secrets.get("API_KEY", ""))
+        endpoint = replace(self.endpoint, api_key=self.endpoint.api_key or self._secrets.get("API_KEY", ""))
         container = self._container_in(deployment)
-        began_at = unhindered_at = time.monotonic()
-        restarts_before, holdup, is_loading = None, "", False
+        unhindered_at, restarts_before, holdup, is_loading = time.monotonic(), None, "", False
         with control_client(endpoint) as client:
-            while time.monotonic() - began_at < self._start_timeout_s:
+            for _ in polling(should_stop, pause_s=_POLL_S, timeout_s=self.start_timeout_s):
                 try:
-                    pods = self._pods = Pods.read(self._cluster, container["name"])
+                    pods = self._pods = Pods.read(self.cluster, container["name"])
                 except ClusterAway as error:
                     holdup, is_loading = str(error), False
                 else:
                     restarts_before = pods.restarts if restarts_before is None else restarts_before
                     if failure := self._failure(pods, container, restarts_before, "before it was ready"):
                         raise failure
-                    if pods.only_new_serve and is_ready(client, self._engine):
+                    if pods.only_new_serve and is_ready(client, self.engine):
                         return endpoint, pods
                     unanswered = f"Its pods are ready, but {endpoint.url} does not answer. Check the Service's URL."
                     holdup = unanswered if pods.only_new_serve else pods.obstacle
@@ -250,10 +244,7 @@ class KubernetesLauncher:
                     unhindered_at = unhindered_at if pods.obstacle else time.monotonic()
                     if time.monotonic() - unhindered_at > OBSTACLE_PATIENCE_S:
                         raise ServerDisturbed(holdup)
-                if should_stop():
-                    raise Stopped
-                time.sleep(_POLL_S)
-        failure = not_ready(self._start_timeout_s, self.log_tail(), holdup=holdup)
+        failure = not_ready(self.start_timeout_s, self.log_tail(), holdup=holdup)
         raise failure if is_loading else ServerDisturbed(str(failure))
 
     def _watch(self, start: Pods, unwatched: threading.Event) -> None:
@@ -261,7 +252,7 @@ class KubernetesLauncher:
         container = self._container_in(start.deployment)
         while not unwatched.wait(_WATCH_S):
             with contextlib.suppress(TailtunerError):  # The pods serve on while the API is away.
-                pods = self._pods = Pods.read(self._cluster, start.container)
+                pods = self._pods = Pods.read(self.cluster, start.container)
                 failure = self._failure(pods, container, start.restarts, "while it was being measured")
                 if not failure and pods.names != start.names:
                     failure = ServerDisturbed(
@@ -282,17 +273,17 @@ class KubernetesLauncher:
         return None
 
     def _with(self, knobs: Knobs) -> Command:
-        return self._engine.apply(self._command, self._knobs | knobs)
+        return self.engine.apply(self.command, self.knobs | knobs)
 
     def _unlike_command(self, knobs: Knobs) -> list[str]:
-        own = self._engine.knobs_in(self._command)
-        return [name for name, value in engine_part(self._knobs | knobs).items() if value != own.get(name)]
+        own = self.engine.knobs_in(self.command)
+        return [name for name, value in engine_part(self.knobs | knobs).items() if value != own.get(name)]
 
     def _container_in(self, deployment: Object) -> Object:
-        return chosen_container(deployment, self._cluster.settings.container)
+        return chosen_container(deployment, self.cluster.settings.container)
 
     def _applied_annotation(self, container: Object) -> str:
-        return f"{self._signature}:{fingerprint(container)}"
+        return f"{self.signature}:{fingerprint(container)}"
 
     def _is_ours(self, deployment: Object, container: Object) -> bool:
         return annotations_of(deployment).get(APPLIED) == self._applied_annotation(container)
@@ -300,7 +291,7 @@ class KubernetesLauncher:
     def _owner(self, deployment: Object) -> str:
         if controller := controller_of(deployment):  # As KServe's is. It has no sync that could be paused.
             return f"The {controller['kind']} {controller['name']}"
-        choice = self._cluster.settings.gitops
+        choice = self.cluster.settings.gitops
         return "" if choice == "no" else gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
 
     def _refuse_if_owned(self, deployment: Object, original: Object, wanted: Command) -> None:
@@ -308,10 +299,10 @@ class KubernetesLauncher:
             remedy = "Make this change there" if controller_of(deployment) else "Commit this patch"
             raise BadInput(
                 f"{owner} owns {self._name}, and would undo the change, so none was made. {remedy} instead:\n"
-                + Launch(original, self._engine).patch_to_commit(wanted, self._cluster.settings)
+                + Launch(original, self.engine).patch_to_commit(wanted, self.cluster.settings)
             )
 
     def _require_running(self, deployment: Object) -> None:
         if deployment["spec"].get("paused") or not deployment["spec"]["replicas"]:
             state = "paused. Resume it" if deployment["spec"].get("paused") else "scaled to 0. Scale it up"
-            raise CannotMeasure(f"The Deployment {self._cluster.settings} is {state}.")
+            raise CannotMeasure(f"The Deployment {self.cluster.settings} is {state}.")

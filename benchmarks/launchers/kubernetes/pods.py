@@ -30,16 +30,14 @@ class Pods:
             if owner_of(each) in is_new and each["status"].get("phase") not in ("Failed", "Succeeded")
         ]
         new = [each for each in pods if is_new[owner_of(each)] and not _is_ending(each)]
-        return cls(
-            deployment, container, new, [each for each in pods if each not in new], is_observed and wanted == len(new)
-        )
+        old = [each for each in pods if each not in new]
+        return cls(deployment, container, new, old, is_observed and wanted == len(new))
 
     @property
     def only_new_serve(self) -> bool:
         ready = [each for each in self.new if _condition(each, "Ready").get("status") == "True"]
-        return (
-            self.is_settled and not self.old and len(ready) == len(self.new) == self.deployment["spec"]["replicas"] > 0
-        )
+        wanted = self.deployment["spec"]["replicas"]
+        return self.is_settled and not self.old and len(ready) == len(self.new) == wanted > 0
 
     @property
     def names(self) -> set[str]:
@@ -74,10 +72,8 @@ class Pods:
         for pod in self.new:
             statuses = (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", []))
             for waiting in (each.get("state", {}).get("waiting", {}) for each in statuses):
-                if waiting.get("reason") in _HOPELESS:
-                    return (
-                        f"The pod {_name(pod)} cannot start ({waiting['reason']}: {waiting.get('message', '')[:300]})"
-                    )
+                if (reason := waiting.get("reason")) in _HOPELESS:
+                    return f"The pod {_name(pod)} cannot start ({reason}: {waiting.get('message', '')[:300]})"
         return ""
 
     @property

@@ -21,13 +21,7 @@ TRIAL, APPLIED = "tailtuner/trial", "tailtuner/applied"
 
 _TRIAL_FORMAT = 1
 _RETRY_S = 0.5
-_GITOPS_KEYS = {"argocd.argoproj.io/": "Argo CD", "toolkit.fluxcd.io/name": "Flux"}
-_GITOPS_MANAGERS = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
 _RESTORER_PATIENCE_S = 3600.0  # For a cluster that cannot be reached.
-
-
-def trial_annotation(holder: str, *, undo: Object, result: Object) -> str:
-    return json.dumps({"format": _TRIAL_FORMAT, "holder": holder, "undo": undo, "result": fingerprint(result)})
 
 
 def trial_on(deployment: Object, container: Object) -> Object | None:
@@ -78,22 +72,11 @@ def end_trial(cluster: Cluster, holder: str, *, patience_s: float) -> None:
     edit(cluster, plan, patience_s=patience_s)
 
 
-def gitops_owner(deployment: Object) -> str:
-    """Empty if no sign of one is seen."""
-    metadata, annotations = deployment["metadata"], annotations_of(deployment)
-    if annotations.get("kustomize.toolkit.fluxcd.io/reconcile") == "disabled":
-        return ""
-    keys = " ".join([*annotations, *metadata.get("labels", {})])
-    managers = {each.get("manager") for each in metadata.get("managedFields", [])}
-    owners = [owner for key, owner in _GITOPS_KEYS.items() if key in keys]
-    return next(iter([*owners, *(owner for name, owner in _GITOPS_MANAGERS.items() if name in managers)]), "")
-
-
 class Restorer:
     """A detached process that undoes a trial if we die or freeze. A Deployment's pods would not end with us."""
 
     def __init__(self, cluster: Cluster, holder: str) -> None:
-        deadline = current_deadline()
+        self._holder, deadline = holder, current_deadline()
         self._process = subprocess.Popen(
             [*python_module(__name__), str(deadline.until)],
             stdin=subprocess.PIPE,
@@ -106,6 +89,11 @@ class Restorer:
         self._process.stdin.write(msgspec.json.encode((cluster.settings, cluster.kubeconfig, holder)) + b"\n")
         self._process.stdin.flush()
         deadline.send_to(self._process.stdin)
+
+    def annotation(self, *, undo: Object, result: Object) -> str:
+        return json.dumps(
+            {"format": _TRIAL_FORMAT, "holder": self._holder, "undo": undo, "result": fingerprint(result)}
+        )
 
     def take_over(self) -> None:
         assert self._process.stdin

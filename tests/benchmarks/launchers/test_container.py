@@ -6,7 +6,7 @@ from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.container import Launch, changed, chosen_container, undoing
-from benchmarks.launchers.kubernetes.trials import gitops_owner
+from benchmarks.launchers.kubernetes.launcher import gitops_owner
 from benchmarks.launchers.settings import Kubernetes
 
 BARE = {"name": "engine", "image": "vllm/vllm-openai"}
