@@ -1,7 +1,6 @@
 """Prometheus's text format, as servers and power meters write it."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from benchmarks.errors import CannotMeasure
+from benchmarks.units import parse_number
 
 _MOST_SAMPLES = 100_000
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank", "pid")  # The processes that serve one batch together.
@@ -42,13 +42,5 @@ def per_engine(samples: Sequence[Sample]) -> list[Sample]:
     is_gauge = samples and not samples[0].name.endswith(_COUNTERS)
     totals = [each for each in samples if not each.labels.get("priority")] if is_gauge else []
     rising = sorted(totals or samples, key=lambda each: each.value)
-    return list(
-        {frozenset(pair for pair in each.labels.items() if pair[0] not in _RANKS): each for each in rising}.values()
-    )
-
-
-def parse_number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+    engines = {frozenset(pair for pair in each.labels.items() if pair[0] not in _RANKS): each for each in rising}
+    return list(engines.values())

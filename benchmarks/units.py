@@ -11,6 +11,14 @@ _SECONDS_PER_UNIT = {"ms": 0.001, "": 1.0, "s": 1.0, "m": 60.0, "min": 60.0, "h"
 _DURATION = re.compile(r"(\d{1,12}\.?\d*|\.\d+)\s*(ms|s|min|m|h|)")
 
 
+def parse_number(text: str) -> float:
+    """NaN if it is none."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
 def parse_duration_s(text: str) -> float:
     match = _DURATION.fullmatch(text.strip().lower())
     if not match:

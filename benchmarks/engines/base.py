@@ -81,9 +81,8 @@ class Engine:
         """The command as it is run. Give it one whose secrets are revealed, since a key is added to it."""
         command = self._spelling.spelled_out(self._editable(command, self.replaced_flags), _SET_BY_LAUNCHER)
         command = command.without(*self.replaced_flags).without(*self.added_flags, takes_value=False)
-        command = (
-            command.plus(*self.added_flags).with_option(self.host_flag, host).with_option(self.port_flag, str(port))
-        )
+        command = command.plus(*self.added_flags).with_option(self.host_flag, host)
+        command = command.with_option(self.port_flag, str(port))
         if api_key and self.api_key_variable:
             command = Command(command.argv, command.env | {self.api_key_variable: api_key})
         elif api_key and self.api_key_flag and not command.value_of(self.api_key_flag):

@@ -12,15 +12,12 @@ _TTFT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 
 _TPOT_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _ROUTES = "/v1/(chat/completions|completions|responses|messages|embeddings)|/generate|/invocations"
 
-_SAME_NAMES = (
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "gpu_memory_utilization",
-    "dtype",
-    "quantization",
-    "tensor_parallel_size",
-    "revision",
-)
+_SAME_NAMES = ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "dtype", "quantization")
+_VLLM_SETTINGS = {name: name for name in (*_SAME_NAMES, "tensor_parallel_size", "revision")} | {
+    "num_speculative_tokens": "spec_width",
+    "enable_prefix_caching": "prefix_caching",
+    "cache_dtype": "kv_cache_dtype",
+}
 
 _VLLM_ALIASES = {
     "-q": "--quantization",
@@ -56,15 +53,7 @@ VLLM = Engine(
     programs=("vllm", EMULATOR_OWNER),
     help_arguments=("serve", "--help=all"),
     owner="vllm",
-    info=InfoRoute(  # Only with VLLM_SERVER_DEV_MODE=1.
-        path="/server_info?config_format=json",
-        settings={name: name for name in _SAME_NAMES}
-        | {
-            "num_speculative_tokens": "spec_width",
-            "enable_prefix_caching": "prefix_caching",
-            "cache_dtype": "kv_cache_dtype",
-        },
-    ),
+    info=InfoRoute(path="/server_info?config_format=json", settings=_VLLM_SETTINGS),  # Needs VLLM_SERVER_DEV_MODE=1.
     extra_fields=("ignore_eos", "cache_salt", "continuous_usage_stats"),
     knobs=(
         FlagKnob(name="max_num_seqs", flag="--max-num-seqs"),
@@ -293,7 +282,6 @@ ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TGI, TRITON, LLAMA_C
 
 def engine_named(name: str) -> Engine:
     if name not in ENGINES:
-        raise BadInput(
-            f"tailtuner does not know the engine {name!r}. Use one of: {', '.join(ENGINES)}.", field="engine"
-        )
+        known = ", ".join(ENGINES)
+        raise BadInput(f"tailtuner does not know the engine {name!r}. Use one of: {known}.", field="engine")
     return ENGINES[name]

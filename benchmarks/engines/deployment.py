@@ -69,11 +69,8 @@ def _kubernetes(program: str, arguments: Command) -> str:
         return json.dumps(f"$({word[1:]})" if word[1:] in secrets and word[0] == "$" else word.replace("$(", "$$("))
 
     secrets = arguments.placeholders()
-    lines = [
-        f"command: {json.dumps([program, 'serve'])}",
-        "args:",
-        *(f"  - {expanded(word)}" for word in arguments.argv),
-    ]
+    lines = [f"command: {json.dumps([program, 'serve'])}", "args:"]
+    lines += [f"  - {expanded(word)}" for word in arguments.argv]
     plain = {name: value for name, value in arguments.env.items() if value != f"${name}"}
     if plain or secrets:
         lines.append("env:")

@@ -1,7 +1,6 @@
 """Knobs: their values, and how each kind is written into a command."""
 
 import json
-import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,18 +12,10 @@ import msgspec
 
 from benchmarks.engines.command import Command
 from benchmarks.errors import BadInput
+from benchmarks.units import parse_number
 from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_RATE_RPS
 
-_SWITCH_WORDS = {
-    "true": True,
-    "on": True,
-    "yes": True,
-    "1": True,
-    "false": False,
-    "off": False,
-    "no": False,
-    "0": False,
-}
+_ON_WORDS, _OFF_WORDS = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
 
 Value = int | float | str | bool
 Knobs = dict[str, Value]
@@ -49,13 +40,10 @@ class Knob:
                 return word
             raise BadInput(f"{word!r} is not a value for {self.name}. Give text that does not start with - or $.")
         if self.kind == "switch":
-            if word.lower() in _SWITCH_WORDS:
-                return _SWITCH_WORDS[word.lower()]
+            if word.lower() in _ON_WORDS + _OFF_WORDS:
+                return word.lower() in _ON_WORDS
             raise BadInput(f"{word!r} is not a value for {self.name}. Give on or off.")
-        try:
-            number = float(word)
-        except ValueError:
-            number = math.nan
+        number = parse_number(word)
         if not self.low <= number <= self.high or (self.kind == "int" and not number.is_integer()):
             sort = "a whole number" if self.kind == "int" else "a number"
             span = f"of {self.low:g} or more" if self.high == 2**31 else f"from {self.low:g} to {self.high:g}"
@@ -119,8 +107,7 @@ class BareFlagKnob(FlagKnob):
         return command.plus(self.flag) if bool(value) == self.turns_on else command
 
     def read(self, command: Command) -> Value | None:
-        is_given = any(flag == self.flag for flag, _, _ in command.options())
-        return is_given == self.turns_on
+        return any(flag == self.flag for flag, _, _ in command.options()) == self.turns_on
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,9 +144,8 @@ def _alert(
 
 
 def _series(name: str, watched: Watched, objective: Objective, window_s: float) -> str:
-    return (
-        f'tailtuner:{name}{{target_id="{watched.number}",objective="{objective}",window="{format_window(window_s)}"}}'
-    )
+    window = format_window(window_s)
+    return f'tailtuner:{name}{{target_id="{watched.number}",objective="{objective}",window="{window}"}}'
 
 
 def _own_labels(watched: Watched) -> dict[str, str]:

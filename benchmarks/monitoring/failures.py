@@ -72,11 +72,9 @@ def count_failures(then: Counts, now: Counts, unexplained: Counts) -> tuple[Fail
     sure = defaultdict(float, {key: max(min(before[key], count), 0) for key, count in after.items()})
     abandoned = max(sure["cut"], sure["unfinished"])
     unstarted = min(abandoned, sure["unstarted"])
-    failures = Failures(
-        *map(int, (refused, grown["broken"], grown["aborted"], abandoned, unstarted, grown["rejected"]))
-    )
+    in_order = (refused, grown["broken"], grown["aborted"], abandoned, unstarted, grown["rejected"])
     counted = {"cut": abandoned, "unfinished": abandoned, "unstarted": unstarted}
-    return failures, {key: max(count - counted[key], -unanswered) for key, count in after.items()}
+    return Failures(*map(int, in_order)), {key: max(count - counted[key], -unanswered) for key, count in after.items()}
 
 
 def requests_inside(counts: Counts) -> float:

@@ -161,9 +161,8 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     def encode(self) -> bytes:
         """In columns, which compress well, since most bounds occur in several."""
         columns = {key: (each.total, *_columns(each)) for key, each in self.histograms.items()}
-        return _TALLY_FORMAT + zlib.compress(
-            msgspec.msgpack.encode((columns, [getattr(self, name) for name in _NUMBERS]))
-        )
+        numbers = [getattr(self, name) for name in _NUMBERS]
+        return _TALLY_FORMAT + zlib.compress(msgspec.msgpack.encode((columns, numbers)))
 
     @staticmethod
     def decode(data: bytes | memoryview) -> "Tally":

@@ -77,6 +77,5 @@ def _growth(then: Series, now: Series) -> Histogram | None:
     if any(a > b for a, b in pairwise(cumulative)):
         return None
     buckets = zip(pairwise((0.0, *now.bounds)), pairwise(cumulative), strict=True)
-    return Histogram(
-        {bucket: upto - below for bucket, (below, upto) in buckets if upto > below}, max(now.total - then.total, 0.0)
-    )
+    counts = {bucket: upto - below for bucket, (below, upto) in buckets if upto > below}
+    return Histogram(counts, max(now.total - then.total, 0.0))

@@ -11,7 +11,8 @@ from prometheus_client.samples import Sample
 
 from benchmarks.engines.base import MetricNames, Names
 from benchmarks.errors import CannotMeasure
-from benchmarks.prometheus import check_sample_count, parse_number, per_engine, samples_named
+from benchmarks.prometheus import check_sample_count, per_engine, samples_named
+from benchmarks.units import parse_number
 
 _STARTED = "process_start_time_seconds"
 _PARTS = ("_bucket", "_sum", "_created")
@@ -85,11 +86,6 @@ def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") 
                 series = Series(key, instance, born_s, bounds, cumulative, sums[identity][0].value)
                 found[f"{key} {identity} {born_s}"] = series
     return found
-
-
-def find_gauges(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, float]:
-    found = _selected(_by_name(samples, model), names.gauges)
-    return {key: sum(each.value for each in lines) for key, lines in found.items() if lines}
 
 
 def find_counts(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, dict[str, float]]:

@@ -9,7 +9,7 @@ from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import Answer, ask, control_client, ignored_proxy_note
 from benchmarks.monitoring.counters import Reading
-from benchmarks.monitoring.samples import find_counts, find_gauges, find_series, samples_on_page
+from benchmarks.monitoring.samples import find_counts, find_series, samples_on_page
 from benchmarks.prometheus import Sample
 from benchmarks.server_info import error_text
 
@@ -30,8 +30,9 @@ def read_page(text: str, names: MetricNames, model: str, *, origin: str) -> Read
 
 
 def read_samples(samples: list[Sample], names: MetricNames, model: str, *, origin: str) -> Reading:
-    series, gauges = find_series(samples, names, model), find_gauges(samples, names, model)
-    return Reading(origin, series, gauges, find_counts(samples, names, model))
+    counts = find_counts(samples, names, model)
+    gauges = {key: sum(found) for key in names.gauges if (found := [own[key] for own in counts.values() if key in own])}
+    return Reading(origin, find_series(samples, names, model), gauges, counts)
 
 
 def fetch(endpoint: Endpoint, path: str, asking: Callable[[httpx.Client, str], Answer] = ask) -> bytes:

@@ -33,7 +33,10 @@ def mean_draw(card: CardLog, start_s: float, end_s: float) -> Draw | None:
         return Draw(card.unchanged_watts, 1.0)  # Steady, or a reading from before the load: there is no telling.
     # A span that crosses an edge would bring in the idle time before or after the load.
     spans = [span for span in card.spans if start_s <= span.start_s < end_s]
-    spans = [span for span in spans if span.end_s <= end_s] if card.is_counted else _cut(spans, end_s)
+    if spans and spans[-1].end_s > end_s:
+        last = spans.pop()
+        if not card.is_counted:  # A power reading is of its span's start, so it holds good up to the edge.
+            spans.append(Span(last.start_s, end_s, last.watts * (end_s - last.start_s)))
     seen_s, joules = sum(span.length_s for span in spans), sum(span.joules for span in spans)
     if not joules or seen_s < _LEAST_SEEN_SHARE * (end_s - start_s):
         return None
@@ -67,19 +70,10 @@ def latest_watts(log: PowerLog, now_s: float) -> float | None:
     return _total([_latest_watts(card, now_s) for card in _cards(log)])
 
 
-def _cut(spans: list[Span], end_s: float) -> list[Span]:
-    """A power reading is of its span's start, so it holds good even where the span runs past the window."""
-    return [
-        span if span.end_s <= end_s else Span(span.start_s, end_s, span.watts * (end_s - span.start_s))
-        for span in spans
-    ]
-
-
 def _slack_s(spans: list[Span]) -> float:
     """Where two spans meet, what one loses the other gains."""
-    at_gaps_s = sum(
-        one.end_slack_s + next_.start_slack_s for one, next_ in pairwise(spans) if one.end_s != next_.start_s
-    )
+    gaps = [(one, next_) for one, next_ in pairwise(spans) if one.end_s != next_.start_s]
+    at_gaps_s = sum(one.end_slack_s + next_.start_slack_s for one, next_ in gaps)
     return spans[0].start_slack_s + at_gaps_s + spans[-1].end_slack_s
 
 

@@ -100,11 +100,8 @@ def target_cards(log: PowerLog) -> tuple[list[CardLog], list[str]]:
 
 
 def describe_card(card: CardLog) -> str:
-    return (
-        f"GPU {card.gpu_index} ({card.name})"
-        if card.gpu_index and card.gpu_index != card.name
-        else card.name or "the GPU"
-    )
+    has_both = card.gpu_index and card.gpu_index != card.name
+    return f"GPU {card.gpu_index} ({card.name})" if has_both else card.name or "the GPU"
 
 
 def _not_of_others(log: PowerLog) -> list[CardLog]:

@@ -36,7 +36,7 @@ class NvmlMeter:
     def read(self) -> list[CardReading]:
         if not self._handles and not self._refusal:
             try:
-                self._open()
+                self._handles = self._open()
             except MeterFailed as error:  # It would fail the same way ten times a second.
                 self._refusal = str(error)
         if self._refusal:
@@ -48,7 +48,7 @@ class NvmlMeter:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()  # NVML counts its users, so another run's meter goes on.
 
-    def _open(self) -> None:
+    def _open(self) -> dict[_Card, Any]:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
@@ -64,8 +64,7 @@ class NvmlMeter:
         if not handles:
             raise MeterFailed(f"NVML shows no GPU on {socket.gethostname()}. Give a dcgm-exporter's URL instead.")
         own_pids = _pids_below(self._parent_pid) if self._parent_pid else set()
-        chosen = _server_cards(list(handles), self._spec, own_pids=own_pids)
-        self._handles = {card: handles[card] for card in chosen}
+        return {card: handles[card] for card in _server_cards(list(handles), self._spec, own_pids=own_pids)}
 
 
 def _server_cards(cards: list[_Card], spec: MeterSpec, *, own_pids: Set[int]) -> list[_Card]:

@@ -76,7 +76,7 @@ class PowerSampler:
                 self._is_simulated |= reading.is_simulated
 
     def interval_s(self, now_s: float) -> float:
-        is_live = bool(self._cards) and all(card.is_live for card in self._cards.values())
+        is_live = bool(self._cards) and all(card.counter.is_live for card in self._cards.values())
         wanted_s = abs(now_s - self._window_start_s) * _TIMING_SHARE
         return min(max(wanted_s, _LIVE_INTERVAL_S if is_live else _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
 
@@ -128,6 +128,7 @@ class _Series:
 
     @property
     def is_live(self) -> bool:
+        """It is fresh at every reading, so there are no updates to watch for."""
         return self.changes >= _LIVE_AFTER and not self._has_repeated
 
     def note(self, read: _Mark) -> _Mark | None:
@@ -147,8 +148,7 @@ class _Series:
         return _Mark(read.time_s - age_s / 2, age_s / 2 + read.slack_s, read.value)
 
     def keep(self, start: _Mark, end: _Mark, joules: float) -> None:
-        if span := _span(start, end, joules):
-            self.spans.append(span)
+        self.spans += _span(start, end, joules)
         if len(self.spans) > self._span_limit:
             self.spans = _merged(self.spans, up_to_s=3 * end.time_s / _MAX_SPANS)
             self._span_limit = max(_MAX_SPANS, len(self.spans) + _MAX_SPANS // 4)
@@ -159,14 +159,9 @@ class _CardTracker:
 
     def __init__(self, first: CardReading) -> None:
         self._first, self._pods = first, first.pods
-        self._counter, self._power = _Series(), _Series()
+        self.counter, self._power = _Series(), _Series()
         self._read_s: tuple[float, float] | None = None
         self._resets = 0
-
-    @property
-    def is_live(self) -> bool:
-        """Its counter is fresh at every reading, so there are no updates to watch for."""
-        return self._counter.is_live
 
     def add(self, reading: CardReading, *, time_s: float, slack_s: float = 0.0) -> None:
         self._pods |= reading.pods
@@ -178,12 +173,12 @@ class _CardTracker:
             self._read_s = (self._read_s[0] if self._read_s else time_s, time_s)
 
     def log(self) -> CardLog:
-        counter, power = self._counter, self._power
+        counter, power = self.counter, self._power
         # A counter that stands still while the power changes is not supported by the card.
         is_counted = bool(counter.changes) or (counter.read is not None and not power.changes)
         spans = list(counter.spans if is_counted else power.spans)
-        if not is_counted and power.change and power.read and (last := _held(power.change, power.read)):
-            spans.append(last)
+        if not is_counted and (start := power.change) and (end := power.read):
+            spans += _span(start, end, start.value * (end.time_s - start.time_s))
         return CardLog(
             name=self._first.name,
             gpu_index=self._first.gpu_index,
@@ -197,13 +192,13 @@ class _CardTracker:
         )
 
     def _count(self, read: _Mark) -> None:
-        if not (end := self._counter.note(read)):
+        if not (end := self.counter.note(read)):
             return
-        start, self._counter.change = self._counter.change, end
+        start, self.counter.change = self.counter.change, end
         if start:
             joules, longest_s = end.value - start.value, end.time_s - start.time_s + end.slack_s + start.slack_s
             if 0 < joules <= MOST_CARD_WATTS * longest_s:
-                self._counter.keep(start, end, joules)
+                self.counter.keep(start, end, joules)
             else:
                 self._resets += 1
 
@@ -219,13 +214,10 @@ class _CardTracker:
             power.keep(start, end, start.value * (end.time_s - start.time_s))
 
 
-def _held(start: _Mark, end: _Mark) -> Span | None:
-    return _span(start, end, start.value * (end.time_s - start.time_s))
-
-
-def _span(start: _Mark, end: _Mark, joules: float) -> Span | None:
+def _span(start: _Mark, end: _Mark, joules: float) -> list[Span]:
+    """Empty if it would have no length."""
     span = Span(*(round(each, 4) for each in (start.time_s, end.time_s, joules, start.slack_s, end.slack_s)))
-    return span if span.length_s > 0 else None
+    return [span] if span.length_s > 0 else []
 
 
 def _merged(spans: list[Span], *, up_to_s: float) -> list[Span]:

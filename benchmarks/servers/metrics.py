@@ -11,6 +11,7 @@ from itertools import chain
 
 import httpx
 
+from benchmarks.deadlines import polling
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import merged
 from benchmarks.engines.catalog import ENGINES
@@ -22,9 +23,8 @@ _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A fe
 _SHARES = {"kv_usage", "prefix_hit_rate", "acceptance_rate"}  # Averaged over a server's engines; the rest add up.
 _BLOCK_SIZE = re.compile(rb'\nvllm:cache_config_info\{.*?\bblock_size="([1-9]\d{0,8})"')
 _FIRST_INTERVAL_S = 1.0
-_INTERVAL_S = (
-    2.0  # A scrape stalls vLLM's API process for some milliseconds, which must stay well under 1% of the time.
-)
+# A scrape stalls vLLM's API process for some milliseconds, which must stay well under 1% of the time.
+_INTERVAL_S = 2.0
 _FIRST_SAMPLES = 10
 _MAX_SAMPLES = 600
 _SCRAPE_TIMEOUT_S = 2.0
@@ -43,9 +43,8 @@ def parse_metrics(text: str, model: str = "") -> dict[str, float]:
     quantities, engines = {}, {}
     for quantity, names in _NAMES.items():
         if found := next((series[name] for name in names if name in series), None):
-            engines[quantity] = per_engine(
-                [each for each in found if each.labels.get("model_name", "") == model] or found
-            )
+            own = [each for each in found if each.labels.get("model_name", "") == model]
+            engines[quantity] = per_engine(own or found)
             values = [each.value for each in engines[quantity]]
             quantities[quantity] = sum(values) / (len(values) if quantity in _SHARES else 1)
     if len(engines.get("running", ())) > 1:  # Data-parallel engines each have their own batch limit and cache.
@@ -101,15 +100,11 @@ class MetricsSampler:
 
 def wait_until_drained(endpoint: Endpoint, model: str, *, timeout_s: float) -> None:
     """Requests that we hung up on can go on for a moment, and would be charged to the next trial."""
-    fewest, give_up_at, steady_at = float("inf"), time.monotonic() + timeout_s, 0.0
-    with control_client(endpoint) as client:
-        while time.monotonic() < give_up_at:
-            try:
-                metrics = parse_metrics(ask(client, "/metrics").body.decode(errors="replace"), model)
-            except httpx.HTTPError:
-                return
+    fewest, steady_at = math.inf, 0.0
+    with control_client(endpoint) as client, contextlib.suppress(httpx.HTTPError):
+        for _ in polling(lambda: False, pause_s=_DRAIN_POLL_S, timeout_s=timeout_s):
+            metrics = parse_metrics(ask(client, "/metrics").body.decode(errors="replace"), model)
             if (count := metrics.get("running", 0) + metrics.get("waiting", 0)) < fewest:
                 fewest, steady_at = count, time.monotonic() + _STEADY_S
             if not count or time.monotonic() > steady_at:
                 return
-            time.sleep(_DRAIN_POLL_S)
