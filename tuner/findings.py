@@ -27,12 +27,8 @@ def find(
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
     drift = _drift(search.trials)
-    gain = partial(
-        _gain,
-        search,
-        price_per_hour=price_per_hour or 1.0,
-        drift=abs(drift["share"]) if drift and drift["exceeds_noise"] else 0.0,
-    )
+    real_drift = abs(drift["share"]) if drift and drift["exceeds_noise"] else 0.0
+    gain = partial(_gain, search, price_per_hour=price_per_hour or 1.0, drift=real_drift)
     findings: dict[str, Any] = {
         "goal": search.plan.goal,
         "baseline": baseline and baseline.number,
@@ -91,13 +87,8 @@ def _drift(trials: list[Trial]) -> dict[str, Any] | None:
                 before, after = _pace(first), _pace(trial)
                 # Random arrivals move the batch, and the pace with it; a closed loop holds both still.
                 is_real = bool(trial.proposal.load.concurrency) or difference(*before, *after).exceeds_noise
-                pairs.append(
-                    {
-                        "trials": [first.number, trial.number],
-                        "share": after[0] / before[0] - 1,
-                        "exceeds_noise": is_real,
-                    }
-                )
+                share = after[0] / before[0] - 1
+                pairs.append({"trials": [first.number, trial.number], "share": share, "exceeds_noise": is_real})
     return max(pairs, key=lambda pair: (pair["exceeds_noise"], abs(math.log1p(pair["share"]))), default=None)
 
 
@@ -141,10 +132,8 @@ def _warnings(
     if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."
     if died := next((trial for trial in search.trials if trial.failed and trial.setting == best.setting), None):
-        yield (
-            "crashed",
-            f"The server failed with these engine knobs in trial {died.number}. Keep to the admission limit.",
-        )
+        message = f"The server failed with these engine knobs in trial {died.number}. Keep to the admission limit."
+        yield "crashed", message
     if not findings["confirmed"]:
         yield (
             "unconfirmed",

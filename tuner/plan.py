@@ -5,7 +5,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
-from tuner.space import Dimension, Space, broken_constraint
+from tuner.space import Dimension, Space
 
 DEFAULT_BUDGET_S = 900.0
 
@@ -74,7 +74,11 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
         return "rate" in self.start and self.load.arrivals != "constant"
 
     def refusal(self, knobs: Knobs) -> str:
-        return broken_constraint(self.own_knobs | knobs) if self.batch_must_fit_budget else ""
+        """Why the engine would refuse these knobs, so that no restart is spent on it. Empty if it would not."""
+        sequences, tokens = map((self.own_knobs | knobs).get, ("max_num_seqs", "max_num_batched_tokens"))
+        if self.batch_must_fit_budget and isinstance(sequences, int) and isinstance(tokens, int) and tokens < sequences:
+            return f"max_num_batched_tokens ({tokens}) must be at least max_num_seqs ({sequences})."
+        return ""
 
     def load_for(self, knobs: Knobs) -> Load:
         if "concurrency" in knobs:

@@ -15,19 +15,16 @@ from benchmarks.workloads.schedule import STEADY_SHARE, shapes
 from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import Lessons, Sessions, StudyPlan
-from tuner.searches import (
-    AUTO,
-    DEFAULT_STRATEGY,
-    HILL_CLIMB,
-    HILL_CLIMB_SPACE,
-    HILL_CLIMB_START,
-    STRATEGIES,
-    SWEEP,
-    SearchSpec,
-)
+from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP, SearchSpec
 from tuner.space import Dimension, Space, parse_dimension
 
 _USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
+HILL_CLIMB_SPACE = (  # This and its start are as in the SLO-Tuner paper (arXiv 2603.11340).
+    Dimension(name="concurrency", low=2, high=16),
+    Dimension(name="max_num_seqs", low=4, high=16),
+    Dimension(name="spec_width", low=0, high=16),
+)
+HILL_CLIMB_START: Knobs = {"concurrency": 8, "max_num_seqs": 8, "spec_width": 8}
 _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
 _SHORTEST_BUDGET_S = 5.0
@@ -40,10 +37,8 @@ def usual_space(engine: Engine, strategy: str = DEFAULT_STRATEGY) -> Space:
     """The concurrency first."""
     if strategy == HILL_CLIMB:
         return tuple(each for each in HILL_CLIMB_SPACE if each.is_load or each.name in engine.usual_values)
-    return (
-        _USUAL_CONCURRENCY,
-        *(parse_dimension(engine.knob(name), text) for name, text in engine.usual_values.items()),
-    )
+    engine_space = (parse_dimension(engine.knob(name), text) for name, text in engine.usual_values.items())
+    return (_USUAL_CONCURRENCY, *engine_space)
 
 
 def plan_study(
@@ -63,7 +58,8 @@ def plan_study(
         if name not in known:
             raise BadInput(f"There is no {kind} {name!r}. Use one of: {', '.join(known)}.", field=kind)
     managed = own_knobs is not None
-    start = _load_knobs(load) | request.start
+    given = {"concurrency": load.concurrency, "rate": load.rate_rps}
+    start: Knobs = {name: value for name, value in given.items() if value is not None} | request.start
     space = request.space or _default_space(request, start, workload, engine, managed=managed)
     _check_knobs(request, space, start, managed=managed)
     for dimension in space:
@@ -135,11 +131,6 @@ def _sessions_of(workload: Workload, load: Load) -> Sessions:
         earlier_replies=sorted(turn.turn - 1 for turns in sampled for turn in turns)[int(STEADY_SHARE * count)],
         earlier_think_s=sorted(so_far_s for each in thought_s for so_far_s in each)[int(STEADY_SHARE * count)],
     )
-
-
-def _load_knobs(load: Load) -> Knobs:
-    given = {"concurrency": load.concurrency, "rate": load.rate_rps}
-    return {name: value for name, value in given.items() if value is not None}
 
 
 def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, managed: bool) -> Space:

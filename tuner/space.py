@@ -8,7 +8,7 @@ from random import Random
 import msgspec
 
 from benchmarks.engines.base import Engine, split_assignment
-from benchmarks.engines.knobs import LOAD_KNOBS, Knob, Knobs, Value, format_value
+from benchmarks.engines.knobs import LOAD_KNOBS, Knob, Value, format_value
 from benchmarks.errors import BadInput, blaming
 
 
@@ -46,9 +46,8 @@ class Dimension(msgspec.Struct, frozen=True, kw_only=True):
 
     def position(self, number: float) -> float:
         """From 0 at the lowest value to 1 at the highest, by ratio, as most knobs act."""
-        return (self._scaled(number) - self._scaled(self.lowest)) / (
-            self._scaled(self.highest) - self._scaled(self.lowest) or 1
-        )
+        lowest, highest = self._scaled(self.lowest), self._scaled(self.highest)
+        return (self._scaled(number) - lowest) / (highest - lowest or 1)
 
     def at(self, position: float) -> Value:
         scaled = self._scaled(self.lowest) + position * (self._scaled(self.highest) - self._scaled(self.lowest))
@@ -77,9 +76,8 @@ class Dimension(msgspec.Struct, frozen=True, kw_only=True):
     def beside(self, number: float, way: int) -> Value:
         """The next allowed value above (1) or below (-1) a number; the end of the range if there is none."""
         if self.choices:
-            return next(
-                (choice for choice in self._numbers[::way] if way * (choice - number) > 0), self._numbers[::way][-1]
-            )
+            in_order = self._numbers[::way]
+            return next((choice for choice in in_order if way * (choice - number) > 0), in_order[-1])
         return self.nearest(number + way * (1 if self.is_whole else (self.high - self.low) / 10))
 
     def rounded(self, value: Value) -> Value:
@@ -140,14 +138,5 @@ def parse_dimension(knob: Knob, text: str) -> Dimension:
             raise BadInput(f"The range {text} of {knob.name} is empty. Put the smaller value first.")
         return Dimension(name=knob.name, low=low, high=high)
     choices = list(dict.fromkeys(map(knob.parse, text.split(","))))
-    return Dimension(
-        name=knob.name, choices=tuple(choices if any(isinstance(each, str) for each in choices) else sorted(choices))
-    )
-
-
-def broken_constraint(knobs: Knobs) -> str:
-    """Why the engine would refuse these knobs, so that no restart is spent on finding out. Empty if it would not."""
-    sequences, tokens = knobs.get("max_num_seqs"), knobs.get("max_num_batched_tokens")
-    if isinstance(sequences, int) and isinstance(tokens, int) and tokens < sequences:
-        return f"max_num_batched_tokens ({tokens}) must be at least max_num_seqs ({sequences})."
-    return ""
+    has_text = any(isinstance(each, str) for each in choices)
+    return Dimension(name=knob.name, choices=tuple(choices if has_text else sorted(choices)))

@@ -157,7 +157,5 @@ def _holds(report: dict[str, Any], *, forgiven: int = 0) -> bool:
 
 def longest_of_each(trials: Iterable[Trial]) -> list[Trial]:
     """One trial for each set of knobs and arrivals, so that no lucky short one, or unjudged one, stands for it."""
-    by_count = sorted(
-        (trial for trial in trials if trial.count), key=lambda trial: (not trial.is_unjudged, trial.count)
-    )
-    return list({trial.measurement_key: trial for trial in by_count}.values())
+    by_count = sorted(trials, key=lambda trial: (not trial.is_unjudged, trial.count))
+    return list({trial.measurement_key: trial for trial in by_count if trial.count}.values())

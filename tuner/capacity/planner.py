@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -187,9 +188,7 @@ class _Planner:
         self._simulations = 0
 
     def plan(self, price_per_replica_hour: float | None) -> CapacityPlan:
-        self._per_replica_rps = most_per_replica_rps(
-            self._scenario, lambda each: self._simulate(each, "Sizing one replica")
-        )
+        self._per_replica_rps = most_per_replica_rps(self._scenario, partial(self._simulate, "Sizing one replica"))
         guess = math.ceil(self._rate_rps / self._per_replica_rps) if self._per_replica_rps else 1
         within = self._fewest("within", start=min(max(guess, self._least), MAX_REPLICAS))
         if within and self._may_lengthen > 1 and not holds(self._runs[within].report, "met"):
@@ -208,9 +207,7 @@ class _Planner:
         headroom, as_simulated = self._headroom(replicas, "met" if met else "within")
         if met:
             error = TwinError(self._twin, run.scenario, report).describe() if self._twin else ""
-            headline = _met_headline(
-                met=met, within=within, rate=rate, headroom=headroom, as_simulated=as_simulated, error=error
-            )
+            headline = _met_headline(met, within, rate, headroom=headroom, as_simulated=as_simulated, error=error)
         else:
             doubt = doubt or run.doubt or "However many there are, this much traffic cannot prove it at 95% confidence."
             headline = f"With {_count_replicas(replicas)}, {rate} is within the SLO as simulated. {doubt}"
@@ -260,7 +257,7 @@ class _Planner:
         error = worst_case = TwinError(self._twin, scenario, report)
         if error.excess_throughput > 1 + PRECISION:  # To a slower server, this traffic is as much as more would be.
             scenario = scaled(scenario, error.excess_throughput)
-            report = self._simulate(scenario, "Allowing for the twin's error").report(scenario)
+            report = self._simulate("Allowing for the twin's error", scenario).report(scenario)
             worst_case = TwinError(self._twin, scenario, report)
         keeps_up = holds(report, "met") and not backlog(scenario, report, self._per_replica_rps)
         if keeps_up and not any(map(worst_case.could_overturn, report["objectives"])):
@@ -288,7 +285,7 @@ class _Planner:
     def _run_on(self, replicas: int) -> _FleetRun:
         if replicas not in self._runs:
             scenario = self._scenario.on_replicas(replicas)
-            result = self._simulate(scenario, f"Trying {_count_replicas(replicas)}")
+            result = self._simulate(f"Trying {_count_replicas(replicas)}", scenario)
             run = _FleetRun(scenario, result, self._per_replica_rps)
             if (twin := self._twin) and run.passes("met"):
                 run.doubt = self._twin_doubt(scenario, run.report)
@@ -301,14 +298,10 @@ class _Planner:
         """To that standard, and as simulated."""
 
         def search(scenario: Scenario, standard: Standard, start: float) -> Bracket:
-            return TrafficSearch(
-                scenario,
-                slos=[scenario.slo],
-                standard=standard,
-                run=lambda each: self._simulate(each, f"Finding the headroom of {_count_replicas(replicas)}"),
-                per_replica_rps=self._per_replica_rps,
-                doubt=self._headroom_doubt if standard == "met" else lambda scenario, report: "",
-            ).highest_multiple(scenario.slo, start=start)
+            run = partial(self._simulate, f"Finding the headroom of {_count_replicas(replicas)}")
+            doubt = self._headroom_doubt if standard == "met" else None
+            traffic = TrafficSearch(scenario, [scenario.slo], standard, run, self._per_replica_rps, doubt)
+            return traffic.highest_multiple(scenario.slo, start=start)
 
         scenario = self._scenario.on_replicas(replicas)
         passing, failing = search(scenario, standard, 1.0)
@@ -323,7 +316,7 @@ class _Planner:
             self._warnings.append(warning("short_run", message))
         return passing - 1, max(within, passing) - 1
 
-    def _simulate(self, scenario: Scenario, label: str) -> Result:
+    def _simulate(self, label: str, scenario: Scenario) -> Result:
         done, self._simulations = self._simulations, self._simulations + 1
         # Nobody knows how long a search is, so its progress slows as it nears the end.
         return simulate_or_stop(
@@ -375,10 +368,8 @@ def _second_look(scenario: Scenario) -> float:
     if scenario.load.rate_rps is None or any(fault.to_s for fault in scenario.fleet.faults):
         return 1.0  # A longer calm would dilute a passing fault.
     count, span_s = arrivals(scenario)
-    times = min(
-        _SECOND_LOOK, _MOST_REQUESTS_ADDED / count / usual_turns(scenario.workload), MAX_DURATION_S / 2 / span_s
-    )
-    return float(math.floor(times)) if times >= 2 else 1.0
+    most = min(_MOST_REQUESTS_ADDED / count / usual_turns(scenario.workload), MAX_DURATION_S / 2 / span_s)
+    return float(math.floor(min(_SECOND_LOOK, most))) if most >= 2 else 1.0
 
 
 def _stretched(scenario: Scenario, times: float) -> Scenario:
@@ -396,12 +387,10 @@ def _is_valid(scenario: Scenario) -> bool:
 
 
 def _short_of_requests(report: Report) -> str:
-    short = next((each for each in report["objectives"] if each["count"] < each["needed"]), None)
-    if short is None:
-        return ""
-    return (
-        f"That proves little: {short['label']} needs {short['needed']:,} {short['unit']}, and has {short['count']:,}."
-    )
+    for each in report["objectives"]:
+        if (count := each["count"]) < each["needed"]:
+            return f"That proves little: {each['label']} needs {each['needed']:,} {each['unit']}, and has {count:,}."
+    return ""
 
 
 def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
@@ -413,7 +402,7 @@ def _most_useful_replicas(scenario: Scenario, result: Result) -> int:
     return min(overlap * scenario.fan_out * policies.bins * (1 + policies.hedge), MAX_REPLICAS)
 
 
-def _met_headline(*, met: int, within: int, rate: str, headroom: float, as_simulated: float, error: str) -> str:
+def _met_headline(met: int, within: int, rate: str, *, headroom: float, as_simulated: float, error: str) -> str:
     """`met` replicas prove the SLO, and `within` are the fewest that are within it as simulated."""
     surely = "as far as the twin can be trusted" if error else "at 95% confidence"
     headline = f"{_count_replicas(met)} {'meets' if met == 1 else 'meet'} the SLO at a mean of {rate}"
@@ -442,9 +431,8 @@ def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
     if asked.policies.limit or asked.policies.rate_limit_rps:
         found.append(warning("fixed_limit", "The limit is for the whole fleet, and did not grow with the replicas."))
     if spare := asked.fleet.fallback_replicas:
-        found.append(
-            warning("fallback", f"The fallback pool ({_count_replicas(spare)}) is extra, and costed at the same price.")
-        )
+        message = f"The fallback pool ({_count_replicas(spare)}) is extra, and costed at the same price."
+        found.append(warning("fallback", message))
     return found
 
 

@@ -114,22 +114,16 @@ def scaled(scenario: Scenario, multiple: float) -> Scenario:
     return replace(scenario, load=load, fleet=replace(scenario.fleet, faults=faults))
 
 
-def has_like_work(scenario: Scenario) -> bool:
-    """Whether one bare replica, given requests drawn at random, shows what the fleet has to do."""
-    trace, fleet = scenario.workload.data, scenario.fleet
-    hits_depend_on_order = isinstance(trace, Trace) and trace.block_ids and scenario.settings.prefix_caching
-    if scenario.workload.has_sessions:  # What they hit depends on how many share a replica, and on the router.
-        return False
-    is_sped_up = any(fault.slowness < 1 for fault in fleet.faults)
-    return not (hits_depend_on_order or is_sped_up or fleet.fallback_replicas or scenario.policies.degrade_above)
-
-
 def most_per_replica_rps(scenario: Scenario, run: Simulate) -> float | None:
     """The most that a replica finishes, however long requests may wait. Traffic above it builds a backlog for ever.
 
     A short run can end before that backlog breaks the SLO, so the SLO alone would let too few replicas pass.
     """
-    if not has_like_work(scenario):
+    workload, fleet = scenario.workload, scenario.fleet
+    # One bare replica, given requests at random, cannot show hits that depend on their order, or on the router.
+    has_blocks = isinstance(workload.data, Trace) and workload.data.block_ids and scenario.settings.prefix_caching
+    is_helped = any(fault.slowness < 1 for fault in fleet.faults) or fleet.fallback_replicas
+    if workload.has_sessions or has_blocks or is_helped or scenario.policies.degrade_above:
         return None
     most = min(scenario.settings.max_num_seqs, MAX_CONCURRENCY // 2)
     sizes = {most, *(size for size in (most // 4, most // 16) if size >= 8)}  # A full batch is not always the fastest.
@@ -149,15 +143,9 @@ def _saturated_rps(scenario: Scenario, size: int, run: Simulate) -> float:
         clip_to_context=scenario.load.clip_to_context,
         seed=scenario.load.seed,
     )
-    bare = Scenario(
-        profile=scenario.profile,
-        settings=dataclasses.replace(scenario.settings, max_num_seqs=size),
-        workload=scenario.workload,
-        load=load,
-        fleet=Fleet(batching=scenario.fleet.batching),
-        policies=policies,
-        common_tokens=scenario.common_tokens,
-    )
+    settings = dataclasses.replace(scenario.settings, max_num_seqs=size)
+    fleet = Fleet(batching=scenario.fleet.batching)
+    bare = replace(scenario, settings=settings, load=load, slo=(), fleet=fleet, policies=policies, fan_out=1)
     ended_s = np.sort(run(bare).records["ended_s"])[2 * users - 1 : -2 * users]  # Less the filling and the draining.
     return (len(ended_s) - 1) / float(ended_s[-1] - ended_s[0])
 
@@ -177,23 +165,19 @@ def holds(report: Report, standard: Standard) -> bool:
     return bool(report["within_slo"]) and (standard == "within" or report["verdict"] == MET)
 
 
+@dataclasses.dataclass
 class TrafficSearch:
     """Each simulation is judged by every SLO, so one search narrows the next."""
 
-    def __init__(
-        self,
-        scenario: Scenario,
-        *,
-        slos: Sequence[Slo],
-        standard: Standard,
-        run: Simulate,
-        per_replica_rps: float | None,
-        doubt: Callable[[Scenario, Report], str] = lambda scenario, report: "",
-    ) -> None:
-        """`doubt` gives any further reason why a simulation that holds should not pass."""
-        self._doubt = doubt
-        self._scenario, self._standard, self._run, self._per_replica_rps = scenario, standard, run, per_replica_rps
-        self._passed: dict[Slo, dict[float, bool]] = {slo: {} for slo in slos}
+    scenario: Scenario
+    slos: Sequence[Slo]
+    standard: Standard
+    run: Simulate
+    per_replica_rps: float | None
+    doubt: Callable[[Scenario, Report], str] | None = None  # Any further reason why one that holds should not pass.
+
+    def __post_init__(self) -> None:
+        self._passed: dict[Slo, dict[float, bool]] = {slo: {} for slo in self.slos}
 
     def highest_multiple(self, slo: Slo, *, start: float = 1.0) -> Bracket:
         """A good guess as `start` saves most of the simulations."""
@@ -217,11 +201,11 @@ class TrafficSearch:
 
     def note(self, multiple: float, result: Result) -> None:
         """Takes in a simulation of that multiple."""
-        scenario = scaled(self._scenario, multiple)
+        scenario = scaled(self.scenario, multiple)
         for slo, passed in self._passed.items():
             report = result.report(replace(scenario, slo=slo))
-            keeps_up = holds(report, self._standard) and not backlog(scenario, report, self._per_replica_rps)
-            passed[multiple] = keeps_up and not self._doubt(scenario, report)
+            keeps_up = holds(report, self.standard) and not backlog(scenario, report, self.per_replica_rps)
+            passed[multiple] = keeps_up and not (self.doubt and self.doubt(scenario, report))
 
     def _bracket(self, slo: Slo) -> Bracket:
         """A pass above a failure was luck, and does not count."""
@@ -232,10 +216,10 @@ class TrafficSearch:
 
     def _try(self, multiple: float) -> bool:
         """False for more or less traffic than a run can hold."""
-        scenario = scaled(self._scenario, multiple)
+        scenario = scaled(self.scenario, multiple)
         try:
             scenario.load.check(scenario.workload)
         except BadInput:
             return False
-        self.note(multiple, self._run(scenario))
+        self.note(multiple, self.run(scenario))
         return True

@@ -3,26 +3,16 @@
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.options import check_ranges
+from benchmarks.options import Options, check_options, check_ranges, option
 from benchmarks.slo import Slo, parse_slo
 from tuner.engine.profiles import NO_KV_LIMIT, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fleet
 from tuner.simulator.scenario import Scenario
-from tuner.validation import suggest, within
+from tuner.validation import Invalid, suggest, within
 
-_ENGINE_RANGES = {
-    "token_ms": (0.001, 60_000),
-    "step_ms": (0.001, 60_000),
-    "sequence_ms": (0, 60_000),
-    "prefill_token_ms": (0, 60_000),
-    "cached_token_ms": (0, 60_000),
-    "draft_token_ms": (0, 60_000),
-    "acceptance": (0, 1),
-    "kv_tokens": (16, NO_KV_LIMIT),
-    "context_tokens": (2, 10**7),
-}
+_MOST_MS = 60_000
 _SETTINGS_RANGES = {
     "max_num_seqs": (1, 100_000),
     "max_num_batched_tokens": (1, 10**7),
@@ -32,30 +22,28 @@ _SETTINGS_RANGES = {
 _MAX_SLOS = 8
 
 
-class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
+class EngineSpec(Options, frozen=True, kw_only=True):
     """One of: a profile by name, the textbook server, or step times."""
 
     profile: str | None = None
-    token_ms: float | None = None
-    step_ms: float | None = None
-    sequence_ms: float = 0.0
-    prefill_token_ms: float = 0.0
-    cached_token_ms: float = 0.0
-    draft_token_ms: float = 0.0
-    acceptance: float = 0.0
-    kv_tokens: int = NO_KV_LIMIT
-    context_tokens: int | None = None  # None: whatever the KV cache holds.
+    token_ms: float | None = option(range=(0.001, _MOST_MS))
+    step_ms: float | None = option(range=(0.001, _MOST_MS))
+    sequence_ms: float = option(0.0, range=(0, _MOST_MS))
+    prefill_token_ms: float = option(0.0, range=(0, _MOST_MS))
+    cached_token_ms: float = option(0.0, range=(0, _MOST_MS))
+    draft_token_ms: float = option(0.0, range=(0, _MOST_MS))
+    acceptance: float = option(0.0, range=(0, 1))
+    kv_tokens: int = option(NO_KV_LIMIT, range=(16, NO_KV_LIMIT))
+    context_tokens: int | None = option(range=(2, 10**7))  # None: whatever the KV cache holds.
 
     def check(self) -> None:
-        check_ranges(self, _ENGINE_RANGES, prefix="engine.")
+        check_options(self, prefix="engine.")
         if [self.profile, self.token_ms, self.step_ms].count(None) != 2:
             raise BadInput("engine needs exactly one of profile, token_ms and step_ms. Give one.", field="engine")
         if self.step_ms is None and self != EngineSpec(profile=self.profile, token_ms=self.token_ms):
             raise BadInput("engine takes other fields only with step_ms. Give that, or drop them.", field="engine")
         if self.profile is not None and self.profile not in PROFILES:
-            raise BadInput(
-                f"engine.profile names no profile. {suggest(self.profile, PROFILES)}", field="engine.profile"
-            )
+            raise Invalid("engine.profile", f"names no profile. {suggest(self.profile, PROFILES)}")
 
     def as_profile(self) -> Profile:
         if self.profile is not None:
@@ -125,5 +113,4 @@ class Design(msgspec.Struct, frozen=True, kw_only=True):
         cohorts = [cohort.name for cohort in self.traffic.cohorts]
         for name in self.policies.priorities if cohorts else ():
             if name not in cohorts:
-                field = f"policies.priorities.{name}"
-                raise BadInput(f"{field} names no cohort. {suggest(name, cohorts)}", field=field)
+                raise Invalid(f"policies.priorities.{name}", f"names no cohort. {suggest(name, cohorts)}")

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import msgspec
 
 from benchmarks.errors import BadInput
+from benchmarks.slo import Slo
 from tuner.experiments.design import Design
-from tuner.experiments.figures import SLO_FIGURES, find_figure, format_position
+from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure, format_position
 from tuner.validation import check_keys, convert, quoted, suggest
 
 FORMAT = 1
@@ -45,6 +46,10 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     position: Position | None  # Its value of the swept field; None if it is not swept.
     changed: tuple[str, ...]  # The fields that it sets, with dots.
     design: Design
+
+    def slo_for(self, figure: Figure) -> Slo:
+        is_named = figure.scope and figure.kind in SLO_FIGURES
+        return self.design.named_slos[figure.scope] if is_named else self.design.main_slo
 
 
 class Experiment(msgspec.Struct, frozen=True, kw_only=True):
@@ -225,7 +230,12 @@ def _completed(show: Show, variants: tuple[Variant, ...]) -> Show:
         for name in names:
             _check_figure(name, variants, field=f"show.{field}")
     for number, chart in enumerate(charts):
-        _check_chart(chart, field=f"show.charts[{number}]")
+        field, figure = f"show.charts[{number}]", find_figure(chart.figure)
+        if chart.over_time and not figure.is_from_records:
+            raise BadInput(f"{field}: {figure.kind} has one value for a whole run. Drop over_time.", field=field)
+        wanted = "throughput" if chart.theory == "multi-bin" else "violations"
+        if chart.theory and (figure.kind != wanted or chart.over_time):
+            raise BadInput(f"{field}: that theory predicts a whole run's {wanted}. Chart that.", field=field)
     return Show(columns=columns, charts=charts, read=show.read or charted)
 
 
@@ -241,13 +251,3 @@ def _check_figure(name: str, variants: tuple[Variant, ...], *, field: str) -> No
             subject = "SLO" if figure.kind in SLO_FIGURES else "cohort"
             remedy = suggest(figure.scope, scopes) if scopes else f"Name the {subject}s, or drop the @."
             raise BadInput(f"{field}: {name} names no {subject} of this scenario. {remedy}", field=field)
-
-
-def _check_chart(chart: ChartSpec, *, field: str) -> None:
-    figure = find_figure(chart.figure)
-    if chart.over_time and not figure.is_from_records:
-        raise BadInput(f"{field}: {figure.kind} has one value for a whole run. Drop over_time.", field=field)
-    if chart.theory:
-        wanted = "throughput" if chart.theory == "multi-bin" else "violations"
-        if figure.kind != wanted or chart.over_time:
-            raise BadInput(f"{field}: that theory predicts a whole run's {wanted}. Chart that.", field=field)

@@ -132,7 +132,7 @@ def _compared(
 
 
 def _slo_lines(figure: Figure, outcome: VariantOutcome) -> list[SloLine]:
-    slo = outcome.slo(figure)
+    slo = outcome.variant.slo_for(figure)
     if figure.kind == "violations" and len(slo) == 1 and not slo[0].output_range:
         return [SloLine(label=f"SLO allows {slo[0].allowed_share * 100:g}%", y=slo[0].allowed_share * 100)]
     metric = figure.latency and figure.latency[0]

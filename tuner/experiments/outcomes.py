@@ -14,7 +14,7 @@ from benchmarks.reports.conditions import Window, find_window
 from benchmarks.reports.objectives import good_requests, latency_sample
 from benchmarks.reports.summary import PERCENTILES, Report
 from benchmarks.slo import Slo
-from tuner.experiments.figures import SLO_FIGURES, Figure
+from tuner.experiments.figures import Figure
 from tuner.experiments.file import Variant
 from tuner.simulator.fleet import Fault
 from tuner.simulator.scenario import Scenario
@@ -49,20 +49,12 @@ class VariantOutcome:
     def value(self, figure: Figure) -> float | None:
         return self.measures[figure].value
 
-    def slo(self, figure: Figure) -> Slo:
-        return slo_of(self.variant, figure)
-
 
 def by_series(outcomes: list[VariantOutcome]) -> dict[str, list[VariantOutcome]]:
     series: dict[str, list[VariantOutcome]] = {}
     for outcome in outcomes:
         series.setdefault(outcome.variant.series, []).append(outcome)
     return series
-
-
-def slo_of(variant: Variant, figure: Figure) -> Slo:
-    is_named = figure.scope and figure.kind in SLO_FIGURES
-    return variant.design.named_slos[figure.scope] if is_named else variant.design.main_slo
 
 
 def outcome_of(
@@ -84,9 +76,9 @@ def outcome_of(
         variant=variant,
         scenario=scenario,
         report=report,
-        measures={each: _measure(records, report, window, each, slo_of(variant, each), faults) for each in figures},
+        measures={each: _measure(records, report, window, each, variant.slo_for(each), faults) for each in figures},
         times_s=((edges_s[:-1] + edges_s[1:]) / 2).tolist(),
-        courses={each: _values(records, window, each, slo_of(variant, each), edges_s) for each in timed},
+        courses={each: _values(records, window, each, variant.slo_for(each), edges_s) for each in timed},
     )
 
 
@@ -97,10 +89,9 @@ def _measure(
         values, edges_s = partial(_values, records, window, figure, slo), _edges_s(window, STRETCHES)
         from_s = max(min((each.from_s for each in faults), default=math.inf), edges_s[0])
         to_s = min(max((each.to_s or math.inf for each in faults), default=0.0), edges_s[-1])
-        # The outer two parts hold the rest of the run.
-        in_faults = (
-            values(np.r_[from_s - 1, np.linspace(from_s, to_s, STRETCHES + 1), to_s + 1])[1:-1] if from_s < to_s else []
-        )
+        in_faults = []
+        if from_s < to_s:  # The outer two parts hold the rest of the run.
+            in_faults = values(np.r_[from_s - 1, np.linspace(from_s, to_s, STRETCHES + 1), to_s + 1])[1:-1]
         whole = values(np.array([window.start_s, window.end_s]))[0]
         return Measure(value=whole, stretches=values(edges_s), in_faults=in_faults)
     inside = report["simulation"]
@@ -164,6 +155,5 @@ def _cohort(records: Records, name: str) -> Records:
 def _latency_ms(records: Records, metric: str, statistic: str) -> float | None:
     if not (sample := latency_sample(records, metric)):
         return None
-    return 1000 * (
-        sample.percentile(PERCENTILES[statistic]) if statistic in PERCENTILES else getattr(sample, statistic)
-    )
+    value_s = sample.percentile(PERCENTILES[statistic]) if statistic in PERCENTILES else getattr(sample, statistic)
+    return 1000 * value_s

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from benchmarks.errors import Stopped
 from benchmarks.reports.warnings import warning
@@ -11,10 +12,10 @@ from tuner.capacity.traffic_search import TrafficSearch, most_per_replica_rps, o
 from tuner.experiments.figures import Figure, find_figure
 from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings, make_chart, make_table
-from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, outcome_of, slo_of
+from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, outcome_of
 from tuner.experiments.overrides import Overrides
 from tuner.experiments.sentences import VIOLATIONS, named, read
-from tuner.experiments.theory import find_curve, why_not
+from tuner.experiments.theory import CURVES, why_not
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Result
 
@@ -76,18 +77,13 @@ class _Runner:
         return result
 
     def _search(self, variant: Variant, scenario: Scenario, result: Result) -> dict[Figure, Measure]:
-        def run(each: Scenario) -> Result:
-            return self._simulate(each, f"{variant.name}: capacity")
-
+        run = partial(self._simulate, label=f"{variant.name}: capacity")
         if (rate_rps := offered_rps(scenario)) is None:
             return dict.fromkeys(self._capacities, Measure(value=None))
         if len(turns := result.records["turns"][result.records["turn"] == 1]):
             rate_rps *= float(turns.mean())  # Like every rate in the table, a capacity counts requests.
-        slos = {figure: slo_of(variant, figure) for figure in self._capacities}
-        per_replica_rps = most_per_replica_rps(scenario, run)
-        search = TrafficSearch(
-            scenario, slos=list(slos.values()), standard="within", run=run, per_replica_rps=per_replica_rps
-        )
+        slos = {figure: variant.slo_for(figure) for figure in self._capacities}
+        search = TrafficSearch(scenario, list(slos.values()), "within", run, most_per_replica_rps(scenario, run))
         search.note(1.0, result)
         measures = {}
         for figure, slo in slos.items():
@@ -124,7 +120,7 @@ def _findings(
     for spec in experiment.show.charts if outcomes else ():
         curves = {}
         for name, members in by_series(outcomes).items():
-            if spec.theory and (curve := find_curve(spec.theory, find_figure(spec.figure), members)):
+            if spec.theory and (curve := CURVES[spec.theory](find_figure(spec.figure), members)):
                 curves[name] = curve
                 reading.append(f"In “{name}”, {curve.remark}" if name else curve.remark[0].upper() + curve.remark[1:])
         if spec.theory and not curves:

@@ -124,15 +124,20 @@ def _side_by_side(experiment: Experiment, figure: Figure, outcomes: list[Variant
     base, *others = rivals
     if base.value(figure) is None and all(each.value(figure) is None for each in others):
         return f"{subject}: no data."
-    groups: dict[str, list[str]] = {}
+    phrases = []
     for outcome in others:
         name, value = f"“{outcome.variant.series}”", outcome.value(figure)
         if value is None or base.value(figure) is None:
-            groups.setdefault(figure.format(value), []).append(name)
+            phrases.append((figure.format(value), name))
         else:
-            groups.setdefault(_relation(figure, base, outcome), []).append(f"{name} ({figure.format(value)})")
-    against = "; ".join(f"{relation} in {listed(names)}" for relation, names in groups.items())
-    return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {against}."
+            phrases.append((_relation(figure, base, outcome), f"{name} ({figure.format(value)})"))
+    return f"{subject}: {figure.format(base.value(figure))} in “{base.variant.series}”; {_by_phrase(phrases)}."
+
+
+def _by_phrase(pairs: list[tuple[str, str]]) -> str:
+    """Each phrase once, with all the names that it is true of."""
+    groups = {phrase: [name for each, name in pairs if each == phrase] for phrase, _ in pairs if phrase}
+    return "; ".join(f"{phrase} in {listed(names)}" for phrase, names in groups.items())
 
 
 def _slos_compared(figures: list[Figure], outcomes: list[VariantOutcome]) -> Iterator[str]:
@@ -174,11 +179,7 @@ def _reversal(rivals: list[Figure], outcomes: list[VariantOutcome]) -> str:
 
 
 def _recovery(outcomes: list[VariantOutcome]) -> str:
-    groups: dict[str, list[str]] = {}
-    for outcome in outcomes:
-        if phrase := _after_the_fault(outcome):
-            groups.setdefault(phrase, []).append(f"“{outcome.variant.name}”")
-    parts = "; ".join(f"{phrase} in {listed(names)}" for phrase, names in groups.items())
+    parts = _by_phrase([(_after_the_fault(outcome), f"“{outcome.variant.name}”") for outcome in outcomes])
     return parts and f"Once the fault ends, violations {parts}."
 
 

@@ -36,10 +36,6 @@ def any_slow(share: float, calls: int) -> float:
     return 1 - (1 - share) ** calls
 
 
-def find_curve(theory: str, figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None:
-    return _multi_bin(figure, series) if theory == "multi-bin" else _fan_out(figure, series)
-
-
 def why_not(theory: str) -> str:
     return f"The {theory} formula is left out, since it needs {_NEEDS[theory]}."
 
@@ -78,7 +74,7 @@ def _fan_out(figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None
     is_helped = any(each.scenario.policies.hedge or each.scenario.policies.retries for each in series)
     if single is None or single is widest or is_helped or any(each.value(figure) is None for each in series):
         return None
-    share, (low, high) = _share(single, figure), _interval(single, figure)
+    share, (low, high) = (single.value(figure) or 0) / 100, _interval(single, figure)
     off = [
         f"{outcome.scenario.fan_out:,}"
         for outcome in series
@@ -99,10 +95,9 @@ def _fan_out(figure: Figure, series: list[VariantOutcome]) -> TheoryCurve | None
     return TheoryCurve(name="1 − (1 − p)^N", points=points, remark=remark)
 
 
-def _share(outcome: VariantOutcome, figure: Figure) -> float:
-    return (outcome.value(figure) or 0) / 100
-
-
 def _interval(outcome: VariantOutcome, figure: Figure) -> tuple[float, float]:
-    share, count = _share(outcome, figure), outcome.report["requests"]["sent"]
+    share, count = (outcome.value(figure) or 0) / 100, outcome.report["requests"]["sent"]
     return share_lower(share, count, _ALPHA), share_upper(share, count, _ALPHA)
+
+
+CURVES = {"multi-bin": _multi_bin, "fan-out": _fan_out}

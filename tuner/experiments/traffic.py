@@ -11,11 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
-from benchmarks.options import check_ranges
+from benchmarks.options import check_ranges, filled
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.schedule import open_schedule, shapes
 from benchmarks.workloads.spec import DEFAULT_TIMEOUT_S, FileInfo, Load, Workload
-from tuner.validation import within
+from tuner.validation import Invalid, within
 
 MAX_GENERATED_REQUESTS = 2_000_000
 MAX_COHORTS = 100
@@ -73,26 +73,10 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
 
     def steady(self, seed: int) -> tuple[Workload, Load]:
         """This traffic without its bursts and cohorts."""
-        workload = Workload(
-            prompt_tokens=str(self.prompt_tokens),
-            output_tokens=str(self.output_tokens),
-            shared_prefix_tokens=self.shared_prefix_tokens,
-            turns=str(self.turns),
-            think_time=self.think_time,
-        )
-        load = Load(
-            concurrency=self.concurrency,
-            rate_rps=None if self.rate_rps is None else self.rate_rps * self.scale,
-            arrivals=self.arrivals,
-            burstiness=self.burstiness,
-            duration_s=self.duration_s,
-            requests=self.requests,
-            warmup_s=self.warmup_s,
-            timeout_s=self.timeout_s,
-            clip_to_context=self.clip_to_context,
-            seed=seed,
-        )
-        return workload, load
+        texts = {name: str(getattr(self, name)) for name in ("prompt_tokens", "output_tokens", "turns")}
+        rate_rps = None if self.rate_rps is None else self.rate_rps * self.scale
+        given = msgspec.structs.asdict(self) | texts | {"rate_rps": rate_rps, "seed": seed}
+        return filled(Workload, given), filled(Load, given)
 
     def generate(self, seed: int) -> tuple[Workload, Load]:
         workload, load = self.steady(seed)
@@ -117,16 +101,14 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
     def check(self) -> None:
         check_ranges(self, {"scale": (0.001, 1000)}, prefix="traffic.")
         if self.rate_rps is None and self.concurrency is None:
-            raise BadInput("traffic.rate_rps is missing. Add it, or traffic.concurrency.", field="traffic.rate_rps")
+            raise Invalid("traffic.rate_rps", "is missing. Add it, or traffic.concurrency.")
         workload, load = self.steady(seed=0)
         with within("traffic."):
             workload.check()
             load.check(workload)
         if self.concurrency is not None and (self.scale != 1 or not self.is_steady):
-            raise BadInput(
-                "traffic.concurrency sets no arrival times, so it takes no scale, bursts or cohorts. Give a rate_rps.",
-                field="traffic.concurrency",
-            )
+            problem = "sets no arrival times, so it takes no scale, bursts or cohorts. Give a rate_rps."
+            raise Invalid("traffic.concurrency", problem)
         if not self.is_steady:
             self._check_unsteady()
 
@@ -139,17 +121,13 @@ class Traffic(msgspec.Struct, frozen=True, kw_only=True):
             )
         for name in ("shared_prefix_tokens", "turns"):
             if getattr(self, name):
-                message = f"traffic.{name} does not apply with bursts or cohorts. Leave it out."
-                raise BadInput(message, field=f"traffic.{name}")
+                raise Invalid(f"traffic.{name}", "does not apply with bursts or cohorts. Leave it out.")
         if self.bursts:
             ranges = {"every_s": (0.01, 10**6), "for_s": (0.001, self.bursts.every_s), "factor": (1, 1000)}
             check_ranges(self.bursts, ranges, prefix="traffic.bursts.")
         names = {cohort.name for cohort in self.cohorts if cohort.name.strip()}
         if not len(self.cohorts) == len(names) <= MAX_COHORTS:
-            raise BadInput(
-                f"traffic.cohorts takes up to {MAX_COHORTS} cohorts. Give each a name of its own.",
-                field="traffic.cohorts",
-            )
+            raise Invalid("traffic.cohorts", f"takes up to {MAX_COHORTS} cohorts. Give each a name of its own.")
         for number, cohort in enumerate(self.cohorts):
             prefix = f"traffic.cohorts[{number}]."
             check_ranges(cohort, {"share": (0.0001, 10**6)}, prefix=prefix)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
 from benchmarks.workloads.spec import DEFAULT_WARMUP_S
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
-from tuner.space import Dimension, Space
+from tuner.space import Space
 
 if TYPE_CHECKING:
     from tuner.searches.base import Search
@@ -23,14 +23,8 @@ STRATEGIES = {
 DEFAULT_STRATEGY = AUTO
 
 # As in the SLO-Tuner paper (arXiv 2603.11340).
-HILL_CLIMB_SPACE = (
-    Dimension(name="concurrency", low=2, high=16),
-    Dimension(name="max_num_seqs", low=4, high=16),
-    Dimension(name="spec_width", low=0, high=16),
-)
-HILL_CLIMB_START: Knobs = {"concurrency": 8, "max_num_seqs": 8, "spec_width": 8}
 HILL_CLIMB_STEPS = {"concurrency": 2, "max_num_seqs": 3, "spec_width": 4}
-HILL_CLIMB_WARMUP_S = 10.0
+_HILL_CLIMB_WARMUP_S = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +46,7 @@ class SearchSpec:
 
 def usual_warmup_s(strategy: str) -> float:
     """`auto` works out its own, so any warm-up that it is given is one that the user asked for."""
-    return {AUTO: 0.0, HILL_CLIMB: HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
+    return {AUTO: 0.0, HILL_CLIMB: _HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
 def new_search(plan: StudyPlan) -> "Search":
