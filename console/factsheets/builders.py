@@ -14,16 +14,7 @@ from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import workload_work
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import VERDICT_MARKS, headline, why_inconclusive
-from console.factsheets.document import (
-    FACTSHEET_FORMAT,
-    BreakingPoint,
-    Factsheet,
-    LoadMark,
-    Measurement,
-    PastRun,
-    Period,
-    Subject,
-)
+from console.factsheets.document import BreakingPoint, Factsheet, LoadMark, Measurement, PastRun, Period, Subject
 from console.factsheets.inputs import Inputs
 from console.factsheets.measurements import measurement_of, settings_of
 from console.factsheets.repeat_command import run_command, study_command
@@ -49,8 +40,6 @@ _DEFINITIONS = (
     "noise within a run, and not a machine whose speed drifts between runs.",
 )
 _MOST_RUNS_IN_A_PERIOD = 1000
-
-
 USUAL_PERIOD = timedelta(days=30)
 
 
@@ -78,7 +67,7 @@ def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
     inputs = inputs.completed_from(run)
     result, breaks = measurement_of(run, inputs), _breaking_point(run)
     return Factsheet(
-        format=FACTSHEET_FORMAT,
+        format=1,
         kind="run",
         about=str(run),
         made_at=timezone.now().replace(microsecond=0),
@@ -101,9 +90,9 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
     shown = study.best or study.trial_named("nearest")
     if study.is_active or not shown:
         raise BadInput(f"{study} is {study.state} and has no result, so it has no factsheet. Choose one that has.")
-    if study.is_sweep:
-        return run_factsheet(shown, inputs)
     sheet, baseline = run_factsheet(shown, inputs), study.baseline
+    if study.is_sweep:
+        return sheet
     if study.plan.seeks_capacity or baseline == shown:  # A capacity's baseline is only where the search began.
         baseline = None
     has_before = baseline and baseline.report and baseline.report["requests"]["sent"]
@@ -223,9 +212,7 @@ def _not_measured(run: Run, result: Measurement, breaking_point: BreakingPoint |
         yield "the load at which the SLO breaks"
     if not any(group.by == "cohort" for group in result.fairness.groups):
         yield "cohorts of users"
-    for name, figure in (("energy", result.energy), ("carbon", result.carbon), ("cost", result.cost)):
-        if figure is None:
-            yield name
+    yield from (name for name in ("energy", "carbon", "cost") if getattr(result, name) is None)
     if result.energy and result.energy.idle_watts is None:
         yield "idle power"
 

@@ -239,24 +239,18 @@ class Factsheet(msgspec.Struct, frozen=True, kw_only=True):
     not_measured: list[str]
     command: str | None
 
+    def with_text_changed(self, change: Callable[[str], str]) -> "Factsheet":
+        """Applies `change` to all that a person or a server may have written."""
 
-def with_text_changed(sheet: Factsheet, change: Callable[[str], str]) -> Factsheet:
-    """Applies `change` to all that a person or a server may have written."""
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: each if name in _OUR_OWN_WORDS else changed(each) for name, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [changed(each) for each in value]
+            return change(value) if isinstance(value, str) else value
 
-    def changed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: each if name in _OUR_OWN_WORDS else changed(each) for name, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [changed(each) for each in value]
-        return change(value) if isinstance(value, str) else value
-
-    return msgspec.convert(
-        changed(msgspec.to_builtins(sheet, builtin_types=[datetime])) | {"kind": sheet.kind}, Factsheet
-    )
-
-
-class _Formatted(msgspec.Struct):
-    format: int
+        content = msgspec.to_builtins(self, builtin_types=[datetime])
+        return msgspec.convert(changed(content) | {"kind": self.kind}, Factsheet)
 
 
 def write_factsheet(sheet: Factsheet) -> str:
@@ -264,7 +258,7 @@ def write_factsheet(sheet: Factsheet) -> str:
 
 
 def read_factsheet(text: str) -> Factsheet:
-    if (found := msgspec.json.decode(text, type=_Formatted).format) > FACTSHEET_FORMAT:
+    if (found := msgspec.json.decode(text)["format"]) > FACTSHEET_FORMAT:
         raise BadInput(f"This factsheet is in format {found}, from a newer tailtuner. Upgrade to read it.")
     return msgspec.json.decode(text, type=Factsheet)
 

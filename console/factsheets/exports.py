@@ -12,9 +12,9 @@ from django.contrib.staticfiles import finders
 from django.template.loader import render_to_string
 
 from console.factsheets.blocks import Block, Cell, Chart, Code, Facts, Layout, Section, Table, Text
+from console.factsheets.charts import chart_svg
 from console.factsheets.document import Factsheet, write_factsheet
 from console.factsheets.layout import layout_of
-from console.factsheets.svg import chart_svg
 
 CONTENT_TYPES = {
     "html": "text/html; charset=utf-8",
@@ -41,7 +41,7 @@ def export(sheet: Factsheet, file_format: str, *, paper: str = "a4") -> bytes:
     if file_format == "pdf":
         return _as_pdf(layout, paper=paper)
     if file_format == "md":
-        return _as_markdown(layout).encode()
+        return ("\n\n".join(_markdown_paragraphs(layout)) + "\n").encode()
     styles = {"styles": "".join(map(_stylesheet, _STYLESHEETS)), "print_styles": _stylesheet("css/print.css")}
     return render_to_string("factsheets/file.html", {"layout": layout} | styles).encode()
 
@@ -50,19 +50,14 @@ def _stylesheet(name: str) -> str:
     return Path(str(finders.find(name))).read_text(encoding="utf-8")
 
 
-def _as_markdown(layout: Layout) -> str:
-    """To paste into a model card. It has no charts; the tables hold their key points."""
-    return "\n\n".join(_markdown_paragraphs(layout)) + "\n"
-
-
 def _markdown_paragraphs(layout: Layout) -> Iterator[str]:
+    """To paste into a model card. It has no charts; the tables hold their key points."""
     yield f"## AI factsheet: {as_plain_text(layout.title)}" + " (simulated)" * layout.is_simulated
     yield as_plain_text(layout.subtitle)
     yield f"**{as_plain_text(layout.headline)}**"
     yield from map(as_plain_text, layout.remarks)
-    yield _markdown_table(
-        [tile.label for tile in layout.tiles], [[Cell(tile.figure, tile.note) for tile in layout.tiles]], 4
-    )
+    figures = [Cell(tile.figure, tile.note) for tile in layout.tiles]
+    yield _markdown_table([tile.label for tile in layout.tiles], [figures], 4)
     for section in [*(section for row in layout.front for section in row), *layout.details]:
         if blocks := [text for block in [*section.blocks, *section.beside] if (text := _markdown_block(block))]:
             yield f"### {section.title}"

@@ -7,20 +7,7 @@ import msgspec
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.reports.footprint import carbon_of, cost_of
 from benchmarks.stats.intervals import share_is_lower
-from console.factsheets.document import (
-    Caveat,
-    Energy,
-    Estimate,
-    Failure,
-    Fairness,
-    Group,
-    Latency,
-    Measurement,
-    Objective,
-    PrefixCache,
-    Sessions,
-    worst_of,
-)
+from console.factsheets.document import Estimate, Fairness, Group, Latency, Measurement, worst_of
 from console.factsheets.inputs import Inputs
 from console.runs.models import Run
 from console.runs.records import records_hash
@@ -34,13 +21,15 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
     findings = run.study.findings if run.study and not run.study.is_sweep else None
     warnings = report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else [])
     if run.error:
-        warnings.insert(
-            0, {"code": "run_failed", "message": "The run failed before its end. These figures stop there."}
-        )
+        failed = "The run failed before its end. These figures stop there."
+        warnings.insert(0, {"code": "run_failed", "message": failed})
     if run.records_expired_at:
         expired = f"The records expired on {run.records_expired_at:%Y-%m-%d}, after they gave these figures."
         warnings.append({"code": "records_expired", "message": f"{expired} Only an earlier export has their hash."})
+    as_reported = {name: report.get(name) for name in ("errors", "objectives", "energy", "sessions", "prefix_cache")}
+    parts, types = as_reported | {"warnings": warnings}, Measurement.__annotations__
     return Measurement(
+        **{name: msgspec.convert(part, types[name]) for name, part in parts.items()},
         run=run.pk,
         source=run.source,
         date=run.started_at or run.created_at,
@@ -52,21 +41,15 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         requests=requests["sent"],
         failed=requests["failed"],
         error_rate=requests["failed"] / ended if ended else None,
-        errors=msgspec.convert(report["errors"], list[Failure]),
         latencies=[_latency(row["metric"], row["figures"], curves) for row in latency_rows(report) if row["figures"]],
-        objectives=msgspec.convert(report["objectives"], list[Objective]),
         attainment=report["attainment"] if report["objectives"] else None,
         throughput_rps=_rate(report, "throughput"),
         goodput_rps=_rate(report, "goodput") if report["objectives"] else None,
         fairness=_fairness(report),
-        energy=msgspec.convert(report["energy"], Energy | None),
         carbon=carbon_of(report, grid_g_per_kwh=inputs.grid_g_per_kwh, pue=inputs.pue),
         cost=cost_of(report, price_per_hour=inputs.price_per_hour),
-        warnings=msgspec.convert(warnings, list[Caveat]),
         records_sha256=records_hash(run),
         stalls=(report.get("stalls") or {}).get("summary", ""),
-        sessions=msgspec.convert(report.get("sessions"), Sessions | None),
-        prefix_cache=msgspec.convert(report.get("prefix_cache"), PrefixCache | None),
     )
 
 

@@ -12,7 +12,7 @@ from django.utils.crypto import salted_hmac
 from msgspec.structs import replace
 
 from console.core.secrets import Secrets
-from console.factsheets.document import Factsheet, Measurement, with_text_changed
+from console.factsheets.document import Factsheet, Measurement
 from console.factsheets.models import FormerSecret
 from console.runs.models import Run
 from console.targets.models import Target
@@ -66,8 +66,8 @@ def redacted(sheet: Factsheet, run: Run) -> Factsheet:
         result=_without_examples(sheet.result),
         before=sheet.before and _without_examples(sheet.before),
     )
-    return with_text_changed(
-        sheet, lambda text: _FOLDERS.sub("…/", private.sub(lambda found: found["public"] or WITHHELD, text))
+    return sheet.with_text_changed(
+        lambda text: _FOLDERS.sub("…/", private.sub(lambda found: found["public"] or WITHHELD, text))
     )
 
 

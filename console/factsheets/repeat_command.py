@@ -56,9 +56,9 @@ def _words(option: Option, value: Any) -> Iterator[str]:
 
 
 def _text(value: object) -> str:
-    return (
-        str(value).lower() if isinstance(value, bool) else f"{value:.12g}" if isinstance(value, float) else str(value)
-    )
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def _server(job: LoadJob, knobs: Knobs) -> Values:

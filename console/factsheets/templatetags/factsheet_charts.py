@@ -3,7 +3,7 @@ from django import template
 from django.utils.safestring import mark_safe
 
 from console.factsheets.blocks import Chart
-from console.factsheets.svg import chart_svg
+from console.factsheets.charts import chart_svg
 
 register = template.Library()
 
