@@ -70,8 +70,5 @@ def check_upgradable() -> None:
 
 def _migrations_on_disk() -> set[tuple[str, str]]:
     """Names only: loading the migrations would delay every command."""
-    return {
-        (app.label, module.name)
-        for app in apps.get_app_configs()
-        for module in pkgutil.iter_modules([str(Path(app.path) / "migrations")])
-    }
+    folders = {app.label: str(Path(app.path) / "migrations") for app in apps.get_app_configs()}
+    return {(label, module.name) for label, folder in folders.items() for module in pkgutil.iter_modules([folder])}

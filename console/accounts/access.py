@@ -1,7 +1,7 @@
 """Who may use a route. Each says so in its urls.py, and one that does not is refused to everybody."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -29,23 +29,6 @@ class Access(NamedTuple):
         return self.to_read if method in _SAFE_METHODS else self.to_change
 
 
-def for_anyone(view: View) -> View:
-    return declared(view, Access(Role.NONE, Role.NONE))
-
-
-def for_viewers(view: View, *, may_post: bool = False) -> View:
-    """To post to it takes an operator, unless it changes only the viewer's own account."""
-    return declared(view, Access(Role.VIEWER, Role.VIEWER if may_post else Role.OPERATOR))
-
-
-def for_operators(view: View) -> View:
-    return declared(view, Access(Role.OPERATOR, Role.OPERATOR))
-
-
-def for_admins(view: View) -> View:
-    return declared(view, Access(Role.ADMIN, Role.ADMIN))
-
-
 def access_of(view: Any) -> Access | None:
     return getattr(view, "access", None)
 
@@ -68,6 +51,16 @@ def declared(view: View, access: Access) -> View:
 
     routed.access = access  # type: ignore[attr-defined]
     return markcoroutinefunction(routed) if iscoroutinefunction(view) else routed
+
+
+def for_viewers(view: View, *, may_post: bool = False) -> View:
+    """To post to it takes an operator, unless it changes only the viewer's own account."""
+    return declared(view, Access(Role.VIEWER, Role.VIEWER if may_post else Role.OPERATOR))
+
+
+for_anyone = partial(declared, access=Access(Role.NONE, Role.NONE))
+for_operators = partial(declared, access=Access(Role.OPERATOR, Role.OPERATOR))
+for_admins = partial(declared, access=Access(Role.ADMIN, Role.ADMIN))
 
 
 class AccessMiddleware:

@@ -7,6 +7,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.audit.tracking import Audited, Named
 from console.core.database import fields
+from console.core.database.models import Numbered
 from console.core.secrets import Secrets
 from console.targets.models import Target
 
@@ -29,7 +30,7 @@ def is_at_least(severity: str, floor: str) -> bool:
     return Severity.values.index(severity) <= Severity.values.index(floor)
 
 
-class Alert(models.Model):
+class Alert(Numbered):
     """One spell of a condition. If the condition comes back, that is another row with the same key."""
 
     key = fields.CharField(max_length=300, db_index=True)
@@ -44,15 +45,11 @@ class Alert(models.Model):
     fired_at = models.DateTimeField(default=timezone.now)
     resolved_at = models.DateTimeField(null=True, blank=True, db_index=True)
 
-    class Meta:
-        ordering = ["-pk"]
+    class Meta(Numbered.Meta):
         constraints = [
             models.UniqueConstraint(fields=["key"], condition=models.Q(resolved_at=None), name="one_firing_per_key"),
             models.UniqueConstraint(fields=["key"], condition=models.Q(is_notice=True), name="one_notice_per_key"),
         ]
-
-    def __str__(self) -> str:
-        return f"Alert {self.pk}"
 
     def get_absolute_url(self) -> str:
         return reverse("alert", args=[self.pk])
@@ -100,7 +97,7 @@ class Receiver(Named):
         return bool(self.is_enabled and is_its_target and is_at_least(alert.severity, self.least_severity))
 
 
-class Silence(Audited):
+class Silence(Numbered, Audited):
     """Holds back the alerts that match every field that it gives."""
 
     target = models.ForeignKey(Target, null=True, blank=True, on_delete=models.CASCADE, related_name="silences")
@@ -110,12 +107,6 @@ class Silence(Audited):
     created_by = fields.CharField(max_length=150, blank=True)
     starts_at = models.DateTimeField(default=timezone.now)
     ends_at = models.DateTimeField()
-
-    class Meta:
-        ordering = ["-pk"]
-
-    def __str__(self) -> str:
-        return f"Silence {self.pk}"
 
     def get_absolute_url(self) -> str:
         return reverse("alerts")
@@ -137,7 +128,7 @@ class Progress(models.TextChoices):
     DROPPED = "dropped", "not sent"
 
 
-class Delivery(models.Model):
+class Delivery(Numbered):
     """One message to one receiver. It is stored with its alert, so no restart loses it."""
 
     alert = models.ForeignKey(Alert, on_delete=models.CASCADE, related_name="deliveries")
@@ -155,6 +146,3 @@ class Delivery(models.Model):
         ordering = ["pk"]
         verbose_name_plural = "deliveries"
         constraints = [models.UniqueConstraint(fields=["alert", "receiver", "news"], name="one_delivery_of_each")]
-
-    def __str__(self) -> str:
-        return f"Delivery {self.pk}"

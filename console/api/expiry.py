@@ -3,8 +3,4 @@
 from console.api.models import KeyedCall
 from console.core.retention import Rule
 
-RULES = [
-    Rule(
-        name="calls", unit="keys", default_days=7, due=lambda before: [KeyedCall.objects.filter(created_at__lt=before)]
-    )
-]
+RULES = [Rule("calls", "keys", default_days=7, due=lambda before: [KeyedCall.objects.filter(created_at__lt=before)])]

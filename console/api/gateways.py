@@ -108,9 +108,8 @@ def get_gateway(request: HttpRequest, name: str) -> Json:
     """Read a gateway, with a report on its recent traffic."""
     gateway = found(services.gateway_named, name)
     now = summaries.gateway_context(gateway)
-    live = [
-        {name: getattr(each, name) for name in ("host", "revision", "refusal", "limits")} for each in now["instances"]
-    ]
+    shown = ("host", "revision", "refusal", "limits")
+    live = [{name: getattr(each, name) for name in shown} for each in now["instances"]]
     members = [each | {"target": each["target"].name} for each in now["replicas"]]
     return _as_json(gateway) | {"live_instances": live, "members": members, "report": now["report"]}
 
@@ -194,6 +193,7 @@ def _targets(names: list[str], *, field: str) -> list[Target]:
 
 
 def _as_json(gateway: Gateway) -> Json:
+    keys = [{"key": each.pk, "name": each.name, "cohort": each.cohort} for each in gateway.caller_keys.all()]
     return {
         "name": gateway.name,
         "replicas": [each.name for each in gateway.targets()],
@@ -204,9 +204,7 @@ def _as_json(gateway: Gateway) -> Json:
         "staging": gateway.staging and gateway.staging.name,
         "instances": gateway.instance_count,
         "cache": gateway.cache,
-        "caller_keys": [
-            {"key": each.pk, "name": each.name, "cohort": each.cohort} for each in gateway.caller_keys.all()
-        ],
+        "caller_keys": keys,
     }
 
 

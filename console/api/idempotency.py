@@ -67,10 +67,8 @@ def done_once(request: Any, work: Callable[[], Json]) -> Json:
     except IntegrityError:
         if (earlier := _earlier(call)) and earlier.answer is not None:
             return earlier.answer
-        message = (
-            "The first attempt was cut off or is still going on, so it may have taken effect. Look, then repeat it."
-        )
-        raise Refusal("unknown_outcome", message, field=_HEADER) from None
+        cause = "The first attempt was cut off or is still going on, so it may have taken effect."
+        raise Refusal("unknown_outcome", f"{cause} Look, then repeat it.", field=_HEADER) from None
     try:
         call.answer = work()
     except (TailtunerError, Refusal):

@@ -51,25 +51,27 @@ def list_monitors(request: HttpRequest, filters: Query[Search]) -> Json:
 @router.get("/monitors/{path:target}/history", response=Out)
 def get_traffic(request: HttpRequest, target: str, over: Literal[tuple(RANGES_S)] = "1h") -> Json:  # type: ignore[valid-type]
     """Read the series that a monitor's charts draw."""
-    return chart_data(found(_monitor_of, target), RANGES_S[over], time.time())
+    return chart_data(found(services.monitor_named, target), RANGES_S[over], time.time())
 
 
 @router.get("/monitors/{path:target}/rules", **gives_file("application/yaml"))
 def get_rules(request: HttpRequest, target: str) -> HttpResponse:
     """Export a monitor's alerts as rules for Prometheus."""
-    return HttpResponse(export_rules([found(_monitor_of, target)]), content_type="application/yaml; charset=utf-8")
+    return HttpResponse(
+        export_rules([found(services.monitor_named, target)]), content_type="application/yaml; charset=utf-8"
+    )
 
 
 @router.post("/monitors/{path:target}/workload", response=Out)
 def store_live_workload(request: HttpRequest, target: str) -> Json:
     """Store a workload with the lengths of the last hour's requests, to tune for."""
-    return {"workload": tuning.live_workload(found(_monitor_of, target)).name}
+    return {"workload": tuning.live_workload(found(services.monitor_named, target)).name}
 
 
 @router.get("/monitors/{path:target}", response=MonitorOut)
 def get_monitor(request: HttpRequest, target: str) -> Json:
     """Judge a target's recent traffic."""
-    return monitor_json(found(_monitor_of, target))
+    return monitor_json(found(services.monitor_named, target))
 
 
 @router.patch("/monitors/{path:target}", response=MonitorOut)
@@ -83,8 +85,4 @@ def save_monitor(request: HttpRequest, target: str, body: MonitorIn) -> Json:
 @router.delete("/monitors/{path:target}", response={204: None})
 def delete_monitor(request: HttpRequest, target: str) -> None:
     """Stop monitoring a target, and delete its history of traffic."""
-    found(_monitor_of, target).delete()
-
-
-def _monitor_of(name: str) -> Monitor:
-    return services.monitor_of(target_named(name))
+    found(services.monitor_named, target).delete()

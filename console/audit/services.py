@@ -26,23 +26,15 @@ class Secret:
 
 def record(action: str, subject: models.Model, *, before: Values | None = None, after: Values | None = None) -> None:
     kind = getattr(subject, "audit_kind", "") or str(subject._meta.verbose_name)
-    record_named(action, kind, str(subject), subject_id=str(subject.pk or ""), before=before, after=after)
+    record_named(action, kind, str(subject), changes_between(before or {}, after or {}), str(subject.pk or ""))
 
 
-def record_named(
-    action: str,
-    kind: str,
-    name: str,
-    *,
-    subject_id: str = "",
-    before: Values | None = None,
-    after: Values | None = None,
-) -> None:
+def record_named(action: str, kind: str, name: str, changes: Values, subject_id: str = "") -> None:
     """For a subject that is not a row."""
     actor = current_actor()
     who = {"actor": actor.name[:200], "via": actor.via[:100], "address": actor.address}
     what = {"action": action, "kind": kind, "subject_id": subject_id, "subject": _plain(name)[:300]}
-    Entry.objects.create(**who, **what, changes=changes_between(before or {}, after or {}))
+    Entry.objects.create(**who, **what, changes=changes)
 
 
 def changes_between(before: Values, after: Values) -> dict[str, list[Any]]:

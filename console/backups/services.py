@@ -13,7 +13,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
-from console.audit.services import record_named
+from console.audit.services import changes_between, record_named
 from console.backups import tables
 from console.backups.archive import Header, Reader, Writer
 from console.core.database import keys, schema
@@ -43,15 +43,12 @@ def dump(file: IO[bytes]) -> int:
                 "Make it with the newer release."
             )
         schema.check_released(applied)
-        fingerprint = keys.own_fingerprint()
-        header = Header(
-            release=version("tailtuner"), made_at=timezone.now(), key_fingerprint=fingerprint, migrations=applied
-        )
+        release, key = version("tailtuner"), keys.own_fingerprint()
+        header = Header(release=release, made_at=timezone.now(), key_fingerprint=key, migrations=applied)
         loader = MigrationLoader(connection)
+        state = loader.project_state([each for each in loader.graph.nodes if each in loader.applied_migrations])
         with Writer(file, header) as writer:
-            tables.write(
-                writer, loader.project_state([key for key in loader.graph.nodes if key in loader.applied_migrations])
-            )
+            tables.write(writer, state)
     return writer.rows
 
 
@@ -72,7 +69,7 @@ def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = F
             )
         keys.adopt_key()
         about = {"release": reader.header.release, "rows": rows, "ended_jobs": ended_jobs, "unreadable": unreadable}
-        record_named("restored", "backup", f"the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC", after=about)
+        record_named("restored", "backup", f"the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC", changes_between({}, about))
     key_differs = reader.header.key_fingerprint != keys.own_fingerprint()
     return Restored(rows=rows, made_at=made_at, ended_jobs=ended_jobs, key_differs=key_differs, unreadable=unreadable)
 

@@ -27,11 +27,8 @@ def request_from(options: Namespace, kind: type[Asked]) -> Asked:
 
 def given_in(options: Namespace, kind: Any) -> dict[str, Any]:
     typed = {option: getattr(options, option.name) for option in flags_given(options, kind)}
-    return {
-        option.name: _value_of(option, value)
-        for option, value in typed.items()
-        if value != "" or option.name not in _NO_FILE_IF_BLANK
-    }
+    given = (each for each, value in typed.items() if value != "" or each.name not in _NO_FILE_IF_BLANK)
+    return {option.name: _value_of(option, typed[option]) for option in given}
 
 
 def flags_given(options: Namespace, kind: Any) -> list[Option]:

@@ -78,10 +78,8 @@ def run_locally(options: Namespace) -> int:
 def _get_ready(handler: str) -> None:
     from console import bootstrap
 
-    bootstrap.ready(
-        with_scheduler=handler in _WITH_SCHEDULER,
-        upgrade=handler not in ("maintenance:backup", "maintenance:adopt_key"),
-    )
+    upgrade = handler not in ("maintenance:backup", "maintenance:adopt_key")
+    bootstrap.ready(with_scheduler=handler in _WITH_SCHEDULER, upgrade=upgrade)
     if handler in SERVICES:
         bootstrap.check_release()
     if handler not in _UNDER_ANY_KEY:

@@ -49,7 +49,7 @@ def listing(options: Namespace) -> None:
 
 
 def status(options: Namespace) -> int:
-    monitor = services.monitor_of(target_named(options.name))
+    monitor = services.monitor_named(options.name)
     assessment = summaries.monitor_json(monitor)
     verdict = assessment["verdict"]
     if options.json:
@@ -66,12 +66,12 @@ def status(options: Namespace) -> int:
 
 
 def remove(options: Namespace) -> None:
-    services.monitor_of(target_named(options.name)).delete()
+    services.monitor_named(options.name).delete()
     output.answer(options, {"removed": options.name}, f"{options.name} is no longer monitored.")
 
 
 def rules(options: Namespace) -> None:
-    named = [services.monitor_of(target_named(name)) for name in dict.fromkeys(options.names)]
+    named = [services.monitor_named(name) for name in dict.fromkeys(options.names)]
     output.write(export_rules(named or Monitor.objects.select_related("status", "target__server")))
 
 

@@ -25,7 +25,7 @@ def delete_in_batches(rows: Rows, batch_rows: int = _BATCH_ROWS) -> Iterator[int
         yield len(ids)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Rule:
     name: str  # "events" is set by TAILTUNER_KEEP_EVENTS_DAYS.
     unit: str  # What `due` lists, in the plural.

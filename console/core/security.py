@@ -9,17 +9,10 @@ from django.http import HttpRequest, HttpResponse
 
 from benchmarks.errors import BadInput
 
-POLICY = "; ".join(
-    [
-        "default-src 'none'",
-        "script-src 'self'",
-        "style-src 'self' 'unsafe-inline'",  # Plotly adds style sheets and attributes as it draws.
-        "img-src 'self'",
-        "connect-src 'self'",
-        "form-action 'self'",
-        "base-uri 'none'",
-        "frame-ancestors 'none'",
-    ]
+POLICY = (
+    "default-src 'none'; script-src 'self'; "
+    "style-src 'self' 'unsafe-inline'; "  # Plotly adds style sheets and attributes as it draws.
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 
 _YEAR_S = int(timedelta(days=365).total_seconds())

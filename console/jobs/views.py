@@ -34,8 +34,6 @@ def job_or_404(stream: str) -> Job:
 
 def job_context(job: Job) -> dict[str, Any]:
     is_waiting = job.state == State.QUEUED
-    return {
-        "job": job,
-        "waiting_for": services.lease_holder(job) if is_waiting else None,
-        "has_no_worker": is_waiting and not job.inline and not live_workers(job.queue),
-    }
+    has_no_worker = is_waiting and not job.inline and not live_workers(job.queue)
+    holder = services.lease_holder(job) if is_waiting else None
+    return {"job": job, "waiting_for": holder, "has_no_worker": has_no_worker}

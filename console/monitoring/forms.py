@@ -67,11 +67,7 @@ class MonitorForm(SectionedForm):
 
     def save(self) -> Monitor:
         data = self.cleaned_data
-        return services.save_monitor(
-            self.target,
-            slo=data["stored_slo"] or data["slo"].splitlines(),
-            rules=data["rules"].splitlines(),
-            stages=data["stages"].splitlines(),
-            prometheus_token=data["prometheus_token"] or None,
-            **{name: data[name] for name in ("source", "probe", "prometheus_url", "selector", "composite")},
-        )
+        given = {name: data[name] for name in ("source", "probe", "prometheus_url", "selector", "composite")}
+        given |= {name: data[name].splitlines() for name in ("rules", "stages")}
+        slo, token = data["stored_slo"] or data["slo"].splitlines(), data["prometheus_token"] or None
+        return services.save_monitor(self.target, slo=slo, prometheus_token=token, **given)

@@ -17,6 +17,7 @@ from console.core.secrets import Secrets
 from console.monitoring.models import Monitor, Source, Status
 from console.slos.models import StoredSlo
 from console.targets.models import Target
+from console.targets.selectors import target_named
 
 _MOST_LINES = 20
 _LONGEST_LINE = 500
@@ -71,9 +72,9 @@ def save_monitor(
     return monitor
 
 
-def monitor_of(target: Target) -> Monitor:
-    if not (monitor := Monitor.objects.filter(target=target).first()):
-        raise BadInput(f"{target} is not monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'")
+def monitor_named(name: str) -> Monitor:
+    if not (monitor := Monitor.objects.filter(target=target_named(name)).first()):
+        raise BadInput(f"{name} is not monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'")
     return monitor
 
 

@@ -10,6 +10,7 @@ from django.utils import timezone
 from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
 from console.core.database import fields
+from console.core.database.models import Numbered
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
@@ -105,7 +106,7 @@ class Decision(models.TextChoices):
     SUPERSEDED = "superseded"
 
 
-class Proposal(Audited):
+class Proposal(Numbered, Audited):
     """A change that waits for an operator, or for a schedule's policy."""
 
     audit_ignores = ("workload_snapshot", "load_snapshot", "snapshot_format", "created_at")
@@ -124,12 +125,6 @@ class Proposal(Audited):
     created_at = models.DateTimeField(default=timezone.now)
     decided_by = fields.CharField(max_length=150, blank=True)
     rollout = models.OneToOneField(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposal")
-
-    class Meta:
-        ordering = ["-pk"]
-
-    def __str__(self) -> str:
-        return f"Proposal {self.pk}"
 
     def get_absolute_url(self) -> str:
         return reverse("proposal", args=[self.pk])

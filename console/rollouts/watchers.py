@@ -158,14 +158,8 @@ class ProbeWatcher:
 
         claim.write(begin)
         claim.phase(f"{why}: {load.describe(sessions=rollout.workload.has_sessions)}")
-        mark = {
-            "number": run.pk,
-            "why": why,
-            "restart": not rollout.looks,
-            "knobs": format_knobs(knobs),
-            "change": role,
-        }
-        claim.emit("trial", mark | self._series.clock())
+        mark = {"number": run.pk, "why": why, "restart": not rollout.looks, "knobs": format_knobs(knobs)}
+        claim.emit("trial", mark | {"change": role} | self._series.clock())
         measure = partial(
             measure_run,
             run,

@@ -51,7 +51,6 @@ class ScheduleForm(SectionedForm):
 
     def __init__(self, *args: Any, schedule: Schedule | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._schedule = schedule
         if schedule:
             self.is_edit = self.fields["name"].disabled = True
             self.initial.update({name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]})
@@ -67,14 +66,9 @@ class ScheduleForm(SectionedForm):
         """It gives the schedule, where a job's own form gives a job."""
         data, values = self.cleaned_data, self.job_values() if isinstance(self, LoadJobForm) else {}
         rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
-        return save_schedule(
-            data["name"],
-            **{name: data[name] for name in ("cron", "time_zone", "window")},
-            policy=Policy(notify=data["notify"], publishes=data["publishes"], **rollout),
-            job=ScheduledJob.of(**values) if values else None,
-            target=values.get("target"),
-            replace=self._schedule is not None,
-        )
+        policy = Policy(notify=data["notify"], publishes=data["publishes"], **rollout)
+        when, job = {name: data[name] for name in _WHEN[1]}, ScheduledJob.of(**values) if values else None
+        return save_schedule(**when, policy=policy, job=job, target=values.get("target"), replace=self.is_edit)
 
 
 class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):

@@ -13,6 +13,7 @@ from benchmarks.errors import BadInput
 from console.accounts.roles import Actor, Role, role_of
 from console.audit.tracking import Named
 from console.core.database import fields
+from console.core.database.models import Numbered
 from console.core.secrets import Secrets
 from console.factsheets.models import Version
 from console.rollouts.models import Proposal, Rollout, Watch
@@ -125,7 +126,7 @@ class Stage(models.TextChoices):
 OPEN_STAGES = (Stage.WAITING, Stage.RUNNING, Stage.APPLYING)
 
 
-class Turn(models.Model):
+class Turn(Numbered):
     """One of a schedule's times, and what came of it."""
 
     schedule = models.ForeignKey(Schedule, on_delete=models.CASCADE, related_name="turns")
@@ -147,12 +148,8 @@ class Turn(models.Model):
     comparison = fields.CharField(max_length=16, blank=True)  # With the baseline.
     figures = fields.JSONField(null=True, blank=True)  # For the trend, which would otherwise read every report.
 
-    class Meta:
-        ordering = ["-pk"]
+    class Meta(Numbered.Meta):
         constraints = [models.UniqueConstraint(fields=["schedule", "due_at"], name="one_turn_per_time")]
-
-    def __str__(self) -> str:
-        return f"Turn {self.pk}"
 
     @property
     def job(self) -> Run | Study | None:

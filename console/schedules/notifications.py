@@ -8,38 +8,31 @@ from console.alerts.services import announce, fire, resolve
 from console.schedules.baselines import BETTER, SAME, WORSE, Comparison
 from console.schedules.models import Notify, Schedule, Turn
 
-_TROUBLE, _REGRESSION, _SLO_MISSED = "schedule_failed", "regression", "scheduled_slo_missed"
+_KINDS = TROUBLE, REGRESSION, SLO_MISSED = "schedule_failed", "regression", "scheduled_slo_missed"
 
 
 def alert_trouble(turn: Turn, what: str = "gave no result") -> None:
-    _fire(turn, _TROUBLE, f"The schedule {turn.schedule} {what}", turn.note)
-
-
-def resolve_trouble(schedule: Schedule) -> None:
-    resolve(_key(schedule, _TROUBLE))
+    _fire(turn, TROUBLE, f"The schedule {turn.schedule} {what}", turn.note)
 
 
 def notify_result(turn: Turn, headline: str, comparison: Comparison) -> None:
     schedule, detail = turn.schedule, f"{headline}. {comparison.words}"
     if comparison.outcome == WORSE:
-        _fire(turn, _REGRESSION, f"The schedule {schedule} found a regression", detail)
+        _fire(turn, REGRESSION, f"The schedule {schedule} found a regression", detail)
     elif comparison.outcome in (SAME, BETTER):
-        resolve_regression(schedule)
+        resolve_alerts(schedule, REGRESSION)
     if turn.verdict == MISSED:
-        _fire(turn, _SLO_MISSED, f"The schedule {schedule} missed its SLO", detail)
+        _fire(turn, SLO_MISSED, f"The schedule {schedule} missed its SLO", detail)
     elif turn.verdict == MET or (turn.figures or {}).get("within_slo"):
-        resolve(_key(schedule, _SLO_MISSED))
+        resolve_alerts(schedule, SLO_MISSED)
     if comparison.outcome == BETTER or schedule.notify == Notify.ALWAYS:
         title = f"The schedule {schedule} {'found an improvement' if comparison.outcome == BETTER else 'has a result'}"
         announce(f"result:{turn.pk}", kind="scheduled_result", severity=Severity.INFO, **_about(turn, title, detail))
 
 
-def resolve_regression(schedule: Schedule) -> None:
-    resolve(_key(schedule, _REGRESSION))
-
-
-def resolve_all(schedule: Schedule) -> None:
-    for kind in (_TROUBLE, _REGRESSION, _SLO_MISSED):
+def resolve_alerts(schedule: Schedule, *kinds: str) -> None:
+    """Of those kinds, or of all."""
+    for kind in kinds or _KINDS:
         resolve(_key(schedule, kind))
 
 

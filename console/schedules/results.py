@@ -49,7 +49,7 @@ def conclude_job(turn: Turn, sheet: Factsheet | str | None, *, inline: bool) -> 
         turn.add_note(str(error))
         notifications.alert_trouble(turn, "could not act on its result")
     else:
-        notifications.resolve_trouble(schedule)
+        notifications.resolve_alerts(schedule, notifications.TROUBLE)
 
 
 def conclude_rollout(turn: Turn, sheet: Factsheet | str | None) -> None:

@@ -105,7 +105,7 @@ def set_paused(schedule: Schedule, is_paused: bool) -> None:
 def remove_schedule(schedule: Schedule) -> None:
     """Its runs and studies stay, and one that has begun goes on, with nothing done after it."""
     _require_role(schedule)
-    notifications.resolve_all(schedule)
+    notifications.resolve_alerts(schedule)
     schedule.delete()
 
 
@@ -118,7 +118,7 @@ def set_baseline(schedule: Schedule, run: Run | None = None) -> Run:
     check_baseline(schedule, run)
     schedule.baseline = run
     schedule.save(update_fields=["baseline"])
-    notifications.resolve_regression(schedule)
+    notifications.resolve_alerts(schedule, notifications.REGRESSION)
     return run
 
 
@@ -148,7 +148,7 @@ def _set_job(schedule: Schedule, job: ScheduledJob, target: Target) -> None:
         raise BadInput(f"A schedule takes credentials and declared knobs from its target. Store them on {stored}.")
     if schedule.pk and (schedule.job.fingerprint, schedule.target) != (job.fingerprint, stored):
         schedule.baseline = None
-        notifications.resolve_all(schedule)
+        notifications.resolve_alerts(schedule)
     schedule.job_snapshot, schedule.target = msgspec.json.decode(msgspec.json.encode(job)), stored
     own_urls = Secrets(urls=dict(secrets.urls.items() - its.urls.items()))
     schedule.sealed_secrets = own_urls.seal() if stored else target.sealed_secrets

@@ -50,16 +50,9 @@ _CACHE = _table(**_fields_of(options_of(CacheSettings)))
 _GATEWAY = _table(
     replicas=Texts, fallbacks=Texts, slo=_SLO, policies=_by_name(Texts), staging=str, instances=int, cache=_CACHE
 )
+_FROM_PROMETHEUS = {"prometheus_url": str, "prometheus_token_env": Variable, "selector": str}
 _MONITOR = _table(
-    slo=Required[_SLO],
-    source=str,
-    probe=bool,
-    rules=Texts,
-    stages=Texts,
-    composite=str,
-    prometheus_url=str,
-    prometheus_token_env=Variable,
-    selector=str,
+    slo=Required[_SLO], source=str, probe=bool, rules=Texts, stages=Texts, composite=str, **_FROM_PROMETHEUS
 )
 _SCHEDULE = _table(
     cron=Required[str],
@@ -79,15 +72,8 @@ _SCHEDULE = _table(
     watch=str,
     watch_s=float,
 )
-_RECEIVER = _table(
-    format=Required[str],
-    url_env=Required[Variable],
-    to=Texts,
-    sender=str,
-    least_severity=str,
-    targets=Texts,
-    enabled=bool,
-)
+_HEARS = {"least_severity": str, "targets": Texts, "enabled": bool}
+_RECEIVER = _table(format=Required[str], url_env=Required[Variable], to=Texts, sender=str, **_HEARS)
 # Each refers only to earlier ones.
 ENTRIES = {
     "slos": Texts,

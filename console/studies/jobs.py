@@ -28,6 +28,8 @@ from tuner.findings import find
 from tuner.searches import AUTO, new_search
 from tuner.trials import EarlyStop, EarlyStopRule, Outcome, Proposal, reason_to_repeat
 
+_Stop = Callable[[], bool]
+
 _LONGEST_HANG_CHECK_S = 30.0
 _MAX_FAILURES_IN_A_ROW = 3
 _MAX_FAILURES_FOR_MEMORY = 6  # Several knobs may each need a step or two.
@@ -51,18 +53,13 @@ class _TrialServer:
         self._launcher, self._claim = launcher, claim
         self.endpoint: Endpoint | None = None  # While it is up.
 
-    def check_flags(self, knob_names: list[str], should_stop: Callable[[], bool]) -> None:
+    def check_flags(self, knob_names: list[str], should_stop: _Stop) -> None:
         if knob_names:
             self._claim.phase("Checking the engine's flags")
             self._launcher.check_knobs(knob_names, should_stop)
 
     def measure(
-        self,
-        run: Run,
-        early_stop: EarlyStopRule | None,
-        *,
-        should_stop: Callable[[], bool],
-        on_point: Callable[[Point], None],
+        self, run: Run, early_stop: EarlyStopRule | None, *, should_stop: _Stop, on_point: Callable[[Point], None]
     ) -> None:
         endpoint = self.endpoint if self.endpoint and not run.restarted else self._start(run, should_stop)
         self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
@@ -100,7 +97,7 @@ class _TrialServer:
             require_evidence(run)
         unless_stopped(partial(self._settle, run, endpoint), should_stop)
 
-    def _start(self, run: Run, should_stop: Callable[[], bool]) -> Endpoint:
+    def _start(self, run: Run, should_stop: _Stop) -> Endpoint:
         self._claim.phase(f"Trial {run.number}: {'starting the server' if run.restarted else 'connecting'}")
         self.endpoint, began_at = None, time.monotonic()
         try:
@@ -294,9 +291,8 @@ class _StudyRunner:
         if run.state != State.COMPLETED or not report or report["requests"]["ok"] < _ENOUGH_TO_TELL:
             return
         if warns(report, "tpot_unmeasured") and report["within_slo"] is False and report["goodput_rps"] is None:
-            raise CannotMeasure(
-                next(each["message"] for each in report["warnings"] if each["code"] == "tpot_unmeasured")
-            )
+            [cause, *_] = (each["message"] for each in report["warnings"] if each["code"] == "tpot_unmeasured")
+            raise CannotMeasure(cause)
         if report["objectives"] and not any(each["count"] for each in report["objectives"]) and run is self._runs[0]:
             raise BadInput(
                 "No request falls under the SLO. Check its output ranges; TPOT needs replies of 2 tokens or more."

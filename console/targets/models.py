@@ -14,6 +14,7 @@ from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.audit.services import Secret, Values
 from console.audit.tracking import Named
 from console.core.database import fields
+from console.core.database.models import Numbered
 from console.core.secrets import Secrets
 from console.jobs.models import Job
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S, MAX_NOTE_CHARS, TargetSpec
@@ -140,7 +141,7 @@ class Standing(models.TextChoices):
     UNWATCHED = "unwatched", "not watched"  # Put in force by a return to earlier settings, which measures nothing.
 
 
-class Setting(models.Model):
+class Setting(Numbered):
     """Knobs that a target had, from `since` until the next row."""
 
     target = models.ForeignKey(Target, on_delete=models.CASCADE, related_name="history")
@@ -151,12 +152,8 @@ class Setting(models.Model):
     link = fields.CharField(max_length=100, blank=True)  # The page of the job that made the change.
     since = models.DateTimeField(default=timezone.now)
 
-    class Meta:
+    class Meta(Numbered.Meta):
         db_table = "serving_setting"
-        ordering = ["-pk"]
-
-    def __str__(self) -> str:
-        return f"Setting {self.pk}"
 
 
 class Upkeep(Job):

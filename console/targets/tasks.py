@@ -20,6 +20,4 @@ def reconcile_all() -> None:
             reconcile.apply_async([target_id], queue=to, expires=settings.LEASE_S)
 
 
-@app.task(name="console.serving.tasks.reconcile")
-def reconcile(target_id: int) -> None:
-    jobs.reconcile(target_id)
+reconcile = app.task(jobs.reconcile, name="console.serving.tasks.reconcile")

@@ -25,6 +25,7 @@ from tuner.policies.settings import Policies, format_setting, parse_policy
 from tuner.simulator.fleet import Fleet
 
 _OPTIONS, _POLICIES, _READING = options_of(SimulationRequest), options_of(Policies), list(options_of(ReadOptions))
+_GROUPS = dict.fromkeys(option.group for option in _POLICIES.values())
 _SOURCES = [
     ("target", "A twin of a target, fitted to its recent runs and trials."),
     ("runs", "A twin of runs that you choose."),
@@ -32,6 +33,7 @@ _SOURCES = [
     ("profile", "A built-in profile, which describes no real GPU."),
     ("textbook", "The textbook server: every step takes the same time, and prompts are free."),
 ]
+_OWN = ("own", "The scenario's own engine.")
 _NEEDED_BY_SOURCE = {
     "target": ("target", "Add a target and benchmark it first."),
     "runs": ("runs", f"Choose 1 to {bases.MOST_RUNS} runs to fit a twin to."),
@@ -98,10 +100,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         ("Engine knobs", [*MODELLED_KNOBS, "batching"]),
     )
     optional_sections = (
-        *(
-            (f"Policies: {group}", [name for name, option in _POLICIES.items() if option.group == group])
-            for group in dict.fromkeys(option.group for option in _POLICIES.values())
-        ),
+        *((f"Policies: {group}", [name for name in _POLICIES if _POLICIES[name].group == group]) for group in _GROUPS),
         ("Fallback pool", ["fallback_replicas", "fallback_speed"]),
     )
     shown_when = {
@@ -174,12 +173,7 @@ class ExperimentForm(EngineForm):
         empty_label="The scenario's own",
         help_text="A stored workload that has a trace.",
     )
-    source = forms.ChoiceField(
-        label="Simulate",
-        widget=forms.RadioSelect,
-        initial="own",
-        choices=[("own", "The scenario's own engine."), *_SOURCES],
-    )
+    source = forms.ChoiceField(label="Simulate", widget=forms.RadioSelect, initial="own", choices=[_OWN, *_SOURCES])
 
     def field_blamed(self, name: str) -> str:
         """Most errors name a field of the file, not one of this form."""

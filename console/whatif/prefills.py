@@ -71,12 +71,9 @@ def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
 
 
 def _engine(basis: Basis) -> Values:
-    return {
-        "source": "target" if basis.target else basis.kind,
-        "target": basis.target,
-        "runs": list(Run.objects.filter(pk__in=basis.runs).for_listing()),
-        "profile": basis.profile,
-    } | ({"token_ms": basis.token_ms} if basis.token_ms else {})
+    values: Values = {"source": "target" if basis.target else basis.kind, "target": basis.target}
+    values |= {"runs": list(Run.objects.filter(pk__in=basis.runs).for_listing()), "profile": basis.profile}
+    return values | ({"token_ms": basis.token_ms} if basis.token_ms else {})
 
 
 def _stored(workload: Workload) -> StoredWorkload | None:

@@ -15,7 +15,7 @@ from console.monitoring.history import windows_of
 from console.monitoring.incident import explain
 from console.monitoring.ingest import record_requests
 from console.monitoring.models import Monitor, Status, Total
-from console.monitoring.services import monitor_of, save_monitor, settings_of
+from console.monitoring.services import monitor_named, save_monitor, settings_of
 from console.monitoring.summaries import caveats, headline
 from console.retention.services import expire
 from console.rollouts.selectors import why_frozen
@@ -176,7 +176,7 @@ def test_a_target_that_no_worker_reads_has_no_data_and_a_stopped_one_pages_nobod
         judge_unread(watches[1].now_s + after_s)
     assert [each.alerts for each in watches] == [[("no_data", "page", True)], []]
     assert "on the queue rack-4" in Status.objects.get(monitor__target=target).problem
-    monitor_of(target).delete()
+    monitor_named(target.name).delete()
     assert (watches[0].alerts, Total.objects.filter(monitor=watches[0].monitor.pk).count()) == (
         [("no_data", "page", False)],
         0,

@@ -62,11 +62,9 @@ def migrate(*, only: Collection[MigrationKey] | None = None) -> ProjectState:
     """Forwards, through all migrations or `only` through some. Call it within `schema_change`."""
     executor = MigrationExecutor(connection, progress_callback=_run_deferred_checks)
     leaves = executor.loader.graph.leaf_nodes()
-    plan = [
-        (each, backwards)
-        for each, backwards in executor.migration_plan(leaves)
-        if only is None or all(key in only for key in each.replaces or [(each.app_label, each.name)])
-    ]
+    plan = executor.migration_plan(leaves)
+    if only is not None:
+        plan = [(m, back) for m, back in plan if all(key in only for key in m.replaces or [(m.app_label, m.name)])]
     state = executor.migrate(leaves, plan=plan)
     if only is None:
         emit_post_migrate_signal(0, False, connection.alias)
