@@ -151,7 +151,8 @@ def sweep_result(study: Study) -> dict[str, Any]:
     simulated = " (simulated)" if study.simulated else ""
     limited = [format_value(trial.knobs[knob]) for trial in trials if warns(trial.report, "client_limited")]
     if knee is None:
-        summary = f"No load that was measured {'was within the SLO' if study.slo else 'could be judged'}{simulated}"
+        is_outside = study.slo and not any((trial.report or {})["within_slo"] for trial in trials)
+        summary = f"No load that was measured {'was within the SLO' if is_outside else 'could be judged'}{simulated}"
     else:
         point = points[knee.place]
         load = f"{knob} {format_value(point['load'])}"
