@@ -47,10 +47,8 @@ def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> Serv
         route = engine.info if engine and engine.info else InfoRoute(path="")
         info, settings_problem = _info_at(client, route.path) if route.path else ({}, "")
         version = info.get(route.version_key) or optional_json(client, "/version").get("version")
-    meta = entry.get("meta")
-    context = entry.get("max_model_len") or (
-        meta.get("n_ctx") if isinstance(meta, dict) else info.get(route.context_key)
-    )
+    own_context = meta.get("n_ctx") if isinstance(meta := entry.get("meta"), dict) else info.get(route.context_key)
+    context = entry.get("max_model_len") or own_context
     return ServerInfo(
         model=entry["id"],
         model_source=str(entry.get("root") or "")[:300],
@@ -208,8 +206,9 @@ def _unreachable(error: httpx.HTTPError, endpoint: Endpoint) -> CannotMeasure:
     cause: BaseException = error
     while not isinstance(cause, OSError) and (deeper := cause.__cause__ or cause.__context__):
         cause = deeper
+    proxy_note = ignored_proxy_note(endpoint.url)
     if isinstance(cause, ForbiddenAddress):
-        detail, remedy = str(cause).rstrip("."), "Give the server's own address."
+        detail, remedy, proxy_note = str(cause).rstrip("."), "Give the server's own address.", ""
     elif isinstance(cause, ssl.SSLCertVerificationError):
         detail = f"its certificate is not trusted ({cause.verify_message})"
         remedy = "Give the certificate of your CA, and use the host name that the server's certificate has."
@@ -221,6 +220,4 @@ def _unreachable(error: httpx.HTTPError, endpoint: Endpoint) -> CannotMeasure:
     else:
         detail = str(getattr(cause, "strerror", None) or error).rstrip(".")
         remedy = "Check that the server is running, and that the scheme, host and port are right."
-    if not isinstance(cause, ForbiddenAddress):
-        remedy += ignored_proxy_note(endpoint.url)
-    return CannotMeasure(f"Cannot reach {endpoint.url}: {endpoint.redact(detail)}. {remedy}")
+    return CannotMeasure(f"Cannot reach {endpoint.url}: {endpoint.redact(detail)}. {remedy}{proxy_note}")
