@@ -18,7 +18,7 @@ from tuner.planning import plan_study
 from tuner.searches import SearchSpec, new_search, usual_warmup_s
 from tuner.simulator.fleet import Fault, Fleet
 from tuner.simulator.scenario import Scenario
-from tuner.simulator.simulation import simulate
+from tuner.simulator.simulation import Simulation
 from tuner.space import parse_space
 from tuner.trials import EarlyStop, Outcome
 
@@ -66,7 +66,7 @@ class Case:
         fleet = Fleet(faults=(Fault(slowness=slowness),))
         scenario = Scenario(profile=profile, settings=settings, workload=self.workload, load=load, fleet=fleet)
         give_up = early_stop and EarlyStop(early_stop, slo, load).add
-        result = simulate(scenario, give_up=give_up, new_scheduler=self.scheduler)
+        result = _Watched(scenario, give_up, self.scheduler).run()
         report = summarise(result.records, load=load, slo=slo, conditions=result.conditions)
         return Outcome(
             report=report if self.shows_metrics else report | {"server_metrics": None},
@@ -77,6 +77,23 @@ class Case:
 
     def slowness(self, elapsed_s, rng):
         return (1 + self.drift * elapsed_s / 900) * math.exp(rng.gauss(0, self.noise))
+
+
+class _Watched(Simulation):
+    """`give_up` sees the records of each virtual second, as a study's early stop does, and can end the run."""
+
+    def __init__(self, scenario, give_up, new_scheduler):
+        super().__init__(scenario, None, new_scheduler)
+        self._give_up = give_up
+
+    def _tick(self, _, now_s):
+        super()._tick(_, now_s)
+        if self._give_up and self._recorder.rows and self._give_up(self._recorder.flush()):
+            self._stop()
+
+    def _checkpoint(self):
+        if not self._give_up:  # It would take records away from the next tick.
+            super()._checkpoint()
 
 
 def _starts(profile, settings):

@@ -107,11 +107,8 @@ def gap_columns(replies: Sequence[Gaps]) -> dict[str, Any]:
     starts, places = np.cumsum([0, *[len(each.after) for each in replies]]) // 4, np.flatnonzero(after != before)
     sizes, counts = np.diff(np.searchsorted(places, starts)), np.minimum(after[places] - before[places], MAX_GAP_COUNT)
     entries = (places - np.repeat(starts[:-1], sizes)) << GAP_COUNT_BITS | counts
-    return {
-        "gaps": entries.astype("<u4").tobytes(),
-        "gap_bins": sizes,
-        "max_itl_s": [each.longest_s for each in replies],
-    }
+    longest_s = [each.longest_s for each in replies]
+    return {"gaps": entries.astype("<u4").tobytes(), "gap_bins": sizes, "max_itl_s": longest_s}
 
 
 def _count(histogram: "array[int]", number: int, count: int) -> None:

@@ -15,12 +15,12 @@ class Profile:
     """A model on some hardware. A step's time is linear in what it holds."""
 
     step_s: float
-    sequence_s: float  # For each sequence that is decoding.
-    prefill_token_s: float
-    cached_token_s: float  # For each token in the KV cache.
-    draft_token_s: float  # For each speculative token that is checked.
-    acceptance: float  # The chance that a draft token is right, given that those before it were.
-    kv_tokens: int  # At REFERENCE_MEMORY_SHARE.
+    sequence_s: float = 0  # For each sequence that is decoding.
+    prefill_token_s: float = 0
+    cached_token_s: float = 0  # For each token in the KV cache.
+    draft_token_s: float = 0  # For each speculative token that is checked.
+    acceptance: float = 0  # The chance that a draft token is right, given that those before it were.
+    kv_tokens: int = NO_KV_LIMIT  # At REFERENCE_MEMORY_SHARE.
     overhead_s: float = 0.0  # Outside the steps: the network, parsing and tokenising, before a request can queue.
     plans_ahead: bool = False  # As with vLLM's async scheduling: a newcomer misses the step that is planned already.
     weights_share: float = 0.3  # Of the card's memory.
@@ -74,16 +74,7 @@ def tokens_per_step(acceptance: float, spec_width: int) -> float:
 
 def textbook_profile(token_s: float) -> Profile:
     """Every step takes the same time, whatever the batch; prompts are free, and memory is no limit."""
-    return Profile(
-        step_s=token_s,
-        sequence_s=0,
-        prefill_token_s=0,
-        cached_token_s=0,
-        draft_token_s=0,
-        acceptance=0,
-        kv_tokens=NO_KV_LIMIT,
-        context_tokens=10**7,
-    )
+    return Profile(step_s=token_s, context_tokens=10**7)
 
 
 # Invented, and fitted to no real model: fast enough that a demo gathers a p99 in seconds.

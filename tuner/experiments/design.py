@@ -50,13 +50,9 @@ class EngineSpec(Options, frozen=True, kw_only=True):
             return PROFILES[self.profile]
         if self.token_ms is not None:
             return textbook_profile(self.token_ms / 1000)
-        assert self.step_ms is not None
+        costs = ("step", "sequence", "prefill_token", "cached_token", "draft_token")
         return Profile(
-            step_s=self.step_ms / 1000,
-            sequence_s=self.sequence_ms / 1000,
-            prefill_token_s=self.prefill_token_ms / 1000,
-            cached_token_s=self.cached_token_ms / 1000,
-            draft_token_s=self.draft_token_ms / 1000,
+            **{f"{name}_s": getattr(self, f"{name}_ms") / 1000 for name in costs},
             acceptance=self.acceptance,
             kv_tokens=self.kv_tokens,
             # Half, so that rounding, or a lower gpu_memory_utilization, leaves room for one request.

@@ -98,12 +98,8 @@ class Batcher:
             for objective in self._slo
             for tokens in (fewest_tokens, most_tokens)
         )
-        self._sizes[batch.bin].observe(
-            members=len(batch.members),
-            slo_ratio=slo_ratio,
-            step_s=took_s / most_tokens,
-            backlog=len(self._waiting[batch.bin]),
-        )
+        size, backlog = self._sizes[batch.bin], len(self._waiting[batch.bin])
+        size.observe(members=len(batch.members), slo_ratio=slo_ratio, step_s=took_s / most_tokens, backlog=backlog)
 
     def _merged_with(self, number: int) -> range:
         """With adaptive bins there are only as many as the backlog can fill, and neighbours act as one."""

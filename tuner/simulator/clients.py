@@ -42,6 +42,7 @@ _COLUMNS = (
 )
 _ROW = Struct(f"{len(_COLUMNS)}d")
 _NO_GAPS = Gaps()
+_Callback = Callable[[], None]
 
 _HISTORY = 20_000  # Requests like the workload's, from which the bins and the predictor learn beforehand.
 
@@ -153,12 +154,7 @@ class Clients:
     _dispatcher: Dispatcher
 
     def __init__(
-        self,
-        scenario: Scenario,
-        events: Events,
-        requests: Requests,
-        recorder: Recorder,
-        on_checkpoint: Callable[[], None],
+        self, scenario: Scenario, events: Events, requests: Requests, recorder: Recorder, on_checkpoint: _Callback
     ) -> None:
         self._load = load = scenario.load
         self._events, self._requests, self._recorder, self._on_checkpoint = events, requests, recorder, on_checkpoint

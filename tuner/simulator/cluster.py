@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from random import Random
 
-from tuner.engine.scheduler import Scheduler
+from tuner.engine.scheduler import Counters, Scheduler
 from tuner.policies.dispatcher import Dispatcher
 from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt, Request, Upstream
@@ -16,8 +16,6 @@ from tuner.simulator.scenario import Scenario
 OnEnd = Callable[[Request, float, int, str], None]  # The time, the output tokens, and "" or why it failed.
 NewScheduler = Callable[..., Scheduler]
 Server = ContinuousReplica | StaticPool
-
-_COUNTERS = ("preemptions", "prefix_hits", "prefix_queries", "accepted_tokens", "draft_tokens")
 
 
 class Cluster:
@@ -33,14 +31,9 @@ class Cluster:
         main, fallback = (self._pool(count, slowness, bins, new_scheduler) for count, slowness in pools)
         self._main, self._servers = main, main + fallback
         upstreams = [Upstream(number, number >= len(main)) for number in range(len(self._servers))]
-        self.dispatcher = Dispatcher(
-            self,
-            upstreams,
-            scenario.policies,
-            slo=scenario.slo,
-            bins=bins if scenario.policies.bins > 1 and not self._is_static else None,
-            seed=scenario.load.seed,
-        )
+        policies, seed = scenario.policies, scenario.load.seed
+        routed_by = bins if policies.bins > 1 and not self._is_static else None
+        self.dispatcher = Dispatcher(self, upstreams, policies, slo=scenario.slo, bins=routed_by, seed=seed)
         self.first_token = self.dispatcher.first_token
         for time_s in {time_s for fault in fleet.faults for time_s in (fault.from_s, fault.to_s)} - {None}:
             events.call_at(time_s or 0.0, self._apply_faults)
@@ -76,9 +69,8 @@ class Cluster:
         """Gauges are means over the main pool's replicas, and counters are sums."""
         parts, replicas = [server.gauges() for server in self._main], self._scenario.fleet.replicas
         totals = {name: sum(part[name] for part in parts) for name in parts[0]}
-        return {"time_s": now_s} | {
-            name: total / (1 if name in _COUNTERS else replicas) for name, total in totals.items()
-        }
+        means = {name: total / (1 if name in Counters.__slots__ else replicas) for name, total in totals.items()}
+        return {"time_s": now_s} | means
 
     def _pool(self, count: int, slowness: float, bins: Bins | None, new_scheduler: NewScheduler) -> list[Server]:
         scenario = self._scenario
@@ -97,9 +89,8 @@ class Cluster:
 
     def _apply_faults(self, _: None, now_s: float) -> None:
         fleet = self._scenario.fleet
-        self._faults = [
-            each for each in fleet.faults if each.from_s <= now_s and (each.to_s is None or now_s < each.to_s)
-        ]
+        begun = [each for each in fleet.faults if each.from_s <= now_s]
+        self._faults = [each for each in begun if each.to_s is None or now_s < each.to_s]
         for number in range(fleet.replicas):
             slowness = math.prod(each.slowness for each in self._faults if number < (each.replicas or fleet.replicas))
             server = self._main[0 if self._is_static else number]

@@ -2,24 +2,22 @@
 
 from typing import Literal
 
-import msgspec
-
 from benchmarks.options import Options, check_options, check_ranges, option
 from benchmarks.units import DAY_S
 
 MAX_REPLICAS = 10_000
 
 
-class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Fault(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Trouble in the main pool, for a time."""
 
     replicas: int | None = None  # The first so many; None for all.
     from_s: float = 0.0
     to_s: float | None = None
-    slowness: float = 1.0  # Stretches every step.
-    error_chance: float = 0.0  # That an attempt fails at once.
-    stall_chance: float = 0.0  # That an attempt is held up before it queues...
-    stall_s: float = 0.0  # ...for this long.
+    slowness: float = option(1.0, range=(0.01, 10**6))  # Stretches every step.
+    error_chance: float = option(0.0, range=(0, 1))  # That an attempt fails at once.
+    stall_chance: float = option(0.0, range=(0, 1))  # That an attempt is held up before it queues...
+    stall_s: float = option(0.0, range=(0, DAY_S))  # ...for this long.
 
 
 class Fleet(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,13 +54,6 @@ class Fleet(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def check(self) -> None:
         check_options(self, prefix="fleet.")
         for number, fault in enumerate(self.faults):
-            ranges = {
-                "replicas": (1, self.replicas),
-                "from_s": (0, 10**9),
-                "to_s": (fault.from_s, 10**9),
-                "slowness": (0.01, 10**6),
-                "error_chance": (0, 1),
-                "stall_chance": (0, 1),
-                "stall_s": (0, DAY_S),
-            }
-            check_ranges(fault, ranges, prefix=f"fleet.faults[{number}].")
+            ranges = {"replicas": (1, self.replicas), "from_s": (0, 10**9), "to_s": (fault.from_s, 10**9)}
+            check_ranges(fault, ranges, prefix=(prefix := f"fleet.faults[{number}]."))
+            check_options(fault, prefix=prefix)

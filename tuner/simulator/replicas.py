@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from benchmarks.record_layout import NOT_KNOWN
 from tuner.engine.gaps import Gaps
-from tuner.engine.scheduler import Scheduler, Sequence
+from tuner.engine.scheduler import Counters, Scheduler, Sequence
 from tuner.policies.batches import Batch, Batcher
 from tuner.policies.lengths import Bins
 from tuner.policies.traffic import Attempt
@@ -89,16 +89,8 @@ class ContinuousReplica:
     def gauges(self) -> dict[str, float]:
         """Under the names of a real server's samples."""
         scheduler, counters = self._scheduler, self._scheduler.counters
-        return {
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
-            "kv_usage": scheduler.kv_usage,
-            "preemptions": counters.preemptions,
-            "prefix_hits": counters.prefix_hits,
-            "prefix_queries": counters.prefix_queries,
-            "accepted_tokens": counters.accepted_tokens,
-            "draft_tokens": counters.draft_tokens,
-        }
+        now = {"running": len(scheduler.running), "waiting": len(scheduler.waiting), "kv_usage": scheduler.kv_usage}
+        return now | {name: getattr(counters, name) for name in Counters.__slots__}
 
     def _interrupt(self, now_s: float) -> None:
         if (since_s := self._decoding_since_s) is None:
@@ -225,9 +217,8 @@ class StaticPool:
         profile, size, steps = self._profile, len(left_tokens), int(min(max(left_tokens), batch.most_steps))
         first_s = profile.step_s + context_tokens * (profile.prefill_token_s + profile.cached_token_s)
         # Members that are done are padded, so they cost as much as the others.
-        step_s = (
-            profile.step_s + size * profile.sequence_s + (context_tokens + size * steps / 2) * profile.cached_token_s
-        )
+        cached_tokens = context_tokens + size * steps / 2
+        step_s = profile.step_s + size * profile.sequence_s + cached_tokens * profile.cached_token_s
         slowness = self.slownesses[replica]
         running = _Running(replica, batch, left_tokens, steps, now_s, first_s * slowness, step_s * slowness)
         self._running[replica] = running

@@ -54,10 +54,8 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         is_static = fleet.batching == "static"
         for name in _CONTINUOUS_ONLY if is_static else _STATIC_ONLY:
             if getattr(policies, name) != getattr(Policies(), name):
-                raise BadInput(
-                    f"policies.{name} does not apply to {fleet.batching} batching. Leave it out, or change that.",
-                    field=f"policies.{name}",
-                )
+                message = f"policies.{name} does not apply to {fleet.batching} batching. Leave it out, or change that."
+                raise BadInput(message, field=f"policies.{name}")
         if is_static and self.settings.spec_width:
             raise BadInput("Static batches do not speculate. Set spec_width to 0.", field="settings.spec_width")
         if policies.bins > 1 and fleet.replicas == 1 and (policies.reserve_replicas or not is_static):

@@ -1,7 +1,7 @@
 """Runs a scenario in virtual time. The same seed gives the same records."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -47,28 +47,21 @@ class Result:
         return self.added_to(summarise(self.records, load=scenario.load, slo=scenario.slo, conditions=self.conditions))
 
 
-def simulate(
-    scenario: Scenario,
-    *,
-    on_progress: Callable[[Progress], bool] | None = None,
-    give_up: Callable[[Records], bool] | None = None,
-    new_scheduler: NewScheduler = Scheduler,
-) -> Result:
-    """Either callback ends the run by returning True. `give_up` sees the records of each virtual second."""
-    scenario.check()
-    check_context(scenario)
-    return _Simulation(scenario, on_progress, give_up, new_scheduler).run()
+def simulate(scenario: Scenario, *, on_progress: Callable[[Progress], bool] | None = None) -> Result:
+    """`on_progress` ends the run by returning True."""
+    return Simulation(scenario, on_progress).run()
 
 
-class _Simulation:
+class Simulation:
     def __init__(
         self,
         scenario: Scenario,
         on_progress: Callable[[Progress], bool] | None,
-        give_up: Callable[[Records], bool] | None,
-        new_scheduler: NewScheduler,
+        new_scheduler: NewScheduler = Scheduler,
     ) -> None:
-        self._scenario, self._on_progress, self._give_up = scenario, on_progress, give_up
+        scenario.check()
+        check_context(scenario)
+        self._scenario, self._on_progress = scenario, on_progress
         self._events, requests, load, data = Events(), Requests(scenario), scenario.load, scenario.workload.data
         self._recorder = Recorder(data.cohorts if isinstance(data, Trace) else (), load.warmup_s)
         self._marks: list[tuple[float, Usage, dict[str, int]]] = []  # At the window's start and end.
@@ -96,17 +89,14 @@ class _Simulation:
         self._samples.append(self._cluster.sample(now_s))
         records, waits_s = self._recorder.finish()
         inside = self._internals(waits_s)
-        return Result(
-            records=records,
-            conditions=Conditions(
-                source="simulated",
-                stopped_at_s=self._stopped_at_s,
-                server_samples=self._samples,
-                cache_block_tokens=self._scenario.profile.block_tokens,
-            ),
-            inside=inside,
-            warnings=_warnings(inside),
+        warnings = [warning(*each) for each in _caveats(inside)]
+        conditions = Conditions(
+            source="simulated",
+            stopped_at_s=self._stopped_at_s,
+            server_samples=self._samples,
+            cache_block_tokens=self._scenario.profile.block_tokens,
         )
+        return Result(records=records, conditions=conditions, inside=inside, warnings=warnings)
 
     def _mark(self, _: None, now_s: float) -> None:
         self._marks.append((now_s, self._cluster.usage(now_s), asdict(self._cluster.dispatcher.tally)))
@@ -115,12 +105,10 @@ class _Simulation:
         self._samples.append(self._cluster.sample(now_s))
         if len(self._samples) > _MOST_SAMPLES:
             self._samples, self._tick_s = self._samples[::2], 2 * self._tick_s
-        if self._give_up and self._recorder.rows and self._give_up(self._recorder.flush()):
-            self._stop()
         self._events.call_at(now_s + self._tick_s, self._tick)
 
     def _checkpoint(self) -> None:
-        if len(self._recorder.rows) > _ROWS_PER_FLUSH and not self._give_up:
+        if len(self._recorder.rows) > _ROWS_PER_FLUSH:
             self._recorder.flush()
         progress = Progress(time_s=self._events.now_s, ended=self._clients.ended, share=self._share_done())
         if self._on_progress and self._on_progress(progress):
@@ -165,19 +153,9 @@ def _spread_ms(values_s: Floats) -> dict[str, float] | None:
     return {"mean": float(values_s.mean()) * 1000} | dict(zip([*PERCENTILES, "max"], levels, strict=True))
 
 
-def _warnings(inside: dict[str, Any]) -> list[dict[str, str]]:
-    found = []
+def _caveats(inside: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if inside["lengths"] == "true":
-        found.append(
-            warning(
-                "true_lengths",
-                "The policies knew each reply's length beforehand, which no server does, so this is an upper bound. "
-                "Predicted lengths show what can be had.",
-            )
-        )
-    if inside["degraded"]:
-        message = (
-            f"{inside['degraded']:,} replies were cut short or came from the smaller model, and count as successes."
-        )
-        found.append(warning("degraded", message))
-    return found
+        cause = "The policies knew each reply's length beforehand, which no server does, so this is an upper bound."
+        yield "true_lengths", f"{cause} Predicted lengths show what can be had."
+    if count := inside["degraded"]:
+        yield "degraded", f"{count:,} replies were cut short or came from the smaller model, and count as successes."
