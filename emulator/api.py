@@ -99,17 +99,13 @@ class Api:
 
 
 def _as_vllm_config(settings: EngineSettings) -> dict[str, Any]:
-    return {
-        "scheduler_config": {
-            "max_num_seqs": settings.max_num_seqs,
-            "max_num_batched_tokens": settings.max_num_batched_tokens,
-        },
-        "cache_config": {
-            "enable_prefix_caching": settings.prefix_caching,
-            "gpu_memory_utilization": settings.gpu_memory_utilization,
-        },
-        "speculative_config": {"num_speculative_tokens": settings.spec_width} if settings.spec_width else None,
+    batch = {"max_num_seqs": settings.max_num_seqs, "max_num_batched_tokens": settings.max_num_batched_tokens}
+    cache = {
+        "enable_prefix_caching": settings.prefix_caching,
+        "gpu_memory_utilization": settings.gpu_memory_utilization,
     }
+    speculation = {"num_speculative_tokens": settings.spec_width} if settings.spec_width else None
+    return {"scheduler_config": batch, "cache_config": cache, "speculative_config": speculation}
 
 
 async def _read_request(receive: Receive) -> CompletionRequest:

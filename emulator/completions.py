@@ -68,12 +68,8 @@ class ReplyWriter:
         self._sequence, self._chat = sequence, chat
         self._options = request.stream_options or _StreamOptions()
         kind = ("chat.completion.chunk" if request.stream else "chat.completion") if chat else "text_completion"
-        self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex[:16]}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
+        name = f"cmpl-{uuid.uuid4().hex[:16]}"
+        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     def opening(self) -> bytes:
         role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import sys
+from typing import Any
 
 import uvicorn
 
@@ -13,6 +14,8 @@ from emulator.api import Api
 from emulator.live_engine import LiveEngine
 from tuner.engine.profiles import PROFILES, EngineSettings
 from tuner.engine.scheduler import Scheduler
+
+_BARE_ASGI: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "interface": "asgi3"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,13 +72,4 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     api = Api(engine, model=options.served_model_name or options.model, api_key=options.api_key, settings=settings)
     print(f"Simulated server on http://{options.host}:{options.port} with {settings}", flush=True)
-    uvicorn.run(
-        api,
-        host=options.host,
-        port=options.port,
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        interface="asgi3",
-        timeout_graceful_shutdown=1,
-    )
+    uvicorn.run(api, host=options.host, port=options.port, timeout_graceful_shutdown=1, **_BARE_ASGI)

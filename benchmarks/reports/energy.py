@@ -42,8 +42,7 @@ def summarise_energy(
     remedy = _SLOW_METER_REMEDIES.get(log.meter, "Run for longer.")
     if len(draws) < len(cards):
         cause = f"The power meter updated too seldom for a window of {format_span(window.span_s)}. {remedy}"
-        withheld = warning("energy_window_short", f"Energy is not measured. {cause}")
-        return None, [withheld, *trouble]
+        return _withheld("energy_window_short", cause, *trouble)
     watts = sum(draw.watts for draw in draws)
     # One meter updates all its cards together, so their errors add up and do not cancel.
     uncertainty = sum(draw.watts * draw.uncertainty for draw in draws) / watts
@@ -89,8 +88,8 @@ def _joules_each(watts: float, per_s: float | None) -> float | None:
     return watts / per_s if per_s else None
 
 
-def _withheld(code: str, cause: str) -> tuple[None, Warnings]:
-    return None, [warning(code, f"Energy is not measured. {cause}")]
+def _withheld(code: str, cause: str, *others: dict[str, str]) -> tuple[None, Warnings]:
+    return None, [warning(code, f"Energy is not measured. {cause}"), *others]
 
 
 def _is_lost(card: CardLog, window: Window) -> bool:

@@ -130,9 +130,8 @@ def _energy(energy: dict[str, Any]) -> Fact:
         return Fact("Energy", text)
     gpus = "1 GPU" if energy["gpus"] == 1 else f"{energy['gpus']} GPUs"
     meter = _METERS.get(energy["meter"], energy["meter"])
-    return Fact(
-        "Energy", text, f"From {_METHODS[energy['method']]} of {gpus}, through {meter}. Idle power is included."
-    )
+    basis = f"From {_METHODS[energy['method']]} of {gpus}, through {meter}. Idle power is included."
+    return Fact("Energy", text, basis)
 
 
 def _power(energy: dict[str, Any]) -> Fact:
@@ -164,9 +163,8 @@ def _cost(cost: Cost) -> Fact:
         (cost.per_million_total_tokens, "per million tokens in all"),
         (cost.per_1000_requests, "per 1,000 requests"),
     )
-    return Fact(
-        "Cost", text, f"At {cost.price_per_hour:g} an hour and {format_rate(cost.throughput_rps)}. {cost.leaves_out}"
-    )
+    inputs = f"At {cost.price_per_hour:g} an hour and {format_rate(cost.throughput_rps)}."
+    return Fact("Cost", text, f"{inputs} {cost.leaves_out}")
 
 
 def _listed(source: str, *figures: tuple[float | None, str]) -> str:

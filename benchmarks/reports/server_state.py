@@ -20,30 +20,26 @@ def summarise_samples(samples: Samples, start_s: float, end_s: float) -> dict[st
     for gauge in ("engine_running", "engine_kv_usage"):  # Of the busiest engine, where each has its own limits.
         if values := _values(inside, gauge):
             summary |= {f"{gauge}_mean": fmean(values), f"{gauge}_max": max(values)}
-    return summary | {
-        "preemptions": _increase(spanning, "preemptions"),
-        "prefix_hit_rate": _share(spanning, "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),
-        "spec_acceptance": _share(spanning, "accepted_tokens", "draft_tokens", gauge="acceptance_rate"),
-        "queue_mean_ms": _mean_ms(spanning, "queue"),
-        "prefill_mean_ms": _mean_ms(spanning, "prefill"),
-    }
+    means_ms = {f"{stage}_mean_ms": _mean_ms(spanning, stage) for stage in ("queue", "prefill")}
+    return summary | _counted(spanning) | means_ms
 
 
 def sample_series(samples: Samples) -> list[dict[str, float | None]]:
     """For charts: the gauges as they stood, and the counters as what happened since the sample before."""
-    return [
-        {name: now.get(name) for name in ("time_s", "running", "waiting", "kv_usage")}
-        | {
-            "preemptions": _increase([then, now], "preemptions"),
-            "prefix_hit_rate": _share([then, now], "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),
-            "spec_acceptance": _share([then, now], "accepted_tokens", "draft_tokens", gauge="acceptance_rate"),
-        }
-        for then, now in pairwise(samples)
-    ]
+    gauges = ("time_s", "running", "waiting", "kv_usage")
+    return [{name: now.get(name) for name in gauges} | _counted([then, now]) for then, now in pairwise(samples)]
 
 
 def preempted_between(samples: Samples, start_s: float, end_s: float) -> bool:
     return bool(_increase(_spanning(samples, start_s, end_s), "preemptions"))
+
+
+def _counted(samples: Samples) -> dict[str, float | None]:
+    return {
+        "preemptions": _increase(samples, "preemptions"),
+        "prefix_hit_rate": _share(samples, "prefix_hits", "prefix_queries", gauge="prefix_hit_rate"),
+        "spec_acceptance": _share(samples, "accepted_tokens", "draft_tokens", gauge="acceptance_rate"),
+    }
 
 
 def _spanning(samples: Samples, start_s: float, end_s: float) -> Samples:

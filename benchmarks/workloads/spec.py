@@ -114,11 +114,8 @@ class Workload(Options, frozen=True, kw_only=True):
         check_options(self)
         parse_extra_body(self.extra_body)
         self._check_sessions()
-        if (
-            self.api == "completions"
-            and isinstance(self.data, PromptSet)
-            and any(each.needs_chat for each in self.data.prompts)
-        ):
+        prompts = self.data.prompts if isinstance(self.data, PromptSet) else ()
+        if self.api == "completions" and any(each.needs_chat for each in prompts):
             message = "The file has tools, tool calls or images, which the completions API cannot carry. Choose chat."
             raise BadInput(message, field="api")
         if self.scale_to_tokens and not self.is_trace:
@@ -153,9 +150,8 @@ class Workload(Options, frozen=True, kw_only=True):
         if self.file and self.is_trace:
             requests = f"the trace {self.file.name} ({self.file.count:,} requests)"
         elif self.file:
-            requests = (
-                f"the prompts in {self.file.name} ({self.file.count:,}), up to {self.output_tokens} output tokens"
-            )
+            limit = f"up to {self.output_tokens} output tokens"
+            requests = f"the prompts in {self.file.name} ({self.file.count:,}), {limit}"
         else:
             prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
             requests = f"{self.prompt_tokens} prompt tokens{prefix}, {self.output_tokens} output tokens"
