@@ -85,9 +85,8 @@ def _typed(name: str, value: Any) -> Any:
     if isinstance(value, str):
         value = decoded(value.lower() if value.isalpha() else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", value))
     if name == "tools" and isinstance(value, list):  # ShareGPT lists bare functions, and vLLM refuses an empty list.
-        return [
-            {"type": "function", "function": tool} if "name" in plain_keys(tool) else tool for tool in value
-        ] or None
+        tools = [{"type": "function", "function": tool} if "name" in plain_keys(tool) else tool for tool in value]
+        return tools or None
     return None if isinstance(value, str) else value
 
 

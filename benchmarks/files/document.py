@@ -53,10 +53,6 @@ class Document:
     def lines(self) -> Iterator[bytes]:
         return iter(io.BytesIO(self.data))
 
-    def scratch(self) -> "Document":
-        """For a sample of its rows, which counts none as skipped."""
-        return Document(name=self.name, data=self.data)
-
     def problem(self, message: str, *, line: int | None = None, column: str = "", field: str | None = None) -> BadInput:
         place = [self.name, *([f"line {line}"] if line else []), *([f"column {shown(column)}"] if column else [])]
         return BadInput(f"{', '.join(place)}: {message}", field=field)

@@ -30,20 +30,15 @@ def looks_like_json(document: Document) -> bool:
     return any(opens) and (opens[0] or 2 * sum(opens) >= len(opens))
 
 
-def _sliced(document: Document, values: Values) -> Iterator[Slice]:
-    rest, count = iter(values), 0
-    while part := list(islice(rest, SLICE_ROWS)):
-        document.check_rows(count := count + len(part))
-        yield part
-
-
 def read_json_table(
     document: Document, needed: Sequence[str], *, ignored: Sequence[str] = (), values: Values | None = None
 ) -> Table:
     table = Table(document=document, names=[], separator="")
     columns: dict[Meaning, Column] = {}
     sizes: list[int] = []
-    for part in _sliced(document, each_value(document) if values is None else values):
+    rest, count = iter(each_value(document) if values is None else values), 0
+    while part := list(islice(rest, SLICE_ROWS)):
+        document.check_rows(count := count + len(part))
         lines, rows = _objects(document, part)
         if not rows:
             continue

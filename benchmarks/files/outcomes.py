@@ -12,7 +12,7 @@ from benchmarks.records import Mask
 
 _STATUS_ROLES = ("status", *HTTP_ROLES)
 _LONGEST_REASON = 30
-_NOTHING = {"", "-", "none", "null", "nil", "nan", "na", "n/a", "#n/a", "<na>", "[]", "{}"}
+NOTHING = {"", "-", "none", "null", "nil", "nan", "na", "n/a", "#n/a", "<na>", "[]", "{}"}
 # Spreadsheets write TRUE and FALSE in their user's language.
 _YES = {"1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"}
 _NO = {"0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
@@ -46,7 +46,7 @@ def read_outcomes(table: Table) -> Outcomes:
         words = [re.sub(r"[\s_]+", " ", text.lower()).strip().removesuffix(".0") for text in texts]
         if role in _STATUS_ROLES:
             _check_status_is_clear(table, role, words)
-        findings = [None if word in _NOTHING else read(word) for word in words]
+        findings = [None if word in NOTHING else read(word) for word in words]
         failed = np.array([finding is False for finding in findings])[numbers]
         is_stated_success |= np.array([finding is True for finding in findings])[numbers]
         statuses = np.where(failed & (statuses == 0), len(kinds) + numbers, statuses)
@@ -76,7 +76,7 @@ def _says_success(word: str) -> bool:
 
 
 def _check_status_is_clear(table: Table, role: str, words: list[str]) -> None:
-    if (given := set(words) - _NOTHING) and given <= {"0", "1"}:
+    if (given := set(words) - NOTHING) and given <= {"0", "1"}:
         raise table.document.problem(
             "it holds only 0 and 1, and either could mean success. "
             "Rename it to 'success' if 1 does, or to 'failed' if 0 does.",

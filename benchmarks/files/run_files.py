@@ -78,8 +78,8 @@ def _runs_in(document: Document, options: ReadOptions) -> Iterator[ImportedRun]:
         if tool := next((tool for tool, head in _SUMMARY_TABLES.items() if head.match(document.data)), ""):
             raise _only_totals(document, tool)
         return read_record_runs(read_delimited(document, RECORD_ROLES), options)
-    sample = islice(each_value(document.scratch(), long_lines=True), _SAMPLED_ROWS)
-    first: Any = next((value for _, value in sample if results_tool(value)), {})
+    sample = each_value(Document(name=document.name, data=document.data), long_lines=True)  # It counts no skips.
+    first: Any = next((value for _, value in islice(sample, _SAMPLED_ROWS) if results_tool(value)), {})
     if not (tool := results_tool(first)):
         return read_record_runs(read_json_table(document, RECORD_ROLES), options)
     if tool == AIPERF and "metrics" not in first:

@@ -7,18 +7,18 @@ import numpy as np
 from benchmarks.files.document import shown
 from benchmarks.files.numbers import read_numbers
 from benchmarks.files.options import MAX_SPAN_S, MAX_TURNS, ReadOptions
+from benchmarks.files.outcomes import NOTHING
 from benchmarks.files.table import Numbers, Table, read_labels
 from benchmarks.files.times import read_arrivals_s, read_durations_s
 from benchmarks.records import Floats
 
-_NO_ID = ("", "-", "none", "null", "nan", "n/a")
 _USUAL_UNITS = {"delay": "ms", "elapsedtime": "s"}  # AIPerf's and BurstGPT's.
 
 
 def read_session_numbers(table: Table) -> Numbers | None:
     """A row without an id is a session by itself. None if no row has one."""
     numbers, ids = read_labels(table, table.columns.get("session"))
-    is_alone = np.array([each.lower() in _NO_ID for each in ids])[numbers]
+    is_alone = np.array([each.lower() in NOTHING for each in ids])[numbers]
     return None if is_alone.all() else np.where(is_alone, len(ids) + np.arange(len(table)), numbers)
 
 
@@ -66,9 +66,6 @@ def _spans_s(table: Table, role: str, mark: str, options: ReadOptions) -> Floats
         table.document.notes.append(f"Column {shown(column.name)} was read in {unit}, unless a cell names a unit.")
         options = ReadOptions(time_unit=unit)
     spans_s = read_durations_s(table, column, mark, options)
-    if (
-        role == "think"
-        and (bad := np.isnan(spans_s) & np.array([c.strip().lower() not in _NO_ID for c in column])).any()
-    ):
+    if role == "think" and (bad := np.isnan(spans_s) & [c.strip().lower() not in NOTHING for c in column]).any():
         raise table.problem(column, int(bad.argmax()), "is not a think time. Write a number, or leave it empty.")
     return spans_s

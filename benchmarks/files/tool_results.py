@@ -141,10 +141,8 @@ def _aiperf_row(document: Document, record: _AiperfRecord, line: int) -> dict[st
             raise document.problem(f"'{name}' has another unit or form than AIPerf gives it. Correct it.", line=line)
         row[column] = metric.value
     code, sent_ns = error.get("code"), about.request_start_ns
-    status = (
-        "cancelled" if about.was_cancelled else f"http_{code}" if code in range(400, 600) else "error" * bool(error)
-    )
-    if status:  # Its start may be when it failed.
+    failure = f"http_{code}" if code in range(400, 600) else "error" * bool(error)
+    if status := "cancelled" if about.was_cancelled else failure:  # Its start may be when it failed.
         sent_ns = about.credit_issued_ns or sent_ns
         row["e2e_ms"] = (about.request_end_ns - sent_ns) / 1e6
     row |= {"start_s": sent_ns / 1e9, "status": status, "error": error.get("message")}

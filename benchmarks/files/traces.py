@@ -94,7 +94,7 @@ def _usable_rows(
     time, format = table.columns.get("time"), trace_format(table)
     kept, times_s = np.ones(len(table), bool), np.full(len(table), np.nan)
     if time:
-        times_s = read_arrivals_s(table, mark, options, usual_unit=_usual_unit(table))
+        times_s = read_arrivals_s(table, mark, options, usual_unit=_USUAL_UNITS.get(format, ""))
         may_lack = sessions is not None and (format == "AIPerf" or "think" in table.columns)
         is_needed = not may_lack or np.array([bool(cell.strip()) for cell in time])
         table.drop(kept, np.isnan(times_s) & is_needed, time, "is not a time")
@@ -114,16 +114,12 @@ def _usable_rows(
     return kept, times_s, prompts, outputs
 
 
-def _usual_unit(table: Table) -> str:
-    return _USUAL_UNITS.get(trace_format(table), "")
-
-
 def _timed_turns(
     table: Table, sessions: Numbers, rows: Numbers, times_s: Floats, mark: str, options: ReadOptions
 ) -> tuple[Numbers, Floats | None, Columns]:
     """`rows` again, by when their session begins, with their arrivals."""
-    turns = turn_numbers(table, sessions[rows])
-    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options, _usual_unit(table)))
+    turns, unit = turn_numbers(table, sessions[rows]), _USUAL_UNITS.get(trace_format(table), "")
+    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options, unit))
     firsts, earliest_s = np.arange(len(rows)) - turns + 1, np.full(sessions.max() + 1, np.nan)
     np.fmin.at(earliest_s, sessions, times_s)
     starts_s = np.where(np.isnan(times_s[rows[firsts]]), earliest_s[sessions[rows]], times_s[rows[firsts]])

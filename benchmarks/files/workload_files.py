@@ -94,7 +94,7 @@ def _values(document: Document, header: Header | None, layout: str) -> Values:
 
 def _survey(document: Document, header: Header | None, expect: Kind | None) -> tuple[str, tuple[str, ...]]:
     """The tool whose layout it has, if any, and the roles that it needs as a trace: none if it is prompts."""
-    scratch = document.scratch()
+    scratch = Document(name=document.name, data=document.data)  # A sample counts no row as skipped.
     first = list(islice(each_row(scratch, header) if header else each_value(scratch, long_lines=True), 2))
     if tool := next(filter(None, (results_tool(value) for _, value in first)), ""):
         raise document.problem(f"it is a result of {tool}, not a workload. Import it as a run.")

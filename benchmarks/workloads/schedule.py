@@ -88,14 +88,9 @@ def clipped(shape: Shape, context_tokens: int) -> Shape:
         return shape
     output_tokens = min(shape.output_tokens, max(context_tokens // 2, context_tokens - shape.prompt_tokens))
     prompt_tokens = context_tokens - output_tokens
-    kept_tokens = max(shape.kept_tokens - (shape.prompt_tokens - prompt_tokens), 0)
-    reusable_tokens = kept_tokens if shape.continues else min(shape.reusable_tokens, prompt_tokens)
-    return shape._replace(
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        kept_tokens=kept_tokens,
-        reusable_tokens=reusable_tokens,
-    )
+    shape = shape._replace(kept_tokens=max(shape.kept_tokens - (shape.prompt_tokens - prompt_tokens), 0))
+    reusable_tokens = shape.kept_tokens if shape.continues else min(shape.reusable_tokens, prompt_tokens)
+    return shape._replace(prompt_tokens=prompt_tokens, output_tokens=output_tokens, reusable_tokens=reusable_tokens)
 
 
 def longest_request_tokens(workload: Workload, load: Load) -> int:

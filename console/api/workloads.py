@@ -11,7 +11,7 @@ from benchmarks.workloads.spec import Workload
 from console.api.routing import Subject
 from console.api.schemas import In, Json, Name, Out, Page, Reading, Search, Text, stream_of, with_options
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import check_lengths_apply, check_workload, store_file
+from console.workloads.services import check_lengths_apply, store_file, with_data
 
 router = Subject("Workloads")
 
@@ -90,7 +90,7 @@ def _saved(stored: StoredWorkload, values: Json) -> Json:
     for name, value in values.items():
         setattr(stored, name, value)
     stored.full_clean()
-    check_workload(stored.workload)
+    with_data(stored.workload).check()
     check_lengths_apply(stored.workload, changed)
     stored.save()
     return _described(stored)

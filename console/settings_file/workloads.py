@@ -13,7 +13,7 @@ from benchmarks.workloads.spec import FileInfo, Workload
 from console.settings_file.sections import Entry, Section, Surroundings, save_checked
 from console.slos.models import StoredSlo
 from console.workloads.models import StoredFile, StoredWorkload
-from console.workloads.services import check_already_read, check_lengths_apply, check_workload, store_file, with_data
+from console.workloads.services import check_already_read, check_lengths_apply, store_file, with_data
 
 _SHAPE = options_of(Workload)
 
@@ -44,7 +44,7 @@ def dump_workload(workload: Workload) -> dict[str, Any]:
 def workload_in(entry: Entry, around: Surroundings, *, stored: Workload | None) -> Workload:
     file = _file_in(entry, around, stored.file if stored else None)
     workload = msgspec.structs.replace(filled(Workload, entry), file=file)
-    check_workload(workload)
+    with_data(workload).check()
     check_lengths_apply(workload, entry)
     return workload
 

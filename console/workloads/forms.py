@@ -11,7 +11,7 @@ from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
 from console.core.forms import OptionsForm, reporting_bad_input, text_area
 from console.workloads.models import StoredWorkload
-from console.workloads.services import check_already_read, check_workload, store_file
+from console.workloads.services import check_already_read, store_file, with_data
 
 LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "turns", "think_time")
 
@@ -90,7 +90,7 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             with reporting_bad_input(self):
                 with blaming("upload"):
                     self._set_file()
-                check_workload(self.instance.workload)
+                with_data(self.instance.workload).check()
 
     def _set_file(self) -> None:
         source, upload = self.cleaned_data["source"], self.cleaned_data["upload"]

@@ -53,11 +53,6 @@ def check_lengths_apply(workload: Workload, given: Collection[str]) -> None:
             raise BadInput(f"{workload.file.name} sets the lengths itself. Leave out {name}.", field=name)
 
 
-def check_workload(workload: Workload) -> None:
-    """Only the file's data shows whether it has sessions."""
-    (with_data(workload) if workload.turns or workload.think_time else workload).check()
-
-
 def with_data(workload: Workload) -> Workload:
     if workload.file is None or workload.data is not None:
         return workload

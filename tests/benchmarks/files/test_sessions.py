@@ -84,6 +84,11 @@ def test_exported_records_keep_their_sessions_apart_by_run():
     assert turns(file) == [(0, 1, 0, 50, 0, 0), (0, 2, 2, 70, 1, 54)] * 2
 
 
+@pytest.mark.parametrize("blank", ["<NA>", "#N/A", "NA"])
+def test_rows_whose_session_is_blank_in_any_spelling_are_not_one_session(blank):
+    assert not read(f"time_s,session,isl,osl\n0,{blank},5,1\n1,{blank},9,1\n").data.has_sessions
+
+
 def test_an_unreadable_think_time_is_refused():
     with pytest.raises(BadInput, match="line 2, column 'delay': 'soon' is not a think time"):
         read([aiperf("a", 1), aiperf("a", 1, delay="soon")])
