@@ -1,7 +1,5 @@
 """The gaps of many replies, pooled. They are far fewer observations than gaps; docs/statistics.md says how many."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -76,7 +74,7 @@ class GapSample(Sample):
 
     def _least_bound(self, level: float, alpha: float) -> float:
         needed = samples_needed(1 - level, alpha)
-        return UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else math.inf
+        return UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else np.inf
 
     def _ranked(self, level: float, *, below: bool = False) -> float:
         place = np.searchsorted(self._ends, level * self._ends[-1], "right" if below else "left")
