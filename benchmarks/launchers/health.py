@@ -13,7 +13,6 @@ from benchmarks.engines.command import secrets_in_json
 from benchmarks.engines.memory import memory_line
 from benchmarks.errors import ServerFailed
 from benchmarks.http_client import ask
-from benchmarks.load.request import ROUTES
 from benchmarks.units import format_span
 
 TAIL_BYTES = 64 * 1024
@@ -33,7 +32,7 @@ def is_ready(client: httpx.Client, engine: Engine) -> bool:
             status = ask(client, "/v1/models", timeout_s=_TIMEOUT_S).status
         if status == 200 and engine.is_healthy_while_loading:
             one_token = {"model": engine.started_model, "prompt": "time", "max_tokens": 1}
-            status = ask(client, ROUTES["completions"], one_token, timeout_s=_TOKEN_TIMEOUT_S).status
+            status = ask(client, "/v1/completions", one_token, timeout_s=_TOKEN_TIMEOUT_S).status
         return status == 200
     except httpx.HTTPError:
         return False

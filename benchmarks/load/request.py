@@ -18,7 +18,6 @@ from benchmarks.workloads.schedule import Shape, clipped
 from benchmarks.workloads.spec import Workload
 
 API_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
-ROUTES = {api: f"/v1{route}" for api, route in API_ROUTES.items()}  # Where every engine that we launch has them.
 
 
 class Request:
