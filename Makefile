@@ -26,15 +26,15 @@ install-dev: .venv/installed-dev
 run: install
 	@exec $(BIN)/tailtuner up --host $(HOST) --port $(PORT)
 
+# More workers than cores, since tests also wait for loads and servers, and the slow ones most.
 test: install-dev
-	$(PYTEST) --numprocesses 2 -m 'not slow' $(ARGS)
+	$(PYTEST) --numprocesses 3 -m 'not slow' $(ARGS)
 
-# More workers than cores, since these mostly wait for loads and servers.
 test-slow: install-dev
 	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
 
 test-postgres: install-dev
-	$(BIN)/python -m tests.support.on_postgres $(PYTEST) --numprocesses 2 --database-only $(ARGS)
+	$(BIN)/python -m tests.support.on_postgres $(PYTEST) --numprocesses 3 -o testpaths=tests/console $(ARGS)
 
 perf: install-dev
 	$(BIN)/python -m tests.perf $(ARGS)

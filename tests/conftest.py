@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import shutil
@@ -36,19 +37,20 @@ LONGEST_FILES = [
 
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that lacks a program that it needs")
-    parser.addoption("--database-only", action="store_true", help="run only the tests that use DATABASE_URL's database")
 
 
 def pytest_configure():
     Tailtuner.forks = True
+    gc.set_threshold(sitecustomize.OBJECTS_PER_COLLECTION)
 
 
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("database_only"):
-        config.hook.pytest_deselected(items=[item for item in items if "db" not in item.fixturenames])
-        items[:] = [item for item in items if "db" in item.fixturenames]
+def pytest_collection_modifyitems(items):
     # Workers take whole files in this order, and a long one that came last would keep the others waiting.
     items.sort(key=lambda item: LONGEST_FILES.index(item.path.name) if item.path.name in LONGEST_FILES else math.inf)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through every module and test.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -118,18 +120,22 @@ def redis():
         yield server
 
 
+def _migrated(tailtuner):
+    for line in ("runs", "shell -c pass"):  # The second adds beat's tables, which each `up` would otherwise make.
+        assert tailtuner.run(line).returncode == 0
+    return tailtuner
+
+
 @pytest.fixture(scope="session")
 def migrated_home(tmp_path_factory):
     """For each test to copy. So with `migrated_postgres_url`, which belongs to this home's key."""
-    template = Tailtuner(tmp_path_factory.mktemp("migrated"))
-    assert template.run("runs").returncode == 0
-    return template.home
+    return _migrated(Tailtuner(tmp_path_factory.mktemp("migrated"))).home
 
 
 @pytest.fixture(scope="session")
 def migrated_postgres_url(postgres, migrated_home):
     url = postgres.new_database()
-    assert Tailtuner(migrated_home, database_url=url).run("runs").returncode == 0
+    _migrated(Tailtuner(migrated_home, database_url=url))
     return url
 
 

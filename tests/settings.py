@@ -17,3 +17,4 @@ if "sqlite" in DATABASES["default"]["ENGINE"]:
 else:
     DATABASES["default"]["TEST"] = {"NAME": f"tailtuner_test_{uuid.uuid4().hex}"}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+WHITENOISE_AUTOREFRESH = True  # Or each test client would begin by reading the details of every static file.

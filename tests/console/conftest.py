@@ -22,7 +22,8 @@ def db(django_db_setup, django_db_blocker):
     enclose a test. Deleting its rows takes a few milliseconds, where Django's flush takes hundreds."""
     with django_db_blocker.unblock():
         yield
-        connection.close()
+        if connection.errors_occurred:
+            connection.close()
         with transaction.atomic(), connection.cursor() as cursor:  # Foreign keys are checked at its end.
             for table in set(connection.introspection.django_table_names()) - _FILLED_BY_MIGRATE:
                 cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")

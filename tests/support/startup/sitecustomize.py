@@ -5,12 +5,14 @@ and gives no verdict, so here a request counts as sent late only after half a se
 records, in tests/benchmarks/reports, and on real loads by `make perf`.
 """
 
+import atexit
 import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 MODULE = "benchmarks.reports.warnings"
 LAG_LIMIT = "_tolerance_s"
+OBJECTS_PER_COLLECTION = 50_000  # At the usual 700, collections take a tenth of the time of imports and of tests.
 
 
 def lenient_lag_limit_s(*_):
@@ -36,4 +38,5 @@ class _Finder:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder)
-    gc.set_threshold(50_000)  # Collections take a tenth of the time that importing Django, Celery and scipy does.
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # Spares the last collection, of a process that is ending anyway.
