@@ -101,14 +101,14 @@ def worker(options: Namespace) -> None:
         raise BadInput(f"--concurrency is {options.concurrency}. Give a number of jobs from 1 to {_MOST_THREADS}.")
     queues = [check_queue(name) for name in options.queue or [DEFAULT_QUEUE]]
     print(f"Worker for {', '.join(queues)}, with {options.concurrency} jobs at a time.", file=sys.stderr, flush=True)
-    _become_celery([*queues, own_queue(this_worker())], options.concurrency)
+    os.execv(sys.executable, _celery_command([*queues, own_queue(this_worker())], options.concurrency))  # The same pid.
 
 
 def beat(options: Namespace) -> None:
     if options.check:
         return _check_heard_from("beat", HOUSEKEEPING_QUEUE)
     check_settings()
-    _become_celery([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
+    os.execv(sys.executable, _celery_command([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat"))
 
 
 def _server_command(host: str, port: int) -> list[str]:
@@ -146,8 +146,8 @@ def _in_url(host: str) -> str:
 
 
 def _commands(host: str, port: int) -> dict[str, list[str]]:
-    ours = python_module("console.cli")
-    return {"web server": _server_command(host, port), "worker": [*ours, "worker"], "beat": [*ours, "beat"]}
+    ours, beat = python_module("console.cli"), _celery_command([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat")
+    return {"web server": _server_command(host, port), "worker": [*ours, "worker"], "beat": beat}
 
 
 def _wait_until_ready(url: str, parts: list[_Part], ending: threading.Event) -> None:
@@ -193,11 +193,11 @@ def _lives(process: psutil.Process) -> bool:
     return False
 
 
-def _become_celery(queues: list[str], threads: int, *more: str) -> None:
-    """It keeps this process's id. Threads suffice, since a job mostly waits on its load processes and its server."""
-    argv = [*python_module("celery"), "--quiet", "--app", "console.celery", "worker", "--queues", ",".join(queues)]
-    argv += ["--pool", "threads", "--concurrency", str(threads), *more]
-    os.execv(sys.executable, [*argv, "--without-gossip", "--without-mingle", "--without-heartbeat"])
+def _celery_command(queues: list[str], threads: int, *more: str) -> list[str]:
+    """Threads suffice, since a job mostly waits on its load processes and its server."""
+    argv = [*python_module("celery"), "--quiet", "--skip-checks", "--app", "console.celery", "worker"]
+    argv += ["--queues", ",".join(queues), "--pool", "threads", "--concurrency", str(threads), *more]
+    return [*argv, "--without-gossip", "--without-mingle", "--without-heartbeat"]
 
 
 def _check_heard_from(what: str, queue: str | None) -> None:
