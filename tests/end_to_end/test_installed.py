@@ -72,7 +72,7 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def program(request, environment, wheel, repository):
     """The command, installed from the source that the test names."""
-    requirements = {"wheel": [wheel], "git URL": [f"git+file://{repository}"], "editable": ["--editable", repository]}
+    requirements = {"wheel": [wheel], "editable": ["--editable", repository]}
     pip, constraints = environment / "bin/pip", ROOT / "constraints.txt"
     check(pip, "uninstall", "--yes", "tailtuner")
     check(pip, "install", "--no-compile", "--constraint", constraints, *requirements[request.param])
@@ -97,7 +97,16 @@ def test_the_wheel_claims_one_name(wheel):
     assert {name for name in names if not name.endswith(".dist-info")} == {"tailtuner"}
 
 
-@pytest.mark.parametrize("program", ["wheel", "git URL", "editable"], indirect=True)
+def test_a_git_url_gives_the_same_wheel(wheel, repository, tmp_path):
+    def checksums(path):
+        with zipfile.ZipFile(path) as archive:
+            return {each.filename: each.CRC for each in archive.infolist()}
+
+    check(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+file://{repository}")
+    assert checksums(tmp_path / wheel.name) == checksums(wheel)
+
+
+@pytest.mark.parametrize("program", ["wheel", "editable"], indirect=True)
 def test_bench_and_up_work_beside_foreign_packages_of_the_same_names(tailtuner):
     assert re.fullmatch(r"\d\S+\n", tailtuner.run("--version").stdout)
     report = tailtuner.json(f"bench --launch '{EMULATOR}' {LOAD}")

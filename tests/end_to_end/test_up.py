@@ -20,10 +20,8 @@ def start_demo(url, printed):
         return {"cookie": f"tailtuner_session={browser.cookies['tailtuner_session']}"}
 
 
-@pytest.mark.slow
-def test_sockets_need_a_login_and_our_origin_and_resume_after_any_event(tailtuner):
-    _, url, printed = tailtuner.up()
-    cookie, socket_url = start_demo(url, printed), f"ws{url[4:]}/ws/jobs/study-1/"
+def check_sockets_need_a_login_and_our_origin_and_resume_after_any_event(url, cookie):
+    socket_url = f"ws{url[4:]}/ws/jobs/study-1/"
     for headers, origin in [({}, url), (cookie, "http://127.0.0.1:1"), (cookie, None)]:
         with pytest.raises(InvalidStatus, match="403"):
             connect(socket_url, additional_headers=headers, origin=origin, proxy=None).__enter__()
@@ -33,9 +31,9 @@ def test_sockets_need_a_login_and_our_origin_and_resume_after_any_event(tailtune
 
 
 @pytest.mark.slow
-def test_ctrl_c_stops_everything_with_the_trials_server(tailtuner):
+def test_sockets_are_guarded_and_ctrl_c_stops_everything_with_the_trials_server(tailtuner):
     process, url, printed = tailtuner.up()
-    start_demo(url, printed)
+    check_sockets_need_a_login_and_our_origin_and_resume_after_any_event(url, start_demo(url, printed))
     children = descendants_once(process, "benchmarks.load")
     assert any("--beat" in child.cmdline() for child in living(children))
     process.send_signal(signal.SIGINT)
