@@ -123,6 +123,7 @@ class PrefixCache(msgspec.Struct, frozen=True, kw_only=True):
     reusable_share: float | None
     reachable_share: float | None
     block_tokens: int | None
+    least_reusable_share: float | None = None  # Of the user's own prompts, whose whole reuse is not known.
 
 
 class Failure(msgspec.Struct, frozen=True, kw_only=True):
