@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import httpx
 import openai
 import pytest
+from playwright.sync_api import expect
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.catalog import VLLM
@@ -13,7 +15,9 @@ from benchmarks.engines.deployment import deployment_forms
 from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from benchmarks.servers.discovery import discover
-from tests.support.commands import wait_for
+from benchmarks.units import format_ms, format_share
+from tests.end_to_end.test_journeys import follow, submit
+from tests.support.commands import Tailtuner, login_link_in, wait_for
 from tests.support.gateways import gateway_command
 from tests.support.real_vllm import vllm_command, vllm_program
 
@@ -25,6 +29,13 @@ pytestmark = [
 ]
 ASKED = {"model": "smol", "messages": [{"role": "user", "content": "Count to ten."}], "temperature": 0, "max_tokens": 8}
 FILED_KNOBS = {"max_num_seqs": 7, "spec_width": 2, "prefix_caching": False}
+# The model's own template leaves tools out.
+TEMPLATE_WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content or '' }}"
+    "{% for call in each.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +62,26 @@ def hub_variables():
     return caches | {name: os.environ[name] for name in names}
 
 
+def agent_in(city):
+    """A conversation with three replies, of which the first calls a tool."""
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    functions = [
+        {"name": name, "description": f"Looks up today's {name} in a city.", "parameters": parameters}
+        for name in ("weather", "traffic", "events", "prices")
+    ]
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+    messages = [
+        {"role": "user", "content": f"Plan my day in {city}."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain until noon."},
+        {"role": "assistant", "content": "Begin at a museum."},
+        {"role": "user", "content": "And after that?"},
+        {"role": "assistant", "content": "Walk by the river."},
+    ]
+    tools = [{"type": "function", "function": each} for each in functions]
+    return {"messages": messages, "tools": tools, "temperature": 0, "max_tokens": 12}
+
+
 def test_a_study_over_ssh_changes_a_knob_of_the_real_server_and_measures_both_settings(new_sshd, tailtuner):
     sshd = new_sshd(**hub_variables())
     study = tailtuner.json(
@@ -73,19 +104,62 @@ def test_a_study_over_ssh_changes_a_knob_of_the_real_server_and_measures_both_se
     assert one["ttft_ms"]["p50"] / one["e2e_ms"]["p50"] > 0.75 > eight["ttft_ms"]["p50"] / eight["e2e_ms"]["p50"]
 
 
-def test_a_bad_change_to_the_real_server_is_rolled_back(tailtuner):
-    tailtuner.json("target add real --set max_num_seqs=16 --launch", vllm_command())
-    # One at a time, a first token waits for seven whole replies; in a batch, for no more than seven short prompts.
-    result = tailtuner.json(
-        "rollout --target real --set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 "
-        "--output-tokens 32 --requests 16 --warmup 0",
-        statuses=[99],
-        timeout_s=1100,
-    )
-    assert (result["outcome"], result["source"], len(result["outages_s"])) == ("rolled_back", "measured", 2)
-    assert "missed the SLO" in result["reason"]
-    assert result["looks"][0]["ttft_ms"]["p50"] > result["before"]["ttft_ms"]["p50"]
-    assert discover(Endpoint(url=result["url"])).settings["max_num_seqs"] == result["knobs"]["max_num_seqs"] == 16
+@pytest.fixture(scope="class")
+def rolled_out(migrated_home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serving")
+    (template := folder / "chat.jinja").write_text(TEMPLATE_WITH_TOOLS)
+    tools = f"--enable-auto-tool-choice --tool-call-parser hermes --chat-template {template}"
+    tailtuner = Tailtuner(shutil.copytree(migrated_home, folder / "home"))
+    try:
+        tailtuner.json("target add real --set max_num_seqs=16 --launch", f"{vllm_command()} {tools}")
+        # One at a time, a first token waits for seven whole replies; in a batch, for only seven short prompts.
+        change = "--set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 --output-tokens 32"
+        command = f"rollout --target real {change} --requests 16 --warmup 0"
+        yield tailtuner, tailtuner.json(command, statuses=[99], timeout_s=1100)
+    finally:
+        tailtuner.end_all()
+
+
+class TestAServingTarget:
+    """Both use the server that one rollout leaves serving, since a start takes a minute."""
+
+    def test_a_bad_change_is_rolled_back(self, rolled_out):
+        result = rolled_out[1]
+        assert (result["outcome"], result["source"], len(result["outages_s"])) == ("rolled_back", "measured", 2)
+        assert "missed the SLO" in result["reason"]
+        assert result["looks"][0]["ttft_ms"]["p50"] > result["before"]["ttft_ms"]["p50"]
+        assert discover(Endpoint(url=result["url"])).settings["max_num_seqs"] == result["knobs"]["max_num_seqs"] == 16
+
+    @pytest.mark.browser
+    def test_uploaded_agents_run_under_an_itl_objective_and_reach_the_factsheet(self, rolled_out, page, tmp_path):
+        tailtuner, cities = rolled_out[0], ["Oslo", "Lima", "Cairo"]
+        (file := tmp_path / "agents.jsonl").write_text("".join(json.dumps(agent_in(each)) + "\n" for each in cities))
+        _, url, printed = tailtuner.up()
+        page.set_default_timeout(60_000)
+        page.goto(login_link_in(printed))
+        page.goto(f"{url}/slos/new/")
+        submit(page, "Save", Name="no stalls", Objectives="itl:p50<=30s")
+        page.goto(f"{url}/workloads/new/")
+        page.get_by_label("Your own prompts").check()
+        page.get_by_label("File", exact=True).set_input_files(file)
+        submit(page, "Save", Name="agents", Turns="3")
+        expect(page.locator(".tiles")).to_contain_text("Turns in a conversation3")
+        follow(page, "Benchmark")
+        submit(page, "Start benchmark", Concurrency="1", Number_of_requests="9", **{"Warm-up": "0"})
+        expect(page.locator(".banner").first).to_contain_text("p50 ITL", timeout=600_000)
+
+        bearer = {"authorization": f"Bearer {tailtuner.json('token add test')['secret']}"}
+        report = page.request.get(f"{url}/api/v1/runs/{page.url.split('/')[-2]}", headers=bearer).json()["report"]
+        assert (report["source"], report["errors"], report["sessions"]["completed"]) == ("measured", [], 3)
+        assert report["objectives"][0]["count"] == report["itl_ms"]["count"] > 9
+        first, *_, last = report["sessions"]["ttft_by_turn"]
+        assert 256 < first["prompt_tokens"] < last["prompt_tokens"]  # Without the tools it has under 50.
+        # In blocks of 128 tokens: a later session finds one of the tools, and a later turn two of its history.
+        hit_rate = report["prefix_cache"]["hit_rate"]
+        assert 2 * 128 + 6 * 256 <= round(hit_rate * report["prompt_tokens"]) < report["prompt_tokens"]
+        follow(page, "AI factsheet")
+        expect(page.locator(".sheet")).to_contain_text(f"Hit rate {format_share(hit_rate)}")
+        expect(page.locator(".sheet")).to_contain_text(f"p50 ITL {format_ms(report['itl_ms']['p50'])}")
 
 
 def test_the_real_server_lists_the_flag_of_every_knob():
