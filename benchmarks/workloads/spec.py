@@ -150,7 +150,7 @@ class Workload(Options, frozen=True, kw_only=True):
         if self.file and self.is_trace:
             requests = f"the trace {self.file.name} ({self.file.count:,} requests)"
         elif self.file:
-            limit = f"up to {self.output_tokens} output tokens"
+            limit = f"up to {self.output_tokens} output tokens unless a row says otherwise"
             requests = f"the prompts in {self.file.name} ({self.file.count:,}), {limit}"
         else:
             prefix = f" ({self.shared_prefix_tokens:,} shared)" if self.shared_prefix_tokens else ""
