@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from gateway.messages import MAX_HEAD_BYTES, MAX_HEADERS, Header, OwnReply, refusal, value_of
+from gateway.messages import MAX_HEAD_BYTES, MAX_HEADERS, REALTIME, Header, OwnReply, refusal, route_of, value_of
 from gateway.settings import Caller, Settings
 
 MAX_HELD_BYTES = 512 * 2**20  # Of all requests' bodies together.
@@ -74,6 +74,7 @@ class Client(asyncio.Protocol):
         self._expires_s = monotonic() + _IDLE_S
         self.paused_since_s: float | None = None
         self.answer: Answer | None = None
+        self.relay: asyncio.Transport | None = None  # A WebSocket's other end.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,6 +90,8 @@ class Client(asyncio.Protocol):
         self._hold(-self._held_bytes)
 
     def data_received(self, data: bytes) -> None:
+        if self.relay:
+            return self.relay.write(data)
         if self._parser is None:
             return
         self._bytes_without_body += len(data)
@@ -97,7 +100,12 @@ class Client(asyncio.Protocol):
             if self._reading and self._bytes_without_body > 5 * MAX_HEAD_BYTES:  # The parser hoards an endless header.
                 self._refuse(_HEAD_TOO_LARGE)
         except httptools.HttpParserUpgrade as upgrade:
-            return self._decline_upgrade(data[upgrade.args[0] :])
+            assert self._reading
+            if route_of(self._reading.target) is not REALTIME:
+                return self._decline_upgrade(self._reading, data[upgrade.args[0] :])
+            self._reading.keeps_alive = False
+            self._waiting.append(self._reading)
+            self._parser = self._reading = None
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(cause.reply if isinstance(cause, _Refused) else _MALFORMED)
@@ -217,19 +225,21 @@ class Client(asyncio.Protocol):
             else:
                 self._service.handle(self, incoming)
         # Reading goes on during a reply, since that is how a caller's leaving shows, but not behind a pipelined one.
-        if self._is_held_back != bool(self._waiting) and not self._transport.is_closing():
-            self._is_held_back = not self._is_held_back
-            self._transport.pause_reading() if self._is_held_back else self._transport.resume_reading()
+        if not self.relay:
+            self.hold_back(bool(self._waiting))
+
+    def hold_back(self, is_held_back: bool) -> None:
+        if is_held_back != self._is_held_back and not self._transport.is_closing():
+            self._is_held_back = is_held_back
+            self._transport.pause_reading() if is_held_back else self._transport.resume_reading()
 
     def _refuse(self, reply: OwnReply) -> None:
         reading = self._reading or Incoming()
         self._waiting.append(Incoming(reading.method, reading.target, refused=reply))
         self._parser = self._reading = None
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _decline_upgrade(self, incoming: Incoming, rest: bytes) -> None:
         """Java's client, for one, offers HTTP/2 with every request, and the parser then stops before the body."""
-        incoming = self._reading
-        assert incoming
         lines = [b"%s: %s\r\n" % (name, value) for lower, name, value in incoming.headers if lower != b"upgrade"]
         self._parser, self._bytes_without_body = httptools.HttpRequestParser(self), 0
         self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, incoming.target, b"".join(lines), rest))

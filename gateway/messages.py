@@ -173,6 +173,7 @@ class Route(NamedTuple):
 
 
 GENERATING = ("chat", "text_completion", "generate_content")
+REALTIME = Route(method=b"GET")  # A WebSocket.
 ROUTES = {
     b"/v1/chat/completions": Route("chat", "max_tokens"),
     b"/v1/completions": Route("text_completion", "max_tokens"),
@@ -199,6 +200,8 @@ ROUTES = {
 def route_of(target: bytes) -> Route | None:
     if route := ROUTES.get(path := target.partition(b"?")[0]):
         return route
+    if path == b"/v1/realtime":
+        return REALTIME
     if match := _ONE_RESPONSE.fullmatch(path):
         return Route(stream=EventReply, method=b"POST" if match[2] else b"GET")
     return ROUTES[b"/v1/models"] if _ONE_MODEL.fullmatch(path) else None

@@ -10,11 +10,12 @@ from gateway.cache import ResponseCache
 from gateway.clients import Client, Incoming
 from gateway.exchanges import Exchange, Member, ReplicaSet
 from gateway.exporters import Outbox, Span, new_span
-from gateway.messages import BY_REASON, KEYED_PATHS, OwnReply, read_body, refusal, route_of, value_of
+from gateway.messages import BY_REASON, KEYED_PATHS, REALTIME, OwnReply, read_body, refusal, route_of, value_of
 from gateway.metrics import Metrics
-from gateway.records import DOWN, Record, label
+from gateway.records import DOWN, FAILING, Record, label
 from gateway.replicas import Replica
 from gateway.settings import Settings, digest_of
+from gateway.tunnel import Tunnel
 from tuner.policies.settings import Policies
 from tuner.policies.traffic import UNAVAILABLE
 
@@ -98,6 +99,11 @@ class Proxy:
                 return client.reply(self._metrics_page())
             can_serve = self._open and any(each.state(monotonic()) != DOWN for each in self._in_use)
             return client.reply(OwnReply(200, b"{}") if can_serve and not self.is_draining else BY_REASON[UNAVAILABLE])
+        if route is REALTIME and self._open:
+            replicas = [replica for replica, each in self._draw_set(None).members.values() if not each.fallback]
+            replica = min(replicas, key=lambda each: (each.state(monotonic()) in (DOWN, FAILING), each.busy))
+            client.answer = Tunnel(client, incoming, replica)
+            return
         with_prefix = self.settings.policies.get("router") == "prefix"
         summary = read_body(incoming.target, bytes(incoming.body), with_prefix=with_prefix)
         if not self._open:

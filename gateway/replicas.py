@@ -195,26 +195,26 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_closing(self) -> bool:
-        return self._transport.is_closing()
+        return self.transport.is_closing()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
 
     def send(self, receiver: Receiver, request: bytes) -> None:
         self._receiver, self._head_bytes = receiver, 0
         self._has_head = self._is_whole = False
-        self._transport.write(request)
+        self.transport.write(request)
 
     def set_paused(self, is_paused: bool) -> None:
         if is_paused != self._is_paused and not self.is_closing:
             self._is_paused = is_paused
-            self._transport.pause_reading() if is_paused else self._transport.resume_reading()
+            self.transport.pause_reading() if is_paused else self.transport.resume_reading()
 
     def close(self) -> None:
         """Closing is what tells a server to stop generating."""
         self._receiver = None
         self._replica.idle.pop(self, None)
-        self._transport.abort()
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
@@ -276,7 +276,7 @@ class Connection(asyncio.Protocol):
         self._is_whole, self._keeps_alive = self._has_head, self._parser.should_keep_alive()
 
     def _release(self) -> None:
-        if not self._keeps_alive or self._transport.get_write_buffer_size():
+        if not self._keeps_alive or self.transport.get_write_buffer_size():
             return self.close()
         self._receiver, self._was_used = None, True
         self.set_paused(False)

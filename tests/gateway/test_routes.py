@@ -1,9 +1,14 @@
 import json
+import threading
 import time
+from socket import create_connection
 
 import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+from websockets.sync.server import serve as websocket_server
 
 from benchmarks.errors import BadInput
 from gateway.messages import EventReply, fault_in, read_body
@@ -212,3 +217,42 @@ def test_nginx_is_not_passed_off_as_routing_by_prefix():
     settings = settings_of(UpstreamSettings(url="http://127.0.0.1:1"), policies=PREFIX | {"limit": 8})
     with pytest.raises(BadInput, match="prefix"):
         nginx_configuration(settings, host="127.0.0.1", port=8080)
+
+
+def test_a_websocket_is_relayed_under_the_replicas_key_until_either_end_closes(gateway_to):
+    heard = []
+
+    def echo(socket):
+        for message in socket:
+            socket.send(message)
+            if message == "bye":
+                break
+        heard.append((socket.request.path, socket.request.headers["authorization"]))
+
+    with websocket_server(echo, "127.0.0.1", 0, max_size=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        upstream = UpstreamSettings(url=f"http://127.0.0.1:{server.socket.getsockname()[1]}", api_key="theirs")
+        gateway = gateway_to(upstream, callers=[Caller(key_sha256=digest_of(b"ours"))])
+        url, key = f"{gateway.url.replace('http', 'ws')}/v1/realtime?model=m", {"authorization": "Bearer ours"}
+        with pytest.raises(InvalidStatus, match="401"):
+            connect(url, proxy=None)
+        with connect(url, proxy=None, additional_headers=key, max_size=None, compression=None) as socket:
+            for message in ("hello", bytes(8 * 2**20)):
+                socket.send(message)
+                assert socket.recv(30) == message
+        with connect(url, proxy=None, additional_headers=key) as socket:
+            socket.send("bye")
+            assert list(socket) == ["bye"]
+        wait_for(lambda: len(heard) == 2 and not any(gateway.proxy.busy().values()))
+    assert set(heard) == {("/v1/realtime?model=m", "Bearer theirs")}
+
+
+def test_a_refused_websocket_is_no_way_to_another_route(serve, gateway_to):
+    server = serve(routes={"/v1/realtime": lambda: [0.3, whole_reply(404, {})]})
+    with create_connection(("127.0.0.1", gateway_to(server).port), timeout=10) as socket:
+        socket.sendall(b"GET /v1/realtime HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n")
+        wait_for(lambda: "/v1/realtime" in server.targets)
+        socket.sendall(b"POST /sleep HTTP/1.1\r\ncontent-length: 0\r\n\r\n")
+        answers = socket.makefile("rb").read()
+    assert (answers.count(b"HTTP/1.1"), b"refused the WebSocket" in answers) == (1, True)
+    assert "/sleep" not in server.targets
