@@ -17,6 +17,7 @@ LARGEST_BYTES = 2**20  # Of a request or a reply.
 _OVERHEAD_BYTES = 1200  # Python's own, for an entry.
 _SEARCHED_NUMBERS = 2**21  # Of the newest vectors, which takes about a millisecond.
 _ALL_BUT_EQUAL = 0.9995
+_NUMBER_OR_NEGATION = re.compile(r"(-?\d+)|n['’]t\b|\b(?:no|not|nor|none|never|cannot|without)\b", re.IGNORECASE)
 _RESPONSES = b"/v1/responses"
 _CONVERSATIONS = {b"/v1/chat/completions": "messages", b"/v1/messages": "messages", _RESPONSES: "input"}
 _NEVER_WITH = ("tools", "functions", "mcp_servers", "web_search_options", "kv_transfer_params", "store", "background")
@@ -35,7 +36,7 @@ _INCIDENTAL = re.compile(
 
 class Query(NamedTuple):
     key: bytes  # A hash of all that may change the reply, and of who asks.
-    scope: bytes  # The same without `text`, but with the numbers in it, which embeddings barely tell apart.
+    scope: bytes  # The same without `text`, but with its numbers and negations, which embeddings barely show.
     text: str  # The last user message, if it can be matched by its meaning.
     vector: bytes = b""  # Its embedding, as float32 of length 1.
 
@@ -73,7 +74,7 @@ def query_of(incoming: Incoming, settings: CacheSettings) -> Query | None:
     key = hashlib.sha256(asker + whole).digest()
     if settings.match != "semantic" or not 0 < len(text.encode()) <= settings.message_bytes:
         return Query(key, key, "")
-    rest = msgspec.json.encode([re.findall(r"-?\d+", text), sorted(body.items())])
+    rest = msgspec.json.encode([_NUMBER_OR_NEGATION.findall(text), sorted(body.items())])
     return Query(key, hashlib.sha256(asker + rest).digest(), text)
 
 

@@ -284,11 +284,13 @@ def test_a_settings_file_has_a_table_for_it(tmp_path, monkeypatch):
 @pytest.mark.skipif(not vllm_program(), reason="TAILTUNER_TEST_VLLM names no vLLM")
 def test_a_real_model_matches_a_rewording_and_nothing_that_it_cannot_tell_apart(serve, gateway_to):
     long = "Please read the following notes with care. " * 40
+    parcel = "The shoes that I ordered last week came in the wrong size. I {} opened the box. Can I still return them?"
     pairs = {
         ("How do I reset my password?", "How can I reset my password?"): "hit",
         ("What is the capital of France?", "What is the capital of Spain?"): "miss",
         ("Where is my order 48213907?", "Where is my order 48213970?"): "miss",
         ("Find flights from London to Paris.", "Find flights from Paris to London."): "miss",
+        (parcel.format("have"), parcel.format("have not")): "miss",
         ("What does 🙂 mean?", "What does 💀 mean?"): "miss",
         (long + "Answer in French.", long + "Who wrote them?"): "miss",
     }
