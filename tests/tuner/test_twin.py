@@ -146,6 +146,7 @@ def test_a_million_rows_are_fitted_on_their_busiest_stretch():
     quiet, busy = (observed(LARGE, CHAT, Load(rate_rps=rate, requests=1250)).records for rate in (1, 10))
     rows = np.tile(quiet.rows, 800)
     rows[500_000:501_250] = busy.rows
+    rows["gap_bins"] = 0
     for name in ("due_s", "sent_s", "ended_s"):
         rows[name] += 2000 * (np.arange(len(rows)) // 1250)
     twin = fit_twin([replace(observed(LARGE, CHAT, LIGHT), records=Records(rows), load=Load(requests=len(rows)))])

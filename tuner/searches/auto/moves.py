@@ -161,7 +161,7 @@ class MovePlanner:
             changes, origin = tried.move.changes, tried.move.origin
             if name in changes and tried.won and name in origin:
                 value, loss = origin[name], None if tried.gain is None else -tried.gain
-            elif name in changes and not tried.won and (len(changes) == 1 or _lost_by_drafts(name, tried)):
+            elif name in changes and not tried.won and (len(changes) == 1 or _is_to_blame(name, tried)):
                 value, loss = changes[name], tried.gain
             else:
                 continue
@@ -229,6 +229,9 @@ def _overruled(moves: list[Move], advice: Advice) -> Iterator[Move]:
             yield replace(move, priority=move.priority * _OVERRULED)
 
 
-def _lost_by_drafts(name: str, tried: Tried) -> bool:
-    """Its first drafts were all that a twin had not foreseen."""
-    return name == "spec_width" and tried.gain is not None and not tried.move.origin.get(name)
+def _is_to_blame(name: str, tried: Tried) -> bool:
+    """For a failure, a batch that grew. For a loss, its first drafts, which were all that a twin had not foreseen."""
+    before = tried.move.origin.get(name)
+    if tried.gain is None:
+        return name == "max_num_seqs" and float(tried.move.changes[name]) > float(before or math.inf)
+    return name == "spec_width" and not before
