@@ -182,6 +182,13 @@ def engines(folder):
     )
     yield f"{len(shares)} simulated engines drawn at random, at twice their capacity", measured, None, None
 
+    slo, workload = "e2e:p99<=10s", Workload(output_tokens="lognormal:100,600")
+    load = {"rate_rps": 70, "warmup_s": 30, "duration_s": 120, "places": 256, **ENGINE, **_policies(1, slo)}
+    reports = [report_of(workload, slo=slo, seed=seed, **load) for seed in range(100, 108)]
+    late = sorted(1 - each["goodput_rps"] / each["throughput_rps"] for each in reports)
+    measured = f"median {np.median(late):.1%} of the admitted were late, at most {late[-1]:.1%}"
+    yield f"Replies of {workload.output_tokens} tokens under {slo}, overloaded", measured, "1%", np.median(late) <= 0.01
+
 
 def reach(folder):
     """Only simulated, and none of these was among those on which the constants were chosen."""

@@ -20,13 +20,13 @@ _LATEST = 16
 _IDLE_SLOWDOWN, _IDLE_TTFT_SLO_RATIO = 1.2, 0.15
 # The rest were chosen by a search over simulated engines of many kinds, at twice their capacity and below it.
 _AIMED_SLO_RATIO = 0.93
-_SPENT_SHARE = 0.6  # Of the late replies that an objective allows. Its own swings take the rest.
+_SPENT_SHARE = 0.45  # Of the late replies that an objective allows. Its own swings take the rest.
 _OVERRULED_SHARE = 0.1  # Of the votes on an objective that is out of reach, or one burst would decide.
 _LEAST_STEP, _MOST_STEP = 0.6, 1.45
 _NEAR_THE_LIMIT = 0.83
 _AIMED_TTFT, _TTFT_GAIN, _LEAST_TTFT_GAIN = 0.6, 0.4, 0.2
 _OPENING_STEP, _AS_PROMPT, _EASY_SLO_RATIO = 1.6, 1.05, 0.56
-_KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 2, 1.8, 0.4
+_KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 3, 1.8, 0.4
 _POOLED_MISSES, _POOLS_PERCENTILE = 2, 80
 _STALL_MARGIN = 1.2  # One step stalls every stream, so the first sign of too high a limit is many late replies.
 _OF_STREAMS = ("ttft", "itl", "max_itl")
