@@ -18,7 +18,7 @@ _ROW_BYTES = np.dtype((np.void, ROW_DTYPE.itemsize))  # Rows copy whole as these
 CHUNK_FORMAT = 2
 _SLICE_ROWS = 8192  # A long run is worked through in slices, to save memory.
 LABEL_COLUMNS = ("status", "error", "cohort")
-_MUCH_USED = ("status", "ttft_s", "e2e_s", "output_tokens", "burst_tokens", "choices")
+_MUCH_USED = ("status", "e2e_s", "output_tokens", "burst_tokens", "choices")
 _DEFAULTS_TO = {"sent_s": "due_s", "asked_prompt_tokens": "prompt_tokens", "asked_output_tokens": "output_tokens"}
 _ABSENT = {"max_itl_s": np.nan, "stall_ended_s": np.nan, "reusable_tokens": NOT_KNOWN, "cached_tokens": NOT_KNOWN}
 UNTIMED = -1  # In `burst_tokens`: an imported file gave no time for the first token.
@@ -146,9 +146,11 @@ class Records:
         """Over the tokens that came after the first and its burst, if those are most of them."""
         if "tpot_s" not in self.kept:
             gaps, decode_s = self._tokens_each - 1 - self["burst_tokens"], self["e2e_s"] - self["ttft_s"]
-            tpot_s = decode_s / np.maximum(gaps, 1)
-            at_once = tpot_s < np.where(decode_s < _SLIVER * self["ttft_s"], _UNLIKELY_TPOT_S, IMPOSSIBLE_TPOT_S)
-            self.kept["tpot_s"] = np.where((gaps > self["burst_tokens"]) & ~at_once, tpot_s, np.nan)
+            is_sliver, tpot_s = decode_s < _SLIVER * self["ttft_s"], decode_s  # In place, to save memory.
+            tpot_s /= np.maximum(gaps, 1)
+            at_once = (tpot_s < IMPOSSIBLE_TPOT_S) | (is_sliver & (tpot_s < _UNLIKELY_TPOT_S))
+            tpot_s[(gaps <= self["burst_tokens"]) | at_once] = np.nan
+            self.kept["tpot_s"] = tpot_s
         return self.kept["tpot_s"]
 
     @classmethod

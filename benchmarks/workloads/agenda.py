@@ -84,7 +84,7 @@ class Agenda:
     def _look_ahead(self) -> None:
         due_s = self._later[0][0] if self._later else math.inf
         if self._arrival:
-            due_s = min(due_s, self._arrival[0])
+            due_s = self._arrival[0] if self._arrival[0] < due_s else due_s  # Far faster than `min`.
         elif self._users_s and (self._load.warmup_s or self._left > self._promised):
             # With no warm-up, a number of requests is spent on whole sessions. With one, the load stays steady.
             due_s = min(due_s, self._users_s[0])

@@ -8,7 +8,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from typing import Any
 
 from benchmarks.record_layout import GAP_BINS_PER_E, GAP_COUNT_BITS, GAP_KNEE_S, MAX_GAP_COUNT
@@ -53,7 +53,8 @@ class StepLog:
         self._peaks_ended_s: list[float] = []  # ...and when they ended.
 
     def end_steps(self, now_s: float) -> None:
-        (steps, growth), last_s = self.in_hand, (now_s - self._now_s) * bool(self.in_hand[0])
+        steps, growth = self.in_hand
+        last_s = now_s - self._now_s if steps else 0.0
         if steps > 1:
             growth_s = growth * last_s
             last_s = last_s / steps + growth_s * (steps - 1) / 2
@@ -102,9 +103,11 @@ def gap_columns(replies: Sequence[Gaps]) -> dict[str, Any]:
     """As `Records.from_columns` takes them."""
     import numpy as np  # The emulator has no use for it, and starts faster without.
 
-    after = np.frombuffer(b"".join([each.after for each in replies]), np.uint32)
-    before = np.frombuffer(b"".join([each.before.ljust(len(each.after), b"\0") for each in replies]), np.uint32)
-    starts, places = np.cumsum([0, *[len(each.after) for each in replies]]) // 4, np.flatnonzero(after != before)
+    afters = [each.after for each in replies]
+    lengths = list(map(len, afters))
+    befores = map(bytes.ljust, [each.before for each in replies], lengths, repeat(b"\0"))
+    after, before = (np.frombuffer(b"".join(each), np.uint32) for each in (afters, befores))
+    starts, places = np.cumsum([0, *lengths]) // 4, np.flatnonzero(after != before)
     sizes, counts = np.diff(np.searchsorted(places, starts)), np.minimum(after[places] - before[places], MAX_GAP_COUNT)
     entries = (places - np.repeat(starts[:-1], sizes)) << GAP_COUNT_BITS | counts
     longest_s = [each.longest_s for each in replies]
@@ -112,6 +115,8 @@ def gap_columns(replies: Sequence[Gaps]) -> dict[str, Any]:
 
 
 def _count(histogram: "array[int]", number: int, count: int) -> None:
-    if number >= len(histogram):
-        histogram.frombytes(bytes(4 * (number + 1 - len(histogram))))
-    histogram[number] = (histogram[number] + count) % _WRAP
+    try:
+        histogram[number] += count
+    except (IndexError, OverflowError):
+        histogram.frombytes(bytes(4 * max(number + 1 - len(histogram), 0)))
+        histogram[number] = (histogram[number] + count) % _WRAP

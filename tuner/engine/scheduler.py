@@ -105,7 +105,7 @@ class Scheduler:
         prefill_tokens, self._prefilled = self._prefill(budget)
         duration_s = self._decoding_step_s() + prefill_tokens * self.profile.prefill_token_s
         self._count_steps(1)
-        self.log.in_hand = min(self._decoders, 1), 0.0  # With none, the time since the last step is nobody's gap.
+        self.log.in_hand = 1 if self._decoders else 0, 0.0  # With none, the time since the last step is nobody's gap.
         started = []
         for sequence in self._prefilled:
             if not sequence.generated:

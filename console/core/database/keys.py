@@ -55,4 +55,5 @@ def _columns_of(table: str) -> list[str]:
     if table not in connection.introspection.table_names():
         return []
     with connection.cursor() as cursor:
-        return [column.name for column in connection.introspection.get_table_description(cursor, table)]
+        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)} LIMIT 0")  # Introspection parses SQL, slowly.
+        return [column[0] for column in cursor.description]
