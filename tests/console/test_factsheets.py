@@ -167,6 +167,10 @@ def test_the_pdfs_first_page_stands_alone_however_much_there_is(gpu, paper, heig
     run = stored_run(gpu)
     run.report["warnings"] = [{"code": "long", "message": "A long warning. " * 40}] * 6
     run.report["objectives"] *= 12
+    run.report |= dict.fromkeys(("itl_ms", "max_itl_ms"), run.report["tpot_ms"])
+    run.charts["distribution"] |= dict.fromkeys(("itl", "max_itl"), run.charts["distribution"]["tpot"])
+    shares = dict.fromkeys(("hit_rate", "reusable_share", "reachable_share"), 0.4321)
+    run.report["prefix_cache"] = shares | {"hit_rate_source": "server_metrics", "block_tokens": 128}
     first, *rest = pdf_pages(run_factsheet(run, Inputs(intended_use="word " * 700 + "END", limits="x" * 4000)), paper)
     headings = ("What", "Reliability", "Performance", "Fairness", "Sustainability and cost", "Evidence", "SHA-256")
     assert all(heading in first.extract_text() for heading in headings)
