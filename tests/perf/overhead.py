@@ -1,14 +1,11 @@
 """The time around a run, and how time and memory grow with its requests."""
 
-import contextlib
 import json
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
-from tests.perf.rig import ON_CLIENT_CORE, timed_server
+from tests.perf.rig import ON_CLIENT_CORE, resident_mb, timed_server
 from tests.support.commands import Tailtuner
 
 
@@ -18,11 +15,8 @@ def _bench(home, requests):
         line = f"bench --url {url} --concurrency 64 --requests {requests} --warmup 0 --output-tokens 1 --json"
         began_at, peak_mb = time.monotonic(), 0
         process = Tailtuner(home).start(f"{line} --slo e2e:p99<=10s", prefix=ON_CLIENT_CORE)
-        parent = psutil.Process(process.pid)
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [parent, *parent.children(recursive=True)]
-                peak_mb = max(peak_mb, sum(each.memory_info().rss for each in family) / 1e6)
+            peak_mb = max(peak_mb, resident_mb(process))
             time.sleep(0.02)
         ended_at, seen = time.monotonic(), truth()
     assert json.loads(process.communicate()[0])["requests"]["ok"] == requests

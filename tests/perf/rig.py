@@ -7,11 +7,20 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 
 from benchmarks.launchers.address import free_port
 
 CLIENT_CORE, SERVER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 ON_CLIENT_CORE = ["taskset", "-c", str(CLIENT_CORE)]
+
+
+def resident_mb(process):
+    """With all its descendants. 0 if one of them ends meanwhile."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(process.pid)
+        return sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True))) / 1e6
+    return 0
 
 
 @contextlib.contextmanager

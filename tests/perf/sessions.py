@@ -1,6 +1,5 @@
 """The prefix cache's hit rate on a real vLLM server, and the memory that long sessions take."""
 
-import contextlib
 import json
 import os
 import select
@@ -9,7 +8,6 @@ from pathlib import Path
 from random import Random
 
 import httpx
-import psutil
 
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
@@ -18,7 +16,7 @@ from benchmarks.launchers.local import LocalLauncher
 from benchmarks.prometheus import samples_named
 from benchmarks.reports.wording import warns
 from benchmarks.workloads.spec import Workload
-from tests.perf.rig import ON_CLIENT_CORE, timed_server
+from tests.perf.rig import ON_CLIENT_CORE, resident_mb, timed_server
 from tests.support.commands import Tailtuner
 from tests.support.measuring import measured
 from tests.support.real_vllm import vllm_command, vllm_program
@@ -150,18 +148,15 @@ def memory(folder):
     sessions = (
         {"id": str(each), "block_size": 64, "hash_id_scope": "local", "requests": turns} for each in range(SESSIONS)
     )
-    tailtuner, peak_bytes, path = Tailtuner(folder / "home"), 0, _written(folder, sessions)
+    tailtuner, peak_mb, path = Tailtuner(folder / "home"), 0, _written(folder, sessions)
     with timed_server(first_ms=5000) as (url, _):
         process = tailtuner.start(f"bench --url {url} --trace {path} --json", prefix=ON_CLIENT_CORE)
-        parent = psutil.Process(process.pid)
         while process.poll() is None and not select.select([process.stdout], [], [], 0.05)[0]:
-            with contextlib.suppress(psutil.Error):
-                ours = [parent, *parent.children(recursive=True)]
-                peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in ours))
+            peak_mb = max(peak_mb, resident_mb(process))
         report = json.loads(process.communicate()[0])
     completed = report["sessions"]["completed"]
-    text = f"{peak_bytes / 1e6:,.0f} MB, with {completed} completed"
+    text = f"{peak_mb:,.0f} MB, with {completed} completed"
     what = f"Memory of {SESSIONS} sessions with prompts of {LONG_PROMPT_TOKENS:,} tokens"
-    yield what, text, "under 1,000 MB", peak_bytes < 1e9 and completed == SESSIONS
+    yield what, text, "under 1,000 MB", peak_mb < 1000 and completed == SESSIONS
     delay_ms, is_told = report["client"]["own_delay_ms"]["p99"], warns(report, "client_limited")
     yield "Our own delay in that burst, p99", f"{delay_ms:,.0f} ms", "small, or a warning", is_told or delay_ms < 50

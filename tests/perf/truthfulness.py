@@ -1,17 +1,15 @@
 """How far each client's p99 TTFT and ITL are from the server's own, as the rate rises."""
 
-import contextlib
 import json
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-import psutil
 import trustme
 
 from tests.perf.peers import PEERS, program_of
-from tests.perf.rig import ON_CLIENT_CORE, timed_server
+from tests.perf.rig import ON_CLIENT_CORE, resident_mb, timed_server
 from tests.support.commands import Tailtuner
 
 SHORT_REPLIES = {"seconds": 10, "tokens": 64}
@@ -64,11 +62,8 @@ def _peak_mb(home, tokens):
     with timed_server(gap_ms=6, flags="--steps --running-usage") as (url, _):
         line = f"bench --url {url} --concurrency 400 --requests 400 --warmup 0 --output-tokens {tokens} --json"
         process, peak_mb = Tailtuner(home).start(line, prefix=ON_CLIENT_CORE), 0
-        parent = psutil.Process(process.pid)
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [parent, *parent.children(recursive=True)]
-                peak_mb = max(peak_mb, sum(each.memory_info().rss for each in family) / 1e6)
+            peak_mb = max(peak_mb, resident_mb(process))
             time.sleep(0.05)
     assert json.loads(process.communicate()[0])["output_tokens"] == 400 * tokens
     return peak_mb
