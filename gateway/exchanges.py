@@ -183,19 +183,14 @@ class Exchange:
         incoming, replica = self._incoming, attempt.replica
         self._latest = attempt
         self._attempts += 1
-        own = {b"host": replica.host_header, b"accept-encoding": b"identity"}  # A compressed reply cannot be timed.
-        dropped = _REPLACED
-        if incoming.caller:  # Its key is for the gateway alone, and nobody else is lent the replica's.
-            own |= replica.credentials
-            dropped = dropped.union(own, [b"authorization", b"x-api-key"])
+        own, dropped = {b"accept-encoding": b"identity"}, _REPLACED  # A compressed reply cannot be timed.
         if self._span:
             own[b"traceparent"] = self._span.traceparent
             dropped = dropped | {b"traceparent"}
         body = self._body_for(attempt)
         if body or incoming.method == b"POST":
             own[b"content-length"] = b"%d" % len(body)
-        lines = b"".join([b"%s: %s\r\n" % each for each in own.items()]) + passed_on(incoming.headers, dropped)
-        attempt.start(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (incoming.method, replica.path_of(incoming.target), lines, body))
+        attempt.start(replica.head_for(incoming, own, dropped) + body)
 
     def received(self, attempt: LiveAttempt, body: bytes, is_whole: bool) -> None:
         now_s = self._heard_s = monotonic()

@@ -13,7 +13,8 @@ import httptools
 
 from benchmarks.addresses import allowed_addresses
 from benchmarks.endpoint import Endpoint
-from gateway.messages import MAX_HEAD_BYTES, Header
+from gateway.clients import Incoming
+from gateway.messages import MAX_HEAD_BYTES, Header, passed_on
 from gateway.records import DOWN, FAILING, SERVING
 
 logger = logging.getLogger(__name__)
@@ -76,8 +77,14 @@ class Replica:
         self._known_s = self._failed_s = -math.inf
         self._probing: asyncio.Task[None] | None = None
 
-    def path_of(self, target: bytes) -> bytes:
-        return self._prefix + (target.removeprefix(b"/v1") if self._lacks_v1 else target)
+    def head_for(self, incoming: Incoming, own: dict[bytes, bytes], dropped: frozenset[bytes]) -> bytes:
+        """Of a caller's request, with our `own` headers in place of those that are `dropped`."""
+        if incoming.caller:  # Its key is for the gateway alone, and nobody else is lent the replica's.
+            own = self.credentials | own
+            dropped = dropped.union(self.credentials, [b"authorization", b"x-api-key"])
+        lines = b"".join([b"%s: %s\r\n" % each for each in ({b"host": self.host_header} | own).items()])
+        path = self._prefix + (incoming.target.removeprefix(b"/v1") if self._lacks_v1 else incoming.target)
+        return b"%s %s HTTP/1.1\r\n%s%s\r\n" % (incoming.method, path, lines, passed_on(incoming.headers, dropped))
 
     def state(self, now_s: float) -> str:
         """Empty while nothing is known."""

@@ -4,10 +4,12 @@ import asyncio
 from time import monotonic
 
 from gateway.clients import Client, Incoming
-from gateway.messages import BY_REASON, HOP_BY_HOP, OwnReply, passed_on, refusal
+from gateway.messages import BY_REASON, HOP_BY_HOP, OwnReply, refusal
 from gateway.replicas import Replica
 from tuner.policies.traffic import SERVER_ERROR, TIMEOUT
 
+_UPGRADE = {b"connection": b"upgrade", b"upgrade": b"websocket"}
+_REPLACED = HOP_BY_HOP | {b"host", b"content-length"}
 _ACCEPTED = b"HTTP/1.1 101"
 _REFUSED = refusal(502, SERVER_ERROR, "The server refused the WebSocket. Check the key, and that its model has one.")
 
@@ -19,14 +21,8 @@ class Tunnel(asyncio.Protocol):
         self._client, self._replica, self._began_s = client, replica, monotonic()
         self._transport: asyncio.Transport | None = None
         self._answer, self._is_open, self._is_over = b"", False, False
-        own = {b"host": replica.host_header, b"connection": b"upgrade", b"upgrade": b"websocket"}
-        own |= replica.credentials if incoming.caller else {}
-        dropped = HOP_BY_HOP.union(own, [b"content-length"], [b"authorization", b"x-api-key"] * bool(incoming.caller))
-        lines = b"".join([b"%s: %s\r\n" % each for each in own.items()]) + passed_on(incoming.headers, dropped)
         replica.busy += 1
-        self._opening = asyncio.create_task(
-            self._open(b"GET %s HTTP/1.1\r\n%s\r\n" % (replica.path_of(incoming.target), lines))
-        )
+        self._opening = asyncio.create_task(self._open(replica.head_for(incoming, _UPGRADE, _REPLACED)))
 
     async def _open(self, request: bytes) -> None:
         if not (connection := await self._replica.connect()) or connection.is_closing:
