@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
-from math import log1p
+from math import expm1, log1p
 
 # Times are seconds: `due`, `sent` and `ended` from the start of the run, `ttft` and `e2e` from `due`. NaN is "absent".
 FIELDS = (
@@ -36,12 +36,13 @@ FIELDS = (
 ROW_FORMAT = "<" + "".join(code for _, code in FIELDS)
 MAX_LABELS = 2**16
 
+BURST_GAP_S = 0.0002  # Chunks as close as this were held back together, not generated one after the other.
 NOT_KNOWN = -1  # In `reusable_tokens` and `cached_tokens`.
 
 # A gap's bin is 1% of (the gap + 5 ms) wide, so a reply of any length needs a bounded number of them.
 GAP_KNEE_S, GAP_BINS_PER_E = 0.005, 100
 GAP_COUNT_BITS = 20  # An entry of a histogram has its bin above these, and its count in them.
-MAX_GAP_COUNT = 2**GAP_COUNT_BITS - 1
+MAX_GAP_COUNT, GAP_BINS = 2**GAP_COUNT_BITS - 1, 2 ** (32 - GAP_COUNT_BITS)
 
 UNFINISHED = "unfinished"
 ONE_OF_MANY = "(one of many different messages)"  # Messages that hold a request id are all different.
@@ -49,6 +50,11 @@ ONE_OF_MANY = "(one of many different messages)"  # Messages that hold a request
 
 def gap_bin(gap_s: float) -> int:
     return int(GAP_BINS_PER_E * log1p(gap_s / GAP_KNEE_S))
+
+
+def gap_at_s(place: float) -> float:
+    """The inverse of `gap_bin`: a whole number gives where that bin begins."""
+    return GAP_KNEE_S * expm1(place / GAP_BINS_PER_E)
 
 
 def pack_gaps(counts: Mapping[int, int]) -> bytes:

@@ -35,6 +35,11 @@ class Objective:
     max_output_tokens: int | None = None
 
     @property
+    def unit(self) -> str:
+        """What it counts."""
+        return "gaps" if self.metric == POOLED else "requests"
+
+    @property
     def allowed_share(self) -> float:
         """The share of requests, or of gaps, that may be late or fail."""
         return round(1 - self.percentile / 100, 9)

@@ -6,7 +6,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from benchmarks.record_layout import GAP_COUNT_BITS, MAX_GAP_COUNT
+from benchmarks.record_layout import GAP_BINS, GAP_COUNT_BITS, MAX_GAP_COUNT
 from benchmarks.stats.gaps import gap_edge_s
 from gateway.records import Record
 from tuner.policies.dispatcher import Dispatcher
@@ -41,7 +41,7 @@ class Metrics:
         self._degraded = Counter(f"{_PREFIX}degraded", "Replies that were degraded", ["set"], registry=registry)
         self._cache = Counter(f"{_PREFIX}cache", "What the response cache did", ["result"], registry=registry)
         self._cached = Counter(f"{_PREFIX}cached_tokens", "That replicas had cached", ["set"], registry=registry)
-        self._gaps = defaultdict[str, list[int]](lambda: [0] * 2 ** (32 - GAP_COUNT_BITS))  # By set, and `gap_bin`.
+        self._gaps = defaultdict[str, list[int]](lambda: [0] * GAP_BINS)  # By set, and `gap_bin`.
         self._latencies = [
             Histogram(
                 f"{_PREFIX}{name}_seconds", f"{text}, for successes", ["set"], registry=registry, buckets=_BOUNDS_S

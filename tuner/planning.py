@@ -1,7 +1,7 @@
 """Turns what a user asked for into a complete plan, or says what is wrong with it."""
 
 import math
-from itertools import accumulate, islice
+from itertools import accumulate
 
 from benchmarks.engines.base import Engine
 from benchmarks.engines.catalog import VLLM
@@ -11,7 +11,7 @@ from benchmarks.slo import Slo
 from benchmarks.stats.quantiles import samples_needed
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_longer_than
-from benchmarks.workloads.schedule import STEADY_SHARE, shapes
+from benchmarks.workloads.schedule import STEADY_SHARE, sampled_sessions
 from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import Lessons, Sessions, StudyPlan
@@ -29,7 +29,6 @@ _MAX_ROUNDS = 1000
 _MAX_SWEEP_POINTS = 50
 _SHORTEST_BUDGET_S = 5.0
 _FEWEST_TRIALS = 5  # The baseline, a knee, and its confirmation.
-_SAMPLED_SESSIONS = 200
 _PLAYS_IN_BUDGET = (15, 10, 6)  # The first whose stretch of a trace holds enough requests for a verdict.
 
 
@@ -122,7 +121,7 @@ def _replay_within_budget(load: Load, workload: Workload, slo: Slo, budget_s: fl
 
 
 def _sessions_of(workload: Workload, load: Load) -> Sessions:
-    sampled = [(first, *first.later) for first in islice(shapes(workload, 0, load.speed), _SAMPLED_SESSIONS)]
+    sampled = sampled_sessions(workload, load.speed)
     thought_s = [list(accumulate(turn.think_s for turn in turns)) for turns in sampled]
     count = sum(map(len, sampled))
     return Sessions(

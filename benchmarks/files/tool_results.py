@@ -16,7 +16,7 @@ from benchmarks.files.names import RECORD_ROLES
 from benchmarks.files.options import NO_OPTIONS
 from benchmarks.files.record_files import ImportedRun, read_record_runs
 from benchmarks.files.table import well_formed
-from benchmarks.record_layout import UNFINISHED
+from benchmarks.record_layout import BURST_GAP_S, UNFINISHED
 from benchmarks.workloads.spec import Load
 
 AIPERF, GUIDELLM, VLLM = "AIPerf", "GuideLLM", "vllm bench serve"
@@ -25,7 +25,6 @@ REMEDIES = {
     GUIDELLM: "Import the benchmarks.json of a run that kept every request, with no sample size.",
     VLLM: "Run `vllm bench serve` again with --save-result --save-detailed.",
 }
-_BURST_GAP_S = 0.0002
 _FEWEST_IN_BURST = 4
 _AIPERF_COLUMNS = {  # Its `inter_token_latency` is a request's mean, which is our TPOT. So is GuideLLM's.
     "time_to_first_token": "ttft_ms",
@@ -113,7 +112,7 @@ def run_of_rows(document: Document, rows: Values, load: Load, tool: str, notes: 
 
 def burst_tokens(gaps: list[float], per_second: int = 1) -> int:
     """A few may come together by chance, and the TPOT then stays as the tool gives it."""
-    count = sum(1 for _ in takewhile(lambda gap: gap < _BURST_GAP_S * per_second, gaps))
+    count = sum(1 for _ in takewhile(lambda gap: gap < BURST_GAP_S * per_second, gaps))
     return count if count >= _FEWEST_IN_BURST else 0
 
 

@@ -57,7 +57,7 @@ def process_count(plan: Plan, cores: int) -> int:
         rows, span_s = load.trace_rows(data), max(load.replay_span_s(data), 1.0)
         needed = sum(data.outputs[rows.start : rows.stop]) / span_s / _TOKENS_PER_PROCESS_S
     else:
-        arrivals = ((first, *first.later) for first in islice(shapes(plan.workload, load.seed), 50))
+        arrivals = (first.turns for first in islice(shapes(plan.workload, load.seed), 50))
         tokens = np.mean([sum(turn.output_tokens + _TOKENS_LIKE_A_REQUEST for turn in each) for each in arrivals])
         needed = (load.rate_rps or 0) * float(tokens) / _TOKENS_PER_PROCESS_S
     # One core is left to the parent, and to a server on the same machine.

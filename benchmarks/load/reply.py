@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from benchmarks.record_layout import NOT_KNOWN, gap_bin
+from benchmarks.record_layout import BURST_GAP_S, NOT_KNOWN, gap_bin
 from benchmarks.server_info import error_text
 
 MAX_EVENT_BYTES = 4 * 2**20
@@ -16,7 +16,6 @@ _CR, _LF = b"\r\n"
 _BOM = b"\xef\xbb\xbf"
 _KEPT_BODY_BYTES = 4096
 _MAX_COUNT = 2**31 - 1
-_BURST_GAP_S = 0.0002  # Chunks as close as this were held back together, not generated one after the other.
 _MOST_TOKENS_A_STEP = 8  # With speculative decoding.
 _PROMPT_READ_S = 0.002  # Chunks that were read together, and this soon, came together.
 _MOST_CHOICES = 255
@@ -255,7 +254,7 @@ class Reply:
             text = choice.text if delta is None else delta.content
             if text or (delta is not None and self._holds_other_output(delta)) or self._usage_grew(usage, choice):
                 self._characters += len(text) if type(text) is str and text else 1
-                if self._burst_outputs == self.outputs and (not self.outputs or at - self.last_at < _BURST_GAP_S):
+                if self._burst_outputs == self.outputs and (not self.outputs or at - self.last_at < BURST_GAP_S):
                     self._burst_outputs, self._burst_characters = self.outputs + 1, self._characters
                 self.outputs += 1
                 self.last_at = at

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.slo import POOLED, Objective
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_digits
 
 NO_DATA = "no data"
@@ -33,10 +32,6 @@ def format_latency(bounds: Sequence[Any] | None) -> str:
     if high is None:
         return f"over {format_seconds(low)}"
     return f"{format_seconds(low)} to {format_seconds(high)}" if low else f"up to {format_seconds(high)}"
-
-
-def counted_by(objective: Objective) -> str:
-    return "gaps" if objective.metric == POOLED else "requests"
 
 
 def format_failures(count: int | None) -> str:

@@ -100,7 +100,7 @@ def judge(records: Records, objective: Objective, *, skipped: int = 0) -> dict[s
         "limit_ms": limit_s * 1000,
         "value_ms": None if value_s is None else value_s * 1000,
         "upper_ms": upper_s * 1000 if np.isfinite(upper_s) else None,
-        "unit": "gaps" if objective.metric == POOLED else "requests",  # Of the next four.
+        "unit": objective.unit,  # Of the next four.
         "count": count,
         "misses": misses,
         "unknown": unknown,

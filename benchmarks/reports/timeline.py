@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.power.draw import watts_between
 from benchmarks.power.log import PowerLog
+from benchmarks.record_layout import GAP_BINS
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.objectives import good_requests, hides_goodput
@@ -18,7 +19,7 @@ from benchmarks.stats.quantiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
 _MAX_POINTS = 600
-_GAP_BINS = 2**12 + 1  # All that an entry can name, and one for infinite gaps.
+_GAP_BINS = GAP_BINS + 1  # All that an entry can name, and one for infinite gaps.
 
 Point = dict[str, Any]
 

@@ -40,10 +40,11 @@ def comparison_caveats(report: Mapping[str, Any]) -> list[str]:
     return [warning["message"] for warning in report["warnings"] if warning["code"] in (*_DOUBTFUL, *_SKEWED)]
 
 
-def format_rate(rate_rps: float | None) -> str:
+def format_rate(rate_rps: float | None, *, in_sessions: bool = False) -> str:
     if rate_rps is None:
         return "no data"
-    return f"{rate_rps:,.1f} req/s" if rate_rps >= 10 else f"{rate_rps:.2f} req/s"
+    unit = "sessions/s" if in_sessions else "req/s"
+    return f"{rate_rps:,.1f} {unit}" if rate_rps >= 10 else f"{rate_rps:.2f} {unit}"
 
 
 def deciding_objective(report: dict[str, Any]) -> dict[str, Any]:

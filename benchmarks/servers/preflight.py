@@ -133,7 +133,7 @@ def _with_history(first: Shape, api: str) -> Iterator[tuple[float, Prompt, int]]
     """For each turn: a guess at its tokens, its whole prompt with blank replies, and the tokens to add for replies."""
     messages: list[Message] = []
     guess, replies, last_limit = 0.0, 0, 0
-    for shape in (first, *first.later):
+    for shape in first.turns:
         assert shape.prompt
         prompt, new = shape.prompt, shape.prompt.messages
         if shape.continues:  # A reply is taken to be as long as the recorded one, within its limit.

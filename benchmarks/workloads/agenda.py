@@ -59,7 +59,7 @@ class Agenda:
             else:
                 heapq.heappop(self._users_s)
                 shape = next(self._shapes)
-            session = Session(next(self._numbers), (shape, *shape.later)) if shape.turn else None
+            session = Session(next(self._numbers), shape.turns) if shape.turn else None
             self._promised += len(shape.later)
         self._look_ahead()
         return shape, session

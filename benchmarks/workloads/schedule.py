@@ -39,6 +39,11 @@ class Shape(NamedTuple):
     reusable_tokens: int = 0  # What a cache that forgets nothing would hold of its prompt.
     prompt: Prompt | None = None  # The user's own.
 
+    @property
+    def turns(self) -> tuple["Shape", ...]:
+        """All of the session that it begins, or itself alone."""
+        return (self, *self.later)
+
 
 def shapes(workload: Workload, seed: int, speed: float = 1.0) -> Iterator[Shape]:
     """Endless requests or sessions, for a load that brings its own timing."""
@@ -103,12 +108,16 @@ def longest_request_tokens(workload: Workload, load: Load) -> int:
     return round(_longest_in(trace, rows, turns) * _scale_factor(workload, trace))
 
 
+def sampled_sessions(workload: Workload, speed: float = 1.0) -> list[tuple[Shape, ...]]:
+    """The turns of some typical ones. Empty without sessions."""
+    return [first.turns for first in islice(shapes(workload, 0, speed), _SAMPLED_SESSIONS * workload.has_sessions)]
+
+
 def session_warmup_s(workload: Workload, speed: float = 1.0) -> float:
     """About how long sessions take to reach their steady load, at a GPU's usual speed. 0 without sessions."""
     ages_s = [0.0]
-    for first in islice(shapes(workload, 0, speed), _SAMPLED_SESSIONS * workload.has_sessions):
-        pairs = pairwise((first, *first.later))
-        waits_s = (before.output_tokens * _TYPICAL_TOKEN_S + turn.think_s for before, turn in pairs)
+    for turns in sampled_sessions(workload, speed):
+        waits_s = (before.output_tokens * _TYPICAL_TOKEN_S + turn.think_s for before, turn in pairwise(turns))
         ages_s += accumulate(waits_s, initial=0.0)
     return float(min(math.ceil(sorted(ages_s)[int(STEADY_SHARE * len(ages_s))]), _LONGEST_USUAL_WARMUP_S))
 

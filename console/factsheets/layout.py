@@ -379,8 +379,9 @@ def breaking_text(point: BreakingPoint | None, *, in_sessions: bool) -> str:
         return NOT_MEASURED
 
     def at(mark: LoadMark) -> str:
-        load = f"concurrency {mark.load:g}" if point.knob == "concurrency" else format_rate(mark.load)
-        return f"{load.replace('req/s', 'sessions/s') if in_sessions else load} (run {mark.run})"
+        rate = format_rate(mark.load, in_sessions=in_sessions)
+        load = f"concurrency {mark.load:g}" if point.knob == "concurrency" else rate
+        return f"{load} (run {mark.run})"
 
     held = f"held at {at(point.held)}" if point.held else "held at no load that was tried"
     if point.broke is None:

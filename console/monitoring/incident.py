@@ -9,7 +9,7 @@ from django.conf import settings
 from benchmarks.engines.knobs import format_value
 from benchmarks.monitoring.compliance import NOW_S, alerting_lateness, late_share
 from benchmarks.monitoring.histograms import Tally
-from benchmarks.monitoring.wording import counted_by, format_seconds, format_shares
+from benchmarks.monitoring.wording import format_seconds, format_shares
 from benchmarks.slo import Objective
 from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_span
 from console.monitoring.assessment import all_stages
@@ -63,7 +63,7 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
         since=moment(since_s),
         since_text=f"{format_span(round(now_s - since_s))} ago"
         + ("" if can_compare else ", or earlier: little was seen before"),
-        lateness=f"{late} of {counted_by(objective)} were late by {objective} since{was}.",
+        lateness=f"{late} of {objective.unit} were late by {objective} since{was}.",
         stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
         traffic=(_shifts(before, after, arrivals_rps) if can_compare else []) + _restarts(restarts),
         changes=_changes(monitor, since_s, slices[place].end_s),

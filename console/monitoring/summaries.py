@@ -7,7 +7,7 @@ from django.conf import settings
 
 from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
 from benchmarks.monitoring.export import next_bound
-from benchmarks.monitoring.wording import counted_by, format_failures, format_latency, format_rates, format_seconds
+from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.slo import METRIC_LABELS
@@ -74,7 +74,7 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
             "To see them all, use a Prometheus that reads each."
         )
     bounds = bounds_of(monitor)
-    limits = {(each.metric, each.limit_s, counted_by(each)) for each in monitor.watched}
+    limits = {(each.metric, each.limit_s, each.unit) for each in monitor.watched}
     for metric, limit_s, unit in sorted(each for each in limits if each[0] in bounds):
         above = next_bound(bounds[metric], limit_s)
         limit = f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}"
@@ -108,7 +108,7 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
         "objectives": [
             {
                 "label": objective.label,
-                "unit": counted_by(objective),
+                "unit": objective.unit,
                 "ms": objective.limit_s * 1000,
                 "allowed_share": objective.allowed_share,
                 "values_s": [each[histogram_key(objective)].percentile(objective.percentile) for each in tallies],

@@ -15,7 +15,6 @@ from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies,
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
 from benchmarks.monitoring.scraping import read_page, scrape
-from benchmarks.monitoring.wording import counted_by
 from benchmarks.records import Records
 from benchmarks.reports import wording
 from benchmarks.reports.comparison import regressions, why_no_evidence
@@ -210,7 +209,7 @@ class TrafficWatcher:
         return worst(verdicts) or INCONCLUSIVE, words
 
     def compare(self) -> tuple[str, str]:
-        shares = {str(each): f"{counted_by(each)} is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
+        shares = {str(each): f"{each.unit} is late by {each}" for each in self._rollout.slo} | _OTHER_SHARES
         worse = (
             f"A larger share of {words}."
             for key, words in shares.items()

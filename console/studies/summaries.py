@@ -209,7 +209,7 @@ def _where_it_broke(study: Study, best: Run) -> str:
 
 
 def _arrival_rate(run: Run, rate_rps: float | None) -> str:
-    return format_rate(rate_rps).replace("req/s", "sessions/s") if run.workload.has_sessions else format_rate(rate_rps)
+    return format_rate(rate_rps, in_sessions=run.workload.has_sessions)
 
 
 def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:

@@ -121,9 +121,11 @@ def measured_runs() -> QuerySet[Run]:
 def measurement_of(workload: Workload, basis: Basis) -> Observed | None:
     """A run that sent these very prompts: of the twin's if one did, and else the latest of the same model."""
     assert workload.file
+    asked = workload_work(workload)
     runs = measured_runs().filter(workload_snapshot__file__digest=workload.file.digest)
     for run in sorted(runs[:_RUNS_SEARCHED], key=lambda run: run.pk not in basis.runs):
-        is_alike = all(workload_work(run.workload)[name] == workload_work(workload)[name] for name in _SET_THE_LENGTHS)
+        work = workload_work(run.workload)
+        is_alike = all(work[name] == asked[name] for name in _SET_THE_LENGTHS)
         has_its_tokeniser = run.pk in basis.runs or basis.model in ("", _model_of(run))
         if is_alike and has_its_tokeniser and (run.report or {})["requests"]["ok"]:
             return _observed(run)

@@ -82,8 +82,8 @@ def plan_facts(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Labels, figures, and what each figure means."""
     if not plan["replicas"]:
         return []
-    unit = plan.get("rate_unit", "req/s")
-    offered, most = (format_rate(plan[name]).replace("req/s", unit) for name in ("offered_rps", "capacity_rps"))
+    in_sessions = plan.get("rate_unit") == "sessions/s"
+    offered, most = (format_rate(plan[name], in_sessions=in_sessions) for name in ("offered_rps", "capacity_rps"))
     facts = [("Replicas", f"{plan['replicas']:,}", f"for a mean of {offered}")]
     if gpus := plan.get("gpus"):
         each = f"at {gpus['per_replica']} × {gpus['model'] or 'GPU'} a replica"

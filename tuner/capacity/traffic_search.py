@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.units import DAY_S, format_digits
 from benchmarks.workloads.data import Trace
-from benchmarks.workloads.schedule import shapes
+from benchmarks.workloads.schedule import sampled_sessions
 from benchmarks.workloads.spec import MAX_CONCURRENCY, Load, Workload
 from tuner.policies.settings import Policies
 from tuner.simulator.fleet import Fleet
@@ -28,7 +27,6 @@ LOWEST_MULTIPLE = 1 / 64
 HIGHEST_MULTIPLE = 256.0
 _SATURATED_REQUESTS = 4000
 _LONGEST_TIMEOUT_S = DAY_S
-_SAMPLED_SESSIONS = 200
 
 Simulate = Callable[[Scenario], Result]
 Standard = Literal["within", "met"]  # As measured, or at 95% confidence.
@@ -60,7 +58,8 @@ def usual_turns(workload: Workload) -> float:
     """About how many requests an arrival brings."""
     if not workload.has_sessions:
         return 1
-    return 1 + sum(len(each.later) for each in islice(shapes(workload, 0), _SAMPLED_SESSIONS)) / _SAMPLED_SESSIONS
+    sampled = sampled_sessions(workload)
+    return 1 + sum(len(turns) - 1 for turns in sampled) / len(sampled)
 
 
 def arrivals(scenario: Scenario) -> tuple[float, float]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import repeat, zip_longest
 from typing import Any
 
-from benchmarks.record_layout import GAP_BINS_PER_E, GAP_COUNT_BITS, GAP_KNEE_S, MAX_GAP_COUNT
+from benchmarks.record_layout import GAP_BINS, GAP_COUNT_BITS, MAX_GAP_COUNT, gap_at_s
 
-_BIN_ENDS_S = [GAP_KNEE_S * math.expm1(number / GAP_BINS_PER_E) for number in range(1, 4096)]
+_BIN_ENDS_S = [gap_at_s(number) for number in range(1, GAP_BINS)]
 _WRAP = 2**32  # Of an engine's counts. Their differences stay right.
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.record_layout import GAP_BINS_PER_E, GAP_KNEE_S
-from benchmarks.slo import POOLED, Objective, Slo
+from benchmarks.record_layout import gap_at_s
+from benchmarks.slo import GAP_METRICS, POOLED, Objective, Slo
 from tuner.policies.reach import FirstTokenReach, ReplyReach
 from tuner.policies.settings import Policies
 from tuner.policies.traffic import Gaps, Request, slo_ratio_of
@@ -29,7 +29,7 @@ _OPENING_STEP, _AS_PROMPT, _EASY_SLO_RATIO = 1.6, 1.05, 0.56
 _KEPT_MISSES, _KEPT_GENERATIONS, _KEPT_SHARE = 3, 1.8, 0.4
 _POOLED_MISSES, _POOLS_PERCENTILE = 2, 80
 _STALL_MARGIN = 1.2  # One step stalls every stream, so the first sign of too high a limit is many late replies.
-_OF_STREAMS = ("ttft", "itl", "max_itl")
+_OF_STREAMS = ("ttft", *GAP_METRICS)
 
 Order = Callable[[Request], float]  # The lowest goes first, and among equals the earliest.
 
@@ -95,7 +95,7 @@ class _GapPool:
         if (allowed := self._share * self._counts.total()) >= _POOLED_MISSES:
             while allowed >= 0:
                 allowed -= self._counts.pop(longest := max(self._counts))
-            self._counts, self._gap_s = Counter(), GAP_KNEE_S * math.expm1((longest + 0.5) / GAP_BINS_PER_E)
+            self._counts, self._gap_s = Counter(), gap_at_s(longest + 0.5)
         return self._gap_s
 
 

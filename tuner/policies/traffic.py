@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from benchmarks.slo import Objective
+from benchmarks.slo import GAP_METRICS, Objective
 
 SHED, RATE_LIMITED, DEADLINE = "shed", "rate_limited", "deadline"
 UNAVAILABLE, SERVER_ERROR, TIMEOUT = "unavailable", "server_error", "timeout"
@@ -96,7 +96,7 @@ def slo_ratio_of(
     """One request's figure over the objective's limit; None where the objective has no say about it."""
     if not (objective.min_output_tokens or 1) <= output_tokens <= (objective.max_output_tokens or output_tokens):
         return None
-    if objective.metric in ("itl", "max_itl"):
+    if objective.metric in GAP_METRICS:
         return gap_s / objective.limit_s if gap_s >= 0 else None
     if objective.metric == "tpot":
         return (e2e_s - ttft_s) / (output_tokens - 1) / objective.limit_s if output_tokens > 1 else None

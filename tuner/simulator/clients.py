@@ -102,7 +102,7 @@ class Requests:
         self._predictor = self.bins = None
         if policies.uses_lengths:
             count = min(_HISTORY, 10 * len(workload.data)) if workload.data else _HISTORY
-            turns = (turn for first in shapes(workload, seed + 10**9) for turn in (first, *first.later))
+            turns = (turn for first in shapes(workload, seed + 10**9) for turn in first.turns)
             history = [self.fitted(shape) for shape in islice(turns, count)]
             if policies.lengths == "predicted" and self._error is None:
                 prompts, outputs, *_ = zip(*history, strict=True)

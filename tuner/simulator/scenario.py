@@ -4,7 +4,7 @@ import msgspec
 
 from benchmarks.errors import BadInput
 from benchmarks.options import check_ranges
-from benchmarks.slo import Slo
+from benchmarks.slo import GAP_METRICS, Slo
 from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
@@ -45,7 +45,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         self.fleet.check()
         self.policies.check(self.slo)
         check_ranges(self, {"fan_out": (1, 1000)})
-        if self.fan_out > 1 and any(each.metric in ("itl", "max_itl") for each in self.slo):
+        if self.fan_out > 1 and any(each.metric in GAP_METRICS for each in self.slo):
             raise BadInput("A request that fans out is no one stream, so it has no gaps. Use TTFT or e2e.", field="slo")
         self._check_mix()
 
