@@ -20,6 +20,8 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     context_tokens: int | None = None
     settings: dict[str, Any] = {}
     settings_problem: str = ""  # Why a server that may disclose its settings did not, as a sentence.
+    live_limits: dict[str, tuple[int, int]] = {}  # The knobs that can change while it serves, each from and to.
+    live_problem: str = ""  # Why there are none, as a sentence, where some were sought.
 
     @property
     def is_simulated(self) -> bool:

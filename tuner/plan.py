@@ -46,6 +46,9 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     budget_s: float = DEFAULT_BUDGET_S
     climb: ClimbSettings = ClimbSettings()
     goal: str = "goodput"
+    live: str = "off"  # Whether engine knobs change while the server runs: auto, on or off.
+    budget_is_free: bool = False  # None was given, so `auto` takes what it needs of `budget_s`.
+    added_s: float = 0.0  # To the budget, as the study was resumed.
     batch_must_fit_budget: bool = True
     own_knobs: Knobs = {}  # Those that the command sets.
     length_is_free: bool = False  # No duration was given, so `auto` chooses every trial's.

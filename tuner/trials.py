@@ -51,6 +51,10 @@ class Proposal:
     restart: bool
     role: Role = "trial"
     early_stop: EarlyStopRule | None = None
+    # Unless its traffic is its own, that goes on after it, for the next trial to continue or to end. Its records then
+    # hold every request that was in flight during it: due before 0 if inherited, and unfinished if handed on.
+    traffic: Literal["own", "begins", "continues"] = "own"
+    is_glimpse: bool = False  # It ends with its window, and does not wait for the replies.
 
 
 @dataclass(frozen=True, kw_only=True)

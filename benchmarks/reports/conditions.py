@@ -53,6 +53,8 @@ def find_window(records: Records, load: Load, stopped_at_s: float | None = None)
     first = bisect_left(records["due_s"], load.warmup_s)  # NumPy's search would first copy the column.
     due = records.from_row(first)
     if load.is_timed:
+        if (count := bisect_left(due["due_s"], load.last_due_s)) < len(due):  # Traffic that goes on is recorded too.
+            due = due.where(slice(count))
         end_s = load.last_due_s if stopped_at_s is None else min(load.last_due_s, stopped_at_s)
         return Window(load.warmup_s, max(end_s, load.warmup_s), due)
     if not len(due):

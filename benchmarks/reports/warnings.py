@@ -1,5 +1,6 @@
 """What a reader must know before trusting a report, such as that the load generator did not keep up."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -41,7 +42,7 @@ def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: 
 def missing_evidence(records: Records, window: Window, load: Load) -> Iterator[dict[str, str]]:
     """What the figures leave out, so that they can show a miss and no more."""
     so = "so they cannot show that the SLO is met."
-    warm_up = records.where(slice(len(records) - len(window.due)))
+    warm_up = records.where(slice(bisect_left(records["due_s"], load.warmup_s)))
     # A request of the warm-up that hangs through the window takes a user away from the load.
     if (failed := warm_up.failed & (warm_up["ended_s"] > window.start_s + window.span_s / 10)).any():
         kind = records.labels[warm_up["status"][failed][0]]
@@ -54,7 +55,8 @@ def missing_evidence(records: Records, window: Window, load: Load) -> Iterator[d
         yield warning(
             "cut_off", f"{cut_off:,} requests were cut off at the run's end. The figures leave them out, {so}"
         )
-    if not load.replays_trace and (share := share_of_turns_reached(records, window)) < STEADY_SHARE:
+    began_empty = not (load.replays_trace or (warm_up["due_s"][:1] < 0).any())
+    if began_empty and (share := share_of_turns_reached(records, window)) < STEADY_SHARE:
         yield warning(
             "sessions_unsteady",
             f"The sessions were still building up: by the middle of the window they had had time for {share:.0%} of "

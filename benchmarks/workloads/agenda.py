@@ -26,6 +26,8 @@ class Agenda:
 
     def __init__(self, workload: Workload, load: Load, shard: int = 0, shards: int = 1) -> None:
         self._load, self._last_sent_s = load, load.last_sent_s
+        self._workload, self._shard, self._shards = workload, shard, shards
+        self._spare_users = 0  # They leave as their request or session ends.
         self._numbers = count(shard + 1, shards)
         self._later: list[tuple[float, int, Session, Shape]] = []  # A heap, as is the next.
         self._users_s: list[float] = []
@@ -40,6 +42,23 @@ class Agenda:
         self._left = len(range(shard, load.requests, shards)) if load.requests and is_counted else math.inf
         self._promised = 0  # The turns that sessions under way have yet to send.
         self._has_spread_users = False
+        self._look_ahead()
+
+    def steer(self, load: Load, elapsed_s: float) -> None:
+        """Goes on under another load of the same kind, whose time 0 is `elapsed_s` of this one. Sessions carry on."""
+        shard, shards, before = self._shard, self._shards, self._load
+        self._load, self._last_sent_s = load, load.last_sent_s
+        self._later = [(due_s - elapsed_s, number, *rest) for due_s, number, *rest in self._later]  # type: ignore[misc]
+        if load.concurrency and before.concurrency:
+            self._shapes = islice(shapes(self._workload, load.seed, load.speed), shard, None, shards)
+            had, wanted = (len(range(shard, users, shards)) for users in (before.concurrency, load.concurrency))
+            more, idle_s = wanted - had - self._spare_users, sorted(due_s - elapsed_s for due_s in self._users_s)
+            joining_s = [stagger_span_s(load) * user / more for user in range(more)]
+            self._users_s = sorted(idle_s[: max(len(idle_s) + more, 0)] + joining_s)
+            self._spare_users, self._has_spread_users = max(-more - len(idle_s), 0), True
+        else:
+            self._schedule = islice(open_schedule(self._workload, load), shard, None, shards)
+            self._arrival = next(self._schedule, None)
         self._look_ahead()
 
     @property
@@ -70,6 +89,8 @@ class Agenda:
         if session and turns_left and ok:
             following = session.turns[shape.turn]
             heapq.heappush(self._later, (at_s + following.think_s, session.number, session, following))
+        elif self._spare_users:
+            self._spare_users -= 1
         elif self._load.concurrency:
             if turns_left and self._left <= self._promised:  # Users who had been held back are due only from now.
                 self._users_s = [max(due_s, at_s) for due_s in self._users_s]
