@@ -127,3 +127,29 @@ def test_an_aborted_request_frees_its_place():
     scheduler.advance()
     scheduler.abort(first)
     assert (scheduler.advance().finished, scheduler.kv_usage) == ([second], 0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 4), (4, 0), (4, 2)])
+def test_a_new_width_changes_the_pace_of_sequences_that_are_already_decoding(before, after):
+    sure = dataclasses.replace(TEXTBOOK, acceptance=2)  # Capped at 0.99 for every sequence.
+    scheduler, sequence = Scheduler(sure, EngineSettings(spec_width=before)), Sequence(10, 150)
+    scheduler.add(sequence)
+    for _ in range(11):
+        scheduler.advance()
+    left = 150 - scheduler.generated(sequence)
+
+    scheduler.retune(EngineSettings(spec_width=after))
+
+    assert scheduler.kv_usage * 1000 == pytest.approx(160 - left)
+    assert scheduler.fast_forward() == (math.ceil(left / sum(0.99**n for n in range(after + 1))), [sequence])
+
+
+def test_a_lower_batch_size_lets_the_running_finish_and_holds_back_the_waiting():
+    scheduler = Scheduler(TEXTBOOK, EngineSettings())
+    for tokens in (3, 5):
+        scheduler.add(Sequence(10, tokens))
+    scheduler.advance()
+    scheduler.retune(EngineSettings(max_num_seqs=1))
+    scheduler.add(Sequence(10, 1))
+
+    assert [len(scheduler.advance().admitted) for _ in range(5)] == [0, 0, 0, 0, 1]

@@ -30,6 +30,7 @@ class Sequence:
     earliest_step: int = field(default=0, init=False)
     last_step: int = field(default=-1, init=False)
     tokens_per_step: float = field(default=1.0, init=False)
+    acceptance: float | None = field(default=None, init=False)  # Drawn when it first has drafts.
 
 
 class Step(NamedTuple):
@@ -75,14 +76,27 @@ class Scheduler:
         return min((self._kv_used - shared) / (self._kv_capacity - shared), 1.0)
 
     def add(self, sequence: Sequence) -> None:
-        if width := self._settings.spec_width:
-            acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
-            sequence.tokens_per_step = tokens_per_step(acceptance, width)
+        if self._settings.spec_width:
+            self._set_pace(sequence)
         if not self._settings.prefix_caching:
             sequence.prefix, sequence.cached_tokens = (), 0
         if self.profile.plans_ahead and self.running:
             sequence.earliest_step = self._steps + 1
         self.waiting.append(sequence)
+
+    def retune(self, settings: EngineSettings) -> None:
+        """Takes its batch sizes and width from the next step on. Sequences beyond a lower max_num_seqs run on."""
+        before, self._settings = self._settings, settings
+        if settings.spec_width == before.spec_width:
+            return
+        self._decoder_s = self.profile.sequence_s + settings.spec_width * self.profile.draft_token_s
+        self._endings, self._tokens_per_step = [], 0.0
+        for sequence in (*self.running, *self.waiting):
+            progress, sequence.generated = self._progress(sequence), self.generated(sequence)
+            self._kv_used -= progress - sequence.generated
+            self._set_pace(sequence)
+            if sequence.decoding_since is not None:
+                self._plan_ending(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -237,11 +251,19 @@ class Scheduler:
 
     def _begin_decoding(self, sequence: Sequence) -> None:
         sequence.generated += 1
+        self._kv_used += 1
+        self._decoders += 1
+        self._plan_ending(sequence)
+
+    def _set_pace(self, sequence: Sequence) -> None:
+        if sequence.acceptance is None:
+            sequence.acceptance = min(self.profile.acceptance * self._rng.uniform(0.75, 1.25), 0.99)
+        sequence.tokens_per_step = tokens_per_step(sequence.acceptance, self._settings.spec_width)
+
+    def _plan_ending(self, sequence: Sequence) -> None:
         sequence.decoding_since = self._steps
         steps_left = math.ceil((sequence.output_tokens - sequence.generated) / sequence.tokens_per_step - 1e-9)
         sequence.last_step = self._steps + steps_left
-        self._kv_used += 1
-        self._decoders += 1
         self._decodes_begun += 1
         self._tokens_per_step += sequence.tokens_per_step
         heapq.heappush(self._endings, (sequence.last_step, self._decodes_begun, sequence))
