@@ -116,9 +116,10 @@ def api_prefixes(url: str) -> tuple[str, str]:
     return ("", "/v1") if _VERSIONED_PATH.search(urlsplit(url).path) else ("/v1", "")
 
 
-def check_api_key(key: str) -> str:
+def check_api_key(key: str, *, field: str = "api_key") -> str:
     if not _HEADER_VALUE.fullmatch(key.strip()):
-        raise BadInput("The API key holds a line break or a non-ASCII character. Paste it again.", field="api_key")
+        noun = "API key" if field == "api_key" else "token"
+        raise BadInput(f"The {noun} holds a line break or a non-ASCII character. Paste it again.", field=field)
     return key.strip()
 
 
