@@ -10,6 +10,7 @@ from benchmarks.engines.base import split_assignment
 from benchmarks.errors import BadInput
 from benchmarks.files.document import read_text
 from benchmarks.options import Option, Request, Upload, options_of
+from benchmarks.vllm_plugin import TOKEN_VARIABLE
 from console.cli.terminal import terminal
 
 PASSWORD_VARIABLE = "TAILTUNER_PASSWORD"
@@ -22,6 +23,8 @@ def request_from(options: Namespace, kind: type[Asked]) -> Asked:
     given = given_in(options, kind)
     if "api_key" in options_of(kind) and not (given.get("target") or given.get("api_key")):
         given["api_key"] = terminal().variables().get(API_KEY_VARIABLE, "")
+    if (given.get("live_rollouts") or given.get("live_studies")) and not given.get("launch"):
+        given.setdefault("live_token", terminal().variables().get(TOKEN_VARIABLE, ""))
     return kind.of(given)
 
 

@@ -21,6 +21,7 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True):
     kubeconfig: str = ""
     urls: dict[str, str] = {}  # From a URL as it is stored and shown, to the whole of it.
     embeddings_key: str | msgspec.UnsetType = msgspec.UNSET  # Left out if unset, since studies keep a digest of these.
+    live_token: str | msgspec.UnsetType = msgspec.UNSET  # Likewise.
 
     def __repr__(self) -> str:
         return "Secrets(…)"

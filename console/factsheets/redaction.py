@@ -80,7 +80,7 @@ def _remember_secrets(instance: Target, **_: Any) -> None:
 
 def _secrets_in(sealed: str) -> set[str]:
     secrets = Secrets.unseal_or_empty(sealed)
-    found = {secrets.api_key, *secrets.command.values()}
+    found = {secrets.api_key, secrets.live_token or "", *secrets.command.values()}
     parameters = [each for url in secrets.urls.values() for each in parse_qsl(urlsplit(url).query)]
     for name, value in [*secrets.headers.items(), *parameters]:
         if _NAMES_A_KEY.search(name) or not (value.isalpha() and value.islower()):  # Not X-Env: production.

@@ -40,6 +40,8 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     queue: str = ""  # Of the workers that run its jobs. Empty: the default one.
     serve_at: str = ""  # Where its persistent server listens. Chosen at the first rollout, if nobody has.
     may_restart: bool = False  # Whether studies and benchmarks may, while it is serving.
+    live_rollouts: bool = False  # An admin's permissions to change its knobs while it is serving, or attached.
+    live_studies: bool = False
     grid_g_per_kwh: float | None = None
     pue: float | None = None
     model_revision: str = ""

@@ -64,6 +64,8 @@ def judge(status: Status, now_s: float) -> None:
     windows, now = windows_of(status, window_lengths_s(monitor), now_s), None
     if state == State.WATCHING:
         now = assess_now(monitor, windows, memory.tuning, replicas=memory.replicas)
+        if windows[NOW_S].tally.seen_s >= COVERAGE_TO_PASS * NOW_S:
+            memory.note_demand(now["demand_rps"], now_s)
     conditions = [] if state == State.STOPPED else _find_conditions(status, windows, now, now_s)
     status.assessment = {
         "format": ASSESSMENT_FORMAT,

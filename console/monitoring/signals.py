@@ -1,5 +1,6 @@
 """Keeps monitors in step with the rows around them."""
 
+import time
 from typing import Any
 
 from django.db.models.signals import post_save, pre_delete
@@ -7,10 +8,10 @@ from django.dispatch import receiver
 
 from console.alerts import services as alerts
 from console.core.removal import removal_checked
-from console.monitoring.models import Monitor, Source
+from console.monitoring.models import Monitor, Source, Status
 from console.rollouts.models import freeze_checked
 from console.slos.models import StoredSlo
-from console.targets.models import Target, outage_checked
+from console.targets.models import Target, outage_checked, peak_asked
 
 
 @receiver(post_save, sender=StoredSlo)
@@ -40,6 +41,12 @@ def _without_slo(row: StoredSlo, **_: Any) -> list[str]:
 def _without_server(target: Target, **_: Any) -> list[str]:
     monitors = Monitor.objects.filter(target=target).exclude(source=Source.SCRAPE)
     return [f"The monitor of {target} pages if it stays down." for _ in monitors]
+
+
+@receiver(peak_asked)
+def _peak_rps(target: Target, **_: Any) -> float | None:
+    status = Status.objects.filter(monitor__target=target).first()
+    return status.remembered.peak_rps(time.time()) if status else None
 
 
 @receiver(freeze_checked)

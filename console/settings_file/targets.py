@@ -31,6 +31,7 @@ def dump_target(target: Target) -> dict[str, Any]:
         "declared_knobs": target.declared_knobs,
         **{each.name: getattr(target, each.name) for each in Target._meta.fields if each.name in PLAIN_OPTIONS},
         "api_key_env": Secret.of(secrets.api_key, *owner, "api key"),
+        "live_token_env": Secret.of(secrets.live_token or "", *owner, "live token"),
         "headers_env": {
             name: Secret.of(value, *owner, "header", name) for name, value in secrets.headers.items() if value
         },
@@ -97,8 +98,8 @@ def _secrets_that_may_stay(target: Target, entry: Entry, url: str) -> Secrets:
 def _secrets_in(entry: Entry, around: Surroundings, *, stored: Secrets, inherited: Secrets) -> dict[str, Any]:
     """All but the launch command's, which are known only once it has been checked."""
     single = {
-        name: around.secret(entry, f"{name}_env", stored=getattr(stored, name)) or getattr(inherited, name)
-        for name in ("api_key", "ssh_key", "kubeconfig")
+        name: around.secret(entry, f"{name}_env", stored=getattr(stored, name) or "") or getattr(inherited, name) or ""
+        for name in ("api_key", "ssh_key", "kubeconfig", "live_token")
     }
     variables = entry.get("headers_env", {})
     headers = inherited.headers | {

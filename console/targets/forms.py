@@ -30,14 +30,17 @@ class TargetForm(OptionsForm, forms.ModelForm):
         ("Hardware", ["gpu_model", "gpu_count", "price_per_hour"]),
         ("Energy", ["power_url", "power_gpus", "idle_s", "grid_g_per_kwh", "pue"]),
     )
-    optional_sections = (("For factsheets", ["model_revision", "intended_use", "limits"]),)
+    optional_sections = (
+        ("Live knobs", ["live_rollouts", "live_studies", "live_token"]),
+        ("For factsheets", ["model_revision", "intended_use", "limits"]),
+    )
     advanced = ["serve_at", "may_restart", "declarations", "headers", "ca_pem", "start_timeout_s", "queue", "gpu_set"]
     field_names = {"url": "address", "knobs": "settings", "declared_knobs": "declarations"}
     field_aliases = {"command": "launch"}
     field_changes = {"url": {"max_length": 500}}
     shown_when = {
         "access=attached": ["address"],
-        "access=attached|kubernetes": ["headers", "ca_pem"],
+        "access=attached|kubernetes": ["headers", "ca_pem", "live_token"],
         "access=managed|ssh|docker": ["launch", "settings", "serve_at"],
         "access=managed|ssh|docker|kubernetes": ["declarations", "start_timeout_s", "may_restart"],
         "access=ssh|docker": _FIELDS_BY_PART["ssh"],
@@ -86,7 +89,8 @@ class TargetForm(OptionsForm, forms.ModelForm):
             self.fields["address"].help_text += ". Only an admin may give it a key."
             for name in ("declarations", *(("address", "queue", "ca_pem") if target.is_privileged else ())):
                 self.fields[name].widget.attrs["readonly"] = True
-            for name in ("api_key", "headers", *_LAUNCHER):
+            self.fields["live_rollouts"].disabled = self.fields["live_studies"].disabled = True
+            for name in ("api_key", "headers", "live_token", *_LAUNCHER):
                 del self.fields[name]
         if not (is_admin and target.has_credentials):
             del self.fields["forget_secrets"]
@@ -128,7 +132,11 @@ class TargetForm(OptionsForm, forms.ModelForm):
         place = {name: data[name] for part in parts for name in _FIELDS_BY_PART[part]}
         place |= {name: None for name in ("docker_gpus", "gitops") if not place.get(name)}
         secrets = {name: place.get(name, "") for name in ("ssh_key", "kubeconfig")}
-        secrets |= {"api_key": data["api_key"], "headers": data["headers"].splitlines()}
+        secrets |= {
+            "api_key": data["api_key"],
+            "headers": data["headers"].splitlines(),
+            "live_token": data["live_token"],
+        }
         changed = {name: value for name, value in secrets.items() if value or data.get("forget_secrets")}
         return changed | {"launcher": launcher_from(place)}
 

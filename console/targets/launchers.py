@@ -56,6 +56,12 @@ def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None
     )
 
 
+def live_token(target: Target) -> str:
+    """The one that an admin gave, or for a server that we start, one that every worker of the fleet can work out."""
+    own = salted_hmac("tailtuner.live", str(target.pk), algorithm="sha256").hexdigest() if target.command else ""
+    return Secrets.unseal(target.sealed_secrets).live_token or own
+
+
 def read_config(target: Target) -> None:
     """Fills in the settings of its command's --config file as they are now, without saving.
 

@@ -27,6 +27,7 @@ restored = Signal()  # With `target`, which serves its settings in force again. 
 drain_requested = Signal()
 serving_resumed = Signal()  # With `target` and `claim`, once its server takes requests.
 outage_checked = Signal()  # With `target`. A receiver that its stop or restart would hurt answers with sentences.
+peak_asked = Signal()  # With `target`. A receiver that has measured its real traffic answers with the peak in req/s.
 
 
 class Target(Named):
@@ -52,6 +53,8 @@ class Target(Named):
     gpu_set = fields.CharField("GPU set", max_length=100, blank=True)
     serve_at = fields.CharField("Address to serve at", max_length=300, blank=True)
     may_restart = models.BooleanField("Studies may restart it while it is serving", default=False)
+    live_rollouts = models.BooleanField("Rollouts may change its knobs while it serves", default=False)
+    live_studies = models.BooleanField("Studies may change its knobs while it serves", default=False)
     grid_g_per_kwh = models.FloatField("Grid intensity (g CO2e/kWh)", null=True, blank=True)
     pue = models.FloatField("PUE", null=True, blank=True)
     model_revision = fields.CharField(max_length=200, blank=True)
@@ -91,6 +94,7 @@ class Target(Named):
             return values
         opened = {"api_key": secrets.api_key, "headers": secrets.headers, "command_secrets": secrets.command}
         opened |= {"ssh_key": secrets.ssh_key, "kubeconfig": secrets.kubeconfig, "url_queries": secrets.urls}
+        opened["live_token"] = secrets.live_token or ""
         return values | {"sealed_secrets": None} | {name: Secret(value) for name, value in opened.items()}
 
     def job_fields(self) -> dict[str, Any]:
@@ -126,6 +130,9 @@ class Server(models.Model):
     machine = fields.CharField(max_length=255, blank=True)  # Where it or its tunnel runs; blank if all reach it.
     sealed_secrets = models.TextField(blank=True)  # What lets us in.
     since = models.DateTimeField(default=timezone.now)
+    started_knobs = fields.JSONField(null=True, blank=True)  # Its flags. Null: the settings in force.
+    displaced = fields.JSONField(default=dict, blank=True)  # What each knob that was changed live had been till then.
+    live = fields.JSONField(null=True, blank=True)  # Its LiveState, as last read.
 
     class Meta:
         db_table = "serving_server"  # Version 1's name, which its `restore --replace` reads to undo an upgrade.

@@ -299,6 +299,27 @@ class TargetRequest(ServerRequest, frozen=True, kw_only=True):
         help="after a rollout (default: on loopback)",
         hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
     )
+    live_rollouts: bool = option(
+        False,
+        group="target",
+        help="let rollouts change its knobs while it serves",
+        hint="With no restart. A server that is already running needs one restart first, to load the plug-in.",
+    )
+    live_studies: bool = option(
+        False,
+        group="target",
+        help="let studies change its knobs while it serves",
+        hint="Its callers feel every trial's settings.",
+    )
+    live_token: str = option(
+        "",
+        group="target",
+        is_secret=True,
+        metavar="TOKEN",
+        help="of a server whose owner loads the plug-in; safer in TAILTUNER_LIVE_TOKEN",
+        hint=f"Its TAILTUNER_LIVE_TOKEN, if its owner loads the plug-in. {_NEVER_SHOWN}",
+        description=_NEVER_GIVEN_BACK,
+    )
     model_revision: str = option(
         "",
         group="notes",

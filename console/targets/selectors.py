@@ -11,11 +11,11 @@ from benchmarks.power.spec import MeterSpec
 from console.core.secrets import Secrets
 from console.jobs.models import Job
 from console.jobs.target_spec import TargetSpec
-from console.targets.models import Server, Setting, Target, outage_checked
+from console.targets.models import Server, Setting, Target, outage_checked, peak_asked
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
 _FOR_FACTSHEETS = ("price_per_hour", "grid_g_per_kwh", "pue", "model_revision", "intended_use", "limits")
-_PLAIN_IN_JSON = ("power_url", "queue", "gpu_model", "gpu_count", *_FOR_FACTSHEETS)
+_PLAIN_IN_JSON = ("power_url", "queue", "gpu_model", "gpu_count", "live_rollouts", "live_studies", *_FOR_FACTSHEETS)
 
 
 def target_named(name: str) -> Target:
@@ -58,6 +58,11 @@ def given_meter(spec: TargetSpec, job: Job) -> MeterSpec | None:
 def outage_warnings(target: Target) -> list[str]:
     """What else breaks while its server is stopped or restarts."""
     return [each for _, sentences in outage_checked.send(Target, target=target) for each in sentences or ()]
+
+
+def measured_peak_rps(target: Target | None) -> float | None:
+    """Of its real traffic, in the last week. None if too little of that was seen."""
+    return next((peak for _, peak in peak_asked.send(Target, target=target)), None) if target and target.pk else None
 
 
 def target_json(target: Target) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.http_client import ask, control_client, unless_stopped
 from benchmarks.launchers.address import steady_address
-from benchmarks.launchers.base import Launcher
+from benchmarks.launchers.base import Attached, Launcher
 from benchmarks.launchers.health import failure_with_log
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.processes import python_module
@@ -28,13 +28,14 @@ from console.jobs.claims import Claim
 from console.jobs.models import Job
 from console.jobs.workers import live_workers
 from console.targets.history import note_return, note_setting
-from console.targets.launchers import deployment_host, new_host, new_launcher
+from console.targets.launchers import deployment_host, live_token, new_host, new_launcher
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
 from console.targets.selectors import endpoint_of, serving_target
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.
 _FROZEN_AFTER_S = 20.0
+_NOT_FOR_STUDIES = "No admin has allowed studies to change its knobs while it serves (--live-studies on its target)."
 _ONCE_INPUT_ENDS = 'read -r _; sleep "$1"; shift; exec "$@"'
 
 
@@ -144,10 +145,20 @@ def launcher_for(job: Job, claim: Claim) -> Iterator[Launcher]:
     with ExitStack() as leaving:
         controller = target and ServerController(target, claim)
         launcher = _ServingLauncher(job, controller, leaving) if controller else new_launcher(job.spec, job.secrets)
+        if isinstance(launcher, Attached) and job.kind == "study":
+            launcher = Attached(_for_study(launcher.endpoint, job))
         try:
             yield launcher
         finally:
             launcher.stop()
+
+
+def _for_study(endpoint: Endpoint, study: Job) -> Endpoint:
+    """With the token, if an admin allows that now. One that was given another URL for this job gets none."""
+    target = Target.objects.filter(pk=study.target_id or 0, url=study.spec.url, live_studies=True).first()
+    if target and (target.command or study.secrets.live_token):
+        return replace(endpoint, live_token=live_token(target))
+    return replace(endpoint, live_token="", live_problem=_NOT_FOR_STUDIES)
 
 
 class _ServingLauncher:
@@ -159,13 +170,14 @@ class _ServingLauncher:
         self._trials = new_host(spec, job.secrets, target_id=controller.target.pk)
         self._current: Launcher = controller.host
 
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         spec, in_force = self._job.spec, self._controller.target.spec
         if self._current is not self._trials:
             if spec.launcher.kubernetes and spec.command != in_force.command:
                 raise CannotMeasure(f"The owners of {spec.name} have changed its arguments. Start again with those.")
             if (spec.command, spec.holding(spec.knobs | knobs).own_knobs) == (in_force.command, in_force.own_knobs):
-                return self._controller.serve(in_force.knobs, should_stop, replaces_frozen=False)
+                endpoint = self._controller.serve(in_force.knobs, should_stop, replaces_frozen=False)
+                return _for_study(endpoint, self._job) if live else replace(endpoint, live_token="")
             if not spec.may_restart:
                 raise refusal_to_restart(spec.name)
             self._leaving.enter_context(watchdog(self._job, pause_s=_TRIAL_SERVER_ENDS_S))

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 from django.core.exceptions import ValidationError
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from benchmarks.addresses import check_host
@@ -53,6 +54,7 @@ _ROUTING = {
 }
 _CHANGING_ACCESS = {"api_key", "headers", "knobs", "declared_knobs", "power_url", "ca_pem", "engine"}
 _UNSET_IF_BLANK = {"url", "launch", "may_restart", "start_timeout_s", *_CHANGING_ACCESS} - {"power_url"}
+_OPT_INS = ("live_rollouts", "live_studies")
 _LAUNCH_FIELDS = ("url", "engine", "knobs", "declared_knobs", "serve_at", "queue", "gpu_set")
 
 
@@ -84,6 +86,7 @@ def apply_request(target: Target, request: ServerRequest) -> None:
     """Checks what was given and fills it in, without saving. What is left out stays."""
     _set_plain(target, request)
     _set_access(target, request)
+    _check_opt_ins(target, request)
     _check_metering(target)
 
 
@@ -162,7 +165,7 @@ def _set_access(target: Target, request: ServerRequest) -> None:
     launch, typed_secrets = _typed_command(target, "" if place.kubernetes else command)
     if not is_admin and not place.kubernetes and (launch != target.spec.command or typed_secrets):
         raise BadInput("Only an admin may set or remove a launch command. Ask one, or attach a URL.", field="command")
-    if not is_admin and given.keys() & {"api_key", "headers"}:
+    if not is_admin and given.keys() & {"api_key", "headers", "live_token"}:
         raise BadInput("Only an admin may set or remove a key or headers. Ask one.", field="api_key")
     if "declared_knobs" in given:
         declared = [line.strip() for line in request.declared_knobs if line.strip()]
@@ -186,6 +189,7 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         command={name: value for name, value in (kept.command | typed_secrets).items() if name in placeholders},
         ssh_key=logins["ssh_key"],
         kubeconfig=logins["kubeconfig"],
+        live_token=check_api_key(given.get("live_token", kept.live_token or ""), field="live_token") or UNSET,
     ).with_urls(new_url, power_url)
     target.sealed_secrets, target.launcher = secrets.seal(), place.stored()
     target.url, target.power_url = shown_url(new_url), shown_url(power_url)
@@ -201,6 +205,18 @@ def _set_access(target: Target, request: ServerRequest) -> None:
     if not is_admin:
         _check_operators_edit(target)
         check_operators_knobs(as_found, target.knobs.items(), field="settings")
+
+
+def _check_opt_ins(target: Target, request: ServerRequest) -> None:
+    """Comes after `_set_access`. A token never follows a changed URL, and the permissions go with it."""
+    stored = Target.objects.filter(pk=target.pk).first() or Target()
+    for name in _OPT_INS:
+        if getattr(target, name) != getattr(stored, name) and not current_actor().is_admin:
+            raise BadInput("Only an admin may allow or forbid live changes. Ask one.", field=name)
+        if target.url and not Secrets.unseal(target.sealed_secrets).live_token:
+            if request.given.get(name):
+                raise BadInput("Live changes to an attached server need its token. Give it too.", field="live_token")
+            setattr(target, name, False)
 
 
 def _check_metering(target: Target) -> None:

@@ -24,6 +24,7 @@ from console.runs.models import Run
 from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.models import Server, Target
+from console.targets.selectors import measured_peak_rps
 from tests.support.crowding import finished_study
 from tests.support.measuring import SHORT
 from tests.support.watching import Watch
@@ -45,6 +46,16 @@ def test_a_fast_burn_pages_once_and_resolves_once(target):
     assert watch.alerts == [("burn_rate", "page", False)]
     spent = 1000 / 10_500 / 0.01 * (HOUR_S + 600 + 35 * 60) / PERIOD_S
     assert watch.assessment["period"]["budget_left"] == pytest.approx([1 - spent] * 2)
+
+
+def test_the_peak_is_of_five_minutes_and_known_once_every_time_of_day_was_seen(target):
+    watch = Watch(target, ago_s=25 * HOUR_S)
+    for hour in range(23):
+        assert measured_peak_rps(target) is None or hour >= 11
+        watch.traffic(300, fast=1200 if hour == 3 else 100, step_s=100)
+        watch.read(after_s=HOUR_S - 300)
+    assert measured_peak_rps(target) == pytest.approx(12)
+    assert Status.objects.get().remembered.peak_rps(watch.now_s + 7 * DAY_S) is None
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import trustme
 
 from console.accounts.roles import Role
 from console.accounts.services import add_user
+from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.jobs.services import execute
 from console.studies.models import Study
 from console.targets.models import Target
+from tests.support.api import Api
 
 ATTACHED = {"name": "keyed", "start_timeout_s": 30, "access": "attached", "address": "127.0.0.1:1"}
 MANAGED = {
@@ -50,6 +52,32 @@ def test_an_edit_that_takes_an_admin(stored, admin_client, operator_client, form
     assert "Only an admin" in str(operator_client.post(edit, form | change).context["form"].errors)
     assert list(Target.objects.values()) == before
     assert admin_client.post(edit, form | change).status_code == 302
+
+
+def test_only_an_admin_allows_live_changes_and_an_attached_server_needs_its_token(
+    stored, admin_client, operator_client
+):
+    def opt_ins():
+        return list(Target.objects.values_list("live_rollouts", "live_studies"))
+
+    keyed, managed = (f"/targets/{each.pk}/edit/" for each in stored.values())
+    operator, both = Api(Role.OPERATOR), {"live_rollouts": True, "live_studies": True}
+    assert operator_client.post(managed, MANAGED | both).status_code == 302
+    for change in ({"live_rollouts": True}, {"live_studies": True}, {"live_token": "mine"}):
+        assert "Only an admin" in operator.send("PATCH /targets/managed", change).text
+    assert "need its token" in admin_client.post(keyed, ATTACHED | both).text
+    assert opt_ins() == [(False, False)] * 2
+
+    admin_client.post(keyed, ATTACHED | {"live_studies": True, "live_token": "live-hunter2"})
+    admin_client.post(managed, MANAGED | both)
+    assert operator_client.post(managed, MANAGED).status_code == 302
+    assert opt_ins() == [(False, True), (True, True)]
+    changes = str(list(Entry.objects.values_list("changes")))
+    assert all(name in changes for name in ("live_studies", "live_token"))
+    assert "hunter2" not in f"{changes}{admin_client.get(keyed).text}{operator('GET /targets')}"
+
+    moved = Api(Role.ADMIN)("PATCH /targets/keyed", {"url": "127.0.0.1:2"})
+    assert (moved["live_studies"], moved["has_credentials"]) == (False, False)
 
 
 def test_an_operator_changes_the_rest_and_leaves_credentials_as_they_are(stored, operator_client):

@@ -80,6 +80,7 @@ SERVERS = [
 ]
 PLACE = {"gpu_model": "H100", "gpu_count": 2, "queue": "rack", "gpu_set": "shared", "serve_at": "0.0.0.0:20000"}
 NOTES = {"model_revision": "abc", "intended_use": "Chat", "limits": "No law"}
+LIVE = {"live_rollouts": True, "live_studies": True, "live_token": "token-1"}
 CLIMB = {"strategy": "hill-climb", "budget_s": 300, "steps": {"max_num_seqs": 2}, "rounds": 3}
 SEARCH = {"target": "managed", "space": {"max_num_seqs": "4,8"}, "baseline": {"max_num_seqs": 4}, **SLO}
 TWIN_OF_TARGET = {"target": "attached", "rate_rps": 1}
@@ -116,7 +117,7 @@ CASES = {
         {"scenario": "bins", "seed": 5},
         {"scenario_text": "scenario.toml"},
     ],
-    "target": [SERVERS[0] | NOTES, SERVERS[1] | PLACE, SERVERS[2]],
+    "target": [SERVERS[0] | NOTES | LIVE, SERVERS[1] | PLACE, SERVERS[2]],
 }
 SERVER = set(options_of(ServerRequest))
 # What a way in lacks on purpose. Any other option that it drops or changes fails the test.

@@ -54,7 +54,7 @@ REQUESTS = {
     "simulate": SimulationRequest,
     "target": TargetRequest,
 }
-SECRETS = {"api_key", "headers", "ssh_key", "kubeconfig"}
+SECRETS = {"api_key", "headers", "ssh_key", "kubeconfig", "live_token"}
 
 
 def without(values, *names):

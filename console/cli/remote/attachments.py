@@ -11,6 +11,7 @@ from benchmarks.errors import BadInput
 from benchmarks.files.document import read_text
 from benchmarks.files.options import MAX_FILE_BYTES
 from benchmarks.options import Upload, options_of
+from benchmarks.vllm_plugin import TOKEN_VARIABLE
 from console.cli.inputs import API_KEY_VARIABLE, PASSWORD_VARIABLE, read_password
 from console.cli.parsers import parser
 from console.cli.terminal import STANDARD_STREAM
@@ -60,6 +61,8 @@ def attachments_for(options: Namespace) -> Attachments:
             attachments.add_file(name, label=str(option.flag) if option and option.is_secret else "")
     if "api_key" in given and not given.get("target"):
         attachments.add_variables(API_KEY_VARIABLE)
+    if given.get("live_rollouts") or given.get("live_studies"):
+        attachments.add_variables(TOKEN_VARIABLE)
     if given.get("embeddings_url"):
         attachments.add_variables(KEY_VARIABLE)
     if given.get("prometheus"):
