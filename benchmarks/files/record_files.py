@@ -195,7 +195,8 @@ def read_record_runs(table: Table, options: ReadOptions) -> Iterator[ImportedRun
     for knobs, rows in _group_by_knobs(table, kept, mark):
         rows = rows[np.argsort(columns["due_s"][rows], kind="stable")]
         records = _with_turns(whole.where(rows))
-        if not 0 <= (first_s := float(records["due_s"][0])) <= MAX_SPAN_S:  # A clock's times, not a run's.
+        earliest_s = -MAX_SPAN_S if "run_duration_s" in windows else 0  # A trial may inherit requests.
+        if not earliest_s <= (first_s := float(records["due_s"][0])) <= MAX_SPAN_S:  # A clock's times, not a run's.
             for name in ("due_s", "sent_s", "ended_s"):
                 records.rows[name] -= first_s
         fitting = _window_of_rows(windows, rows, records["due_s"])

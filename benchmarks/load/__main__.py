@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
+from typing import IO
 from urllib.parse import urlsplit
 
 from benchmarks.addresses import allowed_addresses
@@ -16,7 +18,7 @@ from benchmarks.deadlines import read_deadline
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import Peer
 from benchmarks.load.driver import Driver
-from benchmarks.load.messages import Batch, Ready, frame, read_message
+from benchmarks.load.messages import Batch, Ready, Steer, frame, read_message
 from benchmarks.processes import allow_many_connections
 
 _LAST_BATCH_S = 60.0
@@ -27,12 +29,10 @@ class _Outbox:
 
     def __init__(self) -> None:
         self._pending = bytearray()
-        os.set_blocking(1, False)
 
     def send(self, message: Batch | Ready) -> None:
         self._pending += frame(message)
-        if isinstance(message, Batch) and (message.final or message.stopped_at_s is not None):
-            os.set_blocking(1, True)
+        os.set_blocking(1, isinstance(message, Batch) and (message.final or message.stopped_at_s is not None))
         with contextlib.suppress(BlockingIOError):
             while self._pending:
                 del self._pending[: os.write(1, self._pending)]
@@ -77,6 +77,15 @@ class _DeadlineAlarm:
             signal.setitimer(signal.ITIMER_REAL, left_s)
 
 
+def _obey(orders: IO[bytes], driver: Driver, _events: int) -> None:
+    if isinstance(order := read_message(orders), Steer):
+        driver.steer(order)
+    elif order:
+        driver.cut()
+    else:
+        driver.stop()
+
+
 def main() -> None:
     allow_many_connections()
     plan = read_message(sys.stdin.buffer)
@@ -91,7 +100,10 @@ def main() -> None:
     if start is None:
         return
     _DeadlineAlarm(start.until, driver)
-    driver.run(start.at)
+    # A buffer would hide a second order from the selector.
+    with os.fdopen(int(sys.argv[1]), "rb", buffering=0) as orders:
+        driver.selector.register(orders, selectors.EVENT_READ, partial(_obey, orders, driver))
+        driver.run(start.at)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.endpoint import Endpoint
 from benchmarks.load.connection import KERNEL_STAMPS, Connection, Peer
 from benchmarks.load.feeds import Feed
-from benchmarks.load.messages import Batch, Plan
+from benchmarks.load.messages import Batch, Plan, Steer
 from benchmarks.load.pool import Pool
 from benchmarks.load.reply import Failure
 from benchmarks.load.request import Request
@@ -33,11 +33,13 @@ _LONGEST_PREPARATION_S = {False: 1.0, True: 6.0}  # Without TLS, and with it.
 _MAX_SPARE_CONNECTIONS = 256
 _OVERDUE_PER_BATCH = 10_000
 _STOPPED = Failure(UNFINISHED, "The run was stopped first.")
+_HANDED_ON = Failure(UNFINISHED, "It went on after this trial.")
 
 
 class Driver:
     def __init__(self, plan: Plan, peer: Peer, report: Callable[[Batch], None]) -> None:
-        self._load, self._report = plan.load, report
+        self._load, self._report, self._goes_on = plan.load, report, plan.goes_on
+        self._is_measuring = True
         self._is_secure = peer.tls is not None
         self._closed_loop = plan.load.concurrency is not None
         self._feed = Feed(plan)
@@ -49,7 +51,7 @@ class Driver:
         self._busy: dict[Connection, None] = {}
         self._silent: set[Connection] = set()  # Those that may be awaiting a first token.
         self._in_flight = self._resent = 0
-        self._awaited = 0  # In flight, and to be recorded.
+        self._awaited = 0  # In flight, and due before the window's end.
         self._last_due_s = plan.load.last_due_s
         self._slot_freed_at = self._start_at = self._cpu_at_start_s = 0.0
         self._server_closes = self._distrusts_reuse = self.keeps_alive = self.lingers = False
@@ -69,17 +71,19 @@ class Driver:
     def run(self, start_at: float) -> None:
         self._start_at, self._cpu_at_start_s = start_at, process_time()
         self.watched_until = self._polled_at = chores_at = look_ahead_at = monotonic()
-        while self._stopped_at is None and (self._awaited or self._feed.next_due_s < self._last_due_s):
+        while self._stopped_at is None and (self._goes_on or self._awaited or self._feed.next_due_s < self._last_due_s):
             self._send_due()
             now = monotonic()
             if now >= look_ahead_at:
                 look_ahead_at = now + 0.001
-                self._look_ahead(now - start_at)
+                self._look_ahead(now - self._start_at)
             if now >= chores_at:
                 chores_at = now + _CHORE_INTERVAL_S
                 self._expire(now)
-                self._report(self._batch())
-            next_at = start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
+                batch = self._batch()
+                if self._is_measuring:
+                    self._report(batch)
+            next_at = self._start_at + self._feed.next_due_s if self._in_flight < self._limit else math.inf
             self._poll(min(next_at - monotonic(), _LONGEST_WAIT_S), sending=True)
         if self._stopped_at is not None:
             self._record_unfinished(self._stopped_at)
@@ -87,6 +91,28 @@ class Driver:
 
     def stop(self) -> None:
         self._stopped_at = self._stopped_at or monotonic()
+
+    def steer(self, order: Steer) -> None:
+        """Measures another load from now on, with the requests in flight but without their earlier gaps."""
+        self._feed.steer(order.load, order.at - self._start_at)
+        self._load, self._last_due_s, self._start_at = order.load, order.load.last_due_s, order.at
+        self._cpu_at_start_s, self._resent, self._pool.shortage = process_time(), 0, ""
+        self._awaited, self._is_measuring = self._in_flight, True
+        self._recorder.drain()
+        for request in self._requests_in_flight():
+            request.is_awaited = True
+            request.reply.forget_gaps()
+
+    def cut(self) -> None:
+        """Ends the measurement, and not the load."""
+        at = monotonic()
+        for request in self._requests_in_flight():
+            request.reply.gaps.wait_until(self._polled_at)
+            self._recorder.add(request, _HANDED_ON, ended_at=at, start_at=self._start_at)
+        if self._load.max_in_flight and not self._closed_loop:
+            self._record_overdue(at)
+        self._report(self._batch(final=True))
+        self._is_measuring = False
 
     def opened(self, connection: Connection) -> None:
         self._pool.put(connection)
@@ -160,9 +186,9 @@ class Driver:
             due_at = self._start_at + feed.next_due_s
             if due_at > monotonic():
                 break
-            recorded, request = feed.next_due_s < self._last_due_s, feed.take()
-            request.recorded = recorded
-            self._awaited += recorded
+            is_awaited, request = feed.next_due_s < self._last_due_s, feed.take()
+            request.is_awaited = is_awaited
+            self._awaited += is_awaited
             request.due_at, request.released_at = due_at, max(due_at, self._slot_freed_at)
             self._in_flight += 1
             self._unsent.append(request)
@@ -195,8 +221,8 @@ class Driver:
     def _finish(self, request: Request, failure: Failure | None, at: float) -> None:
         if failure:  # Silence counts only as far as we have looked.
             request.reply.gaps.wait_until(min(at, self._polled_at))
-        if request.recorded:
-            self._awaited -= 1
+        self._awaited -= request.is_awaited
+        if request.is_awaited or self._goes_on:
             self._recorder.add(request, failure, ended_at=at, start_at=self._start_at)
         if self._in_flight == self._limit:
             self._slot_freed_at = at
@@ -219,6 +245,9 @@ class Driver:
         while self._unsent and self._unsent[0].released_at < oldest_allowed:
             self._finish(self._unsent.popleft(), timeout, now)
 
+    def _requests_in_flight(self) -> list[Request]:
+        return [*(each.request for each in self._busy if each.request), *self._unsent]
+
     def _record_unfinished(self, at: float) -> None:
         for connection in list(self._busy):
             assert connection.request
@@ -226,6 +255,9 @@ class Driver:
             connection.abandon(reply.close(whole=False) if reply.done else _STOPPED)
         while self._unsent:
             self._finish(self._unsent.popleft(), _STOPPED, at)
+        self._record_overdue(at)
+
+    def _record_overdue(self, at: float) -> None:
         overdue = self._feed.overdue(min(at - self._start_at, self._last_due_s - 1e-9))
         for number, (due_s, request) in enumerate(overdue):
             if number % _OVERDUE_PER_BATCH == 0:  # There can be millions, and silence would be taken for a freeze.
@@ -241,6 +273,7 @@ class Driver:
             resent=self._resent,
             shortage=self._pool.shortage,
             stopped_at_s=None if self._stopped_at is None else self._stopped_at - self._start_at,
+            is_settled=not (self._awaited or self._feed.next_due_s < self._last_due_s),
             final=final,
         )
 

@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator
 from itertools import count
 
+from msgspec.structs import replace
+
 from benchmarks.load.messages import Plan
 from benchmarks.load.request import Request, RequestBuilder
 from benchmarks.workloads.agenda import Agenda
+from benchmarks.workloads.spec import Load
 
 _MAX_PREPARED_REQUESTS = 4096
 _MAX_PREPARED_BYTES = 32 * 2**20
@@ -19,11 +22,20 @@ class Feed:
     """`next_due_s` is infinite when nothing is due until a request ends, or ever."""
 
     def __init__(self, plan: Plan) -> None:
-        self._builder, self._agenda = RequestBuilder(plan), Agenda(plan.workload, plan.load, plan.shard, plan.shards)
+        load = replace(plan.load, duration_s=None) if plan.goes_on else plan.load
+        self._builder, self._agenda = RequestBuilder(plan), Agenda(plan.workload, load, plan.shard, plan.shards)
         self._builds_ahead = plan.workload.has_sessions or not plan.load.concurrency
         self._prepared: list[tuple[float, int, Request]] = []  # A heap.
         self._prepared_bytes, self._order = 0, count()
         self.next_due_s = self._agenda.next_due_s
+
+    def steer(self, load: Load, elapsed_s: float) -> None:
+        """Arrivals that were built ahead belong to the old rate. Users and later turns carry on."""
+        kept = (each for each in self._prepared if load.concurrency or each[2].shape.turn > 1)
+        self._prepared = sorted((due_s - elapsed_s, order, request) for due_s, order, request in kept)
+        self._prepared_bytes = sum(len(request.payload) for *_, request in self._prepared)
+        self._agenda.steer(replace(load, duration_s=None), elapsed_s)
+        self._look_ahead()
 
     def take(self) -> Request:
         if not self._prepared or self._agenda.next_due_s < self._prepared[0][0]:

@@ -9,11 +9,11 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 from types import TracebackType
-from typing import Protocol, Self
+from typing import IO, Protocol, Self
 
 import msgspec
 import numpy as np
@@ -118,12 +118,13 @@ class LoadGenerator:
         self._plan = plan if shards else divided(plan)
         self._shards, self._start_time, self._should_stop = shards or range(self._plan.shards), start_time, should_stop
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._orders: list[IO[bytes]] = []  # A pipe to each. Its input carries its deadlines.
         self._inbox: queue.SimpleQueue[tuple[int, Ready | Batch | None]] = queue.SimpleQueue()
         self._latest: dict[int, Batch] = {}
         self._heard_at_s = [0.0] * len(self._shards)
         self._silences_s = [0.0] * len(self._shards)
         self._most_silence_s = _MOST_SILENCE_S
-        self._failed_at_s: float | None = None
+        self._stopped_at_s: float | None = None
         self._cleanup = contextlib.ExitStack()
         self._start_at = 0.0
         self.failure: CannotMeasure | None = None
@@ -151,7 +152,7 @@ class LoadGenerator:
 
     @property
     def stopped_at_s(self) -> float | None:
-        stops_s = [self._failed_at_s, *(batch.stopped_at_s for batch in self._latest.values())]
+        stops_s = [self._stopped_at_s, *(batch.stopped_at_s for batch in self._latest.values())]
         return min((each for each in stops_s if each is not None), default=None)
 
     @property
@@ -178,28 +179,38 @@ class LoadGenerator:
                 self._latest[shard], self._heard_at_s[shard], self._silences_s[shard] = batch, self.elapsed_s, 0.0
                 rows, gaps = np.frombuffer(batch.rows, ROW_DTYPE), np.frombuffer(batch.gaps, "<u4")
                 parts.append(Records(rows, batch.labels, gaps))
+                self._heard()
             elif not self._has_ended(shard):
-                self.failure, self._failed_at_s = self._death(shard), self._heard_at_s[shard]
+                self.failure, self._stopped_at_s = self._death(shard), self._heard_at_s[shard]
         in_flight = sum(batch.in_flight for batch in self._latest.values())
         return Progress(elapsed_s=self.elapsed_s, records=Records.join(parts), in_flight=in_flight)
 
     def stop(self) -> None:
         self._most_silence_s = _MOST_SILENCE_AFTER_STOP_S
-        for process in self._processes:
+        self._close(process.stdin for process in self._processes)
+
+    def _close(self, pipes: Iterable[IO[bytes] | None]) -> None:
+        for pipe in filter(None, pipes):
             with contextlib.suppress(OSError):
-                assert process.stdin
-                process.stdin.close()
+                pipe.close()
+
+    def _heard(self) -> None:
+        """After each batch."""
 
     def _prepare(self) -> None:
         for shard in range(len(self._shards)):
+            theirs, ours = os.pipe()
+            self._orders.append(os.fdopen(ours, "wb", buffering=0))
             process = subprocess.Popen(
-                python_module("benchmarks.load"),
+                [*python_module("benchmarks.load"), str(theirs)],
+                pass_fds=[theirs],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
                 env=environment_without_secrets(),
                 process_group=0,  # Ctrl-C is for the parent, which then stops the load in good order.
             )
+            os.close(theirs)
             self._processes.append(process)
             threading.Thread(target=self._read, args=(shard, process), daemon=True).start()
         for _ in self._processes:
@@ -244,7 +255,7 @@ class LoadGenerator:
     def _notice_freeze(self) -> None:
         for shard, silence_s in enumerate(self._silences_s):
             if silence_s > self._most_silence_s and not self._has_ended(shard):
-                self._failed_at_s = self._heard_at_s[shard]
+                self._stopped_at_s = self._heard_at_s[shard]
                 self.failure = Disturbed(
                     f"A load process of tailtuner's stopped responding for {silence_s:.0f} s, so the run was ended. "
                     "The server is not at fault. Check that nothing pauses this machine's processes, and that it has "
@@ -264,4 +275,5 @@ class LoadGenerator:
         for process in self._processes:
             process.kill()
             process.wait()
-        self.stop()  # Only now: closing a pipe waits for whoever is writing to it.
+        # Only now: closing a pipe waits for whoever is writing to it.
+        self._close([*self._orders, *(process.stdin for process in self._processes)])

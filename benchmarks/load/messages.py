@@ -28,11 +28,21 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     nonce: str = ""
     shard: int = 0
     shards: int = 1
+    goes_on: bool = False  # The load outlasts its window, and is measured from each `Steer` to the next `Cut`.
 
 
 class Start(msgspec.Struct, tag=True):
     at: float  # On the monotonic clock, which the processes of one machine share.
     until: float = math.inf  # Its deadline.
+
+
+class Steer(msgspec.Struct, tag=True):
+    at: float  # The new load's time 0.
+    load: Load
+
+
+class Cut(msgspec.Struct, tag=True):
+    pass
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -48,7 +58,11 @@ class Batch(msgspec.Struct, kw_only=True, tag=True):
     resent: int
     shortage: str
     stopped_at_s: float | None = None
+    is_settled: bool = False  # Every request that is due in the window has ended.
     final: bool = False
+
+
+_decode = msgspec.msgpack.Decoder(Plan | Start | Steer | Cut | Ready | Batch).decode
 
 
 def frame(message: msgspec.Struct) -> bytes:
@@ -63,4 +77,4 @@ def read_message(pipe: IO[bytes]) -> Any:
         return None
     (length,) = _LENGTH.unpack(header)
     payload = pipe.read(length)
-    return msgspec.msgpack.decode(payload, type=Plan | Start | Ready | Batch) if len(payload) == length else None
+    return _decode(payload) if len(payload) == length else None

@@ -215,6 +215,11 @@ class Reply:
             gaps.forget(0.0, merged)
             gaps.forget(waited_s, waited_s < 2 * blind_s)  # A stall that we mostly watched is real.
 
+    def forget_gaps(self) -> None:
+        self.gap_lag_s = 0.0
+        for gaps in filter(None, (self.gaps, self._gaps_with_blanks)):
+            gaps.counts, gaps.longest_s, gaps.longest_ended_at = {}, math.nan, math.nan
+
     def close(self, *, whole: bool) -> Failure | None:
         """Settles the outcome. `whole` says that HTTP's own framing ended properly."""
         if self.http_status != 200:

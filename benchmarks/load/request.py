@@ -28,7 +28,7 @@ class Request:
         self.released_at = math.nan  # Later than `due_at` only when the limit on requests in flight held it back.
         self.blind_s = 0.0  # By how much a token's timestamp may be late, because we were busy.
         self.resent = False
-        self.recorded = True  # False in the cool-down.
+        self.is_awaited = True  # False in the cool-down.
         self.session, self.turns = (session.number, len(session.turns)) if session else (0, 0)
         self.reusable_tokens = shape.reusable_tokens
         self.conversation: list[Any] = []  # Its messages, or the passages that they were written from.

@@ -1,5 +1,6 @@
 """Stalls within replies, and their cause where the records show one. docs/statistics.md gives the evidence."""
 
+from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
@@ -40,8 +41,8 @@ def explain_stalls(records: Records, due: Records, slo: Slo, samples: Samples) -
     over = f"stalled for over {format_ms(over_s * 1000)}"
     if not len(stalled):
         return found | {"causes": {}, "cause": None, "summary": f"No reply {over}."}
-    scene = _Scene(records, len(records) - len(due), gaps, samples)
-    rows = stalled[:: 1 + len(stalled) // _MOST_EXAMINED] + len(records) - len(due)
+    first_due = bisect_left(records["due_s"], due["due_s"][0])
+    scene, rows = _Scene(records, first_due, gaps, samples), stalled[:: 1 + len(stalled) // _MOST_EXAMINED] + first_due
     lost_s = Counter[str]()
     for row in rows:
         lost_s[scene.cause(row)] += records["max_itl_s"][row].item()

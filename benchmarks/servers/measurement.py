@@ -42,9 +42,17 @@ def measure(
     should_stop: Callable[[], bool],
     meter: MeterSpec | None = None,
     new_generator: Callable[[Plan], Generator] = LoadGenerator,
+    flowing: Plan | None = None,
 ) -> tuple[Conditions, CannotMeasure | None]:
-    """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count."""
-    plan = unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
+    """Hands every record to `on_progress`, once a second. A failure is returned, because the records still count.
+
+    `flowing` is the plan of traffic that this load continues, which has had its checks.
+    """
+    plan = (
+        replace(flowing, load=load)
+        if flowing
+        else unless_stopped(lambda: plan_load(endpoint, server, workload, load), should_stop)
+    )
     looks_hosted = endpoint.url.startswith("https:") or endpoint.query or urlsplit(endpoint.url).path
     if load.workers > 1 and looks_hosted:
         # A load from several workers cannot start again, so one request from here finds what the server takes.

@@ -9,6 +9,8 @@ from typing import Any
 from benchmarks.workloads.schedule import FAILURE_PAUSE_S, Shape, open_schedule, shapes, stagger_span_s
 from benchmarks.workloads.spec import Load, Workload
 
+_PASSES_PER_LOAD = 2**24  # Over a file: more than a load has requests.
+
 
 @dataclass(slots=True, eq=False)
 class Session:
@@ -28,7 +30,7 @@ class Agenda:
         self._load, self._last_sent_s = load, load.last_sent_s
         self._workload, self._shard, self._shards = workload, shard, shards
         self._spare_users = 0  # They leave as their request or session ends.
-        self._numbers = count(shard + 1, shards)
+        self._numbers, self._first_passes = count(shard + 1, shards), count(_PASSES_PER_LOAD, _PASSES_PER_LOAD)
         self._later: list[tuple[float, int, Session, Shape]] = []  # A heap, as is the next.
         self._users_s: list[float] = []
         self._arrival = None
@@ -46,18 +48,18 @@ class Agenda:
 
     def steer(self, load: Load, elapsed_s: float) -> None:
         """Goes on under another load of the same kind, whose time 0 is `elapsed_s` of this one. Sessions carry on."""
-        shard, shards, before = self._shard, self._shards, self._load
+        shard, shards, before, first_pass = self._shard, self._shards, self._load, next(self._first_passes)
         self._load, self._last_sent_s = load, load.last_sent_s
         self._later = [(due_s - elapsed_s, number, *rest) for due_s, number, *rest in self._later]  # type: ignore[misc]
         if load.concurrency and before.concurrency:
-            self._shapes = islice(shapes(self._workload, load.seed, load.speed), shard, None, shards)
+            self._shapes = islice(shapes(self._workload, load.seed, load.speed, first_pass), shard, None, shards)
             had, wanted = (len(range(shard, users, shards)) for users in (before.concurrency, load.concurrency))
             more, idle_s = wanted - had - self._spare_users, sorted(due_s - elapsed_s for due_s in self._users_s)
             joining_s = [stagger_span_s(load) * user / more for user in range(more)]
             self._users_s = sorted(idle_s[: max(len(idle_s) + more, 0)] + joining_s)
             self._spare_users, self._has_spread_users = max(-more - len(idle_s), 0), True
         else:
-            self._schedule = islice(open_schedule(self._workload, load), shard, None, shards)
+            self._schedule = islice(open_schedule(self._workload, load, first_pass), shard, None, shards)
             self._arrival = next(self._schedule, None)
         self._look_ahead()
 

@@ -45,34 +45,34 @@ class Shape(NamedTuple):
         return (self, *self.later)
 
 
-def shapes(workload: Workload, seed: int, speed: float = 1.0) -> Iterator[Shape]:
-    """Endless requests or sessions, for a load that brings its own timing."""
+def shapes(workload: Workload, seed: int, speed: float = 1.0, first_pass: int = 0) -> Iterator[Shape]:
+    """Endless requests or sessions, for a load that brings its own timing. No two passes over a file share a cache."""
     rng, data = Random(f"lengths {seed}"), workload.data
     if isinstance(data, PromptSet):
-        sessions = _own_prompts(workload, data, rng)
+        sessions = _own_prompts(workload, data, rng, first_pass)
     elif data is None:
         if not (workload.turns or workload.shared_prefix_tokens):
             return map(Shape, workload.prompt_lengths.drawn(rng), workload.output_lengths.drawn(rng))
         sessions = _synthetic(workload, rng)
     elif data.has_sessions:
-        reader = _TraceReader(workload, data)
-        sessions = (reader.read(*each) for each in _in_passes(_sessions_in(data.turns, range(len(data))), rng))
+        reader, rows = _TraceReader(workload, data), _sessions_in(data.turns, range(len(data)))
+        sessions = (reader.read(*each) for each in _in_passes(rows, rng, first_pass))
     elif data.block_ends:  # In order, since how long ago a block was used decides whether a cache still has it.
         reader, places = _TraceReader(workload, data), map(divmod, count(rng.randrange(len(data))), repeat(len(data)))
-        sessions = (reader.read([row], passes) for passes, row in places)
+        sessions = (reader.read([row], first_pass + passes) for passes, row in places)
     else:
         return map(_TraceReader(workload, data).lengths, map(rng.randrange, repeat(len(data))))
     return _played(sessions, workload, seed, speed)
 
 
-def open_schedule(workload: Workload, load: Load) -> Iterator[tuple[float, Shape]]:
+def open_schedule(workload: Workload, load: Load, first_pass: int = 0) -> Iterator[tuple[float, Shape]]:
     """Due times and requests of an open load, warm-up and cool-down included.
 
     Later turns count in `load.requests` too, so with sessions it is the `Agenda` that ends such a load.
     """
     if load.rate_rps is not None:
         endless: Iterator[tuple[float, Shape]] = zip(
-            _due_times_s(load, load.rate_rps), shapes(workload, load.seed, load.speed), strict=False
+            _due_times_s(load, load.rate_rps), shapes(workload, load.seed, load.speed, first_pass), strict=False
         )
     else:
         assert isinstance(workload.data, Trace)
@@ -185,11 +185,11 @@ def _synthetic(workload: Workload, rng: Random) -> Iterator[list[Shape]]:
         yield session
 
 
-def _own_prompts(workload: Workload, data: PromptSet, rng: Random) -> Iterator[list[Shape]]:
+def _own_prompts(workload: Workload, data: PromptSet, rng: Random, first_pass: int) -> Iterator[list[Shape]]:
     outputs, has_sessions = workload.output_lengths.drawn(rng), workload.has_sessions
     splits = bool(workload.turns) and not data.has_sessions
     sessions = _sessions_in([each.turn for each in data.prompts], range(len(data)))
-    for rows, passes in zip(sessions, repeat(0)) if workload.in_order else _in_passes(sessions, rng):
+    for rows, passes in zip(sessions, repeat(0)) if workload.in_order else _in_passes(sessions, rng, first_pass):
         prompts = data.prompts[rows[0]].by_turn() if splits else data.prompts[rows.start : rows.stop]
         yield [
             Shape(
@@ -211,8 +211,8 @@ def _sessions_in(turns: Sequence[int], rows: range) -> list[range]:
     return [range(*ends) for ends in pairwise([*(row for row in rows if turns[row] <= 1), rows.stop])]
 
 
-def _in_passes(sessions: list[range], rng: Random) -> Iterator[tuple[range, int]]:
-    for passes in count():
+def _in_passes(sessions: list[range], rng: Random, first_pass: int) -> Iterator[tuple[range, int]]:
+    for passes in count(first_pass):
         rng.shuffle(sessions)  # A sorted file would otherwise make the load drift.
         yield from zip(sessions, repeat(passes))
 

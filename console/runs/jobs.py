@@ -13,6 +13,7 @@ from benchmarks.errors import CannotMeasure, Stopped
 from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.load.generator import LoadGenerator, Progress
+from benchmarks.load.traffic import Traffic
 from benchmarks.power.draw import latest_watts
 from benchmarks.records import Records
 from benchmarks.reports.timeline import Point, Timeline, power_figures
@@ -54,8 +55,13 @@ def measure_run(
     should_stop: Callable[[], bool],
     on_point: Callable[[Point], None],
     is_lost: Callable[[Records], bool] = lambda ended: False,
+    traffic: Traffic | None = None,
+    is_glimpse: bool = False,
 ) -> None:
-    """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised."""
+    """Whatever goes wrong once the load has begun, the records and their report are saved before it is raised.
+
+    With `traffic`, it takes over what is flowing, and leaves its own load flowing.
+    """
     try:
         server = unless_stopped(lambda: discover(endpoint, run.spec.model, run.spec.engine_name), should_stop)
     except CannotMeasure as error:
@@ -80,13 +86,15 @@ def measure_run(
 
         claim.write(store)
 
+    here = partial(traffic.generator, is_glimpse=is_glimpse) if traffic else LoadGenerator
     conditions, failure = measure(
         endpoint=endpoint,
         server=server,
         workload=with_data(run.workload),
         load=run.load,
         meter=(meter := given_meter(run.spec, claim.job)),
-        new_generator=partial(SpreadLoad, run, claim) if is_spread else partial(LoadGenerator, should_stop=should_stop),
+        new_generator=partial(SpreadLoad, run, claim) if is_spread else partial(here, should_stop=should_stop),
+        flowing=traffic and traffic.plan,
         on_progress=on_progress,
         should_stop=lambda: lost or must_end(),
     )

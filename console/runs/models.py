@@ -80,6 +80,12 @@ class Run(LoadJob):
         return self.state == State.COMPLETED and warns(self.report, "stopped_early")
 
     @property
+    def is_glimpse(self) -> bool:
+        """A trial that did not wait for its replies, and so is neither within the SLO nor outside it."""
+        is_cut_off = self.study_id and self.report and self.report["requests"]["unfinished"]
+        return bool(is_cut_off and not warns(self.report, "stopped_early"))
+
+    @property
     def scenario(self) -> dict[str, Any] | None:
         """What the simulator was asked, if it made this run."""
         return (self.report or {}).get("scenario")

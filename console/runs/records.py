@@ -84,6 +84,8 @@ def export_run(run: Run, file_format: Literal["csv", "jsonl"], *, with_warmup: b
     offered = {"concurrency": load.concurrency, "rate": load.rate_rps}
     knobs: Knobs = {name: value for name, value in offered.items() if value is not None}
     if with_warmup:
+        if load.is_timed:  # As for any run, without the cool-down.
+            records = records.where(slice(records["due_s"].searchsorted(load.last_due_s)))
         window = RunWindow.of(load, (run.conditions or {}).get("stopped_at_s"))
     else:
         records, window = find_window(records, load).due, None

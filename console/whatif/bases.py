@@ -152,6 +152,8 @@ def _why_unfit(run: Run) -> str:
         return f"has records that expired on {run.records_expired_at:%Y-%m-%d}"
     if not run.report["requests"]["ok"]:
         return "has no request that succeeded"
+    if run.is_glimpse:
+        return "did not wait for its replies"
     if warns(run.report, "client_limited", "client_delayed"):
         return "timed its load generator more than the server"
     if warns(run.report, "tpot_unmeasured"):
