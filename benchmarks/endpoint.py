@@ -27,6 +27,8 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     ca_pem: str = ""
     is_tunnelled: bool = False  # Through SSH, whose delay counts in every latency.
     parent_pid: int | None = None  # Of a server that was launched on this machine: all its processes are below that.
+    live_token: str = ""  # For the route of live knobs, only where we may use it.
+    live_problem: str = ""  # Why its launcher could not bring the plug-in, as a sentence.
 
     def __post_init__(self) -> None:
         if "?" in self.url:
@@ -65,7 +67,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
 
     def redact(self, text: str) -> str:
         """Servers echo what they were sent, so their words pass through here before they are kept."""
-        secrets = [self.api_key, *(value.rpartition(" ")[2] for value in self.headers.values())]
+        secrets = [self.api_key, self.live_token, *(value.rpartition(" ")[2] for value in self.headers.values())]
         withheld = [each.split("=", 1)[-1] for each in self.query.split("&") if shown_url(f"?{each}") != f"?{each}"]
         return redact(text, [*secrets, *withheld, *map(unquote, withheld)])
 

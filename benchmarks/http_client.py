@@ -106,7 +106,9 @@ def control_client(endpoint: Endpoint) -> httpx.Client:
     )
 
 
-def ask(client: httpx.Client, path: str, body: Any = None, *, timeout_s: float = CONTROL_TIMEOUT_S) -> Answer:
+def ask(
+    client: httpx.Client, path: str, body: Any = None, *, method: str = "POST", timeout_s: float = CONTROL_TIMEOUT_S
+) -> Answer:
     """Follows redirects within the origin only, so that no other server is sent the key.
 
     httpx's own timeout is for each read, which a server that drips bytes never trips.
@@ -115,7 +117,7 @@ def ask(client: httpx.Client, path: str, body: Any = None, *, timeout_s: float =
     for _ in range(1 + _MOST_REDIRECTS):
         content = bytearray()
         try:
-            with client.stream("GET" if body is None else "POST", url, json=body, timeout=timeout_s) as response:
+            with client.stream("GET" if body is None else method, url, json=body, timeout=timeout_s) as response:
                 for piece in response.iter_bytes():
                     content += piece
                     if time.monotonic() > give_up_at or len(content) > _MAX_BODY_BYTES:

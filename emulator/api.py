@@ -3,11 +3,13 @@
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from benchmarks.server_info import EMULATOR_OWNER
+from benchmarks.vllm_plugin import NO_LIMIT, EngineKnobs, State, Values
 from emulator.completions import CompletionRequest, ReplyWriter
 from emulator.live_engine import LiveEngine
 from tuner.engine.prefix_cache import Stretches
@@ -19,6 +21,7 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 _MAX_BODY_BYTES = 16 * 2**20
 _COMPLETIONS = ("/v1/completions", "/v1/chat/completions")
+_LIVE_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "spec_width")
 _MARK = (b"x-served-by", EMULATOR_OWNER.encode())  # By which a gateway labels its records as simulated.
 
 
@@ -29,8 +32,20 @@ class _Refused(Exception):
 
 
 class Api:
-    def __init__(self, engine: LiveEngine, *, model: str, api_key: str, settings: EngineSettings) -> None:
-        self._engine, self._model, self._api_key = engine, model, api_key
+    def __init__(
+        self,
+        engine: LiveEngine,
+        *,
+        model: str,
+        api_key: str,
+        settings: EngineSettings,
+        max_num_queued_reqs: int = NO_LIMIT,
+    ) -> None:
+        self._engine, self._model, self._api_key, self._settings = engine, model, api_key, settings
+        batch = {name: getattr(settings, name) for name in _LIVE_SETTINGS}
+        limits = {name: (int(name != "spec_width"), value) for name, value in batch.items() if value}
+        limits["max_num_queued_reqs"] = (1, NO_LIMIT)
+        self._knobs = EngineKnobs(batch | {"max_num_queued_reqs": max_num_queued_reqs}, limits, self._retune)
         self._context_tokens, self._stretches = engine.scheduler.profile.context_tokens, Stretches()
         card = {"id": model, "object": "model", "owned_by": EMULATOR_OWNER, "max_model_len": self._context_tokens}
         self._fixed_replies = {
@@ -60,6 +75,12 @@ class Api:
         if path in _COMPLETIONS:
             self._engine.metrics.count_response(path, status)
 
+    async def exchange_knobs(self, knobs: Values, ttl_s: float | None) -> State:
+        return self._knobs.exchange(knobs, ttl_s)
+
+    def _retune(self, knobs: dict[str, Any]) -> None:
+        self._engine.scheduler.retune(replace(self._settings, **{name: knobs[name] for name in _LIVE_SETTINGS}))
+
     def _check_key(self, scope: dict[str, Any]) -> None:
         if self._api_key and scope["path"].startswith("/v1"):
             given = dict(scope["headers"]).get(b"authorization", b"")
@@ -72,6 +93,9 @@ class Api:
         sequence = request.sequence(self._engine.scheduler.profile, self._stretches)
         if (needed := sequence.prompt_tokens + sequence.output_tokens) > self._context_tokens:
             raise _Refused(400, f"The request needs {needed} tokens, but the context holds {self._context_tokens}.")
+        unfinished = len(self._engine.scheduler.running) + len(self._engine.scheduler.waiting)
+        if unfinished >= self._knobs.in_force["max_num_queued_reqs"]:
+            raise _Refused(503, "The engine is busy, and takes no more requests for now.")
         writer = ReplyWriter(request, sequence, chat=chat, model=self._model)
         output = self._engine.submit(sequence)
         watcher = asyncio.create_task(self._abandon_on_disconnect(sequence, receive))

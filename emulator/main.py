@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 
 from benchmarks.errors import BadInput
+from benchmarks.vllm_plugin import NO_LIMIT, TOKEN_VARIABLE, Route
 from emulator.api import Api
 from emulator.live_engine import LiveEngine
 from tuner.engine.profiles import PROFILES, EngineSettings
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-model-len", type=int)
     parser.add_argument("--max-num-seqs", type=int, default=defaults.max_num_seqs)
     parser.add_argument("--max-num-batched-tokens", type=int, default=defaults.max_num_batched_tokens)
+    parser.add_argument("--max-num-queued-reqs", type=int, default=NO_LIMIT)
     parser.add_argument("--gpu-memory-utilization", type=float, default=defaults.gpu_memory_utilization)
     parser.add_argument("--speculative-config", "-sc", type=json.loads)
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
@@ -70,6 +72,10 @@ def main() -> None:
         engine = LiveEngine(Scheduler(profile, settings))
     except BadInput as error:
         sys.exit(f"Error: {error}")
-    api = Api(engine, model=options.served_model_name or options.model, api_key=options.api_key, settings=settings)
+    model, token = options.served_model_name or options.model, os.environ.get(TOKEN_VARIABLE, "").strip()
+    api = Api(
+        engine, model=model, api_key=options.api_key, settings=settings, max_num_queued_reqs=options.max_num_queued_reqs
+    )
+    app = Route(api, token, api.exchange_knobs) if token else api
     print(f"Simulated server on http://{options.host}:{options.port} with {settings}", flush=True)
-    uvicorn.run(api, host=options.host, port=options.port, timeout_graceful_shutdown=1, **_BARE_ASGI)
+    uvicorn.run(app, host=options.host, port=options.port, timeout_graceful_shutdown=1, **_BARE_ASGI)

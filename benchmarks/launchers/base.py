@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from benchmarks.deadlines import polling
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
@@ -16,10 +18,10 @@ from benchmarks.launchers.health import is_ready, not_ready
 
 
 class Launcher(Protocol):
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         """Replaces any server started before, a persistent one too, and returns once the new one is ready.
 
-        The new one is for trials, and ends when we do.
+        The new one is for trials, and ends when we do. With `live`, it gets the plug-in, and its endpoint the token.
         """
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
@@ -59,6 +61,7 @@ class CommandHost(Host, ABC):
     start_timeout_s: float
     secrets: dict[str, str] = field(default_factory=dict)
     api_key: str = ""
+    live_token: str = ""  # With one, a persistent server gets the plug-in when it next starts.
 
     @abstractmethod
     def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
@@ -101,8 +104,8 @@ class Attached:
 
     endpoint: Endpoint
 
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
-        return self.endpoint
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
+        return self.endpoint if live else replace(self.endpoint, live_token="")
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         pass

@@ -25,6 +25,7 @@ from benchmarks.launchers.base import CommandHost
 from benchmarks.launchers.daemon import Daemon
 from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.health import exit_failure, file_end, telling_end
+from benchmarks.launchers.plugin import new_token, with_plugin
 from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import environment_without_secrets, python_module
 
@@ -74,9 +75,9 @@ class LocalLauncher(CommandHost):
         self._log: IO[bytes] | None = None
         self._hidden: list[str] = []
 
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         self.engine.syntax.require_same_config(self.command, read)
-        argv, env, endpoint = self._launch_for(knobs, Address("127.0.0.1", free_port()))
+        argv, env, endpoint = self._launch_for(knobs, Address("127.0.0.1", free_port()), new_token() if live else "")
         self.stop()
         self.retire()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as the server.
@@ -90,7 +91,7 @@ class LocalLauncher(CommandHost):
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         assert self.placement
         address, daemon = self.placement.address, LocalDaemon(self.placement.folder)
-        argv, env, endpoint = self._launch_for(knobs, address)
+        argv, env, endpoint = self._launch_for(knobs, address, self.live_token)
         self.stop()
         if not self.serves(knobs):
             daemon.end()
@@ -101,7 +102,7 @@ class LocalLauncher(CommandHost):
             daemon.start(argv, env=env, fingerprint=self._fingerprint(knobs))
         self._process, self._log = daemon, daemon.log_path.open("rb")
         try:
-            return self._once_ready(replace(endpoint, parent_pid=daemon.group), should_stop)
+            return self._once_ready(replace(endpoint, parent_pid=daemon.group, live_token=""), should_stop)
         except ServerFailed:
             daemon.end()
             raise
@@ -134,15 +135,20 @@ class LocalLauncher(CommandHost):
     def _as_run(self, command: Command) -> Command:
         return at_home(command).revealed(environment_without_secrets() | self.secrets)
 
-    def _launch_for(self, knobs: Knobs, address: Address) -> tuple[list[str], dict[str, str], Endpoint]:
+    def _launch_for(
+        self, knobs: Knobs, address: Address, live_token: str
+    ) -> tuple[list[str], dict[str, str], Endpoint]:
         inherited = environment_without_secrets()
         command, values = self.engine.apply(self.command, knobs), inherited | self.secrets
         placeholders, command = command.placeholders(), self._as_run(command)
         command = self.engine.launchable(command, host=address.host, port=address.port, api_key=self.api_key)
+        command = with_plugin(
+            self.engine, Command((_find_program(command), *command.argv[1:]), command.env), live_token
+        )
         env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
         api_key = command.value_of("--api-key") or env.get(self.engine.api_key_variable) or self.api_key
-        self._hidden = [api_key, *(values[name] for name in placeholders)]
-        return [_find_program(command), *command.argv[1:]], env, Endpoint(url=address.url, api_key=api_key)
+        self._hidden = [api_key, live_token, *(values[name] for name in placeholders)]
+        return list(command.argv), env, Endpoint(url=address.url, api_key=api_key, live_token=live_token)
 
     def _fingerprint(self, knobs: Knobs) -> str:
         assert self.placement

@@ -21,6 +21,7 @@ from benchmarks.launchers.base import CommandHost
 from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command
 from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end
 from benchmarks.launchers.local import at_home
+from benchmarks.launchers.plugin import new_token, with_plugin
 from benchmarks.launchers.settings import CONTAINER_HOME, Docker, LauncherSettings
 from benchmarks.launchers.ssh import PersistentTunnel, SshMachine
 from benchmarks.processes import environment_without_secrets
@@ -97,18 +98,20 @@ class RemoteLauncher(CommandHost):
         self._is_trial = False
         self._hidden: list[str] = []
 
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         self.engine.syntax.require_same_config(self.command, partial(read_file, self.settings, ssh_key=self.ssh_key))
         self.stop()
         is_exposed = self._ssh and not self._tunnels
         address = self._make_room(knobs, Address("0.0.0.0" if is_exposed else "127.0.0.1", 0), should_stop)
-        request, api_key = self._launch_for(knobs, address, self.trial_slot)
+        live_token = new_token() if live else ""
+        request, api_key = self._launch_for(knobs, address, self.trial_slot, live_token)
         entrance = Address("127.0.0.1", free_port()) if self._tunnels else None
         forward = f"{entrance}:{address}" if entrance else ""
         self._session = AgentSession(self._machine, request | {"persistent_as": ""}, should_stop, forward=forward)
         self._is_trial = True
         try:
-            return self._once_ready(self._endpoint(entrance or self._outside(address), api_key), should_stop)
+            endpoint = self._endpoint(entrance or self._outside(address), api_key)
+            return self._once_ready(replace(endpoint, live_token=live_token), should_stop)
         except BaseException:
             self.stop()
             raise
@@ -117,7 +120,7 @@ class RemoteLauncher(CommandHost):
         assert self.placement
         self.stop()
         address, slot, fingerprint = self.placement.address, self.placement.slot, self._fingerprint(knobs)
-        request, api_key = self._launch_for(knobs, address, slot)
+        request, api_key = self._launch_for(knobs, address, slot, self.live_token)
         if was_serving := self._ask("fingerprint", should_stop, slot=slot) == fingerprint:
             request = {"do": "follow", "slot": slot}
         else:
@@ -211,14 +214,16 @@ class RemoteLauncher(CommandHost):
         self._hidden = [self.api_key, *(values.get(name, "") for name in command.placeholders())]
         return (at_home(command, CONTAINER_HOME) if self._docker else command).revealed(values)
 
-    def _launch_for(self, knobs: Knobs, address: Address, slot: str) -> tuple[dict[str, Any], str]:
+    def _launch_for(self, knobs: Knobs, address: Address, slot: str, live_token: str) -> tuple[dict[str, Any], str]:
         command, variable = self._revealed(knobs), self.engine.api_key_variable
         api_key = command.env.get(variable) or self.api_key
         host = "0.0.0.0" if self._docker else address.host
         command = self.engine.launchable(command, host=host, port=address.port, api_key=api_key)
-        command = Command(command.argv, {"PYTHONUNBUFFERED": "1"} | command.env)
+        own = {"PYTHONUNBUFFERED": "1"} | command.env
+        command = with_plugin(self.engine, Command(command.argv, own), live_token)
+        self._hidden.append(live_token)
         if self._docker:
-            secret = {name for name, value in command.env.items() if value and value in self._hidden}
+            secret = {name for name, text in command.env.items() if name not in own or (text and text in self._hidden)}
             command = _in_container(self._docker, command, address=address, slot=slot, secret=secret)
         cleanup = self._cleanups(slot)[slot]
         return {"do": "launch", "slot": slot, "argv": command.argv, "env": command.env, "cleanup": cleanup}, api_key

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import httpx
+from msgspec.structs import replace
 
 from benchmarks.addresses import ForbiddenAddress
 from benchmarks.endpoint import Endpoint
@@ -23,6 +24,7 @@ from benchmarks.http_client import (
     once_free,
     optional_json,
 )
+from benchmarks.live_knobs import LiveState, read_live
 from benchmarks.load.request import API_ROUTES, prompt_fields
 from benchmarks.server_info import EMULATOR_OWNER, ServerInfo, error_text, stream_has_failed
 from benchmarks.servers.refusals import refusal, refuses_max_tokens
@@ -39,7 +41,15 @@ def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> Serv
     """`engine_name` is believed only if the server does not reveal its own. vLLM always does, so it is no hint."""
     hinted = ENGINES.get(engine_name) if engine_name != VLLM.name else None
     if hinted and hinted.started_model:
-        return ServerInfo(model=served_model(endpoint, model, engine_name), engine=hinted.name)
+        info = ServerInfo(model=served_model(endpoint, model, engine_name), engine=hinted.name)
+    else:
+        info = _described(endpoint, model, hinted)
+    live = read_live(endpoint) or LiveState()
+    known = {name: value for name, value in info.settings.items() if name not in live.knobs}
+    return replace(info, settings=known | live.settings, live_limits=live.limits, live_problem=live.problem)
+
+
+def _described(endpoint: Endpoint, model: str, hinted: Engine | None) -> ServerInfo:
     with control_client(endpoint) as client:
         entry = _model_entry(client, endpoint, model)
         owner = str(entry.get("owned_by"))

@@ -9,8 +9,14 @@ EMULATOR = "tailtuner-emulator serve demo"
 
 @contextmanager
 def running_emulator(*flags):
+    with launched_emulator(*flags, live=False) as endpoint:
+        yield endpoint.url
+
+
+@contextmanager
+def launched_emulator(*flags, live=True):
     launcher = LocalLauncher(engine=VLLM, command=Command((*EMULATOR.split(), *flags)), start_timeout_s=30)
     try:
-        yield launcher.start({}, lambda: False).url
+        yield launcher.start({}, lambda: False, live=live)
     finally:
         launcher.stop()

@@ -63,6 +63,7 @@ class KubernetesLauncher:
     may_restart: bool
     knobs: Knobs = field(default_factory=dict)  # They lie on top of the command in every start.
     signature: str = ""  # Marks what this target's rollouts write, so that any other change is known to be an owner's.
+    live_token: str = ""  # With one, the pods get the plug-in when a rollout next replaces them.
 
     def __post_init__(self) -> None:
         self._name, self._holder = f"the Deployment {self.cluster.settings}", uuid.uuid4().hex
@@ -72,7 +73,7 @@ class KubernetesLauncher:
         self._death: ServerFailed | None = None
         self._unwatched = threading.Event()
 
-    def start(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+    def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         return self._change(knobs, self._trial_patch, should_stop)
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
