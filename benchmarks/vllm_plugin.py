@@ -19,6 +19,7 @@ import msgspec
 
 ROUTE = "/tailtuner/knobs"
 TOKEN_VARIABLE = "TAILTUNER_LIVE_TOKEN"
+DIGEST_VARIABLE = "TAILTUNER_LIVE_TOKEN_SHA256"  # For where others can read a server's variables, as in a Deployment.
 NO_LIMIT = 2**31 - 1  # How the route writes an admission limit that is off.
 ADMISSION_KNOBS = ("max_num_queued_reqs", "max_num_queued_tokens")
 
@@ -60,9 +61,8 @@ class EngineKnobs:
 class Route:
     """Answers the route in front of an ASGI application. `exchange` is that of `EngineKnobs`, wherever they are."""
 
-    def __init__(self, app: Any, token: str, exchange: Callable[[Values, float | None], Awaitable[State]]) -> None:
-        self._app, self._exchange = app, exchange
-        self._digest = token if token.startswith("sha256:") else digest(token.strip().encode())
+    def __init__(self, app: Any, exchange: Callable[[Values, float | None], Awaitable[State]]) -> None:
+        self._app, self._exchange, self._digests = app, exchange, token_digests()
         self._limits: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[Any]] = set()  # The event loop holds them only weakly.
 
@@ -70,7 +70,8 @@ class Route:
         if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) != ROUTE:
             return await self._app(scope, receive, send)
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if not (hmac.compare_digest(digest(token).encode(), self._digest.encode()) and scheme.lower() == b"bearer"):
+        is_known = any(hmac.compare_digest(hashlib.sha256(token).hexdigest().encode(), each) for each in self._digests)
+        if not (is_known and scheme.lower() == b"bearer"):
             status, answer = _refusal(401, f"Send the server's {TOKEN_VARIABLE} as a bearer token.")
         elif scope["method"] == "GET":
             status, answer = 200, await self._exchange({}, None)
@@ -109,9 +110,10 @@ class Route:
         return 200, state
 
 
-def digest(token: bytes) -> str:
-    """The variable may hold this instead of the token, where others can read a server's environment."""
-    return f"sha256:{hashlib.sha256(token).hexdigest()}"
+def token_digests() -> list[bytes]:
+    """Of the tokens that open the route. With none, there is no route."""
+    token, digest = (os.environb.get(name.encode(), b"").strip() for name in (TOKEN_VARIABLE, DIGEST_VARIABLE))
+    return list(filter(None, (token and hashlib.sha256(token).hexdigest().encode(), digest)))
 
 
 def _refusal(status: int, message: str) -> tuple[int, State]:
@@ -120,13 +122,13 @@ def _refusal(status: int, message: str) -> tuple[int, State]:
 
 def register() -> None:
     """vLLM calls this in each of its processes. Whatever fails here, the server must start as it would without us."""
-    if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+    if not token_digests():
         return
     try:
         from fastapi import FastAPI
 
         build = FastAPI.build_middleware_stack
-        FastAPI.build_middleware_stack = lambda app: _ApiProcess(build(app), token, app.state)
+        FastAPI.build_middleware_stack = lambda app: _ApiProcess(build(app), app.state)
 
         from vllm.v1.engine.core import EngineCore
         from vllm.v1.utils import APIServerProcessManager
@@ -148,8 +150,8 @@ def register() -> None:
 class _ApiProcess(Route):
     """A PUT reaches one API process. Each follows the engines, since it enforces the admission limits itself."""
 
-    def __init__(self, app: Any, token: str, app_state: Any) -> None:
-        super().__init__(app, token, self._ask_engines)
+    def __init__(self, app: Any, app_state: Any) -> None:
+        super().__init__(app, self._ask_engines)
         self._app_state = app_state
         if hasattr(app_state, "engine_client"):
             self.spawn(self._follow_engines())

@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 
 from benchmarks.errors import BadInput
-from benchmarks.vllm_plugin import NO_LIMIT, TOKEN_VARIABLE, Route
+from benchmarks.vllm_plugin import NO_LIMIT, Route, token_digests
 from emulator.api import Api
 from emulator.live_engine import LiveEngine
 from tuner.engine.profiles import PROFILES, EngineSettings
@@ -72,10 +72,10 @@ def main() -> None:
         engine = LiveEngine(Scheduler(profile, settings))
     except BadInput as error:
         sys.exit(f"Error: {error}")
-    model, token = options.served_model_name or options.model, os.environ.get(TOKEN_VARIABLE, "").strip()
+    model = options.served_model_name or options.model
     api = Api(
         engine, model=model, api_key=options.api_key, settings=settings, max_num_queued_reqs=options.max_num_queued_reqs
     )
-    app = Route(api, token, api.exchange_knobs) if token else api
+    app = Route(api, api.exchange_knobs) if token_digests() else api
     print(f"Simulated server on http://{options.host}:{options.port} with {settings}", flush=True)
     uvicorn.run(app, host=options.host, port=options.port, timeout_graceful_shutdown=1, **_BARE_ASGI)

@@ -124,6 +124,9 @@ class DeploymentOnNode:
             container, port = pod["spec"]["containers"][0], free_port()
             argv = [*container.get("command", ENTRY_POINT), *container.get("args", [])]
             env = {each["name"]: each.get("value", "") for each in container.get("env", [])}
+            for mount in container.get("volumeMounts", []):
+                folder = _downward_volume(pod, mount["name"], self._folder / f"{name}-{mount['name']}")
+                env = {key: value.replace(mount["mountPath"], str(folder)) for key, value in env.items()}
             argv = [*argv[:-1], f"{argv[-1]} --port {port}"] if argv[0] == "sh" else [*argv, "--port", str(port)]
             self.pods[name] = _Pod(run_as_container(argv, env, self._folder / name), port)
 
@@ -188,6 +191,14 @@ class DeploymentOnNode:
         server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
         server.daemon_threads = True
         return _serving(server)
+
+
+def _downward_volume(pod, name, folder):
+    volume = next(each for each in pod["spec"]["volumes"] if each["name"] == name)
+    for item in volume.get("downwardAPI", {}).get("items", []):
+        (file := folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(pod["metadata"]["annotations"][item["fieldRef"]["fieldPath"].split("'")[1]])
+    return folder
 
 
 def _serving(server):

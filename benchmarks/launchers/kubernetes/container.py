@@ -13,7 +13,9 @@ from benchmarks.engines.shell import SCRIPT_ARGUMENT, SHELLS, script_place
 from benchmarks.engines.syntax import CONFIG_FLAG
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
+from benchmarks.launchers.plugin import PLUGIN_NAME, plugin_files
 from benchmarks.launchers.settings import Kubernetes
+from benchmarks.vllm_plugin import DIGEST_VARIABLE
 
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
 _SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
@@ -21,6 +23,9 @@ _REFERENCE = re.compile(r"\$(\(\w+\)|\{\w+\}|\w+)")  # To a variable, which Kube
 _ENDS_IN_ARGUMENTS = re.compile(r'"\$(@|\{@\})"\s*$')
 _NAMED_FOR_FLAGS = re.compile(r"(^|_)(ARGS|ARGUMENTS|FLAGS|OPTS|OPTIONS|PARAMS|CMD|COMMAND)(_|$)")
 _PREAMBLE = re.compile(r"exec|env|[A-Za-z_]\w*=.*", re.DOTALL)
+_DELETE: Object = {"$patch": "delete"}
+_PLUGIN_VOLUME, _PLUGIN_FOLDER = "tailtuner-live", "/opt/tailtuner-live"
+_PLUGIN_LISTS = {"PYTHONPATH": f":{_PLUGIN_FOLDER}", "VLLM_PLUGINS": f",{PLUGIN_NAME}"}  # With what each gains.
 _FILL_IN = "# First put each secret back where $NAME stands for it, or the server would be given that very text."
 
 
@@ -45,7 +50,7 @@ def undoing(original: Object, container: Object) -> Object:
     """The change that takes the container back to the original."""
     before, after = _variables(original), _variables(container)
     names = [name for name in before | after if before.get(name) != after.get(name)]
-    env = {"env": [before.get(name, {"name": name, "$patch": "delete"}) for name in names]} if names else {}
+    env = {"env": [before.get(name, {"name": name} | _DELETE) for name in names]} if names else {}
     return {name: original.get(name) for name in ("name", "command", "args")} | env
 
 
@@ -57,7 +62,40 @@ def changed(container: Object, change: Object) -> Object:
 
 
 def as_patch(change: Object) -> Object:
-    return {"spec": {"template": {"spec": {"containers": [change]}}}}
+    """The plug-in's folder comes and goes with its place on PYTHONPATH.
+
+    Its files are the pod's annotations, mounted through the downward API, since the role may make no ConfigMap.
+    """
+    if not (path := _variables(change).get("PYTHONPATH")):
+        return {"spec": {"template": {"spec": {"containers": [change]}}}}
+    is_wanted = _PLUGIN_FOLDER in path.get("value", "")
+    files = {f"tailtuner/{PurePath(name).name}": (name, text) for name, text in plugin_files().items()}
+    items = [{"path": files[key][0], "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}} for key in files]
+    volume = {"name": _PLUGIN_VOLUME} | ({"downwardAPI": {"items": items}} if is_wanted else _DELETE)
+    mount = {"mountPath": _PLUGIN_FOLDER} | ({"name": _PLUGIN_VOLUME} if is_wanted else _DELETE)
+    metadata = {"annotations": {key: text if is_wanted else None for key, (_, text) in files.items()}}
+    pod = {"containers": [change | {"volumeMounts": [mount]}], "volumes": [volume]}
+    return {"spec": {"template": {"metadata": metadata, "spec": pod}}}
+
+
+def plugin_obstacle(original: Object) -> str:
+    """Why the plug-in cannot be added to its variables."""
+    names = [name for name, each in _variables(original).items() if name in _PLUGIN_LISTS and "value" not in each]
+    return f"its {names[0]} has no plain value to add to" if names else ""
+
+
+def with_plugin(change: Object, container: Object, original: Object, token: str) -> Object:
+    """Without a token, the plug-in's variables go back to the original's. The token itself is never written."""
+    own, now = _variables(original), _variables(container)
+    wanted = {name: own.get(name, {"name": name} | _DELETE) for name in (DIGEST_VARIABLE, *_PLUGIN_LISTS)}
+    if token:
+        wanted[DIGEST_VARIABLE] = {"name": DIGEST_VARIABLE, "value": hashlib.sha256(token.encode()).hexdigest()}
+        for name, ending in _PLUGIN_LISTS.items():
+            if name in own or name == "PYTHONPATH":  # With no VLLM_PLUGINS, all are loaded.
+                before = wanted[name].get("value", f"$({name})")  # Kubernetes fills that in from envFrom.
+                wanted[name] = {"name": name, "value": before if ending in before else before + ending}
+    env = [each for name, each in wanted.items() if each != now.get(name, {"name": name} | _DELETE)]
+    return change | ({"env": [*change.get("env", []), *env]} if env else {})
 
 
 class Launch:
@@ -113,7 +151,7 @@ class Launch:
             split = len(program[:same]) if args else len(words)
             change |= {"args": words[split:]} if args else {}
             change |= {"command": words[:split]} if words[:split] != program else {}
-        removed = [{"name": name, "$patch": "delete"} for name in self.command.env.keys() - command.env.keys()]
+        removed = [{"name": name} | _DELETE for name in self.command.env.keys() - command.env.keys()]
         new = [{"name": name, "value": text} for name, text in sorted(command.env.items() - self.command.env.items())]
         return change | ({"env": removed + new} if removed or new else {})
 
@@ -164,7 +202,7 @@ def _passes_arguments_on(argv: list[str], engine: Engine) -> bool:
     words = [word.replace('"', "").strip("'") for word in argv[place].split()[:-1]]
     assignments = [word for word in words if re.match(r"\w+=", word)]
     hidden, secrets = parse_words([*assignments, "sh", *(word for word in words if word not in assignments)])
-    knob_flags = (flag for knob in engine.knobs for flag in knob.flags)
+    knob_flags = (flag for knob in engine.knobs if not knob.is_declarable for flag in knob.flags)
     return all(map(_REFERENCE.fullmatch, secrets.values())) and not engine.in_full(hidden).has(CONFIG_FLAG, *knob_flags)
 
 

@@ -6,12 +6,14 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from benchmarks.deadlines import current_deadline, polling, require_lease
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import Engine
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.engines.shell import script_place
@@ -19,9 +21,19 @@ from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFa
 from benchmarks.http_client import control_client
 from benchmarks.launchers.health import failure_with_log, is_ready, not_ready, telling_end
 from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of, controller_of
-from benchmarks.launchers.kubernetes.container import Launch, as_patch, changed, chosen_container, fingerprint, undoing
+from benchmarks.launchers.kubernetes.container import (
+    Launch,
+    as_patch,
+    changed,
+    chosen_container,
+    fingerprint,
+    plugin_obstacle,
+    undoing,
+    with_plugin,
+)
 from benchmarks.launchers.kubernetes.pods import Pods
 from benchmarks.launchers.kubernetes.trials import APPLIED, TRIAL, Restorer, edit, end_trial, trial_on, without_trial
+from benchmarks.launchers.plugin import new_token
 
 OBSTACLE_PATIENCE_S = 300.0
 
@@ -67,6 +79,7 @@ class KubernetesLauncher:
 
     def __post_init__(self) -> None:
         self._name, self._holder = f"the Deployment {self.cluster.settings}", uuid.uuid4().hex
+        self._trial_token = new_token()
         self._restorer: Restorer | None = None
         self._pods: Pods | None = None
         self._secrets: dict[str, str] = {}
@@ -74,7 +87,12 @@ class KubernetesLauncher:
         self._unwatched = threading.Event()
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
-        return self._change(knobs, self._trial_patch, should_stop)
+        obstacle = self._live_obstacle(self.cluster.deployment()) if live else ""
+        obstacle = obstacle or ("adding it takes a restart (--allow-restart)" if live and not self.may_restart else "")
+        token = self._trial_token if live and not obstacle else ""
+        endpoint = self._change(knobs, partial(self._trial_patch, token), should_stop, needs_plugin=bool(token))
+        problem = obstacle and f"tailtuner brings no plug-in to {self._name}: {obstacle}."
+        return replace(endpoint, live_token=token, live_problem=problem)
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         return self._change(knobs, self._rollout_patch, should_stop)
@@ -177,7 +195,9 @@ class KubernetesLauncher:
         with contextlib.suppress(Stopped):
             self._wait_until_served(self.cluster.deployment(), lambda: deadline.has_run_out)
 
-    def _change(self, knobs: Knobs, patch_to: _PatchMaker, should_stop: Callable[[], bool]) -> Endpoint:
+    def _change(
+        self, knobs: Knobs, patch_to: _PatchMaker, should_stop: Callable[[], bool], *, needs_plugin: bool = False
+    ) -> Endpoint:
         def plan(deployment: Object) -> Object | None:
             container = self._container_in(deployment)
             launch = Launch(original := without_trial(deployment, container), self.engine)
@@ -189,7 +209,7 @@ class KubernetesLauncher:
             launch.require_settable([] if self._is_ours(deployment, original) else self._unlike_command(knobs))
             self._secrets = launch.secrets
             require_lease()
-            if not launch.has(wanted := self._with(knobs)):
+            if not launch.has(wanted := self._with(knobs)) or needs_plugin:
                 return patch_to(wanted, deployment, container, original)
             if TRIAL not in annotations_of(deployment):
                 return None
@@ -202,7 +222,9 @@ class KubernetesLauncher:
         threading.Thread(target=self._watch, args=(pods, self._unwatched), daemon=True).start()
         return endpoint
 
-    def _trial_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
+    def _trial_patch(
+        self, token: str, wanted: Command, deployment: Object, container: Object, original: Object
+    ) -> Object:
         if not self.may_restart:
             raise BadInput(
                 f"This would restart {self._name}, which is serving. Tune a staging one, or allow the restarts "
@@ -213,6 +235,7 @@ class KubernetesLauncher:
         self._restorer = self._restorer or Restorer(self.cluster, self._holder)
         launch = Launch(container, self.engine)
         change = {"name": container["name"]} if launch.has(wanted) else launch.change_to(wanted)
+        change = with_plugin(change, container, original, token)
         result = changed(container, change)
         annotation = self._restorer.annotation(undo=undoing(original, result), result=result)
         return {"metadata": {"annotations": {TRIAL: annotation}}} | as_patch(change)
@@ -220,8 +243,19 @@ class KubernetesLauncher:
     def _rollout_patch(self, wanted: Command, deployment: Object, container: Object, original: Object) -> Object:
         self._refuse_if_owned(deployment, original, wanted)
         change = Launch(container, self.engine).change_to(wanted)
+        token = "" if self._live_obstacle(deployment) else self.live_token
+        change = with_plugin(change, container, original, token)
         applied = self._applied_annotation(changed(container, change))
         return {"metadata": {"annotations": {TRIAL: None, APPLIED: applied}}} | as_patch(change)
+
+    def _live_obstacle(self, deployment: Object) -> str:
+        if self.engine.name != VLLM.name:
+            return f"its engine is {self.engine.name}"
+        if (replicas := deployment["spec"]["replicas"]) > 1:
+            return f"it has {replicas} replicas, and a change through its Service would reach only one"
+        if owner := self._owner(deployment):
+            return f"{owner} owns it"
+        return plugin_obstacle(without_trial(deployment, self._container_in(deployment)))
 
     def _wait_until_served(self, deployment: Object, should_stop: Callable[[], bool]) -> tuple[Endpoint, Pods]:
         endpoint = replace(self.endpoint, api_key=self.endpoint.api_key or self._secrets.get("API_KEY", ""))

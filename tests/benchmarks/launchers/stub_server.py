@@ -20,6 +20,11 @@ class _Routes(BaseHTTPRequestHandler):
         self.send_response(200 if is_let_in else 401)
         self.end_headers()
         settings = {"vllm_config": {"scheduler_config": {"max_num_seqs": options.max_num_seqs}}}
+        if self.path == "/plugins":
+            from importlib.metadata import entry_points
+
+            settings = {each.name: each.load().__doc__ for each in entry_points(group="vllm.general_plugins")}
+            settings = {"plugins": settings, "env": dict(os.environ)}
         self.wfile.write(json.dumps(settings if is_let_in else {}).encode())
 
     def log_message(self, *_):

@@ -1,5 +1,6 @@
 """What every launcher promises."""
 
+import hashlib
 import pickle
 import shlex
 import subprocess
@@ -9,8 +10,10 @@ import uuid
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
+from benchmarks import vllm_plugin
 from benchmarks.deadlines import Deadline
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
@@ -84,6 +87,20 @@ def test_a_trial_replaces_the_one_before_and_stop_leaves_things_as_they_were(rig
     assert (rig.servers(5), batch_size_at(endpoint.url, KEY)) == ([], rig.at_rest)
 
 
+def test_a_live_trial_gets_the_plugin_and_its_token_and_no_argument_holds_that(rig):
+    host = rig.new_host()
+    endpoint = host.start({}, never, live=True)
+
+    seen = httpx.get(f"{endpoint.url}/plugins", headers=endpoint.request_headers()).json()
+    assert seen["plugins"] == {"tailtuner_live": vllm_plugin.register.__doc__}
+    digest = hashlib.sha256(endpoint.live_token.encode()).hexdigest()
+    given = {name: value for name, value in seen["env"].items() if name.startswith("TAILTUNER_LIVE")}
+    is_readable = bool(rig.at_rest)  # A Deployment's variables are.
+    expected = {"TAILTUNER_LIVE_TOKEN_SHA256": digest} if is_readable else {"TAILTUNER_LIVE_TOKEN": endpoint.live_token}
+    assert given == expected
+    assert not any(endpoint.live_token in str(each.info["cmdline"]) for each in processes_with())
+
+
 def test_a_failed_start_gives_the_log_without_secrets_and_a_death_is_noticed(rig):
     host = rig.new_host()
     with pytest.raises(ServerFailed, match=r"(?s)status 1.*before it was ready.*ValueError: no room") as failure:
@@ -110,7 +127,7 @@ def test_a_persistent_server_outlives_its_launcher_and_is_restored_after_a_trial
     first = rig.new_host()
     url = first.serve({"max_num_seqs": 4}, never).url
     first.stop()
-    server, host = rig.servers(4), rig.new_host()
+    server, host = rig.servers(4), rig.new_host(live_token="allowed-since")
     assert (host.serves({"max_num_seqs": 4}), host.serves({"max_num_seqs": 6})) == (True, False)
     assert (host.serve({"max_num_seqs": 4}, never).url, rig.servers(4)) == (url, server)
     host.start({"max_num_seqs": 6}, never)

@@ -2,6 +2,7 @@
 
 import shlex
 
+import httpx
 import pytest
 import yaml
 from msgspec.structs import replace
@@ -209,3 +210,20 @@ def test_a_test_of_the_connection_names_what_is_wrong(deploy, control_plane):
     wait_for(Cluster(deployment.settings, deployment.kubeconfig).lacking_permissions)
     with pytest.raises(CannotMeasure, match="list pods, get pods/log"):
         host.examine(never)
+
+
+def test_the_plugin_joins_the_pods_own_paths_and_leaves_no_trace_after_a_trial(deploy):
+    variables = [{"name": "PYTHONPATH", "value": "/own"}, {"name": "VLLM_PLUGINS", "value": "own"}]
+    deployment = deploy(PLAIN | {"env": variables}).once_serving()
+    host, before = deployment_host(deployment), deployment.read()["spec"]["template"]
+    assert "--allow-restart" in deployment_host(deployment, may_restart=False).start({}, never, live=True).live_problem
+
+    token = host.start({}, never, live=True).live_token
+    values = {each["name"]: each["value"] for each in deployment.container["env"]}
+    assert (values["PYTHONPATH"], values["VLLM_PLUGINS"]) == ("/own:/opt/tailtuner-live", "own,tailtuner_live")
+    assert token not in str(deployment.read())
+    host.stop()
+    assert deployment.read()["spec"]["template"] == before
+
+    deployment_host(deployment, live_token="for-rollouts").serve({"max_num_seqs": 3}, never)
+    assert "tailtuner_live" in httpx.get(f"{deployment.url}/plugins").json()["plugins"]
