@@ -90,13 +90,18 @@ class Engine:
         return self.wrap(command) if self.wrap else command
 
     def with_declared(self, declarations: Iterable[str]) -> "Engine":
-        knobs = (*self.knobs, *map(_parse_declaration, declarations))
-        taken = [*LOAD_KNOBS, *(knob.name for knob in knobs), *dict.fromkeys(knob.flag for knob in self.knobs)]
-        taken += [knob.flag for knob in knobs[len(self.knobs) :]]
+        declared = list(map(_parse_declaration, declarations))
+        words = [word for knob in declared for word in (knob.name, knob.flag)]
+        own = [
+            replace(knob, cap_flag="") if knob.cap_flag in words else knob
+            for knob in self.knobs
+            if not (knob.is_declarable and (knob.name in words or knob.flag in words))
+        ]
+        taken = [*LOAD_KNOBS, *(knob.name for knob in own), *dict.fromkeys(knob.flag for knob in own), *words]
         if repeated := next((name for name in taken if taken.count(name) > 1), None):
             raise BadInput(f"{repeated} is a knob already. Declare only new ones.", field="declared_knobs")
-        declared_flags = (flag for knob in knobs[len(self.knobs) :] for flag in knob.flags)
-        return replace(self, knobs=knobs, declared_flags=(*self.declared_flags, *declared_flags))
+        declared_flags = (flag for knob in declared for flag in knob.flags)
+        return replace(self, knobs=(*own, *declared), declared_flags=(*self.declared_flags, *declared_flags))
 
     def knob(self, name: str) -> Knob:
         known = LOAD_KNOBS | {knob.name: knob for knob in self.knobs}
@@ -113,7 +118,7 @@ class Engine:
     def apply(self, command: Command, knobs: Knobs, *, tidies: bool = True) -> Command:
         """Untidied, a flag's other spellings stay wherever the last one wins. A server's fingerprint is taken so."""
         for knob in (each for each in self.knobs if each.name in knobs):
-            if not knob.overrides_config:
+            if not knob.overrides_config or Command(command.config).has(knob.cap_flag):
                 command = self._editable(command, knob.flags)
             elif tidies or not self.syntax.takes_prefixes:
                 command = self._spelling.spelled_out(command, knob.flags)

@@ -13,7 +13,10 @@ _TPOT_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5
 _ROUTES = "/v1/(chat/completions|completions|responses|messages|embeddings)|/generate|/invocations"
 
 _SAME_NAMES = ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "dtype", "quantization")
-_VLLM_SETTINGS = {name: name for name in (*_SAME_NAMES, "tensor_parallel_size", "revision")} | {
+_LIMITS = ("long_prefill_token_threshold", "max_num_queued_reqs", "max_num_queued_tokens")
+_VLLM_SETTINGS = {name: name for name in (*_SAME_NAMES, *_LIMITS, "tensor_parallel_size", "revision")} | {
+    "max_num_active_seqs": "max_num_seqs",  # Where these two are set, they are the ones in force.
+    "max_num_scheduled_tokens": "max_num_batched_tokens",
     "num_speculative_tokens": "spec_width",
     "enable_prefix_caching": "prefix_caching",
     "cache_dtype": "kv_cache_dtype",
@@ -56,8 +59,11 @@ VLLM = Engine(
     info=InfoRoute(path="/server_info?config_format=json", settings=_VLLM_SETTINGS),  # Needs VLLM_SERVER_DEV_MODE=1.
     extra_fields=("ignore_eos", "cache_salt", "continuous_usage_stats"),
     knobs=(
-        FlagKnob(name="max_num_seqs", flag="--max-num-seqs"),
-        FlagKnob(name="max_num_batched_tokens", flag="--max-num-batched-tokens"),
+        FlagKnob(name="max_num_seqs", flag="--max-num-seqs", cap_flag="--max-num-active-seqs"),
+        FlagKnob(name="max_num_batched_tokens", flag="--max-num-batched-tokens", cap_flag="--max-num-scheduled-tokens"),
+        FlagKnob(name="long_prefill_token_threshold", flag="--long-prefill-token-threshold", low=0, is_declarable=True),
+        FlagKnob(name="max_num_queued_reqs", flag="--max-num-queued-reqs", is_declarable=True),
+        FlagKnob(name="max_num_queued_tokens", flag="--max-num-queued-tokens", is_declarable=True),
         SpeculationKnob(name="spec_width", key="num_speculative_tokens", low=0, high=64),
         SpeculationKnob(name="spec_method", key="method", kind="text"),
         SwitchKnob(name="prefix_caching", flag="--enable-prefix-caching"),
@@ -65,7 +71,7 @@ VLLM = Engine(
         FlagKnob(name="kv_cache_dtype", flag="--kv-cache-dtype", kind="text", changes_output=True),
         FlagKnob(name="quantization", flag="--quantization", kind="text", changes_output=True),
     ),
-    usual_values={"max_num_seqs": "1..512", "max_num_batched_tokens": "256..16384", "spec_width": "0..8"},
+    usual_values={"max_num_seqs": "1..1024", "max_num_batched_tokens": "64..16384", "spec_width": "0..8"},
     batch_must_fit_budget=True,
     metrics=MetricNames(
         histograms={

@@ -54,18 +54,22 @@ class Knob:
 @dataclass(frozen=True, kw_only=True)
 class FlagKnob(Knob):
     flag: str
+    cap_flag: str = ""  # Holds the engine below `flag`, so where a command has it, it is the knob's real value.
+    is_declarable: bool = False  # Newer than the first release, whose users may have declared it themselves.
     overrides_config: ClassVar[bool] = True  # A flag added to the command sets it, whatever a --config file holds.
 
     @property
     def flags(self) -> tuple[str, ...]:
         """All that it reads or writes."""
-        return (self.flag,)
+        return (self.flag, self.cap_flag) if self.cap_flag else (self.flag,)
 
     def write(self, command: Command, value: Value) -> Command:
-        return command.with_option(self.flag, str(value))
+        if command.value_of(self.cap_flag) == str(value):
+            return command
+        return command.without(self.cap_flag).with_option(self.flag, str(value))
 
     def read(self, command: Command) -> Value | None:
-        return self._parsed(command.value_of(self.flag))
+        return self._parsed(command.value_of(self.cap_flag) or command.value_of(self.flag))
 
     def _parsed(self, text: object) -> Value | None:
         try:

@@ -133,3 +133,16 @@ def test_real_scrapes_of_other_engines(shared):
     for path in ("captures/llama.cpp/metrics.http", "data/metrics/tgi.txt"):
         assert parse_metrics((shared / path).read_text()).items() >= {"running": 0, "waiting": 0}.items()
     assert parse_metrics((shared / "data/metrics/triton.txt").read_text()) == {}
+
+
+def test_a_cap_in_vllms_command_is_the_knobs_real_value_and_goes_when_the_knob_is_set():
+    vllm, command = ENGINES["vllm"], parse_command("vllm serve m --max-num-seqs 64 --max-num-active-seqs 8")[0]
+    assert vllm.knobs_in(command)["max_num_seqs"] == 8
+    assert vllm.apply(command, {"max_num_seqs": 8}) == command
+    assert str(vllm.apply(command, {"max_num_seqs": 4})) == "vllm serve m --max-num-seqs 4"
+
+
+@pytest.mark.parametrize("name", ["limit", "max_num_queued_reqs"])
+def test_a_knob_that_was_declared_before_vllms_catalog_had_it_still_works(name):
+    engine = ENGINES["vllm"].with_declared([f"{name}=--max-num-queued-reqs"])
+    assert str(engine.apply(command_of("vllm"), {name: 3})) == "vllm serve m --max-num-queued-reqs 3"
