@@ -26,6 +26,7 @@ _COMMANDS = (
     operations.add_alerts,
     operations.add_receivers,
     operations.add_target,
+    administration.add_plugin,
     jobs.add_workload,
     administration.add_settings,
     jobs.add_stored_runs,

@@ -18,6 +18,11 @@ def add_settings(commands: Commands) -> None:
     add_json(load)
 
 
+def add_plugin(commands: Commands) -> None:
+    parser = commands.add("plugin", "plugin:write", "write the vLLM plug-in for live knobs into a folder")
+    parser.examples("tailtuner plugin /opt/tailtuner-live").add_argument("folder", metavar="FOLDER")
+
+
 def add_users(commands: Commands) -> None:
     actions = commands.add_actions("user", "manage users")
     summary = "add a user, with a password from TAILTUNER_PASSWORD, a prompt or standard input"

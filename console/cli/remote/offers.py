@@ -60,7 +60,7 @@ OFFERS = {
     **_each(_ADMINISTERS, "users", "add role password set_active remove"),
 }
 DOWNLOADS = "runs:export"  # Too large for an answer, so the client streams it.
-NEEDS_NO_CONSOLE = {"gateway:gateway", "workload:show"}
+NEEDS_NO_CONSOLE = {"gateway:gateway", "plugin:write", "workload:show"}
 SERVICES = {"services:up", "services:web", "services:worker", "services:beat"}  # They can only mean this machine.
 
 
