@@ -17,8 +17,11 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.accounts import throttling
 from console.accounts.roles import Role, flags_of, granted_role
+from console.core.database.models import finder
 
 _USUAL_ADMIN = "admin"
+
+user_named = finder(User, "username", "There is no user {!r}. List them with: tailtuner user list")
 
 
 class _LoginTokens(PasswordResetTokenGenerator):
@@ -85,12 +88,6 @@ def set_password(user: User, password: str | None) -> None:
 def remove_user(user: User) -> None:
     _check_not_last(user, _lock_admins())
     user.delete()
-
-
-def user_named(name: str) -> User:
-    if user := User.objects.filter(username=name).first():
-        return user
-    raise BadInput(f"There is no user {name!r}. List them with: tailtuner user list")
 
 
 def first_admin() -> User:

@@ -18,11 +18,14 @@ from console.alerts.delivery import MAIL_PORTS, send
 from console.alerts.models import Alert, Delivery, Format, News, Progress, Receiver, Severity
 from console.alerts.services import firing
 from console.audit.services import record
+from console.core.database.models import finder
 from console.core.names import check_choice, checked_name
 from console.core.secrets import Secrets
 from console.targets.selectors import target_named
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+receiver_named = finder(Receiver, "name", "There is no receiver {!r}. List them with: tailtuner receiver list")
 
 
 def save_receiver(
@@ -63,12 +66,6 @@ def save_receiver(
 def remove_receiver(receiver: Receiver) -> None:
     _require_admin()
     receiver.delete()
-
-
-def receiver_named(name: str) -> Receiver:
-    if receiver := Receiver.objects.filter(name=name).first():
-        return receiver
-    raise BadInput(f"There is no receiver {name!r}. List them with: tailtuner receiver list")
 
 
 def send_test(receiver: Receiver) -> None:

@@ -13,10 +13,13 @@ from benchmarks.errors import BadInput
 from benchmarks.units import DAY_S
 from console.accounts.roles import current_actor
 from console.alerts.models import KINDS, Alert, Delivery, News, Receiver, Severity, Silence, is_at_least
+from console.core.database.models import finder
 from console.core.names import check_choice
 from console.targets.models import Target
 
 _LONGEST_SILENCE_DAYS = 90
+
+alert_numbered = finder(Alert, "pk", "There is no alert {}. List them with: tailtuner alert list")
 
 
 def fire(
@@ -55,12 +58,6 @@ def announce(
 
 def firing() -> QuerySet[Alert]:
     return Alert.objects.filter(resolved_at=None)
-
-
-def alert_numbered(number: int) -> Alert:
-    if alert := Alert.objects.filter(pk=number).first():
-        return alert
-    raise BadInput(f"There is no alert {number}. List them with: tailtuner alert list")
 
 
 def resolve_all(alerts: QuerySet[Alert]) -> None:

@@ -1,8 +1,7 @@
-from typing import Literal
+from typing import Annotated, Literal
 
-from django.db.models import Q
 from django.http import HttpRequest
-from ninja import Query
+from ninja import FilterLookup, FilterSchema, Query
 from pydantic import Field
 
 from benchmarks.errors import blaming
@@ -31,12 +30,12 @@ class AlertOut(Out):
     silenced_until: str | None
 
 
-class AlertFilter(Paging):
-    firing: bool | None = None
-    target: str | None = None
+class AlertFilter(FilterSchema):
+    firing: Annotated[bool | None, FilterLookup("resolved_at__isnull")] = None
+    target: Annotated[str | None, FilterLookup(["target_name", "target__name"])] = None  # Its name then, or now.
     kind: str | None = None
     severity: Severity | None = None
-    since: Moment | None = None
+    since: Annotated[Moment | None, FilterLookup("fired_at__gte")] = None
 
 
 class SilenceIn(In):
@@ -55,17 +54,12 @@ class SilenceOut(Out):
 
 
 @router.get("/alerts", response=Page[AlertOut])
-def list_alerts(request: HttpRequest, filters: Query[AlertFilter]) -> Json:
+def list_alerts(request: HttpRequest, paging: Query[Paging], filters: Query[AlertFilter]) -> Json:
     """List alerts, newest first."""
-    rows = Alert.objects.order_by("-pk").prefetch_related("deliveries__receiver")
     if filters.kind:
         check_choice(filters.kind, KINDS, field="kind")
-    if filters.target is not None:  # By its name then, or now.
-        rows = rows.filter(Q(target_name=filters.target) | Q(target__name=filters.target))
-    in_force = services.silences_in_force()
-    lookups = {"resolved_at__isnull": filters.firing, "fired_at__gte": filters.since}
-    same = filters.model_dump(include={"kind", "severity"})
-    return filters.page(rows, lambda alert: alert_json(alert, in_force), **lookups, **same)
+    rows, in_force = Alert.objects.prefetch_related("deliveries__receiver"), services.silences_in_force()
+    return paging.page(filters.filter(rows), lambda alert: alert_json(alert, in_force))
 
 
 @router.get("/alerts/{int:alert}", response=AlertOut)

@@ -1,5 +1,7 @@
+from typing import Annotated
+
 from django.http import HttpRequest
-from ninja import Query
+from ninja import FilterLookup, FilterSchema, Query
 from pydantic import Field
 
 from console.accounts.roles import Role
@@ -22,21 +24,19 @@ class EntryOut(Out):
     changes: Json = Field(description="From a field's name to its value before and after.")
 
 
-class EntryFilter(Paging):
+class EntryFilter(FilterSchema):
     actor: str | None = None
     action: str | None = None
     kind: str | None = None
-    subject: str | None = Field(None, description="A part of its name.")
-    since: Moment | None = None
-    until: Moment | None = None
+    subject: Annotated[str | None, FilterLookup("__icontains")] = Field(None, description="A part of its name.")
+    since: Annotated[Moment | None, FilterLookup("at__gte")] = None
+    until: Annotated[Moment | None, FilterLookup("at__lt")] = None
 
 
 @router.get("/audit", response=Page[EntryOut])
-def list_entries(request: HttpRequest, filters: Query[EntryFilter]) -> Json:
+def list_entries(request: HttpRequest, paging: Query[Paging], filters: Query[EntryFilter]) -> Json:
     """List who changed what, newest first."""
-    lookups = {"subject__icontains": filters.subject, "at__gte": filters.since, "at__lt": filters.until}
-    same = filters.model_dump(include={"actor", "action", "kind"})
-    return filters.page(Entry.objects.all(), _as_json, **same, **lookups)
+    return paging.page(filters.filter(Entry.objects.all()), _as_json)
 
 
 def _as_json(entry: Entry) -> Json:

@@ -9,8 +9,8 @@ from benchmarks.errors import BadInput
 from console.accounts.roles import Role, current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, done_once
-from console.api.routing import Subject, gives_file, needs
-from console.api.schemas import Day, In, Json, Number, Out, Page, Paging, Search, Text, Verdict
+from console.api.routing import Resource, Subject, gives_file, needs
+from console.api.schemas import Day, In, Json, Number, Out, Page, Paging, Text, Verdict, search_in
 from console.factsheets import services
 from console.factsheets.builders import draft
 from console.factsheets.document import Factsheet
@@ -76,12 +76,6 @@ class VersionOut(Out):
 class LinkOut(Out):
     link: int
     revoked_at: str | None
-
-
-@router.get("/factsheets", response=Page[VersionOut])
-def list_factsheets(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the published factsheets, newest first."""
-    return filters.page(Version.objects.defer("document", "shared_document"), _as_json, title__icontains=filters.search)
 
 
 @router.post("/factsheets", response={201: VersionOut})
@@ -150,3 +144,7 @@ def _as_json(version: Version) -> Json:
 def _link_json(link: Link) -> Json:
     times = {"created_at": link.created_at.isoformat(), "revoked_at": link.revoked_at and link.revoked_at.isoformat()}
     return {"link": link.pk, "created_by": link.created_by} | times
+
+
+_versions = Resource(router, "/factsheets", VersionOut, _as_json)
+_versions.lists("List the published factsheets, newest first.", services.listed_versions, search_in("title"))

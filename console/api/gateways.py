@@ -2,9 +2,8 @@
 
 from typing import Annotated, Literal
 
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404
-from ninja import Query
+from django.http import HttpRequest
+from ninja import FilterLookup, Query
 from pydantic import Field
 
 from benchmarks.errors import BadInput, blaming
@@ -14,10 +13,10 @@ from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.rollouts import Outcome
-from console.api.routing import Subject, needs, warn
+from console.api.routing import Resource, Subject, needs
 from console.api.runs import RunOut, run_json
-from console.api.schemas import In, Json, Knobs, LoadIn, Name, Number, Out, Page, Search, Texts, with_options
-from console.core.removal import removal_warnings
+from console.api.schemas import In, Json, Knobs, LoadIn, Name, Number, Out, Search, Texts, with_options
+from console.core.database.models import finder
 from console.gateways import captures, services, summaries
 from console.gateways.forms import GatewayForm
 from console.gateways.models import CallerKey, Gateway, Shift
@@ -29,6 +28,8 @@ from tuner.policies.settings import format_setting
 
 router = Subject("Gateways")
 
+_key_numbered = finder(CallerKey, "pk", "There is no caller's key {}. Read its gateway for those that there are.")
+_shift_numbered = finder(Shift, "pk", "There is no shift {}. /shifts lists them.")
 _FORM_FIELDS = {"stored_slo": "slo", "chosen": "policies", "instance_count": "instances"}
 
 
@@ -70,11 +71,8 @@ class ShiftOut(JobOut):
     steps: list[Json]
 
 
-@router.get("/gateways", response=Page[GatewayOut])
-def list_gateways(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the gateways."""
-    rows = Gateway.objects.select_related("stored_slo", "staging")
-    return filters.page(rows, _as_json, name__icontains=filters.search)
+class ShiftFilter(JobFilter):
+    gateway: Annotated[str | None, FilterLookup("__name")] = None
 
 
 @router.post("/gateways/{path:name}/run", response={201: RunOut})
@@ -132,33 +130,6 @@ def save_gateway(request: HttpRequest, name: str, body: GatewayIn) -> Json:
     return _as_json(form.save())
 
 
-@router.delete("/gateways/{path:name}", response={204: None})
-@needs(Role.ADMIN)
-def delete_gateway(request: HttpRequest, response: HttpResponse, name: str) -> None:
-    """Delete a gateway, with its records.
-    The header `Tailtuner-Warning` says what that breaks.
-    """
-    services.require_no_shift(gateway := found(services.gateway_named, name))
-    warn(response, removal_warnings(gateway))
-    gateway.delete()
-
-
-@router.delete("/caller-keys/{int:key}", response={204: None})
-@needs(Role.ADMIN)
-def delete_caller_key(request: HttpRequest, response: HttpResponse, key: Number) -> None:
-    """Remove a caller's key.
-    A gateway with no key left passes on anyone's request, with that caller's own key.
-    """
-    warn(response, removal_warnings(chosen := get_object_or_404(CallerKey, pk=key)))
-    chosen.delete()
-
-
-@router.get("/shifts", response=Page[ShiftOut])
-def list_shifts(request: HttpRequest, filters: Query[JobFilter], gateway: str | None = None) -> Json:
-    """List the shifts of traffic, newest first."""
-    return filters.jobs(Shift.objects.select_related("gateway"), _shift_json, gateway__name=gateway)
-
-
 @router.post("/shifts", response={202: ShiftOut})
 def start_shift(request: HttpRequest, body: ShiftIn, key: Key = None) -> Json:
     """Move a gateway's traffic to new replicas, in steps."""
@@ -173,16 +144,10 @@ def start_shift(request: HttpRequest, body: ShiftIn, key: Key = None) -> Json:
     return _shift_json(started_once(request, start))
 
 
-@router.get("/shifts/{int:shift}", response=ShiftOut)
-def get_shift(request: HttpRequest, shift: Number) -> Json:
-    """Read a shift, with what each step saw."""
-    return _shift_json(get_object_or_404(Shift, pk=shift))
-
-
 @router.post("/shifts/{int:shift}/{decision}", response=ShiftOut)
 def decide_shift(request: HttpRequest, shift: Number, decision: Literal["promote", "roll-back"]) -> Json:
     """Move all traffic at once: on after a pause, or back after a promotion."""
-    chosen = get_object_or_404(Shift, pk=shift)
+    chosen = found(_shift_numbered, shift)
     services.decide(chosen, to_new=decision == "promote", by=current_actor().name)
     return _shift_json(chosen)
 
@@ -211,3 +176,15 @@ def _as_json(gateway: Gateway) -> Json:
 def _shift_json(shift: Shift) -> Json:
     undecided = {"outcome": None, "reason": None} if shift.is_active else {}
     return job_json(shift) | summaries.shift_json(shift) | undecided
+
+
+_gateways = Resource(router, "/gateways/{path:name}", GatewayOut, _as_json, services.gateway_named)
+_gateways.lists("List the gateways.", Gateway.objects.select_related("stored_slo", "staging").all, Search)
+_gateways.deletes("Delete a gateway, with its records.", services.remove_gateway, Role.ADMIN)
+Resource(router, "/caller-keys/{int:key}", find=_key_numbered).deletes(
+    "Remove a caller's key.\nA gateway with no key left passes on anyone's request, with that caller's own key.",
+    role=Role.ADMIN,
+)
+_shifts = Resource(router, "/shifts/{int:shift}", ShiftOut, _shift_json, _shift_numbered)
+_shifts.lists("List the shifts of traffic, newest first.", Shift.objects.select_related("gateway").all, ShiftFilter)
+_shifts.reads("Read a shift, with what each step saw.")

@@ -1,11 +1,9 @@
 """What runs, studies, simulations, rollouts and connection tests have in common."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from django.db.models import QuerySet
 from django.http import HttpRequest
-from ninja import Path, Query
+from ninja import FilterLookup, FilterSchema, Path, Query
 from pydantic import Field
 
 from benchmarks.errors import BadInput
@@ -49,17 +47,12 @@ class News(Out):
     lacks_worker: bool
 
 
-class JobFilter(Paging):
+class JobFilter(FilterSchema):
     state: JobState | None = None
-    target: str | None = Field(None, description="A stored target's name.")
+    target: Annotated[str | None, FilterLookup("__name")] = Field(None, description="A stored target's name.")
     created_by: str | None = None
-    since: Moment | None = None
-    until: Moment | None = None
-
-    def jobs(self, rows: QuerySet[Any], as_json: Callable[[Any], Json], **lookups: Any) -> Json:
-        own = {"state": self.state, "target__name": self.target, "created_by": self.created_by}
-        period = {"created_at__gte": self.since, "created_at__lt": self.until}
-        return self.page(rows.order_by("-pk"), as_json, **own, **period, **lookups)
+    since: Annotated[Moment | None, FilterLookup("created_at__gte")] = None
+    until: Annotated[Moment | None, FilterLookup("created_at__lt")] = None
 
 
 def job_json(job: Job) -> Json:

@@ -2,15 +2,15 @@ import time
 from typing import Literal
 
 from django.http import HttpRequest, HttpResponse
-from ninja import Query
 from pydantic import Field
 
 from console.api.errors import found
-from console.api.routing import Subject, gives_file
-from console.api.schemas import In, Json, Out, Page, Search, Text, Texts, Verdict
+from console.api.routing import Resource, Subject, gives_file
+from console.api.schemas import In, Json, Out, Text, Texts, Verdict, search_in
 from console.monitoring import services, tuning
 from console.monitoring.models import Monitor
 from console.monitoring.prometheus import export_rules
+from console.monitoring.services import monitor_named
 from console.monitoring.summaries import RANGES_S, chart_data, monitor_json
 from console.slos.models import stored_slo_alone
 from console.targets.selectors import target_named
@@ -41,37 +41,22 @@ class MonitorOut(Out):
     settings: Json
 
 
-@router.get("/monitors", response=Page[MonitorOut])
-def list_monitors(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the monitored targets, each with the verdict on its real traffic."""
-    rows = Monitor.objects.select_related("status", "target").order_by("target__name")
-    return filters.page(rows, monitor_json, target__name__icontains=filters.search)
-
-
 @router.get("/monitors/{path:target}/history", response=Out)
 def get_traffic(request: HttpRequest, target: str, over: Literal[tuple(RANGES_S)] = "1h") -> Json:  # type: ignore[valid-type]
     """Read the series that a monitor's charts draw."""
-    return chart_data(found(services.monitor_named, target), RANGES_S[over], time.time())
+    return chart_data(found(monitor_named, target), RANGES_S[over], time.time())
 
 
 @router.get("/monitors/{path:target}/rules", **gives_file("application/yaml"))
 def get_rules(request: HttpRequest, target: str) -> HttpResponse:
     """Export a monitor's alerts as rules for Prometheus."""
-    return HttpResponse(
-        export_rules([found(services.monitor_named, target)]), content_type="application/yaml; charset=utf-8"
-    )
+    return HttpResponse(export_rules([found(monitor_named, target)]), content_type="application/yaml; charset=utf-8")
 
 
 @router.post("/monitors/{path:target}/workload", response=Out)
 def store_live_workload(request: HttpRequest, target: str) -> Json:
     """Store a workload with the lengths of the last hour's requests, to tune for."""
-    return {"workload": tuning.live_workload(found(services.monitor_named, target)).name}
-
-
-@router.get("/monitors/{path:target}", response=MonitorOut)
-def get_monitor(request: HttpRequest, target: str) -> Json:
-    """Judge a target's recent traffic."""
-    return monitor_json(found(services.monitor_named, target))
+    return {"workload": tuning.live_workload(found(monitor_named, target)).name}
 
 
 @router.patch("/monitors/{path:target}", response=MonitorOut)
@@ -79,10 +64,11 @@ def save_monitor(request: HttpRequest, target: str, body: MonitorIn) -> Json:
     """Monitor a target, or change how."""
     slo = stored_slo_alone(body.slo) or body.slo
     services.save_monitor(found(target_named, target), slo=slo, **body.model_dump(exclude={"slo"}))
-    return get_monitor(request, target)
+    return monitor_json(monitor_named(target))
 
 
-@router.delete("/monitors/{path:target}", response={204: None})
-def delete_monitor(request: HttpRequest, target: str) -> None:
-    """Stop monitoring a target, and delete its history of traffic."""
-    found(services.monitor_named, target).delete()
+_rows = Monitor.objects.select_related("status", "target").all
+_monitors = Resource(router, "/monitors/{path:target}", MonitorOut, monitor_json, monitor_named)
+_monitors.lists("List the monitored targets, each with the verdict on its traffic.", _rows, search_in("target__name"))
+_monitors.reads("Judge a target's recent traffic.")
+_monitors.deletes("Stop monitoring a target, and delete its history of traffic.")

@@ -1,7 +1,6 @@
 from typing import Literal
 
 from django.http import HttpRequest
-from ninja import Query
 from pydantic import Field
 
 from console.accounts.roles import Role
@@ -10,8 +9,8 @@ from console.alerts.models import Receiver
 from console.alerts.summaries import receiver_json
 from console.api.alerts import Severity
 from console.api.errors import found
-from console.api.routing import Subject
-from console.api.schemas import In, Json, Out, Page, Search, Text, Texts
+from console.api.routing import Resource, Subject
+from console.api.schemas import In, Json, Out, Search, Text, Texts
 
 router = Subject("Receivers", least=Role.ADMIN)
 
@@ -35,12 +34,6 @@ class ReceiverOut(Out):
     enabled: bool
 
 
-@router.get("/receivers", response=Page[ReceiverOut])
-def list_receivers(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List where alerts go."""
-    return filters.page(Receiver.objects.all(), receiver_json, name__icontains=filters.search)
-
-
 @router.post("/receivers/{path:name}/test", response={204: None})
 def test_receiver(request: HttpRequest, name: str) -> None:
     """Send a receiver a test.
@@ -57,7 +50,6 @@ def save_receiver(request: HttpRequest, name: str, body: ReceiverIn) -> Json:
     return receiver_json(receivers.save_receiver(name, **same, **hears))
 
 
-@router.delete("/receivers/{path:name}", response={204: None})
-def delete_receiver(request: HttpRequest, name: str) -> None:
-    """Delete a receiver."""
-    receivers.remove_receiver(found(receivers.receiver_named, name))
+_receivers = Resource(router, "/receivers/{path:name}", ReceiverOut, receiver_json, receivers.receiver_named)
+_receivers.lists("List where alerts go.", Receiver.objects.all, Search)
+_receivers.deletes("Delete a receiver.", receivers.remove_receiver)

@@ -1,15 +1,15 @@
-from typing import Literal
+from typing import Annotated, Literal
 
 from django.http import HttpRequest
 from django.shortcuts import get_object_or_404
-from ninja import Query
+from ninja import FilterLookup, FilterSchema
 
 from console.accounts.roles import current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
-from console.api.routing import Subject
-from console.api.schemas import NOT_IN_BODIES, Json, LoadIn, Number, Out, Page, Paging, Text, with_options
+from console.api.routing import Resource, Subject
+from console.api.schemas import NOT_IN_BODIES, Json, LoadIn, Number, Out, Text, with_options
 from console.rollouts import proposals, services, summaries
 from console.rollouts.models import Proposal, Rollout
 from console.rollouts.requests import RolloutRequest
@@ -51,27 +51,15 @@ class RolloutFilter(JobFilter):
     outcome: Outcome | None = None
 
 
-class ProposalFilter(Paging):
-    target: str | None = None
+class ProposalFilter(FilterSchema):
+    target: Annotated[str | None, FilterLookup("__name")] = None
     decision: Decision | None = None
-
-
-@router.get("/rollouts", response=Page[RolloutOut])
-def list_rollouts(request: HttpRequest, filters: Query[RolloutFilter]) -> Json:
-    """List rollouts, newest first."""
-    return filters.jobs(Rollout.objects.defer("traffic"), _summary, outcome=filters.outcome)
 
 
 @router.post("/rollouts", response={202: RolloutOut})
 def start_rollout(request: HttpRequest, body: ChangeIn, key: Key = None) -> Json:
     """Apply new knobs under guard, now."""
     return _whole(started_once(request, lambda: services.start_rollout(**body.job_values())))
-
-
-@router.get("/rollouts/{int:rollout}", response=RolloutOut)
-def get_rollout(request: HttpRequest, rollout: Number) -> Json:
-    """Read a rollout, with what it saw."""
-    return _whole(found(services.rollout_numbered, rollout))
 
 
 @router.post("/rollouts/{int:rollout}/{decision}", response={202: RolloutOut})
@@ -98,13 +86,6 @@ def return_to_setting(request: HttpRequest, setting: Number, key: Key = None) ->
     warnings = summaries.restart_warnings(earlier.target, earlier.knobs) if earlier.target.command else []
     started = started_once(request, lambda: services.return_to(earlier, created_by=current_actor().name))
     return _whole(started) | {"warnings": warnings}
-
-
-@router.get("/proposals", response=Page[ProposalOut])
-def list_proposals(request: HttpRequest, filters: Query[ProposalFilter]) -> Json:
-    """List the changes that were proposed, newest first."""
-    rows = Proposal.objects.select_related("target")
-    return filters.page(rows, _proposal_json, target__name=filters.target, decision=filters.decision)
 
 
 @router.post("/proposals", response={201: ProposalOut})
@@ -157,3 +138,10 @@ def _proposal_json(proposal: Proposal) -> Json:
         "created_at": proposal.created_at.isoformat(),
         **{name: getattr(proposal, name) or None for name in ("held_because", "created_by", "decided_by")},
     }
+
+
+_rollouts = Resource(router, "/rollouts/{int:rollout}", RolloutOut, _summary, services.rollout_numbered)
+_rollouts.lists("List rollouts, newest first.", Rollout.objects.defer("traffic").all, RolloutFilter)
+_rollouts.reads("Read a rollout, with what it saw.", as_json=_whole)
+_proposals = Resource(router, "/proposals", ProposalOut, _proposal_json)
+_proposals.lists("List the proposals, newest first.", Proposal.objects.select_related("target").all, ProposalFilter)

@@ -28,6 +28,7 @@ Keys may be added to an answer; none is renamed or removed.
 
 A call that starts a job answers 202 at once.
 Follow the job under **Jobs**, and then read it again.
+After a deletion, the header `Tailtuner-Warning` says what else that breaks.
 
 Limits: {calls:,} calls a minute for each token,
 {json_mib:g} MiB of JSON, {file_mib} MiB of files, {items} items a page.
@@ -66,7 +67,8 @@ def _routes() -> Iterator[URLPattern]:
     """Ninja makes a route for each operation, of which a path's first serves them all."""
     paths = [view.operations for subject in SUBJECTS for view in subject.path_operations.values()]
     accesses = {operations[0].view_func.__name__: _access_to(operations) for operations in paths}
-    for route in api.urls[0]:
+    # A name may hold slashes, so a path that ends in one would also take those that go on after it.
+    for route in sorted(api.urls[0], key=lambda each: str(each.pattern).rpartition("/")[2].startswith("<path:")):
         assert isinstance(route, URLPattern)
         if route.name in accesses:
             yield path(str(route.pattern), declared(route.callback, accesses[route.name]), name=route.name)

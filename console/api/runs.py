@@ -1,7 +1,8 @@
-from typing import Literal
+from typing import Annotated, Literal
 
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponseBase
-from ninja import File, Form, Query, UploadedFile
+from ninja import File, FilterLookup, Form, Query, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import BadInput, blaming
@@ -9,13 +10,12 @@ from console.accounts.roles import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
-from console.api.routing import Subject, gives_file
+from console.api.routing import Resource, Subject, gives_file
 from console.api.schemas import (
     NOT_IN_JOB_BODIES,
     Json,
     Number,
     Out,
-    Page,
     Reading,
     ServerLoadIn,
     Source,
@@ -89,8 +89,11 @@ class RunOut(RunSummary):
 class RunFilter(JobFilter):
     study: Number | None = Field(None, description="The trials of this one.")
     trials: bool | None = Field(None, description="Only trials, or none.")
-    verdict: Verdict | None = None
+    verdict: Annotated[Verdict | None, FilterLookup("report__verdict")] = None
     simulated: bool | None = None
+
+    def filter_trials(self, value: bool | None) -> Q:
+        return Q(study__isnull=not value)
 
 
 class Importing(Reading):
@@ -103,14 +106,6 @@ class Imported(Out):
 
 def run_json(run: Run) -> Json:
     return _summary(run) | {"slo": run.slo_specs, "knobs": run.knobs, "report": report_json(run)}
-
-
-@router.get("/runs", response=Page[RunSummary])
-def list_runs(request: HttpRequest, filters: Query[RunFilter]) -> Json:
-    """List runs, newest first."""
-    lookups = {"study": filters.study, "simulated": filters.simulated, "report__verdict": filters.verdict}
-    alone = None if filters.trials is None else not filters.trials
-    return filters.jobs(Run.objects.for_listing(), _summary, study__isnull=alone, **lookups)
 
 
 @router.post("/runs", response={202: RunOut})
@@ -141,12 +136,6 @@ def compare(request: HttpRequest, run: Query[list[Number]]) -> Json:
         return compare_runs(run).as_json()
 
 
-@router.get("/runs/{int:run}", response=RunOut)
-def get_run(request: HttpRequest, run: Number) -> Json:
-    """Read a run, with its report once it has one."""
-    return run_json(found(run_numbered, run))
-
-
 @router.get("/runs/{int:run}/records", **gives_file("text/csv", "application/x-ndjson"))
 def get_records(
     request: HttpRequest, run: Number, format: Literal["csv", "jsonl"] = "csv", with_warmup: bool = False
@@ -160,3 +149,8 @@ def get_records(
 
 def _summary(run: Run) -> Json:
     return listing_json(run) | job_json(run)
+
+
+_runs = Resource(router, "/runs/{int:run}", RunSummary, _summary, run_numbered)
+_runs.lists("List runs, newest first.", Run.objects.for_listing, RunFilter)
+_runs.reads("Read a run, with its report once it has one.", RunOut, run_json)

@@ -9,13 +9,15 @@ from pydantic import Field
 from benchmarks.errors import BadInput, blaming
 from console.api.errors import found
 from console.api.idempotency import Key, done_once
-from console.api.routing import Subject
+from console.api.routing import Resource, Subject
 from console.api.runs import BenchIn
 from console.api.schemas import In, Json, Name, Number, Out, Page, Paging, Text
 from console.api.studies import TuneIn
 from console.runs.selectors import run_numbered
 from console.schedules import services, summaries, turns
 from console.schedules.job import ScheduledJob
+from console.schedules.models import Schedule
+from console.schedules.services import schedule_named
 from console.schedules.summaries import trend_of
 
 router = Subject("Schedules")
@@ -74,36 +76,29 @@ def list_schedules(request: HttpRequest, paging: Query[Paging], paused: bool | N
 @router.get("/schedules/{path:name}/history", response=Page[TurnOut])
 def list_turns(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
     """List what came of each of a schedule's times, newest first."""
-    return paging.page(found(services.schedule_named, name).turns.defer("figures"), summaries.turn_json)
+    return paging.page(found(schedule_named, name).turns.defer("figures"), summaries.turn_json)
 
 
 @router.get("/schedules/{path:name}/trend", response=Out)
 def get_trend(request: HttpRequest, name: str, weeks: Annotated[int, Query(ge=1, le=520)] = 13) -> Json:
     """Read a schedule's figures over time."""
-    return trend_of(found(services.schedule_named, name), timezone.now() - timedelta(weeks=weeks))
+    return trend_of(found(schedule_named, name), timezone.now() - timedelta(weeks=weeks))
 
 
 @router.post("/schedules/{path:name}/run", response={202: TurnOut})
 def run_schedule(request: HttpRequest, name: str, ignore_window: bool = False, key: Key = None) -> Json:
     """Run a schedule's job now."""
-    schedule = found(services.schedule_named, name)
+    schedule = found(schedule_named, name)
     return done_once(request, lambda: summaries.turn_json(turns.run_now(schedule, ignore_window=ignore_window)))
 
 
 @router.post("/schedules/{path:name}/baseline", response=ScheduleOut)
 def set_baseline(request: HttpRequest, name: str, body: Baseline) -> Json:
     """Choose the run that a schedule's results are compared with."""
-    schedule = found(services.schedule_named, name)
+    schedule = found(schedule_named, name)
     with blaming("run"):
         services.set_baseline(schedule, None if body.run is None else run_numbered(body.run))
-    return get_schedule(request, name)
-
-
-@router.get("/schedules/{path:name}", response=ScheduleOut)
-def get_schedule(request: HttpRequest, name: str) -> Json:
-    """Read a schedule."""
-    schedule = found(services.schedule_named, name)
-    return summaries.schedule_json(schedule, schedule.turns.first())
+    return _as_json(schedule)
 
 
 @router.put("/schedules/{path:name}", response=ScheduleOut)
@@ -117,19 +112,21 @@ def save_schedule(request: HttpRequest, name: str, body: ScheduleIn) -> Json:
     timing = body.model_dump(include={"cron", "time_zone", "window"})
     job = ScheduledJob.of(**values) if values else None
     saved = services.save_schedule(name, **timing, policy=policy, job=job, target=values.get("target"))
-    return get_schedule(request, saved.name)
+    return _as_json(saved)
 
 
 @router.patch("/schedules/{path:name}", response=ScheduleOut)
 def pause_schedule(request: HttpRequest, name: str, body: ScheduleChange) -> Json:
     """Pause a schedule, or end its pause."""
-    services.set_paused(found(services.schedule_named, name), body.paused)
-    return get_schedule(request, name)
+    services.set_paused(schedule := found(schedule_named, name), body.paused)
+    return _as_json(schedule)
 
 
-@router.delete("/schedules/{path:name}", response={204: None})
-def delete_schedule(request: HttpRequest, name: str) -> None:
-    """Delete a schedule and its history.
-    Its runs stay.
-    """
-    services.remove_schedule(found(services.schedule_named, name))
+def _as_json(schedule: Schedule) -> Json:
+    schedule.refresh_from_db()
+    return summaries.schedule_json(schedule, schedule.turns.first())
+
+
+_schedules = Resource(router, "/schedules/{path:name}", ScheduleOut, _as_json, schedule_named)
+_schedules.reads("Read a schedule.")
+_schedules.deletes("Delete a schedule and its history.\nIts runs stay.", services.remove_schedule)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, BinaryIO, Generic, Literal, TypeVar, cast
 
 from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
+from ninja import FilterLookup, FilterSchema
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, create_model
 
 from benchmarks.engines import knobs
@@ -93,17 +94,19 @@ class Paging(BaseModel):
     limit: int = Field(50, ge=1, le=MOST_ITEMS)
     offset: int = Field(0, ge=0, le=10**9)
 
-    def page(self, rows: "QuerySet[Any] | Sequence[Any]", as_json: Callable[[Any], Json], **lookups: Any) -> Json:
-        """A lookup whose value is None does not filter."""
-        if isinstance(rows, QuerySet):
-            rows = rows.filter(**{lookup: value for lookup, value in lookups.items() if value is not None})
+    def page(self, rows: "QuerySet[Any] | Sequence[Any]", as_json: Callable[[Any], Json]) -> Json:
         count, end = rows.count() if isinstance(rows, QuerySet) else len(rows), self.offset + self.limit
         items = [as_json(row) for row in rows[self.offset : end]]
         return {"count": count, "next_offset": end if end < count else None, "items": items}
 
 
-class Search(Paging):
-    search: str | None = Field(None, description="A part of the name.")
+def search_in(column: str) -> Any:
+    """The filters of a list that can only be searched."""
+    part = Annotated[str | None, FilterLookup(f"{column}__icontains")]
+    return create_model("Search", __base__=FilterSchema, search=(part, Field(None, description="A part of the name.")))
+
+
+Search: Any = search_in("name")
 
 
 def with_options(kind: Any, *, without: Collection[str] = (), nullable: bool = True) -> Callable[[Body], Body]:

@@ -10,7 +10,7 @@ from benchmarks.options import Upload
 from console.accounts.roles import current_actor
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
-from console.api.routing import Subject
+from console.api.routing import Resource, Subject
 from console.api.schemas import NOT_IN_BODIES, Json, LoadIn, Number, Out, Page, Paging, Verdict, with_options
 from console.whatif import summaries
 from console.whatif.bases import MOST_RUNS
@@ -47,12 +47,6 @@ class SimulationOut(JobOut):
     run: int | None
 
 
-@router.get("/simulations", response=Page[SimulationOut])
-def list_simulations(request: HttpRequest, filters: Query[JobFilter]) -> Json:
-    """List what-ifs, newest first."""
-    return filters.jobs(WhatIf.objects.for_listing(), _summary)
-
-
 @router.post("/simulations", response={202: SimulationOut})
 def start_simulation(request: HttpRequest, body: SimulateIn, key: Key = None) -> Json:
     """Ask a what-if, plan capacity, or run an experiment."""
@@ -75,3 +69,7 @@ def list_scenarios(request: HttpRequest, paging: Query[Paging]) -> Json:
 def _summary(what_if: WhatIf) -> Json:
     own = {"what_if": what_if.pk, "title": what_if.title, "source": "simulated", "run": what_if.run_id}
     return job_json(what_if) | own | {"verdict": summaries.verdict_of(what_if)}
+
+
+_simulations = Resource(router, "/simulations", SimulationOut, _summary)
+_simulations.lists("List what-ifs, newest first.", WhatIf.objects.for_listing, JobFilter)

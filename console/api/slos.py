@@ -1,16 +1,15 @@
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404
-from ninja import Query
+from django.http import HttpRequest
 from pydantic import Field
 
-from console.api.errors import check_form
-from console.api.routing import Subject, warn
-from console.api.schemas import In, Json, Name, Out, Page, Search, Texts
-from console.core.removal import removal_warnings
+from console.api.errors import check_form, found
+from console.api.routing import Resource, Subject
+from console.api.schemas import In, Json, Name, Out, Search, Texts
+from console.core.database.models import finder
 from console.slos.forms import SloForm
 from console.slos.models import StoredSlo
 
 router = Subject("SLOs")
+_slo_named = finder(StoredSlo, "name", "There is no stored SLO {!r}. Add it under /slos.")
 
 
 class SloChange(In):
@@ -28,22 +27,10 @@ class SloOut(Out):
     objectives: list[str]
 
 
-@router.get("/slos", response=Page[SloOut])
-def list_slos(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the stored SLOs."""
-    return filters.page(StoredSlo.objects.all(), _as_json, name__icontains=filters.search)
-
-
 @router.post("/slos", response={201: SloOut})
 def add_slo(request: HttpRequest, body: NewSlo) -> Json:
     """Store an SLO."""
     return _saved(StoredSlo(), body)
-
-
-@router.get("/slos/{path:name}", response=SloOut)
-def get_slo(request: HttpRequest, name: str) -> Json:
-    """Read an SLO."""
-    return _as_json(get_object_or_404(StoredSlo, name=name))
 
 
 @router.patch("/slos/{path:name}", response=SloOut)
@@ -51,16 +38,7 @@ def change_slo(request: HttpRequest, name: str, body: SloChange) -> Json:
     """Change an SLO.
     Earlier runs keep the one that they had.
     """
-    return _saved(get_object_or_404(StoredSlo, name=name), body)
-
-
-@router.delete("/slos/{path:name}", response={204: None})
-def delete_slo(request: HttpRequest, response: HttpResponse, name: str) -> None:
-    """Delete an SLO.
-    The header `Tailtuner-Warning` names the monitors and gateways that followed it.
-    """
-    warn(response, removal_warnings(slo := get_object_or_404(StoredSlo, name=name)))
-    slo.delete()
+    return _saved(found(_slo_named, name), body)
 
 
 def _saved(slo: StoredSlo, body: In) -> Json:
@@ -72,3 +50,9 @@ def _saved(slo: StoredSlo, body: In) -> Json:
 
 def _as_json(slo: StoredSlo) -> Json:
     return {"name": slo.name, "objectives": slo.objectives.splitlines()}
+
+
+_slos = Resource(router, "/slos/{path:name}", SloOut, _as_json, _slo_named)
+_slos.lists("List the stored SLOs.", StoredSlo.objects.all, Search)
+_slos.reads("Read an SLO.")
+_slos.deletes("Delete an SLO.")

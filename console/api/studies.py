@@ -1,12 +1,11 @@
 from django.http import HttpRequest
-from ninja import Query
 
 from console.accounts.roles import current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
-from console.api.routing import Subject
-from console.api.schemas import NOT_IN_JOB_BODIES, Json, Number, Page, ServerLoadIn, Source, Verdict, with_options
+from console.api.routing import Resource, Subject
+from console.api.schemas import NOT_IN_JOB_BODIES, Json, Number, ServerLoadIn, Source, Verdict, with_options
 from console.runs.services import resolve
 from console.studies import services
 from console.studies.models import Study
@@ -48,12 +47,6 @@ class StudyFilter(JobFilter):
     verdict: Verdict | None = None
 
 
-@router.get("/studies", response=Page[StudySummary])
-def list_studies(request: HttpRequest, filters: Query[StudyFilter]) -> Json:
-    """List studies and sweeps, newest first."""
-    return filters.jobs(Study.objects.defer("findings"), _summary, verdict=filters.verdict)
-
-
 @router.post("/studies", response={202: StudyOut})
 def start_study(request: HttpRequest, body: TuneIn, key: Key = None) -> Json:
     """Start a search for the best setting."""
@@ -74,12 +67,6 @@ def start_demo(request: HttpRequest, key: Key = None) -> Json:
     return _whole(started_once(request, lambda: services.start_demo(created_by=current_actor().name)))
 
 
-@router.get("/studies/{int:study}", response=StudyOut)
-def get_study(request: HttpRequest, study: Number) -> Json:
-    """Read a study, with its trials."""
-    return _whole(found(services.study_numbered, study))
-
-
 @router.post("/studies/{int:study}/resume", response={202: StudyOut})
 def resume_study(request: HttpRequest, study: Number, key: Key = None) -> Json:
     """Go on from a study's last finished trial."""
@@ -94,3 +81,8 @@ def _summary(study: Study) -> Json:
 
 def _whole(study: Study) -> Json:
     return job_json(study) | study_json(study) | (sweep_result(study) if study.is_sweep else {})
+
+
+_studies = Resource(router, "/studies/{int:study}", StudySummary, _summary, services.study_numbered)
+_studies.lists("List studies and sweeps, newest first.", Study.objects.defer("findings").all, StudyFilter)
+_studies.reads("Read a study, with its trials.", StudyOut, _whole)

@@ -1,6 +1,7 @@
 from typing import Literal
 
-from django.http import HttpRequest, HttpResponse
+from django.db.models import Q
+from django.http import HttpRequest
 from ninja import Query
 from pydantic import Field
 
@@ -8,9 +9,8 @@ from console.accounts.roles import current_actor
 from console.api.errors import Refusal, found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobOut, job_json
-from console.api.routing import Subject, warn
+from console.api.routing import Resource, Subject
 from console.api.schemas import In, Json, Name, Out, Page, Paging, Search, Text, with_options
-from console.core.removal import removal_warnings
 from console.targets import services
 from console.targets.models import Target
 from console.targets.requests import LAUNCHER_OPTIONS, PLAIN_OPTIONS, TargetRequest
@@ -46,13 +46,8 @@ class TargetFilter(Search):
     kind: Literal["attached", "managed"] | None = None
     engine: str | None = None
 
-
-@router.get("/targets", response=Page[TargetOut])
-def list_targets(request: HttpRequest, filters: Query[TargetFilter]) -> Json:
-    """List the targets."""
-    lookups = {"name__icontains": filters.search, "engine": filters.engine}
-    is_attached = filters.kind and filters.kind == "attached"
-    return filters.page(Target.objects.select_related("server"), _as_json, command__isnull=is_attached, **lookups)
+    def filter_kind(self, value: str | None) -> Q:
+        return Q(command__isnull=value == "attached")
 
 
 @router.post("/targets", response={201: TargetOut})
@@ -85,31 +80,12 @@ def stop_target(request: HttpRequest, name: str, key: Key = None) -> Json:
     return job_json(job) | {"warnings": warnings}
 
 
-@router.get("/targets/{path:name}", response=TargetOut)
-def get_target(request: HttpRequest, name: str) -> Json:
-    """Read a target."""
-    return _as_json(found(target_named, name))
-
-
 @router.patch("/targets/{path:name}", response=TargetOut)
 def change_target(request: HttpRequest, name: str, body: TargetChange) -> Json:
     """Change a target.
     What is left out stays, except that a key never follows a new URL.
     """
     return _saved(found(target_named, name), body)
-
-
-@router.delete("/targets/{path:name}", response={204: None})
-def delete_target(request: HttpRequest, response: HttpResponse, name: str) -> None:
-    """Delete a target.
-    Its runs stay. The header `Tailtuner-Warning` says what else that breaks.
-    """
-    target = found(target_named, name)
-    if target.is_privileged and not current_actor().is_admin:
-        raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
-    services.check_removal(target)
-    warn(response, removal_warnings(target))
-    target.delete()
 
 
 def _saved(target: Target, body: TargetChange) -> Json:
@@ -129,3 +105,16 @@ def _as_json(target: Target) -> Json:
     stored = {name: getattr(target, name) for name in (*PLAIN_OPTIONS, "declared_knobs")}
     launch = {"launch": str(target.spec.command or "") or None, "has_credentials": target.has_credentials}
     return {name: None if value == "" else value for name, value in stored.items()} | launch | target_json(target)
+
+
+def _remove(target: Target) -> None:
+    if target.is_privileged and not current_actor().is_admin:
+        raise Refusal("forbidden", "Only an admin may remove a target that has a launch command or credentials.")
+    services.check_removal(target)
+    target.delete()
+
+
+_targets = Resource(router, "/targets/{path:name}", TargetOut, _as_json, target_named)
+_targets.lists("List the targets.", Target.objects.select_related("server").all, TargetFilter)
+_targets.reads("Read a target.")
+_targets.deletes("Delete a target.\nIts runs stay.", _remove)

@@ -26,7 +26,8 @@ class TokenOut(Out):
 @router.get("/tokens", response=Page[TokenOut])
 def list_tokens(request: HttpRequest, paging: Query[Paging], user: str | None = None) -> Json:
     """List your tokens, or as an admin everybody's."""
-    return paging.page(services.visible_tokens(), services.token_json, user__username=user)
+    rows = services.visible_tokens()
+    return paging.page(rows if user is None else rows.filter(user__username=user), services.token_json)
 
 
 @router.get("/tokens/current", response=TokenOut)

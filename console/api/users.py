@@ -3,15 +3,14 @@ from typing import Literal
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
-from ninja import Query
 from pydantic import Field
 
 from console.accounts import services
 from console.accounts.roles import Role, role_named, role_of
 from console.accounts.services import user_json
 from console.api.errors import found
-from console.api.routing import Subject, warn
-from console.api.schemas import In, Json, Out, Page, Search, Text
+from console.api.routing import Resource, Subject, warn
+from console.api.schemas import In, Json, Out, Text, search_in
 from console.core.removal import removal_warnings
 
 router = Subject("Users", least=Role.ADMIN)
@@ -39,12 +38,6 @@ class UserOut(Out):
     last_login: str | None
 
 
-@router.get("/users", response=Page[UserOut])
-def list_users(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the users."""
-    return filters.page(User.objects.order_by("username"), user_json, username__icontains=filters.search)
-
-
 @router.post("/users", response={201: UserOut})
 def add_user(request: HttpRequest, body: NewUser) -> Json:
     """Add a user."""
@@ -63,8 +56,6 @@ def change_user(request: HttpRequest, response: HttpResponse, name: str, body: U
     return user_json(user)
 
 
-@router.delete("/users/{name}", response={204: None})
-def delete_user(request: HttpRequest, response: HttpResponse, name: str) -> None:
-    """Delete a user, and the user's tokens."""
-    warn(response, removal_warnings(user := found(services.user_named, name)))
-    services.remove_user(user)
+_users = Resource(router, "/users/{name}", UserOut, user_json, services.user_named)
+_users.lists("List the users.", User.objects.order_by("username").all, search_in("username"))
+_users.deletes("Delete a user, and the user's tokens.", services.remove_user)

@@ -2,18 +2,20 @@ from typing import Literal
 
 import msgspec
 from django.http import HttpRequest
-from django.shortcuts import get_object_or_404
-from ninja import File, Form, Query, UploadedFile
+from ninja import File, Form, UploadedFile
 from pydantic import Field
 
 from benchmarks.errors import blaming
 from benchmarks.workloads.spec import Workload
-from console.api.routing import Subject
-from console.api.schemas import In, Json, Name, Out, Page, Reading, Search, Text, stream_of, with_options
+from console.api.errors import found
+from console.api.routing import Resource, Subject
+from console.api.schemas import In, Json, Name, Out, Reading, Search, Text, stream_of, with_options
+from console.core.database.models import finder
 from console.workloads.models import StoredFile, StoredWorkload
 from console.workloads.services import check_lengths_apply, store_file, with_data
 
 router = Subject("Workloads")
+_named = finder(StoredWorkload, "name", "There is no workload {!r}. /workloads lists them.")
 
 
 @with_options(Workload, nullable=False)
@@ -44,12 +46,6 @@ class WorkloadOut(Out):
     file: Json | None
 
 
-@router.get("/workloads", response=Page[WorkloadOut])
-def list_workloads(request: HttpRequest, filters: Query[Search]) -> Json:
-    """List the stored workloads."""
-    return filters.page(StoredWorkload.objects.all(), _as_json, name__icontains=filters.search)
-
-
 @router.post("/workloads", response={201: WorkloadOut})
 def add_workload(request: HttpRequest, body: NewWorkload) -> Json:
     """Store a workload."""
@@ -59,30 +55,16 @@ def add_workload(request: HttpRequest, body: NewWorkload) -> Json:
 @router.post("/workloads/{path:name}/file", response=WorkloadOut)
 def upload_file(request: HttpRequest, name: str, file: File[UploadedFile], how: Form[Upload]) -> Json:
     """Give a workload a trace, or your own prompts."""
-    stored = get_object_or_404(StoredWorkload, name=name)
+    stored = found(_named, name)
     with blaming("file"):
         info, _, _ = store_file(stream_of(file), name=str(file.name), expect=how.kind, options=how.read_options())
     return _saved(stored, {"file": msgspec.to_builtins(info), "shared_prefix_tokens": 0})
 
 
-@router.get("/workloads/{path:name}", response=WorkloadOut)
-def get_workload(request: HttpRequest, name: str) -> Json:
-    """Read a workload.
-    `about` describes its file, as `tailtuner workload --json` does.
-    """
-    return _described(get_object_or_404(StoredWorkload, name=name))
-
-
 @router.patch("/workloads/{path:name}", response=WorkloadOut)
 def change_workload(request: HttpRequest, name: str, body: WorkloadChange) -> Json:
     """Change a workload."""
-    return _saved(get_object_or_404(StoredWorkload, name=name), body.given())
-
-
-@router.delete("/workloads/{path:name}", response={204: None})
-def delete_workload(request: HttpRequest, name: str) -> None:
-    """Delete a workload."""
-    get_object_or_404(StoredWorkload, name=name).delete()
+    return _saved(found(_named, name), body.given())
 
 
 def _saved(stored: StoredWorkload, values: Json) -> Json:
@@ -104,3 +86,9 @@ def _described(stored: StoredWorkload) -> Json:
     files = StoredFile.objects.filter(digest=(stored.file or {}).get("digest"))
     about = files.values_list("description", flat=True).first()
     return _as_json(stored) | {"about": about and {name: each for name, each in about.items() if name != "charts"}}
+
+
+_workloads = Resource(router, "/workloads/{path:name}", WorkloadOut, _as_json, _named)
+_workloads.lists("List the stored workloads.", StoredWorkload.objects.all, Search)
+_workloads.reads("Read a workload.\n`about` describes its file, as `workload --json` does.", as_json=_described)
+_workloads.deletes("Delete a workload.")

@@ -5,11 +5,14 @@ from django.db.models import Max
 from django.utils import timezone
 from msgspec.structs import replace
 
-from benchmarks.errors import BadInput
+from console.core.database.models import finder
 from console.factsheets.document import Factsheet, write_factsheet
 from console.factsheets.models import Link, Version
 from console.factsheets.redaction import redacted
 from console.runs.models import Run
+
+listed_versions = Version.objects.defer("document", "shared_document").all
+version_numbered = finder(Version, "pk", "There is no published factsheet {}. The Factsheets page lists them.")
 
 
 def publish(sheet: Factsheet, *, published_by: str) -> Version:
@@ -34,12 +37,6 @@ def publish(sheet: Factsheet, *, published_by: str) -> Version:
         except IntegrityError:
             if not Version.objects.filter(series=series, number=number).exists():
                 raise
-
-
-def version_numbered(pk: int) -> Version:
-    if version := Version.objects.filter(pk=pk).first():
-        return version
-    raise BadInput(f"There is no published factsheet {pk}. The console lists them under Factsheets.")
 
 
 def share(version: Version, *, created_by: str) -> Link:

@@ -26,11 +26,7 @@ _LISTING = Listing(
     filters={"verdict": verdicts_in("verdict"), "source": SOURCES},
     sorts=BY_AGE,
 )
-
-
-def index(request: HttpRequest) -> HttpResponse:
-    versions = Version.objects.defer("document", "shared_document")
-    return render(request, "factsheets/index.html", _LISTING.context(request, versions))
+index = _LISTING.view("factsheets/index.html", services.listed_versions())
 
 
 def for_run(request: HttpRequest, pk: int) -> HttpResponse:

@@ -9,6 +9,7 @@ from django.db import transaction
 from benchmarks.errors import BadInput
 from benchmarks.units import DAY_S
 from console.audit.services import record
+from console.core.database.models import finder
 from console.gateways.models import CallerKey, Gateway, Member, Shift
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import submit
@@ -21,6 +22,8 @@ from gateway.settings import Settings, UpstreamSettings, digest_of
 DEFAULT_PERCENTS = "5,25,50"
 DEFAULT_STEP_S = 120.0
 _MOST_STEPS = 20
+
+gateway_named = finder(Gateway, "name", "There is no gateway {!r}. The console's Gateways page lists them.")
 
 
 def check_gateway(gateway: Gateway, replicas: Sequence[Target], fallbacks: Sequence[Target]) -> None:
@@ -49,6 +52,11 @@ def set_members(gateway: Gateway, targets: Sequence[Target], *, fallback: bool =
         Member.objects.update_or_create(gateway=gateway, target=target, defaults={"is_fallback": fallback})
 
 
+def remove_gateway(gateway: Gateway) -> None:
+    require_no_shift(gateway)
+    gateway.delete()
+
+
 def save_cache(gateway: Gateway, values: dict[str, Any]) -> Gateway:
     gateway.set_cache(CacheSettings(**values))
     gateway.save(update_fields=["cache", "sealed_secrets"])
@@ -65,12 +73,6 @@ def new_token(gateway: Gateway) -> str:
 
 def gateway_with(token: str) -> Gateway | None:
     return Gateway.objects.select_related("stored_slo").filter(token_sha256=digest_of(token.encode())).first()
-
-
-def gateway_named(name: str) -> Gateway:
-    if gateway := Gateway.objects.filter(name=name).first():
-        return gateway
-    raise BadInput(f"There is no gateway {name!r}. The console's Gateways page lists them.")
 
 
 def new_caller_key(gateway: Gateway, *, name: str, cohort: str) -> str:

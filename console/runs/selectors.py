@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import compare_reports, work_difference
 from benchmarks.reports.wording import comparison_caveats
+from console.core.database.models import finder
 from console.runs.models import Run
 from console.runs.summaries import work_of
 
 _MOST_COMPARED = 8
 _DRIFT = "The noise is that within each run. A machine that drifted between runs can differ by more; repeat one to see."
+
+run_numbered = finder(Run, "pk", "There is no run {}. List them with: tailtuner runs")
 
 
 class Comparison(NamedTuple):
@@ -19,12 +22,6 @@ class Comparison(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         return {"runs": [run.pk for run in self.runs], "figures": self.rows, "cautions": self.cautions}
-
-
-def run_numbered(number: int) -> Run:
-    if run := Run.objects.filter(pk=number).first():
-        return run
-    raise BadInput(f"There is no run {number}. List them with: tailtuner runs")
 
 
 def compare_runs(numbers: list[int]) -> Comparison:

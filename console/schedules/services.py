@@ -12,6 +12,7 @@ from benchmarks.errors import BadInput
 from benchmarks.monitoring.histograms import check_shown
 from benchmarks.workloads.spec import MAX_DURATION_S
 from console.accounts.roles import Role, command_line_actor, current_actor
+from console.core.database.models import finder
 from console.core.names import check_choice, checked_name
 from console.core.secrets import Secrets
 from console.rollouts.models import Watch
@@ -28,6 +29,8 @@ from console.targets.selectors import target_named
 from console.targets.services import require_managed
 
 _ONLY_ON_THE_TARGET = {"url", "command", "ca_pem", "declared_knobs"}
+
+schedule_named = finder(Schedule, "name", "There is no schedule {!r}. List them with: tailtuner schedule list")
 
 
 @dataclass(frozen=True)
@@ -120,12 +123,6 @@ def set_baseline(schedule: Schedule, run: Run | None = None) -> Run:
     schedule.save(update_fields=["baseline"])
     notifications.resolve_alerts(schedule, notifications.REGRESSION)
     return run
-
-
-def schedule_named(name: str) -> Schedule:
-    if schedule := Schedule.objects.filter(name=name).first():
-        return schedule
-    raise BadInput(f"There is no schedule {name!r}. List them with: tailtuner schedule list")
 
 
 def _require_role(schedule: Schedule) -> None:

@@ -1,6 +1,23 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 from django.db import models
 
+from benchmarks.errors import BadInput
 from console.core.database import fields
+
+Row = TypeVar("Row", bound=models.Model)
+
+
+def finder(model: type[Row], by: str, if_missing: str) -> Callable[[Any], Row]:
+    """A function that gives the row which a user names. `if_missing` has a place for what they wrote."""
+
+    def find(key: Any) -> Row:
+        if row := model._default_manager.filter(**{by: key}).first():
+            return row
+        raise BadInput(if_missing.format(key))
+
+    return find
 
 
 class Numbered(models.Model):
