@@ -10,6 +10,3 @@ class LoginAttempt(models.Model):
     name_digest = fields.CharField(max_length=64)  # People type their password into the name's field.
     address = fields.CharField(max_length=45)
     at = models.DateTimeField(default=timezone.now, db_index=True)
-
-    def __str__(self) -> str:
-        return f"Attempt from {self.address}"

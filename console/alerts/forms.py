@@ -37,14 +37,16 @@ class ReceiverForm(SectionedForm):
         required=False, widget=forms.CheckboxSelectMultiple, help_text="With none ticked, it hears of all."
     )
 
-    def __init__(self, *args: Any, receiver: Receiver | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._receiver = receiver
+    class Meta:
+        model = Receiver
+
+    def __init__(self, *args: Any, instance: Receiver | None) -> None:
+        super().__init__(*args)
+        self.instance = receiver = instance
         choices = {name: f"{name} (no such target now)" for name in (receiver.target_names if receiver else ())}
         choices |= {name: name for name in Target.objects.values_list("name", flat=True)}
         self.fields["targets"].choices = sorted(choices.items())  # type: ignore[attr-defined]
         if receiver:
-            self.is_edit = True
             self.fields["name"].disabled, self.fields["url"].required = True, False
             self.fields["url"].widget.attrs["placeholder"] = "Blank keeps the stored one"
             same = ("name", "format", "sender", "least_severity", "is_enabled")
@@ -53,7 +55,7 @@ class ReceiverForm(SectionedForm):
 
     def save(self) -> Receiver:
         data = self.cleaned_data
-        if not self._receiver and Receiver.objects.filter(name=data["name"]).exists():
+        if not self.instance and Receiver.objects.filter(name=data["name"]).exists():
             raise BadInput("A receiver has that name already. Choose another, or edit it.", field="name")
         same = {name: data[name] for name in ("name", "format", "sender", "least_severity", "is_enabled")}
         return save_receiver(**same, url=data["url"] or None, to=[data["to"]], target_names=data["targets"])

@@ -4,16 +4,15 @@ from django.contrib import messages
 from django.db.models import Count, Max, Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput, TailtunerError
-from console.alerts import receivers, services
+from console.alerts import services
 from console.alerts.forms import ReceiverForm, SilenceForm
 from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, Severity
+from console.alerts.receivers import remove_receiver, send_test
 from console.alerts.services import firing
-from console.core.forms import reporting_bad_input
-from console.core.pages import BY_AGE, BY_NAME, Listing, start_view
+from console.core.pages import BY_AGE, BY_NAME, Listing, delete_view, edit_view, start_view
 from console.targets.models import Target
 
 _EARLIER = Listing(
@@ -37,6 +36,9 @@ _DELIVERIES = Listing(
 
 list_deliveries = _DELIVERIES.view("alerts/deliveries.html", Delivery.objects.select_related("receiver", "alert"))
 new_silence = start_view(SilenceForm, title="Silence alerts", action="Silence")
+edit_receiver = edit_view(ReceiverForm, noun="receiver")
+_LOST = "The history of its deliveries goes too."
+delete_receiver = delete_view(Receiver, noun="receiver", back="receivers", stays=_LOST, remove=remove_receiver)
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -74,33 +76,12 @@ def list_receivers(request: HttpRequest) -> HttpResponse:
     return render(request, "alerts/receivers.html", _RECEIVERS.context(request, rows) | known)
 
 
-def edit_receiver(request: HttpRequest, pk: int | None = None) -> HttpResponse:
-    receiver = get_object_or_404(Receiver, pk=pk) if pk is not None else None
-    form = ReceiverForm(request.POST if request.method == "POST" else None, receiver=receiver)
-    if form.is_valid():
-        with reporting_bad_input(form):
-            messages.success(request, f"Saved the receiver {form.save()}.")
-            return redirect("receivers")
-    title = f"Edit {receiver}" if receiver else "New receiver"
-    delete_url = receiver and reverse("receiver-delete", args=[pk])
-    return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
-
-
 @require_POST
 def try_receiver(request: HttpRequest, pk: int) -> HttpResponse:
     receiver = get_object_or_404(Receiver, pk=pk)
     try:
-        receivers.send_test(receiver)
+        send_test(receiver)
         messages.success(request, f"{receiver} accepted the test.")
     except TailtunerError as error:
         messages.error(request, f"The test of {receiver} failed. {error}")
-    return redirect("receivers")
-
-
-def delete_receiver(request: HttpRequest, pk: int) -> HttpResponse:
-    receiver = get_object_or_404(Receiver, pk=pk)
-    if request.method != "POST":
-        context = {"instance": receiver, "noun": "receiver", "back": "receivers"}
-        return render(request, "ui/confirm_delete.html", context | {"stays": "The history of its deliveries goes too."})
-    receivers.remove_receiver(receiver)
     return redirect("receivers")

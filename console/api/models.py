@@ -18,6 +18,3 @@ class KeyedCall(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["user", "key"], name="one_call_per_key")]
-
-    def __str__(self) -> str:
-        return self.key

@@ -21,6 +21,3 @@ class Entry(models.Model):
     class Meta:
         ordering = ["-pk"]
         verbose_name_plural = "entries"
-
-    def __str__(self) -> str:
-        return f"{self.actor} {self.action} {self.kind} {self.subject}"

@@ -9,6 +9,7 @@ from django.contrib.auth.models import User
 from django.contrib.auth.signals import user_logged_in, user_logged_out, user_login_failed
 from django.db import models, transaction
 from django.db.models.signals import post_save, pre_delete, pre_save
+from django.urls import reverse
 
 from console.accounts.roles import VISITOR, acting_as, current_actor, granted_role
 from console.audit.services import Secret, Values, changes_between, record
@@ -69,6 +70,9 @@ class Named(Audited):
 
     def __str__(self) -> str:
         return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse(str(self._meta.model_name), args=[self.pk])
 
 
 def connect_signals() -> None:

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -33,29 +33,18 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     last_id: int | None  # The highest ever given out, which a deleted row may have had.
 
 
-class Writer:
-    def __init__(self, file: IO[bytes], header: Header) -> None:
-        self._zipped = gzip.GzipFile(filename="", fileobj=file, mode="wb", compresslevel=_COMPRESSION_LEVEL)
-        self._zipped.write(b"%s%d\n" % (_MAGIC, FORMAT))
-        self._line(msgspec.to_builtins(header))
-        self.rows = 0
-
-    def add(self, table: Table, rows: Iterable[Sequence[Any]]) -> None:
-        self._line(msgspec.to_builtins(table))
-        for row in rows:
-            self._line(row)
-            self.rows += 1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._zipped:
-            if error_type is None:
-                self._line(_END)
-
-    def _line(self, value: Any) -> None:
-        self._zipped.write(json.dumps(value, default=_as_text, separators=(",", ":")).encode() + b"\n")
+def write_backup(file: IO[bytes], header: Header, tables: Iterable[tuple[Table, Iterable[Sequence[Any]]]]) -> int:
+    """The number of rows. After an error the file has no end mark."""
+    with gzip.GzipFile(filename="", fileobj=file, mode="wb", compresslevel=_COMPRESSION_LEVEL) as zipped:
+        zipped.write(b"%s%d\n%s" % (_MAGIC, FORMAT, _as_line(msgspec.to_builtins(header))))
+        count = 0
+        for table, rows in tables:
+            zipped.write(_as_line(msgspec.to_builtins(table)))
+            for row in rows:
+                zipped.write(_as_line(row))
+                count += 1
+        zipped.write(_as_line(_END))
+    return count
 
 
 class Reader:
@@ -119,6 +108,10 @@ class Reader:
 
 def damaged() -> BadInput:
     return BadInput("The backup is damaged or cut short, so nothing was changed. Copy it again, or use an earlier one.")
+
+
+def _as_line(value: Any) -> bytes:
+    return json.dumps(value, default=_as_text, separators=(",", ":")).encode() + b"\n"
 
 
 def _as_text(value: Any) -> str:

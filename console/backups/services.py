@@ -15,7 +15,7 @@ from django.utils import timezone
 from benchmarks.errors import BadInput
 from console.audit.services import changes_between, record_named
 from console.backups import tables
-from console.backups.archive import Header, Reader, Writer
+from console.backups.archive import Header, Reader, write_backup
 from console.core.database import keys, schema
 from console.core.secrets import Secrets
 from console.jobs.events import add_event
@@ -47,9 +47,7 @@ def dump(file: IO[bytes]) -> int:
         header = Header(release=release, made_at=timezone.now(), key_fingerprint=key, migrations=applied)
         loader = MigrationLoader(connection)
         state = loader.project_state([each for each in loader.graph.nodes if each in loader.applied_migrations])
-        with Writer(file, header) as writer:
-            tables.write(writer, state)
-    return writer.rows
+        return write_backup(file, header, tables.contents(state))
 
 
 def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = False) -> Restored:

@@ -11,7 +11,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.migrations.state import ProjectState
 
 from benchmarks.errors import BadInput
-from console.backups.archive import Reader, Table, Writer, damaged
+from console.backups.archive import Reader, Table, damaged
 from console.core.database import schema
 
 Model = type[models.Model]
@@ -22,11 +22,11 @@ _BATCH_ROWS = 500
 _BATCH_BYTES = 4_000_000
 
 
-def write(writer: Writer, state: ProjectState) -> None:
+def contents(state: ProjectState) -> Iterator[tuple[Table, Iterator[Any]]]:
     for label, model in _models_in(state).items():
         columns = [field.attname for field in model._meta.local_concrete_fields]
         rows = model._base_manager.order_by("pk").values_list(*columns).iterator(_ROWS_PER_FETCH)
-        writer.add(Table(model=label, columns=columns, last_id=_last_id(model)), rows)
+        yield Table(model=label, columns=columns, last_id=_last_id(model)), rows
 
 
 def load(reader: Reader) -> int:

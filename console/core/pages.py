@@ -20,7 +20,8 @@ from console.core.forms import reporting_bad_input
 from console.core.removal import removal_warnings
 
 Ordering = str | OrderBy
-View = Callable[[HttpRequest], HttpResponse]
+View = Callable[..., HttpResponse]
+Remove = Callable[[Any], object]
 
 BY_AGE: dict[str, Ordering] = {"newest": "-pk", "oldest": "pk"}
 BY_NAME: dict[str, Ordering] = {"name": "name", **BY_AGE}
@@ -82,17 +83,22 @@ class Listing:
 def edit_page(
     request: HttpRequest, form_class: Any, pk: int | None, *, noun: str, may_delete: bool = True, **options: Any
 ) -> HttpResponse:
-    instance = get_object_or_404(form_class._meta.model, pk=pk) if pk is not None else None
+    instance = get_object_or_404(form_class.Meta.model, pk=pk) if pk is not None else None
     title = f"Edit {instance}" if instance else f"New {noun}"  # Before the form changes the instance.
     posted = (request.POST, request.FILES) if request.method == "POST" else ()
     form = form_class(*posted, instance=instance, **options)
     if form.is_valid():
-        saved, back = form.save(), request.GET.get("next", "")
-        messages.success(request, f"Saved the {noun} {saved}.")
-        is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, None)
-        return redirect(_choosing(back, noun.lower(), saved.pk) if is_ours else saved)
+        with reporting_bad_input(form):
+            saved, back = form.save(), request.GET.get("next", "")
+            messages.success(request, f"Saved the {noun} {saved}.")
+            is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, None)
+            return redirect(_choosing(back, noun.lower(), saved.pk) if is_ours else saved)
     delete_url = instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk])
     return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
+
+
+def edit_view(form_class: Any, **page: Any) -> View:
+    return lambda request, pk=None: edit_page(request, form_class, pk, **page)
 
 
 def _choosing(address: str, name: str, pk: int) -> str:
@@ -130,13 +136,20 @@ def start_view(form_class: Any, **page: Any) -> View:
     return lambda request: start_page(request, form_class, **page)
 
 
-def confirm_delete(request: HttpRequest, instance: Model, *, noun: str, back: str, stays: str = "") -> HttpResponse:
+def confirm_delete(
+    request: HttpRequest, row: Model, *, noun: str, back: str, stays: str = "", remove: Remove = Model.delete
+) -> HttpResponse:
     if request.method != "POST":
-        context = {"instance": instance, "noun": noun, "back": back, "stays": stays}
-        return render(request, "ui/confirm_delete.html", context | {"warnings": removal_warnings(instance)})
-    messages.success(request, f"Deleted the {noun} {instance}.")
-    instance.delete()
+        context = {"instance": row, "noun": noun, "back": back, "stays": stays, "warnings": removal_warnings(row)}
+        return render(request, "ui/confirm_delete.html", context)
+    with flashing_bad_input(request):
+        remove(row)
+        messages.success(request, f"Deleted the {noun} {row}.")
     return redirect(back)
+
+
+def delete_view(model: type[Model], **page: Any) -> View:
+    return lambda request, pk: confirm_delete(request, get_object_or_404(model, pk=pk), **page)
 
 
 def made_once(request: HttpRequest, make: Callable[[], str]) -> str | None:

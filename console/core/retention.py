@@ -1,6 +1,5 @@
 """What expires, and when. An app joins by listing its rules as `RULES` in a module named `expiry`."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from django.db import models
 
 from benchmarks.errors import BadInput
+from benchmarks.units import parse_number
 
 _FOREVER = "forever"
 _MOST_DAYS = 36_500
@@ -43,10 +43,6 @@ class Rule:
         text = os.environ.get(self.variable, "").strip() or str(self.default_days or _FOREVER)
         if text.lower() == _FOREVER:
             return None
-        try:
-            days = float(text)
-        except ValueError:
-            days = math.nan
-        if not 0 < days <= _MOST_DAYS:  # Other programs take 0 to mean forever, so it must not mean at once.
+        if not 0 < (days := parse_number(text)) <= _MOST_DAYS:  # 0 often means forever, so it must not mean now.
             raise BadInput(f"{self.variable} is {text!r}. Give a number of days above 0, or the word {_FOREVER}.")
         return timedelta(days=days)

@@ -58,9 +58,6 @@ class FormerSecret(models.Model):
     digest = fields.CharField(max_length=64, unique=True)
     length = models.PositiveBigIntegerField()
 
-    def __str__(self) -> str:
-        return f"Former secret {self.pk}"
-
 
 def new_token() -> str:
     return secrets.token_urlsafe(24)

@@ -6,14 +6,13 @@ import msgspec
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
-from django.urls import reverse
 from django.utils import timezone
 from msgspec.structs import replace
 
 from benchmarks.options import changed_in
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load
-from console.audit.tracking import Audited
+from console.audit.tracking import Audited, Named
 from console.core.database import fields
 from console.core.secrets import Secrets
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT, Job
@@ -51,10 +50,9 @@ class WithCache(models.Model):
             self.sealed_secrets = replace(others, embeddings_key=new.embeddings_key or msgspec.UNSET).seal()
 
 
-class Gateway(Audited, WithCache):
+class Gateway(Named, WithCache):
     audit_secrets = ("token_sha256",)
 
-    name = fields.CharField(max_length=100, unique=True)
     stored_slo = models.ForeignKey(StoredSlo, null=True, blank=True, on_delete=models.SET_NULL, related_name="+")
     objectives = models.TextField(blank=True)  # What is left of the SLO if that is deleted.
     policies = fields.JSONField(default=dict, blank=True)
@@ -64,15 +62,6 @@ class Gateway(Audited, WithCache):
     set_name = fields.CharField(max_length=40, default=MAIN_SET)  # A promoted set keeps its name, and so its limit.
     token_sha256 = fields.CharField(max_length=64, blank=True, db_index=True)
     sealed_secrets = models.TextField(blank=True)
-
-    class Meta:
-        ordering = ["name"]
-
-    def __str__(self) -> str:
-        return self.name
-
-    def get_absolute_url(self) -> str:
-        return reverse("gateway", args=[self.pk])
 
     @property
     def slo(self) -> Slo:
@@ -142,9 +131,6 @@ class Instance(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["gateway", "key"], name="one_row_per_instance")]
 
-    def __str__(self) -> str:
-        return f"{self.host} {self.key}"
-
 
 class Batch(models.Model):
     """The requests that ended at one instance within about a second. Times are in Unix seconds."""
@@ -158,9 +144,6 @@ class Batch(models.Model):
     class Meta:
         indexes = [models.Index(fields=["gateway", "ended_s"], name="batches_by_time")]
 
-    def __str__(self) -> str:
-        return f"{self.count} records of gateway {self.gateway_id}"
-
 
 class Drain(models.Model):
     """Keeps new requests from a target for as long as the job that restarts it is active."""
@@ -169,11 +152,8 @@ class Drain(models.Model):
     holder = fields.CharField(max_length=40)  # The job's stream.
     began_at = models.DateTimeField(default=timezone.now)
 
-    def __str__(self) -> str:
-        return f"Drain of target {self.target_id}"
 
-
-class Preview(LoadJob, WithCache):  # noqa: DJ008
+class Preview(LoadJob, WithCache):
     """A user's prompts, sent with a response cache and without."""
 
     kind = "preview"

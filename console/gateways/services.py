@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from django.db import transaction
 
 from benchmarks.errors import BadInput
-from benchmarks.units import DAY_S
+from benchmarks.units import DAY_S, parse_number
 from console.audit.services import record
 from console.core.database.models import finder
 from console.gateways.models import CallerKey, Gateway, Member, Shift
@@ -82,13 +83,9 @@ def new_caller_key(gateway: Gateway, *, name: str, cohort: str) -> str:
 
 
 def parse_percents(text: str) -> list[float]:
-    try:
-        percents = [float(part) for part in text.replace("%", "").replace(",", " ").split()]
-    except ValueError:
-        percents = []
-    if not (0 < len(percents) <= _MOST_STEPS and percents == sorted(set(percents))) or not all(
-        0 < each <= 100 for each in percents
-    ):
+    percents = list(map(parse_number, text.replace("%", "").replace(",", " ").split()))
+    is_rising = all(low < high <= 100 for low, high in pairwise([0, *percents]))
+    if not (is_rising and 0 < len(percents) <= _MOST_STEPS):
         raise BadInput(f"{text!r} is not a list of rising percentages. Write one such as 5,25,50.", field="percents")
     return [*(each for each in percents if each < 100), 100.0]
 

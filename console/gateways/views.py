@@ -12,7 +12,16 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, made_once, start_page
+from console.core.pages import (
+    BY_NAME,
+    Listing,
+    confirm_delete,
+    edit_view,
+    flashing_bad_input,
+    made_once,
+    start_page,
+    start_view,
+)
 from console.core.removal import removal_warnings
 from console.gateways import captures, previews, services, summaries, sync
 from console.gateways.forms import CacheForm, CallerKeyForm, GatewayForm, PreviewForm, ShiftForm
@@ -25,6 +34,9 @@ from gateway import records
 _HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
 
 _LISTING = Listing(search=("name",), sorts=BY_NAME)
+edit = edit_view(GatewayForm, noun="gateway")
+new_preview = start_view(PreviewForm, title="Preview a response cache", action="Send the prompts twice")
+new_shift = start_view(ShiftForm, title="Shift traffic to new replicas", action="Start the shift")
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -32,10 +44,6 @@ def index(request: HttpRequest) -> HttpResponse:
     gateways = Gateway.objects.select_related("stored_slo").prefetch_related("members__target")
     context = _LISTING.context(request, gateways.annotate(running=Count("instances", filter=is_live)))
     return render(request, "gateways/index.html", context | {"previews": Preview.objects.order_by("-pk")[:10]})
-
-
-def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
-    return edit_page(request, GatewayForm, pk, noun="gateway")
 
 
 def delete(request: HttpRequest, pk: int) -> HttpResponse:
@@ -115,18 +123,10 @@ def cache(request: HttpRequest, pk: int) -> HttpResponse:
     return start_page(request, partial(CacheForm, gateway), title=f"The response cache of {gateway}", action="Save")
 
 
-def new_preview(request: HttpRequest) -> HttpResponse:
-    return start_page(request, PreviewForm, title="Preview a response cache", action="Send the prompts twice")
-
-
 def preview(request: HttpRequest, pk: int) -> HttpResponse:
     job = get_object_or_404(Preview, pk=pk)
     words = previews.in_words(job.result) if job.result else {}
     return render(request, "gateways/preview.html", job_context(job) | words)
-
-
-def new_shift(request: HttpRequest) -> HttpResponse:
-    return start_page(request, ShiftForm, title="Shift traffic to new replicas", action="Start the shift")
 
 
 def shift(request: HttpRequest, pk: int) -> HttpResponse:

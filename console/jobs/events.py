@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from channels.layers import get_channel_layer
@@ -29,7 +30,7 @@ def add_event(stream: str, kind: str, data: dict[str, Any]) -> None:
     """Call it in a transaction that has updated the job's row, which makes writers take turns."""
     Event.objects.create(stream=stream, sequence=last_sequence(stream) + 1, kind=kind, data=data)
     if settings.CHANNEL_LAYERS:
-        transaction.on_commit(lambda: _notifier_of(os.getpid()).notify(stream))
+        transaction.on_commit(lambda: _notices_of(os.getpid()).put(stream))
 
 
 def last_sequence(stream: str) -> int:
@@ -66,40 +67,23 @@ async def listen(stream: str, on_notice: Callable[[], None]) -> None:
             await asyncio.wait_for(layer.group_discard(stream, channel), _TIMEOUT_S)
 
 
-class _Notifier:
-    """Notifies from a thread of its own, so that a Redis that hangs cannot hold up a measurement."""
-
-    def __init__(self) -> None:
-        self._waiting: set[str] = set()
-        self._changed = threading.Condition()
-        threading.Thread(target=self._run, name="notifier", daemon=True).start()
-
-    def notify(self, stream: str) -> None:
-        with self._changed:
-            self._waiting.add(stream)
-            self._changed.notify()
-
-    def _run(self) -> None:
-        loop, is_failing = asyncio.new_event_loop(), False  # One loop, so one connection.
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
-                streams, self._waiting = self._waiting, set()
-            try:
-                loop.run_until_complete(_send(streams))
-                is_failing = False
-            except Exception as error:
-                if not is_failing:
-                    logger.warning("The channel layer is down, so live pages go by their timer: %r", error)
-                is_failing = True
-
-
 @functools.cache
-def _notifier_of(process_id: int) -> _Notifier:
-    """A forked process does not inherit the thread."""
-    return _Notifier()
+def _notices_of(process_id: int) -> SimpleQueue[str]:
+    """A thread sends them, so that a Redis that hangs cannot hold up a measurement. A fork does not inherit it."""
+    streams = SimpleQueue[str]()
+    threading.Thread(target=_notify, args=(streams,), name="notifier", daemon=True).start()
+    return streams
 
 
-async def _send(streams: set[str]) -> None:
-    for stream in streams:
-        await asyncio.wait_for(get_channel_layer().group_send(stream, {"type": "events.added"}), _TIMEOUT_S)
+def _notify(streams: SimpleQueue[str]) -> None:
+    loop, is_failing = asyncio.new_event_loop(), False  # One loop, so one connection.
+    while True:
+        try:
+            for stream in {streams.get(), *(streams.get() for _ in range(streams.qsize()))}:
+                sending = get_channel_layer().group_send(stream, {"type": "events.added"})
+                loop.run_until_complete(asyncio.wait_for(sending, _TIMEOUT_S))
+            is_failing = False
+        except Exception as error:
+            if not is_failing:
+                logger.warning("The channel layer is down, so live pages go by their timer: %r", error)
+            is_failing = True

@@ -112,9 +112,6 @@ class Event(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["stream", "sequence"], name="one_event_per_sequence")]
 
-    def __str__(self) -> str:
-        return f"{self.stream} #{self.sequence} {self.kind}"
-
 
 class Lease(models.Model):
     """One job at a time loads a set of GPUs. Each holder gets a higher `fence` than the one before."""
@@ -122,9 +119,6 @@ class Lease(models.Model):
     resource = fields.CharField(max_length=600, unique=True)
     holder = fields.CharField(max_length=40, blank=True)  # A job's stream; it holds the lease while it is running.
     fence = models.PositiveBigIntegerField(default=0)
-
-    def __str__(self) -> str:
-        return self.resource
 
 
 class Worker(models.Model):
@@ -135,6 +129,3 @@ class Worker(models.Model):
     queues = fields.JSONField()
     free_slots = models.PositiveBigIntegerField()
     seen_at = models.DateTimeField()
-
-    def __str__(self) -> str:
-        return self.name

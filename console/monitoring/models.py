@@ -128,9 +128,6 @@ class Status(models.Model):
     memory = fields.JSONField(default=dict)  # Read and changed through `remembered`.
     assessment = fields.JSONField(default=dict)
 
-    def __str__(self) -> str:
-        return f"Status {self.pk}"
-
     def save(self, **options: Any) -> None:
         if "remembered" in self.__dict__:
             self.memory = msgspec.to_builtins(self.remembered)
@@ -153,9 +150,6 @@ class Total(models.Model):
 
     class Meta:
         indexes = [models.Index(fields=["monitor", "at_s"], name="totals_by_time")]
-
-    def __str__(self) -> str:
-        return f"Totals of monitor {self.monitor_id} at {self.at_s:.0f}"
 
 
 def locked_status(**conditions: Any) -> Status | None:

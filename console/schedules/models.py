@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import msgspec
 from django.conf import settings
 from django.db import models
-from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.errors import BadInput
@@ -64,9 +63,6 @@ class Schedule(Named):
     author_user = models.ForeignKey(
         settings.AUTH_USER_MODEL, null=True, blank=True, on_delete=models.SET_NULL, related_name="+"
     )
-
-    def get_absolute_url(self) -> str:
-        return reverse("schedule", args=[self.pk])
 
     @property
     def signature(self) -> str:

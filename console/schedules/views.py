@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
-from console.core.pages import BY_NAME, Listing, flashing_bad_input, page_of, start_page
+from console.core.pages import BY_NAME, Listing, delete_view, flashing_bad_input, page_of, start_page
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.workers import live_workers
 from console.schedules import services, summaries, turns
@@ -26,6 +26,8 @@ _LISTING = Listing(
     filters={"state": {"active": Q(is_paused=False), "paused": Q(is_paused=True)}},
     sorts=BY_NAME | {"next time": F("next_due_at").asc(nulls_last=True)},
 )
+_STAYS = "Its history and its trend go too. Its runs, studies and factsheets stay."
+delete = delete_view(Schedule, noun="schedule", back="schedules", stays=_STAYS, remove=services.remove_schedule)
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -110,14 +112,3 @@ def act(request: HttpRequest, pk: int) -> HttpResponse:
         elif "accept" in request.POST:
             messages.success(request, f"{services.set_baseline(schedule)} is the baseline now.")
     return redirect(schedule)
-
-
-def delete(request: HttpRequest, pk: int) -> HttpResponse:
-    schedule = get_object_or_404(Schedule, pk=pk)
-    if request.method != "POST":
-        stays = "Its history and its trend go too. Its runs, studies and factsheets stay."
-        context = {"instance": schedule, "noun": "schedule", "back": "schedules", "stays": stays}
-        return render(request, "ui/confirm_delete.html", context)
-    with flashing_bad_input(request):
-        services.remove_schedule(schedule)
-    return redirect("schedules")

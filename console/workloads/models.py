@@ -4,7 +4,7 @@ from django.urls import reverse
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Workload
-from console.audit.tracking import Audited
+from console.audit.tracking import Named
 from console.core.database import fields
 
 FILE_FORMAT = 2  # Of a stored file's data and of its description, which are written together.
@@ -19,9 +19,6 @@ class StoredFile(models.Model):
     description = fields.JSONField()
     stored_at = models.DateTimeField(auto_now=True)
 
-    def __str__(self) -> str:
-        return self.digest
-
     def check_format(self) -> None:
         if self.format > FILE_FORMAT:
             raise BadInput(
@@ -30,8 +27,7 @@ class StoredFile(models.Model):
             )
 
 
-class StoredWorkload(Audited):
-    name = fields.CharField(max_length=100, unique=True)
+class StoredWorkload(Named):
     prompt_tokens = fields.CharField(max_length=40, default=Workload().prompt_tokens)
     output_tokens = fields.CharField(max_length=40, default=Workload().output_tokens)
     shared_prefix_tokens = models.PositiveBigIntegerField(default=0)
@@ -44,12 +40,8 @@ class StoredWorkload(Audited):
     scale_to_tokens = models.PositiveBigIntegerField("Scale to a context of (tokens)", null=True, blank=True)
     file = fields.JSONField(null=True, blank=True)  # A FileInfo.
 
-    class Meta:
-        ordering = ["name"]
+    class Meta(Named.Meta):
         verbose_name = "workload"
-
-    def __str__(self) -> str:
-        return self.name
 
     def get_absolute_url(self) -> str:
         return reverse("workload", args=[self.pk]) if self.file else reverse("workloads")

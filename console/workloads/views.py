@@ -2,7 +2,7 @@ from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input
+from console.core.pages import BY_NAME, Listing, delete_view, edit_view, flashing_bad_input
 from console.workloads.forms import WorkloadForm
 from console.workloads.models import StoredFile, StoredWorkload
 
@@ -13,10 +13,9 @@ _LISTING = Listing(
     },
     sorts=BY_NAME,
 )
-
-
-def index(request: HttpRequest) -> HttpResponse:
-    return render(request, "workloads/index.html", _LISTING.context(request, StoredWorkload.objects.all()))
+index = _LISTING.view("workloads/index.html", StoredWorkload.objects.all())
+edit = edit_view(WorkloadForm, noun="workload")
+delete = delete_view(StoredWorkload, noun="workload", back="workloads")
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
@@ -26,11 +25,3 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         file.check_format()
         return render(request, "workloads/detail.html", {"stored": stored, "about": file.description})
     return redirect("workloads")
-
-
-def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
-    return edit_page(request, WorkloadForm, pk, noun="workload")
-
-
-def delete(request: HttpRequest, pk: int) -> HttpResponse:
-    return confirm_delete(request, get_object_or_404(StoredWorkload, pk=pk), noun="workload", back="workloads")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from benchmarks.errors import BadInput
-from console.backups.archive import Header, Reader, Table, Writer
+from console.backups.archive import Header, Reader, Table, write_backup
 
 HEADER = Header(release="0.1.0", made_at=datetime(2026, 1, 1, tzinfo=UTC), key_fingerprint="", migrations=[])
 ROWS = [[number, random.Random(number).randbytes(8).hex()] for number in range(20)]
@@ -19,8 +19,7 @@ def queued():
 
 @pytest.fixture
 def whole():
-    with Writer(file := io.BytesIO(), HEADER) as writer:
-        writer.add(Table(model="a.b", columns=["id", "text"], last_id=None), ROWS)
+    write_backup(file := io.BytesIO(), HEADER, [(Table(model="a.b", columns=["id", "text"], last_id=None), ROWS)])
     return file.getvalue()
 
 
@@ -52,8 +51,8 @@ def test_a_backup_that_failed_half_way_is_refused():
         raise ConnectionError
 
     file = io.BytesIO()
-    with pytest.raises(ConnectionError), Writer(file, HEADER) as writer:
-        writer.add(Table(model="a.b", columns=["id", "text"], last_id=None), rows())
+    with pytest.raises(ConnectionError):
+        write_backup(file, HEADER, [(Table(model="a.b", columns=["id", "text"], last_id=None), rows())])
     with pytest.raises(BadInput, match="cut short"):
         rows_in(file.getvalue())
 
