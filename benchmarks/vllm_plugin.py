@@ -153,8 +153,11 @@ class _ApiProcess(Route):
     def __init__(self, app: Any, app_state: Any) -> None:
         super().__init__(app, self._ask_engines)
         self._app_state = app_state
-        if hasattr(app_state, "engine_client"):
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":  # The application is built before it has an engine.
             self.spawn(self._follow_engines())
+        await super().__call__(scope, receive, send)
 
     async def _ask_engines(self, knobs: Values, ttl_s: float | None) -> State:
         try:
@@ -164,6 +167,7 @@ class _ApiProcess(Route):
 
     async def _follow_engines(self) -> None:
         state = await self._ask_engines({}, None)
+        logger.info("%s", state.get("problem") or f"tailtuner's live knobs: {', '.join(state['limits'])}")
         with contextlib.suppress(Exception):  # The engine has ended, and so will this process.
             while state["limits"]:
                 state = await self._call("tailtuner_watch", state["knobs"])
