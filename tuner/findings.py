@@ -22,7 +22,13 @@ _FEWEST_FOR_DRIFT = 12  # Requests.
 
 
 def find(
-    search: Search, *, real_text: bool, output_changing: set[str], price_per_hour: float | None, has_moved: bool = False
+    search: Search,
+    *,
+    real_text: bool,
+    output_changing: set[str],
+    price_per_hour: float | None,
+    has_moved: bool = False,
+    peak_rps: float | None = None,
 ) -> dict[str, Any]:
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()

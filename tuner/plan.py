@@ -8,6 +8,7 @@ from benchmarks.workloads.spec import Load
 from tuner.space import Dimension, Space
 
 DEFAULT_BUDGET_S = 900.0
+FREE_BUDGET_S = 3600.0  # The most that `auto` takes when it is given none.
 
 
 class ClimbSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +43,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     start: Knobs  # The baseline. A knob that is absent keeps the command's own value.
     slo: Slo
     load: Load  # What every trial's load has in common; load knobs replace its concurrency or rate.
-    restarts_engine: bool  # False for an attached target.
+    restarts_engine: bool  # False for an attached target, and for a serving one that may not be restarted.
     budget_s: float = DEFAULT_BUDGET_S
     climb: ClimbSettings = ClimbSettings()
     goal: str = "goodput"

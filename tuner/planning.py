@@ -3,6 +3,8 @@
 import math
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from benchmarks.engines.base import Engine
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, Value, engine_part
@@ -14,11 +16,11 @@ from benchmarks.workloads.peak import at_its_busiest, count_after_warmup, plays_
 from benchmarks.workloads.schedule import STEADY_SHARE, sampled_sessions
 from benchmarks.workloads.spec import MAX_CONCURRENCY, MAX_DURATION_S, MAX_RATE_RPS, Load, Workload
 from tuner.goals import GOALS
-from tuner.plan import Lessons, Sessions, StudyPlan
+from tuner.plan import FREE_BUDGET_S, Lessons, Sessions, StudyPlan
 from tuner.searches import AUTO, DEFAULT_STRATEGY, HILL_CLIMB, STRATEGIES, SWEEP, SearchSpec
 from tuner.space import Dimension, Space, parse_dimension
 
-_USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=512)
+_USUAL_CONCURRENCY = Dimension(name="concurrency", low=1, high=1024)
 HILL_CLIMB_SPACE = (  # This and its start are as in the SLO-Tuner paper (arXiv 2603.11340).
     Dimension(name="concurrency", low=2, high=16),
     Dimension(name="max_num_seqs", low=4, high=16),
@@ -49,22 +51,30 @@ def plan_study(
     own_knobs: Knobs | None,
     lessons: Lessons | None = None,
     engine: Engine = VLLM,
+    may_restart: bool = True,
+    may_change_live: bool = False,
 ) -> StudyPlan:
-    """`own_knobs` are those that the target's command sets; None for an attached target."""
+    """`own_knobs` are those that the target's command sets; None for an attached target.
+
+    `may_change_live` is an admin's permission, for a server that the study does not start.
+    """
     if not slo:
         raise BadInput("A study needs an SLO to tune for. Give one, such as e2e:p99<=2s.", field="slo")
     for kind, name, known in (("strategy", request.strategy, STRATEGIES), ("goal", request.goal, GOALS)):
         if name not in known:
             raise BadInput(f"There is no {kind} {name!r}. Use one of: {', '.join(known)}.", field=kind)
-    managed = own_knobs is not None
+    restarts = own_knobs is not None and may_restart
+    is_tunable = own_knobs is not None or (may_change_live and request.live != "off")
+    is_free = request.budget_is_free and request.strategy == AUTO
+    budget_s = FREE_BUDGET_S if is_free else request.budget_s
     given = {"concurrency": load.concurrency, "rate": load.rate_rps}
     start: Knobs = {name: value for name, value in given.items() if value is not None} | request.start
-    space = request.space or _default_space(request, start, workload, engine, managed=managed)
-    _check_knobs(request, space, start, managed=managed)
+    space = request.space or _default_space(request, (own_knobs or {}) | start, workload, engine, is_tunable=is_tunable)
+    _check_knobs(request, space, start, is_tunable=is_tunable)
     for dimension in space:
         if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
             start.setdefault(dimension.name, value)
-    played = load if start.keys() & LOAD_KNOBS.keys() else _replay_within_budget(load, workload, slo, request.budget_s)
+    played = load if start.keys() & LOAD_KNOBS.keys() else _replay_within_budget(load, workload, slo, budget_s)
     plan = StudyPlan(
         strategy=request.strategy,
         goal=request.goal,
@@ -73,10 +83,12 @@ def plan_study(
         slo=slo,
         load=played,
         is_trace_cut=played is not load,
-        restarts_engine=managed,
+        restarts_engine=restarts,
+        live="off" if request.strategy == HILL_CLIMB and restarts else request.live,
         own_knobs=own_knobs or {},
         batch_must_fit_budget=engine.batch_must_fit_budget,
-        budget_s=request.budget_s,
+        budget_s=budget_s,
+        budget_is_free=is_free,
         climb=request.climb,
         length_is_free=request.length_is_free,
         lessons=lessons or Lessons(),
@@ -84,6 +96,9 @@ def plan_study(
     )
     if refusal := plan.refusal(plan.start):
         raise BadInput(f"The engine would refuse the baseline: {refusal} Change one of them.")
+    if request.live == "on" and (plan.live == "off" or not plan.engine_space):
+        cause = "hill-climb restarts for every trial" if plan.engine_space else "no engine knob is tuned"
+        raise BadInput(f"Live changes were required, but {cause}. Give --live auto instead.", field="live")
     _check_loads(plan, workload)
     _check_climb(plan)
     return plan
@@ -132,7 +147,7 @@ def _sessions_of(workload: Workload, load: Load) -> Sessions:
     )
 
 
-def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, managed: bool) -> Space:
+def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, is_tunable: bool) -> Space:
     concurrency, *engine_space = usual_space(engine, request.strategy)
     if request.goal == "latency" or (workload.is_trace and not start.keys() & LOAD_KNOBS.keys()):
         loads = []  # The load is given.
@@ -142,19 +157,25 @@ def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine
     else:
         high = min(max(concurrency.high, 2 * int(start.get("concurrency", 0))), MAX_CONCURRENCY)
         loads = [Dimension(name="concurrency", low=concurrency.low, high=high)]
-    if not loads and not managed:
+    if not loads and not is_tunable:
         raise BadInput("An attached target under a given load leaves nothing to tune. Benchmark it, or tune the rate.")
-    return (*loads, *(engine_space if managed else ()))
+    if request.strategy != HILL_CLIMB:
+        engine_space = [_reaching(each, start.get(each.name)) for each in engine_space]
+    return (*loads, *(engine_space if is_tunable else ()))
 
 
-def _check_knobs(request: SearchSpec, space: Space, start: Knobs, *, managed: bool) -> None:
+def _reaching(usual: Dimension, own: Value | None) -> Dimension:
+    return replace(usual, high=own) if isinstance(own, int) and not usual.choices and own > usual.high else usual
+
+
+def _check_knobs(request: SearchSpec, space: Space, start: Knobs, *, is_tunable: bool) -> None:
     names = [*start, *(dimension.name for dimension in space)]
     if LOAD_KNOBS.keys() <= set(names):
         raise BadInput("A study is closed loop or open: use concurrency or rate, not both.")
-    if not managed and (needs_restart := engine_part(dict.fromkeys(names, 0))):
+    if not is_tunable and (needs_restart := engine_part(dict.fromkeys(names, 0))):
         raise BadInput(
             f"Changing {next(iter(needs_restart))} takes a restart, and an attached target cannot be restarted. "
-            "Tune concurrency or rate, or give a launch command."
+            "Tune concurrency or rate, give a launch command, or have an admin allow live changes (--live-studies)."
         )
     if request.goal == "latency" and any(each.is_load and each.lowest < each.highest for each in space):
         raise BadInput(

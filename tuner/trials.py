@@ -30,13 +30,13 @@ class EarlyStop:
     """Ends a trial once it is clearly lost. It never ends one that is going well, so it cannot make a trial pass."""
 
     def __init__(self, rule: EarlyStopRule | None, slo: Slo, load: Load) -> None:
-        self._rule, self._slo, self._warmup_s = rule, slo, load.warmup_s
+        self._rule, self._slo, self._load = rule, slo, load
         self._ended = self._misses = 0
         self.is_lost = False
 
     def add(self, ended: Records) -> bool:
         if self._rule:
-            in_window = ended["due_s"] >= self._warmup_s
+            in_window = (ended["due_s"] >= self._load.warmup_s) & (ended["due_s"] < self._load.last_due_s)
             self._ended += int(in_window.sum())
             self._misses += int((in_window & bad_requests(ended, self._slo)).sum())
             self.is_lost |= self._misses >= max(self._rule.misses, self._rule.share * self._ended)

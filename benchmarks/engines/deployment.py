@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import FlagKnob, SpeculationKnob, Value
 from benchmarks.engines.model_json import CHANGES_VARIABLE
 from benchmarks.engines.syntax import CONFIG_FLAG
 
@@ -26,6 +27,13 @@ def deployment_forms(command: Command, engine_name: str = "vllm") -> dict[str, s
         "kubernetes": _kubernetes(program, arguments),
         "compose": _compose(program, arguments),
     }
+
+
+def stock_flag(knob: FlagKnob, value: Value) -> str:
+    """For a command that we cannot see, so a drafter's other settings are left to its owner."""
+    if isinstance(knob, SpeculationKnob):
+        return f"""{knob.flag} '{{..., "{knob.key}": {json.dumps(value)}}}'""" if value else f"(no {knob.flag})"
+    return str(knob.write(Command(()), value))
 
 
 def _config_file(arguments: Command) -> str:

@@ -179,7 +179,6 @@ class LoadGenerator:
                 self._latest[shard], self._heard_at_s[shard], self._silences_s[shard] = batch, self.elapsed_s, 0.0
                 rows, gaps = np.frombuffer(batch.rows, ROW_DTYPE), np.frombuffer(batch.gaps, "<u4")
                 parts.append(Records(rows, batch.labels, gaps))
-                self._heard()
             elif not self._has_ended(shard):
                 self.failure, self._stopped_at_s = self._death(shard), self._heard_at_s[shard]
         in_flight = sum(batch.in_flight for batch in self._latest.values())
@@ -193,9 +192,6 @@ class LoadGenerator:
         for pipe in filter(None, pipes):
             with contextlib.suppress(OSError):
                 pipe.close()
-
-    def _heard(self) -> None:
-        """After each batch."""
 
     def _prepare(self) -> None:
         for shard in range(len(self._shards)):

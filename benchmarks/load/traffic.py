@@ -8,9 +8,11 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from benchmarks.load.generator import LoadGenerator, divided
+from benchmarks.load.generator import LoadGenerator, Progress, divided
 from benchmarks.load.messages import Cut, Plan, Steer, frame
 from benchmarks.workloads.spec import Load
+
+_SETTLING_POLL_S = 0.05
 
 
 class Traffic:
@@ -67,6 +69,13 @@ class _Flow(LoadGenerator):
     def is_alive(self) -> bool:
         return bool(self._processes) and all(process.poll() is None for process in self._processes)
 
+    def collect(self, wait_s: float) -> Progress:
+        left_s = self.load.last_due_s - self.elapsed_s
+        is_settled = sum(batch.is_settled for batch in self._latest.values()) == len(self._shards)
+        if not self._is_cut and left_s <= 0 and (is_settled or self.is_glimpse):
+            self._order(Cut())
+        return super().collect(min(wait_s, left_s if left_s > 0 else _SETTLING_POLL_S))
+
     def stop(self) -> None:
         if not self._is_cut:
             self._stopped_at_s = self.elapsed_s
@@ -74,11 +83,6 @@ class _Flow(LoadGenerator):
 
     def end(self) -> None:
         self._cleanup.close()
-
-    def _heard(self) -> None:
-        is_settled = sum(batch.is_settled for batch in self._latest.values()) == len(self._shards)
-        if not self._is_cut and self.elapsed_s >= self.load.last_due_s and (is_settled or self.is_glimpse):
-            self._order(Cut())
 
     def _order(self, order: Steer | Cut) -> None:
         self._is_cut = isinstance(order, Cut)

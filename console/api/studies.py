@@ -1,11 +1,12 @@
 from django.http import HttpRequest
+from pydantic import Field
 
 from console.accounts.roles import current_actor
 from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Resource, Subject
-from console.api.schemas import NOT_IN_JOB_BODIES, Json, Number, ServerLoadIn, Source, Verdict, with_options
+from console.api.schemas import NOT_IN_JOB_BODIES, In, Json, Number, ServerLoadIn, Source, Verdict, with_options
 from console.runs.services import resolve
 from console.studies import services
 from console.studies.models import Study
@@ -27,6 +28,12 @@ class SweepIn(ServerLoadIn):
         return resolve(SweepRequest.of(self.option_values()))
 
 
+class ResumeIn(In):
+    budget_s: float | None = Field(
+        None, description="Time to add to its budget. With it, a completed study goes on too."
+    )
+
+
 class StudySummary(JobOut):
     study: int
     source: Source
@@ -38,9 +45,13 @@ class StudyOut(StudySummary):
     """As `tailtuner tune --json` prints it. A sweep also has `points` and `knee`."""
 
     restarts: int
+    live_changes: int
+    ran_out_of_time: bool
     trials: list[Json]
     baseline: Json | None
     best: Json | None
+    proved: Json | None = Field(description="The trial with the highest load at which the winner's verdict was met.")
+    capacity: Json | None = Field(description="The winner's estimated capacity, with its interval.")
 
 
 class StudyFilter(JobFilter):
@@ -68,10 +79,10 @@ def start_demo(request: HttpRequest, key: Key = None) -> Json:
 
 
 @router.post("/studies/{int:study}/resume", response={202: StudyOut})
-def resume_study(request: HttpRequest, study: Number, key: Key = None) -> Json:
+def resume_study(request: HttpRequest, study: Number, body: ResumeIn = ResumeIn(), key: Key = None) -> Json:  # noqa: B008
     """Go on from a study's last finished trial."""
     found(services.study_numbered, study)
-    return _whole(started_once(request, lambda: services.resume_study(study)))
+    return _whole(started_once(request, lambda: services.resume_study(study, more_s=body.budget_s)))
 
 
 def _summary(study: Study) -> Json:

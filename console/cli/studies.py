@@ -22,13 +22,15 @@ from console.studies.requests import StudyRequest, SweepRequest
 def start_tune(options: Namespace) -> Study:
     if options.resume is None:
         return services.start_study(**resolve(request_from(options, StudyRequest), notify=output.note), **job_owner())
-    if any(flag.name != "api_key" for flag in flags_given(options, StudyRequest)):
-        raise BadInput("A resumed study keeps its own server, knobs, SLO, load and budget. Give only --resume STUDY.")
+    if any(flag.name not in ("api_key", "budget_s") for flag in flags_given(options, StudyRequest)):
+        raise BadInput(
+            "A resumed study keeps its own server, knobs, SLO and load. Give only --resume STUDY [--budget MORE]."
+        )
     study = services.study_numbered(options.resume)
     # As at its start, the variable holds the key only of a server that this user named with flags.
     takes_key = options.api_key or (not study.spec.name and study.created_by == current_actor().name)
     api_key = request_from(options, StudyRequest).server.api_key if takes_key else ""
-    return services.resume_study(study.pk, inline=terminal().is_local, api_key=api_key)
+    return services.resume_study(study.pk, inline=terminal().is_local, api_key=api_key, more_s=options.budget_s)
 
 
 def report_tune(options: Namespace, study: Study) -> int:
@@ -75,12 +77,14 @@ def _print_study(study: Study) -> None:
         output.say(sentence)
     sides = summaries.comparison(study)
     output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
-    if best and best.command:
-        output.say(f"Serve with:\n  {summaries.deployment_of(best)['command']}")
-    if best and (advice := summaries.admission_advice(best)):
-        output.say(advice)
+    if deployment := summaries.deployment_of(study):
+        output.say(f"Serve with:\n  {deployment.get('command') or deployment['flags']}")
+    for sentence in summaries.advice(study):
+        output.say(sentence)
     output.print_warnings((study.findings or {})["warnings"])
     ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
+    if study.ran_out_of_time:
+        ending += f" It ran out of time. Give it more with: tailtuner tune --resume {study.pk} --budget 15m"
     output.say(f"Stored as study {study.pk}, with {study.trials.filter(counts=True).count()} trials. {ending}", "dim")
 
 

@@ -9,14 +9,13 @@ from django.db.models import F, Q
 from django.utils import timezone
 from msgspec.structs import replace
 
-from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.reports.comparison import workload_work
 from benchmarks.reports.objectives import worst
 from benchmarks.reports.wording import VERDICT_MARKS, headline, why_inconclusive
 from console.factsheets.document import BreakingPoint, Factsheet, LoadMark, Measurement, PastRun, Period, Subject
 from console.factsheets.inputs import Inputs
-from console.factsheets.measurements import measurement_of, settings_of
+from console.factsheets.measurements import measurement_of
 from console.factsheets.repeat_command import run_command, study_command
 from console.jobs.models import State
 from console.runs.models import Run
@@ -24,12 +23,13 @@ from console.runs.selectors import run_numbered
 from console.runs.summaries import scenario_facts
 from console.studies.models import Study
 from console.studies.services import study_numbered
-from console.studies.summaries import admission_advice, gain_sentences, study_headline
+from console.studies.summaries import advice, gain_sentences, study_headline
 from console.targets.models import Target
 from console.targets.selectors import target_named
 from tuner.searches import SWEEP
 
 _LATEST_SWEEPS = 50
+_IDENTITY = ("model", "model_source", "engine", "version", "context_tokens")
 _DEFINITIONS = (
     "TTFT and e2e run from when a request was due to its first and its last token, so a late send cannot hide a delay. "
     "TPOT is the time between those two for each further token. ITL is the gap between two chunks of a reply, pooled "
@@ -97,8 +97,8 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
         baseline = None
     has_before = baseline and baseline.report and baseline.report["requests"]["sent"]
     unfinished = [f"The study {'was ' * (study.state in (State.PAUSED, State.STOPPED))}{study.state} before its end."]
-    advice = [admission_advice(shown)] if study.best else ["The figures are those of the nearest trial."]
-    remarks = [*unfinished * (study.state != State.COMPLETED), *sheet.remarks, *gain_sentences(study), *advice]
+    last = advice(study) if study.best else ["The figures are those of the nearest trial."]
+    remarks = [*unfinished * (study.state != State.COMPLETED), *sheet.remarks, *gain_sentences(study), *last]
     trials = study.trials.filter(counts=True).count()
     confirmed = "was then" if (study.findings or {}).get("confirmed") else "was not"
     search = (
@@ -178,7 +178,7 @@ def _past_run(run: Run) -> PastRun:
         run=run.pk,
         date=run.started_at or run.created_at,
         load=run.load_text,
-        settings=settings_of(run),
+        settings=run.settings,
         verdict=report["verdict"],
         e2e_p99_ms=(report["e2e_ms"] or {}).get("p99"),
         goodput_rps=report["goodput_rps"] if report["objectives"] else None,
@@ -239,7 +239,7 @@ def _differs_only_in_load(trial: Run, run: Run) -> bool:
     def traits(each: Run) -> object:
         load = each.load
         arrivals = load.rate_rps and (load.arrivals, load.burstiness, load.max_in_flight)
-        return each.server, each.launched_knobs or engine_part(each.knobs), arrivals
+        return [(each.server or {}).get(name) for name in _IDENTITY], each.settings, arrivals
 
     return traits(trial) == traits(run)
 

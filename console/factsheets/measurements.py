@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.reports.footprint import carbon_of, cost_of
 from benchmarks.stats.intervals import share_is_lower
 from console.factsheets.document import Estimate, Fairness, Group, Latency, Measurement, worst_of
@@ -33,7 +32,7 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         run=run.pk,
         source=run.source,
         date=run.started_at or run.created_at,
-        settings=settings_of(run),
+        settings=run.settings,
         workload=run.workload_text,
         load=run.load_text,
         verdict=report["verdict"],
@@ -51,13 +50,6 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         records_sha256=records_hash(run),
         stalls=(report.get("stalls") or {}).get("summary", ""),
     )
-
-
-def settings_of(run: Run) -> Knobs:
-    if run.scenario:
-        return dict(run.scenario["settings"])
-    reported = {name: value for name, value in (run.server or {}).get("settings", {}).items() if name != "revision"}
-    return reported | (run.launched_knobs or engine_part(run.knobs))
 
 
 def _latency(metric: str, figures: dict[str, Any], curves: dict[str, Any]) -> Latency:

@@ -85,7 +85,7 @@ def tune_staging(gateway: Gateway, workload: StoredWorkload, *, created_by: str)
     if not gateway.staging or gateway.staging.memberships.exists():
         raise BadInput("Choose a target to tune that takes no live traffic. Name it as staging to skip this step.")
     return start_study(
-        SearchSpec(start={"concurrency": _FIRST_CONCURRENCY}, length_is_free=True),
+        SearchSpec(start={"concurrency": _FIRST_CONCURRENCY}, length_is_free=True, budget_is_free=True),
         target=gateway.staging,
         slo=gateway.slo,
         workload=workload.workload,

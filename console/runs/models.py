@@ -4,7 +4,7 @@ import msgspec
 from django.db import models
 from django.urls import reverse
 
-from benchmarks.engines.knobs import Knobs
+from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
@@ -112,6 +112,20 @@ class Run(LoadJob):
         """Every engine knob in the command that started its server; none if it was attached."""
         spec = self.spec
         return spec.engine.knobs_in(spec.command_with(self.knobs)) if spec.command else {}
+
+    @property
+    def settings(self) -> Knobs:
+        """The engine's, as far as they are known."""
+        if self.scenario:
+            return dict(self.scenario["settings"])
+        reported = {
+            name: value for name, value in (self.server or {}).get("settings", {}).items() if name != "revision"
+        }
+        return reported | (self.launched_knobs or engine_part(self.knobs))
+
+    @property
+    def knobs_in_force(self) -> Knobs:
+        return self.settings | self.knobs
 
 
 class Share(Job):

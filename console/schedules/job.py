@@ -1,5 +1,6 @@
 """What a schedule runs, as values that were checked when it was stored."""
 
+import dataclasses
 import hashlib
 from typing import Any
 
@@ -40,7 +41,7 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
             slo_specs=tuple(map(str, slo)),
             workload=replace(workload, data=None),
             load=load,
-            request=request,
+            request=request and dataclasses.replace(request, budget_is_free=False),
             target_name=base.name,
             target_fields=own | ({"knobs": knobs} if knobs else {}),
         )
@@ -60,6 +61,8 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
         same = replace(self, load=replace(self.load, seed=0), target_name="", target_fields=fields)
         job = msgspec.to_builtins(same)
         job["workload"] = {name: value for name, value in job["workload"].items() if value or name in _ALWAYS_HASHED}
+        if self.request:  # Neither changes what is measured.
+            del job["request"]["budget_is_free"], job["request"]["live"]
         return hashlib.sha256(_json(job)).hexdigest()[:16]
 
     def describe(self) -> str:

@@ -33,7 +33,7 @@ class StudyForm(LoadJobForm):
     omits = (*(name for name in LoadJobForm.omits if name != "may_restart"), *_IN_THE_TABLE)
     sections = (
         ("", ["target", "workload", "slo", *REPLAY_FIELDS, "may_restart"]),
-        ("Search", ["goal", "strategy", "budget", "duration_s", "warmup_s", "rounds"]),
+        ("Search", ["goal", "strategy", "budget", "live", "duration_s", "warmup_s", "rounds"]),
     )
     shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
     field_names = {"budget_s": "budget"}
@@ -70,7 +70,7 @@ class StudyForm(LoadJobForm):
         """For the page's script: each target's knobs with their present values, and the strategies' own ranges."""
         targets = {}
         for pk, spec in self._specs.items():
-            own, engine_knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command else ()
+            own, engine_knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command or spec.live_studies else ()
             present = {knob.name: format_value(own.get(knob.name)) for knob in engine_knobs}
             targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | present
         ranges = {

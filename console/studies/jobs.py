@@ -1,32 +1,41 @@
-"""Drives a search against a target: ask, restart, measure, tell."""
+"""Drives a search against a target: ask, change the knobs, measure, tell."""
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
+from msgspec.structs import replace
+
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines.knobs import format_knobs
+from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.engines.memory import memory_remedy
 from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerFailed, Stopped
 from benchmarks.http_client import unless_stopped
 from benchmarks.launchers.base import Launcher
+from benchmarks.load.traffic import Traffic
 from benchmarks.reports.objectives import INCONCLUSIVE
 from benchmarks.reports.timeline import Point
+from benchmarks.reports.warnings import warning
 from benchmarks.reports.wording import warns
 from benchmarks.servers.discovery import token_problem
 from benchmarks.servers.metrics import wait_until_drained
+from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
 from console.jobs.registry import executes
 from console.runs.jobs import RunSeries, measure_run, require_evidence
 from console.runs.models import Run
 from console.runs.records import load_records
+from console.studies.live import TrialKnobs
 from console.studies.models import Study
 from console.studies.summaries import trial_line
+from console.targets.selectors import measured_peak_rps
 from console.targets.servers import launcher_for
 from tuner.findings import find
+from tuner.plan import StudyPlan
 from tuner.searches import AUTO, new_search
-from tuner.trials import EarlyStop, EarlyStopRule, Outcome, Proposal, reason_to_repeat
+from tuner.trials import EarlyStop, Outcome, Proposal, reason_to_repeat
 
 _Stop = Callable[[], bool]
 
@@ -42,26 +51,55 @@ _SERVER_IDENTITY = ("model", "model_source", "engine", "version")
 
 @executes(Study)
 def execute_study(study: Study, claim: Claim) -> None:
-    with launcher_for(study, claim) as launcher:
-        _StudyRunner(study, claim, _TrialServer(launcher, claim)).run()
+    with launcher_for(study, claim) as launcher, closing(_TrialServer(launcher, study.plan, claim)) as server:
+        _StudyRunner(study, claim, server).run()
 
 
 class _TrialServer:
-    """The server that the trials share: started when a trial needs it, and left drained for the next."""
+    """The server that the trials share: started when a trial needs it, and left drained or under load for the next."""
 
-    def __init__(self, launcher: Launcher, claim: Claim) -> None:
-        self._launcher, self._claim = launcher, claim
-        self.endpoint: Endpoint | None = None  # While it is up.
+    def __init__(self, launcher: Launcher, plan: StudyPlan, claim: Claim) -> None:
+        self._launcher, self._plan, self._claim = launcher, plan, claim
+        self._up: tuple[Endpoint, TrialKnobs] | None = None
+        loads = plan.load_dimension
+        self.traffic = Traffic(plan.load_for({loads.name: loads.highest} if loads else plan.start))
+
+    def close(self) -> None:
+        """Ends the traffic, and puts the knobs back. The next trial starts the server, or connects again."""
+        self.traffic.end()
+        if self._up:
+            self._up[1].close()
+        self._up = None
+
+    def can_take(self, knobs: Knobs) -> bool:
+        return bool(self._up and self._up[1].can_be(knobs))
 
     def check_flags(self, knob_names: list[str], should_stop: _Stop) -> None:
         if knob_names:
             self._claim.phase("Checking the engine's flags")
             self._launcher.check_knobs(knob_names, should_stop)
 
-    def measure(
-        self, run: Run, early_stop: EarlyStopRule | None, *, should_stop: _Stop, on_point: Callable[[Point], None]
+    def measure(self, run: Run, proposal: Proposal, *, should_stop: _Stop, on_point: Callable[[Point], None]) -> None:
+        endpoint, knobs = self._up if self._up and not run.restarted else self._start(run, should_stop)
+        if proposal.traffic != "continues" or not self.traffic.can_go_on(run.load):
+            unless_stopped(partial(self._drain, endpoint), should_stop)
+        try:
+            knobs.change(run.knobs)
+        except CannotMeasure as error:
+            self.close()
+            raise Disturbed(f"The knobs could not be changed. {error}") from None
+        try:
+            self._load(run, proposal, endpoint, should_stop, on_point)
+        except CannotMeasure as error:
+            self.traffic.end()
+            if not isinstance(error, ServerFailed):
+                knobs.check(run)
+            raise
+        knobs.check(run)
+
+    def _load(
+        self, run: Run, proposal: Proposal, endpoint: Endpoint, should_stop: _Stop, on_point: Callable[[Point], None]
     ) -> None:
-        endpoint = self.endpoint if self.endpoint and not run.restarted else self._start(run, should_stop)
         self._claim.phase(f"Trial {run.number}: measuring {format_knobs(run.knobs)}")
         try:
             measure_run(
@@ -71,7 +109,9 @@ class _TrialServer:
                 endpoint=endpoint,
                 should_stop=should_stop,
                 on_point=on_point,
-                is_lost=EarlyStop(early_stop, run.slo, run.load).add,
+                is_lost=EarlyStop(proposal.early_stop, run.slo, run.load).add,
+                traffic=None if proposal.traffic == "own" else self.traffic,
+                is_glimpse=proposal.is_glimpse,
             )
         except BadInput as error:
             if error.field == "prompt_tokens" and run.number != 1:  # llama.cpp divides its context among its slots.
@@ -80,6 +120,7 @@ class _TrialServer:
         except ServerFailed:
             raise
         except Disturbed:
+            self.traffic.end()
             if run.report:
                 unless_stopped(partial(self._settle, run, endpoint), should_stop)
             raise
@@ -93,24 +134,43 @@ class _TrialServer:
             raise Disturbed(
                 "The load ended early, since tailtuner stood still. Check that its machine has CPU free."
             ) from None
-        if run.study and run.study.plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
+        if run.report and run.is_glimpse:
+            objectives = [each | {"verdict": INCONCLUSIVE} for each in run.report["objectives"]]
+            self._claim.save(run, report=run.report | {"verdict": INCONCLUSIVE, "objectives": objectives})
+        if self._plan.strategy != AUTO:  # It repeats a trial that was too short; the others cannot.
             require_evidence(run)
         unless_stopped(partial(self._settle, run, endpoint), should_stop)
 
-    def _start(self, run: Run, should_stop: _Stop) -> Endpoint:
+    def _start(self, run: Run, should_stop: _Stop) -> tuple[Endpoint, TrialKnobs]:
         self._claim.phase(f"Trial {run.number}: {'starting the server' if run.restarted else 'connecting'}")
-        self.endpoint, began_at = None, time.monotonic()
+        self.close()
+        began_at, flags = time.monotonic(), run.knobs if run.restarted else {}
+        is_live = self._plan.live != "off" and bool(self._plan.engine_space)  # A Deployment restarts for the plug-in.
         try:
-            self.endpoint = self._launcher.start(run.knobs, should_stop)
+            endpoint = self._launcher.start(flags, should_stop, live=is_live)
+            endpoint = endpoint if is_live else replace(endpoint, live_token="", live_problem="")
+            self._up = endpoint, TrialKnobs(endpoint, self._plan, flags)
         except CannotMeasure as error:  # Only a server that ran can have failed for its settings.
             raise error if isinstance(error, ServerFailed) else Disturbed(str(error)) from None
         finally:
             self._claim.save(run, start_s=time.monotonic() - began_at)
-        return self.endpoint
+        return self._up
+
+    def _drain(self, endpoint: Endpoint) -> None:
+        if flowing := self.traffic.plan:
+            self.traffic.end()
+            wait_until_drained(endpoint, flowing.model, timeout_s=_LONGEST_HANG_CHECK_S)
+            # For a server with no metrics: what is left over is ahead of this request.
+            token_problem(endpoint, flowing.model, flowing.workload.api, timeout_s=_LONGEST_HANG_CHECK_S)
 
     def _settle(self, run: Run, endpoint: Endpoint) -> None:
         assert run.report
         assert run.server
+        if self.traffic.plan and not self._launcher.death():
+            kinds = {each["kind"] for each in run.report["errors"]}
+            if not kinds or (run.report["throughput_count"] and not kinds & {"http_401", "http_403"}):
+                return
+        self.traffic.end()
         model, patience_s = run.server["model"], min(run.load.timeout_s, _LONGEST_HANG_CHECK_S)
         shows_metrics = bool(run.report["server_metrics"])
         if shows_metrics:
@@ -154,13 +214,18 @@ class _StudyRunner:
             self._tell(run, lost_s)
             self._save_standing()
             self._require_something_to_judge(run)
+            if len(self._runs) == 1:
+                for text in filter(None, [self._why_not_live(), self._search.outlook]):
+                    self._claim.emit("note", {"text": text})
         if not self._claim.should_stop():
             if not self._runs:
                 raise CannotMeasure("The budget ran out before the baseline was measured. Give a larger budget.")
             if all(run.error for run in self._runs):
                 raise CannotMeasure(self._runs[0].error)
             ending = self._search.ending or "The budget is spent."
-            self._claim.save(self._study, ending=ending, verdict=self._search.conclusion() or "")
+            ran_out = self._search.ran_out_of_time or not self._search.ending
+            findings = (self._study.findings or {}) | {"ran_out_of_time": ran_out}
+            self._claim.save(self._study, ending=ending, findings=findings, verdict=self._search.conclusion() or "")
 
     def _replay(self) -> None:
         """Tells the search the trials that were finished before a pause or a crash, and sets aside any other."""
@@ -225,9 +290,12 @@ class _StudyRunner:
 
     def _begin_trial(self, proposal: Proposal, spoilt: Run | None) -> Run:
         before = self._runs[-1].knobs if self._runs else {}
-        restarts = (proposal.restart and not spoilt) or (self._plan.restarts_engine and not self._server.endpoint)
+        restarts = (proposal.restart and not spoilt) or (
+            self._plan.restarts_engine and not self._server.can_take(proposal.knobs)
+        )
+        is_broken_off = proposal.traffic == "continues" and (restarts or not self._server.traffic.plan)
         run = self._series.new_run(
-            proposal.load,
+            self._warmed_up(proposal.load) if is_broken_off else proposal.load,
             study=self._study,
             number=len(self._runs) + 1,
             knobs=proposal.knobs,
@@ -242,17 +310,25 @@ class _StudyRunner:
         self._claim.emit("trial", mark | self._clock() | {"change": format_knobs(changes)})
         return run
 
+    def _warmed_up(self, load: Load) -> Load:
+        """For one that was to continue traffic which a fault has ended: an empty server would flatter it."""
+        figures = [run.report["e2e_ms"] for run in self._runs if run.report and run.report["e2e_ms"]]
+        reply_s, sessions = figures[-1]["max"] / 1000 if figures else 0.0, self._plan.sessions
+        return replace(
+            load, warmup_s=max(load.warmup_s, reply_s * (1 + sessions.earlier_replies) + sessions.earlier_think_s)
+        )
+
     def _measure(self, run: Run, proposal: Proposal, *, is_repeat: bool) -> Exception | None:
         def on_point(point: Point) -> None:
             self._claim.emit("tick", point | self._clock() | {"trial": run.number})
 
         began_at = time.monotonic() - run.start_s if is_repeat else self._told_at
         failure = failure_of(
-            lambda: self._server.measure(run, proposal.early_stop, should_stop=self._should_stop, on_point=on_point)
+            lambda: self._server.measure(run, proposal, should_stop=self._should_stop, on_point=on_point)
         )
         may_doubt = not is_repeat and self._has_room_to_repeat(time.monotonic() - began_at - run.start_s)
         if isinstance(failure, ServerFailed):
-            self._server.endpoint = None
+            self._server.close()
         elif may_doubt and type(failure) is CannotMeasure and not run.report:  # One bad answer, before any load.
             failure = Disturbed(str(failure))
         elif may_doubt and not failure and run.report and (reason := reason_to_repeat(run.report)):
@@ -265,8 +341,12 @@ class _StudyRunner:
         return failure
 
     def _other_server(self, run: Run) -> BadInput | None:
-        """As when it was replaced during a pause. Only of a server that we launch are the settings ours to change."""
-        then, now = next((each.server for each in self._runs if each.server), None) or {}, run.server or {}
+        """As when it was replaced during a pause. Of an attached one, only the tuned settings are ours to change."""
+        first = next((each for each in self._runs if each.server), run)
+        then, now = (dict(each.server or {}) for each in (first, run))
+        for server in (then, now):
+            settings = server.get("settings", {})
+            server["settings"] = {name: settings[name] for name in settings if name not in first.knobs | run.knobs}
         for name in (*_SERVER_IDENTITY, *(() if run.spec.command else ("settings", "context_tokens"))):
             if then.get(name) and now.get(name) and then[name] != now[name]:
                 return BadInput(
@@ -288,18 +368,24 @@ class _StudyRunner:
 
     def _require_something_to_judge(self, run: Run) -> None:
         report = run.report
-        if run.state != State.COMPLETED or not report or report["requests"]["ok"] < _ENOUGH_TO_TELL:
+        if run.state != State.COMPLETED or not report or run.is_glimpse or report["requests"]["ok"] < _ENOUGH_TO_TELL:
             return
         if warns(report, "tpot_unmeasured") and report["within_slo"] is False and report["goodput_rps"] is None:
             [cause, *_] = (each["message"] for each in report["warnings"] if each["code"] == "tpot_unmeasured")
             raise CannotMeasure(cause)
-        if report["objectives"] and not any(each["count"] for each in report["objectives"]) and run is self._runs[0]:
+        is_first = all(each is run or each.is_glimpse for each in self._runs)
+        if is_first and report["objectives"] and not any(each["count"] for each in report["objectives"]):
             raise BadInput(
                 "No request falls under the SLO. Check its output ranges; TPOT needs replies of 2 tokens or more."
             )
         if self._plan.goal == "energy" and not any(each.report and each.report["energy"] for each in self._runs):
             causes = " ".join(each["message"] for each in report["warnings"] if each["code"].startswith("energy"))
             raise CannotMeasure(f"The baseline gave no energy figure to tune for. {causes or 'Give a power URL.'}")
+
+    def _why_not_live(self) -> str:
+        problem = next((run.server.get("live_problem") for run in self._runs if run.server), "")
+        so = "each engine setting takes a restart" if self._plan.restarts_engine else "only the load is tuned"
+        return f"No knob can change live here, so {so}. {problem}" if problem else ""
 
     def _save_standing(self) -> None:
         study, search = self._study, self._search
@@ -309,7 +395,11 @@ class _StudyRunner:
             output_changing={knob.name for knob in study.spec.engine.knobs if knob.changes_output},
             price_per_hour=study.spec.price_per_hour,
             has_moved=len({(run.spec.url, str(run.spec.launcher)) for run in self._runs}) > 1,
+            peak_rps=self._claim.patiently(lambda: measured_peak_rps(study.target)),
         )
+        findings["outlook"] = search.outlook
+        if why := self._why_not_live():
+            findings["warnings"].append(warning("not_live", why))
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
         verdict = INCONCLUSIVE if search.verdict() else ""  # Until its end: the next trial may change it.
         standing = {"baseline": baseline, "best": best, "findings": findings, "verdict": verdict}

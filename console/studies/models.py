@@ -46,6 +46,10 @@ class Study(LoadJob):
     def plan(self) -> StudyPlan:
         return msgspec.convert(self.plan_snapshot, StudyPlan)
 
+    @property
+    def ran_out_of_time(self) -> bool:
+        return self.state == State.COMPLETED and bool((self.findings or {}).get("ran_out_of_time"))
+
     def trial_named(self, finding: str) -> Run | None:
         number = (self.findings or {}).get(finding)
         return self.trials.filter(number=number).for_listing().first() if number else None

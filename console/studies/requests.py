@@ -1,6 +1,6 @@
 """The options of a study and of a sweep."""
 
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.engines.base import Engine, split_assignment
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
@@ -30,14 +30,20 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         {}, flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"
     )
     strategy: str = option(DEFAULT_STRATEGY, choices=tuple(STRATEGIES), always_written=True, group="search")
-    budget_s: float = option(
-        DEFAULT_BUDGET_S,
+    budget_s: float | None = option(
         always_written=True,
         group="search",
-        help="for the whole study (default 15m)",
+        help="for the whole study (default: what auto needs, up to 1h; otherwise, and on a serving target, 15m)",
         label="Budget",
-        hint="For the whole study, restarts included.",
-        initial=f"{DEFAULT_BUDGET_S / 60:g}m",
+        hint="For the whole study, restarts included. Blank: what auto needs, up to 1h; 15m on a serving target.",
+    )
+    live: Literal["auto", "on", "off"] = option(
+        "auto",
+        choices={"auto": "Where the server can", "on": "Required", "off": "Never"},
+        group="search",
+        help="change knobs with no restart: where the server can (the default), or else fail, or never",
+        label="Change knobs live",
+        description="Change knobs with no restart: where the server can, or else fail (on), or never (off).",
     )
     goal: str = option(
         SearchSpec.goal,
@@ -59,7 +65,8 @@ class SearchRequest(Request, frozen=True, kw_only=True):
     @classmethod
     def like(cls, spec: SearchSpec | StudyPlan) -> "SearchRequest":
         """The one that asks for a search's spec, or a study's plan, again."""
-        own = {name: getattr(spec, name) for name in ("strategy", "budget_s", "goal")}
+        own = {name: getattr(spec, name) for name in ("strategy", "goal", "live")}
+        own["budget_s"] = None if spec.budget_is_free else spec.budget_s
         space = {each.name: each.values_text for each in spec.space}
         return cls(space=space, baseline=spec.start, steps=spec.climb.steps, rounds=spec.climb.rounds, **own)
 
@@ -73,7 +80,9 @@ class SearchRequest(Request, frozen=True, kw_only=True):
             start=start,
             strategy=self.strategy,
             goal=self.goal,
-            budget_s=self.budget_s,
+            budget_s=DEFAULT_BUDGET_S if self.budget_s is None else self.budget_s,
+            budget_is_free=self.budget_s is None,
+            live=self.live,
             climb=ClimbSettings(steps=dict(map(_step, assignments(self.steps))), rounds=self.rounds),
             length_is_free=length_is_free,
         )

@@ -1,5 +1,6 @@
 """Starting and resuming studies and sweeps, and the one-click demo."""
 
+import dataclasses
 from typing import Unpack
 
 import msgspec
@@ -11,10 +12,11 @@ from benchmarks.endpoint import check_api_key
 from benchmarks.engines.command import parse_command
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput
+from benchmarks.options import check_range
 from benchmarks.reports.comparison import workload_work
 from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import DEFAULT_DURATION_S, Load, Workload
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, MAX_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.core.secrets import Secrets
 from console.jobs.models import State
@@ -26,7 +28,7 @@ from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.targets.launchers import refresh_launch
 from console.targets.models import Target
-from console.targets.selectors import is_serving
+from console.targets.selectors import is_serving, measured_peak_rps
 from console.targets.servers import refusal_to_restart
 from console.targets.services import check_operators_knobs
 from console.workloads.models import StoredWorkload
@@ -40,7 +42,7 @@ _STUDIES_LEARNED_FROM = 50
 _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name", "gpu_model", "gpu_count")
 # What a resumed study takes from its target, if that was edited since. A changed command makes another study.
 _ADDRESS_FIELDS = ("url", "launcher", "ca_pem", "model", "power_url", "power_gpus")
-_ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart")
+_ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart", "live_studies")
 _DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = (
     f"{EMULATOR_OWNER} serve demo --max-num-seqs 8 "
@@ -73,14 +75,23 @@ def planned_study(request: SearchSpec, *, target: Target, slo: Slo, workload: Wo
         raise BadInput("Tuning for energy needs a meter. Give one (--power-url).", field="goal")
     study = Study(**load_job_fields(target, slo, workload))
     lessons, workload = _lessons_for(study, request.goal), with_data(workload)
+    serves = is_serving(target)
     plan = plan_study(
-        request, slo=slo, workload=workload, load=load, own_knobs=spec.own_knobs, lessons=lessons, engine=spec.engine
+        dataclasses.replace(request, budget_is_free=False) if serves or measured_peak_rps(target) else request,
+        slo=slo,
+        workload=workload,
+        load=load,
+        own_knobs=spec.own_knobs,
+        lessons=lessons,
+        engine=spec.engine,
+        may_restart=spec.may_restart or not serves,
+        may_change_live=spec.live_studies,
     )
     if spec.command:
         spec.engine.require_settable(spec.command, [dimension.name for dimension in plan.engine_space])
-    for dimension in plan.engine_space:  # A value that cannot be written into this command is refused now.
-        spec.command_with({dimension.name: dimension.choices[-1] if dimension.choices else dimension.high})
-    if plan.engine_space and not spec.may_restart and is_serving(target):
+        for dimension in plan.engine_space:  # A value that cannot be written into this command is refused now.
+            spec.command_with({dimension.name: dimension.choices[-1] if dimension.choices else dimension.high})
+    if plan.engine_space and not plan.restarts_engine and not (spec.live_studies and plan.live != "off"):
         raise refusal_to_restart(target.name)
     study.plan_snapshot = msgspec.to_builtins(plan)
     return study
@@ -117,11 +128,14 @@ def start_demo(*, created_by: str) -> Study:
     )
 
 
-def resume_study(number: int, *, inline: bool = False, api_key: str = "") -> Study:
-    """It goes on from its last finished trial, with what is left of its budget."""
+def resume_study(number: int, *, inline: bool = False, api_key: str = "", more_s: float | None = None) -> Study:
+    """It goes on from its last finished trial, with what is left of its budget and `more_s`."""
+    check_range(more_s, 1, MAX_DURATION_S, field="budget_s", subject="The further budget in seconds")
     end_vanished()
-    if (study := study_numbered(number)).state == State.COMPLETED:
+    if (study := study_numbered(number)).state == State.COMPLETED and not more_s:
         return study
+    if study.is_sweep and more_s:
+        raise BadInput(f"{study} has no budget. Resume it without one.", field="budget_s")
     expired = study.trials.filter(counts=True, state=State.COMPLETED).exclude(records_expired_at=None)
     if expired.exists() and new_search(study.plan).reads_records:
         raise BadInput(
@@ -139,7 +153,9 @@ def resume_study(number: int, *, inline: bool = False, api_key: str = "") -> Stu
             if not current_actor().is_admin:
                 raise BadInput("Only an admin may give a key. Ask one.", field="api_key")
             study.sealed_secrets = replace(study.secrets, api_key=check_api_key(api_key)).seal()
-        study.save(update_fields=["target_snapshot", "target_digests", "sealed_secrets"])
+        if more_s:
+            study.plan_snapshot["added_s"], study.ending = study.plan.added_s + more_s, ""
+        study.save(update_fields=["plan_snapshot", "ending", "target_snapshot", "target_digests", "sealed_secrets"])
     return study
 
 

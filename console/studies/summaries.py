@@ -1,13 +1,16 @@
 """A study or a sweep in words, as JSON and as the points of its charts."""
 
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from benchmarks.engines.deployment import deployment_forms
-from benchmarks.engines.knobs import format_knobs, format_value
+from benchmarks.engines.deployment import deployment_forms, stock_flag
+from benchmarks.engines.knobs import Knobs, engine_part, format_knobs, format_value
 from benchmarks.reports.wording import (
     VERDICT_MARKS,
     deciding_objective,
     describe_objective,
+    format_interval,
     format_rate,
     headline,
     warns,
@@ -21,14 +24,28 @@ from console.studies.models import Study
 from tuner.goals import GOALS, Goal
 from tuner.searches.sweep import find_knee
 
+_ADMISSION = "max_num_queued_reqs"
 _GAINS = ("gain", "gain_from_load", "gain_from_engine")
-_FINDINGS_IN_JSON = ("goal", "confirmed", *_GAINS, "drift", "warnings", "safe_to_automate")
+_FINDINGS_IN_JSON = (
+    "goal",
+    "confirmed",
+    *_GAINS,
+    "drift",
+    "warnings",
+    "safe_to_automate",
+    "capacity",
+    "admission",
+    "flags_measured",
+    "outlook",
+)
 
 
 def trial_line(run: Run) -> str:
     result = headline(run.report) if run.state == State.COMPLETED and run.report else run.error or run.state
     if run.was_cut_as_lost and not warns(run.report, "client_limited"):
         result = "✗ Ended early: too many requests were late"
+    elif run.is_glimpse:
+        result = "A glimpse, which is not judged"
     return f"Trial {run.number} ({format_knobs(run.knobs)}): {result}"
 
 
@@ -58,7 +75,11 @@ def study_headline(study: Study) -> str:
     if study.baseline and study.best.knobs == study.baseline.knobs:
         if all(knobs == study.best.knobs for knobs in study.trials.filter(counts=True).values_list("knobs", flat=True)):
             return f"{lead} Only your settings were measured{simulated}: {figures}"
-        claim = "Nothing beat" if is_whole and "budget" not in study.ending else "Nothing measured so far beats"
+        claim = (
+            "Nothing beat"
+            if is_whole and "budget" not in study.ending and not study.ran_out_of_time
+            else "Nothing measured so far beats"
+        )
         return f"{lead} {claim} your settings{simulated}: {figures}"
     standing = "meets the SLO" if report["verdict"] == "met" else "is within the SLO as measured"
     return f"{lead} The best setting {'' if is_whole else 'so far '}{standing}{simulated}: {figures}"
@@ -66,12 +87,12 @@ def study_headline(study: Study) -> str:
 
 def gain_sentences(study: Study) -> list[str]:
     if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
-        return [_where_it_broke(study, study.best)]
+        return [*_load_sentences(study), _where_it_broke(study, study.best)]
     findings, goal = study.findings or {}, GOALS[study.plan.goal]
     parts = {"gain": "Against the baseline"}
     if findings.get("gain_from_load") and findings.get("gain_from_engine"):
         parts |= {"gain_from_load": "From the load alone", "gain_from_engine": "From the engine's knobs"}
-    sentences = [
+    sentences = _load_sentences(study) + [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
     ]
     if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
@@ -87,22 +108,35 @@ def gain_sentences(study: Study) -> list[str]:
     return sentences
 
 
-def admission_advice(run: Run) -> str:
-    if concurrency := run.knobs.get("concurrency"):
-        counted = "sessions at a time" if run.workload.has_sessions else "requests in flight"
-        return (
-            f"Admit at most {concurrency} {counted}. This goodput holds only behind that limit; "
-            "it does not say what rate of open traffic the server can take."
+def advice(study: Study) -> list[str]:
+    """On using the winner."""
+    findings, best, sentences = study.findings or {}, study.best, []
+    if best and findings.get("flags_measured") is False:
+        sentences.append(
+            "These flags need no plug-in. They were measured as live knobs, and not on a server started with them."
         )
-    return f"Admit at most {_arrival_rate(run, float(run.knobs['rate']))}." if "rate" in run.knobs else ""
+    elif best and findings.get("flags_measured") and study.plan.engine_space:
+        sentences.append("These flags need no plug-in, and were measured on a server that was started with them.")
+    if best and (admission := findings.get("admission")):
+        where = "Its flag" if _admission_knobs(study) else "The engine has no flag for that. A gateway's limit"
+        sentences.append(
+            f"Admit at most {admission[_ADMISSION]:,} requests in flight: trial {admission['missed_in']} missed the "
+            f"SLO under a higher load. {where} turns further callers away, so it is never applied unseen."
+        )
+    if best and best.load.concurrency:
+        sentences.append(
+            "This is a closed loop's goodput. It does not say what rate of open traffic the server can take."
+        )
+    return sentences
 
 
 def comparison(study: Study) -> dict[str, Any]:
     """The trials to show side by side, and a row of their values for each figure."""
-    own_best = study.trial_named("baseline_at_best_load")
+    own_best, proved = study.trial_named("baseline_at_best_load"), study.trial_named("proved")
     sides = {
         "Baseline": study.baseline,
         "At its best load": own_best if own_best not in (study.baseline, study.best) else None,
+        "Proved": proved if proved != study.best else None,
         "Best": study.best,
     }
     runs = {label: run for label, run in sides.items() if run and run.report}
@@ -117,6 +151,9 @@ def study_json(study: Study) -> dict[str, Any]:
     findings, best = study.findings or {}, study.best
     described = {trial.pk: _trial_json(trial, findings) for trial in trials}
     named = {name: study.trial_named(name) for name in ("baseline", "baseline_at_best_load", "nearest")}
+    proved, deployment = study.trial_named("proved"), deployment_of(study)
+    command = str(study.spec.command_with(best.knobs | _admission_knobs(study))) if best and best.command else None
+    measured = [trial for trial in trials if trial.server]
     lost_s = sum(findings.get("lost_s", {}).values())
     return {
         "study": study.pk,
@@ -125,20 +162,33 @@ def study_json(study: Study) -> dict[str, Any]:
         "strategy": study.plan.strategy,
         "verdict": study.verdict or None,
         "restarts": sum(trial.restarted for trial in trials),
+        "live_changes": sum(
+            not trial.restarted and engine_part(trial.knobs) != engine_part(before.knobs)
+            for before, trial in pairwise(measured)
+        ),
+        "ran_out_of_time": study.ran_out_of_time,
         "spent_s": sum(trial.took_s or 0 for trial in trials if trial.counts) + lost_s,
         "ending": study.ending,
         "trials": [described[trial.pk] for trial in trials if trial.counts],
         "set_aside": [described[trial.pk] for trial in trials if not trial.counts and not trial.is_active],
         **{name: run and described[run.pk] for name, run in named.items()},
-        "best": best and described[best.pk] | {"command": best.command or None, "deployment": deployment_of(best)},
+        "best": best and described[best.pk] | {"command": command, "deployment": deployment},
+        "proved": proved and described[proved.pk] | {"knobs": _load_knobs(proved) | proved.knobs},
         **{name: findings.get(name) for name in _FINDINGS_IN_JSON},
     }
 
 
-def deployment_of(run: Run) -> dict[str, str]:
-    if run.spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
-        return {"command": run.command}
-    return deployment_forms(run.spec.command_with(run.knobs), run.spec.engine_name) if run.spec.command else {}
+def deployment_of(study: Study) -> dict[str, str]:
+    """The winner, with any admission limit. Of an attached server's command we know only the flags to change."""
+    if not study.best:
+        return {}
+    spec, knobs = study.best.spec, study.best.knobs | _admission_knobs(study)
+    if not spec.command:
+        flags = [stock_flag(knob, knobs[knob.name]) for knob in spec.engine.knobs if knob.name in knobs]
+        return {"flags": " ".join(flags)} if flags else {}
+    if spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
+        return {"command": str(spec.command_with(knobs))}
+    return deployment_forms(spec.command_with(knobs), spec.engine_name)
 
 
 def sweep_result(study: Study) -> dict[str, Any]:
@@ -178,9 +228,49 @@ def study_charts(study: Study) -> dict[str, Any]:
     """The points behind its frontier and its charts of each knob's effect."""
     plan, goal = study.plan, GOALS[study.plan.goal]
     trials = study.trials.filter(state=State.COMPLETED, counts=True).order_by("pk").for_listing()
-    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials]
+    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials if not trial.is_glimpse]
     varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
     return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
+
+
+def _admission_knobs(study: Study) -> Knobs:
+    admission, best = (study.findings or {}).get("admission"), study.best
+    # An attached target's engine is vLLM unless someone said otherwise, so ask what answered.
+    is_other = (
+        best
+        and not study.spec.command
+        and (best.server or {}).get("engine") not in (study.spec.engine_name, "emulator")
+    )
+    has_flag = not is_other and any(knob.name == _ADMISSION for knob in study.spec.engine.knobs)
+    return {_ADMISSION: admission[_ADMISSION]} if admission and has_flag else {}
+
+
+def _load_knobs(run: Run) -> Knobs:
+    load = run.load
+    return {name: value for name, value in {"concurrency": load.concurrency, "rate": load.rate_rps}.items() if value}
+
+
+def _load_sentences(study: Study) -> list[str]:
+    findings, sentences = study.findings or {}, []
+    if capacity := findings.get("capacity"):
+        rate = partial(format_rate, in_sessions=capacity["unit"] == "sessions/s")
+        own = capacity["baseline_value"] if study.plan.engine_space else None
+        sentences.append(
+            f"Estimated capacity: {rate(capacity['value'])} (interval {format_interval(capacity['interval'])}"
+            f"{', simulated by the twin' * capacity['from_twin']})"
+            + (f", against {rate(own)} with your settings." if own else ".")
+        )
+    if (proved := study.trial_named("proved")) and proved.report:
+        load = (
+            _arrival_rate(proved, proved.load.rate_rps) if proved.load.rate_rps else format_knobs(_load_knobs(proved))
+        )
+        sentences.append(
+            f"Proved load: {load or 'the trace'}, which met the SLO at 95% confidence in trial {proved.number} "
+            f"(goodput {format_rate(proved.report['goodput_rps'])})."
+        )
+    elif "proved" in findings and study.best:
+        sentences.append("No load was proved to meet the SLO at 95% confidence.")
+    return sentences
 
 
 def _gap(study: Study) -> str:
@@ -198,7 +288,7 @@ def _where_it_broke(study: Study, best: Run) -> str:
     late_rates_rps = [
         rate_rps
         for trial in study.trials.filter(counts=True).for_listing()
-        if (rate_rps := trial.load.rate_rps or 0) > (best.load.rate_rps or 0)
+        if (rate_rps := trial.load.rate_rps or 0) > (best.load.rate_rps or 0) and not trial.is_glimpse
         if trial.error
         or (trial.report and not trial.report["within_slo"] and not warns(trial.report, "client_limited"))
     ]
@@ -231,7 +321,7 @@ def _column(study: Study, run: Run, knob_names: list[str]) -> dict[str, str]:
         if known and (figure := goal.figure(report, price_per_hour or 1.0)):
             extras[goal.label.capitalize()] = goal.format(figure[0])
     return {
-        **{name: format_value(run.knobs.get(name)) for name in knob_names},
+        **{name: format_value(run.knobs_in_force.get(name)) for name in knob_names},
         "Verdict": f"{VERDICT_MARKS[report['verdict']]} {report['verdict']}",
         "Goodput": format_rate(report["goodput_rps"]),
         "Throughput": format_rate(report["throughput_rps"]),
@@ -254,7 +344,9 @@ def _trial_json(run: Run, findings: dict[str, Any]) -> dict[str, Any]:
         "run": run.pk,
         **{name: getattr(run, name) for name in ("state", "role", "knobs", "why")},
         "outcome": findings.get("outcomes", {}).get(str(run.number)),
+        "settings": run.settings,
         "restarted": run.restarted,
+        "is_glimpse": run.is_glimpse,
         "error": run.error or None,
         "report": report,
     }
@@ -270,8 +362,7 @@ def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:
     report, plan = trial.report or {}, study.plan
     figure = GOALS[plan.goal].figure(report, study.spec.price_per_hour or 1.0)
     energy, standing = report["energy"] or {}, "within" if report["within_slo"] else "outside"
-    in_force = (trial.server or {}).get("settings", {}) | trial.knobs
-    values = {each.name: in_force.get(each.name) for each in plan.space}
+    values = {each.name: trial.knobs_in_force.get(each.name) for each in plan.space}
     return {
         "label": f"Trial {trial.number}: {format_knobs(trial.knobs)}",
         "knobs": {

@@ -4,6 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
+from benchmarks.units import parse_duration_s
 from console.core.pages import SOURCES, Listing, flashing_bad_input, start_view, verdicts_in
 from console.jobs.events import events_after
 from console.jobs.models import State
@@ -35,7 +36,7 @@ def demo(request: HttpRequest) -> HttpResponse:
 def resume(request: HttpRequest, pk: int) -> HttpResponse:
     study = get_object_or_404(Study, pk=pk)
     with flashing_bad_input(request):
-        resume_study(pk)
+        resume_study(pk, more_s=parse_duration_s(more) if (more := request.POST.get("budget")) else None)
     return redirect(study)
 
 
@@ -51,8 +52,9 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "headline": summaries.study_headline(study),
         "gains": summaries.gain_sentences(study),
         "comparison": summaries.comparison(study),
-        "deployment": study.best and summaries.deployment_of(study.best),
-        "admission": study.best and summaries.admission_advice(study.best),
+        "deployment": (deployment := summaries.deployment_of(study)),
+        "serve_with": deployment.get("command") or deployment.get("flags"),
+        "advice": summaries.advice(study),
     }
     return render(request, "studies/detail.html", job_context(study) | _trials_context(study) | context)
 

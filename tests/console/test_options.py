@@ -96,7 +96,7 @@ CASES = {
     "tune": [
         *({**SEARCH, **load} for load in LOADS),
         {**SEARCH, **CLIMB, "concurrency": 2, "may_restart": True},
-        {**SEARCH, "goal": "latency", "concurrency": 2},
+        {**SEARCH, "goal": "latency", "concurrency": 2, "live": "off"},
     ],
     "sweep": [
         {"target": "attached", "rates": "1..4", "points": 3, **SLO, **without(OPEN, "rate_rps")},
@@ -181,7 +181,7 @@ def test_every_way_in_has_the_same_defaults(way, ways):
 
 def test_a_resumed_study_refuses_every_other_option(ways):
     given = {name: value for case in (*CASES["bench"], *CASES["tune"]) for name, value in case.items()}
-    for name in options_of(StudyRequest).keys() - {"launcher", "api_key"}:  # A key may have been corrected.
+    for name in options_of(StudyRequest).keys() - {"launcher", "api_key", "budget_s"}:  # A corrected key, more time.
         with pytest.raises(BadInput, match="Give only --resume"):
             ways.run(["tune", "--resume", "1", *ways.words(StudyRequest, {name: given[name]})])
 

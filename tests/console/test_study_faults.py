@@ -6,6 +6,7 @@ The study's own loop runs, on a made-up server whose trials take no time.
 import importlib
 import time
 from argparse import Namespace
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +30,6 @@ from console.studies import jobs
 from console.studies.models import Study
 from console.studies.services import resume_study, start_study, start_sweep
 from console.studies.summaries import gain_sentences, study_headline, study_json, sweep_result
-from console.targets import servers
 from console.targets.models import Target
 from tests.support.measuring import SHORT, records_of, report_of
 from tuner.searches import SearchSpec
@@ -50,7 +50,7 @@ class MadeUpServer(Attached):
     def change(self, **values):
         self.__dict__.update(values)
 
-    def start(self, knobs, should_stop):
+    def start(self, knobs, should_stop, live=False):
         self.starts.append(knobs)
         if error := self.start_fault(knobs):
             raise error
@@ -81,7 +81,7 @@ class MadeUpServer(Attached):
 @pytest.fixture
 def server(monkeypatch):
     made_up = MadeUpServer()
-    monkeypatch.setattr(servers, "new_launcher", lambda spec, secrets: made_up)
+    monkeypatch.setattr(jobs, "launcher_for", lambda study, claim: nullcontext(made_up))
     monkeypatch.setattr(jobs, "measure_run", made_up.measure_run)
     monkeypatch.setattr(jobs, "token_problem", lambda *_, **__: made_up.problem)
     monkeypatch.setattr(jobs, "_PAUSE_BETWEEN_ATTEMPTS_S", 0)
@@ -436,3 +436,14 @@ def test_a_resumed_study_does_not_count_another_servers_trial(server, change):
     study = ran(resume_study(study.pk))
     assert (study.state, study.trials.filter(counts=True).count()) == ("failed", 1)
     assert "not the server that the earlier trials measured" in study.error
+
+
+def test_a_study_that_ran_out_of_time_says_so_and_goes_on_with_more(server, monkeypatch, operator_client):
+    server.change(fault=lambda run: after(monkeypatch, 150, None))
+    study = studied(budget_s=200)
+    assert (study.state, study.trials.count(), study_json(study)["ran_out_of_time"]) == ("completed", 1, True)
+    assert "It ran out of time" in operator_client.get(study.get_absolute_url()).text
+    server.change(fault=lambda run: None)
+    operator_client.post(f"{study.get_absolute_url()}resume/", {"budget": "5m"})
+    study = ran(Study.objects.get())
+    assert (study.plan.added_s, study.best.number, study.ran_out_of_time) == (300, 2, False)

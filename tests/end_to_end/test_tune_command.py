@@ -83,7 +83,7 @@ def test_auto_survives_sigkill_resumes_and_keeps_to_its_budget(tailtuner):
     process.communicate()
     wait_for(lambda: not living(children), timeout_s=15)
 
-    assert "keeps its own" in tailtuner.run("tune --resume 1 --budget 1h").stderr
+    assert "keeps its own" in tailtuner.run("tune --resume 1 --rate 9").stderr
     study = tailtuner.json("tune --resume 1", statuses=[0, 98])
     assert [trial["number"] for trial in study["trials"]] == list(range(1, len(study["trials"]) + 1))
     assert [trial["run"] for trial in study["trials"][:2]] == [1, 2]

@@ -38,6 +38,8 @@ class SearchSpec:
     budget_s: float = DEFAULT_BUDGET_S
     climb: ClimbSettings = field(default_factory=ClimbSettings)
     length_is_free: bool = False
+    budget_is_free: bool = False  # None was given, and the target has time to spare.
+    live: str = "auto"
 
     @property
     def has_load_knob(self) -> bool:

@@ -29,6 +29,7 @@ class Search(ABC):
         self.plan, self.goal = plan, GOALS[plan.goal]
         self.trials: list[Trial] = []
         self.ending = ""  # Why it proposes nothing more.
+        self.outlook, self.ran_out_of_time = "", False
         self._proposals = self.propose()
         self._pending = next(self._proposals, None)
 
@@ -39,6 +40,7 @@ class Search(ABC):
     def ask(self) -> Proposal | None:
         if self._pending and self.trials and self.expected_cost_s(self._pending) > self.left_s:
             self._pending, self.ending = None, "The budget has no room for another trial."
+            self.ran_out_of_time = True
         return self._pending
 
     def tell(self, outcome: Outcome) -> None:
@@ -68,7 +70,11 @@ class Search(ABC):
 
     @property
     def left_s(self) -> float:
-        return self.plan.budget_s - sum(trial.outcome.took_s + trial.outcome.lost_s for trial in self.trials)
+        return (
+            self.plan.budget_s
+            + self.plan.added_s
+            - sum(trial.outcome.took_s + trial.outcome.lost_s for trial in self.trials)
+        )
 
     def baseline(self) -> Trial | None:
         return self.trials[0] if self.trials else None

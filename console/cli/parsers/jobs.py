@@ -46,11 +46,15 @@ def add_tune(commands: Commands) -> None:
         "    --knob concurrency=2..64 --knob max_num_seqs=8,16,32 --start max_num_seqs=8",
         "# Go on after a pause, a stop or a crash",
         "tailtuner tune --resume 3",
+        "# Give it ten minutes more",
+        "tailtuner tune --resume 3 --budget 10m",
     )
     add_server(parser, StudyRequest)
     add_load(parser, StudyRequest)
     add_flags(search := parser.add_argument_group("search"), StudyRequest, "search")
-    search.add_argument("--resume", type=int, metavar="STUDY", help="go on from its last finished trial")
+    search.add_argument(
+        "--resume", type=int, metavar="STUDY", help="go on from its last finished trial; --budget adds time"
+    )
     add_flags(search, StudyRequest, "climb")
 
 
