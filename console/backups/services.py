@@ -7,7 +7,6 @@ from importlib.metadata import version
 from typing import IO
 
 import msgspec
-from django.apps import apps
 from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
@@ -17,7 +16,6 @@ from console.audit.services import changes_between, record_named
 from console.backups import tables
 from console.backups.archive import Header, Reader, write_backup
 from console.core.database import keys, schema
-from console.core.secrets import Secrets
 from console.jobs.events import add_event
 from console.jobs.models import ACTIVE_STATES, State, Worker
 from console.jobs.services import job_models, recover
@@ -58,7 +56,8 @@ def restore_from(file: IO[bytes], *, replace: bool = False, ignore_key: bool = F
         _check_replaceable(replace)
         rows = tables.load(reader)
         ended_jobs = _end_jobs()
-        if (unreadable := _with_unreadable_credentials()) and not ignore_key:
+        unreadable = [str(kind._base_manager.get(pk=pk)) for kind, pk, opens in keys.stored_credentials() if not opens]
+        if unreadable and not ignore_key:
             raise BadInput(
                 f"The secret key in {keys.key_source()} cannot read the credentials of {', '.join(unreadable)}, so "
                 "nothing was changed. Set TAILTUNER_SECRET_KEY to the key of the installation that made the backup; a "
@@ -128,15 +127,3 @@ def _end_jobs() -> list[str]:
             recover(job)
             ended.append(str(job))
     return ended
-
-
-def _with_unreadable_credentials() -> list[str]:
-    unreadable = []
-    for model in apps.get_models():
-        if any(field.name == "sealed_secrets" for field in model._meta.fields):
-            for row in model._base_manager.exclude(sealed_secrets="").iterator():
-                try:
-                    Secrets.unseal(row.serializable_value("sealed_secrets"))
-                except BadInput:
-                    unreadable.append(str(row))
-    return unreadable

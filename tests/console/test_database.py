@@ -10,10 +10,14 @@ from django.contrib.auth.models import User
 from django.db import connection, models
 
 from benchmarks.errors import BadInput
+from console.alerts.models import Receiver
 from console.backups.archive import Reader
 from console.backups.services import dump
 from console.core.database import fields
 from console.core.database.configuration import database_settings
+from console.core.database.keys import key_problem
+from console.core.database.models import KeyFingerprint
+from console.core.secrets import Secrets
 from console.jobs.models import Event
 from console.targets.models import Target
 
@@ -99,3 +103,11 @@ def test_an_unusable_database_url_is_explained_without_its_password(url, monkeyp
     with pytest.raises(BadInput, match="postgresql://USER") as refused:
         database_settings(tmp_path)
     assert "hunter2" not in str(refused.value)
+
+
+def test_a_receivers_url_alone_tells_that_a_key_is_not_the_databases(settings):
+    KeyFingerprint.objects.all().delete()
+    Receiver.objects.create(name="team", sealed_url=Secrets(api_key="http://127.0.0.1:9/hook").seal())
+    assert key_problem(may_write=False) is None
+    settings.SECRET_KEY = "another"
+    assert "is not the one" in key_problem()

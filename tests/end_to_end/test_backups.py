@@ -101,7 +101,10 @@ def test_a_restore_that_cannot_succeed_changes_nothing(backup, tailtuner, tmp_pa
         assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
     assert [target["name"] for target in tailtuner.json("target list")["targets"]] == ["mine"]
 
-    assert re.search("hosted.*Enter them again", done(tailtuner.run("restore --replace --ignore-key", backup)).stderr)
+    unreadable = re.search(
+        "credentials of (.*)\\. Enter", done(tailtuner.run("restore --replace --ignore-key", backup)).stderr
+    )
+    assert {"hosted", "team"} <= set(unreadable[1].split(", "))  # A target, and a receiver.
     names = {target["name"] for target in tailtuner.json("target list")["targets"]}
     assert names == {"hosted", "prod", "staging", "green"}
 

@@ -1,10 +1,12 @@
 """Notices a process whose secret key is not the one that its database has been used with."""
 
 import os
+from collections.abc import Iterator
 
 from django.apps import apps
 from django.conf import settings
 from django.db import connection
+from django.db.models import Model
 from django.utils.crypto import salted_hmac
 
 from console.core.database.models import KeyFingerprint
@@ -26,7 +28,8 @@ def key_source() -> str:
 def key_problem(*, may_write: bool = True) -> str | None:
     """The first key to be used with a database becomes its key."""
     stored = KeyFingerprint.objects.filter(pk=1).first()
-    if not stored and _fits_credentials():
+    # Version 1 took no fingerprint on SQLite, so there only its credentials, if it has any, can tell.
+    if not stored and {opens for *_, opens in stored_credentials()} != {False}:
         if not may_write:
             return None
         stored, _ = KeyFingerprint.objects.get_or_create(pk=1, defaults={"value": own_fingerprint()})
@@ -39,15 +42,13 @@ def key_problem(*, may_write: bool = True) -> str | None:
     )
 
 
-def _fits_credentials() -> bool:
-    """Version 1 took no fingerprint on SQLite, so there only its credentials, if it has any, can tell."""
-    sealed = [
-        each
-        for model in apps.get_models()
-        if hasattr(model, "sealed_secrets") and "sealed_secrets" in _columns_of(model._meta.db_table)
-        for each in model._base_manager.exclude(sealed_secrets="").values_list("sealed_secrets", flat=True)
-    ]
-    return not sealed or any(Secrets.unseal_or_empty(each) != Secrets() for each in sealed)
+def stored_credentials() -> Iterator[tuple[type[Model], int, bool]]:
+    """Each row that has some, and whether our key opens them."""
+    for model in apps.get_models():
+        for name in (field.name for field in model._meta.fields if field.name.startswith("sealed_")):
+            rows = model._base_manager.exclude(**{name: ""}).values_list("pk", name)
+            for pk, sealed in rows if name in _columns_of(model._meta.db_table) else ():
+                yield model, pk, Secrets.unseal_or_empty(sealed) != Secrets()
 
 
 def _columns_of(table: str) -> list[str]:
