@@ -111,3 +111,16 @@ def read_deadline(descriptor: int) -> float | None:
     """The latest, in the child. None once the parent has closed the pipe."""
     data = os.read(descriptor, 512 * _TIME.size)
     return _TIME.unpack(data[-_TIME.size :])[0] if data else None
+
+
+@contextlib.contextmanager
+def in_background(work: Callable[[threading.Event], None], *, patience_s: float) -> Iterator[None]:
+    """Runs the work beside a block. Its event is set when the block ends, and it then has `patience_s` to finish."""
+    done = threading.Event()
+    thread = threading.Thread(target=work, args=(done,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(patience_s)

@@ -7,7 +7,7 @@ import os
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import proxy_bypass
@@ -181,16 +181,3 @@ def unless_stopped(work: Callable[[], T], should_stop: Callable[[], bool]) -> T:
         if should_stop():
             raise Stopped
     return outcome.result()
-
-
-@contextlib.contextmanager
-def in_background(work: Callable[[threading.Event], None], *, patience_s: float) -> Iterator[None]:
-    """Runs the work beside a block. Its event is set when the block ends, and it then has `patience_s` to finish."""
-    done = threading.Event()
-    thread = threading.Thread(target=work, args=(done,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join(patience_s)

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import httpx
 import msgspec
 
+from benchmarks.deadlines import in_background
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.errors import CannotMeasure, Disturbed
-from benchmarks.http_client import ask, control_client, in_background
+from benchmarks.http_client import ask, control_client
 from benchmarks.server_info import MAX_MESSAGE_CHARS, error_text
 from benchmarks.vllm_plugin import ADMISSION_KNOBS, NO_LIMIT, ROUTE, TOKEN_VARIABLE
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.deadlines import in_background
 from benchmarks.endpoint import Endpoint
-from benchmarks.http_client import in_background
 from benchmarks.power.log import CardLog, PowerLog, Span
 from benchmarks.power.meters import MOST_CARD_WATTS, CardReading, Meter, MeterFailed, PageMeter
 from benchmarks.power.spec import NVML, MeterSpec

@@ -11,12 +11,12 @@ from itertools import chain
 
 import httpx
 
-from benchmarks.deadlines import polling
+from benchmarks.deadlines import in_background, polling
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.base import merged
 from benchmarks.engines.catalog import ENGINES
 from benchmarks.errors import CannotMeasure
-from benchmarks.http_client import ask, control_client, in_background
+from benchmarks.http_client import ask, control_client
 from benchmarks.prometheus import Sample, per_engine, samples_named
 
 _NAMES = merged([engine.metrics.sampled for engine in ENGINES.values()])  # A few releases export two at once.

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from django.db import connection
 
+from benchmarks.deadlines import in_background
 from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
 from console.alerts.delivery import deliver_due
 from console.cli import output
@@ -118,18 +119,15 @@ def report_run(options: Namespace, turn: Turn) -> int:
 
 def _execute(turn: Turn, job: Job) -> None:
     """There may be no beat to stop it at the end of its window, so a thread looks too."""
-    done = threading.Event()
 
-    def keep_to_window() -> None:
+    def keep_to_window(done: threading.Event) -> None:
         while not done.wait(1):
             with contextlib.suppress(*DATABASE_TROUBLE):
                 turns.keep_to_window(turn, job)
         connection.close()
 
-    threading.Thread(target=keep_to_window, daemon=True).start()
-    with contextlib.suppress(TailtunerError):  # The turn takes its error from the job.
-        follow(job)
-    done.set()
+    with in_background(keep_to_window, patience_s=0), contextlib.suppress(TailtunerError):
+        follow(job)  # The turn takes its error from the job.
 
 
 def _cells(schedule: Schedule, last: Turn | None) -> list[str]:

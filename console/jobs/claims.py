@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.db.models.functions import Now
 
-from benchmarks.deadlines import Deadline
+from benchmarks.deadlines import Deadline, in_background
 from console.jobs.events import add_event
 from console.jobs.models import Job, State
 
@@ -105,15 +105,8 @@ class Claim:
     def kept_alive(self) -> Iterator[None]:
         """Load and servers that the block starts end by themselves if the heartbeats stop."""
         self.write(lambda: None)  # We may have been frozen since the job was claimed.
-        done = threading.Event()
-        thread = threading.Thread(target=self._beat, args=(done,), daemon=True)
-        thread.start()
-        try:
-            with self._deadline.over_children():
-                yield
-        finally:
-            done.set()
-            thread.join(self._patience_s)
+        with in_background(self._beat, patience_s=self._patience_s), self._deadline.over_children():
+            yield
 
     def _write_once(self, work: Callable[[], object]) -> None:
         if self.is_lost:

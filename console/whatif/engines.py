@@ -62,30 +62,26 @@ class SimulatedEngine:
         return found
 
 
-def unfitted_engine(basis: Basis, knobs: Knobs) -> SimulatedEngine:
+def unfitted_engine(basis: Basis, knobs: dict[str, Any]) -> SimulatedEngine:
     """For a twin, a stand-in without limits, on which a question can be checked before the fit."""
     if basis.kind == "profile":
-        return SimulatedEngine(basis=basis, profile=PROFILES[basis.profile], settings=_with(EngineSettings(), knobs))
+        return SimulatedEngine(basis=basis, profile=PROFILES[basis.profile], settings=EngineSettings(**knobs))
     if basis.is_twin:
         loosest = replace(_NO_BUDGET, max_num_seqs=1)
         stand_in = replace(textbook_profile(0.01), weights_share=0)
-        return SimulatedEngine(basis=basis, profile=stand_in, settings=_with(loosest, knobs))
+        return SimulatedEngine(basis=basis, profile=stand_in, settings=replace(loosest, **knobs))
     if knobs.get("spec_width"):
         raise BadInput("The textbook server does not speculate. Use a profile or a twin.", field="settings.spec_width")
     profile = textbook_profile(basis.token_ms / 1000)
-    return SimulatedEngine(basis=basis, profile=profile, settings=_with(_NO_BUDGET, knobs))
+    return SimulatedEngine(basis=basis, profile=profile, settings=replace(_NO_BUDGET, **knobs))
 
 
 def fitted_engine(basis: Basis, knobs: Knobs, should_stop: Callable[[], bool]) -> SimulatedEngine:
     from tuner.twin.fit import fit_twin  # It needs SciPy, which is slow to load.
 
-    given = basis.knobs | knobs
+    given: dict[str, Any] = basis.knobs | knobs
     twin = fit_twin(observed_runs(basis), given=given, should_stop=should_stop)
-    return SimulatedEngine(basis=basis, profile=twin.profile, settings=_with(twin.settings, given), twin=twin)
-
-
-def _with(settings: EngineSettings, knobs: dict[str, Any]) -> EngineSettings:
-    return replace(settings, **knobs)
+    return SimulatedEngine(basis=basis, profile=twin.profile, settings=replace(twin.settings, **given), twin=twin)
 
 
 def scenario_for(question: Simulation, engine: SimulatedEngine, workload: Workload, slo: Slo) -> Scenario:

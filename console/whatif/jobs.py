@@ -93,7 +93,7 @@ def _plan(
     if plan.outcome == "stopped" or not plan.tried:
         raise Stopped
     # Without an answer, the largest fleet that was tried shows why there is none.
-    shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1].replicas).chosen(scenario)
+    shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1]["replicas"]).chosen(scenario)
     assert shown
     _simulate(what_if, claim, shown, engine)
 

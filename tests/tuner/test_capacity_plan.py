@@ -24,11 +24,11 @@ def codes(plan):
 def test_a_plan_gives_the_fewest_replicas_their_headroom_and_their_cost():
     plan = plan_capacity(scenario_of(**EVEN), price_per_replica_hour=1.8)
     assert (plan.outcome, plan.replicas) == ("found", 3)
-    assert {each.replicas: each.passes for each in plan.tried} == {2: False, 3: True}
+    assert {each["replicas"]: each["passes"] for each in plan.tried} == {2: False, 3: True}
     assert 29 < plan.capacity_rps <= 30.01
     assert plan.headroom == pytest.approx(plan.capacity_rps / 25 - 1)
-    assert plan.cost.per_million_output_tokens == pytest.approx(3 * 1.8 / (250 * 3600) * 1e6)
-    assert plan.cost.per_million_total_tokens == pytest.approx(3 * 1.8 / (450 * 3600) * 1e6)
+    assert plan.cost["per_million_output_tokens"] == pytest.approx(3 * 1.8 / (250 * 3600) * 1e6)
+    assert plan.cost["per_million_total_tokens"] == pytest.approx(3 * 1.8 / (450 * 3600) * 1e6)
     assert plan.headline.startswith("3 replicas meet the SLO at a mean of 25 req/s")
     assert msgspec.json.decode(msgspec.json.encode(plan), type=CapacityPlan) == plan
 
@@ -39,7 +39,7 @@ def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_sho
     plan = plan_capacity(scenario)
     chosen = plan.chosen(scenario)
     assert simulate(chosen).report(chosen)["verdict"] == "met"
-    assert not next(each for each in plan.tried if each.replicas == plan.replicas - 1).passes
+    assert not next(each for each in plan.tried if each["replicas"] == plan.replicas - 1)["passes"]
     assert "lengthened" in codes(plan)
     assert plan.cost is None
 
@@ -61,7 +61,7 @@ def test_a_short_trace_does_not_hide_a_growing_backlog():
     assert simulate(scenario).report(scenario)["within_slo"]
     plan = plan_capacity(scenario)
     assert plan.replicas == 3
-    assert plan.tried[0].reason.startswith("A backlog grows")
+    assert plan.tried[0]["reason"].startswith("A backlog grows")
     assert plan.headroom <= 0.2
     assert "short_run" in codes(plan)
 

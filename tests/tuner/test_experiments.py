@@ -39,8 +39,8 @@ def shipped(name, **lines):
 
 
 def column(findings, key):
-    place = [each.key for each in findings.table.columns].index(key)
-    return {row.variant: row.values[place] for row in findings.table.rows}
+    place = [each["key"] for each in findings.table["columns"]].index(key)
+    return {row["variant"]: row["values"][place] for row in findings.table["rows"]}
 
 
 def says(findings, pattern):
@@ -64,15 +64,15 @@ def test_saturated_bins_match_the_closed_form_within_two_percent():
     rates_rps = [multi_bin_rps(batch=128, shortest_s=1, longest_s=20, bins=bins) for bins in (1, 2, 4, 8, 16, 32)]
     assert rates_rps == pytest.approx([6.45, 8.43, 9.97, 10.97, 11.55, 11.86], abs=0.006)
     findings = run(shipped("bins-saturated", duration_s=3000, policies__bins=[1, 4, 32]))
-    simulated, theory = findings.charts[0].series
-    assert theory.reference
-    assert simulated.y == pytest.approx(theory.y, rel=0.02)
-    assert theory.y == pytest.approx([6.45, 9.97, 11.86], abs=0.006)
+    simulated, theory = findings.charts[0]["series"]
+    assert theory["reference"]
+    assert simulated["y"] == pytest.approx(theory["y"], rel=0.02)
+    assert theory["y"] == pytest.approx([6.45, 9.97, 11.86], abs=0.006)
 
 
 def test_a_closed_form_is_left_out_where_it_does_not_apply():
     findings = run(shipped("bins-saturated", concurrency=8, policies__bins=[1, 4], duration_s=300, warmup_s=0))
-    assert len(findings.charts[0].series) == 1
+    assert len(findings.charts[0]["series"]) == 1
     assert "no_theory" in codes(findings)
 
 
@@ -84,8 +84,8 @@ def test_bins_raise_capacity_most_with_true_lengths_and_the_slos_disagree():
     assert capacity["Predicted lengths, K = 4"] < capacity["True lengths, K = 4"]
     assert says(findings, r"Capacity \(per request\), from K = 1 to 4: up from .* in “True lengths”")
     assert says(findings, "The SLOs disagree on capacity")
-    flat = findings.charts[0].series[-1]
-    assert (flat.name, flat.x, len(set(flat.y))) == ("Continuous batching", [1, 4], 1)
+    flat = findings.charts[0]["series"][-1]
+    assert (flat["name"], flat["x"], len(set(flat["y"]))) == ("Continuous batching", [1, 4], 1)
 
 
 def test_fan_out_follows_the_formula_until_calls_are_hedged():
@@ -94,7 +94,7 @@ def test_fan_out_follows_the_formula_until_calls_are_hedged():
     assert violations["No hedging, N = 10"] == pytest.approx(100 * (1 - 0.995**10), abs=1.5)
     assert violations["Hedging, N = 10"] < 0.5
     assert says(findings, "agree within the noise")
-    assert [series.reference for series in findings.charts[1].series] == [False, False, True]
+    assert [series["reference"] for series in findings.charts[1]["series"]] == [False, False, True]
 
 
 def test_calls_that_queue_behind_each_other_are_said_to_break_the_formula():
@@ -160,11 +160,11 @@ def test_the_table_holds_the_figures_of_each_variants_own_report():
     findings = run(
         SMALL + text, on_variant=lambda name, scenario, result: reports.update({name: result.report(scenario)})
     )
-    for row in findings.table.rows:
-        report = reports[row.variant]
+    for row in findings.table["rows"]:
+        report = reports[row["variant"]]
         expected = [report["e2e_ms"]["p99"], 100 * (1 - report["attainment"]), report["goodput_rps"]]
-        assert row.values == pytest.approx(expected)
-    assert [line.y for chart in findings.charts for line in chart.slo_lines] == pytest.approx([10, 1000])
+        assert row["values"] == pytest.approx(expected)
+    assert [line["y"] for chart in findings.charts for line in chart["slo_lines"]] == pytest.approx([10, 1000])
     assert msgspec.json.decode(msgspec.json.encode(findings), type=Findings) == findings
 
 
@@ -217,7 +217,7 @@ def test_a_stopped_experiment_gives_what_it_finished(finished):
         SMALL + "sweep.fan_out = [1, 2]", on_progress=lambda label, share: label == f"fan_out = {finished + 1}"
     )
     assert findings.stopped
-    assert len(findings.table.rows) == finished
+    assert len(findings.table["rows"]) == finished
     assert findings.reading[0] == f"Stopped after {finished} of 2 variants."
 
 
@@ -262,4 +262,4 @@ def test_a_scenario_plays_sessions_and_shows_their_gaps():
     played = []
     findings = run(text, on_variant=lambda name, scenario, result: played.append(result.records))
     assert played[0]["turn"].max() == 3
-    assert findings.table.rows[0].values == pytest.approx([10, 10], rel=0.02)
+    assert findings.table["rows"][0]["values"] == pytest.approx([10, 10], rel=0.02)

@@ -52,30 +52,6 @@ _WORTH_A_SECOND_LOOK = 1.1  # Traffic that is within the SLO as simulated, over 
 PlanOutcome = Literal["found", "inconclusive", "impossible", "stopped"]
 
 
-class TriedFleet(msgspec.Struct, frozen=True, kw_only=True):
-    """One simulation of the search."""
-
-    replicas: int
-    passes: bool
-    verdict: str
-    reason: str  # Why it does not pass; empty if it does.
-    attainment: float | None
-    goodput_rps: float | None
-    utilisation: float | None
-    values_ms: list[float | None]  # One for each of the plan's objectives.
-
-
-class FleetCost(msgspec.Struct, frozen=True, kw_only=True):
-    """In the currency of the price."""
-
-    price_per_replica_hour: float
-    per_hour: float
-    output_tokens_per_s: float
-    total_tokens_per_s: float  # Prompts and outputs.
-    per_million_output_tokens: float | None
-    per_million_total_tokens: float | None
-
-
 class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     """As it is stored and shown."""
 
@@ -83,7 +59,7 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     headline: str
     objectives: list[str]  # Their labels, as in "p99 TTFT".
     limits_ms: list[float]
-    tried: list[TriedFleet]  # By number of replicas.
+    tried: list[dict[str, Any]]  # Each simulation of the search, by number of replicas.
     replicas: int | None = None
     offered_rps: float | None = None
     rate_unit: str = "req/s"  # Of that and of `capacity_rps`.
@@ -91,7 +67,7 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     capacity_rps: float | None = None  # The traffic with that headroom used up.
     headroom_as_simulated: float | None = None  # With no allowance for chance.
     lengthening: float = 1.0  # Of the load, for a second look.
-    cost: FleetCost | None = None
+    cost: dict[str, float | None] | None = None  # In the currency of the price.
     warnings: list[dict[str, str]] = []
 
     def chosen(self, scenario: Scenario) -> Scenario | None:
@@ -153,18 +129,18 @@ class _FleetRun:
     def passes(self, standard: Standard) -> bool:
         return holds(self.report, standard) and not self.backlog and not (standard == "met" and self.doubt)
 
-    def as_tried(self) -> TriedFleet:
+    def as_tried(self) -> dict[str, Any]:
         report, reason = self.report, self._why_it_fails()
-        return TriedFleet(
-            replicas=self.scenario.fleet.replicas,
-            passes=not reason,
-            verdict=INCONCLUSIVE if self.doubt else report["verdict"],
-            reason=reason,
-            attainment=report["attainment"],
-            goodput_rps=report["goodput_rps"],
-            utilisation=report["simulation"]["utilisation"],
-            values_ms=[objective["value_ms"] for objective in report["objectives"]],
-        )
+        return {
+            "replicas": self.scenario.fleet.replicas,
+            "passes": not reason,
+            "verdict": INCONCLUSIVE if self.doubt else report["verdict"],
+            "reason": reason,
+            "attainment": report["attainment"],
+            "goodput_rps": report["goodput_rps"],
+            "utilisation": report["simulation"]["utilisation"],
+            "values_ms": [objective["value_ms"] for objective in report["objectives"]],
+        }
 
     def _why_it_fails(self) -> str:
         if self.passes("met"):
@@ -324,20 +300,20 @@ class _Planner:
         )
 
 
-def _fleet_cost(report: Report, rate_rps: float, replicas: int, price_per_replica_hour: float) -> FleetCost:
+def _fleet_cost(report: Report, rate_rps: float, replicas: int, price: float) -> dict[str, float | None]:
     """At the traffic that is offered, so the headroom is paid for too."""
-    per_hour = replicas * price_per_replica_hour
+    per_hour = replicas * price
     sent = (report["sessions"] and report["sessions"]["started"]) or report["requests"]["sent"]
     output_per_s = rate_rps * report["output_tokens"] / sent
     total_per_s = output_per_s + rate_rps * report["prompt_tokens"] / sent
-    return FleetCost(
-        price_per_replica_hour=price_per_replica_hour,
-        per_hour=per_hour,
-        output_tokens_per_s=output_per_s,
-        total_tokens_per_s=total_per_s,
-        per_million_output_tokens=cost_per_million(output_per_s, price_per_hour=per_hour),
-        per_million_total_tokens=cost_per_million(total_per_s, price_per_hour=per_hour),
-    )
+    return {
+        "price_per_replica_hour": price,
+        "per_hour": per_hour,
+        "output_tokens_per_s": output_per_s,
+        "total_tokens_per_s": total_per_s,
+        "per_million_output_tokens": cost_per_million(output_per_s, price_per_hour=per_hour),
+        "per_million_total_tokens": cost_per_million(total_per_s, price_per_hour=per_hour),
+    }
 
 
 def _least_span_s(scenario: Scenario) -> float:

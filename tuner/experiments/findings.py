@@ -1,7 +1,7 @@
 """What an experiment found, with its table and charts, ready to store as JSON and to draw."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
 import msgspec
 
@@ -12,45 +12,7 @@ from tuner.experiments.theory import TheoryCurve
 
 _WIDE_RANGE = 16  # From the least of a sweep to its most, which calls for a log axis.
 
-
-class Column(msgspec.Struct, frozen=True, kw_only=True):
-    key: str
-    label: str
-    unit: str = ""  # "ms", "req/s", "%" (values from 0 to 100), or none.
-
-
-class VariantRow(msgspec.Struct, frozen=True, kw_only=True):
-    variant: str
-    verdict: str | None  # By the scenario's SLO; None without one.
-    values: list[float | None]  # One for each column. None is "no data".
-
-
-class VariantTable(msgspec.Struct, frozen=True, kw_only=True):
-    columns: list[Column]
-    rows: list[VariantRow]
-
-
-class Series(msgspec.Struct, frozen=True, kw_only=True):
-    name: str
-    x: list[float | str]  # Text on a bar chart.
-    y: list[float | None]
-    reference: bool = False  # From a formula, and not simulated.
-
-
-class SloLine(msgspec.Struct, frozen=True, kw_only=True):
-    label: str
-    y: float
-
-
-class Chart(msgspec.Struct, frozen=True, kw_only=True):
-    title: str
-    kind: Literal["line", "bar"]
-    x_title: str  # With its unit.
-    y_title: str
-    log_x: bool = False
-    log_y: bool = False
-    series: list[Series]
-    slo_lines: list[SloLine] = []
+Json = dict[str, Any]
 
 
 class Findings(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,26 +20,27 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     about: str
     setup: str  # The engine and the traffic that were really used, in a sentence.
     reading: list[str]
-    table: VariantTable
-    charts: list[Chart]
+    table: Json
+    charts: list[Json]
     warnings: list[dict[str, str]]  # Each has a code and a message, as in a report.
     stopped: bool = False  # Then it holds only the variants that had finished.
 
 
-def make_table(experiment: Experiment, outcomes: list[VariantOutcome]) -> VariantTable:
+def make_table(experiment: Experiment, outcomes: list[VariantOutcome]) -> Json:
+    """A value of None is "no data". One whose unit is % runs from 0 to 100."""
     figures = [find_figure(name) for name in experiment.show.columns]
-    return VariantTable(
-        columns=[Column(key=figure.name, label=figure.heading, unit=figure.unit) for figure in figures],
-        rows=[
-            VariantRow(variant=each.variant.name, verdict=each.report["verdict"], values=list(map(each.value, figures)))
+    return {
+        "columns": [{"key": figure.name, "label": figure.heading, "unit": figure.unit} for figure in figures],
+        "rows": [
+            {"variant": each.variant.name, "verdict": each.report["verdict"], "values": list(map(each.value, figures))}
             for each in outcomes
         ],
-    )
+    }
 
 
 def make_chart(
     experiment: Experiment, spec: ChartSpec, outcomes: list[VariantOutcome], curves: dict[str, TheoryCurve]
-) -> Chart:
+) -> Json:
     """`curves` are the theory's, by series."""
     figure = find_figure(spec.figure)
     positions = list(dict.fromkeys(each.variant.position for each in outcomes if each.variant.position is not None))
@@ -85,20 +48,26 @@ def make_chart(
     is_line = spec.over_time or len(numbers) == len(positions) > 0
     if spec.over_time:
         x_title = "Time (s)"
-        series = [Series(name=each.variant.name, x=list(each.times_s), y=each.courses[figure]) for each in outcomes]
+        series = [_series(each.variant.name, each.times_s, each.courses[figure]) for each in outcomes]
     else:
         x_title = experiment.sweep_label if positions else "Variant"
         series = _compared(figure, outcomes, sorted(numbers) if is_line else positions, curves, is_line=is_line)
-    return Chart(
-        title=figure.heading + (" over time" if spec.over_time else ""),
-        kind="line" if is_line else "bar",
-        x_title=x_title,
-        y_title=f"{figure.heading} ({figure.unit})" if figure.unit else figure.heading,
-        log_x=is_line and not spec.over_time and 0 < min(numbers) * _WIDE_RANGE <= max(numbers),
-        log_y=spec.log and all(y != 0 for each in series for y in each.y),  # A log axis would hide a zero.
-        series=series,
-        slo_lines=list(dict.fromkeys(line for outcome in outcomes for line in _slo_lines(figure, outcome))),
-    )
+    lines = dict(line for outcome in outcomes for line in _slo_lines(figure, outcome))
+    return {
+        "title": figure.heading + (" over time" if spec.over_time else ""),
+        "kind": "line" if is_line else "bar",
+        "x_title": x_title,
+        "y_title": f"{figure.heading} ({figure.unit})" if figure.unit else figure.heading,
+        "log_x": is_line and not spec.over_time and 0 < min(numbers) * _WIDE_RANGE <= max(numbers),
+        "log_y": spec.log and all(y != 0 for each in series for y in each["y"]),  # A log axis would hide a zero.
+        "series": series,
+        "slo_lines": [{"label": label, "y": y} for label, y in lines.items()],
+    }
+
+
+def _series(name: str, x: Sequence[float | str], y: Sequence[float | None], *, reference: bool = False) -> Json:
+    """A `reference` comes from a formula, and was not simulated."""
+    return {"name": name, "x": list(x), "y": y, "reference": reference}
 
 
 def _compared(
@@ -108,7 +77,7 @@ def _compared(
     curves: dict[str, TheoryCurve],
     *,
     is_line: bool,
-) -> list[Series]:
+) -> list[Json]:
     def x_of(outcome: VariantOutcome, position: Position | None = None) -> float | str:
         position = outcome.variant.position if position is None else position
         if position is None:
@@ -121,19 +90,19 @@ def _compared(
             # A variant that is not swept is the same all along the axis.
             points = [(at, each) for at in positions for each in members if each.variant.position in (at, None)]
             x, y = [x_of(each, at) for at, each in points], [each.value(figure) for _, each in points]
-            series.append(Series(name=name or figure.heading, x=x, y=y))
+            series.append(_series(name or figure.heading, x, y))
     else:
-        series = [Series(name=figure.heading, x=list(map(x_of, outcomes)), y=[each.value(figure) for each in outcomes])]
+        series = [_series(figure.heading, list(map(x_of, outcomes)), [each.value(figure) for each in outcomes])]
     for name, curve in curves.items():
         label = f"{curve.name}, {name}" if len(curves) > 1 else curve.name
         x, y = [x_of(outcome) for outcome, _ in curve.points], [value for _, value in curve.points]
-        series.append(Series(name=label, x=x, y=y, reference=True))
+        series.append(_series(label, x, y, reference=True))
     return series
 
 
-def _slo_lines(figure: Figure, outcome: VariantOutcome) -> list[SloLine]:
+def _slo_lines(figure: Figure, outcome: VariantOutcome) -> list[tuple[str, float]]:
     slo = outcome.variant.slo_for(figure)
     if figure.kind == "violations" and len(slo) == 1 and not slo[0].output_range:
-        return [SloLine(label=f"SLO allows {slo[0].allowed_share * 100:g}%", y=slo[0].allowed_share * 100)]
+        return [(f"SLO allows {slo[0].allowed_share * 100:g}%", slo[0].allowed_share * 100)]
     metric = figure.latency and figure.latency[0]
-    return [SloLine(label=f"SLO {each}", y=each.limit_s * 1000) for each in slo if each.metric == metric]
+    return [(f"SLO {each}", each.limit_s * 1000) for each in slo if each.metric == metric]
