@@ -156,6 +156,3 @@ class RecordChunk(models.Model):
     run = models.ForeignKey(Run, on_delete=models.CASCADE, related_name="chunks")
     count = models.PositiveBigIntegerField()
     data = models.BinaryField()
-
-    def __str__(self) -> str:
-        return f"{self.count} records of run {self.run_id}"
