@@ -95,7 +95,7 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
         return sheet
     if study.plan.seeks_capacity or baseline == shown:  # A capacity's baseline is only where the search began.
         baseline = None
-    has_before = baseline and baseline.report and baseline.report["requests"]["sent"]
+    has_before = baseline and baseline.report and baseline.report["requests"]["sent"] and not baseline.is_glimpse
     unfinished = [f"The study {'was ' * (study.state in (State.PAUSED, State.STOPPED))}{study.state} before its end."]
     last = advice(study) if study.best else ["The figures are those of the nearest trial."]
     remarks = [*unfinished * (study.state != State.COMPLETED), *sheet.remarks, *gain_sentences(study), *last]

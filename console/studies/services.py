@@ -44,13 +44,10 @@ _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name",
 _ADDRESS_FIELDS = ("url", "launcher", "ca_pem", "model", "power_url", "power_gpus")
 _ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart", "live_studies")
 _DEMO_NAME = "Demo (simulated)"
-_DEMO_COMMAND = (
-    f"{EMULATOR_OWNER} serve demo --max-num-seqs 8 "
-    """--speculative-config '{"method":"ngram","num_speculative_tokens":8}'"""
-)
-_DEMO_OBJECTIVES = "e2e:p99<=400ms"
-_DEMO_RANGES = {"concurrency": (1, 128), "max_num_seqs": (1, 128), "spec_width": (0, 8)}
-_DEMO_LENGTHS = {"prompt_tokens": "32..96", "output_tokens": "8..24"}
+_DEMO_COMMAND = f"{EMULATOR_OWNER} serve demo"
+_DEMO_OBJECTIVES = "itl:p99<=30ms, e2e:p99<=2s"
+_DEMO_RANGES = {"rate": (1.0, 200.0), "max_num_seqs": (1, 256), "max_num_batched_tokens": (64, 2048)}
+_DEMO_LENGTHS = {"prompt_tokens": "lognormal:200,4000", "output_tokens": "16..48"}
 
 
 def start_study(
@@ -108,7 +105,7 @@ def start_sweep(
 
 
 def start_demo(*, created_by: str) -> Study:
-    """An ordinary study of the emulator, started from settings that waste it.
+    """An ordinary study of the emulator from its defaults, under which long prompts stall the other replies.
 
     Its target, SLO and workload are stored for users to try; the study itself ignores their later edits.
     """
@@ -119,7 +116,7 @@ def start_demo(*, created_by: str) -> Study:
     StoredWorkload.objects.get_or_create(name="Demo", defaults=_DEMO_LENGTHS)
     space = tuple(Dimension(name=name, low=low, high=high) for name, (low, high) in _DEMO_RANGES.items())
     return start_study(
-        SearchSpec(space=space, start={"concurrency": 8}, budget_s=90, length_is_free=True),
+        SearchSpec(space=space, start={"rate": 10.0}, budget_s=90, length_is_free=True),
         target=target,
         slo=StoredSlo(objectives=_DEMO_OBJECTIVES).slo,
         workload=StoredWorkload(name="Demo", **_DEMO_LENGTHS).workload,

@@ -316,12 +316,14 @@ def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:
 
 def _column(study: Study, run: Run, knob_names: list[str]) -> dict[str, str]:
     report, price_per_hour = run.report or {}, study.spec.price_per_hour
-    extras = {}
+    knobs, extras = {name: format_value(run.knobs_in_force.get(name)) for name in knob_names}, {}
+    if run.is_glimpse:
+        return knobs | {"Verdict": "not judged"}
     for goal, known in ((GOALS["cost"], price_per_hour), (GOALS["energy"], report["energy"])):
         if known and (figure := goal.figure(report, price_per_hour or 1.0)):
             extras[goal.label.capitalize()] = goal.format(figure[0])
     return {
-        **{name: format_value(run.knobs_in_force.get(name)) for name in knob_names},
+        **knobs,
         "Verdict": f"{VERDICT_MARKS[report['verdict']]} {report['verdict']}",
         "Goodput": format_rate(report["goodput_rps"]),
         "Throughput": format_rate(report["throughput_rps"]),

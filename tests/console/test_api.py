@@ -258,6 +258,7 @@ def test_a_sweep_is_paused_and_resumed_and_a_study_takes_its_space(operator, tar
     plan = find_job(operator("POST /studies", asked | {"target": "emulated", "slo": ["e2e:p99<=5s"]})["job"]).plan
     assert (plan.space[0].choices, plan.start["concurrency"], plan.strategy, plan.budget_s) == ((2, 4), 4, "grid", 90)
     assert operator("GET /studies?state=completed")["count"] == 1
+    assert operator.refusal(f"POST /studies/{sweep['study']}/resume", {"budget_s": 60}) == (400, "budget_s")
 
 
 def test_simulations_take_a_textbook_server_records_or_a_scenario(operator):
