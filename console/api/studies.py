@@ -30,7 +30,7 @@ class SweepIn(ServerLoadIn):
 
 class ResumeIn(In):
     budget_s: float | None = Field(
-        None, description="Time to add to its budget. With it, a completed study goes on too."
+        default=None, description="Time to add to its budget. With it, a completed study goes on too."
     )
 
 

@@ -47,6 +47,10 @@ class Study(LoadJob):
         return msgspec.convert(self.plan_snapshot, StudyPlan)
 
     @property
+    def knob_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.plan.start, *(dimension.name for dimension in self.plan.space)]))
+
+    @property
     def ran_out_of_time(self) -> bool:
         return self.state == State.COMPLETED and bool((self.findings or {}).get("ran_out_of_time"))
 

@@ -140,7 +140,7 @@ def comparison(study: Study) -> dict[str, Any]:
         "Best": study.best,
     }
     runs = {label: run for label, run in sides.items() if run and run.report}
-    names = list(dict.fromkeys(name for run in runs.values() for name in run.knobs))
+    names = study.knob_names
     columns = [_column(study, run, names) for run in runs.values()]
     labels = dict.fromkeys(label for column in columns for label in column)
     return {"runs": runs, "rows": [(label, [column.get(label, "no data") for column in columns]) for label in labels]}

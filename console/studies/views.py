@@ -72,6 +72,6 @@ def _trials_context(study: Study) -> dict[str, Any]:
     return {
         "study": study,
         "plan": plan,
-        "knob_names": list(dict.fromkeys([*plan.start, *(dimension.name for dimension in plan.space)])),
+        "knob_names": study.knob_names,
         "trials": [(trial, outcomes.get(str(trial.number), "")) for trial in study.trials.order_by("pk").for_listing()],
     }
