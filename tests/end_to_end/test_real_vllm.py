@@ -1,6 +1,9 @@
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -14,12 +17,13 @@ from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.deployment import deployment_forms
 from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
+from benchmarks.live_knobs import holding, set_live
 from benchmarks.servers.discovery import discover
 from benchmarks.units import format_ms, format_share
 from tests.end_to_end.test_journeys import follow, submit
 from tests.support.commands import Tailtuner, login_link_in, wait_for
 from tests.support.gateways import gateway_command
-from tests.support.real_vllm import vllm_command, vllm_program
+from tests.support.real_vllm import metric_at, vllm_command, vllm_program
 
 pytestmark = [
     pytest.mark.slow,
@@ -46,7 +50,7 @@ def server(tmp_path_factory):
     from_file = Command((*command.argv[: command.argv.index("serve") + 1], "--config", str(config)), command.env)
     launcher = LocalLauncher(engine=VLLM, command=from_file, api_key="sk-server", start_timeout_s=900)
     try:
-        yield launcher.start({}, lambda: False)
+        yield launcher.start({}, lambda: False, live=True)
     finally:
         launcher.stop()
 
@@ -172,11 +176,43 @@ def test_the_real_server_reads_our_config_file(server):
     assert discover(server).settings.items() >= FILED_KNOBS.items()
 
 
-def test_the_official_client_gets_through_the_gateway_what_the_real_server_gives(server):
-    def count(name):
-        lines = httpx.get(f"{server.url}/metrics", trust_env=False).text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+def test_live_knobs_change_the_real_server_under_load_and_lapse_when_it_is_idle(server):
+    count, done = partial(metric_at, server.url), threading.Event()
+    client = httpx.Client(base_url=server.url, headers=server.request_headers(), timeout=300, trust_env=False)
+    asked = {"model": "smol", "prompt": "one two three " * 5, "temperature": 0, "max_tokens": 6, "ignore_eos": True}
 
+    def status(**fields):
+        return client.post("/v1/completions", json=asked | fields).status_code
+
+    def user(_):
+        return {status() for _ in iter(done.is_set, True)}
+
+    def tokens_per_draft():
+        names = ("spec_decode_num_draft_tokens_total", "spec_decode_num_drafts_total")
+        before = list(map(count, names))
+        assert status() == 200
+        return (count(names[0]) - before[0]) / (count(names[1]) - before[1])
+
+    with client, ThreadPoolExecutor(5) as users:
+        statuses = users.map(user, range(5))
+        try:
+            wait_for(lambda: count("num_requests_running") == 5, 120)
+            with holding(server, {"max_num_seqs": 2}):
+                wait_for(lambda: (count("num_requests_running"), count("num_requests_waiting")) == (2, 3), 120)
+            wait_for(lambda: count("num_requests_running") == 5, 120)
+        finally:
+            done.set()
+        assert set().union(*statuses) == {200}
+
+        with holding(server, {"spec_width": 1, "max_num_queued_reqs": 1}):
+            assert (tokens_per_draft(), status(n=2, temperature=1)) == (1, 503)
+        assert tokens_per_draft() > 1
+        set_live(server, {"max_num_queued_reqs": 1}, ttl_s=1)
+        wait_for(lambda: status(n=2, temperature=1, max_tokens=1) == 200, 20)
+
+
+def test_the_official_client_gets_through_the_gateway_what_the_real_server_gives(server):
+    count = partial(metric_at, server.url)
     keys = ("--upstream-key", server.api_key, "--caller-key", "sk-caller")
     with gateway_command(
         "--upstream", server.url, "--slo", "e2e:p99<=300s", "--policy", "retries=1", "--records", *keys

@@ -5,6 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import httpx
+
 SETTINGS = (
     "VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 VLLM_SERVER_DEV_MODE=1"
@@ -20,6 +22,11 @@ FLAGS = (
 
 def vllm_program():
     return shutil.which(os.environ.get("TAILTUNER_TEST_VLLM", ""))
+
+
+def metric_at(url, name):
+    lines = httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 def vllm_command():
