@@ -10,7 +10,9 @@ import numpy as np
 
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.records import Records
+from benchmarks.reports.comparison import averaged, regressions, why_no_evidence
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED, verdict_on, worst
+from benchmarks.reports.summary import Report
 from benchmarks.slo import Objective, Slo
 from benchmarks.stats.quantiles import effective_count, samples_needed, share_lower, share_upper
 from tuner.trials import EarlyStopRule
@@ -44,8 +46,37 @@ def requests_needed(slo: Slo, look: int) -> int:
 
 
 def probe_verdict(seen: Sequence[Records], slo: Slo, look: int) -> str:
-    """`seen` holds the requests due in each look's window."""
-    return worst([verdict_on(seen, objective, _alpha(look)) for objective in slo]) or INCONCLUSIVE
+    """`seen` holds the requests due in each look's window. Drift between them is no doubt, if each is `met` alone."""
+
+    def verdict(parts: Sequence[Records]) -> str:
+        return worst([verdict_on(parts, objective, _alpha(look)) for objective in slo]) or INCONCLUSIVE
+
+    return MET if len(seen) > 1 and all(verdict([each]) == MET for each in seen) else verdict(seen)
+
+
+def compare_turns(old: Sequence[Report], new: Sequence[Report]) -> tuple[list[str], str]:
+    """How the new settings are worse, and why that cannot be told. `new[i]` ran between `old[i]` and `old[i + 1]`.
+
+    A steady drift moves a turn as much as the mean of the two around it. A passing one is told from a regression by
+    leaving out each turn of the new settings in turn.
+    """
+
+    def sides(turns: set[int]) -> tuple[Report, Report]:
+        around = turns | {turn + 1 for turn in turns}
+        return averaged([old[turn] for turn in sorted(around)]), averaged([new[turn] for turn in sorted(turns)])
+
+    if len(turns := set(range(min(len(new), len(old) - 1)))) < 2:
+        return [], "Too few turns were fit for it."
+    worse = regressions(*sides(turns))
+    if worse and not all(regressions(*sides(turns - {turn})) for turn in turns):
+        return [], "They were worse in some turns only."
+    return worse, why_no_evidence(*sides(turns))
+
+
+def is_plainly_late(slices: Sequence[Lateness], objective: Objective) -> bool:
+    """`early_stop_rule`, for real traffic."""
+    rule, requests = early_stop_rule((objective,)), sum(each.requests for each in slices)
+    return sum(each.surely_late for each in slices) >= max(rule.misses, rule.share * requests)
 
 
 def traffic_verdict(slices: Sequence[Lateness], objective: Objective, look: int) -> str:

@@ -107,6 +107,15 @@ class Attached:
     def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         return self.endpoint if live else replace(self.endpoint, live_token="")
 
+    def serve(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
+        return self.endpoint
+
+    def serves(self, knobs: Knobs) -> bool:
+        return not knobs
+
+    def retire(self) -> None:
+        pass
+
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         pass
 

@@ -141,6 +141,10 @@ class RemoteLauncher(CommandHost):
             return False
         return bool(self._ask("fingerprint", slot=self.placement.slot) == self._fingerprint(knobs))
 
+    def open_tunnel(self, should_stop: Callable[[], bool]) -> None:
+        if self._tunnel:
+            self._tunnel.open(should_stop)
+
     def retire(self) -> None:
         if self.placement:
             self._ask("clear", slots=self._cleanups(self.placement.slot))

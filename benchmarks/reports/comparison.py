@@ -8,10 +8,10 @@ import msgspec
 
 from benchmarks.records import IMPOSSIBLE_TPOT_S
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
-from benchmarks.reports.summary import Report
+from benchmarks.reports.summary import PERCENTILES, Report
 from benchmarks.reports.wording import forbids_met, format_rate, is_doubtful, warns
 from benchmarks.slo import GAP_METRICS, METRIC_LABELS, POOLED
-from benchmarks.stats.intervals import Interval, difference
+from benchmarks.stats.intervals import Interval, difference, mean_of
 from benchmarks.stats.quantiles import share_lower, share_upper
 from benchmarks.units import format_ms, format_share
 from benchmarks.workloads.lengths import Lengths, parse_think_ms, parse_turns
@@ -144,6 +144,24 @@ def compared_row(label: str, unit: str, figures: list[Figure]) -> dict[str, Any]
 def regressions(before: Report, after: Report) -> list[str]:
     """A sentence for each. Both runs have the same load."""
     return [*_more_failures(before["requests"], after["requests"]), *_slowdowns(before, after)]
+
+
+def averaged(reports: list[Report]) -> Report:
+    """What `regressions` reads, over runs of one load. Pooled, the slowest run's requests would set the tail."""
+    counts = {name: sum(each["requests"][name] for each in reports) for name in ("sent", "failed")}
+    mean: Report = reports[-1] | {"requests": counts, "within_slo": all(each["within_slo"] for each in reports)}
+    mean["warnings"] = [warning for each in reports for warning in each["warnings"]]
+    for name in ("throughput", "goodput"):
+        rates = [figure for each in reports if (figure := _rate_figure(each, name))]
+        mean[f"{name}_rps"], mean[f"{name}_interval_rps"] = mean_of(rates) if rates else (None, None)
+    for key in (f"{metric}_ms" for metric in METRIC_LABELS):
+        if latencies := [each[key] for each in reports if each.get(key)]:
+            means = {
+                name: mean_of([(each[name], each["intervals"][name]) for each in latencies]) for name in PERCENTILES
+            }
+            mean[key] = {name: value for name, (value, _) in means.items()}
+            mean[key]["intervals"] = {name: interval for name, (_, interval) in means.items()}
+    return mean
 
 
 def _has_tpot(report: Report) -> bool:

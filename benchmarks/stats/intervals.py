@@ -32,6 +32,13 @@ def difference(before: float, before_interval: Interval, after: float, after_int
     return Difference(change, change - math.hypot(after_down, before_up), change + math.hypot(after_up, before_down))
 
 
+def mean_of(figures: Sequence[tuple[float, Interval]]) -> tuple[float, Interval]:
+    """Of independent figures, whose intervals are combined in the same way."""
+    mean = sum(value for value, _ in figures) / len(figures)
+    down, up = (math.hypot(*side) / len(figures) for side in zip(*(_margins(*each) for each in figures), strict=True))
+    return mean, [mean - down, mean + up if math.isfinite(up) else None]
+
+
 def share_is_lower(part: tuple[int, int], *, among: tuple[int, int], looks: int) -> bool:
     """Whether a group's (good, count) is below that of all by more than chance, as the worst of `looks` groups."""
     (good, count), (all_good, all_count) = part, among

@@ -43,7 +43,8 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
         output.say_verdict(summaries.rollout_headline(job), summaries.VERDICTS[job.outcome])
         output.say(job.reason)
         in_force = summaries.settings_text(result["knobs"])
-        output.print_facts([("In force", in_force), ("Serving at", result["url"] or "stopped")])
+        how = [("Applied", summaries.way_text(job))] if job.is_live or job.restart_reason else []
+        output.print_facts([("In force", in_force), *how, ("Serving at", result["url"] or "stopped")])
         if job.outcome == Outcome.PAUSED:
             choices = f"--promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
             output.say(f"Decide with: tailtuner rollout {choices}")
@@ -85,7 +86,7 @@ def _decide(options: Namespace, paused: Rollout) -> Rollout:
 def _return(options: Namespace) -> Rollout:
     if not options.target:
         raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.")
-    _refuse_flags(options, "--return-to restarts with earlier settings, and watches nothing.")
+    _refuse_flags(options, "--return-to brings back earlier settings, and watches nothing.")
     require_managed(target := target_named(options.target))
     if not (setting := target.history.filter(pk=options.return_to).first()):
         raise BadInput(f"Give --return-to a number from: tailtuner target history {target.name}")

@@ -16,9 +16,10 @@ from console.rollouts.services import DEFAULT_WATCH_S
 from console.runs.forms import AnyLoadForm, LoadJobForm
 from console.studies.models import Study
 from console.targets.models import Target
+from console.targets.selectors import CHANGEABLE
 from console.workloads.services import with_data
 
-_MANAGED = Target.objects.filter(command__isnull=False)
+_CHANGEABLE = Target.objects.filter(CHANGEABLE)
 _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."
 
 
@@ -38,7 +39,7 @@ class ChangeForm(AnyLoadForm):
         "trace_to_s": {"help_text": f"Blank plays its busiest {format_span(DEFAULT_WATCH_S)}."},
     }
 
-    target = forms.ModelChoiceField(_MANAGED, label="Managed target", empty_label=None)
+    target = forms.ModelChoiceField(_CHANGEABLE, empty_label=None)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -75,25 +76,31 @@ def _short_enough(load: Load, workload: Workload) -> Load:
 
 
 class WinnerForm(SectionedForm):
-    sections = (("", ["study", "target", "duration_s", "watch"]),)
+    sections = (("", ["study", "target", "duration_s", "watch", "admits"]),)
 
     study = forms.ModelChoiceField(Study.objects.filter(best__isnull=False).only("plan_snapshot"), empty_label=None)
     target = forms.ModelChoiceField(
-        _MANAGED, label="Managed target", empty_label=None, help_text="Production, if the study tuned its staging twin."
+        _CHANGEABLE, empty_label=None, help_text="Production, if the study tuned its staging twin."
     )
     watch = forms.ChoiceField(
         label="Watch under",
         widget=forms.RadioSelect,
         initial=Watch.PROBE.value,
         choices=[
-            (Watch.PROBE.value, "The winner's own load, on top of any real traffic. It is near the server's limit."),
+            (Watch.PROBE.value, "The winner's proved load, on top of any real traffic. It is near the server's limit."),
             (Watch.TRAFFIC.value, _REAL_TRAFFIC),
         ],
     )
     duration_s = DurationField(
         label="Watch for", required=False, help_text="Blank: as long as the winner's trial, or 10m of real traffic."
     )
+    admits = forms.BooleanField(
+        label="Also its admission limit, if it advises one. That turns callers away.", required=False
+    )
 
     def start(self, created_by: str) -> Proposal:
-        study, how = Study.objects.get(pk=self.cleaned_data["study"].pk), self.given("target", "watch", "duration_s")
+        study, how = (
+            Study.objects.get(pk=self.cleaned_data["study"].pk),
+            self.given("target", "watch", "duration_s", "admits"),
+        )
         return proposals.propose_winner(study, **how, created_by=created_by)

@@ -2,20 +2,24 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerFailed, Stopped, TailtunerError
+from benchmarks.live_knobs import holding
 from benchmarks.reports.objectives import MET, MISSED
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.registry import executes
 from console.jobs.services import bug_report
-from console.rollouts.models import Outcome, Rollout, Step, Watch, concluded
+from console.rollouts.models import AFTER, BEFORE, Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.services import settle
+from console.rollouts.summaries import permanence
 from console.rollouts.watchers import ProbeWatcher, TrafficWatcher
 from console.targets.history import note_setting
+from console.targets.live_changes import live_endpoint
 from console.targets.models import Standing, Target
-from console.targets.selectors import is_serving
+from console.targets.selectors import CHANGEABLE, is_serving
 from console.targets.servers import ServerController, watchdog
 from tuner.guard import LOOK_LENGTHS, WORSE, ruling
 
@@ -26,7 +30,7 @@ _MOST_ATTEMPTS = 3  # At one watch.
 def execute_rollout(rollout: Rollout, claim: Claim) -> None:
     if rollout.outcome:
         return
-    if not (target := Target.objects.filter(pk=rollout.target_id or 0, command__isnull=False).first()):
+    if not (target := Target.objects.filter(pk=rollout.target_id or 0).filter(CHANGEABLE).first()):
         raise CannotMeasure("The target was deleted, or is no longer managed. Add it again, and start a new rollout.")
     try:
         controller = ServerController(target, claim)
@@ -57,6 +61,8 @@ class _RolloutRunner:
             outcome, reason = self._try_new_settings()
         if outcome == Outcome.ROLLED_BACK:
             self._roll_back(reason)
+        elif rollout.is_live:
+            reason += permanence(self._target, rollout.after_knobs)
         self._claim.write(lambda: settle(rollout, self._target, outcome, reason))
 
     def _prepare(self) -> None:
@@ -65,7 +71,7 @@ class _RolloutRunner:
         if self._target.knobs != rollout.before_knobs or self._target.spec.command != rollout.spec.command:
             raise BadInput(f"{self._target} was changed while this waited. Look at it, and start a new rollout.")
         if rollout.watch == Watch.NONE:
-            return
+            return self._choose_way()
         claim.phase("Checking the engine's flags")
         self._controller.check_change(rollout.after_knobs, claim.should_stop)
         if rollout.after_knobs == rollout.before_knobs:
@@ -85,10 +91,20 @@ class _RolloutRunner:
         if claim.should_stop():
             raise Stopped
 
+    def _choose_way(self) -> None:
+        """A live watch goes back and forth, so it must be able to set both."""
+        rollout, ask = self._rollout, partial(self._controller.why_restart, should_stop=self._claim.should_stop)
+        why = ask(rollout.after_knobs) or (ask(rollout.before_knobs) if rollout.watch != Watch.NONE else "")
+        if why:
+            self._controller.require_restartable(why)
+        is_live = not why and (self._target.live_rollouts or rollout.watch == Watch.NONE)
+        self._claim.save(rollout, is_live=is_live and rollout.after_knobs != rollout.before_knobs, restart_reason=why)
+
     def _watch_before(self) -> str:
         """How the old settings fail, if they do: the change may be the cure. A spoilt watch is repeated."""
         rollout, claim, controller = self._rollout, self._claim, self._controller
         endpoint, has_died = controller.serve(rollout.before_knobs, claim.should_stop), False
+        self._choose_way()
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
                 return self._watcher.watch_before(endpoint)
@@ -114,7 +130,12 @@ class _RolloutRunner:
 
     def _try_new_settings(self) -> tuple[Outcome, str]:
         try:
-            return self._watch(self._apply())
+            self._announce()
+            return (
+                self._watch_live()
+                if self._rollout.is_live and self._rollout.watch != Watch.NONE
+                else self._watch(self._apply())
+            )
         except (ClaimLost, *DATABASE_TROUBLE):
             raise
         except Stopped:
@@ -126,8 +147,10 @@ class _RolloutRunner:
             self._claim.write(lambda: settle(self._rollout, self._target, Outcome.ROLLED_BACK, self._rollout.reason))
             raise
 
-    def _apply(self) -> Endpoint:
+    def _announce(self) -> None:
         rollout = self._rollout
+        if rollout.is_live and rollout.step != Step.BEFORE:  # The server may have restarted since.
+            self._choose_way()
 
         def announce() -> None:
             self._claim.save(rollout, step=Step.APPLYING)
@@ -135,10 +158,25 @@ class _RolloutRunner:
             note_setting(self._target, rollout.after_knobs, why=str(rollout), link=link, standing=Standing.ON_TRIAL)
 
         self._claim.write(announce)
-        self._claim.phase("Starting the server with the new settings")
+
+    def _apply(self) -> Endpoint:
+        rollout = self._rollout
+        restart = f"Starting the server with the new settings. {rollout.restart_reason}".strip(". ")
+        self._claim.phase("Setting the new knobs live" if rollout.is_live else restart)
         endpoint = self._restart(rollout.after_knobs, self._claim.should_stop)
         self._claim.save(rollout, step=Step.WATCHING)
         return endpoint
+
+    def _watch_live(self) -> tuple[Outcome, str]:
+        """The new knobs lapse unless they are renewed, until the verdict lets them stand."""
+        rollout, claim = self._rollout, self._claim
+        endpoint = self._controller.serve(self._target.knobs, claim.should_stop)
+        with holding(live_endpoint(self._target), {}) as self._watcher.hold:
+            claim.save(rollout, step=Step.WATCHING)
+            outcome, reason = self._watch(endpoint)
+        if outcome != Outcome.ROLLED_BACK:
+            self._restart(rollout.after_knobs, claim.should_stop)
+        return outcome, reason
 
     def _watch(self, endpoint: Endpoint) -> tuple[Outcome, str]:
         rollout = self._rollout
@@ -167,19 +205,36 @@ class _RolloutRunner:
                 return Outcome.PAUSED, f"The watch was inconclusive. {evidence}{caveat}"
 
     def _look(self, endpoint: Endpoint) -> str:
-        """Repeats a look that our own tools spoilt. Gives the cause, if they spoilt every attempt."""
+        """Gives the cause, if our own tools spoilt it. Old and new take turns, where they can."""
         rollout = self._rollout
+        length = LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)]
+        if not rollout.alternates:
+            return self._turn(endpoint, AFTER, partial(self._watcher.look, endpoint, length))
+        for number in range(2 * length if rollout.turn_load != rollout.load else 1 if rollout.looks else 2):
+            for side in (AFTER, BEFORE):
+                spoilt = self._turn(endpoint, side, partial(self._watcher.take_turn, endpoint, side, number))
+                if spoilt or (side == AFTER and self._watcher.verdict()[0] == MISSED):
+                    return spoilt
+        return ""
+
+    def _turn(self, endpoint: Endpoint, side: str, watch: Callable[[], None]) -> str:
+        """Repeats a watch that our own tools spoilt. Gives the cause, if they spoilt every attempt."""
+        rollout, hold = self._rollout, self._watcher.hold
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
-                self._watcher.look(endpoint, LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)])
+                if hold:
+                    hold.change(
+                        self._controller.live_values(rollout.after_knobs if side == AFTER else rollout.before_knobs)
+                    )
+                watch()
                 return ""
             except Disturbed as error:
                 problem = str(error)
                 if isinstance(error, ServerFailed):  # As with a tunnel that closed, or a pod that was evicted.
-                    self._restart(rollout.after_knobs, self._claim.should_stop)
+                    self._restart(self._target.knobs if hold else rollout.after_knobs, self._claim.should_stop)
             self._controller.require_tokens(endpoint, self._claim.should_stop)  # A hang or a crash gets no second try.
             if attempt < _MOST_ATTEMPTS:
-                self._claim.phase(f"Watching the new settings again. {problem}")
+                self._claim.phase(f"Watching the {'new' if side == AFTER else 'old'} settings again. {problem}")
         return problem
 
     def _roll_back(self, reason: str) -> None:
@@ -189,7 +244,11 @@ class _RolloutRunner:
         try:
             self._restart(rollout.good_knobs, self._controller.has_lost_lease)
         except TailtunerError as error:
-            if isinstance(error, BadInput) and self._controller.host.serves(rollout.good_knobs):
+            if (
+                isinstance(error, BadInput)
+                and not self._target.url
+                and self._controller.host.serves(rollout.good_knobs)
+            ):
                 return  # Nothing can be launched from here, so the old server was never stopped.
             if not self._was_serving:
                 self._controller.retire(self._controller.has_lost_lease)
@@ -201,7 +260,8 @@ class _RolloutRunner:
 
     def _restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> Endpoint:
         """An outage lasts until some settings give tokens again, so it can span a failed start and a rollback."""
-        if self._down_since is None and not self._controller.host.serves(knobs):
+        if self._down_since is None and (why := self._controller.why_restart(knobs, should_stop)):
+            self._controller.require_restartable(why)
             self._controller.drain(should_stop)  # First, since it still serves meanwhile.
             self._down_since = time.monotonic()
         endpoint = self._controller.serve(knobs, should_stop)

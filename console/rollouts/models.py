@@ -6,6 +6,7 @@ from django.db.models import Exists, OuterRef, Q
 from django.dispatch import Signal, receiver
 from django.urls import reverse
 from django.utils import timezone
+from msgspec.structs import replace
 
 from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
@@ -17,6 +18,7 @@ from console.studies.models import Study
 from console.targets.models import Server, Target, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
+_SHORTEST_HALVED_S = 480.0
 
 concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
 freeze_checked = Signal()  # With `target`. A receiver that forbids automatic changes to it answers with the reason.
@@ -59,6 +61,8 @@ class Rollout(LoadJob):
     after_knobs = fields.JSONField()
     good_knobs = fields.JSONField()  # What it rolls back to: those before, unless they were on trial or not watched.
     was_failing = models.BooleanField(default=False)  # The old settings were down or plainly late: nothing to compare.
+    is_live = models.BooleanField(default=False)  # The new knobs are set while the server runs.
+    restart_reason = models.TextField(blank=True)  # Why they are not.
     watch = fields.CharField(max_length=16, choices=Watch)
     load_snapshot = fields.JSONField()  # Watching real traffic uses only its duration and warm-up.
     step = fields.CharField(max_length=16, choices=Step, default=Step.BEFORE)
@@ -79,6 +83,21 @@ class Rollout(LoadJob):
     @property
     def needs_comparison(self) -> bool:
         return self.after_knobs != self.before_knobs and not self.was_failing
+
+    @property
+    def alternates(self) -> bool:
+        """Nobody is sent back to settings that were failing."""
+        return self.is_live and self.needs_comparison and self.watch != Watch.NONE
+
+    @property
+    def turn_load(self) -> Load:
+        """Half as long, where that leaves the watch as hard. A probe's turn begins on an empty server."""
+        load = self.load
+        is_long = (load.duration_s or 0) >= _SHORTEST_HALVED_S and not (
+            load.replays_trace or self.workload.has_sessions
+        )
+        is_halved = self.alternates and (self.watch == Watch.TRAFFIC or is_long)
+        return replace(load, duration_s=load.duration_s / 2) if is_halved and load.duration_s else load
 
     def parts(self) -> models.QuerySet[Run]:
         return self.runs.for_listing()

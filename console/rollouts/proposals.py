@@ -6,13 +6,17 @@ import msgspec
 from django.db import transaction
 from msgspec.structs import replace
 
-from benchmarks.engines.knobs import Knobs, engine_part
+from benchmarks.engines.knobs import Knobs, engine_part, format_knobs
 from benchmarks.errors import BadInput, blaming
 from benchmarks.options import assignments, options_of
+from benchmarks.reports.objectives import MET
+from benchmarks.reports.wording import format_rate
 from benchmarks.slo import Slo, parse_slo
+from benchmarks.vllm_plugin import ADMISSION_KNOBS
 from benchmarks.workloads.spec import Load, Workload
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.requests import RolloutRequest
+from console.rollouts.selectors import new_admission_limits
 from console.rollouts.services import DEFAULT_WATCH_S, check_rollout, start_rollout
 from console.runs.requests import LoadRequest, fresh_seed
 from console.runs.services import Notify, resolve_workload
@@ -20,7 +24,7 @@ from console.slos.models import slo_named
 from console.studies.models import Study
 from console.studies.services import study_numbered
 from console.targets.models import Target
-from console.targets.selectors import target_named
+from console.targets.selectors import measured_peak_rps, target_named
 
 _TRAFFIC_WARMUP_S = 30.0
 
@@ -100,19 +104,23 @@ def traffic_watch(duration_s: float | None, warmup_s: float | None = None) -> Lo
 
 
 def watch_for_winner(study: Study, watch: str, duration_s: float | None) -> Load:
-    """A probe repeats the load at which the winner was confirmed."""
-    assert study.best
+    """A probe repeats the highest load at which the winner was proved, or else the one at which it was confirmed."""
     if watch == Watch.TRAFFIC:
         return traffic_watch(duration_s)
-    load = replace(study.best.load, seed=fresh_seed())
+    trial = study.trial_named("proved") or study.best
+    assert trial
+    load, e2e_ms = replace(trial.load, seed=fresh_seed()), (trial.report or {}).get("e2e_ms")
+    if e2e_ms and load.duration_s and not load.replays_trace:  # The trial may have taken over a full server.
+        load = replace(load, warmup_s=max(load.warmup_s, round(e2e_ms["p95"] / 1000)))
     return replace(load, duration_s=duration_s, requests=None) if duration_s else load
 
 
 def propose_winner(
-    study: Study, *, target: Target, watch: str, duration_s: float | None = None, created_by: str
+    study: Study, *, target: Target, watch: str, duration_s: float | None = None, admits: bool = False, created_by: str
 ) -> Proposal:
     """The target can be another than the study's, as when a staging twin was tuned."""
-    changes = winning_knobs(study)
+    changes, admission = winning_knobs(study), (study.findings or {}).get("admission") or {}
+    changes |= {name: admission[name] for name in ADMISSION_KNOBS if admits and name in admission}
     guard: Any = {"slo": study.slo, "workload": study.workload, "load": watch_for_winner(study, watch, duration_s)}
     return propose(target=target, changes=changes, watch=watch, study=study, created_by=created_by, **guard)
 
@@ -157,16 +165,32 @@ def _doubt(proposal: Proposal) -> str:
         return "No study bears it out."
     if study.simulated and not target.spec.is_emulator:
         return f"{study} was simulated."
-    if not study.findings["safe_to_automate"]:
-        warnings = " ".join(each["message"] for each in study.findings["warnings"])
-        return f"{study} is not safe to apply unseen. {warnings or 'Its verdict is not met.'}"
+    if why := _why_unsafe(study, study.findings, target):
+        return f"{study} is not safe to apply unseen. {why}"
+    if limits := new_admission_limits(target, proposal.changes):
+        return f"{format_knobs(limits)} turns callers away, so it is never applied unseen."
     if gains_only_noise(study):
-        return f"The gain in {study} is within the noise, so it may not be worth a restart."
+        return f"The gain in {study} is within the noise, so it may not be worth a change."
     recent = target.rollout_set.exclude(outcome="").first()
     if recent and recent.outcome == Outcome.PAUSED and recent.after_knobs == target.knobs:
         return f"{recent} is waiting for a decision."
     if recent and recent.outcome == Outcome.ROLLED_BACK and recent.after_knobs == target.knobs | proposal.changes:
         return f"{recent} tried these settings, and was rolled back."
+    return ""
+
+
+def _why_unsafe(study: Study, findings: dict[str, Any], target: Target) -> str:
+    """The peak is that of the target to be changed, as it is now. The study may have known only its twin's."""
+    if findings.get("needs_a_person", not findings["safe_to_automate"]):
+        return " ".join(each["message"] for each in findings["warnings"]) or "Its verdict is not met."
+    if "needs_a_person" not in findings or (study.best and (study.best.report or {}).get("verdict") == MET):
+        return ""
+    if not ((proved := study.trial_named("proved")) and proved.report):
+        return "Its verdict is not met, and it proved no load."
+    if (peak_rps := measured_peak_rps(target)) is None:
+        return f"Its verdict is not met, and the peak of {target} is not known. That takes a day of monitoring."
+    if (proved_rps := proved.report["offered_rps"] or proved.report["throughput_rps"]) < peak_rps:
+        return f"It proved {format_rate(proved_rps)}, and {target} has had {format_rate(peak_rps)}."
     return ""
 
 

@@ -2,6 +2,8 @@
 
 import statistics
 
+from benchmarks.engines.knobs import Knobs
+from benchmarks.vllm_plugin import ADMISSION_KNOBS
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import Outcome, Rollout, Step, freeze_checked
 from console.runs.models import Run
@@ -30,6 +32,11 @@ def restart_s(target: Target, study: Study | None = None) -> float | None:
         restarted = trials.filter(restarted=True, state=State.COMPLETED, start_s__gt=0)
         times_s = times_s or list(restarted.values_list("start_s", flat=True)[:_RECENT_STARTS])
     return statistics.median(times_s) if times_s else None
+
+
+def new_admission_limits(target: Target, knobs: Knobs) -> Knobs:
+    in_force = target.spec.own_knobs or target.knobs
+    return {name: value for name, value in knobs.items() if name in ADMISSION_KNOBS and value != in_force.get(name)}
 
 
 def why_frozen(target: Target) -> str:

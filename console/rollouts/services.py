@@ -5,6 +5,7 @@ from typing import Unpack
 import msgspec
 from django.db import transaction
 
+from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs, engine_part
 from benchmarks.errors import BadInput, blaming
 from benchmarks.monitoring.histograms import check_shown
@@ -33,9 +34,16 @@ def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workloa
     for name, value in changes.items():
         target.spec.engine.knob(name).parse(value)
     refresh_launch(target)
-    assert target.spec.command
+    spec = target.spec.holding(target.knobs | changes)
     with blaming("changes"):
-        target.spec.engine.require_settable(target.spec.command, changes)
+        spec.engine.require_settable(spec.command or Command(()), changes)
+    named = spec.own_knobs or spec.knobs
+    sizes = [int(named[name]) for name in ("max_num_seqs", "max_num_batched_tokens") if name in named]
+    if target.live_rollouts and spec.engine.batch_must_fit_budget and sizes != sorted(sizes):  # Live, it would serve.
+        raise BadInput(
+            "The server would not start again with max_num_batched_tokens below max_num_seqs. Lower that too.",
+            field="changes",
+        )
     if not current_actor().is_admin:
         check_operators_knobs(target.spec, changes.items(), field="changes")
     if not slo:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from benchmarks.engines.deployment import stock_flag
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.monitoring.wording import format_shares
@@ -9,10 +10,11 @@ from benchmarks.slo import POOLED, Objective
 from benchmarks.units import format_span
 from console.jobs.target_spec import TargetSpec
 from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
-from console.rollouts.selectors import restart_s
+from console.rollouts.selectors import new_admission_limits, restart_s
 from console.runs.summaries import report_json
 from console.studies.models import Study
 from console.targets.history import last_good_knobs, last_judged
+from console.targets.live_changes import why_restart
 from console.targets.models import Server, Setting, Standing, Target
 from console.targets.selectors import is_serving, outage_warnings
 from tuner.guard import LOOK_LENGTHS
@@ -36,7 +38,7 @@ def rollout_headline(rollout: Rollout) -> str:
 
 def knob_changes(spec: TargetSpec, before: Knobs, after: Knobs) -> list[tuple[str, str, str]]:
     """Name, old and new, counting what the command itself sets."""
-    old, new = (spec.holding(knobs).own_knobs or {} for knobs in (before, after))
+    old, new = (spec.holding(knobs).own_knobs or knobs for knobs in (before, after))
     names = (name for name in dict.fromkeys([*old, *new]) if old.get(name) != new.get(name))
     return [(name, format_value(old.get(name)), format_value(new.get(name))) for name in names]
 
@@ -48,7 +50,14 @@ def watch_text(subject: Rollout | Proposal) -> str:
         what = f"Real traffic for {format_span(subject.load.duration_s or 0)}"
     else:
         what = f"A probe: {subject.load.describe(sessions=subject.workload.has_sessions)}"
+    if isinstance(subject, Rollout) and subject.alternates:
+        what += ", in halves" * (subject.turn_load != subject.load)
+        return f"{what}. Old and new settings take turns: five at first, and more while it is inconclusive"
     return f"{what}, before and after; up to {sum(LOOK_LENGTHS)} times as long while it is inconclusive"
+
+
+def way_text(rollout: Rollout) -> str:
+    return "Live, with no restart" if rollout.is_live else f"By a restart. {rollout.restart_reason}"
 
 
 def outage_text(target: Target, knobs: Knobs, study: Study | None = None) -> str:
@@ -56,6 +65,18 @@ def outage_text(target: Target, knobs: Knobs, study: Study | None = None) -> str
         return "None: the target is stopped, and the rollout starts it."
     if not knob_changes(target.spec, target.knobs, knobs):
         return "None: it has these settings already."
+    if not (why := _why_restart(target, knobs)):
+        return "None: the knobs change while it serves, and no request is dropped."
+    if target.url:
+        return f"None: an attached server is never restarted, so this is refused unless it can be set live. {why}"
+    return f"{why} " * target.live_rollouts + _restart_text(target, knobs, study)
+
+
+def _why_restart(target: Target, knobs: Knobs) -> str:
+    return why_restart(target, Server.objects.filter(target=target).first() or Server(), knobs)
+
+
+def _restart_text(target: Target, knobs: Knobs, study: Study | None) -> str:
     may_roll_back = knobs != last_good_knobs(target)
     if (once_s := restart_s(target, study)) is None:
         return f"One restart{', or two with a rollback' * may_roll_back}. No restart of this target has been timed yet."
@@ -69,8 +90,9 @@ def outage_text(target: Target, knobs: Knobs, study: Study | None = None) -> str
 def restart_warnings(target: Target, knobs: Knobs) -> list[str]:
     """What to know before the target is given these knobs."""
     earlier, good = last_judged(target, knobs), last_good_knobs(target)
-    restarts = is_serving(target) and knob_changes(target.spec, target.knobs, knobs)
-    warnings = outage_warnings(target) if restarts else []
+    warnings = outage_warnings(target) if is_serving(target) and not target.url and _why_restart(target, knobs) else []
+    if limits := new_admission_limits(target, knobs):
+        warnings.append(f"Beyond {format_knobs(limits)}, the server turns callers away with HTTP 503.")
     if earlier and earlier.standing == Standing.ROLLED_BACK:
         warnings.insert(0, f"These settings were rolled back when they were last tried ({earlier.why}).")
     if good not in (target.knobs, knobs):
@@ -78,6 +100,15 @@ def restart_warnings(target: Target, knobs: Knobs) -> list[str]:
             f"A rollback would go to the last good settings ({settings_text(good)}), not to those in force."
         )
     return warnings
+
+
+def permanence(target: Target, knobs: Knobs) -> str:
+    """For a change that was made live. A server of our own is simply started with it next time."""
+    flags = [stock_flag(knob, knobs[knob.name]) for knob in target.spec.engine.knobs if knob.name in knobs]
+    return (
+        " The server's own flags are as they were, so after a restart a running console sets these knobs again, within "
+        f"seconds. To make them permanent, start it with: {' '.join(flags)}"
+    ) * bool(target.has_owners and flags)
 
 
 def return_text(setting: Setting) -> str:
@@ -99,6 +130,7 @@ def change_context(target: Target, knobs: Knobs, study: Study | None = None) -> 
     return {
         "changes": knob_changes(target.spec, target.knobs, knobs),
         "outage": outage_text(target, knobs, study),
+        "restarts": not target.url and bool(not is_serving(target) or _why_restart(target, knobs)),
         "warnings": restart_warnings(target, knobs),
     }
 
@@ -143,6 +175,8 @@ def rollout_json(rollout: Rollout) -> dict[str, Any]:
         "tried_knobs": _stated(rollout.spec.holding(rollout.after_knobs)),
         "watch": rollout.watch,
         "outages_s": rollout.outages_s,
+        "live": rollout.is_live,
+        "restart_reason": rollout.restart_reason or None,
         "study": rollout.study_id,
         "before": next((report_json(run) for run in reversed(runs) if run.role == BEFORE), None),
         "looks": [report_json(run) for run in runs if run.role == AFTER and run.report],

@@ -11,7 +11,8 @@ from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.selectors import awaits_decision
 from console.runs.summaries import chart_settings
 from console.studies.summaries import gain_sentences, study_headline
-from console.targets.models import Setting
+from console.targets.models import Setting, Target
+from console.targets.selectors import CHANGEABLE
 
 _LISTING = Listing(
     search=(*JOB_SEARCH, "after_knobs"),
@@ -40,6 +41,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "tone": "" if is_unwatched else summaries.VERDICTS.get(rollout.outcome, ""),
         "changes": summaries.knob_changes(rollout.spec, rollout.before_knobs, rollout.after_knobs),
         "watch": summaries.watch_text(rollout),
+        "way": summaries.way_text(rollout),
         "awaits_decision": awaits_decision(rollout),
         "runs": runs,
         "traffic": summaries.traffic_rows(rollout),
@@ -89,7 +91,7 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def return_to(request: HttpRequest, pk: int) -> HttpResponse:
-    setting = get_object_or_404(Setting, pk=pk, target__command__isnull=False)
+    setting = get_object_or_404(Setting, pk=pk, target__in=Target.objects.filter(CHANGEABLE))
     if request.method != "POST":
         context = {"target": setting.target, "consequence": summaries.return_text(setting)}
         context |= summaries.change_context(setting.target, setting.knobs)

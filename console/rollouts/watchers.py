@@ -1,7 +1,9 @@
 """The two ways to watch a server before and after a rollout's change."""
 
+import math
 import time
 from functools import partial
+from itertools import groupby
 
 import msgspec
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from benchmarks.engines.knobs import Knobs, format_knobs
 from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
+from benchmarks.live_knobs import Hold
 from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness, weighed
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
@@ -37,13 +40,16 @@ _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
+_MOST_TURNS = 2 * max(guard.LOOK_LENGTHS)  # Of each side, in one look.
 _REFUSED, _LEFT, _STEPS = "refused", "left", "steps of {}"  # Beside the objectives, in a side's slices.
 _OTHER_SHARES = {_REFUSED: "requests is refused (HTTP 4xx)", _LEFT: "requests loses its caller during the reply"}
 _CLIENT_TROUBLE = ("client_limited", "client_delayed")
 
 
 class ProbeWatcher:
-    """Under a load of our own. Each look is a run."""
+    """Under a load of our own. Each look or turn is a run, whose requests have all ended before the knobs change."""
+
+    hold: Hold | None = None  # Of live knobs. What was seen counts only if they held.
 
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
@@ -69,6 +75,18 @@ class ProbeWatcher:
         run = self._measure(endpoint, AFTER, rollout.after_knobs, load, f"The new settings, look {rollout.looks + 1}")
         if not self._is_sound(run):
             raise Disturbed(_client_trouble(run))
+
+    def take_turn(self, endpoint: Endpoint, side: str, number: int) -> None:
+        rollout = self._rollout
+        load = replace(self._load(1), seed=rollout.load.seed + _MOST_TURNS * rollout.looks + number)
+        knobs, subject = (rollout.after_knobs, "new") if side == AFTER else (rollout.before_knobs, "old")
+        run = self._measure(
+            endpoint, side, knobs, load, f"The {subject} settings, look {rollout.looks + 1}, turn {number + 1}"
+        )
+        if not (self._is_sound(run) if side == AFTER else _is_reference(run)):
+            raise Disturbed(
+                _client_trouble(run) or "So many requests were late that a turn of the old settings was cut short."
+            )
 
     def verdict(self) -> tuple[str, str]:
         rollout, runs = self._rollout, self._ended(AFTER)
@@ -103,6 +121,11 @@ class ProbeWatcher:
         if not (before and before.report):
             return "", "The watch of the old settings was spoilt. Roll back, and start a new rollout."
         sound = [run for run in runs if self._is_sound(run)]
+        if self._rollout.alternates:
+            turns = sorted([*sound, *filter(_is_reference, self._ended(BEFORE))], key=lambda run: run.pk)
+            reports = [list(same)[-1].report or {} for _, same in groupby(turns, key=lambda run: run.role)]
+            found, doubt = guard.compare_turns(reports[::2], reports[1::2])
+            return " ".join(found), doubt
         doubts = [why_no_evidence(before.report, run.report) for run in sound if run.report]
         # Rolling back is the safe side, so with no sound look a spoilt one will do for that.
         judged = [sound[doubts.index("")]] if "" in doubts else (sound or runs)[-1:]
@@ -110,9 +133,7 @@ class ProbeWatcher:
         return worse, "" if "" in doubts else next(iter(doubts), "No look was fit for it.")
 
     def _reference(self) -> Run | None:
-        """The watch of the old settings. Delays of our own in it would hide a change for the worse."""
-        measured = (run for run in self._ended(BEFORE) if run.report and run.report["requests"]["sent"])
-        return next((run for run in measured if not wording.is_doubtful(run.report)), None)
+        return next(filter(_is_reference, self._ended(BEFORE)), None)
 
     def _is_sound(self, look: Run) -> bool:
         """Delays of our own only make a look slower, so they do no harm to one that is no worse even so."""
@@ -134,7 +155,7 @@ class ProbeWatcher:
 
     def _load(self, length: int) -> Load:
         """A hung server is rolled back when its requests time out, which must not take the usual ten minutes."""
-        load, slo = self._rollout.load, self._rollout.slo
+        load, slo = self._rollout.turn_load, self._rollout.slo
         limits_s = [each.limit_s for each in slo if each.metric == "e2e" and not each.output_range]
         patience_s = max(_SHORTEST_TIMEOUT_S, _TIMEOUT_IN_LIMITS * max(limits_s)) if limits_s else load.timeout_s
         return replace(
@@ -148,7 +169,7 @@ class ProbeWatcher:
         rollout, claim = self._rollout, self._claim
         spec = replace(rollout.spec.holding(knobs), idle_s=None)
         run = self._series.new_run(
-            load, target_snapshot=msgspec.to_builtins(spec), knobs=spec.own_knobs, role=role, why=why
+            load, target_snapshot=msgspec.to_builtins(spec), knobs=spec.own_knobs or knobs, role=role, why=why
         )
 
         def begin() -> None:
@@ -157,7 +178,7 @@ class ProbeWatcher:
 
         claim.write(begin)
         claim.phase(f"{why}: {load.describe(sessions=rollout.workload.has_sessions)}")
-        mark = {"number": run.pk, "why": why, "restart": not rollout.looks, "knobs": format_knobs(knobs)}
+        mark = {"number": run.pk, "why": why, "restart": not (rollout.looks or self.hold), "knobs": format_knobs(knobs)}
         claim.emit("trial", mark | {"change": role} | self._series.clock())
         measure = partial(
             measure_run,
@@ -169,11 +190,17 @@ class ProbeWatcher:
             on_point=lambda point: claim.emit("tick", point | self._series.clock()),
             is_lost=EarlyStop(guard.early_stop_rule(rollout.slo), rollout.slo, load).add,
         )
-        self._series.end_run(run, failure := failure_of(measure))
+        failure = failure_of(measure) or (failure_of(self.hold.check) if self.hold else None)
+        self._series.end_run(run, failure)
         if failure:
             raise failure
         claim.save(rollout, simulated=run.simulated, interruptions=0)
         return run
+
+
+def _is_reference(old: Run) -> bool:
+    """Delays of our own in a watch of the old settings would hide a change for the worse."""
+    return bool(old.report and old.report["requests"]["sent"] and not wording.is_doubtful(old.report))
 
 
 def _client_trouble(run: Run) -> str:
@@ -183,20 +210,44 @@ def _client_trouble(run: Run) -> str:
 class TrafficWatcher:
     """Under real traffic, through the server's own latency histograms."""
 
+    hold: Hold | None = None
+
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
+        self._reply_s = 0.0  # Within which nearly all replies of the last watch had ended.
 
     def watch_before(self, endpoint: Endpoint) -> str:
         self._watch(endpoint, BEFORE, 1, "the settings in force")
         if lack := self._lack_before():
             raise CannotMeasure(f"{lack} Watch for longer or at a busier time, or use a probe load.")
-        return ""
+        is_failing = any(
+            guard.is_plainly_late(slices_of(self._rollout, BEFORE, each), each) for each in self._rollout.slo
+        )
+        return "The settings in force plainly miss the SLO." if is_failing and self._rollout.is_live else ""
 
     def look(self, endpoint: Endpoint, length: int) -> None:
         if not self._rollout.looks:
             self._claim.phase("Letting the server warm up")
-            self._wait(self._rollout.load.warmup_s)
+            self._wait(max(self._rollout.load.warmup_s, self._reply_s if self.hold else 0.0))
         self._watch(endpoint, AFTER, length, "the new settings")
+
+    def take_turn(self, endpoint: Endpoint, side: str, number: int) -> None:
+        """A histogram counts a request when it ends, so those that began before the change must be out of the way."""
+        rollout, subject = self._rollout, f"the {'new' if side == AFTER else 'old'} settings"
+        self._claim.phase(f"Look {rollout.looks + 1}, turn {number + 1}: {subject}")
+        cursors: dict[str, Cursor] = {}
+        self._read(endpoint, cursors)
+        tally, settle_s = Tally(), max(rollout.load.warmup_s, self._reply_s)
+        for _ in range(count := math.ceil(settle_s / _LONGEST_SLICE_S)):
+            self._wait(settle_s / count)
+            tally = sum(self._read(endpoint, cursors)[0], tally)
+            if side == AFTER and any(
+                guard.is_plainly_late([lateness(tally, each)], each) for each in rollout.slo if each.metric != POOLED
+            ):
+                raise CannotMeasure(
+                    "The new settings missed the SLO: requests were plainly late right after the change."
+                )
+        self._watch(endpoint, side, 1, subject)
 
     def verdict(self) -> tuple[str, str]:
         rollout = self._rollout
@@ -226,7 +277,7 @@ class TrafficWatcher:
 
     def _watch(self, endpoint: Endpoint, side: str, length: int, subject: str) -> None:
         rollout = self._rollout
-        watch_s = (rollout.load.duration_s or 0.0) * length
+        watch_s = (rollout.turn_load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
         text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
         steps = (_STEPS.format(each) for each in rollout.slo if each.metric == POOLED)
@@ -243,6 +294,8 @@ class TrafficWatcher:
             tallies, problem = self._read(endpoint, cursors)
             tally, seen_s = sum(tallies, Tally()), seen_s + min((each.seen_s for each in tallies), default=0.0)
             watched.append(tally)
+            if self.hold:
+                self.hold.check()
             for each in (each for each in rollout.slo if each.metric in tally.histograms):
                 if each.metric == POOLED:  # A slice is too short to show how long a reply is.
                     seen[str(each)] = earlier[str(each)] + in_requests([gaps_and_replies(t, each) for t in watched])
@@ -254,6 +307,8 @@ class TrafficWatcher:
             self._claim.save(rollout, traffic=rollout.traffic | {side: seen}, interruptions=0)
             if side == AFTER and number >= 2 and self.verdict()[0] == MISSED:
                 return
+        slowest = sum(watched, Tally())["e2e"].percentile(99)
+        self._reply_s = (slowest.high or slowest.low) if slowest else self._reply_s
         if problem or seen_s < COVERAGE_TO_PASS * watch_s:
             raise Disturbed(problem or f"The metrics covered only {seen_s / watch_s:.0%} of the watch.")
 

@@ -13,6 +13,7 @@ from console.schedules.services import Policy, save_schedule
 from console.schedules.timing import zone_names
 from console.studies.forms import StudyForm
 from console.targets.models import Target
+from console.targets.selectors import CHANGEABLE
 
 _WHEN = ("", ["name", "cron", "time_zone", "window"])
 _ROLLOUT = ["rollout_target", "watch", "watch_s"]
@@ -39,7 +40,7 @@ class ScheduleForm(SectionedForm):
     publishes = forms.BooleanField(label="Publish a factsheet", required=False)
     winner = forms.ChoiceField(label="The winner", choices=Winner, initial=Winner.KEEP, widget=forms.RadioSelect)
     rollout_target = forms.ModelChoiceField(
-        Target.objects.filter(command__isnull=False),
+        Target.objects.filter(CHANGEABLE),
         label="Roll it out to",
         required=False,
         empty_label="The target that is tuned",

@@ -10,6 +10,7 @@ from console.factsheets.builders import run_factsheet, study_factsheet
 from console.factsheets.document import Factsheet
 from console.factsheets.inputs import Inputs
 from console.factsheets.services import publish
+from console.jobs.models import State
 from console.rollouts.models import Decision, Outcome, Proposal
 from console.rollouts.proposals import approve_by_policy, gains_only_noise, propose_winner, winning_knobs
 from console.rollouts.selectors import why_frozen
@@ -66,9 +67,10 @@ def conclude_rollout(turn: Turn, sheet: Factsheet | str | None) -> None:
 
 
 def _judge(turn: Turn) -> None:
-    """Of a study, the trial that is compared is its first: the settings that were in force."""
+    """Of a study, the trial that is compared is its first: the settings in force, at the same load each time."""
     schedule, study = turn.schedule, turn.study
-    run = turn.run = study.baseline if study else turn.run
+    first = study and study.trials.filter(role="baseline", counts=True, state=State.COMPLETED).order_by("pk").first()
+    run = turn.run = (first or study.baseline) if study else turn.run
     report = run.report if run else None
     turn.verdict = study.verdict if study else (report or {}).get("verdict") or ""
     turn.figures = figures_of(run, study)

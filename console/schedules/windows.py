@@ -53,9 +53,10 @@ def fitted_request(schedule: Schedule, left_s: float | None) -> SearchSpec | Non
 
 
 def rollout_s(schedule: Schedule, target: Target, probe_s: float) -> float:
-    """A watch before and after, the restart between them, and another for a rollback."""
+    """A watch before and after or five turns, a restart, and another for a rollback."""
     watch_s = schedule.watch_s or (DEFAULT_WATCH_S if schedule.watch == Watch.TRAFFIC else probe_s)
-    return 2.5 * watch_s + 2 * _restart_s(target) + _REACTION_S  # A watch has a warm-up too.
+    watches = 2.5 if not target.live_rollouts else 3.5 if schedule.watch == Watch.TRAFFIC else 6.5  # With warm-ups.
+    return watches * watch_s + 2 * _restart_s(target) + _REACTION_S
 
 
 def check_fits(schedule: Schedule, now: datetime) -> None:

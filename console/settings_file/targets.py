@@ -37,7 +37,7 @@ def dump_target(target: Target) -> dict[str, Any]:
         },
         "launch_env": {name: Secret.of(value, *owner, name) for name, value in secrets.command.items() if value},
     }
-    if target.spec.launcher.kubernetes:  # They are the Deployment's own.
+    if target.has_owners:  # They are the server's own, or a rollout's.
         values |= {"launch": "", "knobs": {}, "launch_env": {}}
     for name in ("url", "power_url"):
         if shown_url(whole := secrets.whole_url(getattr(target, name))) != whole:

@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 from django.db.models.signals import post_save
 from django.dispatch import receiver
 
-from benchmarks.engines.knobs import Knobs
+from benchmarks.engines.knobs import Knobs, format_knobs
 from console.targets.models import Server, Setting, Standing, Target
 
 _UNPROVEN = (Standing.ON_TRIAL, Standing.UNWATCHED)
@@ -51,14 +51,18 @@ def _with_knobs(target: Target, knobs: Knobs) -> QuerySet[Setting]:
 
 
 def _command_with(target: Target, knobs: Knobs) -> str:
-    return str(target.spec.holding(knobs).command_with({}))
+    return str(target.spec.holding(knobs).command_with({})) if target.command else format_knobs(knobs)
 
 
 @receiver(post_save, sender=Target)
 def _note_edit(instance: Target, created: bool, raw: bool, update_fields: Any, **_: Any) -> None:
     if raw or update_fields:
         return
-    if instance.command and (created or not Server.objects.filter(target=instance)):
+    if instance.url:
+        Server.objects.filter(target=instance).exclude(url=instance.url, target__live_rollouts=True).delete()
+    if (instance.command or instance.live_rollouts) and (created or not Server.objects.filter(target=instance)):
         note_setting(instance, instance.knobs, why="The target was added" if created else "The target was edited")
     if cluster := instance.spec.launcher.kubernetes:  # A Deployment is always serving.
         Server.objects.update_or_create(target=instance, defaults={"url": cluster.url})
+    elif instance.url and instance.live_rollouts:
+        Server.objects.get_or_create(target=instance, defaults={"url": instance.url, "started_knobs": {}})

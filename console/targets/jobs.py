@@ -11,16 +11,17 @@ from django.utils import timezone
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, TailtunerError
 from benchmarks.http_client import unless_stopped
+from benchmarks.live_knobs import LiveState, read_live
 from benchmarks.power.log import PowerLog, describe_card, target_cards
 from benchmarks.power.sampler import power_sampler
 from benchmarks.servers.discovery import discover
-from console.core.secrets import Secrets
 from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES, State
 from console.jobs.registry import executes
 from console.jobs.services import job_models
-from console.targets.launchers import new_host
-from console.targets.models import Check, Target, Upkeep
+from console.targets.launchers import new_host, serving_host
+from console.targets.live_changes import changes_from_flags, live_endpoint, state_if_other
+from console.targets.models import Check, Server, Target, Upkeep
 from console.targets.selectors import endpoint_of, given_meter, serving_target
 from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
 from console.targets.services import start_upkeep
@@ -52,6 +53,10 @@ def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
     power = power_sampler(given_meter(spec, check), endpoint, server)
     log = unless_stopped(power.read_once, claim.should_stop) if power else None
     findings = [*check.findings, server.settings_problem] if server.settings_problem else check.findings
+    if (target := check.target) and (spec.live_rollouts or spec.live_studies) and endpoint_of(target):
+        state = unless_stopped(lambda: read_live(live_endpoint(target)), claim.should_stop) or LiveState()
+        claim.write(lambda: Server.objects.filter(target=target).update(live=msgspec.to_builtins(state)))
+        findings = [*findings, state.problem or f"Live knobs: {', '.join(state.limits)}."]
     claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log), findings=findings)
 
 
@@ -107,6 +112,8 @@ def reconcile(target_id: int) -> None:
 
 def _is_as_it_should_be(target: Target) -> bool:
     adopt_owners_changes(target)
-    host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
+    server = Server.objects.get(target=target)
     was_cut_short = (latest := target.history.first()) and latest.knobs != target.knobs
-    return not was_cut_short and host.serves(target.knobs)
+    has_other_flags = not server.displaced and changes_from_flags(target, server, target.knobs)
+    is_running = not (was_cut_short or has_other_flags) and serving_host(target).serves(server.flags(target))
+    return is_running and not state_if_other(target, server)

@@ -26,14 +26,14 @@ def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
     return new_host(spec, secrets, target_id=None) if spec.command else Attached(given_endpoint(spec, secrets))
 
 
-def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Host:
-    """Only with the number of a stored target can it keep a persistent server."""
+def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None, live_token: str = "") -> Host:
+    """Only with the number of a stored target can it keep a persistent server. With a token, that has the plug-in."""
     if spec.launcher.kubernetes:
-        return deployment_host(spec, secrets, target_id=target_id)
+        return deployment_host(spec, secrets, target_id=target_id, live_token=live_token)
     folder = settings.HOME / "servers" / str(target_id)
     address = parse_address(spec.serve_at, field="serve_at") if target_id else None
     launch: dict[str, Any] = {"engine": spec.engine, "command": spec.command_with({}), "secrets": secrets.command}
-    launch |= {"api_key": secrets.api_key, "start_timeout_s": spec.start_timeout_s}
+    launch |= {"api_key": secrets.api_key, "start_timeout_s": spec.start_timeout_s, "live_token": live_token}
     if not spec.launcher:
         return LocalLauncher(**launch, placement=address and Placement(address, folder))
     placement = address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder)
@@ -41,7 +41,17 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> Ho
     return RemoteLauncher(spec.launcher, **launch, ssh_key=secrets.ssh_key, trial_slot=slot, placement=placement)
 
 
-def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None) -> KubernetesLauncher:
+def serving_host(target: Target) -> Host | Attached:
+    spec, secrets = target.spec.holding({}), Secrets.unseal(target.sealed_secrets)
+    if not spec.command:
+        return Attached(given_endpoint(spec, secrets))
+    token = live_token(target) if target.live_rollouts or target.live_studies else ""
+    return new_host(spec, secrets, target_id=target.pk, live_token=token)
+
+
+def deployment_host(
+    spec: TargetSpec, secrets: Secrets, *, target_id: int | None, live_token: str = ""
+) -> KubernetesLauncher:
     assert spec.launcher.kubernetes
     assert spec.command
     return KubernetesLauncher(
@@ -53,6 +63,7 @@ def deployment_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None
         start_timeout_s=spec.start_timeout_s,
         may_restart=spec.may_restart,
         signature=_own_name(target_id),
+        live_token=live_token,
     )
 
 

@@ -8,6 +8,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from benchmarks.engines.command import Command
+from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
@@ -82,6 +83,11 @@ class Target(Named):
         return secrets.without_urls() != Secrets() if secrets.urls else bool(self.sealed_secrets)
 
     @property
+    def has_owners(self) -> bool:
+        """Others keep its server running, and start it with flags of their own."""
+        return bool(self.url or self.spec.launcher.kubernetes)
+
+    @property
     def is_privileged(self) -> bool:
         """It holds something that only an admin may give."""
         return bool(self.command or self.has_credentials)
@@ -117,13 +123,13 @@ class Check(Job):
 
 
 def protect_unless_deployment(collector: Any, field: Any, servers: Any, using: str) -> None:
-    """A Deployment has its owners to end it."""
-    are_deployments = all(each.target.spec.launcher.kubernetes for each in servers)
-    (models.CASCADE if are_deployments else models.PROTECT)(collector, field, servers, using)
+    """A Deployment has its owners to end it, and so has an attached server."""
+    have_owners = all(each.target.has_owners for each in servers)
+    (models.CASCADE if have_owners else models.PROTECT)(collector, field, servers, using)
 
 
 class Server(models.Model):
-    """While this exists, its managed target is meant to be serving the settings in force."""
+    """While this exists, its target is meant to be serving the settings in force."""
 
     target = models.OneToOneField(Target, on_delete=protect_unless_deployment, related_name="server")
     url = fields.CharField(max_length=500, blank=True)  # Blank until it has first been ready.
@@ -139,6 +145,9 @@ class Server(models.Model):
 
     def __str__(self) -> str:
         return f"The server of {self.target}"
+
+    def flags(self, target: Target) -> Knobs:
+        return dict(target.knobs if self.started_knobs is None else self.started_knobs)
 
 
 class Standing(models.TextChoices):

@@ -14,6 +14,7 @@ from console.jobs.target_spec import TargetSpec
 from console.targets.models import Server, Setting, Target, outage_checked, peak_asked
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
+CHANGEABLE = Q(command__isnull=False) | Q(live_rollouts=True)  # By a rollout.
 _FOR_FACTSHEETS = ("price_per_hour", "grid_g_per_kwh", "pue", "model_revision", "intended_use", "limits")
 _PLAIN_IN_JSON = ("power_url", "queue", "gpu_model", "gpu_count", "live_rollouts", "live_studies", *_FOR_FACTSHEETS)
 
@@ -62,7 +63,8 @@ def outage_warnings(target: Target) -> list[str]:
 
 def measured_peak_rps(target: Target | None) -> float | None:
     """Of its real traffic, in the last week. None if too little of that was seen."""
-    return next((peak for _, peak in peak_asked.send(Target, target=target)), None) if target and target.pk else None
+    answers = peak_asked.send(Target, target=target) if target and target.pk else []
+    return next((float(peak) for _, peak in answers if peak), None)
 
 
 def target_json(target: Target) -> dict[str, Any]:

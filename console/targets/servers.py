@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import httpx
+import msgspec
 from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
 
 from benchmarks.deadlines import current_deadline
 from benchmarks.endpoint import Endpoint
+from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed, Stopped
 from benchmarks.http_client import ask, control_client, unless_stopped
@@ -21,14 +23,17 @@ from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.base import Attached, Launcher
 from benchmarks.launchers.health import failure_with_log
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
+from benchmarks.launchers.remote import RemoteLauncher
+from benchmarks.live_knobs import LiveState, read_live, set_live
 from benchmarks.processes import python_module
 from benchmarks.servers.discovery import served_model, token_problem
 from console.core.secrets import Secrets
 from console.jobs.claims import Claim
 from console.jobs.models import Job
 from console.jobs.workers import live_workers
+from console.targets import live_changes
 from console.targets.history import note_return, note_setting
-from console.targets.launchers import deployment_host, live_token, new_host, new_launcher
+from console.targets.launchers import deployment_host, live_token, new_host, new_launcher, serving_host
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
 from console.targets.selectors import endpoint_of, serving_target
 
@@ -36,21 +41,22 @@ _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.
 _FROZEN_AFTER_S = 20.0
 _NOT_FOR_STUDIES = "No admin has allowed studies to change its knobs while it serves (--live-studies on its target)."
+_SEVERAL_PODS = "Its Service would pass a live change to only one of its pods."
 _ONCE_INPUT_ENDS = 'read -r _; sleep "$1"; shift; exec "$@"'
 
 
 class ServerController:
-    """Starts, restarts and stops the server that outlives the console."""
+    """Starts, changes and stops the server that outlives the console."""
 
     def __init__(self, target: Target, claim: Claim) -> None:
         self.target, self._claim = target, claim
         _require_its_machine(target)
         adopt_owners_changes(target, claim.write)
         launcher = target.spec.launcher
-        if not (target.serve_at or launcher.kubernetes):
+        if not (target.serve_at or target.has_owners):
             target.serve_at = str(steady_address()._replace(host="0.0.0.0" if launcher.is_exposed else "127.0.0.1"))
             claim.write(lambda: target.save(update_fields=["serve_at"]))
-        self.host = new_host(target.spec.holding({}), Secrets.unseal(target.sealed_secrets), target_id=target.pk)
+        self.host = serving_host(target)
 
     def has_lost_lease(self) -> bool:
         """All that interrupts putting a target back after a job: Stop must not leave it down."""
@@ -58,19 +64,61 @@ class ServerController:
 
     def serve(self, knobs: Knobs, should_stop: Callable[[], bool], *, replaces_frozen: bool = True) -> Endpoint:
         """The intent is stored first, so that whoever comes after a crash knows that there should be a server."""
-        self._store(machine="" if self.target.spec.launcher.is_exposed else socket.gethostname())
-        if not self.host.serves(knobs):
-            self.drain(should_stop)
-        elif self._is_frozen(should_stop):
-            frozen = f"The server of {self.target} is running, but gave no answer in {_FROZEN_AFTER_S:g} s."
-            if not replaces_frozen:
-                raise ServerFailed(f"{frozen} Restart it with: tailtuner target restore {self.target}")
-            self._claim.phase(f"{frozen} Restarting it")
+        target = self.target
+        self._store(machine="" if target.url or target.spec.launcher.is_exposed else socket.gethostname())
+        why, server = self.why_restart(knobs, should_stop), self._server()
+        if (not why or server.displaced) and self._is_frozen(should_stop):
+            why = f"The server of {target} is running, but gave no answer in {_FROZEN_AFTER_S:g} s."
+            self.require_restartable(why, replaces_frozen)
+            self._claim.phase(f"{why} Restarting it")
             self.host.retire()  # With no drain, since its requests will never end.
-        endpoint = self.host.serve(knobs, should_stop)
+        elif why:
+            self.require_restartable(why, replaces_frozen or not server.displaced)
+            self.drain(should_stop)
+            if server.displaced and self.host.serves(knobs):  # It has the right flags, and the wrong live knobs.
+                self.host.retire()
+                self.require_restartable(why, not target.has_owners)
+        if why or server.started_knobs is None:
+            endpoint = self.host.serve(knobs, should_stop)
+            self._store(started_knobs=knobs, displaced={}, live=None)
+        else:
+            endpoint = self.host.serve(server.started_knobs, should_stop)
         self._store(url=endpoint.url, sealed_secrets=Secrets(api_key=endpoint.api_key).seal())
-        serving_resumed.send(ServerController, target=self.target, claim=self._claim)
+        if values := self.live_values(knobs):
+            set_live(live_changes.live_endpoint(target), values)
+            changed = live_changes.changes_from_flags(target, server := self._server(), knobs)
+            self._store(displaced={name: server.displaced[name] for name in changed})
+        elif not self._server().live:
+            self._read_route(should_stop)
+        serving_resumed.send(ServerController, target=target, claim=self._claim)
         return endpoint
+
+    def why_restart(self, knobs: Knobs, should_stop: Callable[[], bool]) -> str:
+        """Empty if the server has these settings, or can be given them while it runs. It asks the server."""
+        flags = self._server().flags(self.target)
+        if flags != knobs and isinstance(self.host, RemoteLauncher):  # Else a closed one would pass for a dead server.
+            self.host.open_tunnel(should_stop)
+        if not self.host.serves(flags):
+            self._note(started_knobs=None, displaced={}, live=None)
+            return "" if flags != knobs and self.host.serves(knobs) else "The server was not running."
+        self._note(started_knobs=flags)
+        if live_changes.live_values(self.target, self._server(), knobs):
+            self._read_route(should_stop)
+        return live_changes.why_restart(self.target, self._server(), knobs)
+
+    def live_values(self, knobs: Knobs) -> Knobs:
+        """To be set next. What they displace is stored first, so that whoever comes after a crash can put it back."""
+        server = self._server()
+        values, state = live_changes.live_values(self.target, server, knobs), live_changes.last_state(server)
+        self._note(displaced={name: (state.knobs | state.standing | server.displaced)[name] for name in values})
+        return values
+
+    def for_one_server(self, endpoint: Endpoint) -> Endpoint:
+        """Without its token, if a change would reach only a part of the target."""
+        is_several = (
+            isinstance(self.host, KubernetesLauncher) and self.host.cluster.deployment()["spec"]["replicas"] > 1
+        )
+        return replace(endpoint, live_token="", live_problem=_SEVERAL_PODS) if is_several else endpoint
 
     def drain(self, should_stop: Callable[[], bool]) -> None:
         """Its gateways send it nothing until it is served again, or the job ends."""
@@ -83,7 +131,8 @@ class ServerController:
         """Refuses what cannot be served, before anything is watched or restarted."""
         if isinstance(self.host, KubernetesLauncher):
             self.host.check_change(knobs)
-        else:
+        elif why := self.why_restart(knobs, should_stop):
+            self.require_restartable(why)
             self.host.check_knobs(list(knobs.keys() - self.target.knobs.keys()), should_stop)
 
     def require_tokens(self, endpoint: Endpoint, should_stop: Callable[[], bool]) -> None:
@@ -123,7 +172,7 @@ class ServerController:
     def _is_frozen(self, should_stop: Callable[[], bool]) -> bool:
         """One that is busy still lists its models, and one that is loading refuses the connection."""
         launcher = self.target.spec.launcher
-        if launcher.kubernetes or not (endpoint := endpoint_of(self.target)):  # Pods have probes of their own.
+        if self.target.has_owners or not (endpoint := endpoint_of(self.target)):  # Pods have probes of their own.
             return False
         # A frozen server's backlog fills. From another machine, a broken network looks the same.
         silence = httpx.ReadTimeout if launcher.is_exposed else httpx.TimeoutException
@@ -134,8 +183,26 @@ class ServerController:
             return isinstance(error, silence)
         return False
 
-    def _store(self, **values: str) -> None:
+    def require_restartable(self, why: str, may_restart: bool = True) -> None:
+        if self.target.url:
+            raise BadInput(f"{self.target} is attached, so only its owner can restart it, and that is needed. {why}")
+        if not may_restart:
+            raise ServerFailed(f"{why} Restart it with: tailtuner target restore {self.target}")
+
+    def _read_route(self, should_stop: Callable[[], bool]) -> None:
+        if self.target.live_rollouts or self.target.live_studies or self._server().displaced:
+            endpoint = self.for_one_server(live_changes.live_endpoint(self.target))
+            self._note(live=msgspec.to_builtins(unless_stopped(lambda: read_live(endpoint), should_stop)))
+
+    def _server(self) -> Server:
+        return self._claim.patiently(lambda: Server.objects.filter(target=self.target).first()) or Server()
+
+    def _store(self, **values: object) -> None:
         self._claim.write(lambda: Server.objects.update_or_create(target=self.target, defaults=values))
+
+    def _note(self, **values: object) -> None:
+        """Unlike `_store`, it leaves a stopped target stopped."""
+        self._claim.write(lambda: Server.objects.filter(target=self.target).update(**values))
 
 
 @contextmanager
@@ -177,7 +244,9 @@ class _ServingLauncher:
                 raise CannotMeasure(f"The owners of {spec.name} have changed its arguments. Start again with those.")
             if (spec.command, spec.holding(spec.knobs | knobs).own_knobs) == (in_force.command, in_force.own_knobs):
                 endpoint = self._controller.serve(in_force.knobs, should_stop, replaces_frozen=False)
-                return _for_study(endpoint, self._job) if live else replace(endpoint, live_token="")
+                endpoint = self._controller.for_one_server(_for_study(endpoint, self._job)) if live else endpoint
+                if not (live and self._gains_from_plugin(endpoint)):
+                    return endpoint
             if not spec.may_restart:
                 raise refusal_to_restart(spec.name)
             self._leaving.enter_context(watchdog(self._job, pause_s=_TRIAL_SERVER_ENDS_S))
@@ -185,7 +254,19 @@ class _ServingLauncher:
             self._leaving.callback(self._controller.restore, self._controller.has_lost_lease)
             self._controller.drain(should_stop)
             self._current = self._trials
-        return self._trials.start(knobs, should_stop)
+        return self._trials.start(knobs, should_stop, live=live)
+
+    def _gains_from_plugin(self, serving: Endpoint) -> bool:
+        """A study that would restart it for every setting does better to start one server of its own."""
+        spec, plan = self._job.spec, getattr(self._job, "plan", None)
+        may_have_it = spec.engine_name == VLLM.name and serving.live_problem != _SEVERAL_PODS
+        return bool(
+            spec.may_restart
+            and may_have_it
+            and plan
+            and plan.engine_space
+            and (read_live(serving) or LiveState()).problem
+        )
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         self._trials.check_knobs(names, should_stop)
@@ -238,20 +319,32 @@ def refusal_to_restart(name: str) -> BadInput:
 
 
 def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], None] = lambda work: work()) -> None:
-    """Arguments that others gave a Deployment become its command, so that they are reported and never undone."""
-    if not (target.pk and target.spec.launcher.kubernetes):
+    """Arguments that others gave a Deployment become its command, so that they are reported and never undone.
+
+    Likewise, an attached server that can no longer have our live knobs has its own.
+    """
+    if not (target.has_owners and (server := Server.objects.filter(target=target.pk).first())):
         return
-    spec, secrets = target.spec, Secrets.unseal(target.sealed_secrets)
-    launch = deployment_host(spec, secrets, target_id=target.pk).owners_launch()
-    if not launch or (launch.command, launch.secrets, {}) == (spec.command, secrets.command, spec.knobs):
+    spec, secrets, why = target.spec, Secrets.unseal(target.sealed_secrets), "The Deployment was changed by its owners"
+    if spec.command:
+        launch = deployment_host(spec, secrets, target_id=target.pk).owners_launch()
+        if not launch or (launch.command, launch.secrets, {}) == (spec.command, secrets.command, server.flags(target)):
+            return
+        target.command = launch.command.stored()
+        target.sealed_secrets = replace(secrets, command=launch.secrets).seal()
+    elif (state := live_changes.state_if_other(target, server)) and not state.allows(
+        live_changes.live_values(target, server, spec.knobs)
+    ):
+        why = "Its owner restarted it, and the earlier settings cannot be set live"
+    else:
         return
 
     @transaction.atomic
     def adopt() -> None:
-        target.command, target.knobs = launch.command.stored(), {}
-        target.sealed_secrets = replace(secrets, command=launch.secrets).seal()
+        target.knobs = {}
         target.save(update_fields=["command", "knobs", "sealed_secrets"])
-        note_setting(target, {}, why="The Deployment was changed by its owners")
+        Server.objects.filter(target=target).update(started_knobs={}, displaced={}, live=None)
+        note_setting(target, {}, why=why)
 
     write(adopt)
 

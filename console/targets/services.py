@@ -18,7 +18,7 @@ from benchmarks.addresses import check_host
 from benchmarks.endpoint import Endpoint, check_api_key, normalise_url, parse_headers, trusting
 from benchmarks.engines.catalog import engine_named
 from benchmarks.engines.command import Command, parse_command
-from benchmarks.engines.knobs import Value, engine_part
+from benchmarks.engines.knobs import Knobs, Value, engine_part
 from benchmarks.errors import BadInput, CannotMeasure, blaming
 from benchmarks.http_client import ask_api, control_client
 from benchmarks.launchers.address import parse_address
@@ -69,15 +69,18 @@ def start_upkeep(target: Target, *, stops: bool = False, **owner: Unpack[Owner])
     require_managed(target)
     if stops and target.spec.launcher.kubernetes:
         raise BadInput(f"{target} is a Deployment, which tailtuner never stops. Scale it to 0, or delete the target.")
+    if stops and target.url:
+        raise BadInput(f"{target} is attached by its URL, so only its owner can stop it.")
     if not (stops or is_serving(target)):
         refresh_launch(target)
     return submit(Upkeep(**target.job_fields(), stops=stops, **owner))
 
 
 def require_managed(target: Target) -> None:
-    if not target.command:
+    if not (target.command or target.live_rollouts):
         raise BadInput(
-            f"{target} is attached by its URL, so tailtuner cannot restart it. Give it a launch command.",
+            f"{target} is attached by its URL, so tailtuner cannot restart it. Give it a launch command, or have an "
+            "admin allow live changes.",
             field="target",
         )
 
@@ -181,6 +184,7 @@ def _set_access(target: Target, request: ServerRequest) -> None:
     if place.kubernetes:
         launch, typed_secrets = _deployments_command(target, place, command, logins["kubeconfig"])
     is_same_server = (new_url, _service_url(place)) == (_whole_url(target), _service_url(target.spec.launcher))
+    set_live = target.knobs if url and is_same_server else {}  # By a rollout, on an attached server.
     kept = stored if is_same_server else Secrets()  # A key never follows a changed URL.
     placeholders = launch.placeholders() if launch else set()
     secrets = Secrets(
@@ -199,8 +203,8 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         trusting(target.ca_pem)
     as_found = target.spec
     if "knobs" in given or url:
-        target.knobs = as_found.engine.parse_assignments(assignments(request.knobs))
-    _check_knobs(target)
+        target.knobs = set_live | as_found.engine.parse_assignments(assignments(request.knobs))
+    _check_knobs(target, set_live)
     read_config(target)
     if not is_admin:
         _check_operators_edit(target)
@@ -217,6 +221,8 @@ def _check_opt_ins(target: Target, request: ServerRequest) -> None:
             if request.given.get(name):
                 raise BadInput("Live changes to an attached server need its token. Give it too.", field="live_token")
             setattr(target, name, False)
+    if target.url and not target.live_rollouts:  # What rollouts set is its owner's from now on.
+        target.knobs = {}
 
 
 def _check_metering(target: Target) -> None:
@@ -260,7 +266,7 @@ def check_edit(target: Target) -> None:
             f"{stored} is behind the gateway {member.gateway}, which does not pass on a URL's query. Leave it out.",
             field="url",
         )
-    if not stored or not is_serving(stored):
+    if not (stored and stored.command and is_serving(stored)):
         return
     if deployment:  # Nothing that is saved here restarts it.
         if not deployment.is_same_as(target.spec.launcher.kubernetes):
@@ -280,7 +286,7 @@ def check_removal(target: Target) -> None:
     for jobs in changing:
         if job := jobs.filter(state__in=ACTIVE_STATES).first():
             raise BadInput(f"{job} is under way on {target}. Wait for it to end, or stop it.")
-    if is_serving(target) and not target.spec.launcher.kubernetes:
+    if is_serving(target) and not target.has_owners:
         raise BadInput(f"{target} is serving. Stop it first, or its server would be left with nobody to end it.")
 
 
@@ -387,11 +393,11 @@ def _whole_url(target: Target) -> str:
     return Secrets.unseal_or_empty(target.sealed_secrets).whole_url(target.url)
 
 
-def _check_knobs(target: Target) -> None:
+def _check_knobs(target: Target, set_live: Knobs) -> None:
     engine = target.spec.engine
     if target.knobs != engine_part(target.knobs):
         raise BadInput("Concurrency and rate belong to a run, not to a target. Leave them out.", field="settings")
-    if target.command is None and target.knobs:
+    if target.command is None and target.knobs != set_live:
         raise BadInput("An attached target's settings cannot be changed from here. Leave them out.", field="settings")
     if target.command:
         engine.knobs_in(target.spec.command_with({}))  # Speculative settings that cannot be read fail now, not later.

@@ -12,6 +12,7 @@ from console.jobs.target_spec import TargetSpec
 from console.jobs.views import job_context
 from console.targets import services
 from console.targets.forms import TargetForm
+from console.targets.live_changes import route_problem
 from console.targets.models import Server, Target
 from console.targets.selectors import SERVING, outage_warnings
 
@@ -36,6 +37,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {
         "target": target,
         "spec": target.spec,
+        "live_problem": route_problem(target),
         "runs": target.run_set.filter(study=None).for_listing()[:10],
         "studies": target.study_set.for_listing()[:10],
     }

@@ -3,6 +3,7 @@ import json
 from argparse import Namespace
 from datetime import timedelta
 
+import msgspec
 import pytest
 from django.utils import timezone
 
@@ -20,6 +21,7 @@ from console.factsheets.models import Version
 from console.jobs.models import State
 from console.jobs.services import execute, request_stop
 from console.retention.services import forget_unused_files
+from console.rollouts import proposals
 from console.rollouts.models import Outcome, Proposal, Rollout
 from console.rollouts.services import settle
 from console.runs.models import Run
@@ -298,9 +300,9 @@ def study_wins(queue_run):
     execute(best := queue_run())
     best.row().update(knobs={"max_num_seqs": 32})
 
-    def win():
-        findings = {"safe_to_automate": True, "gain": None, "gain_from_engine": None, "warnings": []}
-        Turn.objects.first().study.row().update(state=State.COMPLETED, verdict="met", best=best, findings=findings)
+    def win(verdict="met", **findings):
+        findings = {"safe_to_automate": True, "gain": None, "gain_from_engine": None, "warnings": []} | findings
+        Turn.objects.first().study.row().update(state=State.COMPLETED, verdict=verdict, best=best, findings=findings)
         tick()
         return Turn.objects.first()
 
@@ -341,6 +343,42 @@ def test_a_winner_waits_for_a_person_when_it_should_not_be_applied(study_wins, t
     clock.set("2027-01-05T04:59:50" if "window" in why else "2027-01-05T04:00")
     assert (study_wins().stage, Rollout.objects.count()) == ("completed", 0)
     assert why in Proposal.objects.get(decision="open").held_because
+
+
+@pytest.mark.parametrize(
+    ("peak_rps", "findings", "knobs", "held"),
+    [
+        (5, {}, {}, ""),
+        (7, {}, {}, "It proved 6.00 req/s, and prod has had 7.00 req/s"),
+        (None, {"safe_to_automate": True}, {}, "the peak of prod is not known"),  # Only the twin's was.
+        (5, {"proved": None}, {}, "proved no load"),
+        (5, {"needs_a_person": True, "warnings": [{"message": "It crashed."}]}, {}, "It crashed."),
+        (5, {}, {"max_num_queued_reqs": 40}, "turns callers away"),
+    ],
+)
+def test_an_inconclusive_winner_is_applied_if_its_proved_load_covers_the_peak(
+    study_wins, tick_at, monkeypatch, peak_rps, findings, knobs, held
+):
+    monkeypatch.setattr(proposals, "measured_peak_rps", lambda target: peak_rps if target.name == "prod" else 0.1)
+    policy = Policy(winner="apply", rollout_target=managed("prod", serving=True))
+    schedule_on(managed("staging"), request=SEQS, policy=policy)
+    study, best = tick_at("05T03:00:01").study, Run.objects.get()
+    best.row().update(knobs=best.knobs | knobs, report=best.report | {"verdict": "inconclusive"})
+    best.pk, best.study, best.number = None, study, 2
+    best.report |= {"offered_rps": 6.0, "e2e_ms": best.report["e2e_ms"] | {"p95": 28_000}}
+    best.load_snapshot = msgspec.to_builtins(Load(rate_rps=6, duration_s=200, warmup_s=0))
+    best.save()
+    advised = {"max_num_queued_reqs": 64, "missed_in": 3}
+    found = {"safe_to_automate": False, "needs_a_person": False, "proved": 2, "admission": advised} | findings
+    turn = study_wins("inconclusive", **found)
+    assert (bool(turn.rollout), held in turn.proposal.held_because) == (not held, True)
+    if not held:
+        rollout = turn.rollout
+        assert (rollout.after_knobs, rollout.load.rate_rps, rollout.load.warmup_s) == ({"max_num_seqs": 32}, 6, 28)
+        seen = proposals.propose_winner(
+            rollout.study, target=rollout.target, watch="probe", admits=True, created_by="a"
+        )
+        assert seen.changes == {"max_num_seqs": 32, "max_num_queued_reqs": 64}
 
 
 def test_the_same_winner_is_proposed_once(study_wins, tick_at):

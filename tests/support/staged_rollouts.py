@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
+from benchmarks import live_knobs
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.command import parse_command
-from benchmarks.errors import ServerFailed
+from benchmarks.errors import CannotMeasure, ServerFailed
 from benchmarks.records import Records
 from benchmarks.reports.conditions import ClientState, Conditions
 from benchmarks.slo import parse_slo
+from benchmarks.vllm_plugin import EngineKnobs
 from benchmarks.workloads.spec import Load
 from console.jobs.services import execute
 from console.rollouts import services, watchers
 from console.runs.records import report_fields, store_records
-from console.targets import servers
+from console.targets import launchers, servers
 from console.targets.models import Server, Target
 from tests.support.emulators import EMULATOR
 from tests.support.measuring import SHORT
@@ -50,7 +53,8 @@ class Stage:
         self.server, self.knobs, self.starts, self.broken, self.watches = server, OLD, [], [], []
         self.target = Target.objects.create(name="prod", command=parse_command(EMULATOR)[0].stored(), knobs=OLD)
         Server.objects.create(target=self.target, url=server.url)
-        monkeypatch.setattr(servers, "new_host", lambda *_, **__: self)
+        for module in (servers, launchers):
+            monkeypatch.setattr(module, "new_host", lambda *_, **__: self)
         monkeypatch.setattr(watchers, "measure_run", self._measure)
 
     def roll_out(self, *watches, slo="e2e:p99<=2s", changes=NEW, **options):
@@ -111,4 +115,38 @@ class Stage:
         watch = self.watches.pop(0)
         if isinstance(watch, Exception):
             raise watch
-        return watch.store(run, claim) if isinstance(watch, Seen) else watch()
+        seen = watch if isinstance(watch, Seen) else watch()
+        return seen and seen.store(run, claim)
+
+
+class LiveStage(Stage):
+    """Its target allows live rollouts, and a server that it starts has the plug-in's knobs."""
+
+    def __init__(self, server, monkeypatch):
+        super().__init__(server, monkeypatch)
+        Target.objects.update(live_rollouts=True)
+        self.puts, self.engine = [], self.new_engine(OLD)
+        monkeypatch.setattr(live_knobs, "_exchange", self._exchange)
+
+    def new_engine(self, flags):
+        knobs = {"max_num_seqs": 256, "max_num_batched_tokens": 2048} | flags
+        limits = {name: (1, knobs[name]) for name in ("max_num_seqs", "max_num_batched_tokens")}
+        return EngineKnobs(knobs, limits, lambda _: None)
+
+    def has(self, name="max_num_seqs"):
+        """Its value now, and the one that would be left if we died."""
+        state = self.engine.exchange({}, None)
+        return state["knobs"][name], state["standing"][name]
+
+    def serve(self, knobs, should_stop):
+        if knobs != self.knobs:
+            self.engine = self.new_engine(knobs)
+        return super().serve(knobs, should_stop)
+
+    def _exchange(self, endpoint, change=None):
+        assert endpoint.live_token
+        if not (self.engine and self.knobs is not None):
+            raise CannotMeasure("The server has no /tailtuner/knobs.")
+        self.puts += [change] if change else []
+        state = self.engine.exchange((change or {}).get("knobs", {}), (change or {}).get("ttl_s"))
+        return msgspec.convert(state, live_knobs.LiveState)

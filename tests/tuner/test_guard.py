@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load
-from tuner.guard import LOOK_LENGTHS, probe_verdict, traffic_got_worse, traffic_verdict
+from tuner.guard import LOOK_LENGTHS, compare_turns, probe_verdict, traffic_got_worse, traffic_verdict
 
 SLO = parse_slo(["e2e:p99<=1s"])
 
@@ -55,6 +56,49 @@ def test_a_regression_is_beyond_the_noise_and_large_enough_to_matter():
     assert "p99 e2e rose" in regressions(report(0.2), report(0.4, seed=1))[0]
     assert "Goodput fell" in regressions(report(0.3), report(0.3, rate_rps=30, seed=1))[0]
     assert not regressions(report(0.2), report(0.4, rate_rps=80, seed=1))  # It bought goodput, within the SLO.
+
+
+def looks_worse(rng, slowness, *, alternates):
+    """`slowness` gives the machine's in each turn, and the new settings' on top. None: it was never told."""
+
+    def turn(number):
+        machine, new = slowness(number)
+        return report(0.3 * machine * (new if number % 2 else 1), seed=rng.integers(2**32))
+
+    turns = [turn(number) for number in range(5 if alternates else 2)]
+    if not alternates:
+        return bool(regressions(*turns))
+    while (found := compare_turns(turns[::2], turns[1::2]))[1] and len(turns) < 9:
+        turns += [turn(len(turns)), turn(len(turns) + 1)]
+    return None if found[1] else bool(found[0])
+
+
+def machines(rng):
+    spell, step, walk = rng.integers(5), rng.integers(1, 5), np.exp(np.cumsum(rng.normal(0, 0.1, 9)))
+    return {
+        "steady": lambda turn: 1,
+        "slowing": lambda turn: 1 + 0.25 * turn,
+        "quickening": lambda turn: 1 / (1 + 0.25 * turn),
+        "spell": lambda turn: 1.5 if turn == spell else 1,
+        "step": lambda turn: 1.5 if turn >= step else 1,
+        "walk": lambda turn: walk[turn],
+    }
+
+
+def outcomes(machine, new, count, *, alternates=True):
+    rng = np.random.default_rng(3)
+    drawn = (machines(rng)[machine] for _ in range(count))
+    return Counter(looks_worse(rng, lambda turn, at=at: (at(turn), new), alternates=alternates) for at in drawn)
+
+
+@pytest.mark.parametrize("machine", ["steady", "slowing", "quickening", "spell", "step"])
+def test_turns_tell_a_regression_from_drift(machine):
+    assert not outcomes(machine, 1.0, 6)[True]
+    assert outcomes(machine, 1.5, 6)[True] == 6
+
+
+def test_one_watch_before_and_one_after_cannot():
+    assert outcomes("slowing", 1.0, 3, alternates=False)[True] == 3
 
 
 def test_real_traffic_passes_only_if_even_the_bucket_that_the_limit_cuts_fits():
