@@ -383,7 +383,7 @@ class _StudyRunner:
             raise CannotMeasure(f"The baseline gave no energy figure to tune for. {causes or 'Give a power URL.'}")
 
     def _why_not_live(self) -> str:
-        problem = next((run.server.get("live_problem") for run in self._runs if run.server), "")
+        problem = next((run.server.get("live_problem") for run in reversed(self._runs) if run.server), "")
         so = "each engine setting takes a restart" if self._plan.restarts_engine else "only the load is tuned"
         return f"No knob can change live here, so {so}. {problem}" if problem else ""
 

@@ -17,6 +17,10 @@ class TrialKnobs(ExitStack):
         super().__init__()
         self._endpoint, self._started_with = endpoint, engine_part(started_with)
         self._state = read_live(endpoint) or LiveState()
+        # A job that died may have left knobs that are yet to lapse.
+        self._overdue = {
+            name: value for name, value in self._state.standing.items() if value != self._state.knobs.get(name)
+        }
         self._own = plan.own_knobs | self._state.knobs | self._started_with
         if plan.live == "on" and not any(each.name in self._state.limits for each in plan.engine_space):
             raise BadInput(f"Live changes were required, and cannot be made. {self._why_not} Give --live auto instead.")
@@ -32,7 +36,8 @@ class TrialKnobs(ExitStack):
                 "Tune only its live knobs, within their limits."
             )
         if self._hold:
-            self._hold.change({name: value for name, value in knobs.items() if self._state.allows({name: value})})
+            wanted = self._overdue | knobs
+            self._hold.change({name: value for name, value in wanted.items() if self._state.allows({name: value})})
 
     def check(self, run: Run) -> None:
         """After a trial. Someone else may also have changed a knob that we do not hold."""

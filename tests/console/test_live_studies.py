@@ -66,6 +66,7 @@ def test_an_attached_server_is_tuned_live_under_unbroken_traffic_and_left_as_fou
     attached, endpoint, monkeypatch, operator_client
 ):
     monkeypatch.setattr(jobs, "new_search", Scripted)
+    set_live(endpoint, {"max_num_seqs": 3}, ttl_s=20)  # As a study that died would leave it.
     study = studied(attached)
     result = study_json(study)
     glimpse, narrow, wide = result["trials"]
