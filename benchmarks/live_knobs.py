@@ -70,7 +70,8 @@ class Hold:
     def __init__(self, endpoint: Endpoint, ttl_s: float) -> None:
         self._endpoint, self._ttl_s, self._lock = endpoint, ttl_s, threading.Lock()
         state = _exchange(endpoint)
-        self._before: dict[str, Any] = {name: (state.knobs | state.standing).get(name) for name in state.limits}
+        found = state.settings | state.standing  # One with no value is a limit that is off.
+        self._before = {name: found.get(name, high) for name, (_, high) in state.limits.items()}
         self.knobs: Knobs = {}
         self._sure_until, self._problem = 0.0, ""
 
@@ -80,14 +81,9 @@ class Hold:
             # With a TTL, since what we found may itself have been a dead job's trial, and must not come to stand.
             if released := {name: self._before[name] for name in self.knobs.keys() - knobs.keys()}:
                 set_live(self._endpoint, released, _RELEASE_TTL_S)
-            self.knobs, self._problem = {name: knobs[name] for name in knobs if name in self._before}, ""
+            self.knobs = {name: knobs[name] for name in knobs if name in self._before}
             self._renew(knobs)
-
-    def keep(self) -> None:
-        """Makes the knobs in hand stand, so that they stay after the block."""
-        with self._lock:
-            set_live(self._endpoint, self.knobs)
-            self._before, self.knobs = self._before | self.knobs, {}
+            self._problem = ""
 
     def check(self) -> None:
         """Raises unless the knobs have been in force ever since the last change, as far as the renewals show."""
@@ -100,14 +96,13 @@ class Hold:
                 if self.knobs:
                     if missing := _missing(self.knobs, _exchange(self._endpoint)):
                         self._problem = f"the server lost {missing}. It restarted, or someone else changed them."
-                    self._problem = self._problem or self._lateness()
                     self._renew(self.knobs)
 
     def _renew(self, knobs: Knobs) -> None:
         sent_at = time.monotonic()
         if knobs:
             set_live(self._endpoint, knobs, self._ttl_s)
-        self._sure_until = sent_at + self._ttl_s
+        self._problem, self._sure_until = self._problem or self._lateness(), sent_at + self._ttl_s
 
     def _lateness(self) -> str:
         is_late = time.monotonic() > self._sure_until

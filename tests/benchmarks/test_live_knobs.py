@@ -112,12 +112,6 @@ def test_a_dead_jobs_trial_knobs_are_not_taken_for_the_servers_own(endpoint):
     assert batch_size(endpoint) == 64
 
 
-def test_knobs_that_are_kept_stay(endpoint):
-    with holding(endpoint, {"max_num_seqs": 8}) as hold:
-        hold.keep()
-    assert read_live(endpoint).standing["max_num_seqs"] == batch_size(endpoint) == 8
-
-
 def test_a_hold_tells_when_someone_else_has_changed_its_knobs(endpoint):
     with holding(endpoint, {"max_num_seqs": 8}, ttl_s=0.9) as hold:
         set_live(endpoint, {"max_num_seqs": 9})
