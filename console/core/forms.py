@@ -102,7 +102,8 @@ class SectionedForm(forms.Form):
                 field.widget = _QuickSelect(field.widget.attrs, field.widget.choices)
         sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
         sections += [(title, names, True) for title, names in self.optional_sections]
-        in_use = {name for _, names in self.optional_sections for name in names if self[name].value()}
+        optional = {name for _, names in self.optional_sections for name in names} & self.fields.keys()
+        in_use = {name for name in optional if self[name].value()}
         conditions = {name: when for when, names in self.shown_when.items() for name in names}
         return [
             {

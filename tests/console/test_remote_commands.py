@@ -29,8 +29,8 @@ VIEWERS = (
 )
 ADMINS = ("receiver", "settings", "user")
 NOBODY = (
-    "adopt-key, backup, beat, expire, export, gateway, login-link, monitor token, restore, token add, up, web, worker, "
-    "workload"
+    "adopt-key, backup, beat, expire, export, gateway, login-link, monitor token, plugin, restore, token add, up, web, "
+    "worker, workload"
 )
 BENCH = "bench --concurrency 2 --requests 6 --warmup 0 --output-tokens 4"
 
