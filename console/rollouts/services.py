@@ -12,6 +12,7 @@ from benchmarks.monitoring.histograms import check_shown
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load, Workload
 from console.accounts.roles import current_actor
+from console.core.database.models import finder
 from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import Owner, end_vanished, requeue, submit
 from console.rollouts.models import Outcome, Rollout, Step, Watch
@@ -25,6 +26,8 @@ from console.targets.services import check_operators_knobs, require_managed
 from console.workloads.services import with_data
 
 DEFAULT_WATCH_S = 600.0  # Of real traffic, and of a long trace that a form gives no end.
+
+rollout_numbered = finder(Rollout, "pk", "There is no rollout {}. The console's Rollouts page lists them.")
 
 
 def check_rollout(*, target: Target, changes: Knobs, slo: Slo, workload: Workload, load: Load, watch: str) -> None:
@@ -108,12 +111,6 @@ def roll_back(rollout: Rollout, *, by: str, inline: bool = False) -> None:
 
 def watch_again(rollout: Rollout, *, inline: bool = False) -> None:
     _go_on(rollout, Step.WATCHING, "", inline=inline)
-
-
-def rollout_numbered(number: int) -> Rollout:
-    if rollout := Rollout.objects.filter(pk=number).first():
-        return rollout
-    raise BadInput(f"There is no rollout {number}. The console's Rollouts page lists them.")
 
 
 def _submitted(rollout: Rollout, target: Target, knobs: Knobs, load: Load) -> Rollout:

@@ -18,6 +18,7 @@ from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, MAX_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
+from console.core.database.models import finder
 from console.core.secrets import Secrets
 from console.jobs.models import State
 from console.jobs.services import Owner, end_vanished, requeue, submit
@@ -48,6 +49,8 @@ _DEMO_COMMAND = f"{EMULATOR_OWNER} serve demo"
 _DEMO_OBJECTIVES = "itl:p99<=30ms, e2e:p99<=2s"
 _DEMO_RANGES = {"rate": (1.0, 200.0), "max_num_seqs": (1, 256), "max_num_batched_tokens": (64, 2048)}
 _DEMO_LENGTHS = {"prompt_tokens": "lognormal:200,4000", "output_tokens": "16..48"}
+
+study_numbered = finder(Study, "pk", "There is no study {}. `tailtuner runs --json` names each run's study.")
 
 
 def start_study(
@@ -154,12 +157,6 @@ def resume_study(number: int, *, inline: bool = False, api_key: str = "", more_s
             study.plan_snapshot["added_s"], study.ending = study.plan.added_s + more_s, ""
         study.save(update_fields=["plan_snapshot", "ending", "target_snapshot", "target_digests", "sealed_secrets"])
     return study
-
-
-def study_numbered(number: int) -> Study:
-    if study := Study.objects.filter(pk=number).first():
-        return study
-    raise BadInput(f"There is no study {number}. `tailtuner runs --json` shows the study of each run.")
 
 
 def _take_edits(study: Study, target: Target) -> None:

@@ -62,9 +62,6 @@ class Target(Named):
     intended_use = models.TextField(blank=True, validators=_NOTE_LENGTH)
     limits = models.TextField(blank=True, validators=_NOTE_LENGTH)
 
-    def get_absolute_url(self) -> str:
-        return reverse("target", args=[self.pk])
-
     @property
     def spec(self) -> TargetSpec:
         renamed: dict[str, Any] = {
