@@ -25,6 +25,7 @@ ADMISSION_KNOBS = ("max_num_queued_reqs", "max_num_queued_tokens")
 
 _MOST_BODY_BYTES = 2**16
 _TIMER_SLACK_S = 0.02
+_CAPS = {"max_num_seqs": "max_num_active_seqs", "max_num_batched_tokens": "max_num_scheduled_tokens"}
 _STOCK_SCHEDULERS = ("vllm.v1.core.sched.scheduler", "vllm.v1.core.sched.async_scheduler")
 _DRAFTERS_OF_ANY_WIDTH = ("eagle", "eagle3", "mtp", "draft_model")
 
@@ -162,6 +163,8 @@ class _ApiProcess(Route):
     async def _ask_engines(self, knobs: Values, ttl_s: float | None) -> State:
         try:
             return await self._call("tailtuner_exchange", knobs, ttl_s)
+        except AttributeError as error:
+            return _without_live_knobs(_sizes_in(self._app_state), f"it does not fit this version of vLLM ({error})")
         except Exception as error:
             return _without_live_knobs({}, f"it cannot reach the engine ({error})")
 
@@ -186,14 +189,14 @@ def _engine_exchange(core: Any, knobs: Values, ttl_s: float | None) -> State:
     """Runs in the engine's own thread, between two steps."""
     if not hasattr(core, "tailtuner_knobs"):
         try:
-            values = _values_in(config := core.vllm_config)
+            values = _values_in(core)
             if (kind := type(core.scheduler)).__module__ not in _STOCK_SCHEDULERS:
                 return _without_live_knobs(values, f"the server has a scheduler of its own ({kind.__name__})")
-            limits = _safe_limits(config, values)
+            limits = _safe_limits(core.vllm_config, values)
             for name in ("max_num_active_reqs", "max_num_scheduled_tokens", "dynamic_sd_lookup", "scheduler_config"):
                 getattr(core.scheduler, name)
-        except (AttributeError, TypeError) as error:
-            return _without_live_knobs({}, f"it does not fit this version of vLLM ({error})")
+        except (AttributeError, KeyError, TypeError) as error:
+            return _without_live_knobs(_sizes_in(core), f"it does not fit this version of vLLM ({error})")
         core.tailtuner_knobs = EngineKnobs(values, limits, lambda wanted: _apply(core, wanted, limits))
         core.tailtuner_watchers = []
     before, state = core.tailtuner_knobs.in_force, core.tailtuner_knobs.exchange(knobs, ttl_s)
@@ -210,14 +213,16 @@ def _engine_watch(core: Any, known: Values) -> "State | Future[State]":
     return future
 
 
-def _values_in(config: Any) -> Values:
-    batch = config.scheduler_config
-    return {
-        "max_num_seqs": batch.max_num_active_seqs or batch.max_num_seqs,
-        "max_num_batched_tokens": batch.max_num_scheduled_tokens or batch.max_num_batched_tokens,
-        "long_prefill_token_threshold": batch.long_prefill_token_threshold,
-        "spec_width": config.num_speculative_tokens,
-    } | {name: NO_LIMIT if getattr(batch, name) is None else getattr(batch, name) for name in ADMISSION_KNOBS}
+def _sizes_in(owner: Any) -> Values:
+    """As far as any version of vLLM tells them, since a study that must restart still reports them."""
+    batch = getattr(getattr(owner, "vllm_config", None), "scheduler_config", None)
+    return {name: size for name, cap in _CAPS.items() if (size := getattr(batch, cap, 0) or getattr(batch, name, 0))}
+
+
+def _values_in(core: Any) -> Values:
+    batch, width = core.vllm_config.scheduler_config, core.vllm_config.num_speculative_tokens
+    values = _sizes_in(core) | {"long_prefill_token_threshold": batch.long_prefill_token_threshold, "spec_width": width}
+    return values | {name: NO_LIMIT if (limit := getattr(batch, name)) is None else limit for name in ADMISSION_KNOBS}
 
 
 def _safe_limits(config: Any, start: Values) -> dict[str, tuple[int, int]]:

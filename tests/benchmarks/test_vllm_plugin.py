@@ -108,7 +108,7 @@ def test_nothing_is_offered_with_another_scheduler_or_another_version():
 
     del (older := engine_core()).scheduler.max_num_active_reqs
     state = vllm_plugin._engine_exchange(older, {}, None)
-    assert state["limits"] == {}
+    assert (state["limits"], state["knobs"]) == ({}, {"max_num_seqs": 128, "max_num_batched_tokens": 2048})
     assert "does not fit this version" in state["problem"]
 
 
