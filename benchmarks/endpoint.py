@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput
 from benchmarks.urls import shown_url
 
@@ -28,6 +29,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     is_tunnelled: bool = False  # Through SSH, whose delay counts in every latency.
     parent_pid: int | None = None  # Of a server that was launched on this machine: all its processes are below that.
     live_token: str = ""  # For the route of live knobs, only where we may use it.
+    live_knobs: Knobs = {}  # Set by a rollout. Off the route, a server still reports the values that it started with.
     live_problem: str = ""  # Why its launcher could not bring the plug-in, as a sentence.
 
     def __post_init__(self) -> None:

@@ -45,7 +45,7 @@ def discover(endpoint: Endpoint, model: str = "", engine_name: str = "") -> Serv
     else:
         info = _described(endpoint, model, hinted)
     live = read_live(endpoint) or LiveState()
-    known = {name: value for name, value in info.settings.items() if name not in live.knobs}
+    known = {name: value for name, value in (info.settings | endpoint.live_knobs).items() if name not in live.knobs}
     return replace(info, settings=known | live.settings, live_limits=live.limits, live_problem=live.problem)
 
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, Disturbed, ServerFailed, Stopped, TailtunerError
@@ -17,7 +19,7 @@ from console.rollouts.services import settle
 from console.rollouts.summaries import permanence
 from console.rollouts.watchers import ProbeWatcher, TrafficWatcher
 from console.targets.history import note_setting
-from console.targets.live_changes import live_endpoint
+from console.targets.launchers import live_token
 from console.targets.models import Standing, Target
 from console.targets.selectors import CHANGEABLE, is_serving
 from console.targets.servers import ServerController, watchdog
@@ -170,8 +172,10 @@ class _RolloutRunner:
     def _watch_live(self) -> tuple[Outcome, str]:
         """The new knobs lapse unless they are renewed, until the verdict lets them stand."""
         rollout, claim = self._rollout, self._claim
-        endpoint = self._controller.serve(self._target.knobs, claim.should_stop)
-        with holding(live_endpoint(self._target), {}) as self._watcher.hold:
+        endpoint = replace(
+            self._controller.serve(self._target.knobs, claim.should_stop), live_token=live_token(self._target)
+        )
+        with holding(endpoint, {}) as self._watcher.hold:
             claim.save(rollout, step=Step.WATCHING)
             outcome, reason = self._watch(endpoint)
         if outcome != Outcome.ROLLED_BACK:

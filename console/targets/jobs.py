@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 from django.utils import timezone
+from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, TailtunerError
 from benchmarks.http_client import unless_stopped
-from benchmarks.live_knobs import LiveState, read_live
 from benchmarks.power.log import PowerLog, describe_card, target_cards
 from benchmarks.power.sampler import power_sampler
 from benchmarks.servers.discovery import discover
@@ -19,10 +19,10 @@ from console.jobs.claims import Claim
 from console.jobs.models import ACTIVE_STATES, State
 from console.jobs.registry import executes
 from console.jobs.services import job_models
-from console.targets.launchers import new_host, serving_host
-from console.targets.live_changes import changes_from_flags, live_endpoint, state_if_other
+from console.targets.launchers import live_token, new_host, serving_host
+from console.targets.live_changes import changes_from_flags, state_if_other
 from console.targets.models import Check, Server, Target, Upkeep
-from console.targets.selectors import endpoint_of, given_meter, serving_target
+from console.targets.selectors import endpoint_of, given_meter, is_serving, serving_target
 from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
 from console.targets.services import start_upkeep
 
@@ -48,15 +48,17 @@ def execute_check(check: Check, claim: Claim) -> None:
 
 
 def _look_at(endpoint: Endpoint, check: Check, claim: Claim) -> None:
-    spec = check.spec
+    spec, target = check.spec, check.target
+    if target and (target.live_rollouts or target.live_studies) and (target.url or is_serving(target)):
+        endpoint = replace(endpoint, live_token=live_token(target))
     server = unless_stopped(lambda: discover(endpoint, spec.model, spec.engine_name), claim.should_stop)
     power = power_sampler(given_meter(spec, check), endpoint, server)
     log = unless_stopped(power.read_once, claim.should_stop) if power else None
     findings = [*check.findings, server.settings_problem] if server.settings_problem else check.findings
-    if (target := check.target) and (spec.live_rollouts or spec.live_studies) and endpoint_of(target):
-        state = unless_stopped(lambda: read_live(live_endpoint(target)), claim.should_stop) or LiveState()
-        claim.write(lambda: Server.objects.filter(target=target).update(live=msgspec.to_builtins(state)))
-        findings = [*findings, state.problem or f"Live knobs: {', '.join(state.limits)}."]
+    if endpoint.live_token:
+        state = {"limits": server.live_limits, "problem": server.live_problem}  # For its page, until a job reads it.
+        claim.write(lambda: Server.objects.filter(target=target, live__isnull=True).update(live=state))
+        findings = [*findings, server.live_problem or f"Live knobs: {', '.join(server.live_limits)}."]
     claim.save(check, server=msgspec.to_builtins(server), meter=log and _meter_findings(log), findings=findings)
 
 

@@ -88,6 +88,7 @@ class ServerController:
             set_live(live_changes.live_endpoint(target), values)
             changed = live_changes.changes_from_flags(target, server := self._server(), knobs)
             self._store(displaced={name: server.displaced[name] for name in changed})
+            endpoint = replace(endpoint, live_knobs={name: values[name] for name in changed})
         elif not self._server().live:
             self._read_route(should_stop)
         serving_resumed.send(ServerController, target=target, claim=self._claim)
@@ -208,12 +209,15 @@ class ServerController:
 @contextmanager
 def launcher_for(job: Job, claim: Claim) -> Iterator[Launcher]:
     """However the job ends, the target is left as it was found."""
-    target = serving_target(job.target_id) if job.spec.command else None
+    target = serving_target(job.target_id)
     with ExitStack() as leaving:
-        controller = target and ServerController(target, claim)
+        controller = ServerController(target, claim) if target and job.spec.command else None
         launcher = _ServingLauncher(job, controller, leaving) if controller else new_launcher(job.spec, job.secrets)
-        if isinstance(launcher, Attached) and job.kind == "study":
-            launcher = Attached(_for_study(launcher.endpoint, job))
+        if isinstance(launcher, Attached):
+            endpoint = replace(
+                launcher.endpoint, live_knobs=target.knobs if target and target.url == job.spec.url else {}
+            )
+            launcher = Attached(_for_study(endpoint, job) if job.kind == "study" else endpoint)
         try:
             yield launcher
         finally:

@@ -1,12 +1,14 @@
 """Studies, rollouts and schedules through each launcher, from the command line."""
 
 import shlex
+import uuid
 
 import pytest
 
+from benchmarks.launchers.local import LocalDaemon
 from tests.support.commands import wait_for
 from tests.support.faulty_emulator import CRASHES, FAULTY_EMULATOR
-from tests.support.hosts import batch_size_at
+from tests.support.hosts import LIVE_TOKEN, batch_size_at, live_batch_size_at, processes_with
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +47,46 @@ def test_a_target_is_tested_rolled_out_tuned_on_a_schedule_and_rolled_back(flags
     is_deployment = "--kubernetes" in flags
     assert tailtuner.run("target stop gpu").returncode == (2 if is_deployment else 0)
     assert batch_size_at(url) == (in_force if is_deployment else None)
+
+
+def roll_out_live(tailtuner, seqs):
+    """One request at a time, so that the batch size cannot make it worse."""
+    load = "--slo e2e:p50<=30s --concurrency 1 --output-tokens 2 --requests 12 --warmup 0"
+    rollout = tailtuner.json(f"rollout --target gpu --set max_num_seqs={seqs} {load}", statuses=[0, 98, 99])
+    if rollout["outcome"] == "rolled_back":  # Noise can decide.
+        setting = tailtuner.json("target history gpu")["settings"][1]["setting"]
+        return tailtuner.json(f"rollout --target gpu --return-to {setting}")
+    return rollout
+
+
+def test_live_knobs_outlast_a_closed_tunnel_with_no_restart(sshd, tailtuner):
+    command = f"{FAULTY_EMULATOR} --max-num-seqs 9 --served-model-name {(mark := uuid.uuid4().hex)}"
+    tailtuner.json(f"target add gpu --live-rollouts --live-token {LIVE_TOKEN} {sshd.flags} --launch", command)
+    rollout, server = roll_out_live(tailtuner, 4), processes_with(mark)
+    LocalDaemon(next(tailtuner.home.glob("servers/*"))).end()
+    tailtuner.json("target restore gpu")
+    assert (rollout["live"], live_batch_size_at(rollout["url"]), processes_with(mark)) == (True, 4, server)
+    run = tailtuner.json(f"bench --target gpu {LOAD}", statuses=[0, 98])
+    assert (run["server"]["settings"]["max_num_seqs"], processes_with(mark)) == (4, server)
+    tailtuner.json("target stop gpu")
+
+
+def test_a_deployment_gets_the_plugin_by_one_restart_and_keeps_live_knobs_in_new_pods(deploy, tailtuner):
+    deployment = deploy({"args": ["demo", "--max-num-seqs", "2"]}, gpus=2).once_serving()
+    tailtuner.json(f"target add gpu --live-rollouts --live-token {LIVE_TOKEN} {deployment.flags}")
+    assert "no /tailtuner/knobs" in str(tailtuner.json("target test gpu")["findings"])
+    roll_out_live(tailtuner, 9)
+    container, pods = deployment.container, set(deployment.pods)
+    assert "--max-num-seqs 4" in roll_out_live(tailtuner, 4)["reason"]
+    assert (live_batch_size_at(deployment.url), deployment.container, set(deployment.pods)) == (4, container, pods)
+
+    deployment.evict()
+    wait_for(lambda: live_batch_size_at(deployment.url) == 9, 60)
+    tailtuner.json("target restore gpu")
+    assert (live_batch_size_at(deployment.url), deployment.container) == (4, container)
+    deployment.change({"spec": {"replicas": 2}})
+    tailtuner.json("target restore gpu")
+    assert deployment.container["args"][-2:] == ["--max-num-seqs", "4"]
 
 
 def test_a_deployment_that_is_not_stored_is_restored_after_a_run_and_after_a_killed_study(deploy, tailtuner):

@@ -14,6 +14,7 @@ from benchmarks.launchers.local import LocalDaemon
 from benchmarks.servers.discovery import discover
 from tests.support.commands import read_until, wait_for
 from tests.support.emulators import EMULATOR
+from tests.support.hosts import LIVE_TOKEN, live_batch_size_at
 from tests.support.stack import on_postgres
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"
@@ -111,6 +112,24 @@ def test_a_command_that_is_killed_leaves_the_old_settings_serving(tailtuner, mom
     wait_for(lambda: standings(tailtuner) == [(8, "good"), (32, "rolled_back"), (8, "good")], 90)
     target = stored(tailtuner)
     assert seqs_served_at(target["url"]) == target["knobs"]["max_num_seqs"] == 8
+
+
+@pytest.mark.slow
+def test_live_knobs_are_watched_in_turns_and_put_back_by_the_same_server_if_the_command_is_killed(tailtuner):
+    tailtuner.json(
+        f"target add prod --live-rollouts --live-token {LIVE_TOKEN} --set max_num_seqs=32 --launch", EMULATOR
+    )
+    worse = tailtuner.json(f"{ROLLOUT} {AMPLE} --requests 100 --set max_num_seqs=2", statuses=[99])
+    assert (worse["live"], worse["outages_s"], "worse than the old" in worse["reason"]) == (True, [], True)
+    assert {each["server"]["settings"]["max_num_seqs"] for each in worse["looks"]} == {2}
+    server = LocalDaemon(next(tailtuner.home.glob("servers/*")))
+    group, url = server.group, worse["url"]
+
+    process = tailtuner.start(f"{ROLLOUT} --slo e2e:p99<=20s --rate 5 --duration 2 --set max_num_seqs=8")
+    wait_for(lambda: live_batch_size_at(url) == 8, 30)
+    process.kill()
+    wait_for(lambda: standings(tailtuner)[-2:] == [(8, "rolled_back"), (32, "good")], 90)
+    assert (live_batch_size_at(url), server.group) == (32, group)
 
 
 @pytest.mark.slow

@@ -14,7 +14,10 @@ from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher, read_launch
 from benchmarks.launchers.remote import RemoteLauncher
 from benchmarks.launchers.settings import LauncherSettings
+from benchmarks.live_knobs import read_live
 from tests.support.faulty_emulator import FAULTY_EMULATOR
+
+LIVE_TOKEN = "for-the-test"
 
 
 def never():
@@ -47,6 +50,11 @@ def batch_size_at(url, api_key=""):
     with contextlib.suppress(httpx.TransportError):
         answer = httpx.get(f"{url}/server_info", headers={"authorization": f"Bearer {api_key or 'none'}"})
         return answer.json()["vllm_config"]["scheduler_config"]["max_num_seqs"]
+
+
+def live_batch_size_at(url):
+    """Of a server whose token is LIVE_TOKEN."""
+    return read_live(Endpoint(url=url, live_token=LIVE_TOKEN)).knobs.get("max_num_seqs")
 
 
 def processes_with(*words):
