@@ -11,6 +11,7 @@ PARTS = (
     "coverage",
     "gaps",
     "agreement",
+    "live_knobs",
     "sessions",
     "simulating",
     "factsheets",
