@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from benchmarks.reports.objectives import MET, MISSED
 from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.registry import executes
 from console.jobs.services import bug_report
-from console.rollouts.models import AFTER, BEFORE, Outcome, Rollout, Step, Watch, concluded
+from console.rollouts.models import AFTER, BEFORE, SIDE_WORDS, Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.services import settle
 from console.rollouts.summaries import permanence
 from console.rollouts.watchers import ProbeWatcher, TrafficWatcher
@@ -132,12 +133,7 @@ class _RolloutRunner:
 
     def _try_new_settings(self) -> tuple[Outcome, str]:
         try:
-            self._announce()
-            return (
-                self._watch_live()
-                if self._rollout.is_live and self._rollout.watch != Watch.NONE
-                else self._watch(self._apply())
-            )
+            return self._apply_and_watch()
         except (ClaimLost, *DATABASE_TROUBLE):
             raise
         except Stopped:
@@ -149,34 +145,26 @@ class _RolloutRunner:
             self._claim.write(lambda: settle(self._rollout, self._target, Outcome.ROLLED_BACK, self._rollout.reason))
             raise
 
-    def _announce(self) -> None:
-        rollout = self._rollout
+    def _apply_and_watch(self) -> tuple[Outcome, str]:
+        """Live knobs lapse unless they are renewed, until the verdict lets them stand."""
+        rollout, claim, target = self._rollout, self._claim, self._target
         if rollout.is_live and rollout.step != Step.BEFORE:  # The server may have restarted since.
             self._choose_way()
 
         def announce() -> None:
-            self._claim.save(rollout, step=Step.APPLYING)
+            claim.save(rollout, step=Step.APPLYING)
             link = rollout.get_absolute_url()
-            note_setting(self._target, rollout.after_knobs, why=str(rollout), link=link, standing=Standing.ON_TRIAL)
+            note_setting(target, rollout.after_knobs, why=str(rollout), link=link, standing=Standing.ON_TRIAL)
 
-        self._claim.write(announce)
-
-    def _apply(self) -> Endpoint:
-        rollout = self._rollout
+        claim.write(announce)
         restart = f"Starting the server with the new settings. {rollout.restart_reason}".strip(". ")
-        self._claim.phase("Setting the new knobs live" if rollout.is_live else restart)
-        endpoint = self._restart(rollout.after_knobs, self._claim.should_stop)
-        self._claim.save(rollout, step=Step.WATCHING)
-        return endpoint
-
-    def _watch_live(self) -> tuple[Outcome, str]:
-        """The new knobs lapse unless they are renewed, until the verdict lets them stand."""
-        rollout, claim = self._rollout, self._claim
-        endpoint = replace(
-            self._controller.serve(self._target.knobs, claim.should_stop), live_token=live_token(self._target)
-        )
-        with holding(endpoint, {}) as self._watcher.hold:
-            claim.save(rollout, step=Step.WATCHING)
+        claim.phase("Setting the new knobs live" if rollout.is_live else restart)
+        is_held = rollout.is_live and rollout.watch != Watch.NONE
+        endpoint = self._restart(target.knobs if is_held else rollout.after_knobs, claim.should_stop)
+        claim.save(rollout, step=Step.WATCHING)
+        if not is_held:
+            return self._watch(endpoint)
+        with holding(endpoint := replace(endpoint, live_token=live_token(target)), {}) as self._watcher.hold:
             outcome, reason = self._watch(endpoint)
         if outcome != Outcome.ROLLED_BACK:
             self._restart(rollout.after_knobs, claim.should_stop)
@@ -213,24 +201,21 @@ class _RolloutRunner:
         rollout = self._rollout
         length = LOOK_LENGTHS[min(rollout.looks, len(LOOK_LENGTHS) - 1)]
         if not rollout.alternates:
-            return self._turn(endpoint, AFTER, partial(self._watcher.look, endpoint, length))
-        for number in range(2 * length if rollout.turn_load != rollout.load else 1 if rollout.looks else 2):
-            for side in (AFTER, BEFORE):
-                spoilt = self._turn(endpoint, side, partial(self._watcher.take_turn, endpoint, side, number))
-                if spoilt or (side == AFTER and self._watcher.verdict()[0] == MISSED):
-                    return spoilt
+            return self._turn(endpoint, length, AFTER, 0)
+        rounds = 2 * length if rollout.turn_load != rollout.load else 1 if rollout.looks else 2
+        for number, side in product(range(rounds), (AFTER, BEFORE)):
+            if (spoilt := self._turn(endpoint, 1, side, number)) or self._watcher.verdict()[0] == MISSED:
+                return spoilt
         return ""
 
-    def _turn(self, endpoint: Endpoint, side: str, watch: Callable[[], None]) -> str:
+    def _turn(self, endpoint: Endpoint, length: int, side: str, number: int) -> str:
         """Repeats a watch that our own tools spoilt. Gives the cause, if they spoilt every attempt."""
         rollout, hold = self._rollout, self._watcher.hold
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
                 if hold:
-                    hold.change(
-                        self._controller.live_values(rollout.after_knobs if side == AFTER else rollout.before_knobs)
-                    )
-                watch()
+                    hold.change(self._controller.live_values(rollout.knobs_of(side)))
+                self._watcher.look(endpoint, length, side, number)
                 return ""
             except Disturbed as error:
                 problem = str(error)
@@ -238,24 +223,27 @@ class _RolloutRunner:
                     self._restart(self._target.knobs if hold else rollout.after_knobs, self._claim.should_stop)
             self._controller.require_tokens(endpoint, self._claim.should_stop)  # A hang or a crash gets no second try.
             if attempt < _MOST_ATTEMPTS:
-                self._claim.phase(f"Watching the {'new' if side == AFTER else 'old'} settings again. {problem}")
+                self._claim.phase(f"Watching the {SIDE_WORDS[side]} settings again. {problem}")
         return problem
 
     def _roll_back(self, reason: str) -> None:
-        rollout, claim = self._rollout, self._claim
+        rollout, claim, controller = self._rollout, self._claim, self._controller
         claim.save(rollout, step=Step.ROLLING_BACK, reason=reason)
         claim.phase("Rolling back to the last good settings")
+        bring_back = partial(self._restart, rollout.good_knobs, controller.has_lost_lease)
         try:
-            self._restart(rollout.good_knobs, self._controller.has_lost_lease)
+            try:
+                bring_back()
+            except CannotMeasure as error:
+                if self._down_since is not None or self._target.has_owners or isinstance(error, Disturbed):
+                    raise
+                controller.host.retire()  # Its knobs went back live, and that did not cure it.
+                bring_back()
         except TailtunerError as error:
-            if (
-                isinstance(error, BadInput)
-                and not self._target.url
-                and self._controller.host.serves(rollout.good_knobs)
-            ):
+            if isinstance(error, BadInput) and self._target.command and controller.host.serves(rollout.good_knobs):
                 return  # Nothing can be launched from here, so the old server was never stopped.
             if not self._was_serving:
-                self._controller.retire(self._controller.has_lost_lease)
+                controller.retire(controller.has_lost_lease)
             claim.write(lambda: concluded.send(Rollout, rollout=rollout))
             raise CannotMeasure(
                 f"{self._target} is DOWN: the last good settings do not serve either. {error}\n\n"

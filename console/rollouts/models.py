@@ -8,6 +8,7 @@ from django.urls import reverse
 from django.utils import timezone
 from msgspec.structs import replace
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
 from console.core.database import fields
@@ -18,6 +19,7 @@ from console.studies.models import Study
 from console.targets.models import Server, Target, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
+SIDE_WORDS = {BEFORE: "old", AFTER: "new"}
 _SHORTEST_HALVED_S = 480.0
 
 concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
@@ -98,6 +100,9 @@ class Rollout(LoadJob):
         )
         is_halved = self.alternates and (self.watch == Watch.TRAFFIC or is_long)
         return replace(load, duration_s=load.duration_s / 2) if is_halved and load.duration_s else load
+
+    def knobs_of(self, side: str) -> Knobs:
+        return dict(self.after_knobs if side == AFTER else self.before_knobs)
 
     def parts(self) -> models.QuerySet[Run]:
         return self.runs.for_listing()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines.knobs import Knobs, format_knobs
+from benchmarks.engines.knobs import format_knobs
 from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
@@ -28,7 +28,7 @@ from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
-from console.rollouts.models import AFTER, BEFORE, Rollout
+from console.rollouts.models import AFTER, BEFORE, SIDE_WORDS, Rollout
 from console.rollouts.summaries import describe_lateness, slices_of
 from console.runs.jobs import RunSeries, measure_run, require_evidence
 from console.runs.models import Run
@@ -40,7 +40,9 @@ _SHORTEST_TIMEOUT_S = 30.0
 _TIMEOUT_IN_LIMITS = 10
 _LONGEST_SLICE_S = 15.0
 _FEWEST_SLICES = 12
-_MOST_TURNS = 2 * max(guard.LOOK_LENGTHS)  # Of each side, in one look.
+_SEEDS_APART = 1000  # Those of a look's turns.
+_CUT_SHORT = "So many requests were late that the watch was cut short."
+_PLAINLY_FAILING = "The settings in force plainly miss the SLO."
 _REFUSED, _LEFT, _STEPS = "refused", "left", "steps of {}"  # Beside the objectives, in a side's slices.
 _OTHER_SHARES = {_REFUSED: "requests is refused (HTTP 4xx)", _LEFT: "requests loses its caller during the reply"}
 _CLIENT_TROUBLE = ("client_limited", "client_delayed")
@@ -49,10 +51,9 @@ _CLIENT_TROUBLE = ("client_limited", "client_delayed")
 class ProbeWatcher:
     """Under a load of our own. Each look or turn is a run, whose requests have all ended before the knobs change."""
 
-    hold: Hold | None = None  # Of live knobs. What was seen counts only if they held.
-
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
+        self.hold: Hold | None = None  # Of live knobs. What was seen counts only if they held.
         self._series = RunSeries(rollout, claim)
         self._due: dict[int, Records] = {}  # By run, since each verdict counts every look again.
 
@@ -60,33 +61,22 @@ class ProbeWatcher:
         """Says so if the old settings plainly fail the SLO. It takes two watches, since a stall can lose one."""
         if self._reference():
             return ""
-        run = self._measure(endpoint, BEFORE, self._rollout.before_knobs, self._load(1), "The settings in force")
+        run = self._measure(endpoint, BEFORE, self._load(1), "The settings in force")
         require_evidence(run)
         lost = [each for each in self._ended(BEFORE) if each.was_cut_as_lost and not _client_trouble(each)]
         if len(lost) > 1:
-            return "The settings in force plainly miss the SLO."
+            return _PLAINLY_FAILING
         if not self._reference():
-            raise Disturbed(_client_trouble(run) or "So many requests were late that the watch was cut short.")
+            raise Disturbed(_client_trouble(run) or _CUT_SHORT)
         return ""
 
-    def look(self, endpoint: Endpoint, length: int) -> None:
+    def look(self, endpoint: Endpoint, length: int, side: str = AFTER, turn: int = 0) -> None:
         rollout = self._rollout
-        load = replace(self._load(length), seed=rollout.load.seed + rollout.looks)  # At first the same as before.
-        run = self._measure(endpoint, AFTER, rollout.after_knobs, load, f"The new settings, look {rollout.looks + 1}")
-        if not self._is_sound(run):
-            raise Disturbed(_client_trouble(run))
-
-    def take_turn(self, endpoint: Endpoint, side: str, number: int) -> None:
-        rollout = self._rollout
-        load = replace(self._load(1), seed=rollout.load.seed + _MOST_TURNS * rollout.looks + number)
-        knobs, subject = (rollout.after_knobs, "new") if side == AFTER else (rollout.before_knobs, "old")
-        run = self._measure(
-            endpoint, side, knobs, load, f"The {subject} settings, look {rollout.looks + 1}, turn {number + 1}"
-        )
+        why = f"The {SIDE_WORDS[side]} settings, look {rollout.looks + 1}" + f", turn {turn + 1}" * rollout.alternates
+        seed = rollout.load.seed + rollout.looks + _SEEDS_APART * turn  # At first the same as before.
+        run = self._measure(endpoint, side, replace(self._load(length), seed=seed), why)
         if not (self._is_sound(run) if side == AFTER else _is_reference(run)):
-            raise Disturbed(
-                _client_trouble(run) or "So many requests were late that a turn of the old settings was cut short."
-            )
+            raise Disturbed(_client_trouble(run) or _CUT_SHORT)
 
     def verdict(self) -> tuple[str, str]:
         rollout, runs = self._rollout, self._ended(AFTER)
@@ -165,8 +155,8 @@ class ProbeWatcher:
             timeout_s=min(load.timeout_s, patience_s),
         )
 
-    def _measure(self, endpoint: Endpoint, role: str, knobs: Knobs, load: Load, why: str) -> Run:
-        rollout, claim = self._rollout, self._claim
+    def _measure(self, endpoint: Endpoint, role: str, load: Load, why: str) -> Run:
+        rollout, claim, knobs = self._rollout, self._claim, self._rollout.knobs_of(role)
         spec = replace(rollout.spec.holding(knobs), idle_s=None)
         run = self._series.new_run(
             load, target_snapshot=msgspec.to_builtins(spec), knobs=spec.own_knobs or knobs, role=role, why=why
@@ -210,44 +200,35 @@ def _client_trouble(run: Run) -> str:
 class TrafficWatcher:
     """Under real traffic, through the server's own latency histograms."""
 
-    hold: Hold | None = None
-
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self._launcher = rollout, claim, launcher
+        self.hold: Hold | None = None
         self._reply_s = 0.0  # Within which nearly all replies of the last watch had ended.
 
     def watch_before(self, endpoint: Endpoint) -> str:
-        self._watch(endpoint, BEFORE, 1, "the settings in force")
+        self._watch(endpoint, BEFORE, 1)
         if lack := self._lack_before():
             raise CannotMeasure(f"{lack} Watch for longer or at a busier time, or use a probe load.")
-        is_failing = any(
-            guard.is_plainly_late(slices_of(self._rollout, BEFORE, each), each) for each in self._rollout.slo
-        )
-        return "The settings in force plainly miss the SLO." if is_failing and self._rollout.is_live else ""
+        late = (guard.is_plainly_late(slices_of(self._rollout, BEFORE, each), each) for each in self._rollout.slo)
+        return _PLAINLY_FAILING if self._rollout.is_live and any(late) else ""
 
-    def look(self, endpoint: Endpoint, length: int) -> None:
-        if not self._rollout.looks:
+    def look(self, endpoint: Endpoint, length: int, side: str = AFTER, turn: int = 0) -> None:
+        """A histogram counts a request when it ends, so those that began before a live change must end first."""
+        rollout, tally, cursors = self._rollout, Tally(), dict[str, Cursor]()
+        settle_s = max(rollout.load.warmup_s, self._reply_s if self.hold else 0.0)
+        if rollout.alternates:
+            self._claim.phase(f"The {SIDE_WORDS[side]} settings, look {rollout.looks + 1}, turn {turn + 1}")
+            judged = [each for each in rollout.slo if side == AFTER and each.metric != POOLED]
+            count = math.ceil(settle_s / _LONGEST_SLICE_S)
+            for wait_s in (0.0, *(settle_s / count for _ in range(count))):
+                self._wait(wait_s)
+                tally = sum(self._read(endpoint, cursors)[0], tally)
+                if any(guard.is_plainly_late([lateness(tally, each)], each) for each in judged):
+                    raise CannotMeasure("The new settings missed the SLO: it was plain right after the change.")
+        elif not rollout.looks:
             self._claim.phase("Letting the server warm up")
-            self._wait(max(self._rollout.load.warmup_s, self._reply_s if self.hold else 0.0))
-        self._watch(endpoint, AFTER, length, "the new settings")
-
-    def take_turn(self, endpoint: Endpoint, side: str, number: int) -> None:
-        """A histogram counts a request when it ends, so those that began before the change must be out of the way."""
-        rollout, subject = self._rollout, f"the {'new' if side == AFTER else 'old'} settings"
-        self._claim.phase(f"Look {rollout.looks + 1}, turn {number + 1}: {subject}")
-        cursors: dict[str, Cursor] = {}
-        self._read(endpoint, cursors)
-        tally, settle_s = Tally(), max(rollout.load.warmup_s, self._reply_s)
-        for _ in range(count := math.ceil(settle_s / _LONGEST_SLICE_S)):
-            self._wait(settle_s / count)
-            tally = sum(self._read(endpoint, cursors)[0], tally)
-            if side == AFTER and any(
-                guard.is_plainly_late([lateness(tally, each)], each) for each in rollout.slo if each.metric != POOLED
-            ):
-                raise CannotMeasure(
-                    "The new settings missed the SLO: requests were plainly late right after the change."
-                )
-        self._watch(endpoint, side, 1, subject)
+            self._wait(settle_s)
+        self._watch(endpoint, side, length)
 
     def verdict(self) -> tuple[str, str]:
         rollout = self._rollout
@@ -275,11 +256,11 @@ class TrafficWatcher:
                 return f"The metrics had {objective.label} for {count:,.0f} requests before, and it takes {needed}."
         return ""
 
-    def _watch(self, endpoint: Endpoint, side: str, length: int, subject: str) -> None:
+    def _watch(self, endpoint: Endpoint, side: str, length: int) -> None:
         rollout = self._rollout
         watch_s = (rollout.turn_load.duration_s or 0.0) * length
         count = max(_FEWEST_SLICES, round(watch_s / _LONGEST_SLICE_S))
-        text = f"Watching real traffic on {subject} for {format_span(watch_s)}"
+        text = f"Watching real traffic on the {SIDE_WORDS[side]} settings for {format_span(watch_s)}"
         steps = (_STEPS.format(each) for each in rollout.slo if each.metric == POOLED)
         seen = {key: slices_of(rollout, side, key) for key in (*map(str, rollout.slo), *steps, *_OTHER_SHARES)}
         earlier, watched = {key: list(slices) for key, slices in seen.items()}, list[Tally]()

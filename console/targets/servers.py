@@ -116,10 +116,8 @@ class ServerController:
 
     def for_one_server(self, endpoint: Endpoint) -> Endpoint:
         """Without its token, if a change would reach only a part of the target."""
-        is_several = (
-            isinstance(self.host, KubernetesLauncher) and self.host.cluster.deployment()["spec"]["replicas"] > 1
-        )
-        return replace(endpoint, live_token="", live_problem=_SEVERAL_PODS) if is_several else endpoint
+        pods = self.host.cluster.deployment()["spec"]["replicas"] if isinstance(self.host, KubernetesLauncher) else 1
+        return replace(endpoint, live_token="", live_problem=_SEVERAL_PODS) if pods > 1 else endpoint
 
     def drain(self, should_stop: Callable[[], bool]) -> None:
         """Its gateways send it nothing until it is served again, or the job ends."""
@@ -249,7 +247,10 @@ class _ServingLauncher:
             if (spec.command, spec.holding(spec.knobs | knobs).own_knobs) == (in_force.command, in_force.own_knobs):
                 endpoint = self._controller.serve(in_force.knobs, should_stop, replaces_frozen=False)
                 endpoint = self._controller.for_one_server(_for_study(endpoint, self._job)) if live else endpoint
-                if not (live and self._gains_from_plugin(endpoint)):
+                # A study that would restart it for every setting does better to start one server of its own.
+                tunes_engine = live and spec.engine_name == VLLM.name and self._job.plan.engine_space  # type: ignore[attr-defined]
+                may_bring_plugin = tunes_engine and spec.may_restart and endpoint.live_problem != _SEVERAL_PODS
+                if not (may_bring_plugin and (read_live(endpoint) or LiveState()).problem):
                     return endpoint
             if not spec.may_restart:
                 raise refusal_to_restart(spec.name)
@@ -259,18 +260,6 @@ class _ServingLauncher:
             self._controller.drain(should_stop)
             self._current = self._trials
         return self._trials.start(knobs, should_stop, live=live)
-
-    def _gains_from_plugin(self, serving: Endpoint) -> bool:
-        """A study that would restart it for every setting does better to start one server of its own."""
-        spec, plan = self._job.spec, getattr(self._job, "plan", None)
-        may_have_it = spec.engine_name == VLLM.name and serving.live_problem != _SEVERAL_PODS
-        return bool(
-            spec.may_restart
-            and may_have_it
-            and plan
-            and plan.engine_space
-            and (read_live(serving) or LiveState()).problem
-        )
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         self._trials.check_knobs(names, should_stop)

@@ -106,6 +106,15 @@ def test_otherwise_it_restarts_and_says_why(stage, changes, prepare, why):
     assert (rollout.is_live, len(rollout.outages_s)) == (False, 1)
 
 
+def test_a_server_that_the_old_knobs_do_not_cure_is_restarted(stage):
+    def hangs():
+        stage.server.routes["/v1/models"] = {"data": []}
+        return LATE
+
+    rollout = stage.roll_out(SOUND, hangs, changes=LOWER)
+    assert (rollout.outcome, stage.starts, len(rollout.outages_s)) == ("rolled_back", [OLD], 1)
+
+
 def test_a_restart_is_rolled_back_live(stage):
     rollout = stage.roll_out(SOUND, LATE)
     assert (rollout.outcome, stage.starts, stage.has(), reconciled(stage)) == ("rolled_back", [NEW], (4, 4), False)

@@ -11,7 +11,6 @@ import openai
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.endpoint import Endpoint
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.engines.deployment import deployment_forms
@@ -115,11 +114,8 @@ def rolled_out(migrated_home, tmp_path_factory):
     tools = f"--enable-auto-tool-choice --tool-call-parser hermes --chat-template {template}"
     tailtuner = Tailtuner(shutil.copytree(migrated_home, folder / "home"))
     try:
-        tailtuner.json("target add real --set max_num_seqs=16 --launch", f"{vllm_command()} {tools}")
-        # One at a time, a first token waits for seven whole replies; in a batch, for only seven short prompts.
-        change = "--set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 --output-tokens 32"
-        command = f"rollout --target real {change} --requests 16 --warmup 0"
-        yield tailtuner, tailtuner.json(command, statuses=[99], timeout_s=1100)
+        tailtuner.json("target add real --live-rollouts --set max_num_seqs=16 --launch", f"{vllm_command()} {tools}")
+        yield tailtuner, tailtuner.json("rollout --target real --return-to 1", timeout_s=1100)["url"]
     finally:
         tailtuner.end_all()
 
@@ -127,12 +123,41 @@ def rolled_out(migrated_home, tmp_path_factory):
 class TestAServingTarget:
     """Both use the server that one rollout leaves serving, since a start takes a minute."""
 
-    def test_a_bad_change_is_rolled_back(self, rolled_out):
-        result = rolled_out[1]
-        assert (result["outcome"], result["source"], len(result["outages_s"])) == ("rolled_back", "measured", 2)
-        assert "missed the SLO" in result["reason"]
+    def test_a_bad_change_is_rolled_back_and_undone_live_and_no_caller_gets_an_error(self, rolled_out):
+        (tailtuner, url), done = rolled_out, threading.Event()
+        # One at a time, a first token waits for seven whole replies; in a batch, for only seven short prompts.
+        change = "--set max_num_seqs=1 --slo ttft:p50<=1.5s --concurrency 8 --prompt-tokens 32 --output-tokens 32"
+
+        def caller(_):
+            ask = partial(httpx.post, f"{url}/v1/chat/completions", json=ASKED, timeout=300, trust_env=False)
+            return {ask().status_code for _ in iter(done.is_set, True)}
+
+        def has_batches_of(running, waiting):
+            return [metric_at(url, f"num_requests_{each}") for each in ("running", "waiting")] == [running, waiting]
+
+        with ThreadPoolExecutor(2) as callers:
+            statuses = callers.map(caller, range(2))
+            try:
+                command = f"rollout --target real {change} --requests 16 --warmup 0"
+                result = tailtuner.json(command, statuses=[99], timeout_s=600)
+                good, bad, _ = (each["setting"] for each in tailtuner.json("target history real")["settings"])
+                for setting, batches in ((bad, (1, 1)), (good, (2, 0))):
+                    assert tailtuner.json(f"rollout --target real --return-to {setting}")["live"]
+                    wait_for(partial(has_batches_of, *batches), 120)
+            finally:
+                done.set()
+            assert set().union(*statuses) == {200}
+        assert (result["outcome"], result["source"], result["live"]) == ("rolled_back", "measured", True)
+        assert (result["outages_s"], result["looks"][0]["errors"], "missed the SLO" in result["reason"]) == (
+            [],
+            [],
+            True,
+        )
         assert result["looks"][0]["ttft_ms"]["p50"] > result["before"]["ttft_ms"]["p50"]
-        assert discover(Endpoint(url=result["url"])).settings["max_num_seqs"] == result["knobs"]["max_num_seqs"] == 16
+        assert [each["server"]["settings"]["max_num_seqs"] for each in (result["before"], result["looks"][0])] == [
+            16,
+            1,
+        ]
 
     @pytest.mark.browser
     def test_uploaded_agents_run_under_an_itl_objective_and_reach_the_factsheet(self, rolled_out, page, tmp_path):

@@ -113,3 +113,11 @@ def test_late_requests_in_one_spell_count_for_less_than_scattered_ones():
     assert [traffic_verdict(each, SLO[0], 0) for each in (scattered, spell)] == ["met", "inconclusive"]
     assert traffic_got_worse([Lateness(1000, 0, 0)] * 12, scattered)
     assert not traffic_got_worse(scattered, scattered)
+
+
+if __name__ == "__main__":  # The table in docs/rollouts.md.
+    for name in machines(np.random.default_rng()):
+        for new, alternates in ((1.0, False), (1.0, True), (1.3, False), (1.3, True)):
+            found = outcomes(name, new, 100, alternates=alternates)
+            way = "in turns" if alternates else "once each"
+            print(f"{name}, new x{new}, {way}: {found[True]}% worse, {found[None]}% undecided")
