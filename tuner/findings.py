@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from benchmarks.engines.knobs import LOAD_KNOBS
+from benchmarks.engines.knobs import LOAD_KNOBS, engine_part
 from benchmarks.reports.wording import describe_objective
 from benchmarks.stats.intervals import difference
 from tuner.searches.base import Search
@@ -18,6 +18,7 @@ _MOVED = (
     "compare with the earlier ones: start a new study."
 )
 _NOTABLE_DRIFT = 0.05
+_SPARE_SPREADS = 5  # Standard deviations of a Poisson count. A batch varies more, since a large one is slow.
 _FEWEST_FOR_DRIFT = 12  # Requests.
 
 
@@ -32,7 +33,7 @@ def find(
 ) -> dict[str, Any]:
     """Trials are named by their numbers."""
     best, baseline, own_best = search.best(), search.baseline(), search.baseline_at_best_load()
-    drift = _drift(search.trials)
+    drift, proved = search.drift() or _drift(search.trials), _proved(search, best)
     real_drift = abs(drift["share"]) if drift and drift["exceeds_noise"] else 0.0
     gain = partial(_gain, search, price_per_hour=price_per_hour or 1.0, drift=real_drift)
     findings: dict[str, Any] = {
@@ -43,8 +44,12 @@ def find(
         "nearest": None if best or not (nearest := search.nearest()) else nearest.number,
         "confirmed": bool(best and search.is_confirmed(best)),
         "gain": gain(baseline, best),
-        "gain_from_load": gain(baseline, own_best),
+        "gain_from_load": gain(search.trials[0] if search.trials else None, own_best),
         "gain_from_engine": gain(own_best, best),
+        "proved": proved and proved.number,
+        "capacity": search.capacity(),
+        "admission": best and _admission(search, best),
+        "flags_measured": bool(best) and any(_ran_as_flags(search, trial, best) for trial in search.trials),
         "drift": drift,
         "unjudged": [trial.number for trial in search.unjudged()],
         "lost_s": {str(trial.number): trial.outcome.lost_s for trial in search.trials if trial.outcome.lost_s},
@@ -55,10 +60,56 @@ def find(
     warnings += [("moved", _MOVED)] if has_moved else []
     blocking = _NEED_A_PERSON & {code for code, _ in warnings}
     is_in_doubt = bool(blocking or (best and _effects_of_drift(findings, best)))
+    covers_peak = bool(proved and peak_rps is not None and _requests_per_s(search, proved) >= peak_rps)
     return findings | {
         "warnings": [{"code": code, "message": message} for code, message in warnings],
-        "safe_to_automate": bool(best and not is_in_doubt and best.report["verdict"] == "met"),
+        "needs_a_person": is_in_doubt,
+        "safe_to_automate": bool(best and not is_in_doubt and (best.report["verdict"] == "met" or covers_peak)),
     }
+
+
+def _proved(search: Search, best: Trial | None) -> Trial | None:
+    """Only a load that was fixed beforehand counts: of many probes, one may be `met` by luck."""
+    alike = (trial for trial in search.trials if best and trial.setting == best.setting and trial.load <= best.load)
+    met = (
+        trial
+        for trial in alike
+        if trial.report.get("verdict") == "met" and (trial is best or search.is_confirmed(trial))
+    )
+    return max(met, key=lambda trial: trial.load, default=None)
+
+
+def _requests_per_s(search: Search, trial: Trial) -> float:
+    """A proof's arrivals are worse than its rate. A closed loop says nothing of what open traffic would meet."""
+    return (trial.proposal.load.rate_rps or 0.0) * search.plan.sessions.turns
+
+
+def _ran_as_flags(search: Search, trial: Trial, best: Trial | None) -> bool:
+    started = search.started_with(trial)
+    started = engine_part(search.plan.start) if started is None else started
+    return bool(best and trial.knobs == best.knobs and trial.within_slo and started == trial.setting)
+
+
+def _admission(search: Search, best: Trial) -> dict[str, int] | None:
+    """A limit on requests in flight that the winner's load hardly ever reaches, if a higher load was seen to miss."""
+    judged = (
+        each for each in search.trials if each.setting == best.setting and not (each.is_glimpse or each.is_unjudged)
+    )
+    missed = [
+        each for each in judged if each.load > best.load and (each.failed or (each.count and not each.within_slo))
+    ]
+    if not (missed and search.plan.load_dimension):
+        return None
+    metrics, usual = (
+        best.report["server_metrics"] or {},
+        (best.report["throughput_rps"] or 0) * best.report["e2e_ms"]["mean"] / 1000,
+    )
+    most = max(
+        usual + _SPARE_SPREADS * math.sqrt(usual),
+        1.2 * sum(metrics.get(f"{each}_max") or 0 for each in ("running", "waiting")),
+    )
+    limit = best.proposal.load.concurrency or math.ceil(most) + 1
+    return {"max_num_queued_reqs": limit, "missed_in": min(missed, key=lambda each: each.load).number}
 
 
 def _gain(
@@ -87,7 +138,11 @@ def _drift(trials: list[Trial]) -> dict[str, Any] | None:
     firsts: dict[str, Trial] = {}
     pairs: list[dict[str, Any]] = []
     for trial in trials:
-        if trial.count >= _FEWEST_FOR_DRIFT and trial.report["e2e_ms"] and not trial.warns("stopped_early"):
+        if (
+            trial.count >= _FEWEST_FOR_DRIFT
+            and trial.report["e2e_ms"]
+            and not (trial.is_glimpse or trial.warns("stopped_early"))
+        ):
             first = firsts.setdefault(trial.measurement_key, trial)
             if first is not trial:
                 before, after = _pace(first), _pace(trial)
@@ -106,8 +161,9 @@ def _pace(trial: Trial) -> tuple[float, list[float | None]]:
 def _warnings(
     search: Search, findings: dict[str, Any], best: Trial | None, real_text: bool, output_changing: set[str]
 ) -> Iterator[tuple[str, str]]:
-    tuned = {dimension.name for dimension in search.plan.space}
-    if not real_text and (sensitive := [name for name in TEXT_SENSITIVE_KNOBS if name in tuned]):
+    start = search.plan.own_knobs | search.plan.start
+    varied = {name for trial in search.trials for name, value in trial.setting.items() if value != start.get(name)}
+    if not real_text and (sensitive := [name for name in TEXT_SENSITIVE_KNOBS if name in varied]):
         yield (
             "synthetic_text",
             f"The prompts were random words, which say nothing about {' or '.join(sensitive)} on real ones. "
@@ -134,7 +190,6 @@ def _warnings(
     if best is None:
         return
     yield from ((each["code"], each["message"]) for each in best.report["warnings"] if each["code"] == "stalls")
-    start = search.plan.own_knobs | search.plan.start
     if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."
     if died := next((trial for trial in search.trials if trial.failed and trial.setting == best.setting), None):
@@ -151,7 +206,7 @@ def _warnings(
             could = " or ".join(_effects_of_drift(findings, best))
             yield (
                 "drift",
-                f"The same setting took {drift['share']:+.0%} time per token in trial {second} against trial {first}. "
+                f"The same work took {drift['share']:+.0%} time per token in trial {second} against trial {first}. "
                 + (f"Drift of that size could {could}." if could else "The gain's interval allows for that."),
             )
     elif findings["gain"]:
@@ -175,6 +230,8 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return "The winner."
     if trial.failed:
         return "The server failed."
+    if trial.is_glimpse:
+        return "Not judged: a glimpse of the steps, which did not wait for its replies."
     if trial.is_unjudged:
         cause = "the load generator was the bottleneck" if trial.warns("client_limited") else "TPOT was not measured"
         return f"Not judged: {cause}."
@@ -186,6 +243,8 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return ""
     if best and trial.measurement_key == best.measurement_key:
         return "The winning setting, in another measurement."
+    if trial.proposal.role == "proof" and trial.within_slo:
+        return "This load is proved." if trial.report["verdict"] == "met" else "Within the SLO, but short of proof."
     if not trial.within_slo:
         objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
         if objective["value_ms"] and objective["value_ms"] > objective["limit_ms"]:
@@ -196,8 +255,6 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         return "Within the SLO here, but not borne out under the load asked for."
     if (lead := search.merit(trial) / search.merit(best) - 1) < -0.005:
         return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label} as measured."
-    if trial.proposal.load.arrivals != search.plan.load.arrivals:
-        return "Within the SLO, but evenly paced, which is easier than the arrivals asked for."
     if trial.slo_ratio > best.slo_ratio and any(name in trial.knobs for name in LOAD_KNOBS):
         return f"Less headroom: at {trial.slo_ratio:.0%} of the limit."
     return "No better than the winner beyond the noise."

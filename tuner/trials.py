@@ -10,9 +10,8 @@ from benchmarks.reports.objectives import bad_requests
 from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo
 from benchmarks.workloads.spec import Load
-from tuner.twin.stretch import Stretch
 
-Role = Literal["baseline", "trial", "probe", "confirmation"]
+Role = Literal["baseline", "trial", "probe", "proof", "confirmation"]
 _HOPELESS_SLO_RATIO = 10.0
 _STRAY_ERRORS = ("http_500", "http_502", "stream_error")  # Not those with which a server sheds load.
 _MOST_STRAYS = 3
@@ -76,7 +75,6 @@ class Trial:
     number: int  # From 1.
     proposal: Proposal
     outcome: Outcome
-    stretch: Stretch | None = None  # A bounded part of its records, for a search that reads them.
 
     @property
     def knobs(self) -> Knobs:
@@ -110,6 +108,15 @@ class Trial:
     @property
     def within_slo(self) -> bool:
         return bool(self.report.get("within_slo"))
+
+    @property
+    def is_glimpse(self) -> bool:
+        """Its replies were not awaited, so it shows step times, and not whether the SLO holds."""
+        return self.warns("cut_off")
+
+    @property
+    def server(self) -> dict[str, Any]:
+        return self.report.get("server") or {}
 
     @property
     def is_unjudged(self) -> bool:
@@ -162,4 +169,4 @@ def _holds(report: dict[str, Any], *, forgiven: int = 0) -> bool:
 def longest_of_each(trials: Iterable[Trial]) -> list[Trial]:
     """One trial for each set of knobs and arrivals, so that no lucky short one, or unjudged one, stands for it."""
     by_count = sorted(trials, key=lambda trial: (not trial.is_unjudged, trial.count))
-    return list({trial.measurement_key: trial for trial in by_count if trial.count}.values())
+    return list({trial.measurement_key: trial for trial in by_count if trial.count and not trial.is_glimpse}.values())

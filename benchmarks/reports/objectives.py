@@ -81,11 +81,15 @@ def verdict_on(parts: Sequence[Records], objective: Objective, alpha: float = AL
     return INCONCLUSIVE if verdict == MET and any(part.unfinished.any() for part in parts) else verdict
 
 
-def judge(records: Records, objective: Objective, *, skipped: int = 0) -> dict[str, Any]:
+def judge(
+    records: Records, objective: Objective, *, skipped: int = 0, allowance: float | None = None
+) -> dict[str, Any]:
+    """`allowance` is for a run that had its share of bad luck, as `Sample` has it."""
     sample, level, limit_s = judged_sample([records], objective), objective.percentile / 100, objective.limit_s
     count, misses, unknown = 0, 0, unknown_count(records, objective)
     value_s, upper_s, needed = None, np.inf, samples_needed(objective.allowed_share)
     if sample:
+        sample.allowance = None if unknown or skipped else allowance
         count, misses, needed = sample.count, sample.misses(limit_s), sample.needed(objective.allowed_share, limit_s)
         if sample.finite_count:
             value_s, upper_s = sample.percentile(level), sample.upper_bound(level, ALPHA)

@@ -20,8 +20,9 @@ def summarise_samples(samples: Samples, start_s: float, end_s: float) -> dict[st
     for gauge in ("engine_running", "engine_kv_usage"):  # Of the busiest engine, where each has its own limits.
         if values := _values(inside, gauge):
             summary |= {f"{gauge}_mean": fmean(values), f"{gauge}_max": max(values)}
-    means_ms = {f"{stage}_mean_ms": _mean_ms(spanning, stage) for stage in ("queue", "prefill")}
-    return summary | _counted(spanning) | means_ms
+    means = {f"{stage}_mean_ms": _mean_ms(spanning, stage) for stage in ("queue", "prefill")}
+    means["spec_accepted_per_s"] = _share(spanning, "accepted_tokens", "time_s")
+    return summary | _counted(spanning) | means
 
 
 def sample_series(samples: Samples) -> list[dict[str, float | None]]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions, Window, find_window
 from benchmarks.reports.energy import summarise_energy
+from benchmarks.reports.luck import allowance
 from benchmarks.reports.objectives import (
     ALPHA,
     INCONCLUSIVE,
@@ -50,6 +51,9 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
         conditions = replace(conditions, stopped_at_s=window.end_s)  # An export without its window does not say when.
     objectives = [judge(due, objective, skipped=conditions.skipped_rows) for objective in slo]
     is_within = any(each["count"] for each in objectives) and all(each["within"] for each in objectives)
+    for place, objective in enumerate(slo if is_within and not unfinished else ()):
+        if objectives[place]["verdict"] == INCONCLUSIVE and (factor := allowance(records, window, load, objective)):
+            objectives[place] = judge(due, objective, skipped=conditions.skipped_rows, allowance=factor)
     client, doubts = check_client(due, slo, conditions.client, load=load, is_within=is_within)
     server_metrics = summarise_samples(conditions.server_samples, window.start_s, window.end_s)
     trusted = conditions.stopped_at_s is None and not forbids_met({"warnings": doubts})

@@ -8,6 +8,7 @@ from benchmarks.records import Floats
 from benchmarks.stats.quantiles import Sample, design_effect, samples_needed
 
 UNSEEN_SPELL_S = 2.0  # Late gaps come in spells. A run must be long enough to have met those of this length.
+_UNFORESEEN_SPELL_S = 1.0  # Where it is known to have met its share of the spells that prompts make.
 _SPREAD_ALLOWANCE = 2  # Spells differ in length, so a run that met only short ones understates its own variance.
 
 
@@ -16,9 +17,9 @@ def gap_edge_s(bins: ArrayLike) -> Floats:
     return GAP_KNEE_S * np.expm1(np.asarray(bins) / GAP_BINS_PER_E)
 
 
-def observations(replies: float, steps: float, limit_s: float) -> float:
+def observations(replies: float, steps: float, limit_s: float, spell_s: float = UNSEEN_SPELL_S) -> float:
     """Streams share each step's gap, so there are no more of them than steps, or than there was room for spells."""
-    return max(1.0, min(replies, steps * min(1.0, limit_s / UNSEEN_SPELL_S)))
+    return max(1.0, min(replies, steps * min(1.0, limit_s / spell_s)))
 
 
 def streams_at(times_s: Floats, starts_s: Floats, ends_s: Floats) -> Floats:
@@ -70,11 +71,15 @@ class GapSample(Sample):
         return design_effect((late - share * gaps) / gaps.mean(), share, _SPREAD_ALLOWANCE * self._requests / len(gaps))
 
     def _observations(self, limit: float) -> float:
-        return observations(self._requests, self._steps, limit)
+        return observations(self._requests, self._steps, limit, self._spell_s)
+
+    @property
+    def _spell_s(self) -> float:
+        return _UNFORESEEN_SPELL_S if self.allowance else UNSEEN_SPELL_S
 
     def _least_bound(self, level: float, alpha: float) -> float:
         needed = samples_needed(1 - level, alpha)
-        return UNSEEN_SPELL_S * needed / self._steps if min(self._requests, self._steps) >= needed else np.inf
+        return self._spell_s * needed / self._steps if min(self._requests, self._steps) >= needed else np.inf
 
     def _ranked(self, level: float, *, below: bool = False) -> float:
         place = np.searchsorted(self._ends, level * self._ends[-1], "right" if below else "left")

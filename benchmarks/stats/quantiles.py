@@ -58,6 +58,9 @@ def effective_count(count: float, effect: float) -> float:
 class Sample:
     """Latencies in the order due. A request that failed is infinitely slow."""
 
+    # Set where the run has had its share of bad luck: the factor that allows for what luck leaves unexplained.
+    allowance: float | None = None
+
     def __init__(self, values: Floats, sessions: Floats | None = None) -> None:
         """`sessions` has each one's number, or 0 for none."""
         self.values, self._sorted, self._sessions, self.count = values, np.sort(values), sessions, len(values)
@@ -93,7 +96,7 @@ class Sample:
     def lower_bound(self, level: float, alpha: float) -> float:
         if self._observations(value := self._ranked(level)) < samples_needed(level, alpha):
             return 0.0
-        independent = self._independent(value, at_least=self._bulk_effect)
+        independent = self._independent(value, at_least=self.bulk_effect)
         return self._ranked(1 - self._level_bound(1 - level, independent, alpha), below=True)
 
     def is_surely_within(self, level: float, limit: float, alpha: float) -> bool:
@@ -121,7 +124,8 @@ class Sample:
         return effect
 
     @cached_property
-    def _bulk_effect(self) -> float:
+    def bulk_effect(self) -> float:
+        """About how many requests in a row are alike."""
         return self._effect(self._ranked(_BULK_LEVEL))
 
     def _observations(self, limit: float) -> float:
@@ -145,10 +149,11 @@ class Sample:
         seen = self._ranked(seen_level)
         if not math.isfinite(seen):
             return math.inf
-        independent = min(effective_count(self._requests, self._bulk_effect), count)
+        independent = min(effective_count(self._requests, self.bulk_effect), count)
         hidden = share_upper(1 - seen_level, independent, alpha) / share_upper(1 - seen_level, count, alpha)
         scale = (self.percentile(0.9) - self.percentile(0.5)) / math.log(5)
-        return seen + scale * math.log(hidden) * (_TAIL_ALLOWANCE + _FEW_SPELLS / independent)
+        bound = seen + scale * math.log(hidden) * (_TAIL_ALLOWANCE + _FEW_SPELLS / independent)
+        return min(bound, seen * self.allowance) if self.allowance else bound
 
     def _level_bound(self, level: float, independent: float, alpha: float) -> float:
         """The lowest level of the sample that is at or above the true `level`, with confidence 1 - alpha."""

@@ -1,106 +1,98 @@
-"""A simulated engine's best goodput, by brute force."""
+"""A simulated engine's best goodput, by trying settings on the engine itself for far longer than a study can."""
 
-import dataclasses
-import hashlib
-import json
-from itertools import product
-from pathlib import Path
-from random import Random
+import math
 
+import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.engines.knobs import engine_part
-from tuner.engine.scheduler import Scheduler
+from benchmarks.reports.conditions import find_window
+from benchmarks.reports.objectives import good_requests, judged_sample
 
-_ROUNDS = ((300, 6, 30), (2000, 8, 5), (20_000, 10, 1))  # Requests a run, bisections, and the settings kept.
 _VALUES = {
-    "max_num_seqs": [8, 16, 24, 32, 48, 64, 96, 128, 160, 256],
+    "max_num_batched_tokens": [round(2 ** (step / 4)) for step in range(26, 49)] + [8192, 16384],
     "spec_width": [0, 1, 2, 3, 4, 5, 6, 8],
-    "max_num_batched_tokens": [256, 512, 1024, 2048, 4096, 16384],
+    "max_num_seqs": [8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 1024],
     "gpu_memory_utilization": [0.7, 0.95],
 }
+_MOST_BACKLOG = 0.005  # Of the requests. A rate that leaves more waiting is not sustained, whatever the limit.
 
 
-def _long_report(case, plan, knobs, requests, *, seed=7, slowness=None):
-    load = replace(plan.load_for(knobs), duration_s=None, requests=requests, warmup_s=10, seed=seed, timeout_s=30)
-    return case.measure(knobs, load, slowness=slowness or 1 + case.drift).report
-
-
-def _carried_rps(knobs, report):
-    return knobs.get("rate") or knobs["concurrency"] / report["e2e_ms"]["mean"] * 1000
-
-
-def measured_long(case, plan, knobs, requests, **conditions):
+def measured_long(case, plan, knobs, requests, *, seed=7, slowness=None):
     """The goodput of a long run at the speed that the engine has when a study ends; 0 if it misses the SLO."""
-    report = _long_report(case, plan, knobs, requests, **conditions)
-    return _carried_rps(knobs, report) * report["attainment"] if report and report["within_slo"] else 0.0
+    if not (server := case.started(knobs, case.wandering(seed, slowness or 1 + case.drift))):
+        return 0.0
+    warmup_s = 150 if case.workload.output_lengths.typical > 250 else 10 + plan.sessions.earlier_think_s
+    load = replace(
+        plan.load_for(knobs), duration_s=None, requests=requests, warmup_s=warmup_s, seed=seed, timeout_s=600
+    )
+    most_waiting = knobs.get("concurrency") or max(0.03 * requests, 300)
+    records, conditions = server.play(load, most_waiting=most_waiting)
+    due = find_window(records, load).due
+    if conditions.stopped_at_s is not None:
+        return 0.0
+    if any(
+        sample.misses(each.limit_s) > each.allowed_share * sample.count
+        for each in plan.slo
+        if (sample := judged_sample([due], each))
+    ):
+        return 0.0
+    attainment = float(good_requests(due, plan.slo).mean())
+    if "rate" in knobs:
+        waits_s = [float(part.mean()) for part in np.array_split(due["ttft_s"], 4)]
+        is_growing = waits_s == sorted(waits_s) and waits_s[3] - waits_s[0] > _MOST_BACKLOG * np.ptp(due["due_s"])
+        return 0.0 if is_growing else knobs["rate"] * attainment
+    return knobs["concurrency"] / (float(due["e2e_s"].mean()) + plan.sessions.think_s) * attainment
 
 
-def _cannot_beat(case, plan, setting, requests, rival_rps, rival_knobs):
-    """It misses under the rival's load while carrying no more, and less load would carry less."""
-    knobs = rival_knobs | setting
-    report = _long_report(dataclasses.replace(case, shows_metrics=True), plan, knobs, requests)
-    if not report or not report["e2e_ms"]:
-        return not report
-    may_peak_lower = report["server_metrics"]["preemptions"] or case.scheduler is not Scheduler
-    is_slower = "rate" in knobs or (_carried_rps(knobs, report) < rival_rps and not may_peak_lower)
-    return is_slower and not report["within_slo"]
-
-
-def _best_load(case, plan, setting, requests, steps):
-    """Bisects for the knee, and in a closed loop also looks below it, where a full cache may serve more."""
+def best_load(case, plan, setting, requests, near, *, step=1.15, within=1.02):
+    """The goodput and the knobs. It brackets the knee. A closed loop may do better below, where a cache has room."""
     loads, found = plan.load_dimension, {}
 
-    def goodput(position):
-        load = loads.at(position)
-        if load not in found:
+    def goodput(load):
+        if (load := loads.at_most(load)) not in found:
             found[load] = measured_long(case, plan, setting | {loads.name: load}, requests)
         return found[load]
 
-    low, high = 0.0, 1.0
-    for _ in range(steps):
-        middle = (low + high) / 2
+    low = high = near
+    while goodput(high) and high < loads.highest:
+        low, high, step = high, high * step, step**1.5
+    while not goodput(low) and low > loads.lowest:
+        low, high, step = low / step, low, step**1.5
+    while high > within * low:
+        middle = math.sqrt(low * high)
         low, high = (middle, high) if goodput(middle) else (low, middle)
-    if loads.name == "concurrency":
-        for position in (low - 0.04, low - 0.1, 1.0 if high == 1 else low):
-            goodput(max(position, 0))
+    for share in (0.8, 0.6) if loads.name == "concurrency" else ():
+        goodput(share * low)
     load = max(found, key=found.get)
     return found[load], setting | {loads.name: load}
 
 
-def _search(case):
-    plan = case.plan(0)
+def optimum(case, *, requests=(3000, 30_000)):
+    """The goodput and its knobs: along each knob in turn until none gains, and then the best two for longer."""
+    plan, (few, many) = case.plan(0), requests
+    name, own = plan.load_dimension.name, engine_part(plan.start)
     axes = {each.name: each.choices or [v for v in _VALUES[each.name] if v in each] for each in plan.engine_space}
-    settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    Random(0).shuffle(settings)  # Good rivals then turn up early.
-    for requests, steps, kept in _ROUNDS:
-        ranked = []
-        for setting in settings:
-            if len(ranked) < kept or not ranked[-1][0] or not _cannot_beat(case, plan, setting, requests, *ranked[-1]):
-                ranked.append(_best_load(case, plan, setting, requests, steps))
-                ranked = sorted(ranked, key=lambda each: -each[0])[:kept]
-        settings = [engine_part(knobs) for _, knobs in ranked]
-    return ranked[0]
+    ranked, seen, size = [best_load(case, plan, own, few, plan.start[name])], [own], 0
+    while size != (size := len(seen)):
+        for knob in sorted(axes, key=lambda knob: knob != "max_num_seqs" or "max_num_seqs" not in own):
+            for value in axes[knob][::-1]:
+                (rival_rps, rival), setting = ranked[0], engine_part(ranked[0][1]) | {knob: value}
+                if setting not in seen and not plan.refusal(setting):
+                    seen.append(setting)
+                    if _may_beat(case, plan, setting, few, rival_rps, rival[name] if rival_rps else plan.start[name]):
+                        ranked.append(best_load(case, plan, setting, few, rival[name], step=1.04))
+                        ranked.sort(key=lambda each: -each[0])
+    longer = (best_load(case, plan, engine_part(k), many, k[name], step=1.03, within=1.015) for _, k in ranked[:2])
+    return max(longer, key=lambda each: each[0])
 
 
-def _behaviour(case):
-    """Short runs at the start and under the most load. They change with the simulator, not with its wording."""
-    plan, sound = case.plan(0), dataclasses.replace(case, crashes=lambda settings: False)
-    for knobs in (plan.start, {each.name: each.at(1.0) for each in plan.space}):
-        load = replace(plan.load_for(knobs), duration_s=None, requests=300, warmup_s=0)
-        yield f"{sound.measure(knobs, load).report['e2e_ms']['mean']:.3g}"
-
-
-def cache_of(case):
-    crashes = case.crashes.__code__.co_consts, [cell.cell_contents for cell in case.crashes.__closure__ or ()]
-    facts = case.profile, case.workload, case.slo, case.knobs, case.place_cost_s, case.drift, crashes
-    key = hashlib.sha256(repr((facts, _VALUES, _ROUNDS, *_behaviour(case))).encode()).hexdigest()
-    return Path.home() / ".cache" / "tailtuner" / "optima" / f"{key[:24]}.json"
-
-
-def optimum(case):
-    """The goodput and its knobs. It takes minutes, so it is kept until the case or the engine's behaviour changes."""
-    if not (cached := cache_of(case)).exists():
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        cached.write_text(json.dumps(_search(case)))
-    return json.loads(cached.read_text())
+def _may_beat(case, plan, setting, requests, rival_rps, load):
+    """Under open arrivals it must hold at a higher rate. In a closed loop, fewer users may carry more."""
+    loads = plan.load_dimension
+    if loads.name == "rate":
+        return measured_long(case, plan, setting | {"rate": 1.01 * load}, requests) > 0
+    tried = (
+        measured_long(case, plan, setting | {loads.name: loads.at_most(share * load)}, requests) for share in (1, 0.75)
+    )
+    return next(filter(None, tried), 0) > 0.998 * rival_rps

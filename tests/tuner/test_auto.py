@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 from msgspec import structs
+from tuner.searches.auto.confirmation import passes
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load, Workload
@@ -11,7 +12,6 @@ from tests.support.other_engines import Padded, Roofline, Thrashing
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.plan import Lessons
-from tuner.searches.auto.confirmation import passes
 from tuner.trials import Outcome
 
 CASE = Case(

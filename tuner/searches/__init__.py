@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from benchmarks.engines.knobs import LOAD_KNOBS, Knobs
-from benchmarks.workloads.spec import DEFAULT_WARMUP_S
+from benchmarks.workloads.spec import DEFAULT_WARMUP_S, Workload
 from tuner.plan import DEFAULT_BUDGET_S, ClimbSettings, StudyPlan
 from tuner.space import Space
 
@@ -51,6 +51,7 @@ def usual_warmup_s(strategy: str) -> float:
     return {AUTO: 0.0, HILL_CLIMB: _HILL_CLIMB_WARMUP_S}.get(strategy, DEFAULT_WARMUP_S)
 
 
-def new_search(plan: StudyPlan) -> "Search":
+def new_search(plan: StudyPlan, workload: Workload | None = None) -> "Search":
+    """Given the workload with its data, a search need not learn the lengths of requests from its trials."""
     search_class: type[Search] = resolve_name(f"{__name__}.{(STRATEGIES | {SWEEP: 'sweep:Sweep'})[plan.strategy]}")
-    return search_class(plan)
+    return search_class(plan, workload)

@@ -1,80 +1,108 @@
 """A search is ask and tell: it proposes a trial, and whoever drives it says what happened.
 
-It is a pure function of its plan and of what it was told, so telling it the stored trials again resumes it.
+It is a pure function of its plan and of what it was told, so giving it the stored trials again resumes it.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from benchmarks.engines.knobs import Knobs, engine_part
-from benchmarks.records import Records
-from benchmarks.workloads.spec import Load
+from benchmarks.workloads.spec import Load, Workload
 from tuner.goals import GOALS
 from tuner.plan import StudyPlan
 from tuner.trials import Outcome, Proposal, Trial, longest_of_each
-from tuner.twin.stretch import Observed, Stretch, stretch_of
 
 Proposals = Generator[Proposal, Trial, None]
 
 _SHORTEST_TIMEOUT_S = 10.0
 _NEAR_THE_LIMIT = 1.1
-_KEPT_REQUESTS = 1500
 
 
-class Search(ABC):
-    def __init__(self, plan: StudyPlan) -> None:
-        self.plan, self.goal = plan, GOALS[plan.goal]
+class Search:
+    reads_records = False
+    outlook = ""  # What the budget can try and prove, once that is known.
+
+    def __init__(self, plan: StudyPlan, workload: Workload | None = None) -> None:
+        self.plan, self.workload, self.goal = plan, workload, GOALS[plan.goal]
         self.trials: list[Trial] = []
-        self.ending = ""  # Why it proposes nothing more.
-        self.outlook, self.ran_out_of_time = "", False
+        self.ending, self.ran_out_of_time = "", False  # Why it proposes nothing more.
         self._proposals = self.propose()
-        self._pending = next(self._proposals, None)
+        self._pending: Proposal | None = None
+        self._restored = -1  # How many trials there were at the last resume.
 
-    @abstractmethod
     def propose(self) -> Proposals:
         """Yields each proposal, and is sent the trial that it became. The first is the baseline."""
+        yield from ()
+
+    def next_proposal(self) -> Proposal | None:
+        try:
+            return self._proposals.send(self.trials[-1]) if self.trials else next(self._proposals)
+        except StopIteration:
+            return None
 
     def ask(self) -> Proposal | None:
+        self._pending = self._pending or self.next_proposal()
         if self._pending and self.trials and self.expected_cost_s(self._pending) > self.left_s:
-            self._pending, self.ending = None, "The budget has no room for another trial."
-            self.ran_out_of_time = True
+            self.ending, self.ran_out_of_time = "The budget has no room for another trial.", True
+            return None
         return self._pending
 
     def tell(self, outcome: Outcome) -> None:
         assert self._pending
         trial = Trial(number=len(self.trials) + 1, proposal=self._pending, outcome=replace(outcome, records=None))
-        if self.reads_records and outcome.records and not trial.failed:
-            trial = replace(trial, stretch=self._stretch_of(trial, outcome.records))
         self.trials.append(trial)
-        try:
-            self._pending = self._proposals.send(self.trials[-1])
-        except StopIteration:
-            self._pending = None
+        self._pending = None
+
+    def restore(self, proposal: Proposal, outcome: Outcome) -> bool:
+        """Takes a stored trial. False if it would not have proposed that one."""
+        self._pending = self._pending or self.next_proposal()
+        if not self._pending or self._pending.knobs != proposal.knobs:
+            return False
+        self._pending = replace(self._pending, restart=proposal.restart)
+        self.tell(outcome)
+        self._restored = len(self.trials)
+        return True
 
     @property
-    def reads_records(self) -> bool:
-        return False
-
-    def _stretch_of(self, trial: Trial, records: Records) -> Stretch | None:
-        run = Observed(
-            name=f"trial {trial.number}",
-            records=records,
-            load=trial.proposal.load,
-            knobs=self.plan.own_knobs | trial.knobs,
-            server_metrics=trial.report["server_metrics"],
-        )
-        return stretch_of(run, requests=_KEPT_REQUESTS)
+    def spent_s(self) -> float:
+        return sum(trial.outcome.took_s + trial.outcome.lost_s for trial in self.trials)
 
     @property
     def left_s(self) -> float:
-        return (
-            self.plan.budget_s
-            + self.plan.added_s
-            - sum(trial.outcome.took_s + trial.outcome.lost_s for trial in self.trials)
+        return self.plan.budget_s + self.plan.added_s - self.spent_s
+
+    @property
+    def is_serving(self) -> bool:
+        """The server of the last trial is still there."""
+        return bool(self.trials) and not self.trials[-1].failed and self._restored != len(self.trials)
+
+    @property
+    def live_limits(self) -> dict[str, tuple[int, int]]:
+        return next((dict(each.server.get("live_limits", {})) for each in self.trials[::-1] if not each.failed), {})
+
+    def started_with(self, trial: Trial) -> Knobs | None:
+        """The engine knobs that its server was given as flags. None if the study did not start it."""
+        return next((each.setting for each in self.trials[trial.number - 1 :: -1] if each.proposal.restart), None)
+
+    def is_live(self, knobs: Knobs) -> bool:
+        """The last trial's server could take these as it runs."""
+        started = self.started_with(self.trials[-1]) if self.trials else None
+        started, limits = engine_part(self.plan.start) if started is None else started, self.live_limits
+        changed = [name for name in engine_part(knobs) | started if knobs.get(name) != started.get(name)]
+        return all(
+            name in limits and limits[name][0] <= float(knobs.get(name, -1)) <= limits[name][1] for name in changed
         )
+
+    def capacity(self) -> dict[str, Any] | None:
+        """An estimate for the winner's engine knobs, where a search makes one."""
+        return None
+
+    def drift(self) -> dict[str, Any] | None:
+        """Of the server's speed, where a search can tell it without measuring a setting twice."""
+        return None
 
     def baseline(self) -> Trial | None:
         return self.trials[0] if self.trials else None
@@ -116,7 +144,7 @@ class Search(ABC):
 
     def unjudged(self) -> list[Trial]:
         """Less those whose setting held under as much load in another trial, or missed under as little."""
-        sound = [trial for trial in self.trials if trial.count and not trial.is_unjudged]
+        sound = [trial for trial in self.trials if trial.count and not (trial.is_unjudged or trial.is_glimpse)]
 
         def is_settled(trial: Trial) -> bool:
             others = [each for each in sound if each.setting == trial.setting]
@@ -124,7 +152,7 @@ class Search(ABC):
             held = any(each.report["within_slo"] is not False and each.load >= trial.load for each in alike)
             return held or any(each.report["within_slo"] is False and each.load <= trial.load for each in others)
 
-        return [trial for trial in self.trials if trial.is_unjudged and not is_settled(trial)]
+        return [trial for trial in self.trials if trial.is_unjudged and not (trial.is_glimpse or is_settled(trial))]
 
     def nearest(self) -> Trial | None:
         """The trial that came closest to the SLO, among those that can judge the server."""
@@ -140,8 +168,7 @@ class Search(ABC):
         return 0.0 if trial.failed else self.goal.merit(trial.report)
 
     def needs_restart(self, knobs: Knobs) -> bool:
-        last = self.trials[-1] if self.trials else None
-        return self.plan.restarts_engine and (last is None or last.failed or last.setting != engine_part(knobs))
+        return self.plan.restarts_engine and not (self.is_serving and self.is_live(knobs))
 
     def trial_of(self, knobs: Knobs, why: str, *, always_restart: bool = False) -> Proposal:
         """A trial of the plan's own length, on fresh random numbers."""
@@ -161,7 +188,12 @@ class Search(ABC):
     def timeout_s(self) -> float:
         """A server that hangs must cost one trial, not the whole budget."""
         e2e_limits_s = [each.limit_s for each in self.plan.slo if each.metric == "e2e" and not each.output_range]
-        patience_s = 5 * max(e2e_limits_s) if e2e_limits_s else self.plan.budget_s / 8
+        slow_ms = (
+            each.report["e2e_ms"]["p99"] for each in self.trials if each.report.get("e2e_ms") and each.slo_ratio < 1
+        )
+        patience_s = (
+            5 * max(e2e_limits_s) if e2e_limits_s else max(self.plan.budget_s / 4, max(slow_ms, default=0) / 200)
+        )
         return min(self.plan.load.timeout_s, max(patience_s, _SHORTEST_TIMEOUT_S))
 
     def expected_cost_s(self, proposal: Proposal) -> float:

@@ -26,11 +26,6 @@ def identify(stretches: Sequence[Stretch], given: Knobs, should_stop: Callable[[
     return _Identification(stretches, given, Scorer(stretches, should_stop)).run()
 
 
-def identify_roughly(stretches: Sequence[Stretch]) -> TwinEngine:
-    """In a fifth of the time, for runs that name their knobs."""
-    return _Identification(stretches, {}, Scorer(stretches, lambda: False)).run_roughly()
-
-
 class _Identification:
     def __init__(self, stretches: Sequence[Stretch], given: dict[str, Any], scorer: Scorer) -> None:
         self._stretches, self._scorer = stretches, scorer
@@ -50,10 +45,6 @@ class _Identification:
         if not self._guess.speculates:
             engine = engine.with_profile(draft_token_s=engine.profile.prefill_token_s)
         return engine.with_profile(kv_tokens=round(engine.profile.kv_tokens))
-
-    def run_roughly(self) -> TwinEngine:
-        best = self._choose([self._corrected(each) for each in self._with_each_limit()])
-        return self._refine(self._scorer.calibrate(best), 0.03, 0.015).engine
 
     def _with_each_limit(self) -> list[TwinEngine]:
         """With no limit first; then, if requests were kept out of the batch, with what may have kept them out."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from benchmarks.engines.knobs import Knobs, Value
+from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import GAP_METRICS
 from tuner.engine.profiles import EngineSettings
 from tuner.trials import Trial
@@ -20,13 +20,13 @@ class Hint(NamedTuple):
     priority: float  # From 0 to about 1: how likely a move this way is to pay.
     aim: float | None  # Where to move to; None for the end of the range.
     reason: str
-    tames_bursts: bool = False  # Evenly paced probes will not show that gain.
 
 
 class Evidence:
-    def __init__(self, trial: Trial, own_knobs: Knobs) -> None:
+    def __init__(self, trial: Trial, knobs: Knobs) -> None:
+        """`knobs` are those in force, as far as they are known."""
         report = trial.report  # Empty when the server died, which leaves only the knobs to go by.
-        self.knobs = _DEFAULTS | (report.get("server") or {}).get("settings", {}) | own_knobs | trial.knobs
+        self.knobs = _DEFAULTS | knobs
         self.has_died, self.remedy = trial.failed, trial.outcome.remedy
         metrics = report.get("server_metrics") or {}
         # The knobs limit each of a server's engines, so the busiest one's figures replace the server's.
@@ -80,9 +80,6 @@ class Evidence:
             return Hint(0.0, None, "")
         return Hint(0.55, None, "its effect is not known")
 
-    def value_of(self, name: str) -> Value | None:
-        return self.knobs.get(name)
-
     def _number(self, name: str) -> float:
         return float(self.knobs[name])
 
@@ -108,7 +105,7 @@ class Evidence:
             return Hint(0.4, 0.9 * (self._metrics.get("running_mean") or batch), "requests were preempted")
         if self._is_open and self._decoding_slo_ratio > 1:
             aim = 2 ** math.floor(math.log2(max(0.9 * batch, 1)))  # Engines pad batches to round sizes.
-            return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late", tames_bursts=True)
+            return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late")
         if self._tightest in ("tpot", "itl"):
             return Hint(0.3, 0.75 * batch, "a smaller batch decodes faster")
         return Hint(

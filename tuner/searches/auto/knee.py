@@ -1,4 +1,4 @@
-"""What the probes of one engine setting say about the load that it can take."""
+"""What the trials of one engine setting say about the load that it can take, where no twin reproduces them."""
 
 import math
 from dataclasses import dataclass
@@ -30,12 +30,14 @@ class _Point:
 class Curve:
     """SLO ratio and throughput against load."""
 
-    def __init__(self, dimension: Dimension, sessions: Sessions) -> None:
+    def __init__(self, dimension: Dimension, sessions: Sessions, trials: list[Trial]) -> None:
         self._sessions = sessions
         self._dimension, self.is_closed = dimension, dimension.name == "concurrency"
         self._points: list[_Point] = []
+        for trial in trials:
+            self._add(trial)
 
-    def add(self, trial: Trial) -> None:
+    def _add(self, trial: Trial) -> None:
         report, load = trial.report, float(trial.knobs[self._dimension.name])
         ok = report["requests"]["ok"]
         mean_s, first_s = (report[f"{metric}_ms"]["mean"] / 1000 if ok else math.inf for metric in ("e2e", "ttft"))
@@ -77,23 +79,23 @@ class Curve:
     def slo_ratio_at(self, load: float) -> float:
         return math.exp(np.interp(math.log(load), *self._rising_slo_ratio()))
 
-    def best_load(self, slo_ratio: float, *, mean_output_tokens: float, trusts_plateau: bool = True) -> float:
+    def best_load(self, slo_ratio: float, reply_tokens: float) -> float:
         """The allowed load with the most throughput at no more than this SLO ratio, close to what was probed."""
         highest = min(self.load_at(slo_ratio), 1.2 * max(point.load for point in self._points))
-        if self.is_closed and (trusts_plateau or self._top().is_full):
+        if self.is_closed:
             loads = np.geomspace(min(highest, *(point.load for point in self._points)), highest, 64)
-            rates = np.array([self.rate_at(load, mean_output_tokens) for load in loads])
+            rates = np.array([self.rate_at(load, reply_tokens) for load in loads])
             if rates[:-4].max() >= _PLATEAU * rates[-1]:
                 highest = min(highest, math.ceil(loads[np.argmax(rates >= _PLATEAU * rates.max())]))
         return self._dimension.at_most(highest)
 
-    def rate_at(self, load: float, mean_output_tokens: float) -> float:
+    def rate_at(self, load: float, reply_tokens: float) -> float:
         """In a closed loop, by Little's law, with the luck of each probe's reply lengths taken out."""
         if not self.is_closed:
             return load
         totals: dict[int, list[float]] = {}
         for point in self._points:
-            mean_s = point.mean_s + point.decode_s * (mean_output_tokens / point.output_tokens - 1)
+            mean_s = point.mean_s + point.decode_s * (reply_tokens / point.output_tokens - 1)
             total = totals.setdefault(round(math.log(point.load) / 0.12), [0.0, 0.0, 0.0])
             for place, value in enumerate((1.0, math.log(point.load), math.log(max(point.load / mean_s, 1e-9)))):
                 total[place] += point.weight * value
@@ -102,10 +104,10 @@ class Curve:
         growth = 0.0 if self._top().is_full and beyond > 0 else 0.25 if beyond > 0 else 0.3
         return math.exp(np.interp(math.log(load), loads, rates) + growth * beyond)
 
-    def next_load(self, slo_ratio: float, *, mean_output_tokens: float) -> float | None:
+    def next_load(self, slo_ratio: float, reply_tokens: float) -> float | None:
         """Where a probe would teach the most; None once the knee is known well enough."""
         load, top = self.load_at(slo_ratio), self._top()
-        if self.is_closed and load > top.load and (top.is_full or self._has_levelled(mean_output_tokens)):
+        if self.is_closed and load > top.load and (top.is_full or self._has_levelled(reply_tokens)):
             return None
         busy_s = top.mean_s * self._sessions.turns
         if not self.is_closed and top.slo_ratio < 0.6 and top.load * busy_s < 1:  # The server is mostly idle.
@@ -119,12 +121,10 @@ class Curve:
     def _top(self) -> _Point:
         return max(self._points, key=lambda point: point.load)
 
-    def _has_levelled(self, mean_output_tokens: float) -> bool:
+    def _has_levelled(self, reply_tokens: float) -> bool:
         top = self._top().load
         lower = [point.load for point in self._points if point.load < top / 1.4]
-        return bool(lower) and self.rate_at(top, mean_output_tokens) < 1.03 * self.rate_at(
-            max(lower), mean_output_tokens
-        )
+        return bool(lower) and self.rate_at(top, reply_tokens) < 1.03 * self.rate_at(max(lower), reply_tokens)
 
     def _saturation_rps(self) -> float:
         if self.is_closed or not any(point.is_full and point.completed_rps for point in self._points):

@@ -1,0 +1,86 @@
+"""Allows for the luck of a run's arrivals, so that a verdict need not wait for bursts that the run has had already."""
+
+import numpy as np
+
+from benchmarks.records import Floats, Records
+from benchmarks.reports.conditions import Window
+from benchmarks.reports.objectives import judged_sample
+from benchmarks.slo import POOLED, Objective
+from benchmarks.stats.bursts import Arrivals
+from benchmarks.workloads.spec import Load
+
+_FEWEST_REQUESTS, _MOST_REQUESTS = 100, 50_000  # A longer run has no need of it.
+_BLOCKS = 16
+_NEAR_ENOUGH = 0.25  # Standard deviations: a burst that is rarer than 1 in 50 stands for one of 1 in 100.
+_MEMORY = 1.5  # Times the span over which its latencies are alike.
+_SPREADS, _SPREADS_IF_ALIKE = 2.0, 8.0  # Standard deviations of the blocks.
+
+
+def allowance(records: Records, window: Window, load: Load, objective: Objective) -> float | None:
+    """The factor by which the long run's tail may exceed this run's. None if the run may just have been lucky."""
+    due = window.due
+    if not (load.is_timed and _FEWEST_REQUESTS <= due.ok.sum() <= _MOST_REQUESTS) or load.max_in_flight:
+        return None
+    if load.rate_rps:
+        if load.arrivals == "constant" or not (sample := judged_sample([due], objective)):
+            return None
+        memory_s = _MEMORY * sample.bulk_effect * window.span_s / len(due)
+        if _arrivals(window, load).bad_luck(objective.percentile / 100, memory_s).min() < -_NEAR_ENOUGH:
+            return None
+    if (residuals := _unexplained(records, window, objective)) is None:
+        return None
+    blocks = np.array([each.mean() for each in np.array_split(residuals, _BLOCKS)])
+    # What differs from one request to the next is luck that the count allows for. The rest is the server's wandering.
+    variance = max(blocks.var(ddof=3) - np.diff(residuals).var() / 2 * _BLOCKS / len(residuals), blocks.var() / 4)
+    # The more that neighbouring blocks are alike, the less of that the run has shown.
+    alike = max(float(blocks[1:] @ blocks[:-1] / max(blocks @ blocks, 1e-18)), 0)
+    return float(np.exp(variance**0.5 * (_SPREADS + _SPREADS_IF_ALIKE * alike**2)))
+
+
+def _arrivals(window: Window, load: Load) -> Arrivals:
+    due = window.due
+    firsts, stay_s = due.where(np.flatnonzero(due["turn"] <= 1)), float(due["e2e_s"][due.ok].mean())
+    turns, order = np.maximum(firsts["turns"], 1), np.lexsort((due["turn"], due["session"]))
+    if (is_next := (np.diff(due["session"][order]) == 0) & (due["session"][order][1:] > 0)).any():
+        stay_s += (turns.mean() - 1) * np.diff(due["due_s"][order])[is_next].mean()
+    return Arrivals(
+        due_s=firsts["due_s"] - window.start_s,
+        prompt_tokens=turns * firsts["prompt_tokens"].astype(float),
+        output_tokens=turns * firsts["output_tokens"].astype(float),
+        span_s=window.span_s,
+        rate_rps=load.rate_rps or 0.0,
+        gap_variance=1 / load.burstiness if load.arrivals == "gamma" else 1.0,
+        stay_s=stay_s,
+    )
+
+
+def _unexplained(records: Records, window: Window, objective: Objective) -> Floats | None:
+    """What is left of the logarithms of latency, beside what the work that arrived accounts for."""
+    due, metric = window.due, "tpot" if objective.metric == POOLED else objective.metric
+    tokens = np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
+    token_s = due["e2e_s"][due.ok].sum() / max(due["output_tokens"][due.ok].sum(), 1)
+    stay_s, values_s = float(due["e2e_s"][due.ok].mean()), due.latency_s(metric)
+    rows = np.flatnonzero((values_s > 0) & (due["due_s"] < window.end_s - stay_s / 2))
+    if len(rows) < _FEWEST_REQUESTS:
+        return None
+    from_s = due["due_s"][rows]
+    to_s = from_s + (stay_s / 12 if metric == "ttft" else token_s * np.maximum(due["output_tokens"][rows], 1))
+
+    def mean_of(weights: Floats, starts_s: Floats, ends_s: Floats, earlier_s: float) -> Floats:
+        events_s, order = np.concatenate([starts_s, ends_s]), np.argsort(np.concatenate([starts_s, ends_s]))
+        totals = np.append(
+            0, (np.concatenate([weights, -weights])[order].cumsum()[:-1] * np.diff(events_s[order])).cumsum()
+        )
+        before, after = (np.interp(each, events_s[order], totals) for each in (from_s - earlier_s, to_s))
+        return (after - before) / (to_s - from_s + earlier_s)
+
+    starts_s, ones = records["due_s"], np.ones(len(records))
+    causes = [
+        *(mean_of(ones, starts_s, starts_s + token_s * tokens, earlier_s) for earlier_s in (0, 1.5 * stay_s)),
+        mean_of(records.uncached_tokens * ones, starts_s, starts_s + stay_s / 12, 0),
+        np.log1p(due.uncached_tokens[rows]),
+        np.log1p(due["output_tokens"][rows]),
+        np.ones(len(rows)),
+    ]
+    logs, table = np.log(values_s[rows]), np.array(causes).T
+    return logs - table @ np.linalg.lstsq(table, logs)[0]

@@ -1,0 +1,66 @@
+"""Chooses the luck of a trial's random arrivals, since its few minutes must stand for the long run."""
+
+from itertools import takewhile
+
+import numpy as np
+from msgspec.structs import replace
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.records import Floats
+from benchmarks.stats.bursts import Arrivals
+from benchmarks.workloads.schedule import Shape, open_schedule
+from benchmarks.workloads.spec import Load, Workload
+from tuner.searches.auto.forecast import Forecast, Prediction, Requests
+
+_MOST_DRAWN = 200_000  # Requests, in all the seeds that are tried.
+_MOST_SEEDS, _REHEARSALS = 400, 6
+_WANTED_BAD_LUCK, _MOST_BAD_LUCK = 0.0, 0.6  # In standard deviations, beyond those of the process at that level.
+
+
+def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: float) -> Load:
+    """With arrivals that hold the process's worst bursts at every time scale, and as little more as can be found."""
+    rate_rps, span_s = load.rate_rps or 0.0, load.duration_s or 0.0
+    variance, tried = 1 / load.burstiness if load.arrivals == "gamma" else 1.0, []
+    for number in range(min(_MOST_SEEDS, int(_MOST_DRAWN / (rate_rps * load.last_due_s + 1)) + 1)):
+        due_s, firsts = _schedule(other := replace(load, seed=load.seed + number), workload, load.warmup_s)
+        lengths = np.array(
+            [(each.prompt_tokens, each.output_tokens, 1 + len(each.later)) for each in firsts], float
+        ).reshape(-1, 3)
+        prompt, output = lengths.T[:2] * lengths.T[2]
+        luck = Arrivals(due_s - load.warmup_s, prompt, output, span_s, rate_rps, variance, stay_s).bad_luck(
+            level, min(3 * stay_s, span_s / 3)
+        )
+        tried.append((max(_WANTED_BAD_LUCK - luck.min(), 0) * 10 + max(luck.max() - _MOST_BAD_LUCK, 0), number, other))
+        if not tried[-1][0]:
+            break
+    return min(tried)[2]
+
+
+def with_usual_luck(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, long_run: Prediction) -> Load:
+    """With the arrivals on which the twin does most nearly as it does in the long run."""
+    others = [replace(load, seed=load.seed + number) for number in range(_REHEARSALS)]
+    runs = (rehearsed(each, workload, forecast, knobs, long_run.reply_s) or long_run for each in others)
+    return others[int(np.argmin([abs(np.log(run.slo_ratios.max() / long_run.slo_ratios.max())) for run in runs]))]
+
+
+def rehearsed(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float) -> Prediction | None:
+    """On the twin, with the very requests that the trial will send. None where their lengths are not known."""
+    (due_s, firsts), rate_rps = _schedule(load, workload, 0), load.rate_rps or 0.0
+    if len(firsts) < 2 or workload.has_real_text:
+        return None
+    lead_s = 2 * reply_s * forecast.plan.sessions.turns
+    earlier = min(round(lead_s * rate_rps), len(firsts))  # For the traffic that it inherits.
+    requests = Requests.of([*firsts[len(firsts) - earlier :], *firsts], None)
+    starts_s = np.append(np.arange(-earlier, 0) / rate_rps, due_s) + lead_s
+    return forecast.rehearse(
+        knobs, rate_rps, requests, starts_s, window_s=(lead_s + load.warmup_s, lead_s + load.last_due_s)
+    )
+
+
+def _schedule(load: Load, workload: Workload, from_s: float) -> tuple[Floats, list[Shape]]:
+    due = [
+        each
+        for each in takewhile(lambda each: each[0] < load.last_due_s, open_schedule(workload, load))
+        if each[0] >= from_s
+    ]
+    return np.array([due_s for due_s, _ in due]), [shape for _, shape in due]

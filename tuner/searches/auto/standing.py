@@ -1,0 +1,172 @@
+"""What a study knows from its trials so far. The next trial follows from this alone, so any history can be resumed."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+from benchmarks.engines.knobs import Knobs, engine_part
+from tuner.searches.auto.forecast import RANKING_MARGIN, Forecast, Prediction
+from tuner.searches.auto.setting import Setting
+from tuner.searches.base import Search
+from tuner.steps.twin import MODELLED
+
+WORTH_A_CHANGE = 1.015
+_WORTH_LEAVING_YOURS = 1.025
+_MOST_GROWTH = 4  # Times the highest value that has served...
+_ALWAYS_ALLOWED = {"max_num_seqs": 64, "spec_width": 4, "max_num_batched_tokens": 4096}  # ...or up to these.
+_WIDTHS = (0, 1, 2, 3, 4, 5, 6, 8)
+_COARSE, _FINE = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4), (2**-0.5, 2**-0.25, 2**0.25, 2**0.5)
+
+
+class Pace(NamedTuple):
+    """How a setting serves near its knee."""
+
+    rate_rps: float
+    reply_s: float
+    slowest_s: float
+    step_s: float
+
+
+class Standing:
+    def __init__(self, search: Search, forecast: Forecast | None, in_flight: int, led: Knobs | None) -> None:
+        """`led` was the leader before the last trial, which spares comparing every setting again."""
+        self._led = led
+        self.in_flight = in_flight  # What the last trial handed on.
+        self.search, self.plan, self.trials, self.forecast = search, search.plan, search.trials, forecast
+        reports = [trial.report for trial in self.trials if not (trial.failed or trial.is_glimpse)]
+        self._reply_tokens = (
+            sum(each["output_tokens"] for each in reports) / max(sum(each["requests"]["ok"] for each in reports), 1)
+            or 1
+        )
+        self.settings = list(
+            {repr(sorted(each.setting.items())): self.setting(each.setting) for each in self.trials}.values()
+        )
+        self.own, self.current = self.settings[0], self.setting(self.trials[-1].setting)
+
+    def setting(self, knobs: Knobs) -> Setting:
+        return Setting(self.plan, knobs, [each for each in self.trials if each.setting == knobs], self._reply_tokens)
+
+    def foresees(self, knobs: Knobs) -> bool:
+        return bool(self.forecast and self.forecast.twin.knows(knobs))
+
+    def knee(self, knobs: Knobs) -> Prediction:
+        assert self.forecast
+        near = next(each.load for each in self.trials[::-1] if not each.failed)
+        return self.forecast.knee(knobs, near, slower=RANKING_MARGIN)
+
+    def pace(self, setting: Setting) -> Pace:
+        if self.foresees(setting.knobs):
+            knee = self.knee(setting.knobs)
+            rate_rps = knee.rate_rps if "rate" not in self.plan.start else knee.load * self.plan.sessions.turns
+            return Pace(max(rate_rps, 0.1), knee.reply_s, knee.slowest_s, knee.step_s)
+        answered = [each for each in self.trials if each.report.get("e2e_ms") and not each.is_glimpse][::-1]
+        if not (near := sorted(answered, key=lambda each: (each.slo_ratio > 1.3, each.setting != setting.knobs))):
+            return Pace(1.0, (reply_s := min(self.plan.budget_s / 40, 3.0)), reply_s, 0.03)
+        report, e2e_ms = near[0].report, near[0].report["e2e_ms"]
+        step_s = (report["itl_ms"] or {"mean": 30})["mean"] / 1000
+        return Pace(max(report["throughput_rps"] or 0, 0.1), e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s)
+
+    @cached_property
+    def leader(self) -> Setting:
+        """The best that has been tried."""
+        alive = [each for each in self.settings[::-1] if each.served and not each.failed] or [self.current]
+        if not (self.forecast and (known := [each.knobs for each in alive if self.foresees(each.knobs)])):
+            return max(alive, key=lambda each: each.score() * (WORTH_A_CHANGE if each is self.own else 1))
+        if self._led in known:
+            known = [
+                self._led,
+                *(each for each in known if each != self._led and each in (self.current.knobs, self.own.knobs)),
+            ]
+        best, knee = self.forecast.best_of(known, known[0], self.knee(known[0]), lead=WORTH_A_CHANGE)
+        # A change from the user's settings has to earn its place.
+        for simpler in sorted((each for each in known if self._changes(each) < self._changes(best)), key=self._changes):
+            lead = _WORTH_LEAVING_YOURS if simpler == self.own.knobs else WORTH_A_CHANGE
+            if self.forecast.best_of([simpler], best, knee, lead=1 / lead)[0] == simpler:
+                return self.setting(simpler)
+        return self.setting(best)
+
+    def _changes(self, knobs: Knobs) -> int:
+        return sum(value != self.own.knobs.get(name) for name, value in knobs.items())
+
+    def advice(self, *, may_restart: bool, may_extrapolate: bool) -> tuple[Knobs, float]:
+        """The twin's best setting and its lead, along each knob in turn. A small batch hides other gains."""
+        start, forecast = self.leader.knobs, self.forecast
+        if not (forecast and self.foresees(start)):
+            return start, 1.0
+        best, knee = start, self.knee(start)
+        start_rps, tuned = knee.rate_rps, {each.name for each in self.plan.engine_space}
+        is_settled = self._led == start and len(self.settings) > 2
+        rounds = [_FINE] if is_settled else [_COARSE, _FINE]
+        for name, factors in [("max_num_seqs", (2, 4, 8)), *((name, each) for each in rounds for name in MODELLED)]:
+            if name in tuned:
+                values = self._near(name, best, knee, factors, may_extrapolate)
+                rivals = [each for value in values if (each := self.changed(best, {name: value})) is not None]
+                rivals = [each for each in rivals if self.foresees(each) and (may_restart or self.search.is_live(each))]
+                best, knee = forecast.best_of(
+                    rivals, best, knee, lead=1.005 if best.get(name) != self.own.knobs.get(name) else WORTH_A_CHANGE
+                )
+        lead = knee.rate_rps / start_rps
+        return (best, lead) if lead > (_WORTH_LEAVING_YOURS if start == self.own.knobs else 1) else (start, 1.0)
+
+    def in_force(self, knobs: Knobs) -> Knobs:
+        """With the server's own values, as far as they are known."""
+        own = {
+            name: value
+            for each in self.trials[::-1]
+            for name, value in each.server.get("settings", {}).items()
+            if name not in each.knobs
+        }
+        return own | self.plan.own_knobs | knobs
+
+    def changed(self, knobs: Knobs, changes: Knobs) -> Knobs | None:
+        """None if that is not allowed, or is known to fail. vLLM wants a token budget of one token a sequence."""
+        dimensions, before, knobs = {each.name: each for each in self.plan.engine_space}, knobs, knobs | changes
+        if (
+            knobs.get("max_num_seqs") == before.get("max_num_batched_tokens", 0)
+            and "max_num_seqs" not in changes | self.plan.start
+        ):
+            del knobs["max_num_seqs"]  # It was only lowered to fit the budget.
+        batch, budget = (self.in_force(knobs).get(name) for name in ("max_num_seqs", "max_num_batched_tokens"))
+        if self.plan.batch_must_fit_budget and batch and budget and float(budget) < float(batch):
+            if "max_num_seqs" in changes and "max_num_batched_tokens" in dimensions:
+                knobs["max_num_batched_tokens"] = budget = dimensions["max_num_batched_tokens"].at_most(
+                    4 * float(batch)
+                )
+            if "max_num_seqs" in dimensions and float(budget) < float(batch):
+                knobs["max_num_seqs"] = dimensions["max_num_seqs"].at_most(float(budget))
+        own = self.in_force({})
+        knobs = {name: value for name, value in knobs.items() if name in self.plan.start or value != own.get(name)}
+        failed = [*map(engine_part, self.plan.lessons.failures), *(each.knobs for each in self.settings if each.failed)]
+        is_possible = self.plan.restarts_engine or self.search.is_live(knobs)
+        return knobs if is_possible and knobs not in failed and not self.plan.refusal(knobs) else None
+
+    def _near(
+        self, name: str, knobs: Knobs, knee: Prediction, factors: tuple[float, ...], may_extrapolate: bool
+    ) -> list[float]:
+        """A twin knows nothing of crashes, and errs more the further it looks, so they stay near what has served."""
+        assert self.forecast
+        dimension = next(each for each in self.plan.engine_space if each.name == name)
+        usual = {"spec_width": 0, "max_num_seqs": 256}.get(name, 2048)
+        tried = [(float(self.in_force(each.knobs).get(name) or usual), each) for each in self.settings]
+        now = float(self.in_force(knobs).get(name) or usual)
+        top = served = max([now, *(value for value, each in tried if each.served and not each.failed)])
+        if may_extrapolate:
+            top = max(_MOST_GROWTH * served, _ALWAYS_ALLOWED.get(name, 0))
+        if failed := [value for value, each in tried if each.failed and value > served]:
+            top = min(top, float(dimension.towards(served, min(failed), 0.6 ** len(failed))))
+        # A limit that nothing reaches is the same as the least of its kind.
+        reached = (
+            1.25 * knee.peak_batch
+            if name == "max_num_seqs"
+            else 1.5 * max(each.fresh.max() for each in self.forecast.twin.sights) + 4 * knee.peak_batch
+        )
+        if name == "spec_width":
+            wanted: list[float] = [each for each in _WIDTHS if abs(each - now) <= (4 if factors == _COARSE else 1)]
+        else:
+            middle = now if now < reached else 2 ** math.ceil(math.log2(reached))
+            least = 0.6 * knee.batch if name == "max_num_seqs" else knee.batch
+            wanted = [
+                middle * each for each in factors if (least < middle * each < reached if each < 1 else now < reached)
+            ]
+            wanted = [8 * round(each / 8) if each > 64 else each for each in wanted]
+        return sorted({dimension.at_most(min(each, top)) for each in wanted} - {now})
