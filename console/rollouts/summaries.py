@@ -50,9 +50,9 @@ def watch_text(subject: Rollout | Proposal) -> str:
         what = f"Real traffic for {format_span(subject.load.duration_s or 0)}"
     else:
         what = f"A probe: {subject.load.describe(sessions=subject.workload.has_sessions)}"
-    if isinstance(subject, Rollout) and subject.alternates:
-        what += ", in halves" * (subject.turn_load != subject.load)
-        return f"{what}. Old and new settings take turns: five at first, and more while it is inconclusive"
+    is_live = isinstance(subject, Proposal) and not _why_restart(subject.target, subject.target.knobs | subject.changes)
+    if subject.alternates if isinstance(subject, Rollout) else is_live and subject.target.live_rollouts:
+        return f"{what}. Old and new settings take turns of up to that length: five, and more while it is inconclusive"
     return f"{what}, before and after; up to {sum(LOOK_LENGTHS)} times as long while it is inconclusive"
 
 

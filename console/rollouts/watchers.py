@@ -169,7 +169,7 @@ class ProbeWatcher:
         claim.write(begin)
         claim.phase(f"{why}: {load.describe(sessions=rollout.workload.has_sessions)}")
         mark = {"number": run.pk, "why": why, "restart": not (rollout.looks or self.hold), "knobs": format_knobs(knobs)}
-        claim.emit("trial", mark | {"change": role} | self._series.clock())
+        claim.emit("trial", mark | {"change": SIDE_WORDS[role] if rollout.is_live else role} | self._series.clock())
         measure = partial(
             measure_run,
             run,

@@ -52,7 +52,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
         label="Kind",
         widget=forms.RadioSelect,
         choices=[
-            ("attached", "Attached: a running server. Only the load can be tuned."),
+            ("attached", "Attached: a running server. Only the load can be tuned, and live knobs if allowed."),
             ("managed", "Managed: tailtuner launches it on the worker's machine, and can restart it with new knobs."),
             ("ssh", "Managed over SSH: the same, on another machine."),
             ("docker", "Managed in Docker: the same, in a container, on the worker's machine or over SSH."),
