@@ -62,6 +62,7 @@ class Outcome:
     start_s: float  # Spent on starting the server.
     took_s: float  # In all.
     lost_s: float = 0.0  # Before that, on attempts that were set aside.
+    restarted: bool = False  # After a fault, it can take a start that was not proposed.
     records: Records | None = None  # Only a search that `reads_records` needs them, and none keeps them.
     remedy: Mapping[str, int] = field(default_factory=dict)  # For a lack of memory: knobs to lower (-1) or raise (1).
 
@@ -112,7 +113,7 @@ class Trial:
     @property
     def is_glimpse(self) -> bool:
         """Its replies were not awaited, so it shows step times, and not whether the SLO holds."""
-        return self.warns("cut_off")
+        return not (self.failed or self.warns("stopped_early")) and bool(self.report["requests"].get("unfinished"))
 
     @property
     def server(self) -> dict[str, Any]:

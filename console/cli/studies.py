@@ -84,7 +84,7 @@ def _print_study(study: Study) -> None:
     output.print_warnings((study.findings or {})["warnings"])
     ending = study.ending if study.state == State.COMPLETED else f"Go on with: tailtuner tune --resume {study.pk}"
     if study.ran_out_of_time:
-        ending += f" It ran out of time. Give it more with: tailtuner tune --resume {study.pk} --budget 15m"
+        ending += f" Give it more time with: tailtuner tune --resume {study.pk} --budget 15m"
     output.say(f"Stored as study {study.pk}, with {study.trials.filter(counts=True).count()} trials. {ending}", "dim")
 
 

@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from typing import Any, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
@@ -32,10 +34,11 @@ from console.studies.models import Study
 from console.studies.summaries import trial_line
 from console.targets.selectors import measured_peak_rps
 from console.targets.servers import launcher_for
+from console.workloads.services import with_data
 from tuner.findings import find
 from tuner.plan import StudyPlan
 from tuner.searches import AUTO, new_search
-from tuner.trials import EarlyStop, Outcome, Proposal, reason_to_repeat
+from tuner.trials import EarlyStop, Outcome, Proposal, Role, reason_to_repeat
 
 _Stop = Callable[[], bool]
 
@@ -196,8 +199,9 @@ class _StudyRunner:
     def __init__(self, study: Study, claim: Claim, server: _TrialServer) -> None:
         self._study, self._claim, self._server = study, claim, server
         self._plan = study.plan
-        self._search = new_search(self._plan)
+        self._search = new_search(self._plan, claim.patiently(lambda: with_data(study.workload)))
         self._runs: list[Run] = []
+        self._outlook: str | None = None
         self._replay()
         self._told_at = time.monotonic()
         self._series = RunSeries(study, claim)
@@ -211,12 +215,14 @@ class _StudyRunner:
                 break
             if error and not run.counts:
                 raise _with_remedy(error)
-            self._tell(run, lost_s)
+            self._search.tell(self._outcome(run, lost_s))
+            self._runs.append(run)
+            if self._outlook is None and not run.error:
+                self._outlook = self._search.outlook
+                for text in filter(None, [self._why_not_live(), self._outlook]):
+                    self._claim.emit("note", {"text": text})
             self._save_standing()
             self._require_something_to_judge(run)
-            if len(self._runs) == 1:
-                for text in filter(None, [self._why_not_live(), self._search.outlook]):
-                    self._claim.emit("note", {"text": text})
         if not self._claim.should_stop():
             if not self._runs:
                 raise CannotMeasure("The budget ran out before the baseline was measured. Give a larger budget.")
@@ -231,21 +237,24 @@ class _StudyRunner:
         """Tells the search the trials that were finished before a pause or a crash, and sets aside any other."""
         lost_s = (self._study.findings or {}).get("lost_s", {})
         for run in self._study.trials.exclude(number=None).order_by("number").for_listing():
-            if run.counts and (proposal := self._search.ask()) and proposal.knobs == run.knobs:
-                self._tell(run, lost_s.get(str(run.number), 0.0))
-            elif run.counts:
+            if not run.counts:
+                self._claim.save(run, number=None)
+                continue
+            proposal = Proposal(
+                knobs=run.knobs, load=run.load, why=run.why, restart=run.restarted, role=cast(Role, run.role)
+            )
+            if not self._search.restore(proposal, self._outcome(run, lost_s.get(str(run.number), 0.0))):
                 raise BadInput(
                     f"{self._study} was begun by another version of tailtuner. Start a new study, which learns from it."
                 )
-            else:
-                self._claim.save(run, number=None)
+            self._runs.append(run)
 
-    def _tell(self, run: Run, lost_s: float) -> None:
+    def _outcome(self, run: Run, lost_s: float) -> Outcome:
         report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
         records = load_records(run) if report and self._search.reads_records else None
         times = {"start_s": run.start_s, "took_s": run.took_s or 0.0, "lost_s": lost_s}
-        self._search.tell(Outcome(report=report, records=records, remedy=memory_remedy(run.error), **times))
-        self._runs.append(run)
+        restarted = self._plan.restarts_engine and run.start_s > 0  # Perhaps in an attempt that was set aside.
+        return Outcome(report=report, records=records, remedy=memory_remedy(run.error), restarted=restarted, **times)
 
     @property
     def _left_s(self) -> float:
@@ -295,10 +304,10 @@ class _StudyRunner:
         )
         is_broken_off = proposal.traffic == "continues" and (restarts or not self._server.traffic.plan)
         run = self._series.new_run(
-            self._warmed_up(proposal.load) if is_broken_off else proposal.load,
+            msgspec.convert(_plain(self._warmed_up(proposal.load) if is_broken_off else proposal.load), Load),
             study=self._study,
             number=len(self._runs) + 1,
-            knobs=proposal.knobs,
+            knobs=_plain(proposal.knobs),
             why=f"Again, since the last attempt was set aside. {proposal.why}" if spoilt else proposal.why,
             role=proposal.role,
             restarted=restarts,
@@ -397,15 +406,20 @@ class _StudyRunner:
             has_moved=len({(run.spec.url, str(run.spec.launcher)) for run in self._runs}) > 1,
             peak_rps=self._claim.patiently(lambda: measured_peak_rps(study.target)),
         )
-        findings["outlook"] = search.outlook
+        findings["outlook"] = self._outlook
         if why := self._why_not_live():
             findings["warnings"].append(warning("not_live", why))
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
         verdict = INCONCLUSIVE if search.verdict() else ""  # Until its end: the next trial may change it.
-        standing = {"baseline": baseline, "best": best, "findings": findings, "verdict": verdict}
+        standing = {"baseline": baseline, "best": best, "findings": _plain(findings), "verdict": verdict}
         self._claim.save(study, **standing, interruptions=0, simulated=any(run.simulated for run in self._runs))
         figure = best and search.goal.figure(best.report, study.spec.price_per_hour or 1.0)
         self._claim.emit("standing", self._clock() | {"best": figure and figure[0], "trial": findings["best"]})
+
+
+def _plain(value: object) -> Any:
+    """A search works with NumPy's numbers, which cannot be stored or sent."""
+    return msgspec.to_builtins(value, enc_hook=lambda number: number.item())
 
 
 def _with_remedy(error: Exception) -> Exception:

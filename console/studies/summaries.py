@@ -72,7 +72,7 @@ def study_headline(study: Study) -> str:
         taken = f"{_arrival_rate(study.best, load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
         return f"{lead} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
     is_whole = not _gap(study)
-    if study.baseline and study.best.knobs == study.baseline.knobs:
+    if study.baseline and study.best.knobs == (study.baseline.knobs if study.plan.engine_space else study.plan.start):
         if all(knobs == study.best.knobs for knobs in study.trials.filter(counts=True).values_list("knobs", flat=True)):
             return f"{lead} Only your settings were measured{simulated}: {figures}"
         claim = (
@@ -89,15 +89,18 @@ def gain_sentences(study: Study) -> list[str]:
     if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
         return [*_load_sentences(study), _where_it_broke(study, study.best)]
     findings, goal = study.findings or {}, GOALS[study.plan.goal]
-    parts = {"gain": "Against the baseline"}
-    if findings.get("gain_from_load") and findings.get("gain_from_engine"):
-        parts |= {"gain_from_load": "From the load alone", "gain_from_engine": "From the engine's knobs"}
+    first = {"gain_from_load": "Your settings, from the first trial's load to their best"}
+    if findings.get("baseline") == findings.get("baseline_at_best_load"):
+        parts = first | {"gain": "Against your settings at their best load"}
+    else:  # Its baseline is its first trial.
+        parts = {"gain": "Against the baseline"}
+        parts |= first | {"gain_from_engine": "From the engine's knobs"} if findings.get("gain_from_engine") else {}
     sentences = _load_sentences(study) + [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
     ]
     if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
         sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
-    if not findings.get("gain") or not study.plan.engine_space:
+    if not any(map(findings.get, parts)) or not study.plan.engine_space:
         return sentences
     if findings.get("settings_tried") == 1:
         sentences.append("All of that comes from the load: no other engine knobs were tried.")
@@ -260,13 +263,12 @@ def _load_sentences(study: Study) -> list[str]:
             f"{', simulated by the twin' * capacity['from_twin']})"
             + (f", against {rate(own)} with your settings." if own else ".")
         )
-    if (proved := study.trial_named("proved")) and proved.report:
+    if proved := study.trial_named("proved"):
         load = (
             _arrival_rate(proved, proved.load.rate_rps) if proved.load.rate_rps else format_knobs(_load_knobs(proved))
         )
         sentences.append(
-            f"Proved load: {load or 'the trace'}, which met the SLO at 95% confidence in trial {proved.number} "
-            f"(goodput {format_rate(proved.report['goodput_rps'])})."
+            f"Proved load: {load or 'the trace'}, which met the SLO at 95% confidence in trial {proved.number}."
         )
     elif "proved" in findings and study.best:
         sentences.append("No load was proved to meet the SLO at 95% confidence.")

@@ -52,7 +52,8 @@ class Search:
 
     def tell(self, outcome: Outcome) -> None:
         assert self._pending
-        trial = Trial(number=len(self.trials) + 1, proposal=self._pending, outcome=replace(outcome, records=None))
+        proposal = replace(self._pending, restart=self._pending.restart or outcome.restarted)
+        trial = Trial(number=len(self.trials) + 1, proposal=proposal, outcome=replace(outcome, records=None))
         self.trials.append(trial)
         self._pending = None
 

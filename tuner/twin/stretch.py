@@ -128,7 +128,7 @@ def stretch_of(run: Observed, *, requests: int) -> Stretch | None:
     rows = rows[np.argsort(sent_s[rows], kind="stable")]
     if not len(rows):
         return None
-    counts = records.ok[rows] & (records["due_s"][rows] >= load.warmup_s)
+    counts = records.ok[rows] & (records["due_s"][rows] >= load.warmup_s) & (records["due_s"][rows] < load.last_due_s)
     part = _busiest(Timings(sent_s=sent_s[rows], first_s=first_s[rows], ended_s=ended_s[rows]), counts, requests)
     rows, later, scored = rows[part], rows[part.stop :], counts[part]
     if len(later):  # Whatever overlaps the requests that are cut off would be played without them.
