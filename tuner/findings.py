@@ -60,10 +60,12 @@ def find(
     warnings += [("moved", _MOVED)] if has_moved else []
     blocking = _NEED_A_PERSON & {code for code, _ in warnings}
     is_in_doubt = bool(blocking or (best and _effects_of_drift(findings, best)))
-    covers_peak = bool(proved and peak_rps is not None and _requests_per_s(search, proved) >= peak_rps)
+    proved_rps = (proved and _requests_per_s(search, proved)) or None
+    covers_peak = bool(proved_rps and peak_rps is not None and proved_rps >= peak_rps)
     return findings | {
         "warnings": [{"code": code, "message": message} for code, message in warnings],
         "needs_a_person": is_in_doubt,
+        "proved_rps": proved_rps,
         "safe_to_automate": bool(best and not is_in_doubt and (best.report["verdict"] == "met" or covers_peak)),
     }
 

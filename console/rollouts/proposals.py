@@ -185,11 +185,11 @@ def _why_unsafe(study: Study, findings: dict[str, Any], target: Target) -> str:
         return " ".join(each["message"] for each in findings["warnings"]) or "Its verdict is not met."
     if "needs_a_person" not in findings or (study.best and (study.best.report or {}).get("verdict") == MET):
         return ""
-    if not ((proved := study.trial_named("proved")) and proved.report):
-        return "Its verdict is not met, and it proved no load."
+    if not (proved_rps := findings.get("proved_rps")):
+        return "Its verdict is not met, and it proved no rate of open traffic."
     if (peak_rps := measured_peak_rps(target)) is None:
         return f"Its verdict is not met, and the peak of {target} is not known. That takes a day of monitoring."
-    if (proved_rps := proved.report["offered_rps"] or proved.report["throughput_rps"]) < peak_rps:
+    if proved_rps < peak_rps:
         return f"It proved {format_rate(proved_rps)}, and {target} has had {format_rate(peak_rps)}."
     return ""
 

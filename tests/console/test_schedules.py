@@ -351,7 +351,7 @@ def test_a_winner_waits_for_a_person_when_it_should_not_be_applied(study_wins, t
         (5, {}, {}, ""),
         (7, {}, {}, "It proved 6.00 req/s, and prod has had 7.00 req/s"),
         (None, {"safe_to_automate": True}, {}, "the peak of prod is not known"),  # Only the twin's was.
-        (5, {"proved": None}, {}, "proved no load"),
+        (5, {"proved_rps": None}, {}, "proved no rate"),
         (5, {"needs_a_person": True, "warnings": [{"message": "It crashed."}]}, {}, "It crashed."),
         (5, {}, {"max_num_queued_reqs": 40}, "turns callers away"),
     ],
@@ -365,11 +365,17 @@ def test_an_inconclusive_winner_is_applied_if_its_proved_load_covers_the_peak(
     study, best = tick_at("05T03:00:01").study, Run.objects.get()
     best.row().update(knobs=best.knobs | knobs, report=best.report | {"verdict": "inconclusive"})
     best.pk, best.study, best.number = None, study, 2
-    best.report |= {"offered_rps": 6.0, "e2e_ms": best.report["e2e_ms"] | {"p95": 28_000}}
+    best.report |= {"offered_rps": 7.5, "e2e_ms": best.report["e2e_ms"] | {"p95": 28_000}}
     best.load_snapshot = msgspec.to_builtins(Load(rate_rps=6, duration_s=200, warmup_s=0))
     best.save()
     advised = {"max_num_queued_reqs": 64, "missed_in": 3}
-    found = {"safe_to_automate": False, "needs_a_person": False, "proved": 2, "admission": advised} | findings
+    found = {
+        "safe_to_automate": False,
+        "needs_a_person": False,
+        "proved": 2,
+        "proved_rps": 6.0,
+        "admission": advised,
+    } | findings
     turn = study_wins("inconclusive", **found)
     assert (bool(turn.rollout), held in turn.proposal.held_because) == (not held, True)
     if not held:
