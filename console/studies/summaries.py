@@ -124,7 +124,8 @@ def advice(study: Study) -> list[str]:
         where = "Its flag" if _admission_knobs(study) else "The engine has no flag for that. A gateway's limit"
         sentences.append(
             f"Admit at most {admission[_ADMISSION]:,} requests in flight: trial {admission['missed_in']} missed the "
-            f"SLO under a higher load. {where} turns further callers away, so it is never applied unseen."
+            f"SLO under a higher load. {where} turns further callers away, so it is never applied unseen, "
+            "and no trial had it."
         )
     if best and best.load.concurrency:
         sentences.append(
@@ -137,7 +138,7 @@ def comparison(study: Study) -> dict[str, Any]:
     """The trials to show side by side, and a row of their values for each figure."""
     own_best, proved = study.trial_named("baseline_at_best_load"), study.trial_named("proved")
     sides = {
-        "Baseline": study.baseline,
+        "Baseline": study.baseline if study.baseline != study.best else None,
         "At its best load": own_best if own_best not in (study.baseline, study.best) else None,
         "Proved": proved if proved != study.best else None,
         "Best": study.best,
@@ -257,9 +258,10 @@ def _load_sentences(study: Study) -> list[str]:
     findings, sentences = study.findings or {}, []
     if capacity := findings.get("capacity"):
         rate = partial(format_rate, in_sessions=capacity["unit"] == "sessions/s")
-        own = capacity["baseline_value"] if study.plan.engine_space else None
+        own = capacity["baseline_value"] if capacity["baseline_value"] != capacity["value"] else None
+        closed = " in a closed loop" * ("concurrency" in study.plan.start)
         sentences.append(
-            f"Estimated capacity: {rate(capacity['value'])} (interval {format_interval(capacity['interval'])}"
+            f"Estimated capacity{closed}: {rate(capacity['value'])} (interval {format_interval(capacity['interval'])}"
             f"{', simulated by the twin' * capacity['from_twin']})"
             + (f", against {rate(own)} with your settings." if own else ".")
         )
