@@ -56,15 +56,26 @@ def _arrivals(window: Window, load: Load) -> Arrivals:
 
 def _unexplained(records: Records, window: Window, objective: Objective) -> Floats | None:
     """What is left of the logarithms of latency, beside what the work that arrived accounts for."""
-    due, metric = window.due, "tpot" if objective.metric == POOLED else objective.metric
-    tokens = np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
+    due, metric, tokens = (
+        window.due,
+        objective.metric,
+        np.where(records.ok, records["output_tokens"], records["asked_output_tokens"]),
+    )
     token_s = due["e2e_s"][due.ok].sum() / max(due["output_tokens"][due.ok].sum(), 1)
-    stay_s, values_s = float(due["e2e_s"][due.ok].mean()), due.latency_s(metric)
+    stay_s, ends_s = float(due["e2e_s"][due.ok].mean()), records["due_s"] + token_s * tokens
+    if metric == POOLED:  # A gap depends on the batch of its own step, so each reply's mean gap is set against that.
+        values_s, ends_s = (
+            (due["e2e_s"] - due["ttft_s"]) / np.maximum(due.gap_counts(due.ok, 1)[1], 1),
+            records["ended_s"],
+        )
+    else:
+        values_s = due.latency_s(metric)
     rows = np.flatnonzero((values_s > 0) & (due["due_s"] < window.end_s - stay_s / 2))
     if len(rows) < _FEWEST_REQUESTS:
         return None
     from_s = due["due_s"][rows]
-    to_s = from_s + (stay_s / 12 if metric == "ttft" else token_s * np.maximum(due["output_tokens"][rows], 1))
+    lives_s = due["e2e_s"] if metric == POOLED else token_s * np.maximum(due["output_tokens"], 1)
+    to_s = from_s + (stay_s / 12 if metric == "ttft" else lives_s[rows])
 
     def mean_of(weights: Floats, starts_s: Floats, ends_s: Floats, earlier_s: float) -> Floats:
         events_s, order = np.concatenate([starts_s, ends_s]), np.argsort(np.concatenate([starts_s, ends_s]))
@@ -76,7 +87,7 @@ def _unexplained(records: Records, window: Window, objective: Objective) -> Floa
 
     starts_s, ones = records["due_s"], np.ones(len(records))
     causes = [
-        *(mean_of(ones, starts_s, starts_s + token_s * tokens, earlier_s) for earlier_s in (0, 1.5 * stay_s)),
+        *(mean_of(ones, starts_s, ends_s, earlier_s) for earlier_s in (0, 1.5 * stay_s)),
         mean_of(records.uncached_tokens * ones, starts_s, starts_s + stay_s / 12, 0),
         np.log1p(due.uncached_tokens[rows]),
         np.log1p(due["output_tokens"][rows]),

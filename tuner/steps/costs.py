@@ -84,7 +84,7 @@ class _Problem:
         self._from, self._to = (np.searchsorted(a["first_s"], a[name] + 1e-9) for name in ("from_s", "to_s"))
         self._lone, self.steps = np.flatnonzero(a["lone_weight"]), a["steps"]
         most = max((a["batch"] * (1 + 0.3 * a["width"])).max(), 1)
-        self._slopes = int(np.searchsorted(_KNOTS, most))
+        self._slopes = int(np.searchsorted(_KNOTS, most / 1.15))
 
     def guess(self) -> Floats:
         """Guesses on the scale of what was seen. They hold only what the trials do not show."""
@@ -111,10 +111,12 @@ class _Problem:
 
     def model(self, values: Floats, error: float = 0.0) -> StepModel:
         costs, slopes, speeds, factors, drift = self._split(values)
-        slopes_s = np.exp(slopes[np.minimum(np.arange(len(_KNOTS) - 1), len(slopes) - 1)])
+        curve_s = np.exp(costs[0]) + np.append(0, (np.exp(slopes) * np.diff(_KNOTS[: len(slopes) + 1])).cumsum())
+        # Beyond what was seen it goes on straight, but a larger batch is not taken to serve less.
+        slope_s = min(np.exp(slopes[-1]), 0.85 * curve_s[-1] / (last := _KNOTS[len(slopes)]))
         return StepModel(
             costs=Costs(*np.exp(costs).tolist()),
-            curve_s=np.exp(costs[0]) + np.concatenate([[0], (slopes_s * np.diff(_KNOTS)).cumsum()]),
+            curve_s=np.append(curve_s, curve_s[-1] + slope_s * (_KNOTS[len(curve_s) :] - last)),
             slowness=speeds + drift[0] * (self._at_s - self._at_s[-1]) / 900,
             strays=speeds,
             kinds=dict(zip(self._names, np.exp([0, 0, *factors]).reshape(-1, 2), strict=True)),
@@ -170,26 +172,25 @@ def _part(sight: Sight, number: int, start_s: float) -> dict[str, np.ndarray]:
     spans_s = np.diff(edges_s, prepend=-1)  # A cell before the trial keeps the sights apart.
     batch, context = (np.diff(each, prepend=0) / spans_s for each in sight.held(edges_s))
 
-    waited_s = np.maximum.accumulate(np.concatenate([[-np.inf], sight.first_s[:-1]]))
-    is_lone = (waited_s <= sight.sent_s) & (np.append(sight.sent_s[1:], np.inf) >= sight.first_s) & (sight.sent_s >= 0)
+    # Prompts whose first tokens came in one step were read together, and count as one.
     read = np.flatnonzero((sight.first_s > 0) & (sight.first_s <= sight.until_s))
-    read = read[np.argsort(sight.first_s[read], kind="stable")]
-    fresh, beside = sight.fresh[read], batch[np.searchsorted(edges_s, sight.first_s[read])]
+    read, step_s = (
+        read[np.argsort(sight.first_s[read])],
+        float(sight.gaps[0][np.searchsorted(sight.gaps[1].cumsum(), 0.2 * sight.gaps[1].sum())]),
+    )
+    groups = np.flatnonzero(np.diff(sight.first_s[read], prepend=-np.inf) > 0.3 * step_s)
+    first_s, sent_s = np.maximum.reduceat(sight.first_s[read], groups), np.minimum.reduceat(sight.sent_s[read], groups)
+    pairs = sight.fresh * (sight.prompt - sight.fresh / 2)
+    fresh, pairs, sizes = (np.add.reduceat(each[read], groups) for each in (sight.fresh, pairs, np.ones(len(pairs))))
+    beside = batch[np.searchsorted(edges_s, first_s)]
     room = np.maximum(int(sight.knobs.get("max_num_batched_tokens", 2**20)) - beside * (1 + sight.width), 16)
     room = np.minimum(room, int(sight.knobs.get("long_prefill_token_threshold") or 2**20))
-    is_lone = is_lone[read] & (beside < 0.85 * int(sight.knobs.get("max_num_seqs", 2**20)))
-    # Prompts that wait together share their steps.
-    chunks = np.where(
-        is_lone, np.ceil(fresh / room), fresh / room + np.diff(sight.first_s[read], prepend=0).astype(bool) / 2
-    )
-    small = np.minimum(
-        fresh,
-        np.where(
-            is_lone,
-            fresh // room * np.minimum(room, SMALL_CHUNK) + np.minimum(fresh % room, SMALL_CHUNK),
-            chunks * np.minimum(room, SMALL_CHUNK),
-        ),
-    )
+    # Where the next prompt was waiting, it filled up the last step of this one.
+    is_filled = np.append(sent_s[1:], np.inf) < first_s - 3 * step_s
+    is_filled &= np.append(fresh[1:], 0) + fresh % room > room
+    whole, rest = np.where(is_filled, fresh / room, fresh // room), np.where(is_filled, 0, fresh % room)
+    is_lone = (sizes == 1) & (sent_s >= np.append(0, first_s)[:-1]) & (np.append(sent_s[1:], np.inf) >= first_s)
+    is_lone &= beside < 0.85 * int(sight.knobs.get("max_num_seqs", 2**20))
 
     took_s = sight.ended_s - sight.from_s
     rows = np.flatnonzero(
@@ -204,15 +205,15 @@ def _part(sight: Sight, number: int, start_s: float) -> dict[str, np.ndarray]:
         "batch": batch,
         "context": context,
         "width": np.full(len(edges_s), sight.width),
-        "first_s": start_s + sight.first_s[read],
-        "ttft_s": np.maximum((sight.first_s - sight.sent_s)[read], 1e-4),
+        "first_s": start_s + first_s,
+        "ttft_s": np.maximum(first_s - sent_s, 1e-4),
         "fresh": fresh,
-        "small": small,
-        "chunks": chunks,
-        "pairs": fresh * (sight.prompt[read] - fresh / 2),
+        "small": whole * np.minimum(room, SMALL_CHUNK) + np.minimum(rest, SMALL_CHUNK),
+        "chunks": whole + (rest > 0),
+        "pairs": pairs,
         "lone_weight": is_lone * min(_WORTH / max(is_lone.sum(), 1), 1) ** 0.5,
-        "from_s": start_s + sight.from_s[rows],
-        "to_s": start_s + sight.ended_s[rows],
+        "from_s": start_s + sight.from_s[rows] + 0.3 * step_s,  # Past the others of its first step.
+        "to_s": start_s + sight.ended_s[rows] + 0.3 * step_s,
         "steps": sight.steps[rows],
         "weight": np.full(len(rows), min(_WORTH / max(len(rows), 1), 1) ** 0.5),
         "spread": spread,

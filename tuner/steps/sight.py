@@ -84,7 +84,7 @@ def sight_of(trial: Trial, records: Records, knobs: Knobs, *, at_s: float) -> Si
         until_s = min(until_s, float(records["sent_s"][_MOST_REQUESTS]))
     records = records.where(np.argsort(records["sent_s"], kind="stable")[:_MOST_REQUESTS])
     bins, counts = records.gaps()
-    chunks = np.bincount(np.repeat(np.arange(len(records)), records["gap_bins"]), counts, len(records)) * 1.0
+    chunks = np.bincount(np.repeat(np.arange(len(records)), records["gap_bins"]), counts, len(records)).astype(float)
     if chunks.sum() < _FEWEST_STEPS or until_s <= 0:
         return None
     metrics, output = trial.report["server_metrics"] or {}, records["output_tokens"].astype(float)
@@ -118,6 +118,6 @@ def sight_of(trial: Trial, records: Records, knobs: Knobs, *, at_s: float) -> Si
         steps=chunks,
         turns=records["session"] * 2.0**16 + records["turn"],
         longest_gap_s=np.nan_to_num(records["max_itl_s"]),
-        gaps=(gap_edge_s(np.arange(len(totals := np.bincount(bins, counts))) + 0.5), totals * 1.0),
+        gaps=(gap_edge_s(np.arange(len(totals := np.bincount(bins, counts))) + 0.5), totals.astype(float)),
         pace=pace,
     )

@@ -99,7 +99,7 @@ class Explorer:
         standing, loads, probes = self._standing, self._plan.load_dimension, len(setting.in_role("probe"))
         if not loads or setting.failed or setting.in_role("confirmation", "proof"):
             return None
-        if standing.forecast and standing.foresees(setting.knobs):
+        if standing.forecast and standing.forecast_of(setting.knobs):
             is_near = standing.knee(setting.knobs).rate_rps > 0.93 * standing.knee(standing.leader.knobs).rate_rps
             knee, why = standing.knee(setting.knobs), "To see the steps of a batch as large as its bursts will make."
             is_seen = self._seen_batch(setting) > _SEEN_ENOUGH * knee.peak_batch - 1 or setting.trials[-1].load >= min(
@@ -130,7 +130,7 @@ class Explorer:
         unforeseen = [
             move
             for move in moves
-            if not (move.changes.keys() <= set(MODELLED) and standing.foresees(leader.knobs | move.changes))
+            if not (move.changes.keys() <= set(MODELLED) and standing.forecast_of(leader.knobs | move.changes))
         ]
         if not any(each.failed for each in standing.settings):  # Sure things share a restart.
             sure = [move for move in unforeseen if move.priority >= 0.7 and move.changes.keys() <= set(SAFE_TOGETHER)]
@@ -141,7 +141,7 @@ class Explorer:
                     ", and ".join(move.reason for move in sure),
                 )
         yield from unforeseen
-        if not standing.foresees(leader.knobs):
+        if not standing.forecast_of(leader.knobs):
             return
         if not self._search.live_limits:
             overruled = (move for move in moves if move not in unforeseen and move.priority >= _PROMISING)
@@ -199,9 +199,9 @@ class Explorer:
         elif move and move.priority == math.inf and (load := float(self._plan.lessons.winners[0].get(loads.name, 0))):
             pass
         elif (
-            standing.foresees(known := setting.knobs)
-            or standing.foresees(known := leader.knobs)
-            or standing.foresees(known := engine_part(setting.knobs | {"spec_width": 0}))
+            standing.forecast_of(known := setting.knobs)
+            or standing.forecast_of(known := leader.knobs)
+            or standing.forecast_of(known := engine_part(setting.knobs | {"spec_width": 0}))
         ):
             knee, most = standing.knee(known), _MOST_GROWTH * max(each.load for each in standing.trials)
             load = min(knee.load * (1.1 if loads.name == "concurrency" else 1.02), most)
@@ -209,13 +209,10 @@ class Explorer:
             if timing.glimpses and loads.name == "rate":
                 batch = min(1.03 * knee.peak_batch, _MOST_GROWTH * self._seen_batch(leader) + 8)
                 in_flight = 0 if self._search.needs_restart(setting.knobs) else standing.in_flight
-                boost = (batch - in_flight) / timing.probe_s / self._plan.sessions.turns
+                filling_rps = (batch - in_flight) / timing.probe_s + 0.4 * (batch + in_flight) / knee.reply_s
                 is_needed = self._seen_batch(standing.setting(known)) < _SEEN_ENOUGH * batch
-                load *= (
-                    min(max(1 + boost / load, 0.8), 1.7 if self._plan.sessions.turns == 1 else 1.4)
-                    if is_needed
-                    else 0.9
-                )
+                wanted = filling_rps / self._plan.sessions.turns if is_needed else 0.9 * load
+                load = min(max(wanted, 0.7 * load), (1.7 if self._plan.sessions.turns == 1 else 1.4) * load)
         else:
             is_larger = float(setting.knobs.get("max_num_seqs", 0)) > float(
                 standing.in_force(leader.knobs).get("max_num_seqs", math.inf)

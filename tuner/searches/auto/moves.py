@@ -47,7 +47,7 @@ def _tried_values(standing: Standing, evidence: Evidence, name: str) -> dict[Val
         if setting.failed:
             if len(differing) == 1 or (name in MODELLED and float(there[name]) > float(evidence.knobs.get(name, 0))):
                 values[there[name]] = None
-        elif len(differing) == 1 or name not in MODELLED or standing.foresees(setting.knobs):
+        elif len(differing) == 1 or name not in MODELLED or standing.forecast_of(setting.knobs):
             values[there[name]] = min(setting.score() / (leader.score() or 1), 1) - 1
     return values
 

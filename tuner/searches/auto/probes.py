@@ -59,7 +59,7 @@ class Timing:
             for each in self._plan.slo
             if each.metric == POOLED
         )
-        requests_s = 1.12 * self.needed_requests / self.pace.rate_rps / PROOF_SHARE
+        requests_s = 1.12 * self.needed_requests / self.pace.rate_rps
         return max(requests_s, max(gaps, default=0) * self.pace.step_s, 1.6 * self.stay_s)
 
     @property
@@ -90,10 +90,15 @@ class Timing:
         """For a load to settle in a server that holds this share of what it will. A fresh one is slow at first."""
         cold_s, reply_s = (
             min(0.05 * self._search.restart_s, 4.0) * restarts,
-            min(self.pace.reply_s, self._plan.budget_s / 25),
+            min(self.pace.reply_s, self._plan.budget_s / 20),
         )
         lack = min(max(1 - fullness, 0) * 1.4, 1)
-        return cold_s + 0.1 + reply_s * min(0.4 + lack + 1.5 * max(fullness - 1.15, 0), 1.5) + lack * self._build_up_s
+        return (
+            cold_s
+            + 0.1
+            + reply_s * min(0.4 + lack + 1.5 * max(fullness - 1.15, 0), 1.5)
+            + lack * self._build_up_s * (0.5 if fullness else 1)
+        )
 
     def proposal(self, knobs: Knobs, why: str, role: Role, window_s: float) -> Proposal:
         search, is_glimpse = self._search, role == "probe" and self.glimpses

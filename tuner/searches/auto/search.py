@@ -15,9 +15,9 @@ from benchmarks.units import format_span
 from benchmarks.workloads.schedule import shapes
 from benchmarks.workloads.spec import Workload
 from tuner.plan import DEFAULT_BUDGET_S, StudyPlan
-from tuner.searches.auto.closing import Closer, holds
+from tuner.searches.auto.closing import Closer
 from tuner.searches.auto.exploration import Explorer
-from tuner.searches.auto.forecast import Forecast, Requests
+from tuner.steps.forecast import Forecast, Requests
 from tuner.searches.auto.probes import Timing
 from tuner.searches.auto.setting import Setting, is_sustained
 from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing
@@ -131,9 +131,18 @@ class Auto(Search):
             if is_sustained(self.plan, each) and not self._is_refuted(each)
         ]
         decided = [each for each in sound if self.is_confirmed(each)]
-        best = max(decided or sound, key=lambda each: (holds(standing, each), self._worth(each)), default=None)
+        best = max(
+            decided or sound,
+            key=lambda each: (standing.setting(each.setting).holds(each), self._worth(each)),
+            default=None,
+        )
         own = max((each for each in decided if each.setting == standing.own.knobs), key=self._worth, default=None)
-        return own if own and best and not self._beats(best, own) else best
+        if not (own and best) or self._beats(best, own):
+            return best
+        is_proved = [
+            any(each.report["verdict"] == MET for each in decided if each.setting == its.setting) for its in (best, own)
+        ]
+        return best if self.plan.load_dimension and is_proved == [True, False] and not self._beats(own, best) else own
 
     def baseline(self) -> Trial | None:
         return self.baseline_at_best_load() or self._again() or super().baseline()
@@ -142,13 +151,15 @@ class Auto(Search):
         if not (self.plan.load_dimension and (best := self.best())):
             return None
         own = self._standing.own
-        held = [each for each in own.in_role("baseline", "confirmation") if holds(self._standing, each)]
+        held = [each for each in own.in_role("baseline", "confirmation") if own.holds(each)]
         return (
             best if best.setting == own.knobs and self.is_confirmed(best) else max(held, key=self._worth, default=None)
         )
 
     def is_confirmed(self, trial: Trial) -> bool:
-        return trial.proposal.role != "probe" and trial.number > 1 and holds(self._standing, trial)
+        return (
+            trial.proposal.role != "probe" and trial.number > 1 and self._standing.setting(trial.setting).holds(trial)
+        )
 
     def capacity(self) -> dict[str, Any] | None:
         best, loads = self.best(), self.plan.load_dimension
@@ -160,7 +171,7 @@ class Auto(Search):
         def foreseen(knobs: dict[str, Any], doubts: float = 0.0) -> float | None:
             knee = (
                 forecast.safe(knobs, standing.knee(knobs).load, doubts=doubts)
-                if forecast and standing.foresees(knobs)
+                if forecast and standing.forecast_of(knobs)
                 else None
             )
             return knee and (knee.load if is_open else knee.rate_rps)
@@ -258,7 +269,7 @@ class Auto(Search):
         if leader.in_role("confirmation", "proof") and not decisive:
             return leader
         knobs, _ = standing.advice(may_restart=self.needs_restart(leader.knobs), may_extrapolate=False)
-        return standing.setting(knobs)
+        return standing.setting(standing.settled(knobs))
 
     def _as_stock_flags(self, closer: Closer) -> Proposal | None:
         """With time left and a start to spare, a winner that was set live is measured as it will be deployed."""

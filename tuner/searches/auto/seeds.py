@@ -10,7 +10,7 @@ from benchmarks.records import Floats
 from benchmarks.stats.bursts import Arrivals
 from benchmarks.workloads.schedule import Shape, open_schedule
 from benchmarks.workloads.spec import Load, Workload
-from tuner.searches.auto.forecast import Forecast, Prediction, Requests
+from tuner.steps.forecast import Forecast, Prediction, Requests
 
 _MOST_DRAWN = 200_000  # Requests, in all the seeds that are tried.
 _MOST_SEEDS, _REHEARSALS = 400, 6

@@ -8,6 +8,7 @@ from tuner.plan import StudyPlan
 from tuner.searches.auto.knee import Curve, falls_behind
 from tuner.trials import Trial
 
+FROM_A_TWIN = " Its load was found on a twin that reproduces the trials."
 SEARCH_SLO_RATIO = 0.95  # Settings are compared at this share of the limit...
 _AIMED_SLO_RATIO, _AIMED_AT_RANDOM = (
     0.92,
@@ -46,6 +47,16 @@ class Setting:
 
     def in_role(self, *roles: str) -> list[Trial]:
         return [trial for trial in self.trials if trial.proposal.role in roles and trial.number > 1]
+
+    def holds(self, trial: Trial) -> bool:
+        """Sustained, with headroom. A twin shows what one trial cannot, and so do many random arrivals."""
+        is_shown = FROM_A_TWIN in trial.proposal.why or trial.report.get("verdict") == "met"
+        if is_shown or not self._loads or trial.load <= self._loads.lowest:
+            return is_sustained(self._plan, trial)
+        accepted = _ACCEPTED_SLO_RATIO
+        if self._plan.has_random_arrivals:
+            accepted = 1.0 if trial.count / self._plan.sessions.turns >= _MANY_REQUESTS else _ACCEPTED_ON_FEW
+        return is_sustained(self._plan, trial) and trial.slo_ratio <= accepted
 
     def most_telling_trial(self) -> Trial:
         """The one that best shows what holds the setting back: its highest load short of a collapse."""
@@ -96,13 +107,6 @@ def is_sustained(plan: StudyPlan, trial: Trial) -> bool:
     """Within the SLO under the arrivals that were asked for, with no backlog building up."""
     load = trial.proposal.load
     return trial.within_slo and load.arrivals == plan.load.arrivals and not (load.rate_rps and falls_behind(trial))
-
-
-def has_headroom(plan: StudyPlan, trial: Trial) -> bool:
-    """Under random arrivals most of that is in the chosen rate, given enough requests."""
-    if not plan.has_random_arrivals:
-        return trial.slo_ratio <= _ACCEPTED_SLO_RATIO
-    return trial.count / plan.sessions.turns >= _MANY_REQUESTS or trial.slo_ratio <= _ACCEPTED_ON_FEW
 
 
 def _shortfall(slo_ratio: float) -> float:

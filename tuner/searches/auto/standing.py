@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from benchmarks.engines.knobs import Knobs, engine_part
-from tuner.searches.auto.forecast import RANKING_MARGIN, Forecast, Prediction
+from tuner.steps.forecast import MEDIUM, RANKING_MARGIN, ROUGH, Forecast, Prediction
 from tuner.searches.auto.setting import Setting
 from tuner.searches.base import Search
 from tuner.steps.twin import MODELLED
 
 WORTH_A_CHANGE = 1.015
-_WORTH_LEAVING_YOURS = 1.025
+_WORTH_LEAVING_YOURS = _WORTH_A_PROOF = 1.025
 _MOST_GROWTH = 4  # Times the highest value that has served...
 _ALWAYS_ALLOWED = {"max_num_seqs": 64, "spec_width": 4, "max_num_batched_tokens": 4096}  # ...or up to these.
 _WIDTHS = (0, 1, 2, 3, 4, 5, 6, 8)
@@ -19,7 +19,7 @@ _COARSE, _FINE = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4), (2**-0.5, 2**-0.25, 2**0.2
 
 
 class Pace(NamedTuple):
-    """How a setting serves near its knee."""
+    """How a setting serves under some load."""
 
     rate_rps: float
     reply_s: float
@@ -46,31 +46,35 @@ class Standing:
     def setting(self, knobs: Knobs) -> Setting:
         return Setting(self.plan, knobs, [each for each in self.trials if each.setting == knobs], self._reply_tokens)
 
-    def foresees(self, knobs: Knobs) -> bool:
-        return bool(self.forecast and self.forecast.twin.knows(knobs))
+    def forecast_of(self, knobs: Knobs) -> Forecast | None:
+        return self.forecast if self.forecast and self.forecast.twin.knows(knobs) else None
 
     def knee(self, knobs: Knobs) -> Prediction:
         assert self.forecast
         near = next(each.load for each in self.trials[::-1] if not each.failed)
         return self.forecast.knee(knobs, near, slower=RANKING_MARGIN)
 
-    def pace(self, setting: Setting) -> Pace:
-        if self.foresees(setting.knobs):
-            knee = self.knee(setting.knobs)
-            rate_rps = knee.rate_rps if "rate" not in self.plan.start else knee.load * self.plan.sessions.turns
-            return Pace(max(rate_rps, 0.1), knee.reply_s, knee.slowest_s, knee.step_s)
+    def pace(self, setting: Setting, share: float = 1.0, *, load: float = 0.0) -> Pace:
+        """At that load, or else at that share of its knee."""
+        if forecast := self.forecast_of(setting.knobs):
+            run = forecast.predict(
+                setting.knobs, load or share * self.knee(setting.knobs).load, MEDIUM if load else ROUGH
+            )
+            return Pace(max(run.rate_rps, 0.1), run.reply_s, run.slowest_s, run.step_s)
         answered = [each for each in self.trials if each.report.get("e2e_ms") and not each.is_glimpse][::-1]
         if not (near := sorted(answered, key=lambda each: (each.slo_ratio > 1.3, each.setting != setting.knobs))):
             return Pace(1.0, (reply_s := min(self.plan.budget_s / 40, 3.0)), reply_s, 0.03)
         report, e2e_ms = near[0].report, near[0].report["e2e_ms"]
         step_s = (report["itl_ms"] or {"mean": 30})["mean"] / 1000
-        return Pace(max(report["throughput_rps"] or 0, 0.1), e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s)
+        return Pace(
+            max(share * (report["throughput_rps"] or 0), 0.1), e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s
+        )
 
     @cached_property
     def leader(self) -> Setting:
         """The best that has been tried."""
         alive = [each for each in self.settings[::-1] if each.served and not each.failed] or [self.current]
-        if not (self.forecast and (known := [each.knobs for each in alive if self.foresees(each.knobs)])):
+        if not (self.forecast and (known := [each.knobs for each in alive if self.forecast_of(each.knobs)])):
             return max(alive, key=lambda each: each.score() * (WORTH_A_CHANGE if each is self.own else 1))
         if self._led in known:
             known = [
@@ -91,7 +95,7 @@ class Standing:
     def advice(self, *, may_restart: bool, may_extrapolate: bool) -> tuple[Knobs, float]:
         """The twin's best setting and its lead, along each knob in turn. A small batch hides other gains."""
         start, forecast = self.leader.knobs, self.forecast
-        if not (forecast and self.foresees(start)):
+        if not (forecast and self.forecast_of(start)):
             return start, 1.0
         best, knee = start, self.knee(start)
         start_rps, tuned = knee.rate_rps, {each.name for each in self.plan.engine_space}
@@ -101,12 +105,43 @@ class Standing:
             if name in tuned:
                 values = self._near(name, best, knee, factors, may_extrapolate)
                 rivals = [each for value in values if (each := self.changed(best, {name: value})) is not None]
-                rivals = [each for each in rivals if self.foresees(each) and (may_restart or self.search.is_live(each))]
+                rivals = [
+                    each for each in rivals if self.forecast_of(each) and (may_restart or self.search.is_live(each))
+                ]
                 best, knee = forecast.best_of(
                     rivals, best, knee, lead=1.005 if best.get(name) != self.own.knobs.get(name) else WORTH_A_CHANGE
                 )
         lead = knee.rate_rps / start_rps
         return (best, lead) if lead > (_WORTH_LEAVING_YOURS if start == self.own.knobs else 1) else (start, 1.0)
+
+    def settled(self, knobs: Knobs) -> Knobs:
+        """After a closer look: the user's own if they do as well, or a smaller token budget if that helps a proof."""
+        if not (forecast := self.forecast_of(knobs)):
+            return knobs
+
+        def capacity_rps(each: Knobs) -> float:
+            return forecast.knee(each, self.knee(each).load, MEDIUM, slower=RANKING_MARGIN).rate_rps
+
+        own, load = self.own.knobs, 0.8 * self.knee(knobs).load
+        is_close = (
+            self.forecast_of(own) and not self.own.failed and 1.12 * self.knee(own).rate_rps > self.knee(knobs).rate_rps
+        )
+        if knobs != own and is_close and _WORTH_LEAVING_YOURS * capacity_rps(own) > capacity_rps(knobs):
+            knobs = own
+        name, strain = "max_num_batched_tokens", forecast.predict(knobs, load, MEDIUM).strain
+        if strain > 1 and any(each.name == name for each in self.plan.engine_space):
+            for value in self._near(name, knobs, self.knee(knobs), (0.85, 0.7, 0.35, 0.18), may_extrapolate=False)[
+                ::-1
+            ]:
+                other = self.changed(knobs, {name: value})
+                is_easier = (
+                    other is not None
+                    and self.search.is_live(other)
+                    and forecast.predict(other, load, MEDIUM).strain < max(0.94 * strain, 1)
+                )
+                if other is not None and is_easier and _WORTH_A_PROOF * capacity_rps(other) > capacity_rps(knobs):
+                    return other
+        return knobs
 
     def in_force(self, knobs: Knobs) -> Knobs:
         """With the server's own values, as far as they are known."""

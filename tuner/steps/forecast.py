@@ -24,6 +24,7 @@ _BELOW_SATURATION = 0.985
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _DRAWS = _MOST_CUTS = 12
 _FAR = np.array([1, 1 / 8])  # Of the share that may be late.
+_PROVABLE = {"ttft": 0.8, "itl": 0.9}  # Of the limit.
 RANKING_MARGIN = 0.04  # Settings are compared on a server that is this much slower, so that the winner has room.
 _SPEED_DOUBT = {False: 0.006, True: 0.03}  # In a closed loop, that is all the headroom there is.
 _LOAD_DOUBT = 0.035
@@ -32,8 +33,8 @@ Size = tuple[int, int, int]
 
 class Prediction(NamedTuple):
     load: float
-    slo_ratios: Floats  # Of each objective's figure to its limit...
-    far_ratios: Floats  # ...and the same further out in the tail, which a verdict has to look at.
+    slo_ratios: Floats  # Of each objective's figure to its limit.
+    strain: float  # Of the far tail, which a verdict looks at, to what would leave that room.
     rate_rps: float  # Of requests, in sessions too.
     reply_s: float  # On average...
     slowest_s: float  # ...and at p99.
@@ -87,6 +88,7 @@ class Forecast:
 
     def predict(self, knobs: Knobs, load: float, size: Size = ROUGH) -> Prediction:
         known = self._predictions.setdefault((repr(sorted(knobs.items())), size), [])
+        load = max(round(load), 1) if self.is_closed else load
         if not (found := next((each for each in known if each.load == load), None)):
             count = int(np.clip(size[1] * max(self._batch, load * self.is_closed), size[0], size[2]))
             requests, due = self._luck(max(count, 6 * int(load) * self.is_closed))
@@ -132,7 +134,7 @@ class Forecast:
         return Prediction(
             load=load,
             slo_ratios=np.maximum([*near, queueing], 1e-3),
-            far_ratios=far,
+            strain=float((far / [_PROVABLE.get(each.metric, 0.85) for each in self.plan.slo]).max()),
             rate_rps=load / (mean_s + self.plan.sessions.think_s) if self.is_closed else load * turns,
             reply_s=mean_s,
             slowest_s=float(np.quantile(reply_s[rows], 0.99)),
@@ -186,7 +188,9 @@ class Forecast:
             _LOAD_DOUBT * self.plan.has_random_arrivals, 1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5
         )
         knee, share = self.knee(knobs, near, size, slower=doubts * doubt), math.exp(-doubts * luck)
-        return knee if self.is_closed else knee._replace(load=share * knee.load, rate_rps=share * knee.rate_rps)
+        if self.is_closed:
+            return self._least_load(knobs, knee) if doubts > 0 else knee
+        return knee._replace(load=share * knee.load, rate_rps=share * knee.rate_rps)
 
     def best_of(
         self, rivals: Iterable[Knobs], best: Knobs, knee: Prediction, *, lead: float, size: Size = ROUGH
@@ -201,7 +205,7 @@ class Forecast:
 
         rivals, misled = [each for each in rivals if each != best], 0
         while rivals and misled < 2:
-            load = max(round(knee.load), 1) if self.is_closed else 1.08 * knee.load
+            load = knee.load * (1 if self.is_closed else 1.08)
             if not (
                 rivals := sorted(
                     (each for each in rivals if promise(each) > min(lead, 1.002) * promise(best)), key=promise
@@ -216,7 +220,7 @@ class Forecast:
                 misled += 1
         return best, knee
 
-    def least_load(self, knobs: Knobs, knee: Prediction) -> Prediction:
+    def _least_load(self, knobs: Knobs, knee: Prediction) -> Prediction:
         """In a closed loop, more users than it takes to fill the server only wait, or crowd its cache."""
         tried = [self.predict(knobs, max(math.floor(knee.load), 1))]
         while len(tried) < _MOST_CUTS and (fewer := math.floor(0.85 * tried[-1].load)):
