@@ -61,8 +61,8 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
         same = replace(self, load=replace(self.load, seed=0), target_name="", target_fields=fields)
         job = msgspec.to_builtins(same)
         job["workload"] = {name: value for name, value in job["workload"].items() if value or name in _ALWAYS_HASHED}
-        if self.request:  # Neither changes what is measured.
-            del job["request"]["budget_is_free"], job["request"]["live"]
+        for name in ("budget_is_free", "live"):  # Neither changes what is measured. An older schedule has neither.
+            (job["request"] or {}).pop(name, None)
         return hashlib.sha256(_json(job)).hexdigest()[:16]
 
     def describe(self) -> str:
