@@ -43,7 +43,7 @@ def find(
         "baseline_at_best_load": own_best and own_best.number,
         "nearest": None if best or not (nearest := search.nearest()) else nearest.number,
         "confirmed": bool(best and search.is_confirmed(best)),
-        "gain": gain(baseline, best),
+        "gain": gain(baseline, best) if own_best or not search.seeks_best_load else None,
         "gain_from_load": gain(search.trials[0] if search.trials else None, own_best),
         "gain_from_engine": gain(own_best, best),
         "proved": proved and proved.number,

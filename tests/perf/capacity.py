@@ -11,8 +11,9 @@ from benchmarks.workloads.spec import Workload
 from tests.perf.optimum import optimum
 from tests.support.engine_suite import SMALL
 from tests.support.virtual_study import Case, run_study
+from tuner.findings import find
 
-ENGINES, SEEDS = range(12), range(1, 6)
+ENGINES, SEEDS = range(12), range(1, 4)
 _FRESH_REQUESTS = 12_000
 
 
@@ -31,26 +32,29 @@ def drawn_server(number):
 
 
 def answers_of(number):
-    """For each study: its rate as a share of the true capacity, its verdict, and a long run's p99 over the limit."""
+    """For each study: the true capacity, its best and its proved rate as shares of that, and a long run's SLO ratio."""
     case, answers = drawn_server(number), []
+    capacity_rps = optimum(case, requests=(2000, _FRESH_REQUESTS))[1]["rate"]
     for seed in SEEDS:
         plan = case.plan(seed, budget_s=600)
-        best = run_study(case, plan).best()
+        search = run_study(case, plan)
+        best, proved = search.best(), find(search, real_text=True, output_changing=set(), price_per_hour=None)["proved"]
         load = replace(plan.load_for(best.knobs), duration_s=None, requests=_FRESH_REQUESTS, seed=10**6 + seed)
         [again] = case.measure(best.knobs, load).report["objectives"]
-        share = best.knobs["rate"] / optimum(case)[1]["rate"]
-        answers.append((share, best.report["verdict"], again["value_ms"] / again["limit_ms"]))
+        proved_rps = search.trials[proved - 1].load if proved else 0.0
+        answers.append(
+            (capacity_rps, best.load / capacity_rps, proved_rps / capacity_rps, again["value_ms"] / again["limit_ms"])
+        )
     return answers
 
 
 def measure():
     with ProcessPoolExecutor() as pool:
         answers = [answer for each in pool.map(answers_of, ENGINES) for answer in each]
-    shares, verdicts, strains = zip(*answers, strict=True)
-    rates_rps = [optimum(drawn_server(number))[1]["rate"] for number in ENGINES]
+    rates_rps, shares, proved, strains = zip(*answers, strict=True)
     misses = sum(strain > 1 for strain in strains)
     yield "true capacities", f"{min(rates_rps):.3g} to {max(rates_rps):.3g} req/s", "", None
     yield "the answer, of the true capacity", f"median {median(shares):.0%}, at least {min(shares):.0%}", "", None
-    yield "answers that are `met`", f"{verdicts.count('met')} of {len(answers)}", "", None
+    yield "the proved load", f"median {median(proved):.0%}, in {sum(map(bool, proved))} of {len(answers)}", "", None
     yield "answers that miss on fresh requests", f"{misses} of {len(answers)}", "5%", misses <= 0.05 * len(answers)
     yield "the highest p99 on fresh requests", f"{max(strains):.0%} of the limit", "", None

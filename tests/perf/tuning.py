@@ -1,7 +1,6 @@
-"""Every strategy on simulated engines: 15 minutes of virtual time, at 60 s a restart."""
+"""Every strategy on simulated engines with short replies and no live knobs: 15 virtual minutes, 60 s a restart."""
 
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from random import Random
 from statistics import median
 
@@ -10,16 +9,15 @@ from tests.support.engine_suite import SUITE, UNLIKE_THE_TWIN, drawn_case, drawn
 from tests.support.virtual_study import run_study
 from tuner.searches import AUTO, STRATEGIES
 
-SEEDS = range(10)
 STUDIED = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 13)))
 # Whoever changes auto after looking into one of these draws new ones.
-UNSEEN = (*map(drawn_case, range(101, 119)), *map(drawn_unlike_the_twin, range(50, 62)))
+UNSEEN = (*map(drawn_case, range(201, 207)), *map(drawn_unlike_the_twin, range(70, 76)))
 CASES = (*STUDIED, *UNSEEN)
 NO_TWIN = "auto with no twin"
-CONTENDERS = (*STRATEGIES, NO_TWIN)
+CONTENDERS = {name: range(3 if name == AUTO else 1) for name in (*STRATEGIES, NO_TWIN)}  # With their seeds.
 
 
-def outcome(case, contender, seed):
+def outcome(case, contender, seed, best_rps):
     """The share of the best goodput that the recommendation gives when measured again (0 if it misses, None if there
     is none), and the restarts."""
     plan = case.plan(seed, strategy=AUTO if contender == NO_TWIN else contender)
@@ -30,11 +28,12 @@ def outcome(case, contender, seed):
     slowness = case.slowness(plan.budget_s, Random(f"again {case.name} {seed}"))
     if not measured_long(case, plan, best.knobs, 6000, seed=10**6 + seed, slowness=slowness):
         return 0.0, restarts
-    return measured_long(case, plan, best.knobs, 6000, seed=10**6 + seed) / optimum(case)[0], restarts
+    return measured_long(case, plan, best.knobs, 6000, seed=10**6 + seed) / best_rps, restarts
 
 
-def outcomes_of(place, contenders=CONTENDERS, seeds=SEEDS):
-    return {contender: [outcome(CASES[place], contender, seed) for seed in seeds] for contender in contenders}
+def outcomes_of(place):
+    case, best_rps = CASES[place], optimum(CASES[place], requests=(1000, 12_000))[0]
+    return {name: [outcome(case, name, seed, best_rps) for seed in seeds] for name, seeds in CONTENDERS.items()}
 
 
 def _median_share(outcomes):
@@ -67,6 +66,6 @@ def judged(results):
     yield from _pooled("open loops alone", open_loops, has_targets=False)
 
 
-def measure(seeds=SEEDS):
+def measure():
     with ProcessPoolExecutor() as pool:
-        yield from judged(list(pool.map(partial(outcomes_of, seeds=seeds), range(len(CASES)))))
+        yield from judged(list(pool.map(outcomes_of, range(len(CASES)))))

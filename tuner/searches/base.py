@@ -23,6 +23,7 @@ _NEAR_THE_LIMIT = 1.1
 
 class Search:
     reads_records = False
+    seeks_best_load = False  # For the baseline too, so that a gain over any other load of it would flatter.
     outlook = ""  # What the budget can try and prove, once that is known.
 
     def __init__(self, plan: StudyPlan, workload: Workload | None = None) -> None:

@@ -16,8 +16,8 @@ from tuner.steps.playing import Engine, Traffic, play
 from tuner.steps.twin import Twin, quantiles
 
 ROUGH, MEDIUM, FINE = (
-    (1200, 14, 4000),
-    (3000, 50, 9000),
+    (1800, 14, 3500),
+    (4000, 45, 8000),
     (8000, 150, 24_000),
 )  # The fewest requests, times the batch, and the most.
 _BELOW_SATURATION = 0.985
@@ -26,8 +26,8 @@ _DRAWS = _MOST_CUTS = 12
 _FAR = np.array([1, 1 / 8])  # Of the share that may be late.
 _PROVABLE = {"ttft": 0.8, "itl": 0.9}  # Of the limit.
 RANKING_MARGIN = 0.04  # Settings are compared on a server that is this much slower, so that the winner has room.
-_SPEED_DOUBT = {False: 0.006, True: 0.03}  # In a closed loop, that is all the headroom there is.
-_LOAD_DOUBT = 0.035
+_SPEED_DOUBT = {False: 0.005, True: 0.015}  # In a closed loop, that is all the headroom there is.
+_LOAD_DOUBT = 0.035  # Less for short replies, since a run then holds more of their bursts.
 Size = tuple[int, int, int]
 
 
@@ -177,15 +177,16 @@ class Forecast:
         if self.is_closed:
             return found._replace(rate_rps=found.rate_rps * aim)
         if found.reply_s > 1.3 * found.batch / found.rate_rps:  # Requests queue, and a loose limit may hide a backlog.
-            stretch *= min(1.0, _BELOW_SATURATION * self._saturation_rps(knobs, size) / found.rate_rps)
+            stretch *= min(1.0, _BELOW_SATURATION * self._saturation_rps(knobs, size, found.rate_rps) / found.rate_rps)
         return found._replace(load=found.load * stretch, rate_rps=found.rate_rps * stretch)
 
     def safe(self, knobs: Knobs, near: float, *, doubts: float = 1.0, size: Size = FINE) -> Prediction:
         """Below the knee by so many times the doubt about the server's speed, the workload's lengths and the twin."""
         model, lengths = self.twin.model, self._requests.output
-        doubt = math.hypot(float(model.strays.std()), model.error, _SPEED_DOUBT[self.is_closed])
+        doubt = math.hypot((1 + self.is_closed) * float(model.strays.std()), model.error, _SPEED_DOUBT[self.is_closed])
         luck = math.hypot(
-            _LOAD_DOUBT * self.plan.has_random_arrivals, 1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5
+            _LOAD_DOUBT * self.plan.has_random_arrivals * min(0.6 + self._stay_s / 25, 1),
+            1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5,
         )
         knee, share = self.knee(knobs, near, size, slower=doubts * doubt), math.exp(-doubts * luck)
         if self.is_closed:
@@ -231,10 +232,10 @@ class Forecast:
             tried.append(other)
         return tried[-1] if len(tried) > 1 else knee
 
-    def _saturation_rps(self, knobs: Knobs, size: Size) -> float:
+    def _saturation_rps(self, knobs: Knobs, size: Size, near_rps: float) -> float:
         requests, _ = self._luck(size[0])
         traffic, engine = self._traffic(
-            knobs, 0, requests._replace(think_s=np.full(size[0], np.nan)), np.zeros(size[0])
+            knobs, 0, requests._replace(think_s=np.full(size[0], np.nan)), np.arange(size[0]) / (1.4 * near_rps)
         )
         first_s, filled = np.sort(play(traffic, engine).first_s), size[0] // 4
         work = requests.output[filled:].mean() / self._requests.output.mean()

@@ -12,7 +12,7 @@ from tuner.steps.forecast import MEDIUM
 from tuner.trials import Proposal, Role, Trial
 
 _MOST_ATTEMPTS = 4
-_WORTH_ANOTHER = 1.04  # Times the load that has been confirmed.
+_WORTH_ANOTHER = 1.025  # Times the load that has been confirmed.
 _PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
 _WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
 _AMPLE = 3  # Times the shortest window. A longer one gains little.
@@ -123,7 +123,12 @@ class Closer:
         is_last = self._search.left_s < 2 * self._confirmation_s and not any(
             map(setting.holds, setting.in_role("proof"))
         )
-        load = min([self._safe_load(setting, 1.6 if is_last else 1.0), *(0.96 * each.load for each in rejected)])
+        load = min(
+            [
+                self._safe_load(setting, 0.7 if self._confirmed else 1.6 if is_last else 1.0),
+                *(0.96 * each.load for each in rejected),
+            ]
+        )
         if any(each.knobs == setting.at(load) for each in earlier) or any(
             load < _WORTH_ANOTHER * each.load for each in self._confirmed
         ):

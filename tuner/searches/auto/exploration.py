@@ -14,7 +14,7 @@ from tuner.trials import Proposal
 _RESTARTS_PER_15_MINUTES = 12
 _MOST_PROBES, _MOST_FOR_A_TWIN = 7, 4  # Of one setting.
 _FEWEST_REQUESTS = 12
-_WORTH_STARTING_OVER = 1.05
+_WORTH_STARTING_OVER = 1.03
 _SEEN_ENOUGH = 0.93  # Of the largest batch that a load will make.
 _MOST_GROWTH = 4  # Of the load, from one probe to the next.
 _LEAST_PRIORITY, _PROMISING = 0.05, 0.4

@@ -18,7 +18,7 @@ from tuner.plan import DEFAULT_BUDGET_S, StudyPlan
 from tuner.searches.auto.closing import Closer
 from tuner.searches.auto.exploration import Explorer
 from tuner.steps.forecast import Forecast, Requests
-from tuner.searches.auto.probes import Timing
+from tuner.searches.auto.probes import PROOF_SHARE, Timing
 from tuner.searches.auto.setting import Setting, is_sustained
 from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing
 from tuner.searches.base import Search
@@ -41,7 +41,7 @@ class Auto(Search):
         super().__init__(plan, workload)
         # A twin has no queue in the client, which a limit on requests in flight would make, and knows no watts.
         self.reads_records = bool(plan.load_dimension) and plan.goal != "energy" and not plan.load.max_in_flight
-        self._in_flight, self._led = 0, None
+        self.seeks_best_load, self._in_flight, self._led = bool(plan.load_dimension), 0, None
         self._sights: list[Sight] = []
 
     def tell(self, outcome: Outcome) -> None:
@@ -114,8 +114,9 @@ class Auto(Search):
             if self.plan.engine_space and self.plan.restarts_engine
             else "loads"
         )
-        needed_s = timing.cost_s(timing.proof_s) + timing.cost_s(timing.confirmation_s)
-        fits = "fits" if needed_s < self.left_s else "does not fit: it takes a larger budget"
+        proving = Timing(standing, standing.pace(standing.leader, PROOF_SHARE))
+        needed_s = proving.cost_s(proving.proof_s) + timing.cost_s(timing.confirmation_s)
+        fits = "fits" if needed_s < _CLOSING_SHARE * self.left_s else "does not fit: it takes a larger budget"
         return (
             f"The {format_span(round(self.left_s))} left can try up to {count} more {how}. "
             + f"A proof takes about {format_span(math.ceil(needed_s))} at this speed, which {fits}."
