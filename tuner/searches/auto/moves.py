@@ -10,6 +10,7 @@ from tuner.searches.auto.standing import Standing
 from tuner.space import Dimension
 from tuner.steps.twin import MODELLED
 
+_NEED_MEMORY = ("max_num_seqs", "max_num_batched_tokens", "spec_width")  # The likeliest cause of a failure first.
 _SLIGHT_MOVE = 0.08  # Of a knob's range.
 _NO_DIFFERENCE = 0.025
 SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
@@ -45,7 +46,12 @@ def _tried_values(standing: Standing, evidence: Evidence, name: str) -> dict[Val
         if name not in differing or name not in there:
             continue
         if setting.failed:
-            if len(differing) == 1 or (name in MODELLED and float(there[name]) > float(evidence.knobs.get(name, 0))):
+            grown = [
+                each
+                for each in _NEED_MEMORY
+                if each in differing and float(there.get(each, 0)) > float(evidence.knobs[each])
+            ]
+            if len(differing) == 1 or grown[:1] == [name]:
                 values[there[name]] = None
         elif len(differing) == 1 or name not in MODELLED or standing.forecast_of(setting.knobs):
             values[there[name]] = min(setting.score() / (leader.score() or 1), 1) - 1

@@ -14,6 +14,7 @@ WORTH_A_CHANGE = 1.015
 _WORTH_LEAVING_YOURS = _WORTH_A_PROOF = 1.025
 _MOST_GROWTH = 4  # Times the highest value that has served...
 _ALWAYS_ALLOWED = {"max_num_seqs": 64, "spec_width": 4, "max_num_batched_tokens": 4096}  # ...or up to these.
+_BATCH_SIZES = tuple(base << shift for shift in range(11) for base in (2, 3))
 _WIDTHS = (0, 1, 2, 3, 4, 5, 6, 8)
 _COARSE, _FINE = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4), (2**-0.5, 2**-0.25, 2**0.25, 2**0.5)
 
@@ -197,11 +198,19 @@ class Standing:
         )
         if name == "spec_width":
             wanted: list[float] = [each for each in _WIDTHS if abs(each - now) <= (4 if factors == _COARSE else 1)]
+        elif name == "max_num_seqs":  # Engines pad batches to round sizes.
+            low, high = (
+                (now, max(factors) * now * (now < reached))
+                if min(factors) > 1
+                else (0.7 * knee.batch, min(now, reached))
+            )
+            wanted = [each for each in _BATCH_SIZES if low < each <= high and (factors != _FINE or each > high / 2)]
         else:
             middle = now if now < reached else 2 ** math.ceil(math.log2(reached))
-            least = 0.6 * knee.batch if name == "max_num_seqs" else knee.batch
             wanted = [
-                middle * each for each in factors if (least < middle * each < reached if each < 1 else now < reached)
+                middle * each
+                for each in factors
+                if (knee.batch < middle * each < reached if each < 1 else now < reached)
             ]
-            wanted = [8 * round(each / 8) if each > 64 else each for each in wanted]
+            wanted = [16 * round(each / 16) if each > 64 else each for each in wanted]
         return sorted({dimension.at_most(min(each, top)) for each in wanted} - {now})
