@@ -49,6 +49,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     goal: str = "goodput"
     live: str = "off"  # Whether engine knobs change while the server runs: auto, on or off.
     budget_is_free: bool = False  # None was given, so `auto` takes what it needs of `budget_s`.
+    is_scheduled: bool = False  # Its first trial is compared from night to night, so it has to be a long one.
     added_s: float = 0.0  # To the budget, as the study was resumed.
     batch_must_fit_budget: bool = True
     own_knobs: Knobs = {}  # Those that the command sets.

@@ -89,6 +89,7 @@ def plan_study(
         batch_must_fit_budget=engine.batch_must_fit_budget,
         budget_s=budget_s,
         budget_is_free=is_free,
+        is_scheduled=request.is_scheduled,
         climb=request.climb,
         length_is_free=request.length_is_free,
         lessons=lessons or Lessons(),

@@ -10,8 +10,9 @@ from benchmarks.stats.bursts import Arrivals
 from benchmarks.workloads.spec import Load
 
 _FEWEST_REQUESTS, _MOST_REQUESTS = 100, 50_000  # A longer run has no need of it.
-_BLOCKS = 16
+_BLOCKS, _FOLDS = 16, 4
 _NEAR_ENOUGH = 0.25  # Standard deviations: a burst that is rarer than 1 in 50 stands for one of 1 in 100.
+_IN_A_CLOSED_LOOP = 1.5  # It has no bursts, which make a run somewhat worse than the long run.
 _MEMORY = 1.5  # Times the span over which its latencies are alike.
 _SPREADS, _SPREADS_IF_ALIKE = 2.0, 8.0  # Standard deviations of the blocks.
 
@@ -31,10 +32,14 @@ def allowance(records: Records, window: Window, load: Load, objective: Objective
         return None
     blocks = np.array([each.mean() for each in np.array_split(residuals, _BLOCKS)])
     # What differs from one request to the next is luck that the count allows for. The rest is the server's wandering.
-    variance = max(blocks.var(ddof=3) - np.diff(residuals).var() / 2 * _BLOCKS / len(residuals), blocks.var() / 4)
+    variance = max(
+        blocks @ blocks / _BLOCKS - np.diff(residuals).var() / 2 * _BLOCKS / len(residuals), blocks.var() / 4
+    )
     # The more that neighbouring blocks are alike, the less of that the run has shown.
     alike = max(float(blocks[1:] @ blocks[:-1] / max(blocks @ blocks, 1e-18)), 0)
-    return float(np.exp(variance**0.5 * (_SPREADS + _SPREADS_IF_ALIKE * alike**2)))
+    return float(
+        np.exp(variance**0.5 * (_SPREADS + _SPREADS_IF_ALIKE * alike**2) * (1 if load.rate_rps else _IN_A_CLOSED_LOOP))
+    )
 
 
 def _arrivals(window: Window, load: Load) -> Arrivals:
@@ -94,4 +99,7 @@ def _unexplained(records: Records, window: Window, objective: Objective) -> Floa
         np.ones(len(rows)),
     ]
     logs, table = np.log(values_s[rows]), np.array(causes).T
-    return logs - table @ np.linalg.lstsq(table, logs)[0]
+    # Each part is foretold from the others, so that a chance likeness to the arrivals explains nothing.
+    parts = np.arange(len(logs)) * _FOLDS // len(logs)
+    fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part])[0] for part in range(_FOLDS)])
+    return logs - (table * fits[parts]).sum(axis=1)

@@ -61,7 +61,7 @@ class ScheduledJob(msgspec.Struct, frozen=True, kw_only=True):
         same = replace(self, load=replace(self.load, seed=0), target_name="", target_fields=fields)
         job = msgspec.to_builtins(same)
         job["workload"] = {name: value for name, value in job["workload"].items() if value or name in _ALWAYS_HASHED}
-        for name in ("budget_is_free", "live"):  # Neither changes what is measured. An older schedule has neither.
+        for name in ("budget_is_free", "live", "is_scheduled"):  # An older schedule has none of these.
             (job["request"] or {}).pop(name, None)
         return hashlib.sha256(_json(job)).hexdigest()[:16]
 

@@ -3,6 +3,7 @@
 Any process may take the next step. Beat only asks; the rows decide, so each time gives one turn at most.
 """
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -177,7 +178,12 @@ def _start(turn: Turn, *, inline: bool = False) -> None:
     given: dict[str, Any] = {"slo": job.slo, "workload": job.workload, "load": job.load, "inline": inline}
     with acting_as(schedule.actor()):
         if request:
-            turn.study = start_study(request, target=schedule.target_to_load(), created_by=schedule.signature, **given)
+            turn.study = start_study(
+                dataclasses.replace(request, is_scheduled=True),
+                target=schedule.target_to_load(),
+                created_by=schedule.signature,
+                **given,
+            )
         else:
             turn.run = start_run(target=schedule.target_to_load(), created_by=schedule.signature, **given)
     turn.stage, turn.fingerprint = Stage.RUNNING, job.fingerprint

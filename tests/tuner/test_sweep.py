@@ -52,6 +52,7 @@ def test_a_sweep_without_an_slo_goes_on_when_no_reply_ends_inside_a_window():
     loads = Dimension(name="concurrency", choices=(1, 2))
     plan = plan_sweep(slo=(), workload=Workload(), load=Load(duration_s=1), loads=loads, points=2, managed=False)
     search = new_search(plan)
+    search.ask()
     search.tell(Outcome(report=report_of("200", concurrency=1, duration_s=1), start_s=0, took_s=2))
     findings = find(search, real_text=False, output_changing=set(), price_per_hour=None)
     assert (findings["best"], findings["nearest"], search.ask().knobs) == (None, None, {"concurrency": 2})

@@ -40,6 +40,7 @@ class SearchSpec:
     length_is_free: bool = False
     budget_is_free: bool = False  # None was given, and the target has time to spare.
     live: str = "auto"
+    is_scheduled: bool = False
 
     @property
     def has_load_knob(self) -> bool:

@@ -228,7 +228,9 @@ class Auto(Search):
         if proposal.load.replays_trace:
             return proposal
         scale_s = min(plan.budget_s, DEFAULT_BUDGET_S)
-        window_s = max(scale_s / 90, min(12 / (proposal.load.rate_rps or math.inf), scale_s / 45))
+        window_s = max(
+            scale_s / (15 if plan.is_scheduled else 90), min(12 / (proposal.load.rate_rps or math.inf), scale_s / 45)
+        )
         window_s = window_s if plan.length_is_free else min(window_s, plan.load.duration_s or window_s)
         warmup_s = min(scale_s / 300, 3) + plan.sessions.earlier_think_s * (not self.reads_records)
         load = replace(proposal.load, duration_s=round(window_s, 2), warmup_s=round(warmup_s, 2), requests=None)
