@@ -12,7 +12,7 @@ from benchmarks.workloads.spec import Load
 _FEWEST_REQUESTS, _MOST_REQUESTS = 100, 50_000  # A longer run has no need of it.
 _BLOCKS, _FOLDS = 16, 4
 _NEAR_ENOUGH = 0.25  # Standard deviations: a burst that is rarer than 1 in 50 stands for one of 1 in 100.
-_IN_A_CLOSED_LOOP = 1.5  # It has no bursts, which make a run somewhat worse than the long run.
+_IN_A_CLOSED_LOOP = 2.0  # It has no bursts, which make a run somewhat worse than the long run.
 _MEMORY = 1.5  # Times the span over which its latencies are alike.
 _SPREADS, _SPREADS_IF_ALIKE = 2.0, 8.0  # Standard deviations of the blocks.
 

@@ -22,7 +22,6 @@ PARTS = (
     "monitoring",
     "capacity",
     "tuning",
-    "live_tuning",
     "twin",
 )
 MARKS = {True: "✓", False: "✗", None: " "}

@@ -59,13 +59,14 @@ def test_its_best_is_within_the_slo_and_beats_a_poor_baseline(strategy):
     assert search.best().goodput_rps > 1.3 * search.baseline().goodput_rps
 
 
-def test_telling_it_the_stored_trials_resumes_it_exactly(study):
+def test_giving_it_the_stored_trials_resumes_it(study):
     whole, stored = study
-    resumed = new_search(whole.plan)
+    resumed = new_search(whole.plan, CASE.workload)
     for trial, outcome in zip(whole.trials, stored, strict=True):
-        assert resumed.ask() == trial.proposal
-        resumed.tell(replace(trial.outcome, report=json.loads(json.dumps(outcome.report)), records=outcome.records))
+        report = json.loads(json.dumps(outcome.report))
+        assert resumed.restore(trial.proposal, replace(trial.outcome, report=report, records=outcome.records))
     assert resumed.best().number == whole.best().number
+    assert resumed.left_s == whole.left_s
 
 
 def test_it_survives_an_engine_that_fails_everywhere_but_at_the_baseline(strategy):

@@ -84,13 +84,14 @@ class Forecast:
         )
         self._stay_s *= self._requests.output.mean() * plan.sessions.turns
         self._predictions: dict[tuple[str, Size], list[Prediction]] = {}
+        self._effort = min(max(plan.budget_s / 600, 0.25), 1)  # Its thinking comes out of the budget.
         self._luck = cache(self._draw)
 
     def predict(self, knobs: Knobs, load: float, size: Size = ROUGH) -> Prediction:
         known = self._predictions.setdefault((repr(sorted(knobs.items())), size), [])
         load = max(round(load), 1) if self.is_closed else load
         if not (found := next((each for each in known if each.load == load), None)):
-            count = int(np.clip(size[1] * max(self._batch, load * self.is_closed), size[0], size[2]))
+            count = int(np.clip(size[1] * max(self._batch, load * self.is_closed), size[0], size[2]) * self._effort)
             requests, due = self._luck(max(count, 6 * int(load) * self.is_closed))
             known.append(found := self.rehearse(knobs, load, requests, due / load))
         return found
