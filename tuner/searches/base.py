@@ -24,7 +24,6 @@ _NEAR_THE_LIMIT = 1.1
 class Search:
     reads_records = False
     seeks_best_load = False  # For the baseline too, so that a gain over any other load of it would flatter.
-    outlook = ""  # What the budget can try and prove, once that is known.
 
     def __init__(self, plan: StudyPlan, workload: Workload | None = None) -> None:
         self.plan, self.workload, self.goal = plan, workload, GOALS[plan.goal]
@@ -97,6 +96,11 @@ class Search:
         return all(
             name in limits and limits[name][0] <= float(knobs.get(name, -1)) <= limits[name][1] for name in changed
         )
+
+    @property
+    def outlook(self) -> str:
+        """What the budget can try and prove, once that is known."""
+        return ""
 
     def capacity(self) -> dict[str, Any] | None:
         """An estimate for the winner's engine knobs, where a search makes one."""

@@ -84,6 +84,7 @@ class Forecast:
         )
         self._stay_s *= self._requests.output.mean() * plan.sessions.turns
         self._predictions: dict[tuple[str, Size], list[Prediction]] = {}
+        self.lowest_load = plan.load_dimension.lowest if plan.load_dimension else 0.0
         self._effort = min(max(plan.budget_s / 600, 0.25), 1)  # Its thinking comes out of the budget.
         self._luck = cache(self._draw)
 
@@ -174,7 +175,7 @@ class Forecast:
         found = _between(below, above, aim) if below and above else below or above
         assert found
         if not below:  # Even the lowest load misses, and settings rank by how far.
-            return found._replace(rate_rps=found.rate_rps * (aim / found.slo_ratios.max()) ** 3)
+            return found._replace(rate_rps=found.rate_rps * (aim / float(found.slo_ratios.max())) ** 3)
         if self.is_closed:
             return found._replace(rate_rps=found.rate_rps * aim)
         if found.reply_s > 1.3 * found.batch / found.rate_rps:  # Requests queue, and a loose limit may hide a backlog.
@@ -313,4 +314,6 @@ def _between(below: Prediction, above: Prediction, aim: float) -> Prediction:
     """Where the first objective reaches that share of its limit. An SLO ratio's inverse is about linear in load."""
     low, high = aim / below.slo_ratios - 1, aim / above.slo_ratios - 1
     share = float((low / np.maximum(low - high, 1e-9))[high < 0].min())
-    return Prediction._make(np.add(a, share * np.subtract(b, a)) for a, b in zip(below, above, strict=True))  # type: ignore[call-overload]
+    ends = (np.array([each.load, *each[2:]]) for each in (below, above))
+    load, *rest = np.average([*ends], axis=0, weights=[1 - share, share]).tolist()
+    return Prediction(load, below.slo_ratios + share * (above.slo_ratios - below.slo_ratios), *rest)

@@ -37,6 +37,9 @@ class Closer:
             self._baseline_s = timing.cost_s(timing.confirmation_s) + search.restart_s * (not is_live)
         proof_s = self._proving.cost_s(1.2 * self._proving.proof_s) if self._plan.load_dimension else 0.0
         self.needed_s = proof_s + self._confirmation_s + self._baseline_s
+        self.least_s = (
+            proof_s and self._proving.cost_s(self._proving.proof_s) + self._confirmation_s
+        )  # To prove a load.
         self.left_out: list[str] = []
 
     def next_trial(self, kept_s: float) -> Proposal | None:
@@ -147,7 +150,8 @@ class Closer:
             return None
         if any(each.knobs == own.at(self._safe_load(own)) for each in own.in_role("baseline")):
             return None
-        why = f"The baseline {'at its own best load' if self._plan.load_dimension else 'again'}, measured like the winner."
+        where = "at its own best load" if self._plan.load_dimension else "again"
+        why = f"The baseline {where}, measured like the winner."
         return self._typical(own, self._safe_load(own), why, "baseline", window_s)
 
     def _safe_load(self, setting: Setting, doubts: float = 1.0) -> float:

@@ -1,4 +1,4 @@
-"""Settings to try where no twin can foresee the effect: a line search along each knob, in the order of the hints."""
+"""Settings worth a try: what a twin advises, and where it cannot, a line search along each knob by the hints."""
 
 import math
 from collections.abc import Iterator
@@ -6,23 +6,73 @@ from typing import NamedTuple
 
 from benchmarks.engines.knobs import Knobs, Value
 from tuner.searches.auto.hints import Evidence
-from tuner.searches.auto.standing import Standing
+from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing
 from tuner.space import Dimension
 from tuner.steps.twin import MODELLED
 
 _NEED_MEMORY = ("max_num_seqs", "max_num_batched_tokens", "spec_width")  # The likeliest cause of a failure first.
 _SLIGHT_MOVE = 0.08  # Of a knob's range.
 _NO_DIFFERENCE = 0.025
-SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
+PROMISING, _LEAST_PRIORITY = 0.4, 0.05
+_OVERRULED = 0.2  # What is left of a hint's priority once a twin has looked along its knob.
+_WORTH_STARTING_OVER = 1.03
+_LIVE_SETTINGS = 6  # So many are tried where that takes no restart, since a twin may be wrong.
+_NEIGHBOURS = (1.25, 0.75, 1.5, 0.5, 2, 0.25, 0.125, 0.0625)
+_SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
 
 
 class Move(NamedTuple):
     priority: float
     changes: Knobs
     reason: str
+    load: float = 0.0  # Where its knee is known to be.
 
 
-def hinted_moves(standing: Standing) -> Iterator[Move]:
+def moves(standing: Standing, *, may_restart: bool, asks_twin: bool) -> Iterator[Move]:
+    """Each changes the leader's knobs."""
+    plan, leader, live = standing.plan, standing.leader.knobs, standing.search.live_limits
+    for winner in plan.lessons.winners[: len(standing.settings) == 1]:
+        allowed = {each.name: winner[each.name] for each in plan.engine_space if winner.get(each.name, "") in each}
+        load = winner.get(plan.load_dimension.name, 0) if plan.load_dimension else 0
+        yield Move(math.inf, allowed, "an earlier study found it best", float(load))
+    sure = []
+    for move in (each for each in _hinted(standing) if each.priority >= _LEAST_PRIORITY):
+        if not (move.changes.keys() <= set(MODELLED) and standing.forecast_of(leader | move.changes)):
+            sure += [move] * (move.priority >= 0.7 and move.changes.keys() <= set(_SAFE_TOGETHER))
+            yield move
+        elif move.priority >= PROMISING and not live:
+            yield move._replace(priority=_OVERRULED * move.priority)
+    if len(sure) > 1 and not any(each.failed for each in standing.settings):  # Sure things share a restart.
+        changes = {name: value for move in sure for name, value in move.changes.items()}
+        yield Move(1.05, changes, ", and ".join(move.reason for move in sure))
+    if asks_twin and standing.forecast_of(leader):
+        yield from _advised(standing, may_restart)
+    tuned, around = [each for each in plan.engine_space if each.name in live], standing.in_force(leader)
+    for rank, factor in enumerate(_NEIGHBOURS if len(standing.settings) < _LIVE_SETTINGS else ()):
+        for each in tuned:
+            if around.get(each.name) and (each.name != "max_num_seqs" or len(tuned) == 1):
+                changes = {each.name: each.nearest(factor * float(around[each.name]))}
+                yield Move(_LEAST_PRIORITY / (1 + rank), changes, "a neighbour may do better than was foreseen")
+
+
+def _advised(standing: Standing, may_restart: bool) -> Iterator[Move]:
+    knobs, lead = standing.advice(may_restart=may_restart, may_extrapolate=True)
+    space, advised = {each.name: each for each in standing.plan.engine_space}, standing.in_force(knobs)
+    is_worth_it = float(lead) > (_WORTH_STARTING_OVER if standing.leader.in_role("confirmation") else WORTH_A_CHANGE)
+    changes = {name: advised[name] for name in space if name in advised and is_worth_it}
+    reasons = [f"a twin that reproduces the trials gains {lead - 1:.0%} that way"] * is_worth_it
+    if changes:
+        yield Move(min(0.5 + 2 * (lead - 1), 0.99), changes, reasons[0])
+    # A twin tells the knobs' effects apart, so a first look at another width can share the trial.
+    width, search = int(advised.get("spec_width", 0)), standing.search
+    is_only = all(standing.in_force(each.knobs).get("spec_width", 0) == width for each in standing.settings)
+    is_free = "spec_width" in search.live_limits if width else changes and search.needs_restart(knobs)
+    if is_only and is_free and "spec_width" in space:
+        other = {"spec_width": space["spec_width"].nearest(width // 2 if width else 2)}
+        yield Move(0.995, changes | other, ", and ".join([*reasons, "another width is untried"]))
+
+
+def _hinted(standing: Standing) -> Iterator[Move]:
     leader = standing.leader
     evidence = Evidence(leader.most_telling_trial(), standing.in_force(leader.knobs))
     for dimension in standing.plan.engine_space:
@@ -106,6 +156,6 @@ def _between(
         priority *= min(0.4 + 1.5 * gap, 0.9) * 0.9 ** (failures - 1)
         return Move(priority, {dimension.name: value}, f"the server failed at {there:g}")
     # The top of a hill can lie between two values, however alike they did.
-    hilly = 0.1 if dimension.name in SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
+    hilly = 0.1 if dimension.name in _SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
     priority = gap * (hilly + priority / 3) / (1 + 3 * abs(loss))
     return Move(priority, {dimension.name: value}, f"the best may lie between {here:g} and {there:g}")

@@ -14,17 +14,19 @@ from tuner.trials import EarlyStopRule, Proposal, Role
 
 PROOF_SHARE = 0.75  # Of the capacity: about where a proof is made.
 _FEWEST_IN_A_PROBE, _FEWEST_TO_CONFIRM = 30, 150  # Requests.
-_LAST_S = 4.0  # For thinking, and for storing the last trial.
 _PROBE_RULE = EarlyStopRule(misses=15, share=0.4)
 
 
 class Timing:
     """Of trials that go at this pace."""
 
-    def __init__(self, standing: Standing, pace: Pace) -> None:
+    def __init__(self, standing: Standing, pace: Pace, *, waits: bool = False) -> None:
         self._search, self._plan, self.pace = standing.search, standing.plan, pace
-        self._is_foreseen, self._scale_s = bool(standing.forecast), min(self._plan.budget_s, DEFAULT_BUDGET_S)
-        sessions, self._in_flight = self._plan.sessions, standing.in_flight
+        self._is_foreseen, self._scale_s = (
+            bool(standing.forecast) and not waits,
+            min(self._plan.budget_s, DEFAULT_BUDGET_S),
+        )
+        sessions, (self._in_flight, _, self._between_s) = self._plan.sessions, standing.carried
         self.stay_s = (pace.reply_s + sessions.think_s) * sessions.turns
         self._build_up_s = sessions.earlier_think_s + sessions.earlier_replies * pace.reply_s
 
@@ -42,7 +44,7 @@ class Timing:
 
     @property
     def probe_cost_s(self) -> float:
-        return self.probe_s + 2 if self.glimpses else self.cost_s(self.probe_s)
+        return self.probe_s + self._between_s if self.glimpses else self.cost_s(self.probe_s)
 
     @property
     def needed_requests(self) -> float:
@@ -84,7 +86,7 @@ class Timing:
         """With the warm-up before it, and the wait for its last replies."""
         if self._plan.replays_trace:
             return max(each.outcome.measuring_s for each in self._search.trials[-3:])
-        return self.warmup_s(self._search.is_serving * 0.85) + window_s + 0.9 * self.pace.slowest_s + 2
+        return self.warmup_s(self._search.is_serving * 0.85) + window_s + 0.9 * self.pace.slowest_s + self._between_s
 
     def warmup_s(self, fullness: float, *, restarts: bool = False) -> float:
         """For a load to settle in a server that holds this share of what it will. A fresh one is slow at first."""
@@ -100,40 +102,28 @@ class Timing:
             + lack * self._build_up_s * (0.5 if fullness else 1)
         )
 
-    def proposal(self, knobs: Knobs, why: str, role: Role, window_s: float) -> Proposal:
+    def proposal(self, knobs: Knobs, why: str, role: Role, window_s: float, *, restart: bool = False) -> Proposal:
         search, is_glimpse = self._search, role == "probe" and self.glimpses
-        restart, load = search.needs_restart(knobs), search.load_for(knobs)
-        allowed = max(each.allowed_share for each in self._plan.slo)
-        rule = EarlyStopRule(misses=math.ceil(2 * allowed * self.pace.rate_rps * window_s) + 10, share=5 * allowed)
-        proposal = Proposal(
-            knobs=knobs,
-            load=load,
-            why=why,
-            restart=restart,
-            role=role,
-            early_stop=_PROBE_RULE if role == "probe" else rule,
-        )
+        restart, load = restart or search.needs_restart(knobs), search.load_for(knobs)
+        allowed, rule = max(each.allowed_share for each in self._plan.slo), _PROBE_RULE
+        if role != "probe":
+            rule = EarlyStopRule(misses=math.ceil(2 * allowed * self.pace.rate_rps * window_s) + 10, share=5 * allowed)
+        proposal = Proposal(knobs=knobs, load=load, why=why, restart=restart, role=role, early_stop=rule)
         if load.replays_trace:
             return proposal
         usual = self.pace.reply_s * (load.rate_rps * self._plan.sessions.turns if load.rate_rps else self.pace.rate_rps)
         continues = search.is_serving and not restart and not self._is_swamped(usual, is_glimpse)
         warmup_s = self.warmup_s(continues * self._in_flight / usual, restarts=restart)
         warmup_s = 0.0 if is_glimpse else max(warmup_s, min(load.warmup_s, window_s))
-        if (
-            excess_s := restart * search.restart_s
-            + warmup_s
-            + window_s
-            + 1.1 * self.pace.slowest_s * (not is_glimpse)
-            + _LAST_S
-            - search.left_s
-        ) > 0:
-            share = max(
-                1 - excess_s / (warmup_s + window_s), 0.1
-            )  # The budget would cut it, and then it would count for nothing.
-            warmup_s, window_s = share * warmup_s, share * window_s
+        # One that the budget cuts short counts for nothing.
+        besides_s = (
+            restart * search.restart_s + 1.1 * self.pace.slowest_s * (not is_glimpse) + 1.5 * self._between_s + 2
+        )
+        share = min(max((search.left_s - besides_s) / (warmup_s + window_s), 0.1), 1)
+        warmup_s, window_s = (round(float(share * each), 2) for each in (warmup_s, max(window_s, 0.1 / share)))
         # Probes that are judged share their random numbers, so that they differ by their knobs and not by luck.
         seed = self._plan.load.seed if role == "probe" and not self._is_foreseen else load.seed * 1000 % 2**52
-        load = replace(load, duration_s=round(window_s, 2), requests=None, warmup_s=round(warmup_s, 2), seed=seed)
+        load = replace(load, duration_s=window_s, requests=None, warmup_s=warmup_s, seed=seed)
         return dataclasses.replace(
             proposal, load=load, traffic="continues" if continues else "begins", is_glimpse=is_glimpse
         )

@@ -28,7 +28,7 @@ def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: flo
         ).reshape(-1, 3)
         prompt, output = lengths.T[:2] * lengths.T[2]
         luck = Arrivals(due_s - load.warmup_s, prompt, output, span_s, rate_rps, variance, stay_s).bad_luck(
-            level, min(3 * stay_s, span_s / 3)
+            level, min(5 * stay_s, span_s / 3)
         )
         tried.append((max(_WANTED_BAD_LUCK - luck.min(), 0) * 10 + max(luck.max() - _MOST_BAD_LUCK, 0), number, other))
         if not tried[-1][0]:

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from benchmarks.engines.knobs import Knobs, engine_part
-from tuner.steps.forecast import MEDIUM, RANKING_MARGIN, ROUGH, Forecast, Prediction
 from tuner.searches.auto.setting import Setting
 from tuner.searches.base import Search
+from tuner.steps.forecast import MEDIUM, RANKING_MARGIN, ROUGH, Forecast, Prediction
 from tuner.steps.twin import MODELLED
 
 WORTH_A_CHANGE = 1.015
@@ -28,11 +28,17 @@ class Pace(NamedTuple):
     step_s: float
 
 
+class Carried(NamedTuple):
+    """From the last trial to the next."""
+
+    in_flight: int = 0  # The requests that it handed on.
+    leader: Knobs | None = None  # Before it, which spares comparing every setting again.
+    between_s: float = 2.0  # What a trial takes beside its load: thinking, checking and storing.
+
+
 class Standing:
-    def __init__(self, search: Search, forecast: Forecast | None, in_flight: int, led: Knobs | None) -> None:
-        """`led` was the leader before the last trial, which spares comparing every setting again."""
-        self._led = led
-        self.in_flight = in_flight  # What the last trial handed on.
+    def __init__(self, search: Search, forecast: Forecast | None, carried: Carried) -> None:
+        self.carried, self._led = carried, carried.leader
         self.search, self.plan, self.trials, self.forecast = search, search.plan, search.trials, forecast
         reports = [trial.report for trial in self.trials if not (trial.failed or trial.is_glimpse)]
         self._reply_tokens = (
@@ -100,9 +106,9 @@ class Standing:
             return start, 1.0
         best, knee = start, self.knee(start)
         start_rps, tuned = knee.rate_rps, {each.name for each in self.plan.engine_space}
-        is_settled = self._led == start and len(self.settings) > 2
-        rounds = [_FINE] if is_settled else [_COARSE, _FINE]
-        for name, factors in [("max_num_seqs", (2, 4, 8)), *((name, each) for each in rounds for name in MODELLED)]:
+        is_settled, larger = self._led == start and len(self.settings) > 2, ("max_num_seqs", (2, 4, 8))
+        coarse, fine = ([(name, factors) for name in MODELLED] for factors in (_COARSE, _FINE))
+        for name, factors in [larger, *fine] if is_settled else [larger, *coarse, larger, *fine]:
             if name in tuned:
                 values = self._near(name, best, knee, factors, may_extrapolate)
                 rivals = [each for value in values if (each := self.changed(best, {name: value})) is not None]

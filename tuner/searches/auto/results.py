@@ -1,0 +1,110 @@
+"""Which trials are a study's answer, and the capacity that they point to."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from benchmarks.engines.knobs import Knobs
+from benchmarks.reports.objectives import ALPHA, MET
+from benchmarks.stats.intervals import difference
+from benchmarks.stats.quantiles import samples_needed
+from tuner.searches.auto.setting import is_sustained
+from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing
+from tuner.trials import Trial, longest_of_each
+
+_WIDE_LEAD = 1.15
+_FEW = samples_needed(0.01, ALPHA / 2)  # For an interval of a p99.
+_INTERVAL_DOUBTS = 2.0
+
+
+class Results:
+    def __init__(self, standing: Standing) -> None:
+        self._standing, self._search, self._plan = standing, standing.search, standing.plan
+
+    def is_confirmed(self, trial: Trial) -> bool:
+        is_deciding = trial.proposal.role != "probe" and trial.number > 1
+        return is_deciding and self._standing.setting(trial.setting).holds(trial)
+
+    @cached_property
+    def best(self) -> Trial | None:
+        """The user's own settings stand unless they are beaten, or only the others have a proof."""
+        sound = [each for each in longest_of_each(self._standing.trials) if self._stands(each)]
+        decided = [each for each in sound if self.is_confirmed(each)]
+        roomy = [each for each in sound if self._standing.setting(each.setting).holds(each)]
+        best = max(decided or roomy or sound, key=self._worth, default=None)
+        own = max((each for each in decided if each.setting == self._standing.own.knobs), key=self._worth, default=None)
+        if not (own and best) or self._beats(best, own):
+            return best
+        proved = [each.setting for each in decided if each.report["verdict"] == MET and self._plan.load_dimension]
+        return best if best.setting in proved and own.setting not in proved and not self._beats(own, best) else own
+
+    @property
+    def baseline(self) -> Trial | None:
+        """The user's settings, measured like the winner: at their own best load, or again at the given one."""
+        own, best = self._standing.own, self.best
+        if best and best.setting == own.knobs and self.is_confirmed(best):
+            return best
+        again = [each for each in own.in_role("baseline", "confirmation") if each.count]
+        if not self._plan.load_dimension:
+            return again[-1] if again else None
+        return max(filter(own.holds, again), key=self._worth, default=None)
+
+    def capacity(self) -> dict[str, Any] | None:
+        """Its trials bound it: it is no less than a load that was `met`, and most likely below one that missed."""
+        if not ((best := self.best) and (loads := self._plan.load_dimension) and self.is_confirmed(best)):
+            return None
+        judged, is_open = self._standing.setting(best.setting).judged, loads.name == "rate"
+        met = [each.load if is_open else each.goodput_rps for each in judged if each.report["verdict"] == MET]
+        missed = [each.load for each in judged if is_open and each.load > best.load and not each.within_slo]
+        value, low, high = (self._foreseen(best.setting, each) for each in (0, _INTERVAL_DOUBTS, -_INTERVAL_DOUBTS))
+        estimate = max([value or (best.load if is_open else best.goodput_rps), *met])
+        return {
+            "value": estimate,
+            "interval": [max([low or 0.0, *met]), max(high, estimate) if high else min(missed, default=None)],
+            "unit": "sessions/s" if is_open and self._plan.sessions.turns > 1 else "req/s",
+            "from_twin": bool(value),
+            "baseline_value": estimate
+            if best.setting == self._standing.own.knobs
+            else self._foreseen(self._standing.own.knobs),
+        }
+
+    def _foreseen(self, knobs: Knobs, doubts: float = 0.0) -> float | None:
+        if not (forecast := self._standing.forecast_of(knobs)):
+            return None
+        knee = forecast.safe(knobs, self._standing.knee(knobs).load, doubts=doubts)
+        if knee.slo_ratios.max() > 1 and knee.load <= forecast.lowest_load:
+            return 0.0  # No load holds.
+        return float(knee.rate_rps if forecast.is_closed else knee.load)
+
+    def _worth(self, trial: Trial) -> float:
+        """Under a rate that it sustains, a setting serves what it is offered."""
+        is_offered = self._plan.goal in ("goodput", "cost") and trial.proposal.load.rate_rps
+        return trial.load if is_offered and self._plan.load_dimension else self._search.merit(trial)
+
+    def _beats(self, winner: Trial, rival: Trial) -> bool:
+        if self._plan.goal in ("goodput", "cost") and winner.proposal.load.rate_rps:
+            return winner.load > WORTH_A_CHANGE * rival.load
+        before, after = (self._search.goal.figure(trial.report, 1.0) for trial in (rival, winner))
+        if not before or not after:
+            return False
+        change, lead = difference(*before, *after), self._worth(winner) / (self._worth(rival) or 1e-12)
+        # A p99 of many requests that has no upper bound is too noisy to win on its lead alone.
+        is_few = self._plan.goal != "latency" or min(each.report["requests"]["ok"] for each in (rival, winner)) < _FEW
+        if is_few and (math.isinf(change.low) or math.isinf(change.high)):
+            return lead > _WIDE_LEAD
+        return lead > WORTH_A_CHANGE and (change.exceeds_noise or (bool(self._standing.forecast) and lead > _WIDE_LEAD))
+
+    def _stands(self, trial: Trial) -> bool:
+        """Not if its setting crashed, or missed the SLO under no more load in a trial that decides."""
+        setting = self._standing.setting(trial.setting)
+        missed = (
+            each
+            for each in setting.in_role("baseline", "confirmation", "proof")
+            if each in setting.judged and not each.within_slo
+        )
+        # A proof's bursts are worse than usual, so its miss refutes only what was measured before it.
+        refuting = (each for each in missed if each.proposal.role != "proof" or each.number > trial.number)
+        has_crashed = setting.failed and trial.setting != self._standing.own.knobs
+        return is_sustained(self._plan, trial) and not (
+            has_crashed or any(each.load <= trial.load for each in refuting)
+        )
