@@ -12,6 +12,7 @@ PARTS = (
     "gaps",
     "agreement",
     "live_knobs",
+    "real_tuning",
     "sessions",
     "simulating",
     "factsheets",
