@@ -195,7 +195,7 @@ def test_a_doubtful_result_stands_where_the_budget_has_no_room_to_repeat_it(serv
 def test_a_baseline_at_the_end_of_the_loads_can_settle_the_answer(server, start, fault, status):
     server.change(fault=lambda run: fault)
     study = studied(start=start, strategy="auto")
-    assert {each.knobs["concurrency"] for each in study.trials.all()} == {int(start[-1])}
+    assert {each.knobs["concurrency"] for each in study.trials.exclude(role="proof")} == {int(start[-1])}
     assert exit_status(study) == status
 
 
@@ -240,11 +240,11 @@ def test_an_unjudged_trial_above_a_load_that_missed_leaves_nothing_open(server):
     assert exit_status(studied(knobs="concurrency=1,4,16")) == 0
 
 
-def test_a_confirmation_that_was_not_judged_does_not_refute_the_probes_that_held(server):
+def test_a_confirmation_that_was_not_judged_does_not_refute_the_load_that_was_proved(server):
     server.change(fault=lambda run: "client_limited" if run.role == "confirmation" else None)
     study = studied(knobs="concurrency=1..64", strategy="auto")
-    held = max(each.knobs["concurrency"] for each in study.trials.exclude(role="confirmation"))
-    assert (study.best.knobs["concurrency"], study.findings["confirmed"]) == (held, False)
+    assert study.trials.filter(role="confirmation", counts=True).exists()
+    assert (study.best.role, study_json(study)["proved"]["knobs"]) == ("proof", study.best.knobs)
 
 
 def test_a_study_whose_tpot_cannot_be_measured_says_so_at_once(server):
@@ -277,12 +277,11 @@ def test_a_paused_study_gives_no_verdict_on_what_it_has_not_tried(server, operat
     assert not any(claim in page for claim in ("Nothing beat", "Nothing that was tried meets", "The winner"))
 
 
-def test_a_paused_study_does_not_deny_a_probe_that_was_well_within_the_slo(server, monkeypatch):
-    monkeypatch.setattr("tuner.searches.auto.search.Auto.reads_records", False)
+def test_a_paused_study_does_not_deny_a_probe_that_was_well_within_the_slo(server):
     server.change(fault=lambda run: {1: "late", 2: None}.get(run.number, "pause"))
     study = studied(knobs="rate=1..200", start="rate=100", strategy="auto")
-    assert (study.best, study.trial_named("nearest").load.arrivals) == (None, "constant")
-    assert "A trial was within the SLO, but has not been borne out" in study_headline(study)
+    assert (study.best.number, study.findings["confirmed"]) == (2, False)
+    assert study_headline(study).startswith("? The study is unfinished. It takes at least")
 
 
 def test_a_budget_that_held_only_the_baseline_does_not_prove_it_best(server, monkeypatch):
@@ -294,7 +293,7 @@ def test_a_budget_that_held_only_the_baseline_does_not_prove_it_best(server, mon
 
 def test_a_capacity_counts_a_rate_that_killed_the_server_as_too_much(server):
     server.change(fault=in_second_trial(ServerFailed("It exited.")))
-    (sentence,) = gain_sentences(studied(managed(), knobs="rate=20,80", start="rate=20"))
+    *_, sentence = gain_sentences(studied(managed(), knobs="rate=20,80", start="rate=20"))
     assert sentence.endswith("outside the SLO is 80.0 req/s.")
 
 

@@ -80,7 +80,8 @@ class Standing:
     @cached_property
     def leader(self) -> Setting:
         """The best that has been tried."""
-        alive = [each for each in self.settings[::-1] if each.served and not each.failed] or [self.current]
+        alive = [each for each in self.settings[::-1] if each.served and not each.failed]
+        alive = alive or [self.own if self.current.failed else self.current]  # So that remedies take turns.
         if not (self.forecast and (known := [each.knobs for each in alive if self.forecast_of(each.knobs)])):
             return max(alive, key=lambda each: each.score() * (WORTH_A_CHANGE if each is self.own else 1))
         if self._led in known:
