@@ -61,45 +61,41 @@ def _arrivals(window: Window, load: Load) -> Arrivals:
 
 def _unexplained(records: Records, window: Window, objective: Objective) -> Floats | None:
     """What is left of the logarithms of latency, beside what the work that arrived accounts for."""
-    due, metric, tokens = (
-        window.due,
-        objective.metric,
-        np.where(records.ok, records["output_tokens"], records["asked_output_tokens"]),
+    due, metric, starts_s, ones = window.due, objective.metric, records["due_s"], np.ones(len(records))
+    stay_s = float(due["e2e_s"][due.ok].mean())
+    token_s = stay_s / max(due["output_tokens"][due.ok].mean(), 1)
+    values_s, lives_s = (
+        due.latency_s("tpot" if metric == POOLED else metric),
+        token_s * np.maximum(due["output_tokens"], 1),
     )
-    token_s = due["e2e_s"][due.ok].sum() / max(due["output_tokens"][due.ok].sum(), 1)
-    stay_s, ends_s = float(due["e2e_s"][due.ok].mean()), records["due_s"] + token_s * tokens
+    ends_s = starts_s + token_s * np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
+    crowds = [(ones, ends_s, 0.0), (ones, ends_s, 1.5 * stay_s)]
     if metric == POOLED:  # A gap depends on the batch of its own step, so each reply's mean gap is set against that.
-        values_s, ends_s = (
-            (due["e2e_s"] - due["ttft_s"]) / np.maximum(due.gap_counts(due.ok, 1)[1], 1),
-            records["ended_s"],
+        values_s = values_s * (due["output_tokens"] - 1) / np.maximum(due.gap_counts(due.ok, 1)[1], 1)
+        lives_s, crowds = (
+            due["e2e_s"],
+            [(each, records["ended_s"], 0.0) for each in (ones, ones * records["prompt_tokens"])],
         )
-    else:
-        values_s = due.latency_s(metric)
     rows = np.flatnonzero((values_s > 0) & (due["due_s"] < window.end_s - stay_s / 2))
     if len(rows) < _FEWEST_REQUESTS:
         return None
     from_s = due["due_s"][rows]
-    lives_s = due["e2e_s"] if metric == POOLED else token_s * np.maximum(due["output_tokens"], 1)
     to_s = from_s + (stay_s / 12 if metric == "ttft" else lives_s[rows])
 
-    def mean_of(weights: Floats, starts_s: Floats, ends_s: Floats, earlier_s: float) -> Floats:
-        events_s, order = np.concatenate([starts_s, ends_s]), np.argsort(np.concatenate([starts_s, ends_s]))
-        totals = np.append(
-            0, (np.concatenate([weights, -weights])[order].cumsum()[:-1] * np.diff(events_s[order])).cumsum()
+    def mean_of(weights: Floats, ends_s: Floats, earlier_s: float) -> Floats:
+        """Of those that are there, over each one's time and so long before it."""
+        order = np.argsort(events_s := np.append(starts_s, ends_s))
+        totals = np.append(0, (np.append(weights, -weights)[order].cumsum()[:-1] * np.diff(events_s[order])).cumsum())
+        since_s = np.maximum(from_s - earlier_s, 0)
+        return (np.interp(to_s, events_s[order], totals) - np.interp(since_s, events_s[order], totals)) / (
+            to_s - since_s
         )
-        before, after = (np.interp(each, events_s[order], totals) for each in (from_s - earlier_s, to_s))
-        return (after - before) / (to_s - from_s + earlier_s)
 
-    starts_s, ones = records["due_s"], np.ones(len(records))
-    causes = [
-        *(mean_of(ones, starts_s, ends_s, earlier_s) for earlier_s in (0, 1.5 * stay_s)),
-        mean_of(records.uncached_tokens * ones, starts_s, starts_s + stay_s / 12, 0),
-        np.log1p(due.uncached_tokens[rows]),
-        np.log1p(due["output_tokens"][rows]),
-        np.ones(len(rows)),
-    ]
-    logs, table = np.log(values_s[rows]), np.array(causes).T
+    cached = np.where(records["cached_tokens"] < 0, records["reusable_tokens"].clip(0), records["cached_tokens"])
+    crowds.append((ones * (records["prompt_tokens"] - cached), starts_s + stay_s / 12, 0.0))
+    own = [np.log1p(due.uncached_tokens[rows].clip(0)), np.log1p(due["output_tokens"][rows]), np.ones(len(rows))]
+    logs, table = np.log(values_s[rows]), np.array([*(mean_of(*each) for each in crowds), *own]).T
     # Each part is foretold from the others, so that a chance likeness to the arrivals explains nothing.
     parts = np.arange(len(logs)) * _FOLDS // len(logs)
-    fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part])[0] for part in range(_FOLDS)])
+    fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part], 1e-9)[0] for part in range(_FOLDS)])
     return logs - (table * fits[parts]).sum(axis=1)

@@ -13,6 +13,7 @@ from tuner.trials import Proposal, Role, Trial
 
 _MOST_ATTEMPTS = 4
 _WORTH_ANOTHER = 1.025  # Times the load that has been confirmed.
+_TWINS_NOISE = 1.06  # Two rates that it puts as close as this are tried as one.
 _PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
 _WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
 _AMPLE = 3  # Times the shortest window. A longer one gains little.
@@ -56,7 +57,7 @@ class Closer:
             )
             window_s = self._window_s(setting, self._proving, 1.2 * least_s, after_s=after_s, kept_s=kept_s)
             alike = [each for each in proofs if 1.5 * (each.proposal.load.duration_s or 0) > window_s]
-            if window_s < 0.85 * least_s:
+            if window_s < (1 if proofs else 0.85) * least_s:
                 self.left_out.append("prove a load")
             elif len(alike) < 2 and (proof := self._proof(window_s, alike)):
                 return proof
@@ -148,11 +149,13 @@ class Closer:
         if (window_s := min(self._window_s(own, timing, like_winner_s), like_winner_s)) < timing.confirmation_s / 2:
             self.left_out.append("measure your settings like the winner")
             return None
-        if any(each.knobs == own.at(self._safe_load(own)) for each in own.in_role("baseline")):
+        load, winner = self._safe_load(own), max((each.load for each in self._confirmed), default=0.0)
+        load = winner if "rate" in self._plan.start and winner < load < _TWINS_NOISE * winner else load
+        if any(each.knobs == own.at(load) for each in own.in_role("baseline")):
             return None
         where = "at its own best load" if self._plan.load_dimension else "again"
         why = f"The baseline {where}, measured like the winner."
-        return self._typical(own, self._safe_load(own), why, "baseline", window_s)
+        return self._typical(own, load, why, "baseline", window_s)
 
     def _safe_load(self, setting: Setting, doubts: float = 1.0) -> float:
         if not (forecast := self._standing.forecast_of(setting.knobs)):
