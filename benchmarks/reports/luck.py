@@ -1,5 +1,7 @@
 """Allows for the luck of a run's arrivals, so that a verdict need not wait for bursts that the run has had already."""
 
+from itertools import starmap
+
 import numpy as np
 
 from benchmarks.records import Floats, Records
@@ -94,7 +96,10 @@ def _unexplained(records: Records, window: Window, objective: Objective) -> Floa
     cached = np.where(records["cached_tokens"] < 0, records["reusable_tokens"].clip(0), records["cached_tokens"])
     crowds.append((ones * (records["prompt_tokens"] - cached), starts_s + stay_s / 12, 0.0))
     own = [np.log1p(due.uncached_tokens[rows].clip(0)), np.log1p(due["output_tokens"][rows]), np.ones(len(rows))]
-    logs, table = np.log(values_s[rows]), np.array([*(mean_of(*each) for each in crowds), *own]).T
+    logs, table = (
+        np.log(values_s[rows]),
+        np.array([*(np.log1p(each / each.mean().clip(1e-9)) for each in starmap(mean_of, crowds)), *own]).T,
+    )
     # Each part is foretold from the others, so that a chance likeness to the arrivals explains nothing.
     parts = np.arange(len(logs)) * _FOLDS // len(logs)
     fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part], 1e-9)[0] for part in range(_FOLDS)])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from benchmarks.engines.knobs import format_value
+from benchmarks.engines.knobs import Knobs, format_value
 from tuner.searches.auto.moves import PROMISING, Move, moves
 from tuner.searches.auto.probes import Timing
 from tuner.searches.auto.setting import Setting
@@ -13,6 +13,8 @@ from tuner.trials import Proposal
 _RESTARTS_PER_15_MINUTES = 12
 _MOST_PROBES, _MOST_FOR_A_TWIN = 7, 4  # Of one setting.
 _FEWEST_REQUESTS = 12
+_SURE = 0.6  # A priority: a twin's gain of 5%, or a strong hint.
+_ROOMY = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}  # vLLM's defaults on its smaller cards.
 _SEEN_ENOUGH = 0.93  # Of the largest batch that a load will make.
 _MOST_GROWTH = 4  # Of the load, from one probe to the next.
 _SHORTEST_LIFE_S = 0.5  # A server that failed sooner than this after its start never got to serve.
@@ -21,13 +23,13 @@ _SHORTEST_LIFE_S = 0.5  # A server that failed sooner than this after its start 
 class Explorer:
     """It may spend `spare_s`. `is_late` once a winner has been confirmed. `left_out` names knobs that found no time."""
 
-    def __init__(self, standing: Standing, spare_s: float, *, may_restart: bool, is_late: bool = False) -> None:
+    def __init__(self, standing: Standing, spare_s: float, *, is_late: bool = False) -> None:
         self._standing, self._search, self._plan = standing, standing.search, standing.plan
         self._spare_s, self._is_late, self._timing = spare_s, is_late, Timing(standing, standing.pace(standing.leader))
         restarts = sum(trial.proposal.restart for trial in standing.trials)
         most = _RESTARTS_PER_15_MINUTES * max(1, self._plan.budget_s / 900)
-        affords = spare_s > self._search.restart_s + 2 * self._timing.probe_cost_s
-        self._may_restart = may_restart and affords and restarts + 3 <= most
+        affords = spare_s > self._search.restart_s + 1.5 * self._timing.probe_cost_s
+        self._may_restart = affords and restarts + 3 <= most
         self.left_out: list[str] = []
 
     def next_probe(self) -> Proposal | None:
@@ -39,7 +41,10 @@ class Explorer:
             return more  # Leaving this setting would cost a restart, or what is known of it would not do.
         for move, setting in self._untried(has_time):
             restarts = self._search.needs_restart(setting.knobs)
-            if more and (restarts or (move.priority < PROMISING and standing.current.knobs == standing.leader.knobs)):
+            if more and (
+                (restarts and move.priority < _SURE)
+                or (move.priority < PROMISING and standing.current.knobs == standing.leader.knobs)
+            ):
                 break
             if has_time and (self._may_restart or not restarts):
                 before, after = standing.in_force(standing.leader.knobs), standing.in_force(setting.knobs)
@@ -48,22 +53,42 @@ class Explorer:
                     f"{name} {format_value(before.get(name))} → {format_value(after[name])}" for name in changed
                 )
                 return self._probe(setting, f"{steps}, because {move.reason}.", move)
-            if move.priority >= PROMISING:
-                self.left_out += (
-                    name for name in move.changes if len({each.knobs.get(name) for each in standing.settings}) == 1
-                )
+            for name in move.changes if move.priority >= PROMISING else ():
+                is_untried = len({each.knobs.get(name) for each in standing.settings}) == 1
+                is_gain = move.priority >= 0.7 and setting.knobs.get(name) != standing.leader.knobs.get(name)
+                self.left_out += [name] * (is_untried or is_gain)
         return more
 
     def _untried(self, has_time: bool) -> Iterator[tuple[Move, Setting]]:
         """The most promising first. A long shot is worth a restart only where restarts are what the budget is for."""
-        standing, is_frugal = self._standing, self._plan.budget_is_free or self._search.live_limits
-        found = moves(standing, may_restart=self._may_restart, asks_twin=has_time)
+        standing, live = self._standing, self._search.live_limits
+        found = moves(standing, may_restart=self._may_restart or self._is_late, asks_twin=has_time or self._is_late)
         for move in sorted(found, key=lambda move: -move.priority):
             knobs = standing.changed(standing.leader.knobs, move.changes)
+            if knobs is not None and live and self._search.needs_restart(knobs):
+                knobs = self._widened(knobs, move)
             if knobs is not None and all(each.knobs != knobs for each in standing.settings):
-                is_dear = is_frugal if self._search.needs_restart(knobs) else self._is_late
+                is_dear = (live or self._plan.budget_is_free) if self._search.needs_restart(knobs) else self._is_late
                 if move.priority >= PROMISING or not is_dear:
                     yield move, standing.setting(knobs)
+
+    def _widened(self, knobs: Knobs, move: Move) -> Knobs | None:
+        """Live knobs only go down, so one that is too low gets a start with room to spare. Any other restart waits
+        until the live knobs are settled, so that it need not be followed by one back."""
+        standing, live = self._standing, self._search.live_limits
+        too_low = [
+            name for name, value in standing.in_force(knobs).items() if name in live and float(value) > live[name][1]
+        ]
+        if not (too_low and move.priority >= _SURE):
+            return knobs if self._is_late or not self._search.is_serving else None
+        roomy = {
+            each.name: each.at_most(_ROOMY.get(each.name, 0)) for each in self._plan.engine_space if each.name in live
+        }
+        wider = {
+            name: max(value, live[name][1], float(standing.in_force(knobs)[name])) for name, value in roomy.items()
+        }
+        widened = standing.changed(knobs, {name: round(value) for name, value in wider.items()})
+        return knobs if widened is None or any(each.failed for each in standing.settings) else widened
 
     def _usable_load(self) -> Proposal | None:
         """Where the baseline's load taught nothing, another load or more time has to."""
@@ -119,7 +144,8 @@ class Explorer:
     def _probe(self, setting: Setting, why: str, move: Move | None = None, *, waits: bool = False) -> Proposal:
         """Near its knee. A glimpse of open arrivals sends more, to fill the batch within its few seconds."""
         standing, timing, leader, loads = self._standing, self._timing, self._standing.leader, self._plan.load_dimension
-        known = next((each for each in (setting, leader) if standing.forecast_of(each.knobs)), None)
+        undrafted = standing.setting(setting.knobs | {"spec_width": 0})
+        known = next((each for each in (setting, undrafted, leader) if standing.forecast_of(each.knobs)), None)
         if not loads or not leader.served or leader.failed:
             load = standing.trials[0].load / 2
         elif move and move.load:

@@ -66,7 +66,7 @@ def _advised(standing: Standing, may_restart: bool) -> Iterator[Move]:
     # A twin tells the knobs' effects apart, so a first look at another width can share the trial.
     width, search = int(advised.get("spec_width", 0)), standing.search
     is_only = all(standing.in_force(each.knobs).get("spec_width", 0) == width for each in standing.settings)
-    is_free = "spec_width" in search.live_limits if width else changes and search.needs_restart(knobs)
+    is_free = "spec_width" in search.live_limits if width else changes and not search.live_limits
     if is_only and is_free and "spec_width" in space:
         other = {"spec_width": space["spec_width"].nearest(width // 2 if width else 2)}
         yield Move(0.995, changes | other, ", and ".join([*reasons, "another width is untried"]))

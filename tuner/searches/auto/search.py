@@ -60,15 +60,14 @@ class Auto(Search):
             return self._first()
         standing, is_live = self._standing, bool(self.live_limits)
         closing = [*takewhile(lambda trial: trial.proposal.role != "probe", self.trials[:0:-1])]
-        # Knobs that are live are settled first, so that a restart for another knob need not be followed by one back.
-        if not closing and (probe := Explorer(standing, self._spare_s(), may_restart=not is_live).next_probe()):
+        if not closing and (probe := Explorer(standing, self._spare_s()).next_probe()):
             return probe
         closer = Closer(standing, finalist := self._finalist(closing))
         again_s = closer.needed_s + self.restart_s
         kept_s = 2 * again_s if is_live and self.left_s > 4 * again_s else 0.0
         if (finalist.served or not finalist.trials) and (trial := closer.next_trial(kept_s)):
             return trial
-        explorer = Explorer(standing, self.left_s - again_s + self.restart_s * is_live, may_restart=True, is_late=True)
+        explorer = Explorer(standing, self.left_s - again_s + self.restart_s * is_live, is_late=True)
         if probe := explorer.next_probe() or self._as_stock_flags():
             return probe
         left_out = closer.left_out + [f"try {', '.join(dict.fromkeys(explorer.left_out))}"] * bool(explorer.left_out)
