@@ -23,6 +23,7 @@ PARTS = (
     "monitoring",
     "capacity",
     "tuning",
+    "live_tuning",
     "twin",
 )
 MARKS = {True: "✓", False: "✗", None: " "}

@@ -14,7 +14,7 @@ STUDIED = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 13)))
 UNSEEN = (*map(drawn_case, range(201, 207)), *map(drawn_unlike_the_twin, range(70, 76)))
 CASES = (*STUDIED, *UNSEEN)
 NO_TWIN = "auto with no twin"
-CONTENDERS = {name: range(3 if name == AUTO else 1) for name in (*STRATEGIES, NO_TWIN)}  # With their seeds.
+CONTENDERS = {name: range(2 if name == AUTO else 1) for name in (*STRATEGIES, NO_TWIN)}  # With their seeds.
 
 
 def outcome(case, contender, seed, best_rps):

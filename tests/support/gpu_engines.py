@@ -92,7 +92,7 @@ def _series():
 
 
 def gpu_case(seed):
-    """Its SLO is one that a batch of 32 to 256 just meets, and its capacity about 2 to 15 req/s."""
+    """A batch of 32 to 256 just meets its SLO, its capacity about 2 to 15 req/s, and a reply at most 30 s."""
     rng = Random(f"gpu engine {seed}")
     while not (case := _drawn(rng, KINDS[seed % len(KINDS)], seed)):
         pass
@@ -120,11 +120,7 @@ def _drawn(rng, kind, seed):
     )
     yielded = tokens_per_step(acceptance, min(width, 2))
     rate_rps = 1 / (output / yielded * step_s / batch + fresh * token_s)
-    if not (
-        2.5 < rate_rps < 17
-        and batch / rate_rps < _LONGEST_REPLY_S + 99 * (seed < 100)
-        and rate_rps * fresh * token_s < 0.6
-    ):
+    if not (2.5 < rate_rps < 17 and batch / rate_rps < _LONGEST_REPLY_S and rate_rps * fresh * token_s < 0.6):
         return None
     longest_s = workload.prompt_lengths.longest * token_s * 1.3 + 2 * step_s
     ttft = f"ttft:p99<={longest_s * rng.uniform(3, 6) * 1000:.0f}ms"

@@ -136,6 +136,13 @@ def test_a_full_cache_is_found_on_a_server_that_shows_no_metrics():
     assert measured_long(small, search.plan, search.best().knobs, 10_000) > 0
 
 
+def test_a_live_knob_that_is_too_low_gets_one_start_with_room_before_anything_is_proved():
+    cramped = replace(CASE, start="rate=1 max_num_seqs=8", restart_s=100)
+    search = run_study(cramped, cramped.plan(8), stop_after=4)
+    [_, wide] = [trial for trial in search.trials if trial.proposal.restart]
+    assert (wide.number <= 3, wide.proposal.role, wide.knobs["max_num_seqs"]) == (True, "probe", 256)
+
+
 def test_a_server_that_may_not_be_restarted_is_tuned_only_within_its_limits():
     case = replace(CASE, knobs=f"{CASE.knobs} prefix_caching=off,on")
     search = run_study(case, structs.replace(case.plan(7, budget_s=400), restarts_engine=False))

@@ -159,7 +159,7 @@ class Standing:
             for name, value in each.server.get("settings", {}).items()
             if name not in each.knobs
         }
-        return own | self.plan.own_knobs | knobs
+        return self.plan.own_knobs | own | knobs
 
     def changed(self, knobs: Knobs, changes: Knobs) -> Knobs | None:
         """None if that is not allowed, or is known to fail. vLLM wants a token budget of one token a sequence."""
