@@ -268,7 +268,7 @@ class Driver:
     def _batch(self, *, final: bool = False) -> Batch:
         return Batch(
             **self._recorder.drain(),
-            in_flight=0 if final else self._in_flight,
+            in_flight=0 if final and not self._goes_on else self._in_flight,
             cpu_s=process_time() - self._cpu_at_start_s,
             resent=self._resent,
             shortage=self._pool.shortage,

@@ -46,7 +46,7 @@ _ADDRESS_FIELDS = ("url", "launcher", "ca_pem", "model", "power_url", "power_gpu
 _ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart", "live_studies")
 _DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = f"{EMULATOR_OWNER} serve demo"
-_DEMO_OBJECTIVES = "itl:p99<=30ms, e2e:p99<=2s"
+_DEMO_OBJECTIVES = "itl:p99<=30ms\ne2e:p99<=2s"
 _DEMO_RANGES = {"rate": (1.0, 200.0), "max_num_seqs": (1, 256), "max_num_batched_tokens": (64, 2048)}
 _DEMO_LENGTHS = {"prompt_tokens": "lognormal:200,4000", "output_tokens": "16..48"}
 

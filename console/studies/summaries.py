@@ -100,8 +100,13 @@ def gain_sentences(study: Study) -> list[str]:
     ]
     if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
         sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
-    if not any(map(findings.get, parts)) or not study.plan.engine_space:
+    if not study.plan.engine_space:
         return sentences
+    if not any(map(findings.get, parts)):
+        is_unmatched = study.best and study.plan.load_dimension and not findings.get("baseline_at_best_load")
+        return sentences + ["No gain is given: your settings were not measured at their best load."] * bool(
+            is_unmatched and study.best != study.baseline
+        )
     if findings.get("settings_tried") == 1:
         sentences.append("All of that comes from the load: no other engine knobs were tried.")
     elif study.best and findings["baseline_at_best_load"] == findings["best"]:

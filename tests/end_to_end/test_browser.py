@@ -28,14 +28,15 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     expect(page.locator("#chart-e2e")).to_contain_text("SLO: p99 e2e")
     expect(page.locator("#trials tbody tr").nth(1)).to_be_visible(timeout=30_000)
     page.wait_for_function(
-        "() => document.getElementById('chart-e2e').layout.annotations[1]?.hovertext.includes('Trial 2')"
+        "() => document.getElementById('chart-itl').layout.annotations[1]?.hovertext.includes('Trial 2')"
     )
 
     goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
     expect(goodputs.nth(1)).to_be_visible(timeout=150_000)
     baseline, *_, best = (float(text.split()[0]) for text in goodputs.all_inner_texts())
     assert best > 2 * baseline
-    expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo")
+    expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo --max-num-")
+    expect(page.locator(".banner").first).to_contain_text("Estimated capacity")
 
     page.get_by_role("link", name="AI factsheet").click()
     for text in ("simulated server", "p99", "Before and after", "Energy (simulated)"):
