@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from benchmarks.engines.knobs import LOAD_KNOBS, engine_part
+from benchmarks.engines.knobs import LOAD_KNOBS
 from benchmarks.reports.wording import describe_objective
 from benchmarks.stats.intervals import difference
 from tuner.searches.base import Search
@@ -87,8 +87,8 @@ def _requests_per_s(search: Search, trial: Trial) -> float:
 
 
 def _ran_as_flags(search: Search, trial: Trial, best: Trial | None) -> bool:
-    started = search.started_with(trial)
-    started = engine_part(search.plan.start) if started is None else started
+    if (started := search.started_with(trial)) is None:  # Then even the baseline's knobs may have been set live.
+        started = {name: value for name, value in search.plan.own_knobs.items() if name in trial.setting}
     return bool(best and trial.knobs == best.knobs and trial.within_slo and started == trial.setting)
 
 
@@ -100,17 +100,19 @@ def _admission(search: Search, best: Trial) -> dict[str, int] | None:
     missed = [
         each for each in judged if each.load > best.load and (each.failed or (each.count and not each.within_slo))
     ]
-    if not (missed and search.plan.load_dimension):
+    # A search that had no time to confirm a load may have nothing better than the one that it started from.
+    if not (missed and search.plan.load_dimension) or (search.seeks_best_load and not search.is_confirmed(best)):
         return None
     metrics, usual = (
         best.report["server_metrics"] or {},
         (best.report["throughput_rps"] or 0) * best.report["e2e_ms"]["mean"] / 1000,
     )
+    load = best.proposal.load
     most = max(
-        usual + _SPARE_SPREADS * math.sqrt(usual),
+        usual + _SPARE_SPREADS * math.sqrt(usual / min(load.burstiness if load.arrivals == "gamma" else 1, 1)),
         1.2 * sum(metrics.get(f"{each}_max") or 0 for each in ("running", "waiting")),
     )
-    limit = best.proposal.load.concurrency or math.ceil(most) + 1
+    limit = load.concurrency or math.ceil(most) + 1
     return {"max_num_queued_reqs": limit, "missed_in": min(missed, key=lambda each: each.load).number}
 
 
@@ -195,7 +197,7 @@ def _warnings(
     if changed := sorted(name for name in output_changing & best.knobs.keys() if best.knobs[name] != start.get(name)):
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. Check its quality first."
     if died := next((trial for trial in search.trials if trial.failed and trial.setting == best.setting), None):
-        message = f"The server failed with these engine knobs in trial {died.number}. Keep to the admission limit."
+        message = f"The server failed with these engine knobs in trial {died.number}. Keep to the winner's load."
         yield "crashed", message
     if not findings["confirmed"]:
         yield (

@@ -36,7 +36,7 @@ class Explorer:
         standing, has_time = self._standing, self._spare_s > self._timing.probe_cost_s
         if usable := self._usable_load():
             return usable
-        more = self._more_of(standing.current) if self._search.is_serving and has_time else None
+        more = self._more_of(standing.current) if has_time and not standing.trials[-1].failed else None
         if more and not (self._timing.glimpses and self._search.live_limits):
             return more  # Leaving this setting would cost a restart, or what is known of it would not do.
         for move, setting in self._untried(has_time):

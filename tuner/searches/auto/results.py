@@ -58,6 +58,8 @@ class Results:
         missed = [each.load for each in judged if is_open and each.load > best.load and not each.within_slo]
         value, low, high = (self._foreseen(best.setting, each) for each in (0, _INTERVAL_DOUBTS, -_INTERVAL_DOUBTS))
         estimate = max([value or (best.load if is_open else best.goodput_rps), *met])
+        if best.load >= loads.highest or (is_open and high and high >= loads.highest):  # The twin looks no further.
+            high = None
         return {
             "value": estimate,
             "interval": [max([low or 0.0, *met]), max(high, estimate) if high else min(missed, default=None)],

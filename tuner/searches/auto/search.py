@@ -49,6 +49,7 @@ class Auto(Search):
             self._carried = self._carried._replace(in_flight=int(records.unfinished.sum()), between_s=between_s)
             if self.reads_records and not trial.warns("client_limited"):
                 knobs = self.plan.own_knobs | trial.server.get("settings", {}) | trial.knobs
+                knobs = {name: value for name, value in knobs.items() if value != -1}  # SGLang's "no limit".
                 self._sights += filter(None, [sight_of(trial, records, knobs, at_s=began_s)])
 
     def restore(self, proposal: Proposal, outcome: Outcome) -> bool:
@@ -71,6 +72,7 @@ class Auto(Search):
         if probe := explorer.next_probe() or self._as_stock_flags():
             return probe
         left_out = closer.left_out + [f"try {', '.join(dict.fromkeys(explorer.left_out))}"] * bool(explorer.left_out)
+        left_out = left_out if any(trial.count or trial.failed for trial in self.trials) else ["measure a request"]
         self.ran_out_of_time, self.ending = bool(left_out), "The search is complete."
         if left_out:
             self.ending = f"The budget ran out before it could {' or '.join(left_out)}."

@@ -72,7 +72,7 @@ class Standing:
         if not (near := sorted(answered, key=lambda each: (each.slo_ratio > 1.3, each.setting != setting.knobs))):
             return Pace(1.0, (reply_s := min(self.plan.budget_s / 40, 3.0)), reply_s, 0.03)
         report, e2e_ms = near[0].report, near[0].report["e2e_ms"]
-        step_s = (report["itl_ms"] or {"mean": 30})["mean"] / 1000
+        step_s = (report.get("itl_ms") or {"mean": 30})["mean"] / 1000  # The first release stored none.
         return Pace(
             max(share * (report["throughput_rps"] or 0), 0.1), e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s
         )
