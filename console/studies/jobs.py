@@ -251,7 +251,8 @@ class _StudyRunner:
 
     def _outcome(self, run: Run, lost_s: float) -> Outcome:
         report = run.report | {"server": run.server} if run.state == State.COMPLETED and run.report else None
-        records = load_records(run) if report and self._search.reads_records else None
+        # They also show what backlog the next trial would inherit.
+        records = load_records(run) if report and (self._search.reads_records or self._server.traffic.plan) else None
         times = {"start_s": run.start_s, "took_s": run.took_s or 0.0, "lost_s": lost_s}
         restarted = self._plan.restarts_engine and run.start_s > 0  # Perhaps in an attempt that was set aside.
         return Outcome(report=report, records=records, remedy=memory_remedy(run.error), restarted=restarted, **times)

@@ -43,6 +43,10 @@ class Scripted(Search):
             yield replace(trial, traffic=traffic, is_glimpse=is_glimpse)
         self.ending = "That was all."
 
+    def tell(self, outcome):
+        assert outcome.records.unfinished.any()  # It is shown the backlog, though it fits no twin.
+        super().tell(outcome)
+
 
 @pytest.fixture(scope="module")
 def endpoint():
