@@ -63,6 +63,18 @@ def test_a_capacity_beyond_the_range_of_loads_has_no_upper_end():
     assert case.measure({}, Load(rate_rps=12, duration_s=20)).report["within_slo"]
 
 
+def test_a_capacity_is_not_put_above_a_load_whose_requests_were_refused():
+    def refusing(outcome):
+        report, requests = outcome.report, outcome.report["requests"]
+        refused = {"within_slo": False, "verdict": "missed", "requests": requests | {"failed": requests["sent"] // 4}}
+        return replace(outcome, report=report | refused) if requests["sent"] > 70 else outcome
+
+    plan = replace(CASE, knobs="rate=1..400", start="rate=10").plan(1, budget_s=60)
+    history = ("baseline", plan.start), ("confirmation", {"rate": 20.0}), ("confirmation", plan.start)
+    capacity = given(plan, *history, edit=refusing).capacity()
+    assert (capacity["value"], capacity["interval"][1]) == (10, 20)
+
+
 def test_a_study_that_had_no_time_for_a_request_is_not_complete():
     case = replace(CASE, knobs="rate=0.001..0.002", start="rate=0.001")
     search = run_study(case, case.plan(1, budget_s=30))

@@ -71,7 +71,10 @@ class Results:
         }
 
     def _foreseen(self, knobs: Knobs, doubts: float = 0.0) -> float | None:
-        if not (forecast := self._standing.forecast_of(knobs)):
+        """A twin knows nothing of crashes or of refused requests, so it has no say on a setting that had either."""
+        trials = self._standing.setting(knobs).trials
+        has_failed = any(each.failed or each.report["requests"]["failed"] > each.count / 100 for each in trials)
+        if has_failed or not (forecast := self._standing.forecast_of(knobs)):
             return None
         knee = forecast.safe(knobs, self._standing.knee(knobs).load, doubts=doubts)
         if knee.slo_ratios.max() > 1 and knee.load <= forecast.lowest_load:
