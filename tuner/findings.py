@@ -113,6 +113,9 @@ def _admission(search: Search, best: Trial) -> dict[str, int] | None:
         1.2 * sum(metrics.get(f"{each}_max") or 0 for each in ("running", "waiting")),
     )
     limit = load.concurrency or math.ceil(most) + 1
+    in_force = search.plan.own_knobs | best.server.get("settings", {}) | best.knobs
+    if limit >= float(in_force.get("max_num_queued_reqs", math.inf)):  # That would only loosen the one it ran with.
+        return None
     return {"max_num_queued_reqs": limit, "missed_in": min(missed, key=lambda each: each.load).number}
 
 

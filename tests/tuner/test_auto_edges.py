@@ -75,15 +75,24 @@ def test_a_capacity_is_not_put_above_a_load_whose_requests_were_refused():
     assert (capacity["value"], capacity["interval"][1]) == (10, 20)
 
 
+def test_the_twin_puts_the_knee_within_the_servers_own_admission_limit():
+    plan = CASE.plan(1, budget_s=60)
+    plans = (plan, structs.replace(plan, own_knobs={"max_num_queued_reqs": 12}))
+    free, limited = (given(each, ("baseline", plan.start), edit=lambda outcome: outcome).ask() for each in plans)
+    assert limited.load.concurrency <= 13 < free.load.concurrency  # A probe goes a tenth past the knee.
+
+
 def test_a_study_that_had_no_time_for_a_request_is_not_complete():
     case = replace(CASE, knobs="rate=0.001..0.002", start="rate=0.001")
     search = run_study(case, case.plan(1, budget_s=30))
     assert (search.ran_out_of_time, search.ending) == (True, "The budget ran out before it could measure a request.")
 
 
-@pytest.mark.parametrize(("role", "limit"), [("probe", None), ("confirmation", 8)])
-def test_the_starting_load_is_no_admission_limit_until_it_is_confirmed(role, limit):
-    plan = CASE.plan(1)
+@pytest.mark.parametrize(
+    ("role", "own", "limit"), [("probe", 99, None), ("confirmation", 99, 8), ("confirmation", 8, None)]
+)
+def test_an_admission_limit_is_advised_only_for_a_confirmed_load_and_below_the_servers_own(role, own, limit):
+    plan = structs.replace(CASE.plan(1), own_knobs={"max_num_queued_reqs": own})
     search = given(plan, ("baseline", plan.start), ("probe", {"concurrency": 128}), (role, plan.start))
     assert (findings_of(search)["admission"] or {}).get("max_num_queued_reqs") == limit
 

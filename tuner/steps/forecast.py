@@ -133,10 +133,18 @@ class Forecast:
         weights = runs * batch * ((ended_s >= window_s[0]) & (ended_s <= window_s[1])) + 1e-9
         mean_s, turns = float(reply_s[rows].mean()), self.plan.sessions.turns
         near, far = np.array(ratios).T * self.twin.bias(knobs)
+        crowding = np.zeros(2)
+        if limit := (self.twin.own | knobs).get("max_num_queued_reqs"):  # A request beyond it would be refused.
+            sent, ended = (
+                np.searchsorted(np.sort(each), played.sent_s[rows], "right") for each in (played.sent_s, played.ended_s)
+            )
+            crowding = np.quantile(sent - ended, 1 - min(each.allowed_share for each in self.plan.slo) * _FAR) / int(
+                limit
+            )
         return Prediction(
             load=load,
-            slo_ratios=np.maximum([*near, queueing], 1e-3),
-            strain=float((far / [_PROVABLE.get(each.metric, 0.85) for each in self.plan.slo]).max()),
+            slo_ratios=np.maximum([*near, max(queueing, crowding[0])], 1e-3),
+            strain=float(max(*far / [_PROVABLE.get(each.metric, 0.85) for each in self.plan.slo], crowding[1])),
             rate_rps=load / (mean_s + self.plan.sessions.think_s) if self.is_closed else load * turns,
             reply_s=mean_s,
             slowest_s=float(np.quantile(reply_s[rows], 0.99)),
