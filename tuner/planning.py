@@ -188,6 +188,8 @@ def _check_knobs(request: SearchSpec, space: Space, start: Knobs, *, is_tunable:
 
 def _starting_value(dimension: Dimension, own_knobs: Knobs, strategy: str) -> Value | None:
     """None leaves the engine's own default, which is the honest baseline; only the paper's climb starts elsewhere."""
+    if dimension.name == "spec_width" and not own_knobs.get("spec_width") and strategy != HILL_CLIMB:
+        return None  # A wrapper script may hold a drafter that the command does not show.
     if dimension.name in own_knobs:
         return own_knobs[dimension.name]
     if dimension.name in HILL_CLIMB_START and (dimension.is_load or strategy == HILL_CLIMB):

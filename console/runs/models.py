@@ -121,7 +121,9 @@ class Run(LoadJob):
         reported = {
             name: value for name, value in (self.server or {}).get("settings", {}).items() if name != "revision"
         }
-        return reported | (self.launched_knobs or engine_part(self.knobs))
+        # A command with no drafter reads as width 0, though a wrapper script may add one.
+        width = {"spec_width": reported["spec_width"]} if "spec_width" in reported else {}
+        return reported | (self.launched_knobs or engine_part(self.knobs)) | width
 
     @property
     def knobs_in_force(self) -> Knobs:

@@ -49,6 +49,10 @@ _ENOUGH_TO_TELL = 5  # Requests.
 _MOST_ATTEMPTS = 3
 _PAUSE_BETWEEN_ATTEMPTS_S = 2.0
 _SHARE_FOR_DOUBTS = 0.25  # Of the budget. With that much lost, only a trial that has no result is repeated.
+_HIDDEN_DRAFTER = (
+    "The server has a drafter that its command does not show, so the flags leave spec_width out. Set it to {} where "
+    "that drafter is configured. Before a rollout, write the drafter in the command, or a restart would ask for ngram."
+)
 _SERVER_IDENTITY = ("model", "model_source", "engine", "version")
 
 
@@ -411,6 +415,11 @@ class _StudyRunner:
         if why := self._why_not_live():
             findings["warnings"].append(warning("not_live", why))
         baseline, best = (findings[name] and self._runs[findings[name] - 1] for name in ("baseline", "best"))
+        own_width = self._runs[0].settings.get("spec_width")
+        is_hidden = study.spec.command and own_width and not self._runs[0].launched_knobs.get("spec_width")
+        if is_hidden and best and "spec_width" in best.knobs:
+            findings["warnings"].append(warning("hidden_drafter", _HIDDEN_DRAFTER.format(best.knobs["spec_width"])))
+            findings |= {"needs_a_person": True, "safe_to_automate": False, "flags_measured": False}
         verdict = INCONCLUSIVE if search.verdict() else ""  # Until its end: the next trial may change it.
         standing = {"baseline": baseline, "best": best, "findings": _plain(findings), "verdict": verdict}
         self._claim.save(study, **standing, interruptions=0, simulated=any(run.simulated for run in self._runs))

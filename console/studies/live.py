@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs, engine_part, format_knobs
-from benchmarks.errors import BadInput, Disturbed
+from benchmarks.errors import BadInput, Disturbed, ServerFailed
 from benchmarks.live_knobs import LiveState, holding, read_live
 from console.runs.models import Run
 from tuner.plan import StudyPlan
@@ -24,6 +24,15 @@ class TrialKnobs(ExitStack):
         self._own = plan.own_knobs | self._state.knobs | self._started_with
         if plan.live == "on" and not any(each.name in self._state.limits for each in plan.engine_space):
             raise BadInput(f"Live changes were required, and cannot be made. {self._why_not} Give --live auto instead.")
+        width = self._started_with.get("spec_width")
+        if (
+            width is not None
+            and self._state.knobs.get("spec_width", width) != width
+            and not self._state.allows({"spec_width": width})
+        ):
+            raise ServerFailed(
+                f"It was started with spec_width {width}, and has another. Write its drafter in the command."
+            )
         self._hold = self.enter_context(holding(endpoint, {})) if self._state.limits else None
 
     def can_be(self, knobs: Knobs) -> bool:

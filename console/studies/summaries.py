@@ -161,7 +161,7 @@ def study_json(study: Study) -> dict[str, Any]:
     described = {trial.pk: _trial_json(trial, findings) for trial in trials}
     named = {name: study.trial_named(name) for name in ("baseline", "baseline_at_best_load", "nearest")}
     proved, deployment = study.trial_named("proved"), deployment_of(study)
-    command = str(study.spec.command_with(best.knobs | _admission_knobs(study))) if best and best.command else None
+    command = str(study.spec.command_with(_exported_knobs(study, best))) if best and best.command else None
     measured = [trial for trial in trials if trial.server]
     lost_s = sum(findings.get("lost_s", {}).values())
     return {
@@ -191,7 +191,7 @@ def deployment_of(study: Study) -> dict[str, str]:
     """The winner, with any admission limit. Of an attached server's command we know only the flags to change."""
     if not study.best:
         return {}
-    spec, knobs = study.best.spec, study.best.knobs | _admission_knobs(study)
+    spec, knobs = study.best.spec, _exported_knobs(study, study.best)
     if not spec.command:
         flags = [stock_flag(knob, knobs[knob.name]) for knob in spec.engine.knobs if knob.name in knobs]
         return {"flags": " ".join(flags)} if flags else {}
@@ -240,6 +240,11 @@ def study_charts(study: Study) -> dict[str, Any]:
     points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials if not trial.is_glimpse]
     varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
     return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
+
+
+def _exported_knobs(study: Study, best: Run) -> Knobs:
+    left_out = "spec_width" if warns(study.findings, "hidden_drafter") else ""
+    return {name: value for name, value in best.knobs.items() if name != left_out} | _admission_knobs(study)
 
 
 def _admission_knobs(study: Study) -> Knobs:

@@ -22,7 +22,7 @@ from console.studies.models import Study
 from console.studies.services import planned_study, start_study
 from console.studies.summaries import study_json
 from console.targets.models import Server, Target
-from tests.support.emulators import launched_emulator
+from tests.support.emulators import EMULATOR, launched_emulator
 from tests.support.measuring import report_of
 from tuner.searches import SearchSpec
 from tuner.searches.base import Search
@@ -101,6 +101,18 @@ def test_a_trial_whose_knobs_were_changed_under_it_is_set_aside(attached, endpoi
     result = study_json(studied(attached))
     assert ["max_num_seqs 4" in each["error"] for each in result["set_aside"]] == [True]
     assert sorted(each["settings"]["max_num_seqs"] for each in result["trials"]) == [1, 8, 256]
+
+
+@pytest.mark.slow
+def test_a_drafter_that_a_wrapper_adds_is_the_baseline_and_is_not_replaced_in_the_flags(tmp_path, monkeypatch):
+    drafter = """--speculative-config '{"method": "eagle", "num_speculative_tokens": 3}'"""
+    (script := tmp_path / "wrapper.sh").write_text(f'exec {EMULATOR} {drafter} "$@"')
+    target = Target.objects.create(name="wrapped", command=parse_command(f"sh {script}")[0].stored())
+    monkeypatch.setattr(Search, "best", lambda search: search.trials[-1])
+    result = study_json(studied(target, SearchSpec(space=parse_space(["spec_width=1"], VLLM), strategy="grid")))
+    assert [each["settings"]["spec_width"] for each in result["trials"]] == [3, 1]
+    assert (result["best"]["command"], result["safe_to_automate"]) == (f"sh {script}", False)
+    assert "hidden_drafter" in [each["code"] for each in result["warnings"]]
 
 
 def test_live_on_fails_where_no_tuned_knob_is_live_and_names_those_that_are(attached):
