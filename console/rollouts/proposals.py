@@ -95,6 +95,12 @@ def gains_only_noise(study: Study) -> bool:
     """Not so if the settings in force missed the SLO, since then any winner is a gain."""
     findings, before = study.findings or {}, study.baseline and study.baseline.report
     gain = findings.get("gain_from_engine") or findings.get("gain")
+    if not gain and (capacity := findings.get("capacity")) and findings["best"] != findings["baseline"]:
+        # The baseline was not measured at its best load, so only the twin can show a gain.
+        gain = {
+            "exceeds_noise": capacity["baseline_value"] is not None
+            and capacity["interval"][0] > capacity["baseline_value"]
+        }
     return bool(gain and not gain["exceeds_noise"] and before and before["within_slo"])
 
 

@@ -23,6 +23,7 @@ from console.jobs.services import execute, request_stop
 from console.retention.services import forget_unused_files
 from console.rollouts import proposals
 from console.rollouts.models import Outcome, Proposal, Rollout
+from console.rollouts.proposals import gains_only_noise
 from console.rollouts.services import settle
 from console.runs.models import Run
 from console.schedules import results, turns
@@ -322,6 +323,13 @@ def test_a_twins_winner_goes_to_production_and_is_published_once_promoted(study_
     tick_at("06T03:00:01")
     assert ("would change nothing" if factsheets else "was rolled back") in study_wins().note
     assert Rollout.objects.count() == 1
+
+
+@pytest.mark.parametrize(("own_rps", "is_noise"), [(4.0, False), (5.6, True), (None, True)])
+def test_with_no_baseline_at_its_best_load_only_a_clear_estimate_shows_a_gain(own_rps, is_noise):
+    capacity = {"value": 6.0, "interval": [5.5, 6.5], "baseline_value": own_rps}
+    findings = {"gain": None, "best": 9, "baseline": 1, "capacity": capacity}
+    assert gains_only_noise(Namespace(findings=findings, baseline=Namespace(report={"within_slo": True}))) is is_noise
 
 
 def test_running_a_schedule_whose_rollout_fails_is_an_error_and_no_verdict(study_wins, tick_at):

@@ -13,7 +13,7 @@ from tests.support.virtual_study import run_study
 from tuner.findings import find
 from tuner.searches import AUTO, STRATEGIES
 
-ENGINES = range(300, 312)  # Whoever changes auto after looking into one of these draws new ones.
+ENGINES = range(312, 324)  # Whoever changes auto after looking into one of these draws new ones.
 RESTARTING = "auto with restarts"
 SEEDS = {AUTO: range(9), RESTARTING: range(1)} | {name: range(1) for name in STRATEGIES if name != AUTO}
 _FRESH_REQUESTS = 30_000
@@ -53,7 +53,7 @@ def results_of(number):
     best_rps, plan = optimum(case)[1]["rate"], case.plan(0)
     own_rps = best_load(case, plan, engine_part(plan.start), 10_000, 0.8 * best_rps, within=1.04)[1]["rate"]
     answers = {name: [answer(case, name, seed, best_rps) for seed in seeds] for name, seeds in SEEDS.items()}
-    return case, best_rps, own_rps, answers, time.process_time() - began_s
+    return best_rps, own_rps, answers, time.process_time() - began_s
 
 
 def _median(shares):
@@ -66,7 +66,8 @@ def measure():
         return
     results = []
     with ProcessPoolExecutor() as pool:
-        for case, best_rps, own_rps, answers, cpu_s in pool.map(results_of, ENGINES):
+        for case, found in zip(map(gpu_case, ENGINES), pool.map(results_of, ENGINES), strict=True):
+            best_rps, own_rps, answers, cpu_s = found
             results.append((answers, cpu_s))
             share, proved = _median(each.best for each in answers[AUTO]), [each.proved for each in answers[AUTO]]
             text = (

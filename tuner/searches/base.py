@@ -192,14 +192,11 @@ class Search:
 
     @property
     def timeout_s(self) -> float:
-        """A server that hangs must cost one trial, not the whole budget."""
+        """A server that hangs must cost one trial, not the whole budget. The baseline shows how long a reply is."""
         e2e_limits_s = [each.limit_s for each in self.plan.slo if each.metric == "e2e" and not each.output_range]
-        slow_ms = (
-            each.report["e2e_ms"]["p99"] for each in self.trials if each.report.get("e2e_ms") and each.slo_ratio < 1
-        )
-        patience_s = (
-            5 * max(e2e_limits_s) if e2e_limits_s else max(self.plan.budget_s / 4, max(slow_ms, default=0) / 200)
-        )
+        replies_ms = [each.report["e2e_ms"]["p99"] for each in self.trials[:1] if each.report.get("e2e_ms")]
+        patience_s = max(self.plan.budget_s / 4, 5 * replies_ms[0] / 1000) if replies_ms else self.plan.budget_s * 0.8
+        patience_s = 5 * max(e2e_limits_s) if e2e_limits_s else patience_s
         return min(self.plan.load.timeout_s, max(patience_s, _SHORTEST_TIMEOUT_S))
 
     def expected_cost_s(self, proposal: Proposal) -> float:

@@ -37,7 +37,7 @@ class Explorer:
         if usable := self._usable_load():
             return usable
         more = self._more_of(standing.current) if has_time and not standing.trials[-1].failed else None
-        if more and not (self._timing.glimpses and self._search.live_limits):
+        if more and not (standing.forecast and self._search.live_limits):
             return more  # Leaving this setting would cost a restart, or what is known of it would not do.
         for move, setting in self._untried(has_time):
             restarts = self._search.needs_restart(setting.knobs)

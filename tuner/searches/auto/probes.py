@@ -62,7 +62,7 @@ class Timing:
             if each.metric == POOLED
         )
         requests_s = 1.12 * self.needed_requests / self.pace.rate_rps
-        return max(requests_s, max(gaps, default=0) * self.pace.step_s, 1.6 * self.stay_s)
+        return max(requests_s, 1.15 * max(gaps, default=0) * self.pace.step_s, 1.6 * self.stay_s)
 
     @property
     def confirmation_s(self) -> float:

@@ -24,6 +24,7 @@ from tuner.steps.sight import Sight, sight_of
 from tuner.steps.twin import fit_twin
 from tuner.trials import Outcome, Proposal, Trial
 
+_LONGEST_CONNECTION_S = 10.0
 _SAMPLED_REQUESTS = 12_000
 # The most that is kept from exploring, of the time after the first start.
 _KEPT_SHARE, _KEPT_WITH_NO_PROOF, _KEPT_BESIDE_RESTARTS = 0.75, 0.5, 0.3
@@ -93,7 +94,8 @@ class Auto(Search):
             each_s, what = self.restart_s + 1.5 * each_s, "settings, each by a restart"
         count = max(int(self._spare_s() / each_s), 0)
         text = f"The {format_span(round(self.left_s))} left can try about {count} more {what}."
-        if not (needed_s := Closer(standing, standing.leader).least_s):
+        likely, _ = standing.advice(may_restart=not live, may_extrapolate=True)
+        if not (needed_s := Closer(standing, standing.setting(likely)).least_s):
             return text
         fits = "fits" if needed_s < _KEPT_SHARE * self.left_s else "does not fit: it takes a larger budget"
         return f"{text} Proving a load takes about {format_span(math.ceil(needed_s))} at this speed, which {fits}."
@@ -183,7 +185,9 @@ class Auto(Search):
     def _as_stock_flags(self) -> Proposal | None:
         """With time left and a start to spare, a winner that was set live is measured as it will be deployed."""
         best, starts = self.best(), sum(trial.proposal.restart for trial in self.trials)
-        if not (best and self.plan.restarts_engine and starts == 1 and self.started_with(best) != best.setting):
+        # A serving target is measured as it runs, so its first trial does not show what a start costs it.
+        has_started = self.plan.restarts_engine and (self.plan.budget_is_free or self.restart_s > _LONGEST_CONNECTION_S)
+        if not (best and has_started and starts == 1 and self.started_with(best) != best.setting):
             return None
         timing = Timing(self._standing, self._standing.pace(self._standing.setting(best.setting), load=best.load))
         window_s = min(
