@@ -17,7 +17,7 @@ PROMISING, _LEAST_PRIORITY = 0.4, 0.05
 _OVERRULED = 0.2  # What is left of a hint's priority once a twin has looked along its knob.
 _WORTH_STARTING_OVER = 1.03
 _LIVE_SETTINGS = 6  # So many are tried where that takes no restart, since a twin may be wrong.
-_NEIGHBOURS = (1.25, 0.75, 1.5, 0.5, 2, 0.25, 0.125, 0.0625)
+_NEIGHBOURS = (1.25, 0.75, 1.5, 0.5, 2, 0.25, 0.125, 0.0625, 3, 4)
 _SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
 
 
