@@ -66,7 +66,7 @@ def test_an_attached_target_is_tuned_over_its_load(operator_client, chosen):
     execute(Study.objects.get())
     study = Study.objects.get()
     assert (study.baseline.knobs, study.best.knobs) == ({"concurrency": 1}, {"concurrency": 8})
-    assert "8 requests in flight" in operator_client.get(page_url).text
+    assert "Admit at most" not in operator_client.get(page_url).text  # No higher load was seen to miss.
     assert page_url in operator_client.get("/").text
 
 

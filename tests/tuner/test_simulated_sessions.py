@@ -74,7 +74,7 @@ def test_a_plan_for_sessions_counts_sessions_and_costs_all_their_turns():
     assert (plan.outcome, plan.replicas, plan.rate_unit) == ("found", 1, "sessions/s")
     assert "4 sessions/s" in plan.headline
     assert 4.5 < plan.capacity_rps < 5.3
-    assert plan.cost.output_tokens_per_s == pytest.approx(80, rel=0.02)
+    assert plan.cost["output_tokens_per_s"] == pytest.approx(80, rel=0.02)
 
 
 def test_more_of_a_traces_sessions_think_for_as_long():
