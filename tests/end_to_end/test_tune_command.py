@@ -62,7 +62,7 @@ def test_a_server_that_fails_mid_trial_costs_that_trial_and_leaves_its_log(tailt
     launch = f"{sys.executable} {Path(__file__).parents[1]}/support/faulty_engine.py {fault} 4 serve"
     study = tailtuner.json(
         f"tune --launch '{launch}' --strategy grid {QUICK} --concurrency 8 --knob max_num_seqs=1,4,8 "
-        "--start max_num_seqs=1 --slo e2e:p99<=5s --timeout 2",
+        "--start max_num_seqs=1 --slo e2e:p99<=5s --timeout 2 --live off",
         statuses=[98],
     )
     (failed,) = (trial for trial in study["trials"] if trial["state"] == "failed")
@@ -88,7 +88,7 @@ def test_auto_survives_sigkill_resumes_and_keeps_to_its_budget(tailtuner):
     assert [trial["number"] for trial in study["trials"]] == list(range(1, len(study["trials"]) + 1))
     assert [trial["run"] for trial in study["trials"][:2]] == [1, 2]
     assert (study["strategy"], study["state"], study["spent_s"] <= 31) == ("auto", "completed", True)
-    assert study["best"]["report"]["goodput_rps"] > 3 * study["baseline"]["report"]["goodput_rps"]
+    assert study["best"]["report"]["goodput_rps"] > 3 * study["trials"][0]["report"]["throughput_rps"]
     assert tailtuner.json("tune --resume 1", statuses=[0, 98])["trials"] == study["trials"]
 
 

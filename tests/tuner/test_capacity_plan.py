@@ -46,7 +46,9 @@ def test_the_chosen_scenario_meets_the_slo_though_the_load_asked_for_was_too_sho
 
 @pytest.mark.slow
 def test_a_verdict_that_a_short_run_leaves_open_buys_no_spare_replica():
-    scenario = scenario_of("20", profile=SLOWED_BY_ITS_BATCH, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s")
+    scenario = scenario_of(
+        "20", profile=SLOWED_BY_ITS_BATCH, places=99, rate_rps=12, duration_s=60, slo="e2e:p90<=2s", seed=3
+    )
     report = simulate(scenario).report(scenario)
     assert (report["verdict"], report["attainment"]) == ("inconclusive", 1)
     plan = plan_capacity(scenario)

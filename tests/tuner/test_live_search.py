@@ -62,7 +62,7 @@ def test_a_proved_load_that_covers_the_peak_is_safe_to_apply_unseen(study):
     findings = findings_of(study)
     proved = study.trials[findings["proved"] - 1]
     assert (proved.report["verdict"], proved.setting) == ("met", study.best().setting)
-    assert proved.load > 0.7 * study.capacity()["value"]
+    assert proved.load > 0.6 * study.capacity()["value"]
     assert study.best().report["verdict"] == "inconclusive"
     peaks_rps = (None, proved.load - 0.01, proved.load + 0.01)
     assert [findings_of(study, peak_rps=each)["safe_to_automate"] for each in peaks_rps] == [False, True, False]

@@ -57,8 +57,8 @@ def test_a_plan_allows_for_the_error_at_its_own_load_though_the_median_is_none(f
     assert (plan_on(None).replicas, plan.outcome) == (3, "found")
     assert plan.replicas > 3
     assert "With 3 it is within the SLO as simulated, but not with that error" in plan.headline
-    three = next(each for each in plan.tried if each.replicas == 3)
-    assert (three.verdict, "the twin is off by up to" in three.reason) == ("inconclusive", True)
+    three = next(each for each in plan.tried if each["replicas"] == 3)
+    assert (three["verdict"], "the twin is off by up to" in three["reason"]) == ("inconclusive", True)
 
 
 def test_an_error_at_another_load_buys_no_replica():

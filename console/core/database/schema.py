@@ -65,7 +65,13 @@ def migrate(*, only: Collection[MigrationKey] | None = None) -> ProjectState:
     plan = executor.migration_plan(leaves)
     if only is not None:
         plan = [(m, back) for m, back in plan if all(key in only for key in m.replaces or [(m.app_label, m.name)])]
-    state = executor.migrate(leaves, plan=plan)
+    with connection.cursor() as cursor:
+        # SQLite changes a table by making it anew, and would then give out the ids of deleted rows again.
+        has_counters = connection.vendor == "sqlite" and connection.introspection.table_names()
+        last_ids = cursor.execute("SELECT seq, name FROM sqlite_sequence").fetchall() if has_counters else []
+        state = executor.migrate(leaves, plan=plan)
+        for row in last_ids if plan else ():
+            cursor.execute("UPDATE sqlite_sequence SET seq = max(seq, %s) WHERE name = %s", row)
     if only is None:
         emit_post_migrate_signal(0, False, connection.alias)
     return state

@@ -16,7 +16,7 @@ _WORTH_ANOTHER = 1.025  # Times the load that has been confirmed.
 _TWINS_NOISE = 1.06  # Two rates that it puts as close as this are tried as one.
 _PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
 _WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
-_AMPLE = 3  # Times the shortest window. A longer one gains little.
+_ENOUGH, _AMPLE = 1.7, 3  # Times the shortest window: what a study needs, and beyond which it gains little.
 _SHARE_OF_SPARE = 0.55  # Of the time to spare, for the window in hand. The rest is for later ones and second tries.
 
 
@@ -81,7 +81,8 @@ class Closer:
         if plan.replays_trace:  # Then its length is the trace's.
             return least_s * (most_s > 0)
         most_s -= self._baseline_s * (setting is self._setting and most_s - self._baseline_s > least_s)
-        ample_s = max(_AMPLE * max(least_s, timing.proof_s), 0 if plan.budget_is_free else plan.budget_s / 15)
+        ample_s = max(_AMPLE * max(least_s, timing.proof_s), plan.budget_s / 15)
+        ample_s = _ENOUGH * max(least_s, timing.proof_s / 2) if plan.budget_is_free else ample_s
         return max(min(least_s, most_s), min(_SHARE_OF_SPARE * (most_s - kept_s) + least_s / 3, most_s, ample_s))
 
     def _proof(self, window_s: float, earlier: list[Trial]) -> Proposal | None:

@@ -25,6 +25,12 @@ class Explorer:
 
     def __init__(self, standing: Standing, spare_s: float, *, is_late: bool = False) -> None:
         self._standing, self._search, self._plan = standing, standing.search, standing.plan
+        batches = next((each for each in self._plan.engine_space if each.name == "max_num_seqs"), None)
+        if batches and (cap := self._search.live_limits.get(batches.name, (0, math.inf))[1]) < batches.highest:
+            # A proof is worth little while a small batch holds everything back.
+            spare_s = (
+                max(spare_s, self._search.left_s / 2) if self._seen_batch(standing.leader) > 0.85 * cap else spare_s
+            )
         self._spare_s, self._is_late, self._timing = spare_s, is_late, Timing(standing, standing.pace(standing.leader))
         restarts = sum(trial.proposal.restart for trial in standing.trials)
         most = _RESTARTS_PER_15_MINUTES * max(1, self._plan.budget_s / 900)
