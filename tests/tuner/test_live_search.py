@@ -136,9 +136,10 @@ def test_a_full_cache_is_found_on_a_server_that_shows_no_metrics():
     assert measured_long(small, search.plan, search.best().knobs, 10_000) > 0
 
 
-def test_a_live_knob_that_is_too_low_gets_one_start_with_room_before_anything_is_proved():
+@pytest.mark.parametrize("has_twin", [True, False])
+def test_a_live_knob_that_is_too_low_gets_one_start_with_room_before_anything_is_proved(has_twin):
     cramped = replace(CASE, start="rate=1 max_num_seqs=8", restart_s=100)
-    search = run_study(cramped, cramped.plan(8), stop_after=4)
+    search = run_study(cramped, cramped.plan(8), stop_after=3, shows_records=has_twin)
     [_, wide] = [trial for trial in search.trials if trial.proposal.restart]
     assert (wide.number <= 3, wide.proposal.role, wide.knobs["max_num_seqs"]) == (True, "probe", 256)
 

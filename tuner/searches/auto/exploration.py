@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from benchmarks.engines.knobs import Knobs, format_value
+from tuner.searches.auto.hints import Evidence
 from tuner.searches.auto.moves import PROMISING, Move, moves
 from tuner.searches.auto.probes import Timing
 from tuner.searches.auto.setting import Setting
@@ -25,12 +26,12 @@ class Explorer:
 
     def __init__(self, standing: Standing, spare_s: float, *, is_late: bool = False) -> None:
         self._standing, self._search, self._plan = standing, standing.search, standing.plan
-        batches = next((each for each in self._plan.engine_space if each.name == "max_num_seqs"), None)
-        if batches and (cap := self._search.live_limits.get(batches.name, (0, math.inf))[1]) < batches.highest:
-            # A proof is worth little while a small batch holds everything back.
-            spare_s = (
-                max(spare_s, self._search.left_s / 2) if self._seen_batch(standing.leader) > 0.85 * cap else spare_s
-            )
+        leader, cap = standing.leader, self._search.live_limits.get("max_num_seqs", (0, math.inf))[1]
+        evidence = Evidence(leader.most_telling_trial(), standing.in_force(leader.knobs))
+        may_grow = any(each.name == "max_num_seqs" and each.highest > cap for each in self._plan.engine_space)
+        self._is_cramped = may_grow and evidence.knobs["max_num_seqs"] == cap and evidence.batch_is_capped
+        if self._is_cramped:  # A proof is worth little while a small batch holds everything back.
+            spare_s = max(spare_s, self._search.left_s * 0.6)
         self._spare_s, self._is_late, self._timing = spare_s, is_late, Timing(standing, standing.pace(standing.leader))
         restarts = sum(trial.proposal.restart for trial in standing.trials)
         most = _RESTARTS_PER_15_MINUTES * max(1, self._plan.budget_s / 900)
@@ -43,7 +44,7 @@ class Explorer:
         if usable := self._usable_load():
             return usable
         more = self._more_of(standing.current) if has_time and not standing.trials[-1].failed else None
-        if more and not (standing.forecast and self._search.live_limits):
+        if more and not (self._is_cramped or (standing.forecast and self._search.live_limits)):
             return more  # Leaving this setting would cost a restart, or what is known of it would not do.
         for move, setting in self._untried(has_time):
             restarts = self._search.needs_restart(setting.knobs)
