@@ -40,6 +40,8 @@ def moves(standing: Standing, *, may_restart: bool, asks_twin: bool) -> Iterator
         if not (move.changes.keys() <= set(MODELLED) and standing.forecast_of(leader | move.changes)):
             sure += [move] * (move.priority >= 0.7 and move.changes.keys() <= set(_SAFE_TOGETHER))
             yield move
+        elif float(move.changes.get("max_num_seqs", 0)) > live.get("max_num_seqs", (0, math.inf))[1]:
+            yield move  # A twin that has seen only a small batch cannot rule out a larger one.
         elif move.priority >= PROMISING and not live:
             yield move._replace(priority=_OVERRULED * move.priority)
     if len(sure) > 1 and not any(each.failed for each in standing.settings):  # Sure things share a restart.
