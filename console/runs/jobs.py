@@ -94,7 +94,7 @@ def measure_run(
         load=run.load,
         meter=(meter := given_meter(run.spec, claim.job)),
         new_generator=partial(SpreadLoad, run, claim) if is_spread else partial(here, should_stop=should_stop),
-        flowing=traffic and traffic.plan,
+        flowing=traffic.plan if traffic else None,
         on_progress=on_progress,
         should_stop=lambda: lost or must_end(),
     )
