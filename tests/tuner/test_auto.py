@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.spec import Load, Workload
@@ -274,7 +275,9 @@ def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, st
     best = search.best()
     assert search.is_confirmed(best)
     assert not best.warns("sessions_unsteady")
-    assert measured_long(case, search.plan, best.knobs, 20_000) > 0
+    # A minute of random arrivals is mostly luck.
+    again = structs.replace(best.proposal.load, warmup_s=20, duration_s=700 if "rate" in start else 60, seed=7)
+    assert case.measure(best.knobs, again).report["within_slo"]
     doubled = search.plan.load_for({search.plan.load_dimension.name: 2 * best.load})
     assert not case.measure(best.knobs, doubled).report["within_slo"]
 
