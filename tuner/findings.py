@@ -109,7 +109,7 @@ def _admission(search: Search, best: Trial) -> dict[str, int] | None:
     )
     load = best.proposal.load
     most = max(
-        usual + _SPARE_SPREADS * math.sqrt(usual / min(load.burstiness if load.arrivals == "gamma" else 1, 1)),
+        usual + _SPARE_SPREADS * math.sqrt(usual / min(load.gap_shape, 1)),
         1.2 * sum(metrics.get(f"{each}_max") or 0 for each in ("running", "waiting")),
     )
     limit = load.concurrency or math.ceil(most) + 1

@@ -56,7 +56,7 @@ def _arrivals(window: Window, load: Load) -> Arrivals:
         output_tokens=turns * firsts["output_tokens"].astype(float),
         span_s=window.span_s,
         rate_rps=load.rate_rps or 0.0,
-        gap_variance=1 / load.burstiness if load.arrivals == "gamma" else 1.0,
+        gap_variance=1 / load.gap_shape,
         stay_s=stay_s,
     )
 

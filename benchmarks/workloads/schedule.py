@@ -133,7 +133,7 @@ def _due_times_s(load: Load, rate_rps: float) -> Iterator[float]:
     if load.arrivals == "constant":
         return (number / rate_rps for number in count())
     rng = Random(f"arrivals {load.seed}")
-    shape = load.burstiness if load.arrivals == "gamma" else 1.0
+    shape = load.gap_shape
     return accumulate(rng.gammavariate(shape, 1 / (shape * rate_rps)) for _ in count())
 
 

@@ -292,6 +292,11 @@ class Load(Options, frozen=True, kw_only=True):
         return self.concurrency is None and self.rate_rps is None
 
     @property
+    def gap_shape(self) -> float:
+        """Of the gamma distribution of the gaps between random arrivals: 1 for Poisson ones."""
+        return self.burstiness if self.arrivals == "gamma" else 1.0
+
+    @property
     def is_timed(self) -> bool:
         """Its window is its duration. Any other's runs from the first request due to the last completed."""
         return self.duration_s is not None and not self.replays_trace

@@ -76,7 +76,7 @@ class Forecast:
         self._drift = max(twin.model.drift_per_s, 0) * (until_s - twin.sights[-1].at_s)
         self.plan, self.twin, self._requests = plan, twin, requests or self._seen(plan, twin)
         self._is_known, self.is_closed = requests is not None, "rate" not in plan.start
-        self._batch = max(each.peak()[0] for each in twin.sights)
+        self._batch = max(each.peak[0] for each in twin.sights)
         self._stay_s = float(
             np.median(
                 [(e.ended_s - e.from_s)[e.steps > 0].sum() / e.steps.sum() / (e.pace or 1) for e in twin.sights[-3:]]
@@ -204,12 +204,12 @@ class Forecast:
         return knee._replace(load=share * knee.load, rate_rps=share * knee.rate_rps)
 
     def best_of(
-        self, rivals: Iterable[Knobs], best: Knobs, knee: Prediction, *, lead: float, size: Size = ROUGH
+        self, rivals: Iterable[Knobs], best: Knobs, knee: Prediction, *, lead: float
     ) -> tuple[Knobs, Prediction]:
         """`best` stays unless one gains that factor. One run just past its knee shows which may do so."""
 
         def promise(knobs: Knobs) -> float:
-            run = self.predict(knobs, load, size)
+            run = self.predict(knobs, load)
             return float(
                 run.rate_rps * run.slo_ratios.max() ** -(0.1 if self.is_closed and run.slo_ratios.max() < 1 else 0.25)
             )
@@ -223,9 +223,7 @@ class Forecast:
                 )
             ):
                 break
-            if (
-                other := self.knee(rival := rivals.pop(), load, size, slower=RANKING_MARGIN)
-            ).rate_rps > lead * knee.rate_rps:
+            if (other := self.knee(rival := rivals.pop(), load, slower=RANKING_MARGIN)).rate_rps > lead * knee.rate_rps:
                 best, knee, lead = rival, other, 1.002
             else:
                 misled += 1
@@ -253,7 +251,7 @@ class Forecast:
 
     def _traffic(self, knobs: Knobs, load: float, requests: Requests, starts_s: Floats) -> tuple[Traffic, Engine]:
         twin, count = self.twin, len(requests.prompt)
-        sight = max(twin.alike(knobs)[-3:], key=lambda each: each.peak()[1])
+        sight = max(twin.alike(knobs)[-3:], key=lambda each: each.peak[1])
         hit_share = (
             (sight.prompt - sight.fresh).sum() / sight.reusable.sum() if self._is_known and sight.reusable.any() else 1
         )
@@ -281,7 +279,7 @@ class Forecast:
     def _draw(self, count: int) -> tuple[Requests, Floats]:
         """And when each session starts, at a rate of 1. Of several draws, the one whose bursts are the most usual."""
         rng, load, draws = np.random.default_rng(self.plan.load.seed), self.plan.load, []
-        requests, variance = self._requests.drawn(count, rng), 1 / load.burstiness if load.arrivals == "gamma" else 1.0
+        requests, variance = self._requests.drawn(count, rng), 1 / load.gap_shape
         starts, stay = np.flatnonzero(np.isnan(requests.think_s)), max(0.7 * self._batch, 1)
         if not self.plan.has_random_arrivals:
             return requests, np.arange(float(len(starts)))

@@ -1,6 +1,7 @@
 """What one trial's records show of the engine's steps. Each chunk of a reply is a step, so no reply need have ended."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -64,6 +65,7 @@ class Sight:
         batches, contexts = (np.concatenate([[0], (each * spans_s).cumsum()]) for each in (batch, tokens))
         return np.interp(times_s, events_s, batches), np.interp(times_s, events_s, contexts)
 
+    @cached_property
     def peak(self) -> tuple[float, float]:
         """The largest batch and the most tokens that it held, over a fiftieth of the trial."""
         batch, tokens = (float(np.diff(each).max()) for each in self.held(np.linspace(0, self.until_s, 51)))

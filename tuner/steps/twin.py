@@ -34,7 +34,7 @@ def fit_twin(sights: list[Sight], slo: Slo) -> "Twin | None":
     """None unless it reproduces the trials."""
     own = {name: value for each in sights for name, value in each.knobs.items() if name not in each.trial.knobs}
     # The latest, and of the earlier ones those that alone show a kind of setting, a width or the largest batch.
-    telling = {(kind_of(each.trial.knobs), each.width): each for each in sorted(sights, key=lambda each: each.peak())}
+    telling = {(kind_of(each.trial.knobs), each.width): each for each in sorted(sights, key=lambda each: each.peak)}
     kept = [*dict.fromkeys([*sights[:-4:-1], *telling.values(), *sights[::-1]])][: max(_MOST_SIGHTS, len(telling) + 2)]
     kept.sort(key=lambda each: each.at_s)
     model = fit_steps(kept, [kind_of(each.trial.knobs) for each in kept]) if kept else None
@@ -66,7 +66,7 @@ def _hidden_limit(sights: list[Sight], model: StepModel) -> Knobs:
         is_kept_out = (waited_s > 3 * usual_s + costs.overhead_s) & (
             batch < 0.85 * int(sight.knobs.get("max_num_seqs", 2**20))
         )
-        found.append(np.array([batch, tokens])[:, is_kept_out & (batch > 0.75 * sight.peak()[0])])
+        found.append(np.array([batch, tokens])[:, is_kept_out & (batch > 0.75 * sight.peak[0])])
     batch, tokens = np.concatenate(found, axis=1)
     if len(batch) < _FEWEST_KEPT_OUT:
         return {}

@@ -181,4 +181,4 @@ class Explorer:
     def _seen_batch(self, setting: Setting) -> float:
         forecast, width = self._standing.forecast, int(self._standing.in_force(setting.knobs).get("spec_width", 0))
         alike = forecast.twin.alike(setting.knobs) if forecast else []
-        return max((each.peak()[0] for each in alike if each.width >= width), default=0.0)
+        return max((each.peak[0] for each in alike if each.width >= width), default=0.0)

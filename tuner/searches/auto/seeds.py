@@ -20,7 +20,7 @@ _WANTED_BAD_LUCK, _MOST_BAD_LUCK = 0.0, 0.6  # In standard deviations, beyond th
 def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: float) -> Load:
     """With arrivals that hold the process's worst bursts at every time scale, and as little more as can be found."""
     rate_rps, span_s = load.rate_rps or 0.0, load.duration_s or 0.0
-    variance, tried = 1 / load.burstiness if load.arrivals == "gamma" else 1.0, []
+    variance, tried = 1 / load.gap_shape, []
     for number in range(min(_MOST_SEEDS, int(_MOST_DRAWN / (rate_rps * load.last_due_s + 1)) + 1)):
         due_s, firsts = _schedule(other := replace(load, seed=load.seed + number), workload, load.warmup_s)
         lengths = np.array(
