@@ -204,7 +204,7 @@ def test_a_key_that_appears_late_stays_with_its_row(monkeypatch):
         ("time,time,in,out\n1,2,3,4\n", "two columns"),
         (CLEAN + "13,2000001,1\n", "line 5, column 'prompt_tokens'.*limit of 2,000,000"),
         ("t,in,out,cohort\n" + "".join(f"1,1,1,c{n}\n" for n in range(1001)), "line 1002.*1,000 cohorts"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
         (b"PK\x03\x04rest", "Excel"),
         ("<!DOCTYPE html>\n<p>Sign in</p>", "web page"),
     ],
