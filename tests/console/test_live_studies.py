@@ -22,7 +22,8 @@ from console.studies.models import Study
 from console.studies.services import planned_study, start_study
 from console.studies.summaries import study_json
 from console.targets.models import Server, Target
-from tests.support.emulators import EMULATOR, launched_emulator
+from tests.support.emulators import launched_emulator
+from tests.support.faulty_emulator import FAULTY_EMULATOR
 from tests.support.measuring import report_of
 from tuner.searches import SearchSpec
 from tuner.searches.base import Search
@@ -106,7 +107,7 @@ def test_a_trial_whose_knobs_were_changed_under_it_is_set_aside(attached, endpoi
 @pytest.mark.slow
 def test_a_drafter_that_a_wrapper_adds_is_the_baseline_and_is_not_replaced_in_the_flags(tmp_path, monkeypatch):
     drafter = """--speculative-config '{"method": "eagle", "num_speculative_tokens": 3}'"""
-    (script := tmp_path / "wrapper.sh").write_text(f'exec {EMULATOR} {drafter} "$@"')
+    (script := tmp_path / "wrapper.sh").write_text(f'exec {FAULTY_EMULATOR} {drafter} "$@"')
     target = Target.objects.create(name="wrapped", command=parse_command(f"sh {script}")[0].stored())
     monkeypatch.setattr(Search, "best", lambda search: search.trials[-1])
     result = study_json(studied(target, SearchSpec(space=parse_space(["spec_width=1"], VLLM), strategy="grid")))
