@@ -1,6 +1,7 @@
 """Runs whose latencies follow from known arrivals, for the verdict that allows for their luck."""
 
 from functools import cache
+from heapq import heappop, heappush
 
 import numpy as np
 from scipy.signal import lfilter
@@ -39,6 +40,28 @@ def _batch(spread, requests):
     return latencies
 
 
+def _shared_steps(power, spread, requests):
+    """About 60 share each step, which grows with them. So a slow spell or a burst feeds on itself."""
+
+    def latencies(rng, due_s, work):
+        slowness, tokens, ends_s = _wander(rng, spread, requests).tolist(), (1000 * work).tolist(), np.zeros(len(work))
+        now_s, steps, running = 0.0, 0.0, []
+        for row, next_s in enumerate([*due_s.tolist(), np.inf]):
+            while running:
+                step_s = 0.06 * (0.3 + 0.7 * (len(running) / 60) ** power) * slowness[row - 1]
+                if (end_s := now_s + (running[0][0] - steps) * step_s) > next_s:
+                    steps += (next_s - now_s) / step_s
+                    break
+                steps, ended = heappop(running)
+                now_s = ends_s[ended] = end_s
+            if row < len(tokens):
+                now_s = next_s
+                heappush(running, (steps + tokens[row], row))
+        return ends_s - due_s
+
+    return latencies
+
+
 # Each with its latencies, the spread of the work, and the metric.
 PROCESSES = {
     "M/M/1 at 50%": (_queue(0.5), 1.0, "e2e"),
@@ -47,6 +70,8 @@ PROCESSES = {
     "M/D/1 at 80%": (_queue(0.8, fixed=True), 0.01, "e2e"),
     "a batch of 60": (_batch(0.005, 300), 0.3, "e2e_per_token"),
     "a batch of 60 whose speed wanders by 10%": (_batch(0.1, 300), 0.3, "e2e_per_token"),
+    "shared steps on a line, wandering by 1%": (_shared_steps(1, 0.01, 300), 0.3, "tpot"),
+    "shared steps on a concave curve, wandering by 5%": (_shared_steps(0.7, 0.05, 300), 0.3, "tpot"),
     "slow drift alone": (lambda rng, due_s, work: _wander(rng, 0.5, 100), 0.3, "e2e"),
     "a closed loop whose speed wanders by 5%": (
         lambda rng, due_s, work: 60 * work * _wander(rng, 0.05, 300),
@@ -62,7 +87,7 @@ def _long_run(name):
     due_s = np.arange(float(_LONG_RUN)) if "closed" in name else rng.exponential(1, _LONG_RUN).cumsum()
     tokens = np.ceil(1000 * rng.gamma(spread**-2, spread**2, _LONG_RUN))
     e2e_s = latencies(rng, due_s, tokens / 1000)
-    return due_s, tokens, e2e_s, float(np.quantile(e2e_s / (tokens if metric != "e2e" else 1), 0.99))
+    return due_s, tokens, e2e_s, float(np.quantile(e2e_s / {"e2e": 1, "tpot": tokens - 1}.get(metric, tokens), 0.99))
 
 
 def met_rates(name, span_s, runs, limit_share=1.0):

@@ -15,11 +15,8 @@ from tuner.steps.sight import Sight
 SMALL_CHUNK = 256  # Tokens. The first of a step's prompt tokens may ride along with the decoding for less.
 _KNOTS = np.array([0, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 10**6])
 _BEND_SPREAD = 0.45  # Of the logarithm of the curve's slope, from knot to knot.
-_SPEED_SPREAD, _DRIFT_SPREAD, _KIND_SPREAD = (
-    0.012,
-    0.05,
-    0.3,
-)  # From trial to trial, in 15 minutes, and with other knobs.
+# Of the speed: from trial to trial, in 15 minutes, and with other knobs.
+_SPEED_SPREAD, _DRIFT_SPREAD, _KIND_SPREAD = 0.012, 0.08, 0.3
 _CELLS, _EQUATIONS, _WORTH = 300, 150, 25  # For each trial. Its equations overlap, and are worth that many that do not.
 _FEWEST_STEPS = 5
 _TTFT_SPREAD = 0.12
@@ -97,7 +94,7 @@ class _Problem:
             step_s=base_s,
             context_token_s=0.3 * slope_s * batch / context,
             chunk_s=0.03 * base_s,
-            small_token_s=0.7 * token_s,
+            small_token_s=0.9 * token_s,
             token_s=token_s,
             attention_s=token_s / 60_000,
             draft_share=0.2,

@@ -24,10 +24,10 @@ _BELOW_SATURATION = 0.985
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _DRAWS = _MOST_CUTS = 12
 _FAR = np.array([1, 1 / 8])  # Of the share that may be late.
-_PROVABLE = {"ttft": 0.8, "itl": 0.9}  # Of the limit.
+_PROVABLE = {"ttft": 0.8, "itl": 0.92, "tpot": 0.93}  # Of the limit.
 RANKING_MARGIN = 0.04  # Settings are compared on a server that is this much slower, so that the winner has room.
 _SPEED_DOUBT = {False: 0.005, True: 0.015}  # In a closed loop, that is all the headroom there is.
-_LOAD_DOUBT = 0.035  # Less for short replies, since a run then holds more of their bursts.
+_LOAD_DOUBT = 0.035  # More with sessions, since a run of so many requests holds fewer of their bursts.
 Size = tuple[int, int, int]
 
 
@@ -83,6 +83,9 @@ class Forecast:
             )
         )
         self._stay_s *= self._requests.output.mean() * plan.sessions.turns
+        # Users who all take as long to read and to think bunch up over minutes, which no trial waits for.
+        outputs, thinks_s = self._requests.output, self._requests.think_s[self._requests.think_s > 0]
+        self._falls_into_step = len(thinks_s) and all(each.std() < 0.1 * each.mean() for each in (outputs, thinks_s))
         self._predictions: dict[tuple[str, Size], list[Prediction]] = {}
         self.lowest_load = plan.load_dimension.lowest if plan.load_dimension else 0.0
         self._effort = min(max(plan.budget_s / 600, 0.25), 1)  # Its thinking comes out of the budget.
@@ -195,7 +198,7 @@ class Forecast:
         model, lengths = self.twin.model, self._requests.output
         doubt = math.hypot((1 + self.is_closed) * float(model.strays.std()), model.error, _SPEED_DOUBT[self.is_closed])
         luck = math.hypot(
-            _LOAD_DOUBT * self.plan.has_random_arrivals * min(0.6 + self._stay_s / 25, 1),
+            _LOAD_DOUBT * self.plan.has_random_arrivals * self.plan.sessions.turns**0.4,
             1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5,
         )
         knee, share = self.knee(knobs, near, size, slower=doubts * doubt), math.exp(-doubts * luck)
@@ -262,10 +265,8 @@ class Forecast:
         follower[lasts] = -1
         if self.is_closed:
             users = min(int(load), len(starts))
-            follower[lasts[: len(starts) - users]], due_s[starts[:users]] = (
-                starts[users:],
-                np.arange(users) * self._stay_s / users,
-            )
+            follower[lasts[: len(starts) - users]] = starts[users:]
+            due_s[starts[:users]] = np.arange(users) * self._stay_s / users * (not self._falls_into_step)
         else:
             due_s[starts] = starts_s[: len(starts)]
         fresh = np.maximum(requests.prompt - min(hit_share, 1) * requests.reusable, 1).round()

@@ -99,10 +99,13 @@ def sight_of(trial: Trial, records: Records, knobs: Knobs, *, at_s: float) -> Si
     prompt = records["prompt_tokens"].astype(float)
     prompt[prompt == 0] = prompt.sum() / max(np.count_nonzero(prompt), 1)  # A server tells it only at the end.
     reusable = np.clip(records["reusable_tokens"], 0, prompt)
+    is_told, is_read = records["cached_tokens"] >= 0, records["due_s"] + records["ttft_s"] > 0
     hit_share = float(knobs.get("prefix_caching", True))
-    if reusable.any() and (hit_rate := (trial.report["prefix_cache"] or {}).get("hit_rate")) is not None:
-        hit_share = min(hit_rate * prompt.sum() / reusable.sum(), 1)
-    cached = np.where(records["cached_tokens"] >= 0, records["cached_tokens"], hit_share * reusable)
+    if reusable[is_told].any():
+        hit_share = records["cached_tokens"][is_told & (reusable > 0)].sum() / reusable[is_told].sum()
+    elif reusable[is_read].any() and metrics.get("prefix_hit_rate") is not None:
+        hit_share = metrics["prefix_hit_rate"] * prompt[is_read].sum() / reusable[is_read].sum()
+    cached = np.where(is_told, records["cached_tokens"], min(hit_share, 1) * reusable)
     return Sight(
         trial=trial,
         knobs=knobs,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from benchmarks.reports.objectives import MET
 from tuner.searches.auto.probes import PROOF_SHARE, Timing
@@ -15,6 +16,7 @@ _MOST_ATTEMPTS = 4
 _WORTH_ANOTHER = 1.025  # Times the load that has been confirmed.
 _TWINS_NOISE = 1.06  # Two rates that it puts as close as this are tried as one.
 _PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
+_DENSER = 1.04  # A proof is rehearsed at this times its load, since a verdict doubts most where the tail is steep.
 _WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
 _ENOUGH, _AMPLE = 1.7, 3  # Times the shortest window: what a study needs, and beyond which it gains little.
 _SHARE_OF_SPARE = 0.55  # Of the time to spare, for the window in hand. The rest is for later ones and second tries.
@@ -25,6 +27,7 @@ class Closer:
 
     def __init__(self, standing: Standing, setting: Setting) -> None:
         self._standing, self._search, self._plan, self._setting = standing, standing.search, standing.plan, setting
+        self._chooses_luck = bool(self._plan.has_random_arrivals and self._search.workload)
         self._confirmed = [each for each in setting.in_role("confirmation") if setting.holds(each)]
         self._timing, self._proving = (Timing(standing, standing.pace(setting, share)) for share in (0.94, PROOF_SHARE))
         self._confirmation_s = self._timing.cost_s(self._timing.confirmation_s)
@@ -42,6 +45,7 @@ class Closer:
             proof_s and self._proving.cost_s(self._proving.proof_s) + self._confirmation_s
         )  # To prove a load.
         self.left_out: list[str] = []
+        self._proof_at = cache(self._proposed_proof)
 
     def next_trial(self, kept_s: float) -> Proposal | None:
         """`kept_s` does not go to longer windows. The proof comes first, since it teaches the twin the most."""
@@ -95,45 +99,39 @@ class Closer:
         # The boldest needs time for a second try, and the lowest must still bring enough requests.
         shares = _PROOF_SHARES[int(self._search.left_s < 3 * self.needed_s) :]
         least_share = min(1.1 * self._timing.needed_requests / window_s / safe.rate_rps, shares[0])
-        best: tuple[float, Proposal | None] = math.inf, None
+        best = math.inf, 0.0
         for load in dict.fromkeys(min(max(share, least_share) * safe.load, most) for share in shares):
-            run = forecast.predict(knobs, load, MEDIUM)
+            run = forecast.predict(knobs, _DENSER * load, MEDIUM)
             if (strain := run.strain) < best[0] / _WORTH_LESS_LOAD:
-                proposal = self._proof_at(run.load, window_s)
-                if strain < 1.1 and proposal and workload and self._plan.has_random_arrivals:
-                    strain = max(
-                        (rehearsed(proposal.load, workload, forecast, knobs, run.reply_s) or run).strain, 0.95 * strain
-                    )
-                if (best := min(best, (strain, proposal), key=lambda each: each[0]))[0] <= 1:
+                if strain < 1.1 and workload and self._plan.has_random_arrivals:
+                    proposal = self._proof_at(load, window_s)
+                    played = proposal and rehearsed(proposal.load, workload, forecast, knobs, run.reply_s, denser=_DENSER)
+                    strain = max((played or run).strain, 0.95 * strain)
+                if (best := min(best, (strain, load)))[0] <= 1:
                     break
-        return best[1]
+        return self._proof_at(best[1], window_s)
 
-    def _proof_at(self, load: float, window_s: float) -> Proposal | None:
+    def _proposed_proof(self, load: float, window_s: float) -> Proposal | None:
         knobs, why = self._setting.at(load), "To prove a load, on fresh requests"
         timing = Timing(self._standing, self._standing.pace(self._setting, load=load))
         if any(each.knobs == knobs and not each.within_slo for each in self._setting.judged):
             return None
-        if not (self._plan.has_random_arrivals and (workload := self._search.workload)):
-            return timing.proposal(knobs, f"{why}.", "proof", window_s)
-        proposal = timing.proposal(
-            knobs, f"{why} whose arrivals were chosen to hold the worst bursts.", "proof", window_s
-        )
-        level = max(each.percentile for each in self._plan.slo) / 100
-        return replace(proposal, load=with_bad_bursts(proposal.load, workload, level=level, stay_s=timing.stay_s))
+        bursts = " whose arrivals were chosen to hold the worst bursts" * self._chooses_luck
+        return self._unlucky(timing.proposal(knobs, f"{why}{bursts}.", "proof", window_s), timing)
+
+    def _unlucky(self, proposal: Proposal, timing: Timing) -> Proposal:
+        if not (self._chooses_luck and (workload := self._search.workload)):
+            return proposal
+        level, fewest = max(each.percentile for each in self._plan.slo) / 100, timing.needed_requests
+        load = with_bad_bursts(proposal.load, workload, level=level, stay_s=timing.stay_s, fewest=fewest)
+        return replace(proposal, load=load)
 
     def _confirmation(self, window_s: float) -> Proposal | None:
         setting, earlier = self._setting, self._setting.in_role("confirmation")
         rejected = [each for each in earlier if each not in self._confirmed and not each.is_unjudged]
-        # With nothing to fall back on, and no time for another try, a miss would cost the whole answer.
-        is_last = self._search.left_s < 2 * self._confirmation_s and not any(
-            map(setting.holds, setting.in_role("proof"))
-        )
-        load = min(
-            [
-                self._safe_load(setting, 0.7 if self._confirmed else 1.6 if is_last else 1.0),
-                *(0.96 * each.load for each in rejected),
-            ]
-        )
+        # With no time for another try, a miss would cost much of the answer.
+        is_last = not self._confirmed and self._search.left_s < self._timing.cost_s(window_s) + self._confirmation_s / 2
+        load = min([self._safe_load(setting, 1.5 if is_last else 1.0), *(0.96 * each.load for each in rejected)])
         if any(each.knobs == setting.at(load) for each in earlier) or any(
             load < _WORTH_ANOTHER * each.load for each in self._confirmed
         ):
@@ -151,7 +149,8 @@ class Closer:
             self.left_out.append("measure your settings like the winner")
             return None
         load, winner = self._safe_load(own), max((each.load for each in self._confirmed), default=0.0)
-        load = winner if "rate" in self._plan.start and winner < load < _TWINS_NOISE * winner else load
+        if "rate" in self._plan.start and 0 < winner < load < _TWINS_NOISE * max(winner, self._safe_load(self._setting)):
+            load = winner
         if any(each.knobs == own.at(load) for each in own.in_role("baseline")):
             return None
         where = "at its own best load" if self._plan.load_dimension else "again"
@@ -171,7 +170,7 @@ class Closer:
         )
         timing = Timing(self._standing, self._standing.pace(setting, load=load))
         proposal = timing.proposal(setting.at(load), why + FROM_A_TWIN * bool(forecast), role, window_s)
-        if not (forecast and self._plan.has_random_arrivals and workload):
-            return proposal
+        if not (forecast and self._chooses_luck and workload):  # With no twin, only the trial can show its bursts.
+            return self._unlucky(proposal, timing)
         long_run = forecast.predict(setting.knobs, load, MEDIUM)
         return replace(proposal, load=with_usual_luck(proposal.load, workload, forecast, setting.knobs, long_run))

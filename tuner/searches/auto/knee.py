@@ -11,7 +11,7 @@ from tuner.space import Dimension
 from tuner.trials import Trial
 
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
-_SATURATION_MARGIN = 0.99
+_SATURATION_MARGIN = {False: 0.99, True: 0.95}  # Random arrivals need room for their bursts.
 _OVERLOADED_SLO_RATIO = 1.25
 
 
@@ -31,7 +31,7 @@ class Curve:
     """SLO ratio and throughput against load."""
 
     def __init__(self, dimension: Dimension, sessions: Sessions, trials: list[Trial]) -> None:
-        self._sessions = sessions
+        self._sessions, self._margin = sessions, _SATURATION_MARGIN[trials[0].proposal.load.arrivals != "constant"]
         self._dimension, self.is_closed = dimension, dimension.name == "concurrency"
         self._points: list[_Point] = []
         for trial in trials:
@@ -74,7 +74,7 @@ class Curve:
             load = math.exp(
                 loads[end] + np.clip((wanted - slo_ratios[end]) / np.clip(slope, least, most), -most_step, most_step)
             )
-        return min(load, self._saturation_rps() * _SATURATION_MARGIN)
+        return min(load, self._saturation_rps() * self._margin)
 
     def slo_ratio_at(self, load: float) -> float:
         return math.exp(np.interp(math.log(load), *self._rising_slo_ratio()))

@@ -105,7 +105,7 @@ def _tried_values(standing: Standing, evidence: Evidence, name: str) -> dict[Val
             ]
             if len(differing) == 1 or grown[:1] == [name]:
                 values[there[name]] = None
-        elif len(differing) == 1 or name not in MODELLED or standing.forecast_of(setting.knobs):
+        elif len(differing) == 1 or name not in MODELLED:
             values[there[name]] = min(setting.score() / (leader.score() or 1), 1) - 1
     return values
 

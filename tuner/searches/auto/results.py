@@ -27,16 +27,16 @@ class Results:
 
     @cached_property
     def best(self) -> Trial | None:
-        """The user's own settings stand unless they are beaten, or only the others have a proof."""
+        """The user's own settings stand unless they are beaten. So do others, where only they have a proof."""
         sound = [each for each in longest_of_each(self._standing.trials) if self._stands(each)]
         decided = [each for each in sound if self.is_confirmed(each)]
         roomy = [each for each in sound if self._standing.setting(each.setting).holds(each)]
         best = max(decided or roomy or sound, key=self._worth, default=None)
-        own = max((each for each in decided if each.setting == self._standing.own.knobs), key=self._worth, default=None)
-        if not (own and best) or self._beats(best, own):
-            return best
+        own = self._standing.own.knobs
         proved = [each.setting for each in decided if each.report["verdict"] == MET and self._plan.load_dimension]
-        return best if best.setting in proved and own.setting not in proved and not self._beats(own, best) else own
+        favoured = (each for each in decided if (each.setting == own if own in proved or not proved else each.setting in proved))
+        rival = max(favoured, key=self._worth, default=None)
+        return best if not (rival and best) or self._beats(best, rival) else rival
 
     @property
     def baseline(self) -> Trial | None:

@@ -137,9 +137,8 @@ class Auto(Search):
         twin, forecast = fit_twin(self._sights, self.plan.slo) if self._sights else None, None
         requests = None if not twin or any(trial.warns("short_replies") for trial in self.trials) else self._requests
         if twin and (requests or any(each.is_done.any() for each in twin.sights)):
-            forecast = Forecast(
-                self.plan, twin, requests, until_s=self.spent_s + min(self.left_s, DEFAULT_BUDGET_S / 3)
-            )
+            until_s = self.spent_s + min(self.left_s, DEFAULT_BUDGET_S * 2 / 3)
+            forecast = Forecast(self.plan, twin, requests, until_s=until_s)
         return Standing(self, forecast, self._carried)
 
     @cached_property

@@ -14,11 +14,11 @@ from tuner.steps.forecast import Forecast, Prediction, Requests
 
 _MOST_DRAWN = 200_000  # Requests, in all the seeds that are tried.
 _MOST_SEEDS, _REHEARSALS = 400, 6
-_WANTED_BAD_LUCK, _MOST_BAD_LUCK = 0.0, 0.6  # In standard deviations, beyond those of the process at that level.
+_MOST_BAD_LUCK = 0.6  # In standard deviations, beyond those of the process at that level.
 
 
-def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: float) -> Load:
-    """With arrivals that hold the process's worst bursts at every time scale, and as little more as can be found."""
+def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: float, fewest: float) -> Load:
+    """With the process's worst bursts at every time scale, as little more as can be found, and `fewest` requests."""
     rate_rps, span_s = load.rate_rps or 0.0, load.duration_s or 0.0
     variance, tried = 1 / load.gap_shape, []
     for number in range(min(_MOST_SEEDS, int(_MOST_DRAWN / (rate_rps * load.last_due_s + 1)) + 1)):
@@ -27,10 +27,12 @@ def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: flo
             [(each.prompt_tokens, each.output_tokens, 1 + len(each.later)) for each in firsts], float
         ).reshape(-1, 3)
         prompt, output = lengths.T[:2] * lengths.T[2]
-        luck = Arrivals(due_s - load.warmup_s, prompt, output, span_s, rate_rps, variance, stay_s).bad_luck(
-            level, min(5 * stay_s, span_s / 3)
-        )
-        tried.append((max(_WANTED_BAD_LUCK - luck.min(), 0) * 10 + max(luck.max() - _MOST_BAD_LUCK, 0), number, other))
+        arrivals = Arrivals(due_s - load.warmup_s, prompt, output, span_s, rate_rps, variance, stay_s)
+        luck = arrivals.bad_luck(level, min(7 * stay_s, span_s / 3))
+        if luck.min() > -0.1:  # Bursts make requests stay longer, and the verdict goes by the stay that it sees.
+            luck = np.append(luck, arrivals._replace(stay_s=1.35 * stay_s).bad_luck(level) + 0.15)
+        lack = max(-luck.min(), 0) + (lengths[:, 2].sum() < fewest) * 0.3 * (rate_rps * span_s > 0.8 * fewest)
+        tried.append((10 * lack + max(luck.max() - _MOST_BAD_LUCK, 0), number, other))
         if not tried[-1][0]:
             break
     return min(tried)[2]
@@ -43,7 +45,7 @@ def with_usual_luck(load: Load, workload: Workload, forecast: Forecast, knobs: K
     return others[int(np.argmin([abs(np.log(run.slo_ratios.max() / long_run.slo_ratios.max())) for run in runs]))]
 
 
-def rehearsed(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float) -> Prediction | None:
+def rehearsed(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float, *, denser: float = 1.0) -> Prediction | None:
     """On the twin, with the very requests that the trial will send. None where their lengths are not known."""
     (due_s, firsts), rate_rps = _schedule(load, workload, 0), load.rate_rps or 0.0
     if len(firsts) < 2 or workload.has_real_text:
@@ -51,10 +53,9 @@ def rehearsed(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, 
     lead_s = 2 * reply_s * forecast.plan.sessions.turns
     earlier = min(round(lead_s * rate_rps), len(firsts))  # For the traffic that it inherits.
     requests = Requests.of([*firsts[len(firsts) - earlier :], *firsts], None)
-    starts_s = np.append(np.arange(-earlier, 0) / rate_rps, due_s) + lead_s
-    return forecast.rehearse(
-        knobs, rate_rps, requests, starts_s, window_s=(lead_s + load.warmup_s, lead_s + load.last_due_s)
-    )
+    starts_s = (np.append(np.arange(-earlier, 0) / rate_rps, due_s) + lead_s) / denser
+    window_s = (lead_s + load.warmup_s) / denser, (lead_s + load.last_due_s) / denser
+    return forecast.rehearse(knobs, rate_rps, requests, starts_s, window_s=window_s)
 
 
 def _schedule(load: Load, workload: Workload, from_s: float) -> tuple[Floats, list[Shape]]:
