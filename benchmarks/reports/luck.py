@@ -76,7 +76,11 @@ def _unexplained(records: Records, window: Window, load: Load, objective: Object
         crowds = [(each, firsts_s, ends_s, 0.0) for each in (ones, ones * records["prompt_tokens"])]
         crowds.append((fresh, firsts_s - stay_s / 100, firsts_s, 0.0))
     else:
-        token_s, values_s, from_s = stay_s / max(due["output_tokens"][due.ok].mean(), 1), due.latency_s(metric), due["due_s"]
+        token_s, values_s, from_s = (
+            stay_s / max(due["output_tokens"][due.ok].mean(), 1),
+            due.latency_s(metric),
+            due["due_s"],
+        )
         to_s = from_s + (stay_s / 12 if metric == "ttft" else token_s * np.maximum(due["output_tokens"], 1))
         ends_s = starts_s + token_s * np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
         crowds = [(ones, starts_s, ends_s, earlier_s) for earlier_s in (0.0, 1.5 * stay_s)]
@@ -101,5 +105,7 @@ def _unexplained(records: Records, window: Window, load: Load, objective: Object
     parts = np.arange(len(logs)) * _FOLDS // len(logs)
     fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part], 1e-9)[0] for part in range(_FOLDS)])
     # Under open arrivals a slower server holds a larger batch, which slows it again. A column grows half as fast.
-    feedback = np.clip(fits[:, : len(crowds)].mean(axis=0).sum() / 2, 0, _MOST_FEEDBACK) * bool(metric == "tpot" and load.rate_rps)
+    feedback = np.clip(fits[:, : len(crowds)].mean(axis=0).sum() / 2, 0, _MOST_FEEDBACK) * bool(
+        metric == "tpot" and load.rate_rps
+    )
     return (logs - (table * fits[parts]).sum(axis=1)) / (1 - feedback), float(feedback)

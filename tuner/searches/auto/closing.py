@@ -13,10 +13,10 @@ from tuner.steps.forecast import MEDIUM
 from tuner.trials import Proposal, Role, Trial
 
 _MOST_ATTEMPTS = 4
-_WORTH_ANOTHER = 1.025  # Times the load that has been confirmed.
+_WORTH_ANOTHER, _ROOMY = 1.025, 0.9  # Times the load that has been confirmed, and the SLO ratio that it had.
 _TWINS_NOISE = 1.06  # Two rates that it puts as close as this are tried as one.
 _PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
-_DENSER = 1.04  # A proof is rehearsed at this times its load, since a verdict doubts most where the tail is steep.
+_DENSER = 1.06  # A proof is rehearsed at this times its load, since a verdict doubts most where the tail is steep.
 _WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
 _ENOUGH, _AMPLE = 1.7, 3  # Times the shortest window: what a study needs, and beyond which it gains little.
 _SHARE_OF_SPARE = 0.55  # Of the time to spare, for the window in hand. The rest is for later ones and second tries.
@@ -66,9 +66,13 @@ class Closer:
             elif len(alike) < 2 and (proof := self._proof(window_s, alike)):
                 return proof
         if attempts < _MOST_ATTEMPTS and not setting.failed:
-            window_s = self._window_s(
-                setting, timing, timing.confirmation_s, after_s=self._baseline_s * bool(self._confirmed), kept_s=kept_s
+            after_s, proof_s = (
+                self._baseline_s * bool(self._confirmed),
+                self._proving.cost_s(1.2 * self._proving.proof_s),
             )
+            window_s = self._window_s(setting, timing, timing.confirmation_s, after_s=after_s, kept_s=kept_s)
+            if lacks_proof and self._search.left_s > 0.8 * proof_s + self._confirmation_s and not self._confirmed:
+                window_s = min(window_s, max(timing.confirmation_s, self._search.left_s - 2.5 * proof_s))  # It is next.
             if window_s < (1 if self._confirmed else 0.3) * timing.confirmation_s:
                 self.left_out += [] if self._confirmed else ["confirm the winner"]
             elif confirmation := self._confirmation(timing.at_most(window_s)):
@@ -99,13 +103,15 @@ class Closer:
         # The boldest needs time for a second try, and the lowest must still bring enough requests.
         shares = _PROOF_SHARES[int(self._search.left_s < 3 * self.needed_s) :]
         least_share = min(1.1 * self._timing.needed_requests / window_s / safe.rate_rps, shares[0])
-        best = math.inf, 0.0
+        best, denser = (math.inf, 0.0), _DENSER ** (self._plan.sessions.turns**0.7)
         for load in dict.fromkeys(min(max(share, least_share) * safe.load, most) for share in shares):
-            run = forecast.predict(knobs, _DENSER * load, MEDIUM)
+            run = forecast.predict(knobs, denser * load, MEDIUM)
             if (strain := run.strain) < best[0] / _WORTH_LESS_LOAD:
                 if strain < 1.1 and workload and self._plan.has_random_arrivals:
                     proposal = self._proof_at(load, window_s)
-                    played = proposal and rehearsed(proposal.load, workload, forecast, knobs, run.reply_s, denser=_DENSER)
+                    played = proposal and rehearsed(
+                        proposal.load, workload, forecast, knobs, run.reply_s, denser=denser
+                    )
                     strain = max((played or run).strain, 0.95 * strain)
                 if (best := min(best, (strain, load)))[0] <= 1:
                     break
@@ -130,11 +136,12 @@ class Closer:
         setting, earlier = self._setting, self._setting.in_role("confirmation")
         rejected = [each for each in earlier if each not in self._confirmed and not each.is_unjudged]
         # With no time for another try, a miss would cost much of the answer.
-        is_last = not self._confirmed and self._search.left_s < self._timing.cost_s(window_s) + self._confirmation_s / 2
+        is_last = (
+            not self._confirmed and self._search.left_s < self._timing.cost_s(window_s) + 0.8 * self._confirmation_s
+        )
         load = min([self._safe_load(setting, 1.5 if is_last else 1.0), *(0.96 * each.load for each in rejected)])
-        if any(each.knobs == setting.at(load) for each in earlier) or any(
-            load < _WORTH_ANOTHER * each.load for each in self._confirmed
-        ):
+        is_settled = any(load < _WORTH_ANOTHER * each.load or each.slo_ratio > _ROOMY for each in self._confirmed)
+        if is_settled or any(each.knobs == setting.at(load) for each in earlier):
             return None
         why = "Confirming the best setting, with headroom, on fresh requests."
         if rejected:
@@ -149,7 +156,9 @@ class Closer:
             self.left_out.append("measure your settings like the winner")
             return None
         load, winner = self._safe_load(own), max((each.load for each in self._confirmed), default=0.0)
-        if "rate" in self._plan.start and 0 < winner < load < _TWINS_NOISE * max(winner, self._safe_load(self._setting)):
+        if "rate" in self._plan.start and 0 < winner < load < _TWINS_NOISE * max(
+            winner, self._safe_load(self._setting)
+        ):
             load = winner
         if any(each.knobs == own.at(load) for each in own.in_role("baseline")):
             return None

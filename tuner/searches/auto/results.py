@@ -34,7 +34,9 @@ class Results:
         best = max(decided or roomy or sound, key=self._worth, default=None)
         own = self._standing.own.knobs
         proved = [each.setting for each in decided if each.report["verdict"] == MET and self._plan.load_dimension]
-        favoured = (each for each in decided if (each.setting == own if own in proved or not proved else each.setting in proved))
+        favoured = (
+            each for each in decided if (each.setting == own if own in proved or not proved else each.setting in proved)
+        )
         rival = max(favoured, key=self._worth, default=None)
         return best if not (rival and best) or self._beats(best, rival) else rival
 

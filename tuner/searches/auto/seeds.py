@@ -45,7 +45,9 @@ def with_usual_luck(load: Load, workload: Workload, forecast: Forecast, knobs: K
     return others[int(np.argmin([abs(np.log(run.slo_ratios.max() / long_run.slo_ratios.max())) for run in runs]))]
 
 
-def rehearsed(load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float, *, denser: float = 1.0) -> Prediction | None:
+def rehearsed(
+    load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float, *, denser: float = 1.0
+) -> Prediction | None:
     """On the twin, with the very requests that the trial will send. None where their lengths are not known."""
     (due_s, firsts), rate_rps = _schedule(load, workload, 0), load.rate_rps or 0.0
     if len(firsts) < 2 or workload.has_real_text:

@@ -50,6 +50,9 @@ class Setting:
 
     def holds(self, trial: Trial) -> bool:
         """Sustained, with headroom. A twin shows what one trial cannot, and so do many random arrivals."""
+        higher = (each for each in self.in_role("confirmation") if each.load > trial.load)
+        if trial.proposal.role == "proof" and trial.within_slo and any(map(self.holds, higher)):
+            return True  # A late burst can look like a backlog.
         is_shown = FROM_A_TWIN in trial.proposal.why or trial.report.get("verdict") == "met"
         if is_shown or not self._loads or trial.load <= self._loads.lowest:
             return is_sustained(self._plan, trial)
