@@ -42,9 +42,7 @@ class StepModel:
     curve_s: Floats  # At each knot.
     slowness: Floats  # Its logarithm, for each sight...
     strays: Floats  # ...and the part of that which is not drift.
-    kinds: dict[
-        str, Floats
-    ]  # The factors on decoding and on prompts, for each value of the knobs that are not modelled.
+    kinds: dict[str, Floats]  # Factors on decoding and on prompts, by the values of the knobs that are not modelled.
     drift_per_s: float
     error: float  # In the usual reply's time.
 
@@ -70,10 +68,8 @@ class _Problem:
 
     def __init__(self, sights: list[Sight], kinds: list[str]) -> None:
         self._names = list(dict.fromkeys(kinds[::-1]))
-        self._kind, self._at_s = (
-            np.array([self._names.index(each) for each in kinds]),
-            np.array([s.at_s for s in sights]),
-        )
+        self._kind = np.array([self._names.index(each) for each in kinds])
+        self._at_s = np.array([each.at_s for each in sights])
         starts_s = np.cumsum([0, *(each.until_s + 1 for each in sights)])
         parts = [_part(sight, number, starts_s[number]) for number, sight in enumerate(sights)]
         self._all = a = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -124,9 +120,8 @@ class _Problem:
     def errors(self, values: Floats) -> tuple[Floats, Floats]:
         a, model, cell, lone = self._all, self.model(values), self._cell, self._lone
         costs, factors = model.costs, np.array(list(model.kinds.values()))[self._kind] * np.exp(model.slowness)[:, None]
-        step_s = (model.decoding_s(a["batch"], a["width"]) + costs.context_token_s * a["context"]) * factors[
-            a["sight"], 0
-        ]
+        step_s = model.decoding_s(a["batch"], a["width"]) + costs.context_token_s * a["context"]
+        step_s *= factors[a["sight"], 0]
         prefill_s = factors[a["sight"][cell], 1] * (
             costs.chunk_s * a["chunks"]
             + costs.small_token_s * a["small"]
@@ -137,9 +132,8 @@ class _Problem:
         steps = np.interp(a["to_s"], a["cell_end_s"], room) - np.interp(a["from_s"], a["cell_end_s"], room)
         waits = (0.5 + costs.lag_steps) * np.minimum(a["batch"][cell[lone]], 1) + a["chunks"][lone]
         ttft_s = costs.overhead_s + waits * step_s[cell[lone]] + prefill_s[lone]
-        return np.log(np.maximum(steps, 1e-9) / (a["steps"] + lost[self._to] - lost[self._from])), np.log(
-            ttft_s / a["ttft_s"][lone]
-        )
+        needed = a["steps"] + lost[self._to] - lost[self._from]
+        return np.log(np.maximum(steps, 1e-9) / needed), np.log(ttft_s / a["ttft_s"][lone])
 
     def residuals(self, change: Floats, guess: Floats) -> Floats:
         (replies, prompts), (costs, slopes, speeds, factors, drift) = self.errors(guess + change), self._split(change)
@@ -171,10 +165,8 @@ def _part(sight: Sight, number: int, start_s: float) -> dict[str, np.ndarray]:
 
     # Prompts whose first tokens came in one step were read together, and count as one.
     read = np.flatnonzero((sight.first_s > 0) & (sight.first_s <= sight.until_s))
-    read, step_s = (
-        read[np.argsort(sight.first_s[read])],
-        float(sight.gaps[0][np.searchsorted(sight.gaps[1].cumsum(), 0.2 * sight.gaps[1].sum())]),
-    )
+    read, (gaps_s, counts) = read[np.argsort(sight.first_s[read])], sight.gaps
+    step_s = float(gaps_s[np.searchsorted(counts.cumsum(), 0.2 * counts.sum())])
     groups = np.flatnonzero(np.diff(sight.first_s[read], prepend=-np.inf) > 0.3 * step_s)
     first_s, sent_s = np.maximum.reduceat(sight.first_s[read], groups), np.minimum.reduceat(sight.sent_s[read], groups)
     pairs = sight.fresh * (sight.prompt - sight.fresh / 2)

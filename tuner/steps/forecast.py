@@ -15,11 +15,8 @@ from tuner.plan import StudyPlan
 from tuner.steps.playing import Engine, Traffic, play
 from tuner.steps.twin import Twin, quantiles
 
-ROUGH, MEDIUM, FINE = (
-    (1800, 14, 3500),
-    (4000, 45, 8000),
-    (8000, 150, 24_000),
-)  # The fewest requests, times the batch, and the most.
+# Of a run: the fewest requests, how many times the batch, and the most.
+ROUGH, MEDIUM, FINE = (1800, 14, 3500), (4000, 45, 8000), (8000, 150, 24_000)
 _BELOW_SATURATION = 0.985
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _DRAWS = _MOST_CUTS = 12
@@ -77,12 +74,8 @@ class Forecast:
         self.plan, self.twin, self._requests = plan, twin, requests or self._seen(plan, twin)
         self._is_known, self.is_closed = requests is not None, "rate" not in plan.start
         self._batch = max(each.peak[0] for each in twin.sights)
-        self._stay_s = float(
-            np.median(
-                [(e.ended_s - e.from_s)[e.steps > 0].sum() / e.steps.sum() / (e.pace or 1) for e in twin.sights[-3:]]
-            )
-        )
-        self._stay_s *= self._requests.output.mean() * plan.sessions.turns
+        token_s = [(e.ended_s - e.from_s)[e.steps > 0].sum() / e.steps.sum() / (e.pace or 1) for e in twin.sights[-3:]]
+        self._stay_s = float(np.median(token_s)) * self._requests.output.mean() * plan.sessions.turns
         # Users who all take as long to read and to think bunch up over minutes, which no trial waits for.
         outputs, thinks_s = self._requests.output, self._requests.think_s[self._requests.think_s > 0]
         self._falls_into_step = len(thinks_s) and all(each.std() < 0.1 * each.mean() for each in (outputs, thinks_s))
@@ -114,12 +107,8 @@ class Forecast:
         reply_s, is_last = played.ended_s - played.sent_s, traffic.follower < 0
         if not window_s:
             end_s = float(played.sent_s[is_last].min() if self.is_closed else starts_s[-1])
-            window_s = (
-                min(
-                    3 * float(reply_s.mean()) * self.plan.sessions.turns + self.plan.sessions.earlier_think_s, end_s / 3
-                ),
-                end_s,
-            )
+            settled_s = 3 * float(reply_s.mean()) * self.plan.sessions.turns + self.plan.sessions.earlier_think_s
+            window_s = min(settled_s, end_s / 3), end_s
         rows = (played.sent_s >= window_s[0]) & (played.sent_s <= window_s[1])
         rows |= not rows.any()
         ratios = [
@@ -128,10 +117,8 @@ class Forecast:
         ]
         # Whatever the limits, requests must not wait for longer than they are served, as under a growing backlog.
         waits_s, stay_s = (played.first_s - played.sent_s)[rows], float((played.ended_s - played.first_s)[rows].mean())
-        is_unlimited = not self.is_closed and not any(
-            each.metric == "ttft" or "e2e" in each.metric for each in self.plan.slo
-        )
-        queueing = is_unlimited * float(np.quantile(waits_s, 0.99)) / max(2 * stay_s, 10)
+        limits_waits = self.is_closed or any(each.metric == "ttft" or "e2e" in each.metric for each in self.plan.slo)
+        queueing = 0.0 if limits_waits else float(np.quantile(waits_s, 0.99)) / max(2 * stay_s, 10)
         ended_s, step_s, batch, runs = played.steps.T
         weights = runs * batch * ((ended_s >= window_s[0]) & (ended_s <= window_s[1])) + 1e-9
         mean_s, turns = float(reply_s[rows].mean()), self.plan.sessions.turns
@@ -139,11 +126,10 @@ class Forecast:
         crowding = np.zeros(2)
         if limit := (self.twin.own | knobs).get("max_num_queued_reqs"):  # A request beyond it would be refused.
             sent, ended = (
-                np.searchsorted(np.sort(each), played.sent_s[rows], "right") for each in (played.sent_s, played.ended_s)
+                np.sort(s).searchsorted(played.sent_s[rows], "right") for s in (played.sent_s, played.ended_s)
             )
-            crowding = np.quantile(sent - ended, 1 - min(each.allowed_share for each in self.plan.slo) * _FAR) / int(
-                limit
-            )
+            levels = 1 - min(each.allowed_share for each in self.plan.slo) * _FAR
+            crowding = np.quantile(sent - ended, levels) / int(limit)
         return Prediction(
             load=load,
             slo_ratios=np.maximum([*near, max(queueing, crowding[0])], 1e-3),
@@ -174,10 +160,8 @@ class Forecast:
                 near = float(np.clip(_between(below, above, aim).load, *np.geomspace(below.load, above.load, 5)[1::2]))
             elif last := below or above:
                 room = math.log(aim / last.slo_ratios.max())
-                near, step = (
-                    last.load * math.exp(math.copysign(max(min(abs(room) / 2, 0.7), math.log(step)), room)),
-                    step**2,
-                )
+                near = last.load * math.exp(math.copysign(max(min(abs(room) / 2, 0.7), math.log(step)), room))
+                step *= step
             near = min(max(near, loads.lowest), loads.highest / stretch)
             near = round(near) if self.is_closed else near
             if (below and above and above.load < close * below.load) or any(each.load == near for each in known):
@@ -197,10 +181,8 @@ class Forecast:
         """Below the knee by so many times the doubt about the server's speed, the workload's lengths and the twin."""
         model, lengths = self.twin.model, self._requests.output
         doubt = math.hypot((1 + self.is_closed) * float(model.strays.std()), model.error, _SPEED_DOUBT[self.is_closed])
-        luck = math.hypot(
-            _LOAD_DOUBT * self.plan.has_random_arrivals * self.plan.sessions.turns**0.4,
-            1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5,
-        )
+        of_arrivals = _LOAD_DOUBT * self.plan.has_random_arrivals * self.plan.sessions.turns**0.4
+        luck = math.hypot(of_arrivals, 1.5 * lengths.std() / lengths.mean() / len(lengths) ** 0.5)
         knee, share = self.knee(knobs, near, size, slower=doubts * doubt), math.exp(-doubts * luck)
         if self.is_closed:
             return self._least_load(knobs, knee) if doubts > 0 else knee
@@ -213,18 +195,14 @@ class Forecast:
 
         def promise(knobs: Knobs) -> float:
             run = self.predict(knobs, load)
-            return float(
-                run.rate_rps * run.slo_ratios.max() ** -(0.1 if self.is_closed and run.slo_ratios.max() < 1 else 0.25)
-            )
+            slo_ratio = float(run.slo_ratios.max())
+            return run.rate_rps * slo_ratio ** -(0.1 if self.is_closed and slo_ratio < 1 else 0.25)
 
         rivals, misled = [each for each in rivals if each != best], 0
         while rivals and misled < 2:
             load = knee.load * (1 if self.is_closed else 1.08)
-            if not (
-                rivals := sorted(
-                    (each for each in rivals if promise(each) > min(lead, 1.002) * promise(best)), key=promise
-                )
-            ):
+            rivals = sorted((each for each in rivals if promise(each) > min(lead, 1.002) * promise(best)), key=promise)
+            if not rivals:
                 break
             if (other := self.knee(rival := rivals.pop(), load, slower=RANKING_MARGIN)).rate_rps > lead * knee.rate_rps:
                 best, knee, lead = rival, other, 1.002
@@ -244,10 +222,8 @@ class Forecast:
         return tried[-1] if len(tried) > 1 else knee
 
     def _saturation_rps(self, knobs: Knobs, size: Size, near_rps: float) -> float:
-        requests, _ = self._luck(size[0])
-        traffic, engine = self._traffic(
-            knobs, 0, requests._replace(think_s=np.full(size[0], np.nan)), np.arange(size[0]) / (1.4 * near_rps)
-        )
+        requests = self._luck(size[0])[0]._replace(think_s=np.full(size[0], np.nan))
+        traffic, engine = self._traffic(knobs, 0, requests, np.arange(size[0]) / (1.4 * near_rps))
         first_s, filled = np.sort(play(traffic, engine).first_s), size[0] // 4
         work = requests.output[filled:].mean() / self._requests.output.mean()
         return float(work * (size[0] - filled) / max(first_s[-1] - first_s[filled], 1e-9))
@@ -255,9 +231,9 @@ class Forecast:
     def _traffic(self, knobs: Knobs, load: float, requests: Requests, starts_s: Floats) -> tuple[Traffic, Engine]:
         twin, count = self.twin, len(requests.prompt)
         sight = max(twin.alike(knobs)[-3:], key=lambda each: each.peak[1])
-        hit_share = (
-            (sight.prompt - sight.fresh).sum() / sight.reusable.sum() if self._is_known and sight.reusable.any() else 1
-        )
+        hit_share = 1.0
+        if self._is_known and sight.reusable.any():
+            hit_share = min((sight.prompt - sight.fresh).sum() / sight.reusable.sum(), 1)
         paces = twin.paces(int((twin.own | knobs).get("spec_width", 0)))
         steps = np.ceil((requests.output - 1) / paces[np.arange(count) * 7919 % len(paces)] - 1e-9)
         starts, due_s = np.flatnonzero(np.isnan(requests.think_s)), np.full(count, np.nan)
@@ -269,10 +245,9 @@ class Forecast:
             due_s[starts[:users]] = np.arange(users) * self._stay_s / users * (not self._falls_into_step)
         else:
             due_s[starts] = starts_s[: len(starts)]
-        fresh = np.maximum(requests.prompt - min(hit_share, 1) * requests.reusable, 1).round()
-        traffic = Traffic(
-            due_s, follower, np.nan_to_num(requests.think_s), requests.prompt, fresh, steps, requests.output
-        )
+        prompt, reusable, output, think_s = requests
+        fresh = np.maximum(prompt - hit_share * reusable, 1).round()
+        traffic = Traffic(due_s, follower, np.nan_to_num(think_s), prompt, fresh, steps, output)
         # Where a setting's own trials strayed from the twin, part of that is taken to be its doing.
         strays = [log for each, log in zip(twin.sights, twin.model.strays, strict=True) if each.trial.setting == knobs]
         return traffic, twin.engine(knobs, self._drift + sum(strays) / (len(strays) + 1), float(1 / (1 / paces).mean()))
@@ -289,9 +264,8 @@ class Forecast:
         )
         for _ in range(_DRAWS):
             due = (gaps := rng.gamma(1 / variance, size=len(starts))).cumsum() / gaps.mean()
-            luck = Arrivals(due, prompt, output, len(starts), 1.0, variance, stay).bad_luck(
-                0.99, min(8 * stay, len(starts) / 50)
-            )
+            arrivals = Arrivals(due, prompt, output, len(starts), 1.0, variance, stay)
+            luck = arrivals.bad_luck(0.99, min(8 * stay, len(starts) / 50))
             draws.append((float(np.abs(np.maximum(luck, -9)).sum()), due))
         return requests, min(draws, key=lambda each: each[0])[1]
 
@@ -304,9 +278,8 @@ class Forecast:
         rows, last = rows[np.argsort(rows[:, 2])], twin.sights[-1]
         shorter = np.searchsorted(rows[:, 2], last.output[~last.is_done])
         luck = np.random.default_rng(0).random(len(shorter))
-        rows = np.concatenate(
-            [rows, rows[np.minimum(shorter + luck * (len(rows) - shorter), len(rows) - 1).astype(int)]]
-        )
+        longer = np.minimum(shorter + luck * (len(rows) - shorter), len(rows) - 1).astype(int)
+        rows = np.concatenate([rows, rows[longer]])
         prompt, reusable, output, _ = rows[np.argsort(rows[:, 3], kind="stable")].T
         is_first = np.diff(np.arange(-1, len(rows)) // plan.sessions.turns) > 0
         think_s = plan.sessions.think_s * plan.sessions.turns / max(plan.sessions.turns - 1, 1e-9)

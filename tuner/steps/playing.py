@@ -41,10 +41,8 @@ class Played:
     stall_s: Floats  # Each one's wait after a preemption.
     steps: Floats  # A row for each run of like steps: when it ended, one's length, the batch, and how many.
 
-    def longest_gaps_s(self, late_s: Floats | float = 0.0) -> Floats:
-        bounds = np.searchsorted(
-            self.steps[:, 0], np.stack([self.first_s - late_s, self.ended_s - late_s], 1).ravel(), "right"
-        )
+    def longest_gaps_s(self) -> Floats:
+        bounds = np.searchsorted(self.steps[:, 0], np.stack([self.first_s, self.ended_s], 1).ravel(), "right")
         return np.maximum(np.maximum.reduceat(np.append(self.steps[:, 1], 0), bounds)[::2], self.stall_s)
 
 

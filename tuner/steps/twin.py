@@ -17,7 +17,7 @@ from tuner.steps.sight import Sight
 
 MODELLED = ("max_num_batched_tokens", "spec_width", "max_num_seqs", "long_prefill_token_threshold")
 _MOST_SIGHTS = 8
-_LARGEST_BATCH = 4096
+_LARGEST_BATCH, _BUDGET_ON_SMALL_CARDS = 4096, 2048
 _TOLERATED_STEP_ERROR, _TOLERATED_TAIL_ERROR = 0.12, 0.35
 _WORTH_A_GUESS, _CLEARLY_BETTER = 0.1, 0.7  # The error that calls for a limit that no one told, and what is left of it.
 _FEWEST_KEPT_OUT = 4
@@ -42,9 +42,7 @@ def fit_twin(sights: list[Sight], slo: Slo) -> "Twin | None":
         return None
     twin = Twin(kept, model, slo, own, _hidden_limit(sights, model))
     if twin.misfit > _WORTH_A_GUESS and "max_num_batched_tokens" not in sights[0].knobs:
-        other = Twin(
-            kept, model, slo, own, twin.guessed | {"max_num_batched_tokens": 2048}
-        )  # vLLM's, on smaller cards.
+        other = Twin(kept, model, slo, own, twin.guessed | {"max_num_batched_tokens": _BUDGET_ON_SMALL_CARDS})
         twin = other if other.misfit < _CLEARLY_BETTER * twin.misfit else twin
     return twin if twin.misfit < _TOLERATED_TAIL_ERROR else None
 
@@ -56,16 +54,12 @@ def _hidden_limit(sights: list[Sight], model: StepModel) -> Knobs:
         rows = np.flatnonzero((sight.first_s > 0) & (sight.first_s < sight.until_s))
         first_s, fresh = sight.first_s[rows := rows[np.argsort(sight.first_s[rows])]], sight.fresh[rows]
         batch, tokens = 100 * (np.array(sight.held(first_s + 0.011)) - sight.held(first_s + 0.001))
-        chunks = 2 + fresh / np.maximum(
-            int(sight.knobs.get("max_num_batched_tokens", 512)) - batch * (1 + sight.width), 16
-        )
-        usual_s = (
-            chunks * (model.decoding_s(batch, sight.width) + costs.context_token_s * tokens) + costs.token_s * fresh
-        )
+        room = np.maximum(int(sight.knobs.get("max_num_batched_tokens", 512)) - batch * (1 + sight.width), 16)
+        step_s = model.decoding_s(batch, sight.width) + costs.context_token_s * tokens
+        usual_s = (2 + fresh / room) * step_s + costs.token_s * fresh
         waited_s = first_s - np.maximum(sight.sent_s[rows], np.append(np.inf, first_s)[:-1])
-        is_kept_out = (waited_s > 3 * usual_s + costs.overhead_s) & (
-            batch < 0.85 * int(sight.knobs.get("max_num_seqs", 2**20))
-        )
+        has_place = batch < 0.85 * int(sight.knobs.get("max_num_seqs", 2**20))
+        is_kept_out = has_place & (waited_s > 3 * usual_s + costs.overhead_s)
         found.append(np.array([batch, tokens])[:, is_kept_out & (batch > 0.75 * sight.peak[0])])
     batch, tokens = np.concatenate(found, axis=1)
     if len(batch) < _FEWEST_KEPT_OUT:
@@ -131,9 +125,8 @@ class Twin:
         def distance(other: Knobs) -> float:
             budgets = (min(int(each.get("max_num_batched_tokens", longest)), longest) for each in (knobs, other))
             widths = (int(each.get("spec_width", 0)) for each in (knobs, other))
-            return (
-                2 * abs(np.diff(np.log([*budgets]))[0]) + np.ptp([*widths]) / 3 + 3 * (kind_of(knobs) != kind_of(other))
-            )
+            is_unlike = kind_of(knobs) != kind_of(other)
+            return float(2 * np.ptp(np.log([*budgets])) + np.ptp([*widths]) / 3 + 3 * is_unlike)
 
         weights = self._weights * np.exp([[-distance(each.trial.knobs)] for each in self.sights])
         return np.exp((weights * self._errors).sum(0) / (weights.sum(0) + 1))
@@ -144,19 +137,14 @@ class Twin:
             sent_s, (ended_s, step_s, batch, runs) = played.sent_s[rows], played.steps.T
             return step_s, batch * runs * ((ended_s >= sent_s.min()) & (ended_s <= max(sent_s.max(), sent_s.min() + 1)))
         costs, output = self.model.costs, traffic.output
-        decode_s, gaps_s = (
-            played.ended_s - played.first_s,
-            played.longest_gaps_s() if objective.metric == "max_itl" else 0,
-        )
-        step_s = np.minimum(
-            decode_s / np.maximum(traffic.steps, 1),
-            self.model.decoding_s(np.interp(played.sent_s, *played.steps.T[[0, 2]]), 0),
-        )
+        decode_s = played.ended_s - played.first_s
+        gaps_s = played.longest_gaps_s() if objective.metric == "max_itl" else 0
+        batch = np.interp(played.sent_s, *played.steps.T[[0, 2]])
+        step_s = np.minimum(decode_s / np.maximum(traffic.steps, 1), self.model.decoding_s(batch, 0))
         ttft_s = played.first_s - played.sent_s + costs.overhead_s + costs.lag_steps * step_s
         values_s = _metric_s(objective.metric, ttft_s, decode_s, output, gaps_s)
-        rows = (
-            rows & (output >= (objective.min_output_tokens or 0)) & (output <= (objective.max_output_tokens or np.inf))
-        )
+        rows = rows & (output >= (objective.min_output_tokens or 0))
+        rows &= output <= (objective.max_output_tokens or np.inf)
         return values_s, (rows & ((output > 1) | (objective.metric in ("ttft", "e2e", "e2e_per_token")))).astype(float)
 
     @cached_property
@@ -195,16 +183,12 @@ class Twin:
             if rows.sum() < _FEWEST_FOR_A_TAIL:
                 errors, weights = [*errors, 0.0], [*weights, 0.0]
                 continue
-            replayed = self.values_s(
-                replace(objective, min_output_tokens=None, max_output_tokens=None), played, traffic, rows
-            )
+            at_any_length = replace(objective, min_output_tokens=None, max_output_tokens=None)
+            replayed = self.values_s(at_any_length, played, traffic, rows)
             measured, levels = sight.gaps, 1 - allowed * np.array([0.5, 1, 1.5])
             if metric != POOLED:
-                decode_s = ended_s - np.maximum(first_s, 0)
-                measured = (
-                    _metric_s(metric, first_s - sight.sent_s, decode_s, traffic.output, sight.longest_gap_s),
-                    replayed[1],
-                )
+                ttft_s, decode_s = first_s - sight.sent_s, ended_s - np.maximum(first_s, 0)
+                measured = _metric_s(metric, ttft_s, decode_s, traffic.output, sight.longest_gap_s), replayed[1]
                 levels = 1 - np.minimum(max(allowed, 1.5 / rows.sum()) * np.array([1, 2, 4]), 0.5)
             seen_s, twin_s = (np.maximum(quantiles(*each, levels), 1e-5) for each in (measured, replayed))
             errors.append(float(np.clip(np.median(np.log(seen_s / twin_s)), -0.7, 0.7)))
@@ -222,9 +206,8 @@ def quantiles(values: Floats, weights: Floats, levels: Floats | float) -> Floats
 
 def _metric_s(metric: str, ttft_s: Floats, decode_s: Floats, output: Floats, gaps_s: Floats | int) -> Floats:
     values_s = {"ttft": ttft_s, "tpot": decode_s / np.maximum(output - 1, 1), "max_itl": gaps_s + 0 * ttft_s}
-    return (
-        values_s[metric] if metric in values_s else (ttft_s + decode_s) / (output if metric == "e2e_per_token" else 1)
-    )
+    values_s |= {"e2e": ttft_s + decode_s, "e2e_per_token": (ttft_s + decode_s) / output}
+    return values_s[metric]
 
 
 def _traffic_of(sight: Sight) -> Traffic:
@@ -239,7 +222,5 @@ def _traffic_of(sight: Sight) -> Traffic:
             if free:
                 before = free.pop()
                 follower[before], think_s[row], due_s[row] = row, due_s[row] - sight.ended_s[before], np.nan
-    fresh = np.where(sight.first_s <= 0, 0, sight.fresh)
-    return Traffic(
-        due_s, follower, think_s, sight.prompt + sight.before, fresh, sight.steps, 1 + sight.steps * (sight.pace or 1)
-    )
+    fresh, output = np.where(sight.first_s <= 0, 0, sight.fresh), 1 + sight.steps * (sight.pace or 1)
+    return Traffic(due_s, follower, think_s, sight.prompt + sight.before, fresh, sight.steps, output)

@@ -34,31 +34,27 @@ class Closer:
         self._baseline_s, own, search = 0.0, standing.own, standing.search
         again = [own.holds(each) or not self._plan.load_dimension for each in own.in_role("baseline", "confirmation")]
         if setting.knobs != own.knobs and own.served and not (own.failed or any(again) or len(again) > 1):
-            timing, is_live = (
-                Timing(standing, standing.pace(own, 0.94)),
-                search.is_live(setting.knobs) and search.is_live(own.knobs),
-            )
+            timing = Timing(standing, standing.pace(own, 0.94))
+            is_live = search.is_live(setting.knobs) and search.is_live(own.knobs)
             self._baseline_s = timing.cost_s(timing.confirmation_s) + search.restart_s * (not is_live)
-        proof_s = self._proving.cost_s(1.2 * self._proving.proof_s) if self._plan.load_dimension else 0.0
-        self.needed_s = proof_s + self._confirmation_s + self._baseline_s
-        self.least_s = (
-            proof_s and self._proving.cost_s(self._proving.proof_s) + self._confirmation_s
-        )  # To prove a load.
+        self._proof_s = self.least_s = 0.0  # The second is the least that proves a load and confirms one.
+        if self._plan.load_dimension:
+            self._proof_s = self._proving.cost_s(1.2 * self._proving.proof_s)
+            self.least_s = self._proving.cost_s(self._proving.proof_s) + self._confirmation_s
+        self.needed_s = self._proof_s + self._confirmation_s + self._baseline_s
         self.left_out: list[str] = []
         self._proof_at = cache(self._proposed_proof)
 
     def next_trial(self, kept_s: float) -> Proposal | None:
         """`kept_s` does not go to longer windows. The proof comes first, since it teaches the twin the most."""
-        setting, timing = self._setting, self._timing
+        setting, timing, left_s = self._setting, self._timing, self._search.left_s
         proofs, attempts = setting.in_role("proof"), len(setting.in_role("confirmation"))
         lacks_proof = self._plan.load_dimension and not any(
             each.report["verdict"] == MET for each in setting.in_role("proof", "confirmation") if each.count
         )
         if lacks_proof and not setting.failed and (self._confirmed or not (proofs or attempts)):
-            least_s, after_s = (
-                self._proving.proof_s,
-                0 if self._confirmed else self._confirmation_s - timing.confirmation_s / 2,
-            )
+            least_s = self._proving.proof_s
+            after_s = 0 if self._confirmed else self._confirmation_s - timing.confirmation_s / 2
             window_s = self._window_s(setting, self._proving, 1.2 * least_s, after_s=after_s, kept_s=kept_s)
             alike = [each for each in proofs if 1.5 * (each.proposal.load.duration_s or 0) > window_s]
             if window_s < (1 if proofs else 0.85) * least_s:
@@ -66,13 +62,10 @@ class Closer:
             elif len(alike) < 2 and (proof := self._proof(window_s, alike)):
                 return proof
         if attempts < _MOST_ATTEMPTS and not setting.failed:
-            after_s, proof_s = (
-                self._baseline_s * bool(self._confirmed),
-                self._proving.cost_s(1.2 * self._proving.proof_s),
-            )
+            after_s = self._baseline_s * bool(self._confirmed)
             window_s = self._window_s(setting, timing, timing.confirmation_s, after_s=after_s, kept_s=kept_s)
-            if lacks_proof and self._search.left_s > 0.8 * proof_s + self._confirmation_s and not self._confirmed:
-                window_s = min(window_s, max(timing.confirmation_s, self._search.left_s - 2.5 * proof_s))  # It is next.
+            if lacks_proof and not self._confirmed and left_s > 0.8 * self._proof_s + self._confirmation_s:
+                window_s = min(window_s, max(timing.confirmation_s, left_s - 2.5 * self._proof_s))  # A proof is next.
             if window_s < (1 if self._confirmed else 0.3) * timing.confirmation_s:
                 self.left_out += [] if self._confirmed else ["confirm the winner"]
             elif confirmation := self._confirmation(timing.at_most(window_s)):
@@ -109,9 +102,7 @@ class Closer:
             if (strain := run.strain) < best[0] / _WORTH_LESS_LOAD:
                 if strain < 1.1 and workload and self._plan.has_random_arrivals:
                     proposal = self._proof_at(load, window_s)
-                    played = proposal and rehearsed(
-                        proposal.load, workload, forecast, knobs, run.reply_s, denser=denser
-                    )
+                    played = proposal and rehearsed(proposal.load, workload, forecast, knobs, run.reply_s, denser)
                     strain = max((played or run).strain, 0.95 * strain)
                 if (best := min(best, (strain, load)))[0] <= 1:
                     break
@@ -136,9 +127,8 @@ class Closer:
         setting, earlier = self._setting, self._setting.in_role("confirmation")
         rejected = [each for each in earlier if each not in self._confirmed and not each.is_unjudged]
         # With no time for another try, a miss would cost much of the answer.
-        is_last = (
-            not self._confirmed and self._search.left_s < self._timing.cost_s(window_s) + 0.8 * self._confirmation_s
-        )
+        left_s = self._search.left_s - self._timing.cost_s(window_s)
+        is_last = not self._confirmed and left_s < 0.8 * self._confirmation_s
         load = min([self._safe_load(setting, 1.5 if is_last else 1.0), *(0.96 * each.load for each in rejected)])
         is_settled = any(load < _WORTH_ANOTHER * each.load or each.slo_ratio > _ROOMY for each in self._confirmed)
         if is_settled or any(each.knobs == setting.at(load) for each in earlier):
@@ -156,10 +146,8 @@ class Closer:
             self.left_out.append("measure your settings like the winner")
             return None
         load, winner = self._safe_load(own), max((each.load for each in self._confirmed), default=0.0)
-        if "rate" in self._plan.start and 0 < winner < load < _TWINS_NOISE * max(
-            winner, self._safe_load(self._setting)
-        ):
-            load = winner
+        if "rate" in self._plan.start and winner and load < _TWINS_NOISE * max(winner, self._safe_load(self._setting)):
+            load = min(load, winner)  # Otherwise its luck alone could make it win.
         if any(each.knobs == own.at(load) for each in own.in_role("baseline")):
             return None
         where = "at its own best load" if self._plan.load_dimension else "again"
@@ -172,11 +160,8 @@ class Closer:
         return forecast.safe(setting.knobs, self._standing.knee(setting.knobs).load, doubts=doubts).load
 
     def _typical(self, setting: Setting, load: float, why: str, role: Role, window_s: float) -> Proposal:
-        forecast, workload, load = (
-            self._standing.forecast_of(setting.knobs),
-            self._search.workload,
-            min(load, setting.ceiling),
-        )
+        forecast, workload = self._standing.forecast_of(setting.knobs), self._search.workload
+        load = min(load, setting.ceiling)
         timing = Timing(self._standing, self._standing.pace(setting, load=load))
         proposal = timing.proposal(setting.at(load), why + FROM_A_TWIN * bool(forecast), role, window_s)
         if not (forecast and self._chooses_luck and workload):  # With no twin, only the trial can show its bursts.

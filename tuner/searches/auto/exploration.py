@@ -107,12 +107,8 @@ class Explorer:
             return self._timing.proposal(own.at(last.load / 2), why, "probe", self._timing.probe_s)
         is_plain = last.count >= _FEWEST_REQUESTS or (last.count >= 3 and last.slo_ratio > 2)
         window_s = min(3 * (last.proposal.load.duration_s or 0), self._plan.budget_s / 10)
-        if (
-            last.failed
-            or is_plain
-            or self._standing.forecast
-            or self._timing.cost_s(window_s) > self._search.left_s / 2
-        ):
+        is_too_long = self._timing.cost_s(window_s) > self._search.left_s / 2
+        if last.failed or is_plain or self._standing.forecast or is_too_long:
             return None
         factor = 1 if not loads else 4 if loads.name == "rate" else 2 if last.count else 1 / 4
         why = f"Trial {last.number} held too few requests to learn from."
@@ -124,22 +120,16 @@ class Explorer:
         if not loads or setting.failed or setting.in_role("confirmation", "proof") or probes >= _MOST_PROBES:
             return None
         if standing.forecast_of(setting.knobs) and standing.forecast_of(standing.leader.knobs):
-            knee, is_highest = (
-                standing.knee(setting.knobs),
-                setting.trials[-1].load >= min(loads.highest, setting.ceiling),
-            )
-            is_done = (
-                is_highest
-                or probes >= _MOST_FOR_A_TWIN
-                or self._seen_batch(setting) > _SEEN_ENOUGH * knee.peak_batch - 1
-            )
+            knee = standing.knee(setting.knobs)
+            is_highest = setting.trials[-1].load >= min(loads.highest, setting.ceiling)
+            has_seen_it = self._seen_batch(setting) > _SEEN_ENOUGH * knee.peak_batch - 1
+            is_done = is_highest or has_seen_it or probes >= _MOST_FOR_A_TWIN
             if is_done or knee.rate_rps < 0.93 * standing.knee(standing.leader.knobs).rate_rps:
                 return None
             return self._probe(setting, "To see the steps of a batch as large as its bursts will make.")
         if not setting.judged:
-            return self._probe(
-                setting, "No twin reproduces this setting, so this trial waits for its replies.", waits=True
-            )
+            why = "No twin reproduces this setting, so this trial waits for its replies."
+            return self._probe(setting, why, waits=True)
         if not (load := setting.next_load()):
             return None
         distance = math.log(load / setting.trials[-1].load)
@@ -159,15 +149,10 @@ class Explorer:
             load = move.load
         elif known:
             knee, timing = standing.knee(known.knobs), Timing(standing, standing.pace(known), waits=waits)
-            load = min(
-                knee.load * (1.02 if loads.name == "rate" else 1.1),
-                _MOST_GROWTH * max(each.load for each in standing.trials),
-            )
+            most = _MOST_GROWTH * max(each.load for each in standing.trials)
+            load, turns = min(knee.load * (1.02 if loads.name == "rate" else 1.1), most), self._plan.sessions.turns
             if timing.glimpses and loads.name == "rate":
-                batch, turns = (
-                    min(1.03 * knee.peak_batch, _MOST_GROWTH * self._seen_batch(leader) + 8),
-                    self._plan.sessions.turns,
-                )
+                batch = min(1.03 * knee.peak_batch, _MOST_GROWTH * self._seen_batch(leader) + 8)
                 in_flight = 0 if self._search.needs_restart(setting.knobs) else standing.carried.in_flight
                 filling = ((batch - in_flight) / timing.probe_s + 0.4 * (batch + in_flight) / knee.reply_s) / turns
                 wanted = filling if self._seen_batch(known) < _SEEN_ENOUGH * batch else 0.9 * load

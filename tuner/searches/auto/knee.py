@@ -33,28 +33,22 @@ class Curve:
     def __init__(self, dimension: Dimension, sessions: Sessions, trials: list[Trial]) -> None:
         self._sessions, self._margin = sessions, _SATURATION_MARGIN[trials[0].proposal.load.arrivals != "constant"]
         self._dimension, self.is_closed = dimension, dimension.name == "concurrency"
-        self._points: list[_Point] = []
-        for trial in trials:
-            self._add(trial)
+        self._points = [self._point(trial) for trial in trials]
 
-    def _add(self, trial: Trial) -> None:
+    def _point(self, trial: Trial) -> _Point:
         report, load = trial.report, float(trial.knobs[self._dimension.name])
         ok = report["requests"]["ok"]
         mean_s, first_s = (report[f"{metric}_ms"]["mean"] / 1000 if ok else math.inf for metric in ("e2e", "ttft"))
         is_full = _holds_a_queue(trial) if self.is_closed else falls_behind(trial)
-        self._points.append(
-            _Point(
-                load=load,
-                slo_ratio=max(trial.slo_ratio, _OVERLOADED_SLO_RATIO)
-                if is_full and not self.is_closed
-                else trial.slo_ratio,
-                weight=max(ok, 1),
-                mean_s=mean_s + self._sessions.think_s * self.is_closed,
-                decode_s=mean_s - first_s if ok else 0.0,
-                output_tokens=report["output_tokens"] / ok if ok else 1.0,
-                completed_rps=(report["throughput_rps"] or 0.0) / self._sessions.turns,
-                is_full=is_full,
-            )
+        return _Point(
+            load=load,
+            slo_ratio=max(trial.slo_ratio, _OVERLOADED_SLO_RATIO * (is_full and not self.is_closed)),
+            weight=max(ok, 1),
+            mean_s=mean_s + self._sessions.think_s * self.is_closed,
+            decode_s=mean_s - first_s if ok else 0.0,
+            output_tokens=report["output_tokens"] / ok if ok else 1.0,
+            completed_rps=(report["throughput_rps"] or 0.0) / self._sessions.turns,
+            is_full=is_full,
         )
 
     def load_at(self, slo_ratio: float) -> float:

@@ -22,10 +22,8 @@ class Timing:
 
     def __init__(self, standing: Standing, pace: Pace, *, waits: bool = False) -> None:
         self._search, self._plan, self.pace = standing.search, standing.plan, pace
-        self._is_foreseen, self._scale_s = (
-            bool(standing.forecast) and not waits,
-            min(self._plan.budget_s, DEFAULT_BUDGET_S),
-        )
+        self._is_foreseen = bool(standing.forecast) and not waits
+        self._scale_s = min(self._plan.budget_s, DEFAULT_BUDGET_S)
         sessions, (self._in_flight, _, self._between_s) = self._plan.sessions, standing.carried
         self.stay_s = (pace.reply_s + sessions.think_s) * sessions.turns
         self._build_up_s = sessions.earlier_think_s + sessions.earlier_replies * pace.reply_s
@@ -73,13 +71,8 @@ class Timing:
     def at_most(self, window_s: float) -> float:
         """A length that the user gave holds for the long trials."""
         load = self._plan.load
-        given_s = (
-            load.requests / self.pace.rate_rps
-            if load.requests
-            else None
-            if self._plan.length_is_free
-            else load.duration_s
-        )
+        given_s = None if self._plan.length_is_free else load.duration_s
+        given_s = load.requests / self.pace.rate_rps if load.requests else given_s
         return min(given_s, self._plan.budget_s / 6) if given_s else window_s
 
     def cost_s(self, window_s: float) -> float:
@@ -90,17 +83,10 @@ class Timing:
 
     def warmup_s(self, fullness: float, *, restarts: bool = False) -> float:
         """For a load to settle in a server that holds this share of what it will. A fresh one is slow at first."""
-        cold_s, reply_s = (
-            min(0.05 * self._search.restart_s, 4.0) * restarts,
-            min(self.pace.reply_s, self._plan.budget_s / 20),
-        )
-        lack = min(max(1 - fullness, 0) * 1.4, 1)
-        return (
-            cold_s
-            + 0.1
-            + reply_s * min(0.4 + lack + 1.5 * max(fullness - 1.15, 0), 1.5)
-            + lack * self._build_up_s * (0.5 if fullness else 1)
-        )
+        cold_s = min(0.05 * self._search.restart_s, 4.0) * restarts + 0.1
+        reply_s, lack = min(self.pace.reply_s, self._plan.budget_s / 20), min(max(1 - fullness, 0) * 1.4, 1)
+        replies = min(0.4 + lack + 1.5 * max(fullness - 1.15, 0), 1.5)
+        return cold_s + replies * reply_s + lack * self._build_up_s * (0.5 if fullness else 1)
 
     def proposal(self, knobs: Knobs, why: str, role: Role, window_s: float, *, restart: bool = False) -> Proposal:
         search, is_glimpse = self._search, role == "probe" and self.glimpses
@@ -131,8 +117,5 @@ class Timing:
     def _is_swamped(self, usual: float, is_glimpse: bool) -> bool:
         """The last trial left a backlog that would take longer to clear than a fresh start."""
         last, most = self._search.trials[-1], 2.5 if is_glimpse or self._build_up_s else 1.7
-        return (
-            last.warns("stopped_early")
-            or last.report["requests"]["failed"]
-            or self._in_flight > most * usual + 3 * usual**0.5 + 2
-        )
+        has_backlog = self._in_flight > most * usual + 3 * usual**0.5 + 2
+        return has_backlog or last.warns("stopped_early") or bool(last.report["requests"]["failed"])

@@ -32,12 +32,9 @@ class Results:
         decided = [each for each in sound if self.is_confirmed(each)]
         roomy = [each for each in sound if self._standing.setting(each.setting).holds(each)]
         best = max(decided or roomy or sound, key=self._worth, default=None)
-        own = self._standing.own.knobs
         proved = [each.setting for each in decided if each.report["verdict"] == MET and self._plan.load_dimension]
-        favoured = (
-            each for each in decided if (each.setting == own if own in proved or not proved else each.setting in proved)
-        )
-        rival = max(favoured, key=self._worth, default=None)
+        favoured = proved if proved and self._standing.own.knobs not in proved else [self._standing.own.knobs]
+        rival = max((each for each in decided if each.setting in favoured), key=self._worth, default=None)
         return best if not (rival and best) or self._beats(best, rival) else rival
 
     @property

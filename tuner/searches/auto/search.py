@@ -72,9 +72,8 @@ class Auto(Search):
         explorer = Explorer(standing, self.left_s - again_s + self.restart_s * is_live, is_late=True)
         if probe := explorer.next_probe() or self._as_stock_flags():
             return probe
-        left_out = closer.left_out + [f"try other values of {', '.join(dict.fromkeys(explorer.left_out))}"] * bool(
-            explorer.left_out
-        )
+        untried = ", ".join(dict.fromkeys(explorer.left_out))
+        left_out = closer.left_out + [f"try other values of {untried}"] * bool(untried)
         left_out = left_out if any(trial.count or trial.failed for trial in self.trials) else ["measure a request"]
         self.ran_out_of_time, self.ending = bool(left_out), "The search is complete."
         if left_out:
@@ -122,11 +121,8 @@ class Auto(Search):
             return None
         model, (first, *_, last) = forecast.twin.model, forecast.twin.sights
         change, trials = float(model.drift_per_s * (last.at_s - first.at_s)), [first.trial.number, last.trial.number]
-        return {
-            "trials": trials,
-            "share": math.expm1(change),
-            "exceeds_noise": abs(change) > 3 * float(model.strays.std()),
-        }
+        is_real = abs(change) > 3 * float(model.strays.std())
+        return {"trials": trials, "share": math.expm1(change), "exceeds_noise": is_real}
 
     @cached_property
     def _results(self) -> Results:
@@ -191,13 +187,10 @@ class Auto(Search):
         if not (best and has_started and starts == 1 and self.started_with(best) != best.setting):
             return None
         timing = Timing(self._standing, self._standing.pace(self._standing.setting(best.setting), load=best.load))
-        window_s = min(
-            best.proposal.load.duration_s or math.inf, self.left_s - 1.2 * (self.restart_s + timing.cost_s(0))
-        )
-        why = f"Again, on a server started with these as stock flags. {best.proposal.why}"
-        if window_s < (
-            0 if self.plan.replays_trace else min(timing.confirmation_s, best.proposal.load.duration_s or 0)
-        ):
+        best_s = best.proposal.load.duration_s
+        window_s = min(best_s or math.inf, self.left_s - 1.2 * (self.restart_s + timing.cost_s(0)))
+        if window_s < (0 if self.plan.replays_trace else min(timing.confirmation_s, best_s or 0)):
             return None
+        why = f"Again, on a server started with these as stock flags. {best.proposal.why}"
         proposal = timing.proposal(best.knobs, why, "confirmation", window_s, restart=True)
         return dataclasses.replace(proposal, load=replace(proposal.load, seed=best.proposal.load.seed))

@@ -23,15 +23,15 @@ def with_bad_bursts(load: Load, workload: Workload, *, level: float, stay_s: flo
     variance, tried = 1 / load.gap_shape, []
     for number in range(min(_MOST_SEEDS, int(_MOST_DRAWN / (rate_rps * load.last_due_s + 1)) + 1)):
         due_s, firsts = _schedule(other := replace(load, seed=load.seed + number), workload, load.warmup_s)
-        lengths = np.array(
-            [(each.prompt_tokens, each.output_tokens, 1 + len(each.later)) for each in firsts], float
-        ).reshape(-1, 3)
+        rows = [(each.prompt_tokens, each.output_tokens, 1 + len(each.later)) for each in firsts]
+        lengths = np.array(rows, float).reshape(-1, 3)
         prompt, output = lengths.T[:2] * lengths.T[2]
         arrivals = Arrivals(due_s - load.warmup_s, prompt, output, span_s, rate_rps, variance, stay_s)
         luck = arrivals.bad_luck(level, min(7 * stay_s, span_s / 3))
         if luck.min() > -0.1:  # Bursts make requests stay longer, and the verdict goes by the stay that it sees.
             luck = np.append(luck, arrivals._replace(stay_s=1.35 * stay_s).bad_luck(level) + 0.15)
-        lack = max(-luck.min(), 0) + (lengths[:, 2].sum() < fewest) * 0.3 * (rate_rps * span_s > 0.8 * fewest)
+        is_short = lengths[:, 2].sum() < fewest < 1.25 * rate_rps * span_s  # By bad luck, and not for lack of time.
+        lack = max(-luck.min(), 0) + 0.3 * is_short
         tried.append((10 * lack + max(luck.max() - _MOST_BAD_LUCK, 0), number, other))
         if not tried[-1][0]:
             break
@@ -46,7 +46,7 @@ def with_usual_luck(load: Load, workload: Workload, forecast: Forecast, knobs: K
 
 
 def rehearsed(
-    load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float, *, denser: float = 1.0
+    load: Load, workload: Workload, forecast: Forecast, knobs: Knobs, reply_s: float, denser: float = 1.0
 ) -> Prediction | None:
     """On the twin, with the very requests that the trial will send. None where their lengths are not known."""
     (due_s, firsts), rate_rps = _schedule(load, workload, 0), load.rate_rps or 0.0
@@ -61,9 +61,6 @@ def rehearsed(
 
 
 def _schedule(load: Load, workload: Workload, from_s: float) -> tuple[Floats, list[Shape]]:
-    due = [
-        each
-        for each in takewhile(lambda each: each[0] < load.last_due_s, open_schedule(workload, load))
-        if each[0] >= from_s
-    ]
+    whole = takewhile(lambda each: each[0] < load.last_due_s, open_schedule(workload, load))
+    due = [each for each in whole if each[0] >= from_s]
     return np.array([due_s for due_s, _ in due]), [shape for _, shape in due]

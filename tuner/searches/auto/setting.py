@@ -10,10 +10,7 @@ from tuner.trials import Trial
 
 FROM_A_TWIN = " Its load was found on a twin that reproduces the trials."
 SEARCH_SLO_RATIO = 0.95  # Settings are compared at this share of the limit...
-_AIMED_SLO_RATIO, _AIMED_AT_RANDOM = (
-    0.92,
-    0.76,
-)  # ...and a load chosen for this. Most trials lack a rate's worst spells.
+_AIMED_SLO_RATIO, _AIMED_AT_RANDOM = 0.92, 0.76  # ...and a load chosen for this. Probes lack a rate's worst spells.
 _COLLAPSE = 1.3  # An SLO ratio.
 _BELOW_A_CRASH, _BELOW_A_COLLAPSE, _BELOW_A_MISS = 0.8, 0.9, 0.96
 _ACCEPTED_SLO_RATIO, _ACCEPTED_ON_FEW, _MANY_REQUESTS = 0.97, 0.88, 1000
@@ -67,9 +64,9 @@ class Setting:
         return max(near, key=_load) if near else min(self.served or self.trials, key=_load)
 
     def knee(self) -> float:
-        return (
-            self.curve.best_load(SEARCH_SLO_RATIO, self._reply_tokens) if self.curve else self.most_telling_trial().load
-        )
+        if self.curve:
+            return self.curve.best_load(SEARCH_SLO_RATIO, self._reply_tokens)
+        return self.most_telling_trial().load
 
     def next_load(self) -> float | None:
         """Where a probe would teach the most; None once the knee is known well enough."""

@@ -41,13 +41,10 @@ class Standing:
         self.carried, self._led = carried, carried.leader
         self.search, self.plan, self.trials, self.forecast = search, search.plan, search.trials, forecast
         reports = [trial.report for trial in self.trials if not (trial.failed or trial.is_glimpse)]
-        self._reply_tokens = (
-            sum(each["output_tokens"] for each in reports) / max(sum(each["requests"]["ok"] for each in reports), 1)
-            or 1
-        )
-        self.settings = list(
-            {repr(sorted(each.setting.items())): self.setting(each.setting) for each in self.trials}.values()
-        )
+        replies = sum(each["requests"]["ok"] for each in reports)
+        self._reply_tokens = sum(each["output_tokens"] for each in reports) / max(replies, 1) or 1
+        distinct = {repr(sorted(each.setting.items())): each.setting for each in self.trials}
+        self.settings = [self.setting(each) for each in distinct.values()]
         self.own, self.current = self.settings[0], self.setting(self.trials[-1].setting)
 
     def setting(self, knobs: Knobs) -> Setting:
@@ -64,18 +61,16 @@ class Standing:
     def pace(self, setting: Setting, share: float = 1.0, *, load: float = 0.0) -> Pace:
         """At that load, or else at that share of its knee."""
         if forecast := self.forecast_of(setting.knobs):
-            run = forecast.predict(
-                setting.knobs, load or share * self.knee(setting.knobs).load, MEDIUM if load else ROUGH
-            )
+            size = MEDIUM if load else ROUGH
+            run = forecast.predict(setting.knobs, load or share * self.knee(setting.knobs).load, size)
             return Pace(max(run.rate_rps, 0.1), run.reply_s, run.slowest_s, run.step_s)
         answered = [each for each in self.trials if each.report.get("e2e_ms") and not each.is_glimpse][::-1]
         if not (near := sorted(answered, key=lambda each: (each.slo_ratio > 1.3, each.setting != setting.knobs))):
             return Pace(1.0, (reply_s := min(self.plan.budget_s / 40, 3.0)), reply_s, 0.03)
         report, e2e_ms = near[0].report, near[0].report["e2e_ms"]
         step_s = (report.get("itl_ms") or {"mean": 30})["mean"] / 1000  # The first release stored none.
-        return Pace(
-            max(share * (report["throughput_rps"] or 0), 0.1), e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s
-        )
+        rate_rps = max(share * (report["throughput_rps"] or 0), 0.1)
+        return Pace(rate_rps, e2e_ms["mean"] / 1000, e2e_ms["p99"] / 1000, step_s)
 
     @cached_property
     def leader(self) -> Setting:
@@ -85,10 +80,8 @@ class Standing:
         if not (self.forecast and (known := [each.knobs for each in alive if self.forecast_of(each.knobs)])):
             return max(alive, key=lambda each: each.score() * (WORTH_A_CHANGE if each is self.own else 1))
         if self._led in known:
-            known = [
-                self._led,
-                *(each for each in known if each != self._led and each in (self.current.knobs, self.own.knobs)),
-            ]
+            rivals = (each for each in known if each != self._led and each in (self.current.knobs, self.own.knobs))
+            known = [self._led, *rivals]
         best, knee = self.forecast.best_of(known, known[0], self.knee(known[0]), lead=WORTH_A_CHANGE)
         # A change from the user's settings has to earn its place.
         for simpler in sorted((each for each in known if self._changes(each) < self._changes(best)), key=self._changes):
@@ -116,9 +109,8 @@ class Standing:
                 rivals = [
                     each for each in rivals if self.forecast_of(each) and (may_restart or self.search.is_live(each))
                 ]
-                best, knee = forecast.best_of(
-                    rivals, best, knee, lead=1.005 if best.get(name) != self.own.knobs.get(name) else WORTH_A_CHANGE
-                )
+                lead = 1.005 if best.get(name) != self.own.knobs.get(name) else WORTH_A_CHANGE
+                best, knee = forecast.best_of(rivals, best, knee, lead=lead)
         lead = knee.rate_rps / start_rps
         return (best, lead) if lead > (_WORTH_LEAVING_YOURS if start == self.own.knobs else 1) else (start, 1.0)
 
@@ -131,24 +123,18 @@ class Standing:
             return forecast.knee(each, self.knee(each).load, MEDIUM, slower=RANKING_MARGIN).rate_rps
 
         own, load = self.own.knobs, 0.8 * self.knee(knobs).load
-        is_close = (
-            self.forecast_of(own) and not self.own.failed and 1.12 * self.knee(own).rate_rps > self.knee(knobs).rate_rps
-        )
-        if knobs != own and is_close and _WORTH_LEAVING_YOURS * capacity_rps(own) > capacity_rps(knobs):
+        is_rival = knobs != own and self.forecast_of(own) and not self.own.failed
+        is_close = is_rival and 1.12 * self.knee(own).rate_rps > self.knee(knobs).rate_rps
+        if is_close and _WORTH_LEAVING_YOURS * capacity_rps(own) > capacity_rps(knobs):
             knobs = own
         name, strain = "max_num_batched_tokens", forecast.predict(knobs, load, MEDIUM).strain
         if strain > 1 and any(each.name == name for each in self.plan.engine_space):
-            for value in self._near(name, knobs, self.knee(knobs), (0.85, 0.7, 0.35, 0.18), may_extrapolate=False)[
-                ::-1
-            ]:
-                other = self.changed(knobs, {name: value})
-                is_easier = (
-                    other is not None
-                    and self.search.is_live(other)
-                    and forecast.predict(other, load, MEDIUM).strain < max(0.94 * strain, 1)
-                )
-                if other is not None and is_easier and _WORTH_A_PROOF * capacity_rps(other) > capacity_rps(knobs):
-                    return other
+            values = self._near(name, knobs, self.knee(knobs), (0.85, 0.7, 0.35, 0.18), may_extrapolate=False)
+            for other in (self.changed(knobs, {name: value}) for value in values[::-1]):
+                if other is not None and self.search.is_live(other):
+                    is_easier = forecast.predict(other, load, MEDIUM).strain < max(0.94 * strain, 1)
+                    if is_easier and _WORTH_A_PROOF * capacity_rps(other) > capacity_rps(knobs):
+                        return other
         return knobs
 
     def in_force(self, knobs: Knobs) -> Knobs:
@@ -164,17 +150,14 @@ class Standing:
     def changed(self, knobs: Knobs, changes: Knobs) -> Knobs | None:
         """None if that is not allowed, or is known to fail. vLLM wants a token budget of one token a sequence."""
         dimensions, before, knobs = {each.name: each for each in self.plan.engine_space}, knobs, knobs | changes
-        if (
-            knobs.get("max_num_seqs") == before.get("max_num_batched_tokens", 0)
-            and "max_num_seqs" not in changes | self.plan.start
-        ):
+        is_ours = "max_num_seqs" not in changes | self.plan.start
+        if is_ours and knobs.get("max_num_seqs") == before.get("max_num_batched_tokens", 0):
             del knobs["max_num_seqs"]  # It was only lowered to fit the budget.
         batch, budget = (self.in_force(knobs).get(name) for name in ("max_num_seqs", "max_num_batched_tokens"))
         if self.plan.batch_must_fit_budget and batch and budget and float(budget) < float(batch):
             if "max_num_seqs" in changes and "max_num_batched_tokens" in dimensions:
-                knobs["max_num_batched_tokens"] = budget = dimensions["max_num_batched_tokens"].at_most(
-                    4 * float(batch)
-                )
+                budget = dimensions["max_num_batched_tokens"].at_most(4 * float(batch))
+                knobs["max_num_batched_tokens"] = budget
             if "max_num_seqs" in dimensions and float(budget) < float(batch):
                 knobs["max_num_seqs"] = dimensions["max_num_seqs"].at_most(float(budget))
         own = self.in_force({})
@@ -198,19 +181,15 @@ class Standing:
         if failed := [value for value, each in tried if each.failed and value > served]:
             top = min(top, float(dimension.towards(served, min(failed), 0.6 ** len(failed))))
         # A limit that nothing reaches is the same as the least of its kind.
-        reached = (
-            1.25 * knee.peak_batch
-            if name == "max_num_seqs"
-            else 1.5 * max(each.fresh.max() for each in self.forecast.twin.sights) + 4 * knee.peak_batch
-        )
+        reached = 1.25 * knee.peak_batch
+        if name != "max_num_seqs":
+            reached = 1.5 * max(each.fresh.max() for each in self.forecast.twin.sights) + 4 * knee.peak_batch
         if name == "spec_width":
             wanted: list[float] = [each for each in _WIDTHS if abs(each - now) <= (4 if factors == _COARSE else 1)]
         elif name == "max_num_seqs":  # Engines pad batches to round sizes.
-            low, high = (
-                (now, max(factors) * now * (now < reached))
-                if min(factors) > 1
-                else (0.7 * knee.batch, min(now, reached))
-            )
+            low, high = 0.7 * knee.batch, min(now, reached)
+            if min(factors) > 1:
+                low, high = now, max(factors) * now * (now < reached)
             wanted = [each for each in _BATCH_SIZES if low < each <= high and (factors != _FINE or each > high / 2)]
         else:
             middle = now if now < reached else 2 ** math.ceil(math.log2(reached))
