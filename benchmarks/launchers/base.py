@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -14,7 +15,9 @@ from benchmarks.engines.command import Command
 from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, ServerFailed
 from benchmarks.http_client import control_client
+from benchmarks.launchers.address import Address
 from benchmarks.launchers.health import is_ready, not_ready
+from benchmarks.processes import environment_without_secrets
 
 
 class Launcher(Protocol):
@@ -52,6 +55,14 @@ class Host(Launcher, Protocol):
         """Checks that it could start a server, and disturbs none. Returns what it found, or raises what is wrong."""
 
 
+class Placement(NamedTuple):
+    """Where a persistent server listens, and the folder on our machine through which it or its tunnel is found."""
+
+    address: Address
+    folder: Path
+    slot: str = ""  # Its name, for the agent.
+
+
 @dataclass(kw_only=True, eq=False, repr=False)  # It holds secrets.
 class CommandHost(Host, ABC):
     """One that runs the target's command, on this machine or through the agent."""
@@ -62,6 +73,8 @@ class CommandHost(Host, ABC):
     secrets: dict[str, str] = field(default_factory=dict)
     api_key: str = ""
     live_token: str = ""  # With one, a persistent server gets the plug-in when it next starts.
+    placement: Placement | None = None
+    _hidden: list[str] = field(default_factory=list, init=False)  # Every secret that a server's log may show.
 
     @abstractmethod
     def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
@@ -84,6 +97,11 @@ class CommandHost(Host, ABC):
 
     def death(self) -> ServerFailed | None:
         return self._exit("while it was being measured")
+
+    def _revealed(self, command: Command) -> Command:
+        values = environment_without_secrets() | self.secrets
+        self._hidden += [values.get(name, "") for name in command.placeholders()]
+        return command.revealed(values)
 
     def _start_failure(self) -> ServerFailed | None:
         return self._exit("before it was ready")

@@ -8,9 +8,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from msgspec.structs import replace
 
@@ -30,13 +29,6 @@ from benchmarks.launchers.supervisor import Supervised
 from benchmarks.processes import environment_without_secrets, python_module
 
 _DETACH_TIMEOUT_S = 30.0
-
-
-class Placement(NamedTuple):
-    """Where a persistent server listens, and the folder through which it is found."""
-
-    address: Address
-    folder: Path
 
 
 class LocalDaemon(Daemon):
@@ -66,14 +58,9 @@ class LocalDaemon(Daemon):
             raise ServerFailed(str(error)) from None
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class LocalLauncher(CommandHost):
-    placement: Placement | None = None
-
-    def __post_init__(self) -> None:
-        self._process: Supervised | LocalDaemon | None = None
-        self._log: IO[bytes] | None = None
-        self._hidden: list[str] = []
+    _process: Supervised | LocalDaemon | None = None
+    _log: IO[bytes] | None = None
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         self.engine.syntax.require_same_config(self.command, read)
@@ -115,12 +102,12 @@ class LocalLauncher(CommandHost):
             LocalDaemon(self.placement.folder).end()
 
     def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
-        command = self._as_run(self.command)
+        command = self._revealed(at_home(self.command))
         argv, env = [_find_program(command), *command.argv[1:]], environment_without_secrets() | command.env
         return installed_flags(self.engine, argv, env, should_stop)
 
     def examine(self, should_stop: Callable[[], bool]) -> list[str]:
-        return [f"Found {_find_program(self._as_run(self.command))}."]
+        return [f"Found {_find_program(self._revealed(at_home(self.command)))}."]
 
     def log_tail(self) -> str:
         return telling_end(file_end(self._log), self._hidden) if self._log else ""
@@ -132,23 +119,14 @@ class LocalLauncher(CommandHost):
             self._log.close()
         self._process = self._log = None
 
-    def _as_run(self, command: Command) -> Command:
-        return at_home(command).revealed(environment_without_secrets() | self.secrets)
-
-    def _launch_for(
-        self, knobs: Knobs, address: Address, live_token: str
-    ) -> tuple[list[str], dict[str, str], Endpoint]:
-        inherited = environment_without_secrets()
-        command, values = self.engine.apply(self.command, knobs), inherited | self.secrets
-        placeholders, command = command.placeholders(), self._as_run(command)
+    def _launch_for(self, knobs: Knobs, address: Address, token: str) -> tuple[list[str], dict[str, str], Endpoint]:
+        command = self._revealed(at_home(self.engine.apply(self.command, knobs)))
         command = self.engine.launchable(command, host=address.host, port=address.port, api_key=self.api_key)
-        command = with_plugin(
-            self.engine, Command((_find_program(command), *command.argv[1:]), command.env), live_token
-        )
-        env = inherited | {"PYTHONUNBUFFERED": "1"} | command.env
+        command = with_plugin(self.engine, Command((_find_program(command), *command.argv[1:]), command.env), token)
+        env = environment_without_secrets() | {"PYTHONUNBUFFERED": "1"} | command.env
         api_key = command.value_of("--api-key") or env.get(self.engine.api_key_variable) or self.api_key
-        self._hidden = [api_key, live_token, *(values[name] for name in placeholders)]
-        return list(command.argv), env, Endpoint(url=address.url, api_key=api_key, live_token=live_token)
+        self._hidden += [api_key, token]
+        return list(command.argv), env, Endpoint(url=address.url, api_key=api_key, live_token=token)
 
     def _fingerprint(self, knobs: Knobs) -> str:
         assert self.placement

@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -24,21 +23,12 @@ from benchmarks.launchers.local import at_home
 from benchmarks.launchers.plugin import new_token, with_plugin
 from benchmarks.launchers.settings import CONTAINER_HOME, Docker, LauncherSettings
 from benchmarks.launchers.ssh import PersistentTunnel, SshMachine
-from benchmarks.processes import environment_without_secrets
 
 _LABEL = "tailtuner.slot"
 _REMOVE_LABELLED = 'ids=$(docker ps --all --quiet --filter "label=$1") && { [ -z "$ids" ] || docker rm --force $ids; }'
 _END_TIMEOUT_S = 25.0
 _DOCKER_TIMEOUT_S = 20.0
 _DOCKER_ITSELF_FAILED = 125
-
-
-class RemotePlacement(NamedTuple):
-    """Where a persistent server listens, its name on its machine, and the folder of its tunnel on ours."""
-
-    address: Address
-    slot: str
-    folder: Path
 
 
 def with_secrets_in_variables(engine: Engine, command: Command, *, has_api_key: bool) -> Command:
@@ -82,13 +72,10 @@ class RemoteLauncher(CommandHost):
     settings: LauncherSettings
     trial_slot: str  # Whatever is found in it is a stray, so only the holder of a lease may have that name.
     ssh_key: str = ""
-    placement: RemotePlacement | None = None
 
     def __post_init__(self) -> None:
-        self._docker, self._ssh = (
-            self.settings.docker,
-            self.settings.ssh and SshMachine(self.settings.ssh, self.ssh_key),
-        )
+        self._docker = self.settings.docker
+        self._ssh = self.settings.ssh and SshMachine(self.settings.ssh, self.ssh_key)
         self._machine: Machine = self._ssh or ThisMachine()
         self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
         self._tunnel = None
@@ -96,7 +83,6 @@ class RemoteLauncher(CommandHost):
             self._tunnel = PersistentTunnel(self._tunnels, self.placement.address.as_reached, self.placement.folder)
         self._session: AgentSession | None = None
         self._is_trial = False
-        self._hidden: list[str] = []
 
     def start(self, knobs: Knobs, should_stop: Callable[[], bool], *, live: bool = False) -> Endpoint:
         self.engine.syntax.require_same_config(self.command, partial(read_file, self.settings, ssh_key=self.ssh_key))
@@ -152,7 +138,7 @@ class RemoteLauncher(CommandHost):
             self._tunnel.close()
 
     def installed_flags(self, should_stop: Callable[[], bool]) -> set[str] | None:
-        command = self._revealed({})
+        command = self._as_run({})
         if self._docker or not (argv := help_command(self.engine, list(command.argv))):  # It could mean a pull.
             return None
         done = self._ask("run", should_stop, argv=argv, env=command.env, timeout_s=HELP_TIMEOUT_S)
@@ -193,7 +179,7 @@ class RemoteLauncher(CommandHost):
         return Address(address.host, answer["port"])
 
     def _program(self, knobs: Knobs) -> dict[str, Any]:
-        command = self._revealed(knobs)
+        command = self._as_run(knobs)
         if self._docker:
             return {"program": "docker", "path": None}
         return {"program": command.argv[0], "path": command.env.get("PATH")}
@@ -211,21 +197,19 @@ class RemoteLauncher(CommandHost):
             slot: ["sh", "-c", _REMOVE_LABELLED, "sh", f"{_LABEL}={slot}"] if self._docker else [] for slot in slots
         }
 
-    def _revealed(self, knobs: Knobs) -> Command:
+    def _as_run(self, knobs: Knobs) -> Command:
         command = self.engine.apply(self.command, knobs)
         command = with_secrets_in_variables(self.engine, command, has_api_key=bool(self.api_key))
-        values = environment_without_secrets() | self.secrets
-        self._hidden = [self.api_key, *(values.get(name, "") for name in command.placeholders())]
-        return (at_home(command, CONTAINER_HOME) if self._docker else command).revealed(values)
+        return self._revealed(at_home(command, CONTAINER_HOME) if self._docker else command)
 
     def _launch_for(self, knobs: Knobs, address: Address, slot: str, live_token: str) -> tuple[dict[str, Any], str]:
-        command, variable = self._revealed(knobs), self.engine.api_key_variable
+        command, variable = self._as_run(knobs), self.engine.api_key_variable
         api_key = command.env.get(variable) or self.api_key
         host = "0.0.0.0" if self._docker else address.host
         command = self.engine.launchable(command, host=host, port=address.port, api_key=api_key)
         own = {"PYTHONUNBUFFERED": "1"} | command.env
         command = with_plugin(self.engine, Command(command.argv, own), live_token)
-        self._hidden.append(live_token)
+        self._hidden += [self.api_key, live_token]
         if self._docker:
             secret = {name for name, text in command.env.items() if name not in own or (text and text in self._hidden)}
             command = _in_container(self._docker, command, address=address, slot=slot, secret=secret)

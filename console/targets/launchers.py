@@ -11,19 +11,15 @@ from benchmarks.engines.command import Command
 from benchmarks.engines.shell import require_own_process
 from benchmarks.errors import BadInput
 from benchmarks.launchers.address import parse_address
-from benchmarks.launchers.base import Attached, Host, Launcher
+from benchmarks.launchers.base import Attached, Host, Placement
 from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
-from benchmarks.launchers.local import LocalLauncher, Placement
-from benchmarks.launchers.remote import RemoteLauncher, RemotePlacement, read_file
+from benchmarks.launchers.local import LocalLauncher
+from benchmarks.launchers.remote import RemoteLauncher, read_file
 from console.core.secrets import Secrets
 from console.jobs.target_spec import TargetSpec
 from console.targets.models import Target
 from console.targets.selectors import given_endpoint, is_serving
-
-
-def new_launcher(spec: TargetSpec, secrets: Secrets) -> Launcher:
-    return new_host(spec, secrets, target_id=None) if spec.command else Attached(given_endpoint(spec, secrets))
 
 
 def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None, live_token: str = "") -> Host:
@@ -34,9 +30,9 @@ def new_host(spec: TargetSpec, secrets: Secrets, *, target_id: int | None, live_
     address = parse_address(spec.serve_at, field="serve_at") if target_id else None
     launch: dict[str, Any] = {"engine": spec.engine, "command": spec.command_with({}), "secrets": secrets.command}
     launch |= {"api_key": secrets.api_key, "start_timeout_s": spec.start_timeout_s, "live_token": live_token}
+    placement = address and Placement(address, folder, f"server-{_own_name(target_id)}")
     if not spec.launcher:
-        return LocalLauncher(**launch, placement=address and Placement(address, folder))
-    placement = address and RemotePlacement(address, f"server-{_own_name(target_id)}", folder)
+        return LocalLauncher(**launch, placement=placement)
     slot = f"trial-{_own_name(spec.resource)}"
     return RemoteLauncher(spec.launcher, **launch, ssh_key=secrets.ssh_key, trial_slot=slot, placement=placement)
 

@@ -33,9 +33,9 @@ from console.jobs.models import Job
 from console.jobs.workers import live_workers
 from console.targets import live_changes
 from console.targets.history import note_return, note_setting
-from console.targets.launchers import deployment_host, live_token, new_host, new_launcher, serving_host
+from console.targets.launchers import deployment_host, live_token, new_host, serving_host
 from console.targets.models import Server, Target, drain_requested, restored, serving_resumed
-from console.targets.selectors import endpoint_of, serving_target
+from console.targets.selectors import endpoint_of, given_endpoint, serving_target
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
 _TRIAL_SERVER_ENDS_S = 6  # After its parent's death. Until then it holds the GPU.
@@ -209,13 +209,14 @@ def launcher_for(job: Job, claim: Claim) -> Iterator[Launcher]:
     """However the job ends, the target is left as it was found."""
     target = serving_target(job.target_id)
     with ExitStack() as leaving:
-        controller = ServerController(target, claim) if target and job.spec.command else None
-        launcher = _ServingLauncher(job, controller, leaving) if controller else new_launcher(job.spec, job.secrets)
-        if isinstance(launcher, Attached):
-            endpoint = replace(
-                launcher.endpoint, live_knobs=target.knobs if target and target.url == job.spec.url else {}
-            )
-            launcher = Attached(_for_study(endpoint, job) if job.kind == "study" else endpoint)
+        if not job.spec.command:
+            live_knobs = target.knobs if target and target.url == job.spec.url else {}
+            endpoint = replace(given_endpoint(job.spec, job.secrets), live_knobs=live_knobs)
+            launcher: Launcher = Attached(_for_study(endpoint, job) if job.kind == "study" else endpoint)
+        elif target:
+            launcher = _ServingLauncher(job, ServerController(target, claim), leaving)
+        else:
+            launcher = new_host(job.spec, job.secrets, target_id=None)
         try:
             yield launcher
         finally:

@@ -11,7 +11,8 @@ from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
 from benchmarks.errors import BadInput, ServerFailed, Stopped
 from benchmarks.launchers.address import Address
-from benchmarks.launchers.local import LocalLauncher, Placement
+from benchmarks.launchers.base import Placement
+from benchmarks.launchers.local import LocalLauncher
 from tests.support.commands import living
 from tests.support.emulators import EMULATOR
 

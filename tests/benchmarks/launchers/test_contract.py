@@ -19,8 +19,8 @@ from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
 from benchmarks.errors import ServerFailed, Stopped
 from benchmarks.launchers.address import steady_address
-from benchmarks.launchers.local import LocalLauncher, Placement
-from benchmarks.launchers.remote import RemotePlacement
+from benchmarks.launchers.base import Placement
+from benchmarks.launchers.local import LocalLauncher
 from benchmarks.launchers.settings import Docker
 from tests.benchmarks.launchers.stub_server import CRASHES, HANGS, STUB_SERVER
 from tests.support.commands import wait_for
@@ -48,10 +48,10 @@ def rig(request, tmp_path):
     mark, address, made = uuid.uuid4().hex, steady_address(), []
     text = f"{STUB_SERVER} --served-model-name {mark} --api-key {KEY} --max-num-seqs 2"
     command, secrets = parse_command(text)
-    placement = RemotePlacement(address, "persistent", tmp_path)
+    placement = Placement(address, tmp_path, "persistent")
     if request.param == "local":
         options = {"engine": VLLM, "command": command, "secrets": secrets, "start_timeout_s": 60}
-        make, options = LocalLauncher, options | {"placement": Placement(address, tmp_path)}
+        make, options = LocalLauncher, options | {"placement": placement}
     elif request.param == "ssh":
         sshd = request.getfixturevalue("sshd")
         make, options = remote_host, {"text": text, "ssh": sshd.settings, "ssh_key": sshd.key, "placement": placement}

@@ -14,8 +14,8 @@ from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import BadInput, CannotMeasure, ServerFailed
 from benchmarks.launchers import agent_client
 from benchmarks.launchers.address import Address, free_port, steady_address
+from benchmarks.launchers.base import Placement
 from benchmarks.launchers.local import LocalDaemon
-from benchmarks.launchers.remote import RemotePlacement
 from tests.benchmarks.launchers.stub_server import STUB_SERVER
 from tests.support.commands import living, wait_for
 from tests.support.hosts import batch_size_at, never, processes_with, remote_host
@@ -117,7 +117,7 @@ def test_a_stray_whose_daemon_was_killed_is_ended_by_the_next_start(sshd):
 
 @pytest.mark.slow
 def test_a_persistent_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path):
-    mark, placement = uuid.uuid4().hex, RemotePlacement(steady_address(), "persistent", tmp_path)
+    mark, placement = uuid.uuid4().hex, Placement(steady_address(), tmp_path, "persistent")
     host = remote_host(f"{STUB_SERVER} --served-model-name {mark}", sshd=sshd, placement=placement)
     try:
         url, server = host.serve({}, never).url, processes_with(mark)
@@ -133,7 +133,7 @@ def test_a_persistent_servers_tunnel_is_mended_without_a_restart(sshd, tmp_path)
 def test_a_direct_server_needs_no_tunnel_and_never_takes_anothers_port(new_sshd, tmp_path):
     sshd, placement = (
         new_sshd("AllowTcpForwarding no"),
-        RemotePlacement(Address("127.0.0.1", free_port()), "persistent", tmp_path),
+        Placement(Address("127.0.0.1", free_port()), tmp_path, "persistent"),
     )
     host = remote_host(STUB_SERVER, sshd=sshd, ssh=replace(sshd.settings, direct=True), placement=placement)
     with socket.create_server(placement.address), pytest.raises(ServerFailed, match="Cannot listen on"):

@@ -12,7 +12,8 @@ import pytest
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import parse_command
 from benchmarks.launchers.address import steady_address
-from benchmarks.launchers.local import LocalLauncher, Placement
+from benchmarks.launchers.base import Placement
+from benchmarks.launchers.local import LocalLauncher
 from benchmarks.power.meters import MeterFailed
 from benchmarks.power.nvml import NvmlMeter
 from benchmarks.power.sampler import PowerSampler, power_sampler
