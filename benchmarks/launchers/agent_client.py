@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from benchmarks.deadlines import Deadline, current_deadline, polling, require_lease
 from benchmarks.errors import CannotMeasure, Disturbed
@@ -25,22 +25,18 @@ _ANSWER_TIMEOUT_S = 150.0
 _HEARTBEAT_S = 0.25
 
 
-class Machine(Protocol):
-    def agent(self, forward: str = "") -> contextlib.AbstractContextManager[Sequence[str]]:
-        """The command that starts the agent there. It is good for the length of the block."""
+class Machine:
+    """Where the agent runs. This one is the worker's own."""
 
-    def explain(self, said: str) -> CannotMeasure:
-        """Why that command failed, from its standard error."""
-
-
-class ThisMachine:
     def __str__(self) -> str:
         return "the worker's machine"
 
     def agent(self, forward: str = "") -> contextlib.AbstractContextManager[Sequence[str]]:
+        """The command that starts the agent there. It is good for the length of the block."""
         return contextlib.nullcontext([sys.executable, *AGENT_ARGUMENTS])
 
     def explain(self, said: str) -> CannotMeasure:
+        """Why that command failed, from its standard error."""
         return Disturbed(f"The process that watches the server ended. {said[-500:]}")
 
 

@@ -15,7 +15,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.errors import BadInput, CannotMeasure, ServerDisturbed, ServerFailed
 from benchmarks.launchers import agent
 from benchmarks.launchers.address import Address, free_port
-from benchmarks.launchers.agent_client import AgentSession, Machine, ThisMachine
+from benchmarks.launchers.agent_client import AgentSession, Machine
 from benchmarks.launchers.base import CommandHost
 from benchmarks.launchers.engine_flags import HELP_TIMEOUT_S, flags_in_help, help_command
 from benchmarks.launchers.health import exit_failure, failure_with_log, telling_end
@@ -76,7 +76,7 @@ class RemoteLauncher(CommandHost):
     def __post_init__(self) -> None:
         self._docker = self.settings.docker
         self._ssh = self.settings.ssh and SshMachine(self.settings.ssh, self.ssh_key)
-        self._machine: Machine = self._ssh or ThisMachine()
+        self._machine = self._ssh or Machine()
         self._tunnels = self._ssh if self._ssh and not self._ssh.settings.direct else None
         self._tunnel = None
         if self._tunnels and self.placement:

@@ -15,7 +15,7 @@ from benchmarks.addresses import ForbiddenAddress, allowed_addresses
 from benchmarks.deadlines import polling
 from benchmarks.errors import BadInput, CannotMeasure, Disturbed
 from benchmarks.launchers.address import Address, steady_address
-from benchmarks.launchers.agent_client import AGENT_ARGUMENTS
+from benchmarks.launchers.agent_client import AGENT_ARGUMENTS, Machine
 from benchmarks.launchers.health import file_end, telling_end
 from benchmarks.launchers.local import LocalDaemon
 from benchmarks.launchers.settings import SSH_PORT, Ssh
@@ -58,7 +58,7 @@ _CAUSES = {
 }
 
 
-class SshMachine:
+class SshMachine(Machine):
     def __init__(self, settings: Ssh, private_key: str = "") -> None:
         self.settings, self._private_key = settings, private_key
 
