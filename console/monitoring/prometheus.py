@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.utils.crypto import constant_time_compare, salted_hmac
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from benchmarks.errors import BadInput
@@ -61,9 +61,7 @@ def metrics_token() -> str:
 
 
 def metrics(request: HttpRequest) -> HttpResponse:
-    registry = CollectorRegistry()
-    registry.register(_Collector())
-    return HttpResponse(generate_latest(registry), content_type="text/plain; version=0.0.4; charset=utf-8")
+    return HttpResponse(generate_latest(_Collector()), content_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 def token_middleware(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:

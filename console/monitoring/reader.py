@@ -17,7 +17,6 @@ from django.db import connection
 from benchmarks.endpoint import Endpoint
 from benchmarks.errors import TailtunerError
 from benchmarks.monitoring.counters import BRIDGED_INTERVALS
-from benchmarks.monitoring.histograms import metric_names
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.monitoring.ingest import record_poll
@@ -95,25 +94,20 @@ class Reader:
         try:
             self._polls.put(run_poll(plan))
         except Exception as error:
-            logger.exception("Could not read monitor %s", plan.monitor_id)
+            logger.exception("Could not read monitor %s", plan.monitor.pk)
             problem = f"Reading it failed with {type(error).__name__}. See the worker's log."
-            self._polls.put(Poll(monitor_id=plan.monitor_id, at_s=time.time(), problems=[problem]))
+            self._polls.put(Poll(monitor_id=plan.monitor.pk, at_s=time.time(), problems=[problem]))
 
 
 def _plan_poll(status: Status, now_s: float) -> PollPlan:
-    monitor, target, memory = status.monitor, status.monitor.target, status.remembered
+    monitor, memory = status.monitor, status.remembered
     token = Secrets.unseal(monitor.sealed_secrets).api_key
     since_probe_s = abs(now_s - (memory.probe.at_s if memory.probe else 0))
     is_probe_due = since_probe_s >= (_PROBE_INTERVALS - 0.5) * settings.MONITOR_INTERVAL_S
     return PollPlan(
-        monitor_id=monitor.pk,
-        source=monitor.source,
-        server=endpoint_of(target),
+        monitor=monitor,
+        server=endpoint_of(monitor.target),
         prometheus=Endpoint(url=monitor.prometheus_url, api_key=token) if monitor.prometheus_url else None,
-        selector=monitor.selector,
-        names=metric_names(target.engine),
-        model=target.model,
-        stages=monitor.outside_stages,
         probes=monitor.probe and is_probe_due and not memory.own_load,
         is_first=now_s - (status.read_s or 0) > BRIDGED_INTERVALS * settings.MONITOR_INTERVAL_S,
     )

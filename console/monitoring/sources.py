@@ -8,30 +8,24 @@ from urllib.parse import urlencode
 import msgspec
 
 from benchmarks.endpoint import Endpoint
-from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import ask_api
 from benchmarks.monitoring.counters import Footprint, Reading
-from benchmarks.monitoring.histograms import REPLIES
+from benchmarks.monitoring.histograms import REPLIES, metric_names
 from benchmarks.monitoring.samples import Series, find_series, query_for, samples_in_reply
 from benchmarks.monitoring.scraping import fetch, read_samples, scrape
-from benchmarks.monitoring.stages import Stage
 from benchmarks.prometheus import Sample
 from benchmarks.servers.discovery import served_model
+from console.monitoring.models import Monitor, Source
 
 PROBE_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class PollPlan:
-    monitor_id: int
-    source: str
+    monitor: Monitor  # With its target loaded.
     server: Endpoint | None
     prometheus: Endpoint | None
-    selector: str
-    names: MetricNames
-    model: str
-    stages: list[Stage]
     probes: bool
     is_first: bool  # No reading so far can be continued.
 
@@ -57,16 +51,16 @@ class _Completion(msgspec.Struct):
 
 def run_poll(plan: PollPlan) -> Poll:
     """The probe goes first, so that the same reading holds it."""
-    poll = Poll(monitor_id=plan.monitor_id)
+    poll, source = Poll(monitor_id=plan.monitor.pk), plan.monitor.source
     if plan.probes and plan.server:
         try:
-            poll.probe = _probe(plan.server, plan.model)
+            poll.probe = _probe(plan.server, plan.monitor.target.model)
         except CannotMeasure as error:
             poll.probe_problem = str(error)
     try:
         reading = _read(plan)
-        if plan.source != "gateway" and not any(each.key == "e2e" for each in reading.series.values()):
-            remedy = "Check the labels." if plan.source == "prometheus" else "Check that its metrics are on."
+        if source != Source.GATEWAY and not any(each.key == "e2e" for each in reading.series.values()):
+            remedy = "Check the labels." if source == Source.PROMETHEUS else "Check that its metrics are on."
             raise CannotMeasure(f"There is no histogram of request latency at {reading.origin}. {remedy}")
         poll.at_s = time.time()
         poll.reading = reading._replace(series=reading.series | _outside_series(plan, poll))
@@ -77,19 +71,20 @@ def run_poll(plan: PollPlan) -> Poll:
 
 
 def _read(plan: PollPlan) -> Reading:
-    if plan.source == "gateway":
+    monitor, names, model = plan.monitor, metric_names(plan.monitor.target.engine), plan.monitor.target.model
+    if monitor.source == Source.GATEWAY:
         return Reading("the gateway", {}, {})
-    if plan.source == "prometheus" and plan.prometheus:
-        samples = _query(plan.prometheus, query_for(plan.names, plan.selector))
-        return read_samples(samples, plan.names, plan.model, origin=f"{plan.prometheus.url} for {{{plan.selector}}}")
+    if monitor.source == Source.PROMETHEUS and plan.prometheus:
+        samples = _query(plan.prometheus, query_for(names, monitor.selector))
+        return read_samples(samples, names, model, origin=f"{plan.prometheus.url} for {{{monitor.selector}}}")
     if not plan.server:
         raise CannotMeasure("Its server is not running. A rollout starts it.")
-    return scrape(plan.server, plan.names, plan.model, is_first=plan.is_first)
+    return scrape(plan.server, names, model, is_first=plan.is_first)
 
 
 def _outside_series(plan: PollPlan, poll: Poll) -> dict[str, Series]:
     series: dict[str, Series] = {}
-    for stage in plan.stages:
+    for stage in plan.monitor.outside_stages:
         assert plan.prometheus
         try:
             found = find_series(_query(plan.prometheus, query_for(stage.names, stage.selector)), stage.names)
