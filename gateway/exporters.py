@@ -113,9 +113,6 @@ class Exporter(threading.Thread, Generic[T]):
 
 
 class StdoutExporter(Exporter[Record]):
-    def __init__(self) -> None:
-        super().__init__("output")
-
     def deliver(self, batch: list[Record], number: int) -> None:
         # Not through sys.stdout, whose lock a thread that is stuck on a full pipe would hold at exit.
         with open(sys.stdout.fileno(), "wb", closefd=False) as output:

@@ -139,7 +139,7 @@ async def _serve(options: ServeOptions, settings: Settings) -> None:
 
 
 def _exporters(options: ServeOptions, proxy: Proxy) -> list[Exporter]:
-    exporters: list[Exporter] = [StdoutExporter()] if options.prints_records else []
+    exporters: list[Exporter] = [StdoutExporter("output")] if options.prints_records else []
     if options.console:
         exporters.append(ConsoleExporter(options.console, proxy))
     proxy.records = [exporter.outbox for exporter in exporters]

@@ -36,8 +36,7 @@ def start_preview(request: PreviewRequest, *, created_by: str, inline: bool = Fa
     fields = load_job_fields(target, (), workload) | {"created_by": created_by, "inline": inline}
     preview = Preview(**fields, load_snapshot=msgspec.to_builtins(load))
     preview.set_cache(request.cache)
-    submit(preview)
-    return preview
+    return submit(preview)
 
 
 def in_words(result: dict[str, Any]) -> dict[str, Any]:

@@ -21,10 +21,8 @@ _decode = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 def store_batch(gateway: Gateway, records: list[Record]) -> None:
-    ended_s, data = (
-        max(each.start_s + each.e2e_s for each in records),
-        zlib.compress(msgspec.msgpack.encode(records), 1),
-    )
+    ended_s = max(each.start_s + each.e2e_s for each in records)
+    data = zlib.compress(msgspec.msgpack.encode(records), 1)
     Batch.objects.create(gateway=gateway, ended_s=ended_s, count=len(records), data=data)
 
 

@@ -1,11 +1,9 @@
-from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from benchmarks.errors import BadInput
 from console.accounts.roles import current_actor
 from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, highest, page_of
 from console.jobs.target_spec import TargetSpec
@@ -74,13 +72,11 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     target = get_object_or_404(Target, pk=pk)
     if target.is_privileged and not current_actor().is_admin:
         raise PermissionDenied("Only an admin may remove a target that has a launch command or credentials.")
-    try:
+    with flashing_bad_input(request):
         services.check_removal(target)
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect("serving", pk)
-    stays = "Its credentials, its proposals and the history of its settings go too. Its runs and studies stay."
-    return confirm_delete(request, target, noun="target", back="targets", stays=stays)
+        stays = "Its credentials, its proposals and the history of its settings go too. Its runs and studies stay."
+        return confirm_delete(request, target, noun="target", back="targets", stays=stays)
+    return redirect("serving", pk)
 
 
 def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:

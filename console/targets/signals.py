@@ -1,0 +1,1 @@
+from console.targets import history  # noqa: F401  # It listens for edits of targets.
