@@ -18,17 +18,14 @@ CHANGES_VARIABLE = "MODEL_JSON_CHANGES"
 class ModelJsonKnob(FlagKnob):
     """`flag` is the key in the file."""
 
-    def write(self, command: Command, value: Value) -> Command:
+    def write(self, command: Command, value: Any) -> Command:
         if not command.value_of("--model-repository"):
             raise BadInput(f"{self.name} is set in a model's model.json. Add --model-repository DIR to the command.")
-        changes = _changes_in(command) | {self.flag: self._stored(value)}
+        changes = _changes_in(command) | {self.flag: value}
         return replace(command, env=command.env | {CHANGES_VARIABLE: json.dumps(changes, sort_keys=True)})
 
     def read(self, command: Command) -> Value | None:
         return self._parsed(_changes_in(command).get(self.flag))
-
-    def _stored(self, value: Value) -> Any:
-        return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +34,8 @@ class ModelJsonWidthKnob(ModelJsonKnob):
         changes = _changes_in(command)
         return (changes[self.flag] or {}).get("num_speculative_tokens", 0) if self.flag in changes else None
 
-    def _stored(self, value: Value) -> Any:
-        return {"num_speculative_tokens": value} if value else None
+    def write(self, command: Command, value: Value) -> Command:
+        return super().write(command, {"num_speculative_tokens": value} if value else None)
 
 
 def with_changed_repository(command: Command) -> Command:
