@@ -1,4 +1,4 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponseBase
@@ -11,36 +11,19 @@ from console.api.errors import Refusal, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Resource, Subject, gives_file
-from console.api.schemas import (
-    NOT_IN_JOB_BODIES,
-    Json,
-    Number,
-    Out,
-    Reading,
-    ServerLoadIn,
-    Source,
-    Texts,
-    Verdict,
-    stream_of,
-    with_options,
-)
+from console.api.schemas import Json, Number, Out, Reading, Source, Texts, Verdict, job_body, stream_of
 from console.runs import services
 from console.runs.imports import import_runs
 from console.runs.models import Run
 from console.runs.requests import BenchmarkRequest
 from console.runs.selectors import compare_runs, run_numbered
-from console.runs.services import resolve
 from console.runs.summaries import listing_json, report_json
 from console.runs.views import records_response
 from console.slos.models import slo_named
 
 router = Subject("Runs")
 
-
-@with_options(BenchmarkRequest, without=NOT_IN_JOB_BODIES)
-class BenchIn(ServerLoadIn):
-    def job_values(self) -> Json:
-        return resolve(BenchmarkRequest.of(self.option_values()))
+BenchIn: Any = job_body("BenchIn", BenchmarkRequest)
 
 
 class Latency(Out):

@@ -16,6 +16,8 @@ from benchmarks.files.options import ReadOptions
 from benchmarks.options import Option, Upload, options_of
 from console.api.errors import STATUSES
 from console.api.limits import MOST_BODY_BYTES, MOST_ITEMS
+from console.runs.requests import ServerLoadRequest
+from console.runs.services import resolve
 from console.targets.requests import ServerRequest
 
 Item = TypeVar("Item")
@@ -48,7 +50,6 @@ JobState = Literal["queued", "running", "completed", "paused", "stopped", "faile
 
 # A body names a stored workload for a file, and a stored target for the rest of a server's options.
 NOT_IN_BODIES = tuple(options_of(ReadOptions))
-NOT_IN_JOB_BODIES = (*NOT_IN_BODIES, *options_of(ServerRequest))
 _API_TYPES: dict[Any, Any] = {
     int: Number,
     str: Text,
@@ -149,19 +150,23 @@ class LoadIn(In):
         return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
 
 
-class ServerLoadIn(LoadIn):
+def job_body(name: str, kind: type[ServerLoadRequest]) -> Any:
     """Of a server's options it has only those that hold no command and no credential."""
 
-    url: Text | None = Field(None, description="In place of a target: a running server that needs no key.")
-    model: Text | None = None
-    knobs: Knobs = Field({}, description="Engine knobs, on top of those in force.")
-    may_restart: bool = Field(False, description="Restart the target even if it is serving.")
+    class JobIn(LoadIn):
+        url: Text | None = Field(None, description="In place of a target: a running server that needs no key.")
+        model: Text | None = None
+        knobs: Knobs = Field({}, description="Engine knobs, on top of those in force.")
+        may_restart: bool = Field(False, description="Restart the target even if it is serving.")
 
-    def option_values(self) -> Json:
-        values = super().option_values()
-        if bool(values.get("target")) == bool(self.url):
-            raise BadInput("Give either a stored target's name or a server's URL.", field="target")
-        return values
+        def job_values(self) -> Json:
+            values = self.option_values()
+            if bool(values.get("target")) == bool(self.url):
+                raise BadInput("Give either a stored target's name or a server's URL.", field="target")
+            return resolve(kind.of(values))
+
+    JobIn.__name__ = name
+    return with_options(kind, without=(*NOT_IN_BODIES, *options_of(ServerRequest)))(JobIn)
 
 
 def stream_of(upload: UploadedFile) -> BinaryIO:

@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.http import HttpRequest
 from pydantic import Field
 
@@ -6,8 +8,7 @@ from console.api.errors import found
 from console.api.idempotency import Key, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
 from console.api.routing import Resource, Subject
-from console.api.schemas import NOT_IN_JOB_BODIES, In, Json, Number, ServerLoadIn, Source, Verdict, with_options
-from console.runs.services import resolve
+from console.api.schemas import In, Json, Number, Source, Verdict, job_body
 from console.studies import services
 from console.studies.models import Study
 from console.studies.requests import StudyRequest, SweepRequest
@@ -15,17 +16,8 @@ from console.studies.summaries import study_json, sweep_result
 
 router = Subject("Studies")
 
-
-@with_options(StudyRequest, without=NOT_IN_JOB_BODIES)
-class TuneIn(ServerLoadIn):
-    def job_values(self) -> Json:
-        return resolve(StudyRequest.of(self.option_values()))
-
-
-@with_options(SweepRequest, without=NOT_IN_JOB_BODIES)
-class SweepIn(ServerLoadIn):
-    def job_values(self) -> Json:
-        return resolve(SweepRequest.of(self.option_values()))
+TuneIn: Any = job_body("TuneIn", StudyRequest)
+SweepIn: Any = job_body("SweepIn", SweepRequest)
 
 
 class ResumeIn(In):
