@@ -1,12 +1,12 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import msgspec
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
 from console.core.database import fields
+from console.core.database.models import snapshot
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.target_spec import TargetSpec
@@ -55,6 +55,8 @@ class Job(models.Model):
     heartbeat_at = models.DateTimeField(default=timezone.now)
     ended_at = models.DateTimeField(null=True, blank=True)
 
+    spec = snapshot("target_snapshot", TargetSpec)
+
     class Meta:
         abstract = True
         ordering = ["-pk"]
@@ -72,10 +74,6 @@ class Job(models.Model):
     @property
     def is_active(self) -> bool:
         return self.state in ACTIVE_STATES
-
-    @property
-    def spec(self) -> TargetSpec:
-        return msgspec.convert(self.target_snapshot, TargetSpec)
 
     @property
     def queue(self) -> str:

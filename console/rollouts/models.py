@@ -1,6 +1,5 @@
 from typing import Any
 
-import msgspec
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.dispatch import Signal, receiver
@@ -12,7 +11,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
 from console.core.database import fields
-from console.core.database.models import Numbered
+from console.core.database.models import Numbered, snapshot
 from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
@@ -77,10 +76,7 @@ class Rollout(LoadJob):
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
 
     objects = RolloutQuerySet.as_manager()
-
-    @property
-    def load(self) -> Load:
-        return msgspec.convert(self.load_snapshot, Load)
+    load = snapshot("load_snapshot", Load)
 
     @property
     def needs_comparison(self) -> bool:
@@ -150,16 +146,11 @@ class Proposal(Numbered, Audited):
     decided_by = fields.CharField(max_length=150, blank=True)
     rollout = models.OneToOneField(Rollout, null=True, blank=True, on_delete=models.SET_NULL, related_name="proposal")
 
+    workload = snapshot("workload_snapshot", Workload)
+    load = snapshot("load_snapshot", Load)
+
     def get_absolute_url(self) -> str:
         return reverse("proposal", args=[self.pk])
-
-    @property
-    def workload(self) -> Workload:
-        return msgspec.convert(self.workload_snapshot, Workload)
-
-    @property
-    def load(self) -> Load:
-        return msgspec.convert(self.load_snapshot, Load)
 
 
 @receiver(restored)

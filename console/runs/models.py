@@ -1,6 +1,5 @@
 from typing import Any, Literal
 
-import msgspec
 from django.db import models
 from django.urls import reverse
 
@@ -9,6 +8,7 @@ from benchmarks.reports.wording import warns
 from benchmarks.slo import Slo, parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.core.database import fields
+from console.core.database.models import snapshot
 from console.jobs.models import Job, State
 
 
@@ -18,6 +18,8 @@ class LoadJob(Job):
     slo_specs = fields.JSONField(default=list, blank=True)
     workload_snapshot = fields.JSONField()
     simulated = models.BooleanField(default=False)
+
+    workload = snapshot("workload_snapshot", Workload)
 
     class Meta(Job.Meta):
         abstract = True
@@ -29,10 +31,6 @@ class LoadJob(Job):
     @property
     def slo(self) -> Slo:
         return parse_slo(self.slo_specs)
-
-    @property
-    def workload(self) -> Workload:
-        return msgspec.convert(self.workload_snapshot, Workload)
 
     def snapshot_fields(self) -> dict[str, Any]:
         """What a job that belongs to this one inherits."""
@@ -69,10 +67,7 @@ class Run(LoadJob):
     took_s = models.FloatField(null=True, blank=True)
 
     objects = RunQuerySet.as_manager()
-
-    @property
-    def load(self) -> Load:
-        return msgspec.convert(self.load_snapshot, Load)
+    load = snapshot("load_snapshot", Load)
 
     @property
     def was_cut_as_lost(self) -> bool:

@@ -1,7 +1,7 @@
-import msgspec
 from django.db import models
 
 from console.core.database import fields
+from console.core.database.models import snapshot
 from console.jobs.models import Event, State
 from console.runs.models import LoadJob, Run
 from tuner.plan import StudyPlan
@@ -31,6 +31,7 @@ class Study(LoadJob):
     target_digests = fields.JSONField(null=True, blank=True)
 
     objects = StudyQuerySet.as_manager()
+    plan = snapshot("plan_snapshot", StudyPlan)
 
     class Meta(LoadJob.Meta):
         verbose_name_plural = "studies"
@@ -41,10 +42,6 @@ class Study(LoadJob):
     @property
     def is_sweep(self) -> bool:
         return bool(self.plan_snapshot["strategy"] == SWEEP)
-
-    @property
-    def plan(self) -> StudyPlan:
-        return msgspec.convert(self.plan_snapshot, StudyPlan)
 
     @property
     def knob_names(self) -> list[str]:

@@ -1,12 +1,14 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import msgspec
 from django.db import models
 
 from benchmarks.errors import BadInput
 from console.core.database import fields
 
 Row = TypeVar("Row", bound=models.Model)
+Value = TypeVar("Value")
 
 
 def finder(model: type[Row], by: str, if_missing: str) -> Callable[[Any], Row]:
@@ -18,6 +20,11 @@ def finder(model: type[Row], by: str, if_missing: str) -> Callable[[Any], Row]:
         raise BadInput(if_missing.format(key))
 
     return find
+
+
+def snapshot(column: str, kind: type[Value]) -> Value:
+    """A property that reads a JSON column as the value which was stored in it."""
+    return cast(Value, property(lambda row: msgspec.convert(getattr(row, column), kind)))
 
 
 class Numbered(models.Model):
