@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO, ClassVar, cast
 
 from django import forms
@@ -201,9 +202,7 @@ class ParsedField(forms.CharField):
             raise forms.ValidationError(str(error)) from None
 
 
-class DurationField(ParsedField):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(parse_duration_s, **options)
+DurationField = partial(ParsedField, parse_duration_s)
 
 
 class StoredChoiceField(forms.ModelChoiceField):

@@ -65,15 +65,13 @@ class Listing:
             rows = rows.filter(choices.get(request.GET.get(name, ""), Q()))
         return rows.order_by(self.sorts.get(request.GET.get("sort", ""), next(iter(self.sorts.values()))), "-pk")
 
-    def finder(self, request: HttpRequest) -> dict[str, Any]:
+    def context(self, request: HttpRequest, rows: QuerySet[Any]) -> dict[str, Any]:
         selects = [(name, ["", *choices]) for name, choices in self.filters.items()] + [("sort", list(self.sorts))]
-        return {
+        finder = {
             "selects": [(name, choices, request.GET.get(name, "")) for name, choices in selects],
             "is_narrowed": any(request.GET.get(name) for name in ("q", *self.filters)),
         }
-
-    def context(self, request: HttpRequest, rows: QuerySet[Any]) -> dict[str, Any]:
-        return {"page": page_of(request, self.narrowed(request, rows)), "finder": self.finder(request)}
+        return {"page": page_of(request, self.narrowed(request, rows)), "finder": finder}
 
     def view(self, template: str, rows: QuerySet[Any]) -> View:
         """For a page that shows nothing else."""

@@ -99,8 +99,6 @@ class WinnerForm(SectionedForm):
     )
 
     def start(self, created_by: str) -> Proposal:
-        study, how = (
-            Study.objects.get(pk=self.cleaned_data["study"].pk),
-            self.given("target", "watch", "duration_s", "admits"),
-        )
+        study = Study.objects.get(pk=self.cleaned_data["study"].pk)
+        how = self.given("target", "watch", "duration_s", "admits")
         return proposals.propose_winner(study, **how, created_by=created_by)

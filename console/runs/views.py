@@ -2,13 +2,12 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from asgiref.sync import sync_to_async
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
-from console.core.pages import SOURCES, Listing, numbers_in_query, start_view, verdicts_in
+from console.core.pages import SOURCES, Listing, flashing_bad_input, numbers_in_query, start_view, verdicts_in
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs import summaries
 from console.runs.expiry import expiry_of
@@ -29,17 +28,15 @@ import_file = start_view(ImportForm, title="Import runs", action="Import")
 
 
 def compare(request: HttpRequest) -> HttpResponse:
-    try:
+    with flashing_bad_input(request):
         comparison = compare_runs(numbers_in_query(request, "run"))
-    except BadInput as error:
-        messages.error(request, str(error))
-        return redirect("runs")
-    curves = [
-        {"name": f"{run}{' (simulated)' * run.simulated}", "distribution": (run.charts or {})["distribution"]}
-        for run in comparison.runs
-    ]
-    charts = summaries.chart_settings(comparison.runs[0].slo) | {"compared": curves}
-    return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
+        curves = [
+            {"name": f"{run}{' (simulated)' * run.simulated}", "distribution": (run.charts or {})["distribution"]}
+            for run in comparison.runs
+        ]
+        charts = summaries.chart_settings(comparison.runs[0].slo) | {"compared": curves}
+        return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
+    return redirect("runs")
 
 
 def export(request: HttpRequest, pk: int, file_format: Literal["csv", "jsonl"]) -> HttpResponseBase:
