@@ -175,17 +175,13 @@ def _obstacle(schedule: Schedule) -> str:
 def _start(turn: Turn, *, inline: bool = False) -> None:
     schedule = turn.schedule
     job, request = schedule.job, windows.fitted_request(schedule, turn.left_s(timezone.now()))
-    given: dict[str, Any] = {"slo": job.slo, "workload": job.workload, "load": job.load, "inline": inline}
+    given: dict[str, Any] = {"target": schedule.target_to_load(), "slo": job.slo, "workload": job.workload}
+    given |= {"load": job.load, "created_by": schedule.signature, "inline": inline}
     with acting_as(schedule.actor()):
         if request:
-            turn.study = start_study(
-                dataclasses.replace(request, is_scheduled=True),
-                target=schedule.target_to_load(),
-                created_by=schedule.signature,
-                **given,
-            )
+            turn.study = start_study(dataclasses.replace(request, is_scheduled=True), **given)
         else:
-            turn.run = start_run(target=schedule.target_to_load(), created_by=schedule.signature, **given)
+            turn.run = start_run(**given)
     turn.stage, turn.fingerprint = Stage.RUNNING, job.fingerprint
     turn.note = "Its budget was cut to fit the window." * (request != job.request)
 
