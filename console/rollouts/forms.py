@@ -8,19 +8,22 @@ from benchmarks.units import format_span
 from benchmarks.workloads.data import Trace
 from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import Load, Workload
-from console.core.forms import DurationField, SectionedForm
+from console.core.forms import DurationField, SectionedForm, StoredChoiceField
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S
-from console.runs.forms import AnyLoadForm, LoadJobForm
+from console.runs.forms import LOAD_KINDS, AnyLoadForm, LoadJobForm
+from console.slos.forms import SloField
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import CHANGEABLE
+from console.workloads.models import StoredWorkload
 from console.workloads.services import with_data
 
 _CHANGEABLE = Target.objects.filter(CHANGEABLE)
 _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."
+_WATCH_KINDS = [(Watch.TRAFFIC.value, _REAL_TRAFFIC), *LOAD_KINDS]
 
 
 class ChangeForm(AnyLoadForm):
@@ -40,15 +43,9 @@ class ChangeForm(AnyLoadForm):
     }
 
     target = forms.ModelChoiceField(_CHANGEABLE, empty_label=None)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        mode, slo = self.fields["mode"], self.fields["slo"]
-        assert isinstance(mode, forms.ChoiceField)
-        assert isinstance(slo, forms.ModelChoiceField)
-        mode.choices = [(Watch.TRAFFIC.value, _REAL_TRAFFIC), *mode.choices]  # type: ignore[misc]
-        mode.initial, slo.required, slo.empty_label = "open", True, None
-        self.fields["workload"].required = False
+    workload = StoredChoiceField(StoredWorkload, add_route="workload-new", required=False)
+    slo = SloField()
+    mode = forms.ChoiceField(label="Kind", widget=forms.RadioSelect, initial="open", choices=_WATCH_KINDS)
 
     def option_values(self) -> dict[str, Any]:
         data = self.cleaned_data

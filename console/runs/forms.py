@@ -18,6 +18,12 @@ from console.workloads.forms import ReadingForm
 from console.workloads.models import StoredWorkload
 
 REPLAY_FIELDS = ["speed", "trace_from_s", "trace_to_s"]
+LOAD_KINDS = [
+    ("closed", "Closed loop: a fixed number of users, each waiting for a reply before the next request."),
+    ("open", "Open arrivals: requests come at a rate, however slowly the server answers."),
+    ("trace", "Trace replay: requests come at the times in the workload's trace."),
+]
+NO_SLO = "None: measure only"
 _ON_OTHER_FORMS = options_of(ServerRequest) | options_of(Workload) | options_of(ReadOptions)
 
 
@@ -30,11 +36,6 @@ class LoadJobForm(OptionsForm):
     target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
     workload: forms.ModelChoiceField = StoredChoiceField(StoredWorkload, add_route="workload-new")
     slo = SloField()
-
-    def make_slo_optional(self) -> None:
-        slo = self.fields["slo"]
-        assert isinstance(slo, forms.ModelChoiceField)
-        slo.required, slo.empty_label = False, "None: measure only"
 
     def option_values(self) -> dict[str, Any]:
         values = super().option_values()
@@ -59,20 +60,8 @@ class AnyLoadForm(LoadJobForm):
         "mode=open|trace": ["max_in_flight"],
     }
 
-    mode = forms.ChoiceField(
-        label="Kind",
-        widget=forms.RadioSelect,
-        initial="closed",
-        choices=[
-            ("closed", "Closed loop: a fixed number of users, each waiting for a reply before the next request."),
-            ("open", "Open arrivals: requests come at a rate, however slowly the server answers."),
-            ("trace", "Trace replay: requests come at the times in the workload's trace."),
-        ],
-    )
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.make_slo_optional()
+    slo = SloField(required=False, empty_label=NO_SLO)
+    mode = forms.ChoiceField(label="Kind", widget=forms.RadioSelect, initial="closed", choices=LOAD_KINDS)
 
     def option_values(self) -> dict[str, Any]:
         mode, workload = self.cleaned_data["mode"], self.cleaned_data["workload"]

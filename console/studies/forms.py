@@ -10,8 +10,9 @@ from benchmarks.options import options_of
 from benchmarks.slo import parse_slo
 from console.accounts.roles import current_actor
 from console.core.forms import OptionsForm, ParsedField
-from console.runs.forms import REPLAY_FIELDS, LoadJobForm
+from console.runs.forms import NO_SLO, REPLAY_FIELDS, LoadJobForm
 from console.runs.services import resolve
+from console.slos.forms import SloField
 from console.studies import services
 from console.studies.models import Study
 from console.studies.requests import StudyRequest, SweepRequest
@@ -113,14 +114,11 @@ class SweepForm(LoadJobForm):
     field_aliases = {"concurrencies": "loads", "rates": "loads"}
     field_changes = {"duration_s": {"label": "Duration of each"}}
 
+    slo = SloField(required=False, empty_label=NO_SLO)
     knob = forms.ChoiceField(
         label="Vary", choices=[("concurrency", "Concurrency (closed loop)"), ("rate", "Rate in req/s (Poisson)")]
     )
     loads = forms.CharField(initial="1..64", help_text="A range (1..64) or a list (1,2,4,8).")
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.make_slo_optional()
 
     def option_values(self) -> dict[str, Any]:
         series = "rates" if self.cleaned_data["knob"] == "rate" else "concurrencies"

@@ -1,8 +1,6 @@
-from typing import Any
-
 from django import forms
 
-from console.accounts.roles import Role, role_choices
+from console.accounts.roles import Role, current_actor, role_choices
 from console.core.forms import SectionedForm
 from console.tokens.services import MOST_DAYS
 
@@ -10,10 +8,6 @@ from console.tokens.services import MOST_DAYS
 class TokenForm(SectionedForm):
     name = forms.CharField(max_length=60, help_text="What it is for. The audit log names it.")
     days = forms.IntegerField(label="Expires in (days)", initial=90, min_value=1, max_value=MOST_DAYS)
-    role = forms.ChoiceField(widget=forms.RadioSelect, initial=str(Role.VIEWER))
-
-    def __init__(self, *args: Any, highest: Role) -> None:
-        super().__init__(*args)
-        role = self.fields["role"]
-        assert isinstance(role, forms.ChoiceField)
-        role.choices = role_choices(highest)
+    role = forms.ChoiceField(
+        widget=forms.RadioSelect, initial=str(Role.VIEWER), choices=lambda: role_choices(current_actor().role)
+    )

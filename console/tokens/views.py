@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 
-from console.accounts.roles import current_actor, role_named
+from console.accounts.roles import role_named
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, Listing, highest, made_once
 from console.tokens import services
@@ -31,7 +31,7 @@ _LISTING = Listing(
 def index(request: HttpRequest) -> HttpResponse:
     """A new token is shown in the answer itself, since a message would leave it in a cookie or a session."""
     assert isinstance(request.user, User)
-    form, secret = TokenForm(request.POST if request.method == "POST" else None, highest=current_actor().role), ""
+    form, secret = TokenForm(request.POST if request.method == "POST" else None), ""
     if form.is_valid():
         with reporting_bad_input(form):
             user, data = request.user, form.cleaned_data
