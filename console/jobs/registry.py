@@ -14,22 +14,19 @@ from console.jobs.claims import Claim
 from console.jobs.models import Job
 
 J = TypeVar("J", bound=Job)
+Executor = Callable[[J, Claim], None]
 
-_executors: dict[str, Callable[[Any, Claim], None]] = {}
-_recoveries: dict[str, Callable[[Any], None]] = {}
+_executors: dict[str, Executor[Any]] = {}
+_recoveries: dict[str, Callable[[Any], None] | None] = {}
 
 
-def executes(model: type[J]) -> Callable[[Callable[[J, Claim], None]], Callable[[J, Claim], None]]:
-    """Decorates the function that carries out a job of this kind."""
+def executes(model: type[J], *, recovery: Callable[[J], None] | None = None) -> Callable[[Executor[J]], Executor[J]]:
+    """Decorates what carries out a job of this kind. `recovery` saves what it can after a worker has vanished."""
+    _recoveries[model.kind] = recovery
     return lambda function: _executors.setdefault(model.kind, function)
 
 
-def recovers(model: type[J]) -> Callable[[Callable[[J], None]], Callable[[J], None]]:
-    """Decorates a function that makes what it can of such a job's work, after its worker has vanished."""
-    return lambda function: _recoveries.setdefault(model.kind, function)
-
-
-def executor_of(job: Job) -> Callable[[Any, Claim], None]:
+def executor_of(job: Job) -> Executor[Any]:
     _import_jobs_module(job)
     return _executors[job.kind]
 

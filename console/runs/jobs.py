@@ -26,7 +26,7 @@ from console.jobs.models import State
 from console.jobs.registry import executes
 from console.jobs.services import ending_for
 from console.runs.models import LoadJob, Run
-from console.runs.records import report_fields, store_records
+from console.runs.records import recover_run, report_fields, store_records
 from console.runs.shares import SpreadLoad
 from console.targets.selectors import given_meter
 from console.targets.servers import launcher_for
@@ -35,7 +35,7 @@ from console.workloads.services import with_data
 _DEATH_NOTICE_S = 0.5  # A server's sockets close a moment before its supervisor reports the exit.
 
 
-@executes(Run)
+@executes(Run, recovery=recover_run)
 def execute_run(run: Run, claim: Claim) -> None:
     claim.phase("Starting the server" if run.spec.command else "Connecting")
     with launcher_for(run, claim) as launcher:

@@ -17,7 +17,6 @@ from benchmarks.reports.server_state import sample_series
 from benchmarks.reports.summary import summarise_window
 from benchmarks.reports.tail import percentile_curves, slowest_requests
 from benchmarks.reports.timeline import whole_timeline, with_power
-from console.jobs.registry import recovers
 from console.runs.models import RecordChunk, Run
 
 _RECORDS_PER_CHUNK = 50_000
@@ -65,7 +64,6 @@ def report_fields(run: Run, conditions: Conditions, records: Records | None = No
     return {"conditions": msgspec.to_builtins(conditions), "report": report, "charts": charts}
 
 
-@recovers(Run)
 def recover_run(run: Run) -> None:
     """Reports on the records that reached the database before the run's process vanished."""
     records = load_records(run)
