@@ -66,22 +66,8 @@ class Shedder:
 
 
 class ConcurrencyLimit:
-    def __init__(self, slots: float = math.inf) -> None:
+    def __init__(self, slots: float) -> None:
         self.slots = slots
-
-    def began(self, concurrency: int, queued_s: float, ttft_s: float, own_s: float) -> None:
-        """A stream that left with so many in flight has its first token.
-
-        `ttft_s` includes `queued_s`, and `own_s`, which it would have taken with no other prompt beside it.
-        """
-
-    def observe(
-        self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int, gaps: Gaps | None = None
-    ) -> None:
-        """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
-
-    def take_over(self, before: "ConcurrencyLimit") -> None:
-        """From the limit that was in force until the settings changed."""
 
 
 class _GapPool:
@@ -121,6 +107,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         self._is_opening = True
 
     def take_over(self, before: ConcurrencyLimit) -> None:
+        """From the limit that was in force until the settings changed."""
         if not isinstance(before, AdaptiveLimit):
             self.slots = min(before.slots, self._most) if before.slots < math.inf else self.slots
         elif (before._replicas, before._most, before._slo) == (self._replicas, self._most, self._slo):
@@ -130,6 +117,10 @@ class AdaptiveLimit(ConcurrencyLimit):
             self._reaches |= {each: reach for each, reach in before._reaches.items() if each in self._reaches}
 
     def began(self, concurrency: int, queued_s: float, ttft_s: float, own_s: float) -> None:
+        """A stream that left with so many in flight has its first token.
+
+        `ttft_s` includes `queued_s`, and `own_s`, which it would have taken with no other prompt beside it.
+        """
         self._fastest_first_s = min(self._fastest_first_s, ttft_s)
         own_s = max(own_s, self._fastest_first_s)  # Others move on while it crosses the network.
         self._latest_ttfts_s.append(ttft_s)
@@ -147,8 +138,9 @@ class AdaptiveLimit(ConcurrencyLimit):
             self._set(max(self.slots, _OPENING_STEP * concurrency))
 
     def observe(
-        self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int, gaps: Gaps | None = None
+        self, concurrency: float, ttft_s: float | None, e2e_s: float, output_tokens: int, gaps: Gaps | None
     ) -> None:
+        """A request has succeeded, with so many in flight beside it. If it was not streamed, it has no TTFT."""
         self._replies += 1
         self._usual_e2e_s += (e2e_s - self._usual_e2e_s) * max(1 / self._replies, _NEW_SAMPLE_WEIGHT)
         if output_tokens >= _FEWEST_SAMPLES:

@@ -66,7 +66,8 @@ class Dispatcher:
         for gone in self._upstreams.difference(upstreams):  # If it returns, it will have been restarted.
             gone.prefixes.clear()
         self._configure(upstreams, policies, slo, bins)
-        self.limit.take_over(limit)
+        if isinstance(self.limit, AdaptiveLimit):
+            self.limit.take_over(limit)
         if policies == before:
             self._hedger = hedger
         while queue.length:
@@ -83,13 +84,9 @@ class Dispatcher:
             self.limit = AdaptiveLimit(slo, replicas=len(self._main.upstreams), most=most)
         self._rate_limit = RateLimit(policies.rate_limit_rps) if policies.rate_limit_rps else None
         self._shedder = None if policies.max_queue_s is None else Shedder(policies.max_queue_s)
-        self._hedger = Hedger(after_s=policies.hedge_after_s, share=policies.hedge_budget) if policies.hedge else None
-        self._retrier = Retrier(
-            retries=policies.retries, backoff_s=policies.retry_backoff_s, share=policies.retry_budget, rng=rng
-        )
-        self._degrader = None
-        if policies.degrade_above:
-            self._degrader = Degrader(above=policies.degrade_above, to_tokens=policies.degrade_to_tokens)
+        self._hedger = Hedger(policies) if policies.hedge else None
+        self._retrier = Retrier(policies, rng)
+        self._degrader = Degrader(policies) if policies.degrade_above else None
 
     def arrive(self, request: Request) -> None:
         now_s = request.arrived_s
@@ -110,7 +107,7 @@ class Dispatcher:
         """From here on, bytes have gone to the client: the request is neither hedged nor retried."""
         request = attempt.request
         request.first_token_s = now_s
-        if self._policies.adaptive_limit and request.streams and not attempt.upstream.is_fallback:
+        if isinstance(self.limit, AdaptiveLimit) and request.streams and not attempt.upstream.is_fallback:
             queued_s = self._queued_s(attempt)
             self.limit.began(attempt.concurrency, queued_s, queued_s + now_s - attempt.sent_s, attempt.own_s(now_s))
         attempt.upstream.turn_s, attempt.upstream.may_be_full = now_s, True
@@ -133,8 +130,8 @@ class Dispatcher:
         request.is_over = True
         if attempt.upstream.may_be_full:
             attempt.upstream.turn_s, attempt.upstream.may_be_full = now_s, False
-        if self._policies.adaptive_limit and not attempt.upstream.is_fallback:
-            self._report_to_limit(attempt, now_s, output_tokens, gaps)
+        if isinstance(self.limit, AdaptiveLimit) and not attempt.upstream.is_fallback:
+            self._report_to(self.limit, attempt, now_s, output_tokens, gaps)
         if self._shedder:
             self._shedder.observe(service_s)
         pool = self._release(attempt)
@@ -164,15 +161,15 @@ class Dispatcher:
         self._drop(request, now_s)
         self._fill_slots(now_s)
 
-    def _report_to_limit(self, attempt: Attempt, now_s: float, output_tokens: int, gaps: Gaps | None) -> None:
+    def _report_to(self, limit: AdaptiveLimit, attempt: Attempt, now_s: float, tokens: int, gaps: Gaps | None) -> None:
         request, since_s = attempt.request, attempt.sent_s - self._queued_s(attempt)
         e2e_s, ttft_s = now_s - since_s, (request.first_token_s or now_s) - since_s
-        is_buffered = output_tokens >= _FEWEST_BUFFERED and e2e_s - ttft_s < _LEAST_TOKEN_S * output_tokens
+        is_buffered = tokens >= _FEWEST_BUFFERED and e2e_s - ttft_s < _LEAST_TOKEN_S * tokens
         streamed = request.streams and not is_buffered
         # Until its first token it waited only for those before it. After that, it shared the server with newcomers.
         decoding_share = (1 - ttft_s / e2e_s if e2e_s else 0) if streamed else 0.5
         concurrency = attempt.concurrency + decoding_share * (self._main.in_flight - attempt.concurrency) / 2
-        self.limit.observe(concurrency, ttft_s if streamed else None, e2e_s, output_tokens, gaps if streamed else None)
+        limit.observe(concurrency, ttft_s if streamed else None, e2e_s, tokens, gaps if streamed else None)
 
     def _queued_s(self, attempt: Attempt) -> float:
         """A longer wait than shedding allows is no fault of the limit, and a lower one would lengthen it."""

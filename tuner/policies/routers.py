@@ -152,9 +152,7 @@ class Pool:
         self.router = _new_router(policies.router, upstreams, rng)
         self._reserved = [upstreams[each.start : each.stop] for each in bins.reserve(len(upstreams))] if bins else []
         self.full_until_s: dict[Upstream, float] = {}
-        self.breakers = None
-        if policies.breaker_failures:
-            self.breakers = Breakers(failures=policies.breaker_failures, open_s=policies.breaker_open_s)
+        self.breakers = Breakers(policies) if policies.breaker_failures else None
 
     def count(self, upstream: Upstream, change: int) -> None:
         if upstream in self._members:

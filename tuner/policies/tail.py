@@ -4,6 +4,7 @@ import math
 from collections import deque
 from random import Random
 
+from tuner.policies.settings import Policies
 from tuner.policies.traffic import Request, Upstream
 
 _SAMPLES_KEPT = 1000
@@ -33,7 +34,8 @@ class Budget:
 class Hedger:
     """A second attempt, elsewhere, for a request whose first token is late."""
 
-    def __init__(self, *, after_s: float | None, share: float) -> None:
+    def __init__(self, policies: Policies) -> None:
+        after_s, share = policies.hedge_after_s, policies.hedge_budget
         self.budget, self._level = Budget(share, most=100), 1 - _SPENT_ON_THE_USUAL * share
         self.after_s, self._is_fixed = after_s, after_s is not None
         self._recent_s: deque[float] = deque(maxlen=_SAMPLES_KEPT)
@@ -54,9 +56,9 @@ class Hedger:
 
 
 class Retrier:
-    def __init__(self, *, retries: int, backoff_s: float, share: float | None, rng: Random) -> None:
-        self._retries, self._backoff_s, self._rng = retries, backoff_s, rng
-        self.budget = None if share is None else Budget(share, most=10, at_first=5)
+    def __init__(self, policies: Policies, rng: Random) -> None:
+        self._retries, self._backoff_s, self._rng = policies.retries, policies.retry_backoff_s, rng
+        self.budget = None if policies.retry_budget is None else Budget(policies.retry_budget, most=10, at_first=5)
 
     def wait_s(self, failures: int) -> float | None:
         """None to give up. The wait is random, so that requests which failed together do not return together."""
@@ -68,8 +70,8 @@ class Retrier:
 class Breakers:
     """Failures in a row take a replica out. After each pause it gets one request, whose success brings it back."""
 
-    def __init__(self, *, failures: int, open_s: float) -> None:
-        self._failures, self._open_s = failures, open_s
+    def __init__(self, policies: Policies) -> None:
+        self._failures, self._open_s = policies.breaker_failures, policies.breaker_open_s
         self._streaks: dict[Upstream, int] = {}
         self.open_until_s: dict[Upstream, float] = {}
 
@@ -93,8 +95,9 @@ class Breakers:
 class Degrader:
     """Under stress, caps a reply's length or moves it to the smaller model. It lets go only well below the mark."""
 
-    def __init__(self, *, above: int, to_tokens: int | None) -> None:
-        self._above, self._to_tokens, self._is_stressed = above, to_tokens, False
+    def __init__(self, policies: Policies) -> None:
+        self._above, self._to_tokens = policies.degrade_above or math.inf, policies.degrade_to_tokens
+        self._is_stressed = False
 
     def apply(self, request: Request, pressure: int) -> None:
         self._is_stressed = pressure >= self._above * (_RELIEF if self._is_stressed else 1)
