@@ -10,7 +10,6 @@ from benchmarks.errors import BadInput, Stopped
 from benchmarks.options import changed_in
 from benchmarks.reports.conditions import Conditions
 from benchmarks.server_info import ServerInfo
-from benchmarks.units import format_span
 from console.jobs.claims import Claim
 from console.jobs.models import State
 from console.jobs.registry import executes
@@ -25,7 +24,7 @@ from tuner.capacity.planner import plan_capacity
 from tuner.experiments.file import parse_experiment
 from tuner.policies.settings import format_setting
 from tuner.simulator.scenario import Scenario
-from tuner.simulator.simulation import Progress, Result, simulate
+from tuner.simulator.simulation import OnProgress, Result, simulate
 from tuner.twin.error import TwinError
 
 _PROGRESS_INTERVAL_S = 0.5
@@ -43,20 +42,18 @@ def execute_what_if(what_if: WhatIf, claim: Claim) -> None:
     _simulate(what_if, claim, scenario, engine)
 
 
-class _Reporter:
+def _reporter(claim: Claim) -> OnProgress:
     """Passes progress on at a pace that people can read, and tells the simulator when to stop."""
+    told_at = time.monotonic()
 
-    def __init__(self, claim: Claim) -> None:
-        self._claim, self._told_at = claim, time.monotonic()
+    def report(text: str, share: float) -> bool:
+        nonlocal told_at
+        if time.monotonic() - told_at >= _PROGRESS_INTERVAL_S:
+            claim.emit("progress", {"text": text, "share": round(share, 3)})
+            told_at = time.monotonic()
+        return claim.should_stop()
 
-    def __call__(self, text: str, share: float) -> bool:
-        if time.monotonic() - self._told_at >= _PROGRESS_INTERVAL_S:
-            self._claim.emit("progress", {"text": text, "share": round(share, 3)})
-            self._told_at = time.monotonic()
-        return self._claim.should_stop()
-
-    def simulating(self, progress: Progress) -> bool:
-        return self(f"{format_span(progress.time_s)} simulated, {progress.ended:,} requests ended", progress.share)
+    return report
 
 
 def _engine(what_if: WhatIf, claim: Claim) -> SimulatedEngine | None:
@@ -72,7 +69,7 @@ def _engine(what_if: WhatIf, claim: Claim) -> SimulatedEngine | None:
 
 def _simulate(what_if: WhatIf, claim: Claim, scenario: Scenario, engine: SimulatedEngine) -> None:
     claim.phase("Simulating")
-    result = simulate(scenario, on_progress=_Reporter(claim).simulating)
+    result = simulate(scenario, on_progress=_reporter(claim))
     claim.phase("Storing the records")
     _store_run(what_if, claim, scenario, engine, result)
 
@@ -82,7 +79,7 @@ def _plan(
 ) -> None:
     claim.phase("Searching for the fewest replicas")
     plan = plan_capacity(
-        scenario, price_per_replica_hour=price_per_hour, twin=engine.twin, on_progress=_Reporter(claim)
+        scenario, price_per_replica_hour=price_per_hour, twin=engine.twin, on_progress=_reporter(claim)
     )
     replicas = plan.replicas and plan.replicas + scenario.fleet.fallback_replicas
     hardware = {
@@ -92,10 +89,7 @@ def _plan(
     claim.save(what_if, plan=msgspec.to_builtins(plan) | hardware)
     if plan.outcome == "stopped" or not plan.tried:
         raise Stopped
-    # Without an answer, the largest fleet that was tried shows why there is none.
-    shown = msgspec.structs.replace(plan, replicas=plan.replicas or plan.tried[-1]["replicas"]).chosen(scenario)
-    assert shown
-    _simulate(what_if, claim, shown, engine)
+    _simulate(what_if, claim, plan.chosen(scenario), engine)
 
 
 def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: SimulatedEngine | None) -> None:
@@ -113,7 +107,7 @@ def _experiment(what_if: WhatIf, claim: Claim, question: ScenarioFile, engine: S
     claim.phase("Simulating the variants")
     overrides = overrides_for(question, engine, with_data(what_if.workload))
     experiment = parse_experiment(question.text)
-    findings = run_experiment(experiment, overrides, on_progress=_Reporter(claim), on_variant=heed_twin)
+    findings = run_experiment(experiment, overrides, on_progress=_reporter(claim), on_variant=heed_twin)
     findings = msgspec.structs.replace(findings, warnings=[*findings.warnings, *cautions.values()])
     claim.save(what_if, findings=msgspec.to_builtins(findings))
 

@@ -13,6 +13,7 @@ from tuner.experiments.findings import Findings
 from tuner.experiments.overrides import Overrides
 from tuner.experiments.runner import check_experiment, run_experiment
 from tuner.experiments.theory import multi_bin_rps
+from tuner.simulator.simulation import unwatched
 
 SHIPPED = {path.stem: path.read_text() for path in (Path(__file__).parents[2] / "scenarios").glob("*.toml")}
 SMALL = """format = 1
@@ -23,7 +24,7 @@ traffic = { rate_rps = 5, requests = 600, output_tokens = "5..15" }
 """
 
 
-def run(text, *, on_progress=None, on_variant=None, **overrides):
+def run(text, *, on_progress=unwatched, on_variant=None, **overrides):
     experiment = parse_experiment(text)
     return run_experiment(experiment, Overrides(**overrides), on_progress=on_progress, on_variant=on_variant)
 

@@ -186,7 +186,7 @@ def test_a_fault_slows_only_its_replicas_and_only_for_its_time():
 
 def test_a_stopped_simulation_keeps_what_it_has_and_gives_no_verdict():
     scenario, shares = scenario_of("10", places=4, rate_rps=39, requests=50_000, slo="e2e:p99<=60s"), []
-    report = simulate(scenario, on_progress=lambda now: shares.append(now.share) or len(shares) == 2).report(scenario)
+    report = simulate(scenario, on_progress=lambda _, share: shares.append(share) or len(shares) == 2).report(scenario)
     assert shares == pytest.approx([0.04, 0.08], abs=0.001)
     assert (report["verdict"], report["requests"]["ok"]) == ("inconclusive", pytest.approx(4000, abs=4))
 

@@ -1,7 +1,6 @@
 """A capacity plan: the fewest replicas that meet an SLO, and how much more traffic they take."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -36,7 +35,7 @@ from tuner.capacity.traffic_search import (
 )
 from tuner.simulator.fleet import MAX_REPLICAS
 from tuner.simulator.scenario import Scenario, check_context
-from tuner.simulator.simulation import Result
+from tuner.simulator.simulation import OnProgress, Result, unwatched
 from tuner.twin.error import TwinError
 from tuner.twin.twin import Twin, other_work
 
@@ -70,11 +69,10 @@ class CapacityPlan(msgspec.Struct, frozen=True, kw_only=True):
     cost: dict[str, float | None] | None = None  # In the currency of the price.
     warnings: list[dict[str, str]] = []
 
-    def chosen(self, scenario: Scenario) -> Scenario | None:
-        """The scenario that was planned for, as it was simulated on the replicas found."""
-        if self.replicas is None:
-            return None
-        return _stretched(_lengthened(scenario), self.lengthening).on_replicas(self.replicas)
+    def chosen(self, scenario: Scenario) -> Scenario:
+        """As it was simulated on the replicas found. Without any, the largest fleet that was tried shows why."""
+        replicas = self.replicas or self.tried[-1]["replicas"]
+        return _stretched(_lengthened(scenario), self.lengthening).on_replicas(replicas)
 
 
 def check_plan(scenario: Scenario, *, price_per_replica_hour: float | None = None) -> None:
@@ -102,14 +100,14 @@ def plan_capacity(
     *,
     price_per_replica_hour: float | None = None,
     twin: Twin | None = None,
-    on_progress: Callable[[str, float], bool] | None = None,
+    on_progress: OnProgress = unwatched,
 ) -> CapacityPlan:
-    """The scenario's own number of replicas is ignored. `on_progress` returns True to stop.
+    """The scenario's own number of replicas is ignored.
 
     If its engine is a `twin`, a fleet and its headroom must pass with that twin's error added.
     """
     check_plan(scenario, price_per_replica_hour=price_per_replica_hour)
-    planner = _Planner(scenario, twin, on_progress or (lambda label, share: False))
+    planner = _Planner(scenario, twin, on_progress)
     try:
         return planner.plan(price_per_replica_hour)
     except Stopped:
@@ -153,7 +151,7 @@ class _FleetRun:
 
 
 class _Planner:
-    def __init__(self, asked: Scenario, twin: Twin | None, on_progress: Callable[[str, float], bool]) -> None:
+    def __init__(self, asked: Scenario, twin: Twin | None, on_progress: OnProgress) -> None:
         self._asked, self._scenario, self._twin, self._on_progress = asked, _lengthened(asked), twin, on_progress
         self._warnings: list[dict[str, str]] = []
         self._lengthening, self._may_lengthen = 1.0, _second_look(self._scenario)

@@ -43,7 +43,7 @@ def simulate_or_stop(scenario: Scenario, wants_stop: Callable[[float], bool]) ->
     """`wants_stop` gets the share done. Half a simulation proves nothing, so stopping raises."""
     if wants_stop(0.0):
         raise Stopped
-    result = simulate(scenario, on_progress=lambda progress: wants_stop(progress.share))
+    result = simulate(scenario, on_progress=lambda _, share: wants_stop(share))
     if result.conditions.stopped_at_s is not None:
         raise Stopped
     return result

@@ -17,7 +17,7 @@ from tuner.experiments.overrides import Overrides
 from tuner.experiments.sentences import VIOLATIONS, named, read
 from tuner.experiments.theory import CURVES, why_not
 from tuner.simulator.scenario import Scenario
-from tuner.simulator.simulation import Result
+from tuner.simulator.simulation import OnProgress, Result, unwatched
 
 _USUAL_PROBES = 2  # For each capacity.
 
@@ -33,12 +33,11 @@ def run_experiment(
     experiment: Experiment,
     overrides: Overrides,
     *,
-    on_progress: Callable[[str, float], bool] | None = None,
+    on_progress: OnProgress = unwatched,
     on_variant: Callable[[str, Scenario, Result], None] | None = None,
 ) -> Findings:
-    """`on_progress` gets a label and the share done, and returns True to stop."""
     check_experiment(experiment, overrides)
-    runner = _Runner(experiment, on_progress or (lambda label, share: False))
+    runner = _Runner(experiment, on_progress)
     with suppress(Stopped):
         for variant in experiment.variants:
             scenario = overrides.scenario(variant)
@@ -49,7 +48,7 @@ def run_experiment(
 
 
 class _Runner:
-    def __init__(self, experiment: Experiment, on_progress: Callable[[str, float], bool]) -> None:
+    def __init__(self, experiment: Experiment, on_progress: OnProgress) -> None:
         self.outcomes: list[VariantOutcome] = []
         self.caveats: list[tuple[str, str, str]] = []  # A variant's name, a code and a message.
         self._experiment, self._on_progress = experiment, on_progress

@@ -14,21 +14,18 @@ from tuner.simulator.replicas import ContinuousReplica, StaticPool, Usage
 from tuner.simulator.scenario import Scenario
 
 OnEnd = Callable[[Request, float, int, str], None]  # The time, the output tokens, and "" or why it failed.
-NewScheduler = Callable[..., Scheduler]
 Server = ContinuousReplica | StaticPool
 
 
 class Cluster:
-    def __init__(
-        self, scenario: Scenario, events: Events, bins: Bins | None, on_end: OnEnd, new_scheduler: NewScheduler
-    ) -> None:
+    def __init__(self, scenario: Scenario, events: Events, bins: Bins | None, on_end: OnEnd) -> None:
         self._scenario, self._events, self._on_end, fleet = scenario, events, on_end, scenario.fleet
         self._is_static, self._overhead_s = fleet.batching == "static", scenario.profile.overhead_s
         self.call_at = events.call_at
         self._rng = Random(f"faults {scenario.load.seed}")
         self._faults: list[Fault] = []  # In force now.
         pools = [(fleet.replicas, 1.0), (fleet.fallback_replicas, 1 / fleet.fallback_speed)]
-        main, fallback = (self._pool(count, slowness, bins, new_scheduler) for count, slowness in pools)
+        main, fallback = (self._pool(count, slowness, bins) for count, slowness in pools)
         self._main, self._servers = main, main + fallback
         upstreams = [Upstream(number, number >= len(main)) for number in range(len(self._servers))]
         policies, seed = scenario.policies, scenario.load.seed
@@ -72,12 +69,12 @@ class Cluster:
         means = {name: total / (1 if name in Counters.__slots__ else replicas) for name, total in totals.items()}
         return {"time_s": now_s} | means
 
-    def _pool(self, count: int, slowness: float, bins: Bins | None, new_scheduler: NewScheduler) -> list[Server]:
+    def _pool(self, count: int, slowness: float, bins: Bins | None) -> list[Server]:
         scenario = self._scenario
         if self._is_static and count:
             return [StaticPool(scenario, bins or Bins([1], 1), self._events, self, count=count, slowness=slowness)]
         seeds = range(scenario.load.seed, scenario.load.seed + count)
-        schedulers = (new_scheduler(scenario.profile, scenario.settings, seed=seed) for seed in seeds)
+        schedulers = (Scheduler(scenario.profile, scenario.settings, seed=seed) for seed in seeds)
         return [ContinuousReplica(each, self._events, self, slowness=slowness) for each in schedulers]
 
     def _strikes(self, fault: Fault, upstream: Upstream) -> bool:

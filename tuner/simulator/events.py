@@ -1,8 +1,7 @@
 """Virtual time: what happens next, and when."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from heapq import heappop, heappush
 from typing import Any
 
@@ -23,8 +22,12 @@ class Events:
         heappush(self._heap, (time_s, self._count, timer, argument))
 
     def run(self) -> None:
-        heap = self._heap
-        with _collecting_rarely():
+        heap, usual = self._heap, gc.get_threshold()
+        with ExitStack() as undo:
+            # An ended request leaves no cycle, so searching those in flight for one is time lost.
+            if 0 < usual[0] < _OBJECTS_PER_COLLECTION:  # Otherwise another simulation has seen to it, and will undo it.
+                gc.set_threshold(_OBJECTS_PER_COLLECTION)
+                undo.callback(gc.set_threshold, *usual)
             while heap:
                 time_s, _, timer, argument = heappop(heap)
                 self.now_s = time_s
@@ -33,17 +36,3 @@ class Events:
     def stop(self) -> None:
         """After the event in hand, whatever more it sets."""
         self.call_at(self.now_s, lambda _, __: self._heap.clear())
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """An ended request leaves no cycle, so searching those in flight for one is time lost."""
-    usual = gc.get_threshold()
-    if not 0 < usual[0] < _OBJECTS_PER_COLLECTION:  # Another simulation has seen to it, and will undo it.
-        yield
-        return
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)

@@ -11,10 +11,10 @@ from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import PERCENTILES, Report, summarise
 from benchmarks.reports.warnings import warning
+from benchmarks.units import format_span
 from benchmarks.workloads.data import Trace
-from tuner.engine.scheduler import Scheduler
 from tuner.simulator.clients import Clients, Recorder, Requests
-from tuner.simulator.cluster import Cluster, NewScheduler
+from tuner.simulator.cluster import Cluster
 from tuner.simulator.events import Events
 from tuner.simulator.replicas import Usage
 from tuner.simulator.scenario import Scenario, check_context
@@ -23,12 +23,7 @@ _FIRST_TICK_S = 1.0
 _MOST_SAMPLES = 1000
 _ROWS_PER_FLUSH = 3000
 
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    time_s: float  # Virtual.
-    ended: int
-    share: float  # Of the load, from 0 to 1.
+OnProgress = Callable[[str, float], bool]  # Takes what is going on and the share done, and returns True to stop.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,27 +33,24 @@ class Result:
     records: Records  # In the order due, warm-up included.
     conditions: Conditions  # Its server samples are means over the main pool's replicas.
     inside: dict[str, Any]  # The report's "simulation": see docs/simulation.md.
-    warnings: list[dict[str, str]]
 
     def added_to(self, report: Report) -> Report:
-        return report | {"simulation": self.inside, "warnings": [*report["warnings"], *self.warnings]}
+        return report | {"simulation": self.inside, "warnings": [*report["warnings"], *_caveats(self.inside)]}
 
     def report(self, scenario: Scenario) -> Report:
         return self.added_to(summarise(self.records, load=scenario.load, slo=scenario.slo, conditions=self.conditions))
 
 
-def simulate(scenario: Scenario, *, on_progress: Callable[[Progress], bool] | None = None) -> Result:
-    """`on_progress` ends the run by returning True."""
+def unwatched(text: str, share: float) -> bool:
+    return False
+
+
+def simulate(scenario: Scenario, *, on_progress: OnProgress = unwatched) -> Result:
     return Simulation(scenario, on_progress).run()
 
 
 class Simulation:
-    def __init__(
-        self,
-        scenario: Scenario,
-        on_progress: Callable[[Progress], bool] | None,
-        new_scheduler: NewScheduler = Scheduler,
-    ) -> None:
+    def __init__(self, scenario: Scenario, on_progress: OnProgress) -> None:
         scenario.check()
         check_context(scenario)
         self._scenario, self._on_progress = scenario, on_progress
@@ -70,7 +62,7 @@ class Simulation:
             if time_s < math.inf:
                 self._events.call_at(time_s, self._mark)
         self._clients = Clients(scenario, self._events, requests, self._recorder, self._checkpoint)
-        self._cluster = Cluster(scenario, self._events, requests.bins, self._clients.call_ended, new_scheduler)
+        self._cluster = Cluster(scenario, self._events, requests.bins, self._clients.call_ended)
         self._samples: list[dict[str, float]] = []
         self._tick_s = _FIRST_TICK_S
         self._stopped_at_s: float | None = None
@@ -88,15 +80,13 @@ class Simulation:
             self._clients.cut_off(now_s)
         self._samples.append(self._cluster.sample(now_s))
         records, waits_s = self._recorder.finish()
-        inside = self._internals(waits_s)
-        warnings = [warning(*each) for each in _caveats(inside)]
         conditions = Conditions(
             source="simulated",
             stopped_at_s=self._stopped_at_s,
             server_samples=self._samples,
             cache_block_tokens=self._scenario.profile.block_tokens,
         )
-        return Result(records=records, conditions=conditions, inside=inside, warnings=warnings)
+        return Result(records=records, conditions=conditions, inside=self._internals(waits_s))
 
     def _mark(self, _: None, now_s: float) -> None:
         self._marks.append((now_s, self._cluster.usage(now_s), asdict(self._cluster.dispatcher.tally)))
@@ -110,12 +100,8 @@ class Simulation:
     def _checkpoint(self) -> None:
         if len(self._recorder.rows) > _ROWS_PER_FLUSH:
             self._recorder.flush()
-        progress = Progress(time_s=self._events.now_s, ended=self._clients.ended, share=self._share_done())
-        if self._on_progress and self._on_progress(progress):
-            self._stop()
-
-    def _stop(self) -> None:
-        if not self._clients.is_done and self._stopped_at_s is None:
+        text = f"{format_span(self._events.now_s)} simulated, {self._clients.ended:,} requests ended"
+        if self._on_progress(text, self._share_done()) and not self._clients.is_done and self._stopped_at_s is None:
             self._stopped_at_s = self._events.now_s
             self._events.stop()
 
@@ -153,9 +139,10 @@ def _spread_ms(values_s: Floats) -> dict[str, float] | None:
     return {"mean": float(values_s.mean()) * 1000} | dict(zip([*PERCENTILES, "max"], levels, strict=True))
 
 
-def _caveats(inside: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _caveats(inside: dict[str, Any]) -> Iterator[dict[str, str]]:
     if inside["lengths"] == "true":
         cause = "The policies knew each reply's length beforehand, which no server does, so this is an upper bound."
-        yield "true_lengths", f"{cause} Predicted lengths show what can be had."
+        yield warning("true_lengths", f"{cause} Predicted lengths show what can be had.")
     if count := inside["degraded"]:
-        yield "degraded", f"{count:,} replies were cut short or came from the smaller model, and count as successes."
+        message = f"{count:,} replies were cut short or came from the smaller model, and count as successes."
+        yield warning("degraded", message)
