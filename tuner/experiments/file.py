@@ -56,13 +56,13 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     title: str
     about: str
     variants: tuple[Variant, ...]
-    swept: str  # A field, with dots; empty without a sweep.
     sweep_label: str
     show: Show
 
     @property
-    def figures(self) -> list[str]:
-        return list(dict.fromkeys([*self.show.columns, *self.show.read, *(each.figure for each in self.show.charts)]))
+    def figures(self) -> list[Figure]:
+        names = [*self.show.columns, *self.show.read, *(each.figure for each in self.show.charts)]
+        return list(dict.fromkeys(map(find_figure, names)))
 
 
 class _Header(msgspec.Struct, kw_only=True):
@@ -88,14 +88,8 @@ def parse_experiment(text: str) -> Experiment:
         raise BadInput(f"That is {count:,} variants. Keep to {MAX_VARIANTS}, with the sweep's.", field="variants")
     variants = tuple(_variants(raw, header.variants, sweep, label))
     _check_variants(variants)
-    return Experiment(
-        title=title,
-        about=" ".join(header.about.split()),
-        variants=variants,
-        swept=swept,
-        sweep_label=label,
-        show=_completed(header.show, variants),
-    )
+    about, show = " ".join(header.about.split()), _completed(header.show, variants)
+    return Experiment(title=title, about=about, variants=variants, sweep_label=label, show=show)
 
 
 @contextmanager

@@ -14,12 +14,13 @@ from benchmarks.reports.conditions import Window, find_window
 from benchmarks.reports.objectives import good_requests, latency_sample
 from benchmarks.reports.summary import PERCENTILES, Report
 from benchmarks.slo import Slo
-from tuner.experiments.figures import Figure
-from tuner.experiments.file import Variant
+from tuner.experiments.figures import Figure, find_figure
+from tuner.experiments.file import Experiment, Variant
 from tuner.simulator.fleet import Fault
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import Result
 
+VIOLATIONS = Figure("violations")
 STRETCHES = 16
 MOMENTS = 60  # Points on a chart over time.
 _ALPHA = 0.02  # A reading makes many comparisons.
@@ -57,18 +58,13 @@ def by_series(outcomes: list[VariantOutcome]) -> dict[str, list[VariantOutcome]]
     return series
 
 
-def outcome_of(
-    variant: Variant,
-    scenario: Scenario,
-    result: Result,
-    figures: list[Figure],
-    timed: list[Figure],
-    faults: Sequence[Fault],
-) -> VariantOutcome:
-    """`figures` may be any but capacity, which takes a search. Those in `timed` are followed over time.
-
-    `faults` are those of every variant, so that all are cut into the same stretches.
-    """
+def outcome_of(experiment: Experiment, variant: Variant, scenario: Scenario, result: Result) -> VariantOutcome:
+    """With every figure but capacity, which takes a search."""
+    figures = [figure for figure in experiment.figures if figure.kind != "capacity"]
+    timed = [find_figure(chart.figure) for chart in experiment.show.charts if chart.over_time]
+    timed += [VIOLATIONS] * bool(scenario.slo)
+    # Those of every variant, so that all are cut into the same stretches.
+    faults = [fault for each in experiment.variants for fault in each.design.fleet.faults]
     records, report = result.records, result.report(scenario)
     window = find_window(records, scenario.load)
     edges_s = _edges_s(window, MOMENTS)

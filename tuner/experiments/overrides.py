@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from benchmarks.errors import BadInput
 from benchmarks.workloads.data import Trace
-from benchmarks.workloads.schedule import longest_request_tokens
 from benchmarks.workloads.spec import Load, Workload
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.experiments.figures import listed
 from tuner.experiments.file import Experiment, Variant
 from tuner.experiments.traffic import Traffic
-from tuner.simulator.scenario import Scenario
+from tuner.simulator.scenario import Scenario, check_context
 
 _KEPT_WITH_A_TRACE = ("traffic.scale", "traffic.timeout_s", "traffic.clip_to_context")
 
@@ -49,13 +48,8 @@ class Overrides:
             scenario = replace(scenario, settings=replace_fields(self.settings, **own))
         scenario = replace(scenario, profile=self.profile or scenario.profile)
         scenario.check()
-        longest, context = longest_request_tokens(workload, load), scenario.profile.context_tokens
-        if longest > context and not load.clip_to_context:
-            raise BadInput(
-                f"The longest request needs {longest:,} tokens, but the engine has a context of {context:,}. "
-                "Shorten the requests, or set traffic.clip_to_context = true in the scenario.",
-                field="traffic.clip_to_context",
-            )
+        remedy = "Shorten the requests, or set traffic.clip_to_context = true in the scenario."
+        check_context(scenario, remedy=remedy, field="traffic.clip_to_context")
         return scenario
 
     def caveats(self, experiment: Experiment) -> Iterator[tuple[str, str]]:

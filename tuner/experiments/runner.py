@@ -14,7 +14,7 @@ from tuner.experiments.file import Experiment, Variant, blaming
 from tuner.experiments.findings import Findings, make_chart, make_table
 from tuner.experiments.outcomes import Measure, VariantOutcome, by_series, outcome_of
 from tuner.experiments.overrides import Overrides
-from tuner.experiments.sentences import VIOLATIONS, named, read
+from tuner.experiments.sentences import named, read
 from tuner.experiments.theory import CURVES, why_not
 from tuner.simulator.scenario import Scenario
 from tuner.simulator.simulation import OnProgress, Result, unwatched
@@ -44,7 +44,7 @@ def run_experiment(
             result = runner.run(variant, scenario)
             if on_variant:
                 on_variant(variant.name, scenario, result)
-    return _findings(experiment, overrides, runner.outcomes, runner.caveats)
+    return _findings(experiment, overrides, runner)
 
 
 class _Runner:
@@ -52,19 +52,14 @@ class _Runner:
         self.outcomes: list[VariantOutcome] = []
         self.caveats: list[tuple[str, str, str]] = []  # A variant's name, a code and a message.
         self._experiment, self._on_progress = experiment, on_progress
-        figures = dict.fromkeys(map(find_figure, experiment.figures))
-        self._figures = [figure for figure in figures if figure.kind != "capacity"]
-        self._capacities = [figure for figure in figures if figure.kind == "capacity"]
-        self._timed = [find_figure(chart.figure) for chart in experiment.show.charts if chart.over_time]
-        self._faults = [fault for variant in experiment.variants for fault in variant.design.fleet.faults]
+        self._capacities = [figure for figure in experiment.figures if figure.kind == "capacity"]
         self._simulations = 0  # Of the variant under way.
         self._guesses: dict[tuple[str, Figure], float] = {}  # Neighbours in a sweep have much the same capacity.
 
     def run(self, variant: Variant, scenario: Scenario) -> Result:
         self._simulations = 0
         result = self._simulate(scenario, variant.name)
-        timed = self._timed + [VIOLATIONS] * bool(scenario.slo)
-        outcome = outcome_of(variant, scenario, result, self._figures, timed, self._faults)
+        outcome = outcome_of(self._experiment, variant, scenario, result)
         if self._capacities:
             outcome.measures.update(self._search(variant, scenario, result))
         self.outcomes.append(outcome)
@@ -108,9 +103,8 @@ class _Runner:
         return simulate_or_stop(scenario, wants_stop)
 
 
-def _findings(
-    experiment: Experiment, overrides: Overrides, outcomes: list[VariantOutcome], caveats: list[tuple[str, str, str]]
-) -> Findings:
+def _findings(experiment: Experiment, overrides: Overrides, runner: _Runner) -> Findings:
+    outcomes, caveats = runner.outcomes, runner.caveats
     total, is_stopped = len(experiment.variants), len(outcomes) < len(experiment.variants)
     not_run = f"Not run: {named(experiment, experiment.variants[len(outcomes) :])}." if is_stopped else ""
     reading = [f"Stopped after {len(outcomes)} of {total} variants.", not_run] * is_stopped

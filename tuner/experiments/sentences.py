@@ -7,9 +7,8 @@ from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.units import format_span
 from tuner.experiments.figures import SLO_FIGURES, Figure, find_figure, format_position, listed
 from tuner.experiments.file import Experiment, Variant
-from tuner.experiments.outcomes import VariantOutcome, by_series, differs
+from tuner.experiments.outcomes import VIOLATIONS, VariantOutcome, by_series, differs
 
-VIOLATIONS = Figure("violations")
 _NOISE = "no difference beyond the noise"
 _UNSURE = "a gap that one run cannot tell from chance"
 _WIDE_GAP = 0.2  # Of the larger figure. Beyond it, a test that finds nothing is only too weak.

@@ -13,6 +13,7 @@ from tuner.simulator.fleet import Fleet
 
 _STATIC_ONLY = ("adaptive_bins", "adaptive_batch", "batch_wait_s", "straggler_factor")
 _CONTINUOUS_ONLY = ("router", "hedge", "breaker_failures")  # A static pool has one queue, and no replica to choose.
+_FIT_THE_CONTEXT = "Shorten the prompts or outputs, or choose to clip prompts to the context (--clip-to-context)."
 
 
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,11 +72,8 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
             )
 
 
-def check_context(scenario: Scenario) -> None:
+def check_context(scenario: Scenario, *, remedy: str = _FIT_THE_CONTEXT, field: str = "prompt_tokens") -> None:
     longest, context = longest_request_tokens(scenario.workload, scenario.load), scenario.profile.context_tokens
     if longest > context and not scenario.load.clip_to_context:
-        raise BadInput(
-            f"The longest request needs {longest:,} tokens, but the simulated engine has a context of {context:,}. "
-            "Shorten the prompts or outputs, or choose to clip prompts to the context (--clip-to-context).",
-            field="prompt_tokens",
-        )
+        cause = f"The longest request needs {longest:,} tokens, but the simulated engine has a context of {context:,}."
+        raise BadInput(f"{cause} {remedy}", field=field)
