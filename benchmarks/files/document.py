@@ -15,7 +15,6 @@ from benchmarks.files.options import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_ROWS
 HEAD_LINES = 100  # How far down a header may be.
 SLICE_ROWS = 10_000  # Rows held as Python objects at a time.
 
-_READ_BYTES = 2**20
 _PARQUET_ROWS = 64
 _SHOWN_CHARS = 60
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
@@ -105,18 +104,6 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…")
 
 
-def decode_text(data: bytes) -> tuple[str, str]:
-    """The text, and the encoding that it was in. Every file of a user's becomes text here. Raises UnicodeError."""
-    import chardet  # A command that reads no file is spared its import.
-
-    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES, compat_names=False)
-    if not (encoding := found["encoding"]):
-        raise UnicodeError("It is binary.")
-    if encoding == "cp1252" and _BEGINS_AS_UTF_8.match(data):
-        data.decode()  # Refuses it at the damaged byte, where Windows-1252 would garble every accent.
-    return data.decode(encoding), encoding
-
-
 def read_text(source: Path | BinaryIO, name: str = "") -> str:
     return open_document(source, name).data.decode()
 
@@ -146,7 +133,10 @@ def _unpacked(document: Document, source: Path | BinaryIO) -> bytes:
     except OSError as error:
         raise document.problem(f"it cannot be read ({error.strerror or error}). Check the path.") from None
     if data.startswith(b"\x1f\x8b"):
-        data = _gunzipped(document, data)
+        try:
+            data = _read(document, gzip.GzipFile(fileobj=io.BytesIO(data)))
+        except (OSError, EOFError, zlib.error):
+            raise document.problem("its gzip data is damaged or cut short. Download or pack it again.") from None
     if data.startswith(b"PAR1"):
         return _parquet_as_json_lines(document, data)
     if other := next((kind for magic, kind in _OTHER_FORMATS.items() if data.startswith(magic)), None):
@@ -180,25 +170,29 @@ def _parquet_as_json_lines(document: Document, data: bytes) -> bytes:
 
 
 def _decoded(document: Document, data: bytes) -> str:
+    """Every file of a user's becomes text here."""
+    import chardet  # A command that reads no file is spared its import.
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES, compat_names=False)
+    if not (encoding := found["encoding"]):
+        raise document.problem("it holds binary data, so it is not text. Save it again as UTF-8.")
     try:
-        text, encoding = decode_text(data)
+        if encoding == "cp1252" and _BEGINS_AS_UTF_8.match(data):
+            data.decode()  # Refuses it at the damaged byte, where Windows-1252 would garble every accent.
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(error.encoding, "replace").count("\n") + 1
         message = "the text is damaged here, or in an encoding that is not read. Save it again as UTF-8."
         raise document.problem(message, line=line) from None
-    except UnicodeError:
-        raise document.problem("it holds binary data, so it is not text. Save it again as UTF-8.") from None
     if encoding == "cp1252" and not text.isascii():
         document.notes.append("The file is not UTF-8, so it was read as Windows-1252.")
     return text
 
 
 def _read(document: Document, stream: BinaryIO | gzip.GzipFile) -> bytes:
-    buffer = io.BytesIO()
-    while piece := stream.read(_READ_BYTES):
-        buffer.write(piece)
-        _check_size(document, buffer.tell())
-    return buffer.getvalue()
+    data = stream.read(MAX_FILE_BYTES + 1)
+    _check_size(document, len(data))
+    return data
 
 
 def _check_size(document: Document, size_bytes: int) -> None:
@@ -206,10 +200,3 @@ def _check_size(document: Document, size_bytes: int) -> None:
         raise document.problem(
             f"it holds more than {MAX_FILE_BYTES >> 20} MiB. Keep only the period and the columns that you need."
         )
-
-
-def _gunzipped(document: Document, data: bytes) -> bytes:
-    try:
-        return _read(document, gzip.GzipFile(fileobj=io.BytesIO(data)))
-    except (OSError, EOFError, zlib.error):
-        raise document.problem("its gzip data is damaged or cut short. Download or pack it again.") from None

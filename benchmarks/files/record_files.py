@@ -94,9 +94,6 @@ class RunWindow(NamedTuple):
     def of(cls, load: Load, stopped_at_s: float | None) -> "RunWindow":
         return cls(load.warmup_s or None, load.duration_s if load.is_timed else None, stopped_at_s)
 
-    def columns(self) -> dict[str, float]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
-
     def applied_to(self, load: Load, due_s: Floats) -> Load:
         warmup_s = self.warmup_s or 0.0
         if self.run_duration_s and not load.replays_trace:
@@ -113,7 +110,8 @@ def export_records(
     window: RunWindow | None = None,
     server_hit_rate: float | None = None,
 ) -> Iterator[bytes]:
-    constants: Knobs = {"source": source, **knobs, **(window.columns() if window else {})}
+    constants: Knobs = {"source": source, **knobs}
+    constants |= {name: value for name, value in (window or RunWindow())._asdict().items() if value is not None}
     labels = list(records.labels)
     # Only where needed: a factsheet holds the hash of its run's file, which must stay as it was.
     optional = [name for name, (_, present) in _optional_columns(records).items() if present.any()]
@@ -448,15 +446,11 @@ def _window_of_rows(columns: dict[str, Floats], rows: Numbers, due_s: Floats) ->
 
 
 def _load(knobs: Knobs, due_s: Floats) -> Load:
+    """With the pattern of arrivals that fits these times. It stays Poisson unless they rule that out."""
     concurrency = int(knobs["concurrency"]) if "concurrency" in knobs else None
-    if "rate" in knobs:
-        return _with_arrivals_of(due_s, Load(rate_rps=float(knobs["rate"]), max_in_flight=concurrency))
-    return Load(concurrency=concurrency)
-
-
-def _with_arrivals_of(due_s: Floats, load: Load) -> Load:
-    """The load with the pattern that fits these times. It stays Poisson unless they rule that out."""
-    gaps_s = np.diff(due_s)
+    if "rate" not in knobs:
+        return Load(concurrency=concurrency)
+    load, gaps_s = Load(rate_rps=float(knobs["rate"]), max_in_flight=concurrency), np.diff(due_s)
     if len(gaps_s) < 2 or not gaps_s.mean():
         return load
     variation = float(gaps_s.std() / gaps_s.mean())

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,11 +39,7 @@ class Column:
             yield from text.split("\n")
 
     def cell(self, row: int) -> str:
-        for text in self.slices:
-            if row < (count := text.count("\n") + 1):
-                return text.split("\n")[row].strip()
-            row -= count
-        raise IndexError(row)
+        return next(islice(self, row, None)).strip()
 
     def find(self, pattern: re.Pattern[str], *, holding: str = "") -> int | None:
         """The first row that matches. Slices that lack the text `holding` are passed over."""

@@ -129,26 +129,22 @@ def _unstated_unit(table: Table, column: Column, values: Floats, usual_unit: str
 
 
 def _read_dated_s(table: Table, column: Column, options: ReadOptions) -> Floats:
+    """Seconds from a fixed moment; NaN where a cell holds no date and time."""
     days = table.columns.get("date")
     if days and holds_dates(days) and not _DATE.search(column.slices[0]) and not _CLOCK.search(days.slices[0]):
         halves = zip(days.slices, column.slices, strict=True)
         slices = ["\n".join(map(" ".join, zip(a.split("\n"), b.split("\n"), strict=True))) for a, b in halves]
         column = Column(column.name, column.meaning, slices)
-    moments_s = _read_moments_s(table, column, options)
+    try:
+        moments_s = np.concatenate([_iso_moments_s(text, column) for text in column.slices])
+    except (ValueError, TypeError):
+        moments_s = _any_moments_s(table, column, options)
     if np.isnan(moments_s).all():
         message = "is not a date with a time of day. Write times like 2024-01-31 18:17:03.250, or as seconds."
         raise table.problem(column, 0, message)
     if not np.nanmax(moments_s % 60) and (np.diff(moments_s) == 0).any():
         table.document.notes.append("The times have no seconds, so each minute's requests arrive at once.")
     return moments_s
-
-
-def _read_moments_s(table: Table, column: Column, options: ReadOptions) -> Floats:
-    """Seconds from a fixed moment; NaN where a cell holds no date and time."""
-    try:
-        return np.concatenate([_iso_moments_s(text, column) for text in column.slices])
-    except (ValueError, TypeError):
-        return _any_moments_s(table, column, options)
 
 
 def _iso_moments_s(text: str, column: Column) -> Floats:
