@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from benchmarks.options import options_of
 from benchmarks.records import IMPOSSIBLE_TPOT_S
 from benchmarks.reports.objectives import ALPHA, INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.summary import PERCENTILES, Report
@@ -34,7 +35,7 @@ class Change(NamedTuple):
 
 def load_work(load: Load) -> dict[str, Any]:
     """The options of a load that change the work, which must be equal for two runs to be compared."""
-    work = msgspec.structs.asdict(load.compared_part)
+    work = {name: getattr(load, name) if each.compared else each.default for name, each in options_of(Load).items()}
     if load.rate_rps is None:
         work["arrivals"] = None
     if work["arrivals"] != "gamma":

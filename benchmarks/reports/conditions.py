@@ -39,6 +39,7 @@ class Window:
     start_s: float
     end_s: float
     due: Records  # The requests due in it, however late they ended.
+    first_row: int  # Of those, among the whole run's.
 
     @property
     def span_s(self) -> float:
@@ -56,7 +57,7 @@ def find_window(records: Records, load: Load, stopped_at_s: float | None = None)
         if (count := bisect_left(due["due_s"], load.last_due_s)) < len(due):  # Traffic that goes on is recorded too.
             due = due.where(slice(count))
         end_s = load.last_due_s if stopped_at_s is None else min(load.last_due_s, stopped_at_s)
-        return Window(load.warmup_s, max(end_s, load.warmup_s), due)
+        return Window(load.warmup_s, max(end_s, load.warmup_s), due, first)
     if not len(due):
-        return Window(load.warmup_s, load.warmup_s, due)
-    return Window(float(due["due_s"][0]), float(due["ended_s"].max()), due)
+        return Window(load.warmup_s, load.warmup_s, due, first)
+    return Window(float(due["due_s"][0]), float(due["ended_s"].max()), due, first)

@@ -1,12 +1,12 @@
 """Stalls within replies, and their cause where the records show one. docs/statistics.md gives the evidence."""
 
-from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from benchmarks.records import Records
+from benchmarks.reports.conditions import Window
 from benchmarks.reports.objectives import latency_sample
 from benchmarks.reports.server_state import Samples, preempted_between
 from benchmarks.slo import GAP_METRICS, POOLED, Slo
@@ -29,8 +29,9 @@ _FINDINGS = {
 }
 
 
-def explain_stalls(records: Records, due: Records, slo: Slo, samples: Samples) -> dict[str, Any] | None:
+def explain_stalls(records: Records, window: Window, slo: Slo, samples: Samples) -> dict[str, Any] | None:
     """Of each reply's longest gap. `records` include the warm-up, whose requests can stall the window's."""
+    due, first_due = window.due, window.first_row
     if not ((gaps := latency_sample(due, POOLED)) and (longest := latency_sample(due, "max_itl"))):
         return None
     usual_s = gaps.percentile(0.5)
@@ -41,7 +42,6 @@ def explain_stalls(records: Records, due: Records, slo: Slo, samples: Samples) -
     over = f"stalled for over {format_ms(over_s * 1000)}"
     if not len(stalled):
         return found | {"causes": {}, "cause": None, "summary": f"No reply {over}."}
-    first_due = bisect_left(records["due_s"], due["due_s"][0])
     scene, rows = _Scene(records, first_due, gaps, samples), stalled[:: 1 + len(stalled) // _MOST_EXAMINED] + first_due
     lost_s = Counter[str]()
     for row in rows:

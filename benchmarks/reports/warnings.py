@@ -1,6 +1,5 @@
 """What a reader must know before trusting a report, such as that the load generator did not keep up."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -42,7 +41,7 @@ def find_warnings(report: dict[str, Any], due: Records, load: Load, conditions: 
 def missing_evidence(records: Records, window: Window, load: Load) -> Iterator[dict[str, str]]:
     """What the figures leave out, so that they can show a miss and no more."""
     so = "so they cannot show that the SLO is met."
-    warm_up = records.where(slice(bisect_left(records["due_s"], load.warmup_s)))
+    warm_up = records.where(slice(window.first_row))
     # A request of the warm-up that hangs through the window takes a user away from the load.
     if (failed := warm_up.failed & (warm_up["ended_s"] > window.start_s + window.span_s / 10)).any():
         kind = records.labels[warm_up["status"][failed][0]]

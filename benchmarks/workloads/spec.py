@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from benchmarks.errors import BadInput
-from benchmarks.options import Options, check_options, check_range, option, options_of
+from benchmarks.options import Options, check_options, check_range, option
 from benchmarks.units import DAY_S, format_span
 from benchmarks.workloads.bodies import parse_extra_body
 from benchmarks.workloads.data import PromptSet, Trace
@@ -281,11 +281,6 @@ class Load(Options, frozen=True, kw_only=True):
         help="repeats arrivals and lengths; prompt text is always fresh",
         hint="Repeats arrivals and lengths. Prompt text is always fresh.",
     )
-
-    @property
-    def compared_part(self) -> "Load":
-        """Two runs can be compared if this is the same."""
-        return Load(**{name: getattr(self, name) for name, option in options_of(Load).items() if option.compared})
 
     @property
     def replays_trace(self) -> bool:

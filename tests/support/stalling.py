@@ -8,11 +8,12 @@ from scipy.signal import lfilter
 
 from benchmarks.record_layout import GAP_BINS_PER_E, GAP_COUNT_BITS, GAP_KNEE_S
 from benchmarks.records import Records
+from benchmarks.reports.conditions import find_window
 from benchmarks.reports.objectives import judged_sample, latency_sample
 from benchmarks.reports.stalls import explain_stalls
 from benchmarks.slo import Objective
 from benchmarks.stats.quantiles import Sample, share_upper
-from benchmarks.workloads.spec import Workload
+from benchmarks.workloads.spec import Load, Workload
 from tests.support.simulating import scenario_of
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.engine.scheduler import Scheduler, Sequence
@@ -215,7 +216,7 @@ def stall_causes(name, requests, seed=1):
         *(_stepped(rng, requests // replicas, **options) for _ in range(replicas)), strict=True
     )
     records, truth = Records.join(parts), Counter()
-    found = explain_stalls(records, records, (), samples[0])
+    found = explain_stalls(records, find_window(records, Load()), (), samples[0])
     for cause, longest_s in zip(
         np.concatenate(causes), np.concatenate([each["max_itl_s"] for each in parts]), strict=True
     ):
