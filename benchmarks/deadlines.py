@@ -67,17 +67,15 @@ class Deadline:
         def next_until() -> float:
             return min(self.until, time.monotonic() + most_still_s)
 
-        def renew() -> None:
+        def renew(done: threading.Event) -> None:
             while not done.wait(_RENEWAL_S):
                 shorter.move(next_until())
 
         shorter = self._shorter = Deadline(next_until())
-        done = threading.Event()
-        threading.Thread(target=renew, daemon=True).start()
         try:
-            yield shorter
+            with in_background(renew, patience_s=0):
+                yield shorter
         finally:
-            done.set()
             if shorter.has_run_out:
                 self.move(0.0)
             self._shorter = None

@@ -24,18 +24,13 @@ from benchmarks.processes import allow_many_connections
 _LAST_BATCH_S = 60.0
 
 
-class _Outbox:
+def _send(pending: bytearray, message: Batch | Ready) -> None:
     """Never blocks while the load runs, however slowly the parent reads."""
-
-    def __init__(self) -> None:
-        self._pending = bytearray()
-
-    def send(self, message: Batch | Ready) -> None:
-        self._pending += frame(message)
-        os.set_blocking(1, isinstance(message, Batch) and (message.final or message.stopped_at_s is not None))
-        with contextlib.suppress(BlockingIOError):
-            while self._pending:
-                del self._pending[: os.write(1, self._pending)]
+    pending += frame(message)
+    os.set_blocking(1, isinstance(message, Batch) and (message.final or message.stopped_at_s is not None))
+    with contextlib.suppress(BlockingIOError):
+        while pending:
+            del pending[: os.write(1, pending)]
 
 
 def _resolve(endpoint: Endpoint) -> Peer:
@@ -91,11 +86,11 @@ def main() -> None:
     plan = read_message(sys.stdin.buffer)
     if plan is None:
         return
-    outbox = _Outbox()
-    driver = Driver(plan, _resolve(plan.endpoint), outbox.send)
+    send = partial(_send, bytearray())
+    driver = Driver(plan, _resolve(plan.endpoint), send)
     gc.disable()  # A collection pauses the loop for milliseconds, and nothing here makes cycles.
     driver.prepare()
-    outbox.send(Ready())
+    send(Ready())
     start = read_message(sys.stdin.buffer)
     if start is None:
         return

@@ -73,14 +73,10 @@ def divided(plan: Plan, *, machines: int = 1) -> Plan:
     return msgspec.structs.replace(plan, nonce=secrets.token_hex(8), shards=each * machines)
 
 
-class Generator(Protocol):
+class Generator(contextlib.AbstractContextManager, Protocol):
     """A context in which the load runs. Call `collect` until `finished`."""
 
     failure: CannotMeasure | None  # Set when a part of it dies; what that had sent is still collected.
-
-    def __enter__(self) -> Self: ...
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None: ...
 
     @property
     def elapsed_s(self) -> float: ...
