@@ -18,8 +18,7 @@ class InputsForm(SectionedForm):
     pue = forms.FloatField(label="PUE", required=False)
 
     def inputs(self) -> Inputs:
-        given = {name: self.cleaned_data[name] for name in Inputs.__struct_fields__}
-        return Inputs(**{name: None if value == "" else value for name, value in given.items()})
+        return Inputs(**self.given(*Inputs.__struct_fields__))
 
 
 class PeriodForm(InputsForm):

@@ -312,7 +312,7 @@ def _conditions_table(first: Measurement, second: Measurement, names: tuple[str,
     pair = (first, second)
     knobs = dict.fromkeys([*first.settings, *second.settings])
     rows = [
-        _changed("Run", *(f"{each.run}, {each.source}, {each.date:%Y-%m-%d %H:%M} UTC" for each in pair), mark=False),
+        _stated("Run", *(f"{each.run}, {each.source}, {each.date:%Y-%m-%d %H:%M} UTC" for each in pair)),
         _changed("Load", first.load, second.load),
         _changed("Workload", first.workload, second.workload),
         _changed("SLO", *(", ".join(_specs(each)) or "none" for each in pair)),
@@ -337,8 +337,8 @@ def _stated(label: str, *texts: str) -> list[Cell]:
     return [Cell(label), *map(Cell, texts), Cell("")]
 
 
-def _changed(label: str, *texts: str, mark: bool = True) -> list[Cell]:
-    return [Cell(label), *map(Cell, texts), Cell("changed" if mark and len(set(texts)) > 1 else "")]
+def _changed(label: str, *texts: str) -> list[Cell]:
+    return [Cell(label), *map(Cell, texts), Cell("changed" if len(set(texts)) > 1 else "")]
 
 
 def amount(value: float | None, unit: str = "") -> str:

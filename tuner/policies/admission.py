@@ -237,8 +237,13 @@ class _ShortestFirst:
 
 
 class Queue:
-    def __init__(self, order: Order) -> None:
-        self._order, self._pushes = order, 0
+    def __init__(self, policies: Policies) -> None:
+        orders: dict[str, Order] = {
+            "first-come": lambda request: request.arrived_s,
+            "priority": lambda request: policies.priorities.get(request.cohort, 0),
+            "shortest-first": _ShortestFirst(policies.overtake_s),
+        }
+        self._order, self._pushes = orders[policies.queue], 0
         self._heap: list[tuple[float, int, Request]] = []
         self.length = 0
 
@@ -260,11 +265,3 @@ class Queue:
             pass
         self.remove(request)
         return request
-
-
-def new_queue(policies: Policies) -> Queue:
-    if policies.queue == "priority":
-        return Queue(lambda request: policies.priorities.get(request.cohort, 0))
-    if policies.queue == "shortest-first":
-        return Queue(_ShortestFirst(policies.overtake_s))
-    return Queue(lambda request: request.arrived_s)

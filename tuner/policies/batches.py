@@ -67,13 +67,10 @@ class Batcher:
         for number in (self._bins.of(attempt.request.expected_tokens), self.slow_bin):
             self.waiting -= self._waiting[number].pop(attempt, None) is not None
 
-    def is_full(self, number: int) -> bool:
-        return len(self._waiting[number]) >= int(self._sizes[number].size)
-
     def take(self, replica: int, now_s: float, *, most_tokens: float) -> Batch | None:
         """`most_tokens` is what the replica's memory holds."""
         heads = [
-            (not self.is_full(number), next(iter(waiting.values())), number)
+            (len(waiting) < int(self._sizes[number].size), next(iter(waiting.values())), number)
             for number in self._bins_of[replica]
             if (waiting := self._waiting[number])
         ]

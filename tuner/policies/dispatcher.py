@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from random import Random
 
 from benchmarks.slo import Slo
-from tuner.policies.admission import AdaptiveLimit, ConcurrencyLimit, RateLimit, Shedder, new_queue
+from tuner.policies.admission import AdaptiveLimit, ConcurrencyLimit, Queue, RateLimit, Shedder
 from tuner.policies.lengths import Bins
 from tuner.policies.routers import Pool
 from tuner.policies.settings import Policies
@@ -78,7 +78,7 @@ class Dispatcher:
         self._upstreams, self._policies, rng = set(upstreams), policies, self._rng
         self._main = Pool([each for each in upstreams if not each.is_fallback], policies, rng, bins)
         self._fallback = Pool([each for each in upstreams if each.is_fallback], policies, rng, None)
-        self.queue, most = new_queue(policies), policies.limit or math.inf
+        self.queue, most = Queue(policies), policies.limit or math.inf
         self.limit = ConcurrencyLimit(most)
         if policies.adaptive_limit:
             self.limit = AdaptiveLimit(slo, replicas=len(self._main.upstreams), most=most)

@@ -95,7 +95,7 @@ class Requests:
 
     def __init__(self, scenario: Scenario) -> None:
         workload, policies, seed = scenario.workload, scenario.policies, scenario.load.seed
-        self._context_tokens, self._stretches = scenario.profile.context_tokens, Stretches()
+        self._stretches = Stretches()
         self._common: Prefix = (("common", scenario.common_tokens),) if scenario.common_tokens else ()
         self._has_blocks = isinstance(workload.data, Trace) and bool(workload.data.block_ends)
         self._error, self._rng = policies.prediction_error, Random(f"predictions {seed}")
@@ -103,14 +103,11 @@ class Requests:
         if policies.uses_lengths:
             count = min(_HISTORY, 10 * len(workload.data)) if workload.data else _HISTORY
             turns = (turn for first in shapes(workload, seed + 10**9) for turn in first.turns)
-            history = [self.fitted(shape) for shape in islice(turns, count)]
+            history = [clipped(shape, scenario.profile.context_tokens) for shape in islice(turns, count)]
             if policies.lengths == "predicted" and self._error is None:
                 prompts, outputs, *_ = zip(*history, strict=True)
                 self._predictor = LengthPredictor(prompts, outputs)
             self.bins = Bins([self._expected_tokens(shape) for shape in history], policies.bins)
-
-    def fitted(self, shape: Shape) -> Shape:
-        return clipped(shape, self._context_tokens)
 
     def new(self, shape: Shape, prefix: Prefix, caller: object, now_s: float) -> Request:
         work = Work(caller, shape.output_tokens)
@@ -159,7 +156,7 @@ class Clients:
         self._load = load = scenario.load
         self._events, self._requests, self._recorder, self._on_checkpoint = events, requests, recorder, on_checkpoint
         self._fan_out, self._last_due_s = scenario.fan_out, load.last_due_s
-        self._slots = load.max_in_flight or math.inf
+        self._slots, self._context_tokens = load.max_in_flight or math.inf, scenario.profile.context_tokens
         self._unsent: deque[_Caller] = deque()
         self._sent: deque[_Caller] = deque()  # Oldest first, with some that have ended behind one that has not.
         self._watches_timeouts = False
@@ -202,7 +199,7 @@ class Clients:
             self.begun += 1
             if now_s < self._last_due_s:
                 self.last_measured_due_s, self._outstanding = now_s, self._outstanding + 1
-            shape = self._requests.fitted(shape) if self._load.clip_to_context else shape
+            shape = clipped(shape, self._context_tokens) if self._load.clip_to_context else shape
             caller = _Caller(self.begun, now_s, shape, session)
             if self._slots and not self._unsent:
                 self._send(caller, now_s)
