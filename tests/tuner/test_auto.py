@@ -195,6 +195,13 @@ def test_the_luck_of_random_arrivals_is_not_called_drift():
         assert "drift" not in codes(find(search, real_text=True, output_changing=set(), price_per_hour=None))
 
 
+@pytest.mark.slow
+def test_on_a_server_that_keeps_slowing_the_winner_still_holds_when_the_budget_ends():
+    slowing = replace(CASE, workload=Workload(prompt_tokens="64", output_tokens="16..48"), drift=0.12)
+    search, _ = studied(slowing)
+    assert measured_long(slowing, search.plan, search.best().knobs, 6000)
+
+
 OPEN = replace(CASE, knobs="rate=1..200", start="rate=10 max_num_seqs=32", slo="e2e:p99<=2s")
 
 
@@ -275,8 +282,8 @@ def test_sessions_are_tuned_in_their_own_unit_and_at_their_steady_load(knobs, st
     best = search.best()
     assert search.is_confirmed(best)
     assert not best.warns("sessions_unsteady")
-    # A minute of random arrivals is mostly luck.
-    again = structs.replace(best.proposal.load, warmup_s=20, duration_s=700 if "rate" in start else 60, seed=7)
+    # A minute of random arrivals is mostly luck, and users as regular as these take minutes to fall into step.
+    again = structs.replace(best.proposal.load, warmup_s=20, duration_s=700, seed=7)
     assert case.measure(best.knobs, again).report["within_slo"]
     doubled = search.plan.load_for({search.plan.load_dimension.name: 2 * best.load})
     assert not case.measure(best.knobs, doubled).report["within_slo"]

@@ -111,3 +111,15 @@ def test_a_baseline_that_was_set_live_is_not_said_to_have_run_as_flags():
     plan = replace(CASE, start="concurrency=8 max_num_seqs=16").plan(1)
     plans = (plan, structs.replace(plan, own_knobs={}))
     assert [findings_of(given(each, ("baseline", plan.start)))["flags_measured"] for each in plans] == [True, False]
+
+
+@pytest.mark.parametrize(("own_rate", "winner"), [(10.0, 16), (12.0, 32)])
+def test_a_setting_with_a_proof_is_kept_unless_your_own_settings_beat_it(own_rate, winner):
+    plan = replace(CASE, knobs="rate=1..400 max_num_seqs=1..64", start="rate=10 max_num_seqs=32").plan(1)
+    search = given(plan, ("baseline", plan.start))
+    trials = ("proof", 16, 8.0, 90), ("baseline", 32, own_rate, 15), ("confirmation", 16, 10.0, 15)
+    for role, seqs, rate, duration_s in trials:
+        load = structs.replace(plan.load_for(knobs := {"rate": rate, "max_num_seqs": seqs}), duration_s=duration_s)
+        proposal = Proposal(knobs=knobs, load=load, why="Given.", restart=False, role=role)
+        search.restore(proposal, replace(CASE.measure(knobs, load), records=None))
+    assert (search.best().knobs["max_num_seqs"], findings_of(search)["proved"]) == (winner, 2 if winner == 16 else None)

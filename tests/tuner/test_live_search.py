@@ -11,6 +11,7 @@ from tests.support.virtual_study import Case, run_study
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.findings import find
 from tuner.searches import new_search
+from tuner.steps.sight import sight_of
 
 CASE = Case(
     name="long prompts stall the streams",
@@ -149,3 +150,14 @@ def test_a_server_that_may_not_be_restarted_is_tuned_only_within_its_limits():
     search = run_study(case, structs.replace(case.plan(7, budget_s=400), restarts_engine=False))
     assert not any(trial.proposal.restart or "prefix_caching" in trial.knobs for trial in search.trials)
     assert search.best().knobs["max_num_batched_tokens"] < 8192
+
+
+def test_a_glimpse_that_saw_only_first_turns_end_does_not_take_the_others_for_cache_misses():
+    case = replace(CASE, workload=Workload(prompt_tokens="1000", output_tokens="300", turns="3", think_time="1s"))
+    search = run_study(case, case.plan(1), stop_after=1)
+    load = structs.replace(search.trials[0].proposal.load, warmup_s=0, duration_s=9)
+    outcome = case.measure(search.plan.start, load, traffic="begins", is_glimpse=True)
+    sight = sight_of(replace(search.trials[0], outcome=outcome), outcome.records, {}, at_s=0)
+    later = sight.reusable > 0
+    assert (later.sum() >= 3, sight.is_done[later].any()) == (True, False)
+    assert (sight.prompt - sight.fresh).sum() > 0.9 * sight.reusable.sum()

@@ -31,6 +31,14 @@ def test_a_run_that_had_its_bursts_is_met_with_a_margin_that_would_otherwise_not
 
 
 @pytest.mark.slow
+def test_a_batch_that_feeds_on_its_own_slowness_is_met_with_room_and_seldom_without():
+    name = "shared steps on a line, wandering by 1%"
+    assert met_rates(name, 600, 500)[2] <= 0.06
+    plain, _, after_bursts, _ = met_rates(name, 1200, 150, 1.4)
+    assert plain < 0.1 < 0.5 < after_bursts
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["M/M/1 at 80%", "a closed loop whose speed wanders by 5%"])
 def test_a_limit_at_the_true_p99_is_seldom_met(name):
     assert met_rates(name, 600, 200)[1] <= 0.06
