@@ -13,7 +13,7 @@ from tests.support.virtual_study import run_study
 from tuner.findings import find
 from tuner.searches import AUTO, STRATEGIES
 
-ENGINES = range(600, 612)  # Whoever changes auto after looking into one of these draws new ones.
+ENGINES = range(700, 712)  # Whoever changes auto after looking into one of these draws new ones.
 RESTARTING = "auto with restarts"
 SEEDS = {AUTO: range(9), RESTARTING: range(1)} | {name: range(1) for name in STRATEGIES if name != AUTO}
 _FRESH_REQUESTS = 30_000

@@ -17,13 +17,14 @@ from tuner.steps.twin import Twin, quantiles
 
 # Of a run: the fewest requests, how many times the batch, and the most.
 ROUGH, MEDIUM, FINE = (1800, 14, 3500), (4000, 45, 8000), (8000, 150, 24_000)
+LONG = (8000, 500, 30_000)  # For the winner's rate: a p99 rests on a few bursts, each of some batches' requests.
 _BELOW_SATURATION = 0.985
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _DRAWS = _MOST_CUTS = 12
 _FAR = np.array([1, 1 / 8])  # Of the share that may be late.
 _PROVABLE = {"ttft": 0.8, "itl": 0.92, "tpot": 0.93}  # Of the limit.
 RANKING_MARGIN = 0.04  # Settings are compared on a server that is this much slower, so that the winner has room.
-_SPEED_DOUBT = {False: 0.005, True: 0.018}  # In a closed loop, that is all the headroom there is.
+_SPEED_DOUBT = {False: 0.012, True: 0.018}  # In a closed loop, that is all the headroom there is.
 _LOAD_DOUBT = 0.035  # More with sessions, since a run of so many requests holds fewer of their bursts.
 Size = tuple[int, int, int]
 
@@ -151,7 +152,7 @@ class Forecast:
         assert loads
         stretch = 1.0 if self.is_closed else aim
         known = self._predictions.setdefault((repr(sorted(knobs.items())), size), [])
-        step, close = (1.04, 1.07) if size == FINE else (1.08, 1.12)
+        step, close = (1.04, 1.07) if size in (FINE, LONG) else (1.08, 1.12)
         below = above = None
         for _ in range(8):
             above = min((each for each in known if each.slo_ratios.max() > aim), key=_load, default=None)

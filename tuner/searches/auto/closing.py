@@ -9,7 +9,7 @@ from tuner.searches.auto.probes import PROOF_SHARE, Timing
 from tuner.searches.auto.seeds import rehearsed, with_bad_bursts, with_usual_luck
 from tuner.searches.auto.setting import FROM_A_TWIN, Setting
 from tuner.searches.auto.standing import Standing
-from tuner.steps.forecast import MEDIUM
+from tuner.steps.forecast import FINE, LONG, MEDIUM, Size
 from tuner.trials import Proposal, Role, Trial
 
 _MOST_ATTEMPTS = 4
@@ -129,8 +129,11 @@ class Closer:
         # With no time for another try, a miss would cost much of the answer.
         left_s = self._search.left_s - self._timing.cost_s(window_s)
         is_last = not self._confirmed and left_s < 0.8 * self._confirmation_s
-        load = min([self._safe_load(setting, 1.5 if is_last else 1.0), *(0.96 * each.load for each in rejected)])
-        is_settled = any(load < _WORTH_ANOTHER * each.load or each.slo_ratio > _ROOMY for each in self._confirmed)
+        if any(each.slo_ratio > _ROOMY for each in self._confirmed):
+            return None
+        safe = self._safe_load(setting, 1.5 if is_last else 1.0, LONG if self._plan.has_random_arrivals else FINE)
+        load = min([safe, *(0.96 * each.load for each in rejected)])
+        is_settled = any(load < _WORTH_ANOTHER * each.load for each in self._confirmed)
         if is_settled or any(each.knobs == setting.at(load) for each in earlier):
             return None
         why = "Confirming the best setting, with headroom, on fresh requests."
@@ -154,10 +157,10 @@ class Closer:
         why = f"The baseline {where}, measured like the winner."
         return self._typical(own, load, why, "baseline", window_s)
 
-    def _safe_load(self, setting: Setting, doubts: float = 1.0) -> float:
+    def _safe_load(self, setting: Setting, doubts: float = 1.0, size: Size = FINE) -> float:
         if not (forecast := self._standing.forecast_of(setting.knobs)):
             return setting.safe_load()
-        return forecast.safe(setting.knobs, self._standing.knee(setting.knobs).load, doubts=doubts).load
+        return forecast.safe(setting.knobs, self._standing.knee(setting.knobs).load, doubts=doubts, size=size).load
 
     def _typical(self, setting: Setting, load: float, why: str, role: Role, window_s: float) -> Proposal:
         forecast, workload = self._standing.forecast_of(setting.knobs), self._search.workload
