@@ -76,7 +76,7 @@ def measure():
                 f"{[each.best for each in answers[AUTO]].count(0.0)} miss; "
                 f"proved {_median(proved):.0%} in {len(proved) - proved.count(None)} of {len(proved)}"
             )
-            yield case.name, text, "80%", share >= 0.8
+            yield case.name, text, "80%, and under 110% or the best capacity is wrong", 0.8 <= share < 1.1
     pooled = {name: [each for answers, _ in results for each in answers[name]] for name in SEEDS}
     ours = pooled.pop(AUTO)
     best, proved = ([getattr(each, name) for each in ours] for name in ("best", "proved"))
