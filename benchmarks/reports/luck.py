@@ -76,11 +76,8 @@ def _unexplained(records: Records, window: Window, load: Load, objective: Object
         crowds = [(each, firsts_s, ends_s, 0.0) for each in (ones, ones * records["prompt_tokens"])]
         crowds.append((fresh, firsts_s - stay_s / 100, firsts_s, 0.0))
     else:
-        token_s, values_s, from_s = (
-            stay_s / max(due["output_tokens"][due.ok].mean(), 1),
-            due.latency_s(metric),
-            due["due_s"],
-        )
+        token_s = stay_s / max(due["output_tokens"][due.ok].mean(), 1)
+        values_s, from_s = due.latency_s(metric), due["due_s"]
         to_s = from_s + (stay_s / 12 if metric == "ttft" else token_s * np.maximum(due["output_tokens"], 1))
         ends_s = starts_s + token_s * np.where(records.ok, records["output_tokens"], records["asked_output_tokens"])
         crowds = [(ones, starts_s, ends_s, earlier_s) for earlier_s in (0.0, 1.5 * stay_s)]
@@ -98,14 +95,16 @@ def _unexplained(records: Records, window: Window, load: Load, objective: Object
         return np.log1p(means / means.mean().clip(1e-9))
 
     columns = list(starmap(crowding, crowds))
-    own = [np.log1p(due.uncached_tokens[rows].clip(0)), np.log1p(due["output_tokens"][rows])]
-    bend = [(columns[0] - columns[0].mean()) ** 2]
-    logs, table = np.log(values_s[rows]), np.array([*columns, *(bend if is_paced else own), np.ones(len(rows))]).T
+    if is_paced:
+        columns.append((columns[0] - columns[0].mean()) ** 2)  # A step's curve bends.
+    else:
+        columns += [np.log1p(due.uncached_tokens[rows].clip(0)), np.log1p(due["output_tokens"][rows])]
+    logs, table = np.log(values_s[rows]), np.array([*columns, np.ones(len(rows))]).T
     # Each part is foretold from the others, so that a chance likeness to the arrivals explains nothing.
     parts = np.arange(len(logs)) * _FOLDS // len(logs)
     fits = np.array([np.linalg.lstsq(table[parts != part], logs[parts != part], 1e-9)[0] for part in range(_FOLDS)])
-    # Under open arrivals a slower server holds a larger batch, which slows it again. A column grows half as fast.
-    feedback = np.clip(fits[:, : len(crowds)].mean(axis=0).sum() / 2, 0, _MOST_FEEDBACK) * bool(
-        metric == "tpot" and load.rate_rps
-    )
-    return (logs - (table * fits[parts]).sum(axis=1)) / (1 - feedback), float(feedback)
+    feedback = 0.0
+    if metric == "tpot" and load.rate_rps:  # A slower server then holds a larger batch, which slows it again.
+        elasticity = fits[:, : len(crowds)].mean(axis=0).sum() / 2  # A column grows half as fast as its crowd.
+        feedback = float(np.clip(elasticity, 0, _MOST_FEEDBACK))
+    return (logs - (table * fits[parts]).sum(axis=1)) / (1 - feedback), feedback

@@ -27,7 +27,7 @@ class Closer:
 
     def __init__(self, standing: Standing, setting: Setting) -> None:
         self._standing, self._search, self._plan, self._setting = standing, standing.search, standing.plan, setting
-        self._chooses_luck = bool(self._plan.has_random_arrivals and self._search.workload)
+        self._random_workload = self._search.workload if self._plan.has_random_arrivals else None  # Its luck is chosen.
         self._confirmed = [each for each in setting.in_role("confirmation") if setting.holds(each)]
         self._timing, self._proving = (Timing(standing, standing.pace(setting, share)) for share in (0.94, PROOF_SHARE))
         self._confirmation_s = self._timing.cost_s(self._timing.confirmation_s)
@@ -88,7 +88,7 @@ class Closer:
 
     def _proof(self, window_s: float, earlier: list[Trial]) -> Proposal | None:
         """At the highest load whose far tail should leave a verdict room."""
-        standing, knobs, workload = self._standing, self._setting.knobs, self._search.workload
+        standing, knobs, workload = self._standing, self._setting.knobs, self._random_workload
         most = min([math.inf, *(0.85 * each.load for each in earlier), *(each.load for each in self._confirmed)])
         if not (forecast := standing.forecast_of(knobs)):
             return self._proof_at(min(PROOF_SHARE * self._setting.safe_load(), most), window_s)
@@ -100,7 +100,7 @@ class Closer:
         for load in dict.fromkeys(min(max(share, least_share) * safe.load, most) for share in shares):
             run = forecast.predict(knobs, denser * load, MEDIUM)
             if (strain := run.strain) < best[0] / _WORTH_LESS_LOAD:
-                if strain < 1.1 and workload and self._plan.has_random_arrivals:
+                if strain < 1.1 and workload:
                     proposal = self._proof_at(load, window_s)
                     played = proposal and rehearsed(proposal.load, workload, forecast, knobs, run.reply_s, denser)
                     strain = max((played or run).strain, 0.95 * strain)
@@ -113,24 +113,24 @@ class Closer:
         timing = Timing(self._standing, self._standing.pace(self._setting, load=load))
         if any(each.knobs == knobs and not each.within_slo for each in self._setting.judged):
             return None
-        bursts = " whose arrivals were chosen to hold the worst bursts" * self._chooses_luck
+        bursts = " whose arrivals were chosen to hold the worst bursts" * bool(self._random_workload)
         return self._unlucky(timing.proposal(knobs, f"{why}{bursts}.", "proof", window_s), timing)
 
     def _unlucky(self, proposal: Proposal, timing: Timing) -> Proposal:
-        if not (self._chooses_luck and (workload := self._search.workload)):
+        if not (workload := self._random_workload):
             return proposal
         level, fewest = max(each.percentile for each in self._plan.slo) / 100, timing.needed_requests
         load = with_bad_bursts(proposal.load, workload, level=level, stay_s=timing.stay_s, fewest=fewest)
         return replace(proposal, load=load)
 
     def _confirmation(self, window_s: float) -> Proposal | None:
+        if any(each.slo_ratio > _ROOMY for each in self._confirmed):
+            return None
         setting, earlier = self._setting, self._setting.in_role("confirmation")
         rejected = [each for each in earlier if each not in self._confirmed and not each.is_unjudged]
         # With no time for another try, a miss would cost much of the answer.
         left_s = self._search.left_s - self._timing.cost_s(window_s)
         is_last = not self._confirmed and left_s < 0.8 * self._confirmation_s
-        if any(each.slo_ratio > _ROOMY for each in self._confirmed):
-            return None
         safe = self._safe_load(setting, 1.5 if is_last else 1.0, LONG if self._plan.has_random_arrivals else FINE)
         load = min([safe, *(0.96 * each.load for each in rejected)])
         is_settled = any(load < _WORTH_ANOTHER * each.load for each in self._confirmed)
@@ -163,11 +163,11 @@ class Closer:
         return forecast.safe(setting.knobs, self._standing.knee(setting.knobs).load, doubts=doubts, size=size).load
 
     def _typical(self, setting: Setting, load: float, why: str, role: Role, window_s: float) -> Proposal:
-        forecast, workload = self._standing.forecast_of(setting.knobs), self._search.workload
+        forecast, workload = self._standing.forecast_of(setting.knobs), self._random_workload
         load = min(load, setting.ceiling)
         timing = Timing(self._standing, self._standing.pace(setting, load=load))
         proposal = timing.proposal(setting.at(load), why + FROM_A_TWIN * bool(forecast), role, window_s)
-        if not (forecast and self._chooses_luck and workload):  # With no twin, only the trial can show its bursts.
+        if not (forecast and workload):  # With no twin, only the trial can show its bursts.
             return self._unlucky(proposal, timing)
         long_run = forecast.predict(setting.knobs, load, MEDIUM)
         return replace(proposal, load=with_usual_luck(proposal.load, workload, forecast, setting.knobs, long_run))

@@ -56,7 +56,7 @@ class Results:
         met = [each.load if is_open else each.goodput_rps for each in judged if each.report["verdict"] == MET]
         missed = [each.load for each in judged if is_open and each.load > best.load and not each.within_slo]
         value, low, high = (self._foreseen(best.setting, each) for each in (0, _INTERVAL_DOUBTS, -_INTERVAL_DOUBTS))
-        estimate = max([value or best.goodput_rps * (not is_open), best.load * is_open, *met])
+        estimate = max([value or 0.0, best.load, *met]) if is_open else max([value or best.goodput_rps, *met])
         if best.load >= loads.highest or (is_open and high and high >= loads.highest):  # The twin looks no further.
             high = None
         return {
