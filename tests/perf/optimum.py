@@ -78,6 +78,8 @@ def optimum(case, *, requests=(3000, 30_000)):
         for knob in sorted(axes, key=lambda knob: knob != "max_num_seqs" or "max_num_seqs" not in own):
             for value in axes[knob][::-1]:
                 (rival_rps, rival), setting = ranked[0], engine_part(ranked[0][1]) | {knob: value}
+                if knob == "max_num_batched_tokens" and setting.get("max_num_seqs", 0) > value:
+                    setting["max_num_seqs"] = value  # Or a large batch would rule out every small budget.
                 if setting not in seen and not plan.refusal(setting):
                     seen.append(setting)
                     if _may_beat(case, plan, setting, few, rival_rps, rival[name] if rival_rps else plan.start[name]):

@@ -22,10 +22,10 @@ _BELOW_SATURATION = 0.985
 _PLATEAU = 0.99  # A closed loop takes the least load that gives this share of the most throughput: headroom for free.
 _DRAWS = _MOST_CUTS = 12
 _FAR = np.array([1, 1 / 8])  # Of the share that may be late.
-_PROVABLE = {"ttft": 0.8, "itl": 0.92, "tpot": 0.93}  # Of the limit.
+_PROVABLE = {"ttft": 0.88, "itl": 0.92, "tpot": 0.93}  # Of the limit.
 RANKING_MARGIN = 0.04  # Settings are compared on a server that is this much slower, so that the winner has room.
 _SPEED_DOUBT = {False: 0.012, True: 0.018}  # In a closed loop, that is all the headroom there is.
-_LOAD_DOUBT = 0.035  # More with sessions, since a run of so many requests holds fewer of their bursts.
+_LOAD_DOUBT = 0.03  # More with sessions, since a run of so many requests holds fewer of their bursts.
 Size = tuple[int, int, int]
 
 

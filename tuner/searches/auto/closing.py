@@ -15,9 +15,9 @@ from tuner.trials import Proposal, Role, Trial
 _MOST_ATTEMPTS = 4
 _WORTH_ANOTHER, _ROOMY = 1.025, 0.9  # Times the load that has been confirmed, and the SLO ratio that it had.
 _TWINS_NOISE = 1.06  # Two rates that it puts as close as this are tried as one.
-_PROOF_SHARES = (0.92, 0.85, 0.79, 0.73, 0.66, 0.58, 0.5)  # Of the load that is thought safe.
+_PROOF_SHARES = (0.9, 0.81, 0.76, 0.71, 0.65, 0.58, 0.5)  # Of the load that is thought safe.
 _DENSER = 1.06  # A proof is rehearsed at this times its load, since a verdict doubts most where the tail is steep.
-_WORTH_LESS_LOAD = 1.015  # A tail that is tight at any load is best proved at one that brings many requests.
+_WORTH_LESS_LOAD = 1.025  # A tail that is tight at any load is best proved at one that brings many requests.
 _ENOUGH, _AMPLE = 1.7, 3  # Times the shortest window: what a study needs, and beyond which it gains little.
 _SHARE_OF_SPARE = 0.55  # Of the time to spare, for the window in hand. The rest is for later ones and second tries.
 
@@ -103,7 +103,7 @@ class Closer:
                 if strain < 1.1 and workload:
                     proposal = self._proof_at(load, window_s)
                     played = proposal and rehearsed(proposal.load, workload, forecast, knobs, run.reply_s, denser)
-                    strain = max((played or run).strain, 0.95 * strain)
+                    strain = (played or run).strain
                 if (best := min(best, (strain, load)))[0] <= 1:
                     break
         return self._proof_at(best[1], window_s)
@@ -131,7 +131,7 @@ class Closer:
         # With no time for another try, a miss would cost much of the answer.
         left_s = self._search.left_s - self._timing.cost_s(window_s)
         is_last = not self._confirmed and left_s < 0.8 * self._confirmation_s
-        safe = self._safe_load(setting, 1.5 if is_last else 1.0, LONG if self._plan.has_random_arrivals else FINE)
+        safe = self._safe_load(setting, 1.3 if is_last else 1.0, LONG if self._plan.has_random_arrivals else FINE)
         load = min([safe, *(0.96 * each.load for each in rejected)])
         is_settled = any(load < _WORTH_ANOTHER * each.load for each in self._confirmed)
         if is_settled or any(each.knobs == setting.at(load) for each in earlier):

@@ -142,7 +142,9 @@ class Explorer:
         """Near its knee. A glimpse of open arrivals sends more, to fill the batch within its few seconds."""
         standing, timing, leader, loads = self._standing, self._timing, self._standing.leader, self._plan.load_dimension
         undrafted = standing.setting(setting.knobs | {"spec_width": 0})
-        known = next((each for each in (setting, undrafted, leader) if standing.forecast_of(each.knobs)), None)
+        is_long_shot = move and move.priority < PROMISING and timing.glimpses
+        nearest = (leader,) if is_long_shot else (setting, undrafted, leader)  # A long shot keeps the traffic as it is.
+        known = next((each for each in nearest if standing.forecast_of(each.knobs)), None)
         if not loads or not leader.served or leader.failed:
             load = standing.trials[0].load / 2
         elif move and move.load:
@@ -160,7 +162,6 @@ class Explorer:
         else:
             sizes = [float(standing.in_force(each.knobs).get("max_num_seqs", 0)) for each in (leader, setting)]
             load = leader.knee() * (1.7 if 0 < sizes[0] < sizes[1] else 1.04)
-        is_long_shot = move and move.priority < PROMISING and timing.glimpses
         return timing.proposal(setting.at(load), why, "probe", timing.probe_s * (0.6 if is_long_shot else 1))
 
     def _seen_batch(self, setting: Setting) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.engines.knobs import Knobs, Value
 from tuner.searches.auto.hints import Evidence
-from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing
+from tuner.searches.auto.standing import WORTH_A_CHANGE, Standing, in_tiles
 from tuner.space import Dimension
 from tuner.steps.twin import MODELLED
 
@@ -17,7 +17,9 @@ PROMISING, _LEAST_PRIORITY = 0.4, 0.05
 _OVERRULED = 0.2  # What is left of a hint's priority once a twin has looked along its knob.
 _WORTH_STARTING_OVER = 1.03
 _LIVE_SETTINGS = 6  # So many are tried where that takes no restart, since a twin may be wrong.
-_NEIGHBOURS = (1.25, 0.75, 1.5, 0.5, 2, 0.25, 0.125, 0.0625, 3, 4)
+_BEFORE_A_RESTART = 4
+_NEIGHBOURS = (0.5, 1.5, 0.25, 2, 0.75, 1.25, 0.125, 0.0625, 3, 4)
+_TELLING_BUDGET = 1024  # Larger ones seldom split a prompt, and so show a twin nothing new.
 _SAFE_TOGETHER = ("max_num_seqs", "prefix_caching", "gpu_memory_utilization")  # More of these seldom slows anything.
 
 
@@ -48,12 +50,16 @@ def moves(standing: Standing, *, may_restart: bool, asks_twin: bool) -> Iterator
         changes = {name: value for move in sure for name, value in move.changes.items()}
         yield Move(1.05, changes, ", and ".join(move.reason for move in sure))
     if asks_twin and standing.forecast_of(leader):
-        yield from _advised(standing, may_restart)
+        # A start costs many live probes, so it waits until they have had their turn and have checked the twin.
+        yield from _advised(standing, may_restart and (not live or len(standing.settings) >= _BEFORE_A_RESTART))
     tuned, around = [each for each in plan.engine_space if each.name in live], standing.in_force(leader)
     for rank, factor in enumerate(_NEIGHBOURS if len(standing.settings) < _LIVE_SETTINGS else ()):
         for each in tuned:
             if around.get(each.name) and (each.name != "max_num_seqs" or len(tuned) == 1):
-                changes = {each.name: each.nearest(factor * float(around[each.name]))}
+                value = factor * float(around[each.name])
+                if each.name == "max_num_batched_tokens":
+                    value = in_tiles(min(value, factor * max(_TELLING_BUDGET, 2 * each.lowest)))
+                changes = {each.name: each.nearest(value)}
                 yield Move(_LEAST_PRIORITY / (1 + rank), changes, "a neighbour may do better than was foreseen")
 
 

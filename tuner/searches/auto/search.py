@@ -177,7 +177,9 @@ class Auto(Search):
         elif leader.in_role("confirmation", "proof"):
             return leader
         knobs, _ = standing.advice(may_restart=self.needs_restart(leader.knobs), may_extrapolate=False)
-        return standing.setting(standing.settled(knobs))
+        knobs = standing.settled(knobs)
+        live = standing.changed(knobs, {}) if self.needs_restart(knobs) else None
+        return standing.setting(live if live is not None and self.is_live(live) else knobs)
 
     def _as_stock_flags(self) -> Proposal | None:
         """With time left and a start to spare, a winner that was set live is measured as it will be deployed."""

@@ -160,8 +160,10 @@ class Standing:
                 knobs["max_num_batched_tokens"] = budget
             if "max_num_seqs" in dimensions and float(budget) < float(batch):
                 knobs["max_num_seqs"] = dimensions["max_num_seqs"].at_most(float(budget))
-        own = self.in_force({})
-        knobs = {name: value for name, value in knobs.items() if name in self.plan.start or value != own.get(name)}
+        own, started = self.in_force({}), self.search.started_with(self.trials[-1]) or {}
+        # To leave out a live knob that the server was started with would take another start.
+        named = {name: own[name] for name in started if name in self.search.live_limits and name in own}
+        knobs = named | {name: v for name, v in knobs.items() if name in self.plan.start or v != own.get(name)}
         failed = [*map(engine_part, self.plan.lessons.failures), *(each.knobs for each in self.settings if each.failed)]
         is_possible = self.plan.restarts_engine or self.search.is_live(knobs)
         return knobs if is_possible and knobs not in failed and not self.plan.refusal(knobs) else None
@@ -198,5 +200,11 @@ class Standing:
                 for each in factors
                 if (knee.batch < middle * each < reached if each < 1 else now < reached)
             ]
-            wanted = [16 * round(each / 16) if each > 64 else each for each in wanted]
+            wanted = [in_tiles(each) for each in wanted]
         return sorted({dimension.at_most(min(each, top)) for each in wanted} - {now})
+
+
+def in_tiles(tokens: float) -> float:
+    """A GPU multiplies in tiles, so a budget just beyond a round size pays for tokens that it does not get."""
+    tile = 64 if tokens > 160 else 16
+    return tile * round(tokens / tile) if tokens > 64 else tokens
