@@ -13,47 +13,54 @@ from tests.support.virtual_study import run_study
 from tuner.findings import find
 from tuner.searches import AUTO, STRATEGIES
 
-ENGINES = range(700, 712)  # Whoever changes auto after looking into one of these draws new ones.
+ENGINES = range(900, 912)  # Whoever changes auto after looking into one of these draws new ones.
 RESTARTING = "auto with restarts"
 SEEDS = {AUTO: range(9), RESTARTING: range(1)} | {name: range(1) for name in STRATEGIES if name != AUTO}
 _FRESH_REQUESTS = 30_000
 
 
 class Answer(NamedTuple):
-    """Loads are shares of the best capacity: 0 if the load misses in the long run, and None if there is none."""
+    """A load is 0 if it misses in the long run, and None if there is none."""
 
     best: float | None
     proved: float | None
+    setting: dict
     starts: int
-    covers: bool | None  # The capacity's interval holds the best capacity.
+    interval: tuple[float | None, float | None]  # Of the capacity.
     has_baseline: bool
 
+    def in_shares_of(self, best_rps):
+        best, proved, *interval = (each and each / best_rps for each in (self.best, self.proved, *self.interval))
+        return self._replace(best=best, proved=proved, interval=interval)
 
-def answer(case, contender, seed, best_rps):
+
+def answer(case, contender, seed):
     case = dataclasses.replace(case, is_live=contender not in (RESTARTING, "hill-climb"))
     search = run_study(case, plan := case.plan(seed, strategy=AUTO if contender == RESTARTING else contender))
-    findings, shares = find(search, real_text=True, output_changing=set(), price_per_hour=None), {None: None}
+    findings, loads = find(search, real_text=True, output_changing=set(), price_per_hour=None), {None: None}
     for number in dict.fromkeys(filter(None, (findings["best"], findings["proved"]))):
         # The proved load is the lower, and has the same requests and luck, so it holds if the best does.
         trial = search.trials[number - 1]
-        holds = any(shares.values()) or measured_long(case, plan, trial.knobs, _FRESH_REQUESTS, seed=10**6 + seed)
-        shares[number] = trial.load / best_rps if holds else 0.0
-    low, high = (findings["capacity"] or {"interval": (None, None)})["interval"]
+        holds = any(loads.values()) or measured_long(case, plan, trial.knobs, _FRESH_REQUESTS, seed=10**6 + seed)
+        loads[number] = trial.load if holds else 0.0
     return Answer(
-        best=shares[findings["best"]],
-        proved=shares[findings["proved"]],
+        best=loads[findings["best"]],
+        proved=loads[findings["proved"]],
+        setting=search.trials[(findings["best"] or 1) - 1].setting,
         starts=sum(trial.proposal.restart for trial in search.trials),
-        covers=None if low is None else low <= best_rps <= (high or best_rps),
+        interval=(findings["capacity"] or {"interval": (None, None)})["interval"],
         has_baseline=bool(findings["baseline_at_best_load"]),
     )
 
 
 def results_of(number):
     began_s, case = time.process_time(), gpu_case(number)
-    best_rps, plan = optimum(case)[1]["rate"], case.plan(0)
+    answers = {name: [answer(case, name, seed) for seed in seeds] for name, seeds in SEEDS.items()}
+    found = max((each for some in answers.values() for each in some), key=lambda each: each.best or 0)
+    best_rps, plan = optimum(case, rivals=[found.setting])[1]["rate"], case.plan(0)
     own_rps = best_load(case, plan, engine_part(plan.start), 10_000, 0.8 * best_rps, within=1.04)[1]["rate"]
-    answers = {name: [answer(case, name, seed, best_rps) for seed in seeds] for name, seeds in SEEDS.items()}
-    return best_rps, own_rps, answers, time.process_time() - began_s
+    shares = {name: [each.in_shares_of(best_rps) for each in some] for name, some in answers.items()}
+    return best_rps, own_rps, shares, time.process_time() - began_s
 
 
 def _median(shares):
@@ -80,14 +87,15 @@ def measure():
     pooled = {name: [each for answers, _ in results for each in answers[name]] for name in SEEDS}
     ours = pooled.pop(AUTO)
     best, proved = ([getattr(each, name) for each in ours] for name in ("best", "proved"))
-    count, proofs, covers = len(ours), len(ours) - proved.count(None), [each.covers for each in ours]
+    count, proofs = len(ours), len(ours) - proved.count(None)
+    covers = [low <= 1 <= (high or 1) for low, high in (each.interval for each in ours) if low is not None]
     yield "best, of the best capacity", f"median {_median(best):.1%} in {count} studies", "92%", _median(best) >= 0.92
     yield "best misses in the long run", f"{best.count(0.0)} of {count}", "5%", best.count(0.0) <= 0.05 * count
     yield "studies with a proved load", f"{proofs} of {count}", "90%", proofs >= 0.9 * count
     yield "proved, of the capacity; none counts as 0", f"median {_median(proved):.1%}", "70%", _median(proved) >= 0.7
     yield "proved misses in the long run", f"{proved.count(0.0)} of {proofs}", "2%", proved.count(0.0) <= 0.02 * proofs
     yield "starts", f"at most {(starts := max(each.starts for each in ours))}", "2", starts <= 2
-    yield "the capacity's interval holds the best", f"{covers.count(True)} of {count - covers.count(None)}", "", None
+    yield "the capacity's interval holds the best", f"{sum(covers)} of {len(covers)}", "", None
     yield "the baseline at its best load", f"measured in {sum(each.has_baseline for each in ours)} of {count}", "", None
     for name, answers in pooled.items():
         shares, proofs = [each.best for each in answers], sum(each.proved is not None for each in answers)

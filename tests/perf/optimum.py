@@ -68,25 +68,49 @@ def best_load(case, plan, setting, requests, near, *, step=1.15, within=1.02):
     return found[load], setting | {loads.name: load}
 
 
-def optimum(case, *, requests=(3000, 30_000)):
-    """The goodput and its knobs: along each knob in turn until none gains, and then the best two for longer."""
+def optimum(case, *, requests=(3000, 30_000), rivals=()):
+    """The goodput and its knobs: along each knob in turn until none gains, and then the best for longer.
+
+    `rivals` are settings that others found. They get the longer run too, in case this search is stuck.
+    """
     plan, (few, many) = case.plan(0), requests
     name, own = plan.load_dimension.name, engine_part(plan.start)
     axes = {each.name: each.choices or [v for v in _VALUES[each.name] if v in each] for each in plan.engine_space}
     ranked, seen, size = [best_load(case, plan, own, few, plan.start[name])], [own], 0
     while size != (size := len(seen)):
-        for knob in sorted(axes, key=lambda knob: knob != "max_num_seqs" or "max_num_seqs" not in own):
+        # A small batch hides the other knobs' gains, so one that was given is raised first, and a default lowered last.
+        for knob in sorted(axes, key=lambda knob: (knob == "max_num_seqs") * (-1 if knob in own else 1)):
             for value in axes[knob][::-1]:
-                (rival_rps, rival), setting = ranked[0], engine_part(ranked[0][1]) | {knob: value}
-                if knob == "max_num_batched_tokens" and setting.get("max_num_seqs", 0) > value:
-                    setting["max_num_seqs"] = value  # Or a large batch would rule out every small budget.
+                (rival_rps, rival), setting = ranked[0], _changed(ranked[0][1], knob, value)
                 if setting not in seen and not plan.refusal(setting):
                     seen.append(setting)
                     if _may_beat(case, plan, setting, few, rival_rps, rival[name] if rival_rps else plan.start[name]):
                         ranked.append(best_load(case, plan, setting, few, rival[name], step=1.04))
                         ranked.sort(key=lambda each: -each[0])
-    longer = (best_load(case, plan, engine_part(k), many, k[name], step=1.03, within=1.015) for _, k in ranked[:2])
-    return max(longer, key=lambda each: each[0])
+    finalists = [engine_part(knobs) for _, knobs in ranked[: 1 if rivals else 2]]
+    finalists += [each for each in rivals if each not in finalists]
+    longer = (best_load(case, plan, each, many, ranked[0][1][name], step=1.03, within=1.015) for each in finalists)
+    best, tried = max(longer, key=lambda each: each[0]), finalists
+    # A short run's luck can hide a better token budget, so its neighbours get a long run each while they gain.
+    while setting := next((each for each in _neighbours(plan, axes, best[1]) if each not in tried), None):
+        tried.append(setting)
+        if name == "rate" and _may_beat(case, plan, setting, many, best[0], 1.01 * best[1][name]):
+            found = best_load(case, plan, setting, many, 1.02 * best[1][name], step=1.03, within=1.015)
+            best = max(best, found, key=lambda each: each[0])
+    return best
+
+
+def _changed(knobs, knob, value):
+    setting = engine_part(knobs) | {knob: value}
+    if knob == "max_num_batched_tokens" and setting.get("max_num_seqs", 0) > value:
+        setting["max_num_seqs"] = value  # Or a large batch would rule out every small budget.
+    return setting
+
+
+def _neighbours(plan, axes, knobs, knob="max_num_batched_tokens"):
+    values, now = axes.get(knob, []), knobs.get(knob, math.inf)
+    near = [value for value in values if value < min(now, 8192)][-1:] + [value for value in values if value > now][:1]
+    return [each for value in near if not plan.refusal(each := _changed(knobs, knob, value))]
 
 
 def _may_beat(case, plan, setting, requests, rival_rps, load):

@@ -11,7 +11,7 @@ from tuner.searches import AUTO, STRATEGIES
 
 STUDIED = (*SUITE, *UNLIKE_THE_TWIN, *map(drawn_case, range(1, 13)))
 # Whoever changes auto after looking into one of these draws new ones.
-UNSEEN = (*map(drawn_case, range(301, 307)), *map(drawn_unlike_the_twin, range(80, 86)))
+UNSEEN = (*map(drawn_case, range(401, 407)), *map(drawn_unlike_the_twin, range(90, 96)))
 CASES = (*STUDIED, *UNSEEN)
 NO_TWIN = "auto with no twin"
 CONTENDERS = {name: range(2 if name == AUTO else 1) for name in (*STRATEGIES, NO_TWIN)}  # With their seeds.

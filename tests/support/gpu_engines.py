@@ -26,6 +26,8 @@ SWEEPS = (
     / "data/gpu-sweeps/mlenergy_max_num_seqs.csv"
 )
 KINDS = ("tpot", "stalls", "drafter", "sessions", "drift", "full cache")
+# In turn, since a draw would nearly always keep the shortest: few engines serve long ones within 30 s.
+_REPLIES = ("300..700", "400..1000", "1000..2000", "lognormal:550,2000", "300..700")
 _FLOPS = {"H100": 450e12, "B200": 1000e12}  # What prefill gets of a card in bfloat16: about half of its peak.
 _LONGEST_REPLY_S = 30  # On average.
 _TILE_TOKENS = 64
@@ -105,7 +107,7 @@ def _drawn(rng, kind, seed):
     prompts = ["200..1200", "lognormal:600,6000", "lognormal:1500,8000"] if kind in ("tpot", "drafter") else []
     workload = Workload(
         prompt_tokens=rng.choice(prompts or ["lognormal:800,6000", "lognormal:1500,10000", "1000..4000"]),
-        output_tokens=rng.choice(["300..700", "300..700", "400..1000", "lognormal:550,2000", "1000..2000"]),
+        output_tokens=_REPLIES[seed % len(_REPLIES)],
         **{"turns": "2..4", "think_time": "1s..5s"} if has_sessions else {},
     )
     turns = [turn for first in islice(shapes(workload, 0), 400) for turn in first.turns]

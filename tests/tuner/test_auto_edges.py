@@ -1,6 +1,7 @@
 """`auto` on histories and budgets that are out of the ordinary."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from msgspec import structs
@@ -10,6 +11,7 @@ from tests.support.engine_suite import SMALL
 from tests.support.virtual_study import Case, run_study
 from tuner.findings import find
 from tuner.searches import new_search
+from tuner.searches.auto.knee import falls_behind
 from tuner.trials import Proposal
 
 CASE = Case(
@@ -123,3 +125,11 @@ def test_a_setting_with_a_proof_is_kept_unless_your_own_settings_beat_it(own_rat
         proposal = Proposal(knobs=knobs, load=load, why="Given.", restart=False, role=role)
         search.restore(proposal, replace(CASE.measure(knobs, load), records=None))
     assert (search.best().knobs["max_num_seqs"], findings_of(search)["proved"]) == (winner, 2 if winner == 16 else None)
+
+
+def test_a_probe_that_is_judged_does_not_inherit_the_backlog_of_an_overload():
+    case = replace(CASE, knobs="rate=1..400", start="rate=20", slo="e2e:p99<=20s", shows_metrics=True)
+    search = run_study(case, case.plan(1), shows_records=False, stop_after=8)
+    after = [then.proposal.traffic for first, then in pairwise(search.trials) if falls_behind(first)]
+    assert set(after) == {"begins"}
+    assert "continues" in {trial.proposal.traffic for trial in search.trials}

@@ -145,6 +145,21 @@ def test_a_live_knob_that_is_too_low_gets_one_start_with_room_before_anything_is
     assert (wide.number <= 3, wide.proposal.role, wide.knobs["max_num_seqs"]) == (True, "probe", 256)
 
 
+def test_after_a_wider_start_the_servers_own_value_is_still_reached_live():
+    cramped = replace(CASE, defaults=EngineSettings(max_num_seqs=8, max_num_batched_tokens=8192), restart_s=100)
+    search = run_study(cramped, cramped.plan(8), stop_after=3)
+    assert search.started_with(search.trials[-1])["max_num_seqs"] == 256
+    back = search._standing.changed({}, {"max_num_batched_tokens": 512})
+    assert (back["max_num_seqs"], search.needs_restart(back)) == (8, False)
+
+
+def test_probes_of_the_token_budget_are_round_and_small_enough_to_split_prompts():
+    easy = replace(CASE, slo="ttft:p99<=3s,tpot:p99<=30ms")
+    budgets = {trial.knobs.get("max_num_batched_tokens", 8192) for trial in run_study(easy, easy.plan(4)).trials}
+    assert min(budgets) <= 256
+    assert all(each % (64 if each > 160 else 16) == 0 for each in budgets)
+
+
 def test_a_server_that_may_not_be_restarted_is_tuned_only_within_its_limits():
     case = replace(CASE, knobs=f"{CASE.knobs} prefix_caching=off,on")
     search = run_study(case, structs.replace(case.plan(7, budget_s=400), restarts_engine=False))

@@ -9,6 +9,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.slo import POOLED
 from benchmarks.stats.quantiles import samples_needed
 from tuner.plan import DEFAULT_BUDGET_S
+from tuner.searches.auto.knee import falls_behind
 from tuner.searches.auto.standing import Pace, Standing
 from tuner.trials import EarlyStopRule, Proposal, Role
 
@@ -118,4 +119,5 @@ class Timing:
         """The last trial left a backlog that would take longer to clear than a fresh start."""
         last, most = self._search.trials[-1], 2.5 if is_glimpse or self._build_up_s else 1.7
         has_backlog = self._in_flight > most * usual + 3 * usual**0.5 + 2
+        has_backlog |= not (is_glimpse or last.is_glimpse) and "rate" in last.knobs and falls_behind(last)
         return has_backlog or last.warns("stopped_early") or bool(last.report["requests"]["failed"])

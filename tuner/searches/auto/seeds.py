@@ -42,7 +42,9 @@ def with_usual_luck(load: Load, workload: Workload, forecast: Forecast, knobs: K
     """With the arrivals on which the twin does most nearly as it does in the long run."""
     others = [replace(load, seed=load.seed + number) for number in range(_REHEARSALS)]
     runs = (rehearsed(each, workload, forecast, knobs, long_run.reply_s) or long_run for each in others)
-    return others[int(np.argmin([abs(np.log(run.slo_ratios.max() / long_run.slo_ratios.max())) for run in runs]))]
+    # One that is crowded all through would end with a backlog, and look like an overload.
+    shares = [(run.slo_ratios.max() / long_run.slo_ratios.max(), max(run.batch / long_run.batch, 1)) for run in runs]
+    return others[int(np.argmin(np.abs(np.log(shares)) @ [1, 0.5]))]
 
 
 def rehearsed(
