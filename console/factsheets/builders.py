@@ -26,7 +26,7 @@ from console.studies.services import study_numbered
 from console.studies.summaries import advice, gain_sentences, study_headline
 from console.targets.models import Target
 from console.targets.selectors import target_named
-from tuner.searches import SWEEP
+from tuner.searches import AUTO, SWEEP
 
 _LATEST_SWEEPS = 50
 _IDENTITY = ("model", "model_source", "engine", "version", "context_tokens")
@@ -252,7 +252,10 @@ def _breaking_point_among(trials: list[Run], study: Study) -> BreakingPoint | No
         return None
     missed = [mark(each) for each in trials if (each.report or {})["verdict"] == "missed" or each.was_cut_as_lost]
     broke = min(missed, key=lambda each: each.load, default=None)
-    within = [mark(each) for each in trials if (each.report or {})["within_slo"]]
+    # Before its trials that decide, auto looks for seconds, which can show a miss but not that a load holds.
+    is_auto = study.plan_snapshot["strategy"] == AUTO
+    long = (each for each in trials if not is_auto or (each.role != "probe" and each.number != 1))
+    within = [mark(each) for each in long if (each.report or {})["within_slo"]]
     held = max((each for each in within if not broke or each.load < broke.load), key=lambda m: m.load, default=None)
     if not (held or broke):
         return None

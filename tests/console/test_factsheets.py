@@ -206,6 +206,12 @@ def test_a_studys_factsheet_has_before_and_after_and_the_load_that_breaks_the_sl
     assert sheet.command.startswith("tailtuner tune --url http://gpu-7:8000")
 
 
+def test_a_short_look_of_auto_is_not_cited_as_a_load_that_held(gpu):
+    trials = ({"rate_rps": 12}, {"rate_rps": 20, "role": "probe"}, {"rate_rps": 10, "role": "confirmation"})
+    study, (study.baseline, _, study.best) = stored_study(gpu, "auto", *trials)
+    assert study_factsheet(study, Inputs()).breaking_point.held.run == study.best.pk
+
+
 def test_a_capacitys_factsheet_claims_no_gain(gpu):
     study, (study.baseline, study.best) = stored_study(gpu, "grid", {"rate_rps": 5}, {"rate_rps": 10})
     sheet = study_factsheet(study, Inputs())
