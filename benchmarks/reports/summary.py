@@ -34,6 +34,8 @@ from benchmarks.workloads.spec import Load
 
 REPORT_FORMAT = 1
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+_FIRST_REPLIES, _BRIEF_S = 10, 2.0
+_LEAST_FILLED = 0.25  # Of the window, for a rate.
 
 Report = dict[str, Any]
 
@@ -65,7 +67,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
     # A request that was cut off in time is neither good nor bad, so no share counts it.
     settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
     can_count_good = len(settled) and not hides_goodput(due, slo)
-    rates = _rates(records, window, slo)
+    rates = _rates(records, window, slo, load)
     energy, energy_warnings = summarise_energy(conditions, window, rates)
     report: Report = {
         "format": REPORT_FORMAT,
@@ -104,23 +106,43 @@ def _latency_figures(sample: Sample | None) -> dict[str, Any] | None:
     return figures | {"max": sample.max * 1000, "count": sample.count, "intervals": intervals}
 
 
-def _rates(records: Records, window: Window, slo: Slo) -> Report:
+def _rates(records: Records, window: Window, slo: Slo, load: Load) -> Report:
+    """A run that begins empty completes nothing for a reply's time, which must not read as a slow server."""
     completed, ended_s = window.completed(records), np.ascontiguousarray(records["ended_s"])
+    filled_s, shares = _filled_s(records, window, load), None
+    start_s = window.start_s if load.concurrency else filled_s
+    span_s = window.end_s - start_s
+    span_s *= span_s >= _LEAST_FILLED * window.span_s and filled_s < window.end_s
+    if load.concurrency and filled_s > start_s:  # Its users still finish in waves, so a reply counts by its part.
+        inside_s = np.minimum(ended_s, window.end_s) - np.maximum(records["due_s"], start_s)
+        shares = np.maximum(inside_s, 0) / np.maximum(ended_s - records["due_s"], 1e-9)
     rates: Report = {}
-    for name, tokens_name, counted in (
-        ("throughput", "output_tokens_per_s", completed & records.ok),
-        ("goodput", "good_output_tokens_per_s", completed & good_requests(records, slo)),
+    for name, tokens_name, kind in (
+        ("throughput", "output_tokens_per_s", records.ok),
+        ("goodput", "good_output_tokens_per_s", good_requests(records, slo)),
     ):
-        times_s = ended_s[counted]
-        rates[f"{name}_count"] = len(times_s)
-        rates[f"{name}_rps"] = len(times_s) / window.span_s if window.span_s else None
-        interval = rate_interval(times_s, window.start_s, window.end_s) if window.span_s else None
-        rates[f"{name}_interval_rps"] = interval and list(interval)
-        tokens = int(records["output_tokens"].sum(where=counted, dtype=np.int64))
-        rates[tokens_name] = tokens / window.span_s if window.span_s else None
+        times_s = ended_s[counted := completed & kind & (ended_s >= start_s)]
+        count, tokens = float(len(times_s)), float(records["output_tokens"].sum(where=counted, dtype=np.int64))
+        interval = list(rate_interval(times_s, start_s, window.end_s)) if span_s else None
+        if shares is not None and interval and count:
+            count, tokens = float(shares[kind].sum()), float(shares[kind] @ records["output_tokens"][kind])
+            interval = [each * count / len(times_s) for each in interval]
+        rates[f"{name}_count"] = int(np.count_nonzero(completed & kind))
+        rates[f"{name}_rps"] = count / span_s if span_s else None
+        rates[f"{name}_interval_rps"] = interval
+        rates[tokens_name] = tokens / span_s if span_s else None
     if hides_goodput(window.due, slo):
         rates |= dict.fromkeys(("goodput_rps", "goodput_interval_rps", "good_output_tokens_per_s"))
     return rates
+
+
+def _filled_s(records: Records, window: Window, load: Load) -> float:
+    """When most of the first replies had ended, if that is well into the window; otherwise the window's start."""
+    first = records.where(slice(_FIRST_REPLIES))
+    if not (load.is_timed and first.ok.any()) or first["due_s"][0] < 0:  # Then it took over earlier traffic.
+        return window.start_s
+    filled_s = float(first["due_s"][0] + np.quantile(first["e2e_s"][first.ok], 0.8, method="lower"))
+    return filled_s if filled_s - window.start_s > max(0.05 * window.span_s, _BRIEF_S) else window.start_s
 
 
 def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:
