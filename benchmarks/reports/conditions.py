@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from benchmarks.power.log import PowerLog
 from benchmarks.records import Mask, Records
 from benchmarks.workloads.spec import Load
+
+_FIRST_REPLIES, _BRIEF_S = 10, 2.0
 
 
 class ClientState(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,3 +64,12 @@ def find_window(records: Records, load: Load, stopped_at_s: float | None = None)
     if not len(due):
         return Window(load.warmup_s, load.warmup_s, due, first)
     return Window(float(due["due_s"][0]), float(due["ended_s"].max()), due, first)
+
+
+def filled_at_s(records: Records, window: Window, load: Load) -> float:
+    """When most of the first replies had ended, if that is well into the window; otherwise the window's start."""
+    first = records.where(slice(_FIRST_REPLIES))
+    if not (load.is_timed and first.ok.any()) or first["due_s"][0] < 0:  # Then it took over earlier traffic.
+        return window.start_s
+    filled_s = float(first["due_s"][0] + np.quantile(first["e2e_s"][first.ok], 0.8, method="lower"))
+    return filled_s if filled_s - window.start_s > max(0.05 * window.span_s, _BRIEF_S) else window.start_s

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.records import Records
-from benchmarks.reports.conditions import Conditions, Window, find_window
+from benchmarks.reports.conditions import Conditions, Window, filled_at_s, find_window
 from benchmarks.reports.energy import summarise_energy
 from benchmarks.reports.luck import allowance
 from benchmarks.reports.objectives import (
@@ -34,7 +34,7 @@ from benchmarks.workloads.spec import Load
 
 REPORT_FORMAT = 1
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
-_FIRST_REPLIES, _BRIEF_S = 10, 2.0
+_STILL_FILLING = ("sessions_unsteady", "warmup_short")
 _LEAST_FILLED = 0.25  # Of the window, for a rate.
 
 Report = dict[str, Any]
@@ -62,7 +62,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
     if not trusted:
         objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
     elif lacks := list(missing_evidence(records, window, load)):
-        doubts, trusted = [*doubts, *lacks], [each["code"] for each in lacks] == ["sessions_unsteady"]
+        doubts, trusted = [*doubts, *lacks], all(each["code"] in _STILL_FILLING for each in lacks)
         objectives = [each | {"verdict": INCONCLUSIVE} if each["verdict"] == MET else each for each in objectives]
     # A request that was cut off in time is neither good nor bad, so no share counts it.
     settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
@@ -109,7 +109,7 @@ def _latency_figures(sample: Sample | None) -> dict[str, Any] | None:
 def _rates(records: Records, window: Window, slo: Slo, load: Load) -> Report:
     """A run that begins empty completes nothing for a reply's time, which must not read as a slow server."""
     completed, ended_s = window.completed(records), np.ascontiguousarray(records["ended_s"])
-    filled_s, shares = _filled_s(records, window, load), None
+    filled_s, shares = filled_at_s(records, window, load), None
     start_s = window.start_s if load.concurrency else filled_s
     span_s = window.end_s - start_s
     span_s *= span_s >= _LEAST_FILLED * window.span_s and filled_s < window.end_s
@@ -134,15 +134,6 @@ def _rates(records: Records, window: Window, slo: Slo, load: Load) -> Report:
     if hides_goodput(window.due, slo):
         rates |= dict.fromkeys(("goodput_rps", "goodput_interval_rps", "good_output_tokens_per_s"))
     return rates
-
-
-def _filled_s(records: Records, window: Window, load: Load) -> float:
-    """When most of the first replies had ended, if that is well into the window; otherwise the window's start."""
-    first = records.where(slice(_FIRST_REPLIES))
-    if not (load.is_timed and first.ok.any()) or first["due_s"][0] < 0:  # Then it took over earlier traffic.
-        return window.start_s
-    filled_s = float(first["due_s"][0] + np.quantile(first["e2e_s"][first.ok], 0.8, method="lower"))
-    return filled_s if filled_s - window.start_s > max(0.05 * window.span_s, _BRIEF_S) else window.start_s
 
 
 def _offered_and_achieved(due: Records, window: Window, load: Load) -> Report:

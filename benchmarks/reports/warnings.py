@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.records import Floats, Records
-from benchmarks.reports.conditions import ClientState, Conditions, Window
+from benchmarks.reports.conditions import ClientState, Conditions, Window, filled_at_s
 from benchmarks.reports.objectives import INCONCLUSIVE, MISSED, judged_sample
 from benchmarks.reports.sessions import share_of_turns_reached
 from benchmarks.slo import GAP_METRICS, Objective, Slo
@@ -61,6 +61,13 @@ def missing_evidence(records: Records, window: Window, load: Load) -> Iterator[d
             f"The sessions were still building up: by the middle of the window they had had time for {share:.0%} of "
             f"their turns. The figures lack later turns, {so} Give a warm-up as long as a session (--warmup), or "
             "shorten the sessions (--turns, --think-time).",
+        )
+    # Users of a closed loop are all there at once, but open arrivals add to the batch for a reply's time.
+    elif not load.concurrency and (filled_s := filled_at_s(records, window, load)) > window.start_s + window.span_s / 4:
+        yield warning(
+            "warmup_short",
+            f"The first replies took until {filled_s:.0f} s, so the server was still filling for much of the window. "
+            f"That flatters the figures, {so} Give a --warmup of at least {2 * filled_s:.0f}s.",
         )
 
 

@@ -15,6 +15,7 @@ _WHY_INCONCLUSIVE = {
     "warmup_failures": "Requests from the warm-up hung and failed.",
     "cut_off": "Requests were cut off at the run's end.",
     "sessions_unsteady": "The sessions had not reached their steady load.",
+    "warmup_short": "The server was still filling, since replies outlast the warm-up.",
     "twin_error": "The twin's error at this load could change the verdict.",
 }
 _VERDICT_WORDS = {"met": "Meets SLO", "missed": "Misses SLO", "inconclusive": "Inconclusive"}
@@ -27,7 +28,8 @@ def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
 
 def forbids_met(report: Mapping[str, Any] | None) -> bool:
     """Its requests cannot show that an SLO is met, however fast they were."""
-    return warns(report, "client_limited", "stopped_early", "warmup_failures", "cut_off", "sessions_unsteady")
+    unsteady = "sessions_unsteady", "warmup_short"
+    return warns(report, "client_limited", "stopped_early", "warmup_failures", "cut_off", *unsteady)
 
 
 def is_doubtful(report: Mapping[str, Any] | None) -> bool:
