@@ -26,7 +26,7 @@ from benchmarks.reports.sessions import summarise_prefix_cache, summarise_sessio
 from benchmarks.reports.stalls import explain_stalls
 from benchmarks.reports.tail import explain_tail
 from benchmarks.reports.warnings import check_client, find_warnings, missing_evidence
-from benchmarks.reports.wording import forbids_met
+from benchmarks.reports.wording import STILL_FILLING, forbids_met
 from benchmarks.slo import METRIC_LABELS, Slo
 from benchmarks.stats.intervals import rate_interval
 from benchmarks.stats.quantiles import Sample
@@ -34,7 +34,6 @@ from benchmarks.workloads.spec import Load
 
 REPORT_FORMAT = 1
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
-_STILL_FILLING = ("sessions_unsteady", "warmup_short")
 _LEAST_FILLED = 0.25  # Of the window, for a rate.
 
 Report = dict[str, Any]
@@ -62,7 +61,7 @@ def summarise_window(records: Records, window: Window, *, load: Load, slo: Slo, 
     if not trusted:
         objectives = [objective | {"verdict": INCONCLUSIVE} for objective in objectives]
     elif lacks := list(missing_evidence(records, window, load)):
-        doubts, trusted = [*doubts, *lacks], all(each["code"] in _STILL_FILLING for each in lacks)
+        doubts, trusted = [*doubts, *lacks], all(each["code"] in STILL_FILLING for each in lacks)
         objectives = [each | {"verdict": INCONCLUSIVE} if each["verdict"] == MET else each for each in objectives]
     # A request that was cut off in time is neither good nor bad, so no share counts it.
     settled = due.where(np.flatnonzero(~due.unfinished | bad_requests(due, slo))) if unfinished else due
@@ -112,7 +111,7 @@ def _rates(records: Records, window: Window, slo: Slo, load: Load) -> Report:
     filled_s, shares = filled_at_s(records, window, load), None
     start_s = window.start_s if load.concurrency else filled_s
     span_s = window.end_s - start_s
-    span_s *= span_s >= _LEAST_FILLED * window.span_s and filled_s < window.end_s
+    has_rate = filled_s < window.end_s and span_s >= _LEAST_FILLED * window.span_s
     if load.concurrency and filled_s > start_s:  # Its users still finish in waves, so a reply counts by its part.
         inside_s = np.minimum(ended_s, window.end_s) - np.maximum(records["due_s"], start_s)
         shares = np.maximum(inside_s, 0) / np.maximum(ended_s - records["due_s"], 1e-9)
@@ -121,16 +120,17 @@ def _rates(records: Records, window: Window, slo: Slo, load: Load) -> Report:
         ("throughput", "output_tokens_per_s", records.ok),
         ("goodput", "good_output_tokens_per_s", good_requests(records, slo)),
     ):
-        times_s = ended_s[counted := completed & kind & (ended_s >= start_s)]
+        in_window = completed & kind
+        times_s = ended_s[counted := in_window & (ended_s >= start_s)]
         count, tokens = float(len(times_s)), float(records["output_tokens"].sum(where=counted, dtype=np.int64))
-        interval = list(rate_interval(times_s, start_s, window.end_s)) if span_s else None
+        interval = list(rate_interval(times_s, start_s, window.end_s)) if has_rate else None
         if shares is not None and interval and count:
             count, tokens = float(shares[kind].sum()), float(shares[kind] @ records["output_tokens"][kind])
             interval = [each * count / len(times_s) for each in interval]
-        rates[f"{name}_count"] = int(np.count_nonzero(completed & kind))
-        rates[f"{name}_rps"] = count / span_s if span_s else None
+        rates[f"{name}_count"] = int(np.count_nonzero(in_window))
+        rates[f"{name}_rps"] = count / span_s if has_rate else None
         rates[f"{name}_interval_rps"] = interval
-        rates[tokens_name] = tokens / span_s if span_s else None
+        rates[tokens_name] = tokens / span_s if has_rate else None
     if hides_goodput(window.due, slo):
         rates |= dict.fromkeys(("goodput_rps", "goodput_interval_rps", "good_output_tokens_per_s"))
     return rates

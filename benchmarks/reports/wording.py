@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.units import format_ms
 
 VERDICT_MARKS = {"met": "✓", "missed": "✗", "inconclusive": "?"}
+STILL_FILLING = ("sessions_unsteady", "warmup_short")  # Warnings of a load that had not reached its steady state.
 
 _DOUBTFUL = ("client_limited", "client_delayed", "stopped_early")
 _SKEWED = ("short_replies", "tpot_unmeasured", "outside_measured_range", "poor_fit", "true_lengths", "degraded")
@@ -28,8 +29,7 @@ def warns(report: Mapping[str, Any] | None, *codes: str) -> bool:
 
 def forbids_met(report: Mapping[str, Any] | None) -> bool:
     """Its requests cannot show that an SLO is met, however fast they were."""
-    unsteady = "sessions_unsteady", "warmup_short"
-    return warns(report, "client_limited", "stopped_early", "warmup_failures", "cut_off", *unsteady)
+    return warns(report, "client_limited", "stopped_early", "warmup_failures", "cut_off", *STILL_FILLING)
 
 
 def is_doubtful(report: Mapping[str, Any] | None) -> bool:
