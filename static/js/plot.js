@@ -33,8 +33,8 @@ export function sloLine(limit, from, to) {
 }
 
 // `figure` is a function, so that it can be drawn again in the other theme's colours.
-export function draw(chart, figure) {
-  redraws.set(chart, figure);
+export function draw(chart, figure, config = {}) {
+  redraws.set(chart, [figure, config]);
   const { traces, layout } = figure();
   const common = {
     font: { family: colour("font"), size: 12, color: colour("muted") },
@@ -47,13 +47,13 @@ export function draw(chart, figure) {
     hovermode: "x unified",
     uirevision: "kept",
   };
-  Plotly.react(chart, traces, { ...common, ...layout }, { displayModeBar: false, responsive: true });
+  Plotly.react(chart, traces, { ...common, ...layout }, { displayModeBar: false, responsive: true, ...config });
 }
 
 function redrawAll() {
-  for (const [chart, figure] of redraws) {
-    draw(chart, figure);
-    Plotly.relayout(chart, { autosize: true });
+  for (const [chart, [figure, config]] of redraws) {
+    draw(chart, figure, config);
+    if (config.responsive !== false) Plotly.relayout(chart, { autosize: true });
   }
 }
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawAll);
