@@ -5,14 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from django import template
-from django.template.context import RequestContext
-from django.urls import reverse
-from django.utils.html import format_html
 
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.reports import wording
 from benchmarks.reports.footprint import format_figure
 from benchmarks.units import format_ms, format_share, format_span
+from console.core.navigation import navigation
 
 register = template.Library()
 
@@ -31,6 +29,7 @@ register.filter("knobs", format_knobs)
 register.filter("interval", wording.format_interval)
 register.filter("headline", wording.headline)
 register.filter("why_inconclusive", wording.why_inconclusive)
+register.simple_tag(navigation)
 
 
 @register.filter
@@ -57,11 +56,3 @@ def noun(label: str) -> str:
 @register.filter
 def words(name: str) -> str:
     return name.replace("_", " ")
-
-
-@register.simple_tag(takes_context=True)
-def nav_link(context: RequestContext, url_name: str, label: str) -> str:
-    url = reverse(url_name)
-    path = context["request"].path
-    current = "page" if path == url or (url != "/" and path.startswith(url)) else "false"
-    return format_html('<a href="{}" aria-current="{}">{}</a>', url, current, label)

@@ -41,3 +41,13 @@ def live_events(browser, stream, **options):
 
 def _origin(browser):
     return str(browser.base_url).rstrip("/")
+
+
+def go_to(page, section, tab=None):
+    """In a browser, by the navigation. The section "menu" is the account's."""
+    if section == "menu":
+        page.get_by_role("button", name="Menu of").click()
+    else:
+        page.get_by_role("navigation", name="Main").get_by_role("link", name=section).click()
+    if tab:
+        page.locator("#account-menu" if section == "menu" else ".section-tabs").get_by_text(tab).click()
