@@ -120,6 +120,8 @@ def _mean_watts(card: CardLog, start_s: float, end_s: float) -> float | None:
     for span in card.spans[bisect_right(card.spans, start_s, key=lambda span: span.end_s) :]:
         if span.start_s >= end_s:
             break
+        if max(span.start_slack_s, span.end_slack_s) > max(span.length_s, end_s - start_s) / 2:
+            continue  # A reading was held up, so its length is a guess, and so are its watts.
         shared_s = min(span.end_s, end_s) - max(span.start_s, start_s)
         seen_s, joules = seen_s + shared_s, joules + shared_s * span.watts
     return joules / seen_s if seen_s > _LEAST_CHARTED_SHARE * (end_s - start_s) else None

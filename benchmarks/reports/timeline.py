@@ -12,12 +12,13 @@ from benchmarks.power.log import PowerLog
 from benchmarks.record_layout import GAP_BINS
 from benchmarks.records import Floats, Records
 from benchmarks.reports.conditions import Conditions
-from benchmarks.reports.objectives import good_requests, hides_goodput
-from benchmarks.slo import METRIC_LABELS, POOLED, Slo
+from benchmarks.reports.objectives import good_requests, hides_goodput, in_scope, latency_sample
+from benchmarks.slo import METRIC_LABELS, POOLED, Objective, Slo
 from benchmarks.stats.gaps import GapSample
 from benchmarks.stats.quantiles import percentiles
 
 ROLLING_S = 5  # One second seldom holds enough requests for a percentile.
+_RANKS = [50, 95, 99]
 _MAX_POINTS = 600
 _GAP_BINS = GAP_BINS + 1  # All that an entry can name, and one for infinite gaps.
 
@@ -25,8 +26,14 @@ Point = dict[str, Any]
 
 
 class Timeline:
-    def __init__(self, slo: Slo, *, rolling_steps: int = ROLLING_S) -> None:
-        self._slo = slo
+    """`is_filling` says that the load began on an empty server, and `last_sent_s` when it ends."""
+
+    def __init__(
+        self, slo: Slo, *, rolling_steps: int = ROLLING_S, is_filling: bool = True, last_sent_s: float = math.inf
+    ) -> None:
+        self._slo, self._is_filling, self._last_sent_s = slo, is_filling, last_sent_s
+        self._unranked = [each for each in slo if each.output_range or each.percentile not in _RANKS]
+        self._recent_records = deque[Records](maxlen=rolling_steps if self._unranked else 0)
         self._recent = {metric: deque[Floats](maxlen=rolling_steps) for metric in METRIC_LABELS if metric != POOLED}
         self._recent_gaps = deque[tuple[Any, float]](maxlen=rolling_steps)
         self._time_s = 0.0
@@ -36,20 +43,33 @@ class Timeline:
         step_s, self._time_s = time_s - self._time_s, time_s
         whole_step = step_s >= 0.5  # The sliver at a run's end would draw a spike.
         shows_goodput = whole_step and not hides_goodput(ended, self._slo)
+        in_step = ended["ended_s"] >= 0  # Load that goes on also brings those that ended between two trials.
+        good = good_requests(ended, self._slo) & in_step
         point: Point = {
             "time_s": round(time_s, 2),
             "in_flight": in_flight,
             "ended": len(ended),
             "errors": int(ended.failed.sum()),
-            "throughput_rps": round(int(ended.ok.sum()) / step_s, 2) if whole_step else None,
-            "goodput_rps": round(int(good_requests(ended, self._slo).sum()) / step_s, 2) if shows_goodput else None,
+            "throughput_rps": round(int((ended.ok & in_step).sum()) / step_s, 2) if whole_step else None,
+            "goodput_rps": round(int(good.sum()) / step_s, 2) if shows_goodput else None,
         }
         for metric, recent in self._recent.items():
             values_s = ended.latency_s(metric)
             recent.append(values_s[~np.isnan(values_s)] * 1000)
             values_ms = np.concatenate(recent)
-            point[metric] = percentiles(values_ms, [50, 95, 99]).round(2).tolist() if len(values_ms) else None
-        return point | {POOLED: self._gap_percentiles_ms(ended)}
+            point[metric] = percentiles(values_ms, _RANKS).round(2).tolist() if len(values_ms) else None
+        if self._unranked:
+            self._recent_records.append(ended)
+            point["objectives_ms"] = {each.label: self._rolling_ms(each) for each in self._unranked}
+        # Until a slow reply has had time to end, and once the load has stopped, fewer end than the server is serving.
+        self._is_filling &= time_s - step_s < point["e2e"][1] / 1000 if point["e2e"] else not point["errors"]
+        is_steady = not self._is_filling and time_s - step_s / 2 <= self._last_sent_s
+        return point | {POOLED: self._gap_percentiles_ms(ended), "is_steady": is_steady}
+
+    def _rolling_ms(self, objective: Objective) -> float | None:
+        recent = Records.join(list(self._recent_records))
+        sample = latency_sample(recent.where(np.flatnonzero(in_scope(recent, objective))), objective.metric)
+        return round(sample.percentile(objective.percentile / 100) * 1000, 2) if sample else None
 
     def _gap_percentiles_ms(self, ended: Records) -> list[float] | None:
         seen = ended.where(np.flatnonzero(ended.has_gaps))
@@ -58,7 +78,7 @@ class Timeline:
         if not np.any(counts):
             return None
         sample = GapSample(np.sum(counts, axis=0)[:, None], longest_s=float(np.max(longest_s)))
-        return list((sample.percentiles([50, 95, 99]) * 1000).round(2).tolist())
+        return list((sample.percentiles(_RANKS) * 1000).round(2).tolist())
 
 
 def power_figures(log: PowerLog, watts: float | None, *, server_is_simulated: bool) -> Point:
@@ -85,7 +105,7 @@ def whole_timeline(records: Records, slo: Slo) -> list[Point]:
     step_s = max(1, math.ceil(ended_s[-1] / _MAX_POINTS))
     times_s = np.append(np.arange(step_s, ended_s[-1], step_s), ended_s[-1])
     ends, dues = np.searchsorted(ended_s, times_s, "right"), np.searchsorted(records["due_s"], times_s, "right")
-    timeline = Timeline(slo, rolling_steps=math.ceil(ROLLING_S / step_s))
+    timeline = Timeline(slo, rolling_steps=math.ceil(ROLLING_S / step_s), last_sent_s=float(records["due_s"].max()))
     return [
         timeline.add(records.where(order[first:end]), time_s=float(time_s), in_flight=int(due - end))
         for time_s, first, end, due in zip(times_s, [0, *ends[:-1]], ends, dues, strict=True)

@@ -1,5 +1,6 @@
 """Carries out a run: the one path from a Run row to its records and report."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -68,7 +69,9 @@ def measure_run(
     except CannotMeasure as error:
         raise _death(run, launcher) or error from None
     claim.save(run, server=msgspec.to_builtins(server), simulated=server.is_simulated)
-    timeline, lost, is_spread = Timeline(run.slo), False, run.load.workers > 1
+    last_sent_s = math.inf if traffic else run.load.last_sent_s
+    timeline = Timeline(run.slo, is_filling=not (traffic and traffic.plan), last_sent_s=last_sent_s)
+    lost, is_spread = False, run.load.workers > 1
 
     def must_end() -> bool:
         return should_stop() or launcher.death() is not None

@@ -194,7 +194,10 @@ def simulation_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
 def chart_settings(slo: Slo) -> dict[str, Any]:
     """A latency chart for each metric that the SLO limits, with its lines."""
     metrics = dict.fromkeys(objective.metric for objective in slo) or ("e2e", "ttft", "itl")
-    lines = {each: {"label": each.label, "ms": each.limit_s * 1000} for each in slo}
+    lines = {
+        each: {"label": each.label, "ms": each.limit_s * 1000, "metric": each.metric, "percentile": each.percentile}
+        for each in slo
+    }
     charts = [
         {"metric": name, "label": METRIC_LABELS[name], "limits": [lines[each] for each in slo if each.metric == name]}
         for name in metrics

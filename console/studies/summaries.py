@@ -1,15 +1,14 @@
-"""A study or a sweep in words, as JSON and as the points of its charts."""
+"""A study or a sweep in words, and as JSON."""
 
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from benchmarks.engines.deployment import deployment_forms, stock_flag
-from benchmarks.engines.knobs import Knobs, engine_part, format_knobs, format_value
-from benchmarks.quality.verdict import without_text
+from benchmarks.engines.knobs import Knobs, Value, engine_part, format_knobs, format_value
+from benchmarks.quality.verdict import DIFFERS, without_text
 from benchmarks.reports.wording import (
     VERDICT_MARKS,
-    deciding_objective,
     describe_objective,
     format_interval,
     format_rate,
@@ -42,49 +41,128 @@ _FINDINGS_IN_JSON = (
 )
 
 
+def trial_result(run: Run) -> tuple[str, str]:
+    """A word, and its tone. Most trials are too short for a verdict, so they are within the limit or over it."""
+    report = run.report or {}
+    if run.is_active:
+        return "running", "running"
+    if not run.number:
+        return "set aside", ""
+    if run.quality and run.quality["verdict"] == DIFFERS:
+        return "✗ answers differ", "missed"
+    if run.state != State.COMPLETED or not report:
+        return run.state, run.state
+    if run.is_glimpse:
+        return "calibration", ""
+    is_unmeasured = warns(report, "tpot_unmeasured") and not any(each["misses"] for each in report["objectives"])
+    if (
+        warns(report, "client_limited")
+        or not report["requests"]["sent"]
+        or (is_unmeasured and not report["within_slo"])
+    ):
+        return "not judged", ""
+    if not report["objectives"]:
+        return "measured", ""
+    if not report["within_slo"]:
+        is_late = any((each["value_ms"] or 0) > each["limit_ms"] for each in report["objectives"])
+        return "✗ over the limit" if is_late or not report["requests"]["failed"] else "✗ too many errors", "missed"
+    return ("✓ met", "met") if report["verdict"] == "met" and run.role != "probe" else ("within", "within")
+
+
 def trial_line(run: Run) -> str:
-    result = headline(run.report) if run.state == State.COMPLETED and run.report else run.error or run.state
-    if run.was_cut_as_lost and not warns(run.report, "client_limited"):
-        result = "✗ Ended early: too many requests were late"
-    elif run.is_glimpse:
-        result = "A glimpse, which is not judged"
+    result, report = run.error or trial_result(run)[0], run.report
+    if report and not run.error and not run.is_glimpse:
+        figures = f"goodput {format_rate(report['goodput_rps'])}, {report['requests']['sent']:,} requests"
+        judged = (
+            report["verdict"] and f"{result}{' (simulated)' * run.simulated}: {_nearest_its_limit(report)}, {figures}"
+        )
+        result = judged or headline(report)
     return f"Trial {run.number} ({format_knobs(run.knobs)}): {result}"
 
 
+def changes_of(study: Study) -> dict[str, tuple[Value | None, Value]]:
+    """The winner's engine knobs that are not the user's own, each from what to what."""
+    first = study.trials.filter(counts=True).order_by("number").for_listing().first()
+    own = first.knobs_in_force if first else {}
+    wanted = engine_part(study.best.knobs) if study.best else {}
+    return {name: (own.get(name), value) for name, value in wanted.items() if own.get(name) != value}
+
+
 def study_headline(study: Study) -> str:
-    """It claims no more than was measured, which may be little if the study was cut short."""
+    """The result in one sentence. It claims no more than was measured, which is little if the study was cut short."""
     if not study.verdict:
         return ""
-    lead, simulated = _lead(study), " (simulated)" if study.simulated else ""
-    if study.best is None or not study.best.report:
-        claim = "Nothing that was tried meets" if study.verdict == "missed" else "No setting was shown to meet"
-        nearest = study.trial_named("nearest")
-        if not nearest or not nearest.report:
-            return f"{lead} {claim} this SLO{simulated}"
-        near = f"{format_knobs(nearest.knobs)}: {describe_objective(deciding_objective(nearest.report))}"
-        if nearest.report["within_slo"]:
-            return f"{lead} A trial was within the SLO, but has not been borne out{simulated}: {near}"
-        return f"{lead} {claim} this SLO{simulated}; the nearest is {near}"
-    report, goal = study.best.report, _goal_of(study)
-    figure = goal.figure(report, study.best.price_per_hour or 1.0)
-    achieved = goal.format(figure[0]) if figure else "not measured"
-    figures = f"{goal.label} {achieved}, {describe_objective(deciding_objective(report))}"
+    best = study.best
+    sentence = _answer(study, best) + _proof(study, best) if best and best.report else _no_answer(study)
+    return f"{_lead(study)} {sentence}{' (simulated)' * study.simulated}."
+
+
+def _no_answer(study: Study) -> str:
+    claim = "Nothing that was tried meets" if study.verdict == "missed" else "No setting was shown to meet"
+    nearest = study.trial_named("nearest")
+    if not nearest or not nearest.report:
+        return f"{claim} this SLO"
+    near = f"{format_knobs(nearest.knobs)}: {_nearest_its_limit(nearest.report)}"
+    if nearest.report["within_slo"]:
+        return f"A trial was within the SLO, but has not been borne out: {near}"
+    return f"{claim} this SLO; the nearest is {near}"
+
+
+def _answer(study: Study, best: Run) -> str:
+    goal, findings = goal_of(study), study.findings or {}
     if study.plan.seeks_capacity:
-        load, surely = study.best.load, "" if report["verdict"] == "met" else ", as measured"
-        taken = f"{_arrival_rate(study.best, load.rate_rps)} of {load.arrivals.replace('poisson', 'Poisson')} arrivals"
-        return f"{lead} It takes at least {taken} within the SLO{surely}{simulated}: {figures}"
-    is_whole = not _gap(study)
-    if study.baseline and study.best.knobs == (study.baseline.knobs if study.plan.engine_space else study.plan.start):
-        if all(knobs == study.best.knobs for knobs in study.trials.filter(counts=True).values_list("knobs", flat=True)):
-            return f"{lead} Only your settings were measured{simulated}: {figures}"
-        claim = (
-            "Nothing beat"
-            if is_whole and "budget" not in study.ending and not study.ran_out_of_time
-            else "Nothing measured so far beats"
+        arrivals = best.load.arrivals.replace("poisson", "Poisson")
+        return f"It takes at least {load_of(best)} of {arrivals} arrivals within the SLO"
+    figure = goal.figure(best.report or {}, best.price_per_hour or 1.0)
+    achieved = f"{goal.label} is {goal.format(figure[0]) if figure else 'not measured'}"
+    at_load = f" under a load of {load_of(best)}" * bool(study.plan.load_dimension)
+    if not (changes := changes_of(study)):
+        tried = list(study.trials.filter(counts=True).values_list("knobs", flat=True))
+        if all(knobs == best.knobs for knobs in tried):
+            return f"Only your settings were measured: {achieved}{at_load}"
+        if all(engine_part(knobs) == engine_part(best.knobs) for knobs in tried):
+            return f"With your settings, {achieved}{at_load}"
+        is_whole = not _gap(study) and "budget" not in study.ending and not study.ran_out_of_time
+        return f"{'Nothing beat' if is_whole else 'Nothing measured so far beats'} your settings: {achieved}{at_load}"
+    knobs = " and ".join(f"{name} {format_value(value)}" for name, (_, value) in changes.items())
+    if study.plan.quality_role or not (gain := gain_from_change(study)):
+        is_lost = not study.plan.quality_role and not findings.get("baseline_at_best_load")
+        return (
+            f"With {knobs}, {achieved}{at_load}" + ", which was not compared with your settings at their best" * is_lost
         )
-        return f"{lead} {claim} your settings{simulated}: {figures}"
-    standing = "meets the SLO" if report["verdict"] == "met" else "is within the SLO as measured"
-    return f"{lead} The best setting {'' if is_whole else 'so far '}{standing}{simulated}: {figures}"
+    noise = "" if gain["exceeds_noise"] else ", a difference that may be noise"
+    return f"With {knobs}, {goal.label} goes from {goal.format(gain['before'])} to {goal.format(gain['after'])}{noise}"
+
+
+def _proof(study: Study, best: Run) -> str:
+    if (best.report or {})["verdict"] == "met":
+        return ", and the SLO is proved at that load"
+    if proved := study.trial_named("proved"):
+        return f"; the SLO is proved up to {load_of(proved)}"
+    return "; the SLO held, but is not proved"
+
+
+def gain_from_change(study: Study) -> dict[str, Any] | None:
+    """What the winner's engine knobs add, leaving out what a better load would give the user's own."""
+    findings = study.findings or {}
+    return findings.get("gain_from_engine") or findings.get("gain")
+
+
+def load_of(run: Run) -> str:
+    load, has_sessions = run.load, run.workload.has_sessions
+    if load.rate_rps:
+        return format_rate(load.rate_rps, in_sessions=has_sessions)
+    return (
+        f"{load.concurrency:,} {'sessions' if has_sessions else 'requests'} at once"
+        if load.concurrency
+        else "the trace"
+    )
+
+
+def _nearest_its_limit(report: dict[str, Any]) -> str:
+    return describe_objective(
+        max(report["objectives"], key=lambda each: (not each["within"], (each["value_ms"] or 0) / each["limit_ms"]))
+    )
 
 
 def gain_sentences(study: Study) -> list[str]:
@@ -92,18 +170,18 @@ def gain_sentences(study: Study) -> list[str]:
         return _load_sentences(study)
     if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
         return [*_load_sentences(study), _where_it_broke(study, study.best)]
-    findings, goal = study.findings or {}, _goal_of(study)
+    findings, goal = study.findings or {}, goal_of(study)
     first = {"gain_from_load": "Your settings, from the first trial's load to their best"}
     if findings.get("baseline") == findings.get("baseline_at_best_load"):
-        parts = first | {"gain": "Against your settings at their best load"}
+        parts = {"gain": "Against your settings at their best load"} if findings.get("gain") else first
     else:  # Its baseline is its first trial.
         parts = {"gain": "Against the baseline"}
         parts |= first | {"gain_from_engine": "From the engine's knobs"} if findings.get("gain_from_engine") else {}
-    sentences = _load_sentences(study) + [
+    sentences = [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
-    ]
+    ] + _load_sentences(study)
     if study.plan.replays_trace and study.plan.load.trace_to_s is not None:
-        sentences.append(f"That is for a part of the trace: each trial was a {study.plan.load.describe()}.")
+        sentences.append(f"All this is for a part of the trace: each trial was a {study.plan.load.describe()}.")
     if not study.plan.engine_space:
         return sentences
     if not any(map(findings.get, parts)):
@@ -112,11 +190,11 @@ def gain_sentences(study: Study) -> list[str]:
             is_unmatched and study.best != study.baseline
         )
     if findings.get("settings_tried") == 1:
-        sentences.append("All of that comes from the load: no other engine knobs were tried.")
+        sentences.append("All of the gain comes from the load: no other engine knobs were tried.")
     elif study.best and findings["baseline_at_best_load"] == findings["best"]:
-        sentences.append("All of that comes from the load: none of the engine knobs that were tried beat yours.")
+        sentences.append("All of the gain comes from the load: none of the engine knobs that were tried beat yours.")
     elif study.plan.load_dimension and not findings["baseline_at_best_load"]:
-        sentences.append("The baseline's settings were not proven at any load, so that gain is not split by cause.")
+        sentences.append("The baseline's settings were not proven at any load, so the gain is not split by cause.")
     return sentences
 
 
@@ -243,22 +321,13 @@ def sweep_result(study: Study) -> dict[str, Any]:
     }
 
 
-def study_charts(study: Study) -> dict[str, Any]:
-    """The points behind its frontier and its charts of each knob's effect."""
-    plan, goal = study.plan, _goal_of(study)
-    trials = study.trials.filter(state=State.COMPLETED, counts=True).order_by("pk").for_listing()
-    points = [] if study.is_active else [_frontier_point(study, trial) for trial in trials if not trial.is_glimpse]
-    varied = [each.name for each in plan.space if len({point["knobs"][each.name] for point in points}) > 1]
-    return {"goal": {"label": goal.label, "unit": goal.unit}, "trials": points, "knobs": varied}
-
-
 def _started_reference_apart(study: Study) -> bool:
     plan = study.plan
     is_changed = plan.restarts_engine and plan.changes(plan.start, study.output_changing)
     return bool(is_changed and plan.quality_role != "candidate" and study.answers)
 
 
-def _goal_of(study: Study) -> Goal:
+def goal_of(study: Study) -> Goal:
     return GOALS[study.plan.goal].in_currency(study.spec.currency)
 
 
@@ -292,15 +361,12 @@ def _load_sentences(study: Study) -> list[str]:
         closed = " in a closed loop" * ("concurrency" in study.plan.start)
         sentences.append(
             f"Estimated capacity{closed}: {rate(capacity['value'])} (interval {format_interval(capacity['interval'])}"
-            f"{', simulated by the twin' * capacity['from_twin']})"
+            f"{', predicted by a model of the trials' * capacity['from_twin']})"
             + (f", against {rate(own)} with your settings." if own else ".")
         )
     if proved := study.trial_named("proved"):
-        load = (
-            _arrival_rate(proved, proved.load.rate_rps) if proved.load.rate_rps else format_knobs(_load_knobs(proved))
-        )
         sentences.append(
-            f"Proved load: {load or 'the trace'}, which met the SLO at 95% confidence in trial {proved.number}."
+            f"Proved load: {load_of(proved)}, which met the SLO at 95% confidence in trial {proved.number}."
         )
     elif "proved" in findings and study.best:
         sentences.append("No load was proved to meet the SLO at 95% confidence.")
@@ -352,14 +418,14 @@ def _column(study: Study, run: Run, knob_names: list[str]) -> dict[str, str]:
     report, price_per_hour = run.report or {}, run.price_per_hour
     knobs, extras = {name: format_value(run.knobs_in_force.get(name)) for name in knob_names}, {}
     if run.is_glimpse:
-        return knobs | {"Verdict": "not judged"}
+        return knobs | {"Result": "not judged"}
     cost = GOALS["cost"].in_currency(study.spec.currency)
     for goal, known in ((cost, price_per_hour), (GOALS["energy"], report["energy"])):
         if known and (figure := goal.figure(report, price_per_hour or 1.0)):
             extras[goal.label.capitalize()] = goal.format(figure[0])
     return {
         **knobs,
-        "Verdict": f"{VERDICT_MARKS[report['verdict']]} {report['verdict']}",
+        "Result": trial_result(run)[0],
         "Goodput": format_rate(report["goodput_rps"]),
         "Throughput": format_rate(report["throughput_rps"]),
         **{
@@ -394,24 +460,3 @@ def _sweep_point(run_id: int, load: float, report: dict[str, Any]) -> dict[str, 
     figures = {name: report[name] for name in ("verdict", "throughput_rps", "goodput_rps", "goodput_interval_rps")}
     p99_ms = {metric: (report.get(f"{metric}_ms") or {}).get("p99") for metric in METRIC_LABELS}
     return {"run": run_id, "load": load, "p99_ms": p99_ms} | figures
-
-
-def _frontier_point(study: Study, trial: Run) -> dict[str, Any]:
-    report, plan = trial.report or {}, study.plan
-    figure = GOALS[plan.goal].figure(report, trial.price_per_hour or 1.0)
-    energy, standing = report["energy"] or {}, "within" if report["within_slo"] else "outside"
-    values = {each.name: trial.knobs_in_force.get(each.name) for each in plan.space}
-    return {
-        "label": f"Trial {trial.number}: {format_knobs(trial.knobs)}",
-        "knobs": {
-            name: value if type(value) in (int, float) else format_value(value) for name, value in values.items()
-        },
-        "kind": {study.baseline: "baseline", study.best: "best"}.get(trial, standing),
-        "within": report["within_slo"],
-        "figure": figure and figure[0],
-        "goodput_rps": report["goodput_rps"],
-        "joules_per_request": energy.get("joules_per_request"),
-        "energy_uncertainty": energy.get("uncertainty"),
-        "energy_simulated": energy.get("source") == "simulated",
-        "objectives_ms": [objective["value_ms"] for objective in report["objectives"]],
-    }

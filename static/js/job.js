@@ -11,24 +11,27 @@ import { drawWhatIf } from "./what_if.js";
 
 const byId = (id) => document.getElementById(id);
 const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent);
-const timeline = byId("timeline") && new Timeline(byId("timeline"), settings);
+const timeline = byId("timeline") && new Timeline(byId("timeline"), settings, { isLive: Boolean(byId("live")) });
 let latestFetch = 0;
 let countdown;
 
-function chart(events) {
-  for (const { kind, data } of events) {
-    if (kind === "tick") timeline.addPoint(data);
-    if (kind === "trial") timeline.addMark(data);
-    if (kind === "standing") timeline.addStanding(data);
-  }
-  timeline.draw();
-}
+const trialPoints = () => JSON.parse(byId("trial-points")?.textContent ?? "[]");
 
-async function refreshTrials() {
+// What the reader has ticked or unfolded stays so.
+async function refreshParts() {
   const thisFetch = ++latestFetch;
   const response = await fetch(byId("trials").dataset.url);
-  const html = await response.text();
-  if (response.ok && !response.redirected && thisFetch === latestFetch) byId("trials").innerHTML = html;
+  const fetched = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!response.ok || response.redirected || thisFetch !== latestFetch) return;
+  const [open, ticked] = ["details[id][open]", "input[id]:checked"].map((each) => [...byId("trials").querySelectorAll(each)]);
+  const focused = document.activeElement.id;
+  byId("standing")?.replaceWith(fetched.getElementById("standing") ?? "");
+  byId("trials").replaceChildren(...fetched.body.childNodes);
+  for (const { id } of open) byId(id)?.setAttribute("open", "");
+  for (const { id } of ticked) byId(id)?.setAttribute("checked", "");
+  byId(focused)?.focus({ preventScroll: true });
+  document.dispatchEvent(new CustomEvent("refreshed"));
+  timeline?.show({ trials: trialPoints() });
 }
 
 // The budget also runs during a restart, when no event comes.
@@ -37,6 +40,7 @@ function countDownFrom(leftS) {
   const show = () => {
     const seconds = Math.max(Math.round((endsAt - Date.now()) / 1000), 0);
     byId("time-left").textContent = `${seconds < 60 ? "" : `${Math.floor(seconds / 60)} min `}${seconds % 60} s left`;
+    if (byId("budget")) byId("budget").value = byId("budget").max - seconds;
   };
   clearInterval(countdown);
   countdown = setInterval(show, 1000);
@@ -56,17 +60,14 @@ function onEvents(events) {
   if (trial) byId("why").textContent = trial.data.why;
   const clock = events.findLast((event) => "left_s" in event.data);
   if (clock) countDownFrom(clock.data.left_s);
-  if (timeline) chart(events);
-  if (byId("trials") && events.some((event) => ["trial", "standing"].includes(event.kind))) refreshTrials();
+  timeline?.show({ events });
+  if (byId("trials") && events.some((event) => ["trial", "standing"].includes(event.kind))) refreshParts();
 }
 
-if (timeline) {
-  settings.timeline?.forEach((point) => timeline.addPoint(point));
-  chart(settings.events ?? []);
-}
+timeline?.show({ events: settings.events ?? settings.timeline?.map((data) => ({ kind: "tick", data })), trials: trialPoints() });
 if (byId("distribution")) drawDistributions(byId("distribution"), settings);
 if (byId("server-charts")) drawServerMetrics(byId("server-charts"), settings.server);
-if (byId("study-charts")) drawStudy(byId("study-charts"), settings);
+byId("study-charts")?.parentElement.addEventListener("toggle", () => drawStudy(byId("study-charts"), settings, trialPoints()), { once: true });
 if (byId("frontier")) drawFrontier(byId("frontier"), settings);
 if (byId("sweep")) drawSweep(byId("sweep"), settings);
 if (byId("what-if-charts")) drawWhatIf(byId("what-if-charts"), settings);

@@ -6,7 +6,7 @@
 //     from, to,                                  // Seconds: since the start, or with clock "utc" since 1970.
 //     lanes: [{
 //       id, title, unit, note, heightPx,
-//       series: [{ name, x, y, hue, dash, isStep, isFilled, high, describe }],
+//       series: [{ name, x, y, hue, dash, isStep, isFilled, widthPx, high, describe, missing }],
 //       limits: [{ label, value }],              // Dashed. The lane ends at three times the highest; ▲ marks what is above.
 //       top,                                     // A fixed end of the scale, such as 100 for per cent.
 //       levels: [{ value, label }],              // For a knob: its only ticks, and the words for its values.
@@ -14,6 +14,7 @@
 //     }],
 //     bands: [{ from, to, label, hue }],         // Shaded, and named in a strip above. `hue` is a CSS variable.
 //     marks: [{ at, label }],                    // Upright lines. A label shows while the cursor is near.
+//     nowS,                                      // While it is live: whose values to show when there is no cursor.
 //     story: (at) => [heading, ...sentences],    // What went on at the cursor.
 //   });
 //
@@ -95,7 +96,11 @@ function scaleOf({ series, limits = [], levels, top }, shown) {
   let most = limit * 1.15;
   series.forEach(({ y, high }, place) => shown[place].forEach((index) => (most = Math.max(most, y[index] ?? 0, Number.isFinite(high?.[index]) ? high[index] : 0))));
   const ceiling = top ?? (Math.min(most, limit * LIMITS_SHOWN || Infinity) || 1);
-  return { ceiling, yaxis: { range: [-0.04 * ceiling, 1.08 * ceiling], nticks: 4, tickformat: ceiling < 1e5 ? ",~g" : "~s" } };
+  const power = 10 ** Math.floor(Math.log10(ceiling));
+  const round = Math.floor(ceiling / power) * power;
+  const tickvals = [0, ...(limit ? [limit] : []), ...(round - limit > 0.2 * ceiling ? [round] : [])];
+  const ticktext = tickvals.map((value) => (value < 1e5 ? amount(value) : `${amount(value / 1000)}k`));
+  return { ceiling, yaxis: { range: [-0.04 * ceiling, 1.08 * ceiling], tickvals, ticktext } };
 }
 
 function tracesOf(series, indices, ceiling) {
@@ -104,7 +109,7 @@ function tracesOf(series, indices, ceiling) {
   const x = indices.map((index) => series.x[index]);
   const pick = (values) => indices.map((index) => (values[index] == null ? null : Math.min(values[index], ceiling)));
   const y = pick(series.y);
-  const line = { color: hue, dash: series.dash ?? "solid", width: series.dash ? 1.5 : 2, shape: series.isStep ? "hv" : "linear", simplify: false };
+  const line = { color: hue, dash: series.dash ?? "solid", width: series.widthPx ?? (series.dash ? 1.5 : 2), shape: series.isStep ? "hv" : "linear", simplify: false };
   const traces = [{ x, y, line, mode: "lines" }];
   if (series.high || series.isFilled) {
     // One outline for each stretch, since a fill between two lines would run across their gaps.
@@ -164,15 +169,15 @@ export class Lanes {
 
   #drawLane(lane, row) {
     const hasData = lane.series.some(({ y }) => y.some((value) => value != null));
-    const swatch = (hue, dash) => styled(element("i", "swatch"), { "--hue": `var(--${hue})`, "border-top-style": { dot: "dotted", undefined: "solid" }[dash] ?? "dashed" });
+    const swatch = (hue, { dash, widthPx }) => styled(element("i", "swatch"), { "--hue": `var(--${hue})`, "border-top-width": `${widthPx ?? 2}px`, "border-top-style": { dot: "dotted", undefined: "solid" }[dash] ?? "dashed" });
     row.values = lane.series.map(() => element("b", ""));
     row.head.replaceChildren(
       element("strong", "", lane.title, ...(lane.unit ? [element("span", "", ` ${lane.unit}`)] : [])),
-      ...(hasData ? lane.series : []).map((series, place) => element("span", "lane-series", ...(series.name ? [swatch(`series-${series.hue ?? 1}`, series.dash), `${series.name} `] : []), row.values[place])),
-      ...(lane.limits ?? []).map((limit) => element("span", "", swatch("missed", "dash"), `${limit.label} ${amount(limit.value, lane.unit)}`)),
+      ...(hasData ? lane.series : []).map((series, place) => element("span", "lane-series", ...(series.name ? [swatch(`series-${series.hue ?? 1}`, series), `${series.name} `] : []), row.values[place])),
+      ...(lane.limits ?? []).map((limit) => element("span", "", swatch("missed", { dash: "dash" }), `${limit.label} ${amount(limit.value, lane.unit)}`)),
       element("span", "lane-note", hasData ? (lane.note ?? "") : (lane.missing ?? "no data")),
     );
-    const height = lane.heightPx ?? (lane.levels ? 36 : 96);
+    const height = lane.heightPx ?? (lane.levels ? 40 : 100);
     row.plot.hidden = !hasData && !lane.limits?.length;
     if (row.plot.hidden) return;
     styled(row.plot, { height: `${height}px` });
@@ -186,7 +191,7 @@ export class Lanes {
         layout: {
           width: this.widthPx + GUTTER_PX,
           height,
-          margin: { l: GUTTER_PX, r: 0, t: 3, b: 3 },
+          margin: { l: GUTTER_PX, r: 0, t: 5, b: 6 },
           showlegend: false,
           xaxis: { range: [this.from, this.to], visible: false },
           yaxis: { gridcolor: colour("line"), zerolinecolor: colour("line"), tickfont: { size: 11 }, ...yaxis },
@@ -225,10 +230,11 @@ export class Lanes {
 
   #valueAt(lane, series, at) {
     const { x, y, high } = series;
-    let index = lastUpTo(x, at);
-    if (!series.isStep && y[index + 1] != null && (y[index] != null || x[index + 1] - at < this.#nearS) && !(at - x[index] < x[index + 1] - at && y[index] != null)) index++;
-    const isPastItsEnd = y[index + 1] == null && !(series.isStep && index + 1 < x.length) && at - x[index] > this.#nearS;
-    if (y[index] == null || isPastItsEnd) return "no data";
+    const before = lastUpTo(x, at);
+    const isOnLine = y[before] != null && (y[before + 1] != null || (series.isStep && before + 1 < x.length));
+    const near = [before, before + 1, before - 1].filter((each) => y[each] != null && (isOnLine || Math.abs(x[each] - at) <= (series.isStep ? 0.01 : this.#nearS)));
+    const index = series.isStep ? near[0] : near.sort((a, b) => Math.abs(x[a] - at) - Math.abs(x[b] - at))[0];
+    if (index === undefined) return series.missing ?? "no data";
     if (series.describe) return series.describe(index);
     if (lane.levels) return lane.levels.find((level) => level.value === y[index]).label;
     if (high?.[index] === Infinity) return `over ${amount(y[index], lane.unit)}`;
@@ -243,8 +249,9 @@ export class Lanes {
   #read() {
     const at = this.#cursorS;
     this.cursor.hidden = at === null;
+    const readAt = at ?? this.figure.nowS;
     for (const lane of this.figure.lanes) {
-      this.#rows.get(lane.id).values.forEach((value, place) => (value.textContent = at === null ? "" : this.#valueAt(lane, lane.series[place], at)));
+      this.#rows.get(lane.id).values.forEach((value, place) => (value.textContent = readAt == null ? "" : this.#valueAt(lane, lane.series[place], readAt)));
     }
     if (at === null) return this.story.replaceChildren(element("span", "muted", this.hint));
     this.#placed(styled(this.cursor.firstChild ?? this.cursor.appendChild(element("span", "")), { width: "" }), Math.min(at, this.dragFromS ?? at), Math.max(at, this.dragFromS ?? at));

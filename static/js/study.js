@@ -1,10 +1,11 @@
 // A finished study: every trial's goodput and energy against each objective, and the goal against each knob.
 
-import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
+import { addChart, asText, axis, colour, draw, sloLine } from "./plot.js";
 
 const KINDS = {
-  outside: ["Outside the SLO", "x-thin-open", 8, "control-line"],
-  within: ["Within it", "circle", 8, "series-1"],
+  outside: ["Over the limit", "x-thin-open", 8, "control-line"],
+  short: ["Short trial", "circle-open", 6, "control-line"],
+  within: ["Within", "circle", 8, "series-1"],
   baseline: ["Baseline", "square-open", 12, "series-4"],
   best: ["Best", "star", 16, "series-2"],
 };
@@ -18,21 +19,16 @@ function scatter(trials, x, y, xMargin) {
       x: ofKind.map(x),
       y: ofKind.map(y),
       ...(xMargin && { error_x: { array: ofKind.map(xMargin), color: colour(hue), thickness: 1, width: 0 } }),
-      text: ofKind.map((trial) => asText(trial.label)),
+      text: ofKind.map((trial) => asText(`Trial ${trial.number}: ${[trial.load, trial.setting].filter(Boolean).join(", ")}`)),
       hovertemplate: "%{text}<br>%{x}, %{y:,.1f}<extra></extra>",
       marker: { symbol, size, color: colour(hue), line: { width: 1.5, color: colour(hue) } },
     };
   });
 }
 
-// The trials that no other beats on both goodput and latency.
-function frontier(trials, latency) {
-  const ranked = trials.filter((trial) => latency(trial) !== null).sort((a, b) => latency(a) - latency(b));
-  let most = 0;
-  return ranked.filter((trial) => trial.goodput_rps > most && (most = trial.goodput_rps));
-}
-
-export function drawStudy(container, { trials, knobs, goal, objectives }) {
+export function drawStudy(container, { goal, objectives }, everyTrial) {
+  const trials = everyTrial.filter((trial) => trial.kind);
+  const knobs = Object.keys(trials[0]?.knobs ?? {}).filter((knob) => new Set(trials.map((trial) => trial.knobs[knob])).size > 1);
   const frontiers = objectives.map((each, place) => addChart(container, { name: `frontier-${place}`, title: `Goodput and ${each.label}` }));
   const metered = trials.filter((trial) => trial.joules_per_request);
   const simulated = metered.some((trial) => trial.energy_simulated) ? " (simulated)" : "";
@@ -43,10 +39,8 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
   const goodput = (trial) => trial.goodput_rps;
   objectives.forEach((limit, place) => {
     const latency = (trial) => trial.objectives_ms[place];
-    const edge = frontier(trials, latency);
     draw(frontiers[place], () => ({
       traces: [
-        line("Frontier", edge.map(goodput), edge.map(latency), 3, "dot", { hoverinfo: "skip" }),
         ...scatter(trials, goodput, latency).map((trace) => ({ ...trace, showlegend: false })),
         sloLine(limit, 0, 1.05 * Math.max(...trials.map(goodput), 1)),
       ],
@@ -70,7 +64,7 @@ export function drawStudy(container, { trials, knobs, goal, objectives }) {
     const type = !numeric ? "category" : Math.min(...values) > 0 && Math.max(...values) / Math.min(...values) >= 8 ? "log" : "linear";
     const ticks = numeric && values.length <= 6 ? { tickvals: values } : type === "log" ? { tickvals: [-1, 0, 1, 2, 3, 4, 5].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power)) } : {};
     draw(effects[place], () => ({
-      traces: scatter(trials, (trial) => (numeric ? trial.knobs[knob] : asText(trial.knobs[knob])), (trial) => trial.figure),
+      traces: scatter(trials, (trial) => (numeric ? trial.knobs[knob] : asText(trial.labels[knob])), (trial) => trial.figure),
       layout: { hovermode: "closest", xaxis: axis(knob, { type, rangemode: "normal", ...ticks }), yaxis: axis(`${goal.label.split(" per ")[0]}, ${goal.unit}`) },
     }));
   });
