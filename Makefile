@@ -8,7 +8,7 @@ PYTEST := env OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscop
 # The tests start hundreds of processes, each of which would otherwise compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev run test test-slow test-postgres perf lint format
+.PHONY: install install-dev run test test-slow test-postgres perf lint format docs
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -44,6 +44,9 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m scripts.references
 
 format: install-dev
 	$(BIN)/ruff format .

@@ -22,19 +22,25 @@ _TENSOR_SCALING = 0.6  # Invented: twice the cards are half as fast again. Pipel
 _BARE_ASGI: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "interface": "asgi3"}
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     defaults = EngineSettings()
     parser = argparse.ArgumentParser(
         prog="tailtuner-emulator",
-        description="A simulated OpenAI-compatible server with continuous batching. It runs no model.",
-        epilog="example: tailtuner-emulator serve demo --port 8001 --max-num-seqs 16",
+        description="A simulated OpenAI-compatible server with continuous batching. It runs no model. "
+        "Flags with no description here mean what they do in vllm serve.",
+        epilog="example:\n  tailtuner-emulator serve demo --port 8001 --max-num-seqs 16",
         allow_abbrev=False,
     )
-    parser.add_argument("action", choices=["serve"])
-    parser.add_argument("model", nargs="?", default="demo", help="any name")
-    parser.add_argument("--profile", choices=PROFILES, default="demo", help="how long its steps take")
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("action", choices=["serve"], help="start the server")
+    parser.add_argument("model", nargs="?", default="demo", help="any name for the model (default demo)")
+    parser.add_argument(
+        "--profile",
+        choices=PROFILES,
+        default="demo",
+        help="the model and GPU whose step times it simulates (default demo)",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default 127.0.0.1)")
+    parser.add_argument("--port", type=int, default=8000, help="the port to listen on (default 8000)")
     parser.add_argument("--served-model-name")
     parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY", ""))
     parser.add_argument("--max-model-len", type=int)
@@ -48,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         flags = f"--{name.replace('_', '-')}", f"-{name[0]}p"
         parser.add_argument(*flags, type=int, choices=range(1, 65), metavar="N", default=1)
     for flag in ("--quantization", "--kv-cache-dtype"):
-        parser.add_argument(flag, default="", help="8 bits move its logprobs a little, and 4 (int4, awq) a lot")
-    parser.add_argument("--tokenizer", default="", help="any name; each has token ids of its own")
+        parser.add_argument(flag, default="", help="8 bits change its logprobs a little, and 4 (int4, awq) a lot")
+    parser.add_argument("--tokenizer", default="", help="any name; each name gives different token ids")
     parser.add_argument("--max-logprobs", type=int, default=SimulatedModel.max_logprobs)
     for flag in ("--dtype", "--kv-cache-memory-bytes", "--seed"):
         parser.add_argument(flag, help="accepted, with no effect")
@@ -68,7 +74,7 @@ def _spec_width(config: object) -> int:
 
 
 def main() -> None:
-    options = _parser().parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
+    options = parser().parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
     profile = PROFILES[options.profile]
     cards = options.tensor_parallel_size * options.pipeline_parallel_size  # Of each replica.
     context_tokens = options.max_model_len or profile.context_tokens

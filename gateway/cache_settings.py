@@ -19,18 +19,29 @@ def _option(default: Any, text: str, label: str, **more: Any) -> Any:
 
 class CacheSettings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     match: Literal["off", "exact", "semantic"] = _option(
-        "off", "exact repeats, or also similar messages, which can get a wrong answer", "Match", flag="--cache"
+        "off",
+        "reuse replies for exact repeats, or also for similar messages, which risks wrong answers",
+        "Match",
+        flag="--cache",
     )
-    cache_bytes: int = _option(2**26, "when it is full, the oldest replies go", "Size (bytes)", range=(1024, 2**36))
+    cache_bytes: int = _option(
+        2**26, "the cache's size; when it is full, the oldest replies go", "Size (bytes)", range=(1024, 2**36)
+    )
     cache_age_s: float = _option(600.0, "how long a reply is kept", "Age", range=(1, 30 * DAY_S))
     embeddings_url: str = _option("", "a server with /v1/embeddings; it gets users' messages", "Embeddings URL")
-    embeddings_model: str = _option("", "as that server names it", "Embeddings model")
-    embeddings_key: str = _option("", f"a command also reads {KEY_VARIABLE}", "Embeddings key", is_secret=True)
-    embeddings_timeout_s: float = _option(0.25, "then it is a miss", "Embeddings wait", range=(0.001, 5))
-    least_similarity: float = _option(0.99, "a cosine of two embeddings", "Least similarity", range=(0.5, 1))
+    embeddings_model: str = _option("", "the embedding model, as that server names it", "Embeddings model")
+    embeddings_key: str = _option(
+        "", f"that server's key; commands also read {KEY_VARIABLE}", "Embeddings key", is_secret=True
+    )
+    embeddings_timeout_s: float = _option(
+        0.25, "a slower embedding counts as a miss", "Embeddings wait", range=(0.001, 5)
+    )
+    least_similarity: float = _option(
+        0.99, "the lowest cosine similarity that counts as a match", "Least similarity", range=(0.5, 1)
+    )
     # A token is a byte or more, so a model that reads 256 tokens reads all of it.
     message_bytes: int = _option(
-        250, "a longer message matches only exactly", "Longest message (bytes)", range=(1, 2**16)
+        250, "a message that is longer than this must match exactly", "Longest message (bytes)", range=(1, 2**16)
     )
 
     def checked(self) -> "CacheSettings":

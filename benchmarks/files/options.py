@@ -23,15 +23,24 @@ MAX_SPAN_S = 400 * DAY_S
 class ReadOptions(Options, frozen=True, kw_only=True):
     """None: the file has to settle it."""
 
-    time_unit: str | None = option(choices=TIME_UNITS, group="reading")
+    time_unit: str | None = option(choices=TIME_UNITS, group="reading", help="the unit of the file's times")
     date_order: Literal["dmy", "mdy"] | None = option(
-        choices={"dmy": "Day first (dmy)", "mdy": "Month first (mdy)"}, group="reading"
+        choices={"dmy": "Day first (dmy)", "mdy": "Month first (mdy)"},
+        group="reading",
+        help="whether dates begin with the day or the month",
     )
     decimal: Literal[".", ","] | None = option(
-        choices={".": "Point: 1.5", ",": "Comma: 1,5"}, group="reading", metavar="{. or ,}", label="Decimal mark"
+        choices={".": "Point: 1.5", ",": "Comma: 1,5"},
+        group="reading",
+        metavar="{. or ,}",
+        label="Decimal mark",
+        help="the file's decimal mark",
     )
     block_tokens: int | None = option(
-        group="reading", metavar="N", help="tokens in each block of hash_ids", label="Tokens in a prefix block"
+        group="reading",
+        metavar="N",
+        help="how many tokens each of a trace's hash_ids stands for",
+        label="Tokens in a prefix block",
     )
 
 

@@ -43,28 +43,35 @@ class Workload(Options, frozen=True, kw_only=True):
     prompt_tokens: str = _workload(
         "128",
         metavar="N",
-        help="256, 64..512 or lognormal:MEDIAN,LONGEST (default 128)",
+        help="a prompt's length: 256, 64..512 or lognormal:MEDIAN,LONGEST (default 128)",
         hint="256, 64..512 or lognormal:MEDIAN,LONGEST",
         example="64..512",
     )
-    output_tokens: str = _workload("64", metavar="N", help="the same forms (default 64)", hint="The same forms.")
+    output_tokens: str = _workload(
+        "64", metavar="N", help="a reply's length, in the same forms (default 64)", hint="The same forms."
+    )
     # Part of `prompt_tokens`, not added to it.
     shared_prefix_tokens: int = _workload(
-        0, metavar="N", help="the start that all prompts share", hint="The start that all prompts share."
+        0,
+        metavar="N",
+        help="how many tokens at the start of a prompt are the same in all prompts",
+        hint="The start that all prompts share.",
     )
     api: Literal["chat", "completions"] = _workload(
-        "chat", help="default: chat", hint="A model with no chat template needs Completions."
+        "chat",
+        help="which API to call; a model with no chat template needs completions (default chat)",
+        hint="A model with no chat template needs Completions.",
     )
     turns: str = _workload(
         "",
         metavar="N",
-        help="play sessions of N or LOW..HIGH turns; of a file's conversations, up to that many",
+        help="play sessions of N or LOW..HIGH turns; with a file, play at most that many of each conversation",
         hint="Plays sessions of so many turns, such as 4 or 2..8. Of a file's conversations, up to that many.",
     )
     think_time: str = _workload(
         "",
         metavar="T",
-        help="from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default: the file's, or 0)",
+        help="the wait from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default the file's, or 0)",
         hint="From a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m. Blank: the file's, or 0.",
     )
     extra_body: str = _workload(
@@ -79,7 +86,7 @@ class Workload(Options, frozen=True, kw_only=True):
         subject="The context to scale to",
         flag="--scale-to",
         metavar="TOKENS",
-        help="shrink all its lengths by one factor to fit this context, which keeps its reuse",
+        help="shrink all of the trace's lengths by one factor to fit this context; shared prefixes stay shared",
         hint="Shrinks all the trace's lengths by one factor to fit a context of this size, which keeps its reuse.",
     )
     file: FileInfo | None = None
@@ -171,7 +178,7 @@ class Load(Options, frozen=True, kw_only=True):
         range=(1, MAX_CONCURRENCY),
         subject="The concurrency",
         metavar="N",
-        help="closed loop with N users, or sessions under way",
+        help="keep N requests, or sessions, under way at all times (a closed loop)",
         hint="With sessions, how many are under way.",
         initial=8,
     )
@@ -179,38 +186,53 @@ class Load(Options, frozen=True, kw_only=True):
         range=(0.001, MAX_RATE_RPS),
         subject="The rate in req/s",
         metavar="R",
-        help="open arrivals, in req/s or new sessions a second",
+        help="send R requests, or new sessions, a second, however slow the server is (open arrivals)",
         label="Rate (req/s)",
         hint="With sessions, how many begin in a second.",
         initial=5,
     )
     arrivals: Literal["poisson", "constant", "gamma"] = _load(
-        "poisson", choices={"poisson": "Poisson", "constant": "Constant", "gamma": "Bursty (gamma)"}
+        "poisson",
+        choices={"poisson": "Poisson", "constant": "Constant", "gamma": "Bursty (gamma)"},
+        help="how arrivals at a rate are spaced; gamma is bursty (default poisson)",
     )
     burstiness: float = _load(
         0.25,
         range=BURSTINESS_RANGE,
         subject="The burstiness",
-        help="of gamma: 1 is Poisson, less is burstier",
+        help="of gamma arrivals: 1 is Poisson, and less is burstier (default 0.25)",
         hint="For gamma arrivals: 1 is Poisson, and less is burstier.",
     )
-    speed: float = _trace(1.0, range=(0.001, 100_000), subject="The speed", metavar="X", label="Speed (×)")
+    speed: float = _trace(
+        1.0,
+        range=(0.001, 100_000),
+        subject="The speed",
+        metavar="X",
+        label="Speed (×)",
+        help="play the trace this many times as fast (default 1)",
+    )
     trace_from_s: float = _trace(
         0.0,
         range=(0, _LATEST_IN_TRACE_S),
         subject="The start in the trace, in seconds,",
         flag="--from",
-        metavar="TRACE_FROM",
-        help="counted from its first request",
+        metavar="TIME",
+        help="where in the trace to start, counted from its first request",
         label="From",
         hint="Counted from its first request, such as 90m.",
     )
-    trace_to_s: float | None = _trace(flag="--to", metavar="TRACE_TO", label="To", hint="Blank plays it to the end.")
+    trace_to_s: float | None = _trace(
+        flag="--to",
+        metavar="TIME",
+        label="To",
+        hint="Blank plays it to the end.",
+        help="where in the trace to stop (default its end)",
+    )
     duration_s: float | None = _load(
         range=(0.1, MAX_DURATION_S),
         subject="The duration in seconds",
         compared=False,
-        help=f"after the warm-up (default {DEFAULT_DURATION_S:g} s)",
+        help=f"how long to measure, after the warm-up (default {DEFAULT_DURATION_S:g} s, or the whole trace)",
         label="Duration",
         initial=f"{DEFAULT_DURATION_S:g}s",
     )
@@ -219,7 +241,7 @@ class Load(Options, frozen=True, kw_only=True):
         subject="The number of requests",
         compared=False,
         metavar="N",
-        help="measure N requests instead",
+        help="measure N requests, instead of a duration",
         label="Number of requests",
         hint="Ends the run after so many, past the warm-up. Blank goes by the duration, or to the trace's end.",
     )
@@ -229,8 +251,8 @@ class Load(Options, frozen=True, kw_only=True):
         subject="The warm-up in seconds",
         compared=False,
         always_written=True,
-        help=f"left out of the figures (default {DEFAULT_WARMUP_S:g} s, or a session's length; hill-climb 10 s; "
-        "auto chooses)",
+        help=f"time at the start that is left out of the figures (default {DEFAULT_WARMUP_S:g} s, or a session's "
+        "length; in a study, the strategy chooses)",
         label="Warm-up",
         hint=f"Left out of every figure. Blank: {DEFAULT_WARMUP_S:g} s, or as long as a session lasts.",
     )
@@ -238,7 +260,7 @@ class Load(Options, frozen=True, kw_only=True):
         range=(1, MAX_CONCURRENCY),
         subject="The limit on requests in flight",
         metavar="N",
-        help="further requests wait; none is dropped",
+        help="the most requests in flight; others wait, and the wait counts as latency",
         label="Most requests in flight",
         hint="The rest wait, and the wait counts as latency.",
     )
@@ -246,18 +268,20 @@ class Load(Options, frozen=True, kw_only=True):
         DEFAULT_TIMEOUT_S,
         range=(0.01, DAY_S),
         subject="The timeout in seconds",
-        help=f"for one request (default {DEFAULT_TIMEOUT_S:g} s)",
+        help=f"give up on a request after this long (default {DEFAULT_TIMEOUT_S:g} s)",
         label="Request timeout",
     )
     clip_to_context: bool = _workload(
-        False, help="shorten requests that would not fit", label="Shorten requests that do not fit the context"
+        False,
+        help="shorten requests that would not fit the server's context",
+        label="Shorten requests that do not fit the context",
     )
     processes: int | None = _load(
         range=(1, MAX_PROCESSES),
         subject="The number of load processes",
         compared=False,
         metavar="N",
-        help="load processes (default: as the load needs)",
+        help="how many processes send the load (default as many as it needs)",
         label="Load processes",
         hint="Blank: as many as the load needs and the cores allow.",
     )
@@ -278,7 +302,7 @@ class Load(Options, frozen=True, kw_only=True):
         subject="The seed",
         compared=False,
         always_written=True,
-        help="repeats arrivals and lengths; prompt text is always fresh",
+        help="the same seed repeats arrivals and lengths; prompt text is always fresh",
         hint="Repeats arrivals and lengths. Prompt text is always fresh.",
     )
 

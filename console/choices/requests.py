@@ -14,7 +14,7 @@ class Terms(Options, frozen=True, kw_only=True):
         group="candidates",
         metavar="NAME",
         argparse={"action": "extend", "nargs": "+"},
-        help="stored targets; the first is the reference",
+        help="the stored targets to compare; the first is the reference",
         description="Stored targets' names. The first is the reference.",
         example=["prod", "fp8"],
     )
@@ -23,7 +23,7 @@ class Terms(Options, frozen=True, kw_only=True):
         group="candidates",
         metavar="NAME=A,B",
         names_once=True,
-        help="also the reference with each mix of these: image, precision, drafter, or an engine knob",
+        help="add candidates: the reference with each mix of these values of image, precision, drafter or a knob",
         description="Also the reference with each mix of these: `image`, `precision`, `drafter`, or a knob.",
         example={"precision": "fp8", "tensor_parallel_size": "1,2"},
     )
@@ -40,7 +40,7 @@ class Terms(Options, frozen=True, kw_only=True):
         range=(1, MAX_DURATION_S),
         subject="The budget in seconds",
         group="decision",
-        help="for all the candidates, their starts included (default 1h)",
+        help="time for all the candidates, their starts included (default 1h)",
         label="Budget",
         hint="For all the candidates, their starts included.",
         initial="1h",
@@ -51,7 +51,7 @@ class Terms(Options, frozen=True, kw_only=True):
         subject="The number of spare replicas",
         group="decision",
         metavar="N",
-        help="replicas beyond those that --rate needs (default 1)",
+        help="replicas to add to those that the rate needs (default 1)",
         label="Spare replicas",
         hint="Beyond those that the traffic needs.",
     )
@@ -60,7 +60,7 @@ class Terms(Options, frozen=True, kw_only=True):
         subject="The tolerance",
         group="decision",
         metavar="NATS",
-        help="how far a candidate's answers may be from the reference's",
+        help="how far a candidate's answers may be from the reference's, as KL divergence a token",
         hint="How far a candidate's answers may be from the reference's, in nats. Blank: the usual.",
     )
 

@@ -8,12 +8,14 @@ from console.runs.requests import LoadRequest
 class RolloutRequest(LoadRequest, frozen=True, kw_only=True):
     omits = ("workers",)
 
-    target: str | None = option(group="change", metavar="NAME", help="it is started first, if it is stopped")
+    target: str | None = option(
+        group="change", metavar="NAME", help="the target to change; if it is stopped, it is started first"
+    )
     knobs: Knobs = option(
         {},
         flag="--set",
         group="change",
-        help="an engine knob to change",
+        help="a new value for an engine knob",
         label="New settings",
         hint="Such as max_num_seqs=64. Blank starts the target, and checks the settings that it has.",
         description="Engine knobs, on top of those in force.",
@@ -22,7 +24,7 @@ class RolloutRequest(LoadRequest, frozen=True, kw_only=True):
         "",
         group="change",
         metavar="COMMAND",
-        help="a new command; the knobs in force stay, unless it sets them",
+        help="a new launch command; the knobs in force stay, unless it sets them",
         label="New command",
         hint="Blank keeps the present one. The knobs in force stay, unless it sets them. Keys and tokens in it are "
         "stored encrypted, and a stored one is written as it is shown, such as $HF_TOKEN.",
@@ -41,16 +43,16 @@ class RolloutRequest(LoadRequest, frozen=True, kw_only=True):
     real_traffic: bool = option(
         False,
         group="change",
-        help="watch the server's own metrics, and send no load",
+        help="judge by the server's own metrics, and send no synthetic load",
         description="Watch the server's own metrics, and send no load.",
     )
     study: int | None = option(
         group="winner",
-        help="take its winner's knobs, and by default its SLO and load",
+        help="apply this study's best settings, and by default use its SLO and load",
         description="Take its winner's knobs, and by default its SLO and load.",
     )
     choice: int | None = option(
         group="winner",
-        help="take its winner's command, image and knobs, and by default its SLO and load",
+        help="apply this choice's winning command, image and knobs, and by default use its SLO and load",
         description="Take its winner's command, image and knobs, and by default its SLO and load.",
     )

@@ -23,7 +23,7 @@ class SloRequest(Request, frozen=True, kw_only=True):
         (),
         group="slo",
         metavar="SPEC",
-        help="e2e:p99<=1.2s, a stored SLO, or a preset such as mlperf-8b-interactive",
+        help="an objective such as e2e:p99<=1.2s, a stored SLO's name, or a preset such as mlperf-8b-interactive",
         description="Objectives, or the names of stored SLOs or presets.",
         example=["e2e:p99<=2s"],
     )
@@ -33,15 +33,17 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
     workload: str | None = option(
         group="workload",
         metavar="NAME",
-        help="a stored workload",
+        help="use a stored workload",
         description="A stored one's name. That is also how to give a trace.",
     )
     shape: Workload  # What is given of it goes on top of the stored workload, or the preset.
-    preset: str | None = option(choices=tuple(PRESETS), group="workload", help="typical lengths for a kind of traffic")
-    prompts: Upload | None = option(
-        group="workload", help="your own prompts, as JSON Lines or one a line", in_api=False
+    preset: str | None = option(
+        choices=tuple(PRESETS), group="workload", help="use the typical lengths of a kind of traffic"
     )
-    trace: Upload | None = option(group="trace", help="replay a table of times and token counts", in_api=False)
+    prompts: Upload | None = option(
+        group="workload", help="send your own prompts: JSON Lines, or text with one a line", in_api=False
+    )
+    trace: Upload | None = option(group="trace", help="replay a table of arrival times and token counts", in_api=False)
     load: Load
     reading: ReadOptions
 
@@ -67,7 +69,7 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
 class ServerLoadRequest(LoadRequest, frozen=True, kw_only=True):
     server: ServerRequest
     target: str | None = option(
-        group="which server", metavar="NAME", help="a stored target", description="A stored one's name."
+        group="which server", metavar="NAME", help="use a stored target", description="A stored one's name."
     )
 
     def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:

@@ -25,15 +25,28 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         names_once=True,
         example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
         key="knobs",
+        help="a knob to tune, with its range or values (default the load and the engine's usual knobs)",
     )
     baseline: Knobs = option(
-        {}, flag="--start", group="search", help="the baseline", description="The knobs to start from.", key="start"
+        {},
+        flag="--start",
+        group="search",
+        help="a knob's value in the baseline, which the study starts from",
+        description="The knobs to start from.",
+        key="start",
     )
-    strategy: str = option(DEFAULT_STRATEGY, choices=tuple(STRATEGIES), always_written=True, group="search")
+    strategy: str = option(
+        DEFAULT_STRATEGY,
+        choices=tuple(STRATEGIES),
+        always_written=True,
+        group="search",
+        help=f"how to search (default {DEFAULT_STRATEGY})",
+    )
     budget_s: float | None = option(
         always_written=True,
         group="search",
-        help="for the whole study (default: what auto needs, up to 1h; otherwise, and on a serving target, 15m)",
+        help="time for the whole study (default what auto needs, up to 1h; 15m for other strategies or a serving "
+        "target)",
         label="Budget",
         hint="For the whole study, restarts included. Blank: what auto needs, up to 1h; 15m on a serving target.",
     )
@@ -41,7 +54,7 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         "auto",
         choices={"auto": "Where the server can", "on": "Required", "off": "Never"},
         group="search",
-        help="change knobs with no restart: where the server can (the default), or else fail, or never",
+        help="change knobs with no restart: auto does where the server can, on fails if it cannot (default auto)",
         label="Change knobs live",
         description="Change knobs with no restart: where the server can, or else fail (on), or never (off).",
     )
@@ -49,17 +62,16 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         SearchSpec.goal,
         choices={name: goal.choice for name, goal in GOALS.items()},
         group="search",
-        help="latency: the lowest p99 at a given load",
+        help="what to optimise within the SLO; latency is the lowest p99 at a given load (default goodput)",
     )
     steps: dict[str, float] = option(
-        {}, flag="--step", group="climb", metavar="NAME=SIZE", help="of hill-climb", description="Of hill-climb."
+        {}, flag="--step", group="climb", metavar="NAME=SIZE", help="how far hill-climb moves a knob in one step"
     )
     rounds: int = option(
         ClimbSettings().rounds,
         group="climb",
-        help=f"of hill-climb (default {ClimbSettings().rounds})",
+        help=f"the most moves that hill-climb makes (default {ClimbSettings().rounds})",
         hint="The most moves that the climb makes.",
-        description="Of hill-climb.",
     )
 
     @classmethod
@@ -103,10 +115,18 @@ class SweepRequest(ServerLoadRequest, frozen=True, kw_only=True):
     omits = _BENCHMARKS_ONLY
 
     concurrencies: str | None = option(
-        flag="--concurrency", group="series", metavar="A,B,C|LOW..HIGH", help="closed loops", example="1,2,4,8"
+        flag="--concurrency",
+        group="series",
+        metavar="A,B,C|LOW..HIGH",
+        help="the concurrencies to measure",
+        example="1,2,4,8",
     )
     rates: str | None = option(
-        flag="--rate", group="series", metavar="A,B,C|LOW..HIGH", help="open arrivals, in req/s", example="5..40"
+        flag="--rate",
+        group="series",
+        metavar="A,B,C|LOW..HIGH",
+        help="the arrival rates to measure, in req/s",
+        example="5..40",
     )
     points: int = option(
         8,

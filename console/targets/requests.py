@@ -35,12 +35,13 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
         metavar="[USER@]HOST[:PORT]",
         label="Machine",
         hint="USER@HOST or USER@HOST:PORT, with python3. For Docker, blank is the worker's own machine.",
+        help="the machine to run the server on",
     )
     ssh_key: str = _ssh(
         "",
         is_secret=True,
         reads_file=True,
-        help="a private key (default: the worker's own)",
+        help="a private key with no passphrase, stored encrypted (default the worker's own keys and agent)",
         label="Private key",
         hint=f"With no passphrase. Blank keeps the stored one, or uses the worker's own. {_NEVER_SHOWN}",
         rows=2,
@@ -48,20 +49,20 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     ssh_host_key: str | None = _ssh(
         reads_file=True,
-        help="the machine's public key (default: known_hosts)",
+        help="the machine's public key; an unknown one is never accepted (default the worker's known_hosts)",
         label="Host key",
         hint="The line in its /etc/ssh/ssh_host_ed25519_key.pub. Blank: the worker's known_hosts.",
         rows=2,
     )
     ssh_direct: bool = _ssh(
         False,
-        help="listen on every interface there, and use no tunnel",
+        help="use no tunnel: the server listens on every interface of that machine",
         label="No tunnel",
         hint="The server listens on every interface of that machine.",
     )
     docker: str | None = _docker(
         metavar="IMAGE",
-        help=f"default: {DEFAULT_IMAGE}",
+        help=f"run the server in this image (default {DEFAULT_IMAGE})",
         argparse={"nargs": "?", "const": DEFAULT_IMAGE},
         label="Image",
         hint="Name a release, so that results stay comparable.",
@@ -69,34 +70,34 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     docker_gpus: str | None = _docker(
         metavar="all|none|A,B",
-        help="default: all",
+        help="the container's GPUs, by index or UUID (default all)",
         label="GPUs",
         hint="all, none, or indexes such as 0,1.",
         initial="all",
     )
     docker_shm_size: str | None = _docker(
         metavar="SIZE",
-        help="such as 16g (default: the host's shared memory)",
+        help="the container's shared memory, such as 16g (default the host's)",
         label="Shared memory",
         hint="Such as 16g. Blank shares the host's.",
     )
     docker_cache: str | None = _docker(
         metavar="FOLDER",
-        help=f"for models (default: {DEFAULT_CACHE})",
+        help=f"a folder or volume for downloaded models; empty for none (default {DEFAULT_CACHE})",
         label="Model cache",
         hint="A folder or a volume. Blank: none.",
         initial=DEFAULT_CACHE,
     )
     docker_compile_cache: str | None = _docker(
         metavar="FOLDER",
-        help=f"for what vLLM compiles (default: the volume {DEFAULT_COMPILE_CACHE})",
+        help=f"a folder or volume for what vLLM compiles (default the volume {DEFAULT_COMPILE_CACHE})",
         label="Compile cache",
         hint="A folder or a volume. Blank: vLLM compiles again at every start.",
         initial=DEFAULT_COMPILE_CACHE,
     )
     docker_mounts: str | None = _docker(
         metavar="FOLDER[:INSIDE],...",
-        help="read-only, such as a local model's",
+        help="folders to mount read-only, for a local model or a config file",
         label="Folders to mount",
         hint="Read-only, for a local model or a config file. Such as /models, or /data/llama:/model,/etc/vllm.",
     )
@@ -104,19 +105,23 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
         metavar="NAMESPACE/DEPLOYMENT",
         label="Deployment",
         hint="NAMESPACE/NAME. Its command and settings are read from the cluster.",
+        help="a Deployment that already exists",
     )
     kubernetes_url: str | None = _kubernetes(
         metavar="URL",
-        help="of its Service, as workers reach it",
+        help="the URL of its Service or ingress, as workers reach it",
         label="URL of its Service",
         hint="As workers reach it: http://llama.serving.svc:8000",
     )
     kubernetes_container: str | None = _kubernetes(
-        metavar="NAME", help="if its pods have several", label="Container", hint="Needed when its pods have several."
+        metavar="NAME",
+        help="the server's container, if the pods have several",
+        label="Container",
+        hint="Needed when its pods have several.",
     )
     kubernetes_context: str | None = _kubernetes(
         metavar="NAME",
-        help="default: the kubeconfig's current one",
+        help="the context to use (default the kubeconfig's current one)",
         label="Context",
         hint="Blank: the kubeconfig's current one.",
     )
@@ -124,14 +129,14 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
         "",
         is_secret=True,
         reads_file=True,
-        help="default: the worker's own, or its pod's account",
+        help="a kubeconfig, stored encrypted (default the worker's own, or its pod's service account)",
         hint=f"Blank keeps the stored one, or uses the worker's own or its pod's account. {_NEVER_SHOWN}",
         rows=2,
         description=_NEVER_GIVEN_BACK,
     )
     gitops: str | None = _kubernetes(
         choices={"auto": "Look for Argo CD and Flux", "yes": "Yes", "no": "No, or its sync is paused"},
-        help="yes: change nothing, and give a patch",
+        help="whether GitOps owns the Deployment; if so, print a patch and change nothing (default auto)",
         label="Does GitOps own it?",
         hint="If so, nothing is changed, and a rollout gives the patch to commit.",
     )
@@ -144,24 +149,26 @@ class Footprint(Request, frozen=True, kw_only=True):
         range=(0, 1e9),
         subject="The price per hour",
         remedy="Give a number from 0 to a billion.",
-        help="for all of the server's GPUs together",
+        help="what all of the server's GPUs together cost an hour",
         hint="For all of its GPUs together. With other parallelism, each GPU is taken to cost the same.",
     )
-    currency: str = _server("", metavar="CODE", help="of the price, such as USD", hint="Of the price, such as USD.")
+    currency: str = _server(
+        "", metavar="CODE", help="the price's currency, such as USD", hint="Of the price, such as USD."
+    )
     grid_g_per_kwh: float | None = _server(
         range=(0, 2000),  # Lignite gives about 1,200.
         subject="The grid intensity",
         remedy="Give grams of CO2e per kWh, from {low} to {high:,}.",
         flag="--grid-intensity",
         metavar="G",
-        help="g CO2e per kWh, for a carbon figure",
+        help="the grid's grams of CO2e per kWh, for a carbon figure",
         hint="Of the grid where it runs, without offsets. Without it, there is no carbon figure.",
     )
     pue: float | None = _server(
         range=(1, 5),
         subject="The PUE",
         remedy="Give the building's power over its computers', from {low} to {high}, such as 1.2.",
-        help="the building's power over its computers', such as 1.2",
+        help="the building's total power divided by its computers', such as 1.2",
         hint="The building's power over its computers', such as 1.2. Blank adds nothing for cooling.",
     )
 
@@ -172,7 +179,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
     url: str = option(
         "",
         group="which server",
-        help="a running OpenAI-compatible server",
+        help="the URL of a running OpenAI-compatible server",
         label="URL",
         hint="Such as http://gpu-host:8000",
         description="Of a running server. Give this or `launch`.",
@@ -198,18 +205,20 @@ class ServerRequest(Request, frozen=True, kw_only=True):
     knobs: Knobs = _server(
         {},
         flag="--set",
-        help="an engine knob",
+        help="set an engine knob, such as max_num_seqs=64",
         label="Settings in force",
         hint="Optional knobs on top of the command: max_num_seqs=64",
         description="The settings in force.",
     )
     model: str = _server(
-        "", help="default: the first that the server lists", hint="Blank takes the first model that the server lists."
+        "",
+        help="the model to ask for (default the first that the server lists)",
+        hint="Blank takes the first model that the server lists.",
     )
     api_key: str = _server(
         "",
         is_secret=True,
-        help="safer in the variable TAILTUNER_API_KEY",
+        help="the server's API key; safer in the variable TAILTUNER_API_KEY",
         label="API key",
         hint=f"{_NEVER_SHOWN} Blank keeps the stored key, unless the URL changes.",
         description=_NEVER_GIVEN_BACK,
@@ -222,6 +231,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         label="Extra headers",
         hint="One 'Name: value' a line. Stored like the key.",
         rows=2,
+        help="a header to send with every request",
     )
     ca_pem: str = _server(
         "",
@@ -235,7 +245,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         (),
         flag="--declare",
         metavar="NAME=--FLAG|NAME=env:VAR",
-        help="a new knob",
+        help="make another of the engine's flags or variables a knob",
         label="Declared knobs",
         hint="More things to tune, one a line: block_size=--block-size, backend=--attention-backend, or "
         "eager=--enforce-eager switch; NAME=env:VARIABLE for a variable. Add changes-output to one that can change "
@@ -245,14 +255,14 @@ class ServerRequest(Request, frozen=True, kw_only=True):
     power_url: str = _server(
         "",
         metavar="URL",
-        help="dcgm-exporter, Triton's metrics, or nvml for this machine",
+        help="the power meter: the URL of dcgm-exporter or Triton's metrics, or nvml for this machine",
         hint="A dcgm-exporter (http://gpu-host:9400), Triton's metrics, or nvml for the worker's own GPUs. "
         "Blank tries nvml for a server that the worker runs itself, and meters no other.",
     )
     power_gpus: str = _server(
         "",
         metavar="A,B",
-        help="UUIDs or indexes on that meter (default: all)",
+        help="which of the meter's GPUs to count, by UUID or index (default all)",
         hint="UUIDs or indexes, separated by commas. Blank counts all that the meter shows.",
     )
     footprint: Footprint
@@ -262,7 +272,9 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         help="restart the target even if it is serving",
         hint="For a staging target. Each restart is an outage.",
     )
-    start_timeout_s: int = _server(DEFAULT_START_TIMEOUT_S, help="for a launched server (default 15m)")
+    start_timeout_s: int = _server(
+        DEFAULT_START_TIMEOUT_S, help="how long a launched server may take to start (default 15m)"
+    )
     place: LauncherRequest
     launcher: dict[str, Any] = option(
         {}, flag=None, description="Its parts are `ssh`, `docker` and `kubernetes`. Empty: the worker's machine."
@@ -273,35 +285,35 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         remedy="Give {low} to {high} s.",
         group="idle",
         metavar="TIME",
-        help="meter idle power in a pause after the load: 10s",
+        help="measure idle power for this long after the load, such as 10s",
         hint="A pause after each benchmark, such as 10. Blank: idle power is not measured.",
     )
 
 
 class TargetRequest(ServerRequest, frozen=True, kw_only=True):
-    gpu_model: str = option("", group="target")
+    gpu_model: str = option("", group="target", help="the type of GPU, such as H100")
     gpu_count: int | None = option(
         group="target",
-        help="that the price is for (default: as the command's parallelism says)",
+        help="how many GPUs the price is for (default as many as the command's parallelism takes)",
         hint="That the price is for. Blank: as the command's parallelism says.",
     )
     queue: str = option(
         "",
         group="target",
-        help="of the workers that run its jobs (default: default)",
+        help="run its jobs on the workers that serve this queue (default the queue named default)",
         hint="Its jobs run on workers started with this --queue. Blank: the default ones.",
     )
     gpu_set: str = option(
         "",
         group="target",
-        help="targets that give the same name take turns",
+        help="a name for its GPUs; targets that give the same name take turns",
         hint="Targets that give the same name share GPUs, so their runs take turns.",
     )
     serve_at: str = option(
         "",
         group="target",
         metavar="HOST:PORT",
-        help="after a rollout (default: on loopback)",
+        help="where the server listens after a rollout (default a free port on loopback)",
         hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
     )
     live_rollouts: bool = option(
@@ -321,7 +333,7 @@ class TargetRequest(ServerRequest, frozen=True, kw_only=True):
         group="target",
         is_secret=True,
         metavar="TOKEN",
-        help="of a server whose owner loads the plug-in; safer in TAILTUNER_LIVE_TOKEN",
+        help="the token for live knobs, if the server's owner loads the plug-in; safer in TAILTUNER_LIVE_TOKEN",
         hint=f"Its TAILTUNER_LIVE_TOKEN, if its owner loads the plug-in. {_NEVER_SHOWN}",
         description=_NEVER_GIVEN_BACK,
     )
@@ -329,7 +341,7 @@ class TargetRequest(ServerRequest, frozen=True, kw_only=True):
         "",
         group="notes",
         metavar="TEXT",
-        help="such as the commit of the weights",
+        help="the model's revision, such as the commit of its weights",
         hint="Such as the commit of the weights.",
     )
     intended_use: str = option(

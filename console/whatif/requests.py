@@ -23,7 +23,7 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
         flag="--fit",
         group="which engine",
         metavar="RECORDS.csv",
-        help="a twin fitted to records files, best of several loads",
+        help="simulate a twin fitted to these records files; several loads fit best",
         argparse={"nargs": "+", "action": "extend"},
         label="Records file",
         hint="With start_s, ttft_s, e2e_s, prompt_tokens and output_tokens, or a result of vllm bench serve. "
@@ -34,39 +34,52 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
         (),
         flag="--run",
         group="which engine",
-        help="a twin of these runs",
+        help="simulate a twin fitted to these runs, up to 50 of one model; the last gives its knobs",
         argparse={"nargs": "+", "action": "extend", "type": int},
     )
     target: str | None = option(
         group="which engine",
         metavar="NAME",
-        help="a twin of a target's recent runs and trials",
+        help="simulate a twin fitted to the target's 12 latest runs and trials",
         description="A twin of its recent runs.",
     )
-    profile: str | None = option(group="which engine", metavar="NAME", help=f"one of: {', '.join(PROFILES)}")
+    profile: str | None = option(
+        group="which engine", metavar="NAME", help=f"simulate a built-in profile: {', '.join(PROFILES)}"
+    )
     token_ms: float | None = option(
         range=(0.001, 60_000),
         subject="The time for a step, in ms,",
         group="which engine",
         metavar="MS",
-        help="every step takes this long, and prompts are free",
+        help="simulate a textbook server: every step takes this long, and prompts take no time",
         label="Time for a step (ms)",
         initial=20,
     )
     knobs: Knobs = option(
-        {}, flag="--set", group="engine", help="an engine knob", description="Engine knobs, on top of those in force."
+        {},
+        flag="--set",
+        group="engine",
+        help="set max_num_seqs, max_num_batched_tokens, spec_width, prefix_caching or gpu_memory_utilization",
+        description="Engine knobs, on top of those in force.",
     )
     model: str | None = option(group="engine", help="the model's name in the report")
     fleet: Fleet
     # These two are short for policies.
     bins: str | None = option(
-        group="fleet", metavar="K", help="of equal mass, by output length (default 1)", in_api=False
+        group="fleet",
+        metavar="K",
+        help="batch requests in K equally full bins of output length (default 1)",
+        in_api=False,
     )
     lengths: Literal["true", "predicted"] | None = option(
-        group="fleet", help="what bins and shortest-first go by (default true)", in_api=False
+        group="fleet", help="the output lengths that bins and shortest-first go by (default true)", in_api=False
     )
     policies: Knobs = option(
-        {}, flag="--policy", group="fleet", help=f"one of: {', '.join(options_of(Policies))}", example={"hedge": "on"}
+        {},
+        flag="--policy",
+        group="fleet",
+        help=f"set a traffic policy: {', '.join(options_of(Policies))}",
+        example={"hedge": "on"},
     )
     capacity: bool = option(
         False,
@@ -77,13 +90,13 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
     scenario: str | None = option(
         group="which question",
         metavar="NAME|FILE",
-        help="run an experiment",
+        help="run an experiment: one that ships, or a TOML file",
         description="Run an experiment that ships.",
     )
     scenario_text: Upload | None = option(flag=None, description="Run this experiment, in TOML.")
     price_per_hour: float | None = option(
         group="question",
-        help="of one replica, for --capacity (default: the target's)",
+        help="what one replica costs an hour, for --capacity (default the target's price)",
         label="Price of a replica per hour",
         hint="Blank takes the target's, if it has one.",
         description="Of one replica, for `capacity`.",

@@ -21,19 +21,21 @@ class Fault(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Fleet(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    replicas: int = option(1, range=(1, MAX_REPLICAS), group="fleet", metavar="N", help="default 1")
+    replicas: int = option(
+        1, range=(1, MAX_REPLICAS), group="fleet", metavar="N", help="how many replicas serve the load (default 1)"
+    )
     batching: Literal["continuous", "static"] = option(
         "continuous",
         choices={"continuous": "Continuous, as in vLLM", "static": "Static, of max_num_seqs"},
         group="fleet",
-        help="a static batch holds max_num_seqs",
+        help="a static batch holds up to max_num_seqs requests (default continuous)",
     )
     fallback_replicas: int = option(
         0,
         range=(0, MAX_REPLICAS),
         group="fallback",
         metavar="N",
-        help="a pool to spill or degrade to",
+        help="replicas in a second pool, which policies spill or degrade to",
         label="fallback_replicas",
         hint="To spill or degrade to.",
         initial="",
@@ -43,7 +45,7 @@ class Fleet(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         range=(0.01, 100),
         group="fallback",
         metavar="X",
-        help="above 1 for a smaller model (default 1)",
+        help="that pool's relative speed; above 1 for a smaller model (default 1)",
         label="fallback_speed",
         hint="Above 1 for a smaller model.",
         initial="",

@@ -33,7 +33,7 @@ _COMMANDS = (
     jobs.add_stored_runs,
     administration.add_users,
     administration.add_token,
-    administration.add_fleet,
+    administration.add_team_services,
     administration.add_maintenance,
 )
 DJANGO_COMMANDS = ("changepassword", "check", "createsuperuser", "makemigrations", "migrate", "shell", "showmigrations")
@@ -45,7 +45,7 @@ def parser() -> Parser:
         prog="tailtuner",
         description="Measure a vLLM server's tail latency, and find the settings with the most goodput within an SLO.",
         epilog="Exit status: 0 done (and met), 99 missed, 98 inconclusive, 2 bad input, 1 could not measure. "
-        "With TAILTUNER_URL and TAILTUNER_TOKEN set, commands drive that console. "
+        "With TAILTUNER_URL and TAILTUNER_TOKEN set, commands run on that console. "
         f"Django's own commands work too: {', '.join(DJANGO_COMMANDS)}.",
     )
     top.add_argument("--version", action="version", version=version("tailtuner"))

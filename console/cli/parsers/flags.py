@@ -16,7 +16,7 @@ from console.runs.requests import SloRequest
 _LAUNCHERS = {
     "ssh": ("over SSH", "Runs --launch on another machine, which needs python3."),
     "docker": ("in Docker", "Runs --launch in a container, here or over SSH."),
-    "kubernetes": ("on Kubernetes", "In place of --launch: the Deployment's own command is tuned."),
+    "kubernetes": ("on Kubernetes", "Use these in place of --launch: the command is the Deployment's own."),
 }
 
 
@@ -85,7 +85,9 @@ class Commands:
         """Actions on the thing that a name picks. Each has a handler such as `targets:stop`."""
         parsers = {action: self.add(action, f"{command}s:{action}", summary) for action, summary in summaries.items()}
         for action, parser in parsers.items():
-            parser.examples(f"tailtuner {command} {action} {example_name}").add_argument("name")
+            parser.examples(f"tailtuner {command} {action} {example_name}").add_argument(
+                "name", help=f"which {command}"
+            )
             add_json(parser)
         return parsers
 
@@ -127,7 +129,7 @@ def add_slo(parser: Parser) -> None:
 
 
 def add_reading(parser: Parser) -> None:
-    reading = parser.add_argument_group("reading a file", "Needed only when a file is ambiguous, which is then said.")
+    reading = parser.add_argument_group("reading a file", "Needed only when an error says that a file is ambiguous.")
     add_flags(reading, ReadOptions, "reading")
 
 
@@ -142,5 +144,5 @@ def _shape_of(option: Option) -> dict[str, Any]:
     elif option.reads_file or option.type is Upload:
         shape["metavar"] = "FILE"
     else:
-        shape["type"] = duration if option.is_duration else option.type
+        shape |= {"type": duration, "metavar": "TIME"} if option.is_duration else {"type": option.type}
     return shape | ({"metavar": option.metavar} if option.metavar else {}) | dict(option.argparse)
