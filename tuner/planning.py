@@ -70,7 +70,7 @@ def plan_study(
     budget_s = FREE_BUDGET_S if is_free else request.budget_s
     given = {"concurrency": load.concurrency, "rate": load.rate_rps}
     start: Knobs = {name: value for name, value in given.items() if value is not None} | request.start
-    space = request.space or _default_space(request, (own_knobs or {}) | start, workload, engine, is_tunable=is_tunable)
+    space = request.space or default_space(request, (own_knobs or {}) | start, workload, engine, is_tunable=is_tunable)
     _check_knobs(request, space, start, is_tunable=is_tunable)
     for dimension in space:
         if (value := _starting_value(dimension, own_knobs or {}, request.strategy)) is not None:
@@ -155,7 +155,7 @@ def _sessions_of(workload: Workload, load: Load) -> Sessions:
     )
 
 
-def _default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, is_tunable: bool) -> Space:
+def default_space(request: SearchSpec, start: Knobs, workload: Workload, engine: Engine, *, is_tunable: bool) -> Space:
     concurrency, *engine_space = usual_space(engine, request.strategy)
     if request.goal == "latency" or (workload.is_trace and not start.keys() & LOAD_KNOBS.keys()):
         loads = []  # The load is given.

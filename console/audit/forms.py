@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, datetime, time
 from typing import Any
 
@@ -7,10 +8,32 @@ from django.db.models import QuerySet
 
 from console.audit.models import Entry
 from console.core.pages import BY_AGE, Listing
-
-LISTING = Listing(search=("actor", "via", "address", "action", "kind", "subject", "changes"), sorts=BY_AGE)
+from console.core.search import Shown
+from console.core.templatetags import words
 
 _DAY = forms.DateInput(attrs={"type": "date"})
+
+
+def changes_in_words(changes: dict[str, list[Any]]) -> list[tuple[str, ...]]:
+    """Each field's name, its value before, and its value after."""
+    return [(words(name), _as_text(old), _as_text(new)) for name, (old, new) in sorted(changes.items())]
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+LISTING = Listing(
+    search=(
+        *("actor", "via", "action", "subject"),
+        Shown(lambda at: f"{at.isoformat(' ')[:19]} UTC", "at"),
+        Shown(lambda address: address and f"from {address}", "address"),
+        Shown("{} {}".format, "kind", "subject_id"),
+        Shown(lambda changes: (list(changes), changes_in_words(changes)), "changes"),
+    ),
+    fixed_by="at",
+    sorts=BY_AGE,
+)
 
 
 class FilterForm(forms.Form):

@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, ClassVar, cast
 
 from django import forms
 from django.core.files.uploadedfile import UploadedFile
 from django.db import models
-from django.forms.utils import flatatt
+from django.forms.utils import flatatt, pretty_name
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from benchmarks.errors import BadInput
 from benchmarks.options import Option, Upload, options_of
 from benchmarks.units import parse_duration_s
+from console.core.flags import NAMED_BY_FLAG, Named, without_flags
 
 _STALE = (
     "This was changed elsewhere while the page was open, so nothing was saved. Check the marked fields, and save again."
@@ -35,12 +36,14 @@ class _QuickSelect(forms.Select):
 class SectionedForm(forms.Form):
     """Lays itself out for templates/ui/_form_fields.html, and refuses an edit that would undo a newer one."""
 
-    sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()
-    optional_sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Folded, unless something in them is set.
+    sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Of fields' names. One may be a template's instead.
+    optional_sections: ClassVar[Sequence[tuple[str, list[str]]]] = ()  # Folded, unless something in them is changed.
     advanced: Sequence[str] = ()
     shown_when: ClassVar[dict[str, list[str]]] = {}  # From "field=value" to the fields that only then apply.
     field_names: ClassVar[dict[str, str]] = {}  # For an option whose field has another name.
     field_aliases: ClassVar[dict[str, str]] = {}  # From other names that services blame to this form's.
+    flag_labels: ClassVar[dict[str, str]] = {}  # What to call a flag in a message, if it is not one of its options.
+    notice = ""  # Shown above it.
     is_edit = False  # Its initial values are those of a stored row. A ModelForm need not say so.
 
     def stored_texts(self) -> dict[str, list[str]]:
@@ -58,6 +61,23 @@ class SectionedForm(forms.Form):
         super().full_clean()
         for name, note in ({None: _STALE} | notes).items() if notes else ():
             self.add_error(name, note)
+
+    def _clean_fields(self) -> None:
+        """Nobody could correct a hidden field, so one that is wrong counts as untouched."""
+        super()._clean_fields()  # type: ignore[misc]
+        for name in [name for name in self.errors if not self.is_shown(name)]:
+            del self.errors[name]
+            self.cleaned_data[name] = None
+            with suppress(forms.ValidationError):
+                self.cleaned_data[name] = self.fields[name].clean(self[name].initial)
+
+    def add_error(self, field: str | None, error: Any) -> None:
+        if isinstance(error, forms.ValidationError) and hasattr(error, "message") and not error.code:
+            error = error.messages[0]
+        super().add_error(field, without_flags(error, self.named_by_flag()) if isinstance(error, str) else error)
+
+    def named_by_flag(self) -> dict[str, Named]:
+        return {flag: Named(label) for flag, label in self.flag_labels.items()}
 
     def _take_newer_values(self) -> dict[str, str]:
         """What was typed stays, and a field that was left alone takes its newer value. Gives a note for each."""
@@ -84,7 +104,7 @@ class SectionedForm(forms.Form):
         """The labels of secrets and files that a refused form cannot show again. Blank would keep the old ones."""
         hidden = (forms.PasswordInput, Textarea, forms.FileInput)
         lost = (each for each in self if isinstance(each.field.widget, hidden) and each.data)
-        return [str(each.label) for each in lost if each.name not in self.errors] if self.errors else []
+        return [str(each.label) for each in lost if each.name not in self.errors]
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: self.cleaned_data[name] for name in names if self.cleaned_data[name] not in (None, "")}
@@ -94,8 +114,22 @@ class SectionedForm(forms.Form):
 
     def is_shown(self, name: str) -> bool:
         """As the page's script decides it."""
-        conditions = (when.split("=") for when, names in self.shown_when.items() if name in names)
-        return all(str(self.cleaned_data[field] or "") in values.split("|") for field, values in conditions)
+        conditions = (when.split("=") for when in self._conditions(name))
+        return all(str(self[field].value() or "") in values.split("|") for field, values in conditions)
+
+    def when(self, name: str) -> str:
+        """For the page's script."""
+        return " ".join(map(self.add_prefix, self._conditions(name)))
+
+    def _conditions(self, name: str) -> list[str]:
+        return [when for when, names in self.shown_when.items() if name in names and when.split("=")[0] in self.fields]
+
+    def stands_out(self, name: str) -> bool:
+        """It is wrong, or not as usual, so it must not be folded away."""
+        if not (field := self.fields.get(name)):
+            return False
+        usual = _texts(field, field.initial() if callable(field.initial) else field.initial)
+        return name in self.errors or (self.is_shown(name) and _texts(field, self[name].value()) not in (usual, []))
 
     def layout(self) -> list[dict[str, Any]]:
         for field in self.fields.values():
@@ -103,15 +137,16 @@ class SectionedForm(forms.Form):
                 field.widget = _QuickSelect(field.widget.attrs, field.widget.choices)
         sections = [(title, names, False) for title, names in self.sections or [("", list(self.fields))]]
         sections += [(title, names, True) for title, names in self.optional_sections]
-        optional = {name for _, names in self.optional_sections for name in names} & self.fields.keys()
-        in_use = {name for name in optional if self[name].value()}
-        conditions = {name: when for when, names in self.shown_when.items() for name in names}
         return [
             {
                 "title": title,
                 "folded": folded,
-                "open": any(name in self.errors or name in in_use for name in names),
-                "fields": [(self[name], conditions.get(name, "")) for name in names if name in self.fields],
+                "open": folded and any(map(self.stands_out, names)),
+                "parts": [
+                    {"field": self[name], "when": self.when(name)} if name in self.fields else {"template": name}
+                    for name in names
+                    if name in self.fields or name.endswith(".html")
+                ],
             }
             for title, names, folded in [*sections, ("More options", self.advanced, True)]
             if names
@@ -136,13 +171,34 @@ class OptionsForm(SectionedForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = [each for each in options_of(self.request_class).values() if each.name not in self.omits]
-        self._options = {self.field_names.get(each.name, each.name): each for each in options}
+        self._options = self._options_by_field()
         for name, option in self._options.items():
             if name not in self.fields:
                 self.fields[name] = field_for(option, **self.field_changes.get(option.name, {}))
         placed = {name for _, names in (*self.sections, *self.optional_sections) for name in names}
         self.advanced = [name for name in dict.fromkeys([*self.advanced, *self._options]) if name not in placed]
+
+    @classmethod
+    def _options_by_field(cls) -> dict[str, Option]:
+        options = (each for each in options_of(cls.request_class).values() if each.name not in cls.omits)
+        return {cls.field_names.get(each.name, each.name): each for each in options}
+
+    @classmethod
+    def _named(cls, whose: str = "") -> dict[str, Named]:
+        named = {flag: Named(label, whose) for flag, label in cls.flag_labels.items()}
+        for name, option in cls._options_by_field().items():
+            field = cls.base_fields.get(name) or field_for(option, **cls.field_changes.get(option.name, {}))
+            choices = {key: str(label) for key, label in getattr(field, "choices", ())} if option.choices else {}
+            named.setdefault(option.flag or "", Named(str(field.label or pretty_name(name)), whose, choices))
+        return named
+
+    @classmethod
+    def lend_names(cls, whose: str = "") -> None:
+        """Other pages then name its fields too, as `whose`."""
+        NAMED_BY_FLAG.update(cls._named(whose) | NAMED_BY_FLAG)
+
+    def named_by_flag(self) -> dict[str, Named]:
+        return self._named()
 
     def option_values(self) -> dict[str, Any]:
         """Of the fields that are shown and filled in. A stored row stands for its name."""
@@ -203,17 +259,6 @@ class ParsedField(forms.CharField):
 
 
 DurationField = partial(ParsedField, parse_duration_s)
-
-
-class StoredChoiceField(forms.ModelChoiceField):
-    """Starts at the newest row, and links to the page that adds one and comes back."""
-
-    def __init__(self, model: type[models.Model], *, add_route: str, **options: Any) -> None:
-        rows = model._default_manager.all()
-        newest = rows.order_by("-pk").values_list("pk", flat=True)
-        usual: dict[str, Any] = {"empty_label": None, "initial": newest.first}
-        super().__init__(rows, **usual | options)
-        self.add_route = add_route
 
 
 def text_area(rows: int) -> forms.Textarea:

@@ -61,9 +61,26 @@ def yesterdays_workload(gateway: Gateway) -> StoredWorkload:
     batches = gateway.batches.filter(ended_s__gte=day.timestamp(), ended_s__lt=day.timestamp() + DAY_S)
     hours = batches.values(hour=Floor(F("ended_s") / HOUR_S)).annotate(requests=Sum("count")).order_by("-requests")
     from_s = float(hours[0]["hour"]) * HOUR_S if hours else day.timestamp()
-    traffic = [each for each in traffic_of(gateway, from_s, from_s + HOUR_S) if each.is_judged]
-    if not (lengths := [each.output_tokens for each in traffic if _has_true_length(each)]):
-        raise BadInput(f"{gateway} has no record of a reply from yesterday ({day:%Y-%m-%d}, UTC) to tune for.")
+    traffic = traffic_of(gateway, from_s, from_s + HOUR_S)
+    if not any(map(_has_true_length, traffic)):
+        raise BadInput(
+            f"{gateway} has no record of a reply from yesterday ({day:%Y-%m-%d}, UTC) to tune for. "
+            "Save today's traffic as a workload instead."
+        )
+    return _store_trace(traffic, f"{gateway.name[:70]}, {datetime.fromtimestamp(from_s, UTC):%Y-%m-%d %H:00} UTC")
+
+
+def save_as_workload(gateway: Gateway, *, hours: float) -> StoredWorkload:
+    traffic = traffic_of(gateway, time.time() - hours * HOUR_S)
+    if not any(map(_has_true_length, traffic)):
+        raise BadInput(f"{gateway} has no record of a reply from that time. Send it requests, or choose a longer time.")
+    first, last = (datetime.fromtimestamp(traffic[place].start_s, UTC) for place in (0, -1))
+    return _store_trace(traffic, f"{gateway.name[:60]}, {first:%Y-%m-%d %H:%M:%S} to {last:%H:%M:%S} UTC")
+
+
+def _store_trace(records: list[Record], name: str) -> StoredWorkload:
+    traffic = [each for each in records if each.is_judged]
+    lengths = [each.output_tokens for each in traffic if _has_true_length(each)]
     rows = [
         {
             "start_s": round(each.start_s - traffic[0].start_s, 6),
@@ -75,7 +92,6 @@ def yesterdays_workload(gateway: Gateway) -> StoredWorkload:
         for number, each in enumerate(traffic)
         if each.operation in ("", *GENERATING)
     ]
-    name = f"{gateway.name[:70]}, {datetime.fromtimestamp(from_s, UTC):%Y-%m-%d %H:00} UTC"
     source = io.BytesIO(msgspec.json.Encoder().encode_lines(rows))
     file, _, _ = store_file(source, name=f"{name}.jsonl", expect="trace", options=ReadOptions())
     return StoredWorkload.objects.update_or_create(name=name, defaults={"file": msgspec.to_builtins(file)})[0]
@@ -95,7 +111,7 @@ def tune_staging(gateway: Gateway, workload: StoredWorkload, *, created_by: str)
 
 
 def _has_true_length(request: Record) -> bool:
-    return request.status == "ok" and request.output_tokens > 0 and not request.degraded
+    return request.is_judged and request.status == "ok" and request.output_tokens > 0 and not request.degraded
 
 
 def _span(traffic: list[Record], name: str) -> str:

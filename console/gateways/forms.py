@@ -5,6 +5,7 @@ from django.db import transaction
 
 from benchmarks.options import options_of
 from console.core.forms import DurationField, OptionsForm, ParsedField, SectionedForm, reporting_bad_input, text_area
+from console.core.start_forms import StartForm
 from console.gateways import services
 from console.gateways.models import Gateway, Preview, Shift
 from console.gateways.previews import start_preview
@@ -94,7 +95,7 @@ class PreviewForm(LoadJobForm):
     shown_when = CacheForm.shown_when
     field_changes = {"match": {"initial": "exact"}, "requests": {"help_text": "Blank sends all its prompts."}}
 
-    def start(self, created_by: str) -> Preview:
+    def submit(self, created_by: str) -> Preview:
         request = PreviewRequest.of(OptionsForm.option_values(self))
         return start_preview(request, target=self.cleaned_data["target"], created_by=created_by)
 
@@ -104,7 +105,7 @@ class CallerKeyForm(forms.Form):
     cohort = forms.CharField(max_length=100, required=False)
 
 
-class ShiftForm(SectionedForm):
+class ShiftForm(StartForm):
     gateway = forms.ModelChoiceField(Gateway.objects.all())
     targets = _targets(label="New replicas", help_text="They must be serving, and able to carry all of the traffic.")
     percents = ParsedField(
@@ -119,7 +120,7 @@ class ShiftForm(SectionedForm):
         help_text="Up to four times as long, while the evidence is too little.",
     )
 
-    def start(self, created_by: str) -> Shift:
+    def submit(self, created_by: str) -> Shift:
         data = self.cleaned_data
         steps = {"percents": data["percents"], "step_s": data["step_s"]}
         return services.start_shift(data["gateway"], list(data["targets"]), **steps, created_by=created_by)

@@ -12,6 +12,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.flags import without_flags
 from console.core.pages import (
     BY_NAME,
     Listing,
@@ -97,11 +98,13 @@ def remove_key(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 @require_POST
-def save_run(request: HttpRequest, pk: int) -> HttpResponse:
-    gateway, hours = get_object_or_404(Gateway, pk=pk), request.POST.get("hours", "")
+def save_traffic(request: HttpRequest, pk: int) -> HttpResponse:
+    gateway, asked = get_object_or_404(Gateway, pk=pk), request.POST.get("hours", "")
+    hours = int(asked) if asked in _HOURS else 1
     with flashing_bad_input(request):
-        by = request.user.get_username()
-        return redirect(captures.save_as_run(gateway, hours=int(hours) if hours in _HOURS else 1, created_by=by))
+        if "workload" in request.POST:
+            return redirect(captures.save_as_workload(gateway, hours=hours))
+        return redirect(captures.save_as_run(gateway, hours=hours, created_by=request.user.get_username()))
     return redirect(gateway)
 
 
@@ -112,7 +115,7 @@ def tune(request: HttpRequest, pk: int) -> HttpResponse:
         workload = captures.yesterdays_workload(gateway)
         return redirect(captures.tune_staging(gateway, workload, created_by=request.user.get_username()))
     except BadInput as error:
-        messages.warning(request, str(error))
+        messages.warning(request, without_flags(error))
     if workload:
         return redirect(f"{reverse('study-new')}?workload={workload.pk}&slo={gateway.stored_slo_id or ''}")
     return redirect(gateway)

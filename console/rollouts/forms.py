@@ -10,7 +10,8 @@ from benchmarks.workloads.peak import at_its_busiest, plays_longer_than
 from benchmarks.workloads.spec import Load, Workload
 from console.accounts.roles import current_actor
 from console.choices.models import Choice
-from console.core.forms import DurationField, SectionedForm, StoredChoiceField
+from console.core.forms import DurationField
+from console.core.start_forms import StartForm
 from console.jobs.models import State
 from console.rollouts import proposals
 from console.rollouts.models import Proposal, Watch
@@ -21,7 +22,7 @@ from console.slos.forms import SloField
 from console.studies.models import Study
 from console.targets.models import Target
 from console.targets.selectors import CHANGEABLE
-from console.workloads.models import StoredWorkload
+from console.workloads.forms import WorkloadField
 from console.workloads.services import with_data
 
 _CHANGEABLE = Target.objects.filter(CHANGEABLE)
@@ -50,7 +51,7 @@ class ChangeForm(AnyLoadForm):
     }
 
     target = forms.ModelChoiceField(_CHANGEABLE, empty_label=None)
-    workload = StoredChoiceField(StoredWorkload, add_route="workload-new", required=False)
+    workload = WorkloadField(required=False)
     slo = SloField()
     mode = forms.ChoiceField(label="Kind", widget=forms.RadioSelect, initial="open", choices=_WATCH_KINDS)
 
@@ -62,7 +63,7 @@ class ChangeForm(AnyLoadForm):
     def option_values(self) -> dict[str, Any]:
         data = self.cleaned_data
         if not (data["workload"] or data["mode"] == Watch.TRAFFIC):
-            raise BadInput("A probe needs a workload. Add one, or watch real traffic.", field="workload")
+            raise BadInput("Synthetic load needs a workload. Choose one, or watch real traffic.", field="workload")
         if data["mode"] == Watch.TRAFFIC and data["duration_s"] == 0:
             raise BadInput("Real traffic is watched for a time. Give a duration, such as 10m.", field="duration_s")
         with blaming("knobs"):
@@ -70,7 +71,7 @@ class ChangeForm(AnyLoadForm):
             knobs = dict(split_assignment(each, example="max_num_seqs=64") for each in words)
         return super().option_values() | {"knobs": knobs, "real_traffic": data["mode"] == Watch.TRAFFIC}
 
-    def start(self, created_by: str) -> Proposal:
+    def submit(self, created_by: str) -> Proposal:
         values = proposals.resolve_rollout(RolloutRequest.of(self.option_values()))
         values["load"] = _short_enough(values["load"], values["workload"])
         return proposals.propose(**values, created_by=created_by)
@@ -84,9 +85,9 @@ def _short_enough(load: Load, workload: Workload) -> Load:
     return load
 
 
-class _GuardForm(SectionedForm):
+class _GuardForm(StartForm):
     target = forms.ModelChoiceField(
-        _CHANGEABLE, empty_label=None, help_text="Production, if it was its staging twin that was measured."
+        _CHANGEABLE, empty_label=None, help_text="Production, if it was its staging copy that was measured."
     )
     watch = forms.ChoiceField(
         label="Watch under",
@@ -110,7 +111,7 @@ class WinnerForm(_GuardForm):
         label="Also its admission limit, if it advises one. That turns callers away.", required=False
     )
 
-    def start(self, created_by: str) -> Proposal:
+    def submit(self, created_by: str) -> Proposal:
         study = Study.objects.get(pk=self.cleaned_data["study"].pk)
         how = self.given("target", "watch", "duration_s", "admits")
         return proposals.propose_winner(study, **how, created_by=created_by)
@@ -121,5 +122,5 @@ class ChoicesWinnerForm(_GuardForm):
 
     choice = forms.ModelChoiceField(Choice.objects.filter(state=State.COMPLETED).defer("result"), empty_label=None)
 
-    def start(self, created_by: str) -> Proposal:
+    def submit(self, created_by: str) -> Proposal:
         return proposals.propose_choice(**self.given(*self.fields), created_by=created_by)

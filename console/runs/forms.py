@@ -6,16 +6,19 @@ from benchmarks.errors import BadInput, blaming
 from benchmarks.files.options import ReadOptions
 from benchmarks.options import options_of
 from benchmarks.workloads.spec import Workload
-from console.core.forms import OptionsForm, StoredChoiceField
+from console.core.forms import OptionsForm, text_area
+from console.core.start_forms import StartForm, StoredChoiceField
 from console.runs import services
 from console.runs.imports import import_runs
 from console.runs.models import Run
+from console.runs.prefills import like_winner
 from console.runs.requests import BenchmarkRequest
 from console.slos.forms import SloField
+from console.targets.forms import NewTargetForm, parse_settings
+from console.targets.launchers import refresh_launch
 from console.targets.models import Target
 from console.targets.requests import ServerRequest
-from console.workloads.forms import ReadingForm
-from console.workloads.models import StoredWorkload
+from console.workloads.forms import ReadingForm, WorkloadField
 
 REPLAY_FIELDS = ["speed", "trace_from_s", "trace_to_s"]
 LOAD_KINDS = [
@@ -24,18 +27,23 @@ LOAD_KINDS = [
     ("trace", "Trace replay: requests come at the times in the workload's trace."),
 ]
 NO_SLO = "None: measure only"
+MAY_RESTART = {"label": "Restart the target even if it is serving", "help_text": "Each restart is an outage."}
 _ON_OTHER_FORMS = options_of(ServerRequest) | options_of(Workload) | options_of(ReadOptions)
 
 
-class LoadJobForm(OptionsForm):
-    """What every job that sends load asks. Its target and its workload are stored ones, with forms of their own."""
+class LoadJobForm(StartForm, OptionsForm):
+    """What every job that sends load asks."""
 
     omits: ClassVar[tuple[str, ...]] = (*_ON_OTHER_FORMS, "preset", "prompts", "trace")
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
-    target: forms.ModelChoiceField = StoredChoiceField(Target, add_route="target-new")
-    workload: forms.ModelChoiceField = StoredChoiceField(StoredWorkload, add_route="workload-new")
+    target: forms.ModelChoiceField = StoredChoiceField(Target, new=NewTargetForm)
+    workload: forms.ModelChoiceField = WorkloadField()
     slo = SloField()
+
+    def before_writing(self) -> None:
+        if (target := self.cleaned_data["target"]) and target.command:
+            refresh_launch(Target.objects.get(pk=target.pk))
 
     def option_values(self) -> dict[str, Any]:
         values = super().option_values()
@@ -75,14 +83,36 @@ class AnyLoadForm(LoadJobForm):
 
 class BenchmarkForm(AnyLoadForm):
     request_class = BenchmarkRequest
+    omits = tuple(name for name in AnyLoadForm.omits if name not in ("knobs", "may_restart"))
     sections = (("", ["target", "workload", "slo"]), ("Load", ["mode", *AnyLoadForm.load_fields]))
+    optional_sections: ClassVar[Any] = (("Other settings, for this benchmark only", ["settings", "may_restart"]),)
     advanced = [*AnyLoadForm.advanced, "workers"]
+    field_names = {"knobs": "settings"}
+    field_changes = {
+        "knobs": {"label": "Settings", "widget": text_area(2), "help_text": "Of a managed target: max_num_seqs=64"},
+        "may_restart": MAY_RESTART,
+    }
 
-    def start(self, created_by: str) -> Run:
+    def __init__(self, *args: Any, initial: dict[str, Any], **kwargs: Any) -> None:
+        """A link can name a study, whose winner it then starts with."""
+        if (study := initial.get("study", "")[:18]).isdecimal():
+            values, self.notice = like_winner(int(study))
+            initial = values | initial
+        super().__init__(*args, initial=initial, **kwargs)
+
+    def option_values(self) -> dict[str, Any]:
+        values = super().option_values()
+        with blaming("knobs"):
+            return values | ({"knobs": parse_settings(values["knobs"])} if "knobs" in values else {})
+
+    def submit(self, created_by: str) -> Run:
         return services.start_run(**self.job_values(), created_by=created_by)
 
 
-class ImportForm(ReadingForm):
+BenchmarkForm.lend_names()
+
+
+class ImportForm(StartForm, ReadingForm):
     sections = (("", ["upload", "slo"]),)
 
     upload = forms.FileField(
@@ -92,7 +122,7 @@ class ImportForm(ReadingForm):
     )
     slo = SloField(required=False, empty_label="None", initial=None)
 
-    def start(self, created_by: str) -> Run:
+    def submit(self, created_by: str) -> Run:
         upload, slo = self.cleaned_data["upload"], self.cleaned_data["slo"]
         with blaming("upload"):
             reading, objectives = self.read_options(), slo.slo if slo else ()

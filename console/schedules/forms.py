@@ -5,24 +5,29 @@ from typing import Any, ClassVar
 from django import forms
 
 from console.choices.forms import ChoiceForm
-from console.core.forms import DurationField, SectionedForm
+from console.core.flags import Named
+from console.core.forms import DurationField
+from console.core.start_forms import StartForm
 from console.rollouts.models import Watch
 from console.runs.forms import BenchmarkForm, LoadJobForm
+from console.runs.prefills import Values, like_job, like_load
 from console.schedules.job import ScheduledJob
 from console.schedules.models import Notify, Schedule, Winner
 from console.schedules.services import Policy, save_schedule
 from console.schedules.timing import zone_names
 from console.studies.forms import StudyForm
+from console.targets.forms import settings_as_typed
 from console.targets.models import Target
 from console.targets.selectors import CHANGEABLE
 
-_WHEN = ("", ["name", "cron", "time_zone", "window"])
+_TIMING = ["name", "cron", "time_zone", "window"]
+_WHEN = ("", [*_TIMING, "schedules/_next_times.html"])
 _ROLLOUT = ["rollout_target", "watch", "watch_s"]
 _RESULT = ("With each result", ["notify", "publishes", "winner", *_ROLLOUT])
 _IF_ROLLED_OUT = {"winner=propose|apply": _ROLLOUT}
 
 
-class ScheduleForm(SectionedForm):
+class ScheduleForm(StartForm):
     """By itself, it edits a schedule and leaves its job alone."""
 
     sections: ClassVar[Any] = (_WHEN, _RESULT)
@@ -52,10 +57,12 @@ class ScheduleForm(SectionedForm):
     watch_s = DurationField(label="Watch it for", required=False, help_text="Blank: as its trial, or 10m of traffic.")
 
     def __init__(self, *args: Any, schedule: Schedule | None = None, **kwargs: Any) -> None:
+        if schedule and isinstance(self, LoadJobForm):
+            kwargs["initial"] = self._like(schedule) | kwargs["initial"]
         super().__init__(*args, **kwargs)
         if schedule:
             self.is_edit = self.fields["name"].disabled = True
-            self.initial.update({name: getattr(schedule, name) for name in [*_WHEN[1], *_RESULT[1]]})
+            self.initial.update({name: getattr(schedule, name) for name in [*_TIMING, *_RESULT[1]]})
             self.initial["watch_s"] = schedule.watch_s and f"{schedule.watch_s:g}s"
             if schedule.rollout_target == schedule.target:
                 self.initial["rollout_target"] = None
@@ -64,12 +71,31 @@ class ScheduleForm(SectionedForm):
             for name in ("winner", *_ROLLOUT):
                 del self.fields[name]
 
-    def start(self, created_by: str) -> Any:
+    def named_by_flag(self) -> dict[str, Named]:
+        return super().named_by_flag() | {"--to": Named("Roll it out to")}
+
+    def _like(self, schedule: Schedule) -> Values:
+        """Its present job. A form for another kind of job takes only the target, the traffic and the SLO."""
+        job, own = schedule.job, dict(schedule.job.target_fields)
+        values = like_job(schedule.target, own.pop("url", ""), job.workload, job.slo)
+        values["may_restart"] = own.pop("may_restart", False)
+        if isinstance(self, BenchmarkForm) and not job.budget_s:
+            values |= like_load(job.load) | {"settings": settings_as_typed(own.pop("knobs", {}))}
+        elif isinstance(self, StudyForm) and job.request:
+            values |= self.like(job.request, job.load, job.workload, schedule.target_to_load().spec)
+        elif isinstance(self, ChoiceForm) and job.terms:
+            values |= self.like(job.terms, job.load)
+        if own := {name: value for name, value in own.items() if value and name != "stated_ranks"}:
+            names = ", ".join(name.replace("_", " ") for name in own)
+            self.notice = f"Its job has server settings of its own ({names}). Saving this form drops them."
+        return values
+
+    def submit(self, created_by: str) -> Any:
         """It gives the schedule, where a job's own form gives a job."""
         data, values = self.cleaned_data, self.job_values() if isinstance(self, LoadJobForm) else {}
         rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
         policy = Policy(notify=data["notify"], publishes=data["publishes"], **rollout)
-        when, job = {name: data[name] for name in _WHEN[1]}, ScheduledJob.of(**values) if values else None
+        when, job = {name: data[name] for name in _TIMING}, ScheduledJob.of(**values) if values else None
         return save_schedule(**when, policy=policy, job=job, target=values.get("target"), replace=self.is_edit)
 
 

@@ -44,17 +44,15 @@ def with_job(request: HttpRequest, kind: str, pk: int | None = None) -> HttpResp
     return start_page(
         request,
         partial(_FORMS[kind], schedule=schedule),
-        title=f"Give {schedule} a new {kind}" if schedule else f"Schedule a {kind}",
+        title=f"Replace the job of {schedule}" if schedule else f"Schedule a {kind}",
         action="Save",
-        template=f"schedules/{'study' if kind == 'study' else 'form'}.html",
-        initial={"target": schedule.target_id} if schedule else None,
     )
 
 
 def edit(request: HttpRequest, pk: int) -> HttpResponse:
     schedule = get_object_or_404(Schedule, pk=pk)
     form = partial(ScheduleForm, schedule=schedule)
-    return start_page(request, form, title=f"Edit {schedule}", action="Save", template="schedules/form.html")
+    return start_page(request, form, title=f"Edit {schedule}", action="Save")
 
 
 def preview(request: HttpRequest) -> HttpResponse:

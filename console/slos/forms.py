@@ -5,18 +5,9 @@ from django import forms
 
 from benchmarks.errors import BadInput
 from benchmarks.slo import PRESETS, parse_slo
-from console.core.forms import SectionedForm, StoredChoiceField, text_area
+from console.core.forms import SectionedForm, text_area
+from console.core.start_forms import NewRowForm, StoredChoiceField
 from console.slos.models import StoredSlo
-
-
-class SloField(StoredChoiceField):
-    """Shows each SLO with its objectives."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(StoredSlo, add_route="slo-new", label="SLO", **options)
-
-    def label_from_instance(self, obj: Any) -> str:
-        return f"{obj.name} ({', '.join(obj.objectives.split())})"
 
 
 class SloForm(SectionedForm, forms.ModelForm):
@@ -27,7 +18,7 @@ class SloForm(SectionedForm, forms.ModelForm):
         help_text="Fills in the limits of MLPerf Inference.",
     )
     objectives = forms.CharField(
-        widget=text_area(4),
+        widget=text_area(3),
         initial="e2e:p99<=2s",
         max_length=2000,
         help_text="One a line; all must hold. The metrics are ttft (first token), tpot (a reply's mean time per later "
@@ -47,3 +38,24 @@ class SloForm(SectionedForm, forms.ModelForm):
         if not slo:
             raise forms.ValidationError("Give at least one objective, such as e2e:p99<=2s.")
         return "\n".join(map(str, slo))
+
+
+class NewSloForm(NewRowForm, SloForm):
+    noun = "SLO"
+    sections = (("", ["objectives", "preset", "name"]),)
+
+    name = forms.CharField(label="Name of the SLO", max_length=100, required=False, help_text="Optional.")
+
+    def __init__(self, *args: Any, initial: dict[str, Any], **kwargs: Any) -> None:
+        """It starts with limits that hold for replies of any length."""
+        super().__init__(*args, initial={"objectives": PRESETS["mlperf-8b-server"]} | initial, **kwargs)
+
+
+class SloField(StoredChoiceField):
+    """Shows each SLO with its objectives."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(StoredSlo, new=NewSloForm, label="SLO", **options)
+
+    def label_from_instance(self, obj: Any) -> str:
+        return f"{obj.name} ({', '.join(obj.objectives.split())})"

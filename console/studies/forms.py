@@ -1,45 +1,63 @@
+from contextlib import suppress
 from typing import Any
 
 from django import forms
-from django.db import transaction
 
-from benchmarks.engines.catalog import VLLM
-from benchmarks.engines.knobs import LOAD_KNOBS, format_value
+from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
 from benchmarks.errors import BadInput
-from benchmarks.options import options_of
-from benchmarks.slo import parse_slo
-from console.accounts.roles import current_actor
-from console.core.forms import OptionsForm, ParsedField
-from console.runs.forms import NO_SLO, REPLAY_FIELDS, LoadJobForm
-from console.runs.services import resolve
+from benchmarks.workloads.schedule import sampled_sessions
+from benchmarks.workloads.spec import Load, Workload
+from console.core.start_forms import NEW
+from console.jobs.target_spec import TargetSpec
+from console.runs.forms import MAY_RESTART, NO_SLO, REPLAY_FIELDS, LoadJobForm
+from console.runs.prefills import Values, as_duration, like_load
 from console.slos.forms import SloField
 from console.studies import services
 from console.studies.models import Study
-from console.studies.requests import StudyRequest, SweepRequest
+from console.studies.requests import SearchRequest, StudyRequest, SweepRequest
 from console.targets.models import Target
-from console.targets.services import target_at
+from console.targets.selectors import SERVING
 from console.workloads.models import StoredWorkload
-from tuner.planning import ANY_RATE, FIRST_RATE_RPS, usual_space
-from tuner.searches import HILL_CLIMB, HILL_CLIMB_STEPS
-from tuner.space import Space
+from console.workloads.services import with_data
+from tuner.planning import ANY_RATE, FIRST_RATE_RPS, default_space, usual_space
+from tuner.policies.settings import format_setting
+from tuner.searches import AUTO, HILL_CLIMB, HILL_CLIMB_STEPS, SearchSpec
 
 _COLUMNS = {"values": "Values to try", "start": "Start", "step": "Step"}
 _OPTIONS_BY_COLUMN = {"values": "space", "start": "baseline", "step": "steps"}
 _IN_THE_TABLE = ("concurrency", "rate_rps", *_OPTIONS_BY_COLUMN.values())
-_CAPACITY_SEARCH: dict[str, Any] = {"space": {"rate": ANY_RATE.values_text}, "baseline": {"rate": FIRST_RATE_RPS}}
+_TABLE = "studies/_knob_fields.html"
+_LOADS = [
+    ("open", "Open arrivals: requests come at a rate, however slowly the server answers."),
+    ("closed", "Closed loop: a fixed number of users, each waiting for a reply."),
+    ("trace", "Trace replay: requests come at the times in the workload's trace."),
+]
+
+
+def _cells(knob: str) -> list[str]:
+    return [f"knob_{knob}_{column}" for column in _COLUMNS]
 
 
 class StudyForm(LoadJobForm):
+    """Left as it opens, it finds the capacity for open arrivals, and tunes the engine where it may."""
+
     request_class = StudyRequest
     omits = (*(name for name in LoadJobForm.omits if name != "may_restart"), *_IN_THE_TABLE)
-    sections = (
-        ("", ["target", "workload", "slo", *REPLAY_FIELDS, "may_restart"]),
-        ("Search", ["goal", "strategy", "budget", "live", "duration_s", "warmup_s", "rounds"]),
+    sections = (("", ["target", "workload", "slo", "studies/_plan.html"]),)
+    optional_sections = (
+        ("Load and knobs", ["mode", *REPLAY_FIELDS, "keeps_settings", "may_restart", _TABLE]),
+        ("Goal and time", ["goal", "budget", "strategy", "live", "duration_s", "warmup_s", "rounds"]),
     )
-    shown_when = {f"strategy={HILL_CLIMB}": ["rounds"]}
+    shown_when = {  # With no kind of load, the table alone says which it is.
+        f"strategy={HILL_CLIMB}": ["rounds"],
+        "mode=open|": _cells("rate"),
+        "mode=closed|": _cells("concurrency"),
+        "mode=trace|": REPLAY_FIELDS,
+    }
     field_names = {"budget_s": "budget"}
+    flag_labels = {"--knob": "Values to try", "--start": "Start"}
     field_changes = {
-        "may_restart": {"label": "Restart the target even if it is serving", "help_text": ""},
+        "may_restart": MAY_RESTART,
         "trace_to_s": {"help_text": "Blank: the end, or the busiest stretch if it is long for the budget."},
         "duration_s": {
             "label": "Duration of a trial",
@@ -49,40 +67,68 @@ class StudyForm(LoadJobForm):
         "warmup_s": {"initial": None, "help_text": "Blank: auto chooses; hill-climb takes 10 s, and the others 5 s."},
     }
 
+    mode = forms.ChoiceField(label="Load", widget=forms.RadioSelect, initial="open", choices=_LOADS, required=False)
+    keeps_settings = forms.BooleanField(
+        label="Keep the engine's settings", required=False, help_text="Only find how much load they can take."
+    )
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._specs = {target.pk: target.spec for target in Target.objects.all()}
-        self._knobs = LOAD_KNOBS | {knob.name: knob for spec in self._specs.values() for knob in spec.engine.knobs}
-        ranges = _ranges(usual_space(VLLM))
+        specs = {str(target.pk): target.spec for target in Target.objects.all()} | {NEW: Target().spec}
+        serving = set(map(str, Target.objects.filter(SERVING).values_list("pk", flat=True)))
+        self._targets = {pk: _about(spec, is_serving=pk in serving) for pk, spec in specs.items()}
+        self._knobs = LOAD_KNOBS | {knob.name: knob for spec in specs.values() for knob in spec.engine.knobs}
+        chosen = self._targets.get(str(self["target"].value()), self._targets[NEW])
+        ranges = chosen["usual"] if chosen["may_tune"] else self._targets[NEW]["usual"]
         for name in self._knobs:
             initials = {"values": ranges.get(name), "step": HILL_CLIMB_STEPS.get(name)}
             for column, heading in _COLUMNS.items():
                 field = forms.FloatField if column == "step" else forms.CharField
-                self.fields[f"knob_{name}_{column}"] = field(required=False, initial=initials.get(column))
-                self.fields[f"knob_{name}_{column}"].widget.attrs["aria-label"] = f"{name}: {heading}"
+                is_filled = column == "step" or "strategy" not in self.initial  # An earlier job brings its own.
+                cell = self.fields[f"knob_{name}_{column}"] = field(required=False)
+                cell.initial = initials.get(column) if is_filled or name in LOAD_KNOBS else None
+                cell.widget.attrs["aria-label"] = f"{name}: {heading}"
+
+    @staticmethod
+    def like(search: SearchSpec, load: Load, workload: Workload, spec: TargetSpec) -> Values:
+        """The initial values that ask for an earlier study again."""
+        asked, given = SearchRequest.like(search), {"concurrency": load.concurrency, "rate": load.rate_rps}
+        start: Knobs = {name: value for name, value in given.items() if value} | asked.baseline
+        space = dict(asked.space)
+        with suppress(BadInput):  # It may have nothing left to tune.
+            is_tunable = bool(spec.command or (spec.live_studies and search.live != "off"))
+            usual = default_space(search, (spec.own_knobs or {}) | start, workload, spec.engine, is_tunable=is_tunable)
+            space = space or {each.name: each.values_text for each in usual}
+        values = like_load(load) | {name: getattr(asked, name) for name in ("strategy", "goal", "live", "rounds")}
+        values["budget"] = as_duration(asked.budget_s)
+        if search.length_is_free:
+            values["duration_s"] = ""
+        if search.strategy == AUTO and not load.warmup_s:
+            values["warmup_s"] = ""
+        for knob, mode in (("concurrency", "closed"), ("rate", "open")):
+            if knob in space or knob in start:
+                values |= {"mode": mode, f"knob_{knob}_values": ""}
+        for column, cells in zip(_COLUMNS, (space, start, asked.steps), strict=True):
+            values |= {f"knob_{knob}_{column}": format_setting(cell) for knob, cell in cells.items()}
+        return values
 
     def knob_rows(self) -> list[dict[str, Any]]:
-        return [
-            {"knob": knob, "cells": [self[f"knob_{name}_{each}"] for each in _COLUMNS]}
-            for name, knob in self._knobs.items()
-        ]
+        return [{"knob": knob, "cells": [self[cell] for cell in _cells(name)]} for name, knob in self._knobs.items()]
 
     def page_data(self) -> dict[str, Any]:
-        """For the page's script: each target's knobs with their present values, and the strategies' own ranges."""
-        targets = {}
-        for pk, spec in self._specs.items():
-            own, engine_knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command or spec.live_studies else ()
-            present = {knob.name: format_value(own.get(knob.name)) for knob in engine_knobs}
-            targets[pk] = dict.fromkeys(LOAD_KNOBS, "") | present
-        ranges = {
-            pk: {"climb": _ranges(usual_space(spec.engine, HILL_CLIMB)), "usual": _ranges(usual_space(spec.engine))}
-            for pk, spec in self._specs.items()
-        }
-        first = None if self.is_bound else _ranges(usual_space(VLLM))  # What the fields were filled with.
-        traces = list(StoredWorkload.objects.filter(file__kind="trace").values_list("pk", flat=True))
-        return {"targets": targets, "ranges": ranges, "traces": traces, "first_ranges": first}
+        traces = StoredWorkload.objects.filter(file__kind="trace").values_list("pk", flat=True)
+        return {"targets": self._targets, "traces": list(map(str, traces))}
 
-    def start(self, created_by: str) -> Study:
+    def stands_out(self, name: str) -> bool:
+        names = [cell for knob in self._knobs for cell in _cells(knob)] if name == _TABLE else [name]
+        return any(map(super().stands_out, names))
+
+    def is_shown(self, name: str) -> bool:
+        is_engines = name.startswith("knob_") and name[len("knob_") :].rpartition("_")[0] not in LOAD_KNOBS
+        is_idle_step = name.endswith("_step") and self["strategy"].value() != HILL_CLIMB
+        return super().is_shown(name) and not is_idle_step and not (is_engines and self["keeps_settings"].value())
+
+    def submit(self, created_by: str) -> Study:
         return services.start_study(**self.job_values(), created_by=created_by)
 
     def field_blamed(self, name: str) -> str:
@@ -91,20 +137,55 @@ class StudyForm(LoadJobForm):
         return f"knob_{knob}_{column}" if column else super().field_blamed(name)
 
     def option_values(self) -> dict[str, Any]:
-        values = super().option_values()
+        values, mode, workload = super().option_values(), self.cleaned_data["mode"], self.cleaned_data["workload"]
         for column, option in _OPTIONS_BY_COLUMN.items():
-            cells = {knob: self.cleaned_data[f"knob_{knob}_{column}"] for knob in self._knobs}
-            values[option] = {knob: cell for knob, cell in cells.items() if cell not in (None, "")}
-        if not values["space"]:
-            raise BadInput("There is nothing to tune. Give at least one knob some values to try.")
-        values["steps"] = {knob: step for knob, step in values["steps"].items() if knob in values["space"]}
-        has_load_knob = LOAD_KNOBS.keys() & {*values["space"], *values["baseline"]}
-        hidden = REPLAY_FIELDS if has_load_knob or not self.cleaned_data["workload"].workload.is_trace else []
+            cells = {knob: f"knob_{knob}_{column}" for knob in self._knobs}
+            filled = self.given(*filter(self.is_shown, cells.values()))
+            values[option] = {knob: filled[cell] for knob, cell in cells.items() if cell in filled}
+        space, baseline, is_trace = values["space"], values["baseline"], workload.workload.is_trace
+        if mode == "trace" and not is_trace:
+            raise BadInput("This workload has no trace. Choose one that has, or another load.", field="mode")
+        if not LOAD_KNOBS.keys() & {*space, *baseline}:
+            if mode == "closed":
+                raise BadInput("Give a range to try, or one value as the start.", field="space.concurrency")
+            if mode == "open" or not is_trace:
+                space["rate"] = ANY_RATE.values_text
+        if space.get("rate") == ANY_RATE.values_text:
+            baseline.setdefault("rate", _first_rate_rps(workload))
+        if not space:
+            raise BadInput("That leaves nothing to tune. Give a knob values to try, or vary the load.", field="mode")
+        values["steps"] = {knob: step for knob, step in values["steps"].items() if knob in space}
+        hidden = REPLAY_FIELDS if LOAD_KNOBS.keys() & {*space, *baseline} else []
         return {name: value for name, value in values.items() if name not in hidden}
 
 
-def _ranges(space: Space) -> dict[str, str]:
-    return {dimension.name: dimension.values_text for dimension in space}
+StudyForm.lend_names()
+
+
+class CapacityForm(StudyForm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["keeps_settings"].initial = True
+
+
+def _about(spec: TargetSpec, *, is_serving: bool) -> dict[str, Any]:
+    """For the page's script: a target's knobs with their present values, and each strategy's own ranges."""
+    own, knobs = spec.own_knobs or {}, spec.engine.knobs if spec.command or spec.live_studies else ()
+    present = dict.fromkeys(LOAD_KNOBS, "") | {knob.name: format_value(own.get(knob.name)) for knob in knobs}
+    is_serving = is_serving or bool(spec.launcher.kubernetes)
+    restarts = bool(spec.command) and (spec.may_restart or not is_serving)
+    about: dict[str, Any] = {"knobs": present, "restarts": restarts, "may_tune": restarts or spec.live_studies}
+    for key, strategy in (("usual", AUTO), ("climb", HILL_CLIMB)):
+        space = (ANY_RATE, *usual_space(spec.engine, strategy))
+        about[key] = {each.name: each.values_text for each in space if each.name in present}
+    return about | {"is_managed": bool(spec.command), "is_serving": is_serving}
+
+
+def _first_rate_rps(workload: StoredWorkload) -> float:
+    """A session brings several requests, so fewer of them begin."""
+    sessions = sampled_sessions(with_data(workload.workload)) if workload.workload.has_sessions else []
+    turns = sum(map(len, sessions)) / len(sessions) if sessions else 1
+    return max(round(FIRST_RATE_RPS / turns, 2), ANY_RATE.low)
 
 
 class SweepForm(LoadJobForm):
@@ -124,42 +205,5 @@ class SweepForm(LoadJobForm):
         series = "rates" if self.cleaned_data["knob"] == "rate" else "concurrencies"
         return super().option_values() | {series: self.cleaned_data["loads"]}
 
-    def start(self, created_by: str) -> Study:
+    def submit(self, created_by: str) -> Study:
         return services.start_sweep(**self.job_values(), created_by=created_by)
-
-
-class CapacityForm(OptionsForm):
-    """ "How much traffic can this server take?" is an ordinary study of the rate of open arrivals."""
-
-    request_class = StudyRequest
-    omits = tuple(options_of(StudyRequest).keys() - {"api_key", "prompt_tokens", "output_tokens", "budget_s"})
-    sections = (("", ["url", "api_key", "slo"]), ("Its requests", ["prompt_tokens", "output_tokens", "budget"]))
-    field_names = {"budget_s": "budget"}
-    field_changes = {
-        "api_key": {"help_text": "If a target has this URL already, it keeps its own key."},
-        "output_tokens": {"help_text": "The answer holds for these lengths only."},
-        "budget_s": {"initial": "10m", "help_text": "The most time that the search takes.", "required": True},
-    }
-
-    url = forms.CharField(
-        label="URL",
-        max_length=500,
-        help_text="Such as http://gpu-host:8000. It is loaded past its limit, so its users will notice.",
-    )
-    slo = ParsedField(
-        lambda text: parse_slo([text]), label="SLO", initial="e2e:p99<=2s", help_text="Or several, with commas."
-    )
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not current_actor().is_admin:
-            del self.fields["api_key"]
-
-    def start(self, created_by: str) -> Study:
-        values = self.option_values() | _CAPACITY_SEARCH
-        values["slo"] = tuple(map(str, self.cleaned_data["slo"]))
-        target = target_at(self.cleaned_data["url"], api_key=values.pop("api_key", ""))
-        with transaction.atomic():
-            if not target.pk:
-                target.save()
-            return services.start_study(**resolve(StudyRequest.of(values), target=target), created_by=created_by)

@@ -7,7 +7,9 @@ from benchmarks.engines.base import split_assignment
 from benchmarks.engines.knobs import Knobs, format_value
 from benchmarks.launchers.settings import LauncherSettings
 from benchmarks.options import options_of
+from console.accounts.roles import current_actor
 from console.core.forms import OptionsForm, field_for, reporting_bad_input, text_area
+from console.core.start_forms import NewRowForm
 from console.targets import services
 from console.targets.models import Target
 from console.targets.requests import (
@@ -74,6 +76,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
         fields = ["name", *PLAIN_OPTIONS]
         widgets = {"ca_pem": text_area(3), "intended_use": _NOTES, "limits": _NOTES}
         help_texts = {name: option.hint for name, option in PLAIN_OPTIONS.items()}
+        help_texts["queue"] = "Its jobs run on the workers that serve this queue. Blank: the default ones."
 
     def clean_engine(self) -> str:
         return self.cleaned_data["engine"] or PLAIN_OPTIONS["engine"].default
@@ -89,7 +92,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
             "address": target.url,
             "declarations": "\n".join(target.declared_knobs),
             "launch": str(target.spec.command or ""),
-            "settings": _as_typed(target.knobs),
+            "settings": settings_as_typed(target.knobs),
         }
         if not is_admin:
             self.fields["launch"].widget.attrs["readonly"] = True
@@ -132,7 +135,7 @@ class TargetForm(OptionsForm, forms.ModelForm):
         if kind == "kubernetes":
             values["serve_at"] = ""
         else:
-            values["knobs"] = _parse_settings(data["settings"]) if has_command else {}
+            values["knobs"] = parse_settings(data["settings"]) if has_command else {}
         return values | (self._admins_values() if self._is_admin else {})
 
     def _admins_values(self) -> dict[str, Any]:
@@ -150,17 +153,41 @@ class TargetForm(OptionsForm, forms.ModelForm):
         return changed | {"launcher": launcher_from(place)}
 
 
+TargetForm.lend_names("the target's ")
+
+
+class NewTargetForm(NewRowForm):
+    """A running server. If a target has its URL already, that one is used."""
+
+    noun = "target"
+    sections = (("", ["url", "api_key", "targets/_other_kinds.html"]),)
+    flag_labels = {"--url": "URL", "--api-key": "API key"}
+
+    url = forms.CharField(label="URL", max_length=500, help_text="Of a running server, such as http://gpu-host:8000")
+    api_key = field_for(options_of(TargetRequest)["api_key"], help_text="If it needs one. Stored encrypted.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not current_actor().is_admin:
+            del self.fields["api_key"]
+
+    def clean(self) -> None:
+        if not self.errors:
+            with reporting_bad_input(self, default_field="url"):
+                self.instance = services.target_at(**self.cleaned_data)
+
+
 def _kind_of(launcher: LauncherSettings) -> str:
     return next((kind for kind in ("kubernetes", "docker", "ssh") if getattr(launcher, kind)), "managed")
 
 
-def _as_typed(knobs: Knobs) -> str:
+def settings_as_typed(knobs: Knobs) -> str:
     """Numbers are not rounded, or saving the form would change them."""
     texts = {name: repr(value) if isinstance(value, float) else format_value(value) for name, value in knobs.items()}
     return " ".join(f"{name}={text}" for name, text in texts.items())
 
 
-def _parse_settings(text: str) -> dict[str, str]:
+def parse_settings(text: str) -> dict[str, str]:
     """They are separated by spaces or commas, which a declared knob's value may hold too."""
     words = filter(None, re.split(r"[,\s]+(?=[\w-]+=|$)", text))
     return dict(split_assignment(each, example="max_num_seqs=64") for each in words)

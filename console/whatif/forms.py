@@ -10,15 +10,17 @@ from benchmarks.errors import BadInput
 from benchmarks.files.options import ReadOptions
 from benchmarks.options import Option, Upload, options_of
 from console.core.forms import ParsedField, text_area
+from console.core.start_forms import StartForm
 from console.runs.forms import AnyLoadForm
 from console.runs.models import Run
+from console.slos.forms import SloField
 from console.targets.models import Target
 from console.whatif import bases
 from console.whatif.engines import parse_knob
 from console.whatif.models import WhatIf
 from console.whatif.requests import DEFAULT_SEED, SimulationRequest
 from console.whatif.services import ask, resolve_simulation
-from console.workloads.forms import LENGTH_FIELDS, ReadingForm
+from console.workloads.forms import LENGTH_FIELDS, ReadingForm, WorkloadField
 from console.workloads.models import StoredWorkload
 from tuner.engine.profiles import MODELLED_KNOBS, PROFILES
 from tuner.policies.settings import Policies, format_setting, parse_policy
@@ -42,7 +44,7 @@ _NEEDED_BY_SOURCE = {
 }
 
 
-class EngineForm(ReadingForm):
+class EngineForm(StartForm, ReadingForm):
     """The part that chooses the simulated engine."""
 
     request_class = SimulationRequest
@@ -82,7 +84,7 @@ class EngineForm(ReadingForm):
         values = super().option_values()
         return values | {"runs": tuple(run.pk for run in values.get("runs", ())), "knobs": self.given(*MODELLED_KNOBS)}
 
-    def start(self, created_by: str) -> WhatIf:
+    def submit(self, created_by: str) -> WhatIf:
         return ask(**resolve_simulation(SimulationRequest.of(self.option_values())), created_by=created_by)
 
 
@@ -132,7 +134,8 @@ class WhatIfForm(EngineForm, AnyLoadForm):
         initial="simulation",
         choices=[("simulation", "How would this behave?"), ("capacity", "How many replicas does this traffic need?")],
     )
-    workload = forms.ModelChoiceField(StoredWorkload.objects.all(), required=False, empty_label="Lengths typed here")
+    workload = WorkloadField(required=False, empty_label="Lengths typed here", initial=None)
+    slo = SloField(required=False, empty_label="Objectives typed here")
     objectives = forms.CharField(
         required=False, initial="e2e:p99<=2s", help_text="Separated by commas. Blank gives figures without a verdict."
     )
@@ -140,9 +143,6 @@ class WhatIfForm(EngineForm, AnyLoadForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fields["mode"].initial = "open"
-        slo = self.fields["slo"]
-        assert isinstance(slo, forms.ModelChoiceField)
-        slo.empty_label = "Objectives typed here"
         self.fields.update({name: _policy_field(option) for name, option in _POLICIES.items()})
 
     def option_values(self) -> dict[str, Any]:

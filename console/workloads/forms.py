@@ -1,8 +1,11 @@
 import json
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
 from django import forms
+from django.core import signing
+from django.utils.text import capfirst
 
 from benchmarks.errors import BadInput, blaming
 from benchmarks.files.options import ReadOptions
@@ -10,10 +13,12 @@ from benchmarks.options import options_of
 from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
 from console.core.forms import OptionsForm, reporting_bad_input, text_area
+from console.core.start_forms import NewRowForm, StoredChoiceField
 from console.workloads.models import StoredWorkload
 from console.workloads.services import check_already_read, store_file, with_data
 
 LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "turns", "think_time")
+_KEPT_SALT = "tailtuner.workloads.kept"
 
 
 class ReadingForm(OptionsForm):
@@ -31,7 +36,11 @@ class ReadingForm(OptionsForm):
 
 
 class WorkloadForm(ReadingForm, forms.ModelForm):
-    sections = (("", ["name", "source", "upload", "preset", *options_of(Workload)]),)
+    flag_labels = {"--prompts": "Requests: Your own prompts", "--trace": "Requests: A trace"} | {
+        str(option.flag): capfirst(StoredWorkload._meta.get_field(name).verbose_name)  # type: ignore[union-attr]
+        for name, option in options_of(Workload).items()
+    }
+    sections: ClassVar[Any] = (("", ["name", "source", "upload", "preset", *options_of(Workload)]),)
     shown_when = {
         "source=synthetic": ["preset", "prompt_tokens", "shared_prefix_tokens"],
         "source=synthetic|prompts": ["output_tokens"],
@@ -86,10 +95,11 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
 
     def _post_clean(self) -> None:
         super()._post_clean()  # type: ignore[misc]
-        if not self.errors:
-            with reporting_bad_input(self):
+        with reporting_bad_input(self):
+            if not self.errors.keys() & {"source", "upload", *options_of(ReadOptions)}:
                 with blaming("upload"):
                     self._set_file()
+            if not self.errors:
                 with_data(self.instance.workload).check()
 
     def _set_file(self) -> None:
@@ -107,3 +117,48 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             raise BadInput("Choose the file to read.")
         else:
             check_already_read(self.instance.workload.file, self.read_options(), remedy="Choose the file again.")
+
+
+WorkloadForm.lend_names("the workload's ")
+
+
+class NewWorkloadForm(NewRowForm, WorkloadForm):
+    """A page cannot fill a file in, so one that has been read comes back as `kept`."""
+
+    noun = "workload"
+    sections = (("", ["source", "upload", "preset", "prompt_tokens", "output_tokens", "name"]),)
+    optional_sections = (
+        (
+            "Sessions, prefix and API",
+            [name for name in options_of(Workload) if name not in ("prompt_tokens", "output_tokens")],
+        ),
+    )
+
+    name = forms.CharField(label="Name of the workload", max_length=100, required=False, help_text="Optional.")
+
+    def __init__(self, *args: Any, initial: dict[str, Any], prefix: str) -> None:
+        file = None if args else initial.get("file")
+        with suppress(IndexError, KeyError, signing.BadSignature):
+            file = signing.loads(args[0][f"{prefix}-kept"], salt=_KEPT_SALT)
+        usual = {"preset": "chat"} | {name: getattr(PRESETS["chat"], name) for name in LENGTH_FIELDS}
+        super().__init__(*args, initial=usual | initial, prefix=prefix, instance=StoredWorkload(file=file))
+        self.fields["shared_prefix_tokens"].initial = usual["shared_prefix_tokens"]
+        self.fields["upload"].help_text = "JSON, CSV, Parquet or text; it may be gzipped."
+
+    def kept(self) -> str:
+        return signing.dumps(self.instance.file, salt=_KEPT_SALT) if self.instance.file else ""
+
+    def to_give_again(self) -> list[str]:
+        return [] if self.instance.file else super().to_give_again()
+
+    def usual_name(self) -> str:
+        row, preset = self.instance, PRESETS.get(self.cleaned_data["preset"])
+        if row.file:
+            return str(row.file["name"])
+        is_preset = preset and all(getattr(row, name) == getattr(preset, name) for name in LENGTH_FIELDS)
+        return preset.name if preset and is_preset else f"{row.prompt_tokens} in, {row.output_tokens} out"
+
+
+class WorkloadField(StoredChoiceField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(StoredWorkload, new=NewWorkloadForm, label="Traffic", **options)

@@ -1,5 +1,5 @@
-// Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms that are sent
-// once and keep what was typed.
+// Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms that are
+// checked, and sent once.
 
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", async () => {
@@ -15,10 +15,14 @@ for (const button of document.querySelectorAll("[data-copy]")) {
 
 document.querySelector("[data-print]")?.addEventListener("click", () => print());
 
+// One that was refused stays in view, whatever is chosen.
 function showFieldsThatApply() {
   for (const field of document.querySelectorAll("[data-when]")) {
-    const [name, values] = field.dataset.when.split("=");
-    field.hidden = !values.split("|").includes(field.closest("form").elements[name].value);
+    const applies = field.dataset.when.split(" ").every((condition) => {
+      const [name, values] = condition.split("=");
+      return values.split("|").includes(field.closest("form").elements[name].value);
+    });
+    field.hidden = !applies && (field.matches(".new-row") || !field.querySelector(".field-error"));
   }
 }
 document.addEventListener("change", showFieldsThatApply);
@@ -28,40 +32,8 @@ showFieldsThatApply();
 for (const choice of document.querySelectorAll("[data-fills]")) {
   choice.addEventListener("change", () => {
     const values = JSON.parse(choice.dataset.fills)[choice.value] ?? {};
-    for (const [name, value] of Object.entries(values)) choice.form.elements[name].value = value;
-  });
-}
-
-// "Add another" leaves a form, which this tab keeps until the way back. Passwords and files are not kept.
-const KEPT = "[name]:not([type=password], [type=file], [name=csrfmiddlewaretoken])";
-const hasTick = (input) => input.type === "checkbox" || input.type === "radio";
-const changed = (input) => input.dispatchEvent(new Event("change", { bubbles: true }));
-
-function fillIn(form, values) {
-  for (const input of form.querySelectorAll(KEPT)) {
-    if (hasTick(input)) input.checked = values.some(([name, value]) => name === input.name && value === input.value);
-    else input.value = values.find(([name]) => name === input.name)?.[1] ?? input.value;
-  }
-}
-
-for (const link of document.querySelectorAll("[data-adds]")) {
-  const [form, choice] = [link.closest("form"), link.closest(".field").querySelector("select")];
-  const key = `${location.pathname} ${choice.name}`;
-  link.addEventListener("click", () => {
-    const inputs = [...form.querySelectorAll(KEPT)].filter((input) => !hasTick(input) || input.checked);
-    const open = [...form.querySelectorAll("details")].map((details) => details.open);
-    sessionStorage.setItem(key, JSON.stringify({ values: inputs.map((input) => [input.name, input.value]), open }));
-  });
-  addEventListener("DOMContentLoaded", () => { // After the page's own script has begun to listen.
-    const kept = JSON.parse(sessionStorage.getItem(key));
-    sessionStorage.removeItem(key);
-    if (!kept || !document.referrer.startsWith(link.origin + link.pathname)) return;
-    fillIn(form, kept.values);
-    form.querySelectorAll("select").forEach(changed);
-    fillIn(form, kept.values); // A choice may have filled other fields in.
-    form.querySelectorAll("details").forEach((details, index) => (details.open = kept.open[index]));
-    choice.value = new URLSearchParams(location.search).get(link.dataset.adds) ?? choice.value;
-    changed(choice);
+    const prefix = choice.name.replace(/\w+$/, "");
+    for (const [name, value] of Object.entries(values)) choice.form.elements[prefix + name].value = value;
   });
 }
 
@@ -74,10 +46,23 @@ function letTablesTakeFocus() {
 document.addEventListener("refreshed", letTablesTakeFocus);
 letTablesTakeFocus();
 
+// A browser refuses, without a word, to send a form with a wrong field that it cannot show. So we do the asking.
+function unfoldTo(element) {
+  for (let fold = element.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+}
+for (const form of document.querySelectorAll("form.form")) form.noValidate = true;
+
+function isFilledIn(form) {
+  const wrong = [...form.elements].find((input) => input.willValidate && !input.validity.valid && !input.closest("[hidden]"));
+  if (wrong) unfoldTo(wrong);
+  return wrong?.reportValidity() ?? true;
+}
+
 // An upload can take many seconds, and a second press would start a second job. A small destructive form asks first.
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.getAttribute("method") !== "post") return;
+  if (form.noValidate && !isFilledIn(form)) return event.preventDefault();
   if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
   form.ariaBusy = "true";
 });
@@ -86,6 +71,7 @@ addEventListener("pageshow", release);
 addEventListener("keydown", ({ key }) => key === "Escape" && release()); // It also cancels the browser's request.
 
 // In a long form, the reason why it came back may be far down.
-const firstError = document.querySelector(".field-error");
-firstError?.parentElement.querySelector("input, select, textarea")?.focus({ preventScroll: true });
-firstError?.scrollIntoView({ block: "center" });
+const errors = [...document.querySelectorAll(".field-error:not(:has(~ .new-row .field-error))")];
+errors.forEach(unfoldTo);
+errors[0]?.parentElement.querySelector("input, select, textarea")?.focus({ preventScroll: true });
+errors[0]?.scrollIntoView({ block: "center" });

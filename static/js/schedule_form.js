@@ -2,8 +2,6 @@
 
 const notice = document.getElementById("next-times");
 const inputs = ["cron", "time_zone", "window"].map((name) => document.getElementById(`id_${name}`));
-inputs[0].closest(".fields").append(notice);
-notice.style.gridColumn = "1 / -1";
 let asked = 0;
 
 async function showTimes() {

@@ -1,45 +1,88 @@
-// Shows only the knobs that the chosen target has, with its own values as hints, and the usual ranges of its engine and the strategy.
+// Keeps the study form true to its target: the knobs that it has, their usual ranges, and a sentence on what Start will do.
 
-const { targets, ranges, traces, first_ranges: firstRanges } = JSON.parse(document.getElementById("form-data").textContent);
-const [target, strategy, workload] = ["id_target", "id_strategy", "id_workload"].map((id) => document.getElementById(id));
-const rows = document.querySelectorAll("#knobs [data-knob]");
+const { targets, traces } = JSON.parse(document.getElementById("form-data").textContent);
+const plan = document.getElementById("plan");
+const form = plan.closest("form");
+const fields = form.elements;
+const rows = [...document.querySelectorAll("#knobs [data-knob]")];
+const LOAD_KNOBS = { open: "rate", closed: "concurrency" };
 
-function showKnobs() {
-  for (const row of rows) {
-    const own = targets[target.value][row.dataset.knob];
-    row.hidden = own === undefined;
-    for (const input of row.querySelectorAll("input")) input.disabled = row.hidden;
-    row.querySelector("[name$=_start]").placeholder = own ?? "";
-  }
+const isLoad = (knob) => Object.values(LOAD_KNOBS).includes(knob);
+const cell = (knob, column) => fields[`knob_${knob}_${column}`];
+const chosenTarget = () => targets[fields.target.value];
+const restarts = () => chosenTarget().restarts || (chosenTarget().is_managed && fields.may_restart.checked);
+const hasTrace = () => traces.includes(fields.workload.value) || (fields.workload.value === "new" && fields["new_workload-source"].value === "trace");
+
+function usualRanges() {
+  const usual = chosenTarget()[fields.strategy.value === "hill-climb" ? "climb" : "usual"];
+  const mayTune = chosenTarget().may_tune || restarts();
+  return Object.fromEntries(Object.entries(usual).filter(([knob]) => mayTune || isLoad(knob)));
 }
+// Only auto feels its way up to the capacity. The others would try rates far above it.
+const usualLoad = () => (fields.strategy.value === "auto" ? "open" : "closed");
+let offered = { ranges: usualRanges(), load: usualLoad() };
 
-// A trace brings its own load, unless that would leave nothing to tune.
-function chosenRanges() {
-  const usual = ranges[target.value][strategy.value === "hill-climb" ? "climb" : "usual"];
-  const playsTrace = traces.includes(Number(workload.value)) && "max_num_seqs" in targets[target.value];
-  return playsTrace ? { ...usual, concurrency: "" } : usual;
-}
-let offered = firstRanges ?? chosenRanges();
-
-function swapUntouchedRanges() {
-  const [from, to] = [offered, chosenRanges()];
+function swapUntouched() {
+  const [from, to] = [offered, { ranges: usualRanges(), load: usualLoad() }];
   offered = to;
+  if (fields.mode.value === from.load) fields.mode.value = to.load;
+  for (const { dataset: { knob } } of rows) {
+    if (cell(knob, "values").value === (from.ranges[knob] ?? "")) cell(knob, "values").value = to.ranges[knob] ?? "";
+  }
+}
+
+function showWhatApplies() {
+  const target = chosenTarget();
   for (const row of rows) {
-    const values = row.querySelector("[name$=_values]");
-    if (values.value === (from[row.dataset.knob] ?? "")) values.value = to[row.dataset.knob] ?? "";
+    const { knob } = row.dataset;
+    const own = target.knobs[knob];
+    const applies = isLoad(knob) ? knob === LOAD_KNOBS[fields.mode.value] : own !== undefined && !fields.keeps_settings.checked;
+    row.hidden = !applies;
+    for (const input of row.querySelectorAll("input")) input.disabled = own === undefined;
+    cell(knob, "start").placeholder = own ?? "";
   }
+  form.querySelector("[name=mode][value=trace]").closest("div").hidden = !hasTrace() && fields.mode.value !== "trace";
+  const hasEngineKnobs = !Object.keys(target.knobs).every(isLoad);
+  fields.keeps_settings.closest(".field").hidden = !hasEngineKnobs;
+  fields.may_restart.closest(".field").hidden = !target.is_managed;
 }
 
-function showReplayFields() {
-  const hasLoadKnob = [...document.querySelectorAll("[name^=knob_concurrency_], [name^=knob_rate_]")].some((input) => input.type === "text" && input.value);
-  for (const name of ["speed", "trace_from_s", "trace_to_s"]) {
-    document.getElementById(`id_${name}`).closest(".field").hidden = hasLoadKnob || !traces.includes(Number(workload.value));
-  }
+function loadSentence() {
+  const knob = LOAD_KNOBS[fields.mode.value];
+  if (!knob) return "It replays the trace at its own times.";
+  const [values, start] = [cell(knob, "values").value.trim(), cell(knob, "start").value.trim()];
+  if (start && !values) return knob === "rate" ? `It holds open arrivals at a rate of ${start}.` : `It holds a closed loop at ${start} users.`;
+  const arrivals = { poisson: "Poisson", constant: "constant", gamma: "bursty" }[fields.arrivals.value];
+  const load = knob === "rate" ? `rate of open (${arrivals}) arrivals` : "number of users in a closed loop";
+  const range = values && values !== offered.ranges[knob] ? ` (${values})` : "";
+  const lengths = hasTrace() ? " The trace gives the requests, not their times." : "";
+  return `It finds the ${fields.goal.value === "goodput" ? "highest" : "best"} ${load}${range} that meets the SLO.${lengths}`;
 }
 
-target.form.addEventListener("change", showReplayFields);
-target.addEventListener("change", showKnobs);
-for (const choice of [target, strategy, workload]) choice.addEventListener("change", swapUntouchedRanges);
-showKnobs();
-if (firstRanges) swapUntouchedRanges();
-showReplayFields();
+function knobSentence() {
+  const tuned = rows.filter((row) => !row.hidden).map((row) => row.dataset.knob).filter((knob) => !isLoad(knob) && cell(knob, "values").value.trim());
+  const names = new Intl.ListFormat("en-GB").format(tuned);
+  if (tuned.length) return `It tunes ${names}, ${restarts() ? "and starts or restarts the server to do so" : "while the server runs"}.`;
+  const isHeld = chosenTarget().is_managed && !restarts() && !fields.keeps_settings.checked;
+  return `The engine's settings stay as they are${isHeld ? ", since the target is serving" : ""}.`;
+}
+
+function sayWhatItWillDo() {
+  const target = chosenTarget();
+  const budget = fields.budget.value.trim() || (target.is_serving || fields.strategy.value !== "auto" ? "15 minutes" : "an hour");
+  const isShared = target.is_serving || !target.is_managed;
+  plan.textContent = `${loadSentence()} ${knobSentence()} It takes up to ${budget}. `;
+  if (isShared) plan.append(Object.assign(document.createElement("strong"), { textContent: "Anyone who uses this server will notice the load." }));
+}
+
+function refresh() {
+  swapUntouched();
+  showWhatApplies();
+  sayWhatItWillDo();
+}
+form.addEventListener("change", refresh);
+addEventListener("pageshow", () => { // The browser may have put back what was typed.
+  offered = { ranges: usualRanges(), load: usualLoad() };
+  refresh();
+});
+refresh();

@@ -9,7 +9,7 @@ from console.workloads.models import StoredWorkload
 
 
 @pytest.mark.parametrize(
-    "path", ["/studies/", "/runs/", "/targets/", "/slos/", "/workloads/", "/runs/new/", "/studies/new/"]
+    "path", ["/studies/", "/runs/", "/targets/", "/slos/", "/workloads/", "/rollouts/new/", "/gateways/shifts/new/"]
 )
 def test_an_empty_console_says_what_to_do(operator_client, path):
     assert 'class="card empty"' in operator_client.get(path).text
@@ -17,9 +17,9 @@ def test_an_empty_console_says_what_to_do(operator_client, path):
 
 def test_slos_and_workloads_are_stored_checked_and_deleted(operator_client):
     assert "is not an objective" in operator_client.post("/slos/new/", {"name": "a", "objectives": "fast"}).text
-    saved = operator_client.post("/slos/new/?next=/runs/new/", {"name": "a", "objectives": "E2E:p99 <= 2000ms"})
+    saved = operator_client.post("/slos/new/", {"name": "a", "objectives": "E2E:p99 <= 2000ms"})
     slo = StoredSlo.objects.get()
-    assert (saved.url, slo.objectives) == (f"/runs/new/?slo={slo.pk}", "e2e:p99<=2s")
+    assert (saved.url, slo.objectives) == ("/slos/", "e2e:p99<=2s")
     form = {
         "name": "w",
         "source": "synthetic",
@@ -29,10 +29,7 @@ def test_slos_and_workloads_are_stored_checked_and_deleted(operator_client):
         "api": "chat",
     }
     assert "prompt_tokens" in operator_client.post("/workloads/new/", form).context["form"].errors
-    assert (
-        operator_client.post("/workloads/new/?next=//elsewhere", form | {"prompt_tokens": "32..64"}).url
-        == "/workloads/"
-    )
+    assert operator_client.post("/workloads/new/", form | {"prompt_tokens": "32..64"}).url == "/workloads/"
     operator_client.post(f"/workloads/{StoredWorkload.objects.get().pk}/delete/")
     assert not StoredWorkload.objects.exists()
 

@@ -63,23 +63,28 @@ def test_a_meters_query_is_shown_to_nobody_and_kept_only_for_its_own_address(adm
     assert Target.objects.get().sealed_secrets == ""
 
 
-def test_finding_a_capacity_uses_a_typed_key_for_that_study_only(admin_client, serve):
-    form = {"url": f"{serve().url}/v1", "slo": "e2e:p99<=2s", "budget": "10m"}
+def test_finding_a_capacity_uses_a_typed_key_for_that_study_only(admin_client, chosen, serve):
+    form = chosen | {"target": "new", "new_target-url": f"{serve().url}/v1"}
+    Target.objects.all().delete()
     for key in ("sk-working", "sk-mistyped", ""):
-        assert admin_client.post("/studies/capacity/", form | {"api_key": key}).status_code == 302
+        assert admin_client.post("/studies/capacity/", form | {"new_target-api_key": key}).status_code == 302
     assert Secrets.unseal(Target.objects.get().sealed_secrets).api_key == "sk-working"
     keys = [study.secrets.api_key for study in Target.objects.get().study_set.order_by("pk")]
     assert keys == ["sk-working", "sk-mistyped", "sk-working"]
 
 
 @pytest.mark.parametrize("first_key", ["sk-mistyped", ""])
-def test_finding_a_capacity_stores_no_target_with_a_key_that_its_server_refuses(admin_client, serve, first_key):
+def test_finding_a_capacity_stores_no_target_with_a_key_that_its_server_refuses(admin_client, chosen, serve, first_key):
     server = serve(routes={"/v1/models": lambda: [whole_reply(401, {})]})
-    form = {"url": server.url, "slo": "e2e:p99<=2s", "budget": "10m"}
-    refused = admin_client.post("/studies/capacity/", form | {"api_key": first_key})
-    assert (list(refused.context["form"].errors), Target.objects.exists()) == (["api_key"], False)
+    form = chosen | {"target": "new", "new_target-url": server.url}
+    Target.objects.all().delete()
+    refused = admin_client.post("/studies/capacity/", form | {"new_target-api_key": first_key})
+    assert (list(refused.context["form"].fields["target"].new_form.errors), Target.objects.exists()) == (
+        ["api_key"],
+        False,
+    )
     server.routes["/v1/models"] = {"data": []}
-    admin_client.post("/studies/capacity/", form | {"api_key": "sk-working"})
+    admin_client.post("/studies/capacity/", form | {"new_target-api_key": "sk-working"})
     assert Secrets.unseal(Target.objects.get().sealed_secrets).api_key == "sk-working"
 
 

@@ -1,0 +1,97 @@
+"""Forms that start a job, and can make the target, workload or SLO that it needs on the way."""
+
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+
+from django import forms
+from django.db import models, transaction
+from django.forms.utils import ErrorDict
+from django.urls import reverse
+
+from console.core.forms import SectionedForm
+
+NEW = "new"
+
+
+class NewRowForm(SectionedForm):
+    """Lies inside another form, which saves its row."""
+
+    instance: Any
+    noun = ""
+
+    def usual_name(self) -> str:
+        return self.noun
+
+    def row(self) -> models.Model:
+        """Not yet saved."""
+        if not self.instance.name:
+            stem, rows = self.usual_name()[:90], type(self.instance).objects
+            names = (stem if number == 1 else f"{stem} {number}" for number in count(1))
+            self.instance.name = next(name for name in names if not rows.filter(name=name).exists())
+        return self.instance
+
+
+class StoredChoiceField(forms.ModelChoiceField):
+    """Starts at the newest row. In a `StartForm`, its last choice is a new one, which `new` asks about."""
+
+    new_form: NewRowForm | None = None
+
+    def __init__(self, model: type[models.Model], *, new: type[NewRowForm], **options: Any) -> None:
+        rows = model._default_manager.all()
+        newest = rows.order_by("-pk").values_list("pk", flat=True)
+        usual: dict[str, Any] = {"empty_label": None, "initial": newest.first}
+        super().__init__(rows, **usual | options)
+        self.new = new
+
+    def to_python(self, value: Any) -> Any:
+        if value != NEW or not self.new_form:
+            return super().to_python(value)
+        if not self.new_form.is_valid():
+            raise forms.ValidationError(f"Correct the new {self.new.noun}, below.")
+        return self.new_form.row()
+
+
+class StartForm(SectionedForm):
+    """The initial values of a new row go under the name of its field, as in "new_slo"."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._stored = {name: field for name, field in self.fields.items() if isinstance(field, StoredChoiceField)}
+        for name, field in self._stored.items():
+            choices = field.widget.choices = [*field.widget.choices, (NEW, f"New {field.new.noun}…")]
+            if len(choices) == 1:
+                field.initial = NEW
+            initial, posted = self.initial.get(f"new_{name}"), (self.data, self.files) if self.is_bound else ()
+            field.new_form = field.new(*posted, prefix=f"new_{name}", initial=initial if type(initial) is dict else {})
+            if self.data.get(name) != NEW:  # It shows what was typed, and checks nothing.
+                field.new_form._errors = ErrorDict()  # type: ignore[attr-defined]
+
+    def to_give_again(self) -> list[str]:
+        return [label for form in (super(), *self._new_forms()) for label in form.to_give_again()]
+
+    def missing(self) -> list[tuple[str, str]]:
+        """What it needs and cannot make, with the page that can."""
+        needed = (field for name, field in self.fields.items() if field.required and name not in self._stored)
+        empty = (field.queryset for field in needed if hasattr(field, "queryset") and not field.queryset.exists())
+        return [(noun := rows.model._meta.model_name, reverse(f"{noun}-new")) for rows in empty]
+
+    def start(self, created_by: str) -> Any:
+        """New rows and the job are stored together, or not at all."""
+        rows = [form.instance for form in self._new_forms() if not form.instance.pk]
+        if rows:
+            self.before_writing()
+        with transaction.atomic() if rows else nullcontext():
+            for row in rows:
+                row.save()
+            return self.submit(created_by)
+
+    def before_writing(self) -> None:
+        """For a check that may wait for the network, which must not hold up SQLite's other writers."""
+
+    def submit(self, created_by: str) -> Any:
+        raise NotImplementedError
+
+    def _new_forms(self) -> list[NewRowForm]:
+        chosen = (field for name, field in self._stored.items() if self.data.get(name) == NEW and self.is_shown(name))
+        return [field.new_form for field in chosen if field.new_form]
