@@ -19,7 +19,11 @@ from console.core.pages import BY_AGE, Listing, flashing_bad_input, highest
 from console.core.removal import removal_warnings
 
 _LISTING = Listing(
-    search=("username",),
+    search=(
+        "username",
+        lambda user: (not user.is_active and "disabled", str(granted_role(user)), user.last_login or "never"),
+        lambda user: "password" if user.has_usable_password() else "single sign-on or a link",
+    ),
     filters={
         "role": {
             "viewer": Q(is_superuser=False, is_staff=False),

@@ -1,4 +1,5 @@
 import contextlib
+from datetime import datetime
 
 from django.contrib import messages
 from django.db.models import Count, Max, Q
@@ -13,15 +14,29 @@ from console.alerts.models import Alert, Delivery, Format, Progress, Receiver, S
 from console.alerts.receivers import remove_receiver, send_test
 from console.alerts.services import firing
 from console.core.pages import BY_AGE, BY_NAME, Listing, delete_view, edit_view, start_view
+from console.core.search import Shown
 from console.targets.models import Target
 
+
+def _when_sent(ended_at: datetime | None, attempts: int, due_at: datetime, created_at: datetime) -> object:
+    return ended_at or (("again at", due_at) if attempts else ("since", created_at))
+
+
 _EARLIER = Listing(
-    search=("title", "target_name", "kind"),
+    search=(
+        *("severity", "title", "target_name", "kind", "fired_at"),
+        Shown(lambda is_notice, resolved_at: "a notice" if is_notice else resolved_at, "is_notice", "resolved_at"),
+    ),
+    fixed_by="resolved_at",
     filters={"severity": {each: Q(severity=each) for each in Severity.values}},
     sorts=BY_AGE | {"target": "target_name"},
 )
 _RECEIVERS = Listing(
-    search=("name", "shown_address"),
+    search=(
+        *("name", "shown_address", Receiver.get_format_display),
+        lambda each: (f"{each.least_severity} and above", ", ".join(each.target_names) or "every target"),
+        lambda each: (not each.is_enabled and "off", each.delivered_at or "none yet", each.waiting),
+    ),
     filters={
         "format": {each: Q(format=each) for each in Format.values},
         "state": {"on": Q(is_enabled=True), "off": Q(is_enabled=False)},
@@ -29,7 +44,11 @@ _RECEIVERS = Listing(
     sorts=BY_NAME,
 )
 _DELIVERIES = Listing(
-    search=("alert__title", "alert__target_name", "receiver__name"),
+    search=(
+        *("alert__title", "alert__target_name", "receiver__name", "news", "note", "attempts"),
+        Shown(lambda progress: Progress(progress).label, "progress"),
+        Shown(_when_sent, "ended_at", "attempts", "due_at", "created_at"),
+    ),
     filters={"state": {str(each.label): Q(progress=each) for each in Progress}},
     sorts=BY_AGE | {"receiver": "receiver__name"},
 )

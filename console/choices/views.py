@@ -5,10 +5,18 @@ from console.choices import summaries
 from console.choices.forms import ChoiceForm
 from console.choices.models import Choice
 from console.core.pages import SOURCES, Listing, start_view, verdicts_in
+from console.core.search import Shown, shown_verdict
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 
 _LISTING = Listing(
-    search=JOB_SEARCH,
+    search=(
+        Shown("Choice {}".format, "id"),
+        shown_verdict("verdict"),
+        *JOB_SEARCH,
+        Shown(lambda name, tried: (name or "none", len(tried or ())), "result__choice", "result__candidates"),
+        Shown(", ".join, "slo_specs"),
+    ),
+    fixed_by="ended_at",
     filters={"state": JOB_STATES, "verdict": verdicts_in("verdict"), "source": SOURCES},
     sorts=JOB_SORTS,
 )

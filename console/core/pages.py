@@ -4,22 +4,23 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
-from urllib.parse import urlsplit
 
 from django.contrib import messages
 from django.core.paginator import Page, Paginator
 from django.db.models import F, Model, OrderBy, Q, QuerySet
-from django.http import HttpRequest, HttpResponse, QueryDict
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
-from django.utils.http import url_has_allowed_host_and_scheme
 
 from benchmarks.errors import BadInput
+from console.core.flags import without_flags
 from console.core.forms import reporting_bad_input
 from console.core.removal import removal_warnings
+from console.core.search import Part, Shown, Texts, alphabetical, matching
 
-Ordering = str | OrderBy | tuple[str | OrderBy, ...]
+Ordering = str | Shown | OrderBy | tuple[str | OrderBy, ...]
 View = Callable[..., HttpResponse]
 Remove = Callable[[Any], object]
 
@@ -28,12 +29,29 @@ BY_NAME: dict[str, Ordering] = {"name": "name", **BY_AGE}
 SOURCES = {"measured": Q(simulated=False), "simulated": Q(simulated=True)}
 
 _PAGE_SIZE = 50
-_MOST_WORDS = 8
 _LONGEST_NUMBER = 18
 _REMEMBERED_FORMS = 50
 
 
-def page_of(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
+@dataclass(frozen=True)
+class _Picked:
+    """Some rows in a given order, of which only the page that is shown is fetched."""
+
+    rows: QuerySet[Any]
+    pks: list[int]
+
+    def __len__(self) -> int:
+        return len(self.pks)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self[:])
+
+    def __getitem__(self, span: Any) -> list[Any]:
+        fetched = self.rows.in_bulk(self.pks[span])
+        return [fetched[pk] for pk in self.pks[span] if pk in fetched]
+
+
+def page_of(request: HttpRequest, rows: QuerySet[Any] | _Picked) -> Page[Any]:
     return Paginator(rows, _PAGE_SIZE).get_page(request.GET.get("page"))
 
 
@@ -49,22 +67,33 @@ def highest(lookup: str) -> OrderBy:
 class Listing:
     """What a list can be searched, filtered and sorted by, for templates/ui/_finder.html.
 
-    The choices live in the address, so a link shows the same view. The first sort is the default.
+    The choices live in the address, so a link shows the same view. The first sort is the default, and one by a
+    name goes A to Z.
     """
 
-    search: Sequence[str]
+    search: Sequence[Part]  # All the text that a row shows.
     sorts: Mapping[str, Ordering]
     filters: Mapping[str, Mapping[str, Q]] = field(default_factory=dict)
+    fixed_by: str = ""  # For a long list; see Texts.
 
-    def narrowed(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
-        for word in request.GET.get("q", "").replace("\0", "").split()[:_MOST_WORDS]:
-            matches = Q(*((f"{name}__icontains", word) for name in self.search), _connector=Q.OR)
-            is_number = word.isdecimal() and len(word) <= _LONGEST_NUMBER
-            rows = rows.filter(matches | Q(pk=int(word)) if is_number else matches)
+    @cached_property
+    def _texts(self) -> Texts:
+        return Texts(self.search, self.fixed_by)
+
+    def narrowed(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any] | _Picked:
+        kept = rows
         for name, choices in self.filters.items():
-            rows = rows.filter(choices.get(request.GET.get(name, ""), Q()))
+            kept = kept.filter(choices.get(request.GET.get(name, ""), Q()))
         order = self.sorts.get(request.GET.get("sort", ""), next(iter(self.sorts.values())))
-        return rows.order_by(*(order if isinstance(order, tuple) else [order]), "-pk")
+        names = None
+        if isinstance(order, Shown) or (isinstance(order, str) and order.endswith("name")):
+            names, order = Texts([order]).of(kept.order_by("-pk")), ()
+        kept = kept.order_by(*(order if isinstance(order, tuple) else [order]), "-pk")
+        query = request.GET.get("q", "").replace("\0", "").strip()
+        if names is None and not query:
+            return kept
+        pks = matching(query, self._texts.of(kept)) if query else list(names or ())
+        return _Picked(rows, sorted(pks, key=lambda pk: alphabetical(names.get(pk, ""))) if names else pks)
 
     def context(self, request: HttpRequest, rows: QuerySet[Any]) -> dict[str, Any]:
         selects = [(name, ["", *choices]) for name, choices in self.filters.items()] + [("sort", list(self.sorts))]
@@ -88,24 +117,15 @@ def edit_page(
     form = form_class(*posted, instance=instance, **options)
     if form.is_valid():
         with reporting_bad_input(form):
-            saved, back = form.save(), request.GET.get("next", "")
+            saved = form.save()
             messages.success(request, f"Saved the {noun} {saved}.")
-            is_ours = back.startswith("/") and url_has_allowed_host_and_scheme(back, None)
-            return redirect(_choosing(back, noun.lower(), saved.pk) if is_ours else saved)
+            return redirect(saved)
     delete_url = instance and may_delete and reverse(f"{noun.lower()}-delete", args=[pk])
     return render(request, "ui/edit.html", {"form": form, "title": title, "delete_url": delete_url})
 
 
 def edit_view(form_class: Any, **page: Any) -> View:
     return lambda request, pk=None: edit_page(request, form_class, pk, **page)
-
-
-def _choosing(address: str, name: str, pk: int) -> str:
-    """The form that sent someone to add a row comes back with that row chosen."""
-    parts = urlsplit(address)
-    query = QueryDict(parts.query, mutable=True)
-    query[name] = str(pk)
-    return parts._replace(query=query.urlencode()).geturl()
 
 
 def start_page(
@@ -123,12 +143,7 @@ def start_page(
     if form.is_valid():
         with reporting_bad_input(form):
             return redirect(form.start(request.user.get_username()))
-    missing = [
-        {"label": field.label or name, "url": reverse(f"{name}-new")}
-        for name, field in form.fields.items()
-        if field.required and hasattr(field, "queryset") and not field.queryset.exists()
-    ]
-    return render(request, template, {"form": form, "missing": missing, "title": title, "action": action})
+    return render(request, template, {"form": form, "title": title, "action": action})
 
 
 def start_view(form_class: Any, **page: Any) -> View:
@@ -171,7 +186,7 @@ def flashing_bad_input(request: HttpRequest) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        messages.error(request, str(error))
+        messages.error(request, without_flags(str(error)))
 
 
 def numbers_in_query(request: HttpRequest, name: str) -> list[int]:

@@ -10,6 +10,7 @@ from benchmarks.engines.knobs import Knobs, format_knobs, format_value
 from benchmarks.reports import wording
 from benchmarks.reports.footprint import format_figure
 from benchmarks.units import format_ms, format_share, format_span
+from console.core.flags import without_flags
 from console.core.navigation import navigation
 
 register = template.Library()
@@ -19,8 +20,8 @@ def _tolerant(write: Callable[[Any], str]) -> Callable[[Any], str]:
     return lambda value: "no data" if value in (None, "") else write(value)  # Templates turn a missing key into "".
 
 
-register.filter("ms", _tolerant(format_ms))
-register.filter("rate", _tolerant(wording.format_rate))
+ms = register.filter("ms", _tolerant(format_ms))
+rate = register.filter("rate", _tolerant(wording.format_rate))
 register.filter("share", _tolerant(format_share))
 register.filter("span", _tolerant(format_span))
 register.filter("count", _tolerant(lambda value: f"{value:,.0f}"))
@@ -29,12 +30,13 @@ register.filter("knobs", format_knobs)
 register.filter("interval", wording.format_interval)
 register.filter("headline", wording.headline)
 register.filter("why_inconclusive", wording.why_inconclusive)
+register.filter("without_flags", without_flags)
 register.simple_tag(navigation)
 
 
 @register.filter
 def when(moment: datetime | None) -> str:
-    return f"{moment:%Y-%m-%d %H:%M} UTC" if moment else "no data"
+    return f"{moment.isoformat(' ')[:16]} UTC" if moment else "no data"
 
 
 @register.filter

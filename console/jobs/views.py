@@ -1,17 +1,25 @@
 from typing import Any
 
+import msgspec
 from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from console.core.pages import BY_AGE, Ordering
+from console.core.search import Shown
 from console.jobs import services
 from console.jobs.models import ACTIVE_STATES, Job, State
+from console.jobs.target_spec import TargetSpec
 from console.jobs.workers import live_workers
 
-JOB_SEARCH = ("target_snapshot__name", "target_snapshot__url", "created_by")
-JOB_SORTS: dict[str, Ordering] = {**BY_AGE, "target": "target_snapshot__name"}
+_TARGET = Shown(lambda spec: msgspec.convert(spec, TargetSpec).label, "target_snapshot")
+JOB_SEARCH = (
+    Shown(lambda spec: (msgspec.convert(spec, TargetSpec).label, spec.get("url")), "target_snapshot"),
+    Shown(lambda is_simulated: is_simulated and "simulated", "simulated"),
+    *("state", "created_at", "created_by"),
+)
+JOB_SORTS: dict[str, Ordering] = {**BY_AGE, "target": _TARGET}
 JOB_STATES = {
     "active": Q(state__in=ACTIVE_STATES),
     "completed": Q(state=State.COMPLETED),

@@ -8,6 +8,8 @@ from django.shortcuts import get_object_or_404, redirect, render
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
 from console.core.pages import SOURCES, Listing, flashing_bad_input, numbers_in_query, start_view, verdicts_in
+from console.core.search import Shown, shown_verdict
+from console.core.templatetags import ms, rate
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs import summaries
 from console.runs.expiry import expiry_of
@@ -16,8 +18,27 @@ from console.runs.models import Run
 from console.runs.records import export_run
 from console.runs.selectors import compare_runs
 
+
+def _load_text(load: Any, workload: Any, imported_from: str) -> str:
+    return Run(load_snapshot=load, workload_snapshot=workload, imported_from=imported_from).load_text
+
+
+def _cut_text(state: str, warnings: Any) -> str:
+    return "✗ ended early, late" if Run(state=state, report={"warnings": warnings or ()}).was_cut_as_lost else ""
+
+
 _LISTING = Listing(
-    search=(*JOB_SEARCH, "imported_from"),
+    search=(
+        Shown("Run {}".format, "id"),
+        shown_verdict("report__verdict"),
+        Shown(_cut_text, "state", "report__warnings"),
+        *JOB_SEARCH,
+        Shown(_load_text, "load_snapshot", "workload_snapshot", "imported_from"),
+        Shown(lambda e2e: ms(e2e and e2e["p99"]), "report__e2e_ms"),
+        Shown(lambda slo, goodput: rate(goodput) if slo else "no SLO", "slo_specs", "report__goodput_rps"),
+        "imported_from",
+    ),
+    fixed_by="ended_at",
     filters={"state": JOB_STATES, "verdict": verdicts_in("report__verdict"), "source": SOURCES},
     sorts=JOB_SORTS,
 )
@@ -35,7 +56,9 @@ def compare(request: HttpRequest) -> HttpResponse:
             for run in comparison.runs
         ]
         charts = summaries.chart_settings(comparison.runs[0].slo) | {"compared": curves}
-        return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts})
+        numbers = [run.pk for run in comparison.runs]
+        columns = [(run, [run.pk, *(each for each in numbers if each != run.pk)]) for run in comparison.runs]
+        return render(request, "runs/compare.html", {"comparison": comparison, "charts": charts, "columns": columns})
     return redirect("runs")
 
 

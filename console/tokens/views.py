@@ -14,7 +14,10 @@ from console.tokens.forms import TokenForm
 
 _IN_DATE = Q(revoked_at__isnull=True, expires_at__gt=Now())
 _LISTING = Listing(
-    search=("name", "user__username", "hint"),
+    search=(
+        *("name", "user__username", "hint", "expires_at"),
+        lambda token: (token.state, str(token.role_now or token.role), token.last_used_at or "never"),
+    ),
     filters={
         "state": {
             "active": _IN_DATE & Q(user__is_active=True),

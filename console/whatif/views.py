@@ -7,6 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 
 from benchmarks.errors import BadInput
 from console.core.pages import BY_AGE, Listing, start_page
+from console.core.templatetags import verdict
 from console.jobs.views import JOB_SEARCH, JOB_STATES, job_context
 from console.runs.models import Run
 from console.runs.summaries import scenario_facts
@@ -17,7 +18,13 @@ from console.whatif.models import WhatIf
 from console.whatif.question import ScenarioFile
 from console.whatif.scenario_files import shipped_scenarios, shipped_text
 
-_LISTING = Listing(search=(*JOB_SEARCH, "title"), filters={"state": JOB_STATES}, sorts=BY_AGE)
+
+def _shown(what_if: WhatIf) -> tuple[object, ...]:
+    word = summaries.verdict_of(what_if)
+    return what_if, word and verdict(word), what_if.title, summaries.summary_of(what_if)
+
+
+_LISTING = Listing(search=(_shown, *JOB_SEARCH), fixed_by="ended_at", filters={"state": JOB_STATES}, sorts=BY_AGE)
 
 
 def index(request: HttpRequest) -> HttpResponse:
