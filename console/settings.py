@@ -74,8 +74,8 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "console.api.middleware.TokenMiddleware",
-    "console.accounts.access.AccessMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "console.accounts.access.AccessMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
 ROOT_URLCONF = "console.urls"
@@ -87,6 +87,7 @@ LOGIN_URL = LOGOUT_REDIRECT_URL = "login"
 LOGIN_REDIRECT_URL = "home"
 SESSION_COOKIE_NAME = "tailtuner_session"  # Cookies ignore the port, and other tools run on localhost too.
 CSRF_COOKIE_NAME = "tailtuner_csrf"
+CSRF_FAILURE_VIEW = "console.accounts.stale_tabs.csrf_failure"
 PASSWORD_RESET_TIMEOUT = 3600  # Also the life of a login link, in seconds.
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{rule}Validator"}
@@ -160,6 +161,7 @@ CELERY_BEAT_SCHEDULE = {
     "tidy jobs": _every(LEASE_S / 4, "jobs.tasks.tidy", expire_seconds=10),
 }
 
+ADDRESS_FILE = HOME / "address"  # Where the web server last listened, for `login-link`.
 LOG_FILE = HOME / "tailtuner.log"
 logging.raiseExceptions = False  # Or a full disk would print a traceback for each line that it cannot log.
 LOGGING = {

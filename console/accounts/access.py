@@ -10,6 +10,7 @@ from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 
+from console.accounts import stale_tabs
 from console.accounts.proxies import client_address, follow_proxy
 from console.accounts.roles import VISITOR, Actor, Role, acting_as, role_of
 
@@ -74,7 +75,10 @@ class AccessMiddleware:
             follow_proxy(request)
         name, via = request.user.get_username() or VISITOR, getattr(request, "via", "page")
         with acting_as(Actor(name, via, request_role(request), client_address(request))):
-            return self._get_response(request)
+            response = self._get_response(request)
+        if response.status_code == 405 and request.method == "GET" and _is_page(request):
+            return stale_tabs.to_nearest_page(request)
+        return response
 
     def process_view(self, request: HttpRequest, view: View, *_: Any) -> HttpResponse | None:
         if (access := access_of(view)) is None:
@@ -83,5 +87,11 @@ class AccessMiddleware:
         if role >= needed:
             return None
         if role is Role.NONE:
-            return redirect_to_login(request.get_full_path())
+            is_form = request.method not in _SAFE_METHODS
+            return stale_tabs.to_login(request) if is_form else redirect_to_login(request.get_full_path())
         raise PermissionDenied(f"That takes the role {needed}, and yours is {role}. An admin can change it.")
+
+
+def _is_page(request: HttpRequest) -> bool:
+    """The routes for programs take no cookie, and so no CSRF token."""
+    return bool(request.resolver_match and not getattr(request.resolver_match.func, "csrf_exempt", False))

@@ -1,4 +1,4 @@
-"""`tailtuner up`, and the `web`, `worker` and `beat` of a fleet."""
+"""`tailtuner up`, and the `web`, `worker` and `beat` of a team installation."""
 
 import contextlib
 import os
@@ -62,7 +62,7 @@ def up(options: Namespace) -> None:
     host, port = options.host, options.port
     _check_free(host, port)
     check_settings()
-    url = Address(host, port).url
+    url = _noted_address(host, port)
     ending = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: ending.set())
@@ -87,7 +87,7 @@ def up(options: Namespace) -> None:
 def web(options: Namespace) -> None:
     host, port = options.host, options.port
     _check_free(host, port)
-    url = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), Address(host, port).url)
+    url = messages.console_url(_noted_address(host, port))
     print(f"Serving {url}", flush=True)
     if not User.objects.exists():  # Unlike `up`, it makes none: a password printed here would end up in logs.
         print("Nobody can log in yet. Add the first admin with: tailtuner user add NAME --role admin", flush=True)
@@ -109,6 +109,13 @@ def beat(options: Namespace) -> None:
         return _check_heard_from("beat", HOUSEKEEPING_QUEUE)
     check_settings()
     os.execv(sys.executable, _celery_command([HOUSEKEEPING_QUEUE], _HOUSEKEEPING_THREADS, "--beat"))
+
+
+def _noted_address(host: str, port: int) -> str:
+    url = Address(host, port).url
+    with contextlib.suppress(OSError):  # A full disk must not keep the console down.
+        settings.ADDRESS_FILE.write_text(url)
+    return url
 
 
 def _server_command(host: str, port: int) -> list[str]:

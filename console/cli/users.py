@@ -3,14 +3,17 @@
 from argparse import Namespace
 from operator import itemgetter
 
+from django.conf import settings
 from django.contrib.auth.models import User
 
 from console.accounts import services
 from console.accounts.roles import Role, granted_role, role_named, role_of
 from console.accounts.services import first_admin, user_json, user_named
+from console.alerts.messages import console_url
 from console.cli import output
 from console.cli.inputs import read_password
 from console.core.removal import removal_warnings
+from console.core.search import alphabetical
 from console.tokens import services as tokens
 
 
@@ -22,7 +25,7 @@ def add(options: Namespace) -> None:
 
 
 def listing(options: Namespace) -> None:
-    users = [user_json(user) for user in User.objects.order_by("username")]
+    users = [user_json(user) for user in sorted(User.objects.all(), key=lambda user: alphabetical(user.username))]
     headings = ["Name", "Role", "Active", "Password", "Last login"]
     rows = (
         [each["name"], each["role"], _yes(each["active"]), _yes(each["has_password"]), each["last_login"] or "never"]
@@ -54,7 +57,9 @@ def remove(options: Namespace) -> None:
 
 
 def login_link(options: Namespace) -> None:
-    output.write(f"{options.console.rstrip('/')}{services.login_path(options.username)}\n")
+    last = settings.ADDRESS_FILE.read_text(errors="replace").strip() if settings.ADDRESS_FILE.is_file() else ""
+    console = options.console or (console_url(last) if last else console_url())
+    output.write(f"{console.rstrip('/')}{services.login_path(options.username)}\n")
 
 
 def add_token(options: Namespace) -> None:

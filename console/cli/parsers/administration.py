@@ -63,7 +63,7 @@ def add_users(commands: Commands) -> None:
     parser = commands.add("login-link", "users:login_link", "print a link that logs in once")
     parser.examples("tailtuner login-link")
     parser.add_argument("username", nargs="?", help="whom it logs in (default the first admin)")
-    parser.add_argument("--console", default="http://127.0.0.1:8000", metavar="URL")
+    parser.add_argument("--console", metavar="URL", help="the console's address (default where it last started)")
 
 
 def add_token(commands: Commands) -> None:
