@@ -25,6 +25,7 @@ async function refresh() {
   if (parts.some(([, from]) => !from)) return location.reload();
   const selection = getSelection();
   if (!selection.isCollapsed && parts.some(([part]) => selection.containsNode(part, true))) return "It waits while text is selected.";
+  if (parts.some(([part]) => part.querySelector("form[aria-busy]"))) return; // A new copy of it could be sent again.
   const refocusers = parts.map(([part, from]) => renew(part, from));
   document.title = page.title;
   document.dispatchEvent(new CustomEvent("refreshed", { detail: page }));

@@ -2,12 +2,9 @@
 
 import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
-const { points, changes, metrics, has_slo: hasSlo } = JSON.parse(document.getElementById("trend-data").textContent);
 const container = document.getElementById("trend");
 const inUtc = (time) => new Date(time).toISOString().slice(0, -1); // Plotly knows no time zones.
-const times = [...points, ...changes].map((each) => inUtc(each.at)).sort();
-const rows = points.flatMap((point, index) => (index && point.job !== points[index - 1].job ? [{ at: point.at }, point] : [point]));
-const hasWinners = points.some((point) => point.winner);
+let drawnJson, points, changes, times, rows;
 
 function series(label, side, name, number, dash, shape) {
   const figures = rows.map((row) => row[side]?.[name] ?? []);
@@ -37,6 +34,7 @@ function marks() {
 
 function plot(name, title, unit, limits = []) {
   const isMeasured = points.some((point) => (point.measured?.[name] ?? point.winner?.[name])?.[0] != null);
+  const hasWinners = points.some((point) => point.winner);
   const chart = addChart(container, { name, title, note: isMeasured ? "" : "was not measured", wide: true });
   if (!isMeasured) return chart.replaceWith(document.createElement("p"));
   draw(chart, () => ({
@@ -51,6 +49,20 @@ function plot(name, title, unit, limits = []) {
   chart.on("plotly_click", ({ points: [{ customdata }] }) => customdata?.[0] && location.assign(`/runs/${customdata[0]}/`));
 }
 
-for (const { metric, label, limits } of metrics) plot(metric, `p99 ${label}`, "ms", limits);
-plot("rate", hasSlo ? "Goodput" : "Throughput", "req/s");
-plot("energy", "Energy", "J per request");
+function show() {
+  const json = document.getElementById("trend-data").textContent;
+  if (json === drawnJson) return;
+  const trend = JSON.parse((drawnJson = json));
+  ({ points, changes } = trend);
+  times = [...points, ...changes].map((each) => inUtc(each.at)).sort();
+  rows = points.flatMap((point, index) => (index && point.job !== points[index - 1].job ? [{ at: point.at }, point] : [point]));
+  const place = scrollY;
+  container.querySelectorAll(".chart").forEach((chart) => Plotly.purge(chart));
+  container.replaceChildren();
+  for (const { metric, label, limits } of trend.metrics) plot(metric, `p99 ${label}`, "ms", limits);
+  plot("rate", trend.has_slo ? "Goodput" : "Throughput", "req/s");
+  plot("energy", "Energy", "J per request");
+  scrollTo(scrollX, place);
+}
+document.addEventListener("refreshed", show);
+show();
