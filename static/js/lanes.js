@@ -32,6 +32,8 @@ const NUMBER = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, maximu
 
 export const amount = (value, unit = "") => `${NUMBER.format(value)}${unit && unit !== "%" ? " " : ""}${unit}`;
 
+const heightPx = (lane) => lane.heightPx ?? (lane.levels ? 40 : 100);
+
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
@@ -132,6 +134,7 @@ export class Lanes {
   #rows = new Map();
   #cursorS = null;
   #zoom = null;
+  #undrawn = new Map();
 
   constructor(container, { clock = "elapsed", hint = "Point at the chart to read its values." } = {}) {
     Object.assign(this, { isUtc: clock === "utc", hint: `${hint} Drag to zoom.` });
@@ -139,6 +142,7 @@ export class Lanes {
     this.showAll = Object.assign(element("button", "", "Show all"), { type: "button", hidden: true, onclick: () => this.#zoomTo(null) });
     [this.key, this.strip, this.shading, this.axis, this.cursor, this.stack] = ["key", "strip", "shading", "axis", "cursor", "stack"].map((part) => element("div", `lanes-${part}`));
     this.body = Object.assign(element("div", "lanes-body", this.shading, this.strip, this.stack, this.axis, this.cursor), { tabIndex: 0, role: "group", ariaLabel: "Charts over time. The arrow keys move the cursor." });
+    this.cursor.append(element("span", ""));
     container.classList.add("lanes");
     container.replaceChildren(element("div", "lanes-head", this.story, this.showAll), this.body, this.key);
     const [, from, to] = location.hash.match(/^#zoom=([\d.]+)-([\d.]+)$/) ?? [];
@@ -154,7 +158,9 @@ export class Lanes {
     this.showAll.hidden = !this.#zoom;
     const rows = figure.lanes.map((lane) => this.#rowFor(lane));
     if (rows.length !== this.stack.children.length || rows.some(({ row }, place) => row !== this.stack.children[place])) this.stack.replaceChildren(...rows.map(({ row }) => row));
-    figure.lanes.forEach((lane, place) => this.#drawLane(lane, rows[place]));
+    const isIdle = !this.#undrawn.size;
+    figure.lanes.forEach((lane, place) => this.#layOut(lane, rows[place]) && this.#undrawn.set(rows[place].plot, lane));
+    if (isIdle) this.#plotInTurn();
     this.#drawBackdrop();
     this.#read();
   }
@@ -167,7 +173,8 @@ export class Lanes {
     return this.#rows.get(id);
   }
 
-  #drawLane(lane, row) {
+  // True if it has something to plot.
+  #layOut(lane, row) {
     const hasData = lane.series.some(({ y }) => y.some((value) => value != null));
     const swatch = (hue, { dash, widthPx }) => styled(element("i", "swatch"), { "--hue": `var(--${hue})`, "border-top-width": `${widthPx ?? 2}px`, "border-top-style": { dot: "dotted", undefined: "solid" }[dash] ?? "dashed" });
     row.values = lane.series.map(() => element("b", ""));
@@ -177,20 +184,34 @@ export class Lanes {
       ...(lane.limits ?? []).map((limit) => element("span", "", swatch("missed", { dash: "dash" }), `${limit.label} ${amount(limit.value, lane.unit)}`)),
       element("span", "lane-note", hasData ? (lane.note ?? "") : (lane.missing ?? "no data")),
     );
-    const height = lane.heightPx ?? (lane.levels ? 40 : 100);
-    row.plot.hidden = !hasData && !lane.limits?.length;
-    if (row.plot.hidden) return;
-    styled(row.plot, { height: `${height}px` });
+    styled(row.plot, { height: `${heightPx(lane)}px` }).hidden = !hasData && !lane.limits?.length;
+    return !row.plot.hidden;
+  }
+
+  // One lane a frame, so that the cursor never waits for them all.
+  #plotInTurn() {
+    const [next] = this.#undrawn;
+    if (!next) return;
+    requestAnimationFrame(() => {
+      const [plot] = next;
+      const lane = this.#undrawn.get(plot);
+      this.#undrawn.delete(plot);
+      this.#plotInTurn();
+      this.#plot(plot, lane);
+    });
+  }
+
+  #plot(plot, lane) {
     const shown = lane.series.map((series) => thinned(series, this.from, this.to, this.widthPx));
     const { ceiling, yaxis } = scaleOf(lane, shown);
     const limitLine = ({ value }) => ({ name: "limit", x: [this.from, this.to], y: [value, value], mode: "lines", line: { color: colour("missed"), dash: "dash", width: 1.5 } });
     draw(
-      row.plot,
+      plot,
       () => ({
         traces: [...lane.series.map((series, place) => tracesOf(series, shown[place], ceiling)).reverse().flat(), ...(lane.limits ?? []).map(limitLine)],
         layout: {
           width: this.widthPx + GUTTER_PX,
-          height,
+          height: heightPx(lane),
           margin: { l: GUTTER_PX, r: 0, t: 5, b: 6 },
           showlegend: false,
           xaxis: { range: [this.from, this.to], visible: false },
@@ -254,7 +275,8 @@ export class Lanes {
       this.#rows.get(lane.id).values.forEach((value, place) => (value.textContent = readAt == null ? "" : this.#valueAt(lane, lane.series[place], readAt)));
     }
     if (at === null) return this.story.replaceChildren(element("span", "muted", this.hint));
-    this.#placed(styled(this.cursor.firstChild ?? this.cursor.appendChild(element("span", "")), { width: "" }), Math.min(at, this.dragFromS ?? at), Math.max(at, this.dragFromS ?? at));
+    const [leftPx, rightPx] = [at, this.dragFromS ?? at].map((each) => Math.round(this.#share(each) * this.widthPx)).sort((a, b) => a - b);
+    styled(this.cursor.firstChild, { translate: `${leftPx}px`, width: `${rightPx - leftPx}px` });
     const near = (this.figure.marks ?? []).filter((mark) => mark.label && Math.abs(mark.at - at) < this.#nearS).map((mark) => mark.label);
     const [heading, ...sentences] = this.figure.story?.(at) ?? [(this.figure.bands ?? []).find((band) => band.from <= at && at < band.to)?.label];
     this.story.replaceChildren(element("b", "", [this.isUtc ? utc(at) : elapsed(at), heading].filter(Boolean).join(" · ")), ...[...near, ...sentences].filter(Boolean).map((text) => element("span", "", text)));

@@ -26,7 +26,7 @@ MOST_LOST_S = 5
 MOST_ORPHANED_S = LEASE_S + 20  # As 60 s is to the usual lease.
 EMULATOR = Path(sys.executable).with_name("tailtuner-emulator")
 PATIENCE_S = 150
-RESULT = re.compile("The best setting|Nothing beat your settings")  # A busy machine can spoil the second trial.
+RESULT = re.compile("With .*, goodput|Nothing beat your settings")  # A busy machine can spoil the second trial.
 
 
 @pytest.fixture(scope="module")

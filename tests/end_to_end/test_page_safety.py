@@ -19,17 +19,19 @@ DRAW_WITH_MARKUP = """async (text) => {
   const box = (name) => document.body.appendChild(Object.assign(document.createElement("div"), { id: `with-${name}` }));
   const limit = { label: text, ms: 5 };
   const metrics = [{ metric: "e2e", label: text, limits: [limit] }];
-  const trial = { kind: "best", label: text, knobs: { [text]: text }, goodput_rps: 1, objectives_ms: [1], figure: 1 };
-  (await load("study")).drawStudy(box("study"),
-    { trials: [trial], knobs: [text], goal: { label: text, unit: text }, objectives: [limit] });
+  const trial = { kind: "best", number: 1, load: text, phase: text, goodput_rps: 1, objectives_ms: [1], figure: 1,
+    knobs: { [text]: text }, labels: { [text]: text } };
+  (await load("study")).drawStudy(box("study"), { goal: { label: text, unit: text }, objectives: [limit] },
+    [trial, { ...trial, knobs: { [text]: "other" } }]);
   const compared = [{ name: text, distribution: { e2e: { nines: [0, 1], ms: [1, 2] } } }];
   (await load("distribution")).drawDistributions(box("distribution"), { compared, metrics });
   const bars = { kind: "bar", title: text, x_title: text, y_title: text,
     series: [{ name: text, x: [text], y: [1] }], slo_lines: [{ label: text, y: 1 }] };
   (await load("what_if")).drawWhatIf(box("what-if"), [bars]);
-  const timeline = new (await load("timeline")).Timeline(box("timeline"), { metrics });
-  timeline.addMark({ number: 1, time_s: 1, change: text, knobs: text, why: text });
-  timeline.draw();
+  const timeline = new (await load("timeline")).Timeline(box("timeline"), { metrics }, {});
+  const mark = { kind: "trial", data: { number: 1, time_s: 0, knobs: text, why: text } };
+  const ticks = [1, 2].map((time_s) => ({ kind: "tick", data: { time_s, e2e: [1, 2, 3] } }));
+  timeline.show({ events: [mark, ...ticks], trials: [trial] });
   box("factsheet").dataset.chart = JSON.stringify(
     { series: [{ name: text, x: [0, 1], y: [1, 2], style: "main" }], unit: text, x_ticks: [[0, text]] });
   await load("factsheet");
@@ -61,9 +63,10 @@ def test_chart_pages_and_factsheets_keep_to_the_policy_and_a_servers_words_stay_
     expect(page.locator("main")).to_contain_text(f"broke {MARKUP}")
 
     page.evaluate(DRAW_WITH_MARKUP, MARKUP)
-    for name in ("study", "distribution", "what-if", "timeline", "factsheet"):
+    for name in ("study", "distribution", "what-if", "factsheet"):
         expect(page.locator(f"#with-{name} svg text", has_text=MARKUP).first).to_be_attached()
-    expect(page.locator("svg a")).to_have_count(0)
+    expect(page.locator("#with-timeline .lane-head", has_text=MARKUP)).to_have_count(2)
+    expect(page.locator("svg a, #with-timeline a")).to_have_count(0)
 
     page.goto(f"{url}/factsheets/runs/1/")
     for button in ("Publish", "Share by link"):
@@ -87,7 +90,7 @@ def test_a_live_page_leaves_for_the_login_when_its_user_is_disabled(tailtuner, s
     page.goto(tailtuner.login_link(url, "viewer"))
     wait_for(lambda: server.requests)
     page.goto(f"{url}/runs/1/")
-    page.wait_for_function("() => document.getElementById('chart-e2e')?.data?.[2].y.some(Boolean)")
+    page.wait_for_function("() => document.getElementById('chart-e2e')?.data?.[0]?.y.some(Boolean)")
     expect(page.get_by_role("button", name="Stop")).to_have_count(0)
     tailtuner.run("user disable viewer")
     expect(page.get_by_role("heading", name="Log in")).to_be_visible(timeout=30_000)

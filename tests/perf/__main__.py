@@ -23,6 +23,7 @@ PARTS = (
     "routing",
     "similarity",
     "scale",
+    "study_page",
     "monitoring",
     "capacity",
     "tuning",

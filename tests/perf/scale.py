@@ -34,8 +34,8 @@ Crowd({url!r}).add_targets({targets})
 print(Run.objects.count())
 """
 _ALL_DRAWN = """() => new Promise((resolve) => {
-  const charts = () => [...document.querySelectorAll(".chart")];
-  const look = () => charts().length && charts().every((each) => each.querySelector(".main-svg"))
+  const charts = () => [...document.querySelectorAll(".chart, .lane-plot:not([hidden])")];
+  const look = () => document.querySelector(".lane") && charts().every((each) => each.querySelector(".main-svg"))
     ? requestAnimationFrame(() => setTimeout(() => resolve(performance.now()))) : setTimeout(look, 5);
   look();
 })"""
@@ -56,13 +56,13 @@ def measure():
         for name, env in (("SQLite", {}), ("PostgreSQL", {"DATABASE_URL": postgres.url, "REDIS_URL": redis.url})):
             tailtuner = Tailtuner(Path(folder) / name)
             tailtuner.env |= env
-            with _console(tailtuner) as (client, tab):
+            with console_and_tab(tailtuner) as (client, tab):
                 parts = _pages(tailtuner, client), _report(tailtuner, client, tab), _live(tailtuner, client, tab)
                 yield from ((f"{name}: {what}", *figures) for part in parts for what, *figures in part)
 
 
 @contextlib.contextmanager
-def _console(tailtuner):
+def console_and_tab(tailtuner):
     """A client and a browser tab, both logged in."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -71,7 +71,8 @@ def _console(tailtuner):
         tailtuner.run("shell -c", "from console.accounts.services import create_first_admin; create_first_admin()")
         tailtuner.start(f"web --port {port}")
         wait_for(lambda: answers(url), 120)
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        chromium = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+        tab = playwright.chromium.launch(executable_path=chromium).new_page()
         link = tailtuner.run(f"login-link --console {url}")
         assert link.returncode == 0, link.stderr
         tab.goto(link.stdout.strip())

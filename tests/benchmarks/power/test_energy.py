@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.power.draw import latest_watts, watts_between
-from benchmarks.power.log import IdleLog, PowerLog
+from benchmarks.power.log import CardLog, IdleLog, PowerLog, Span
 from benchmarks.power.meters import CardReading, MeterFailed
 from benchmarks.power.sampler import PowerSampler
 from benchmarks.power.spec import MeterSpec
@@ -216,6 +216,12 @@ def test_a_chart_shows_the_targets_cards_and_a_gap_where_one_is_unknown():
     log = log_of(cards_at, until_s=20, gpus=("0", "2"))
     assert (watts_between(log, 4, 5), watts_between(log, 14, 15)) == (pytest.approx(500, rel=0.03), None)
     assert latest_watts(log, 20) is None
+
+
+def test_a_chart_leaves_out_a_reading_that_was_held_up():
+    spans = [Span(0.9, 1.9, 30, 0.9, 0.05), *(Span(at / 10, at / 10 + 0.1, 30, 0.05, 0.05) for at in range(19, 30))]
+    log = PowerLog(cards=[CardLog(name="GPU-a", read_s=(0, 3), spans=spans)])
+    assert (watts_between(log, 1, 2), watts_between(log, 2, 3)) == (None, 300)
 
 
 def test_a_live_chart_holds_a_slow_meters_value_until_its_counter_has_stopped():

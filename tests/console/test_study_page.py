@@ -1,0 +1,77 @@
+"""What a study's page says and offers, on a made-up server whose goodput is 20 req/s for each place in its batch."""
+
+import json
+import re
+
+import pytest
+
+from console.studies import page
+from console.studies.summaries import study_headline
+from tests.console.test_study_faults import BATCHES, in_second_trial, managed, server, studied
+
+__all__ = ["server"]
+pytestmark = pytest.mark.usefixtures("server")
+
+
+def confirmed(study, **findings):
+    study.findings |= {"confirmed": True} | findings
+    study.save()
+    return study
+
+
+def test_a_confirmed_gain_is_one_sentence_and_a_rollout(operator_client):
+    study = confirmed(studied(managed(), **BATCHES))
+    assert study_headline(study) == (
+        "✓ With max_num_seqs 4, goodput goes from 20.0 req/s to 79.8 req/s, and the SLO is proved at that load."
+    )
+    assert page.next_step(study).button == "Roll it out under guard"
+    assert operator_client.get(study.get_absolute_url()).text.count("Roll it out under guard") == 1
+
+
+def test_no_rollout_is_offered_for_no_change(operator_client):
+    study = confirmed(studied(managed(), knobs="max_num_seqs=1,4", start="max_num_seqs=4"))
+    shown = operator_client.get(study.get_absolute_url()).text
+    assert "Nothing beat your settings" in shown
+    assert "There is nothing to roll out" in shown
+    assert "/rollouts/" not in shown.partition("<main")[2].replace('href="/rollouts/"', "")
+
+
+def test_a_gain_within_the_noise_says_so_and_advises_a_benchmark():
+    study = studied(managed(), **BATCHES)
+    confirmed(study, gain=study.findings["gain"] | {"exceeds_noise": False})
+    assert "may be noise" in study_headline(study)
+    assert page.next_step(study).button == "Benchmark this load"
+
+
+def test_a_winner_that_was_not_confirmed_is_to_be_checked_first():
+    assert page.next_step(studied(managed(), **BATCHES)).button == "Benchmark this load"
+
+
+def test_a_short_trial_with_better_figures_stands_apart_from_the_winner(operator_client):
+    study = confirmed(studied(managed(), **BATCHES), best=1, proved=1)
+    study.trials.filter(number=2).update(role="probe")
+    study.row().update(best=study.baseline)
+    deciding, _, short = operator_client.get(f"/studies/{study.pk}/trials/").text.partition('id="guiding"')
+    assert "79.8 req/s" not in deciding
+    assert re.search(r">within<.*only guides the search.*79.8 req/s", short, re.S)
+
+
+@pytest.mark.parametrize(("fault", "result"), [("late", "✗ over the limit"), ("errors", "✗ too many errors")])
+def test_a_trial_that_lost_says_how(server, fault, result):
+    server.change(fault=in_second_trial(fault))
+    study = studied(managed(), **BATCHES)
+    assert [row.result for row in page.trial_rows(study, list(study.trials.order_by("pk")))] == ["✓ met", result]
+
+
+def test_a_trial_that_was_not_judged_gives_the_chart_no_figure(server, operator_client):
+    server.change(fault=in_second_trial(then="client_limited"))
+    shown = operator_client.get(f"/studies/{studied(managed(), **BATCHES).pk}/trials/").text
+    points = json.loads(re.search(r'id="trial-points"[^>]*>(.*?)</script>', shown)[1])
+    assert [(each["result"], each["goodput_rps"]) for each in points[1:]] == [("set aside", None), ("not judged", None)]
+
+
+def test_a_live_study_shows_the_best_so_far_against_the_baseline(operator_client):
+    study = studied(managed(), **BATCHES)
+    study.row().update(state="running")
+    standing = operator_client.get(f"/studies/{study.pk}/trials/").text.partition('id="standing"')[2]
+    assert re.search(r"79.8 req/s.*max_num_seqs 4.*Not confirmed.*20.0 req/s.*your settings", standing, re.S)
