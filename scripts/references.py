@@ -56,7 +56,9 @@ def link(title: str) -> str:
 
 def as_markdown(text: str) -> str:
     """Flags, names and whatever Markdown would take for markup become code."""
-    literal = r"`[^`]*`|\{.*\}\B|'[^']*'\B|(?<![\w-])--[a-z][\w-]*|[^\s,;(]*(?:[_<>~\[\]]|\.\.|\w:\w)[^\s;)]*(?<![,.])"
+    literal = (
+        r"`[^`]*`|\{.*\}\B|\B'[^']*'\B|(?<![\w-])--[a-z][\w-]*|[^\s,;(]*(?:[_<>~\[\]]|\.\.|\w:\w)[^\s;)]*(?<![,.])"
+    )
     return re.sub(literal, lambda found: f"`{found[0].strip('`')}`", text.replace("%%", "%"))
 
 
@@ -68,7 +70,7 @@ def sentence(text: str) -> str:
 def described(text: str, default: Any, values: str) -> Row:
     """Meaning, default and allowed values. A default that the text gives knows more than the field's own."""
     meaning, _, said = text.partition(" (default")
-    shown = "" if default in (None, False, "", [], (), {}) else code([default])
+    shown = "" if default in (None, False, "", [], (), {}) else str(default).lower()
     return sentence(meaning.rstrip(".")), as_markdown(said.lstrip(": ").removesuffix(")")) or shown, values
 
 

@@ -221,7 +221,10 @@ def _warnings(
         found = f"{quality['summary']} {quality['scope']}" if quality else "Check its quality first."
         yield "changes_output", f"{' and '.join(changed)} can change what the model says. {found}"
     if any(best.knobs[name] != start.get(name) for name in PARALLEL_KNOBS if name in best.knobs):
-        yield "changes_gpus", "The winner has other parallelism. Check that its GPUs are there, and carry your traffic."
+        yield (
+            "changes_gpus",
+            "The winner uses different parallelism. Check that you have its GPUs, and that they carry your traffic.",
+        )
     if died := next((trial for trial in search.trials if trial.failed and trial.setting == best.setting), None):
         message = f"The server failed with these engine knobs in trial {died.number}. Keep to the winner's load."
         yield "crashed", message
@@ -240,7 +243,7 @@ def _warnings(
                 + (f"Drift of that size could {could}." if could else "The gain's interval allows for that."),
             )
     elif findings["gain"]:
-        yield "drift_unknown", "No setting was measured twice, so drift of the machine would have gone unseen."
+        yield "drift_unknown", "No settings were measured twice, so any drift in the machine's speed went unseen."
 
 
 def _effects_of_drift(findings: dict[str, Any], best: Trial) -> list[str]:
@@ -261,20 +264,20 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
     if trial.failed:
         return "Its answers differ from the reference's." if trial.outcome.ruled_out else "The server failed."
     if trial.is_glimpse:
-        return "Not judged: a glimpse of the steps, which did not wait for its replies."
+        return "Not judged: a calibration trial, which only fits the search's model."
     if trial.is_unjudged:
         cause = "the load generator was the bottleneck" if trial.warns("client_limited") else "TPOT was not measured"
         return f"Not judged: {cause}."
     if trial.warns("stopped_early"):
         return "Ended early: too many requests were late."
     if not trial.count:
-        return "Too short: no request was due in its window."
+        return "Too short: it measured no request."
     if not search.plan.slo:
         return ""
     if best and trial.measurement_key == best.measurement_key:
-        return "The winning setting, in another measurement."
+        return "The best settings, in another trial."
     if trial.proposal.role == "proof" and trial.within_slo:
-        return "This load is proved." if trial.report["verdict"] == "met" else "Within the SLO, but short of proof."
+        return "This load is proved." if trial.report["verdict"] == "met" else "Within the SLO, but not proved."
     if not trial.within_slo:
         objective = max(trial.report["objectives"], key=lambda each: each["misses"] / max(each["count"], 1))
         if objective["value_ms"] and objective["value_ms"] > objective["limit_ms"]:
@@ -282,9 +285,9 @@ def _outcome(search: Search, trial: Trial, best: Trial | None) -> str:
         unit = objective.get("unit", "requests")
         return f"{objective['misses']:,} of {objective['count']:,} {unit} were late or failed."
     if best is None or not search.merit(best):
-        return "Within the SLO here, but not borne out under the load asked for."
+        return "Within the SLO here, but not shown to hold under the load that you asked for."
     if (lead := search.merit(trial) / search.merit(best) - 1) < -0.005:
         return f"Within the SLO, but {-lead:.0%} worse in {search.goal.label} as measured."
     if trial.slo_ratio > best.slo_ratio and any(name in trial.knobs for name in LOAD_KNOBS):
         return f"Less headroom: at {trial.slo_ratio:.0%} of the limit."
-    return "No better than the winner beyond the noise."
+    return "Not clearly better than the winner."

@@ -66,7 +66,7 @@ def compare_turns(old: Sequence[Report], new: Sequence[Report]) -> tuple[list[st
         return averaged([old[turn] for turn in sorted(around)]), averaged([new[turn] for turn in sorted(turns)])
 
     if len(turns := set(range(min(len(new), len(old) - 1)))) < 2:
-        return [], "Too few turns were fit for it."
+        return [], "Too few turns gave usable measurements."
     worse = regressions(*sides(turns))
     if worse and not all(regressions(*sides(turns - {turn})) for turn in turns):
         return [], "They were worse in some turns only."

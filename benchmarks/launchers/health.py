@@ -45,7 +45,7 @@ def not_ready(timeout_s: float, log_tail: str, *, holdup: str = "") -> ServerFai
 
 def exit_failure(status: int, when: str, tail: str) -> ServerFailed:
     how = f"exited with status {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
-    return failure_with_log(f"The server {how} {when}. Fix the command or the setting that its log points to.", tail)
+    return failure_with_log(f"The server {how} {when}. Fix the command or the knob that its log points to.", tail)
 
 
 def failure_with_log(sentence: str, tail: str, kind: type[ServerFailed] = ServerFailed) -> ServerFailed:

@@ -36,7 +36,7 @@ _FORM_FIELDS = {"stored_slo": "slo", "chosen": "policies", "instance_count": "in
 class GatewayIn(In):
     replicas: Texts = Field(description="Targets that serve the same model.")
     fallbacks: Texts = []
-    slo: Name | None = Field(None, description="A stored one's name.")
+    slo: Name | None = Field(None, description="A stored SLO's name.")
     policies: Knobs = Field({}, examples=[{"limit": 48}])
     staging: Name | None = Field(None, description="The target that is tuned for its traffic.")
     instances: Number = 1
@@ -50,7 +50,9 @@ class CacheIn(LoadIn):
 class ShiftIn(In):
     gateway: Name
     to: Texts = Field(min_length=1, description="The new replicas.")
-    percents: list[float] | None = Field(None, description=f"At each step, by default {services.DEFAULT_PERCENTS}.")
+    percents: list[float] | None = Field(
+        None, description=f"Of traffic, at each step. By default {services.DEFAULT_PERCENTS}."
+    )
     step_s: float = services.DEFAULT_STEP_S
 
 

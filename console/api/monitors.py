@@ -24,7 +24,7 @@ class MonitorIn(In):
     slo: Texts | None = Field(None, description="Objectives, or one stored SLO's name.")
     source: Literal["scrape", "prometheus", "gateway"] | None = None
     prometheus_url: Text | None = None
-    prometheus_token: Text | None = Field(None, description="Never given back.")
+    prometheus_token: Text | None = Field(None, description="Its bearer token, a secret.")
     selector: Text | None = Field(None, description="The labels of the server's series in Prometheus.")
     probe: bool | None = None
     rules: Texts | None = Field(None, examples=[["e2e:p95>2s over 5m for 2m"]])

@@ -17,11 +17,11 @@ router = Subject("Receivers", least=Role.ADMIN)
 
 class ReceiverIn(In):
     format: Literal["slack", "webhook", "alertmanager", "email"]
-    url: Text | None = Field(None, description="Never given back. With none, the stored one stays.")
-    to: Texts = Field([], description="For email.")
-    sender: Text = Field("", description="For email.")
-    severity: Severity = Field("info", description="The least that it hears.")
-    targets: Texts = Field([], description="By default, all.")
+    url: Text | None = Field(None, description="A secret. If it is left out, the stored one stays.")
+    to: Texts = Field([], description="An email's recipients.")
+    sender: Text = Field("", description="An email's sender.")
+    severity: Severity = Field("info", description="The lowest severity that it gets.")
+    targets: Texts = Field([], description="Whose alerts it gets. By default, all.")
     enabled: bool = True
 
 

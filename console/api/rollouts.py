@@ -81,7 +81,7 @@ def decide_rollout(
 
 @router.post("/rollouts/return/{int:setting}", response={202: RolloutOut})
 def return_to_setting(request: HttpRequest, setting: Number, key: Key = None) -> Json:
-    """Restart a target with a setting from its history, at once and with no watch."""
+    """Return a target to settings from its history, at once and unwatched."""
     earlier = get_object_or_404(Setting, pk=setting)
     warnings = summaries.restart_warnings(earlier.target, earlier.launch) if earlier.target.command else []
     started = started_once(request, lambda: services.return_to(earlier, created_by=current_actor().name))

@@ -78,7 +78,7 @@ def list_schedules(request: HttpRequest, paging: Query[Paging], paused: bool | N
 
 @router.get("/schedules/{path:name}/history", response=Page[TurnOut])
 def list_turns(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
-    """List what came of each of a schedule's times, newest first."""
+    """List a schedule's past turns and their results, newest first."""
     return paging.page(found(schedule_named, name).turns.defer("figures"), summaries.turn_json)
 
 

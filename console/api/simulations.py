@@ -28,7 +28,7 @@ _FILE_NAMES = {"records": "records.csv", "scenario_text": "scenario.toml"}
 class SimulateIn(LoadIn):
     """The engine is one of `runs`, `target`, `records`, `profile` and `token_ms`."""
 
-    runs: Annotated[list[Number], Field(max_length=MOST_RUNS)] | None = Field(None, description="A twin of these.")
+    runs: Annotated[list[Number], Field(max_length=MOST_RUNS)] | None = Field(None, description="Fit a twin to these.")
 
     def job_values(self) -> Json:
         values = self.option_values()

@@ -53,7 +53,7 @@ class StudyFilter(JobFilter):
 
 @router.post("/studies", response={202: StudyOut})
 def start_study(request: HttpRequest, body: TuneIn, key: Key = None) -> Json:
-    """Start a search for the best setting."""
+    """Start a search for the best settings."""
     by = current_actor().name
     return _whole(started_once(request, lambda: services.start_study(**body.job_values(), created_by=by)))
 

@@ -58,7 +58,7 @@ def add_target(request: HttpRequest, body: NewTarget) -> Json:
 
 @router.get("/targets/{path:name}/history", response=Page[Out])
 def list_settings(request: HttpRequest, name: str, paging: Query[Paging]) -> Json:
-    """List every setting that a target has had, newest first."""
+    """List all the settings that a target has had, newest first."""
     return paging.page(found(target_named, name).history.all(), setting_json)
 
 

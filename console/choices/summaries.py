@@ -78,7 +78,7 @@ def basis(choice: Choice) -> str:
     fleet = " A month has 730 hours, and replicas are taken to share the traffic evenly." * bool(choice.load.rate_rps)
     return (
         f"Each candidate's figures are at the highest {unit} that held within the SLO, and cost is of output tokens. "
-        f"In brackets is the interval that its capacity gives; for a start, the range of its recent ones.{fleet}"
+        f"Brackets give the range that follows from its capacity, or the range of its recent start times.{fleet}"
     )
 
 

@@ -44,7 +44,7 @@ class RolloutRequest(LoadRequest, frozen=True, kw_only=True):
         False,
         group="change",
         help="judge by the server's own metrics, and send no synthetic load",
-        description="Watch the server's own metrics, and send no load.",
+        description="Judge by the server's own metrics, and send no synthetic load.",
     )
     study: int | None = option(
         group="winner",

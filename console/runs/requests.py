@@ -34,7 +34,7 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
         group="workload",
         metavar="NAME",
         help="use a stored workload",
-        description="A stored one's name. That is also how to give a trace.",
+        description="A stored workload's name. That is also how to give a trace.",
     )
     shape: Workload  # What is given of it goes on top of the stored workload, or the preset.
     preset: str | None = option(
@@ -69,7 +69,7 @@ class LoadRequest(SloRequest, frozen=True, kw_only=True):
 class ServerLoadRequest(LoadRequest, frozen=True, kw_only=True):
     server: ServerRequest
     target: str | None = option(
-        group="which server", metavar="NAME", help="use a stored target", description="A stored one's name."
+        group="which server", metavar="NAME", help="use a stored target", description="A stored target's name."
     )
 
     def plan(self, engine: Engine, workload: Workload) -> dict[str, Any]:

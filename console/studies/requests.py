@@ -56,7 +56,7 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         group="search",
         help="change knobs with no restart: auto does where the server can, on fails if it cannot (default auto)",
         label="Change knobs live",
-        description="Change knobs with no restart: where the server can, or else fail (on), or never (off).",
+        description="Change knobs with no restart: `auto` does where the server can, and `on` fails if it cannot.",
     )
     goal: str = option(
         SearchSpec.goal,

@@ -23,7 +23,7 @@ from benchmarks.power.spec import LONGEST_IDLE_S, SHORTEST_IDLE_S
 from console.jobs.target_spec import DEFAULT_START_TIMEOUT_S
 
 _NEVER_SHOWN = "Stored encrypted and never shown."
-_NEVER_GIVEN_BACK = "Never given back. An empty one removes it."
+_NEVER_GIVEN_BACK = "A secret, which is never returned. An empty string removes it."
 _ssh, _docker = partial(option, group="ssh"), partial(option, group="docker")
 _kubernetes, _server = partial(option, group="kubernetes"), partial(option, group="server")
 
@@ -182,7 +182,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         help="the URL of a running OpenAI-compatible server",
         label="URL",
         hint="Such as http://gpu-host:8000",
-        description="Of a running server. Give this or `launch`.",
+        description="The URL of a running server. Give this or `launch`.",
     )
     launch: str = option(
         "",
@@ -199,7 +199,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
         "vllm",
         choices=tuple(ENGINES),
         metavar="ENGINE",
-        help=f"one of: {', '.join(ENGINES)} (default vllm)",
+        help=f"the server's engine: {', '.join(ENGINES)} (default vllm)",
         hint="Decides its knobs' flags, and the metrics that monitoring reads. Any other server works as vllm.",
     )
     knobs: Knobs = _server(

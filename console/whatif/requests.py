@@ -28,7 +28,7 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
         label="Records file",
         hint="With start_s, ttft_s, e2e_s, prompt_tokens and output_tokens, or a result of vllm bench serve. "
         "To ask several questions of it, import it as runs first.",
-        description="A twin of this CSV text. Import a larger file, and give its runs.",
+        description="Fit a twin to this CSV text. Import a larger file, and give its runs.",
     )
     runs: tuple[int, ...] = option(
         (),
@@ -41,7 +41,7 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
         group="which engine",
         metavar="NAME",
         help="simulate a twin fitted to the target's 12 latest runs and trials",
-        description="A twin of its recent runs.",
+        description="Fit a twin to this target's recent runs.",
     )
     profile: str | None = option(
         group="which engine", metavar="NAME", help=f"simulate a built-in profile: {', '.join(PROFILES)}"
@@ -99,7 +99,7 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
         help="what one replica costs an hour, for --capacity (default the target's price)",
         label="Price of a replica per hour",
         hint="Blank takes the target's, if it has one.",
-        description="Of one replica, for `capacity`.",
+        description="What one replica costs an hour, for `capacity`.",
     )
     spare: int = option(
         0,

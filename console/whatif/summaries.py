@@ -146,7 +146,7 @@ def findings_table(findings: dict[str, Any]) -> AnswerTable:
 
 def _footprint_tiles(footprint: dict[str, Any] | None, utilisation: float | None) -> list[tuple[str, str, str]]:
     if not footprint:
-        return [("Power and carbon", "not measured", "since they take a twin of runs that had a power meter")]
+        return [("Power and carbon", "not measured", "since they need a twin fitted to runs that had a power meter")]
     drawn = "simulated" if footprint["simulated"] else "metered"
     idling = f"; busy {utilisation:.0%} of the time, they may draw less" if utilisation and utilisation < _BUSY else ""
     power = ("GPU power", f"{_range(footprint['watts'])} W", f"if each draws as {drawn} in the twin's runs{idling}")

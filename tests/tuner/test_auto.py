@@ -209,11 +209,27 @@ OPEN = replace(CASE, knobs="rate=1..200", start="rate=10 max_num_seqs=32", slo="
 def test_a_twin_places_an_open_rate_that_holds_on_a_long_run_and_no_records_are_kept():
     search, _ = studied(OPEN, budget_s=300)
     best = search.best()
-    assert "found on a twin" in best.proposal.why
+    assert "found on the search's model" in best.proposal.why
     held, too_much = (
         measured_long(OPEN, search.plan, best.knobs | {"rate": share * best.knobs["rate"]}, 6000) for share in (1, 1.1)
     )
     assert (held > 0, too_much) == (True, 0)
+
+
+@pytest.mark.slow
+def test_a_study_whose_reasons_an_earlier_release_wrote_keeps_its_confirmation():
+    search, _ = studied(OPEN, budget_s=300)
+    best = search.best()
+    near_the_limit = [each | {"value_ms": 0.99 * each["limit_ms"], "count": 400} for each in best.report["objectives"]]
+    requests = best.report["requests"] | {"sent": 400, "ok": 400}
+    short_run = best.report | {"verdict": "inconclusive", "objectives": near_the_limit, "requests": requests}
+
+    def holds(why):
+        trial = replace(best, proposal=replace(best.proposal, why=why), outcome=replace(best.outcome, report=short_run))
+        return search._standing.setting(best.setting).holds(trial)
+
+    assert holds("Confirming the best setting. Its load was found on a twin that reproduces the trials.")
+    assert not holds("Confirming the best setting.")
 
 
 @pytest.mark.parametrize("scheduler", [Padded, Roofline, Thrashing])
@@ -234,7 +250,7 @@ def test_a_twin_that_does_not_reproduce_the_trials_is_not_asked():
 
     search, _ = studied(Stalling(**vars(OPEN)), budget_s=300)
     assert search.is_confirmed(search.best())
-    assert "twin" not in search.best().proposal.why
+    assert "model" not in search.best().proposal.why
 
 
 def restarts_of(search):
@@ -247,7 +263,9 @@ def test_a_twin_moves_several_knobs_in_one_restart_and_so_gets_further_in_few():
         CASE, start="concurrency=4 max_num_seqs=4 spec_width=8", profile=replace(CASE.profile, acceptance=0.5)
     )
     guided, unguided = (run_study(poor, poor.plan(1, budget_s=480), shows_records=shown) for shown in (True, False))
-    assert any("a twin" in each.proposal.why and each.proposal.why.count("→") > 1 for each in restarts_of(guided))
+    assert any(
+        "search's model" in each.proposal.why and each.proposal.why.count("→") > 1 for each in restarts_of(guided)
+    )
     assert guided.best().goodput_rps > 1.1 * unguided.best().goodput_rps
 
 

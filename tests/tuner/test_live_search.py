@@ -92,7 +92,7 @@ def test_a_study_that_ran_out_of_time_says_so_and_more_buys_the_proof():
             return stored[-1]
 
     plan = CASE.plan(2, budget_s=400)
-    assert "does not fit" in run_study(CASE, plan, stop_after=1).outlook
+    assert "needs a larger budget" in run_study(CASE, plan, stop_after=1).outlook
     short = run_study(Storing(**vars(CASE)), plan)
     assert (short.ran_out_of_time, findings_of(short)["proved"]) == (True, None)
     assert "prove a load" in short.ending

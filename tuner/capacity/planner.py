@@ -409,7 +409,9 @@ def _caveats(asked: Scenario, simulated: Scenario) -> list[dict[str, str]]:
         )
         found.append(warning("short_run", message))
     if asked.policies.limit or asked.policies.rate_limit_rps:
-        found.append(warning("fixed_limit", "The limit is for the whole fleet, and did not grow with the replicas."))
+        found.append(
+            warning("fixed_limit", "The limit is for all the replicas together, and did not grow with their number.")
+        )
     if spare := asked.fleet.fallback_replicas:
         message = f"The fallback pool ({_count_replicas(spare)}) is extra, and costed at the same price."
         found.append(warning("fallback", message))

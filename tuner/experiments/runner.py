@@ -148,7 +148,7 @@ def _setup(experiment: Experiment, overrides: Overrides) -> str:
     else:
         extras = ["in bursts"] * bool(traffic.bursts) + [f"in {len(traffic.cohorts)} cohorts"] * bool(traffic.cohorts)
         load = ", ".join([traffic.steady(seed=0)[1].describe(), *extras])
-    subject = f"“{variant.name}” has" if len(experiment.variants) > 1 else "The fleet has"
+    subject = f"“{variant.name}” has" if len(experiment.variants) > 1 else "The deployment has"
     return (
         f"Simulated on {engine}, with seed {scenario.load.seed}. {subject} {fleet.replicas:,} "
         f"{'replica' if fleet.replicas == 1 else 'replicas'} with {fleet.batching} batches of up to "

@@ -21,7 +21,7 @@ class RandomSearch(Search):
             knobs = self.plan.start | {dimension.name: dimension.draw(rng) for dimension in self.plan.space}
             if self.allows(knobs) and all(trial.knobs != knobs for trial in self.trials):
                 yield self.trial_of(knobs, "Drawn at random.")
-        self.ending = "No setting is left to draw."
+        self.ending = "Every mix of values has been drawn."
 
 
 class Grid(Search):
@@ -36,7 +36,7 @@ class Grid(Search):
         for setting, load in product(settings, self._points(filter(None, [self.plan.load_dimension]), levels)):
             knobs = self.plan.start | setting | load
             if knobs != self.plan.start and self.allows(knobs):
-                yield self.trial_of(knobs, f"A point of the grid, which has up to {levels} values a knob.")
+                yield self.trial_of(knobs, f"The next point of a grid with up to {levels} values for each knob.")
         self.ending = "The whole grid was measured."
 
     def _cost_s(self, levels: int, measuring_s: float) -> float:

@@ -316,7 +316,7 @@ class KubernetesLauncher:
         if refusal := pods.refusal:
             return ServerDisturbed(f"{refusal}. Check the Deployment's images, secrets and config maps.")
         if cause := pods.failure(restarts):
-            return failure_with_log(f"{cause} {when}. Fix the setting or the limit that it points to.", self.log_tail())
+            return failure_with_log(f"{cause} {when}. Fix the knob or the limit that it points to.", self.log_tail())
         return None
 
     def _launch(self, container: Object) -> Launch:

@@ -160,7 +160,7 @@ def _add_monitor_set(actions: Commands) -> None:
         "--stage",
         action="append",
         metavar="STAGE",
-        help="a stage's latency budget: NAME<=BUDGET [from HISTOGRAM{LABELS} [xN]]",
+        help="a stage's latency budget: 'NAME<=BUDGET [from HISTOGRAM{LABELS} [xN]]'",
     )
     parser.add_argument(
         "--composite", metavar="SPEC", help="an objective for the server and the stages outside it together"

@@ -7,7 +7,7 @@ from functools import cache
 from benchmarks.reports.objectives import MET
 from tuner.searches.auto.probes import PROOF_SHARE, Timing
 from tuner.searches.auto.seeds import rehearsed, with_bad_bursts, with_usual_luck
-from tuner.searches.auto.setting import FROM_A_TWIN, Setting
+from tuner.searches.auto.setting import FROM_THE_MODEL, Setting
 from tuner.searches.auto.standing import Standing
 from tuner.steps.forecast import FINE, LONG, MEDIUM, Size
 from tuner.trials import Proposal, Role, Trial
@@ -117,11 +117,11 @@ class Closer:
         return self._proof_at(best[1], window_s)
 
     def _proposed_proof(self, load: float, window_s: float) -> Proposal | None:
-        knobs, why = self._setting.at(load), "To prove a load, on fresh requests"
+        knobs, why = self._setting.at(load), "A proof: checks with 95% confidence that this load meets the SLO"
         timing = Timing(self._standing, self._standing.pace(self._setting, load=load))
         if any(each.knobs == knobs and not each.within_slo for each in self._setting.judged):
             return None
-        bursts = " whose arrivals were chosen to hold the worst bursts" * bool(self._random_workload)
+        bursts = ", on arrivals that include bad bursts" * bool(self._random_workload)
         return self._unlucky(timing.proposal(knobs, f"{why}{bursts}.", "proof", window_s), timing)
 
     def _unlucky(self, proposal: Proposal, timing: Timing) -> Proposal:
@@ -144,9 +144,9 @@ class Closer:
         is_settled = any(load < _WORTH_ANOTHER * each.load for each in self._confirmed)
         if is_settled or any(each.knobs == setting.at(load) for each in earlier):
             return None
-        why = "Confirming the best setting, with headroom, on fresh requests."
+        why = "Checks the best settings so far on fresh requests, a little below their highest load."
         if rejected:
-            why = f"Trial {rejected[-1].number} did not hold with headroom, so confirming at a lower load."
+            why = f"Trial {rejected[-1].number} had too little room under the SLO, so this tries a lower load."
         return self._typical(setting, load, why, "confirmation", window_s)
 
     def _baseline(self) -> Proposal | None:
@@ -154,15 +154,15 @@ class Closer:
         timing = Timing(self._standing, self._standing.pace(own, 0.94))
         like_winner_s = max([timing.confirmation_s, *(each.proposal.load.duration_s or 0 for each in self._confirmed)])
         if (window_s := min(self._window_s(own, timing, like_winner_s), like_winner_s)) < timing.confirmation_s / 2:
-            self.left_out.append("measure your settings like the winner")
+            self.left_out.append("measure the baseline for a fair comparison")
             return None
         load, winner = self._safe_load(own), max((each.load for each in self._confirmed), default=0.0)
         if "rate" in self._plan.start and winner and load < _TWINS_NOISE * max(winner, self._safe_load(self._setting)):
             load = min(load, winner)  # Otherwise its luck alone could make it win.
         if any(each.knobs == own.at(load) for each in own.in_role("baseline")):
             return None
-        where = "at its own best load" if self._plan.load_dimension else "again"
-        why = f"The baseline {where}, measured like the winner."
+        where = "at its own highest safe load" if self._plan.load_dimension else "again"
+        why = f"Measures the baseline {where}, for a fair comparison with the best settings."
         return self._typical(own, load, why, "baseline", window_s)
 
     def _safe_load(self, setting: Setting, doubts: float = 1.0, size: Size = FINE) -> float:
@@ -174,7 +174,7 @@ class Closer:
         forecast, workload = self._standing.forecast_of(setting.knobs), self._random_workload
         load = min(load, setting.ceiling)
         timing = Timing(self._standing, self._standing.pace(setting, load=load))
-        proposal = timing.proposal(setting.at(load), why + FROM_A_TWIN * bool(forecast), role, window_s)
+        proposal = timing.proposal(setting.at(load), why + FROM_THE_MODEL * bool(forecast), role, window_s)
         if not (forecast and workload):  # With no twin, only the trial can show its bursts.
             return self._unlucky(proposal, timing)
         long_run = forecast.predict(setting.knobs, load, MEDIUM)

@@ -103,7 +103,7 @@ class Explorer:
         if last.number > 3 or last.setting != own.knobs or self._plan.replays_trace or last.outcome.ruled_out:
             return None
         if last.failed and loads and last.number == 1 and last.outcome.measuring_s > _SHORTEST_LIFE_S:
-            why = "The server died under the baseline's load, so half of that."
+            why = "The server died under the baseline's load, so this tries half of that load."
             return self._timing.proposal(own.at(last.load / 2), why, "probe", self._timing.probe_s)
         is_plain = last.count >= _FEWEST_REQUESTS or (last.count >= 3 and last.slo_ratio > 2)
         window_s = min(3 * (last.proposal.load.duration_s or 0), self._plan.budget_s / 10)
@@ -111,7 +111,7 @@ class Explorer:
         if last.failed or is_plain or self._standing.forecast or is_too_long:
             return None
         factor = 1 if not loads else 4 if loads.name == "rate" else 2 if last.count else 1 / 4
-        why = f"Trial {last.number} held too few requests to learn from."
+        why = f"Trial {last.number} had too few requests to learn from, so this one gathers more."
         return self._timing.proposal(own.at(last.load * factor), why, "probe", window_s)
 
     def _more_of(self, setting: Setting) -> Proposal | None:
@@ -128,16 +128,18 @@ class Explorer:
             has_lost = knee.rate_rps < 0.93 * standing.knee(standing.leader.knobs).rate_rps
             if is_done or (has_lost and not prices_settings(self._plan)):
                 return None
-            return self._probe(setting, "To see the steps of a batch as large as its bursts will make.")
+            return self._probe(
+                setting, "Shows how fast these settings are with a batch as large as a burst would make."
+            )
         if not setting.judged:
-            why = "No twin reproduces this setting, so this trial waits for its replies."
+            why = "The search's model does not match these settings, so this trial measures whole replies."
             return self._probe(setting, why, waits=True)
         if not (load := setting.next_load()):
             return None
         distance = math.log(load / setting.trials[-1].load)
         if distance < 0 and setting.score() * (1.02 - 0.35 * distance) < standing.leader.score():
             return None  # Even a lucky knee would lose.
-        why = f"{'More' if distance > 0 else 'Less'} load, to find this setting's knee."
+        why = f"Tries {'more' if distance > 0 else 'less'} load, to find the most that these settings can take."
         return self._timing.proposal(setting.at(load), why, "probe", self._timing.probe_s)
 
     def _probe(self, setting: Setting, why: str, move: Move | None = None, *, waits: bool = False) -> Proposal:

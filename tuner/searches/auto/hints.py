@@ -72,16 +72,20 @@ class Evidence:
         if name == "spec_width":
             return self._speculation(up)
         if name == "prefix_caching":
-            return Hint(0.7, None, "prompts may share a prefix") if up else Hint(0.06, None, "the cache has a cost")
+            return (
+                Hint(0.7, None, "prompts may share a prefix")
+                if up
+                else Hint(0.06, None, "the prefix cache may cost more than it saves")
+            )
         if name == "gpu_memory_utilization":
             if up and self.is_short_of_cache:
                 return Hint(0.95, None, "the KV cache was full")
-            return Hint(0.3 if up and not self._metrics else 0.06 * up, None, "the KV cache may matter")
+            return Hint(0.3 if up and not self._metrics else 0.06 * up, None, "the size of the KV cache may matter")
         if name in PARALLEL_KNOBS:
-            return Hint(0.9, None, "other GPUs change both speed and price")
+            return Hint(0.9, None, "the number of GPUs changes both speed and price")
         if name == "spec_method" and not self._number("spec_width"):
             return Hint(0.0, None, "")
-        return Hint(0.55, None, "its effect is not known")
+        return Hint(0.55, None, "only a trial can show its effect")
 
     def _number(self, name: str) -> float:
         return float(self.knobs[name])
@@ -108,11 +112,13 @@ class Evidence:
             return Hint(0.4, 0.9 * (self._metrics.get("running_mean") or batch), "requests were preempted")
         if self._is_open and self._decoding_slo_ratio > 1:
             aim = 2 ** math.floor(math.log2(max(0.9 * batch, 1)))  # Engines pad batches to round sizes.
-            return Hint(0.65, aim, "a burst can fill a batch so large that all in it are late")
+            return Hint(0.65, aim, "a burst can fill a batch so large that all its requests are late")
         if self._tightest in ("tpot", "itl"):
-            return Hint(0.3, 0.75 * batch, "a smaller batch decodes faster")
+            return Hint(0.3, 0.75 * batch, "a smaller batch gives each reply its tokens faster")
         return Hint(
-            0.15, max(1.2 * batch, 1) if not self.batch_is_capped else batch / 2, "unused places may have a cost"
+            0.15,
+            max(1.2 * batch, 1) if not self.batch_is_capped else batch / 2,
+            "a lower limit on the batch may be faster",
         )
 
     def _token_budget(self, up: bool) -> Hint:
@@ -120,23 +126,23 @@ class Evidence:
         decoding = min(self._in_flight, self._number("max_num_seqs")) * (1 + self._number("spec_width"))
         if self._tightest in GAP_METRICS:  # A step's prefill is a gap for every stream.
             if up:
-                return Hint(0.06, 2 * budget, "more prompts could be read in one step, though streams would stall")
+                return Hint(0.06, 2 * budget, "more prompts could be read in one step, though replies would stall")
             aim = max(min(budget, 2 * self._prompt_tokens) / 4 / max(self._tightest_ratio, 1), 2 * decoding)
-            return Hint(1.0, aim, "a long prefill step stalls every stream")
+            return Hint(1.0, aim, "reading a long prompt in one step stalls every reply")
         if not up:
             if self._tightest == "tpot" and self._prompt_tokens > budget / 16:
-                return Hint(0.75, max(budget / 6, 2 * decoding), "long prefill steps stall the decoding")
+                return Hint(0.75, max(budget / 6, 2 * decoding), "reading long prompts in one step slows every reply")
             return Hint(
                 0.1 + 0.4 * self._prefill_share,
                 max(budget / 4, 2 * decoding),
-                "smaller prefill chunks smooth the decoding",
+                "reading prompts in smaller chunks makes replies smoother",
             )
         if self._prompt_tokens + decoding > budget / 2:
             aim = max(4 * budget, 3 * (self._prompt_tokens + decoding))
             return Hint(
                 0.35 if self._tightest == "tpot" else 0.85 if self._prompt_tokens > 3 * budget else 0.7,
                 aim,
-                "prompts hardly fit a step's token budget",
+                "prompts barely fit in one step's token budget",
             )
         return Hint(0.1 + 0.4 * self._prefill_share, 4 * budget, "more prompts could be read in one step")
 
@@ -145,7 +151,11 @@ class Evidence:
         if not width:
             return Hint(0.75, 3, "speculation has not been tried")
         if accepted is None:
-            return Hint(0.4, 2 * width, "wider drafts may pay") if up else Hint(0.9, 0, "drafts may be wasted")
+            return (
+                Hint(0.4, 2 * width, "drafting more tokens may pay")
+                if up
+                else Hint(0.9, 0, "draft tokens may be going to waste")
+            )
         reason = f"{accepted:.0%} of draft tokens were accepted"
         if up:
             return Hint(0.7 if accepted > 0.6 else 0.3 if accepted > 0.45 else 0.06, 2 * width, reason)

@@ -61,7 +61,7 @@ def moves(standing: Standing, *, may_restart: bool, asks_twin: bool) -> Iterator
                 if each.name == "max_num_batched_tokens":
                     value = in_tiles(min(value, factor * max(_TELLING_BUDGET, 2 * each.lowest)))
                 changes = {each.name: each.nearest(value)}
-                yield Move(_LEAST_PRIORITY / (1 + rank), changes, "a neighbour may do better than was foreseen")
+                yield Move(_LEAST_PRIORITY / (1 + rank), changes, "a nearby value may do better than predicted")
 
 
 def _advised(standing: Standing, may_restart: bool) -> Iterator[Move]:
@@ -69,7 +69,7 @@ def _advised(standing: Standing, may_restart: bool) -> Iterator[Move]:
     space, advised = {each.name: each for each in standing.plan.engine_space}, standing.in_force(knobs)
     is_worth_it = float(lead) > (_WORTH_STARTING_OVER if standing.leader.in_role("confirmation") else WORTH_A_CHANGE)
     changes = {name: advised[name] for name in space if name in advised and is_worth_it}
-    reasons = [f"a twin that reproduces the trials gains {lead - 1:.0%} that way"] * is_worth_it
+    reasons = [f"the search's model predicts a gain of {lead - 1:.0%}"] * is_worth_it
     if changes:
         yield Move(min(0.5 + 2 * (lead - 1), 0.99), changes, reasons[0])
     # A twin tells the knobs' effects apart, so a first look at another width can share the trial.
@@ -78,7 +78,7 @@ def _advised(standing: Standing, may_restart: bool) -> Iterator[Move]:
     is_free = "spec_width" in search.live_limits if width else changes and not search.live_limits
     if is_only and is_free and "spec_width" in space:
         other = {"spec_width": space["spec_width"].nearest(width // 2 if width else 2)}
-        yield Move(0.995, changes | other, ", and ".join([*reasons, "another width is untried"]))
+        yield Move(0.995, changes | other, ", and ".join([*reasons, "only one speculation width has been tried"]))
 
 
 def _hinted(standing: Standing) -> Iterator[Move]:
@@ -137,7 +137,7 @@ def _along(
         if abs(loss) < _NO_DIFFERENCE:
             priority *= 0.3
         elif priority < (momentum := min(0.2 + abs(loss), 0.5)) and name != "max_num_seqs":
-            priority, reason = momentum, f"{behind[0]}, on the other side, seemed worse"
+            priority, reason = momentum, f"going the other way, to {behind[0]}, seemed worse"
     aim = way * 1e18 if hinted is None or ahead else hinted
     if evidence.remedy and hinted and ahead:  # A step of the same size again, once the other remedies had a turn.
         factor, here = hinted / here, float(ahead[-1])
@@ -168,4 +168,4 @@ def _between(
     # The top of a hill can lie between two values, however alike they did.
     hilly = 0.1 if dimension.name in _SAFE_TOGETHER else 0.8 if dimension.name == "spec_width" else 0.45
     priority = gap * (hilly + priority / 3) / (1 + 3 * abs(loss))
-    return Move(priority, {dimension.name: value}, f"the best may lie between {here:g} and {there:g}")
+    return Move(priority, {dimension.name: value}, f"the best value may lie between {here:g} and {there:g}")

@@ -67,7 +67,7 @@ class Auto(Search):
             return probe
         closer = Closer(standing, finalist := self._finalist(closing))
         if self.load_to_beat and self._results.most_capacity(finalist) < self.load_to_beat:
-            self.was_dropped, self.ending = True, "It cannot be the cheapest, so no time went to proving a load."
+            self.was_dropped, self.ending = True, "This candidate cannot be the cheapest, so no load was proved for it."
             return closer.one_look()
         again_s = closer.needed_s + self.restart_s
         kept_s = 2 * again_s if is_live and self.left_s > 4 * again_s else 0.0
@@ -96,13 +96,13 @@ class Auto(Search):
         if live:
             what = f"settings, with {', '.join(live)} changed live"
         elif self.plan.engine_space and self.plan.restarts_engine:
-            each_s, what = self.restart_s + 1.5 * each_s, "settings, each by a restart"
+            each_s, what = self.restart_s + 1.5 * each_s, "settings, with a restart for each"
         count = max(int(self._spare_s() / each_s), 0)
-        text = f"The {format_span(round(self.left_s))} left can try about {count} more {what}."
+        text = f"In the {format_span(round(self.left_s))} left, it can try about {count} more {what}."
         likely, _ = standing.advice(may_restart=not live, may_extrapolate=True)
         if not (needed_s := Closer(standing, standing.setting(likely)).least_s):
             return text
-        fits = "fits" if needed_s < _KEPT_SHARE * self.left_s else "does not fit: it takes a larger budget"
+        fits = "fits in the budget" if needed_s < _KEPT_SHARE * self.left_s else "needs a larger budget"
         return f"{text} Proving a load takes about {format_span(math.ceil(needed_s))} at this speed, which {fits}."
 
     def best(self) -> Trial | None:
@@ -203,6 +203,6 @@ class Auto(Search):
         window_s = min(best_s or math.inf, self.left_s - 1.2 * (self.restart_s + timing.cost_s(0)))
         if window_s < (0 if self.plan.replays_trace else min(timing.confirmation_s, best_s or 0)):
             return None
-        why = f"Again, on a server started with these as stock flags. {best.proposal.why}"
+        why = f"Repeats it on a server that was started with these settings as flags. {best.proposal.why}"
         proposal = timing.proposal(best.knobs, why, "confirmation", window_s, restart=True)
         return dataclasses.replace(proposal, load=replace(proposal.load, seed=best.proposal.load.seed))

@@ -9,7 +9,8 @@ from tuner.plan import StudyPlan
 from tuner.searches.auto.knee import Curve, falls_behind
 from tuner.trials import Trial
 
-FROM_A_TWIN = " Its load was found on a twin that reproduces the trials."
+_MODELLED_MARK = " Its load was found on"  # `holds` reads it from stored reasons, so these words must stay.
+FROM_THE_MODEL = f"{_MODELLED_MARK} the search's model of the server."
 SEARCH_SLO_RATIO = 0.95  # Settings are compared at this share of the limit...
 _AIMED_SLO_RATIO, _AIMED_AT_RANDOM = 0.92, 0.76  # ...and a load chosen for this. Probes lack a rate's worst spells.
 _COLLAPSE = 1.3  # An SLO ratio.
@@ -52,7 +53,7 @@ class Setting:
         higher = (each for each in self.in_role("confirmation") if each.load > trial.load)
         if trial.proposal.role == "proof" and trial.within_slo and any(map(self.holds, higher)):
             return True  # A late burst can look like a backlog.
-        is_shown = FROM_A_TWIN in trial.proposal.why or trial.report.get("verdict") == "met"
+        is_shown = _MODELLED_MARK in trial.proposal.why or trial.report.get("verdict") == "met"
         if is_shown or not self._loads or trial.load <= self._loads.lowest:
             return is_sustained(self._plan, trial)
         accepted = _ACCEPTED_SLO_RATIO
