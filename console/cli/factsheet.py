@@ -20,20 +20,23 @@ def factsheet(options: Namespace) -> None:
         raise BadInput("A PDF cannot be shown in a terminal. Give --output FILE.")
     if path:
         terminal().check_writable(path)
-    sheet = _sheet_for(options)
-    if options.publish:
-        version = services.publish(sheet, published_by=current_actor().name)
-        output.note(f"Published as factsheet {version.pk}: {version}.")
-        sheet = version.sheet()
-    output.write(export(sheet, file_format, paper=options.paper), path)
+    sheet, stored_json = _sheet_for(options)
+    output.write(export(sheet, file_format, paper=options.paper, stored_json=stored_json), path)
 
 
-def _sheet_for(options: Namespace) -> Factsheet:
+def _sheet_for(options: Namespace) -> tuple[Factsheet, str]:
+    """With its stored JSON, if it is published."""
     given = Inputs(**{name: getattr(options, name) for name in Inputs.__struct_fields__})
     if (options.start or options.end) and options.target is None:
         raise BadInput("--from and --to choose a target's runs. Give --target NAME, or leave them out.")
     if options.published is None:
-        return draft(given, options.run, options.study, options.choice, options.target, options.start, options.end)
-    if options.publish or given != Inputs():
+        sheet = draft(given, options.run, options.study, options.choice, options.target, options.start, options.end)
+        if not options.publish:
+            return sheet, ""
+        version = services.publish(sheet, published_by=current_actor().name)
+        output.note(f"Published as factsheet {version.pk}: {version}.")
+    elif options.publish or given != Inputs():
         raise BadInput("A published factsheet never changes. Make a new one from its run, study, choice or target.")
-    return services.version_numbered(options.published).sheet()
+    else:
+        version = services.version_numbered(options.published)
+    return version.sheet(), version.document

@@ -51,7 +51,18 @@ class Chart(_Block, frozen=True):
     series: list[Series]
 
 
-Block = Text | Code | Facts | Table | Chart
+class Tile(msgspec.Struct, frozen=True):
+    label: str
+    figure: str
+    notes: list[str]
+    status: Cell | None = None
+
+
+class Tiles(_Block, frozen=True):
+    tiles: list[Tile]
+
+
+Block = Text | Code | Facts | Table | Chart | Tiles
 
 
 class Section(msgspec.Struct, frozen=True):
@@ -62,20 +73,20 @@ class Section(msgspec.Struct, frozen=True):
     beside: list[Block] = []
 
 
-class Tile(msgspec.Struct, frozen=True):
-    label: str
-    figure: str
-    note: str
+class Opening(msgspec.Struct, frozen=True, kw_only=True):
+    sentence: str
+    verdict: str  # Its colour.
+    remarks: list[str]
+    figures: list[Tile] = []
+    not_tried: str = ""
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
     title: str
     subtitle: str
     is_simulated: bool
-    verdict: str
-    headline: str
-    remarks: list[str]
-    tiles: list[Tile]
-    front: list[list[Section]]  # The first page, row by row.
+    opening: Opening
+    front: list[list[Section]]  # The rest of the first page, row by row.
     details: list[Section]
+    closing: Section  # Kept whole, on the last page.
     footer: str

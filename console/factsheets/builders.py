@@ -33,6 +33,7 @@ from console.factsheets.document import (
 from console.factsheets.inputs import Inputs
 from console.factsheets.measurements import measurement_of
 from console.factsheets.repeat_command import choice_command, run_command, study_command
+from console.factsheets.summaries import choice_summary, period_summary, proof_in, run_summary, study_summary
 from console.jobs.models import State
 from console.jobs.target_spec import format_hardware
 from console.runs.models import Run
@@ -40,7 +41,7 @@ from console.runs.selectors import run_numbered
 from console.runs.summaries import scenario_facts
 from console.studies.models import Study
 from console.studies.services import study_numbered
-from console.studies.summaries import advice, gain_sentences, study_headline
+from console.studies.summaries import advice, gain_sentences, load_of, study_headline
 from console.targets.models import Target
 from console.targets.selectors import target_named
 from tuner.searches import AUTO, SWEEP
@@ -90,7 +91,7 @@ def whole_days(first: date | None, last: date | None) -> tuple[datetime, datetim
 def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
     if run.is_active or not run.report or not run.report["requests"]["sent"]:
         raise BadInput(f"{run} is {run.state} and has no figures, so it has no factsheet. Choose one that has.")
-    inputs = inputs.completed_from(run)
+    given, inputs = inputs, inputs.completed_from(run)
     result, breaks = measurement_of(run, inputs), _breaking_point(run)
     return Factsheet(
         format=1,
@@ -108,6 +109,7 @@ def run_factsheet(run: Run, inputs: Inputs) -> Factsheet:
         method=_method_of(run),
         not_measured=list(_not_measured(run, result, breaks)),
         command=run_command(run),
+        summary=run_summary(run, given, has_other_loads=bool(breaks)),
     )
 
 
@@ -124,7 +126,9 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
     has_before = baseline and baseline.report and baseline.report["requests"]["sent"] and not baseline.is_glimpse
     unfinished = [f"The study {'was ' * (study.state in (State.PAUSED, State.STOPPED))}{study.state} before its end."]
     last = advice(study) if study.best else ["The figures are those of the nearest trial."]
-    remarks = [*unfinished * (study.state != State.COMPLETED), *sheet.remarks, *gain_sentences(study), *last]
+    proof = proof_in(study) or shown
+    doubts = [f"At {load_of(shown)}: {each}" for each in sheet.remarks]
+    remarks = [*unfinished * (study.state != State.COMPLETED), *doubts, *gain_sentences(study), *last]
     trials = study.trials.filter(counts=True).count()
     confirmed = "was then" if (study.findings or {}).get("confirmed") else "was not"
     search = (
@@ -144,6 +148,8 @@ def study_factsheet(study: Study, inputs: Inputs) -> Factsheet:
         not_measured=[_SKILL if quality and each == _ANSWERS else each for each in sheet.not_measured],
         command=study_command(study),
         quality=msgspec.convert(quality, Quality | None),
+        summary=study_summary(study, proof, inputs),
+        proved=measurement_of(proof, inputs.completed_from(proof)) if proof != shown else None,
     )
 
 
@@ -158,7 +164,7 @@ def choice_factsheet(choice: Choice, inputs: Inputs) -> Factsheet:
             "A choice rests on the prices that it was made with. Leave the price out.", field="price_per_hour"
         )
     sheet, rows = study_factsheet(shown, inputs), result["candidates"]
-    trial = headline(run_numbered(sheet.result.run).report or {})
+    trial = headline(run_numbered(sheet.on_front.run).report or {})
     whose = "the one chosen" if choice.winner else f"row {[row['study'] for row in rows].index(shown.pk) + 1}"
     return replace(
         sheet,
@@ -169,6 +175,7 @@ def choice_factsheet(choice: Choice, inputs: Inputs) -> Factsheet:
         remarks=[f"Beyond the candidates' table, the figures are those of {whose}. {trial}.", *sheet.remarks],
         command=choice_command(choice),
         choice=Decision(number=choice.pk, currency=result["currency"], candidates=list(map(_candidate, rows))),
+        summary=sheet.summary and choice_summary(choice, sheet.summary),
     )
 
 
@@ -200,6 +207,7 @@ def period_factsheet(target: Target, start: datetime, end: datetime, inputs: Inp
         remarks=[f"The figures are those of the latest, {sheet.about.lower()}. {sheet.headline}.", *sheet.remarks],
         period=Period(start=start, end=end, runs=past),
         not_measured=[*sheet.not_measured, "the live traffic between these runs"],
+        summary=sheet.summary and period_summary(past, sheet.summary, is_simulated=is_simulated),
     )
 
 
@@ -315,7 +323,7 @@ def _breaking_point_among(trials: list[Run], study: Study) -> BreakingPoint | No
         return None
     missed = [mark(each) for each in trials if (each.report or {})["verdict"] == "missed" or each.was_cut_as_lost]
     broke = min(missed, key=lambda each: each.load, default=None)
-    # Before its trials that decide, auto looks for seconds, which can show a miss but not that a load holds.
+    # Before its trials that decide, auto makes short trials, which can show a miss but not that a load holds.
     is_auto = study.plan_snapshot["strategy"] == AUTO
     long = (each for each in trials if not is_auto or (each.role != "probe" and each.number != 1))
     within = [mark(each) for each in long if (each.report or {})["within_slo"]]

@@ -24,16 +24,16 @@ _STROKES = {
 
 def distribution_charts(sheet: Factsheet) -> list[Chart]:
     """The first is of the metric that is nearest to its limit."""
-    by_strain = sorted(sheet.result.objectives, key=lambda each: -(each.value_ms or 0) / each.limit_ms)
+    by_strain = sorted(sheet.on_front.objectives, key=lambda each: -(each.value_ms or 0) / each.limit_ms)
     metrics = dict.fromkeys([*(each.metric for each in by_strain), "e2e", "ttft", "tpot", "itl", "max_itl"])
     return [chart for metric in metrics if (chart := _distribution(sheet, metric))]
 
 
 def _distribution(sheet: Factsheet, metric: str) -> Chart | None:
-    after, before = sheet.result.latency(metric), sheet.before and sheet.before.latency(metric)
+    after, before = sheet.on_front.latency(metric), sheet.before and sheet.before.latency(metric)
     if not after or not after.curve_ms:
         return None
-    name = "After" if sheet.before else sheet.result.source.capitalize()
+    name = "Proved" if sheet.proved else "After" if sheet.before else sheet.result.source.capitalize()
     series = [Series(name, after.curve_nines, after.curve_ms, "main")]
     if before and before.curve_ms:
         series.append(Series("Before", before.curve_nines, before.curve_ms, "other"))

@@ -166,6 +166,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     stalls: str = ""
     sessions: Sessions | None = None
     prefix_cache: PrefixCache | None = None
+    trial_result: str = ""  # As its study's page has it, such as "within".
 
     def latency(self, metric: str) -> Latency | None:
         return next((each for each in self.latencies if each.metric == metric), None)
@@ -250,10 +251,31 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     candidates: list[Candidate]
 
 
+class KeyFigure(msgspec.Struct, frozen=True, kw_only=True):
+    """`text` is as printed. Where `value` is null, `basis` says why."""
+
+    value: float | None
+    unit: str
+    text: str
+    basis: str
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """For whoever decides. A month has 730 hours, and the cost's unit is its currency, if one was stated."""
+
+    decision: str
+    change: str = ""
+    proved_load: KeyFigure
+    monthly_cost: KeyFigure
+    energy_per_request: KeyFigure
+    not_tried: list[str]
+
+
 class Factsheet(msgspec.Struct, frozen=True, kw_only=True):
     """How a model behaves in a deployment. `result` is the run, a study's winner, or a period's latest run.
 
-    That of a choice is its winner's study's, with `choice`.
+    That of a choice is its winner's study's, with `choice`. `proved` is a study's trial at the proved load, where that
+    is below the winner's. A factsheet that was published without `summary` is never given one.
     """
 
     format: Literal[1]
@@ -276,6 +298,13 @@ class Factsheet(msgspec.Struct, frozen=True, kw_only=True):
     command: str | None
     quality: Quality | None = None
     choice: Decision | None = None
+    summary: Summary | None = None
+    proved: Measurement | None = None
+
+    @property
+    def on_front(self) -> Measurement:
+        """What the first page describes: the load to plan on."""
+        return self.proved or self.result
 
     def with_text_changed(self, change: Callable[[str], str]) -> "Factsheet":
         """Applies `change` to all that a person or a server may have written."""

@@ -11,7 +11,7 @@ import typst
 from django.contrib.staticfiles import finders
 from django.template.loader import render_to_string
 
-from console.factsheets.blocks import Block, Cell, Chart, Code, Facts, Layout, Section, Table, Text
+from console.factsheets.blocks import Block, Cell, Chart, Code, Facts, Layout, Section, Table, Text, Tile, Tiles
 from console.factsheets.charts import chart_svg
 from console.factsheets.document import Factsheet, write_factsheet
 from console.factsheets.layout import layout_of
@@ -34,9 +34,10 @@ _TYPST_TEMPLATE = Path(__file__).with_name("factsheet.typ")
 _FONT_PACKAGES = ("manimgx_fonts", "noto_cjk_sans_jp_regular")  # Noto Sans, for some twenty scripts.
 
 
-def export(sheet: Factsheet, file_format: str, *, paper: str = "a4") -> bytes:
+def export(sheet: Factsheet, file_format: str, *, paper: str = "a4", stored_json: str = "") -> bytes:
+    """A published version's JSON is given as it was stored: written anew, it could gain keys, and another hash."""
     if file_format == "json":
-        return write_factsheet(sheet).encode()
+        return (stored_json or write_factsheet(sheet)).encode()
     layout = layout_of(sheet)
     if file_format == "pdf":
         return _as_pdf(layout, paper=paper)
@@ -54,11 +55,13 @@ def _markdown_paragraphs(layout: Layout) -> Iterator[str]:
     """To paste into a model card. It has no charts; the tables hold their key points."""
     yield f"## AI factsheet: {as_plain_text(layout.title)}" + " (simulated)" * layout.is_simulated
     yield as_plain_text(layout.subtitle)
-    yield f"**{as_plain_text(layout.headline)}**"
-    yield from map(as_plain_text, layout.remarks)
-    figures = [Cell(tile.figure, tile.note) for tile in layout.tiles]
-    yield _markdown_table([tile.label for tile in layout.tiles], [figures], 4)
-    for section in [*(section for row in layout.front for section in row), *layout.details]:
+    opening = layout.opening
+    yield f"**{as_plain_text(opening.sentence)}**"
+    yield from map(as_plain_text, opening.remarks)
+    if opening.figures:
+        yield _markdown_block(Facts([(each.label, f"{each.figure}. {each.notes[0]}") for each in opening.figures]))
+        yield f"**Not tried:** {as_plain_text(opening.not_tried)}"
+    for section in [*(section for row in layout.front for section in row), *layout.details, layout.closing]:
         if blocks := [text for block in [*section.blocks, *section.beside] if (text := _markdown_block(block))]:
             yield f"### {section.title}"
             yield from blocks
@@ -73,7 +76,14 @@ def _markdown_block(block: Block) -> str:
         return f"{as_plain_text(block.label)}:\n\n{fence}text\n{block.text}\n{fence}"
     if isinstance(block, Facts):
         return "\n".join(f"- **{as_plain_text(label)}:** {as_plain_text(text)}" for label, text in block.rows)
+    if isinstance(block, Tiles):
+        return _markdown_block(Facts([(each.label, _tile_text(each)) for each in block.tiles]))
     return _markdown_table(block.headings, block.rows, block.text_columns) if isinstance(block, Table) else ""
+
+
+def _tile_text(tile: Tile) -> str:
+    notes = "; ".join(filter(None, tile.notes))
+    return tile.figure + f" ({notes})" * bool(notes) + (f" {tile.status.text}" if tile.status else "")
 
 
 def _markdown_table(headings: list[str], rows: list[list[Cell]], text_columns: int) -> str:

@@ -12,7 +12,7 @@ from benchmarks.reports.footprint import format_figure
 from benchmarks.reports.wording import VERDICT_MARKS, format_interval, format_rate
 from benchmarks.slo import GAP_METRICS, METRIC_LABELS
 from benchmarks.units import format_money, format_ms, format_share, format_span
-from console.factsheets.blocks import Block, Cell, Code, Facts, Layout, Section, Table, Text, Tile
+from console.factsheets.blocks import Block, Cell, Code, Facts, Layout, Opening, Section, Table, Text, Tile, Tiles
 from console.factsheets.charts import distribution_charts, period_chart
 from console.factsheets.document import (
     BreakingPoint,
@@ -22,65 +22,44 @@ from console.factsheets.document import (
     Group,
     LoadMark,
     Measurement,
+    Objective,
     Period,
 )
 from console.runs.summaries import TURN_HEADINGS, USUAL_METRICS, metric_heading, traffic_facts, turn_rows
 
 NOT_MEASURED, NOT_STATED = "not measured", "not stated"
 GROUPINGS = {"prompt_tokens": "Prompt tokens", "output_tokens": "Output tokens", "cohort": "Cohort"}
-MOST_NOTE_CHARS, MOST_COMMAND_CHARS, MOST_WARNINGS = 260, 420, 2
+MOST_TITLE_CHARS, MOST_NOTE_CHARS, MOST_WARNINGS = 80, 260, 2
 # Control characters break an SVG, and a direction override could make a figure beside it read backwards.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 def layout_of(sheet: Factsheet) -> Layout:
     sheet = sheet.with_text_changed(lambda text: _UNPRINTABLE.sub("", text))
-    result, standing = sheet.result, "Draft" if sheet.version is None else f"Version {sheet.version}"
+    standing = "Draft" if sheet.version is None else f"Version {sheet.version}"
+    model = sheet.subject.model or "Unnamed model"
+    front, overflow = _front(sheet)
     return Layout(
-        title=sheet.subject.model or "Unnamed model",
+        title=model if len(model) <= MOST_TITLE_CHARS else f"…{model[-MOST_TITLE_CHARS:]}",  # A path ends in its name.
         subtitle=" · ".join(filter(None, [sheet.subject.target, sheet.about, standing])),
         is_simulated=sheet.source == "simulated",
-        verdict=sheet.verdict or "",
-        headline=sheet.headline,
-        remarks=sheet.remarks,
-        tiles=tiles_of(sheet),
-        front=[
-            *([[_choice_and_answers(sheet)]] if sheet.choice or sheet.quality else []),
-            [_what(sheet)],
-            [Section("Reliability", _reliability(result), [*distribution_charts(sheet)[:1]])],
-            [Section("Performance", _performance(sheet)), Section("Fairness", _fairness(result))],
-            [Section("Sustainability and cost", _sustainability(result)), Section("Evidence", _evidence(sheet))],
-        ],
-        details=list(_details(sheet)),
+        opening=_opening(sheet),
+        front=front,
+        details=[*overflow, *_details(sheet)],
+        closing=_closing(sheet),
         footer=f"{standing}, made {sheet.made_at:%Y-%m-%d %H:%M} UTC with {sheet.made_with}",
     )
 
 
 def compared_versions(first: Factsheet, second: Factsheet, names: tuple[str, str]) -> list[Table]:
-    conditions = _conditions_table(first.result, second.result, names)
+    results = [first.result, second.result]
+    conditions = _conditions_table(results, list(names))
     labels = ("model", "revision", "engine", "engine_version", "hardware", "intended_use", "limits")
     subject = [
         _changed(_heading(name), *(getattr(each.subject, name) or NOT_STATED for each in (first, second)))
         for name in labels
     ]
-    figures = _compared_table(first.result, second.result, names)
-    return [figures, Table(conditions.headings, subject + conditions.rows, 4)]
-
-
-def tiles_of(sheet: Factsheet) -> list[Tile]:
-    result, before = sheet.result, sheet.before
-    figures, earlier = _key_figures(result), _key_figures(before) if before else {}
-    rate, e2e, energy = _headline_rate(result), result.latency("e2e"), result.energy
-    notes = [
-        f"95%: {format_interval([rate.low, rate.high])}" if rate else "",
-        f"95%: {latency_cell(e2e.p99_ms).note}" if e2e else "no request succeeded",
-        f"{result.requests:,} requests were sent",
-        f"±{energy.uncertainty:.0%}, {energy.source}" if energy else "no reading from a meter",
-    ]
-    return [
-        Tile(label, figure, f"before: {earlier[label]}" if earlier else note)
-        for (label, figure), note in zip(figures.items(), notes, strict=True)
-    ]
+    return [_compared_table(results, list(names)), Table(conditions.headings, subject + conditions.rows, 4)]
 
 
 def group_table(groups: list[Group], *, in_full: bool) -> Table:
@@ -102,19 +81,72 @@ def settings_text(result: Measurement) -> str:
     return format_knobs(result.settings) or "none set by tailtuner, and none disclosed by the server"
 
 
-def _headline_rate(result: Measurement) -> Estimate | None:
-    return result.goodput_rps if result.objectives else result.throughput_rps
-
-
-def _key_figures(result: Measurement) -> dict[str, str]:
-    rate, e2e = _headline_rate(result), result.latency("e2e")
-    good = {"Attainment": format_share(result.attainment)} if result.objectives else {"Errors": error_share(result)}
-    return {
-        "Goodput" if result.objectives else "Throughput": format_rate(rate.value if rate else None),
-        "p99 e2e": format_ms(e2e.p99_ms.value if e2e else None),
-        **good,
-        "Energy per request": amount(result.energy.joules_per_request if result.energy else None, "J"),
+def _opening(sheet: Factsheet) -> Opening:
+    if not (summary := sheet.summary):  # It was published with no decision, and must not gain one.
+        return Opening(sentence=sheet.headline, verdict=sheet.verdict or "", remarks=sheet.remarks)
+    figures = {
+        "Proved load": summary.proved_load,
+        "Monthly cost": summary.monthly_cost,
+        "Energy per request": summary.energy_per_request,
     }
+    return Opening(
+        sentence=summary.decision,
+        verdict="missed" * (sheet.verdict == "missed"),  # Any other may be of a higher load than the decision's.
+        remarks=[summary.change] * bool(summary.change),
+        figures=[Tile(label, each.text, [each.basis]) for label, each in figures.items()],
+        not_tried=" ".join(summary.not_tried),
+    )
+
+
+def _front(sheet: Factsheet) -> tuple[list[list[Section]], list[Section]]:
+    """Its rows, and the sections for which a choice's candidates leave no room."""
+    result, evidence = sheet.on_front, Section("Evidence", _evidence(sheet))
+    first = [[_against_the_slo(sheet)], [_what(sheet)]]
+    if sheet.choice or sheet.quality:
+        first.insert(0, [_choice_and_answers(sheet)])
+    reliability = Section("Reliability", _reliability(sheet), [*distribution_charts(sheet)[:1]])
+    pair = [Section("Fairness", _fairness(result)), Section("Sustainability and cost", _sustainability(result))]
+    performance = Section("Performance", _performance(sheet))
+    if sheet.choice:
+        return [*first, [performance, evidence]], [reliability, *pair]
+    return [*first, [reliability], pair, [performance, evidence]], []
+
+
+def _against_the_slo(sheet: Factsheet) -> Section:
+    result, before = sheet.on_front, sheet.before
+    tiles = [_objective_tile(each, before) for each in result.objectives]
+    earlier = _totals(before) if before else {}
+    for label, (figure, note) in _totals(result).items():
+        if not (sheet.summary and label == "Energy per request"):  # The opening has it.
+            tiles.append(Tile(label, figure, [note, *([f"before: {earlier[label][0]}"] if label in earlier else [])]))
+    caption = f"This page describes run {result.run}: {result.load}."
+    caption += f" Before is run {before.run}: {before.load}." if before else ""
+    if sheet.choice and sheet.summary:
+        caption = f"{sheet.remarks[0].partition('. ')[0]}. {caption}"  # Whose figures they are.
+    title = "The SLO at the proved load" if sheet.proved else "The SLO" if result.objectives else "Key figures"
+    return Section(title, [Tiles(tiles), Text(caption, "muted")])
+
+
+def _objective_tile(objective: Objective, before: Measurement | None) -> Tile:
+    notes = [f"limit {format_ms(objective.limit_ms)}"]
+    if objective.verdict == "missed":  # Failures alone can miss it, with a figure that is under the limit.
+        notes.append(f"{objective.misses:,} of {objective.count:,} late or failed")
+    earlier = (each for each in (before.objectives if before else ()) if each.spec == objective.spec)
+    notes += [f"before: {format_ms(each.value_ms)}" for each in earlier]
+    return Tile(objective.label, format_ms(objective.value_ms), notes, verdict_cell(objective.verdict))
+
+
+def _totals(result: Measurement) -> dict[str, tuple[str, str]]:
+    """By label, a figure and its note."""
+    e2e, energy, sent = result.latency("e2e"), result.energy, f"{result.requests:,} requests were sent"
+    rate = result.goodput_rps if result.objectives else result.throughput_rps
+    rated = (format_rate(rate.value), f"95%: {format_interval([rate.low, rate.high])}") if rate else ("no data", "")
+    totals = {"Goodput": rated, "Attainment": (format_share(result.attainment), sent)}
+    if not result.objectives:
+        p99 = (format_ms(e2e.p99_ms.value), f"95%: {latency_cell(e2e.p99_ms).note}") if e2e else ("no data", "")
+        totals = {"Throughput": rated, "p99 e2e": p99, "Errors": (error_share(result), sent)}
+    meter = f"±{energy.uncertainty:.0%}, {energy.source}" if energy else "no reading from a meter"
+    return totals | {"Energy per request": (amount(energy.joules_per_request if energy else None, "J"), meter)}
 
 
 def _choice_and_answers(sheet: Factsheet) -> Section:
@@ -155,7 +187,7 @@ def _candidate_row(each: Candidate, *, is_reference: bool) -> list[Cell]:
 
 
 def _what(sheet: Factsheet) -> Section:
-    subject, result = sheet.subject, sheet.result
+    subject, result = sheet.subject, sheet.on_front
     source = f" ({subject.model_source})" if subject.model_source else ""
     context = f", context of {subject.context_tokens:,} tokens" if subject.context_tokens else ""
     engine = f"{subject.engine or 'not recognised'} {subject.engine_version}".strip() + context
@@ -170,7 +202,6 @@ def _what(sheet: Factsheet) -> Section:
     use = [
         ("Date", f"{result.date:%Y-%m-%d %H:%M} UTC"),
         ("Workload", result.workload),
-        ("Load", result.load),
         ("Intended use", subject.intended_use or NOT_STATED),
         ("Limits", subject.limits or NOT_STATED),
     ]
@@ -178,8 +209,8 @@ def _what(sheet: Factsheet) -> Section:
     return Section("What", [left], [right])
 
 
-def _reliability(result: Measurement) -> list[Block]:
-    rows = []
+def _reliability(sheet: Factsheet) -> list[Block]:
+    result, rows = sheet.on_front, []
     for each in result.latencies:
         percentiles = map(latency_cell, (each.p50_ms, each.p95_ms, each.p99_ms))
         rows.append([Cell(metric_heading(each.metric)), *percentiles, Cell(f"{each.count:,}")])
@@ -189,26 +220,18 @@ def _reliability(result: Measurement) -> list[Block]:
     if not rows:
         return [Text(errors), Text("No request succeeded, so there are no latencies.", "muted")]
     note = f"With each figure is its 95% interval, in ms. The window was {format_span(result.window_s)}."
+    if sheet.proved:
+        note += " A verdict can be surer than an interval, since a proof is given the worst bursts on purpose."
     return [Table(["Latency", "p50", "p95", "p99", "Samples"], rows), Text(errors), Text(note, "muted")]
 
 
 def _performance(sheet: Factsheet) -> list[Block]:
-    result = sheet.result
+    result = sheet.on_front
     rates = [("Throughput", format_rate(result.throughput_rps.value if result.throughput_rps else None))]
     rates += traffic_facts({"prefix_cache": msgspec.to_builtins(result.prefix_cache)})
     if not result.objectives:
         return [Text("No SLO was set, so there is no verdict, attainment or goodput."), Facts(rates)]
-    rows = [
-        [Cell(each.label), Cell(format_ms(each.limit_ms)), Cell(format_ms(each.value_ms)), verdict_cell(each.verdict)]
-        for each in result.objectives
-    ]
-    rate = result.goodput_rps
-    goodput = f"{format_rate(rate.value)} (95%: {format_interval([rate.low, rate.high])})" if rate else "no data"
-    facts = [("Attainment", format_share(result.attainment)), ("Goodput", goodput), *rates]
-    return [
-        Table(["Objective", "Limit", result.source.capitalize(), "Verdict"], rows),
-        Facts([*facts, ("SLO breaks", breaking_text(sheet.breaking_point, in_sessions=bool(result.sessions)))]),
-    ]
+    return [Facts([*rates, ("SLO breaks", breaking_text(sheet.breaking_point, in_sessions=bool(result.sessions)))])]
 
 
 def _fairness(result: Measurement) -> list[Block]:
@@ -253,22 +276,33 @@ def _sustainability(result: Measurement) -> list[Block]:
 
 
 def _evidence(sheet: Factsheet) -> list[Block]:
-    result = sheet.result
+    result = sheet.on_front
     warnings = [Text(shortened(each.message, MOST_NOTE_CHARS), "warning") for each in result.warnings[:MOST_WARNINGS]]
     if more := [each.code for each in result.warnings[MOST_WARNINGS:]]:
         warnings.append(Text(f"More warnings overleaf: {', '.join(more)}.", "warning"))
-    blocks: list[Block] = [
-        Text(sheet.method[0] + " There were no warnings." * (not warnings)),
+    aside = " There were no warnings." * (not warnings)
+    if sheet.summary and any(each.warnings for each in _trials(sheet).values() if each is not result):
+        aside = " The runs that it is compared with have warnings, overleaf."
+    return [
+        Text(sheet.method[0] + aside),
         *warnings,
         Text(f"Not measured: {'; '.join(sheet.not_measured)}.", "muted"),
     ]
-    if sheet.command:
-        blocks.append(Code("To repeat it", shortened(sheet.command, MOST_COMMAND_CHARS)))
-    return [*blocks, _records_hash(result)]
 
 
-def _records_hash(result: Measurement) -> Code:
-    return Code(f"SHA-256 of run {result.run}'s records, as CSV", result.records_sha256 or "no longer kept")
+def _closing(sheet: Factsheet) -> Section:
+    hashes = [
+        Code(f"SHA-256 of run {each.run}'s records, as CSV", each.records_sha256 or "no longer kept")
+        for each in _trials(sheet).values()
+    ]
+    return Section(
+        "To repeat and check it", [*([Code("To repeat it", sheet.command)] if sheet.command else []), *hashes]
+    )
+
+
+def _trials(sheet: Factsheet) -> dict[str, Measurement]:
+    trials = {"Before": sheet.before, "Proved": sheet.proved, "After" if sheet.before else "Best": sheet.result}
+    return {name: each for name, each in trials.items() if each}
 
 
 def _heading(field: str) -> str:
@@ -276,11 +310,14 @@ def _heading(field: str) -> str:
 
 
 def _details(sheet: Factsheet) -> Iterator[Section]:
-    result, names = sheet.result, ("Before", "After")
-    if before := sheet.before:
-        caveats = [Text(f"Before: {each.message}", "warning") for each in before.warnings]
-        tables = [_conditions_table(before, result, names), _compared_table(before, result, names)]
-        yield Section("Before and after", [*tables, *caveats, _records_hash(before)])
+    result, trials = sheet.on_front, _trials(sheet)
+    if sheet.summary:
+        yield Section("Findings", list(map(Text, [sheet.headline, *sheet.remarks])))
+    if len(trials) > 1:
+        others = ((name, each) for name, trial in trials.items() for each in trial.warnings if trial is not result)
+        caveats = [Text(f"{name}: {each.message}", "warning") for name, each in others if each not in result.warnings]
+        tables = [table(list(trials.values()), list(trials)) for table in (_conditions_table, _compared_table)]
+        yield Section("Before and after" if sheet.before else "The proved load and the best", [*tables, *caveats])
     if sheet.period:
         chart = period_chart(sheet, sheet.period)
         yield Section("Over the period", [*([chart] if chart else []), _period_table(sheet.period)])
@@ -313,9 +350,7 @@ def _in_full(sheet: Factsheet) -> list[Block]:
         *(("Settings", settings_text(sheet.result)), ("Workload", sheet.result.workload)),
     ]
     rows = [(label, text) for label, text in texts if len(text) > MOST_NOTE_CHARS / 2 or "\n" in text]
-    blocks: list[Block] = [Facts(rows)] if any(len(text) > MOST_NOTE_CHARS or "\n" in text for _, text in rows) else []
-    is_long = sheet.command and len(sheet.command) > MOST_COMMAND_CHARS
-    return [*blocks, *([Code("To repeat it", sheet.command or "")] if is_long else [])]
+    return [Facts(rows)] if any(len(text) > MOST_NOTE_CHARS or "\n" in text for _, text in rows) else []
 
 
 def _period_table(period: Period) -> Table:
@@ -333,52 +368,57 @@ def _period_table(period: Period) -> Table:
     return Table(["Run", "Load and settings", "Verdict", "p99 e2e", "Goodput", "Energy"], rows, text_columns=3)
 
 
-def _compared_table(first: Measurement, second: Measurement, names: tuple[str, str]) -> Table:
-    pair = (first, second)
-    rows = [[Cell("Verdict"), *(verdict_cell(each.verdict) for each in pair), Cell("")]]
-    rows.append(_measured("Throughput", first.throughput_rps, second.throughput_rps, format_rate))
-    if _specs(first) == _specs(second) and first.objectives:  # Under different SLOs they measure different things.
-        rows.append(_measured("Goodput", first.goodput_rps, second.goodput_rps, format_rate))
-        rows.append(_stated("Attainment", *(format_share(each.attainment) for each in pair)))
+def _compared_table(results: list[Measurement], names: list[str]) -> Table:
+    """The change is from the first to the last."""
+    rows = [[Cell("Verdict"), *map(_result_cell, results), Cell("")]]
+    rows.append(_measured("Throughput", [each.throughput_rps for each in results], format_rate))
+    if all(each.objectives and _specs(each) == _specs(results[0]) for each in results):  # Else they differ in meaning.
+        rows.append(_measured("Goodput", [each.goodput_rps for each in results], format_rate))
+        rows.append(_stated("Attainment", *(format_share(each.attainment) for each in results)))
     for metric in USUAL_METRICS:
-        is_known = metric not in GAP_METRICS or first.latency(metric) or second.latency(metric)
+        is_known = metric not in GAP_METRICS or any(each.latency(metric) for each in results)
         for name in ("p50", "p95", "p99") if is_known else ():
-            one, other = (getattr(each.latency(metric), f"{name}_ms", None) for each in pair)
-            rows.append(_measured(f"{name} {METRIC_LABELS[metric]}", one, other, format_ms))
-    joules = (each.energy.joules_per_request if each.energy else None for each in pair)
-    costs = (each.cost.per_million_output_tokens if each.cost else None for each in pair)
+            estimates = [getattr(each.latency(metric), f"{name}_ms", None) for each in results]
+            rows.append(_measured(f"{name} {METRIC_LABELS[metric]}", estimates, format_ms))
+    joules = (each.energy.joules_per_request if each.energy else None for each in results)
+    costs = (
+        amount(each.cost.per_million_output_tokens, each.cost.currency) if each.cost else NOT_MEASURED
+        for each in results
+    )
     rows += [
-        _stated("Errors", *map(error_share, pair)),
-        _stated("Requests", *(f"{each.requests:,}" for each in pair)),
+        _stated("Errors", *map(error_share, results)),
+        _stated("Requests", *(f"{each.requests:,}" for each in results)),
         _stated("Energy per request", *(amount(each, "J") for each in joules)),
-        _stated("Cost per million output tokens", *map(amount, costs)),
+        _stated("Cost per million output tokens", *costs),
     ]
-    return Table(["Figure", *names, "Change"], rows)
+    return Table(["Figure", *names, "Change" if len(names) == 2 else f"{names[0]} to {names[-1].lower()}"], rows)
 
 
-def _conditions_table(first: Measurement, second: Measurement, names: tuple[str, str]) -> Table:
-    pair = (first, second)
-    knobs = dict.fromkeys([*first.settings, *second.settings])
+def _conditions_table(results: list[Measurement], names: list[str]) -> Table:
+    knobs = dict.fromkeys(name for each in results for name in each.settings)
     rows = [
-        _stated("Run", *(f"{each.run}, {each.source}, {each.date:%Y-%m-%d %H:%M} UTC" for each in pair)),
-        _changed("Load", first.load, second.load),
-        _changed("Workload", first.workload, second.workload),
-        _changed("SLO", *(", ".join(_specs(each)) or "none" for each in pair)),
-        *(_changed(name, *(format_value(each.settings.get(name)) for each in pair)) for name in knobs),
+        _stated("Run", *(f"{each.run}, {each.source}, {each.date:%Y-%m-%d %H:%M} UTC" for each in results)),
+        _changed("Load", *(each.load for each in results)),
+        _changed("Workload", *(each.workload for each in results)),
+        _changed("SLO", *(", ".join(_specs(each)) or "none" for each in results)),
+        *(_changed(name, *(format_value(each.settings.get(name)) for each in results)) for name in knobs),
     ]
-    return Table(["Condition", *names, "Change"], rows, text_columns=4)
+    return Table(["Condition", *names, "Change"], rows, text_columns=len(names) + 2)
+
+
+def _result_cell(result: Measurement) -> Cell:
+    is_open = result.verdict == "inconclusive" and result.trial_result
+    return Cell(result.trial_result) if is_open else verdict_cell(result.verdict)
 
 
 def _specs(result: Measurement) -> list[str]:
     return sorted(each.spec for each in result.objectives)
 
 
-def _measured(
-    label: str, one: Estimate | None, other: Estimate | None, write: Callable[[float | None], str]
-) -> list[Cell]:
-    figures: list[Figure] = [(each.value, (each.low, each.high)) if each else None for each in (one, other)]
+def _measured(label: str, estimates: list[Estimate | None], write: Callable[[float | None], str]) -> list[Cell]:
+    figures: list[Figure] = [(each.value, (each.low, each.high)) if each else None for each in estimates]
     cells = compared_row(label, "", figures)["cells"]
-    return [Cell(label), *(Cell(write(cell["value"])) for cell in cells), Cell(cells[1]["reading"])]
+    return [Cell(label), *(Cell(write(cell["value"])) for cell in cells), Cell(cells[-1]["reading"])]
 
 
 def _stated(label: str, *texts: str) -> list[Cell]:

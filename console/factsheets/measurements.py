@@ -11,6 +11,7 @@ from console.factsheets.inputs import Inputs
 from console.runs.models import Run
 from console.runs.records import records_hash
 from console.runs.summaries import latency_rows
+from console.studies.summaries import trial_result
 
 
 def measurement_of(run: Run, inputs: Inputs) -> Measurement:
@@ -18,7 +19,9 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
     requests = report["requests"]
     ended = requests["ok"] + requests["failed"]
     findings = run.study.findings if run.study and not run.study.is_sweep else None
-    warnings = report["warnings"] + (findings["warnings"] if findings and findings["best"] == run.number else [])
+    warnings = list(report["warnings"])
+    if findings and run.number in (findings["best"], findings.get("proved")):
+        warnings += [each for each in findings["warnings"] if each["code"] != "stalls"]  # The winner's report has it.
     if run.error:
         failed = "The run failed before its end. These figures stop there."
         warnings.insert(0, {"code": "run_failed", "message": failed})
@@ -49,6 +52,7 @@ def measurement_of(run: Run, inputs: Inputs) -> Measurement:
         cost=cost_of(report, price_per_hour=inputs.price_per_hour, currency=inputs.currency or ""),
         records_sha256=records_hash(run),
         stalls=(report.get("stalls") or {}).get("summary", ""),
+        trial_result=trial_result(run)[0] if run.study else "",
     )
 
 

@@ -16,6 +16,7 @@ from console.choices.summaries import headline
 from console.core.secrets import Secrets
 from console.factsheets.document import Factsheet, Measurement
 from console.factsheets.models import FormerSecret
+from console.factsheets.summaries import choice_decision
 from console.runs.models import Run
 from console.targets.models import Target
 
@@ -67,6 +68,7 @@ def redacted(sheet: Factsheet, run: Run) -> Factsheet:
         subject=replace(subject, target="", **notes),  # A target is often named after its host.
         result=_without_examples(sheet.result),
         before=sheet.before and _without_examples(sheet.before),
+        proved=sheet.proved and _without_examples(sheet.proved),
     )
     return sheet.with_text_changed(
         lambda text: _FOLDERS.sub("…/", private.sub(lambda found: found["public"] or WITHHELD, text))
@@ -118,7 +120,12 @@ def _without_targets(sheet: Factsheet) -> Factsheet:
     rows = [row | {"name": names[row["name"]]} for row in result["candidates"]]
     choice.result = result | {"candidates": rows, "choice": names.get(result["choice"])}
     candidates = [replace(each, name=names[each.name]) for each in sheet.choice.candidates]
-    return replace(sheet, headline=headline(choice), choice=replace(sheet.choice, candidates=candidates))
+    return replace(
+        sheet,
+        headline=headline(choice),
+        summary=sheet.summary and replace(sheet.summary, decision=choice_decision(choice)),
+        choice=replace(sheet.choice, candidates=candidates),
+    )
 
 
 def _without_examples(result: Measurement) -> Measurement:

@@ -12,6 +12,8 @@ from django.views.decorators.http import require_POST, require_safe
 from console.choices.models import Choice
 from console.core.forms import reporting_bad_input
 from console.core.pages import BY_AGE, SOURCES, Listing, numbers_in_query, verdicts_in
+from console.core.search import Shown
+from console.core.templatetags import verdict
 from console.factsheets import builders, services
 from console.factsheets.document import Factsheet, json_schema
 from console.factsheets.exports import CONTENT_TYPES, export
@@ -23,7 +25,12 @@ from console.studies.models import Study
 from console.targets.models import Target
 
 _LISTING = Listing(
-    search=("title", "about", "published_by"),
+    search=(
+        Shown("{}, version {}".format, "title", "number"),
+        Shown(lambda word: verdict(word) if word else "no SLO", "verdict"),
+        Shown(lambda simulated: simulated and "simulated", "simulated"),
+        *("about", "published_at", "published_by"),
+    ),
     filters={"verdict": verdicts_in("verdict"), "source": SOURCES},
     sorts=BY_AGE,
 )
@@ -130,7 +137,7 @@ def _shown(
 
 
 def file_response(sheet: Factsheet, file_format: str, *, paper: str, stored_json: str = "") -> HttpResponse:
-    content = stored_json.encode() if stored_json and file_format == "json" else export(sheet, file_format, paper=paper)
+    content = export(sheet, file_format, paper=paper, stored_json=stored_json)
     name = slugify(f"factsheet {sheet.about} {f'v{sheet.version}' if sheet.version else ''}")
     disposition = {"Content-Disposition": f'attachment; filename="{name}.{file_format}"'}
     return HttpResponse(content, content_type=CONTENT_TYPES[file_format], headers=disposition)

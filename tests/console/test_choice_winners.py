@@ -237,7 +237,8 @@ def test_its_factsheet_opens_with_the_decision_and_a_link_shows_no_prompt_target
     jsonschema.validate(json.loads(version.document), json_schema())
     assert [each for each in ("private plan", "10.1.2.3") if each in version.document] == []
     assert [each for each in ("blue", "vault") if each in version.shared_document] == []
-    assert "candidate 2 (image=vllm:2)" in version.sheet(shared=True).headline
+    shared = version.sheet(shared=True)
+    assert all("candidate 2 (image=vllm:2)" in each for each in (shared.headline, shared.summary.decision))
     assert "Candidates" in operator_client.get(reverse("choice-factsheet", args=[choice.pk])).text
     assert study_factsheet(choice.winner.study, Inputs()).quality.verdict == "same"
     with pytest.raises(BadInput, match="prices that it was made with"):

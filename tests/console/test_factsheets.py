@@ -172,7 +172,7 @@ def test_the_pdfs_first_page_stands_alone_however_much_there_is(gpu, paper, heig
     shares = dict.fromkeys(("hit_rate", "reusable_share", "reachable_share"), 0.4321)
     run.report["prefix_cache"] = shares | {"hit_rate_source": "server_metrics", "block_tokens": 128}
     first, *rest = pdf_pages(run_factsheet(run, Inputs(intended_use="word " * 700 + "END", limits="x" * 4000)), paper)
-    headings = ("What", "Reliability", "Performance", "Fairness", "Sustainability and cost", "Evidence", "SHA-256")
+    headings = ("What", "Reliability", "Performance", "Fairness", "Sustainability and cost", "Evidence", "Not tried")
     assert all(heading in first.extract_text() for heading in headings)
     assert "END" in "".join(page.extract_text() for page in rest)
     assert (round(first.mediabox.height), list(first.images)) == (height_pt, [])

@@ -63,9 +63,12 @@ def test_the_page_draws_prints_on_one_first_page_and_is_shared(tailtuner, emulat
     page.goto(f"{url}/factsheets/runs/1/")
     expect(page.locator(".plot .legend").first).to_contain_text("SLO: p99 e2e")
     for paper in ("A4", "Letter"):
-        first, second, *_ = (each.extract_text() for each in PdfReader(io.BytesIO(page.pdf(format=paper))).pages)
-        assert all(text in first for text in ("e2e by percentile", "SLO: p99 e2e", "SHA-256"))
-        assert ("Publish" in first, second.startswith("Other distributions")) == (False, True)
+        first, second, *_ = pages = [
+            each.extract_text() for each in PdfReader(io.BytesIO(page.pdf(format=paper))).pages
+        ]
+        assert all(text in first for text in ("e2e by percentile", "SLO: p99 e2e", "Monthly cost", "Evidence"))
+        assert ("SHA-256" in first, "SHA-256" in pages[-1]) == (False, True)
+        assert ("Publish" in first, second.startswith("Findings")) == (False, True)
     page.get_by_text("and inputs for this factsheet").click()
     page.get_by_label("Model revision").fill("applied")
     with page.expect_navigation(url="**model_revision=applied*"):  # Enter applies, and does not publish.
