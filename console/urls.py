@@ -7,6 +7,7 @@ from console.jobs.views import stop as stop_job
 
 urlpatterns = [
     path("", for_viewers(views.home), name="home"),
+    path("targets/", for_viewers(views.home), name="targets"),
     path("healthz", for_anyone(views.health)),
     path("", include("console.accounts.urls")),
     path("alerts/", include("console.alerts.urls")),

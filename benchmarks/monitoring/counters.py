@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from benchmarks.monitoring.failures import Counts, count_failures, never_falling, requests_inside
-from benchmarks.monitoring.histograms import Tally
+from benchmarks.monitoring.histograms import VITALS, Tally
 from benchmarks.monitoring.replicas import Replica, count_replicas, replicas_in
-from benchmarks.monitoring.samples import Series
+from benchmarks.monitoring.samples import ENGINE_COUNTERS, Series
 
 _FORMAT = b"\x01"
 BRIDGED_INTERVALS = 20  # Over a longer gap, nobody can say when the requests came.
@@ -88,7 +88,17 @@ def advance(cursor: Cursor, reading: Reading, *, now_s: float, interval_s: float
         backlog_growth=requests_inside(reading.gauges) - requests_inside(cursor.gauges) if continued else 0.0,
         waiting_s=seen_s if reading.gauges.get("waiting") else 0.0,
     )
-    return _without_probes(tally, moved, oldest_s)
+    vitals = _timed(tally.vitals, reading.gauges, seen_s, interval_s)
+    return _without_probes(replace(tally, vitals=vitals), moved, oldest_s)
+
+
+def _timed(grown: dict[str, float], gauges: dict[str, float], seen_s: float, interval_s: float) -> dict[str, float]:
+    """A counter covers the readings that were missed. A gauge says nothing of them."""
+    stands_s = seen_s if seen_s <= _RESTART_INTERVALS * interval_s else interval_s
+    vitals = grown | ({VITALS["preemptions"]: seen_s} if "preemptions" in grown else {})
+    for key, value in gauges.items():
+        vitals |= {key: value * stands_s, VITALS[key]: stands_s}
+    return vitals
 
 
 def _advance_replica(cursor: Cursor, now: Replica, interval_s: float) -> tuple[Tally, Cursor]:
@@ -112,6 +122,8 @@ def _advance_replica(cursor: Cursor, now: Replica, interval_s: float) -> tuple[T
         failures, unexplained = count_failures(then, counts, unexplained)
         histograms = failures.added_to(tally.histograms)
         tally = Tally(histograms=histograms, rejected=failures.rejected, left=failures.left, restarts=int(not last))
+        known = (key for key in ENGINE_COUNTERS if key in now.counts and (key in then or not last))
+        tally = replace(tally, vitals={key: counts[key] - then.get(key, 0) for key in known})
         now = replace(now, first_s=(last or now).first_s, counts=counts, unexplained=unexplained)
     return tally, replace(cursor, seen=[*(each for each in cursor.seen if each not in replaced), now])
 

@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,6 +19,9 @@ LENGTHS = ("prompt_tokens", "output_tokens")
 LATENCIES = ("ttft", "tpot", "e2e", POOLED)  # That a server's metrics can show.
 # ITL's histogram counts gaps. This one counts the requests behind them, by their e2e, and those that failed.
 REPLIES = f"{POOLED} replies"
+# The engine's own state. Each is a ratio of two sums, so that any window has its mean. This names the divisors.
+VITALS = {key: f"{key}_s" for key in ("running", "waiting", "kv_usage", "preemptions")}
+VITALS["prefix_hits"] = "prefix_queries"
 
 _ROUNDING = 1e-9
 _METRICS = [engine.metrics for engine in ENGINES.values()]
@@ -123,14 +126,20 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     good: int = 0  # and those of them that were good.
     rejected: int = 0  # As the caller's own error, by a server's metrics. They are in no histogram.
     left: int = 0  # Those of the failed whose caller left during the reply, after a time that nobody knows.
+    vitals: dict[str, float] = {}  # See VITALS. Our own load is in them.
 
     def __add__(self, other: "Tally") -> "Tally":
         histograms = self.histograms | {key: self[key] + histogram for key, histogram in other.histograms.items()}
-        return Tally(histograms=histograms, **{name: getattr(self, name) + getattr(other, name) for name in _NUMBERS})
+        return Tally(histograms=histograms, **self._numbers_with(other, 1))
 
     def __sub__(self, other: "Tally") -> "Tally":
         histograms = {key: histogram - other[key] for key, histogram in self.histograms.items()}
-        return Tally(histograms=histograms, **{name: getattr(self, name) - getattr(other, name) for name in _NUMBERS})
+        return Tally(histograms=histograms, **self._numbers_with(other, -1))
+
+    def _numbers_with(self, other: "Tally", sign: int) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) + sign * getattr(other, name) for name in _NUMBERS if name != "vitals"}
+        vitals = {key: self.vitals.get(key, 0) + sign * amount for key, amount in other.vitals.items()}
+        return numbers | {"vitals": self.vitals | vitals}
 
     def __getitem__(self, key: str) -> Histogram:
         return self.histograms.get(key, _NOTHING)
@@ -152,6 +161,11 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
     def demand_rps(self) -> float | None:
         """Of requests that arrived, which an overloaded server's own rate understates."""
         return max(self.requests + self.backlog_growth, 0) / self.seen_s if self.seen_s > 0 else None
+
+    def vital(self, key: str) -> float | None:
+        """A gauge's mean, preemptions a second, or the share of prompt tokens that were cached."""
+        divisor = self.vitals.get(VITALS[key], 0)
+        return self.vitals[key] / divisor if divisor > 0 and key in self.vitals else None
 
     def without(self, at_most: Mapping[str, Iterable[float]]) -> "Tally":
         """Less the requests that added those values to each histogram, at most."""

@@ -16,6 +16,7 @@ from benchmarks.units import parse_number
 
 _STARTED = "process_start_time_seconds"
 _PARTS = ("_bucket", "_sum", "_created")
+ENGINE_COUNTERS = ("preemptions", "prefix_hits", "prefix_queries")
 _MATCHER = re.compile(r'(\w+)=~"([^"]*)"')
 _LARGEST_COUNT = 2**53
 
@@ -89,13 +90,27 @@ def find_series(samples: Sequence[Sample], names: MetricNames, model: str = "") 
 
 
 def find_counts(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, dict[str, float]]:
-    """Each instance's gauges and outcomes."""
+    """Each instance's gauges and counters."""
     counts: dict[str, dict[str, float]] = {}
-    for key, lines in _selected(_by_name(samples, model), {**names.gauges, **names.outcomes}).items():
+    for key, lines in _selected(_by_name(samples, model), _counted(names)).items():
         for each in lines:
             own = counts.setdefault(_instance(each.labels), {})
             own[key] = own.get(key, 0) + each.value
     return counts
+
+
+def find_kv_usage(samples: Sequence[Sample], names: MetricNames, model: str = "") -> dict[str, float]:
+    """The mean of every engine's share. Empty if none reports it."""
+    found = _selected(_by_name(samples, model), _details(names, "kv_usage"))
+    return {key: sum(each.value for each in lines) / len(lines) for key, lines in found.items() if lines}
+
+
+def _details(names: MetricNames, *keys: str) -> Names:
+    return {key: names.details[key] for key in keys if key in names.details}
+
+
+def _counted(names: MetricNames) -> Names:
+    return {**names.gauges, **names.outcomes, **_details(names, *ENGINE_COUNTERS)}
 
 
 def _selected(by_name: Mapping[str, list[Sample]], table: Names) -> dict[str, list[Sample]]:
@@ -110,7 +125,8 @@ def _selected(by_name: Mapping[str, list[Sample]], table: Names) -> dict[str, li
 
 def _sample_names(names: MetricNames) -> list[str]:
     histograms = (name + part for each in names.histograms.values() for name in each for part in _PARTS)
-    others = (name.partition("{")[0] for each in (*names.gauges.values(), *names.outcomes.values()) for name in each)
+    selectors = {**_counted(names), **_details(names, "kv_usage")}.values()
+    others = (name.partition("{")[0] for each in selectors for name in each)
     return [*histograms, *dict.fromkeys(others), _STARTED]
 
 

@@ -9,7 +9,7 @@ from benchmarks.engines.base import MetricNames
 from benchmarks.errors import CannotMeasure
 from benchmarks.http_client import Answer, ask, control_client, ignored_proxy_note
 from benchmarks.monitoring.counters import Reading
-from benchmarks.monitoring.samples import find_counts, find_series, samples_on_page
+from benchmarks.monitoring.samples import find_counts, find_kv_usage, find_series, samples_on_page
 from benchmarks.prometheus import Sample
 from benchmarks.server_info import error_text
 
@@ -32,7 +32,7 @@ def read_page(text: str, names: MetricNames, model: str, *, origin: str) -> Read
 def read_samples(samples: list[Sample], names: MetricNames, model: str, *, origin: str) -> Reading:
     counts = find_counts(samples, names, model)
     gauges = {key: sum(found) for key in names.gauges if (found := [own[key] for own in counts.values() if key in own])}
-    return Reading(origin, find_series(samples, names, model), gauges, counts)
+    return Reading(origin, find_series(samples, names, model), gauges | find_kv_usage(samples, names, model), counts)
 
 
 def fetch(endpoint: Endpoint, path: str, asking: Callable[[httpx.Client, str], Answer] = ask) -> bytes:

@@ -1,16 +1,17 @@
 """`tailtuner monitor`. Workers do the reading, so these only set monitors up and show what is stored."""
 
+import time
 from argparse import Namespace
 from typing import Any
 
 from benchmarks.monitoring.wording import format_budget, format_latency, format_seconds, format_shares
 from console.cli import output
 from console.cli.terminal import BY_VERDICT, terminal
-from console.dashboard.views import fleet
+from console.dashboard.glances import glances
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
 from console.monitoring import services, summaries
-from console.monitoring.models import Monitor, State
+from console.monitoring.models import Monitor, State, current
 from console.monitoring.prometheus import export_rules, metrics_token
 from console.slos.models import slo_named, stored_slo_alone
 from console.targets.selectors import target_named
@@ -40,10 +41,10 @@ def set_up(options: Namespace) -> None:
 
 
 def listing(options: Namespace) -> None:
-    glances = [each for each in fleet() if each.assessment]
-    as_json = {"monitors": [{"target": each.name} | (each.assessment or {}) for each in glances]}
+    watched = [each for each in glances(lambda status: current(status.assessment, time.time())) if each.assessment]
+    as_json = {"monitors": [{"target": each.name} | (each.assessment or {}) for each in watched]}
     headings = ["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"]
-    rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in glances)
+    rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in watched)
     none = "No target is monitored. Start with: tailtuner monitor set NAME --slo 'e2e:p99<=2s'"
     output.answer_with_table(options, as_json, headings, rows, if_empty=none, text_columns=3)
 

@@ -3,10 +3,20 @@ from typing import Any
 from django import forms
 from django.http import QueryDict
 
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.histograms import can_show
+from benchmarks.units import MINUTE_S, format_span
+from benchmarks.workloads.spec import Workload
 from console.core.forms import SectionedForm, secret_input, text_area
 from console.monitoring import services
 from console.monitoring.models import Monitor, Source
+from console.rollouts import proposals
+from console.rollouts.knob_panel import live_knobs
+from console.rollouts.models import Watch
+from console.rollouts.services import DEFAULT_WATCH_S
 from console.slos.forms import SloField
+from console.slos.models import slo_named, stored_slo_alone
+from console.targets.live_changes import last_state, why_restart
 from console.targets.models import Target
 
 _USUAL_SLO = "e2e:p99<=2s"
@@ -71,3 +81,55 @@ class MonitorForm(SectionedForm):
         given |= {name: data[name].splitlines() for name in ("rules", "stages")}
         slo, token = data["stored_slo"] or data["slo"].splitlines(), data["prometheus_token"] or None
         return services.save_monitor(self.target, slo=slo, prometheus_token=token, **given)
+
+
+class WatchForm(SectionedForm):
+    """The least that a monitor needs."""
+
+    slo = forms.CharField(label="SLO", help_text="Such as ttft:p99<=500ms, e2e:p99<=10s, or a stored SLO's name.")
+
+    def __init__(self, data: QueryDict | None, *, target: Target) -> None:
+        latest = target.run_set.values_list("slo_specs", flat=True).first()
+        super().__init__(data, initial={"slo": ", ".join(latest or [_USUAL_SLO])})
+        self.target = target
+
+    def save(self, *, by: str) -> None:
+        given = [self.cleaned_data["slo"]]
+        services.save_monitor(self.target, slo=stored_slo_alone(given) or list(map(str, slo_named(given))))
+
+
+class KnobForm(SectionedForm):
+    """Proposes one live change, guarded by the monitor's SLO on real traffic."""
+
+    field_aliases = {"changes": "value"}
+
+    knob = forms.ChoiceField()
+    value = forms.IntegerField(label="New value")
+    duration_s = forms.TypedChoiceField(
+        label="Watch for",
+        coerce=float,
+        initial=round(DEFAULT_WATCH_S),
+        choices=[(minutes * MINUTE_S, format_span(minutes * MINUTE_S)) for minutes in (1, 2, 10, 30)],
+    )
+
+    def __init__(self, data: QueryDict | None, *, monitor: Monitor) -> None:
+        super().__init__(data)
+        self.target, self.guard = monitor.target, tuple(filter(can_show, monitor.slo))
+        self.fields["knob"] = forms.ChoiceField(choices=[(each.name, each.name) for each in live_knobs(self.target)])
+
+    def save(self, *, by: str) -> None:
+        target, knob, value = self.target, self.cleaned_data["knob"], self.cleaned_data["value"]
+        if why := why_restart(target, target.server, target.knobs | {knob: value}):  # A rollout would restart it.
+            raise BadInput(why, field="value")
+        if value == ((state := last_state(target.server)).knobs | state.standing).get(knob):
+            raise BadInput(f"{knob} is {value:,} already. Give another value.", field="value")
+        load = proposals.traffic_watch(self.cleaned_data["duration_s"])
+        proposals.propose(
+            target=target,
+            changes={knob: value},
+            slo=self.guard,
+            workload=Workload(),
+            load=load,
+            watch=Watch.TRAFFIC,
+            created_by=by,
+        )

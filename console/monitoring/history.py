@@ -1,13 +1,17 @@
 """Stores running totals, thins them as they age, and gives the traffic and the error budget of any window."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from django.conf import settings
 from django.db import connection
+from django.db.models import F, Max, Min, Q
+from django.db.models.functions import Floor
 
 from benchmarks.monitoring.compliance import NOW_S, PERIOD_S, budget_left, lateness
 from benchmarks.monitoring.histograms import Tally, Window
@@ -64,7 +68,21 @@ def windows_of(status: Status, lengths_s: Iterable[float], now_s: float) -> dict
 def slices_of(monitor_id: int, start_s: float, end_s: float, *, step_s: float) -> list[Slice]:
     """Each is about `step_s` long, or as short as the rows that are left allow."""
     rows = Total.objects.filter(monitor_id=monitor_id, at_s__range=(start_s, end_s)).order_by("at_s")
-    stored = list(rows.values_list("at_s", "data"))
+    return _between(list(rows.values_list("at_s", "data")), step_s)
+
+
+def slices_by_monitor(monitor_ids: list[int], start_s: float, *, step_s: float) -> dict[int, list[Slice]]:
+    """Up to now, in one query that brings only the rows at their ends."""
+    recent = Total.objects.filter(monitor_id__in=monitor_ids, at_s__gte=start_s)
+    firsts = recent.values("monitor").annotate(row=Min("pk")).values("row")
+    lasts = recent.values("monitor", step=Floor(F("at_s") / step_s)).annotate(row=Max("pk")).values("row")
+    ends, stored = Total.objects.filter(Q(pk__in=firsts) | Q(pk__in=lasts)).order_by("at_s"), defaultdict(list)
+    for monitor_id, at_s, data in ends.values_list("monitor", "at_s", "data"):
+        stored[monitor_id].append((at_s, data))
+    return {pk: _between(stored[pk], step_s) for pk in monitor_ids}
+
+
+def _between(stored: list[tuple[float, Any]], step_s: float) -> list[Slice]:
     chosen = {at_s // step_s: (at_s, data) for at_s, data in stored}  # The last of each step.
     ends = [(at_s, Tally.decode(data)) for at_s, data in [*stored[:1], *chosen.values()]]
     return [Slice(a_s, b_s, before, after) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]

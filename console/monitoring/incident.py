@@ -15,7 +15,7 @@ from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_span
 from console.monitoring.assessment import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor
-from console.targets.models import Setting
+from console.targets.models import Setting, Standing
 
 _LOOKS_BACK_S = 3 * DAY_S
 _NOTABLE_RATIO = 1.25
@@ -29,6 +29,7 @@ _FEWEST_TO_COMPARE = 10
 @dataclass(frozen=True, kw_only=True)
 class Change:
     setting: Setting
+    earlier: Setting
     what: str
     when: str
     is_recent: bool
@@ -42,6 +43,12 @@ class Incident:
     stage: str = ""
     traffic: list[str]
     changes: list[Change]
+
+    @property
+    def way_back(self) -> Setting | None:
+        """The settings before the first recent change, and not before the last, which may have been the cure."""
+        recent = [each.earlier for each in self.changes if each.is_recent]
+        return recent[-1] if recent and recent[-1].standing in (Standing.GOOD, Standing.UNWATCHED) else None
 
 
 def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Incident | None:
@@ -160,7 +167,8 @@ def _changes(monitor: Monitor, since_s: float, until_s: float) -> list[Change]:
         if since_s - until_s <= lead_s < 1:
             when = "just as it began"
         what = describe_change(setting, earlier)
-        changes.append(Change(setting=setting, what=what, when=when, is_recent=lead_s < _RECENT_CHANGE_S))
+        is_recent = lead_s < _RECENT_CHANGE_S
+        changes.append(Change(setting=setting, earlier=earlier, what=what, when=when, is_recent=is_recent))
         if lead_s >= 0:
             break
     return changes

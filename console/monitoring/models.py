@@ -58,7 +58,7 @@ class Monitor(Audited):
         return f"Monitor of {self.target}"
 
     def get_absolute_url(self) -> str:
-        return reverse("monitor", args=[self.target_id])
+        return reverse("target", args=[self.target_id])
 
     def alert_key(self, name: str) -> str:
         return f"monitor {self.target_id} {name}"
@@ -138,6 +138,13 @@ class Status(models.Model):
         from console.monitoring.memory import Memory
 
         return Memory.of(self.memory)
+
+    def as_shown(self, now_s: float) -> dict[str, Any]:
+        """For pages. Alerts and gates wait out a few failed readings, but a dead server must not show a tick."""
+        assessment, has_failed = current(self.assessment, now_s), self.problem and (self.read_s or 0) < self.judged_s
+        if has_failed and assessment["state"] == State.WATCHING and self.monitor.source != Source.GATEWAY:
+            return assessment | {"state": State.NO_DATA, "now": None}
+        return assessment
 
 
 class Total(models.Model):

@@ -44,7 +44,7 @@ def without_own_load(status: Status, tally: Tally, *, inside: float, since_s: fl
     memory.newest_chunk = max(chunks, default=memory.newest_chunk)
     if memory.own_load:
         memory.held, memory.chunks = b"", []
-        return Tally(own_load_s=tally.seen_s, restarts=tally.restarts)
+        return Tally(own_load_s=tally.seen_s, restarts=tally.restarts, vitals=tally.vitals)
     if jobs:
         mixed = (*LENGTHS, *SERVER_STAGES, POOLED, REPLIES)  # With ours. Only each request's latencies are sorted out.
         kept = {key: each for key, each in tally.histograms.items() if key not in mixed}

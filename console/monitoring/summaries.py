@@ -7,6 +7,7 @@ from django.conf import settings
 
 from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
 from benchmarks.monitoring.export import next_bound
+from benchmarks.monitoring.histograms import VITALS
 from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
@@ -122,9 +123,34 @@ def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]
         "goodputs_rps": [goodput_rps(each, monitor.slo) for each in tallies],
         "prompt_tokens": [each["prompt_tokens"].mean for each in tallies],
         "output_tokens": [each["output_tokens"].mean for each in tallies],
+        "requests": [each.requests for each in tallies],
+        "failed": [each.failed for each in tallies],
+        "vitals": _vitals(slices),
+        "rollouts": _rollout_spans(monitor, start_s, now_s),
         "marks": _setting_marks(monitor, start_s)
         + [{"at": each.end_s * 1000, "label": "", "text": "Restart"} for each in slices if each.has_restart],
     }
+
+
+def _vitals(slices: list[Slice]) -> dict[str, Any]:
+    """With spans of their own, since they go on under our own load."""
+    times_s = ((each, max(each.tally.vitals.get(VITALS[key], 0) for key in ("running", "waiting"))) for each in slices)
+    read = [(each, read_s) for each, read_s in times_s if read_s > 0]
+    values = {key: [each.tally.vital(key) for each, _ in read] for key in VITALS}
+    return {"spans": [_span_ms(*each) for each in read], **values}
+
+
+def _rollout_spans(monitor: Monitor, start_s: float, now_s: float) -> list[dict[str, Any]]:
+    begun = monitor.target.rollout_set.filter(started_at__isnull=False).exclude(ended_at__lt=moment(start_s))
+    rows = begun.values_list("pk", "started_at", "ended_at", "is_live")[:_MOST_MARKS]
+    return [
+        {
+            "rollout": pk,
+            "span": [began.timestamp() * 1000, (ended or moment(now_s)).timestamp() * 1000],
+            "live": is_live,
+        }
+        for pk, began, ended, is_live in rows
+    ]
 
 
 def _span_ms(piece: Slice, length_s: float) -> list[float]:

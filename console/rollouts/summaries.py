@@ -41,6 +41,11 @@ def rollout_headline(rollout: Rollout) -> str:
     return "No setting was changed" if rollout.step == Step.BEFORE else "The settings in force are yet to be restored"
 
 
+def rollout_tone(rollout: Rollout) -> str:
+    is_unwatched = (rollout.watch, rollout.outcome) == (Watch.NONE, Outcome.PROMOTED)
+    return "" if is_unwatched else VERDICTS.get(rollout.outcome, "")
+
+
 def base_changes(spec: TargetSpec, before: Launch, after: Launch) -> list[tuple[str, str, str]]:
     """Name, old and new. A command is shown as it is run, with its knobs."""
     old, new = spec.launching(before), spec.launching(after)

@@ -5,9 +5,11 @@ from django.shortcuts import get_object_or_404, redirect, render
 from console.choices.summaries import headline
 from console.core.pages import Listing, flashing_bad_input, start_view
 from console.jobs.events import events_after
+from console.jobs.services import request_stop
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.rollouts import proposals, services, summaries
 from console.rollouts.forms import ChangeForm, ChoicesWinnerForm, WinnerForm
+from console.rollouts.knob_panel import panel_url
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.selectors import awaits_decision
 from console.runs.summaries import chart_settings
@@ -16,7 +18,7 @@ from console.targets.models import Setting, Target
 from console.targets.selectors import CHANGEABLE
 
 _LISTING = Listing(
-    search=(*JOB_SEARCH, "after_knobs", "bases"),
+    search=(str, *JOB_SEARCH, lambda each: (each.get_outcome_display(), each.settings_text)),
     filters={"state": JOB_STATES, "outcome": {each.label.lower(): Q(outcome=each) for each in Outcome}},
     sorts=JOB_SORTS,
 )
@@ -36,11 +38,10 @@ new_from_choice = start_view(ChoicesWinnerForm, title="Roll out a choice's winne
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     rollout = get_object_or_404(Rollout, pk=pk)
     runs = list(rollout.runs.order_by("pk").for_listing())
-    is_unwatched = (rollout.watch, rollout.outcome) == (Watch.NONE, Outcome.PROMOTED)
     context = {
         "rollout": rollout,
         "headline": summaries.rollout_headline(rollout),
-        "tone": "" if is_unwatched else summaries.VERDICTS.get(rollout.outcome, ""),
+        "tone": summaries.rollout_tone(rollout),
         **summaries.changes_context(rollout.spec, rollout.before, rollout.after),
         "watch": summaries.watch_text(rollout),
         "way": summaries.way_text(rollout),
@@ -58,7 +59,7 @@ def decide(request: HttpRequest, pk: int) -> HttpResponse:
     rollout, by = get_object_or_404(Rollout, pk=pk), request.user.get_username()
     if request.method != "POST":
         if not (rollout.target and awaits_decision(rollout)):
-            return redirect(rollout)
+            return _on_to(request, rollout)
         if "promote" in request.GET:
             return render(request, "rollouts/promote.html", {"rollout": rollout})
         context = summaries.change_context(rollout.target, rollout.good)
@@ -70,7 +71,9 @@ def decide(request: HttpRequest, pk: int) -> HttpResponse:
             services.roll_back(rollout, by=by)
         elif "watch_again" in request.POST:
             services.watch_again(rollout)
-    return redirect(rollout)
+        elif "stop" in request.POST:
+            request_stop(rollout)
+    return _on_to(request, rollout)
 
 
 def proposal(request: HttpRequest, pk: int) -> HttpResponse:
@@ -78,10 +81,10 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
     if request.method == "POST":
         with flashing_bad_input(request):
             if "approve" in request.POST:
-                return redirect(proposals.approve(shown, by=by))
+                return _on_to(request, proposals.approve(shown, by=by))
             if "reject" in request.POST:
                 proposals.reject(shown, by=by)
-        return redirect(shown)
+        return _on_to(request, shown)
     target, study = shown.target, shown.study
     context = {
         "proposal": shown,
@@ -100,5 +103,10 @@ def return_to(request: HttpRequest, pk: int) -> HttpResponse:
         context |= summaries.change_context(setting.target, setting.launch)
         return render(request, "rollouts/return.html", context)
     with flashing_bad_input(request):
-        return redirect(services.return_to(setting, created_by=request.user.get_username()))
+        return _on_to(request, services.return_to(setting, created_by=request.user.get_username()))
     return redirect("serving", setting.target_id)
+
+
+def _on_to(request: HttpRequest, row: Rollout | Proposal) -> HttpResponse:
+    """Someone who came from the target's page follows the change there."""
+    return redirect(panel_url(row.target_id) if "from_target" in request.GET and row.target_id else row)

@@ -20,7 +20,7 @@ from console.jobs.models import ACTIVE_STATES, State
 from console.jobs.registry import executes
 from console.jobs.services import job_models
 from console.targets.launchers import live_token, new_host, serving_host
-from console.targets.live_changes import changes_from_flags, state_if_other
+from console.targets.live_changes import changes_from_flags, note_state, state_if_other
 from console.targets.models import Check, Server, Target, Upkeep
 from console.targets.selectors import endpoint_of, given_meter, is_serving, serving_target
 from console.targets.servers import ServerController, adopt_owners_changes, launcher_for
@@ -98,6 +98,7 @@ def reconcile(target_id: int) -> None:
     jobs = (model._default_manager.filter(target=target) for model in job_models().values() if model.takes_lease)
     if any(each.filter(state__in=ACTIVE_STATES).exists() for each in jobs):
         return
+    note_state(target)
     recent = list(target.upkeep_set.filter(stops=False)[:_MOST_DOUBLINGS])
     failures = next((place for place, each in enumerate(recent) if each.state == State.COMPLETED), len(recent))
     if failures and timezone.now() < (recent[0].ended_at or timezone.now()) + _FIRST_PAUSE * 2 ** (failures - 1):

@@ -1,16 +1,22 @@
 """A serving target's knobs that were changed live, and so differ from the flags that its server was started with."""
 
+import time
+from typing import Any
+
 import msgspec
 from msgspec.structs import replace
 
 from benchmarks.endpoint import Endpoint
 from benchmarks.engines.knobs import Knobs
-from benchmarks.http_client import control_client
+from benchmarks.errors import Stopped, TailtunerError
+from benchmarks.http_client import control_client, unless_stopped
 from benchmarks.launchers.health import is_ready
 from benchmarks.live_knobs import LiveState, read_live
 from console.targets.launchers import live_token
 from console.targets.models import Server, Target
 from console.targets.selectors import endpoint_of
+
+_PATIENCE_S = 3.0  # For a reading that only a page needs, and that takes a worker's slot.
 
 
 def live_endpoint(target: Target) -> Endpoint:
@@ -19,6 +25,28 @@ def live_endpoint(target: Target) -> Endpoint:
 
 def last_state(server: Server) -> LiveState:
     return msgspec.convert(server.live or {"problem": "It has not been seen to have the plug-in."}, LiveState)
+
+
+def stored_state(state: LiveState | None) -> dict[str, Any] | None:
+    return state and msgspec.to_builtins(state) | {"read_s": time.time()}
+
+
+def note_state(target: Target) -> None:
+    """For its page. If the server is silent, the last values stay, with the reason."""
+    if not (target.live_rollouts or target.live_studies) or target.spec.launcher.kubernetes:  # Jobs count its pods.
+        return
+    until = time.monotonic() + _PATIENCE_S
+    try:
+        endpoint = live_endpoint(target)
+        state = unless_stopped(lambda: read_live(endpoint), lambda: time.monotonic() > until)
+    except Stopped:
+        state = LiveState(problem=f"The server did not give its knobs within {_PATIENCE_S:g} s.")
+    except TailtunerError as error:
+        state = LiveState(problem=str(error))
+    stored = stored_state(state)
+    if state and not state.limits and last_state(target.server).limits:
+        stored = target.server.live | {"unread": state.problem}
+    Server.objects.filter(target=target).update(live=stored)
 
 
 def route_problem(target: Target) -> str:

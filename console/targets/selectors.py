@@ -1,6 +1,7 @@
 """Finding targets, where they serve, and what they look like as JSON."""
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 from django.db.models import Q
 from msgspec.structs import replace
@@ -9,14 +10,21 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.errors import BadInput
 from benchmarks.power.spec import MeterSpec
 from console.core.secrets import Secrets
-from console.jobs.models import Job
+from console.jobs.models import ACTIVE_STATES, Job, State
+from console.jobs.services import job_models
 from console.jobs.target_spec import TargetSpec
-from console.targets.models import Server, Setting, Target, outage_checked, peak_asked
+from console.targets.models import Check, Server, Setting, Target, outage_checked, peak_asked
 
 SERVING = Q(server__isnull=False)  # `is_serving`, for stored targets.
 CHANGEABLE = Q(command__isnull=False) | Q(live_rollouts=True)  # By a rollout.
 _FOR_FACTSHEETS = ("price_per_hour", "currency", "grid_g_per_kwh", "pue", "model_revision", "intended_use", "limits")
 _PLAIN_IN_JSON = ("power_url", "queue", "gpu_model", "gpu_count", "live_rollouts", "live_studies", *_FOR_FACTSHEETS)
+
+
+class ActiveJob(NamedTuple):
+    label: str
+    url: str
+    is_queued: bool
 
 
 def target_named(name: str) -> Target:
@@ -65,6 +73,27 @@ def measured_peak_rps(target: Target | None) -> float | None:
     """Of its real traffic, in the last week. None if too little of that was seen."""
     answers = peak_asked.send(Target, target=target) if target and target.pk else []
     return next((float(peak) for _, peak in answers if peak), None)
+
+
+def active_jobs() -> defaultdict[int, list[ActiveJob]]:
+    """By target. A study or a rollout stands for its runs."""
+    jobs = defaultdict(list)
+    models: list[Any] = [each for each in job_models().values() if each.takes_lease]
+    for model in models:
+        active = model._default_manager.filter(state__in=ACTIVE_STATES, target__isnull=False).order_by("pk")
+        if model.kind == "run":
+            active = active.filter(study=None, rollouts=None)
+        for pk, target_id, state in active.values_list("pk", "target", "state"):
+            url = model(pk=pk, target_id=target_id).get_absolute_url()
+            jobs[target_id].append(ActiveJob(f"{model.kind.capitalize()} {pk}", url, state == State.QUEUED))
+    return jobs
+
+
+def latest_check(target: Target) -> Check | None:
+    """A test of what the target was before an edit says nothing of it now."""
+    check, spec = target.check_set.first(), target.spec
+    names = ("url", "model", "knobs", "command", "launcher", "power_url", "power_gpus", "gpu_count")
+    return check if check and all(getattr(check.spec, name) == getattr(spec, name) for name in names) else None
 
 
 def target_json(target: Target) -> dict[str, Any]:

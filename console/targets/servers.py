@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import httpx
-import msgspec
 from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
@@ -91,9 +90,11 @@ class ServerController:
             endpoint = self.host.serve(server.started_knobs, should_stop)
         self._store(url=endpoint.url, sealed_secrets=Secrets(api_key=endpoint.api_key).seal())
         if values := self.live_values(knobs):
-            set_live(live_changes.live_endpoint(target), values)
+            state = replace(set_live(live_changes.live_endpoint(target), values), problem="")
             changed = live_changes.changes_from_flags(self._hosted, server := self._server(), knobs)
-            self._store(displaced={name: server.displaced[name] for name in changed})
+            self._store(
+                displaced={name: server.displaced[name] for name in changed}, live=live_changes.stored_state(state)
+            )
             endpoint = replace(endpoint, live_knobs={name: values[name] for name in changed})
         elif not self._server().live:
             self._read_route(should_stop)
@@ -231,7 +232,7 @@ class ServerController:
     def _read_route(self, should_stop: Callable[[], bool]) -> None:
         if self.target.live_rollouts or self.target.live_studies or self._server().displaced:
             endpoint = self.for_one_server(live_changes.live_endpoint(self.target))
-            self._note(live=msgspec.to_builtins(unless_stopped(lambda: read_live(endpoint), should_stop)))
+            self._note(live=live_changes.stored_state(unless_stopped(lambda: read_live(endpoint), should_stop)))
 
     def _server(self) -> Server:
         return self._claim.patiently(lambda: Server.objects.filter(target=self.target).first()) or Server()

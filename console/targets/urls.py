@@ -4,9 +4,7 @@ from console.accounts.access import for_operators, for_viewers
 from console.targets import views
 
 urlpatterns = [
-    path("", for_viewers(views.index), name="targets"),
     path("new/", for_operators(views.edit), name="target-new"),
-    path("<int:pk>/", for_viewers(views.detail), name="target"),
     path("<int:pk>/edit/", for_operators(views.edit), name="target-edit"),
     path("<int:pk>/check/", for_operators(views.check), name="target-check"),
     path("<int:pk>/settings/", for_viewers(views.history), name="serving"),

@@ -1,47 +1,21 @@
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from console.accounts.roles import current_actor
-from console.core.pages import BY_NAME, Listing, confirm_delete, edit_page, flashing_bad_input, highest, page_of
-from console.jobs.target_spec import TargetSpec
+from console.core.pages import confirm_delete, edit_page, flashing_bad_input, page_of
 from console.jobs.views import job_context
 from console.targets import services
 from console.targets.forms import TargetForm
-from console.targets.live_changes import route_problem
 from console.targets.models import Server, Target
-from console.targets.selectors import SERVING, outage_warnings
-
-_LISTING = Listing(
-    search=("name", "url", "command", "model", "gpu_model"),
-    filters={"kind": {"attached": Q(command__isnull=True), "managed": Q(command__isnull=False), "serving": SERVING}},
-    sorts=BY_NAME | {"price": ("currency", highest("price_per_hour"))},
-)
-
-index = _LISTING.view("targets/index.html", Target.objects.all())
+from console.targets.selectors import outage_warnings
 
 
 def edit(request: HttpRequest, pk: int | None = None) -> HttpResponse:
     is_admin = current_actor().is_admin
     may_delete = is_admin or not any(target.is_privileged for target in Target.objects.filter(pk=pk or 0))
     return edit_page(request, TargetForm, pk, noun="target", may_delete=may_delete, is_admin=is_admin)
-
-
-def detail(request: HttpRequest, pk: int) -> HttpResponse:
-    target = get_object_or_404(Target, pk=pk)
-    check = target.check_set.first()
-    context = {
-        "target": target,
-        "spec": target.spec,
-        "live_problem": route_problem(target),
-        "runs": target.run_set.filter(study=None).for_listing()[:10],
-        "studies": target.study_set.for_listing()[:10],
-    }
-    if check and _reached_alike(check.spec, target.spec):
-        context |= job_context(check)
-    return render(request, "targets/detail.html", context)
 
 
 @require_POST
@@ -77,9 +51,3 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
         stays = "Its credentials, its proposals and the history of its settings go too. Its runs and studies stay."
         return confirm_delete(request, target, noun="target", back="targets", stays=stays)
     return redirect("serving", pk)
-
-
-def _reached_alike(tested: TargetSpec, now: TargetSpec) -> bool:
-    """A test of what the target was before an edit says nothing of it now."""
-    names = ("url", "model", "knobs", "command", "launcher", "power_url", "power_gpus", "gpu_count")
-    return all(getattr(tested, name) == getattr(now, name) for name in names)

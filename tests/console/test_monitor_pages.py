@@ -23,15 +23,17 @@ def test_the_page_says_since_when_which_stage_what_changed_and_how_to_undo_it(op
     Server.objects.create(target=target, url="http://127.0.0.1:9")
     watch = Watch(target, ago_s=1200, rules=["p95>2s"], stages=["queue<=500ms", "decode<=1s"])
     target.history.update(since=moment(watch.now_s - 9000))
+    first = target.history.get()
     watch.traffic(900, fast=100, step_s=60)
     began_s = watch.now_s
     Setting.objects.create(target=target, knobs={"max_num_seqs": 2}, why="<b>Rollout</b>", since=moment(began_s - 40))
+    Target.objects.update(knobs={"max_num_seqs": 2})
     watch.traffic(300, fast=5, slow=20, prompt_tokens=400)
     page = operator_client.get(watch.monitor.get_absolute_url())
     incident = page.context["incident"]
     assert (incident.since, incident.stage) == (moment(began_s), "queue: its mean rose from 10 ms to 2.402 s.")
     assert incident.traffic == ["Mean prompts went from 100 tokens to 400 tokens."]
-    for words in ("40 s before it began", "max_num_seqs 64 → 2", "✗ overspends", f"/targets/{target.pk}/settings/"):
+    for words in ("40 s before it began", "max_num_seqs 64 → 2", "✗ overspends", f"/return/{first.pk}/"):
         assert words in page.text
     assert "<b>Rollout" not in page.text
     assert [each["at"] for each in page.context["charts"]["marks"]] == [pytest.approx((began_s - 40) * 1000, abs=1)]
@@ -82,7 +84,7 @@ def test_figures_that_nobody_has_renewed_are_not_shown_as_the_present(operator_c
 def test_the_home_page_is_worst_first_in_a_constant_number_of_queries(operator_client, queue_run):
     def home():
         with CaptureQueriesContext(connection) as queries:
-            return operator_client.get("/").context["fleet"], len(queries)
+            return list(operator_client.get("/").context["page"]), len(queries)
 
     run = queue_run(watched("a good", fast=500).monitor.target)
     _, few = home()
@@ -90,17 +92,17 @@ def test_the_home_page_is_worst_first_in_a_constant_number_of_queries(operator_c
     watched("c silent", ago_s=3000, fast=500)
     watched("d missing", fast=480, slow=20)
     watched("e paging", slow=500)
-    fleet, many = home()
-    assert [each.name for each in fleet] == ["e paging", "d missing", "c silent", "b quiet", "a good", "emulated"]
+    rows, many = home()
+    assert [each.name for each in rows] == ["e paging", "d missing", "c silent", "b quiet", "a good", "emulated"]
     for query, found in {"MISSED": ["e paging", "d missing"], "good": ["a good"], "nothing": []}.items():
-        assert [each.name for each in operator_client.get(f"/?q={query}").context["fleet"]] == found
-    assert (many, fleet[4].jobs[0].url) == (few, run.get_absolute_url())
-    assert (fleet[4].budget, fleet[4].p99, fleet[4].goodput) == ("100%", "300 ms to 500 ms", "5 req/s")
+        assert [each.name for each in operator_client.get(f"/?q={query}").context["page"]] == found
+    assert (many, rows[4].jobs[0].url) == (few, run.get_absolute_url())
+    assert (rows[4].budget, rows[4].p99, rows[4].goodput) == ("100%", "300 ms to 500 ms", "5 req/s")
 
 
 def test_the_form_sets_a_monitor_up_and_keeps_bad_input(operator_client, target):
     url = f"/targets/{target.pk}/monitor/"
-    assert "It is not monitored" in operator_client.get(url).text
+    assert operator_client.get(url, {"range": "6h"}).url == f"/targets/{target.pk}/?range=6h"
     fields = {"source": "scrape", "slo": "e2e:p99<=1.2s", "rules": "p95 above two"}
     form = operator_client.post(f"{url}edit/", fields).context["form"]
     assert (list(form.errors), form["rules"].value()) == (["rules"], "p95 above two")

@@ -364,7 +364,7 @@ def test_drift_raises_a_ticket_and_the_knee_gives_the_replicas(target, operator_
     watch.traffic(780, fast=600, step_s=60, **tuned | {"prompt_tokens": 900})
     assert (len(watch.assessment["now"]["drifts"]), watch.assessment["now"]["replicas_needed"]) == (2, 3)
     assert watch.alerts == [("drift", "ticket", True)]
-    form = operator_client.post(f"{watch.monitor.get_absolute_url()}study/", follow=True).context["form"]
+    form = operator_client.post(f"/targets/{target.pk}/monitor/study/", follow=True).context["form"]
     assert form.fields["workload"].queryset.get(pk=form["workload"].value()).prompt_tokens == "808"
     assert StoredSlo.objects.get(pk=form["slo"].value()).objectives == "e2e:p99<=5s"
     save_monitor(target, slo=["e2e:p99<=1s"])

@@ -19,6 +19,11 @@ class MeteredServer:
         self.born_s, self.registry = born_s, CollectorRegistry()
         self.waiting = Gauge("vllm:num_requests_waiting", "", registry=self.registry)
         self.running = Gauge("vllm:num_requests_running", "", registry=self.registry)
+        self.kv_usage = Gauge("vllm:kv_cache_usage_perc", "", ["engine"], registry=self.registry)
+        self.preemptions, self.prefix_hits, self.prefix_queries = (
+            Counter(f"vllm:{name}", "", registry=self.registry)
+            for name in ("num_preemptions", "prefix_cache_hits", "prefix_cache_queries")
+        )
         self._responses = Counter("http_requests", "", ["handler", "status"], registry=self.registry)
         self._finishes = Counter("vllm:request_success", "", ["finished_reason"], registry=self.registry)
         self._histograms = {

@@ -38,6 +38,26 @@ def test_a_restart_neither_subtracts_nor_hides_requests_and_its_downtime_is_unse
     assert (tally.requests, tally.restarts, tally.seen_s) == (served, 1, 15)
 
 
+def test_the_engines_state_is_a_mean_over_time_and_leaves_its_past_out():
+    server = busy(500)
+    server.preemptions.inc(900)
+    server.prefix_queries.inc(10_000)
+    counting, total = Counting(server), Tally()
+    for running, hits, queries in ((10, 90, 100), (30, 30, 300)):
+        server.running.set(running)
+        server.kv_usage.labels("0").set(running / 100)
+        server.kv_usage.labels("1").set(0.6)
+        server.preemptions.inc(3)
+        server.prefix_hits.inc(hits)
+        server.prefix_queries.inc(queries)
+        total += counting.read(server)
+    expected = {"running": 20, "waiting": 0, "kv_usage": 0.4, "preemptions": 0.2, "prefix_hits": 0.3}
+    assert {key: total.vital(key) for key in expected} == pytest.approx(expected)
+    server.kv_usage.clear()
+    late = counting.read(server, after_s=90)
+    assert (late.vital("kv_usage"), late.vital("prefix_hits"), late.vitals["running_s"]) == (None, None, 15)
+
+
 def test_replicas_behind_one_address_never_add_their_whole_past():
     one, other = busy(5000, 1.0), busy(9000, 2.0)
     counting, total = Counting(one), Tally()

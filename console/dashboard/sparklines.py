@@ -1,0 +1,58 @@
+"""A target's recent latency against its limit, as the shapes of a small picture. Sizes are in per cent of it."""
+
+from typing import Any, NamedTuple
+
+from benchmarks.monitoring.compliance import histogram_key
+from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
+from benchmarks.slo import Objective
+from benchmarks.units import MINUTE_S
+from console.dashboard.glances import Glance
+from console.monitoring.history import Slice, slices_by_monitor
+
+SPAN_S = 30 * MINUTE_S
+_LIMITS_SHOWN = (1.5, 3)  # The scale ends between so many times the limit.
+_THINNEST = 5
+
+
+class Bar(NamedTuple):
+    """From the lower bound of the percentile's bucket to the upper."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    is_late: bool
+
+
+class Sparkline(NamedTuple):
+    objective: Objective
+    value_s: Any  # Its percentile's bounds now.
+    bars: list[Bar]
+    limit_y: float
+
+
+def sparklines(rows: list[Glance], now_s: float) -> dict[int, Sparkline]:
+    """By target, of the objective that is doing worst."""
+    watched = {each.target.monitor.pk: each for each in rows if each.assessment}
+    slices, drawn = slices_by_monitor(list(watched), now_s - SPAN_S, step_s=MINUTE_S), {}
+    for pk, row in watched.items():
+        monitor, now = row.target.monitor, (row.assessment or {})["now"]
+        judged = {each["spec"]: each for each in now["objectives"]} if now else {}
+        figures = {each: judged.get(str(each), {}) for each in (monitor.main_objective, *monitor.slo)}
+        worst = min(figures, key=lambda each: (MISSED, INCONCLUSIVE, MET).index(figures[each].get("verdict", MET)))
+        drawn[row.target.pk] = Sparkline(worst, figures[worst].get("value_s"), *_shapes(slices[pk], worst, now_s))
+    return drawn
+
+
+def _shapes(slices: list[Slice], objective: Objective, now_s: float) -> tuple[list[Bar], float]:
+    key, (least_s, most_s) = histogram_key(objective), (each * objective.limit_s for each in _LIMITS_SHOWN)
+    values = ((each, (each.after[key] - each.before[key]).percentile(objective.percentile)) for each in slices)
+    seen = [(each, bounds) for each, bounds in values if bounds]
+    top_s, bars = min(max([least_s, *(bounds.high or most_s for _, bounds in seen)]), most_s), []
+    for each, (low_s, high_s) in seen:
+        width_s = min(each.end_s - each.start_s, each.after.seen_s - each.before.seen_s)
+        upper, lower = (100 * max(1 - end_s / top_s, 0) for end_s in (high_s or top_s, low_s))
+        x, width = 100 * (1 - (now_s - each.end_s + width_s) / SPAN_S), 100 * width_s / SPAN_S
+        sizes = (round(size, 1) for size in (x, min(upper, 100 - _THINNEST), width, max(lower - upper, _THINNEST)))
+        bars.append(Bar._make([*sizes, low_s >= objective.limit_s]))
+    return bars, round(100 * (1 - objective.limit_s / top_s), 1)

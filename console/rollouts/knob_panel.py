@@ -1,0 +1,89 @@
+"""What a target's page shows of its live knobs: their values and limits, and the change that is under way or last."""
+
+from typing import Any, NamedTuple
+
+from django.urls import reverse
+
+from benchmarks.engines.knobs import format_value
+from benchmarks.vllm_plugin import NO_LIMIT
+from console.jobs.models import Event
+from console.rollouts import summaries
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
+from console.rollouts.selectors import awaits_decision
+from console.targets.live_changes import last_state, route_problem
+from console.targets.models import Setting, Target
+
+
+class LiveKnob(NamedTuple):
+    name: str
+    value: str
+    limits: str
+
+
+def panel_url(target_id: int) -> str:
+    return reverse("target", args=[target_id]) + "#knobs-panel"
+
+
+def live_knobs(target: Target) -> list[LiveKnob]:
+    """As a worker last read them. A value that is only held for a trial gives way to the one that stands."""
+    if not ((target.live_rollouts or target.live_studies) and (server := getattr(target, "server", None))):
+        return []
+    state = last_state(server)
+    values = state.knobs | state.standing
+    return [
+        LiveKnob(
+            name, _value_text(values.get(name)), f"{low:,} or more" if high == NO_LIMIT else f"{low:,} to {high:,}"
+        )
+        for name, (low, high) in state.limits.items()
+    ]
+
+
+def knob_panel(target: Target) -> dict[str, Any]:
+    server, rollout = getattr(target, "server", None), target.rollout_set.defer("traffic").first()
+    stored = (server and server.live) or {}
+    return {
+        "knobs": live_knobs(target),
+        "read_s": stored.get("read_s"),
+        "problem": stored.get("unread") or route_problem(target),
+        "proposals": [_proposed(each, target) for each in target.proposals.filter(decision=Decision.OPEN)[:3]],
+    } | (_rolled_out(rollout, target) if rollout else {})
+
+
+def _value_text(value: Any) -> str:
+    if value in (None, NO_LIMIT):
+        return "no limit" if value else "no data"
+    return f"{value:,}" if type(value) is int else format_value(value)
+
+
+def _proposed(proposal: Proposal, target: Target) -> dict[str, Any]:
+    change = summaries.change_context(target, proposal.launch, proposal.study, proposal.choice)
+    return _with_values(change, target) | {"proposal": proposal, "watch": summaries.watch_text(proposal)}
+
+
+def _with_values(change: dict[str, Any], target: Target) -> dict[str, Any]:
+    """Of a change yet to be made. The server says what a knob is that tailtuner has left at its default."""
+    values = {each.name: each.value for each in live_knobs(target)}
+    rows = [(name, values.get(name, old) if old == "default" else old, new) for name, old, new in change["changes"]]
+    return change | {"changes": rows}
+
+
+def _rolled_out(rollout: Rollout, target: Target) -> dict[str, Any]:
+    steps = Event.objects.filter(stream=rollout.stream, kind__in=("phase", "progress")).order_by("sequence")
+    change = summaries.changes_context(rollout.spec, rollout.before, rollout.after)
+    is_unmade = rollout.is_active and not rollout.is_on_trial(target)
+    return (_with_values(change, target) if is_unmade else change) | {
+        "rollout": rollout,
+        "progress": steps.values_list("data", flat=True).last() if rollout.is_active else None,
+        "headline": summaries.rollout_headline(rollout),
+        "tone": summaries.rollout_tone(rollout),
+        "awaits_decision": awaits_decision(rollout),
+        "undo": _undone_by(rollout, target),
+    }
+
+
+def _undone_by(rollout: Rollout, target: Target) -> Setting | None:
+    """The settings before it, while its own are the latest. An undo of an undo would bring the mistake back."""
+    if rollout.outcome != Outcome.PROMOTED or rollout.watch == Watch.NONE:
+        return None
+    history = list(target.history.all()[:2])
+    return history[1] if len(history) == 2 and history[0].link == rollout.get_absolute_url() else None
