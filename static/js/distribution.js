@@ -16,6 +16,7 @@ export function drawDistributions(container, settings) {
   metrics.forEach(({ metric, limits }, index) => {
     const curves = runs.map((run) => ({ name: run.name, ...(run.distribution[metric] ?? { nines: [], ms: [] }) }));
     const end = Math.max(...curves.map((curve) => curve.nines.at(-1) ?? 0));
+    const ticks = TICKS.filter((each) => charts[index].clientWidth > 400 || ![0, 95].includes(each)); // Or they collide.
     draw(charts[index], () => ({
       traces: [
         ...curves.map((curve, place) =>
@@ -28,7 +29,7 @@ export function drawDistributions(container, settings) {
       ],
       layout: {
         hovermode: "closest",
-        xaxis: axis("percentile", { range: [0, end], tickvals: TICKS.map(nines), ticktext: TICKS.map((each) => `p${each}`) }),
+        xaxis: axis("percentile", { range: [0, end], tickvals: ticks.map(nines), tickangle: 0, ticktext: ticks.map((each) => `p${each}`) }),
         yaxis: axis("ms"),
       },
     }));

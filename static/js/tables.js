@@ -3,10 +3,10 @@
 
 const narrow = matchMedia("screen and (max-width: 900px)");
 const MOST_SQUEEZE = 1.4; // Beyond this, wrapped words make the rows taller than blocks would be.
-const [THIRD_CHARS, HALF_CHARS] = [15, 22];
+const [THIRD_CHARS, HALF_CHARS] = [14, 21];
 
 const tidy = (text) => text.replace(/\s+/g, " ").trim();
-const ownText = (cell) => tidy([...cell.childNodes].map((node) => (node.nodeName === "SMALL" ? "" : node.textContent)).join(""));
+const ownText = (cell, without = "small") => tidy([...cell.childNodes].map((node) => (node.matches?.(without) ? "" : node.textContent)).join(""));
 
 // Each cell with the first column that it covers.
 function* placed(rows) {
@@ -24,16 +24,17 @@ function* placed(rows) {
 function headingsOf(table) {
   const headings = [];
   for (const [cell, column] of placed(table.tHead.rows)) {
-    for (let at = column; at < column + cell.colSpan; at++) headings[at] = tidy(`${headings[at] ?? ""} ${ownText(cell)}`);
+    for (let at = column; at < column + cell.colSpan; at++) headings[at] = tidy(`${headings[at] ?? ""} ${ownText(cell, "small, .tag")}`);
   }
   return headings;
 }
 
 function sizeOf(cell, label) {
+  if (!tidy(cell.textContent) && !cell.querySelector("input, select, textarea, img, svg, progress")) return "empty";
   if (cell.colSpan > 1 || cell.querySelector("svg, dl, input[type=text], textarea")) return "whole";
-  if (!tidy(cell.textContent) && !cell.querySelector("input, select, img")) return "empty";
-  const notes = [...cell.querySelectorAll("small")].map((note) => tidy(note.textContent).length * 0.7);
-  const chars = Math.max(ownText(cell).length, label.length * 0.8, ...notes);
+  const notes = [...cell.querySelectorAll("small")].map((note) => tidy(note.textContent));
+  const lengths = notes.flatMap((note) => [note.length * 0.7, ...note.split(" ").map((word) => word.length)]);
+  const chars = Math.max(ownText(cell).length, label.length * 0.85, ...lengths);
   return chars <= THIRD_CHARS ? "third" : chars <= HALF_CHARS ? "half" : "whole";
 }
 
@@ -50,8 +51,13 @@ function labelCells(table) {
     const verdicts = cells.filter((cell) => cell.querySelector(".verdict, .state"));
     const title = cells.find((cell) => !verdicts.includes(cell));
     if (title) title.dataset.part = "title";
-    if (title && /^[\d.,]+$/.test(ownText(title))) title.dataset.prefix = title.dataset.label ?? ""; // "3" alone says nothing.
+    if (title && /^[\d.,]+( |$)/.test(ownText(title))) title.dataset.prefix = title.dataset.label ?? ""; // "3" alone says nothing.
     if (verdicts.length === 1) verdicts[0].dataset.part = "verdict"; // Several need their labels.
+    const others = cells.filter((cell) => !cell.dataset.part);
+    const fillsLine = (cell) => !cell || cell.dataset.size === "whole";
+    for (const [place, cell] of others.entries()) {
+      if (fillsLine(others[place - 1]) && fillsLine(others[place + 1])) cell.dataset.size = "whole";
+    }
   }
 }
 
