@@ -1,4 +1,3 @@
-import argparse
 import re
 import shlex
 from pathlib import Path
@@ -7,14 +6,15 @@ import pytest
 
 from console.cli.parsers import parser
 from console.retention.services import all_rules
+from scripts import references
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 PACKAGES = ("benchmarks", "console", "emulator", "gateway", "tuner")
 CODE_BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"(?:^|[\s(])(?:\.venv/bin/)?tailtuner ([a-z].*?)(?=\s+(?:[<>|#]|&&)\s|$)", re.MULTILINE)
+COMMAND = re.compile(r"(?:^|[\s(])(?:\.venv/bin/)?tailtuner ([a-z].*?)(?=\s+(?:[<>|#]|&&?)(?:\s|$)|$)", re.MULTILINE)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def prose(page):
@@ -34,13 +34,8 @@ def example_commands(page):
         yield shlex.split(re.sub(r"\$(\w+)", lambda name: variables.get(name[1], "1"), line))
 
 
-def command_names(under, words=()):
-    groups = [each for each in under._actions if isinstance(each, argparse._SubParsersAction)]
-    if not groups:
-        yield " ".join(words)
-    for group in groups:
-        for name, child in group.choices.items():
-            yield from command_names(child, (*words, name))
+def source_text():
+    return "".join(file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
 
 
 @each_page
@@ -68,18 +63,36 @@ def test_every_example_is_a_command_that_is_accepted():
 
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    paths = [str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")]
+    assert [path for path in paths if f"({path})" not in readme] == []
 
 
-def test_every_command_is_listed_once():
-    table = (ROOT / "docs/command-line.md").read_text().partition("\n## ")[0]
-    listed = re.findall(r"`([a-z -]+?)(?: FILE)?`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
-    assert sorted(listed) == sorted(command_names(parser()))
+@pytest.mark.parametrize("name", references.PAGES)
+def test_a_generated_reference_is_up_to_date(name):
+    assert (references.FOLDER / name).read_text() == references.up_to_date(name), "Run: make docs"
+
+
+def test_every_flag_says_what_it_does():
+    flags = [(name, each) for name, command in references.COMMANDS.items() for each in command._actions]
+    assert [(name, each.dest) for name, each in flags if not each.help] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    deployed = "".join(file.read_text() for file in [ROOT / "docker-compose.yml", *ROOT.glob("deploy/*.*")])
+    named = set(re.findall(r"docs/[\w/-]+\.md", source_text() + deployed))
+    assert [path for path in named if not (ROOT / path).is_file()] == []
+
+
+def test_troubleshooting_quotes_only_what_the_program_says():
+    templates = "".join(file.read_text() for file in ROOT.glob("templates/**/*.html"))
+    said = re.sub(r'"\s*\n\s*f?"', "", source_text()) + templates  # A long message is written over several lines.
+    quotes = re.findall("“(.*?)”", (ROOT / "docs/troubleshooting.md").read_text())
+    assert len(quotes) > 20
+    assert [part for quote in quotes for part in quote.split(" … ") if part not in said] == []
 
 
 def test_every_variable_that_is_read_is_in_the_manual():
-    source = "".join(file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
-    read = {*re.findall(r"\"(TAILTUNER_\w+)\"", source), *(rule.variable for rule in all_rules())}
+    read = {*re.findall(r"\"(TAILTUNER_\w+)\"", source_text()), *(rule.variable for rule in all_rules())}
     only_prefixes = {"TAILTUNER_SECRET", "TAILTUNER_ADMIN"}
     manual = " ".join(page.read_text() for page in PAGES)
     assert read - only_prefixes - set(re.findall(r"TAILTUNER_\w+", manual)) == set()

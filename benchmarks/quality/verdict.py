@@ -18,7 +18,7 @@ from benchmarks.server_info import ServerInfo
 from benchmarks.workloads.data import Prompt
 
 SAME, DIFFERS, INCONCLUSIVE = "same", "differs", "inconclusive"
-DEFAULT_TOLERANCE = 0.008  # Mean KL divergence per token, in nats. docs/quality.md has the reasons.
+DEFAULT_TOLERANCE = 0.008  # Mean KL divergence per token, in nats. See docs/reference/studies.md.
 SCOPE = "This is agreement with the reference on these texts, and no benchmark of skill."
 
 _RECALL_TOLERANCES = 2  # Its few tokens give a wider interval.

@@ -1,4 +1,4 @@
-"""Stalls within replies, and their cause where the records show one. docs/statistics.md gives the evidence."""
+"""Stalls within replies, and their cause where the records show one. See docs/reference/measurements.md."""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,4 @@
-"""The gaps of many replies, pooled. They are far fewer observations than gaps; docs/statistics.md says how many."""
+"""The gaps of many replies, pooled. They count as far fewer observations: see docs/reference/measurements.md."""
 
 import numpy as np
 from numpy.typing import ArrayLike

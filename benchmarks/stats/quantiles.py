@@ -1,4 +1,4 @@
-"""Percentiles of correlated latencies, and bounds on them. docs/statistics.md gives the method and its coverage."""
+"""Percentiles of correlated latencies, and bounds on them. docs/reference/measurements.md gives the method."""
 
 import math
 from functools import cached_property
