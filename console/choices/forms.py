@@ -7,8 +7,9 @@ from benchmarks.workloads.spec import Load
 from console.choices.models import Choice
 from console.choices.requests import ChoiceRequest, Terms
 from console.choices.services import resolve_choice, start_choice
+from console.core.forms import as_duration
 from console.runs.forms import LoadJobForm
-from console.runs.prefills import Values, as_duration, like_load
+from console.runs.prefills import Values, like_load
 from console.targets.models import Target
 
 _VARIED = {
@@ -68,3 +69,6 @@ class ChoiceForm(LoadJobForm):
 
     def submit(self, created_by: str) -> Choice:
         return start_choice(**self.job_values(), created_by=created_by)
+
+
+ChoiceForm.lend_names()

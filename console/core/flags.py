@@ -17,8 +17,10 @@ NAMED_BY_FLAG: dict[str, Named] = {}  # Each form adds its own.
 
 # Advice leads up to a flag with one of these. In a command, such as `vllm serve --model M`, other words do.
 _LEAD = r"^|\(|[.,] |\b(?:[Gg]ive|[Uu]se|[Aa]dd|[Ll]eave|with|what|stored|either|other|has|and|or|in|a) "
-_ADVICE = re.compile(rf"`[^`]*`|'[^' ]*'|(?P<lead>{_LEAD})(?P<flag>--[a-z][a-z-]+)(?P<value> [\w\"@/.,]*[\w\"])?")
-_ENGINES_FLAG = re.compile(r"\b(start|restart|launch)\w* (\w+ ){1,2}$", re.IGNORECASE)
+_ADVICE = re.compile(
+    rf"`[^`]*`|'[^' ]*'|(?P<lead>{_LEAD})(?P<flag>--[a-z][a-z-]+)(?P<value> (?!or |and )[\w\"@/.,]*[\w\"])?"
+)
+_ENGINES_FLAG = re.compile(r"(?i)\b(re)?start (\w+ ){1,2}with $")
 
 
 def without_flags(message: object, own: Mapping[str, Named] | None = None) -> str:
@@ -28,10 +30,10 @@ def without_flags(message: object, own: Mapping[str, Named] | None = None) -> st
 
     def reword(found: re.Match[str]) -> str:
         named = known.get(found["flag"])
-        if not named or _ENGINES_FLAG.search(advice, 0, found.start()):
+        if not named or _ENGINES_FLAG.search(advice, 0, found.start("flag")):
             return found[0]
         label, value = named.label, found["value"] or ""
-        if choice := named.choices.get(value.strip(' "')):
+        if value and (choice := named.choices.get(value.strip(' "'))):
             label, value = f"{label}: {choice}", ""
         whose = named.whose.capitalize() if found["lead"] in ("", ". ") else named.whose
         return f"{found['lead']}{whose}“{label}”{'' if value.isupper() else value}"  # Capitals stand for a value.

@@ -209,7 +209,7 @@ class OptionsForm(SectionedForm):
 def field_for(option: Option, **changes: Any) -> forms.Field:
     initial = (option.default or None) if option.initial is None else option.initial
     if isinstance(initial, float):
-        initial = f"{initial:g}{'s' * option.is_duration}"
+        initial = as_duration(initial) if option.is_duration else f"{initial:g}"
     common: dict[str, Any] = {"label": option.label, "help_text": option.hint, "initial": initial, "required": False}
     if option.rows or option.is_secret:
         is_hidden = option.is_secret and option.container is None
@@ -259,6 +259,13 @@ class ParsedField(forms.CharField):
 
 
 DurationField = partial(ParsedField, parse_duration_s)
+
+
+def as_duration(seconds: float | None) -> str:
+    """As a `DurationField` reads it, with nothing rounded."""
+    if seconds is None:
+        return ""
+    return f"{seconds // 60:.0f}m" if seconds and not seconds % 60 else f"{seconds:.12g}s"
 
 
 def text_area(rows: int) -> forms.Textarea:

@@ -10,6 +10,7 @@ from django.forms.utils import ErrorDict
 from django.urls import reverse
 
 from console.core.forms import SectionedForm
+from console.core.search import alphabetical
 
 NEW = "new"
 
@@ -59,8 +60,9 @@ class StartForm(SectionedForm):
         super().__init__(*args, **kwargs)
         self._stored = {name: field for name, field in self.fields.items() if isinstance(field, StoredChoiceField)}
         for name, field in self._stored.items():
-            choices = field.widget.choices = [*field.widget.choices, (NEW, f"New {field.new.noun}…")]
-            if len(choices) == 1:
+            choices = sorted(field.widget.choices, key=lambda each: (bool(each[0]), alphabetical(each[1])))
+            field.widget.choices = [*choices, (NEW, f"New {field.new.noun}…")]
+            if not choices:
                 field.initial = NEW
             initial, posted = self.initial.get(f"new_{name}"), (self.data, self.files) if self.is_bound else ()
             field.new_form = field.new(*posted, prefix=f"new_{name}", initial=initial if type(initial) is dict else {})

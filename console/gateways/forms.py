@@ -25,6 +25,7 @@ class GatewayForm(SectionedForm, forms.ModelForm):
     optional_sections = (("Fallback", ["fallbacks"]),)
     advanced = ["instance_count"]
     field_aliases = {"instances": "instance_count"}
+    flag_labels = {"--caller-key": "Make a key", "--limit": "Policies"}
 
     replicas = _targets(help_text="Targets that serve the same model.")
     fallbacks = _targets(required=False, help_text="For the policies spill and degrade_above.")

@@ -1,5 +1,6 @@
 import time
 from functools import partial
+from typing import Any
 
 import msgspec
 from django.contrib import messages
@@ -34,7 +35,13 @@ from gateway import records
 
 _HOURS = {"1": "hour", "6": "6 hours", "24": "24 hours"}
 
-_LISTING = Listing(search=("name",), sorts=BY_NAME)
+
+def _shown(gateway: Any) -> tuple[object, ...]:
+    replicas = [f"{each.target}{' (fallback)' * each.is_fallback}" for each in gateway.members.all()]
+    return replicas, ", ".join(map(str, gateway.slo)) or "none", f"{gateway.running} of {gateway.instance_count}"
+
+
+_LISTING = Listing(search=("name", _shown), sorts=BY_NAME)
 edit = edit_view(GatewayForm, noun="gateway")
 new_preview = start_view(PreviewForm, title="Preview a response cache", action="Send the prompts twice")
 new_shift = start_view(ShiftForm, title="Shift traffic to new replicas", action="Start the shift")

@@ -1,5 +1,6 @@
 """What a form starts with, to ask again what an earlier job asked."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -7,7 +8,8 @@ import msgspec
 from benchmarks.engines.knobs import engine_part, format_knobs
 from benchmarks.options import options_of
 from benchmarks.slo import Slo
-from benchmarks.workloads.spec import Load, Workload
+from benchmarks.workloads.spec import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load, Workload
+from console.core.forms import as_duration
 from console.core.start_forms import NEW
 from console.runs.models import Run
 from console.slos.models import StoredSlo
@@ -25,7 +27,7 @@ def like_job(target: Target | None, url: str, workload: Workload, slo: Slo) -> V
     if stored := _stored(workload):
         values["workload"] = stored.pk
     else:
-        values |= {"workload": NEW, "new_workload": msgspec.to_builtins(_nameless(workload)) | {"preset": ""}}
+        values |= {"workload": NEW, "new_workload": msgspec.to_builtins(_nameless(workload))}
     if same := next((each for each in StoredSlo.objects.all() if each.slo == slo), None):
         return values | {"slo": same.pk}
     return values | ({"slo": NEW, "new_slo": {"objectives": "\n".join(map(str, slo))}} if slo else {"slo": ""})
@@ -39,12 +41,6 @@ def like_load(load: Load) -> Values:
     }
 
 
-def as_duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds // 60:.0f}m" if seconds and not seconds % 60 else f"{seconds:.12g}s"
-
-
 def like_winner(study_id: int) -> tuple[Values, str]:
     """A benchmark of a study's best settings at its proved load, or else its best; and a sentence that says so."""
     if not (trial := Run.objects.filter(study=study_id).for_listing().first()) or not (study := trial.study):
@@ -53,7 +49,8 @@ def like_winner(study_id: int) -> tuple[Values, str]:
     values = like_job(target, study.spec.url, study.workload, study.slo)
     if not (run := proved or study.best):
         return values, f"{study} found no load within the SLO. This has its target, traffic and SLO: choose a load."
-    values |= like_load(run.load) | {"seed": None}  # Fresh arrivals make it a second opinion.
+    values |= like_load(_in_full(run.load)) | {"timeout_s": as_duration(study.plan.load.timeout_s)}
+    values["seed"] = None  # Fresh arrivals make it a second opinion.
     said = f"Filled in from {study}, at its {'proved load' if proved else 'best load, which it did not prove'}."
     in_force = (target.spec.own_knobs or target.knobs) if target else {}
     knobs = {name: value for name, value in (run.launched_knobs | engine_part(run.knobs)).items() if value is not None}
@@ -63,6 +60,14 @@ def like_winner(study_id: int) -> tuple[Values, str]:
     elif knobs:
         said += f" A benchmark cannot give this server the winner's settings ({format_knobs(knobs)}). Set them first."
     return values, said
+
+
+def _in_full(load: Load) -> Load:
+    """A search keeps its trials as short as it can."""
+    if not (load.is_timed and load.duration_s):
+        return load
+    duration_s, warmup_s = max(load.duration_s, DEFAULT_DURATION_S), max(load.warmup_s, DEFAULT_WARMUP_S)
+    return msgspec.structs.replace(load, duration_s=math.ceil(duration_s), warmup_s=math.ceil(warmup_s))
 
 
 def _stored(workload: Workload) -> StoredWorkload | None:

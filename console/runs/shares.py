@@ -132,7 +132,7 @@ class SpreadLoad:
             if time.monotonic() > give_up_at:
                 raise Disturbed(
                     f"Not every worker was ready within {_READY_TIMEOUT_S:g} s, so no load was sent. "
-                    "Check that each is running and has a free place (--concurrency)."
+                    "Check that each is running and has a free place (`tailtuner worker --concurrency`)."
                 )
 
     def _read_shares(self) -> None:

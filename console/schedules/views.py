@@ -9,7 +9,9 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from benchmarks.errors import BadInput
+from console.core.flags import NAMED_BY_FLAG, Named
 from console.core.pages import BY_NAME, Listing, delete_view, flashing_bad_input, page_of, start_page
+from console.core.templatetags import verdict
 from console.jobs.queues import HOUSEKEEPING_QUEUE
 from console.jobs.workers import live_workers
 from console.schedules import services, summaries, turns
@@ -22,17 +24,28 @@ from console.schedules.timing import Timing
 _FORMS = {"benchmark": ScheduledBenchmarkForm, "study": ScheduledStudyForm, "choice": ScheduledChoiceForm}
 _WEEKS = (1, 4, 13, 52)
 _USUAL_WEEKS = 13
+
+
+def _shown(schedule: Schedule) -> tuple[object, ...]:
+    turn = schedule.turns.defer("figures").first()
+    change = turn and {WORSE: "regression", "better": "better"}.get(turn.comparison)
+    last = (turn.stage, turn.verdict and verdict(turn.verdict), change, turn.due_at) if turn else "none yet"
+    coming = summaries.next_times(schedule)[:1] or "paused"
+    return last, schedule.target_label, schedule.job.describe(), schedule.timing.words, coming
+
+
 _LISTING = Listing(
-    search=("name", "target__name", "cron"),
+    search=("name", "cron", "time_zone", _shown),
     filters={"state": {"active": Q(is_paused=False), "paused": Q(is_paused=True)}},
     sorts=BY_NAME | {"next time": F("next_due_at").asc(nulls_last=True)},
 )
+NAMED_BY_FLAG["--ignore-window"] = Named("Run now, outside its window")
 _STAYS = "Its history and its trend go too. Its runs, studies and factsheets stay."
 delete = delete_view(Schedule, noun="schedule", back="schedules", stays=_STAYS, remove=services.remove_schedule)
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    listed = _LISTING.context(request, Schedule.objects.only("pk"))
+    listed = _LISTING.context(request, Schedule.objects.select_related("target"))
     found = {each.pk: (each, last) for each, last in summaries.with_last_turns([each.pk for each in listed["page"]])}
     rows = [(each, summaries.next_times(each)[:1], last) for each, last in (found[row.pk] for row in listed["page"])]
     listed |= {"rows": rows, "has_beat": live_workers(HOUSEKEEPING_QUEUE)}

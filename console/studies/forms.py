@@ -7,10 +7,11 @@ from benchmarks.engines.knobs import LOAD_KNOBS, Knobs, format_value
 from benchmarks.errors import BadInput
 from benchmarks.workloads.schedule import sampled_sessions
 from benchmarks.workloads.spec import Load, Workload
+from console.core.forms import as_duration
 from console.core.start_forms import NEW
 from console.jobs.target_spec import TargetSpec
 from console.runs.forms import MAY_RESTART, NO_SLO, REPLAY_FIELDS, LoadJobForm
-from console.runs.prefills import Values, as_duration, like_load
+from console.runs.prefills import Values, like_load
 from console.slos.forms import SloField
 from console.studies import services
 from console.studies.models import Study

@@ -1,6 +1,7 @@
-"""What a what-if's form starts with, when a link names a target, a run or an earlier what-if."""
+"""What a what-if's form starts with, when a link names a target, a run or an earlier what-if.
 
-from typing import Any
+Among the values, "notice" says what could not be carried over.
+"""
 
 import msgspec
 
@@ -8,6 +9,8 @@ from benchmarks.options import changed_in
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.models import State
 from console.runs.models import LoadJob, Run
+from console.runs.prefills import Values as Values
+from console.runs.prefills import like_load
 from console.slos.models import StoredSlo
 from console.targets.models import Target
 from console.whatif.models import WhatIf
@@ -15,8 +18,6 @@ from console.whatif.question import Basis, Capacity, ScenarioFile
 from console.workloads.forms import LENGTH_FIELDS
 from console.workloads.models import StoredWorkload
 from tuner.policies.settings import format_setting
-
-Values = dict[str, Any]  # By field. "notice" says what could not be carried over.
 
 
 def for_target(target: Target | None) -> Values:
@@ -57,7 +58,7 @@ def _like_measured(run: Run) -> Values:
 
 def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
     stored = _stored(workload)
-    values = _load(load) | {"workload": stored} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
+    values = like_load(load) | {"workload": stored} | {name: getattr(workload, name) for name in LENGTH_FIELDS}
     if stored or not (workload.file or (run and run.imported_from)):
         return values
     remedy = "To simulate those very requests, store their trace or records as a workload, and choose it."
@@ -66,7 +67,7 @@ def _traffic(workload: Workload, load: Load, run: Run | None) -> Values:
     values |= {name: max(round(run.report[name] / ok), 1) for name in ("prompt_tokens", "output_tokens")}
     values |= {"turns": "", "think_time": ""}  # The mean prompt holds the history already.
     if load.replays_trace or run.report.get("sessions"):
-        values |= _load(Load(rate_rps=float(f"{run.report['offered_rps'] or 1:.3g}")))
+        values |= like_load(Load(rate_rps=float(f"{run.report['offered_rps'] or 1:.3g}")))
     return values | {"notice": f"The form has the mean lengths of {run}, which flatter the tail. {remedy}"}
 
 
@@ -86,11 +87,3 @@ def _stored(workload: Workload) -> StoredWorkload | None:
 def _slo(job: LoadJob) -> Values:
     stored = next((each for each in StoredSlo.objects.all() if each.slo == job.slo), None)
     return {"slo": stored, "objectives": ", ".join(job.slo_specs)}
-
-
-def _load(load: Load) -> Values:
-    mode = "trace" if load.replays_trace else "open" if load.rate_rps else "closed"
-    values = {name: value for name, value in msgspec.structs.asdict(load).items() if value is not None}
-    return {"mode": mode} | {
-        name: format_setting(value) if isinstance(value, float) else value for name, value in values.items()
-    }

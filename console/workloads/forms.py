@@ -18,6 +18,13 @@ from console.workloads.models import StoredWorkload
 from console.workloads.services import check_already_read, store_file, with_data
 
 LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "turns", "think_time")
+_LENGTHS = ("prompt_tokens", "output_tokens")
+_EVERY_OPTION = options_of(Workload) | options_of(ReadOptions)
+_SHORT_HINTS = {
+    "upload": "OpenAI requests, ShareGPT or text for prompts; for a trace, a table of times and token counts.",
+    "prompt_tokens": "256, 64..512 or lognormal:MEDIAN,LONGEST",
+    "output_tokens": "The result holds for these lengths only.",
+}
 _KEPT_SALT = "tailtuner.workloads.kept"
 
 
@@ -126,24 +133,24 @@ class NewWorkloadForm(NewRowForm, WorkloadForm):
     """A page cannot fill a file in, so one that has been read comes back as `kept`."""
 
     noun = "workload"
-    sections = (("", ["source", "upload", "preset", "prompt_tokens", "output_tokens", "name"]),)
+    sections = (("", ["source", "preset", "upload", *_LENGTHS]),)
     optional_sections = (
-        (
-            "Sessions, prefix and API",
-            [name for name in options_of(Workload) if name not in ("prompt_tokens", "output_tokens")],
-        ),
+        ("Name, sessions and more", ["name", *(each for each in _EVERY_OPTION if each not in _LENGTHS)]),
     )
 
     name = forms.CharField(label="Name of the workload", max_length=100, required=False, help_text="Optional.")
+    source = forms.ChoiceField(
+        label="Requests", choices=[("synthetic", "Synthetic"), ("prompts", "Your own prompts"), ("trace", "A trace")]
+    )
 
     def __init__(self, *args: Any, initial: dict[str, Any], prefix: str) -> None:
         file = None if args else initial.get("file")
         with suppress(IndexError, KeyError, signing.BadSignature):
             file = signing.loads(args[0][f"{prefix}-kept"], salt=_KEPT_SALT)
-        usual = {"preset": "chat"} | {name: getattr(PRESETS["chat"], name) for name in LENGTH_FIELDS}
+        usual = {name: getattr(PRESETS["chat"], name) for name in _LENGTHS}
         super().__init__(*args, initial=usual | initial, prefix=prefix, instance=StoredWorkload(file=file))
-        self.fields["shared_prefix_tokens"].initial = usual["shared_prefix_tokens"]
-        self.fields["upload"].help_text = "JSON, CSV, Parquet or text; it may be gzipped."
+        for name, hint in _SHORT_HINTS.items():
+            self.fields[name].help_text = hint
 
     def kept(self) -> str:
         return signing.dumps(self.instance.file, salt=_KEPT_SALT) if self.instance.file else ""

@@ -7,7 +7,7 @@ from console.workloads.forms import WorkloadForm
 from console.workloads.models import StoredFile, StoredWorkload
 
 _LISTING = Listing(
-    search=("name", "file__name"),
+    search=("name", lambda each: each.workload.describe()),
     filters={
         "kind": {"synthetic": Q(file__isnull=True), "trace": Q(file__kind="trace"), "prompts": Q(file__kind="prompts")}
     },

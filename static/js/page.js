@@ -33,7 +33,11 @@ for (const choice of document.querySelectorAll("[data-fills]")) {
   choice.addEventListener("change", () => {
     const values = JSON.parse(choice.dataset.fills)[choice.value] ?? {};
     const prefix = choice.name.replace(/\w+$/, "");
-    for (const [name, value] of Object.entries(values)) choice.form.elements[prefix + name].value = value;
+    for (const [name, value] of Object.entries(values)) {
+      const input = choice.form.elements[prefix + name];
+      input.value = value;
+      if (value) unfoldTo(input);
+    }
   });
 }
 

@@ -60,9 +60,12 @@ function loadSentence() {
 }
 
 function knobSentence() {
-  const tuned = rows.filter((row) => !row.hidden).map((row) => row.dataset.knob).filter((knob) => !isLoad(knob) && cell(knob, "values").value.trim());
-  const names = new Intl.ListFormat("en-GB").format(tuned);
-  if (tuned.length) return `It tunes ${names}, ${restarts() ? "and starts or restarts the server to do so" : "while the server runs"}.`;
+  const knobs = rows.filter((row) => !row.hidden).map((row) => row.dataset.knob).filter((knob) => !isLoad(knob));
+  const tuned = knobs.filter((knob) => cell(knob, "values").value.trim());
+  const fixed = knobs.filter((knob) => !tuned.includes(knob) && cell(knob, "start").value.trim());
+  const list = (names) => new Intl.ListFormat("en-GB").format(names);
+  const does = [tuned.length && `tunes ${list(tuned)}`, fixed.length && `sets ${list(fixed)}`].filter(Boolean);
+  if (does.length) return `It ${does.join(", and ")}, ${restarts() ? "starting the server as often as that needs" : "while the server runs"}.`;
   const isHeld = chosenTarget().is_managed && !restarts() && !fields.keeps_settings.checked;
   return `The engine's settings stay as they are${isHeld ? ", since the target is serving" : ""}.`;
 }

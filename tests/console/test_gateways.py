@@ -302,6 +302,19 @@ def test_one_click_tunes_staging_for_the_busiest_hour_of_yesterday(gateway, gree
     assert list(with_data(study.workload).data.outputs) == [20] * 39
 
 
+def test_recent_traffic_becomes_a_workload_that_can_be_benchmarked(gateway, operator_client):
+    def save(hours):
+        return operator_client.post(f"/gateways/{gateway.pk}/run/", {"workload": "", "hours": hours}, follow=True)
+
+    store_batch(gateway, records(10, ago_s=7200, output_tokens=2))
+    assert "no record of a reply from that time" in save(1).text
+    store_batch(gateway, records(30, ago_s=60))
+    recent, longer = (save(hours).context["stored"] for hours in (1, 6))
+    assert list(with_data(recent.workload).data.outputs) == [20] * 30
+    assert list(with_data(longer.workload).data.outputs) == [2] * 10 + [20] * 30
+    assert f"/runs/new/?workload={recent.pk}&amp;mode=trace" in save(1).text
+
+
 def test_old_records_expire(gateway):
     for ago_s in (8 * 86_400, 6 * 86_400):
         store_batch(gateway, records(1, ago_s=ago_s))
