@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 PACKAGES = ("benchmarks", "console", "emulator", "gateway", "tuner")
 CODE_BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"(?:^|[\s(])(?:\.venv/bin/)?tailtuner ([a-z].*?)(?=\s+(?:[<>|#]|&&?)(?:\s|$)|$)", re.MULTILINE)
+COMMAND = re.compile(r"(?:^|[\s(])(?:\.venv/bin/)?tailtuner ([a-z].*?)(?=\s+(?:[<>|#]|&&?)(?:\s|$)|\)?$)", re.MULTILINE)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
