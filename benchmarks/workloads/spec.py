@@ -71,7 +71,7 @@ class Workload(Options, frozen=True, kw_only=True):
     think_time: str = _workload(
         "",
         metavar="T",
-        help="the wait from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default the file's, or 0)",
+        help="the wait from a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m (default: the file's, or 0)",
         hint="From a reply to the next turn: 2s, 1s..5s or lognormal:10s,1m. Blank: the file's, or 0.",
     )
     extra_body: str = _workload(
@@ -226,7 +226,7 @@ class Load(Options, frozen=True, kw_only=True):
         metavar="TIME",
         label="To",
         hint="Blank plays it to the end.",
-        help="where in the trace to stop (default its end)",
+        help="where in the trace to stop (default: its end)",
     )
     duration_s: float | None = _load(
         range=(0.1, MAX_DURATION_S),
@@ -281,7 +281,7 @@ class Load(Options, frozen=True, kw_only=True):
         subject="The number of load processes",
         compared=False,
         metavar="N",
-        help="how many processes send the load (default as many as it needs)",
+        help="how many processes send the load (default: as many as it needs)",
         label="Load processes",
         hint="Blank: as many as the load needs and the cores allow.",
     )

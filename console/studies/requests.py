@@ -25,7 +25,7 @@ class SearchRequest(Request, frozen=True, kw_only=True):
         names_once=True,
         example={"concurrency": "2..64", "max_num_seqs": "8,16,32"},
         key="knobs",
-        help="a knob to tune, with its range or values (default the load and the engine's usual knobs)",
+        help="a knob to tune, with its range or values (default: the load and the engine's usual knobs)",
     )
     baseline: Knobs = option(
         {},
@@ -45,7 +45,7 @@ class SearchRequest(Request, frozen=True, kw_only=True):
     budget_s: float | None = option(
         always_written=True,
         group="search",
-        help="time for the whole study (default what auto needs, up to 1h; 15m for other strategies or a serving "
+        help="time for the whole study (default: what auto needs, up to 1h; 15m for other strategies or a serving "
         "target)",
         label="Budget",
         hint="For the whole study, restarts included. Blank: what auto needs, up to 1h; 15m on a serving target.",

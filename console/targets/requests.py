@@ -41,7 +41,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
         "",
         is_secret=True,
         reads_file=True,
-        help="a private key with no passphrase, stored encrypted (default the worker's own keys and agent)",
+        help="a private key with no passphrase, stored encrypted (default: the worker's own keys and agent)",
         label="Private key",
         hint=f"With no passphrase. Blank keeps the stored one, or uses the worker's own. {_NEVER_SHOWN}",
         rows=2,
@@ -49,7 +49,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     ssh_host_key: str | None = _ssh(
         reads_file=True,
-        help="the machine's public key; an unknown one is never accepted (default the worker's known_hosts)",
+        help="the machine's public key; an unknown one is never accepted (default: the worker's known_hosts)",
         label="Host key",
         hint="The line in its /etc/ssh/ssh_host_ed25519_key.pub. Blank: the worker's known_hosts.",
         rows=2,
@@ -77,7 +77,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     docker_shm_size: str | None = _docker(
         metavar="SIZE",
-        help="the container's shared memory, such as 16g (default the host's)",
+        help="the container's shared memory, such as 16g (default: the host's)",
         label="Shared memory",
         hint="Such as 16g. Blank shares the host's.",
     )
@@ -90,7 +90,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     docker_compile_cache: str | None = _docker(
         metavar="FOLDER",
-        help=f"a folder or volume for what vLLM compiles (default the volume {DEFAULT_COMPILE_CACHE})",
+        help=f"a folder or volume for what vLLM compiles (default: the volume {DEFAULT_COMPILE_CACHE})",
         label="Compile cache",
         hint="A folder or a volume. Blank: vLLM compiles again at every start.",
         initial=DEFAULT_COMPILE_CACHE,
@@ -121,7 +121,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
     )
     kubernetes_context: str | None = _kubernetes(
         metavar="NAME",
-        help="the context to use (default the kubeconfig's current one)",
+        help="the context to use (default: the kubeconfig's current one)",
         label="Context",
         hint="Blank: the kubeconfig's current one.",
     )
@@ -129,7 +129,7 @@ class LauncherRequest(Request, frozen=True, kw_only=True):
         "",
         is_secret=True,
         reads_file=True,
-        help="a kubeconfig, stored encrypted (default the worker's own, or its pod's service account)",
+        help="a kubeconfig, stored encrypted (default: the worker's own, or its pod's service account)",
         hint=f"Blank keeps the stored one, or uses the worker's own or its pod's account. {_NEVER_SHOWN}",
         rows=2,
         description=_NEVER_GIVEN_BACK,
@@ -212,7 +212,7 @@ class ServerRequest(Request, frozen=True, kw_only=True):
     )
     model: str = _server(
         "",
-        help="the model to ask for (default the first that the server lists)",
+        help="the model to ask for (default: the first that the server lists)",
         hint="Blank takes the first model that the server lists.",
     )
     api_key: str = _server(
@@ -294,13 +294,13 @@ class TargetRequest(ServerRequest, frozen=True, kw_only=True):
     gpu_model: str = option("", group="target", help="the type of GPU, such as H100")
     gpu_count: int | None = option(
         group="target",
-        help="how many GPUs the price is for (default as many as the command's parallelism takes)",
+        help="how many GPUs the price is for (default: as many as the command's parallelism takes)",
         hint="That the price is for. Blank: as the command's parallelism says.",
     )
     queue: str = option(
         "",
         group="target",
-        help="run its jobs on the workers that serve this queue (default the queue named default)",
+        help="run its jobs on the workers that serve this queue (default: the queue named default)",
         hint="Its jobs run on workers started with this --queue. Blank: the default ones.",
     )
     gpu_set: str = option(
@@ -313,7 +313,7 @@ class TargetRequest(ServerRequest, frozen=True, kw_only=True):
         "",
         group="target",
         metavar="HOST:PORT",
-        help="where the server listens after a rollout (default a free port on loopback)",
+        help="where the server listens after a rollout (default: a free port on loopback)",
         hint="After a rollout, such as 0.0.0.0:8000. Blank: a free port on loopback, which it then keeps.",
     )
     live_rollouts: bool = option(

@@ -96,7 +96,7 @@ class SimulationRequest(LoadRequest, frozen=True, kw_only=True):
     scenario_text: Upload | None = option(flag=None, description="Run this experiment, in TOML.")
     price_per_hour: float | None = option(
         group="question",
-        help="what one replica costs an hour, for --capacity (default the target's price)",
+        help="what one replica costs an hour, for --capacity (default: the target's price)",
         label="Price of a replica per hour",
         hint="Blank takes the target's, if it has one.",
         description="What one replica costs an hour, for `capacity`.",

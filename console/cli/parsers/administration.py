@@ -62,7 +62,7 @@ def add_users(commands: Commands) -> None:
 
     parser = commands.add("login-link", "users:login_link", "print a link that logs in once")
     parser.examples("tailtuner login-link")
-    parser.add_argument("username", nargs="?", help="whom it logs in (default the first admin)")
+    parser.add_argument("username", nargs="?", help="whom it logs in (default: the first admin)")
     parser.add_argument("--console", metavar="URL", help="the console's address (default where it last started)")
 
 
@@ -72,8 +72,8 @@ def add_token(commands: Commands) -> None:
     add = actions.add("add", "users:add_token", "make a token and print it; it is never shown again")
     add.examples("TAILTUNER_TOKEN=$(tailtuner token add ci --user deploy --role operator --days 30)")
     add.add_argument("name", help="a name that says what it is for")
-    add.add_argument("--user", help="whom it acts as (default the first admin)")
-    add.add_argument("--role", choices=ROLE_NAMES, help="the most that it may do (default the user's role)")
+    add.add_argument("--user", help="whom it acts as (default: the first admin)")
+    add.add_argument("--role", choices=ROLE_NAMES, help="the most that it may do (default: the user's role)")
     add.add_argument("--days", type=float, default=90, help="days until it expires (default 90)")
     listing = actions.add("list", "users:list_tokens", "list the tokens").examples("tailtuner token list --json")
     revoke = actions.add("revoke", "users:revoke_token", "revoke a token at once").examples("tailtuner token revoke 3")
@@ -99,7 +99,7 @@ def add_team_services(commands: Commands) -> None:
     example = "tailtuner worker --queue default --queue rack-4"
     worker = commands.add("worker", "services:worker", "run the jobs of a team installation").examples(example)
     worker.add_argument(
-        "--queue", action="append", metavar="NAME", help="a queue to take jobs from (default the one named default)"
+        "--queue", action="append", metavar="NAME", help="a queue to take jobs from (default: the one named default)"
     )
     worker.add_argument(
         "--concurrency", type=int, default=16, metavar="N", help="how many jobs to run at a time (default 16)"

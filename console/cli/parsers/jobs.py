@@ -136,7 +136,7 @@ def add_stored_runs(commands: Commands) -> None:
     parser = commands.add("export", "runs:export", "write a run's records, one for each request")
     parser.examples("tailtuner export 1 --output run.csv")
     parser.add_argument("run", type=int, help="the run's number")
-    parser.add_argument("--format", choices=["csv", "jsonl"], help="the format (default by the file's ending, or csv)")
+    parser.add_argument("--format", choices=["csv", "jsonl"], help="the format (default: by the file's ending, or csv)")
     parser.add_argument("--output", metavar="FILE", help="the file to write (default standard output)")
     parser.add_argument("--with-warmup", action="store_true", help="include the warm-up's requests, for a later import")
 
@@ -164,11 +164,11 @@ def add_factsheet(commands: Commands) -> None:
     which.add_argument("--target", metavar="NAME", help="a target, over the period from --from to --to")
     which.add_argument("--published", type=int, metavar="FACTSHEET", help="the number of a published factsheet")
     parser.add_argument(
-        "--from", dest="start", type=day, metavar="DATE", help="the first day (default 30 days before --to)"
+        "--from", dest="start", type=day, metavar="DATE", help="the first day (default: 30 days before --to)"
     )
     parser.add_argument("--to", dest="end", type=day, metavar="DATE", help="the last day, in UTC (default today)")
     parser.add_argument(
-        "--format", choices=["html", "pdf", "json", "md"], help="the format (default by the file's ending, or md)"
+        "--format", choices=["html", "pdf", "json", "md"], help="the format (default: by the file's ending, or md)"
     )
     parser.add_argument("--output", metavar="FILE", help="the file to write (default standard output)")
     parser.add_argument(

@@ -138,7 +138,7 @@ def add_monitor(commands: Commands) -> None:
     actions.add_named("monitor", "prod", _MONITOR_ACTIONS)
     summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
     rules = actions.add("rules", "monitors:rules", summary).examples(example)
-    rules.add_argument("names", nargs="*", metavar="NAME", help="the targets (default all that are monitored)")
+    rules.add_argument("names", nargs="*", metavar="NAME", help="the targets (default: all that are monitored)")
     token = actions.add("token", "monitors:token", "print the bearer token of the console's /metrics")
     token.examples("tailtuner monitor token")
 
@@ -188,7 +188,7 @@ def add_schedule(commands: Commands) -> None:
     parsers["run"].add_argument("--ignore-window", action="store_true", help="run it even outside its window")
     parsers["history"].add_argument("--limit", type=int, default=30, help="how many turns to list (default 30)")
     parsers["baseline"].add_argument(
-        "run", nargs="?", type=int, metavar="RUN", help="a run's number (default the latest result)"
+        "run", nargs="?", type=int, metavar="RUN", help="a run's number (default: the latest result)"
     )
 
 
@@ -225,7 +225,7 @@ def _add_schedule_add(actions: Commands) -> None:
         default="keep",
         help="only keep a winner on record, propose it for approval, or apply it (default keep)",
     )
-    then.add_argument("--to", metavar="TARGET", help="the target that gets the winner (default the one that is tuned)")
+    then.add_argument("--to", metavar="TARGET", help="the target that gets the winner (default: the one that is tuned)")
     then.add_argument(
         "--real-traffic", action="store_true", help="judge the rollout by real traffic, with no synthetic load"
     )
