@@ -71,10 +71,10 @@ def report_sweep(options: Namespace, study: Study) -> int:
 def _print_study(study: Study) -> None:
     output.say_verdict(summaries.study_headline(study), study.verdict)
     best = study.best
-    if best and best.report and (reason := why_inconclusive(best.report)):
-        output.say(reason)
     for sentence in summaries.gain_sentences(study):
         output.say(sentence)
+    if best and best.report and (reason := why_inconclusive(best.report)):
+        output.say(f"Trial {best.number}, the best: {reason}")
     sides = summaries.comparison(study)
     output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
     if deployment := summaries.deployment_of(study):

@@ -34,16 +34,22 @@ class TrialRow:
     decides: bool  # Otherwise it only guided the search.
 
 
-def next_step(study: Study) -> NextStep | None:
-    """For a completed study. A rollout is advised only for a change that beat the user's settings."""
-    if study.state != State.COMPLETED or study.plan.quality_role:
-        return None
-    findings, gain, is_changed = study.findings or {}, gain_from_change(study), bool(changes_of(study))
-    is_better = bool(gain and gain["exceeds_noise"] and (gain["change"] > 0) == goal_of(study).more_is_better)
+def is_worth_applying(study: Study) -> bool:
+    """The winner is a change, was confirmed, and beat the user's settings beyond the noise."""
+    if not (changes_of(study) and (study.findings or {}).get("confirmed")):
+        return False
+    if gain := gain_from_change(study):
+        return bool(gain["exceeds_noise"] and (gain["change"] > 0) == goal_of(study).more_is_better)
     # With no gain to show, the user's settings may have failed, or missed the SLO under every load.
     own_results = {trial_result(each)[1] for each in _own_trials(study, list(study.trials.for_listing()))}
-    is_better |= not gain and bool(own_results & {"missed", State.FAILED}) and not own_results & {"met", "within"}
-    if is_changed and is_better and findings.get("confirmed"):
+    return bool(own_results & {"missed", State.FAILED}) and not own_results & {"met", "within"}
+
+
+def next_step(study: Study) -> NextStep | None:
+    if study.state != State.COMPLETED or study.plan.quality_role:
+        return None
+    findings, is_changed = study.findings or {}, bool(changes_of(study))
+    if is_worth_applying(study):
         if url := rollout_url(study):
             return NextStep("Apply it to the target. It rolls back if the SLO suffers.", "Roll it out under guard", url)
         return NextStep("Start your server with the new flags.", "Show the flags", "#use-it")

@@ -6,6 +6,8 @@ from django.views.decorators.http import require_POST
 
 from benchmarks.units import parse_duration_s
 from console.core.pages import SOURCES, Listing, flashing_bad_input, start_view, verdicts_in
+from console.core.search import Shown, shown_verdict
+from console.core.templatetags import rate
 from console.jobs.events import events_after
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
@@ -13,9 +15,19 @@ from console.studies import page, summaries
 from console.studies.forms import CapacityForm, StudyForm, SweepForm
 from console.studies.models import Study
 from console.studies.services import resume_study, start_demo
+from tuner.searches import SWEEP
 
 _LISTING = Listing(
-    search=JOB_SEARCH,
+    search=(
+        Shown(
+            lambda pk, strategy: f"{'Sweep' if strategy == SWEEP else 'Study'} {pk}", "id", "plan_snapshot__strategy"
+        ),
+        shown_verdict("verdict"),
+        *JOB_SEARCH,
+        Shown(", ".join, "slo_specs"),
+        *(Shown(rate, f"{trial}__report__goodput_rps") for trial in ("baseline", "best")),
+    ),
+    fixed_by="ended_at",
     filters={"state": JOB_STATES, "verdict": verdicts_in("verdict"), "source": SOURCES},
     sorts=JOB_SORTS,
 )

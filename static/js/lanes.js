@@ -107,12 +107,13 @@ function scaleOf({ series, limits = [], levels, top }, shown) {
 
 function tracesOf(series, indices, ceiling) {
   const hue = colour(`series-${series.hue ?? 1}`);
-  const wash = `${hue}30`;
+  const wash = `${hue}${series.high ? 60 : 30}`;
   const x = indices.map((index) => series.x[index]);
   const pick = (values) => indices.map((index) => (values[index] == null ? null : Math.min(values[index], ceiling)));
   const y = pick(series.y);
   const line = { color: hue, dash: series.dash ?? "solid", width: series.widthPx ?? (series.dash ? 1.5 : 2), shape: series.isStep ? "hv" : "linear", simplify: false };
-  const traces = [{ x, y, line, mode: "lines" }];
+  const edges = series.high ? [y, pick(series.high)] : [y]; // One edge alone would be read as the value.
+  const traces = edges.map((edge) => ({ x, y: edge, line: series.high ? { ...line, width: 1 } : line, mode: "lines" }));
   if (series.high || series.isFilled) {
     // One outline for each stretch, since a fill between two lines would run across their gaps.
     const [other, outline] = [series.high ? pick(series.high) : y.map(() => 0), { x: [], y: [] }];

@@ -52,6 +52,7 @@ export function draw(chart, figure, config = {}) {
 
 function redrawAll() {
   for (const [chart, [figure, config]] of redraws) {
+    if (!chart.isConnected && redraws.delete(chart)) continue;
     draw(chart, figure, config);
     if (config.responsive !== false) Plotly.relayout(chart, { autosize: true });
   }

@@ -23,6 +23,7 @@ PARTS = (
     "routing",
     "similarity",
     "scale",
+    "searching",
     "study_page",
     "monitoring",
     "capacity",
