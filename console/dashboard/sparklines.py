@@ -1,5 +1,6 @@
 """A target's recent latency against its limit, as the shapes of a small picture. Sizes are in per cent of it."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from benchmarks.monitoring.compliance import histogram_key
@@ -11,16 +12,14 @@ from console.monitoring.history import Slice, slices_by_monitor
 
 SPAN_S = 30 * MINUTE_S
 _LIMITS_SHOWN = (1.5, 3)  # The scale ends between so many times the limit.
-_THINNEST = 5
+_LOWEST = 3  # So that a quick minute does not look like a gap.
 
 
 class Bar(NamedTuple):
-    """From the lower bound of the percentile's bucket to the upper."""
-
     x: float
-    y: float
     width: float
-    height: float
+    low: float  # The heights of the bounds of the percentile's bucket.
+    high: float
     is_late: bool
 
 
@@ -28,7 +27,16 @@ class Sparkline(NamedTuple):
     objective: Objective
     value_s: Any  # Its percentile's bounds now.
     bars: list[Bar]
-    limit_y: float
+    limit: float
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """SVG outlines by their classes. An element for each bar would take most of the page's time."""
+        paths: dict[str, str] = defaultdict(str)
+        for x, width, low, high, is_late in self.bars:
+            for name, height in (("perhaps", high), ("surely", low)):
+                paths[name + " late" * is_late] += f"M{x:.2f} 0h{width:.2f}V{height:.0f}H{x:.2f}z"
+        return dict(paths)
 
 
 def sparklines(rows: list[Glance], now_s: float) -> dict[int, Sparkline]:
@@ -51,8 +59,7 @@ def _shapes(slices: list[Slice], objective: Objective, now_s: float) -> tuple[li
     top_s, bars = min(max([least_s, *(bounds.high or most_s for _, bounds in seen)]), most_s), []
     for each, (low_s, high_s) in seen:
         width_s = min(each.end_s - each.start_s, each.after.seen_s - each.before.seen_s)
-        upper, lower = (100 * max(1 - end_s / top_s, 0) for end_s in (high_s or top_s, low_s))
+        low, high = (100 * min(end_s / top_s, 1) for end_s in (low_s, high_s or top_s))
         x, width = 100 * (1 - (now_s - each.end_s + width_s) / SPAN_S), 100 * width_s / SPAN_S
-        sizes = (round(size, 1) for size in (x, min(upper, 100 - _THINNEST), width, max(lower - upper, _THINNEST)))
-        bars.append(Bar._make([*sizes, low_s >= objective.limit_s]))
-    return bars, round(100 * (1 - objective.limit_s / top_s), 1)
+        bars.append(Bar(x, width, max(low, _LOWEST), max(high, _LOWEST), low_s >= objective.limit_s))
+    return bars, round(100 * objective.limit_s / top_s)

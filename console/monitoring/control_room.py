@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from benchmarks.reports.objectives import MISSED
 from console.alerts import services as alerts
+from console.alerts.models import Severity
 from console.core.forms import reporting_bad_input
 from console.jobs.views import job_context
 from console.monitoring import summaries
@@ -40,7 +41,8 @@ def control_room(request: HttpRequest, pk: int) -> HttpResponse:
         "form": form,
         "panel": knob_panel(target),
         "jobs": active_jobs()[pk],
-        "firing": alerts.firing().filter(target=target),
+        "firing": (firing := list(alerts.firing().filter(target=target))),
+        "is_paging": any(each.severity == Severity.PAGE for each in firing),
         "runs": target.run_set.filter(study=None).for_listing()[:10],
         "studies": target.study_set.for_listing()[:10],
     }
@@ -59,7 +61,8 @@ def _traffic(monitor: Monitor, asked_range: str) -> dict[str, Any]:
         "monitor": monitor,
         "status": monitor.status,
         "verdict": summaries.verdict_of(assessment),
-        "headline": summaries.headline(assessment),
+        "headline": summaries.headline(assessment).partition(": ")[0],  # Its figures follow, for each objective.
+        "doubt": summaries.why_in_doubt(assessment["now"]),
         "caveats": summaries.caveats(monitor, assessment),
         "frozen": frozen_because(monitor.target),
         "incident": _incident(monitor, assessment, now_s),

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _PROBE_INTERVALS = 4
 _PASSES_PER_INTERVAL = 15
-_MOST_CLAIMS_A_PASS = 40  # Which also spreads a fleet's readings over the interval.
+_MOST_CLAIMS_A_PASS = 40  # Which also spreads many targets' readings over the interval.
 
 
 class Reader:

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.conf import settings
 
-from benchmarks.monitoring.compliance import goodput_rps, histogram_key, late_share
+from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, goodput_rps, histogram_key, late_share
 from benchmarks.monitoring.export import next_bound
 from benchmarks.monitoring.histograms import VITALS
 from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
@@ -58,6 +58,17 @@ def headline(assessment: dict[str, Any]) -> str:
     p99 = f"p99 {METRIC_LABELS[now['metric']]} {format_latency(now['p99_s'])}"
     requests = f"{now['requests']:,} requests {span}{format_failures(now['failed'])}"
     return f"{opening}: {p99}, goodput {format_rates(now['goodput_rps'])}, {requests}"
+
+
+def why_in_doubt(now: dict[str, Any] | None) -> str:
+    if not (now and now["requests"] and now["verdict"] == INCONCLUSIVE):
+        return ""
+    if now["coverage"] < COVERAGE_TO_PASS:
+        return "Too little of that time was seen to be sure."
+    shares = (each["late_share"] for each in now["objectives"] if each["verdict"] == INCONCLUSIVE)
+    if any(not each or each[0] < each[1] for each in shares):
+        return "For some of them, the metrics cannot tell whether they were within the limit."
+    return "They are too few to be sure."
 
 
 def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:

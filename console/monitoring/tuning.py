@@ -24,7 +24,7 @@ _STUDIES_TRIED = 10
 
 
 def find_tuning(monitor: Monitor) -> Tuning | None:
-    """From the latest study of the target, or of a twin whose winner it got. One with a knee comes first."""
+    """From the latest study of the target, or of another whose winner it got. One with a knee comes first."""
     rolled_out = Rollout.objects.filter(target=monitor.target_id, outcome=Outcome.PROMOTED)
     is_own = Q(target=monitor.target_id) & ~Q(pk__in=studies_of_variations())
     studies = Study.objects.filter(is_own | Q(pk__in=rolled_out.values("study")), state=State.COMPLETED)

@@ -81,7 +81,7 @@ def forget_secrets(target: Target, command: Command | None) -> None:
 
 
 def check_base(target: Target, launch: Launch) -> None:
-    """A probe follows the server to another name or key, so its watch would not see that the callers are shut out."""
+    """Synthetic load follows the server to another name or key, so it would not see that callers are shut out."""
     old, new = target.spec, target.spec.launching(launch)
     if launch.has_command_of(old.launch):
         return

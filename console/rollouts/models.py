@@ -117,7 +117,7 @@ class Rollout(LoadJob):
 
     @property
     def turn_load(self) -> Load:
-        """Half as long, where that leaves the watch as hard. A probe's turn begins on an empty server."""
+        """Half as long, where that leaves the watch as hard. A turn of synthetic load begins on an empty server."""
         load = self.load
         is_long = (load.duration_s or 0) >= _SHORTEST_HALVED_S and not (
             load.replays_trace or self.workload.has_sessions

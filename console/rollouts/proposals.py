@@ -51,7 +51,7 @@ def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> di
         workload, load = Workload(), traffic_watch(request.load.duration_s, request.given.get("warmup_s"))
     elif study and request.load.replays_trace and not request.trace:
         remedy = "Leave out {}, or give a load of your own with --rate, --concurrency or --trace."
-        _refuse_ignored(request, f"The probe repeats the load and workload of {study}. {remedy}", "duration_s")
+        _refuse_ignored(request, f"The watch repeats the load and workload of {study}. {remedy}", "duration_s")
         workload, load = study.workload, watch_for_winner(study, watch, request.load.duration_s)
     else:
         load = request.load_for(workload := resolve_workload(request, notify))
@@ -112,7 +112,7 @@ def gains_only_noise(study: Study) -> bool:
     findings, before = study.findings or {}, study.baseline and study.baseline.report
     gain = findings.get("gain_from_engine") or findings.get("gain")
     if not gain and (capacity := findings.get("capacity")) and findings["best"] != findings["baseline"]:
-        # The baseline was not measured at its best load, so only the twin can show a gain.
+        # The baseline was not measured at its best load, so only the search's model can show a gain.
         gain = {
             "exceeds_noise": capacity["baseline_value"] is not None
             and capacity["interval"][0] > capacity["baseline_value"]
@@ -126,7 +126,7 @@ def traffic_watch(duration_s: float | None, warmup_s: float | None = None) -> Lo
 
 
 def watch_for_winner(study: Study, watch: str, duration_s: float | None) -> Load:
-    """A probe repeats the highest load at which the winner was proved, or else the one at which it was confirmed."""
+    """Synthetic load is the highest at which the winner was proved, or else that at which it was confirmed."""
     if watch == Watch.TRAFFIC:
         return traffic_watch(duration_s)
     trial = study.trial_named("proved") or study.best
@@ -140,7 +140,7 @@ def watch_for_winner(study: Study, watch: str, duration_s: float | None) -> Load
 def propose_winner(
     study: Study, *, target: Target, watch: str, duration_s: float | None = None, admits: bool = False, created_by: str
 ) -> Proposal:
-    """The target can be another than the study's, as when a staging twin was tuned."""
+    """The target can be another than the study's, as when a staging copy was tuned."""
     changes, admission = winning_knobs(study), (study.findings or {}).get("admission") or {}
     changes |= {name: admission[name] for name in ADMISSION_KNOBS if admits and name in admission}
     return propose(
@@ -236,7 +236,7 @@ def _doubt(proposal: Proposal) -> str:
 
 
 def _why_unsafe(study: Study, findings: dict[str, Any], target: Target) -> str:
-    """The peak is that of the target to be changed, as it is now. The study may have known only its twin's."""
+    """The peak is that of the target to be changed, as it is now. The study may have known only its staging copy's."""
     if findings.get("needs_a_person", not findings["safe_to_automate"]):
         return " ".join(each["message"] for each in findings["warnings"]) or "Its verdict is not met."
     if "needs_a_person" not in findings or (study.best and (study.best.report or {}).get("verdict") == MET):

@@ -68,7 +68,7 @@ def watch_text(subject: Rollout | Proposal) -> str:
     if subject.watch == Watch.TRAFFIC:
         what = f"Real traffic for {format_span(subject.load.duration_s or 0)}"
     else:
-        what = f"A probe: {subject.load.describe(sessions=subject.workload.has_sessions)}"
+        what = f"Synthetic load: {subject.load.describe(sessions=subject.workload.has_sessions)}"
     is_live = isinstance(subject, Proposal) and not _why_restart(subject.target, subject.launch)
     if subject.alternates if isinstance(subject, Rollout) else is_live and subject.target.live_rollouts:
         return f"{what}. Old and new settings take turns of up to that length: five, and more while it is inconclusive"

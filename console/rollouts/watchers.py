@@ -208,7 +208,7 @@ class TrafficWatcher:
     def watch_before(self, endpoint: Endpoint) -> str:
         self._watch(endpoint, BEFORE, 1)
         if lack := self._lack_before():
-            raise CannotMeasure(f"{lack} Watch for longer or at a busier time, or use a probe load.")
+            raise CannotMeasure(f"{lack} Watch for longer or at a busier time, or use synthetic load.")
         late = (guard.is_plainly_late(slices_of(self._rollout, BEFORE, each), each) for each in self._rollout.slo)
         return _PLAINLY_FAILING if self._rollout.is_live and any(late) else ""
 
@@ -312,7 +312,7 @@ class TrafficWatcher:
             if tally.restarts or cursors[reading.origin].replicas > 1:  # Its launcher would know of a restart.
                 raise Disturbed(
                     f"Several replicas answer at {endpoint.url}, each with only its own metrics, so real traffic "
-                    "cannot be judged there. Use a probe load, or a gateway's shift."
+                    "cannot be judged there. Use synthetic load, or a gateway's shift."
                 )
             tallies.append(tally)
         return tallies, ""

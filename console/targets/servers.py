@@ -212,7 +212,9 @@ class ServerController:
     def _is_frozen(self, should_stop: Callable[[], bool]) -> bool:
         """One that is busy still lists its models, and one that is loading refuses the connection."""
         launcher = self.target.spec.launcher
-        if self.target.has_owners or not (endpoint := endpoint_of(self.target)):  # Pods have probes of their own.
+        if self.target.has_owners or not (
+            endpoint := endpoint_of(self.target)
+        ):  # Pods have health checks of their own.
             return False
         # A frozen server's backlog fills. From another machine, a broken network looks the same.
         silence = httpx.ReadTimeout if launcher.is_exposed else httpx.TimeoutException
@@ -324,7 +326,7 @@ class _ServingLauncher:
 def watchdog(job: Job, *, pause_s: int = 0) -> Iterator[None]:
     """If we die or lose our lease inside the block, a detached process waits `pause_s`, and restores the target.
 
-    Without a fleet, nobody else may be left to bring it back.
+    Without a team installation, nobody else may be left to bring it back.
     """
     if settings.HAS_SHARED_BROKER and not job.inline:
         yield

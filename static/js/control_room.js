@@ -112,7 +112,7 @@ function figureOf(page) {
 }
 
 if (document.getElementById("lanes")) {
-  const lanes = new Lanes(document.getElementById("lanes"), { clock: "utc", hint: "The figures are of the latest step. Point at the chart to read earlier ones, and what changed." });
+  const lanes = new Lanes(document.getElementById("lanes"), { clock: "utc", hint: "Each lane's latest figure is beside its title. Point at the chart for earlier ones, and what changed." });
   lanes.draw(figureOf(document));
   document.addEventListener("refreshed", ({ detail: page }) => lanes.draw(figureOf(page)));
 }

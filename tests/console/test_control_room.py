@@ -86,7 +86,7 @@ def test_a_sparkline_shows_the_objective_that_is_missed_and_leaves_a_gap(operato
     [(_, sparkline)] = operator_client.get("/").context["rows"]
     assert sparkline.objective.metric == "ttft"
     assert [bar.is_late for bar in sparkline.bars] == [False] * 5 + [True] * 3
-    assert all((bar.y < sparkline.limit_y) == bar.is_late for bar in sparkline.bars)
+    assert all((bar.low > sparkline.limit) == bar.is_late for bar in sparkline.bars)
     assert sum(bar.width for bar in sparkline.bars) == pytest.approx(100 * 8 / 30, abs=0.5)
 
 
