@@ -1,8 +1,9 @@
 """Forms that start a job, and can make the target, workload or SLO that it needs on the way."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 from django import forms
 from django.db import models, transaction
@@ -38,8 +39,7 @@ class StoredChoiceField(forms.ModelChoiceField):
 
     new_form: NewRowForm | None = None
 
-    def __init__(self, model: type[models.Model], *, new: type[NewRowForm], **options: Any) -> None:
-        rows = model._default_manager.all()
+    def __init__(self, rows: models.QuerySet[Any], *, new: type[NewRowForm], **options: Any) -> None:
         newest = rows.order_by("-pk").values_list("pk", flat=True)
         usual: dict[str, Any] = {"empty_label": None, "initial": newest.first}
         super().__init__(rows, **usual | options)
@@ -56,6 +56,8 @@ class StoredChoiceField(forms.ModelChoiceField):
 class StartForm(SectionedForm):
     """The initial values of a new row go under the name of its field, as in "new_slo"."""
 
+    new_initial: ClassVar[dict[str, dict[str, Any]]] = {}  # By field, what a new row usually starts with.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._stored = {name: field for name, field in self.fields.items() if isinstance(field, StoredChoiceField)}
@@ -64,13 +66,15 @@ class StartForm(SectionedForm):
             field.widget.choices = [*choices, (NEW, f"New {field.new.noun}…")]
             if not choices:
                 field.initial = NEW
-            initial, posted = self.initial.get(f"new_{name}"), (self.data, self.files) if self.is_bound else ()
-            field.new_form = field.new(*posted, prefix=f"new_{name}", initial=initial if type(initial) is dict else {})
+            given = self.initial.get(f"new_{name}")  # An address can put only text there.
+            initial = self.new_initial.get(name, {}) | (given if type(given) is dict else {})
+            data, files = (self.data, self.files) if self.is_bound else (None, None)
+            field.new_form = field.new(data, files, prefix=f"new_{name}", initial=initial)
             if self.data.get(name) != NEW:  # It shows what was typed, and checks nothing.
                 field.new_form._errors = ErrorDict()  # type: ignore[attr-defined]
 
     def to_give_again(self) -> list[str]:
-        return [label for form in (super(), *self._new_forms()) for label in form.to_give_again()]
+        return super().to_give_again() + [label for form in self._new_forms() for label in form.to_give_again()]
 
     def missing(self) -> list[tuple[str, str]]:
         """What it needs and cannot make, with the page that can."""
@@ -79,14 +83,19 @@ class StartForm(SectionedForm):
         return [(noun := rows.model._meta.model_name, reverse(f"{noun}-new")) for rows in empty]
 
     def start(self, created_by: str) -> Any:
-        """New rows and the job are stored together, or not at all."""
+        with self.saving_new_rows():
+            return self.submit(created_by)
+
+    @contextmanager
+    def saving_new_rows(self) -> Iterator[None]:
+        """They are stored together with what uses them, or not at all."""
         rows = [form.instance for form in self._new_forms() if not form.instance.pk]
         if rows:
             self.before_writing()
         with transaction.atomic() if rows else nullcontext():
             for row in rows:
                 row.save()
-            return self.submit(created_by)
+            yield
 
     def before_writing(self) -> None:
         """For a check that may wait for the network, which must not hold up SQLite's other writers."""

@@ -4,13 +4,14 @@ from django import forms
 from django.db import transaction
 
 from benchmarks.options import options_of
-from console.core.forms import DurationField, OptionsForm, ParsedField, SectionedForm, reporting_bad_input, text_area
+from console.core.forms import DurationField, OptionsForm, ParsedField, reporting_bad_input, text_area
 from console.core.start_forms import StartForm
 from console.gateways import services
 from console.gateways.models import Gateway, Preview, Shift
 from console.gateways.previews import start_preview
 from console.gateways.requests import PreviewRequest
 from console.runs.forms import LoadJobForm
+from console.slos.forms import SloField
 from console.targets.models import Target
 from gateway.cache_settings import CacheSettings
 from tuner.policies.settings import format_setting, parse_gateway_policies
@@ -20,13 +21,14 @@ def _targets(**options: Any) -> forms.ModelMultipleChoiceField:
     return forms.ModelMultipleChoiceField(Target.objects.all(), widget=forms.CheckboxSelectMultiple, **options)
 
 
-class GatewayForm(SectionedForm, forms.ModelForm):
+class GatewayForm(StartForm, forms.ModelForm):
     sections = (("", ["name", "replicas", "stored_slo", "chosen", "staging"]),)
     optional_sections = (("Fallback", ["fallbacks"]),)
     advanced = ["instance_count"]
     field_aliases = {"instances": "instance_count"}
     flag_labels = {"--caller-key": "Make a key", "--limit": "Policies"}
 
+    stored_slo = SloField(required=False, empty_label="---------", initial=None)
     replicas = _targets(help_text="Targets that serve the same model.")
     fallbacks = _targets(required=False, help_text="For the policies spill and degrade_above.")
     chosen = ParsedField(
@@ -41,7 +43,7 @@ class GatewayForm(SectionedForm, forms.ModelForm):
     class Meta:
         model = Gateway
         fields = ["name", "stored_slo", "staging", "instance_count"]
-        labels = {"stored_slo": "SLO", "staging": "Staging target", "instance_count": "Instances"}
+        labels = {"staging": "Staging target", "instance_count": "Instances"}
         help_texts = {
             "staging": 'Where "Tune for yesterday\'s traffic" runs its study.',
             "instance_count": "Behind your load balancer. Each takes its part of a fixed limit.",
@@ -58,7 +60,7 @@ class GatewayForm(SectionedForm, forms.ModelForm):
                 self.fields["stored_slo"].help_text = f"Blank keeps its own: {', '.join(map(str, gateway.slo))}."
 
     def save(self, commit: bool = True) -> Gateway:
-        with transaction.atomic():
+        with transaction.atomic(), self.saving_new_rows():
             gateway = super().save()
             services.set_members(gateway, self.cleaned_data["replicas"])
             services.set_members(gateway, self.cleaned_data["fallbacks"], fallback=True)
@@ -94,6 +96,7 @@ class PreviewForm(LoadJobForm):
     request_class, slo = PreviewRequest, None  # type: ignore[assignment]
     sections = (("", ["target", "workload", "rate_rps", "requests"]), ("Cache", list(options_of(CacheSettings))))
     shown_when = CacheForm.shown_when
+    new_initial = {"workload": {"source": "prompts", "output_tokens": "256"}}
     field_changes = {"match": {"initial": "exact"}, "requests": {"help_text": "Blank sends all its prompts."}}
 
     def submit(self, created_by: str) -> Preview:

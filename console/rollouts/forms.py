@@ -26,12 +26,13 @@ from console.workloads.forms import WorkloadField
 from console.workloads.services import with_data
 
 _CHANGEABLE = Target.objects.filter(CHANGEABLE)
+_NEEDS = "A rollout needs one that tailtuner launches, or whose knobs it may change live."
 _REAL_TRAFFIC = "Real traffic, through the server's own metrics. No load is added."
 _WATCH_KINDS = [(Watch.TRAFFIC.value, _REAL_TRAFFIC), *LOAD_KINDS]
 
 
 class ChangeForm(AnyLoadForm):
-    request_class = RolloutRequest
+    request_class, needs = RolloutRequest, _NEEDS
     omits = (*(set(AnyLoadForm.omits) - {"knobs", "launch"}), "real_traffic", "study", "choice")
     sections = (
         ("", ["target", "changes", "launch", "image", "slo"]),
@@ -86,6 +87,8 @@ def _short_enough(load: Load, workload: Workload) -> Load:
 
 
 class _GuardForm(StartForm):
+    needs = _NEEDS
+
     target = forms.ModelChoiceField(
         _CHANGEABLE, empty_label=None, help_text="Production, if it was its staging copy that was measured."
     )

@@ -37,7 +37,7 @@ class LoadJobForm(StartForm, OptionsForm):
     omits: ClassVar[tuple[str, ...]] = (*_ON_OTHER_FORMS, "preset", "prompts", "trace")
     advanced = ["timeout_s", "seed", "clip_to_context"]
 
-    target: forms.ModelChoiceField = StoredChoiceField(Target, new=NewTargetForm)
+    target: forms.ModelChoiceField = StoredChoiceField(Target.objects.all(), new=NewTargetForm)
     workload: forms.ModelChoiceField = WorkloadField()
     slo = SloField()
 

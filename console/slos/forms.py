@@ -46,16 +46,16 @@ class NewSloForm(NewRowForm, SloForm):
 
     name = forms.CharField(label="Name of the SLO", max_length=100, required=False, help_text="Optional.")
 
-    def __init__(self, *args: Any, initial: dict[str, Any], **kwargs: Any) -> None:
+    def __init__(self, data: Any, files: Any, *, prefix: str, initial: dict[str, Any]) -> None:
         """It starts with limits that hold for replies of any length."""
-        super().__init__(*args, initial={"objectives": PRESETS["mlperf-8b-server"]} | initial, **kwargs)
+        super().__init__(data, prefix=prefix, initial={"objectives": PRESETS["mlperf-8b-server"]} | initial)
 
 
 class SloField(StoredChoiceField):
     """Shows each SLO with its objectives."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(StoredSlo, new=NewSloForm, label="SLO", **options)
+        super().__init__(StoredSlo.objects.all(), new=NewSloForm, label="SLO", **options)
 
     def label_from_instance(self, obj: Any) -> str:
         return f"{obj.name} ({', '.join(obj.objectives.split())})"

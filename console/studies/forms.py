@@ -109,7 +109,8 @@ class StudyForm(LoadJobForm):
         for knob, mode in (("concurrency", "closed"), ("rate", "open")):
             if knob in space or knob in start:
                 values |= {"mode": mode, f"knob_{knob}_values": ""}
-        for column, cells in zip(_COLUMNS, (space, start, asked.steps), strict=True):
+        table: dict[str, Values] = {"values": space, "start": start, "step": asked.steps}
+        for column, cells in table.items():
             values |= {f"knob_{knob}_{column}": format_setting(cell) for knob, cell in cells.items()}
         return values
 

@@ -159,6 +159,7 @@ class WhatIfForm(EngineForm, AnyLoadForm):
 class ExperimentForm(EngineForm):
     omits = tuple(_OPTIONS.keys() - {"records", "runs", "target", "profile", "token_ms", "speed", "seed", *_READING})
     sections = (("", ["text"]), ("Traffic", ["trace", "speed", "seed"]), EngineForm.engine_section)
+    new_initial = {"trace": {"source": "trace"}}
     optional_sections = (("Knobs, for an engine other than the scenario's", [*MODELLED_KNOBS]),)
     field_changes: ClassVar[dict[str, dict[str, Any]]] = {
         **EngineForm.field_changes,
@@ -167,11 +168,12 @@ class ExperimentForm(EngineForm):
     }
 
     text = forms.CharField(label="Scenario", widget=text_area(26), help_text="TOML. Edit it freely.")
-    trace = forms.ModelChoiceField(
-        StoredWorkload.objects.filter(file__kind="trace"),
+    trace = WorkloadField(
+        rows=StoredWorkload.objects.filter(file__kind="trace"),
+        label="Trace",
+        initial=None,
         required=False,
         empty_label="The scenario's own",
-        help_text="A stored workload that has a trace.",
     )
     source = forms.ChoiceField(label="Simulate", widget=forms.RadioSelect, initial="own", choices=[_OWN, *_SOURCES])
 

@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -44,7 +45,7 @@ class ReadingForm(OptionsForm):
 
 class WorkloadForm(ReadingForm, forms.ModelForm):
     flag_labels = {"--prompts": "Requests: Your own prompts", "--trace": "Requests: A trace"} | {
-        str(option.flag): capfirst(StoredWorkload._meta.get_field(name).verbose_name)  # type: ignore[union-attr]
+        str(option.flag): str(capfirst(StoredWorkload._meta.get_field(name).verbose_name))  # type: ignore[union-attr]
         for name, option in options_of(Workload).items()
     }
     sections: ClassVar[Any] = (("", ["name", "source", "upload", "preset", *options_of(Workload)]),)
@@ -96,7 +97,8 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.initial["source"] = self.instance.file["kind"] if self.instance.file else "synthetic"
+        self._kind = self.instance.file and self.instance.file["kind"]
+        self.initial["source"] = self._kind or self.initial.get("source", "synthetic")
         fills = {name: {field: getattr(each, field) for field in LENGTH_FIELDS} for name, each in PRESETS.items()}
         self.fields["preset"].widget.attrs["data-fills"] = json.dumps(fills)
 
@@ -120,7 +122,7 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
         if upload:
             file, _, _ = store_file(upload.file, name=upload.name, expect=source, options=self.read_options())
             self.instance.file = msgspec.to_builtins(file)
-        elif source != self.initial["source"]:
+        elif source != self._kind:
             raise BadInput("Choose the file to read.")
         else:
             check_already_read(self.instance.workload.file, self.read_options(), remedy="Choose the file again.")
@@ -143,12 +145,12 @@ class NewWorkloadForm(NewRowForm, WorkloadForm):
         label="Requests", choices=[("synthetic", "Synthetic"), ("prompts", "Your own prompts"), ("trace", "A trace")]
     )
 
-    def __init__(self, *args: Any, initial: dict[str, Any], prefix: str) -> None:
-        file = None if args else initial.get("file")
-        with suppress(IndexError, KeyError, signing.BadSignature):
-            file = signing.loads(args[0][f"{prefix}-kept"], salt=_KEPT_SALT)
+    def __init__(self, data: Any, files: Any, *, prefix: str, initial: dict[str, Any]) -> None:
+        file = initial.get("file") if data is None else None
+        with suppress(signing.BadSignature):
+            file = signing.loads((data or {}).get(f"{prefix}-kept", ""), salt=_KEPT_SALT)
         usual = {name: getattr(PRESETS["chat"], name) for name in _LENGTHS}
-        super().__init__(*args, initial=usual | initial, prefix=prefix, instance=StoredWorkload(file=file))
+        super().__init__(data, files, initial=usual | initial, prefix=prefix, instance=StoredWorkload(file=file))
         for name, hint in _SHORT_HINTS.items():
             self.fields[name].help_text = hint
 
@@ -166,6 +168,4 @@ class NewWorkloadForm(NewRowForm, WorkloadForm):
         return preset.name if preset and is_preset else f"{row.prompt_tokens} in, {row.output_tokens} out"
 
 
-class WorkloadField(StoredChoiceField):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(StoredWorkload, new=NewWorkloadForm, label="Traffic", **options)
+WorkloadField = partial(StoredChoiceField, rows=StoredWorkload.objects.all(), new=NewWorkloadForm, label="Traffic")

@@ -54,7 +54,7 @@ letTablesTakeFocus();
 function unfoldTo(element) {
   for (let fold = element.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
 }
-for (const form of document.querySelectorAll("form.form")) form.noValidate = true;
+for (const form of document.querySelectorAll("form[method=post]")) form.noValidate = true;
 
 function isFilledIn(form) {
   const wrong = [...form.elements].find((input) => input.willValidate && !input.validity.valid && !input.closest("[hidden]"));
@@ -66,7 +66,7 @@ function isFilledIn(form) {
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.getAttribute("method") !== "post") return;
-  if (form.noValidate && !isFilledIn(form)) return event.preventDefault();
+  if (!event.submitter?.formNoValidate && !isFilledIn(form)) return event.preventDefault();
   if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
   form.ariaBusy = "true";
 });

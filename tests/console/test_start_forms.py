@@ -12,6 +12,7 @@ from console.accounts.services import add_user
 from console.audit.models import Entry
 from console.cli import main
 from console.core.flags import without_flags
+from console.gateways.models import Gateway
 from console.runs.models import Run
 from console.schedules.models import Schedule
 from console.slos.models import StoredSlo
@@ -114,6 +115,16 @@ def test_a_refused_form_stores_nothing_and_keeps_what_was_given_even_a_file(oper
 
     accepted(operator_client.post("/studies/new/", Sent(refused).values | {name: opened[name] for name in wrong}))
     assert (Study.objects.get().workload.file.count, StoredSlo.objects.get().name) == (3, "mine")
+
+
+def test_a_gateway_makes_its_slo_in_place(admin, target):
+    given = {"name": "chat", "replicas": target.pk, "stored_slo": "new", "new_stored_slo-objectives": "e2e:p99<=7s"}
+    assert (send(admin, "/gateways/new/", given | {"chosen": "spill=on"}).status_code, StoredSlo.objects.count()) == (
+        200,
+        0,
+    )
+    accepted(send(admin, "/gateways/new/", given))
+    assert Gateway.objects.get().stored_slo.objectives == "e2e:p99<=7s"
 
 
 def test_a_new_row_takes_no_name_that_is_in_use(admin, chosen):
