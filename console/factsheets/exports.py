@@ -23,7 +23,7 @@ CONTENT_TYPES = {
     "md": "text/markdown; charset=utf-8",
 }
 
-_STYLESHEETS = ("css/variables.css", "css/console.css", "css/factsheet.css")
+_STYLESHEETS = ("css/variables.css", "css/console.css", "css/tables.css", "css/factsheet.css")
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~#$@{}]|:(?=\S)|(?<=\bwww)\.|^[-+=](?!\d)", re.IGNORECASE)
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")

@@ -20,8 +20,8 @@ from console.factsheets.inputs import Inputs
 from console.jobs.models import State
 from console.runs.models import Run
 from console.studies.models import Study
-from console.studies.page import next_step, rollout_url
-from console.studies.summaries import changes_of, gain_from_change, goal_of, load_of, trial_result
+from console.studies.page import is_worth_applying
+from console.studies.summaries import changes_of, gain_from_change, goal_of, load_of
 
 _LEVERS = {
     "batch sizes": ("max_num_seqs", "max_num_batched_tokens"),
@@ -33,14 +33,11 @@ _ELSEWHERE = "Other traffic, hardware or engine versions."
 _ONCE_CHECKED = " once an engineer has read the warnings"
 
 
-def is_worth_applying(study: Study) -> bool:
-    return bool((step := next_step(study)) and step.url in ("#use-it", rollout_url(study)))
-
-
 def run_summary(run: Run, inputs: Inputs, *, has_other_loads: bool) -> Summary:
     report = run.report or {}
-    # Of many short trials, one may be `met` by luck.
-    is_proof = trial_result(run)[1] == "met" if run.study else report["verdict"] == "met" and not run.error
+    # Of a search's many short trials, one may be `met` by luck.
+    is_short = run.role == "probe" and run.study and run != run.study.best
+    is_proof = report["verdict"] == "met" and not (run.error or is_short)
     at = f"at {load}" if (load := _load(run)).split()[0] != "the" else f"on {load}"
     why_not = why_inconclusive(report) or "This run cannot prove one."
     if not report["verdict"]:
@@ -81,7 +78,7 @@ def study_summary(study: Study, shown: Run, inputs: Inputs) -> Summary:
     changed = (f"{name} from {format_value(old)} to {format_value(new)}" for name, (old, new) in changes.items())
     return Summary(
         decision=_sentence(_study_decision(study, proof), is_simulated=study.simulated),
-        change=f"The tuned settings change {', and '.join(changed)}." if changes else "",
+        change=f"The figures are for the tuned settings, which change {', and '.join(changed)}." if changes else "",
         proved_load=load,
         monthly_cost=_monthly_cost(shown, inputs, study.baseline),
         energy_per_request=_energy(shown),
@@ -92,17 +89,10 @@ def study_summary(study: Study, shown: Run, inputs: Inputs) -> Summary:
 def choice_summary(choice: Choice, of_study: Summary) -> Summary:
     """Only its decision names a candidate, since a shared link has to rename them."""
     result = choice.result or {}
-    rows, won = result["candidates"], _chosen(result)
-    unmeasured = [str(place) for place, row in enumerate(rows, 1) if row["state"] != State.COMPLETED]
-    not_tried = [
-        f"Any deployment but these {len(rows)} candidates, or other traffic.",
-        *[f"Row {', '.join(unmeasured)} of their table, which could not be measured in full."] * bool(unmeasured),
-        *["Replicas side by side: one was measured, and they are taken to share the traffic evenly."]
-        * bool(won and result["rate"]),
-    ]
-    for place, candidate in enumerate(choice.candidates.all(), 1):
-        if candidate.study and (untried := (candidate.study.findings or {}).get("untried")):
-            not_tried.append(f"Other values of {untried} for row {place}, since the budget ran out.")
+    won = _chosen(result)
+    not_tried = list(_not_tried_among([each.study for each in choice.candidates.all()]))
+    if won and result["rate"]:
+        not_tried.append("Replicas side by side: one was measured, and they are taken to share the traffic evenly.")
     summary = replace(of_study, decision=choice_decision(choice), not_tried=not_tried)
     if not won:
         none = _absent("none", "No candidate was chosen.")
@@ -140,7 +130,7 @@ def period_summary(runs: list[PastRun], of_latest: Summary, *, is_simulated: boo
     if missed := share("missed"):
         decision = f"This deployment needs attention: {missed} missed the SLO"
     elif unproved := share("inconclusive"):
-        decision = f"Measure it for longer: no run missed the SLO, but {unproved} did not prove it"
+        decision = f"Measure it again: no run missed the SLO, but {unproved} did not prove it"
     elif met := share("met"):
         decision = f"Keep this deployment as it is: {met} met the SLO, and none missed it"
     else:
@@ -255,13 +245,18 @@ def _varied_in(study: Study) -> set[str]:
     return {name for each in trials for name, value in engine_part(each.knobs).items() if value != own.get(name)}
 
 
+def _unmoved_in(study: Study) -> list[str]:
+    varied = _varied_in(study)
+    return [each.name for each in study.plan.engine_space if each.name not in varied]
+
+
 def _not_tried_in(study: Study) -> Iterator[str]:
-    varied, asked = _varied_in(study), [each.name for each in study.plan.engine_space]
-    if unmoved := [name for name in asked if name not in varied]:
+    asked = {each.name for each in study.plan.engine_space}
+    if unmoved := _unmoved_in(study):
         yield f"Other values of {_either(unmoved)}."
     if not asked:
         yield "Other settings."
-    elif levers := [lever for lever, names in _LEVERS.items() if not {*names} & {*asked, *varied}]:
+    elif levers := [lever for lever, names in _LEVERS.items() if asked.isdisjoint(names)]:
         yield f"Changes to {_either(levers)}."
     trials = study.trials.filter(counts=True).for_listing()
     highest = max(trials, key=lambda each: each.load.rate_rps or each.load.concurrency or 0, default=None)
@@ -269,6 +264,18 @@ def _not_tried_in(study: Study) -> Iterator[str]:
     yield _ELSEWHERE
     if study.ran_out_of_time and study.ending:
         yield f"Whatever more time would have allowed ({study.ending[0].lower()}{study.ending[1:].rstrip('.')})."
+
+
+def _not_tried_among(studies: list[Study | None]) -> Iterator[str]:
+    """Of a choice's candidates, by their rows in its table."""
+    ended = {row: each for row, each in enumerate(studies, 1) if each and each.state == State.COMPLETED}
+    yield f"Any deployment but these {len(studies)} candidates, or other traffic."
+    if unfinished := [str(row) for row in range(1, len(studies) + 1) if row not in ended]:
+        yield f"The candidate in row {_either(unfinished)}, which could not be measured in full."
+    if unmoved := dict.fromkeys(name for each in ended.values() for name in _unmoved_in(each)):
+        yield f"For some or all of them, other values of {_either(list(unmoved))}."
+    if hurried := [str(row) for row, each in ended.items() if each.ran_out_of_time]:
+        yield f"Whatever more time would have allowed in row {_either(hurried)}."
 
 
 def _either(words: list[str]) -> str:

@@ -151,6 +151,8 @@ def test_a_choice_costs_all_its_replicas_and_advises_no_switch_that_is_not_prove
     assert (summary.proved_load.text, summary.monthly_cost.text) == ("20.0 req/s", "4,380 USD")
     assert re.search("2 replicas and 1 spare.* 29,200 USD", summary.monthly_cost.basis)
     choice.verdict = "inconclusive"
+    choice.candidates.first().study.row().update(state="failed")
+    assert "row 1, which could not be measured" in choice_factsheet(choice, Inputs()).summary.not_tried[1]
     assert choice_factsheet(choice, Inputs()).summary.decision.startswith("Do not switch yet")
     choice.result["choice"] = "blue"
     assert choice_factsheet(choice, Inputs()).summary.decision.startswith("Keep blue for now")

@@ -129,6 +129,10 @@ def test_every_format_carries_the_reports_numbers(gpu, operator_client):
         assert [each for each in wanted if "".join(each.split()) not in text] == [], name
 
 
+def test_the_html_file_carries_the_styles_of_its_tables(gpu):
+    assert ".number {" in export(run_factsheet(stored_run(gpu), Inputs()), "html").decode()
+
+
 def test_the_hash_is_that_of_the_exported_records(gpu):
     run = stored_run(gpu)
     assert (
