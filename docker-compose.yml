@@ -1,4 +1,4 @@
-# tailtuner for a team. It needs three secrets in .env: see docs/operations.md.
+# tailtuner for a team. It needs three secrets in .env: see docs/run-for-a-team.md.
 name: tailtuner
 
 x-health: &health
@@ -17,9 +17,9 @@ x-tailtuner: &tailtuner
     - path: .env
       required: false
   environment:
-    TAILTUNER_SECRET_KEY: ${TAILTUNER_SECRET_KEY:?put it in .env, as docs/operations.md shows}
-    DATABASE_URL: postgresql://tailtuner:${POSTGRES_PASSWORD:?put it in .env, as docs/operations.md shows}@postgres:5432/tailtuner
-    REDIS_URL: redis://:${REDIS_PASSWORD:?put it in .env, as docs/operations.md shows}@redis:6379/0
+    TAILTUNER_SECRET_KEY: ${TAILTUNER_SECRET_KEY:?put it in .env, as docs/run-for-a-team.md shows}
+    DATABASE_URL: postgresql://tailtuner:${POSTGRES_PASSWORD:?put it in .env, as docs/run-for-a-team.md shows}@postgres:5432/tailtuner
+    REDIS_URL: redis://:${REDIS_PASSWORD:?put it in .env, as docs/run-for-a-team.md shows}@redis:6379/0
     TAILTUNER_LOG_TO_STDERR: "1"
     # Hides those in .env, which a launched server would inherit.
     POSTGRES_PASSWORD: ""
@@ -76,7 +76,7 @@ services:
     environment:
       POSTGRES_DB: tailtuner
       POSTGRES_USER: tailtuner
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?put it in .env, as docs/operations.md shows}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?put it in .env, as docs/run-for-a-team.md shows}
     volumes:
       - postgres:/var/lib/postgresql/data
     healthcheck:
@@ -88,9 +88,9 @@ services:
     image: redis:7
     restart: unless-stopped
     # It stores nothing: the database holds the jobs, and beat queues them again.
-    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?put it in .env, as docs/operations.md shows}"]
+    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?put it in .env, as docs/run-for-a-team.md shows}"]
     environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:?put it in .env, as docs/operations.md shows}
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?put it in .env, as docs/run-for-a-team.md shows}
     healthcheck:
       <<: *health
       test: [CMD-SHELL, redis-cli -h 127.0.0.1 -p 6379 ping | grep -q PONG]

@@ -447,16 +447,9 @@ def test_a_silence_that_could_match_nothing_is_refused(prod):
 
 
 def test_every_kind_in_the_manual_can_be_silenced():
-    docs = Path(__file__).parents[2] / "docs"
-    tables = re.findall(
-        r"\| Kind \|.*?\n\n", "".join((docs / name).read_text() for name in ("alerts.md", "monitoring.md")), re.DOTALL
-    )
-    named = {
-        kind
-        for table in tables
-        for row in table.splitlines()
-        for kind in re.findall(r"`(\w+)`", row[: row.find("|", 1)])
-    }
+    page = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
+    table = re.search(r"\| Kind \|.*?\n\n", page, re.DOTALL)[0]
+    named = {kind for row in table.splitlines() for kind in re.findall(r"`(\w+)`", row[: row.find("|", 1)])}
     assert named == set(KINDS)
 
 

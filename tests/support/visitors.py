@@ -6,7 +6,7 @@ from pathlib import Path
 
 from websockets.sync.client import connect
 
-MANUAL = Path(__file__).parents[2] / "docs/operations.md"
+MANUAL = Path(__file__).parents[2] / "docs/run-for-a-team.md"
 
 
 def from_manual(language):

@@ -115,7 +115,7 @@ def test_late_requests_in_one_spell_count_for_less_than_scattered_ones():
     assert not traffic_got_worse(scattered, scattered)
 
 
-if __name__ == "__main__":  # The table in docs/rollouts.md.
+if __name__ == "__main__":  # The table in docs/reference/rollouts.md.
     for name in machines(np.random.default_rng()):
         for new, alternates in ((1.0, False), (1.0, True), (1.3, False), (1.3, True)):
             found = outcomes(name, new, 100, alternates=alternates)

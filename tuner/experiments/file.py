@@ -1,4 +1,4 @@
-"""A scenario file: TOML text in, an experiment out. docs/experiments.md describes the format."""
+"""A scenario file: TOML text in, an experiment out. docs/reference/simulation.md describes the format."""
 
 import re
 import tomllib

@@ -32,7 +32,7 @@ class Result:
 
     records: Records  # In the order due, warm-up included.
     conditions: Conditions  # Its server samples are means over the main pool's replicas.
-    inside: dict[str, Any]  # The report's "simulation": see docs/simulation.md.
+    inside: dict[str, Any]  # The report's "simulation": see docs/reference/simulation.md.
 
     def added_to(self, report: Report) -> Report:
         return report | {"simulation": self.inside, "warnings": [*report["warnings"], *_caveats(self.inside)]}

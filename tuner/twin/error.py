@@ -53,7 +53,7 @@ class TwinError:
         return cls(twin, scenario, report) if twin or scenario.profile.source else None
 
     def prediction(self) -> dict[str, Any]:
-        """The report's "prediction": see docs/twin.md."""
+        """The report's "prediction": see docs/reference/simulation.md."""
         report, found = self._report, {}
 
         def add(key: str, value: float | None, ratios: tuple[float, float]) -> None:
