@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from django.utils.text import Truncator
 
 from benchmarks.monitoring.compliance import NOW_S
-from benchmarks.monitoring.wording import format_budget, format_latency, format_rates
+from benchmarks.monitoring.wording import format_budget, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
+from benchmarks.slo import Objective
 from console.alerts.models import Severity
 from console.core.search import alphabetical
 from console.monitoring.models import State, Status
@@ -29,6 +30,8 @@ class Glance(NamedTuple):
     p99: str = ""
     span: str = ""
     goodput: str = ""
+    objective: Objective | None = None  # The one that is doing worst,
+    latency: str = ""  # and its percentile.
 
     @property
     def name(self) -> str:
@@ -38,8 +41,12 @@ class Glance(NamedTuple):
     def details(self) -> str:
         spec = self.target.spec
         place = f"managed, {spec.launcher or spec.command}" if spec.command else f"attached, {spec.url}"
-        price = spec.price_per_hour is not None and f"{spec.price_per_hour:,.2f} {spec.currency} an hour"
+        price = "" if spec.price_per_hour is None else f"{spec.price_per_hour:,.2f} {spec.currency} an hour"
         return " · ".join(filter(None, [Truncator(place).chars(60), spec.hardware, price]))
+
+    @property
+    def limit(self) -> str:
+        return f"{self.objective.label}, limit {format_seconds(self.objective.limit_s)}" if self.objective else ""
 
     @property
     def is_simulated(self) -> bool:
@@ -48,7 +55,7 @@ class Glance(NamedTuple):
     @property
     def texts(self) -> tuple[str, ...]:
         """For a search."""
-        figures = (self.verdict, self.alert, self.budget, self.p99, self.span, self.goodput)
+        figures = (self.verdict, self.alert, self.budget, self.latency, self.limit, self.span, self.goodput)
         return self.details, "simulated" * self.is_simulated, *figures, *(job.label for job in self.jobs)
 
 
@@ -68,6 +75,9 @@ def _monitored(target: Target, jobs: list[ActiveJob], assessment: dict[str, Any]
     now, state = assessment["now"], assessment["state"]
     alerts = sorted(assessment["alerts"], key=lambda each: Severity.values.index(each["severity"]))
     more = f" (and {len(alerts) - 1} more)" if len(alerts) > 1 else ""
+    judged = {each["spec"]: each for each in now["objectives"]} if now else {}
+    figures = {each: judged.get(str(each), {}) for each in (target.monitor.main_objective, *target.monitor.slo)}
+    worst = min(figures, key=lambda each: _WORST_FIRST.index(figures[each].get("verdict", MET)))
     return Glance(
         target,
         jobs,
@@ -77,8 +87,10 @@ def _monitored(target: Target, jobs: list[ActiveJob], assessment: dict[str, Any]
         alert=f"{alerts[0]['severity'].capitalize()}: {alerts[0]['title']}{more}" if alerts else "",
         budget=format_budget(_budget(assessment)),
         p99=format_latency(now and now["p99_s"]),
-        span=f"last {'5 min' if now['window_s'] == NOW_S else 'hour'}" if now else "",
+        span=f"last {'5 min' if now['window_s'] == NOW_S else 'hour'}" if now else "now",
         goodput=format_rates(now and now["goodput_rps"]),
+        objective=worst,
+        latency=format_latency(figures[worst].get("value_s")),
     )
 
 

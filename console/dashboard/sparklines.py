@@ -1,10 +1,9 @@
 """A target's recent latency against its limit, as the shapes of a small picture. Sizes are in per cent of it."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmarks.monitoring.compliance import histogram_key
-from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
 from benchmarks.slo import Objective
 from benchmarks.units import MINUTE_S
 from console.dashboard.glances import Glance
@@ -25,7 +24,6 @@ class Bar(NamedTuple):
 
 class Sparkline(NamedTuple):
     objective: Objective
-    value_s: Any  # Its percentile's bounds now.
     bars: list[Bar]
     limit: float
 
@@ -40,19 +38,13 @@ class Sparkline(NamedTuple):
 
 
 def sparklines(rows: list[Glance], now_s: float) -> dict[int, Sparkline]:
-    """By target, of the objective that is doing worst."""
-    watched = {each.target.monitor.pk: each for each in rows if each.assessment}
-    slices, drawn = slices_by_monitor(list(watched), now_s - SPAN_S, step_s=MINUTE_S), {}
-    for pk, row in watched.items():
-        monitor, now = row.target.monitor, (row.assessment or {})["now"]
-        judged = {each["spec"]: each for each in now["objectives"]} if now else {}
-        figures = {each: judged.get(str(each), {}) for each in (monitor.main_objective, *monitor.slo)}
-        worst = min(figures, key=lambda each: (MISSED, INCONCLUSIVE, MET).index(figures[each].get("verdict", MET)))
-        drawn[row.target.pk] = Sparkline(worst, figures[worst].get("value_s"), *_shapes(slices[pk], worst, now_s))
-    return drawn
+    """By target, for those that are monitored."""
+    watched = {each.target.monitor.pk: (each.target.pk, each.objective) for each in rows if each.objective}
+    slices = slices_by_monitor(list(watched), now_s - SPAN_S, step_s=MINUTE_S)
+    return {target_id: _drawn(slices[pk], objective, now_s) for pk, (target_id, objective) in watched.items()}
 
 
-def _shapes(slices: list[Slice], objective: Objective, now_s: float) -> tuple[list[Bar], float]:
+def _drawn(slices: list[Slice], objective: Objective, now_s: float) -> Sparkline:
     key, (least_s, most_s) = histogram_key(objective), (each * objective.limit_s for each in _LIMITS_SHOWN)
     values = ((each, (each.after[key] - each.before[key]).percentile(objective.percentile)) for each in slices)
     seen = [(each, bounds) for each, bounds in values if bounds]
@@ -62,4 +54,4 @@ def _shapes(slices: list[Slice], objective: Objective, now_s: float) -> tuple[li
         low, high = (100 * min(end_s / top_s, 1) for end_s in (low_s, high_s or top_s))
         x, width = 100 * (1 - (now_s - each.end_s + width_s) / SPAN_S), 100 * width_s / SPAN_S
         bars.append(Bar(x, width, max(low, _LOWEST), max(high, _LOWEST), low_s >= objective.limit_s))
-    return bars, round(100 * objective.limit_s / top_s)
+    return Sparkline(objective, bars, round(100 * objective.limit_s / top_s))

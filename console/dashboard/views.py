@@ -24,7 +24,7 @@ from console.targets.models import Target
 from console.targets.selectors import SERVING
 
 _WORST = "worst first"
-_PAGE_SIZE = 50
+_PAGE_SIZE = 25  # Each sparkline decodes 30 rows of totals.
 _MOST_ROWS_WITHOUT_SEARCH = 10
 _MOST_OUTAGES = 10
 _LISTING = Listing(

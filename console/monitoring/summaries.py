@@ -152,7 +152,7 @@ def _vitals(slices: list[Slice]) -> dict[str, Any]:
 
 
 def _rollout_spans(monitor: Monitor, start_s: float, now_s: float) -> list[dict[str, Any]]:
-    begun = monitor.target.rollout_set.filter(started_at__isnull=False).exclude(ended_at__lt=moment(start_s))
+    begun = monitor.target.rollout_set.exclude(ended_at__lt=moment(start_s))
     rows = begun.values_list("pk", "started_at", "ended_at", "is_live")[:_MOST_MARKS]
     return [
         {
@@ -161,6 +161,7 @@ def _rollout_spans(monitor: Monitor, start_s: float, now_s: float) -> list[dict[
             "live": is_live,
         }
         for pk, began, ended, is_live in rows
+        if began
     ]
 
 

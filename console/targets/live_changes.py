@@ -28,7 +28,7 @@ def last_state(server: Server) -> LiveState:
 
 
 def stored_state(state: LiveState | None) -> dict[str, Any] | None:
-    return state and msgspec.to_builtins(state) | {"read_s": time.time()}
+    return dict(msgspec.to_builtins(state), read_s=time.time()) if state else None
 
 
 def note_state(target: Target) -> None:
