@@ -13,7 +13,8 @@ from django.utils.http import url_has_allowed_host_and_scheme
 
 def to_login(request: HttpRequest) -> HttpResponse:
     """For a form sent after its session ended. Its own address may take only a POST, so login leads to its page."""
-    messages.warning(request, "Nothing was done, since you were logged out. Log in, and try again.")
+    if request.path != reverse("logout"):
+        messages.warning(request, "Nothing was done, since you were logged out. Log in, and try again.")
     return redirect_to_login(_page_of_form(request) or request.get_full_path())
 
 

@@ -20,6 +20,7 @@ from console.core.templatetags import verdict, when
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
+_FILLERS = {*"✓✗▲▼◆●·", "by"}  # They come along when a cell is copied from a page.
 _TOP_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 _BATCH_ROWS = 2000
 _MOST_REMEMBERED_ROWS = 300_000
@@ -58,7 +59,7 @@ def matching(query: str, texts: Mapping[int, str]) -> list[int]:
     """Those with every word. But "Run 4" means that run, and not each run with a 4 in it."""
     words = folded(query).split()
     found = list(texts)
-    for word in set(words):
+    for word in {word for word in words if word not in _FILLERS} or words:
         found = [pk for pk in found if word in texts[pk]]
     if not (words and words[-1].isdecimal()):
         return found
@@ -86,7 +87,8 @@ class Texts:
         if len(self._remembered) > _MOST_REMEMBERED_ROWS:
             self._remembered = {}
         known, keys = self._remembered, list(rows.values_list("pk", Cast(self._fixed_by, TextField())))
-        unknown, read = [key for key in keys if key not in known], {}
+        unknown = [key for key in keys if key not in known]
+        read: dict[int, str] = {}
         for start in range(0, len(unknown), _BATCH_ROWS):
             read |= self._read(rows.filter(pk__in=[pk for pk, _ in unknown[start : start + _BATCH_ROWS]]))
         known.update({(pk, fixed): read[pk] for pk, fixed in unknown if fixed and pk in read})

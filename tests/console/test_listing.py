@@ -90,11 +90,10 @@ def test_matches_are_paged(operator_client):
 
 
 def rows_of(page):
-    """The texts of each row of the list, without its buttons."""
+    """The texts of each row of the list, without its buttons and captions."""
     body = re.search(r"<tbody>(.*?)</tbody>", page.rpartition('type="search"')[2], re.DOTALL)
-    cells = re.sub(
-        r"<(svg|button).*?</\1>|<a [^>]*>(Trend|Activity|Revoke)</a>", "", body[1] if body else "", flags=re.S
-    )
+    others = r'<(svg|button).*?</\1>|<a [^>]*>(Trend|Activity|Revoke)</a>|<\w+ class="narrow-only">[^<]*'
+    cells = re.sub(others, "", body[1] if body else "", flags=re.DOTALL)
     rows = (re.split(r"<[^>]*>", row) for row in cells.split("</tr>")[:-1])
     return [[unescape(text).strip(" \n,→") for text in row if re.search(r"\w", text)] for row in rows]
 
@@ -108,16 +107,17 @@ def test_every_list_finds_a_row_by_each_text_that_it_shows(admin_client, admin_u
     result = {"choice": "fp8", "candidates": [{}] * 7}
     chosen = {"state": "completed", "verdict": "met", "result": result, "terms_snapshot": {}, "load_snapshot": {}}
     Choice.objects.create(**load_job_fields(target, SLO, SHORT), **chosen)
-    pages = {path: admin_client.get(path).text for path in plain_paths() if path.endswith("/") and "logout" not in path}
+    # With a blank search, since a short list of targets has no search box otherwise.
+    pages = {path: admin_client.get(f"{path}?q=+").text for path in plain_paths() if path.endswith("/")}
     firsts = {path: rows_of(page)[0] for path, page in pages.items() if 'type="search"' in page}
-    assert {"/runs/", "/choices/", "/audit/", "/alerts/receivers/deliveries/"} <= set(firsts)
+    assert {"/", "/runs/", "/choices/", "/audit/", "/alerts/receivers/deliveries/"} <= set(firsts)
     missed = [
         (path, text)
         for path, row in firsts.items()
         for text in row
         if row not in rows_of(admin_client.get(path, {"q": text}).text)
     ]
-    assert missed == []
+    assert not missed, str(missed)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,6 @@ def test_every_list_finds_a_row_by_each_text_that_it_shows(admin_client, admin_u
     ],
 )
 def test_every_choice_of_every_list_can_be_asked_for(operator_client, path):
-    for name, choices, _ in operator_client.get(f"/{path}/").context["finder"]["selects"]:
+    for name, choices, _ in operator_client.get(f"/{path}/?q=a").context["finder"]["selects"]:
         for choice in choices:
             assert "Nothing matches" in operator_client.get(f"/{path}/", {name: choice, "q": "none 7"}).text

@@ -17,6 +17,7 @@ from pypdf import PdfReader
 from benchmarks.launchers.address import free_port
 from tests.support.commands import Tailtuner, read_until
 from tests.support.stack import on_postgres
+from tests.support.visitors import go_to
 
 SHORT = "--prompt-tokens 8 --output-tokens 4 --warmup 0"
 TRACE = "start_s,prompt_tokens,output_tokens\n" + "".join(f"{n / 50},16,8\n" for n in range(40)) + "soon,1,1\n"
@@ -241,7 +242,7 @@ def test_the_client_loads_no_django():
 @pytest.mark.browser
 def test_a_token_from_the_page_calls_an_operation_from_the_description(tailtuner, page):
     page.goto(tailtuner.login_link(tailtuner.web()[1]))
-    page.get_by_role("link", name="Tokens").click()
+    go_to(page, "menu", "Tokens")
     page.get_by_label("Name").fill("trying")
     page.get_by_role("button", name="Make token").click()
     secret = re.search(r"tailtuner_[0-9a-f]{64}", page.inner_text("main"))[0]

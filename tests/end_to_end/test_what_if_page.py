@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.commands import login_link_in
+from tests.support.visitors import go_to
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
@@ -9,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.browser]
 def test_a_what_if_is_followed_and_stopped_and_an_experiment_is_drawn(tailtuner, page):
     _, _, printed = tailtuner.up()
     page.goto(login_link_in(printed))
-    page.get_by_role("link", name="What if").click()
+    go_to(page, "Studies", "What if")
     page.get_by_role("link", name="New what-if").click()
     expect(page.get_by_label("Records file", exact=True)).to_be_hidden()
     page.get_by_label("Rate (req/s)").fill("50")
@@ -19,9 +20,9 @@ def test_a_what_if_is_followed_and_stopped_and_an_experiment_is_drawn(tailtuner,
     expect(page.get_by_role("progressbar")).to_be_visible()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".banner")).to_contain_text("Inconclusive (simulated)", timeout=30_000)
-    expect(page.locator("#chart-e2e")).to_contain_text("SLO: p99 e2e")
+    expect(page.locator(".lane", has_text="p99 e2e")).to_contain_text("limit 2,000 ms")
 
-    page.get_by_role("link", name="What if", exact=True).click()
+    go_to(page, "Studies", "What if")
     page.get_by_role("link", name="Overload").click()
     scenario = page.get_by_label("Scenario", exact=True)
     text = scenario.input_value().replace("No shedding", "<b>All</b>").replace("duration_s = 120", "duration_s = 10")

@@ -1,4 +1,4 @@
-"""Checks pages as a whole: accessible in light and dark, and no wider than a phone."""
+"""Checks pages as a whole: accessible in light and dark, and with nothing to scroll sideways on a phone."""
 
 import os
 import re
@@ -11,7 +11,8 @@ import pytest
 _SERIOUS = """async () => (await axe.run({exclude: ["#api"]}, {resultTypes: ["violations"]})).violations
     .filter((each) => ["serious", "critical"].includes(each.impact))
     .map((each) => `${each.id}: ${each.nodes[0].html.slice(0, 160)} ${each.nodes[0].any[0]?.message ?? ""}`)"""
-_FITS = "() => document.documentElement.scrollWidth <= innerWidth"
+_FITS = """() => document.documentElement.scrollWidth <= innerWidth
+    && [...document.querySelectorAll("table:not(#api *)")].every((table) => table.offsetWidth <= innerWidth)"""
 _LINKS = "() => [...document.querySelectorAll('a[href]')].map((link) => link.href)"
 
 
