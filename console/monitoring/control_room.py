@@ -62,6 +62,7 @@ def _traffic(monitor: Monitor, asked_range: str) -> dict[str, Any]:
         "status": monitor.status,
         "verdict": summaries.verdict_of(assessment),
         "headline": summaries.headline(assessment).partition(": ")[0],  # Its figures follow, for each objective.
+        "span_s": assessment["now"] and round(assessment["now"]["span_s"]),
         "doubt": summaries.why_in_doubt(assessment["now"]),
         "caveats": summaries.caveats(monitor, assessment),
         "frozen": frozen_because(monitor.target),

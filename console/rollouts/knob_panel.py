@@ -1,8 +1,10 @@
 """What a target's page shows of its live knobs: their values and limits, and the change that is under way or last."""
 
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from django.urls import reverse
+from django.utils import timezone
 
 from benchmarks.engines.knobs import format_value
 from benchmarks.vllm_plugin import NO_LIMIT
@@ -12,6 +14,8 @@ from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
 from console.rollouts.selectors import awaits_decision
 from console.targets.live_changes import last_state, route_problem
 from console.targets.models import Setting, Target
+
+_NEWS = timedelta(hours=1)  # After that an outcome loses its colour, which is kept for the present.
 
 
 class LiveKnob(NamedTuple):
@@ -40,6 +44,8 @@ def live_knobs(target: Target) -> list[LiveKnob]:
 
 def knob_panel(target: Target) -> dict[str, Any]:
     server, rollout = getattr(target, "server", None), target.rollout_set.defer("traffic").first()
+    if rollout and rollout.ended_at and target.history.filter(since__gt=rollout.ended_at).exists():
+        rollout = None  # Its outcome says which settings are in force, and that no longer holds.
     stored = (server and server.live) or {}
     return {
         "knobs": live_knobs(target),
@@ -70,13 +76,15 @@ def _with_values(change: dict[str, Any], target: Target) -> dict[str, Any]:
 def _rolled_out(rollout: Rollout, target: Target) -> dict[str, Any]:
     steps = Event.objects.filter(stream=rollout.stream, kind__in=("phase", "progress")).order_by("sequence")
     change = summaries.changes_context(rollout.spec, rollout.before, rollout.after)
+    is_news = timezone.now() - (rollout.ended_at or timezone.now()) < _NEWS
+    is_waiting = awaits_decision(rollout)
     is_unmade = rollout.is_active and not rollout.is_on_trial(target)
     return (_with_values(change, target) if is_unmade else change) | {
         "rollout": rollout,
         "progress": steps.values_list("data", flat=True).last() if rollout.is_active else None,
         "headline": summaries.rollout_headline(rollout),
-        "tone": summaries.rollout_tone(rollout),
-        "awaits_decision": awaits_decision(rollout),
+        "tone": ("failed" if rollout.error else summaries.rollout_tone(rollout)) if is_news or is_waiting else "",
+        "awaits_decision": is_waiting,
         "undo": _undone_by(rollout, target),
     }
 

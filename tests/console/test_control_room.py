@@ -128,6 +128,13 @@ def test_an_undo_brings_the_old_value_back_and_is_not_offered_again(stage, opera
     assert "Undo…" not in operator_client.get(url).text
 
 
+def test_a_rollouts_outcome_goes_once_other_settings_follow(stage, operator_client):
+    stage.roll_out(*[Seen()] * 5, changes={"max_num_seqs": 2})
+    assert "are in force" in operator_client.get(stage.target.get_absolute_url()).text
+    Setting.objects.create(target=stage.target, knobs={}, why="Its owner restarted it")
+    assert "are in force" not in operator_client.get(stage.target.get_absolute_url()).text
+
+
 @pytest.mark.parametrize(("value", "words"), [(5, "from 1 to 4, and not 5"), (4, "4 already"), ("x", "whole number")])
 def test_a_value_that_is_no_live_change_is_refused_beside_its_field(stage, operator_client, value, words):
     form = operator_client.post(stage.target.get_absolute_url(), LOWER | {"value": value}).context["form"]

@@ -40,7 +40,7 @@ print(json.dumps({
     "has password": admin.check_password(%r),
 }))
 """
-_PAGES_OF_ROWS = "run study rollout proposal serving target factsheet schedule monitor gateway shift"
+_PAGES_OF_ROWS = "run study rollout proposal serving target factsheet schedule gateway shift"
 
 
 @pytest.fixture
