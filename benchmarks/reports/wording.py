@@ -90,7 +90,7 @@ def why_inconclusive(report: dict[str, Any]) -> str:
     side = f"{'Within' if objective['within'] else 'Over'} the limit as {report['source']}"
     if objective["within"] and objective["count"] < objective["needed"]:
         return f"{side}, but 95% confidence takes at least {objective['needed']:,} {unit}."
-    return f"{side}, but too near it for 95% confidence at this length. Run for longer."
+    return f"{side}, but the run is too short to show that with 95% confidence. Run for longer."
 
 
 def format_interval(bounds: list[float | None] | None) -> str:

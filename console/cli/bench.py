@@ -69,8 +69,10 @@ def finish_bench(
     if options.json:
         output.print_json(report | ({"regression": regression} if regression else {}))
     else:
+        if regression and _decides(regression):
+            output.say_verdict(regression["summary"], regression["verdict"])
         output.print_report(report)
-        if regression:
+        if regression and not _decides(regression):
             output.say_verdict(regression["summary"], regression["verdict"])
         output.say(f"Stored as run {report['run']}.", "dim")
     verdicts = ["inconclusive" if was_stopped else report["verdict"], regression and regression["verdict"]]
@@ -92,6 +94,11 @@ def _regression(baseline: Report, report: Report, max_cost_rise: float | None) -
     summary = " ".join([summary, *changed])
     found = sentences if verdict == "missed" else []
     return {"baseline": baseline["run"], "verdict": verdict, "found": found, "summary": summary}
+
+
+def _decides(regression: dict[str, Any]) -> bool:
+    """Then it comes first, or a gate that fails would open with "Meets SLO"."""
+    return bool(regression["verdict"] != "met")
 
 
 def _junit(report: Report, regression: dict[str, Any] | None) -> str:
@@ -126,9 +133,11 @@ def _markdown(report: Report, baseline: Report | None, regression: dict[str, Any
     for row in compare_reports(compared):
         change = [row["cells"][-1]["reading"]] if baseline else []
         rows.append([row["label"], *(cell["text"] for cell in row["cells"]), *change])
+    verdicts = [headline(report), *([regression["summary"]] if regression else [])]
+    first, *others = map(as_plain_text, verdicts[::-1] if regression and _decides(regression) else verdicts)
     paragraphs = [
-        f"### {as_plain_text(headline(report))}",
-        *([f"**{as_plain_text(regression['summary'])}**"] if regression else []),
+        f"### {first}",
+        *(f"**{each}**" for each in others),
         "\n".join(f"| {' | '.join(cells)} |" for cells in rows),
         *(f"> {as_plain_text(remark)}" for remark in _remarks(report)),
     ]

@@ -29,8 +29,13 @@ def shift_outcome(shift: Shift) -> str:
     return shift.outcome or ("" if shift.is_active else Outcome.ROLLED_BACK.value)
 
 
+def is_simulated(shift: Shift) -> bool:
+    return any((step["new"] or {}).get("source") == "simulated" for step in shift.steps)
+
+
 def shift_headline(shift: Shift) -> str:
-    return _HEADLINES.get(shift_outcome(shift), "")
+    headline = _HEADLINES.get(shift_outcome(shift), "")
+    return headline and headline + " (simulated)" * is_simulated(shift)
 
 
 def shift_json(shift: Shift) -> dict[str, Any]:

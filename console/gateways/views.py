@@ -150,7 +150,7 @@ def shift(request: HttpRequest, pk: int) -> HttpResponse:
         "headline": summaries.shift_headline(shown),
         "tone": VERDICTS.get(summaries.shift_outcome(shown), ""),
         "is_latest": services.is_latest(shown),
-        "simulated": any((step["new"] or {}).get("source") == "simulated" for step in shown.steps),
+        "simulated": summaries.is_simulated(shown),
     }
     return render(request, "gateways/shift.html", job_context(shown) | context)
 

@@ -234,7 +234,7 @@ export class Lanes {
   #drawBackdrop() {
     const bands = (this.figure.bands ?? []).filter((band) => band.to > Math.max(this.from, band.from) && band.from < this.to);
     const marks = (this.figure.marks ?? []).filter((mark) => mark.at >= this.from && mark.at <= this.to);
-    const tinted = (band, className, ...text) => styled(element("span", className, ...text), { "--hue": `var(--${band.hue ?? "control-line"})` });
+    const tinted = (band, className, ...text) => styled(Object.assign(element("span", className, ...text), { title: band.label }), { "--hue": `var(--${band.hue ?? "control-line"})` });
     const fits = (band) => (this.#share(band.to) - this.#share(band.from)) * this.widthPx > 6.5 * band.label.length + 8;
     this.shading.replaceChildren(...bands.map((band) => this.#placed(tinted(band, "band"), band.from, band.to)), ...marks.map((mark) => this.#placed(element("span", mark.label ? "mark named" : "mark"), mark.at)));
     this.strip.replaceChildren(...bands.map((band) => this.#placed(tinted(band, "band", fits(band) ? band.label : ""), band.from, band.to)), ...marks.filter((mark) => mark.label).map((mark) => this.#placed(element("span", "pin"), mark.at)));

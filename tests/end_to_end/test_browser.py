@@ -7,7 +7,7 @@ from tests.support.commands import login_link_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
-POINTS = "(document.getElementById('chart-e2e')?.data?.[2].y.filter(Boolean).length ?? 0)"
+POINTS = "(document.getElementById('chart-e2e')?.data?.find((trace) => trace.name !== 'limit')?.y.length ?? 0)"
 
 
 def wait_for_more_points(page, than):
@@ -25,18 +25,22 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
 
     wait_for_more_points(page, wait_for_more_points(page, 0))
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    expect(page.locator("#chart-e2e")).to_contain_text("SLO: p99 e2e")
-    expect(page.locator("#trials tbody tr").nth(1)).to_be_visible(timeout=30_000)
-    page.wait_for_function(
-        "() => document.getElementById('chart-itl').layout.annotations[1]?.hovertext.includes('Trial 2')"
-    )
+    expect(page.locator(".lane", has_text="p99 e2e")).to_contain_text("limit 2,000 ms")
+    expect(page.locator("#guiding")).to_be_visible(timeout=30_000)
+    page.locator("#guiding summary").first.click()
+    page.locator(".lanes-strip .band[title=Search]").first.hover()
+    expect(page.locator(".lanes-story")).to_contain_text(re.compile(r"Trial \d+ · [\d.]+ req/s.*\w+\."))
+    expect(page.locator(".lane", has_text="max_num_batched_tokens").locator("b")).to_have_text(re.compile(r"\d+"))
+    expect(page.locator("#standing")).to_contain_text(re.compile(r"Best goodput so far\s*[\d.]+ req/s"), timeout=90_000)
+    assert page.locator("#guiding").get_attribute("open") is not None
 
     goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
     expect(goodputs.nth(1)).to_be_visible(timeout=150_000)
     baseline, *_, best = (float(text.split()[0]) for text in goodputs.all_inner_texts())
     assert best > 2 * baseline
     expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo --max-num-")
-    expect(page.locator(".banner").first).to_contain_text("Estimated capacity")
+    expect(page.locator(".result")).to_contain_text(re.compile(r"goodput goes from .*Roll it out under guard", re.S))
+    expect(page.locator("#evidence")).to_contain_text("Estimated capacity")
 
     page.get_by_role("link", name="AI factsheet").click()
     for text in ("simulated server", "p99", "Before and after", "Energy (simulated)"):
@@ -46,24 +50,22 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
 def test_a_benchmark_from_nothing_survives_a_reload_and_stops(tailtuner, page, emulator_url):
     _, url, printed = tailtuner.up()
     page.goto(login_link_in(printed))
-    page.get_by_role("link", name="Add a target").click()
+    page.get_by_role("link", name="Add a target").first.click()
     page.get_by_label("Name").fill("mine")
     page.get_by_label("URL", exact=True).fill(emulator_url)
     page.get_by_role("button", name="Save").click()
     page.get_by_role("button", name="Test connection").click()
     expect(page.locator(".banner")).to_contain_text("2,048 tokens", timeout=30_000)
-    for kind in ("slos", "workloads"):
-        page.goto(f"{url}/{kind}/new/")
-        page.get_by_label("Name").fill("usual")
-        page.get_by_role("button", name="Save").click()
 
     page.goto(f"{url}/runs/new/")
+    page.get_by_label("Output tokens", exact=True).fill("16")
+    page.get_by_label("SLO", exact=True).select_option("new")
     page.get_by_label("Open arrivals").check()
     page.get_by_label("Duration").fill("10m")
     page.get_by_label("Warm-up").fill("0")
     page.get_by_role("button", name="Start benchmark").click()
     wait_for_more_points(page, 2)
-    first_times = "document.getElementById('chart-e2e').data[2].x.slice(0, 3)"
+    first_times = "document.getElementById('chart-e2e').data.findLast((trace) => trace.name !== 'limit').x.slice(0, 3)"
     before = page.evaluate(first_times)
     page.reload()
     wait_for_more_points(page, 2)
@@ -80,7 +82,7 @@ def test_an_open_page_keeps_up_and_says_when_it_cannot(tailtuner, page):
     page.get_by_role("link", name="first", exact=True).focus()
     tailtuner.json("target add second --url http://127.0.0.1:9")
     page.clock.fast_forward(15_000)
-    expect(page.locator("#fleet")).to_contain_text("second")
+    expect(page.locator("#targets")).to_contain_text("second")
     expect(page.get_by_role("link", name="first", exact=True)).to_be_focused()
     expect(page.locator("#stale")).to_be_hidden()
 

@@ -24,7 +24,7 @@ def test_a_slower_server_fails_against_its_baseline_though_it_meets_the_slo(tail
     cases = {case.get("name"): [child.tag for child in case] for case in ElementTree.parse(junit).iter("testcase")}
     assert cases == {"e2e:p80<=5s": [], "no regression": ["failure"]}
     assert all(
-        words in summary.read_text() for words in (f"Worse than run {first}", "| p50 e2e |", "beyond the noise |")
+        words in summary.read_text() for words in (f"### ✗ Worse than run {first}", "| p50 e2e |", "beyond the noise |")
     )
 
 
