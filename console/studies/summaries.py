@@ -93,7 +93,10 @@ def study_headline(study: Study) -> str:
     if not study.verdict:
         return ""
     best = study.best
-    sentence = _answer(study, best) + _proof(study, best) if best and best.report else _no_answer(study)
+    if not (best and best.report):
+        sentence = _no_answer(study)
+    else:
+        sentence = _capacity(study, best) if study.plan.seeks_capacity else _answer(study, best) + _proof(study, best)
     return f"{_lead(study)} {sentence}{' (simulated)' * study.simulated}."
 
 
@@ -108,11 +111,18 @@ def _no_answer(study: Study) -> str:
     return f"{claim} this SLO; the nearest is {near}"
 
 
+def _capacity(study: Study, best: Run) -> str:
+    """The load to plan with comes first."""
+    arrivals, report = f"of {best.load.arrivals.replace('poisson', 'Poisson')} arrivals", best.report or {}
+    proved, count = best if report["verdict"] == "met" else study.trial_named("proved"), report["requests"]["sent"]
+    if not proved:
+        return f"It held the SLO at {load_of(best)} {arrivals} for {count:,} requests, which is not yet a proof"
+    more = f", and it also held {load_of(best)} for {count:,} requests" * (proved != best)
+    return f"It takes at least {load_of(proved)} {arrivals} within the SLO, which is proved{more}"
+
+
 def _answer(study: Study, best: Run) -> str:
     goal, findings = goal_of(study), study.findings or {}
-    if study.plan.seeks_capacity:
-        arrivals = best.load.arrivals.replace("poisson", "Poisson")
-        return f"It takes at least {load_of(best)} of {arrivals} arrivals within the SLO"
     figure = goal.figure(best.report or {}, best.price_per_hour or 1.0)
     achieved = f"{goal.label} is {goal.format(figure[0]) if figure else 'not measured'}"
     at_load = f" under a load of {load_of(best)}" * bool(study.plan.load_dimension)
@@ -395,7 +405,7 @@ def _where_it_broke(study: Study, best: Run) -> str:
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."
     lowest = _arrival_rate(best, min(late_rates_rps))
-    return f"The lowest rate above that at which a trial was outside the SLO is {lowest}."
+    return f"The lowest rate above the best trial's at which one was outside the SLO is {lowest}."
 
 
 def _arrival_rate(run: Run, rate_rps: float | None) -> str:

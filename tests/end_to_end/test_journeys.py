@@ -62,9 +62,9 @@ def test_how_much_traffic_can_this_url_take(tailtuner, page, audit):
         audit.check()
         page.get_by_label("URL", exact=True).fill(server_url)
         page.keyboard.press("Enter")
-        answer = banner(page, "It takes at least")
+        answer = banner(page, "of Poisson arrivals")
     # Eight places, and a reply of 64 tokens holds one for over a quarter of a second.
-    assert 2 < float(re.search(r"at least ([\d.]+) req/s", answer)[1]) < 32
+    assert 2 < float(re.search(r"([\d.]+) req/s of", answer)[1]) < 32
     assert "baseline" not in answer
     expect(page.locator("#evidence")).to_contain_text("outside the SLO")
     follow(page, "Benchmark this load")

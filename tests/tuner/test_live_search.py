@@ -11,6 +11,7 @@ from tests.support.virtual_study import Case, run_study
 from tuner.engine.profiles import EngineSettings, Profile
 from tuner.findings import find
 from tuner.searches import new_search
+from tuner.searches.auto.results import Results
 from tuner.steps.sight import sight_of
 
 CASE = Case(
@@ -57,6 +58,13 @@ def test_the_winner_holds_in_the_long_run_near_a_capacity_that_its_interval_hold
     held = [measured_long(CASE, study.plan, best.knobs | {"rate": rate}, 10_000) > 0 for rate in (low, best.load, high)]
     assert held == [True, True, False]
     assert capacity["baseline_value"] < 0.7 * capacity["value"]
+
+
+def test_a_confirmation_that_ended_before_the_server_had_filled_is_not_the_answer(study, monkeypatch):
+    best = study.best()
+    assert best.proposal.role == "confirmation"
+    monkeypatch.setitem(best.report, "throughput_rps", best.load / 4)
+    assert Results(study._standing).best.load < best.load
 
 
 def test_a_proved_load_that_covers_the_peak_is_safe_to_apply_unseen(study):

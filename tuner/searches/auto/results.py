@@ -123,5 +123,13 @@ class Results:
         refuting = (each for each in missed if each.proposal.role != "proof" or each.number > trial.number)
         has_crashed = setting.failed and trial.setting != self._standing.own.knobs
         return is_sustained(self._plan, trial) and not (
-            has_crashed or any(each.load <= trial.load for each in refuting)
+            has_crashed or _never_filled(trial) or any(each.load <= trial.load for each in refuting)
         )
+
+
+def _never_filled(trial: Trial) -> bool:
+    """The end of a budget can leave a window shorter than a reply, in which the server never felt that load."""
+    served_rps, is_open = trial.report["throughput_rps"], trial.proposal.load.rate_rps
+    if trial.proposal.role != "confirmation" or not is_open or served_rps is None:
+        return False
+    return bool(served_rps * trial.report["window"]["span_s"] < trial.count / 2)
