@@ -74,18 +74,23 @@ def standing(study: Study, trials: list[Run]) -> dict[str, Any]:
     """The best so far, and the best that the user's own settings have done, which may be at another load."""
     goal, own = goal_of(study), _own_trials(study, trials)
     results = {each: trial_result(each)[1] for each in own}
+    # A short trial's goodput is mostly the luck of its arrivals, so a search for a rate is told by its rates.
+    is_by_rate = study.plan.goal == "goodput" and "rate" in (each.name for each in study.plan.space)
+
+    def worth(run: Run) -> float:
+        return run.load.rate_rps or 0.0 if is_by_rate else goal.merit(run.report or {})
 
     def side(run: Run | None) -> dict[str, Any] | None:
         if not (run and run.report and (figure := goal.figure(run.report, run.price_per_hour or 1.0))):
             return None
         knobs = format_knobs(engine_part(run.knobs)) if run not in own else "your settings"
-        return {"run": run, "figure": goal.format(figure[0]), "knobs": knobs}
+        return {"run": run, "figure": load_of(run) if is_by_rate else goal.format(figure[0]), "knobs": knobs}
 
     within = [each for each in own if results[each] in ("met", "within")]
     chosen = (each for each in (study.best, study.trial_named("baseline_at_best_load")) if each in within)
-    baseline = next(chosen, None) or max(within, key=lambda each: goal.merit(each.report or {}), default=None)
+    baseline = next(chosen, None) or max(within, key=worth, default=None)
     return {
-        "goal": goal.label,
+        "goal": "load within the SLO" if is_by_rate else goal.label,
         "best": side(study.best),
         "baseline": side(baseline),
         "baseline_missed": "missed" in results.values(),

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from benchmarks.units import parse_duration_s
@@ -9,6 +10,7 @@ from console.core.pages import SOURCES, Listing, flashing_bad_input, start_view,
 from console.core.search import Shown, shown_verdict
 from console.core.templatetags import rate
 from console.jobs.events import events_after
+from console.jobs.models import State
 from console.jobs.views import JOB_SEARCH, JOB_SORTS, JOB_STATES, job_context
 from console.runs.summaries import chart_settings
 from console.studies import page, summaries
@@ -58,6 +60,9 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "events": [] if study.is_active else events_after(study.stream, 0),
         "goal": {"label": goal.label, "unit": goal.unit},
     }
+    if running := study.trials.filter(state=State.RUNNING).values("number", "started_at").last():
+        age_s = (timezone.now() - running["started_at"]).total_seconds()
+        charts["running"] = {"number": running["number"], "age_s": age_s}
     context = job_context(study) | _trials_context(study) | {"charts": charts}
     if study.is_sweep:
         charts["sweep"] = summaries.sweep_result(study)

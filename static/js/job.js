@@ -59,8 +59,12 @@ function onEvents(events) {
   const trial = events.findLast((event) => event.kind === "trial");
   if (trial) byId("why").textContent = trial.data.why;
   const clock = events.findLast((event) => "left_s" in event.data);
-  if (clock) countDownFrom(clock.data.left_s);
-  timeline?.show({ events });
+  // A start sends no events for minutes, so a page that opens during one gets an old clock.
+  const running = clock?.kind === "trial" && settings?.running;
+  const ageS = running?.number && running.number === clock.data.number ? running.age_s : 0;
+  if (clock) countDownFrom(clock.data.left_s - ageS);
+  if (clock && settings) settings.running = null;
+  timeline?.show({ events, ageS });
   if (byId("trials") && events.some((event) => ["trial", "standing"].includes(event.kind))) refreshParts();
 }
 

@@ -127,8 +127,9 @@ function tracesOf(series, indices, ceiling) {
   const markers = (places, symbol, size) => ({ x: places.map((place) => x[place]), y: places.map((place) => y[place]), mode: "markers", marker: { symbol, size, color: hue } });
   const places = [...y.keys()].filter((place) => y[place] != null);
   const alone = series.isStep ? [] : places.filter((place) => y[place - 1] == null && y[place + 1] == null);
-  const above = places.filter((place) => series.y[indices[place]] > ceiling && !(series.y[indices[place - 1]] > ceiling));
-  return [...traces, markers(alone, "circle", 4), markers(above, "triangle-up", 9)].filter((trace) => trace.x.length);
+  const isAbove = (place) => (series.high ?? series.y)[indices[place]] > ceiling;
+  const above = places.filter((place) => isAbove(place) && !isAbove(place - 1));
+  return [...traces, markers(alone, "circle", 4), { ...markers(above, "triangle-up", 9), y: above.map(() => ceiling) }].filter((trace) => trace.x.length);
 }
 
 export class Lanes {
@@ -242,6 +243,7 @@ export class Lanes {
     this.key.replaceChildren(
       ...[...kinds.values()].map((band) => element("span", "", tinted(band, "band"), band.label)),
       ...(marks.some((mark) => mark.label) ? [element("span", "", element("span", "pin"), "A change")] : []),
+      ...(this.figure.lanes.some((lane) => lane.limits?.length) ? [element("span", "", "▲ Above the lane's scale")] : []),
       element("span", "lane-note", this.isUtc ? "Times are UTC" : "Time since the start, in min:s"),
     );
     const stepS = TICKS_S.find((each) => (each / (this.to - this.from)) * this.widthPx >= TICK_PX) ?? this.to - this.from;

@@ -125,11 +125,11 @@ export class Timeline {
     if (isLive) setInterval(() => performance.now() - this.#heardAtMs > 2000 && this.show({}), 2000); // A start sends no events.
   }
 
-  show({ events = [], trials = this.#trials }) {
+  show({ events = [], ageS = 0, trials = this.#trials }) {
     for (const { kind, data } of events) {
       if (kind === "tick") this.#ticks.push(data);
       if (kind === "trial") this.#marks.push(data);
-      if (kind === "tick" || kind === "trial") this.#heardAtMs = performance.now();
+      if (kind === "tick" || kind === "trial") this.#heardAtMs = performance.now() - 1000 * ageS;
     }
     this.#trials = trials;
     if (this.#isDue) return;

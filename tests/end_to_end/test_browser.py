@@ -31,7 +31,9 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     page.locator(".lanes-strip .band[title=Search]").first.hover()
     expect(page.locator(".lanes-story")).to_contain_text(re.compile(r"Trial \d+ · [\d.]+ req/s.*\w+\."))
     expect(page.locator(".lane", has_text="max_num_batched_tokens").locator("b")).to_have_text(re.compile(r"\d+"))
-    expect(page.locator("#standing")).to_contain_text(re.compile(r"Best goodput so far\s*[\d.]+ req/s"), timeout=90_000)
+    expect(page.locator("#standing")).to_contain_text(
+        re.compile(r"Best load within the SLO so far\s*[\d.]+ req/s"), timeout=90_000
+    )
     assert page.locator("#guiding").get_attribute("open") is not None
 
     goodputs = page.locator("#comparison tr", has_text="Goodput").first.locator("td")
