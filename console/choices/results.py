@@ -48,15 +48,16 @@ def work_out(choice: Choice, candidates: list[Candidate]) -> tuple[Json, str, di
     winner = cheapest(safe, demand, reference=reference.name) if is_over else None
     rivals = [each for each in safe if each != winner and not (studies[each.name].findings or {}).get("dropped")]
     close = [each.name for each in rivals if winner and may_be_as_cheap(each, winner, demand)]
-    rows = []
+    verdict, rows = _verdict(candidates, winner, close) if is_over else "", []
     for each in candidates:
         row: Json = _described(each) | {"outcome": _outcome(each, offers.get(each.name), winner, close, demand)}
+        if winner and each.name == winner.name != reference.name and verdict != MET:
+            row["outcome"] = "It looks the cheapest, but that is not proved."
         if offer := offers.get(each.name):
             worth = _worth_of_load(list(bests.values()), studies[each.name])
             for name, figure in _figures(offer, demand, row["gpus"], *worth).items():
                 row[name], row["intervals"][name] = figure
         rows.append(row)
-    verdict = _verdict(candidates, winner, close) if is_over else ""
     # A rival whose limit was never found has not been beaten.
     unbounded = [demand.cost(each, math.inf) for each in safe if each.name in close and each.high == math.inf]
     if winner and winner.name == reference.name and min(unbounded, default=math.inf) < demand.cost(winner):

@@ -46,15 +46,18 @@ def headline(choice: Choice) -> str:
         return f"{lead} No candidate {claim} the SLO with the reference's answers{simulated}."
     key, unit = ("cost_per_month", "a month") if result["rate"] else ("cost_per_million_tokens", "per million tokens")
     against = f" against {_money(own[key], result['currency'])}" if won is not own and own[key] else ""
-    sentence = f"{_fleet(won, result, choice)}: {_money(won[key], result['currency'])} {unit}{against}{simulated}."
+    sentence = f"{_deployment(won, result, choice)}: {_money(won[key], result['currency'])} {unit}{against}{simulated}."
     if won is own:
         close = [f"Perhaps as cheap: {', '.join(result['too_close'])}."] * bool(result["too_close"])
         return " ".join([f"{lead} Keep the reference.", sentence, *close, *_about_the_rest(rows, won, key)])
     doubts = _about_the_rest(rows[1:], won, key)
     if not own[key]:
         doubts.insert(0, f"The reference has no cost to compare. {own['outcome']}")
-    elif choice.verdict != MET:
-        doubts.insert(0, "The saving was not shown beyond the noise; give it a larger budget.")
+    elif choice.verdict != MET:  # Two costs side by side would be quoted as a saving.
+        sentence = (
+            f"Do not switch yet: {won['name']} looks cheaper, but no saving was shown beyond the noise{simulated}."
+        )
+        doubts.append("Choose again, with a larger budget.")
     return " ".join([lead, sentence, "Its answers match.", *doubts])
 
 
@@ -64,7 +67,7 @@ def _about_the_rest(rows: list[Json], won: Json, key: str) -> list[str]:
     for row in rows:
         verdict = (row["quality"] or {}).get("verdict")
         if verdict == DIFFERS:
-            kinds.setdefault("Other answers", []).append(row["name"])
+            kinds.setdefault("Dropped for different answers", []).append(row["name"])
         elif row[key] is None and not row["misses_slo"]:
             kinds.setdefault("Not measured", []).append(row["name"])
         elif row[key] and row[key] < won[key] and verdict != SAME:
@@ -75,10 +78,10 @@ def _about_the_rest(rows: list[Json], won: Json, key: str) -> list[str]:
 def basis(choice: Choice) -> str:
     """What the table's figures mean."""
     unit = "closed-loop load" if choice.load.concurrency else "rate"
-    fleet = " A month has 730 hours, and replicas are taken to share the traffic evenly." * bool(choice.load.rate_rps)
+    month = " A month has 730 hours, and replicas are taken to share the traffic evenly." * bool(choice.load.rate_rps)
     return (
         f"Each candidate's figures are at the highest {unit} that held within the SLO, and cost is of output tokens. "
-        f"Brackets give the range that follows from its capacity, or the range of its recent start times.{fleet}"
+        f"Brackets give the range that follows from its capacity, or the range of its recent start times.{month}"
     )
 
 
@@ -120,7 +123,7 @@ def _answers(row: Json, rows: list[Json]) -> str:
     return _QUALITY_WORDS[row["quality"]["verdict"]] if row["quality"] else "no data"
 
 
-def _fleet(row: Json, result: Json, choice: Choice) -> str:
+def _deployment(row: Json, result: Json, choice: Choice) -> str:
     gpus, card = row["gpus"], row["gpu_model"] or "GPU"
     where = "" if not gpus else f" on one {card}" if gpus == 1 else f" on {gpus} {card}s"
     if not result["rate"]:

@@ -9,8 +9,11 @@ const rateChart = rate && addChart(container, { name: "rate", title: "Rate", wid
 const lengthCharts = lengths.map(([name]) => addChart(container, { name: `${name}-lengths`, title: `${name} lengths` }));
 
 if (rate) {
+  // Each rate holds until the next, and the last until the end: a short trace has only one.
+  const [times, rates] = [[...rate.time_s, Number(container.dataset.durationS)], [...rate.rps, rate.rps.at(-1)]];
+  const steps = () => ({ line: { color: colour("series-1"), shape: "hv", width: 2 }, fill: "tozeroy", hovertemplate: "%{y:,.2f} req/s" });
   draw(rateChart, () => ({
-    traces: [line("Rate", rate.time_s, rate.rps, 1, "solid", { fill: "tozeroy", hovertemplate: "%{y:,.2f} req/s" })],
+    traces: [line("Rate", times, rates, 1, "solid", steps())],
     layout: { showlegend: false, xaxis: axis("seconds"), yaxis: axis("req/s") },
   }));
 }

@@ -156,7 +156,7 @@ def test_the_cheapest_fleet_with_the_same_answers_is_chosen(studies):
     assert result["summary"].startswith(
         "✓ For 40 req/s, 3 × FP8 on one H100 each, with one spare: 8,180 a month against 14,300. Its answers match."
     )
-    assert ("Other answers: int4" in result["summary"], "same answers: mute" in result["summary"]) == (True, True)
+    assert ("different answers: int4" in result["summary"], "same answers: mute" in result["summary"]) == (True, True)
     assert (result["choice"], status(choice), column(choice, "gpus")) == ("FP8", 0, [1, 1, 1, 2, 1, 1])
     assert column(choice, "goodput_rps_per_gpu") == [7, None, 14, 10, None, 40]
     assert column(choice, "cost_per_million_tokens")[3] == pytest.approx(5.6 / 3600 / 20 / 11 * 1e6)
@@ -191,7 +191,7 @@ def test_those_on_other_gpus_run_side_by_side_and_the_rest_share_the_budget(stud
         ("TAKES=7", "TAKES=14 CRASHES_AT=20", "other", 0, "Its answers match"),
         ("TAKES=7", "TAKES=14 SERVED=5", "prod", 98, "Keep the reference"),
         ("TAKES=7", "TAKES=6 NO_LIMIT=1", "prod", 98, "Perhaps as cheap: other"),
-        ("TAKES=7", "TAKES=7.5", "other", 98, "not shown beyond the noise"),
+        ("TAKES=7", "TAKES=7.5", "other", 98, "? Do not switch yet: other looks cheaper"),
     ],
 )
 def test_it_claims_no_more_than_was_measured(studies, own, other, winner, exit_status, words):
@@ -200,6 +200,15 @@ def test_it_claims_no_more_than_was_measured(studies, own, other, winner, exit_s
     result = choice_json(choice := chosen("prod", "other"))
     assert (result["choice"], status(choice), words in result["summary"]) == (winner, exit_status, True)
     assert result["safe_to_automate"] == (exit_status == 0)
+
+
+def test_a_saving_within_the_noise_is_not_given_as_two_costs(studies):
+    stored("prod", "TAKES=7")
+    stored("other", "TAKES=7.5")
+    choice = chosen("prod", "other", rate_rps=300)
+    assert (choice.result["choice"], status(choice)) == ("other", 98)
+    assert not any(map(str.isdigit, choice_json(choice)["summary"]))
+    assert column(choice, "outcome")[1] == "It looks the cheapest, but that is not proved."
 
 
 def test_with_no_candidate_measured_it_fails_with_their_causes(studies):
