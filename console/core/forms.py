@@ -56,6 +56,11 @@ class SectionedForm(forms.Form):
         """The page sends this back."""
         return json.dumps(texts) if (texts := self.stored_texts()) else ""
 
+    def edited(self) -> set[str]:
+        """The fields that came back otherwise than they open."""
+        shown = (each for each in self if self.is_shown(each.name) and not each.field.disabled)
+        return {each.name for each in shown if _texts(each.field, each.data) != _texts(each.field, each.initial)}
+
     def full_clean(self) -> None:
         notes = self._take_newer_values()
         super().full_clean()

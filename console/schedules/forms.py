@@ -32,6 +32,7 @@ class ScheduleForm(StartForm):
 
     sections: ClassVar[Any] = (_WHEN, _RESULT)
     shown_when = _IF_ROLLED_OUT
+    job_kind = ""
 
     name = forms.CharField(max_length=100)
     cron = forms.CharField(max_length=200, initial="0 3 * * *", help_text="Minute, hour, day, month and weekday.")
@@ -57,7 +58,9 @@ class ScheduleForm(StartForm):
     watch_s = DurationField(label="Watch it for", required=False, help_text="Blank: as its trial, or 10m of traffic.")
 
     def __init__(self, *args: Any, schedule: Schedule | None = None, **kwargs: Any) -> None:
+        self._schedule, self._opens_on_its_job = schedule, False
         if schedule and isinstance(self, LoadJobForm):
+            self._opens_on_its_job = schedule.job.kind == self.job_kind and not kwargs["initial"]
             kwargs["initial"] = self._like(schedule) | kwargs["initial"]
         super().__init__(*args, **kwargs)
         if schedule:
@@ -85,14 +88,44 @@ class ScheduleForm(StartForm):
             values |= self.like(job.request, job.load, job.workload, schedule.target_to_load().spec)
         elif isinstance(self, ChoiceForm) and job.terms:
             values |= self.like(job.terms, job.load)
-        if own := {name: value for name, value in own.items() if value and name != "stated_ranks"}:
-            names = ", ".join(name.replace("_", " ") for name in own)
-            self.notice = f"Its job has server settings of its own ({names}). Saving this form drops them."
+        self.notice = "A changed job starts a new baseline. " * bool(schedule.baseline_id)
+        if names := ", ".join(name.replace("_", " ") for name in own if own[name] and name != "stated_ranks"):
+            unless = "you choose another target" if schedule.target else "you change the job"
+            self.notice += f"Its job has server settings of its own ({names}). They stay unless {unless}."
         return values
+
+    def _keeps_job(self) -> bool:
+        """Read back from the form, even an untouched job could differ, and that would end its baseline."""
+        edited = self.edited() - {*_TIMING, *_RESULT[1]}
+        return self._opens_on_its_job and not edited and not any(form.edited() for form in self._new_forms())
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        if self.is_bound and self._keeps_job():  # A server that only the job launches leaves the URL blank.
+            self.errors.pop("target", None)
+
+    def start(self, created_by: str) -> Any:
+        return self._save({}) if self._keeps_job() else super().start(created_by)
+
+    def _with_own_settings(self, chosen: Target) -> Target:
+        """Those of the present job that this form has no field for."""
+        if not self._schedule or chosen != self._schedule.target:
+            return chosen
+        target = self._schedule.target_to_load()
+        target.may_restart = chosen.may_restart
+        if "settings" in self.fields:
+            target.knobs = chosen.knobs
+        return target
 
     def submit(self, created_by: str) -> Any:
         """It gives the schedule, where a job's own form gives a job."""
-        data, values = self.cleaned_data, self.job_values() if isinstance(self, LoadJobForm) else {}
+        if not isinstance(self, LoadJobForm):
+            return self._save({})
+        self.cleaned_data["target"] = self._with_own_settings(self.cleaned_data["target"])
+        return self._save(self.job_values())
+
+    def _save(self, values: dict[str, Any]) -> Schedule:
+        data = self.cleaned_data
         rollout = self.given("winner", *_ROLLOUT) if data.get("winner", Winner.KEEP) != Winner.KEEP else {}
         policy = Policy(notify=data["notify"], publishes=data["publishes"], **rollout)
         when, job = {name: data[name] for name in _TIMING}, ScheduledJob.of(**values) if values else None
@@ -100,14 +133,17 @@ class ScheduleForm(StartForm):
 
 
 class ScheduledBenchmarkForm(ScheduleForm, BenchmarkForm):
+    job_kind = "bench"
     sections: ClassVar[Any] = (_WHEN, _RESULT, ("Benchmark", BenchmarkForm.sections[0][1]), *BenchmarkForm.sections[1:])
     shown_when = BenchmarkForm.shown_when
 
 
 class ScheduledStudyForm(ScheduleForm, StudyForm):
+    job_kind = "tune"
     sections: ClassVar[Any] = (_WHEN, _RESULT, ("Study", StudyForm.sections[0][1]), *StudyForm.sections[1:])
     shown_when = StudyForm.shown_when | _IF_ROLLED_OUT
 
 
 class ScheduledChoiceForm(ScheduleForm, ChoiceForm):
+    job_kind = "choose"
     sections: ClassVar[Any] = (_WHEN, _RESULT, ("Choice", ChoiceForm.sections[0][1]), *ChoiceForm.sections[1:])

@@ -190,8 +190,35 @@ def test_replacing_a_schedules_job_opens_on_that_job(admin, chosen, managed, kin
     before = Schedule.objects.get()
     StoredSlo.objects.create(name="newer", objectives="ttft:p50<=1s")
     StoredWorkload.objects.create(name="newer")
-    accepted(send(admin, f"/schedules/{before.pk}/{kind}/"))
+    accepted(send(admin, f"/schedules/{before.pk}/{kind}/?read=again"))  # Then the job is read from its fields.
     assert Schedule.objects.get().job == before.job
+
+
+@pytest.mark.parametrize(
+    ("kind", "job"),
+    [
+        ("benchmark", "bench --url http://127.0.0.1:9 --model other --rate 8 --prompt-tokens 300"),
+        ("benchmark", f"bench --launch '{EMULATOR}' --rate 2 --preset chat --price-per-hour 3"),
+        ("study", "tune --target managed --model other --set max_num_seqs=8"),
+        ("choice", "choose --target managed --vary precision=float16 --rate 30 --turns 2..4"),
+    ],
+)
+def test_a_schedules_job_that_is_saved_untouched_loses_nothing(admin, managed, kind, job):
+    command(f"schedule add n --cron @daily -- {job} --slo e2e:p99<=5s")
+    before = Schedule.objects.get()
+    accepted(send(admin, f"/schedules/{before.pk}/{kind}/", {"cron": "0 4 * * *"}))
+    after = Schedule.objects.get()
+    assert (after.job_snapshot, after.target, after.cron) == (before.job_snapshot, before.target, "0 4 * * *")
+    assert (StoredWorkload.objects.count(), StoredSlo.objects.count(), Target.objects.count()) == (0, 0, 1)
+
+
+def test_an_edited_job_keeps_the_server_settings_that_the_form_cannot_show(admin, chosen, managed):
+    command("schedule add n --cron @daily -- bench --target managed --rate 2 --model m --set max_num_seqs=8")
+    path = f"/schedules/{Schedule.objects.get().pk}/benchmark/"
+    accepted(send(admin, path, {"settings": ""}))
+    assert Schedule.objects.get().job.target_fields == {"model": "m"}
+    accepted(send(admin, path, {"target": Target.objects.exclude(name="managed").get().pk}))
+    assert Schedule.objects.get().job.target_fields == {}
 
 
 def test_what_a_schedules_job_holds_and_no_row_does_is_offered_as_new_or_named(admin, managed, tmp_path):
@@ -199,8 +226,8 @@ def test_what_a_schedules_job_holds_and_no_row_does_is_offered_as_new_or_named(a
     command(f"schedule add n --cron @daily -- tune --target managed --trace {trace} --slo ttft:p90<=1s --model other")
     before = Schedule.objects.get().job
     path = f"/schedules/{Schedule.objects.get().pk}/study/"
-    assert "settings of its own (model). Saving this form drops them" in admin.get(path).text
-    accepted(send(admin, path))
+    assert "settings of its own (model). They stay unless you choose another target" in admin.get(path).text
+    accepted(send(admin, path, {"budget": "2h"}))
     after = Schedule.objects.get().job
     assert (after.slo, after.load, replace(after.workload, name="")) == (before.slo, before.load, before.workload)
     assert [each.name for each in after.request.space][:1] == ["max_num_seqs"]
