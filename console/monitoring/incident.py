@@ -6,7 +6,7 @@ from itertools import accumulate, dropwhile, pairwise
 
 from django.conf import settings
 
-from benchmarks.engines.knobs import format_value
+from benchmarks.engines.knobs import Knobs
 from benchmarks.monitoring.compliance import NOW_S, alerting_lateness, late_share
 from benchmarks.monitoring.histograms import Tally
 from benchmarks.monitoring.wording import format_seconds, format_shares
@@ -15,6 +15,8 @@ from benchmarks.units import DAY_S, HOUR_S, MINUTE_S, format_span
 from console.monitoring.assessment import all_stages
 from console.monitoring.history import Slice, slices_of
 from console.monitoring.models import Monitor
+from console.rollouts.models import Rollout
+from console.rollouts.summaries import knob_changes
 from console.targets.models import Setting, Standing
 
 _LOOKS_BACK_S = 3 * DAY_S
@@ -90,11 +92,15 @@ def moment(at_s: float) -> datetime:
 def describe_change(setting: Setting, earlier: Setting | None) -> str:
     if not earlier:
         return "Its first settings"
-    names = [name for name in earlier.knobs | setting.knobs if earlier.knobs.get(name) != setting.knobs.get(name)]
-    values = ((name, earlier.knobs.get(name), setting.knobs.get(name)) for name in names)
-    knobs = (f"{name} {format_value(a)} → {format_value(b)}" for name, a, b in values)
+    changes = knob_changes(setting.target.spec, earlier.launch, setting.launch, _unset_values(setting))
+    knobs = (f"{name} {old} → {new}" for name, old, new in changes)
     edited = "A new command" if setting.command != earlier.command else "A new image"
     return ", ".join([*setting.launch.news(earlier.launch), *knobs]) or edited
+
+
+def _unset_values(setting: Setting) -> Knobs:
+    rollout = Rollout.objects.filter(target=setting.target_id, created_at__lte=setting.since).only("bases").first()
+    return rollout.unset_values if rollout and rollout.get_absolute_url() == setting.link else {}
 
 
 def _onset(slices: list[Slice], objective: Objective, now_s: float) -> int | None:

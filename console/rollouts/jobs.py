@@ -15,12 +15,13 @@ from console.jobs.claims import DATABASE_TROUBLE, Claim, ClaimLost
 from console.jobs.launch import Launch
 from console.jobs.registry import executes
 from console.jobs.services import bug_report
-from console.rollouts.models import AFTER, BEFORE, SIDE_WORDS, Outcome, Rollout, Step, Watch, concluded
+from console.rollouts.models import AFTER, BEFORE, SIDE_WORDS, UNSET, Outcome, Rollout, Step, Watch, concluded
 from console.rollouts.services import settle
 from console.rollouts.summaries import permanence
 from console.rollouts.watchers import ProbeWatcher, TrafficWatcher
 from console.targets.history import last_good, note_setting
 from console.targets.launchers import live_token
+from console.targets.live_changes import unset_values
 from console.targets.models import Standing, Target
 from console.targets.selectors import CHANGEABLE, is_serving
 from console.targets.servers import NEW_BASE, ServerController, watchdog
@@ -109,7 +110,8 @@ class _RolloutRunner:
         if why:
             self._controller.require_restartable(why)
         is_live = not why and (self._target.live_rollouts or rollout.watch == Watch.NONE)
-        self._claim.save(rollout, is_live=is_live and rollout.after != rollout.before, restart_reason=why)
+        bases = {UNSET: self._claim.patiently(partial(unset_values, self._target))} | rollout.bases
+        self._claim.save(rollout, is_live=is_live and rollout.after != rollout.before, restart_reason=why, bases=bases)
 
     def _watch_before(self) -> str:
         """How the old settings fail, if they do: the change may be the cure. A spoilt watch is repeated."""

@@ -63,23 +63,14 @@ def _value_text(value: Any) -> str:
 
 def _proposed(proposal: Proposal, target: Target) -> dict[str, Any]:
     change = summaries.change_context(target, proposal.launch, proposal.study, proposal.choice)
-    return _with_values(change, target) | {"proposal": proposal, "watch": summaries.watch_text(proposal)}
-
-
-def _with_values(change: dict[str, Any], target: Target) -> dict[str, Any]:
-    """Of a change yet to be made. The server says what a knob is that tailtuner has left at its default."""
-    values = {each.name: each.value for each in live_knobs(target)}
-    rows = [(name, values.get(name, old) if old == "default" else old, new) for name, old, new in change["changes"]]
-    return change | {"changes": rows}
+    return change | {"proposal": proposal, "watch": summaries.watch_text(proposal)}
 
 
 def _rolled_out(rollout: Rollout, target: Target) -> dict[str, Any]:
     steps = Event.objects.filter(stream=rollout.stream, kind__in=("phase", "progress")).order_by("sequence")
-    change = summaries.changes_context(rollout.spec, rollout.before, rollout.after)
     is_news = timezone.now() - (rollout.ended_at or timezone.now()) < _NEWS
     is_waiting = awaits_decision(rollout)
-    is_unmade = rollout.is_active and not rollout.is_on_trial(target)
-    return (_with_values(change, target) if is_unmade else change) | {
+    return summaries.changes_context(rollout) | {
         "rollout": rollout,
         "progress": steps.values_list("data", flat=True).last() if rollout.is_active else None,
         "headline": summaries.rollout_headline(rollout),

@@ -7,6 +7,7 @@ from django.urls import reverse
 from django.utils import timezone
 from msgspec.structs import replace
 
+from benchmarks.engines.knobs import Knobs
 from benchmarks.workloads.spec import Load, Workload
 from console.audit.tracking import Audited
 from console.choices.models import Choice
@@ -22,6 +23,7 @@ from console.targets.models import Server, Target, restored
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 SIDE_WORDS = {BEFORE: "old", AFTER: "new"}
 _GOOD = "good"
+UNSET = "unset"  # In `bases`: the values that the server had for the live knobs that the settings leave out.
 _SHORTEST_HALVED_S = 480.0
 
 concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
@@ -95,6 +97,10 @@ class Rollout(LoadJob):
     @property
     def good(self) -> Launch:
         return Launch.of(self.good_knobs, self.bases.get(_GOOD))
+
+    @property
+    def unset_values(self) -> Knobs:
+        return dict(self.bases.get(UNSET, {}))
 
     @property
     def settings_text(self) -> str:

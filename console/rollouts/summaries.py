@@ -8,6 +8,7 @@ from benchmarks.monitoring.histograms import Lateness
 from benchmarks.monitoring.wording import format_shares
 from benchmarks.slo import POOLED, Objective
 from benchmarks.units import format_span
+from benchmarks.vllm_plugin import NO_LIMIT
 from console.choices.models import Choice
 from console.jobs.launch import Launch
 from console.jobs.target_spec import TargetSpec
@@ -18,7 +19,7 @@ from console.rollouts.winners import capacity_warnings
 from console.runs.summaries import report_json
 from console.studies.models import Study
 from console.targets.history import last_good, last_judged
-from console.targets.live_changes import why_restart
+from console.targets.live_changes import unset_values, why_restart
 from console.targets.models import Server, Setting, Standing, Target
 from console.targets.selectors import is_serving, outage_warnings
 from console.targets.servers import NEW_BASE
@@ -55,11 +56,16 @@ def base_changes(spec: TargetSpec, before: Launch, after: Launch) -> list[tuple[
     return rows
 
 
-def knob_changes(spec: TargetSpec, before: Launch, after: Launch) -> list[tuple[str, str, str]]:
-    """Name, old and new, counting what the command itself sets."""
+def value_text(value: Any) -> str:
+    return "no limit" if value == NO_LIMIT else format_value(value)
+
+
+def knob_changes(spec: TargetSpec, before: Launch, after: Launch, unset: Knobs) -> list[tuple[str, str, str]]:
+    """Name, old and new, counting what the command itself sets, and the server's word on those left `unset`."""
     old, new = (spec.launching(each).own_knobs or each.knobs for each in (before, after))
-    names = (name for name in dict.fromkeys([*old, *new]) if old.get(name) != new.get(name))
-    return [(name, format_value(old.get(name)), format_value(new.get(name))) for name in names]
+    names = [name for name in dict.fromkeys([*old, *new]) if old.get(name) != new.get(name)]
+    old, new = unset | old, unset | new if after.has_base_of(before) else new
+    return [(name, value_text(old.get(name)), value_text(new.get(name))) for name in names]
 
 
 def watch_text(subject: Rollout | Proposal) -> str:
@@ -80,7 +86,7 @@ def way_text(rollout: Rollout) -> str:
 
 
 def changes_nothing(target: Target, launch: Launch) -> bool:
-    return launch.has_base_of(own := target.spec.launch) and not knob_changes(target.spec, own, launch)
+    return launch.has_base_of(own := target.spec.launch) and not knob_changes(target.spec, own, launch, {})
 
 
 def outage_text(target: Target, launch: Launch, study: Study | None = None) -> str:
@@ -155,8 +161,14 @@ def return_text(setting: Setting) -> str:
     )
 
 
-def changes_context(spec: TargetSpec, before: Launch, after: Launch) -> dict[str, Any]:
-    return {"changes": knob_changes(spec, before, after), "base_changes": base_changes(spec, before, after)}
+def _changes(spec: TargetSpec, before: Launch, after: Launch, unset: Knobs) -> dict[str, Any]:
+    return {"changes": knob_changes(spec, before, after, unset), "base_changes": base_changes(spec, before, after)}
+
+
+def changes_context(rollout: Rollout) -> dict[str, Any]:
+    is_unread = rollout.is_active and rollout.step == Step.BEFORE
+    unset = unset_values(rollout.target) if is_unread and rollout.target else rollout.unset_values
+    return _changes(rollout.spec, rollout.before, rollout.after, unset)
 
 
 def change_context(
@@ -164,7 +176,7 @@ def change_context(
 ) -> dict[str, Any]:
     """For a page that asks whether to make a change."""
     launch = target.spec.whole(launch)
-    return changes_context(target.spec, target.spec.launch, launch) | {
+    return _changes(target.spec, target.spec.launch, launch, unset_values(target)) | {
         "outage": outage_text(target, launch, study),
         "restarts": not target.url and bool(not is_serving(target) or _why_restart(target, launch)),
         "warnings": restart_warnings(target, launch, choice),

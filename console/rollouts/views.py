@@ -42,7 +42,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "rollout": rollout,
         "headline": summaries.rollout_headline(rollout),
         "tone": summaries.rollout_tone(rollout),
-        **summaries.changes_context(rollout.spec, rollout.before, rollout.after),
+        **summaries.changes_context(rollout),
         "watch": summaries.watch_text(rollout),
         "way": summaries.way_text(rollout),
         "awaits_decision": awaits_decision(rollout),

@@ -71,6 +71,16 @@ def live_values(target: Target, server: Server, knobs: Knobs) -> Knobs:
     return {**server.displaced, **changes_from_flags(target, server, knobs)}
 
 
+def unset_values(target: Target) -> Knobs:
+    """What its server has for each live knob, where tailtuner gives it none."""
+    if not (server := Server.objects.filter(target=target).first()):
+        return {}
+    state, flags = last_state(server), server.flags(target)
+    given = target.spec.holding(flags).own_knobs or flags
+    values = state.knobs | state.standing | server.displaced
+    return {name: values[name] for name in state.limits if name in values and name not in given}
+
+
 def state_if_other(target: Target, server: Server) -> LiveState | None:
     """That of a server that lacks the knobs in force, as after its owner restarted it. None while it is silent."""
     if not (server.displaced and (state := read_live(endpoint := live_endpoint(target)))):

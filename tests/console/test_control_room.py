@@ -6,10 +6,10 @@ import pytest
 from django.test import Client
 
 from benchmarks import live_knobs
-from console.accounts.roles import Role
+from console.accounts.roles import Role, acting_as, command_line_actor
 from console.accounts.services import add_user
 from console.audit.models import Entry
-from console.monitoring.incident import moment
+from console.monitoring.incident import describe_change, moment
 from console.monitoring.models import Monitor
 from console.monitoring.services import save_monitor
 from console.rollouts.models import Proposal, Rollout
@@ -17,6 +17,8 @@ from console.slos.models import StoredSlo
 from console.targets import live_changes
 from console.targets.jobs import reconcile
 from console.targets.models import Server, Setting, Target
+from console.targets.requests import TargetRequest
+from console.targets.services import apply_request, save_target
 from tests.support.crowding import finished_study
 from tests.support.staged_rollouts import LiveStage, Seen
 from tests.support.watching import Watch
@@ -126,6 +128,21 @@ def test_an_undo_brings_the_old_value_back_and_is_not_offered_again(stage, opera
     stage.finish(Rollout.objects.first())
     assert (values_on(operator_client, stage.target)["max_num_seqs"], stage.has(), stage.starts) == ("4", (4, 4), [])
     assert "Undo…" not in operator_client.get(url).text
+
+
+def test_a_change_names_the_value_that_an_attached_server_had(stage, operator_client):
+    stage.target = Target(name="attached")
+    with acting_as(command_line_actor()):
+        apply_request(
+            stage.target, TargetRequest.of({"url": stage.server.url, "live_rollouts": True, "live_token": "t0"})
+        )
+        save_target(stage.target)
+    stage.roll_out(*[Seen()] * 5, changes={"max_num_seqs": 2})
+    rollout, (setting, earlier) = Rollout.objects.get(), stage.target.history.all()
+    assert operator_client.get(f"/rollouts/return/{earlier.pk}/").context["changes"] == [("max_num_seqs", "2", "4")]
+    Server.objects.all().delete()
+    assert operator_client.get(rollout.get_absolute_url()).context["changes"] == [("max_num_seqs", "4", "2")]
+    assert describe_change(setting, earlier) == "max_num_seqs 4 → 2"
 
 
 def test_a_rollouts_outcome_goes_once_other_settings_follow(stage, operator_client):
