@@ -91,5 +91,6 @@ def test_a_client_that_leaves_frees_its_place_and_is_counted_as_vllm_counts_it()
         reading = reading_of(httpx.get(f"{url}/metrics").text)
         assert list(reading.counts.values()) == [
             {"running": 0, "waiting": 0, "started": 1, "answered": 1, "rejected": 1}
+            | {"preemptions": 0, "prefix_hits": 0, "prefix_queries": 1}
         ]
         assert {each.key for each in reading.series.values() if each.cumulative[-1]} - {"itl"} == {"ttft"}
