@@ -68,6 +68,12 @@ class Study(LoadJob):
     def ran_out_of_time(self) -> bool:
         return self.state == State.COMPLETED and bool((self.findings or {}).get("ran_out_of_time"))
 
+    @property
+    def is_proved_lower(self) -> bool:
+        """Its verdict is that of its best load, so it is inconclusive though there is a load to plan on."""
+        findings = self.findings or {}
+        return self.state == State.COMPLETED and findings.get("proved") not in (None, findings.get("best"))
+
     def trial_named(self, finding: str) -> Run | None:
         number = (self.findings or {}).get(finding)
         return self.trials.filter(number=number).for_listing().first() if number else None

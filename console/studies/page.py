@@ -93,6 +93,7 @@ def standing(study: Study, trials: list[Run]) -> dict[str, Any]:
         "goal": "load within the SLO" if is_by_rate else goal.label,
         "best": side(study.best),
         "baseline": side(baseline),
+        "proved": side(study.trial_named("proved")),
         "baseline_missed": "missed" in results.values(),
         "is_confirmed": (study.findings or {}).get("confirmed"),
     }

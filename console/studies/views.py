@@ -25,9 +25,15 @@ _LISTING = Listing(
             lambda pk, strategy: f"{'Sweep' if strategy == SWEEP else 'Study'} {pk}", "id", "plan_snapshot__strategy"
         ),
         shown_verdict("verdict"),
+        Shown(
+            lambda proved, best: proved not in (None, best) and "lower load proved",
+            "findings__proved",
+            "findings__best",
+        ),
         *JOB_SEARCH,
         Shown(", ".join, "slo_specs"),
         *(Shown(rate, f"{trial}__report__goodput_rps") for trial in ("baseline", "best")),
+        Shown(lambda rate_rps: rate_rps and rate(rate_rps), "findings__proved_rps"),
     ),
     fixed_by="ended_at",
     filters={"state": JOB_STATES, "verdict": verdicts_in("verdict"), "source": SOURCES},
@@ -36,7 +42,7 @@ _LISTING = Listing(
 
 index = _LISTING.view("studies/index.html", Study.objects.for_listing())
 new = start_view(StudyForm, title="New study", action="Start study")
-new_capacity = start_view(CapacityForm, title="New study", action="Start study")
+new_capacity = start_view(CapacityForm, title="Find a capacity", action="Start study")
 new_sweep = start_view(SweepForm, title="New sweep", action="Start sweep")
 
 

@@ -151,6 +151,12 @@ export class Lanes {
     if (+from < +to) this.#zoom = [+from, +to];
     this.#listen();
     new ResizeObserver(() => this.figure && this.widthPx !== this.shading.clientWidth && this.draw(this.figure)).observe(this.shading);
+    // Paper has another width, and no frame comes before it is printed.
+    matchMedia("print").addEventListener("change", () => {
+      if (!this.figure) return;
+      this.draw(this.figure);
+      for (const [plot, lane] of this.#undrawn) this.#plot(plot, lane);
+    });
   }
 
   draw(figure) {

@@ -75,3 +75,23 @@ def test_a_live_study_shows_the_best_so_far_against_the_baseline(operator_client
     study.row().update(state="running")
     standing = operator_client.get(f"/studies/{study.pk}/trials/").text.partition('id="standing"')[2]
     assert re.search(r"79.8 req/s.*max_num_seqs 4.*Not confirmed.*20.0 req/s.*your settings", standing, re.S)
+
+
+def capacity(**more):
+    return studied(knobs="rate=20,40", start="rate=20", **more)
+
+
+def test_a_live_search_for_a_capacity_shows_the_proved_load_in_place_of_a_baseline(operator_client):
+    study = confirmed(capacity(), proved=1)
+    study.row().update(state="running")
+    standing = operator_client.get(f"/studies/{study.pk}/trials/").text.partition('id="standing"')[2]
+    assert re.search(r"40.0 req/s.*Proved load so far.*20.0 req/s", standing, re.S)
+    assert "Baseline" not in standing
+
+
+def test_the_list_does_not_call_a_study_inconclusive_that_proved_a_lower_load(operator_client):
+    study = confirmed(capacity(), proved=1, proved_rps=17.5)
+    study.row().update(verdict="inconclusive")
+    row = operator_client.get("/studies/", {"q": "lower load proved 17.5"}).text.partition("<tbody>")[2]
+    assert re.search(r"\? lower load proved.*17.5 req/s", row, re.S)
+    assert "<title>? lower load proved" in operator_client.get(study.get_absolute_url()).text
