@@ -9,12 +9,13 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
-from django.db.models import F, JSONField, QuerySet, TextField
+from django.db.models import Case, F, JSONField, QuerySet, TextField, When
 from django.db.models.functions import Cast
+from django.utils import timezone
 
 from console.core.templatetags import verdict, when
 
@@ -24,6 +25,7 @@ _FILLERS = {*"✓✗▲▼◆●·", "by"}  # They come along when a cell is cop
 _TOP_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 _BATCH_ROWS = 2000
 _MOST_REMEMBERED_ROWS = 300_000
+_SETTLING = timedelta(minutes=1)  # A job whose worker vanished ends first, and gets its figures just after.
 
 
 class Shown:
@@ -73,7 +75,7 @@ def matching(query: str, texts: Mapping[int, str]) -> list[int]:
 class Texts:
     """The folded text of each row of a list, in the list's order.
 
-    `fixed_by` names a column that is set once a row's text stops changing. Such a row is read only once in a process.
+    `fixed_by` names the time at which a row's text stopped changing. Such a row is read only once in a process.
     """
 
     def __init__(self, parts: Sequence[Part], fixed_by: str = "") -> None:
@@ -86,7 +88,8 @@ class Texts:
             return self._read(rows)
         if len(self._remembered) > _MOST_REMEMBERED_ROWS:
             self._remembered = {}
-        known, keys = self._remembered, list(rows.values_list("pk", Cast(self._fixed_by, TextField())))
+        settled = When(**{f"{self._fixed_by}__lt": timezone.now() - _SETTLING}, then=Cast(self._fixed_by, TextField()))
+        known, keys = self._remembered, list(rows.values_list("pk", Case(settled)))
         unknown = [key for key in keys if key not in known]
         read: dict[int, str] = {}
         for start in range(0, len(unknown), _BATCH_ROWS):

@@ -1,4 +1,5 @@
 import re
+from datetime import timedelta
 from html import unescape
 
 import pytest
@@ -78,10 +79,19 @@ def test_jobs_sort_by_the_name_that_their_target_shows_and_then_by_age(operator_
 
 def test_search_follows_a_job_that_changes_or_ends_again(operator_client, queue_run):
     run = queue_run()
-    for state, ended_at in (("running", None), ("paused", timezone.now()), ("stopped", timezone.now())):
+    earlier, later = (timezone.now() - timedelta(hours=hours) for hours in (2, 1))
+    for state, ended_at in (("running", None), ("paused", earlier), ("stopped", later)):
         assert listed(operator_client, "/runs/", q=state) == []
         run.row().update(state=state, ended_at=ended_at)
         assert listed(operator_client, "/runs/", q=state) == [str(run)]
+
+
+def test_search_finds_the_figures_that_are_recovered_just_after_a_job_has_ended(operator_client, queue_run):
+    run = queue_run()
+    run.row().update(state="failed", ended_at=timezone.now())
+    assert listed(operator_client, "/runs/", q="123 ms") == []
+    run.row().update(report={"e2e_ms": {"p99": 123}})
+    assert listed(operator_client, "/runs/", q="123 ms") == [str(run)]
 
 
 def test_matches_are_paged(operator_client):

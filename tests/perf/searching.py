@@ -27,6 +27,7 @@ created_at, report, spec = run.created_at, run.report, run.target_snapshot
 with transaction.atomic():
     for number in range(listed.count(), {count}):
         run.pk, run.created_at = None, created_at - timedelta(minutes=number)
+        run.ended_at = run.created_at
         run.target_snapshot = spec | dict(name=f"target {{number % 200}}")
         run.report = report | dict(goodput_rps=number / 100, e2e_ms=report["e2e_ms"] | dict(p99=number / 10))
         run.save()
