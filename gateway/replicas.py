@@ -124,7 +124,7 @@ class Replica:
         return bare or status
 
     async def ask(self, route: bytes, body: bytes = b"") -> OwnAnswer:
-        """For the gateway itself. Its status is 0 if it gave none. A probe, which has no body, connects anew."""
+        """For the gateway itself. Its status is 0 if it gave none. A health check, which has no body, connects anew."""
         probe, headers = OwnAnswer(), {b"host": self.host_header} | self.credentials
         headers |= {b"content-type": b"application/json", b"content-length": b"%d" % len(body)} if body else {}
         if connection := (body and self.take()) or await self.connect():

@@ -59,7 +59,7 @@ class Reply(NamedTuple):
 
 
 class Asker(contextlib.AbstractContextManager["Asker"]):
-    """One probe of one server. It sends nothing once it is closed, or its time is up."""
+    """One check of one server's answers. It sends nothing once it is closed, or its time is up."""
 
     def __init__(self, endpoint: Endpoint, server: ServerInfo, *, by_id: bool = True) -> None:
         self.client, self._endpoint, self._model, self._by_id = control_client(endpoint), endpoint, server.model, by_id

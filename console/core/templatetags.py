@@ -6,7 +6,7 @@ from typing import Any
 
 from django import template
 
-from benchmarks.engines.knobs import Knobs, format_knobs, format_value
+from benchmarks.engines.knobs import format_knobs
 from benchmarks.reports import wording
 from benchmarks.reports.footprint import format_figure
 from benchmarks.units import format_ms, format_share, format_span
@@ -40,19 +40,8 @@ def when(moment: datetime | None) -> str:
 
 
 @register.filter
-def knob(knobs: Knobs, name: str) -> str:
-    return format_value(knobs.get(name))
-
-
-@register.filter
 def verdict(word: str) -> str:
     return f"{wording.VERDICT_MARKS[word]} {word}"
-
-
-@register.filter
-def noun(label: str) -> str:
-    """A label inside a sentence: "workload", but "SLO"."""
-    return label if label.isupper() else label.lower()
 
 
 @register.filter

@@ -77,7 +77,7 @@ def deployment_host(
 
 
 def live_token(target: Target) -> str:
-    """The one that an admin gave, or for a server that we start, one that every worker of the fleet can work out."""
+    """The one that an admin gave, or for a server that we start, one that every worker can work out."""
     own = salted_hmac("tailtuner.live", str(target.pk), algorithm="sha256").hexdigest() if target.command else ""
     return Secrets.unseal(target.sealed_secrets).live_token or own
 
@@ -137,5 +137,5 @@ def _with_config(target: Target, *, is_new: bool = False) -> Command | None:
 
 
 def _own_name(subject: object) -> str:
-    """The same for every worker of a fleet, and another for each other console that uses the same machine."""
+    """The same for every worker of a console, and another for each other console that uses the same machine."""
     return salted_hmac("tailtuner.launchers", str(subject), algorithm="sha256").hexdigest()[:12]

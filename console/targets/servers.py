@@ -212,9 +212,7 @@ class ServerController:
     def _is_frozen(self, should_stop: Callable[[], bool]) -> bool:
         """One that is busy still lists its models, and one that is loading refuses the connection."""
         launcher = self.target.spec.launcher
-        if self.target.has_owners or not (
-            endpoint := endpoint_of(self.target)
-        ):  # Pods have health checks of their own.
+        if self.target.has_owners or not (endpoint := endpoint_of(self.target)):  # Pods have their own health checks.
             return False
         # A frozen server's backlog fills. From another machine, a broken network looks the same.
         silence = httpx.ReadTimeout if launcher.is_exposed else httpx.TimeoutException

@@ -8,7 +8,7 @@ const SYMBOLS = ["circle", "square", "diamond", "triangle-up"];
 export function drawFrontier(container, { frontiers }) {
   const drawn = frontiers.filter((each) => each.measured.length);
   if (!drawn.length) return;
-  const note = "marks are trials, hollow if outside the SLO; dotted lines are simulated by each study's twin";
+  const note = "marks are trials, hollow if outside the SLO; dotted lines are simulated by the search's model";
   const chart = addChart(container, { name: "frontier", title: "Speed against efficiency", note, wide: true });
   const xy = (points) => [points.map((each) => each.tokens_per_s_per_user), points.map((each) => each.tokens_per_s_per_gpu)];
   const traces = ({ name, measured, simulated }, place) => {

@@ -1,6 +1,8 @@
 import math
+import zlib
 from itertools import cycle
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ from benchmarks.engines.base import MetricNames
 from benchmarks.engines.catalog import VLLM
 from benchmarks.errors import CannotMeasure
 from benchmarks.monitoring.counters import Cursor, advance
-from benchmarks.monitoring.histograms import Tally
+from benchmarks.monitoring.histograms import VITALS, Tally
 from benchmarks.monitoring.samples import find_series, samples_in_reply, samples_on_page
 from benchmarks.monitoring.scraping import scrape
 from tests.support.metered_server import Counting, MeteredServer, reading_of
@@ -56,6 +58,18 @@ def test_the_engines_state_is_a_mean_over_time_and_leaves_its_past_out():
     server.kv_usage.clear()
     late = counting.read(server, after_s=90)
     assert (late.vital("kv_usage"), late.vital("prefix_hits"), late.vitals["running_s"]) == (None, None, 15)
+
+
+def test_totals_from_before_the_engines_state_was_kept_have_no_data_on_it_and_dilute_none():
+    first, last = (
+        Tally.decode(b"\x01" + zlib.compress(msgspec.msgpack.encode(({}, [seen_s, 0.0, 0, 0.0, 0.0, 0, 0]))))
+        for seen_s in (15.0, 3600.0)
+    )
+    assert ((last - first).seen_s, {(last - first).vital(key) for key in VITALS}) == (3585, {None})
+    counting = Counting(server := busy(5))
+    server.running.set(8)
+    upgraded = Tally.decode((last + counting.read(server)).encode())
+    assert (upgraded - first).vital("running") == 8
 
 
 def test_replicas_behind_one_address_never_add_their_whole_past():
