@@ -192,7 +192,8 @@ def _absent(text: str, basis: str) -> KeyFigure:
 def _proved_load(run: Run, settings: str = "") -> KeyFigure:
     load, text = run.load, _load(run)
     value, count = load.rate_rps or load.concurrency, (run.report or {})["requests"]["sent"]
-    basis = f"Run {run.pk} met the SLO{settings} at 95% confidence, over {count:,} requests."
+    named = f"Trial {run.number} (run {run.pk})" if run.number else f"Run {run.pk}"
+    basis = f"{named} met the SLO{settings} at 95% confidence, over {count:,} requests."
     basis += " That is a fixed number of users, and not a rate of open traffic." * bool(load.concurrency)
     return KeyFigure(value=value, unit=text.partition(" ")[2] if value else "", text=text, basis=basis)
 
@@ -258,7 +259,7 @@ def _not_tried_in(study: Study) -> Iterator[str]:
         yield "Other settings."
     elif levers := [lever for lever, names in _LEVERS.items() if asked.isdisjoint(names)]:
         yield f"Changes to {_either(levers)}."
-    trials = study.trials.filter(counts=True).for_listing()
+    trials = (each for each in study.trials.filter(counts=True).for_listing() if not each.is_glimpse)
     highest = max(trials, key=lambda each: each.load.rate_rps or each.load.concurrency or 0, default=None)
     yield f"Loads above {load_of(highest)}." if highest and study.plan.load_dimension else "Other loads."
     yield _ELSEWHERE

@@ -60,6 +60,9 @@ def next_step(study: Study) -> NextStep | None:
         url = f"{reverse('study-new')}?target={study.target_id or ''}"
         return NextStep("Try a looser SLO, a lighter load or other knobs.", "New study", url)
     text = "Check it in a longer run before you change anything." if is_changed else "There is nothing to roll out."
+    if study.plan.seeks_capacity:
+        proved = study.trial_named("proved")
+        text = f"Plan on {load_of(proved)}." if proved else "A longer run may prove it."
     return NextStep(text, "Benchmark this load", f"{reverse('run-new')}?study={study.pk}")
 
 

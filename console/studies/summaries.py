@@ -118,7 +118,7 @@ def _capacity(study: Study, best: Run) -> str:
     if not proved:
         return f"It held the SLO at {load_of(best)} {arrivals} for {count:,} requests, which is not yet a proof"
     more = f", and it also held {load_of(best)} for {count:,} requests" * (proved != best)
-    return f"It takes at least {load_of(proved)} {arrivals} within the SLO, which is proved{more}"
+    return f"It can take at least {load_of(proved)} {arrivals} within the SLO, which is proved{more}"
 
 
 def _answer(study: Study, best: Run) -> str:

@@ -141,7 +141,7 @@ export class Lanes {
   constructor(container, { clock = "elapsed", hint = "Point at the chart to read its values." } = {}) {
     Object.assign(this, { isUtc: clock === "utc", hint: `${hint} Drag to zoom.` });
     this.story = element("div", "lanes-story");
-    this.showAll = Object.assign(element("button", "", "Show all"), { type: "button", hidden: true, onclick: () => this.#zoomTo(null) });
+    this.showAll = Object.assign(element("button", "", "Show all"), { type: "button", hidden: true, onclick: () => (this.#zoomTo(null), this.body.focus({ preventScroll: true })) });
     [this.key, this.strip, this.shading, this.axis, this.cursor, this.stack] = ["key", "strip", "shading", "axis", "cursor", "stack"].map((part) => element("div", `lanes-${part}`));
     this.body = Object.assign(element("div", "lanes-body", this.shading, this.strip, this.stack, this.axis, this.cursor), { tabIndex: 0, role: "group", ariaLabel: "Charts over time. The arrow keys move the cursor." });
     this.cursor.append(element("span", ""));

@@ -228,3 +228,13 @@ def test_a_version_published_by_the_first_release_says_what_it_said_and_no_more(
         said = (sheet.headline, *sheet.remarks, sheet.command, sheet.result.records_sha256, sheet.before.records_sha256)
         assert [each for each in said if squeezed(each) not in text] == [], name
         assert re.findall("proved|monthly|nottried", text.lower()) == [], name
+
+
+def test_the_proof_is_named_as_on_the_studys_page_and_a_calibration_tries_no_load(gpu):
+    study = tuned_study(gpu)
+    glimpse = study.trials.get(number=2)
+    glimpse.load_snapshot["rate_rps"], glimpse.report["requests"]["unfinished"] = 90, 5
+    glimpse.save()
+    summary = study_factsheet(study, Inputs()).summary
+    assert summary.proved_load.basis.startswith(f"Trial 3 (run {study.trial_named('proved').pk}) met")
+    assert "Loads above 20.0 req/s." in summary.not_tried

@@ -282,7 +282,7 @@ def test_a_paused_study_does_not_deny_a_probe_that_was_well_within_the_slo(serve
     server.change(fault=lambda run: {1: "late", 2: None}.get(run.number, "pause"))
     study = studied(knobs="rate=1..200", start="rate=100", strategy="auto")
     assert (study.best.number, study.findings["confirmed"]) == (2, False)
-    assert study_headline(study).startswith("? The study is unfinished. It takes at least")
+    assert study_headline(study).startswith("? The study is unfinished. It can take at least")
 
 
 def test_a_budget_that_held_only_the_baseline_does_not_prove_it_best(server, monkeypatch):

@@ -95,3 +95,7 @@ def test_the_list_does_not_call_a_study_inconclusive_that_proved_a_lower_load(op
     row = operator_client.get("/studies/", {"q": "lower load proved 17.5"}).text.partition("<tbody>")[2]
     assert re.search(r"\? lower load proved.*17.5 req/s", row, re.S)
     assert "<title>? lower load proved" in operator_client.get(study.get_absolute_url()).text
+
+
+def test_the_next_step_after_a_capacity_names_the_proved_load_and_not_the_best():
+    assert page.next_step(confirmed(capacity(), proved=1)).text == "Plan on 20.0 req/s."
