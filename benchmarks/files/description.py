@@ -126,9 +126,10 @@ def _prefix_reuse(trace: Trace, prompts: NDArray[Any]) -> float | None:
 def _rate_chart(starts_s: Floats) -> dict[str, list[float]] | None:
     if not (duration_s := float(starts_s[-1])):
         return None
-    # Equal steps that end with the trace, so that the last one is not a false dip.
-    counts, edges_s = np.histogram(starts_s, min(_RATE_POINTS, max(1, int(duration_s))), (0, duration_s))
-    return {"time_s": np.round(edges_s[:-1], 3).tolist(), "rps": (counts / edges_s[1]).tolist()}
+    # Whole seconds, as for the busiest second. The last step takes in the remainder, so that it is not a false dip.
+    step_s = math.ceil(duration_s / _RATE_POINTS)
+    edges_s = np.append(np.arange(max(1, duration_s // step_s)) * step_s, duration_s)
+    return {"time_s": edges_s[:-1].tolist(), "rps": (np.histogram(starts_s, edges_s)[0] / np.diff(edges_s)).tolist()}
 
 
 def _histogram(lengths: NDArray[Any]) -> dict[str, list[int]] | None:

@@ -161,6 +161,8 @@ def _cause(explanation: dict[str, Any]) -> dict[str, str | None]:
     if None in (slowest["stages_ms"]["decode"], typical["stages_ms"]["decode"]):
         stage = None
         sentence += " Too few of their replies were streamed to tell in which stage the time goes."
+    elif metric == "max_itl":  # Every gap lies in decode, whatever its cause. The report's stalls give that.
+        stage = "decode"
     elif slowest["mean_ms"] < _FLAT_TAIL * typical["mean_ms"]:
         stage = max(stages, key=lambda each: spent_ms(slowest, each))
         sentence += f" There is hardly a tail; the largest part of their time goes to {STAGE_LABELS[stage]}."

@@ -19,6 +19,7 @@ from console.core.flags import without_flags
 from console.core.forms import reporting_bad_input
 from console.core.removal import removal_warnings
 from console.core.search import Part, Shown, Texts, alphabetical, matching
+from console.core.start_forms import StartForm
 
 Ordering = str | Shown | OrderBy | tuple[str | OrderBy, ...]
 View = Callable[..., HttpResponse]
@@ -142,7 +143,10 @@ def start_page(
     form = form_class(*posted, initial=(initial or {}) | request.GET.dict())
     if form.is_valid():
         with reporting_bad_input(form):
-            return redirect(form.start(request.user.get_username()))
+            started = form.start(request.user.get_username())
+            for remark in form.remarks() if isinstance(form, StartForm) else ():
+                messages.warning(request, without_flags(remark))
+            return redirect(started)
     return render(request, template, {"form": form, "title": title, "action": action})
 
 

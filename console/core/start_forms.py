@@ -25,6 +25,10 @@ class NewRowForm(SectionedForm):
     def usual_name(self) -> str:
         return self.noun
 
+    def remarks(self) -> list[str]:
+        """What the row's own page would have warned of."""
+        return []
+
     def row(self) -> models.Model:
         """Not yet saved."""
         if not self.instance.name:
@@ -75,6 +79,9 @@ class StartForm(SectionedForm):
 
     def to_give_again(self) -> list[str]:
         return super().to_give_again() + [label for form in self._new_forms() for label in form.to_give_again()]
+
+    def remarks(self) -> list[str]:
+        return [remark for form in self._new_forms() for remark in form.remarks()]
 
     def missing(self) -> list[tuple[str, str]]:
         """What it needs and cannot make, with the page that can."""

@@ -19,7 +19,14 @@ from console.slos.models import slo_named
 from console.targets.launchers import refresh_launch
 from console.targets.models import Target
 from console.targets.services import target_for_job
-from console.workloads.services import check_already_read, check_lengths_apply, store_file, with_data, workload_named
+from console.workloads.services import (
+    check_already_read,
+    check_lengths_apply,
+    reading_notes,
+    store_file,
+    with_data,
+    workload_named,
+)
 
 Notify = Callable[[str], None]  # Hears what reading a file skipped or assumed.
 
@@ -55,9 +62,7 @@ def resolve_workload(request: LoadRequest, notify: Notify | None = None, *, has_
         file, data, about = store_file(upload.source, name=upload.name, expect=expect, options=request.reading)
         workload = msgspec.structs.replace(workload, file=file, data=data)
         if notify:
-            for each in about["skipped_reasons"]:
-                notify(f"Skipped {each['count']:,} rows, from line {each['first_line']}: {each['reason']}")
-            for note in about["notes"]:
+            for note in reading_notes(about):
                 notify(note)
     elif workload.file and not has_other_file:
         check_already_read(workload.file, request.reading, remedy="Give the file itself, with --trace.")

@@ -224,7 +224,8 @@ def _set_access(target: Target, request: ServerRequest) -> None:
         trusting(target.ca_pem)
     as_found = target.spec
     if "knobs" in given or url:
-        target.knobs = set_live | as_found.engine.parse_assignments(assignments(request.knobs))
+        with blaming("knobs"):
+            target.knobs = set_live | as_found.engine.parse_assignments(assignments(request.knobs))
     _check_knobs(target, set_live)
     read_config(target)
     if not is_admin:

@@ -15,8 +15,8 @@ from benchmarks.workloads.presets import PRESETS
 from benchmarks.workloads.spec import Workload
 from console.core.forms import OptionsForm, reporting_bad_input, text_area
 from console.core.start_forms import NewRowForm, StoredChoiceField
-from console.workloads.models import StoredWorkload
-from console.workloads.services import check_already_read, store_file, with_data
+from console.workloads.models import StoredFile, StoredWorkload
+from console.workloads.services import check_already_read, reading_notes, store_file, with_data
 
 LENGTH_FIELDS = ("prompt_tokens", "output_tokens", "shared_prefix_tokens", "turns", "think_time")
 _LENGTHS = ("prompt_tokens", "output_tokens")
@@ -73,11 +73,7 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
             ),
         ],
     )
-    upload = forms.FileField(
-        label="File",
-        required=False,
-        help_text="JSON, CSV, Parquet or text; it may be gzipped. Blank keeps the stored file.",
-    )
+    upload = forms.FileField(label="File", required=False, help_text="JSON, CSV, Parquet or text; it may be gzipped.")
     preset = forms.ChoiceField(
         required=False, choices=[("", "None"), *((name, name) for name in PRESETS)], help_text="Fills in the lengths."
     )
@@ -99,6 +95,7 @@ class WorkloadForm(ReadingForm, forms.ModelForm):
         super().__init__(*args, **kwargs)
         self._kind = self.instance.file and self.instance.file["kind"]
         self.initial["source"] = self._kind or self.initial.get("source", "synthetic")
+        self.fields["upload"].help_text += " Blank keeps the stored file." * bool(self._kind)
         fills = {name: {field: getattr(each, field) for field in LENGTH_FIELDS} for name, each in PRESETS.items()}
         self.fields["preset"].widget.attrs["data-fills"] = json.dumps(fills)
 
@@ -159,6 +156,11 @@ class NewWorkloadForm(NewRowForm, WorkloadForm):
 
     def to_give_again(self) -> list[str]:
         return [] if self.instance.file else super().to_give_again()
+
+    def remarks(self) -> list[str]:
+        file = self.instance.file or {}
+        read = StoredFile.objects.filter(digest=file.get("digest")).values_list("description", flat=True)
+        return [f"{file['name']}: {note}" for about in read for note in reading_notes(about)]
 
     def usual_name(self) -> str:
         row, preset = self.instance, PRESETS.get(self.cleaned_data["preset"])

@@ -35,6 +35,15 @@ def store_file(
     return info, file.data, description
 
 
+def reading_notes(about: dict[str, Any]) -> list[str]:
+    """What reading a file skipped or assumed, from its description."""
+    skips = (
+        f"Skipped {each['count']:,} row{'s' * (each['count'] > 1)}, from line {each['first_line']}: {each['reason']}"
+        for each in about["skipped_reasons"]
+    )
+    return [*skips, *about["notes"]]
+
+
 def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> None:
     """Only what was read from a file is stored, so it cannot be read in another way."""
     about = StoredFile.objects.filter(digest=file.digest).values_list("description", flat=True).first() or {}

@@ -17,6 +17,13 @@ def described(text):
     return describe(read_workload_file(io.BytesIO(text.encode())))
 
 
+def test_a_steady_trace_is_not_drawn_above_its_busiest_second():
+    rows = "".join(f"{index // 4 * 0.4:.1f},8,4\n" for index in range(688))
+    figures = described(f"start_s,prompt_tokens,output_tokens\n{rows}")
+    assert max(figures["charts"]["rate"]["rps"]) == figures["peak_rate_rps"] == 12
+    assert figures["charts"]["rate"]["time_s"] == list(range(68))
+
+
 def test_a_trace_is_described_by_rate_burstiness_and_lengths():
     figures = described(MOONCAKE)
     expected = {

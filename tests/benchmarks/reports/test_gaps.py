@@ -51,6 +51,7 @@ def test_a_freeze_in_every_reply_passes_tpot_and_itl_and_misses_the_longest_gap(
     assert (passed["stalls"]["count"], passed["stalls"]["cause"]) == (600, "unknown")
     assert (missed["verdict"], missed["attainment"], codes(missed)) == ("missed", 0, set())
     assert missed["tail"]["metric"] == "max_itl"
+    assert "decode" not in missed["tail"]["summary"]  # It would contradict the cause of the stalls.
 
 
 def test_freezes_that_overlap_by_chance_are_no_pause_of_the_server():

@@ -1,0 +1,34 @@
+"""What a form that starts a job says about the workload, the SLO and the settings that are typed into it."""
+
+import pytest
+from django.core.files.uploadedfile import SimpleUploadedFile
+
+from console.cli import main
+from console.runs.models import Run
+from console.slos.models import StoredSlo
+from tests.support.emulators import EMULATOR
+from tests.support.forms import Sent
+
+
+def benchmark(client, changes):
+    return client.post("/runs/new/", Sent(client.get("/runs/new/")).values | changes, follow=True)
+
+
+def test_what_reading_a_file_skipped_or_assumed_is_shown_with_the_job(operator_client, target):
+    file = SimpleUploadedFile("day.csv", b"timestamp,prompt_tokens,output_tokens\n0,8,4\n1,0,0\n2,7,3\n3,7,3\n")
+    page = benchmark(operator_client, {"workload": "new", "new_workload-source": "trace", "new_workload-upload": file})
+    assert Run.objects.get().workload.file.count == 3
+    assert "day.csv: Skipped 1 row, from line 3" in page.text
+    assert ("was read as seconds" in page.text, "--time-unit" in page.text) == (True, False)
+
+
+@pytest.mark.parametrize("objectives", ["ttft:p99<=500", "ttft:p99 < 500\r\ne2e:p99<=2s", "e2e:p99<=500@1..64"])
+def test_a_limit_with_no_unit_is_refused(operator_client, target, objectives):
+    page = benchmark(operator_client, {"slo": "new", "new_slo-objectives": objectives})
+    assert ("Write 500ms or 500s." in page.text, StoredSlo.objects.exists()) == (True, False)
+
+
+def test_an_unknown_knob_is_refused_beside_the_settings(operator_client):
+    assert main.run(["target", "add", "managed", "--launch", f"{EMULATOR} serve demo"]) == 0
+    page = benchmark(operator_client, {"settings": "max_batched_tokens=512"})
+    assert "no knob called" in page.context["form"].errors["settings"][0]
