@@ -4,6 +4,7 @@ from typing import Any, Literal
 from asgiref.sync import sync_to_async
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
 
 from benchmarks.errors import BadInput
 from benchmarks.reports.footprint import footprint_facts
@@ -49,6 +50,8 @@ import_file = start_view(ImportForm, title="Import runs", action="Import")
 
 
 def compare(request: HttpRequest) -> HttpResponse:
+    if "ticked" in request.GET:  # The list has the newest first, and a change is read from the oldest.
+        return redirect(reverse("run-compare", query={"run": sorted(numbers_in_query(request, "run"))}))
     with flashing_bad_input(request):
         comparison = compare_runs(numbers_in_query(request, "run"))
         curves = [

@@ -48,7 +48,7 @@ function labelCells(table) {
   }
   for (const row of rows) {
     const cells = [...row.cells].filter((cell) => cell.dataset.size !== "empty");
-    const verdicts = cells.filter((cell) => cell.querySelector(".verdict, .state"));
+    const verdicts = cells.filter((cell) => cell.tagName === "TD" && cell.querySelector(".verdict, .state"));
     const title = cells.find((cell) => !verdicts.includes(cell));
     if (title) title.dataset.part = "title";
     if (title && /^[\d.,]+( |$)/.test(ownText(title))) title.dataset.prefix = title.dataset.label ?? ""; // "3" alone says nothing.

@@ -36,3 +36,10 @@ def test_a_comparison_links_to_itself_with_each_other_run_as_the_reference(opera
     links = [each.replace("&amp;", "&") for each in re.findall(r'href="([^"]*)">Make it the reference', page)]
     assert links == [f"?run={b}&run={a}&run={c}", f"?run={c}&run={a}&run={b}"]
     assert f"each against Run {c}<" in operator_client.get(f"/runs/compare/{links[1]}").text
+
+
+def test_of_the_ticked_runs_the_oldest_is_the_reference(operator_client, queue_run):
+    old, new = (done(queue_run()).pk for _ in range(2))
+    assert 'name="ticked"' in operator_client.get("/runs/").text
+    page = operator_client.get("/runs/compare/", {"ticked": 1, "run": [new, old]}, follow=True)
+    assert page.redirect_chain == [(f"/runs/compare/?run={old}&run={new}", 302)]
