@@ -119,6 +119,10 @@ class KnobForm(SectionedForm):
 
     def save(self, *, by: str) -> None:
         target, knob, value = self.target, self.cleaned_data["knob"], self.cleaned_data["value"]
+        if not self.guard:
+            raise BadInput(
+                "The server's metrics cannot judge this SLO. Use “Roll out other settings”, with synthetic load."
+            )
         if why := why_restart(target, target.server, target.knobs | {knob: value}):  # A rollout would restart it.
             raise BadInput(why, field="value")
         if value == ((state := last_state(target.server)).knobs | state.standing).get(knob):

@@ -36,6 +36,9 @@ class Watch(models.TextChoices):
     NONE = "none", "a single request"  # For a return to earlier settings, which must not wait.
 
 
+WATCH_WORDS = {Watch.PROBE.value: "synthetic load", Watch.TRAFFIC.value: "real traffic"}
+
+
 class Step(models.TextChoices):
     """Each is stored before it is taken, so that another worker can go on from it."""
 

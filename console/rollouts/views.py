@@ -18,7 +18,11 @@ from console.targets.models import Setting, Target
 from console.targets.selectors import CHANGEABLE
 
 _LISTING = Listing(
-    search=(str, *JOB_SEARCH, lambda each: (each.get_outcome_display(), each.settings_text)),
+    search=(
+        str,
+        *JOB_SEARCH,
+        lambda each: (each.get_outcome_display(), each.settings_text, "returned" * (each.watch == Watch.NONE)),
+    ),
     filters={"state": JOB_STATES, "outcome": {each.label.lower(): Q(outcome=each) for each in Outcome}},
     sorts=JOB_SORTS,
 )

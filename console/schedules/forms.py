@@ -8,7 +8,7 @@ from console.choices.forms import ChoiceForm
 from console.core.flags import Named
 from console.core.forms import DurationField
 from console.core.start_forms import StartForm
-from console.rollouts.models import Watch
+from console.rollouts.models import WATCH_WORDS
 from console.runs.forms import BenchmarkForm, LoadJobForm
 from console.runs.prefills import Values, like_job, like_load
 from console.schedules.job import ScheduledJob
@@ -53,7 +53,9 @@ class ScheduleForm(StartForm):
         empty_label="The target that is tuned",
     )
     watch = forms.ChoiceField(
-        label="Watch it under", choices=[(each, each.label) for each in (Watch.PROBE, Watch.TRAFFIC)], required=False
+        label="Watch it under",
+        choices=WATCH_WORDS,
+        required=False,
     )
     watch_s = DurationField(label="Watch it for", required=False, help_text="Blank: as its trial, or 10m of traffic.")
 

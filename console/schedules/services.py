@@ -184,7 +184,7 @@ def _checked_rollout_target(schedule: Schedule, policy: Policy) -> Target:
     if "knobs" in job.target_fields and job.target_name:
         raise BadInput("A rollout would leave out what --set gives. Use --start for those knobs.", field="winner")
     if tuned.spec.is_emulator and not target.spec.is_emulator:
-        raise BadInput(f"A simulated study says nothing of {target}. Tune a real twin of it.", field="rollout_target")
+        raise BadInput(f"A simulated study says nothing of {target}. Tune a real copy of it.", field="rollout_target")
     require_managed(target)
     for name in engine_knobs:
         target.spec.engine.knob(name)

@@ -11,7 +11,7 @@ from django.utils import timezone
 from benchmarks.engines.knobs import format_knobs
 from benchmarks.slo import METRIC_LABELS
 from benchmarks.units import format_span
-from console.rollouts.models import Watch
+from console.rollouts.models import WATCH_WORDS
 from console.runs.models import Run
 from console.runs.summaries import chart_settings
 from console.schedules.models import Notify, Schedule, Turn, Winner
@@ -38,7 +38,7 @@ def policy_sentences(schedule: Schedule) -> list[str]:
     if schedule.winner != Winner.KEEP:
         verb = "Applies its winner to" if schedule.winner == Winner.APPLY else "Proposes its winner for"
         length = f" for {format_span(schedule.watch_s)}" if schedule.watch_s else ""
-        watch = f"watched under {Watch(schedule.watch).label}{length}"
+        watch = f"watched under {WATCH_WORDS[schedule.watch]}{length}"
         sentences.append(f"{verb} {schedule.rollout_target or 'a deleted target'}, {watch}.")
     return [*sentences, *["Publishes a factsheet."] * schedule.publishes]
 

@@ -128,6 +128,13 @@ def test_an_undo_brings_the_old_value_back_and_is_not_offered_again(stage, opera
     stage.finish(Rollout.objects.first())
     assert (values_on(operator_client, stage.target)["max_num_seqs"], stage.has(), stage.starts) == ("4", (4, 4), [])
     assert "Undo…" not in operator_client.get(url).text
+    listed = operator_client.get("/rollouts/").text
+    assert (listed.count("✓ promoted"), listed.count("<td>returned")) == (1, 1)
+
+
+def test_a_rollouts_page_says_which_turns_had_the_new_settings(stage, operator_client):
+    page = operator_client.get(stage.roll_out(*[Seen()] * 5, changes={"max_num_seqs": 2}).get_absolute_url()).text
+    assert (page.count("<td>old</td>"), page.count("<b>new</b>")) == (3, 2)
 
 
 def test_a_change_names_the_value_that_an_attached_server_had(stage, operator_client):
@@ -156,6 +163,11 @@ def test_a_rollouts_outcome_goes_once_other_settings_follow(stage, operator_clie
 def test_a_value_that_is_no_live_change_is_refused_beside_its_field(stage, operator_client, value, words):
     form = operator_client.post(stage.target.get_absolute_url(), LOWER | {"value": value}).context["form"]
     assert (words in form.errors["value"][0], Proposal.objects.exists()) == (True, False)
+
+
+def test_a_tab_from_before_the_permission_was_withdrawn_is_told_that_nothing_was_proposed(stage, operator_client):
+    Target.objects.update(live_rollouts=False)
+    assert "Nothing was proposed" in operator_client.post(stage.target.get_absolute_url(), LOWER).text
 
 
 def test_a_viewer_sees_the_knobs_and_cannot_change_them(stage):
