@@ -29,7 +29,7 @@ class Role(IntEnum):
 
 _DUTIES = {
     Role.VIEWER: "reads everything but users and the audit log",
-    Role.OPERATOR: "also runs benchmarks and studies, and publishes factsheets",
+    Role.OPERATOR: "also sends load, rolls out changes to servers, and publishes factsheets",
     Role.ADMIN: "also sets launch commands and credentials, and manages users",
 }
 ROLE_NAMES = [str(role) for role in _DUTIES]

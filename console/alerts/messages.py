@@ -21,10 +21,12 @@ _NO_END = "0001-01-01T00:00:00Z"  # How Alertmanager's webhooks say that an aler
 _BELIEVED_FOR = timedelta(hours=1)  # By an Alertmanager that hears no more, so a restart of ours resolves nothing.
 
 
-def console_url(otherwise: str = "http://127.0.0.1:8000") -> str:
-    """For messages that are read outside the console."""
+def console_url(otherwise: str = "") -> str:
+    """For messages that are read outside the console. Unless it is told, that is where the console last started."""
+    if not otherwise and settings.ADDRESS_FILE.is_file():
+        otherwise = settings.ADDRESS_FILE.read_text(errors="replace").strip()
     behind_proxy = next((origin for origin in settings.CSRF_TRUSTED_ORIGINS if "*" not in origin), "")
-    return (os.environ.get(CONSOLE_URL_VARIABLE) or behind_proxy or otherwise).rstrip("/")
+    return (os.environ.get(CONSOLE_URL_VARIABLE) or behind_proxy or otherwise or "http://127.0.0.1:8000").rstrip("/")
 
 
 def subject(alert: Alert, news: str) -> str:

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from operator import itemgetter
 
-from django.conf import settings
 from django.contrib.auth.models import User
 
 from console.accounts import services
@@ -28,7 +27,7 @@ def listing(options: Namespace) -> None:
     users = [user_json(user) for user in sorted(User.objects.all(), key=lambda user: alphabetical(user.username))]
     headings = ["Name", "Role", "Active", "Password", "Last login"]
     rows = (
-        [each["name"], each["role"], _yes(each["active"]), _yes(each["has_password"]), each["last_login"] or "never"]
+        [each["name"], each["role"], _yes(each["active"]), _yes(each["has_password"]), _when(each["last_login"])]
         for each in users
     )
     none = "No users yet. Add one with: tailtuner user add NAME --role admin"
@@ -57,8 +56,7 @@ def remove(options: Namespace) -> None:
 
 
 def login_link(options: Namespace) -> None:
-    last = settings.ADDRESS_FILE.read_text(errors="replace").strip() if settings.ADDRESS_FILE.is_file() else ""
-    console = options.console or (console_url(last) if last else console_url())
+    console = options.console or console_url()
     output.write(f"{console.rstrip('/')}{services.login_path(options.username)}\n")
 
 
@@ -95,6 +93,10 @@ def _change(name: str, *, role: Role | None = None, is_active: bool | None = Non
 
 def _password(options: Namespace) -> str | None:
     return None if options.no_password else read_password()
+
+
+def _when(iso: str | None) -> str:
+    return f"{iso[:10]} {iso[11:16]} UTC" if iso else "never"
 
 
 def _yes(answer: bool) -> str:

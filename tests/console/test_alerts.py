@@ -16,6 +16,7 @@ from benchmarks.workloads.spec import Load
 from console.accounts.roles import Actor, Role, acting_as
 from console.alerts import delivery
 from console.alerts.delivery import deliver_due
+from console.alerts.messages import console_url
 from console.alerts.models import KINDS, Alert, Delivery, Receiver, Silence
 from console.alerts.receivers import save_receiver, send_test
 from console.alerts.services import add_silence, announce, end_silence, fire, firing, resolve
@@ -463,3 +464,9 @@ def test_a_name_that_looks_encoded_stays_text_in_an_email(name):
     assert (message["Subject"].strip(), message["X-Extra"]) == (f"[ticket] {name}: Too slow", None)
     with pytest.raises(BadInput, match="not an email address"):
         save_receiver("mail", url=None, **MAIL | {"to": ["=?utf-8?q?a=0D=0AX=3Ay?=@example.com"]})
+
+
+def test_links_lead_to_where_the_console_last_started(settings, tmp_path):
+    settings.ADDRESS_FILE = tmp_path / "address"
+    settings.ADDRESS_FILE.write_text("http://127.0.0.1:8123\n")
+    assert console_url() == "http://127.0.0.1:8123"
