@@ -195,6 +195,8 @@ def _proved_load(run: Run, settings: str = "") -> KeyFigure:
     named = f"Trial {run.number} (run {run.pk})" if run.number else f"Run {run.pk}"
     basis = f"{named} met the SLO{settings} at 95% confidence, over {count:,} requests."
     basis += " That is a fixed number of users, and not a rate of open traffic." * bool(load.concurrency)
+    if load.rate_rps and load.arrivals == "constant":
+        basis += " They came evenly spaced; traffic that comes at random is harder."
     return KeyFigure(value=value, unit=text.partition(" ")[2] if value else "", text=text, basis=basis)
 
 

@@ -9,7 +9,15 @@ from benchmarks.engines.knobs import engine_part, format_knobs, format_value
 from console.jobs.models import State
 from console.runs.models import Run
 from console.studies.models import Study
-from console.studies.summaries import changes_of, deployment_of, gain_from_change, goal_of, load_of, trial_result
+from console.studies.summaries import (
+    changes_of,
+    deployment_of,
+    gain_from_change,
+    goal_of,
+    load_of,
+    outshining,
+    trial_result,
+)
 
 _PHASES = {"baseline": "Baseline", "proof": "Proof", "confirmation": "Confirmation"}
 
@@ -107,12 +115,14 @@ def trial_rows(study: Study, trials: list[Run]) -> list[TrialRow]:
     names = [each.name for each in study.plan.engine_space]
     varied = [name for name in names if len({knobs[name] for knobs in in_force if name in knobs}) > 1]
     named = {findings.get(name) for name in ("baseline", "baseline_at_best_load", "best", "proved", "nearest")} - {None}
-    rows = []
+    rows, rivals = [], outshining(study, trials)
     for trial, knobs in zip(trials, in_force, strict=True):
         result, tone = trial_result(trial)
         outcome = findings.get("outcomes", {}).get(str(trial.number), "")
         if trial == study.best and findings:
             outcome = "The winner." if study.state == State.COMPLETED else "The best so far."
+        elif trial in rivals:
+            outcome = "These settings were not shown to be clearly better than the winner's."
         elif trial.role == "probe" and tone == "within" and trial.report and findings.get("confirmed"):
             outcome = f"A short trial of {trial.report['requests']['sent']:,} requests only guides the search."
         rows.append(

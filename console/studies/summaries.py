@@ -175,16 +175,37 @@ def _nearest_its_limit(report: dict[str, Any]) -> str:
     )
 
 
+def outshining(study: Study, trials: list[Run]) -> list[Run]:
+    """Long trials of other settings that lost, though they have a better figure or a higher proof. Proofs first."""
+    if not (study.state == State.COMPLETED and (best := study.best) and best.report):
+        return []
+    goal, own, number = goal_of(study), best.knobs_in_force, (study.findings or {}).get("proved")
+    proved_load = next((_load_value(each) for each in trials if number and each.number == number), 0)
+    ranked = []
+    for trial in trials:
+        tone, in_force = trial_result(trial)[1], trial.knobs_in_force
+        is_other = any(in_force.get(each.name) != own.get(each.name) for each in study.plan.engine_space)
+        if is_other and trial.report and trial.role != "probe" and tone in ("met", "within"):
+            proves_more, merit = tone == "met" and _load_value(trial) > proved_load, goal.merit(trial.report)
+            if proves_more or merit > goal.merit(best.report):
+                ranked.append((proves_more, merit, trial))
+    return [trial for *_, trial in sorted(ranked, key=lambda each: each[:2], reverse=True)]
+
+
+def _load_value(run: Run) -> float:
+    return run.load.rate_rps or run.load.concurrency or 0
+
+
 def gain_sentences(study: Study) -> list[str]:
     if study.plan.quality_role:  # A gain over its own first trial would be read as one over the reference.
         return _load_sentences(study)
     if study.plan.seeks_capacity and study.best:  # Its baseline is only where the search began.
         return [*_load_sentences(study), _where_it_broke(study, study.best)]
     findings, goal = study.findings or {}, goal_of(study)
-    first = {"gain_from_load": "Your settings, from the first trial's load to their best"}
-    if findings.get("baseline") == findings.get("baseline_at_best_load"):
-        parts = {"gain": "Against your settings at their best load"} if findings.get("gain") else first
+    if findings.get("baseline") == findings.get("baseline_at_best_load"):  # Its first load was only a place to start.
+        parts = {"gain": "Against your settings at their best load"}
     else:  # Its baseline is its first trial.
+        first = {"gain_from_load": "Your settings, from the first trial's load to their best"}
         parts = {"gain": "Against the baseline"}
         parts |= first | {"gain_from_engine": "From the engine's knobs"} if findings.get("gain_from_engine") else {}
     sentences = [
@@ -194,6 +215,14 @@ def gain_sentences(study: Study) -> list[str]:
         sentences.append(f"All this is for a part of the trace: each trial was a {study.plan.load.describe()}.")
     if not study.plan.engine_space:
         return sentences
+    if rivals := outshining(study, list(study.trials.for_listing())):
+        rival, own = rivals[0], study.best.knobs_in_force if study.best else {}
+        knobs = {each.name: rival.knobs_in_force.get(each.name) for each in study.plan.engine_space}
+        other = ", ".join(f"{name} {format_value(value)}" for name, value in knobs.items() if value != own.get(name))
+        sentences.append(
+            f"With {other}, trial {rival.number} {'met' if trial_result(rival)[1] == 'met' else 'was within'} the SLO "
+            f"at {load_of(rival)}. It lost because it was not shown to be clearly better in {goal.label}."
+        )
     if not any(map(findings.get, parts)):
         is_unmatched = study.best and study.plan.load_dimension and not findings.get("baseline_at_best_load")
         return sentences + ["No gain is given: your settings were not measured at their best load."] * bool(

@@ -67,7 +67,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "goal": {"label": goal.label, "unit": goal.unit},
     }
     if running := study.trials.filter(state=State.RUNNING).values("number", "started_at").last():
-        age_s = (timezone.now() - running["started_at"]).total_seconds()
+        age_s = (timezone.now() - (running["started_at"] or timezone.now())).total_seconds()
         charts["running"] = {"number": running["number"], "age_s": age_s}
     context = job_context(study) | _trials_context(study) | {"charts": charts}
     if study.is_sweep:

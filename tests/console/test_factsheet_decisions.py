@@ -238,3 +238,11 @@ def test_the_proof_is_named_as_on_the_studys_page_and_a_calibration_tries_no_loa
     summary = study_factsheet(study, Inputs()).summary
     assert summary.proved_load.basis.startswith(f"Trial 3 (run {study.trial_named('proved').pk}) met")
     assert "Loads above 20.0 req/s." in summary.not_tried
+
+
+def test_a_load_that_was_proved_on_even_arrivals_says_so(gpu):
+    study = tuned_study(gpu)
+    assert "evenly" not in study_factsheet(study, Inputs()).summary.proved_load.basis
+    proof = study.trial_named("proved")
+    proof.row().update(load_snapshot=proof.load_snapshot | {"arrivals": "constant"})
+    assert "evenly spaced" in study_factsheet(study, Inputs()).summary.proved_load.basis

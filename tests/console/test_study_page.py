@@ -6,7 +6,7 @@ import re
 import pytest
 
 from console.studies import page
-from console.studies.summaries import study_headline
+from console.studies.summaries import gain_sentences, study_headline
 from tests.console.test_study_faults import BATCHES, in_second_trial, managed, server, studied
 
 __all__ = ["server"]
@@ -99,3 +99,17 @@ def test_the_list_does_not_call_a_study_inconclusive_that_proved_a_lower_load(op
 
 def test_the_next_step_after_a_capacity_names_the_proved_load_and_not_the_best():
     assert page.next_step(confirmed(capacity(), proved=1)).text == "Plan on 20.0 req/s."
+
+
+def test_a_long_trial_that_looks_better_than_the_winner_is_explained(operator_client):
+    study = confirmed(studied(managed(), **BATCHES), best=1, proved=1, gain=None)
+    study.row().update(best=study.baseline)
+    shown = operator_client.get(study.get_absolute_url()).text
+    assert "With max_num_seqs 4, trial 2 met the SLO at 64 requests at once. It lost because" in shown
+    assert "These settings were not shown to be clearly better" in shown
+
+
+def test_the_way_from_an_arbitrary_first_load_is_no_gain():
+    study = studied(managed(), **BATCHES)
+    confirmed(study, baseline=2, baseline_at_best_load=2, gain=None, gain_from_load=study.findings["gain"])
+    assert not re.search("gain|→", " ".join(gain_sentences(study)))
