@@ -237,7 +237,7 @@ def _energy(run: Run) -> KeyFigure:
     if not (energy := (run.report or {})["energy"]):
         return _absent("not measured", "There was no reading from a power meter.")
     if (joules := energy["joules_per_request"]) is None:
-        return _absent("no data", "No request completed.")
+        return _absent("no data", "No request ended while power was measured.")
     basis = f"{energy['source'].capitalize()} for the GPUs alone, ±{energy['uncertainty']:.0%}, under {_load(run)}."
     return KeyFigure(value=joules, unit="J", text=f"{format_figure(joules)} J", basis=basis)
 

@@ -208,6 +208,8 @@ def gain_sentences(study: Study) -> list[str]:
         first = {"gain_from_load": "Your settings, from the first trial's load to their best"}
         parts = {"gain": "Against the baseline"}
         parts |= first | {"gain_from_engine": "From the engine's knobs"} if findings.get("gain_from_engine") else {}
+    if study.best and study.baseline and not changes_of(study) and load_of(study.best) == load_of(study.baseline):
+        parts = {"gain": "The same settings and load, measured again"}
     sentences = [
         f"{label}: {_describe_gain(findings[name], goal)}" for name, label in parts.items() if findings.get(name)
     ] + _load_sentences(study)
@@ -267,6 +269,7 @@ def comparison(study: Study) -> dict[str, Any]:
         "Baseline": study.baseline if study.baseline != study.best else None,
         "At its best load": own_best if own_best not in (study.baseline, study.best) else None,
         "Proved": proved if proved != study.best else None,
+        "Nearest": nearest if (nearest := study.trial_named("nearest")) != study.baseline else None,
         "Best": study.best,
     }
     runs = {label: run for label, run in sides.items() if run and run.report}

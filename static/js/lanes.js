@@ -99,9 +99,11 @@ function scaleOf({ series, limits = [], levels, top }, shown) {
   series.forEach(({ y, high }, place) => shown[place].forEach((index) => (most = Math.max(most, y[index] ?? 0, Number.isFinite(high?.[index]) ? high[index] : 0))));
   const ceiling = top ?? (Math.min(most, limit * LIMITS_SHOWN || Infinity) || 1);
   const power = 10 ** Math.floor(Math.log10(ceiling));
-  const round = Math.floor(ceiling / power) * power;
+  const isCut = top === undefined && most > ceiling; // A line along the top must not be read as the top's value.
+  const round = isCut ? ceiling : Math.floor(ceiling / power) * power;
   const tickvals = [0, ...(limit ? [limit] : []), ...(round - limit > 0.2 * ceiling ? [round] : [])];
-  const ticktext = tickvals.map((value) => (value < 1e5 ? amount(value) : `${amount(value / 1000)}k`));
+  const short = (value, from) => (value < from ? amount(value) : `${amount(value / 1000)}k`);
+  const ticktext = tickvals.map((value) => (isCut && value === ceiling ? `≥${short(value, 1e4)}` : short(value, 1e5)));
   return { ceiling, yaxis: { range: [-0.04 * ceiling, 1.08 * ceiling], tickvals, ticktext } };
 }
 

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from console.studies import page
-from console.studies.summaries import gain_sentences, study_headline
+from console.studies.models import Study
+from console.studies.summaries import comparison, gain_sentences, study_headline
 from tests.console.test_study_faults import BATCHES, in_second_trial, managed, server, studied
 
 __all__ = ["server"]
@@ -113,3 +114,15 @@ def test_the_way_from_an_arbitrary_first_load_is_no_gain():
     study = studied(managed(), **BATCHES)
     confirmed(study, baseline=2, baseline_at_best_load=2, gain=None, gain_from_load=study.findings["gain"])
     assert not re.search("gain|→", " ".join(gain_sentences(study)))
+
+
+def test_a_winner_with_the_baselines_settings_is_a_repeat_and_no_gain():
+    study = studied(managed(), **BATCHES)
+    study.trials.update(knobs=study.baseline.knobs)
+    assert gain_sentences(Study.objects.get(pk=study.pk))[0].startswith("The same settings and load, measured again")
+
+
+def test_with_no_winner_the_evidence_shows_the_nearest_trial():
+    study = confirmed(studied(managed(), **BATCHES), best=None, proved=None, nearest=2)
+    study.best = None
+    assert list(comparison(study)["runs"]) == ["Baseline", "Nearest"]
