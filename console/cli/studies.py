@@ -60,8 +60,9 @@ def report_sweep(options: Namespace, study: Study) -> int:
     else:
         output.say_verdict(result["summary"], study.verdict)
         metrics = list(dict.fromkeys(["ttft", "e2e", *(each.metric for each in study.slo)]))
-        headings = [result["knob"], "Verdict", "Throughput", "Goodput", *(f"p99 {METRIC_LABELS[m]}" for m in metrics)]
-        rows = (_cells(point, point == result["knee"], metrics) for point in result["points"])
+        headings = [result["knob"], "Result", "Throughput", "Goodput", *(f"p99 {METRIC_LABELS[m]}" for m in metrics)]
+        words = {trial.pk: summaries.trial_result(trial)[0] for trial in study.trials.for_listing()}
+        rows = (_cells(each, words[each["run"]], each == result["knee"], metrics) for each in result["points"])
         output.print_table(headings, rows, text_columns=2)
         output.say(f"Stored as sweep {study.pk}.", "dim")
     is_open = study.state != State.COMPLETED or (study.findings or {}).get("unjudged")  # Also with no SLO.
@@ -90,10 +91,10 @@ def _print_study(study: Study) -> None:
     output.say(f"Stored as study {study.pk}, with {study.trials.filter(counts=True).count()} trials. {ending}", "dim")
 
 
-def _cells(point: dict, is_knee: bool, metrics: list[str]) -> list[str]:
+def _cells(point: dict, word: str, is_knee: bool, metrics: list[str]) -> list[str]:
     return [
         format_value(point["load"]) + " ← knee" * is_knee,
-        point["verdict"] or "no SLO",
+        word,
         *(format_rate(point[name]) for name in ("throughput_rps", "goodput_rps")),
         *(format_ms(point["p99_ms"][metric]) for metric in metrics),
     ]

@@ -32,7 +32,8 @@ _LISTING = Listing(
         ),
         *JOB_SEARCH,
         Shown(", ".join, "slo_specs"),
-        *(Shown(rate, f"{trial}__report__goodput_rps") for trial in ("baseline", "best")),
+        Shown(rate, "best__report__goodput_rps"),
+        Shown(lambda rate_rps: f"baseline {rate(rate_rps)}", "baseline__report__goodput_rps"),
         Shown(lambda rate_rps: rate_rps and rate(rate_rps), "findings__proved_rps"),
     ),
     fixed_by="ended_at",
@@ -95,13 +96,12 @@ def trials(request: HttpRequest, pk: int) -> HttpResponse:
 def _trials_context(study: Study) -> dict[str, Any]:
     runs = list(study.trials.order_by("pk").for_listing())
     rows = page.trial_rows(study, runs)
+    first = [] if study.is_sweep else [study.best, study.baseline]  # A sweep reads in the order of its loads.
     return {
         "study": study,
         "plan": study.plan,
         "standing": study.is_active and not study.is_sweep and page.standing(study, runs),
-        "deciding": sorted(
-            (row for row in rows if row.decides), key=lambda row: (row.run != study.best, row.run != study.baseline)
-        ),
+        "deciding": sorted((row for row in rows if row.decides), key=lambda row: [row.run != each for each in first]),
         "guiding": [row for row in rows if not row.decides],
         "trial_points": page.trial_points(study, rows),
     }

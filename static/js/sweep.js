@@ -14,7 +14,7 @@ export function drawSweep(container, { sweep, metrics, has_slo: hasSlo }) {
       shapes: knee.map((load) => ({
         type: "line", x0: load, x1: load, yref: "paper", y0: 0, y1: 1,
         line: { color: colour("text"), width: 1.5, dash: "dot" },
-        label: { text: "knee ", textposition: "end", textangle: 0, xanchor: "right", yanchor: "top", font: { color: colour("text") } },
+        name: "Knee", showlegend: true,
       })),
     };
   };

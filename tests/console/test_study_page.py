@@ -2,13 +2,15 @@
 
 import json
 import re
+from argparse import Namespace
 
 import pytest
 
+from console.cli.studies import report_tune
 from console.studies import page
 from console.studies.models import Study
 from console.studies.summaries import comparison, gain_sentences, study_headline
-from tests.console.test_study_faults import BATCHES, in_second_trial, managed, server, studied
+from tests.console.test_study_faults import BATCHES, in_second_trial, managed, server, studied, swept
 
 __all__ = ["server"]
 pytestmark = pytest.mark.usefixtures("server")
@@ -126,3 +128,12 @@ def test_with_no_winner_the_evidence_shows_the_nearest_trial():
     study = confirmed(studied(managed(), **BATCHES), best=None, proved=None, nearest=2)
     study.best = None
     assert list(comparison(study)["runs"]) == ["Baseline", "Nearest"]
+
+
+def test_a_sweep_has_the_same_words_in_the_terminal_and_on_its_page_in_the_order_of_its_loads(operator_client, capsys):
+    study = swept(slo=["e2e:p99.99<=1s"])
+    report_tune(Namespace(json=False), study)
+    assert capsys.readouterr().out.count(" within ") == 2
+    shown = operator_client.get(f"/studies/{study.pk}/trials/").text
+    assert re.search(r">within<.*20.0 req/s.*★ best.*>within<.*79.8 req/s", shown, re.S)
+    assert "baseline" not in operator_client.get("/studies/").text.partition("<tbody>")[2]
