@@ -78,10 +78,11 @@ def _about_the_rest(rows: list[Json], won: Json, key: str) -> list[str]:
 def basis(choice: Choice) -> str:
     """What the table's figures mean."""
     unit = "closed-loop load" if choice.load.concurrency else "rate"
-    month = " A month has 730 hours, and replicas are taken to share the traffic evenly." * bool(choice.load.rate_rps)
+    month = " A month has 730 hours, and its cost includes the spares. Replicas are taken to share the traffic evenly."
     return (
-        f"Each candidate's figures are at the highest {unit} that held within the SLO, and cost is of output tokens. "
-        f"Brackets give the range that follows from its capacity, or the range of its recent start times.{month}"
+        f"Each candidate's figures are with its tuned settings, at the highest {unit} that held within the SLO, and "
+        "cost is of output tokens. Brackets give the range that follows from its capacity, or the range of its recent "
+        f"start times.{month * bool(choice.load.rate_rps)}"
     )
 
 
@@ -128,10 +129,10 @@ def _deployment(row: Json, result: Json, choice: Choice) -> str:
     where = "" if not gpus else f" on one {card}" if gpus == 1 else f" on {gpus} {card}s"
     if not result["rate"]:
         return f"The cheapest is {row['name']}{where}"
-    spares = {0: "no spare", 1: "one spare"}.get(result["spare"], f"{result['spare']} spares")
+    spares = {0: "with no spare", 1: "plus one spare"}.get(result["spare"], f"plus {result['spare']} spares")
     rate = f"{result['rate']:,g} {'sessions/s' if choice.workload.has_sessions else 'req/s'}"
     each = " each" * bool(where and row["replicas"] + result["spare"] > 1)
-    return f"For {rate}, {row['replicas']:,} × {row['name']}{where}{each}, with {spares}"
+    return f"For {rate}, {row['replicas']:,} × {row['name']}{where}{each}, {spares}"
 
 
 def _money(amount: float, currency: str | None = "") -> str:

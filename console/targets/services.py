@@ -100,6 +100,10 @@ def save_target(target: Target) -> None:
     try:
         target.full_clean()
     except ValidationError as error:
+        if Target.objects.filter(name=target.name).exclude(pk=target.pk).exists():
+            raise BadInput(
+                f"There is a target named {target} already. Use it, or give another name.", field="name"
+            ) from None
         field, said = next(iter(error.message_dict.items()))
         raise BadInput(f"{field}: {said[0]}", field=field) from None
     target.save()

@@ -154,7 +154,7 @@ def test_the_cheapest_fleet_with_the_same_answers_is_chosen(studies):
     choice = chosen("prod", "broken", "FP8", "two", "int4", "mute", rate_rps=40)
     result = choice_json(choice)
     assert result["summary"].startswith(
-        "✓ For 40 req/s, 3 × FP8 on one H100 each, with one spare: 8,180 a month against 14,300. Its answers match."
+        "✓ For 40 req/s, 3 × FP8 on one H100 each, plus one spare: 8,180 a month against 14,300. Its answers match."
     )
     assert ("different answers: int4" in result["summary"], "same answers: mute" in result["summary"]) == (True, True)
     assert (result["choice"], status(choice), column(choice, "gpus")) == ("FP8", 0, [1, 1, 1, 2, 1, 1])

@@ -109,4 +109,4 @@ def test_a_twin_of_sessions_finds_the_cost_of_the_tokens_that_were_not_cached(is
     assert twin.profile.prefill_token_s == pytest.approx(LARGE.prefill_token_s, rel=0.1)
     errors = {figure.name: abs(figure.error) for figure in twin.fitted[0].figures}
     assert max(errors["e2e_p50"], errors["itl_p50"], errors["max_itl_p50"]) < 0.1
-    assert "On the gaps between tokens it is off" in twin.summary
+    assert "On the gaps between tokens its worst figure is off" in twin.summary

@@ -193,7 +193,7 @@ class _Planner:
         paid = replicas + spare + self._scenario.fleet.fallback_replicas
         return self.ending(
             "found" if met else "inconclusive",
-            headline + f" With {spare:,} spare, run {replicas + spare:,}." * bool(spare),
+            headline + f" With {spare:,} spare, that makes {replicas + spare:,}." * bool(spare),
             replicas=replicas,
             spare_replicas=spare,
             total_replicas=paid,

@@ -113,7 +113,8 @@ def summary_of(fitted: Sequence[Check], held_out: Sequence[Check], *, is_one_run
     gaps = " Its runs did not measure the gaps between tokens, so its error on those is unknown."
     if errors := [*_typical_errors(fitted, of_gaps=True).items(), *_typical_errors(held_out, of_gaps=True).items()]:
         label, error = max(errors, key=lambda each: each[1])
-        gaps = f" On the gaps between tokens it is off by up to {error:.1%} ({label})."
+        bound = "up to" if is_one_run else "a median of"
+        gaps = f" On the gaps between tokens its worst figure is off by {bound} {error:.1%} ({label})."
     if is_one_run:
         return (
             f"Fitted to {count:,} requests of one run, the twin is off by at most {own[1]:.1%} ({own[0]}); "
