@@ -1,7 +1,7 @@
 """Forms that start a job, and can make the target, workload or SLO that it needs on the way."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, ClassVar
 
@@ -95,17 +95,17 @@ class StartForm(SectionedForm):
 
     @contextmanager
     def saving_new_rows(self) -> Iterator[None]:
-        """They are stored together with what uses them, or not at all."""
+        """They stay only if what uses them is stored. That may wait for the network, so no transaction spans both."""
         rows = [form.instance for form in self._new_forms() if not form.instance.pk]
-        if rows:
-            self.before_writing()
-        with transaction.atomic() if rows else nullcontext():
+        with transaction.atomic():
             for row in rows:
                 row.save()
+        try:
             yield
-
-    def before_writing(self) -> None:
-        """For a check that may wait for the network, which must not hold up SQLite's other writers."""
+        except Exception:
+            for row in rows:
+                row.delete()
+            raise
 
     def submit(self, created_by: str) -> Any:
         raise NotImplementedError

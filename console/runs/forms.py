@@ -15,7 +15,6 @@ from console.runs.prefills import like_winner
 from console.runs.requests import BenchmarkRequest
 from console.slos.forms import SloField
 from console.targets.forms import NewTargetForm, parse_settings
-from console.targets.launchers import refresh_launch
 from console.targets.models import Target
 from console.targets.requests import ServerRequest
 from console.workloads.forms import ReadingForm, WorkloadField
@@ -40,10 +39,6 @@ class LoadJobForm(StartForm, OptionsForm):
     target: forms.ModelChoiceField = StoredChoiceField(Target.objects.all(), new=NewTargetForm)
     workload: forms.ModelChoiceField = WorkloadField()
     slo = SloField()
-
-    def before_writing(self) -> None:
-        if (target := self.cleaned_data["target"]) and target.command:
-            refresh_launch(Target.objects.get(pk=target.pk))
 
     def option_values(self) -> dict[str, Any]:
         values = super().option_values()

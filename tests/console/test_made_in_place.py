@@ -2,10 +2,14 @@
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
+from django.db import connection
 
+from benchmarks.errors import BadInput
 from console.cli import main
 from console.runs.models import Run
 from console.slos.models import StoredSlo
+from console.targets.models import Target
+from console.workloads.models import StoredWorkload
 from tests.support.emulators import EMULATOR
 from tests.support.forms import Sent
 
@@ -32,3 +36,18 @@ def test_an_unknown_knob_is_refused_beside_the_settings(operator_client):
     assert main.run(["target", "add", "managed", "--launch", f"{EMULATOR} serve demo"]) == 0
     page = benchmark(operator_client, {"settings": "max_batched_tokens=512"})
     assert "no knob called" in page.context["form"].errors["settings"][0]
+
+
+def test_a_job_is_submitted_in_no_transaction_and_its_refusal_leaves_no_row(operator_client, emulator_url, monkeypatch):
+    seen = []
+
+    def stored():
+        return [model.objects.count() for model in (Target, StoredWorkload, StoredSlo)]
+
+    def refuse(**values):
+        seen.append((connection.in_atomic_block, stored()))
+        raise BadInput("The host does not answer.")
+
+    monkeypatch.setattr("console.runs.services.start_run", refuse)
+    page = benchmark(operator_client, {"new_target-url": emulator_url, "slo": "new"})
+    assert (seen, stored(), "The host does not answer." in page.text) == ([(False, [1, 1, 1])], [0, 0, 0], True)
