@@ -76,7 +76,8 @@ def next_step(study: Study) -> NextStep | None:
 
 def rollout_url(study: Study) -> str:
     deployment = deployment_of(study)
-    if changes_of(study) and deployment and ("command" in deployment or study.spec.live_rollouts):
+    is_change = study.state == State.COMPLETED and changes_of(study)
+    if is_change and deployment and ("command" in deployment or study.spec.live_rollouts):
         return f"{reverse('rollout-winner')}?study={study.pk}&target={study.target_id or ''}"
     return ""
 

@@ -14,6 +14,7 @@ const settings = byId("chart-data") && JSON.parse(byId("chart-data").textContent
 const timeline = byId("timeline") && new Timeline(byId("timeline"), settings, { isLive: Boolean(byId("live")) });
 let latestFetch = 0;
 let countdown;
+let loadedTrial;
 
 const trialPoints = () => JSON.parse(byId("trial-points")?.textContent ?? "[]");
 
@@ -56,6 +57,7 @@ function onEvents(events) {
   if (events.at(-1).kind === "end") return location.reload();
   const progress = events.findLast((event) => ["phase", "progress"].includes(event.kind));
   if (progress) showProgress(progress.data);
+  if (progress) document.title = document.title.replace(/^queued/, "running");
   const trial = events.findLast((event) => event.kind === "trial");
   if (trial) byId("why").textContent = trial.data.why;
   const clock = events.findLast((event) => "left_s" in event.data);
@@ -65,7 +67,10 @@ function onEvents(events) {
   if (clock) countDownFrom(clock.data.left_s - ageS);
   if (clock && settings) settings.running = null;
   timeline?.show({ events, ageS });
-  if (byId("trials") && events.some((event) => ["trial", "standing"].includes(event.kind))) refreshParts();
+  // The knobs that a trial leaves alone are known only once its load has begun.
+  const loaded = events.findLast((event) => event.kind === "tick")?.data.trial ?? loadedTrial;
+  if (byId("trials") && (loaded !== loadedTrial || events.some((event) => ["trial", "standing"].includes(event.kind)))) refreshParts();
+  loadedTrial = loaded;
 }
 
 timeline?.show({ events: settings.events ?? settings.timeline?.map((data) => ({ kind: "tick", data })), trials: trialPoints() });

@@ -29,7 +29,7 @@ function scatter(trials, x, y, xMargin) {
 export function drawStudy(container, { goal, objectives }, everyTrial) {
   const trials = everyTrial.filter((trial) => trial.kind);
   const knobs = Object.keys(trials[0]?.knobs ?? {}).filter((knob) => new Set(trials.map((trial) => trial.knobs[knob])).size > 1);
-  const frontiers = objectives.map((each, place) => addChart(container, { name: `frontier-${place}`, title: `Goodput and ${each.label}` }));
+  const frontiers = objectives.map((each, place) => addChart(container, { name: `frontier-${place}`, title: `Goodput and ${each.label}`, note: "★ best, □ baseline, ○ short, × over" }));
   const metered = trials.filter((trial) => trial.joules_per_request);
   const simulated = metered.some((trial) => trial.energy_simulated) ? " (simulated)" : "";
   const energies = (metered.length ? objectives : []).map((each, place) =>

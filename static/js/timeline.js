@@ -67,8 +67,8 @@ function attemptsOf(marks, trials, steps, endS) {
     const toS = marks[place + 1]?.time_s ?? endS;
     const [first, last] = [steps[lastUpTo(timesS, mark.time_s) + 1], steps[lastUpTo(timesS, toS)]];
     const hasLoad = first?.atS <= toS;
-    const trial = byNumber.get(mark.number);
     const isSetAside = marks[place + 1]?.number === mark.number;
+    const trial = isSetAside ? undefined : byNumber.get(mark.number); // The next attempt may have other knobs.
     const loadFromS = hasLoad ? Math.max(first.atS - first.stepS, mark.time_s) : toS;
     const isUnbroken = hasLoad && steps[last.place + 1]?.stretch === last.stretch;
     return { mark, trial, isSetAside, fromS: mark.time_s, toS, loadFromS, loadToS: hasLoad && !isUnbroken ? last.atS : toS };
@@ -168,7 +168,7 @@ export class Timeline {
       const rolling = (tick) => (label.endsWith(")") || !RANKS.includes(percentile) ? tick.objectives_ms?.[label] : tick[metric]?.[RANKS.indexOf(percentile)]);
       const live = lineOf(steps, rolling, BRIDGED_S);
       const series = this.#trials.length
-        ? [{ name: "whole trial", hue: 2, widthPx: 3, missing: "–", ...levelsOf(attempts, (trial, { isSetAside }) => (isSetAside ? null : trial.objectives_ms[place])) }, { name: "latest replies", widthPx: 1.5, ...live }]
+        ? [{ name: "whole trial", hue: 2, widthPx: 3, missing: "–", ...levelsOf(attempts, (trial) => trial.objectives_ms[place]) }, { name: "latest replies", widthPx: 1.5, ...live }]
         : [{ name: "latest replies", ...live }, ...(percentile > 50 && !label.endsWith(")") ? [{ name: "their median", hue: 3, dash: "dot", ...lineOf(steps, (tick) => tick[metric]?.[0], BRIDGED_S) }] : [])];
       const id = all.findIndex((each) => each.metric === metric) === place ? metric : `${metric}-${place}`;
       return { id, title: label, unit: "ms", series, limits: ms ? [{ label: "limit", value: ms }] : [], missing: hasReplies ? "not measured" : "no reply has ended" };
@@ -200,6 +200,6 @@ export class Timeline {
     if (!this.settings.goal) return [mark.why, mark.knobs];
     const tried = trial ? [trial.load, trial.setting].filter(Boolean).join(", ") : mark.knobs;
     const result = isSetAside ? "set aside" : trial?.result;
-    return [[`Trial ${mark.number}`, tried, result].filter(Boolean).join(" · "), mark.restart && atS < loadFromS && "The server is starting.", mark.why, !isSetAside && trial?.outcome];
+    return [[`Trial ${mark.number}`, tried, result].filter(Boolean).join(" · "), mark.restart && atS < loadFromS && "The server is starting.", mark.why, trial?.outcome];
   }
 }

@@ -137,3 +137,11 @@ def test_a_sweep_has_the_same_words_in_the_terminal_and_on_its_page_in_the_order
     shown = operator_client.get(f"/studies/{study.pk}/trials/").text
     assert re.search(r">within<.*20.0 req/s.*★ best.*>within<.*79.8 req/s", shown, re.S)
     assert "baseline" not in operator_client.get("/studies/").text.partition("<tbody>")[2]
+
+
+def test_an_unfinished_study_offers_no_rollout_and_says_that_it_is_pausing(operator_client):
+    study = confirmed(studied(managed(), **BATCHES))
+    study.row().update(state="running", stop_requested=True, pause_requested=True)
+    assert "Pausing…" in operator_client.get(study.get_absolute_url()).text
+    study.row().update(state="paused")
+    assert "Roll it out" not in operator_client.get(study.get_absolute_url()).text
