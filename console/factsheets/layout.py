@@ -52,7 +52,7 @@ def layout_of(sheet: Factsheet) -> Layout:
 
 
 def compared_versions(first: Factsheet, second: Factsheet, names: tuple[str, str]) -> list[Table]:
-    results = [first.result, second.result]
+    results = [first.on_front, second.on_front]
     conditions = _conditions_table(results, list(names))
     labels = ("model", "revision", "engine", "engine_version", "hardware", "intended_use", "limits")
     subject = [

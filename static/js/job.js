@@ -26,7 +26,7 @@ async function refreshParts() {
   if (!response.ok || response.redirected || thisFetch !== latestFetch) return;
   const [open, ticked] = ["details[id][open]", "input[id]:checked"].map((each) => [...byId("trials").querySelectorAll(each)]);
   const focused = document.activeElement.id;
-  byId("standing")?.replaceWith(fetched.getElementById("standing") ?? "");
+  for (const id of ["standing", "source"]) byId(id)?.replaceWith(fetched.getElementById(id) ?? "");
   byId("trials").replaceChildren(...fetched.body.childNodes);
   for (const { id } of open) byId(id)?.setAttribute("open", "");
   for (const { id } of ticked) byId(id)?.setAttribute("checked", "");

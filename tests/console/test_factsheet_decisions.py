@@ -16,7 +16,7 @@ from console.accounts.roles import Role
 from console.factsheets.builders import choice_factsheet, period_factsheet, run_factsheet, study_factsheet
 from console.factsheets.exports import export
 from console.factsheets.inputs import Inputs
-from console.factsheets.layout import layout_of
+from console.factsheets.layout import compared_versions, layout_of
 from console.factsheets.models import Version
 from console.factsheets.services import publish
 from console.runs.records import report_fields, store_records
@@ -246,3 +246,9 @@ def test_a_load_that_was_proved_on_even_arrivals_says_so(gpu):
     proof = study.trial_named("proved")
     proof.row().update(load_snapshot=proof.load_snapshot | {"arrivals": "constant"})
     assert "evenly spaced" in study_factsheet(study, Inputs()).summary.proved_load.basis
+
+
+def test_two_versions_are_compared_by_the_figures_of_their_first_pages(gpu):
+    sheet = study_factsheet(tuned_study(gpu), Inputs())
+    figures = {row[0].text: row[1].text for row in compared_versions(sheet, sheet, ("One", "Two"))[0].rows}
+    assert figures["Energy per request"] == sheet.summary.energy_per_request.text == "60.0 J"

@@ -139,6 +139,12 @@ def test_a_sweep_has_the_same_words_in_the_terminal_and_on_its_page_in_the_order
     assert "baseline" not in operator_client.get("/studies/").text.partition("<tbody>")[2]
 
 
+def test_a_live_page_learns_that_its_server_is_simulated(operator_client):
+    study = studied(managed(), **BATCHES)
+    study.row().update(state="running", simulated=True)
+    assert "simulated" in operator_client.get(f"/studies/{study.pk}/trials/").text.partition('id="source"')[2]
+
+
 def test_an_unfinished_study_offers_no_rollout_and_says_that_it_is_pausing(operator_client):
     study = confirmed(studied(managed(), **BATCHES))
     study.row().update(state="running", stop_requested=True, pause_requested=True)
