@@ -206,6 +206,7 @@ def test_a_replica_is_serving_only_while_a_running_instance_says_so(gateway, blu
     for state in ("failing", "down"):
         sync(instance="b", states={blue.url: state})
         assert shown() == (state, 3)
+        assert f"blue</a> is {state} now" in operator_client.get(gateway.get_absolute_url()).text
     Instance.objects.update(seen_s=time.time() - 60)
     assert shown() == ("unknown", None)
 
