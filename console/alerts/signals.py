@@ -14,7 +14,7 @@ from console.alerts.models import Alert, Receiver, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.core.removal import removal_checked
 from console.jobs.models import ACTIVE_STATES, State
-from console.rollouts.models import Decision, Outcome, Proposal, Rollout, concluded
+from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch, concluded
 from console.rollouts.selectors import awaits_decision
 from console.targets.models import Server, Target, restored
 from console.targets.selectors import is_serving
@@ -49,6 +49,8 @@ def _alert_on_rollout(rollout: Rollout, **_: Any) -> None:
         return
     resolve(_key(_PAUSED, rollout.pk))
     (severity, verb), kind = _NOTICES[rollout.outcome], f"rollout_{rollout.outcome}"
+    if rollout.outcome == Outcome.PROMOTED and rollout.watch == Watch.NONE:
+        verb = "brought earlier settings back to"
     title = f"{rollout} {verb} {target}{simulated}"
     announce(_key(kind, rollout.pk), target=target, kind=kind, severity=severity, title=title, **about)
 

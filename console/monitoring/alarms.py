@@ -192,7 +192,7 @@ def _burn(objective: Objective, severity: str, windows: Windows, stages: str) ->
     failed = format_failures(requests_under(windows[burn.long_s].tally, objective).counts.get(FAILED))
     limit = burn.late_share(objective) / objective.allowed_share
     title = f"it is spending its error budget for {objective} too fast"
-    detail = f"The burn rate is {' and '.join(rates)}; the limit is {limit:.3g}×{failed}.{stages}"
+    detail = f"When it fired, the burn rate was {' and '.join(rates)}; the limit is {limit:.3g}×{failed}.{stages}"
     return Condition(f"{objective} {severity}", "burn_rate", severity, holds, title, detail, 0, silence_s())
 
 

@@ -72,7 +72,7 @@ def explain(monitor: Monitor, objectives: list[Objective], now_s: float) -> Inci
         since=moment(since_s),
         since_text=f"{format_span(round(now_s - since_s))} ago"
         + ("" if can_compare else ", or earlier: little was seen before"),
-        lateness=f"{late} of {objective.unit} were late by {objective} since{was}.",
+        lateness=f"Since then, {late} of {objective.unit} were over the limit of {objective}{was}.",
         stage=_blame(monitor, before, after, objective) if can_compare else _longest(monitor, after),
         traffic=(_shifts(before, after, arrivals_rps) if can_compare else []) + _restarts(restarts),
         changes=_changes(monitor, since_s, slices[place].end_s),

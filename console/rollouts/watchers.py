@@ -306,6 +306,8 @@ class TrafficWatcher:
             if death := launcher.death():
                 raise death from None
             return [], f"The server's metrics could not be read. {error}"
+        if not self._rollout.simulated and any(each.simulated for each in readings):
+            self._claim.save(self._rollout, simulated=True)
         for reading in readings:
             cursor = cursors.get(reading.origin, Cursor())
             tally, cursors[reading.origin] = advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)

@@ -115,6 +115,11 @@ if (document.getElementById("lanes")) {
   const lanes = new Lanes(document.getElementById("lanes"), { clock: "utc", hint: "Each lane's latest figure is beside its title. Point at the chart for earlier ones, and what changed." });
   lanes.draw(figureOf(document));
   document.addEventListener("refreshed", ({ detail: page }) => lanes.draw(figureOf(page)));
+  if (location.hash === "#knobs-panel") { // On a phone the chart is above it, and grows after the browser has scrolled.
+    const growth = new ResizeObserver(() => document.getElementById("knobs-panel").scrollIntoView());
+    growth.observe(document.getElementById("lanes"));
+    setTimeout(() => growth.disconnect(), 2000);
+  }
 }
 
 function showProgress(events) {

@@ -120,7 +120,7 @@ def test_stalls_spend_the_budget_of_gaps_and_page(target):
     assert ("burn_rate", "page", True) in watch.alerts
     now, incident = watch.assessment["now"], explain(watch.monitor, list(watch.monitor.slo), watch.now_s)
     assert (now["verdict"], now["p99_s"], now["attainment"]) == ("missed", [0.2, 0.3], [1, 1])
-    assert incident.lateness == "50% of gaps were late by itl:p99<=100ms since, against 0% before."
+    assert incident.lateness == "Since then, 50% of gaps were over the limit of itl:p99<=100ms, against 0% before."
     assert incident.since.timestamp() == pytest.approx(watch.now_s - 360)
 
 

@@ -17,6 +17,7 @@ from benchmarks.monitoring import scraping
 from benchmarks.slo import parse_slo
 from benchmarks.workloads.spec import Load, Workload
 from console.jobs.claims import Claim
+from console.jobs.target_spec import TargetSpec
 from console.rollouts import watchers
 from console.rollouts.services import start_rollout
 from console.targets.models import Server
@@ -71,6 +72,14 @@ def refuses(server):
 def roll_out(stage, before, after, slo=SLO):
     stage.server.routes["/metrics"] = lambda: (before if stage.knobs == OLD else after)()
     return stage.roll_out(slo=slo, **WATCH)
+
+
+@pytest.mark.parametrize("is_emulator", [False, True])
+def test_a_rollout_on_an_emulators_traffic_says_that_it_is_simulated(stage, monkeypatch, is_emulator):
+    monkeypatch.setattr(TargetSpec, "is_emulator", False)  # As for one that is attached.
+    page = MeteredServer.page
+    monkeypatch.setattr(MeteredServer, "page", lambda server: page(server) + "# HELP x Simulated.\n" * is_emulator)
+    assert roll_out(stage, with_traffic(sound), with_traffic(sound)).simulated is is_emulator
 
 
 @pytest.mark.parametrize(
