@@ -213,7 +213,8 @@ def _outcome(candidate: Candidate, offer: Offer | None, winner: Offer | None, cl
     if not winner or offer == winner:
         return "The choice." if winner else ""
     if (more := demand.cost(offer) / demand.cost(winner) - 1) < 0.005:
-        return "It saves too little to be worth a switch." if more < 0 else "It costs the same."
+        # One replica fewer can be a large saving that hangs on a few per cent of capacity.
+        return "It looks cheaper, but its lead is too thin to be worth a switch." if more < 0 else "It costs the same."
     return f"It costs {more:.0%} more{', which is within the noise' * (offer.name in close)}."
 
 

@@ -113,6 +113,8 @@ def _cell(value: float | None, interval: list[Any] | None, write: Callable[[floa
     if not interval or interval[0] == interval[1]:
         return write(value), ""
     low, high = interval
+    if high is not None and write(low) == write(high):
+        return write(value), ""
     if not low and high is None:
         return write(value), "no bounds"
     return write(value), f"{write(low)} or more" if high is None else f"{write(low)} to {write(high)}"
