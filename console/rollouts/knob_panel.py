@@ -11,7 +11,7 @@ from benchmarks.vllm_plugin import NO_LIMIT
 from console.jobs.models import Event
 from console.rollouts import summaries
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
-from console.rollouts.selectors import awaits_decision
+from console.rollouts.selectors import awaits_decision, is_overtaken
 from console.targets.live_changes import last_state, route_problem
 from console.targets.models import Setting, Target
 
@@ -44,8 +44,8 @@ def live_knobs(target: Target) -> list[LiveKnob]:
 
 def knob_panel(target: Target) -> dict[str, Any]:
     server, rollout = getattr(target, "server", None), target.rollout_set.defer("traffic").first()
-    if rollout and rollout.ended_at and target.history.filter(since__gt=rollout.ended_at).exists():
-        rollout = None  # Its outcome says which settings are in force, and that no longer holds.
+    if rollout and is_overtaken(rollout):
+        rollout = None
     stored = (server and server.live) or {}
     return {
         "knobs": live_knobs(target),

@@ -15,6 +15,12 @@ from console.targets.selectors import is_serving
 _RECENT_STARTS = 10
 
 
+def is_overtaken(rollout: Rollout) -> bool:
+    """Its outcome says which settings are in force, and that no longer holds."""
+    target, ended_at = rollout.target, rollout.ended_at
+    return bool(target and ended_at and target.history.filter(since__gt=ended_at).exists())
+
+
 def awaits_decision(rollout: Rollout) -> bool:
     """A later rollout, or stopping the target, decides it too."""
     target = rollout.target

@@ -11,7 +11,7 @@ from console.rollouts import proposals, services, summaries
 from console.rollouts.forms import ChangeForm, ChoicesWinnerForm, WinnerForm
 from console.rollouts.knob_panel import panel_url
 from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch
-from console.rollouts.selectors import awaits_decision
+from console.rollouts.selectors import awaits_decision, is_overtaken
 from console.runs.summaries import chart_settings
 from console.studies.summaries import gain_sentences, study_headline
 from console.targets.models import Setting, Target
@@ -50,6 +50,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "watch": summaries.watch_text(rollout),
         "way": summaries.way_text(rollout),
         "awaits_decision": awaits_decision(rollout),
+        "is_overtaken": is_overtaken(rollout),
         "runs": runs,
         "traffic": summaries.traffic_rows(rollout),
     }

@@ -4,6 +4,7 @@ import { addChart, asText, axis, colour, draw, line, sloLine } from "./plot.js";
 
 const container = document.getElementById("trend");
 const inUtc = (time) => new Date(time).toISOString().slice(0, -1); // Plotly knows no time zones.
+const DAY_MS = 86_400_000;
 let drawnJson, points, changes, times, rows;
 
 function series(label, side, name, number, dash, shape) {
@@ -44,7 +45,7 @@ function plot(name, title, unit, limits = []) {
       ...(name === "energy" ? [] : [regressions(name)]), // Energy is not judged.
       ...limits.map((limit) => sloLine(limit, times[0], times.at(-1))),
     ],
-    layout: { xaxis: axis("Time (UTC)", { type: "date" }), yaxis: axis(unit), ...marks() },
+    layout: { xaxis: axis("Time (UTC)", { type: "date", ...(points.length + changes.length === 1 && { range: [...times] }) }), yaxis: axis(unit), ...marks() },
   }));
   chart.on("plotly_click", ({ points: [{ customdata }] }) => customdata?.[0] && location.assign(`/runs/${customdata[0]}/`));
 }
@@ -56,6 +57,8 @@ function show() {
   ({ points, changes } = trend);
   times = [...points, ...changes].map((each) => inUtc(each.at)).sort();
   rows = points.flatMap((point, index) => (index && point.job !== points[index - 1].job ? [{ at: point.at }, point] : [point]));
+  // Around a lone point, Plotly would count milliseconds.
+  if (times.length === 1) times = [-DAY_MS, DAY_MS].map((offset) => inUtc(new Date(points[0].at).getTime() + offset));
   const place = scrollY;
   container.querySelectorAll(".chart").forEach((chart) => Plotly.purge(chart));
   container.replaceChildren();

@@ -128,6 +128,8 @@ def test_an_undo_brings_the_old_value_back_and_is_not_offered_again(stage, opera
     stage.finish(Rollout.objects.first())
     assert (values_on(operator_client, stage.target)["max_num_seqs"], stage.has(), stage.starts) == ("4", (4, 4), [])
     assert "Undo…" not in operator_client.get(url).text
+    pages = [operator_client.get(each.get_absolute_url()).text for each in Rollout.objects.order_by("pk")]
+    assert ["changed or stopped since" in page for page in pages] == [True, False]
     listed = operator_client.get("/rollouts/").text
     assert (listed.count("✓ promoted"), listed.count("<td>returned")) == (1, 1)
 
