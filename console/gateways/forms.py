@@ -60,7 +60,7 @@ class GatewayForm(StartForm, forms.ModelForm):
                 self.fields["stored_slo"].help_text = f"Blank keeps its own: {', '.join(map(str, gateway.slo))}."
 
     def save(self, commit: bool = True) -> Gateway:
-        with transaction.atomic(), self.saving_new_rows():
+        with self.saving_new_rows(), transaction.atomic():
             gateway = super().save()
             services.set_members(gateway, self.cleaned_data["replicas"])
             services.set_members(gateway, self.cleaned_data["fallbacks"], fallback=True)

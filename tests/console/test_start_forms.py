@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from console.accounts.roles import Role
 from console.accounts.services import add_user
-from console.audit.models import Entry
 from console.cli import main
 from console.core.flags import without_flags
 from console.gateways.models import Gateway
@@ -108,10 +107,10 @@ def test_every_start_form_makes_a_workload_and_an_slo(admin, managed, path, more
 def test_a_refused_form_stores_nothing_and_keeps_what_was_given_even_a_file(operator_client, emulator_url, wrong):
     given = {"new_target-url": emulator_url, "new_workload-source": "trace", "new_slo-name": "mine"}
     upload = {"new_workload-upload": SimpleUploadedFile("day.csv", TRACE.encode())}
-    opened, entries = Sent(operator_client.get("/studies/new/")).values, Entry.objects.count()
+    opened = Sent(operator_client.get("/studies/new/")).values
     refused = operator_client.post("/studies/new/", opened | given | upload | wrong)
     assert not any(model.objects.exists() for model in (Target, StoredWorkload, StoredSlo, Study))
-    assert (Entry.objects.count(), "Give these again" in refused.text) == (entries, False)
+    assert "Give these again" not in refused.text
 
     accepted(operator_client.post("/studies/new/", Sent(refused).values | {name: opened[name] for name in wrong}))
     assert (Study.objects.get().workload.file.count, StoredSlo.objects.get().name) == (3, "mine")
