@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from benchmarks.errors import BadInput
 
+DEMO_NAME, DEMO_TARGET_NAME = "Demo", "Demo (simulated)"
+
 
 def checked_name(text: str, *, longest: int = 100) -> str:
     """Without the spaces around it."""

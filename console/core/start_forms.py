@@ -11,6 +11,7 @@ from django.forms.utils import ErrorDict
 from django.urls import reverse
 
 from console.core.forms import SectionedForm
+from console.core.names import DEMO_NAME, DEMO_TARGET_NAME
 from console.core.search import alphabetical
 
 NEW = "new"
@@ -39,12 +40,12 @@ class NewRowForm(SectionedForm):
 
 
 class StoredChoiceField(forms.ModelChoiceField):
-    """Starts at the newest row. In a `StartForm`, its last choice is a new one, which `new` asks about."""
+    """Starts at the newest row that is not the demo's. In a `StartForm`, its last choice is a new one."""
 
     new_form: NewRowForm | None = None
 
     def __init__(self, rows: models.QuerySet[Any], *, new: type[NewRowForm], **options: Any) -> None:
-        newest = rows.order_by("-pk").values_list("pk", flat=True)
+        newest = rows.exclude(name__in=(DEMO_NAME, DEMO_TARGET_NAME)).order_by("-pk").values_list("pk", flat=True)
         usual: dict[str, Any] = {"empty_label": None, "initial": newest.first}
         super().__init__(rows, **usual | options)
         self.new = new
@@ -68,7 +69,7 @@ class StartForm(SectionedForm):
         for name, field in self._stored.items():
             choices = sorted(field.widget.choices, key=lambda each: (bool(each[0]), alphabetical(each[1])))
             field.widget.choices = [*choices, (NEW, f"New {field.new.noun}…")]
-            if not choices:
+            if not choices or (field.required and callable(field.initial) and not field.initial()):
                 field.initial = NEW
             given = self.initial.get(f"new_{name}")  # An address can put only text there.
             initial = self.new_initial.get(name, {}) | (given if type(given) is dict else {})

@@ -21,6 +21,7 @@ from benchmarks.slo import Slo
 from benchmarks.workloads.spec import DEFAULT_DURATION_S, MAX_DURATION_S, Load, Workload
 from console.accounts.roles import current_actor
 from console.core.database.models import finder
+from console.core.names import DEMO_NAME, DEMO_TARGET_NAME
 from console.core.secrets import Secrets
 from console.jobs.models import State
 from console.jobs.services import Owner, end_vanished, requeue, submit
@@ -47,7 +48,6 @@ _SERVER_FIELDS = ("url", "command", "launcher", "knobs", "model", "engine_name",
 # What a resumed study takes from its target, if that was edited since. A changed command makes another study.
 _ADDRESS_FIELDS = ("url", "launcher", "ca_pem", "model", "power_url", "power_gpus")
 _ACCESS_FIELDS = (*_ADDRESS_FIELDS, "start_timeout_s", "queue", "gpu_set", "may_restart", "live_studies")
-_DEMO_NAME = "Demo (simulated)"
 _DEMO_COMMAND = f"{EMULATOR_OWNER} serve demo"
 _DEMO_OBJECTIVES = "itl:p99<=30ms\ne2e:p99<=2s"
 _DEMO_RANGES = {"rate": (1.0, 200.0), "max_num_seqs": (1, 256), "max_num_batched_tokens": (64, 2048)}
@@ -148,16 +148,16 @@ def start_demo(*, created_by: str) -> Study:
     Its target, SLO and workload are stored for users to try; the study itself ignores their later edits.
     """
     command, _ = parse_command(_DEMO_COMMAND)
-    target = Target(name=_DEMO_NAME, command=command.stored())
-    target.pk = Target.objects.get_or_create(name=_DEMO_NAME, defaults={"command": target.command})[0].pk
-    StoredSlo.objects.get_or_create(name="Demo", defaults={"objectives": _DEMO_OBJECTIVES})
-    StoredWorkload.objects.get_or_create(name="Demo", defaults=_DEMO_LENGTHS)
+    target = Target(name=DEMO_TARGET_NAME, command=command.stored())
+    target.pk = Target.objects.get_or_create(name=DEMO_TARGET_NAME, defaults={"command": target.command})[0].pk
+    StoredSlo.objects.get_or_create(name=DEMO_NAME, defaults={"objectives": _DEMO_OBJECTIVES})
+    StoredWorkload.objects.get_or_create(name=DEMO_NAME, defaults=_DEMO_LENGTHS)
     space = tuple(Dimension(name=name, low=low, high=high) for name, (low, high) in _DEMO_RANGES.items())
     return start_study(
         SearchSpec(space=space, start={"rate": 10.0}, budget_s=90, length_is_free=True),
         target=target,
         slo=StoredSlo(objectives=_DEMO_OBJECTIVES).slo,
-        workload=StoredWorkload(name="Demo", **_DEMO_LENGTHS).workload,
+        workload=StoredWorkload(name=DEMO_NAME, **_DEMO_LENGTHS).workload,
         load=Load(duration_s=DEFAULT_DURATION_S, seed=fresh_seed()),
         created_by=created_by,
     )

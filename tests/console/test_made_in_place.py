@@ -51,3 +51,9 @@ def test_a_job_is_submitted_in_no_transaction_and_its_refusal_leaves_no_row(oper
     monkeypatch.setattr("console.runs.services.start_run", refuse)
     page = benchmark(operator_client, {"new_target-url": emulator_url, "slo": "new"})
     assert (seen, stored(), "The host does not answer." in page.text) == ([(False, [1, 1, 1])], [0, 0, 0], True)
+
+
+def test_the_demos_traffic_and_slo_are_not_preselected_for_a_real_target(operator_client, target):
+    operator_client.post("/studies/demo/")
+    values = Sent(operator_client.get("/studies/new/")).values
+    assert [values[name] for name in ("target", "workload", "slo")] == [str(target.pk), "new", "new"]

@@ -43,6 +43,13 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     expect(page.locator(".command").first).to_contain_text("tailtuner-emulator serve demo --max-num-")
     expect(page.locator(".result")).to_contain_text(re.compile(r"goodput goes from .*Roll it out under guard", re.S))
     expect(page.locator("#evidence")).to_contain_text("Estimated capacity")
+    page.evaluate("""() => matchMedia("print").addEventListener("change", ({ matches }) => {
+        const plot = document.querySelector(".lane-plot");
+        if (matches) window.cutOffPx = plot.querySelector("svg").width.baseVal.value - plot.clientWidth;
+    })""")
+    page.wait_for_function("() => [...document.querySelectorAll('.lane-plot')].every((plot) => plot.data)")
+    page.pdf()
+    assert page.evaluate("cutOffPx") == 0
 
     page.get_by_role("link", name="AI factsheet").click()
     for text in ("simulated server", "p99", "Before and after", "Energy (simulated)"):
