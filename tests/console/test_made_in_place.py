@@ -56,4 +56,4 @@ def test_a_job_is_submitted_in_no_transaction_and_its_refusal_leaves_no_row(oper
 def test_the_demos_traffic_and_slo_are_not_preselected_for_a_real_target(operator_client, target):
     operator_client.post("/studies/demo/")
     values = Sent(operator_client.get("/studies/new/")).values
-    assert [values[name] for name in ("target", "workload", "slo")] == [str(target.pk), "new", "new"]
+    assert [values[name] for name in ("target", "workload", "slo")] == [[str(target.pk)], ["new"], ["new"]]
