@@ -76,9 +76,13 @@ def study_summary(study: Study, shown: Run, inputs: Inputs) -> Summary:
     elif study.best:
         load = _absent("none", f"The SLO held at {_load(study.best)}, but not with 95% confidence.")
     changed = (f"{name} from {format_value(old)} to {format_value(new)}" for name, (old, new) in changes.items())
+    change = f"The figures are for the tuned settings, which change {', and '.join(changed)}." if changes else ""
+    if proof and proof != study.best and is_worth_applying(study) and (gain := gain_from_change(study)):
+        before, after = (goal_of(study).format(gain[name]) for name in ("before", "after"))
+        change += f" The gain is from {before} to {after}, which held in a test. A lower load is proved."
     return Summary(
         decision=_sentence(_study_decision(study, proof), is_simulated=study.simulated),
-        change=f"The figures are for the tuned settings, which change {', and '.join(changed)}." if changes else "",
+        change=change,
         proved_load=load,
         monthly_cost=_monthly_cost(shown, inputs, study.baseline),
         energy_per_request=_energy(shown),

@@ -7,7 +7,7 @@ from tests.support.commands import login_link_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
-POINTS = "(document.getElementById('chart-e2e')?.data?.find((trace) => trace.name !== 'limit')?.y.length ?? 0)"
+POINTS = "(document.getElementById('chart-in-flight')?.data?.[0].y.length ?? 0)"
 
 
 def wait_for_more_points(page, than):
@@ -67,14 +67,15 @@ def test_a_benchmark_from_nothing_survives_a_reload_and_stops(tailtuner, page, e
     expect(page.locator(".banner")).to_contain_text("2,048 tokens", timeout=30_000)
 
     page.goto(f"{url}/runs/new/")
-    page.get_by_label("Output tokens", exact=True).fill("16")
+    for lengths in ("Prompt tokens", "Output tokens"):
+        page.get_by_label(lengths, exact=True).fill("16")
     page.get_by_label("SLO", exact=True).select_option("new")
     page.get_by_label("Open arrivals").check()
     page.get_by_label("Duration").fill("10m")
     page.get_by_label("Warm-up").fill("0")
     page.get_by_role("button", name="Start benchmark").click()
     wait_for_more_points(page, 2)
-    first_times = "document.getElementById('chart-e2e').data.findLast((trace) => trace.name !== 'limit').x.slice(0, 3)"
+    first_times = "document.getElementById('chart-in-flight').data[0].x.slice(0, 3)"
     before = page.evaluate(first_times)
     page.reload()
     wait_for_more_points(page, 2)

@@ -55,13 +55,14 @@ def test_power_is_charted_live_and_afterwards_and_a_study_plots_energy(tailtuner
     bench = tailtuner.start(f"bench --url {emulator_url} {LOAD} --duration 12 --grid-intensity 400")
     assert "Run 1" in bench.stderr.readline()
     page.goto(f"{url}/runs/1/")
-    expect(page.get_by_role("heading", name="GPU power (simulated)")).to_be_visible(timeout=30_000)
+    expect(page.locator(".lane", has_text="GPU power (simulated)")).to_be_visible(timeout=30_000)
     expect(page.locator("#footprint")).to_contain_text("No PUE was entered", timeout=60_000)
     page.wait_for_function("() => document.getElementById('chart-power')?.data?.[0].y.some((watts) => watts > 50)")
 
     trials = "--strategy grid --knob concurrency=1,4 --duration 3 --warmup 0.2 --output-tokens 8"
     tailtuner.json(f"tune --url {emulator_url} --slo e2e:p99<=2s {trials}", statuses=[0, 98])
     page.goto(f"{url}/studies/1/")
+    page.get_by_text("The trials against latency").click()
     expect(page.locator("#chart-energy-0")).to_contain_text("J per request (simulated)")
     expect(page.locator("#chart-energy-0")).to_contain_text("SLO: p99 e2e")
     expect(page.locator("#chart-power")).to_be_visible()

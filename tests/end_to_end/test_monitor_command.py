@@ -48,9 +48,9 @@ def test_a_worker_reads_a_target_alerts_on_it_and_tells_prometheus(tailtuner, em
             assert [each["kind"] for each in status["alerts"]] == ["latency"]
             assert "decode: mean" in tailtuner.run("monitor status chat").stdout
             page.goto(login_link_in(printed))
-            page.get_by_role("link", name="chat").click()
+            page.get_by_role("link", name="Open its control room").click()
             assert "decode takes longest" in page.locator("#incident").inner_text()
-            page.locator("#chart-traffic-4 .main-svg").first.wait_for()
+            page.locator(".lane .main-svg").first.wait_for()
         with users(emulator_url, tokens=1):
             wait_for(lambda: prometheus.query('tailtuner_alerts_firing{severity="page"} == 0'), 60)
     assert "chat" in tailtuner.run("monitor list").stdout
