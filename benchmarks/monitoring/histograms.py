@@ -179,7 +179,8 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
         return _TALLY_FORMAT + zlib.compress(msgspec.msgpack.encode((columns, numbers)))
 
     @staticmethod
-    def decode(data: bytes | memoryview) -> "Tally":
+    def decode(data: bytes | memoryview, only: str = "") -> "Tally":
+        """With `only`, it has no other histogram, which is several times quicker."""
         if not data:
             return Tally()
         if bytes(data[:1]) != _TALLY_FORMAT:
@@ -188,6 +189,7 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True):
         histograms = {
             key: Histogram(dict(zip(zip(lows, highs, strict=True), counts, strict=True)), total)
             for key, (total, lows, highs, counts) in columns.items()
+            if only in ("", key)
         }
         return Tally(histograms=histograms, **dict(zip(_NUMBERS, numbers, strict=False)))
 

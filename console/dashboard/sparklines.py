@@ -40,7 +40,8 @@ class Sparkline(NamedTuple):
 def sparklines(rows: list[Glance], now_s: float) -> dict[int, Sparkline]:
     """By target, for those that are monitored."""
     watched = {each.target.monitor.pk: (each.target.pk, each.objective) for each in rows if each.objective}
-    slices = slices_by_monitor(list(watched), now_s - SPAN_S, step_s=MINUTE_S)
+    keys = {pk: histogram_key(objective) for pk, (_, objective) in watched.items()}
+    slices = slices_by_monitor(keys, now_s - SPAN_S, step_s=MINUTE_S)
     return {target_id: _drawn(slices[pk], objective, now_s) for pk, (target_id, objective) in watched.items()}
 
 

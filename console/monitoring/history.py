@@ -71,20 +71,20 @@ def slices_of(monitor_id: int, start_s: float, end_s: float, *, step_s: float) -
     return _between(list(rows.values_list("at_s", "data")), step_s)
 
 
-def slices_by_monitor(monitor_ids: list[int], start_s: float, *, step_s: float) -> dict[int, list[Slice]]:
-    """Up to now, in one query that brings only the rows at their ends."""
-    recent = Total.objects.filter(monitor_id__in=monitor_ids, at_s__gte=start_s)
+def slices_by_monitor(keys: dict[int, str], start_s: float, *, step_s: float) -> dict[int, list[Slice]]:
+    """Of one histogram for each monitor, up to now, in one query that brings only the rows at their ends."""
+    recent = Total.objects.filter(monitor_id__in=list(keys), at_s__gte=start_s)
     firsts = recent.values("monitor").annotate(row=Min("pk")).values("row")
     lasts = recent.values("monitor", step=Floor(F("at_s") / step_s)).annotate(row=Max("pk")).values("row")
     ends, stored = Total.objects.filter(Q(pk__in=firsts) | Q(pk__in=lasts)).order_by("at_s"), defaultdict(list)
     for monitor_id, at_s, data in ends.values_list("monitor", "at_s", "data"):
         stored[monitor_id].append((at_s, data))
-    return {pk: _between(stored[pk], step_s) for pk in monitor_ids}
+    return {pk: _between(stored[pk], step_s, key) for pk, key in keys.items()}
 
 
-def _between(stored: list[tuple[float, Any]], step_s: float) -> list[Slice]:
+def _between(stored: list[tuple[float, Any]], step_s: float, only: str = "") -> list[Slice]:
     chosen = {at_s // step_s: (at_s, data) for at_s, data in stored}  # The last of each step.
-    ends = [(at_s, Tally.decode(data)) for at_s, data in [*stored[:1], *chosen.values()]]
+    ends = [(at_s, Tally.decode(data, only)) for at_s, data in [*stored[:1], *chosen.values()]]
     return [Slice(a_s, b_s, before, after) for (a_s, before), (b_s, after) in pairwise(ends) if b_s > a_s]
 
 
