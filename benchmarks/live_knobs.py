@@ -37,6 +37,11 @@ class LiveState(msgspec.Struct, frozen=True):
         off = {name for name in ADMISSION_KNOBS if self.knobs.get(name) == NO_LIMIT}
         return {name: value for name, value in self.knobs.items() if isinstance(value, int | float) and name not in off}
 
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """The knobs once those that are only held for a trial have lapsed."""
+        return self.knobs | self.standing
+
     def allows(self, knobs: Mapping[str, Any]) -> bool:
         return all(
             name in self.limits and isinstance(value, int) and self.limits[name][0] <= value <= self.limits[name][1]

@@ -51,8 +51,11 @@ def format_rate(rate_rps: float | None, *, in_sessions: bool = False) -> str:
 
 def deciding_objective(report: dict[str, Any]) -> dict[str, Any]:
     """Of those with the report's verdict, the one nearest to its limit or furthest past it."""
-    candidates = [each for each in report["objectives"] if each["verdict"] == report["verdict"]]
-    return max(candidates, key=lambda each: (not each["within"], (each["value_ms"] or 0) / each["limit_ms"]))
+    return tightest_objective([each for each in report["objectives"] if each["verdict"] == report["verdict"]])
+
+
+def tightest_objective(objectives: list[dict[str, Any]]) -> dict[str, Any]:
+    return max(objectives, key=lambda each: (not each["within"], (each["value_ms"] or 0) / each["limit_ms"]))
 
 
 def describe_objective(objective: dict[str, Any]) -> str:

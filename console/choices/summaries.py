@@ -9,6 +9,7 @@ from benchmarks.reports.objectives import MET, MISSED
 from benchmarks.reports.wording import VERDICT_MARKS
 from benchmarks.units import format_money
 from console.choices.models import Choice
+from console.choices.results import HOURS_A_MONTH
 from console.jobs.models import State
 from console.studies.summaries import readable_quality
 
@@ -78,7 +79,10 @@ def _about_the_rest(rows: list[Json], won: Json, key: str) -> list[str]:
 def basis(choice: Choice) -> str:
     """What the table's figures mean."""
     unit = "closed-loop load" if choice.load.concurrency else "rate"
-    month = " A month has 730 hours, and its cost includes the spares. Replicas are taken to share the traffic evenly."
+    month = (
+        f" A month has {HOURS_A_MONTH} hours, and its cost includes the spares. "
+        "Replicas are taken to share the traffic evenly."
+    )
     return (
         f"Each candidate's figures are with its tuned settings, at the highest {unit} that held within the SLO, and "
         "cost is of output tokens. Brackets give the range that follows from its capacity, or the range of its recent "

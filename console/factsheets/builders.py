@@ -33,7 +33,7 @@ from console.factsheets.document import (
 from console.factsheets.inputs import Inputs
 from console.factsheets.measurements import measurement_of
 from console.factsheets.repeat_command import choice_command, run_command, study_command
-from console.factsheets.summaries import choice_summary, period_summary, proof_in, run_summary, study_summary
+from console.factsheets.summaries import choice_summary, period_summary, run_summary, study_summary
 from console.jobs.models import State
 from console.jobs.target_spec import format_hardware
 from console.runs.models import Run
@@ -41,7 +41,7 @@ from console.runs.selectors import run_numbered
 from console.runs.summaries import scenario_facts
 from console.studies.models import Study
 from console.studies.services import study_numbered
-from console.studies.summaries import advice, gain_sentences, load_of, study_headline
+from console.studies.summaries import advice, gain_sentences, load_of, proof_in, study_headline
 from console.targets.models import Target
 from console.targets.selectors import target_named
 from tuner.searches import AUTO, SWEEP

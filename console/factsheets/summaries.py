@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from benchmarks.engines.knobs import engine_part, format_value
+from benchmarks.engines.knobs import format_value
 from benchmarks.engines.parallelism import PARALLEL_KNOBS
 from benchmarks.reports.footprint import format_figure
 from benchmarks.reports.wording import why_inconclusive
@@ -21,7 +21,7 @@ from console.jobs.models import State
 from console.runs.models import Run
 from console.studies.models import Study
 from console.studies.page import is_worth_applying
-from console.studies.summaries import changes_of, gain_from_change, goal_of, load_of
+from console.studies.summaries import changes_from, changes_of, gain_from_change, goal_of, load_of, load_value, proof_in
 
 _LEVERS = {
     "batch sizes": ("max_num_seqs", "max_num_batched_tokens"),
@@ -60,11 +60,6 @@ def run_summary(run: Run, inputs: Inputs, *, has_other_loads: bool) -> Summary:
         energy_per_request=_energy(run),
         not_tried=list(_not_tried_in(run.study)) if run.study else others,
     )
-
-
-def proof_in(study: Study) -> Run | None:
-    best = study.best
-    return best if best and (best.report or {})["verdict"] == "met" else best and study.trial_named("proved")
 
 
 def study_summary(study: Study, shown: Run, inputs: Inputs) -> Summary:
@@ -249,7 +244,7 @@ def _energy(run: Run) -> KeyFigure:
 def _varied_in(study: Study) -> set[str]:
     trials = list(study.trials.filter(counts=True).order_by("number").for_listing())
     own = trials[0].knobs_in_force if trials else {}
-    return {name for each in trials for name, value in engine_part(each.knobs).items() if value != own.get(name)}
+    return {name for each in trials for name in changes_from(own, each)}
 
 
 def _unmoved_in(study: Study) -> list[str]:
@@ -266,7 +261,7 @@ def _not_tried_in(study: Study) -> Iterator[str]:
     elif levers := [lever for lever, names in _LEVERS.items() if asked.isdisjoint(names)]:
         yield f"Changes to {_either(levers)}."
     trials = (each for each in study.trials.filter(counts=True).for_listing() if not each.is_glimpse)
-    highest = max(trials, key=lambda each: each.load.rate_rps or each.load.concurrency or 0, default=None)
+    highest = max(trials, key=load_value, default=None)
     yield f"Loads above {load_of(highest)}." if highest and study.plan.load_dimension else "Other loads."
     yield _ELSEWHERE
     if study.ran_out_of_time and study.ending:

@@ -125,7 +125,7 @@ class KnobForm(SectionedForm):
             )
         if why := why_restart(target, target.server, target.knobs | {knob: value}):  # A rollout would restart it.
             raise BadInput(why, field="value")
-        if value == ((state := last_state(target.server)).knobs | state.standing).get(knob):
+        if value == last_state(target.server).lasting.get(knob):
             raise BadInput(f"{knob} is {value:,} already. Give another value.", field="value")
         load = proposals.traffic_watch(self.cleaned_data["duration_s"])
         proposals.propose(

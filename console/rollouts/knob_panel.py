@@ -29,11 +29,11 @@ def panel_url(target_id: int) -> str:
 
 
 def live_knobs(target: Target) -> list[LiveKnob]:
-    """As a worker last read them. A value that is only held for a trial gives way to the one that stands."""
+    """As a worker last read them."""
     if not ((target.live_rollouts or target.live_studies) and (server := getattr(target, "server", None))):
         return []
     state = last_state(server)
-    values = state.knobs | state.standing
+    values = state.lasting
     return [
         LiveKnob(
             name, _value_text(values.get(name)), f"{low:,} or more" if high == NO_LIMIT else f"{low:,} to {high:,}"

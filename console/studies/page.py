@@ -10,6 +10,7 @@ from console.jobs.models import State
 from console.runs.models import Run
 from console.studies.models import Study
 from console.studies.summaries import (
+    changes_from,
     changes_of,
     deployment_of,
     gain_from_change,
@@ -173,4 +174,4 @@ def trial_points(study: Study, rows: list[TrialRow]) -> list[dict[str, Any]]:
 def _own_trials(study: Study, trials: list[Run]) -> list[Run]:
     counted = sorted((each for each in trials if each.counts), key=lambda each: each.number or 0)
     own = counted[0].knobs_in_force if counted else {}
-    return [each for each in counted if engine_part(each.knobs).items() <= own.items()]
+    return [each for each in counted if not changes_from(own, each)]

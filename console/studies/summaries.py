@@ -13,6 +13,7 @@ from benchmarks.reports.wording import (
     format_interval,
     format_rate,
     headline,
+    tightest_objective,
     warns,
 )
 from benchmarks.slo import METRIC_LABELS
@@ -83,9 +84,11 @@ def trial_line(run: Run) -> str:
 def changes_of(study: Study) -> dict[str, tuple[Value | None, Value]]:
     """The winner's engine knobs that are not the user's own, each from what to what."""
     first = study.trials.filter(counts=True).order_by("number").for_listing().first()
-    own = first.knobs_in_force if first else {}
-    wanted = engine_part(study.best.knobs) if study.best else {}
-    return {name: (own.get(name), value) for name, value in wanted.items() if own.get(name) != value}
+    return changes_from(first.knobs_in_force if first else {}, study.best) if study.best else {}
+
+
+def changes_from(own: Knobs, run: Run) -> dict[str, tuple[Value | None, Value]]:
+    return {name: (own.get(name), value) for name, value in engine_part(run.knobs).items() if own.get(name) != value}
 
 
 def study_headline(study: Study) -> str:
@@ -114,7 +117,7 @@ def _no_answer(study: Study) -> str:
 def _capacity(study: Study, best: Run) -> str:
     """The load to plan with comes first."""
     arrivals, report = f"of {best.load.arrivals.replace('poisson', 'Poisson')} arrivals", best.report or {}
-    proved, count = best if report["verdict"] == "met" else study.trial_named("proved"), report["requests"]["sent"]
+    proved, count = proof_in(study), report["requests"]["sent"]
     if not proved:
         return f"It held the SLO at {load_of(best)} {arrivals} for {count:,} requests, which is not yet a proof"
     more = f", and it also held {load_of(best)} for {count:,} requests" * (proved != best)
@@ -145,11 +148,15 @@ def _answer(study: Study, best: Run) -> str:
 
 
 def _proof(study: Study, best: Run) -> str:
-    if (best.report or {})["verdict"] == "met":
-        return ", and the SLO is proved at that load"
-    if proved := study.trial_named("proved"):
-        return f"; the SLO is proved up to {load_of(proved)}"
-    return "; the SLO held, but is not proved"
+    if not (proved := proof_in(study)):
+        return "; the SLO held, but is not proved"
+    return ", and the SLO is proved at that load" if proved == best else f"; the SLO is proved up to {load_of(proved)}"
+
+
+def proof_in(study: Study) -> Run | None:
+    """The winner if it met the SLO, or else its trial at a lower load that did."""
+    best = study.best
+    return best if best and (best.report or {})["verdict"] == "met" else best and study.trial_named("proved")
 
 
 def gain_from_change(study: Study) -> dict[str, Any] | None:
@@ -170,9 +177,7 @@ def load_of(run: Run) -> str:
 
 
 def _nearest_its_limit(report: dict[str, Any]) -> str:
-    return describe_objective(
-        max(report["objectives"], key=lambda each: (not each["within"], (each["value_ms"] or 0) / each["limit_ms"]))
-    )
+    return describe_objective(tightest_objective(report["objectives"]))
 
 
 def outshining(study: Study, trials: list[Run]) -> list[Run]:
@@ -180,19 +185,19 @@ def outshining(study: Study, trials: list[Run]) -> list[Run]:
     if not (study.state == State.COMPLETED and (best := study.best) and best.report):
         return []
     goal, own, number = goal_of(study), best.knobs_in_force, (study.findings or {}).get("proved")
-    proved_load = next((_load_value(each) for each in trials if number and each.number == number), 0)
+    proved_load = next((load_value(each) for each in trials if number and each.number == number), 0)
     ranked = []
     for trial in trials:
         tone, in_force = trial_result(trial)[1], trial.knobs_in_force
         is_other = any(in_force.get(each.name) != own.get(each.name) for each in study.plan.engine_space)
         if is_other and trial.report and trial.role != "probe" and tone in ("met", "within"):
-            proves_more, merit = tone == "met" and _load_value(trial) > proved_load, goal.merit(trial.report)
+            proves_more, merit = tone == "met" and load_value(trial) > proved_load, goal.merit(trial.report)
             if proves_more or merit > goal.merit(best.report):
                 ranked.append((proves_more, merit, trial))
     return [trial for *_, trial in sorted(ranked, key=lambda each: each[:2], reverse=True)]
 
 
-def _load_value(run: Run) -> float:
+def load_value(run: Run) -> float:
     return run.load.rate_rps or run.load.concurrency or 0
 
 

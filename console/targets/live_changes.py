@@ -77,7 +77,7 @@ def unset_values(target: Target) -> Knobs:
         return {}
     state, flags = last_state(server), server.flags(target)
     given = target.spec.holding(flags).own_knobs or flags
-    values = state.knobs | state.standing | server.displaced
+    values = state.lasting | server.displaced
     return {name: values[name] for name in state.limits if name in values and name not in given}
 
 

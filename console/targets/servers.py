@@ -121,7 +121,7 @@ class ServerController:
         """To be set next. What they displace is stored first, so that whoever comes after a crash can put it back."""
         server = self._server()
         values, state = live_changes.live_values(self._hosted, server, knobs), live_changes.last_state(server)
-        self._note(displaced={name: (state.knobs | state.standing | server.displaced)[name] for name in values})
+        self._note(displaced={name: (state.lasting | server.displaced)[name] for name in values})
         return values
 
     def for_one_server(self, endpoint: Endpoint) -> Endpoint:

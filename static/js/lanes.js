@@ -6,7 +6,7 @@
 //     from, to,                                  // Seconds: since the start, or with clock "utc" since 1970.
 //     lanes: [{
 //       id, title, unit, note, heightPx,
-//       series: [{ name, x, y, hue, dash, isStep, isFilled, widthPx, high, describe, missing }],
+//       series: [{ name, x, y, hue, dash, isStep, isFilled, widthPx, high, missing }],
 //       limits: [{ label, value }],              // Dashed. The lane ends at three times the highest; ▲ marks what is above.
 //       top,                                     // A fixed end of the scale, such as 100 for per cent.
 //       levels: [{ value, label }],              // For a knob: its only ticks, and the words for its values.
@@ -19,7 +19,6 @@
 //   });
 //
 // A null in `y` is a gap. `high` makes a series a range from `y` to `high`, where Infinity is an open end.
-// `describe(index)` replaces the words for the value at the cursor.
 
 import { colour, draw } from "./plot.js";
 
@@ -267,7 +266,6 @@ export class Lanes {
     const near = [before, before + 1, before - 1].filter((each) => y[each] != null && (isOnLine || Math.abs(x[each] - at) <= (series.isStep ? 0.01 : this.#nearS)));
     const index = series.isStep ? near[0] : near.sort((a, b) => Math.abs(x[a] - at) - Math.abs(x[b] - at))[0];
     if (index === undefined) return series.missing ?? "no data";
-    if (series.describe) return series.describe(index);
     if (lane.levels) return lane.levels.find((level) => level.value === y[index]).label;
     if (high?.[index] === Infinity) return `over ${amount(y[index], lane.unit)}`;
     return high && high[index] !== y[index] ? `${amount(y[index])} to ${amount(high[index], lane.unit)}` : amount(y[index], lane.unit);

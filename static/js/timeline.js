@@ -79,7 +79,7 @@ function attemptsOf(marks, trials, steps, endS) {
 function levelsOf(attempts, pick) {
   const [x, y] = [[], []];
   for (const attempt of attempts) {
-    const value = attempt.loadToS > attempt.loadFromS && attempt.trial ? (pick(attempt.trial, attempt) ?? null) : null;
+    const value = attempt.loadToS > attempt.loadFromS && attempt.trial ? (pick(attempt.trial) ?? null) : null;
     if (value !== null) x.push(attempt.loadFromS, attempt.loadToS, attempt.loadToS), y.push(value, value, null);
   }
   return { x, y, isStep: true };
