@@ -27,7 +27,8 @@ def test_the_demo_from_login_to_factsheet(tailtuner, page):
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     expect(page.locator(".lane", has_text="p99 e2e")).to_contain_text("limit 2,000 ms")
     expect(page.locator("#guiding")).to_be_visible(timeout=30_000)
-    page.locator("#guiding summary").first.click()
+    # In one step: it may begin unfolded, and a renewal between a press and its release would swallow the click.
+    page.evaluate("() => document.querySelector('#guiding:not([open]) > summary')?.click()")
     page.locator(".lanes-strip .band[title=Search]").first.hover()
     expect(page.locator(".lanes-story")).to_contain_text(re.compile(r"Trial \d+ · [\d.]+ req/s.*\w+\."))
     expect(page.locator(".lane", has_text="max_num_batched_tokens").locator("b")).to_have_text(re.compile(r"\d+"))
