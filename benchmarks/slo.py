@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from benchmarks.errors import BadInput
-from benchmarks.units import parse_duration_s
+from benchmarks.units import parse_duration_s, parse_number
 
 METRIC_LABELS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "e2e", "e2e_per_token": "e2e per token"}
 METRIC_LABELS |= {"itl": "ITL", "max_itl": "longest gap"}
@@ -23,6 +23,9 @@ PRESETS = {
 _SPEC = re.compile(
     r"(?P<metric>\w+):p(?P<percentile>\d+(\.\d+)?)(<=|≤|<)(?P<limit>[^@]+)(@(?P<fewest>\d*)\.\.(?P<most>\d*))?"
 )
+_NO_UNIT = re.compile(r"(<=?|≤|>|above)\s*[\d.]+(?![ \t]*[\d.smh])", re.IGNORECASE)
+# Above these, a limit with no unit may well be meant as milliseconds, and as seconds it would always be met.
+_MOST_WITH_NO_UNIT_S = {"tpot": 2, "itl": 2, "e2e_per_token": 2, "ttft": 10, "max_itl": 10, "e2e": 60}
 _EXAMPLE = "Write METRIC:pNN<=LIMIT, such as e2e:p99<=1.2s, or ttft:p95<=300ms@1..256 for replies of 1 to 256 tokens."
 
 
@@ -71,6 +74,11 @@ def parse_slo(specs: Iterable[str]) -> Slo:
     return tuple(dict.fromkeys(map(_parse_objective, texts)))
 
 
+def with_units(text: str) -> str:
+    """Of objectives or an alert rule in a user's file, where format 1 reads any limit with no unit as seconds."""
+    return _NO_UNIT.sub(r"\g<0>s", text)
+
+
 def _parse_objective(text: str) -> Objective:
     match = _SPEC.fullmatch("".join(text.lower().split()))
     if not match:
@@ -84,6 +92,8 @@ def _parse_objective(text: str) -> Objective:
         min_output_tokens=int(match["fewest"]) if match["fewest"] else None,
         max_output_tokens=int(match["most"]) if match["most"] else None,
     )
+    if parse_number(limit := match["limit"]) > _MOST_WITH_NO_UNIT_S[objective.metric]:
+        raise BadInput(f"The limit of {objective.label} has no unit. Write {limit}ms or {limit}s.")
     if not 1 <= objective.percentile <= 99.999:
         raise BadInput(f"{text!r} asks for a percentile that no sample can show. Use one from p1 to p99.999.")
     if objective.limit_s < 0.0001:

@@ -6,8 +6,11 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from benchmarks.errors import BadInput
 from benchmarks.files.document import read_text
+from benchmarks.slo import with_units
 from gateway.settings import FORMAT, Settings, check_format, digest_of
 from tuner.validation import convert
 
@@ -31,7 +34,8 @@ def read_settings_file(path: Path) -> Settings:
         for upstream in _tables(table, "upstreams"):
             if isinstance(upstream.get("ca_file"), str):
                 upstream["ca_pem"] = read_text(path.parent / upstream.pop("ca_file"))
-        return convert(table, Settings)
+        settings = convert(table, Settings)
+        return replace(settings, slo=tuple(map(with_units, settings.slo)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
     except BadInput as error:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from benchmarks.slo import with_units
 from console.alerts import receivers
 from console.alerts.models import Format, Receiver, Severity
 from console.core.secrets import Secrets
@@ -28,9 +29,10 @@ def _load_monitor(name: str, entry: Entry, around: Surroundings) -> None:
             source=entry.get("source", Source.SCRAPE.value),
             prometheus_token=around.secret(entry, "prometheus_token_env", stored=stored_token),
             probe=entry.get("probe", False),
-            rules=list(entry.get("rules", ())),
+            rules=list(map(with_units, entry.get("rules", ()))),
+            composite=with_units(entry.get("composite", "")),
             stages=list(entry.get("stages", ())),
-            **{key: entry.get(key, "") for key in ("prometheus_url", "selector", "composite")},
+            **{key: entry.get(key, "") for key in ("prometheus_url", "selector")},
         )
 
 

@@ -8,7 +8,7 @@ import msgspec
 from benchmarks.errors import BadInput, blaming
 from benchmarks.files.options import ReadOptions
 from benchmarks.options import filled, options_of, to_repeat
-from benchmarks.slo import Slo, parse_slo
+from benchmarks.slo import Slo, parse_slo, with_units
 from benchmarks.workloads.spec import FileInfo, Workload
 from console.settings_file.sections import Entry, Section, Surroundings, save_checked
 from console.slos.models import StoredSlo
@@ -25,7 +25,8 @@ def slo_in(written: str | tuple[str, ...]) -> Slo:
 
 
 def objectives_in(written: str | tuple[str, ...]) -> list[str]:
-    return [line for line in written.splitlines() if line.strip()] if isinstance(written, str) else list(written)
+    lines = filter(str.strip, written.splitlines()) if isinstance(written, str) else written
+    return list(map(with_units, lines))
 
 
 def stored_slo_in(written: str | tuple[str, ...]) -> StoredSlo | None:
@@ -76,7 +77,7 @@ def _file_in(entry: Entry, around: Surroundings, stored: FileInfo | None) -> Fil
 
 def _load_slo(name: str, objectives: tuple[str, ...], around: Surroundings) -> None:
     stored = StoredSlo.objects.filter(name=name).first() or StoredSlo(name=name)
-    if not (slo := parse_slo(objectives)):
+    if not (slo := parse_slo(objectives_in(objectives))):
         raise BadInput("It has no objective. Give one, such as e2e:p99<=2s.")
     stored.objectives = "\n".join(map(str, slo))
     save_checked(stored)

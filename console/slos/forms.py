@@ -1,5 +1,4 @@
 import json
-import re
 from typing import Any
 
 from django import forms
@@ -9,8 +8,6 @@ from benchmarks.slo import PRESETS, parse_slo
 from console.core.forms import SectionedForm, text_area
 from console.core.start_forms import NewRowForm, StoredChoiceField
 from console.slos.models import StoredSlo
-
-_NO_UNIT = re.compile(r"[<=≤] *([\d.]+) *(?:[,;@\r\n]|$)")
 
 
 class SloForm(SectionedForm, forms.ModelForm):
@@ -40,8 +37,6 @@ class SloForm(SectionedForm, forms.ModelForm):
             raise forms.ValidationError(str(error)) from None
         if not slo:
             raise forms.ValidationError("Give at least one objective, such as e2e:p99<=2s.")
-        if bare := _NO_UNIT.search(self.cleaned_data["objectives"]):  # 500 would be seconds, and always met.
-            raise forms.ValidationError(f"The limit {bare[1]} has no unit. Write {bare[1]}ms or {bare[1]}s.")
         return "\n".join(map(str, slo))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.errors import BadInput
-from benchmarks.slo import Objective, parse_slo
+from benchmarks.slo import METRIC_LABELS, Objective, parse_slo
 from benchmarks.units import format_digits, format_share, parse_duration_s
 
 
@@ -22,6 +22,8 @@ def test_an_objective_prints_as_it_was_written(spec):
         ("latency:p99<=1s", "ttft, tpot, e2e"),
         ("e2e:p100<=1s", "p1 to p99.999"),
         ("e2e:p99<=0", "nothing can meet"),
+        ("tpot:p99<=30", "p99 TPOT has no unit. Write 30ms or 30s"),
+        ("max_itl:p99<=50@1..64", "no unit"),
         ("e2e:p99<=soon", "not a duration"),
         ("e2e:p99<=1s@9..3", "smaller number first"),
     ],
@@ -29,6 +31,13 @@ def test_an_objective_prints_as_it_was_written(spec):
 def test_a_bad_objective_says_how_to_write_one(spec, said):
     with pytest.raises(BadInput, match=said):
         parse_slo([spec])
+
+
+@pytest.mark.parametrize("metric", METRIC_LABELS)
+def test_a_limit_with_no_unit_is_seconds_only_if_it_is_too_small_for_milliseconds(metric):
+    assert parse_slo([f"{metric}:p99<=2"])[0].limit_s == 2
+    with pytest.raises(BadInput, match="Write 100ms or 100s"):
+        parse_slo([f"{metric}:p99<=100"])
 
 
 def test_durations_take_units():

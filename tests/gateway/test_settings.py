@@ -33,6 +33,10 @@ def test_a_policy_that_rests_on_a_default_still_holds_when_one_replica_is_left(c
     assert [getattr(Settings(policies=chosen).policies_for(count), name) for count in (2, 1, 0)] == [value] * 3
 
 
+def test_a_files_limit_with_no_unit_stays_seconds(tmp_path):
+    assert read(tmp_path, 'format = 1\nslo = "e2e:p99<=120"').objectives[0].limit_s == 120
+
+
 def test_instances_share_the_fixed_limits():
     policies = Settings(policies={"limit": 48, "rate_limit_rps": 30}, instances=3).policies_for(1)
     assert (policies.limit, policies.rate_limit_rps) == (16, 10)

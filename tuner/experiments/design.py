@@ -4,7 +4,7 @@ import msgspec
 
 from benchmarks.errors import BadInput
 from benchmarks.options import Options, check_options, check_ranges, option
-from benchmarks.slo import Slo, parse_slo
+from benchmarks.slo import Slo, parse_slo, with_units
 from tuner.engine.profiles import NO_KV_LIMIT, PROFILES, EngineSettings, Profile, textbook_profile
 from tuner.experiments.traffic import Traffic
 from tuner.policies.settings import Policies
@@ -74,13 +74,14 @@ class Design(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def named_slos(self) -> dict[str, Slo]:
-        return {name: parse_slo([text]) for name, text in self.slo.items()} if isinstance(self.slo, dict) else {}
+        named = self.slo if isinstance(self.slo, dict) else {}
+        return {name: parse_slo([with_units(text)]) for name, text in named.items()}
 
     @property
     def main_slo(self) -> Slo:
         if isinstance(self.slo, dict):
             return next(iter(self.named_slos.values()), ())
-        return parse_slo([self.slo] if isinstance(self.slo, str) else self.slo)
+        return parse_slo(map(with_units, [self.slo] if isinstance(self.slo, str) else self.slo))
 
     def steady_scenario(self) -> Scenario:
         """Without the traffic's bursts and cohorts, which take time to generate."""
