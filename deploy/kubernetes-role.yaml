@@ -1,5 +1,6 @@
 # The least that tailtuner needs to tune one Deployment. Put its name in resourceNames, then:
 #   kubectl apply --namespace NAMESPACE --filename kubernetes-role.yaml
+# The Helm chart makes this role itself, from its value `deployments`.
 # Whoever may patch a Deployment can run any image in its pods, with any secret of the namespace.
 apiVersion: v1
 kind: ServiceAccount
@@ -14,7 +15,11 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     resourceNames: [vllm]
-    verbs: [get, patch] # Where GitOps owns it, get is enough.
+    verbs: [get, patch] # Where GitOps or an operator owns it, get is enough.
+  - apiGroups: [serving.kserve.io]
+    resources: [inferenceservices] # Only under KServe: the one that owns the Deployment, to write a patch for it.
+    resourceNames: [vllm]
+    verbs: [get]
   - apiGroups: [apps]
     resources: [replicasets] # To tell new pods from old.
     verbs: [list]

@@ -92,6 +92,10 @@ def _run_django(arguments: list[str]) -> int:
     from console import bootstrap
 
     bootstrap.use_settings()
+    if arguments == ["migrate"]:  # As a service starts. Django's takes no lock, and could stop halfway.
+        _get_ready("services:web")
+        print("The database is ready for this release.")
+        return 0
     if arguments[0] not in ("makemigrations", "migrate", "showmigrations"):
         bootstrap.ready()
     elif arguments[0] == "migrate":

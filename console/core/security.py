@@ -48,7 +48,7 @@ def tls_settings(origins: list[str]) -> dict[str, Any]:
         "USE_X_FORWARDED_HOST": True,
         "SECURE_SSL_REDIRECT": True,
         "SECURE_SSL_HOST": None if "*" in origins[0] else urlsplit(origins[0]).netloc,
-        "SECURE_REDIRECT_EXEMPT": [r"^healthz$"],  # Health checks do not come through the proxy.
+        "SECURE_REDIRECT_EXEMPT": [r"^(healthz|metrics)$"],  # Health checks and scrapes do not come through the proxy.
         "SESSION_COOKIE_SECURE": True,
         "CSRF_COOKIE_SECURE": True,
         "SECURE_HSTS_SECONDS": _YEAR_S,
