@@ -33,8 +33,9 @@ class _Program(_Server):
 
 
 class ControlPlane(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, controllers="deployment,replicaset"):
         super().__init__()
+        self._controller_names = controllers
         self._etcd, self.api = _Program("etcd"), _Program("kube-apiserver", answers=self._is_ready)
         self._controllers = _Program("kube-controller-manager")
         self.url, self.authority, self._token = f"https://127.0.0.1:{self.api.port}", trustme.CA(), secrets.token_hex()
@@ -48,7 +49,7 @@ class ControlPlane(contextlib.ExitStack):
         self.certificate.private_key_and_cert_chain_pem.write_to_path(pem := folder / "server.pem")
         self.certificate.private_key_pem.write_to_path(key := folder / "signing.pem")
         (folder / "tokens").write_text(f"{self._token},admin,admin,system:masters\n")
-        (folder / "kubeconfig").write_text(self.kubeconfig(self._token))
+        (folder / "kubeconfig").write_text(self.kubeconfig())
         self._etcd.flags = {
             "listen-client-urls": store,
             "advertise-client-urls": store,
@@ -76,7 +77,7 @@ class ControlPlane(contextlib.ExitStack):
         }
         self._controllers.flags = {
             "kubeconfig": folder / "kubeconfig",
-            "controllers": "deployment,replicaset",
+            "controllers": self._controller_names,
             "leader-elect": "false",
             "secure-port": 0,
         }
@@ -99,14 +100,15 @@ class ControlPlane(contextlib.ExitStack):
         headers = {"content-type": "application/apply-patch+yaml"}
         return self._admin.patch(path, content=json.dumps(body), params={"fieldManager": manager}, headers=headers)
 
-    def kubeconfig(self, token):
+    def kubeconfig(self, token=None):
+        """With no token, an admin's."""
         authority = b64encode(self.authority.cert_pem.bytes()).decode()
         return json.dumps(
             {
                 "clusters": [
                     {"name": "test", "cluster": {"server": self.url, "certificate-authority-data": authority}}
                 ],
-                "users": [{"name": "test", "user": {"token": token}}],
+                "users": [{"name": "test", "user": {"token": token or self._token}}],
                 "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
                 "current-context": "test",
             }
