@@ -135,6 +135,11 @@ class Engine:
         known = [knob for knob in self.knobs if is_whole or knob.overrides_config or command.has(*knob.flags)]
         return {knob.name: value for knob in known if (value := knob.read(command)) is not None}
 
+    def settings_in(self, command: Command) -> set[object]:
+        """What a command asks for, whatever the order and the spelling of its flags."""
+        rest = self.in_full(command).without(*(flag for knob in self.knobs for flag in knob.flags))
+        return {*self.knobs_in(command).items(), *rest.flags(), rest.lead()[1:]}
+
     def in_full(self, command: Command) -> Command:
         """As the engine understands it: with its file's settings, and the flags that we know under their full names."""
         return self._spelling.spelled_out(self.syntax.inlined(command), self._spelling.aliases.values())

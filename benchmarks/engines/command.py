@@ -3,6 +3,8 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 import msgspec
@@ -22,6 +24,18 @@ _JSON_PAIR = re.compile(r"""(["'])(?P<key>[\w.-]+)\1\s*:\s*(["'])(?P<text>(?:\\.
 _NO_SECRET = re.compile(r"\$\(\w+\)|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|<.*>|\[[A-Z]+\]")  # A variable, or a special token.
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    values: tuple[str, ...]
+    words: tuple[str, ...] = field(compare=False)  # As they were written.
+
+    @property
+    def setting(self) -> str:
+        """The same for a switch and its opposite."""
+        return self.name.replace("--no-", "--", 1)
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -56,6 +70,20 @@ class Command(msgspec.Struct, frozen=True):
                 flag = normal_flag(name)
                 found.append((flag, following if apart else value if equals else None, slice(index, index + 1 + apart)))
         return found
+
+    def lead(self) -> tuple[str, ...]:
+        """The words before its first flag."""
+        return tuple(takewhile(lambda word: not _is_flag(word), self.argv))
+
+    def flags(self) -> list[Flag]:
+        """One that is repeated with the same values stands only in its last place."""
+        options, argv = self.options(), self.argv
+        ends = [*(place.start for _, _, place in options[1:]), len(argv)]
+        found = [
+            Flag(flag, (*([] if value is None else [value]), *argv[place.stop : end]), argv[place.start : end])
+            for (flag, value, place), end in zip(options, ends, strict=False)
+        ]
+        return list(dict.fromkeys(reversed(found)))[::-1]
 
     def has(self, *flags: str) -> bool:
         return any(flag in flags or flag.partition(".")[0] in flags for flag, _, _ in self.options())

@@ -4,7 +4,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from benchmarks.engines.deployment import deployment_forms, stock_flag
+from benchmarks.engines.catalog import VLLM
+from benchmarks.engines.deployment import deployment_forms, stack_forms, stock_flag
 from benchmarks.engines.knobs import Knobs, Value, engine_part, format_knobs, format_value
 from benchmarks.quality.verdict import DIFFERS, without_text
 from benchmarks.reports.wording import (
@@ -26,6 +27,7 @@ from console.studies.models import Study
 from tuner.goals import GOALS, Goal
 from tuner.searches.sweep import find_knee
 
+OVER_THE_LIMIT = "✗ over the limit"
 _ADMISSION = "max_num_queued_reqs"
 _GAINS = ("gain", "gain_from_load", "gain_from_engine")
 _FINDINGS_IN_JSON = (
@@ -66,7 +68,7 @@ def trial_result(run: Run) -> tuple[str, str]:
         return "measured", ""
     if not report["within_slo"]:
         is_late = any((each["value_ms"] or 0) > each["limit_ms"] for each in report["objectives"])
-        return "✗ over the limit" if is_late or not report["requests"]["failed"] else "✗ too many errors", "missed"
+        return OVER_THE_LIMIT if is_late or not report["requests"]["failed"] else "✗ too many errors", "missed"
     return ("✓ met", "met") if report["verdict"] == "met" and run.role != "probe" else ("within", "within")
 
 
@@ -329,10 +331,22 @@ def deployment_of(study: Study) -> dict[str, str]:
     spec, knobs = study.best.spec, _exported_knobs(study, study.best)
     if not spec.command:
         flags = [stock_flag(knob, knobs[knob.name]) for knob in spec.engine.knobs if knob.name in knobs]
-        return {"flags": " ".join(flags)} if flags else {}
-    if spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
-        return {"command": str(spec.command_with(knobs))}
-    return deployment_forms(spec.command_with(knobs), spec.engine_name)
+        forms = {"flags": " ".join(flags)} if flags else {}
+    elif spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
+        forms = {"command": str(spec.command_with(knobs))}
+    else:
+        forms = deployment_forms(spec.command_with(knobs), spec.engine_name)
+    return forms and forms | _stack_forms(study.best, engine_part(knobs))
+
+
+def _stack_forms(best: Run, knobs: Knobs) -> dict[str, str]:
+    """The chart has no way to leave prefix caching to vLLM, so what the server said of it is written out."""
+    spec, server = best.spec, best.server or {}
+    if spec.engine_name != VLLM.name or not (spec.command or server.get("engine") in (VLLM.name, "emulator")):
+        return {}
+    if "prefix_caching" not in (spec.own_knobs or {}) and server.get("settings", {}).get("prefix_caching") is False:
+        knobs = {"prefix_caching": False} | knobs
+    return stack_forms(spec.engine, spec.command and spec.command_with(knobs), knobs, pod_image=spec.pod_image)
 
 
 def sweep_result(study: Study) -> dict[str, Any]:

@@ -79,7 +79,8 @@ def test_an_attached_server_is_tuned_live_under_unbroken_traffic_and_left_as_fou
     assert [each["settings"]["max_num_seqs"] for each in result["trials"]] == [256, 1, 8]
     assert (glimpse["is_glimpse"], glimpse["report"]["verdict"], wide["is_glimpse"]) == (True, "inconclusive", False)
     assert wide["report"]["goodput_rps"] > 2 * narrow["report"]["goodput_rps"]
-    assert result["best"]["deployment"] == {"flags": "--max-num-seqs 8"}
+    forms = result["best"]["deployment"]
+    assert (forms["flags"], "maxNumSeqs: 8" in forms["production_stack"]) == ("--max-num-seqs 8", True)
     assert read_live(endpoint).knobs["max_num_seqs"] == 256
     assert "not judged" in operator_client.get(study.get_absolute_url()).text
     exported = io.BytesIO(b"".join(export_run(study.best, "csv", with_warmup=True)))

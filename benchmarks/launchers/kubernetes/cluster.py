@@ -65,6 +65,13 @@ class Cluster:
         with self._asking() as client:
             return client.get(_resource(_DEPLOYMENT), self.settings.deployment).to_dict()
 
+    def inference_service(self, name: str) -> Object:
+        from lightkube.generic_resource import create_namespaced_resource
+
+        kind = create_namespaced_resource("serving.kserve.io", "v1beta1", "InferenceService", "inferenceservices")
+        with self._asking(f"The InferenceService {name}") as client:
+            return dict(client.get(kind, name))
+
     def patch(self, deployment: Object, patch: Object) -> Object:
         """A strategic merge, which goes through only if the Deployment is still as it was read."""
         metadata = patch.get("metadata", {}) | {"resourceVersion": deployment["metadata"]["resourceVersion"]}
@@ -127,14 +134,14 @@ class Cluster:
             return [each.to_dict() for each in client.list(_resource(kind), labels=labels)]
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator["Client"]:
+    def _asking(self, subject: str = "") -> Iterator["Client"]:
         from lightkube import ApiError, ConfigError
 
         host = self._client.config.cluster.server.rstrip("/")
         try:
             yield self._client
         except ApiError as error:
-            raise self._refusal(error) from None
+            raise self._refusal(error, subject or f"The Deployment {self.settings}") from None
         except UnicodeError:
             raise CannotMeasure("The kubeconfig's token or address is not plain ASCII. Export it again.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -148,7 +155,7 @@ class Cluster:
         except (ValueError, LookupError, TypeError):
             raise _unloadable("its exec plug-in gave no token") from None
 
-    def _refusal(self, error: "ApiError") -> Exception:
+    def _refusal(self, error: "ApiError", subject: str) -> Exception:
         status, said = error.response.status_code, (error.status.message or error.response.text)[:500]
         if status == httpx.codes.CONFLICT:
             return Outdated()
@@ -157,7 +164,7 @@ class Cluster:
         if status == httpx.codes.FORBIDDEN:
             return CannotMeasure(f"A permission is missing: {said}. Grant the role in deploy/kubernetes-role.yaml.")
         if status == httpx.codes.NOT_FOUND:
-            return CannotMeasure(f"The Deployment {self.settings} was not found. Check its namespace and name.")
+            return CannotMeasure(f"{subject} was not found. Check its namespace and name.")
         may_pass = error.response.is_server_error or status == httpx.codes.TOO_MANY_REQUESTS
         return (ClusterAway if may_pass else CannotMeasure)(f"The cluster answered {status}: {said}")
 

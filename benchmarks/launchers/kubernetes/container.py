@@ -16,7 +16,6 @@ from benchmarks.engines.syntax import CONFIG_FLAG
 from benchmarks.errors import BadInput
 from benchmarks.launchers.kubernetes.cluster import Object
 from benchmarks.launchers.plugin import PLUGIN_NAME, plugin_files
-from benchmarks.launchers.settings import Kubernetes
 from benchmarks.vllm_plugin import DIGEST_VARIABLE
 
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\""""
@@ -29,7 +28,6 @@ _GPU = re.compile(r"[\w.]+/gpu(\.shared)?")  # As a resource, such as nvidia.com
 _DELETE: Object = {"$patch": "delete"}
 _PLUGIN_VOLUME, _PLUGIN_FOLDER = "tailtuner-live", "/opt/tailtuner-live"
 _PLUGIN_LISTS = {"PYTHONPATH": f":{_PLUGIN_FOLDER}", "VLLM_PLUGINS": f",{PLUGIN_NAME}"}  # With what each gains.
-_FILL_IN = "# First put each secret back where $NAME stands for it, or the server would be given that very text."
 
 
 def chosen_container(deployment: Object, name: str) -> Object:
@@ -111,7 +109,7 @@ class Launch:
     """How a container starts its engine. Where the image's entry point is the program, the image stands in for it."""
 
     def __init__(self, container: Object, engine: Engine, stored_secrets: Mapping[str, str] | None = None) -> None:
-        self._container, self._engine, self.image = container, engine, container.get("image", "")
+        self.container, self.engine, self.image = container, engine, container.get("image", "")
         program, words = container.get("command", []), container.get("args", [])
         argv = [*(program or [container["image"]]), *words]
         self._is_wrapped = _passes_arguments_on(argv, engine)
@@ -129,7 +127,7 @@ class Launch:
 
     def has(self, command: Command, image: str = "") -> bool:
         """The order of the knobs' flags is no difference, nor is whether a secret is concealed."""
-        ours, theirs = (self._engine.apply(each, self._engine.knobs_in(each)) for each in (self.command, command))
+        ours, theirs = (self.engine.apply(each, self.engine.knobs_in(each)) for each in (self.command, command))
         is_same = (_filled(ours.argv, self.secrets), ours.env) == (_filled(theirs.argv, self._known), theirs.env)
         return is_same and image in ("", self.image)
 
@@ -141,7 +139,7 @@ class Launch:
         unsafe += [f"${name}" for name in Command(tuple(new - old)).placeholders()]
         if unsafe := [word for word in unsafe if word not in self._known.values()]:
             raise BadInput(f"A rollout cannot add or remove {min(unsafe)} here. Make that change in the Deployment.")
-        if not Launch(changed(self._container, self.change_to(command, image)), self._engine, self._known).has(command):
+        if not Launch(changed(self.container, self.change_to(command, image)), self.engine, self._known).has(command):
             raise BadInput(
                 "That command cannot be written into the Deployment's container. Begin it as the present one begins "
                 f"({self.command.argv[0]}), with no shell and no variable but a knob's."
@@ -154,19 +152,19 @@ class Launch:
                 f"{reason}, so {', '.join(names)} cannot be changed safely. "
                 "Give the engine's program and its flags in the container's command and args."
             )
-        self._engine.require_settable(self.command, names)
+        self.engine.require_settable(self.command, names)
 
     def change_to(self, command: Command, image: str = "", *, reveals: bool = True) -> Object:
         words = list(_filled(command.argv, self._known if reveals else {}))
         preamble = self._preamble if reveals else self._concealed_preamble
-        program, args = self._container.get("command", []), self._container.get("args", [])
-        change: Object = {"name": self._container["name"]} | ({} if image in ("", self.image) else {"image": image})
+        program, args = self.container.get("command", []), self.container.get("args", [])
+        change: Object = {"name": self.container["name"]} | ({} if image in ("", self.image) else {"image": image})
         if self._script_at:
             script = " ".join([*preamble, *(self._written.get(word) or shlex.quote(word) for word in words)])
             field, place = "command", self._script_at
             if place >= len(program):
                 field, place = "args", place - (len(program) or 1)
-            around = [word if reveals else _concealed_assignment(word, word) for word in self._container[field]]
+            around = [word if reveals else _concealed_assignment(word, word) for word in self.container[field]]
             change[field] = [*around[:place], script, *around[place + 1 :]]
         elif not program:
             change["args"] = words[1:]
@@ -180,32 +178,22 @@ class Launch:
         new = [{"name": name, "value": text} for name, text in sorted(command.env.items() - self.command.env.items())]
         return change | ({"env": removed + new} if removed or new else {}) | self._gpus_for(command)
 
-    def patch_to_commit(self, command: Command, deployment: Kubernetes, image: str = "") -> str:
-        """A strategic merge patch, as Kustomize and `kubectl patch` take it. It is shown, so it holds no secret."""
-        import yaml
-
-        change = self.change_to(command, image, reveals=False)
-        metadata = {"name": deployment.deployment, "namespace": deployment.namespace}
-        patch = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata} | as_patch(change)
-        text = yaml.safe_dump(patch, sort_keys=False, width=2**16).strip()
-        return text if change == self.change_to(command, image) else f"{_FILL_IN}\n{text}"
-
     def _gpus_for(self, command: Command) -> Object:
         """A pod sees only the GPUs that it asks for, and is charged for them all."""
-        before, after = (self._engine.in_full(each) for each in (self.command, command))
-        (old, new), limit = (ranks_in(each) or 1 for each in (before, after)), gpu_limit(self._container)
+        before, after = (self.engine.in_full(each) for each in (self.command, command))
+        (old, new), limit = (ranks_in(each) or 1 for each in (before, after)), gpu_limit(self.container)
         if old == new or not limit or spans_machines(after):
             return {}
-        is_hidden = self._is_wrapped or self._engine.syntax.config_path(before) or has_unread_size(before)
-        if limit != old and (is_hidden or not self._engine.default_is_one_gpu):  # It could not be put back.
+        is_hidden = self._is_wrapped or self.engine.syntax.config_path(before) or has_unread_size(before)
+        if limit != old and (is_hidden or not self.engine.default_is_one_gpu):  # It could not be put back.
             raise BadInput(
                 f"The container has {limit} GPUs, and its arguments account for {old}, so its parallelism cannot be "
                 "changed safely. Write the parallelism that it has now in its args."
             )
-        return _with_gpus(self._container, new)
+        return _with_gpus(self.container, new)
 
     def _why_unsettable(self, names: list[str]) -> str:
-        argv, programs = self.command.argv, (self._engine.name, *self._engine.programs)
+        argv, programs = self.command.argv, (self.engine.name, *self.engine.programs)
         naming = next((word for word in argv if any(each in word for each in programs)), "")
         if self._is_wrapped:
             return ""
@@ -214,9 +202,9 @@ class Launch:
         scripts = [word for word in argv if word.endswith(".sh") or PurePath(word).name in SHELLS]
         if scripts and PurePath(naming).name not in programs and not any(word.startswith("--") for word in argv):
             return f"The container runs {scripts[-1]}, which may not pass flags on to the engine"
-        variables = _variables(self._container)
+        variables = _variables(self.container)
         values = {name: each.get("value", "") for name, each in variables.items() if "valueFrom" not in each}
-        knobs = [knob for knob in self._engine.knobs if knob.name in names]
+        knobs = [knob for knob in self.engine.knobs if knob.name in names]
         needs_all_flags = self._script_at and not all(knob.overrides_config for knob in knobs)  # Else ours come last.
         for word in filter(_REFERENCE.fullmatch, argv) if needs_all_flags else ():
             value = values.get(name := word.strip("$(){}"))
@@ -227,8 +215,8 @@ class Launch:
 
     def _knob_variables(self) -> dict[str, str]:
         """Its other variables are none of our business, and may be secret."""
-        names = {knob.flag for knob in self._engine.knobs if isinstance(knob, VariableKnob)}
-        variables = [each for each in self._container.get("env", []) if each["name"] in names]
+        names = {knob.flag for knob in self.engine.knobs if isinstance(knob, VariableKnob)}
+        variables = [each for each in self.container.get("env", []) if each["name"] in names]
         if indirect := next((each["name"] for each in variables if "valueFrom" in each), None):
             raise BadInput(f"The Deployment takes {indirect} from elsewhere, so it cannot be a knob. Give it a value.")
         return {each["name"]: each.get("value", "") for each in variables}

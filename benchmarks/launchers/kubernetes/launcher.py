@@ -33,6 +33,7 @@ from benchmarks.launchers.kubernetes.container import (
     undoing,
     with_plugin,
 )
+from benchmarks.launchers.kubernetes.owners import Handover, deployment_patch, owner_of_deployment, owners_form
 from benchmarks.launchers.kubernetes.pods import Pods
 from benchmarks.launchers.kubernetes.trials import APPLIED, TRIAL, Restorer, edit, end_trial, trial_on, without_trial
 from benchmarks.launchers.plugin import new_token
@@ -43,8 +44,6 @@ _POLL_S = 0.5
 _WATCH_S = 1.0
 _API_PATIENCE_S = 20.0
 _DEFAULT_PORT = 8000  # vLLM's.
-_GITOPS_KEYS = {"argocd.argoproj.io/": "Argo CD", "toolkit.fluxcd.io/name": "Flux"}
-_GITOPS_MANAGERS = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
 
 # From the command wanted, the Deployment, its container as it is, and that container without a trial.
 _PatchMaker = Callable[[Command, Object, Object, Object], Object]
@@ -54,17 +53,6 @@ def read_launch(cluster: Cluster, engine: Engine) -> Launch:
     """As its owners have it: without a trial that is under way, or was left."""
     deployment = cluster.deployment()
     return Launch(without_trial(deployment, chosen_container(deployment, cluster.settings.container)), engine)
-
-
-def gitops_owner(deployment: Object) -> str:
-    """Empty if no sign of one is seen."""
-    metadata, annotations = deployment["metadata"], annotations_of(deployment)
-    if annotations.get("kustomize.toolkit.fluxcd.io/reconcile") == "disabled":
-        return ""
-    keys = " ".join([*annotations, *metadata.get("labels", {})])
-    managers = {each.get("manager") for each in metadata.get("managedFields", [])}
-    owners = [owner for key, owner in _GITOPS_KEYS.items() if key in keys]
-    return next(iter([*owners, *(owner for name, owner in _GITOPS_MANAGERS.items() if name in managers)]), "")
 
 
 @dataclass(eq=False, repr=False)
@@ -123,12 +111,16 @@ class KubernetesLauncher:
 
     def check_change(self, knobs: Knobs) -> None:
         deployment, wanted = self.cluster.deployment(), self._with(knobs)
-        original = without_trial(deployment, self._container_in(deployment))
-        (launch := self._launch(original)).require_settable(self._unlike_command(knobs))
-        if self.in_force not in (None, self.command):
-            launch.require_writable(wanted, self.image)
-        if not launch.has(wanted, self.image):
-            self._refuse_if_owned(deployment, original, wanted)
+        if not (launch := self._changeable(deployment, knobs)).has(wanted, self.image):
+            self._refuse_if_owned(deployment, launch.container, wanted)
+
+    def handover(self, knobs: Knobs) -> Handover | None:
+        """None if we may make the change ourselves. Knobs go on the arguments as they are now, to undo nothing."""
+        if not (owner := self._owner(deployment := self.cluster.deployment())):
+            return None
+        launch, keeps_command = self._changeable(deployment, knobs), self.in_force in (None, self.command)
+        wanted = self.engine.apply(launch.command, self.knobs | knobs) if keeps_command else self._with(knobs)
+        return Handover(owner, *owners_form(self.cluster, deployment, launch, wanted, self.image))
 
     def check_knobs(self, names: list[str], should_stop: Callable[[], bool]) -> None:
         """The role may not run anything in a pod, so a flag that the engine lacks shows only as a crash."""
@@ -339,18 +331,26 @@ class KubernetesLauncher:
         return annotations_of(deployment).get(APPLIED) == self._applied_annotation(container)
 
     def _owner(self, deployment: Object) -> str:
-        if controller := controller_of(deployment):  # As KServe's is. It has no sync that could be paused.
-            return f"The {controller['kind']} {controller['name']}"
-        choice = self.cluster.settings.gitops
-        return "" if choice == "no" else gitops_owner(deployment) or ("GitOps" if choice == "yes" else "")
+        return owner_of_deployment(deployment, self.cluster.settings.gitops)
+
+    def _changeable(self, deployment: Object, knobs: Knobs) -> Launch:
+        launch = self._launch(without_trial(deployment, self._container_in(deployment)))
+        launch.require_settable(self._unlike_command(knobs))
+        if self.in_force not in (None, self.command):
+            launch.require_writable(self._with(knobs), self.image)
+        return launch
 
     def _refuse_if_owned(self, deployment: Object, original: Object, wanted: Command) -> None:
-        if owner := self._owner(deployment):
-            remedy = "Make this change there" if controller_of(deployment) else "Commit this patch"
-            raise BadInput(
-                f"{owner} owns {self._name}, and would undo the change, so none was made. {remedy} instead:\n"
-                + self._launch(original).patch_to_commit(wanted, self.cluster.settings, self.image)
-            )
+        if not (owner := self._owner(deployment)):
+            return
+        change = (self._launch(original), wanted, self.image)
+        remedy, text = "Commit this patch", deployment_patch(self.cluster, *change)
+        if controller_of(deployment):
+            remedy, text = "Make this change there", owners_form(self.cluster, deployment, *change)[1]
+        raise BadInput(
+            f"{owner} owns {self._name}, and would undo the change, so none was made. A rollout with --wait, or an "
+            f"approved proposal, guards it once it is applied. {remedy} instead:\n{text}"
+        )
 
     def _require_running(self, deployment: Object) -> None:
         if deployment["spec"].get("paused") or not deployment["spec"]["replicas"]:

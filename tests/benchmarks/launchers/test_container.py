@@ -5,8 +5,9 @@ import pytest
 from benchmarks.engines.catalog import VLLM
 from benchmarks.engines.command import Command, parse_command
 from benchmarks.errors import BadInput
+from benchmarks.launchers.kubernetes.cluster import Cluster
 from benchmarks.launchers.kubernetes.container import Launch, changed, chosen_container, undoing
-from benchmarks.launchers.kubernetes.launcher import gitops_owner
+from benchmarks.launchers.kubernetes.owners import deployment_patch, gitops_owner
 from benchmarks.launchers.settings import Kubernetes
 
 BARE = {"name": "engine", "image": "vllm/vllm-openai"}
@@ -101,7 +102,9 @@ def test_a_knob_is_changed_and_nothing_else(before, after):
 )
 def test_a_patch_to_commit_holds_no_secret_and_says_where_it_left_one_out(container, has_secret):
     launch = Launch(BARE | container, VLLM)
-    patch = launch.patch_to_commit(launch.command.plus(*NEW), Kubernetes(namespace="a", deployment="b", url=""))
+    patch = deployment_patch(
+        Cluster(Kubernetes(namespace="a", deployment="b", url="")), launch, launch.command.plus(*NEW), ""
+    )
     assert ("hunter22" in patch, patch.startswith("# First put each secret back")) == (False, has_secret)
 
 
@@ -209,7 +212,9 @@ def test_another_command_and_image_are_written_and_the_old_come_back_with_their_
     assert (new.has(command, "vllm:2"), new.has(command, BARE["image"]), "hf_old" in str(other)) == (True, False, False)
     back = changed(other, new.change_to(old.command, BARE["image"]))
     assert (back["image"], back["command"] + back["args"]) == (BARE["image"], container["command"] + container["args"])
-    assert "hf_new" not in old.patch_to_commit(command, Kubernetes(namespace="a", deployment="b", url=""), "vllm:2")
+    assert "hf_new" not in deployment_patch(
+        Cluster(Kubernetes(namespace="a", deployment="b", url="")), old, command, "vllm:2"
+    )
 
 
 @pytest.mark.parametrize(
