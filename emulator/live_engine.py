@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+from benchmarks.monitoring.buckets import Buckets
 from emulator.metrics import Metrics, PowerModel
 from tuner.engine.scheduler import Scheduler, Sequence, Step
 
@@ -26,11 +27,13 @@ class Output:
 class LiveEngine:
     """With a scheduler for each data-parallel replica, which has `cards` to itself."""
 
-    def __init__(self, *schedulers: Scheduler, cards: int = 1, speedup: float = 1.0) -> None:
+    def __init__(
+        self, *schedulers: Scheduler, cards: int = 1, speedup: float = 1.0, buckets: Buckets | None = None
+    ) -> None:
         self.schedulers, self.profile, self._speedup = schedulers, schedulers[0].profile, speedup
         indexes = (range(place * cards, (place + 1) * cards) for place in range(len(schedulers)))
         self._power = {each: PowerModel(cards=next(indexes)) for each in schedulers}
-        self.metrics = Metrics(self._power)
+        self.metrics = Metrics(self._power, buckets or {})
         self._loop_tasks: dict[Scheduler, asyncio.Task[None]] = {}
 
     def submit(self, sequence: Sequence) -> Output:

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+import msgspec
 import uvicorn
 
 from benchmarks.engines.parallelism import PARALLEL_KNOBS
@@ -55,6 +56,7 @@ def parser() -> argparse.ArgumentParser:
         parser.add_argument(*flags, type=int, choices=range(1, 65), metavar="N", default=1)
     for flag in ("--quantization", "--kv-cache-dtype"):
         parser.add_argument(flag, default="", help="8 bits change its logprobs a little, and 4 (int4, awq) a lot")
+    parser.add_argument("--custom-histogram-buckets", type=_buckets, metavar="JSON")
     parser.add_argument("--tokenizer", default="", help="any name; each name gives different token ids")
     parser.add_argument("--max-logprobs", type=int, default=SimulatedModel.max_logprobs)
     for flag in ("--dtype", "--kv-cache-memory-bytes", "--seed"):
@@ -62,6 +64,13 @@ def parser() -> argparse.ArgumentParser:
     for flag in ("--enforce-eager", "--enable-prompt-tokens-details"):
         parser.add_argument(flag, action="store_true", help="accepted, with no effect")
     return parser
+
+
+def _buckets(text: str) -> dict[str, list[float]]:
+    families = msgspec.json.decode(text, type=dict[str, list[float]])
+    if not all(bounds and bounds == sorted(set(bounds)) for bounds in families.values()):
+        raise argparse.ArgumentTypeError("give each family a list of bounds that rise")
+    return families
 
 
 def _spec_width(config: object) -> int:
@@ -91,6 +100,7 @@ def main() -> None:
             *(Scheduler(profile, settings) for _ in range(options.data_parallel_size)),
             cards=cards,
             speedup=options.tensor_parallel_size**_TENSOR_SCALING,
+            buckets=options.custom_histogram_buckets,
         )
     except BadInput as error:
         sys.exit(f"Error: {error}")

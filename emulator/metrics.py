@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from benchmarks.engines.catalog import VLLM
+from benchmarks.monitoring.buckets import FAMILIES, Buckets
 from benchmarks.monitoring.histograms import LENGTHS
 from benchmarks.server_info import EMULATOR_OWNER
 from tuner.engine.scheduler import Counters, Scheduler
@@ -49,15 +50,16 @@ class PowerModel:
 class Metrics:
     """Of all the replicas together."""
 
-    def __init__(self, power: Mapping[Scheduler, PowerModel]) -> None:
+    def __init__(self, power: Mapping[Scheduler, PowerModel], buckets: Buckets) -> None:
         self._schedulers, self._power, self._registry = list(power), power.values(), CollectorRegistry()
         self.finishing = 0  # In the step under way, though the scheduler has already let them go.
         context_tokens = self._schedulers[0].profile.context_tokens
         self._registry.register(self)
         lengths = [n for zeros in range(10) for step in (1, 2, 5) if (n := step * 10**zeros) <= context_tokens]
+        latencies = {key: buckets.get(FAMILIES[key], usual) for key, usual in VLLM.metrics.usual_bounds.items()}
         self._histograms = {
             key: Histogram(VLLM.metrics.histograms[key][0], "Simulated.", buckets=bounds, registry=self._registry)
-            for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, lengths)}.items()
+            for key, bounds in {**latencies, **dict.fromkeys(LENGTHS, lengths)}.items()
         }
         self._responses = Counter(
             "http_requests", "Simulated.", ["handler", "method", "status"], registry=self._registry

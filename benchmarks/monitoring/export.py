@@ -1,12 +1,15 @@
-"""A monitor's alerts as a rule file for Prometheus."""
+"""A monitor's alerts as a rule file for Prometheus, or as a PrometheusRule for its Kubernetes operator."""
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 from benchmarks.engines.base import Names
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.buckets import FLAG_ADVICE, inside_buckets, next_bound
 from benchmarks.monitoring.compliance import BURN_WINDOWS_S, BURNS, fewest_late
 from benchmarks.monitoring.histograms import can_show
 from benchmarks.monitoring.rules import Rule
@@ -14,12 +17,17 @@ from benchmarks.monitoring.wording import format_window
 from benchmarks.slo import POOLED, Objective, Slo
 
 _PATIENCE = "2m"
+_HEADING = "# Written by tailtuner. It needs Prometheus 2.42 or later."
+_WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_DNS_PART = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
+_LABEL = re.compile(rf"((?:(?=[^/]{{1,253}}/){_DNS_PART}(?:\.{_DNS_PART})*/)?{_WORD})=({_WORD}|)")  # Kubernetes's.
 
 
 class Exposed(NamedTuple):
     name: str
     bounds: Sequence[float]
     older_names: Sequence[str] = ()
+    usual_bounds: Sequence[float] = ()
 
 
 class Watched(NamedTuple):
@@ -30,25 +38,48 @@ class Watched(NamedTuple):
     rules: Sequence[Rule]
     histograms: Mapping[str, Exposed]
     counts: Names = {}  # The engine's gauges and outcomes.
+    link: str = ""  # To the target's page.
+    buckets_flag: str = ""
 
 
 def rule_file(monitors: Sequence[Watched]) -> str:
-    """Every value is written as JSON, which is YAML too, and so stays text."""
-    lines = ["# Written by tailtuner. It needs Prometheus 2.42 or later.", "groups:" if monitors else "groups: []"]
+    groups = (line for each in monitors for line in _group(each))
+    return "\n".join([_HEADING, "groups:" if monitors else "groups: []", *groups]) + "\n"
+
+
+def prometheus_rules(monitors: Sequence[Watched], labels: Iterable[str]) -> str:
+    """One resource for each target. Its number names it, so that a renamed target's replaces the old one."""
+    lines, selected_by = [_HEADING], {"app.kubernetes.io/part-of": "tailtuner"} | dict(_parse_labels(labels))
     for each in monitors:
-        objectives = dict.fromkeys([*each.slo, *(rule.objective for rule in each.rules)])
-        unseen = (objective for objective in objectives if not can_show(objective, each.histograms))
-        lines += [f"  # No rule for {objective}, which the server's metrics cannot show." for objective in unseen]
-        lines += [f"  - name: tailtuner-{each.number}", "    rules:"]
-        for rule in _rules(each):
-            fields = [f"{name}: {_quoted(value)}" for name, value in rule.items()]
-            lines += [f"      - {fields[0]}", *(f"        {field}" for field in fields[1:])]
+        lines += ["---", "apiVersion: monitoring.coreos.com/v1", "kind: PrometheusRule", "metadata:"]
+        lines += [f"  name: tailtuner-target-{each.number}", f"  labels: {_quoted(selected_by)}"]
+        lines += [f"  annotations: {_quoted({'tailtuner/target': each.target})}", "spec:", "  groups:"]
+        lines += (f"  {line}" for line in _group(each))
     return "\n".join(lines) + "\n"
 
 
-def next_bound(bounds: Sequence[float], limit_s: float) -> float | None:
-    """Only requests beyond it are surely late."""
-    return next((bound for bound in sorted(bounds) if limit_s - 1e-9 <= bound < float("inf")), None)
+def _parse_labels(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for text in " ".join(texts).replace(",", " ").split():
+        if not (match := _LABEL.fullmatch(text)):
+            remedy = "Write NAME=VALUE, each of up to 63 letters and digits, with . _ or - inside: release=monitoring."
+            raise BadInput(f"{text!r} is not a Kubernetes label. {remedy}", field="label")
+        yield match[1], match[2]
+
+
+def _group(watched: Watched) -> Iterator[str]:
+    """Every value is written as JSON, which is YAML too, and so stays text."""
+    objectives = dict.fromkeys([*watched.slo, *(rule.objective for rule in watched.rules)])
+    bounds = {metric: each.bounds for metric, each in watched.histograms.items()}
+    for each in (each for each in objectives if not can_show(each, bounds)):
+        yield f"  # No rule for {each}, which the server's metrics cannot show."
+    for each in inside_buckets(objectives, bounds):
+        yield f"  # The limit of {each} is inside a bucket, whose {each.unit} count as on time."
+    if watched.buckets_flag:
+        yield f"  # {FLAG_ADVICE} {watched.buckets_flag}"
+    yield from (f"  - name: tailtuner-{watched.number}", "    rules:")
+    for rule in _rules(watched):
+        first, *others = (f"{name}: {_quoted(value)}" for name, value in rule.items())
+        yield from (f"      - {first}", *(f"        {field}" for field in others))
 
 
 def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
@@ -74,28 +105,41 @@ def _rules(watched: Watched) -> Iterator[dict[str, Any]]:
 
 
 def _recordings(watched: Watched, objective: Objective, window_s: float) -> Iterator[dict[str, Any]]:
-    (name, bounds, older_names), window = watched.histograms[objective.metric], format_window(window_s)
-    bound = next_bound(bounds, objective.limit_s)
-    # Servers and releases of Prometheus differ on whether a whole number ends in ".0".
-    spelled = r"\+Inf" if bound is None else re.escape(f"{bound:.12g}") + (r"(\.0)?" if bound % 1 == 0 else "")
+    exposed, window = watched.histograms[objective.metric], format_window(window_s)
+    names = [exposed.name, *exposed.older_names]
 
-    def total(names: Sequence[str], part: str, matchers: str = "") -> str:
-        each = [f"increase({name}_{part}{{{watched.selector}{matchers}}}[{window}])" for name in names]
+    def total(names: Sequence[str]) -> str:
+        each = [f"increase({name}_count{{{watched.selector}}}[{window}])" for name in names]
         return f"sum({' or '.join(each)})"  # A server with both names counts once.
 
-    every, in_time = total([name, *older_names], "count"), total([name, *older_names], "bucket", f",le=~`{spelled}`")
+    within = (_within(name, watched.selector, exposed, objective.limit_s, window) for name in names)
+    every, in_time = total(names), f"sum({' or '.join(within)})"
     labels = _own_labels(watched) | {"objective": str(objective), "window": window}
     unseen, mistaken = _failures(watched, objective.metric, window)
     yield {"record": "tailtuner:unseen_requests", "expr": unseen, "labels": labels}
     good = f"clamp_min({in_time} - {mistaken}, 0)"
     if objective.metric == POOLED:  # As `in_requests` weighs them.
-        gaps, finished = every, total([watched.histograms["e2e"].name], "count")
+        gaps, finished = every, total([watched.histograms["e2e"].name])
         every = f"clamp_min({finished}, scalar(clamp_max({gaps}, 1)))"
         good = f"clamp_min({every} - {mistaken}, 0) * (1 - ({gaps} - {in_time}) / clamp_min({gaps}, 1))"
     every_one = f"({every} + scalar({_series('unseen_requests', watched, objective, window_s)}))"
     yield {"record": "tailtuner:late_requests", "expr": f"{every_one} - {good}", "labels": labels}
     share = f"{_series('late_requests', watched, objective, window_s)} / on() group_left() {every_one}"
     yield {"record": "tailtuner:late_share", "expr": share, "labels": labels}
+
+
+def _within(name: str, selector: str, exposed: Exposed, limit_s: float, window: str) -> str:
+    """Each replica's count, by the lowest bound from the limit up that it had throughout the window.
+
+    A restart can change its buckets, and a bound that is missing for a time would make that time's requests late.
+    """
+    bounds = {limit_s, *(next_bound(each, limit_s) for each in (exposed.bounds, exposed.usual_bounds))} - {math.inf}
+    # Servers and releases of Prometheus differ on whether a whole number ends in ".0".
+    spelled = dict.fromkeys(re.escape(f"{each:.12g}") + r"(\.0)?" * (each % 1 == 0) for each in sorted(bounds))
+    buckets = rf"{name}_bucket{{{selector},le=~`{'|'.join(spelled)}|\+Inf`}}[{window}]"
+    readings = f"count_over_time({name}_count{{{selector}}}[{window}])"
+    throughout = f"count_over_time({buckets}) == ignoring(le) group_left() {readings}"
+    return f"min without(le) (increase({buckets}) and {throughout})"
 
 
 def _failures(watched: Watched, metric: str, window: str) -> tuple[str, str]:
@@ -139,7 +183,7 @@ def _alert(
         "expr": f"max by (target) ({expression})",
         "keep_firing_for": _PATIENCE,
         "labels": {"severity": severity, "target_id": str(watched.number)} | labels,
-        "annotations": {"summary": "{{ $labels.target }} " + summary},
+        "annotations": {"summary": "{{ $labels.target }} " + summary, "link": watched.link.replace("{{", "{{ `{{` }}")},
     }
 
 

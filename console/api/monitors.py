@@ -2,6 +2,7 @@ import time
 from typing import Literal
 
 from django.http import HttpRequest, HttpResponse
+from ninja import Query
 from pydantic import Field
 
 from console.api.errors import found
@@ -9,7 +10,7 @@ from console.api.routing import Resource, Subject, gives_file
 from console.api.schemas import In, Json, Out, Text, Texts, Verdict, search_in
 from console.monitoring import services, tuning
 from console.monitoring.models import Monitor
-from console.monitoring.prometheus import export_rules
+from console.monitoring.prometheus import YAML, export_rules
 from console.monitoring.services import monitor_named
 from console.monitoring.summaries import RANGES_S, chart_data, monitor_json
 from console.slos.models import stored_slo_alone
@@ -32,6 +33,11 @@ class MonitorIn(In):
     composite: Text | None = None
 
 
+class RulesForm(In):
+    format: Literal["rules", "prometheusrule"] = "rules"
+    label: Texts = Field([], description="NAME=VALUE, for a Prometheus's ruleSelector to pick the PrometheusRule by.")
+
+
 class MonitorOut(Out):
     """As `tailtuner monitor status --json` prints it."""
 
@@ -48,9 +54,9 @@ def get_traffic(request: HttpRequest, target: str, over: Literal[tuple(RANGES_S)
 
 
 @router.get("/monitors/{path:target}/rules", **gives_file("application/yaml"))
-def get_rules(request: HttpRequest, target: str) -> HttpResponse:
-    """Export a monitor's alerts as rules for Prometheus."""
-    return HttpResponse(export_rules([found(monitor_named, target)]), content_type="application/yaml; charset=utf-8")
+def get_rules(request: HttpRequest, target: str, form: Query[RulesForm]) -> HttpResponse:
+    """Export a monitor's alerts as rules for Prometheus, or as a PrometheusRule."""
+    return HttpResponse(export_rules([found(monitor_named, target)], form.format, form.label), content_type=YAML)
 
 
 @router.post("/monitors/{path:target}/workload", response=Out)

@@ -11,7 +11,7 @@ from console.dashboard.glances import glances
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.workers import live_workers
 from console.monitoring import services, summaries
-from console.monitoring.models import Monitor, State, current
+from console.monitoring.models import Monitor, State
 from console.monitoring.prometheus import export_rules, metrics_token
 from console.slos.models import slo_named, stored_slo_alone
 from console.targets.selectors import target_named
@@ -32,16 +32,18 @@ def set_up(options: Namespace) -> None:
         composite=options.composite,
     )
     if options.json:
-        return output.print_json({"target": target.name, "settings": services.settings_of(monitor)})
+        flag = summaries.buckets_advice(monitor)[1] or None
+        return output.print_json(
+            {"target": target.name, "settings": services.settings_of(monitor), "buckets_flag": flag}
+        )
     output.say(f"{target} is monitored against {', '.join(map(str, monitor.slo))}.")
-    for line in summaries.caveats(monitor, {"now": None}):
-        output.say(line, "dim")
+    _say_caveats(monitor, {"now": None})
     if not live_workers(target.queue or DEFAULT_QUEUE):
         output.say(f"Nothing reads it until a worker runs {monitor.reader_needed}, as in: tailtuner up", "yellow")
 
 
 def listing(options: Namespace) -> None:
-    watched = [each for each in glances(lambda status: current(status.assessment, time.time())) if each.assessment]
+    watched = [each for each in glances(lambda status: status.as_shown(time.time())) if each.assessment]
     as_json = {"monitors": [{"target": each.name} | (each.assessment or {}) for each in watched]}
     headings = ["Target", "Real traffic", "Alert", "Budget left", "p99", "Goodput"]
     rows = ([each.name, each.verdict, each.alert, each.budget, each.p99, each.goodput] for each in watched)
@@ -61,8 +63,7 @@ def status(options: Namespace) -> int:
     for line in filter(None, [assessment["problem"] or unread, assessment["frozen_because"]]):
         output.say(line, "yellow")
     output.print_facts(_facts(assessment))
-    for line in summaries.caveats(monitor, assessment):
-        output.say(line, "dim")
+    _say_caveats(monitor, assessment)
     return BY_VERDICT[verdict]
 
 
@@ -73,11 +74,20 @@ def remove(options: Namespace) -> None:
 
 def rules(options: Namespace) -> None:
     named = [services.monitor_named(name) for name in dict.fromkeys(options.names)]
-    output.write(export_rules(named or Monitor.objects.select_related("status", "target__server")))
+    monitors = named or Monitor.objects.select_related("status", "target__server")
+    output.write(export_rules(monitors, options.format, options.label or ()))
 
 
 def token(options: Namespace) -> None:
     output.write(metrics_token() + "\n")
+
+
+def _say_caveats(monitor: Monitor, assessment: dict[str, Any]) -> None:
+    for line in summaries.caveats(monitor, assessment):
+        output.say(line, "dim")
+    advice, flag = summaries.buckets_advice(monitor)
+    if flag:
+        output.say(f"{advice}\n  {flag}")
 
 
 def _facts(assessment: dict[str, Any]) -> list[tuple[str, str]]:

@@ -36,7 +36,7 @@ from console.alerts import services as alerts
 from console.monitoring.assessment import Windows, assess_composite, assess_now, assess_period, window_lengths_s
 from console.monitoring.history import windows_of
 from console.monitoring.models import State, Status, locked_status, silence_s
-from console.monitoring.tuning import find_tuning
+from console.monitoring.tuning import find_energy, find_tuning
 
 ASSESSMENT_FORMAT = 1
 
@@ -60,7 +60,7 @@ def judge(status: Status, now_s: float) -> None:
     """Inside the transaction that locked the status, which it saves."""
     monitor, memory, state = status.monitor, status.remembered, _state(status, now_s)
     if not 0 <= now_s - memory.tuning_s < silence_s():
-        memory.tuning, memory.tuning_s = find_tuning(monitor), now_s
+        memory.tuning, memory.energy, memory.tuning_s = find_tuning(monitor), find_energy(monitor), now_s
     windows, now = windows_of(status, window_lengths_s(monitor), now_s), None
     if state == State.WATCHING:
         now = assess_now(monitor, windows, memory.tuning, replicas=memory.replicas)
@@ -76,6 +76,7 @@ def judge(status: Status, now_s: float) -> None:
         "now": now,
         "period": assess_period(monitor, windows[PERIOD_S]),
         "tuning": msgspec.to_builtins(memory.tuning),
+        "energy": memory.energy,
         "alerts": _update_alarms(status, conditions, now_s),
     }
     status.judged_s = now_s

@@ -65,6 +65,7 @@ def _traffic(monitor: Monitor, asked_range: str) -> dict[str, Any]:
         "span_s": assessment["now"] and round(assessment["now"]["span_s"]),
         "doubt": summaries.why_in_doubt(assessment["now"]),
         "caveats": summaries.caveats(monitor, assessment),
+        "buckets": summaries.buckets_advice(monitor),
         "frozen": frozen_because(monitor.target),
         "incident": _incident(monitor, assessment, now_s),
         "objectives": _objectives(assessment),

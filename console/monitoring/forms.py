@@ -26,6 +26,10 @@ def _optional(label: str, help_text: str, widget: forms.Widget | None = None) ->
     return forms.CharField(label=label, help_text=help_text, widget=widget, required=False)
 
 
+class PrometheusRuleForm(SectionedForm):
+    label = _optional("Labels", "Those that your Prometheus's ruleSelector asks for, such as release=monitoring.")
+
+
 class MonitorForm(SectionedForm):
     sections = (("", ["stored_slo", "source", "slo", "rules", "probe"]),)
     optional_sections = (

@@ -8,6 +8,7 @@ from django.conf import settings
 from django.db import transaction
 from msgspec.structs import replace
 
+from benchmarks.monitoring.buckets import shared_bounds
 from benchmarks.monitoring.compliance import tally_leavers, tally_records
 from benchmarks.monitoring.counters import BRIDGED_INTERVALS, Cursor, Reading, advance
 from benchmarks.monitoring.failures import requests_inside
@@ -91,14 +92,14 @@ def _add(status: Status, tally: Tally) -> None:
 
 def _note_reading(status: Status, poll: Poll, reading: Reading, cursor: Cursor) -> list[str]:
     """What is missing from it."""
-    monitor, memory, series = status.monitor, status.remembered, reading.series.values()
+    monitor, memory = status.monitor, status.remembered
     if monitor.source == Source.GATEWAY:
         is_silent = poll.at_s - (status.read_s or status.began_s) > 2 * settings.MONITOR_INTERVAL_S
         return ["No gateway is sending its records."] if is_silent else []
     status.read_s = poll.at_s
     memory.simulated = reading.simulated
     memory.replicas = cursor.replicas
-    memory.bounds = {each.key: each.bounds[:-1] for each in series if each.key in LATENCIES}
+    memory.bounds = shared_bounds(reading.series.values())
     return [
         f"The server's metrics cannot show {each}." for each in monitor.watched if not can_show(each, memory.bounds)
     ]

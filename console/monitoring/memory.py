@@ -27,13 +27,14 @@ class Memory(msgspec.Struct, kw_only=True):
     probe: Probe | None = None  # The latest.
     stored_s: float = 0.0  # When totals last went into the history.
     tuning: Tuning | None = None
-    tuning_s: float = 0.0  # When it was looked up.
+    energy: dict[str, Any] | None = None  # From `find_energy`.
+    tuning_s: float = 0.0  # When those were looked up.
     peaks_rps: dict[int, float] = {}  # The highest demand of any five minutes, by the hour in which they ended.
 
     # Of the server, as it was last read.
     simulated: bool = False
     replicas: int = 1
-    bounds: dict[str, tuple[float, ...]] = {}  # Of each latency's buckets.
+    bounds: dict[str, tuple[float, ...]] = {}  # Of each latency's and stage's buckets.
 
     # Of what tailtuner itself is doing to it.
     own_load: bool = False  # Its time is being left out.

@@ -101,6 +101,11 @@ class Monitor(Audited):
         return parse_stages(self.stages.splitlines())
 
     @property
+    def limits(self) -> list[Objective]:
+        """Those that are watched, and its stages' budgets."""
+        return [*self.watched, *filter(None, (stage.objective(99) for stage in self.stage_list))]
+
+    @property
     def outside_stages(self) -> list[Stage]:
         return [stage for stage in self.stage_list if stage.metric]
 
@@ -140,11 +145,17 @@ class Status(models.Model):
         return Memory.of(self.memory)
 
     def as_shown(self, now_s: float) -> dict[str, Any]:
-        """For pages. Alerts and gates wait out a few failed readings, but a dead server must not show a tick."""
-        assessment, has_failed = current(self.assessment, now_s), self.problem and (self.read_s or 0) < self.judged_s
-        if has_failed and assessment["state"] == State.WATCHING and self.monitor.source != Source.GATEWAY:
-            return assessment | {"state": State.NO_DATA, "now": None}
-        return assessment
+        """For pages, commands, the API and /metrics. A dead server must not show a tick, though alerts wait a while.
+
+        An assessment that nobody has renewed says nothing of the present either, though its budgets still stand.
+        """
+        nothing: dict[str, Any] = dict.fromkeys(("at_s", "period", "tuning", "energy"))
+        shown = nothing | {"alerts": [], "simulated": False} | self.assessment
+        unknown = {"state": State.NO_DATA, "now": None}
+        if now_s - (shown["at_s"] or 0) > silence_s():
+            return shown | unknown | {"restarting": False}
+        has_failed = self.problem and (self.read_s or 0) < self.judged_s and self.monitor.source != Source.GATEWAY
+        return shown | unknown if has_failed and shown["state"] == State.WATCHING else shown
 
 
 class Total(models.Model):
@@ -172,11 +183,3 @@ def only_machine(url: str | None, machine: str | None) -> str:
 
 def silence_s() -> float:
     return float(SILENT_INTERVALS * settings.MONITOR_INTERVAL_S)
-
-
-def current(assessment: dict[str, Any], now_s: float) -> dict[str, Any]:
-    """An assessment that nobody has renewed says nothing of the present, though its budgets still stand."""
-    if now_s - assessment.get("at_s", 0) <= silence_s():
-        return assessment
-    nothing: dict[str, Any] = {"at_s": None, "period": None, "alerts": [], "simulated": False, "tuning": None}
-    return nothing | assessment | {"state": State.NO_DATA, "restarting": False, "now": None}

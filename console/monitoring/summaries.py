@@ -1,12 +1,13 @@
 """An assessment in words, for pages and commands, and what its charts draw."""
 
+import math
 import time
 from typing import Any
 
 from django.conf import settings
 
+from benchmarks.monitoring.buckets import FLAG_ADVICE, inside_buckets, next_bound
 from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, goodput_rps, histogram_key, late_share
-from benchmarks.monitoring.export import next_bound
 from benchmarks.monitoring.histograms import VITALS
 from benchmarks.monitoring.wording import format_failures, format_latency, format_rates, format_seconds
 from benchmarks.reports.objectives import INCONCLUSIVE, MET, MISSED
@@ -16,8 +17,8 @@ from benchmarks.units import DAY_S, HOUR_S, format_share, format_span
 from console.monitoring.assessment import all_stages
 from console.monitoring.history import Slice, frozen_because, slices_of
 from console.monitoring.incident import describe_change, moment
-from console.monitoring.models import Monitor, Source, State, current
-from console.monitoring.prometheus import bounds_of
+from console.monitoring.models import Monitor, Source, State
+from console.monitoring.prometheus import bounds_of, buckets_flag
 from console.monitoring.services import settings_of
 
 RANGES_S = {"15m": 900, "1h": HOUR_S, "6h": 6 * HOUR_S, "24h": DAY_S, "3d": 3 * DAY_S, "30d": 30 * DAY_S}
@@ -38,13 +39,14 @@ def verdict_of(assessment: dict[str, Any]) -> str:
 
 def monitor_json(monitor: Monitor) -> dict[str, Any]:
     """Its present assessment, with its settings and what is wrong."""
-    assessment = current(monitor.status.assessment, time.time())
+    assessment = monitor.status.as_shown(time.time())
     return {
         "target": monitor.target.name,
         "settings": settings_of(monitor),
         "verdict": verdict_of(assessment),
         "problem": monitor.status.problem or None,
         "frozen_because": frozen_because(monitor.target) or None,
+        "buckets_flag": buckets_advice(monitor)[1] or None,
     } | assessment
 
 
@@ -86,18 +88,17 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
             "To see them all, use a Prometheus that reads each."
         )
     bounds = bounds_of(monitor)
-    limits = {(each.metric, each.limit_s, each.unit) for each in monitor.watched}
-    for metric, limit_s, unit in sorted(each for each in limits if each[0] in bounds):
-        above = next_bound(bounds[metric], limit_s)
-        limit = f"The {METRIC_LABELS[metric]} limit of {format_seconds(limit_s)}"
-        if above is None:
-            said.append(f"{limit} is beyond the server's last bucket, so nothing is surely late and nothing alerts.")
-        elif above > limit_s + 1e-9:
-            below = format_seconds(max((bound for bound in bounds[metric] if bound < limit_s), default=0))
-            said.append(
-                f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. The {unit} in it may be "
-                f"late or not, and alerts count only those above {format_seconds(above)}. A limit on a bound is exact."
-            )
+    for each in inside_buckets(monitor.limits, bounds):
+        above, label = next_bound(bounds[each.metric], each.limit_s), METRIC_LABELS.get(each.metric)
+        limit = f"The {f'{label} limit' if label else f'{each.metric} budget'} of {format_seconds(each.limit_s)}"
+        below = format_seconds(max((bound for bound in bounds[each.metric] if bound < each.limit_s), default=0))
+        alerts = f", and alerts count only those above {format_seconds(above)}" if label and above < math.inf else ""
+        said.append(
+            f"{limit} is beyond the server's last bucket, so nothing is surely late and nothing alerts."
+            if above == math.inf
+            else f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. The {each.unit} in it "
+            f"may be late or not{alerts}. A limit on a bound is exact."
+        )
     if now and now.get("left"):
         said.append(
             f"{now['left']:,} lost their caller during the reply. The server does not say whether callers timed out or "
@@ -105,6 +106,14 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
         )
     blind = "The server's metrics leave out requests that it never got, and time spent before it."
     return [*said, blind + ("" if monitor.probe else " A probe would notice a server that nobody can reach.")]
+
+
+def buckets_advice(monitor: Monitor) -> tuple[str, str]:
+    """A sentence, and the flag that it ends in. A gateway's records are exact without one."""
+    guess = (
+        "" if monitor.status.remembered.bounds else "Until the server is read, its buckets are taken to be the usual. "
+    )
+    return guess + FLAG_ADVICE, "" if monitor.source == Source.GATEWAY else buckets_flag(monitor)
 
 
 def chart_data(monitor: Monitor, range_s: float, now_s: float) -> dict[str, Any]:

@@ -1,10 +1,12 @@
-"""What a target was tuned for, and a workload like its traffic of today."""
+"""What a target was tuned for, the energy that it was measured to use, and a workload like its traffic of today."""
 
 import time
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import F, Q
 from django.utils import timezone
 
+from benchmarks.engines.knobs import engine_part
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.drift import Tuning, lengths_like
 from benchmarks.monitoring.histograms import LENGTHS
@@ -20,7 +22,8 @@ from console.slos.models import StoredSlo
 from console.studies.models import Study
 from console.workloads.models import StoredWorkload
 
-_STUDIES_TRIED = 10
+_STUDIES_TRIED = _RUNS_TRIED = 10
+_ENERGY_FIGURES = ("joules_per_request", "mean_watts")
 
 
 def find_tuning(monitor: Monitor) -> Tuning | None:
@@ -34,6 +37,22 @@ def find_tuning(monitor: Monitor) -> Tuning | None:
     brought = {each.study_id: each.after for each in rolled_out.filter(study__best__in=bests).order_by("pk")}
     tunings = [_tuning(run, monitor, brought.get(run.study_id, run.spec.launch)) for run in sound]
     return next((each for each in tunings if each.knee_rps), next(iter(tunings), None))
+
+
+def find_energy(monitor: Monitor) -> dict[str, Any] | None:
+    """Of its latest benchmark, or best trial, with a meter and the settings in force. No meter reads real traffic."""
+    spec, is_result = monitor.target.spec, Q(study=None) | Q(study__best=F("pk"))
+    runs = Run.objects.filter(is_result, target=monitor.target_id, state=State.COMPLETED, imported_from="")
+    for run in runs.for_listing().order_by("-pk")[:_RUNS_TRIED]:
+        if not (energy := (run.report or {}).get("energy")) or run.scenario or not run.ended_at:
+            continue
+        ran = run.launched_knobs or run.spec.knobs | engine_part(run.knobs)
+        if ran == (spec.own_knobs or spec.knobs) and spec.has_base(run.spec.launch) and run.spec.url == spec.url:
+            ends = (max(1 - energy["uncertainty"], 0), 1 + energy["uncertainty"])
+            figures = {key: energy[key] and [energy[key] * end for end in ends] for key in _ENERGY_FIGURES}
+            origin = {"run": run.pk, "load": run.load_text, "at_s": run.ended_at.timestamp()}
+            return origin | {"simulated": energy["source"] == "simulated"} | figures
+    return None
 
 
 def live_workload(monitor: Monitor) -> StoredWorkload:

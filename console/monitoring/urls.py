@@ -11,5 +11,6 @@ urlpatterns = [
     path("targets/<int:pk>/monitor/edit/", for_operators(views.edit), name="monitor-edit"),
     path("targets/<int:pk>/monitor/delete/", for_operators(views.delete), name="monitor-delete"),
     path("targets/<int:pk>/monitor/rules.yml", for_viewers(views.rules), name="monitor-rules"),
+    path("targets/<int:pk>/monitor/prometheusrule/", for_viewers(views.prometheus_rule), name="monitor-prometheusrule"),
     path("targets/<int:pk>/monitor/study/", for_operators(views.propose_study), name="monitor-study"),
 ]

@@ -9,9 +9,9 @@ from django.views.decorators.http import require_POST
 from console.core.forms import reporting_bad_input
 from console.core.pages import flashing_bad_input
 from console.monitoring import tuning
-from console.monitoring.forms import MonitorForm
+from console.monitoring.forms import MonitorForm, PrometheusRuleForm
 from console.monitoring.models import Monitor
-from console.monitoring.prometheus import export_rules
+from console.monitoring.prometheus import YAML, export_rules
 from console.targets.models import Target
 
 
@@ -44,10 +44,22 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
 
 def rules(request: HttpRequest, pk: int) -> HttpResponse:
     monitor = get_object_or_404(Monitor, target=pk)
-    headers = {"Content-Disposition": f'attachment; filename="tailtuner-{pk}.rules.yml"'}
     with flashing_bad_input(request):
-        return HttpResponse(export_rules([monitor]), content_type="application/yaml; charset=utf-8", headers=headers)
+        return _download(monitor, "rules")
     return redirect(monitor)
+
+
+def prometheus_rule(request: HttpRequest, pk: int) -> HttpResponse:
+    monitor, form = get_object_or_404(Monitor, target=pk), PrometheusRuleForm(request.GET or None)
+    if form.is_valid():
+        with reporting_bad_input(form):
+            return _download(monitor, "prometheusrule", form.cleaned_data["label"])
+    return render(request, "monitoring/prometheus_rule.html", {"form": form, "monitor": monitor})
+
+
+def _download(monitor: Monitor, kind: str, *labels: str) -> HttpResponse:
+    headers = {"Content-Disposition": f'attachment; filename="tailtuner-{monitor.target_id}.{kind}.yml"'}
+    return HttpResponse(export_rules([monitor], kind, labels), content_type=YAML, headers=headers)
 
 
 @require_POST

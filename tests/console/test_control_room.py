@@ -12,6 +12,7 @@ from console.audit.models import Entry
 from console.monitoring.incident import describe_change, moment
 from console.monitoring.models import Monitor
 from console.monitoring.services import save_monitor
+from console.monitoring.summaries import monitor_json
 from console.rollouts.models import Proposal, Rollout
 from console.slos.models import StoredSlo
 from console.targets import live_changes
@@ -70,6 +71,12 @@ def test_one_failed_reading_takes_the_tick_away_and_heads_the_first_page(operato
     for path in ("/", target.get_absolute_url()):
         text = operator_client.get(path).text
         assert ("It did not answer." in text, "✓" in text) == (True, False)
+    shown, metrics = monitor_json(Monitor.objects.get()), operator_client.get("/metrics").text
+    assert (shown["state"], shown["verdict"], "tailtuner_target_verdict{" in metrics) == (
+        "no_data",
+        "inconclusive",
+        False,
+    )
 
 
 def test_no_search_hides_a_target_that_pages(operator_client, target):

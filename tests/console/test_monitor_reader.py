@@ -1,8 +1,10 @@
+import json
 import socket
 import time
 from queue import Empty
 
 import pytest
+import yaml
 from prometheus_client import Histogram
 
 from console.core.secrets import Secrets
@@ -99,7 +101,8 @@ def test_a_real_prometheus_gives_replicas_and_outside_stages_and_fires_our_rules
     def scraped(count):
         wait_for(lambda: prometheus.query('sum(vllm:e2e_request_latency_seconds_count{job="chat"})') == [({}, count)])
 
-    with Prometheus({"chat": (urls, {}), "rag": ([search_url], {})}, export_rules([monitor])) as prometheus:
+    rules = json.dumps(yaml.safe_load(export_rules([monitor], "prometheusrule"))["spec"])  # As the operator writes it.
+    with Prometheus({"chat": (urls, {}), "rag": ([search_url], {})}, rules) as prometheus:
         stages = ["queue<=500ms", "decode<=1s", 'search<=200ms from search_seconds{job="rag"} x2']
         chosen = {"prometheus_url": prometheus.url, "stages": stages, "composite": "e2e:p99<=3s"}
         save_monitor(monitor.target, source="prometheus", **chosen)

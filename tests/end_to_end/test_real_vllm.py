@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +18,14 @@ from benchmarks.engines.deployment import deployment_forms
 from benchmarks.launchers.engine_flags import installed_flags
 from benchmarks.launchers.local import LocalLauncher
 from benchmarks.live_knobs import holding, set_live
+from benchmarks.monitoring.buckets import exact_flag, shared_bounds
+from benchmarks.monitoring.counters import Cursor, advance
+from benchmarks.monitoring.scraping import scrape
 from benchmarks.quality.answers import reference_answers
 from benchmarks.quality.tokenisers import check_same_tokeniser
 from benchmarks.quality.verdict import judge_answers
 from benchmarks.servers.discovery import discover
+from benchmarks.slo import parse_slo
 from benchmarks.units import format_ms, format_share
 from benchmarks.workloads.spec import Workload
 from tests.end_to_end.test_journeys import follow, submit
@@ -36,6 +41,7 @@ pytestmark = [
 ]
 ASKED = {"model": "smol", "messages": [{"role": "user", "content": "Count to ten."}], "temperature": 0, "max_tokens": 8}
 FILED_KNOBS = {"max_num_seqs": 7, "spec_width": 2, "prefix_caching": False}
+UNUSUAL_LIMITS = parse_slo(["e2e:p99<=290s, ttft:p99<=450ms, itl:p99<=45ms, tpot:p99<=30ms"])
 # The model's own template leaves tools out.
 TEMPLATE_WITH_TOOLS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -47,10 +53,11 @@ TEMPLATE_WITH_TOOLS = (
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Started from the config file that we export for FILED_KNOBS."""
+    """Started from the config file that we export for FILED_KNOBS, and the flag that we give for UNUSUAL_LIMITS."""
     command = VLLM.apply(parse_command(vllm_command())[0], FILED_KNOBS)
     (config := tmp_path_factory.mktemp("config") / "winner.yaml").write_text(deployment_forms(command)["vllm_config"])
     from_file = Command((*command.argv[: command.argv.index("serve") + 1], "--config", str(config)), command.env)
+    from_file = from_file.plus(*shlex.split(exact_flag("vllm", UNUSUAL_LIMITS, VLLM.metrics.usual_bounds)))
     launcher = LocalLauncher(engine=VLLM, command=from_file, api_key="sk-server", start_timeout_s=900)
     try:
         yield launcher.start({}, lambda: False, live=True)
@@ -203,6 +210,19 @@ def test_the_real_server_lists_the_flag_of_every_knob():
 
 def test_the_real_server_reads_our_config_file(server):
     assert discover(server).settings.items() >= FILED_KNOBS.items()
+
+
+def test_our_flag_makes_limits_exact_on_the_real_server_and_keeps_its_other_bounds(server):
+    _, cursor = advance(Cursor(), scrape(server, VLLM.metrics, "smol"), now_s=1000, interval_s=15)
+    headers = server.request_headers()
+    httpx.post(f"{server.url}/v1/chat/completions", json=ASKED, headers=headers, timeout=300, trust_env=False)
+    reading = scrape(server, VLLM.metrics, "smol")
+    tally, bounds = advance(cursor, reading, now_s=1015, interval_s=15)[0], shared_bounds(reading.series.values())
+    added = {key: {290} for key in bounds} | {"ttft": {0.45}, "itl": {0.03, 0.045}, "tpot": {0.03, 0.045}}
+    assert bounds == {key: tuple(sorted({*usual, *added[key]})) for key, usual in VLLM.metrics.usual_bounds.items()}
+    for each in UNUSUAL_LIMITS:
+        count, surely, perhaps = tally[each.metric].lateness(each.limit_s)
+        assert (count > 0, surely) == (True, perhaps)
 
 
 def test_the_real_server_answers_as_itself_and_a_subtly_damaged_copy_differs(server, tmp_path, monkeypatch):

@@ -11,7 +11,9 @@ _TOKEN_BOUNDS = [step * 10**zeros for zeros in range(5) for step in (1, 2, 5)]
 
 
 class MeteredServer:
-    def __init__(self, born_s=0.0):
+    def __init__(self, born_s=0.0, bounds=()):
+        """`bounds` replace the usual ones of some histograms."""
+        self._bounds = {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, _TOKEN_BOUNDS), **dict(bounds)}
         self.restart(born_s)
 
     def restart(self, born_s):
@@ -28,7 +30,7 @@ class MeteredServer:
         self._finishes = Counter("vllm:request_success", "", ["finished_reason"], registry=self.registry)
         self._histograms = {
             key: Histogram(VLLM.metrics.histograms[key][0], "", ["model_name"], buckets=bounds, registry=self.registry)
-            for key, bounds in {**VLLM.metrics.usual_bounds, **dict.fromkeys(LENGTHS, _TOKEN_BOUNDS)}.items()
+            for key, bounds in self._bounds.items()
         }
         self.serve(0)
         self.stream(0)

@@ -136,9 +136,16 @@ def add_monitor(commands: Commands) -> None:
     listing = actions.add("list", "monitors:listing", "list the monitored targets, worst first")
     add_json(listing.examples("tailtuner monitor list"))
     actions.add_named("monitor", "prod", _MONITOR_ACTIONS)
-    summary, example = "print the alerts as rules for Prometheus", "tailtuner monitor rules > tailtuner.rules.yml"
-    rules = actions.add("rules", "monitors:rules", summary).examples(example)
+    rules = actions.add("rules", "monitors:rules", "print the alerts as rules for Prometheus").examples(
+        "tailtuner monitor rules > tailtuner.rules.yml",
+        "tailtuner monitor rules prod --format prometheusrule --label release=monitoring > prod.rules.yml",
+    )
     rules.add_argument("names", nargs="*", metavar="NAME", help="the targets (default: all that are monitored)")
+    formats = "a rule file (the default), or a PrometheusRule for each target"
+    rules.add_argument("--format", choices=["rules", "prometheusrule"], default="rules", help=formats)
+    rules.add_argument(
+        "--label", action="append", metavar="NAME=VALUE", help="a label for a ruleSelector to pick it by"
+    )
     token = actions.add("token", "monitors:token", "print the bearer token of the console's /metrics")
     token.examples("tailtuner monitor token")
 

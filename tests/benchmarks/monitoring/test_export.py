@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import yaml
 
 from benchmarks.engines.catalog import VLLM
-from benchmarks.monitoring.export import Exposed, Watched, rule_file
+from benchmarks.errors import BadInput
+from benchmarks.monitoring.export import Exposed, Watched, prometheus_rules, rule_file
 from benchmarks.monitoring.rules import parse_rules
 from benchmarks.slo import parse_slo
 from tests.support.prometheus import promtool
@@ -26,9 +28,9 @@ def firing(at, name, **expected):
     return {"expr": query, "eval_time": at, "exp_samples": [each | {"value": 1} for each in labels]}
 
 
-def check_in_prometheus(series, checks, tmp_path, monitor=None):
+def check_in_prometheus(series, checks, tmp_path, monitor=None, alerts=()):
     inputs = [{"series": name, "values": values} for name, values in series.items()]
-    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks, "alert_rule_test": alerts}
     (tmp_path / "rules.yml").write_text(rule_file([monitor or watched(1)]))
     text = json.dumps({"rule_files": ["rules.yml"], "tests": [case]}, ensure_ascii=False)
     (tmp_path / "test.yml").write_text(text.replace("\u2028", "\\u2028").replace("😀", "\\U0001f600"))
@@ -39,6 +41,54 @@ def test_promtool_accepts_the_rules(tmp_path):
     for monitors in ([], [watched(1), watched(2, r'pod=~"a\\.b.*",x!="\""')]):
         (tmp_path / "rules.yml").write_text(rule_file(monitors))
         assert "SUCCESS" in promtool("check", "rules", "--lint-fatal", tmp_path / "rules.yml")
+
+
+def test_each_target_is_a_prometheus_rule_with_the_same_group_as_in_a_rule_file():
+    monitors = [watched(1), watched(22)]
+    resources = list(yaml.safe_load_all(prometheus_rules(monitors, ["release=on", "a.b/c_d=1,empty="])))
+    assert [each["spec"]["groups"][0] for each in resources] == yaml.safe_load(rule_file(monitors))["groups"]
+    assert {name: value for name, value in resources[1].items() if name != "spec"} == {
+        "apiVersion": "monitoring.coreos.com/v1",
+        "kind": "PrometheusRule",
+        "metadata": {
+            "name": "tailtuner-target-22",
+            "labels": {"app.kubernetes.io/part-of": "tailtuner", "release": "on", "a.b/c_d": "1", "empty": ""},
+            "annotations": {"tailtuner/target": NAME},
+        },
+    }
+
+
+@pytest.mark.parametrize("label", ["release", "=a", "a=-b", "a=é", "A.com/b=c", "a/b/c=d", f"a={'b' * 64}", "a=b=c"])
+def test_a_label_that_kubernetes_would_refuse_is_refused(label):
+    with pytest.raises(BadInput, match="not a Kubernetes label"):
+        prometheus_rules([], [label])
+
+
+def test_an_alerts_words_and_link_stay_text(tmp_path):
+    link = 'https://console/{{ "x" }}/targets/1/'
+    labels = {"severity": "page", "target": NAME, "target_id": "1"}
+    expected = {"exp_labels": labels, "exp_annotations": {"summary": f"{NAME} has no metrics", "link": link}}
+    alerts = [{"eval_time": "5m", "alertname": "TailtunerNoData", "exp_alerts": [expected]}]
+    check_in_prometheus({}, [], tmp_path, watched(1)._replace(link=link), alerts)
+
+
+@pytest.mark.parametrize("exported", [[1.0, 1.5], [1.0, 1.2, 1.5]], ids=["before", "after"])
+def test_a_bound_that_only_some_replicas_or_times_have_makes_no_request_late(tmp_path, exported):
+    """Of each replica's 100 a minute, 10 take over 1.2 s, and 2 of those over 1.5 s. One gets a bound at 1.2 s."""
+    series = {}
+    for pod, values in (("old", "0+{0}x40"), ("restarted", "0+{0}x20 {0}+{0}x19")):
+        series[f'e2e_count{{pod="{pod}"}}'] = values.format(100)
+        series |= {f'e2e_bucket{{pod="{pod}",le="{le}"}}': values.format(n) for le, n in (("1.5", 98), ("+Inf", 100))}
+    series['e2e_bucket{pod="restarted",le="1.2"}'] = "_x21 90+90x19"
+    histograms = {"e2e": Exposed("e2e", exported, usual_bounds=[1.0, 1.5])}
+    checks = [
+        {"expr": f'round(sum(tailtuner:late_share{{window="{window}"}}), 0.001)', "eval_time": at}
+        | {"exp_samples": [{"labels": "{}", "value": share}]}
+        for at, window, share in (("15m", "5m", 0.02), ("23m", "5m", 0.02), ("35m", "5m", 0.06), ("35m", "1h", 0.02))
+    ]
+    check_in_prometheus(
+        series, checks, tmp_path, Watched(1, NAME, 'pod!=""', parse_slo(["e2e:p99<=1.2s"]), [], histograms)
+    )
 
 
 def test_prometheus_fires_and_resolves_them_when_it_should(tmp_path):
