@@ -54,11 +54,11 @@ def kserve(arguments: Command, *, is_whole: bool, takes_secrets: bool = False) -
     """The runtime's own arguments come first, and give the model its name and its port."""
     flags = [each for each in arguments.flags() if each.name not in (*_PLACED_BY_THE_STACK, "--served-model-name")]
     gpus = {"nvidia.com/gpu": str(count)} if (count := _gpus(arguments, is_whole)) else {}
-    model = {
+    model: dict[str, Any] = {
         "args": [word for each in flags for word in each.words],
         "env": _variables(arguments),
         "envFrom": takes_secrets and [{"secretRef": {"name": SECRET}}],
-        "resources": gpus and {"limits": gpus, "requests": dict(gpus)},
+        "resources": {part: dict(gpus) for part in ("limits", "requests") if gpus},
     }
     predictor = {"model": {key: value for key, value in model.items() if value}}
     patch = {"apiVersion": "serving.kserve.io/v1beta1", "kind": "InferenceService", "spec": {"predictor": predictor}}

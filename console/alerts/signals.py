@@ -14,8 +14,8 @@ from console.alerts.models import Alert, Receiver, Severity
 from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.core.removal import removal_checked
 from console.jobs.models import ACTIVE_STATES, State
-from console.rollouts.models import Decision, Outcome, Proposal, Rollout, Watch, concluded
-from console.rollouts.selectors import awaits_decision
+from console.rollouts.models import UNDECIDED, Decision, Outcome, Proposal, Rollout, Watch, concluded
+from console.rollouts.selectors import awaits_decision, is_waiting
 from console.targets.models import Server, Target, restored
 from console.targets.selectors import is_serving
 
@@ -34,6 +34,10 @@ def _alert_on_rollout(rollout: Rollout, **_: Any) -> None:
     simulated = " (simulated)" * rollout.simulated
     tried = rollout.settings_text
     about: dict[str, Any] = {"detail": f"Settings: {tried}. {rollout.reason}", "link": rollout.get_absolute_url()}
+    if not rollout.outcome and rollout.handover:
+        title, key = f"{rollout} no longer guards a change to {target}{simulated}", f"{_PAUSED}:{rollout.stream}"
+        announce(key, target=target, kind=_PAUSED, severity=Severity.TICKET, title=title, **about)
+        return
     if not rollout.outcome:
         title = f"{target} is down: {rollout} could not be rolled back{simulated}"
         if is_serving(target):
@@ -43,9 +47,11 @@ def _alert_on_rollout(rollout: Rollout, **_: Any) -> None:
             announce(key, target=target, kind=_DOWN, severity=Severity.TICKET, title=title, **about)
         return
     resolve(_key(_DOWN, target.pk))
-    if rollout.outcome == Outcome.PAUSED:
-        title = f"{rollout} on {target} waits for a decision{simulated}"
-        fire(_key(_PAUSED, rollout.pk), target=target, kind=_PAUSED, severity=Severity.TICKET, title=title, **about)
+    if rollout.outcome in UNDECIDED:
+        severity, title = Severity.TICKET, f"{rollout} on {target} waits for a decision{simulated}"
+        if rollout.outcome == Outcome.REVERT_NEEDED:
+            severity, title = Severity.PAGE, f"Revert the change to {target}: it failed {rollout}{simulated}"
+        fire(_key(_PAUSED, rollout.pk), target=target, kind=_PAUSED, severity=severity, title=title, **about)
         return
     resolve(_key(_PAUSED, rollout.pk))
     (severity, verb), kind = _NOTICES[rollout.outcome], f"rollout_{rollout.outcome}"
@@ -100,6 +106,11 @@ def _waiting_proposals() -> Iterator[str]:
         detail = f"{proposal.settings_text}, from {proposal.created_by}. {proposal.held_because}".strip()
         key = _key(_PROPOSED, proposal.pk)
         fire(key, target=target, kind=_PROPOSED, severity=Severity.TICKET, title=title, detail=detail, link=link)
+        yield key
+    for rollout in filter(is_waiting, Rollout.objects.filter(state__in=ACTIVE_STATES).defer("traffic")):
+        title, key = f"{rollout} waits for its change to be applied", f"{_PROPOSED}:{rollout.stream}"
+        about: dict[str, Any] = {"detail": f"{rollout.settings_text}.", "link": rollout.get_absolute_url()}
+        fire(key, target=rollout.target, kind=_PROPOSED, severity=Severity.TICKET, title=title, **about)
         yield key
 
 

@@ -17,7 +17,7 @@ from console.targets.models import Setting
 
 router = Subject("Rollouts")
 
-Outcome = Literal["promoted", "rolled_back", "paused"]
+Outcome = Literal["promoted", "rolled_back", "paused", "revert_needed"]
 Decision = Literal["open", "approved", "rejected", "superseded"]
 
 
@@ -96,11 +96,11 @@ def propose(request: HttpRequest, body: ChangeIn) -> Json:
 
 @router.get("/proposals/{int:proposal}", response=ProposalOut)
 def get_proposal(request: HttpRequest, proposal: Number) -> Json:
-    """Read a proposal, with the outage to expect."""
+    """Read a proposal, with the outage to expect, and any change that a Deployment's owners must commit."""
     shown = get_object_or_404(Proposal, pk=proposal)
-    change = summaries.change_context(shown.target, shown.launch, shown.study, shown.choice)
+    change = summaries.proposal_context(shown)
     del change["changes"], change["base_changes"]  # Its own keys say what it sets.
-    return _proposal_json(shown) | {"watch": summaries.watch_text(shown)} | change
+    return _proposal_json(shown) | change
 
 
 @router.post("/proposals/{int:proposal}/approve", response={202: RolloutOut})

@@ -1,9 +1,10 @@
 """`tailtuner rollout` and `shift`."""
 
 from argparse import Namespace
+from contextlib import suppress
 
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import BadInput, CannotMeasure
+from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
 from console.accounts.roles import current_actor
 from console.choices.models import Choice
 from console.cli import output
@@ -15,10 +16,11 @@ from console.gateways.models import Shift
 from console.gateways.summaries import shift_headline, shift_json
 from console.jobs.launch import Launch
 from console.rollouts import proposals, services, summaries
-from console.rollouts.models import Outcome, Rollout
+from console.rollouts.models import UNDECIDED, Outcome, Rollout
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import rollout_numbered
 from console.targets.history import last_judged
+from console.targets.launchers import handover_of
 from console.targets.models import Standing, Target
 from console.targets.selectors import target_named
 from console.targets.services import require_managed
@@ -31,6 +33,9 @@ def start_rollout(options: Namespace) -> Rollout:
         return _return(options)
     values = proposals.resolve_rollout(request_from(options, RolloutRequest), output.note)
     job = services.start_rollout(**values, **job_owner())
+    with suppress(TailtunerError):  # The job reports it.
+        if job.wait_s and (handover := handover_of(values["target"], job.after)):
+            output.note(f"{handover['owner']} owns it. Apply this change once it is asked for:\n{handover['text']}")
     _warn(values["target"], job.after, job.choice)
     return job
 
@@ -49,7 +54,11 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
         base = [(name.capitalize(), result[name]) for name in names if result[name]]
         how = [("Applied", summaries.way_text(job))] if job.is_live or job.restart_reason else []
         output.print_facts([("In force", in_force), *base, *how, ("Serving at", result["url"] or "stopped")])
-        if job.outcome == Outcome.PAUSED:
+        if job.handover and job.outcome in UNDECIDED:
+            output.say(
+                f"Revert the change, or decide with: tailtuner rollout --promote {job.pk} or --watch-again {job.pk}"
+            )
+        elif job.outcome == Outcome.PAUSED:
             choices = f"--promote {job.pk}, --roll-back {job.pk} or --watch-again {job.pk}"
             output.say(f"Decide with: tailtuner rollout {choices}")
     return 0 if options.roll_back else BY_VERDICT[summaries.VERDICTS[job.outcome]]

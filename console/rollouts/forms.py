@@ -18,6 +18,7 @@ from console.rollouts.models import Proposal, Watch
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import DEFAULT_WATCH_S
 from console.runs.forms import LOAD_KINDS, AnyLoadForm, LoadJobForm
+from console.runs.prefills import like_slo
 from console.slos.forms import SloField
 from console.studies.models import Study
 from console.targets.models import Target
@@ -57,7 +58,11 @@ class ChangeForm(AnyLoadForm):
     mode = forms.ChoiceField(label="Kind", widget=forms.RadioSelect, initial="open", choices=_WATCH_KINDS)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        """It opens on the SLO that its target is watched by, since the newest may be another service's."""
+        given = kwargs.get("initial") or {}
+        target = next((each for each in _CHANGEABLE.all() if str(given.get("target", each.pk)) == str(each.pk)), None)
+        monitor = getattr(target, "monitor", None)
+        super().__init__(*args, **kwargs | {"initial": (like_slo(monitor.slo) if monitor else {}) | given})
         if not current_actor().is_admin:
             del self.fields["launch"], self.fields["image"]
 

@@ -82,7 +82,7 @@ def _rolled_out(rollout: Rollout, target: Target) -> dict[str, Any]:
 
 def _undone_by(rollout: Rollout, target: Target) -> Setting | None:
     """The settings before it, while its own are the latest. An undo of an undo would bring the mistake back."""
-    if rollout.outcome != Outcome.PROMOTED or rollout.watch == Watch.NONE:
+    if rollout.outcome != Outcome.PROMOTED or rollout.watch == Watch.NONE or rollout.handover:
         return None
     history = list(target.history.all()[:2])
     return history[1] if len(history) == 2 and history[0].link == rollout.get_absolute_url() else None

@@ -18,15 +18,18 @@ from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.jobs.resources import machine_of
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
-from console.targets.models import Server, Target, restored
+from console.targets.history import settle_trial
+from console.targets.models import Server, Standing, Target, owners_changed, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
 SIDE_WORDS = {BEFORE: "old", AFTER: "new"}
 _GOOD = "good"
 UNSET = "unset"  # In `bases`: the values that the server had for the live knobs that the settings leave out.
 _SHORTEST_HALVED_S = 480.0
+_PROPOSALS_WAIT_S = 7200.0
 
-concluded = Signal()  # With `rollout`, which has an outcome or could not be rolled back. Sent inside a transaction.
+# With `rollout`, which has an outcome, could not be rolled back, or has given up waiting. Sent inside a transaction.
+concluded = Signal()
 freeze_checked = Signal()  # With `target`. A receiver that forbids automatic changes to it answers with the reason.
 
 
@@ -52,6 +55,10 @@ class Outcome(models.TextChoices):
     PROMOTED = "promoted"
     ROLLED_BACK = "rolled_back"
     PAUSED = "paused"
+    REVERT_NEEDED = "revert_needed"  # It would have been rolled back, but only the Deployment's owners can.
+
+
+UNDECIDED = (Outcome.PAUSED, Outcome.REVERT_NEEDED)
 
 
 class RolloutQuerySet(models.QuerySet["Rollout"]):
@@ -59,7 +66,7 @@ class RolloutQuerySet(models.QuerySet["Rollout"]):
         """Under way, or paused or cut short with no later rollout having changed its target."""
         changes = Rollout.objects.filter(target=OuterRef("target")).exclude(step=Step.BEFORE)
         is_last_change = Exists(changes.filter(pk=OuterRef("pk"))) & ~Exists(changes.filter(pk__gt=OuterRef("pk")))
-        return self.filter(Q(state__in=ACTIVE_STATES) | Q(is_last_change, outcome__in=("", Outcome.PAUSED)))
+        return self.filter(Q(state__in=ACTIVE_STATES) | Q(is_last_change, outcome__in=("", *UNDECIDED)))
 
 
 class Rollout(LoadJob):
@@ -82,6 +89,8 @@ class Rollout(LoadJob):
     outages_s = fields.JSONField(default=list, blank=True)  # One a restart.
     runs = models.ManyToManyField(Run, related_name="rollouts", blank=True)
     traffic = fields.JSONField(default=dict, blank=True)  # "before" and "after": each objective's slices.
+    wait_s = models.FloatField(null=True, blank=True)  # For a Deployment's owners to make the change. Null: not at all.
+    handover = fields.JSONField(null=True, blank=True)  # That change as a Handover, "settings", and later "until_s".
     looks = models.PositiveBigIntegerField(default=0)  # That have ended.
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
     choice = models.ForeignKey(Choice, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
@@ -107,7 +116,16 @@ class Rollout(LoadJob):
 
     @property
     def settings_text(self) -> str:
-        return self.after.described(self.before)
+        return str(self.handover["settings"]) if self.handover else self.after.described(self.before)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.handover) or self.step != Step.BEFORE
+
+    @property
+    def waits_until_s(self) -> float:
+        """0 until it has asked the owners for the change."""
+        return float((self.handover or {}).get("until_s", 0))
 
     @property
     def resource(self) -> str:
@@ -152,7 +170,7 @@ class Rollout(LoadJob):
 
     def is_on_trial(self, target: Target) -> bool:
         """Only a pause puts settings in force that are not yet good."""
-        return target.spec.has(self.after) and not target.spec.has(self.good)
+        return target.spec.has(self.after) and bool(self.handover or not target.spec.has(self.good))
 
     def conclude(self, outcome: Outcome, reason: str) -> None:
         self.outcome, self.reason = outcome, reason
@@ -183,6 +201,7 @@ class Proposal(Numbered, Audited):
     load_snapshot = fields.JSONField()
     snapshot_format = models.PositiveBigIntegerField(default=SNAPSHOT_FORMAT)
     watch = fields.CharField(max_length=16, choices=Watch)
+    wait_s = models.FloatField(null=True, blank=True)
     decision = fields.CharField(max_length=16, choices=Decision, default=Decision.OPEN, db_index=True)
     held_because = models.TextField(blank=True)  # Why a policy did not approve it.
     created_by = fields.CharField(max_length=150, blank=True)
@@ -204,6 +223,10 @@ class Proposal(Numbered, Audited):
     @property
     def settings_text(self) -> str:
         return self.change.described(self.target.spec.launch if self.decision == Decision.OPEN else Launch())
+
+    @property
+    def longest_wait_s(self) -> float:
+        return self.wait_s or _PROPOSALS_WAIT_S
 
     def get_absolute_url(self) -> str:
         return reverse("proposal", args=[self.pk])
@@ -228,3 +251,15 @@ def _close_interrupted(target: Target, **_: Any) -> None:
     else:
         why = rollout.reason or "It was interrupted before its verdict, so the old settings were restored."
         rollout.conclude(Outcome.ROLLED_BACK, why)
+
+
+@receiver(owners_changed)
+def _close_reverted(target: Target, **_: Any) -> None:
+    rollout = target.rollout_set.exclude(step=Step.BEFORE).first()
+    if not (rollout and rollout.handover and rollout.outcome in ("", *UNDECIDED) and rollout.after != rollout.before):
+        return
+    is_latest = target.history.values_list("link", flat=True).first() == rollout.get_absolute_url()
+    if is_latest and target.spec.has_change(rollout.after, rollout.before):
+        settle_trial(target, Standing.ROLLED_BACK)
+        why = rollout.reason if rollout.outcome else "It had no verdict yet."
+        rollout.conclude(Outcome.ROLLED_BACK, f"Its owners reverted the change. {why}")

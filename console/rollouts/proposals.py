@@ -7,7 +7,7 @@ from django.db import transaction
 from msgspec.structs import replace
 
 from benchmarks.engines.knobs import Knobs, engine_part, format_knobs
-from benchmarks.errors import BadInput, blaming
+from benchmarks.errors import BadInput, CannotMeasure, blaming
 from benchmarks.options import assignments, options_of
 from benchmarks.reports.objectives import MET
 from benchmarks.reports.wording import format_rate
@@ -29,6 +29,7 @@ from console.runs.services import Notify, resolve_workload
 from console.slos.models import slo_named
 from console.studies.models import Study
 from console.studies.services import study_numbered
+from console.targets.launchers import handover_of
 from console.targets.models import Target
 from console.targets.selectors import measured_peak_rps, target_named
 
@@ -41,6 +42,9 @@ def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> di
         raise BadInput("No target was given. Give --target NAME; `tailtuner target list` shows them.", field="target")
     with blaming("target"):
         target = target_named(request.target)
+    if request.wait_s is not None and not target.spec.launcher.kubernetes:
+        raise BadInput(f"{target} is no Deployment, so it has no owner to wait for. Leave out --wait.", field="wait_s")
+    options_of(RolloutRequest)["wait_s"].check(request.wait_s)
     change = _asked_change(request, target)
     study = change["study"]
     with blaming("changes"):
@@ -55,7 +59,7 @@ def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> di
         workload, load = study.workload, watch_for_winner(study, watch, request.load.duration_s)
     else:
         load = request.load_for(workload := resolve_workload(request, notify))
-    guard = {"slo": slo_named(request.slo) or (study.slo if study else ()), "watch": watch}
+    guard = {"slo": slo_named(request.slo) or (study.slo if study else ()), "watch": watch, "wait_s": request.wait_s}
     return change | {"workload": workload, "load": load} | guard
 
 
@@ -72,6 +76,7 @@ def propose(
     study: Study | None = None,
     choice: Choice | None = None,
     needs_admin: bool = False,
+    wait_s: float | None = None,
     created_by: str,
 ) -> Proposal:
     change = replace(base or Launch(), knobs=changes)
@@ -89,6 +94,7 @@ def propose(
             workload_snapshot=msgspec.to_builtins(replace(workload, data=None)),
             load_snapshot=msgspec.to_builtins(load),
             watch=watch,
+            wait_s=wait_s,
             created_by=created_by,
         )
         for older in target.proposals.filter(decision=Decision.OPEN, created_by=created_by).exclude(pk=proposal.pk):
@@ -165,6 +171,7 @@ def approve(proposal: Proposal, *, by: str, inline: bool = False) -> Rollout:
             )
         names = ("changes", "workload", "load", "watch", "study", "choice", "needs_admin")
         same: dict[str, Any] = {name: getattr(proposal, name) for name in names} | {"base": proposal.change}
+        same["wait_s"] = proposal.longest_wait_s
         proposal.rollout = rollout = start_rollout(target=target, slo=slo, **same, created_by=by, inline=inline)
         proposal.save(update_fields=["rollout"])
     return rollout
@@ -175,7 +182,7 @@ def approve_by_policy(proposal: Proposal, *, by: str, frozen_because: str = "", 
     try:
         if not (hold := frozen_because or _doubt(proposal)):
             return approve(proposal, by=by, inline=inline)
-    except BadInput as error:
+    except (BadInput, CannotMeasure) as error:
         hold = str(error)
     proposal.refresh_from_db()
     proposal.held_because = hold
@@ -215,6 +222,8 @@ def _doubt(proposal: Proposal) -> str:
     study, target = proposal.study, proposal.target
     if not study or not study.findings:
         return "No study bears it out."
+    if handover := handover_of(target, proposal.launch):
+        return f"{handover['owner']} owns {target}, so a person must commit the change."
     if (choice := proposal.choice) and (why := why_held(choice, target, proposal.launch)):
         return why
     if not (choice or target.spec.has_base(proposal.launch)):

@@ -2,6 +2,7 @@
 
 from benchmarks.engines.knobs import Knobs
 from benchmarks.options import option
+from benchmarks.units import DAY_S
 from console.runs.requests import LoadRequest
 
 
@@ -45,6 +46,16 @@ class RolloutRequest(LoadRequest, frozen=True, kw_only=True):
         group="change",
         help="judge by the server's own metrics, and send no synthetic load",
         description="Judge by the server's own metrics, and send no synthetic load.",
+    )
+    wait_s: float | None = option(
+        group="change",
+        range=(1, 7 * DAY_S),
+        subject="The wait",
+        help="where GitOps or an operator owns the Deployment, wait this long for it to apply the change, and guard it",
+        label="Wait for a commit",
+        hint="Only where GitOps or an operator owns the Deployment. Blank: 2h.",
+        description="Where GitOps or an operator owns the Deployment, how long to wait for it to apply the change. A "
+        "proposal waits 2 hours by default, and a rollout fails with the patch.",
     )
     study: int | None = option(
         group="winner",

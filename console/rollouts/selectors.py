@@ -6,7 +6,7 @@ from benchmarks.engines.knobs import Knobs
 from benchmarks.vllm_plugin import ADMISSION_KNOBS
 from console.jobs.launch import Launch
 from console.jobs.models import ACTIVE_STATES, State
-from console.rollouts.models import Outcome, Rollout, Step, freeze_checked
+from console.rollouts.models import UNDECIDED, Outcome, Rollout, Step, freeze_checked
 from console.runs.models import Run
 from console.studies.models import Study
 from console.targets.models import Target
@@ -18,17 +18,24 @@ _RECENT_STARTS = 10
 def is_overtaken(rollout: Rollout) -> bool:
     """Its outcome says which settings are in force, and that no longer holds."""
     target, ended_at = rollout.target, rollout.ended_at
+    if target and rollout.handover and rollout.outcome == Outcome.ROLLED_BACK:  # Its owners did that, after its end.
+        return not target.spec.has_change(rollout.after, rollout.before)
     return bool(target and ended_at and target.history.filter(since__gt=ended_at).exists())
 
 
 def awaits_decision(rollout: Rollout) -> bool:
     """A later rollout, or stopping the target, decides it too."""
     target = rollout.target
-    if rollout.outcome != Outcome.PAUSED or rollout.is_active or not target or not is_serving(target):
+    if rollout.outcome not in UNDECIDED or rollout.is_active or not target or not is_serving(target):
         return False
     later = target.rollout_set.filter(pk__gt=rollout.pk)
     has_moved_on = later.exclude(step=Step.BEFORE).exists() or later.filter(state__in=ACTIVE_STATES).exists()
     return target.spec.has(rollout.after) and not has_moved_on
+
+
+def is_waiting(rollout: Rollout) -> bool:
+    """It has watched the old settings, and now the Deployment's owners are to apply the change."""
+    return bool(rollout.is_active and rollout.step == Step.BEFORE and rollout.waits_until_s)
 
 
 def restart_s(target: Target, study: Study | None = None) -> float | None:

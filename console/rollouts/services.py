@@ -81,6 +81,7 @@ def start_rollout(
     study: Study | None = None,
     choice: Choice | None = None,
     needs_admin: bool = False,
+    wait_s: float | None = None,
     **owner: Unpack[Owner],
 ) -> Rollout:
     """`base` has a new command or image, which only an admin may have given, and `secrets` are that command's."""
@@ -89,6 +90,7 @@ def start_rollout(
     change = msgspec.structs.replace(base or Launch(), knobs=changes)
     check_rollout(target=target, change=change, slo=slo, workload=workload, load=load, watch=watch)
     rollout = Rollout(**load_job_fields(target, slo, workload), watch=watch, study=study, choice=choice, **owner)
+    rollout.wait_s = wait_s
     return _submitted(rollout, target, changed(target, change), load, secrets or {})
 
 
@@ -122,6 +124,11 @@ def promote(rollout: Rollout, *, by: str) -> None:
 
 
 def roll_back(rollout: Rollout, *, by: str, inline: bool = False) -> None:
+    if rollout.handover and awaits_decision(rollout):
+        raise BadInput(
+            f"{rollout.handover['owner']} owns {rollout.spec.name}, so tailtuner cannot roll it back. Revert the "
+            f"change there, and {rollout} then counts as rolled back."
+        )
     _go_on(rollout, Step.ROLLING_BACK, f"Rolled back by {by}. {rollout.reason}", inline=inline)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.engines.deployment import stock_flag
 from benchmarks.engines.knobs import Knobs, format_knobs, format_value
+from benchmarks.errors import TailtunerError
 from benchmarks.monitoring.histograms import Lateness
 from benchmarks.monitoring.wording import format_shares
 from benchmarks.slo import POOLED, Objective
@@ -13,12 +14,13 @@ from console.choices.models import Choice
 from console.jobs.launch import Launch
 from console.jobs.target_spec import TargetSpec
 from console.rollouts.commands import stated_knobs
-from console.rollouts.models import AFTER, BEFORE, Outcome, Proposal, Rollout, Step, Watch
-from console.rollouts.selectors import new_admission_limits, restart_s
+from console.rollouts.models import AFTER, BEFORE, Decision, Outcome, Proposal, Rollout, Step, Watch
+from console.rollouts.selectors import is_waiting, new_admission_limits, restart_s
 from console.rollouts.winners import capacity_warnings
 from console.runs.summaries import report_json
 from console.studies.models import Study
 from console.targets.history import last_good, last_judged
+from console.targets.launchers import handover_of
 from console.targets.live_changes import unset_values, why_restart
 from console.targets.models import Server, Setting, Standing, Target
 from console.targets.selectors import is_serving, outage_warnings
@@ -26,19 +28,25 @@ from console.targets.servers import NEW_BASE
 from tuner.guard import LOOK_LENGTHS
 
 VERDICTS = {Outcome.PROMOTED.value: "met", Outcome.ROLLED_BACK.value: "missed", Outcome.PAUSED.value: "inconclusive"}
+VERDICTS[Outcome.REVERT_NEEDED.value] = "missed"
 
 _HEADLINES = {
     Outcome.PROMOTED.value: "✓ Promoted: the new settings are in force",
     Outcome.ROLLED_BACK.value: "✗ Rolled back: the last good settings serve again",
     Outcome.PAUSED.value: "? Paused for a decision: the new settings serve, on trial",
+    Outcome.REVERT_NEEDED.value: "✗ Revert the change: it failed its guard, and only its owners can undo it",
 }
 
 
 def rollout_headline(rollout: Rollout) -> str:
     if rollout.outcome == Outcome.PROMOTED and rollout.watch == Watch.NONE:
         return "Returned: the earlier settings are in force, with no watch" + " (simulated)" * rollout.simulated
+    if rollout.outcome == Outcome.ROLLED_BACK and rollout.handover:
+        return "✗ Rolled back: its owners reverted the change" + " (simulated)" * rollout.simulated
     if rollout.outcome:
         return _HEADLINES[rollout.outcome] + " (simulated)" * rollout.simulated
+    if rollout.handover:
+        return "It no longer waits for the change" if rollout.step == Step.BEFORE else "The change was not judged"
     return "No setting was changed" if rollout.step == Step.BEFORE else "The settings in force are yet to be restored"
 
 
@@ -183,6 +191,23 @@ def change_context(
     }
 
 
+def proposal_context(proposal: Proposal) -> dict[str, Any]:
+    """It asks a Deployment's cluster, since a change that was worked out earlier could undo a later commit."""
+    target, launch, handover = proposal.target, proposal.launch, None
+    context = change_context(target, launch, proposal.study, proposal.choice)
+    try:
+        handover = handover_of(target, launch) if proposal.decision == Decision.OPEN else None
+    except TailtunerError as error:
+        context["warnings"].insert(0, str(error))
+    if handover:
+        has_it = target.spec.has_change(target.spec.launch, launch)
+        context["outage"] = "As its owners replace its pods. If the change fails its guard, an alert asks for a revert."
+        context["warnings"] += [
+            "It has this change already, so the watch has no old settings to compare with."
+        ] * has_it
+    return context | {"watch": watch_text(proposal), "handover": handover}
+
+
 def describe_lateness(objective: Objective, slices: list[Lateness]) -> str:
     if not slices:
         return f"The server's metrics had no histogram for {objective.label}."
@@ -225,6 +250,8 @@ def rollout_json(rollout: Rollout) -> dict[str, Any]:
         "outages_s": rollout.outages_s,
         "live": rollout.is_live,
         "restart_reason": rollout.restart_reason or None,
+        "handover": rollout.handover and {key: rollout.handover[key] for key in ("owner", "form", "text")},
+        "waiting": is_waiting(rollout),
         "study": rollout.study_id,
         "choice": rollout.choice_id,
         "before": next((report_json(run) for run in reversed(runs) if run.role == BEFORE), None),

@@ -67,6 +67,8 @@ def decide(request: HttpRequest, pk: int) -> HttpResponse:
             return _on_to(request, rollout)
         if "promote" in request.GET:
             return render(request, "rollouts/promote.html", {"rollout": rollout})
+        if rollout.handover:
+            return _on_to(request, rollout)
         context = summaries.change_context(rollout.target, rollout.good)
         return render(request, "rollouts/roll_back.html", context | {"rollout": rollout})
     with flashing_bad_input(request):
@@ -90,11 +92,10 @@ def proposal(request: HttpRequest, pk: int) -> HttpResponse:
             if "reject" in request.POST:
                 proposals.reject(shown, by=by)
         return _on_to(request, shown)
-    target, study = shown.target, shown.study
+    study = shown.study
     context = {
         "proposal": shown,
-        **summaries.change_context(target, shown.launch, study, shown.choice),
-        "watch": summaries.watch_text(shown),
+        **summaries.proposal_context(shown),
         "decision": shown.choice and headline(shown.choice),
         "evidence": study and [study_headline(study)] * (not shown.choice) + gain_sentences(study),
     }

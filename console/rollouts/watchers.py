@@ -203,6 +203,7 @@ class TrafficWatcher:
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self.launcher = rollout, claim, launcher
         self.hold: Hold | None = None
+        self.caption = ""  # In the place of what a watch says of itself.
         self._reply_s = 0.0  # Within which nearly all replies of the last watch had ended.
 
     def watch_before(self, endpoint: Endpoint) -> str:
@@ -270,7 +271,9 @@ class TrafficWatcher:
             raise Disturbed(problem)
         seen_s = 0.0
         for number in range(count):
-            self._claim.emit("progress", {"share": number / count, "text": text})
+            self._claim.emit(
+                "progress", {"text": self.caption} if self.caption else {"share": number / count, "text": text}
+            )
             self._wait(watch_s / count)
             tallies, problem = self._read(endpoint, cursors)
             tally, seen_s = sum(tallies, Tally()), seen_s + min((each.seen_s for each in tallies), default=0.0)

@@ -28,9 +28,13 @@ def like_job(target: Target | None, url: str, workload: Workload, slo: Slo) -> V
         values["workload"] = stored.pk
     else:
         values |= {"workload": NEW, "new_workload": msgspec.to_builtins(_nameless(workload))}
+    return values | like_slo(slo)
+
+
+def like_slo(slo: Slo) -> Values:
     if same := next((each for each in StoredSlo.objects.all() if each.slo == slo), None):
-        return values | {"slo": same.pk}
-    return values | ({"slo": NEW, "new_slo": {"objectives": "\n".join(map(str, slo))}} if slo else {"slo": ""})
+        return {"slo": same.pk}
+    return {"slo": NEW, "new_slo": {"objectives": "\n".join(map(str, slo))}} if slo else {"slo": ""}
 
 
 def like_load(load: Load) -> Values:

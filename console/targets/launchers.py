@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import msgspec
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 from msgspec.structs import replace
@@ -49,6 +50,13 @@ def serving_host(target: Target, launch: Launch | None = None) -> Host | Attache
         host.in_force, host.own_images = target.spec.command, own_images(target)
         host.image = spec.image if len(host.own_images | {spec.image}) > 1 else ""
     return host
+
+
+def handover_of(target: Target, launch: Launch) -> dict[str, str] | None:
+    """The change to these settings, if only its owners may make it. It asks the cluster."""
+    if target.spec.launcher.kubernetes and isinstance(host := serving_host(target, launch), KubernetesLauncher):
+        return msgspec.to_builtins(host.handover(launch.knobs))
+    return None
 
 
 def own_images(target: Target) -> set[str]:

@@ -35,7 +35,15 @@ from console.jobs.workers import live_workers
 from console.targets import live_changes
 from console.targets.history import note_edit, note_return
 from console.targets.launchers import deployment_host, live_token, new_host, own_images, serving_host
-from console.targets.models import LAUNCH_FIELDS, Server, Target, drain_requested, restored, serving_resumed
+from console.targets.models import (
+    LAUNCH_FIELDS,
+    Server,
+    Target,
+    drain_requested,
+    owners_changed,
+    restored,
+    serving_resumed,
+)
 from console.targets.selectors import endpoint_of, given_endpoint, serving_target
 
 _FIRST_TOKEN_TIMEOUT_S = 120.0  # The first request can compile kernels.
@@ -60,6 +68,14 @@ class ServerController:
             claim.write(lambda: target.save(update_fields=["serve_at"]))
         self.host = serving_host(target)
         self._hosted = target  # With the command and image that the host launches, and the knobs in force.
+
+    def follow_owners(self) -> None:
+        """Goes on with whatever its owners have changed since."""
+        before = self.target.spec.launch
+        self._claim.patiently(lambda: adopt_owners_changes(self.target, self._claim.write))
+        if self.target.spec.launch != before:
+            self.host.stop()
+            self.host, self._hosted = serving_host(self.target), self.target
 
     def has_lost_lease(self) -> bool:
         """All that interrupts putting a target back after a job: Stop must not leave it down."""
@@ -392,6 +408,7 @@ def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], N
             Server.objects.filter(target=target).update(started_knobs={}, displaced={}, live=None)
         target.save(update_fields=[*LAUNCH_FIELDS, "sealed_secrets"])
         Server.objects.filter(target=target).update(image="")
+        owners_changed.send(ServerController, target=target)
         note_edit(target, why=why)
 
     write(adopt)

@@ -108,6 +108,7 @@ CASES = {
         *({"target": "managed", "knobs": {"max_num_seqs": 4}, **SLO, **load} for load in LOADS),
         {"target": "managed", "real_traffic": True, "duration_s": 40, "warmup_s": 3, **SLO},
         {"target": "managed", "study": "newest"},
+        {"target": "pods", "wait_s": 90, "concurrency": 2, **SLO},
         {"target": "managed", "choice": "newest"},
         {"target": "docker", "launch": "vllm serve other", "image": "vllm:2", "concurrency": 2, **SLO},
     ],
@@ -209,6 +210,9 @@ def with_rows(case, ways):
         return case | {"study": study.pk}
     if "choice" in case:
         return case | {"choice": stored_choice(Target.objects.get(name="managed"), {"command": "vllm serve n"}).pk}
+    if "wait_s" in case:
+        pods = {"namespace": "a", "deployment": "b", "url": "http://127.0.0.1:9"}
+        ways.admin("POST /targets", {"name": "pods", "launcher": {"kubernetes": pods}})
     if "image" in case:
         ways.admin("POST /targets", {"name": "docker", "launch": "vllm serve m", "launcher": {"docker": {}}})
     if "runs" in case or case == TWIN_OF_TARGET:

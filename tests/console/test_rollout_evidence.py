@@ -17,11 +17,13 @@ from console.cli.parsers import parser
 from console.cli.terminal import Terminal
 from console.jobs.launch import Launch
 from console.jobs.models import State
+from console.monitoring.models import Monitor
 from console.retention.services import expire
 from console.rollouts import services
 from console.rollouts.models import Proposal, Rollout, Step
 from console.runs.expiry import RECORDS, expiry_of
 from console.runs.models import Run
+from console.slos.models import StoredSlo
 from console.targets.history import last_good, note_setting
 from console.targets.services import start_upkeep
 from tests.support.crowding import finished_study
@@ -289,3 +291,9 @@ def test_the_form_for_real_traffic_leaves_out_what_it_hides(stage, operator_clie
     hidden = {"rate_rps": 5, "concurrency": 8, "timeout_s": "600s", "burstiness": 0.25, "arrivals": "poisson"}
     operator_client.post(reverse("rollout-new"), chosen | hidden | {"target": stage.target.pk, "mode": "traffic"})
     assert Proposal.objects.get().load == Load(duration_s=0.5, warmup_s=0)
+
+
+def test_the_form_opens_on_the_slo_that_the_target_is_watched_by(stage, operator_client):
+    own, _ = (StoredSlo.objects.create(name=name, objectives=f"e2e:p99<={name}") for name in ("2s", "9s"))
+    Monitor.objects.create(target=stage.target, objectives=own.objectives)
+    assert operator_client.get(reverse("rollout-new")).context["form"]["slo"].value() == own.pk

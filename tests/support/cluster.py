@@ -88,7 +88,8 @@ class ControlPlane(contextlib.ExitStack):
         return self
 
     def send(self, method, path, body=None, **query):
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        patch = "json-patch" if isinstance(body, list) else "merge-patch"
+        kind = f"application/{patch}+json" if method == "PATCH" else "application/json"
         return (
             self._admin.request(method, path, json=body, params=query, headers={"content-type": kind})
             .raise_for_status()

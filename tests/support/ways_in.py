@@ -196,7 +196,9 @@ class Ways:
             change = stored.change if isinstance(stored, Proposal) else stored.after
             values |= {"launch": str(change.command), "image": change.image, "choice": stored.choice_id}
             values |= {"knobs": change.knobs, "real_traffic": stored.watch == "traffic", "study": stored.study_id}
-            return values | msgspec.structs.asdict(stored.load) | {"target": stored.target.name}
+            return (
+                values | msgspec.structs.asdict(stored.load) | {"target": stored.target.name, "wait_s": stored.wait_s}
+            )
         server = server_options(stored.spec, stored.sealed_secrets)
         values |= server | {"target": "managed" if server["launch"] else "attached"}
         if isinstance(stored, Run):

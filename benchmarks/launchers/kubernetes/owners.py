@@ -100,7 +100,7 @@ def _service_patch(service: Object, launch: Launch, wanted: Command, change: Obj
     place = next((at for at, each in places.items() if each.get("name") == change["name"]), "model")
     if not (own := places.get(place) or predictor.get("model")):
         return ""
-    fields = {name: change[name] for name in ("image", "command", "args") if name in change}
+    fields: Object = {name: change[name] for name in ("image", "command", "args") if name in change}
     if place == "model":  # Its args follow the runtime's, and the last of a flag counts.
         theirs = Launch({"image": launch.image, "args": own.get("args", [])}, launch.engine).command
         if (args := _edited(launch.engine, theirs, launch.command, wanted)) is None:

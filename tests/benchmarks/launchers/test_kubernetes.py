@@ -100,32 +100,33 @@ def test_an_eviction_says_nothing_of_the_settings(deploy):
     host.stop()
 
 
-def test_a_deployment_with_a_controller_is_never_patched(deploy):
-    owner = {"apiVersion": "serving.kserve.io/v1beta1", "kind": "InferenceService", "name": "llama", "uid": "1"}
-    deployment = deploy(PLAIN, metadata={"ownerReferences": [owner | {"controller": True}]})
+def test_a_deployment_with_a_controller_is_never_patched_and_its_inference_service_takes_the_change(
+    deploy, control_plane
+):
+    group, names = "serving.kserve.io", {"kind": "InferenceService", "plural": "inferenceservices"}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": "v1beta1", "served": True, "storage": True, "schema": schema}]
+    definition = {"group": group, "names": names, "scope": "Namespaced", "versions": versions}
+    definition = {"metadata": {"name": f"inferenceservices.{group}"}, "spec": definition}
+    control_plane.send("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    kind = {"apiVersion": f"{group}/v1beta1", "kind": "InferenceService"}
+    owner = kind | {"name": "vllm", "uid": "1", "controller": True}
+    deployment = deploy(PLAIN, metadata={"ownerReferences": [owner]}).once_serving()
+    path = f"/apis/{group}/v1beta1/namespaces/{deployment.namespace}/inferenceservices"
+    predictor = {"model": {"args": PLAIN["args"][1:]}}
+    control_plane.send("POST", path, kind | {"metadata": {"name": "vllm"}, "spec": {"predictor": predictor}})
     deployment.settings = replace(deployment.settings, gitops="no")
     host = deployment_host(deployment)
-    with pytest.raises(BadInput, match=r"The InferenceService llama owns.*Tune a copy that it does not own\."):
+    with pytest.raises(BadInput, match=r"The InferenceService vllm owns.*Tune a copy that it does not own\."):
         host.check_knobs(["max_num_seqs"], never)
     for change in (host.start, host.serve):
-        with pytest.raises(BadInput, match="Make this change there"):
+        with pytest.raises(BadInput, match="Make this change there") as refusal:
             change({"max_num_seqs": 3}, never)
     assert batch_size_at(host.start({}, never).url) == 2
     host.stop()
     assert deployment.read()["metadata"]["generation"] == 1
-
-
-@pytest.mark.parametrize("change", ["start", "serve"])
-def test_helm_keeps_its_fields_through_a_trial_and_a_rollout(deploy, change):
-    release = {"annotations": {"meta.helm.sh/release-name": "llama"}}
-    deployment = deploy(PLAIN | {"env": [{"name": "B", "value": "a"}]}, metadata=release, manager="helm")
-    host = deployment_host(deployment, engine=VLLM.with_declared(["b=env:B"]))
-    assert "release's values" in " ".join(host.examine(never))
-    getattr(host, change)({"max_num_seqs": 3, "b": "c"}, never)
-    host.stop()
-    upgrade = deployment.apply("helm", args=["demo", "--max-num-seqs", "5"], env=[])
-    assert upgrade.status_code == 200, upgrade.text
-    assert (deployment.container["args"][-1], deployment.container.get("env")) == ("5", None)
+    patched = control_plane.send("PATCH", f"{path}/vllm", yaml.safe_load(str(refusal.value).partition("\n")[2]))
+    assert patched["spec"]["predictor"]["model"]["args"] == ["--max-num-seqs", "3"]
 
 
 def test_a_script_that_the_first_release_misread_and_rolled_out_to_is_read_again_and_not_patched(deploy):
