@@ -118,21 +118,28 @@ def _timed_turns(
     table: Table, sessions: Numbers, rows: Numbers, times_s: Floats, mark: str, options: ReadOptions
 ) -> tuple[Numbers, Floats | None, Columns]:
     """`rows` again, by when their session begins, with their arrivals."""
-    turns, unit = turn_numbers(table, sessions[rows]), _USUAL_UNITS.get(trace_format(table), "")
-    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options, unit))
-    firsts, earliest_s = np.arange(len(rows)) - turns + 1, np.full(sessions.max() + 1, np.nan)
+    earliest_s, notes = np.full(sessions.max() + 1, np.nan), table.document.notes
     np.fmin.at(earliest_s, sessions, times_s)
-    starts_s = np.where(np.isnan(times_s[rows[firsts]]), earliest_s[sessions[rows]], times_s[rows[firsts]])
     has_clock = np.nan_to_num(earliest_s).any() or (len(earliest_s) == 1 and not np.isnan(earliest_s[0]))
     if not has_clock:
-        table.document.notes.append(
+        notes.append(
             "The sessions have no common clock, so a replay starts them together. --concurrency or --rate paces them."
         )
     else:
         since_first_s(table, times_s, ~np.isnan(times_s))  # Refuses a span that is too long.
-    starts_s = np.nan_to_num(starts_s, nan=np.nanmin(earliest_s)) if has_clock else np.zeros(len(rows))
-    waited_s = np.cumsum(think_s)
-    arrivals_s = np.where(np.isnan(times_s[rows]), starts_s + waited_s - waited_s[firsts], times_s[rows])
+        kept = np.bincount(rows, minlength=len(table)) > 0
+        table.drop(kept, np.isnan(earliest_s)[sessions], table.columns["time"], "is blank in all its session's turns")
+        table.document.check_enough_kept(len(rows := rows[kept[rows]]))
+    turns, unit = turn_numbers(table, sessions[rows]), _USUAL_UNITS.get(trace_format(table), "")
+    think_s = np.nan_to_num(read_think_s(table, rows, turns, times_s, mark, options, unit))
+    firsts, waited_s = np.arange(len(rows)) - turns + 1, np.cumsum(think_s)
+    waited_s, starts_s = waited_s - waited_s[firsts], times_s[rows[firsts]] if has_clock else np.zeros(len(rows))
+    if (is_blank := np.isnan(starts_s)).any():
+        np.fmin.at(earliest_s, sessions[rows], times_s[rows] - waited_s)
+        starts_s[is_blank] = earliest_s[sessions[rows[is_blank]]]
+        count = (is_blank & (turns == 1)).sum()
+        notes.append(f"For {count:,} of the sessions, the first turn has no time. It is estimated from the others'.")
+    arrivals_s = np.where(np.isnan(times_s[rows]), starts_s + waited_s, times_s[rows])
     order = np.argsort(starts_s, kind="stable")
     columns = {"start_s": (starts_s - starts_s.min()).round(6), "turn": turns, "think_s": think_s}
     arrivals_s = np.sort(arrivals_s - arrivals_s.min()).round(6)

@@ -89,6 +89,14 @@ def test_rows_whose_session_is_blank_in_any_spelling_are_not_one_session(blank):
     assert not read(f"time_s,session,isl,osl\n0,{blank},5,1\n1,{blank},9,1\n").data.has_sessions
 
 
+def test_a_session_with_no_start_time_is_placed_by_its_later_turns_or_else_skipped():
+    timed = [aiperf("a", 9, timestamp=1000), aiperf("b", 9, timestamp=4000)]
+    file = read([*timed, aiperf("c", 7), aiperf("c", 7, timestamp=61_000, delay=10_000), aiperf("d", 5)])
+    assert [turn[:3] for turn in turns(file)] == [(0, 1, 0), (3, 1, 0), (50, 1, 0), (50, 2, 10)]
+    assert describe(file)["skipped"] == 1
+    assert "For 1 of the sessions, the first turn has no time" in " ".join(file.notes)
+
+
 def test_an_unreadable_think_time_is_refused():
     with pytest.raises(BadInput, match="line 2, column 'delay': 'soon' is not a think time"):
         read([aiperf("a", 1), aiperf("a", 1, delay="soon")])
