@@ -96,7 +96,7 @@ def power_sampler(
 ) -> PowerSampler | None:
     meter: Meter
     if server.is_simulated and (spec is None or spec.is_automatic):  # The emulator models its own power.
-        spec = MeterSpec(url=f"{endpoint.url}/metrics")
+        spec = MeterSpec(url=f"{endpoint.url}/metrics", is_automatic=True)  # A proxy may not pass that page on.
         meter = PageMeter(spec.url, ca_pem=endpoint.ca_pem)
     elif spec is None:
         return None

@@ -6,6 +6,7 @@ from benchmarks.power.spec import MeterSpec
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.reports.summary import summarise
+from benchmarks.server_info import EMULATOR_OWNER
 from benchmarks.servers import metrics
 from benchmarks.servers.discovery import discover
 from benchmarks.servers.measurement import measure, with_idle_power
@@ -52,6 +53,13 @@ def test_a_meter_that_fails_costs_only_the_energy(serve, steps):
     report = metered(Endpoint(url=serve().url), f"{meter.url}/metrics?token=secret", concurrency=2, requests=20)
     assert (report["energy"], report["requests"]["ok"], "energy_meter_failed" in codes(report)) == (None, 20, True)
     assert "secret" not in str(report["warnings"])
+
+
+def test_an_emulator_behind_a_proxy_has_no_energy_and_no_failed_meter(serve):
+    models = whole_reply(200, {"data": [{"id": "m", "owned_by": EMULATOR_OWNER}]})
+    proxy = serve(routes={"/v1/models": lambda: [models], "/metrics": lambda: [whole_reply(200, {})]})
+    report, _ = measured(proxy.url, concurrency=2, requests=20)
+    assert (report["source"], report["energy"], "energy_meter_failed" in codes(report)) == ("simulated", None, False)
 
 
 @pytest.mark.slow
