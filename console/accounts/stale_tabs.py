@@ -10,11 +10,13 @@ from django.shortcuts import render
 from django.urls import is_valid_path, reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 
+_UNSENT = "unsent"  # With this class on a page, static/js/drafts.js brings back what was typed.
+
 
 def to_login(request: HttpRequest) -> HttpResponse:
     """For a form sent after its session ended. Its own address may take only a POST, so login leads to its page."""
     if request.path != reverse("logout"):
-        messages.warning(request, "Nothing was done, since you were logged out. Log in, and try again.")
+        messages.warning(request, "Nothing was done, since you were logged out. Log in, and try again.", _UNSENT)
     return redirect_to_login(_page_of_form(request) or request.get_full_path())
 
 
@@ -32,7 +34,8 @@ def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
         messages.info(request, f"You are logged in already, as {request.user}.")
         return HttpResponseRedirect(_ours(request, request.POST.get("next", "")) or "/")
     if page and is_outdated:
-        messages.warning(request, "Nothing was done: that page was opened before your latest login. Try again here.")
+        text = "Nothing was done: that page was opened before your latest login. Try again here."
+        messages.warning(request, text, _UNSENT)
         return HttpResponseRedirect(page)
     context = {"page": page or request.get_full_path(), "is_foreign": reason.startswith(("Origin", "Referer"))}
     return render(request, "403_csrf.html", context, status=403)

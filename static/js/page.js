@@ -1,6 +1,10 @@
 // Behaviour that any page may use: copy and print buttons, fields that apply to one choice only, and forms that are
 // checked, and sent once.
 
+import { keepDraft, restoreDraft } from "./drafts.js";
+
+restoreDraft().forEach(unfoldTo);
+
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", async () => {
     const text = button.previousElementSibling;
@@ -69,6 +73,7 @@ document.addEventListener("submit", (event) => {
   if (!event.submitter?.formNoValidate && !isFilledIn(form)) return event.preventDefault();
   if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
   form.ariaBusy = "true";
+  keepDraft(form);
 });
 const release = () => document.querySelectorAll("form[aria-busy]").forEach((form) => (form.ariaBusy = null));
 addEventListener("pageshow", release);

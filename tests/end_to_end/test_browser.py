@@ -102,6 +102,37 @@ def test_an_open_page_keeps_up_and_says_when_it_cannot(tailtuner, page):
     expect(page.locator("#stale")).to_contain_text(re.compile(r"Not updated since .* UTC. You are logged out"))
 
 
+def test_what_was_typed_outlasts_a_logout_and_a_newer_login(tailtuner, page):
+    _, url, printed = tailtuner.up()
+
+    def log_in(tab):
+        tab.get_by_label("Username").fill("admin")
+        tab.get_by_label("Password").fill(re.search(r"not shown again:\s+(\S+)", printed)[1])
+        tab.get_by_role("button", name="Log in").click()
+
+    page.goto(f"{url}/targets/new/")
+    log_in(page)
+    typed = {"name": "typed", "address": "http://127.0.0.1:9"}
+    for name, text in (typed | {"api_key": "sk-hush"}).items():
+        page.locator(f"[name={name}]").fill(text)
+    page.context.clear_cookies(name="tailtuner_session")
+    page.locator("main button.primary").click()
+    expect(page.locator(".notice")).to_contain_text("you were logged out")
+    assert "sk-hush" not in page.evaluate("JSON.stringify(sessionStorage)")
+    log_in(page)
+    expect(page.locator("[name=name]")).to_have_value("typed")
+
+    page.context.request.get(tailtuner.login_link(url))
+    page.locator("main button.primary").click()
+    expect(page.locator(".notice")).to_contain_text("before your latest login")
+    for name, text in typed.items():
+        expect(page.locator(f"[name={name}]")).to_have_value(text)
+    page.locator("main button.primary").click()
+    expect(page.locator("h1")).to_contain_text("typed")
+    page.goto(f"{url}/targets/new/")
+    expect(page.locator("[name=name]")).to_have_value("")
+
+
 def test_a_form_is_sent_once_however_often_it_is_pressed(tailtuner, page):
     _, url = tailtuner.web()
     page.goto(tailtuner.login_link(url))
