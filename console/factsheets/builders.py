@@ -190,8 +190,9 @@ def period_factsheet(target: Target, start: datetime, end: datetime, inputs: Inp
     runs = list(found.filter(what_if=None).order_by("started_at").for_listing()[: _MOST_RUNS_IN_A_PERIOD + 1])
     if len(runs) > _MOST_RUNS_IN_A_PERIOD:
         raise BadInput(f"That period has over {_MOST_RUNS_IN_A_PERIOD:,} runs. Choose a shorter one.", field="start")
-    if not (runs := [run for run in runs if run.report and run.report["requests"]["sent"]]):
-        raise BadInput(f"{target} has no completed run from {span}. Widen the period, or measure it.", field="start")
+    if not (runs := [run for run in runs if run.report and run.report["requests"]["sent"] and not _is_short(run)]):
+        none = f"{target} has no completed run from {span}, short trials aside."
+        raise BadInput(f"{none} Widen the period, or measure it.", field="start")
     sheet, past = run_factsheet(runs[-1], inputs), [_past_run(run) for run in runs]
     counts = Counter(each.verdict or "with no SLO" for each in past)
     verdict, is_simulated = worst([each.verdict or "" for each in past]), any(run.simulated for run in runs)
@@ -288,6 +289,12 @@ def _not_measured(run: Run, result: Measurement, breaking_point: BreakingPoint |
         yield "idle power"
 
 
+def _is_short(run: Run) -> bool:
+    """Before its trials that decide, auto makes short ones, which can show a miss but not that a load holds."""
+    is_auto = run.study and run.study.plan_snapshot["strategy"] == AUTO
+    return bool(is_auto and (run.role == "probe" or (run.number == 1 and not run.load.replays_trace)))
+
+
 def _breaking_point(run: Run) -> BreakingPoint | None:
     """The load at which the SLO breaks, from the run's study or the latest sweep of its server, workload and SLO."""
     if not run.slo_specs or run.load.replays_trace or run.scenario or run.imported_from:
@@ -323,10 +330,7 @@ def _breaking_point_among(trials: list[Run], study: Study) -> BreakingPoint | No
         return None
     missed = [mark(each) for each in trials if (each.report or {})["verdict"] == "missed" or each.was_cut_as_lost]
     broke = min(missed, key=lambda each: each.load, default=None)
-    # Before its trials that decide, auto makes short trials, which can show a miss but not that a load holds.
-    is_auto = study.plan_snapshot["strategy"] == AUTO
-    long = (each for each in trials if not is_auto or (each.role != "probe" and each.number != 1))
-    within = [mark(each) for each in long if (each.report or {})["within_slo"]]
+    within = [mark(each) for each in trials if (each.report or {})["within_slo"] and not _is_short(each)]
     held = max((each for each in within if not broke or each.load < broke.load), key=lambda m: m.load, default=None)
     if not (held or broke):
         return None

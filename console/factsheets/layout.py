@@ -26,6 +26,7 @@ from console.factsheets.document import (
     Period,
 )
 from console.runs.summaries import TURN_HEADINGS, USUAL_METRICS, metric_heading, traffic_facts, turn_rows
+from console.studies.summaries import OVER_THE_LIMIT
 
 NOT_MEASURED, NOT_STATED = "not measured", "not stated"
 GROUPINGS = {"prompt_tokens": "Prompt tokens", "output_tokens": "Output tokens", "cohort": "Cohort"}
@@ -114,7 +115,7 @@ def _front(sheet: Factsheet) -> tuple[list[list[Section]], list[Section]]:
 
 def _against_the_slo(sheet: Factsheet) -> Section:
     result, before = sheet.on_front, sheet.before
-    tiles = [_objective_tile(each, before) for each in result.objectives]
+    tiles = [_objective_tile(each, result, before) for each in result.objectives]
     earlier = _totals(before) if before else {}
     for label, (figure, note) in _totals(result).items():
         if not (sheet.summary and label == "Energy per request"):  # The opening has it.
@@ -127,13 +128,18 @@ def _against_the_slo(sheet: Factsheet) -> Section:
     return Section(title, [Tiles(tiles), Text(caption, "muted")])
 
 
-def _objective_tile(objective: Objective, before: Measurement | None) -> Tile:
+def _objective_tile(objective: Objective, result: Measurement, before: Measurement | None) -> Tile:
     notes = [f"limit {format_ms(objective.limit_ms)}"]
     if objective.verdict == "missed":  # Failures alone can miss it, with a figure that is under the limit.
         notes.append(f"{objective.misses:,} of {objective.count:,} late or failed")
     earlier = (each for each in (before.objectives if before else ()) if each.spec == objective.spec)
     notes += [f"before: {format_ms(each.value_ms)}" for each in earlier]
-    return Tile(objective.label, format_ms(objective.value_ms), notes, verdict_cell(objective.verdict))
+    word = verdict_cell(objective.verdict)
+    if objective.verdict == "inconclusive" and result.trial_result == "within":  # As its study's page has it.
+        word = Cell("within, not proved")
+    elif objective.verdict == "inconclusive" and result.trial_result == OVER_THE_LIMIT:
+        word = Cell(OVER_THE_LIMIT) if (objective.value_ms or 0) > objective.limit_ms else word
+    return Tile(objective.label, format_ms(objective.value_ms), notes, word)
 
 
 def _totals(result: Measurement) -> dict[str, tuple[str, str]]:

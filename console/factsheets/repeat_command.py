@@ -17,6 +17,7 @@ from console.studies.models import Study
 from console.studies.requests import SearchRequest, StudyRequest
 from console.targets.requests import PLAIN_OPTIONS, ServerRequest, launcher_values
 from console.whatif.requests import SimulationRequest
+from console.workloads.services import read_with
 
 Values = dict[str, Any]  # By option.
 
@@ -98,7 +99,7 @@ def _simulator(run: Run) -> Values:
 
 def _traffic(job: LoadJob) -> Values:
     workload = job.workload
-    values = {workload.file.kind: workload.file.name} if workload.file else {}
+    values = {workload.file.kind: workload.file.name} | read_with(workload.file) if workload.file else {}
     lengths = {
         "prompt_tokens": None if workload.file else workload.prompt_tokens,
         "output_tokens": None if workload.is_trace else workload.output_tokens,

@@ -44,11 +44,16 @@ def reading_notes(about: dict[str, Any]) -> list[str]:
     return [*skips, *about["notes"]]
 
 
+def read_with(file: FileInfo) -> dict[str, Any]:
+    """The reading options that it was given."""
+    about = StoredFile.objects.filter(digest=file.digest).values_list("description", flat=True).first() or {}
+    return dict(about.get("read_with", {}))
+
+
 def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> None:
     """Only what was read from a file is stored, so it cannot be read in another way."""
-    about = StoredFile.objects.filter(digest=file.digest).values_list("description", flat=True).first() or {}
     for name, value in changed_in(options).items():
-        if about.get("read_with", {}).get(name) != value:
+        if read_with(file).get(name) != value:
             raise BadInput(
                 f"The original of {file.name} is not kept, so it cannot be read again with the "
                 f"{name.replace('_', ' ')} {value!r}. {remedy}",

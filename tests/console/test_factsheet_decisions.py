@@ -144,6 +144,23 @@ def test_a_period_with_a_missed_run_is_not_called_sound_for_its_latest(gpu):
     assert summary.decision == "This deployment needs attention: 1 of its 2 runs missed the SLO."
 
 
+def test_a_period_leaves_out_a_baseline_that_was_only_a_short_trial(gpu):
+    benchmark = stored_run(gpu)
+    study, (first, long) = stored_study(gpu, "auto", {"slowness": 3}, {"role": "baseline"})
+    for baseline, runs in ((first, [benchmark.pk]), (long, [benchmark.pk, long.pk])):
+        study.row().update(baseline=baseline)
+        sheet = period_factsheet(gpu, timezone.now() - timedelta(days=1), timezone.now(), Inputs())
+        assert ([each.run for each in sheet.period.runs], sheet.result.run, sheet.verdict) == (runs, runs[-1], "met")
+
+
+def test_a_tile_words_an_unproved_trial_as_its_studys_page_does(gpu):
+    def words(sheet):
+        return [tile.status.text for tile in layout_of(sheet).front[0][0].blocks[0].tiles if tile.status]
+
+    assert "within, not proved" in words(study_factsheet(tuned_study(gpu, proved=None), Inputs()))
+    assert "? inconclusive" in words(run_factsheet(stored_run(gpu, slowness=NEAR_THE_LIMIT), Inputs()))
+
+
 def test_a_choice_costs_all_its_replicas_and_advises_no_switch_that_is_not_proved():
     choice = stored_choice(stored("blue", "vllm serve m", DOCKER, currency="USD"), {"image": "vllm:2"})
     summary = choice_factsheet(choice, Inputs()).summary

@@ -16,6 +16,7 @@ from pypdf import PdfReader
 
 from benchmarks.engines.command import parse_command
 from benchmarks.errors import BadInput
+from benchmarks.files.options import ReadOptions
 from benchmarks.records import Records
 from benchmarks.reports.conditions import Conditions
 from benchmarks.slo import parse_slo
@@ -28,11 +29,13 @@ from console.factsheets.document import json_schema, read_factsheet
 from console.factsheets.exports import export
 from console.factsheets.inputs import Inputs
 from console.factsheets.models import FormerSecret, Version
+from console.factsheets.repeat_command import run_command
 from console.runs.models import Run
 from console.runs.records import export_run, report_fields, store_records
 from console.runs.services import load_job_fields
 from console.studies.models import Study
 from console.targets.models import Target
+from console.workloads.services import store_file
 from tests.support.stalling import records_with
 from tuner.plan import StudyPlan
 from tuner.space import Dimension
@@ -371,3 +374,11 @@ def test_gaps_sessions_and_the_hit_rate_are_on_the_sheet_and_the_page_or_said_to
     for text in [*texts_of(sheet).values(), "".join(page.split())]:
         for words in ("Hit rate 40% of prompt tokens; 50% were reusable", "400 of 400 replies stalled", "200 began"):
             assert "".join(words.split()) in text
+
+
+def test_the_command_that_repeats_a_run_reads_its_trace_in_the_same_way(gpu):
+    trace = io.BytesIO(b"time,prompt_tokens,output_tokens\n0,8,4\n5,8,4\n")
+    file = store_file(trace, name="day.csv", expect="trace", options=ReadOptions(time_unit="ms"))[0]
+    run = stored_run(gpu)
+    run.workload_snapshot = msgspec.to_builtins(Workload(file=file))
+    assert "--trace day.csv --time-unit ms" in run_command(run)
