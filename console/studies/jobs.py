@@ -15,6 +15,7 @@ from benchmarks.reports.objectives import INCONCLUSIVE
 from benchmarks.reports.timeline import Point
 from benchmarks.reports.warnings import warning
 from benchmarks.reports.wording import warns
+from benchmarks.units import format_span
 from benchmarks.workloads.spec import Load
 from console.jobs.claims import Claim, failure_of
 from console.jobs.models import State
@@ -64,6 +65,7 @@ class _StudyRunner:
         self._series = RunSeries(study, claim)
 
     def run(self) -> None:
+        restored = len(self._runs)
         if not (self._runs or self._plan.quality_role):  # A candidate's knobs only change live.
             self._server.check_flags([dimension.name for dimension in self._plan.engine_space], self._should_stop)
         while not (self._should_stop() or self._is_ruled_out) and (proposal := self._ask()):
@@ -89,11 +91,20 @@ class _StudyRunner:
                 raise CannotMeasure(self._runs[0].error)
             ending = self._search.ending or "The budget is spent."
             ran_out = self._search.ran_out_of_time or not self._search.ending
+            if ran_out and len(self._runs) == restored:
+                ending = self._why_no_trial()
             findings = (self._study.findings or {}) | {"ran_out_of_time": ran_out}
             if self._plan.quality_role:
                 findings |= {"dropped": self._search.was_dropped, "curve": _plain(self._search.curve())}
                 findings["untried"] = self._search.untried
             self._claim.save(self._study, ending=ending, findings=findings, verdict=self._search.conclusion() or "")
+
+    def _why_no_trial(self) -> str:
+        """For a study that was resumed."""
+        left_s, start_s = max(self._search.left_s, 0), self._search.restart_s
+        left, last, start = (format_span(round(each)) for each in (left_s, self._runs[-1].took_s or 0, start_s))
+        costs = f"its last took {last}" + f", and a start takes {start}" * (start_s >= 1)
+        return f"No trial was added, since the next needs more than the {left} left in the budget: {costs}."
 
     def _ask(self) -> Proposal | None:
         if self._plan.quality_role:  # Its choice keeps that up to date.

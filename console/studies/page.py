@@ -63,7 +63,7 @@ def next_step(study: Study) -> NextStep | None:
             return NextStep("Apply it to the target. It rolls back if the SLO suffers.", "Roll it out under guard", url)
         return NextStep("Start your server with the new flags.", "Show the flags", "#use-it")
     if study.ran_out_of_time and not (findings.get("proved") and study.plan.seeks_capacity):
-        text = "It ran out of time. With more, it goes on from its last trial."
+        text = f"{study.ending} With more time, it goes on from its last trial."
         return NextStep(text, "Add time", reverse("study-resume", args=[study.pk]), adds_time=True)
     if not study.best:
         url = f"{reverse('study-new')}?target={study.target_id or ''}"

@@ -455,12 +455,8 @@ def _where_it_broke(study: Study, best: Run) -> str:
     ]
     if not late_rates_rps:
         return "No higher rate was seen outside the SLO, so it may take more."
-    lowest = _arrival_rate(best, min(late_rates_rps))
+    lowest = format_rate(min(late_rates_rps), in_sessions=best.workload.has_sessions)
     return f"The lowest rate above the best trial's at which one was outside the SLO is {lowest}."
-
-
-def _arrival_rate(run: Run, rate_rps: float | None) -> str:
-    return format_rate(rate_rps, in_sessions=run.workload.has_sessions)
 
 
 def _describe_gain(gain: dict[str, Any], goal: Goal) -> str:

@@ -442,8 +442,22 @@ def test_a_study_that_ran_out_of_time_says_so_and_goes_on_with_more(server, monk
     server.change(fault=lambda run: after(monkeypatch, 150, None))
     study = studied(budget_s=200)
     assert (study.state, study.trials.count(), study_json(study)["ran_out_of_time"]) == ("completed", 1, True)
-    assert "It ran out of time" in operator_client.get(study.get_absolute_url()).text
+    assert (
+        "The budget has no room for another trial. With more time" in operator_client.get(study.get_absolute_url()).text
+    )
     server.change(fault=lambda run: None)
     operator_client.post(f"{study.get_absolute_url()}resume/", {"budget": "5m"})
     study = ran(Study.objects.get())
     assert (study.plan.added_s, study.best.number, study.ran_out_of_time) == (300, 2, False)
+
+
+def test_too_little_added_time_says_why_it_gave_no_trial_and_is_kept(server, operator_client):
+    study = studied(knobs="concurrency=1,2,4")
+    study.trials.filter(number__gt=1).delete()
+    study.trials.update(took_s=200)
+    study = ran(resume_study(study.pk, more_s=150))
+    assert study.trials.count() == 1
+    assert "No trial was added, since the next needs more than the 2 min 30 s left" in study.ending
+    assert operator_client.get(study.get_absolute_url()).text.count("its last took 3 min 20 s") == 1
+    study = ran(resume_study(study.pk, more_s=100))
+    assert (study.trials.count() > 1, "No trial" in study.ending) == (True, False)
