@@ -50,7 +50,7 @@ def profile_basis(name: str) -> Basis:
 
 
 def file_basis(files: list[Upload], options: ReadOptions) -> Basis:
-    packed, runs = [], []
+    packed, runs, notes = [], [], []
     for file in files:
         runs += (found := read_runs(file.source, name=file.name, options=options))
         if not any(run.records.ok.any() for run in found):
@@ -61,13 +61,16 @@ def file_basis(files: list[Upload], options: ReadOptions) -> Basis:
         for number, run in enumerate(found):
             name = file.name[:100] + f", run {number + 1}" * (len(found) > 1)
             packed.append(_PackedRun(name, run.records.encode(), run.load, run.knobs, run.simulated))
+            notes += run.notes
+            if not run.records.ok.any():
+                notes.append(f"Every request of {name} failed. The twin leaves it out, and does not predict that.")
     _check_one_model({run.model for run in runs if run.model}, field="records")
     names = tuple(file.name[:100] for file in files)
     return Basis(
         kind="file",
         label=TWIN_OF + (", ".join(names) if len(names) < 5 else f"{len(names)} files"),
         model=max(run.model for run in runs),
-        notes=tuple(dict.fromkeys(note for run in runs for note in run.notes)),
+        notes=tuple(dict.fromkeys(notes)),
         files=names,
         file=msgspec.msgpack.encode(packed),
     )
@@ -123,7 +126,7 @@ def target_basis(target: Target) -> Basis:
         model=_model_of(as_it_is),
         runs=tuple(run.pk for run in [*reversed(others), as_it_is]),
         target=target.pk,
-        knobs=modelled_part(in_force),
+        knobs=modelled_part(in_force | _hidden_width(as_it_is)),
         price_per_hour=spec.price_per_hour or None,  # A plan for a free target has no cost to show.
         currency=spec.currency,
     )
@@ -162,13 +165,19 @@ def _check_one_model(models: set[str], *, field: str) -> None:
         raise BadInput(f"These runs are of different models ({', '.join(sorted(models))}). Choose one's.", field=field)
 
 
+def _hidden_width(run: Run) -> Knobs:
+    """Of a drafter that a wrapper script adds, which its command reads as 0."""
+    is_hidden = run.launched_knobs.get("spec_width") == 0 and "spec_width" not in run.knobs
+    return {"spec_width": run.settings["spec_width"]} if is_hidden else {}
+
+
 def _observed(run: Run) -> Observed:
-    report = run.report or {}
+    report, disclosed = run.report or {}, modelled_part((run.server or {}).get("settings", {}))
     return Observed(
         name=str(run),
         records=load_records(run),
         load=run.load,
-        knobs=modelled_part((run.server or {}).get("settings", {})) | run.launched_knobs | run.knobs,
+        knobs=disclosed | run.launched_knobs | _hidden_width(run) | run.knobs,
         server_metrics=report["server_metrics"],
         workload=run.workload,
         simulated=run.simulated,

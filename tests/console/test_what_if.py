@@ -274,6 +274,13 @@ def test_a_targets_twin_is_of_the_server_as_it_is_now(measured):
     assert (basis.runs, basis.knobs["max_num_seqs"]) == ((trial.pk, as_it_is.pk), 32)
 
 
+def test_a_twin_has_the_drafter_that_a_wrapper_script_adds(measured):
+    target = Target.objects.create(name="wrapped", command={"argv": ["./serve.sh", "m"]})
+    measured(target, server={"model": "m", "settings": {"spec_width": 3}})
+    basis = bases.target_basis(target)
+    assert (basis.knobs["spec_width"], bases.observed_runs(basis)[0].knobs["spec_width"]) == (3, 3)
+
+
 def test_a_what_if_neither_waits_for_its_target_nor_counts_as_its_run(operator_client, measured, answered, target):
     run = measured(target)
     form = submitted_as_shown(operator_client, f"/what-if/new/?target={target.pk}")
@@ -300,6 +307,15 @@ def test_a_file_in_which_every_request_failed_is_not_passed_over():
 
     with pytest.raises(BadInput, match=r"error\.csv has no request that succeeded"):
         bases.file_basis([upload("ok"), upload("error")], ReadOptions())
+
+
+def test_a_fit_says_which_run_of_a_file_it_leaves_out_because_every_request_failed():
+    rows = (f"{n},8,4,0.1,0.2,{status},{users}\n" for users, status in ((1, "ok"), (2, "error")) for n in range(5))
+    text = "start_s,prompt_tokens,output_tokens,ttft_s,e2e_s,status,concurrency\n" + "".join(rows)
+    basis = bases.file_basis([Upload("sweep.csv", io.BytesIO(text.encode()))], ReadOptions())
+    assert [note for note in basis.notes if "Every request" in note] == [
+        "Every request of sweep.csv, run 2 failed. The twin leaves it out, and does not predict that."
+    ]
 
 
 def test_a_comparison_repeats_what_flatters_a_simulation(answered):
