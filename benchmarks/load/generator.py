@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from types import TracebackType
 from typing import IO, Protocol, Self
 
 import msgspec
@@ -135,7 +134,7 @@ class LoadGenerator:
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
     @property

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self
 
 from msgspec.structs import replace
@@ -61,7 +60,7 @@ class _Flow(LoadGenerator):
         self._order(Steer(self._start_at, self.load))
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error or self.failure:
             self.end()
 

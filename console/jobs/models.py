@@ -6,7 +6,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from console.core.database import fields
-from console.core.database.models import snapshot
+from console.core.database.models import Numbered, snapshot
 from console.core.secrets import Secrets
 from console.jobs.queues import DEFAULT_QUEUE
 from console.jobs.target_spec import TargetSpec
@@ -27,7 +27,7 @@ class State(models.TextChoices):
 ACTIVE_STATES = (State.QUEUED, State.RUNNING)
 
 
-class Job(models.Model):
+class Job(Numbered):
     """Work on one target. It keeps a snapshot of the target, so later edits do not change it."""
 
     kind: ClassVar[str]
@@ -57,12 +57,8 @@ class Job(models.Model):
 
     spec = snapshot("target_snapshot", TargetSpec)
 
-    class Meta:
+    class Meta(Numbered.Meta):
         abstract = True
-        ordering = ["-pk"]
-
-    def __str__(self) -> str:
-        return f"{self.kind.capitalize()} {self.pk}"
 
     def get_absolute_url(self) -> str:
         return reverse(self.kind, args=[self.pk])
