@@ -92,19 +92,13 @@ class _StudyRunner:
             ending = self._search.ending or "The budget is spent."
             ran_out = self._search.ran_out_of_time or not self._search.ending
             if ran_out and len(self._runs) == restored:
-                ending = self._why_no_trial()
+                left = format_span(round(max(self._search.left_s, 0)))
+                ending = f"No trial was added, since the next needs more than the {left} that were left. {ending}"
             findings = (self._study.findings or {}) | {"ran_out_of_time": ran_out}
             if self._plan.quality_role:
                 findings |= {"dropped": self._search.was_dropped, "curve": _plain(self._search.curve())}
                 findings["untried"] = self._search.untried
             self._claim.save(self._study, ending=ending, findings=findings, verdict=self._search.conclusion() or "")
-
-    def _why_no_trial(self) -> str:
-        """For a study that was resumed."""
-        left_s, start_s = max(self._search.left_s, 0), self._search.restart_s
-        left, last, start = (format_span(round(each)) for each in (left_s, self._runs[-1].took_s or 0, start_s))
-        costs = f"its last took {last}" + f", and a start takes {start}" * (start_s >= 1)
-        return f"No trial was added, since the next needs more than the {left} left in the budget: {costs}."
 
     def _ask(self) -> Proposal | None:
         if self._plan.quality_role:  # Its choice keeps that up to date.

@@ -457,7 +457,7 @@ def test_too_little_added_time_says_why_it_gave_no_trial_and_is_kept(server, ope
     study.trials.update(took_s=200)
     study = ran(resume_study(study.pk, more_s=150))
     assert study.trials.count() == 1
-    assert "No trial was added, since the next needs more than the 2 min 30 s left" in study.ending
-    assert operator_client.get(study.get_absolute_url()).text.count("its last took 3 min 20 s") == 1
+    reason = "No trial was added, since the next needs more than the 2 min 30 s that were left."
+    assert operator_client.get(study.get_absolute_url()).text.count(reason) == 1
     study = ran(resume_study(study.pk, more_s=100))
     assert (study.trials.count() > 1, "No trial" in study.ending) == (True, False)
