@@ -72,7 +72,8 @@ def record_poll(poll: Poll) -> None:
         tally, cursor = advance(cursor, poll.reading, now_s=poll.at_s, interval_s=interval_s)
         problems += _note_reading(status, poll, poll.reading, cursor)
     if is_gateway:
-        memory.own_load = False
+        outside = {key: tally[key] for key in tally.histograms.keys() & {each.key for each in monitor.outside_stages}}
+        memory.own_load, tally = False, Tally(histograms=outside, vitals=tally.vitals)  # Its records have the rest.
     else:
         tally = without_own_load(status, tally, inside=requests_inside(cursor.gauges), since_s=since_s, now_s=poll.at_s)
     if memory.own_load:
@@ -93,13 +94,13 @@ def _add(status: Status, tally: Tally) -> None:
 def _note_reading(status: Status, poll: Poll, reading: Reading, cursor: Cursor) -> list[str]:
     """What is missing from it."""
     monitor, memory = status.monitor, status.remembered
+    if bounds := shared_bounds(reading.series.values()):  # Beside a gateway, the server may have gone unread.
+        memory.bounds, memory.simulated = bounds, reading.simulated
     if monitor.source == Source.GATEWAY:
         is_silent = poll.at_s - (status.read_s or status.began_s) > 2 * settings.MONITOR_INTERVAL_S
         return ["No gateway is sending its records."] if is_silent else []
     status.read_s = poll.at_s
-    memory.simulated = reading.simulated
     memory.replicas = cursor.replicas
-    memory.bounds = shared_bounds(reading.series.values())
     return [
         f"The server's metrics cannot show {each}." for each in monitor.watched if not can_show(each, memory.bounds)
     ]

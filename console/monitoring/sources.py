@@ -1,5 +1,6 @@
 """One poll of a target: its probe, its counters and its outside stages. Nothing here touches the database."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -73,6 +74,9 @@ def run_poll(plan: PollPlan) -> Poll:
 def _read(plan: PollPlan) -> Reading:
     monitor, names, model = plan.monitor, metric_names(plan.monitor.target.engine), plan.monitor.target.model
     if monitor.source == Source.GATEWAY:
+        with contextlib.suppress(CannotMeasure):  # Only for the engine's own state, which may stay unknown.
+            if plan.server:
+                return scrape(plan.server, names, model)
         return Reading("the gateway", {}, {})
     if monitor.source == Source.PROMETHEUS and plan.prometheus:
         samples = _query(plan.prometheus, query_for(names, monitor.selector))

@@ -88,7 +88,7 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
             "To see them all, use a Prometheus that reads each."
         )
     bounds = bounds_of(monitor)
-    for each in inside_buckets(monitor.limits, bounds):
+    for each in (inside := inside_buckets(monitor.limits, bounds)):
         above, label = next_bound(bounds[each.metric], each.limit_s), METRIC_LABELS.get(each.metric)
         limit = f"The {f'{label} limit' if label else f'{each.metric} budget'} of {format_seconds(each.limit_s)}"
         below = format_seconds(max((bound for bound in bounds[each.metric] if bound < each.limit_s), default=0))
@@ -97,8 +97,10 @@ def caveats(monitor: Monitor, assessment: dict[str, Any]) -> list[str]:
             f"{limit} is beyond the server's last bucket, so nothing is surely late and nothing alerts."
             if above == math.inf
             else f"{limit} cuts the server's bucket from {below} to {format_seconds(above)}. The {each.unit} in it "
-            f"may be late or not{alerts}. A limit on a bound is exact."
+            f"may be late or not{alerts}."
         )
+    if inside:
+        said.append("A limit on a bucket's bound is exact.")
     if now and now.get("left"):
         said.append(
             f"{now['left']:,} lost their caller during the reply. The server does not say whether callers timed out or "

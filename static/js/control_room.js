@@ -37,14 +37,14 @@ function trafficLanes({ spans, objectives, ...data }) {
   return [...latencies, { id: "goodput", title: "Goodput", unit: "req/s", heightPx: 80, series }];
 }
 
-function engineLanes(vitals, source) {
-  const missing = source === "gateway" ? "not read, since the monitor's source is a gateway" : vitals.spans.length ? "not reported" : "no data";
+function engineLanes(vitals) {
+  const missing = vitals.spans.length ? "not reported" : "no data";
   const of = (key, scale) => steps(vitals.spans, vitals[key], scale);
   const inside = [{ name: "Running", ...of("running") }, { name: "Waiting", hue: 4, dash: "dash", ...of("waiting") }];
   return [
     { id: "requests", title: "Requests in the server", heightPx: 80, series: inside },
     { id: "kv", title: "KV cache in use", unit: "%", top: 100, series: [{ hue: 3, isFilled: true, ...of("kv_usage", 100) }] },
-    { id: "hits", title: "Prefix-cache hits", unit: "%", top: 100, series: [{ hue: 3, isFilled: true, ...of("prefix_hits", 100) }], missing: source === "gateway" ? missing : "no data" },
+    { id: "hits", title: "Prefix-cache hits", unit: "%", top: 100, series: [{ hue: 3, isFilled: true, ...of("prefix_hits", 100) }], missing: "no data" },
     { id: "preemptions", title: "Preemptions", unit: "per min", series: [{ hue: 2, isFilled: true, ...of("preemptions", 60) }] },
   ].map((lane) => ({ heightPx: 52, missing, ...lane }));
 }
@@ -92,7 +92,7 @@ function storyAt(data, bands, at) {
 
 function figureOf(page) {
   const data = JSON.parse(page.getElementById("traffic-data").textContent);
-  const { source, state } = page.getElementById("lanes").dataset;
+  const { state } = page.getElementById("lanes").dataset;
   const band = ([from, to], label, hue, text) => ({ from, to, label, hue, text });
   const bands = [
     ...data.rollouts.map(({ rollout, span, live }) => band(seconds(span), "Rollout", "series-1", `Rollout ${rollout}${live ? " changed knobs live" : ""}.`)),
@@ -103,7 +103,7 @@ function figureOf(page) {
   return {
     from,
     to,
-    lanes: [...trafficLanes(data), ...engineLanes(data.vitals, source), ...causeLanes(data)],
+    lanes: [...trafficLanes(data), ...engineLanes(data.vitals), ...causeLanes(data)],
     bands,
     nowS: state === "no_data" ? undefined : Math.max(data.spans.at(-1)?.[1] ?? 0, data.vitals.spans.at(-1)?.[1] ?? 0) / 1000 - SLACK_S / 2,
     marks: data.marks.map(({ at, text }) => ({ at: at / 1000, label: `${text}.` })),

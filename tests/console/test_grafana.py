@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from wsgiref.simple_server import make_server
 
 import pytest
@@ -79,7 +79,9 @@ def test_every_query_of_the_dashboard_gives_the_control_rooms_figures(operator_c
         )
 
     bearer = {"authorization": {"credentials": metrics_token()}}
-    with web_replica() as first, web_replica() as second, Prometheus({"ours": ([first, second], bearer)}) as prometheus:
+    with ExitStack() as first, ExitStack() as second, ExitStack() as rest:
+        urls = [each.enter_context(web_replica()) for each in (first, second)]
+        prometheus = rest.enter_context(Prometheus({"ours": (urls, bearer)}))
         wait_for(lambda: prometheus.query("count(tailtuner_workers) == 2"))
         assert prometheus.choices() == {"job": {"ours"}, "target": {NAME, "metered", "stale", "few", "endless"}}
 
@@ -122,6 +124,7 @@ def test_every_query_of_the_dashboard_gives_the_control_rooms_figures(operator_c
         assert prometheus.dashboard("ours", "few")["SLO status"] == {"Real traffic": "? Inconclusive"}
         assert prometheus.dashboard("ours", "endless")["p99"] == {"e2e above": 7680}
 
+        first.close()
         late.outage(15)
         wait_for(lambda: prometheus.dashboard("ours", NAME).keys() == {"Knobs", "Knobs over time"})
         status = Status.objects.get(pk=good.monitor.pk)
@@ -129,6 +132,8 @@ def test_every_query_of_the_dashboard_gives_the_control_rooms_figures(operator_c
         status.save()
         loaded = {"Real traffic (simulated)": "? Under tailtuner's own load"}
         wait_for(lambda: prometheus.dashboard("ours", "metered")["SLO status"] == loaded)
+        second.close()
+        wait_for(lambda: prometheus.dashboard("ours", "metered") == {})
 
 
 @pytest.mark.parametrize("live", [{"unread": "It did not answer."}, {"read_s": 0}])

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from prometheus_client import Histogram
 
+from benchmarks.monitoring.histograms import Tally
 from console.core.secrets import Secrets
 from console.monitoring.models import Status
 from console.monitoring.prometheus import export_rules
@@ -47,6 +48,20 @@ def test_the_emulator_is_read_and_its_probe_is_no_traffic(emulator_url):
     status = status_of(monitor)
     assert (status.problem, status.memory["probe"]["failures"], status.assessment["simulated"]) == ("", 0, True)
     assert (status.assessment["state"], status.assessment["period"]["requests"]) == ("watching", 0)
+
+
+def test_beside_a_gateway_the_server_gives_the_engines_state_and_no_requests(serve):
+    server = MeteredServer()
+    monitor = monitored("behind", serve(routes={"/metrics": lambda: server.reply()}).url, source="gateway")
+    server.waiting.set(7)
+    for _ in range(2):
+        server.serve(50)
+        read_all()
+    tally = Tally.decode(status_of(monitor).totals)
+    assert (tally.vital("waiting"), tally.histograms, tally.seen_s) == (pytest.approx(7), {}, 0)
+    server.reply = lambda: [whole_reply(500, {})]
+    read_all()
+    assert (status_of(monitor).problem, Tally.decode(status_of(monitor).totals)) == ("", tally)
 
 
 def test_a_slow_target_holds_up_no_other_and_is_not_visited_twice(serve):
