@@ -8,7 +8,7 @@ PYTEST := env OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscop
 # The tests start hundreds of processes, each of which would otherwise compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev run test test-slow test-postgres perf lint format docs
+.PHONY: install install-dev run test test-slow test-postgres test-containers perf lint format docs
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -31,10 +31,14 @@ test: install-dev
 	$(PYTEST) --numprocesses 3 -m 'not slow' $(ARGS)
 
 test-slow: install-dev
-	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
+	$(PYTEST) --numprocesses 4 -m 'slow and not containers' $(ARGS)
 
 test-postgres: install-dev
 	$(BIN)/python -m tests.support.on_postgres $(PYTEST) --numprocesses 3 -o testpaths=tests/console $(ARGS)
+
+# In one process, since they share one build of the image. The first test waits for that.
+test-containers: install-dev
+	$(PYTEST) --timeout 1200 -m containers $(ARGS)
 
 perf: install-dev
 	$(BIN)/python -m tests.perf $(ARGS)
