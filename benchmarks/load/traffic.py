@@ -60,8 +60,8 @@ class _Flow(LoadGenerator):
         self._order(Steer(self._start_at, self.load))
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error or self.failure:
+    def __exit__(self, *raised: object) -> None:
+        if any(raised) or self.failure:
             self.end()
 
     @property
