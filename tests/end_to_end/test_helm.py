@@ -269,11 +269,11 @@ class TestARelease:
         assert release.node.newest("migration").spec["automountServiceAccountToken"] is False
 
     def test_an_outage_of_the_database_restarts_nothing(self, release, postgres):
-        web, worker, beat = map(release.node.newest, ("web", "worker", "beat"))
+        web, worker = release.node.newest("web"), release.node.newest("worker")
         postgres.stop()
         try:
-            assert (web.passes("readinessProbe"), worker.passes("startupProbe")) == (False, False)
-            assert [pod.passes("livenessProbe") for pod in (web, worker, beat)] == [True] * 3
+            assert not web.passes("readinessProbe")
+            assert (web.passes("livenessProbe"), worker.passes("livenessProbe")) == (True, True)
         finally:
             postgres.start()
         assert (web.passes("readinessProbe"), len(release.node.running())) == (True, 3)

@@ -17,20 +17,21 @@ spec:
           command: [tailtuner, web, --host, 0.0.0.0, --port, "8000"]
           ports:
             - {name: http, containerPort: 8000}
+          {{- /* The console always answers to localhost, whatever address a mesh or a node gives the pod. */}}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, httpHeaders: [{name: Host, value: localhost}]}
             periodSeconds: 2
             timeoutSeconds: 15
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, httpHeaders: [{name: Host, value: localhost}]}
             timeoutSeconds: 15
           livenessProbe:
-            {{- /* A file, which needs no database. The header spares it the redirect to HTTPS. */}}
+            {{- /* A file, which needs no database. The second header spares it the redirect to HTTPS. */}}
             httpGet:
               path: /static/icon.svg
               port: http
-              httpHeaders: [{name: X-Forwarded-Proto, value: https}]
+              httpHeaders: [{name: Host, value: localhost}, {name: X-Forwarded-Proto, value: https}]
             periodSeconds: 30
             timeoutSeconds: 15
             failureThreshold: 4
