@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import psycopg
 import pytest
+import yaml
 
 from console.retention.services import all_rules
 from tests.support.chart import CHART, ROOT, Node, helm, objects_in, values_in_manual
@@ -86,6 +87,12 @@ def test_by_default_no_pod_has_a_token_a_cpu_limit_or_a_writable_root(tmp_path):
             True,
             ["requests"],
         )
+
+
+def test_a_key_that_is_left_with_no_value_counts_as_empty(tmp_path):
+    keys = [key for key, value in yaml.safe_load((CHART / "values.yaml").read_text()).items() if value in ([], {})]
+    (tmp_path / "values.yaml").write_text("".join(f"{key}:\n" for key in [*keys, "env"]))
+    assert rendered(tmp_path, "--values", tmp_path / "values.yaml").keys() == rendered(tmp_path).keys()
 
 
 def test_a_secret_can_come_from_another_secret_and_key(tmp_path):
@@ -318,7 +325,7 @@ class TestARelease:
         assert "A newer release has migrated this database" in migration.log
         assert (release.node.running(), release.images()) == before
 
-    def test_an_uninstall_leaves_only_the_secret(self, release):
+    def test_an_uninstall_removes_its_pods_and_roles_and_leaves_the_secret(self, release):
         assert release.helm("uninstall", "tailtuner").returncode == 0
         wait_for(lambda: not release.node.running(), 60)
         assert not release.node.newest("worker").passes("livenessProbe")

@@ -14,12 +14,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* Each secret variable, with the name and key of its Secret. */}}
 {{- define "tailtuner.secrets" }}
-{{- $variables := concat (list "TAILTUNER_SECRET_KEY" "DATABASE_URL" "REDIS_URL") (keys .Values.secrets | sortAlpha) }}
+{{- $secrets := .Values.secrets | default dict }}
+{{- $variables := concat (list "TAILTUNER_SECRET_KEY" "DATABASE_URL" "REDIS_URL") (keys $secrets) }}
 {{- if .Values.serviceMonitor.enabled }}
 {{- $variables = append $variables "TAILTUNER_METRICS_TOKEN" }}
 {{- end }}
 {{- range uniq $variables }}
-{{- $given := get $.Values.secrets . | default dict }}
+{{- $given := get $secrets . | default dict }}
 {{ . }}: {{ dict "name" ($given.name | default $.Values.secretName) "key" ($given.key | default .) | toJson }}
 {{- end }}
 {{- end }}
@@ -31,7 +32,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 metadata:
   labels:
     {{- $ours := merge (dict "app.kubernetes.io/component" $component) (last .) (include "tailtuner.labels" $ | fromYaml) }}
-    {{- merge $ours $.Values.podLabels | toYaml | nindent 4 }}
+    {{- merge $ours ($.Values.podLabels | default dict) | toYaml | nindent 4 }}
   {{- with $.Values.podAnnotations }}
   annotations: {{ toJson . }}
   {{- end }}
@@ -67,8 +68,9 @@ spec:
 {{- $ := first . }}
 {{- $name := include "tailtuner.name" $ }}
 {{- $service := printf "%s.%s" $name $.Release.Namespace }}
-{{- $hosts := list $name $service (print $service ".svc") (print $service ".svc.cluster.local") $.Values.env.TAILTUNER_ALLOWED_HOSTS }}
-{{- $origins := list $.Values.url $.Values.env.TAILTUNER_TRUSTED_ORIGINS }}
+{{- $given := $.Values.env | default dict }}
+{{- $hosts := list $name $service (print $service ".svc") (print $service ".svc.cluster.local") $given.TAILTUNER_ALLOWED_HOSTS }}
+{{- $origins := list $.Values.url $given.TAILTUNER_TRUSTED_ORIGINS }}
 {{- $env := dict "TAILTUNER_LOG_TO_STDERR" "1" "TAILTUNER_ALLOWED_HOSTS" (compact $hosts | join ",") "TAILTUNER_TRUSTED_ORIGINS" (compact $origins | join ",") -}}
 name: {{ last . }}
 image: {{ printf "%s:%s" $.Values.image.repository $.Values.image.tag | quote }}
@@ -78,7 +80,7 @@ env:
   - name: {{ $variable | quote }}
     valueFrom: {secretKeyRef: {{ toJson $reference }}}
   {{- end }}
-  {{- range $variable, $value := merge $env $.Values.env }}
+  {{- range $variable, $value := merge $env $given }}
   - name: {{ $variable | quote }}
     value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
   {{- end }}

@@ -4,7 +4,7 @@ kind: ServiceMonitor
 metadata:
   name: {{ include "tailtuner.name" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- merge (include "tailtuner.labels" . | fromYaml) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+  labels: {{- merge (include "tailtuner.labels" . | fromYaml) (.Values.serviceMonitor.labels | default dict) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels: {{- include "tailtuner.selector" . | nindent 6 }}
