@@ -25,16 +25,17 @@ def forms(text, knobs=WINNER, **options):
     return values["servingEngineSpec"]["modelSpec"][0], patch["spec"]["predictor"]["model"]
 
 
-def change(deployment, container, knobs, predictor=None, image=""):
+def change(deployment, container, knobs, predictor=None, image="", wanted="", **spec):
     def inference_service(name):
         if not predictor:
             raise CannotMeasure("A permission is missing")
-        return {"metadata": {"name": name, "namespace": "a"}, "spec": {"predictor": predictor}}
+        return {"metadata": {"name": name, "namespace": "a"}, "spec": {"predictor": predictor} | spec}
 
     settings = Kubernetes(namespace="a", deployment="b", url="")
     cluster = SimpleNamespace(settings=settings, inference_service=inference_service)
     launch = Launch({"name": "main", "image": "vllm:1"} | container, VLLM)
-    form, text = owners_form(cluster, deployment, launch, VLLM.apply(launch.command, knobs), image)
+    command = VLLM.apply(parse_command(wanted)[0] if wanted else launch.command, knobs)
+    form, text = owners_form(cluster, deployment, launch, command, image)
     return form, yaml.safe_load(text), text
 
 
@@ -109,3 +110,77 @@ def test_what_only_the_runtime_can_drop_or_what_cannot_be_read_is_given_for_the_
     form, patch, text = change(KSERVE, container, {"spec_width": 0}, predictor)
     assert (form, patch["spec"]["template"]["spec"]["containers"][0]["args"]) == ("deployment", ["--seed=1"])
     assert ("permission is missing" in text) == (not predictor)
+
+
+def test_variables_that_a_stack_sets_or_refuses_are_left_out_and_named():
+    command = parse_command("HF_HOME=/mine PYTHONPATH=/lib PYTHONHASHSEED=1 vllm serve m")[0]
+    entry, model = forms(str(command))
+    assert (entry["env"], model["env"]) == (
+        [{"name": "PYTHONPATH", "value": "/lib"}],
+        [{"name": "PYTHONHASHSEED", "value": "1"}],
+    )
+    assert all("# HF_HOME is left out" in text for text in stack_forms(VLLM, command, {}).values())
+
+
+def test_the_last_of_a_repeated_flag_is_not_overridden_by_the_extra_arguments():
+    entry, _ = forms("vllm serve m --max-model-len=1M --max-model-len 4096", {})
+    assert entry["vllmConfig"]["extraArgs"] == ["--max-model-len=1M", "--max-model-len", "4096"]
+
+
+def test_a_winner_with_no_flags_takes_away_those_of_the_inference_service():
+    assert forms("vllm serve m", {})[1] == {"args": []}
+
+
+def test_a_chat_template_is_kept_from_kserves_own_templates():
+    _, model = forms("vllm serve m --chat-template '{{ messages }}'", {})
+    assert model["args"] == ["--chat-template", "{{`{{`}} messages }}"]
+
+
+@pytest.mark.parametrize("command", [None, parse_command("vllm serve m -tp 2")[0]])
+def test_parallelism_whose_gpus_cannot_be_counted_asks_for_them(command):
+    texts = stack_forms(VLLM, command, {"tensor_parallel_size": 2}).values()
+    assert ["a GPU for each" in text for text in texts] == [not command] * 2
+
+
+@pytest.mark.parametrize("is_charts", [True, False])
+def test_a_cache_connector_stays_in_the_extra_arguments_unless_the_chart_made_it(is_charts):
+    names = ["LMCACHE_USE_EXPERIMENTAL", *["VLLM_RPC_TIMEOUT"] * is_charts]
+    container = {"command": ["vllm", "serve", "m", "--kv-transfer-config", "{}"], "env": [{"name": n} for n in names]}
+    assert ("--kv-transfer-config" in change(CHART, container, {"max_num_seqs": 4})[2]) != is_charts
+
+
+def test_what_the_charts_vllm_config_cannot_change_is_given_for_the_deployment():
+    command = "vllm serve m --enable-lora --enable-prefix-caching"
+    assert (
+        change(CHART, {"command": command.split()}, {}, wanted=command.replace("--enable-lora", ""))[0] == "deployment"
+    )
+    assert change(CHART, {"command": ["vllm", "serve"], "args": ["m"]}, {"max_num_seqs": 4})[0] == "deployment"
+
+
+def test_values_without_parallelism_give_its_gpus_back():
+    container = {"command": ["vllm", "serve", "m", "-tp", "2"], "resources": {"limits": {"nvidia.com/gpu": "2"}}}
+    _, values, _ = change(CHART, container, {}, wanted="vllm serve m")
+    assert values["servingEngineSpec"]["modelSpec"][0]["requestGPU"] == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "wanted", "args"),
+    [
+        ("--max-num-seqs=64", "--seed=1 --max-num-seqs=8", "--max-num-seqs=8"),
+        ("--middleware=a", "--seed=1 --max-num-seqs=8 --middleware=a --middleware=b", "--middleware=a --middleware=b"),
+        ("", "--seed=2 --max-num-seqs=8", None),
+    ],
+)
+def test_an_inference_service_overrides_only_its_runtimes_knobs_and_keeps_a_flag_that_adds_up(own, wanted, args):
+    container, predictor = {"args": ["--seed=1", "--max-num-seqs=8", *own.split()]}, {"model": {"args": own.split()}}
+    form, steps, _ = change(KSERVE, container, {}, predictor, wanted=f"vllm:1 {wanted}")
+    assert (" ".join(steps[0]["value"]) if form == "kserve" else None) == args
+
+
+def test_a_new_image_takes_the_place_of_the_runtimes_version():
+    _, steps, _ = change(KSERVE, {}, {}, {"model": {"runtimeVersion": "1"}}, image="vllm:2")
+    assert steps[-1] == {"op": "remove", "path": "/spec/predictor/model/runtimeVersion"}
+
+
+def test_the_stable_predictor_is_not_patched_for_what_may_be_its_canary():
+    assert change(KSERVE, {}, {"max_num_seqs": 4}, {"model": {"args": []}}, canary=[{}])[0] == "deployment"

@@ -10,7 +10,7 @@ from benchmarks.engines.command import Command, Flag
 from benchmarks.engines.stacks import SWITCH_KEYS, as_yaml, production_stack
 from benchmarks.errors import CannotMeasure
 from benchmarks.launchers.kubernetes.cluster import Cluster, ClusterAway, Object, annotations_of, controller_of
-from benchmarks.launchers.kubernetes.container import Launch, as_patch
+from benchmarks.launchers.kubernetes.container import Launch, as_patch, gpu_limit
 
 _GITOPS_KEYS = {"argocd.argoproj.io/": "Argo CD", "toolkit.fluxcd.io/name": "Flux"}
 _GITOPS_MANAGERS = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
@@ -56,8 +56,8 @@ def owners_form(cluster: Cluster, deployment: Object, launch: Launch, wanted: Co
     labels, controller, note = deployment["metadata"].get("labels", {}), controller_of(deployment), ""
     change = launch.change_to(wanted, image, reveals=False)
     is_charts = {"model", "helm-release-name"} <= labels.keys() and wanted.argv[1:2] == ("serve",)
-    if is_charts and not controller and "env" not in change:
-        text = _values(labels["model"], launch, wanted, change)
+    is_plain = not controller and not change.keys() & {"env", "args"}  # The chart's own command has no args.
+    if is_charts and is_plain and (text := _values(labels["model"], launch, wanted, change)):
         return "production_stack", f"{_FILL_IN}\n{text}" if wanted.placeholders() else text
     if controller.get("kind") == "InferenceService" and "env" not in change:
         try:
@@ -71,9 +71,12 @@ def owners_form(cluster: Cluster, deployment: Object, launch: Launch, wanted: Co
 
 
 def _values(name: str, launch: Launch, wanted: Command, change: Object) -> str:
+    """Empty if the change is to a flag that other keys make, which extraArgs can neither drop nor always override."""
     made, full = _from_other_keys(launch), VLLM.in_full(Command(wanted.argv[2:]))
+    if any(each not in full.flags() for each in made):
+        return ""
     arguments = Command((*full.lead(), *(word for each in full.flags() if each not in made for word in each.words)))
-    entry: Object = {"name": name} | ({} if "resources" in change else {"requestGPU": None})
+    entry: Object = {"name": name, "requestGPU": gpu_limit(change)}
     if image := change.get("image"):
         has_tag = ":" in image.rpartition("/")[2]  # The chart joins the two with a colon, which suits a digest too.
         entry["repository"], entry["tag"] = image.rsplit(":", 1) if has_tag else (image, "latest")
@@ -86,8 +89,9 @@ def _from_other_keys(launch: Launch) -> list[Flag]:
     first = list(takewhile(lambda each: each.name in _AHEAD_OF_VLLM_CONFIG, flags))
     is_ahead = any(each.setting in SWITCH_KEYS for each in flags[len(first) :][:1])
     mounts = [each["name"] for each in container.get("volumeMounts", ()) if each["mountPath"] == "/templates"]
+    variables = {each["name"] for each in container.get("env", ())}
     last = {
-        "--kv-transfer-config": any(each["name"] == "LMCACHE_USE_EXPERIMENTAL" for each in container.get("env", ())),
+        "--kv-transfer-config": {"LMCACHE_USE_EXPERIMENTAL", "VLLM_RPC_TIMEOUT"} <= variables,
         "--chat-template": any(name.endswith(("-chat-templates", "vllm-templates")) for name in mounts),
     }
     return first * is_ahead + [each for each in flags if last.get(each.name)]
@@ -98,7 +102,7 @@ def _service_patch(service: Object, launch: Launch, wanted: Command, change: Obj
     predictor = service["spec"]["predictor"]
     places = {f"containers/{at}": each for at, each in enumerate(predictor.get("containers", ()))}
     place = next((at for at, each in places.items() if each.get("name") == change["name"]), "model")
-    if not (own := places.get(place) or predictor.get("model")):
+    if not (own := places.get(place) or predictor.get("model")) or service["spec"].get("canary"):  # It may be a canary.
         return ""
     fields: Object = {name: change[name] for name in ("image", "command", "args") if name in change}
     if place == "model":  # Its args follow the runtime's, and the last of a flag counts.
@@ -110,6 +114,8 @@ def _service_patch(service: Object, launch: Launch, wanted: Command, change: Obj
         old = own.get("resources", {})
         fields["resources"] = old | {part: old.get(part, {}) | counts for part, counts in gpus.items()}
     steps = [{"op": "add", "path": f"/spec/predictor/{place}/{name}", "value": value} for name, value in fields.items()]
+    if "image" in fields and "runtimeVersion" in own:  # It would replace the new image's tag.
+        steps.append({"op": "remove", "path": "/spec/predictor/model/runtimeVersion"})
     name, namespace = (service["metadata"][key] for key in ("name", "namespace"))
     heading = f"# kubectl patch inferenceservice {name} --namespace {namespace} --type json --patch-file THIS_FILE"
     has_secrets = change != launch.change_to(wanted, change.get("image", ""))
@@ -119,11 +125,13 @@ def _service_patch(service: Object, launch: Launch, wanted: Command, change: Obj
 def _edited(engine: Engine, own: Command, old: Command, new: Command) -> list[str] | None:
     """`own` is the end of `old`. None if it would take a change to the beginning."""
     before, after = (engine.in_full(each).flags() for each in (old, new))
-    added = [each for each in after if each not in before]
-    replaced = {each.setting for each in added}
-    dropped = {each.setting for each in before if each not in after} - replaced
+    changed = {each.setting for each in {*before} ^ {*after}}
     runtimes = engine.in_full(Command(old.argv[: len(old.argv) - len(own.argv) + 1])).flags()
-    if old.lead()[1:] != new.lead()[1:] or any(each.setting in dropped for each in runtimes):
+    # Only of a knob's flag do we know that the last one counts.
+    overriding = {flag for knob in engine.knobs for flag in knob.flags} & {each.setting for each in after}
+    fixed = [each for each in runtimes if each.setting not in overriding]
+    if old.lead()[1:] != new.lead()[1:] or any(each not in after for each in fixed):
         return None
-    kept = [each for each in engine.in_full(own).flags() if each.setting not in replaced | dropped]
+    kept = [each for each in engine.in_full(own).flags() if each.setting not in changed]
+    added = [each for each in after if each.setting in changed and each not in fixed]
     return [*own.lead()[1:], *(word for each in (*kept, *added) for word in each.words)]
