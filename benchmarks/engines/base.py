@@ -136,9 +136,10 @@ class Engine:
         return {knob.name: value for knob in known if (value := knob.read(command)) is not None}
 
     def settings_in(self, command: Command) -> set[object]:
-        """What a command asks for, whatever the order and the spelling of its flags."""
+        """What a command asks for, whatever the order and the spelling of its flags. Of most, the last counts."""
         rest = self.in_full(command).without(*(flag for knob in self.knobs for flag in knob.flags))
-        return {*self.knobs_in(command).items(), *rest.flags(), rest.lead()[1:]}
+        last = {each if each.name.endswith(("+", "--middleware")) else each.setting: each for each in rest.flags()}
+        return {*self.knobs_in(command).items(), *last.values(), rest.lead()[1:]}
 
     def in_full(self, command: Command) -> Command:
         """As the engine understands it: with its file's settings, and the flags that we know under their full names."""

@@ -195,7 +195,9 @@ class TargetSpec(msgspec.Struct, frozen=True, kw_only=True):
     def has_change(self, old: Launch, new: Launch) -> bool:
         """Whether it has all that tells `new` from `old`, however its owners wrote that, and whatever else they did."""
         specs = (self, self.launching(old), self.launching(new))
-        now, before, after = (self.engine.settings_in(each.command_with({})) | {each.image} for each in specs)
+        now, before, after = (
+            self.engine.settings_in(each.command_with({})) | {each.image.removesuffix(":latest")} for each in specs
+        )
         return after - before <= now and now.isdisjoint(before - after)
 
     def command_with(self, knobs: Knobs) -> Command:

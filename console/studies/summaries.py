@@ -344,8 +344,8 @@ def _stack_forms(best: Run, knobs: Knobs) -> dict[str, str]:
     spec, server = best.spec, best.server or {}
     if spec.engine_name != VLLM.name or not (spec.command or server.get("engine") in (VLLM.name, "emulator")):
         return {}
-    if "prefix_caching" not in (spec.own_knobs or {}) and server.get("settings", {}).get("prefix_caching") is False:
-        knobs = {"prefix_caching": False} | knobs
+    if "prefix_caching" in (said := server.get("settings", {})) and "prefix_caching" not in (spec.own_knobs or {}):
+        knobs = {"prefix_caching": said["prefix_caching"]} | knobs
     return stack_forms(spec.engine, spec.command and spec.command_with(knobs), knobs, pod_image=spec.pod_image)
 
 

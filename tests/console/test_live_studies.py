@@ -81,6 +81,7 @@ def test_an_attached_server_is_tuned_live_under_unbroken_traffic_and_left_as_fou
     assert wide["report"]["goodput_rps"] > 2 * narrow["report"]["goodput_rps"]
     forms = result["best"]["deployment"]
     assert (forms["flags"], "maxNumSeqs: 8" in forms["production_stack"]) == ("--max-num-seqs 8", True)
+    assert "enablePrefixCaching: true" in forms["production_stack"]
     assert read_live(endpoint).knobs["max_num_seqs"] == 256
     assert "not judged" in operator_client.get(study.get_absolute_url()).text
     exported = io.BytesIO(b"".join(export_run(study.best, "csv", with_warmup=True)))

@@ -9,14 +9,17 @@ from django.conf import settings
 from django.urls import reverse
 from django.utils import timezone
 
+from benchmarks.engines.command import parse_command
 from benchmarks.errors import BadInput, Stopped
-from benchmarks.launchers.settings import LauncherSettings
+from benchmarks.launchers.settings import Kubernetes, LauncherSettings
 from benchmarks.workloads.spec import Load
 from console.accounts.roles import acting_as, command_line_actor
 from console.alerts.models import Alert
 from console.audit.models import Entry
 from console.core.secrets import Secrets
 from console.jobs import services as jobs
+from console.jobs.launch import Launch
+from console.jobs.target_spec import TargetSpec
 from console.rollouts import proposals, services
 from console.rollouts.models import Proposal, Rollout
 from console.rollouts.requests import RolloutRequest
@@ -343,3 +346,22 @@ def test_a_deployment_gets_an_image_and_a_command_back_and_its_owners_image_stan
     target.refresh_from_db()
     assert (target.spec.image, target.knobs, Upkeep.objects.count()) == ("engine:1", {"max_num_seqs": 9}, 0)
     assert {str(each.launch.command) for each in target.history.all()} == {str(target.spec.command)}
+
+
+@pytest.mark.parametrize(
+    ("written", "image", "has_it"),
+    [
+        ("--max-model-len 8 --middleware a --max_model_len=9", "new:latest", True),
+        ("--max-model-len 9 --middleware a --max-model-len 8", "new", False),
+        ("--max-model-len 9 --middleware a", "old", False),
+    ],
+)
+def test_an_owners_change_is_recognised_however_it_is_written(written, image, has_it):
+    def launch(flags, image):
+        return Launch(command=parse_command(f"vllm serve m {flags}")[0], image=image)
+
+    pods = LauncherSettings(kubernetes=Kubernetes(namespace="a", deployment="b", url=""))
+    spec = TargetSpec(command=launch(written, image).command, launcher=pods, pod_image=image)
+    assert (
+        spec.has_change(launch("--max-model-len 8", "old"), launch("--middleware a --max-model-len 9", "new")) == has_it
+    )
