@@ -75,11 +75,19 @@ class Cluster:
     def patch(self, deployment: Object, patch: Object) -> Object:
         """A strategic merge, which goes through only if the Deployment is still as it was read."""
         metadata = patch.get("metadata", {}) | {"resourceVersion": deployment["metadata"]["resourceVersion"]}
-        return self._merge(patch | {"metadata": metadata})
+        with self._asking() as client:
+            answer = client.patch(_resource(_DEPLOYMENT), self.settings.deployment, patch | {"metadata": metadata})
+        return answer.to_dict()
 
-    def hand_back(self, managers: list[Object]) -> None:
-        """A patch makes its fields ours, and a server-side apply, such as Helm's, then refuses to change them."""
-        self._merge({"metadata": {"managedFields": managers}})
+    def hand_back(self, before: Object, patched: Object, now: Object) -> None:
+        """A patch makes its fields ours, and a server-side apply, such as Helm's, then refuses to change them.
+
+        Each manager gets what it had `before`, unless its entry has changed between our patch and `now`.
+        """
+        old, ours, present = (_managers(each) for each in (before, patched, now))
+        kept = {key: each for key, each in old.items() if key in present or key not in ours}
+        if managers := kept | {key: each for key, each in present.items() if each != ours.get(key)}:
+            self.patch(now, {"metadata": {"managedFields": list(managers.values())}})
 
     def replica_sets(self, deployment: Object) -> list[Object]:
         uid = deployment["metadata"]["uid"]
@@ -112,10 +120,6 @@ class Cluster:
                 return bool(client.create(review).status.allowed)
 
         return [f"{each[0]} {'/'.join(filter(None, each[2:]))}" for each in _NEEDED if not may(*each)]
-
-    def _merge(self, patch: Object) -> Object:
-        with self._asking() as client:
-            return client.patch(_resource(_DEPLOYMENT), self.settings.deployment, patch).to_dict()
 
     def _get(self, kind: str, **where: Any) -> Any:
         """lightkube has no method for a pod's proxy, nor for the log of a container before its restart."""
@@ -194,6 +198,11 @@ def owner_of(item: Object) -> str | None:
 
 def annotations_of(item: Object) -> dict[str, str]:
     return dict(item["metadata"].get("annotations", {}))
+
+
+def _managers(item: Object) -> dict[tuple[str, ...], Object]:
+    others = (each for each in item["metadata"].get("managedFields", []) if each.get("manager") != "tailtuner")
+    return {tuple(each.get(name, "") for name in ("manager", "operation", "subresource")): each for each in others}
 
 
 def _resource(kind: str) -> Any:

@@ -44,19 +44,22 @@ def without_trial(deployment: Object, container: Object) -> Object:
 def edit(cluster: Cluster, plan: Callable[[Object], Object | None], *, patience_s: float) -> Object:
     """Sends the patch that `plan` makes of the Deployment as it is, and returns the Deployment after it."""
     give_up_at = time.monotonic() + patience_s
-    managers: list[Object] = []
+    before: Object = {}
+    patched: Object = {}
     while True:
         try:
             deployment = cluster.deployment()
-            if patch := plan(deployment):
-                before, deployment = deployment["metadata"].get("managedFields", []), cluster.patch(deployment, patch)
-                managers = managers or [each for each in before if each.get("manager") != "tailtuner"]
-            if managers:
-                cluster.hand_back(managers)
-            return deployment
+            if not patched:
+                if not (patch := plan(deployment)):
+                    return deployment
+                before = deployment
+                patched = deployment = cluster.patch(before, patch)
+            cluster.hand_back(before, patched, deployment)
+            return patched
         except (Outdated, ClusterAway) as error:
             if time.monotonic() > give_up_at:
-                raise CannotMeasure(str(error) or "The Deployment keeps changing. Try again later.") from None
+                changing = CannotMeasure("The Deployment keeps changing. Try again later.")
+                raise error if isinstance(error, ClusterAway) else changing from None
             time.sleep(_RETRY_S if isinstance(error, ClusterAway) else 0.05)
 
 
