@@ -15,7 +15,7 @@ from console.alerts.services import announce, fire, firing, resolve, resolve_all
 from console.core.removal import removal_checked
 from console.jobs.models import ACTIVE_STATES, State
 from console.rollouts.models import UNDECIDED, Decision, Outcome, Proposal, Rollout, Watch, concluded
-from console.rollouts.selectors import awaits_decision, is_waiting
+from console.rollouts.selectors import is_undecided
 from console.targets.models import Server, Target, restored
 from console.targets.selectors import is_serving
 
@@ -34,6 +34,7 @@ def _alert_on_rollout(rollout: Rollout, **_: Any) -> None:
     simulated = " (simulated)" * rollout.simulated
     tried = rollout.settings_text
     about: dict[str, Any] = {"detail": f"Settings: {tried}. {rollout.reason}", "link": rollout.get_absolute_url()}
+    resolve(f"{_PROPOSED}:{rollout.stream}")
     if not rollout.outcome and rollout.handover:
         title, key = f"{rollout} no longer guards a change to {target}{simulated}", f"{_PAUSED}:{rollout.stream}"
         announce(key, target=target, kind=_PAUSED, severity=Severity.TICKET, title=title, **about)
@@ -94,7 +95,7 @@ def look_for_changes() -> None:
         resolve_all(firing().filter(kind=kind, fired_at__lt=began).exclude(key__in=list(keys)))
     for alert in firing().filter(kind=_PAUSED):
         rollout = Rollout.objects.filter(pk=alert.key.rpartition(":")[2]).first()
-        if not rollout or not (rollout.is_active or awaits_decision(rollout)):
+        if not rollout or not (rollout.is_active or is_undecided(rollout)):
             resolve(alert.key)
 
 
@@ -107,9 +108,9 @@ def _waiting_proposals() -> Iterator[str]:
         key = _key(_PROPOSED, proposal.pk)
         fire(key, target=target, kind=_PROPOSED, severity=Severity.TICKET, title=title, detail=detail, link=link)
         yield key
-    for rollout in filter(is_waiting, Rollout.objects.filter(state__in=ACTIVE_STATES).defer("traffic")):
-        title, key = f"{rollout} waits for its change to be applied", f"{_PROPOSED}:{rollout.stream}"
-        about: dict[str, Any] = {"detail": f"{rollout.settings_text}.", "link": rollout.get_absolute_url()}
+    for rollout in (each for each in Rollout.objects.filter(state__in=ACTIVE_STATES) if each.is_waiting):
+        title, key = f"{rollout} waits for its change to {rollout.target}", f"{_PROPOSED}:{rollout.stream}"
+        about = {"detail": f"Apply it now: {rollout.settings_text}.", "link": rollout.get_absolute_url()}
         fire(key, target=rollout.target, kind=_PROPOSED, severity=Severity.TICKET, title=title, **about)
         yield key
 

@@ -1,10 +1,9 @@
 """`tailtuner rollout` and `shift`."""
 
 from argparse import Namespace
-from contextlib import suppress
 
 from benchmarks.engines.knobs import format_knobs
-from benchmarks.errors import BadInput, CannotMeasure, TailtunerError
+from benchmarks.errors import BadInput, CannotMeasure
 from console.accounts.roles import current_actor
 from console.choices.models import Choice
 from console.cli import output
@@ -20,7 +19,6 @@ from console.rollouts.models import UNDECIDED, Outcome, Rollout
 from console.rollouts.requests import RolloutRequest
 from console.rollouts.services import rollout_numbered
 from console.targets.history import last_judged
-from console.targets.launchers import handover_of
 from console.targets.models import Standing, Target
 from console.targets.selectors import target_named
 from console.targets.services import require_managed
@@ -33,9 +31,8 @@ def start_rollout(options: Namespace) -> Rollout:
         return _return(options)
     values = proposals.resolve_rollout(request_from(options, RolloutRequest), output.note)
     job = services.start_rollout(**values, **job_owner())
-    with suppress(TailtunerError):  # The job reports it.
-        if job.wait_s and (handover := handover_of(values["target"], job.after)):
-            output.note(f"{handover['owner']} owns it. Apply this change once it is asked for:\n{handover['text']}")
+    if handover := summaries.coming_handover(job):
+        output.note(f"{handover['owner']} owns it. Apply this change once it is asked for:\n{handover['text']}")
     _warn(values["target"], job.after, job.choice)
     return job
 
@@ -53,7 +50,8 @@ def report_rollout(options: Namespace, job: Rollout) -> int:
         names = () if job.after.has_base_of(job.before) else ("command", "image")
         base = [(name.capitalize(), result[name]) for name in names if result[name]]
         how = [("Applied", summaries.way_text(job))] if job.is_live or job.restart_reason else []
-        output.print_facts([("In force", in_force), *base, *how, ("Serving at", result["url"] or "stopped")])
+        place = [("Serving at", result["url"] or "stopped")] * (not job.handover)  # Its pods may not have started.
+        output.print_facts([("In force", in_force), *base, *how, *place])
         if job.handover and job.outcome in UNDECIDED:
             output.say(
                 f"Revert the change, or decide with: tailtuner rollout --promote {job.pk} or --watch-again {job.pk}"

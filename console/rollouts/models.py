@@ -1,5 +1,6 @@
 from typing import Any
 
+import msgspec
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.dispatch import Signal, receiver
@@ -18,7 +19,6 @@ from console.jobs.models import ACTIVE_STATES, SNAPSHOT_FORMAT
 from console.jobs.resources import machine_of
 from console.runs.models import LoadJob, Run
 from console.studies.models import Study
-from console.targets.history import settle_trial
 from console.targets.models import Server, Standing, Target, owners_changed, restored
 
 BEFORE, AFTER = "before", "after"  # The two sides of the change: the roles of its runs, and the keys of its traffic.
@@ -28,7 +28,7 @@ UNSET = "unset"  # In `bases`: the values that the server had for the live knobs
 _SHORTEST_HALVED_S = 480.0
 _PROPOSALS_WAIT_S = 7200.0
 
-# With `rollout`, which has an outcome, could not be rolled back, or has given up waiting. Sent inside a transaction.
+# With `rollout`, which has an outcome, could not be rolled back, or no longer guards a change. Sent in a transaction.
 concluded = Signal()
 freeze_checked = Signal()  # With `target`. A receiver that forbids automatic changes to it answers with the reason.
 
@@ -90,7 +90,7 @@ class Rollout(LoadJob):
     runs = models.ManyToManyField(Run, related_name="rollouts", blank=True)
     traffic = fields.JSONField(default=dict, blank=True)  # "before" and "after": each objective's slices.
     wait_s = models.FloatField(null=True, blank=True)  # For a Deployment's owners to make the change. Null: not at all.
-    handover = fields.JSONField(null=True, blank=True)  # That change as a Handover, "settings", and later "until_s".
+    handover = fields.JSONField(null=True, blank=True)  # That Handover, "settings", and later "until_s" and "asked".
     looks = models.PositiveBigIntegerField(default=0)  # That have ended.
     study = models.ForeignKey(Study, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
     choice = models.ForeignKey(Choice, null=True, blank=True, on_delete=models.SET_NULL, related_name="rollouts")
@@ -107,6 +107,11 @@ class Rollout(LoadJob):
         return Launch.of(self.after_knobs, self.bases.get(AFTER))
 
     @property
+    def asked(self) -> Launch:
+        """Of a Deployment's owners. Once they have applied it, `after` also has whatever else came with it."""
+        return msgspec.convert(self.handover["asked"], Launch) if "asked" in (self.handover or {}) else self.after
+
+    @property
     def good(self) -> Launch:
         return Launch.of(self.good_knobs, self.bases.get(_GOOD))
 
@@ -119,6 +124,11 @@ class Rollout(LoadJob):
         return str(self.handover["settings"]) if self.handover else self.after.described(self.before)
 
     @property
+    def has_old(self) -> bool:
+        """False if the owners' change had come before this was started."""
+        return not self.spec.launching(self.before).has_change(self.before, self.asked)
+
+    @property
     def has_begun(self) -> bool:
         return bool(self.handover) or self.step != Step.BEFORE
 
@@ -126,6 +136,11 @@ class Rollout(LoadJob):
     def waits_until_s(self) -> float:
         """0 until it has asked the owners for the change."""
         return float((self.handover or {}).get("until_s", 0))
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has watched the old settings, and now the Deployment's owners are to apply the change."""
+        return bool(self.is_active and self.step == Step.BEFORE and self.waits_until_s)
 
     @property
     def resource(self) -> str:
@@ -165,14 +180,27 @@ class Rollout(LoadJob):
     def withdraw(self) -> None:
         """One that was to watch again, or to roll back, waits for a decision as before."""
         self.refresh_from_db()
-        if not self.outcome and self.step != Step.BEFORE and self.target and self.is_on_trial(self.target):
+        if self.handover:
+            self.give_up("It was stopped, or could not reach the cluster, before its verdict.")
+        elif not self.outcome and self.step != Step.BEFORE and self.target and self.is_on_trial(self.target):
             self.conclude(Outcome.PAUSED, "The last decision was not carried out, so the new settings still serve.")
 
-    def is_on_trial(self, target: Target) -> bool:
-        """Only a pause puts settings in force that are not yet good."""
-        return target.spec.has(self.after) and bool(self.handover or not target.spec.has(self.good))
+    def give_up(self, why: str) -> None:
+        """Ends the guard of an owner's change with no verdict. Nothing puts that change back, so someone must hear."""
+        self.refresh_from_db()
+        if self.outcome:
+            return
+        if self.step != Step.BEFORE and self.target and self.is_on_trial(self.target):  # It may have failed earlier.
+            return self.conclude(Outcome.REVERT_NEEDED if self.reason else Outcome.PAUSED, self.reason or why)
+        self.conclude("", why)
 
-    def conclude(self, outcome: Outcome, reason: str) -> None:
+    def is_on_trial(self, target: Target) -> bool:
+        """Only a pause puts settings in force that are not yet good. An owner's change outlasts their other commits."""
+        if self.handover:
+            return target.spec.has(self.after) or (self.has_old and target.spec.has_change(self.before, self.asked))
+        return target.spec.has(self.after) and not target.spec.has(self.good)
+
+    def conclude(self, outcome: str, reason: str) -> None:
         self.outcome, self.reason = outcome, reason
         self.save(update_fields=["outcome", "reason"])
         concluded.send(Rollout, rollout=self)
@@ -241,10 +269,10 @@ def changed(target: Target, change: Launch) -> Launch:
 def _close_interrupted(target: Target, **_: Any) -> None:
     """Once the target has been stopped or changed, its restoring has nothing to do with an earlier rollout."""
     rollout = Rollout.objects.unfinished().filter(target=target, outcome="").exclude(state__in=ACTIVE_STATES).first()
-    if not rollout or any(
-        rows.filter(since__gt=rollout.ended_at or rollout.created_at).exists()
-        for rows in (Server.objects.filter(target=target), target.history)
-    ):
+    if not rollout or rollout.handover:
+        return
+    since = rollout.ended_at or rollout.created_at
+    if any(rows.filter(since__gt=since).exists() for rows in (Server.objects.filter(target=target), target.history)):
         return
     if rollout.is_on_trial(target):
         rollout.conclude(Outcome.PAUSED, "It was interrupted, and the new settings still serve.")
@@ -254,12 +282,23 @@ def _close_interrupted(target: Target, **_: Any) -> None:
 
 
 @receiver(owners_changed)
-def _close_reverted(target: Target, **_: Any) -> None:
-    rollout = target.rollout_set.exclude(step=Step.BEFORE).first()
-    if not (rollout and rollout.handover and rollout.outcome in ("", *UNDECIDED) and rollout.after != rollout.before):
+def _follow_trial(target: Target, **_: Any) -> None:
+    """A commit on top of a change that is on trial is good only if it brings good settings back."""
+    rollout, (now, *earlier) = target.rollout_set.exclude(step=Step.BEFORE).first(), target.history.all()[:2]
+    if not (rollout and rollout.handover and rollout.outcome in ("", *UNDECIDED)):
         return
-    is_latest = target.history.values_list("link", flat=True).first() == rollout.get_absolute_url()
-    if is_latest and target.spec.has_change(rollout.after, rollout.before):
-        settle_trial(target, Standing.ROLLED_BACK)
-        why = rollout.reason if rollout.outcome else "It had no verdict yet."
-        rollout.conclude(Outcome.ROLLED_BACK, f"Its owners reverted the change. {why}")
+    if now.link or [each.link for each in earlier] != [link := rollout.get_absolute_url()]:
+        return
+    if rollout.is_on_trial(target):
+        now.standing, now.link = Standing.ON_TRIAL, link
+        return now.save()
+    good = target.history.filter(standing=Standing.GOOD, command=now.command, image__in=("", now.image))
+    is_whole = good.exclude(pk=now.pk).exists()
+    if not is_whole:
+        now.standing = Standing.UNWATCHED
+        now.save()
+    if target.spec.has_change(rollout.asked, rollout.before) if rollout.has_old else is_whole:
+        target.history.filter(link=link).update(standing=Standing.ROLLED_BACK)
+        rest = " The rest of what it has now was not watched." * (not (is_whole or target.spec.has(rollout.before)))
+        why = rollout.reason or "It had no verdict yet."
+        rollout.conclude(Outcome.ROLLED_BACK, f"Its owners reverted the change.{rest} {why}")

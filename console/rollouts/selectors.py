@@ -18,24 +18,24 @@ _RECENT_STARTS = 10
 def is_overtaken(rollout: Rollout) -> bool:
     """Its outcome says which settings are in force, and that no longer holds."""
     target, ended_at = rollout.target, rollout.ended_at
-    if target and rollout.handover and rollout.outcome == Outcome.ROLLED_BACK:  # Its owners did that, after its end.
-        return not target.spec.has_change(rollout.after, rollout.before)
+    if target and rollout.handover and rollout.outcome:  # Its owners' later commits and their revert are part of it.
+        links = target.history.values_list("link", flat=True)[: 1 + (rollout.outcome == Outcome.ROLLED_BACK)]
+        return rollout.get_absolute_url() not in links
     return bool(target and ended_at and target.history.filter(since__gt=ended_at).exists())
 
 
-def awaits_decision(rollout: Rollout) -> bool:
-    """A later rollout, or stopping the target, decides it too."""
+def is_undecided(rollout: Rollout) -> bool:
+    """A later rollout's change, or stopping the target, decides it too."""
     target = rollout.target
-    if rollout.outcome not in UNDECIDED or rollout.is_active or not target or not is_serving(target):
+    if rollout.outcome not in UNDECIDED or not target or not is_serving(target):
         return False
-    later = target.rollout_set.filter(pk__gt=rollout.pk)
-    has_moved_on = later.exclude(step=Step.BEFORE).exists() or later.filter(state__in=ACTIVE_STATES).exists()
-    return target.spec.has(rollout.after) and not has_moved_on
+    is_in_force = rollout.is_on_trial(target) if rollout.handover else target.spec.has(rollout.after)
+    return is_in_force and not target.rollout_set.filter(pk__gt=rollout.pk).exclude(step=Step.BEFORE).exists()
 
 
-def is_waiting(rollout: Rollout) -> bool:
-    """It has watched the old settings, and now the Deployment's owners are to apply the change."""
-    return bool(rollout.is_active and rollout.step == Step.BEFORE and rollout.waits_until_s)
+def awaits_decision(rollout: Rollout) -> bool:
+    active = Rollout.objects.filter(target=rollout.target_id, state__in=ACTIVE_STATES)
+    return is_undecided(rollout) and not active.exists()
 
 
 def restart_s(target: Target, study: Study | None = None) -> float | None:

@@ -113,8 +113,9 @@ def settle(rollout: Rollout, target: Target, outcome: Outcome, reason: str) -> N
         earlier = last_judged(target, rollout.after)
         is_good = rollout.watch != Watch.NONE or (earlier and earlier.standing == Standing.GOOD)
         settle_trial(target, Standing.GOOD if is_good else Standing.UNWATCHED)
-    target.take(rollout.good if outcome == Outcome.ROLLED_BACK else rollout.after)
-    target.save(update_fields=LAUNCH_FIELDS)
+    if not rollout.handover:  # Else it has what its owners last wrote.
+        target.take(rollout.good if outcome == Outcome.ROLLED_BACK else rollout.after)
+        target.save(update_fields=LAUNCH_FIELDS)
     rollout.conclude(outcome, reason)
 
 
@@ -133,7 +134,9 @@ def roll_back(rollout: Rollout, *, by: str, inline: bool = False) -> None:
 
 
 def watch_again(rollout: Rollout, *, inline: bool = False) -> None:
-    _go_on(rollout, Step.WATCHING, "", inline=inline)
+    if rollout.target and awaits_decision(rollout) and not rollout.target.spec.has(rollout.after):
+        raise BadInput(f"The owners of {rollout.target} have changed more since. Start a new rollout, with no change.")
+    _go_on(rollout, Step.WATCHING, rollout.reason * (rollout.outcome == Outcome.REVERT_NEEDED), inline=inline)
 
 
 def _submitted(rollout: Rollout, target: Target, launch: Launch, load: Load, secrets: dict[str, str]) -> Rollout:
@@ -142,7 +145,8 @@ def _submitted(rollout: Rollout, target: Target, launch: Launch, load: Load, sec
     with transaction.atomic():
         Target.objects.select_for_update().get(pk=target.pk)
         if other := target.rollout_set.filter(state__in=ACTIVE_STATES).first():
-            raise BadInput(f"{other} is changing {target} now. Wait for it, or stop it, which rolls it back.")
+            doing, effect = ("guarding a change to", "") if other.handover else ("changing", ", which rolls it back")
+            raise BadInput(f"{other} is {doing} {target} now. Wait for it, or stop it{effect}.")
         store_secrets(target, secrets)
         rollout.load_snapshot = msgspec.to_builtins(load)
         rollout.sealed_secrets = ""  # It uses the target's own.

@@ -1,5 +1,6 @@
 """Rollouts and proposals in words and as JSON."""
 
+from contextlib import suppress
 from typing import Any
 
 from benchmarks.engines.deployment import stock_flag
@@ -15,7 +16,7 @@ from console.jobs.launch import Launch
 from console.jobs.target_spec import TargetSpec
 from console.rollouts.commands import stated_knobs
 from console.rollouts.models import AFTER, BEFORE, Decision, Outcome, Proposal, Rollout, Step, Watch
-from console.rollouts.selectors import is_waiting, new_admission_limits, restart_s
+from console.rollouts.selectors import new_admission_limits, restart_s
 from console.rollouts.winners import capacity_warnings
 from console.runs.summaries import report_json
 from console.studies.models import Study
@@ -36,15 +37,19 @@ _HEADLINES = {
     Outcome.PAUSED.value: "? Paused for a decision: the new settings serve, on trial",
     Outcome.REVERT_NEEDED.value: "✗ Revert the change: it failed its guard, and only its owners can undo it",
 }
+_OWNED_HEADLINES = _HEADLINES | {
+    Outcome.ROLLED_BACK.value: "✗ Rolled back: its owners reverted the change",
+    Outcome.PAUSED.value: "? Paused for a decision: the change is applied, and has no verdict",
+}
 
 
 def rollout_headline(rollout: Rollout) -> str:
     if rollout.outcome == Outcome.PROMOTED and rollout.watch == Watch.NONE:
         return "Returned: the earlier settings are in force, with no watch" + " (simulated)" * rollout.simulated
-    if rollout.outcome == Outcome.ROLLED_BACK and rollout.handover:
-        return "✗ Rolled back: its owners reverted the change" + " (simulated)" * rollout.simulated
     if rollout.outcome:
-        return _HEADLINES[rollout.outcome] + " (simulated)" * rollout.simulated
+        return (_OWNED_HEADLINES if rollout.handover else _HEADLINES)[
+            rollout.outcome
+        ] + " (simulated)" * rollout.simulated
     if rollout.handover:
         return "It no longer waits for the change" if rollout.step == Step.BEFORE else "The change was not judged"
     return "No setting was changed" if rollout.step == Step.BEFORE else "The settings in force are yet to be restored"
@@ -176,7 +181,16 @@ def _changes(spec: TargetSpec, before: Launch, after: Launch, unset: Knobs) -> d
 def changes_context(rollout: Rollout) -> dict[str, Any]:
     is_unread = rollout.is_active and rollout.step == Step.BEFORE
     unset = unset_values(rollout.target) if is_unread and rollout.target else rollout.unset_values
-    return _changes(rollout.spec, rollout.before, rollout.after, unset)
+    is_as_asked = rollout.handover and rollout.spec.launching(rollout.after).has_change(rollout.after, rollout.asked)
+    return _changes(rollout.spec, rollout.before, rollout.asked if is_as_asked else rollout.after, unset)
+
+
+def coming_handover(rollout: Rollout) -> dict[str, str] | None:
+    """Until its job has found out whether others own its target, this asks the cluster."""
+    if rollout.target and rollout.is_active and rollout.wait_s and not rollout.has_begun:
+        with suppress(TailtunerError):  # The job reports it.
+            return handover_of(rollout.target, rollout.after)
+    return rollout.handover
 
 
 def change_context(
@@ -251,7 +265,7 @@ def rollout_json(rollout: Rollout) -> dict[str, Any]:
         "live": rollout.is_live,
         "restart_reason": rollout.restart_reason or None,
         "handover": rollout.handover and {key: rollout.handover[key] for key in ("owner", "form", "text")},
-        "waiting": is_waiting(rollout),
+        "waiting": rollout.is_waiting,
         "study": rollout.study_id,
         "choice": rollout.choice_id,
         "before": next((report_json(run) for run in reversed(runs) if run.role == BEFORE), None),

@@ -47,6 +47,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "headline": summaries.rollout_headline(rollout),
         "tone": summaries.rollout_tone(rollout),
         **summaries.changes_context(rollout),
+        "handover": summaries.coming_handover(rollout),
         "watch": summaries.watch_text(rollout),
         "way": summaries.way_text(rollout),
         "awaits_decision": awaits_decision(rollout),

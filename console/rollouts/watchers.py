@@ -14,6 +14,7 @@ from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.live_knobs import Hold
+from benchmarks.monitoring.buckets import FLAG_ADVICE, exact_flag, shared_bounds
 from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness, weighed
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
@@ -203,7 +204,8 @@ class TrafficWatcher:
     def __init__(self, rollout: Rollout, claim: Claim, launcher: Launcher) -> None:
         self._rollout, self._claim, self.launcher = rollout, claim, launcher
         self.hold: Hold | None = None
-        self.caption = ""  # In the place of what a watch says of itself.
+        self.is_quiet = False  # It does not report its progress.
+        self._flag = ""  # That would put each limit on a bucket's bound.
         self._reply_s = 0.0  # Within which nearly all replies of the last watch had ended.
 
     def watch_before(self, endpoint: Endpoint) -> str:
@@ -239,6 +241,9 @@ class TrafficWatcher:
         pooled = ((slices_of(rollout, AFTER, _STEPS.format(each)), each) for each in seen if each.metric == POOLED)
         if worst(verdicts) == MET and any(guard.traffic_verdict(*each, rollout.looks) != MET for each in pooled):
             return INCONCLUSIVE, f"{words} All streams share each step's gap, so ITL takes a longer watch."
+        is_cut = any(each.perhaps_late > each.surely_late for slices in seen.values() for each in slices)
+        if self._flag and is_cut and worst(verdicts) == INCONCLUSIVE:
+            words += f" {FLAG_ADVICE} {self._flag}"
         return worst(verdicts) or INCONCLUSIVE, words
 
     def compare(self) -> tuple[str, str]:
@@ -271,9 +276,8 @@ class TrafficWatcher:
             raise Disturbed(problem)
         seen_s = 0.0
         for number in range(count):
-            self._claim.emit(
-                "progress", {"text": self.caption} if self.caption else {"share": number / count, "text": text}
-            )
+            if not self.is_quiet:
+                self._claim.emit("progress", {"share": number / count, "text": text})
             self._wait(watch_s / count)
             tallies, problem = self._read(endpoint, cursors)
             tally, seen_s = sum(tallies, Tally()), seen_s + min((each.seen_s for each in tallies), default=0.0)
@@ -311,6 +315,8 @@ class TrafficWatcher:
             return [], f"The server's metrics could not be read. {error}"
         if not self._rollout.simulated and any(each.simulated for each in readings):
             self._claim.save(self._rollout, simulated=True)
+        bounds = shared_bounds(series for each in readings for series in each.series.values())
+        self._flag = exact_flag(self._rollout.spec.engine_name, self._rollout.slo, bounds)
         for reading in readings:
             cursor = cursors.get(reading.origin, Cursor())
             tally, cursors[reading.origin] = advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)

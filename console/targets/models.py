@@ -27,7 +27,7 @@ _NOTE_LENGTH = [MaxLengthValidator(MAX_NOTE_CHARS)]
 LAUNCH_FIELDS = ["knobs", "command", "launcher", "pod_image", "model_revision"]  # Those that `Target.take` sets.
 
 restored = Signal()  # With `target`, which serves its settings in force again. Sent inside a transaction.
-owners_changed = Signal()  # With `target`, before its history has their change. Sent inside a transaction.
+owners_changed = Signal()  # With `target`, once its history has their change. Sent inside a transaction.
 # With `target`, `claim` and `should_stop`, before its server stops. A receiver returns once it is idle.
 drain_requested = Signal()
 serving_resumed = Signal()  # With `target` and `claim`, once its server takes requests.

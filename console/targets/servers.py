@@ -408,8 +408,8 @@ def adopt_owners_changes(target: Target, write: Callable[[Callable[[], None]], N
             Server.objects.filter(target=target).update(started_knobs={}, displaced={}, live=None)
         target.save(update_fields=[*LAUNCH_FIELDS, "sealed_secrets"])
         Server.objects.filter(target=target).update(image="")
-        owners_changed.send(ServerController, target=target)
         note_edit(target, why=why)
+        owners_changed.send(ServerController, target=target)
 
     write(adopt)
 

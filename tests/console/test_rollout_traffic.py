@@ -127,6 +127,15 @@ def test_the_servers_gaps_roll_back_and_promote_only_over_enough_steps(stage, ga
     assert (rollout.outcome, words in rollout.reason) == (outcome, True)
 
 
+def test_a_watch_that_a_bucket_keeps_from_a_verdict_gives_the_flag_that_would_decide_it(stage):
+    before, after = (with_traffic(lambda server: server.serve(50, decode_s=1.1)) for _ in range(2))
+    rollout = roll_out(stage, before, after, "e2e:p90<=1.2s")
+    assert (rollout.outcome, """--custom-histogram-buckets '{"request_latency":[""" in rollout.reason) == (
+        "paused",
+        True,
+    )
+
+
 def test_one_busy_server_with_no_start_time_is_not_taken_for_several(stage, monkeypatch):
     monkeypatch.setattr(watchers, "_FEWEST_SLICES", 12)
     monkeypatch.setattr(scraping, "_FIRST_PAGES", 1)  # Here requests come with each page, and not with time.
