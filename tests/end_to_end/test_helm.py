@@ -12,6 +12,7 @@ import psycopg
 import pytest
 import yaml
 
+from benchmarks.launchers.address import free_port
 from console.retention.services import all_rules
 from tests.support.chart import CHART, ROOT, Node, helm, objects_in, values_in_manual
 from tests.support.cluster import ROLE, ControlPlane
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on
 
 LEAST = "image.repository=tailtuner,image.tag=v1,secretName=tailtuner"
 PASSWORD, METRICS_TOKEN = "long enough for an admin", "a-token-for-prometheus"
+MONITORS, SERVICE = ("/apis/monitoring.coreos.com/v1", "servicemonitors"), "tailtuner.tailtuner.svc:8000"
 
 
 def rendered(folder, *flags):
@@ -189,8 +191,21 @@ def release(postgres, redis, tmp_path_factory):
         yield made
 
 
+@pytest.fixture(scope="class")
+def prometheus(release):
+    """Given two pods, and the ServiceMonitor's relabelling. Loopback stands for the Service's name."""
+    [monitor], web = release.listed(*MONITORS), release.node.newest("web")
+    rules = json.dumps(monitor["spec"]["endpoints"][0]["relabelings"]).replace("targetLabel", "target_label")
+    pods = [{"targets": [f"127.0.0.1:{port}"], "labels": {"pod": f"web-{port}"}} for port in (free_port(), free_port())]
+    scrape = {"static_configs": pods, "authorization": {"credentials": METRICS_TOKEN}, "follow_redirects": False}
+    scrape["relabel_configs"] = json.loads(rules.replace(SERVICE, web.url.removeprefix("http://")))
+    with Prometheus({"monitor": ([], scrape)}) as server:
+        yield server
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.usefixtures("prometheus")  # From the start, since it takes 5 s to find its targets.
 class TestARelease:
     """In the order of its life, since an install takes a quarter of a minute."""
 
@@ -219,26 +234,6 @@ class TestARelease:
             form = {"username": "admin", "password": PASSWORD, "csrfmiddlewaretoken": token}
             login = proxy.post("/login/", data=form, headers={"cookie": f"tailtuner_csrf={token}"})
         assert (login.status_code, "tailtuner_session" in login.cookies) == (302, True)
-
-    def test_prometheus_scrapes_several_web_pods_as_one_target(self, release):
-        [monitor], web = release.listed("/apis/monitoring.coreos.com/v1", "servicemonitors"), release.node.newest("web")
-        [service], [endpoint] = release.listed("/api/v1", "services"), monitor["spec"]["endpoints"]
-        assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
-        assert endpoint["port"] == service["spec"]["ports"][0]["name"]
-        assert endpoint["authorization"] == {"credentials": {"name": "tailtuner", "key": "TAILTUNER_METRICS_TOKEN"}}
-        address, bearer = "tailtuner.tailtuner.svc:8000", {"authorization": f"Bearer {METRICS_TOKEN}"}
-        assert (
-            httpx.get(web.url + endpoint["path"], headers=bearer | {"host": address}, trust_env=False).status_code
-            == 200
-        )
-
-        rules = json.dumps(endpoint["relabelings"]).replace("targetLabel", "target_label")
-        pods = [{"targets": [f"127.0.0.1:{port}"], "labels": {"pod": f"web-{port}"}} for port in (1, 2)]
-        scrape = {"static_configs": pods, "authorization": {"credentials": METRICS_TOKEN}, "follow_redirects": False}
-        scrape["relabel_configs"] = json.loads(rules.replace(address, web.url.removeprefix("http://")))
-        with Prometheus({"monitor": ([], scrape)}) as prometheus:
-            wait_for(lambda: prometheus.query("count_over_time(tailtuner_workers[1m]) > 1"))
-            assert prometheus.query("sum by (job) (tailtuner_workers)") == [({"job": "tailtuner/tailtuner"}, 1)]
 
     def test_each_pod_may_do_only_what_its_work_needs(self, release):
         def may(pod, verb, resource, namespace, name=""):
@@ -301,6 +296,17 @@ class TestARelease:
         assert (refused.returncode, "pre-upgrade hooks failed" in refused.stderr) == (1, True), refused.stderr
         assert "adopt-key" in release.node.newest("migration").log
         assert (release.node.running(), release.images()) == before
+
+    def test_prometheus_scrapes_several_web_pods_as_one_target(self, release, prometheus):
+        [monitor], web = release.listed(*MONITORS), release.node.newest("web")
+        [service], [endpoint] = release.listed("/api/v1", "services"), monitor["spec"]["endpoints"]
+        assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+        assert endpoint["port"] == service["spec"]["ports"][0]["name"]
+        assert endpoint["authorization"] == {"credentials": {"name": "tailtuner", "key": "TAILTUNER_METRICS_TOKEN"}}
+        headers = {"authorization": f"Bearer {METRICS_TOKEN}", "host": SERVICE}
+        assert httpx.get(web.url + endpoint["path"], headers=headers, trust_env=False).status_code == 200
+        wait_for(lambda: prometheus.query("count_over_time(tailtuner_workers[1m]) > 1 and tailtuner_workers"))
+        assert prometheus.query("count by (job) (up)") == [({"job": "tailtuner/tailtuner"}, 1)]
 
     def test_an_upgrade_migrates_first_and_never_has_two_beats(self, release):
         old, count = {pod.name: pod for pod in release.node.running()}, len(release.node.pods)
