@@ -1,11 +1,15 @@
 FROM python:3.11-slim AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends binutils
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/tailtuner \
-    && /opt/tailtuner/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/tailtuner/bin/pip install --no-cache-dir --no-compile --constraint constraints.txt .
+RUN bash deploy/slim-image.sh /opt/tailtuner
 
 FROM python:3.11-slim
-RUN apt-get update && apt-get install --yes --no-install-recommends openssh-client && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install --yes --no-install-recommends openssh-client \
+    && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/lib/dpkg/*-old \
+        /usr/bin/scp /usr/bin/sftp /usr/lib/openssh/ssh-keysign
 RUN useradd --uid 10001 --home-dir /var/lib/tailtuner tailtuner \
     && install --directory --owner tailtuner --group tailtuner --mode 700 /var/lib/tailtuner
 COPY --from=build /opt/tailtuner /opt/tailtuner

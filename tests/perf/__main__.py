@@ -33,6 +33,7 @@ PARTS = (
     "twin",
     "sweeps",
     "profiles",
+    "image",
 )
 MARKS = {True: "✓", False: "✗", None: " "}
 

@@ -1,4 +1,4 @@
-"""Runs docker-compose.yml's services as plain processes, for want of a Docker engine."""
+"""Runs docker-compose.yml's services as plain processes. tests/containers runs them as containers."""
 
 import json
 import os
@@ -18,6 +18,11 @@ from tests.support.stack import Postgres
 
 ROOT = Path(__file__).parents[2]
 OURS = ("web", "worker", "beat")
+UNFORCED_ENDS = {
+    "web": 128 + signal.SIGTERM,
+    "worker": 0,
+    "beat": 0,
+}  # uvicorn shuts down, then raises the signal again.
 
 
 def resolve(folder, *flags):
@@ -38,12 +43,12 @@ def install_as_the_image_does(folder):
     source, prefix = folder / "source", folder / "opt"
     source.mkdir()
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        (source / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     wheel = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert all((source / name).is_dir() for name in wheel["packages"]), ".dockerignore leaves a package out"
-    install = (
-        instructions("RUN")[0].replace("/opt/tailtuner", str(prefix)).replace("pip install", "pip install --no-deps")
-    )
+    (install,) = (each for each in instructions("RUN") if "pip install" in each)
+    install = install.replace("/opt/tailtuner", str(prefix)).replace("pip install", "pip install --no-deps")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(install, shell=True, cwd=source, env=env, check=True)
     shutil.rmtree(source)

@@ -8,6 +8,7 @@ import pytest
 from tests.support.cluster import ControlPlane
 from tests.support.cluster_node import DeploymentOnNode
 from tests.support.docker_engine import DockerEngine
+from tests.support.podman import IMAGE, Podman
 from tests.support.sshd import Sshd, end_kept_servers
 from tests.support.stack import MissingProgram
 
@@ -42,6 +43,28 @@ def docker_engine(monkeypatch):
 @pytest.fixture
 def docker_sshd(docker_engine, new_sshd):
     return new_sshd(**docker_engine.variables, PATH=f"/usr/bin:/bin:{docker_engine.client_folder}:{os.defpath}")
+
+
+@pytest.fixture(scope="session")
+def podman():
+    with _made(Podman) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def image(podman):
+    """What the Dockerfile builds."""
+    return podman.build(IMAGE)
+
+
+@pytest.fixture
+def containers(podman, image, monkeypatch):
+    """Podman, with our image and no container, as the engine that Docker's client finds."""
+    for name, value in podman.variables.items():
+        monkeypatch.setenv(name, value)
+    yield podman
+    end_kept_servers(podman.folder)
+    podman.remove_containers()
 
 
 @pytest.fixture(scope="module")

@@ -22,12 +22,14 @@ from benchmarks.launchers.address import steady_address
 from benchmarks.launchers.base import Placement
 from benchmarks.launchers.local import LocalLauncher
 from benchmarks.launchers.settings import Docker
+from tests.benchmarks.launchers import stub_server
 from tests.benchmarks.launchers.stub_server import CRASHES, HANGS, STUB_SERVER
 from tests.support.commands import wait_for
 from tests.support.hosts import batch_size_at, deployment_host, never, processes_with, remote_host
 
 KEY = "sk-hunter22"
-REMOTE = ("ssh", "docker", "kubernetes")
+REMOTE = [pytest.param(each, marks=pytest.mark.slow) for each in ("ssh", "docker", "kubernetes")]
+REAL_CONTAINER = pytest.param("container", marks=[pytest.mark.slow, pytest.mark.containers])
 
 
 @dataclass
@@ -38,12 +40,12 @@ class Rig:
     at_rest: int | None = None  # A Deployment goes back to its own settings, where other servers end.
 
     def servers(self, batch_size):
-        """Without Docker's client, or our own supervisor, whose arguments hold the server's."""
+        """Without Docker's client, a container's init, or our own supervisor, whose arguments hold the server's."""
         found = processes_with(self.mark, str(batch_size))
-        return [each for each in found if not {"-m", "--entrypoint"} & set(each.info["cmdline"])]
+        return [each for each in found if not {"-m", "--entrypoint", "--"} & set(each.info["cmdline"])]
 
 
-@pytest.fixture(params=["local", *(pytest.param(each, marks=pytest.mark.slow) for each in REMOTE)])
+@pytest.fixture(params=["local", *REMOTE, REAL_CONTAINER])
 def rig(request, tmp_path):
     mark, address, made = uuid.uuid4().hex, steady_address(), []
     text = f"{STUB_SERVER} --served-model-name {mark} --api-key {KEY} --max-num-seqs 2"
@@ -58,6 +60,11 @@ def rig(request, tmp_path):
     elif request.param == "docker":
         request.getfixturevalue("docker_engine")
         make, options = remote_host, {"text": text, "docker": Docker(), "placement": placement}
+    elif request.param == "container":
+        podman, image = request.getfixturevalue("containers"), request.getfixturevalue("image")
+        docker = Docker(image=image, gpus="none", cache="", mounts=stub_server.__file__)
+        text = text.replace(shlex.quote(sys.executable), "python", 1)
+        make, options = remote_host, {"text": text, "docker": docker, "placement": placement}
     else:
         program, *args = shlex.split(text)
         deployment = request.getfixturevalue("deploy")({"command": [program], "args": args}).once_serving()
@@ -72,6 +79,8 @@ def rig(request, tmp_path):
     for host in made:
         host.stop()
     made[-1].retire()
+    if request.param == "container":
+        wait_for(lambda: not podman.containers())
 
 
 def test_a_trial_replaces_the_one_before_and_stop_leaves_things_as_they_were(rig):
@@ -80,7 +89,7 @@ def test_a_trial_replaces_the_one_before_and_stop_leaves_things_as_they_were(rig
     endpoint = host.start({"max_num_seqs": 5}, never)
     assert (batch_size_at(endpoint.url, KEY), endpoint.api_key, host.death()) == (5, KEY, None)
     assert (len(rig.servers(3)), len(rig.servers(5))) == (0, 1)
-    wait_for(lambda: "http://127.0.0.1" in host.log_tail())
+    wait_for(lambda: "Serving on http://" in host.log_tail())
     assert host.examine(never)
     assert host.death() is None
     host.stop()
