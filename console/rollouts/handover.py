@@ -3,15 +3,18 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 
 import msgspec
 from django.conf import settings
 
 from benchmarks.deadlines import polling
+from benchmarks.endpoint import Endpoint
 from benchmarks.errors import CannotMeasure, ServerFailed, Stopped, TailtunerError
 from benchmarks.launchers.kubernetes.cluster import ClusterAway
 from benchmarks.units import format_span
 from console.jobs.claims import failure_of, process_is_ending
+from console.jobs.launch import Launch
 from console.jobs.services import bug_report
 from console.rollouts.models import Outcome, Step, Watch
 from console.rollouts.runner import RolloutRunner
@@ -42,9 +45,9 @@ class HandoverRunner(RolloutRunner):
         if rollout.step == Step.BEFORE:
             self._await_change()
             claim.write(self._put_on_trial)
-        self._require_unchanged()
+        self._require_in_force(rollout.after)
         outcome, reason = self._judge()
-        self._require_unchanged()
+        self._require_in_force(rollout.after)
         claim.write(lambda: settle(rollout, self._target, outcome, reason))
 
     def _await_change(self) -> None:
@@ -140,10 +143,16 @@ class HandoverRunner(RolloutRunner):
             return Outcome.REVERT_NEEDED, str(error)
         return Outcome.REVERT_NEEDED if outcome == Outcome.ROLLED_BACK else outcome, reason
 
-    def _require_unchanged(self) -> None:
+    def _serve(self, launch: Launch, should_stop: Callable[[], bool]) -> Endpoint:
+        """A launcher goes on with another image, whose watch would then pass for one of these settings."""
+        endpoint = super()._serve(launch, should_stop)
+        self._require_in_force(launch)
+        return endpoint
+
+    def _require_in_force(self, launch: Launch) -> None:
         with contextlib.suppress(CannotMeasure):  # What was seen stands, even if the cluster can no longer be read.
             self._controller.follow_owners()
-        if not self._target.spec.has(self._rollout.after):
+        if not self._target.spec.has(launch):
             raise CannotMeasure(
                 f"The owners of {self._target} changed it again before the verdict, and what it has now was not "
                 "watched. A new rollout with no change judges that by the SLO."

@@ -23,9 +23,11 @@ from console.rollouts import proposals, services
 from console.rollouts.handover import HandoverRunner
 from console.rollouts.models import Rollout
 from console.rollouts.requests import RolloutRequest
+from console.rollouts.runner import RolloutRunner
 from console.rollouts.summaries import rollout_json
 from console.targets.jobs import reconcile
 from console.targets.models import Target, Upkeep
+from console.targets.servers import ServerController
 from tests.console.test_launchers import managed
 from tests.console.test_rollout_commands import PROBE, started
 from tests.console.test_rollouts import finish
@@ -274,6 +276,14 @@ def test_it_waits_for_the_cure_of_pods_that_crash_and_tells_of_a_stop(scene):
         request_stop(rollout)
     assert (rollout.state, rollout.was_failing, firing()) == ("stopped", True, [])
     assert "no longer guards" in Alert.objects.get(is_notice=True).title
+
+
+def test_an_image_that_comes_during_the_first_watch_is_not_watched_as_the_old_settings(deploy, monkeypatch):
+    (scene := Scene(deploy, monkeypatch)).new = lambda: ("promoted", "Fine.")
+    monkeypatch.setattr(HandoverRunner, "_watch_before", RolloutRunner._watch_before)
+    monkeypatch.setattr(ServerController, "serve", lambda *_: scene.deployment.apply("owner", image="engine:2"))
+    rollout = finish(started("gpu", image="engine:2", wait_s=60, **PROBE))
+    assert (rollout.outcome, rollout.was_failing, rollout.runs.count()) == ("promoted", True, 0)
 
 
 def test_a_change_that_came_first_is_not_said_to_be_rolled_back_until_it_is_even_without_a_wait(scene):
