@@ -11,7 +11,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends openssh-clie
     && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/lib/dpkg/*-old \
         /usr/bin/scp /usr/bin/sftp /usr/lib/openssh/ssh-keysign
 RUN useradd --uid 10001 --home-dir /var/lib/tailtuner tailtuner \
-    && install --directory --owner tailtuner --group tailtuner --mode 700 /var/lib/tailtuner
+    && install --directory --owner tailtuner --group tailtuner --mode 700 /var/lib/tailtuner /var/lib/tailtuner/servers
 COPY --from=build /opt/tailtuner /opt/tailtuner
 ENV PATH=/opt/tailtuner/bin:$PATH TAILTUNER_HOME=/var/lib/tailtuner PYTHONUNBUFFERED=1
 USER 10001

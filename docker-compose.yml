@@ -26,6 +26,8 @@ x-tailtuner: &tailtuner
     REDIS_PASSWORD: ""
   volumes:
     - home:/var/lib/tailtuner
+    # One for each container, since another could not reach the servers and SSH tunnels that are noted here.
+    - /var/lib/tailtuner/servers
   depends_on:
     postgres: {condition: service_healthy}
     redis: {condition: service_healthy}

@@ -87,6 +87,14 @@ def test_a_worker_runs_a_job_that_outlasts_the_containers_and_a_backup_outlasts_
     assert team.runs() == [run]
 
 
+def test_a_server_that_was_left_running_in_one_container_is_not_taken_for_anothers(team):
+    load = "--target demo --slo e2e:p50<=30s --concurrency 4 --output-tokens 4 --requests 12 --warmup 0"
+    team.compose(f"exec -T web tailtuner rollout --set max_num_seqs=8 {load}")
+    report = json.loads(team.compose(f"exec -T worker timeout 60 tailtuner bench {load} --json").stdout)
+    assert (report["requests"]["ok"], report["server"]["settings"]["max_num_seqs"]) == (12, 8)
+    team.compose("exec -T worker tailtuner target stop demo")
+
+
 def test_health_checks_fail_without_the_stores_and_jobs_run_again_once_they_are_back(team):
     team.compose("stop redis")
     wait_for(lambda: not team.is_healthy("beat"), 180)
