@@ -27,6 +27,7 @@ runtime = "runc"  # crun refuses kernels with hybrid cgroups.
 cgroup_manager = "cgroupfs"
 events_logger = "file"
 lock_type = "file"
+exit_command_delay = 3  # Or a process would outlast each `exec` by five minutes.
 tmp_dir = "{folder}/tmp"
 compat_api_enforce_docker_hub = {pulls}
 helper_binaries_dir = ["{prefix}/lib/podman", "{prefix}/bin", "/usr/libexec/podman", "/usr/lib/podman"]
