@@ -29,6 +29,8 @@ LONGEST_FILES = [
     "test_launcher_commands.py",
     "test_browser.py",
     "test_whole_loop.py",
+    "test_helm.py",
+    "test_handovers.py",
     "test_upgrades.py",
     "test_backups.py",
     "test_schedule_command.py",

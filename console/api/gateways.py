@@ -12,7 +12,6 @@ from console.accounts.roles import Role, current_actor
 from console.api.errors import check_form, found
 from console.api.idempotency import Key, done_once, started_once
 from console.api.jobs import JobFilter, JobOut, job_json
-from console.api.rollouts import Outcome
 from console.api.routing import Resource, Subject, needs
 from console.api.runs import RunOut, run_json
 from console.api.schemas import In, Json, Knobs, LoadIn, Name, Number, Out, Search, Texts, with_options
@@ -68,7 +67,7 @@ class GatewayOut(Out):
 class ShiftOut(JobOut):
     shift: int
     gateway: str
-    outcome: Outcome | None
+    outcome: Literal["promoted", "rolled_back", "paused"] | None
     reason: str | None
     steps: list[Json]
 

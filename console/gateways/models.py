@@ -26,6 +26,8 @@ from gateway.settings import MAIN_SET
 BATCH_FORMAT = 2
 SILENCE_S = 15.0  # After which an instance counts as gone.
 
+_OUTCOMES = [each for each in Outcome.choices if each[0] != Outcome.REVERT_NEEDED]  # A shift can always go back.
+
 
 class WithCache(models.Model):
     cache = fields.JSONField(default=dict, blank=True)  # The options that were changed, less the key.
@@ -181,7 +183,7 @@ class Shift(Job):
     step_s = models.FloatField()
     step_began_s = models.FloatField(null=True, blank=True)
     steps = fields.JSONField(default=list, blank=True)  # What was seen in each that has ended.
-    outcome = fields.CharField(max_length=16, choices=Outcome, blank=True)
+    outcome = fields.CharField(max_length=16, choices=_OUTCOMES, blank=True)
     reason = models.TextField(blank=True)
 
     @property

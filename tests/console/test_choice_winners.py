@@ -181,6 +181,7 @@ def test_a_variations_figures_are_not_its_targets_until_it_is_rolled_out():
     own, varied = (each.study for each in choice.candidates.all())
     for study in (own, varied):
         study.row().update(baseline=study.best)
+        study.best.row().update(number=2)  # The first is a short trial.
     day, monitor = timedelta(days=1), SimpleNamespace(target=prod, target_id=prod.pk, slo=SLO)
     at = own.best.started_at or timezone.now()
     assert period_factsheet(prod, at - day, at + day, Inputs()).result.run == own.best_id
