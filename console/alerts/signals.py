@@ -108,7 +108,8 @@ def _waiting_proposals() -> Iterator[str]:
         key = _key(_PROPOSED, proposal.pk)
         fire(key, target=target, kind=_PROPOSED, severity=Severity.TICKET, title=title, detail=detail, link=link)
         yield key
-    for rollout in (each for each in Rollout.objects.filter(state__in=ACTIVE_STATES) if each.is_waiting):
+    active = Rollout.objects.filter(state__in=ACTIVE_STATES).defer("traffic")
+    for rollout in (each for each in active if each.is_waiting):
         title, key = f"{rollout} waits for its change to {rollout.target}", f"{_PROPOSED}:{rollout.stream}"
         about = {"detail": f"Apply it now: {rollout.settings_text}.", "link": rollout.get_absolute_url()}
         fire(key, target=rollout.target, kind=_PROPOSED, severity=Severity.TICKET, title=title, **about)

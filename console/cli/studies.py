@@ -78,7 +78,7 @@ def _print_study(study: Study) -> None:
         output.say(f"Trial {best.number}, the best: {reason}")
     sides = summaries.comparison(study)
     output.print_table(["", *sides["runs"]], ([label, *values] for label, values in sides["rows"]))
-    if deployment := summaries.deployment_of(study):
+    if deployment := summaries.launch_forms(study):
         output.say(f"Serve with:\n  {deployment.get('command') or deployment['flags']}")
     for sentence in summaries.advice(study):
         output.say(sentence)

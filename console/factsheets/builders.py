@@ -291,8 +291,8 @@ def _not_measured(run: Run, result: Measurement, breaking_point: BreakingPoint |
 
 def _is_short(run: Run) -> bool:
     """Before its trials that decide, auto makes short ones, which can show a miss but not that a load holds."""
-    is_auto = run.study and run.study.plan_snapshot["strategy"] == AUTO
-    return bool(is_auto and (run.role == "probe" or (run.number == 1 and not run.load.replays_trace)))
+    is_early = run.role == "probe" or (run.number == 1 and not run.load.replays_trace)
+    return bool(is_early and run.study and run.study.plan_snapshot["strategy"] == AUTO)
 
 
 def _breaking_point(run: Run) -> BreakingPoint | None:

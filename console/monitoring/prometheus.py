@@ -16,7 +16,6 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from benchmarks.engines.knobs import format_value
 from benchmarks.errors import BadInput
 from benchmarks.monitoring.buckets import exact_flag
 from benchmarks.monitoring.export import Exposed, Watched, prometheus_rules, rule_file
@@ -30,6 +29,7 @@ from console.jobs.models import ACTIVE_STATES
 from console.jobs.services import job_models
 from console.jobs.workers import live_workers
 from console.monitoring.models import Monitor, State, Status, silence_s
+from console.rollouts.summaries import value_text
 from console.targets.live_changes import last_state
 from console.targets.models import Target
 from console.targets.selectors import active_jobs
@@ -157,7 +157,7 @@ def _of_knobs(target: Target, now_s: float) -> Iterator[Point]:
         state = last_state(server)
         knobs |= {name: state.lasting.get(name) for name in state.limits}
     for name, value in ((name, value) for name, value in knobs.items() if value is not None):
-        yield "target_knob_info", {"knob": name, "value": "no limit" if value == NO_LIMIT else format_value(value)}, 1
+        yield "target_knob_info", {"knob": name, "value": value_text(value)}, 1
         yield "target_knob", {"knob": name}, value if type(value) in (int, float) and value != NO_LIMIT else None
 
 

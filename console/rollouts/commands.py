@@ -1,7 +1,5 @@
 """Another command or image for a target: its secrets, the knobs that stay, and what its callers rely on."""
 
-from itertools import takewhile
-
 from msgspec.structs import replace
 
 from benchmarks.engines.catalog import VLLM
@@ -107,9 +105,9 @@ def served_names(spec: TargetSpec) -> list[str]:
     if not spec.command or spec.engine_name != VLLM.name:
         return []
     command = spec.engine.in_full(spec.command)
-    argv, places = command.argv, [place for flag, _, place in command.options() if flag == NAME_FLAG]
-    if places:
-        return [command.value_of(NAME_FLAG) or "", *takewhile(lambda word: word[:1] != "-", argv[places[-1].stop :])]
+    if naming := [each for each in command.flags() if each.name == NAME_FLAG]:
+        return list(naming[-1].values or [""])
+    argv = command.argv
     first = argv.index("serve") + 1 if "serve" in argv else 1 if argv[0] == spec.pod_image else len(argv)
     words = [command.value_of("--model") or "", *argv[first : first + 1]]
     is_told = not spec.engine.syntax.config_path(command)

@@ -60,8 +60,10 @@ class ChangeForm(AnyLoadForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """It opens on the SLO that its target is watched by, since the newest may be another service's."""
         given = kwargs.get("initial") or {}
-        target = next((each for each in _CHANGEABLE.all() if str(given.get("target", each.pk)) == str(each.pk)), None)
-        monitor = getattr(target, "monitor", None)
+        targets = _CHANGEABLE.select_related("monitor")
+        if "target" in given:
+            targets = targets.filter(pk=number) if (number := str(given["target"])).isdecimal() else targets.none()
+        monitor = getattr(targets.first(), "monitor", None)
         super().__init__(*args, **kwargs | {"initial": (like_slo(monitor.slo) if monitor else {}) | given})
         if not current_actor().is_admin:
             del self.fields["launch"], self.fields["image"]

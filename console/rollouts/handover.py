@@ -81,8 +81,8 @@ class HandoverRunner(RolloutRunner):
                 if not (isinstance(error, ServerFailed) or self._has_left_old()):  # The change may be the cure.
                     raise
         if self._has_left_old():
-            self._claim.save(rollout, traffic={})
-        self._claim.save(rollout, was_failing=bool(failure) or self._has_left_old())
+            return self._claim.save(rollout, traffic={}, was_failing=True)
+        self._claim.save(rollout, was_failing=bool(failure))
 
     def _watch_old_again(self) -> None:
         """Real traffic changes over hours, so the new settings are compared with the last whole watch before them."""

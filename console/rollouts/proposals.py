@@ -44,7 +44,6 @@ def resolve_rollout(request: RolloutRequest, notify: Notify | None = None) -> di
         target = target_named(request.target)
     if request.wait_s is not None and not target.spec.launcher.kubernetes:
         raise BadInput(f"{target} is no Deployment, so it has no owner to wait for. Leave out --wait.", field="wait_s")
-    options_of(RolloutRequest)["wait_s"].check(request.wait_s)
     change = _asked_change(request, target)
     study = change["study"]
     with blaming("changes"):

@@ -47,9 +47,8 @@ def rollout_headline(rollout: Rollout) -> str:
     if rollout.outcome == Outcome.PROMOTED and rollout.watch == Watch.NONE:
         return "Returned: the earlier settings are in force, with no watch" + " (simulated)" * rollout.simulated
     if rollout.outcome:
-        return (_OWNED_HEADLINES if rollout.handover else _HEADLINES)[
-            rollout.outcome
-        ] + " (simulated)" * rollout.simulated
+        headlines = _OWNED_HEADLINES if rollout.handover else _HEADLINES
+        return headlines[rollout.outcome] + " (simulated)" * rollout.simulated
     if rollout.handover:
         return "It no longer waits for the change" if rollout.step == Step.BEFORE else "The change was not judged"
     return "No setting was changed" if rollout.step == Step.BEFORE else "The settings in force are yet to be restored"

@@ -14,7 +14,7 @@ from benchmarks.errors import CannotMeasure, Disturbed, Stopped
 from benchmarks.launchers.base import Launcher
 from benchmarks.launchers.kubernetes.launcher import KubernetesLauncher
 from benchmarks.live_knobs import Hold
-from benchmarks.monitoring.buckets import FLAG_ADVICE, exact_flag, shared_bounds
+from benchmarks.monitoring.buckets import FLAG_ADVICE, Buckets, exact_flag, shared_bounds
 from benchmarks.monitoring.compliance import COVERAGE_TO_PASS, gaps_and_replies, in_requests, lateness, weighed
 from benchmarks.monitoring.counters import Cursor, advance
 from benchmarks.monitoring.histograms import LATENCY_NAMES, Lateness, Tally
@@ -205,7 +205,7 @@ class TrafficWatcher:
         self._rollout, self._claim, self.launcher = rollout, claim, launcher
         self.hold: Hold | None = None
         self.is_quiet = False  # It does not report its progress.
-        self._flag = ""  # That would put each limit on a bucket's bound.
+        self._bounds: Buckets = {}  # As last read.
         self._reply_s = 0.0  # Within which nearly all replies of the last watch had ended.
 
     def watch_before(self, endpoint: Endpoint) -> str:
@@ -242,8 +242,9 @@ class TrafficWatcher:
         if worst(verdicts) == MET and any(guard.traffic_verdict(*each, rollout.looks) != MET for each in pooled):
             return INCONCLUSIVE, f"{words} All streams share each step's gap, so ITL takes a longer watch."
         is_cut = any(each.perhaps_late > each.surely_late for slices in seen.values() for each in slices)
-        if self._flag and is_cut and worst(verdicts) == INCONCLUSIVE:
-            words += f" {FLAG_ADVICE} {self._flag}"
+        is_in_doubt = is_cut and worst(verdicts) == INCONCLUSIVE
+        if is_in_doubt and (flag := exact_flag(rollout.spec.engine_name, rollout.slo, self._bounds)):
+            words += f" {FLAG_ADVICE} {flag}"
         return worst(verdicts) or INCONCLUSIVE, words
 
     def compare(self) -> tuple[str, str]:
@@ -315,8 +316,7 @@ class TrafficWatcher:
             return [], f"The server's metrics could not be read. {error}"
         if not self._rollout.simulated and any(each.simulated for each in readings):
             self._claim.save(self._rollout, simulated=True)
-        bounds = shared_bounds(series for each in readings for series in each.series.values())
-        self._flag = exact_flag(self._rollout.spec.engine_name, self._rollout.slo, bounds)
+        self._bounds = shared_bounds(series for each in readings for series in each.series.values())
         for reading in readings:
             cursor = cursors.get(reading.origin, Cursor())
             tally, cursors[reading.origin] = advance(cursor, reading, now_s=time.time(), interval_s=_LONGEST_SLICE_S)

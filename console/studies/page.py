@@ -12,9 +12,9 @@ from console.studies.models import Study
 from console.studies.summaries import (
     changes_from,
     changes_of,
-    deployment_of,
     gain_from_change,
     goal_of,
+    launch_forms,
     load_of,
     outshining,
     trial_result,
@@ -76,7 +76,7 @@ def next_step(study: Study) -> NextStep | None:
 
 
 def rollout_url(study: Study) -> str:
-    deployment = deployment_of(study)
+    deployment = launch_forms(study)
     is_change = study.state == State.COMPLETED and changes_of(study)
     if is_change and deployment and ("command" in deployment or study.spec.live_rollouts):
         return f"{reverse('rollout-winner')}?study={study.pk}&target={study.target_id or ''}"

@@ -325,18 +325,23 @@ def readable_quality(quality: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def deployment_of(study: Study) -> dict[str, str]:
+    """Its `launch_forms`, and those that Kubernetes teams commit."""
+    if not (study.best and (forms := launch_forms(study))):
+        return {}
+    return forms | _stack_forms(study.best, engine_part(_exported_knobs(study, study.best)))
+
+
+def launch_forms(study: Study) -> dict[str, str]:
     """The winner, with any admission limit. Of an attached server's command we know only the flags to change."""
     if not study.best:
         return {}
     spec, knobs = study.best.spec, _exported_knobs(study, study.best)
     if not spec.command:
         flags = [stock_flag(knob, knobs[knob.name]) for knob in spec.engine.knobs if knob.name in knobs]
-        forms = {"flags": " ".join(flags)} if flags else {}
-    elif spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
-        forms = {"command": str(spec.command_with(knobs))}
-    else:
-        forms = deployment_forms(spec.command_with(knobs), spec.engine_name)
-    return forms and forms | _stack_forms(study.best, engine_part(knobs))
+        return {"flags": " ".join(flags)} if flags else {}
+    if spec.launcher.kubernetes:  # Its first word may be an image. A rollout applies it, or gives the patch.
+        return {"command": str(spec.command_with(knobs))}
+    return deployment_forms(spec.command_with(knobs), spec.engine_name)
 
 
 def _stack_forms(best: Run, knobs: Knobs) -> dict[str, str]:

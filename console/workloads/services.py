@@ -52,8 +52,9 @@ def read_with(file: FileInfo) -> dict[str, Any]:
 
 def check_already_read(file: FileInfo, options: ReadOptions, *, remedy: str) -> None:
     """Only what was read from a file is stored, so it cannot be read in another way."""
+    earlier = read_with(file)
     for name, value in changed_in(options).items():
-        if read_with(file).get(name) != value:
+        if earlier.get(name) != value:
             raise BadInput(
                 f"The original of {file.name} is not kept, so it cannot be read again with the "
                 f"{name.replace('_', ' ')} {value!r}. {remedy}",

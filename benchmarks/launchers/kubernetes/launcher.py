@@ -344,9 +344,10 @@ class KubernetesLauncher:
         if not (owner := self._owner(deployment)):
             return
         change = (self._launch(original), wanted, self.image)
-        remedy, text = "Commit this patch", deployment_patch(self.cluster, *change)
         if controller_of(deployment):
             remedy, text = "Make this change there", owners_form(self.cluster, deployment, *change)[1]
+        else:
+            remedy, text = "Commit this patch", deployment_patch(self.cluster, *change)
         raise BadInput(
             f"{owner} owns {self._name}, and would undo the change, so none was made. A rollout with --wait, or an "
             f"approved proposal, guards it once it is applied. {remedy} instead:\n{text}"
